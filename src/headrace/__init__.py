@@ -1,0 +1,1 @@
+"""A data-contract gate for Kafka."""

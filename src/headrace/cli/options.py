@@ -1,0 +1,32 @@
+"""The options that every command takes."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+
+def _remember_json(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
+    ctx.meta["json"] = value
+    return value
+
+
+json_option = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print JSON.")
+env_option = click.option(
+    "--env",
+    "env_name",
+    metavar="NAME",
+    default="local",
+    envvar="HEADRACE_ENV",
+    help="An environment of headrace.toml. The default is the local stack.",
+)
+
+
+def standard_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `--env` and `--json`, which arrive as `env_name` and `as_json`."""
+    return env_option(json_option(command))
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

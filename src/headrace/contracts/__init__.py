@@ -1,0 +1,1 @@
+"""What a stream promises, and its rules as column expressions."""

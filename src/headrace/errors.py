@@ -1,0 +1,46 @@
+"""The errors that users meet, named for the remedy. Each carries the command line's exit status."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class HeadraceError(Exception):
+    """Says what happened, where, and what to do next."""
+
+    exit_status = 1
+
+
+class Refused(HeadraceError):
+    """The request was understood, and the answer is no."""
+
+
+class ConfigError(HeadraceError):
+    """Wrong usage, input or configuration: trying again unchanged will not help."""
+
+    exit_status = 2
+
+
+class Unreachable(HeadraceError):
+    """A service cannot answer now. Nothing was decided, so wait and try again."""
+
+    exit_status = 3
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    """One fault in a file that a user wrote."""
+
+    file: str
+    line: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}"
+
+
+class InvalidFiles(ConfigError):
+    """Every fault that was found, each with its file and line."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = sorted(set(findings))
+        super().__init__("\n".join(map(str, self.findings)))

@@ -1,0 +1,1 @@
+"""The local stack: Kafka, Redis and a schema registry on loopback."""

@@ -1,0 +1,1 @@
+"""What operators do to a stream: apply, run, seek, status and quarantine."""

@@ -1,0 +1,1 @@
+"""The transactional loop, its state, and the stages of the gate."""

@@ -1,0 +1,1 @@
+"""Wire formats: framing, registry access, and Avro or JSON as columns."""
