@@ -1,0 +1,157 @@
+"""CSV: a survey of the whole table, and then its rows as JSON objects."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from headrace.client.files.cells import encode
+from headrace.client.files.header import Header, find_header, match_columns
+from headrace.client.files.source import LONGEST, SENDING, SURVEY, TOO_LONG, Row, Source, Span
+from headrace.client.files.target import Target, listed, loose
+
+_TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
+
+
+class _Record(NamedTuple):
+    line: int
+    text: str
+    cells: list[str] | None
+    """None where stray quotes leave the cells in doubt."""
+
+
+class Table:
+    """Call `survey` before `rows`."""
+
+    def __init__(self, source: Source, target: Target) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST))
+        self._source = source
+        self._target = target
+        self._header = find_header(source, target)
+        self._paths = match_columns(source, target, self._header)
+        self._columns = list(map(target.column, self._header.names, self._paths))
+        self._names = list(map(loose, self._header.names))
+        self._width = len(self._columns)
+        self._suspect_padding = False
+        self._totals_line = 0
+
+    def survey(self) -> None:
+        self._check_titles()
+        shapes: Counter[tuple[int, bool]] = Counter()
+        for line, _, cells in self._body(SURVEY):
+            if cells and self._fills_columns(cells):
+                shapes[len(cells), not cells[self._width - 1].strip()] += 1
+                self._totals_line = line if _is_totals(cells) else 0
+                for column, cell in zip(self._columns, cells, strict=False):
+                    column.survey(line, cell)
+        self._settle_padding(shapes)
+        for column in self._columns:
+            column.settle(self._source, self._target.notice)
+        unknown = [path[0] for path in self._paths if path not in self._target.dtypes]
+        self._target.compare({path[0] for path in self._paths}, unknown)
+
+    def rows(self) -> Iterator[Row]:
+        """A row whose cells are in doubt is a JSON list, which no schema takes: the reason, and its text."""
+        for line, text, cells in self._body(SENDING):
+            fault = self._fault(line, cells)
+            yield Row(line, encode([fault, text.rstrip("\r\n")] if fault else self._object(cells or [])))
+
+    def _fault(self, line: int, cells: list[str] | None) -> str | None:
+        if cells is None:
+            return "text follows a closing quote"
+        if not self._fills_columns(cells) or (self._suspect_padding and len(cells) > len(self._header.cells)):
+            return f"cells in this row: {len(cells)}; columns in the header: {self._width}"
+        return "the last row looks like totals" if line == self._totals_line else None
+
+    def _fills_columns(self, cells: list[str]) -> bool:
+        return len(cells) >= self._width and not any(map(str.strip, cells[self._width :]))
+
+    def _settle_padding(self, shapes: Counter[tuple[int, bool]]) -> None:
+        # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator further left.
+        plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
+        self._suspect_padding = any(empty for _, empty in plain) and 2 * sum(plain.values()) >= shapes.total()
+
+    def _object(self, cells: list[str]) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for path, column, cell in zip(self._paths, self._columns, cells, strict=False):
+            parent = record
+            for name in path[:-1]:
+                parent = parent.setdefault(name, {})
+            parent[path[-1]] = column.value(cell)
+        return {k: v if k in self._target.required else _unless_empty(v) for k, v in record.items()}
+
+    def _check_titles(self) -> None:
+        for line, cells in self._header.above:
+            typed = [c.fits(cell) for c, cell in zip(self._columns, cells, strict=False) if not c.is_text]
+            if self._fills_columns(cells) and 2 * sum(typed) > len(typed) and not cells[0].endswith(":"):
+                message = f"this looks like data, above the header on line {self._header.line}."
+                raise self._source.error(line, f"{message} Move the header up, or remove this line.")
+        if titles := [" ".join(cells).strip() for _, cells in self._header.above]:
+            self._target.notice(f"Skipped above the header on line {self._header.line}: {listed(titles)}.")
+
+    def _body(self, span: Span) -> Iterator[_Record]:
+        for record in _records(self._source, self._header, span):
+            if record.cells is None or (any(map(str.strip, record.cells)) and not self._is_header(record)):
+                yield record
+
+    def _is_header(self, record: _Record) -> bool:
+        cells = record.cells or [""]
+        if self._width == 1 or loose(cells[0][:200]) not in self._names:
+            return False
+        names = [loose(cell[:200]) for cell in cells]
+        if names[: self._width] == self._names and self._fills_columns(cells):
+            return True
+        if 2 * len(set(names) & set(self._names) - {""}) > self._width:
+            message = (
+                f"a second header names other columns than line {self._header.line}, or in another order."
+            )
+            raise self._source.error(record.line, f"{message} Publish each table as its own file.")
+        return False
+
+
+def _records(source: Source, header: Header, span: Span) -> Iterator[_Record]:
+    line, size = header.last_line + 1, 0
+    held: list[str] = []
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for text in islice(source.lines(span), header.last_line, None):
+            held.append(text)
+            if (size := size + len(text)) > LONGEST:
+                raise source.error(line, f"{TOO_LONG} Look for a quote that is never closed.")
+            yield text
+
+    reader = csv.reader(lines(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if len(held) > 1 or "end of data" in str(error):
+                message = f"a quote is never closed in {held[0].strip()[:80]!r}."
+                raise source.error(
+                    line, f'{message} Close it, and write "" for a quote inside quotes.'
+                ) from None
+            yield _Record(line, held[0], None)
+        else:
+            yield _Record(line, "".join(held), cells)
+        line, size = line + len(held), 0
+        held.clear()
+
+
+def _is_totals(cells: list[str]) -> bool:
+    if not _TOTAL.fullmatch(cells[0]):
+        return False
+    rest = "".join(cells[1:])
+    return any(map(str.isdigit, rest)) and not any(map(str.isalpha, rest))
+
+
+def _unless_empty(value: Any) -> Any:
+    """A nested record whose cells are all empty is itself missing."""
+    if not isinstance(value, dict):
+        return value
+    fields = {name: _unless_empty(inner) for name, inner in value.items()}
+    return fields if any(inner is not None for inner in fields.values()) else None
