@@ -9,7 +9,7 @@ import polars as pl
 
 from headrace.client.files import dates
 from headrace.client.files.dates import ANY
-from headrace.client.files.numbers import read_number, whole_number
+from headrace.client.files.numbers import read_number, split_currency, whole_number
 from headrace.client.files.options import FileOptions
 from headrace.client.files.source import Source
 
@@ -45,6 +45,9 @@ class Column:
         self._doubt: tuple[int, str] | None = None
         self._misfit: tuple[int, str] | None = None
         self._fitted = False
+        # An integer may count cents, so $12 is not 12 there.
+        self._takes_currency = dtype.is_numeric() and not dtype.is_integer()
+        self._currencies: set[str] = set()
 
     @property
     def is_text(self) -> bool:
@@ -56,6 +59,9 @@ class Column:
     def survey(self, line: int, cell: str) -> None:
         if self._kind is None or (text := cell.strip()).lower() in _MISSING:
             return
+        if self._takes_currency:
+            text, currency = split_currency(text)
+            self._currencies.update(currency)
         if not (readings := self._kind.read(text)):
             self._misfit = self._misfit or (line, text)
             return
@@ -84,6 +90,8 @@ class Column:
             return cell or None
         if (text := cell.strip()).lower() in _MISSING:
             return None
+        if len(self._currencies) == 1:
+            text, _ = split_currency(text)
         for convention, meaning in self._kind.read(text).items():
             if convention == ANY or self._convention in (None, convention):
                 return cell if (value := self._kind.narrow(meaning)) is None else value

@@ -10,7 +10,7 @@ from headrace.client.files.target import FieldPath, Target, listed
 
 _SEARCHED = 100
 _SEPARATORS = ",;\t|"
-_SEP_LINE = re.compile(r'\ufeff?"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Header:
 
 def find_header(source: Source, target: Target) -> Header:
     """The first row that names fields about as well as any does."""
-    lines = [line.removeprefix("\ufeff") for line in source.head(_SEARCHED)]
+    lines = source.head(_SEARCHED)
     separators = target.options.delimiter or _SEPARATORS
     if lines and (declared := _SEP_LINE.fullmatch(lines[0])):
         separators, lines[0] = target.options.delimiter or declared[1], "\n"

@@ -3,8 +3,9 @@
 import re
 from decimal import Decimal
 
-_SIGNS = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019\uff0e", "--   '.")
+_SIGNS = str.maketrans("\u2212\u2013\uff0d\u00a0\u202f\u2009\u2019\uff0e\uff0c", "---   '.,")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_CURRENCY = re.compile(r"^([-+(]?)([$€£¥₹])\s?|\s?([$€£¥₹])$")
 # From here on a spreadsheet rounds a whole number to a form such as 1.23E+11.
 _ROUNDED = 10**11
 
@@ -25,9 +26,16 @@ def read_number(text: str) -> dict[str, Decimal]:
     """What the text means under each decimal mark that can read it."""
     if not text.isascii():
         text = text.translate(_SIGNS)
-    if text[-1] in ")-" and (negative := _NEGATIVE.fullmatch(text)):
+    if text.endswith((")", "-")) and (negative := _NEGATIVE.fullmatch(text)):
         text = "-" + (negative[1] or negative[2])
     return {mark: _value(match) for mark, form in _PATTERNS.items() if (match := form.fullmatch(text))}
+
+
+def split_currency(text: str) -> tuple[str, str]:
+    """The amount, and its currency sign if it has one."""
+    if match := _CURRENCY.search(text):
+        return (match[1] or "") + text[: match.start()] + text[match.end() :], match[2] or match[3]
+    return text, ""
 
 
 def _value(match: re.Match[str]) -> Decimal:

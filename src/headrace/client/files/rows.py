@@ -82,6 +82,8 @@ def _document(source: Source, target: Target, start: str) -> Iterator[Row]:
     items, survey = target.options.items or ROOT, SURVEY
     if not target.options.items and start.startswith("{"):
         items, survey = locate_items(source, target, (0, 0.5)), (0.5, 1)
+        if items != ROOT:
+            target.notice(f"Took the records at {items!r}; the rest of the document is not sent.")
     records = JsonRecords(source, target)
     records.survey(read_items(source, items, survey))
     yield from records.rows(read_items(source, items, SENDING))

@@ -51,10 +51,15 @@ class Source:
         return ConfigError(f"{self.path}:{line}: {message}")
 
     def head(self, count: int) -> list[str]:
-        """The first lines, long ones cut into pieces."""
-        return list(islice(self.pieces(None), count))
+        """The first lines; fewer if they are very long."""
+        lines, size = [], 0
+        for line in islice(self.lines(None), count):
+            lines.append(line)
+            if (size := size + len(line)) > 16 * _PIECE:
+                break
+        return lines
 
-    def lines(self, span: Span) -> Iterator[str]:
+    def lines(self, span: Span | None) -> Iterator[str]:
         """Whole lines with their ends, without the byte-order marks that joining files leaves."""
         for number, line in enumerate(self.pieces(span, LONGEST + 1), 1):
             if len(line) > LONGEST:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -69,18 +69,20 @@ class Table:
         return len(cells) >= self._width and not any(map(str.strip, cells[self._width :]))
 
     def _settle_padding(self, shapes: Counter[tuple[int, bool]]) -> None:
-        # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator further left.
+        # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator.
         plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
         self._suspect_padding = any(empty for _, empty in plain) and 2 * sum(plain.values()) >= shapes.total()
 
     def _object(self, cells: list[str]) -> dict[str, Any]:
         record: dict[str, Any] = {}
         for path, column, cell in zip(self._paths, self._columns, cells, strict=False):
+            if not column.name and not cell.strip():
+                continue
             parent = record
             for name in path[:-1]:
                 parent = parent.setdefault(name, {})
             parent[path[-1]] = column.value(cell)
-        return {k: v if k in self._target.required else _unless_empty(v) for k, v in record.items()}
+        return _pruned(record, self._target.required)
 
     def _check_titles(self) -> None:
         for line, cells in self._header.above:
@@ -149,9 +151,9 @@ def _is_totals(cells: list[str]) -> bool:
     return any(map(str.isdigit, rest)) and not any(map(str.isalpha, rest))
 
 
-def _unless_empty(value: Any) -> Any:
+def _pruned(record: dict[str, Any], kept: Collection[str] = ()) -> dict[str, Any]:
     """A nested record whose cells are all empty is itself missing."""
-    if not isinstance(value, dict):
-        return value
-    fields = {name: _unless_empty(inner) for name, inner in value.items()}
-    return fields if any(inner is not None for inner in fields.values()) else None
+    for name, value in record.items():
+        if isinstance(value, dict) and all(v is None for v in _pruned(value).values()) and name not in kept:
+            record[name] = None
+    return record
