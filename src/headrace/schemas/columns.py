@@ -1,0 +1,148 @@
+"""Decoded values as columns.
+
+Records are first held in Arrow as Avro stores them, with the fields that only their writer has: digests are
+made from that. `visible` then gives the reader's own view.
+"""
+
+import marshal
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from headrace.schemas.arrays import BINARY, TEXT, Array, children_of, items_of, list_of, nulls_of, struct_of
+from headrace.schemas.scalars import decimal_text
+from headrace.schemas.types import COLUMN_DIGITS, Type
+
+_STORED = {
+    "null": pa.null(),
+    "boolean": pa.bool_(),
+    "int": pa.int32(),
+    "long": pa.int64(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "string": TEXT,
+    "enum": TEXT,
+    "bytes": BINARY,
+    "fixed": BINARY,
+}
+_UNITS = {"millis": "ms", "micros": "us", "nanos": "ns"}
+_TEMPORAL = {
+    "date": pa.date32(),
+    "time-millis": pa.time32("ms"),
+    "time-micros": pa.time64("us"),
+    **{f"timestamp-{name}": pa.timestamp(unit, "UTC") for name, unit in _UNITS.items()},
+    **{f"local-timestamp-{name}": pa.timestamp(unit) for name, unit in _UNITS.items()},
+}
+
+
+def stored_type(scalar: Type) -> Any:
+    if scalar.logical == "decimal":
+        return pa.decimal128(scalar.precision, scalar.scale) if scalar.precision <= COLUMN_DIGITS else TEXT
+    return TEXT if scalar.logical == "uuid" else _STORED[scalar.kind]
+
+
+def branch_columns(union: Type) -> dict[str, tuple[int, Type]]:
+    """The fields of a union's struct: each non-null branch and its index, under its type's name."""
+    named = enumerate(union.members)
+    return {b.name or b.logical or b.kind: (index, b) for index, b in named if b.kind != "null"}
+
+
+def build(node: Type, values: Sequence[Any]) -> Array:
+    """The stored column of decoded values. None is null, whatever the type."""
+    match node.kind:
+        case "optional":
+            return build(node.inner, values)
+        case "record":
+            children = {f.name: build(f.type, [v and v[f.name] for v in values]) for f in node.fields}
+            return struct_of(children, len(values), _nones(values))
+        case "union":
+            children = {
+                label: build(branch, [v[1] if v and v[0] == index else None for v in values])
+                for label, (index, branch) in branch_columns(node).items()
+            }
+            return struct_of(children, len(values), _nones(values))
+        case "array" | "map":
+            offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int64)
+            return list_of(offsets, _items(node, [value for value in values if value]), _nones(values))
+        case "recursion":
+            return pa.array([None if value is None else marshal.dumps(value) for value in values], BINARY)
+    return _decimals(node, values) if node.logical == "decimal" else pa.array(values, stored_type(node))
+
+
+def recurring(array: Array) -> list[Any]:
+    """The decoded values in a recursion's stored column."""
+    return [value and marshal.loads(value) for value in array.to_pylist()]
+
+
+def _nones(values: Sequence[Any]) -> Array | None:
+    return pa.array([value is None for value in values]) if None in values else None
+
+
+def _items(node: Type, values: Sequence[Any]) -> Array:
+    if node.kind == "array":
+        return build(node.inner, [item for value in values for item in value])
+    keys = pa.array([key for value in values for key in value], TEXT)
+    items = build(node.inner, [item for value in values for item in value.values()])
+    return struct_of({"key": keys, "value": items}, len(keys))
+
+
+def _decimals(node: Type, values: Sequence[int | None]) -> Array:
+    if node.precision > COLUMN_DIGITS:
+        return pa.array(
+            [None if value is None else decimal_text(value, node.scale) for value in values], TEXT
+        )
+    words = [None if value is None else value.to_bytes(16, "little", signed=True) for value in values]
+    return pa.array(words, pa.binary(16)).view(stored_type(node))
+
+
+def visible(reader: Type, stored: Type, array: Array) -> Array:
+    """The reader's column, from a column of `stored`: the reader's type, perhaps with more fields."""
+    match reader.kind:
+        case "optional":
+            return visible(reader.inner, stored.inner, array)
+        case "record":
+            held = zip(reader.fields, stored.fields, array.flatten(), strict=False)
+            children = {field.name: visible(field.type, wide.type, child) for field, wide, child in held}
+            return struct_of(children, len(array), nulls_of(array))
+        case "union":
+            branches = children_of(array)
+            for label, (index, branch) in branch_columns(reader).items():
+                branches[label] = visible(branch, stored.members[index], branches[label])
+            return struct_of(branches, len(array), nulls_of(array))
+        case "array" | "map":
+            offsets, items = items_of(array)
+            if reader.kind == "array":
+                return list_of(offsets, visible(reader.inner, stored.inner, items), nulls_of(array))
+            entries = children_of(items)
+            entries["value"] = visible(reader.inner, stored.inner, entries["value"])
+            return list_of(offsets, struct_of(entries, len(items)), nulls_of(array))
+        case "recursion":
+            plain = (_plain(reader, value) for value in recurring(array))
+            return pa.array([None if value is None else msgspec.json.encode(value) for value in plain], TEXT)
+    return array.view(_TEMPORAL[reader.logical]) if reader.logical in _TEMPORAL else array
+
+
+def _plain(node: Type, value: Any) -> Any:
+    """A decoded value as plain JSON data."""
+    if value is None:
+        return None
+    match node.kind:
+        case "optional" | "recursion":
+            return _plain(node.inner, value)
+        case "union":
+            return _plain(node.members[value[0]], value[1])
+        case "record":
+            return {field.name: _plain(field.type, value[field.name]) for field in node.fields}
+        case "array":
+            return [_plain(node.inner, item) for item in value]
+        case "map":
+            return {key: _plain(node.inner, item) for key, item in value.items()}
+    return decimal_text(value, node.scale) if node.logical == "decimal" else value
+
+
+def to_frame(records: Array) -> pl.DataFrame:
+    return pl.DataFrame(pa.RecordBatch.from_struct_array(records))

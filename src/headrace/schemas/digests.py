@@ -1,0 +1,152 @@
+"""A record's digest: XXH3-64 of a canonical form of its values. Digests are stored, so the form is fixed.
+
+Every value is a tag and then its content; numbers are little-endian, and no value is a prefix of another.
+
+    N                    null
+    B byte               boolean
+    I int64              int, long, and a date or time as its Avro number
+    F float64            float, double; one NaN, one zero
+    D int128 scale       decimal; the scale is one byte
+    S uint32 UTF-8       string, enum, UUID (in lower case), decimal of over 38 digits (as plain text)
+    Y uint32 bytes       bytes, fixed
+    [ value... ]         array
+    < (S-key value)... > map, in the order of the keys' bytes
+    { (name = value)... }  record, in the order of the names; without fields that are at their default,
+                         or that are null and have none
+    U name = value       a named type (without namespace) in a union of several; other branches are bare
+"""
+
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from headrace.schemas.arrays import BINARY, Array, children_of, items_of, list_of, nulls_of, owners, raw
+from headrace.schemas.columns import branch_columns, build, recurring
+from headrace.schemas.types import NO_DEFAULT, Field, Type, child_path
+
+#: Columns and constants which, joined row by row, give a canonical form. A null piece makes the value null.
+_Pieces = list[Any]
+
+
+def digests(record: Type, records: Array, ignore: Collection[str]) -> NDArray[np.uint64]:
+    forms = _join(_pieces(record, records, "", frozenset(ignore))).to_numpy(zero_copy_only=False)
+    return np.fromiter(map(xxh3_64_intdigest, forms), np.uint64, len(forms))
+
+
+@lru_cache(maxsize=4096)
+def _constant(data: bytes | None) -> Any:
+    return pa.scalar(data, BINARY)
+
+
+def _join(pieces: _Pieces) -> Array:
+    parts = [_constant(piece) if isinstance(piece, bytes) else piece for piece in pieces]
+    return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, _constant(b""))
+
+
+def _forms(node: Type, array: Array, path: str, ignore: frozenset[str]) -> Array:
+    """The form of each value, nulls included."""
+    return pc.coalesce(_join(_pieces(node, array, path, ignore)), _constant(b"N"))
+
+
+def _pieces(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+    if array.null_count == len(array):
+        return [pa.nulls(len(array), BINARY)]
+    if node.kind == "optional":
+        node = node.inner
+    if node.kind == "recursion":
+        node, array = node.inner, build(node.inner, recurring(array))
+    match node.kind:
+        case "record":
+            return _record(node, array, path, ignore)
+        case "union":
+            return _union(node, array, path, ignore)
+        case "array" | "map":
+            return _collection(node, array, path, ignore)
+    return _scalar(node, array)
+
+
+def _record(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+    pieces = [_fixed_width(b"{", np.empty(len(array), "V0"), array)]
+    for field, child in sorted(zip(node.fields, array.flatten(), strict=True), key=lambda pair: pair[0].name):
+        inside = child_path(path, field.name)
+        if inside not in ignore:
+            pieces += _field(field, child, inside, ignore)
+    return [*pieces, b"}"]
+
+
+def _field(field: Field, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+    label = f"{field.name}=".encode()
+    if field.default is NO_DEFAULT or field.default is None:
+        pieces = [label, *_pieces(field.type, array, path, ignore)]
+        return [pc.coalesce(_join(pieces), _constant(b""))] if array.null_count else pieces
+    forms = _forms(field.type, array, path, ignore)
+    at_default = pc.equal(forms, _default_form(field, path, ignore))
+    return [pc.if_else(at_default, _constant(b""), _join([label, forms]))]
+
+
+@lru_cache(maxsize=4096)
+def _default_form(field: Field, path: str, ignore: frozenset[str]) -> Any:
+    return _forms(field.type, build(field.type, [field.default]), path, ignore)[0]
+
+
+def _union(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+    children, forms = children_of(array), []
+    for label, (_, branch) in branch_columns(node).items():
+        name = [f"U{branch.name.rpartition('.')[2]}=".encode()] if branch.name else []
+        forms.append(_join([*name, *_pieces(branch, children[label], path, ignore)]))
+    return [pc.coalesce(*forms)]
+
+
+def _collection(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+    offsets, items = items_of(array)
+    opening, closing, inside = (
+        (b"[", b"]", f"{path}[]") if node.kind == "array" else (b"<", b">", path + "{}")
+    )
+    if inside in ignore or not len(items):
+        return [_fixed_width(opening + closing, np.empty(len(array), "V0"), array)]
+    if node.kind == "array":
+        forms = _forms(node.inner, items, inside, ignore)
+    else:
+        keys, values = items.flatten()
+        order = pa.table({"map": owners(offsets), "key": keys})
+        entries = _join([*_sized(b"S", keys), _forms(node.inner, values, inside, ignore)])
+        forms = entries.take(pc.sort_indices(order, [("map", "ascending"), ("key", "ascending")]))
+    return [opening, pc.binary_join(list_of(offsets, forms, nulls_of(array)), _constant(b"")), closing]
+
+
+def _scalar(node: Type, array: Array) -> _Pieces:
+    if pa.types.is_decimal(array.type):
+        return [_fixed_width(b"D", raw(array, "V16"), array), bytes([node.scale])]
+    if node.kind == "boolean":
+        return [_fixed_width(b"B", raw(array.cast(pa.uint8()), "u1"), array)]
+    if node.kind in ("int", "long"):
+        return [_fixed_width(b"I", raw(array, "i4" if node.kind == "int" else "i8").astype("<i8"), array)]
+    if node.kind in ("float", "double"):
+        with np.errstate(invalid="ignore"):
+            numbers = raw(array, "f4" if node.kind == "float" else "f8").astype("<f8") + 0.0
+        numbers.view("<u8")[np.isnan(numbers)] = 0x7FF8 << 48
+        return [_fixed_width(b"F", numbers, array)]
+    if array.type == BINARY:
+        return _sized(b"Y", array)
+    return _sized(b"S", pc.ascii_lower(array) if node.logical == "uuid" else array)
+
+
+def _sized(tag: bytes, array: Array) -> _Pieces:
+    return [_fixed_width(tag, raw(pc.binary_length(array), "i8").astype("<u4"), array), array.view(BINARY)]
+
+
+def _fixed_width(tag: bytes, contents: NDArray[Any], source: Array) -> Array:
+    """The tag before each of the contents; null where `source` is."""
+    rows = np.empty(len(contents), [("tag", f"S{len(tag)}"), ("content", contents.dtype)])
+    rows["tag"], rows["content"] = tag, contents
+    offsets = np.arange(0, rows.nbytes + 1, rows.itemsize, dtype=np.int64)
+    valid = source.is_valid().buffers()[1] if source.null_count else None
+    return pa.Array.from_buffers(
+        BINARY, len(rows), [valid, pa.py_buffer(offsets), pa.py_buffer(rows.view("u1"))]
+    )

@@ -1,0 +1,184 @@
+"""Plain JSON objects, checked against a schema and turned into its decoded values."""
+
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, tzinfo
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from headrace.schemas.json_scalars import scalar_converter
+from headrace.schemas.json_text import shown
+from headrace.schemas.json_unions import candidates, unwrapped, wrappers
+from headrace.schemas.types import NO_DEFAULT, Field, Misfit, Type, child_path, deferred
+from headrace.schemas.violation import Violation
+
+_KEY_LENGTH = 100
+
+
+class Notes:
+    """What was found in one record: the first violation of each rule and field, and unknown paths."""
+
+    __slots__ = ("tried", "unknown", "violations")
+
+    def __init__(self, tried: dict[tuple[int, Type], Any] | None = None) -> None:
+        self.violations: dict[tuple[str, str], Violation] = {}
+        self.unknown: dict[str, None] = {}
+        #: The branch found for each value of a union. Without it, nested unions would take exponential time.
+        self.tried = {} if tried is None else tried
+
+    def add(self, rule: str, path: str, message: str) -> None:
+        self.violations.setdefault((rule, path), Violation(rule, path, message))
+
+    def merge(self, other: "Notes") -> None:
+        self.violations = other.violations | self.violations
+        self.unknown |= other.unknown
+
+
+_Convert = Callable[[Any, Notes], Any]
+
+
+class JsonConverter:
+    def __init__(self, reader: Type, timezones: Mapping[str, str], personal: Collection[str]) -> None:
+        self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
+        self._personal = personal
+        self._records: dict[Type, _Convert] = {}
+        #: Gives the decoded record, with None for each field that does not fit.
+        self.convert = self._compile(reader)
+
+    def _compile(self, node: Type) -> _Convert:
+        match node.kind:
+            case "record":
+                self._records[node] = self._record(node)
+                return self._records[node]
+            case "recursion":
+                return _recursion(node, deferred(lambda: self._records[node.inner]))
+            case "optional":
+                return self._optional(node)
+            case "union":
+                return self._union(node)
+            case "array" | "map":
+                return self._collection(node)
+        return self._scalar(node)
+
+    def _misfit(self, node: Type) -> Callable[[Any, Notes, str], None]:
+        hidden = any(_within(node.path, path) or _within(path, node.path) for path in self._personal)
+
+        def note(value: Any, notes: Notes, reason: str) -> None:
+            if value is None:
+                if not node.nullable:
+                    notes.add("required", node.path, "is null, which the schema does not allow")
+            else:
+                rule = "enum" if node.kind == "enum" else "type"
+                notes.add(rule, node.path, f"{'the value' if hidden else shown(value)} {reason}")
+
+        return note
+
+    def _scalar(self, node: Type) -> _Convert:
+        zone = self._zones.get(node.path, self._zones.get(node.path.rstrip("[]{}"), UTC))
+        scalar, misfit = scalar_converter(node, zone), self._misfit(node)
+
+        def convert(value: Any, notes: Notes) -> Any:
+            try:
+                return scalar(value)
+            except Misfit as reason:
+                return misfit(value, notes, str(reason))
+
+        return convert
+
+    def _record(self, node: Type) -> _Convert:
+        fields = [(field, field.name, self._compile(field.type)) for field in node.fields]
+        names = {field.name for field in node.fields}
+        keys, misfit = names.union(*(field.aliases for field in node.fields)), self._misfit(node)
+
+        def convert(value: Any, notes: Notes) -> Any:
+            if type(value) is not dict:
+                return misfit(value, notes, "is not an object")
+            if not keys.issuperset(value):
+                notes.unknown |= {
+                    child_path(node.path, k[:_KEY_LENGTH]): None for k in value if k not in keys
+                }
+            return {
+                name: each(value[name], notes) if name in value else _absent(field, each, value, names, notes)
+                for field, name, each in fields
+            }
+
+        return convert
+
+    def _collection(self, node: Type) -> _Convert:
+        item, misfit = self._compile(node.inner), self._misfit(node)
+
+        def convert(value: Any, notes: Notes) -> Any:
+            if node.kind == "array" and type(value) is list:
+                return [item(each, notes) for each in value]
+            if node.kind == "map" and type(value) is dict:
+                return {key: item(each, notes) for key, each in value.items()}
+            return misfit(value, notes, "is not a list" if node.kind == "array" else "is not an object")
+
+        return convert
+
+    def _optional(self, node: Type) -> _Convert:
+        present, keys, nullable = self._compile(node.inner), wrappers(node), node.nullable
+
+        def convert(value: Any, notes: Notes) -> Any:
+            if value is None and nullable:
+                return None
+            wrapped = unwrapped(value, keys)
+            return present(wrapped[1] if wrapped else value, notes)
+
+        return convert
+
+    def _union(self, node: Type) -> _Convert:
+        branches = [self._compile(branch) for branch in node.members]
+        order, keys, misfit = candidates(node), wrappers(node), self._misfit(node)
+
+        def convert(value: Any, notes: Notes) -> Any:
+            wrapped = unwrapped(value, keys)
+            indices, inner = ([wrapped[0]], wrapped[1]) if wrapped else (order.get(type(value), []), value)
+            if not indices:
+                return misfit(value, notes, f"is not {node}")
+            if (id(value), node) not in notes.tried:
+                notes.tried[id(value), node] = _best(branches, indices, inner, notes)
+            index, converted, found = notes.tried[id(value), node]
+            notes.merge(found)
+            return None if converted is None else (index, converted)
+
+        return convert
+
+
+def _best(branches: list[_Convert], indices: list[int], value: Any, notes: Notes) -> tuple[int, Any, Notes]:
+    """The first branch that fits and loses no key; failing that, the one that comes nearest."""
+    attempts = []
+    for index in indices:
+        found = Notes(notes.tried)
+        attempts.append((index, branches[index](value, found), found))
+        if not found.violations and not found.unknown:
+            break
+    return min(attempts, key=lambda attempt: (len(attempt[2].violations), len(attempt[2].unknown)))
+
+
+def _absent(field: Field, convert: _Convert, given: dict[str, Any], names: set[str], notes: Notes) -> Any:
+    for alias in field.aliases:
+        if alias in given and alias not in names:
+            return convert(given[alias], notes)
+    if field.default is not NO_DEFAULT:
+        return field.default
+    if not field.type.nullable:
+        notes.add("required", field.type.path, "is missing")
+    return None
+
+
+def _recursion(node: Type, record: _Convert) -> _Convert:
+    """Paths end where a type recurs. No value is shown from beneath, where nothing can be tagged personal."""
+
+    def convert(value: Any, notes: Notes) -> Any:
+        found = Notes(notes.tried)
+        converted = record(value, found)
+        for rule, _ in found.violations:
+            notes.add(rule, node.path, f"holds a value that does not fit {node}")
+        notes.unknown |= found.unknown
+        return converted
+
+    return convert
+
+
+def _within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}[", f"{outer}{{"))

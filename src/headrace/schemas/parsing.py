@@ -1,0 +1,164 @@
+"""From a schema's JSON to its tree of types."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from headrace.schemas.defaults import default_value
+from headrace.schemas.types import MAX_DEPTH, Field, Misfit, Type, child_path
+
+#: The most types that a schema may hold, counting a named type each time it is used.
+MAX_TYPES = 50_000
+_MAX_DIGITS = 1000
+_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+_NAMED = ("record", "error", "enum", "fixed")
+_CHILDREN = {"array": "items", "map": "values"}
+_STAMPS = [f"{local}timestamp-{unit}" for local in ("", "local-") for unit in ("millis", "micros", "nanos")]
+_LOGICAL = {
+    "int": ["date", "time-millis"],
+    "long": ["time-micros", *_STAMPS],
+    "string": ["uuid"],
+    "bytes": ["decimal"],
+    "fixed": ["decimal", "uuid"],
+}
+
+
+def self_contained(schema: Any, references: Iterable[Any]) -> Any:
+    """The schema with each referenced type defined once, where it is first used."""
+    definitions: dict[str, Any] = {}
+    for reference in references:
+        _collect(reference, "", definitions)
+    return _inline(schema, "", definitions, set())
+
+
+def parse_type(schema: Any) -> Type:
+    """The tree of a self-contained schema that fastavro has accepted."""
+    definitions: dict[str, Any] = {}
+    _collect(schema, "", definitions)
+    tree = _Tree(definitions)
+    root = tree.grow(schema, "", "", 0)
+    for field, default in tree.defaults:
+        # Registries hold defaults such as "" for a UUID. Such a field has no default that we could write.
+        with suppress(Misfit):
+            field.default = default_value(field.type, default)
+    return root
+
+
+def _qualified(name: str, namespace: str | None) -> str:
+    return f"{namespace}.{name}" if namespace and "." not in name else name
+
+
+def _names(definition: dict[str, Any], enclosing: str) -> tuple[str, str]:
+    """A definition's full name, and the namespace of what it holds."""
+    name = _qualified(definition["name"], definition.get("namespace", enclosing))
+    return name, name.rpartition(".")[0]
+
+
+def _collect(schema: Any, namespace: str, definitions: dict[str, Any]) -> None:
+    children = schema if isinstance(schema, list) else []
+    if isinstance(schema, dict) and schema["type"] in _NAMED:
+        name, namespace = _names(schema, namespace)
+        definitions.setdefault(name, {**schema, "namespace": namespace})
+        children = [field["type"] for field in schema.get("fields", ())]
+    elif isinstance(schema, dict) and schema["type"] in ("array", "map"):
+        children = [schema[_CHILDREN[schema["type"]]]]
+    for child in children:
+        _collect(child, namespace, definitions)
+
+
+def _inline(schema: Any, namespace: str, definitions: dict[str, Any], seen: set[str]) -> Any:
+    if isinstance(schema, list):
+        return [_inline(branch, namespace, definitions, seen) for branch in schema]
+    if isinstance(schema, str):
+        name = _qualified(schema, namespace)
+        if name in seen or name not in definitions:
+            return schema
+        schema = definitions[name]
+    if schema["type"] in ("array", "map"):
+        key = _CHILDREN[schema["type"]]
+        return {**schema, key: _inline(schema[key], namespace, definitions, seen)}
+    if schema["type"] not in _NAMED:
+        return schema
+    name, namespace = _names(schema, namespace)
+    if name in seen and name in definitions:
+        return name
+    seen.add(name)
+    if "fields" not in schema:
+        return schema
+    fields = [{**f, "type": _inline(f["type"], namespace, definitions, seen)} for f in schema["fields"]]
+    return {**schema, "fields": fields}
+
+
+class _Tree:
+    def __init__(self, definitions: dict[str, Any]) -> None:
+        self.defaults: list[tuple[Field, Any]] = []
+        self._definitions = definitions
+        self._enclosing: dict[str, Type] = {}
+        self._count = 0
+
+    def grow(self, schema: Any, namespace: str, path: str, depth: int) -> Type:
+        self._count += 1
+        if self._count > MAX_TYPES or depth > MAX_DEPTH:
+            raise ValueError(f"it holds over {MAX_TYPES:,} types, or nests over {MAX_DEPTH} levels deep")
+        if isinstance(schema, list):
+            return _union(path, tuple(self.grow(branch, namespace, path, depth) for branch in schema))
+        if isinstance(schema, str):
+            known = schema in _PRIMITIVES
+            schema = {"type": schema} if known else self._definitions[_qualified(schema, namespace)]
+        kind = schema["type"]
+        if kind in _CHILDREN:
+            inside = path + ("[]" if kind == "array" else "{}")
+            return Type(
+                kind, path, members=(self.grow(schema[_CHILDREN[kind]], namespace, inside, depth + 1),)
+            )
+        if kind in _NAMED:
+            return self._named(schema, namespace, path, depth)
+        return _annotated(Type(kind, path), schema)
+
+    def _named(self, schema: dict[str, Any], namespace: str, path: str, depth: int) -> Type:
+        name, namespace = _names(schema, namespace)
+        if name in self._enclosing:
+            return Type("recursion", path, name, target=self._enclosing[name])
+        aliases = tuple(_qualified(alias, namespace) for alias in schema.get("aliases", ()))
+        if schema["type"] == "enum":
+            symbols = tuple(schema["symbols"])
+            return Type("enum", path, name, aliases, symbols=symbols, fallback=schema.get("default"))
+        if schema["type"] == "fixed":
+            if type(schema["size"]) is not int or schema["size"] < 0:
+                raise ValueError(f"the size of {name} is not a whole number of bytes")
+            return _annotated(Type("fixed", path, name, aliases, size=schema["size"]), schema)
+        record = self._enclosing[name] = Type("record", path, name, aliases)
+        record.fields = tuple(self._field(each, namespace, path, depth + 1) for each in schema["fields"])
+        del self._enclosing[name]
+        if len({field.name for field in record.fields}) < len(record.fields):
+            raise ValueError(f"{name} has two fields of one name")
+        return record
+
+    def _field(self, schema: dict[str, Any], namespace: str, parent: str, depth: int) -> Field:
+        grown = self.grow(schema["type"], namespace, child_path(parent, schema["name"]), depth)
+        field = Field(schema["name"], grown, tuple(schema.get("aliases", ())))
+        if "default" in schema:
+            self.defaults.append((field, schema["default"]))
+        return field
+
+
+def _union(path: str, branches: tuple[Type, ...]) -> Type:
+    labels = {branch.name or branch.logical or branch.kind for branch in branches}
+    if not branches or len(labels) < len(branches) or labels & {"optional", "union"}:
+        raise ValueError(f"the union at {path} is empty, holds a union, or holds a type twice")
+    return Type("optional" if len(labels - {"null"}) <= 1 else "union", path, members=branches)
+
+
+def _annotated(plain: Type, schema: dict[str, Any]) -> Type:
+    """Adds the logical type, unless it is unknown or misplaced: Avro says to ignore those."""
+    logical = schema.get("logicalType", "")
+    if logical not in _LOGICAL.get(plain.kind, ()):
+        return plain
+    if logical == "decimal":
+        precision, scale = schema.get("precision"), schema.get("scale", 0)
+        if not (isinstance(precision, int) and 0 < precision <= _MAX_DIGITS and 0 <= scale <= precision):
+            raise ValueError(f"the decimal at {plain.path} needs a precision from 1 to {_MAX_DIGITS}")
+        plain.precision, plain.scale = precision, scale
+    if not (logical == "uuid" and plain.kind == "fixed" and plain.size != 16):
+        plain.logical = logical
+    return plain

@@ -1,0 +1,184 @@
+"""The schema registry, with every failure sorted into bad data, a refusal or an outage."""
+
+import re
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+from uuid import UUID
+
+from cachetools import TTLCache
+from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
+from confluent_kafka.schema_registry.error import SchemaRegistryError
+
+from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
+from headrace.schemas.avro import AvroSchema, NotARecord
+from headrace.settings import RegistrySettings
+
+T = TypeVar("T")
+
+_CLIENT = {"timeout": 5, "max.retries": 1, "retries.wait.ms": 100, "retries.max.wait.ms": 500}
+#: An id that is missing now may be registered in a moment, so the answer is kept only briefly.
+_MISSING_SECONDS, _MISSING_IDS = 2, 10_000
+_LARGEST_ID = 2**31 - 1
+_NO_SUBJECT, _NO_VERSION, _NO_SCHEMA = 40401, 40402, 40403
+
+
+class UnknownSchema(HeadraceError):
+    """The registry has no Avro record schema under that id: bad data, not an outage."""
+
+    def __init__(self, message: str, rule: str = "unknown_schema") -> None:
+        super().__init__(message)
+        self.rule = rule
+
+
+class _NoSuchRoute(Unreachable):
+    """A 404 that says nothing about what was asked for."""
+
+
+class Registered(NamedTuple):
+    id: int
+    version: int
+    #: AVRO, PROTOBUF or JSON.
+    kind: str
+
+
+class Registry:
+    """Thread-safe. Every method may block for some seconds, and raises Unreachable on an outage."""
+
+    def __init__(self, settings: RegistrySettings) -> None:
+        self._address = re.sub(r"(^|,|//)[^,/]*@", r"\1", settings.url)
+        try:
+            self._client = SchemaRegistryClient({**_CLIENT, **settings.options, "url": settings.url})
+        except (ValueError, TypeError, OSError) as error:
+            reason = "its url must start with http:// or https://" if "Invalid url" in str(error) else error
+            raise ConfigError(f"The schema registry's settings are wrong: {reason}") from None
+        self._schemas: dict[int | UUID, AvroSchema] = {}
+        self._missing: TTLCache[int | UUID, tuple[str, str]] = TTLCache(_MISSING_IDS, _MISSING_SECONDS)
+        self._lock = threading.Lock()
+
+    def schema(self, ref: int | UUID) -> AvroSchema:
+        """Cached. Raises UnknownSchema."""
+        if ref in self._schemas:
+            return self._schemas[ref]
+        with self._lock:
+            missing = self._missing.get(ref)
+        if missing:
+            raise UnknownSchema(*missing)
+        try:
+            return self._schemas.setdefault(ref, self._parse(ref, self._fetch(ref)))
+        except UnknownSchema as error:
+            with self._lock:
+                self._missing[ref] = str(error), error.rule
+            raise
+
+    def subjects(self) -> list[str]:
+        return self._ask(self._client.get_subjects) or []
+
+    def latest(self, subject: str) -> Registered | None:
+        return self._version(subject, "latest")
+
+    def versions(self, subject: str) -> list[Registered]:
+        numbers = self._ask(lambda: self._client.get_versions(subject), _NO_SUBJECT) or []
+        return [found for number in sorted(numbers) if (found := self._version(subject, number))]
+
+    def find(self, subject: str, schema: AvroSchema) -> int | None:
+        """The schema's id under that subject. Writes nothing."""
+        found = self._ask(
+            lambda: self._client.lookup_schema(subject, Schema(schema.text)), _NO_SUBJECT, _NO_SCHEMA
+        )
+        return found.schema_id if found else None
+
+    def compatible(self, subject: str, schema: AvroSchema) -> bool:
+        """Whether the subject's own compatibility level would take the schema. Writes nothing."""
+        test = self._client.test_compatibility_all_versions
+        return self._ask(lambda: test(subject, Schema(schema.text)), _NO_SUBJECT, _NO_VERSION) is not False
+
+    def register(self, subject: str, schema: AvroSchema) -> int:
+        """Raises Refused if the subject will not take it."""
+        return self._register(subject, Schema(schema.text))
+
+    def adopt(self, subject: str, ref: int | UUID) -> None:
+        """Registers that very schema under the subject too, so that it keeps its id. Raises Refused."""
+        self._register(subject, self._fetch(ref))
+
+    def _register(self, subject: str, schema: Schema) -> int:
+        try:
+            schema_id = self._ask(lambda: self._client.register_schema(subject, schema))
+        except Refused as error:
+            raise Refused(f"Cannot register a schema under {subject}. {error}") from None
+        if schema_id is None:
+            raise self._outage("its answer holds no schema id")
+        return int(schema_id)
+
+    def _version(self, subject: str, version: Any) -> Registered | None:
+        found: Any = self._ask(lambda: self._client.get_version(subject, version), _NO_SUBJECT, _NO_VERSION)
+        return found and Registered(found.schema_id, found.version, found.schema.schema_type or "AVRO")
+
+    def _fetch(self, ref: int | UUID) -> Schema:
+        try:
+            found = self._by_guid(ref) if isinstance(ref, UUID) else self._by_id(ref)
+        except Refused as error:
+            raise self._outage(str(error)) from None
+        if found is None:
+            raise UnknownSchema(f"schema {ref} is not in the registry")
+        if found.schema_str is None:
+            self._client.clear_caches()  # type: ignore[no-untyped-call]
+            raise self._outage("its answer holds no schema")
+        return found
+
+    def _by_id(self, schema_id: int) -> Schema | None:
+        # Ids are 32-bit and signed. A larger one gets a plain 404, which would look like an outage.
+        if schema_id > _LARGEST_ID:
+            return None
+        return self._ask(lambda: self._client.get_schema(schema_id), _NO_SCHEMA)
+
+    def _by_guid(self, guid: UUID) -> Schema | None:
+        """A registry that is up but has no GUIDs must not let a value that starts with 1 stop its stream."""
+        for _ in range(2):
+            try:
+                return self._ask(lambda: self._client.get_schema_by_guid(str(guid)), _NO_SCHEMA)
+            except _NoSuchRoute:
+                self._ask(lambda: self._client.get_subjects(limit=1))
+        return None
+
+    def _parse(self, ref: int | UUID, schema: Schema) -> AvroSchema:
+        if schema.schema_type not in (None, "AVRO"):
+            raise UnknownSchema(f"schema {ref} is {schema.schema_type}, and only Avro is supported")
+        references = self._references(schema, {})
+        try:
+            return AvroSchema.parse(schema.schema_str or "", list(references.values()))
+        except ValueError as error:
+            rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
+            raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
+
+    def _references(self, schema: Schema, texts: dict[tuple[Any, Any], str]) -> dict[tuple[Any, Any], str]:
+        for reference in schema.references or ():
+            key = reference.subject, reference.version
+            if key not in texts:
+                found = self._referenced(*key)
+                texts[key] = found.schema_str or ""
+                self._references(found, texts)
+        return texts
+
+    def _referenced(self, subject: Any, version: Any) -> Schema:
+        found: Any = self._ask(lambda: self._client.get_version(subject, version, deleted=True).schema)
+        return found  # type: ignore[no-any-return]
+
+    def _ask(self, request: Callable[[], T], *absent: int) -> T | None:
+        """The answer, or None for a 404 with one of the `absent` codes. Errors' own text may hold secrets."""
+        try:
+            return request()
+        except SchemaRegistryError as error:
+            status = error.http_status_code
+            if status == 404 and error.error_code in absent:
+                return None
+            if status in (409, 422):
+                raise Refused(f"The schema registry refused: {error.error_message}") from None
+            hint = "; check its credentials" if status in (401, 403) else ""
+            kind = _NoSuchRoute if status == 404 else Unreachable
+            raise self._outage(f"it answered HTTP {status}{hint}", kind) from None
+        except Exception as error:
+            raise self._outage(type(error).__name__) from None
+
+    def _outage(self, reason: str, kind: type[Unreachable] = Unreachable) -> Unreachable:
+        return kind(f"The schema registry at {self._address} is out of reach: {reason}.")

@@ -1,0 +1,126 @@
+"""An Avro type as a finite tree in which every node knows its field path.
+
+Decoded values are plain Python, as Avro stores them: a record or map is a dict, an enum or UUID is text, a
+time is its number, a decimal is its unscaled integer, and a union of several non-null types is
+`(branch index, value)` or None.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+#: How deep records, arrays and maps may lie within one another.
+MAX_DEPTH = 128
+#: The most digits that a decimal column holds. Wider decimals are text in the frame.
+COLUMN_DIGITS = 38
+UUID_TEXT = re.compile("-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12)))
+NO_DEFAULT: Any = object()
+
+_TICKS = {"millis": 10**3, "micros": 10**6, "nanos": 10**9}
+_DAY = 86_400
+_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # 0001-01-01 and 9999-12-31
+
+
+class Misfit(Exception):
+    """A value that its type cannot hold. The message never holds the value."""
+
+    def __init__(self, path: str, message: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+@dataclass(eq=False)
+class Field:
+    name: str
+    type: Type
+    aliases: tuple[str, ...] = ()
+    default: Any = NO_DEFAULT
+
+
+@dataclass(eq=False)
+class Type:
+    #: An Avro type's name, or `optional` (T or null), `union` (any other union) or `recursion`.
+    kind: str
+    path: str
+    name: str = ""
+    aliases: tuple[str, ...] = ()
+    logical: str = ""
+    precision: int = 0
+    scale: int = 0
+    size: int = 0
+    symbols: tuple[str, ...] = ()
+    fallback: str | None = None
+    fields: tuple[Field, ...] = ()
+    #: A union's branches, or the one type of an array's items or a map's values.
+    members: tuple[Type, ...] = ()
+    #: The enclosing record that a `recursion` stands for.
+    target: Type | None = field(default=None, repr=False)
+
+    @cached_property
+    def inner(self) -> Type:
+        """What an array, map or optional holds, or what a recursion repeats."""
+        return self.target or next((each for each in self.members if each.kind != "null"), self.members[0])
+
+    @cached_property
+    def nullable(self) -> bool:
+        return any(each.kind == "null" for each in self.branches)
+
+    @property
+    def branches(self) -> tuple[Type, ...]:
+        return self.members if self.kind in ("optional", "union") else (self,)
+
+    @property
+    def meaning(self) -> str:
+        """The logical type without its unit: `timestamp` for `timestamp-millis`."""
+        return self.logical.rpartition("-")[0] or self.logical
+
+    @property
+    def ticks(self) -> int:
+        """How many units of a time or timestamp make a second; 1 for other types."""
+        return _TICKS.get(self.logical.rpartition("-")[2], 1)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and greatest number of an integer, time or decimal that consumers can read."""
+        if self.logical == "decimal":
+            most = min(10**self.precision, 2 ** (8 * self.size - 1)) if self.size else 10**self.precision
+            return 1 - most, most - 1
+        if self.logical == "date":
+            return _FIRST_DAY, _LAST_DAY
+        if self.meaning == "time":
+            return 0, _DAY * self.ticks - 1
+        if self.logical and self.ticks < _TICKS["nanos"]:
+            return _FIRST_DAY * _DAY * self.ticks, (_LAST_DAY + 1) * _DAY * self.ticks - 1
+        return (-(2**31), 2**31 - 1) if self.kind == "int" else (-(2**63), 2**63 - 1)
+
+    def walk(self) -> Iterator[Type]:
+        yield self
+        for child in (*self.members, *(each.type for each in self.fields)):
+            yield from child.walk()
+
+    def __str__(self) -> str:
+        if self.logical == "decimal":
+            return f"decimal({self.precision}, {self.scale})"
+        if self.kind in ("optional", "union"):
+            return " or ".join(map(str, self.members))
+        return self.logical or self.name or self.kind
+
+
+def child_path(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
+
+
+def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """The function that `build` returns, built at its first call, so that a recursive type compiles."""
+    built: list[Callable[..., Any]] = []
+
+    def call(*arguments: Any) -> Any:
+        if not built:
+            built.append(build())
+        return built[0](*arguments)
+
+    return call
