@@ -1,7 +1,7 @@
 """YAML files that users write, read so that every fault can be given a line."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,12 +9,18 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
 from headrace.errors import ConfigError, Finding, InvalidFiles
 
 Location = Sequence[str | int]
+
+_LARGEST = 4 * 2**20
+_MOST_VALUES = 500_000
+_DEEPEST = 100
+_TOO_DEEP = f"it is nested more than {_DEEPEST} levels deep, or an alias refers to itself"
 
 
 class Section(BaseModel):
@@ -31,6 +37,7 @@ class _DatesStayText(SafeConstructor):
 
 
 _DatesStayText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_DatesStayText.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)  # a bare =
 
 
 @dataclass(frozen=True)
@@ -43,17 +50,29 @@ class Document:
 
     def finding(self, location: Location, message: str) -> Finding:
         """Points at the deepest part of `location` that the file has."""
-        node, line = self.root, 0
+        lines = [0, *(line for line, _ in self._follow(location))]
+        return Finding(self.file, lines[-1] + 1, message)
+
+    def written(self, location: Location) -> str | None:
+        """A single value as it was typed, before YAML made a number of it."""
+        nodes = [node for _, node in self._follow(location)]
+        found = nodes[-1] if nodes and len(nodes) == len(location) else None
+        return str(found.value) if isinstance(found, ScalarNode) else None
+
+    def _follow(self, location: Location) -> Iterator[tuple[int, Node]]:
+        """Steps that the file lacks are passed over: Pydantic puts the names of types among them."""
+        node = self.root
         for step in location:
             if isinstance(node, MappingNode):
-                for key, value in node.value:
+                # Keys from a merge come first, and the mapping's own override them.
+                for key, value in reversed(node.value):
                     if key.value == str(step):
-                        node, line = value, key.start_mark.line
+                        node = value
+                        yield key.start_mark.line, value
                         break
             elif isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
                 node = node.value[step]
-                line = node.start_mark.line
-        return Finding(self.file, line + 1, message)
+                yield node.start_mark.line, node
 
     def parse(self, model: type[SectionT]) -> SectionT:
         """Raises InvalidFiles with every key that does not fit the model."""
@@ -66,16 +85,53 @@ class Document:
 
 
 def parse_document(source: str | bytes, file: str) -> Document:
+    """Raises InvalidFiles for anything but one YAML document of a sane size."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _DatesStayText
     try:
-        return Document(file, yaml.load(source), yaml.compose(source))
+        if len(source) > _LARGEST:
+            raise ValueError(f"it is larger than {_LARGEST // 2**20} MiB; split it")
+        root = yaml.compose(source)
+        _check_extent(root)
+        return Document(file, None if root is None else yaml.constructor.construct_document(root), root)
     except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise InvalidFiles(
-            [Finding(file, mark.line + 1 if mark else 1, f"not valid YAML: {problem}")]
-        ) from None
+        raise InvalidFiles([_syntax_fault(error, file)]) from None
+    except RecursionError:
+        raise InvalidFiles([Finding(file, 1, f"cannot be read: {_TOO_DEEP}")]) from None
+    except (ValueError, TypeError, KeyError, AssertionError) as error:
+        raise InvalidFiles([Finding(file, 1, f"cannot be read: {error}")]) from None
+
+
+def _check_extent(root: Node | None) -> None:
+    """Counts with aliases written out, since a few lines of them can stand for billions of values."""
+    pending, count = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        count += 1
+        if depth > _DEEPEST:
+            raise ValueError(_TOO_DEEP)
+        if count > _MOST_VALUES:
+            raise ValueError(f"it has more than {_MOST_VALUES:,} values once its aliases are written out")
+        if isinstance(node, MappingNode):
+            pending += [(part, depth + 1) for pair in node.value for part in pair]
+        elif isinstance(node, SequenceNode):
+            pending += [(part, depth + 1) for part in node.value]
+
+
+def _syntax_fault(error: YAMLError, file: str) -> Finding:
+    mark = getattr(error, "problem_mark", None)
+    problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+    if isinstance(error, ReaderError):
+        problem = "it has bytes that are not text; save it as UTF-8"
+    elif isinstance(error, DuplicateKeyError):
+        problem = f"{problem.partition(' with value')[0]}; keep one"
+    elif problem.startswith("found character '\\t'"):
+        problem = "a tab is used here; use spaces"
+    elif problem.startswith("found unknown escape"):
+        problem += "; put text with backslashes in single quotes"
+    elif problem.startswith("but found another document"):
+        problem = "a second document starts here; keep one in a file"
+    return Finding(file, mark.line + 1 if mark else 1, f"not valid YAML: {problem}")
 
 
 def read_document(root: Path, file: str) -> Document:
@@ -88,8 +144,9 @@ def read_document(root: Path, file: str) -> Document:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """`; did you mean X?` when one of `known` is close to `word`, else nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    spellings = {name.lower(): name for name in sorted(known)}
+    close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.7)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""
 
 
 def describe_fault(fault: Any, model: type[BaseModel]) -> str:

@@ -1,0 +1,95 @@
+"""Our own quality rule: a SQL condition that each record must meet."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from headrace.contracts.fields import Field
+from headrace.contracts.layout import Layout
+from headrace.contracts.messages import about_check
+from headrace.contracts.parts import Part
+from headrace.contracts.sql.compiler import compile_condition
+from headrace.contracts.sql.terms import Term
+from headrace.documents import parse_document, suggestion
+from headrace.errors import InvalidFiles
+
+
+def check(rule: Part, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr | str] | None:
+    """Where the rule is broken, and its message; None if it was reported as faulty."""
+    sql = _sql(rule["implementation"])
+    if sql:
+        with sql.reporting("the check cannot be used: "):
+            return _compile(sql.text, field, layout)
+    return None
+
+
+def _sql(implementation: Part) -> Part | None:
+    """The standard also allows a block of text, which then holds the same YAML."""
+    if isinstance(implementation.value, str):
+        try:
+            implementation = implementation.holding(parse_document(implementation.value, "").data or "")
+        except InvalidFiles:
+            implementation = implementation.holding("")
+    keys = implementation.value if isinstance(implementation.value, dict) else {}
+    for key in keys.keys() - {"check"}:
+        implementation[key].fault(
+            f"unknown key {key}{suggestion(str(key), ['check']) or '; only check goes here'}"
+        )
+    if isinstance(keys.get("check"), str):
+        return implementation["check"]
+    if implementation and not implementation.is_faulty:
+        implementation.fault("implementation needs a SQL condition; write it like {check: total >= 0}")
+    return None
+
+
+def _compile(sql: str, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr | str]:
+    read: dict[str, Field] = {}
+
+    def resolve(names: Sequence[str]) -> Term:
+        found = _named(names[0], _visible(field, layout))
+        for name in names[1:]:
+            if isinstance(found.dtype, pl.List):
+                raise ValueError(f"{found.path} has many values; put the rule under its items")
+            found = _named(name, layout.members(found))
+        read[found.path] = found
+        return Term.read(found.column, found.dtype, layout.timezones.get(found.path, "UTC"))
+
+    try:
+        holds = compile_condition(sql, resolve)
+    except pl.exceptions.PolarsError as error:
+        raise ValueError(str(error).splitlines()[0]) from None
+    if not read:
+        raise ValueError("it names no field, so it would judge every record alike")
+    applies = field.column.is_not_null() if field.children else field.expected
+    return applies & ~holds, about_check(sql, list(read.values()), layout.personal)
+
+
+def _visible(field: Field, layout: Layout) -> dict[str, Field]:
+    """The nearest name wins. Within an array's item, that is the item and the record's other fields."""
+    names = layout.members(field)
+    if field.is_element:
+        names.setdefault("value", field)
+        if field.parent and field.path.endswith("}"):
+            names.setdefault("key", field.parent.entry("key"))
+    outer = field.parent
+    while outer is not None:
+        if outer.scope is field.scope:
+            names = layout.members(outer) | names
+        elif outer.parent is None:
+            # An array would be copied for each item.
+            names = {name: each for name, each in layout.members(outer).items() if _is_flat(each)} | names
+        outer = outer.parent
+    return ({"value": field} if field.path else {}) | names
+
+
+def _is_flat(field: Field) -> bool:
+    return not any(isinstance(inner.dtype, pl.List) for inner in field.beneath())
+
+
+def _named(name: str, fields: dict[str, Field]) -> Field:
+    """Case does not matter, as in SQL, unless two fields differ only by it."""
+    alike = {field.path: field for known, field in fields.items() if known.lower() == name.lower()}
+    if name in fields or len(alike) == 1:
+        return fields.get(name) or alike.popitem()[1]
+    hint = suggestion(name, fields) or "; if it is text, put it in single quotes"
+    raise ValueError(f"there is no field {name} here{hint}")

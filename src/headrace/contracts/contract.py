@@ -1,0 +1,43 @@
+"""What a stream promises, as the gate holds it once the file has been read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import polars as pl
+
+from headrace.contracts.fields import Field
+from headrace.errors import Finding
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """`broken` and `message` read the frame of `field.scope`, row by row, and raise for no value.
+
+    Where `broken` is null, the row passes.
+    """
+
+    name: str
+    field: Field
+    broken: pl.Expr
+    message: pl.Expr | str
+    severity: Severity = "error"
+
+
+@dataclass(frozen=True)
+class Contract:
+    """Fields are named by their paths in the Avro schema, such as `customer.email` or `items[].sku`."""
+
+    id: str
+    version: str
+    label: str
+    owner: str | None
+    primary_key: tuple[str, ...]
+    partitioned: tuple[str, ...]
+    personal: frozenset[str]
+    timezones: Mapping[str, str]
+    forbids_unknown: bool
+    unenforced: tuple[Finding, ...]
+    rules: tuple[Rule, ...] = ()

@@ -1,0 +1,43 @@
+"""What a contract says of its fields taken together: keys, personal data, time zones and names."""
+
+from collections.abc import Sequence
+
+from headrace.contracts.fields import Field
+from headrace.contracts.properties import Property
+
+
+class Layout:
+    def __init__(self, properties: Sequence[Property]) -> None:
+        self.properties = properties
+        self.primary_key = _key(properties, "primaryKey", "primaryKeyPosition")
+        self.partitioned = _key(properties, "partitioned", "partitionKeyPosition")
+        self.timezones = {prop.field.path: prop.zone for prop in properties if prop.zone}
+        tagged = (prop.field for prop in properties if prop.is_personal)
+        self.personal = frozenset(inner.path for field in tagged for inner in field.beneath() if inner.path)
+        self._names = {prop.field.path: prop.part["name"].text for prop in properties if prop.part["name"]}
+
+    def members(self, record: Field) -> dict[str, Field]:
+        """A record's fields by their Avro names, and by the contract's where those differ."""
+        fields = {name: record.child(name) for name in record.children}
+        return {
+            self._names[field.path]: field for field in fields.values() if field.path in self._names
+        } | fields
+
+
+def _key(properties: Sequence[Property], flag: str, position: str) -> tuple[str, ...]:
+    places: dict[str, float] = {}
+    for prop in properties:
+        path, place = prop.field.path, prop.part[position]
+        numbered = bool(place) and place.value > 0
+        if not prop.part[flag].value:
+            if numbered and not prop.part.is_faulty:
+                place.fault(f"{position} has no effect without {flag}: true; add that, or remove this")
+        elif prop.field.scope or prop.field.dtype.is_nested():
+            prop.part[flag].fault(
+                f"{path} is not a single value, so it cannot take {flag}; choose a plain field"
+            )
+        elif numbered and place.value in places.values():
+            place.fault(f"another field has {position} {place.text} too; number them apart")
+        else:
+            places[path] = place.value if numbered else float("inf")
+    return tuple(sorted(places, key=places.__getitem__))

@@ -1,0 +1,127 @@
+"""The standard's library metrics. One can be judged record by record when it allows no exception."""
+
+from contextlib import suppress
+
+import polars as pl
+
+from headrace.contracts.layout import Layout
+from headrace.contracts.messages import about
+from headrace.contracts.parts import Part
+from headrace.contracts.patterns import matches
+from headrace.contracts.properties import Property
+from headrace.contracts.sql.operators import among
+from headrace.contracts.values import constant, one_of, term_of
+from headrace.documents import suggestion
+
+Test = tuple[pl.Expr, pl.Expr | str]
+
+_ARGUMENTS = {
+    "nullValues": (),
+    "missingValues": ("missingValues",),
+    "invalidValues": ("validValues", "pattern"),
+    "duplicateValues": ("properties",),
+    "rowCount": (),
+}
+# The names that 3.0 contracts give under `rule`.
+_OLD_NAMES = {"nullCheck": "nullValues", "validValues": "invalidValues", "duplicateCount": "duplicateValues"}
+
+
+def metric_name(rule: Part) -> str:
+    name: str = rule["metric"].value or rule["rule"].value or ""
+    return _OLD_NAMES.get(name, name)
+
+
+def metric(rule: Part, prop: Property, layout: Layout) -> Test | None:
+    """Where the rule is broken, and its message; None if it was reported as faulty or not enforced."""
+    name = metric_name(rule)
+    if name not in _ARGUMENTS:
+        rule["rule"].unenforced(f"{name} is not a metric of the standard{suggestion(name, _ARGUMENTS)}")
+    elif not _is_complete(rule, name):
+        pass
+    elif name == "duplicateValues" and _allows_none(rule) and _covers_the_key(rule, prop, layout):
+        pass
+    elif name in ("duplicateValues", "rowCount"):
+        rule.unenforced(f"{name} is measured over many records")
+    elif not _allows_none(rule):
+        rule.unenforced(f"a threshold on {name} is measured over many records; mustBe: 0 is enforced on each")
+    elif not prop.field.path:
+        rule.fault(f"{name} is about one field; move the rule under a property")
+    elif name == "invalidValues":
+        return _invalid(rule, prop, layout)
+    else:
+        return _missing(rule, prop, layout) if name == "missingValues" else _null(prop)
+    return None
+
+
+def _operators(rule: Part) -> list[Part]:
+    return [rule[key] for key in rule.value if key.startswith("must")]
+
+
+def _is_complete(rule: Part, name: str) -> bool:
+    arguments = rule["arguments"]
+    for key in (arguments.value or {}).keys() - set(_ARGUMENTS[name]):
+        takes = f"; {name} takes {' or '.join(_ARGUMENTS[name]) or 'none'}"
+        arguments[key].fault(f"unknown argument {key}{suggestion(str(key), _ARGUMENTS[name]) or takes}")
+    for key in set(_ARGUMENTS[name]) & (arguments.value or {}).keys():
+        if not isinstance(arguments[key].value, str if key == "pattern" else list):
+            arguments[key].fault(f"{key} must be {'text' if key == 'pattern' else 'a list'}")
+    if "mustBe" in rule.value and type(rule["mustBe"].value) not in (int, float):
+        rule["mustBe"].fault("mustBe must be a number, without quotes or a unit")
+    if rule["metric"] and not _operators(rule) and not rule.is_faulty:
+        rule.fault(f"{name} needs something to be compared with; add mustBe: 0")
+    return not rule.is_faulty
+
+
+def _allows_none(rule: Part) -> bool:
+    """Whether the only count that passes is zero."""
+    in_rows = rule["unit"].text.lower() in ("none", "row", "rows")
+    tests = {
+        "mustBe": lambda limit: limit == 0,
+        "mustBeLessOrEqualTo": lambda limit: limit == 0 or (in_rows and 0 < limit < 1),
+        "mustBeLessThan": lambda limit: in_rows and 0 < limit <= 1,
+    }
+    return all(each.key in tests and tests[each.key](each.value) for each in _operators(rule))
+
+
+def _covers_the_key(rule: Part, prop: Property, layout: Layout) -> bool:
+    """Then deduplication already sees to it."""
+    members = layout.members(prop.field)
+    names = [name.text for name in rule["arguments"]["properties"].entries()]
+    paths = {members[name].path if name in members else name for name in names} or {prop.field.path}
+    return paths == set(layout.primary_key)
+
+
+def _null(prop: Property) -> Test:
+    return prop.field.expected & prop.field.column.is_null(), "the value is null"
+
+
+def _missing(rule: Part, prop: Property, layout: Layout) -> Test:
+    """One list often serves many fields, so a value that this field cannot hold is passed over."""
+    listed = rule["arguments"]["missingValues"]
+    values = (listed or listed.holding([None, ""])).each()
+    term, possible = term_of(prop), []
+    for value in filter(None, values):
+        with suppress(ValueError):
+            possible.append(constant(value, term))
+    column = prop.field.column
+    missing = (column.is_not_null() & among(term, possible)) | (column.is_null() & (not all(values)))
+    return prop.field.expected & missing, about(prop.field, layout.personal, "counts as missing")
+
+
+def _invalid(rule: Part, prop: Property, layout: Layout) -> Test | None:
+    values, pattern = rule["arguments"]["validValues"] or rule["validValues"], rule["arguments"]["pattern"]
+    tests = [one_of(prop, values.each())] if values else []
+    if pattern:
+        with pattern.reporting():
+            if prop.field.dtype != pl.String and not prop.field.dtype.is_numeric():
+                raise ValueError(
+                    f"a pattern needs text or a number, and {prop.field.path} is neither; remove it"
+                )
+            text = prop.field.column.cast(pl.String)
+            tests.append((matches(text, pattern.text), f"does not match {pattern.text}"))
+    elif not values:
+        rule.fault("invalidValues needs to know what is valid; add arguments with validValues or a pattern")
+    if not tests:
+        return None
+    complaint = " or ".join(complaint for _, complaint in tests)
+    return ~pl.all_horizontal(holds for holds, _ in tests), about(prop.field, layout.personal, complaint)

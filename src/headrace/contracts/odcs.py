@@ -1,0 +1,85 @@
+"""Reads a contract in the Open Data Contract Standard, version 3."""
+
+import re
+
+import polars as pl
+
+from headrace.contracts.compiler import compile_rules
+from headrace.contracts.contract import Contract
+from headrace.contracts.fields import Field
+from headrace.contracts.layout import Layout
+from headrace.contracts.parts import Part, Report
+from headrace.contracts.policy import forbids_unknown
+from headrace.contracts.properties import bind
+from headrace.contracts.standard import conform
+from headrace.documents import Document
+from headrace.errors import InvalidFiles
+
+
+def load_contract(document: Document, record: str, columns: pl.Schema) -> Contract:
+    """The contract for the Avro record with that full name. Raises InvalidFiles with every fault."""
+    report = Report(document)
+    contract = conform(_version_three(Part(report, document.data)))
+    layout = Layout(bind(_schema_object(contract["schema"], record), Field.record(columns)))
+    rules, forbids = compile_rules(layout), forbids_unknown(contract, layout)
+    for promise in contract["slaProperties"].entries():
+        promise.unenforced(f"the service level {promise['property'].text}")
+    if report.faults:
+        raise InvalidFiles(finding for _, finding in report.faults)
+    return Contract(
+        id=contract["id"].text,
+        version=contract["version"].text,
+        label=f"{contract['id'].text}@{contract['version'].text}",
+        owner=_owner(contract["team"]),
+        primary_key=layout.primary_key,
+        partitioned=layout.partitioned,
+        personal=layout.personal,
+        timezones=layout.timezones,
+        forbids_unknown=forbids,
+        unenforced=tuple(sorted(set(report.unenforced))),
+        rules=rules,
+    )
+
+
+def _version_three(contract: Part) -> Part:
+    """Another version has other keys, so nothing more is said of it."""
+    version = contract["apiVersion"]
+    if version and not re.fullmatch(r"v3\.\d+\.\d+", version.text):
+        message = f"apiVersion {version.text} is not version 3 of the standard; write one like v3.2.0"
+        if not version.text.lstrip("v").startswith("3"):
+            raise InvalidFiles([contract.report.document.finding(version.location, message)])
+        version.fault(message)
+    return contract
+
+
+def _schema_object(schema: Part, record: str) -> Part:
+    objects = schema.entries()
+    chosen = objects if len(objects) == 1 else _named_for(objects, record)
+    if objects and len(chosen) != 1:
+        if not any(each["name"].is_faulty for each in objects):
+            count = "more than one" if chosen else "no"
+            schema.fault(
+                f"{count} schema object is named for the record {record}; give one that physicalName"
+            )
+        return schema.holding(None)
+    for other in objects:
+        if other is not chosen[0]:
+            other.unenforced(f"{other['name'].text} describes another record than {record}")
+    return chosen[0] if chosen else schema.holding(None)
+
+
+def _named_for(objects: list[Part], record: str) -> list[Part]:
+    """By the full name if any has it, else by the short one."""
+    for name in (record.lower(), record.rpartition(".")[2].lower()):
+        for key in ("physicalName", "name"):
+            if found := [each for each in objects if each[key] and each[key].text.lower() == name]:
+                return found
+    return []
+
+
+def _owner(team: Part) -> str | None:
+    """The member who is the owner now, else the team. In 3.0 a team is just the list of its members."""
+    members = (member for member in team.entries() or team["members"].entries() if not member["dateOut"])
+    owners = (member["username"] for member in members if "owner" in member["role"].text.lower())
+    owner: str | None = next(owners, team["name"]).value
+    return owner

@@ -1,0 +1,61 @@
+"""Our own customProperties: so far, whether a record may have fields that the contract does not list."""
+
+import difflib
+from collections.abc import Iterator
+
+import polars as pl
+
+from headrace.contracts.fields import Field
+from headrace.contracts.layout import Layout
+from headrace.contracts.parts import Part
+from headrace.documents import suggestion
+
+_NAME = "unknownFields"
+_CHOICES = ("allow", "forbid")
+
+
+def forbids_unknown(contract: Part, layout: Layout) -> bool:
+    """The schema object's word counts over the contract's."""
+    whole, *fields = layout.properties
+    for entry in (entry for prop in fields for entry in _settings(prop.part)):
+        entry.fault(f"{_NAME} holds for the whole record; move it to the schema object or the contract")
+    settings = [*_settings(contract), *_settings(whole.part)]
+    if not settings or settings[-1].value != "forbid":
+        return False
+    if not whole.part.is_faulty:
+        listed = {prop.field.path for prop in layout.properties}
+        for path in _unlisted(whole.field, listed):
+            settings[-1].fault(
+                f"unknown fields are forbidden, but the Avro schema has {path}; list it as a property"
+            )
+    return True
+
+
+def _settings(holder: Part) -> list[Part]:
+    found = []
+    for entry in holder["customProperties"].entries():
+        name, value, vendor = entry["property"], entry["value"], entry["vendor"].text.lower()
+        if not name or (entry["vendor"] and vendor != "headrace"):
+            continue
+        if name.text != _NAME:
+            if vendor == "headrace" or difflib.get_close_matches(
+                name.text.lower(), [_NAME.lower()], cutoff=0.8
+            ):
+                name.fault(f"unknown custom property {name.text}; did you mean {_NAME}?")
+        elif value.value in _CHOICES:
+            found.append(value)
+        elif not entry.is_faulty:
+            value.fault(
+                f"{_NAME} cannot be {value.text}{suggestion(value.text, _CHOICES) or '; use allow or forbid'}"
+            )
+    for repeated in found[1:]:
+        repeated.fault(f"{_NAME} is already set on line {found[0].line}; keep one")
+    return found
+
+
+def _unlisted(field: Field, listed: set[str]) -> Iterator[str]:
+    if isinstance(field.dtype, pl.List):
+        is_map = field.is_map and field.item().path not in listed
+        yield from _unlisted(field.entry("value") if is_map else field.item(), listed)
+    for child in map(field.child, field.children):
+        yield from _unlisted(child, listed) if child.path in listed else [child.path]

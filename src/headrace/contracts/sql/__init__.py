@@ -1,0 +1,1 @@
+"""Row-wise SQL over a batch's columns: exact, and safe for every value."""

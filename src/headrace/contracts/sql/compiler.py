@@ -1,0 +1,163 @@
+"""SQL text to column expressions. Only what is listed compiles, so a result depends on its own row alone."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+import sqlglot
+from sqlglot import exp
+from sqlglot.errors import ParseError, SqlglotError
+
+from headrace.contracts.sql import casts, clock
+from headrace.contracts.sql.functions import CALENDAR_PARTS, FUNCTIONS, boolean, like, subscript, truth
+from headrace.contracts.sql.operators import NULL, choose
+from headrace.contracts.sql.terms import Term, parse_number
+
+Resolve = Callable[[Sequence[str]], Term]
+
+_LONGEST = 20_000
+_HEAVIEST = 500_000
+_TOO_DEEP = "it is nested too deeply; split it into several"
+_CLOCK = ("current_", "localtime", "now", "today", "getdate", "rand", "uuid", "gen_random", "transaction_")
+_CAN_FAIL = (exp.Div, exp.Mod, exp.Cast, exp.Extract, *CALENDAR_PARTS)
+# What the parser notes about the dialect, and that the functions already honour.
+_DIALECT_NOTES = ("typed", "safe", "coalesce", "ignore_nulls", "source_offset", "is_nvl", "is_null", "binary")
+
+
+def compile_expression(sql: str, resolve: Resolve) -> Term:
+    """`resolve` gives the term for a dotted name. Raises ValueError, in words for the SQL's author."""
+    try:
+        return _Compiler(resolve).term(_parse(sql))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def compile_condition(sql: str, resolve: Resolve) -> pl.Expr:
+    """True, false or null, as in SQL; false also where it cannot be computed, as after a division by zero."""
+    term = compile_expression(sql, resolve)
+    if term.kind != "boolean":
+        raise ValueError(f"it gives {term.kind}, not true or false; compare it with something")
+    return term.column if term.fault is None else term.column & ~term.fault.fill_null(False)
+
+
+def _parse(sql: str) -> Any:
+    if len(sql) > _LONGEST:
+        raise ValueError(f"it is longer than {_LONGEST:,} characters; split it into several")
+    try:
+        trees = [tree for tree in sqlglot.parse(sql, read="duckdb") if tree is not None]
+    except SqlglotError as error:
+        near = error.errors[0]["highlight"] if isinstance(error, ParseError) and error.errors else None
+        raise ValueError(f"it is not valid SQL near {near!r}" if near else "it is not valid SQL") from None
+    if len(trees) != 1:
+        raise ValueError("write one condition, such as total >= 0")
+    for node in trees[0].walk():
+        if reason := _beyond_the_row(node):
+            raise ValueError(f"{_spelled(node)} {reason}, and a verdict may depend only on its own record")
+    return trees[0]
+
+
+def _beyond_the_row(node: Any) -> str | None:
+    if isinstance(node, exp.Query | exp.Exists):
+        return "is a query"
+    if isinstance(node, exp.AggFunc | exp.Window):
+        return "reads other records"
+    if isinstance(node, exp.Func):
+        name = node.name if isinstance(node, exp.Anonymous) else node.sql_name()
+        return "reads the clock or chance" if name.lower().startswith(_CLOCK) else None
+    return None
+
+
+def _spelled(node: Any) -> str:
+    text: str = node.sql("duckdb")
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+class _Compiler:
+    def __init__(self, resolve: Resolve) -> None:
+        self._resolve = resolve
+
+    def term(self, node: Any) -> Term:
+        operands: list[Term] = []
+
+        def operand(child: Any) -> Term:
+            operands.append(self.term(child))
+            return operands[-1]
+
+        term = self._build(node, operand)
+        if node.args.get("negate"):
+            term = boolean(~term.column)
+        if len(term.column.meta.serialize()) > _HEAVIEST:
+            raise ValueError(_TOO_DEEP)
+        return _with_faults(term, operands, can_fail=type(node) in _CAN_FAIL)
+
+    def _build(self, node: Any, operand: Callable[[Any], Term]) -> Term:
+        match node:
+            case exp.Literal():
+                return Term.text(node.this) if node.is_string else Term.constant(parse_number(node.this))
+            case exp.Boolean():
+                return boolean(pl.lit(node.this))
+            case exp.Column() | exp.Dot() if all(isinstance(part, exp.Identifier) for part in node.parts):
+                return self._resolve([part.name for part in node.parts])
+            case exp.Interval() if isinstance(node.this, exp.Literal):
+                return casts.interval(f"{node.this.name} {node.text('unit')}")
+            case exp.Cast():
+                return casts.cast(operand(node.this), node.to)
+            case exp.Extract():
+                return clock.extract(node.name.upper(), operand(node.expression))
+            case exp.Bracket() if len(node.expressions) == 1:
+                return subscript(operand(node.this), operand(node.expressions[0]))
+            case exp.Like() | exp.ILike() | exp.Escape():
+                return _like(node, operand)
+            case exp.Case():
+                return self._case(node.this, node.args["ifs"], node.args.get("default"))
+            case exp.If():
+                return self._case(None, [node], node.args.get("false"))
+        return _call(node, operand)
+
+    def _case(self, subject: Any, branches: Sequence[Any], default: Any) -> Term:
+        result = self.term(default) if default else NULL
+        for branch in reversed(branches):
+            test = self.term(exp.EQ(this=subject, expression=branch.this) if subject else branch.this)
+            result = choose(truth(test), self.term(branch.args["true"]), result)
+            if test.fault is not None:
+                result = choose(test.fault, replace(NULL, fault=test.fault), result)
+        return result
+
+
+def _like(node: Any, operand: Callable[[Any], Term]) -> Term:
+    test, escape = (node.this, node.expression.name) if isinstance(node, exp.Escape) else (node, None)
+    if not isinstance(test, exp.Like | exp.ILike):
+        raise ValueError("ESCAPE belongs after LIKE")
+    ignore_case = isinstance(test, exp.ILike)
+    found = like(operand(test.this), operand(test.expression), ignore_case=ignore_case, escape=escape)
+    return boolean(~found if escape is not None and test.args.get("negate") else found)
+
+
+def _call(node: Any, operand: Callable[[Any], Term]) -> Term:
+    given = {
+        key: value for key, value in node.args.items() if value and key not in (*_DIALECT_NOTES, "negate")
+    }
+    try:
+        function = FUNCTIONS[type(node)]
+        inspect.signature(function).bind(**given)
+    except (KeyError, TypeError):
+        raise ValueError(
+            f"{_spelled(node)} is not supported; see the contract reference for what is"
+        ) from None
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, list):
+            return [operand(child) for child in value]
+        return value if isinstance(value, str) else operand(value)
+
+    return function(**{key: argument(value) for key, value in given.items()})
+
+
+def _with_faults(term: Term, operands: Sequence[Term], *, can_fail: bool) -> Term:
+    """A fault lasts for as long as it keeps the result null: `n = 0 OR total / n < 9` has none."""
+    faults = [each.fault for each in operands if each.fault is not None]
+    if can_fail and term.fixed is None:
+        faults.append(pl.all_horizontal(each.column.is_not_null() for each in operands))
+    return replace(term, fault=pl.any_horizontal(faults) & term.column.is_null()) if faults else term

@@ -1,0 +1,167 @@
+"""Arithmetic on columns that neither wraps nor rounds.
+
+Polars' integers wrap, and its decimals round or raise for the whole batch. Here each integer knows how
+large it can get, and takes 64 bits, 128 bits or, past those, Python's own integers.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import polars as pl
+
+Operator = Callable[[Any, Any], Any]
+_NATIVE = 2**127
+_LARGEST = 10**1000
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """An integer, constant or by row, whose size never exceeds `bound`."""
+
+    value: pl.Expr | int
+    bound: int
+
+    def __post_init__(self) -> None:
+        if self.bound > _LARGEST:
+            raise ValueError("a number can grow past 1,000 digits; simplify the arithmetic")
+
+    @classmethod
+    def of(cls, number: int) -> Whole:
+        return cls(number, abs(number))
+
+    def column(self, bound: int = 0) -> pl.Expr:
+        """In a type that also holds `bound`."""
+        bound = max(bound, self.bound)
+        dtype = pl.Int64 if bound < 2**63 else pl.Int128 if bound < _NATIVE else pl.String
+        if isinstance(self.value, int):
+            return pl.lit(str(self.value) if bound >= _NATIVE else self.value, dtype)
+        return self.value.cast(dtype, strict=False)
+
+    def __add__(self, other: Whole) -> Whole:
+        return self._apply(operator.add, other, self.bound + other.bound)
+
+    def __sub__(self, other: Whole) -> Whole:
+        return self._apply(operator.sub, other, self.bound + other.bound)
+
+    def __mul__(self, other: Whole) -> Whole:
+        if isinstance(other.value, int) and other.value == 1:
+            return self
+        return self._apply(operator.mul, other, self.bound * other.bound)
+
+    def __floordiv__(self, other: Whole) -> Whole:
+        divisor = max(other.bound, 1) if isinstance(other.value, int) else 1
+        return self._apply(operator.floordiv, other, self.bound // divisor + 1)
+
+    def __mod__(self, other: Whole) -> Whole:
+        return self._apply(operator.mod, other, other.bound)
+
+    def compare(self, how: Operator, other: Whole) -> pl.Expr:
+        width = max(self.bound, other.bound)
+        if width < _NATIVE:
+            return pl.Expr.cast(how(self.column(width), other.column(width)), pl.Boolean)
+        return _in_python(how, self, other, pl.Boolean())
+
+    def sign(self, of_zero: int | None = 1) -> Whole:
+        if isinstance(self.value, int) and self.value:
+            return Whole.of(1 if self.value > 0 else -1)
+        below, above = (self.compare(how, Whole.of(0)) for how in (operator.lt, operator.gt))
+        return Whole(pl.when(below).then(-1).when(above).then(1).otherwise(of_zero), 1)
+
+    def _apply(self, how: Operator, other: Whole, bound: int) -> Whole:
+        if isinstance(self.value, int) and isinstance(other.value, int):
+            return Whole.of(how(self.value, other.value))
+        width = max(bound, self.bound, other.bound)
+        if width < _NATIVE:
+            return Whole(how(self.column(width), other.column(width)), bound)
+        return Whole(_in_python(lambda a, b: str(how(a, b)), self, other, pl.String()), bound)
+
+
+def _in_python(how: Operator, left: Whole, right: Whole, dtype: pl.DataType) -> pl.Expr:
+    def each_row(pairs: pl.Series) -> pl.Series:
+        rows = pairs.struct.unnest().iter_rows()
+        return pl.Series(
+            [None if a is None or b is None else how(int(a), int(b)) for a, b in rows], dtype=dtype
+        )
+
+    return pl.struct(a=left.column(), b=right.column()).map_batches(each_row, dtype, is_elementwise=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Ratio:
+    """A fraction. `bottom` is positive, and `top` is null wherever the fraction is."""
+
+    top: Whole
+    bottom: Whole = Whole(1, 1)  # noqa: RUF009
+
+    @classmethod
+    def of(cls, number: Fraction | int) -> Ratio:
+        return cls(Whole.of(number.numerator), Whole.of(number.denominator))
+
+    @property
+    def constant(self) -> Fraction | None:
+        top, bottom = self.top.value, self.bottom.value
+        return Fraction(top, bottom) if isinstance(top, int) and isinstance(bottom, int) else None
+
+    def __add__(self, other: Ratio) -> Ratio:
+        (left, right), bottom = align([self, other])
+        return Ratio(left + right, bottom)
+
+    def __sub__(self, other: Ratio) -> Ratio:
+        (left, right), bottom = align([self, other])
+        return Ratio(left - right, bottom)
+
+    def __mul__(self, other: Ratio) -> Ratio:
+        return Ratio(self.top * other.top, self.bottom * other.bottom)
+
+    def __truediv__(self, other: Ratio) -> Ratio:
+        """Null where `other` is zero."""
+        sign = other.top.sign(of_zero=None)
+        return Ratio(self.top * other.bottom * sign, self.bottom * other.top * sign)
+
+    def __mod__(self, other: Ratio) -> Ratio:
+        """Takes the sign of the dividend, as in SQL; null where `other` is zero."""
+        (left, right), bottom = align([abs(self), other])
+        return Ratio(left % (right * other.top.sign(of_zero=None)) * self.top.sign(), bottom)
+
+    def __abs__(self) -> Ratio:
+        return Ratio(self.top * self.top.sign(), self.bottom)
+
+    def floor(self) -> Ratio:
+        return Ratio(self.top // self.bottom)
+
+    def rounded(self, places: int) -> Ratio:
+        """Halves go away from zero."""
+        step = Fraction(10) ** -places
+        size = (abs(self) * Ratio.of(1 / step) + Ratio.of(Fraction(1, 2))).floor()
+        return size * Ratio(self.top.sign()) * Ratio.of(step)
+
+    def compare(self, how: Operator, other: Ratio) -> pl.Expr:
+        if other.constant is not None and isinstance(self.bottom.value, int):
+            return self._compare_top(how, other.constant * self.bottom.value)
+        (left, right), _ = align([self, other])
+        return left.compare(how, right)
+
+    def _compare_top(self, how: Operator, limit: Fraction) -> pl.Expr:
+        """Moves all the arithmetic to the constant's side."""
+        beyond = self.top.bound + 1
+        if how in (operator.eq, operator.ne) and limit.denominator != 1:
+            return self.top.compare(how, Whole.of(beyond))
+        whole = math.ceil(limit) if how in (operator.lt, operator.ge) else math.floor(limit)
+        return self.top.compare(how, Whole.of(max(-beyond, min(whole, beyond))))
+
+
+def align(ratios: Sequence[Ratio]) -> tuple[list[Whole], Whole]:
+    """The tops over one bottom."""
+    bottoms = [ratio.bottom.value for ratio in ratios if isinstance(ratio.bottom.value, int)]
+    if len(bottoms) == len(ratios):
+        common = math.lcm(*bottoms)
+        tops = [ratio.top * Whole.of(common // own) for ratio, own in zip(ratios, bottoms, strict=True)]
+        return tops, Whole.of(common)
+    left, right = ratios
+    return [left.top * right.bottom, right.top * left.bottom], left.bottom * right.bottom

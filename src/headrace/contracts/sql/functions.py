@@ -1,0 +1,226 @@
+"""The functions that an expression may call. Each takes its arguments by sqlglot's names for them."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial, reduce
+
+import numpy as np
+import polars as pl
+from sqlglot import exp
+
+from headrace.contracts.patterns import matches
+from headrace.contracts.sql import clock
+from headrace.contracts.sql.exact import Operator, Ratio, Whole
+from headrace.contracts.sql.operators import NULL, among, choose, compare, compute
+from headrace.contracts.sql.terms import NUMBERS, Term, in_numpy
+
+_MOST = 2**31
+
+
+def boolean(column: pl.Expr) -> Term:
+    return Term("boolean", column)
+
+
+def truth(term: Term) -> pl.Expr:
+    return term.need("boolean", "null").column.cast(pl.Boolean)
+
+
+def like(this: Term, pattern: Term, *, ignore_case: bool, escape: str | None) -> pl.Expr:
+    pieces = re.findall(f"{re.escape(escape)}.|." if escape else ".", _written(pattern), re.DOTALL)
+    regex = "".join({"%": ".*", "_": "."}.get(piece) or pl.escape_regex(piece[-1]) for piece in pieces)
+    return _text(this).str.contains(f"(?s{'i' * ignore_case})^{regex}$")
+
+
+def subscript(this: Term, index: Term) -> Term:
+    """An array's item, counted from 1, or a map's value; null where there is none."""
+    inner = _inner(this)
+    if index.literal is None:
+        position = _whole(index)
+        if position == 0:
+            raise ValueError("arrays count from 1")
+        return Term.read(this.column.list.get(position - (position > 0), null_on_oob=True), inner)
+    parts = pl.Schema(inner.to_schema() if isinstance(inner, pl.Struct) else {})
+    if parts.names() != ["key", "value"]:
+        raise ValueError("only a map takes a text index; reach into a record with a dot")
+    entry = pl.element().struct
+    found = this.column.list.filter(entry.field("key") == index.literal).list.last()
+    return Term.read(found.struct.field("value"), parts["value"])
+
+
+def _text(term: Term) -> pl.Expr:
+    return term.need("text").column
+
+
+def _written(term: Term) -> str:
+    if term.literal is None:
+        raise ValueError("expected text in quotes, not a computed value")
+    return term.literal
+
+
+def _whole(term: Term, most: int = _MOST) -> int:
+    if term.fixed is None or term.fixed.denominator != 1 or abs(term.fixed) > most:
+        raise ValueError(f"expected a whole number up to {most}, written out")
+    return int(term.fixed)
+
+
+def _inner(term: Term) -> pl.DataType:
+    dtype = term.need("array").dtype
+    assert isinstance(dtype, pl.List)
+    return pl.Schema({"": dtype.inner})[""]
+
+
+def _length(this: Term) -> Term:
+    column = this.need("text", "array", "bytes").column
+    size = {"text": column.str.len_chars, "array": column.list.len, "bytes": column.bin.size}[this.kind]
+    return Term("number", Ratio(Whole(size(), 2**32)))
+
+
+def _numeric(exact: Callable[[Ratio], Ratio], floating: Callable[[pl.Expr], pl.Expr]) -> Callable[..., Term]:
+    def function(this: Term) -> Term:
+        if this.need(*NUMBERS, "interval").kind == "float":
+            return Term("float", floating(this.column), this.dtype)
+        return Term(this.kind, exact(this.exact))
+
+    return function
+
+
+def _negative(ratio: Ratio) -> Ratio:
+    return ratio * Ratio.of(-1)
+
+
+def _round(this: Term, decimals: Term | None = None) -> Term:
+    places = _whole(decimals, 38) if decimals else 0
+    if this.need(*NUMBERS).kind == "number":
+        return Term("number", this.exact.rounded(places))
+    scale = Term.constant(Fraction(10) ** places)
+    whole = compute("*", this, scale).column.round(0, mode="half_away_from_zero")
+    return Term("float", compute("/", Term("float", whole), scale).column, this.dtype)
+
+
+def _power(this: Term, expression: Term) -> Term:
+    return Term(
+        "float", in_numpy(np.power, this.need(*NUMBERS).floating(), expression.need(*NUMBERS).floating())
+    )
+
+
+def _coalesce(this: Term, expressions: Sequence[Term] = ()) -> Term:
+    return reduce(
+        lambda rest, term: choose(term.column.is_null(), rest, term), reversed([this, *expressions])
+    )
+
+
+def _extreme(how: Operator, this: Term, expressions: Sequence[Term] = ()) -> Term:
+    """Nulls are passed over."""
+    return reduce(lambda a, b: choose(compare(how, b, a) | a.column.is_null(), b, a), expressions, this)
+
+
+def _substring(this: Term, start: Term, length: Term | None = None) -> Term:
+    first, count = _whole(start), _whole(length) if length else _MOST
+    if first == 0 or count < 0:
+        raise ValueError("SUBSTRING counts from 1, and its length cannot be negative")
+    return Term("text", _text(this).str.slice(first - (first > 0), count))
+
+
+def _trim(this: Term, expression: Term | None = None, position: str = "BOTH") -> Term:
+    text = _text(this).str
+    strip = {"LEADING": text.strip_chars_start, "TRAILING": text.strip_chars_end}.get(
+        position, text.strip_chars
+    )
+    return Term("text", strip(_written(expression) if expression else None))
+
+
+def _array_contains(this: Term, expression: Term) -> Term:
+    if expression.literal is None and expression.fixed is None:
+        if expression.dtype != _inner(this) or isinstance(expression.value, Ratio):
+            raise ValueError("ARRAY_CONTAINS looks for a constant, or for a text field among texts")
+        return boolean(
+            pl.when(expression.column.is_not_null()).then(this.column.list.contains(expression.column))
+        )
+    return boolean(
+        this.column.list.eval(among(Term.read(pl.element(), _inner(this)), [expression])).list.any()
+    )
+
+
+def _replace(this: Term, expression: Term, replacement: Term) -> Term:
+    return Term(
+        "text", _text(this).str.replace_all(_written(expression), _written(replacement), literal=True)
+    )
+
+
+def _compared(how: Operator, this: Term, expression: Term) -> Term:
+    return boolean(compare(how, this, expression))
+
+
+def _computed(sign: str, this: Term, expression: Term) -> Term:
+    return compute(sign, this, expression)
+
+
+def _same(this: Term, expression: Term) -> Term:
+    both_null = this.column.is_null() & expression.column.is_null()
+    return boolean(compare(operator.eq, this, expression).fill_null(both_null))
+
+
+def _between(this: Term, low: Term, high: Term) -> Term:
+    return boolean(compare(operator.ge, this, low) & compare(operator.le, this, high))
+
+
+def _extract(part: str, this: Term) -> Term:
+    return clock.extract(part, this)
+
+
+CALENDAR_PARTS = (exp.Year, exp.Quarter, exp.Month, exp.Day, exp.Hour, exp.Minute, exp.Second)
+_COMPARISONS = {
+    exp.EQ: operator.eq,
+    exp.NEQ: operator.ne,
+    exp.LT: operator.lt,
+    exp.LTE: operator.le,
+    exp.GT: operator.gt,
+    exp.GTE: operator.ge,
+}
+_ARITHMETIC = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%"}
+FUNCTIONS: dict[type, Callable[..., Term]] = {
+    **{node: partial(_compared, how) for node, how in _COMPARISONS.items()},
+    **{node: partial(_computed, sign) for node, sign in _ARITHMETIC.items()},
+    **{node: partial(_extract, node.__name__.upper()) for node in CALENDAR_PARTS},
+    **dict.fromkeys((exp.Length, exp.ArraySize, exp.Cardinality), _length),
+    exp.Paren: lambda this: this,
+    exp.Null: lambda: NULL,
+    exp.Not: lambda this: boolean(~truth(this)),
+    exp.And: lambda this, expression: boolean(truth(this) & truth(expression)),
+    exp.Or: lambda this, expression: boolean(truth(this) | truth(expression)),
+    exp.Is: _same,
+    exp.NullSafeEQ: _same,
+    exp.NullSafeNEQ: lambda this, expression: boolean(~_same(this, expression).column),
+    exp.Between: _between,
+    exp.In: lambda this, expressions: boolean(among(this, expressions)),
+    exp.Coalesce: _coalesce,
+    exp.Nullif: lambda this, expression: choose(compare(operator.eq, this, expression), NULL, this),
+    exp.Greatest: partial(_extreme, operator.gt),
+    exp.Least: partial(_extreme, operator.lt),
+    exp.Neg: _numeric(_negative, pl.Expr.neg),
+    exp.Abs: _numeric(abs, pl.Expr.abs),
+    exp.Floor: _numeric(Ratio.floor, pl.Expr.floor),
+    exp.Ceil: _numeric(lambda ratio: _negative(_negative(ratio).floor()), pl.Expr.ceil),
+    exp.Round: _round,
+    exp.Pow: _power,
+    exp.Sqrt: lambda this: Term("float", this.need(*NUMBERS).floating().sqrt()),
+    exp.IsNan: lambda this: boolean(this.need(*NUMBERS).floating().is_nan()),
+    exp.IsInf: lambda this: boolean(this.need(*NUMBERS).floating().is_infinite()),
+    exp.Lower: lambda this: Term("text", _text(this).str.to_lowercase()),
+    exp.Upper: lambda this: Term("text", _text(this).str.to_uppercase()),
+    exp.Trim: _trim,
+    exp.Substring: _substring,
+    exp.Left: lambda this, expression: Term("text", _text(this).str.head(_whole(expression))),
+    exp.Right: lambda this, expression: Term("text", _text(this).str.tail(_whole(expression))),
+    exp.Replace: _replace,
+    exp.DPipe: lambda this, expression: Term("text", _text(this) + _text(expression)),
+    exp.Concat: lambda expressions: Term("text", pl.concat_str(map(_text, expressions), ignore_nulls=True)),
+    exp.StartsWith: lambda this, expression: boolean(_text(this).str.starts_with(_text(expression))),
+    exp.EndsWith: lambda this, expression: boolean(_text(this).str.ends_with(_text(expression))),
+    exp.Contains: lambda this, expression: boolean(_text(this).str.contains(_text(expression), literal=True)),
+    exp.RegexpLike: lambda this, expression: boolean(matches(_text(this), _written(expression))),
+    exp.ArrayContains: _array_contains,
+    exp.Date: lambda this: clock.date_of(this),
+}
