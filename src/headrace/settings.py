@@ -1,13 +1,21 @@
 """Environments: where a workspace's Kafka, registry and Redis are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from headrace.envfile import LOCAL, read_environment
+from headrace.environments import EnvironmentTable, RegistryTable
+from headrace.errors import Unreachable
+from headrace.stackdir import HOST, Ports, StackDirectory
 
 KafkaSettings = Mapping[str, str | int | float | bool]
 
 
 @dataclass(frozen=True)
 class RegistrySettings:
+    #: Holds no login, so it may be shown.
     url: str
     #: Further settings of Confluent's SchemaRegistryClient, under its own names.
     options: Mapping[str, str | int | float | bool] = field(default_factory=dict, repr=False)
@@ -25,3 +33,54 @@ class Environment:
     kafka: KafkaSettings = field(default_factory=dict, repr=False)
     consumer: KafkaSettings = field(default_factory=dict, repr=False)
     producer: KafkaSettings = field(default_factory=dict, repr=False)
+
+
+def load_environment(root: Path, name: str) -> Environment:
+    """Raises ConfigError for a fault in `headrace.toml`, and Unreachable if the local stack is not up."""
+    table = read_environment(root, name)
+    if isinstance(table, EnvironmentTable):
+        env = Environment(name, table.bootstrap, _registry_settings(table.registry), table.redis)
+    else:
+        env = _running_stack(root)
+    return replace(
+        env, prefix=table.prefix, kafka=table.kafka, consumer=table.consumer, producer=table.producer
+    )
+
+
+def local_environment(ports: Ports) -> Environment:
+    """The local stack on these ports, without what `[env.local]` adds."""
+    registry = RegistrySettings(f"http://{HOST}:{ports.registry}")
+    return Environment(LOCAL, f"{HOST}:{ports.kafka}", registry, f"redis://{HOST}:{ports.redis}")
+
+
+def without_secrets(url: str) -> str:
+    """A URL fit to show: no login, and no query, which may hold a password too."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _running_stack(root: Path) -> Environment:
+    directory = StackDirectory(root)
+    ports = directory.ports()
+    if ports is None or not directory.is_up():
+        raise Unreachable(f"the local stack of {root.resolve()} is not up; run `headrace up`")
+    return local_environment(ports)
+
+
+def _registry_settings(table: RegistryTable) -> RegistrySettings:
+    options = {
+        "basic.auth.user.info": _login(table),
+        "ssl.ca.location": table.ca,
+        "ssl.certificate.location": table.certificate,
+        "ssl.key.location": table.key,
+        "ssl.key.password": table.key_password,
+    }
+    url = ",".join(map(without_secrets, table.url.split(",")))
+    return RegistrySettings(url, {name: value for name, value in options.items() if value})
+
+
+def _login(table: RegistryTable) -> str | None:
+    if table.username is not None:
+        return f"{table.username}:{table.password}"
+    url = urlsplit(table.url.split(",")[0])
+    return f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None

@@ -1,0 +1,90 @@
+"""A service's process, which outlives the command that starts it."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from headrace.errors import Unreachable
+from headrace.stackdir import StackDirectory
+
+_START_SECONDS = 120
+_STOP_SECONDS = 30
+# The process records its own id, so that no crash of ours can leave one that `down` cannot find.
+_RECORD_PID = ("/bin/sh", "-c", 'echo $$ > pid && exec "$@"', "sh")
+
+Command = Sequence[str | Path]
+
+
+class Process:
+    def __init__(self, stack: StackDirectory, service: str) -> None:
+        self._stack, self._service = stack, service
+        self._pid_file = stack.pid_file(service)
+        self.directory = self._pid_file.parent
+        self._log = self.directory / "output.log"
+
+    @property
+    def running(self) -> bool:
+        return self._stack.is_running(self._service)
+
+    def launch(self, command: Command, variables: Mapping[str, str]) -> None:
+        """Runs `command` in the service's directory and a session of its own, and hands it the lock."""
+        self.directory.mkdir(exist_ok=True)
+        if self._log.exists():
+            self._log.replace(self.directory / "previous.log")
+        with self._pid_file.open("wb") as lock, self._log.open("wb") as log:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            child = subprocess.Popen(
+                [*_RECORD_PID, *command],
+                cwd=self.directory,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+        threading.Thread(target=child.wait, daemon=True).start()
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Raises Unreachable if the process ends first, or takes too long."""
+        if not _within(_START_SECONDS, lambda: not self.running or ready()):
+            raise self.failure(f"did not answer in {_START_SECONDS} s")
+        if not self.running:
+            raise self.failure("stopped while starting")
+
+    def wait_for_exit(self) -> None:
+        if not _within(_START_SECONDS, lambda: not self.running):
+            raise self.failure(f"was not prepared in {_START_SECONDS} s")
+
+    def stop(self, *, kill: bool = False) -> None:
+        for how in (signal.SIGKILL,) if kill else (signal.SIGTERM, signal.SIGKILL):
+            self._signal(how)
+            if _within(_STOP_SECONDS, lambda: not self.running):
+                return
+        raise self.failure("does not stop")
+
+    def failure(self, what: str) -> Unreachable:
+        tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-25:])
+        return Unreachable(f"the local {self._service} {what}. The end of {self._log}:\n{tail}")
+
+    def _signal(self, how: signal.Signals) -> None:
+        """The id is used only while the lock shows that its process lives."""
+        _within(_STOP_SECONDS, lambda: not self.running or self._pid_file.read_text().endswith("\n"))
+        if self.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(int(self._pid_file.read_text()), how)
+
+
+def _within(seconds: float, done: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True

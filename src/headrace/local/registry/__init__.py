@@ -1,0 +1,1 @@
+"""A small schema registry with Confluent's REST interface, which keeps its schemas in Kafka."""

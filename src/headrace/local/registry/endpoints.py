@@ -1,0 +1,171 @@
+"""Confluent's REST interface: one function a route, each returning what is sent as JSON."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.local.registry.catalog import Catalog, Version
+from headrace.local.registry.compatibility import conflicts, rivals, validate
+from headrace.local.registry.faults import Code, Fault
+from headrace.local.registry.schema import TYPES, Schema
+from headrace.local.registry.subjects import Subjects
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call:
+    subjects: Subjects
+    path: Mapping[str, str]
+    query: Mapping[str, str]
+    body: bytes
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.subjects.catalog
+
+    @property
+    def subject(self) -> str:
+        return self.path["subject"]
+
+    def flag(self, name: str) -> bool:
+        """Clients spell these `true` and `True`."""
+        return self.query.get(name, "").lower() == "true"
+
+    def sent(self, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.body, type=kind)
+        except ValueError as error:
+            misfit = isinstance(error, msgspec.ValidationError) and kind is Schema
+            raise Fault(Code.INVALID_SCHEMA if misfit else Code.BAD_REQUEST, str(error)) from None
+
+    def number(self) -> int:
+        text = self.path["version"]
+        if text in ("latest", "-1"):
+            return -1
+        if not _is_number(text) or int(text) == 0:
+            raise Fault(
+                Code.INVALID_VERSION, f"The version '{text}' is neither a positive number nor 'latest'"
+            )
+        return int(text)
+
+    def version(self) -> Version:
+        return self.catalog.version(self.subject, self.number(), deleted=self.flag("deleted"))
+
+    def uses(self) -> list[Version]:
+        ref = self.path["ref"]
+        return self.catalog.uses(int(ref) if _is_number(ref) else ref.lower())
+
+    def listed(self, versions: list[Version]) -> list[Version]:
+        if self.flag("deletedOnly") or self.flag("deleted_only"):
+            return [version for version in versions if version.deleted]
+        return [version for version in versions if self.flag("deleted") or not version.deleted]
+
+    def page(self, items: list[T]) -> list[T]:
+        offset, limit = self.query.get("offset", ""), self.query.get("limit", "")
+        return items[int(offset) if _is_number(offset) else 0 :][: int(limit) if _is_number(limit) else None]
+
+
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) < 20
+
+
+def _described(version: Version) -> dict[str, Any]:
+    place = {"subject": version.subject, "version": version.number, "id": version.id, "guid": version.guid}
+    return {**place, **version.schema.fields()}
+
+
+def _schema(call: Call) -> dict[str, Any]:
+    version = call.uses()[0]
+    return {"id": version.id, "guid": version.guid, **version.schema.fields()}
+
+
+def _names(call: Call, versions: list[Version]) -> list[str]:
+    prefix = call.query.get("subjectPrefix", "")
+    return call.page(sorted({use.subject for use in call.listed(versions) if use.subject.startswith(prefix)}))
+
+
+def _places(call: Call) -> list[dict[str, Any]]:
+    return call.page([{"subject": use.subject, "version": use.number} for use in call.listed(call.uses())])
+
+
+def _numbers(call: Call) -> list[int]:
+    listed = call.listed(call.catalog.history(call.subject, deleted=True))
+    return call.page(
+        [version.number for version in listed or call.listed(call.catalog.versions(call.subject))]
+    )
+
+
+def _look_up(call: Call) -> dict[str, Any]:
+    return _described(call.subjects.look_up(call.subject, call.sent(Schema), deleted=call.flag("deleted")))
+
+
+def _verdict(call: Call) -> dict[str, Any]:
+    schema = call.sent(Schema)
+    validate(call.catalog, schema)
+    if "version" not in call.path:
+        versions = rivals(call.catalog, call.subject)
+    else:
+        versions = call.catalog.history(call.subject)[-1:] if call.number() == -1 else [call.version()]
+    reasons = conflicts(call.catalog, schema, versions)
+    return {"is_compatible": not reasons, **({"messages": reasons} if call.flag("verbose") else {})}
+
+
+def _level(call: Call) -> dict[str, str]:
+    subject = call.path.get("subject")
+    if subject is not None and subject not in call.catalog.levels and not call.flag("defaultToGlobal"):
+        raise Fault(Code.NO_LEVEL, f"Subject '{subject}' has no compatibility level of its own")
+    return {"compatibilityLevel": call.catalog.level(subject)}
+
+
+def _set_level(call: Call) -> dict[str, str]:
+    config = call.sent(dict[str, Any])
+    level = str(config.get("compatibility") or config.get("compatibilityLevel")).upper()
+    call.subjects.configure(call.path.get("subject"), level)
+    return {"compatibility": level}
+
+
+def _reset_level(call: Call) -> dict[str, str]:
+    former = _level(call)
+    call.subjects.configure(call.path.get("subject"), None)
+    return former
+
+
+ROUTES: Mapping[str, Callable[[Call], object]] = {
+    "GET /": lambda call: {},
+    "GET /contexts": lambda call: ["."],
+    "GET /mode": lambda call: {"mode": "READWRITE"},
+    "GET /schemas/types": lambda call: TYPES,
+    "GET /schemas/ids/{ref}": _schema,
+    "GET /schemas/guids/{ref}": _schema,
+    "GET /schemas/ids/{ref}/schema": lambda call: call.uses()[0].schema.schema.encode(),
+    "GET /schemas/ids/{ref}/subjects": lambda call: _names(call, call.uses()),
+    "GET /schemas/ids/{ref}/versions": _places,
+    "GET /subjects": lambda call: _names(call, call.catalog.everything(deleted=True)),
+    "POST /subjects/{subject}": _look_up,
+    "DELETE /subjects/{subject}": lambda call: call.subjects.delete_subject(
+        call.subject, permanent=call.flag("permanent")
+    ),
+    "GET /subjects/{subject}/versions": _numbers,
+    "POST /subjects/{subject}/versions": lambda call: _described(
+        call.subjects.register(call.subject, call.sent(Schema))
+    ),
+    "GET /subjects/{subject}/versions/{version}": lambda call: _described(call.version()),
+    "DELETE /subjects/{subject}/versions/{version}": lambda call: call.subjects.delete_version(
+        call.subject, call.number(), permanent=call.flag("permanent")
+    ),
+    "GET /subjects/{subject}/versions/{version}/schema": lambda call: call.version().schema.schema.encode(),
+    "GET /subjects/{subject}/versions/{version}/referencedby": lambda call: call.page(
+        call.catalog.referrers(call.version())
+    ),
+    "POST /compatibility/subjects/{subject}/versions": _verdict,
+    "POST /compatibility/subjects/{subject}/versions/{version}": _verdict,
+    "GET /config": _level,
+    "PUT /config": _set_level,
+    "DELETE /config": _reset_level,
+    "GET /config/{subject}": _level,
+    "PUT /config/{subject}": _set_level,
+    "DELETE /config/{subject}": _reset_level,
+}

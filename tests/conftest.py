@@ -1,0 +1,102 @@
+"""One real stack for all tests, started when the first of them asks for it."""
+
+import signal
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from headrace.local.ports import free_port
+from headrace.local.stack import RegistryLogin, Stack
+from headrace.settings import load_environment
+
+USERNAME = "gate"
+KAFKA_PASSWORD = "kafka-s3cret"
+REGISTRY_PASSWORD = "registry/s3cret:@"
+
+
+class Secured(NamedTuple):
+    """An environment called `name`: the text of its headrace.toml, and the variables that it needs."""
+
+    name: str
+    toml: str
+    variables: dict[str, str]
+
+
+@pytest.fixture(scope="session")
+def login_ports():
+    """The further ports of the stack's broker and registry, which ask for a login."""
+    sasl = free_port()
+    return sasl, free_port(besides=[sasl])
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory, login_ports):
+    sasl, guarded = login_ports
+    stack = Stack(
+        tmp_path_factory.mktemp("stack"),
+        broker=_sasl_listener(sasl),
+        registry_login=RegistryLogin(guarded, USERNAME, REGISTRY_PASSWORD),
+    )
+    # pytest tears fixtures down after Ctrl-C. Let the other polite signals do the same.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        stack.up()
+        yield stack
+    finally:
+        for service in ("kafka", "registry", "redis"):
+            stack.stop(service, kill=True)
+
+
+@pytest.fixture
+def env(stack):
+    """The stack's environment, with a prefix that no other test has."""
+    return replace(load_environment(stack.root, "local"), prefix=f"t{uuid.uuid4().hex[:8]}.")
+
+
+@pytest.fixture
+def secured(env, login_ports):
+    """The same topics, subjects and prefix as `env`, behind SASL and basic authentication."""
+    sasl, guarded = login_ports
+    toml = f"""\
+[env.secured]
+bootstrap = "127.0.0.1:{sasl}"
+redis = "{env.redis}"
+prefix = "{env.prefix}"
+
+[env.secured.registry]
+url = "http://127.0.0.1:{guarded}"
+username = "{USERNAME}"
+password = "${{REGISTRY_PASSWORD}}"
+
+[env.secured.kafka]
+security.protocol = "SASL_PLAINTEXT"
+sasl.mechanism = "PLAIN"
+sasl.username = "{USERNAME}"
+sasl.password = "${{KAFKA_PASSWORD}}"
+"""
+    return Secured(
+        "secured", toml, {"KAFKA_PASSWORD": KAFKA_PASSWORD, "REGISTRY_PASSWORD": REGISTRY_PASSWORD}
+    )
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(__file__).resolve().parents[2] / "shared"
+    if not path.is_dir():
+        pytest.skip("there is no ../shared")
+    return path
+
+
+def _sasl_listener(port):
+    module = "org.apache.kafka.common.security.plain.PlainLoginModule"
+    return {
+        "listeners": f"SASL://127.0.0.1:{port}",
+        "advertised.listeners": f"SASL://127.0.0.1:{port}",
+        "listener.security.protocol.map": "SASL:SASL_PLAINTEXT",
+        "listener.name.sasl.sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.sasl.plain.sasl.jaas.config": f'{module} required user_{USERNAME}="{KAFKA_PASSWORD}";',
+    }
