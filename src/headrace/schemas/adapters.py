@@ -133,7 +133,8 @@ def _decimal(writer: Type, reader: Type) -> Adapt:
     low, high = (pa.scalar(Decimal(bound), pa.decimal128(COLUMN_DIGITS)) for bound in (-most, most))
 
     def adapt(array: Array, doubts: list[Positions]) -> Array:
-        _doubt(pc.or_(pc.less(array, low), pc.greater(array, high)), doubts)
+        unscaled = array.view(low.type)
+        _doubt(pc.or_(pc.less(unscaled, low), pc.greater(unscaled, high)), doubts)
         return array.view(stored)
 
     return adapt

@@ -39,7 +39,7 @@ class AvroSchema:
         except json.JSONDecodeError as error:
             raise ValueError(f"the schema is not JSON: {error}") from None
         except UnknownType as error:
-            raise ValueError(f"the schema uses a type that is not defined: {error}") from None
+            raise ValueError(f"the schema is not complete: {error}") from None
         except KeyError as error:
             raise ValueError(f"the schema is not valid Avro: a type or field lacks {error}") from None
         except (SchemaParseException, ValueError, TypeError, AttributeError, RecursionError) as error:

@@ -9,11 +9,12 @@ from headrace.schemas.adapters import NotColumnar, adapter
 from headrace.schemas.arrays import Array
 from headrace.schemas.framing import Positions
 from headrace.schemas.native import NativeReader
+from headrace.schemas.reference import item_weight
 from headrace.schemas.sieve import Sieve, fixed_width
 from headrace.schemas.types import Type
 
 #: The native reader reserves a fixed's whole size even for a null.
-_LARGEST_FIXED = 1024
+_LARGEST_FIXED = 64
 #: The native reader's offsets are 32-bit.
 _LARGEST_BATCH = 2**30
 #: The native reader's JSON parser refuses a schema that nests much deeper, and Arrow's C interface a column.
@@ -41,7 +42,8 @@ class ColumnarReader:
             return taken, None
         whole = len(taken) == len(values)
         body = memoryview(data)[: ends[-1]] if whole else b"".join(compress(values, sound.tolist()))
-        return self._checked(taken, self._native.read(body, len(taken)))
+        written = self._native.read(body, len(taken))
+        return (taken[:0], None) if written is None else self._checked(taken, written)
 
     def _checked(self, taken: Positions, written: Array) -> tuple[Positions, Array]:
         doubts: list[Positions] = []
@@ -62,9 +64,9 @@ def _supported(node: Type) -> bool:
         case "optional":
             return len(node.members) == 2
         case "record":
-            return fixed_width(node) != 0
+            return fixed_width(node) != 0 and all(field.type.kind != "null" for field in node.fields)
         case "array" | "map":
-            return fixed_width(node.inner) != 0
+            return fixed_width(node.inner) != 0 and item_weight(node) == 1
         case "fixed":
             return 0 < node.size <= (16 if node.logical else _LARGEST_FIXED)
     return True

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from headrace.schemas.arrays import BINARY, TEXT, Array, children_of, items_of, list_of, nulls_of, struct_of
 from headrace.schemas.scalars import decimal_text
-from headrace.schemas.types import COLUMN_DIGITS, Type
+from headrace.schemas.types import COLUMN_DIGITS, Field, Type
 
 _STORED = {
     "null": pa.null(),
@@ -57,7 +57,7 @@ def build(node: Type, values: Sequence[Any]) -> Array:
         case "optional":
             return build(node.inner, values)
         case "record":
-            children = {f.name: build(f.type, [v and v[f.name] for v in values]) for f in node.fields}
+            children = {f.name: build(f.type, _field_values(f, values)) for f in node.fields}
             return struct_of(children, len(values), _nones(values))
         case "union":
             children = {
@@ -76,6 +76,12 @@ def build(node: Type, values: Sequence[Any]) -> Array:
 def recurring(array: Array) -> list[Any]:
     """The decoded values in a recursion's stored column."""
     return [value and marshal.loads(value) for value in array.to_pylist()]
+
+
+def _field_values(field: Field, records: Sequence[Any]) -> list[Any]:
+    """A reader's default lacks the fields that only the writer has."""
+    name, blank = field.name, field.blank
+    return [None if record is None else record.get(name, blank) for record in records]
 
 
 def _nones(values: Sequence[Any]) -> Array | None:

@@ -9,7 +9,7 @@ from headrace.schemas.types import NO_DEFAULT, Misfit, Type
 
 
 def default_value(node: Type, default: Any) -> Any:
-    """Raises Misfit if the type cannot hold it."""
+    """Raises Misfit if the type cannot hold it, or if it recurs: such a default may contain itself."""
     match node.kind, default:
         case ("null", None) | ("boolean", bool()):
             return default
@@ -30,8 +30,6 @@ def default_value(node: Type, default: Any) -> Any:
         case "record", dict() if all(f.name in default or f.default is not NO_DEFAULT for f in node.fields):
             given = {f.name: default_value(f.type, default[f.name]) for f in node.fields if f.name in default}
             return {field.name: field.default for field in node.fields} | given
-        case "recursion", _:
-            return default_value(node.inner, default)
         case "optional" | "union", _:
             return _branch(node, default)
     raise Misfit(node.path, f"is not {node}")

@@ -1,20 +1,4 @@
-"""A record's digest: XXH3-64 of a canonical form of its values. Digests are stored, so the form is fixed.
-
-Every value is a tag and then its content; numbers are little-endian, and no value is a prefix of another.
-
-    N                    null
-    B byte               boolean
-    I int64              int, long, and a date or time as its Avro number
-    F float64            float, double; one NaN, one zero
-    D int128 scale       decimal; the scale is one byte
-    S uint32 UTF-8       string, enum, UUID (in lower case), decimal of over 38 digits (as plain text)
-    Y uint32 bytes       bytes, fixed
-    [ value... ]         array
-    < (S-key value)... > map, in the order of the keys' bytes
-    { (name = value)... }  record, in the order of the names; without fields that are at their default,
-                         or that are null and have none
-    U name = value       a named type (without namespace) in a union of several; other branches are bare
-"""
+"""A record's digest: XXH3-64 of its canonical form, which is built here a column at a time."""
 
 from collections.abc import Collection
 from functools import lru_cache
@@ -27,8 +11,9 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from headrace.schemas.arrays import BINARY, Array, children_of, items_of, list_of, nulls_of, owners, raw
-from headrace.schemas.columns import branch_columns, build, recurring
-from headrace.schemas.types import NO_DEFAULT, Field, Type, child_path
+from headrace.schemas.columns import branch_columns, recurring
+from headrace.schemas.forms import NAN_BITS, blank_form, branch_label, form
+from headrace.schemas.types import Field, Type, child_path
 
 #: Columns and constants which, joined row by row, give a canonical form. A null piece makes the value null.
 _Pieces = list[Any]
@@ -40,7 +25,7 @@ def digests(record: Type, records: Array, ignore: Collection[str]) -> NDArray[np
 
 
 @lru_cache(maxsize=4096)
-def _constant(data: bytes | None) -> Any:
+def _constant(data: bytes) -> Any:
     return pa.scalar(data, BINARY)
 
 
@@ -60,7 +45,8 @@ def _pieces(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pie
     if node.kind == "optional":
         node = node.inner
     if node.kind == "recursion":
-        node, array = node.inner, build(node.inner, recurring(array))
+        values = recurring(array)
+        return [pa.array([None if v is None else form(node, v, path, ignore) for v in values], BINARY)]
     match node.kind:
         case "record":
             return _record(node, array, path, ignore)
@@ -82,24 +68,18 @@ def _record(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pie
 
 def _field(field: Field, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
     label = f"{field.name}=".encode()
-    if field.default is NO_DEFAULT or field.default is None:
+    if field.blank is None:
         pieces = [label, *_pieces(field.type, array, path, ignore)]
         return [pc.coalesce(_join(pieces), _constant(b""))] if array.null_count else pieces
     forms = _forms(field.type, array, path, ignore)
-    at_default = pc.equal(forms, _default_form(field, path, ignore))
+    at_default = pc.equal(forms, _constant(blank_form(field, path, ignore)))
     return [pc.if_else(at_default, _constant(b""), _join([label, forms]))]
-
-
-@lru_cache(maxsize=4096)
-def _default_form(field: Field, path: str, ignore: frozenset[str]) -> Any:
-    return _forms(field.type, build(field.type, [field.default]), path, ignore)[0]
 
 
 def _union(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
     children, forms = children_of(array), []
     for label, (_, branch) in branch_columns(node).items():
-        name = [f"U{branch.name.rpartition('.')[2]}=".encode()] if branch.name else []
-        forms.append(_join([*name, *_pieces(branch, children[label], path, ignore)]))
+        forms.append(_join([branch_label(branch), *_pieces(branch, children[label], path, ignore)]))
     return [pc.coalesce(*forms)]
 
 
@@ -130,7 +110,7 @@ def _scalar(node: Type, array: Array) -> _Pieces:
     if node.kind in ("float", "double"):
         with np.errstate(invalid="ignore"):
             numbers = raw(array, "f4" if node.kind == "float" else "f8").astype("<f8") + 0.0
-        numbers.view("<u8")[np.isnan(numbers)] = 0x7FF8 << 48
+        numbers.view("<u8")[np.isnan(numbers)] = NAN_BITS
         return [_fixed_width(b"F", numbers, array)]
     if array.type == BINARY:
         return _sized(b"Y", array)

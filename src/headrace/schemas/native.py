@@ -8,11 +8,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import pyarrow as pa
-from polars_avro._avro_rs import AvroSource
+from polars_avro._avro_rs import AvroError, AvroSource
 
 from headrace.schemas.arrays import Array
 from headrace.schemas.encoding import sized, varint
-from headrace.schemas.types import COLUMN_DIGITS, Type
+from headrace.schemas.types import Type
 
 _SYNC = bytes(16)
 
@@ -27,13 +27,19 @@ class NativeReader:
         metadata = varint(1) + sized(b"avro.schema") + sized(json.dumps(schema).encode()) + varint(0)
         self._header = b"Obj\x01" + metadata + _SYNC
 
-    def read(self, data: bytes | memoryview, count: int) -> Array:
-        """`data` must be exactly `count` sound records: other bytes can make the library panic or spin."""
+    def read(self, data: bytes | memoryview, count: int) -> Array | None:
+        """None if the library refuses them.
+
+        `data` must be exactly `count` sound records: other bytes can make the library panic or spin.
+        """
         file = b"".join([self._header, varint(count), varint(len(data)), data, _SYNC])
         source = AvroSource([lambda: nullcontext(io.BytesIO(file))], False, False)
-        # The iterator needs a name: dropped while an error is in flight, it erases that error.
-        batches = source.batch_iter(count, None)
-        return pa.record_batch(next(batches)).columns[-1]
+        try:
+            # The iterator needs a name: dropped while an error is in flight, it erases that error.
+            batches = source.batch_iter(count, None)
+            return pa.record_batch(next(batches)).columns[-1]
+        except AvroError:
+            return None
 
 
 def _record(types: list[Type], names: Iterator[str]) -> Any:
@@ -42,7 +48,7 @@ def _record(types: list[Type], names: Iterator[str]) -> Any:
 
 
 def _schema(node: Type, names: Iterator[str]) -> Any:
-    decimal = {"logicalType": "decimal", "precision": COLUMN_DIGITS, "scale": 0}
+    decimal = {"logicalType": "decimal", "precision": node.precision, "scale": 0}
     match node.kind:
         case "record":
             return _record([field.type for field in node.fields], names)

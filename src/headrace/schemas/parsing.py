@@ -113,6 +113,8 @@ class _Tree:
             )
         if kind in _NAMED:
             return self._named(schema, namespace, path, depth)
+        if kind not in _PRIMITIVES:
+            raise ValueError(f"{kind} at {path} is not a type")
         return _annotated(Type(kind, path), schema)
 
     def _named(self, schema: dict[str, Any], namespace: str, path: str, depth: int) -> Type:
@@ -135,6 +137,8 @@ class _Tree:
         return record
 
     def _field(self, schema: dict[str, Any], namespace: str, parent: str, depth: int) -> Field:
+        if not (schema["name"] and isinstance(schema["name"], str)):
+            raise ValueError("a field's name must be text")
         grown = self.grow(schema["type"], namespace, child_path(parent, schema["name"]), depth)
         field = Field(schema["name"], grown, tuple(schema.get("aliases", ())))
         if "default" in schema:

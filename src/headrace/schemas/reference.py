@@ -13,7 +13,14 @@ from headrace.schemas.types import MAX_DEPTH, Misfit, Type, deferred
 
 #: How many more array items than bytes a record may hold. Only nulls and empty records take no bytes.
 MAX_EMPTY_ITEMS = 1000
+_COLUMNS_AN_ITEM = 64
 _SHORT = "runs past the end of the record"
+
+
+def item_weight(collection: Type) -> int:
+    """How many items each of its own counts as: even a null item takes room in all of its columns."""
+    columns = sum(not each.members and each.kind != "null" for each in collection.inner.walk())
+    return max(1, columns // _COLUMNS_AN_ITEM)
 
 
 class _Cursor:
@@ -108,12 +115,14 @@ def _union(node: Type, branches: list[_Read]) -> _Read:
 
 
 def _blocks(node: Type, item: _Read) -> _Read:
+    weight = item_weight(node)
+
     def read(cursor: _Cursor) -> Any:
         cursor.enter(node.path)
         items = []
         while count := cursor.number(node.path):
             end = cursor.number(node.path) + cursor.at if count < 0 else None
-            cursor.items_left -= abs(count)
+            cursor.items_left -= abs(count) * weight
             if cursor.items_left < 0:
                 raise Misfit(node.path, "claims more items than the record can hold")
             items += [item(cursor) for _ in range(abs(count))]

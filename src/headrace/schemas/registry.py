@@ -46,7 +46,7 @@ class Registry:
     """Thread-safe. Every method may block for some seconds, and raises Unreachable on an outage."""
 
     def __init__(self, settings: RegistrySettings) -> None:
-        self._address = re.sub(r"(^|,|//)[^,/]*@", r"\1", settings.url)
+        self._address = re.sub(r"(?<=//).*@|\?.*", "", settings.url)
         try:
             self._client = SchemaRegistryClient({**_CLIENT, **settings.options, "url": settings.url})
         except (ValueError, TypeError, OSError) as error:
@@ -70,6 +70,8 @@ class Registry:
             with self._lock:
                 self._missing[ref] = str(error), error.rule
             raise
+        except Refused as error:
+            raise self._outage(f"it will not give schema {ref}") from error
 
     def subjects(self) -> list[str]:
         return self._ask(self._client.get_subjects) or []
@@ -101,6 +103,10 @@ class Registry:
         """Registers that very schema under the subject too, so that it keeps its id. Raises Refused."""
         self._register(subject, self._fetch(ref))
 
+    def accept_any(self, subject: str) -> None:
+        """Turns off the subject's compatibility check."""
+        self._ask(lambda: self._client.set_compatibility(subject, "NONE"))
+
     def _register(self, subject: str, schema: Schema) -> int:
         try:
             schema_id = self._ask(lambda: self._client.register_schema(subject, schema))
@@ -115,10 +121,7 @@ class Registry:
         return found and Registered(found.schema_id, found.version, found.schema.schema_type or "AVRO")
 
     def _fetch(self, ref: int | UUID) -> Schema:
-        try:
-            found = self._by_guid(ref) if isinstance(ref, UUID) else self._by_id(ref)
-        except Refused as error:
-            raise self._outage(str(error)) from None
+        found = self._by_guid(ref) if isinstance(ref, UUID) else self._by_id(ref)
         if found is None:
             raise UnknownSchema(f"schema {ref} is not in the registry")
         if found.schema_str is None:
@@ -161,8 +164,9 @@ class Registry:
         return texts
 
     def _referenced(self, subject: Any, version: Any) -> Schema:
-        found: Any = self._ask(lambda: self._client.get_version(subject, version, deleted=True).schema)
-        return found  # type: ignore[no-any-return]
+        found = self._ask(lambda: self._client.get_version(subject, version, deleted=True))
+        assert found is not None
+        return found.schema
 
     def _ask(self, request: Callable[[], T], *absent: int) -> T | None:
         """The answer, or None for a 404 with one of the `absent` codes. Errors' own text may hold secrets."""

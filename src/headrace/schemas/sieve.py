@@ -17,8 +17,9 @@ _Offsets = NDArray[np.int64]
 _LOST = 2**48
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _FIXED_WIDTH = {"null": 0, "float": 4, "double": 8}
-#: A step costs about as much as decoding this many items one by one, so a few long arrays are held back.
-_FEW_RECORDS, _MANY_STEPS = 32, 32
+#: A step through arrays costs as much as decoding this many items one by one. Only so many steps are spent
+#: on fewer records than that; then those records are held back.
+_FEW_RECORDS, _SPARE_STEPS = 32, 128
 
 
 class _Bytes:
@@ -27,6 +28,13 @@ class _Bytes:
     def __init__(self, data: bytes) -> None:
         self._bytes = np.frombuffer(data, np.uint8)
         self._words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+        self._spare_steps = _SPARE_STEPS
+
+    def worth_a_step(self, records: int) -> bool:
+        if 0 < records < _FEW_RECORDS:
+            self._spare_steps -= 1
+            return self._spare_steps > 0
+        return records > 0
 
     def byte(self, at: _Offsets) -> NDArray[np.uint8]:
         return self._bytes.take(at, mode="clip")
@@ -151,11 +159,11 @@ def _optional(tag: int, inner: _Skip, data: _Bytes, at: _Offsets, ends: _Offsets
 
 
 def _blocks(item: _Skip, width: int | None, data: _Bytes, at: _Offsets, ends: _Offsets) -> _Offsets:
-    at, unfinished, step = at.copy(), np.arange(len(at)), 0
-    while len(unfinished) >= _FEW_RECORDS or (len(unfinished) and step < _MANY_STEPS):
+    at, unfinished = at.copy(), np.arange(len(at))
+    while data.worth_a_step(len(unfinished)):
         count, after = _block(item, width, data, at[unfinished], ends[unfinished])
         at[unfinished] = after
-        unfinished, step = unfinished[(count > 0) & (after <= ends[unfinished])], step + 1
+        unfinished = unfinished[(count > 0) & (after <= ends[unfinished])]
     at[unfinished] = _LOST
     return at
 
@@ -177,7 +185,7 @@ def _block(
 
 def _items(item: _Skip, count: _Offsets, data: _Bytes, at: _Offsets, ends: _Offsets) -> _Offsets:
     unfinished, step = np.flatnonzero((count > 0) & (at <= ends)), 0
-    while len(unfinished) >= _FEW_RECORDS or (len(unfinished) and step < _MANY_STEPS):
+    while data.worth_a_step(len(unfinished)):
         limit, step = ends[unfinished], step + 1
         at[unfinished] = after = item(data, at[unfinished], limit)
         unfinished = unfinished[(count[unfinished] > step) & (after <= limit)]

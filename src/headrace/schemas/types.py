@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 #: How deep records, arrays and maps may lie within one another.
-MAX_DEPTH = 128
+MAX_DEPTH = 100
 #: The most digits that a decimal column holds. Wider decimals are text in the frame.
 COLUMN_DIGITS = 38
 UUID_TEXT = re.compile("-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12)))
@@ -39,6 +39,11 @@ class Field:
     type: Type
     aliases: tuple[str, ...] = ()
     default: Any = NO_DEFAULT
+
+    @property
+    def blank(self) -> Any:
+        """The value that says no more than the field's absence would."""
+        return None if self.default is NO_DEFAULT else self.default
 
 
 @dataclass(eq=False)
@@ -87,8 +92,7 @@ class Type:
     def bounds(self) -> tuple[int, int]:
         """The least and greatest number of an integer, time or decimal that consumers can read."""
         if self.logical == "decimal":
-            most = min(10**self.precision, 2 ** (8 * self.size - 1)) if self.size else 10**self.precision
-            return 1 - most, most - 1
+            return 1 - 10**self.precision, 10**self.precision - 1
         if self.logical == "date":
             return _FIRST_DAY, _LAST_DAY
         if self.meaning == "time":

@@ -1,0 +1,54 @@
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+
+import polars as pl
+import pytest
+
+from headrace.schemas.canonical import field, key_text
+
+INSTANT = datetime(2024, 3, 1, 12, tzinfo=UTC)
+DOUBLES = {
+    1.0: "1.0",
+    -0.0: "0.0",
+    0.1: "0.1",
+    -123.456: "-123.456",
+    0.001: "0.001",
+    0.0001: "1.0E-4",
+    9999999.0: "9999999.0",
+    1e7: "1.0E7",
+    0.1 + 0.2: "0.30000000000000004",
+    5e-324: "4.9E-324",
+    1.7976931348623157e308: "1.7976931348623157E308",
+    float("nan"): "NaN",
+    float("-inf"): "-Infinity",
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "text"),
+    [
+        (pl.String, " Ab é", " Ab é"),
+        (pl.Int32, -7, "-7"),
+        (pl.Int64, 2**63 - 1, "9223372036854775807"),
+        (pl.Boolean, True, "true"),
+        (pl.Binary, b"\0\xff", "00ff"),
+        (pl.Date, date(2024, 3, 1), "19783"),
+        (pl.Datetime("ms", "UTC"), INSTANT, "1709294400000"),
+        (pl.Datetime("us", "UTC"), INSTANT, "1709294400000000"),
+        (pl.Time, time(0, 0, 1), "1000000"),
+        (pl.Decimal(8, 2), Decimal("-1.5"), "-1.50"),
+        (pl.Decimal(12, 10), Decimal("1e-10"), "0.0000000001"),
+        (pl.Decimal(38, 0), Decimal("9" * 38), "9" * 38),
+        (pl.Float32, 0.1, "0.1"),
+        (pl.Float32, 3.4028235e38, "3.4028235E38"),
+        *[(pl.Float64, number, text) for number, text in DOUBLES.items()],
+    ],
+)
+def test_key_text_is_pinned_and_null_stays_null(dtype, value, text):
+    keys = key_text(pl.Series("key", [value, None], dtype))
+    assert (keys.name, keys.dtype, keys.to_list()) == ("key", pl.String, [text, None])
+
+
+def test_a_field_is_found_through_records_and_is_null_under_a_null():
+    frame = pl.DataFrame({"who": [{"home": {"city": "Oslo"}}, None]})
+    assert frame.select(field("who.home.city")).to_series().to_list() == ["Oslo", None]
