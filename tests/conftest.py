@@ -11,6 +11,7 @@ import pytest
 from headrace.local.ports import free_port
 from headrace.local.stack import RegistryLogin, Stack
 from headrace.settings import load_environment
+from tests.site import Site
 
 USERNAME = "gate"
 KAFKA_PASSWORD = "kafka-s3cret"
@@ -55,6 +56,13 @@ def stack(tmp_path_factory, login_ports):
 def env(stack):
     """The stack's environment, with a prefix that no other test has."""
     return replace(load_environment(stack.root, "local"), prefix=f"t{uuid.uuid4().hex[:8]}.")
+
+
+@pytest.fixture
+def site(tmp_path, env):
+    site = Site(tmp_path, env)
+    yield site
+    site.close()
 
 
 @pytest.fixture

@@ -29,6 +29,14 @@ class StackRecord(msgspec.Struct, frozen=True):
     format: int = _FORMAT
 
 
+def data_directory(root: Path) -> Path:
+    """Makes the workspace's `.headrace`, which only its owner reads and git ignores."""
+    path = root.resolve() / ".headrace"
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (path / ".gitignore").write_text("*\n")
+    return path
+
+
 class StackDirectory:
     """`.headrace/stack`: the stack's record, and a directory for each service."""
 
@@ -37,8 +45,8 @@ class StackDirectory:
         self._record = self.path / "stack.json"
 
     def create(self) -> None:
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self.path.parent / ".gitignore").write_text("*\n")
+        data_directory(self.path.parents[1])
+        self.path.mkdir(mode=0o700, exist_ok=True)
 
     def read(self) -> StackRecord | None:
         """A damaged record counts as none: it holds nothing that `up` cannot choose again."""

@@ -11,9 +11,18 @@ from headrace.errors import HeadraceError
 
 #: Each command, and the module of this package that defines it under the same name.
 _COMMANDS = {
+    "demo": "story",
+    "init": "start",
     "up": "stack",
     "down": "stack",
     "env": "stack",
+    "apply": "streams",
+    "run": "streams",
+    "seek": "streams",
+    "publish": "records",
+    "tail": "records",
+    "status": "reports",
+    "quarantine": "reports",
 }
 
 

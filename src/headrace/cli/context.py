@@ -1,0 +1,22 @@
+"""The workspace and environment that a command runs in. Imports wait until a command needs them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace.client.catalog import Catalog
+    from headrace.client.workspace import Workspace
+
+
+def open_workspace() -> "Workspace":
+    from headrace.client.workspace import Workspace
+
+    return Workspace(Path.cwd())
+
+
+def open_catalog(env_name: str) -> "Catalog":
+    from headrace.client.catalog import Catalog
+    from headrace.cluster import Cluster
+    from headrace.settings import load_environment
+
+    return Catalog(Cluster(load_environment(Path.cwd(), env_name)))

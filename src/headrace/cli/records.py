@@ -1,0 +1,79 @@
+"""Records in and out."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.options import print_json, standard_options
+from headrace.cli.tables import printable
+
+
+@click.command()
+@click.argument("name", metavar="STREAM")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--format", metavar="csv|json|jsonl", help="Where the file's name and start do not say.")
+@click.option("--separator", metavar="CHAR", help="One character, or `tab`.")
+@click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16. The default is UTF-8.")
+@click.option("--dates", metavar="dmy|mdy|ymd|serial", help="How to read dates such as 01/02/2024.")
+@click.option("--decimal", metavar=".|,", help="The decimal mark in numbers such as 1.234.")
+@click.option("--items", metavar="PATH", help="Where the list of records is in a JSON document.")
+@click.option("--producer", default="headrace-publish", metavar="NAME", help="The name to count them under.")
+@standard_options
+def publish(
+    name: str, file: Path, producer: str, env_name: str, as_json: bool, **options: str | None
+) -> None:
+    """Send a CSV, JSON or JSON Lines file to a stream's raw topic."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from headrace.client.files import FileOptions
+    from headrace.client.publish import publish
+
+    stream, console = (
+        open_workspace().stream(name),
+        Console(stderr=True, markup=False, highlight=False, emoji=False),
+    )
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Publishing", total=2 * file.stat().st_size or None)
+        published = publish(
+            stream,
+            open_catalog(env_name),
+            file,
+            FileOptions(**options),
+            producer=producer,
+            progress=lambda done: bar.update(task, completed=done),
+            notice=lambda message: console.print(printable(message), soft_wrap=True),
+        )
+    if as_json:
+        print_json(asdict(published))
+    else:
+        click.echo(f"Sent {published.sent:,} records to {published.topic}.")
+    if published.too_big:
+        lines = ", ".join(map(str, published.too_big))
+        raise click.ClickException(f"not sent, being over the topic's max.message.bytes: line {lines}")
+
+
+@click.command()
+@click.argument("name", metavar="STREAM")
+@click.option(
+    "-n", "--count", default=10, type=click.IntRange(0, 100_000), help="How many. The default is 10."
+)
+@click.option("--all", "everything", is_flag=True, help="Every record, from the oldest.")
+@click.option("-f", "--follow", is_flag=True, help="Go on with new records until stopped.")
+@standard_options
+def tail(name: str, count: int, everything: bool, follow: bool, env_name: str, as_json: bool) -> None:
+    """Print validated records, one a line, with personal fields masked.
+
+    With --json, each line also has the record's partition, offset, timestamp, key and headers.
+    """
+    from headrace.client.tail import tail
+
+    stream = open_workspace().stream(name)
+    for record in tail(stream, open_catalog(env_name), None if everything else count, follow=follow):
+        plain = not as_json and record["value"] is not None
+        click.echo(
+            printable(json.dumps(record["value"], ensure_ascii=False)) if plain else json.dumps(record)
+        )

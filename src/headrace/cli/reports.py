@@ -1,0 +1,75 @@
+"""What became of the records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.options import print_json, standard_options
+from headrace.cli.tables import print_table, printable
+
+_COLUMNS = (
+    "health",
+    "received",
+    "replayed",
+    "accepted",
+    "quarantined",
+    "duplicates",
+    "degraded",
+    "lag",
+    "workers",
+)
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[STREAM]...")
+@standard_options
+def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
+    """Show each stream's counts and health."""
+    from headrace.ops.status import status
+
+    workspace = open_workspace()
+    for name in (names := names or tuple(workspace.names())):
+        workspace.pipeline_file(name)
+    catalog = open_catalog(env_name)
+    print_status({name: status(catalog, name) for name in names}, as_json)
+
+
+@click.group()
+def quarantine() -> None:
+    """Look into the records that were refused."""
+
+
+@quarantine.command("list")
+@click.argument("name", metavar="STREAM")
+@standard_options
+def list_(name: str, env_name: str, as_json: bool) -> None:
+    """Group a stream's open records by rule and field."""
+    from headrace.ops.quarantine import list_quarantine
+
+    open_workspace().pipeline_file(name)
+    print_quarantine(list_quarantine(open_catalog(env_name), name), as_json)
+
+
+def print_status(streams: Mapping[str, Mapping[str, Any]], as_json: bool = False) -> None:
+    if as_json:
+        return print_json({"streams": streams})
+    print_table(("stream", *_COLUMNS), ([name, *(one[c] for c in _COLUMNS)] for name, one in streams.items()))
+    for name, one in streams.items():
+        for reason in one["waiting"]:
+            click.echo(f"{name} is waiting: {printable(reason)}")
+        if len(one["moves"]) > 1:
+            last = one["moves"][-1]
+            click.echo(
+                printable(f"{name} was last moved at {last['time']} by {last['by']} ({last['reason']})")
+            )
+
+
+def print_quarantine(listing: Mapping[str, Any], as_json: bool = False) -> None:
+    if as_json:
+        return print_json(listing)
+    if listing["groups"]:
+        columns = ("count", "rule", "field", "example")
+        print_table(columns, ([group[column] for column in columns] for group in listing["groups"]))
+    click.echo(f"{listing['open']:,} open")

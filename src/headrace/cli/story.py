@@ -1,0 +1,109 @@
+"""The demo: the example workspace, told from start to end."""
+
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+
+from headrace.cli.options import json_option, print_json
+from headrace.cli.reports import print_quarantine, print_status
+
+
+@click.command()
+@click.option("--no-wait", is_flag=True, help="Stop everything and exit at the end.")
+@json_option
+def demo(no_wait: bool, as_json: bool) -> None:
+    """Start everything in a scratch folder, and show where good, bad and repeated orders go."""
+    from contextlib import nullcontext, redirect_stdout
+
+    from headrace.example.files import write_workspace
+    from headrace.local.stack import Stack
+
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="headrace-demo-") as directory:
+        write_workspace(root := Path(directory))
+        stack = Stack(root)
+        try:
+            with redirect_stdout(sys.stderr) if as_json else nullcontext():
+                _heading("Starting Kafka, Redis and a schema registry")
+                story = _Story(root, stack.up())
+                streams = story.tell()
+            if as_json:
+                print_json({"streams": streams})
+            if not no_wait:
+                story.linger()
+        finally:
+            stack.down()
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True, fg="cyan")
+
+
+class _Story:
+    def __init__(self, root: Path, env: Any) -> None:
+        from headrace.client.catalog import Catalog
+        from headrace.client.workspace import Workspace
+        from headrace.cluster import Cluster
+
+        self._workspace, self._env, self._catalog = Workspace(root), env, Catalog(Cluster(env))
+        self._orders = self._workspace.stream("orders")
+
+    def tell(self) -> dict[str, Any]:
+        from headrace.ops.status import status
+
+        self._apply()
+        self._produce()
+        self._drain()
+        self._follow_the_records()
+        _heading("The books: received + replayed = accepted + quarantined + duplicates")
+        streams = {name: status(self._catalog, name) for name in self._workspace.names()}
+        print_status(streams)
+        return streams
+
+    def linger(self) -> None:
+        from headrace.cli.streams import prepare_process
+        from headrace.ops.run import run
+
+        click.echo(f"\nThe gate is running. In another terminal:\n  cd {self._workspace.root}", err=True)
+        click.echo("  headrace publish orders samples/orders.csv\n  headrace status", err=True)
+        click.echo("Ctrl-C stops everything and removes that folder.", err=True)
+        run(self._workspace, self._env, prepare_process())
+
+    def _apply(self) -> None:
+        from headrace.ops.apply import apply
+
+        _heading(f"Applying the contract {self._orders.contract.label}")
+        for applied in apply(self._workspace.streams(), self._env).values():
+            for change in applied.changes:
+                click.echo(f"  {change}")
+
+    def _produce(self) -> None:
+        from headrace.example.shop import send_orders
+
+        _heading("A shop sends orders with a stock Avro producer, and not all of them are good")
+        for kind, count in send_orders(self._orders, self._catalog).items():
+            click.echo(f"  {count:>5,} {kind}")
+
+    def _drain(self) -> None:
+        from headrace.ops.run import run
+
+        _heading("The gate judges each one, in Kafka transactions")
+        run(self._workspace, self._env, threading.Event(), drain=True)
+
+    def _follow_the_records(self) -> None:
+        import json
+
+        from headrace.client.tail import tail
+        from headrace.ops.quarantine import list_quarantine
+
+        _heading("The good ones are on orders.validated, each once, with a geohash cell")
+        for record in tail(self._orders, self._catalog, 2):
+            click.echo(f"  {json.dumps(record['value'])}\n    {json.dumps(record['headers'])}")
+        _heading("The bad ones are on orders.quarantine, whole, with their reasons")
+        print_quarantine(list_quarantine(self._catalog, "orders"))

@@ -1,0 +1,110 @@
+"""Setting streams up and running them."""
+
+import gc
+import logging
+import resource
+import signal
+import threading
+from contextlib import suppress
+from dataclasses import asdict
+
+import click
+
+from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.options import print_json, standard_options
+from headrace.cli.reports import print_status
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[STREAM]...")
+@click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@standard_options
+def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -> None:
+    """Create topics and register schemas. Safe to repeat."""
+    from headrace.ops.apply import apply
+
+    workspace = open_workspace()
+    streams = [workspace.stream(name) for name in dict.fromkeys(names)] or workspace.streams()
+    report = apply(streams, open_catalog(env_name).cluster.env, dry_run=dry_run)
+    if as_json:
+        return print_json(
+            {"dry_run": dry_run, "streams": {name: asdict(one) for name, one in report.items()}}
+        )
+    for name, applied in report.items():
+        for change in applied.changes:
+            click.echo(f"{name}: {'would ' if dry_run else ''}{change}")
+        if not applied.changes:
+            click.echo(f"{name}: up to date")
+        for note in applied.notes:
+            click.echo(f"{name}: note: {note}")
+
+
+@click.command()
+@click.option("--drain", is_flag=True, help="Exit once all that is there has an outcome.")
+@click.option("--only", metavar="PARTS", help="Run only these parts, separated by commas: gate.")
+@click.option(
+    "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
+)
+@standard_options
+def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json: bool) -> None:
+    """Run the gate until stopped. Start it again to scale out."""
+    from headrace.ops.run import PARTS, run
+    from headrace.ops.status import status
+
+    parts = [part.strip() for part in only.split(",")] if only else PARTS
+    if unknown := sorted(set(parts) - set(PARTS)):
+        raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
+    workspace = open_workspace()
+    workspace.names()
+    catalog, stop = open_catalog(env_name), prepare_process()
+    run(workspace, catalog.cluster.env, stop, drain=drain, only=parts, name=name)
+    if drain and stop.is_set():
+        raise click.ClickException("stopped before everything was drained; run it again to go on")
+    if drain:
+        print_status({stream: status(catalog, stream) for stream in workspace.names()}, as_json)
+
+
+@click.command()
+@click.argument("name", metavar="STREAM")
+@click.argument("to", metavar="earliest|latest|TIME|OFFSET|past-gap")
+@click.option("--partition", type=click.IntRange(0), help="Move this raw partition alone.")
+@click.option("--reason", default="", help="Why; kept with the move.")
+@standard_options
+def seek(name: str, to: str, partition: int | None, reason: str, env_name: str, as_json: bool) -> None:
+    """Move where a stream reads its raw topic, and record the move.
+
+    Records that are skipped get no outcome. Records that are read again are received and judged again.
+    """
+    from headrace.client.manifest import OLDEST
+    from headrace.ops.seek import seek
+
+    open_workspace().pipeline_file(name)
+    move = seek(open_catalog(env_name), name, to, partition=partition, reason=reason)
+    places = {f"{topic}:{number}": "earliest" if at == OLDEST else at for topic, number, at in move.places}
+    if as_json:
+        return print_json({"stream": name, "by": move.by, "reason": move.reason, "offsets": places})
+    for where, offset in places.items():
+        click.echo(f"{where} reads on from {offset}")
+
+
+def prepare_process() -> threading.Event:
+    """Makes this process fit to be a worker. The event is set by the first signal; a second one kills."""
+    stop = threading.Event()
+
+    def stopping(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, stopping)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("headrace").setLevel(logging.INFO)
+    logging.getLogger("headrace.librdkafka").setLevel(logging.CRITICAL)
+    # Every generation of every partition's state holds some files open.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most))
+    # A batch is a hundred thousand short-lived tuples, which the collector would walk again and again.
+    gc.freeze()
+    gc.set_threshold(500_000)
+    return stop

@@ -1,0 +1,62 @@
+"""The catalog: one compacted topic that holds each stream's manifest."""
+
+import threading
+
+import msgspec
+
+from headrace.client.manifest import VERSION, Manifest
+from headrace.client.sending import Sender
+from headrace.cluster import Cluster
+from headrace.contracts.stream import Stream
+from headrace.errors import ConfigError
+from headrace.formats import load_json
+from headrace.scans import Partition
+
+CONFIG = {"cleanup.policy": "compact"}
+
+
+class Catalog:
+    """Safe to share between threads. A look-up reads only what is new in the topic."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.topic = f"{cluster.env.prefix}headrace.catalog"
+        self._lock = threading.Lock()
+        self._topic_id = ""
+        self._offset = 0
+        self._records: dict[bytes | None, bytes | None] = {}
+
+    def find(self, name: str) -> Manifest | None:
+        record = self._refreshed().get(name.encode())
+        return load_json(record, Manifest, VERSION, f"{name} in {self.topic}") if record else None
+
+    def get(self, name: str) -> Manifest:
+        manifest = self.find(name)
+        if manifest is None or not manifest.applied:
+            raise ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
+        return manifest
+
+    def matching(self, stream: Stream) -> Manifest:
+        """The stream's manifest, provided that its files have been applied as they stand."""
+        manifest = self.get(stream.name)
+        manifest.require_applied(stream, self.cluster.env.prefix)
+        return manifest
+
+    def put(self, manifest: Manifest) -> None:
+        with Sender(self.cluster.env) as sender:
+            record = msgspec.json.encode(manifest, order="deterministic")
+            sender.send(self.topic, 0, manifest.stream.encode(), record)
+
+    def _refreshed(self) -> dict[bytes | None, bytes | None]:
+        topic = self.cluster.topics([self.topic]).get(self.topic)
+        if topic is None:
+            return {}
+        partition = Partition(self.topic, 0)
+        end = self.cluster.ends([partition])[partition]
+        with self._lock:
+            if topic.id != self._topic_id:
+                self._topic_id, self._offset, self._records = topic.id, 0, {}
+            for message in self.cluster.read({partition: range(self._offset, end)}):
+                self._records[message.key()] = message.value()
+            self._offset = max(self._offset, end)
+            return self._records

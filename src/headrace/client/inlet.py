@@ -1,0 +1,43 @@
+"""Preparing JSON records for a stream's raw topic, so that each starts out at home."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from headrace.client import headers as h
+from headrace.client.catalog import Catalog
+from headrace.client.homes import home_keys, home_partitions
+from headrace.contracts.stream import Stream
+
+JSON = (h.CONTENT_TYPE, b"application/json")
+
+
+class Address(NamedTuple):
+    key: bytes | None
+    partition: int
+
+
+class Inlet:
+    def __init__(self, stream: Stream, catalog: Catalog) -> None:
+        manifest = catalog.matching(stream)
+        self.topic = catalog.cluster.topic(manifest.topics.raw)
+        #: The topic's max.message.bytes.
+        self.limit = int(catalog.cluster.config(self.topic.name)["max.message.bytes"])
+        self._stream, self._partitions = stream, manifest.partitions
+        self._decoder = stream.decoder(manifest.schema_id, _never)
+
+    def address(self, values: Sequence[bytes], keys: Sequence[bytes | None] | None = None) -> list[Address]:
+        """A record with no key of its own gets its home key. One that has none either may go anywhere."""
+        keys = keys or [None] * len(values)
+        homes, contract = list(keys), self._stream.contract
+        if contract.partitioned or (contract.primary_key and None in keys):
+            homes = home_keys(contract, self._decoder.decode(values, [[JSON]] * len(values)), keys)
+        return [
+            Address(home if key is None else key, partition if home is None else partition % self.topic.size)
+            for key, home, partition in zip(
+                keys, homes, home_partitions(homes, self._partitions), strict=True
+            )
+        ]
+
+
+def _never(schema: object) -> NoReturn:
+    raise AssertionError("JSON names no schema")

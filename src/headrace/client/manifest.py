@@ -1,0 +1,126 @@
+"""What `apply` fixed about a stream, as the catalog keeps it."""
+
+from typing import NamedTuple, Self
+
+import xxhash
+from msgspec import Struct
+
+from headrace.contracts.stream import Stream
+from headrace.errors import ConfigError
+
+VERSION = 1
+
+#: In a move: the oldest record that the partition holds when the gate first reads it.
+OLDEST = -2
+
+
+class Topics(Struct, frozen=True):
+    raw: str
+    validated: str
+    quarantine: str
+    inbox: str
+    journal: str
+    ledger: str
+
+    @classmethod
+    def of(cls, stream: Stream, prefix: str) -> Self:
+        named = stream.pipeline.topics.model_dump(exclude_none=True)
+        return cls(
+            **{role: named.get(role, f"{prefix}{stream.name}.{role}") for role in cls.__struct_fields__}
+        )
+
+    def by_role(self) -> dict[str, str]:
+        return {role: getattr(self, role) for role in self.__struct_fields__}
+
+
+class Keys(Struct, frozen=True):
+    """What places a record and its state. `encoding` names the rules of client/homes.py."""
+
+    partitioned: tuple[str, ...]
+    primary: tuple[str, ...]
+    encoding: int = 1
+
+    @classmethod
+    def of(cls, stream: Stream) -> Self:
+        return cls(stream.contract.partitioned, stream.contract.primary_key)
+
+
+class Limits(Struct, frozen=True):
+    """What the output topics take."""
+
+    validated_bytes: int = 0
+    inbox_bytes: int = 0
+    quarantine_bytes: int = 0
+    ahead_ms: int = 0
+    behind_ms: int = 0
+    needs_key: bool = False
+
+
+class Place(NamedTuple):
+    topic: str
+    partition: int
+    offset: int
+
+
+class Move(Struct, frozen=True):
+    """An order to read on from other offsets. The first says where the stream began."""
+
+    time: int
+    by: str
+    reason: str
+    places: tuple[Place, ...]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    stream: str
+    partitions: int
+    topics: Topics
+    keys: Keys
+    #: Noted before they are made, so that an interrupted `apply` still knows them as its own.
+    own_topics: frozenset[str] = frozenset()
+    own_subjects: frozenset[str] = frozenset()
+    topic_ids: dict[str, str] = {}
+    moves: tuple[Move, ...] = ()
+    schema_id: int = 0
+    schema_digest: str = ""
+    limits: Limits = Limits()
+
+    @property
+    def applied(self) -> bool:
+        """False until the first `apply` has finished."""
+        return bool(self.moves)
+
+    @property
+    def group(self) -> str:
+        return f"headrace.{self.stream}"
+
+    def require_fixed_parts(self, stream: Stream, prefix: str) -> None:
+        """Raises ConfigError if the stream's files change what cannot change."""
+        keys = Keys.of(stream)
+        for what, applied, wanted in (
+            ("partitions", self.partitions, stream.pipeline.partitions or self.partitions),
+            ("topics", self.topics.by_role(), Topics.of(stream, prefix).by_role()),
+            ("primary key", self.keys.primary or keys.primary, keys.primary),
+            ("partitioned field", (self.keys if self.keys.primary else keys).partitioned, keys.partitioned),
+        ):
+            if applied != wanted:
+                raise ConfigError(
+                    f"{stream.name}: the first apply fixed the {what} as {_show(applied)}, and the files now "
+                    f"say {_show(wanted)}. Undo the change, or start a stream under a new name"
+                )
+
+    def require_applied(self, stream: Stream, prefix: str) -> None:
+        self.require_fixed_parts(stream, prefix)
+        if self.schema_digest != digest_of(stream) or self.keys != Keys.of(stream):
+            raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
+
+
+def digest_of(stream: Stream) -> str:
+    return xxhash.xxh3_128_hexdigest(stream.schema.text.encode())
+
+
+def _show(value: object) -> str:
+    if isinstance(value, dict):
+        value = tuple(value.values())[:3]
+    return (", ".join(value) or "none") if isinstance(value, tuple) else str(value)

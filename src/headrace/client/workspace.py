@@ -1,0 +1,94 @@
+"""A workspace: the folder that holds a team's pipelines, contracts and schemas."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.contracts.odcs import load_contract
+from headrace.contracts.pipeline import Pipeline
+from headrace.contracts.stream import Stream
+from headrace.documents import Document, read_document, suggestion
+from headrace.errors import ConfigError, Finding, InvalidFiles
+from headrace.schemas.avro import AvroSchema
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    def names(self) -> list[str]:
+        return list(self._pipeline_files())
+
+    def streams(self) -> list[Stream]:
+        """Every stream. Raises InvalidFiles with the faults of all of them."""
+        streams, findings = [], []
+        for name in self.names():
+            try:
+                streams.append(self.stream(name))
+            except InvalidFiles as error:
+                findings += error.findings
+        if findings:
+            raise InvalidFiles(findings)
+        return streams
+
+    def stream(self, name: str) -> Stream:
+        document = read_document(self.root, self.pipeline_file(name))
+        pipeline = document.parse(Pipeline)
+        self._require_files(document, contract=pipeline.contract, schema=pipeline.schema_file)
+        schema = self._schema(pipeline.schema_file)
+        contract = load_contract(read_document(self.root, pipeline.contract), schema.name, schema.columns)
+        stream = Stream(name, pipeline, schema, contract)
+        if findings := [document.finding(*fault) for fault in stream.faults()]:
+            raise InvalidFiles(findings)
+        return stream
+
+    def pipeline_file(self, name: str) -> str:
+        files = self._pipeline_files()
+        if name not in files:
+            raise ConfigError(f"there is no stream {name}{suggestion(name, files) or '; see pipelines/'}")
+        return files[name]
+
+    def _pipeline_files(self) -> dict[str, str]:
+        files: dict[str, str] = {}
+        for path in sorted((self.root / "pipelines").glob("[!.]*")):
+            if path.suffix.lower() in (".yaml", ".yml"):
+                file = f"pipelines/{path.name}"
+                if not _NAME.fullmatch(path.stem):
+                    raise ConfigError(
+                        f"{file}: a stream's name takes letters, digits, `.`, `_` and `-`; rename it"
+                    )
+                if files.setdefault(path.stem, file) != file:
+                    raise ConfigError(f"{file} and {files[path.stem]} name the same stream; remove one")
+        if not files:
+            raise ConfigError(
+                f"{self.root} has no pipelines/*.yaml; go to a workspace, or `headrace init DIR`"
+            )
+        return files
+
+    def _require_files(self, document: Document, **files: str) -> None:
+        missing = [
+            document.finding([key], f"there is no file {file}; paths start at the workspace's root")
+            for key, file in files.items()
+            if not (self.root / file).is_file()
+        ]
+        if missing:
+            raise InvalidFiles(missing)
+
+    def _schema(self, file: str) -> AvroSchema:
+        if file.endswith(".proto"):
+            raise InvalidFiles(
+                [Finding(file, 1, "Protobuf is not supported yet; give an Avro schema (.avsc)")]
+            )
+        try:
+            text = (self.root / file).read_text(encoding="utf-8-sig")
+            json.loads(text)
+            return AvroSchema.parse(text)
+        except json.JSONDecodeError as error:
+            raise InvalidFiles([Finding(file, error.lineno, f"not valid JSON: {error.msg}")]) from None
+        except UnicodeDecodeError:
+            raise InvalidFiles([Finding(file, 1, "not UTF-8 text; save it as UTF-8")]) from None
+        except ValueError as error:
+            raise InvalidFiles([Finding(file, 1, str(error))]) from None

@@ -1,0 +1,183 @@
+"""Questions to a Kafka cluster. Whatever it cannot answer now raises Unreachable."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+from confluent_kafka import (
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
+from confluent_kafka.cimpl import NewTopic
+
+from headrace import kafka
+from headrace.errors import ConfigError, Unreachable
+from headrace.scans import Partition, Scanner
+from headrace.settings import Environment
+
+_BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
+
+
+class Topic(NamedTuple):
+    name: str
+    id: str
+    size: int
+
+    @property
+    def partitions(self) -> list[Partition]:
+        return [Partition(self.name, number) for number in range(self.size)]
+
+
+class Committed(NamedTuple):
+    offset: int
+    metadata: str
+
+
+class Cluster:
+    """Safe to share between threads."""
+
+    def __init__(self, env: Environment) -> None:
+        self.env = env
+        self._trouble: list[str] = []
+        trouble = self._trouble
+
+        def remember(error: KafkaError) -> None:
+            if error.code() != KafkaError._ALL_BROKERS_DOWN:
+                trouble[:] = [error.str()]
+
+        self._admin = kafka.admin_client(env, error_cb=remember)
+
+    def topics(self, names: Iterable[str]) -> dict[str, Topic]:
+        """Those of `names` that exist."""
+        found = {}
+        with self._asking():
+            answers = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=kafka.TIMEOUT)
+            for name, answer in answers.items():
+                if not _failed_with(answer, KafkaError.UNKNOWN_TOPIC_OR_PART):
+                    topic = answer.result()
+                    halves = (
+                        topic.topic_id.get_most_significant_bits(),
+                        topic.topic_id.get_least_significant_bits(),
+                    )
+                    found[name] = Topic(
+                        name, "".join(f"{h % 2**64:016x}" for h in halves), len(topic.partitions)
+                    )
+        return found
+
+    def topic(self, name: str) -> Topic:
+        if topic := self.topics([name]).get(name):
+            return topic
+        raise Unreachable(f"the topic {name} is missing; run `headrace apply`")
+
+    def config(self, topic: str) -> dict[str, str]:
+        resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
+        with self._asking():
+            entries = self._admin.describe_configs([resource], request_timeout=kafka.TIMEOUT)[
+                resource
+            ].result()
+        return {name: entry.value for name, entry in entries.items()}
+
+    def configure(self, topic: str, config: Mapping[str, str]) -> None:
+        entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in config.items()]
+        resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
+        with self._asking():
+            self._admin.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[
+                resource
+            ].result()
+
+    def create(self, topics: Iterable[tuple[str, int, Mapping[str, str]]]) -> None:
+        """Creates each `(name, partitions, config)` that is not there, with three replicas if possible."""
+        with self._asking():
+            replicas = min(3, len(self._admin.describe_cluster(request_timeout=kafka.TIMEOUT).result().nodes))
+            durable = {"min.insync.replicas": "2"} if replicas == 3 else {}
+            new = [
+                NewTopic(name, size, replicas, config={**durable, **config}) for name, size, config in topics
+            ]
+            for answer in self._admin.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values():
+                if not _failed_with(answer, KafkaError.TOPIC_ALREADY_EXISTS):
+                    answer.result()
+
+    def starts(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OffsetSpec.earliest())
+
+    def ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        """The high watermarks. A consumer's own idea of the end stops at the first open transaction."""
+        return self._offsets(partitions, OffsetSpec.latest())
+
+    def offsets_at(self, partitions: list[Partition], time_ms: int) -> dict[Partition, int]:
+        """Each partition's first record at or after the time, else its end."""
+        ends = self.ends(partitions)
+        found = self._offsets(partitions, OffsetSpec.for_timestamp(time_ms))
+        return {partition: ends[partition] if offset < 0 else offset for partition, offset in found.items()}
+
+    def committed(self, group: str, *, stable: bool = False) -> dict[Partition, Committed]:
+        """With `stable`, waits until no open transaction holds offsets of the group."""
+        request = ConsumerGroupTopicPartitions(self.env.prefix + group)
+        with self._asking():
+            (answer,) = self._admin.list_consumer_group_offsets(
+                [request], require_stable=stable, request_timeout=kafka.TIMEOUT
+            ).values()
+            rows = answer.result().topic_partitions
+        return {
+            Partition(r.topic, r.partition): Committed(r.offset, r.metadata or "")
+            for r in rows
+            if r.offset >= 0
+        }
+
+    def members(self, group: str) -> int:
+        with self._asking():
+            (answer,) = self._admin.describe_consumer_groups(
+                [self.env.prefix + group], request_timeout=kafka.TIMEOUT
+            ).values()
+            return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
+
+    def trim(self, before: Mapping[Partition, int]) -> None:
+        """Deletes the records below each offset."""
+        if before:
+            request = [TopicPartition(*partition, offset) for partition, offset in before.items()]
+            with self._asking():
+                for answer in self._admin.delete_records(request, request_timeout=kafka.TIMEOUT).values():
+                    answer.result()
+
+    def spans(self, partitions: list[Partition]) -> dict[Partition, range]:
+        """The offsets that each partition holds now."""
+        starts, ends = self.starts(partitions), self.ends(partitions)
+        return {partition: range(starts[partition], ends[partition]) for partition in partitions}
+
+    def read(
+        self, spans: Mapping[Partition, range], tick: Callable[[], None] | None = None
+    ) -> Iterator[Message]:
+        """The committed records in `spans`; see Scanner.read."""
+        if any(spans.values()):
+            with closing(Scanner(self.env)) as scanner:
+                yield from scanner.read(spans, tick)
+
+    def _offsets(self, partitions: Iterable[Partition], spec: OffsetSpec) -> dict[Partition, int]:
+        request = {TopicPartition(*partition): spec for partition in partitions}
+        if not request:
+            return {}
+        with self._asking():
+            answers = self._admin.list_offsets(request, request_timeout=kafka.TIMEOUT)
+            return {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as failure:
+            error = failure.args[0]
+            if error.code() in _BAD_REQUESTS:
+                raise ConfigError(f"Kafka refused the request: {error.str()}") from None
+            self._admin.poll(0)
+            reason = self._trouble[0] if self._trouble and error.code() < 0 else error.str()
+            raise Unreachable(f"Kafka at {self.env.bootstrap} cannot answer: {reason}") from None
+
+
+def _failed_with(answer: Any, code: int) -> bool:
+    failure = answer.exception()
+    return isinstance(failure, KafkaException) and bool(failure.args[0].code() == code)

@@ -1,0 +1,58 @@
+"""A pipeline file: how one stream is run."""
+
+from datetime import timedelta
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, StrictInt
+
+from headrace.clock import parse_time
+from headrace.documents import Section
+from headrace.durations import Duration
+
+TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+
+
+def check_position(text: object) -> str:
+    """Raises ValueError unless `text` names a place in a topic."""
+    if text not in ("earliest", "latest"):
+        try:
+            valid = isinstance(text, str) and "-" in text and parse_time(text) >= 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ValueError(f"{text!r} is not earliest, latest or a time such as 2026-01-31T08:00:00Z")
+    return str(text)
+
+
+class Dedupe(Section):
+    window: Duration = timedelta(hours=24)
+    version: str | None = None
+    ignore: tuple[str, ...] = ()
+    updates: Literal["quarantine", "accept"] = "quarantine"
+
+
+class Geohash(Section):
+    lat: str
+    lon: str
+    precision: StrictInt = Field(7, ge=1, le=12)
+
+
+class TopicNames(Section):
+    """Topics that go by another name than the stream's own. They get no prefix."""
+
+    raw: TopicName | None = None
+    validated: TopicName | None = None
+    quarantine: TopicName | None = None
+
+
+class Pipeline(Section):
+    contract: str
+    schema_file: str = Field(alias="schema")
+    partitions: StrictInt | None = Field(None, ge=1, le=4096)
+    topics: TopicNames = TopicNames()
+    start: Annotated[str, BeforeValidator(check_position)] = "earliest"
+    input: Literal["avro", "json"] = "avro"
+    tombstones: Literal["quarantine", "pass"] = "quarantine"
+    event_time: str | None = None
+    dedupe: Dedupe = Dedupe()
+    geohash: Geohash | None = None

@@ -1,0 +1,1 @@
+"""The example workspace, and the shop that the demo plays."""

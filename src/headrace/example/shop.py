@@ -1,0 +1,80 @@
+"""A made-up shop. It sends orders with a stock Confluent serializer, and makes the usual mistakes."""
+
+import random
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+
+from headrace.client import headers as h
+from headrace.client.catalog import Catalog
+from headrace.client.sending import Sender
+from headrace.contracts.stream import Stream
+
+Order = dict[str, Any]
+
+_ORDERS = 2_000
+_CUT_SHORT = "cut short on the way"
+#: Each mistake: one order in how many, and what is wrong with it.
+_MISTAKES: dict[str, tuple[int, Order]] = {
+    "with a negative amount": (97, {"total_amount": -1999}),
+    "with no customer": (199, {"customer_id": None}),
+    "in an unknown currency": (151, {"currency": "DOGE"}),
+    "with a broken e-mail address": (251, {"customer_email": "someone at example.com"}),
+    "from latitude 123": (401, {"lat": 123.0}),
+    "good, but for a warning: the amount is suspiciously large": (331, {"total_amount": 2_500_000}),
+    _CUT_SHORT: (499, {}),
+}
+
+
+def send_orders(stream: Stream, catalog: Catalog) -> Counter[str]:
+    """Counts what was sent, by kind."""
+    env, topic = catalog.cluster.env, catalog.get(stream.name).topics.raw
+    serialize = AvroSerializer(SchemaRegistryClient({"url": env.registry.url}), stream.schema.text)
+    headers = [(h.PRODUCER, b"shop"), (h.BUILD, b"1.0")]
+    sent: Counter[str] = Counter()
+    with Sender(env) as sender:
+        for kind, order in _orders(random.Random(7)):
+            value = serialize(order, SerializationContext(topic, MessageField.VALUE)) or b""
+            sender.send(
+                topic, -1, order["order_id"].encode(), value[:-9] if kind == _CUT_SHORT else value, headers
+            )
+            sent[kind] += 1
+    return sent
+
+
+def _orders(chance: random.Random) -> Iterator[tuple[str, Order]]:
+    for number in range(1, _ORDERS + 1):
+        order = _order(number, chance)
+        if mistake := next((kind for kind, (every, _) in _MISTAKES.items() if number % every == 0), None):
+            yield mistake, order | _MISTAKES[mistake][1]
+            continue
+        yield "good", order
+        if number % 20 == 0:
+            yield "sent again after a timeout", order
+        if number % 450 == 0:
+            yield (
+                "reusing an event id for another amount",
+                order | {"total_amount": order["total_amount"] + 100},
+            )
+
+
+def _order(number: int, chance: random.Random) -> Order:
+    customer = chance.randrange(500)
+    return {
+        "event_id": str(uuid.UUID(int=chance.getrandbits(128), version=4)),
+        "order_id": f"A-{number:05}",
+        "customer_id": f"C-{customer:03}",
+        "customer_email": f"customer{customer}@example.com",
+        "status": "CREATED",
+        "total_amount": chance.randrange(500, 20_000),
+        "currency": "EUR",
+        "lat": round(chance.uniform(52.45, 52.57), 5),
+        "lon": round(chance.uniform(13.28, 13.50), 5),
+        "event_time": datetime.now(UTC),
+    }

@@ -1,0 +1,100 @@
+"""The topics that a stream needs, and what it can make of those that exist already."""
+
+from collections.abc import Iterator, Mapping
+
+from headrace.client.manifest import Limits
+from headrace.cluster import Topic
+from headrace.errors import ConfigError
+
+Config = Mapping[str, str]
+
+INTERNAL = ("inbox", "journal", "ledger")
+
+_NO_LIMIT = 2**63 - 1
+_MIB = 2**20
+_HOUR_MS = "3600000"
+#: A quarantined record needs room for its evidence, even when it is there only by reference.
+_LEAST_BYTES = 128 * 1024
+
+
+def configs(raw_bytes: int) -> dict[str, Config]:
+    """By role. What leaves is bigger than what came, and the raw topic's limit counts compressed bytes."""
+    kept = {
+        "cleanup.policy": "delete",
+        "retention.ms": "-1",
+        "retention.bytes": "-1",
+        "max.message.bytes": str(max(8 * _MIB, raw_bytes + _MIB)),
+    }
+    # A record keeps its timestamp however wild; by time, an old one would be deleted before it was read.
+    as_stamped = {
+        **kept,
+        "message.timestamp.type": "CreateTime",
+        "message.timestamp.after.max.ms": str(_NO_LIMIT),
+        "message.timestamp.before.max.ms": str(_NO_LIMIT),
+    }
+    appended = {"message.timestamp.type": "LogAppendTime"}
+    # Trimming frees whole segments only.
+    trimmed = {"segment.bytes": str(128 * _MIB)}
+    return {
+        "raw": {"cleanup.policy": "delete", **appended},
+        "validated": as_stamped,
+        "quarantine": {**kept, **appended},
+        "inbox": {**as_stamped, **trimmed},
+        "journal": {**kept, **appended, **trimmed},
+        "ledger": {
+            "cleanup.policy": "compact",
+            "min.compaction.lag.ms": _HOUR_MS,
+            "segment.ms": _HOUR_MS,
+            "max.message.bytes": kept["max.message.bytes"],
+            **appended,
+        },
+    }
+
+
+def limits(by_role: Mapping[str, Config]) -> Limits:
+    validated = by_role["validated"]
+    judged = validated["message.timestamp.type"] == "CreateTime"
+    either_way = validated.get("message.timestamp.difference.max.ms", _NO_LIMIT)  # Before Kafka 3.6.
+    ahead, behind = (
+        int(validated.get(f"message.timestamp.{side}.max.ms", either_way)) for side in ("after", "before")
+    )
+    return Limits(
+        validated_bytes=int(validated["max.message.bytes"]),
+        inbox_bytes=int(by_role["inbox"]["max.message.bytes"]),
+        quarantine_bytes=int(by_role["quarantine"]["max.message.bytes"]),
+        ahead_ms=ahead if judged else _NO_LIMIT,
+        behind_ms=behind if judged else _NO_LIMIT,
+        needs_key="compact" in validated["cleanup.policy"],
+    )
+
+
+def require_usable(role: str, topic: Topic, config: Config, partitions: int) -> None:
+    """For a topic that someone else made, and that we therefore do not alter."""
+    if role in INTERNAL:
+        raise ConfigError(f"{topic.name} exists, and the catalog does not know it as ours; rename the stream")
+    if role == "raw":
+        return
+    if topic.size < partitions:
+        raise ConfigError(
+            f"{topic.name} has {topic.size} partitions and needs {partitions}; set `partitions`"
+        )
+    if int(config["max.message.bytes"]) < _LEAST_BYTES:
+        raise ConfigError(f"{topic.name} needs a max.message.bytes of {_LEAST_BYTES} or more; raise it")
+    if role == "quarantine" and "compact" in config["cleanup.policy"]:
+        raise ConfigError(
+            f"{topic.name} is compacted, and would forget quarantined records; name another topic"
+        )
+
+
+def cautions(role: str, name: str, config: Config) -> Iterator[str]:
+    """What is different because someone else made the topic."""
+    appended = config["message.timestamp.type"] == "LogAppendTime"
+    expires = "delete" in config["cleanup.policy"] and config["retention.ms"] != "-1"
+    if role == "raw" and not appended:
+        yield f"{name} has producers' timestamps, so windows are approximate"
+    if role == "validated" and appended:
+        yield f"{name} uses LogAppendTime, so records lose their timestamps there"
+    if role == "validated" and expires and not appended:
+        yield f"{name} deletes by timestamp, and records keep theirs: an old record may go before it is read"
+    if role == "quarantine" and expires:
+        yield f"{name} deletes by time, so quarantined records will expire; set its retention.ms to -1"

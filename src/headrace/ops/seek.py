@@ -1,0 +1,78 @@
+"""Moving the place at which a stream reads its raw topic. Every move is kept in the manifest."""
+
+import getpass
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from headrace.client.catalog import Catalog
+from headrace.client.manifest import OLDEST, Manifest, Move, Place
+from headrace.clock import now_ms, parse_time
+from headrace.cluster import Cluster
+from headrace.contracts.pipeline import check_position
+from headrace.errors import ConfigError, Refused
+from headrace.ops.status import raw_positions
+from headrace.pipelines.ledger import last_entries
+from headrace.scans import Partition
+
+PAST_GAP = "past-gap"
+
+
+def seek(catalog: Catalog, name: str, to: str, *, partition: int | None = None, reason: str = "") -> Move:
+    """`to` is `earliest`, `latest`, a time, an offset or `past-gap`. Workers follow within seconds."""
+    manifest, cluster = catalog.get(name), catalog.cluster
+    raw = cluster.topic(manifest.topics.raw)
+    partitions = [one for one in raw.partitions if partition in (None, one.number)]
+    if not partitions:
+        raise ConfigError(f"{raw.name} has partitions 0 to {raw.size - 1}")
+    if to == PAST_GAP:
+        places = _past_gaps(cluster, manifest, partitions)
+    elif to.isdecimal():
+        places = _at_offset(cluster, partitions, int(to))
+    else:
+        places = places_at(cluster, partitions, to)
+    move = move_of(f"seek to {to}" + (f": {reason}" if reason else ""), places)
+    catalog.put(replace(manifest, moves=(*manifest.moves, move)))
+    return move
+
+
+def move_of(reason: str, places: Sequence[Place]) -> Move:
+    return Move(now_ms(), getpass.getuser(), reason, tuple(places))
+
+
+def places_at(cluster: Cluster, partitions: list[Partition], position: str) -> list[Place]:
+    try:
+        check_position(position)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    if position == "earliest":
+        return [Place(*partition, OLDEST) for partition in partitions]
+    offsets = (
+        cluster.ends(partitions)
+        if position == "latest"
+        else cluster.offsets_at(partitions, parse_time(position))
+    )
+    return [Place(*partition, offsets[partition]) for partition in partitions]
+
+
+def _at_offset(cluster: Cluster, partitions: list[Partition], offset: int) -> list[Place]:
+    if len(partitions) > 1:
+        raise ConfigError("an offset belongs to one partition; name it with --partition")
+    ((partition, span),) = cluster.spans(partitions).items()
+    if not span.start <= offset <= span.stop:
+        raise ConfigError(f"{partition} can be read from offsets {span.start} to {span.stop}")
+    return [Place(*partition, offset)]
+
+
+def _past_gaps(cluster: Cluster, manifest: Manifest, partitions: list[Partition]) -> list[Place]:
+    """Moves only partitions whose next record is gone, so that nothing is judged twice."""
+    entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions)
+    spans = cluster.spans(partitions)
+    places = [
+        Place(*partition, OLDEST if offset < spans[partition].start else spans[partition].stop)
+        for partition, offset in raw_positions(manifest, entries, spans).items()
+        if not spans[partition].start <= offset <= spans[partition].stop
+    ]
+    if not places:
+        raise Refused(f"{manifest.stream} has no gap; nothing was moved")
+    return places

@@ -1,0 +1,139 @@
+"""A worker: one thread a job, so that one job's outage stalls no other."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from headrace.errors import HeadraceError, Unreachable
+from headrace.pipelines.engine.positions import Gap
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 3.0
+_REMIND_SECONDS = 30.0
+
+
+class Job(Protocol):
+    def step(self) -> int:
+        """Does a bounded piece of work and counts its records. May be called again after any error."""
+
+    def say_waiting(self, reason: str) -> None:
+        """Lets `status` know, where that is possible."""
+
+    def drained(self) -> bool:
+        """Whether all that was there at the first call is done."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Duty:
+    #: Called on the job's own thread, and again after Unreachable.
+    start: Callable[[], Job]
+    #: In a drain, the jobs that feed this one and so must end first.
+    after: tuple[str, ...] = ()
+
+
+def work(duties: Mapping[str, Duty], stop: threading.Event, *, drain: bool) -> None:
+    """Runs until `stop` is set or every job has ended. Then raises what ended a job, if anything did."""
+    ended = {name: threading.Event() for name in duties}
+    runners = [
+        _Runner(
+            name,
+            duty,
+            stop,
+            ended[name],
+            [ended[one] for one in duty.after if one in ended] if drain else None,
+        )
+        for name, duty in duties.items()
+    ]
+    for runner in runners:
+        runner.start()
+    for runner in runners:
+        runner.join()
+    for runner in runners:
+        if runner.failure:
+            raise runner.failure
+
+
+class _Runner(threading.Thread):
+    def __init__(
+        self,
+        name: str,
+        duty: Duty,
+        stop: threading.Event,
+        ended: threading.Event,
+        feeders: list[threading.Event] | None,
+    ) -> None:
+        """`feeders` is None unless the job is to end once drained."""
+        super().__init__(name=name, daemon=True)
+        self.failure: BaseException | None = None
+        self._duty, self._halt, self._ended, self._feeders = duty, stop, ended, feeders
+        self._job: Job | None = None
+        self._setbacks = 0
+        self._records = 0
+        self._told = time.monotonic()
+
+    def run(self) -> None:
+        try:
+            while not self._halt.is_set() and not self._attempt():
+                pass
+        except BaseException as error:
+            self.failure = error
+            log.error("%s: stopped: %s", self.name, error)
+            self._say(error)
+        finally:
+            try:
+                if self._job:
+                    self._job.close()
+            finally:
+                self._ended.set()
+
+    def _attempt(self) -> bool:
+        """One step. True once a drain is over."""
+        try:
+            job = self._job = self._job or self._duty.start()
+            self._note_progress(job.step())
+            return self._feeders is not None and all(one.is_set() for one in self._feeders) and job.drained()
+        except BaseException as error:  # A panic in Polars is no Exception.
+            if not self._worth_waiting(error):
+                raise
+            self._wait(error)
+            return False
+
+    def _worth_waiting(self, error: BaseException) -> bool:
+        """An outage passes. A gap or a fault of ours takes a person, whom a drain does not wait for."""
+        needs_a_person = isinstance(error, Gap) or not isinstance(error, HeadraceError)
+        return isinstance(error, Unreachable) or (needs_a_person and self._feeders is None)
+
+    def _wait(self, error: BaseException) -> None:
+        if not self._setbacks or time.monotonic() - self._told > _REMIND_SECONDS:
+            log.warning("%s: waiting: %s", self.name, error, exc_info=not isinstance(error, HeadraceError))
+            self._told = time.monotonic()
+        self._say(error)
+        self._halt.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(self._setbacks, 10)))
+        self._setbacks += 1
+
+    def _say(self, error: BaseException) -> None:
+        # The text of an error that we did not write may hold a record's values.
+        reason = (
+            str(error)
+            if isinstance(error, HeadraceError)
+            else f"{type(error).__name__}; see the worker's log"
+        )
+        if self._job:
+            with suppress(HeadraceError):
+                self._job.say_waiting(reason)
+
+    def _note_progress(self, records: int) -> None:
+        self._records += records
+        if self._setbacks and records:
+            log.info("%s: going on", self.name)
+            self._setbacks = 0
+        if self._records and time.monotonic() - self._told > _REMIND_SECONDS:
+            log.info("%s: handled %s more records", self.name, f"{self._records:,}")
+            self._told, self._records = time.monotonic(), 0

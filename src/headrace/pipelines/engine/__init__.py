@@ -1,0 +1,1 @@
+"""The transactional loop. It knows inputs, outputs and state, and nothing of contracts."""

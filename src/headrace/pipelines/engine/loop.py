@@ -1,0 +1,177 @@
+"""The loop: consume a batch, run the plan, commit one transaction."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.clock import now_ms
+from headrace.cluster import Cluster
+from headrace.errors import Unreachable
+from headrace.pipelines.engine.horizon import Horizon
+from headrace.pipelines.engine.intake import Intake, Taken
+from headrace.pipelines.engine.membership import Membership, Share
+from headrace.pipelines.engine.plan import Plan, Result
+from headrace.pipelines.engine.positions import require_no_gap
+from headrace.pipelines.engine.stores import Stores
+from headrace.pipelines.engine.tenure import Tenure
+from headrace.pipelines.state.generation import DiskFault
+from headrace.pipelines.state.journal import Changes
+from headrace.scans import Partition
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    most_records: int = 20_000
+    rewire_seconds: float = 3.0
+    tidy_seconds: float = 30.0
+    #: How far the clocks of workers and brokers may disagree. State is kept this much longer.
+    skew_ms: int = 300_000
+
+
+class _Interrupted(Exception):
+    """A restore was overtaken by a rebalance, or by the order to stop."""
+
+
+class Loop:
+    """Runs one plan for one worker, on one thread."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        plan: Plan,
+        worker: str,
+        directory: Path,
+        stop: threading.Event,
+        tuning: Tuning,
+    ) -> None:
+        self._plan = plan
+        self._cluster, self._worker, self._stop, self.tuning = cluster, worker, stop, tuning
+        self._wiring = plan.wiring()
+        self._membership = Membership(cluster.env, self._wiring.group, self._wiring.inbox.name, worker)
+        self._intake = Intake(cluster.env, self._wiring.group, tuning.most_records)
+        self._stores = Stores(cluster, directory)
+        self._tenure: Tenure | None = None
+        self._reading = False
+        self._taken: Taken | None = None
+        self._horizon: Horizon | None = None
+        self._wired = self._tidied = time.monotonic()
+
+    def step(self) -> int:
+        """Commits at most one batch and gives its size. After an error nothing is lost: step again."""
+        try:
+            self._rewire()
+            if tenure := self._current_tenure():
+                self._tidy(tenure)
+                return self._advance(tenure)
+        except DiskFault:
+            self._end_tenure()
+            self._stores.wipe()
+            raise
+        return 0
+
+    def say_waiting(self, reason: str) -> None:
+        """Puts the reason into the ledger, if Kafka allows. The next step that succeeds takes it out."""
+        with suppress(Unreachable):
+            if tenure := self._current_tenure():
+                self._commit(tenure, Result(), {}, {}, reason)
+
+    def horizon(self) -> Horizon:
+        return Horizon(self._cluster, self._wiring)
+
+    def has_passed(self, horizon: Horizon) -> bool:
+        tenure = self._tenure
+        return tenure is not None and not tenure.unwritten and horizon.passed(tenure.wiring, tenure.offsets)
+
+    def close(self) -> None:
+        self._end_tenure()
+        self._stores.close()
+        self._intake.close()
+        self._membership.close()
+
+    def _advance(self, tenure: Tenure) -> int:
+        # A batch that cannot be judged now is kept for the next step.
+        batch, reached = self._taken = self._taken or self._take(tenure)
+        states = self._stores.overlays()
+        result = self._plan.process(batch, states) if batch else Result()
+        changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
+        self._commit(tenure, result, changes, reached)
+        self._taken = None
+        return len(batch)
+
+    def _take(self, tenure: Tenure) -> Taken:
+        if not self._reading:
+            require_no_gap(self._cluster, tenure.offsets)
+            self._intake.rewind(tenure.offsets)
+        self._reading = False
+        taken = self._intake.take()
+        self._reading = True
+        return taken
+
+    def _commit(
+        self,
+        tenure: Tenure,
+        result: Result,
+        changes: dict[int, Changes],
+        reached: dict[Partition, int],
+        waiting: str | None = None,
+    ) -> None:
+        try:
+            tenure.commit(result, changes, reached, waiting)
+        except BaseException:
+            self._end_tenure()
+            raise
+
+    def _rewire(self) -> None:
+        if time.monotonic() - self._wired > self.tuning.rewire_seconds:
+            self._wiring = self._plan.wiring()
+            self._wired = time.monotonic()
+
+    def _current_tenure(self) -> Tenure | None:
+        self._membership.poll(0 if self._membership.share else 0.05)
+        share = self._membership.share
+        if self._tenure and (self._tenure.share is not share or self._tenure.wiring != self._wiring):
+            self._end_tenure()
+        if share and not self._tenure:
+            with suppress(_Interrupted):
+                self._tenure = Tenure.begin(
+                    self._cluster,
+                    self._wiring,
+                    share,
+                    self._worker,
+                    self._stores,
+                    lambda: self._require(share),
+                )
+                log.debug("%s: holding partitions %s", self._wiring.group, sorted(share.slots))
+        return self._tenure
+
+    def _require(self, share: Share) -> None:
+        self._membership.poll()
+        if self._stop.is_set() or self._membership.share is not share:
+            raise _Interrupted
+
+    def _end_tenure(self) -> None:
+        if self._tenure:
+            self._tenure.writer.close()
+            self._intake.rewind({})
+        self._tenure, self._taken, self._reading = None, None, False
+
+    def _tidy(self, tenure: Tenure) -> None:
+        """Trims the inbox behind us, and state behind the slowest input of any worker."""
+        if time.monotonic() - self._tidied < self.tuning.tidy_seconds:
+            return
+        self._tidied, wiring = time.monotonic(), tenure.wiring
+        try:
+            self._cluster.trim(
+                {p: offset for p, offset in tenure.offsets.items() if p.topic == wiring.inbox.name}
+            )
+            self._horizon = self._horizon or self.horizon()
+            if self.has_passed(self._horizon):
+                self._stores.expire(wiring, self._horizon.time - wiring.lifetime_ms - self.tuning.skew_ms)
+                self._horizon = self.horizon()
+        except Unreachable as error:
+            log.warning("%s: cannot trim old state now: %s", wiring.group, error)

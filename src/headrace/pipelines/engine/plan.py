@@ -1,0 +1,66 @@
+"""What the loop is given to run, and what it gets back for each batch."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from headrace.client.headers import Headers
+from headrace.client.manifest import Move
+from headrace.cluster import Topic
+from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.ledger import Tally
+from headrace.pipelines.state.overlay import Overlay
+from headrace.scans import Partition
+
+#: Value, key, partition, timestamp and headers. A plain tuple, since there is one for every record.
+Output = tuple[bytes | None, bytes | None, int, int, Headers]
+
+
+@dataclass
+class Result:
+    outputs: dict[str, list[Output]] = field(default_factory=dict)
+    tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The topics of one loop.
+
+    Work is shared out by slot. Slot `s` is partition `s` of the inbox, journal and ledger, together with
+    every source partition whose number is `s` modulo the number of slots.
+    """
+
+    group: str
+    sources: tuple[Topic, ...]
+    inbox: Topic
+    journal: Topic
+    ledger: Topic
+    moves: tuple[Move, ...]
+    #: How long state must outlive the arrival of the record that wrote it.
+    lifetime_ms: int
+    #: The size of the largest record that the plan may write, and the least that an output topic takes.
+    largest_bytes: int
+    smallest_bytes: int
+
+    @property
+    def slots(self) -> int:
+        return self.inbox.size
+
+    @property
+    def source_partitions(self) -> list[Partition]:
+        return [partition for source in self.sources for partition in source.partitions]
+
+    def inputs(self, slot: int) -> list[Partition]:
+        return [p for p in (*self.inbox.partitions, *self.source_partitions) if p.number % self.slots == slot]
+
+
+class Plan(Protocol):
+    def wiring(self) -> Wiring:
+        """Asked every few seconds; the loop follows a change. May block, and may raise Unreachable."""
+
+    def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+        """Decides what becomes of every record. Changes nothing but `states`, so it may be run again.
+
+        Raises Unreachable when it cannot tell now.
+        """

@@ -1,0 +1,1 @@
+"""The gate: one file a stage. Stages do no I/O."""

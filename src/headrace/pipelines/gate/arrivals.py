@@ -1,0 +1,75 @@
+"""Stage: see raw and inbox records alike, as their producers sent them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.client import headers as h
+from headrace.client.manifest import Manifest
+from headrace.formats import require_version
+from headrace.pipelines.engine.batch import Batch
+
+#: Of the headers that we add in the inbox and in quarantine.
+FORMAT = 1
+
+_KEPT = (h.PRODUCER, h.BUILD)
+
+
+@dataclass
+class Arrivals:
+    batch: Batch
+    slots: NDArray[np.intp]
+    from_inbox: NDArray[np.bool_]
+    #: When each record reached the raw topic, as far as can be known.
+    times: NDArray[np.int64]
+    #: Without those of ours that a producer may not set.
+    headers: list[h.Headers | None]
+    forwarded_from: dict[int, str] = field(default_factory=dict)
+
+    def source(self, position: int) -> str:
+        return self.forwarded_from.get(position) or self.batch.source(position)
+
+
+def receive(batch: Batch, manifest: Manifest) -> Arrivals:
+    inbox = manifest.topics.inbox
+    arrivals = Arrivals(
+        batch,
+        slots=np.array(batch.partitions, dtype=np.intp) % manifest.partitions,
+        from_inbox=np.array([topic == inbox for topic in batch.topics], dtype=bool),
+        times=_arrival_times(batch),
+        headers=list(batch.headers),
+    )
+    for position in np.flatnonzero(arrivals.from_inbox).tolist():
+        _unwrap(arrivals, position)
+    for position, headers in enumerate(batch.headers):
+        if headers:
+            arrivals.headers[position] = [
+                pair for pair in headers if not pair[0].startswith(h.OURS) or pair[0] in _KEPT
+            ]
+    return arrivals
+
+
+def envelope(arrivals: Arrivals, position: int) -> h.Headers:
+    """The headers with which a record remembers, on another topic, where and when it first arrived."""
+    return [
+        (h.FORMAT, b"%d" % FORMAT),
+        (h.SOURCE, arrivals.source(position).encode()),
+        (h.ARRIVED, b"%d" % arrivals.times[position]),
+    ]
+
+
+def _arrival_times(batch: Batch) -> NDArray[np.int64]:
+    """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
+    times = np.array(batch.timestamps, dtype=np.int64)
+    return np.where(batch.stamped | ((times > 0) & (times <= batch.time)), times, batch.time)
+
+
+def _unwrap(arrivals: Arrivals, position: int) -> None:
+    ours = dict(arrivals.batch.headers[position] or ())
+    if h.FORMAT in ours:
+        require_version(int(ours[h.FORMAT] or 0), FORMAT, "a record of the inbox")
+        arrivals.forwarded_from[position] = (ours[h.SOURCE] or b"").decode()
+        arrivals.times[position] = int(ours[h.ARRIVED] or 0)
+    else:  # Someone wrote straight to the inbox: it is a raw record like any other.
+        arrivals.from_inbox[position] = False

@@ -1,0 +1,89 @@
+"""Stage: count what became of the records, for the ledger."""
+
+from collections import defaultdict
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from headrace.client import headers as h
+from headrace.contracts.stream import Stream
+from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, OUTCOMES, Verdicts
+from headrace.pipelines.ledger import Tally
+from headrace.schemas.canonical import field
+from headrace.schemas.decoder import Decoded
+
+UNNAMED = "unnamed"
+_LONGEST_LABEL = 80
+_NEVER = np.iinfo(np.int64).min
+
+
+def count(
+    stream: Stream, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts
+) -> defaultdict[int, Tally]:
+    tallies: defaultdict[int, Tally] = defaultdict(Tally)
+    events = _event_times(stream.pipeline.event_time, arrivals, decoded)
+    for slot in np.unique(arrivals.slots).tolist():
+        here, tally = arrivals.slots == slot, tallies[slot]
+        outcomes = dict(
+            zip(OUTCOMES, np.bincount(verdicts.outcomes[here], minlength=4).tolist(), strict=True)
+        )
+        tally.counts.update(outcomes, received=int((here & ~arrivals.from_inbox).sum()))
+        del outcomes[OUTCOMES[FORWARDED]]
+        tally.labelled["contract", stream.contract.label].update(outcomes)
+        tally.labelled["producer", UNNAMED].update(outcomes)
+        accepted = here & (verdicts.outcomes == ACCEPTED)
+        newest = {
+            "arrival": arrivals.times[here],
+            "accepted": arrivals.times[accepted],
+            "event": events[accepted],
+        }
+        tally.newest = {name: int(times.max()) for name, times in newest.items() if (times > _NEVER).any()}
+    _count_senders(arrivals, verdicts, tallies)
+    _count_rules(arrivals, verdicts, tallies)
+    return tallies
+
+
+def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
+    seen: defaultdict[tuple[int, int, bytes | None, bytes | None], int] = defaultdict(int)
+    for slot, outcome, headers in zip(
+        arrivals.slots.tolist(), verdicts.outcomes.tolist(), arrivals.headers, strict=True
+    ):
+        if headers and outcome != FORWARDED:
+            named = dict(headers)
+            seen[slot, outcome, named.get(h.PRODUCER), named.get(h.BUILD)] += 1
+    for (slot, outcome, producer, build), records in seen.items():
+        labelled, name = tallies[slot].labelled, OUTCOMES[outcome]
+        labelled["producer", UNNAMED][name] -= records
+        labelled["producer", _label(producer)][name] += records
+        if build:
+            labelled["build", f"{_label(producer)}@{_label(build)}"][name] += records
+
+
+def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
+    for position, violations in verdicts.violations.items():
+        tally = tallies[int(arrivals.slots[position])]
+        missing = {one.field for one in violations if one.rule == "required"}
+        tally.counts["incomplete"] += bool(missing)
+        for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
+            tally.labelled[label]["quarantined"] += 1
+    for position, warnings in verdicts.warnings.items():
+        if verdicts.outcomes[position] == ACCEPTED:
+            tally = tallies[int(arrivals.slots[position])]
+            tally.counts["degraded"] += 1
+            for rule in {one.rule for one in warnings}:
+                tally.labelled["rule", rule]["degraded"] += 1
+
+
+def _event_times(path: str | None, arrivals: Arrivals, decoded: Decoded) -> NDArray[np.int64]:
+    """No later than arrival, so that one record from the future cannot make a stream look fresh for ever."""
+    times = np.full(len(arrivals.times), _NEVER)
+    if path:
+        moments = decoded.frame.select(field(path).dt.epoch("ms").fill_null(pl.lit(_NEVER, pl.Int64)))
+        times[decoded.rows] = moments.to_series().to_numpy()
+    return times.clip(max=arrivals.times)
+
+
+def _label(name: bytes | None) -> str:
+    return name[:_LONGEST_LABEL].decode(errors="replace") if name else UNNAMED

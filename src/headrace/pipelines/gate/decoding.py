@@ -1,0 +1,30 @@
+"""Stage: decode each record with its writer's schema."""
+
+from headrace.contracts.stream import Stream
+from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.verdicts import Verdicts
+from headrace.schemas.decoder import Decoded, Decoder
+from headrace.schemas.violation import Violation
+
+_TOMBSTONE = Violation("tombstone", "", "the value is null; set `tombstones: pass` if that means a deletion")
+_KEYLESS = Violation("tombstone", "", "the value is null, and there is no key to say what was deleted")
+_HEADERS = Violation("headers", "", "the name of a header is not UTF-8, so the headers cannot be passed on")
+
+
+def decode(stream: Stream, decoder: Decoder, arrivals: Arrivals, verdicts: Verdicts) -> Decoded:
+    """A tombstone has no row in the frame."""
+    batch = arrivals.batch
+    # With no headers to name its schema, an empty value is sure to be refused.
+    headers = [
+        None if value is None else own for value, own in zip(batch.values, arrivals.headers, strict=True)
+    ]
+    decoded = decoder.decode([value or b"" for value in batch.values], headers)
+    for position, violations in decoded.violations.items():
+        if batch.values[position] is not None:
+            verdicts.refuse(position, violations)
+        elif stream.pipeline.tombstones != "pass":
+            verdicts.refuse(position, [_TOMBSTONE])
+        elif batch.keys[position] is None:
+            verdicts.refuse(position, [_KEYLESS])
+    verdicts.refuse_all(dict.fromkeys(batch.unreadable, (_HEADERS,)))
+    return decoded

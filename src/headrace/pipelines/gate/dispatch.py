@@ -1,0 +1,57 @@
+"""Stage: write each record out as its verdict says."""
+
+from headrace.client import headers as h
+from headrace.pipelines.engine.plan import Output
+from headrace.pipelines.gate.arrivals import Arrivals, envelope
+from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
+from headrace.schemas.decoder import Decoded
+from headrace.schemas.violation import Violation
+
+#: Headers that described the JSON, and would mislead about the Avro that leaves in its place.
+_OF_THE_JSON = (h.CONTENT_TYPE, "__value_schema_id")
+
+
+def validated(label: str, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> list[Output]:
+    batch, cells, warnings, encoded = arrivals.batch, verdicts.cells, verdicts.warnings, decoded.encoded
+    keys, values, timestamps, partitions = (
+        batch.keys,
+        batch.values,
+        batch.timestamps,
+        verdicts.partitions.tolist(),
+    )
+    contract = (h.CONTRACT, label.encode())
+    outputs: list[Output] = []
+    for position in verdicts.having(ACCEPTED).tolist():
+        value, theirs, cell = values[position], arrivals.headers[position], cells[position]
+        headers: h.Headers = [contract] if cell is None else [contract, (h.GEOHASH, cell.encode())]
+        if position in encoded:
+            value, theirs = (
+                encoded[position],
+                [pair for pair in theirs or () if pair[0].lower() not in _OF_THE_JSON],
+            )
+        if position in warnings:
+            headers.append(degraded(warnings[position]))
+        stamp = max(0, timestamps[position])
+        outputs.append(
+            (value, keys[position], partitions[position], stamp, theirs + headers if theirs else headers)
+        )
+    return outputs
+
+
+def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
+    """Records go home as they came, and are judged there again, by the contract in force there."""
+    batch, partitions = arrivals.batch, verdicts.partitions.tolist()
+    return [
+        (
+            batch.values[position],
+            batch.keys[position],
+            partitions[position],
+            max(0, batch.timestamps[position]),
+            (arrivals.headers[position] or []) + envelope(arrivals, position),
+        )
+        for position in verdicts.having(FORWARDED).tolist()
+    ]
+
+
+def degraded(warnings: list[Violation]) -> tuple[str, bytes]:
+    return h.DEGRADED, ",".join(dict.fromkeys(warning.rule for warning in warnings)).encode()

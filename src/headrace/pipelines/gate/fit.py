@@ -1,0 +1,40 @@
+"""Stage: refuse what the validated topic would refuse, so that no record can stop a partition."""
+
+import numpy as np
+
+from headrace.client.manifest import Limits
+from headrace.client.sizes import record_bytes, room
+from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.verdicts import Verdicts
+from headrace.schemas.decoder import Decoded
+from headrace.schemas.violation import Violation
+
+#: A record must still be young enough when its transaction is written.
+_MARGIN_MS = 60_000
+
+_NO_KEY = Violation("key", "", "the validated topic is compacted, so a record needs a key")
+_TIMESTAMP = Violation("timestamp", "", "the validated topic refuses a timestamp this far from now")
+
+
+def check_fit(limits: Limits, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
+    batch = arrivals.batch
+    _check_sizes(room(min(limits.validated_bytes, limits.inbox_bytes)), arrivals, decoded, verdicts)
+    stamps = np.array(batch.timestamps, dtype=np.int64)
+    wild = (stamps > 0) & (
+        (stamps - batch.time > limits.ahead_ms) | (batch.time + _MARGIN_MS - stamps > limits.behind_ms)
+    )
+    verdicts.refuse_all(dict.fromkeys(np.flatnonzero(wild).tolist(), (_TIMESTAMP,)))
+    if limits.needs_key:
+        verdicts.refuse_all({position: (_NO_KEY,) for position, key in enumerate(batch.keys) if key is None})
+
+
+def _check_sizes(most: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
+    batch = arrivals.batch
+    sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, arrivals.headers), np.int64, len(batch))
+    for position, encoded in decoded.encoded.items():
+        sizes[position] += max(0, len(encoded) - len(batch.values[position] or b""))
+    for position, warnings in verdicts.warnings.items():
+        sizes[position] += sum(len(warning.rule.encode()) + 1 for warning in warnings)
+    for position in np.flatnonzero(sizes > most).tolist():
+        message = f"{sizes[position]:,} bytes uncompressed is more than the {most:,} that can be passed on"
+        verdicts.refuse(position, [Violation("size", "", message)])

@@ -1,0 +1,59 @@
+"""Stage: write refused records to quarantine, whole and with their reasons."""
+
+import msgspec
+import xxhash
+
+from headrace.client import headers as h
+from headrace.client.sizes import record_bytes, room
+from headrace.pipelines.engine.plan import Output
+from headrace.pipelines.gate.arrivals import Arrivals, envelope
+from headrace.pipelines.gate.dispatch import degraded
+from headrace.pipelines.gate.verdicts import QUARANTINED, Verdicts
+from headrace.schemas.violation import Violation
+
+_MOST_MESSAGE = 400
+_MOST_BYTES = 64 * 1024
+
+
+def quarantined(label: str, limit: int, arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
+    """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
+    batch, outputs = arrivals.batch, list[Output]()
+    for position in verdicts.having(QUARANTINED).tolist():
+        key, value, theirs = batch.keys[position], batch.values[position], arrivals.headers[position] or []
+        ours = _evidence(label, arrivals, position, verdicts)
+        headers = theirs + ours
+        if record_bytes(key, value, headers) > room(limit):
+            key, value, headers = (
+                None,
+                None,
+                [*ours, (h.BY_REFERENCE, b"%d" % record_bytes(key, value, theirs))],
+            )
+        outputs.append((value, key, int(arrivals.slots[position]), 0, headers))
+    return outputs
+
+
+def _evidence(label: str, arrivals: Arrivals, position: int, verdicts: Verdicts) -> h.Headers:
+    origin = h.text_of(arrivals.headers[position], h.ORIGIN)
+    first_arrival = f"{arrivals.source(position)}@{arrivals.times[position]}"
+    return [
+        (h.VIOLATIONS, _listed(verdicts.violations[position], f" ({origin[-120:]})" if origin else "")),
+        (h.CONTRACT, label.encode()),
+        (h.REPLAY_KEY, xxhash.xxh3_128_hexdigest(first_arrival.encode()).encode()),
+        (h.TIMESTAMP, b"%d" % arrivals.batch.timestamps[position]),
+        *envelope(arrivals, position),
+        *([degraded(verdicts.warnings[position])] if position in verdicts.warnings else []),
+    ]
+
+
+def _listed(violations: list[Violation], suffix: str) -> bytes:
+    """One entry for each rule and field. Past the bound, messages go first, and only then entries."""
+    firsts = {(one.rule, one.field): one.message for one in reversed(violations)}
+    entries = [
+        {"rule": rule, "field": field, "message": firsts[rule, field][:_MOST_MESSAGE] + suffix}
+        for rule, field in dict.fromkeys((one.rule, one.field) for one in violations)
+    ]
+    if len(listed := msgspec.json.encode(entries)) > _MOST_BYTES:
+        entries = [{**entry, "message": ""} for entry in entries]
+        while len(listed := msgspec.json.encode(entries)) > _MOST_BYTES:
+            del entries[len(entries) * 9 // 10 :]
+    return listed

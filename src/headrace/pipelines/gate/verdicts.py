@@ -1,0 +1,37 @@
+"""What has been decided so far about each record of a batch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.schemas.violation import Violation
+
+ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED = range(4)
+
+#: The ledger's name for each outcome. A forwarded record gets its final one at home.
+OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
+
+
+class Verdicts:
+    """By position in the batch. A record is accepted unless a stage says otherwise."""
+
+    def __init__(self, slots: NDArray[np.intp]) -> None:
+        self.outcomes = np.full(len(slots), ACCEPTED, dtype=np.uint8)
+        #: The partition on which each record leaves.
+        self.partitions = slots.copy()
+        self.violations: defaultdict[int, list[Violation]] = defaultdict(list)
+        self.warnings: defaultdict[int, list[Violation]] = defaultdict(list)
+        self.cells: list[str | None] = [None] * len(slots)
+
+    def refuse(self, position: int, violations: Iterable[Violation]) -> None:
+        self.outcomes[position] = QUARANTINED
+        self.violations[position] += violations
+
+    def refuse_all(self, violations: Mapping[int, Iterable[Violation]]) -> None:
+        for position, broken in violations.items():
+            self.refuse(position, broken)
+
+    def having(self, outcome: int) -> NDArray[np.intp]:
+        return np.flatnonzero(self.outcomes == outcome)

@@ -1,0 +1,112 @@
+"""The ledger: for each partition, where it has read to and what became of the records."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
+
+from headrace.client.manifest import Move, Place
+from headrace.cluster import Cluster
+from headrace.formats import load_json
+from headrace.scans import Partition, Scanner, offset_of
+
+VERSION = 1
+
+#: Labels kept for each dimension. Those seen longest ago are folded into `other`.
+MOST_LABELS = 64
+OTHER = "other"
+
+Counts = dict[str, int]
+
+
+@dataclass
+class Tally:
+    """What one batch adds to one partition's totals."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    #: By dimension (`rule`, `producer`, ...) and label, then by outcome.
+    labelled: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    newest: dict[str, int] = field(default_factory=dict)
+
+
+class Totals(Struct, frozen=True):
+    counts: Counts = {}
+    by: dict[str, dict[str, Counts]] = {}
+    newest: dict[str, int] = {}
+
+    def plus(self, tally: Tally) -> "Totals":
+        by = {dimension: dict(labels) for dimension, labels in self.by.items()}
+        for (dimension, label), counts in tally.labelled.items():
+            labels = by.setdefault(dimension, {})
+            labels[label] = _add(labels.pop(label, {}), counts)
+            if len(labels) - (OTHER in labels) > MOST_LABELS:
+                stalest = next(name for name in labels if name != OTHER)
+                labels[OTHER] = _add(labels.pop(stalest), labels.get(OTHER, {}))
+        newest = {
+            **self.newest,
+            **{k: max(time, self.newest.get(k, time)) for k, time in tally.newest.items()},
+        }
+        return Totals(_add(self.counts, tally.counts), by, newest)
+
+    @classmethod
+    def of_all(cls, parts: Iterable["Totals"]) -> "Totals":
+        whole = cls()
+        for part in parts:
+            tally = Tally(Counter(part.counts), newest=part.newest)
+            for dimension, labels in part.by.items():
+                tally.labelled.update(
+                    {(dimension, label): Counter(counts) for label, counts in labels.items()}
+                )
+            whole = whole.plus(tally)
+        return whole
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """Whole in itself: the last entry of a partition is all that a worker or `status` needs."""
+
+    version: int = VERSION
+    time: int = 0
+    worker: str = ""
+    #: The next offset to read in each input.
+    positions: tuple[Place, ...] = ()
+    #: How many of the manifest's moves those positions have taken in.
+    moves: int = 0
+    #: Why the partition cannot go on, while it cannot.
+    waiting: str | None = None
+    totals: Totals = Totals()
+
+    @property
+    def offsets(self) -> dict[Partition, int]:
+        return self.moved(())
+
+    def moved(self, moves: Sequence[Move]) -> dict[Partition, int]:
+        """The offsets, after those of the manifest's moves that they have not taken in."""
+        places = (*self.positions, *(place for move in moves[self.moves :] for place in move.places))
+        return {Partition(topic, number): offset for topic, number, offset in places}
+
+    def dump(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+def last_entries(
+    cluster: Cluster,
+    partitions: list[Partition],
+    tick: Callable[[], None] | None = None,
+    *,
+    wait: bool = True,
+) -> dict[int, Entry]:
+    """By partition number. Without `wait`, what lies behind an open transaction is not seen."""
+    with closing(Scanner(cluster.env)) as scanner:
+        last = scanner.last(cluster.spans(partitions), 1, tick, wait=wait)
+    return {
+        partition.number: load_json(message.value(), Entry, VERSION, f"{partition}:{offset_of(message)}")
+        for partition, messages in last.items()
+        for message in messages
+    }
+
+
+def _add(counts: Counts, more: Counts) -> Counts:
+    return {**counts, **{name: counts.get(name, 0) + count for name, count in more.items() if count}}

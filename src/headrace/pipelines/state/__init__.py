@@ -1,0 +1,1 @@
+"""A partition's state: journalled in Kafka, cached in RocksDB behind Bloom filters."""

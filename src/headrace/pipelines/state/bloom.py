@@ -1,0 +1,51 @@
+"""A Bloom filter over keys that are hashes already, tested a batch at a time."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+KEY_BYTES = 16
+
+#: Each key sets five bits of one 64-bit word. At four keys a word, one look-up in 200 is in vain.
+_KEYS_A_WORD = 4
+_SHIFTS = np.arange(0, 30, 6, dtype=np.uint64)
+
+
+class Probes:
+    """Keys, prepared once for any number of filters."""
+
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        halves = np.frombuffer(b"".join(keys), dtype="<u8").reshape(len(keys), 2)
+        self.words: NDArray[np.uint64] = halves[:, 0]
+        self.masks: NDArray[np.uint64] = np.zeros(len(keys), dtype=np.uint64)
+        for shift in _SHIFTS:
+            self.masks |= np.uint64(1) << ((halves[:, 1] >> shift) & np.uint64(63))
+
+
+class Bloom:
+    """Never denies a key that was added. Past its capacity it only says "maybe" more often."""
+
+    def __init__(self, words: NDArray[np.uint64]) -> None:
+        self._words = words
+
+    @classmethod
+    def sized_for(cls, capacity: int) -> Self:
+        return cls(np.zeros(capacity // _KEYS_A_WORD + 1, dtype="<u8"))
+
+    @classmethod
+    def load(cls, saved: bytes) -> Self:
+        return cls(np.frombuffer(saved, dtype="<u8").copy())
+
+    def dump(self) -> bytes:
+        return self._words.tobytes()
+
+    def add(self, probes: Probes) -> None:
+        np.bitwise_or.at(self._words, self._places(probes), probes.masks)
+
+    def may_hold(self, probes: Probes) -> NDArray[np.bool_]:
+        return np.asarray(self._words[self._places(probes)] & probes.masks == probes.masks)
+
+    def _places(self, probes: Probes) -> NDArray[np.intp]:
+        return (probes.words % np.uint64(len(self._words))).astype(np.intp)

@@ -1,0 +1,41 @@
+"""The journal's records: a batch's changes to one partition's state, packed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from headrace.formats import require_version
+from headrace.pipelines.state.bloom import KEY_BYTES
+
+VERSION = 1
+
+#: A record is cut once it passes this size, far below what the topic takes.
+_RECORD_BYTES = 768 * 1024
+
+
+@dataclass(frozen=True)
+class Changes:
+    """New values for keys. `time` is when they were decided; their lifetime runs from then."""
+
+    time: int
+    values: Mapping[bytes, bytes]
+
+    def pack(self) -> Iterator[bytes]:
+        """One version byte, then MessagePack: the time, the keys joined, and the values."""
+        keys, values = list(self.values), list(self.values.values())
+        sizes = np.cumsum(np.fromiter(map(len, values), np.int64, len(values)) + KEY_BYTES)
+        cuts = [0, *(np.flatnonzero(np.diff(sizes // _RECORD_BYTES)) + 1).tolist(), len(keys)]
+        for start, stop in pairwise(cuts):
+            if stop > start:
+                body = self.time, b"".join(keys[start:stop]), values[start:stop]
+                yield bytes([VERSION]) + msgspec.msgpack.encode(body)
+
+    @classmethod
+    def unpack(cls, record: bytes, source: str) -> Self:
+        require_version(record[0], VERSION, source)
+        time, keys, values = msgspec.msgpack.decode(record[1:], type=tuple[int, bytes, list[bytes]])
+        return cls(time, dict(zip(np.frombuffer(keys, f"V{KEY_BYTES}").tolist(), values, strict=True)))

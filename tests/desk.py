@@ -1,0 +1,118 @@
+"""The gate's stages with no broker: partitions are lists, and state is a dict."""
+
+import json
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.client.manifest import Keys, Manifest, Topics
+from headrace.client.workspace import Workspace
+from headrace.ops import layout
+from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.ledger import Totals
+from headrace.pipelines.state.overlay import Overlay
+from headrace.schemas.avro import AvroSchema
+from headrace.schemas.registry import UnknownSchema
+from tests.events import avro, unframed, write_stream
+
+NOW = 1_800_000_000_000
+
+
+class Record(NamedTuple):
+    value: bytes | None
+    key: bytes | None
+    partition: int
+    timestamp: int
+    headers: list
+
+
+class Desk:
+    def __init__(self, root, pipeline="", *, limits=None, **contract):
+        write_stream(root, pipeline=pipeline, **contract)
+        stream = Workspace(root).stream("events")
+        self.schemas = {1: stream.schema}
+        manifest = Manifest(
+            stream="events",
+            partitions=4,
+            topics=Topics("raw", "validated", "quarantine", "inbox", "journal", "ledger"),
+            keys=Keys.of(stream),
+            limits=limits or layout.limits(layout.configs(2**20)),
+        )
+        self.gate = Gate(stream, manifest, stream.decoder(1, self._schema))
+        self.clear()
+
+    def clear(self):
+        self.queues, self.offsets = defaultdict(deque), defaultdict(int)
+        self.state = {slot: {} for slot in range(4)}
+        self.validated, self.quarantine, self.totals = [], [], Totals()
+
+    def register(self, schema):
+        self.schemas[len(self.schemas) + 1] = AvroSchema.parse(json.dumps(schema))
+        return len(self.schemas)
+
+    def send(self, *records, key=None, partition=0, at=NOW, headers=None):
+        for record in records:
+            value = avro(record, 1) if isinstance(record, dict) else record
+            self.queues["raw", partition].append(Record(value, key, partition, at, headers))
+        return self
+
+    def step(self, queues, most=10**9, stamped=True):
+        taken = [
+            (queue[0], self._take(queue))
+            for queue in queues
+            for _ in range(min(most, len(self.queues[queue])))
+        ]
+        batch = Batch(
+            topics=[topic for topic, _ in taken],
+            partitions=[record.partition for _, (_, record) in taken],
+            offsets=[offset for _, (offset, _) in taken],
+            keys=[record.key for _, (_, record) in taken],
+            values=[record.value for _, (_, record) in taken],
+            headers=[record.headers for _, (_, record) in taken],
+            timestamps=[record.timestamp for _, (_, record) in taken],
+            stamped=np.full(len(taken), stamped),
+            time=NOW,
+        )
+        states = {
+            slot: Overlay(lambda keys, s=s: {k: s[k] for k in keys if k in s})
+            for slot, s in self.state.items()
+        }
+        result, _ = self.gate.judge(batch, states)
+        for slot, overlay in states.items():
+            self.state[slot] |= overlay.changes
+        for tally in result.tallies.values():
+            self.totals = self.totals.plus(tally)
+        self.validated += map(Record._make, result.outputs["validated"])
+        self.quarantine += map(Record._make, result.outputs["quarantine"])
+        for record in map(Record._make, result.outputs["inbox"]):
+            self.queues["inbox", record.partition].append(record)
+
+    @property
+    def waiting(self):
+        return sorted(queue for queue, records in self.queues.items() if records)
+
+    def drain(self, **options):
+        while self.waiting:
+            self.step(self.waiting, **options)
+        return self
+
+    @property
+    def accepted(self):
+        return [record.value and unframed(record.value) for record in self.validated]
+
+    @property
+    def books(self):
+        return tuple(
+            self.totals.counts.get(name, 0) for name in ("received", "accepted", "quarantined", "duplicates")
+        )
+
+    def _take(self, queue):
+        self.offsets[queue] += 1
+        return self.offsets[queue] - 1, self.queues[queue].popleft()
+
+    def _schema(self, ref):
+        if ref not in self.schemas:
+            raise UnknownSchema(f"schema {ref} is not in the registry")
+        return self.schemas[ref]

@@ -1,0 +1,146 @@
+"""One outcome a record, whatever happens to a worker."""
+
+import os
+import random
+import shutil
+import signal
+import threading
+
+import pytest
+
+from headrace.errors import Unreachable
+from headrace.pipelines.engine.transactions import Writer
+from headrace.pipelines.state.bloom import Bloom
+from headrace.pipelines.state.generation import DiskFault, Generation
+from headrace.pipelines.state.store import Store
+from tests.events import event
+from tests.pipelines.engine import dying
+from tests.site import eventually
+
+GOOD, BAD = 400, 30
+
+
+@pytest.fixture
+def filled(site):
+    """Every good record twice, and some bad ones, unkeyed and shuffled over the partitions."""
+    site.stream()
+    records = [event(n) for n in range(GOOD)] * 2 + [event(f"bad-{n}", -1) for n in range(BAD)]
+    random.Random(1).shuffle(records)
+    site.send(records)
+    return site
+
+
+def assert_one_outcome_each(site, sent_again=0):
+    assert site.accepted_ids() == sorted(map(str, range(GOOD)))
+    sources = [dict(message.headers())["headrace.source"] for message in site.read("quarantine")]
+    assert len(sources) == len(set(sources)) == BAD
+    assert site.books() == (2 * GOOD + BAD + sent_again, GOOD, BAD, GOOD + sent_again)
+
+
+@pytest.mark.parametrize("step", dying.STEPS)
+def test_a_kill_after_any_step_of_the_commit_loses_and_doubles_nothing(filled, step):
+    for lose_disk in False, True:
+        assert filled.spawn(dying.__file__, step, 9).wait() == -9
+        if lose_disk:
+            shutil.rmtree(filled.root / ".headrace")
+    assert filled.spawn(dying.__file__, step, 9).wait() == -9
+    filled.drain()
+    assert_one_outcome_each(filled)
+
+
+@pytest.mark.parametrize("step", ["journal", "offsets"])
+def test_a_worker_that_wakes_after_another_took_over_changes_nothing(filled, step):
+    sleeper = filled.spawn(dying.__file__, step, int(signal.SIGSTOP))
+    os.waitpid(sleeper.pid, os.WUNTRACED)
+    with filled.running():
+        eventually(lambda: filled.status()["accepted"] == GOOD)
+        sleeper.send_signal(signal.SIGCONT)
+        assert sleeper.wait() == 0
+    filled.drain()
+    assert_one_outcome_each(filled)
+
+
+@pytest.mark.parametrize("went_through", [False, True])
+@pytest.mark.parametrize("nth", [1, 4])
+def test_a_commit_of_unknown_outcome_is_settled_from_kafka(filled, monkeypatch, went_through, nth):
+    commit, calls = Writer.commit, []
+
+    def unsure(writer):
+        calls.append(writer)
+        if len(calls) != nth or went_through:
+            commit(writer)
+        if len(calls) == nth:
+            raise Unreachable("the reply was lost")
+
+    monkeypatch.setattr(Writer, "commit", unsure)
+    filled.drain(most_records=100)
+    assert calls[nth] is not calls[nth - 1]
+    assert_one_outcome_each(filled)
+
+
+def test_partitions_that_move_away_and_back_bring_their_state_along(filled):
+    with filled.running(name="a"):
+        eventually(lambda: filled.status()["accepted"] == GOOD)
+        with filled.running(name="b"):
+            eventually(lambda: any((filled.root / ".headrace").glob("workers/test/b/events/*/*/*")))
+            filled.send([event(f"new-{n}") for n in range(100)])
+            eventually(lambda: filled.status()["accepted"] == GOOD + 100)
+            assert filled.status()["workers"] == 2
+        filled.send([event(f"new-{n}") for n in range(100)])
+        eventually(lambda: filled.status()["duplicates"] == GOOD + 100)
+    assert len(set(filled.accepted_ids())) == len(filled.accepted_ids()) == GOOD + 100
+    assert filled.status()["workers"] == 0
+
+
+def test_a_rebalance_during_a_restore_is_answered(filled, monkeypatch):
+    filled.drain(most_records=40)
+    restoring, joined, apply = threading.Event(), threading.Event(), Store.apply
+
+    def slowly(store, *arguments):
+        restoring.set()
+        if "workers/test/a/" in str(store._path):
+            joined.wait(2)
+        elif "workers/test/b/" in str(store._path):
+            joined.set()
+        apply(store, *arguments)
+
+    monkeypatch.setattr(Store, "apply", slowly)
+    with filled.running(name="a"):
+        restoring.wait()
+        with filled.running(name="b"):
+            assert joined.wait(30)
+            filled.send([event(n) for n in range(GOOD)])
+            eventually(lambda: filled.status()["duplicates"] == 2 * GOOD)
+    assert_one_outcome_each(filled, sent_again=GOOD)
+
+
+def test_a_disk_that_fails_after_a_commit_is_built_again(filled, monkeypatch):
+    put, calls = Generation.put, []
+
+    def failing(generation, values):
+        calls.append(1)
+        if len(calls) in (5, 7):
+            raise DiskFault("no space left on device")
+        put(generation, values)
+
+    monkeypatch.setattr(Generation, "put", failing)
+    filled.drain(most_records=100)
+    assert len(calls) > 7
+    assert_one_outcome_each(filled)
+
+
+def test_a_saturated_bloom_filter_loses_nothing(filled, monkeypatch):
+    monkeypatch.setattr(Bloom, "sized_for", lambda capacity: Bloom.load(b"\xff" * 8))
+    filled.drain(most_records=100)
+    assert_one_outcome_each(filled)
+
+
+def test_a_broker_that_is_killed_mid_stream_loses_and_doubles_nothing(filled, stack):
+    with filled.running(most_records=5):
+        eventually(lambda: filled.status()["accepted"])
+        stack.stop("kafka", kill=True)
+        stack.start("kafka")
+        before = eventually(lambda: filled.status()["received"])
+        eventually(lambda: filled.status()["received"] > before)
+    filled.drain()
+    assert_one_outcome_each(filled)
