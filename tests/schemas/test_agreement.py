@@ -94,7 +94,7 @@ def test_digests_made_by_the_column_are_those_of_the_form_of_each_value():
         make = Generator(seed)
         make.exotic = seed % 2 == 0
         writer = make.record()
-        schema, payloads = parse(writer), [make.bytes_of(writer) for _ in range(30)]
+        schema, payloads = parse(writer), [make.bytes_of(writer) for _ in range(50)]
         ignore = frozenset(path for path in sorted(schema.paths) if make.random() < 0.1)
         reference = ReferenceReader(schema.root)
 

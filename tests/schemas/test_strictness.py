@@ -59,6 +59,8 @@ REFUSED = {
     "a surrogate in UTF-8": ("string", ZERO, sized(b"\xed\xa0\x80")),
     "a map key that is not UTF-8": (mapping("int"), ZERO, long(1) + sized(b"\xff") + ZERO + ZERO),
     "a bad UUID": (UUID, AN_ID, sized(b"not-a-uuid")),
+    "a UUID with a G": (UUID, AN_ID, AN_ID[:-1] + b"G"),
+    "a UUID that ends in a zero byte": (UUID, AN_ID, AN_ID[:-1] + ZERO),
     "a UUID and a line break": (UUID, AN_ID, sized(AN_ID[1:] + b"\n")),
     "microseconds in timestamp-millis": (MILLIS, long(253402300799999), long(1_700_000_000_000_000)),
     "a timestamp before year 1": (MILLIS, long(-62135596800000), long(-62135596800001)),

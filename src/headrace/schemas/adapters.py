@@ -13,10 +13,14 @@ from headrace.schemas.arrays import BINARY, TEXT, Array, items_of, list_of, null
 from headrace.schemas.columns import build, stored_type
 from headrace.schemas.framing import Positions
 from headrace.schemas.matching import best_branch, sources
-from headrace.schemas.types import COLUMN_DIGITS, NO_DEFAULT, UUID_TEXT, Field, Type
+from headrace.schemas.types import COLUMN_DIGITS, NO_DEFAULT, Field, Type
 
 #: Takes a column as the native reader gives it, and adds to the list the rows that it cannot vouch for.
 Adapt = Callable[[Array, list[Positions]], Array]
+
+_UUID_SHAPE = b"00000000-0000-0000-0000-000000000000"
+_UUID_LENGTH = pa.scalar(len(_UUID_SHAPE))
+_HEX_AS_ZERO = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
 
 
 class NotColumnar(Exception):
@@ -161,13 +165,19 @@ def _uuid(writer: Type, reader: Type) -> Adapt:
         return _uuid_of_bytes
     if reader.kind != "string":
         raise NotColumnar
+    return _uuid_text
 
-    def adapt(array: Array, doubts: list[Positions]) -> Array:
-        texts = _text(array, doubts)
-        _doubt((~pl.Series(texts).str.contains(f"^{UUID_TEXT.pattern}$")).to_arrow(), doubts)
-        return texts
 
-    return adapt
+def _uuid_text(array: Array, doubts: list[Positions]) -> Array:
+    """A regular expression would be compiled anew for each batch, which would double a small batch's cost."""
+    texts = _text(array, doubts)
+    whole = pc.equal(pc.binary_length(texts), _UUID_LENGTH)
+    _doubt(pc.invert(whole), doubts)
+    shapes = raw(texts.filter(whole).cast(pa.binary(36)), "V36").tobytes().translate(_HEX_AS_ZERO)
+    if shapes != _UUID_SHAPE * whole.true_count:
+        wrong = np.frombuffer(shapes, "S36") != _UUID_SHAPE
+        doubts.append(pc.indices_nonzero(whole).to_numpy()[wrong].astype(np.intp))
+    return texts
 
 
 def _uuid_of_bytes(array: Array, doubts: list[Positions]) -> Array:

@@ -18,7 +18,7 @@ from headrace.schemas.types import Misfit, Type
 from headrace.schemas.violation import Violation
 
 #: Fewer records than this are decoded sooner one by one.
-COLUMNAR_FROM = 24
+COLUMNAR_FROM = 40
 
 
 class Part(NamedTuple):
