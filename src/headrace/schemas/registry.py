@@ -125,7 +125,7 @@ class Registry:
         if found is None:
             raise UnknownSchema(f"schema {ref} is not in the registry")
         if found.schema_str is None:
-            self._client.clear_caches()  # type: ignore[no-untyped-call]
+            self._client.clear_caches()
             raise self._outage("its answer holds no schema")
         return found
 
