@@ -18,6 +18,7 @@ FILE = "headrace.toml"
 LOCAL = "local"
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?")
+_SECRET_SETTING = re.compile(r"password|passphrase|secret|\.pem$|\.config$")
 _ADDRESSES = ("bootstrap", "registry", "redis")
 
 Keys = tuple[str, ...]
@@ -34,6 +35,7 @@ class _Reading:
         self._root, self._name, self._at = root.resolve(), name, ("env", name)
         self._document = read_toml(root, FILE)
         self._findings: list[Finding] = []
+        self._secrets: set[str] = set()
 
     def table(self) -> LocalTable:
         data = self._expand(self._chosen(), self._at)
@@ -89,18 +91,22 @@ class _Reading:
             self._report(at, "write a variable as ${NAME}, and a plain ${ as $${")
         elif use[1] not in os.environ:
             self._report(at, f"the environment variable {use[1]} is not set; export it first")
-        return os.environ.get(use[1] or "", "")
+        value = os.environ.get(use[1] or "", "")
+        self._secrets.add(value)
+        return value
 
     def _client(self, table: LocalTable, part: str) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         for keys, value in _leaves(getattr(table, part)):
             name, at = ".".join(keys), (*self._at, part, *keys)
+            if _SECRET_SETTING.search(name):
+                self._secrets.add(str(value))
             if name in settings:
                 self._report(at, "is given twice, with quotes and without; remove one")
             elif not isinstance(value, str | int | float):
                 self._report(at, "must be text, a number, true or false")
             elif fault := setting_fault(name, value):
-                self._report(at, fault)
+                self._report(at, self._masked(fault))
             settings[name] = self._file(value, at) if _names_a_file(name, value) else value
         return settings
 
@@ -120,9 +126,15 @@ class _Reading:
         for role in ("consumer", "producer"):
             own = getattr(table, role)
             if (own or table.kafka) and (fault := client_fault(role, {**table.kafka, **own})):
-                self._report((*self._at, role if own else "kafka"), fault)
+                self._report((*self._at, role if own else "kafka"), self._masked(fault))
                 self._raise_findings()
         return table
+
+    def _masked(self, fault: str) -> str:
+        """librdkafka quotes the values that it refuses."""
+        for secret in sorted(filter(None, self._secrets), key=len, reverse=True):
+            fault = fault.replace(secret, "***")
+        return fault
 
     def _report(self, at: Keys, message: str) -> None:
         self._findings.append(self._document.finding(at, f"{'.'.join(at)}: {message}"))

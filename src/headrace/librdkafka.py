@@ -16,6 +16,7 @@ _RESERVED = frozenset(
         "enable.idempotence",
         "group.id",
         "group.instance.id",
+        "group.protocol",
         "isolation.level",
         "partition.assignment.strategy",
         "partitioner",
@@ -27,7 +28,7 @@ _SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
 
 
 def setting_fault(name: str, value: object) -> str | None:
-    """Why librdkafka cannot be given this setting, if so. Never repeats the value."""
+    """Why librdkafka cannot be given this setting, if so."""
     if name in ("bootstrap.servers", "metadata.broker.list"):
         return "name the brokers in the environment's `bootstrap` instead"
     if name in _RESERVED:
@@ -38,7 +39,7 @@ def setting_fault(name: str, value: object) -> str | None:
         return None
     if fault.startswith("No such configuration property"):
         return "librdkafka has no such setting; check its spelling in librdkafka's CONFIGURATION.md"
-    return fault.replace(str(value), "***") if str(value) else fault
+    return fault
 
 
 def client_fault(role: str, settings: Mapping[str, Any]) -> str | None:

@@ -15,8 +15,13 @@ from headrace.stackdir import StackDirectory
 
 _START_SECONDS = 120
 _STOP_SECONDS = 30
-# The process records its own id, so that no crash of ours can leave one that `down` cannot find.
-_RECORD_PID = ("/bin/sh", "-c", 'echo $$ > pid && exec "$@"', "sh")
+# The process records its own id, so that no crash of ours can leave one that `down` cannot find. Nor
+# could `down` find one whose directory was deleted, so a watcher in its process group then ends it.
+_WRAPPER = """
+echo $$ > pid || exit
+(while [ -e pid ] && kill -0 $$; do sleep 2; done; kill -KILL -$$) </dev/null >/dev/null 2>&1 &
+exec "$@"
+"""
 
 Command = Sequence[str | Path]
 
@@ -33,20 +38,19 @@ class Process:
         return self._stack.is_running(self._service)
 
     def launch(self, command: Command, variables: Mapping[str, str]) -> None:
-        """Runs `command` in the service's directory and a session of its own, and hands it the lock."""
+        """Runs `command` in the service's directory and a session of its own. Its stdin holds the lock."""
         self.directory.mkdir(exist_ok=True)
         if self._log.exists():
             self._log.replace(self.directory / "previous.log")
-        with self._pid_file.open("wb") as lock, self._log.open("wb") as log:
+        with self._pid_file.open("w+b") as lock, self._log.open("wb") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             child = subprocess.Popen(
-                [*_RECORD_PID, *command],
+                ["/bin/sh", "-c", _WRAPPER, self._service, *command],
                 cwd=self.directory,
                 env=variables,
-                stdin=subprocess.DEVNULL,
+                stdin=lock,
                 stdout=log,
                 stderr=log,
-                pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
         threading.Thread(target=child.wait, daemon=True).start()

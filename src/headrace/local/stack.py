@@ -69,6 +69,10 @@ class Stack:
             ports = self._directory.ports()
             if ports is None:
                 raise Unreachable(f"the local stack of {self.root} has not been up; run `headrace up`")
+            if not all(
+                self._has(name, port) for name, port in asdict(ports).items() if _OWNERS[name] == service
+            ):
+                raise Unreachable(f"the port of the local {service} is in use; run `headrace up` for another")
             self._start(ports, service)
 
     def stop(self, service: str, *, kill: bool = False) -> None:
@@ -100,9 +104,9 @@ class Stack:
         kept = (
             {name: port for name, port in asdict(former).items() if self._has(name, port)} if former else {}
         )
-        if former and len(kept) == len(_OWNERS):
+        if former and len(kept) == len(_OWNERS) and self._directory.is_up():
             return former
-        self._stop_all()  # the services know each other's addresses, and a moved one its former path
+        self._stop_all()  # whatever still runs is half started, half stopped, or has a stale path or address
         for name in _OWNERS:
             kept[name] = kept.get(name) or free_port(besides=kept.values())
         ports = Ports(**kept)
@@ -143,7 +147,7 @@ class Stack:
 
 def _redis_is_ready(ports: Ports) -> bool:
     try:
-        with redis.Redis(HOST, ports.redis, socket_timeout=1, retry=None) as client:
+        with redis.Redis(HOST, ports.redis, socket_timeout=1) as client:
             return is_listening(ports.redis) and bool(client.ping())
     except redis.RedisError:
         return False
