@@ -92,17 +92,17 @@ def parse_document(source: str | bytes, file: str) -> Document:
         if len(source) > _LARGEST:
             raise ValueError(f"it is larger than {_LARGEST // 2**20} MiB; split it")
         root = yaml.compose(source)
-        _check_extent(root)
+        _vet(root)
         return Document(file, None if root is None else yaml.constructor.construct_document(root), root)
     except YAMLError as error:
-        raise InvalidFiles([_syntax_fault(error, file)]) from None
+        raise InvalidFiles([_syntax_fault(error, source, file)]) from None
     except RecursionError:
         raise InvalidFiles([Finding(file, 1, f"cannot be read: {_TOO_DEEP}")]) from None
     except (ValueError, TypeError, KeyError, AssertionError) as error:
         raise InvalidFiles([Finding(file, 1, f"cannot be read: {error}")]) from None
 
 
-def _check_extent(root: Node | None) -> None:
+def _vet(root: Node | None) -> None:
     """Counts with aliases written out, since a few lines of them can stand for billions of values."""
     pending, count = [(root, 0)], 0
     while pending:
@@ -112,23 +112,32 @@ def _check_extent(root: Node | None) -> None:
             raise ValueError(_TOO_DEEP)
         if count > _MOST_VALUES:
             raise ValueError(f"it has more than {_MOST_VALUES:,} values once its aliases are written out")
-        if isinstance(node, MappingNode):
+        if isinstance(node, ScalarNode) and not node.value.isascii():
+            # JSON escapes an emoji as two halves, which YAML leaves apart.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        elif isinstance(node, MappingNode):
             pending += [(part, depth + 1) for pair in node.value for part in pair]
         elif isinstance(node, SequenceNode):
             pending += [(part, depth + 1) for part in node.value]
 
 
-def _syntax_fault(error: YAMLError, file: str) -> Finding:
+def _syntax_fault(error: YAMLError, source: str | bytes, file: str) -> Finding:
     mark = getattr(error, "problem_mark", None)
     problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+    lines = (source.decode(errors="replace") if isinstance(source, bytes) else source).split("\n")
+    nearby = "".join(lines[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
     if isinstance(error, ReaderError):
         problem = "it has bytes that are not text; save it as UTF-8"
     elif isinstance(error, DuplicateKeyError):
         problem = f"{problem.partition(' with value')[0]}; keep one"
     elif problem.startswith("found character '\\t'"):
         problem = "a tab is used here; use spaces"
+    elif "\xa0" in nearby:
+        problem = "a no-break space is used here or just above; type a plain space"
     elif problem.startswith("found unknown escape"):
         problem += "; put text with backslashes in single quotes"
+    elif problem.startswith("found character '`'"):
+        problem = "a backtick starts a value; remove the Markdown fence, or quote the value"
     elif problem.startswith("but found another document"):
         problem = "a second document starts here; keep one in a file"
     return Finding(file, mark.line + 1 if mark else 1, f"not valid YAML: {problem}")
@@ -142,10 +151,10 @@ def read_document(root: Path, file: str) -> Document:
         raise ConfigError(f"{file}: {error.strerror}") from None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """`; did you mean X?` when one of `known` is close to `word`, else nothing."""
+def suggestion(word: str, known: Iterable[str], *, sure: bool = False) -> str:
+    """`; did you mean X?` when one of `known` is close to `word` (very close, if `sure`), else nothing."""
     spellings = {name.lower(): name for name in sorted(known)}
-    close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.8 if sure else 0.6)
     return f"; did you mean {spellings[close[0]]}?" if close else ""
 
 

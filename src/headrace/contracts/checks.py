@@ -14,7 +14,7 @@ from headrace.documents import parse_document, suggestion
 from headrace.errors import InvalidFiles
 
 
-def check(rule: Part, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr | str] | None:
+def check(rule: Part, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr] | None:
     """Where the rule is broken, and its message; None if it was reported as faulty."""
     sql = _sql(rule["implementation"])
     if sql:
@@ -42,7 +42,7 @@ def _sql(implementation: Part) -> Part | None:
     return None
 
 
-def _compile(sql: str, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr | str]:
+def _compile(sql: str, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr]:
     read: dict[str, Field] = {}
 
     def resolve(names: Sequence[str]) -> Term:
@@ -56,6 +56,7 @@ def _compile(sql: str, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr |
 
     try:
         holds = compile_condition(sql, resolve)
+        field.blank().select(holds)
     except pl.exceptions.PolarsError as error:
         raise ValueError(str(error).splitlines()[0]) from None
     if not read:

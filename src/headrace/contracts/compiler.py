@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import get_args
 
+import polars as pl
+
 from headrace.contracts.checks import check
 from headrace.contracts.contract import Rule, Severity
 from headrace.contracts.fields import Field
 from headrace.contracts.layout import Layout
-from headrace.contracts.messages import about
+from headrace.contracts.messages import about, brief
 from headrace.contracts.metrics import Test, metric, metric_name
 from headrace.contracts.options import constraints
 from headrace.contracts.parts import Part
@@ -43,7 +45,10 @@ def _required(layout: Layout) -> Iterator[Rule]:
     for path, field in fields.items():
         missing = field.column.is_null()
         yield Rule(
-            "required", field, missing if path in keys else field.expected & missing, "the value is missing"
+            "required",
+            field,
+            missing if path in keys else field.expected & missing,
+            pl.lit("the value is missing"),
         )
 
 
@@ -81,7 +86,7 @@ def _quality(prop: Property, layout: Layout) -> Iterator[Rule]:
     for rule in prop.part["quality"].entries():
         if test := _test(rule, prop, layout):
             name = rule["id"].value or rule["name"].value or metric_name(rule) or "check"
-            yield Rule(name, prop.field, *test, _severity(rule["severity"]))
+            yield Rule(brief(name), prop.field, *test, _severity(rule["severity"]))
 
 
 def _test(rule: Part, prop: Property, layout: Layout) -> Test | None:
@@ -91,7 +96,7 @@ def _test(rule: Part, prop: Property, layout: Layout) -> Test | None:
             engine.fault("a rule with an engine needs type: custom; add it")
         _severity(rule["severity"])
         return check(rule, prop.field, layout)
-    if engine and (hint := suggestion(engine.text, [_ENGINE])):
+    if engine and (hint := suggestion(engine.text, [_ENGINE], sure=True)):
         engine.fault(f"unknown engine {engine.text}{hint}")
     elif kind in ("text", "sql", "custom"):
         whose = f"a rule for {engine.text}" if engine else f"a {kind} rule"

@@ -22,7 +22,7 @@ class Rule:
     name: str
     field: Field
     broken: pl.Expr
-    message: pl.Expr | str
+    message: pl.Expr
     severity: Severity = "error"
 
 

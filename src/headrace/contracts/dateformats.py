@@ -13,25 +13,34 @@ _MOST_SECTIONS = 5
 _OFFSET = ("(?:Z|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)", "%#z")
 _TWO, _SHORT, _SIXTY = "[0-9]{2}", "[0-9]{1,2}", "[0-5][0-9]"
 # The standard itself writes YYYY and DD for the year and the day of the month, and T without quotes.
-_LETTERS = {
-    **dict.fromkeys(("yyyy", "uuuu", "YYYY", "y", "u"), ("[0-9]{4}", "%Y")),
-    **dict.fromkeys(("yy", "uu", "YY"), (_TWO, "%y")),
-    **dict.fromkeys(("X", "XX", "XXX", "x", "xx", "xxx", "Z", "ZZ", "ZZZ", "ZZZZZ"), _OFFSET),
-    **dict.fromkeys(("E", "EE", "EEE"), ("[A-Z][a-z]{2}", "%a")),
-    **{f".{'S' * digits}": (rf"\.[0-9]{{{digits}}}", "%.f") for digits in range(1, 10)},
-    **{"EEEE": ("[A-Z][a-z]+", "%A"), "MMMM": ("[A-Z][a-z]+", "%B"), "MMM": ("[A-Z][a-z]{2}", "%b")},
-    **{"MM": (_TWO, "%m"), "M": (_SHORT, "%m"), "dd": (_TWO, "%d"), "DD": (_TWO, "%d"), "d": (_SHORT, "%d")},
-    **{
-        "HH": (_TWO, "%H"),
-        "H": (_SHORT, "%H"),
-        "hh": (_TWO, "%I"),
-        "h": (_SHORT, "%I"),
-        "a": ("[AP]M", "%p"),
-    },
-    **{"mm": (_SIXTY, "%M"), "m": ("[0-5]?[0-9]", "%M"), "ss": (_SIXTY, "%S"), "s": ("[0-5]?[0-9]", "%S")},
-    **{"SSS": ("[0-9]{3}", "%3f"), "DDD": ("[0-9]{3}", "%j"), "T": ("T", "T")},
+_READINGS = {
+    "yyyy uuuu YYYY y u": ("[0-9]{4}", "%Y"),
+    "yy uu YY": (_TWO, "%y"),
+    "MMMM": ("[A-Z][a-z]+", "%B"),
+    "MMM": ("[A-Z][a-z]{2}", "%b"),
+    "MM": (_TWO, "%m"),
+    "M": (_SHORT, "%m"),
+    "DDD": ("[0-9]{3}", "%j"),
+    "dd DD": (_TWO, "%d"),
+    "d": (_SHORT, "%d"),
+    "EEEE": ("[A-Z][a-z]+", "%A"),
+    "E EE EEE": ("[A-Z][a-z]{2}", "%a"),
+    "T": ("T", "T"),
+    "HH": (_TWO, "%H"),
+    "H": (_SHORT, "%H"),
+    "hh": (_TWO, "%I"),
+    "h": (_SHORT, "%I"),
+    "a": ("[AP]M", "%p"),
+    "mm": (_SIXTY, "%M"),
+    "m": ("[0-5]?[0-9]", "%M"),
+    "ss": (_SIXTY, "%S"),
+    "s": ("[0-5]?[0-9]", "%S"),
+    "SSS": ("[0-9]{3}", "%3f"),
     ".F": (r"(?:\.[0-9]{1,9})?", "%.f"),
+    "X XX XXX x xx xxx Z ZZ ZZZ ZZZZZ": _OFFSET,
+    **{f".{'S' * digits}": (rf"\.[0-9]{{{digits}}}", "%.f") for digits in range(1, 10)},
 }
+_LETTERS = {letters: reading for spellings, reading in _READINGS.items() for letters in spellings.split()}
 # `.F` is ours: a fraction of any length, or none.
 ISO = {"date": "yyyy-MM-dd", "time": "HH:mm[:ss.F][XXX]", "timestamp": "yyyy-MM-dd'T'HH:mm[:ss.F][XXX]"}
 
@@ -55,6 +64,7 @@ def read(text: pl.Expr, pattern: str) -> Reading:
     found: dict[bool, list[pl.Expr]] = {True: [], False: []}
     for variant in _variants(pattern):
         regex, spelling = _translate(variant)
+        _try(spelling)
         found["%#z" in spelling].append(_parse(pl.when(text.str.contains(regex)).then(text), spelling))
     return Reading(pl.coalesce(found[True] or nothing), pl.coalesce(found[False] or nothing))
 
@@ -81,6 +91,13 @@ def _translate(pattern: str) -> tuple[str, str]:
             plain = token[1:-1].replace("''", "'") or "'" if token.startswith("'") else token
             parts.append((pl.escape_regex(plain), plain.replace("%", "%%")))
     return f"^{''.join(regex for regex, _ in parts)}$", "".join(spelling for _, spelling in parts)
+
+
+def _try(spelling: str) -> None:
+    try:
+        pl.select(_parse(pl.lit(""), spelling))
+    except pl.exceptions.PolarsError:
+        raise Unenforceable("the format mixes parts that Headrace cannot read together") from None
 
 
 def _parse(text: pl.Expr, spelling: str) -> pl.Expr:

@@ -66,6 +66,14 @@ class Field:
         """The column that holds the elements in this field's own scope. No Avro name looks like it."""
         return f"{self.path}[]"
 
+    def blank(self) -> pl.DataFrame:
+        """One row of nulls in this field's scope, to try an expression on."""
+        record = self
+        while record.parent is not None:
+            record = record.parent
+        element = {self.scope.slot: self.scope.item().dtype} if self.scope else {}
+        return pl.DataFrame(schema=record.children | element).clear(1)
+
     def beneath(self) -> Iterator[Field]:
         """This field and all within it; what may be a map or an array comes in both spellings."""
         yield self

@@ -30,14 +30,12 @@ def _key(properties: Sequence[Property], flag: str, position: str) -> tuple[str,
         path, place = prop.field.path, prop.part[position]
         numbered = bool(place) and place.value > 0
         if not prop.part[flag].value:
-            if numbered and not prop.part.is_faulty:
-                place.fault(f"{position} has no effect without {flag}: true; add that, or remove this")
+            if numbered:
+                place.unenforced(f"{position} has no effect without {flag}: true")
         elif prop.field.scope or prop.field.dtype.is_nested():
             prop.part[flag].fault(
                 f"{path} is not a single value, so it cannot take {flag}; choose a plain field"
             )
-        elif numbered and place.value in places.values():
-            place.fault(f"another field has {position} {place.text} too; number them apart")
         else:
             places[path] = place.value if numbered else float("inf")
     return tuple(sorted(places, key=places.__getitem__))

@@ -18,19 +18,21 @@ def brief(text: str) -> str:
     return text if len(text) <= _TEXT_LENGTH else text[: _TEXT_LENGTH - 1] + "…"
 
 
-def about(field: Field, personal: Collection[str], complaint: str) -> pl.Expr | str:
+def about(field: Field, personal: Collection[str], complaint: str) -> pl.Expr:
     """`-3.50 is below the minimum 0`, or `the value is ...` where it may not be shown."""
     if not _showable(field, personal):
-        return f"the value {brief(complaint)}"
+        return pl.lit(f"the value {brief(complaint)}")
     return _shown(field) + pl.lit(f" {brief(complaint)}")
 
 
-def about_check(check: str, fields: Sequence[Field], personal: Collection[str]) -> pl.Expr | str:
-    """`a < b does not hold: a = 2, b = 1`."""
+def about_check(check: str, fields: Sequence[Field], personal: Collection[str]) -> pl.Expr:
+    """`a < b does not hold: a = 2, b = 1`. Beside a personal value, any other could give it away."""
     opening = f"{brief(check)} does not hold"
+    if any(inner.path in personal for field in fields for inner in field.beneath()):
+        return pl.lit(opening)
     showable = [field for field in fields if _showable(field, personal)][:_VALUES_SHOWN]
     values = [pl.lit(f"{field.path[-_VALUE_LENGTH:]} = ") + _shown(field) for field in showable]
-    return pl.lit(f"{opening}: ") + pl.concat_str(values, separator=", ") if values else opening
+    return pl.lit(f"{opening}: ") + pl.concat_str(values, separator=", ") if values else pl.lit(opening)
 
 
 def _showable(field: Field, personal: Collection[str]) -> bool:

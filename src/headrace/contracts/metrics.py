@@ -13,7 +13,7 @@ from headrace.contracts.sql.operators import among
 from headrace.contracts.values import constant, one_of, term_of
 from headrace.documents import suggestion
 
-Test = tuple[pl.Expr, pl.Expr | str]
+Test = tuple[pl.Expr, pl.Expr]
 
 _ARGUMENTS = {
     "nullValues": (),
@@ -36,10 +36,8 @@ def metric(rule: Part, prop: Property, layout: Layout) -> Test | None:
     name = metric_name(rule)
     if name not in _ARGUMENTS:
         rule["rule"].unenforced(f"{name} is not a metric of the standard{suggestion(name, _ARGUMENTS)}")
-    elif not _is_complete(rule, name):
-        pass
-    elif name == "duplicateValues" and _allows_none(rule) and _covers_the_key(rule, prop, layout):
-        pass
+    elif not _is_complete(rule, name) or _is_deduplication(rule, prop, layout):
+        return None
     elif name in ("duplicateValues", "rowCount"):
         rule.unenforced(f"{name} is measured over many records")
     elif not _allows_none(rule):
@@ -74,7 +72,7 @@ def _is_complete(rule: Part, name: str) -> bool:
 
 def _allows_none(rule: Part) -> bool:
     """Whether the only count that passes is zero."""
-    in_rows = rule["unit"].text.lower() in ("none", "row", "rows")
+    in_rows = rule["unit"].text.lower() in ("", "row", "rows")
     tests = {
         "mustBe": lambda limit: limit == 0,
         "mustBeLessOrEqualTo": lambda limit: limit == 0 or (in_rows and 0 < limit < 1),
@@ -83,8 +81,10 @@ def _allows_none(rule: Part) -> bool:
     return all(each.key in tests and tests[each.key](each.value) for each in _operators(rule))
 
 
-def _covers_the_key(rule: Part, prop: Property, layout: Layout) -> bool:
-    """Then deduplication already sees to it."""
+def _is_deduplication(rule: Part, prop: Property, layout: Layout) -> bool:
+    """No duplicates of the primary key: the gate sees to that without a rule."""
+    if metric_name(rule) != "duplicateValues" or not _allows_none(rule):
+        return False
     members = layout.members(prop.field)
     names = [name.text for name in rule["arguments"]["properties"].entries()]
     paths = {members[name].path if name in members else name for name in names} or {prop.field.path}
@@ -92,7 +92,7 @@ def _covers_the_key(rule: Part, prop: Property, layout: Layout) -> bool:
 
 
 def _null(prop: Property) -> Test:
-    return prop.field.expected & prop.field.column.is_null(), "the value is null"
+    return prop.field.expected & prop.field.column.is_null(), pl.lit("the value is null")
 
 
 def _missing(rule: Part, prop: Property, layout: Layout) -> Test:

@@ -60,8 +60,9 @@ class Part:
     @property
     def text(self) -> str:
         """As it was typed: `1.10` and `007` keep their zeros."""
-        written = None if isinstance(self.value, str) else self.report.document.written(self.location)
-        return str(self.value) if written is None else written
+        if self.value is None or isinstance(self.value, str):
+            return self.value or ""
+        return self.report.document.written(self.location) or str(self.value)
 
     @property
     def number(self) -> Fraction:

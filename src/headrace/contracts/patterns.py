@@ -59,7 +59,7 @@ def _contains(text: pl.Expr, tokens: list[str]) -> pl.Expr:
         reason = next(iter(re.findall(r"^error: (.*)", str(error), re.MULTILINE)), "it is too large")
         if "look-around" in reason or "backreferences" in reason:
             raise Unenforceable(
-                "the pattern has a back-reference, or a look-around other than a look-ahead straight after ^, "
+                "the pattern has a back-reference or a look-around (other than a look-ahead right after ^), "
                 "which could stall a stream; rewrite it without"
             ) from None
         raise ValueError(f"the pattern is broken: {reason}; mend it, with \\ before a literal sign") from None

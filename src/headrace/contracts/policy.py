@@ -1,6 +1,5 @@
 """Our own customProperties: so far, whether a record may have fields that the contract does not list."""
 
-import difflib
 from collections.abc import Iterator
 
 import polars as pl
@@ -22,7 +21,7 @@ def forbids_unknown(contract: Part, layout: Layout) -> bool:
     settings = [*_settings(contract), *_settings(whole.part)]
     if not settings or settings[-1].value != "forbid":
         return False
-    if not whole.part.is_faulty:
+    if whole.part or not whole.part.is_faulty:
         listed = {prop.field.path for prop in layout.properties}
         for path in _unlisted(whole.field, listed):
             settings[-1].fault(
@@ -35,12 +34,10 @@ def _settings(holder: Part) -> list[Part]:
     found = []
     for entry in holder["customProperties"].entries():
         name, value, vendor = entry["property"], entry["value"], entry["vendor"].text.lower()
-        if not name or (entry["vendor"] and vendor != "headrace"):
+        if not name or vendor not in ("", "headrace"):
             continue
         if name.text != _NAME:
-            if vendor == "headrace" or difflib.get_close_matches(
-                name.text.lower(), [_NAME.lower()], cutoff=0.8
-            ):
+            if vendor == "headrace" or suggestion(name.text, [_NAME], sure=True):
                 name.fault(f"unknown custom property {name.text}; did you mean {_NAME}?")
         elif value.value in _CHOICES:
             found.append(value)

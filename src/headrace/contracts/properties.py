@@ -76,7 +76,8 @@ def _avro_name(part: Part, record: Field) -> str:
             suggestion(names[0].text, record.children)
             or "; add it there, or give its name there as physicalName"
         )
-        names[0].fault(f"the Avro schema has no field {(record.path + '.').lstrip('.')}{names[0].text}{hint}")
+        path = f"{record.path}.{names[0].text}".lstrip(".")
+        names[0].fault(f"the Avro schema has no field {path}{hint}")
     return found
 
 
@@ -85,7 +86,7 @@ def _property(part: Part, field: Field) -> Iterator[Property]:
     if declared.is_faulty or (declared and declared.value not in fitting):
         if declared:
             declared.fault(
-                f"{field.path} is {declared.value} here but {fitting[0]} in the Avro schema; change one of them"
+                f"{field.path} is {declared.value} here but {fitting[0]} in the Avro schema; change one"
             )
         yield Property(part, field, fitting[0], options.holding(None))
         if not field.dtype.is_nested():

@@ -45,7 +45,9 @@ class _Scope:
         self._rules = rules
         self._flags = [rule.broken.alias(str(index)) for index, rule in enumerate(rules)]
         self._descent = list(_descent(rules[0].field.scope))
-        read = {name for rule in rules for name in rule.broken.meta.root_names()}
+        read = {
+            name for rule in rules for part in (rule.broken, rule.message) for name in part.meta.root_names()
+        }
         self._carried = [_ROW, *(name for name in columns if name in read)]
 
     def judge(self, frame: pl.DataFrame, judged: Judged) -> None:
@@ -54,7 +56,7 @@ class _Scope:
             frame = frame.explode(holder.slot, empty_as_null=False, keep_nulls=False)
         if not frame.height:
             return
-        for rule, broken in zip(self._rules, frame.select(self._flags).get_columns(), strict=True):
+        for rule, broken in zip(self._rules, frame.select(_ROW, *self._flags).get_columns()[1:], strict=True):
             if broken.any():
                 found = judged.errors if rule.severity == "error" else judged.warnings
                 for row, violation in self._violations(rule, frame, broken):
@@ -64,12 +66,11 @@ class _Scope:
         self, rule: Rule, frame: pl.DataFrame, broken: pl.Series
     ) -> Iterator[tuple[int, Violation]]:
         """One for each record, which speaks of its first element that broke the rule."""
-        message = pl.lit(rule.message) if isinstance(rule.message, str) else rule.message
-        frame = frame[[_ROW, *set(message.meta.root_names())]].filter(broken)
+        frame = frame[[_ROW, *set(rule.message.meta.root_names())]].filter(broken)
         if self._descent:
             frame = frame.filter(frame[_ROW].is_first_distinct())
         rows, messages = (
-            part.to_list() for part in frame.select(_ROW, message.alias("#message")).get_columns()
+            part.to_list() for part in frame.select(_ROW, rule.message.alias("#message")).get_columns()
         )
         violations = {text: Violation(rule.name, rule.field.path, text) for text in set(messages)}
         return zip(rows, map(violations.__getitem__, messages), strict=True)

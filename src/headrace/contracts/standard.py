@@ -114,7 +114,7 @@ def _check_mapping(part: Part, parts: list[Schema]) -> dict[str, Any]:
     for key, value in part.value.items():
         if key in keys:
             kept[key] = _check(part[key], keys[key])
-        elif (hint := suggestion(str(key), keys.keys() - part.value.keys())) or closed:
+        elif (hint := suggestion(str(key), keys.keys() - part.value.keys(), sure=not closed)) or closed:
             hints.append(hint)
             part[str(key)].fault(f"unknown key {key}{hint or _what_fits(keys)}")
         else:
@@ -138,7 +138,7 @@ def _keys(parts: list[Schema]) -> Schema:
 
 
 def _parts(schema: Schema, value: Any) -> Iterator[Schema]:
-    """The schema and all that it pulls in for this value. Where the value leaves that open, any key will do."""
+    """The schema and all that it pulls in for this value; where that is open, all that it might."""
     yield schema
     if "$ref" in schema:
         yield from _parts(reduce(dict.__getitem__, schema["$ref"].split("/")[1:], _standard()), value)

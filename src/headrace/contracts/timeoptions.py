@@ -17,6 +17,9 @@ from headrace.contracts.sql.clock import read_like
 from headrace.contracts.sql.operators import compare
 from headrace.contracts.values import term_of
 
+# The standard's default format has a time of day, also for a date.
+_UNSTATED = dateformats.ISO | {"date": "yyyy-MM-dd['T'HH:mm[:ss.F][XXX]]"}
+
 
 def time_constraints(prop: Property) -> Iterator[Constraint]:
     if prop.field.dtype == pl.String:
@@ -38,7 +41,7 @@ def _native_limit(prop: Property, part: Part) -> Limit:
 def _as_text(prop: Property) -> Iterator[Constraint]:
     text, written, zoned = prop.field.column, prop.options["format"], prop.options["timezone"]
     with written.reporting(f"the options of {prop.field.path}, since "):
-        reading = dateformats.read(text, written.value or dateformats.ISO[prop.logical_type])
+        reading = dateformats.read(text, written.value or _UNSTATED[prop.logical_type])
         shape = f"in the format {written.text}" if written else "in ISO 8601"
         yield Constraint("format", text.is_null() | reading.readable, f"is not a {prop.logical_type} {shape}")
         if zoned:

@@ -37,7 +37,7 @@ def interval(text: str) -> Term:
 
 
 def cast(term: Term, to: exp.DataType) -> Term:
-    """Integers and decimals take no limit from the named type: they are as wide as they need to be."""
+    """Integers and decimals take no limit from the named type: they hold 24 digits before the point."""
     name = to.this.name
     if name in _TIMES:
         return _to_time(term, _TIMES[name])
@@ -71,7 +71,7 @@ def _to_exact(term: Term, places: int) -> Term:
     if term.need(*NUMBERS, "text", "boolean").kind == "boolean":
         return Term.read(term.column.cast(pl.Int32), pl.Int32())
     if term.kind != "number":
-        dtype = pl.Decimal(38, places + 4)
+        dtype = pl.Decimal(min(38, places + 28), places + 4)
         term = Term.read(term.column.cast(pl.String).str.strip_chars().cast(dtype, strict=False), dtype)
     return Term("number", term.exact.rounded(places))
 

@@ -18,10 +18,10 @@ from headrace.contracts.sql.terms import Term, parse_number
 Resolve = Callable[[Sequence[str]], Term]
 
 _LONGEST = 20_000
-_HEAVIEST = 500_000
+_HEAVIEST = 200_000
 _TOO_DEEP = "it is nested too deeply; split it into several"
 _CLOCK = ("current_", "localtime", "now", "today", "getdate", "rand", "uuid", "gen_random", "transaction_")
-_CAN_FAIL = (exp.Div, exp.Mod, exp.Cast, exp.Extract, *CALENDAR_PARTS)
+_CAN_FAIL = (exp.Div, exp.Mod, exp.Cast, exp.Extract, exp.DayOfWeek, *CALENDAR_PARTS)
 # What the parser notes about the dialect, and that the functions already honour.
 _DIALECT_NOTES = ("typed", "safe", "coalesce", "ignore_nulls", "source_offset", "is_nvl", "is_null", "binary")
 
@@ -48,6 +48,8 @@ def _parse(sql: str) -> Any:
     try:
         trees = [tree for tree in sqlglot.parse(sql, read="duckdb") if tree is not None]
     except SqlglotError as error:
+        if "recursion" in str(error):
+            raise ValueError(_TOO_DEEP) from None
         near = error.errors[0]["highlight"] if isinstance(error, ParseError) and error.errors else None
         raise ValueError(f"it is not valid SQL near {near!r}" if near else "it is not valid SQL") from None
     if len(trees) != 1:
@@ -55,6 +57,8 @@ def _parse(sql: str) -> Any:
     for node in trees[0].walk():
         if reason := _beyond_the_row(node):
             raise ValueError(f"{_spelled(node)} {reason}, and a verdict may depend only on its own record")
+        if isinstance(node, exp.EQ | exp.NEQ) and exp.Null() in (node.this, node.expression):
+            raise ValueError(f"{_spelled(node)} is never true or false; write IS NULL or IS NOT NULL")
     return trees[0]
 
 
@@ -88,7 +92,7 @@ class _Compiler:
         term = self._build(node, operand)
         if node.args.get("negate"):
             term = boolean(~term.column)
-        if len(term.column.meta.serialize()) > _HEAVIEST:
+        if len(str(term.column)) > _HEAVIEST:
             raise ValueError(_TOO_DEEP)
         return _with_faults(term, operands, can_fail=type(node) in _CAN_FAIL)
 
@@ -106,6 +110,8 @@ class _Compiler:
                 return casts.cast(operand(node.this), node.to)
             case exp.Extract():
                 return clock.extract(node.name.upper(), operand(node.expression))
+            case exp.DayOfWeek():
+                return clock.extract("DOW", operand(node.this))
             case exp.Bracket() if len(node.expressions) == 1:
                 return subscript(operand(node.this), operand(node.expressions[0]))
             case exp.Like() | exp.ILike() | exp.Escape():

@@ -65,7 +65,7 @@ class Whole:
         width = max(self.bound, other.bound)
         if width < _NATIVE:
             return pl.Expr.cast(how(self.column(width), other.column(width)), pl.Boolean)
-        return _in_python(how, self, other, pl.Boolean())
+        return _unbounded(how, self, other, pl.Boolean())
 
     def sign(self, of_zero: int | None = 1) -> Whole:
         if isinstance(self.value, int) and self.value:
@@ -79,17 +79,29 @@ class Whole:
         width = max(bound, self.bound, other.bound)
         if width < _NATIVE:
             return Whole(how(self.column(width), other.column(width)), bound)
-        return Whole(_in_python(lambda a, b: str(how(a, b)), self, other, pl.String()), bound)
+        return Whole(_unbounded(how, self, other, pl.String()), bound)
 
 
-def _in_python(how: Operator, left: Whole, right: Whole, dtype: pl.DataType) -> pl.Expr:
-    def each_row(pairs: pl.Series) -> pl.Series:
-        rows = pairs.struct.unnest().iter_rows()
-        return pl.Series(
-            [None if a is None or b is None else how(int(a), int(b)) for a, b in rows], dtype=dtype
-        )
+def _unbounded(how: Operator, left: Whole, right: Whole, dtype: pl.DataType) -> pl.Expr:
+    """Integers past 128 bits travel as text. Most batches hold none, and are spared the slow way."""
 
-    return pl.struct(a=left.column(), b=right.column()).map_batches(each_row, dtype, is_elementwise=True)
+    def apply(pairs: pl.Series) -> pl.Series:
+        sides = pairs.struct.unnest()
+        a, b = (side.cast(pl.Int128, strict=False) for side in sides.get_columns())
+        if (a.null_count(), b.null_count()) == sides.null_count().row(0) and _has_room(how, a, b):
+            return pl.DataFrame([a, b]).select(how(pl.col("a"), pl.col("b")).cast(dtype)).to_series()
+        spell = str if dtype == pl.String else bool
+        results = (None if None in row else spell(how(*map(int, row))) for row in sides.iter_rows())
+        return pl.Series(list(results), dtype=dtype)
+
+    return pl.struct(a=left.column(), b=right.column()).map_batches(apply, dtype, is_elementwise=True)
+
+
+def _has_room(how: Operator, *sides: pl.Series) -> bool:
+    a, b = (
+        max(abs(end) if isinstance(end, int) else 0 for end in (side.min(), side.max())) for side in sides
+    )
+    return (a * b if how is operator.mul else a + b) < _NATIVE
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +109,7 @@ class Ratio:
     """A fraction. `bottom` is positive, and `top` is null wherever the fraction is."""
 
     top: Whole
-    bottom: Whole = Whole(1, 1)  # noqa: RUF009
+    bottom: Whole = Whole(1, 1)
 
     @classmethod
     def of(cls, number: Fraction | int) -> Ratio:

@@ -109,7 +109,14 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
     else:
         value = Ratio(pick_whole(yes.exact.top, no.exact.top), pick_whole(yes.exact.bottom, no.exact.bottom))
     kind = yes.kind if yes.kind == no.kind else "timestamp"
-    return replace(yes, kind=kind, value=value, literal=None, fault=fault)
+    return replace(
+        yes,
+        kind=kind,
+        value=value,
+        dtype=yes.dtype if yes.dtype == no.dtype else None,
+        literal=None,
+        fault=fault,
+    )
 
 
 def _compare_float(how: Operator, column: pl.Expr, limit: float) -> pl.Expr:
@@ -133,7 +140,9 @@ def _alike(term: Term, other: Term) -> Term:
         return same_clock(term, other)
     if term.kind == "number" and other.kind == "float":
         fixed = term.fixed
-        return Term("float", term.floating() if fixed is None else pl.lit(nearest_float(fixed, other.dtype)))
+        if fixed is None:
+            return Term("float", term.floating())
+        return Term("float", pl.lit(nearest_float(fixed, other.dtype)), other.dtype)
     return term
 
 

@@ -108,7 +108,7 @@ def nearest_float(number: Fraction, dtype: pl.DataType | None = None) -> float:
 
 
 def in_numpy(function: Callable[[Any, Any], Any], left: pl.Expr, right: pl.Expr) -> pl.Expr:
-    """Polars divides by a lone value through its reciprocal, so its last digit depends on the batch's size."""
+    """Polars divides by a lone value through its reciprocal, so a last digit would depend on the batch."""
 
     def apply(pairs: pl.Series) -> pl.Series:
         a, b = pairs.struct.unnest().get_columns()
