@@ -96,6 +96,7 @@ def test_the_registrys_files_are_found_from_the_workspace(load, tmp_path):
         ('redis = "localhost:6379"', 4, "redis://HOST:PORT"),
         ("prefix = a", 4, "not valid TOML"),
         ('prefix = """a', 4, "not valid TOML"),
+        ('prefix =\u00a0"a"', 4, "retype the no-break space"),
         ("[envs.test]", 4, "unknown key envs; did you mean env?"),
         ("[env.prod.kafak]", 4, "did you mean kafka?"),
         ("[env.prod.kafka]\nlinger.ms = 1\nlinger.sm = 1", 6, "linger.sm: librdkafka has no such setting"),

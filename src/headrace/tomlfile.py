@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,8 +44,15 @@ def read_toml(root: Path, file: str) -> TomlDocument:
         return TomlDocument(file, tomllib.loads(text), None, text)
     except tomllib.TOMLDecodeError as error:
         position = re.search(r"at line (\d+)", str(error))
-        line = int(position[1]) if position else len(text.splitlines())
-        raise InvalidFiles([Finding(file, line, f"not valid TOML: {error}")]) from None
+        line = int(position[1]) if position else text.rstrip().count("\n") + 1
+        hint = _lookalike_hint(text.split("\n")[line - 1])
+        raise InvalidFiles([Finding(file, line, f"not valid TOML: {error}{hint}")]) from None
+
+
+def _lookalike_hint(line: str) -> str:
+    """Text pasted from a page brings spaces and quotes that look right."""
+    found = re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", line)
+    return f"; retype the {unicodedata.name(found[0]).lower()} in this line" if found else ""
 
 
 def _read_text(root: Path, file: str) -> str:

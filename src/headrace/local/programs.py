@@ -1,9 +1,9 @@
 """Java and Redis: from PATH where they are fit for use, else from conda-forge."""
 
-import asyncio
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from headrace.errors import Unreachable
@@ -34,21 +34,16 @@ def _on_path(name: str, flag: str, major: str, least: int) -> Path | None:
 
 
 def _from_conda(package: str, major: int) -> Path:
-    return cached(f"{package}-{major}", lambda prefix: asyncio.run(_install(f"{package} {major}.*", prefix)))
+    return cached(f"{package}-{major}", lambda prefix: _install(f"{package} {major}.*", prefix))
 
 
-async def _install(spec: str, prefix: Path) -> None:
-    import rattler
-
+def _install(spec: str, prefix: Path) -> None:
     STDERR.print(f"Downloading {spec} from conda-forge into {prefix}")
     shutil.rmtree(prefix)  # what an interrupted installation left
-    try:
-        records = await rattler.solve(
-            ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
-        )
-        await rattler.install(records, prefix, show_progress=STDERR.is_terminal)
-    except Exception as error:  # rattler's errors share no other base
+    command = [sys.executable, "-P", "-m", "headrace.local.conda", spec, str(prefix)]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if result.returncode:
         raise Unreachable(
-            f"cannot install {spec} from conda-forge: {error}\n"
+            f"cannot install {spec} from conda-forge: {result.stdout.strip()}\n"
             "Check the network and try again, or install it yourself and put it on PATH."
-        ) from None
+        )
