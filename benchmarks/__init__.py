@@ -1,0 +1,1 @@
+"""Headrace measured beside its peers on the real local stack. Run `python -m benchmarks --help`."""
