@@ -1,8 +1,10 @@
 """Questions to a Kafka cluster. Whatever it cannot answer now raises Unreachable."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from confluent_kafka import (
     ConsumerGroupTopicPartitions,
@@ -16,11 +18,24 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from confluent_kafka.cimpl import NewTopic
 
 from headrace import kafka
-from headrace.errors import ConfigError, Unreachable
+from headrace.errors import ConfigError, HeadraceError, Unreachable
 from headrace.scans import Partition, Scanner
 from headrace.settings import Environment
 
 _BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
+_SETTLING = (
+    KafkaError._TRANSPORT,
+    KafkaError._DESTROY_BROKER,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.UNSTABLE_OFFSET_COMMIT,
+)
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Topic(NamedTuple):
@@ -38,35 +53,53 @@ class Committed(NamedTuple):
     metadata: str
 
 
+def _patient(question: Callable[Concatenate["Cluster", P], T]) -> Callable[Concatenate["Cluster", P], T]:
+    """Asks again while leaders and coordinators settle, which the admin client does not do by itself."""
+
+    @wraps(question)
+    def ask(cluster: "Cluster", /, *arguments: P.args, **options: P.kwargs) -> T:
+        deadline = time.monotonic() + kafka.TIMEOUT
+        while True:
+            _kept_until_answered = cluster._admin  # Another thread may replace it meanwhile.
+            try:
+                return question(cluster, *arguments, **options)
+            except KafkaException as failure:
+                if failure.args[0].code() not in _SETTLING or time.monotonic() > deadline:
+                    raise cluster._explained(failure.args[0]) from None
+            time.sleep(0.05)
+
+    return ask
+
+
 class Cluster:
     """Safe to share between threads."""
 
     def __init__(self, env: Environment) -> None:
         self.env = env
-        self._trouble: list[str] = []
-        trouble = self._trouble
+        self._connect()
+
+    def _connect(self) -> None:
+        trouble: list[str] = []
 
         def remember(error: KafkaError) -> None:
             if error.code() != KafkaError._ALL_BROKERS_DOWN:
                 trouble[:] = [error.str()]
 
-        self._admin = kafka.admin_client(env, error_cb=remember)
+        self._admin, self._trouble = kafka.admin_client(self.env, error_cb=remember), trouble
 
-    def topics(self, names: Iterable[str]) -> dict[str, Topic]:
+    @_patient
+    def topics(self, names: Collection[str]) -> dict[str, Topic]:
         """Those of `names` that exist."""
         found = {}
-        with self._asking():
-            answers = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=kafka.TIMEOUT)
-            for name, answer in answers.items():
-                if not _failed_with(answer, KafkaError.UNKNOWN_TOPIC_OR_PART):
-                    topic = answer.result()
-                    halves = (
-                        topic.topic_id.get_most_significant_bits(),
-                        topic.topic_id.get_least_significant_bits(),
-                    )
-                    found[name] = Topic(
-                        name, "".join(f"{h % 2**64:016x}" for h in halves), len(topic.partitions)
-                    )
+        answers = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=kafka.TIMEOUT)
+        for name, answer in answers.items():
+            if not _failed_with(answer, KafkaError.UNKNOWN_TOPIC_OR_PART):
+                topic = answer.result()
+                halves = (
+                    topic.topic_id.get_most_significant_bits(),
+                    topic.topic_id.get_least_significant_bits(),
+                )
+                found[name] = Topic(name, "".join(f"{h % 2**64:016x}" for h in halves), len(topic.partitions))
         return found
 
     def topic(self, name: str) -> Topic:
@@ -74,38 +107,32 @@ class Cluster:
             return topic
         raise Unreachable(f"the topic {name} is missing; run `headrace apply`")
 
+    @_patient
     def config(self, topic: str) -> dict[str, str]:
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
-        with self._asking():
-            entries = self._admin.describe_configs([resource], request_timeout=kafka.TIMEOUT)[
-                resource
-            ].result()
+        entries = self._admin.describe_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
         return {name: entry.value for name, entry in entries.items()}
 
+    @_patient
     def configure(self, topic: str, config: Mapping[str, str]) -> None:
         entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in config.items()]
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
-        with self._asking():
-            self._admin.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[
-                resource
-            ].result()
+        self._admin.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
 
-    def create(self, topics: Iterable[tuple[str, int, Mapping[str, str]]]) -> None:
+    @_patient
+    def create(self, topics: Collection[tuple[str, int, Mapping[str, str]]]) -> None:
         """Creates each `(name, partitions, config)` that is not there, with three replicas if possible."""
-        with self._asking():
-            replicas = min(3, len(self._admin.describe_cluster(request_timeout=kafka.TIMEOUT).result().nodes))
-            durable = {"min.insync.replicas": "2"} if replicas == 3 else {}
-            new = [
-                NewTopic(name, size, replicas, config={**durable, **config}) for name, size, config in topics
-            ]
-            for answer in self._admin.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values():
-                if not _failed_with(answer, KafkaError.TOPIC_ALREADY_EXISTS):
-                    answer.result()
+        replicas = min(3, len(self._admin.describe_cluster(request_timeout=kafka.TIMEOUT).result().nodes))
+        durable = {"min.insync.replicas": "2"} if replicas == 3 else {}
+        new = [NewTopic(name, size, replicas, config={**durable, **config}) for name, size, config in topics]
+        for answer in self._admin.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values():
+            if not _failed_with(answer, KafkaError.TOPIC_ALREADY_EXISTS):
+                answer.result()
 
-    def starts(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+    def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         return self._offsets(partitions, OffsetSpec.earliest())
 
-    def ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+    def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         """The high watermarks. A consumer's own idea of the end stops at the first open transaction."""
         return self._offsets(partitions, OffsetSpec.latest())
 
@@ -115,34 +142,34 @@ class Cluster:
         found = self._offsets(partitions, OffsetSpec.for_timestamp(time_ms))
         return {partition: ends[partition] if offset < 0 else offset for partition, offset in found.items()}
 
+    @_patient
     def committed(self, group: str, *, stable: bool = False) -> dict[Partition, Committed]:
         """With `stable`, waits until no open transaction holds offsets of the group."""
         request = ConsumerGroupTopicPartitions(self.env.prefix + group)
-        with self._asking():
-            (answer,) = self._admin.list_consumer_group_offsets(
-                [request], require_stable=stable, request_timeout=kafka.TIMEOUT
-            ).values()
-            rows = answer.result().topic_partitions
+        (answer,) = self._admin.list_consumer_group_offsets(
+            [request], require_stable=stable, request_timeout=kafka.TIMEOUT
+        ).values()
+        rows = answer.result().topic_partitions
         return {
             Partition(r.topic, r.partition): Committed(r.offset, r.metadata or "")
             for r in rows
             if r.offset >= 0
         }
 
+    @_patient
     def members(self, group: str) -> int:
-        with self._asking():
-            (answer,) = self._admin.describe_consumer_groups(
-                [self.env.prefix + group], request_timeout=kafka.TIMEOUT
-            ).values()
-            return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
+        (answer,) = self._admin.describe_consumer_groups(
+            [self.env.prefix + group], request_timeout=kafka.TIMEOUT
+        ).values()
+        return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
 
+    @_patient
     def trim(self, before: Mapping[Partition, int]) -> None:
         """Deletes the records below each offset."""
         if before:
             request = [TopicPartition(*partition, offset) for partition, offset in before.items()]
-            with self._asking():
-                for answer in self._admin.delete_records(request, request_timeout=kafka.TIMEOUT).values():
-                    answer.result()
+            for answer in self._admin.delete_records(request, request_timeout=kafka.TIMEOUT).values():
+                answer.result()
 
     def spans(self, partitions: list[Partition]) -> dict[Partition, range]:
         """The offsets that each partition holds now."""
@@ -157,25 +184,23 @@ class Cluster:
             with closing(Scanner(self.env)) as scanner:
                 yield from scanner.read(spans, tick)
 
-    def _offsets(self, partitions: Iterable[Partition], spec: OffsetSpec) -> dict[Partition, int]:
+    @_patient
+    def _offsets(self, partitions: Collection[Partition], spec: OffsetSpec) -> dict[Partition, int]:
         request = {TopicPartition(*partition): spec for partition in partitions}
         if not request:
             return {}
-        with self._asking():
-            answers = self._admin.list_offsets(request, request_timeout=kafka.TIMEOUT)
-            return {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+        answers = self._admin.list_offsets(request, request_timeout=kafka.TIMEOUT)
+        return {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
 
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
-        try:
-            yield
-        except KafkaException as failure:
-            error = failure.args[0]
-            if error.code() in _BAD_REQUESTS:
-                raise ConfigError(f"Kafka refused the request: {error.str()}") from None
+    def _explained(self, error: KafkaError) -> HeadraceError:
+        if error.code() in _BAD_REQUESTS:
+            return ConfigError(f"Kafka refused the request: {error.str()}")
+        reason = error.str()
+        if error.code() < 0:  # The client's own error: no broker answered.
             self._admin.poll(0)
-            reason = self._trouble[0] if self._trouble and error.code() < 0 else error.str()
-            raise Unreachable(f"Kafka at {self.env.bootstrap} cannot answer: {reason}") from None
+            reason = self._trouble[0] if self._trouble else reason
+            self._connect()
+        return Unreachable(f"Kafka at {self.env.bootstrap} cannot answer: {reason}")
 
 
 def _failed_with(answer: Any, code: int) -> bool:

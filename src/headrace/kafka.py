@@ -11,15 +11,20 @@ from headrace.settings import Environment
 #: How long one request to a service may take before it counts as out of reach, in seconds.
 TIMEOUT = 10.0
 
+# Errors reach users as ours, once; the client would log each attempt to reconnect.
 _CLIENT_LOG = logging.getLogger("headrace.librdkafka")
-_CLIENT_LOG.addHandler(logging.NullHandler())
+_CLIENT_LOG.setLevel(logging.CRITICAL)
 
 # A topic that is missing must be noticed, not made anew with the broker's defaults.
 _NO_NEW_TOPICS = {"allow.auto.create.topics": False}
 
+# Once librdkafka has gone back to the bootstrap servers, requests to a coordinator that it had cached time out
+# for good. Admin clients and producers are made anew after a failure instead.
+_NO_REBOOTSTRAP = {"metadata.recovery.strategy": "none"}
+
 
 def admin_client(env: Environment, **required: Any) -> AdminClient:
-    return AdminClient({**_base(env), **_NO_NEW_TOPICS, **required})
+    return AdminClient({**_NO_REBOOTSTRAP, **_base(env), **_NO_NEW_TOPICS, **required})
 
 
 def consumer(env: Environment, group: str, required: dict[str, Any] | None = None) -> Consumer:
@@ -49,6 +54,7 @@ def producer(env: Environment, required: dict[str, Any] | None = None) -> Produc
         {
             "compression.type": "lz4",
             "transaction.timeout.ms": 30_000,
+            **_NO_REBOOTSTRAP,
             **_base(env),
             **env.producer,
             **_NO_NEW_TOPICS,

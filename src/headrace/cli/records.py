@@ -8,7 +8,7 @@ import click
 
 from headrace.cli.context import open_catalog, open_workspace
 from headrace.cli.options import print_json, standard_options
-from headrace.cli.tables import printable
+from headrace.cli.tables import printable, printable_json
 
 
 @click.command()
@@ -74,6 +74,4 @@ def tail(name: str, count: int, everything: bool, follow: bool, env_name: str, a
     stream = open_workspace().stream(name)
     for record in tail(stream, open_catalog(env_name), None if everything else count, follow=follow):
         plain = not as_json and record["value"] is not None
-        click.echo(
-            printable(json.dumps(record["value"], ensure_ascii=False)) if plain else json.dumps(record)
-        )
+        click.echo(printable_json(record["value"]) if plain else json.dumps(record))

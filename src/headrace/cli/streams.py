@@ -99,7 +99,6 @@ def prepare_process() -> threading.Event:
         signal.signal(number, stopping)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("headrace").setLevel(logging.INFO)
-    logging.getLogger("headrace.librdkafka").setLevel(logging.CRITICAL)
     # Every generation of every partition's state holds some files open.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

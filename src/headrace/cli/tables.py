@@ -1,5 +1,6 @@
 """Text for terminals. What came from a record or a file is never taken for markup or a control code."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 import click
@@ -7,6 +8,11 @@ import click
 
 def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def printable_json(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,5 +1,9 @@
 """The names of the headers that Headrace reads and writes. Their values are UTF-8 text."""
 
+from collections.abc import Iterable
+
+from confluent_kafka import Message
+
 Headers = list[tuple[str, bytes | None]]
 
 OURS = "headrace."
@@ -25,6 +29,24 @@ BUILD = "headrace.build"
 CONTENT_TYPE = "content-type"
 #: Where `publish` found a record: `trips.csv, line 17`.
 ORIGIN = "origin-line"
+
+
+def read_headers(messages: Iterable[Message]) -> tuple[list[Headers | None], list[int]]:
+    """Each record's headers, and the positions of those with a header whose name is not UTF-8.
+
+    For such a record the client returns a broken list and sets an error. `map` checks for that error. A
+    direct call stops checking once the interpreter has optimised it, and the list then crashes the process.
+    """
+    headers: list[Headers | None] = []
+    unreadable, pending = [], map(Message.headers, messages)
+    while True:
+        try:
+            for own in pending:
+                headers.append(own)  # type: ignore[arg-type]
+            return headers, unreadable
+        except (SystemError, UnicodeDecodeError):
+            unreadable.append(len(headers))
+            headers.append(None)
 
 
 def text_of(headers: Headers | None, name: str) -> str | None:

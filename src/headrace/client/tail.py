@@ -38,7 +38,7 @@ def tail(
 
 def _shown(stream: Stream, decoder: Decoder, messages: Iterator[Message]) -> Iterator[dict[str, Any]]:
     while chunk := list(islice(messages, 500)):
-        headers: list[Any] = [message.headers() for message in chunk]
+        headers, _ = h.read_headers(chunk)
         decoded = decoder.decode([message.value() or b"" for message in chunk], headers)
         values = dict(
             zip(decoded.rows.tolist(), plain_rows(decoded.frame, stream.contract.personal), strict=True)

@@ -161,7 +161,7 @@ def _create(cluster: Cluster, wanted: list[tuple[str, int, layout.Config]]) -> d
     while names:
         try:
             found = {name: cluster.topic(name) for name in names}
-            cluster.ends(partition for topic in found.values() for partition in topic.partitions)
+            cluster.ends([partition for topic in found.values() for partition in topic.partitions])
             break
         except Unreachable:
             if time.monotonic() > deadline:

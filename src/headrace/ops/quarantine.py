@@ -27,7 +27,7 @@ def list_quarantine(catalog: Catalog, name: str) -> dict[str, Any]:
     groups: dict[tuple[str, str], _Group] = {}
     open_records = 0
     for message in cluster.read(cluster.spans(topic.partitions)):
-        headers: dict[str, Any] = dict(message.headers() or ())
+        headers: dict[str, Any] = dict(h.read_headers([message])[0][0] or ())
         if h.REPLAY_KEY not in headers:  # A topic that we did not make may hold others' records.
             continue
         require_version(int(headers[h.FORMAT]), FORMAT, f"a record of {topic.name}")

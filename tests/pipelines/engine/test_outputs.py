@@ -9,6 +9,7 @@ from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
+from tests import wire
 from tests.events import SCHEMA, avro, event, rules_of
 from tests.site import eventually
 
@@ -77,10 +78,12 @@ def test_records_at_and_far_over_the_raw_topics_limit_each_get_an_outcome(site):
 
 def test_a_header_whose_name_is_not_text_does_not_stop_the_partition(site):
     site.stream()
-    site.send([event(1)], partition=0, headers=[(b"\xff\xfe", b"x"), ("fine", b"y")])
-    site.send([event(2)], partition=0)
+    value = avro(event(1), site.catalog.get("events").schema_id)
+    site.send([event(2)] * 200, partition=0, headers=[("fine", b"")])
+    wire.produce(site.env.bootstrap, site.topic("raw"), value, header_name=b"\xff\xfe")
+    site.send([event(3)], partition=0)
     site.drain()
-    assert site.accepted_ids() == ["2"]
+    assert site.accepted_ids() == ["2", "3"]
     assert [rules_of(message.headers()) for message in site.read("quarantine")] == [[("headers", "")]]
 
 
@@ -96,7 +99,7 @@ def test_a_full_producer_queue_drops_nothing(site):
 def test_a_topic_that_refuses_writes_makes_the_stream_wait_and_say_so(site):
     site.stream()
     validated = site.topic("validated")
-    site.cluster.configure(validated, {"max.message.bytes": "64"})
+    site.cluster.configure(validated, {"max.message.bytes": "100"})
     site.send([event("abc")], partition=murmur2(b"abc", 4))
     with site.running():
         waiting = eventually(lambda: site.status()["waiting"])

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from confluent_kafka import Message
+from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from numpy.typing import NDArray
 
-from headrace.client.headers import Headers
+from headrace.client.headers import Headers, read_headers
 from headrace.clock import now_ms
 
 
@@ -33,7 +33,7 @@ class Batch:
     @classmethod
     def of(cls, messages: list[Message]) -> Self:
         stamps = list(map(Message.timestamp, messages))
-        headers, unreadable = _headers(messages)
+        headers, unreadable = read_headers(messages)
         return cls(
             topics=list(map(Message.topic, messages)),  # type: ignore[arg-type]
             partitions=list(map(Message.partition, messages)),  # type: ignore[arg-type]
@@ -42,25 +42,10 @@ class Batch:
             values=list(map(Message.value, messages)),
             headers=headers,
             timestamps=[timestamp for _, timestamp in stamps],
-            stamped=np.array([kind for kind, _ in stamps]) == _LOG_APPEND_TIME,
+            stamped=np.array([kind for kind, _ in stamps]) == TIMESTAMP_LOG_APPEND_TIME,
             time=now_ms(),
             unreadable=unreadable,
         )
 
     def source(self, position: int) -> str:
         return f"{self.topics[position]}:{self.partitions[position]}:{self.offsets[position]}"
-
-
-_LOG_APPEND_TIME = 2
-
-
-def _headers(messages: list[Message]) -> tuple[list[Headers | None], list[int]]:
-    headers: list[Headers | None] = []
-    unreadable = []
-    for message in messages:
-        try:
-            headers.append(message.headers())  # type: ignore[arg-type]
-        except (UnicodeDecodeError, SystemError):
-            unreadable.append(len(headers))
-            headers.append(None)
-    return headers, unreadable

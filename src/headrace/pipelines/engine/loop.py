@@ -23,6 +23,8 @@ from headrace.scans import Partition
 
 log = logging.getLogger(__name__)
 
+_SETTLE_SECONDS = 5.0
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -59,7 +61,8 @@ class Loop:
         self._reading = False
         self._taken: Taken | None = None
         self._horizon: Horizon | None = None
-        self._wired = self._tidied = time.monotonic()
+        self._waiting: str | None = None
+        self._wired = self._tidied = self._troubled = time.monotonic()
 
     def step(self) -> int:
         """Commits at most one batch and gives its size. After an error nothing is lost: step again."""
@@ -75,10 +78,11 @@ class Loop:
         return 0
 
     def say_waiting(self, reason: str) -> None:
-        """Puts the reason into the ledger, if Kafka allows. The next step that succeeds takes it out."""
+        """Puts the reason into the ledger, if Kafka allows. It goes once steps succeed again."""
+        self._waiting, self._troubled = reason, time.monotonic()
         with suppress(Unreachable):
             if tenure := self._current_tenure():
-                self._commit(tenure, Result(), {}, {}, reason)
+                self._commit(tenure, Result(), {}, {})
 
     def horizon(self) -> Horizon:
         return Horizon(self._cluster, self._wiring)
@@ -99,6 +103,9 @@ class Loop:
         states = self._stores.overlays()
         result = self._plan.process(batch, states) if batch else Result()
         changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
+        # Just after a failure, an empty batch only means that the records have not been fetched again yet.
+        if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
+            self._waiting = None
         self._commit(tenure, result, changes, reached)
         self._taken = None
         return len(batch)
@@ -118,10 +125,9 @@ class Loop:
         result: Result,
         changes: dict[int, Changes],
         reached: dict[Partition, int],
-        waiting: str | None = None,
     ) -> None:
         try:
-            tenure.commit(result, changes, reached, waiting)
+            tenure.commit(result, changes, reached, self._waiting)
         except BaseException:
             self._end_tenure()
             raise

@@ -45,13 +45,16 @@ class Membership:
 
     def poll(self, timeout: float = 0) -> None:
         """Follows the group. Never call it inside a transaction."""
-        message = self._consumer.poll(timeout)
-        if message is None or (error := message.error()) is None:
+        try:
+            message = self._consumer.poll(timeout)
+            error = None if message is None else message.error()
+        except KafkaException as failure:
+            error = failure.args[0]
+        if error is None or error.code() == KafkaError._MAX_POLL_EXCEEDED:
             return
-        if error.code() in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
+        if error.fatal() or error.code() in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
             raise Refused(f"another worker is named {self._worker}; give each its own --name ({error.str()})")
-        if error.code() != KafkaError._MAX_POLL_EXCEEDED:
-            raise Unreachable(f"cannot join the consumer group: {error.str()}")
+        raise Unreachable(f"cannot join the consumer group: {error.str()}")
 
     def close(self) -> None:
         """Leaves the group, which a static member does not do by merely closing."""

@@ -39,7 +39,7 @@ def resumed(
             )
     moved = entry.moved(wiring.moves)
     offsets = {partition: moved.get(partition, 0) for partition in inputs}
-    offsets |= cluster.starts(partition for partition in inputs if offsets[partition] == OLDEST)
+    offsets |= cluster.starts([partition for partition in inputs if offsets[partition] == OLDEST])
     return at(replace(entry, moves=len(wiring.moves)), offsets)
 
 

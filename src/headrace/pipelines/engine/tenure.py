@@ -66,7 +66,7 @@ class Tenure:
         result: Result,
         changes: Mapping[int, Changes],
         reached: Mapping[Partition, int],
-        waiting: str | None = None,
+        waiting: str | None,
     ) -> None:
         """Steps 1 to 4 count only if 5 succeeds; a restore repeats 6. After any error, end the tenure."""
         entries = self._next_entries(result, reached, waiting)
@@ -99,9 +99,11 @@ class Tenure:
             self.writer.write(topic, outputs)
 
     def _write_journal(self, changes: Mapping[int, Changes]) -> dict[int, list[int]]:
-        journal = self.wiring.journal.name
         return {
-            slot: self.writer.write_noting_offsets(journal, slot, one.pack()) for slot, one in changes.items()
+            slot: self.writer.write_noting_offsets(
+                self.wiring.journal.name, [(record, None, slot, 0, []) for record in one.pack()]
+            )
+            for slot, one in changes.items()
         }
 
     def _write_ledger(self, entries: Mapping[int, Entry]) -> None:

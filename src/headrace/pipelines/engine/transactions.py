@@ -1,6 +1,6 @@
 """Writing to Kafka in transactions. The one place where the producer's errors are handled."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -22,6 +22,7 @@ class Writer:
     """
 
     def __init__(self, env: Environment, name: str, largest_bytes: int, smallest_bytes: int) -> None:
+        self._refusals: list[str] = []
         self._producer = kafka.producer(
             env,
             {
@@ -33,17 +34,44 @@ class Writer:
                 "retry.backoff.ms": 10,
             },
         )
-        with _failing_as("cannot start transactions"):
+        with self._failing_as("cannot start transactions"):
             self._producer.init_transactions(kafka.TIMEOUT)
 
     def begin(self) -> None:
-        with _failing_as("cannot begin a transaction"):
+        with self._failing_as("cannot begin a transaction"):
             self._producer.begin_transaction()
 
-    def write(self, topic: str, outputs: Iterable[Output], delivered: Any = None) -> None:
+    def write(self, topic: str, outputs: Sequence[Output]) -> None:
+        # Hearing of every delivery is slow. One is enough to learn that the topic is missing.
+        self._produce(topic, outputs[:1], self._hearing([]))
+        self._produce(topic, outputs[1:], None)
+
+    def write_noting_offsets(self, topic: str, outputs: Sequence[Output]) -> list[int]:
+        """The list that is returned holds the records' offsets once the transaction has committed."""
+        offsets: list[int] = []
+        self._produce(topic, outputs, self._hearing(offsets))
+        return offsets
+
+    def send_offsets(self, offsets: list[TopicPartition], proof: Any) -> None:
+        with self._failing_as("cannot commit offsets"):
+            self._producer.send_offsets_to_transaction(offsets, proof, _PATIENCE)
+
+    def commit(self) -> None:
+        with self._failing_as("cannot commit"):
+            self._producer.commit_transaction(_PATIENCE)
+
+    def close(self) -> None:
+        """Aborts if it can, so that readers need not wait for the transaction to time out."""
+        with suppress(KafkaException):
+            self._producer.abort_transaction(2)
+        with suppress(KafkaException):
+            self._producer.purge(blocking=False)
+            self._producer.poll(0)
+
+    def _produce(self, topic: str, outputs: Sequence[Output], delivered: Any) -> None:
         """Fails if `produce` refuses a record, since the transaction would still commit, without it."""
         produce: Any = self._producer.produce
-        with _failing_as(f"{topic} refuses a record"):
+        with self._failing_as(f"{topic} refuses a record"):
             for value, key, partition, timestamp, headers in outputs:
                 while True:
                     try:
@@ -52,35 +80,19 @@ class Writer:
                     except BufferError:
                         self._producer.poll(0.05)
 
-    def write_noting_offsets(self, topic: str, partition: int, values: Iterable[bytes]) -> list[int]:
-        """The list that is returned holds the records' offsets once the transaction has committed."""
-        offsets: list[int] = []
+    def _hearing(self, offsets: list[int]) -> Callable[[KafkaError | None, Message], None]:
+        refusals = self._refusals
 
-        def note(error: KafkaError | None, message: Message) -> None:
+        def delivered(error: KafkaError | None, message: Message) -> None:
             offsets.append(message.offset() or 0)
+            if error and error.code() not in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
+                refusals.append(f"{message.topic()}: {error.str()}")
 
-        self.write(topic, ((value, None, partition, 0, []) for value in values), note)
-        return offsets
+        return delivered
 
-    def send_offsets(self, offsets: list[TopicPartition], proof: Any) -> None:
-        with _failing_as("cannot commit offsets"):
-            self._producer.send_offsets_to_transaction(offsets, proof, _PATIENCE)
-
-    def commit(self) -> None:
-        with _failing_as("cannot commit"):
-            self._producer.commit_transaction(_PATIENCE)
-
-    def close(self) -> None:
-        """Aborts if it can, so that readers need not wait for the transaction to time out."""
-        with suppress(KafkaException):
-            self._producer.abort_transaction(2)
-        self._producer.purge(blocking=False)
-        self._producer.poll(0)
-
-
-@contextmanager
-def _failing_as(what: str) -> Iterator[None]:
-    try:
-        yield
-    except KafkaException as failure:
-        raise Unreachable(f"{what}: {failure.args[0].str()}") from None
+    @contextmanager
+    def _failing_as(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as failure:
+            raise Unreachable(f"{what}: {[*self._refusals, failure.args[0].str()][0]}") from None

@@ -54,4 +54,6 @@ def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
 
 
 def degraded(warnings: list[Violation]) -> tuple[str, bytes]:
-    return h.DEGRADED, ",".join(dict.fromkeys(warning.rule for warning in warnings)).encode()
+    """The rules' names, between commas. A comma within a name becomes a semicolon."""
+    names = dict.fromkeys(warning.rule.replace(",", ";") for warning in warnings)
+    return h.DEGRADED, ",".join(names).encode()

@@ -1,0 +1,160 @@
+"""The commands, as a user types them."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from headrace.cli.main import main
+from tests.events import event, rules_of, write_stream
+from tests.site import eventually
+
+
+@pytest.fixture
+def headrace(site, monkeypatch):
+    monkeypatch.chdir(site.root)
+    monkeypatch.setenv("HEADRACE_ENV", "test")
+
+    def invoke(*arguments, status=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke
+
+
+def test_the_workspace_that_init_writes_takes_its_sample_through_the_gate(site, headrace):
+    headrace("init", ".")
+    assert "exists already" in headrace("init", ".", status=2).stderr
+    assert "would create topic" in headrace("apply", "--dry-run").stdout
+    assert "headrace apply" in headrace("status", status=2).stderr
+    headrace("apply")
+    headrace("publish", "orders", "samples/orders.csv")
+    assert json.loads(headrace("status", "--json").stdout)["streams"]["orders"]["health"] == "unattended"
+    orders = site.json("run", "--drain")["streams"]["orders"]
+    assert [orders[count] for count in ("received", "accepted", "quarantined", "duplicates")] == [6, 3, 2, 1]
+    assert site.read("inbox", "orders") == []
+    listing = headrace("quarantine", "list", "orders").stdout
+    assert '"twelve"' in listing
+    assert "orders.csv, line 7" in listing
+    records = [json.loads(line) for line in headrace("tail", "orders", "--json").stdout.splitlines()]
+    assert sorted(record["value"]["event_id"] for record in records) == ["e-1", "e-2", "e-3"]
+    assert "example.com" not in headrace("tail", "orders", "--all").stdout + str(records)
+
+
+def test_a_row_that_does_not_fit_is_quarantined_with_its_field_and_line(site, headrace):
+    site.stream()
+    file = site.root / "Ereignisse ä.csv"
+    file.write_text("Export of today\n\nID;Amount\n1;5\n\n2;many\n3;7;surplus\n", "utf-8-sig", newline="\r\n")
+    headrace("publish", "events", file)
+    site.drain()
+    assert site.accepted_ids() == ["1"]
+    found = {
+        dict(m.headers())["origin-line"].decode(): rules_of(m.headers()) for m in site.read("quarantine")
+    }
+    assert found == {f"{file.name}, line 6": [("type", "amount")], f"{file.name}, line 7": [("json", "")]}
+
+
+def test_an_ambiguous_file_sends_nothing_and_names_the_cause(site, headrace):
+    site.stream()
+    (site.root / "a.csv").write_text("id,amount,lat\n" + "1,1,\n" * 5_000 + '2,2,"1,234"\n')
+    assert "--decimal" in headrace("publish", "events", "a.csv", status=2).stderr
+    assert site.read("raw") == []
+
+
+def test_a_row_too_big_for_the_topic_is_named_and_the_rest_are_sent(site, headrace):
+    site.stream()
+    (site.root / "a.csv").write_text(f"id,amount,note\n1,1,{'x' * 2_000_000}\n2,2,short\n")
+    assert "line 2" in headrace("publish", "events", "a.csv", status=1).stderr
+    assert len(site.read("raw")) == 1
+
+
+def test_text_from_records_cannot_steer_the_terminal(site, headrace):
+    site.stream()
+    site.send([event("\x1b[2J\x9b[bold]")])
+    site.send([b'{"id": "1", "amount": "\\u009b\\u001b[2J"}'], headers={"content-type": "application/json"})
+    site.drain()
+    shown = headrace("tail", "events").stdout
+    assert json.loads(shown)["id"] == "\x1b[2J\x9b[bold]"
+    assert not {"\x1b", "\x9b"} & set(shown + headrace("quarantine", "list", "events").stdout)
+
+
+def test_tail_shows_the_last_records_and_follows_new_ones(site, headrace):
+    site.stream("partitions: 1")
+    site.send([event(n) for n in range(30)], partition=0)
+    site.drain(most_records=2)
+    lines = headrace("tail", "events", "-n", 12).stdout.splitlines()
+    assert [json.loads(line)["id"] for line in lines] == [str(n) for n in range(18, 30)]
+    follower = site.spawn("-m", "headrace", "tail", "events", "-n", 1, "-f", stdout=subprocess.PIPE)
+    assert json.loads(follower.stdout.readline())["id"] == "29"
+    site.send([event("new")], partition=0)
+    site.drain()
+    assert json.loads(follower.stdout.readline())["id"] == "new"
+
+
+def test_a_worker_that_is_told_to_stop_leaves_its_group_and_exits_cleanly(site):
+    site.stream()
+    worker = site.spawn("-m", "headrace", "run")
+    eventually(lambda: site.status()["workers"])
+    worker.send_signal(signal.SIGTERM)
+    assert worker.wait() == 0
+    assert site.status()["workers"] == 0
+
+
+def test_of_two_workers_with_one_name_the_earlier_stops_and_says_why(site):
+    site.stream()
+    first = site.spawn("-m", "headrace", "run", "--name", "twin", stderr=subprocess.PIPE, text=True)
+    eventually(lambda: site.status()["workers"])
+    (site.root / ".headrace/workers/test/twin.lock").unlink()  # As if it ran on another host.
+    (site.root / ".headrace").rename(site.root / "elsewhere")
+    with site.running(name="twin"):
+        assert "its own --name" in first.communicate()[1]
+    assert first.returncode == 1
+
+
+def test_the_whole_gate_runs_over_sasl_and_basic_authentication(site, headrace, secured, monkeypatch):
+    write_stream(site.root)
+    (site.root / "headrace.toml").write_text(secured.toml)
+    (site.root / "a.csv").write_text("id,amount\n1,1\n")
+    for name, value in secured.variables.items():
+        monkeypatch.setenv(name, value)
+    headrace("apply", "--env", "secured")
+    headrace("publish", "events", "a.csv", "--env", "secured")
+    site.send([event(2)])
+    assert site.json("run", "--drain", "--env", "secured")["streams"]["events"]["accepted"] == 2
+    monkeypatch.setenv("KAFKA_PASSWORD", "wrong-s3cret")
+    monkeypatch.setattr("headrace.kafka.TIMEOUT", 2.0)
+    complaint = headrace("status", "--env", "secured", status=3).stderr
+    assert "uthentication" in complaint
+    assert "s3cret" not in complaint
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "complaint"),
+    [
+        (["status", "evnts"], 2, "did you mean events"),
+        (["run", "--only", "gaet"], 2, "choose from"),
+        (["publish", "events", "missing.csv"], 2, "does not exist"),
+        (["apply"], 3, "headrace up"),
+    ],
+)
+def test_wrong_usage_and_a_stack_that_is_down_have_their_own_status(
+    tmp_path, monkeypatch, arguments, status, complaint
+):
+    write_stream(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, arguments)
+    assert (result.exit_code, complaint in result.stderr) == (status, True)
+
+
+def test_the_demo_balances_its_books_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [sys.executable, "-m", "headrace", "demo", "--no-wait", "--json"]
+    orders = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["streams"]["orders"]
+    outcomes = [orders[count] for count in ("accepted", "quarantined", "duplicates")]
+    assert min(outcomes) > 0
+    assert orders["received"] + orders["replayed"] == sum(outcomes)
+    assert list(tmp_path.iterdir()) == []
