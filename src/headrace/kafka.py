@@ -18,8 +18,8 @@ _CLIENT_LOG.setLevel(logging.CRITICAL)
 # A topic that is missing must be noticed, not made anew with the broker's defaults.
 _NO_NEW_TOPICS = {"allow.auto.create.topics": False}
 
-# Once librdkafka has gone back to the bootstrap servers, requests to a coordinator that it had cached time out
-# for good. Admin clients and producers are made anew after a failure instead.
+# Once librdkafka has gone back to the bootstrap servers, requests to a coordinator that it had cached time
+# out for good. Admin clients and producers are made anew after a failure instead.
 _NO_REBOOTSTRAP = {"metadata.recovery.strategy": "none"}
 
 

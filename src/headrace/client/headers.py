@@ -38,7 +38,8 @@ def read_headers(messages: Iterable[Message]) -> tuple[list[Headers | None], lis
     direct call stops checking once the interpreter has optimised it, and the list then crashes the process.
     """
     headers: list[Headers | None] = []
-    unreadable, pending = [], map(Message.headers, messages)
+    unreadable: list[int] = []
+    pending = map(Message.headers, messages)
     while True:
         try:
             for own in pending:

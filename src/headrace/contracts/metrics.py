@@ -1,6 +1,8 @@
 """The standard's library metrics. One can be judged record by record when it allows no exception."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import polars as pl
 
@@ -73,7 +75,7 @@ def _is_complete(rule: Part, name: str) -> bool:
 def _allows_none(rule: Part) -> bool:
     """Whether the only count that passes is zero."""
     in_rows = rule["unit"].text.lower() in ("", "row", "rows")
-    tests = {
+    tests: dict[str, Callable[[Any], bool]] = {
         "mustBe": lambda limit: limit == 0,
         "mustBeLessOrEqualTo": lambda limit: limit == 0 or (in_rows and 0 < limit < 1),
         "mustBeLessThan": lambda limit: in_rows and 0 < limit <= 1,

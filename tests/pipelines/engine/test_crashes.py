@@ -136,11 +136,12 @@ def test_a_saturated_bloom_filter_loses_nothing(filled, monkeypatch):
 
 
 def test_a_broker_that_is_killed_mid_stream_loses_and_doubles_nothing(filled, stack):
-    with filled.running(most_records=5):
-        eventually(lambda: filled.status()["accepted"])
+    validated = filled.cluster.topic(filled.topic("validated")).partitions
+    with filled.running(most_records=10):
+        eventually(lambda: any(filled.cluster.ends(validated).values()))
         stack.stop("kafka", kill=True)
         stack.start("kafka")
-        before = eventually(lambda: filled.status()["received"])
-        eventually(lambda: filled.status()["received"] > before)
+        filled.send([event(n) for n in range(8)])
+        eventually(lambda: filled.status()["duplicates"] == GOOD + 8)
     filled.drain()
-    assert_one_outcome_each(filled)
+    assert_one_outcome_each(filled, sent_again=8)

@@ -13,7 +13,7 @@ from headrace.contracts.sql.exact import Ratio, Whole
 from headrace.contracts.sql.operators import compare
 from headrace.contracts.sql.terms import MOMENTS, NUMBERS, Term, parse_number
 
-_UNITS = {
+_UNITS: dict[str, Fraction | int] = {
     "millisecond": Fraction(1, 1000),
     "second": 1,
     "minute": 60,
