@@ -19,12 +19,12 @@ def test_a_partition_that_lags_by_more_than_the_window_still_has_its_duplicates_
     site.stream("dedupe: {window: 2s}")
     copies = [event(n) for n in range(50) for _ in range(4)]
     site.send(copies)
-    rewind = Intake.rewind
+    follow = Intake.follow
     with monkeypatch.context() as patch:
         patch.setattr(
             Intake,
-            "rewind",
-            lambda intake, at: rewind(intake, {p: at[p] for p in at if p != (site.topic("raw"), 3)}),
+            "follow",
+            lambda intake, at: follow(intake, {p: at[p] for p in at if p != (site.topic("raw"), 3)}),
         )
         with site.running(**TIDY):
             eventually(lambda: site.status()["duplicates"] == 100)

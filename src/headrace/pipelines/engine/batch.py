@@ -1,7 +1,8 @@
 """A batch of consumed records, as parallel lists."""
 
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.client.headers import Headers, read_headers
 from headrace.clock import now_ms
+from headrace.scans import Partition
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Batch:
     time: int
     #: Positions whose headers the client cannot hand over: a header's name is not UTF-8.
     unreadable: list[int] = field(default_factory=list)
+    #: The partitions whose end was reached, after any records of theirs in the batch.
+    ended: frozenset[Partition] = frozenset()
 
     def __len__(self) -> int:
         return len(self.values)
@@ -46,6 +50,13 @@ class Batch:
             time=now_ms(),
             unreadable=unreadable,
         )
+
+    def only(self, positions: Sequence[int]) -> Self:
+        """The records at these positions, in that order."""
+        lists = ("topics", "partitions", "offsets", "keys", "values", "headers", "timestamps")
+        chosen: Any = {name: list(map(getattr(self, name).__getitem__, positions)) for name in lists}
+        unreadable = [new for new, old in enumerate(positions) if old in self.unreadable]
+        return replace(self, **chosen, stamped=self.stamped[list(positions)], unreadable=unreadable)
 
     def source(self, position: int) -> str:
         return f"{self.topics[position]}:{self.partitions[position]}:{self.offsets[position]}"

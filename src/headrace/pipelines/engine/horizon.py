@@ -1,6 +1,6 @@
 """Knowing when everything that had arrived by some moment has an outcome."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
@@ -10,22 +10,26 @@ from headrace.scans import Partition
 
 
 class Horizon:
-    """Notes the ends of the sources; once all workers have passed those, the ends of the inbox.
+    """Follows the records through loops, in order: once all workers have passed the ends that a loop's
+    sources had, it notes the ends of its inbox; once they have passed those, the next loop's sources.
 
     It goes by offsets alone, so no record's timestamp can bring it forward.
     """
 
-    def __init__(self, cluster: Cluster, wiring: Wiring) -> None:
+    def __init__(self, cluster: Cluster, wirings: Sequence[Wiring]) -> None:
         self.time = now_ms()
         self._cluster = cluster
-        self._ends = cluster.ends(wiring.source_partitions)
-        self._inbox_noted = False
+        self._legs = [(one, leg) for one in wirings for leg in (one.source_partitions, one.inbox.partitions)]
+        self._ends = cluster.ends(self._legs[0][1])
 
-    def passed(self, wiring: Wiring, own: Mapping[Partition, int]) -> bool:
-        """`own` holds the caller's committed positions; other workers' come from the group."""
-        reached = positions.current(wiring, self._cluster.committed(wiring.group)) | dict(own)
-        while all(reached.get(partition, -1) >= end for partition, end in self._ends.items()):
-            if self._inbox_noted:
-                return True
-            self._ends, self._inbox_noted = self._cluster.ends(wiring.inbox.partitions), True
-        return False
+    def passed(self, own: Mapping[Partition, int]) -> bool:
+        """`own` holds the caller's committed positions in the last loop; the rest come from the groups."""
+        while self._legs:
+            wiring = self._legs[0][0]
+            reached = positions.current(wiring, self._cluster.committed(wiring.group))
+            reached |= own if wiring is self._legs[-1][0] else {}
+            if any(reached.get(partition, -1) < end for partition, end in self._ends.items()):
+                return False
+            self._ends = self._cluster.ends(self._legs[1][1]) if self._legs[1:] else {}
+            del self._legs[0]
+        return True

@@ -1,11 +1,13 @@
 """Reading the inputs, a batch at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, Message, TopicPartition
 
 from headrace import kafka
+from headrace.clock import now_ms
 from headrace.errors import Unreachable
 from headrace.pipelines.engine.batch import Batch
 from headrace.scans import Partition, offset_of, partition_of
@@ -20,17 +22,37 @@ class Taken(NamedTuple):
     #: The next offset of each partition that was heard from: past what the batch holds, and no further.
     reached: dict[Partition, int]
 
+    def split(self, deferred: Sequence[int]) -> tuple[dict[Partition, int], "Taken | None"]:
+        """How far the batch was handled, and what is left of it."""
+        if not deferred:
+            return self.reached, None
+        rest = replace(self.batch.only(deferred), time=now_ms())
+        places = map(Partition, reversed(rest.topics), reversed(rest.partitions))
+        return self.reached | dict(zip(places, reversed(rest.offsets), strict=True)), Taken(
+            rest, self.reached
+        )
+
 
 class Intake:
     """A batch is whatever has been fetched meanwhile, so batches grow with the load."""
 
     def __init__(self, env: Environment, group: str, most: int) -> None:
         self._most = most
+        self._reading: set[Partition] = set()
         self._consumer = kafka.consumer(env, group, {"enable.partition.eof": True})
 
     def rewind(self, offsets: Mapping[Partition, int]) -> None:
         """Reads these partitions from these offsets, forgetting whatever was fetched."""
         self._consumer.assign([TopicPartition(*partition, offset) for partition, offset in offsets.items()])
+        self._reading = set(offsets)
+
+    def follow(self, offsets: Mapping[Partition, int]) -> None:
+        """Reads just these partitions. Those that were not being read begin at their offsets."""
+        if gone := self._reading - offsets.keys():
+            self._consumer.incremental_unassign([TopicPartition(*partition) for partition in gone])
+        if new := offsets.keys() - self._reading:
+            self._consumer.incremental_assign([TopicPartition(*p, offsets[p]) for p in new])
+        self._reading = set(offsets)
 
     def take(self) -> Taken:
         """Blocks briefly. After Unreachable, rewind."""
@@ -45,6 +67,7 @@ class Intake:
             _require_end(event)
             # The end of a partition may lie beyond its last record, behind markers and aborted records.
             reached[partition_of(event)] = max(offset_of(event), reached.get(partition_of(event), 0))
+        batch.ended = frozenset(partition_of(e) for e in events if offset_of(e) == reached[partition_of(e)])
         return Taken(batch, reached)
 
     def close(self) -> None:

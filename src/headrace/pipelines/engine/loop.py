@@ -60,12 +60,13 @@ class Loop:
         self._tenure: Tenure | None = None
         self._reading = False
         self._taken: Taken | None = None
+        self._paused: frozenset[Partition] = frozenset()
         self._horizon: Horizon | None = None
         self._waiting: str | None = None
         self._wired = self._tidied = self._troubled = time.monotonic()
 
     def step(self) -> int:
-        """Commits at most one batch and gives its size. After an error nothing is lost: step again."""
+        """Commits at most one batch, and counts its records. After an error nothing is lost: step again."""
         try:
             self._rewire()
             if tenure := self._current_tenure():
@@ -85,11 +86,11 @@ class Loop:
                 self._commit(tenure, Result(), {}, {})
 
     def horizon(self) -> Horizon:
-        return Horizon(self._cluster, self._wiring)
+        return Horizon(self._cluster, [self._wiring])
 
     def has_passed(self, horizon: Horizon) -> bool:
         tenure = self._tenure
-        return tenure is not None and not tenure.unwritten and horizon.passed(tenure.wiring, tenure.offsets)
+        return tenure is not None and not tenure.unwritten and horizon.passed(tenure.offsets)
 
     def close(self) -> None:
         self._end_tenure()
@@ -99,22 +100,24 @@ class Loop:
 
     def _advance(self, tenure: Tenure) -> int:
         # A batch that cannot be judged now is kept for the next step.
-        batch, reached = self._taken = self._taken or self._take(tenure)
-        states = self._stores.overlays()
-        result = self._plan.process(batch, states) if batch else Result()
+        taken = self._taken = self._taken or self._take(tenure)
+        batch, states = taken.batch, self._stores.overlays()
+        result = self._plan.process(batch, states)
+        reached, rest = taken.split(result.deferred)
         changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
         # Just after a failure, an empty batch only means that the records have not been fetched again yet.
         if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
             self._waiting = None
         self._commit(tenure, result, changes, reached)
-        self._taken = None
-        return len(batch)
+        self._taken, self._paused = rest, result.paused
+        return len(batch) - len(result.deferred)
 
     def _take(self, tenure: Tenure) -> Taken:
         if not self._reading:
             require_no_gap(self._cluster, tenure.offsets)
             self._intake.rewind(tenure.offsets)
         self._reading = False
+        self._intake.follow({p: offset for p, offset in tenure.offsets.items() if p not in self._paused})
         taken = self._intake.take()
         self._reading = True
         return taken
@@ -175,9 +178,10 @@ class Loop:
             self._cluster.trim(
                 {p: offset for p, offset in tenure.offsets.items() if p.topic == wiring.inbox.name}
             )
-            self._horizon = self._horizon or self.horizon()
-            if self.has_passed(self._horizon):
-                self._stores.expire(wiring, self._horizon.time - wiring.lifetime_ms - self.tuning.skew_ms)
-                self._horizon = self.horizon()
+            if self._horizon and self.has_passed(self._horizon):
+                self._plan.settle(self._horizon.time - self.tuning.skew_ms)
+                self._horizon = None
+            self._horizon = self._horizon or Horizon(self._cluster, [*wiring.feeders, wiring])
+            self._stores.expire(wiring, self._plan.needed_since)
         except Unreachable as error:
             log.warning("%s: cannot trim old state now: %s", wiring.group, error)

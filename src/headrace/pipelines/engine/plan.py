@@ -1,7 +1,7 @@
 """What the loop is given to run, and what it gets back for each batch."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -21,6 +21,11 @@ Output = tuple[bytes | None, bytes | None, int, int, Headers]
 class Result:
     outputs: dict[str, list[Output]] = field(default_factory=dict)
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    #: Positions that were left for later: of each partition, none or all from some record on. They come back
+    #: as the next batch. A plan that gets nowhere should sleep a little, and never long.
+    deferred: Sequence[int] = ()
+    #: The inputs that are not to be read until a later result leaves them out.
+    paused: frozenset[Partition] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,13 @@ class Wiring:
     journal: Topic
     ledger: Topic
     moves: tuple[Move, ...]
-    #: How long state must outlive the arrival of the record that wrote it.
+    #: About how long state is needed, which sets how finely it expires.
     lifetime_ms: int
     #: The size of the largest record that the plan may write, and the least that an output topic takes.
     largest_bytes: int
     smallest_bytes: int
+    #: The loops that write the sources. What they have yet to pass on counts as arrived, when state expires.
+    feeders: tuple["Wiring", ...] = ()
 
     @property
     def slots(self) -> int:
@@ -62,5 +69,11 @@ class Plan(Protocol):
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
         """Decides what becomes of every record. Changes nothing but `states`, so it may be run again.
 
-        Raises Unreachable when it cannot tell now.
+        The batch may be empty. Raises Unreachable when it cannot tell now.
         """
+
+    def settle(self, time_ms: int) -> None:
+        """Learns that all that arrived before the time has an outcome, on every worker. May do I/O."""
+
+    def needed_since(self, state: Overlay) -> int:
+        """The time before which nothing that was written to this state is of use any more."""

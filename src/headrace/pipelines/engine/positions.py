@@ -27,9 +27,9 @@ def resumed(
 ) -> Entry:
     """`entry` with the moves that it has not seen applied, and a position for every input."""
     inputs = wiring.inputs(slot)
-    ours = {p: committed[p] for p in inputs if p in committed and committed[p].metadata.startswith(_MARK)}
+    ours = {p: committed[p] for p in inputs if p in committed and _moves(committed[p]) >= 0}
     if entry is None:
-        moves = min((int(one.metadata.removeprefix(_MARK)) for one in ours.values()), default=0)
+        moves = min(map(_moves, ours.values()), default=0)
         entry = at(Entry(moves=moves), {partition: one.offset for partition, one in ours.items()})
     offsets = entry.offsets
     for partition in inputs:
@@ -57,7 +57,12 @@ def mirrored(entry: Entry, committed: Mapping[Partition, Committed]) -> bool:
 
 def current(wiring: Wiring, committed: Mapping[Partition, Committed]) -> dict[Partition, int]:
     """The group's offsets, less those that a seek has overtaken or that someone else wrote."""
-    return {p: one.offset for p, one in committed.items() if one.metadata == f"{_MARK}{len(wiring.moves)}"}
+    return {p: one.offset for p, one in committed.items() if _moves(one) >= len(wiring.moves)}
+
+
+def _moves(committed: Committed) -> int:
+    """How many moves an offset has taken in; -1 if we did not write it."""
+    return int(committed.metadata.removeprefix(_MARK)) if committed.metadata.startswith(_MARK) else -1
 
 
 def require_no_gap(cluster: Cluster, offsets: Mapping[Partition, int]) -> None:

@@ -35,10 +35,10 @@ class Stores:
             self._open[partition.number].apply(changes, offset, wiring.lifetime_ms)
             tick()
 
-    def expire(self, wiring: Wiring, before_ms: int) -> None:
-        """Forgets what was last written before the time: in the journal first, which the disk must cover."""
+    def expire(self, wiring: Wiring, before_ms: Callable[[Overlay], int]) -> None:
+        """Forgets what was last written before each state's time, in the journal first."""
         for slot, store in self._open.items():
-            if offset := store.dead_below(before_ms):
+            if offset := store.dead_below(before_ms(Overlay(store.get))):
                 self._cluster.trim({Partition(wiring.journal.name, slot): offset})
                 store.drop_below(offset)
 

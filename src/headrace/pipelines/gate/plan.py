@@ -22,6 +22,8 @@ class GatePlan:
         self._catalog, self._registry = catalog, registry
         self._gate = Gate(stream, manifest, stream.decoder(manifest.schema_id, registry.schema))
         self._shared: set[int | UUID] = {manifest.schema_id}
+        self._lifetime_ms = milliseconds(stream.pipeline.dedupe.window)
+        self._settled = 0
 
     def wiring(self) -> Wiring:
         stream = self._gate.stream
@@ -37,15 +39,23 @@ class GatePlan:
             journal=journal,
             ledger=ledger,
             moves=manifest.moves,
-            lifetime_ms=milliseconds(stream.pipeline.dedupe.window),
+            lifetime_ms=self._lifetime_ms,
             largest_bytes=max(sizes),
             smallest_bytes=min(sizes),
         )
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+        if not batch:
+            return Result()
         result, decoded = self._gate.judge(batch, states)
         self._share(decoded.writers)
         return result
+
+    def settle(self, time_ms: int) -> None:
+        self._settled = time_ms
+
+    def needed_since(self, state: Overlay) -> int:
+        return self._settled - self._lifetime_ms
 
     def _topics(self, *names: str) -> list[Topic]:
         found, ids = self._catalog.cluster.topics(names), self._gate.manifest.topic_ids
