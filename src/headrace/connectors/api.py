@@ -1,0 +1,136 @@
+"""A connector's API, opened: whole pages, within the budget, tried again where that can help."""
+
+import logging
+import os
+import random
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from headrace.connectors.budget import SharedBudget
+from headrace.connectors.connector import Connector
+from headrace.connectors.errors import ApiUnavailable, BadReply, Closed, PermanentError, TransientError
+from headrace.connectors.http_source import HttpSource
+from headrace.connectors.items import Item, Shaper, encode
+from headrace.connectors.origins import expanded_url, origin
+from headrace.connectors.page import PageRequest, Source
+from headrace.connectors.python_source import PythonSource
+from headrace.connectors.secrets import Secrets
+
+log = logging.getLogger(__name__)
+
+MAX_RETRY_AFTER = 3_600
+MAX_TOKEN_BYTES = 16_384
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A page that succeeded whole. Its tokens are safe to store."""
+
+    items: list[Item]
+    next: Any
+    snapshot: Any
+    asked_at: float
+
+
+class Api:
+    def __init__(
+        self,
+        connector: Connector,
+        *,
+        redis: str | None = None,
+        prefix: str = "",
+        root: Path = Path(),
+        environ: Mapping[str, str] = os.environ,
+    ) -> None:
+        """Makes no request. `redis` and `prefix` serve `budget`; `python` files are found from `root`."""
+        self.connector = connector
+        #: Why no page is coming, while a retry or the budget holds it up.
+        self.waiting: str | None = None
+        self.closed = threading.Event()
+        self._one_at_a_time = threading.Lock()
+        self._name = connector.python or str(connector.url).partition("?")[0]
+        self._secrets, self._shaper = Secrets(environ), Shaper(connector)
+        self._budget = connector.budget and SharedBudget(connector.budget, self._host(), redis, prefix)
+        self._source: Source = (
+            PythonSource(connector, self._secrets, self._spend, root)
+            if connector.python
+            else HttpSource(connector, self._secrets, self._spend)
+        )
+
+    def fetch(self, request: PageRequest) -> Fetched:
+        """Blocks. Raises ApiUnavailable, a PermanentError or Closed."""
+        with self._one_at_a_time:  # a prefetch that nobody wants any more may still be running
+            return self._fetch(request)
+
+    def token_after(self, token: Any) -> Any:
+        return self._source.token_after(token)
+
+    def storable(self, token: Any) -> Any:
+        """The token as plain JSON values, without secrets."""
+        if len(encoded := encode(token)) > MAX_TOKEN_BYTES:
+            raise BadReply(f"a token is over {MAX_TOKEN_BYTES:,} bytes; check the path that leads to it")
+        return self._secrets.conceal(msgspec.json.decode(encoded))
+
+    def close(self) -> None:
+        """May be called from any thread."""
+        self.closed.set()
+        self._source.close()
+        if self._budget:
+            self._budget.close()
+
+    def _fetch(self, request: PageRequest) -> Fetched:
+        retry = self.connector.retry
+        ceiling, attempt = min(retry.backoff, retry.max_backoff), 1
+        while isinstance(outcome := self._attempt(request), TransientError):
+            if attempt == retry.attempts:
+                raise ApiUnavailable(f"{outcome}; gave up after attempt {attempt}, so try again later")
+            asked = min(outcome.retry_after or 0, MAX_RETRY_AFTER)
+            pause = asked + ceiling.total_seconds() * random.uniform(0.5, 1)
+            log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt + 1, retry.attempts, pause)
+            self._wait(pause, str(outcome))
+            ceiling, attempt = min(ceiling * 2, retry.max_backoff), attempt + 1
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _attempt(self, request: PageRequest) -> Fetched | TransientError | PermanentError:
+        """Returns an error redacted, and cut loose from its causes, which may hold secrets."""
+        try:
+            with self._secrets.kept_from_logs():
+                asked_at, page = time.time(), self._source.fetch(request)
+            items = self._shaper.shape(page.items)
+            return Fetched(items, self.storable(page.next), self.storable(page.snapshot), asked_at)
+        except (TransientError, PermanentError) as error:
+            if self.closed.is_set():
+                raise Closed from None
+            error.args = (self._secrets.redact(f"{self._name}: {error}"),)
+            error.__cause__ = error.__context__ = None
+            return error.with_traceback(None)
+        finally:
+            self.waiting = None
+
+    def _spend(self) -> None:
+        while self._budget and (refusal := self._budget.take()):
+            if refusal[1] != self.waiting:
+                log.log(
+                    logging.WARNING if "Redis" in refusal[1] else logging.DEBUG,
+                    "%s: %s",
+                    self._name,
+                    refusal[1],
+                )
+            self._wait(*refusal)
+        self.waiting = None
+
+    def _wait(self, seconds: float, reason: str) -> None:
+        self.waiting = reason
+        if self.closed.wait(seconds):
+            raise Closed
+
+    def _host(self) -> str:
+        return self.connector.python or origin(expanded_url(self._secrets.expand(self.connector.url), "url"))

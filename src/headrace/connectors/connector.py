@@ -1,0 +1,158 @@
+"""A connector's file, `connectors/NAME.yaml`, as a typed model."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
+
+from headrace.connectors.paths import JsonPath, steps
+from headrace.connectors.sections import AsList, Auth, Budget, Limits, Paging, Place, Retry, Snapshot, Url
+from headrace.connectors.watermark import Incremental
+from headrace.documents import Document, Location, Section, read_document
+from headrace.durations import Duration
+from headrace.errors import InvalidFiles
+
+Paths = Annotated[tuple[JsonPath, ...], AsList, Field(min_length=1)]
+
+_HTTP_KEYS = ("method", "query", "headers", "body", "graphql", "items", "items_optional", "columns", "expect")
+_QUERY_KEYS = {"url", "python", "options", "method", "query", "headers", "body", "graphql", "items", "id"}
+
+
+def _check_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    for name, source in fields.items():
+        if isinstance(source, dict):
+            _check_fields(source)
+        elif not isinstance(source, str):
+            raise ValueError(f"{name} must be a path, or a mapping of further fields")
+        else:
+            steps(source)
+    return fields
+
+
+class GraphQL(Section):
+    query: str
+    variables: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+class Connector(Section):
+    """Holds `${VARIABLE}` as written, never its value."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    stream: Annotated[str, Field(min_length=1)]
+    url: Url | None = None
+    method: Literal["GET", "POST"] | None = None
+    query: dict[str, JsonValue] = Field(default_factory=dict)
+    headers: dict[str, JsonValue] = Field(default_factory=dict)
+    body: dict[str, JsonValue] | None = None
+    graphql: GraphQL | None = None
+    python: str | None = None
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    items: JsonPath = "$"
+    items_optional: bool = False
+    columns: JsonPath = "columns"
+    expect: dict[JsonPath, JsonValue] | None = None
+    id: Paths = ("id",)
+    key: Paths | None = None
+    fields: Annotated[dict[str, Any], Field(min_length=1), AfterValidator(_check_fields)] | None = None
+    paging: Paging | None = None
+    snapshot: Snapshot | None = None
+    auth: Auth | None = None
+    interval: Duration | None = None
+    incremental: Incremental | None = None
+    retry: Retry = Retry()
+    limits: Limits = Limits()
+    budget: Budget | None = None
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        if faults := list(_disagreements(self)):
+            raise _Disagreements(faults)
+        return self
+
+    @property
+    def has_body(self) -> bool:
+        return self.method == "POST" or self.body is not None or self.graphql is not None
+
+    def place_of(self, chosen: Place | None) -> Place:
+        return chosen or ("body" if self.has_body else "query")
+
+    def query_digest(self) -> str:
+        """Changes when other items would be listed, and not with credentials, mapping or timing."""
+        marks = self.incremental and [self.incremental.field, self.incremental.format]
+        return _digest([self.model_dump(include=_QUERY_KEYS, exclude_defaults=True), marks])
+
+    def walk_digest(self, since: str | int | None) -> str:
+        """Changes also when a page token would mean something else."""
+        expiry = {"expires_after", "expired_status"}
+        paging = self.paging and self.paging.model_dump(exclude=expiry, exclude_defaults=True)
+        return _digest([self.query_digest(), paging, since])
+
+
+class _Disagreements(ValueError):
+    def __init__(self, faults: list[tuple[Location, str]]) -> None:
+        super().__init__("; ".join(message for _, message in faults))
+        self.faults = faults
+
+
+def parse_connector(document: Document) -> Connector:
+    """Raises InvalidFiles with the file and line of each fault."""
+    try:
+        return document.parse(Connector)
+    except InvalidFiles as invalid:
+        # Pydantic places a fault between keys at the top of the file; these know their lines.
+        errors = invalid.__context__.errors() if isinstance(invalid.__context__, ValidationError) else []
+        cause = errors[0].get("ctx", {}).get("error") if errors else None
+        if isinstance(cause, _Disagreements):
+            raise InvalidFiles(document.finding(*fault) for fault in cause.faults) from None
+        raise
+
+
+def read_connector(file: str | Path, root: Path = Path()) -> Connector:
+    """Reads `file`, which is relative to the workspace at `root`."""
+    return parse_connector(read_document(root, str(file)))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
+
+
+def _disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
+    if (connector.url is None) == (connector.python is None):
+        yield ["python"], "give either url or python, to say where the items come from"
+    elif connector.python is not None:
+        yield from _python_disagreements(connector)
+    else:
+        yield from _http_disagreements(connector)
+
+
+def _python_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
+    if not all((connector.python or "").rpartition(":")):
+        yield ["python"], "python must name a function, like connectors/shop.py:fetch or shop.api:fetch"
+    for key in connector.model_fields_set & {*_HTTP_KEYS, "paging", "snapshot", "auth"}:
+        name = Connector.model_fields[key].alias or key
+        yield [name], f"{name} goes with url; a Python source takes its settings from options"
+
+
+def _http_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
+    if connector.options:
+        yield ["options"], "options goes with python; use query, headers or body with url"
+    if connector.body is not None and connector.graphql:
+        yield ["body"], "give either body or graphql"
+    if connector.method == "GET" and connector.has_body:
+        yield ["method"], "a GET has no body; write method: POST"
+    for key in ("paging", "snapshot", "incremental"):
+        if getattr(getattr(connector, key), "place", None) == "body" and not connector.has_body:
+            yield [key, "in"], f"{key}.in: a GET has no body; write method: POST"
+    for key in ("query", "headers"):
+        for name in (name for name, value in getattr(connector, key).items() if isinstance(value, dict)):
+            yield [key, name], f"{key}.{name} must be a plain value; put JSON in quotes"
+    paging = connector.paging
+    if paging and paging.style == "last_id" and len(paging.param) != len(connector.id):
+        yield (
+            ["paging", "param"],
+            f"paging.param must name one parameter for each of id's {len(connector.id)}",
+        )

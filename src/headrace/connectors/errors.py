@@ -1,0 +1,73 @@
+"""What can go wrong with an API, named for the remedy. No message holds a secret."""
+
+from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
+
+
+class TransientError(Unreachable):
+    """One attempt failed, and the same request may succeed later."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class ApiUnavailable(Unreachable):
+    """Every attempt at a page failed. Nothing has moved, so ask again later."""
+
+
+class PermanentError(HeadraceError):
+    """Asking again unchanged will not help."""
+
+
+class CredentialsRefused(PermanentError, ConfigError):
+    """The API does not accept the credentials, or they lack a right."""
+
+
+class RequestRefused(PermanentError, ConfigError):
+    """The API does not accept the address or a parameter."""
+
+
+class TokenExpired(PermanentError):
+    """The API has forgotten the page token. Only a new walk goes on from here."""
+
+
+class SnapshotExpired(TokenExpired):
+    """The API has forgotten the snapshot."""
+
+
+class BadReply(PermanentError):
+    """The reply is not what the connector's file describes."""
+
+
+class ReplyTooLarge(BadReply):
+    """The reply is over `limits.replyBytes`."""
+
+
+class ForeignOrigin(BadReply):
+    """A link or a redirect leads to another scheme, host or port."""
+
+
+class PagingLoop(BadReply):
+    """The pages go round in a circle."""
+
+
+class CheckpointRefused(PermanentError, ConfigError):
+    """A checkpoint or cursor is damaged, of another version, or from another query."""
+
+
+class CheckpointExpired(CheckpointRefused, TokenExpired):
+    """A checkpoint is older than `paging.expiresAfter`."""
+
+
+class ConcurrentCall(Refused):
+    """Another thread is inside a call. Only `close()` may overlap one."""
+
+    def __init__(self) -> None:
+        super().__init__("another call is in progress; use this object from one thread at a time")
+
+
+class Closed(Refused):
+    """`close()` was called."""
+
+    def __init__(self) -> None:
+        super().__init__("closed; open a new one from the last checkpoint or cursor to go on")

@@ -1,0 +1,119 @@
+"""The source that a connector's `url` describes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import httpx
+
+from headrace.connectors import replies
+from headrace.connectors.connector import Connector
+from headrace.connectors.credentials import credentials
+from headrace.connectors.errors import BadReply, SnapshotExpired, TokenExpired
+from headrace.connectors.origins import absolute, resolve, with_params
+from headrace.connectors.page import Page, PageRequest
+from headrace.connectors.paging import PAGERS, ByPageNumber, token_in
+from headrace.connectors.paths import find
+from headrace.connectors.requests import Request, RequestBuilder
+from headrace.connectors.secrets import Secrets
+from headrace.connectors.transport import Reply, Transport
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 5
+
+
+class HttpSource:
+    def __init__(self, connector: Connector, secrets: Secrets, spend: Callable[[], None]) -> None:
+        """`spend` is called before each request to the API, and may block."""
+        self._connector, self._secrets, self._spend = connector, secrets, spend
+        paging = connector.paging
+        self._pager = PAGERS[paging.style](paging, connector.id) if paging else None
+        self._builder = RequestBuilder(connector, self._pager, secrets)
+        self._transport = Transport(connector.limits)
+        self._credentials = credentials(connector.auth, secrets, self._transport)
+
+    def fetch(self, request: PageRequest) -> Page:
+        reply = self._send(request)
+        if reply.status == httpx.codes.UNAUTHORIZED and self._credentials.forget():
+            reply = self._send(request)
+        self._check_expiry(request, reply)
+        if reply.status == httpx.codes.NO_CONTENT or self._is_past_the_last_page(request, reply):
+            return Page([])
+        return self._page(self._secrets.reveal(request.token), reply)
+
+    def token_after(self, token: Any) -> Any:
+        return self._pager and self._pager.after(token)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _send(self, page: PageRequest) -> Reply:
+        self._spend()
+        identity = self._credentials.headers()  # first, since a link may hold the access token
+        token, snapshot = self._secrets.reveal([page.token, page.snapshot])
+        request = self._builder.build(replace(page, token=token, snapshot=snapshot))
+        for _ in range(_MAX_REDIRECTS + 1):
+            reply = self._send_as(identity, request)
+            if reply.status not in _REDIRECTS or "location" not in reply.headers:
+                return reply
+            target = resolve(reply.url, reply.headers["location"], self._builder.home)
+            request = request.redirected(target, reply.status)
+            self._spend()
+        raise BadReply(f"more than {_MAX_REDIRECTS} redirects; check url")
+
+    def _send_as(self, identity: dict[str, str], request: Request) -> Reply:
+        stale = {
+            name: key for name, key in self._credentials.params.items() if request.url.params.get(name) != key
+        }
+        headers = httpx.Headers(request.headers, encoding="utf-8")
+        headers.update(httpx.Headers(identity, encoding="utf-8"))
+        url = with_params(request.url, httpx.QueryParams(stale))
+        return self._transport.send(request.method, url, headers, request.body)
+
+    def _check_expiry(self, request: PageRequest, reply: Reply) -> None:
+        if self._pager and reply.status in self._pager.paging.expired_status:
+            remedy = f"has expired (HTTP {reply.status}); the walk must start again"
+            if request.snapshot is not None:
+                raise SnapshotExpired(f"the snapshot {remedy}")
+            if request.token is not None:
+                raise TokenExpired(f"the page token {remedy}")
+
+    def _is_past_the_last_page(self, request: PageRequest, reply: Reply) -> bool:
+        """Django REST framework, among others, says so with a 404. A proxy's 404 is not JSON."""
+        numbered = isinstance(self._pager, ByPageNumber) and request.token is not None
+        return numbered and reply.status == 404 and "json" in reply.headers.get("content-type", "")
+
+    def _page(self, token: Any, reply: Reply) -> Page:
+        connector, pager = self._connector, self._pager
+        body = replies.parse(reply, self._secrets)
+        replies.check_success(body, connector.expect, connector.items, self._secrets)
+        rows = self._rows(body)
+        following = pager.next(token, reply, body, rows) if pager else None
+        if pager and pager.follows_links and following is not None:
+            following = absolute(reply.url, following)
+        snapshot = connector.snapshot and token_in(
+            reply, body, connector.snapshot.path, connector.snapshot.header
+        )
+        return Page(rows, following, snapshot)
+
+    def _rows(self, body: Any) -> list[Any]:
+        rows = find(body, self._connector.items)
+        if rows is None and self._connector.items_optional:
+            return []
+        if not isinstance(rows, list):
+            keys = f" (its keys are {', '.join(list(body)[:20])})" if isinstance(body, dict) and body else ""
+            raise BadReply(f"the reply has no list at {self._connector.items}{keys}; correct items")
+        return _named(rows, find(body, self._connector.columns))
+
+
+def _named(rows: list[Any], columns: Any) -> list[Any]:
+    """Makes objects of rows that come as lists beside their column names."""
+    if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
+        return rows
+    if len(set(columns)) < len(columns):
+        return rows
+    width = len(columns)
+    return [
+        dict(zip(columns, row, strict=True)) if type(row) is list and len(row) == width else row
+        for row in rows
+    ]

@@ -1,0 +1,114 @@
+"""An API's items made ready to send: mapped, encoded, and known by id and digest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from headrace.connectors.connector import Connector
+from headrace.connectors.errors import BadReply
+from headrace.connectors.paths import MISSING, find, getter
+from headrace.connectors.watermark import Incremental
+
+encode = msgspec.json.Encoder(decimal_format="number").encode
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+class Item(msgspec.Struct, frozen=True, gc=False):
+    #: The record's key, if the connector names one and the item has it.
+    key: bytes | None
+    #: JSON, with every digit that the API sent.
+    value: bytes
+    #: The id as JSON; a compound one is a list.
+    id: bytes | None
+    #: The item's place on the watermark's scale.
+    mark: int | None
+    #: Of id, mark and value: it differs once the row has changed.
+    digest: int
+
+    def json(self) -> Any:
+        """The value as Python objects, with Decimal for fractions."""
+        return _decode(self.value)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else encode(value).decode()
+
+
+class Shaper:
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+        self._id = _compound(connector.id)
+        self._key = connector.key and _compound(connector.key)
+        self._fields = connector.fields and _mapping(connector.fields)
+        self._needs_id = connector.incremental is not None or "id" in connector.model_fields_set
+
+    def shape(self, rows: Sequence[Any]) -> list[Item]:
+        """Raises BadReply when a whole page lacks what the connector relies on."""
+        ids = [None if found is None else encode(found) for found in map(self._id, rows)]
+        if rows and self._needs_id and not any(ids):
+            raise BadReply(
+                f"no item has {' and '.join(self._connector.id)}; set id to what identifies an item"
+            )
+        values = map(encode, map(self._fields, rows) if self._fields else rows)
+        incremental = self._connector.incremental
+        marks = _marks(rows, incremental) if incremental else [None] * len(rows)
+        return [
+            Item(
+                key,
+                value,
+                id,
+                mark,
+                xxh3_64_intdigest(value, xxh3_64_intdigest(b"%b %a" % (id or b"", mark))),
+            )
+            for key, value, id, mark in zip(self._keys(rows), values, ids, marks, strict=True)
+        ]
+
+    def _keys(self, rows: Sequence[Any]) -> Sequence[bytes | None]:
+        if not self._key:
+            return [None] * len(rows)
+        return [None if found is None else as_text(found).encode() for found in map(self._key, rows)]
+
+
+def _compound(paths: Sequence[str]) -> Callable[[Any], Any]:
+    getters = [getter(path) for path in paths]
+    if len(getters) == 1:
+        return getters[0]
+    return lambda row: None if None in (parts := [get(row) for get in getters]) else parts
+
+
+def _mapping(fields: Mapping[str, Any]) -> Callable[[Any], Any]:
+    getters = [(name, getter(how) if isinstance(how, str) else _mapping(how)) for name, how in fields.items()]
+    return lambda row: {name: get(row) for name, get in getters}
+
+
+def _marks(rows: Sequence[Any], incremental: Incremental) -> Sequence[int | None]:
+    found = list(map(getter(incremental.field), rows))
+    if rows and not any(_has(row, incremental.field) for row in rows):
+        raise BadReply(f"no item has {incremental.field}; correct incremental.field")
+    try:
+        marks = [None if value is None else incremental.mark(value) for value in found]
+    except ValueError as error:
+        raise BadReply(f"an item's {incremental.field} {error}; correct incremental.format") from None
+    _check_order([mark for mark in marks if mark is not None], incremental)
+    return marks
+
+
+def _has(row: Any, path: str) -> bool:
+    return find(row, path, MISSING) is not MISSING
+
+
+def _check_order(marks: list[int], incremental: Incremental) -> None:
+    """Only where rows would be lost if the stated order were wrong."""
+    if incremental.order == "newest_first" and incremental.param is None:
+        marks = marks[::-1]
+    elif incremental.order != "oldest_first":
+        return
+    if any(earlier > later for earlier, later in pairwise(marks)):
+        raise BadReply(
+            f"the items are not {incremental.order} by {incremental.field}; "
+            "ask the API for that order, or remove incremental.order"
+        )

@@ -1,0 +1,90 @@
+"""How pages move a cursor: the watermark, and which rows are new. No I/O."""
+
+import time
+
+from msgspec.structs import replace
+
+from headrace.connectors.checkpoint import MAX_GAPS, Checkpoint, Gap
+from headrace.connectors.connector import Connector
+from headrace.connectors.cursor import Cursor
+from headrace.connectors.errors import CheckpointRefused
+from headrace.connectors.items import Item
+from headrace.connectors.seen import Seen
+
+
+class Progress:
+    def __init__(self, connector: Connector, cursor: Cursor | None) -> None:
+        #: Current, but for `checkpoint` and `seen`, which `cursor()` brings up to date.
+        self.state = cursor or Cursor(query=connector.query_digest())
+        if self.state.query != connector.query_digest():
+            raise CheckpointRefused(
+                "the cursor is from another query; undo the change, or reset the connector"
+            )
+        self._incremental = connector.incremental
+        self._seen = Seen(self.state.seen) if connector.interval or connector.incremental else None
+
+    def begin_pass(self) -> None:
+        self.state = replace(
+            self.state, checkpoint=None, started_at=time.time(), since=self._since(), high=None
+        )
+
+    @property
+    def since(self) -> str | int | None:
+        """What the pass under way asks the API for."""
+        mark = self.state.since
+        return self._incremental.render(mark) if self._incremental and mark is not None else None
+
+    def admit(self, page: list[Item]) -> list[Item]:
+        """The items to deliver."""
+        if self._incremental:
+            self._note_marks(page)
+            if self._incremental.param is None:
+                page = [item for item in page if not self._is_old(item)]
+        fresh = self._seen.fresh(page) if self._seen else page
+        self.state = replace(self.state, items=self.state.items + len(fresh))
+        return fresh
+
+    def has_reached_old_rows(self, page: list[Item]) -> bool:
+        """Ends a pass early, through a newest-first list that cannot be filtered."""
+        incremental = self._incremental
+        unfiltered = (
+            incremental is not None and incremental.param is None and incremental.order == "newest_first"
+        )
+        return unfiltered and bool(page) and self._is_old(page[-1])
+
+    def end_pass(self) -> None:
+        self._raise_watermark()
+        self.state = replace(
+            self.state, checkpoint=None, finished_at=time.time(), passes=self.state.passes + 1
+        )
+
+    def record(self, gap: Gap) -> None:
+        gaps = (*self.state.gaps, gap)[-MAX_GAPS:]
+        self.state = replace(self.state, gaps=gaps, gap_count=self.state.gap_count + 1)
+
+    def cursor(self, checkpoint: Checkpoint | None) -> Cursor:
+        if self._seen:
+            self._seen.trim(self._since())
+        self.state = replace(self.state, checkpoint=checkpoint, seen=self._seen.pack() if self._seen else b"")
+        return self.state
+
+    def _since(self) -> int | None:
+        return self._incremental.since(self.state.watermark) if self._incremental else None
+
+    def _is_old(self, item: Item) -> bool:
+        return item.mark is not None and self.state.since is not None and item.mark < self.state.since
+
+    def _note_marks(self, page: list[Item]) -> None:
+        marks = [mark for mark in (self.state.high, *(item.mark for item in page)) if mark is not None]
+        self.state = replace(self.state, high=max(marks, default=None))
+        if self._incremental and self._incremental.order == "oldest_first":
+            self._raise_watermark()
+
+    def _raise_watermark(self) -> None:
+        """A time stops at the start of the pass, since a row behind the walk may have changed after that."""
+        high, watermark = self.state.high, self.state.watermark
+        if high is None or self._incremental is None:
+            return
+        if self._incremental.format != "number":
+            high = min(high, int(self.state.started_at * 1e6))
+        self.state = replace(self.state, watermark=high if watermark is None else max(high, watermark))

@@ -1,0 +1,73 @@
+"""The source that a connector's `python` names: the user's function from PageRequest to Page."""
+
+import importlib
+import runpy
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from headrace.connectors.connector import Connector
+from headrace.connectors.errors import BadReply, PermanentError, ReplyTooLarge, TransientError
+from headrace.connectors.items import encode
+from headrace.connectors.page import Page, PageRequest
+from headrace.connectors.secrets import Secrets
+from headrace.errors import ConfigError
+
+
+class PythonSource:
+    def __init__(self, connector: Connector, secrets: Secrets, spend: Callable[[], None], root: Path) -> None:
+        self._name, self._max_bytes = str(connector.python), connector.limits.reply_bytes
+        self._secrets, self._spend = secrets, spend
+        self._options = secrets.expand(connector.options)
+        self._function = self._load(root)
+
+    def fetch(self, request: PageRequest) -> Page:
+        self._spend()
+        token, snapshot = self._secrets.reveal([request.token, request.snapshot])
+        try:
+            return self._checked(
+                self._function(replace(request, token=token, snapshot=snapshot, options=self._options))
+            )
+        except (TransientError, PermanentError):
+            raise
+        except (ConnectionError, TimeoutError, httpx.TransportError) as error:
+            raise TransientError(_describe(error)) from None
+        except (Exception, SystemExit) as error:
+            raise PermanentError(_describe(error)) from None
+
+    def token_after(self, token: Any) -> Any:
+        return None
+
+    def close(self) -> None:
+        """A function cannot be stopped; its answer is dropped."""
+
+    def _checked(self, page: object) -> Page:
+        if not isinstance(page, Page) or not isinstance(page.items, list | tuple):
+            raise BadReply("the function must return a headrace.connectors.Page with a list of items")
+        if len(encode([page.items, page.next, page.snapshot])) > self._max_bytes:
+            raise ReplyTooLarge(f"the page is over {self._max_bytes:,} bytes; raise limits.replyBytes")
+        return page
+
+    def _load(self, root: Path) -> Callable[[PageRequest], object]:
+        module, _, name = self._name.rpartition(":")
+        try:
+            names = (
+                runpy.run_path(str(root / module))
+                if module.endswith(".py")
+                else vars(importlib.import_module(module))
+            )
+        except Exception as error:
+            raise ConfigError(self._secrets.redact(f"cannot load {module}: {_describe(error)}")) from None
+        function: Callable[[PageRequest], object] | None = names.get(name)
+        if not callable(function):
+            raise ConfigError(f"{module} has no function {name}; correct python")
+        return function
+
+
+def _describe(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} (at {Path(frame.filename).name}:{frame.lineno})"

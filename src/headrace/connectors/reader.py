@@ -1,0 +1,171 @@
+"""A connector's passes over its API, as batches of whole pages with the cursor after them."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+from headrace.connectors.api import Api
+from headrace.connectors.checkpoint import Checkpoint
+from headrace.connectors.cursor import Cursor
+from headrace.connectors.errors import CheckpointExpired, Closed, TokenExpired
+from headrace.connectors.exclusive import Exclusive
+from headrace.connectors.items import Item
+from headrace.connectors.iterator import ItemIterator
+from headrace.connectors.progress import Progress
+from headrace.errors import HeadraceError, Refused
+
+log = logging.getLogger(__name__)
+
+_BATCH_BYTES = 8 * 2**20
+_MAX_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Store both together, or neither."""
+
+    items: list[Item]
+    cursor: Cursor
+
+
+class Reader:
+    """Never goes back: when a batch cannot be stored, close it and open another on the stored cursor."""
+
+    def __init__(self, api: Api, cursor: Cursor | None = None, *, once: bool = False) -> None:
+        """Makes no request. With `once`, makes one pass without waiting for it. Raises CheckpointRefused."""
+        self._api, self._connector, self._once = api, api.connector, once
+        self._progress = Progress(api.connector, cursor)
+        self._passes_before = self._progress.state.passes
+        self._walk: ItemIterator | None = None
+        self._failure: HeadraceError | None = None
+        self._restarts: tuple[int | None, int] = (None, 0)
+        self._exclusive = Exclusive()
+
+    @property
+    def done(self) -> bool:
+        """Whether no batch will ever come."""
+        state = self._progress.state
+        if self._walk or not state.finished:
+            return False
+        return self._connector.interval is None or (self._once and state.passes > self._passes_before)
+
+    def read(self, items: int = 5_000, wait: float = 0.5) -> Batch | None:
+        """Gathers whole pages until there are `items` or 8 MiB, `wait` seconds are over, or the pass ends.
+
+        None if no page came. Raises ApiUnavailable (read again to retry), a PermanentError or Closed, but
+        only once the pages before the failure have been returned.
+        """
+        with self._exclusive:
+            if self._api.closed.is_set():
+                raise Closed
+            if failure := self._failure:
+                self._failure = None
+                raise failure
+            deadline = time.monotonic() + wait
+            return self._gather(items, deadline) if not self.done and self._wait_until_due(wait) else None
+
+    def skip(self, reason: str, *, to: Any = None, rest: bool = False) -> Cursor:
+        """As `ItemIterator.skip`. Returns the cursor to store, with the gap in it."""
+        with self._exclusive:
+            if self.done:
+                raise Refused("the connector has finished, so there is no page to skip")
+            walk = self._walk or self._open_walk()
+            self._progress.record(walk.skip(reason, to=to, rest=rest))
+            self._failure = None
+            if walk.finished:
+                self._end_pass()
+            return self._cursor()
+
+    def close(self) -> None:
+        """May be called from any thread. A call that is waiting raises Closed."""
+        self._api.close()
+        if walk := self._walk:
+            walk.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait_until_due(self, wait: float) -> bool:
+        state, interval = self._progress.state, self._connector.interval
+        if self._walk or self._once or not state.finished or interval is None:
+            return True
+        left = (state.finished_at or 0) + interval.total_seconds() - time.time()
+        if left > interval.total_seconds():  # the cursor was written by a clock that is ahead
+            return True
+        if self._api.closed.wait(max(min(left, wait), 0)):
+            raise Closed
+        return left <= wait
+
+    def _gather(self, enough: int, deadline: float) -> Batch | None:
+        items: list[Item] = []
+        pages = size = 0
+        try:
+            while (page := self._next_page(deadline)) is not None:
+                items += page
+                pages, size = pages + 1, size + sum([len(item.value) for item in page])
+                if (
+                    not self._walk
+                    or len(items) >= enough
+                    or size >= _BATCH_BYTES
+                    or time.monotonic() >= deadline
+                ):
+                    break
+        except HeadraceError as error:
+            if not pages:
+                raise
+            self._failure = error
+        except BaseException:
+            self.close()  # the cursor is past items that nobody has got
+            raise
+        return Batch(items, self._cursor()) if pages else None
+
+    def _next_page(self, deadline: float) -> list[Item] | None:
+        walk = self._walk or self._open_walk()
+        try:
+            page = walk.next_page(max(deadline - time.monotonic(), 0))
+        except TokenExpired as error:
+            self._restart(error)
+            return self._next_page(deadline)
+        if page is None:
+            return None
+        fresh = self._progress.admit(page)
+        if walk.finished or self._progress.has_reached_old_rows(page):
+            self._end_pass()
+        return fresh
+
+    def _open_walk(self) -> ItemIterator:
+        if (checkpoint := self._progress.state.checkpoint) is None:
+            return self._begin_pass()
+        try:
+            return self._walk_from(checkpoint)
+        except CheckpointExpired as error:
+            return self._restart(error)
+
+    def _restart(self, error: TokenExpired) -> ItemIterator:
+        """Only a connector that polls: any other would send all its items a second time."""
+        watermark = self._progress.state.watermark
+        count = self._restarts[1] + 1 if self._restarts[0] == watermark else 1
+        if not (self._connector.incremental or self._connector.interval) or count > _MAX_RESTARTS:
+            raise error
+        self._restarts = (watermark, count)
+        log.warning("%s; starting from the watermark", error)
+        return self._begin_pass()
+
+    def _begin_pass(self) -> ItemIterator:
+        self._progress.begin_pass()
+        return self._walk_from(None)
+
+    def _walk_from(self, checkpoint: Checkpoint | None) -> ItemIterator:
+        self._walk = ItemIterator(self._api, checkpoint, since=self._progress.since)
+        return self._walk
+
+    def _end_pass(self) -> None:
+        self._progress.end_pass()
+        self._walk, self._restarts = None, (None, 0)
+
+    def _cursor(self) -> Cursor:
+        return self._progress.cursor(self._walk.position if self._walk else None)

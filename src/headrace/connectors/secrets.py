@@ -1,0 +1,104 @@
+"""Values from the environment: put into requests, and kept out of everything else."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from urllib.parse import quote
+
+from headrace.errors import ConfigError
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_PLACEHOLDER = re.compile(r"\$\$|\$\{([\w-]+)(:url)?\}")
+_PORT_OR_SIZE = re.compile(r"\d{1,7}")
+_HTTP_LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy", "httpcore.socks")
+
+_in_use: ContextVar["Secrets | None"] = ContextVar("secrets", default=None)
+
+
+class Secrets:
+    """Knows each value that it filled in, in any spelling that a URL or JSON gives it."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._values: dict[str, str] = {}
+        self._spellings = re.compile(r"\$")
+        for name in _HTTP_LOGGERS:
+            logging.getLogger(name).addFilter(_redact_record)
+
+    def expand(self, value: Any) -> Any:
+        """Fills in each `${VARIABLE}`, at any depth."""
+        return _map_text(value, lambda text: VARIABLE.sub(lambda match: self._read(match[1]), text))
+
+    def add(self, name: str, value: str) -> None:
+        self._values = dict(sorted({**self._values, name: value}.items(), key=lambda pair: -len(pair[1])))
+        self._spellings = re.compile("|".join([*map(_spellings, self._values.values()), r"\$"]))
+
+    def redact(self, text: str) -> str:
+        return self._spellings.sub(lambda match: self._placeholder(match, dollar="$"), text)
+
+    def conceal(self, token: Any) -> Any:
+        """A token that is safe to store. `reveal` undoes this, with the values current by then."""
+        return _map_text(token, lambda text: self._spellings.sub(self._placeholder, text))
+
+    def reveal(self, token: Any) -> Any:
+        return _map_text(token, lambda text: _PLACEHOLDER.sub(self._value, text))
+
+    @contextmanager
+    def kept_from_logs(self) -> Iterator[None]:
+        """Redacts what httpx logs from this thread."""
+        previous = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(previous)
+
+    def _read(self, name: str) -> str:
+        value = self._environ.get(name, "").strip()
+        if not value:
+            raise ConfigError(f"the environment variable {name} is empty or not set; the connector needs it")
+        if not _PORT_OR_SIZE.fullmatch(value):
+            self.add(name, value)
+        return value
+
+    def _placeholder(self, match: re.Match[str], dollar: str = "$$") -> str:
+        if match.lastindex is None:
+            return dollar
+        name, value = list(self._values.items())[match.lastindex - 1]
+        return f"${{{name}}}" if match[0] == value else f"${{{name}:url}}"
+
+    def _value(self, match: re.Match[str]) -> str:
+        if match[1] is None:
+            return "$"
+        value = self._values.get(match[1]) or match[0]
+        return quote(value, safe="") if match[2] else value
+
+
+def _spellings(value: str) -> str:
+    """A short value counts only as a whole word, or it would be found in unrelated text."""
+    pattern = "".join(map(_character_spellings, value))
+    return f"({pattern})" if len(value) >= 8 else rf"(?<![A-Za-z0-9])({pattern})(?![A-Za-z0-9])"
+
+
+def _character_spellings(character: str) -> str:
+    if character.isascii() and character.isalnum():
+        return character
+    percent = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode())
+    plus = r"|\+" if character == " " else ""
+    return rf"(?:(?i:{percent}|\\u{ord(character):04x})|\\?{re.escape(character)}{plus})"
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    if secrets := _in_use.get():
+        record.msg, record.args = secrets.redact(record.getMessage()), ()
+    return True
