@@ -10,7 +10,7 @@ QUAKE_APIS = {
     "datasette": ("datasette_url", "/quakes/quakes.json", "rows", "{style: next_url, path: next_url}"),
     "datasette-token": (
         "datasette_url",
-        "/quakes/quakes.json?_shape=objects&_sort_desc=mag",
+        "/quakes/quakes.json?_shape=objects&_sort_desc=time",
         "rows",
         "{style: token, path: next, param: _next, size: 50, sizeParam: _size}",
     ),

@@ -27,7 +27,8 @@ def test_polling_datasette_by_a_watermark_sends_nothing_twice(datasette_url, qua
     url: {datasette_url}/quakes/quakes.json?_sort=updated
     items: rows
     paging: {{style: next_url, path: next_url}}
-    incremental: {{field: updated, format: milliseconds, param: updated__gte, order: oldest_first, lookBack: 1d}}
+    incremental: {{field: updated, format: milliseconds, param: updated__gte,
+      order: oldest_first, lookBack: 1d}}
     interval: 1m
     """
     connector = parse_connector(parse_document(text, "quakes.yaml"))
