@@ -26,8 +26,8 @@ def serve():
     """Starts a Loopback server that answers with the given function."""
     with ExitStack() as stack:
 
-        def start(answer):
-            server = Loopback(answer)
+        def start(answer, tls=None):
+            server = Loopback(answer, tls)
             stack.callback(server.stop)
             return server
 

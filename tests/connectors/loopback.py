@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
             else:
                 self.send(answer if isinstance(answer, Answer) else Answer(answer))
 
-    do_POST = do_GET
+    do_POST = do_CONNECT = do_GET
 
     def send(self, answer):
         body = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
@@ -70,14 +70,16 @@ class Handler(BaseHTTPRequestHandler):
 class Loopback(ThreadingHTTPServer):
     """`answer(asked)` gives JSON values, an Answer, or a function that writes to the socket."""
 
-    def __init__(self, answer):
+    def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.asked = answer, []
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
     def handle_error(self, request, address):
-        with suppress(ConnectionError):
+        with suppress(OSError):
             raise
 
     def stop(self):

@@ -69,7 +69,7 @@ def test_a_key_that_the_api_echoes_shows_in_no_log_error_repr_or_checkpoint(serv
         saved = items.checkpoint()
         gap = items.skip("test", to=link)
     assert [asked.query["key"] for asked in server.asked] == [KEY] * 3
-    assert "HTTP Request" in caplog.text and "receive_response_headers" in caplog.text
+    assert "HTTP 503" in caplog.text
     assert caught.value.__context__ is None
     shown = [
         caplog.text,

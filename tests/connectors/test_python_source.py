@@ -1,8 +1,11 @@
+import logging
+
 import pytest
 
 from headrace.connectors import Api, Connector, ItemIterator
 from headrace.connectors.errors import BadReply, PermanentError, ReplyTooLarge
 from headrace.errors import ConfigError
+from tests.connectors.loopback import Answer
 
 
 def api(tmp_path, code, python="source.py:fetch", **keys):
@@ -49,3 +52,12 @@ def test_a_functions_fault_is_typed_and_redacted(tmp_path, code, error, message)
 def test_a_function_that_is_not_there_is_named(tmp_path, python):
     with pytest.raises(ConfigError, match=python.partition(":")[0]):
         api(tmp_path, "pass", python)
+
+
+def test_what_httpx_logs_for_a_function_is_redacted(tmp_path, serve, caplog):
+    caplog.set_level(logging.DEBUG)
+    server = serve(lambda asked: Answer([1], headers={"Link": asked.target}))
+    code = f"import httpx; return Page(httpx.get('{server.url}', params=request.options).json())"
+    with ItemIterator(api(tmp_path, code)) as items:
+        next(items)
+    assert "s3cr3t" not in caplog.text and caplog.text.count("?key=${KEY}") == 2

@@ -17,7 +17,7 @@ from headrace.connectors.connector import Connector
 from headrace.connectors.errors import ApiUnavailable, BadReply, Closed, PermanentError, TransientError
 from headrace.connectors.http_source import HttpSource
 from headrace.connectors.items import Item, Shaper, encode
-from headrace.connectors.origins import expanded_url, origin
+from headrace.connectors.origins import expanded_url
 from headrace.connectors.page import PageRequest, Source
 from headrace.connectors.python_source import PythonSource
 from headrace.connectors.secrets import Secrets
@@ -133,4 +133,4 @@ class Api:
             raise Closed
 
     def _host(self) -> str:
-        return self.connector.python or origin(expanded_url(self._secrets.expand(self.connector.url), "url"))
+        return self.connector.python or expanded_url(self._secrets.expand(self.connector.url), "url").origin

@@ -5,8 +5,6 @@ import math
 import time
 from urllib.parse import quote_plus, urlencode
 
-import httpx
-
 from headrace.connectors import replies
 from headrace.connectors.errors import CredentialsRefused, RequestRefused
 from headrace.connectors.items import as_text
@@ -60,9 +58,7 @@ class ClientCredentials(Credentials):
 
     def _renew(self) -> None:
         asked = time.monotonic()
-        reply = self._transport.send(
-            "POST", self._url, httpx.Headers(self._login), urlencode(self._form).encode()
-        )
+        reply = self._transport.send("POST", self._url, self._login, urlencode(self._form).encode())
         try:
             grant = replies.parse(reply, self._secrets)
         except (RequestRefused, CredentialsRefused) as error:

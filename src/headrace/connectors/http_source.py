@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any
-
-import httpx
 
 from headrace.connectors import replies
 from headrace.connectors.connector import Connector
 from headrace.connectors.credentials import credentials
 from headrace.connectors.errors import BadReply, SnapshotExpired, TokenExpired
-from headrace.connectors.origins import absolute, resolve, with_params
 from headrace.connectors.page import Page, PageRequest
 from headrace.connectors.paging import PAGERS, ByPageNumber, token_in
 from headrace.connectors.paths import find
@@ -34,10 +32,10 @@ class HttpSource:
 
     def fetch(self, request: PageRequest) -> Page:
         reply = self._send(request)
-        if reply.status == httpx.codes.UNAUTHORIZED and self._credentials.forget():
+        if reply.status == HTTPStatus.UNAUTHORIZED and self._credentials.forget():
             reply = self._send(request)
         self._check_expiry(request, reply)
-        if reply.status == httpx.codes.NO_CONTENT or self._is_past_the_last_page(request, reply):
+        if reply.status == HTTPStatus.NO_CONTENT or self._is_past_the_last_page(request, reply):
             return Page([])
         return self._page(self._secrets.reveal(request.token), reply)
 
@@ -56,19 +54,15 @@ class HttpSource:
             reply = self._send_as(identity, request)
             if reply.status not in _REDIRECTS or "location" not in reply.headers:
                 return reply
-            target = resolve(reply.url, reply.headers["location"], self._builder.home)
+            target = reply.address.follow(reply.headers["location"]).within(self._builder.home)
             request = request.redirected(target, reply.status)
             self._spend()
         raise BadReply(f"more than {_MAX_REDIRECTS} redirects; check url")
 
     def _send_as(self, identity: dict[str, str], request: Request) -> Reply:
-        stale = {
-            name: key for name, key in self._credentials.params.items() if request.url.params.get(name) != key
-        }
-        headers = httpx.Headers(request.headers, encoding="utf-8")
-        headers.update(httpx.Headers(identity, encoding="utf-8"))
-        url = with_params(request.url, httpx.QueryParams(stale))
-        return self._transport.send(request.method, url, headers, request.body)
+        address, keys = request.address, self._credentials.params
+        address = address.with_params({name: key for name, key in keys.items() if address.param(name) != key})
+        return self._transport.send(request.method, address, request.headers | identity, request.body)
 
     def _check_expiry(self, request: PageRequest, reply: Reply) -> None:
         if self._pager and reply.status in self._pager.paging.expired_status:
@@ -90,7 +84,7 @@ class HttpSource:
         rows = self._rows(body)
         following = pager.next(token, reply, body, rows) if pager else None
         if pager and pager.follows_links and following is not None:
-            following = absolute(reply.url, following)
+            following = reply.address.follow(following).url
         snapshot = connector.snapshot and token_in(
             reply, body, connector.snapshot.path, connector.snapshot.header
         )

@@ -53,19 +53,14 @@ class Shaper:
             raise BadReply(
                 f"no item has {' and '.join(self._connector.id)}; set id to what identifies an item"
             )
-        values = map(encode, map(self._fields, rows) if self._fields else rows)
+        values = list(map(encode, map(self._fields, rows) if self._fields else rows))
         incremental = self._connector.incremental
         marks = _marks(rows, incremental) if incremental else [None] * len(rows)
-        return [
-            Item(
-                key,
-                value,
-                id,
-                mark,
-                xxh3_64_intdigest(value, xxh3_64_intdigest(b"%b %a" % (id or b"", mark))),
-            )
-            for key, value, id, mark in zip(self._keys(rows), values, ids, marks, strict=True)
-        ]
+        if self._fields:  # which may leave the id and the mark out of the value
+            digests = map(xxh3_64_intdigest, map(b"%a %a %b".__mod__, zip(ids, marks, values, strict=True)))
+        else:
+            digests = map(xxh3_64_intdigest, values)
+        return list(map(Item, self._keys(rows), values, ids, marks, digests))
 
     def _keys(self, rows: Sequence[Any]) -> Sequence[bytes | None]:
         if not self._key:

@@ -1,10 +1,62 @@
 """Addresses, and the rule that a connector talks to one origin."""
 
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import parse_qs, unquote_plus, urlencode
+
 import httpx
 
 from headrace.connectors.errors import BadReply, ForeignOrigin
 from headrace.connectors.secrets import VARIABLE
 from headrace.errors import ConfigError
+
+_READY_TO_SEND = re.compile(r"/[!$-~]*")
+
+
+@dataclass(frozen=True)
+class Address:
+    """Kept as text, since parsing a URL costs as much as reading a small page."""
+
+    origin: str
+    #: The path and query, as they go on the wire.
+    target: str = field(repr=False)
+
+    @property
+    def url(self) -> str:
+        return self.origin + self.target
+
+    def param(self, name: str) -> str | None:
+        return parse_qs(self.target.partition("?")[2]).get(name, [None])[0]
+
+    def with_params(self, params: Mapping[str, str | Sequence[str]]) -> "Address":
+        """Sets `params`, and leaves the rest of the query spelt as it is."""
+        if not params:
+            return self
+        path, _, query = self.target.partition("?")
+        kept = [
+            pair for pair in query.split("&") if pair and unquote_plus(pair.partition("=")[0]) not in params
+        ]
+        return Address(self.origin, f"{path}?{'&'.join([*kept, urlencode(params, doseq=True)])}")
+
+    def follow(self, link: str) -> "Address":
+        if link.startswith(self.origin) and _READY_TO_SEND.fullmatch(link, len(self.origin)):
+            return Address(self.origin, link[len(self.origin) :])
+        try:
+            return _address(httpx.URL(self.url).join(link))
+        except (httpx.InvalidURL, ValueError):
+            raise BadReply("the API's link or redirect is not an address") from None
+
+    def within(self, home: "Address") -> "Address":
+        """Raises ForeignOrigin unless this is `home`'s origin, or its host upgraded to HTTPS."""
+        if self.origin != home.origin:
+            url = httpx.URL(home.origin)
+            if url.port is not None or self.origin != f"https://{url.netloc.decode()}":
+                raise ForeignOrigin(
+                    f"the API points to {self.origin}, but this connector talks to {home.origin} only; "
+                    "if the API has moved, change url"
+                )
+        return self
 
 
 def check_url(text: str) -> str:
@@ -14,47 +66,18 @@ def check_url(text: str) -> str:
     return text
 
 
-def expanded_url(text: str, key: str) -> httpx.URL:
+def expanded_url(text: str, key: str) -> Address:
     try:
         return _parse(text)
     except ValueError as error:
         raise ConfigError(f"{key}, with its environment variables filled in, {error}") from None
 
 
-def origin(url: httpx.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}"
+def _address(url: httpx.URL) -> Address:
+    return Address(f"{url.scheme}://{url.netloc.decode()}", url.raw_path.decode())
 
 
-def absolute(current: httpx.URL, link: str) -> str:
-    """A link that is whole already stays spelt as it is."""
-    try:
-        return link if httpx.URL(link).is_absolute_url else str(current.join(link))
-    except (httpx.InvalidURL, ValueError):
-        raise BadReply("the API's link or redirect is not an address") from None
-
-
-def resolve(current: httpx.URL, link: str, home: httpx.URL) -> httpx.URL:
-    """Where `link` leads from `current`. Raises ForeignOrigin unless that is `home`'s origin."""
-    url = httpx.URL(absolute(current, link))
-    upgraded = (home.scheme, home.port, url.scheme, url.port) == ("http", None, "https", None)
-    if origin(url) != origin(home) and not (upgraded and url.host == home.host):
-        raise ForeignOrigin(
-            f"the API points to {origin(url)}, but this connector talks to {origin(home)} only; "
-            "if the API has moved, change url"
-        )
-    return url
-
-
-def with_params(url: httpx.URL, params: httpx.QueryParams) -> httpx.URL:
-    """Sets `params`, and leaves the rest of the query spelt as it is."""
-    if not params:
-        return url
-    pairs = url.query.decode().split("&")
-    kept = [pair for pair in pairs if pair and not any(name in params for name in httpx.QueryParams(pair))]
-    return url.copy_with(query="&".join([*kept, str(params)]).encode())
-
-
-def _parse(text: str) -> httpx.URL:
+def _parse(text: str) -> Address:
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:
@@ -63,4 +86,4 @@ def _parse(text: str) -> httpx.URL:
         raise ValueError("must be an address like https://api.example.com/items")
     if url.userinfo:
         raise ValueError("must not hold a name and password; put them under auth")
-    return url
+    return _address(url)

@@ -143,7 +143,7 @@ PAGERS: dict[str, type[Pager]] = {
 
 
 def token_in(reply: Reply, body: Any, path: str | None, header: str | None) -> Any:
-    token = find(body, path) if path else reply.headers.get(str(header))
+    token = find(body, path) if path else reply.headers.get(str(header).lower())
     return None if token is False or token in ("", [], {}) else _plain(token)
 
 

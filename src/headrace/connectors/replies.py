@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-import httpx
 import msgspec
 
 from headrace.connectors.errors import BadReply, CredentialsRefused, RequestRefused, TransientError
@@ -59,7 +58,7 @@ def excerpt(body: bytes, secrets: Secrets, length: int = 300) -> str:
     return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
-def retry_after(headers: httpx.Headers) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that the API asks for, if it does so in a way that can be read."""
     said = headers.get("retry-after", "")
     if (seconds := _number(said)) is not None:
@@ -91,11 +90,11 @@ def _failure(reply: Reply, secrets: Secrets) -> Exception:
     return RequestRefused(f"{message}; check the address and its parameters")
 
 
-def _quota_is_spent(headers: httpx.Headers) -> bool:
-    return bool(headers.get("x-ratelimit-remaining") == "0")
+def _quota_is_spent(headers: Mapping[str, str]) -> bool:
+    return headers.get("x-ratelimit-remaining") == "0"
 
 
-def _server_time(headers: httpx.Headers) -> float:
+def _server_time(headers: Mapping[str, str]) -> float:
     return _date(headers.get("date", "")) or time.time()
 
 

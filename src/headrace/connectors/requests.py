@@ -2,13 +2,12 @@
 
 import copy
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from typing import Any
-
-import httpx
 
 from headrace.connectors.connector import Connector
 from headrace.connectors.items import as_text, encode
-from headrace.connectors.origins import expanded_url, resolve, with_params
+from headrace.connectors.origins import Address, expanded_url
 from headrace.connectors.page import PageRequest
 from headrace.connectors.paging import Pager
 from headrace.connectors.paths import place
@@ -18,7 +17,7 @@ from headrace.connectors.sections import Place
 
 @dataclass(frozen=True)
 class Request:
-    url: httpx.URL = field(repr=False)
+    address: Address
     headers: dict[str, str] = field(repr=False)
     body: bytes | None = field(repr=False)
 
@@ -26,15 +25,15 @@ class Request:
     def method(self) -> str:
         return "GET" if self.body is None else "POST"
 
-    def redirected(self, url: httpx.URL, status: int) -> "Request":
-        return replace(self, url=url, body=None if status == httpx.codes.SEE_OTHER else self.body)
+    def redirected(self, address: Address, status: int) -> "Request":
+        return replace(self, address=address, body=None if status == HTTPStatus.SEE_OTHER else self.body)
 
 
 class RequestBuilder:
     def __init__(self, connector: Connector, pager: Pager | None, secrets: Secrets) -> None:
         self._connector, self._pager = connector, pager
         url = expanded_url(secrets.expand(connector.url), "url")
-        self.home = with_params(url, _query(secrets.expand(connector.query)))
+        self.home = url.with_params(_query(secrets.expand(connector.query)))
         self._headers = {"Content-Type": "application/json"} if connector.has_body else {}
         self._headers |= _headers(secrets.expand(connector.headers))
         self._body = secrets.expand(
@@ -44,14 +43,14 @@ class RequestBuilder:
     def build(self, page: PageRequest) -> Request:
         values = self._values(page)
         headers = self._headers | _headers(values["header"])
-        return Request(self._url(page, values["query"]), headers, self._encoded_body(values["body"]))
+        return Request(self._address(page, values["query"]), headers, self._encoded_body(values["body"]))
 
-    def _url(self, page: PageRequest, params: dict[str, Any]) -> httpx.URL:
+    def _address(self, page: PageRequest, params: dict[str, Any]) -> Address:
         if page.token is None or not (self._pager and self._pager.follows_links):
-            return with_params(self.home, _query(params))
-        link, snapshot = resolve(self.home, str(page.token), self.home), self._connector.snapshot
-        if snapshot and snapshot.param in params and snapshot.param not in link.params:
-            return with_params(link, _query({snapshot.param: params[snapshot.param]}))
+            return self.home.with_params(_query(params))
+        link, snapshot = self.home.follow(str(page.token)).within(self.home), self._connector.snapshot
+        if snapshot and snapshot.param in params and link.param(snapshot.param) is None:
+            return link.with_params(_query({snapshot.param: params[snapshot.param]}))
         return link
 
     def _values(self, page: PageRequest) -> dict[Place, dict[str, Any]]:
@@ -88,12 +87,10 @@ class RequestBuilder:
         return encode({"query": graphql.query, "variables": body} if graphql else body)
 
 
-def _query(params: dict[str, Any]) -> httpx.QueryParams:
+def _query(params: dict[str, Any]) -> dict[str, list[str]]:
     lists = {name: value if isinstance(value, list) else [value] for name, value in params.items()}
-    return httpx.QueryParams(
-        {name: ["" if v is None else as_text(v) for v in each] for name, each in lists.items()}
-    )
+    return {name: ["" if v is None else as_text(v) for v in each] for name, each in lists.items()}
 
 
 def _headers(values: dict[str, Any]) -> dict[str, str]:
-    return {name.title(): as_text(value) for name, value in values.items()}
+    return {name: as_text(value) for name, value in values.items()}

@@ -48,7 +48,7 @@ class Secrets:
 
     @contextmanager
     def kept_from_logs(self) -> Iterator[None]:
-        """Redacts what httpx logs from this thread."""
+        """Redacts what httpx logs from this thread, for Python sources that use it."""
         previous = _in_use.set(self)
         try:
             yield
