@@ -1,9 +1,10 @@
-"""The catalog: one compacted topic that holds each stream's manifest."""
+"""The catalog: one compacted topic that holds the manifest of each stream and join."""
 
 import threading
 
 import msgspec
 
+from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import VERSION, Manifest
 from headrace.client.sending import Sender
 from headrace.cluster import Cluster
@@ -33,7 +34,7 @@ class Catalog:
     def get(self, name: str) -> Manifest:
         manifest = self.find(name)
         if manifest is None or not manifest.applied:
-            raise ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
+            raise self._unapplied(name)
         return manifest
 
     def matching(self, stream: Stream) -> Manifest:
@@ -42,10 +43,24 @@ class Catalog:
         manifest.require_applied(stream, self.cluster.env.prefix)
         return manifest
 
-    def put(self, manifest: Manifest) -> None:
+    def find_join(self, name: str) -> JoinManifest | None:
+        record = self._refreshed().get(f"join/{name}".encode())
+        return load_json(record, JoinManifest, VERSION, f"{name} in {self.topic}") if record else None
+
+    def get_join(self, name: str) -> JoinManifest:
+        manifest = self.find_join(name)
+        if manifest is None or not manifest.applied:
+            raise self._unapplied(name)
+        return manifest
+
+    def put(self, manifest: Manifest | JoinManifest) -> None:
+        key = manifest.stream if isinstance(manifest, Manifest) else f"join/{manifest.join}"
         with Sender(self.cluster.env) as sender:
             record = msgspec.json.encode(manifest, order="deterministic")
-            sender.send(self.topic, 0, manifest.stream.encode(), record)
+            sender.send(self.topic, 0, key.encode(), record)
+
+    def _unapplied(self, name: str) -> ConfigError:
+        return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
 
     def _refreshed(self) -> dict[bytes | None, bytes | None]:
         topic = self.cluster.topics([self.topic]).get(self.topic)

@@ -2,9 +2,13 @@
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+from headrace.contracts.join import Join, JoinPipeline
 from headrace.contracts.odcs import load_contract
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.stream import Stream
@@ -14,28 +18,46 @@ from headrace.schemas.avro import AvroSchema
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Workspace:
     root: Path
 
     def names(self) -> list[str]:
-        return list(self._pipeline_files())
+        """Of the streams."""
+        return [name for name, file in self._pipeline_files().items() if not self._is_join(file)]
+
+    def join_names(self) -> list[str]:
+        return [name for name, file in self._pipeline_files().items() if self._is_join(file)]
 
     def streams(self) -> list[Stream]:
         """Every stream. Raises InvalidFiles with the faults of all of them."""
-        streams, findings = [], []
-        for name in self.names():
-            try:
-                streams.append(self.stream(name))
-            except InvalidFiles as error:
-                findings += error.findings
-        if findings:
+        return _each(self.stream, self.names())
+
+    def joins(self) -> list[Join]:
+        return _each(self.join, self.join_names())
+
+    def join(self, name: str) -> Join:
+        document = read_document(self.root, self.pipeline_file(name))
+        pipeline, known = document.parse(JoinPipeline), self.names()
+        names = {"left": pipeline.join.left, "right": pipeline.join.right}
+        if unknown := {side: one for side, one in names.items() if one not in known}:
+            raise InvalidFiles(
+                document.finding(["join", side], f"there is no stream {one}{suggestion(one, known)}")
+                for side, one in unknown.items()
+            )
+        left, right = _each(self.stream, list(names.values()))
+        join = Join(name, pipeline, (left, right))
+        if findings := [document.finding(*fault) for fault in join.faults()]:
             raise InvalidFiles(findings)
-        return streams
+        return join
 
     def stream(self, name: str) -> Stream:
         document = read_document(self.root, self.pipeline_file(name))
+        if self._is_join(document.file):
+            raise ConfigError(f"{name} is a join, and this needs a stream")
         pipeline = document.parse(Pipeline)
         self._require_files(document, contract=pipeline.contract, schema=pipeline.schema_file)
         schema = self._schema(pipeline.schema_file)
@@ -68,6 +90,13 @@ class Workspace:
             )
         return files
 
+    def _is_join(self, file: str) -> bool:
+        """A file that cannot be read counts as a stream's, whose loading reports the fault."""
+        with suppress(ConfigError):
+            data = read_document(self.root, file).data
+            return isinstance(data, dict) and "join" in data
+        return False
+
     def _require_files(self, document: Document, **files: str) -> None:
         missing = [
             document.finding([key], f"there is no file {file}; paths start at the workspace's root")
@@ -92,3 +121,15 @@ class Workspace:
             raise InvalidFiles([Finding(file, 1, "not UTF-8 text; save it as UTF-8")]) from None
         except ValueError as error:
             raise InvalidFiles([Finding(file, 1, str(error))]) from None
+
+
+def _each(load: Callable[[str], T], names: list[str]) -> list[T]:
+    loaded, findings = [], []
+    for name in names:
+        try:
+            loaded.append(load(name))
+        except InvalidFiles as error:
+            findings += error.findings
+    if findings:
+        raise InvalidFiles(findings)
+    return loaded

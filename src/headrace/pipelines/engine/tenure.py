@@ -69,6 +69,7 @@ class Tenure:
         waiting: str | None,
     ) -> None:
         """Steps 1 to 4 count only if 5 succeeds; a restore repeats 6. After any error, end the tenure."""
+        self.unwritten.update(changes)
         entries = self._next_entries(result, reached, waiting)
         if not entries:
             return

@@ -1,0 +1,84 @@
+"""What `apply` fixed about a join, as the catalog keeps it."""
+
+from typing import Self
+
+import xxhash
+from msgspec import Struct
+
+from headrace.client.manifest import VERSION, Move
+from headrace.contracts.join import Join
+from headrace.durations import milliseconds
+from headrace.errors import ConfigError
+
+
+class JoinTopics(Struct, frozen=True):
+    matches: str
+    late: str
+    inbox: str
+    journal: str
+    ledger: str
+
+    @classmethod
+    def of(cls, name: str, prefix: str) -> Self:
+        return cls(*(f"{prefix}{name}.{role}" for role in cls.__struct_fields__))
+
+    def by_role(self) -> dict[str, str]:
+        return {role: getattr(self, role) for role in self.__struct_fields__}
+
+
+class Shape(Struct, frozen=True):
+    """What decides where a record is kept, and for how long."""
+
+    left: str
+    right: str
+    radius: float
+    within: int
+    partitions: int
+
+    @classmethod
+    def of(cls, join: Join) -> Self:
+        near = join.pipeline.join
+        return cls(near.left, near.right, near.radius, milliseconds(near.within), join.pipeline.partitions)
+
+
+class JoinManifest(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    join: str
+    shape: Shape
+    topics: JoinTopics
+    #: The validated topics that it reads.
+    sources: tuple[str, ...]
+    topic_ids: dict[str, str] = {}
+    moves: tuple[Move, ...] = ()
+    schema_id: int = 0
+    schema_digest: str = ""
+
+    @property
+    def applied(self) -> bool:
+        return bool(self.moves)
+
+    @property
+    def partitions(self) -> int:
+        return self.shape.partitions
+
+    @property
+    def group(self) -> str:
+        return f"headrace.{self.join}"
+
+    def require_fixed_parts(self, join: Join) -> None:
+        wanted = Shape.of(join)
+        for part in Shape.__struct_fields__:
+            if getattr(self.shape, part) != getattr(wanted, part):
+                raise ConfigError(
+                    f"{join.name}: the first apply fixed `{part}`, and the file now says otherwise. "
+                    "Undo the change, or start a join under a new name"
+                )
+
+    def require_applied(self, join: Join) -> None:
+        self.require_fixed_parts(join)
+        if self.schema_digest != schema_digest(join):
+            raise ConfigError(f"{join.name}: the schema of a side has changed; run `headrace apply`")
+
+
+def schema_digest(join: Join) -> str:
+    return xxhash.xxh3_128_hexdigest(join.schema.text.encode())

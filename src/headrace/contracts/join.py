@@ -1,0 +1,51 @@
+"""A proximity join: its pipeline file, and the two streams that it reads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+from pydantic import Field, StrictInt
+
+from headrace.contracts.stream import Stream
+from headrace.documents import Location, Section
+from headrace.durations import Duration
+from headrace.places import Distance
+from headrace.schemas.avro import AvroSchema
+from headrace.schemas.pairs import pair_schema
+
+SIDES = ("left", "right")
+
+
+class Proximity(Section):
+    left: str
+    right: str
+    radius: Distance = Field(le=2_000_000)
+    within: Duration
+    grace: Duration = timedelta(minutes=10)
+
+
+class JoinPipeline(Section):
+    join: Proximity
+    partitions: StrictInt = Field(4, ge=1, le=256)
+
+
+@dataclass(frozen=True)
+class Join:
+    name: str
+    pipeline: JoinPipeline
+    #: Left, then right. They may be the same stream.
+    sides: tuple[Stream, Stream]
+
+    @cached_property
+    def schema(self) -> AvroSchema:
+        return pair_schema(self.name, *(side.schema for side in self.sides))
+
+    def faults(self) -> Iterator[tuple[Location, str]]:
+        for side, stream in zip(SIDES, self.sides, strict=True):
+            for key, value in ("geohash", stream.pipeline.geohash), ("eventTime", stream.pipeline.event_time):
+                if value is None:
+                    yield (
+                        ["join", side],
+                        f"a join needs to know when and where: set `{key}` for {stream.name}",
+                    )

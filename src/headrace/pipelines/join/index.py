@@ -1,0 +1,139 @@
+"""Finding, among a slot's points, those that are near a new one in space and time."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.pipelines.join.grid import MOST_BITS, ROWS_TOUCHED, Cells, Grid
+from headrace.pipelines.join.parcels import LEFT, RIGHT, Points
+from headrace.places import haversine
+
+Numbers = NDArray[np.int64]
+
+#: Periods wrap around in a key. That only lets through a few more candidates, which the exact test drops.
+_PERIODS = 1 << 19
+
+
+class Pairs(NamedTuple):
+    """The numbers of the two points of each pair, and how far apart they are."""
+
+    left: Numbers
+    right: Numbers
+    metres: NDArray[np.float64]
+
+
+class _Run(NamedTuple):
+    """Points of one side, sorted by period, row and column."""
+
+    keys: Cells
+    numbers: Numbers
+    points: Points
+
+
+class _Candidates(NamedTuple):
+    """Stretches of a run, each to be tested against one new point."""
+
+    run: _Run
+    owners: Numbers
+    starts: Numbers
+    counts: Numbers
+
+
+class Index:
+    """Points are numbered in the order in which they were added. Runs are merged as they grow, so there
+    are few of them, and a search costs little more than the pairs that it finds."""
+
+    def __init__(self, radius: float, within_ms: int, *, one_stream: bool) -> None:
+        self._radius, self._within, self._one_stream = radius, within_ms, one_stream
+        self._grid = Grid.for_radius(radius)
+        self._runs: tuple[list[_Run], list[_Run]] = [], []
+        self._first = 0
+
+    def add(self, points: Points, first: int) -> None:
+        for side, runs in enumerate(self._runs):
+            runs.append(self._run(points, first, side))
+            while len(runs) > 1 and len(runs[-2].keys) <= 2 * len(runs[-1].keys):
+                runs[-2:] = [self._merged(runs[-2:])]
+
+    def forget_before(self, number: int) -> None:
+        """Their memory is freed when their run is next merged, or once it holds no others."""
+        if number > self._first:
+            self._first = number
+            for runs in self._runs:
+                runs[:] = [run for run in runs if run.numbers.max(initial=-1) >= number]
+
+    def search(self, points: Points, first: int, budget: int) -> tuple[int, Pairs]:
+        """Pairs of each new point with an earlier one, whether added or among `points`. Adds nothing.
+
+        Takes only as many of the points as `budget` candidates allow, and at least one; gives that count.
+        """
+        found = [
+            _candidates(run, *ranges)
+            for side, other in ((LEFT, RIGHT), (RIGHT, LEFT))
+            for ranges in [self._ranges(points, side)]
+            for run in (*self._runs[other], self._run(points, first, other))
+        ]
+        work = np.sum([np.bincount(one.owners, one.counts, len(points)) for one in found], axis=0)
+        taken = max(1, int(np.searchsorted(np.cumsum(work), budget, side="right")))
+        pairs = [self._tested(one, points, first, taken) for one in found]
+        left, right, metres = (np.concatenate(column) for column in zip(*pairs, strict=True))
+        order = np.argsort(np.maximum(left, right), kind="stable")
+        return taken, Pairs(left[order], right[order], metres[order])
+
+    def _run(self, points: Points, first: int, side: int) -> _Run:
+        places = np.flatnonzero(points["side"] == side)
+        own = points[places]
+        keys = self._key(own["time"], self._grid.row(own["lat"])) + self._grid.column(own["lon"])
+        order = np.argsort(keys)
+        return _Run(keys[order], first + places[order], own[order])
+
+    def _merged(self, runs: list[_Run]) -> _Run:
+        keys, numbers, points = (np.concatenate(column) for column in zip(*runs, strict=True))
+        live = np.flatnonzero(numbers >= self._first)
+        order = live[np.argsort(keys[live], kind="stable")]
+        return _Run(keys[order], numbers[order], points.take(order))
+
+    def _key(self, times: Numbers, rows: Cells) -> Cells:
+        """A period is twice `within` long, so a point's window always lies in two."""
+        return (times // (2 * self._within) % _PERIODS << MOST_BITS | rows) << MOST_BITS + 1
+
+    def _ranges(self, points: Points, side: int) -> tuple[Numbers, Cells, Cells]:
+        """The ranges of keys that the points of a side must look in, sorted, and whose each is."""
+        owners = np.flatnonzero(points["side"] == side)
+        cover, times = self._grid.cover(points["lat"][owners], points["lon"][owners]), points["time"][owners]
+        east = cover.west + cover.width
+        # A cover that crosses the antimeridian is two stretches.
+        stretches = (cover.west, east.clip(max=self._grid.columns)), (0 * east, east - self._grid.columns)
+        ranges = []
+        for edge in times - self._within, times + self._within:
+            for up in range(ROWS_TOUCHED):
+                key = self._key(edge, cover.bottom + up)
+                for start, stop in stretches:
+                    there = (cover.bottom + up <= cover.top) & (start < stop)
+                    ranges.append((owners[there], (key + start)[there], (key + stop)[there]))
+        whose, starts, stops = (np.concatenate(column) for column in zip(*ranges, strict=True))
+        order = np.argsort(starts)
+        return whose[order], starts[order], stops[order]
+
+    def _tested(self, found: _Candidates, points: Points, first: int, taken: int) -> Pairs:
+        counts = np.where(found.owners < taken, found.counts, 0)
+        owners = np.repeat(found.owners, counts)
+        places = np.repeat(found.starts - (np.cumsum(counts) - counts), counts) + np.arange(len(owners))
+        numbers = found.run.numbers[places]
+        timely = np.abs(found.run.points["time"][places] - points["time"][owners]) <= self._within
+        keep = timely & (numbers >= self._first) & (numbers < first + owners)
+        new, old, numbers = points.take(owners[keep]), found.run.points.take(places[keep]), numbers[keep]
+        metres = haversine(new["lat"], new["lon"], old["lat"], old["lon"])
+        near, new_is_left = metres <= self._radius, new["side"] == LEFT
+        if self._one_stream:  # Each record is on both sides: keep one of a pair's two orders.
+            near &= np.where(new_is_left, new["origin"] < old["origin"], old["origin"] < new["origin"])
+        own = first + owners[keep]
+        left, right = np.where(new_is_left, own, numbers), np.where(new_is_left, numbers, own)
+        return Pairs(left[near], right[near], metres[near])
+
+
+def _candidates(run: _Run, owners: Numbers, starts: Cells, stops: Cells) -> _Candidates:
+    begins = np.searchsorted(run.keys, starts)
+    counts = np.searchsorted(run.keys, stops) - begins
+    return _Candidates(run, owners[counts > 0], begins[counts > 0], counts[counts > 0])

@@ -1,0 +1,57 @@
+"""Where one slot of a join stands: its clocks, and the extent of what it holds. One value in its state."""
+
+from typing import Self
+
+import msgspec
+
+from headrace.pipelines.join.parcels import FOREVER, NEVER, Beat
+from headrace.pipelines.state.overlay import Overlay, state_key
+
+_KEY = state_key(b"standing/1")
+
+
+class Standing(msgspec.Struct):
+    #: By source partition: its newest event time.
+    clocks: dict[str, int] = {}
+    #: All that arrived before this time has been joined.
+    settled: int = NEVER
+    #: No partition's clock counts as earlier than this, however quiet it is.
+    floor: int = NEVER
+    #: A time, and the newest event time that had been seen by then: the next floor.
+    next_floor: tuple[int, int] | None = None
+    told: Beat = Beat()
+    told_at: int = 0
+    heard: dict[int, Beat] = {}
+
+    #: The numbers of the chunks and of the points that it holds.
+    first_chunk: int = 0
+    next_chunk: int = 0
+    first_point: int = 0
+    next_point: int = 0
+    #: Changes whenever those do, so that an index in memory can tell whether it is of this state.
+    token: int = 0
+    #: How many points of the next parcel in the inbox have been joined already.
+    done: int = 0
+    written: int = 0
+
+    @classmethod
+    def read(cls, state: Overlay) -> Self:
+        saved = state.read([_KEY]).get(_KEY)
+        return msgspec.msgpack.decode(saved, type=cls) if saved else cls()
+
+    def write(self, state: Overlay, now: int) -> None:
+        if self != self.read(state):
+            self.written = now
+            state.changes[_KEY] = msgspec.msgpack.encode(self)
+
+    def mark(self, side: int, slots: int) -> int:
+        """No record of the side from before this event time is still to come, from any slot."""
+        return min(self.heard.get(slot, Beat()).marks[side] for slot in range(slots))
+
+    @property
+    def held(self) -> int:
+        return self.next_point - self.first_point
+
+    @property
+    def pace(self) -> int:
+        return min((beat.pace for beat in self.heard.values()), default=FOREVER)

@@ -1,0 +1,42 @@
+"""From what `apply` recorded to the topics that a loop runs on."""
+
+from collections.abc import Mapping
+
+from headrace.client.manifest import Manifest
+from headrace.cluster import Cluster, Topic
+from headrace.errors import Unreachable
+from headrace.pipelines.engine.plan import Wiring
+
+#: The least max.message.bytes of a topic that we make to write to.
+LARGEST_BYTES = 8 * 2**20
+
+
+def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int) -> Wiring:
+    topics, limits = manifest.topics, manifest.limits
+    names = topics.raw, topics.inbox, topics.journal, topics.ledger
+    raw, inbox, journal, ledger = applied_topics(cluster, manifest.topic_ids, *names)
+    sizes = limits.validated_bytes, limits.inbox_bytes, limits.quarantine_bytes
+    return Wiring(
+        group=manifest.group,
+        sources=(raw,),
+        inbox=inbox._replace(size=manifest.partitions),
+        journal=journal,
+        ledger=ledger,
+        moves=manifest.moves,
+        lifetime_ms=lifetime_ms,
+        largest_bytes=max(sizes),
+        smallest_bytes=min(sizes),
+    )
+
+
+def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str) -> list[Topic]:
+    """Raises Unreachable unless each is the very topic that was applied: offsets mean nothing in another."""
+    found = cluster.topics(names)
+    for name in names:
+        if name not in found:
+            raise Unreachable(f"the topic {name} is missing; `headrace apply` makes it anew, empty")
+        if found[name].id != ids[name]:
+            raise Unreachable(
+                f"the topic {name} was deleted and made again; run `headrace apply` to take it on"
+            )
+    return [found[name] for name in names]
