@@ -21,8 +21,10 @@ _COMMANDS = {
     "seek": "streams",
     "publish": "records",
     "tail": "records",
+    "nearby": "places",
     "status": "reports",
     "quarantine": "reports",
+    "connector": "connectors",
 }
 
 

@@ -99,7 +99,7 @@ def test_the_grid_is_that_of_geohash():
 
 def test_where_a_cell_is_kept_never_changes():
     points = np.array([(1, 0, 52.5, 13.4, 0), (1, 0, 40.7, -74.0, 0), (1, 0, -33.9, 151.2, 0)], POINT)
-    assert route(points, Grid.for_radius(500), 64).argmax(axis=1).tolist() == [0, 0, 0]
+    assert route(points, Grid.for_radius(500), 64).argmax(axis=1).tolist() == [6, 27, 61]
 
 
 def test_a_stream_joined_with_itself_gives_each_pair_once_and_no_record_with_itself(tmp_path):

@@ -59,7 +59,7 @@ class Inbound:
     @staticmethod
     def _records(shelf: Shelf, transcoder: Transcoder, numbers: Numbers) -> list[tuple[bytes | None, bytes]]:
         distinct, places = np.unique(numbers, return_inverse=True)
-        held = list(map(unstow, shelf.payloads(distinct.tolist())))
+        held = list(map(unstow, shelf.payloads(distinct)))
         values = transcoder.transcode([value for _, value in held], [None] * len(held))
         records = [(key, value[_PREFIX:]) for (key, _), value in zip(held, values, strict=True)]
         return [records[place] for place in places.tolist()]

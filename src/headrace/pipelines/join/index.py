@@ -29,11 +29,13 @@ class _Run(NamedTuple):
     keys: Cells
     numbers: Numbers
     points: Points
+    last: int
 
 
 class _Candidates(NamedTuple):
     """Stretches of a run, each to be tested against one new point."""
 
+    side: int
     run: _Run
     owners: Numbers
     starts: Numbers
@@ -48,32 +50,29 @@ class Index:
         self._radius, self._within, self._one_stream = radius, within_ms, one_stream
         self._grid = Grid.for_radius(radius)
         self._runs: tuple[list[_Run], list[_Run]] = [], []
-        self._first = 0
+        self._forgotten = [-1, -1]
 
-    def add(self, points: Points, first: int) -> None:
-        for side, runs in enumerate(self._runs):
-            runs.append(self._run(points, first, side))
-            while len(runs) > 1 and len(runs[-2].keys) <= 2 * len(runs[-1].keys):
-                runs[-2:] = [self._merged(runs[-2:])]
+    def add(self, side: int, points: Points, numbers: Numbers) -> None:
+        runs = self._runs[side]
+        runs.append(self._run(points, numbers))
+        while len(runs) > 1 and len(runs[-2].keys) <= 2 * len(runs[-1].keys):
+            runs[-2:] = [_merged(runs[-2:], self._forgotten[side])]
 
-    def forget_before(self, number: int) -> None:
+    def forget_through(self, side: int, number: int) -> None:
         """Their memory is freed when their run is next merged, or once it holds no others."""
-        if number > self._first:
-            self._first = number
-            for runs in self._runs:
-                runs[:] = [run for run in runs if run.numbers.max(initial=-1) >= number]
+        self._forgotten[side] = number
+        self._runs[side][:] = [run for run in self._runs[side] if run.last > number]
 
     def search(self, points: Points, first: int, budget: int) -> tuple[int, Pairs]:
         """Pairs of each new point with an earlier one, whether added or among `points`. Adds nothing.
 
         Takes only as many of the points as `budget` candidates allow, and at least one; gives that count.
         """
-        found = [
-            _candidates(run, *ranges)
-            for side, other in ((LEFT, RIGHT), (RIGHT, LEFT))
-            for ranges in [self._ranges(points, side)]
-            for run in (*self._runs[other], self._run(points, first, other))
-        ]
+        found = []
+        for side, other in (LEFT, RIGHT), (RIGHT, LEFT):
+            ranges, new = self._ranges(points, side), np.flatnonzero(points["side"] == other)
+            runs = *self._runs[other], self._run(points[new], first + new)
+            found += [_candidates(other, run, *ranges) for run in runs]
         work = np.sum([np.bincount(one.owners, one.counts, len(points)) for one in found], axis=0)
         taken = max(1, int(np.searchsorted(np.cumsum(work), budget, side="right")))
         pairs = [self._tested(one, points, first, taken) for one in found]
@@ -81,18 +80,10 @@ class Index:
         order = np.argsort(np.maximum(left, right), kind="stable")
         return taken, Pairs(left[order], right[order], metres[order])
 
-    def _run(self, points: Points, first: int, side: int) -> _Run:
-        places = np.flatnonzero(points["side"] == side)
-        own = points[places]
-        keys = self._key(own["time"], self._grid.row(own["lat"])) + self._grid.column(own["lon"])
+    def _run(self, points: Points, numbers: Numbers) -> _Run:
+        keys = self._key(points["time"], self._grid.row(points["lat"])) + self._grid.column(points["lon"])
         order = np.argsort(keys)
-        return _Run(keys[order], first + places[order], own[order])
-
-    def _merged(self, runs: list[_Run]) -> _Run:
-        keys, numbers, points = (np.concatenate(column) for column in zip(*runs, strict=True))
-        live = np.flatnonzero(numbers >= self._first)
-        order = live[np.argsort(keys[live], kind="stable")]
-        return _Run(keys[order], numbers[order], points.take(order))
+        return _Run(keys[order], numbers[order], points.take(order), int(numbers.max(initial=-1)))
 
     def _key(self, times: Numbers, rows: Cells) -> Cells:
         """A period is twice `within` long, so a point's window always lies in two."""
@@ -122,10 +113,10 @@ class Index:
         places = np.repeat(found.starts - (np.cumsum(counts) - counts), counts) + np.arange(len(owners))
         numbers = found.run.numbers[places]
         timely = np.abs(found.run.points["time"][places] - points["time"][owners]) <= self._within
-        keep = timely & (numbers >= self._first) & (numbers < first + owners)
+        keep = timely & (numbers > self._forgotten[found.side]) & (numbers < first + owners)
         new, old, numbers = points.take(owners[keep]), found.run.points.take(places[keep]), numbers[keep]
         metres = haversine(new["lat"], new["lon"], old["lat"], old["lon"])
-        near, new_is_left = metres <= self._radius, new["side"] == LEFT
+        near, new_is_left = metres <= self._radius, found.side == RIGHT
         if self._one_stream:  # Each record is on both sides: keep one of a pair's two orders.
             near &= np.where(new_is_left, new["origin"] < old["origin"], old["origin"] < new["origin"])
         own = first + owners[keep]
@@ -133,7 +124,14 @@ class Index:
         return Pairs(left[near], right[near], metres[near])
 
 
-def _candidates(run: _Run, owners: Numbers, starts: Cells, stops: Cells) -> _Candidates:
+def _merged(runs: list[_Run], forgotten: int) -> _Run:
+    keys, numbers, points = (np.concatenate([run[column] for run in runs]) for column in range(3))
+    live = np.flatnonzero(numbers > forgotten)
+    order = live[np.argsort(keys[live], kind="stable")]
+    return _Run(keys[order], numbers[order], points.take(order), runs[-1].last)
+
+
+def _candidates(side: int, run: _Run, owners: Numbers, starts: Cells, stops: Cells) -> _Candidates:
     begins = np.searchsorted(run.keys, starts)
     counts = np.searchsorted(run.keys, stops) - begins
-    return _Candidates(run, owners[counts > 0], begins[counts > 0], counts[counts > 0])
+    return _Candidates(side, run, owners[counts > 0], begins[counts > 0], counts[counts > 0])

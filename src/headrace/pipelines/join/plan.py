@@ -6,7 +6,8 @@ from headrace.client.catalog import Catalog
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
-from headrace.pipelines.join.stages import Joiner, needed_since
+from headrace.pipelines.join.shelf import needed_since
+from headrace.pipelines.join.stages import Joiner
 from headrace.pipelines.ledger import last_entries
 from headrace.pipelines.state.overlay import Overlay
 from headrace.pipelines.wirings import LARGEST_BYTES, applied_topics, gate_wiring

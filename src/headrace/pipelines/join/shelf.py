@@ -6,22 +6,26 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from headrace.pipelines.join.index import Index
-from headrace.pipelines.join.parcels import LEFT, POINT, RIGHT, Points
+from headrace.pipelines.join.index import Index, Numbers
+from headrace.pipelines.join.parcels import POINT, Points
 from headrace.pipelines.join.standing import Standing
 from headrace.pipelines.state.overlay import Overlay, state_key
 
-_MOST_DROPS = 200
-
 
 class Chunk(msgspec.Struct, array_like=True):
+    """Points of one side that came together."""
+
     written: int
-    first: int
-    packed: bytes
+    packed_numbers: bytes
+    packed_points: bytes
+
+    @property
+    def numbers(self) -> Numbers:
+        return np.frombuffer(self.packed_numbers, "<i8")
 
     @property
     def points(self) -> Points:
-        return np.frombuffer(self.packed, POINT)
+        return np.frombuffer(self.packed_points, POINT)
 
 
 class Shelf:
@@ -32,50 +36,63 @@ class Shelf:
 
     def load(self) -> None:
         """Fills an empty index."""
-        for number in range(self._standing.first_chunk, self._standing.next_chunk):
-            chunk = read_chunk(self._state, number)
-            self.index.add(chunk.points, chunk.first)
+        for side, row in enumerate(self._standing.rows):
+            for number in range(row.first, row.next):
+                chunk = read_chunk(self._state, side, number)
+                self.index.add(side, chunk.points, chunk.numbers)
 
     def put(self, points: Points, payloads: Sequence[bytes], now: int) -> None:
         standing, changes = self._standing, self._state.changes
-        first = standing.next_point
-        changes[_chunk_key(standing.next_chunk)] = msgspec.msgpack.encode(Chunk(now, first, points.tobytes()))
-        changes.update(zip(_point_keys(range(first, first + len(points))), payloads, strict=True))
-        self.index.add(points, first)
-        standing.next_chunk, standing.next_point = standing.next_chunk + 1, first + len(points)
-        standing.token = secrets.randbits(63)
+        numbers = np.arange(standing.next_point, standing.next_point + len(points), dtype="<i8")
+        changes.update(zip(_point_keys(numbers), payloads, strict=True))
+        for side, row in enumerate(standing.rows):
+            if len(own := np.flatnonzero(points["side"] == side)):
+                chunk = Chunk(now, numbers[own].tobytes(), points[own].tobytes())
+                changes[_chunk_key(side, row.next)] = msgspec.msgpack.encode(chunk)
+                self.index.add(side, chunk.points, chunk.numbers)
+                row.next, row.held = row.next + 1, row.held + len(own)
+        standing.next_point, standing.token = standing.next_point + len(points), secrets.randbits(63)
 
-    def payloads(self, numbers: Sequence[int]) -> list[bytes]:
+    def payloads(self, numbers: Numbers) -> list[bytes]:
         keys = _point_keys(numbers)
         return list(map(self._state.read(keys).__getitem__, keys))
 
-    def drop(self, needed_from: tuple[int, int], now: int) -> None:
-        """Drops the oldest chunks, up to the first with a point that is still needed, by side and time.
+    def drop(self, side: int, needed_from: int, now: int) -> None:
+        """Drops a side's oldest chunks, up to the first with a point of that event time or later.
 
         A point from the future does not count: it is put on the shelf again, so as to hold back no others.
         """
-        standing = self._standing
-        for number in range(standing.first_chunk, standing.next_chunk)[:_MOST_DROPS]:
-            chunk = read_chunk(self._state, number)
-            points = chunk.points
-            limits = np.where(points["side"] == LEFT, needed_from[LEFT], needed_from[RIGHT])
-            if (points["time"].clip(max=chunk.written) >= limits).any():
+        row = self._standing.rows[side]
+        for number in range(row.first, row.next):
+            chunk = read_chunk(self._state, side, number)
+            times = chunk.points["time"]
+            if min(times.max(), chunk.written) >= needed_from:
                 break
-            if len(ahead := np.flatnonzero(points["time"] >= limits)):
-                self.put(points[ahead], self.payloads((chunk.first + ahead).tolist()), now)
-            standing.first_chunk, standing.first_point = number + 1, chunk.first + len(points)
-            standing.token = secrets.randbits(63)
-        self.index.forget_before(standing.first_point)
+            if len(ahead := np.flatnonzero(times >= needed_from)):
+                self.put(chunk.points[ahead], self.payloads(chunk.numbers[ahead]), now)
+            self.index.forget_through(side, int(chunk.numbers[-1]))
+            row.first, row.held, self._standing.token = (
+                number + 1,
+                row.held - len(times),
+                secrets.randbits(63),
+            )
 
 
-def read_chunk(state: Overlay, number: int) -> Chunk:
-    key = _chunk_key(number)
+def needed_since(state: Overlay) -> int:
+    """When the oldest of what a slot still holds was written."""
+    standing = Standing.read(state)
+    oldest = [read_chunk(state, side, row.first) for side, row in enumerate(standing.rows) if row.held]
+    return min([standing.written, *(chunk.written for chunk in oldest)])
+
+
+def read_chunk(state: Overlay, side: int, number: int) -> Chunk:
+    key = _chunk_key(side, number)
     return msgspec.msgpack.decode(state.read([key])[key], type=Chunk)
 
 
-def _chunk_key(number: int) -> bytes:
-    return state_key(b"chunk/%d" % number)
+def _chunk_key(side: int, number: int) -> bytes:
+    return state_key(b"chunk/%d/%d" % (side, number))
 
 
-def _point_keys(numbers: Sequence[int]) -> list[bytes]:
-    return [state_key(b"point/%d" % number) for number in numbers]
+def _point_keys(numbers: Numbers) -> list[bytes]:
+    return [state_key(b"point/%d" % number) for number in numbers.tolist()]

@@ -17,7 +17,7 @@ from headrace.pipelines.join.inbound import Inbound
 from headrace.pipelines.join.index import Index
 from headrace.pipelines.join.outbound import Outbound
 from headrace.pipelines.join.parcels import LEFT, RIGHT
-from headrace.pipelines.join.shelf import Shelf, read_chunk
+from headrace.pipelines.join.shelf import Shelf
 from headrace.pipelines.join.sides import Source
 from headrace.pipelines.join.standing import Standing
 from headrace.pipelines.state.overlay import Overlay
@@ -63,7 +63,8 @@ class Joiner:
             standing = standings[slot]
             shelf = self._shelf(states[slot], standing, indexes.get(slot))
             matches, unfinished = self._inbound.receive(batch, positions, standing, shelf)
-            shelf.drop(self.clocks.needed_from(standing), batch.time)
+            for side, time in enumerate(self.clocks.needed_from(standing)):
+                shelf.drop(side, time, batch.time)
             indexes[slot] = standing.token, shelf.index
             deferred += unfinished
             result.outputs[topics.matches] += matches
@@ -93,16 +94,6 @@ class Joiner:
         )
         shelf.load()
         return shelf
-
-
-def needed_since(state: Overlay) -> int:
-    """When the oldest of what a slot still holds was written."""
-    standing = Standing.read(state)
-    return (
-        min(standing.written, read_chunk(state, standing.first_chunk).written)
-        if standing.held
-        else standing.written
-    )
 
 
 def _source(stream: Stream, gate: Manifest, sides: tuple[int, ...], lookup: Lookup) -> Source:

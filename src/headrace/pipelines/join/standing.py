@@ -10,6 +10,14 @@ from headrace.pipelines.state.overlay import Overlay, state_key
 _KEY = state_key(b"standing/1")
 
 
+class Row(msgspec.Struct):
+    """One side's chunks, by number, and how many points they hold."""
+
+    first: int = 0
+    next: int = 0
+    held: int = 0
+
+
 class Standing(msgspec.Struct):
     #: By source partition: its newest event time.
     clocks: dict[str, int] = {}
@@ -23,10 +31,8 @@ class Standing(msgspec.Struct):
     told_at: int = 0
     heard: dict[int, Beat] = {}
 
-    #: The numbers of the chunks and of the points that it holds.
-    first_chunk: int = 0
-    next_chunk: int = 0
-    first_point: int = 0
+    rows: tuple[Row, Row] = msgspec.field(default_factory=lambda: (Row(), Row()))
+    #: Points are numbered as they come, whatever their side.
     next_point: int = 0
     #: Changes whenever those do, so that an index in memory can tell whether it is of this state.
     token: int = 0
@@ -50,7 +56,7 @@ class Standing(msgspec.Struct):
 
     @property
     def held(self) -> int:
-        return self.next_point - self.first_point
+        return sum(row.held for row in self.rows)
 
     @property
     def pace(self) -> int:
