@@ -28,7 +28,20 @@ schema:
         logicalType: string
         logicalTypeOptions: {format: email}
         tags: [pii]
-      - {name: status, logicalType: string, required: true}
+      - name: status
+        logicalType: string
+        required: true
+        quality:
+          - id: order_life
+            type: custom
+            engine: headrace
+            implementation:
+              transitions:
+                first: [CREATED]
+                moves:
+                  CREATED: [PAID, CANCELLED]
+                  PAID: [SHIPPED, CANCELLED]
+                lifetime: 30d
       - name: total_amount
         description: In the currency's minor unit, such as cents, with tax.
         logicalType: integer

@@ -2,16 +2,18 @@
 
 import json
 from collections import defaultdict, deque
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from headrace.client.manifest import Keys, Manifest, Topics
+from headrace.client.manifest import Keys, Manifest, Move, Topics
 from headrace.client.workspace import Workspace
 from headrace.ops import layout
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.ledger import Totals
+from headrace.pipelines.limits.limiter import Limiter
 from headrace.pipelines.state.overlay import Overlay
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.registry import UnknownSchema
@@ -38,15 +40,24 @@ class Desk:
             partitions=4,
             topics=Topics("raw", "validated", "quarantine", "inbox", "journal", "ledger"),
             keys=Keys.of(stream),
+            moves=(Move(0, "", "start", ()),),
             limits=limits or layout.limits(layout.configs(2**20)),
         )
         self.gate = Gate(stream, manifest, stream.decoder(1, self._schema))
         self.clear()
 
     def clear(self):
+        self.now = NOW
         self.queues, self.offsets = defaultdict(deque), defaultdict(int)
         self.state = {slot: {} for slot in range(4)}
         self.validated, self.quarantine, self.totals = [], [], Totals()
+
+    def limit_through(self, url, prefix):
+        """Takes a new limiter, as a worker that starts again would. Its clock is `self.now`."""
+        limits = self.gate.stream.pipeline.rate_limits
+        self.limiter = Limiter(limits, url, prefix, self.gate.manifest, lambda: self.now)
+        self.gate = replace(self.gate, charge=self.limiter.charge)
+        return self
 
     def register(self, schema):
         self.schemas[len(self.schemas) + 1] = AvroSchema.parse(json.dumps(schema))
@@ -58,7 +69,8 @@ class Desk:
             self.queues["raw", partition].append(Record(value, key, partition, at, headers))
         return self
 
-    def step(self, queues, most=10**9, stamped=True):
+    def step(self, queues, most=10**9, stamped=True, commit=True):
+        """What is deferred, or not committed, goes back to its queue."""
         taken = [
             (queue[0], self._take(queue))
             for queue in queues
@@ -73,15 +85,31 @@ class Desk:
             headers=[record.headers for _, (_, record) in taken],
             timestamps=[record.timestamp for _, (_, record) in taken],
             stamped=np.full(len(taken), stamped),
-            time=NOW,
+            time=self.now,
         )
-        states = {
+        states, left = self.overlays(), range(len(taken))
+        try:
+            result, _ = self.gate.judge(batch, states)
+            left = result.deferred if commit else left
+        finally:
+            for topic, (offset, record) in map(taken.__getitem__, reversed(left)):
+                self.queues[topic, record.partition].appendleft(record)
+                self.offsets[topic, record.partition] = offset
+        if commit:
+            self.keep(states)
+            self._write(result)
+
+    def overlays(self):
+        return {
             slot: Overlay(lambda keys, s=s: {k: s[k] for k in keys if k in s})
             for slot, s in self.state.items()
         }
-        result, _ = self.gate.judge(batch, states)
+
+    def keep(self, states):
         for slot, overlay in states.items():
             self.state[slot] |= overlay.changes
+
+    def _write(self, result):
         for tally in result.tallies.values():
             self.totals = self.totals.plus(tally)
         self.validated += map(Record._make, result.outputs["validated"])

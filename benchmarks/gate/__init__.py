@@ -11,8 +11,8 @@ from benchmarks.report import Result, print_results
 from benchmarks.timing import Timing, follow
 
 RECORDS = 2_000_000
-#: How many times as fast as each peer the gate must be.
-TARGETS = {"quix": 3.0}
+#: How many times as fast as the second contender the first must be.
+TARGETS = {("headrace", "quix"): 3.0, ("guarded", "headrace"): 0.5}
 
 
 def run(bench: Bench, options: Options) -> bool:
@@ -28,7 +28,7 @@ def run(bench: Bench, options: Options) -> bool:
                 click.echo(f"Run {number}, {name}: {timing.per_second:,.0f} records/s, checked", err=True)
     results = {name: Result(one.title, shares[name], timings[name]) for name, one in chosen.items()}
     print_results(results, "headrace")
-    verdicts = [_meets(results, peer, least) for peer, least in TARGETS.items()]
+    verdicts = [_meets(results, *pair, least) for pair, least in TARGETS.items()]
     return all(verdicts)
 
 
@@ -42,11 +42,11 @@ def _race(bench: Bench, contender: Contender, source: Input) -> Timing:
     return timing
 
 
-def _meets(results: dict[str, Result], peer: str, least: float) -> bool:
-    target = f"Target: at least {least:g} times {CONTENDERS[peer].title}"
-    if not {"headrace", peer} <= results.keys():
+def _meets(results: dict[str, Result], ours: str, peer: str, least: float) -> bool:
+    target = f"Target for {CONTENDERS[ours].title}: at least {least:g} times {CONTENDERS[peer].title}"
+    if not {ours, peer} <= results.keys():
         click.echo(f"{target}. Not judged, since one of the two did not run.")
         return True
-    ratio = results["headrace"].per_second / results[peer].per_second
+    ratio = results[ours].per_second / results[peer].per_second
     click.echo(f"{target}. {'Met' if ratio >= least else 'MISSED'}, at {ratio:.2f}.")
     return ratio >= least

@@ -21,6 +21,20 @@ redis = "{env.redis}"
 prefix = "{env.prefix}"
 """
 
+# Nearly every record of a batch has a bucket of its own, and every accepted one makes a move. An order may
+# skip a step, as it must where that step was quarantined, so the outputs are those of the plain gate.
+_RATE_LIMIT = "rateLimits: [{per: customer_id, limit: 100, window: 1m}]\n"
+_TRANSITIONS = """\
+      - id: order_life
+        type: custom
+        engine: headrace
+        implementation:
+          transitions:
+            field: status
+            first: [CREATED, PAID]
+            moves: {CREATED: [PAID, SHIPPED], PAID: [SHIPPED]}
+"""
+
 
 class Job(NamedTuple):
     command: Command
@@ -37,11 +51,17 @@ class Contender(NamedTuple):
     most_records: int | None = None
 
 
-def _headrace(lane: Lane, source: Input) -> Job:
+def _guarded(lane: Lane, source: Input) -> Job:
+    return _headrace(lane, source, _RATE_LIMIT, _TRANSITIONS)
+
+
+def _headrace(lane: Lane, source: Input, limits: str = "", rules: str = "") -> Job:
     shutil.copytree(WORKSPACE, lane.folder, dirs_exist_ok=True)
+    with (lane.folder / "contracts" / "orders.odcs.yaml").open("a") as contract:
+        contract.write(rules)
     (lane.folder / "headrace.toml").write_text(_TOML.format(env=lane.env))
     with (lane.folder / "pipelines" / "orders.yaml").open("a") as pipeline:
-        pipeline.write(f"topics: {{raw: {source.topic}}}\n")
+        pipeline.write(f"topics: {{raw: {source.topic}}}\n{limits}")
     headrace = [sys.executable, "-m", "headrace"]
     with running([*headrace, "apply", "--env", "bench"], lane.folder) as applying:
         applying.finish()
@@ -73,5 +93,6 @@ def _create(lane: Lane, **expected: Tally) -> dict[str, Tally]:
 CONTENDERS = {
     "copy": Contender("Transactional copy, no work", _copy),
     "headrace": Contender("Headrace", _headrace),
+    "guarded": Contender("Headrace, with a rate limit and transitions", _guarded),
     "quix": Contender("Quix Streams 3.28", _quix, most_records=400_000),
 }

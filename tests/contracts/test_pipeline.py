@@ -21,6 +21,11 @@ from tests.events import write_stream
         ("eventTime: amount", "must be a timestamp"),
         ("geohash: {lat: note, lon: lon}", "must be a number"),
         ("geohash: {lat: lat, lon: lon, precision: 13}", "less than or equal to 12"),
+        ("rateLimits: [{per: acount, limit: 1, window: 1m}]", "did you mean account"),
+        ("rateLimits: [{limit: 0, window: 1m}]", "greater than or equal to 1"),
+        ("rateLimits: [{per: account, limit: 1, window: 1m, action: throttle}]", "use per: stream"),
+        ("rateLimits: [{limit: 1, window: 1m}, {per: stream, limit: 2, window: 60s}]", "keep one"),
+        ("rateLimits: [{limit: 1, window: 1m}, {limit: 2, window: 1h, onOutage: allow}]", "same onOutage"),
     ],
 )
 def test_a_fault_in_a_pipeline_is_reported_by_file_and_line(tmp_path, line, complaint):

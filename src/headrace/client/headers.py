@@ -22,6 +22,9 @@ TIMESTAMP = "headrace.timestamp"
 BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
 
+#: In the inbox: the record passed the rate limits during an outage.
+UNCOUNTED = "headrace.uncounted"
+
 # How a producer names itself: the only headers of ours that a raw record keeps.
 PRODUCER = "headrace.producer"
 BUILD = "headrace.build"

@@ -1,9 +1,10 @@
 """What `apply` fixed about a stream, as the catalog keeps it."""
 
+import secrets
 from typing import NamedTuple, Self
 
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, field
 
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
@@ -39,10 +40,11 @@ class Keys(Struct, frozen=True):
     partitioned: tuple[str, ...]
     primary: tuple[str, ...]
     encoding: int = 1
+    keeps_state: bool = False
 
     @classmethod
     def of(cls, stream: Stream) -> Self:
-        return cls(stream.contract.partitioned, stream.contract.primary_key)
+        return cls(stream.contract.partitioned, stream.contract.primary_key, keeps_state=stream.keeps_state)
 
 
 class Limits(Struct, frozen=True):
@@ -85,6 +87,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     schema_id: int = 0
     schema_digest: str = ""
     limits: Limits = Limits()
+    #: Goes into the hashes that Redis holds, so that no one who reads Redis can try values against them.
+    secret: str = field(default_factory=lambda: secrets.token_hex(16))
 
     @property
     def applied(self) -> bool:
@@ -102,7 +106,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
             ("partitions", self.partitions, stream.pipeline.partitions or self.partitions),
             ("topics", self.topics.by_role(), Topics.of(stream, prefix).by_role()),
             ("primary key", self.keys.primary or keys.primary, keys.primary),
-            ("partitioned field", (self.keys if self.keys.primary else keys).partitioned, keys.partitioned),
+            (
+                "partitioned field",
+                (self.keys if self.keys.keeps_state else keys).partitioned,
+                keys.partitioned,
+            ),
         ):
             if applied != wanted:
                 raise ConfigError(

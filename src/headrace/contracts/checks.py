@@ -10,35 +10,13 @@ from headrace.contracts.messages import about_check
 from headrace.contracts.parts import Part
 from headrace.contracts.sql.compiler import compile_condition
 from headrace.contracts.sql.terms import Term
-from headrace.documents import parse_document, suggestion
-from headrace.errors import InvalidFiles
+from headrace.documents import suggestion
 
 
-def check(rule: Part, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr] | None:
+def check(sql: Part, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr] | None:
     """Where the rule is broken, and its message; None if it was reported as faulty."""
-    sql = _sql(rule["implementation"])
-    if sql:
-        with sql.reporting("the check cannot be used: "):
-            return _compile(sql.text, field, layout)
-    return None
-
-
-def _sql(implementation: Part) -> Part | None:
-    """The standard also allows a block of text, which then holds the same YAML."""
-    if isinstance(implementation.value, str):
-        try:
-            implementation = implementation.holding(parse_document(implementation.value, "").data or "")
-        except InvalidFiles:
-            implementation = implementation.holding("")
-    keys = implementation.value if isinstance(implementation.value, dict) else {}
-    for key in keys.keys() - {"check"}:
-        implementation[key].fault(
-            f"unknown key {key}{suggestion(str(key), ['check']) or '; only check goes here'}"
-        )
-    if isinstance(keys.get("check"), str):
-        return implementation["check"]
-    if implementation and not implementation.is_faulty:
-        implementation.fault("implementation needs a SQL condition; write it like {check: total >= 0}")
+    with sql.reporting("the check cannot be used: "):
+        return _compile(sql.text, field, layout)
     return None
 
 

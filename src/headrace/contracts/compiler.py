@@ -6,21 +6,24 @@ from typing import get_args
 import polars as pl
 
 from headrace.contracts.checks import check
-from headrace.contracts.contract import Rule, Severity
+from headrace.contracts.contract import Rule, Severity, Transitions
 from headrace.contracts.fields import Field
+from headrace.contracts.implementation import implementation_of
 from headrace.contracts.layout import Layout
 from headrace.contracts.messages import about, brief
 from headrace.contracts.metrics import Test, metric, metric_name
 from headrace.contracts.options import constraints
 from headrace.contracts.parts import Part
 from headrace.contracts.properties import Property
+from headrace.contracts.timeliness import timeliness
+from headrace.contracts.transitions import transitions
 from headrace.contracts.values import one_of
 from headrace.documents import suggestion
 
 _ENGINE = "headrace"
 
 
-def compile_rules(layout: Layout) -> tuple[Rule, ...]:
+def compile_rules(layout: Layout) -> tuple[Rule | Transitions, ...]:
     """The standard's keys first, then the quality rules."""
     _check_ids(layout)
     rules = list(_required(layout))
@@ -82,20 +85,35 @@ def _note_unenforced(prop: Property, layout: Layout) -> None:
         relationship.unenforced("a relationship needs other records")
 
 
-def _quality(prop: Property, layout: Layout) -> Iterator[Rule]:
+def _quality(prop: Property, layout: Layout) -> Iterator[Rule | Transitions]:
     for rule in prop.part["quality"].entries():
-        if test := _test(rule, prop, layout):
-            name = rule["id"].value or rule["name"].value or metric_name(rule) or "check"
-            yield Rule(brief(name), prop.field, *test, _severity(rule["severity"]))
+        if rule["engine"].text.lower() == _ENGINE:
+            yield from _ours(rule, prop, layout)
+        elif test := _test(rule, prop, layout):
+            yield Rule(_name(rule, "check"), prop.field, *test, _severity(rule["severity"]))
+
+
+def _ours(rule: Part, prop: Property, layout: Layout) -> Iterator[Rule | Transitions]:
+    if not rule["type"].value and not rule["type"].is_faulty:
+        rule["engine"].fault("a rule with an engine needs type: custom; add it")
+    severity, settings = _severity(rule["severity"]), implementation_of(rule)
+    if settings is None:
+        return
+    name = _name(rule, settings.key)
+    if settings.key == "check" and (test := check(settings, prop.field, layout)):
+        yield Rule(name, prop.field, *test, severity)
+    elif settings.key == "arrival" and (timely := timeliness(settings, prop, layout)):
+        yield Rule(name, timely[0].field, *timely[1], severity)
+    elif settings.key == "transitions" and (moves := transitions(settings, prop, layout, name, severity)):
+        yield moves
+
+
+def _name(rule: Part, kind: str) -> str:
+    return brief(rule["id"].value or rule["name"].value or metric_name(rule) or kind)
 
 
 def _test(rule: Part, prop: Property, layout: Layout) -> Test | None:
     kind, engine = rule["type"].value, rule["engine"]
-    if engine and engine.text.lower() == _ENGINE:
-        if not kind and not rule["type"].is_faulty:
-            engine.fault("a rule with an engine needs type: custom; add it")
-        _severity(rule["severity"])
-        return check(rule, prop.field, layout)
     if engine and (hint := suggestion(engine.text, [_ENGINE], sure=True)):
         engine.fault(f"unknown engine {engine.text}{hint}")
     elif kind in ("text", "sql", "custom"):

@@ -11,6 +11,9 @@ from headrace.errors import Finding
 
 Severity = Literal["error", "warning", "info"]
 
+#: A column that rules may read beside the record's own: its first arrival, in milliseconds.
+ARRIVED = "#arrived"
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:
@@ -24,6 +27,20 @@ class Rule:
     broken: pl.Expr
     message: pl.Expr
     severity: Severity = "error"
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """The moves that one field may make within a home key. States are spelt as keys are."""
+
+    name: str
+    path: str
+    first: frozenset[str]
+    moves: frozenset[tuple[str, str]]
+    lifetime_ms: int
+    severity: Severity
+    #: Every state that it names, with the place where it first does.
+    states: Mapping[str, Finding]
 
 
 @dataclass(frozen=True)
@@ -41,3 +58,4 @@ class Contract:
     forbids_unknown: bool
     unenforced: tuple[Finding, ...]
     rules: tuple[Rule, ...] = ()
+    transitions: tuple[Transitions, ...] = ()

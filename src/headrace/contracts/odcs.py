@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from headrace.contracts.compiler import compile_rules
-from headrace.contracts.contract import Contract
+from headrace.contracts.contract import Contract, Rule, Transitions
 from headrace.contracts.fields import Field
 from headrace.contracts.layout import Layout
 from headrace.contracts.parts import Part, Report
@@ -37,7 +37,8 @@ def load_contract(document: Document, record: str, columns: pl.Schema) -> Contra
         timezones=layout.timezones,
         forbids_unknown=forbids,
         unenforced=tuple(sorted(set(report.unenforced))),
-        rules=rules,
+        rules=tuple(rule for rule in rules if isinstance(rule, Rule)),
+        transitions=tuple(rule for rule in rules if isinstance(rule, Transitions)),
     )
 
 

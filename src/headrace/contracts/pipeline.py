@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, StrictInt
 
 from headrace.clock import parse_time
+from headrace.contracts.limits import RateLimit
 from headrace.documents import Section
 from headrace.durations import Duration
 
@@ -56,3 +57,4 @@ class Pipeline(Section):
     event_time: str | None = None
     dedupe: Dedupe = Dedupe()
     geohash: Geohash | None = None
+    rate_limits: tuple[RateLimit, ...] = ()

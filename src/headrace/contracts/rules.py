@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from headrace.contracts.contract import Contract, Rule
+from headrace.contracts.contract import ARRIVED, Contract, Rule
 from headrace.contracts.fields import Field
 from headrace.schemas.violation import Violation
 
@@ -29,7 +29,10 @@ class Rules:
         self._scopes = [_Scope(rules, columns) for rules in groups.values()]
 
     def judge(self, frame: pl.DataFrame) -> Judged:
-        """A row's verdict depends on that row alone, and no value raises."""
+        """A row's verdict depends on that row alone, and no value raises.
+
+        Beside the records, the frame needs the column ARRIVED if the contract has a rule on arrival.
+        """
         judged = Judged({}, {})
         if frame.height:
             frame = frame.with_row_index(_ROW)
@@ -48,7 +51,7 @@ class _Scope:
         read = {
             name for rule in rules for part in (rule.broken, rule.message) for name in part.meta.root_names()
         }
-        self._carried = [_ROW, *(name for name in columns if name in read)]
+        self._carried = [_ROW, *(name for name in (*columns, ARRIVED) if name in read)]
 
     def judge(self, frame: pl.DataFrame, judged: Judged) -> None:
         for holder in self._descent:

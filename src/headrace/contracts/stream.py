@@ -1,19 +1,23 @@
 """A stream: its pipeline, schema and contract, checked against one another."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from uuid import UUID
 
 import polars as pl
 
-from headrace.contracts.contract import Contract
+from headrace.contracts.contract import Contract, Transitions
+from headrace.contracts.limits import limit_faults
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.rules import Rules
 from headrace.documents import Location, suggestion
+from headrace.durations import milliseconds
+from headrace.errors import Finding, InvalidFiles
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoder
+from headrace.schemas.types import Type
 
 
 @dataclass(frozen=True)
@@ -23,13 +27,33 @@ class Stream:
     schema: AvroSchema
     contract: Contract
 
+    def __post_init__(self) -> None:
+        """Raises InvalidFiles for states of the contract that an enum of the schema lacks."""
+        if findings := [one for rule in self.contract.transitions for one in self._unknown_states(rule)]:
+            raise InvalidFiles(findings)
+
     @cached_property
     def rules(self) -> Rules:
         return Rules(self.contract, self.schema.columns)
 
     @property
     def keeps_state(self) -> bool:
-        return bool(self.contract.primary_key)
+        return bool(self.contract.primary_key or self.contract.transitions)
+
+    @property
+    def lifetime_ms(self) -> int:
+        """How long after an arrival its state can still decide a verdict."""
+        lifetimes = [rule.lifetime_ms for rule in self.contract.transitions]
+        if self.contract.primary_key or not lifetimes:
+            lifetimes.append(milliseconds(self.pipeline.dedupe.window))
+        return max(lifetimes)
+
+    @property
+    def moves_within_primary_key(self) -> bool:
+        """Whether one primary key can be accepted in several states, and so can be a home key of use."""
+        dedupe, contract = self.pipeline.dedupe, self.contract
+        changes = bool(dedupe.version) or dedupe.updates == "accept"
+        return changes and not any(rule.path in contract.primary_key for rule in contract.transitions)
 
     def decoder(
         self, schema_id: int, lookup: Callable[[int | UUID], AvroSchema], *, raw: bool = True
@@ -68,6 +92,28 @@ class Stream:
                     f"the partitioned field of {pipeline.contract} must be the primary key"
                 ),
             )
+        yield from limit_faults(pipeline.rate_limits, self.schema.paths)
+        for index, limit in enumerate(pipeline.rate_limits):
+            yield from self._need(["rateLimits", index, "per"], limit.path, "a single value", _is_scalar)
+        if self.contract.transitions and self._home_is_primary_key() and not self.moves_within_primary_key:
+            yield (
+                ["contract"],
+                (
+                    "the home key is the primary key, so transitions would never see a second record; "
+                    "mark the field that they share `partitioned: true`, or set dedupe.updates: accept"
+                ),
+            )
+
+    def _home_is_primary_key(self) -> bool:
+        primary, partitioned = set(self.contract.primary_key), set(self.contract.partitioned)
+        return bool(primary) and (primary <= partitioned or self.pipeline.tombstones == "pass")
+
+    def _unknown_states(self, rule: Transitions) -> Iterator[Finding]:
+        symbols = next((one.symbols for one in _enums(self.schema.root) if one.path == rule.path), None)
+        for state, place in rule.states.items():
+            if symbols and state not in symbols:
+                hint = suggestion(state, symbols) or "; add it there, or remove it here"
+                yield replace(place, message=f"{state} is not in the Avro enum of {rule.path}{hint}")
 
     def _need(
         self, location: Location, path: str | None, kind: str, fits: Callable[[pl.DataType], bool]
@@ -84,6 +130,14 @@ class Stream:
 
     def _unknown(self, path: str) -> str:
         return f"{self.pipeline.schema_file} has no field {path}{suggestion(path, self.schema.paths)}"
+
+
+def _enums(node: Type) -> Iterator[Type]:
+    node = node.inner if node.kind == "optional" else node
+    if node.kind == "enum":
+        yield node
+    for child in node.fields if node.kind == "record" else ():
+        yield from _enums(child.type)
 
 
 def _is_moment(dtype: pl.DataType) -> bool:

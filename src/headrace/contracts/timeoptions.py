@@ -32,6 +32,11 @@ def time_constraints(prop: Property) -> Iterator[Constraint]:
     yield from value_bounds(prop.options, partial(_native_limit, prop))
 
 
+def reading_of(prop: Property) -> Reading:
+    """Of a time that is kept as text. Raises Unenforceable."""
+    return dateformats.read(prop.field.column, prop.options["format"].value or _UNSTATED[prop.logical_type])
+
+
 def _native_limit(prop: Property, part: Part) -> Limit:
     term = term_of(prop)
     bound = read_like(_iso(prop, part), term)
@@ -41,7 +46,7 @@ def _native_limit(prop: Property, part: Part) -> Limit:
 def _as_text(prop: Property) -> Iterator[Constraint]:
     text, written, zoned = prop.field.column, prop.options["format"], prop.options["timezone"]
     with written.reporting(f"the options of {prop.field.path}, since "):
-        reading = dateformats.read(text, written.value or _UNSTATED[prop.logical_type])
+        reading = reading_of(prop)
         shape = f"in the format {written.text}" if written else "in ISO 8601"
         yield Constraint("format", text.is_null() | reading.readable, f"is not a {prop.logical_type} {shape}")
         if zoned:

@@ -23,21 +23,26 @@ class Arrivals:
     from_inbox: NDArray[np.bool_]
     #: When each record reached the raw topic, as far as can be known.
     times: NDArray[np.int64]
+    #: When it came in by the way it has now come. Rate limits go by this, and all else by `times`.
+    entered: NDArray[np.int64]
     #: Without those of ours that a producer may not set.
     headers: list[h.Headers | None]
     forwarded_from: dict[int, str] = field(default_factory=dict)
+    #: The positions that passed the rate limits during an outage, here or on their way here.
+    uncounted: set[int] = field(default_factory=set)
 
     def source(self, position: int) -> str:
         return self.forwarded_from.get(position) or self.batch.source(position)
 
 
 def receive(batch: Batch, manifest: Manifest) -> Arrivals:
-    inbox = manifest.topics.inbox
+    inbox, entered = manifest.topics.inbox, _arrival_times(batch)
     arrivals = Arrivals(
         batch,
         slots=np.array(batch.partitions, dtype=np.intp) % manifest.partitions,
         from_inbox=np.array([topic == inbox for topic in batch.topics], dtype=bool),
-        times=_arrival_times(batch),
+        times=entered.copy(),
+        entered=entered,
         headers=list(batch.headers),
     )
     for position in np.flatnonzero(arrivals.from_inbox).tolist():
@@ -71,5 +76,7 @@ def _unwrap(arrivals: Arrivals, position: int) -> None:
         require_version(int(ours[h.FORMAT] or 0), FORMAT, "a record of the inbox")
         arrivals.forwarded_from[position] = (ours[h.SOURCE] or b"").decode()
         arrivals.times[position] = int(ours[h.ARRIVED] or 0)
+        if h.UNCOUNTED in ours:
+            arrivals.uncounted.add(position)
     else:  # Someone wrote straight to the inbox: it is a raw record like any other.
         arrivals.from_inbox[position] = False

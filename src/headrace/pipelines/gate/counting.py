@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
-from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, OUTCOMES, Verdicts
+from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, Verdicts
 from headrace.pipelines.ledger import Tally
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoded
@@ -24,8 +24,9 @@ def count(
 ) -> defaultdict[int, Tally]:
     tallies: defaultdict[int, Tally] = defaultdict(Tally)
     events = _event_times(stream.pipeline.event_time, arrivals, decoded)
-    for slot in np.unique(arrivals.slots).tolist():
-        here, tally = arrivals.slots == slot, tallies[slot]
+    handled = verdicts.outcomes != DEFERRED
+    for slot in np.unique(arrivals.slots[handled]).tolist():
+        here, tally = handled & (arrivals.slots == slot), tallies[slot]
         outcomes = dict(
             zip(OUTCOMES, np.bincount(verdicts.outcomes[here], minlength=4).tolist(), strict=True)
         )
@@ -50,7 +51,7 @@ def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[
     for slot, outcome, headers in zip(
         arrivals.slots.tolist(), verdicts.outcomes.tolist(), arrivals.headers, strict=True
     ):
-        if headers and outcome != FORWARDED:
+        if headers and outcome not in (FORWARDED, DEFERRED):
             named = dict(headers)
             seen[slot, outcome, named.get(h.PRODUCER), named.get(h.BUILD)] += 1
     for (slot, outcome, producer, build), records in seen.items():

@@ -9,6 +9,7 @@ from headrace.schemas.violation import Violation
 
 #: Headers that described the JSON, and would mislead about the Avro that leaves in its place.
 _OF_THE_JSON = (h.CONTENT_TYPE, "__value_schema_id")
+_UNCOUNTED: h.Headers = [(h.UNCOUNTED, b"true")]
 
 
 def validated(label: str, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> list[Output]:
@@ -47,7 +48,9 @@ def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
             batch.keys[position],
             partitions[position],
             max(0, batch.timestamps[position]),
-            (arrivals.headers[position] or []) + envelope(arrivals, position),
+            (arrivals.headers[position] or [])
+            + envelope(arrivals, position)
+            + (_UNCOUNTED if position in arrivals.uncounted else []),
         )
         for position in verdicts.having(FORWARDED).tolist()
     ]

@@ -4,6 +4,7 @@ import numpy as np
 
 from headrace.client.manifest import Limits
 from headrace.client.sizes import record_bytes, room
+from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import Verdicts
 from headrace.schemas.decoder import Decoded
@@ -16,9 +17,14 @@ _NO_KEY = Violation("key", "", "the validated topic is compacted, so a record ne
 _TIMESTAMP = Violation("timestamp", "", "the validated topic refuses a timestamp this far from now")
 
 
-def check_fit(limits: Limits, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
+def check_fit(
+    stream: Stream, limits: Limits, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts
+) -> None:
     batch = arrivals.batch
-    _check_sizes(room(min(limits.validated_bytes, limits.inbox_bytes)), arrivals, decoded, verdicts)
+    later_warnings = sum(len(rule.name.encode()) + 1 for rule in stream.contract.transitions)
+    _check_sizes(
+        room(min(limits.validated_bytes, limits.inbox_bytes)) - later_warnings, arrivals, decoded, verdicts
+    )
     stamps = np.array(batch.timestamps, dtype=np.int64)
     wild = (stamps > 0) & (
         (stamps - batch.time > limits.ahead_ms) | (batch.time + _MARGIN_MS - stamps > limits.behind_ms)

@@ -1,13 +1,25 @@
 """Stage: judge each decoded record by the contract's rules."""
 
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from headrace.clock import now_ms
+from headrace.contracts.contract import ARRIVED
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.verdicts import Verdicts
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.violation import Violation
 
 
-def apply_rules(stream: Stream, decoded: Decoded, verdicts: Verdicts) -> None:
-    errors, warnings = stream.rules.judge(decoded.frame)
+def apply_rules(
+    stream: Stream, decoded: Decoded, verdicts: Verdicts, times: NDArray[np.int64] | None = None
+) -> None:
+    """`times` are the first arrivals, by position. Records that have none yet are judged as arriving now."""
+    arrived = pl.Series(
+        ARRIVED, np.full(len(decoded.rows), now_ms()) if times is None else times[decoded.rows]
+    )
+    errors, warnings = stream.rules.judge(decoded.frame.hstack([arrived]))
     for row, broken in errors.items():
         position = int(decoded.rows[row])
         verdicts.refuse(position, _not_echoes(broken, decoded.violations.get(position)))

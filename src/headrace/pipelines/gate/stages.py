@@ -13,11 +13,13 @@ from headrace.pipelines.gate.decoding import decode
 from headrace.pipelines.gate.dispatch import forwarded, validated
 from headrace.pipelines.gate.fit import check_fit
 from headrace.pipelines.gate.geohash import locate
-from headrace.pipelines.gate.home import go_home
+from headrace.pipelines.gate.home import find_homes, go_home
 from headrace.pipelines.gate.identity import identify
+from headrace.pipelines.gate.limiting import apply_limits
 from headrace.pipelines.gate.quarantine import quarantined
 from headrace.pipelines.gate.rules import apply_rules
-from headrace.pipelines.gate.verdicts import Verdicts
+from headrace.pipelines.gate.verdicts import DEFERRED, Verdicts
+from headrace.pipelines.limits.claims import Charge
 from headrace.pipelines.state.overlay import Overlay
 from headrace.schemas.decoder import Decoded, Decoder
 
@@ -27,18 +29,24 @@ class Gate:
     stream: Stream
     manifest: Manifest
     decoder: Decoder
+    #: None for a stream with no rate limits.
+    charge: Charge | None = None
 
     def judge(self, batch: Batch, states: Mapping[int, Overlay]) -> tuple[Result, Decoded]:
-        """Whatever can refuse a record comes before `identify`, which remembers the rest as accepted."""
+        """A record's own faults are found before it is charged. `identify` remembers what it accepts."""
         stream, manifest = self.stream, self.manifest
         arrivals = receive(batch, manifest)
         verdicts = Verdicts(arrivals.slots)
         decoded = decode(stream, self.decoder, arrivals, verdicts)
-        apply_rules(stream, decoded, verdicts)
+        apply_rules(stream, decoded, verdicts, arrivals.times)
         locate(stream.pipeline.geohash, decoded, verdicts)
-        check_fit(manifest.limits, arrivals, decoded, verdicts)
+        check_fit(stream, manifest.limits, arrivals, decoded, verdicts)
+        homes = (
+            find_homes(stream, manifest.partitions, arrivals, decoded, verdicts) if stream.keeps_state else []
+        )
+        apply_limits(stream.pipeline.rate_limits, self.charge, arrivals, decoded, verdicts)
         if stream.keeps_state:
-            homes = go_home(stream, manifest.partitions, arrivals, decoded, verdicts)
+            go_home(arrivals, verdicts)
             identify(stream, arrivals, decoded, homes, states, verdicts)
         topics, label = manifest.topics, stream.contract.label
         outputs = {
@@ -46,4 +54,5 @@ class Gate:
             topics.quarantine: quarantined(label, manifest.limits.quarantine_bytes, arrivals, verdicts),
             topics.inbox: forwarded(arrivals, verdicts),
         }
-        return Result(outputs, count(stream, arrivals, decoded, verdicts)), decoded
+        tallies = count(stream, arrivals, decoded, verdicts)
+        return Result(outputs, tallies, verdicts.having(DEFERRED).tolist()), decoded

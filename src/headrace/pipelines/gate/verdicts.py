@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.schemas.violation import Violation
 
-ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED = range(4)
+ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED, DEFERRED = range(5)
 
 #: The ledger's name for each outcome. A forwarded record gets its final one at home.
 OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
@@ -32,6 +32,12 @@ class Verdicts:
     def refuse_all(self, violations: Mapping[int, Iterable[Violation]]) -> None:
         for position, broken in violations.items():
             self.refuse(position, broken)
+
+    def defer_from(self, first: int) -> None:
+        """Leaves this record and all after it for a later batch, as if they had not been seen."""
+        self.outcomes[first:] = DEFERRED
+        for position in [position for position in self.violations if position >= first]:
+            del self.violations[position]
 
     def having(self, outcome: int) -> NDArray[np.intp]:
         return np.flatnonzero(self.outcomes == outcome)

@@ -1,0 +1,53 @@
+"""One Redis, or one slot of a Redis Cluster, which either answers in time or is an outage."""
+
+from typing import Any
+
+import redis
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from headrace.errors import Unreachable
+from headrace.settings import without_secrets
+
+TIMEOUT_SECONDS = 3.0
+
+_TROUBLES = {
+    exceptions.BusyLoadingError: "is loading its data",
+    exceptions.AuthenticationError: "refuses the login",
+    exceptions.NoPermissionError: "does not permit a command or key",
+    exceptions.ReadOnlyError: "is read-only",
+    exceptions.OutOfMemoryError: "is out of memory",
+    exceptions.ResponseError: "refuses to work",
+}
+
+
+class Connection:
+    """Begins with the node in the URL, and turns to the cluster if that node points elsewhere."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._client: Any = self._open(redis.Redis)
+
+    def call(self, *command: Any) -> Any:
+        """Raises Unreachable, in words that hold nothing of the login or the command."""
+        try:
+            try:
+                return self._client.execute_command(*command)
+            except exceptions.AskError:  # MOVED is one too.
+                self._client = self._open(redis.RedisCluster)
+                return self._client.execute_command(*command)
+        except (redis.RedisError, exceptions.RedisClusterException, OSError) as error:
+            trouble = next((text for kind, text in _TROUBLES.items() if isinstance(error, kind)), None)
+            raise Unreachable(
+                f"Redis at {without_secrets(self._url)}, which holds the rate limits, "
+                f"{trouble or 'does not answer'} ({type(error).__name__})"
+            ) from None
+
+    def _open(self, kind: Any) -> Any:
+        return kind.from_url(
+            self._url,
+            socket_timeout=TIMEOUT_SECONDS,
+            socket_connect_timeout=TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+        )
