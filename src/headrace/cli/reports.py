@@ -9,6 +9,8 @@ from headrace.cli.context import open_catalog, open_workspace
 from headrace.cli.options import print_json, standard_options
 from headrace.cli.tables import print_table, printable
 
+Statuses = Mapping[str, Mapping[str, Any]]
+
 _COLUMNS = (
     "health",
     "received",
@@ -26,14 +28,17 @@ _COLUMNS = (
 @click.argument("names", nargs=-1, metavar="[STREAM]...")
 @standard_options
 def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
-    """Show each stream's counts and health."""
+    """Show each stream's and each connector's counts and health."""
+    from headrace.ops.connectors import connector_statuses
     from headrace.ops.status import status
 
     workspace = open_workspace()
     for name in (names := names or tuple(workspace.names())):
         workspace.pipeline_file(name)
     catalog = open_catalog(env_name)
-    print_status({name: status(catalog, name) for name in names}, as_json)
+    streams, every = {name: status(catalog, name) for name in names}, connector_statuses(workspace, catalog)
+    connectors = {name: one for name, one in every.items() if one.get("stream", names[0]) in names}
+    print_status(streams, connectors, as_json)
 
 
 @click.group()
@@ -52,9 +57,9 @@ def list_(name: str, env_name: str, as_json: bool) -> None:
     print_quarantine(list_quarantine(open_catalog(env_name), name), as_json)
 
 
-def print_status(streams: Mapping[str, Mapping[str, Any]], as_json: bool = False) -> None:
+def print_status(streams: Statuses, connectors: Statuses, as_json: bool = False) -> None:
     if as_json:
-        return print_json({"streams": streams})
+        return print_json({"streams": streams, "connectors": connectors})
     print_table(("stream", *_COLUMNS), ([name, *(one[c] for c in _COLUMNS)] for name, one in streams.items()))
     for name, one in streams.items():
         for reason in one["waiting"]:
@@ -63,6 +68,33 @@ def print_status(streams: Mapping[str, Mapping[str, Any]], as_json: bool = False
             last = one["moves"][-1]
             click.echo(
                 printable(f"{name} was last moved at {last['time']} by {last['by']} ({last['reason']})")
+            )
+    if connectors:
+        click.echo()
+        print_connectors(connectors)
+
+
+def print_connectors(connectors: Statuses) -> None:
+    counts = ("items", "passes", "pages", "gap_count", "workers")
+    print_table(
+        ("connector", "stream", "health", "items", "passes", "pages", "gaps", "workers", "watermark"),
+        (
+            [
+                name,
+                one.get("stream", ""),
+                one["health"],
+                *(one.get(c, 0) for c in counts),
+                one.get("watermark") or "",
+            ]
+            for name, one in connectors.items()
+        ),
+    )
+    for name, one in connectors.items():
+        if one["reason"]:
+            click.echo(
+                printable(
+                    f"{name} {'has failed' if one['health'] == 'failed' else 'is waiting'}: {one['reason']}"
+                )
             )
 
 

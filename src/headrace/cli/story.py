@@ -4,6 +4,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +22,24 @@ def demo(no_wait: bool, as_json: bool) -> None:
     from contextlib import nullcontext, redirect_stdout
 
     from headrace.example.files import write_workspace
+    from headrace.example.partner import serve_partner
     from headrace.local.stack import Stack
 
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="headrace-demo-") as directory:
-        write_workspace(root := Path(directory))
+    with (
+        tempfile.TemporaryDirectory(prefix="headrace-demo-") as directory,
+        serve_partner(root := Path(directory)) as partner,
+    ):
+        write_workspace(root)
         stack = Stack(root)
         try:
             with redirect_stdout(sys.stderr) if as_json else nullcontext():
                 _heading("Starting Kafka, Redis and a schema registry")
                 story = _Story(root, stack.up())
-                streams = story.tell()
+                books = story.tell(partner.faults)
             if as_json:
-                print_json({"streams": streams})
+                print_json(books)
             if not no_wait:
                 story.linger()
         finally:
@@ -54,17 +59,20 @@ class _Story:
         self._workspace, self._env, self._catalog = Workspace(root), env, Catalog(Cluster(env))
         self._orders = self._workspace.stream("orders")
 
-    def tell(self) -> dict[str, Any]:
+    def tell(self, faults: Mapping[str, int]) -> dict[str, Any]:
+        from headrace.ops.connectors import connector_statuses
         from headrace.ops.status import status
 
         self._apply()
         self._produce()
+        self._fetch(faults)
         self._drain()
         self._follow_the_records()
         _heading("The books: received + replayed = accepted + quarantined + duplicates")
         streams = {name: status(self._catalog, name) for name in self._workspace.names()}
-        print_status(streams)
-        return streams
+        connectors = connector_statuses(self._workspace, self._catalog)
+        print_status(streams, connectors)
+        return {"streams": streams, "connectors": connectors}
 
     def linger(self) -> None:
         from headrace.cli.streams import prepare_process
@@ -76,10 +84,12 @@ class _Story:
         run(self._workspace, self._env, prepare_process())
 
     def _apply(self) -> None:
+        from headrace.connectors.folder import load_connectors
         from headrace.ops.apply import apply
 
         _heading(f"Applying the contract {self._orders.contract.label}")
-        for applied in apply(self._workspace.streams(), self._env).values():
+        connectors = load_connectors(self._workspace)
+        for applied in apply(self._workspace.streams(), self._env, connectors=connectors).values():
             for change in applied.changes:
                 click.echo(f"  {change}")
 
@@ -90,11 +100,22 @@ class _Story:
         for kind, count in send_orders(self._orders, self._catalog).items():
             click.echo(f"  {count:>5,} {kind}")
 
+    def _fetch(self, faults: Mapping[str, int]) -> None:
+        from headrace.ops.connectors import connector_statuses
+        from headrace.ops.run import run
+
+        _heading("A connector reads more orders from a partner's API, which misbehaves")
+        run(self._workspace, self._env, threading.Event(), drain=True, only=["connectors"])
+        for kind, count in faults.items():
+            click.echo(f"  {count:>5,} {kind}")
+        orders = connector_statuses(self._workspace, self._catalog)["partner"]["items"]
+        click.echo(f"  {orders:>5,} orders arrived, each once")
+
     def _drain(self) -> None:
         from headrace.ops.run import run
 
         _heading("The gate judges each one, in Kafka transactions")
-        run(self._workspace, self._env, threading.Event(), drain=True)
+        run(self._workspace, self._env, threading.Event(), drain=True, only=["gate"])
 
     def _follow_the_records(self) -> None:
         import json

@@ -21,11 +21,13 @@ from headrace.cli.reports import print_status
 @standard_options
 def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -> None:
     """Create topics and register schemas. Safe to repeat."""
+    from headrace.connectors.folder import load_connectors
     from headrace.ops.apply import apply
 
     workspace = open_workspace()
     streams = [workspace.stream(name) for name in dict.fromkeys(names)] or workspace.streams()
-    report = apply(streams, open_catalog(env_name).cluster.env, dry_run=dry_run)
+    connectors = load_connectors(workspace)
+    report = apply(streams, open_catalog(env_name).cluster.env, connectors=connectors, dry_run=dry_run)
     if as_json:
         return print_json(
             {"dry_run": dry_run, "streams": {name: asdict(one) for name, one in report.items()}}
@@ -41,13 +43,14 @@ def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -
 
 @click.command()
 @click.option("--drain", is_flag=True, help="Exit once all that is there has an outcome.")
-@click.option("--only", metavar="PARTS", help="Run only these parts, separated by commas: gate.")
+@click.option("--only", metavar="PARTS", help="Run only these parts, separated by commas: gate, connectors.")
 @click.option(
     "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
 )
 @standard_options
 def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json: bool) -> None:
-    """Run the gate until stopped. Start it again to scale out."""
+    """Run the gate and the connectors until stopped. Start it again to scale out."""
+    from headrace.ops.connectors import connector_statuses
     from headrace.ops.run import PARTS, run
     from headrace.ops.status import status
 
@@ -61,7 +64,8 @@ def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json:
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")
     if drain:
-        print_status({stream: status(catalog, stream) for stream in workspace.names()}, as_json)
+        streams = {stream: status(catalog, stream) for stream in workspace.names()}
+        print_status(streams, connector_statuses(workspace, catalog), as_json)
 
 
 @click.command()

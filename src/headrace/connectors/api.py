@@ -14,7 +14,14 @@ import msgspec
 
 from headrace.connectors.budget import SharedBudget
 from headrace.connectors.connector import Connector
-from headrace.connectors.errors import ApiUnavailable, BadReply, Closed, PermanentError, TransientError
+from headrace.connectors.errors import (
+    ApiUnavailable,
+    BadReply,
+    Closed,
+    PermanentError,
+    TransientError,
+    one_line,
+)
 from headrace.connectors.http_source import HttpSource
 from headrace.connectors.items import Item, Shaper, encode
 from headrace.connectors.origins import expanded_url
@@ -109,7 +116,7 @@ class Api:
         except (TransientError, PermanentError) as error:
             if self.closed.is_set():
                 raise Closed from None
-            error.args = (self._secrets.redact(f"{self._name}: {error}"),)
+            error.args = (one_line(self._secrets.redact(f"{self._name}: {error}")),)
             error.__cause__ = error.__context__ = None
             return error.with_traceback(None)
         finally:

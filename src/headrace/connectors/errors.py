@@ -3,6 +3,11 @@
 from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
 
 
+def one_line(text: str) -> str:
+    """An API's words must not act on a terminal, or forge a line of a log."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 class TransientError(Unreachable):
     """One attempt failed, and the same request may succeed later."""
 

@@ -50,7 +50,7 @@ def send_orders(stream: Stream, catalog: Catalog) -> Counter[str]:
 
 def _orders(chance: random.Random) -> Iterator[tuple[str, Order]]:
     for number in range(1, _ORDERS + 1):
-        order = _order(number, chance)
+        order = made_up_order(number, chance)
         if mistake := next((kind for kind, (every, _) in _MISTAKES.items() if number % every == 0), None):
             yield mistake, order | _MISTAKES[mistake][1]
             continue
@@ -64,7 +64,7 @@ def _orders(chance: random.Random) -> Iterator[tuple[str, Order]]:
             )
 
 
-def _order(number: int, chance: random.Random) -> Order:
+def made_up_order(number: int, chance: random.Random) -> Order:
     customer = chance.randrange(500)
     return {
         "event_id": str(uuid.UUID(int=chance.getrandbits(128), version=4)),

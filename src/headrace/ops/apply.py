@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,6 +12,10 @@ from headrace.client import catalog as catalog_topic
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Keys, Manifest, Move, Place, Topics, digest_of
 from headrace.cluster import Cluster, Topic
+from headrace.connectors import Connector
+from headrace.connectors import store as cursor_topic
+from headrace.connectors.folder import cautions
+from headrace.connectors.store import CursorStore
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Unreachable
 from headrace.ops import layout
@@ -31,14 +35,25 @@ class Applied:
     notes: list[str]
 
 
-def apply(streams: Sequence[Stream], env: Environment, *, dry_run: bool = False) -> dict[str, Applied]:
+def apply(
+    streams: Sequence[Stream],
+    env: Environment,
+    *,
+    connectors: Mapping[str, Connector] | None = None,
+    dry_run: bool = False,
+) -> dict[str, Applied]:
     """Looks at every stream before it changes any, so a refusal leaves the environment as it was."""
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
     surveys = [_Survey(stream, catalog, registry) for stream in streams]
     report = {s.stream.name: Applied(list(s.changes()), list(s.notes())) for s in surveys}
+    cursors = [
+        (topic, 1, cursor_topic.CONFIG)
+        for stream in streams
+        for topic in _survey_connectors(stream, connectors or {}, catalog.cluster, report[stream.name])
+    ]
     if not dry_run:
-        _create(catalog.cluster, [(catalog.topic, 1, catalog_topic.CONFIG)])
+        _create(catalog.cluster, [(catalog.topic, 1, catalog_topic.CONFIG), *cursors])
         for survey in surveys:
             survey.carry_out()
     return report
@@ -149,6 +164,20 @@ class _Survey:
         for topic in raw, topics[manifest.topics.inbox]:
             if topic.id != manifest.topic_ids[topic.name]:
                 yield move_of(f"{topic.name} was made again", tuple(Place(*p, 0) for p in topic.partitions))
+
+
+def _survey_connectors(
+    stream: Stream, connectors: Mapping[str, Connector], cluster: Cluster, applied: Applied
+) -> Iterator[str]:
+    """Yields the cursor topics that the stream's connectors lack, and adds to its report."""
+    for name, connector in connectors.items():
+        if connector.stream == stream.name:
+            applied.notes.extend(cautions(name, connector, stream))
+            if (store := CursorStore(cluster, name)).exists():
+                store.require_usable()
+            else:
+                applied.changes.append(f"create topic {store.partition.topic}")
+                yield store.partition.topic
 
 
 def _create(cluster: Cluster, wanted: list[tuple[str, int, layout.Config]]) -> dict[str, Topic]:

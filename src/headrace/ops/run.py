@@ -8,6 +8,9 @@ from functools import partial
 from headrace.client.catalog import Catalog
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
+from headrace.connectors.feed import Feed
+from headrace.connectors.folder import load_connectors
+from headrace.ops.connectors import connector_duties
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
 from headrace.pipelines.engine.job import LoopJob
@@ -19,7 +22,7 @@ from headrace.settings import Environment
 
 log = logging.getLogger(__name__)
 
-PARTS = ("gate",)
+PARTS = ("gate", "connectors")
 
 
 def run(
@@ -37,6 +40,8 @@ def run(
     cluster = Cluster(env)
     catalog, registry = Catalog(cluster), Registry(env.registry)
     plans = {stream.name: GatePlan(stream, catalog, registry) for stream in streams if "gate" in only}
+    connectors = load_connectors(workspace) if "connectors" in only else {}
+    feeds = [Feed(one, connector, catalog, workspace.root) for one, connector in connectors.items()]
     for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
         log.warning("%s", finding)
     with take_seat(workspace.root, env.name, name) as seat:
@@ -44,6 +49,8 @@ def run(
         def start(job: str, plan: Plan) -> LoopJob:
             return LoopJob(Loop(cluster, plan, seat.name, seat.directory / job, stop, tuning))
 
-        duties = {job: Duty(partial(start, job, plan)) for job, plan in plans.items()}
-        log.info("worker %s runs %s", seat.name, ", ".join(duties))
+        feeders = connector_duties(feeds, streams, seat.name, drain=drain)
+        duties = {job: Duty(partial(start, job, plan), tuple(feeders)) for job, plan in plans.items()}
+        duties |= feeders
+        log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")
         work(duties, stop, drain=drain)

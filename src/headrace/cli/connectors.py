@@ -1,0 +1,133 @@
+"""Trying, watching and steering connectors."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.options import print_json, standard_options
+from headrace.cli.reports import print_connectors
+from headrace.cli.tables import print_table, printable
+
+_name = click.argument("name", metavar="CONNECTOR")
+
+
+@click.group()
+def connector() -> None:
+    """Try, watch and steer the connectors that read APIs."""
+
+
+@connector.command()
+@_name
+@click.option("-n", "count", type=click.IntRange(0), default=5, help="Show this many items.  [default: 5]")
+@standard_options
+def test(name: str, count: int, env_name: str, as_json: bool) -> None:
+    """Fetch a page and judge it by the contract. Writes nothing, and exits with 1 if an item is refused."""
+    import msgspec
+
+    from headrace.ops.connectors import try_connector
+
+    trial = try_connector(open_workspace(), name)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(trial)))
+    else:
+        for number, item in enumerate(trial["items"][:count], 1):
+            click.echo(
+                printable(f"{number}. {item['verdict']}: {msgspec.json.encode(item['value']).decode()}")
+            )
+        _print_trial(trial)
+    sys.exit(any(item["violations"] for item in trial["items"]))
+
+
+@connector.command()
+@click.argument("names", nargs=-1, metavar="[CONNECTOR]...")
+@standard_options
+def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
+    """Show how far each connector has come, what it guarantees, and its gaps."""
+    from headrace.connectors.folder import connector_file
+    from headrace.ops.connectors import connector_statuses
+
+    workspace = open_workspace()
+    workspace.names()
+    for name in names:
+        connector_file(workspace, name)
+    every = connector_statuses(workspace, open_catalog(env_name))
+    connectors = {name: every[name] for name in names or every}
+    if as_json:
+        return print_json({"connectors": connectors})
+    if not connectors:
+        return click.echo("There are no connectors/*.yaml.")
+    print_connectors(connectors)
+    for name, one in connectors.items():
+        if "promise" in one:
+            click.echo(f"{name} is {one['guarantee']}: {one['promise']}")
+            for gap in one["gaps"]:
+                click.echo(printable(f"{name} has a gap from {gap['time']}: {gap['reason']}"))
+
+
+@connector.command()
+@_name
+@standard_options
+def reset(name: str, env_name: str, as_json: bool) -> None:
+    """Forget the cursor, so that every item is sent again. Safe while a worker runs."""
+    from headrace.connectors.orders import reset
+    from headrace.ops.connectors import open_feed
+
+    reset(open_feed(open_workspace(), open_catalog(env_name), name))
+    if as_json:
+        return print_json({"connector": name, "reset": True})
+    click.echo(f"{name} starts again from the beginning")
+
+
+@connector.command()
+@_name
+@click.option("--reason", default="skipped", help="Why; kept with the gap.")
+@click.option("--to", metavar="TOKEN", help="Go on from this token, link, offset or page.")
+@click.option("--rest", is_flag=True, help="Leave out the rest of the pass.")
+@standard_options
+def skip(name: str, reason: str, to: str | None, rest: bool, env_name: str, as_json: bool) -> None:
+    """Leave out the next page, or the items that are too big, and record a gap. Safe while a worker runs."""
+    from headrace.connectors.orders import skip
+    from headrace.ops.connectors import open_feed
+
+    if rest and to is not None:
+        raise click.UsageError("give either --to or --rest")
+    feed = open_feed(open_workspace(), open_catalog(env_name), name)
+    paging = feed.connector.paging
+    is_text = paging is not None and paging.style in ("token", "next_url", "link_header")
+    skip(feed, reason, to=to if to is None or is_text else _json_or_text(to), rest=rest)
+    if as_json:
+        return print_json({"connector": name, "skipped": True})
+    click.echo(f"{name} skips that; `headrace connector status {name}` lists its gaps")
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _print_trial(trial: Mapping[str, Any]) -> None:
+    items = trial["items"]
+    faults = [
+        (number, kind, one["rule"], one["field"], one["message"])
+        for number, item in enumerate(items, 1)
+        for kind, key in (("quarantined", "violations"), ("warning", "warnings"))
+        for one in item[key]
+    ]
+    if faults:
+        print_table(("item", "verdict", "rule", "field", "message"), faults)
+    if unknown := sorted({path for item in items for path in item["unknown"]}):
+        click.echo(printable(f"Not in the schema: {', '.join(unknown)}"))
+    refused = sum(bool(item["violations"]) for item in items)
+    click.echo(
+        f"{len(items):,} items for {trial['stream']}: {len(items) - refused:,} would be accepted and "
+        f"{refused:,} quarantined. {'More pages follow' if trial['more'] else 'No page follows'}."
+    )
+    click.echo(f"{trial['guarantee']}: {trial['promise']}")
+    for note in trial["notes"]:
+        click.echo(f"note: {note}")

@@ -1,0 +1,31 @@
+"""A connector, with the stream that it feeds and the places where its state is kept."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from headrace.client.catalog import Catalog
+from headrace.cluster import Topic
+from headrace.connectors.api import Api
+from headrace.connectors.connector import Connector
+from headrace.connectors.store import CursorStore
+
+
+@dataclass(frozen=True)
+class Feed:
+    name: str
+    connector: Connector
+    catalog: Catalog
+    #: The workspace, from which a Python source is found.
+    root: Path
+
+    @cached_property
+    def store(self) -> CursorStore:
+        return CursorStore(self.catalog.cluster, self.name)
+
+    def raw_topic(self) -> Topic:
+        return self.catalog.cluster.topic(self.catalog.get(self.connector.stream).topics.raw)
+
+    def open_api(self) -> Api:
+        env = self.catalog.cluster.env
+        return Api(self.connector, redis=env.redis, prefix=env.prefix, root=self.root)

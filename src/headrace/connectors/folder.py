@@ -1,0 +1,63 @@
+"""A workspace's `connectors/` folder. A file's name is its connector's name."""
+
+import re
+from collections.abc import Iterator
+
+from headrace.client.workspace import Workspace
+from headrace.connectors.connector import Connector, parse_connector
+from headrace.contracts.stream import Stream
+from headrace.documents import read_document, suggestion
+from headrace.errors import ConfigError, Finding, InvalidFiles
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+def connector_files(workspace: Workspace) -> dict[str, str]:
+    files: dict[str, str] = {}
+    for path in sorted((workspace.root / "connectors").glob("[!.]*")):
+        if path.suffix.lower() in (".yaml", ".yml"):
+            file = f"connectors/{path.name}"
+            if files.setdefault(path.stem, file) != file:
+                raise ConfigError(f"{file} and {files[path.stem]} name the same connector; remove one")
+    return files
+
+
+def connector_file(workspace: Workspace, name: str) -> str:
+    if name not in (files := connector_files(workspace)):
+        raise ConfigError(f"there is no connector {name}{suggestion(name, files) or '; see connectors/'}")
+    return files[name]
+
+
+def load_connector(workspace: Workspace, name: str) -> Connector:
+    file = connector_file(workspace, name)
+    if not _NAME.fullmatch(name):
+        message = "a connector's name takes letters, digits, `.`, `_` and `-`; rename the file"
+        raise InvalidFiles([Finding(file, 1, message)])
+    connector = parse_connector(document := read_document(workspace.root, file))
+    if connector.stream not in (streams := workspace.names()):
+        hint = suggestion(connector.stream, streams) or "; see pipelines/"
+        raise InvalidFiles([document.finding(["stream"], f"there is no stream {connector.stream}{hint}")])
+    return connector
+
+
+def load_connectors(workspace: Workspace) -> dict[str, Connector]:
+    """Raises InvalidFiles with the faults of all of them."""
+    connectors, findings = {}, []
+    for name in connector_files(workspace):
+        try:
+            connectors[name] = load_connector(workspace, name)
+        except InvalidFiles as error:
+            findings += error.findings
+    if findings:
+        raise InvalidFiles(findings)
+    return connectors
+
+
+def cautions(name: str, connector: Connector, stream: Stream) -> Iterator[str]:
+    """Where a connector and its stream, each valid, will do together what few would expect."""
+    dedupe, polls = stream.pipeline.dedupe, connector.interval or connector.incremental
+    if polls and stream.contract.primary_key and not dedupe.version and dedupe.updates != "accept":
+        yield (
+            f"connector {name} sends a row again when it changes, and {stream.name} quarantines that as "
+            "id_conflict; if rows can change, give its pipeline `dedupe.version` or `dedupe.updates: accept`"
+        )

@@ -1,0 +1,114 @@
+"""One worker's turn at a connector: from reading the cursor until anything casts doubt on it."""
+
+import time
+
+from msgspec.structs import replace
+
+from headrace.connectors.api import Api
+from headrace.connectors.errors import ApiUnavailable
+from headrace.connectors.feed import Feed
+from headrace.connectors.guarantees import Guarantee, guarantee
+from headrace.connectors.outlet import ItemsTooBig, Outlet
+from headrace.connectors.reader import Batch, Reader
+from headrace.connectors.saved import Saved, Trouble
+from headrace.connectors.writer import CursorWriter
+from headrace.contracts.stream import Stream
+from headrace.errors import HeadraceError, Unreachable
+
+BATCH_ITEMS = 10_000
+_LOOK_SECONDS = 1.0
+_MOST_REASON = 2_000
+
+
+class Shift:
+    """The API's faults are saved as trouble. Kafka's raise Unreachable, which ends the shift."""
+
+    def __init__(self, feed: Feed, stream: Stream, *, once: bool) -> None:
+        self._feed, self._once = feed, once
+        self._outlet = Outlet(feed.name, feed.connector, stream, feed.catalog)
+        self._writer = CursorWriter(feed.store, self._outlet.topic, self._outlet.limit)
+        self._api: Api
+        self._reader: Reader | None = None
+        self._begun = False
+        self._looked, self._end = time.monotonic(), -1
+
+    @property
+    def saved(self) -> Saved:
+        return self._writer.saved
+
+    @property
+    def resting(self) -> bool:
+        """Whether only an order or a restart can make it read again."""
+        failed = self.saved.trouble is not None and self.saved.trouble.kind == "failed"
+        return self._begun and (failed or (self._reader is not None and self._reader.done))
+
+    def step(self) -> int:
+        """Asks the API first, and only then opens a transaction."""
+        if not self._begun:
+            self._begin()
+        try:
+            return 0 if self.resting else self._read()
+        except ApiUnavailable as error:
+            self._note(Trouble("unavailable", str(error)[:_MOST_REASON]))
+        except Unreachable:
+            raise
+        except HeadraceError as error:
+            self._close_reader()
+            tags = error.tags if isinstance(error, ItemsTooBig) else ()
+            self._note(Trouble("failed", str(error)[:_MOST_REASON], tags))
+        return 0
+
+    def is_outdated(self) -> bool:
+        """Whether an order has changed the cursor, or the raw topic is another. Looks once a second."""
+        if time.monotonic() - self._looked < _LOOK_SECONDS:
+            return False
+        store, raw, self._looked = self._feed.store, self._outlet.topic, time.monotonic()
+        if store.cluster.topic(raw.name).id != raw.id:
+            return True
+        known, self._end = self._end, store.end()
+        ours = self._end == known or self._end - 2 == self._writer.offset  # Our record, and its marker.
+        return not ours and store.latest(raw.id).offset != self._writer.offset
+
+    def close(self) -> None:
+        self._close_reader()
+        self._writer.close()
+
+    def _begin(self) -> None:
+        """Gives a failed connector another try, and writes an offset again that was deleted or reset."""
+        writer, committed = self._writer, self._feed.store.committed()
+        fresh = replace(self.saved, trouble=None)
+        if writer.offset is not None and committed != (writer.offset, fresh.metadata()):
+            writer.commit(fresh)
+        self._note(None)
+        self._begun = True
+
+    def _read(self) -> int:
+        if self._reader is None:
+            self._api = self._feed.open_api()
+            self._reader = Reader(self._api, self.saved.cursor, once=self._once or self.saved.due)
+        if batch := self._reader.read(BATCH_ITEMS):
+            return self._commit(batch)
+        if (reason := self._api.waiting) and not self.saved.trouble:
+            self._note(Trouble("slowed", reason[:_MOST_REASON]))
+        return 0
+
+    def _commit(self, batch: Batch) -> int:
+        before = self.saved
+        records, cursor = self._outlet.records(batch, before.excused)
+        positional = before.positional or guarantee(self._feed.connector, cursor) is Guarantee.POSITIONAL
+        due = before.due and not cursor.finished
+        self._writer.commit(
+            replace(before, cursor=cursor, trouble=None, positional=positional, due=due), records
+        )
+        if cursor != batch.cursor or due != before.due:
+            self._close_reader()
+        return len(records)
+
+    def _note(self, trouble: Trouble | None) -> None:
+        if trouble != self.saved.trouble:
+            self._writer.commit(replace(self.saved, trouble=trouble))
+
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = None

@@ -1,0 +1,106 @@
+"""Writing a connector's records and its cursor in one transaction."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import msgspec
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+
+from headrace import kafka
+from headrace.client import headers as h
+from headrace.client.inlet import JSON
+from headrace.cluster import Topic
+from headrace.connectors.saved import Saved
+from headrace.connectors.store import CursorStore
+from headrace.errors import Unreachable
+from headrace.scans import offset_of
+
+#: Value, key and partition.
+Record = tuple[bytes, bytes | None, int]
+
+_PATIENCE = 30.0
+_CURSOR_BYTES = 1_000_000
+
+
+def headers_of(name: str) -> h.Headers:
+    return [JSON, (h.PRODUCER, name.encode())]
+
+
+class CursorWriter:
+    """A connector has one transactional id, so making a writer fences every earlier one.
+
+    Any failure raises Unreachable and leaves the outcome unknown. Close the writer then: the next one
+    settles the transaction, and only after that reads the cursor.
+    """
+
+    def __init__(self, store: CursorStore, raw: Topic, limit: int = _CURSOR_BYTES) -> None:
+        """`limit` is the raw topic's max.message.bytes."""
+        self._store, self._raw, env = store, raw, store.cluster.env
+        self._producer = kafka.producer(
+            env,
+            {
+                "transactional.id": env.prefix + store.group,
+                "message.max.bytes": max(limit, _CURSOR_BYTES),
+                "batch.size": min(limit, _CURSOR_BYTES) // 2,
+                "topic.metadata.propagation.max.ms": 5_000,
+                "retry.backoff.ms": 10,
+            },
+        )
+        # Sent as no member of the group, so that neither a rebalance nor a running worker refuses it.
+        with closing(kafka.consumer(env, store.group)) as consumer:
+            self._group = consumer.consumer_group_metadata()
+        with _failing_as("cannot start transactions"):
+            self._producer.list_topics(store.partition.topic, kafka.TIMEOUT)  # Else it waits 500 ms to retry.
+            self._producer.init_transactions(kafka.TIMEOUT)
+        self.offset, self.saved = store.latest(raw.id)
+
+    def commit(self, saved: Saved, records: Iterable[Record] = ()) -> None:
+        if self._store.cluster.topic(self._raw.name).id != self._raw.id:
+            raise Unreachable(f"{self._raw.name} was made again, so the connector starts again")
+        with _failing_as("cannot commit"):
+            self._producer.begin_transaction()
+            self._send(records)
+            offset = self._send_cursor(saved)
+            place = TopicPartition(*self._store.partition, offset, saved.metadata())
+            self._producer.send_offsets_to_transaction([place], self._group, _PATIENCE)
+            self._producer.commit_transaction(_PATIENCE)
+        self.offset, self.saved = offset, saved
+
+    def close(self) -> None:
+        """Aborts if it can, so that readers need not wait for the transaction to time out."""
+        with suppress(KafkaException):
+            self._producer.abort_transaction(2)
+        with suppress(KafkaException):
+            self._producer.purge(blocking=False)
+            self._producer.poll(0)
+
+    def _send(self, records: Iterable[Record]) -> None:
+        produce: Any = self._producer.produce
+        topic, headers = self._raw.name, headers_of(self._store.name)
+        for value, key, partition in records:
+            while True:
+                try:
+                    produce(topic, value, key, partition, None, None, 0, headers)
+                    break
+                except BufferError:
+                    self._producer.poll(0.05)
+
+    def _send_cursor(self, saved: Saved) -> int:
+        reports: list[tuple[KafkaError | None, Message]] = []
+        topic, number = self._store.partition
+        self._producer.produce(
+            topic, msgspec.json.encode(saved), b"cursor", number, on_delivery=lambda *it: reports.append(it)
+        )
+        self._producer.flush(_PATIENCE)
+        if not reports or reports[0][0]:
+            raise KafkaException(reports[0][0] if reports else KafkaError(KafkaError._TIMED_OUT))
+        return offset_of(reports[0][1])
+
+
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as failure:
+        raise Unreachable(f"{what}: {failure.args[0].str()}") from None

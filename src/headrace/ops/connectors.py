@@ -1,0 +1,123 @@
+"""Connectors in a workspace: running them, their status, and trying one against its contract."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+
+from headrace.client.catalog import Catalog
+from headrace.client.display import MASK, plain_rows
+from headrace.client.inlet import JSON
+from headrace.client.workspace import Workspace
+from headrace.connectors import Api, Batch, Connector, Item, Reader, guarantee
+from headrace.connectors.feed import Feed
+from headrace.connectors.folder import cautions, connector_files, load_connector
+from headrace.connectors.job import ConnectorJob
+from headrace.connectors.report import report
+from headrace.contracts.stream import Stream
+from headrace.errors import ConfigError
+from headrace.ops.worker import Duty
+from headrace.pipelines.engine.membership import Membership
+from headrace.pipelines.gate.geohash import locate
+from headrace.pipelines.gate.rules import apply_rules
+from headrace.pipelines.gate.verdicts import Verdicts
+from headrace.schemas.violation import Violation
+
+log = logging.getLogger(__name__)
+
+_MOST_EMPTY_PAGES = 10
+
+
+def open_feed(workspace: Workspace, catalog: Catalog, name: str) -> Feed:
+    return Feed(name, load_connector(workspace, name), catalog, workspace.root)
+
+
+def connector_duties(
+    feeds: Sequence[Feed], streams: Sequence[Stream], worker: str, *, drain: bool
+) -> dict[str, Duty]:
+    """Named `connector NAME`, which no stream can be."""
+    by_name = {stream.name: stream for stream in streams}
+
+    def start(feed: Feed) -> ConnectorJob:
+        store, stream = feed.store, by_name[feed.connector.stream]
+        store.require()
+        for caution in cautions(feed.name, feed.connector, stream):
+            log.warning("%s", caution)
+        membership = Membership(store.cluster.env, store.group, store.partition.topic, worker)
+        return ConnectorJob(feed, stream, membership, drain=drain)
+
+    return {f"connector {feed.name}": Duty(partial(start, feed)) for feed in feeds}
+
+
+def connector_statuses(workspace: Workspace, catalog: Catalog) -> dict[str, dict[str, Any]]:
+    """One that cannot run, for a fault in its file or for want of `apply`, has only a health and a reason."""
+    statuses = {}
+    for name in connector_files(workspace):
+        try:
+            statuses[name] = report(open_feed(workspace, catalog, name))
+        except ConfigError as error:
+            statuses[name] = {"health": "failed", "reason": str(error)}
+    return statuses
+
+
+def try_connector(workspace: Workspace, name: str) -> dict[str, Any]:
+    """The first page with items, and each one's verdict. Needs no service but the API, and writes nothing.
+
+    Ready for msgspec's JSON, which keeps an item's every digit.
+    """
+    connector = load_connector(workspace, name)
+    stream = workspace.stream(connector.stream)
+    batch = _first_page(connector, workspace)
+    promise = guarantee(connector, batch.cursor)
+    return {
+        "stream": stream.name,
+        "more": not batch.cursor.finished,
+        "guarantee": promise.name,
+        "promise": promise.value,
+        "notes": list(cautions(name, connector, stream)),
+        "items": _judged(stream, batch.items) if batch.items else [],
+    }
+
+
+def _first_page(connector: Connector, workspace: Workspace) -> Batch:
+    with Reader(Api(connector.model_copy(update={"budget": None}), root=workspace.root)) as reader:
+        for _ in range(_MOST_EMPTY_PAGES):
+            while (batch := reader.read(items=0)) is None:
+                pass
+            if batch.items or batch.cursor.finished:
+                break
+    assert batch is not None
+    return batch
+
+
+def _judged(stream: Stream, items: list[Item]) -> list[dict[str, Any]]:
+    """By the stages that need no state."""
+    decoded = stream.decoder(0, _never).decode([item.value for item in items], [[JSON]] * len(items))
+    verdicts = Verdicts(np.zeros(len(items), dtype=np.intp))
+    verdicts.refuse_all(decoded.violations)
+    apply_rules(stream, decoded, verdicts)
+    locate(stream.pipeline.geohash, decoded, verdicts)
+    personal = stream.contract.personal
+    masked = dict(zip(decoded.rows.tolist(), plain_rows(decoded.frame, personal), strict=True))
+    return [
+        {
+            "key": item.key and (MASK if personal else item.key.decode()),
+            "value": masked.get(position) if personal else msgspec.Raw(item.value),
+            "verdict": "quarantined" if position in verdicts.violations else "accepted",
+            "violations": _listed(verdicts.violations, position),
+            "warnings": _listed(verdicts.warnings, position),
+            "unknown": decoded.unknown.get(position, ()),
+        }
+        for position, item in enumerate(items)
+    ]
+
+
+def _listed(violations: Mapping[int, list[Violation]], position: int) -> list[dict[str, str]]:
+    return [{"rule": v.rule, "field": v.field, "message": v.message} for v in violations.get(position, ())]
+
+
+def _never(schema: object) -> NoReturn:
+    raise AssertionError("JSON names no schema")
