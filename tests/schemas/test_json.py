@@ -223,7 +223,7 @@ def test_a_union_takes_the_most_natural_branch_and_encodes_that_one(text, branch
 
 def test_nested_unions_of_records_are_not_tried_in_every_combination():
     schema = record("A", v=["A", record("B", v=["A", "B"])])
-    assert broken(from_json(schema, [b'{"v":' * 60 + b"1" + b"}" * 60])) == {0: [("type", "v")]}
+    assert broken(from_json(schema, [b'{"v":' * 60 + b"1" + b"}" * 60])) == {0: [("type", "v.A")]}
 
 
 @pytest.fixture

@@ -78,10 +78,9 @@ def test_a_dead_or_silent_registry_is_an_outage_for_every_method(listening):
         calls = [
             (registry.schema, 1),
             (registry.schema, uuid.UUID(int=1)),
-            (registry.subjects,),
+            (registry.latest, "s"),
             (registry.adopt, "s", 1),
         ]
-        calls += [(registry.latest, "s"), (registry.versions, "s")]
         calls += [(method, "s", SCHEMA) for method in (registry.find, registry.compatible, registry.register)]
         for method, *arguments in calls:
             with pytest.raises(Unreachable):

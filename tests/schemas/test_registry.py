@@ -31,18 +31,14 @@ def client(env):
         yield client
 
 
-def test_an_empty_subject_has_nothing_and_takes_anything(env, registry):
+def test_an_empty_subject_has_nothing_and_takes_anything(env, registry, client):
     subject, schema = f"{env.prefix}orders-value", parse(record(n="int"))
-    assert (registry.latest(subject), registry.versions(subject), registry.find(subject, schema)) == (
-        None,
-        [],
-        None,
-    )
+    assert (registry.latest(subject), registry.find(subject, schema)) == (None, None)
     assert registry.compatible(subject, schema)
-    assert subject not in registry.subjects()
+    assert subject not in client.get_subjects()
 
 
-def test_versions_are_listed_and_the_latest_is_never_stale(env, registry):
+def test_the_latest_version_is_never_stale(env, registry):
     subject = f"{env.prefix}shop.Order"
     old, new = parse(record(n="int")), parse(record(n="int", m=default("int", 0)))
     first = Registered(registry.register(subject, old), 1, "AVRO")
@@ -50,9 +46,8 @@ def test_versions_are_listed_and_the_latest_is_never_stale(env, registry):
 
     second = Registered(Registry(env.registry).register(subject, new), 2, "AVRO")
 
-    assert (registry.latest(subject), registry.versions(subject)) == (second, [first, second])
+    assert registry.latest(subject) == second
     assert (registry.find(subject, new), registry.schema(second.id).paths) == (second.id, new.paths)
-    assert subject in registry.subjects()
 
 
 def test_an_incompatible_schema_is_refused(env, registry):

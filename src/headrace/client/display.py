@@ -28,7 +28,7 @@ def _plain(value: Any, dtype: Any, path: str, personal: Collection[str]) -> Any:
             one.name: _plain(value[one.name], one.dtype, stem + one.name, personal) for one in dtype.fields
         }
     if isinstance(dtype, pl.List):
-        if any(hidden.startswith(f"{path}{{}}") for hidden in personal):
+        if any(hidden.startswith(f"{path}{{") for hidden in personal):
             return MASK
         return [_plain(item, dtype.inner, f"{path}[]", personal) for item in value]
     return _scalar(value)

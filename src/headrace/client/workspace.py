@@ -61,7 +61,8 @@ class Workspace:
         pipeline = document.parse(Pipeline)
         self._require_files(document, contract=pipeline.contract, schema=pipeline.schema_file)
         schema = self._schema(pipeline.schema_file)
-        contract = load_contract(read_document(self.root, pipeline.contract), schema.name, schema.columns)
+        written = read_document(self.root, pipeline.contract)
+        contract = load_contract(written, schema.name, schema.columns, schema.recursions)
         stream = Stream(name, pipeline, schema, contract)
         if findings := [document.finding(*fault) for fault in stream.faults()]:
             raise InvalidFiles(findings)

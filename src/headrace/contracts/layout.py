@@ -7,13 +7,12 @@ from headrace.contracts.properties import Property
 
 
 class Layout:
-    def __init__(self, properties: Sequence[Property]) -> None:
+    def __init__(self, properties: Sequence[Property], personal: frozenset[str]) -> None:
         self.properties = properties
         self.primary_key = _key(properties, "primaryKey", "primaryKeyPosition")
         self.partitioned = _key(properties, "partitioned", "partitionKeyPosition")
         self.timezones = {prop.field.path: prop.zone for prop in properties if prop.zone}
-        tagged = (prop.field for prop in properties if prop.is_personal)
-        self.personal = frozenset(inner.path for field in tagged for inner in field.beneath() if inner.path)
+        self.personal = personal
         self._names = {prop.field.path: prop.part["name"].text for prop in properties if prop.part["name"]}
 
     def members(self, record: Field) -> dict[str, Field]:

@@ -1,6 +1,7 @@
 """Reads a contract in the Open Data Contract Standard, version 3."""
 
 import re
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -9,6 +10,7 @@ from headrace.contracts.contract import Contract, Rule, Transitions
 from headrace.contracts.fields import Field
 from headrace.contracts.layout import Layout
 from headrace.contracts.parts import Part, Report
+from headrace.contracts.personal import personal_paths
 from headrace.contracts.policy import forbids_unknown
 from headrace.contracts.properties import bind
 from headrace.contracts.standard import conform
@@ -16,11 +18,14 @@ from headrace.documents import Document
 from headrace.errors import InvalidFiles
 
 
-def load_contract(document: Document, record: str, columns: pl.Schema) -> Contract:
+def load_contract(
+    document: Document, record: str, columns: pl.Schema, recursions: Mapping[str, str] = {}
+) -> Contract:
     """The contract for the Avro record with that full name. Raises InvalidFiles with every fault."""
     report = Report(document)
     contract = conform(_version_three(Part(report, document.data)))
-    layout = Layout(bind(_schema_object(contract["schema"], record), Field.record(columns)))
+    properties = bind(_schema_object(contract["schema"], record), Field.record(columns))
+    layout = Layout(properties, personal_paths(contract, properties, recursions))
     rules, forbids = compile_rules(layout), forbids_unknown(contract, layout)
     for promise in contract["slaProperties"].entries():
         promise.unenforced(f"the service level {promise['property'].text}")

@@ -44,8 +44,12 @@ class Property:
 
     @property
     def is_personal(self) -> bool:
-        labels = [self.part["classification"], *self.part["tags"].entries()]
-        return any(_PERSONAL.fullmatch(label.text.strip()) for label in labels if label)
+        return says_personal(self.part)
+
+
+def says_personal(part: Part) -> bool:
+    labels = [part["classification"], *part["tags"].entries()]
+    return any(_PERSONAL.fullmatch(label.text.strip()) for label in labels if label)
 
 
 def bind(schema_object: Part, record: Field) -> list[Property]:

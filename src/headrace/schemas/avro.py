@@ -59,5 +59,10 @@ class AvroSchema:
 
     @cached_property
     def paths(self) -> frozenset[str]:
-        """Every field's path, and those of arrays' items and maps' values."""
+        """Every field's path, and those of arrays' items, maps' values and unions' branches."""
         return frozenset(node.path for node in self.root.walk()) - {""}
+
+    @property
+    def recursions(self) -> dict[str, str]:
+        """For each path at which a type recurs, the path of the record that it repeats."""
+        return {node.path: node.target.path for node in self.root.walk() if node.target}

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.schemas.arrays import BINARY, TEXT, Array, children_of, items_of, list_of, nulls_of, struct_of
 from headrace.schemas.scalars import decimal_text
@@ -46,9 +47,8 @@ def stored_type(scalar: Type) -> Any:
 
 
 def branch_columns(union: Type) -> dict[str, tuple[int, Type]]:
-    """The fields of a union's struct: each non-null branch and its index, under its type's name."""
-    named = enumerate(union.members)
-    return {b.name or b.logical or b.kind: (index, b) for index, b in named if b.kind != "null"}
+    """The fields of a union's struct: each non-null branch and its index, under its label."""
+    return {b.step: (index, b) for index, b in enumerate(union.members) if b.kind != "null"}
 
 
 def build(node: Type, values: Sequence[Any]) -> Array:
@@ -129,6 +129,8 @@ def visible(reader: Type, stored: Type, array: Array) -> Array:
         case "recursion":
             plain = (_plain(reader, value) for value in recurring(array))
             return pa.array([None if value is None else msgspec.json.encode(value) for value in plain], TEXT)
+    if reader.logical == "uuid":
+        return pc.ascii_lower(array)
     return array.view(_TEMPORAL[reader.logical]) if reader.logical in _TEMPORAL else array
 
 
@@ -147,6 +149,8 @@ def _plain(node: Type, value: Any) -> Any:
             return [_plain(node.inner, item) for item in value]
         case "map":
             return {key: _plain(node.inner, item) for key, item in value.items()}
+    if node.logical == "uuid":
+        return value.lower()
     return decimal_text(value, node.scale) if node.logical == "decimal" else value
 
 

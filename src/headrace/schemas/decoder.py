@@ -32,7 +32,7 @@ class Decoded:
     violations: dict[int, list[Violation]]
     #: By position: a JSON record that fits, as framed Avro.
     encoded: dict[int, bytes]
-    #: By position: the paths that a record has and the reader lacks.
+    #: By position: the paths that a record has and the reader lacks. A personal JSON key is `*`.
     unknown: dict[int, tuple[str, ...]]
     #: The registered schemas that decoded Avro records were written with.
     writers: frozenset[int | UUID]
@@ -129,7 +129,7 @@ class Decoder:
         else:
             found.encoded[position] = self._prefix + self._encode(record)
         if notes.unknown:
-            found.unknown[position] = tuple(notes.unknown)
+            found.unknown[position] = tuple(dict.fromkeys(notes.unknown.values()))
         return record
 
     def _in_order(self, parts: list[Part]) -> tuple[Positions, pl.DataFrame]:

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from headrace.schemas.arrays import BINARY, Array, children_of, items_of, list_of, nulls_of, owners, raw
 from headrace.schemas.columns import branch_columns, recurring
-from headrace.schemas.forms import NAN_BITS, blank_form, branch_label, form
+from headrace.schemas.forms import IGNORED_BRANCH, NAN_BITS, blank_form, branch_label, form
 from headrace.schemas.types import Field, Type, child_path
 
 #: Columns and constants which, joined row by row, give a canonical form. A null piece makes the value null.
@@ -58,7 +58,7 @@ def _pieces(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pie
 
 
 def _record(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
-    pieces = [_fixed_width(b"{", np.empty(len(array), "V0"), array)]
+    pieces = [_bare(b"{", array)]
     for field, child in sorted(zip(node.fields, array.flatten(), strict=True), key=lambda pair: pair[0].name):
         inside = child_path(path, field.name)
         if inside not in ignore:
@@ -79,7 +79,11 @@ def _field(field: Field, array: Array, path: str, ignore: frozenset[str]) -> _Pi
 def _union(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
     children, forms = children_of(array), []
     for label, (_, branch) in branch_columns(node).items():
-        forms.append(_join([branch_label(branch), *_pieces(branch, children[label], path, ignore)]))
+        inside, child = child_path(path, label), children[label]
+        pieces = (
+            [_bare(IGNORED_BRANCH, child)] if inside in ignore else _pieces(branch, child, inside, ignore)
+        )
+        forms.append(_join([branch_label(branch), *pieces]))
     return [pc.coalesce(*forms)]
 
 
@@ -89,7 +93,7 @@ def _collection(node: Type, array: Array, path: str, ignore: frozenset[str]) -> 
         (b"[", b"]", f"{path}[]") if node.kind == "array" else (b"<", b">", path + "{}")
     )
     if inside in ignore or not len(items):
-        return [_fixed_width(opening + closing, np.empty(len(array), "V0"), array)]
+        return [_bare(opening + closing, array)]
     if node.kind == "array":
         forms = _forms(node.inner, items, inside, ignore)
     else:
@@ -119,6 +123,10 @@ def _scalar(node: Type, array: Array) -> _Pieces:
 
 def _sized(tag: bytes, array: Array) -> _Pieces:
     return [_fixed_width(tag, raw(pc.binary_length(array), "i8").astype("<u4"), array), array.view(BINARY)]
+
+
+def _bare(tag: bytes, source: Array) -> Array:
+    return _fixed_width(tag, np.empty(len(source), "V0"), source)
 
 
 def _fixed_width(tag: bytes, contents: NDArray[Any], source: Array) -> Array:

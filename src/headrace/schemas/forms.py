@@ -25,6 +25,8 @@ from headrace.schemas.scalars import decimal_text
 from headrace.schemas.types import COLUMN_DIGITS, Field, Type, child_path
 
 NAN_BITS = 0x7FF8 << 48
+#: Stands for the value of a union's branch that is left out as a whole.
+IGNORED_BRANCH = b"{}"
 
 
 def form(node: Type, value: Any, path: str, ignore: frozenset[str]) -> bytes:
@@ -36,7 +38,9 @@ def form(node: Type, value: Any, path: str, ignore: frozenset[str]) -> bytes:
             return form(node.inner, value, path, ignore)
         case "union":
             branch = node.members[value[0]]
-            return branch_label(branch) + form(branch, value[1], path, ignore)
+            inside = child_path(path, branch.step)
+            content = IGNORED_BRANCH if inside in ignore else form(branch, value[1], inside, ignore)
+            return branch_label(branch) + content
         case "record":
             fields = sorted(node.fields, key=lambda field: field.name)
             return b"{%b}" % b"".join([_field(f, value, child_path(path, f.name), ignore) for f in fields])

@@ -8,10 +8,12 @@ from zoneinfo import ZoneInfo
 from headrace.schemas.json_scalars import scalar_converter
 from headrace.schemas.json_text import shown
 from headrace.schemas.json_unions import candidates, unwrapped, wrappers
+from headrace.schemas.personal import Secrecy
 from headrace.schemas.types import NO_DEFAULT, Field, Misfit, Type, child_path, deferred
 from headrace.schemas.violation import Violation
 
 _KEY_LENGTH = 100
+_HIDDEN_KEY = "*"
 
 
 class Notes:
@@ -21,7 +23,8 @@ class Notes:
 
     def __init__(self, tried: dict[tuple[int, Type], Any] | None = None) -> None:
         self.violations: dict[tuple[str, str], Violation] = {}
-        self.unknown: dict[str, None] = {}
+        #: Each unknown path, and how a message may name it.
+        self.unknown: dict[str, str] = {}
         #: The branch found for each value of a union. Without it, nested unions would take exponential time.
         self.tried = {} if tried is None else tried
 
@@ -39,7 +42,7 @@ _Convert = Callable[[Any, Notes], Any]
 class JsonConverter:
     def __init__(self, reader: Type, timezones: Mapping[str, str], personal: Collection[str]) -> None:
         self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
-        self._personal = personal
+        self._secrecy = Secrecy(reader, personal)
         self._records: dict[Type, _Convert] = {}
         #: Gives the decoded record, with None for each field that does not fit.
         self.convert = self._compile(reader)
@@ -50,7 +53,7 @@ class JsonConverter:
                 self._records[node] = self._record(node)
                 return self._records[node]
             case "recursion":
-                return _recursion(node, deferred(lambda: self._records[node.inner]))
+                return _recursion(node, deferred(lambda: self._records[node.inner]), self._secrecy)
             case "optional":
                 return self._optional(node)
             case "union":
@@ -60,7 +63,7 @@ class JsonConverter:
         return self._scalar(node)
 
     def _misfit(self, node: Type) -> Callable[[Any, Notes, str], None]:
-        hidden = any(_within(node.path, path) or _within(path, node.path) for path in self._personal)
+        hidden = self._secrecy.hides_value(node)
 
         def note(value: Any, notes: Notes, reason: str) -> None:
             if value is None:
@@ -88,14 +91,14 @@ class JsonConverter:
         fields = [(field, field.name, self._compile(field.type)) for field in node.fields]
         names = {field.name for field in node.fields}
         keys, misfit = names.union(*(field.aliases for field in node.fields)), self._misfit(node)
+        mask = _mask(node, self._secrecy)
 
         def convert(value: Any, notes: Notes) -> Any:
             if type(value) is not dict:
                 return misfit(value, notes, "is not an object")
             if not keys.issuperset(value):
-                notes.unknown |= {
-                    child_path(node.path, k[:_KEY_LENGTH]): None for k in value if k not in keys
-                }
+                paths = (child_path(node.path, key[:_KEY_LENGTH]) for key in value if key not in keys)
+                notes.unknown |= {path: mask or path for path in paths}
             return {
                 name: each(value[name], notes) if name in value else _absent(field, each, value, names, notes)
                 for field, name, each in fields
@@ -138,8 +141,12 @@ class JsonConverter:
             if (id(value), node) not in notes.tried:
                 notes.tried[id(value), node] = _best(branches, indices, inner, notes)
             index, converted, found = notes.tried[id(value), node]
-            notes.merge(found)
-            return None if converted is None else (index, converted)
+            if converted is not None:
+                notes.merge(found)
+                return index, converted
+            for each in found.violations.values():  # No branch holds it, so the fault is the union's own.
+                notes.add(each.rule, node.path, each.message)
+            return None
 
         return convert
 
@@ -166,19 +173,21 @@ def _absent(field: Field, convert: _Convert, given: dict[str, Any], names: set[s
     return None
 
 
-def _recursion(node: Type, record: _Convert) -> _Convert:
+def _mask(record: Type, secrecy: Secrecy) -> str | None:
+    """What stands for the record's unknown keys, where those may be personal."""
+    return child_path(record.path, _HIDDEN_KEY) if secrecy.hides_keys(record) else None
+
+
+def _recursion(node: Type, record: _Convert, secrecy: Secrecy) -> _Convert:
     """Paths end where a type recurs. No value is shown from beneath, where nothing can be tagged personal."""
+    mask = _mask(node, secrecy)
 
     def convert(value: Any, notes: Notes) -> Any:
         found = Notes(notes.tried)
         converted = record(value, found)
         for rule, _ in found.violations:
             notes.add(rule, node.path, f"holds a value that does not fit {node}")
-        notes.unknown |= found.unknown
+        notes.unknown |= dict.fromkeys(found.unknown, mask) if mask else found.unknown
         return converted
 
     return convert
-
-
-def _within(path: str, outer: str) -> bool:
-    return path == outer or path.startswith((f"{outer}.", f"{outer}[", f"{outer}{{"))

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.schemas.bad_rows import bad_row_reason
 from headrace.schemas.types import MAX_DEPTH, Misfit
 
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
@@ -27,7 +28,8 @@ def parse_object(data: bytes) -> dict[str, Any]:
     except ArithmeticError:
         raise Misfit("", "holds a number whose exponent is too long") from None
     if not isinstance(value, dict):
-        raise Misfit("", "is JSON, but not an object")
+        reason = bad_row_reason(value)
+        raise Misfit("", f"is a bad CSV row: {reason}" if reason else "is JSON, but not an object")
     if data.count(b"{") + data.count(b"[") > MAX_DEPTH and _too_deep(value):
         raise Misfit("", _TOO_DEEP)
     return value

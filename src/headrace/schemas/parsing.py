@@ -1,5 +1,6 @@
 """From a schema's JSON to its tree of types."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -101,7 +102,7 @@ class _Tree:
         if self._count > MAX_TYPES or depth > MAX_DEPTH:
             raise ValueError(f"it holds over {MAX_TYPES:,} types, or nests over {MAX_DEPTH} levels deep")
         if isinstance(schema, list):
-            return _union(path, tuple(self.grow(branch, namespace, path, depth) for branch in schema))
+            return self._union(schema, namespace, path, depth)
         if isinstance(schema, str):
             known = schema in _PRIMITIVES
             schema = {"type": schema} if known else self._definitions[_qualified(schema, namespace)]
@@ -116,6 +117,20 @@ class _Tree:
         if kind not in _PRIMITIVES:
             raise ValueError(f"{kind} at {path} is not a type")
         return _annotated(Type(kind, path), schema)
+
+    def _union(self, schema: list[Any], namespace: str, path: str, depth: int) -> Type:
+        """In a union of several non-null types, each of them is a step of the path."""
+        labels = _labels([_branch_name(branch, namespace, path) for branch in schema])
+        if not labels or len(set(labels)) < len(labels) or "" in labels:
+            raise ValueError(f"the union at {path} is empty, holds a union, or holds a type twice")
+        several = len(set(labels) - {"null"}) > 1
+        members = (
+            self.grow(
+                branch, namespace, child_path(path, label) if several and label != "null" else path, depth
+            )
+            for branch, label in zip(schema, labels, strict=True)
+        )
+        return Type("union" if several else "optional", path, members=tuple(members))
 
     def _named(self, schema: dict[str, Any], namespace: str, path: str, depth: int) -> Type:
         name, namespace = _names(schema, namespace)
@@ -146,11 +161,24 @@ class _Tree:
         return field
 
 
-def _union(path: str, branches: tuple[Type, ...]) -> Type:
-    labels = {branch.name or branch.logical or branch.kind for branch in branches}
-    if not branches or len(labels) < len(branches) or labels & {"optional", "union"}:
-        raise ValueError(f"the union at {path} is empty, holds a union, or holds a type twice")
-    return Type("optional" if len(labels - {"null"}) <= 1 else "union", path, members=branches)
+def _branch_name(schema: Any, namespace: str, path: str) -> str:
+    """Its full name, else its logical type, else its kind. A union has none."""
+    if isinstance(schema, list):
+        return ""
+    if isinstance(schema, str):
+        return schema if schema in _PRIMITIVES else _qualified(schema, namespace)
+    if schema["type"] in _NAMED:
+        return _names(schema, namespace)[0]
+    plain = _annotated(Type(schema["type"], path), schema)
+    return plain.logical or plain.kind
+
+
+def _labels(names: list[str]) -> list[str]:
+    """A step of a path holds no dot, so a namespace is left out unless it tells two branches apart."""
+    shorts = [name.rpartition(".")[2] for name in names]
+    uses = Counter([*shorts, "null"])
+    pairs = zip(names, shorts, strict=True)
+    return [short if uses[short] == 1 else name.replace(".", "_") for name, short in pairs]
 
 
 def _annotated(plain: Type, schema: dict[str, Any]) -> Type:

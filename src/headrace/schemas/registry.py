@@ -73,15 +73,9 @@ class Registry:
         except Refused as error:
             raise self._outage(f"it will not give schema {ref}") from error
 
-    def subjects(self) -> list[str]:
-        return self._ask(self._client.get_subjects) or []
-
     def latest(self, subject: str) -> Registered | None:
-        return self._version(subject, "latest")
-
-    def versions(self, subject: str) -> list[Registered]:
-        numbers = self._ask(lambda: self._client.get_versions(subject), _NO_SUBJECT) or []
-        return [found for number in sorted(numbers) if (found := self._version(subject, number))]
+        found: Any = self._ask(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
+        return found and Registered(found.schema_id, found.version, found.schema.schema_type or "AVRO")
 
     def find(self, subject: str, schema: AvroSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
@@ -115,10 +109,6 @@ class Registry:
         if schema_id is None:
             raise self._outage("its answer holds no schema id")
         return int(schema_id)
-
-    def _version(self, subject: str, version: Any) -> Registered | None:
-        found: Any = self._ask(lambda: self._client.get_version(subject, version), _NO_SUBJECT, _NO_VERSION)
-        return found and Registered(found.schema_id, found.version, found.schema.schema_type or "AVRO")
 
     def _fetch(self, ref: int | UUID) -> Schema:
         found = self._by_guid(ref) if isinstance(ref, UUID) else self._by_id(ref)

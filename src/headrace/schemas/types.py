@@ -79,6 +79,11 @@ class Type:
         return self.members if self.kind in ("optional", "union") else (self,)
 
     @property
+    def step(self) -> str:
+        """The end of its path. For a branch of a union, that is its label."""
+        return self.path.rpartition(".")[2]
+
+    @property
     def meaning(self) -> str:
         """The logical type without its unit: `timestamp` for `timestamp-millis`."""
         return self.logical.rpartition("-")[0] or self.logical
@@ -116,6 +121,11 @@ class Type:
 
 def child_path(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
+
+
+def within(path: str, outer: str) -> bool:
+    """Whether `path` is `outer` or lies beneath it. All lie beneath the record's own, which is empty."""
+    return outer in ("", path) or path.startswith((f"{outer}.", f"{outer}[", f"{outer}{{"))
 
 
 def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

@@ -58,7 +58,7 @@ def test_nested_fields_come_from_dotted_headers_and_json_cells(reader):
 
 @pytest.mark.parametrize("row", ["b,2", "b,2,x,y", "b,2,000,", 'b,2,"5" nail', "Total,4,"])
 def test_a_row_whose_cells_are_in_doubt_keeps_its_text_and_is_no_object(reader, row):
-    *sound, (_, text) = reader.records(f"id,totalAmount,note\na,1,\nc,3,x\n{row}\n")
+    *sound, (_, _, text) = reader.records(f"id,totalAmount,note\na,1,\nc,3,x\n{row}\n")
     assert [record["id"] for record in sound] == ["a", "c"]
     assert text == row
 

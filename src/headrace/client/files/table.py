@@ -11,6 +11,7 @@ from headrace.client.files.cells import encode
 from headrace.client.files.header import Header, find_header, match_columns
 from headrace.client.files.source import LONGEST, SENDING, SURVEY, TOO_LONG, Row, Source, Span
 from headrace.client.files.target import Target, listed, loose
+from headrace.schemas.bad_rows import STRAY_QUOTE, TOTALS, bad_row, ragged
 
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
 
@@ -53,17 +54,18 @@ class Table:
         self._target.compare({path[0] for path in self._paths}, unknown)
 
     def rows(self) -> Iterator[Row]:
-        """A row whose cells are in doubt is a JSON list, which no schema takes: the reason, and its text."""
+        """A row whose cells are in doubt goes as a bad row, which no schema takes."""
         for line, text, cells in self._body(SENDING):
             fault = self._fault(line, cells)
-            yield Row(line, encode([fault, text.rstrip("\r\n")] if fault else self._object(cells or [])))
+            value = bad_row(fault, text.rstrip("\r\n")) if fault else self._object(cells or [])
+            yield Row(line, encode(value))
 
     def _fault(self, line: int, cells: list[str] | None) -> str | None:
         if cells is None:
-            return "text follows a closing quote"
+            return STRAY_QUOTE
         if not self._fills_columns(cells) or (self._suspect_padding and len(cells) > len(self._header.cells)):
-            return f"cells in this row: {len(cells)}; columns in the header: {self._width}"
-        return "the last row looks like totals" if line == self._totals_line else None
+            return ragged(len(cells), self._width)
+        return TOTALS if line == self._totals_line else None
 
     def _fills_columns(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not any(map(str.strip, cells[self._width :]))

@@ -1,0 +1,36 @@
+"""Which paths of a schema may hold personal values, beyond those that a contract names."""
+
+from collections.abc import Collection, Mapping
+
+from headrace.schemas.types import Type, within
+
+
+def holds(outer: str, personal: Collection[str]) -> bool:
+    return any(within(path, outer) for path in personal)
+
+
+def with_recursions(personal: Collection[str], recursions: Mapping[str, str]) -> frozenset[str]:
+    """A recursion is one value, so it is personal if the record that it repeats holds anything personal."""
+    found = frozenset(personal)
+    while more := {at for at, target in recursions.items() if at not in found and holds(target, found)}:
+        found |= more
+    return found
+
+
+class Secrecy:
+    """What a message may not quote of a JSON record."""
+
+    def __init__(self, root: Type, personal: Collection[str]) -> None:
+        self._personal = personal
+        # A value that does not fit may have been meant for any branch of its union.
+        unions = (node.path for node in root.walk() if node.kind == "union")
+        self._hidden = {*personal, *(path for path in unions if holds(path, personal))}
+
+    def hides_value(self, node: Type) -> bool:
+        return any(within(node.path, path) or within(path, node.path) for path in self._hidden)
+
+    def hides_keys(self, record: Type) -> bool:
+        """The whole record has no path of its own, and is personal when all its fields are."""
+        if not record.path:
+            return all(field.type.path in self._personal for field in record.fields)
+        return any(within(record.path, path) for path in self._personal)
