@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
 
 from headrace.local.ports import free_port
 from headrace.local.stack import RegistryLogin, Stack
@@ -33,12 +35,29 @@ def login_ports():
     return sasl, free_port(besides=[sasl])
 
 
+class Tls(NamedTuple):
+    """The broker's TLS port, the authority that signed its certificate for 127.0.0.1, and its key store."""
+
+    port: int
+    authority: Path
+    key_store: Path
+
+
 @pytest.fixture(scope="session")
-def stack(tmp_path_factory, login_ports):
+def tls(tmp_path_factory, login_ports):
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    tls = Tls(free_port(besides=login_ports), folder / "ca.pem", folder / "broker.pem")
+    authority.cert_pem.write_to_path(tls.authority)
+    tls.key_store.write_bytes(_key_store(authority.issue_cert("127.0.0.1")))
+    return tls
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory, login_ports, tls):
     sasl, guarded = login_ports
     stack = Stack(
         tmp_path_factory.mktemp("stack"),
-        broker=_sasl_listener(sasl),
+        broker=_listeners(sasl, tls),
         registry_login=RegistryLogin(guarded, USERNAME, REGISTRY_PASSWORD),
     )
     # pytest tears fixtures down after Ctrl-C. Let the other polite signals do the same.
@@ -99,12 +118,22 @@ def shared():
     return path
 
 
-def _sasl_listener(port):
+def _key_store(certificate):
+    """Kafka reads a PEM key only as PKCS #8."""
+    key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    return key.private_bytes(*form) + certificate.cert_chain_pems[0].bytes()
+
+
+def _listeners(sasl, tls):
+    listeners = f"SASL://127.0.0.1:{sasl},TLS://127.0.0.1:{tls.port}"
     module = "org.apache.kafka.common.security.plain.PlainLoginModule"
     return {
-        "listeners": f"SASL://127.0.0.1:{port}",
-        "advertised.listeners": f"SASL://127.0.0.1:{port}",
-        "listener.security.protocol.map": "SASL:SASL_PLAINTEXT",
+        "listeners": listeners,
+        "advertised.listeners": listeners,
+        "listener.security.protocol.map": "SASL:SASL_PLAINTEXT,TLS:SSL",
+        "listener.name.tls.ssl.keystore.type": "PEM",
+        "listener.name.tls.ssl.keystore.location": str(tls.key_store),
         "listener.name.sasl.sasl.enabled.mechanisms": "PLAIN",
         "listener.name.sasl.plain.sasl.jaas.config": f'{module} required user_{USERNAME}="{KAFKA_PASSWORD}";',
     }
