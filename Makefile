@@ -13,8 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/headrace demo $(ARGS)
 
+# Tests mostly wait for Kafka, so three processes, each with a stack of its own, suit even two cores.
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

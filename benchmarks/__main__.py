@@ -5,12 +5,12 @@ import sys
 
 import click
 
-from benchmarks import gate
+from benchmarks import connectors, gate, join
 from benchmarks.bench import Options, open_bench
 from benchmarks.report import hardware
 from headrace.errors import HeadraceError
 
-SUITES = {"gate": gate}
+SUITES = {"gate": gate, "connectors": connectors, "join": join}
 CONTENDERS = sorted({name for suite in SUITES.values() for name in suite.CONTENDERS})
 
 

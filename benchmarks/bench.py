@@ -18,6 +18,14 @@ from headrace.stackdir import SERVICES
 # By default a deleted topic's files go a minute later, in the middle of another contender's run.
 _BROKER = {"log.segment.delete.delay.ms": "0", "log.initial.task.delay.ms": "0"}
 
+_TOML = """\
+[env.bench]
+bootstrap = "{env.bootstrap}"
+registry = "{env.registry.url}"
+redis = "{env.redis}"
+prefix = "{env.prefix}"
+"""
+
 
 class Options(NamedTuple):
     records: int | None
@@ -31,6 +39,10 @@ class Lane(NamedTuple):
 
     folder: Path
     env: Environment
+
+    def write_environment(self) -> None:
+        """Names it `bench`, for a workspace in the folder."""
+        (self.folder / "headrace.toml").write_text(_TOML.format(env=self.env))
 
 
 class Bench:

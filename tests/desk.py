@@ -38,7 +38,7 @@ class Desk:
         manifest = Manifest(
             stream="events",
             partitions=4,
-            topics=Topics("raw", "validated", "quarantine", "inbox", "journal", "ledger"),
+            topics=Topics(**{role: role for role in Topics.__struct_fields__}),
             keys=Keys.of(stream),
             moves=(Move(0, "", "start", ()),),
             limits=limits or layout.limits(layout.configs(2**20)),

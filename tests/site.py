@@ -17,7 +17,7 @@ from headrace.client.catalog import Catalog
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.ops.apply import apply
-from headrace.ops.run import run
+from headrace.ops.run import PARTS, run
 from headrace.ops.status import status
 from headrace.pipelines.engine.loop import Tuning
 from headrace.settings import load_environment
@@ -66,7 +66,7 @@ class Site:
         return self.apply()
 
     def apply(self, **options):
-        return apply(self.workspace.streams(), self.env, **options)
+        return apply(self.workspace, self.env, **options)
 
     def topic(self, role, name="events"):
         return getattr(self.catalog.get(name).topics, role)
@@ -108,8 +108,11 @@ class Site:
                 producer.produce(manifest.topics.raw, value, key(record), place, **options)
 
     def read(self, role, name="events"):
+        return self.read_topic(self.topic(role, name))
+
+    def read_topic(self, name):
         """Every committed record, by a plain consumer."""
-        topic = self.cluster.topic(self.topic(role, name))
+        topic = self.cluster.topic(name)
         settings = {
             "isolation.level": "read_committed",
             "enable.partition.eof": True,
@@ -145,8 +148,15 @@ class Site:
         now = self.status(name)
         return now["received"], now["accepted"], now["quarantined"], now["duplicates"]
 
-    def drain(self, **tuning):
-        run(self.workspace, self.env, threading.Event(), drain=True, tuning=replace(QUICK, **tuning))
+    def drain(self, only=PARTS, **tuning):
+        run(
+            self.workspace,
+            self.env,
+            threading.Event(),
+            drain=True,
+            only=only,
+            tuning=replace(QUICK, **tuning),
+        )
 
     @contextmanager
     def running(self, env=None, name=None, **tuning):

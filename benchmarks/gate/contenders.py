@@ -13,28 +13,6 @@ from benchmarks.venvs import PEERS, python_for
 from headrace.client.catalog import Catalog
 from headrace.cluster import Cluster
 
-_TOML = """\
-[env.bench]
-bootstrap = "{env.bootstrap}"
-registry = "{env.registry.url}"
-redis = "{env.redis}"
-prefix = "{env.prefix}"
-"""
-
-# Nearly every record of a batch has a bucket of its own, and every accepted one makes a move. An order may
-# skip a step, as it must where that step was quarantined, so the outputs are those of the plain gate.
-_RATE_LIMIT = "rateLimits: [{per: customer_id, limit: 100, window: 1m}]\n"
-_TRANSITIONS = """\
-      - id: order_life
-        type: custom
-        engine: headrace
-        implementation:
-          transitions:
-            field: status
-            first: [CREATED, PAID]
-            moves: {CREATED: [PAID, SHIPPED], PAID: [SHIPPED]}
-"""
-
 
 class Job(NamedTuple):
     command: Command
@@ -59,7 +37,7 @@ def _headrace(lane: Lane, source: Input, limits: str = "", rules: str = "") -> J
     shutil.copytree(WORKSPACE, lane.folder, dirs_exist_ok=True)
     with (lane.folder / "contracts" / "orders.odcs.yaml").open("a") as contract:
         contract.write(rules)
-    (lane.folder / "headrace.toml").write_text(_TOML.format(env=lane.env))
+    lane.write_environment()
     with (lane.folder / "pipelines" / "orders.yaml").open("a") as pipeline:
         pipeline.write(f"topics: {{raw: {source.topic}}}\n{limits}")
     headrace = [sys.executable, "-m", "headrace"]

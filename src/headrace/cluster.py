@@ -129,6 +129,24 @@ class Cluster:
             if not _failed_with(answer, KafkaError.TOPIC_ALREADY_EXISTS):
                 answer.result()
 
+    def ensure(self, wanted: Collection[tuple[str, int, Mapping[str, str]]]) -> dict[str, Topic]:
+        """Creates those that are missing, and returns once all can be used: brokers hear a moment later."""
+        if not wanted:
+            return {}
+        found = self.topics([name for name, _, _ in wanted])
+        if missing := [topic for topic in wanted if topic[0] not in found]:
+            self.create(missing)
+        deadline = time.monotonic() + 3 * kafka.TIMEOUT
+        while True:
+            try:
+                found = {name: self.topic(name) for name, _, _ in wanted}
+                self.ends([partition for topic in found.values() for partition in topic.partitions])
+                return found
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(0.05)
+
     def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         return self._offsets(partitions, OffsetSpec.earliest())
 

@@ -158,3 +158,11 @@ def test_the_demo_balances_its_books_and_leaves_nothing_behind(tmp_path, monkeyp
     assert min(outcomes) > 0
     assert orders["received"] + orders["replayed"] == sum(outcomes)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_publish_puts_no_json_into_an_existing_topic_of_avro(site, headrace):
+    site.stream(f"topics: {{raw: {site.create_topic('theirs', 2)}}}")
+    (site.root / "a.csv").write_text("id,amount\n1,1\n1,1\n2,-1\n")
+    headrace("publish", "events", "a.csv")
+    site.drain()
+    assert (site.read("raw"), site.books()) == ([], (3, 1, 1, 1))

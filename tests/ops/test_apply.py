@@ -155,3 +155,18 @@ def test_an_existing_topic_that_cannot_keep_the_promises_is_refused(
 def test_topic_names_that_make_no_sense_are_refused(site, topics, complaint):
     with pytest.raises(ConfigError, match=complaint):
         site.stream(f"topics: {topics}")
+
+
+def test_an_existing_topic_whose_schema_the_pipeline_cannot_read_is_refused(site, registry):
+    raw = site.create_topic("in", 1)
+    registry.register_schema(f"{raw}-value", Schema(json.dumps({**SCHEMA, "name": "Account"})))
+    with pytest.raises(Refused, match="cannot read the latest schema"):
+        site.stream(f"topics: {{raw: {raw}}}")
+
+
+def test_a_raw_topic_with_no_real_limit_on_size_works(site):
+    site.create_topic("events.raw", 4, {"max.message.bytes": str(2**31 - 1)})
+    site.stream()
+    site.send([event(1)])
+    site.drain()
+    assert site.books() == (1, 1, 0, 0)

@@ -8,10 +8,14 @@ if TYPE_CHECKING:
     from headrace.client.workspace import Workspace
 
 
-def open_workspace() -> "Workspace":
+def open_workspace(*names: str) -> "Workspace":
+    """Raises ConfigError unless this is a workspace, and has the streams or joins that are named."""
     from headrace.client.workspace import Workspace
 
-    return Workspace(Path.cwd())
+    workspace = Workspace(Path.cwd())
+    for name in names or workspace.names():
+        workspace.pipeline_file(name)
+    return workspace
 
 
 def open_catalog(env_name: str) -> "Catalog":

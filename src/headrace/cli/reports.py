@@ -22,23 +22,17 @@ _COLUMNS = (
     "lag",
     "workers",
 )
+_JOIN_COLUMNS = ("health", "received", "joined", "late", "matches", "held", "lag", "workers")
 
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[STREAM]...")
 @standard_options
 def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
-    """Show each stream's and each connector's counts and health."""
-    from headrace.ops.connectors import connector_statuses
-    from headrace.ops.status import status
+    """Show the counts and health of streams, connectors and joins."""
+    from headrace.ops.overview import overview
 
-    workspace = open_workspace()
-    for name in (names := names or tuple(workspace.names())):
-        workspace.pipeline_file(name)
-    catalog = open_catalog(env_name)
-    streams, every = {name: status(catalog, name) for name in names}, connector_statuses(workspace, catalog)
-    connectors = {name: one for name, one in every.items() if one.get("stream", names[0]) in names}
-    print_status(streams, connectors, as_json)
+    print_status(overview(open_workspace(*names), open_catalog(env_name), names), as_json)
 
 
 @click.group()
@@ -53,25 +47,32 @@ def list_(name: str, env_name: str, as_json: bool) -> None:
     """Group a stream's open records by rule and field."""
     from headrace.ops.quarantine import list_quarantine
 
-    open_workspace().pipeline_file(name)
+    open_workspace(name)
     print_quarantine(list_quarantine(open_catalog(env_name), name), as_json)
 
 
-def print_status(streams: Statuses, connectors: Statuses, as_json: bool = False) -> None:
+def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
     if as_json:
-        return print_json({"streams": streams, "connectors": connectors})
-    print_table(("stream", *_COLUMNS), ([name, *(one[c] for c in _COLUMNS)] for name, one in streams.items()))
-    for name, one in streams.items():
+        return print_json(overview)
+    _print_loops("stream", _COLUMNS, overview["streams"])
+    if overview["connectors"]:
+        click.echo()
+        print_connectors(overview["connectors"])
+    if overview["joins"]:
+        click.echo()
+        _print_loops("join", _JOIN_COLUMNS, overview["joins"])
+
+
+def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:
+    if loops:
+        print_table((kind, *columns), ([name, *(one[c] for c in columns)] for name, one in loops.items()))
+    for name, one in loops.items():
         for reason in one["waiting"]:
             click.echo(f"{name} is waiting: {printable(reason)}")
-        if len(one["moves"]) > 1:
-            last = one["moves"][-1]
+        if (last := one["moves"][-1])["reason"].startswith("seek"):
             click.echo(
                 printable(f"{name} was last moved at {last['time']} by {last['by']} ({last['reason']})")
             )
-    if connectors:
-        click.echo()
-        print_connectors(connectors)
 
 
 def print_connectors(connectors: Statuses) -> None:

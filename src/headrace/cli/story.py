@@ -60,19 +60,17 @@ class _Story:
         self._orders = self._workspace.stream("orders")
 
     def tell(self, faults: Mapping[str, int]) -> dict[str, Any]:
-        from headrace.ops.connectors import connector_statuses
-        from headrace.ops.status import status
+        from headrace.ops.overview import overview
 
         self._apply()
         self._produce()
         self._fetch(faults)
         self._drain()
         self._follow_the_records()
+        self._match()
         _heading("The books: received + replayed = accepted + quarantined + duplicates")
-        streams = {name: status(self._catalog, name) for name in self._workspace.names()}
-        connectors = connector_statuses(self._workspace, self._catalog)
-        print_status(streams, connectors)
-        return {"streams": streams, "connectors": connectors}
+        print_status(books := overview(self._workspace, self._catalog))
+        return books
 
     def linger(self) -> None:
         from headrace.cli.streams import prepare_process
@@ -84,12 +82,10 @@ class _Story:
         run(self._workspace, self._env, prepare_process())
 
     def _apply(self) -> None:
-        from headrace.connectors.folder import load_connectors
         from headrace.ops.apply import apply
 
-        _heading(f"Applying the contract {self._orders.contract.label}")
-        connectors = load_connectors(self._workspace)
-        for applied in apply(self._workspace.streams(), self._env, connectors=connectors).values():
+        _heading("Applying the workspace")
+        for applied in apply(self._workspace, self._env).values():
             for change in applied.changes:
                 click.echo(f"  {change}")
 
@@ -128,3 +124,19 @@ class _Story:
             click.echo(f"  {json.dumps(record['value'])}\n    {json.dumps(record['headers'])}")
         _heading("The bad ones are on orders.quarantine, whole, with their reasons")
         print_quarantine(list_quarantine(self._catalog, "orders"))
+
+    def _match(self) -> None:
+        from headrace.client.nearby import nearby
+        from headrace.example.shop import send_drivers
+        from headrace.ops.joins import join_status
+        from headrace.ops.run import run
+
+        _heading("Drivers report where they are, and a join pairs each order with those within 500 m")
+        drivers = self._workspace.stream("drivers")
+        click.echo(f"  {send_drivers(drivers, self._catalog):>5,} drivers")
+        run(self._workspace, self._env, threading.Event(), drain=True, only=["gate", "joins"])
+        click.echo(f"  {join_status(self._catalog, 'pickups')['matches']:>5,} pairs on pickups.matches")
+        for found in nearby(drivers, self._catalog, 52.52, 13.405, 5_000, limit=3):
+            click.echo(
+                f"  {found['distance_m']:>5,.0f} m from the city centre: {found['value']['driver_id']}"
+            )

@@ -21,13 +21,9 @@ from headrace.cli.reports import print_status
 @standard_options
 def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -> None:
     """Create topics and register schemas. Safe to repeat."""
-    from headrace.connectors.folder import load_connectors
     from headrace.ops.apply import apply
 
-    workspace = open_workspace()
-    streams = [workspace.stream(name) for name in dict.fromkeys(names)] or workspace.streams()
-    connectors = load_connectors(workspace)
-    report = apply(streams, open_catalog(env_name).cluster.env, connectors=connectors, dry_run=dry_run)
+    report = apply(open_workspace(*names), open_catalog(env_name).cluster.env, names, dry_run=dry_run)
     if as_json:
         return print_json(
             {"dry_run": dry_run, "streams": {name: asdict(one) for name, one in report.items()}}
@@ -43,29 +39,28 @@ def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -
 
 @click.command()
 @click.option("--drain", is_flag=True, help="Exit once all that is there has an outcome.")
-@click.option("--only", metavar="PARTS", help="Run only these parts, separated by commas: gate, connectors.")
+@click.option(
+    "--only", metavar="PARTS", help="Run only these parts, separated by commas: gate, connectors, joins."
+)
 @click.option(
     "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
 )
 @standard_options
 def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json: bool) -> None:
-    """Run the gate and the connectors until stopped. Start it again to scale out."""
-    from headrace.ops.connectors import connector_statuses
+    """Run gates, connectors and joins until stopped. Start it again to scale out."""
+    from headrace.ops.overview import overview
     from headrace.ops.run import PARTS, run
-    from headrace.ops.status import status
 
     parts = [part.strip() for part in only.split(",")] if only else PARTS
     if unknown := sorted(set(parts) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
     workspace = open_workspace()
-    workspace.names()
     catalog, stop = open_catalog(env_name), prepare_process()
     run(workspace, catalog.cluster.env, stop, drain=drain, only=parts, name=name)
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")
     if drain:
-        streams = {stream: status(catalog, stream) for stream in workspace.names()}
-        print_status(streams, connector_statuses(workspace, catalog), as_json)
+        print_status(overview(workspace, catalog), as_json)
 
 
 @click.command()
@@ -82,7 +77,7 @@ def seek(name: str, to: str, partition: int | None, reason: str, env_name: str, 
     from headrace.client.manifest import OLDEST
     from headrace.ops.seek import seek
 
-    open_workspace().pipeline_file(name)
+    open_workspace(name)
     move = seek(open_catalog(env_name), name, to, partition=partition, reason=reason)
     places = {f"{topic}:{number}": "earliest" if at == OLDEST else at for topic, number, at in move.places}
     if as_json:

@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 from headrace.client import headers as h
 from headrace.client.catalog import Catalog
 from headrace.client.homes import home_keys, home_partitions
+from headrace.client.sizes import limit_of
 from headrace.contracts.stream import Stream
 
 JSON = (h.CONTENT_TYPE, b"application/json")
@@ -19,9 +20,11 @@ class Address(NamedTuple):
 class Inlet:
     def __init__(self, stream: Stream, catalog: Catalog) -> None:
         manifest = catalog.matching(stream)
-        self.topic = catalog.cluster.topic(manifest.topics.raw)
-        #: The topic's max.message.bytes.
-        self.limit = int(catalog.cluster.config(self.topic.name)["max.message.bytes"])
+        # Others may read an existing topic of Avro, and JSON in it would stop them.
+        shared = stream.pipeline.topics.raw and stream.pipeline.input == "avro"
+        self.topic = catalog.cluster.topic(manifest.topics.inbox if shared else manifest.topics.raw)
+        #: The raw topic's max.message.bytes.
+        self.limit = limit_of(catalog.cluster.config(manifest.topics.raw))
         self._stream, self._partitions = stream, manifest.partitions
         self._decoder = stream.decoder(manifest.schema_id, _never)
 

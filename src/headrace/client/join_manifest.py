@@ -2,28 +2,21 @@
 
 from typing import Self
 
-import xxhash
 from msgspec import Struct
 
-from headrace.client.manifest import VERSION, Move
+from headrace.client.manifest import VERSION, LoopTopics, Move, digest_of
 from headrace.contracts.join import Join
 from headrace.durations import milliseconds
 from headrace.errors import ConfigError
 
 
-class JoinTopics(Struct, frozen=True):
+class JoinTopics(LoopTopics, frozen=True):
     matches: str
     late: str
-    inbox: str
-    journal: str
-    ledger: str
 
     @classmethod
     def of(cls, name: str, prefix: str) -> Self:
-        return cls(*(f"{prefix}{name}.{role}" for role in cls.__struct_fields__))
-
-    def by_role(self) -> dict[str, str]:
-        return {role: getattr(self, role) for role in self.__struct_fields__}
+        return cls(**{role: f"{prefix}{name}.{role}" for role in cls.__struct_fields__})
 
 
 class Shape(Struct, frozen=True):
@@ -76,9 +69,5 @@ class JoinManifest(Struct, frozen=True, kw_only=True):
 
     def require_applied(self, join: Join) -> None:
         self.require_fixed_parts(join)
-        if self.schema_digest != schema_digest(join):
+        if self.schema_digest != digest_of(join.schema):
             raise ConfigError(f"{join.name}: the schema of a side has changed; run `headrace apply`")
-
-
-def schema_digest(join: Join) -> str:
-    return xxhash.xxh3_128_hexdigest(join.schema.text.encode())

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
+from headrace.schemas.avro import AvroSchema
 
 VERSION = 1
 
@@ -15,13 +16,25 @@ VERSION = 1
 OLDEST = -2
 
 
-class Topics(Struct, frozen=True):
-    raw: str
-    validated: str
-    quarantine: str
+class LoopTopics(Struct, frozen=True, kw_only=True):
+    """The topics that every loop keeps for itself."""
+
     inbox: str
     journal: str
     ledger: str
+
+    @property
+    def internal(self) -> tuple[str, str, str]:
+        return self.inbox, self.journal, self.ledger
+
+    def by_role(self) -> dict[str, str]:
+        return {role: getattr(self, role) for role in self.__struct_fields__}
+
+
+class Topics(LoopTopics, frozen=True):
+    raw: str
+    validated: str
+    quarantine: str
 
     @classmethod
     def of(cls, stream: Stream, prefix: str) -> Self:
@@ -29,9 +42,6 @@ class Topics(Struct, frozen=True):
         return cls(
             **{role: named.get(role, f"{prefix}{stream.name}.{role}") for role in cls.__struct_fields__}
         )
-
-    def by_role(self) -> dict[str, str]:
-        return {role: getattr(self, role) for role in self.__struct_fields__}
 
 
 class Keys(Struct, frozen=True):
@@ -96,6 +106,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return bool(self.moves)
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.topics.raw,)
+
+    @property
     def group(self) -> str:
         return f"headrace.{self.stream}"
 
@@ -120,12 +134,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def require_applied(self, stream: Stream, prefix: str) -> None:
         self.require_fixed_parts(stream, prefix)
-        if self.schema_digest != digest_of(stream) or self.keys != Keys.of(stream):
+        if self.schema_digest != digest_of(stream.schema) or self.keys != Keys.of(stream):
             raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
 
 
-def digest_of(stream: Stream) -> str:
-    return xxhash.xxh3_128_hexdigest(stream.schema.text.encode())
+def digest_of(schema: AvroSchema) -> str:
+    return xxhash.xxh3_128_hexdigest(schema.text.encode())
 
 
 def _show(value: object) -> str:

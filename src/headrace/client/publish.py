@@ -47,7 +47,7 @@ def publish(
         path, stream.schema.columns, options or FileOptions(), progress, required=needed, notice=notice
     )
     published = Published(inlet.topic.name)
-    settings = {"message.max.bytes": inlet.limit, "batch.size": inlet.limit // 2}
+    settings = {"message.max.bytes": inlet.limit, "batch.size": min(1_000_000, inlet.limit // 2)}
     with Sender(catalog.cluster.env, settings) as sender:
         for chunk in _chunks(rows):
             for row, (key, partition) in zip(chunk, inlet.address([row.value for row in chunk]), strict=True):

@@ -1,6 +1,7 @@
 """One worker's turn at a connector: from reading the cursor until anything casts doubt on it."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec.structs import replace
 
@@ -29,6 +30,9 @@ class Shift:
         self._writer = CursorWriter(feed.store, self._outlet.topic, self._outlet.limit)
         self._api: Api
         self._reader: Reader | None = None
+        #: The next batch, which is gathered while the last one is committed.
+        self._ahead: Future[Batch | None] | None = None
+        self._gatherer = ThreadPoolExecutor(1, "headrace-gather")
         self._begun = False
         self._looked, self._end = time.monotonic(), -1
 
@@ -40,7 +44,8 @@ class Shift:
     def resting(self) -> bool:
         """Whether only an order or a restart can make it read again."""
         failed = self.saved.trouble is not None and self.saved.trouble.kind == "failed"
-        return self._begun and (failed or (self._reader is not None and self._reader.done))
+        done = self._ahead is None and self._reader is not None and self._reader.done
+        return self._begun and (failed or done)
 
     def step(self) -> int:
         """Asks the API first, and only then opens a transaction."""
@@ -71,6 +76,7 @@ class Shift:
 
     def close(self) -> None:
         self._close_reader()
+        self._gatherer.shutdown(wait=False)
         self._writer.close()
 
     def _begin(self) -> None:
@@ -86,7 +92,10 @@ class Shift:
         if self._reader is None:
             self._api = self._feed.open_api()
             self._reader = Reader(self._api, self.saved.cursor, once=self._once or self.saved.due)
-        if batch := self._reader.read(BATCH_ITEMS):
+        ahead, self._ahead = self._ahead, None
+        if batch := ahead.result() if ahead else self._reader.read(BATCH_ITEMS):
+            if not batch.cursor.finished:
+                self._ahead = self._gatherer.submit(self._reader.read, BATCH_ITEMS)
             return self._commit(batch)
         if (reason := self._api.waiting) and not self.saved.trouble:
             self._note(Trouble("slowed", reason[:_MOST_REASON]))
@@ -111,4 +120,4 @@ class Shift:
     def _close_reader(self) -> None:
         if self._reader:
             self._reader.close()
-        self._reader = None
+        self._reader = self._ahead = None

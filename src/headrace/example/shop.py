@@ -1,5 +1,6 @@
 """A made-up shop. It sends orders with a stock Confluent serializer, and makes the usual mistakes."""
 
+import json
 import random
 import uuid
 from collections import Counter
@@ -13,12 +14,14 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.client import headers as h
 from headrace.client.catalog import Catalog
+from headrace.client.inlet import JSON, Inlet
 from headrace.client.sending import Sender
 from headrace.contracts.stream import Stream
 
 Order = dict[str, Any]
 
 _ORDERS = 2_000
+_DRIVERS = 60
 _CUT_SHORT = "cut short on the way"
 #: Each mistake: one order in how many, and what is wrong with it.
 _MISTAKES: dict[str, tuple[int, Order]] = {
@@ -48,6 +51,23 @@ def send_orders(stream: Stream, catalog: Catalog) -> Counter[str]:
     return sent
 
 
+def send_drivers(stream: Stream, catalog: Catalog) -> int:
+    """As JSON, which needs no serializer. Counts what was sent."""
+    inlet, chance, now = Inlet(stream, catalog), random.Random(11), datetime.now(UTC).isoformat()
+    drivers = [
+        {"driver_id": f"D-{number:02}", **_place(chance), "event_time": now} for number in range(_DRIVERS)
+    ]
+    values = [json.dumps(driver).encode() for driver in drivers]
+    with Sender(catalog.cluster.env) as sender:
+        for value, (key, partition) in zip(values, inlet.address(values), strict=True):
+            sender.send(inlet.topic.name, partition, key, value, [JSON, (h.PRODUCER, b"fleet")])
+    return len(values)
+
+
+def _place(chance: random.Random) -> dict[str, float]:
+    return {"lat": round(chance.uniform(52.45, 52.57), 5), "lon": round(chance.uniform(13.28, 13.50), 5)}
+
+
 def _orders(chance: random.Random) -> Iterator[tuple[str, Order]]:
     for number in range(1, _ORDERS + 1):
         order = made_up_order(number, chance)
@@ -74,7 +94,6 @@ def made_up_order(number: int, chance: random.Random) -> Order:
         "status": "CREATED",
         "total_amount": chance.randrange(500, 20_000),
         "currency": "EUR",
-        "lat": round(chance.uniform(52.45, 52.57), 5),
-        "lon": round(chance.uniform(13.28, 13.50), 5),
+        **_place(chance),
         "event_time": datetime.now(UTC),
     }

@@ -1,30 +1,26 @@
 """Making an environment ready for a workspace's streams. Safe to repeat, and to interrupt."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
 
-from msgspec.structs import replace
-
-from headrace import kafka
 from headrace.client import catalog as catalog_topic
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Keys, Manifest, Move, Place, Topics, digest_of
-from headrace.cluster import Cluster, Topic
+from headrace.client.manifest import Topics
+from headrace.client.workspace import Workspace
+from headrace.cluster import Cluster
 from headrace.connectors import Connector
 from headrace.connectors import store as cursor_topic
-from headrace.connectors.folder import cautions
+from headrace.connectors.folder import cautions, load_connectors
 from headrace.connectors.store import CursorStore
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError, Unreachable
-from headrace.ops import layout
-from headrace.ops.seek import move_of, places_at
-from headrace.ops.subjects import survey_subjects
+from headrace.errors import ConfigError
+from headrace.ops.joins import JoinSurvey
+from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
-
-_DEFAULT_PARTITIONS = 4
 
 
 @dataclass(frozen=True)
@@ -36,134 +32,47 @@ class Applied:
 
 
 def apply(
-    streams: Sequence[Stream],
-    env: Environment,
-    *,
-    connectors: Mapping[str, Connector] | None = None,
-    dry_run: bool = False,
+    workspace: Workspace, env: Environment, names: Sequence[str] = (), *, dry_run: bool = False
 ) -> dict[str, Applied]:
-    """Looks at every stream before it changes any, so a refusal leaves the environment as it was."""
+    """Applies the named streams and joins, or all, with the connectors of those streams.
+
+    It looks at each before it changes any, so a refusal leaves the environment as it was. Only a stream that
+    reads a topic which another is about to make is looked at after that.
+    """
+    chosen = [name for name in workspace.names() if not names or name in names]
+    streams = [workspace.stream(name) for name in chosen] if names else workspace.streams()
+    joins = [workspace.join(name) for name in workspace.join_names() if not names or name in names]
+    connectors = load_connectors(workspace)
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
-    surveys = [_Survey(stream, catalog, registry) for stream in streams]
-    report = {s.stream.name: Applied(list(s.changes()), list(s.notes())) for s in surveys}
-    cursors = [
-        (topic, 1, cursor_topic.CONFIG)
-        for stream in streams
-        for topic in _survey_connectors(stream, connectors or {}, catalog.cluster, report[stream.name])
+    report: dict[str, Applied] = {}
+    steps: list[Callable[[], object]] = [
+        partial(catalog.cluster.ensure, [(catalog.topic, 1, catalog_topic.CONFIG)])
     ]
-    if not dry_run:
-        _create(catalog.cluster, [(catalog.topic, 1, catalog_topic.CONFIG), *cursors])
-        for survey in surveys:
-            survey.carry_out()
+    coming: set[str] = set()
+    for stream in _feeders_first(streams, env.prefix):
+        if (raw := Topics.of(stream, env.prefix).raw) in coming:
+            report[stream.name] = Applied([f"set the stream up, once {raw} is there"], [])
+            steps.append(partial(_survey_and_carry_out, stream, catalog, registry))
+            coming.update(_outputs(stream, env.prefix))
+        else:
+            survey = StreamSurvey(stream, catalog, registry)
+            report[stream.name] = Applied(list(survey.changes()), list(survey.notes()))
+            steps.append(survey.carry_out)
+            coming |= survey.missing - {raw}
+        cursors = _survey_connectors(stream, connectors, catalog.cluster, report[stream.name])
+        steps.append(partial(catalog.cluster.ensure, [(topic, 1, cursor_topic.CONFIG) for topic in cursors]))
+    for join in joins:
+        join_survey = JoinSurvey(join, catalog, registry)
+        report[join.name] = Applied(list(join_survey.changes()), [])
+        steps.append(join_survey.carry_out)
+    for step in [] if dry_run else steps:
+        step()
     return report
 
 
-class _Survey:
-    """One stream's files beside what the environment has."""
-
-    def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
-        self.stream, self._catalog, self._cluster = stream, catalog, catalog.cluster
-        topics = Topics.of(stream, self._cluster.env.prefix)
-        self._roles = topics.by_role()
-        self._found = self._cluster.topics(self._roles.values())
-        self._old = catalog.find(stream.name)
-        manifest = self._starting_point(topics)
-        missing = set(self._roles.values()) - self._found.keys()
-        manifest = replace(manifest, own_topics=manifest.own_topics | missing)
-        self._configs = {role: self._cluster.config(n) for role, n in self._roles.items() if n in self._found}
-        self._foreign = {role: n for role, n in self._roles.items() if n not in manifest.own_topics}
-        for role, name in self._foreign.items():
-            layout.require_usable(role, self._found[name], self._configs[role], manifest.partitions)
-        self._subjects = survey_subjects(stream, registry, manifest)
-        self._manifest = replace(manifest, own_subjects=self._subjects.own)
-        self._wanted = layout.configs(int(self._configs.get("raw", {}).get("max.message.bytes", 0)))
-
-    def changes(self) -> Iterator[str]:
-        for role, name in self._roles.items():
-            known = self._manifest.topic_ids.get(name)
-            if name not in self._found:
-                yield f"create topic {name}" + (", which was deleted with all that it held" if known else "")
-            elif known not in (None, self._found[name].id):
-                yield f"take on topic {name}, which was deleted with all that it held and made again"
-            if role in self._too_small():
-                yield f"raise max.message.bytes of {name} to {self._wanted[role]['max.message.bytes']}"
-        for subject in self._subjects.lacking:
-            yield f"register {self.stream.pipeline.schema_file} under {subject}"
-        if not self._manifest.applied:
-            yield f"start reading {self._roles['raw']} at {self.stream.pipeline.start}"
-
-    def notes(self) -> Iterator[str]:
-        for role, name in self._foreign.items():
-            yield from layout.cautions(role, name, self._configs[role])
-        yield from map(str, self.stream.contract.unenforced)
-
-    def carry_out(self) -> None:
-        manifest = self._manifest
-        if manifest != self._old:
-            self._catalog.put(manifest)
-        for role in self._too_small():
-            self._cluster.configure(
-                self._roles[role], {"max.message.bytes": self._wanted[role]["max.message.bytes"]}
-            )
-        missing = {role: name for role, name in self._roles.items() if name not in self._found}
-        made = _create(
-            self._cluster, [(n, manifest.partitions, self._wanted[role]) for role, n in missing.items()]
-        )
-        topics = self._found | made
-        done = replace(
-            manifest,
-            keys=Keys.of(self.stream),
-            topic_ids={name: topic.id for name, topic in topics.items()},
-            moves=manifest.moves + tuple(self._moves(topics)),
-            schema_id=self._subjects.register(),
-            schema_digest=digest_of(self.stream),
-            limits=layout.limits({role: self._config_now(role) for role in self._roles}),
-        )
-        if done != manifest:
-            self._catalog.put(done)
-
-    def _starting_point(self, topics: Topics) -> Manifest:
-        stream, old, raw = self.stream, self._old, self._found.get(topics.raw)
-        if stream.pipeline.topics.raw and raw is None:
-            raise ConfigError(f"{stream.name}: topics.raw names {topics.raw}, and there is no such topic")
-        if old and (old.applied or old.own_topics & self._found.keys()):
-            old.require_fixed_parts(stream, self._cluster.env.prefix)
-            return old
-        partitions = stream.pipeline.partitions or (raw.size if raw else _DEFAULT_PARTITIONS)
-        return Manifest(stream=stream.name, partitions=partitions, topics=topics, keys=Keys.of(stream))
-
-    def _too_small(self) -> list[str]:
-        """Our own outputs that no longer have headroom over the raw topic."""
-        return [
-            role
-            for role, config in self._configs.items()
-            if role not in self._foreign
-            and int(config["max.message.bytes"]) < int(self._wanted[role].get("max.message.bytes", 0))
-        ]
-
-    def _config_now(self, role: str) -> layout.Config:
-        found = self._configs.get(role, self._wanted[role])
-        raised = (
-            {"max.message.bytes": self._wanted[role]["max.message.bytes"]}
-            if role in self._too_small()
-            else {}
-        )
-        return {**found, **raised}
-
-    def _moves(self, topics: dict[str, Topic]) -> Iterator[Move]:
-        manifest = self._manifest
-        raw, start = topics[manifest.topics.raw], self.stream.pipeline.start
-        if not manifest.applied:
-            ours = raw.name in manifest.own_topics
-            yield move_of(
-                f"start: {start}",
-                () if ours and start == "earliest" else places_at(self._cluster, raw.partitions, start),
-            )
-            return
-        for topic in raw, topics[manifest.topics.inbox]:
-            if topic.id != manifest.topic_ids[topic.name]:
-                yield move_of(f"{topic.name} was made again", tuple(Place(*p, 0) for p in topic.partitions))
+def _survey_and_carry_out(stream: Stream, catalog: Catalog, registry: Registry) -> None:
+    StreamSurvey(stream, catalog, registry).carry_out()
 
 
 def _survey_connectors(
@@ -180,30 +89,30 @@ def _survey_connectors(
                 yield store.partition.topic
 
 
-def _create(cluster: Cluster, wanted: list[tuple[str, int, layout.Config]]) -> dict[str, Topic]:
-    """Returns once the topics can be used: brokers learn of a new topic a moment after it is made."""
-    names = [name for name, _, _ in wanted]
-    found = cluster.topics(names) if names else {}
-    if missing := [topic for topic in wanted if topic[0] not in found]:
-        cluster.create(missing)
-    deadline = time.monotonic() + 3 * kafka.TIMEOUT
-    while names:
-        try:
-            found = {name: cluster.topic(name) for name in names}
-            cluster.ends([partition for topic in found.values() for partition in topic.partitions])
-            break
-        except Unreachable:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
-    return found
+def _feeders_first(streams: Sequence[Stream], prefix: str) -> list[Stream]:
+    """A stream may read what another writes."""
+    writers = {name: one.name for one in streams for name in _outputs(one, prefix)}
+    feeders = {
+        one.name: [writers[raw]] if (raw := Topics.of(one, prefix).raw) in writers else [] for one in streams
+    }
+    try:
+        order = list(TopologicalSorter(feeders).static_order())
+    except CycleError as error:
+        raise ConfigError(
+            f"these streams read one another's output in a circle: {', '.join(error.args[1])}"
+        ) from None
+    return sorted(streams, key=lambda stream: order.index(stream.name))
+
+
+def _outputs(stream: Stream, prefix: str) -> list[str]:
+    return [name for role, name in Topics.of(stream, prefix).by_role().items() if role != "raw"]
 
 
 def _require_distinct_topics(streams: Sequence[Stream], prefix: str) -> None:
     """Streams may share a raw topic, and one may read what another validates."""
     written: Counter[str] = Counter()
     for stream in streams:
-        raw, *outputs = Topics.of(stream, prefix).by_role().values()
+        raw, outputs = Topics.of(stream, prefix).raw, _outputs(stream, prefix)
         written.update(outputs)
         if twice := next((name for name in outputs if name == raw or written[name] > 1), None):
             raise ConfigError(f"{stream.name}: the topic {twice} is named for two uses; give each its own")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from headrace.client.manifest import Limits
+from headrace.client.sizes import LARGEST_BYTES, MOST_BYTES, limit_of
 from headrace.cluster import Topic
 from headrace.errors import ConfigError
 
@@ -23,7 +24,7 @@ def configs(raw_bytes: int) -> dict[str, Config]:
         "cleanup.policy": "delete",
         "retention.ms": "-1",
         "retention.bytes": "-1",
-        "max.message.bytes": str(max(8 * _MIB, raw_bytes + _MIB)),
+        "max.message.bytes": str(min(MOST_BYTES, max(LARGEST_BYTES, raw_bytes + _MIB))),
     }
     # A record keeps its timestamp however wild; by time, an old one would be deleted before it was read.
     as_stamped = {
@@ -59,9 +60,9 @@ def limits(by_role: Mapping[str, Config]) -> Limits:
         int(validated.get(f"message.timestamp.{side}.max.ms", either_way)) for side in ("after", "before")
     )
     return Limits(
-        validated_bytes=int(validated["max.message.bytes"]),
-        inbox_bytes=int(by_role["inbox"]["max.message.bytes"]),
-        quarantine_bytes=int(by_role["quarantine"]["max.message.bytes"]),
+        validated_bytes=limit_of(validated),
+        inbox_bytes=limit_of(by_role["inbox"]),
+        quarantine_bytes=limit_of(by_role["quarantine"]),
         ahead_ms=ahead if judged else _NO_LIMIT,
         behind_ms=behind if judged else _NO_LIMIT,
         needs_key="compact" in validated["cleanup.policy"],

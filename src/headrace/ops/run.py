@@ -6,10 +6,13 @@ from collections.abc import Collection
 from functools import partial
 
 from headrace.client.catalog import Catalog
+from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.connectors.feed import Feed
 from headrace.connectors.folder import load_connectors
+from headrace.contracts.join import Join
+from headrace.contracts.stream import Stream
 from headrace.ops.connectors import connector_duties
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
@@ -17,12 +20,13 @@ from headrace.pipelines.engine.job import LoopJob
 from headrace.pipelines.engine.loop import Loop, Tuning
 from headrace.pipelines.engine.plan import Plan
 from headrace.pipelines.gate.plan import GatePlan
+from headrace.pipelines.join.plan import JoinPlan
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
 
 log = logging.getLogger(__name__)
 
-PARTS = ("gate", "connectors")
+PARTS = ("gate", "connectors", "joins")
 
 
 def run(
@@ -39,7 +43,10 @@ def run(
     streams = workspace.streams()
     cluster = Cluster(env)
     catalog, registry = Catalog(cluster), Registry(env.registry)
-    plans = {stream.name: GatePlan(stream, catalog, registry) for stream in streams if "gate" in only}
+    joins = workspace.joins() if "joins" in only else []
+    plans: dict[str, Plan] = {one.name: GatePlan(one, catalog, registry) for one in streams if "gate" in only}
+    plans |= {join.name: JoinPlan(join, catalog, registry) for join in joins}
+    upstream = _upstream(streams, joins, env.prefix)
     connectors = load_connectors(workspace) if "connectors" in only else {}
     feeds = [Feed(one, connector, catalog, workspace.root) for one, connector in connectors.items()]
     for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
@@ -50,7 +57,18 @@ def run(
             return LoopJob(Loop(cluster, plan, seat.name, seat.directory / job, stop, tuning))
 
         feeders = connector_duties(feeds, streams, seat.name, drain=drain)
-        duties = {job: Duty(partial(start, job, plan), tuple(feeders)) for job, plan in plans.items()}
+        duties = {
+            job: Duty(partial(start, job, plan), (*feeders, *upstream[job])) for job, plan in plans.items()
+        }
         duties |= feeders
         log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")
         work(duties, stop, drain=drain)
+
+
+def _upstream(streams: list[Stream], joins: list[Join], prefix: str) -> dict[str, list[str]]:
+    """For each stream and join, the streams whose output it reads."""
+    topics = {stream.name: Topics.of(stream, prefix) for stream in streams}
+    return {join.name: [side.name for side in join.sides] for join in joins} | {
+        name: [other for other, theirs in topics.items() if own.raw in (theirs.validated, theirs.quarantine)]
+        for name, own in topics.items()
+    }

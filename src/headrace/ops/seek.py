@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
+from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import OLDEST, Manifest, Move, Place
 from headrace.clock import now_ms, parse_time
 from headrace.cluster import Cluster
 from headrace.contracts.pipeline import check_position
 from headrace.errors import ConfigError, Refused
-from headrace.ops.status import raw_positions
+from headrace.ops.status import next_offsets
 from headrace.pipelines.ledger import last_entries
 from headrace.scans import Partition
 
@@ -20,11 +21,13 @@ PAST_GAP = "past-gap"
 
 def seek(catalog: Catalog, name: str, to: str, *, partition: int | None = None, reason: str = "") -> Move:
     """`to` is `earliest`, `latest`, a time, an offset or `past-gap`. Workers follow within seconds."""
-    manifest, cluster = catalog.get(name), catalog.cluster
-    raw = cluster.topic(manifest.topics.raw)
-    partitions = [one for one in raw.partitions if partition in (None, one.number)]
+    manifest, cluster = catalog.find_join(name) or catalog.get(name), catalog.cluster
+    if isinstance(manifest, JoinManifest) and to != PAST_GAP:
+        raise ConfigError(f"{name} is a join, which would pair records twice; it can only seek {PAST_GAP}")
+    sources = [cluster.topic(source) for source in manifest.sources]
+    partitions = [one for source in sources for one in source.partitions if partition in (None, one.number)]
     if not partitions:
-        raise ConfigError(f"{raw.name} has partitions 0 to {raw.size - 1}")
+        raise ConfigError(f"{sources[0].name} has partitions 0 to {sources[0].size - 1}")
     if to == PAST_GAP:
         places = _past_gaps(cluster, manifest, partitions)
     elif to.isdecimal():
@@ -64,15 +67,17 @@ def _at_offset(cluster: Cluster, partitions: list[Partition], offset: int) -> li
     return [Place(*partition, offset)]
 
 
-def _past_gaps(cluster: Cluster, manifest: Manifest, partitions: list[Partition]) -> list[Place]:
+def _past_gaps(
+    cluster: Cluster, manifest: Manifest | JoinManifest, partitions: list[Partition]
+) -> list[Place]:
     """Moves only partitions whose next record is gone, so that nothing is judged twice."""
     entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions)
     spans = cluster.spans(partitions)
     places = [
         Place(*partition, OLDEST if offset < spans[partition].start else spans[partition].stop)
-        for partition, offset in raw_positions(manifest, entries, spans).items()
+        for partition, offset in next_offsets(manifest, entries, spans).items()
         if not spans[partition].start <= offset <= spans[partition].stop
     ]
     if not places:
-        raise Refused(f"{manifest.stream} has no gap; nothing was moved")
+        raise Refused("there is no gap; nothing was moved")
     return places

@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.client.catalog import Catalog
+from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import OLDEST, Manifest
 from headrace.clock import show_time
+from headrace.cluster import Cluster
+from headrace.errors import Unreachable
 from headrace.pipelines.ledger import Entry, Totals, last_entries
+from headrace.pipelines.wirings import applied_topics
 from headrace.scans import Partition
 
-_COUNTS = ("received", "replayed", "accepted", "quarantined", "duplicates", "degraded", "incomplete")
+_OUTCOMES = ("accepted", "quarantined", "duplicates")
+_COUNTS = ("received", "replayed", *_OUTCOMES, "degraded", "incomplete")
 _DIMENSIONS = {
     "rules": "rule",
     "missing": "missing",
@@ -21,30 +26,38 @@ _DIMENSIONS = {
 
 def status(catalog: Catalog, name: str) -> dict[str, Any]:
     """Ready for JSON. Costs the same however long the ledger is."""
-    manifest, cluster = catalog.get(name), catalog.cluster
-    entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions, wait=False)
-    totals = Totals.of_all(entry.totals for entry in entries.values())
+    totals, state = standing(catalog.cluster, catalog.get(name))
     counts = {count: totals.counts.get(count, 0) for count in _COUNTS}
-    spans = cluster.spans(cluster.topic(manifest.topics.raw).partitions)
-    lag = sum(max(0, spans[p].stop - offset) for p, offset in raw_positions(manifest, entries, spans).items())
-    in_flight = (
-        counts["received"]
-        + counts["replayed"]
-        - counts["accepted"]
-        - counts["quarantined"]
-        - counts["duplicates"]
-    )
-    waiting = sorted({entry.waiting for entry in entries.values() if entry.waiting})
-    workers = cluster.members(manifest.group)
+    in_flight = counts["received"] + counts["replayed"] - sum(counts[outcome] for outcome in _OUTCOMES)
+    if in_flight and not state["workers"] and state["health"] == "ok":
+        state["health"] = "unattended"
     return {
         **counts,
-        "health": "waiting" if waiting else "unattended" if (lag or in_flight) and not workers else "ok",
-        "waiting": waiting,
-        "workers": workers,
-        "lag": lag,
         "in_flight": in_flight,
+        **state,
         "newest": {what: show_time(time) for what, time in totals.newest.items()},
         **{title: _nonzero(totals.by.get(dimension, {})) for title, dimension in _DIMENSIONS.items()},
+    }
+
+
+def standing(cluster: Cluster, manifest: Manifest | JoinManifest) -> tuple[Totals, dict[str, Any]]:
+    """A loop's totals; and its health, lag and moves, ready for JSON."""
+    found = cluster.topics([manifest.topics.ledger, *manifest.sources])
+    ledger = found.pop(manifest.topics.ledger, None)
+    entries = last_entries(cluster, ledger.partitions, wait=False) if ledger else {}
+    spans = cluster.spans([partition for topic in found.values() for partition in topic.partitions])
+    lag = sum(max(0, spans[p].stop - offset) for p, offset in next_offsets(manifest, entries, spans).items())
+    waiting = {entry.waiting for entry in entries.values() if entry.waiting}
+    try:  # A worker that lacks one of these cannot write its reason into the ledger.
+        applied_topics(cluster, manifest.topic_ids, *manifest.sources, *manifest.topics.internal)
+    except Unreachable as error:
+        waiting.add(str(error))
+    workers = cluster.members(manifest.group)
+    return Totals.of_all(entry.totals for entry in entries.values()), {
+        "health": "waiting" if waiting else "unattended" if lag and not workers else "ok",
+        "waiting": sorted(waiting),
+        "workers": workers,
+        "lag": lag,
         "moves": [
             {"time": show_time(move.time), "by": move.by, "reason": move.reason, "places": move.places}
             for move in manifest.moves
@@ -52,10 +65,10 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
     }
 
 
-def raw_positions(
-    manifest: Manifest, entries: Mapping[int, Entry], spans: Mapping[Partition, range]
+def next_offsets(
+    manifest: Manifest | JoinManifest, entries: Mapping[int, Entry], spans: Mapping[Partition, range]
 ) -> dict[Partition, int]:
-    """Where each raw partition will be read next, counting moves that no worker has taken in yet."""
+    """Where each source partition will be read next, counting moves that no worker has taken in yet."""
     positions = {}
     for partition, span in spans.items():
         entry = entries.get(partition.number % manifest.partitions, Entry())

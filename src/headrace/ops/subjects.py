@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Refused
-from headrace.schemas.registry import Registry
+from headrace.schemas.registry import Registry, UnknownSchema
+from headrace.schemas.resolution import resolver
+from headrace.schemas.types import Misfit
 
 _KINDS = {"PROTOBUF": "Protobuf", "JSON": "JSON Schema"}
 
@@ -34,6 +36,8 @@ def survey_subjects(stream: Stream, registry: Registry, manifest: Manifest) -> S
     topics, schema = manifest.topics, stream.schema
     raw, validated = f"{topics.raw}-value", f"{topics.validated}-value"
     existing = _avro_subjects(registry, raw, validated, schema.name, f"{topics.raw}-{schema.name}")
+    if raw in existing and raw not in manifest.own_subjects and stream.pipeline.input == "avro":
+        _require_readable(stream, registry, raw)
     wanted = [raw, validated] if topics.raw in manifest.own_topics else [validated]
     own = manifest.own_subjects | (set(wanted) - existing)
     lacking = [
@@ -47,6 +51,18 @@ def survey_subjects(stream: Stream, registry: Registry, manifest: Manifest) -> S
     if raw in lacking and raw in own and raw in existing and not registry.compatible(raw, schema):
         raise Refused(f"the registry finds {stream.pipeline.schema_file} incompatible with the subject {raw}")
     return Subjects(stream, registry, validated, own, tuple(subject for subject in lacking if subject in own))
+
+
+def _require_readable(stream: Stream, registry: Registry, subject: str) -> None:
+    """Or every record that its producers write would be quarantined."""
+    try:
+        if latest := registry.latest(subject):
+            resolver(registry.schema(latest.id).root, stream.schema.root)
+    except (Misfit, UnknownSchema) as error:
+        where = f"the field {error.path} " if isinstance(error, Misfit) and error.path else ""
+        raise Refused(
+            f"{stream.pipeline.schema_file} cannot read the latest schema of the subject {subject}: {where}{error}"
+        ) from None
 
 
 def _avro_subjects(registry: Registry, *subjects: str) -> set[str]:

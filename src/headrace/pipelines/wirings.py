@@ -7,13 +7,9 @@ from headrace.cluster import Cluster, Topic
 from headrace.errors import Unreachable
 from headrace.pipelines.engine.plan import Wiring
 
-#: The least max.message.bytes of a topic that we make to write to.
-LARGEST_BYTES = 8 * 2**20
-
 
 def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int) -> Wiring:
-    topics, limits = manifest.topics, manifest.limits
-    names = topics.raw, topics.inbox, topics.journal, topics.ledger
+    limits, names = manifest.limits, (*manifest.sources, *manifest.topics.internal)
     raw, inbox, journal, ledger = applied_topics(cluster, manifest.topic_ids, *names)
     sizes = limits.validated_bytes, limits.inbox_bytes, limits.quarantine_bytes
     return Wiring(

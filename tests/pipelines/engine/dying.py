@@ -1,4 +1,4 @@
-"""A worker that sends itself a signal after a step of its third commit with state: `dying.py STEP SIGNAL`."""
+"""A worker that sends itself a signal after a step of its third commit with state: `dying.py STEP SIGNAL [PART]`."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from headrace.client.workspace import Workspace
-from headrace.ops.run import run
+from headrace.ops.run import PARTS, run
 from headrace.pipelines.engine.loop import Tuning
 from headrace.pipelines.engine.tenure import Tenure
 from headrace.pipelines.engine.transactions import Writer
@@ -23,7 +23,7 @@ STEPS = {
 }
 
 
-def main(step, signal):
+def main(step, signal, only):
     owner, method = STEPS[step]
     original, commit, current = getattr(owner, method), Tenure.commit, {"commits": 0, "tenure": None}
 
@@ -49,9 +49,10 @@ def main(step, signal):
         load_environment(root, "test"),
         threading.Event(),
         drain=True,
+        only=only,
         tuning=Tuning(most_records=40),
     )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:] or PARTS)

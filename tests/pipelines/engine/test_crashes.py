@@ -145,3 +145,20 @@ def test_a_broker_that_is_killed_mid_stream_loses_and_doubles_nothing(filled, st
         eventually(lambda: filled.status()["duplicates"] == GOOD + 8)
     filled.drain()
     assert_one_outcome_each(filled, sent_again=8)
+
+
+def test_a_crash_between_a_restore_and_the_first_commit_leaves_a_disk_that_can_be_trusted(filled):
+    filled.drain(most_records=40)
+    shutil.rmtree(filled.root / ".headrace")
+    filled.send([event(n) for n in range(GOOD)])
+    script = f"""
+import os, runpy
+from headrace.pipelines.engine.tenure import Tenure
+from headrace.pipelines.state import store
+store._SAVE_EVERY, store._SMALLEST = 1, 16
+Tenure.commit = lambda *_: os.kill(os.getpid(), 9)
+runpy.run_path({dying.__file__!r})["main"]("store", 9, ["gate"])
+"""
+    assert filled.spawn("-c", script).wait() == -9
+    filled.drain()
+    assert_one_outcome_each(filled, sent_again=GOOD)

@@ -5,12 +5,13 @@ import random
 from dataclasses import replace
 
 from confluent_kafka import murmur2
-from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_id_serializer
+from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, header_schema_id_serializer
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
+from headrace.pipelines.gate import writers
 from tests import wire
-from tests.events import SCHEMA, avro, event, rules_of
+from tests.events import SCHEMA, avro, event, rules_of, write_stream
 from tests.site import eventually
 
 
@@ -140,3 +141,47 @@ def test_a_registry_outage_holds_up_only_the_stream_that_needs_it(site, stack):
     finally:
         stack.start("registry")
     assert site.books() == (1, 1, 0, 0)
+
+
+def test_junk_that_names_a_new_schema_in_every_record_is_taken_a_little_at_a_time(site, monkeypatch):
+    site.stream()
+    site.send([*(avro(event(n), 1_000_000 + n) for n in range(50)), event("good")], partition=0)
+    monkeypatch.setattr(writers, "MOST_LOOKUPS", 10)
+    site.drain()
+    assert site.books() == (51, 1, 50, 0)
+    received = [
+        json.loads(entry.value())["totals"]["counts"].get("received", 0) for entry in site.read("ledger")
+    ]
+    assert {10, 20, 30, 40} <= set(received)
+
+
+def test_only_the_schemas_of_accepted_records_are_shared_and_a_refusal_is_waited_out(site):
+    site.stream()
+    registry, subject = (
+        SchemaRegistryClient({"url": site.env.registry.url}),
+        f"{site.topic('validated')}-value",
+    )
+    registry.set_compatibility(subject, "FULL")
+    newer = {**SCHEMA, "fields": [*SCHEMA["fields"], {"name": "tag", "type": "string"}]}
+    schema_id = registry.register_schema(site.env.prefix + "test.Event", Schema(json.dumps(newer)))
+    site.send([avro(event(1, -1, tag=""), schema_id, newer)])
+    with site.running():
+        eventually(lambda: site.status()["quarantined"] == 1)
+        site.send([avro(event(1, tag=""), schema_id, newer)])
+        assert "NONE" in eventually(lambda: site.status()["waiting"])[0]
+        registry.set_compatibility(subject, "NONE")
+        eventually(lambda: site.status()["accepted"] == 1)
+
+
+def test_a_stream_that_reads_anothers_output_is_applied_and_drained_after_it(site):
+    write_stream(site.root, "a-second", f"topics: {{raw: {site.env.prefix}events.validated}}")
+    site.stream()
+    site.send([event(n) for n in range(200)])
+    site.drain(most_records=20)
+    assert site.books("a-second") == (200, 200, 0, 0)
+
+
+def test_status_names_a_missing_topic_that_keeps_a_worker_from_saying_so(site):
+    site.stream()
+    site.delete_topic(site.topic("ledger"))
+    assert site.topic("ledger") in site.status()["waiting"][0]

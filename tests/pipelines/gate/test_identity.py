@@ -149,3 +149,23 @@ def test_a_wild_timestamp_counts_as_now(tmp_path):
     desk = Desk(tmp_path).send(event(1), at=NOW + 10**13).send(event(1), at=NOW - 5).send(event(1), at=-1)
     assert desk.drain(stamped=False).books == (3, 1, 0, 2)
     assert desk.totals.newest["arrival"] == NOW
+
+
+def test_within_a_partition_offsets_say_which_row_is_newer_whatever_producers_clocks_say(tmp_path):
+    desk = Desk(tmp_path, "dedupe: {updates: accept}")
+    for amount, at in (1, NOW - 900), (2, NOW - 700), (1, NOW - 750):
+        desk.send(event(1, amount), at=at)
+    assert [record["amount"] for record in desk.drain(stamped=False).accepted] == [1, 2, 1]
+
+
+def test_rows_that_are_read_again_are_duplicates_even_where_updates_pass(tmp_path):
+    desk = Desk(tmp_path, "dedupe: {updates: accept}").send(event(1, 1), event(1, 2)).drain()
+    desk.offsets["raw", 0] = 0
+    assert desk.send(event(1, 1), event(1, 2)).drain().books == (4, 2, 0, 2)
+
+
+def test_a_lagging_conflict_does_not_let_a_duplicate_through(tmp_path):
+    desk = Desk(tmp_path, "dedupe: {window: 10ms}")
+    for partition, (amount, at) in enumerate([(1, 0), (2, 11), (2, 5), (1, 7)]):
+        desk.send(event(1, amount), at=NOW - 100 + at, partition=partition).drain()
+    assert desk.books == (4, 2, 1, 1)

@@ -74,7 +74,10 @@ class Table:
             **{**{name: getattr(Shape.of(self.join), name) for name in Shape.__struct_fields__}, **shape}
         )
         self.manifest = JoinManifest(
-            join="near", shape=shape, topics=JoinTopics(*JoinTopics.__struct_fields__), sources=()
+            join="near",
+            shape=shape,
+            topics=JoinTopics(**{role: role for role in JoinTopics.__struct_fields__}),
+            sources=(),
         )
         self.queues, self.offsets = defaultdict(deque), Counter()
         self.state = {slot: {} for slot in range(shape.partitions)}
@@ -86,7 +89,7 @@ class Table:
             side.name: Manifest(
                 stream=side.name,
                 partitions=4,
-                topics=Topics("", side.name, "", "", "", ""),
+                topics=Topics(**dict.fromkeys(Topics.__struct_fields__, side.name)),
                 keys=Keys.of(side),
                 schema_id=1,
             )

@@ -13,6 +13,8 @@ from headrace.pipelines.engine.batch import Batch
 #: Of the headers that we add in the inbox and in quarantine.
 FORMAT = 1
 
+OFFSET_BITS = 44
+
 _KEPT = (h.PRODUCER, h.BUILD)
 
 
@@ -25,6 +27,8 @@ class Arrivals:
     times: NDArray[np.int64]
     #: When it came in by the way it has now come. Rate limits go by this, and all else by `times`.
     entered: NDArray[np.int64]
+    #: The partition and offset at which it first came in, as one number.
+    origins: NDArray[np.int64]
     #: Without those of ours that a producer may not set.
     headers: list[h.Headers | None]
     forwarded_from: dict[int, str] = field(default_factory=dict)
@@ -43,10 +47,11 @@ def receive(batch: Batch, manifest: Manifest) -> Arrivals:
         from_inbox=np.array([topic == inbox for topic in batch.topics], dtype=bool),
         times=entered.copy(),
         entered=entered,
+        origins=np.array(batch.partitions, dtype=np.int64) << OFFSET_BITS | np.array(batch.offsets),
         headers=list(batch.headers),
     )
     for position in np.flatnonzero(arrivals.from_inbox).tolist():
-        _unwrap(arrivals, position)
+        _unwrap(arrivals, position, inbox)
     for position, headers in enumerate(batch.headers):
         if headers:
             arrivals.headers[position] = [
@@ -70,13 +75,20 @@ def _arrival_times(batch: Batch) -> NDArray[np.int64]:
     return np.where(batch.stamped | ((times > 0) & (times <= batch.time)), times, batch.time)
 
 
-def _unwrap(arrivals: Arrivals, position: int) -> None:
+def _unwrap(arrivals: Arrivals, position: int, inbox: str) -> None:
+    """A record with no envelope was written straight to the inbox, and is a raw record like any other."""
     ours = dict(arrivals.batch.headers[position] or ())
-    if h.FORMAT in ours:
-        require_version(int(ours[h.FORMAT] or 0), FORMAT, "a record of the inbox")
-        arrivals.forwarded_from[position] = (ours[h.SOURCE] or b"").decode()
-        arrivals.times[position] = int(ours[h.ARRIVED] or 0)
-        if h.UNCOUNTED in ours:
-            arrivals.uncounted.add(position)
-    else:  # Someone wrote straight to the inbox: it is a raw record like any other.
-        arrivals.from_inbox[position] = False
+    try:
+        require_version(int(ours[h.FORMAT] or b""), FORMAT, "a record of the inbox")
+        topic, partition, offset = (source := (ours[h.SOURCE] or b"").decode()).split(":")
+        origin, arrivals.times[position] = (
+            int(partition) << OFFSET_BITS | int(offset),
+            int(ours[h.ARRIVED] or b""),
+        )
+        arrivals.origins[position], arrivals.forwarded_from[position] = origin, source
+    except (KeyError, ValueError, OverflowError):
+        arrivals.from_inbox[position], topic = False, inbox
+    if topic == inbox:  # Its partitions are not those of the raw topic.
+        arrivals.origins[position] |= 1 << 62
+    if h.UNCOUNTED in ours:
+        arrivals.uncounted.add(position)

@@ -47,7 +47,7 @@ def identify(
         if contract.primary_key:
             own = zip(owners, identities[places], strict=True)
             keys = [state_key(owner + _IDENTITY + identity) for owner, identity in own]
-            firsts = sightings.pack_each(times, fingerprints[places])
+            firsts = sightings.pack_each(times, fingerprints[places], arrivals.origins[places])
             _judge(stream, places.tolist(), keys, firsts, moves, state, verdicts)
         else:
             for index, position in enumerate(places.tolist()):

@@ -2,24 +2,31 @@
 
 Taken in order of arrival, a sighting opens a window unless it repeats, within the window, the values of the
 one that opened the last. Records need not be judged in that order, since partitions lag. So a record is a
-duplicate when adding it opens no further window: the count then comes out the same in any order.
+duplicate when adding it opens no further window: equal records then give the same count in any order.
 """
 
 from bisect import bisect_right
 from enum import Enum, auto
-from operator import itemgetter
+from operator import attrgetter
 from struct import Struct
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-#: Arrival time, and the fingerprint of the values.
-Sighting = tuple[int, int]
-_PACKED = Struct("<qQ")
+from headrace.pipelines.gate.arrivals import OFFSET_BITS
+
+_PACKED = Struct("<qQq")
 
 #: How many sightings of one identity are kept: those that opened a window, and those that did not.
 _MOST_OPENERS = 64
 _MOST_REPEATS = 32
+
+
+class _Sighting(NamedTuple):
+    time: int
+    fingerprint: int
+    origin: int
 
 
 class Judgement(Enum):
@@ -28,41 +35,51 @@ class Judgement(Enum):
     CONFLICT = auto()
 
 
-def pack_each(times: NDArray[np.int64], fingerprints: NDArray[np.uint64]) -> list[bytes]:
+def pack_each(
+    times: NDArray[np.int64], fingerprints: NDArray[np.uint64], origins: NDArray[np.int64]
+) -> list[bytes]:
     """The history that each record would have as the first of its identity."""
-    pairs = np.column_stack([times.astype("<i8").view("<u8"), fingerprints.astype("<u8")])
-    packed: list[bytes] = pairs.view(f"V{_PACKED.size}").ravel().tolist()
+    rows = np.column_stack([times, fingerprints.view(np.int64), origins]).astype("<i8")
+    packed: list[bytes] = rows.view(f"V{_PACKED.size}").ravel().tolist()
     return packed
 
 
 def judge(history: bytes, sighting: bytes, window_ms: int, updates: bool) -> tuple[Judgement, bytes]:
     """Gives the history as it stands afterwards, too. A conflict leaves no trace in it."""
-    seen: list[Sighting] = list(_PACKED.iter_unpack(history))
-    time, fingerprint = new = _PACKED.unpack(sighting)
-    place = bisect_right(seen, time, key=itemgetter(0))
-    if place and seen[place - 1] == new:
+    seen = list(map(_Sighting._make, _PACKED.iter_unpack(history)))
+    new = _in_turn(_Sighting._make(_PACKED.unpack(sighting)), seen)
+    place = bisect_right(seen, new.time, key=attrgetter("time"))
+    read_before = any(one[1:] == new[1:] for one in seen)
+    if read_before or (place and seen[place - 1][:2] == new[:2]):
         return Judgement.DUPLICATE, history
     before = [seen[index] for index in _openers(seen, window_ms)]
+    near = [one for one in before if abs(one.time - new.time) <= window_ms]
+    # The window that it falls in decides; failing that, one that opens after it.
+    if not updates and near and near[0].fingerprint != new.fingerprint:
+        return Judgement.CONFLICT, history
     seen.insert(place, new)
     after = _openers(seen, window_ms)
-    near = {values for opened, values in before if abs(opened - time) <= window_ms}
-    if not updates and near and fingerprint not in near:
-        return Judgement.CONFLICT, history
     judgement = Judgement.NEW if len(after) > len(before) else Judgement.DUPLICATE
     return judgement, b"".join(_PACKED.pack(*one) for one in _bounded(seen, after))
 
 
-def _openers(seen: list[Sighting], window_ms: int) -> list[int]:
+def _in_turn(new: _Sighting, seen: list[_Sighting]) -> _Sighting:
+    """Within a raw partition, offsets say which came first, whatever producers' clocks say."""
+    start = new.origin >> OFFSET_BITS << OFFSET_BITS
+    return new._replace(time=max([new.time, *(one.time for one in seen if start <= one.origin < new.origin)]))
+
+
+def _openers(seen: list[_Sighting], window_ms: int) -> list[int]:
     openers: list[int] = []
     closes, values = 0, None
-    for index, (time, fingerprint) in enumerate(seen):
+    for index, (time, fingerprint, _) in enumerate(seen):
         if fingerprint != values or time > closes:
             openers.append(index)
             closes, values = time + window_ms, fingerprint
     return openers
 
 
-def _bounded(seen: list[Sighting], openers: list[int]) -> list[Sighting]:
+def _bounded(seen: list[_Sighting], openers: list[int]) -> list[_Sighting]:
     if len(seen) <= _MOST_REPEATS:
         return seen
     openers = openers[-_MOST_OPENERS:]

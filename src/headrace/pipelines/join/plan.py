@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.client.catalog import Catalog
+from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
@@ -10,7 +11,7 @@ from headrace.pipelines.join.shelf import needed_since
 from headrace.pipelines.join.stages import Joiner
 from headrace.pipelines.ledger import last_entries
 from headrace.pipelines.state.overlay import Overlay
-from headrace.pipelines.wirings import LARGEST_BYTES, applied_topics, gate_wiring
+from headrace.pipelines.wirings import applied_topics, gate_wiring
 from headrace.schemas.registry import Registry
 
 
@@ -26,7 +27,7 @@ class JoinPlan:
     def wiring(self) -> Wiring:
         cluster, clocks = self._catalog.cluster, self._joiner.clocks
         manifest = self._catalog.get_join(self._name)
-        names = manifest.topics.inbox, manifest.topics.journal, manifest.topics.ledger, *manifest.sources
+        names = *manifest.topics.internal, *manifest.sources
         inbox, journal, ledger, *sources = applied_topics(cluster, manifest.topic_ids, *names)
         sizes = {source.topic: source.size for source in clocks.sources}
         return Wiring(

@@ -1,0 +1,1 @@
+join: {left: orders, right: drivers, radius: 500m, within: 2m}

@@ -1,0 +1,4 @@
+contract: contracts/pings.odcs.yaml
+schema: schemas/ping.avsc
+eventTime: time
+geohash: {lat: lat, lon: lon}

@@ -1,0 +1,52 @@
+"""The schemas that producers write with: looking them up, and sharing them with consumers."""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+from headrace.client.manifest import Manifest
+from headrace.errors import Refused, Unreachable
+from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.plan import Output
+from headrace.schemas.avro import AvroSchema
+from headrace.schemas.framing import sort_batch
+from headrace.schemas.registry import Registry
+
+#: Junk can name a new schema id in every record. A batch must not take so long that its worker is given up.
+MOST_LOOKUPS = 100
+
+
+class TooManySchemas(Exception):
+    """Judge only the batch's `manageable` records."""
+
+
+class Writers:
+    def __init__(self, registry: Registry, manifest: Manifest) -> None:
+        self._registry, self._subject = registry, f"{manifest.topics.validated}-value"
+        self._ours = self._subject in manifest.own_subjects
+        self._shared: set[int | UUID] = {manifest.schema_id}
+        self._asked: set[int | UUID] = set()
+
+    def begin_batch(self) -> None:
+        self._asked.clear()
+
+    def lookup(self, ref: int | UUID) -> AvroSchema:
+        self._asked.add(ref)
+        if len(self._asked) > MOST_LOOKUPS:
+            raise TooManySchemas
+        return self._registry.schema(ref)
+
+    def manageable(self, batch: Batch) -> int:
+        """How many of the batch's first records name few enough schemas."""
+        groups = sort_batch([value or b"" for value in batch.values], batch.headers).avro
+        return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
+
+    def share(self, used: frozenset[int | UUID], accepted: Sequence[Output]) -> None:
+        """Stock consumers look a record's schema up under the subject of the topic that they read."""
+        if self._ours and used - self._shared:
+            groups = sort_batch([one[0] or b"" for one in accepted], [one[4] for one in accepted]).avro
+            for ref in used.intersection(framing.ref for framing, _ in groups) - self._shared:
+                try:
+                    self._registry.adopt(self._subject, ref)
+                except Refused as error:
+                    raise Unreachable(f"{error} Set the compatibility of {self._subject} to NONE.") from None
+                self._shared.add(ref)
