@@ -13,6 +13,20 @@ from benchmarks.venvs import PEERS, python_for
 from headrace.client.catalog import Catalog
 from headrace.cluster import Cluster
 
+# Nearly every record of a batch has a bucket of its own, and every accepted one makes a move. An order may
+# skip a step, as it must where that step was quarantined, so the outputs are those of the plain gate.
+_RATE_LIMIT = "rateLimits: [{per: customer_id, limit: 100, window: 1m}]\n"
+_TRANSITIONS = """\
+      - id: order_life
+        type: custom
+        engine: headrace
+        implementation:
+          transitions:
+            field: status
+            first: [CREATED, PAID]
+            moves: {CREATED: [PAID, SHIPPED], PAID: [SHIPPED]}
+"""
+
 
 class Job(NamedTuple):
     command: Command

@@ -61,7 +61,8 @@ def _require_readable(stream: Stream, registry: Registry, subject: str) -> None:
     except (Misfit, UnknownSchema) as error:
         where = f"the field {error.path} " if isinstance(error, Misfit) and error.path else ""
         raise Refused(
-            f"{stream.pipeline.schema_file} cannot read the latest schema of the subject {subject}: {where}{error}"
+            f"{stream.pipeline.schema_file} cannot read the latest schema of the subject {subject}: "
+            f"{where}{error}"
         ) from None
 
 

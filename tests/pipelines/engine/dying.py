@@ -1,4 +1,4 @@
-"""A worker that sends itself a signal after a step of its third commit with state: `dying.py STEP SIGNAL [PART]`."""
+"""A worker that signals itself in its third commit with state: `dying.py STEP SIGNAL [PART]`."""
 
 import os
 import sys
