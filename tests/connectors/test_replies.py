@@ -147,3 +147,13 @@ def test_the_size_limit_holds_while_decompressing(serve):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10_000_000
+
+
+def test_the_items_of_a_reply_that_was_cut_short_stay_out_of_errors_and_logs(serve, caplog):
+    server = serve(in_turn(Answer(b'{"rows": [{"email": "someone@example.com"}, {"em')))
+    with (
+        ItemIterator(server.connector()) as items,
+        pytest.raises(ApiUnavailable, match="not JSON") as failure,
+    ):
+        next(items)
+    assert "someone" not in str(failure.value) + caplog.text

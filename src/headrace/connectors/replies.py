@@ -31,7 +31,9 @@ def parse(reply: Reply, secrets: Secrets) -> Any:
     except RecursionError:
         raise BadReply("the reply's JSON is nested too deeply to read") from None
     except ValueError as error:  # what a proxy's maintenance page or a reply cut short looks like
-        raise TransientError(f"the reply is not JSON ({error}): {excerpt(reply.body, secrets, 60)}") from None
+        holds_items = reply.body.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"[")
+        start = "" if holds_items else f": {excerpt(reply.body, secrets, 60)}"
+        raise TransientError(f"the reply is not JSON ({error}){start}") from None
 
 
 def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secrets: Secrets) -> None:
