@@ -133,6 +133,10 @@ class Site:
         consumer.close()
         return records
 
+    def used(self, role, name="events"):
+        """Whether anything was ever written to the topic."""
+        return any(self.cluster.ends(self.cluster.topic(self.topic(role, name)).partitions).values())
+
     def accepted(self, name="events"):
         return [unframed(message.value()) for message in self.read("validated", name) if message.value()]
 

@@ -15,7 +15,9 @@ def parse_duration(text: object) -> timedelta:
     if isinstance(text, timedelta):
         return text
     match = _DURATION.fullmatch(str(text).strip())
-    if not match or float(match[1]) * _SECONDS[match[2]] < 0.001:
+    if match and float(match[1]) * _SECONDS[match[2]] < 0.001:
+        raise ValueError(f"{text!r} is too short; the least is 1ms")
+    if not match:
         raise ValueError(f"{text!r} is not a length of time; write one like 500ms, 90s, 15m, 24h or 7d")
     return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
 

@@ -36,7 +36,7 @@ def test_the_workspace_that_init_writes_takes_its_sample_through_the_gate(site, 
     assert json.loads(headrace("status", "--json").stdout)["streams"]["orders"]["health"] == "unattended"
     orders = site.json("run", "--drain")["streams"]["orders"]
     assert [orders[count] for count in ("received", "accepted", "quarantined", "duplicates")] == [6, 3, 2, 1]
-    assert site.read("inbox", "orders") == []
+    assert not site.used("inbox", "orders")
     listing = headrace("quarantine", "list", "orders").stdout
     assert '"twelve"' in listing
     assert "orders.csv, line 7" in listing

@@ -61,6 +61,12 @@ def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> Non
     if overview["joins"]:
         click.echo()
         _print_loops("join", _JOIN_COLUMNS, overview["joins"])
+    for name, one in overview["joins"].items():
+        if one["late"]:
+            click.echo(
+                f"{name} did not join {one['late']:,} late records, and kept them on {name}.late. "
+                f"A join with `grace: {one['needed_grace_seconds']}s` would have taken them."
+            )
 
 
 def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:

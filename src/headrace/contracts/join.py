@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from typing import Annotated
 
-from pydantic import Field, StrictInt
+from pydantic import AfterValidator, Field, StrictInt
 
 from headrace.contracts.stream import Stream
 from headrace.documents import Location, Section
@@ -17,10 +18,16 @@ from headrace.schemas.pairs import pair_schema
 SIDES = ("left", "right")
 
 
+def _not_too_far(metres: float) -> float:
+    if metres > 2_000_000:
+        raise ValueError("a radius is at most 2000km")
+    return metres
+
+
 class Proximity(Section):
     left: str
     right: str
-    radius: Distance = Field(le=2_000_000)
+    radius: Annotated[Distance, AfterValidator(_not_too_far)]
     within: Duration
     grace: Duration = timedelta(minutes=10)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
 from uuid import UUID
 
@@ -54,6 +55,27 @@ class Stream:
         dedupe, contract = self.pipeline.dedupe, self.contract
         changes = bool(dedupe.version) or dedupe.updates == "accept"
         return changes and not any(rule.path in contract.primary_key for rule in contract.transitions)
+
+    @cached_property
+    def event_ms(self) -> pl.Expr:
+        """The event time in milliseconds; a local one is in its field's zone.
+
+        An hour that the clock repeats is taken the first time, and one that it skips as if it had not.
+        """
+        path = self.pipeline.event_time
+        if path is None:
+            return pl.lit(None, pl.Int64)
+        zone = self.contract.timezones.get(path)
+        if zone is None or getattr(self._dtype(path), "time_zone", None):
+            return field(path).dt.epoch("ms")
+        wall = field(path).cast(pl.Datetime("ms"))
+        return pl.coalesce(
+            (wall - timedelta(hours=back))
+            .dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+            .dt.epoch("ms")
+            + back * 3_600_000
+            for back in (0, 24)
+        )
 
     def decoder(
         self, schema_id: int, lookup: Callable[[int | UUID], AvroSchema], *, raw: bool = True

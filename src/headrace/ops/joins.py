@@ -14,6 +14,7 @@ from headrace.errors import ConfigError, Refused
 from headrace.ops import layout
 from headrace.ops.seek import move_of
 from headrace.ops.status import standing
+from headrace.pipelines.join.outbound import NEEDED_GRACE
 from headrace.schemas.registry import Registry
 
 _COUNTS = ("received", "joined", "late", "set_aside", "matches", "held")
@@ -92,5 +93,6 @@ def join_status(catalog: Catalog, name: str) -> dict[str, Any]:
     return {
         **{count: totals.counts.get(count, 0) for count in _COUNTS},
         **state,
+        "needed_grace_seconds": -(-totals.newest.get(NEEDED_GRACE, 0) // 1000),
         "streams": totals.by.get("stream", {}),
     }

@@ -31,7 +31,7 @@ def test_order_by_kafka_key_holds_when_it_is_not_the_primary_key(site):
     records = [event(n, n, account=f"account-{n % 7}") for n in range(700)]
     site.send(records, partition=-1, key=lambda record: record["account"])  # Not Java's partitioner.
     site.drain(most_records=50)
-    assert site.read("inbox")
+    assert site.used("inbox")
     by_key = {}
     for message in site.read("validated"):
         assert message.partition() == murmur2(message.key(), 4)

@@ -48,6 +48,14 @@ def test_state_and_inbox_are_trimmed_once_every_partition_has_passed_the_window(
     assert site.books() == (60, 40, 0, 20)
 
 
+def test_even_a_short_drain_trims_what_it_has_passed(site):
+    site.stream("dedupe: {window: 1ms}")
+    site.send([event(n) for n in range(20)])
+    site.drain(skew_ms=0)
+    assert trimmed(site, "journal")
+    assert trimmed(site, "inbox")
+
+
 def test_a_disk_from_before_the_journals_start_is_not_trusted(site):
     site.stream("dedupe: {window: 1h}")
     site.send([event(n) for n in range(20)])

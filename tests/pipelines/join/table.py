@@ -96,7 +96,7 @@ class Table:
             for side in self.join.sides
         }
         self.joiner = Joiner(self.join, self.manifest, gates, self.schemas.__getitem__)
-        self.joiner.clocks.in_order = gates if in_order else ()
+        self.joiner.clocks.shuffled = set() if in_order else set(gates)
 
     def send(self, topic, records, partition=lambda n: n % 4, at=NOW):
         for number, record in enumerate(records):

@@ -59,9 +59,9 @@ def test_a_record_that_a_lagging_gate_let_overtake_is_not_late(tmp_path):
 def test_a_silent_side_does_not_make_the_other_pile_up_for_ever(tmp_path):
     table = Table(tmp_path, within="10s", grace="10s").send("orders", timeline(1_000, 1)).drain(most=10)
     assert table.counts["held"] >= 1_000
-    for _ in range(3):
+    for _ in range(4):
         table.now += MINUTE
-        table.joiner.clocks.settled = table.now
+        table.joiner.clocks.settle(table.now)
         table.drain()
     assert table.counts["held"] < 100
     table.send("drivers", [spot("d", 0)], at=table.now).drain()
@@ -82,3 +82,25 @@ def test_a_record_from_the_future_makes_nothing_late_holds_nothing_back_and_stil
     assert table.counts["late"] == 0
     assert table.counts["held"] < 50
     assert ("future", "future") in table.send("drivers", [spot("future", 2 * NOW)]).drain().pairs
+
+
+def test_a_busy_side_that_runs_far_behind_the_other_is_waited_for(tmp_path):
+    table, orders, drivers = Table(tmp_path, within="1s", grace="1m"), [], []
+    for minute in range(30):
+        table.now = NOW + minute * MINUTE
+        orders += (fresh := [spot(minute, table.now)] * 4)
+        drivers += (delayed := [spot(minute, table.now - 20 * MINUTE)] * (4 if minute % 5 == 0 else 1))
+        table.send("orders", fresh, at=table.now).send("drivers", delayed, at=table.now).drain()
+        table.joiner.clocks.settle(table.now)
+    assert table.pairs == brute_force(orders, drivers, 500, 1_000) != []
+
+
+def test_behind_a_gate_that_shuffles_records_go_once_what_they_overtook_has_been_joined(tmp_path):
+    table, records = Table(tmp_path, within="5s", grace="1s", right="orders"), timeline(400, 1)
+    table.restart(in_order=False)
+    table.send("orders", records[200:]).drain(most=5).joiner.clocks.settle(0)
+    table.send("orders", records[:200]).drain(most=5)
+    assert (table.counts["late"], table.counts["held"] > 800) == (0, True)
+    table.joiner.clocks.settle(0)
+    assert table.drain().counts["held"] < 700
+    assert table.send("orders", records[:1]).drain().counts["late"] == 1

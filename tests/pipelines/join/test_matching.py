@@ -1,14 +1,17 @@
 import json
 import math
 import random
+from datetime import datetime
 
 import numpy as np
+import polars as pl
 import pygeohash
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.client.workspace import Workspace
+from headrace.clock import show_time
 from headrace.errors import ConfigError
 from headrace.pipelines.join import inbound
 from headrace.pipelines.join.grid import Grid
@@ -160,7 +163,7 @@ def test_both_sides_may_use_the_same_names_for_other_types():
         ({"right": "driver"}, "did you mean drivers"),
         ({"right": "plain"}, "set `eventTime` for plain"),
         ({"radius": "5 furlongs"}, "not a distance"),
-        ({"radius": "9000km"}, "less than or equal"),
+        ({"radius": "9000km"}, "at most 2000km"),
         ({"within": "2"}, "not a length of time"),
     ],
 )
@@ -169,3 +172,18 @@ def test_a_fault_in_a_join_is_reported_by_file_and_line(tmp_path, change, compla
     write_stream(tmp_path, "plain")
     with pytest.raises(ConfigError, match=f"pipelines/near.yaml:1: .*{complaint}"):
         Workspace(tmp_path).joins()
+
+
+def test_a_local_event_time_is_in_its_fields_zone(tmp_path):
+    local = {"name": "time", "type": {"type": "long", "logicalType": "local-timestamp-millis"}}
+    write_stream(
+        tmp_path, pipeline="eventTime: time", schema={**PLACED, "fields": [*PLACED["fields"][:-1], local]}
+    )
+    contract = tmp_path / "contracts/events.odcs.yaml"
+    options = "logicalTypeOptions: {defaultTimezone: America/New_York}"
+    zoned = f"      - {{name: time, logicalType: timestamp, {options}}}"
+    contract.write_text(contract.read_text().replace("    quality:", f"{zoned}\n    quality:"))
+    times = {"2024-01-01T12:00": "17:00", "2024-03-10T02:30": "07:30", "2024-11-03T01:30": "05:30"}
+    frame = pl.DataFrame({"time": [*map(datetime.fromisoformat, times), datetime.min, datetime.max]})
+    instants = frame.select(Workspace(tmp_path).stream("events").event_ms).to_series()
+    assert [show_time(time)[11:16] for time in instants[:3]] == list(times.values())

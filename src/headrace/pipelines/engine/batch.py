@@ -12,6 +12,8 @@ from headrace.client.headers import Headers, read_headers
 from headrace.clock import now_ms
 from headrace.scans import Partition
 
+OFFSET_BITS = 44
+
 
 @dataclass
 class Batch:
@@ -49,6 +51,19 @@ class Batch:
             stamped=np.array([kind for kind, _ in stamps]) == TIMESTAMP_LOG_APPEND_TIME,
             time=now_ms(),
             unreadable=unreadable,
+        )
+
+    @property
+    def arrivals(self) -> NDArray[np.int64]:
+        """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
+        times = np.array(self.timestamps, dtype=np.int64)
+        return np.where(self.stamped | ((times > 0) & (times <= self.time)), times, self.time)
+
+    @property
+    def origins(self) -> NDArray[np.int64]:
+        """Each record's partition and offset, as one number."""
+        return np.array(self.partitions, dtype=np.int64) << OFFSET_BITS | np.array(
+            self.offsets, dtype=np.int64
         )
 
     def only(self, positions: Sequence[int]) -> Self:

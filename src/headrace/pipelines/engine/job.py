@@ -29,7 +29,9 @@ class LoopJob:
         if self._busy and time.monotonic() - self._asked < _ASK_WHILE_BUSY:
             return False
         self._asked = time.monotonic()
-        return self._loop.has_passed(self._horizon)
+        if drained := self._loop.has_passed(self._horizon):
+            self._loop.tidy_up()
+        return drained
 
     def close(self) -> None:
         self._loop.close()

@@ -70,7 +70,8 @@ class Loop:
         try:
             self._rewire()
             if tenure := self._current_tenure():
-                self._tidy(tenure)
+                if time.monotonic() - self._tidied > self.tuning.tidy_seconds:
+                    self._tidy(tenure)
                 return self._advance(tenure)
         except DiskFault:
             self._end_tenure()
@@ -91,6 +92,12 @@ class Loop:
     def has_passed(self, horizon: Horizon) -> bool:
         tenure = self._tenure
         return tenure is not None and not tenure.unwritten and horizon.passed(tenure.offsets)
+
+    def tidy_up(self) -> None:
+        """At the end of a drain, which may be too short for tidying to have come round."""
+        if tenure := self._tenure:
+            self._tidy(tenure)
+            self._tidy(tenure)  # Passes the horizon that the first one set.
 
     def close(self) -> None:
         self._end_tenure()
@@ -171,8 +178,6 @@ class Loop:
 
     def _tidy(self, tenure: Tenure) -> None:
         """Trims the inbox behind us, and state behind the slowest input of any worker."""
-        if time.monotonic() - self._tidied < self.tuning.tidy_seconds:
-            return
         self._tidied, wiring = time.monotonic(), tenure.wiring
         try:
             self._cluster.trim(

@@ -73,7 +73,7 @@ class Plan(Protocol):
         """
 
     def settle(self, time_ms: int) -> None:
-        """Learns that all that arrived before the time has an outcome, on every worker. May do I/O."""
+        """Learns that all that arrived before the time, or the last call, has an outcome. May do I/O."""
 
     def needed_since(self, state: Overlay) -> int:
         """The time before which nothing that was written to this state is of use any more."""

@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 from headrace.client import headers as h
 from headrace.client.manifest import Manifest
 from headrace.formats import require_version
-from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.batch import OFFSET_BITS, Batch
 
 #: Of the headers that we add in the inbox and in quarantine.
 FORMAT = 1
-
-OFFSET_BITS = 44
 
 _KEPT = (h.PRODUCER, h.BUILD)
 
@@ -40,14 +38,14 @@ class Arrivals:
 
 
 def receive(batch: Batch, manifest: Manifest) -> Arrivals:
-    inbox, entered = manifest.topics.inbox, _arrival_times(batch)
+    inbox, entered = manifest.topics.inbox, batch.arrivals
     arrivals = Arrivals(
         batch,
         slots=np.array(batch.partitions, dtype=np.intp) % manifest.partitions,
         from_inbox=np.array([topic == inbox for topic in batch.topics], dtype=bool),
         times=entered.copy(),
         entered=entered,
-        origins=np.array(batch.partitions, dtype=np.int64) << OFFSET_BITS | np.array(batch.offsets),
+        origins=batch.origins,
         headers=list(batch.headers),
     )
     for position in np.flatnonzero(arrivals.from_inbox).tolist():
@@ -67,12 +65,6 @@ def envelope(arrivals: Arrivals, position: int) -> h.Headers:
         (h.SOURCE, arrivals.source(position).encode()),
         (h.ARRIVED, b"%d" % arrivals.times[position]),
     ]
-
-
-def _arrival_times(batch: Batch) -> NDArray[np.int64]:
-    """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
-    times = np.array(batch.timestamps, dtype=np.int64)
-    return np.where(batch.stamped | ((times > 0) & (times <= batch.time)), times, batch.time)
 
 
 def _unwrap(arrivals: Arrivals, position: int, inbox: str) -> None:

@@ -11,7 +11,6 @@ from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, Verdicts
 from headrace.pipelines.ledger import Tally
-from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoded
 
 UNNAMED = "unnamed"
@@ -23,7 +22,7 @@ def count(
     stream: Stream, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts
 ) -> defaultdict[int, Tally]:
     tallies: defaultdict[int, Tally] = defaultdict(Tally)
-    events = _event_times(stream.pipeline.event_time, arrivals, decoded)
+    events = _event_times(stream, arrivals, decoded)
     handled = verdicts.outcomes != DEFERRED
     for slot in np.unique(arrivals.slots[handled]).tolist():
         here, tally = handled & (arrivals.slots == slot), tallies[slot]
@@ -77,11 +76,11 @@ def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[in
                 tally.labelled["rule", rule]["degraded"] += 1
 
 
-def _event_times(path: str | None, arrivals: Arrivals, decoded: Decoded) -> NDArray[np.int64]:
+def _event_times(stream: Stream, arrivals: Arrivals, decoded: Decoded) -> NDArray[np.int64]:
     """No later than arrival, so that one record from the future cannot make a stream look fresh for ever."""
     times = np.full(len(arrivals.times), _NEVER)
-    if path:
-        moments = decoded.frame.select(field(path).dt.epoch("ms").fill_null(pl.lit(_NEVER, pl.Int64)))
+    if stream.pipeline.event_time:
+        moments = decoded.frame.select(stream.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
         times[decoded.rows] = moments.to_series().to_numpy()
     return times.clip(max=arrivals.times)
 

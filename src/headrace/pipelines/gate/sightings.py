@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.pipelines.gate.arrivals import OFFSET_BITS
+from headrace.pipelines.engine.batch import OFFSET_BITS
 
 _PACKED = Struct("<qQq")
 

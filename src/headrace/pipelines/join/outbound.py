@@ -21,6 +21,8 @@ from headrace.scans import Partition
 
 #: On the late topic: `late`, `size` or `unreadable`.
 REASON = "headrace.reason"
+#: Among the ledger's maxima: the grace, in milliseconds, under which no record would have been late.
+NEEDED_GRACE = "needed_grace"
 #: A slot with no records for another tells it of its clocks this often at most.
 _BEAT_MS = 500
 
@@ -50,14 +52,20 @@ class Outbound:
         result: Result,
     ) -> None:
         positions, points, payloads, aside = source.place(batch)
-        partitions, stamps = np.array(batch.partitions), np.array(batch.timestamps, dtype=np.int64)
-        arrivals = np.where((stamps > 0) & (stamps <= batch.time), stamps, batch.time)[positions]
+        partitions, arrivals = np.array(batch.partitions), batch.arrivals[positions]
         for number in np.unique(partitions).tolist():
             slot, here = number % self.clocks.slots, np.flatnonzero(partitions[positions] == number)
             late = np.zeros(0, dtype=bool)
             if len(here):
-                partition, events = Partition(source.topic, number), points["time"][here]
-                late = self.clocks.late(standings[slot], partition, source.sides[0], events, arrivals[here])
+                partition, side = Partition(source.topic, number), source.sides[0]
+                over = self.clocks.lateness(
+                    standings[slot], partition, side, points["time"][here], arrivals[here]
+                )
+                if (late := over > 0).any():
+                    newest = result.tallies[slot].newest
+                    newest[NEEDED_GRACE] = max(
+                        newest.get(NEEDED_GRACE, 0), int(over.max()) + self.clocks.grace
+                    )
             aside |= {positions[at]: "late" for at in here[late].tolist()}
             for side in source.sides:
                 timely = points[here[~late]]

@@ -25,8 +25,8 @@ _PARCEL_BYTES = 512 * 1024
 class Beat(msgspec.Struct, frozen=True, array_like=True):
     #: By side: the sender will pass on no record from before this event time.
     marks: tuple[int, int] = (NEVER, NEVER)
-    #: The newest event time that it has seen.
-    newest: int = NEVER
+    #: By side: the newest event time that it has seen.
+    newest: tuple[int, int] = (NEVER, NEVER)
     #: The event time of its slowest partition that has more to read.
     pace: int = FOREVER
 

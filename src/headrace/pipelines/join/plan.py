@@ -9,7 +9,6 @@ from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
 from headrace.pipelines.join.shelf import needed_since
 from headrace.pipelines.join.stages import Joiner
-from headrace.pipelines.ledger import last_entries
 from headrace.pipelines.state.overlay import Overlay
 from headrace.pipelines.wirings import applied_topics, gate_wiring
 from headrace.schemas.registry import Registry
@@ -22,7 +21,7 @@ class JoinPlan:
         manifest = catalog.get_join(join.name)
         manifest.require_applied(join)
         self._joiner = Joiner(join, manifest, self._gates, registry.schema)
-        self._look_at_the_gates()
+        self._feeders: dict[str, Wiring] = {}
 
     def wiring(self) -> Wiring:
         cluster, clocks = self._catalog.cluster, self._joiner.clocks
@@ -30,6 +29,8 @@ class JoinPlan:
         names = *manifest.topics.internal, *manifest.sources
         inbox, journal, ledger, *sources = applied_topics(cluster, manifest.topic_ids, *names)
         sizes = {source.topic: source.size for source in clocks.sources}
+        gates = map(self._catalog.get, self._gates)
+        self._feeders = {gate.topics.validated: gate_wiring(cluster, gate, 0) for gate in gates}
         return Wiring(
             group=manifest.group,
             sources=tuple(topic._replace(size=sizes[topic.name]) for topic in sources),
@@ -40,26 +41,28 @@ class JoinPlan:
             lifetime_ms=clocks.within + clocks.grace,
             largest_bytes=LARGEST_BYTES,
             smallest_bytes=LARGEST_BYTES,
-            feeders=tuple(gate_wiring(cluster, self._catalog.get(name), 0) for name in self._gates),
+            feeders=tuple(self._feeders.values()),
         )
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+        self._look_for_shuffling(set(batch.topics))
         return self._joiner.process(batch, states)
 
     def settle(self, time_ms: int) -> None:
-        self._joiner.clocks.settled = time_ms
-        self._look_at_the_gates()
+        self._joiner.clocks.settle(time_ms)
 
     def needed_since(self, state: Overlay) -> int:
         return needed_since(state)
 
-    def _look_at_the_gates(self) -> None:
-        """A gate keeps the order of arrival if it has one raw partition a slot and never uses its inbox."""
-        cluster, in_order = self._catalog.cluster, set()
-        for gate in self._gates.values():
-            entries = last_entries(cluster, cluster.topic(gate.topics.ledger).partitions, wait=False).values()
-            counts = [entry.totals.counts for entry in entries]
-            direct = not any(one.get("forwarded") for one in counts)
-            if direct and any(counts) and cluster.topic(gate.topics.raw).size <= gate.partitions:
-                in_order.add(gate.topics.validated)
-        self._joiner.clocks.in_order = in_order
+    def _look_for_shuffling(self, topics: set[str]) -> None:
+        """A gate keeps the order of arrival while it has one raw partition a slot, and an unused inbox.
+
+        Asked after a batch was read, since the gate writes what overtakes along with what it forwards.
+        """
+        shuffled = self._joiner.clocks.shuffled
+        for topic in (topics & self._feeders.keys()) - shuffled:
+            gate = self._feeders[topic]
+            if len(gate.source_partitions) > gate.slots or any(
+                self._catalog.cluster.ends(gate.inbox.partitions).values()
+            ):
+                shuffled.add(topic)

@@ -57,7 +57,7 @@ class Source:
         points = np.zeros(len(positions), POINT)
         for name in "time", "lat", "lon":
             points[name] = located[name].to_numpy()
-        points["origin"] = (np.array(batch.partitions) << 48 | np.array(batch.offsets))[positions]
+        points["origin"] = batch.origins[positions]
         written = self.transcoder.transcode(
             [values[at] for at in positions], [batch.headers[at] for at in positions]
         )
@@ -65,10 +65,10 @@ class Source:
 
     def _located(self, frame: pl.DataFrame, rows: Points) -> pl.DataFrame:
         pipeline = self.stream.pipeline
-        assert pipeline.geohash and pipeline.event_time, "checked when the join was loaded"
+        assert pipeline.geohash, "checked when the join was loaded"
         columns = frame.select(
             at=pl.Series(rows, dtype=pl.Int64),
-            time=field(pipeline.event_time).dt.epoch("ms"),
+            time=self.stream.event_ms,
             lat=field(pipeline.geohash.lat).cast(pl.Float64),
             lon=field(pipeline.geohash.lon).cast(pl.Float64),
         )

@@ -4,7 +4,7 @@ from typing import Self
 
 import msgspec
 
-from headrace.pipelines.join.parcels import FOREVER, NEVER, Beat
+from headrace.pipelines.join.parcels import FOREVER, Beat
 from headrace.pipelines.state.overlay import Overlay, state_key
 
 _KEY = state_key(b"standing/1")
@@ -18,15 +18,21 @@ class Row(msgspec.Struct):
     held: int = 0
 
 
+class Lull(msgspec.Struct):
+    """A stretch of time in which we listen for partitions that stay silent."""
+
+    began: int
+    #: By side: its newest event time then.
+    newest: tuple[int, int]
+    spoke: set[str] = set()
+
+
 class Standing(msgspec.Struct):
     #: By source partition: its newest event time.
     clocks: dict[str, int] = {}
-    #: All that arrived before this time has been joined.
-    settled: int = NEVER
-    #: No partition's clock counts as earlier than this, however quiet it is.
-    floor: int = NEVER
-    #: A time, and the newest event time that had been seen by then: the next floor.
-    next_floor: tuple[int, int] | None = None
+    #: By source partition: the event time that it counts as having reached, for having been silent.
+    floors: dict[str, int] = {}
+    lull: Lull | None = None
     told: Beat = Beat()
     told_at: int = 0
     heard: dict[int, Beat] = {}
@@ -57,6 +63,12 @@ class Standing(msgspec.Struct):
     @property
     def held(self) -> int:
         return sum(row.held for row in self.rows)
+
+    @property
+    def newest(self) -> tuple[int, int]:
+        """By side, of all slots."""
+        left, right = zip(Beat().newest, *(beat.newest for beat in self.heard.values()), strict=True)
+        return max(left), max(right)
 
     @property
     def pace(self) -> int:

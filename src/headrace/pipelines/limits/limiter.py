@@ -40,7 +40,9 @@ class Limiter:
         #: Until when a throttle is known to be spent.
         self.closed_until = 0
         self._limits, self._redis, self._clock, self._name = limits, Connection(url), clock, manifest.stream
-        self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:"
+        # Environments with one Redis and one prefix must not drop each other's windows.
+        cluster = blake2s(manifest.secret.encode(), digest_size=4).hexdigest()
+        self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:{cluster}:"
         self._shared = f"{self._stem}settled", f"{self._stem}index"
         self._settled = self._resting_until = 0
         self.follow(manifest)
