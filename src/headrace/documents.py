@@ -135,6 +135,8 @@ def _syntax_fault(error: YAMLError, source: str | bytes, file: str) -> Finding:
         problem = "a tab is used here; use spaces"
     elif "\xa0" in nearby:
         problem = "a no-break space is used here or just above; type a plain space"
+    elif problem.startswith("expected ',' or") and problem.endswith("'{'") and "${" in nearby:
+        problem = 'inside braces or brackets a variable needs quotes; write "${VARIABLE}"'
     elif problem.startswith("found unknown escape"):
         problem += "; put text with backslashes in single quotes"
     elif problem.startswith("found character '`'"):

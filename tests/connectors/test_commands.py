@@ -93,3 +93,12 @@ def test_every_order_of_the_demos_misbehaving_api_is_accepted_once(site, headrac
         site.drain()
     assert len(partner.faults) == 4
     assert site.books("orders") == (ORDERS, ORDERS, 0, 0)
+
+
+def test_a_trial_shows_wrong_paging(tmp_path, serve, headrace):
+    write_stream(tmp_path)
+    server = serve(lambda asked: {"rows": events(2)})
+    write_connector(tmp_path, server)
+    assert "note: the first reply has no next (its keys are rows)" in headrace("connector", "test", "api")
+    write_file(tmp_path, "api", f"stream: events\nurl: {server.url}\nitems: rows\npaging: {{style: offset}}")
+    assert "check paging.param" in headrace("connector", "test", "api", status=1)

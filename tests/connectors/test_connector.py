@@ -8,7 +8,7 @@ import pytest
 from headrace.connectors import Api, Connector, Guarantee, Reader, guarantee, parse_connector
 from headrace.documents import Section, parse_document
 from headrace.errors import InvalidFiles
-from tests.connectors.loopback import in_turn, rows
+from tests.connectors.loopback import in_turn, one_pass, rows
 
 MANUAL = (Path(__file__).parents[2] / "docs/connectors.md").read_text()
 START = "stream: s\nurl: http://127.0.0.1/rows\n"
@@ -53,6 +53,16 @@ def keys_of(model, prefix=""):
         ("stream: s\npython: a:b\nitemsOptional: true", "3: itemsOptional goes with url"),
         ("stream: s\nurl: example.com/rows", "2: url: must be an address"),
         ("stream: s\nurl: http://me:hunter2@example.com", "2: url: must not hold a name and password"),
+        (START + "method: POST\npaging: {style: offset, param: 'page[at]'}", "4: paging.param: in a body"),
+        (
+            START + "headers: {Authorization: Bearer $TOK}",
+            "3: headers.Authorization: a variable needs braces",
+        ),
+        (
+            START + "auth: {type: bearer, token: $TOK}",
+            '3: auth.token: a variable needs braces; write "${TOK}"',
+        ),
+        (START + "auth: {type: bearer, token: ${TOK}}", "3: not valid YAML: inside braces or brackets"),
         ("", "1: the file must be a mapping"),
     ],
 )
@@ -109,3 +119,9 @@ def test_links_that_count_pages_allow_no_more_than_page_numbers(serve):
     connector = server.connector(paging={"style": "next_url", "path": "next"})
     with Reader(Api(connector)) as reader:
         assert guarantee(connector, reader.read(items=1, wait=30).cursor) is Guarantee.POSITIONAL
+
+
+def test_a_query_and_headers_are_sent_as_typed(serve):
+    server = serve(in_turn([]))
+    one_pass(Api(parse(f"stream: s\nurl: {server.url}\nquery: {{z: 010, v: [1.10]}}\nheaders: {{V: 2.0e1}}")))
+    assert (server.asked[0].target, server.asked[0].headers["V"]) == ("/?z=010&v=1.10", "2.0e1")

@@ -9,14 +9,17 @@ from itertools import islice
 
 import pytest
 
-from headrace.connectors import Checkpoint, ItemIterator
+from headrace.connectors import Api, Checkpoint, ItemIterator
 from headrace.connectors.errors import (
     ApiUnavailable,
+    BadReply,
     CheckpointExpired,
     CheckpointRefused,
     Closed,
     ConcurrentCall,
+    PermanentError,
 )
+from headrace.connectors.items import Shaper
 from headrace.errors import Refused
 from tests.connectors.loopback import Answer, by_offset, by_token, ids, in_turn, rows
 
@@ -200,3 +203,37 @@ def test_importing_the_iterator_imports_neither_kafka_nor_polars():
     code = "import sys, headrace.connectors; print({'confluent_kafka', 'polars'} & set(sys.modules))"
     environ = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environ, text=True).strip() == "set()"
+
+
+def test_a_walk_begins_at_the_files_start_unless_since_is_given(serve):
+    server = serve(in_turn({"rows": rows(4, 5)}))
+    connector = server.connector(incremental={"field": "id", "format": "number", "param": "s", "start": 5})
+    assert resume(connector, None) == [5]
+    with ItemIterator(connector, since=2) as items:
+        assert ids(items) == [4, 5]
+    assert [asked.query["s"] for asked in server.asked] == ["5", "2"]
+
+
+def test_retry_after_and_the_backoff_outlast_the_last_attempt(serve, monkeypatch):
+    server, pauses = serve(in_turn(Answer(status=429, headers={"Retry-After": "1000"}))), []
+    api = Api(server.connector(retry={"attempts": 1, "backoff": "100s", "maxBackoff": "1h"}))
+    monkeypatch.setattr(api.closed, "wait", pauses.append)
+    with ItemIterator(api) as items:
+        for _ in range(4):
+            with pytest.raises(ApiUnavailable):
+                next(items)
+    assert len(pauses) == 3 and 1000 < pauses[0] <= 1100 < pauses[2]
+
+
+def test_a_reply_with_nan_is_not_asked_for_again(serve):
+    server = serve(in_turn(Answer(b'{"rows": [{"id": NaN}]}')))
+    with pytest.raises(BadReply, match="NaN"):
+        resume(server.connector(), None)
+    assert len(server.asked) == 1
+
+
+def test_an_unexpected_error_is_permanent_and_keeps_its_text_to_itself(serve, monkeypatch):
+    monkeypatch.setattr(Shaper, "shape", lambda *_: int("hunter2"))
+    with pytest.raises(PermanentError, match="unexpected ValueError") as caught:
+        resume(serve(by_token(rows(1))).connector(), None)
+    assert "hunter2" not in str(caught.value) and caught.value.__context__ is None

@@ -9,7 +9,7 @@ from headrace import kafka
 from headrace.connectors import job, shift
 from headrace.connectors.orders import reset, skip
 from headrace.connectors.report import report
-from headrace.errors import Refused
+from headrace.errors import InvalidFiles, Refused
 from tests.connectors.feeds import (
     apply,
     connect,
@@ -40,7 +40,7 @@ def test_items_go_home_with_their_headers_and_a_finished_walk_stays_finished(
     fetch(site)
     assert site.accepted_ids() == ids_of(table)
     assert len(server.asked) == 4
-    assert site.read("inbox") == []
+    assert not site.used("inbox")
     headers = [("content-type", b"application/json"), ("headrace.producer", b"api")]
     assert [message.headers() for message in site.read("raw")] == [headers] * 10
     assert "connector api: 6 items, at page 2" in caplog.text
@@ -143,3 +143,19 @@ def test_a_drain_does_the_rest_and_exits_by_what_stopped_a_connector(site, serve
     assert {name: one["health"] for name, one in connectors.items()} == {"api": "finished", "other": "failed"}
     write_connector(site.root, down, name="other")
     assert "503" in site.command("run", "--drain", "--only", "connectors", status=3).stderr
+
+
+def test_a_faulty_file_stops_its_connector_alone(site, serve):
+    connect(site, serve(pages(table := events(4))))
+    (site.root / "connectors/bad.yaml").write_text("stream: events\nurll: x\n")
+    with pytest.raises(InvalidFiles, match=r"bad\.yaml:2"):
+        fetch(site)
+    assert raw_ids(site) == ids_of(table)
+
+
+def test_an_unexpected_error_shows_as_failed_without_its_text(site, serve, monkeypatch):
+    feed = connect(site, serve(pages(events(1))))
+    monkeypatch.setattr(shift.Reader, "read", lambda *_: int("hunter2"))
+    with pytest.raises(Refused, match="unexpected ValueError"):
+        fetch(site)
+    assert "hunter2" not in until(feed, health="failed")["reason"]

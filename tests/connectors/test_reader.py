@@ -1,5 +1,6 @@
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -206,9 +207,44 @@ def test_a_newest_first_list_with_no_filter_is_read_only_down_to_the_watermark(s
 def test_the_cursor_is_bounded_and_what_it_cannot_hold_is_repeated_not_lost(serve):
     table = timed(*[100] * 9_000)
     server = serve(since_list(table, size=3_000))
-    items, cursor = one_pass(polling(server))
+    api = partial(polling, server, format="number", lookBack=10)
+    items, cursor = one_pass(api())
     assert len(items) == 9_000 and len(cursor.dumps()) < 260_000
     table.append({"id": "new", "t": 100})
-    assert ids(one_pass(polling(server), cursor)[0]) == [*range(8_000, 9_000), "new"]
+    assert ids(one_pass(api(), cursor)[0]) == [*range(8_000, 9_000), "new"]
     table.append({"id": "later", "t": 200})
-    assert len(one_pass(polling(server), cursor)[1].dumps()) < 400
+    assert len(one_pass(api(), cursor)[1].dumps()) < 400
+
+
+def test_a_look_back_too_full_to_remember_closes_once_no_row_can_come_late(serve):
+    table = timed(*[100] * 8_100)
+    server = serve(since_list(table, size=9_000))
+    _, cursor = one_pass(polling(server))
+    table.append({"id": "new", "t": 101})
+    assert ids(one_pass(polling(server), cursor)[0]) == ["new"]
+    table[:] = timed(*[now := int(time.time())] * 8_100)
+    _, cursor = one_pass(polling(server))
+    table.append({"id": "late", "t": now - 5})
+    assert "late" in ids(one_pass(polling(server), cursor)[0])
+
+
+def test_an_ignored_filter_repeats_nothing_and_is_logged_once(serve, caplog):
+    server = serve(since_list(timed(*range(100, 900, 100))))
+    _, cursor = one_pass(polling(server, param="snice"))
+    assert one_pass(polling(server, param="snice"), cursor)[0] == []
+    assert caplog.text.count("ignores snice") == 1
+
+
+def test_polling_needs_ids_and_remembers_a_stray_item_by_its_content(serve):
+    server = serve(in_turn({"rows": [{"order_id": 1}, {"stray": 2}]}))
+    with pytest.raises(BadReply, match="set id"):
+        one_pass(Api(server.connector(interval="1h")))
+    connector = server.connector(interval="1h", id="order_id")
+    items, cursor = one_pass(Api(connector))
+    assert (len(items), one_pass(Api(connector), cursor)[0]) == (2, [])
+
+
+def test_a_watermark_in_year_one_can_be_shown(serve):
+    server = serve(in_turn({"rows": timed("0001-01-01T00:00:00+02:00")}))
+    _, cursor = one_pass(api := polling(server, format="iso8601"))
+    assert api.connector.incremental.describe(cursor.watermark).startswith("0001-01-01")

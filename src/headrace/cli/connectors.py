@@ -130,4 +130,4 @@ def _print_trial(trial: Mapping[str, Any]) -> None:
     )
     click.echo(f"{trial['guarantee']}: {trial['promise']}")
     for note in trial["notes"]:
-        click.echo(f"note: {note}")
+        click.echo(printable(f"note: {note}"))

@@ -21,6 +21,7 @@ from headrace.connectors.errors import (
     PermanentError,
     TransientError,
     one_line,
+    unexpected_as_permanent,
 )
 from headrace.connectors.http_source import HttpSource
 from headrace.connectors.items import Item, Shaper, encode
@@ -59,6 +60,11 @@ class Api:
         self.connector = connector
         #: Why no page is coming, while a retry or the budget holds it up.
         self.waiting: str | None = None
+        #: What looks wrong and stops nothing, each said once.
+        self.notes: list[str] = []
+        #: After ApiUnavailable: when the next request may go, and why not before.
+        self._not_before = (0.0, "")
+        self._backoff = connector.retry.backoff
         self.closed = threading.Event()
         self._one_at_a_time = threading.Lock()
         self._name = connector.python or str(connector.url).partition("?")[0]
@@ -67,7 +73,7 @@ class Api:
         self._source: Source = (
             PythonSource(connector, self._secrets, self._spend, root)
             if connector.python
-            else HttpSource(connector, self._secrets, self._spend)
+            else HttpSource(connector, self._secrets, self._spend, self.note)
         )
 
     def fetch(self, request: PageRequest) -> Fetched:
@@ -84,6 +90,11 @@ class Api:
             raise BadReply(f"a token is over {MAX_TOKEN_BYTES:,} bytes; check the path that leads to it")
         return self._secrets.conceal(msgspec.json.decode(encoded))
 
+    def note(self, text: str) -> None:
+        if (text := one_line(self._secrets.redact(text))) not in self.notes:
+            self.notes.append(text)
+            log.warning("%s: %s", self._name, text)
+
     def close(self) -> None:
         """May be called from any thread."""
         self.closed.set()
@@ -92,27 +103,35 @@ class Api:
             self._budget.close()
 
     def _fetch(self, request: PageRequest) -> Fetched:
-        retry = self.connector.retry
-        ceiling, attempt = min(retry.backoff, retry.max_backoff), 1
+        retry, attempt = self.connector.retry, 1
+        if (left := self._not_before[0] - time.monotonic()) > 0:
+            self._wait(left, self._not_before[1])
         while isinstance(outcome := self._attempt(request), TransientError):
+            pause = self._pause_after(outcome)
             if attempt == retry.attempts:
+                self._not_before = (time.monotonic() + pause, str(outcome))
                 raise ApiUnavailable(f"{outcome}; gave up after attempt {attempt}, so try again later")
-            asked = min(outcome.retry_after or 0, MAX_RETRY_AFTER)
-            pause = asked + ceiling.total_seconds() * random.uniform(0.5, 1)
-            log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt + 1, retry.attempts, pause)
+            attempt += 1
+            log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt, retry.attempts, pause)
             self._wait(pause, str(outcome))
-            ceiling, attempt = min(ceiling * 2, retry.max_backoff), attempt + 1
+        self._backoff = retry.backoff
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
+    def _pause_after(self, error: TransientError) -> float:
+        """Doubles until the API answers, across calls too."""
+        ceiling = min(self._backoff, self.connector.retry.max_backoff)
+        self._backoff = ceiling * 2
+        return min(error.retry_after or 0, MAX_RETRY_AFTER) + ceiling.total_seconds() * random.uniform(0.5, 1)
+
     def _attempt(self, request: PageRequest) -> Fetched | TransientError | PermanentError:
         """Returns an error redacted, and cut loose from its causes, which may hold secrets."""
         try:
-            with self._secrets.kept_from_logs():
+            with self._secrets.kept_from_logs(), unexpected_as_permanent():
                 asked_at, page = time.time(), self._source.fetch(request)
-            items = self._shaper.shape(page.items)
-            return Fetched(items, self.storable(page.next), self.storable(page.snapshot), asked_at)
+                items = self._shaper.shape(page.items)
+                return Fetched(items, self.storable(page.next), self.storable(page.snapshot), asked_at)
         except (TransientError, PermanentError) as error:
             if self.closed.is_set():
                 raise Closed from None

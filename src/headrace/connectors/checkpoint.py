@@ -63,6 +63,8 @@ class Checkpoint(Stored, frozen=True, kw_only=True):
     pages: Natural = 0
     #: Digests of the latest items, eight bytes each, to drop those that come again.
     recent: bytes = b""
+    #: A digest of the last page that had items, to notice the same page again.
+    previous: str | None = None
     #: Digests of the latest tokens, and of one from further back, to notice a circle of any length.
     trail: tuple[str, ...] = ()
     landmark: str | None = None

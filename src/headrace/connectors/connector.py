@@ -2,14 +2,26 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
-from headrace.connectors.paths import JsonPath, steps
-from headrace.connectors.sections import AsList, Auth, Budget, Limits, Paging, Place, Retry, Snapshot, Url
+from headrace.connectors.paths import JsonPath, is_path_of_names, steps
+from headrace.connectors.sections import (
+    AsList,
+    Auth,
+    Budget,
+    Limits,
+    Paging,
+    Place,
+    Retry,
+    Snapshot,
+    Url,
+    braces_hint,
+)
 from headrace.connectors.watermark import Incremental
 from headrace.documents import Document, Location, Section, read_document
 from headrace.durations import Duration
@@ -77,6 +89,12 @@ class Connector(Section):
     def has_body(self) -> bool:
         return self.method == "POST" or self.body is not None or self.graphql is not None
 
+    @property
+    def checks_seams(self) -> bool:
+        """Whether pages are counted in a list where an edit shifts all the rows that follow."""
+        by_age = self.incremental is not None and self.incremental.order == "oldest_first"
+        return by_age and self.paging is not None and self.paging.is_positional and not self.snapshot
+
     def place_of(self, chosen: Place | None) -> Place:
         return chosen or ("body" if self.has_body else "query")
 
@@ -87,9 +105,15 @@ class Connector(Section):
 
     def walk_digest(self, since: str | int | None) -> str:
         """Changes also when a page token would mean something else."""
-        expiry = {"expires_after", "expired_status"}
-        paging = self.paging and self.paging.model_dump(exclude=expiry, exclude_defaults=True)
-        return _digest([self.query_digest(), paging, since])
+        return _digest([self.query_digest(), self._paging_less("has_more", "total", "total_pages"), since])
+
+    def paging_digest(self) -> str:
+        """Changes when a walk could end elsewhere."""
+        return _digest(self._paging_less("size", "size_param"))
+
+    def _paging_less(self, *keys: str) -> dict[str, Any] | None:
+        left_out = {"expires_after", "expired_status", *keys}
+        return self.paging.model_dump(exclude=left_out, exclude_defaults=True) if self.paging else None
 
 
 class _Disagreements(ValueError):
@@ -101,7 +125,7 @@ class _Disagreements(ValueError):
 def parse_connector(document: Document) -> Connector:
     """Raises InvalidFiles with the file and line of each fault."""
     try:
-        return document.parse(Connector)
+        return _with_text_as_typed(document).parse(Connector)
     except InvalidFiles as invalid:
         # Pydantic places a fault between keys at the top of the file; these know their lines.
         errors = invalid.__context__.errors() if isinstance(invalid.__context__, ValidationError) else []
@@ -114,6 +138,22 @@ def parse_connector(document: Document) -> Connector:
 def read_connector(file: str | Path, root: Path = Path()) -> Connector:
     """Reads `file`, which is relative to the workspace at `root`."""
     return parse_connector(read_document(root, str(file)))
+
+
+def _with_text_as_typed(document: Document) -> Document:
+    """A query and headers are text, so `010` and `1.10` must not pass through numbers."""
+
+    def typed(value: Any, *location: str | int) -> Any:
+        if isinstance(value, dict):
+            return {name: typed(each, *location, name) for name, each in value.items()}
+        if isinstance(value, list):
+            return [typed(each, *location, index) for index, each in enumerate(value)]
+        return (document.written(location) or value) if isinstance(value, int | float) else value
+
+    if not isinstance(data := document.data, dict):
+        return document
+    texts = {key: typed(data[key], key) for key in ("query", "headers") if key in data}
+    return replace(document, data=data | texts)
 
 
 def _digest(value: Any) -> str:
@@ -137,6 +177,17 @@ def _python_disagreements(connector: Connector) -> Iterator[tuple[Location, str]
         yield [name], f"{name} goes with url; a Python source takes its settings from options"
 
 
+def _body_parameters(connector: Connector) -> Iterator[tuple[str, str, str]]:
+    if paging := connector.paging:
+        if connector.place_of(paging.place) == "body":
+            yield from (("paging", "param", name) for name in paging.param)
+        if connector.has_body and paging.place != "query":
+            yield "paging", "sizeParam", paging.size_param
+    for key, section in (("snapshot", connector.snapshot), ("incremental", connector.incremental)):
+        if section and section.param is not None and connector.place_of(section.place) == "body":
+            yield key, "param", section.param
+
+
 def _http_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
     if connector.options:
         yield ["options"], "options goes with python; use query, headers or body with url"
@@ -150,6 +201,15 @@ def _http_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
     for key in ("query", "headers"):
         for name in (name for name, value in getattr(connector, key).items() if isinstance(value, dict)):
             yield [key, name], f"{key}.{name} must be a plain value; put JSON in quotes"
+    for name, value in connector.headers.items():
+        if hint := braces_hint(str(value)):
+            yield ["headers", name], f"headers.{name}: {hint}"
+    for section, key, name in _body_parameters(connector):
+        if not is_path_of_names(name):
+            yield (
+                [section, key],
+                f"{section}.{key}: in a body, write a path like page.after, or add in: query",
+            )
     paging = connector.paging
     if paging and paging.style == "last_id" and len(paging.param) != len(connector.id):
         yield (

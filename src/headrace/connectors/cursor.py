@@ -11,6 +11,10 @@ class Cursor(Stored, frozen=True, kw_only=True):
     watermark: int | None = None
     #: When the last whole pass ended, in seconds since 1970.
     finished_at: float | None = None
+    #: A digest of the paging by which it ended.
+    paging: str | None = None
+    #: Rows before this mark are not delivered again, though the look-back reaches them.
+    settled: int | None = None
     passes: Natural = 0
     #: Items delivered, ever.
     items: Natural = 0

@@ -1,5 +1,10 @@
 """What can go wrong with an API, named for the remedy. No message holds a secret."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
 
 
@@ -53,7 +58,7 @@ class ForeignOrigin(BadReply):
 
 
 class PagingLoop(BadReply):
-    """The pages go round in a circle."""
+    """The pages go round in a circle, repeat, or stay empty without end."""
 
 
 class CheckpointRefused(PermanentError, ConfigError):
@@ -76,3 +81,18 @@ class Closed(Refused):
 
     def __init__(self) -> None:
         super().__init__("closed; open a new one from the last checkpoint or cursor to go on")
+
+
+@contextmanager
+def unexpected_as_permanent() -> Iterator[None]:
+    """Keeps the type and place of an error that we did not write. Its text may hold data or secrets."""
+    try:
+        yield
+    except HeadraceError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise PermanentError(
+            f"unexpected {type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}; "
+            "check the connector's file, and report this if it is right"
+        ) from None

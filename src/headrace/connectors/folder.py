@@ -12,20 +12,20 @@ from headrace.errors import ConfigError, Finding, InvalidFiles
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
-def connector_files(workspace: Workspace) -> dict[str, str]:
-    files: dict[str, str] = {}
+def connector_files(workspace: Workspace) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {}
     for path in sorted((workspace.root / "connectors").glob("[!.]*")):
         if path.suffix.lower() in (".yaml", ".yml"):
-            file = f"connectors/{path.name}"
-            if files.setdefault(path.stem, file) != file:
-                raise ConfigError(f"{file} and {files[path.stem]} name the same connector; remove one")
+            files.setdefault(path.stem, []).append(f"connectors/{path.name}")
     return files
 
 
 def connector_file(workspace: Workspace, name: str) -> str:
     if name not in (files := connector_files(workspace)):
         raise ConfigError(f"there is no connector {name}{suggestion(name, files) or '; see connectors/'}")
-    return files[name]
+    if len(files[name]) > 1:
+        raise ConfigError(f"{' and '.join(files[name])} name the same connector; remove one")
+    return files[name][0]
 
 
 def load_connector(workspace: Workspace, name: str) -> Connector:

@@ -15,7 +15,9 @@ class Guarantee(Enum):
     SNAPSHOT = "Every row of the snapshot arrives once."
     KEYSET = "Every row that exists throughout the walk and keeps its place in the order arrives once."
     OPAQUE = "Each page arrives once; whether rows can slip between pages depends on the API's tokens."
-    POSITIONAL = "Exact only while the data stands still: a row deleted behind the walk hides another."
+    POSITIONAL = (
+        "Exact only while the data stands still: a row deleted or moved behind the walk hides another."
+    )
     SINGLE = "Every row of the one reply arrives once."
 
 
@@ -25,9 +27,9 @@ def guarantee(connector: Connector, cursor: Cursor | None = None) -> Guarantee:
         return Guarantee.OPAQUE if connector.python else Guarantee.SINGLE
     if connector.snapshot:
         return Guarantee.SNAPSHOT
-    if connector.paging.style == "last_id":
+    if connector.paging.style == "last_id" or connector.checks_seams:
         return Guarantee.KEYSET
     token = cursor.checkpoint.token if cursor and cursor.checkpoint else None
-    if connector.paging.style in ("offset", "page_number") or _COUNTING_LINK.search(str(token)):
+    if connector.paging.is_positional or _COUNTING_LINK.search(str(token)):
         return Guarantee.POSITIONAL
     return Guarantee.OPAQUE

@@ -10,8 +10,8 @@ from headrace.connectors.connector import Connector
 from headrace.connectors.credentials import credentials
 from headrace.connectors.errors import BadReply, SnapshotExpired, TokenExpired
 from headrace.connectors.page import Page, PageRequest
-from headrace.connectors.paging import PAGERS, ByPageNumber, token_in
-from headrace.connectors.paths import find
+from headrace.connectors.paging import PAGERS, ByPageNumber, Pager, token_in
+from headrace.connectors.paths import MISSING, find
 from headrace.connectors.requests import Request, RequestBuilder
 from headrace.connectors.secrets import Secrets
 from headrace.connectors.transport import Reply, Transport
@@ -21,10 +21,12 @@ _MAX_REDIRECTS = 5
 
 
 class HttpSource:
-    def __init__(self, connector: Connector, secrets: Secrets, spend: Callable[[], None]) -> None:
+    def __init__(
+        self, connector: Connector, secrets: Secrets, spend: Callable[[], None], note: Callable[[str], None]
+    ) -> None:
         """`spend` is called before each request to the API, and may block."""
         self._connector, self._secrets, self._spend = connector, secrets, spend
-        paging = connector.paging
+        self._note, paging = note, connector.paging
         self._pager = PAGERS[paging.style](paging, connector.id) if paging else None
         self._builder = RequestBuilder(connector, self._pager, secrets)
         self._transport = Transport(connector.limits)
@@ -36,6 +38,7 @@ class HttpSource:
             reply = self._send(request)
         self._check_expiry(request, reply)
         if reply.status == HTTPStatus.NO_CONTENT or self._is_past_the_last_page(request, reply):
+            self._check_end(request, reply.status)
             return Page([])
         return self._page(self._secrets.reveal(request.token), reply)
 
@@ -77,11 +80,39 @@ class HttpSource:
         numbered = isinstance(self._pager, ByPageNumber) and request.token is not None
         return numbered and reply.status == 404 and "json" in reply.headers.get("content-type", "")
 
+    def _check_end(self, request: PageRequest, status: int) -> None:
+        """With one of these keys, a later page is asked for only because the one before promised it."""
+        if request.token is None or self._pager is None:
+            return
+        paging = self._pager.paging
+        promise = paging.has_more or paging.total or paging.total_pages
+        if promise and not (paging.is_positional and self._has_shrunk(self._pager, request)):
+            raise BadReply(
+                f"{promise} promised more, but the next page is HTTP {status}; try again, or skip the rest"
+            )
+
+    def _has_shrunk(self, pager: Pager, request: PageRequest) -> bool:
+        reply = self._send(replace(request, token=pager.witness(request.token)))
+        if reply.status in (HTTPStatus.NO_CONTENT, HTTPStatus.NOT_FOUND):
+            return False
+        return pager.ends_before(request.token, replies.parse(reply, self._secrets))
+
+    def _check_first_reply(self, body: Any) -> None:
+        """A list of one page may lack the token too, so this is no error."""
+        paging = self._connector.paging
+        if paging and paging.path and not paging.has_more and find(body, paging.path, MISSING) is MISSING:
+            self._note(
+                f"the first reply has no {paging.path}{_keys(body)}, so the walk ends there; "
+                "if there are more pages, correct paging.path"
+            )
+
     def _page(self, token: Any, reply: Reply) -> Page:
         connector, pager = self._connector, self._pager
         body = replies.parse(reply, self._secrets)
         replies.check_success(body, connector.expect, connector.items, self._secrets)
         rows = self._rows(body)
+        if token is None:
+            self._check_first_reply(body)
         following = pager.next(token, reply, body, rows) if pager else None
         if pager and pager.follows_links and following is not None:
             following = reply.address.follow(following).url
@@ -95,9 +126,12 @@ class HttpSource:
         if rows is None and self._connector.items_optional:
             return []
         if not isinstance(rows, list):
-            keys = f" (its keys are {', '.join(list(body)[:20])})" if isinstance(body, dict) and body else ""
-            raise BadReply(f"the reply has no list at {self._connector.items}{keys}; correct items")
+            raise BadReply(f"the reply has no list at {self._connector.items}{_keys(body)}; correct items")
         return _named(rows, find(body, self._connector.columns))
+
+
+def _keys(body: Any) -> str:
+    return f" (its keys are {', '.join(list(body)[:20])})" if isinstance(body, dict) and body else ""
 
 
 def _named(rows: list[Any], columns: Any) -> list[Any]:

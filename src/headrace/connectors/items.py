@@ -44,7 +44,8 @@ class Shaper:
         self._id = _compound(connector.id)
         self._key = connector.key and _compound(connector.key)
         self._fields = connector.fields and _mapping(connector.fields)
-        self._needs_id = connector.incremental is not None or "id" in connector.model_fields_set
+        polls = connector.incremental is not None or connector.interval is not None
+        self._needs_id = polls or "id" in connector.model_fields_set
 
     def shape(self, rows: Sequence[Any]) -> list[Item]:
         """Raises BadReply when a whole page lacks what the connector relies on."""

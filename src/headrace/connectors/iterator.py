@@ -1,6 +1,8 @@
 """The resumable iterator over a paginated API."""
 
 import time
+from functools import partial
+from types import EllipsisType
 from typing import Any, Self
 
 from headrace.connectors.api import Api
@@ -19,6 +21,7 @@ from headrace.connectors.items import Item
 from headrace.connectors.page import PageRequest
 from headrace.connectors.position import Position
 from headrace.connectors.prefetch import Prefetch
+from headrace.connectors.seams import fetch_with_seam
 from headrace.errors import Refused
 
 
@@ -34,14 +37,22 @@ class ItemIterator:
         source: Connector | Api,
         checkpoint: str | bytes | Checkpoint | None = None,
         *,
-        since: str | int | None = None,
+        since: str | int | EllipsisType | None = ...,
     ) -> None:
-        """Makes no request. `since` goes to `incremental.param`. Raises CheckpointRefused."""
-        connector = source.connector if isinstance(source, Api) else source
-        start = _start(checkpoint, connector.walk_digest(since))
-        self._position = Position(start, connector.paging.expires_after if connector.paging else None)
+        """Makes no request. Raises CheckpointRefused.
+
+        `since` goes to `incremental.param` as it is, in place of `incremental.start`.
+        """
+        connector, floor = source.connector if isinstance(source, Api) else source, None
+        if isinstance(since, EllipsisType):
+            marks = connector.incremental
+            floor = marks.since(None) if marks else None
+            since = marks.render(floor) if marks and floor is not None else None
+        self._position = Position(_start(checkpoint, connector.walk_digest(since)), connector.paging, floor)
         self._api = source if isinstance(source, Api) else Api(source)
         self._since = since
+        #: The rows that a counted page is known to hold.
+        self._width = 0
         self._ahead: Prefetch | None = None
         self._exclusive = Exclusive()
 
@@ -123,12 +134,16 @@ class ItemIterator:
         self._ahead = None
         self._check_open()
         position.load(page := ahead.result())
+        if token is None:
+            self._width = len(page.items)
         if page.next not in (None, token) and not position.was_visited(page.next):
             self._prefetch(page.next)
         return True
 
     def _prefetch(self, token: Any) -> Prefetch:
-        ahead = self._ahead = Prefetch(self._api, PageRequest(token, self._position.snapshot, self._since))
+        request = PageRequest(token, self._position.snapshot, self._since)
+        known = self._position.known() if self._api.connector.checks_seams else set()
+        ahead = self._ahead = Prefetch(partial(fetch_with_seam, self._api, request, known, self._width))
         if self._api.closed.is_set():
             ahead.abandon()
         return ahead

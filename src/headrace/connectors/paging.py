@@ -33,6 +33,17 @@ class Pager:
         """The next token where it follows without a reply."""
         return None
 
+    def before(self, token: Any, rows: int) -> Any:
+        """The token of the page before, which has at least `rows`. None for the first page."""
+        return None
+
+    def witness(self, token: Any) -> Any:
+        """The token of a page whose reply can tell `ends_before`."""
+        return None
+
+    def ends_before(self, token: Any, body: Any) -> bool:
+        return self._has_more(body) is False
+
     def next(self, token: Any, reply: Reply, body: Any, rows: Sequence[Any]) -> Any:
         """None after the last page. How many rows came never ends a walk that has a token."""
         more = self._has_more(body)
@@ -88,11 +99,23 @@ class ByOffset(Pager):
         return self.paging.size and _position(token, self.paging.first or 0) + self.paging.size
 
     def _following(self, token: Any, reply: Reply, body: Any, rows: Sequence[Any], more: bool) -> Any:
-        first = self.paging.first or 0
-        offset = _position(token, first) + len(rows)
-        if self.paging.total and offset - first >= _count(body, self.paging.total, "total"):
+        offset = _position(token, self.paging.first or 0) + len(rows)
+        if self.paging.total and self.ends_before(offset, body):
             return None
+        if self.paging.total and not rows:
+            raise BadReply(
+                f"the page at {offset:,} is empty, though {self.paging.total} promises more; "
+                "check paging.total, or skip the rest"
+            )
         return offset if rows else None
+
+    def before(self, token: Any, rows: int) -> Any:
+        return offset if (offset := _position(token, 0) - rows) > (self.paging.first or 0) else None
+
+    def ends_before(self, token: Any, body: Any) -> bool:
+        if not self.paging.total:
+            return super().ends_before(token, body)
+        return _position(token, 0) - (self.paging.first or 0) >= _count(body, self.paging.total, "total")
 
 
 class ByPageNumber(Pager):
@@ -109,10 +132,19 @@ class ByPageNumber(Pager):
     def _following(self, token: Any, reply: Reply, body: Any, rows: Sequence[Any], more: bool) -> Any:
         number = self.after(token)
         if self.paging.total_pages:
-            return (
-                number if number - self._first < _count(body, self.paging.total_pages, "totalPages") else None
-            )
+            return None if self.ends_before(number, body) else number
         return number if rows or more else None
+
+    def before(self, token: Any, rows: int) -> Any:
+        return number if (number := _position(token, 0) - 1) > self._first else None
+
+    def witness(self, token: Any) -> Any:
+        return None if self.paging.total_pages else self.before(token, 0)
+
+    def ends_before(self, token: Any, body: Any) -> bool:
+        if not self.paging.total_pages:
+            return super().ends_before(token, body)
+        return _position(token, 0) - self._first >= _count(body, self.paging.total_pages, "totalPages")
 
 
 class ByLastId(Pager):

@@ -37,6 +37,13 @@ def getter(path: str) -> Callable[[Any], Any]:
     return lambda value: None if (found := _follow(value, route)) is MISSING else found
 
 
+def is_path_of_names(path: str) -> bool:
+    try:
+        return {type(step) for step in steps(path)} == {str}
+    except ValueError:
+        return False
+
+
 def place(body: dict[str, Any], path: str, value: Any) -> None:
     """Sets `value` at a path of names, making the objects on the way."""
     *parents, name = map(str, steps(path))

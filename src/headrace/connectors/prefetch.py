@@ -1,17 +1,17 @@
 """One page on its way, on a thread of its own."""
 
 import threading
+from collections.abc import Callable
 
-from headrace.connectors.api import Api, Fetched
+from headrace.connectors.api import Fetched
 from headrace.connectors.errors import Closed
-from headrace.connectors.page import PageRequest
 
 
 class Prefetch:
-    def __init__(self, api: Api, request: PageRequest) -> None:
+    def __init__(self, fetch: Callable[[], Fetched]) -> None:
         self._outcome: Fetched | BaseException = Closed()
         self._ready = threading.Event()
-        threading.Thread(target=self._run, args=(api, request), name="headrace-prefetch", daemon=True).start()
+        threading.Thread(target=self._run, args=(fetch,), name="headrace-prefetch", daemon=True).start()
 
     def wait(self, timeout: float | None) -> bool:
         return self._ready.wait(timeout)
@@ -26,9 +26,9 @@ class Prefetch:
         """Wakes whoever waits, with Closed, even if the thread is stuck where it cannot be cut short."""
         self._ready.set()
 
-    def _run(self, api: Api, request: PageRequest) -> None:
+    def _run(self, fetch: Callable[[], Fetched]) -> None:
         try:
-            self._outcome = api.fetch(request)
+            self._outcome = fetch()
         except BaseException as error:
             self._outcome = error
         self._ready.set()

@@ -1,6 +1,7 @@
 """How pages move a cursor: the watermark, and which rows are new. No I/O."""
 
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -13,14 +14,20 @@ from headrace.connectors.seen import Seen
 
 
 class Progress:
-    def __init__(self, connector: Connector, cursor: Cursor | None) -> None:
+    def __init__(self, connector: Connector, cursor: Cursor | None, note: Callable[[str], None]) -> None:
         #: Current, but for `checkpoint` and `seen`, which `cursor()` brings up to date.
         self.state = cursor or Cursor(query=connector.query_digest())
         if self.state.query != connector.query_digest():
             raise CheckpointRefused(
                 "the cursor is from another query; undo the change, or reset the connector"
             )
-        self._incremental = connector.incremental
+        self._incremental, self._paging, self._note = connector.incremental, connector.paging_digest(), note
+        reads_all_again = connector.interval and not connector.incremental
+        if self.state.paging not in (None, self._paging) and not reads_all_again:
+            raise CheckpointRefused(
+                "the last pass ended by other paging, and may have missed items; "
+                "undo the change, or reset the connector"
+            )
         self._seen = Seen(self.state.seen) if connector.interval or connector.incremental else None
 
     def begin_pass(self) -> None:
@@ -38,8 +45,12 @@ class Progress:
         """The items to deliver."""
         if self._incremental:
             self._note_marks(page)
-            if self._incremental.param is None:
-                page = [item for item in page if not self._is_old(item)]
+            if self._incremental.param and any(_is_before(item, self.state.since) for item in page):
+                self._note(
+                    f"the API ignores {self._incremental.param}, so older rows are read and dropped; "
+                    "check incremental.param"
+                )
+            page = [item for item in page if not self._is_old(item)]
         fresh = self._seen.fresh(page) if self._seen else page
         self.state = replace(self.state, items=self.state.items + len(fresh))
         return fresh
@@ -54,8 +65,10 @@ class Progress:
 
     def end_pass(self) -> None:
         self._raise_watermark()
+        self._settle()
+        passes = self.state.passes + 1
         self.state = replace(
-            self.state, checkpoint=None, finished_at=time.time(), passes=self.state.passes + 1
+            self.state, checkpoint=None, finished_at=time.time(), passes=passes, paging=self._paging
         )
 
     def record(self, gap: Gap) -> None:
@@ -64,19 +77,30 @@ class Progress:
 
     def cursor(self, checkpoint: Checkpoint | None) -> Cursor:
         if self._seen:
-            self._seen.trim(self._since())
+            self._seen.trim(_highest(self._since(), self.state.settled))
         self.state = replace(self.state, checkpoint=checkpoint, seen=self._seen.pack() if self._seen else b"")
         return self.state
 
     def _since(self) -> int | None:
-        return self._incremental.since(self.state.watermark) if self._incremental else None
+        if self._incremental is None:
+            return None
+        settled = self.state.settled and self.state.settled + self._incremental.look_back
+        return self._incremental.since(_highest(self.state.watermark, settled))
 
     def _is_old(self, item: Item) -> bool:
-        return item.mark is not None and self.state.since is not None and item.mark < self.state.since
+        return _is_before(item, self.state.since) or _is_before(item, self.state.settled)
+
+    def _settle(self) -> None:
+        """Shortens a look-back that holds more rows than can be remembered, or they would come for ever."""
+        state = self.state
+        if self._incremental and self._seen and state.watermark is not None:
+            self._seen.trim(self._since())
+            if self._seen.is_full:
+                settled = self._incremental.settled(state.watermark, state.started_at)
+                self.state = replace(state, settled=_highest(state.settled, settled))
 
     def _note_marks(self, page: list[Item]) -> None:
-        marks = [mark for mark in (self.state.high, *(item.mark for item in page)) if mark is not None]
-        self.state = replace(self.state, high=max(marks, default=None))
+        self.state = replace(self.state, high=_highest(self.state.high, *(item.mark for item in page)))
         if self._incremental and self._incremental.order == "oldest_first":
             self._raise_watermark()
 
@@ -87,4 +111,12 @@ class Progress:
             return
         if self._incremental.format != "number":
             high = min(high, int(self.state.started_at * 1e6))
-        self.state = replace(self.state, watermark=high if watermark is None else max(high, watermark))
+        self.state = replace(self.state, watermark=_highest(high, watermark))
+
+
+def _highest(*marks: int | None) -> int | None:
+    return max((mark for mark in marks if mark is not None), default=None)
+
+
+def _is_before(item: Item, mark: int | None) -> bool:
+    return item.mark is not None and mark is not None and item.mark < mark

@@ -35,7 +35,7 @@ class Reader:
     def __init__(self, api: Api, cursor: Cursor | None = None, *, once: bool = False) -> None:
         """Makes no request. With `once`, makes one pass without waiting for it. Raises CheckpointRefused."""
         self._api, self._connector, self._once = api, api.connector, once
-        self._progress = Progress(api.connector, cursor)
+        self._progress = Progress(api.connector, cursor, api.note)
         self._passes_before = self._progress.state.passes
         self._walk: ItemIterator | None = None
         self._failure: HeadraceError | None = None

@@ -1,16 +1,18 @@
 """The one place that turns an API's reply into its JSON, or into an error named for the remedy."""
 
 import codecs
+import json
 import math
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import msgspec
 
-from headrace.connectors.errors import BadReply, CredentialsRefused, RequestRefused, TransientError
+from headrace.connectors.errors import BadReply, CredentialsRefused, RequestRefused, TransientError, one_line
 from headrace.connectors.paths import find, steps
 from headrace.connectors.secrets import Secrets
 from headrace.connectors.transport import Reply
@@ -31,6 +33,10 @@ def parse(reply: Reply, secrets: Secrets) -> Any:
     except RecursionError:
         raise BadReply("the reply's JSON is nested too deeply to read") from None
     except ValueError as error:  # what a proxy's maintenance page or a reply cut short looks like
+        if _holds_nan(reply.body):
+            raise BadReply(
+                "the reply holds NaN or Infinity, which JSON lacks; skip the page, or use a Python source"
+            ) from None
         holds_items = reply.body.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"[")
         start = "" if holds_items else f": {excerpt(reply.body, secrets, 60)}"
         raise TransientError(f"the reply is not JSON ({error}){start}") from None
@@ -57,7 +63,7 @@ def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secre
 def excerpt(body: bytes, secrets: Secrets, length: int = 300) -> str:
     """Redacts before it cuts, so that no half of a secret is left."""
     text = secrets.redact(body[:65_536].decode(errors="replace"))[:length]
-    return " ".join("".join(each if each.isprintable() else " " for each in text).split())
+    return " ".join(one_line(text).split())
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -70,6 +76,13 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     if _quota_is_spent(headers) and (reset := _number(headers.get("x-ratelimit-reset", ""))) is not None:
         return max(reset - _server_time(headers), 0) if reset > 1e9 else reset
     return None
+
+
+def _holds_nan(text: bytes) -> bool:
+    found: list[str] = []
+    with suppress(ValueError, RecursionError):
+        json.loads(text, parse_constant=found.append)
+    return bool(found)
 
 
 def _well_formed(text: bytes) -> bytes:

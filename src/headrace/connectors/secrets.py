@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
-from urllib.parse import quote
 
+from headrace.connectors import spellings
 from headrace.errors import ConfigError
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
-_PLACEHOLDER = re.compile(r"\$\$|\$\{([\w-]+)(:url)?\}")
+_PLACEHOLDER = re.compile(r"\$\$|\$\{([\w-]+)(?::(\w+))?\}")
 _PORT_OR_SIZE = re.compile(r"\d{1,7}")
 _HTTP_LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy", "httpcore.socks")
 
@@ -67,27 +67,20 @@ class Secrets:
         if match.lastindex is None:
             return dollar
         name, value = list(self._values.items())[match.lastindex - 1]
-        return f"${{{name}}}" if match[0] == value else f"${{{name}:url}}"
+        spelling = spellings.name_of(match[0], value)
+        return f"${{{name}:{spelling}}}" if spelling else f"${{{name}}}"
 
     def _value(self, match: re.Match[str]) -> str:
         if match[1] is None:
             return "$"
-        value = self._values.get(match[1]) or match[0]
-        return quote(value, safe="") if match[2] else value
+        value = self._values.get(match[1])
+        return spellings.spell(value, match[2] or "") if value else match[0]
 
 
 def _spellings(value: str) -> str:
     """A short value counts only as a whole word, or it would be found in unrelated text."""
-    pattern = "".join(map(_character_spellings, value))
+    pattern = spellings.pattern(value)
     return f"({pattern})" if len(value) >= 8 else rf"(?<![A-Za-z0-9])({pattern})(?![A-Za-z0-9])"
-
-
-def _character_spellings(character: str) -> str:
-    if character.isascii() and character.isalnum():
-        return character
-    percent = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode())
-    plus = r"|\+" if character == " " else ""
-    return rf"(?:(?i:{percent}|\\u{ord(character):04x})|\\?{re.escape(character)}{plus})"
 
 
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,5 +1,6 @@
 """The parts of a connector's file. docs/connectors.md describes every key."""
 
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated, Literal, Self
@@ -18,7 +19,15 @@ AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple) 
 Url = Annotated[str, AfterValidator(check_url)]
 
 
+def braces_hint(text: str) -> str | None:
+    """For a variable that is written as a shell would take it."""
+    bare = re.fullmatch(r"(?:\w+ )?\$([A-Z_][A-Z0-9_]*)", text)
+    return f'a variable needs braces; write "${{{bare[1]}}}"' if bare else None
+
+
 def _from_environment(text: str) -> str:
+    if hint := braces_hint(text):
+        raise ValueError(hint)
     if not VARIABLE.search(text):
         raise ValueError("a secret does not belong in this file; write ${VARIABLE} and set that variable")
     return text
@@ -80,6 +89,10 @@ class Paging(Section):
         if "size_param" in self.model_fields_set and self.size is None:
             raise ValueError("sizeParam needs size")
         return self
+
+    @property
+    def is_positional(self) -> bool:
+        return self.style in ("offset", "page_number")
 
 
 class Snapshot(Section):

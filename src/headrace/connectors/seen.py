@@ -19,14 +19,13 @@ class Seen:
         self._rows = {id: (mark, digest) for id, mark, digest in ROW.iter_unpack(packed)}
 
     def fresh(self, items: Iterable[Item]) -> list[Item]:
-        """Those of `items` that are new or changed. Remembers them."""
+        """Those of `items` that are new or changed. Remembers them, by content where they have no id."""
         rows, fresh = self._rows, []
         for item in items:
-            if item.id is not None:
-                id = xxh3_64_intdigest(item.id)
-                if (known := rows.get(id)) and known[1] == item.digest:
-                    continue
-                rows[id] = (-math.inf if item.mark is None else float(item.mark), item.digest)
+            id = item.digest if item.id is None else xxh3_64_intdigest(item.id)
+            if (known := rows.get(id)) and known[1] == item.digest:
+                continue
+            rows[id] = (-math.inf if item.mark is None else float(item.mark), item.digest)
             fresh.append(item)
         return fresh
 
@@ -39,6 +38,10 @@ class Seen:
         if len(rows) > CAPACITY:
             rows = sorted(rows, key=lambda row: row[1][0], reverse=True)[:CAPACITY]
         self._rows = dict(rows)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._rows) >= CAPACITY
 
     def pack(self) -> bytes:
         return b"".join([ROW.pack(id, *row) for id, row in self._rows.items()])

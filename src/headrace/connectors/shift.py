@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from msgspec.structs import replace
 
 from headrace.connectors.api import Api
-from headrace.connectors.errors import ApiUnavailable
+from headrace.connectors.errors import ApiUnavailable, unexpected_as_permanent
 from headrace.connectors.feed import Feed
 from headrace.connectors.guarantees import Guarantee, guarantee
 from headrace.connectors.outlet import ItemsTooBig, Outlet
@@ -89,21 +89,27 @@ class Shift:
         self._begun = True
 
     def _read(self) -> int:
-        if self._reader is None:
-            self._api = self._feed.open_api()
-            self._reader = Reader(self._api, self.saved.cursor, once=self._once or self.saved.due)
-        ahead, self._ahead = self._ahead, None
-        if batch := ahead.result() if ahead else self._reader.read(BATCH_ITEMS):
-            if not batch.cursor.finished:
-                self._ahead = self._gatherer.submit(self._reader.read, BATCH_ITEMS)
+        if batch := self._next_batch():
             return self._commit(batch)
         if (reason := self._api.waiting) and not self.saved.trouble:
             self._note(Trouble("slowed", reason[:_MOST_REASON]))
         return 0
 
+    @unexpected_as_permanent()
+    def _next_batch(self) -> Batch | None:
+        if self._reader is None:
+            self._api = self._feed.open_api()
+            self._reader = Reader(self._api, self.saved.cursor, once=self._once or self.saved.due)
+        ahead, self._ahead = self._ahead, None
+        batch = ahead.result() if ahead else self._reader.read(BATCH_ITEMS)
+        if batch and not batch.cursor.finished:
+            self._ahead = self._gatherer.submit(self._reader.read, BATCH_ITEMS)
+        return batch
+
     def _commit(self, batch: Batch) -> int:
         before = self.saved
-        records, cursor = self._outlet.records(batch, before.excused)
+        with unexpected_as_permanent():
+            records, cursor = self._outlet.records(batch, before.excused)
         positional = before.positional or guarantee(self._feed.connector, cursor) is Guarantee.POSITIONAL
         due = before.due and not cursor.finished
         self._writer.commit(

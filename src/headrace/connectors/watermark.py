@@ -15,6 +15,7 @@ from headrace.durations import parse_duration
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_QUARTER_HOUR = timedelta(minutes=15) // _MICROSECOND
 _UNITS = {"seconds": 1_000_000, "milliseconds": 1_000, "number": 1}
 
 
@@ -86,7 +87,17 @@ class Incremental(Section):
 
     def describe(self, mark: int) -> str:
         """The mark for people."""
-        return str(mark) if self.format == "number" else (_EPOCH + mark * _MICROSECOND).isoformat()
+        if self.format == "number":
+            return str(mark)
+        return (_EPOCH + max(mark, _YEAR_1) * _MICROSECOND).isoformat()
+
+    def settled(self, watermark: int, started_at: float) -> int | None:
+        """The mark before which no row can appear that a whole pass, begun at that time, has not met."""
+        if self.format == "number":
+            return None
+        # The API may cut its times down to minutes, or to dates: midnight is on a quarter hour in any zone.
+        cut = timedelta(minutes=1) if watermark % _QUARTER_HOUR else timedelta(days=2)
+        return min(watermark + 1, int(started_at * 1e6) - self.look_back - cut // _MICROSECOND)
 
     def _rounded_down(self, mark: int) -> int:
         if self.format != "iso8601":
@@ -98,6 +109,7 @@ def _microseconds(time: datetime) -> int:
     return ((time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
 
 
+_YEAR_1 = _microseconds(datetime.min)
 _YEAR_1000 = _microseconds(datetime(1000, 1, 1))  # strftime does not pad earlier years
 
 

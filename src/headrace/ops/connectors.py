@@ -12,7 +12,7 @@ from headrace.client.catalog import Catalog
 from headrace.client.display import MASK, plain_rows
 from headrace.client.inlet import JSON
 from headrace.client.workspace import Workspace
-from headrace.connectors import Api, Batch, Connector, Item, Reader, guarantee
+from headrace.connectors import Api, Batch, Item, Reader, guarantee
 from headrace.connectors.feed import Feed
 from headrace.connectors.folder import cautions, connector_files, load_connector
 from headrace.connectors.job import ConnectorJob
@@ -36,12 +36,13 @@ def open_feed(workspace: Workspace, catalog: Catalog, name: str) -> Feed:
 
 
 def connector_duties(
-    feeds: Sequence[Feed], streams: Sequence[Stream], worker: str, *, drain: bool
+    workspace: Workspace, catalog: Catalog, streams: Sequence[Stream], worker: str, *, drain: bool
 ) -> dict[str, Duty]:
-    """Named `connector NAME`, which no stream can be."""
+    """Named `connector NAME`, which no stream can be. One whose file is faulty stops alone."""
     by_name = {stream.name: stream for stream in streams}
 
-    def start(feed: Feed) -> ConnectorJob:
+    def start(name: str) -> ConnectorJob:
+        feed = open_feed(workspace, catalog, name)
         store, stream = feed.store, by_name[feed.connector.stream]
         store.require()
         for caution in cautions(feed.name, feed.connector, stream):
@@ -49,7 +50,7 @@ def connector_duties(
         membership = Membership(store.cluster.env, store.group, store.partition.topic, worker)
         return ConnectorJob(feed, stream, membership, drain=drain)
 
-    return {f"connector {feed.name}": Duty(partial(start, feed)) for feed in feeds}
+    return {f"connector {name}": Duty(partial(start, name)) for name in connector_files(workspace)}
 
 
 def connector_statuses(workspace: Workspace, catalog: Catalog) -> dict[str, dict[str, Any]]:
@@ -70,25 +71,28 @@ def try_connector(workspace: Workspace, name: str) -> dict[str, Any]:
     """
     connector = load_connector(workspace, name)
     stream = workspace.stream(connector.stream)
-    batch = _first_page(connector, workspace)
+    api = Api(connector.model_copy(update={"budget": None}), root=workspace.root)
+    with Reader(api) as reader:
+        batch = _page_with_items(reader)
+        if not batch.cursor.finished:
+            _page_with_items(reader)  # Wrong paging shows only here.
     promise = guarantee(connector, batch.cursor)
     return {
         "stream": stream.name,
         "more": not batch.cursor.finished,
         "guarantee": promise.name,
         "promise": promise.value,
-        "notes": list(cautions(name, connector, stream)),
+        "notes": [*cautions(name, connector, stream), *api.notes],
         "items": _judged(stream, batch.items) if batch.items else [],
     }
 
 
-def _first_page(connector: Connector, workspace: Workspace) -> Batch:
-    with Reader(Api(connector.model_copy(update={"budget": None}), root=workspace.root)) as reader:
-        for _ in range(_MOST_EMPTY_PAGES):
-            while (batch := reader.read(items=0)) is None:
-                pass
-            if batch.items or batch.cursor.finished:
-                break
+def _page_with_items(reader: Reader) -> Batch:
+    for _ in range(_MOST_EMPTY_PAGES):
+        while (batch := reader.read(items=0)) is None:
+            pass
+        if batch.items or batch.cursor.finished:
+            break
     assert batch is not None
     return batch
 

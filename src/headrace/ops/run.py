@@ -9,8 +9,6 @@ from headrace.client.catalog import Catalog
 from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
-from headrace.connectors.feed import Feed
-from headrace.connectors.folder import load_connectors
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
 from headrace.ops.connectors import connector_duties
@@ -47,8 +45,6 @@ def run(
     plans: dict[str, Plan] = {one.name: GatePlan(one, catalog, registry) for one in streams if "gate" in only}
     plans |= {join.name: JoinPlan(join, catalog, registry) for join in joins}
     upstream = _upstream(streams, joins, env.prefix)
-    connectors = load_connectors(workspace) if "connectors" in only else {}
-    feeds = [Feed(one, connector, catalog, workspace.root) for one, connector in connectors.items()]
     for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
         log.warning("%s", finding)
     with take_seat(workspace.root, env.name, name) as seat:
@@ -56,7 +52,11 @@ def run(
         def start(job: str, plan: Plan) -> LoopJob:
             return LoopJob(Loop(cluster, plan, seat.name, seat.directory / job, stop, tuning))
 
-        feeders = connector_duties(feeds, streams, seat.name, drain=drain)
+        feeders = (
+            connector_duties(workspace, catalog, streams, seat.name, drain=drain)
+            if "connectors" in only
+            else {}
+        )
         duties = {
             job: Duty(partial(start, job, plan), (*feeders, *upstream[job])) for job, plan in plans.items()
         }
