@@ -90,8 +90,8 @@ def test_a_header_whose_name_is_not_text_does_not_stop_the_partition(site):
 
 def test_a_full_producer_queue_drops_nothing(site):
     site.stream()
-    site.send([event(n) for n in range(500)])
-    cramped = replace(site.env, producer={"queue.buffering.max.kbytes": 4})
+    site.send([event(n, note="x" * 100) for n in range(500)])
+    cramped = replace(site.env, producer={"queue.buffering.max.kbytes": 12})
     with site.running(cramped):
         eventually(lambda: site.status()["accepted"] == 500)
     assert len(site.accepted_ids()) == 500

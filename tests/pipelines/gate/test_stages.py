@@ -149,12 +149,12 @@ def test_what_someone_elses_validated_topic_would_refuse_is_quarantined(tmp_path
 def test_the_list_of_violations_is_bounded(tmp_path):
     wide = {
         **SCHEMA,
-        "fields": SCHEMA["fields"] + [{"name": f"field_{n}", "type": "int"} for n in range(3_000)],
+        "fields": SCHEMA["fields"] + [{"name": f"field_{n:0200}", "type": "int"} for n in range(400)],
     }
     desk = Desk(tmp_path, schema=wide).send(b"{}", headers=JSON).drain()
     listed = dict(desk.quarantine[0].headers)["headrace.violations"]
     assert len(listed) <= 64 * 1024
-    assert len(json.loads(listed)) > 500
+    assert len(json.loads(listed)) > 200
 
 
 def test_outcomes_are_counted_by_producer_and_build(tmp_path):

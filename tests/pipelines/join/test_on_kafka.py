@@ -95,7 +95,8 @@ def test_a_join_lets_go_of_what_it_holds_and_keeps_what_comes_late(site):
 
         def trimmed():
             send(site, "orders", [spot(now_ms(), now_ms())])
-            return any(site.cluster.starts(journal).values())
+            counts = join_status(site.catalog, "near")
+            return counts["held"] < counts["joined"] and any(site.cluster.starts(journal).values())
 
         eventually(trimmed)
         send(site, "drivers", [spot("late", now_ms() - 3_600_000)])

@@ -78,7 +78,12 @@ class Writer:
                         produce(topic, value, key, partition, delivered, None, timestamp, headers)
                         break
                     except BufferError:
-                        self._producer.poll(0.05)
+                        self._make_room(topic)
+
+    def _make_room(self, topic: str) -> None:
+        if not len(self._producer):
+            raise Unreachable(f"a record for {topic} is bigger than queue.buffering.max.kbytes; raise that")
+        self._producer.poll(0.05)
 
     def _hearing(self, offsets: list[int]) -> Callable[[KafkaError | None, Message], None]:
         refusals = self._refusals
