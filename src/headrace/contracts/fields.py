@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import polars as pl
 
@@ -25,7 +26,7 @@ class Field:
     def record(cls, columns: pl.Schema) -> Field:
         return cls("", pl.Struct(columns), pl.lit(True))
 
-    @property
+    @cached_property
     def children(self) -> dict[str, pl.DataType]:
         return dict(pl.Schema(self.dtype.to_schema())) if isinstance(self.dtype, pl.Struct) else {}
 
