@@ -29,7 +29,11 @@ def test_a_dry_run_says_what_apply_then_does_and_a_second_apply_does_nothing(sit
     assert made(site, registry) == []
     assert site.apply() == planned
     roles = ["inbox", "journal", "ledger", "quarantine", "raw", "raw-value", "validated", "validated-value"]
-    assert made(site, registry) == [*(f"events.{role}" for role in roles), "headrace.catalog"]
+    assert made(site, registry) == [
+        *(f"events.{role}" for role in roles),
+        "headrace.audit",
+        "headrace.catalog",
+    ]
     manifest = site.catalog.get("events")
     assert site.apply()["events"].changes == []
     assert site.catalog.get("events") == manifest

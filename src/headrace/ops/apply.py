@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
+from headrace.client import audit
 from headrace.client import catalog as catalog_topic
+from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
@@ -45,10 +47,9 @@ def apply(
     connectors = load_connectors(workspace)
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
+    shared = [(catalog.topic, 1, catalog_topic.CONFIG), (Audit(catalog.cluster).topic, 1, audit.CONFIG)]
     report: dict[str, Applied] = {}
-    steps: list[Callable[[], object]] = [
-        partial(catalog.cluster.ensure, [(catalog.topic, 1, catalog_topic.CONFIG)])
-    ]
+    steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
     coming: set[str] = set()
     for stream in _feeders_first(streams, env.prefix):
         if (raw := Topics.of(stream, env.prefix).raw) in coming:
