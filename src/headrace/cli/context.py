@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from headrace.client.catalog import Catalog
+    from headrace.client.display import Display
     from headrace.client.workspace import Workspace
+    from headrace.contracts.stream import Stream
 
 
 def open_workspace(*names: str) -> "Workspace":
@@ -24,3 +26,12 @@ def open_catalog(env_name: str) -> "Catalog":
     from headrace.settings import load_environment
 
     return Catalog(Cluster(load_environment(Path.cwd(), env_name)))
+
+
+def open_display(stream: "Stream", env_name: str, command: str, reveal: bool, reason: str) -> "Display":
+    """For a command with `reveal_options`. A reveal is in the audit before this returns."""
+    from headrace.client import display
+
+    if reveal:
+        return display.reveal(open_catalog(env_name).cluster, stream, command, reason)
+    return display.Display(stream)

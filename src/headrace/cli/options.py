@@ -30,3 +30,9 @@ def standard_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def reveal_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds `--reveal` and `--reason`, which arrive as `reveal` and `reason`."""
+    flag = click.option("--reveal", is_flag=True, help="Show personal data. This is recorded in the audit.")
+    return flag(click.option("--reason", default="", help="Why you need to see it.")(command))

@@ -28,7 +28,7 @@ class Catalog:
         self._records: dict[bytes | None, bytes | None] = {}
 
     def find(self, name: str) -> Manifest | None:
-        record = self._refreshed().get(name.encode())
+        record = self.record(name)
         return load_json(record, Manifest, VERSION, f"{name} in {self.topic}") if record else None
 
     def get(self, name: str) -> Manifest:
@@ -44,7 +44,7 @@ class Catalog:
         return manifest
 
     def find_join(self, name: str) -> JoinManifest | None:
-        record = self._refreshed().get(f"join/{name}".encode())
+        record = self.record(f"join/{name}")
         return load_json(record, JoinManifest, VERSION, f"{name} in {self.topic}") if record else None
 
     def get_join(self, name: str) -> JoinManifest:
@@ -55,9 +55,14 @@ class Catalog:
 
     def put(self, manifest: Manifest | JoinManifest) -> None:
         key = manifest.stream if isinstance(manifest, Manifest) else f"join/{manifest.join}"
+        self.write(key, manifest)
+
+    def record(self, key: str) -> bytes | None:
+        return self._refreshed().get(key.encode())
+
+    def write(self, key: str, record: msgspec.Struct) -> None:
         with Sender(self.cluster.env) as sender:
-            record = msgspec.json.encode(manifest, order="deterministic")
-            sender.send(self.topic, 0, key.encode(), record)
+            sender.send(self.topic, 0, key.encode(), msgspec.json.encode(record, order="deterministic"))
 
     def _unapplied(self, name: str) -> ConfigError:
         return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")

@@ -1,15 +1,75 @@
-"""Decoded records as plain JSON values for people to read, with personal fields masked."""
+"""Records as plain JSON values for people to read: masked, unless a reveal has been recorded."""
 
 import base64
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
 import polars as pl
 
+from headrace.client import headers as h
+from headrace.client.audit import Audit
+from headrace.cluster import Cluster
+from headrace.contracts.stream import Stream
+from headrace.errors import ConfigError
+
 MASK = "***"
+
+
+@dataclass(frozen=True)
+class Display:
+    """`Display(stream)` masks. `reveal` gives one that does not."""
+
+    stream: Stream
+    revealed: bool = False
+
+    @property
+    def personal(self) -> frozenset[str]:
+        """The paths that it hides."""
+        return frozenset() if self.revealed else self.stream.contract.personal
+
+    def rows(self, frame: pl.DataFrame) -> list[dict[str, Any]]:
+        return plain_rows(frame, self.personal)
+
+    def key(self, key: bytes | None) -> str | None:
+        """A key can be anything, so where a record has personal fields it may be one of them."""
+        if key is None:
+            return None
+        return MASK if self.personal else _text(key)
+
+    def headers(self, headers: h.Headers | None) -> dict[str, str | None]:
+        """Like a key, a producer's own header may hold anything."""
+        return {name: value and self._header(name, value) for name, value in _texts(headers).items()}
+
+    def payload(self, value: bytes | None) -> str | None:
+        """A value that does not decode. No contract says what is in it, so it is masked in any stream."""
+        if value is None:
+            return None
+        return _text(value) if self.revealed else f"{MASK} ({len(value):,} bytes)"
+
+    def _header(self, name: str, value: str) -> str:
+        if name == h.GEOHASH:
+            return MASK if self.personal and self.stream.has_personal_position else value
+        return MASK if self.personal and not name.startswith(h.OURS) and name != h.ORIGIN else value
+
+
+def reveal(cluster: Cluster, stream: Stream, command: str, reason: str, **details: Any) -> Display:
+    """Records the act first. `details` must hold no key or value of a record."""
+    if not reason.strip():
+        raise ConfigError("revealing personal data is recorded; say why with --reason")
+    Audit(cluster).record("reveal", stream.name, command=command, reason=reason, **details)
+    return Display(stream, revealed=True)
+
+
+def _texts(headers: h.Headers | None) -> dict[str, str | None]:
+    return {name: None if value is None else _text(value) for name, value in headers or ()}
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
 
 
 def plain_rows(frame: pl.DataFrame, personal: Collection[str]) -> list[dict[str, Any]]:

@@ -41,6 +41,11 @@ class Stream:
         return bool(self.contract.primary_key or self.contract.transitions)
 
     @property
+    def has_personal_position(self) -> bool:
+        place = self.pipeline.geohash
+        return bool(place and {place.lat, place.lon} & self.contract.personal)
+
+    @property
     def lifetime_ms(self) -> int:
         """How long after an arrival its state can still decide a verdict."""
         lifetimes = [rule.lifetime_ms for rule in self.contract.transitions]

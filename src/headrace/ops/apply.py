@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
-from headrace.client import audit
+from headrace.client import audit, rejections
 from headrace.client import catalog as catalog_topic
 from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
@@ -48,6 +48,7 @@ def apply(
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
     shared = [(catalog.topic, 1, catalog_topic.CONFIG), (Audit(catalog.cluster).topic, 1, audit.CONFIG)]
+    shared += [(rejections.topic_of(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
     report: dict[str, Applied] = {}
     steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
     coming: set[str] = set()
