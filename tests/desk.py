@@ -10,6 +10,7 @@ import numpy as np
 from headrace.client.manifest import Keys, Manifest, Move, Topics
 from headrace.client.workspace import Workspace
 from headrace.ops import layout
+from headrace.ops.quarantine.held import Held
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.ledger import Totals
@@ -67,6 +68,16 @@ class Desk:
         for record in records:
             value = avro(record, 1) if isinstance(record, dict) else record
             self.queues["raw", partition].append(Record(value, key, partition, at, headers))
+        return self
+
+    def command(self, record, action="replay", *, value=None, via=None, cell=0):
+        """Sends the command for a record of `self.quarantine`, to its own slot or else along `via`."""
+        held = Held.read(record.partition, 0, record.key, record.value, record.headers)
+        first, *route = via or [held.slot]
+        command = held.command(action, self.now, tuple(route), cell=cell, repaired=value is not None)
+        value = record.value if value is None else avro(value, 1)
+        headers = [*held.travelling(), command.header]
+        self.queues["inbox", first].append(Record(value, record.key, first, self.now, headers))
         return self
 
     def step(self, queues, most=10**9, stamped=True, commit=True):

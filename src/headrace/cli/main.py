@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, discreet_traceback
 
 #: Each command, and the module of this package that defines it under the same name.
 _COMMANDS = {
@@ -19,11 +19,14 @@ _COMMANDS = {
     "apply": "streams",
     "run": "streams",
     "seek": "streams",
+    "pause": "brake",
+    "resume": "brake",
     "publish": "records",
     "tail": "records",
+    "trace": "trace",
     "nearby": "places",
     "status": "reports",
-    "quarantine": "reports",
+    "quarantine": "quarantine",
     "connector": "connectors",
 }
 
@@ -54,3 +57,4 @@ class _Headrace(click.Group):
 @click.version_option(package_name="headrace")
 def main() -> None:
     """A data-contract gate for Kafka. Run commands in a workspace; `headrace init DIR` makes one."""
+    sys.excepthook = lambda _, error, __: click.echo(discreet_traceback(error), err=True)

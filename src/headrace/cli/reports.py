@@ -35,22 +35,6 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
     print_status(overview(open_workspace(*names), open_catalog(env_name), names), as_json)
 
 
-@click.group()
-def quarantine() -> None:
-    """Look into the records that were refused."""
-
-
-@quarantine.command("list")
-@click.argument("name", metavar="STREAM")
-@standard_options
-def list_(name: str, env_name: str, as_json: bool) -> None:
-    """Group a stream's open records by rule and field."""
-    from headrace.ops.quarantine import list_quarantine
-
-    open_workspace(name)
-    print_quarantine(list_quarantine(open_catalog(env_name), name), as_json)
-
-
 def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
     if as_json:
         return print_json(overview)
@@ -97,12 +81,3 @@ def print_connectors(connectors: Statuses) -> None:
                     f"{name} {'has failed' if one['health'] == 'failed' else 'is waiting'}: {one['reason']}"
                 )
             )
-
-
-def print_quarantine(listing: Mapping[str, Any], as_json: bool = False) -> None:
-    if as_json:
-        return print_json(listing)
-    if listing["groups"]:
-        columns = ("count", "rule", "field", "example")
-        print_table(columns, ([group[column] for column in columns] for group in listing["groups"]))
-    click.echo(f"{listing['open']:,} open")

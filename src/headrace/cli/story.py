@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from headrace.cli.options import json_option, print_json
-from headrace.cli.reports import print_quarantine, print_status
+from headrace.cli.quarantine_output import print_quarantine
+from headrace.cli.reports import print_status
 
 
 @click.command()
@@ -117,13 +118,14 @@ class _Story:
         import json
 
         from headrace.client.tail import tail
-        from headrace.ops.quarantine import list_quarantine
+        from headrace.ops.quarantine import Quarantine
+        from headrace.ops.quarantine.listing import list_quarantine
 
         _heading("The good ones are on orders.validated, each once, with a geohash cell")
         for record in tail(self._orders, self._catalog, 2):
             click.echo(f"  {json.dumps(record['value'])}\n    {json.dumps(record['headers'])}")
         _heading("The bad ones are on orders.quarantine, whole, with their reasons")
-        print_quarantine(list_quarantine(self._catalog, "orders"))
+        print_quarantine(list_quarantine(Quarantine(self._workspace, self._catalog, "orders")))
 
     def _match(self) -> None:
         from headrace.client.nearby import nearby

@@ -12,6 +12,9 @@ OURS = "headrace."
 CONTRACT = "headrace.contract"
 GEOHASH = "headrace.geohash"
 DEGRADED = "headrace.degraded"
+#: How often the record has been replayed, and whether it was changed on the way. Also in quarantine.
+REPLAYED = "headrace.replayed"
+REPAIRED = "headrace.repaired"
 
 # In quarantine; the first two also in the inbox.
 SOURCE = "headrace.source"
@@ -21,6 +24,16 @@ REPLAY_KEY = "headrace.replay-key"
 TIMESTAMP = "headrace.timestamp"
 BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
+ENTRY = "headrace.entry"
+QUARANTINED = "headrace.quarantined"
+#: `erase` wrote the record again, further on in its partition.
+MOVED = "headrace.moved"
+
+#: On the open topic: how many of the slot's records are open, and since when.
+DEPTH = "headrace.depth"
+
+#: In the inbox: what an operator asks for.
+COMMAND = "headrace.command"
 
 #: In the inbox: the record passed the rate limits during an outage.
 UNCOUNTED = "headrace.uncounted"

@@ -35,6 +35,7 @@ class Topics(LoopTopics, frozen=True):
     raw: str
     validated: str
     quarantine: str
+    open: str
 
     @classmethod
     def of(cls, stream: Stream, prefix: str) -> Self:
@@ -68,6 +69,12 @@ class Limits(Struct, frozen=True):
     needs_key: bool = False
 
 
+class Masked(Struct, frozen=True):
+    topic: str
+    schema_id: int
+    schema_digest: str
+
+
 class Place(NamedTuple):
     topic: str
     partition: int
@@ -97,6 +104,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     schema_id: int = 0
     schema_digest: str = ""
     limits: Limits = Limits()
+    masked: Masked | None = None
+    #: The contract's, for those of the raw, validated and masked topics that are ours.
+    retention_ms: int | None = None
     #: Goes into the hashes that Redis holds, so that no one who reads Redis can try values against them.
     secret: str = field(default_factory=lambda: secrets.token_hex(16))
 
@@ -136,6 +146,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
         self.require_fixed_parts(stream, prefix)
         if self.schema_digest != digest_of(stream.schema) or self.keys != Keys.of(stream):
             raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
+        if (self.masked and self.masked.schema_digest) != (stream.mask and digest_of(stream.mask.schema)):
+            raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
 
 
 def digest_of(schema: AvroSchema) -> str:

@@ -9,7 +9,7 @@ from headrace.errors import ConfigError
 
 Config = Mapping[str, str]
 
-INTERNAL = ("inbox", "journal", "ledger")
+INTERNAL = ("inbox", "journal", "ledger", "open")
 
 _NO_LIMIT = 2**63 - 1
 _MIB = 2**20
@@ -36,20 +36,31 @@ def configs(raw_bytes: int) -> dict[str, Config]:
     appended = {"message.timestamp.type": "LogAppendTime"}
     # Trimming frees whole segments only.
     trimmed = {"segment.bytes": str(128 * _MIB)}
+    compacted = {
+        "cleanup.policy": "compact",
+        "min.compaction.lag.ms": _HOUR_MS,
+        "segment.ms": _HOUR_MS,
+        "max.message.bytes": kept["max.message.bytes"],
+        **appended,
+    }
     return {
         "raw": {"cleanup.policy": "delete", **appended},
         "validated": as_stamped,
-        "quarantine": {**kept, **appended},
+        "masked": {**kept, **appended},
+        "quarantine": {**kept, **appended, **trimmed},
         "inbox": {**as_stamped, **trimmed},
         "journal": {**kept, **appended, **trimmed},
-        "ledger": {
-            "cleanup.policy": "compact",
-            "min.compaction.lag.ms": _HOUR_MS,
-            "segment.ms": _HOUR_MS,
-            "max.message.bytes": kept["max.message.bytes"],
-            **appended,
-        },
+        "ledger": compacted,
+        "open": compacted,
     }
+
+
+def expiry(role: str, retention_ms: int | None) -> dict[str, str | None]:
+    """For a topic that the broker stamps. It deletes whole segments, so those must be short too."""
+    if retention_ms is None:
+        return {"retention.ms": "-1" if role == "masked" else None, "segment.ms": None}
+    segment_ms = min(7 * 24 * int(_HOUR_MS), max(600_000, retention_ms // 10))
+    return {"retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
 
 
 def limits(by_role: Mapping[str, Config]) -> Limits:
@@ -71,7 +82,7 @@ def limits(by_role: Mapping[str, Config]) -> Limits:
 
 def require_usable(role: str, topic: Topic, config: Config, partitions: int) -> None:
     """For a topic that someone else made, and that we therefore do not alter."""
-    if role in INTERNAL:
+    if role in (*INTERNAL, "masked"):
         raise ConfigError(f"{topic.name} exists, and the catalog does not know it as ours; rename the stream")
     if role == "raw":
         return

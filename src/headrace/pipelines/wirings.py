@@ -22,6 +22,7 @@ def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int) -> Wirin
         lifetime_ms=lifetime_ms,
         largest_bytes=max(sizes),
         smallest_bytes=min(sizes),
+        hops=manifest.partitions + 1,  # A replay may visit every slot, and then go home.
     )
 
 

@@ -11,7 +11,7 @@ from headrace.scans import Partition
 
 class Horizon:
     """Follows the records through loops, in order: once all workers have passed the ends that a loop's
-    sources had, it notes the ends of its inbox; once they have passed those, the next loop's sources.
+    sources had, it notes the ends of its inbox, once for each hop; once they have passed those, the next loop's sources.
 
     It goes by offsets alone, so no record's timestamp can bring it forward.
     """
@@ -19,7 +19,11 @@ class Horizon:
     def __init__(self, cluster: Cluster, wirings: Sequence[Wiring]) -> None:
         self.time = now_ms()
         self._cluster = cluster
-        self._legs = [(one, leg) for one in wirings for leg in (one.source_partitions, one.inbox.partitions)]
+        self._legs = [
+            (one, leg)
+            for one in wirings
+            for leg in (one.source_partitions, *[one.inbox.partitions] * one.hops)
+        ]
         self._ends = cluster.ends(self._legs[0][1])
 
     def passed(self, own: Mapping[Partition, int]) -> bool:
@@ -30,6 +34,13 @@ class Horizon:
             reached |= own if wiring is self._legs[-1][0] else {}
             if any(reached.get(partition, -1) < end for partition, end in self._ends.items()):
                 return False
-            self._ends = self._cluster.ends(self._legs[1][1]) if self._legs[1:] else {}
+            passed, leg = self._ends, self._legs[0]
+            self._ends = self._ends_of(1)
             del self._legs[0]
+            if self._ends == passed:  # The inbox has not grown, so nothing has a further hop to make.
+                rest = [later for later in self._legs if later != leg]
+                self._ends, self._legs = self._ends_of(len(self._legs) - len(rest)), rest
         return True
+
+    def _ends_of(self, index: int) -> dict[Partition, int]:
+        return self._cluster.ends(self._legs[index][1]) if self._legs[index:] else {}

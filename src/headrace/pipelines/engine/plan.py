@@ -49,6 +49,8 @@ class Wiring:
     smallest_bytes: int
     #: The loops that write the sources. What they have yet to pass on counts as arrived, when state expires.
     feeders: tuple["Wiring", ...] = ()
+    #: How often, at most, one record passes through the inbox.
+    hops: int = 1
 
     @property
     def slots(self) -> int:

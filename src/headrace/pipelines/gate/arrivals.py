@@ -1,14 +1,17 @@
 """Stage: see raw and inbox records alike, as their producers sent them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from headrace.client import headers as h
 from headrace.client.manifest import Manifest
 from headrace.formats import require_version
 from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.gate.commands import Command, Stage
 
 #: Of the headers that we add in the inbox and in quarantine.
 FORMAT = 1
@@ -25,12 +28,18 @@ class Arrivals:
     from_inbox: NDArray[np.bool_]
     #: When each record reached the raw topic, as far as can be known.
     times: NDArray[np.int64]
-    #: When it came in by the way it has now come. Rate limits go by this, and all else by `times`.
+    #: When it came in by the way it has now come. Rate limits go by this, and rules by `times`.
     entered: NDArray[np.int64]
+    #: Its time in dedupe windows and transitions' lifetimes. For a replay that is the time of the replay:
+    #: it leaves then, and the state of its first arrival may be gone.
+    placed: NDArray[np.int64]
+    #: Whether it has paid the rate limits on its way here.
+    paid: NDArray[np.bool_]
     #: The partition and offset at which it first came in, as one number.
     origins: NDArray[np.int64]
     #: Without those of ours that a producer may not set.
     headers: list[h.Headers | None]
+    replays: Mapping[int, Command]
     forwarded_from: dict[int, str] = field(default_factory=dict)
     #: The positions that passed the rate limits during an outage, here or on their way here.
     uncounted: set[int] = field(default_factory=set)
@@ -38,8 +47,12 @@ class Arrivals:
     def source(self, position: int) -> str:
         return self.forwarded_from.get(position) or self.batch.source(position)
 
+    def replay_key(self, position: int) -> bytes:
+        """A name for the first arrival, which every replay keeps."""
+        return xxhash.xxh3_128_hexdigest(f"{self.source(position)}@{self.times[position]}".encode()).encode()
 
-def receive(batch: Batch, manifest: Manifest) -> Arrivals:
+
+def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) -> Arrivals:
     inbox, entered = manifest.topics.inbox, _arrival_times(batch)
     arrivals = Arrivals(
         batch,
@@ -47,11 +60,18 @@ def receive(batch: Batch, manifest: Manifest) -> Arrivals:
         from_inbox=np.array([topic == inbox for topic in batch.topics], dtype=bool),
         times=entered.copy(),
         entered=entered,
-        origins=np.array(batch.partitions, dtype=np.int64) << OFFSET_BITS | np.array(batch.offsets),
+        placed=entered.copy(),
+        paid=np.zeros(len(batch), dtype=bool),
+        origins=np.array(batch.partitions, dtype=np.int64) << OFFSET_BITS | np.array(batch.offsets, np.int64),
         headers=list(batch.headers),
+        replays=replays,
     )
     for position in np.flatnonzero(arrivals.from_inbox).tolist():
         _unwrap(arrivals, position, inbox)
+    arrivals.placed[:], arrivals.paid[:] = arrivals.times, arrivals.from_inbox
+    for position, command in replays.items():
+        arrivals.entered[position] = arrivals.placed[position] = min(command.time, batch.time)
+        arrivals.paid[position] = command.stage is Stage.ADMITTED
     for position, headers in enumerate(batch.headers):
         if headers:
             arrivals.headers[position] = [
@@ -67,6 +87,10 @@ def envelope(arrivals: Arrivals, position: int) -> h.Headers:
         (h.SOURCE, arrivals.source(position).encode()),
         (h.ARRIVED, b"%d" % arrivals.times[position]),
     ]
+
+
+def replay_marks(command: Command) -> h.Headers:
+    return [(h.REPLAYED, b"%d" % command.attempts), *([(h.REPAIRED, b"true")] if command.repaired else [])]
 
 
 def _arrival_times(batch: Batch) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """Stage: count what became of the records, for the ledger."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 import polars as pl
@@ -9,18 +10,23 @@ from numpy.typing import NDArray
 from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
-from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, Verdicts
+from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, QUARANTINED, Verdicts
 from headrace.pipelines.ledger import Tally
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoded
 
 UNNAMED = "unnamed"
 _LONGEST_LABEL = 80
+_OF_REPLAYS = {ACCEPTED: "recovered", QUARANTINED: "failed_again"}
 _NEVER = np.iinfo(np.int64).min
 
 
 def count(
-    stream: Stream, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts
+    stream: Stream,
+    arrivals: Arrivals,
+    decoded: Decoded,
+    verdicts: Verdicts,
+    closed: Mapping[int, Counter[tuple[str, bytes | None]]],
 ) -> defaultdict[int, Tally]:
     tallies: defaultdict[int, Tally] = defaultdict(Tally)
     events = _event_times(stream.pipeline.event_time, arrivals, decoded)
@@ -43,7 +49,28 @@ def count(
         tally.newest = {name: int(times.max()) for name, times in newest.items() if (times > _NEVER).any()}
     _count_senders(arrivals, verdicts, tallies)
     _count_rules(arrivals, verdicts, tallies)
+    for happened in closed, _replay_outcomes(arrivals, verdicts):
+        _count_by_producer(stream.contract.label, happened, tallies)
     return tallies
+
+
+def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[tuple[str, bytes | None]]]:
+    events: defaultdict[int, Counter[tuple[str, bytes | None]]] = defaultdict(Counter)
+    for position in arrivals.replays:
+        if name := _OF_REPLAYS.get(int(verdicts.outcomes[position])):
+            producer = dict(arrivals.headers[position] or ()).get(h.PRODUCER)
+            events[int(arrivals.slots[position])][name, producer] += 1
+    return events
+
+
+def _count_by_producer(
+    label: str, events: Mapping[int, Counter[tuple[str, bytes | None]]], tallies: defaultdict[int, Tally]
+) -> None:
+    for slot, seen in events.items():
+        for (name, producer), records in seen.items():
+            tallies[slot].counts[name] += records
+            tallies[slot].labelled["contract", label][name] += records
+            tallies[slot].labelled["producer", label_of(producer)][name] += records
 
 
 def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
@@ -57,15 +84,18 @@ def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[
     for (slot, outcome, producer, build), records in seen.items():
         labelled, name = tallies[slot].labelled, OUTCOMES[outcome]
         labelled["producer", UNNAMED][name] -= records
-        labelled["producer", _label(producer)][name] += records
+        labelled["producer", label_of(producer)][name] += records
         if build:
-            labelled["build", f"{_label(producer)}@{_label(build)}"][name] += records
+            labelled["build", f"{label_of(producer)}@{label_of(build)}"][name] += records
 
 
 def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
     for position, violations in verdicts.violations.items():
         tally = tallies[int(arrivals.slots[position])]
-        missing = {one.field for one in violations if one.rule == "required"}
+        # Completeness is a share of what was received, and a replay is not received again.
+        missing = {
+            one.field for one in violations if one.rule == "required" and position not in arrivals.replays
+        }
         tally.counts["incomplete"] += bool(missing)
         for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
             tally.labelled[label]["quarantined"] += 1
@@ -86,5 +116,5 @@ def _event_times(path: str | None, arrivals: Arrivals, decoded: Decoded) -> NDAr
     return times.clip(max=arrivals.times)
 
 
-def _label(name: bytes | None) -> str:
+def label_of(name: bytes | None) -> str:
     return name[:_LONGEST_LABEL].decode(errors="replace") if name else UNNAMED

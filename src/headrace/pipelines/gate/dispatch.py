@@ -1,8 +1,11 @@
 """Stage: write each record out as its verdict says."""
 
+from msgspec.structs import replace
+
 from headrace.client import headers as h
 from headrace.pipelines.engine.plan import Output
-from headrace.pipelines.gate.arrivals import Arrivals, envelope
+from headrace.pipelines.gate.arrivals import Arrivals, envelope, replay_marks
+from headrace.pipelines.gate.commands import Stage
 from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.violation import Violation
@@ -20,7 +23,7 @@ def validated(label: str, arrivals: Arrivals, decoded: Decoded, verdicts: Verdic
         batch.timestamps,
         verdicts.partitions.tolist(),
     )
-    contract = (h.CONTRACT, label.encode())
+    contract, replays = (h.CONTRACT, label.encode()), arrivals.replays
     outputs: list[Output] = []
     for position in verdicts.having(ACCEPTED).tolist():
         value, theirs, cell = values[position], arrivals.headers[position], cells[position]
@@ -32,6 +35,8 @@ def validated(label: str, arrivals: Arrivals, decoded: Decoded, verdicts: Verdic
             )
         if position in warnings:
             headers.append(degraded(warnings[position]))
+        if position in replays:
+            headers += [*replay_marks(replays[position]), (h.REPLAY_KEY, arrivals.replay_key(position))]
         stamp = max(0, timestamps[position])
         outputs.append(
             (value, keys[position], partitions[position], stamp, theirs + headers if theirs else headers)
@@ -41,7 +46,7 @@ def validated(label: str, arrivals: Arrivals, decoded: Decoded, verdicts: Verdic
 
 def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
     """Records go home as they came, and are judged there again, by the contract in force there."""
-    batch, partitions = arrivals.batch, verdicts.partitions.tolist()
+    batch, partitions, replays = arrivals.batch, verdicts.partitions.tolist(), arrivals.replays
     return [
         (
             batch.values[position],
@@ -50,7 +55,8 @@ def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
             max(0, batch.timestamps[position]),
             (arrivals.headers[position] or [])
             + envelope(arrivals, position)
-            + (_UNCOUNTED if position in arrivals.uncounted else []),
+            + (_UNCOUNTED if position in arrivals.uncounted else [])
+            + ([replace(replays[position], stage=Stage.ADMITTED).header] if position in replays else []),
         )
         for position in verdicts.having(FORWARDED).tolist()
     ]

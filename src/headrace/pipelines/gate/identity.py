@@ -42,7 +42,7 @@ def identify(
         owners: list[bytes] = [homes[position] for position in places.tolist()]
         if stream.pipeline.tombstones == "pass":
             places, owners = _by_life(arrivals, places, owners, state)
-        times = arrivals.times[places]
+        times = arrivals.placed[places]
         moves = [Moves(machine, places, owners, times.tolist(), state) for machine in machines]
         if contract.primary_key:
             own = zip(owners, identities[places], strict=True)

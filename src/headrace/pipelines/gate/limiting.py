@@ -47,7 +47,7 @@ def apply_limits(
 
 def _owes(limit: RateLimit, arrivals: Arrivals, verdicts: Verdicts) -> NDArray[np.bool_]:
     """A record pays a limit once, where it comes in. A throttle it pays at home, which is where it leaves."""
-    return np.equal(verdicts.partitions, arrivals.slots) if limit.throttles else ~arrivals.from_inbox
+    return np.equal(verdicts.partitions, arrivals.slots) if limit.throttles else ~arrivals.paid
 
 
 def _buckets(limit: RateLimit, arrivals: Arrivals, decoded: Decoded) -> NDArray[np.object_]:

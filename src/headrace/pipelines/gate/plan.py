@@ -1,41 +1,60 @@
 """The gate as a plan for the loop: its stages, and the little I/O that they need."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Manifest
+from headrace.client.retention import expire
 from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError
+from headrace.errors import ConfigError, Unreachable
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
+from headrace.pipelines.gate.open_set import still_needed
+from headrace.pipelines.gate.brake import WorkerBrake
+from headrace.pipelines.gate.mask_key import mask_key
+from headrace.pipelines.gate.masking import Masker
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.gate.writers import TooManySchemas, Writers
 from headrace.pipelines.limits.limiter import Limiter
 from headrace.pipelines.state.overlay import Overlay
 from headrace.pipelines.wirings import gate_wiring
+from headrace.scans import Partition
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
 
+log = logging.getLogger(__name__)
+
 _LONGEST_SLEEP_MS = 200
+_EXPIRE_MS = 60_000
 #: Under a throttle, no more of a batch is decoded than could pass, or than this.
 _LEAST_PORTION = 1_000
 
 
 class GatePlan:
-    def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
+    def __init__(self, stream: Stream, catalog: Catalog, registry: Registry, *, drain: bool = False) -> None:
         manifest = catalog.matching(stream)
         self._catalog, self._writers = catalog, Writers(registry, manifest)
         self._limiter = _limiter(stream, manifest, catalog.cluster.env)
         decoder = stream.decoder(manifest.schema_id, self._writers.lookup)
-        self._gate = Gate(stream, manifest, decoder, self._limiter.charge if self._limiter else None)
+        self._brake = WorkerBrake(catalog, stream.name, stream.pipeline.auto_pause, drain=drain)
+        self._gate = Gate(
+            stream,
+            manifest,
+            decoder,
+            self._limiter.charge if self._limiter else None,
+            masker=_masker(stream, manifest, catalog, registry),
+            watch=self._brake.watch,
+        )
         self._throttle = min(
             (one.limit for one in stream.pipeline.rate_limits if one.throttles), default=None
         )
         self._lifetime_ms = stream.lifetime_ms
-        self._settled = 0
+        self._settled = self._expired = 0
+        self._inputs: frozenset[Partition] = frozenset()
 
     def wiring(self) -> Wiring:
         stream = self._gate.stream
@@ -43,11 +62,18 @@ class GatePlan:
         self._gate = replace(self._gate, manifest=manifest)
         if self._limiter:
             self._limiter.follow(manifest)
-        return gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms)
+        self._expire(manifest)
+        self._brake.holds()  # A drain must hear of it even on a worker that has no partitions.
+        wiring = gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms)
+        self._inputs = frozenset((*wiring.source_partitions, *wiring.inbox.partitions))
+        return wiring
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+        if self._brake.holds():
+            time.sleep(_LONGEST_SLEEP_MS / 1000)
+            return Result(deferred=range(len(batch)), paused=self._inputs)
         if not batch:
-            return Result()
+            return self._gate.idle(states, batch.time)
         if self._limiter and (wait_ms := self._limiter.closed_until - now_ms()) > 0:
             time.sleep(min(wait_ms, _LONGEST_SLEEP_MS) / 1000)
             return Result(deferred=range(len(batch)))
@@ -63,14 +89,30 @@ class GatePlan:
             self._limiter.settle(time_ms)
 
     def needed_since(self, state: Overlay) -> int:
-        return self._settled - self._lifetime_ms
+        return still_needed(state, self._settled - self._lifetime_ms)
+
+    def _expire(self, manifest: Manifest) -> None:
+        if now_ms() - self._expired > _EXPIRE_MS:
+            self._expired = now_ms()
+            try:
+                expire(self._catalog, manifest, self._expired)
+            except Unreachable as error:
+                log.warning("%s: cannot delete expired records now: %s", manifest.stream, error)
 
     def _judge(self, batch: Batch, most: int, states: Mapping[int, Overlay]) -> Result:
         """Judges the first `most` records, and defers the rest."""
         self._writers.begin_batch()
         result, decoded = self._gate.judge(batch.only(range(most)) if most < len(batch) else batch, states)
         self._writers.share(decoded.writers, result.outputs[self._gate.manifest.topics.validated])
+        self._brake.pull_if_alarmed()
         return replace(result, deferred=[*result.deferred, *range(most, len(batch))])
+
+
+def _masker(stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry) -> Masker | None:
+    if not (stream.pipeline.masked and manifest.masked):
+        return None
+    secret = mask_key(stream.pipeline.masked.key_variable, catalog, manifest)
+    return Masker(stream, manifest.masked, secret, registry.schema)
 
 
 def _limiter(stream: Stream, manifest: Manifest, env: Environment) -> Limiter | None:

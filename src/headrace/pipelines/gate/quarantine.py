@@ -1,13 +1,16 @@
 """Stage: write refused records to quarantine, whole and with their reasons."""
 
+from collections.abc import Mapping
+
 import msgspec
-import xxhash
 
 from headrace.client import headers as h
 from headrace.client.sizes import record_bytes, room
 from headrace.pipelines.engine.plan import Output
-from headrace.pipelines.gate.arrivals import Arrivals, envelope
+from headrace.pipelines.gate.arrivals import Arrivals, envelope, replay_marks
+from headrace.pipelines.gate.cells import cell_of
 from headrace.pipelines.gate.dispatch import degraded
+from headrace.pipelines.gate.open_set import OpenSet
 from headrace.pipelines.gate.verdicts import QUARANTINED, Verdicts
 from headrace.schemas.violation import Violation
 
@@ -15,12 +18,14 @@ _MOST_MESSAGE = 400
 _MOST_BYTES = 64 * 1024
 
 
-def quarantined(label: str, limit: int, arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
+def quarantined(
+    label: str, limit: int, arrivals: Arrivals, verdicts: Verdicts, sets: Mapping[int, OpenSet]
+) -> list[Output]:
     """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
     batch, outputs = arrivals.batch, list[Output]()
     for position in verdicts.having(QUARANTINED).tolist():
         key, value, theirs = batch.keys[position], batch.values[position], arrivals.headers[position] or []
-        ours = _evidence(label, arrivals, position, verdicts)
+        ours = _evidence(label, arrivals, position, verdicts) + _entry(arrivals, position, sets)
         headers = theirs + ours
         if record_bytes(key, value, headers) > room(limit):
             key, value, headers = (
@@ -32,13 +37,23 @@ def quarantined(label: str, limit: int, arrivals: Arrivals, verdicts: Verdicts) 
     return outputs
 
 
+def _entry(arrivals: Arrivals, position: int, sets: Mapping[int, OpenSet]) -> h.Headers:
+    """A record that fails again keeps its age and class under a new number, which no old command names."""
+    now, replay = arrivals.batch.time, arrivals.replays.get(position)
+    number = sets[int(arrivals.slots[position])].add(replay.cell if replay else cell_of(now))
+    return [
+        (h.ENTRY, b"%d" % number),
+        (h.QUARANTINED, b"%d" % now),
+        *(replay_marks(replay) if replay else ()),
+    ]
+
+
 def _evidence(label: str, arrivals: Arrivals, position: int, verdicts: Verdicts) -> h.Headers:
     origin = h.text_of(arrivals.headers[position], h.ORIGIN)
-    first_arrival = f"{arrivals.source(position)}@{arrivals.times[position]}"
     return [
         (h.VIOLATIONS, _listed(verdicts.violations[position], f" ({origin[-120:]})" if origin else "")),
         (h.CONTRACT, label.encode()),
-        (h.REPLAY_KEY, xxhash.xxh3_128_hexdigest(first_arrival.encode()).encode()),
+        (h.REPLAY_KEY, arrivals.replay_key(position)),
         (h.TIMESTAMP, b"%d" % arrivals.batch.timestamps[position]),
         *envelope(arrivals, position),
         *([degraded(verdicts.warnings[position])] if position in verdicts.warnings else []),

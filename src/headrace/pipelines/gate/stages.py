@@ -8,6 +8,7 @@ from headrace.contracts.stream import Stream
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result
 from headrace.pipelines.gate.arrivals import receive
+from headrace.pipelines.gate.brake import Watch
 from headrace.pipelines.gate.counting import count
 from headrace.pipelines.gate.decoding import decode
 from headrace.pipelines.gate.dispatch import forwarded, validated
@@ -16,6 +17,9 @@ from headrace.pipelines.gate.geohash import locate
 from headrace.pipelines.gate.home import find_homes, go_home
 from headrace.pipelines.gate.identity import identify
 from headrace.pipelines.gate.limiting import apply_limits
+from headrace.pipelines.gate.masking import Masker
+from headrace.pipelines.gate.obeying import Orders
+from headrace.pipelines.gate.open_set import open_sets, saved
 from headrace.pipelines.gate.quarantine import quarantined
 from headrace.pipelines.gate.rules import apply_rules
 from headrace.pipelines.gate.verdicts import DEFERRED, Verdicts
@@ -31,16 +35,23 @@ class Gate:
     decoder: Decoder
     #: None for a stream with no rate limits.
     charge: Charge | None = None
+    masker: Masker | None = None
+    watch: Watch | None = None
 
     def judge(self, batch: Batch, states: Mapping[int, Overlay]) -> tuple[Result, Decoded]:
         """A record's own faults are found before it is charged. `identify` remembers what it accepts."""
         stream, manifest = self.stream, self.manifest
-        arrivals = receive(batch, manifest)
+        sets = open_sets(states, manifest, batch.time)
+        orders = Orders(batch, manifest, sets)
+        arrivals = receive(orders.batch, manifest, orders.replays)
         verdicts = Verdicts(arrivals.slots)
         decoded = decode(stream, self.decoder, arrivals, verdicts)
         apply_rules(stream, decoded, verdicts, arrivals.times)
         locate(stream.pipeline.geohash, decoded, verdicts)
         check_fit(stream, manifest.limits, arrivals, decoded, verdicts)
+        masked = (
+            self.masker.mask(manifest.limits.inbox_bytes, arrivals, decoded, verdicts) if self.masker else {}
+        )
         homes = (
             find_homes(stream, manifest.partitions, arrivals, decoded, verdicts) if stream.keeps_state else []
         )
@@ -48,11 +59,23 @@ class Gate:
         if stream.keeps_state:
             go_home(arrivals, verdicts)
             identify(stream, arrivals, decoded, homes, states, verdicts)
+        left = orders.left(verdicts.having(DEFERRED).tolist())
+        closed = orders.carry_out(left)
         topics, label = manifest.topics, stream.contract.label
         outputs = {
             topics.validated: validated(label, arrivals, decoded, verdicts),
-            topics.quarantine: quarantined(label, manifest.limits.quarantine_bytes, arrivals, verdicts),
-            topics.inbox: forwarded(arrivals, verdicts),
+            topics.quarantine: quarantined(label, manifest.limits.quarantine_bytes, arrivals, verdicts, sets),
+            topics.inbox: forwarded(arrivals, verdicts) + orders.relayed(left),
+            topics.open: saved(sets, stream.lifetime_ms),
         }
-        tallies = count(stream, arrivals, decoded, verdicts)
-        return Result(outputs, tallies, verdicts.having(DEFERRED).tolist()), decoded
+        if self.masker:
+            outputs[self.masker.topic] = self.masker.outputs(masked, outputs[topics.validated], verdicts)
+        if self.watch:
+            self.watch.see(arrivals, verdicts)
+        tallies = count(stream, arrivals, decoded, verdicts, closed)
+        return Result(outputs, tallies, left), decoded
+
+    def idle(self, states: Mapping[int, Overlay], now: int) -> Result:
+        """With nothing to judge, the open sets still need renewing."""
+        sets = open_sets(states, self.manifest, now)
+        return Result({self.manifest.topics.open: saved(sets, self.stream.lifetime_ms)})

@@ -1,0 +1,89 @@
+"""One stream's quarantine, and the ways to read it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cached_property
+
+from confluent_kafka import Message
+
+from headrace.client import headers as h
+from headrace.client.audit import Audit
+from headrace.client.catalog import Catalog
+from headrace.client.workspace import Workspace
+from headrace.ops.quarantine.held import Held, held_in, own_headers
+from headrace.ops.quarantine.register import Register
+from headrace.pipelines.wirings import applied_topics
+from headrace.scans import Partition, Scanner
+from headrace.schemas.decoder import Decoded, Decoder
+from headrace.schemas.registry import Registry
+
+#: How far a worker's clock may be ahead of the brokers'.
+_SKEW_MS = 86_400_000
+
+
+class Quarantine:
+    def __init__(self, workspace: Workspace, catalog: Catalog, name: str) -> None:
+        self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
+        self.stream, self.manifest = workspace.stream(name), catalog.get(name)
+        topics = self.manifest.topics
+        self.topic, self.open_topic = applied_topics(
+            self.cluster, self.manifest.topic_ids, topics.quarantine, topics.open
+        )
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.cluster.env.registry)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return self.stream.decoder(self.manifest.schema_id, self.registry.schema)
+
+    def decode(self, records: Sequence[Held]) -> Decoded:
+        return self.decoder.decode([one.value or b"" for one in records], [one.headers for one in records])
+
+    def audit(self, action: str, **details: object) -> None:
+        Audit(self.cluster).record(f"quarantine.{action}", self.stream.name, by=None, **details)
+
+    def register(self) -> Register:
+        register = Register()
+        register.catch_up(self.cluster, self.open_topic, self.topic.id)
+        return register
+
+    def spans(self, register: Register | None = None) -> dict[Partition, range]:
+        """All that the topic holds now; with a register, only from where its open records can begin."""
+        spans = self.cluster.spans(self.topic.partitions)
+        if register is None:
+            return spans
+        oldest = {slot: head.summary.oldest for slot, head in register.heads().items() if head.live}
+        wanted = [partition for partition in spans if partition.number in oldest]
+        starts = self.cluster.offsets_at(wanted, min(oldest.values(), default=0) - _SKEW_MS)
+        return {p: range(max(start, spans[p].start), spans[p].stop) for p, start in starts.items()}
+
+    def read(self, register: Register, spans: Mapping[Partition, range]) -> Iterator[list[Held]]:
+        """Open and closed records alike. One that `erase` is moving may come twice."""
+        for portion in held_in(self.cluster.read(spans)):
+            for held in portion:
+                held.cell = register.cell(held.slot, held.number)
+            yield portion
+
+    def make_whole(self, records: Sequence[Held]) -> None:
+        """Reads those that were quarantined by reference from their source, if it still has them."""
+        if not (wanted := [held for held in records if not held.whole]):
+            return
+        topics = self.cluster.topics({held.source[0] for held in wanted}).values()
+        ours = [topic for topic in topics if topic.id == self.manifest.topic_ids.get(topic.name)]
+        spans = self.cluster.spans([partition for topic in ours for partition in topic.partitions])
+        with closing(Scanner(self.cluster.env)) as scanner:
+            for held in wanted:
+                partition, offset = Partition(*held.source[:2]), held.source[2]
+                if offset in spans.get(partition, ()):
+                    with suppress(StopIteration):
+                        _fill(held, next(scanner.read({partition: range(offset, offset + 1)})))
+
+
+def _fill(held: Held, message: Message) -> None:
+    """Another timestamp means another record, in a topic that was made again."""
+    if message.timestamp()[1] == int(held.named[h.TIMESTAMP]):
+        held.key, held.value, held.whole = message.key(), message.value(), True
+        held.headers = own_headers(h.read_headers([message])[0][0])
+        held.named = dict(held.headers) | held.named

@@ -1,0 +1,89 @@
+"""Quarantined records as people read them."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from headrace.client import headers as h
+from headrace.client.display import MASK, Display
+from headrace.clock import show_time
+from headrace.contracts.stream import Stream
+from headrace.errors import Refused
+from headrace.ops.quarantine.access import Quarantine
+from headrace.ops.quarantine.expressions import overlaps
+from headrace.ops.quarantine.held import Held
+from headrace.ops.quarantine.selection import Chooser, Selection
+from headrace.pipelines.gate.cells import class_of, since_of
+from headrace.schemas.json_text import parse_object
+from headrace.schemas.types import Misfit
+
+
+def show_record(chooser: Chooser) -> dict[str, Any]:
+    """The chosen record that arrived first, ready for JSON. A closed one is found by its id only."""
+    records = (held for portion in chooser.chosen(closed_too=bool(chooser.selection.ids)) for held in portion)
+    held = min(records, key=lambda held: (held.arrived, held.source, -held.attempts), default=None)
+    if held is None:
+        raise Refused("no record matches; `headrace quarantine list` shows what is open")
+    shown = _described(chooser, held)
+    if h.REPAIRED in held.named:
+        attempts = Chooser(chooser.quarantine, Selection(ids=[held.id])).chosen(closed_too=True)
+        firsts = [one for portion in attempts for one in portion if not one.attempts]
+        shown["original"] = _described(chooser, firsts[0])["value"] if firsts else None
+    return shown
+
+
+def evidence(held: Held, stream: Stream, hidden: Collection[str]) -> list[dict[str, str]]:
+    """Under another contract, a message may have quoted a field that is personal now."""
+    stale = bool(hidden) and held.text(h.CONTRACT) != stream.contract.label
+    return [
+        {
+            "rule": one.rule,
+            "field": one.field,
+            "message": MASK if stale and (not one.field or overlaps(one.field, hidden)) else one.message,
+        }
+        for one in held.violations
+    ]
+
+
+def values_of(
+    quarantine: Quarantine, records: Sequence[Held], display: Display
+) -> list[dict[str, Any] | None]:
+    """None for one that does not decode. A JSON value that does not fit its field is shown as it came."""
+    decoded = quarantine.decode(records)
+    rows = dict(zip(decoded.rows.tolist(), display.rows(decoded.frame), strict=True))
+    for position in rows.keys() & decoded.violations.keys():
+        for misfit in decoded.violations[position]:
+            with suppress(Misfit, KeyError, TypeError):
+                _put_back(rows[position], parse_object(records[position].value or b""), misfit.field, display)
+    return [rows.get(position) for position in range(len(records))]
+
+
+def _put_back(row: Any, document: Any, path: str, display: Display) -> None:
+    *outer, name = path.split(".")
+    for step in outer:
+        row, document = row[step], document[step]
+    if (value := document[name]) is not None:
+        secret = display.personal and (overlaps(path, display.personal) or isinstance(value, dict | list))
+        row[name] = MASK if secret else value if isinstance(value, str | int) else str(value)
+
+
+def _described(chooser: Chooser, held: Held) -> dict[str, Any]:
+    quarantine, display = chooser.quarantine, chooser.display
+    quarantine.make_whole([held])
+    (value,) = values_of(quarantine, [held], display)
+    return {
+        "id": held.id,
+        "open": bool(held.cell),
+        "class": class_of(held.cell),
+        "attempts": held.attempts,
+        "contract": held.text(h.CONTRACT),
+        "source": held.text(h.SOURCE),
+        "arrived": show_time(held.arrived),
+        "quarantined": show_time(since_of(held.cell) or int(held.named[h.QUARANTINED])),
+        "violations": evidence(held, quarantine.stream, display.personal),
+        "key": display.key(held.key),
+        "headers": display.headers(held.headers),
+        "value": value,
+        "payload": display.payload(held.value) if value is None else None,
+        "note": None if held.whole else "it was quarantined by reference, and its source no longer holds it",
+    }
