@@ -114,8 +114,13 @@ class Cluster:
         return {name: entry.value for name, entry in entries.items()}
 
     @_patient
-    def configure(self, topic: str, config: Mapping[str, str]) -> None:
-        entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in config.items()]
+    def configure(self, topic: str, config: Mapping[str, str | None]) -> None:
+        """None goes back to the broker's default."""
+        change = AlterConfigOpType
+        entries = [
+            ConfigEntry(name, value, incremental_operation=change.DELETE if value is None else change.SET)
+            for name, value in config.items()
+        ]
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
         self._admin.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
 

@@ -1,5 +1,6 @@
 """The errors that users meet, named for the remedy. Each carries the command line's exit status."""
 
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,6 +25,16 @@ class Unreachable(HeadraceError):
     """A service cannot answer now. Nothing was decided, so wait and try again."""
 
     exit_status = 3
+
+
+def discreet(error: BaseException) -> str:
+    """An error's text if it is ours or the system's. Any other may quote a record, and is only named."""
+    told = isinstance(error, HeadraceError | OSError | ImportError | MemoryError)
+    return str(error) if told else f"{type(error).__name__} (its text is withheld, as it may quote a record)"
+
+
+def discreet_traceback(error: BaseException) -> str:
+    return "".join(["Traceback:\n", *traceback.format_tb(error.__traceback__), discreet(error)])
 
 
 @dataclass(frozen=True, order=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import print_json, standard_options
+from headrace.cli.context import open_catalog, open_display, open_workspace
+from headrace.cli.options import print_json, reveal_options, standard_options
 from headrace.cli.reports import print_connectors
 from headrace.cli.tables import print_table, printable
 
@@ -23,14 +23,19 @@ def connector() -> None:
 @connector.command()
 @_name
 @click.option("-n", "count", type=click.IntRange(0), default=5, help="Show this many items.  [default: 5]")
+@reveal_options
 @standard_options
-def test(name: str, count: int, env_name: str, as_json: bool) -> None:
+def test(name: str, count: int, reveal: bool, reason: str, env_name: str, as_json: bool) -> None:
     """Fetch a page and judge it by the contract. Writes nothing, and exits with 1 if an item is refused."""
     import msgspec
 
     from headrace.ops.connectors import try_connector
 
-    trial = try_connector(open_workspace(), name)
+    trial = try_connector(
+        open_workspace(),
+        name,
+        lambda stream: open_display(stream, env_name, "connector test", reveal, reason),
+    )
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(trial)))
     else:

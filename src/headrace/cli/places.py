@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import print_json, standard_options
+from headrace.cli.context import open_catalog, open_display, open_workspace
+from headrace.cli.options import print_json, reveal_options, standard_options
 from headrace.cli.tables import printable_json
 
 
@@ -15,7 +15,7 @@ def _metres(text: str) -> float:
     return parse_distance(text)
 
 
-def _since(text: str) -> timedelta | int:
+def age_or_time(text: str) -> timedelta | int:
     from headrace.clock import parse_time
     from headrace.durations import parse_duration
 
@@ -27,8 +27,11 @@ def _since(text: str) -> timedelta | int:
 @click.option("--lat", required=True, type=float, help="Degrees north.")
 @click.option("--lon", required=True, type=float, help="Degrees east.")
 @click.option("--radius", required=True, type=_metres, metavar="DISTANCE", help="Such as 500m or 2km.")
-@click.option("--since", default="1h", type=_since, metavar="AGE|TIME", help="By arrival. The default is 1h.")
+@click.option(
+    "--since", default="1h", type=age_or_time, metavar="AGE|TIME", help="By arrival. The default is 1h."
+)
 @click.option("--limit", default=10, type=click.IntRange(1, 100_000), help="How many. The default is 10.")
+@reveal_options
 @standard_options
 def nearby(
     name: str,
@@ -37,6 +40,8 @@ def nearby(
     radius: float,
     since: timedelta | int,
     limit: int,
+    reveal: bool,
+    reason: str,
     env_name: str,
     as_json: bool,
 ) -> None:
@@ -44,7 +49,8 @@ def nearby(
     from headrace.client.nearby import nearby
 
     stream = open_workspace().stream(name)
-    records = nearby(stream, open_catalog(env_name), lat, lon, radius, since=since, limit=limit)
+    catalog, display = open_catalog(env_name), open_display(stream, env_name, "nearby", reveal, reason)
+    records = nearby(stream, catalog, lat, lon, radius, since=since, limit=limit, display=display)
     if as_json:
         return print_json({"records": records})
     for record in records:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import print_json, standard_options
+from headrace.cli.context import open_catalog, open_display, open_workspace
+from headrace.cli.options import print_json, reveal_options, standard_options
 from headrace.cli.tables import printable, printable_json
 
 
@@ -63,8 +63,18 @@ def publish(
 )
 @click.option("--all", "everything", is_flag=True, help="Every record, from the oldest.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with new records until stopped.")
+@reveal_options
 @standard_options
-def tail(name: str, count: int, everything: bool, follow: bool, env_name: str, as_json: bool) -> None:
+def tail(
+    name: str,
+    count: int,
+    everything: bool,
+    follow: bool,
+    reveal: bool,
+    reason: str,
+    env_name: str,
+    as_json: bool,
+) -> None:
     """Print validated records, one a line, with personal fields masked.
 
     With --json, each line also has the record's partition, offset, timestamp, key and headers.
@@ -72,6 +82,7 @@ def tail(name: str, count: int, everything: bool, follow: bool, env_name: str, a
     from headrace.client.tail import tail
 
     stream = open_workspace().stream(name)
-    for record in tail(stream, open_catalog(env_name), None if everything else count, follow=follow):
+    catalog, display = open_catalog(env_name), open_display(stream, env_name, "tail", reveal, reason)
+    for record in tail(stream, catalog, None if everything else count, follow=follow, display=display):
         plain = not as_json and record["value"] is not None
         click.echo(printable_json(record["value"]) if plain else json.dumps(record))

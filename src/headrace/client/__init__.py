@@ -1,1 +1,25 @@
-"""What producers and consumers import."""
+"""What producers and consumers import. Each name is loaded at its first use, so submodules stay cheap."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headrace.client.consumer import Consumer, Record
+    from headrace.client.outbox import Undelivered
+    from headrace.client.producer import Producer, Rejected
+
+__all__ = ["Consumer", "Producer", "Record", "Rejected", "Undelivered"]
+
+_MODULES = {
+    "Consumer": "consumer",
+    "Record": "consumer",
+    "Producer": "producer",
+    "Rejected": "producer",
+    "Undelivered": "outbox",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

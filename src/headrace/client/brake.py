@@ -24,6 +24,8 @@ class Brake(msgspec.Struct, frozen=True, kw_only=True):
     #: When it was last pulled or released.
     time: int = 0
     pause: Pause | None = None
+    #: Where each raw partition ended when it was released.
+    backlog: tuple[int, ...] = ()
 
 
 def brake_of(catalog: Catalog, stream: str) -> Brake:
@@ -48,12 +50,15 @@ def resume(catalog: Catalog, stream: str, reason: str, *, by: str | None = None)
 def _move(catalog: Catalog, stream: str, action: str, reason: str, by: str) -> bool:
     if not reason.strip():
         raise ConfigError(f"say why you {action} {stream}; the reason goes into the audit")
-    catalog.get(stream)
+    manifest, cluster = catalog.get(stream), catalog.cluster
     pausing, now = action == "pause", now_ms()
     if pausing == bool(read_brake(catalog, stream)):
         return False
-    Audit(catalog.cluster).record(action, stream, by=by, reason=reason)
-    catalog.write(_key(stream), Brake(time=now, pause=Pause(now, by, reason) if pausing else None))
+    ends = {} if pausing else cluster.ends(cluster.topic(manifest.topics.raw).partitions)
+    backlog = tuple(end for _, end in sorted(ends.items()))
+    Audit(cluster).record(action, stream, by=by, reason=reason)
+    brake = Brake(time=now, pause=Pause(now, by, reason) if pausing else None, backlog=backlog)
+    catalog.write(_key(stream), brake)
     return True
 
 

@@ -26,21 +26,26 @@ class Inlet:
         #: The raw topic's max.message.bytes.
         self.limit = limit_of(catalog.cluster.config(manifest.topics.raw))
         self._stream, self._partitions = stream, manifest.partitions
-        self._decoder = stream.decoder(manifest.schema_id, _never)
+        self._decoder = stream.decoder(manifest.schema_id, never)
 
     def address(self, values: Sequence[bytes], keys: Sequence[bytes | None] | None = None) -> list[Address]:
-        """A record with no key of its own gets its home key. One that has none either may go anywhere."""
         keys = keys or [None] * len(values)
         homes, contract = list(keys), self._stream.contract
         if contract.partitioned or (contract.primary_key and None in keys):
             homes = home_keys(contract, self._decoder.decode(values, [[JSON]] * len(values)), keys)
-        return [
-            Address(home if key is None else key, partition if home is None else partition % self.topic.size)
-            for key, home, partition in zip(
-                keys, homes, home_partitions(homes, self._partitions), strict=True
-            )
-        ]
+        return addresses(keys, homes, self._partitions, self.topic.size)
 
 
-def _never(schema: object) -> NoReturn:
+def addresses(
+    keys: Sequence[bytes | None], homes: Sequence[bytes | None], slots: int, partitions: int
+) -> list[Address]:
+    """A record with no key of its own gets its home key. One that has none either may go anywhere."""
+    return [
+        Address(home if key is None else key, slot if home is None else slot % partitions)
+        for key, home, slot in zip(keys, homes, home_partitions(homes, slots), strict=True)
+    ]
+
+
+def never(schema: object) -> NoReturn:
+    """The schema look-up of a decoder that reads only JSON."""
     raise AssertionError("JSON names no schema")

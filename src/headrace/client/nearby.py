@@ -12,7 +12,7 @@ import polars as pl
 from confluent_kafka import Message
 
 from headrace.client.catalog import Catalog
-from headrace.client.display import plain_rows
+from headrace.client.display import Display
 from headrace.client.headers import read_headers
 from headrace.clock import now_ms
 from headrace.contracts.pipeline import Geohash
@@ -34,12 +34,14 @@ def nearby(
     *,
     since: timedelta | int = timedelta(hours=1),
     limit: int = 10,
+    display: Display | None = None,
 ) -> list[dict[str, Any]]:
     """Validated records within `radius` metres, nearest first, with personal fields masked.
 
     `since` is how far back to look by the records' timestamps, or a time in milliseconds.
     """
-    place = _place_of(stream, lat, lon)
+    display = display or Display(stream)
+    place = _place_of(display, lat, lon)
     manifest, cluster = catalog.get(stream.name), catalog.cluster
     decoder = stream.decoder(manifest.schema_id, Registry(cluster.env.registry).schema, raw=False)
     start = since if isinstance(since, int) else max(0, now_ms() - milliseconds(since))
@@ -50,20 +52,23 @@ def nearby(
         lats, lons = decoded.frame.select(lat=field(place.lat), lon=field(place.lon)).cast(pl.Float64)
         metres = haversine(lat, lon, lats.to_numpy(), lons.to_numpy())
         rows = np.argsort(metres, kind="stable")[: min(limit, int((metres <= radius).sum()))]
-        values = plain_rows(decoded.frame[rows], stream.contract.personal)
+        values = display.rows(decoded.frame[rows])
         found = map(_found, metres[rows].tolist(), (chunk[at] for at in decoded.rows[rows]), values)
         nearest = heapq.nsmallest(limit, [*nearest, *found], key=itemgetter("distance_m"))
     return nearest
 
 
-def _place_of(stream: Stream, lat: float, lon: float) -> Geohash:
+def _place_of(display: Display, lat: float, lon: float) -> Geohash:
+    stream = display.stream
     place = stream.pipeline.geohash
     if place is None:
         raise ConfigError(f"{stream.name} has no position: set `geohash` in its pipeline")
     if not (abs(lat) <= 90 and abs(lon) <= 180):
         raise ConfigError("a latitude lies between -90 and 90, and a longitude between -180 and 180")
-    if {place.lat, place.lon} & stream.contract.personal:
-        raise Refused(f"the positions of {stream.name} are personal, and distances would give them away")
+    if {place.lat, place.lon} & display.personal:
+        raise Refused(
+            f"the positions of {stream.name} are personal, and distances would give them away; pass --reveal"
+        )
     return place
 
 

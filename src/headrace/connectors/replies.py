@@ -31,7 +31,9 @@ def parse(reply: Reply, secrets: Secrets) -> Any:
     except RecursionError:
         raise BadReply("the reply's JSON is nested too deeply to read") from None
     except ValueError as error:  # what a proxy's maintenance page or a reply cut short looks like
-        raise TransientError(f"the reply is not JSON ({error}): {excerpt(reply.body, secrets, 60)}") from None
+        is_page = reply.body.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+        said = f": {excerpt(reply.body, secrets, 60)}" if is_page else ""  # Anything else may hold items.
+        raise TransientError(f"the reply is not JSON ({error}){said}") from None
 
 
 def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secrets: Secrets) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
 
 import polars as pl
@@ -59,3 +60,4 @@ class Contract:
     unenforced: tuple[Finding, ...]
     rules: tuple[Rule, ...] = ()
     transitions: tuple[Transitions, ...] = ()
+    retention: timedelta | None = None

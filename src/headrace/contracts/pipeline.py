@@ -38,6 +38,21 @@ class Geohash(Section):
     precision: StrictInt = Field(7, ge=1, le=12)
 
 
+class AutoPause(Section):
+    percent: float = Field(ge=1e-6, le=100, strict=True)
+    min_records: StrictInt = Field(100, ge=1)
+    window: Duration = timedelta(minutes=5)
+
+
+class Masking(Section):
+    hash: tuple[str, ...] = ()
+    key_variable: str = Field("HEADRACE_MASK_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+
+
+def _switch(value: object) -> object:
+    return {} if value is True or value is None else None if value is False else value
+
+
 class TopicNames(Section):
     """Topics that go by another name than the stream's own. They get no prefix."""
 
@@ -58,3 +73,5 @@ class Pipeline(Section):
     dedupe: Dedupe = Dedupe()
     geohash: Geohash | None = None
     rate_limits: tuple[RateLimit, ...] = ()
+    auto_pause: AutoPause | None = None
+    masked: Annotated[Masking | None, BeforeValidator(_switch)] = None

@@ -17,6 +17,7 @@ from headrace.errors import Finding, InvalidFiles
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoder
+from headrace.schemas.masks import Mask
 from headrace.schemas.types import Type
 
 
@@ -35,6 +36,11 @@ class Stream:
     @cached_property
     def rules(self) -> Rules:
         return Rules(self.contract, self.schema.columns)
+
+    @cached_property
+    def mask(self) -> Mask | None:
+        masked = self.pipeline.masked
+        return Mask(self.schema, self.contract.personal, masked.hash) if masked else None
 
     @property
     def keeps_state(self) -> bool:
@@ -97,6 +103,7 @@ class Stream:
                     f"the partitioned field of {pipeline.contract} must be the primary key"
                 ),
             )
+        yield from self._mask_faults()
         yield from limit_faults(pipeline.rate_limits, self.schema.paths)
         for index, limit in enumerate(pipeline.rate_limits):
             yield from self._need(["rateLimits", index, "per"], limit.path, "a single value", _is_scalar)
@@ -108,6 +115,26 @@ class Stream:
                     "mark the field that they share `partitioned: true`, or set dedupe.updates: accept"
                 ),
             )
+
+    def _mask_faults(self) -> Iterator[tuple[Location, str]]:
+        if not (self.mask and self.pipeline.masked):
+            return
+        if not self.contract.personal:
+            yield ["masked"], f"there is nothing to mask: tag a field `pii` in {self.pipeline.contract}"
+        for index, path in enumerate(self.pipeline.masked.hash):
+            place: Location = ["masked", "hash", index]
+            if path not in self.schema.paths:
+                yield place, self._unknown(path)
+            elif path not in self.contract.personal:
+                yield place, f"{path} is not personal; tag it `pii` in {self.pipeline.contract}"
+            elif path not in self.mask.reached:
+                yield (
+                    place,
+                    (
+                        "only a single value can be hashed, such as customer.email or emails[], and none in a "
+                        "union of several types, a recursive type or a map with personal keys"
+                    ),
+                )
 
     def _home_is_primary_key(self) -> bool:
         primary, partitioned = set(self.contract.primary_key), set(self.contract.partitioned)

@@ -20,6 +20,7 @@ from headrace.connectors.store import CursorStore
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.ops.joins import JoinSurvey
+from headrace.ops.masked import masked_topic
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
@@ -107,7 +108,8 @@ def _feeders_first(streams: Sequence[Stream], prefix: str) -> list[Stream]:
 
 
 def _outputs(stream: Stream, prefix: str) -> list[str]:
-    return [name for role, name in Topics.of(stream, prefix).by_role().items() if role != "raw"]
+    roles = {**Topics.of(stream, prefix).by_role(), "masked": masked_topic(stream, prefix)}
+    return [name for role, name in roles.items() if name and role != "raw"]
 
 
 def _require_distinct_topics(streams: Sequence[Stream], prefix: str) -> None:

@@ -1,16 +1,16 @@
 """Connectors in a workspace: running them, their status, and trying one against its contract."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from headrace.client.catalog import Catalog
-from headrace.client.display import MASK, plain_rows
-from headrace.client.inlet import JSON
+from headrace.client.display import Display
+from headrace.client.inlet import JSON, never
 from headrace.client.workspace import Workspace
 from headrace.connectors import Api, Batch, Connector, Item, Reader, guarantee
 from headrace.connectors.feed import Feed
@@ -63,14 +63,16 @@ def connector_statuses(workspace: Workspace, catalog: Catalog) -> dict[str, dict
     return statuses
 
 
-def try_connector(workspace: Workspace, name: str) -> dict[str, Any]:
+def try_connector(
+    workspace: Workspace, name: str, display_of: Callable[[Stream], Display] = Display
+) -> dict[str, Any]:
     """The first page with items, and each one's verdict. Needs no service but the API, and writes nothing.
 
     Ready for msgspec's JSON, which keeps an item's every digit.
     """
     connector = load_connector(workspace, name)
     stream = workspace.stream(connector.stream)
-    batch = _first_page(connector, workspace)
+    display, batch = display_of(stream), _first_page(connector, workspace)
     promise = guarantee(connector, batch.cursor)
     return {
         "stream": stream.name,
@@ -78,7 +80,7 @@ def try_connector(workspace: Workspace, name: str) -> dict[str, Any]:
         "guarantee": promise.name,
         "promise": promise.value,
         "notes": list(cautions(name, connector, stream)),
-        "items": _judged(stream, batch.items) if batch.items else [],
+        "items": _judged(display, batch.items) if batch.items else [],
     }
 
 
@@ -93,19 +95,19 @@ def _first_page(connector: Connector, workspace: Workspace) -> Batch:
     return batch
 
 
-def _judged(stream: Stream, items: list[Item]) -> list[dict[str, Any]]:
+def _judged(display: Display, items: list[Item]) -> list[dict[str, Any]]:
     """By the stages that need no state."""
-    decoded = stream.decoder(0, _never).decode([item.value for item in items], [[JSON]] * len(items))
+    stream = display.stream
+    decoded = stream.decoder(0, never).decode([item.value for item in items], [[JSON]] * len(items))
     verdicts = Verdicts(np.zeros(len(items), dtype=np.intp))
     verdicts.refuse_all(decoded.violations)
     apply_rules(stream, decoded, verdicts)
     locate(stream.pipeline.geohash, decoded, verdicts)
-    personal = stream.contract.personal
-    masked = dict(zip(decoded.rows.tolist(), plain_rows(decoded.frame, personal), strict=True))
+    masked = dict(zip(decoded.rows.tolist(), display.rows(decoded.frame), strict=True))
     return [
         {
-            "key": item.key and (MASK if personal else item.key.decode()),
-            "value": masked.get(position) if personal else msgspec.Raw(item.value),
+            "key": display.key(item.key),
+            "value": masked.get(position) if display.personal else msgspec.Raw(item.value),
             "verdict": "quarantined" if position in verdicts.violations else "accepted",
             "violations": _listed(verdicts.violations, position),
             "warnings": _listed(verdicts.warnings, position),
@@ -117,7 +119,3 @@ def _judged(stream: Stream, items: list[Item]) -> list[dict[str, Any]]:
 
 def _listed(violations: Mapping[int, list[Violation]], position: int) -> list[dict[str, str]]:
     return [{"rule": v.rule, "field": v.field, "message": v.message} for v in violations.get(position, ())]
-
-
-def _never(schema: object) -> NoReturn:
-    raise AssertionError("JSON names no schema")

@@ -44,7 +44,7 @@ def run(
     cluster = Cluster(env)
     catalog, registry = Catalog(cluster), Registry(env.registry)
     joins = workspace.joins() if "joins" in only else []
-    plans: dict[str, Plan] = {one.name: GatePlan(one, catalog, registry) for one in streams if "gate" in only}
+    plans: dict[str, Plan] = {one.name: GatePlan(one, catalog, registry, drain=drain) for one in streams if "gate" in only}
     plans |= {join.name: JoinPlan(join, catalog, registry) for join in joins}
     upstream = _upstream(streams, joins, env.prefix)
     connectors = load_connectors(workspace) if "connectors" in only else {}

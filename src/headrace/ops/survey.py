@@ -8,13 +8,16 @@ from headrace.client.catalog import Catalog
 from headrace.client.manifest import Keys, Manifest, Move, Place, Topics, digest_of
 from headrace.cluster import Topic
 from headrace.contracts.stream import Stream
+from headrace.durations import milliseconds
 from headrace.errors import ConfigError
 from headrace.ops import layout
+from headrace.ops.masked import MaskedSubject, masked_topic
 from headrace.ops.seek import move_of, places_at
 from headrace.ops.subjects import survey_subjects
 from headrace.schemas.registry import Registry
 
 _DEFAULT_PARTITIONS = 4
+_EXPIRING = ("raw", "validated", "masked")
 
 
 class StreamSurvey:
@@ -23,7 +26,9 @@ class StreamSurvey:
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
         self.stream, self._catalog, self._cluster = stream, catalog, catalog.cluster
         topics = Topics.of(stream, self._cluster.env.prefix)
-        self._roles = topics.by_role()
+        masked = masked_topic(stream, self._cluster.env.prefix)
+        self._masked = MaskedSubject(registry, masked, stream.mask.schema) if masked and stream.mask else None
+        self._roles = topics.by_role() | ({"masked": masked} if masked else {})
         self._found = self._cluster.topics(self._roles.values())
         self._old = catalog.find(stream.name)
         manifest = self._starting_point(topics)
@@ -34,7 +39,9 @@ class StreamSurvey:
         for role, name in self._foreign.items():
             layout.require_usable(role, self._found[name], self._configs[role], manifest.partitions)
         self._subjects = survey_subjects(stream, registry, manifest)
-        self._manifest = replace(manifest, own_subjects=self._subjects.own)
+        self._lacking = [self._masked.name] if self._masked and self._masked.lacks_schema(manifest) else []
+        self._manifest = replace(manifest, own_subjects=self._subjects.own.union(self._lacking))
+        self._retention = milliseconds(stream.contract.retention) if stream.contract.retention else None
         self._wanted = layout.configs(int(self._configs.get("raw", {}).get("max.message.bytes", 0)))
 
     def changes(self) -> Iterator[str]:
@@ -48,12 +55,21 @@ class StreamSurvey:
                 yield f"raise max.message.bytes of {name} to {self._wanted[role]['max.message.bytes']}"
         for subject in self._subjects.lacking:
             yield f"register {self.stream.pipeline.schema_file} under {subject}"
+        for subject in self._lacking:
+            yield f"register the masked schema under {subject}"
+        kept = f"for {self.stream.contract.retention}" if self._retention else "as by default"
+        for role in self._to_expire():
+            yield f"keep the records of {self._roles[role]} {kept}"
         if not self._manifest.applied:
             yield f"start reading {self._roles['raw']} at {self.stream.pipeline.start}"
 
     def notes(self) -> Iterator[str]:
         for role, name in self._foreign.items():
             yield from layout.cautions(role, name, self._configs[role])
+            if self._retention and role in _EXPIRING:
+                yield f"{name} is not ours, so the contract's retention is for its owner to set"
+        if self._manifest.masked and not self._masked:
+            yield f"{self._manifest.masked.topic} gets no more records, and keeps those that it has"
         yield from map(str, self.stream.contract.unenforced)
 
     def carry_out(self) -> None:
@@ -69,6 +85,9 @@ class StreamSurvey:
             [(n, manifest.partitions, self._wanted[role]) for role, n in missing.items()]
         )
         topics = self._found | made
+        for role in self._to_expire():
+            if role != "validated":  # Workers trim that one: see client/retention.py.
+                self._cluster.configure(self._roles[role], layout.expiry(role, self._retention))
         done = replace(
             manifest,
             keys=Keys.of(self.stream),
@@ -76,6 +95,8 @@ class StreamSurvey:
             moves=manifest.moves + tuple(self._moves(topics)),
             schema_id=self._subjects.register(),
             schema_digest=digest_of(self.stream.schema),
+            masked=self._masked.register() if self._masked else None,
+            retention_ms=self._retention,
             limits=layout.limits({role: self._config_now(role) for role in self._roles}),
         )
         if done != manifest:
@@ -90,6 +111,15 @@ class StreamSurvey:
             return old
         partitions = stream.pipeline.partitions or (raw.size if raw else _DEFAULT_PARTITIONS)
         return Manifest(stream=stream.name, partitions=partitions, topics=topics, keys=Keys.of(stream))
+
+    def _to_expire(self) -> list[str]:
+        """Our own topics whose retention is not yet the contract's. Without one, a user's setting stands."""
+        ours = [role for role in _EXPIRING if role in self._roles and role not in self._foreign]
+        if self._retention != self._manifest.retention_ms:
+            return ours
+        kept = {role: config["retention.ms"] for role, config in self._configs.items() if role != "validated"}
+        astray = [role for role in ours if role != "validated" and kept.get(role) != str(self._retention)]
+        return astray if self._retention else []
 
     def _too_small(self) -> list[str]:
         """Our own outputs that no longer have headroom over the raw topic."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from headrace.errors import HeadraceError, Unreachable
+from headrace.errors import HeadraceError, Unreachable, discreet, discreet_traceback
 from headrace.pipelines.engine.positions import Gap
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class _Runner(threading.Thread):
                 pass
         except BaseException as error:
             self.failure = error
-            log.error("%s: stopped: %s", self.name, error)
+            log.error("%s: stopped: %s", self.name, discreet(error))
             self._say(error)
         finally:
             try:
@@ -112,7 +112,8 @@ class _Runner(threading.Thread):
 
     def _wait(self, error: BaseException) -> None:
         if not self._setbacks or time.monotonic() - self._told > _REMIND_SECONDS:
-            log.warning("%s: waiting: %s", self.name, error, exc_info=not isinstance(error, HeadraceError))
+            told = error if isinstance(error, HeadraceError) else discreet_traceback(error)
+            log.warning("%s: waiting: %s", self.name, told)
             self._told = time.monotonic()
         self._say(error)
         self._halt.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(self._setbacks, 10)))

@@ -13,10 +13,10 @@ from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Unreachable
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
-from headrace.pipelines.gate.open_set import still_needed
 from headrace.pipelines.gate.brake import WorkerBrake
 from headrace.pipelines.gate.mask_key import mask_key
 from headrace.pipelines.gate.masking import Masker
+from headrace.pipelines.gate.open_set import still_needed
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.gate.writers import TooManySchemas, Writers
 from headrace.pipelines.limits.limiter import Limiter

@@ -33,6 +33,11 @@ class Verdicts:
         for position, broken in violations.items():
             self.refuse(position, broken)
 
+    def note(self, errors: Mapping[int, list[Violation]], warnings: Mapping[int, list[Violation]]) -> None:
+        self.refuse_all(errors)
+        for position, broken in warnings.items():
+            self.warnings[position] += broken
+
     def defer_from(self, first: int) -> None:
         """Leaves this record and all after it for a later batch, as if they had not been seen."""
         self.outcomes[first:] = DEFERRED

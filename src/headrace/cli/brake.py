@@ -1,0 +1,45 @@
+"""The brake for an incident."""
+
+import click
+
+from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.options import print_json, standard_options
+
+_name = click.argument("name", metavar="STREAM")
+_reason = click.option("--reason", required=True, help="Why; kept in the audit.")
+
+
+@click.command()
+@_name
+@_reason
+@standard_options
+def pause(name: str, reason: str, env_name: str, as_json: bool) -> None:
+    """Stop judging a stream's records, on every worker, until `resume`. Producers can go on writing."""
+    from headrace.client.brake import pause
+
+    open_workspace(name)
+    catalog = open_catalog(env_name)
+    changed = pause(catalog, name, reason)
+    if as_json:
+        return print_json({"stream": name, "paused": True, "changed": changed})
+    click.echo(f"{name} is paused." if changed else f"{name} was paused already.")
+    raw = catalog.get(name).topics.raw
+    if (kept := int(catalog.cluster.config(raw)["retention.ms"])) >= 0:
+        click.echo(
+            f"{raw} keeps records for {kept / 3_600_000:,.4g} hours; resume before unread ones expire."
+        )
+
+
+@click.command()
+@_name
+@_reason
+@standard_options
+def resume(name: str, reason: str, env_name: str, as_json: bool) -> None:
+    """Let a paused stream go on from where it stopped."""
+    from headrace.client.brake import resume
+
+    open_workspace(name)
+    changed = resume(open_catalog(env_name), name, reason)
+    if as_json:
+        return print_json({"stream": name, "paused": False, "changed": changed})
+    click.echo(f"{name} goes on." if changed else f"{name} was not paused.")

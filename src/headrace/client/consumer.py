@@ -1,0 +1,132 @@
+"""A consumer of a stream's validated records, which commits only what has been handled."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import confluent_kafka
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
+
+from headrace import kafka
+from headrace.client.health import Health, read_health
+from headrace.client.opening import open_stream
+from headrace.client.reading import Reader
+from headrace.client.reading import Record as Record
+from headrace.errors import Refused, Unreachable
+from headrace.scans import partition_of
+from headrace.schemas.registry import Registry
+
+#: Few, since all must be handled before the group hears from us again.
+_BATCH = 100
+_HEALTH_SECONDS = 5.0
+
+
+class Consumer:
+    """For one thread. A record counts as handled once the loop asks for the next, or at `commit`."""
+
+    def __init__(
+        self,
+        stream: str,
+        *,
+        group: str,
+        recheck: Collection[str] = (),
+        workspace: str | Path = ".",
+        env: str | None = None,
+    ) -> None:
+        self._stream, catalog = open_stream(stream, workspace, env)
+        manifest, self._cluster = catalog.get(stream), catalog.cluster
+        self._reader = Reader(self._stream, manifest, Registry(self._cluster.env.registry), recheck)
+        self._fetched: list[Message] = []
+        self._pending: deque[Record] = deque()
+        self._given: Record | None = None
+        self._health: tuple[float, Health] | None = None
+        self._joined = math.inf
+        # It commits by itself, but only the offsets that we store.
+        self._consumer = kafka.consumer(self._cluster.env, group, {"enable.auto.commit": True})
+        self._consumer.subscribe([manifest.topics.validated], on_assign=self._assigned)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Record]:
+        return self.records()
+
+    def records(self, idle: float = math.inf) -> Iterator[Record]:
+        """Ends once none has come for `idle` seconds. After any error, a new loop misses nothing."""
+        heard = time.monotonic()
+        while True:
+            while self._pending:
+                self._given = self._pending[0]
+                yield self._given
+                self._mark_handled()
+                heard = time.monotonic()
+            self._fetch()
+            if not self._pending and time.monotonic() - max(heard, self._joined) > idle:
+                return
+
+    @property
+    def health(self) -> Health:
+        """The stream's, as of a few seconds ago at most."""
+        if self._health is None or time.monotonic() - self._health[0] > _HEALTH_SECONDS:
+            self._health = time.monotonic(), read_health(self._cluster, self._stream.name)
+        return self._health[1]
+
+    def commit(self) -> None:
+        """Counts the record in hand as handled too, and returns once Kafka knows."""
+        self._mark_handled()
+        try:
+            self._consumer.commit(asynchronous=False)
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError._NO_OFFSET:
+                raise Unreachable(f"cannot commit the group's offsets: {error.args[0].str()}") from None
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _mark_handled(self) -> None:
+        if record := self._given:
+            self._given = None
+            self._pending.popleft()
+            with suppress(KafkaException):  # The partition has gone to another member, who reads it again.
+                self._consumer.store_offsets(
+                    offsets=[TopicPartition(record.topic, record.partition, record.offset + 1)]
+                )
+
+    def _fetch(self) -> None:
+        """What was fetched is kept until it has been read."""
+        self._fetched = self._fetched or self._consumer.consume(_BATCH, 0.05)
+        if event := next((message for message in self._fetched if message.error()), None):
+            self._raise(event)
+        self._pending += self._reader.read(self._fetched) if self._fetched else ()
+        self._fetched = self._fetched[len(self._pending) :]
+
+    def _raise(self, event: Message) -> None:
+        error = event.error()
+        assert error is not None
+        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+            raise Refused(
+                f"records of {partition_of(event)} were deleted before this group read them. To go on "
+                "without them, move the group's offsets with kafka-consumer-groups, or use a new group"
+            )
+        self._fetched = [message for message in self._fetched if message is not event]
+        raise Unreachable(f"cannot read {self._stream.name}: {error.str()}")
+
+    def _assigned(self, consumer: confluent_kafka.Consumer, partitions: list[TopicPartition]) -> None:
+        """A new group begins at the oldest record. One that has lost its place is never moved silently."""
+        places = consumer.committed(partitions, kafka.TIMEOUT) if partitions else []
+        for place in places:
+            if place.offset < 0 and not place.error:
+                place.offset = OFFSET_BEGINNING
+        settings = self._cluster.env.kafka | self._cluster.env.consumer
+        in_steps = settings.get("group.protocol") == "consumer" or "cooperative" in str(
+            settings.get("partition.assignment.strategy")
+        )
+        (consumer.incremental_assign if in_steps else consumer.assign)(places)
+        self._joined = time.monotonic()

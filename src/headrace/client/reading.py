@@ -1,0 +1,106 @@
+"""Validated records as an application sees them."""
+
+import io
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import fastavro
+import numpy as np
+from confluent_kafka import Message
+
+from headrace.client import headers as h
+from headrace.client.judging import Faults, rule_faults
+from headrace.client.manifest import Manifest, digest_of
+from headrace.contracts.stream import Stream
+from headrace.documents import suggestion
+from headrace.errors import ConfigError, Refused
+from headrace.scans import offset_of, partition_of
+from headrace.schemas.registry import Registry
+from headrace.schemas.transcoding import Transcoder
+from headrace.schemas.violation import Violation
+
+_PREFIX = 5
+
+
+@dataclass(frozen=True)
+class Record:
+    """Its `repr` leaves out whatever may be personal, so it is safe to log."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None = field(repr=False)
+    #: In the workspace's schema, whichever version wrote it. None for a tombstone.
+    value: dict[str, Any] | None = field(repr=False)
+    headers: h.Headers = field(repr=False)
+    #: Those of the rechecked rules that it breaks.
+    violations: tuple[Violation, ...] = ()
+
+    @property
+    def contract(self) -> str | None:
+        return h.text_of(self.headers, h.CONTRACT)
+
+    @property
+    def geohash(self) -> str | None:
+        return h.text_of(self.headers, h.GEOHASH)
+
+    @property
+    def degraded(self) -> tuple[str, ...]:
+        """The warning rules that it broke."""
+        return tuple(filter(None, (h.text_of(self.headers, h.DEGRADED) or "").split(",")))
+
+    @property
+    def replayed(self) -> bool:
+        """Whether it came out of quarantine, and so later than its neighbours."""
+        return h.text_of(self.headers, h.REPLAYED) is not None
+
+
+class Reader:
+    def __init__(
+        self, stream: Stream, manifest: Manifest, registry: Registry, recheck: Collection[str]
+    ) -> None:
+        # The workspace may be ahead of what was applied, or behind it; its schema then has no known id.
+        own_id = manifest.schema_id if manifest.schema_digest == digest_of(stream.schema) else 0
+        self._decoder = stream.decoder(own_id, registry.schema, raw=False)
+        self._transcoder = Transcoder(stream.schema, own_id, registry.schema)
+        self._stream = _with_only(stream, [recheck] if isinstance(recheck, str) else recheck)
+
+    def read(self, messages: Sequence[Message]) -> list[Record]:
+        """The records up to the first that the schema cannot read. Raises Refused if that one is first."""
+        values, headers = [message.value() or b"" for message in messages], h.read_headers(messages)[0]
+        decoded = self._decoder.decode(values, headers)
+        stop = min((at for at in decoded.violations if messages[at].value() is not None), default=len(values))
+        if stop == 0:
+            raise Refused(
+                f"{self._stream.pipeline.schema_file} cannot read {partition_of(messages[0])}:"
+                f"{offset_of(messages[0])}: {decoded.violations[0][0].message}. Bring the workspace up to date"
+            )
+        times = np.array([message.timestamp()[1] for message in messages], dtype=np.int64)
+        faults = rule_faults(self._stream, decoded, times) if self._stream.contract.rules else ()
+        present = [at for at in range(stop) if messages[at].value() is not None]
+        own = self._transcoder.transcode([values[at] for at in present], [headers[at] for at in present])
+        records = dict(zip(present, map(self._python, own), strict=True))
+        return [_record(messages[at], records.get(at), headers[at], _at(faults, at)) for at in range(stop)]
+
+    def _python(self, value: bytes) -> Any:
+        return fastavro.schemaless_reader(io.BytesIO(value[_PREFIX:]), self._stream.schema.parsed, None)
+
+
+def _with_only(stream: Stream, names: Collection[str]) -> Stream:
+    known = {rule.name for rule in stream.contract.rules}
+    for name in set(names) - known:
+        hint = suggestion(name, known) or f"; it has {', '.join(sorted(known)) or 'none'}"
+        raise ConfigError(f"{stream.contract.label} has no rule {name} that judges a record by itself{hint}")
+    rules = tuple(rule for rule in stream.contract.rules if rule.name in names)
+    return replace(stream, contract=replace(stream.contract, rules=rules, forbids_unknown=False))
+
+
+def _at(faults: Sequence[Faults], position: int) -> tuple[Violation, ...]:
+    return tuple(one for found in faults for one in found.get(position, ()))
+
+
+def _record(message: Message, value: Any, headers: h.Headers | None, broken: tuple[Violation, ...]) -> Record:
+    place = *partition_of(message), offset_of(message)
+    return Record(*place, message.timestamp()[1], message.key(), value, headers or [], broken)

@@ -1,0 +1,36 @@
+"""The registry subject of a stream's masked topic."""
+
+from dataclasses import dataclass
+
+from headrace.client.manifest import Manifest, Masked, digest_of
+from headrace.contracts.stream import Stream
+from headrace.errors import Refused
+from headrace.schemas.avro import AvroSchema
+from headrace.schemas.registry import Registry
+
+
+def masked_topic(stream: Stream, prefix: str) -> str | None:
+    return f"{prefix}{stream.name}.masked" if stream.mask else None
+
+
+@dataclass(frozen=True)
+class MaskedSubject:
+    registry: Registry
+    topic: str
+    schema: AvroSchema
+
+    @property
+    def name(self) -> str:
+        return f"{self.topic}-value"
+
+    def lacks_schema(self, manifest: Manifest) -> bool:
+        if self.name not in manifest.own_subjects and self.registry.latest(self.name):
+            raise Refused(f"the subject {self.name} is not ours to alter; delete it, or rename the stream")
+        return self.registry.find(self.name, self.schema) is None
+
+    def register(self) -> Masked:
+        """A newly tagged field changes its type, and no compatibility level may hold that up."""
+        if (schema_id := self.registry.find(self.name, self.schema)) is None:
+            self.registry.accept_any(self.name)
+            schema_id = self.registry.register(self.name, self.schema)
+        return Masked(self.topic, schema_id, digest_of(self.schema))

@@ -1,0 +1,75 @@
+"""Stage: a copy of each accepted record with nothing personal in it, for the masked topic."""
+
+import hmac
+from collections.abc import Callable
+from functools import cache
+from uuid import UUID
+
+from headrace.client import headers as h
+from headrace.client.manifest import Masked
+from headrace.client.sizes import room
+from headrace.contracts.stream import Stream
+from headrace.pipelines.engine.plan import Output
+from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.verdicts import ACCEPTED, Verdicts
+from headrace.schemas.avro import AvroSchema
+from headrace.schemas.decoder import Decoded
+from headrace.schemas.encoding import encoder
+from headrace.schemas.framing import Framing, frame, sort_batch
+from headrace.schemas.reference import ReferenceReader
+from headrace.schemas.resolution import resolver
+from headrace.schemas.violation import Violation
+
+#: Room for the key and the headers.
+_BESIDE = 64 * 1024
+_TOO_BIG = Violation("size", "", "with its personal fields hashed, it is too big for the masked topic")
+
+
+class Masker:
+    def __init__(
+        self, stream: Stream, masked: Masked, secret: bytes, lookup: Callable[[int | UUID], AvroSchema]
+    ) -> None:
+        assert stream.mask is not None
+        self.topic, self._secret = masked.topic, secret
+        self._shown = {h.CONTRACT, h.DEGRADED, h.REPLAYED}
+        self._shown |= set() if stream.has_personal_position else {h.GEOHASH}
+        prefix, encode = frame(masked.schema_id, b""), encoder(stream.mask.schema.root)
+        convert, reader = stream.mask.converter(self._digest), stream.schema.root
+
+        @cache
+        def rewriter(framing: Framing | None) -> Callable[[bytes], bytes]:
+            """None stands for JSON that the gate has written as Avro."""
+            writer, start = (lookup(framing.ref).root, framing.start) if framing else (reader, len(prefix))
+            read, resolve = ReferenceReader(writer).read, resolver(writer, reader)
+            return lambda value: prefix + encode(convert(resolve(read(value, start))))
+
+        self._rewriter = rewriter
+
+    def mask(self, limit: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> dict[int, bytes]:
+        """The masked values of the records that are valid so far. Refuses those that have grown too big."""
+        values, valid = arrivals.batch.values, verdicts.having(ACCEPTED).tolist()
+        masked = {at: self._rewriter(None)(decoded.encoded[at]) for at in valid if at in decoded.encoded}
+        rest = [at for at in valid if at not in masked and values[at] is not None]
+        written = [values[at] or b"" for at in rest]
+        for framing, indices in sort_batch(written, [arrivals.headers[at] for at in rest]).avro:
+            masked |= {rest[index]: self._rewriter(framing)(written[index]) for index in indices.tolist()}
+        most = room(limit) - _BESIDE
+        verdicts.refuse_all({at: (_TOO_BIG,) for at, value in masked.items() if len(value) > most})
+        return masked
+
+    def outputs(self, masked: dict[int, bytes], validated: list[Output], verdicts: Verdicts) -> list[Output]:
+        """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
+        accepted = zip(verdicts.having(ACCEPTED).tolist(), validated, strict=True)
+        return [
+            (
+                masked.get(at),
+                None if key is None else self._digest(key).encode(),
+                partition,
+                0,
+                [pair for pair in headers if pair[0] in self._shown],
+            )
+            for at, (_, key, partition, _, headers) in accepted
+        ]
+
+    def _digest(self, data: bytes) -> str:
+        return hmac.digest(self._secret, data, "sha256").hex()

@@ -1,0 +1,1 @@
+"""Judging records in tests, with no broker."""

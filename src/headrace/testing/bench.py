@@ -1,0 +1,89 @@
+"""The gate's own stages over one partition, with its state in a dict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from headrace.client import headers as h
+from headrace.client.inlet import JSON, never
+from headrace.client.manifest import Keys, Manifest, Topics
+from headrace.client.values import as_json
+from headrace.clock import now_ms
+from headrace.contracts.stream import Stream
+from headrace.ops import layout
+from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.state.overlay import Overlay
+from headrace.schemas.violation import Violation
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["accepted", "quarantined", "duplicate"]
+    violations: tuple[Violation, ...] = ()
+    #: The warning rules that it broke.
+    degraded: tuple[str, ...] = ()
+    geohash: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.outcome == "accepted"
+
+    @property
+    def rules(self) -> set[str]:
+        return {one.rule for one in self.violations}
+
+
+class Bench:
+    """Remembers what it accepts, so it finds duplicates and illegal moves. It counts no rate limits."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._topics = stream, Topics.of(stream, "")
+        limits = layout.limits(layout.configs(0))
+        manifest = Manifest(
+            stream=stream.name, partitions=1, topics=self._topics, keys=Keys.of(stream), limits=limits
+        )
+        self._gate = Gate(stream, manifest, stream.decoder(0, never))
+        self._state: dict[bytes, bytes] = {}
+        self._offsets = count()
+
+    def judge(
+        self, record: Mapping[str, Any] | None, *, key: str | bytes | None = None, at: datetime | None = None
+    ) -> Verdict:
+        """None is a tombstone. `at` is when the record arrives; the default is now."""
+        value, faults = (None, []) if record is None else as_json(self._stream.schema.root, record)
+        if faults:
+            return Verdict("quarantined", tuple(faults))
+        batch = self._batch(key.encode() if isinstance(key, str) else key, value, at)
+        state = Overlay(lambda keys: {key: self._state[key] for key in keys if key in self._state})
+        outputs = self._gate.judge(batch, {0: state})[0].outputs
+        self._state |= state.changes
+        for *_, headers in outputs[self._topics.validated]:
+            return Verdict("accepted", (), _degraded(headers), h.text_of(headers, h.GEOHASH))
+        for *_, headers in outputs[self._topics.quarantine]:
+            listed = msgspec.json.decode(h.text_of(headers, h.VIOLATIONS) or "[]")
+            violations = tuple(Violation(one["rule"], one["field"], one["message"]) for one in listed)
+            return Verdict("quarantined", violations, _degraded(headers))
+        return Verdict("duplicate")
+
+    def _batch(self, key: bytes | None, value: bytes | None, at: datetime | None) -> Batch:
+        time = round(at.timestamp() * 1000) if at else now_ms()
+        return Batch(
+            topics=[self._topics.raw],
+            partitions=[0],
+            offsets=[next(self._offsets)],
+            keys=[key],
+            values=[value],
+            headers=[[JSON]],
+            timestamps=[time],
+            stamped=np.ones(1, dtype=bool),
+            time=time,
+        )
+
+
+def _degraded(headers: h.Headers) -> tuple[str, ...]:
+    return tuple(filter(None, (h.text_of(headers, h.DEGRADED) or "").split(",")))
