@@ -43,6 +43,13 @@ def _redis_url(text: str) -> str:
     return text.strip()
 
 
+def _webhook(text: str) -> str:
+    url = urlsplit(text.strip())
+    if not _is_url(f"{url.scheme}://{url.netloc}", "http", "https"):
+        raise ValueError("must be a URL such as https://HOST/PATH")
+    return text.strip()
+
+
 def _prefix(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]*", text):
         raise ValueError("may hold only what a topic's name may: letters, digits, '.', '_' and '-'")
@@ -78,6 +85,15 @@ class RegistryTable(_Table):
         return self
 
 
+Webhook = Annotated[str, AfterValidator(_webhook)]
+
+
+class AlertsTable(_Table):
+    #: For every owner who has none below.
+    webhook: Webhook | None = None
+    owners: dict[str, Webhook] = {}
+
+
 class LocalTable(_Table):
     """`[env.local]`, whose addresses are the local stack's."""
 
@@ -85,6 +101,7 @@ class LocalTable(_Table):
     kafka: dict[str, Any] = {}
     consumer: dict[str, Any] = {}
     producer: dict[str, Any] = {}
+    alerts: AlertsTable = AlertsTable()
 
 
 class EnvironmentTable(LocalTable):

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from headrace.envfile import LOCAL, read_environment
-from headrace.environments import EnvironmentTable, RegistryTable
+from headrace.environments import AlertsTable, EnvironmentTable, RegistryTable
 from headrace.errors import Unreachable
 from headrace.stackdir import HOST, Ports, StackDirectory
 
@@ -33,6 +33,7 @@ class Environment:
     kafka: KafkaSettings = field(default_factory=dict, repr=False)
     consumer: KafkaSettings = field(default_factory=dict, repr=False)
     producer: KafkaSettings = field(default_factory=dict, repr=False)
+    alerts: AlertsTable = field(default_factory=AlertsTable, repr=False)
 
 
 def load_environment(root: Path, name: str) -> Environment:
@@ -43,7 +44,12 @@ def load_environment(root: Path, name: str) -> Environment:
     else:
         env = _running_stack(root)
     return replace(
-        env, prefix=table.prefix, kafka=table.kafka, consumer=table.consumer, producer=table.producer
+        env,
+        prefix=table.prefix,
+        kafka=table.kafka,
+        consumer=table.consumer,
+        producer=table.producer,
+        alerts=table.alerts,
     )
 
 

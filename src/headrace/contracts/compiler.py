@@ -8,29 +8,39 @@ import polars as pl
 from headrace.contracts.checks import check
 from headrace.contracts.contract import Rule, Severity, Transitions
 from headrace.contracts.fields import Field
-from headrace.contracts.implementation import implementation_of
+from headrace.contracts.implementation import RECORD_KINDS, implementation_of
 from headrace.contracts.layout import Layout
 from headrace.contracts.messages import about, brief
 from headrace.contracts.metrics import Test, metric, metric_name
+from headrace.contracts.objectives import Objective
 from headrace.contracts.options import constraints
 from headrace.contracts.parts import Part
 from headrace.contracts.properties import Property
 from headrace.contracts.timeliness import timeliness
 from headrace.contracts.transitions import transitions
 from headrace.contracts.values import one_of
+from headrace.contracts.windows import expectation, window_rule
 from headrace.documents import suggestion
 
 _ENGINE = "headrace"
+_EXPECTATIONS = "greatExpectations"
+
+Compiled = Rule | Transitions | Objective
 
 
-def compile_rules(layout: Layout) -> tuple[Rule | Transitions, ...]:
-    """The standard's keys first, then the quality rules."""
+def compile_rules(layout: Layout) -> list[tuple[Compiled, Part | None]]:
+    """The standard's keys first, then the quality rules, each of those with its place in the file."""
     _check_ids(layout)
     rules = list(_required(layout))
     for prop in layout.properties:
         rules += _built_in(prop, layout)
         _note_unenforced(prop, layout)
-    return (*rules, *(rule for prop in layout.properties for rule in _quality(prop, layout)))
+    return [(rule, None) for rule in rules] + [
+        (rule, part)
+        for prop in layout.properties
+        for part in prop.part["quality"].entries()
+        for rule in _quality(part, prop, layout)
+    ]
 
 
 def _check_ids(layout: Layout) -> None:
@@ -85,22 +95,28 @@ def _note_unenforced(prop: Property, layout: Layout) -> None:
         relationship.unenforced("a relationship needs other records")
 
 
-def _quality(prop: Property, layout: Layout) -> Iterator[Rule | Transitions]:
-    for rule in prop.part["quality"].entries():
-        if rule["engine"].text.lower() == _ENGINE:
-            yield from _ours(rule, prop, layout)
-        elif test := _test(rule, prop, layout):
-            yield Rule(_name(rule, "check"), prop.field, *test, _severity(rule["severity"]))
+def _quality(rule: Part, prop: Property, layout: Layout) -> Iterator[Compiled]:
+    engine = rule["engine"].text.lower()
+    if engine == _ENGINE:
+        yield from _ours(rule, prop, layout)
+    elif "".join(filter(str.isalpha, engine)) == _EXPECTATIONS.lower():
+        yield from filter(None, [expectation(_name(rule, ""), rule, prop)])
+    elif isinstance(test := _test(rule, prop, layout), Objective):
+        yield test
+    elif test:
+        yield Rule(_name(rule, "check"), prop.field, *test, _severity(rule["severity"]))
 
 
-def _ours(rule: Part, prop: Property, layout: Layout) -> Iterator[Rule | Transitions]:
+def _ours(rule: Part, prop: Property, layout: Layout) -> Iterator[Compiled]:
     if not rule["type"].value and not rule["type"].is_faulty:
         rule["engine"].fault("a rule with an engine needs type: custom; add it")
     severity, settings = _severity(rule["severity"]), implementation_of(rule)
     if settings is None:
         return
     name = _name(rule, settings.key)
-    if settings.key == "check" and (test := check(settings, prop.field, layout)):
+    if settings.key not in RECORD_KINDS:
+        yield from filter(None, [window_rule(name, settings, prop, layout)])
+    elif settings.key == "check" and (test := check(settings, prop.field, layout)):
         yield Rule(name, prop.field, *test, severity)
     elif settings.key == "arrival" and (timely := timeliness(settings, prop, layout)):
         yield Rule(name, timely[0].field, *timely[1], severity)
@@ -112,15 +128,15 @@ def _name(rule: Part, kind: str) -> str:
     return brief(rule["id"].value or rule["name"].value or metric_name(rule) or kind)
 
 
-def _test(rule: Part, prop: Property, layout: Layout) -> Test | None:
+def _test(rule: Part, prop: Property, layout: Layout) -> Test | Objective | None:
     kind, engine = rule["type"].value, rule["engine"]
-    if engine and (hint := suggestion(engine.text, [_ENGINE], sure=True)):
+    if engine and (hint := suggestion(engine.text, [_ENGINE, _EXPECTATIONS], sure=True)):
         engine.fault(f"unknown engine {engine.text}{hint}")
     elif kind in ("text", "sql", "custom"):
         whose = f"a rule for {engine.text}" if engine else f"a {kind} rule"
         rule.unenforced(f"{whose}; to judge each record, write a check for engine: headrace")
     elif metric_name(rule):
-        return metric(rule, prop, layout)
+        return metric(_name(rule, "check"), rule, prop, layout)
     elif rule.is_faulty:
         pass
     elif kind or any(key.startswith(("must", "query", "engine", "implem", "argum")) for key in rule.value):

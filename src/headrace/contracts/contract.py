@@ -1,13 +1,16 @@
 """What a stream promises, as the gate holds it once the file has been read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from datetime import timedelta
 from typing import Literal
 
 import polars as pl
 
 from headrace.contracts.fields import Field
+from headrace.contracts.objectives import Objective
+from headrace.contracts.owners import Responsible
 from headrace.errors import Finding
 
 Severity = Literal["error", "warning", "info"]
@@ -60,4 +63,13 @@ class Contract:
     unenforced: tuple[Finding, ...]
     rules: tuple[Rule, ...] = ()
     transitions: tuple[Transitions, ...] = ()
+    objectives: tuple[Objective, ...] = ()
+    retention: timedelta | None = None
+    #: By the name of a rule or objective; the contract's own under the empty name.
+    owners: Mapping[str, Responsible] = field(default_factory=dict)
+
+    def responsible(self, rule: str) -> Responsible:
+        """The rule's owner and repair target, else the contract's, else the team and none."""
+        return self.owners.get(rule) or self.owners.get("") or Responsible(self.owner)
+
     retention: timedelta | None = None

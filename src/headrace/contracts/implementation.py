@@ -1,21 +1,24 @@
 """The `implementation` of a quality rule under `engine: headrace`: which kind it is, and its settings."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from headrace.contracts.layout import Layout
+from headrace.contracts.objectives import Kind
 from headrace.contracts.parts import Part
 from headrace.contracts.properties import Property
 from headrace.documents import parse_document, suggestion
 from headrace.durations import milliseconds, parse_duration
 from headrace.errors import InvalidFiles
 
-_KINDS = ("check", "transitions", "arrival")
+RECORD_KINDS = ("check", "transitions", "arrival")
+_WINDOW_KINDS = tuple(kind for kind in get_args(Kind) if kind not in ("metric", "expectation"))
 
 
 def implementation_of(rule: Part) -> Part | None:
     """The part under the one key that names the kind; None if it was reported as faulty."""
-    whole = _unfolded(rule["implementation"])
-    kinds = known_keys(whole, _KINDS)
+    whole = unfolded(rule["implementation"])
+    kinds = known_keys(whole, RECORD_KINDS + _WINDOW_KINDS)
     if len(kinds) > 1:
         whole[kinds[1]].fault(f"the rule already has {kinds[0]}; give {kinds[1]} a rule of its own")
     elif kinds and (kinds != ["check"] or isinstance(whole["check"].value, str)):
@@ -58,7 +61,7 @@ def length_ms(part: Part) -> int | None:
     return None
 
 
-def _unfolded(implementation: Part) -> Part:
+def unfolded(implementation: Part) -> Part:
     """The standard also allows a block of text, which then holds the same YAML."""
     if not isinstance(implementation.value, str):
         return implementation

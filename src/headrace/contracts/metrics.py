@@ -1,4 +1,4 @@
-"""The standard's library metrics. One can be judged record by record when it allows no exception."""
+"""The standard's library metrics: judged on each record when they allow no exception, else over a window."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +8,7 @@ import polars as pl
 
 from headrace.contracts.layout import Layout
 from headrace.contracts.messages import about
+from headrace.contracts.objectives import Kind, Objective
 from headrace.contracts.parts import Part
 from headrace.contracts.patterns import matches
 from headrace.contracts.properties import Property
@@ -33,23 +34,46 @@ def metric_name(rule: Part) -> str:
     return _OLD_NAMES.get(name, name)
 
 
-def metric(rule: Part, prop: Property, layout: Layout) -> Test | None:
-    """Where the rule is broken, and its message; None if it was reported as faulty or not enforced."""
+def metric(title: str, rule: Part, prop: Property, layout: Layout) -> Test | Objective | None:
+    """Where the rule is broken and its message, or an objective; None if it was reported as faulty or not enforced."""
     name = metric_name(rule)
     if name not in _ARGUMENTS:
         rule["rule"].unenforced(f"{name} is not a metric of the standard{suggestion(name, _ARGUMENTS)}")
     elif not _is_complete(rule, name) or _is_deduplication(rule, prop, layout):
         return None
-    elif name in ("duplicateValues", "rowCount"):
+    elif name == "duplicateValues":
         rule.unenforced(f"{name} is measured over many records")
-    elif not _allows_none(rule):
-        rule.unenforced(f"a threshold on {name} is measured over many records; mustBe: 0 is enforced on each")
+    elif name == "rowCount":
+        return _over_a_window(title, rule, None)
     elif not prop.field.path:
         rule.fault(f"{name} is about one field; move the rule under a property")
-    elif name == "invalidValues":
+    elif _allows_none(rule):
+        return _test(name, rule, prop, layout)
+    elif prop.field.scope:
+        rule.unenforced(f"a threshold on {name} inside an array or map; mustBe: 0 is enforced on each record")
+    elif test := _test(name, rule, prop, layout):
+        return _over_a_window(title, rule, test[0])
+    return None
+
+
+def _test(name: str, rule: Part, prop: Property, layout: Layout) -> Test | None:
+    if name == "invalidValues":
         return _invalid(rule, prop, layout)
+    return _missing(rule, prop, layout) if name == "missingValues" else _null(prop)
+
+
+def _over_a_window(title: str, rule: Part, counted: pl.Expr | None) -> Objective | None:
+    bounds, unit = {each.key: each.value for each in _operators(rule)}, rule["unit"].text.lower()
+    numbers = [one for limit in bounds.values() for one in (limit if isinstance(limit, list) else [limit])]
+    if not numbers or any(type(one) not in (int, float) for one in numbers):
+        rule.fault(f"{metric_name(rule)} needs a number to be compared with, without quotes or a unit")
+    elif unit in ("", "row", "rows"):
+        kind: Kind = "volume" if counted is None else "metric"
+        return Objective(title, kind, rule.place, bounds, "rows", counted=counted)
+    elif unit in ("percent", "%") and counted is not None:
+        return Objective(title, "metric", rule.place, bounds, "percent", counted=counted)
     else:
-        return _missing(rule, prop, layout) if name == "missingValues" else _null(prop)
+        rule.unenforced(f"{metric_name(rule)} cannot be measured in {unit}")
     return None
 
 

@@ -1,14 +1,19 @@
 """Reads a contract in the Open Data Contract Standard, version 3."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import polars as pl
 
-from headrace.contracts.compiler import compile_rules
+from headrace.contracts.compiler import Compiled, compile_rules
 from headrace.contracts.contract import Contract, Rule, Transitions
 from headrace.contracts.fields import Field
 from headrace.contracts.layout import Layout
+from headrace.contracts.levels import retention, service_levels
+from headrace.contracts.objectives import Objective
+from headrace.contracts.owners import Responsible, responsible
 from headrace.contracts.parts import Part, Report
 from headrace.contracts.personal import personal_paths
 from headrace.contracts.policy import forbids_unknown
@@ -26,9 +31,14 @@ def load_contract(
     contract = conform(_version_three(Part(report, document.data)))
     properties = bind(_schema_object(contract["schema"], record), Field.record(columns))
     layout = Layout(properties, personal_paths(contract, properties, recursions))
-    rules, forbids = compile_rules(layout), forbids_unknown(contract, layout)
-    for promise in contract["slaProperties"].entries():
-        promise.unenforced(f"the service level {promise['property'].text}")
+    placed = list(_told_apart([*service_levels(contract), *compile_rules(layout)]))
+    rules, forbids, kept = (
+        [rule for rule, _ in placed],
+        forbids_unknown(contract, layout),
+        retention(contract),
+    )
+    whole = responsible(properties[0].part, responsible(contract, Responsible(_owner(contract["team"]))))
+    owners = {rule.name: responsible(part, whole) for rule, part in placed if part}
     if report.faults:
         raise InvalidFiles(finding for _, finding in report.faults)
     return Contract(
@@ -44,7 +54,20 @@ def load_contract(
         unenforced=tuple(sorted(set(report.unenforced))),
         rules=tuple(rule for rule in rules if isinstance(rule, Rule)),
         transitions=tuple(rule for rule in rules if isinstance(rule, Transitions)),
+        objectives=tuple(rule for rule in rules if isinstance(rule, Objective)),
+        retention=kept,
+        owners={**owners, "": whole},
     )
+
+
+def _told_apart(placed: list[tuple[Compiled, Part | None]]) -> Iterator[tuple[Compiled, Part | None]]:
+    """A breach goes by its objective's name, so a second `nullValues` becomes `nullValues-2`."""
+    seen: Counter[str] = Counter()
+    for rule, part in placed:
+        if isinstance(rule, Objective):
+            seen[rule.name] += 1
+            rule = replace(rule, name=f"{rule.name}-{seen[rule.name]}") if seen[rule.name] > 1 else rule
+        yield rule, part
 
 
 def _version_three(contract: Part) -> Part:

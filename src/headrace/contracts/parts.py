@@ -54,8 +54,12 @@ class Part:
         return next((step for step in reversed(self.location) if isinstance(step, str)), "the contract")
 
     @property
+    def place(self) -> Finding:
+        return self.report.document.finding(self.location, "")
+
+    @property
     def line(self) -> int:
-        return self.report.document.finding(self.location, "").line
+        return self.place.line
 
     @property
     def text(self) -> str:
