@@ -42,7 +42,9 @@ class Sender:
         if not kind:
             self._raise_failure()
 
-    def send(self, topic: str, partition: int, key: bytes | None, value: bytes, headers: Any = None) -> None:
+    def send(
+        self, topic: str, partition: int, key: bytes | None, value: bytes | None, headers: Any = None
+    ) -> None:
         """Blocks while the queue is full."""
         while True:
             self._raise_failure()

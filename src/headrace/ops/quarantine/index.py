@@ -1,4 +1,4 @@
-"""What kind of trouble each open record is in, cached on disk. It holds no record's values, and no messages."""
+"""What kind of trouble each open record is in, cached on disk. It holds no values and no messages."""
 
 import os
 from contextlib import suppress

@@ -11,7 +11,8 @@ from headrace.scans import Partition
 
 class Horizon:
     """Follows the records through loops, in order: once all workers have passed the ends that a loop's
-    sources had, it notes the ends of its inbox, once for each hop; once they have passed those, the next loop's sources.
+    sources had, it notes the ends of its inbox, again for each hop; once they have passed those, the next
+    loop's sources.
 
     It goes by offsets alone, so no record's timestamp can bring it forward.
     """

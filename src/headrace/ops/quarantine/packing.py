@@ -1,0 +1,85 @@
+"""From chosen records to replays that are ready to send. Nothing leaves until all are ready."""
+
+from collections import Counter
+from typing import Any
+
+from headrace.client.homes import home_keys
+from headrace.client.sizes import record_bytes, room
+from headrace.clock import now_ms
+from headrace.durations import milliseconds
+from headrace.ops.quarantine.following import Progress
+from headrace.ops.quarantine.held import Held
+from headrace.ops.quarantine.repairs import Repair
+from headrace.ops.quarantine.rewriting import Rewriter, Unrepairable
+from headrace.ops.quarantine.selection import Chooser
+from headrace.ops.quarantine.spool import Parcel, Spool
+
+_GONE = "quarantined by reference, and the source no longer holds the record"
+_TOO_BIG = "too big for the inbox; make it smaller with --set"
+_UNMET = "named in the file, and not open or not chosen"
+
+
+class Packer:
+    def __init__(self, chooser: Chooser, repair: Repair | None, spool: Spool) -> None:
+        self._chooser, self._repair, self._spool = chooser, repair, spool
+        self._quarantine, self._stream = chooser.quarantine, chooser.quarantine.stream
+        self._rewriter = Rewriter(self._quarantine)
+        self._skipped: Counter[str] = Counter()
+        self._old = 0
+
+    def pack(self, progress: Progress) -> dict[str, Any]:
+        """Fills the spool, and says what went into it and what did not."""
+        seen = 0
+        for records in self._chooser.chosen():
+            self._add(list(filter(self._repair.covers, records)) if self._repair else records)
+            progress("read", seen := seen + len(records), None)
+        self._skipped[_UNMET] = self._repair.unmet() if self._repair else 0
+        return {"selected": len(self._spool), "skipped": dict(+self._skipped), "older_than_window": self._old}
+
+    def _add(self, records: list[Held]) -> None:
+        self._quarantine.make_whole(records)
+        whole = [held for held in records if held.whole]
+        self._skipped[_GONE] += len(records) - len(whole)
+        ready = (
+            self._repaired(whole, self._repair)
+            if self._repair and whole
+            else [(held, False) for held in whole]
+        )
+        most = room(self._quarantine.manifest.limits.inbox_bytes)
+        fitting = [
+            pair for pair in ready if record_bytes(pair[0].key, pair[0].value, pair[0].headers) <= most
+        ]
+        self._skipped[_TOO_BIG] += len(ready) - len(fitting)
+        records = [held for held, _ in fitting]
+        parcels = [
+            Parcel(held.key, held.value, held.travelling(), held.command("replay", 0, repaired=changed))
+            for held, changed in fitting
+        ]
+        self._spool.add(records, parcels, self._homes(records))
+        if self._stream.contract.primary_key:
+            opened = now_ms() - milliseconds(self._stream.pipeline.dedupe.window)
+            self._old += sum(held.arrived < opened for held in records)
+
+    def _repaired(self, records: list[Held], repair: Repair) -> list[tuple[Held, bool]]:
+        """Those that could be repaired, and whether each was changed."""
+        decoded, ready = self._quarantine.decode(records), []
+        for position, (held, changes) in enumerate(
+            zip(records, repair.changes(records, decoded), strict=True)
+        ):
+            if isinstance(changes, Unrepairable):
+                self._skipped[str(changes)] += 1
+                continue
+            try:
+                if changes:
+                    self._rewriter.rewrite(held, changes, has_more=position in decoded.unknown)
+                ready.append((held, bool(changes)))
+            except Unrepairable as reason:
+                self._skipped[str(reason)] += 1
+        return ready
+
+    def _homes(self, records: list[Held]) -> list[bytes | None]:
+        if not (records and self._stream.keeps_state):
+            return [None] * len(records)
+        return home_keys(
+            self._stream.contract, self._quarantine.decode(records), [held.key for held in records]
+        )

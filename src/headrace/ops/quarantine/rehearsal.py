@@ -1,0 +1,82 @@
+"""A dry run: the gate's own stages over a private copy of its state. It writes nothing to Kafka or Redis."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from headrace.client import headers as h
+from headrace.clock import now_ms
+from headrace.ops.quarantine.access import Quarantine
+from headrace.ops.quarantine.held import portions, violations_in
+from headrace.ops.quarantine.spool import Turn
+from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.plan import Result
+from headrace.pipelines.engine.stores import Stores
+from headrace.pipelines.gate.commands import Stage
+from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.state.journal import Changes
+from headrace.pipelines.wirings import gate_wiring
+
+#: Beyond any offset of a real journal.
+_OFFSETS = 2**62
+
+
+def rehearse(quarantine: Quarantine, turns: Iterable[Turn]) -> dict[str, Any]:
+    counts: Counter[str] = Counter()
+    broken: Counter[tuple[str, str]] = Counter()
+    examples: dict[tuple[str, str], str] = {}
+    for result in _results(quarantine, turns):
+        for tally in result.tallies.values():
+            counts.update(tally.counts)
+        for *_, headers in result.outputs[quarantine.topic.name]:
+            for one in violations_in(dict(headers)[h.VIOLATIONS] or b""):
+                broken[one.rule, one.field] += 1
+                examples.setdefault((one.rule, one.field), one.message)
+    return {
+        "would_pass": counts["accepted"],
+        "duplicates": counts["duplicates"],
+        "would_fail": counts["quarantined"],
+        "groups": [
+            {"rule": rule, "field": field, "count": count, "example": examples[rule, field]}
+            for (rule, field), count in broken.most_common()
+        ],
+    }
+
+
+def _results(quarantine: Quarantine, turns: Iterable[Turn]) -> Iterator[Result]:
+    stream, manifest = quarantine.stream, quarantine.catalog.matching(quarantine.stream)
+    gate, wiring = (
+        Gate(stream, manifest, quarantine.decoder),
+        gate_wiring(quarantine.cluster, manifest, stream.lifetime_ms),
+    )
+    with TemporaryDirectory() as folder, closing(Stores(quarantine.cluster, Path(folder))) as stores:
+        stores.restore(wiring, range(wiring.slots), lambda: None)
+        for offset, portion in enumerate(portions(turns), _OFFSETS):
+            states = stores.overlays()
+            yield gate.judge(_at_home(portion, manifest.topics.inbox), states)[0]
+            for slot, state in states.items():
+                if state.changes:
+                    stores[slot].apply(Changes(now_ms(), state.changes), offset, wiring.lifetime_ms)
+
+
+def _at_home(turns: list[Turn], inbox: str) -> Batch:
+    """As they would arrive there, with their entries closed."""
+    now, parcels = now_ms(), [turn.parcel for turn in turns]
+    for parcel in parcels:
+        parcel.command.stage, parcel.command.time = Stage.TAKEN, now
+    return Batch(
+        topics=[inbox] * len(turns),
+        partitions=[turn.home for turn in turns],
+        offsets=list(range(len(turns))),
+        keys=[parcel.key for parcel in parcels],
+        values=[parcel.value for parcel in parcels],
+        headers=[[*parcel.headers, parcel.command.header] for parcel in parcels],
+        timestamps=[now] * len(turns),
+        stamped=np.zeros(len(turns), dtype=bool),
+        time=now,
+    )
