@@ -180,6 +180,20 @@ class Cluster:
         }
 
     @_patient
+    def readers(self, topic: Topic) -> dict[str, dict[Partition, int]]:
+        """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
+        groups = self._admin.list_consumer_groups(request_timeout=kafka.TIMEOUT).result().valid
+        places, answers, found = [TopicPartition(*partition) for partition in topic.partitions], {}, {}
+        for group in groups:
+            request = ConsumerGroupTopicPartitions(group.group_id, places)
+            answers |= self._admin.list_consumer_group_offsets([request], request_timeout=kafka.TIMEOUT)
+        for name, answer in answers.items():
+            rows = [] if answer.exception() else answer.result().topic_partitions
+            if offsets := {Partition(r.topic, r.partition): r.offset for r in rows if r.offset >= 0}:
+                found[name] = offsets
+        return found
+
+    @_patient
     def members(self, group: str) -> int:
         (answer,) = self._admin.describe_consumer_groups(
             [self.env.prefix + group], request_timeout=kafka.TIMEOUT

@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from headrace.cli.main import main
+from headrace.client.audit import Audit
 from headrace.connectors.job import GaveUp
 from headrace.example.files import write_workspace
 from headrace.example.partner import ORDERS, serve_partner
@@ -93,3 +94,12 @@ def test_every_order_of_the_demos_misbehaving_api_is_accepted_once(site, headrac
         site.drain()
     assert len(partner.faults) == 4
     assert site.books("orders") == (ORDERS, ORDERS, 0, 0)
+
+
+def test_a_trial_reveals_only_once_that_is_in_the_audit(site, serve, headrace):
+    site.stream(note="tags: [pii]")
+    write_connector(site.root, serve(pages([event("a", note="secret")])))
+    assert "say why" in headrace("connector", "test", "api", "--reveal", status=2)
+    assert "secret" in headrace("connector", "test", "api", "--reveal", "--reason", "mapping")
+    [told] = Audit(site.cluster).events()
+    assert (told.action, told.details) == ("reveal", {"command": "connector test", "reason": "mapping"})

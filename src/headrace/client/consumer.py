@@ -101,7 +101,10 @@ class Consumer:
 
     def _fetch(self) -> None:
         """What was fetched is kept until it has been read."""
-        self._fetched = self._fetched or self._consumer.consume(_BATCH, 0.05)
+        try:
+            self._fetched = self._fetched or self._consumer.consume(_BATCH, 0.05)
+        except KafkaException as error:
+            raise Unreachable(f"cannot read {self._stream.name}: {error.args[0].str()}") from None
         if event := next((message for message in self._fetched if message.error()), None):
             self._raise(event)
         self._pending += self._reader.read(self._fetched) if self._fetched else ()
@@ -124,7 +127,7 @@ class Consumer:
         for place in places:
             if place.offset < 0 and not place.error:
                 place.offset = OFFSET_BEGINNING
-        settings = self._cluster.env.kafka | self._cluster.env.consumer
+        settings = {**self._cluster.env.kafka, **self._cluster.env.consumer}
         in_steps = settings.get("group.protocol") == "consumer" or "cooperative" in str(
             settings.get("partition.assignment.strategy")
         )

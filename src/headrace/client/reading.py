@@ -75,7 +75,7 @@ class Reader:
         if stop == 0:
             raise Refused(
                 f"{self._stream.pipeline.schema_file} cannot read {partition_of(messages[0])}:"
-                f"{offset_of(messages[0])}: {decoded.violations[0][0].message}. Bring the workspace up to date"
+                f"{offset_of(messages[0])}: {decoded.violations[0][0].message}; update the workspace"
             )
         times = np.array([message.timestamp()[1] for message in messages], dtype=np.int64)
         faults = rule_faults(self._stream, decoded, times) if self._stream.contract.rules else ()

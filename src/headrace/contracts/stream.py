@@ -131,7 +131,7 @@ class Stream:
                 yield (
                     place,
                     (
-                        "only a single value can be hashed, such as customer.email or emails[], and none in a "
+                        "only a single value can be hashed, like customer.email or emails[], and none in a "
                         "union of several types, a recursive type or a map with personal keys"
                     ),
                 )

@@ -21,6 +21,7 @@ from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.ops.joins import JoinSurvey
 from headrace.ops.masked import masked_topic
+from headrace.ops.monitor.store import monitor_topics
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
@@ -50,6 +51,7 @@ def apply(
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
     shared = [(catalog.topic, 1, catalog_topic.CONFIG), (Audit(catalog.cluster).topic, 1, audit.CONFIG)]
     shared += [(rejections.topic_of(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
+    shared += monitor_topics(catalog.cluster)
     report: dict[str, Applied] = {}
     steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
     coming: set[str] = set()

@@ -42,7 +42,7 @@ _Convert = Callable[[Any, Notes], Any]
 class JsonConverter:
     def __init__(self, reader: Type, timezones: Mapping[str, str], personal: Collection[str]) -> None:
         self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
-        self._secrecy = Secrecy(reader, personal)
+        self._secrecy = Secrecy(personal)
         self._records: dict[Type, _Convert] = {}
         #: Gives the decoded record, with None for each field that does not fit.
         self.convert = self._compile(reader)
@@ -63,7 +63,7 @@ class JsonConverter:
         return self._scalar(node)
 
     def _misfit(self, node: Type) -> Callable[[Any, Notes, str], None]:
-        hidden = self._secrecy.hides_value(node)
+        hidden = self._secrecy.hides_misfits
 
         def note(value: Any, notes: Notes, reason: str) -> None:
             if value is None:

@@ -20,14 +20,10 @@ def with_recursions(personal: Collection[str], recursions: Mapping[str, str]) ->
 class Secrecy:
     """What a message may not quote of a JSON record."""
 
-    def __init__(self, root: Type, personal: Collection[str]) -> None:
+    def __init__(self, personal: Collection[str]) -> None:
         self._personal = personal
-        # A value that does not fit may have been meant for any branch of its union.
-        unions = (node.path for node in root.walk() if node.kind == "union")
-        self._hidden = {*personal, *(path for path in unions if holds(path, personal))}
-
-    def hides_value(self, node: Type) -> bool:
-        return any(within(node.path, path) or within(path, node.path) for path in self._hidden)
+        #: A value that does not fit its field may have been meant for any other, as when columns shift.
+        self.hides_misfits = bool(personal)
 
     def hides_keys(self, record: Type) -> bool:
         """The whole record has no path of its own, and is personal when all its fields are."""

@@ -21,7 +21,7 @@ Fate = dict[str, Any]
 def trace(
     quarantine: Quarantine, key: bytes, display: Display | None = None, *, since: int = 0
 ) -> dict[str, Any]:
-    """The oldest raw records from the time `since` on that have this Kafka key or home key. Ready for JSON."""
+    """The oldest raw records with this Kafka key or home key, from `since` on. Ready for JSON."""
     display = display or Display(quarantine.stream)
     cluster, raw = quarantine.cluster, quarantine.manifest.topics.raw
     notes = (

@@ -58,7 +58,7 @@ class Watch:
         """Whoever resumed knew of the backlog. Offsets tell it apart, since timestamps may be producers'."""
         ends = np.array([*self._brake.backlog, 0], dtype=np.int64)
         partitions = np.minimum(arrivals.origins >> OFFSET_BITS, len(ends) - 1)
-        return np.greater_equal(arrivals.origins % (1 << OFFSET_BITS), ends[partitions])
+        return np.asarray(arrivals.origins % (1 << OFFSET_BITS) >= ends[partitions], dtype=np.bool_)
 
     def _forget(self, before: float) -> None:
         while self._batches and self._batches[0][0] < before:
