@@ -17,7 +17,7 @@ from headrace.client.catalog import Catalog
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.ops.apply import apply
-from headrace.ops.run import PARTS, run
+from headrace.ops.run import run
 from headrace.ops.status import status
 from headrace.pipelines.engine.loop import Tuning
 from headrace.settings import load_environment
@@ -148,7 +148,7 @@ class Site:
         now = self.status(name)
         return now["received"], now["accepted"], now["quarantined"], now["duplicates"]
 
-    def drain(self, only=PARTS, **tuning):
+    def drain(self, only=None, **tuning):
         run(
             self.workspace,
             self.env,
@@ -159,8 +159,8 @@ class Site:
         )
 
     @contextmanager
-    def running(self, env=None, name=None, **tuning):
-        stop, options = threading.Event(), {"name": name, "tuning": replace(QUICK, **tuning)}
+    def running(self, env=None, name=None, only=("gate", "connectors", "joins"), **tuning):
+        stop, options = threading.Event(), {"name": name, "only": only, "tuning": replace(QUICK, **tuning)}
         worker = threading.Thread(target=run, args=(self.workspace, env or self.env, stop), kwargs=options)
         worker.start()
         try:

@@ -33,7 +33,7 @@ def test_the_workspace_that_init_writes_takes_its_sample_through_the_gate(site, 
     assert "headrace apply" in headrace("status", status=2).stderr
     headrace("apply")
     headrace("publish", "orders", "samples/orders.csv")
-    assert json.loads(headrace("status", "--json").stdout)["streams"]["orders"]["health"] == "unattended"
+    assert json.loads(headrace("status", "--json").stdout)["streams"]["orders"]["gate"] == "unattended"
     orders = site.json("run", "--drain")["streams"]["orders"]
     assert [orders[count] for count in ("received", "accepted", "quarantined", "duplicates")] == [6, 3, 2, 1]
     assert site.read("inbox", "orders") == []

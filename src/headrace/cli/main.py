@@ -26,6 +26,7 @@ _COMMANDS = {
     "trace": "trace",
     "nearby": "places",
     "status": "reports",
+    "ack": "monitor",
     "quarantine": "quarantine",
     "connector": "connectors",
 }

@@ -1,6 +1,6 @@
 """What became of the records."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -13,11 +13,13 @@ Statuses = Mapping[str, Mapping[str, Any]]
 
 _COLUMNS = (
     "health",
+    "gate",
     "received",
     "replayed",
     "accepted",
     "quarantined",
     "duplicates",
+    "open",
     "degraded",
     "lag",
     "workers",
@@ -38,13 +40,34 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
 def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
     if as_json:
         return print_json(overview)
-    _print_loops("stream", _COLUMNS, overview["streams"])
+    streams = {name: {**one, "open": one["quarantine"]["open"]} for name, one in overview["streams"].items()}
+    _print_loops("stream", _COLUMNS, streams)
+    for name, one in streams.items():
+        for remark in _remarks(one):
+            click.echo(printable(f"{name}: {remark}"))
     if overview["connectors"]:
         click.echo()
         print_connectors(overview["connectors"])
     if overview["joins"]:
         click.echo()
         _print_loops("join", _JOIN_COLUMNS, overview["joins"])
+
+
+def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
+    if pause := stream["paused"]:
+        yield f"paused at {pause['time']} by {pause['by']} ({pause['reason']})"
+    for breach in stream["breaches"]:
+        ack = breach["acknowledged"]
+        answer = f"acknowledged by {ack['by']} after {ack['seconds']:,.0f} s" if ack else "not acknowledged"
+        yield f"{breach['rule']} is breached ({breach['id']}, {answer}): {breach['summary']}"
+    if stream["undelivered_alerts"]:
+        yield f"alerts that the webhook has not taken: {stream['undelivered_alerts']}"
+    if stream["replay_success"] is not None:
+        yield f"{stream['replay_success']:.1%} of replays were accepted"
+    for producer, counts in stream["rejections"].items():
+        yield f"records that {producer} refused to send: {counts.get('records', 0):,}"
+    for group, consumer in stream["consumers"].items():
+        yield f"the lag of {group} is {consumer['lag']:,}"
 
 
 def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:

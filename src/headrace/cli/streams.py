@@ -40,19 +40,21 @@ def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -
 @click.command()
 @click.option("--drain", is_flag=True, help="Exit once all that is there has an outcome.")
 @click.option(
-    "--only", metavar="PARTS", help="Run only these parts, separated by commas: gate, connectors, joins."
+    "--only",
+    metavar="PARTS",
+    help="Run only these parts, separated by commas: gate, connectors, joins, monitor.",
 )
 @click.option(
     "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
 )
 @standard_options
 def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json: bool) -> None:
-    """Run gates, connectors and joins until stopped. Start it again to scale out."""
+    """Run gates, connectors, joins and the monitor until stopped. Start it again to scale out."""
     from headrace.ops.overview import overview
     from headrace.ops.run import PARTS, run
 
-    parts = [part.strip() for part in only.split(",")] if only else PARTS
-    if unknown := sorted(set(parts) - set(PARTS)):
+    parts = [part.strip() for part in only.split(",")] if only else None
+    if unknown := sorted(set(parts or ()) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
     workspace = open_workspace()
     catalog, stop = open_catalog(env_name), prepare_process()

@@ -91,6 +91,7 @@ def join_status(catalog: Catalog, name: str) -> dict[str, Any]:
     totals, state = standing(catalog.cluster, catalog.get_join(name))
     return {
         **{count: totals.counts.get(count, 0) for count in _COUNTS},
+        "health": state.pop("gate"),
         **state,
         "streams": totals.by.get("stream", {}),
     }

@@ -14,6 +14,8 @@ from headrace.connectors.folder import load_connectors
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
 from headrace.ops.connectors import connector_duties
+from headrace.ops.monitor.job import MonitorJob
+from headrace.ops.monitor.watch import judge_once
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
 from headrace.pipelines.engine.job import LoopJob
@@ -26,7 +28,7 @@ from headrace.settings import Environment
 
 log = logging.getLogger(__name__)
 
-PARTS = ("gate", "connectors", "joins")
+PARTS = ("gate", "connectors", "joins", "monitor")
 
 
 def run(
@@ -35,16 +37,22 @@ def run(
     stop: threading.Event,
     *,
     drain: bool = False,
-    only: Collection[str] = PARTS,
+    only: Collection[str] | None = None,
     name: str | None = None,
     tuning: Tuning = Tuning(),  # noqa: B008
 ) -> None:
-    """Blocks until `stop` is set or, with `drain`, until all that is there has an outcome."""
+    """Blocks until `stop` is set or, with `drain`, until all that is there has an outcome.
+
+    A drain leaves the monitor out unless `only` names it. It then judges once, after all else has drained.
+    """
+    only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
     streams = workspace.streams()
     cluster = Cluster(env)
     catalog, registry = Catalog(cluster), Registry(env.registry)
     joins = workspace.joins() if "joins" in only else []
-    plans: dict[str, Plan] = {one.name: GatePlan(one, catalog, registry, drain=drain) for one in streams if "gate" in only}
+    plans: dict[str, Plan] = {
+        one.name: GatePlan(one, catalog, registry, drain=drain) for one in streams if "gate" in only
+    }
     plans |= {join.name: JoinPlan(join, catalog, registry) for join in joins}
     upstream = _upstream(streams, joins, env.prefix)
     connectors = load_connectors(workspace) if "connectors" in only else {}
@@ -61,8 +69,15 @@ def run(
             job: Duty(partial(start, job, plan), (*feeders, *upstream[job])) for job, plan in plans.items()
         }
         duties |= feeders
-        log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")
+        if "monitor" in only and not drain:
+            duties["the monitor"] = Duty(
+                partial(MonitorJob, workspace.root, env, seat.directory / ".monitor")
+            )
+        if duties or "monitor" not in only:
+            log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")
         work(duties, stop, drain=drain)
+    if drain and "monitor" in only and not stop.is_set():
+        judge_once(workspace, env)
 
 
 def _upstream(streams: list[Stream], joins: list[Join], prefix: str) -> dict[str, list[str]]:

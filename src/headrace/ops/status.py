@@ -1,20 +1,25 @@
 """What has become of a stream's records, from the last ledger entry of each partition."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
+from headrace.client.brake import read_brake
 from headrace.client.catalog import Catalog
 from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import OLDEST, Manifest
+from headrace.client.rejections import read_rejections
 from headrace.clock import show_time
 from headrace.cluster import Cluster
 from headrace.errors import Unreachable
+from headrace.ops.monitor.report import health_report
+from headrace.ops.quarantine import depth
 from headrace.pipelines.ledger import Entry, Totals, last_entries
 from headrace.pipelines.wirings import applied_topics
-from headrace.scans import Partition
+from headrace.scans import Partition, Scanner, offset_of
 
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
-_COUNTS = ("received", "replayed", *_OUTCOMES, "degraded", "incomplete")
+_COUNTS = ("received", "replayed", *_OUTCOMES, "degraded", "incomplete", "recovered", "discarded", "erased")
 _DIMENSIONS = {
     "rules": "rule",
     "missing": "missing",
@@ -26,22 +31,31 @@ _DIMENSIONS = {
 
 def status(catalog: Catalog, name: str) -> dict[str, Any]:
     """Ready for JSON. Costs the same however long the ledger is."""
-    totals, state = standing(catalog.cluster, catalog.get(name))
+    cluster, manifest = catalog.cluster, catalog.get(name)
+    totals, state = standing(cluster, manifest)
+    held, pause = depth(catalog, name), read_brake(catalog, name)
     counts = {count: totals.counts.get(count, 0) for count in _COUNTS}
     in_flight = counts["received"] + counts["replayed"] - sum(counts[outcome] for outcome in _OUTCOMES)
-    if in_flight and not state["workers"] and state["health"] == "ok":
-        state["health"] = "unattended"
+    if in_flight and not state["workers"] and state["gate"] == "ok":
+        state["gate"] = "unattended"
     return {
         **counts,
         "in_flight": in_flight,
+        **health_report(catalog, name),
         **state,
+        "paused": pause and {"time": show_time(pause.time), "by": pause.by, "reason": pause.reason},
+        "consumers": _consumers(cluster, manifest.topics.validated),
+        "quarantine": {"open": held.open, "oldest": show_time(held.oldest) if held.oldest else None},
+        "replay_success": _replay_success(totals.counts),
+        "rejections": read_rejections(cluster, manifest),
         "newest": {what: show_time(time) for what, time in totals.newest.items()},
         **{title: _nonzero(totals.by.get(dimension, {})) for title, dimension in _DIMENSIONS.items()},
+        "quarantine_by": {one: _quarantine_by(totals.by.get(one, {})) for one in ("producer", "contract")},
     }
 
 
 def standing(cluster: Cluster, manifest: Manifest | JoinManifest) -> tuple[Totals, dict[str, Any]]:
-    """A loop's totals; and its health, lag and moves, ready for JSON."""
+    """A loop's totals; and its gate's state, lag and moves, ready for JSON."""
     found = cluster.topics([manifest.topics.ledger, *manifest.sources])
     ledger = found.pop(manifest.topics.ledger, None)
     entries = last_entries(cluster, ledger.partitions, wait=False) if ledger else {}
@@ -54,7 +68,7 @@ def standing(cluster: Cluster, manifest: Manifest | JoinManifest) -> tuple[Total
         waiting.add(str(error))
     workers = cluster.members(manifest.group)
     return Totals.of_all(entry.totals for entry in entries.values()), {
-        "health": "waiting" if waiting else "unattended" if lag and not workers else "ok",
+        "gate": "waiting" if waiting else "unattended" if lag and not workers else "ok",
         "waiting": sorted(waiting),
         "workers": workers,
         "lag": lag,
@@ -75,6 +89,37 @@ def next_offsets(
         offset = entry.moved(manifest.moves).get(partition, 0)
         positions[partition] = span.start if offset == OLDEST else offset
     return positions
+
+
+def _consumers(cluster: Cluster, name: str) -> dict[str, dict[str, int]]:
+    """Each group's lag, up to the last record: the marker behind it is nothing to read."""
+    topic = cluster.topics([name]).get(name)
+    if not topic or not (groups := cluster.readers(topic)):
+        return {}
+    spans = cluster.spans(topic.partitions)
+    with closing(Scanner(cluster.env)) as scanner:
+        ends = {p: offset_of(last[0]) + 1 for p, last in scanner.last(spans, 1, wait=False).items() if last}
+    return {
+        group: {"lag": sum(max(0, end - max(at.get(p, 0), spans[p].start)) for p, end in ends.items())}
+        for group, at in sorted(groups.items())
+    }
+
+
+def _quarantine_by(labels: Mapping[str, Mapping[str, int]]) -> dict[str, dict[str, Any]]:
+    """A replay closes a record; one that fails again is quarantined, and so opened, once more."""
+    return {
+        label: {
+            "open": counts["quarantined"]
+            - sum(counts.get(one, 0) for one in ("replayed", "discarded", "erased")),
+            "replay_success": _replay_success(counts),
+        }
+        for label, counts in sorted(labels.items())
+        if counts.get("quarantined")
+    }
+
+
+def _replay_success(counts: Mapping[str, int]) -> float | None:
+    return round(counts.get("recovered", 0) / counts["replayed"], 4) if counts.get("replayed") else None
 
 
 def _nonzero(labels: Mapping[str, Mapping[str, int]]) -> dict[str, Mapping[str, int]]:

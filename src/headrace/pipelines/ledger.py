@@ -1,7 +1,7 @@
 """The ledger: for each partition, where it has read to and what became of the records."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -99,8 +99,20 @@ def last_entries(
     wait: bool = True,
 ) -> dict[int, Entry]:
     """By partition number. Without `wait`, what lies behind an open transaction is not seen."""
+    return _last_in(cluster, cluster.spans(partitions), tick, wait)
+
+
+def entries_at(cluster: Cluster, partitions: list[Partition], time_ms: int) -> dict[int, Entry]:
+    """As they stood at that time, which must be within the hour that compaction spares."""
+    starts, ends = cluster.starts(partitions), cluster.offsets_at(partitions, time_ms)
+    return _last_in(cluster, {p: range(starts[p], ends[p]) for p in partitions}, None, False)
+
+
+def _last_in(
+    cluster: Cluster, spans: Mapping[Partition, range], tick: Callable[[], None] | None, wait: bool
+) -> dict[int, Entry]:
     with closing(Scanner(cluster.env)) as scanner:
-        last = scanner.last(cluster.spans(partitions), 1, tick, wait=wait)
+        last = scanner.last(spans, 1, tick, wait=wait)
     return {
         partition.number: load_json(message.value(), Entry, VERSION, f"{partition}:{offset_of(message)}")
         for partition, messages in last.items()

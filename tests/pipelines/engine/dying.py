@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from headrace.client.workspace import Workspace
-from headrace.ops.run import PARTS, run
+from headrace.ops.run import run
 from headrace.pipelines.engine.loop import Tuning
 from headrace.pipelines.engine.tenure import Tenure
 from headrace.pipelines.engine.transactions import Writer
@@ -55,4 +55,4 @@ def main(step, signal, only):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:] or PARTS)
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3:] or ("gate", "connectors", "joins"))

@@ -104,7 +104,7 @@ def test_records_deleted_before_they_were_read_are_a_loud_gap_and_a_recorded_see
     site.drain()
     assert site.accepted_ids() == ["0", "1", "5", "6"]
     assert site.status()["moves"][-1]["reason"] == "seek to past-gap: gone for good"
-    assert site.status()["health"] == "ok"
+    assert site.status()["gate"] == "ok"
     with pytest.raises(Refused, match="no gap"):
         seek(site.catalog, "events", "past-gap")
 

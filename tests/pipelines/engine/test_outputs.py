@@ -105,11 +105,11 @@ def test_a_topic_that_refuses_writes_makes_the_stream_wait_and_say_so(site):
     with site.running():
         waiting = eventually(lambda: site.status()["waiting"])
         assert validated in waiting[0]
-        assert site.status()["health"] == "waiting"
+        assert site.status()["gate"] == "waiting"
         assert site.books() == (0, 0, 0, 0)
         site.apply()
         eventually(lambda: site.status()["accepted"] == 1)
-        eventually(lambda: site.status()["health"] == "ok")
+        eventually(lambda: site.status()["gate"] == "ok")
     assert site.accepted_ids() == ["abc"]
 
 

@@ -1,0 +1,1 @@
+"""The monitor: judges objectives, says each stream's health, and alerts owners."""

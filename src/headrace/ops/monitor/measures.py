@@ -1,0 +1,138 @@
+"""The objectives that the ledger can answer. Plain functions: the time is part of the evidence."""
+
+from collections.abc import Callable
+
+from headrace.contracts.objectives import AT_LEAST, OPERATORS, Objective
+from headrace.ops.monitor.evidence import Entries, Evidence, Reading, Window
+from headrace.scans import Partition
+
+NO_START = Reading(None, None, "the monitor has not yet seen a whole window")
+
+
+def measure(objective: Objective, evidence: Evidence) -> Reading:
+    if objective.kind in _AT_AN_INSTANT:
+        return _AT_AN_INSTANT[objective.kind](objective, evidence)
+    window = evidence.windows.get(objective.window_ms)
+    return _OVER_A_WINDOW[objective.kind](objective, evidence, window) if window else NO_START
+
+
+def compared(objective: Objective, value: float, what: str) -> Reading:
+    """`what` has {} where the value goes."""
+    wanted = " and ".join(
+        f"{OPERATORS[name][1]} {_amount(limit, objective.unit)}" for name, limit in objective.bounds.items()
+    )
+    words = what.replace("{}", _amount(value, objective.unit), 1)
+    return Reading(objective.allows(value), value, f"{words}; it must be {wanted}")
+
+
+def too_few(objective: Objective, records: int) -> Reading:
+    return Reading(
+        None, None, f"{records:,} records in the window; it takes {objective.least_records:,} to tell"
+    )
+
+
+def show_length(seconds: float) -> str:
+    size, unit = next(
+        (pair for pair in ((86_400, "d"), (3_600, "h"), (60, "m")) if seconds >= pair[0]), (1, "s")
+    )
+    return f"{round(seconds / size, 1):g}{unit}"
+
+
+def _amount(value: float | list[float], unit: str) -> str:
+    if isinstance(value, list):
+        return " and ".join(_amount(one, unit) for one in value)
+    return (
+        show_length(value) if unit == "seconds" else f"{value:.6g}%" if unit == "percent" else f"{value:,.0f}"
+    )
+
+
+def _age(objective: Objective, evidence: Evidence, time: int | None, what: str) -> Reading:
+    """A stream that has had no record is late once it is older than the limit."""
+    if time is not None:
+        return compared(objective, max(0, evidence.now - time) / 1_000, what)
+    empty = compared(objective, (evidence.now - evidence.since) / 1_000, "there has been no record in {}")
+    return Reading(None, None, "there has been no record yet") if empty.met else empty
+
+
+def _freshness(objective: Objective, evidence: Evidence) -> Reading:
+    time = evidence.newest.get("event", evidence.newest.get("accepted"))
+    return _age(objective, evidence, time, "the newest accepted record is {} old")
+
+
+def _frequency(objective: Objective, evidence: Evidence) -> Reading:
+    return _age(objective, evidence, evidence.newest.get("arrival"), "the last delivery was {} ago")
+
+
+def _quarantine_age(objective: Objective, evidence: Evidence) -> Reading:
+    if evidence.oldest_quarantined is None:
+        return Reading(True, 0, "no record is open")
+    return _age(objective, evidence, evidence.oldest_quarantined, "the oldest open record is {} old")
+
+
+def _availability(objective: Objective, evidence: Evidence) -> Reading:
+    """Breached once the outages have used up what the whole window allows."""
+    start, length = evidence.now - objective.window_ms, objective.window_ms
+    down = sum(end - max(begin, start) for begin, end in evidence.outages if end > start)
+    reading = compared(objective, 100 * (length - down) / length, "the gate was up for {} of the window")
+    return NO_START if reading.met and evidence.watched_ms < length else reading
+
+
+def _completeness(objective: Objective, _: Evidence, window: Window) -> Reading:
+    received = window.count("received")
+    complete = max(0, received - window.count("incomplete"))
+    return _share(objective, complete, received, "had the required fields")
+
+
+def _violation_rate(objective: Objective, _: Evidence, window: Window) -> Reading:
+    received = window.count("received")
+    refused = min(received, window.count("quarantined") - window.count("failed_again"))
+    return _share(objective, refused, received, "were quarantined")
+
+
+def _share(objective: Objective, part: int, whole: int, what: str) -> Reading:
+    if whole < objective.least_records:
+        return too_few(objective, whole)
+    return compared(objective, 100 * part / whole, f"{{}} of {whole:,} records {what}")
+
+
+def _volume(objective: Objective, evidence: Evidence, window: Window) -> Reading:
+    """A stream younger than the window can have too many records, but not yet too few."""
+    records = round(window.count("accepted") * objective.window_ms / (evidence.now - window.start))
+    what = f"{{}} records were accepted in {show_length(objective.window_ms / 1_000)}"
+    reading = compared(objective, records, what)
+    too_many = not reading.met and not objective.allows(float("inf")) and records > _highest(objective)
+    return NO_START if evidence.since > window.start and not too_many else reading
+
+
+def _highest(objective: Objective) -> float:
+    limits = [limit for name, limit in objective.bounds.items() if name != AT_LEAST]
+    return float(max(max(limit) if isinstance(limit, list) else limit for limit in limits))
+
+
+def _silent_partition(objective: Objective, evidence: Evidence, window: Window) -> Reading:
+    """By raw offsets, since a slot also hears from other partitions. One never written to is not silent."""
+    before, after = _raw_offsets(window.before, evidence.raw), _raw_offsets(window.after, evidence.raw)
+    still = {partition for partition, offset in after.items() if offset == before.get(partition, 0)}
+    if not before or still == set(after):
+        return Reading(None, None, "too few partitions have had records to compare them")
+    silent = tuple(sorted(partition.number for partition in still if after[partition] > 0))
+    words = f"partitions with no record in {show_length(objective.window_ms / 1_000)} while others had some"
+    return Reading(not silent, len(silent), f"{words}: {', '.join(map(str, silent)) or 'none'}", silent)
+
+
+def _raw_offsets(entries: Entries, raw: str) -> dict[Partition, int]:
+    return {p: offset for entry in entries.values() for p, offset in entry.offsets.items() if p.topic == raw}
+
+
+_AT_AN_INSTANT: dict[str, Callable[[Objective, Evidence], Reading]] = {
+    "freshness": _freshness,
+    "frequency": _frequency,
+    "quarantineAge": _quarantine_age,
+    "availability": _availability,
+}
+_OVER_A_WINDOW: dict[str, Callable[[Objective, Evidence, Window], Reading]] = {
+    "completeness": _completeness,
+    "violationRate": _violation_rate,
+    "volume": _volume,
+    "silentPartition": _silent_partition,
+}

@@ -1,0 +1,91 @@
+"""Fetches the records that a stream's objectives need, and has them judged."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import polars as pl
+
+from headrace.client.catalog import Catalog
+from headrace.contracts.objectives import Counterpart, Objective
+from headrace.contracts.stream import Stream
+from headrace.documents import suggestion
+from headrace.errors import InvalidFiles, Unreachable
+from headrace.ops.monitor.evidence import Evidence, Reading, Window
+from headrace.ops.monitor.measures import NO_START
+from headrace.ops.monitor.sampled import reconcile, threshold
+from headrace.ops.monitor.samples import Validated
+from headrace.schemas.canonical import field
+from headrace.schemas.registry import Registry
+
+
+class RecordJudge:
+    def __init__(self, stream: Stream, streams: Mapping[str, Stream], catalog: Catalog) -> None:
+        """Raises InvalidFiles for an objective that cannot be judged."""
+        self._stream, self._streams, self._catalog = stream, streams, catalog
+        self._registry = Registry(catalog.cluster.env.registry)
+        kinds = ("metric", "expectation", "reconciliation")
+        self._objectives = [one for one in stream.contract.objectives if one.kind in kinds]
+        for objective in self._objectives:
+            self._require_sound(objective)
+
+    def judge(self, evidence: Evidence) -> dict[str, Reading]:
+        """By name. An outage leaves these unknown, and the ledger's objectives go on."""
+        readings = dict.fromkeys((one.name for one in self._objectives), NO_START)
+        try:
+            for length in {one.window_ms for one in self._objectives if not one.counterpart}:
+                if window := evidence.windows.get(length):
+                    readings.update(self._on_sample(length, window))
+            for one in self._objectives:
+                if one.counterpart:
+                    readings[one.name] = self._reconciled(one, one.counterpart, evidence.now)
+        except Unreachable:
+            return dict.fromkeys(
+                readings, Reading(None, None, "Kafka or the registry did not give the records")
+            )
+        return readings
+
+    def _on_sample(self, length: int, window: Window) -> Iterator[tuple[str, Reading]]:
+        sample = self._validated(self._stream).sample(window)
+        due = [one for one in self._objectives if one.window_ms == length]
+        yield from (
+            (one.name, threshold(one, sample, window.count("accepted")))
+            for one in due
+            if one.kind == "metric"
+        )
+        if suite := [one for one in due if one.expectation]:
+            from headrace.ops.monitor.expectations import expect
+
+            yield from expect(suite, sample, self._stream.contract.personal).items()
+
+    def _reconciled(self, objective: Objective, other: Counterpart, now: int) -> Reading:
+        end = now - other.delay_ms
+        sides = list(
+            zip((self._stream, self._streams[other.stream]), other.sums or (None, None), strict=True)
+        )
+        ours, theirs = (
+            self._validated(one).total(end - objective.window_ms, end, path) for one, path in sides
+        )
+        personal = any(path in one.contract.personal for one, path in sides)
+        return reconcile(objective, other, ours, theirs, personal=personal)
+
+    def _validated(self, stream: Stream) -> Validated:
+        return Validated(stream, self._catalog, self._registry)
+
+    def _require_sound(self, objective: Objective) -> None:
+        if objective.expectation:
+            from headrace.ops.monitor.expectations import require_sound
+
+            require_sound(self._stream, objective)
+        elif objective.counterpart and (fault := _fault(objective.counterpart, self._streams)):
+            raise InvalidFiles([replace(objective.place, message=fault)])
+
+
+def _fault(other: Counterpart, streams: Mapping[str, Stream]) -> str | None:
+    if other.stream not in streams:
+        return f"there is no stream {other.stream}{suggestion(other.stream, streams)}"
+    if other.sums:
+        schema, path = streams[other.stream].schema, other.sums[1]
+        plain = path in schema.paths and not set(path) & set("[{")
+        if not plain or not pl.DataFrame(schema=schema.columns).select(field(path)).dtypes[0].is_numeric():
+            return f"{other.stream} has no number {path} outside any array or map; name one as theirField"
+    return None

@@ -1,0 +1,146 @@
+"""One stream under watch: gather evidence, judge, remember, alert."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from headrace.client.brake import read_brake
+from headrace.client.catalog import Catalog
+from headrace.client.health import Health, Result
+from headrace.client.manifest import Manifest
+from headrace.client.workspace import Workspace
+from headrace.clock import now_ms
+from headrace.cluster import Cluster
+from headrace.contracts.objectives import HOUR_MS
+from headrace.contracts.stream import Stream
+from headrace.errors import Unreachable
+from headrace.ops.monitor.alerts import deliver, wording
+from headrace.ops.monitor.evidence import Entries, Evidence, Reading, Window
+from headrace.ops.monitor.measures import measure
+from headrace.ops.monitor.memory import Alert, Memory, judged, observed
+from headrace.ops.monitor.records import RecordJudge
+from headrace.ops.monitor.results import result_of
+from headrace.ops.monitor.store import Voice
+from headrace.ops.quarantine import depth
+from headrace.ops.status import standing
+from headrace.pipelines.ledger import entries_at, last_entries
+from headrace.settings import Environment
+
+log = logging.getLogger(__name__)
+
+_RECORDS_EVERY_MS = 60_000
+_PAUSES = (0.5, 2.0)
+
+
+class Round(NamedTuple):
+    health: Health
+    #: Those that were delivered in it; with no webhook, to the log alone.
+    alerts: list[Alert]
+
+
+class Watch:
+    """For one thread at a time."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        streams: Mapping[str, Stream],
+        catalog: Catalog,
+        clock: Callable[[], int] = now_ms,
+    ) -> None:
+        self.name, self._contract, self._catalog, self._clock = stream.name, stream.contract, catalog, clock
+        self._records = RecordJudge(stream, streams, catalog)
+        self._on_records: tuple[int, dict[str, Reading]] = 0, {}
+        self._voice: Voice | None = None
+
+    def round(self) -> Round:
+        """An alert is stored before it is sent, and struck off after. After any error, call it again."""
+        voice, self._voice = self._voice or Voice(self._catalog.cluster, self.name), None
+        paused = read_brake(self._catalog, self.name) is not None
+        memory, evidence = self._gather(voice.memory, paused)
+        results = self._results(evidence)
+        memory = judged(memory, self.name, self._contract, results, evidence.now)
+        new = memory.outbox[len(voice.memory.outbox) :]
+        health = Health(time=evidence.now, breaches=memory.breaches, results=results)
+        health = health.at(evidence.now, paused=paused)
+        voice.say(replace(health, undelivered=len(memory.outbox)), memory)
+        for alert in new:
+            log.warning("%s", ascii(wording(self.name, alert).replace("\n", "; "))[1:-1])
+        sent = self._send(voice, health)
+        self._voice = voice
+        return Round(replace(health, undelivered=len(voice.memory.outbox)), sent)
+
+    def fall_silent(self) -> None:
+        """Another monitor speaks now, so what this one remembers will be out of date."""
+        self._voice = None
+
+    def _send(self, voice: Voice, health: Health) -> list[Alert]:
+        sent = []
+        for alert in deliver(self.name, voice.memory.outbox, self._catalog.cluster.env.alerts):
+            left = tuple(one for one in voice.memory.outbox if one.id != alert.id)
+            voice.say(replace(health, undelivered=len(left)), replace(voice.memory, outbox=left))
+            sent.append(alert)
+        return sent
+
+    def _gather(self, memory: Memory, paused: bool) -> tuple[Memory, Evidence]:
+        cluster, manifest = self._catalog.cluster, self._catalog.get(self.name)
+        kinds, now = {one.kind for one in self._contract.objectives}, self._clock()
+        entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions, wait=False)
+        up = "availability" not in kinds or (not paused and standing(cluster, manifest)[1]["gate"] == "ok")
+        memory = observed(memory, self._contract, now, entries, up=up)
+        lengths = {n for one in self._contract.objectives for n in (one.window_ms, HOUR_MS)}
+        windows = {n: window for n in lengths if (window := _window(cluster, manifest, memory, n, entries))}
+        oldest = depth(self._catalog, self.name).oldest if "quarantineAge" in kinds else None
+        since, raw = manifest.moves[0].time, manifest.topics.raw
+        return memory, Evidence(now, since, raw, entries, windows, oldest, memory.watched_ms, memory.outages)
+
+    def _results(self, evidence: Evidence) -> tuple[Result, ...]:
+        if evidence.now - self._on_records[0] >= _RECORDS_EVERY_MS:
+            self._on_records = evidence.now, self._records.judge(evidence)
+        readings, label = self._on_records[1], self._contract.label
+        return tuple(
+            result_of(one, label, readings.get(one.name) or measure(one, evidence), evidence)
+            for one in self._contract.objectives
+        )
+
+
+def watches(workspace: Workspace, env: Environment) -> list[Watch]:
+    """Raises InvalidFiles for an objective that cannot be judged."""
+    streams, catalog = {stream.name: stream for stream in workspace.streams()}, Catalog(Cluster(env))
+    return [Watch(stream, streams, catalog) for stream in streams.values()]
+
+
+def judge_once(workspace: Workspace, env: Environment) -> dict[str, Round]:
+    """Judges every stream and delivers its alerts. Raises Unreachable if some are left; they are kept."""
+    rounds = {watch.name: _until_delivered(watch) for watch in watches(workspace, env)}
+    if late := [name for name, one in rounds.items() if one.health.undelivered]:
+        raise Unreachable(
+            f"the webhook did not take the alerts of {', '.join(late)}; the next run sends them"
+        )
+    return rounds
+
+
+def _until_delivered(watch: Watch) -> Round:
+    health, alerts = watch.round()
+    for pause in _PAUSES:
+        if health.undelivered:
+            time.sleep(pause)
+            health, more = watch.round()
+            alerts += more
+    return Round(health, alerts)
+
+
+def _window(
+    cluster: Cluster, manifest: Manifest, memory: Memory, length: int, entries: Entries
+) -> Window | None:
+    start = memory.time - length
+    if start < manifest.moves[0].time:
+        return Window(start, {}, entries)
+    if length > HOUR_MS:
+        return memory.window(length, memory.time, entries)
+    return Window(
+        start, entries_at(cluster, cluster.topic(manifest.topics.ledger).partitions, start), entries
+    )
