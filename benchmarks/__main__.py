@@ -5,12 +5,12 @@ import sys
 
 import click
 
-from benchmarks import connectors, gate, join
+from benchmarks import connectors, gate, join, quarantine
 from benchmarks.bench import Options, open_bench
 from benchmarks.report import hardware
 from headrace.errors import HeadraceError
 
-SUITES = {"gate": gate, "connectors": connectors, "join": join}
+SUITES = {"gate": gate, "connectors": connectors, "join": join, "quarantine": quarantine}
 CONTENDERS = sorted({name for suite in SUITES.values() for name in suite.CONTENDERS})
 
 

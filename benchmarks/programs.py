@@ -25,6 +25,10 @@ class Program:
             raise self.failure(f"ended with status {status}")
         return self._process.memory_info().rss
 
+    def resident_bytes_until_done(self) -> int:
+        """0 once the program has ended."""
+        return 0 if self._process.poll() is not None else self._process.memory_info().rss
+
     def finish(self) -> None:
         if status := self._process.wait():
             raise self.failure(f"ended with status {status}")

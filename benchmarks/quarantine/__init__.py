@@ -60,12 +60,15 @@ def _measure(bench: Bench, records: int, runs: int) -> Figures:
         _require_open(catalog, records)
         cold, *warm = (_timed(lane, "quarantine", "list", "orders").seconds for _ in range(runs + 1))
         shutil.copytree(WORKSPACE / "contracts", lane.folder / "contracts", dirs_exist_ok=True)
-        with running(_headrace("run", "--only", "gate"), lane.folder):
+        with running(_headrace("run", "--only", "gate"), lane.folder) as worker:
+            while worker.resident_bytes() and not bench.cluster.members(lane.env.prefix + "headrace.orders"):
+                time.sleep(0.1)
             replay = _timed(lane, "quarantine", "replay", "orders", "--all")
         _require_open(catalog, source.quarantined.count)
         require_output(bench.cluster, "The replay", catalog.get("orders").topics.validated, source.accepted)
     click.echo(
-        f"{records:,} open: list {cold:.2f} s cold and {median(warm):.2f} s warm; replay {replay.seconds:.1f} s, "
+        f"{records:,} open: list {cold:.2f} s cold and {median(warm):.2f} s warm; "
+        f"replay {replay.seconds:.1f} s, "
         f"{records / replay.seconds:,.0f} records/s, peak {replay.peak_bytes / 2**20:,.0f} MiB; checked"
     )
     return Figures(cold, median(warm), replay)

@@ -101,7 +101,7 @@ def test_the_open_set_is_renewed_so_that_it_neither_expires_nor_holds_other_stat
 
 @pytest.mark.parametrize(("over", "expected"), [("quarantine", (4, 2, 2)), ("throttle", (4, 4, 0))])
 def test_a_replay_pays_the_limits_of_its_own_time(tmp_path, env, over, expected):
-    desk = Desk(tmp_path, f"rateLimits: [{{per: stream, limit: 2, window: 1s, over: {over}}}]", id="")
+    desk = Desk(tmp_path, f"rateLimits: [{{per: stream, limit: 2, window: 1s, action: {over}}}]", id="")
     desk.limit_through(env.redis, env.prefix)
     for number in range(4):
         desk.send(event(number, -1), at=NOW - number * DAY).drain()

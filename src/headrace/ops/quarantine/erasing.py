@@ -54,7 +54,7 @@ def _close(quarantine: Quarantine, chosen: set[_Arrival]) -> tuple[dict[Partitio
 def _close_open(
     quarantine: Quarantine, chosen: set[_Arrival], told: set[tuple[int, int]]
 ) -> dict[Partition, int]:
-    cuts = {}
+    cuts: dict[Partition, int] = {}
     with inbox_sender(quarantine) as sender:
         for portion in quarantine.read(quarantine.register(), quarantine.spans()):
             records = [held for held in portion if _arrival(held.named) in chosen]

@@ -18,7 +18,7 @@ from headrace.schemas.violation import Violation
 
 T = TypeVar("T")
 
-_PORTION = 2_000
+_PORTION = 5_000
 _PORTION_BYTES = 16 * 2**20
 _ENVELOPE = (h.FORMAT, h.SOURCE, h.ARRIVED)
 _THEIRS = (h.PRODUCER, h.BUILD)
@@ -68,7 +68,7 @@ class Held:
 
     @property
     def source(self) -> tuple[str, int, int]:
-        topic, partition, offset = self.text(h.SOURCE).split(":")
+        topic, partition, offset = self.named[h.SOURCE].decode().split(":")
         return topic, int(partition), int(offset)
 
     @property

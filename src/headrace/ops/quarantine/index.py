@@ -63,7 +63,7 @@ class Index(msgspec.Struct):
         numbers = {kind: number for number, kind in enumerate(self.kinds, 1)}
         for portion in held_in(quarantine.cluster.read(unread)):
             for held in filter(lambda held: self._may_be_open(held.slot, held.number // CHUNK), portion):
-                kind = numbers.setdefault(kind_of(held), len(numbers) + 1)
+                kind = numbers.setdefault(_kind_of(held), len(numbers) + 1)
                 self.rows(held.slot, held.number // CHUNK)[held.number % CHUNK] = kind, held.offset
         self.kinds, self.read_to = list(numbers), {p.number: span.stop for p, span in spans.items()}
         self.blocks = {place: block for place, block in self.blocks.items() if self._may_be_open(*place)}
@@ -81,7 +81,7 @@ class Index(msgspec.Struct):
         os.replace(file.name, path)
 
 
-def kind_of(held: Held) -> Kind:
+def _kind_of(held: Held) -> Kind:
     broken = tuple((one.rule, one.field) for one in held.violations)
     return Kind(held.text(h.CONTRACT), label_of(held.named.get(h.PRODUCER)), broken)
 

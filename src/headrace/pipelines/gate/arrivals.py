@@ -49,7 +49,9 @@ class Arrivals:
 
     def replay_key(self, position: int) -> bytes:
         """A name for the first arrival, which every replay keeps."""
-        return xxhash.xxh3_128_hexdigest(f"{self.source(position)}@{self.times[position]}".encode()).encode()
+        return xxhash.xxh3_128_hexdigest(
+            f"{self.source(position)}@{self.times.item(position)}".encode()
+        ).encode()
 
 
 def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) -> Arrivals:
@@ -69,9 +71,10 @@ def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) ->
     for position in np.flatnonzero(arrivals.from_inbox).tolist():
         _unwrap(arrivals, position, inbox)
     arrivals.placed[:], arrivals.paid[:] = arrivals.times, arrivals.from_inbox
-    for position, command in replays.items():
-        arrivals.entered[position] = arrivals.placed[position] = min(command.time, batch.time)
-        arrivals.paid[position] = command.stage is Stage.ADMITTED
+    if places := list(replays):
+        given = np.minimum([command.time for command in replays.values()], batch.time)
+        arrivals.entered[places] = arrivals.placed[places] = given
+        arrivals.paid[places] = [command.stage is Stage.ADMITTED for command in replays.values()]
     for position, headers in enumerate(batch.headers):
         if headers:
             arrivals.headers[position] = [

@@ -57,9 +57,9 @@ def count(
 def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[tuple[str, bytes | None]]]:
     events: defaultdict[int, Counter[tuple[str, bytes | None]]] = defaultdict(Counter)
     for position in arrivals.replays:
-        if name := _OF_REPLAYS.get(int(verdicts.outcomes[position])):
+        if name := _OF_REPLAYS.get(verdicts.outcomes.item(position)):
             producer = dict(arrivals.headers[position] or ()).get(h.PRODUCER)
-            events[int(arrivals.slots[position])][name, producer] += 1
+            events[arrivals.slots.item(position)][name, producer] += 1
     return events
 
 

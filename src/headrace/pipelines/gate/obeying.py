@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from headrace.client import headers as h
 from headrace.client.manifest import Manifest
@@ -16,18 +15,13 @@ from headrace.pipelines.gate.open_set import OpenSet
 _COUNTED = {"replay": "replayed", "discard": "discarded", "erase": "erased"}
 
 
-class _Change(NamedTuple):
-    position: int
-    command: Command
-    cell: int
-
-
 class Orders:
     """Decides first and acts later, since a throttle may yet leave the end of the batch for another time."""
 
     def __init__(self, batch: Batch, manifest: Manifest, sets: Mapping[int, OpenSet]) -> None:
         self._batch, self._sets = batch, sets
-        self._changes: list[_Change] = []
+        #: By position in the batch: the command, and the cell that it leaves behind.
+        self._changes: list[tuple[int, Command, int]] = []
         self._cells: dict[tuple[int, int], int] = {}
         self._relayed: dict[int, Command] = {}
         commands = _commands(batch, manifest)
@@ -83,8 +77,9 @@ class Orders:
         before = self._cells[entry] if entry in self._cells else self._sets[command.slot][command.number]
         if not before:
             return False
-        after = self._cells[entry] = cell_of(since_of(before), command.cell) * (command.action == "classify")
-        self._changes.append(_Change(position, command, after))
+        after = cell_of(since_of(before), command.cell) if command.action == "classify" else 0
+        self._cells[entry] = after
+        self._changes.append((position, command, after))
         command.stage, command.cell = Stage.TAKEN, before
         return command.action == "replay"
 
