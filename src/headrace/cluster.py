@@ -183,7 +183,8 @@ class Cluster:
     def readers(self, topic: Topic) -> dict[str, dict[Partition, int]]:
         """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
         groups = self._admin.list_consumer_groups(request_timeout=kafka.TIMEOUT).result().valid
-        places, answers, found = [TopicPartition(*partition) for partition in topic.partitions], {}, {}
+        places, found = [TopicPartition(*partition) for partition in topic.partitions], {}
+        answers: dict[str, Any] = {}
         for group in groups:
             request = ConsumerGroupTopicPartitions(group.group_id, places)
             answers |= self._admin.list_consumer_group_offsets([request], request_timeout=kafka.TIMEOUT)

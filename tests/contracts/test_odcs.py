@@ -83,9 +83,6 @@ UNENFORCED = [
     ("{name: id, quality: [{type: sql, query: SELECT 1, mustBe: 1}]}", "a sql rule"),
     ("{name: id, quality: [{type: custom, engine: soda, implementation: x}]}", "a rule for soda"),
     ("{name: id, quality: [{metric: duplicateValues, mustBe: 0}]}", "over many records"),
-    ("{name: id, quality: [{metric: rowCount, mustBeBetween: [1, 9]}]}", "over many records"),
-    ("{name: id, quality: [{metric: nullValues, mustBeLessThan: 1, unit: percent}]}", "a threshold"),
-    ("{name: id, quality: [{metric: nullValues, mustBeLessThan: 5}]}", "a threshold"),
     ("{name: id, quality: [{rule: countCheck}]}", "not a metric of the standard"),
 ]
 # fmt: on
@@ -181,16 +178,13 @@ def test_the_spellings_of_version_3_0_load():
     assert (loaded.version, loaded.owner) == ("1.10", "shop")
 
 
-def test_service_levels_are_listed_under_either_name_for_freshness():
+def test_service_levels_that_nothing_judges_are_listed():
     loaded = contract("""
     slaProperties:
       - {property: freshness, value: 15, unit: m}
-      - {property: latency, value: 15, unit: m}
+      - {property: timeToNotify, value: 15, unit: m}
     """)
-    assert [(each.line, each.message.split()[-1]) for each in loaded.unenforced] == [
-        (6, "freshness"),
-        (7, "latency"),
-    ]
+    assert [(each.line, each.message.split()[-1]) for each in loaded.unenforced] == [(7, "timeToNotify")]
 
 
 @pytest.mark.parametrize("naming", ["name: order", "name: shop.Order", "name: Sales, physicalName: Order"])

@@ -1,7 +1,5 @@
 """The monitor's topics: `headrace.health` for everyone, and `headrace.monitor` for what it remembers."""
 
-from collections.abc import Mapping
-
 import msgspec
 from confluent_kafka import KafkaException
 
@@ -20,7 +18,7 @@ def memory_topic(cluster: Cluster) -> str:
     return f"{cluster.env.prefix}headrace.monitor"
 
 
-def monitor_topics(cluster: Cluster) -> list[tuple[str, int, Mapping[str, str]]]:
+def monitor_topics(cluster: Cluster) -> list[tuple[str, int, dict[str, str]]]:
     roomy = {**health.CONFIG, "max.message.bytes": str(LARGEST_BYTES)}
     return [
         (health_topic(cluster), 1, health.CONFIG),

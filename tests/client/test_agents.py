@@ -1,0 +1,70 @@
+import asyncio
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+from aiokafka.admin import AIOKafkaAdminClient
+from confluent_kafka import Producer
+from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
+
+from headrace.client.agents import faust_app, validated_topic
+from headrace.client.logins import credentials
+from headrace.errors import ConfigError
+from tests.events import avro
+from tests.site import REPOSITORY
+
+
+def test_the_example_agent_gets_committed_records_only(site):
+    for folder in "contracts", "schemas", "pipelines":
+        shutil.copytree(REPOSITORY / folder, site.root / folder)
+    site.apply(names=["orders"])
+    manifest, schema = site.catalog.get("orders"), json.loads((site.root / "schemas/order.avsc").read_text())
+    producer = Producer({"bootstrap.servers": site.env.bootstrap, "transactional.id": site.env.prefix})
+    producer.init_transactions(30)
+    order = {"event_id": "e", "order_id": "o", "customer_id": "c", "status": "CREATED", "event_time": 0}
+    for amount, end in (999, producer.abort_transaction), (5, producer.commit_transaction):
+        producer.begin_transaction()
+        value = avro({**order, "currency": "EUR", "total_amount": amount}, manifest.schema_id, schema)
+        producer.produce(manifest.topics.validated, value, b"\xff", 0)
+        producer.flush()
+        end(30)
+    agent = site.spawn(REPOSITORY / "examples/agents/largest.py", "worker", stdout=subprocess.PIPE, text=True)
+    assert next(line for line in agent.stdout if "largest EUR" in line).split()[-1] == "5"
+
+
+def test_an_app_that_would_read_aborted_records_is_refused(env):
+    app = faust_app("careless", env, processing_guarantee="at_least_once")
+    with pytest.raises(ConfigError, match="exactly_once"):
+        validated_topic(app, "orders", env)
+
+
+def test_faust_s_client_trusts_the_environment_s_authority(env, tls):
+    async def brokers():
+        login = credentials(
+            replace(env, kafka={"security.protocol": "SSL", "ssl.ca.location": str(tls.authority)})
+        )
+        admin = AIOKafkaAdminClient(
+            bootstrap_servers=f"127.0.0.1:{tls.port}", **credentials_to_aiokafka_auth(login)
+        )
+        await admin.start()
+        try:
+            return (await admin.describe_cluster())["brokers"]
+        finally:
+            await admin.close()
+
+    assert [broker["port"] for broker in asyncio.run(brokers())] == [tls.port]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"security.protocol": "ssl", "ssl.keystore.password": "s3cret"}, "ssl.keystore.password"),
+        ({"security.protocol": "sasl_ssl", "sasl.mechanisms": "OAUTHBEARER"}, "sasl.mechanism = OAUTHBEARER"),
+    ],
+)
+def test_a_setting_that_faust_lacks_is_named(env, settings, named):
+    with pytest.raises(ConfigError, match=f"no equivalent of {named}") as raised:
+        credentials(replace(env, kafka=settings))
+    assert "s3cret" not in str(raised.value)

@@ -1,0 +1,216 @@
+import json
+import logging
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import psutil
+import pytest
+from confluent_kafka import Consumer, TopicPartition
+
+from headrace.client.brake import pause
+from headrace.client.catalog import Catalog
+from headrace.clock import now_ms
+from headrace.cluster import Cluster
+from headrace.errors import Unreachable
+from headrace.ops.monitor.acks import acknowledge
+from headrace.ops.monitor.watch import Watch, judge_once
+from headrace.settings import load_environment
+from tests.events import event, write_stream
+from tests.site import eventually
+
+EMAIL = "planted.person@example.com"
+COMPLETE = "slaProperties: [{property: completeness, value: 99.5, unit: percent}]"
+
+
+class Hook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, status = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.status
+        self.server.heard.append((self.path, status, body))
+        self.send_response(status)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hook(site, monkeypatch):
+    """Named in the site's headrace.toml, by a variable."""
+    server = HTTPServer(("127.0.0.1", 0), Hook)
+    server.heard, server.status = [], 200
+    threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+    monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/t0ken")
+    with (site.root / "headrace.toml").open("a") as file:
+        file.write('alerts = {webhook = "${HOOK}/all", owners = {"owner@example.com" = "${HOOK}/owner"}}\n')
+    site.env = load_environment(site.root, "test")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def rule(name, implementation, engine="headrace"):
+    return f"      - {{id: {name}, type: custom, engine: {engine}, implementation: {{{implementation}}}}}\n"
+
+
+def watch_of(site, clock=now_ms):
+    streams = {one.name: one for one in site.workspace.streams()}
+    return Watch(streams["events"], streams, Catalog(Cluster(site.env)), clock)
+
+
+def break_a_producer(site):
+    site.stream(account="required: true", more=COMPLETE)
+    names = [("headrace.producer", "shop"), ("headrace.build", "7")]
+    site.send([event(n, account=None if n < 6 else "a") for n in range(1_000)], headers=names)
+    site.drain()
+    assert site.books() == (1_000, 994, 6, 0)
+
+
+def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(site, hook, caplog):
+    caplog.set_level(logging.DEBUG)
+    break_a_producer(site)
+    assert (site.status()["health"], hook.heard) == ("unknown", [])
+    hook.status, first = 500, watch_of(site)
+    assert first.round().health.undelivered == 1
+    hook.status = 200
+    health, (alert,) = judge_once(site.workspace, site.env)["events"]
+    assert (health.state, alert.breach.result.value, alert.breach.result.builds) == (
+        "degraded",
+        99.4,
+        ("shop@7",),
+    )
+    with pytest.raises(Unreachable):  # The second monitor has fenced the first.
+        first.round()
+    assert first.round().alerts == []
+    heard = [(path, status, body["id"]) for path, status, body in hook.heard]
+    assert heard == [("/t0ken/owner", 500, alert.id), ("/t0ken/owner", 200, alert.id)]
+
+    (ack,) = acknowledge(site.catalog, "events", "completeness")
+    assert site.json("ack", "events")["acknowledged"][0]["time"] == ack.time
+    status = site.status()
+    assert (
+        status["breaches"][0]["acknowledged"]["seconds"]
+        == status["time_to_acknowledge"]["median_seconds"]
+        > 0
+    )
+    assert status["quarantine"]["open"] == status["quarantine_by"]["producer"]["shop"]["open"] == 6
+
+    site.send([event(n, account="a") for n in range(1_000, 1_300)])
+    site.drain(only=["gate"])
+    site.books()
+    site.drain(only=["monitor"])
+    assert [(body["event"], body["breach"]["id"]) for *_, body in hook.heard[2:]] == [("end", ack.breach)]
+    eventually(lambda: site.status()["health"] == "ok")
+    pause(site.catalog, "events", "an incident")
+    assert site.status()["health"] == "paused"
+    assert "t0ken" not in caplog.text
+
+
+def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(site):
+    write_stream(site.root, "books")
+    site.stream(
+        more=rule("silent", "silentPartition: {maxGap: 30m}")
+        + rule("fresh", "freshness: {maxAge: 40m}")
+        + rule("rows", "reconciliation: {with: books, maxPercent: 1}")
+        + rule("sums", "reconciliation: {with: books, field: amount, maxPercent: 5}")
+    )
+    site.send([event(n, 2) for n in range(200)], "books")
+    site.send([event(n, 2) for n in range(100)])
+    site.drain()
+    site.books()
+    times = [now_ms() + 30 * 60_000]
+    site.send([event(n, 2) for n in range(100, 194)], partition=lambda n: n % 3)
+    site.drain()
+    site.books()
+    watch = watch_of(site, lambda: times[-1])
+    health = watch.round().health
+    found = {one.rule: (one.verdict, one.value) for one in health.results if one.rule != "fresh"}
+    assert found == {"silent": ("breached", 1), "rows": ("breached", 3), "sums": ("met", 3)}
+    assert (health.state, health.results[0].partitions) == ("degraded", (3,))
+    times.append(times[0] + 15 * 60_000)
+    assert watch.round().health.state == "stale"
+
+    topic = site.topic("validated")
+    reader = Consumer({"bootstrap.servers": site.env.bootstrap, "group.id": f"{site.env.prefix}billing"})
+    ends = {message.partition(): message.offset() + 1 for message in site.read("validated")}
+    reader.commit(offsets=[TopicPartition(topic, n, end) for n, end in ends.items()], asynchronous=False)
+    reader.close()
+    assert site.status()["consumers"][f"{site.env.prefix}billing"] == {"lag": 0}
+
+
+def test_expectations_show_no_personal_value_and_leave_no_file_behind(
+    site, hook, tmp_path_factory, monkeypatch
+):
+    def expect(name, kind, arguments):
+        return rule(name, f"type: expect_column_{kind}, kwargs: {{{arguments}}}", "greatExpectations")
+
+    site.stream(
+        note="tags: [pii]",
+        more=expect("mean", "mean_to_be_between", "column: amount, maxValue: 5")
+        + expect("low", "min_to_be_between", "column: amount, min_value: 5")
+        + expect("known", "values_to_be_in_set", "column: note, value_set: [a]")
+        + expect("kinds", "distinct_values_to_be_in_set", "column: note, value_set: [a]")
+        + expect("text", "mean_to_be_between", "column: note, min_value: 1")
+        + expect("where", "max_to_be_between", "column: lat, max_value: 1"),
+    )
+    file = site.root / "contracts/events.odcs.yaml"
+    file.write_text(file.read_text().replace("name: lat,", "name: lat, tags: [pii],"))
+    site.send([event(n, 9, note=EMAIL, lat=48.85661) for n in range(120)])
+    site.drain()
+    site.books()
+    outside = tmp_path_factory.mktemp("outside")
+    monkeypatch.setenv("HOME", str(outside))
+    monkeypatch.setenv("TMPDIR", str(outside))
+    before = set(site.root.iterdir())
+    run = site.command("run", "--only", "monitor", "--drain")
+    found = {one["rule"]: (one["verdict"], one["value"]) for one in site.status()["objectives"]}
+    assert found == {
+        "mean": ("breached", 9),
+        "low": ("met", 9),
+        "known": ("breached", 100),
+        "kinds": ("breached", None),
+        "text": ("unknown", None),
+        "where": ("breached", None),
+    }
+    kept = [
+        one.value()
+        for name in ("health", "monitor")
+        for one in site.read_topic(f"{site.env.prefix}headrace.{name}")
+    ]
+    everything = f"{run.stdout} {run.stderr} {hook.heard} {kept}"
+    assert len(hook.heard) == 4 and "mean is breached" in run.stdout
+    assert "planted" not in everything and "48.85" not in everything
+    assert (list(outside.iterdir()), set(site.root.iterdir())) == ([], before)
+
+
+def test_of_two_monitors_over_sasl_one_speaks_and_each_dies_with_its_worker(site, hook, secured, monkeypatch):
+    break_a_producer(site)
+    with (site.root / "headrace.toml").open("a") as file:
+        file.write(f'{secured.toml}\n[env.secured.alerts]\nwebhook = "${{HOOK}}"\n')
+    for name, value in secured.variables.items():
+        monkeypatch.setenv(name, value)
+    arguments = "-m", "headrace", "run", "--only", "monitor", "--env", "secured"
+    workers = [site.spawn(*arguments, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    eventually(lambda: hook.heard and site.cluster.members("headrace.monitor.events") == 2)
+    eventually(lambda: not site.status()["undelivered_alerts"])
+    children = [child for worker in workers for child in psutil.Process(worker.pid).children()]
+    assert len(children) == 2
+    assert [one for child in children for one in child.net_connections() if one.status == "LISTEN"] == []
+    workers[0].kill()
+    workers[1].terminate()
+    logs = [worker.communicate(timeout=60)[1] for worker in workers]  # Ends once the children have too.
+    assert len({body["id"] for *_, body in hook.heard}) == 1
+    assert sum("breaches completeness" in log for log in logs) == 1
+    assert (workers[1].returncode, site.status()["health"]) == (0, "degraded")
+    assert not any("Traceback" in log or os.environ["HOOK"] in log for log in logs)
+
+
+def test_a_worker_imports_neither_faust_nor_great_expectations(site):
+    site.stream(more=COMPLETE)
+    code = (
+        "import sys; from headrace.cli.main import main;"
+        "main(['run', '--only', 'monitor', '--drain'], standalone_mode=False);"
+        "sys.exit(bool({'faust', 'great_expectations'} & set(sys.modules)))"
+    )
+    assert site.spawn("-c", code).wait(100) == 0
