@@ -63,8 +63,8 @@ def _put_back(row: Any, document: Any, path: str, display: Display) -> None:
     for step in outer:
         row, document = row[step], document[step]
     if (value := document[name]) is not None:
-        secret = display.personal and (overlaps(path, display.personal) or isinstance(value, dict | list))
-        row[name] = MASK if secret else value if isinstance(value, str | int) else str(value)
+        # What does not fit its field may have slipped from a personal one.
+        row[name] = MASK if display.personal else value if isinstance(value, str | int) else str(value)
 
 
 def _described(chooser: Chooser, held: Held) -> dict[str, Any]:

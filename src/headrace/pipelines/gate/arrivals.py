@@ -49,9 +49,8 @@ class Arrivals:
 
     def replay_key(self, position: int) -> bytes:
         """A name for the first arrival, which every replay keeps."""
-        return xxhash.xxh3_128_hexdigest(
-            f"{self.source(position)}@{self.times.item(position)}".encode()
-        ).encode()
+        arrival = f"{self.source(position)}@{self.times.item(position)}"
+        return xxhash.xxh3_128_hexdigest(arrival.encode()).encode()
 
 
 def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) -> Arrivals:
