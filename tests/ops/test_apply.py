@@ -28,7 +28,17 @@ def test_a_dry_run_says_what_apply_then_does_and_a_second_apply_does_nothing(sit
     planned = site.apply(dry_run=True)
     assert made(site, registry) == []
     assert site.apply() == planned
-    roles = ["inbox", "journal", "ledger", "quarantine", "raw", "raw-value", "validated", "validated-value"]
+    roles = [
+        "inbox",
+        "journal",
+        "ledger",
+        "open",
+        "quarantine",
+        "raw",
+        "raw-value",
+        "validated",
+        "validated-value",
+    ]
     assert made(site, registry) == [
         *(f"events.{role}" for role in roles),
         "headrace.audit",
@@ -132,7 +142,7 @@ def test_an_interrupted_apply_is_finished_by_the_next(site, monkeypatch, owner, 
         site.stream(name="second")
     site.apply()
     manifest = site.catalog.get("second")
-    assert (len(manifest.own_topics), len(manifest.own_subjects)) == (6, 2)
+    assert (len(manifest.own_topics), len(manifest.own_subjects)) == (7, 2)
 
 
 @pytest.mark.parametrize(
