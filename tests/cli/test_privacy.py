@@ -91,6 +91,7 @@ def test_a_planted_address_appears_only_after_a_recorded_reveal(site, headrace, 
         headrace("quarantine", "export", "events", "held.jsonl", "--all")
         headrace("quarantine", "replay", "events", "--all")
         headrace("quarantine", "classify", "events", "--all", "--as", "producer-bug")
+        headrace("ack", "events")
         assert "say why" in headrace("tail", "events", "--reveal")
         masked = headrace.said + "".join(path.read_text() for path in site.root.glob("held.jsonl"))
         assert all(MAIL in headrace(*command, "--reveal", *WHY) for command in looks[:3])

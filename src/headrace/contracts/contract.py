@@ -72,4 +72,3 @@ class Contract:
         """The rule's owner and repair target, else the contract's, else the team and none."""
         return self.owners.get(rule) or self.owners.get("") or Responsible(self.owner)
 
-    retention: timedelta | None = None

@@ -25,6 +25,9 @@ def test_the_alarm_needs_enough_records_within_the_window_and_since_the_resume(t
     now[0] = 61
     desk.send(*events("b", 5), *events("c", 4, -1)).drain()
     assert watch.alarm() is None
+    for held in list(desk.quarantine):
+        desk.command(held).drain()
+    assert (len(desk.quarantine), watch.alarm()) == (26, None)
     desk.send(*events("d", 1, -1)).drain()
     assert watch.alarm().startswith("5 of 10 records")
     watch.follow(Brake(time=1, backlog=(39, 0, 0, 0)))
