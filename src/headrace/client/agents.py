@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 def faust_app(name: str, env: Environment, **settings: Any) -> faust.App:
     """An app on the environment's brokers and login, with no web server. `settings` are Faust's."""
     login = credentials(env)
+    if "datadir" in settings:  # Faust makes only the last folder of the path.
+        Path(settings["datadir"]).mkdir(parents=True, exist_ok=True)
     defaults = {
         "broker": [f"kafka://{_address(broker)}" for broker in env.bootstrap.split(",")],
         # Only under this does Faust leave out the records of aborted transactions.
