@@ -114,8 +114,13 @@ class Cluster:
         return {name: entry.value for name, entry in entries.items()}
 
     @_patient
-    def configure(self, topic: str, config: Mapping[str, str]) -> None:
-        entries = [ConfigEntry(k, v, incremental_operation=AlterConfigOpType.SET) for k, v in config.items()]
+    def configure(self, topic: str, config: Mapping[str, str | None]) -> None:
+        """None goes back to the broker's default."""
+        change = AlterConfigOpType
+        entries = [
+            ConfigEntry(name, value, incremental_operation=change.DELETE if value is None else change.SET)
+            for name, value in config.items()
+        ]
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
         self._admin.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
 
@@ -173,6 +178,21 @@ class Cluster:
             for r in rows
             if r.offset >= 0
         }
+
+    @_patient
+    def readers(self, topic: Topic) -> dict[str, dict[Partition, int]]:
+        """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
+        groups = self._admin.list_consumer_groups(request_timeout=kafka.TIMEOUT).result().valid
+        places, found = [TopicPartition(*partition) for partition in topic.partitions], {}
+        answers: dict[str, Any] = {}
+        for group in groups:
+            request = ConsumerGroupTopicPartitions(group.group_id, places)
+            answers |= self._admin.list_consumer_group_offsets([request], request_timeout=kafka.TIMEOUT)
+        for name, answer in answers.items():
+            rows = [] if answer.exception() else answer.result().topic_partitions
+            if offsets := {Partition(r.topic, r.partition): r.offset for r in rows if r.offset >= 0}:
+                found[name] = offsets
+        return found
 
     @_patient
     def members(self, group: str) -> int:

@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from headrace.cli.main import main
+from headrace.client.audit import Audit
 from headrace.connectors.job import GaveUp
 from headrace.example.files import write_workspace
 from headrace.example.partner import ORDERS, serve_partner
@@ -102,3 +103,12 @@ def test_a_trial_shows_wrong_paging(tmp_path, serve, headrace):
     assert "note: the first reply has no next (its keys are rows)" in headrace("connector", "test", "api")
     write_file(tmp_path, "api", f"stream: events\nurl: {server.url}\nitems: rows\npaging: {{style: offset}}")
     assert "check paging.param" in headrace("connector", "test", "api", status=1)
+
+
+def test_a_trial_reveals_only_once_that_is_in_the_audit(site, serve, headrace):
+    site.stream(note="tags: [pii]")
+    write_connector(site.root, serve(pages([event("a", note="secret")])))
+    assert "say why" in headrace("connector", "test", "api", "--reveal", status=2)
+    assert "secret" in headrace("connector", "test", "api", "--reveal", "--reason", "mapping")
+    [told] = Audit(site.cluster).events()
+    assert (told.action, told.details) == ("reveal", {"command": "connector test", "reason": "mapping"})

@@ -1,6 +1,6 @@
 """What became of the records."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -13,11 +13,13 @@ Statuses = Mapping[str, Mapping[str, Any]]
 
 _COLUMNS = (
     "health",
+    "gate",
     "received",
     "replayed",
     "accepted",
     "quarantined",
     "duplicates",
+    "open",
     "degraded",
     "lag",
     "workers",
@@ -35,26 +37,14 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
     print_status(overview(open_workspace(*names), open_catalog(env_name), names), as_json)
 
 
-@click.group()
-def quarantine() -> None:
-    """Look into the records that were refused."""
-
-
-@quarantine.command("list")
-@click.argument("name", metavar="STREAM")
-@standard_options
-def list_(name: str, env_name: str, as_json: bool) -> None:
-    """Group a stream's open records by rule and field."""
-    from headrace.ops.quarantine import list_quarantine
-
-    open_workspace(name)
-    print_quarantine(list_quarantine(open_catalog(env_name), name), as_json)
-
-
 def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
     if as_json:
         return print_json(overview)
-    _print_loops("stream", _COLUMNS, overview["streams"])
+    streams = {name: {**one, "open": one["quarantine"]["open"]} for name, one in overview["streams"].items()}
+    _print_loops("stream", _COLUMNS, streams)
+    for name, one in streams.items():
+        for remark in _remarks(one):
+            click.echo(printable(f"{name}: {remark}"))
     if overview["connectors"]:
         click.echo()
         print_connectors(overview["connectors"])
@@ -67,6 +57,23 @@ def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> Non
                 f"{name} did not join {one['late']:,} late records, and kept them on {name}.late. "
                 f"A join with `grace: {one['needed_grace_seconds']}s` would have taken them."
             )
+
+
+def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
+    if pause := stream["paused"]:
+        yield f"paused at {pause['time']} by {pause['by']} ({pause['reason']})"
+    for breach in stream["breaches"]:
+        ack = breach["acknowledged"]
+        answer = f"acknowledged by {ack['by']} after {ack['seconds']:,.0f} s" if ack else "not acknowledged"
+        yield f"{breach['rule']} is breached ({breach['id']}, {answer}): {breach['summary']}"
+    if stream["undelivered_alerts"]:
+        yield f"alerts that the webhook has not taken: {stream['undelivered_alerts']}"
+    if stream["replay_success"] is not None:
+        yield f"{stream['replay_success']:.1%} of replays were accepted"
+    for producer, counts in stream["rejections"].items():
+        yield f"records that {producer} refused to send: {counts.get('records', 0):,}"
+    for group, consumer in stream["consumers"].items():
+        yield f"the lag of {group} is {consumer['lag']:,}"
 
 
 def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:
@@ -103,12 +110,3 @@ def print_connectors(connectors: Statuses) -> None:
                     f"{name} {'has failed' if one['health'] == 'failed' else 'is waiting'}: {one['reason']}"
                 )
             )
-
-
-def print_quarantine(listing: Mapping[str, Any], as_json: bool = False) -> None:
-    if as_json:
-        return print_json(listing)
-    if listing["groups"]:
-        columns = ("count", "rule", "field", "example")
-        print_table(columns, ([group[column] for column in columns] for group in listing["groups"]))
-    click.echo(f"{listing['open']:,} open")

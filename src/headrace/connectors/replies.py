@@ -37,9 +37,9 @@ def parse(reply: Reply, secrets: Secrets) -> Any:
             raise BadReply(
                 "the reply holds NaN or Infinity, which JSON lacks; skip the page, or use a Python source"
             ) from None
-        holds_items = reply.body.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"{", b"[")
-        start = "" if holds_items else f": {excerpt(reply.body, secrets, 60)}"
-        raise TransientError(f"the reply is not JSON ({error}){start}") from None
+        is_page = reply.body.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+        said = f": {excerpt(reply.body, secrets, 60)}" if is_page else ""  # Anything else may hold items.
+        raise TransientError(f"the reply is not JSON ({error}){said}") from None
 
 
 def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secrets: Secrets) -> None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
+from headrace.client import audit, rejections
 from headrace.client import catalog as catalog_topic
+from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
@@ -18,6 +20,8 @@ from headrace.connectors.store import CursorStore
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.ops.joins import JoinSurvey
+from headrace.ops.masked import masked_topic
+from headrace.ops.monitor.store import monitor_topics
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
@@ -45,10 +49,11 @@ def apply(
     connectors = load_connectors(workspace)
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
+    shared = [(catalog.topic, 1, catalog_topic.CONFIG), (Audit(catalog.cluster).topic, 1, audit.CONFIG)]
+    shared += [(rejections.topic_of(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
+    shared += monitor_topics(catalog.cluster)
     report: dict[str, Applied] = {}
-    steps: list[Callable[[], object]] = [
-        partial(catalog.cluster.ensure, [(catalog.topic, 1, catalog_topic.CONFIG)])
-    ]
+    steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
     coming: set[str] = set()
     for stream in _feeders_first(streams, env.prefix):
         if (raw := Topics.of(stream, env.prefix).raw) in coming:
@@ -105,7 +110,8 @@ def _feeders_first(streams: Sequence[Stream], prefix: str) -> list[Stream]:
 
 
 def _outputs(stream: Stream, prefix: str) -> list[str]:
-    return [name for role, name in Topics.of(stream, prefix).by_role().items() if role != "raw"]
+    roles = {**Topics.of(stream, prefix).by_role(), "masked": masked_topic(stream, prefix)}
+    return [name for role, name in roles.items() if name and role != "raw"]
 
 
 def _require_distinct_topics(streams: Sequence[Stream], prefix: str) -> None:

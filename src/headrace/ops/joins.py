@@ -92,6 +92,7 @@ def join_status(catalog: Catalog, name: str) -> dict[str, Any]:
     totals, state = standing(catalog.cluster, catalog.get_join(name))
     return {
         **{count: totals.counts.get(count, 0) for count in _COUNTS},
+        "health": state.pop("gate"),
         **state,
         "needed_grace_seconds": -(-totals.newest.get(NEEDED_GRACE, 0) // 1000),
         "streams": totals.by.get("stream", {}),
