@@ -13,7 +13,8 @@ from headrace.client.brake import Brake, Pause, brake_of, pause
 from headrace.client.catalog import Catalog
 from headrace.contracts.pipeline import AutoPause
 from headrace.errors import Refused
-from headrace.pipelines.gate.arrivals import OFFSET_BITS, Arrivals
+from headrace.pipelines.engine.batch import OFFSET_BITS
+from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import ACCEPTED, DUPLICATE, Verdicts
 
 log = logging.getLogger(__name__)
