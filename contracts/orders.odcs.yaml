@@ -66,3 +66,4 @@ schema:
 slaProperties:
   - {property: freshness, value: 15, unit: m}
   - {property: completeness, value: 99.5, unit: percent}
+  - {property: errorRate, value: 5, unit: percent}

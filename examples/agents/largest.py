@@ -7,9 +7,7 @@ from headrace.client.agents import faust_app, validated_topic
 from headrace.settings import load_environment
 
 env = load_environment(Path(), os.environ.get("HEADRACE_ENV", "local"))
-app = faust_app(
-    f"{env.prefix}largest-orders", env, datadir=".headrace/largest-orders", worker_redirect_stdouts=False
-)
+app = faust_app(f"{env.prefix}largest-orders", env, datadir=".headrace/largest-orders")
 orders = validated_topic(app, "orders", env)
 largest = {}
 
@@ -20,7 +18,7 @@ async def keep_largest(stream):
         # An order may come twice, and a maximum is the same either way.
         currency = order["currency"]
         largest[currency] = max(largest.get(currency, 0), order["total_amount"])
-        print("largest", currency, largest[currency], flush=True)
+        print(f"largest {currency} {largest[currency]}")  # Faust sends this to its log.
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ def test_the_example_agent_gets_committed_records_only(site):
         producer.produce(manifest.topics.validated, value, b"\xff", 0)
         producer.flush()
         end(30)
-    agent = site.spawn(REPOSITORY / "examples/agents/largest.py", "worker", stdout=subprocess.PIPE, text=True)
-    assert next(line for line in agent.stdout if "largest EUR" in line).split()[-1] == "5"
+    agent = site.spawn(REPOSITORY / "examples/agents/largest.py", "worker", stderr=subprocess.PIPE, text=True)
+    assert next(line for line in agent.stderr if "largest EUR" in line).split()[-1] == "5"
 
 
 def test_an_app_that_would_read_aborted_records_is_refused(env):

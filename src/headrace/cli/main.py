@@ -11,7 +11,7 @@ from headrace.errors import HeadraceError, discreet_traceback
 
 #: Each command, and the module of this package that defines it under the same name.
 _COMMANDS = {
-    "demo": "story",
+    "demo": "demo",
     "init": "start",
     "up": "stack",
     "down": "stack",

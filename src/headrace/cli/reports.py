@@ -51,11 +51,11 @@ def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> Non
     if overview["joins"]:
         click.echo()
         _print_loops("join", _JOIN_COLUMNS, overview["joins"])
-    for name, one in overview["joins"].items():
-        if one["late"]:
+    for name, join in overview["joins"].items():
+        if join["late"]:
             click.echo(
-                f"{name} did not join {one['late']:,} late records, and kept them on {name}.late. "
-                f"A join with `grace: {one['needed_grace_seconds']}s` would have taken them."
+                f"{name} did not join {join['late']:,} late records, and kept them on {name}.late. "
+                f"A join with `grace: {join['needed_grace_seconds']}s` would have taken them."
             )
 
 

@@ -35,7 +35,7 @@ def metric_name(rule: Part) -> str:
 
 
 def metric(title: str, rule: Part, prop: Property, layout: Layout) -> Test | Objective | None:
-    """Where the rule is broken and its message, or an objective; None if it was reported as faulty or not enforced."""
+    """Where the rule is broken and its message, or an objective; None if faulty or not enforced."""
     name = metric_name(rule)
     if name not in _ARGUMENTS:
         rule["rule"].unenforced(f"{name} is not a metric of the standard{suggestion(name, _ARGUMENTS)}")

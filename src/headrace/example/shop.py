@@ -4,7 +4,7 @@ import json
 import random
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,6 +21,7 @@ from headrace.contracts.stream import Stream
 Order = dict[str, Any]
 
 _ORDERS = 2_000
+_BROKEN_ORDERS = 200
 _DRIVERS = 60
 _CUT_SHORT = "cut short on the way"
 #: Each mistake: one order in how many, and what is wrong with it.
@@ -37,12 +38,28 @@ _MISTAKES: dict[str, tuple[int, Order]] = {
 
 def send_orders(stream: Stream, catalog: Catalog) -> Counter[str]:
     """Counts what was sent, by kind."""
+    return _send(stream, catalog, b"1.0", _orders(random.Random(7)))
+
+
+def send_from_broken_build(stream: Stream, catalog: Catalog) -> int:
+    """New orders have their currency in lower case, which strands their payments too."""
+    chance, events = random.Random(13), []
+    for number in range(50_001, 50_001 + _BROKEN_ORDERS):
+        order = made_up_order(number, chance)
+        payment = order | {"event_id": f"{order['event_id']}-paid", "status": "PAID"}
+        events += [("created", order | {"currency": "eur"}), ("paid", payment)]
+    return _send(stream, catalog, b"1.1", events)["created"]
+
+
+def _send(
+    stream: Stream, catalog: Catalog, build: bytes, orders: Iterable[tuple[str, Order]]
+) -> Counter[str]:
     env, topic = catalog.cluster.env, catalog.get(stream.name).topics.raw
     serialize = AvroSerializer(SchemaRegistryClient({"url": env.registry.url}), stream.schema.text)
-    headers = [(h.PRODUCER, b"shop"), (h.BUILD, b"1.0")]
+    headers = [(h.PRODUCER, b"shop"), (h.BUILD, build)]
     sent: Counter[str] = Counter()
     with Sender(env) as sender:
-        for kind, order in _orders(random.Random(7)):
+        for kind, order in orders:
             value = serialize(order, SerializationContext(topic, MessageField.VALUE)) or b""
             sender.send(
                 topic, -1, order["order_id"].encode(), value[:-9] if kind == _CUT_SHORT else value, headers

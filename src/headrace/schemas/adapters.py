@@ -19,7 +19,6 @@ from headrace.schemas.types import COLUMN_DIGITS, NO_DEFAULT, Field, Type
 Adapt = Callable[[Array, list[Positions]], Array]
 
 _UUID_SHAPE = b"00000000-0000-0000-0000-000000000000"
-_UUID_LENGTH = pa.scalar(len(_UUID_SHAPE))
 _HEX_AS_ZERO = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
 
 
@@ -171,7 +170,7 @@ def _uuid(writer: Type, reader: Type) -> Adapt:
 def _uuid_text(array: Array, doubts: list[Positions]) -> Array:
     """A regular expression would be compiled anew for each batch, which would double a small batch's cost."""
     texts = _text(array, doubts)
-    whole = pc.equal(pc.binary_length(texts), _UUID_LENGTH)
+    whole = pc.equal(pc.binary_length(texts), len(_UUID_SHAPE))
     _doubt(pc.invert(whole), doubts)
     shapes = raw(texts.filter(whole).cast(pa.binary(36)), "V36").tobytes().translate(_HEX_AS_ZERO)
     if shapes != _UUID_SHAPE * whole.true_count:

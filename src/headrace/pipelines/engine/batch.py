@@ -62,9 +62,10 @@ class Batch:
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        return np.array(self.partitions, dtype=np.int64) << OFFSET_BITS | np.array(
-            self.offsets, dtype=np.int64
-        )
+        origins = np.array(self.partitions, dtype=np.int64)
+        origins <<= OFFSET_BITS
+        origins |= np.array(self.offsets, dtype=np.int64)
+        return origins
 
     def only(self, positions: Sequence[int]) -> Self:
         """The records at these positions, in that order."""
