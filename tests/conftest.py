@@ -1,5 +1,6 @@
 """One real stack for all tests, started when the first of them asks for it."""
 
+import os
 import signal
 import uuid
 from dataclasses import replace
@@ -18,6 +19,8 @@ from tests.site import Site
 USERNAME = "gate"
 KAFKA_PASSWORD = "kafka-s3cret"
 REGISTRY_PASSWORD = "registry/s3cret:@"
+#: A folder whose stack is already up. Tests then use that one, and save the time of starting their own.
+BORROWED = os.environ.get("STACK")
 
 
 class Secured(NamedTuple):
@@ -31,6 +34,8 @@ class Secured(NamedTuple):
 @pytest.fixture(scope="session")
 def login_ports():
     """The further ports of the stack's broker and registry, which ask for a login."""
+    if BORROWED:
+        pytest.skip("a borrowed stack has no port with a login")
     sasl = free_port()
     return sasl, free_port(besides=[sasl])
 
@@ -53,8 +58,11 @@ def tls(tmp_path_factory, login_ports):
 
 
 @pytest.fixture(scope="session")
-def stack(tmp_path_factory, login_ports, tls):
-    sasl, guarded = login_ports
+def stack(tmp_path_factory, request):
+    if BORROWED:
+        yield Stack(Path(BORROWED))
+        return
+    (sasl, guarded), tls = request.getfixturevalue("login_ports"), request.getfixturevalue("tls")
     stack = Stack(
         tmp_path_factory.mktemp("stack"),
         broker=_listeners(sasl, tls),

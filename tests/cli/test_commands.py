@@ -38,7 +38,7 @@ def test_the_workspace_that_init_writes_takes_its_sample_through_the_gate(site, 
     assert [orders[count] for count in ("received", "accepted", "quarantined", "duplicates")] == [6, 3, 2, 1]
     assert not site.used("inbox", "orders")
     listing = headrace("quarantine", "list", "orders").stdout
-    assert '"twelve"' in listing
+    assert "twelve" not in listing  # In a record with personal fields, a misfit may be one of them.
     assert "orders.csv, line 7" in listing
     records = [json.loads(line) for line in headrace("tail", "orders", "--json").stdout.splitlines()]
     assert sorted(record["value"]["event_id"] for record in records) == ["e-1", "e-2", "e-3"]
@@ -111,7 +111,7 @@ def test_of_two_workers_with_one_name_the_earlier_stops_and_says_why(site):
     (site.root / ".headrace/workers/test/twin.lock").unlink()  # As if it ran on another host.
     (site.root / ".headrace").rename(site.root / "elsewhere")
     with site.running(name="twin"):
-        assert "its own --name" in first.communicate()[1]
+        assert "its own --name" in first.communicate(timeout=90)[1]
     assert first.returncode == 1
 
 

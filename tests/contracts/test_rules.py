@@ -185,8 +185,11 @@ def wild_rules():
 @settings(derandomize=True, deadline=None, database=None, max_examples=20)
 @given(st.lists(st.tuples(*(values | st.none() for values in VALUES.values())), min_size=2, max_size=8))
 def test_no_value_raises_and_no_verdict_depends_on_the_batch(wild_rules, rows):
-    columns = zip(WILD.items(), zip(*rows, strict=True), strict=True)
+    # Polars loses the type of a list column that has no item, so a row with one is added and cut off.
+    typed = (*[None] * (len(WILD) - 1), [{"qty": 0}])
+    columns = zip(WILD.items(), zip(*rows, typed, strict=True), strict=True)
     frame = pl.DataFrame([pl.Series(name, values, dtype) for (name, dtype), values in columns]).cast(WILD)
+    frame = frame.head(len(rows))
     together = wild_rules.judge(frame).errors
     mirrored = wild_rules.judge(pl.concat([frame.reverse(), frame], rechunk=False)).errors
     assert together == {len(rows) - 1 - row: found for row, found in mirrored.items() if row < len(rows)}

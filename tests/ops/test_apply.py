@@ -41,8 +41,8 @@ def test_a_dry_run_says_what_apply_then_does_and_a_second_apply_does_nothing(sit
     ]
     assert made(site, registry) == [
         *(f"events.{role}" for role in roles),
-        "headrace.audit",
-        "headrace.catalog",
+        *(f"headrace.{name}" for name in ("acks", "audit", "catalog", "health", "monitor")),
+        "headrace.rejections.events",
     ]
     manifest = site.catalog.get("events")
     assert site.apply()["events"].changes == []

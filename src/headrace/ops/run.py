@@ -71,7 +71,7 @@ def run(
         duties |= feeders
         if "monitor" in only and not drain:
             duties["the monitor"] = Duty(
-                partial(MonitorJob, workspace.root, env, seat.directory / ".monitor")
+                partial(MonitorJob, workspace.root, env, seat.directory / ".monitor"), auxiliary=True
             )
         if duties or "monitor" not in only:
             log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")

@@ -36,6 +36,8 @@ class Duty:
     start: Callable[[], Job]
     #: In a drain, the jobs that feed this one and so must end first.
     after: tuple[str, ...] = ()
+    #: Such a job serves the others, and does not keep alive a worker whose real work has failed.
+    auxiliary: bool = False
 
 
 def work(duties: Mapping[str, Duty], stop: threading.Event, *, drain: bool) -> None:
@@ -53,6 +55,11 @@ def work(duties: Mapping[str, Duty], stop: threading.Event, *, drain: bool) -> N
     ]
     for runner in runners:
         runner.start()
+    essential = [runner for runner in runners if not duties[runner.name].auxiliary]
+    for runner in essential:
+        runner.join()
+    if len(essential) < len(runners) and any(runner.failure for runner in essential):
+        stop.set()
     for runner in runners:
         runner.join()
     for runner in runners:
