@@ -1,5 +1,7 @@
 """The monitor's plain functions, with no broker."""
 
+from types import SimpleNamespace
+
 import polars as pl
 import pytest
 
@@ -7,6 +9,7 @@ from headrace.client.health import LASTS_MS, Health
 from headrace.client.manifest import Place
 from headrace.contracts.objectives import HOUR_MS
 from headrace.ops.monitor.alerts import payload
+from headrace.ops.monitor.app import _Rounds
 from headrace.ops.monitor.evidence import Evidence, Window
 from headrace.ops.monitor.measures import measure
 from headrace.ops.monitor.memory import Memory, judged, observed
@@ -68,6 +71,17 @@ def test_a_producer_that_stops_or_never_starts_is_late(rule):
 def test_old_events_that_arrive_now_are_not_fresh():
     seen = evidence([entry(newest={"accepted": NOW, "event": NOW - HOUR_MS})])
     assert met("freshness: {maxAge: 15m}", seen) is False
+
+
+def test_a_pipeline_that_has_lost_its_event_time_is_fresh_by_arrival():
+    seen = evidence([entry(newest={"accepted": NOW, "event": NOW - HOUR_MS})], has_event_time=False)
+    assert met("freshness: {maxAge: 15m}", seen) is True
+
+
+def test_an_unexpected_error_in_a_round_ends_no_app_and_is_logged_without_its_text(caplog):
+    rounds = _Rounds(SimpleNamespace(name="orders", round=lambda: int("planted")))
+    rounds.take_if_due()
+    assert rounds.busy and "ValueError" in caplog.text and "'planted'" not in caplog.text
 
 
 def test_a_partition_that_stops_is_named_and_one_never_used_is_not():

@@ -139,6 +139,53 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(si
     assert site.status()["consumers"][f"{site.env.prefix}billing"] == {"lag": 0}
 
 
+def test_a_backlog_or_a_younger_counterpart_is_no_breach(site):
+    site.stream()
+    site.send([event(n) for n in range(100)])
+    site.drain()
+    write_stream(site.root, "books")
+    site.stream(
+        more=rule("silent", "silentPartition: {maxGap: 30m}")
+        + rule("often", "frequency: {maxGap: 30m}")
+        + rule("rows", "reconciliation: {with: books, maxPercent: 1}")
+    )
+    site.send([event(n) for n in range(100, 200)], partition=0)
+    site.drain()
+    site.books()
+    later = now_ms() + 30 * 60_000
+    site.send([event(n) for n in range(200, 204)])
+    site.send([event(n) for n in range(100, 204)], "books")
+
+    def verdicts():
+        return [one.verdict for one in watch_of(site, lambda: later).round().health.results]
+
+    assert verdicts() == ["met", "met", "unknown"]
+    site.drain()
+    assert (site.books()[1], site.books("books")[1]) == (204, 104)
+    assert verdicts() == ["met"] * 3
+
+
+def test_no_alert_holds_a_planted_address(site, hook, caplog):
+    site.stream(
+        account="required: true",
+        note="tags: [pii], logicalTypeOptions: {maxLength: 5}",
+        more=rule("refused", "violationRate: {maxPercent: 1}")
+        + rule("held", "quarantineAge: {maxAge: 1ms}")
+        + COMPLETE,
+    )
+    records = [*(event(n, note=EMAIL) for n in range(100)), EMAIL.encode()]
+    site.send(records, key=lambda _: EMAIL, headers=[("from", EMAIL)])
+    site.drain()
+    site.books()
+    health = judge_once(site.workspace, site.env)["events"].health
+    assert {body["breach"]["result"]["rule"] for *_, body in hook.heard} == {
+        "refused",
+        "held",
+        "completeness",
+    }
+    assert "planted" not in f"{hook.heard} {health} {caplog.text} {site.status()}"
+
+
 def test_expectations_show_no_personal_value_and_leave_no_file_behind(
     site, hook, tmp_path_factory, monkeypatch
 ):

@@ -11,7 +11,7 @@ import faust
 from faust.types import TP
 
 from headrace.client.agents import faust_app
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, discreet_traceback
 from headrace.ops.monitor.watch import Watch
 from headrace.settings import Environment
 
@@ -60,8 +60,9 @@ class _Rounds:
             if self._watch.round().health.undelivered:
                 self.busy = True
             self._trouble = ""
-        except HeadraceError as error:
-            if str(error) != self._trouble:
-                log.warning("the monitor of %s is waiting: %s", self._watch.name, error)
-            self.busy, self._trouble = True, str(error)
+        except BaseException as error:  # Polars' panics too: one stream's fault must not silence the others.
+            told = str(error) if isinstance(error, HeadraceError) else discreet_traceback(error)
+            if told != self._trouble:
+                log.warning("the monitor of %s is waiting: %s", self._watch.name, told)
+            self.busy, self._trouble = True, told
         self._last = time.monotonic()

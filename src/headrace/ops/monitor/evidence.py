@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from headrace.pipelines.ledger import Entry, Totals
+from headrace.scans import Partition
 
 #: By slot.
 Entries = Mapping[int, Entry]
@@ -52,6 +53,10 @@ class Evidence:
     #: For how long the monitor has watched the gate, and from when to when it saw it down.
     watched_ms: int = 0
     outages: tuple[tuple[int, int], ...] = ()
+    #: By raw partition: when the last record came that the gate has yet to read.
+    unread: Mapping[Partition, int] = field(default_factory=dict)
+    #: Whether the pipeline has `eventTime`. The ledger keeps the last event time even once it has none.
+    has_event_time: bool = True
 
     @property
     def newest(self) -> dict[str, int]:

@@ -55,12 +55,14 @@ def _age(objective: Objective, evidence: Evidence, time: int | None, what: str) 
 
 
 def _freshness(objective: Objective, evidence: Evidence) -> Reading:
-    time = evidence.newest.get("event", evidence.newest.get("accepted"))
+    accepted = evidence.newest.get("accepted")
+    time = evidence.newest.get("event", accepted) if evidence.has_event_time else accepted
     return _age(objective, evidence, time, "the newest accepted record is {} old")
 
 
 def _frequency(objective: Objective, evidence: Evidence) -> Reading:
-    return _age(objective, evidence, evidence.newest.get("arrival"), "the last delivery was {} ago")
+    times = filter(None, [evidence.newest.get("arrival"), *evidence.unread.values()])
+    return _age(objective, evidence, max(times, default=None), "the last delivery was {} ago")
 
 
 def _quarantine_age(objective: Objective, evidence: Evidence) -> Reading:
@@ -113,6 +115,7 @@ def _silent_partition(objective: Objective, evidence: Evidence, window: Window) 
     """By raw offsets, since a slot also hears from other partitions. One never written to is not silent."""
     before, after = _raw_offsets(window.before, evidence.raw), _raw_offsets(window.after, evidence.raw)
     still = {partition for partition, offset in after.items() if offset == before.get(partition, 0)}
+    still -= {partition for partition, time in evidence.unread.items() if time >= window.start}
     if not before or still == set(after):
         return Reading(None, None, "too few partitions have had records to compare them")
     silent = tuple(sorted(partition.number for partition in still if after[partition] > 0))

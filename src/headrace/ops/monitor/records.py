@@ -6,14 +6,17 @@ from dataclasses import replace
 import polars as pl
 
 from headrace.client.catalog import Catalog
+from headrace.client.manifest import Manifest
 from headrace.contracts.objectives import Counterpart, Objective
 from headrace.contracts.stream import Stream
 from headrace.documents import suggestion
 from headrace.errors import InvalidFiles, Unreachable
+from headrace.ops.monitor.backlog import unread
 from headrace.ops.monitor.evidence import Evidence, Reading, Window
 from headrace.ops.monitor.measures import NO_START
 from headrace.ops.monitor.sampled import reconcile, threshold
 from headrace.ops.monitor.samples import Validated
+from headrace.pipelines.ledger import last_entries
 from headrace.schemas.canonical import field
 from headrace.schemas.registry import Registry
 
@@ -58,15 +61,23 @@ class RecordJudge:
             yield from expect(suite, sample, self._stream.contract.personal).items()
 
     def _reconciled(self, objective: Objective, other: Counterpart, now: int) -> Reading:
+        """Only over time in which both streams existed, and which both gates have passed."""
+        manifests = [self._catalog.get(name) for name in (self._stream.name, other.stream)]
         end = now - other.delay_ms
+        start = max(end - objective.window_ms, *(one.moves[0].time for one in manifests))
+        if behind := next((one.stream for one in manifests if self._is_behind(one, end)), None):
+            return Reading(None, None, f"the gate of {behind} has not yet passed the window")
         sides = list(
             zip((self._stream, self._streams[other.stream]), other.sums or (None, None), strict=True)
         )
-        ours, theirs = (
-            self._validated(one).total(end - objective.window_ms, end, path) for one, path in sides
-        )
+        ours, theirs = (self._validated(one).total(start, end, path) for one, path in sides)
         personal = any(path in one.contract.personal for one, path in sides)
         return reconcile(objective, other, ours, theirs, personal=personal)
+
+    def _is_behind(self, manifest: Manifest, time: int) -> bool:
+        cluster = self._catalog.cluster
+        entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions, wait=False)
+        return bool(unread(cluster, manifest, entries, time))
 
     def _validated(self, stream: Stream) -> Validated:
         return Validated(stream, self._catalog, self._registry)

@@ -18,6 +18,7 @@ from headrace.contracts.objectives import HOUR_MS
 from headrace.contracts.stream import Stream
 from headrace.errors import Unreachable
 from headrace.ops.monitor.alerts import deliver, wording
+from headrace.ops.monitor.backlog import unread
 from headrace.ops.monitor.evidence import Entries, Evidence, Reading, Window
 from headrace.ops.monitor.measures import measure
 from headrace.ops.monitor.memory import Alert, Memory, judged, observed
@@ -52,6 +53,7 @@ class Watch:
         clock: Callable[[], int] = now_ms,
     ) -> None:
         self.name, self._contract, self._catalog, self._clock = stream.name, stream.contract, catalog, clock
+        self._has_event_time = bool(stream.pipeline.event_time)
         self._records = RecordJudge(stream, streams, catalog)
         self._on_records: tuple[int, dict[str, Reading]] = 0, {}
         self._voice: Voice | None = None
@@ -93,9 +95,18 @@ class Watch:
         memory = observed(memory, self._contract, now, entries, up=up)
         lengths = {n for one in self._contract.objectives for n in (one.window_ms, HOUR_MS)}
         windows = {n: window for n in lengths if (window := _window(cluster, manifest, memory, n, entries))}
-        oldest = depth(self._catalog, self.name).oldest if "quarantineAge" in kinds else None
-        since, raw = manifest.moves[0].time, manifest.topics.raw
-        return memory, Evidence(now, since, raw, entries, windows, oldest, memory.watched_ms, memory.outages)
+        return memory, Evidence(
+            now,
+            manifest.moves[0].time,
+            manifest.topics.raw,
+            entries,
+            windows,
+            oldest_quarantined=depth(self._catalog, self.name).oldest if "quarantineAge" in kinds else None,
+            watched_ms=memory.watched_ms,
+            outages=memory.outages,
+            unread=unread(cluster, manifest, entries) if kinds & {"frequency", "silentPartition"} else {},
+            has_event_time=self._has_event_time,
+        )
 
     def _results(self, evidence: Evidence) -> tuple[Result, ...]:
         if evidence.now - self._on_records[0] >= _RECORDS_EVERY_MS:
