@@ -1,8 +1,11 @@
 """Commands from the inbox, with no broker."""
 
+from dataclasses import replace
+
 import pytest
 
 from headrace.client.homes import home_partitions
+from headrace.ops.status import _quarantine_by
 from headrace.pipelines.gate.cells import HEAD, Head
 from headrace.pipelines.gate.open_set import still_needed
 from tests.desk import NOW, Desk
@@ -111,3 +114,17 @@ def test_a_replay_pays_the_limits_of_its_own_time(tmp_path, env, over, expected)
         desk.step(desk.waiting)
         desk.now += 2_000
     assert counts(desk, "replayed", "recovered", "failed_again") == expected
+
+
+def test_a_record_is_closed_under_the_contract_version_that_quarantined_it(tmp_path):
+    desk = Desk(tmp_path).send(event(1, -1), event(2, -1), event(3, -1)).drain()
+    stream = desk.gate.stream
+    desk.gate = replace(
+        desk.gate, stream=replace(stream, contract=replace(stream.contract, label="events@2.0.0"))
+    )
+    mended, unmended, dropped = desk.quarantine
+    desk.command(mended, value=event(1)).command(unmended).command(dropped, "discard").drain()
+    assert _quarantine_by(desk.totals.by["contract"]) == {
+        "events@1.0.0": {"open": 0, "replay_success": 0.5},
+        "events@2.0.0": {"open": 1, "replay_success": None},
+    }

@@ -96,6 +96,7 @@ class Held:
             attempts=self.attempts + 1,
             repaired=repaired or h.REPAIRED in self.named,
             cell=cell,
+            contract=self.text(h.CONTRACT),
         )
 
 

@@ -1,7 +1,7 @@
 """What an operator asks of a quarantined record, as it travels through the inbox."""
 
 from enum import IntEnum
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
@@ -11,6 +11,14 @@ from headrace.formats import require_version
 VERSION = 1
 
 Action = Literal["replay", "discard", "erase", "classify"]
+
+
+class Event(NamedTuple):
+    """What happened to a quarantined record, in the ledger's word, and whose record it was."""
+
+    name: str
+    producer: bytes | None
+    contract: str
 
 
 class Stage(IntEnum):
@@ -42,6 +50,8 @@ class Command(msgspec.Struct, omit_defaults=True):
     repaired: bool = False
     #: What its entry held. To classify, the class alone.
     cell: int = 0
+    #: The contract that quarantined the record, which may no longer be the current one.
+    contract: str = ""
 
     @property
     def header(self) -> tuple[str, bytes]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.commands import Event
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, QUARANTINED, Verdicts
 from headrace.pipelines.ledger import Tally
 from headrace.schemas.decoder import Decoded
@@ -25,7 +26,7 @@ def count(
     arrivals: Arrivals,
     decoded: Decoded,
     verdicts: Verdicts,
-    closed: Mapping[int, Counter[tuple[str, bytes | None]]],
+    closed: Mapping[int, Counter[Event]],
 ) -> defaultdict[int, Tally]:
     tallies: defaultdict[int, Tally] = defaultdict(Tally)
     events = _event_times(stream, arrivals, decoded)
@@ -49,24 +50,22 @@ def count(
     _count_senders(arrivals, verdicts, tallies)
     _count_rules(arrivals, verdicts, tallies)
     for happened in closed, _replay_outcomes(arrivals, verdicts):
-        _count_by_producer(stream.contract.label, happened, tallies)
+        _count_events(happened, tallies)
     return tallies
 
 
-def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[tuple[str, bytes | None]]]:
-    events: defaultdict[int, Counter[tuple[str, bytes | None]]] = defaultdict(Counter)
-    for position in arrivals.replays:
+def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[Event]]:
+    events: defaultdict[int, Counter[Event]] = defaultdict(Counter)
+    for position, command in arrivals.replays.items():
         if name := _OF_REPLAYS.get(verdicts.outcomes.item(position)):
             producer = dict(arrivals.headers[position] or ()).get(h.PRODUCER)
-            events[arrivals.slots.item(position)][name, producer] += 1
+            events[arrivals.slots.item(position)][Event(name, producer, command.contract)] += 1
     return events
 
 
-def _count_by_producer(
-    label: str, events: Mapping[int, Counter[tuple[str, bytes | None]]], tallies: defaultdict[int, Tally]
-) -> None:
+def _count_events(events: Mapping[int, Counter[Event]], tallies: defaultdict[int, Tally]) -> None:
     for slot, seen in events.items():
-        for (name, producer), records in seen.items():
+        for (name, producer, label), records in seen.items():
             tallies[slot].counts[name] += records
             tallies[slot].labelled["contract", label][name] += records
             tallies[slot].labelled["producer", label_of(producer)][name] += records

@@ -9,7 +9,7 @@ from headrace.client.manifest import Manifest
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.gate.cells import cell_of, since_of
-from headrace.pipelines.gate.commands import Command, Stage
+from headrace.pipelines.gate.commands import Command, Event, Stage
 from headrace.pipelines.gate.open_set import OpenSet
 
 _COUNTED = {"replay": "replayed", "discard": "discarded", "erase": "erased"}
@@ -43,15 +43,15 @@ class Orders:
         """The end of the whole batch, from the first of the judged records that was deferred."""
         return range(self._kept[deferred[0]] if len(deferred) else len(self._batch), len(self._batch))
 
-    def carry_out(self, left: range) -> defaultdict[int, Counter[tuple[str, bytes | None]]]:
-        """Gives what was closed: by slot, then by the ledger's word for it and by producer."""
-        closed: defaultdict[int, Counter[tuple[str, bytes | None]]] = defaultdict(Counter)
+    def carry_out(self, left: range) -> defaultdict[int, Counter[Event]]:
+        """Gives what was closed, by slot."""
+        closed: defaultdict[int, Counter[Event]] = defaultdict(Counter)
         for position, command, cell in self._changes:
             if position not in left:
                 self._sets[command.slot][command.number] = cell
                 if not cell:
                     producer = dict(self._batch.headers[position] or ()).get(h.PRODUCER)
-                    closed[command.slot][_COUNTED[command.action], producer] += 1
+                    closed[command.slot][Event(_COUNTED[command.action], producer, command.contract)] += 1
         return closed
 
     def relayed(self, left: range) -> list[Output]:
