@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from aiokafka.admin import AIOKafkaAdminClient
@@ -12,7 +13,7 @@ from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
 from headrace.client.agents import faust_app, validated_topic
 from headrace.client.logins import credentials
 from headrace.errors import ConfigError
-from tests.events import avro
+from tests.events import SCHEMA, avro, event, write_stream
 from tests.site import REPOSITORY
 
 
@@ -32,6 +33,20 @@ def test_the_example_agent_gets_committed_records_only(site):
         end(30)
     agent = site.spawn(REPOSITORY / "examples/agents/largest.py", "worker", stderr=subprocess.PIPE, text=True)
     assert next(line for line in agent.stderr if "largest EUR" in line).split()[-1] == "5"
+
+
+def test_an_agent_whose_workspace_differs_from_what_was_applied_gets_the_right_values(site):
+    site.stream()
+    value = avro(event(1, 7, revision=3), site.catalog.get("events").schema_id)
+    id, account, amount, revision, *rest = SCHEMA["fields"]
+    labels = {"name": "labels", "type": {"type": "map", "values": "int"}, "default": {"a": 1}}
+    write_stream(site.root, schema={**SCHEMA, "fields": [id, account, revision, amount, *rest, labels]})
+    app = faust_app("ahead", site.env)
+    topic = validated_topic(app, "events", site.env, site.root)
+    got = topic.schema.loads_value(
+        app, SimpleNamespace(topic="t", partition=0, offset=0, value=value, headers=())
+    )
+    assert (got["amount"], got["revision"], got["labels"]) == (7, 3, {"a": 1})
 
 
 def test_an_app_that_would_read_aborted_records_is_refused(env):

@@ -9,10 +9,10 @@ import faust
 
 from headrace.client.catalog import Catalog
 from headrace.client.logins import credentials
+from headrace.client.reading import Reader
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
-from headrace.errors import ConfigError, Refused, Unreachable
-from headrace.schemas.decoder import Decoder
+from headrace.errors import ConfigError, Unreachable
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment, load_environment
 
@@ -49,30 +49,24 @@ def validated_topic(
         )
     env = load_environment(root, env) if isinstance(env, str) else env
     manifest = Catalog(Cluster(env)).get(stream)
-    decoder = (
-        Workspace(root).stream(stream).decoder(manifest.schema_id, Registry(env.registry).schema, raw=False)
-    )
-    return app.topic(manifest.topics.validated, schema=_Records(decoder))
+    reader = Reader(Workspace(root).stream(stream), manifest, Registry(env.registry), ())
+    return app.topic(manifest.topics.validated, schema=_Records(reader))
 
 
 class _Records(faust.Schema):  # type: ignore[misc]
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, reader: Reader) -> None:
         super().__init__(key_serializer="raw", value_serializer="raw", allow_empty=True)
-        self._decoder = decoder
+        self._reader = reader
 
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
         """Waits out an outage of the registry, since Faust would pass over a record that raised."""
+        place = f"{message.topic}:{message.partition}:{message.offset}"
         while message.value is not None:
             try:
-                decoded = self._decoder.decode([message.value], [list(message.headers or ())])
+                return self._reader.value(message.value, list(message.headers or ()), place)
             except Unreachable as error:
                 log.warning("waiting: %s", error)
                 time.sleep(1)
-                continue
-            if decoded.violations:
-                where = f"{message.topic}:{message.partition}:{message.offset}"
-                raise Refused(f"{where} cannot be read: {decoded.violations[0][0].message}")
-            return decoded.frame.row(0, named=True)
         return None
 
 

@@ -16,6 +16,7 @@ from headrace.contracts.stream import Stream
 from headrace.documents import suggestion
 from headrace.errors import ConfigError, Refused
 from headrace.scans import offset_of, partition_of
+from headrace.schemas.decoder import Decoded
 from headrace.schemas.registry import Registry
 from headrace.schemas.transcoding import Transcoder
 from headrace.schemas.violation import Violation
@@ -73,16 +74,23 @@ class Reader:
         decoded = self._decoder.decode(values, headers)
         stop = min((at for at in decoded.violations if messages[at].value() is not None), default=len(values))
         if stop == 0:
-            raise Refused(
-                f"{self._stream.pipeline.schema_file} cannot read {partition_of(messages[0])}:"
-                f"{offset_of(messages[0])}: {decoded.violations[0][0].message}; update the workspace"
-            )
+            raise self._unreadable(f"{partition_of(messages[0])}:{offset_of(messages[0])}", decoded)
         times = np.array([message.timestamp()[1] for message in messages], dtype=np.int64)
         faults = rule_faults(self._stream, decoded, times) if self._stream.contract.rules else ()
         present = [at for at in range(stop) if messages[at].value() is not None]
         own = self._transcoder.transcode([values[at] for at in present], [headers[at] for at in present])
         records = dict(zip(present, map(self._python, own), strict=True))
         return [_record(messages[at], records.get(at), headers[at], _at(faults, at)) for at in range(stop)]
+
+    def value(self, value: bytes, headers: h.Headers, place: str) -> Any:
+        """One record's, for a client with messages of its own. Raises Refused if it cannot be read."""
+        if (decoded := self._decoder.decode([value], [headers])).violations:
+            raise self._unreadable(place, decoded)
+        return self._python(self._transcoder.transcode([value], [headers])[0])
+
+    def _unreadable(self, place: str, decoded: Decoded) -> Refused:
+        file, reason = self._stream.pipeline.schema_file, decoded.violations[0][0].message
+        return Refused(f"{file} cannot read {place}: {reason}; update the workspace")
 
     def _python(self, value: bytes) -> Any:
         return fastavro.schemaless_reader(io.BytesIO(value[_PREFIX:]), self._stream.schema.parsed, None)
