@@ -1,19 +1,26 @@
-"""Retention of a validated topic, by when its records were written.
+"""Retention of a validated topic and of a join's outputs, by when its records were written.
 
 Kafka would go by their timestamps, which are their producers': it would delete an old record before anyone
 had read it, and keep one from the future for ever. So workers note where the topic ends from time to time,
 and delete up to the newest mark that is old enough.
 """
 
+import logging
+from collections.abc import Mapping
+
 import msgspec
 
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Manifest
+from headrace.clock import now_ms
 from headrace.cluster import Topic
+from headrace.errors import Unreachable
 from headrace.formats import load_json
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _MARKS = 50
+_EVERY_MS = 60_000
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -37,12 +44,28 @@ def marks_of(catalog: Catalog, topic: Topic) -> tuple[Mark, ...]:
     return stored.marks if stored and stored.topic_id == topic.id else ()
 
 
-def expire(catalog: Catalog, manifest: Manifest, now: int) -> None:
+class Expiry:
+    """A loop's turn at deleting, once a minute at most."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._last = catalog, 0
+
+    def run_if_due(self, retentions: Mapping[str, int | None]) -> None:
+        """By topic. None keeps its records."""
+        if now_ms() - self._last > _EVERY_MS:
+            self._last = now_ms()
+            for topic, retention in retentions.items():
+                try:
+                    if retention is not None:
+                        expire(self._catalog, topic, retention, now_ms())
+                except Unreachable as error:
+                    log.warning("%s: cannot delete expired records now: %s", topic, error)
+
+
+def expire(catalog: Catalog, name: str, retention: int, now: int) -> None:
     """Any worker may call it at any time: a mark that is lost in a race only delays a deletion."""
-    retention, cluster = manifest.retention_ms, catalog.cluster
-    if retention is None or manifest.topics.validated not in manifest.own_topics:
-        return
-    topic = cluster.topic(manifest.topics.validated)
+    cluster = catalog.cluster
+    topic = cluster.topic(name)
     marks = marks_of(catalog, topic)
     if old := [mark for mark in marks if mark.time <= now - retention]:
         cluster.trim(dict(zip(topic.partitions, old[-1].ends, strict=False)))

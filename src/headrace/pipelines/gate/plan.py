@@ -1,16 +1,15 @@
 """The gate as a plan for the loop: its stages, and the little I/O that they need."""
 
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Manifest
-from headrace.client.retention import expire
+from headrace.client.retention import Expiry
 from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError, Unreachable
+from headrace.errors import ConfigError
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
 from headrace.pipelines.gate.brake import WorkerBrake
@@ -26,10 +25,7 @@ from headrace.scans import Partition
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
 
-log = logging.getLogger(__name__)
-
 _LONGEST_SLEEP_MS = 200
-_EXPIRE_MS = 60_000
 #: Under a throttle, no more of a batch is decoded than could pass, or than this.
 _LEAST_PORTION = 1_000
 
@@ -53,7 +49,7 @@ class GatePlan:
             (one.limit for one in stream.pipeline.rate_limits if one.throttles), default=None
         )
         self._lifetime_ms = stream.lifetime_ms
-        self._settled = self._expired = 0
+        self._settled, self._expiry = 0, Expiry(catalog)
         self._inputs: frozenset[Partition] = frozenset()
 
     def wiring(self) -> Wiring:
@@ -62,7 +58,8 @@ class GatePlan:
         self._gate = replace(self._gate, manifest=manifest)
         if self._limiter:
             self._limiter.follow(manifest)
-        self._expire(manifest)
+        if manifest.topics.validated in manifest.own_topics:
+            self._expiry.run_if_due({manifest.topics.validated: manifest.retention_ms})
         self._brake.holds()  # A drain must hear of it even on a worker that has no partitions.
         wiring = gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms)
         self._inputs = frozenset((*wiring.source_partitions, *wiring.inbox.partitions))
@@ -90,14 +87,6 @@ class GatePlan:
 
     def needed_since(self, state: Overlay) -> int:
         return still_needed(state, self._settled - self._lifetime_ms)
-
-    def _expire(self, manifest: Manifest) -> None:
-        if now_ms() - self._expired > _EXPIRE_MS:
-            self._expired = now_ms()
-            try:
-                expire(self._catalog, manifest, self._expired)
-            except Unreachable as error:
-                log.warning("%s: cannot delete expired records now: %s", manifest.stream, error)
 
     def _judge(self, batch: Batch, most: int, states: Mapping[int, Overlay]) -> Result:
         """Judges the first `most` records, and defers the rest."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.client.catalog import Catalog
+from headrace.client.retention import Expiry
 from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
@@ -22,6 +23,7 @@ class JoinPlan:
         manifest.require_applied(join)
         self._joiner = Joiner(join, manifest, self._gates, registry.schema)
         self._feeders: dict[str, Wiring] = {}
+        self._expiry = Expiry(catalog)
 
     def wiring(self) -> Wiring:
         cluster, clocks = self._catalog.cluster, self._joiner.clocks
@@ -29,7 +31,10 @@ class JoinPlan:
         names = *manifest.topics.internal, *manifest.sources
         inbox, journal, ledger, *sources = applied_topics(cluster, manifest.topic_ids, *names)
         sizes = {source.topic: source.size for source in clocks.sources}
-        gates = map(self._catalog.get, self._gates)
+        gates = [self._catalog.get(name) for name in self._gates]
+        # Its outputs hold records of both sides, so the shorter retention counts.
+        retention = min((gate.retention_ms for gate in gates if gate.retention_ms), default=None)
+        self._expiry.run_if_due(dict.fromkeys((manifest.topics.matches, manifest.topics.late), retention))
         self._feeders = {gate.topics.validated: gate_wiring(cluster, gate, 0) for gate in gates}
         return Wiring(
             group=manifest.group,
