@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from headrace.cli.main import main
 from headrace.client.audit import Audit
 from headrace.connectors.job import GaveUp
+from headrace.errors import Refused
 from headrace.example.files import write_workspace
 from headrace.example.partner import ORDERS, serve_partner
 from tests.connectors.feeds import connect, events, fetch, pages, write_connector, write_file
@@ -54,6 +55,18 @@ def test_a_trial_shows_items_as_they_would_be_sent_and_an_apis_words_as_text(tmp
     assert '"lat":1.10000000000000000001' in headrace("connector", "test", "api")
     server.answer = lambda asked: Answer(b"no \x1b]0;title\x07", 400)
     assert "\x1b" not in headrace("connector", "test", "api", status=2)
+
+
+@pytest.mark.parametrize("code", [200, 400])
+def test_an_apis_error_reply_is_masked_where_items_are_personal(site, serve, headrace, caplog, code):
+    write_stream(site.root, note="tags: [pii]")
+    write_connector(site.root, serve(lambda asked: Answer(b'{"errors": ["no ada@planted.example"]}', code)))
+    site.apply()
+    with pytest.raises(Refused) as stopped:
+        site.drain(only=["connectors"])
+    said = [str(stopped.value), headrace("status"), headrace("connector", "test", "api", status=2)]
+    assert all("***" in text and "planted" not in text + caplog.text for text in said)
+    assert "planted" in headrace("connector", "test", "api", "--reveal", "--reason", "a fault", status=2)
 
 
 def test_apply_names_each_fault_of_connector_files_and_leaves_others_topics_alone(site, serve, headrace):

@@ -55,8 +55,12 @@ class Api:
         prefix: str = "",
         root: Path = Path(),
         environ: Mapping[str, str] = os.environ,
+        personal: bool = False,
     ) -> None:
-        """Makes no request. `redis` and `prefix` serve `budget`; `python` files are found from `root`."""
+        """Makes no request. `redis` and `prefix` serve `budget`; `python` files are found from `root`.
+
+        With `personal`, errors do not quote the API's replies.
+        """
         self.connector = connector
         #: Why no page is coming, while a retry or the budget holds it up.
         self.waiting: str | None = None
@@ -68,7 +72,7 @@ class Api:
         self.closed = threading.Event()
         self._one_at_a_time = threading.Lock()
         self._name = connector.python or str(connector.url).partition("?")[0]
-        self._secrets, self._shaper = Secrets(environ), Shaper(connector)
+        self._secrets, self._shaper = Secrets(environ, personal=personal), Shaper(connector)
         self._budget = connector.budget and SharedBudget(connector.budget, self._host(), redis, prefix)
         self._source: Source = (
             PythonSource(connector, self._secrets, self._spend, root)

@@ -18,6 +18,8 @@ class Feed:
     catalog: Catalog
     #: The workspace, from which a Python source is found.
     root: Path
+    #: Whether its stream has personal fields.
+    personal: bool
 
     @cached_property
     def store(self) -> CursorStore:
@@ -28,4 +30,4 @@ class Feed:
 
     def open_api(self) -> Api:
         env = self.catalog.cluster.env
-        return Api(self.connector, redis=env.redis, prefix=env.prefix, root=self.root)
+        return Api(self.connector, redis=env.redis, prefix=env.prefix, root=self.root, personal=self.personal)

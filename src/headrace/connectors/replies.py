@@ -37,8 +37,9 @@ def parse(reply: Reply, secrets: Secrets) -> Any:
             raise BadReply(
                 "the reply holds NaN or Infinity, which JSON lacks; skip the page, or use a Python source"
             ) from None
+        # Anything but a page may hold items.
         is_page = reply.body.lstrip().lower().startswith((b"<!doctype html", b"<html"))
-        said = f": {excerpt(reply.body, secrets, 60)}" if is_page else ""  # Anything else may hold items.
+        said = f": {_shown(excerpt(reply.body, secrets, 60), secrets)}" if is_page else ""
         raise TransientError(f"the reply is not JSON ({error}){said}") from None
 
 
@@ -56,8 +57,10 @@ def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secre
     if signs:
         said = excerpt(msgspec.json.encode(signs), secrets)
         if _RATE_LIMITED.search(said):
-            raise TransientError(f"the API limits the rate: {said}")
-        raise RequestRefused(f"the reply reports a failure: {said}; check the request, or set expect")
+            raise TransientError(f"the API limits the rate: {_shown(said, secrets)}")
+        raise RequestRefused(
+            f"the reply reports a failure: {_shown(said, secrets)}; check the request, or set expect"
+        )
 
 
 def excerpt(body: bytes, secrets: Secrets, length: int = 300) -> str:
@@ -78,6 +81,10 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
+def _shown(said: str, secrets: Secrets) -> str:
+    return "***, which `headrace connector test --reveal` shows" if secrets.personal else said
+
+
 def _holds_nan(text: bytes) -> bool:
     found: list[str] = []
     with suppress(ValueError, RecursionError):
@@ -92,7 +99,7 @@ def _well_formed(text: bytes) -> bytes:
 
 def _failure(reply: Reply, secrets: Secrets) -> Exception:
     status, said = reply.status, excerpt(reply.body, secrets)
-    message = f"HTTP {status} ({said})" if said else f"HTTP {status}"
+    message = f"HTTP {status} ({_shown(said, secrets)})" if said else f"HTTP {status}"
     limited = "retry-after" in reply.headers or _quota_is_spent(reply.headers) or _RATE_LIMITED.search(said)
     if (
         status in (408, 425, 429)

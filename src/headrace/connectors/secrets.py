@@ -21,7 +21,9 @@ _in_use: ContextVar["Secrets | None"] = ContextVar("secrets", default=None)
 class Secrets:
     """Knows each value that it filled in, in any spelling that a URL or JSON gives it."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], *, personal: bool = False) -> None:
+        #: Whether items have personal fields. An API's own words may then quote one.
+        self.personal = personal
         self._environ = environ
         self._values: dict[str, str] = {}
         self._spellings = re.compile(r"\$")

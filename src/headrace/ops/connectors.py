@@ -32,7 +32,9 @@ _MOST_EMPTY_PAGES = 10
 
 
 def open_feed(workspace: Workspace, catalog: Catalog, name: str) -> Feed:
-    return Feed(name, load_connector(workspace, name), catalog, workspace.root)
+    connector = load_connector(workspace, name)
+    personal = bool(workspace.stream(connector.stream).contract.personal)
+    return Feed(name, connector, catalog, workspace.root, personal)
 
 
 def connector_duties(
@@ -74,7 +76,9 @@ def try_connector(
     connector = load_connector(workspace, name)
     stream = workspace.stream(connector.stream)
     display = display_of(stream)
-    api = Api(connector.model_copy(update={"budget": None}), root=workspace.root)
+    api = Api(
+        connector.model_copy(update={"budget": None}), root=workspace.root, personal=bool(display.personal)
+    )
     with Reader(api) as reader:
         batch = _page_with_items(reader)
         if not batch.cursor.finished:
