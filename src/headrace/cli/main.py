@@ -1,5 +1,7 @@
 """The `headrace` command. A command's module is imported only when it is needed."""
 
+import atexit
+import gc
 import importlib
 import json
 import sys
@@ -30,9 +32,28 @@ _COMMANDS = {
     "quarantine": "quarantine",
     "connector": "connectors",
 }
+#: These may run a user's own Python.
+_HOSTS = {"demo", "run", "connector"}
+
+
+class _NoPandas:
+    """Arrow loads all of pandas if it can, only to ask whether a list is a Series."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("this command does without pandas", name=name)
 
 
 class _Headrace(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As the program of a process, which it makes quick to start and to end."""
+        # Modules and records make next to no garbage that only the collector can find.
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
+        if _HOSTS.isdisjoint(sys.argv):
+            sys.meta_path.insert(0, _NoPandas())
+        return super().__call__(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -1,6 +1,7 @@
 """The catalog: one compacted topic that holds the manifest of each stream and join."""
 
 import threading
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -8,10 +9,12 @@ from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import VERSION, Manifest
 from headrace.client.sending import Sender
 from headrace.cluster import Cluster
-from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.formats import load_json
 from headrace.scans import Partition
+
+if TYPE_CHECKING:
+    from headrace.contracts.stream import Stream
 
 CONFIG = {"cleanup.policy": "compact"}
 
@@ -37,7 +40,7 @@ class Catalog:
             raise self._unapplied(name)
         return manifest
 
-    def matching(self, stream: Stream) -> Manifest:
+    def matching(self, stream: "Stream") -> Manifest:
         """The stream's manifest, provided that its files have been applied as they stand."""
         manifest = self.get(stream.name)
         manifest.require_applied(stream, self.cluster.env.prefix)

@@ -15,8 +15,7 @@ from headrace.client.audit import Audit
 from headrace.cluster import Cluster
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
-
-MASK = "***"
+from headrace.schemas.violation import MASK
 
 
 @dataclass(frozen=True)

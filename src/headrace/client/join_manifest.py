@@ -1,13 +1,15 @@
 """What `apply` fixed about a join, as the catalog keeps it."""
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct
 
 from headrace.client.manifest import VERSION, LoopTopics, Move, digest_of
-from headrace.contracts.join import Join
 from headrace.durations import milliseconds
 from headrace.errors import ConfigError
+
+if TYPE_CHECKING:
+    from headrace.contracts.join import Join
 
 
 class JoinTopics(LoopTopics, frozen=True):
@@ -29,7 +31,7 @@ class Shape(Struct, frozen=True):
     partitions: int
 
     @classmethod
-    def of(cls, join: Join) -> Self:
+    def of(cls, join: "Join") -> Self:
         near = join.pipeline.join
         return cls(near.left, near.right, near.radius, milliseconds(near.within), join.pipeline.partitions)
 
@@ -58,7 +60,7 @@ class JoinManifest(Struct, frozen=True, kw_only=True):
     def group(self) -> str:
         return f"headrace.{self.join}"
 
-    def require_fixed_parts(self, join: Join) -> None:
+    def require_fixed_parts(self, join: "Join") -> None:
         wanted = Shape.of(join)
         for part in Shape.__struct_fields__:
             if getattr(self.shape, part) != getattr(wanted, part):
@@ -67,7 +69,7 @@ class JoinManifest(Struct, frozen=True, kw_only=True):
                     "Undo the change, or start a join under a new name"
                 )
 
-    def require_applied(self, join: Join) -> None:
+    def require_applied(self, join: "Join") -> None:
         self.require_fixed_parts(join)
         if self.schema_digest != digest_of(join.schema):
             raise ConfigError(f"{join.name}: the schema of a side has changed; run `headrace apply`")

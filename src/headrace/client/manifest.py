@@ -1,14 +1,16 @@
 """What `apply` fixed about a stream, as the catalog keeps it."""
 
 import secrets
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import xxhash
 from msgspec import Struct, field
 
-from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
-from headrace.schemas.avro import AvroSchema
+
+if TYPE_CHECKING:
+    from headrace.contracts.stream import Stream
+    from headrace.schemas.avro import AvroSchema
 
 VERSION = 1
 
@@ -38,7 +40,7 @@ class Topics(LoopTopics, frozen=True):
     open: str
 
     @classmethod
-    def of(cls, stream: Stream, prefix: str) -> Self:
+    def of(cls, stream: "Stream", prefix: str) -> Self:
         named = stream.pipeline.topics.model_dump(exclude_none=True)
         return cls(
             **{role: named.get(role, f"{prefix}{stream.name}.{role}") for role in cls.__struct_fields__}
@@ -54,7 +56,7 @@ class Keys(Struct, frozen=True):
     keeps_state: bool = False
 
     @classmethod
-    def of(cls, stream: Stream) -> Self:
+    def of(cls, stream: "Stream") -> Self:
         return cls(stream.contract.partitioned, stream.contract.primary_key, keeps_state=stream.keeps_state)
 
 
@@ -123,7 +125,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def group(self) -> str:
         return f"headrace.{self.stream}"
 
-    def require_fixed_parts(self, stream: Stream, prefix: str) -> None:
+    def require_fixed_parts(self, stream: "Stream", prefix: str) -> None:
         """Raises ConfigError if the stream's files change what cannot change."""
         keys = Keys.of(stream)
         for what, applied, wanted in (
@@ -142,7 +144,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
                     f"say {_show(wanted)}. Undo the change, or start a stream under a new name"
                 )
 
-    def require_applied(self, stream: Stream, prefix: str) -> None:
+    def require_applied(self, stream: "Stream", prefix: str) -> None:
         self.require_fixed_parts(stream, prefix)
         if self.schema_digest != digest_of(stream.schema) or self.keys != Keys.of(stream):
             raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
@@ -150,7 +152,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
             raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
 
 
-def digest_of(schema: AvroSchema) -> str:
+def digest_of(schema: "AvroSchema") -> str:
     return xxhash.xxh3_128_hexdigest(schema.text.encode())
 
 

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from headrace.contracts.join import Join, JoinPipeline
-from headrace.contracts.odcs import load_contract
-from headrace.contracts.pipeline import Pipeline
-from headrace.contracts.stream import Stream
 from headrace.documents import Document, read_document, suggestion
 from headrace.errors import ConfigError, Finding, InvalidFiles
-from headrace.schemas.avro import AvroSchema
+
+# Polars, Arrow and the SQL parser take a second to load, so they wait until a stream is.
+if TYPE_CHECKING:
+    from headrace.contracts.join import Join
+    from headrace.contracts.stream import Stream
+    from headrace.schemas.avro import AvroSchema
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
@@ -32,14 +33,16 @@ class Workspace:
     def join_names(self) -> list[str]:
         return [name for name, file in self._pipeline_files().items() if self._is_join(file)]
 
-    def streams(self) -> list[Stream]:
+    def streams(self) -> list["Stream"]:
         """Every stream. Raises InvalidFiles with the faults of all of them."""
         return _each(self.stream, self.names())
 
-    def joins(self) -> list[Join]:
+    def joins(self) -> list["Join"]:
         return _each(self.join, self.join_names())
 
-    def join(self, name: str) -> Join:
+    def join(self, name: str) -> "Join":
+        from headrace.contracts.join import Join, JoinPipeline
+
         document = read_document(self.root, self.pipeline_file(name))
         pipeline, known = document.parse(JoinPipeline), self.names()
         names = {"left": pipeline.join.left, "right": pipeline.join.right}
@@ -54,7 +57,11 @@ class Workspace:
             raise InvalidFiles(findings)
         return join
 
-    def stream(self, name: str) -> Stream:
+    def stream(self, name: str) -> "Stream":
+        from headrace.contracts.odcs import load_contract
+        from headrace.contracts.pipeline import Pipeline
+        from headrace.contracts.stream import Stream
+
         document = read_document(self.root, self.pipeline_file(name))
         if self._is_join(document.file):
             raise ConfigError(f"{name} is a join, and this needs a stream")
@@ -107,7 +114,9 @@ class Workspace:
         if missing:
             raise InvalidFiles(missing)
 
-    def _schema(self, file: str) -> AvroSchema:
+    def _schema(self, file: str) -> "AvroSchema":
+        from headrace.schemas.avro import AvroSchema
+
         if file.endswith(".proto"):
             raise InvalidFiles(
                 [Finding(file, 1, "Protobuf is not supported yet; give an Avro schema (.avsc)")]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Refused
-from headrace.schemas.registry import Registry, UnknownSchema
+from headrace.schemas.registry import Registry
 from headrace.schemas.resolution import resolver
 from headrace.schemas.types import Misfit
+from headrace.schemas.violation import UnknownSchema
 
 _KINDS = {"PROTOBUF": "Protobuf", "JSON": "JSON Schema"}
 

@@ -17,9 +17,8 @@ from headrace.schemas.encoding import encoder
 from headrace.schemas.framing import Framing, Headers, Positions, Sorted, frame, sort_batch
 from headrace.schemas.json_records import JsonConverter, Notes
 from headrace.schemas.json_text import parse_object
-from headrace.schemas.registry import UnknownSchema
 from headrace.schemas.types import Misfit
-from headrace.schemas.violation import Violation
+from headrace.schemas.violation import UnknownSchema, Violation
 from headrace.schemas.writers import Part, Writer, violation
 
 

@@ -10,8 +10,9 @@ from cachetools import TTLCache
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
-from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
+from headrace.errors import ConfigError, Refused, Unreachable
 from headrace.schemas.avro import AvroSchema, NotARecord
+from headrace.schemas.violation import UnknownSchema
 from headrace.settings import RegistrySettings
 
 T = TypeVar("T")
@@ -21,14 +22,6 @@ _CLIENT = {"timeout": 5, "max.retries": 1, "retries.wait.ms": 100, "retries.max.
 _MISSING_SECONDS, _MISSING_IDS = 2, 10_000
 _LARGEST_ID = 2**31 - 1
 _NO_SUBJECT, _NO_VERSION, _NO_SCHEMA = 40401, 40402, 40403
-
-
-class UnknownSchema(HeadraceError):
-    """The registry has no Avro record schema under that id: bad data, not an outage."""
-
-    def __init__(self, message: str, rule: str = "unknown_schema") -> None:
-        super().__init__(message)
-        self.rule = rule
 
 
 class _NoSuchRoute(Unreachable):

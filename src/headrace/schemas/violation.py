@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+from headrace.errors import HeadraceError
+
+#: What is shown in place of a personal value.
+MASK = "***"
+
 
 class Violation(NamedTuple):
     """`rule` and `field` group violations, so they never vary with a record's values.
@@ -13,3 +18,11 @@ class Violation(NamedTuple):
     rule: str
     field: str
     message: str
+
+
+class UnknownSchema(HeadraceError):
+    """The registry has no Avro record schema under that id: bad data, not an outage."""
+
+    def __init__(self, message: str, rule: str = "unknown_schema") -> None:
+        super().__init__(message)
+        self.rule = rule
