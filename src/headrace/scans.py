@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, Message, TopicPartition
 
@@ -51,17 +51,9 @@ class Scanner:
         while left:
             if tick:
                 tick()
-            for message in self._consumer.consume(500, 0.01):
+            if messages := self._consumer.consume(500, 0.01):
+                yield from messages if _well_within(messages, left) else _sifted(messages, left, wait)
                 deadline = time.monotonic() + _PATIENCE
-                partition, error = partition_of(message), message.error()
-                if error and error.code() != KafkaError._PARTITION_EOF:
-                    raise Unreachable(f"cannot read {partition.topic or 'Kafka'}: {error.str()}")
-                if partition not in left:
-                    continue
-                if not error and offset_of(message) < left[partition]:
-                    yield message
-                if offset_of(message) + (not error) >= left[partition] or (error and not wait):
-                    del left[partition]
             if left and time.monotonic() > deadline:
                 raise Unreachable(
                     f"cannot read {min(left)} to its end: Kafka is silent or a transaction is open"
@@ -88,3 +80,26 @@ class Scanner:
 
     def close(self) -> None:
         self._consumer.close()
+
+
+def _well_within(messages: list[Message], stops: Mapping[Any, int]) -> bool:
+    """Whether all are records, and none ends its span. It runs no Python for each."""
+    if any(map(Message.error, messages)):
+        return False
+    places = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
+    last = dict(zip(places, map(Message.offset, messages), strict=True))
+    return all((offset or 0) + 1 < stops.get(place, 0) for place, offset in last.items())
+
+
+def _sifted(messages: list[Message], left: dict[Partition, int], wait: bool) -> Iterator[Message]:
+    """Takes each partition out of `left` at the end of its span."""
+    for message in messages:
+        partition, error = partition_of(message), message.error()
+        if error and error.code() != KafkaError._PARTITION_EOF:
+            raise Unreachable(f"cannot read {partition.topic or 'Kafka'}: {error.str()}")
+        if partition not in left:
+            continue
+        if not error and offset_of(message) < left[partition]:
+            yield message
+        if offset_of(message) + (not error) >= left[partition] or (error and not wait):
+            del left[partition]

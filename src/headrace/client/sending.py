@@ -1,5 +1,6 @@
 """Sending records outside a transaction, such that none is lost unnoticed."""
 
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
 
@@ -56,6 +57,17 @@ class Sender:
                 self._producer.poll(0.1)
             except KafkaException as error:
                 raise Unreachable(f"{topic} did not take a record: {error.args[0].str()}") from None
+
+    def send_all(self, topic: str, records: Iterable[tuple[int, bytes | None, bytes | None, Any]]) -> None:
+        """Each is a partition, key, value and headers. It looks for failures once, so give it a few."""
+        produce: Any = self._producer.produce
+        for partition, key, value, headers in records:
+            try:
+                produce(topic, value, key, partition, headers=headers)
+            except (BufferError, KafkaException):
+                self.send(topic, partition, key, value, headers)
+        self._producer.poll(0)
+        self._raise_failure()
 
     def _raise_failure(self) -> None:
         if self._failures:
