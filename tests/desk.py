@@ -74,9 +74,10 @@ class Desk:
         """Sends the command for a record of `self.quarantine`, to its own slot or else along `via`."""
         held = Held.read(record.partition, 0, record.key, record.value, record.headers)
         first, *route = via or [held.slot]
-        command = held.command(action, self.now, tuple(route), cell=cell, repaired=value is not None)
+        command = held.command(action, repaired=value is not None)
+        command.time, command.route, command.cell = self.now, tuple(route), cell
         value = record.value if value is None else avro(value, 1)
-        headers = [*held.travelling(), command.header]
+        headers = [*held.headers, command.header]
         self.queues["inbox", first].append(Record(value, record.key, first, self.now, headers))
         return self
 

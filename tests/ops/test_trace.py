@@ -5,6 +5,9 @@ from confluent_kafka import murmur2
 
 from headrace.errors import Refused
 from headrace.ops.quarantine import Quarantine
+from headrace.ops.quarantine.repairs import Assignments
+from headrace.ops.quarantine.replay import replay_records
+from headrace.ops.quarantine.selection import Chooser, Selection
 from headrace.ops.trace import trace
 from tests.events import event
 
@@ -43,6 +46,16 @@ def test_each_record_of_a_key_is_accounted_for_and_nothing_is_guessed(site):
         site.command("quarantine", "discard", "events", "--rule", "framing", "--reason", "junk")
     site.drain(only=["gate"])
     assert outcomes(site, b"ann")[2:] == [accepted, accepted, ("quarantined", False), accepted]
+    assert traced(site, b"ann")["records"][4]["why"] == "discarded"
+
+    site.send([event(5, -1, **ann)], partition=away)
+    site.drain(only=["gate"])
+    chooser = Chooser(Quarantine(site.workspace, site.catalog, "events"), Selection())
+    replay_records(chooser, Assignments(["amount=1"], chooser))
+    assert traced(site, b"ann")["records"][-1]["open"]
+    site.drain(only=["gate"])
+    last = traced(site, b"ann")["records"][-1]
+    assert (last["outcome"], last["why"]) == ("duplicate", "on a replay")
 
     site.cluster.trim(site.cluster.ends(site.cluster.topic(site.topic("validated")).partitions))
     site.cluster.trim({(site.topic("raw"), away): 1})

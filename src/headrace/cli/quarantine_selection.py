@@ -1,6 +1,5 @@
 """The options by which the quarantine's commands choose records."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -23,7 +22,6 @@ _CRITERIA = ("ids", "rule", "field", "producer", "contract", "of_class", "since"
 def open_quarantine(name: str, env_name: str) -> "Quarantine":
     from headrace.ops.quarantine import Quarantine
 
-    gc.set_threshold(500_000)  # Records make no cycles, and looking for them slows a long scan.
     return Quarantine(open_workspace(name), open_catalog(env_name), name)
 
 

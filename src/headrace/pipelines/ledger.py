@@ -18,8 +18,14 @@ VERSION = 1
 #: Labels kept for each dimension. Those seen longest ago are folded into `other`.
 MOST_LABELS = 64
 OTHER = "other"
+UNNAMED = "unnamed"
+_LONGEST_LABEL = 80
 
 Counts = dict[str, int]
+
+
+def label_of(name: bytes | None) -> str:
+    return name[:_LONGEST_LABEL].decode(errors="replace") if name else UNNAMED
 
 
 @dataclass

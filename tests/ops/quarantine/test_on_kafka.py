@@ -127,7 +127,8 @@ def test_masked_values_are_not_found_shown_or_lost_in_a_repair_by_hand(site):
     file = site.root / "fix.jsonl"
     assert export_records(chooser, file) == 3
     told = file.read_text() + site.command("quarantine", "show", "events", "--key", "1").stdout
-    edited = file.read_text().replace('"amount": -1', '"amount": 7').replace('"amount": "two"', '"amount": 2')
+    assert '"two"' not in told  # What does not fit its field may have slipped from a personal one.
+    edited = file.read_text().replace('"amount": -1', '"amount": 7').replace('"amount": "***"', '"amount": 2')
     file.write_text(edited.replace('"amount": 7', '"amuont": 7'))
     with pytest.raises(ConfigError, match=r"fix.jsonl:\d: amount is missing"):
         replay_records(chooser, EditedFile(file, chooser))

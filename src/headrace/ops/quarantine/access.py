@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from confluent_kafka import Message
 
@@ -14,35 +15,46 @@ from headrace.ops.quarantine.held import Held, held_in, own_headers
 from headrace.ops.quarantine.register import Register
 from headrace.pipelines.wirings import applied_topics
 from headrace.scans import Partition, Scanner
-from headrace.schemas.decoder import Decoded, Decoder
-from headrace.schemas.registry import Registry
+
+if TYPE_CHECKING:
+    from headrace.contracts.stream import Stream
+    from headrace.schemas.decoder import Decoded, Decoder
+    from headrace.schemas.registry import Registry
 
 #: How far a worker's clock may be ahead of the brokers'.
 _SKEW_MS = 86_400_000
 
 
 class Quarantine:
+    """The contract and the registry are loaded at first use, since `list` is quicker without them."""
+
     def __init__(self, workspace: Workspace, catalog: Catalog, name: str) -> None:
         self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
-        self.stream, self.manifest = workspace.stream(name), catalog.get(name)
+        self.name, self.manifest = name, catalog.get(name)
         topics = self.manifest.topics
         self.topic, self.open_topic = applied_topics(
             self.cluster, self.manifest.topic_ids, topics.quarantine, topics.open
         )
 
     @cached_property
-    def registry(self) -> Registry:
+    def stream(self) -> "Stream":
+        return self.workspace.stream(self.name)
+
+    @cached_property
+    def registry(self) -> "Registry":
+        from headrace.schemas.registry import Registry
+
         return Registry(self.cluster.env.registry)
 
     @cached_property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> "Decoder":
         return self.stream.decoder(self.manifest.schema_id, self.registry.schema)
 
-    def decode(self, records: Sequence[Held]) -> Decoded:
+    def decode(self, records: Sequence[Held]) -> "Decoded":
         return self.decoder.decode([one.value or b"" for one in records], [one.headers for one in records])
 
     def audit(self, action: str, **details: object) -> None:
-        Audit(self.cluster).record(f"quarantine.{action}", self.stream.name, by=None, **details)
+        Audit(self.cluster).record(f"quarantine.{action}", self.name, by=None, **details)
 
     def register(self) -> Register:
         register = Register()
@@ -62,8 +74,7 @@ class Quarantine:
     def read(self, register: Register, spans: Mapping[Partition, range]) -> Iterator[list[Held]]:
         """Open and closed records alike. One that `erase` is moving may come twice."""
         for portion in held_in(self.cluster.read(spans)):
-            for held in portion:
-                held.cell = register.cell(held.slot, held.number)
+            register.mark(portion)
             yield portion
 
     def make_whole(self, records: Sequence[Held]) -> None:

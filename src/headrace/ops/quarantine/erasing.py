@@ -12,7 +12,7 @@ from headrace.errors import Refused
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.closing import require_reason
 from headrace.ops.quarantine.following import Follower, inbox_sender, send_commands
-from headrace.ops.quarantine.held import message_portions
+from headrace.ops.quarantine.held import arrivals_in, message_portions
 from headrace.ops.quarantine.selection import Chooser
 from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.engine.transactions import Writer
@@ -72,9 +72,8 @@ def _on_their_way(quarantine: Quarantine, chosen: set[_Arrival]) -> bool:
     spans = cluster.spans(cluster.topic(manifest.topics.inbox).partitions)
     unread = {p: range(max(span.start, read.get(p, 0)), span.stop) for p, span in spans.items()}
     return any(
-        _arrival(dict(headers or ())) in chosen
-        for portion in message_portions(cluster.read(unread))
-        for headers in h.read_headers(portion)[0]
+        (source.encode(), arrived.encode()) in chosen and (command is None or command.action == "replay")
+        for source, arrived, command in arrivals_in(cluster.read(unread), manifest.partitions)
     )
 
 

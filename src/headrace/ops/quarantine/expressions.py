@@ -13,16 +13,12 @@ from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import Stream
 from headrace.documents import suggestion
 from headrace.errors import ConfigError
+from headrace.ops.quarantine.held import overlaps
 from headrace.schemas.canonical import field
-from headrace.schemas.types import within
 
 _EXACT = Context(prec=80)
 _EPOCH = datetime(1970, 1, 1)
 KINDS = ("text", "boolean", "null", "float", "number", "timestamp", "date", "time")
-
-
-def overlaps(path: str, others: Collection[str]) -> bool:
-    return any(within(path, other) or within(other, path) for other in others)
 
 
 @contextmanager

@@ -7,14 +7,15 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from headrace.client.display import MASK, Display
+from headrace.client.display import Display
 from headrace.errors import ConfigError
 from headrace.formats import require_version
 from headrace.ops.quarantine.held import Held
 from headrace.ops.quarantine.rewriting import Changes, Unrepairable
 from headrace.ops.quarantine.selection import Chooser
-from headrace.ops.quarantine.showing import evidence, values_of
+from headrace.ops.quarantine.showing import values_of
 from headrace.schemas.decoder import Decoded
+from headrace.schemas.violation import MASK
 
 _VERSION = 1
 _DECODER = json.JSONDecoder(parse_float=Decimal)
@@ -42,7 +43,7 @@ def _lines(chooser: Chooser) -> Iterator[dict[str, Any]]:
         quarantine.make_whole(records)
         for held, value in zip(records, values_of(quarantine, records, display), strict=True):
             payload = {"payload": display.payload(held.value)} if value is None else {}
-            violations = evidence(held, quarantine.stream, display.personal)
+            violations = held.evidence(quarantine.stream.contract.label, display.personal)
             yield {"version": _VERSION, "id": held.id, "value": value, **payload, "violations": violations}
 
 
@@ -101,8 +102,17 @@ def _objects(path: Path) -> Iterator[tuple[str, Any]]:
         raise ConfigError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
 
 
+def _same(one: Any, other: Any) -> bool:
+    """To Python, true is 1; to a schema it is not."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
 def _differences(path: str, edited: Any, masked: Any, plain: Any) -> Iterator[tuple[str, Any]]:
-    if edited == masked:
+    if _same(edited, masked) or _same(edited, plain):
         return
     if not (isinstance(edited, dict) and isinstance(masked, dict)):
         yield path, _unmasked(path, edited, masked, plain)
@@ -118,8 +128,10 @@ def _differences(path: str, edited: Any, masked: Any, plain: Any) -> Iterator[tu
 
 def _unmasked(path: str, edited: Any, masked: Any, plain: Any) -> Any:
     """A mask stands for the original only where it was, since one item's must not pass to another."""
-    if edited == masked or f'"{MASK}"' not in json.dumps(edited, default=str):
-        return plain if edited == masked else edited
+    if _same(edited, masked):
+        return plain
+    if f'"{MASK}"' not in json.dumps(edited, default=str):
+        return edited
     if isinstance(edited, dict) and isinstance(masked, dict):
         return {key: _unmasked(path, one, masked.get(key), plain.get(key)) for key, one in edited.items()}
     if isinstance(edited, list) and isinstance(masked, list) and len(edited) == len(masked):

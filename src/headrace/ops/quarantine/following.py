@@ -19,7 +19,9 @@ from headrace.pipelines.wirings import gate_wiring
 #: Hears what is being done, how much of it is done, and how much there is if that is known.
 Progress = Callable[[str, int, int | None], None]
 
-_LOOK_SECONDS = 0.2
+_LOOK_SECONDS = 0.1
+#: Reading the ledger takes a new consumer, and time from a worker on the same machine.
+_REPORT_SECONDS = 1.0
 
 
 def silent(doing: str, done: int, total: int | None) -> None:
@@ -27,7 +29,8 @@ def silent(doing: str, done: int, total: int | None) -> None:
 
 
 def inbox_sender(quarantine: Quarantine) -> Sender:
-    return Sender(quarantine.cluster.env, {"message.max.bytes": quarantine.manifest.limits.inbox_bytes})
+    settings = {"message.max.bytes": quarantine.manifest.limits.inbox_bytes, "linger.ms": 50}
+    return Sender(quarantine.cluster.env, settings)
 
 
 def send_commands(
@@ -37,8 +40,9 @@ def send_commands(
     now = now_ms()
     for held in records:
         named = [pair for pair in held.headers if pair[0] == h.PRODUCER]
-        header = held.command(action, now, cell=cell).header
-        sender.send(quarantine.manifest.topics.inbox, held.slot, None, b"", [*named, header])
+        command = held.command(action)
+        command.time, command.cell = now, cell
+        sender.send(quarantine.manifest.topics.inbox, held.slot, None, b"", [*named, command.header])
 
 
 class Follower:
@@ -53,17 +57,18 @@ class Follower:
         self, counted: Sequence[str] = (), total: int = 0, progress: Progress = silent
     ) -> dict[str, Any]:
         """Gives the counts once all that was sent is done, or why that is `waiting`; it never just hangs."""
-        horizon = Horizon(self._cluster, [self._wiring])
+        horizon, due = Horizon(self._cluster, [self._wiring]), 0.0
         while not horizon.passed({}):
-            entries = self._entries(wait=False)
-            if reason := self._obstacle(entries):
-                return {"waiting": reason}
-            progress("carried out", next(iter(self._gained(counted, entries).values()), 0), total)
+            if time.monotonic() > due:
+                entries, due = self._entries(wait=False), time.monotonic() + _REPORT_SECONDS
+                if reason := self._obstacle(entries):
+                    return {"waiting": reason}
+                progress("carried out", next(iter(self._gained(counted, entries).values()), 0), total)
             time.sleep(_LOOK_SECONDS)
         return {"waiting": None, **self._gained(counted, self._entries(wait=True))}
 
     def _obstacle(self, entries: Sequence[Entry]) -> str | None:
-        name = self._quarantine.stream.name
+        name = self._quarantine.name
         if read_brake(self._quarantine.catalog, name):
             return f"{name} is paused; the gate will carry them out after `headrace resume`"
         if not self._cluster.members(self._wiring.group):

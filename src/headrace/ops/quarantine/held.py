@@ -1,8 +1,7 @@
 """A record as the quarantine topic holds it."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice, starmap
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -13,14 +12,14 @@ from headrace.formats import require_version
 from headrace.pipelines.gate import commands
 from headrace.pipelines.gate.arrivals import FORMAT
 from headrace.pipelines.gate.commands import Action, Command
-from headrace.scans import offset_of
-from headrace.schemas.violation import Violation
+from headrace.schemas.types import within
+from headrace.schemas.violation import MASK, Violation
 
 T = TypeVar("T")
 
-_PORTION = 5_000
+_PORTION = 4_000
 _PORTION_BYTES = 16 * 2**20
-_ENVELOPE = (h.FORMAT, h.SOURCE, h.ARRIVED)
+_FORMAT = b"%d" % FORMAT
 _THEIRS = (h.PRODUCER, h.BUILD)
 
 
@@ -30,8 +29,7 @@ class _Listed(msgspec.Struct):
     message: str
 
 
-@dataclass(slots=True)
-class Held:
+class Held(msgspec.Struct, gc=False):
     slot: int
     offset: int
     number: int
@@ -49,9 +47,11 @@ class Held:
     @classmethod
     def read(cls, slot: int, offset: int, key: bytes | None, value: bytes | None, headers: h.Headers) -> Self:
         named: dict[str, Any] = dict(headers)
-        require_version(int(named[h.FORMAT]), FORMAT, "a quarantined record")
-        number, whole = int(named[h.ENTRY]), h.BY_REFERENCE not in named
-        return cls(slot, offset, number, key, value, own_headers(headers), named, whole)
+        if named[h.FORMAT] != _FORMAT:
+            require_version(int(named[h.FORMAT]), FORMAT, "a quarantined record")
+        # The gate's evidence follows the producer's headers, and starts with the violations.
+        own = headers[: headers.index((h.VIOLATIONS, named[h.VIOLATIONS]))]
+        return cls(slot, offset, int(named[h.ENTRY]), key, value, own, named, h.BY_REFERENCE not in named)
 
     @property
     def id(self) -> str:
@@ -78,26 +78,37 @@ class Held:
     def text(self, header: str) -> str:
         return str((self.named.get(header) or b"").decode(errors="replace"))
 
-    def travelling(self) -> h.Headers:
-        """The headers with which it goes to the inbox, less the command."""
-        return self.headers + [(name, self.named[name]) for name in _ENVELOPE]
+    def evidence(self, label: str, hidden: Collection[str]) -> list[dict[str, str]]:
+        """Under another contract than `label`, a message may have quoted a field that is personal now."""
+        stale = bool(hidden) and self.text(h.CONTRACT) != label
+        return [
+            {
+                "rule": one.rule,
+                "field": one.field,
+                "message": MASK if stale and (not one.field or overlaps(one.field, hidden)) else one.message,
+            }
+            for one in self.violations
+        ]
 
-    def command(
-        self, action: Action, time: int, route: tuple[int, ...] = (), *, cell: int = 0, repaired: bool = False
-    ) -> Command:
+    def command(self, action: Action, repaired: bool = False) -> Command:
+        """Its time and route are for the sender to fill in."""
+        named = self.named
         return Command(
             commands.VERSION,
             action,
             self.slot,
             self.number,
-            time,
-            route,
-            timestamp=int(self.named[h.TIMESTAMP]),
-            attempts=self.attempts + 1,
-            repaired=repaired or h.REPAIRED in self.named,
-            cell=cell,
-            contract=self.text(h.CONTRACT),
+            self.source,
+            int(named[h.ARRIVED]),
+            int(named[h.TIMESTAMP]),
+            int(named.get(h.REPLAYED, 0)) + 1,
+            repaired or h.REPAIRED in named,
+            named[h.CONTRACT].decode(errors="replace"),
         )
+
+
+def overlaps(path: str, others: Collection[str]) -> bool:
+    return any(within(path, other) or within(other, path) for other in others)
 
 
 def own_headers(headers: h.Headers | None) -> h.Headers:
@@ -113,11 +124,30 @@ def violations_in(header: bytes) -> list[Violation]:
 def held_in(messages: Iterable[Message]) -> Iterator[list[Held]]:
     """A portion at a time. A topic that we did not make may hold others' records, which are left out."""
     for portion in message_portions(messages):
-        yield [
-            Held.read(message.partition() or 0, offset_of(message), message.key(), message.value(), headers)
-            for message, headers in zip(portion, h.read_headers(portion)[0], strict=True)
-            if headers and h.text_of(headers, h.ENTRY)
-        ]
+        headers = h.read_headers(portion)[0]
+        parts = (
+            map(part, portion) for part in (Message.partition, Message.offset, Message.key, Message.value)
+        )
+        rows: Iterable[Any] = zip(*parts, headers, strict=True)
+        try:
+            records = list(starmap(Held.read, rows))
+        except (KeyError, TypeError):
+            records = [
+                Held.read(one.partition() or 0, one.offset() or 0, one.key(), one.value(), own)
+                for one, own in zip(portion, headers, strict=True)
+                if own and h.text_of(own, h.ENTRY)
+            ]
+        yield records
+
+
+def arrivals_in(messages: Iterable[Message], slots: int) -> Iterator[tuple[str, str, Command | None]]:
+    """For each record of the inbox: its source, its time of first arrival, and its command if it has one."""
+    for portion in message_portions(messages):
+        for headers in h.read_headers(portion)[0]:
+            if command := commands.command_among(headers, slots):
+                yield ":".join(map(str, command.source)), str(command.arrived), command
+            else:
+                yield h.text_of(headers, h.SOURCE) or "", h.text_of(headers, h.ARRIVED) or "", None
 
 
 def message_portions(messages: Iterable[Message]) -> Iterator[list[Message]]:

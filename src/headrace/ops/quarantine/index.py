@@ -15,7 +15,7 @@ from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.held import Held, held_in
 from headrace.ops.quarantine.register import Register
 from headrace.pipelines.gate.cells import CHUNK
-from headrace.pipelines.gate.counting import label_of
+from headrace.pipelines.ledger import label_of
 from headrace.stackdir import data_directory
 
 _VERSION = 1
@@ -44,12 +44,12 @@ class Index(msgspec.Struct):
         """Reads only what is new since the last time. Without a usable disk it is merely slower."""
         index = cls(_VERSION, (quarantine.topic.id, quarantine.open_topic.id))
         with suppress(OSError, msgspec.DecodeError):
-            saved = msgspec.msgpack.decode(_path(quarantine).read_bytes(), type=cls)
+            saved = msgspec.msgpack.decode(path_of(quarantine).read_bytes(), type=cls)
             index = saved if (saved.version, saved.of) == (index.version, index.of) else index
         news = index.register.catch_up(quarantine.cluster, quarantine.open_topic, quarantine.topic.id)
         if index._catch_up(quarantine) or news:
             with suppress(OSError):
-                index._save(_path(quarantine))
+                save(path_of(quarantine), index)
         return index
 
     def rows(self, slot: int, chunk: int) -> NDArray[np.void]:
@@ -74,17 +74,18 @@ class Index(msgspec.Struct):
         head = self.register.slots[slot].head if slot in self.register.slots else None
         return head is None or chunk in head.live or chunk >= head.next // CHUNK
 
-    def _save(self, path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
-        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(msgspec.msgpack.encode(self))
-        os.replace(file.name, path)
-
 
 def _kind_of(held: Held) -> Kind:
     broken = tuple((one.rule, one.field) for one in held.violations)
     return Kind(held.text(h.CONTRACT), label_of(held.named.get(h.PRODUCER)), broken)
 
 
-def _path(quarantine: Quarantine) -> Path:
+def path_of(quarantine: Quarantine) -> Path:
     return data_directory(quarantine.workspace.root) / "quarantine" / quarantine.topic.id
+
+
+def save(path: Path, cache: msgspec.Struct) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(msgspec.msgpack.encode(cache))
+    os.replace(file.name, path)

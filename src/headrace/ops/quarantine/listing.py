@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.clock import now_ms, show_time
-from headrace.contracts.stream import Stream
-from headrace.durations import milliseconds
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.held import held_in
 from headrace.ops.quarantine.index import Index
-from headrace.ops.quarantine.showing import evidence
+from headrace.ops.quarantine.outline import Outline
 from headrace.pipelines.gate.cells import CLASSES, since_of
 from headrace.scans import Partition, Scanner
 
@@ -39,10 +37,11 @@ class _Group:
 
 def list_quarantine(quarantine: Quarantine) -> dict[str, Any]:
     """Ready for JSON, most first. A record that broke several rules counts in each of their groups."""
+    outline = Outline.current(quarantine)
     groups, found, missing = _grouped(quarantine, Index.current(quarantine))
     names = sorted(groups, key=lambda name: (-groups[name].classes.total(), name))
-    examples = _examples(quarantine, {name: groups[name].sample for name in names[:_EXAMPLES]})
-    described = [_described(quarantine.stream, name, groups[name], examples.get(name)) for name in names]
+    examples = _examples(quarantine, outline, {name: groups[name].sample for name in names[:_EXAMPLES]})
+    described = [_described(outline, name, groups[name], examples.get(name)) for name in names]
     return {"open": found, "missing": missing, "groups": described}
 
 
@@ -67,22 +66,24 @@ def _grouped(quarantine: Quarantine, index: Index) -> tuple[dict[_Name, _Group],
     return groups, found, total - found
 
 
-def _examples(quarantine: Quarantine, samples: dict[_Name, tuple[int, int]]) -> dict[_Name, str]:
+def _examples(
+    quarantine: Quarantine, outline: Outline, samples: dict[_Name, tuple[int, int]]
+) -> dict[_Name, str]:
     examples: dict[_Name, str] = {}
     with closing(Scanner(quarantine.cluster.env)) as scanner:
         for name, (slot, offset) in samples.items():
             span = {Partition(quarantine.topic.name, slot): range(offset, offset + 1)}
             for (held,) in held_in(scanner.read(span)):
-                told = evidence(held, quarantine.stream, quarantine.stream.contract.personal)
+                told = held.evidence(outline.label, outline.personal)
                 examples[name] = next(
                     one["message"] for one in told if (one["rule"], one["field"]) == name[1:3]
                 )
     return examples
 
 
-def _described(stream: Stream, name: _Name, group: _Group, example: str | None) -> dict[str, Any]:
-    owner, within = stream.contract.responsible(name.rule)
-    due = group.oldest + milliseconds(within) if within else None
+def _described(outline: Outline, name: _Name, group: _Group, example: str | None) -> dict[str, Any]:
+    owner, within = outline.responsible(name.rule)
+    due = group.oldest + within if within else None
     return {
         **name._asdict(),
         "count": group.classes.total(),

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from headrace.client.homes import home_keys
+from headrace.client import headers as h
+from headrace.client.homes import home_keys, home_partitions
 from headrace.client.sizes import record_bytes, room
 from headrace.clock import now_ms
 from headrace.durations import milliseconds
@@ -26,6 +27,7 @@ class Packer:
         self._rewriter = Rewriter(self._quarantine)
         self._skipped: Counter[str] = Counter()
         self._old = 0
+        self._any_moved = False
 
     def pack(self, progress: Progress) -> dict[str, Any]:
         """Fills the spool, and says what went into it and what did not."""
@@ -34,7 +36,9 @@ class Packer:
             self._add(list(filter(self._repair.covers, records)) if self._repair else records)
             progress("read", seen := seen + len(records), None)
         self._skipped[_UNMET] = self._repair.unmet() if self._repair else 0
-        return {"selected": len(self._spool), "skipped": dict(+self._skipped), "older_than_window": self._old}
+        # One that `erase` is moving may have been read twice.
+        selected = sum(1 for _ in self._spool.in_order()) if self._any_moved else self._spool.added
+        return {"selected": selected, "skipped": dict(+self._skipped), "older_than_window": self._old}
 
     def _add(self, records: list[Held]) -> None:
         self._quarantine.make_whole(records)
@@ -50,15 +54,27 @@ class Packer:
             pair for pair in ready if record_bytes(pair[0].key, pair[0].value, pair[0].headers) <= most
         ]
         self._skipped[_TOO_BIG] += len(ready) - len(fitting)
-        records = [held for held, _ in fitting]
-        parcels = [
-            Parcel(held.key, held.value, held.travelling(), held.command("replay", 0, repaired=changed))
-            for held, changed in fitting
-        ]
-        self._spool.add(records, parcels, self._homes(records))
+        self._any_moved = self._any_moved or any(h.MOVED in held.named for held in whole)
+        parcels = self._parcels(fitting)
         if self._stream.contract.primary_key:
             opened = now_ms() - milliseconds(self._stream.pipeline.dedupe.window)
-            self._old += sum(held.arrived < opened for held in records)
+            self._old += len([parcel for parcel in parcels if parcel.command.arrived < opened])
+        self._spool.add(parcels)
+
+    def _parcels(self, ready: list[tuple[Held, bool]]) -> list[Parcel]:
+        owners = self._homes([held for held, _ in ready])
+        homes = home_partitions(owners, self._quarantine.manifest.partitions)
+        return [
+            Parcel(
+                held.key,
+                held.value,
+                held.headers,
+                held.command("replay", changed),
+                owner,
+                held.slot if home < 0 else home,
+            )
+            for (held, changed), owner, home in zip(ready, owners, homes, strict=True)
+        ]
 
     def _repaired(self, records: list[Held], repair: Repair) -> list[tuple[Held, bool]]:
         """Those that could be repaired, and whether each was changed."""
@@ -80,6 +96,7 @@ class Packer:
     def _homes(self, records: list[Held]) -> list[bytes | None]:
         if not (records and self._stream.keeps_state):
             return [None] * len(records)
-        return home_keys(
-            self._stream.contract, self._quarantine.decode(records), [held.key for held in records]
-        )
+        contract, keys = self._stream.contract, [held.key for held in records]
+        if contract.partitioned or None in keys:
+            return home_keys(contract, self._quarantine.decode(records), keys)
+        return keys

@@ -1,7 +1,7 @@
 """What is open, as the gate has told the open topic."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,7 +12,8 @@ from confluent_kafka import Message
 from headrace.client import headers as h
 from headrace.client.catalog import Catalog
 from headrace.cluster import Cluster, Topic
-from headrace.pipelines.gate.cells import CHUNK, HEAD, Head, unpack_chunk
+from headrace.ops.quarantine.held import Held
+from headrace.pipelines.gate.cells import CHUNK, HEAD, Head, unpack_chunk, unpack_entries
 from headrace.scans import Scanner, offset_of, partition_of
 
 _cells = lru_cache(maxsize=128)(unpack_chunk)
@@ -35,6 +36,18 @@ def depth(catalog: Catalog, name: str) -> Depth:
     slots = [(h.text_of(headers, h.DEPTH) or "0,0").split(",") for headers in h.read_headers(last)[0]]
     times = [int(oldest) for count, oldest in slots if int(count)]
     return Depth(sum(int(count) for count, _ in slots), min(times, default=None))
+
+
+def ends_of(
+    cluster: Cluster, topic: Topic, entries: Collection[tuple[int, int]]
+) -> dict[tuple[int, int], bytes]:
+    """By slot and number: which of these entries were discarded, or replayed and found to be duplicates."""
+    ends: dict[tuple[int, int], bytes] = {}
+    for message in cluster.read(cluster.spans(topic.partitions)) if entries else ():
+        end, listed, _ = (message.key() or b"").partition(b":")
+        if listed:
+            ends |= {entry: end for entry in unpack_entries(message.value() or b"") if entry in entries}
+    return ends
 
 
 class _Slot(msgspec.Struct):
@@ -61,13 +74,18 @@ class Register(msgspec.Struct):
             slot, news = partition_of(message).number, True
             if message.key() == HEAD:
                 _take_in(self.slots[slot], message, pending[slot], quarantine_id)
-            else:
+            elif (message.key() or b"").isdigit():
                 pending[slot][int(message.key() or b"")] = message.value() or b""
         return news
 
-    def cell(self, slot: int, number: int) -> int:
-        packed = self.slots[slot].chunks.get(number // CHUNK) if slot in self.slots else None
-        return _cells(packed)[number % CHUNK] if packed else 0
+    def mark(self, records: Iterable[Held]) -> None:
+        """Gives each its cell."""
+        slot = index = -1
+        for held in records:
+            if held.number // CHUNK != index or held.slot != slot:
+                slot, index = held.slot, held.number // CHUNK
+                cells = _cells(self.slots[slot].chunks.get(index) if slot in self.slots else None)
+            held.cell = cells[held.number % CHUNK]
 
     def chunks(self) -> Iterator[tuple[int, int, "array[int]"]]:
         """The slot, index and cells of each chunk that has an open cell."""

@@ -13,7 +13,7 @@ from headrace.client import headers as h
 from headrace.clock import now_ms
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.held import portions, violations_in
-from headrace.ops.quarantine.spool import Turn
+from headrace.ops.quarantine.spool import Parcel
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result
 from headrace.pipelines.engine.stores import Stores
@@ -26,11 +26,11 @@ from headrace.pipelines.wirings import gate_wiring
 _OFFSETS = 2**62
 
 
-def rehearse(quarantine: Quarantine, turns: Iterable[Turn]) -> dict[str, Any]:
+def rehearse(quarantine: Quarantine, parcels: Iterable[Parcel]) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     broken: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], str] = {}
-    for result in _results(quarantine, turns):
+    for result in _results(quarantine, parcels):
         for tally in result.tallies.values():
             counts.update(tally.counts)
         for *_, headers in result.outputs[quarantine.topic.name]:
@@ -48,7 +48,7 @@ def rehearse(quarantine: Quarantine, turns: Iterable[Turn]) -> dict[str, Any]:
     }
 
 
-def _results(quarantine: Quarantine, turns: Iterable[Turn]) -> Iterator[Result]:
+def _results(quarantine: Quarantine, parcels: Iterable[Parcel]) -> Iterator[Result]:
     stream, manifest = quarantine.stream, quarantine.catalog.matching(quarantine.stream)
     gate, wiring = (
         Gate(stream, manifest, quarantine.decoder),
@@ -56,7 +56,7 @@ def _results(quarantine: Quarantine, turns: Iterable[Turn]) -> Iterator[Result]:
     )
     with TemporaryDirectory() as folder, closing(Stores(quarantine.cluster, Path(folder))) as stores:
         stores.restore(wiring, range(wiring.slots), lambda: None)
-        for offset, portion in enumerate(portions(turns), _OFFSETS):
+        for offset, portion in enumerate(portions(parcels), _OFFSETS):
             states = stores.overlays()
             yield gate.judge(_at_home(portion, manifest.topics.inbox), states)[0]
             for slot, state in states.items():
@@ -64,19 +64,19 @@ def _results(quarantine: Quarantine, turns: Iterable[Turn]) -> Iterator[Result]:
                     stores[slot].apply(Changes(now_ms(), state.changes), offset, wiring.lifetime_ms)
 
 
-def _at_home(turns: list[Turn], inbox: str) -> Batch:
+def _at_home(parcels: list[Parcel], inbox: str) -> Batch:
     """As they would arrive there, with their entries closed."""
-    now, parcels = now_ms(), [turn.parcel for turn in turns]
+    now = now_ms()
     for parcel in parcels:
         parcel.command.stage, parcel.command.time = Stage.TAKEN, now
     return Batch(
-        topics=[inbox] * len(turns),
-        partitions=[turn.home for turn in turns],
-        offsets=list(range(len(turns))),
+        topics=[inbox] * len(parcels),
+        partitions=[parcel.home for parcel in parcels],
+        offsets=list(range(len(parcels))),
         keys=[parcel.key for parcel in parcels],
         values=[parcel.value for parcel in parcels],
         headers=[[*parcel.headers, parcel.command.header] for parcel in parcels],
-        timestamps=[now] * len(turns),
-        stamped=np.zeros(len(turns), dtype=bool),
+        timestamps=[now] * len(parcels),
+        stamped=np.zeros(len(parcels), dtype=bool),
         time=now,
     )

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from headrace.contracts.sql.compiler import compile_expression
 from headrace.contracts.sql.terms import Term
-from headrace.ops.quarantine.expressions import KINDS, Names, compiling, evaluate, overlaps
-from headrace.ops.quarantine.held import Held
+from headrace.ops.quarantine.expressions import KINDS, Names, compiling, evaluate
+from headrace.ops.quarantine.held import Held, overlaps
 from headrace.ops.quarantine.rewriting import Changes, Unrepairable
 from headrace.ops.quarantine.selection import Chooser
 from headrace.schemas.decoder import Decoded

@@ -1,9 +1,12 @@
 """Replaying quarantined records. Safe to repeat, to interrupt, and to run beside another replay."""
 
 import time
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
+from headrace.client.headers import Headers
 from headrace.clock import now_ms
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.following import Follower, Progress, inbox_sender, silent
@@ -11,9 +14,10 @@ from headrace.ops.quarantine.packing import Packer
 from headrace.ops.quarantine.rehearsal import rehearse
 from headrace.ops.quarantine.repairs import Repair
 from headrace.ops.quarantine.selection import Chooser
-from headrace.ops.quarantine.spool import Spool
+from headrace.ops.quarantine.spool import Parcel, Spool
 
 _COUNTED = ("replayed", "recovered", "failed_again")
+_AT_ONCE = 1_000
 
 
 def replay_records(
@@ -26,14 +30,14 @@ def replay_records(
 ) -> dict[str, Any]:
     """Ready for JSON: the outcomes, or else what the queued commands are `waiting` for."""
     quarantine = chooser.quarantine
-    with closing(Spool(quarantine.manifest.partitions)) as spool:
+    with closing(Spool()) as spool:
         packed = Packer(chooser, repair, spool).pack(progress)
         if not (total := packed["selected"]):
             return {**packed, "waiting": None, **dict.fromkeys((*_COUNTED, "duplicates"), 0)}
         repairs = repair.recorded if repair else {}
         quarantine.audit("replay", records=total, reason=reason, **chooser.recorded(), **repairs)
         follower = Follower(quarantine)
-        _send(quarantine, spool, rate, progress)
+        _send(quarantine, spool.in_order(), total, rate, progress)
     done = follower.wait(_COUNTED, total, progress)
     if not done["waiting"]:
         done["duplicates"] = max(0, done["replayed"] - done["recovered"] - done["failed_again"])
@@ -42,20 +46,31 @@ def replay_records(
 
 def rehearse_replay(chooser: Chooser, repair: Repair | None = None) -> dict[str, Any]:
     """Ready for JSON: how many would pass, and why the rest would not. Rate limits are not tried."""
-    with closing(Spool(chooser.quarantine.manifest.partitions)) as spool:
+    with closing(Spool()) as spool:
         return Packer(chooser, repair, spool).pack(silent) | rehearse(chooser.quarantine, spool.in_order())
 
 
-def _send(quarantine: Quarantine, spool: Spool, rate: float | None, progress: Progress) -> None:
-    inbox, total, due = quarantine.manifest.topics.inbox, len(spool), 0.0
+def _send(
+    quarantine: Quarantine, parcels: Iterator[Parcel], total: int, rate: float | None, progress: Progress
+) -> None:
+    """Under a rate, a hundredth of a second's worth at a time."""
+    size = min(_AT_ONCE, max(1, int(rate / 100))) if rate else _AT_ONCE
+    inbox, due = quarantine.manifest.topics.inbox, 0.0
     with inbox_sender(quarantine) as sender:
-        for sent, ((key, value, headers, command), route, _) in enumerate(spool.in_order()):
+        for sent in range(0, total, size):
             if rate:
-                due = _paced(due, rate)
-            if rate or not sent % 1_000:
-                progress("sent", sent, total)
-            command.time, command.route = now_ms(), route[1:]
-            sender.send(inbox, route[0], key, value, [*headers, command.header])
+                due = _paced(due, rate / size)
+            progress("sent", sent, total)
+            sender.send_all(inbox, _addressed(islice(parcels, size), now_ms()))
+
+
+def _addressed(
+    parcels: Iterator[Parcel], now: int
+) -> Iterator[tuple[int, bytes | None, bytes | None, Headers]]:
+    for parcel in parcels:
+        command = parcel.command
+        command.time, command.route = now, parcel.route[1:]
+        yield parcel.route[0], parcel.key, parcel.value, [*parcel.headers, command.header]
 
 
 def _paced(due: float, rate: float) -> float:

@@ -16,7 +16,7 @@ from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.expressions import Names, compiling
 from headrace.ops.quarantine.held import Held
 from headrace.pipelines.gate.cells import class_of
-from headrace.pipelines.gate.counting import label_of
+from headrace.pipelines.ledger import label_of
 from headrace.scans import Partition
 
 
@@ -75,7 +75,9 @@ class Chooser:
         register = self.quarantine.register()
         self.spans = self.quarantine.spans(None if closed_too else register)
         for portion in self.quarantine.read(register, self.spans):
-            records = [held for held in portion if (held.cell or closed_too) and self.selection.admits(held)]
+            records = portion if closed_too else [held for held in portion if held.cell]
+            if self.selection != Selection():
+                records = list(filter(self.selection.admits, records))
             if records and (self._keys or self._condition is not None):
                 records = self._by_value(records)
             if records:

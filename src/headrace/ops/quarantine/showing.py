@@ -1,21 +1,20 @@
 """Quarantined records as people read them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from headrace.client import headers as h
-from headrace.client.display import MASK, Display
+from headrace.client.display import Display
 from headrace.clock import show_time
-from headrace.contracts.stream import Stream
 from headrace.errors import Refused
 from headrace.ops.quarantine.access import Quarantine
-from headrace.ops.quarantine.expressions import overlaps
 from headrace.ops.quarantine.held import Held
 from headrace.ops.quarantine.selection import Chooser, Selection
 from headrace.pipelines.gate.cells import class_of, since_of
 from headrace.schemas.json_text import parse_object
 from headrace.schemas.types import Misfit
+from headrace.schemas.violation import MASK
 
 
 def show_record(chooser: Chooser) -> dict[str, Any]:
@@ -30,19 +29,6 @@ def show_record(chooser: Chooser) -> dict[str, Any]:
         firsts = [one for portion in attempts for one in portion if not one.attempts]
         shown["original"] = _described(chooser, firsts[0])["value"] if firsts else None
     return shown
-
-
-def evidence(held: Held, stream: Stream, hidden: Collection[str]) -> list[dict[str, str]]:
-    """Under another contract, a message may have quoted a field that is personal now."""
-    stale = bool(hidden) and held.text(h.CONTRACT) != stream.contract.label
-    return [
-        {
-            "rule": one.rule,
-            "field": one.field,
-            "message": MASK if stale and (not one.field or overlaps(one.field, hidden)) else one.message,
-        }
-        for one in held.violations
-    ]
 
 
 def values_of(
@@ -80,7 +66,7 @@ def _described(chooser: Chooser, held: Held) -> dict[str, Any]:
         "source": held.text(h.SOURCE),
         "arrived": show_time(held.arrived),
         "quarantined": show_time(since_of(held.cell) or int(held.named[h.QUARANTINED])),
-        "violations": evidence(held, quarantine.stream, display.personal),
+        "violations": held.evidence(quarantine.stream.contract.label, display.personal),
         "key": display.key(held.key),
         "headers": display.headers(held.headers),
         "value": value,

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from confluent_kafka import Message
+from msgspec.structs import replace
 
 from headrace.client import headers as h
 from headrace.client.retention import marks_of
 from headrace.ops.quarantine import Quarantine
-from headrace.ops.quarantine.held import Held, held_in, message_portions
+from headrace.ops.quarantine.held import Held, arrivals_in, held_in, message_portions
+from headrace.ops.quarantine.register import ends_of
 from headrace.ops.trace.search import Sent, decode, fingerprints
 from headrace.pipelines.ledger import Entry, last_entries
 from headrace.scans import Partition, offset_of, partition_of
@@ -37,6 +38,9 @@ class Evidence:
         self.in_inbox = set(self._in_inbox())
         #: The latest attempt of each.
         self.held = self._held()
+        closed = {(held.slot, held.number) for held in self.held.values() if not held.cell}
+        #: By slot and number.
+        self.ends = ends_of(self._cluster, quarantine.open_topic, closed)
         self.accepted: defaultdict[Likeness, list[Place]] = defaultdict(list)
         #: By replay key.
         self.recovered: dict[str, Place] = {}
@@ -77,9 +81,8 @@ class Evidence:
     def _in_inbox(self) -> Iterator[Sent]:
         spans = self._cluster.spans(self._cluster.topic(self._manifest.topics.inbox).partitions)
         unread = {p: range(max(span.start, self._position(p)), span.stop) for p, span in spans.items()}
-        for portion in message_portions(self._cluster.read(unread)):
-            sources = (h.text_of(headers, h.SOURCE) for headers in h.read_headers(portion)[0])
-            yield from (self._sources[source] for source in sources if source in self._sources)
+        arrivals = arrivals_in(self._cluster.read(unread), self._manifest.partitions)
+        return (self._sources[source] for source, _, _ in arrivals if source in self._sources)
 
     def _held(self) -> dict[Sent, Held]:
         found: dict[Sent, Held] = {}
@@ -89,8 +92,8 @@ class Evidence:
                 ours = one and int(held.named[h.TIMESTAMP]) == one.timestamp
                 if one and ours and (one not in found or found[one].attempts <= held.attempts):
                     found[one] = replace(held, value=None)
-        register = self._quarantine.register()
-        return {one: replace(held, cell=register.cell(held.slot, held.number)) for one, held in found.items()}
+        self._quarantine.register().mark(found.values())
+        return found
 
     def _read_validated(self, records: Sequence[Sent]) -> None:
         closed = {held.id for held in self.held.values() if not held.cell}

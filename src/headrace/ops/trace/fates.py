@@ -12,6 +12,7 @@ from headrace.ops.quarantine import Quarantine
 from headrace.ops.quarantine.held import Held
 from headrace.ops.trace.evidence import Evidence, Likeness, Place
 from headrace.ops.trace.search import Sent, searches_kafka_keys, sent_under
+from headrace.pipelines.gate.cells import DISCARDED, DUPLICATED
 
 MOST_RECORDS = 1_000
 
@@ -105,10 +106,16 @@ class _Fates:
         fate = {"outcome": "quarantined", "open": bool(held.cell), "attempts": held.attempts, **history}
         if held.cell:
             return fate
+        end = self._evidence.ends.get((held.slot, held.number))
+        if end == DUPLICATED:
+            return {"outcome": "duplicate", "why": "on a replay", **history}
+        if end == DISCARDED:
+            return fate | {"why": "discarded"}
         if one in self._evidence.in_inbox:
             return fate | {"why": "a command for it is under way"}
-        expired = "" if self._evidence.validated_is_whole(one) else ", or replayed and since expired"
-        return fate | {"why": f"discarded, or replayed and found a duplicate{expired}"}
+        if not self._evidence.validated_is_whole(one):
+            return fate | {"why": "it may have been replayed, and since expired"}
+        return fate | {"why": "no topic says how; an erasure may be under way"}
 
     def _at(self, place: Place) -> str:
         return f"{self._manifest.topics.validated}:{place[0]}:{place[1]}"

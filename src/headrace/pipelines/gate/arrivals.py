@@ -17,6 +17,7 @@ from headrace.pipelines.gate.commands import Command, Stage
 FORMAT = 1
 
 _KEPT = (h.PRODUCER, h.BUILD)
+_ADMITTED = Stage.ADMITTED
 
 
 @dataclass
@@ -65,13 +66,13 @@ def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) ->
         headers=list(batch.headers),
         replays=replays,
     )
-    for position in np.flatnonzero(arrivals.from_inbox).tolist():
+    for position in np.flatnonzero(arrivals.from_inbox & ~_recall(arrivals, inbox)).tolist():
         _unwrap(arrivals, position, inbox)
     arrivals.placed[:], arrivals.paid[:] = arrivals.times, arrivals.from_inbox
     if places := list(replays):
         given = np.minimum([command.time for command in replays.values()], batch.time)
         arrivals.entered[places] = arrivals.placed[places] = given
-        arrivals.paid[places] = [command.stage is Stage.ADMITTED for command in replays.values()]
+        arrivals.paid[places] = [command.stage is _ADMITTED for command in replays.values()]
     for position, headers in enumerate(batch.headers):
         if headers:
             arrivals.headers[position] = [
@@ -90,7 +91,21 @@ def envelope(arrivals: Arrivals, position: int) -> h.Headers:
 
 
 def replay_marks(command: Command) -> h.Headers:
-    return [(h.REPLAYED, b"%d" % command.attempts), *([(h.REPAIRED, b"true")] if command.repaired else [])]
+    attempts = h.REPLAYED, b"%d" % command.attempts
+    return [attempts, (h.REPAIRED, b"true")] if command.repaired else [attempts]
+
+
+def _recall(arrivals: Arrivals, inbox: str) -> NDArray[np.bool_]:
+    """A replay has no envelope until it is sent home, and its command says as much. Marks those."""
+    recalled = np.zeros(len(arrivals.batch), dtype=bool)
+    if replays := {at: one for at, one in arrivals.replays.items() if one.stage is not _ADMITTED}:
+        places, sources = np.array(list(replays)), [one.source for one in replays.values()]
+        recalled[places], arrivals.times[places] = True, [one.arrived for one in replays.values()]
+        arrivals.origins[places] = [
+            (topic == inbox) << 62 | partition << OFFSET_BITS | offset for topic, partition, offset in sources
+        ]
+        arrivals.forwarded_from.update(zip(replays, map("%s:%d:%d".__mod__, sources), strict=True))
+    return recalled
 
 
 def _unwrap(arrivals: Arrivals, position: int, inbox: str) -> None:

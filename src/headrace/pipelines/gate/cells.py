@@ -16,6 +16,9 @@ VERSION = 1
 CHUNK = 4096
 #: On the open topic, the key of a head. A chunk's key is its index.
 HEAD = b"head"
+#: The ends of an entry that leave no record in any other topic. On the open topic, keys that start with one
+#: of these and a colon list such entries.
+DISCARDED, DUPLICATED = b"discarded", b"duplicate"
 
 CLASSES = (None, "producer-bug", "contract-defect", "expected-exception")
 
@@ -69,6 +72,16 @@ def pack_chunk(cells: "array[int]") -> bytes:
 def unpack_chunk(packed: bytes | None) -> "array[int]":
     cells = np.frombuffer(zlib.decompress(packed), "<i8") if packed else np.zeros(CHUNK)
     return array("q", cells.astype(np.int64).tobytes())
+
+
+def pack_entries(entries: list[tuple[int, int]]) -> bytes:
+    """Slots and numbers."""
+    return bytes([VERSION]) + zlib.compress(msgspec.msgpack.encode(entries), 1)
+
+
+def unpack_entries(packed: bytes) -> list[tuple[int, int]]:
+    require_version(packed[0], VERSION, "the quarantine's list of closed entries")
+    return msgspec.msgpack.decode(zlib.decompress(packed[1:]), type=list[tuple[int, int]])
 
 
 def summarise(cells: "array[int]") -> Summary | None:

@@ -1,16 +1,21 @@
 """What an operator asks of a quarantined record, as it travels through the inbox."""
 
 from enum import IntEnum
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from headrace.client import headers as h
 from headrace.formats import require_version
+from headrace.pipelines.engine.batch import OFFSET_BITS
 
-VERSION = 1
+VERSION = 2
 
 Action = Literal["replay", "discard", "erase", "classify"]
+
+_Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_Partition = Annotated[int, msgspec.Meta(ge=0, lt=2 ** (62 - OFFSET_BITS))]
+_Offset = Annotated[int, msgspec.Meta(ge=0, lt=2**OFFSET_BITS)]
 
 
 class Event(NamedTuple):
@@ -30,7 +35,7 @@ class Stage(IntEnum):
     ADMITTED = 2
 
 
-class Command(msgspec.Struct, omit_defaults=True):
+class Command(msgspec.Struct, array_like=True, gc=False):
     """A replay comes with the record. It is judged in the last slot of its route."""
 
     version: int
@@ -38,33 +43,39 @@ class Command(msgspec.Struct, omit_defaults=True):
     #: The entry that it is for. A record that fails again gets a new one.
     slot: int
     number: int
+    #: Where and when the record first arrived, and its own timestamp.
+    source: tuple[str, _Partition, _Offset]
+    arrived: _Long
+    timestamp: _Long
+    #: How often the record has been replayed, this time included.
+    attempts: int
+    repaired: bool
+    #: The contract that quarantined the record, which may no longer be the current one.
+    contract: str
     #: When it was given.
-    time: int
+    time: _Long = 0
     #: The slots that it has yet to visit. Commands that take one route stay in order.
     route: tuple[int, ...] = ()
     stage: Stage = Stage.SENT
-    #: The record's own timestamp.
-    timestamp: int = 0
-    #: How often the record has been replayed, this time included.
-    attempts: int = 0
-    repaired: bool = False
     #: What its entry held. To classify, the class alone.
-    cell: int = 0
-    #: The contract that quarantined the record, which may no longer be the current one.
-    contract: str = ""
+    cell: _Long = 0
 
     @property
     def header(self) -> tuple[str, bytes]:
-        return h.COMMAND, msgspec.json.encode(self)
+        return h.COMMAND, _encode(self)
 
-    @classmethod
-    def among(cls, headers: h.Headers | None, slots: int) -> Self | None:
-        """The command is the last header. Only those of the inbox may be asked: others are anyone's."""
-        if not headers or headers[-1][0] != h.COMMAND:
-            return None
-        try:
-            command = msgspec.json.decode(headers[-1][1] or b"", type=cls)
-        except msgspec.DecodeError:
-            return None
+
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Command).decode
+
+
+def command_among(headers: h.Headers | None, slots: int) -> Command | None:
+    """The command is the last header. Only those of the inbox may be asked: others are anyone's."""
+    if not headers or headers[-1][0] != h.COMMAND:
+        return None
+    try:
+        command = _decode(headers[-1][1] or b"")
+    except msgspec.DecodeError:
+        return None
+    if command.version != VERSION:
         require_version(command.version, VERSION, "a command in the inbox")
-        return command if all(0 <= slot < slots for slot in command.route) else None
+    return None if command.route and not 0 <= min(command.route) <= max(command.route) < slots else command

@@ -12,11 +12,9 @@ from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.commands import Event
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, QUARANTINED, Verdicts
-from headrace.pipelines.ledger import Tally
+from headrace.pipelines.ledger import UNNAMED, Tally, label_of
 from headrace.schemas.decoder import Decoded
 
-UNNAMED = "unnamed"
-_LONGEST_LABEL = 80
 _OF_REPLAYS = {ACCEPTED: "recovered", QUARANTINED: "failed_again"}
 _NEVER = np.iinfo(np.int64).min
 
@@ -56,10 +54,20 @@ def count(
 
 def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[Event]]:
     events: defaultdict[int, Counter[Event]] = defaultdict(Counter)
-    for position, command in arrivals.replays.items():
-        if name := _OF_REPLAYS.get(verdicts.outcomes.item(position)):
-            producer = dict(arrivals.headers[position] or ()).get(h.PRODUCER)
-            events[arrivals.slots.item(position)][Event(name, producer, command.contract)] += 1
+    if arrivals.replays:
+        slots, outcomes, headers = arrivals.slots.tolist(), verdicts.outcomes.tolist(), arrivals.headers
+        seen = Counter(
+            (
+                slots[at],
+                outcomes[at],
+                dict(own).get(h.PRODUCER) if (own := headers[at]) else None,
+                one.contract,
+            )
+            for at, one in arrivals.replays.items()
+        )
+        for (slot, outcome, producer, contract), records in seen.items():
+            if outcome in _OF_REPLAYS:
+                events[slot][Event(_OF_REPLAYS[outcome], producer, contract)] = records
     return events
 
 
@@ -112,7 +120,3 @@ def _event_times(stream: Stream, arrivals: Arrivals, decoded: Decoded) -> NDArra
         moments = decoded.frame.select(stream.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
         times[decoded.rows] = moments.to_series().to_numpy()
     return times.clip(max=arrivals.times)
-
-
-def label_of(name: bytes | None) -> str:
-    return name[:_LONGEST_LABEL].decode(errors="replace") if name else UNNAMED

@@ -1,18 +1,20 @@
 """Stage: carry out the commands in the inbox. One for an entry that is closed counts nowhere."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from headrace.client import headers as h
 from headrace.client.manifest import Manifest
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Output
-from headrace.pipelines.gate.cells import cell_of, since_of
-from headrace.pipelines.gate.commands import Command, Event, Stage
+from headrace.pipelines.gate.cells import DISCARDED, cell_of, since_of
+from headrace.pipelines.gate.commands import Command, Event, Stage, command_among
 from headrace.pipelines.gate.open_set import OpenSet
 
 _COUNTED = {"replay": "replayed", "discard": "discarded", "erase": "erased"}
+# Looking up a member of an enum is slow.
+_SENT, _TAKEN = Stage.SENT, Stage.TAKEN
 
 
 class Orders:
@@ -20,19 +22,22 @@ class Orders:
 
     def __init__(self, batch: Batch, manifest: Manifest, sets: Mapping[int, OpenSet]) -> None:
         self._batch, self._sets = batch, sets
-        #: By position in the batch: the command, and the cell that it leaves behind.
-        self._changes: list[tuple[int, Command, int]] = []
-        self._cells: dict[tuple[int, int], int] = {}
+        #: By position in the batch: the commands that found their entries open.
+        self._taken: dict[int, Command] = {}
+        #: By slot and number: the cells as they will be, should nothing be left.
+        self._cells: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self._relayed: dict[int, Command] = {}
         commands = _commands(batch, manifest)
-        spent = {position for position, command in commands.items() if not self._is_judged(position, command)}
+        spent = self._follow(commands)
         self._kept: Sequence[int] = range(len(batch))
         if spent:
             self._kept = [position for position in self._kept if position not in spent]
         #: What the other stages judge, and the replays among that by position.
         self.batch = batch.only(self._kept) if spent else batch
         self.replays = (
-            {new: commands[old] for new, old in enumerate(self._kept) if old in commands} if commands else {}
+            {new: commands[old] for new, old in enumerate(self._kept) if old in commands}
+            if spent
+            else commands
         )
         if self.replays:
             self.batch = replace(self.batch, timestamps=list(self.batch.timestamps))
@@ -45,13 +50,20 @@ class Orders:
 
     def carry_out(self, left: range) -> defaultdict[int, Counter[Event]]:
         """Gives what was closed, by slot."""
+        taken = [pair for pair in self._taken.items() if pair[0] not in left] if left else self._taken.items()
+        headers, seen = self._batch.headers, []
+        for position, command in taken:
+            if command.action != "classify":
+                own = headers[position] or ()
+                producer = dict(own).get(h.PRODUCER) if len(own) > 1 else None
+                seen.append((command.slot, command.action, producer, command.contract))
+            if command.action == "discard":
+                self._sets[command.slot].note_end(DISCARDED, command.slot, command.number)
+        for slot, cells in (self._cells_after(taken) if left else self._cells).items():
+            self._sets[slot].update(cells)
         closed: defaultdict[int, Counter[Event]] = defaultdict(Counter)
-        for position, command, cell in self._changes:
-            if position not in left:
-                self._sets[command.slot][command.number] = cell
-                if not cell:
-                    producer = dict(self._batch.headers[position] or ()).get(h.PRODUCER)
-                    closed[command.slot][Event(_COUNTED[command.action], producer, command.contract)] += 1
+        for (slot, action, producer, contract), records in Counter(seen).items():
+            closed[slot][Event(_COUNTED[action], producer, contract)] = records
         return closed
 
     def relayed(self, left: range) -> list[Output]:
@@ -63,33 +75,44 @@ class Orders:
                 outputs.append((batch.values[position], batch.keys[position], slot, 0, headers))
         return outputs
 
-    def _is_judged(self, position: int, command: Command) -> bool:
-        here = command.slot == self._batch.partitions[position]
-        if command.stage is Stage.SENT and here and not self._take(position, command):
-            return False
-        if command.route:
-            self._relayed[position] = command
-        return not command.route and command.stage is not Stage.SENT
+    def _follow(self, commands: Mapping[int, Command]) -> set[int]:
+        """Gives the positions of those that bring no record to judge here."""
+        partitions, spent = self._batch.partitions, set()
+        for position, command in commands.items():
+            if command.stage is _SENT and command.slot == partitions[position]:
+                cells, number = self._cells[command.slot], command.number
+                if not (before := cells[number] if number in cells else self._sets[command.slot][number]):
+                    spent.add(position)
+                    continue
+                self._taken[position] = command
+                if command.action != "replay":
+                    cells[number] = command.cell = _left_by(command, before)
+                    spent.add(position)
+                    continue
+                cells[number], command.stage, command.cell = 0, _TAKEN, before
+            if command.route:
+                self._relayed[position] = command
+            if command.route or command.stage is _SENT:
+                spent.add(position)
+        return spent
 
-    def _take(self, position: int, command: Command) -> bool:
-        """Whether this is a replay that has found its entry open."""
-        entry = command.slot, command.number
-        before = self._cells[entry] if entry in self._cells else self._sets[command.slot][command.number]
-        if not before:
-            return False
-        after = cell_of(since_of(before), command.cell) if command.action == "classify" else 0
-        self._cells[entry] = after
-        self._changes.append((position, command, after))
-        command.stage, command.cell = Stage.TAKEN, before
-        return command.action == "replay"
+    def _cells_after(self, taken: Iterable[tuple[int, Command]]) -> dict[int, dict[int, int]]:
+        cells: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        for _, command in taken:
+            cells[command.slot][command.number] = command.cell if command.action == "classify" else 0
+        return cells
+
+
+def _left_by(command: Command, before: int) -> int:
+    return cell_of(since_of(before), command.cell) if command.action == "classify" else 0
 
 
 def _commands(batch: Batch, manifest: Manifest) -> dict[int, Command]:
-    inbox = manifest.topics.inbox
+    inbox, slots = manifest.topics.inbox, manifest.partitions
     if inbox not in batch.topics:
         return {}
     return {
         position: command
         for position, (topic, headers) in enumerate(zip(batch.topics, batch.headers, strict=True))
-        if topic == inbox and (command := Command.among(headers, manifest.partitions))
+        if topic == inbox and (command := command_among(headers, slots))
     }

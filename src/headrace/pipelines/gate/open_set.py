@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from headrace.client import headers as h
 from headrace.client.manifest import Manifest
 from headrace.pipelines.engine.plan import Output
-from headrace.pipelines.gate.cells import CHUNK, HEAD, Head, pack_chunk, summarise, unpack_chunk
+from headrace.pipelines.gate.cells import CHUNK, HEAD, Head, pack_chunk, pack_entries, summarise, unpack_chunk
 from headrace.pipelines.state.overlay import Overlay, state_key
 
 # No UTF-8 text holds this byte, and the other keys of the state hold other such bytes.
@@ -44,13 +44,24 @@ class OpenSet:
         self._replaced = head is not None and head.of != of
         self._chunks: dict[int, array[int]] = {}
         self._changed: set[int] = set()
+        self._ends: dict[bytes, list[tuple[int, int]]] = {}
 
     def __getitem__(self, number: int) -> int:
-        return self._chunk(number // CHUNK)[number % CHUNK]
+        return (self._chunks.get(number // CHUNK) or self._chunk(number // CHUNK))[number % CHUNK]
 
     def __setitem__(self, number: int, cell: int) -> None:
         self._chunk(number // CHUNK)[number % CHUNK] = cell
         self._changed.add(number // CHUNK)
+
+    def update(self, cells: Mapping[int, int]) -> None:
+        chunks = {index: self._chunk(index) for index in {number // CHUNK for number in cells}}
+        self._changed.update(chunks)
+        for number, cell in cells.items():
+            chunks[number // CHUNK][number % CHUNK] = cell
+
+    def note_end(self, end: bytes, slot: int, number: int) -> None:
+        """For `trace`. The entry may be another slot's."""
+        self._ends.setdefault(end, []).append((slot, number))
 
     def add(self, cell: int) -> int:
         """Opens an entry, and gives its number."""
@@ -62,11 +73,13 @@ class OpenSet:
         """Writes what has changed to the state, and gives the same for the open topic, with the head last."""
         head = self._head
         chunks = self._renewed(lifetime_ms) | {index: self._packed(index) for index in self._changed}
-        if not chunks and not self._replaced:
+        if not (chunks or self._replaced or self._ends):
             return []
         self._state.changes |= {_key(index): packed for index, packed in chunks.items() if packed}
         self._state.changes[_HEAD] = head.pack()
-        records = {b"%d" % index: packed for index, packed in chunks.items()} | {HEAD: head.pack()}
+        records = {b"%d" % index: packed for index, packed in chunks.items()}
+        records |= {b"%s:%d:%d" % (end, *ended[0]): pack_entries(ended) for end, ended in self._ends.items()}
+        records[HEAD] = head.pack()
         depth: h.Headers = [(h.DEPTH, b"%d,%d" % head.summary)]
         return [(value, key, slot, 0, depth) for key, value in records.items()]
 

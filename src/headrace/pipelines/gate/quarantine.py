@@ -8,10 +8,10 @@ from headrace.client import headers as h
 from headrace.client.sizes import record_bytes, room
 from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.gate.arrivals import Arrivals, envelope, replay_marks
-from headrace.pipelines.gate.cells import cell_of
+from headrace.pipelines.gate.cells import DUPLICATED, cell_of
 from headrace.pipelines.gate.dispatch import degraded
 from headrace.pipelines.gate.open_set import OpenSet
-from headrace.pipelines.gate.verdicts import QUARANTINED, Verdicts
+from headrace.pipelines.gate.verdicts import DUPLICATE, QUARANTINED, Verdicts
 from headrace.schemas.violation import Violation
 
 _MOST_MESSAGE = 400
@@ -23,6 +23,8 @@ def quarantined(
 ) -> list[Output]:
     """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
     batch, outputs = arrivals.batch, list[Output]()
+    if arrivals.replays:
+        _note_duplicates(arrivals, verdicts, sets)
     for position in verdicts.having(QUARANTINED).tolist():
         key, value, theirs = batch.keys[position], batch.values[position], arrivals.headers[position] or []
         ours = _evidence(label, arrivals, position, verdicts) + _entry(arrivals, position, sets)
@@ -35,6 +37,12 @@ def quarantined(
             )
         outputs.append((value, key, int(arrivals.slots[position]), 0, headers))
     return outputs
+
+
+def _note_duplicates(arrivals: Arrivals, verdicts: Verdicts, sets: Mapping[int, OpenSet]) -> None:
+    for position in verdicts.having(DUPLICATE).tolist():
+        if replay := arrivals.replays.get(position):
+            sets[arrivals.slots.item(position)].note_end(DUPLICATED, replay.slot, replay.number)
 
 
 def _entry(arrivals: Arrivals, position: int, sets: Mapping[int, OpenSet]) -> h.Headers:
