@@ -1,10 +1,13 @@
 import json
+import threading
 
 import pytest
 from click.testing import CliRunner
 
 from headrace.cli.main import main
+from headrace.client.workspace import Workspace
 from headrace.errors import ConfigError, Unreachable
+from headrace.ops.run import run
 from headrace.settings import load_environment
 
 PROD = """\
@@ -36,6 +39,12 @@ def test_an_environment_needs_only_brokers_and_a_registry(load):
 def test_checking_client_settings_prints_nothing(load, capfd):
     load(PROD + 'kafka = { fetch.min.bytes = 5, linger.ms = 1, debug = "conf" }')
     assert capfd.readouterr() == ("", "")
+
+
+def test_only_the_monitor_needs_the_secret_of_a_webhook(load, tmp_path):
+    env = load(PROD + 'alerts = {webhook = "${UNSET_HOOK}"}')
+    with pytest.raises(ConfigError, match=r"headrace.toml:4: .* UNSET_HOOK is not set"):
+        run(Workspace(tmp_path), env, threading.Event())
 
 
 def test_brokers_may_be_a_list(load):

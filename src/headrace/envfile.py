@@ -25,8 +25,11 @@ Keys = tuple[str, ...]
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-def read_environment(root: Path, name: str) -> LocalTable:
-    """Variables are filled in, client settings flat and checked, and paths absolute."""
+def read_environment(root: Path, name: str) -> tuple[LocalTable, tuple[Finding, ...]]:
+    """Variables are filled in, client settings flat and checked, and paths absolute.
+
+    Only the monitor needs the secrets of webhooks, so faults in those variables are given and not raised.
+    """
     return _Reading(root, name).table()
 
 
@@ -37,9 +40,14 @@ class _Reading:
         self._findings: list[Finding] = []
         self._secrets: set[str] = set()
 
-    def table(self) -> LocalTable:
-        data = self._expand(self._chosen(), self._at)
+    def table(self) -> tuple[LocalTable, tuple[Finding, ...]]:
+        chosen = dict(self._chosen())
+        alerts = chosen.pop("alerts", {})
+        data = self._expand(chosen, self._at)
         self._raise_findings()
+        alerts = self._expand(alerts, (*self._at, "alerts"))
+        unset, self._findings = tuple(self._findings), []
+        data["alerts"] = {} if unset else alerts
         table = self._parse(LocalTable if self._name == LOCAL else EnvironmentTable, data, self._at)
         checked: dict[str, Any] = {
             part: self._client(table, part) for part in ("kafka", "consumer", "producer")
@@ -47,7 +55,7 @@ class _Reading:
         if isinstance(table, EnvironmentTable):
             checked["registry"] = self._registry(table.registry)
         self._raise_findings()
-        return self._workable(table.model_copy(update=checked))
+        return self._workable(table.model_copy(update=checked)), unset
 
     def _chosen(self) -> dict[str, Any]:
         tables = {LOCAL: {}, **self._parse(WorkspaceFile, self._document.data, ()).env}

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from headrace.envfile import LOCAL, read_environment
 from headrace.environments import AlertsTable, EnvironmentTable, RegistryTable
-from headrace.errors import Unreachable
+from headrace.errors import Finding, Unreachable
 from headrace.stackdir import HOST, Ports, StackDirectory
 
 KafkaSettings = Mapping[str, str | int | float | bool]
@@ -34,11 +34,13 @@ class Environment:
     consumer: KafkaSettings = field(default_factory=dict, repr=False)
     producer: KafkaSettings = field(default_factory=dict, repr=False)
     alerts: AlertsTable = field(default_factory=AlertsTable, repr=False)
+    #: What keeps `alerts` from being read here. No monitor may run then.
+    alert_faults: tuple[Finding, ...] = ()
 
 
 def load_environment(root: Path, name: str) -> Environment:
     """Raises ConfigError for a fault in `headrace.toml`, and Unreachable if the local stack is not up."""
-    table = read_environment(root, name)
+    table, alert_faults = read_environment(root, name)
     if isinstance(table, EnvironmentTable):
         env = Environment(name, table.bootstrap, _registry_settings(table.registry), table.redis)
     else:
@@ -50,6 +52,7 @@ def load_environment(root: Path, name: str) -> Environment:
         consumer=table.consumer,
         producer=table.producer,
         alerts=table.alerts,
+        alert_faults=alert_faults,
     )
 
 

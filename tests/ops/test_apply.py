@@ -184,3 +184,11 @@ def test_a_raw_topic_with_no_real_limit_on_size_works(site):
     site.send([event(1)])
     site.drain()
     assert site.books() == (1, 1, 0, 0)
+
+
+def test_an_objective_that_would_stop_the_monitor_is_refused(site, registry):
+    rule = "{type: custom, engine: headrace, implementation: {reconciliation: {with: evnts, maxPercent: 1}}}"
+    write_stream(site.root, more=f"      - {rule}")
+    with pytest.raises(ConfigError, match="there is no stream evnts; did you mean events"):
+        site.apply()
+    assert made(site, registry) == []

@@ -21,6 +21,7 @@ from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.ops.joins import JoinSurvey
 from headrace.ops.masked import masked_topic
+from headrace.ops.monitor.records import RecordJudge
 from headrace.ops.monitor.store import monitor_topics
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
@@ -49,6 +50,7 @@ def apply(
     connectors = load_connectors(workspace)
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
+    _require_sound_objectives(workspace, streams, catalog)
     shared = [(catalog.topic, 1, catalog_topic.CONFIG), (Audit(catalog.cluster).topic, 1, audit.CONFIG)]
     shared += [(rejections.topic_of(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
     shared += monitor_topics(catalog.cluster)
@@ -74,6 +76,14 @@ def apply(
     for step in [] if dry_run else steps:
         step()
     return report
+
+
+def _require_sound_objectives(workspace: Workspace, streams: Sequence[Stream], catalog: Catalog) -> None:
+    """One that cannot be judged would stop the monitor."""
+    others = {one.counterpart.stream for s in streams for one in s.contract.objectives if one.counterpart}
+    known = {name: workspace.stream(name) for name in workspace.names()} if others else {}
+    for stream in streams:
+        RecordJudge(stream, known, catalog)
 
 
 def _survey_and_carry_out(stream: Stream, catalog: Catalog, registry: Registry) -> None:

@@ -11,6 +11,7 @@ from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
+from headrace.errors import InvalidFiles
 from headrace.ops.connectors import connector_duties
 from headrace.ops.monitor.job import MonitorJob
 from headrace.ops.monitor.watch import judge_once
@@ -44,6 +45,8 @@ def run(
     A drain leaves the monitor out unless `only` names it. It then judges once, after all else has drained.
     """
     only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
+    if "monitor" in only and env.alert_faults:
+        raise InvalidFiles(env.alert_faults)
     streams = workspace.streams()
     cluster = Cluster(env)
     catalog, registry = Catalog(cluster), Registry(env.registry)

@@ -16,7 +16,7 @@ from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.contracts.objectives import HOUR_MS
 from headrace.contracts.stream import Stream
-from headrace.errors import Unreachable
+from headrace.errors import InvalidFiles, Unreachable
 from headrace.ops.monitor.alerts import deliver, wording
 from headrace.ops.monitor.backlog import unread
 from headrace.ops.monitor.evidence import Entries, Evidence, Reading, Window
@@ -119,7 +119,9 @@ class Watch:
 
 
 def watches(workspace: Workspace, env: Environment) -> list[Watch]:
-    """Raises InvalidFiles for an objective that cannot be judged."""
+    """Raises InvalidFiles for an objective that cannot be judged, or a webhook that is not known."""
+    if env.alert_faults:
+        raise InvalidFiles(env.alert_faults)
     streams, catalog = {stream.name: stream for stream in workspace.streams()}, Catalog(Cluster(env))
     return [Watch(stream, streams, catalog) for stream in streams.values()]
 
