@@ -185,12 +185,10 @@ def wild_rules():
 @settings(derandomize=True, deadline=None, database=None, max_examples=20)
 @given(st.lists(st.tuples(*(values | st.none() for values in VALUES.values())), min_size=2, max_size=8))
 def test_no_value_raises_and_no_verdict_depends_on_the_batch(wild_rules, rows):
-    # Polars loses the type of a list column that has no item, so a row with one is added and cut off.
-    typed = (*[None] * (len(WILD) - 1), [{"qty": 0}])
-    columns = zip(WILD.items(), zip(*rows, typed, strict=True), strict=True)
+    columns = zip(WILD.items(), zip(*rows, strict=True), strict=True)
     frame = pl.DataFrame([pl.Series(name, values, dtype) for (name, dtype), values in columns]).cast(WILD)
-    frame = frame.head(len(rows))
+    backwards = frame[list(range(len(rows)))[::-1]]  # `reverse` loses the type of a column of null lists.
     together = wild_rules.judge(frame).errors
-    mirrored = wild_rules.judge(pl.concat([frame.reverse(), frame], rechunk=False)).errors
+    mirrored = wild_rules.judge(pl.concat([backwards, frame], rechunk=False)).errors
     assert together == {len(rows) - 1 - row: found for row, found in mirrored.items() if row < len(rows)}
     assert wild_rules.judge(frame.slice(1, 1)).errors.get(0) == together.get(1)
