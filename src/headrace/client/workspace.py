@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from headrace.contracts.join import Join, JoinPipeline
 from headrace.contracts.odcs import load_contract
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.stream import Stream
-from headrace.documents import Document, read_document, suggestion
+from headrace.documents import Document, Location, read_document, suggestion
 from headrace.errors import ConfigError, Finding, InvalidFiles
 from headrace.schemas.avro import AvroSchema
 
@@ -59,11 +59,11 @@ class Workspace:
         if self._is_join(document.file):
             raise ConfigError(f"{name} is a join, and this needs a stream")
         pipeline = document.parse(Pipeline)
-        self._require_files(document, contract=pipeline.contract, schema=pipeline.schema_file)
-        schema = self._schema(pipeline.schema_file)
-        written = read_document(self.root, pipeline.contract)
-        contract = load_contract(written, schema.name, schema.columns, schema.recursions)
-        stream = Stream(name, pipeline, schema, contract)
+        stream = self._version(name, pipeline, document, [])
+        if old := pipeline.previous:
+            own = {"contract": old.contract, "schema_file": old.schema_file, "previous": None}
+            previous = self._version(name, pipeline.model_copy(update=own), document, ["previous"])
+            stream = replace(stream, previous=previous)
         if findings := [document.finding(*fault) for fault in stream.faults()]:
             raise InvalidFiles(findings)
         return stream
@@ -73,6 +73,13 @@ class Workspace:
         if name not in files:
             raise ConfigError(f"there is no stream {name}{suggestion(name, files) or '; see pipelines/'}")
         return files[name]
+
+    def _version(self, name: str, pipeline: Pipeline, document: Document, place: Location) -> Stream:
+        self._require_files(document, place, contract=pipeline.contract, schema=pipeline.schema_file)
+        schema = self._schema(pipeline.schema_file)
+        written = read_document(self.root, pipeline.contract)
+        contract = load_contract(written, schema.name, schema.columns, schema.recursions)
+        return Stream(name, pipeline, schema, contract)
 
     def _pipeline_files(self) -> dict[str, str]:
         files: dict[str, str] = {}
@@ -98,9 +105,9 @@ class Workspace:
             return isinstance(data, dict) and "join" in data
         return False
 
-    def _require_files(self, document: Document, **files: str) -> None:
+    def _require_files(self, document: Document, place: Location, **files: str) -> None:
         missing = [
-            document.finding([key], f"there is no file {file}; paths start at the workspace's root")
+            document.finding([*place, key], f"there is no file {file}; paths start at the workspace's root")
             for key, file in files.items()
             if not (self.root / file).is_file()
         ]

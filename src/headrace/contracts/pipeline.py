@@ -1,6 +1,7 @@
 """A pipeline file: how one stream is run."""
 
-from datetime import timedelta
+from contextlib import suppress
+from datetime import date, timedelta
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
@@ -61,9 +62,39 @@ class TopicNames(Section):
     quarantine: TopicName | None = None
 
 
+def _day(text: object) -> date:
+    with suppress(ValueError):
+        if isinstance(text, str):
+            return date.fromisoformat(text)
+    raise ValueError(f"{text!r} is not a date such as 2027-06-30")
+
+
+def _sql(value: object) -> object:
+    """YAML makes values of `0`, `true` and `null`, which are SQL too."""
+    return "NULL" if value is None else str(value) if isinstance(value, int | float) else value
+
+
+Expressions = dict[str, Annotated[str, BeforeValidator(_sql)]]
+
+
+class Previous(Section):
+    """The major version before the pipeline's own, and the migration between the two."""
+
+    contract: str
+    schema_file: str = Field(alias="schema")
+    #: The last day, in UTC, on which its records may arrive.
+    retires: Annotated[date, BeforeValidator(_day)]
+    up: Expressions = {}
+    down: Expressions = {}
+    #: The version of a record that has no header to name it, and that fits both.
+    unmarked: Literal["quarantine", "previous", "current"] = "quarantine"
+
+
 class Pipeline(Section):
     contract: str
     schema_file: str = Field(alias="schema")
+    previous: Previous | None = None
+    mode: Literal["enforce", "observe"] = "enforce"
     partitions: StrictInt | None = Field(None, ge=1, le=4096)
     topics: TopicNames = TopicNames()
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"

@@ -28,6 +28,8 @@ class Stream:
     pipeline: Pipeline
     schema: AvroSchema
     contract: Contract
+    #: The major version before this one, as a stream of its own, while the pipeline names one.
+    previous: "Stream | None" = None
 
     def __post_init__(self) -> None:
         """Raises InvalidFiles for states of the contract that an enum of the schema lacks."""
