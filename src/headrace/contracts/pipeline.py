@@ -1,5 +1,6 @@
 """A pipeline file: how one stream is run."""
 
+from collections.abc import Set
 from contextlib import suppress
 from datetime import date, timedelta
 from typing import Annotated, Literal
@@ -10,6 +11,7 @@ from headrace.clock import parse_time
 from headrace.contracts.limits import RateLimit
 from headrace.documents import Section
 from headrace.durations import Duration
+from headrace.schemas.compatibility import Level
 
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
@@ -84,10 +86,14 @@ class Previous(Section):
     schema_file: str = Field(alias="schema")
     #: The last day, in UTC, on which its records may arrive.
     retires: Annotated[date, BeforeValidator(_day)]
-    up: Expressions = {}
-    down: Expressions = {}
+    up: Expressions = Field(default_factory=dict)
+    down: Expressions = Field(default_factory=dict)
     #: The version of a record that has no header to name it, and that fits both.
     unmarked: Literal["quarantine", "previous", "current"] = "quarantine"
+
+    @property
+    def ends_ms(self) -> int:
+        return ((self.retires - date(1970, 1, 1)).days + 1) * 86_400_000
 
 
 class Pipeline(Section):
@@ -95,6 +101,7 @@ class Pipeline(Section):
     schema_file: str = Field(alias="schema")
     previous: Previous | None = None
     mode: Literal["enforce", "observe"] = "enforce"
+    compatibility: Level = "BACKWARD"
     partitions: StrictInt | None = Field(None, ge=1, le=4096)
     topics: TopicNames = TopicNames()
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
@@ -106,3 +113,17 @@ class Pipeline(Section):
     rate_limits: tuple[RateLimit, ...] = ()
     auto_pause: AutoPause | None = None
     masked: Annotated[Masking | None, BeforeValidator(_switch)] = None
+
+    def without(self, paths: Set[str]) -> "Pipeline":
+        """For one of two versions: less all that names fields which only the other has."""
+        masked, place = self.masked, self.geohash
+        changes = {
+            "event_time": None if self.event_time in paths else self.event_time,
+            "geohash": None if place and {place.lat, place.lon} & paths else place,
+            "masked": masked and masked.model_copy(update={"hash": _less(masked.hash, paths)}),
+        }
+        return self.model_copy(update=changes)
+
+
+def _less(names: tuple[str, ...], paths: Set[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in paths)

@@ -34,12 +34,12 @@ def best_branch(writer: Type, reader: Type) -> int | None:
     ranked = [
         (branch.kind != written.kind, branch.name != written.name, branch.logical != written.logical, index)
         for index, branch in enumerate(map(unrolled, reader.branches))
-        if _same_storage(written, branch) and _same_meaning(written, branch)
+        if same_storage(written, branch) and _same_meaning(written, branch)
     ]
     return min(ranked)[-1] if ranked else None
 
 
-def _same_storage(writer: Type, reader: Type) -> bool:
+def same_storage(writer: Type, reader: Type) -> bool:
     if writer.kind != reader.kind:
         return reader.kind in _PROMOTIONS.get(writer.kind, ())
     names = {name.rpartition(".")[2] for name in (reader.name, *reader.aliases)}
