@@ -21,6 +21,12 @@ env_option = click.option(
     envvar="HEADRACE_ENV",
     help="An environment of headrace.toml. The default is the local stack.",
 )
+version_option = click.option(
+    "--version",
+    type=int,
+    metavar="MAJOR",
+    help="Of two versions at once, this one. The default is the newer.",
+)
 
 
 def standard_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,3 +42,20 @@ def reveal_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds `--reveal` and `--reason`, which arrive as `reveal` and `reason`."""
     flag = click.option("--reveal", is_flag=True, help="Show personal data. This is recorded in the audit.")
     return flag(click.option("--reason", default="", help="Why you need to see it.")(command))
+
+
+def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options of FileOptions, which arrive under its names."""
+    options = [
+        click.option(
+            "--format", metavar="csv|json|jsonl", help="Where the file's name and start do not say."
+        ),
+        click.option("--separator", metavar="CHAR", help="One character, or `tab`."),
+        click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16. The default is UTF-8."),
+        click.option("--dates", metavar="dmy|mdy|ymd|serial", help="How to read dates such as 01/02/2024."),
+        click.option("--decimal", metavar=".|,", help="The decimal mark in numbers such as 1.234."),
+        click.option("--items", metavar="PATH", help="Where the list of records is in a JSON document."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

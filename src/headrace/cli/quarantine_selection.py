@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import standard_options
+from headrace.cli.options import standard_options, version_option
 from headrace.clock import now_ms, parse_time
 
 if TYPE_CHECKING:
@@ -20,11 +20,11 @@ CLASSES = ("producer-bug", "contract-defect", "expected-exception")
 _CRITERIA = ("ids", "rule", "field", "producer", "contract", "of_class", "since", "until", "where", "keys")
 
 
-def open_quarantine(name: str, env_name: str) -> "Quarantine":
+def open_quarantine(name: str, env_name: str, version: int | None = None) -> "Quarantine":
     from headrace.ops.quarantine import Quarantine
 
     gc.set_threshold(500_000)  # Records make no cycles, and looking for them slows a long scan.
-    return Quarantine(open_workspace(name), open_catalog(env_name), name)
+    return Quarantine(open_workspace(name), open_catalog(env_name), name, version)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Request:
     everything: bool
     reveal: bool
     reason: str
+    version: int | None
     criteria: dict[str, Any]
 
     def chooser(self, command: str, *, or_all: bool = False) -> "Chooser":
@@ -44,7 +45,7 @@ class Request:
         selection = Selection(**self.criteria)
         if selection == Selection() and not (self.everything or or_all):
             raise click.UsageError("say which records: --all, or --rule, --producer, --since, --where, --key")
-        opened, display = open_quarantine(self.name, self.env_name), None
+        opened, display = open_quarantine(self.name, self.env_name, self.version), None
         if self.reveal:
             what = f"quarantine {command}"
             display = reveal(opened.cluster, opened.stream, what, self.reason, selection=selection.recorded())
@@ -79,6 +80,7 @@ _OPTIONS = (
     ),
     click.option("--reveal", is_flag=True, help="Show and search personal data. This is recorded."),
     click.option("--reason", default="", help="Why; it goes into the audit."),
+    version_option,
     standard_options,
 )
 
@@ -89,7 +91,10 @@ def selecting(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def with_request(**given: Any) -> None:
         criteria = {name: given.pop(name) for name in _CRITERIA}
-        rest = (given.pop(name) for name in ("name", "env_name", "as_json", "everything", "reveal", "reason"))
+        rest = (
+            given.pop(name)
+            for name in ("name", "env_name", "as_json", "everything", "reveal", "reason", "version")
+        )
         command(Request(*rest, criteria=criteria), **given)  # type: ignore[misc]
 
     decorated: Callable[..., None] = with_request

@@ -7,23 +7,25 @@ from pathlib import Path
 import click
 
 from headrace.cli.context import open_catalog, open_display, open_workspace
-from headrace.cli.options import print_json, reveal_options, standard_options
+from headrace.cli.options import file_options, print_json, reveal_options, standard_options, version_option
 from headrace.cli.tables import printable, printable_json
 
 
 @click.command()
 @click.argument("name", metavar="STREAM")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--format", metavar="csv|json|jsonl", help="Where the file's name and start do not say.")
-@click.option("--separator", metavar="CHAR", help="One character, or `tab`.")
-@click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16. The default is UTF-8.")
-@click.option("--dates", metavar="dmy|mdy|ymd|serial", help="How to read dates such as 01/02/2024.")
-@click.option("--decimal", metavar=".|,", help="The decimal mark in numbers such as 1.234.")
-@click.option("--items", metavar="PATH", help="Where the list of records is in a JSON document.")
+@file_options
 @click.option("--producer", default="headrace-publish", metavar="NAME", help="The name to count them under.")
+@version_option
 @standard_options
 def publish(
-    name: str, file: Path, producer: str, env_name: str, as_json: bool, **options: str | None
+    name: str,
+    file: Path,
+    producer: str,
+    version: int | None,
+    env_name: str,
+    as_json: bool,
+    **options: str | None,
 ) -> None:
     """Send a CSV, JSON or JSON Lines file to a stream's raw topic."""
     from rich.console import Console
@@ -33,7 +35,7 @@ def publish(
     from headrace.client.publish import publish
 
     stream, console = (
-        open_workspace().stream(name),
+        open_workspace().stream(name).at(version),
         Console(stderr=True, markup=False, highlight=False, emoji=False),
     )
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -63,6 +65,7 @@ def publish(
 )
 @click.option("--all", "everything", is_flag=True, help="Every record, from the oldest.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with new records until stopped.")
+@version_option
 @reveal_options
 @standard_options
 def tail(
@@ -70,6 +73,7 @@ def tail(
     count: int,
     everything: bool,
     follow: bool,
+    version: int | None,
     reveal: bool,
     reason: str,
     env_name: str,
@@ -81,7 +85,7 @@ def tail(
     """
     from headrace.client.tail import tail
 
-    stream = open_workspace().stream(name)
+    stream = open_workspace().stream(name).at(version)
     catalog, display = open_catalog(env_name), open_display(stream, env_name, "tail", reveal, reason)
     for record in tail(stream, catalog, None if everything else count, follow=follow, display=display):
         plain = not as_json and record["value"] is not None

@@ -74,6 +74,21 @@ def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
         yield f"records that {producer} refused to send: {counts.get('records', 0):,}"
     for group, consumer in stream["consumers"].items():
         yield f"the lag of {group} is {consumer['lag']:,}"
+    for rule, counts in stream["rules"].items():
+        if "observed" in counts:
+            yield f"records that broke {rule} and passed, being only observed: {counts['observed']:,}"
+    if stream["previous"]:
+        yield from _retirement(stream["previous"])
+
+
+def _retirement(old: Mapping[str, Any]) -> Iterator[str]:
+    version = f"version {old['version']}"
+    yield f"{version} {'retired' if old['retired'] else 'retires'} at the end of {old['retires']}, UTC"
+    for one in old["writers"]:
+        build = f" (build {one['build']})" if one["build"] else ""
+        yield f"{one['producer']}{build} last wrote {version} at {one['last']}, {one['records']:,} in all"
+    for group, consumer in old["consumers"].items():
+        yield f"{group} reads {version} from {old['topic']}, with a lag of {consumer['lag']:,}"
 
 
 def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:

@@ -39,7 +39,11 @@ def faust_app(name: str, env: Environment, **settings: Any) -> faust.App:
 
 
 def validated_topic(
-    app: faust.App, stream: str, env: Environment | str = "local", root: Path = Path()
+    app: faust.App,
+    stream: str,
+    env: Environment | str = "local",
+    root: Path = Path(),
+    version: int | None = None,
 ) -> Any:
     """The stream's validated topic. A value is a dict, or None for a tombstone; a key is its bytes."""
     if app.conf.processing_guarantee.value != "exactly_once":
@@ -48,10 +52,9 @@ def validated_topic(
             'give the app processing_guarantee="exactly_once"'
         )
     env = load_environment(root, env) if isinstance(env, str) else env
-    manifest = Catalog(Cluster(env)).get(stream)
-    decoder = (
-        Workspace(root).stream(stream).decoder(manifest.schema_id, Registry(env.registry).schema, raw=False)
-    )
+    read = Workspace(root).stream(stream).at(version)
+    manifest = Catalog(Cluster(env)).reading(read)
+    decoder = read.decoder(manifest.schema_id, Registry(env.registry).schema, raw=False)
     return app.topic(manifest.topics.validated, schema=_Records(decoder))
 
 

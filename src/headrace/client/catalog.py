@@ -41,7 +41,11 @@ class Catalog:
         """The stream's manifest, provided that its files have been applied as they stand."""
         manifest = self.get(stream.name)
         manifest.require_applied(stream, self.cluster.env.prefix)
-        return manifest
+        return manifest.of(stream)
+
+    def reading(self, stream: Stream) -> Manifest:
+        """The stream's manifest, with the validated topic that its major version reads."""
+        return self.get(stream.name).of(stream)
 
     def find_join(self, name: str) -> JoinManifest | None:
         record = self.record(f"join/{name}")
@@ -61,8 +65,9 @@ class Catalog:
         return self._refreshed().get(key.encode())
 
     def write(self, key: str, record: msgspec.Struct) -> None:
+        plain = msgspec.to_builtins(record, str_keys=True, order="deterministic")
         with Sender(self.cluster.env) as sender:
-            sender.send(self.topic, 0, key.encode(), msgspec.json.encode(record, order="deterministic"))
+            sender.send(self.topic, 0, key.encode(), msgspec.json.encode(plain))
 
     def _unapplied(self, name: str) -> ConfigError:
         return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")

@@ -34,11 +34,12 @@ class Consumer:
         *,
         group: str,
         recheck: Collection[str] = (),
+        version: int | None = None,
         workspace: str | Path = ".",
         env: str | None = None,
     ) -> None:
-        self._stream, catalog = open_stream(stream, workspace, env)
-        manifest, self._cluster = catalog.get(stream), catalog.cluster
+        self._stream, catalog = open_stream(stream, workspace, env, version)
+        manifest, self._cluster = catalog.reading(self._stream), catalog.cluster
         self._reader = Reader(self._stream, manifest, Registry(self._cluster.env.registry), recheck)
         self._fetched: list[Message] = []
         self._pending: deque[Record] = deque()

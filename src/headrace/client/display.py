@@ -29,7 +29,8 @@ class Display:
     @property
     def personal(self) -> frozenset[str]:
         """The paths that it hides."""
-        return frozenset() if self.revealed else self.stream.contract.personal
+        versions = () if self.revealed else self.stream.versions
+        return frozenset().union(*(one.contract.personal for one in versions))
 
     def rows(self, frame: pl.DataFrame) -> list[dict[str, Any]]:
         return plain_rows(frame, self.personal)

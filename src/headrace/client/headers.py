@@ -12,6 +12,11 @@ OURS = "headrace."
 CONTRACT = "headrace.contract"
 GEOHASH = "headrace.geohash"
 DEGRADED = "headrace.degraded"
+#: The rules that it broke, and passed only because its stream observes.
+OBSERVED = "headrace.observed"
+#: The contract that a converted record was written under, and the fields that would not convert back.
+CONVERTED = "headrace.converted"
+LOSSY = "headrace.lossy"
 #: How often the record has been replayed, and whether it was changed on the way. Also in quarantine.
 REPLAYED = "headrace.replayed"
 REPAIRED = "headrace.repaired"
@@ -41,6 +46,8 @@ UNCOUNTED = "headrace.uncounted"
 # How a producer names itself: the only headers of ours that a raw record keeps.
 PRODUCER = "headrace.producer"
 BUILD = "headrace.build"
+#: The major version that a producer writes. It follows the record to the inbox and to quarantine.
+VERSION = "headrace.version"
 
 CONTENT_TYPE = "content-type"
 #: Where `publish` found a record: `trips.csv, line 17`.
@@ -64,6 +71,10 @@ def read_headers(messages: Iterable[Message]) -> tuple[list[Headers | None], lis
         except (SystemError, UnicodeDecodeError):
             unreadable.append(len(headers))
             headers.append(None)
+
+
+def version_header(major: int) -> tuple[str, bytes]:
+    return VERSION, b"%d" % major
 
 
 def text_of(headers: Headers | None, name: str) -> str | None:

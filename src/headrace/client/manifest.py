@@ -1,10 +1,12 @@
 """What `apply` fixed about a stream, as the catalog keeps it."""
 
 import secrets
+from datetime import date
 from typing import NamedTuple, Self
 
 import xxhash
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
@@ -38,8 +40,10 @@ class Topics(LoopTopics, frozen=True):
     open: str
 
     @classmethod
-    def of(cls, stream: Stream, prefix: str) -> Self:
+    def of(cls, stream: Stream, prefix: str, since: int = 0) -> Self:
+        """`since` is that of an edition."""
         named = stream.pipeline.topics.model_dump(exclude_none=True)
+        named |= {"validated": f"{prefix}{stream.name}.v{since}.validated"} if since else {}
         return cls(
             **{role: named.get(role, f"{prefix}{stream.name}.{role}") for role in cls.__struct_fields__}
         )
@@ -75,6 +79,24 @@ class Masked(Struct, frozen=True):
     schema_digest: str
 
 
+class Edition(Struct, frozen=True):
+    """Where one major version leaves the gate. One that came with no migration took over the one before."""
+
+    #: The major version that began its topics; 0 for the stream's first.
+    since: int
+    validated: str
+    schema_id: int = 0
+    schema_digest: str = ""
+    masked: Masked | None = None
+    #: Of every schema that was applied as this version.
+    schema_ids: frozenset[int] = frozenset()
+
+
+class Retiring(Struct, frozen=True):
+    major: int
+    retires: date
+
+
 class Place(NamedTuple):
     topic: str
     partition: int
@@ -105,6 +127,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     schema_digest: str = ""
     limits: Limits = Limits()
     masked: Masked | None = None
+    #: Every major version that was applied. The validated topic, schema and mask above are those of `major`.
+    editions: dict[int, Edition] = {}
+    major: int = 0
+    previous: Retiring | None = None
+    #: While `apply` has the raw subject's compatibility check turned off, the level to put back.
+    raw_level: str | None = None
     #: The contract's, for those of the raw, validated and masked topics that are ours.
     retention_ms: int | None = None
     #: Goes into the hashes that Redis holds, so that no one who reads Redis can try values against them.
@@ -123,12 +151,48 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def group(self) -> str:
         return f"headrace.{self.stream}"
 
+    @property
+    def since(self) -> int:
+        return self.editions[self.major].since if self.editions else 0
+
+    @property
+    def has_migrated(self) -> bool:
+        """Whether it has, or once had, two major versions at once."""
+        return any(edition.since for edition in self.editions.values())
+
+    @property
+    def served(self) -> set[str]:
+        """The validated topics that the gate must write."""
+        old = [self.editions[self.previous.major].validated] if self.previous else []
+        return {self.topics.validated, *old}
+
+    def at(self, major: int) -> Self:
+        """As a version that was applied sees it."""
+        edition = self.editions[major]
+        return replace(
+            self,
+            major=major,
+            topics=replace(self.topics, validated=edition.validated),
+            schema_id=edition.schema_id,
+            schema_digest=edition.schema_digest,
+            masked=edition.masked,
+        )
+
+    def of(self, stream: Stream) -> Self:
+        """As the stream's version sees it. Raises ConfigError if that has no topic yet."""
+        if stream.major in self.editions:
+            return self.at(stream.major)
+        if stream.previous:
+            raise ConfigError(f"{stream.name}: version {stream.major} is new; run `headrace apply`")
+        return self
+
     def require_fixed_parts(self, stream: Stream, prefix: str) -> None:
         """Raises ConfigError if the stream's files change what cannot change."""
         keys = Keys.of(stream)
+        first = next((self.at(major) for major, one in self.editions.items() if not one.since), self)
         for what, applied, wanted in (
             ("partitions", self.partitions, stream.pipeline.partitions or self.partitions),
-            ("topics", self.topics.by_role(), Topics.of(stream, prefix).by_role()),
+            ("topics", first.topics.by_role(), Topics.of(stream, prefix).by_role()),
             ("primary key", self.keys.primary or keys.primary, keys.primary),
             (
                 "partitioned field",
@@ -144,10 +208,18 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def require_applied(self, stream: Stream, prefix: str) -> None:
         self.require_fixed_parts(stream, prefix)
-        if self.schema_digest != digest_of(stream.schema) or self.keys != Keys.of(stream):
-            raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
-        if (self.masked and self.masked.schema_digest) != (stream.mask and digest_of(stream.mask.schema)):
-            raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
+        other_keys = self.of(stream).major == self.major and self.keys != Keys.of(stream)
+        for version in stream.versions:
+            own, mask = self.of(version), version.mask
+            if own.schema_digest != digest_of(version.schema) or other_keys:
+                raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
+            if (own.masked and own.masked.schema_digest) != (mask and digest_of(mask.schema)):
+                raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
+
+
+def retiring(stream: Stream) -> Retiring | None:
+    old, settings = stream.previous, stream.pipeline.previous
+    return Retiring(old.major, settings.retires) if old and settings else None
 
 
 def digest_of(schema: AvroSchema) -> str:

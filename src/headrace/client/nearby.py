@@ -42,7 +42,7 @@ def nearby(
     """
     display = display or Display(stream)
     place = _place_of(display, lat, lon)
-    manifest, cluster = catalog.get(stream.name), catalog.cluster
+    manifest, cluster = catalog.reading(stream), catalog.cluster
     decoder = stream.decoder(manifest.schema_id, Registry(cluster.env.registry).schema, raw=False)
     start = since if isinstance(since, int) else max(0, now_ms() - milliseconds(since))
     nearest: list[dict[str, Any]] = []

@@ -44,15 +44,22 @@ class Producer:
     """Safe to share between threads. Sending is asynchronous: close it, or use it as a context."""
 
     def __init__(
-        self, stream: str, *, name: str, build: str = "", workspace: str | Path = ".", env: str | None = None
+        self,
+        stream: str,
+        *,
+        name: str,
+        build: str = "",
+        version: int | None = None,
+        workspace: str | Path = ".",
+        env: str | None = None,
     ) -> None:
-        self._stream, catalog = open_stream(stream, workspace, env)
+        self._stream, catalog = open_stream(stream, workspace, env, version)
         manifest, cluster = catalog.matching(self._stream), catalog.cluster
         raw, limit = cluster.topic(manifest.topics.raw), limit_of(cluster.config(manifest.topics.raw))
         self._sizes, self._most = (manifest.partitions, raw.size), room(limit)
         self._decoder = self._stream.decoder(manifest.schema_id, never)
         self._id, self._sends_json = _event_id(self._stream), self._stream.pipeline.input == "json"
-        self._headers: h.Headers = [(h.PRODUCER, name.encode())]
+        self._headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
         self._headers += [(h.BUILD, build.encode())] if build else []
         self._headers += [JSON] if self._sends_json else []
         self._outbox, self._reporter = Outbox(cluster, raw.name, limit), Reporter(cluster, stream, name)
@@ -118,10 +125,11 @@ class Producer:
     def _faults(self, decoded: Decoded, keys: Keys, homes: Keys) -> Iterator[Faults]:
         stream = self._stream
         yield decoded.violations
-        yield rule_faults(stream, decoded)[0]
-        yield place_faults(stream.pipeline.geohash, decoded)
-        yield home_faults(stream, decoded, keys, homes)[0]
-        if not stream.contract.forbids_unknown:
+        if not stream.observes:
+            yield rule_faults(stream, decoded)[0]
+            yield place_faults(stream.pipeline.geohash, decoded)
+            yield home_faults(stream, decoded, keys, homes)[0]
+        if stream.observes or not stream.contract.forbids_unknown:
             yield {
                 at: [Violation("unknownFields", "", f"the schema has no place for {', '.join(paths)}")]
                 for at, paths in decoded.unknown.items()

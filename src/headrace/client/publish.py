@@ -43,16 +43,16 @@ def publish(
     needed = [
         one.name for one in stream.schema.root.fields if one.default is NO_DEFAULT and not one.type.nullable
     ]
-    rows = read_rows(
-        path, stream.schema.columns, options or FileOptions(), progress, required=needed, notice=notice
-    )
-    published = Published(inlet.topic.name)
+    aliases = {alias: one.name for one in stream.schema.root.fields for alias in one.aliases}
+    columns, options = stream.schema.columns, options or FileOptions()
+    rows = read_rows(path, columns, options, progress, required=needed, aliases=aliases, notice=notice)
+    published, version = Published(inlet.topic.name), h.version_header(stream.major)
     settings = {"message.max.bytes": inlet.limit, "batch.size": min(1_000_000, inlet.limit // 2)}
     with Sender(catalog.cluster.env, settings) as sender:
         for chunk in _chunks(rows):
             for row, (key, partition) in zip(chunk, inlet.address([row.value for row in chunk]), strict=True):
                 origin = f"{path.name}, line {row.line}".encode(errors="replace")
-                headers: h.Headers = [JSON, (h.PRODUCER, producer.encode()), (h.ORIGIN, origin)]
+                headers: h.Headers = [JSON, (h.PRODUCER, producer.encode()), (h.ORIGIN, origin), version]
                 if record_bytes(key, row.value, headers) > room(inlet.limit):
                     published.too_big.append(row.line)
                 else:

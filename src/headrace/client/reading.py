@@ -49,12 +49,30 @@ class Record:
     @property
     def degraded(self) -> tuple[str, ...]:
         """The warning rules that it broke."""
-        return tuple(filter(None, (h.text_of(self.headers, h.DEGRADED) or "").split(",")))
+        return self._names(h.DEGRADED)
+
+    @property
+    def observed(self) -> tuple[str, ...]:
+        """The rules that it would have been quarantined for, but for `mode: observe`."""
+        return self._names(h.OBSERVED)
+
+    @property
+    def converted(self) -> str | None:
+        """The contract that it was written under, if that is another major version."""
+        return h.text_of(self.headers, h.CONVERTED)
+
+    @property
+    def lossy(self) -> tuple[str, ...]:
+        """The fields of the original that its conversion could not give back."""
+        return self._names(h.LOSSY)
 
     @property
     def replayed(self) -> bool:
         """Whether it came out of quarantine, and so later than its neighbours."""
         return h.text_of(self.headers, h.REPLAYED) is not None
+
+    def _names(self, header: str) -> tuple[str, ...]:
+        return tuple(filter(None, (h.text_of(self.headers, header) or "").split(",")))
 
 
 class Reader:

@@ -39,11 +39,14 @@ def marks_of(catalog: Catalog, topic: Topic) -> tuple[Mark, ...]:
 
 def expire(catalog: Catalog, manifest: Manifest, now: int) -> None:
     """Any worker may call it at any time: a mark that is lost in a race only delays a deletion."""
-    retention, cluster = manifest.retention_ms, catalog.cluster
-    if retention is None or manifest.topics.validated not in manifest.own_topics:
-        return
-    topic = cluster.topic(manifest.topics.validated)
-    marks = marks_of(catalog, topic)
+    if manifest.retention_ms is not None:
+        names = {manifest.topics.validated, *(one.validated for one in manifest.editions.values())}
+        for topic in catalog.cluster.topics(names & manifest.own_topics).values():
+            _trim(catalog, topic, manifest.retention_ms, now)
+
+
+def _trim(catalog: Catalog, topic: Topic, retention: int, now: int) -> None:
+    cluster, marks = catalog.cluster, marks_of(catalog, topic)
     if old := [mark for mark in marks if mark.time <= now - retention]:
         cluster.trim(dict(zip(topic.partitions, old[-1].ends, strict=False)))
         marks = marks[len(old) - 1 :]

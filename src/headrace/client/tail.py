@@ -27,7 +27,7 @@ def tail(
 ) -> Iterator[dict[str, Any]]:
     """The last `count` committed records, or all with None; then, with `follow`, each new one for ever."""
     display = display or Display(stream)
-    manifest, cluster = catalog.get(stream.name), catalog.cluster
+    manifest, cluster = catalog.reading(stream), catalog.cluster
     decoder = stream.decoder(manifest.schema_id, Registry(cluster.env.registry).schema, raw=False)
     spans = cluster.spans(cluster.topic(manifest.topics.validated).partitions)
     with closing(Scanner(cluster.env)) as scanner:

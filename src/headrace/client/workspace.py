@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from headrace.contracts.join import Join, JoinPipeline
+from headrace.contracts.migration import Migration
 from headrace.contracts.odcs import load_contract
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.stream import Stream
@@ -63,8 +64,10 @@ class Workspace:
         if old := pipeline.previous:
             own = {"contract": old.contract, "schema_file": old.schema_file, "previous": None}
             previous = self._version(name, pipeline.model_copy(update=own), document, ["previous"])
-            stream = replace(stream, previous=previous)
-        if findings := [document.finding(*fault) for fault in stream.faults()]:
+            lacking = stream.schema.paths - previous.schema.paths
+            stream = replace(stream, previous=replace(previous, pipeline=previous.pipeline.without(lacking)))
+        faults = [*stream.faults(), *(Migration(stream).faults() if old else ())]
+        if findings := [document.finding(*fault) for fault in faults]:
             raise InvalidFiles(findings)
         return stream
 

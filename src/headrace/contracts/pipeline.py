@@ -71,6 +71,11 @@ def _day(text: object) -> date:
     raise ValueError(f"{text!r} is not a date such as 2027-06-30")
 
 
+def end_of(day: date) -> int:
+    """The first millisecond after it, in UTC."""
+    return ((day - date(1970, 1, 1)).days + 1) * 86_400_000
+
+
 def _sql(value: object) -> object:
     """YAML makes values of `0`, `true` and `null`, which are SQL too."""
     return "NULL" if value is None else str(value) if isinstance(value, int | float) else value
@@ -90,10 +95,6 @@ class Previous(Section):
     down: Expressions = Field(default_factory=dict)
     #: The version of a record that has no header to name it, and that fits both.
     unmarked: Literal["quarantine", "previous", "current"] = "quarantine"
-
-    @property
-    def ends_ms(self) -> int:
-        return ((self.retires - date(1970, 1, 1)).days + 1) * 86_400_000
 
 
 class Pipeline(Section):

@@ -1,5 +1,6 @@
 """A stream: its pipeline, schema and contract, checked against one another."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -14,7 +15,7 @@ from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.rules import Rules
 from headrace.documents import Location, suggestion
 from headrace.durations import milliseconds
-from headrace.errors import Finding, InvalidFiles
+from headrace.errors import ConfigError, Finding, InvalidFiles
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoder
@@ -37,6 +38,28 @@ class Stream:
             raise InvalidFiles(findings)
 
     @cached_property
+    def major(self) -> int:
+        number = re.search(r"[0-9]{1,9}", self.contract.version)
+        return int(number[0]) if number else 0
+
+    @property
+    def versions(self) -> tuple["Stream", ...]:
+        """This one, and then any previous."""
+        return (self, self.previous) if self.previous else (self,)
+
+    def at(self, major: int | None) -> "Stream":
+        """The version with that major number; None stands for the current one."""
+        for version in self.versions:
+            if major in (None, version.major):
+                return version
+        known = " and ".join(str(version.major) for version in self.versions)
+        raise ConfigError(f"the pipeline of {self.name} has no major version {major}, only {known}")
+
+    @property
+    def observes(self) -> bool:
+        return self.pipeline.mode == "observe"
+
+    @cached_property
     def rules(self) -> Rules:
         return Rules(self.contract, self.schema.columns)
 
@@ -47,17 +70,18 @@ class Stream:
 
     @property
     def keeps_state(self) -> bool:
-        return bool(self.contract.primary_key or self.contract.transitions)
+        return any(one.contract.primary_key or one.contract.transitions for one in self.versions)
 
     @property
     def has_personal_position(self) -> bool:
+        """A previous version that lacks the position's fields cannot tell, and takes the safe side."""
         place = self.pipeline.geohash
-        return bool(place and {place.lat, place.lon} & self.contract.personal)
+        return bool({place.lat, place.lon} & self.contract.personal if place else self.contract.personal)
 
     @property
     def lifetime_ms(self) -> int:
         """How long after an arrival its state can still decide a verdict."""
-        lifetimes = [rule.lifetime_ms for rule in self.contract.transitions]
+        lifetimes = [rule.lifetime_ms for one in self.versions for rule in one.contract.transitions]
         if self.contract.primary_key or not lifetimes:
             lifetimes.append(milliseconds(self.pipeline.dedupe.window))
         return max(lifetimes)
@@ -112,7 +136,7 @@ class Stream:
             yield from self._need(["geohash", "lat"], pipeline.geohash.lat, "a number", _is_number)
             yield from self._need(["geohash", "lon"], pipeline.geohash.lon, "a number", _is_number)
         for index, path in enumerate(dedupe.ignore):
-            if path not in self.schema.paths:
+            if all(path not in one.schema.paths for one in self.versions):
                 yield ["dedupe", "ignore", index], self._unknown(path)
         if "dedupe" in pipeline.model_fields_set and not self.contract.primary_key:
             yield (
@@ -148,7 +172,8 @@ class Stream:
         for index, path in enumerate(self.pipeline.masked.hash):
             place: Location = ["masked", "hash", index]
             if path not in self.schema.paths:
-                yield place, self._unknown(path)
+                if not (self.previous and path in self.previous.contract.personal):
+                    yield place, self._unknown(path)
             elif path not in self.contract.personal:
                 yield place, f"{path} is not personal; tag it `pii` in {self.pipeline.contract}"
             elif path not in self.mask.reached:

@@ -69,7 +69,7 @@ def apply(
         steps.append(partial(catalog.cluster.ensure, [(topic, 1, cursor_topic.CONFIG) for topic in cursors]))
     for join in joins:
         join_survey = JoinSurvey(join, catalog, registry)
-        report[join.name] = Applied(list(join_survey.changes()), [])
+        report[join.name] = Applied(list(join_survey.changes()), list(join_survey.notes()))
         steps.append(join_survey.carry_out)
     for step in [] if dry_run else steps:
         step()
@@ -111,7 +111,8 @@ def _feeders_first(streams: Sequence[Stream], prefix: str) -> list[Stream]:
 
 def _outputs(stream: Stream, prefix: str) -> list[str]:
     roles = {**Topics.of(stream, prefix).by_role(), "masked": masked_topic(stream, prefix)}
-    return [name for role, name in roles.items() if name and role != "raw"]
+    later = [Topics.of(stream, prefix, stream.major).validated] if stream.previous else []
+    return [name for role, name in roles.items() if name and role != "raw"] + later
 
 
 def _require_distinct_topics(streams: Sequence[Stream], prefix: str) -> None:

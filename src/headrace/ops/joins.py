@@ -7,11 +7,14 @@ from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
 from headrace.client.join_manifest import JoinManifest, JoinTopics, Shape
-from headrace.client.manifest import OLDEST, Move, Place, Topics, digest_of
+from headrace.client.join_sides import as_first_applied
+from headrace.client.manifest import OLDEST, Move, Place, digest_of
 from headrace.cluster import Topic
 from headrace.contracts.join import Join
+from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Refused
 from headrace.ops import layout
+from headrace.ops.editions import planned_editions
 from headrace.ops.seek import move_of
 from headrace.ops.status import standing
 from headrace.pipelines.join.outbound import NEEDED_GRACE
@@ -26,16 +29,21 @@ class JoinSurvey:
     """A join's file beside what the environment has. Making one writes nothing."""
 
     def __init__(self, join: Join, catalog: Catalog, registry: Registry) -> None:
-        self.name = join.name
-        self._join, self._catalog, self._registry = join, catalog, registry
+        self.name, current = join.name, join.sides
+        self._catalog, self._registry = catalog, registry
         prefix = catalog.cluster.env.prefix
+
+        def topic_of(side: Stream, major: int) -> str:
+            return planned_editions(side, catalog.find(side.name), prefix)[major].validated
+
         topics = JoinTopics.of(join.name, prefix)
-        sources = tuple(dict.fromkeys(Topics.of(side, prefix).validated for side in join.sides))
+        sources = tuple(dict.fromkeys(topic_of(side, side.major) for side in join.sides))
         self._old = catalog.find_join(join.name)
         self._manifest = self._old or JoinManifest(
             join=join.name, shape=Shape.of(join), topics=topics, sources=sources
         )
-        self._manifest.require_fixed_parts(join)
+        self._join = join = as_first_applied(join, self._manifest, topic_of)
+        self._behind = {one.name for one, now in zip(join.sides, current, strict=True) if one is not now}
         found = catalog.cluster.topics(topics.by_role().values())
         self._missing = {role: name for role, name in topics.by_role().items() if name not in found}
         self._subject = f"{topics.matches}-value"
@@ -54,6 +62,10 @@ class JoinSurvey:
         yield from (f"create topic {name}" for name in self._missing.values())
         if self._lacking:
             yield f"register the schema of its matches under {self._subject}"
+
+    def notes(self) -> Iterator[str]:
+        for name in sorted(self._behind):
+            yield f"it reads the previous version of {name}; start a join under a new name in good time"
 
     def carry_out(self) -> None:
         """After the streams that it reads."""

@@ -1,6 +1,8 @@
 """The topics that a stream needs, and what it can make of those that exist already."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import astuple
 
 from headrace.client.manifest import Limits
 from headrace.client.sizes import LARGEST_BYTES, MOST_BYTES, limit_of
@@ -78,6 +80,12 @@ def limits(by_role: Mapping[str, Config]) -> Limits:
         behind_ms=behind if judged else _NO_LIMIT,
         needs_key="compact" in validated["cleanup.policy"],
     )
+
+
+def tightest(each: Iterable[Limits]) -> Limits:
+    """A record goes to every version's topic or to none."""
+    *sizes, keys = zip(*map(astuple, each), strict=True)
+    return Limits(*map(min, sizes), needs_key=any(keys))  # type: ignore[misc]
 
 
 def require_usable(role: str, topic: Topic, config: Config, partitions: int) -> None:

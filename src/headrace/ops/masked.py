@@ -9,8 +9,9 @@ from headrace.schemas.avro import AvroSchema
 from headrace.schemas.registry import Registry
 
 
-def masked_topic(stream: Stream, prefix: str) -> str | None:
-    return f"{prefix}{stream.name}.masked" if stream.mask else None
+def masked_topic(stream: Stream, prefix: str, since: int = 0) -> str | None:
+    """`since` is that of an edition."""
+    return f"{prefix}{stream.name}{f'.v{since}' if since else ''}.masked" if stream.mask else None
 
 
 @dataclass(frozen=True)

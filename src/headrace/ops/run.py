@@ -83,7 +83,12 @@ def run(
 def _upstream(streams: list[Stream], joins: list[Join], prefix: str) -> dict[str, list[str]]:
     """For each stream and join, the streams whose output it reads."""
     topics = {stream.name: Topics.of(stream, prefix) for stream in streams}
+    outputs = {
+        one.name: {topics[one.name].quarantine}
+        | {Topics.of(one, prefix, since).validated for since in (0, *(each.major for each in one.versions))}
+        for one in streams
+    }
     return {join.name: [side.name for side in join.sides] for join in joins} | {
-        name: [other for other, theirs in topics.items() if own.raw in (theirs.validated, theirs.quarantine)]
+        name: [other for other, theirs in outputs.items() if own.raw in theirs]
         for name, own in topics.items()
     }

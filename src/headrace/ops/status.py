@@ -14,12 +14,23 @@ from headrace.cluster import Cluster
 from headrace.errors import Unreachable
 from headrace.ops.monitor.report import health_report
 from headrace.ops.quarantine import depth
+from headrace.ops.retirement import retirement
 from headrace.pipelines.ledger import Entry, Totals, last_entries
 from headrace.pipelines.wirings import applied_topics
 from headrace.scans import Partition, Scanner, offset_of
 
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
-_COUNTS = ("received", "replayed", *_OUTCOMES, "degraded", "incomplete", "recovered", "discarded", "erased")
+_COUNTS = (
+    "received",
+    "replayed",
+    *_OUTCOMES,
+    "degraded",
+    "observed",
+    "incomplete",
+    "recovered",
+    "discarded",
+    "erased",
+)
 _DIMENSIONS = {
     "rules": "rule",
     "missing": "missing",
@@ -45,10 +56,12 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
         **state,
         "paused": pause and {"time": show_time(pause.time), "by": pause.by, "reason": pause.reason},
         "consumers": _consumers(cluster, manifest.topics.validated),
+        "topic": manifest.topics.validated,
+        "previous": _previous(cluster, manifest, totals),
         "quarantine": {"open": held.open, "oldest": show_time(held.oldest) if held.oldest else None},
         "replay_success": _replay_success(totals.counts),
         "rejections": read_rejections(cluster, manifest),
-        "newest": {what: show_time(time) for what, time in totals.newest.items()},
+        "newest": {what: show_time(time) for what, time in totals.newest.items() if "/" not in what},
         **{title: _nonzero(totals.by.get(dimension, {})) for title, dimension in _DIMENSIONS.items()},
         "quarantine_by": {one: _quarantine_by(totals.by.get(one, {})) for one in ("producer", "contract")},
     }
@@ -89,6 +102,13 @@ def next_offsets(
         offset = entry.moved(manifest.moves).get(partition, 0)
         positions[partition] = span.start if offset == OLDEST else offset
     return positions
+
+
+def _previous(cluster: Cluster, manifest: Manifest, totals: Totals) -> dict[str, Any] | None:
+    if manifest.previous is None:
+        return None
+    topic = manifest.editions[manifest.previous.major].validated
+    return retirement(manifest.previous, topic, _consumers(cluster, topic), totals)
 
 
 def _consumers(cluster: Cluster, name: str) -> dict[str, dict[str, int]]:

@@ -1,6 +1,6 @@
 """The registry subjects that a stream needs."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
@@ -12,58 +12,105 @@ from headrace.schemas.types import Misfit
 _KINDS = {"PROTOBUF": "Protobuf", "JSON": "JSON Schema"}
 
 
-@dataclass(frozen=True)
 class Subjects:
-    stream: Stream
-    registry: Registry
-    validated: str
-    own: frozenset[str]
-    #: Those of `own` that lack the stream's schema.
-    lacking: tuple[str, ...]
+    """A subject is ours if we made it; one for someone else's raw topic is theirs to make.
 
-    def register(self) -> int:
-        """Gives the id under which JSON records leave as Avro."""
-        for subject in self.lacking:
-            if subject == self.validated:
-                # It collects whatever versions producers use, in any order; the raw subject guards evolution.
-                self.registry.accept_any(subject)
-            self.registry.register(subject, self.stream.schema)
-        return self.registry.find(self.validated, self.stream.schema) or 0
+    Making one of these writes nothing.
+    """
 
+    def __init__(self, stream: Stream, registry: Registry, manifest: Manifest) -> None:
+        self._stream, self._registry, self._manifest = stream, registry, manifest
+        self._raw = f"{manifest.topics.raw}-value"
+        self.own = manifest.own_subjects
+        #: Each of `own` that lacks a version's schema, the older version first.
+        self.lacking: list[tuple[str, Stream]] = []
+        #: The major versions whose schemas the raw subject takes only with its check turned off.
+        self._forced: set[int] = set()
+        for version in reversed(stream.versions):
+            self._survey(version)
+        #: The raw subject's level, if `register` must put it back. Store it before that is called.
+        self.raw_level = manifest.raw_level
+        if self._forced and self.raw_level is None:
+            self.raw_level = registry.level(self._raw)
 
-def survey_subjects(stream: Stream, registry: Registry, manifest: Manifest) -> Subjects:
-    """Writes nothing. A subject is ours if we made it; one for someone else's raw topic is theirs to make."""
-    topics, schema = manifest.topics, stream.schema
-    raw, validated = f"{topics.raw}-value", f"{topics.validated}-value"
-    existing = _avro_subjects(registry, raw, validated, schema.name, f"{topics.raw}-{schema.name}")
-    if raw in existing and raw not in manifest.own_subjects and stream.pipeline.input == "avro":
-        _require_readable(stream, registry, raw)
-    wanted = [raw, validated] if topics.raw in manifest.own_topics else [validated]
-    own = manifest.own_subjects | (set(wanted) - existing)
-    lacking = [
-        subject for subject in wanted if subject not in existing or registry.find(subject, schema) is None
-    ]
-    if validated in lacking and validated not in own:
-        raise Refused(
-            f"the subject {validated} is not ours to alter, and lacks {stream.pipeline.schema_file}; "
-            "register it there"
-        )
-    if raw in lacking and raw in own and raw in existing and not registry.compatible(raw, schema):
-        raise Refused(f"the registry finds {stream.pipeline.schema_file} incompatible with the subject {raw}")
-    return Subjects(stream, registry, validated, own, tuple(subject for subject in lacking if subject in own))
+    def notes(self) -> Iterator[str]:
+        stream, raw = self._stream, self._raw
+        if stream.previous and raw not in self.own and self._registry.find(raw, stream.schema) is None:
+            yield (
+                f"the subject {raw} is not ours, and lacks {stream.pipeline.schema_file}. If it refuses "
+                "that, have its owner set its compatibility to NONE, register it and set the level back; "
+                "or let new producers use another subject"
+            )
 
+    def register(self) -> None:
+        try:
+            for subject, version in self.lacking:
+                # A validated subject collects whatever producers use, in any order; raw guards evolution.
+                if subject != self._raw or version.major in self._forced:
+                    self._registry.accept_any(subject)
+                self._registry.register(subject, version.schema)
+        finally:
+            if self.raw_level is not None:
+                self._registry.set_level(self._raw, self.raw_level)
 
-def _require_readable(stream: Stream, registry: Registry, subject: str) -> None:
-    """Or every record that its producers write would be quarantined."""
-    try:
-        if latest := registry.latest(subject):
-            resolver(registry.schema(latest.id).root, stream.schema.root)
-    except (Misfit, UnknownSchema) as error:
-        where = f"the field {error.path} " if isinstance(error, Misfit) and error.path else ""
-        raise Refused(
-            f"{stream.pipeline.schema_file} cannot read the latest schema of the subject {subject}: "
-            f"{where}{error}"
-        ) from None
+    def schema_id(self, version: Stream) -> int:
+        """The id under which that version's JSON and converted records leave as Avro."""
+        return self._registry.find(self._validated(version), version.schema) or 0
+
+    def _validated(self, version: Stream) -> str:
+        return f"{self._manifest.of(version).topics.validated}-value"
+
+    def _survey(self, version: Stream) -> None:
+        registry, topic, schema = self._registry, self._manifest.topics.raw, version.schema
+        raw, validated = self._raw, self._validated(version)
+        existing = _avro_subjects(registry, raw, validated, schema.name, f"{topic}-{schema.name}")
+        if raw in existing and raw not in self.own and version.pipeline.input == "avro":
+            self._require_readable()
+        wanted = [raw, validated] if topic in self._manifest.own_topics else [validated]
+        self.own |= set(wanted) - existing
+        lacking = [one for one in wanted if one not in existing or registry.find(one, schema) is None]
+        if validated in lacking and validated not in self.own:
+            raise Refused(
+                f"the subject {validated} is not ours to alter, and lacks {version.pipeline.schema_file}; "
+                "register it there"
+            )
+        if raw in lacking and raw in self.own:
+            self._guard(version, raw in existing)
+        self.lacking += [(subject, version) for subject in lacking if subject in self.own]
+
+    def _guard(self, version: Stream, exists: bool) -> None:
+        """A subject with several major versions cannot judge by itself: each answers to its own last."""
+        last, file = self._manifest.editions[version.major].schema_id, version.pipeline.schema_file
+        if version.previous and not last:
+            self._forced.add(version.major)
+        elif last and self._manifest.has_migrated:
+            if why := self._unreadable(last, version):
+                raise Refused(f"{file} cannot read the last schema of version {version.major}: {why}")
+            self._forced.add(version.major)
+        elif exists and not self._registry.compatible(self._raw, version.schema):
+            raise Refused(
+                f"the registry finds {file} incompatible with the subject {self._raw}; "
+                "a breaking change needs a new major version, with the old one under `previous`"
+            )
+
+    def _require_readable(self) -> None:
+        """Or every record that its producers write would be quarantined."""
+        if latest := self._registry.latest(self._raw):
+            reasons = [self._unreadable(latest.id, version) for version in self._stream.versions]
+            if all(reasons):
+                raise Refused(
+                    f"{self._stream.pipeline.schema_file} cannot read the latest schema of the subject "
+                    f"{self._raw}: {reasons[0]}"
+                )
+
+    def _unreadable(self, schema_id: int, version: Stream) -> str | None:
+        try:
+            resolver(self._registry.schema(schema_id).root, version.schema.root)
+        except (Misfit, UnknownSchema) as error:
+            return (f"the field {error.path} " if isinstance(error, Misfit) and error.path else "") + str(
+                error
+            )
+        return None
 
 
 def _avro_subjects(registry: Registry, *subjects: str) -> set[str]:

@@ -5,19 +5,22 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Keys, Manifest, Move, Place, Topics, digest_of
+from headrace.client.manifest import Edition, Keys, Limits, Manifest, Move, Place, Topics, digest_of, retiring
 from headrace.cluster import Topic
 from headrace.contracts.stream import Stream
 from headrace.durations import milliseconds
 from headrace.errors import ConfigError
 from headrace.ops import layout
+from headrace.ops.editions import edition_notes, planned_editions, with_editions
 from headrace.ops.masked import MaskedSubject, masked_topic
 from headrace.ops.seek import move_of, places_at
-from headrace.ops.subjects import survey_subjects
+from headrace.ops.subjects import Subjects
 from headrace.schemas.registry import Registry
 
 _DEFAULT_PARTITIONS = 4
 _EXPIRING = ("raw", "validated", "masked")
+#: Before the role of a topic that is the previous version's.
+_PREVIOUS = "previous "
 
 
 class StreamSurvey:
@@ -25,24 +28,33 @@ class StreamSurvey:
 
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
         self.stream, self._catalog, self._cluster = stream, catalog, catalog.cluster
-        topics = Topics.of(stream, self._cluster.env.prefix)
-        masked = masked_topic(stream, self._cluster.env.prefix)
-        self._masked = MaskedSubject(registry, masked, stream.mask.schema) if masked and stream.mask else None
-        self._roles = topics.by_role() | ({"masked": masked} if masked else {})
+        prefix, self._old = self._cluster.env.prefix, catalog.find(stream.name)
+        editions = planned_editions(stream, self._old if self._old and self._old.applied else None, prefix)
+        topics = Topics.of(stream, prefix, editions[stream.major].since)
+        self._roles, self._masked = topics.by_role(), dict[int, MaskedSubject]()
+        for version, lead in zip(stream.versions, ("", _PREVIOUS), strict=False):
+            self._roles[f"{lead}validated"] = editions[version.major].validated
+            if version.mask and (masked := masked_topic(version, prefix, editions[version.major].since)):
+                self._roles[f"{lead}masked"] = masked
+                self._masked[version.major] = MaskedSubject(registry, masked, version.mask.schema)
         self._found = self._cluster.topics(self._roles.values())
-        self._old = catalog.find(stream.name)
-        manifest = self._starting_point(topics)
+        manifest, self._editions = self._starting_point(topics), editions
         self.missing = set(self._roles.values()) - self._found.keys()
         manifest = replace(manifest, own_topics=manifest.own_topics | self.missing)
         self._configs = {role: self._cluster.config(n) for role, n in self._roles.items() if n in self._found}
         self._foreign = {role: n for role, n in self._roles.items() if n not in manifest.own_topics}
         for role, name in self._foreign.items():
-            layout.require_usable(role, self._found[name], self._configs[role], manifest.partitions)
-        self._subjects = survey_subjects(stream, registry, manifest)
-        self._lacking = [self._masked.name] if self._masked and self._masked.lacks_schema(manifest) else []
-        self._manifest = replace(manifest, own_subjects=self._subjects.own.union(self._lacking))
-        self._retention = milliseconds(stream.contract.retention) if stream.contract.retention else None
-        self._wanted = layout.configs(int(self._configs.get("raw", {}).get("max.message.bytes", 0)))
+            layout.require_usable(_kind(role), self._found[name], self._configs[role], manifest.partitions)
+        self._planned = with_editions(manifest, stream, editions)
+        self._subjects = Subjects(stream, registry, self._planned)
+        self._lacking = [one.name for one in self._masked.values() if one.lacks_schema(manifest)]
+        self._manifest = replace(
+            manifest, own_subjects=self._subjects.own.union(self._lacking), raw_level=self._subjects.raw_level
+        )
+        self._kept = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
+        self._retention = milliseconds(self._kept) if self._kept else None
+        configs = layout.configs(int(self._configs.get("raw", {}).get("max.message.bytes", 0)))
+        self._wanted = {role: configs[_kind(role)] for role in self._roles}
 
     def changes(self) -> Iterator[str]:
         for role, name in self._roles.items():
@@ -53,24 +65,31 @@ class StreamSurvey:
                 yield f"take on topic {name}, which was deleted with all that it held and made again"
             if role in self._too_small():
                 yield f"raise max.message.bytes of {name} to {self._wanted[role]['max.message.bytes']}"
-        for subject in self._subjects.lacking:
-            yield f"register {self.stream.pipeline.schema_file} under {subject}"
+        for subject, version in self._subjects.lacking:
+            yield f"register {version.pipeline.schema_file} under {subject}"
         for subject in self._lacking:
             yield f"register the masked schema under {subject}"
-        kept = f"for {self.stream.contract.retention}" if self._retention else "as by default"
+        kept = f"for {self._kept}" if self._retention else "as by default"
         for role in self._to_expire():
             yield f"keep the records of {self._roles[role]} {kept}"
+        if (old := retiring(self.stream)) != self._manifest.previous:
+            yield f"accept version {old.major} until {old.retires}" if old else "accept one version only"
         if not self._manifest.applied:
             yield f"start reading {self._roles['raw']} at {self.stream.pipeline.start}"
 
     def notes(self) -> Iterator[str]:
         for role, name in self._foreign.items():
-            yield from layout.cautions(role, name, self._configs[role])
-            if self._retention and role in _EXPIRING:
+            yield from layout.cautions(_kind(role), name, self._configs[role])
+            if self._retention and _kind(role) in _EXPIRING:
                 yield f"{name} is not ours, so the contract's retention is for its owner to set"
         if self._manifest.masked and not self._masked:
             yield f"{self._manifest.masked.topic} gets no more records, and keeps those that it has"
-        yield from map(str, self.stream.contract.unenforced)
+        if self._manifest.applied:
+            yield from edition_notes(self.stream, self._manifest, self._planned)
+        yield from self._subjects.notes()
+        if self.stream.observes:
+            yield "the mode is observe, so records that break the contract's rules pass"
+        yield from (str(finding) for one in self.stream.versions for finding in one.contract.unenforced)
 
     def carry_out(self) -> None:
         manifest = self._manifest
@@ -86,21 +105,38 @@ class StreamSurvey:
         )
         topics = self._found | made
         for role in self._to_expire():
-            if role != "validated":  # Workers trim that one: see client/retention.py.
-                self._cluster.configure(self._roles[role], layout.expiry(role, self._retention))
+            if _kind(role) != "validated":  # Workers trim that one: see client/retention.py.
+                self._cluster.configure(self._roles[role], layout.expiry(_kind(role), self._retention))
+        self._subjects.register()
+        editions = self._editions | {one.major: self._registered(one) for one in self.stream.versions}
         done = replace(
-            manifest,
+            with_editions(manifest, self.stream, editions),
             keys=Keys.of(self.stream),
             topic_ids={name: topic.id for name, topic in topics.items()},
             moves=manifest.moves + tuple(self._moves(topics)),
-            schema_id=self._subjects.register(),
-            schema_digest=digest_of(self.stream.schema),
-            masked=self._masked.register() if self._masked else None,
+            previous=retiring(self.stream),
+            raw_level=None,
             retention_ms=self._retention,
-            limits=layout.limits({role: self._config_now(role) for role in self._roles}),
+            limits=self._limits(),
         )
         if done != manifest:
             self._catalog.put(done)
+
+    def _registered(self, version: Stream) -> Edition:
+        edition, masked = self._editions[version.major], self._masked.get(version.major)
+        schema_id = self._subjects.schema_id(version)
+        return replace(
+            edition,
+            schema_id=schema_id,
+            schema_digest=digest_of(version.schema),
+            masked=masked.register() if masked else None,
+            schema_ids=edition.schema_ids | {schema_id},
+        )
+
+    def _limits(self) -> Limits:
+        configs = {role: self._config_now(role) for role in self._roles}
+        outlets = [config for role, config in configs.items() if _kind(role) == "validated"]
+        return layout.tightest(layout.limits(configs | {"validated": config}) for config in outlets)
 
     def _starting_point(self, topics: Topics) -> Manifest:
         stream, old, raw = self.stream, self._old, self._found.get(topics.raw)
@@ -110,15 +146,18 @@ class StreamSurvey:
             old.require_fixed_parts(stream, self._cluster.env.prefix)
             return old
         partitions = stream.pipeline.partitions or (raw.size if raw else _DEFAULT_PARTITIONS)
-        return Manifest(stream=stream.name, partitions=partitions, topics=topics, keys=Keys.of(stream))
+        first = Topics.of(stream, self._cluster.env.prefix)
+        return Manifest(stream=stream.name, partitions=partitions, topics=first, keys=Keys.of(stream))
 
     def _to_expire(self) -> list[str]:
         """Our own topics whose retention is not yet the contract's. Without one, a user's setting stands."""
-        ours = [role for role in _EXPIRING if role in self._roles and role not in self._foreign]
+        ours = [role for role in self._roles if _kind(role) in _EXPIRING and role not in self._foreign]
         if self._retention != self._manifest.retention_ms:
             return ours
-        kept = {role: config["retention.ms"] for role, config in self._configs.items() if role != "validated"}
-        astray = [role for role in ours if role != "validated" and kept.get(role) != str(self._retention)]
+        kept = {role: config["retention.ms"] for role, config in self._configs.items()}
+        astray = [
+            role for role in ours if _kind(role) != "validated" and kept.get(role) != str(self._retention)
+        ]
         return astray if self._retention else []
 
     def _too_small(self) -> list[str]:
@@ -152,3 +191,7 @@ class StreamSurvey:
         for topic in raw, topics[manifest.topics.inbox]:
             if topic.id != manifest.topic_ids[topic.name]:
                 yield move_of(f"{topic.name} was made again", tuple(Place(*p, 0) for p in topic.partitions))
+
+
+def _kind(role: str) -> str:
+    return role.removeprefix(_PREVIOUS)

@@ -39,16 +39,20 @@ class Totals(Struct, frozen=True):
 
     def plus(self, tally: Tally) -> "Totals":
         by = {dimension: dict(labels) for dimension, labels in self.by.items()}
+        folded = []
         for (dimension, label), counts in tally.labelled.items():
             labels = by.setdefault(dimension, {})
             labels[label] = _add(labels.pop(label, {}), counts)
             if len(labels) - (OTHER in labels) > MOST_LABELS:
                 stalest = next(name for name in labels if name != OTHER)
                 labels[OTHER] = _add(labels.pop(stalest), labels.get(OTHER, {}))
+                folded.append(newest_key(dimension, stalest))
         newest = {
             **self.newest,
             **{k: max(time, self.newest.get(k, time)) for k, time in tally.newest.items()},
         }
+        for key in folded:
+            newest.pop(key, None)
         return Totals(_add(self.counts, tally.counts), by, newest)
 
     @classmethod
@@ -89,6 +93,11 @@ class Entry(Struct, frozen=True, kw_only=True):
 
     def dump(self) -> bytes:
         return msgspec.json.encode(self)
+
+
+def newest_key(dimension: str, label: str) -> str:
+    """Under which `newest` may hold a label's time, for as long as the label is kept."""
+    return f"{dimension}/{label}"
 
 
 def last_entries(

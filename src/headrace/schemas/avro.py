@@ -62,6 +62,11 @@ class AvroSchema:
         """Every field's path, and those of arrays' items, maps' values and unions' branches."""
         return frozenset(node.path for node in self.root.walk()) - {""}
 
+    @cached_property
+    def outline(self) -> frozenset[tuple[str, str, tuple[str, ...]]]:
+        """Each path with its type. Docs, defaults and the order of fields make no difference to it."""
+        return frozenset((node.path, str(node), node.symbols) for node in self.root.walk())
+
     @property
     def recursions(self) -> dict[str, str]:
         """For each path at which a type recurs, the path of the record that it repeats."""

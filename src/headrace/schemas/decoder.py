@@ -1,7 +1,7 @@
 """A batch of Kafka values as a frame of the reader's columns, and a reason for each that has no row."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import UUID
 
@@ -45,6 +45,32 @@ class Decoded:
             result[part.positions] = digests(part.type, part.records, ignore)
         return result[self.rows]
 
+    def placed(self, positions: Sequence[int]) -> "Decoded":
+        """For some records of a larger batch, which stand at these ascending positions in it."""
+        at = np.array(positions, np.intp)
+        return replace(
+            self,
+            rows=at[self.rows],
+            violations={positions[index]: found for index, found in self.violations.items()},
+            encoded={positions[index]: value for index, value in self.encoded.items()},
+            unknown={positions[index]: paths for index, paths in self.unknown.items()},
+            _parts=[part._replace(positions=at[part.positions]) for part in self._parts],
+        )
+
+    def merged(self, other: "Decoded") -> "Decoded":
+        """With other records of the same batch, under the same reader."""
+        rows = np.concatenate([self.rows, other.rows])
+        order = np.argsort(rows)
+        return Decoded(
+            rows[order],
+            pl.concat([self.frame, other.frame])[order],
+            self.violations | other.violations,
+            self.encoded | other.encoded,
+            self.unknown | other.unknown,
+            self.writers | other.writers,
+            [*self._parts, *other._parts],
+        )
+
 
 @dataclass
 class _Found:
@@ -81,6 +107,14 @@ class Decoder:
         rows, records = self._in_order(found.parts)
         writers = frozenset(found.writers)
         return Decoded(rows, records, found.violations, found.encoded, found.unknown, writers, found.parts)
+
+    def decode_among(
+        self, values: Sequence[bytes], headers: Sequence[Headers], positions: Sequence[int]
+    ) -> Decoded:
+        """Only the records at these ascending positions."""
+        return self.decode([values[at] for at in positions], [headers[at] for at in positions]).placed(
+            positions
+        )
 
     def _read_avro(
         self, framing: Framing, values: Sequence[bytes], positions: Positions, found: _Found

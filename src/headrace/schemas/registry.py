@@ -20,7 +20,7 @@ _CLIENT = {"timeout": 5, "max.retries": 1, "retries.wait.ms": 100, "retries.max.
 #: An id that is missing now may be registered in a moment, so the answer is kept only briefly.
 _MISSING_SECONDS, _MISSING_IDS = 2, 10_000
 _LARGEST_ID = 2**31 - 1
-_NO_SUBJECT, _NO_VERSION, _NO_SCHEMA = 40401, 40402, 40403
+_NO_SUBJECT, _NO_VERSION, _NO_SCHEMA, _NO_LEVEL = 40401, 40402, 40403, 40408
 
 
 class UnknownSchema(HeadraceError):
@@ -100,6 +100,16 @@ class Registry:
     def accept_any(self, subject: str) -> None:
         """Turns off the subject's compatibility check."""
         self._ask(lambda: self._client.set_compatibility(subject, "NONE"))
+
+    def level(self, subject: str) -> str:
+        """The subject's own compatibility level; empty if it follows the registry's."""
+        return self._ask(lambda: self._client.get_compatibility(subject), _NO_SUBJECT, _NO_LEVEL) or ""
+
+    def set_level(self, subject: str, level: str) -> None:
+        if level:
+            self._ask(lambda: self._client.set_compatibility(subject, level))
+        else:
+            self._ask(lambda: self._client.delete_config(subject), _NO_SUBJECT, _NO_LEVEL)
 
     def _register(self, subject: str, schema: Schema) -> int:
         try:

@@ -15,8 +15,8 @@ from headrace.client.files.source import Source
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 
-_MISSING = frozenset({"", "null", "none", "na", "n/a", r"\n"})
-_BOOLEANS = {
+MISSING = frozenset({"", "null", "none", "na", "n/a", r"\n"})
+BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "falsch", "faux", "falso"), False),
 }
@@ -57,7 +57,7 @@ class Column:
         return bool(self._kind and cell.strip() and self._kind.read(cell.strip()))
 
     def survey(self, line: int, cell: str) -> None:
-        if self._kind is None or (text := cell.strip()).lower() in _MISSING:
+        if self._kind is None or (text := cell.strip()).lower() in MISSING:
             return
         if self._takes_currency:
             text, currency = split_currency(text)
@@ -88,7 +88,7 @@ class Column:
         """A cell that doesn't fit stays the text that it is, for the gate to quarantine."""
         if self._kind is None:
             return cell or None
-        if (text := cell.strip()).lower() in _MISSING:
+        if (text := cell.strip()).lower() in MISSING:
             return None
         if len(self._currencies) == 1:
             text, _ = split_currency(text)
@@ -124,7 +124,7 @@ def _temporal(dtype: pl.DataType, options: FileOptions) -> _Kind:
 
 
 def _read_boolean(text: str) -> dict[str, bool]:
-    return {ANY: _BOOLEANS[text.lower()]} if text.lower() in _BOOLEANS else {}
+    return {ANY: BOOLEANS[text.lower()]} if text.lower() in BOOLEANS else {}
 
 
 def _read_json(text: str) -> dict[str, msgspec.Raw]:

@@ -1,7 +1,7 @@
 """Reads a file twice: once to settle what it means, and once for its rows."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import polars as pl
@@ -25,17 +25,18 @@ def read_rows(
     progress: Callable[[int], None],
     *,
     required: Collection[str] = (),
+    aliases: Mapping[str, str] = {},
     notice: Callable[[str], None] = lambda message: None,
 ) -> Iterator[Row]:
     """Every record of the file, misfits too, in constant memory.
 
     Raises ConfigError for a file that is ambiguous or unreadable, and calls `notice`, before the first row.
+    `aliases` gives the top-level field for each further name.
     `progress` hears the work done so far, out of twice the file's size in bytes.
     """
-    target = Target(columns, required, options, notice)
+    target = Target(columns, required, options, notice, aliases)
     with open_source(path, options.codec, progress) as source:
-        start = _start(source)
-        form = options.format or _format(path.suffix.lower(), start)
+        start, form = _start(source), format_of(source, options)
         if form == "csv":
             table = Table(source, target)
             table.survey()
@@ -46,6 +47,10 @@ def read_rows(
             records = JsonRecords(source, target)
             records.survey(_lines(source, SURVEY))
             yield from records.rows(_lines(source, SENDING))
+
+
+def format_of(source: Source, options: FileOptions) -> str:
+    return options.format or _format(source.path.suffix.lower(), _start(source))
 
 
 def _start(source: Source) -> str:

@@ -1,7 +1,7 @@
 """The fields that a file is read into, found by the names that people give them."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 
 import polars as pl
@@ -33,6 +33,7 @@ class Target:
         required: Collection[str],
         options: FileOptions,
         notice: Callable[[str], None],
+        aliases: Mapping[str, str] = {},
     ) -> None:
         self.names = columns.names()
         self.required = [name for name in self.names if name in required]
@@ -42,6 +43,8 @@ class Target:
         self._by_loose_name: dict[str, list[FieldPath]] = {}
         for path in self.dtypes:
             self._by_loose_name.setdefault(loose("".join(path)), []).append(path)
+        for alias, name in aliases.items():
+            self._by_loose_name.setdefault(loose(alias), [(name,)])
 
     def candidates(self, name: str) -> list[FieldPath]:
         """The fields that a name may mean; only one, if it is that field's very name."""

@@ -3,18 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import polars as pl
-
 from headrace.client.catalog import Catalog
+from headrace.contracts.counterparts import counterpart_fault
 from headrace.contracts.objectives import Counterpart, Objective
 from headrace.contracts.stream import Stream
-from headrace.documents import suggestion
 from headrace.errors import InvalidFiles, Unreachable
 from headrace.ops.monitor.evidence import Evidence, Reading, Window
 from headrace.ops.monitor.measures import NO_START
 from headrace.ops.monitor.sampled import reconcile, threshold
 from headrace.ops.monitor.samples import Validated
-from headrace.schemas.canonical import field
 from headrace.schemas.registry import Registry
 
 
@@ -76,16 +73,5 @@ class RecordJudge:
             from headrace.ops.monitor.expectations import require_sound
 
             require_sound(self._stream, objective)
-        elif objective.counterpart and (fault := _fault(objective.counterpart, self._streams)):
+        elif objective.counterpart and (fault := counterpart_fault(objective.counterpart, self._streams)):
             raise InvalidFiles([replace(objective.place, message=fault)])
-
-
-def _fault(other: Counterpart, streams: Mapping[str, Stream]) -> str | None:
-    if other.stream not in streams:
-        return f"there is no stream {other.stream}{suggestion(other.stream, streams)}"
-    if other.sums:
-        schema, path = streams[other.stream].schema, other.sums[1]
-        plain = path in schema.paths and not set(path) & set("[{")
-        if not plain or not pl.DataFrame(schema=schema.columns).select(field(path)).dtypes[0].is_numeric():
-            return f"{other.stream} has no number {path} outside any array or map; name one as theirField"
-    return None

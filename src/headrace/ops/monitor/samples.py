@@ -24,7 +24,7 @@ class Validated:
     """A stream's validated topic. Each method may raise Unreachable."""
 
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
-        manifest = catalog.get(stream.name)
+        manifest = catalog.reading(stream)
         self._cluster, self._columns = catalog.cluster, stream.schema.columns
         self._partitions = catalog.cluster.topic(manifest.topics.validated).partitions
         self._decoder = stream.decoder(manifest.schema_id, registry.schema, raw=False)

@@ -9,6 +9,7 @@ from confluent_kafka import Message
 from headrace.client import headers as h
 from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
+from headrace.client.telling import Teller
 from headrace.client.workspace import Workspace
 from headrace.ops.quarantine.held import Held, held_in, own_headers
 from headrace.ops.quarantine.register import Register
@@ -22,9 +23,12 @@ _SKEW_MS = 86_400_000
 
 
 class Quarantine:
-    def __init__(self, workspace: Workspace, catalog: Catalog, name: str) -> None:
+    def __init__(self, workspace: Workspace, catalog: Catalog, name: str, version: int | None = None) -> None:
+        """Values are read, searched and repaired in one major version: the current one, or `version`."""
         self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
-        self.stream, self.manifest = workspace.stream(name), catalog.get(name)
+        self.whole = workspace.stream(name)
+        self.stream = self.whole.at(version)
+        self.manifest = catalog.reading(self.stream)
         topics = self.manifest.topics
         self.topic, self.open_topic = applied_topics(
             self.cluster, self.manifest.topic_ids, topics.quarantine, topics.open
@@ -39,7 +43,38 @@ class Quarantine:
         return self.stream.decoder(self.manifest.schema_id, self.registry.schema)
 
     def decode(self, records: Sequence[Held]) -> Decoded:
-        return self.decoder.decode([one.value or b"" for one in records], [one.headers for one in records])
+        """A record of the other major version has no row."""
+        return self.decode_raw([one.value for one in records], [one.headers for one in records])
+
+    def decode_raw(self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]) -> Decoded:
+        others = self.of_other_version(values, headers)
+        present = [value or b"" for value in values]
+        if not others:
+            return self.decoder.decode(present, headers)
+        return self.decoder.decode_among(
+            present, headers, [at for at in range(len(values)) if at not in others]
+        )
+
+    def of_other_version(
+        self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]
+    ) -> set[int]:
+        """The positions. One that cannot be told, or whose version is gone, is no version's own."""
+        if self._teller is None:
+            return set()
+        return {at for at, told in enumerate(self._teller.tell(values, headers)) if told != self.stream.major}
+
+    @cached_property
+    def versions(self) -> list["Quarantine"]:
+        """This quarantine as each major version reads it."""
+        return [
+            self if one is self.stream else Quarantine(self.workspace, self.catalog, one.name, one.major)
+            for one in self.whole.versions
+        ]
+
+    @cached_property
+    def _teller(self) -> Teller | None:
+        several = self.manifest.has_migrated
+        return Teller(self.whole, self.manifest, self.registry.schema) if several else None
 
     def audit(self, action: str, **details: object) -> None:
         Audit(self.cluster).record(f"quarantine.{action}", self.stream.name, by=None, **details)

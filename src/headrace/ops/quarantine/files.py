@@ -69,7 +69,7 @@ class EditedFile:
         return len(self._unmet)
 
     def changes(self, records: Sequence[Held], decoded: Decoded) -> list[Changes | Unrepairable]:
-        stream = self._quarantine.stream
+        stream = self._quarantine.whole
         masked, plain = (
             _DECODER.decode(json.dumps(values_of(self._quarantine, records, Display(stream, revealed))))
             for revealed in (False, True)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _PORTION = 5_000
 _PORTION_BYTES = 16 * 2**20
 _ENVELOPE = (h.FORMAT, h.SOURCE, h.ARRIVED)
-_THEIRS = (h.PRODUCER, h.BUILD)
+_THEIRS = (h.PRODUCER, h.BUILD, h.VERSION)
 
 
 class _Listed(msgspec.Struct):

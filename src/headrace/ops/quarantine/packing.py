@@ -16,6 +16,7 @@ from headrace.ops.quarantine.spool import Parcel, Spool
 
 _GONE = "quarantined by reference, and the source no longer holds the record"
 _TOO_BIG = "too big for the inbox; make it smaller with --set"
+_OTHER_VERSION = "of the other major version; repair those by themselves, with --version"
 _UNMET = "named in the file, and not open or not chosen"
 
 
@@ -62,6 +63,13 @@ class Packer:
 
     def _repaired(self, records: list[Held], repair: Repair) -> list[tuple[Held, bool]]:
         """Those that could be repaired, and whether each was changed."""
+        values, headers = [held.value for held in records], [held.headers for held in records]
+        others = set[int]()
+        for version in self._quarantine.versions:
+            if version is not self._quarantine:
+                others = set(range(len(records))) - version.of_other_version(values, headers)
+        self._skipped[_OTHER_VERSION] += len(others)
+        records = [held for at, held in enumerate(records) if at not in others]
         decoded, ready = self._quarantine.decode(records), []
         for position, (held, changes) in enumerate(
             zip(records, repair.changes(records, decoded), strict=True)
@@ -80,6 +88,7 @@ class Packer:
     def _homes(self, records: list[Held]) -> list[bytes | None]:
         if not (records and self._stream.keeps_state):
             return [None] * len(records)
-        return home_keys(
-            self._stream.contract, self._quarantine.decode(records), [held.key for held in records]
-        )
+        homes = [held.key for held in records]
+        for version in self._quarantine.versions:
+            homes = home_keys(version.stream.contract, version.decode(records), homes)
+        return homes

@@ -19,6 +19,7 @@ from headrace.pipelines.engine.plan import Result
 from headrace.pipelines.engine.stores import Stores
 from headrace.pipelines.gate.commands import Stage
 from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.gate.versions import versions_of
 from headrace.pipelines.state.journal import Changes
 from headrace.pipelines.wirings import gate_wiring
 
@@ -49,9 +50,10 @@ def rehearse(quarantine: Quarantine, turns: Iterable[Turn]) -> dict[str, Any]:
 
 
 def _results(quarantine: Quarantine, turns: Iterable[Turn]) -> Iterator[Result]:
-    stream, manifest = quarantine.stream, quarantine.catalog.matching(quarantine.stream)
+    stream, manifest = quarantine.whole, quarantine.catalog.matching(quarantine.whole)
+    versions = versions_of(stream, manifest, quarantine.registry.schema)
     gate, wiring = (
-        Gate(stream, manifest, quarantine.decoder),
+        Gate(stream, manifest, quarantine.decoder, versions=versions),
         gate_wiring(quarantine.cluster, manifest, stream.lifetime_ms),
     )
     with TemporaryDirectory() as folder, closing(Stores(quarantine.cluster, Path(folder))) as stores:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from headrace.contracts.expressions import KINDS, Names, compiling, evaluate, overlaps
 from headrace.contracts.sql.compiler import compile_expression
 from headrace.contracts.sql.terms import Term
-from headrace.ops.quarantine.expressions import KINDS, Names, compiling, evaluate, overlaps
 from headrace.ops.quarantine.held import Held
 from headrace.ops.quarantine.rewriting import Changes, Unrepairable
 from headrace.ops.quarantine.selection import Chooser

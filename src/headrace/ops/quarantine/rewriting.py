@@ -39,7 +39,8 @@ class Rewriter:
         if "" in changes:
             held.value = _JSON.encode(changes[""])
             held.headers = [
-                *_less(held.headers, h.CONTENT_TYPE, _SCHEMA_HEADER),
+                *_less(held.headers, h.CONTENT_TYPE, _SCHEMA_HEADER, h.VERSION),
+                h.version_header(self._stream.major),
                 (h.CONTENT_TYPE, b"application/json"),
             ]
             return

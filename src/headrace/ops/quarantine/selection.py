@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import compress
+from itertools import compress, product
 from typing import Any
 
 import polars as pl
@@ -10,10 +10,10 @@ import polars as pl
 from headrace.client import headers as h
 from headrace.client.display import Display
 from headrace.client.homes import key_of
+from headrace.contracts.expressions import Names, compiling
 from headrace.contracts.sql.compiler import compile_condition
 from headrace.errors import ConfigError
 from headrace.ops.quarantine.access import Quarantine
-from headrace.ops.quarantine.expressions import Names, compiling
 from headrace.ops.quarantine.held import Held
 from headrace.pipelines.gate.cells import class_of
 from headrace.pipelines.gate.counting import label_of
@@ -63,7 +63,7 @@ class Chooser:
 
     def __init__(self, quarantine: Quarantine, selection: Selection, display: Display | None = None) -> None:
         self.quarantine, self.selection = quarantine, selection
-        self.display = display or Display(quarantine.stream)
+        self.display = display or Display(quarantine.whole)
         #: The offsets that the last search covered.
         self.spans: Mapping[Partition, range] = {}
         self._condition = None if selection.where is None else self._compiled(selection.where)
@@ -114,7 +114,10 @@ class Chooser:
             keyed = {
                 at for at, held in enumerate(records) if not self.display.personal and held.key in self._keys
             }
-            for paths in self._key_paths:
-                keyed.update(compress(rows, (key in self._keys for key in key_of(decoded.frame, paths))))
+            for version, paths in product(self.quarantine.versions, self._key_paths):
+                own = decoded if version is self.quarantine else version.decode(records)
+                keyed.update(
+                    compress(own.rows.tolist(), (key in self._keys for key in key_of(own.frame, paths)))
+                )
             found &= keyed
         return [records[at] for at in sorted(found)]

@@ -7,10 +7,10 @@ from typing import Any
 from headrace.client import headers as h
 from headrace.client.display import MASK, Display
 from headrace.clock import show_time
+from headrace.contracts.expressions import overlaps
 from headrace.contracts.stream import Stream
 from headrace.errors import Refused
 from headrace.ops.quarantine.access import Quarantine
-from headrace.ops.quarantine.expressions import overlaps
 from headrace.ops.quarantine.held import Held
 from headrace.ops.quarantine.selection import Chooser, Selection
 from headrace.pipelines.gate.cells import class_of, since_of
@@ -34,7 +34,7 @@ def show_record(chooser: Chooser) -> dict[str, Any]:
 
 def evidence(held: Held, stream: Stream, hidden: Collection[str]) -> list[dict[str, str]]:
     """Under another contract, a message may have quoted a field that is personal now."""
-    stale = bool(hidden) and held.text(h.CONTRACT) != stream.contract.label
+    stale = bool(hidden) and all(held.text(h.CONTRACT) != one.contract.label for one in stream.versions)
     return [
         {
             "rule": one.rule,
@@ -49,13 +49,18 @@ def values_of(
     quarantine: Quarantine, records: Sequence[Held], display: Display
 ) -> list[dict[str, Any] | None]:
     """None for one that does not decode. A JSON value that does not fit its field is shown as it came."""
+    rows = {at: row for one in quarantine.versions for at, row in _rows(one, records, display).items()}
+    return [rows.get(position) for position in range(len(records))]
+
+
+def _rows(quarantine: Quarantine, records: Sequence[Held], display: Display) -> dict[int, dict[str, Any]]:
     decoded = quarantine.decode(records)
     rows = dict(zip(decoded.rows.tolist(), display.rows(decoded.frame), strict=True))
     for position in rows.keys() & decoded.violations.keys():
         for misfit in decoded.violations[position]:
             with suppress(Misfit, KeyError, TypeError):
                 _put_back(rows[position], parse_object(records[position].value or b""), misfit.field, display)
-    return [rows.get(position) for position in range(len(records))]
+    return rows
 
 
 def _put_back(row: Any, document: Any, path: str, display: Display) -> None:

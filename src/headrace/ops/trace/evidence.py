@@ -119,7 +119,8 @@ class Evidence:
     def _unreplayed(self, portion: list[Message], closed: Collection[str]) -> Iterator[Message]:
         for message, headers in zip(portion, h.read_headers(portion)[0], strict=True):
             if (replay := h.text_of(headers, h.REPLAY_KEY)) is None:
-                yield message
+                if h.text_of(headers, h.CONVERTED) is None:
+                    yield message
             elif replay in closed:
                 self.recovered[replay] = _place(message)
 

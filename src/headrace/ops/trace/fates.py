@@ -36,11 +36,17 @@ def trace(
         for partition, span in spans.items()
         if 0 < span.start == starts[partition]
     ]
-    found = sent_under(key, quarantine, display, {p: range(starts[p], spans[p].stop) for p in spans}, since)
+    searched = {p: range(starts[p], spans[p].stop) for p in spans}
+    found = (
+        one for version in quarantine.versions for one in sent_under(key, version, display, searched, since)
+    )
     records = heapq.nsmallest(MOST_RECORDS + 1, found, key=attrgetter("timestamp", "partition", "offset"))
     if records[MOST_RECORDS:]:
         notes.append(f"there are more; go on with --since {show_time(max(0, records.pop().timestamp))}")
-    fates = dict(_Fates(quarantine, records).all()) if records else {}
+    fates: dict[Sent, Fate] = {}
+    for version in quarantine.versions:
+        if own := [one for one in records if one.major == version.stream.major]:
+            fates.update(_Fates(version, own).all())
     return {"records": [_described(raw, one) | fates[one] for one in records], "notes": notes}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 
 from headrace.client.display import Display
-from headrace.client.headers import read_headers
+from headrace.client.headers import Headers, read_headers
 from headrace.client.homes import home_keys, home_partitions
 from headrace.errors import Refused
 from headrace.ops.quarantine import Quarantine
@@ -32,6 +32,7 @@ class Sent:
     #: The partition on which it leaves, if it is accepted.
     home: int
     shown: Any
+    major: int
 
 
 def searches_kafka_keys(display: Display) -> bool:
@@ -52,13 +53,15 @@ def sent_under(
     stream, slots, by_key = quarantine.stream, quarantine.manifest.partitions, searches_kafka_keys(display)
     messages = (one for one in quarantine.cluster.read(spans) if not since or one.timestamp()[1] >= since)
     for portion in message_portions(messages):
-        decoded, keys = decode(quarantine.decoder, portion), list(map(Message.key, portion))
+        values, headers = list(map(Message.value, portion)), read_headers(portion)[0]
+        decoded, keys = quarantine.decode_raw(values, headers), list(map(Message.key, portion))
+        left = _left_to_other(quarantine, values, headers)
         homes = home_keys(stream.contract, decoded, keys)
         rows = {at: row for row, at in enumerate(decoded.rows.tolist())}
         found = [
             at
             for at, home in enumerate(homes)
-            if (key in (home, keys[at]) if by_key else home == key and at in rows)
+            if at not in left and (key in (home, keys[at]) if by_key else home == key and at in rows)
         ]
         prints = fingerprints(decoded) if found else {}
         for at in found:
@@ -70,6 +73,7 @@ def sent_under(
                 timestamp=message.timestamp()[1],
                 stamped=message.timestamp()[0] == TIMESTAMP_LOG_APPEND_TIME,
                 key=keys[at],
+                major=stream.major,
                 fingerprint=prints.get(at),
                 is_tombstone=message.value() is None,
                 home=number % slots if home < 0 else home,
@@ -77,6 +81,16 @@ def sent_under(
                 if at in rows
                 else display.payload(message.value()),
             )
+
+
+def _left_to_other(
+    quarantine: Quarantine, values: list[bytes | None], headers: list[Headers | None]
+) -> set[int]:
+    """A record is traced in its own major version, and one that has none in the current."""
+    if not quarantine.whole.previous:
+        return set()
+    others = quarantine.versions[1].of_other_version(values, headers)
+    return set(range(len(values))) - others if quarantine.stream is quarantine.whole else others
 
 
 def decode(decoder: Decoder, messages: Sequence[Message]) -> Decoded:

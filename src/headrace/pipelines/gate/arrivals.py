@@ -41,6 +41,8 @@ class Arrivals:
     forwarded_from: dict[int, str] = field(default_factory=dict)
     #: The positions that passed the rate limits during an outage, here or on their way here.
     uncounted: set[int] = field(default_factory=set)
+    #: Under two versions, the major version of each record that decoded.
+    majors: dict[int, int] = field(default_factory=dict)
 
     def source(self, position: int) -> str:
         return self.forwarded_from.get(position) or self.batch.source(position)
@@ -86,7 +88,15 @@ def envelope(arrivals: Arrivals, position: int) -> h.Headers:
         (h.FORMAT, b"%d" % FORMAT),
         (h.SOURCE, arrivals.source(position).encode()),
         (h.ARRIVED, b"%d" % arrivals.times[position]),
+        *_version(arrivals, position),
     ]
+
+
+def _version(arrivals: Arrivals, position: int) -> h.Headers:
+    if position in arrivals.majors:
+        return [h.version_header(arrivals.majors[position])]
+    named = h.text_of(headers, h.VERSION) if (headers := arrivals.batch.headers[position]) else None
+    return [] if named is None else [(h.VERSION, named[:32].encode())]
 
 
 def replay_marks(command: Command) -> h.Headers:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -11,10 +12,12 @@ from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, QUARANTINED, Verdicts
-from headrace.pipelines.ledger import Tally
+from headrace.pipelines.ledger import Tally, newest_key
 from headrace.schemas.decoder import Decoded
 
 UNNAMED = "unnamed"
+#: The ledger's dimension for writers of a previous version. A label is JSON: major, producer and build.
+WRITER = "writer"
 _LONGEST_LABEL = 80
 _OF_REPLAYS = {ACCEPTED: "recovered", QUARANTINED: "failed_again"}
 _NEVER = np.iinfo(np.int64).min
@@ -48,6 +51,8 @@ def count(
         tally.newest = {name: int(times.max()) for name, times in newest.items() if (times > _NEVER).any()}
     _count_senders(arrivals, verdicts, tallies)
     _count_rules(arrivals, verdicts, tallies)
+    if stream.previous:
+        _count_writers(stream.previous.major, arrivals, verdicts, tallies)
     for happened in closed, _replay_outcomes(arrivals, verdicts):
         _count_by_producer(stream.contract.label, happened, tallies)
     return tallies
@@ -98,12 +103,32 @@ def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[in
         tally.counts["incomplete"] += bool(missing)
         for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
             tally.labelled[label]["quarantined"] += 1
-    for position, warnings in verdicts.warnings.items():
-        if verdicts.outcomes[position] == ACCEPTED:
-            tally = tallies[int(arrivals.slots[position])]
-            tally.counts["degraded"] += 1
-            for rule in {one.rule for one in warnings}:
-                tally.labelled["rule", rule]["degraded"] += 1
+    for name, marks in ("degraded", verdicts.warnings), ("observed", verdicts.observed):
+        for position, broken in marks.items():
+            if verdicts.outcomes[position] == ACCEPTED:
+                tally = tallies[int(arrivals.slots[position])]
+                tally.counts[name] += 1
+                for rule in {one.rule for one in broken}:
+                    tally.labelled["rule", rule][name] += 1
+                if name == "observed" and position not in arrivals.replays:
+                    missing = {one.field for one in broken if one.rule == "required"}
+                    tally.counts["incomplete"] += bool(missing)
+                    for path in missing:
+                        tally.labelled["missing", path][name] += 1
+
+
+def _count_writers(
+    major: int, arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]
+) -> None:
+    """Who writes the previous version, and when they last did. Each record counts once, as it comes in."""
+    for position in np.flatnonzero(~arrivals.from_inbox & (verdicts.outcomes != DEFERRED)).tolist():
+        if arrivals.majors.get(position) == major:
+            named, tally = dict(arrivals.headers[position] or ()), tallies[arrivals.slots.item(position)]
+            build = label_of(named[h.BUILD]) if named.get(h.BUILD) else None
+            label = msgspec.json.encode([major, label_of(named.get(h.PRODUCER)), build]).decode()
+            tally.labelled[WRITER, label]["received"] += 1
+            key = newest_key(WRITER, label)
+            tally.newest[key] = max(arrivals.times.item(position), tally.newest.get(key, 0))
 
 
 def _event_times(stream: Stream, arrivals: Arrivals, decoded: Decoded) -> NDArray[np.int64]:

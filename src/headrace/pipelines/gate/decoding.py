@@ -11,14 +11,19 @@ _KEYLESS = Violation("tombstone", "", "the value is null, and there is no key to
 _HEADERS = Violation("headers", "", "the name of a header is not UTF-8, so the headers cannot be passed on")
 
 
-def decode(stream: Stream, decoder: Decoder, arrivals: Arrivals, verdicts: Verdicts) -> Decoded:
+def decode(
+    stream: Stream, decoder: Decoder, arrivals: Arrivals, verdicts: Verdicts, among: list[int] | None = None
+) -> Decoded:
     """A tombstone has no row in the frame."""
     batch = arrivals.batch
     # With no headers to name its schema, an empty value is sure to be refused.
     headers = [
         None if value is None else own for value, own in zip(batch.values, arrivals.headers, strict=True)
     ]
-    decoded = decoder.decode([value or b"" for value in batch.values], headers)
+    values = [value or b"" for value in batch.values]
+    decoded = (
+        decoder.decode(values, headers) if among is None else decoder.decode_among(values, headers, among)
+    )
     for position, violations in decoded.violations.items():
         if batch.values[position] is not None:
             verdicts.refuse(position, violations)

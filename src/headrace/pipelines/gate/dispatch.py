@@ -6,26 +6,44 @@ from headrace.client import headers as h
 from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.gate.arrivals import Arrivals, envelope, replay_marks
 from headrace.pipelines.gate.commands import Stage
+from headrace.pipelines.gate.forms import Form
 from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
-from headrace.schemas.decoder import Decoded
 from headrace.schemas.violation import Violation
 
-#: Headers that described the JSON, and would mislead about the Avro that leaves in its place.
+#: Headers that described the value as it came, and would mislead about the Avro that leaves in its place.
 _OF_THE_JSON = (h.CONTENT_TYPE, "__value_schema_id")
 _UNCOUNTED: h.Headers = [(h.UNCOUNTED, b"true")]
 
 
-def validated(label: str, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> list[Output]:
-    batch, cells, warnings, encoded = arrivals.batch, verdicts.cells, verdicts.warnings, decoded.encoded
+def accepted(forms: list[Form], arrivals: Arrivals, verdicts: Verdicts) -> dict[str, list[Output]]:
+    """For each version's validated topic, and its masked one."""
+    outputs, valid = {}, verdicts.having(ACCEPTED).tolist()
+    for form in forms:
+        positions = [at for at in valid if at not in form.absent] if form.absent else valid
+        records = outputs[form.version.manifest.topics.validated] = _validated(
+            form, positions, arrivals, verdicts
+        )
+        if form.converted or verdicts.observed:
+            for position, (*_, headers) in zip(positions, records, strict=True):
+                headers += form.converted.get(position, ())
+                if position in verdicts.observed:
+                    headers.append((h.OBSERVED, _names(verdicts.observed[position])))
+        if masker := form.version.masker:
+            outputs[masker.topic] = masker.outputs(form.masked, records, positions)
+    return outputs
+
+
+def _validated(form: Form, positions: list[int], arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
+    batch, cells, warnings, encoded = arrivals.batch, verdicts.cells, verdicts.warnings, form.decoded.encoded
     keys, values, timestamps, partitions = (
         batch.keys,
         batch.values,
         batch.timestamps,
         verdicts.partitions.tolist(),
     )
-    contract, replays = (h.CONTRACT, label.encode()), arrivals.replays
+    contract, replays = (h.CONTRACT, form.version.stream.contract.label.encode()), arrivals.replays
     outputs: list[Output] = []
-    for position in verdicts.having(ACCEPTED).tolist():
+    for position in positions:
         value, theirs, cell = values[position], arrivals.headers[position], cells[position]
         headers: h.Headers = [contract] if cell is None else [contract, (h.GEOHASH, cell.encode())]
         if position in encoded:
@@ -63,6 +81,9 @@ def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
 
 
 def degraded(warnings: list[Violation]) -> tuple[str, bytes]:
+    return h.DEGRADED, _names(warnings)
+
+
+def _names(broken: list[Violation]) -> bytes:
     """The rules' names, between commas. A comma within a name becomes a semicolon."""
-    names = dict.fromkeys(warning.rule.replace(",", ";") for warning in warnings)
-    return h.DEGRADED, ",".join(names).encode()
+    return ",".join(dict.fromkeys(one.rule.replace(",", ";") for one in broken)).encode()

@@ -21,7 +21,8 @@ def check_fit(
     stream: Stream, limits: Limits, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts
 ) -> None:
     batch = arrivals.batch
-    later_warnings = sum(len(rule.name.encode()) + 1 for rule in stream.contract.transitions)
+    moves = [rule for one in stream.versions for rule in one.contract.transitions]
+    later_warnings = sum(len(rule.name.encode()) + 1 for rule in moves)
     _check_sizes(
         room(min(limits.validated_bytes, limits.inbox_bytes)) - later_warnings, arrivals, decoded, verdicts
     )
@@ -39,7 +40,7 @@ def _check_sizes(most: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verd
     sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, arrivals.headers), np.int64, len(batch))
     for position, encoded in decoded.encoded.items():
         sizes[position] += max(0, len(encoded) - len(batch.values[position] or b""))
-    for position, warnings in verdicts.warnings.items():
+    for position, warnings in (*verdicts.warnings.items(), *verdicts.observed.items()):
         sizes[position] += sum(len(warning.rule.encode()) + 1 for warning in warnings)
     for position in np.flatnonzero(sizes > most).tolist():
         message = f"{sizes[position]:,} bytes uncompressed is more than the {most:,} that can be passed on"

@@ -16,7 +16,7 @@ def locate(geohash: Geohash | None, decoded: Decoded, verdicts: Verdicts) -> Non
     if geohash is None:
         return
     lats, lons = decoded.frame.select(lat=field(geohash.lat), lon=field(geohash.lon)).cast(pl.Float64)
-    verdicts.refuse_all(faults := place_faults(geohash, decoded))
+    verdicts.note(faults := place_faults(geohash, decoded), {})
     possible = lats.is_not_null() & lons.is_not_null() & pl.Series(~np.isin(decoded.rows, list(faults)))
     encode, precision, cells = pygeohash.encode, geohash.precision, verdicts.cells
     positions = decoded.rows[possible.to_numpy()].tolist()

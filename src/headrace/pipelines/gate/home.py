@@ -23,9 +23,9 @@ def find_homes(
 
 
 def housed(stream: Stream, homes: list[bytes | None], verdicts: Verdicts) -> NDArray[np.intp]:
-    """The accepted records that have a home key, as all do where there is a primary key."""
+    """The accepted records that have a home key, as all do where a primary key is enforced."""
     valid = verdicts.having(ACCEPTED)
-    if stream.contract.primary_key:
+    if stream.contract.primary_key and not verdicts.observing:
         return valid
     return np.array([position for position in valid.tolist() if homes[position] is not None], dtype=np.intp)
 

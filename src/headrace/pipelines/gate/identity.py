@@ -1,6 +1,6 @@
 """Stage: find duplicates, conflicts and illegal moves, in one ordered pass, against accepted records only."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,10 @@ from headrace.contracts.stream import Stream
 from headrace.durations import milliseconds
 from headrace.pipelines.gate import sightings
 from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.forms import Form
 from headrace.pipelines.gate.home import housed
 from headrace.pipelines.gate.moves import Machine, Moves
+from headrace.pipelines.gate.repeats import Fingerprints
 from headrace.pipelines.gate.sightings import Judgement
 from headrace.pipelines.gate.verdicts import DUPLICATE, Verdicts
 from headrace.pipelines.state.overlay import Overlay, state_key
@@ -26,17 +28,20 @@ _CONFLICT = "a record with this primary key and other values was accepted within
 
 
 def identify(
-    stream: Stream,
+    forms: list[Form],
     arrivals: Arrivals,
-    decoded: Decoded,
     homes: list[bytes | None],
     states: Mapping[int, Overlay],
     verdicts: Verdicts,
 ) -> None:
-    contract, size = stream.contract, len(homes)
-    identities, fingerprints = _identities(stream, decoded, size)
-    machines = [Machine(rule, rule.path in contract.personal, decoded, size) for rule in contract.transitions]
+    stream, size = forms[0].version.stream, len(homes)
+    contract, identities = stream.contract, _identities(stream, forms[0].decoded, size)
+    prints = Fingerprints(forms if contract.primary_key else [], stream.pipeline.dedupe, size)
+    machines = [machine for form in forms for machine in _machines(form, size)]
     valid = housed(stream, homes, verdicts)
+    if verdicts.observing and contract.primary_key:  # With a null key, a record repeats nothing.
+        known = [identities[at] is not None or arrivals.batch.values[at] is None for at in valid.tolist()]
+        valid = valid[np.array(known, dtype=bool)]
     for slot in np.unique(arrivals.slots[valid]).tolist():
         places, state = valid[arrivals.slots[valid] == slot], states[slot]
         owners: list[bytes] = [homes[position] for position in places.tolist()]
@@ -47,31 +52,36 @@ def identify(
         if contract.primary_key:
             own = zip(owners, identities[places], strict=True)
             keys = [state_key(owner + _IDENTITY + identity) for owner, identity in own]
-            firsts = sightings.pack_each(times, fingerprints[places], arrivals.origins[places])
-            _judge(stream, places.tolist(), keys, firsts, moves, state, verdicts)
+            firsts = sightings.pack_each(times, prints.own[places], arrivals.origins[places])
+            seen = prints.aligned(places.tolist(), keys, firsts, state) if stream.previous else firsts
+            _judge(stream, places.tolist(), keys, seen, moves, state, verdicts)
         else:
             for index, position in enumerate(places.tolist()):
                 _move(moves, index, position, verdicts)
 
 
-def _identities(
-    stream: Stream, decoded: Decoded, size: int
-) -> tuple[NDArray[np.object_], NDArray[np.uint64]]:
-    """By position: each record's identity within its home key, and the fingerprint of its values."""
+def _machines(form: Form, size: int) -> list[Machine]:
+    contract = form.version.stream.contract
+    return [
+        Machine(rule, rule.path in contract.personal, form.decoded, size) for rule in contract.transitions
+    ]
+
+
+def _identities(stream: Stream, decoded: Decoded, size: int) -> NDArray[np.object_]:
+    """By position: each record's identity within its home key."""
     dedupe, primary = stream.pipeline.dedupe, stream.contract.primary_key
-    identities, fingerprints = np.full(size, None, dtype=object), np.zeros(size, dtype=np.uint64)
+    identities = np.full(size, None, dtype=object)
     if primary:
         paths = primary + ((dedupe.version,) if dedupe.version else ())
         identities[decoded.rows] = key_of(decoded.frame, paths).to_list()
-        fingerprints[decoded.rows] = decoded.fingerprints(dedupe.ignore)
-    return identities, fingerprints
+    return identities
 
 
 def _judge(
     stream: Stream,
     positions: list[int],
     keys: list[bytes],
-    firsts: list[bytes],
+    firsts: Iterable[bytes],
     moves: list[Moves],
     state: Overlay,
     verdicts: Verdicts,
@@ -86,16 +96,21 @@ def _judge(
                 changes[key] = sighting
             continue
         judgement, after = sightings.judge(history, sighting, window, updates)
+        if judgement is Judgement.CONFLICT and verdicts.observing:
+            judgement, after = sightings.judge(history, sighting, window, updates=True)
+            verdicts.breach(position, [_conflict(stream)])
         if judgement is Judgement.DUPLICATE:
             verdicts.outcomes[position] = DUPLICATE
         elif judgement is Judgement.CONFLICT:
-            verdicts.refuse(
-                position, [Violation("id_conflict", ",".join(stream.contract.primary_key), _CONFLICT)]
-            )
+            verdicts.refuse(position, [_conflict(stream)])
         elif not _move(moves, index, position, verdicts):
             continue
         if after != history:
             changes[key] = after
+
+
+def _conflict(stream: Stream) -> Violation:
+    return Violation("id_conflict", ",".join(stream.contract.primary_key), _CONFLICT)
 
 
 def _move(moves: list[Moves], index: int, position: int, verdicts: Verdicts) -> bool:
@@ -104,8 +119,8 @@ def _move(moves: list[Moves], index: int, position: int, verdicts: Verdicts) -> 
     for one in moves:
         if violation := one.objection(index):
             if one.refuses:
-                verdicts.refuse(position, [violation])
-                allowed = False
+                verdicts.breach(position, [violation])
+                allowed = verdicts.observing
             else:
                 verdicts.warnings[position].append(violation)
     if allowed:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache
 from uuid import UUID
 
+import numpy as np
+
 from headrace.client import headers as h
 from headrace.client.manifest import Masked
 from headrace.client.sizes import room
@@ -31,7 +33,7 @@ class Masker:
     ) -> None:
         assert stream.mask is not None
         self.topic, self._secret = masked.topic, secret
-        self._shown = {h.CONTRACT, h.DEGRADED, h.REPLAYED}
+        self._shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.CONVERTED, h.LOSSY, h.REPLAYED}
         self._shown |= set() if stream.has_personal_position else {h.GEOHASH}
         prefix, encode = frame(masked.schema_id, b""), encoder(stream.mask.schema.root)
         convert, reader = stream.mask.converter(self._digest), stream.schema.root
@@ -47,9 +49,10 @@ class Masker:
 
     def mask(self, limit: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> dict[int, bytes]:
         """The masked values of the records that are valid so far. Refuses those that have grown too big."""
-        values, valid = arrivals.batch.values, verdicts.having(ACCEPTED).tolist()
+        values, accepted = arrivals.batch.values, verdicts.having(ACCEPTED)
+        valid = accepted[np.isin(accepted, decoded.rows)].tolist()
         masked = {at: self._rewriter(None)(decoded.encoded[at]) for at in valid if at in decoded.encoded}
-        rest = [at for at in valid if at not in masked and values[at] is not None]
+        rest = [at for at in valid if at not in masked]
         written = [values[at] or b"" for at in rest]
         for framing, indices in sort_batch(written, [arrivals.headers[at] for at in rest]).avro:
             masked |= {rest[index]: self._rewriter(framing)(written[index]) for index in indices.tolist()}
@@ -57,9 +60,11 @@ class Masker:
         verdicts.refuse_all({at: (_TOO_BIG,) for at, value in masked.items() if len(value) > most})
         return masked
 
-    def outputs(self, masked: dict[int, bytes], validated: list[Output], verdicts: Verdicts) -> list[Output]:
+    def outputs(
+        self, masked: dict[int, bytes], validated: list[Output], positions: list[int]
+    ) -> list[Output]:
         """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
-        accepted = zip(verdicts.having(ACCEPTED).tolist(), validated, strict=True)
+        accepted = zip(positions, validated, strict=True)
         return [
             (
                 masked.get(at),

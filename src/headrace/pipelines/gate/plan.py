@@ -4,9 +4,10 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Manifest
+from headrace.client.manifest import Manifest, retiring
 from headrace.client.retention import expire
 from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
@@ -18,6 +19,7 @@ from headrace.pipelines.gate.mask_key import mask_key
 from headrace.pipelines.gate.masking import Masker
 from headrace.pipelines.gate.open_set import still_needed
 from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.gate.versions import versions_of
 from headrace.pipelines.gate.writers import TooManySchemas, Writers
 from headrace.pipelines.limits.limiter import Limiter
 from headrace.pipelines.state.overlay import Overlay
@@ -37,16 +39,26 @@ _LEAST_PORTION = 1_000
 class GatePlan:
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry, *, drain: bool = False) -> None:
         manifest = catalog.matching(stream)
+        if (applied := catalog.get(stream.name)).served != _served(stream, applied) or (
+            applied.previous != retiring(stream)
+        ):
+            raise ConfigError(
+                f"{stream.name}: its versions, or when one retires, are not as applied; "
+                "update the workspace, or run `headrace apply`"
+            )
+        self._served, self._outdated = applied.served, False
         self._catalog, self._writers = catalog, Writers(registry, manifest)
         self._limiter = _limiter(stream, manifest, catalog.cluster.env)
         decoder = stream.decoder(manifest.schema_id, self._writers.lookup)
         self._brake = WorkerBrake(catalog, stream.name, stream.pipeline.auto_pause, drain=drain)
+        masker = partial(_masker, catalog=catalog, registry=registry)
         self._gate = Gate(
             stream,
             manifest,
             decoder,
             self._limiter.charge if self._limiter else None,
-            masker=_masker(stream, manifest, catalog, registry),
+            masker=masker(stream, manifest),
+            versions=versions_of(stream, manifest, self._writers.lookup, masker),
             watch=self._brake.watch,
         )
         self._throttle = min(
@@ -59,7 +71,8 @@ class GatePlan:
     def wiring(self) -> Wiring:
         stream = self._gate.stream
         manifest = self._catalog.get(stream.name)
-        self._gate = replace(self._gate, manifest=manifest)
+        self._outdated = not manifest.served <= self._served
+        self._gate = replace(self._gate, manifest=manifest.of(stream))
         if self._limiter:
             self._limiter.follow(manifest)
         self._expire(manifest)
@@ -69,6 +82,8 @@ class GatePlan:
         return wiring
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+        if self._outdated:  # It would leave a gap in the new version's topic, and refuse its records.
+            raise Unreachable("another major version has been applied; restart this worker with its files")
         if self._brake.holds():
             time.sleep(_LONGEST_SLEEP_MS / 1000)
             return Result(deferred=range(len(batch)), paused=self._inputs)
@@ -102,10 +117,16 @@ class GatePlan:
     def _judge(self, batch: Batch, most: int, states: Mapping[int, Overlay]) -> Result:
         """Judges the first `most` records, and defers the rest."""
         self._writers.begin_batch()
-        result, decoded = self._gate.judge(batch.only(range(most)) if most < len(batch) else batch, states)
-        self._writers.share(decoded.writers, result.outputs[self._gate.manifest.topics.validated])
+        result, forms = self._gate.judge(batch.only(range(most)) if most < len(batch) else batch, states)
+        for form in forms:
+            manifest = form.version.manifest
+            self._writers.share(manifest, form.decoded.writers, result.outputs[manifest.topics.validated])
         self._brake.pull_if_alarmed()
         return replace(result, deferred=[*result.deferred, *range(most, len(batch))])
+
+
+def _served(stream: Stream, manifest: Manifest) -> set[str]:
+    return {manifest.of(one).topics.validated for one in stream.versions}
 
 
 def _masker(stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry) -> Masker | None:

@@ -52,7 +52,7 @@ def _evidence(label: str, arrivals: Arrivals, position: int, verdicts: Verdicts)
     origin = h.text_of(arrivals.headers[position], h.ORIGIN)
     return [
         (h.VIOLATIONS, _listed(verdicts.violations[position], f" ({origin[-120:]})" if origin else "")),
-        (h.CONTRACT, label.encode()),
+        (h.CONTRACT, verdicts.labels.get(position, label).encode()),
         (h.REPLAY_KEY, arrivals.replay_key(position)),
         (h.TIMESTAMP, b"%d" % arrivals.batch.timestamps[position]),
         *envelope(arrivals, position),

@@ -44,6 +44,19 @@ def pack_each(
     return packed
 
 
+def fingerprint_of(sighting: bytes) -> bytes:
+    return sighting[8:16]
+
+
+def fingerprints_in(history: bytes) -> list[bytes]:
+    """The newest first."""
+    return [history[at + 8 : at + 16] for at in reversed(range(0, len(history), _PACKED.size))]
+
+
+def with_fingerprint(sighting: bytes, fingerprint: bytes) -> bytes:
+    return sighting[:8] + fingerprint + sighting[16:]
+
+
 def judge(history: bytes, sighting: bytes, window_ms: int, updates: bool) -> tuple[Judgement, bytes]:
     """Gives the history as it stands afterwards, too. A conflict leaves no trace in it."""
     seen = list(map(_Sighting._make, _PACKED.iter_unpack(history)))

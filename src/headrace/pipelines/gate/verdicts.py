@@ -17,12 +17,17 @@ OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
 class Verdicts:
     """By position in the batch. A record is accepted unless a stage says otherwise."""
 
-    def __init__(self, slots: NDArray[np.intp]) -> None:
+    def __init__(self, slots: NDArray[np.intp], *, observing: bool = False) -> None:
+        self.observing = observing
         self.outcomes = np.full(len(slots), ACCEPTED, dtype=np.uint8)
         #: The partition on which each record leaves.
         self.partitions = slots.copy()
         self.violations: defaultdict[int, list[Violation]] = defaultdict(list)
         self.warnings: defaultdict[int, list[Violation]] = defaultdict(list)
+        #: What a record would have been refused for, had the stream not been observing.
+        self.observed: defaultdict[int, list[Violation]] = defaultdict(list)
+        #: Under two versions, the contract that each record was written for.
+        self.labels: dict[int, str] = {}
         self.cells: list[str | None] = [None] * len(slots)
 
     def refuse(self, position: int, violations: Iterable[Violation]) -> None:
@@ -33,8 +38,16 @@ class Verdicts:
         for position, broken in violations.items():
             self.refuse(position, broken)
 
+    def breach(self, position: int, violations: Iterable[Violation]) -> None:
+        """For a rule of the contract, which an observing stream only marks."""
+        if self.observing:
+            self.observed[position] += violations
+        else:
+            self.refuse(position, violations)
+
     def note(self, errors: Mapping[int, list[Violation]], warnings: Mapping[int, list[Violation]]) -> None:
-        self.refuse_all(errors)
+        for position, broken in errors.items():
+            self.breach(position, broken)
         for position, broken in warnings.items():
             self.warnings[position] += broken
 

@@ -21,9 +21,9 @@ class TooManySchemas(Exception):
 
 class Writers:
     def __init__(self, registry: Registry, manifest: Manifest) -> None:
-        self._registry, self._subject = registry, f"{manifest.topics.validated}-value"
-        self._ours = self._subject in manifest.own_subjects
-        self._shared: set[int | UUID] = {manifest.schema_id}
+        self._registry, self._ours = registry, manifest.own_subjects
+        #: By subject.
+        self._shared: dict[str, set[int | UUID]] = {}
         self._asked: set[int | UUID] = set()
 
     def begin_batch(self) -> None:
@@ -40,13 +40,15 @@ class Writers:
         groups = sort_batch([value or b"" for value in batch.values], batch.headers).avro
         return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
 
-    def share(self, used: frozenset[int | UUID], accepted: Sequence[Output]) -> None:
+    def share(self, manifest: Manifest, used: frozenset[int | UUID], accepted: Sequence[Output]) -> None:
         """Stock consumers look a record's schema up under the subject of the topic that they read."""
-        if self._ours and used - self._shared:
+        subject = f"{manifest.topics.validated}-value"
+        shared = self._shared.setdefault(subject, {manifest.schema_id})
+        if subject in self._ours and used - shared:
             groups = sort_batch([one[0] or b"" for one in accepted], [one[4] for one in accepted]).avro
-            for ref in used.intersection(framing.ref for framing, _ in groups) - self._shared:
+            for ref in used.intersection(framing.ref for framing, _ in groups) - shared:
                 try:
-                    self._registry.adopt(self._subject, ref)
+                    self._registry.adopt(subject, ref)
                 except Refused as error:
-                    raise Unreachable(f"{error} Set the compatibility of {self._subject} to NONE.") from None
-                self._shared.add(ref)
+                    raise Unreachable(f"{error} Set the compatibility of {subject} to NONE.") from None
+                shared.add(ref)

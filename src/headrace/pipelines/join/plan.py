@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.client.catalog import Catalog
+from headrace.client.join_sides import as_first_applied
 from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
@@ -17,10 +18,16 @@ from headrace.schemas.registry import Registry
 class JoinPlan:
     def __init__(self, join: Join, catalog: Catalog, registry: Registry) -> None:
         self._name, self._catalog = join.name, catalog
-        self._gates = {stream.name: catalog.matching(stream) for stream in join.sides}
+        gates = {stream.name: catalog.matching(stream) for stream in join.sides}
         manifest = catalog.get_join(join.name)
+        join = as_first_applied(
+            join, manifest, lambda side, major: gates[side.name].of(side.at(major)).topics.validated
+        )
+        self._sides = join.sides
         manifest.require_applied(join)
-        self._joiner = Joiner(join, manifest, self._gates, registry.schema)
+        self._joiner = Joiner(
+            join, manifest, {one.name: gates[one.name].of(one) for one in join.sides}, registry.schema
+        )
         self._feeders: dict[str, Wiring] = {}
 
     def wiring(self) -> Wiring:
@@ -29,7 +36,7 @@ class JoinPlan:
         names = *manifest.topics.internal, *manifest.sources
         inbox, journal, ledger, *sources = applied_topics(cluster, manifest.topic_ids, *names)
         sizes = {source.topic: source.size for source in clocks.sources}
-        gates = map(self._catalog.get, self._gates)
+        gates = map(self._catalog.reading, self._sides)
         self._feeders = {gate.topics.validated: gate_wiring(cluster, gate, 0) for gate in gates}
         return Wiring(
             group=manifest.group,

@@ -1,4 +1,4 @@
-"""An operator's SQL over a stream's records."""
+"""SQL that computes values from a stream's records: an operator's, or a migration's."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,0 +1,134 @@
+"""Telling which major version a raw record is of. Where two would fit, it says so and does not guess."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from headrace.client import headers as h
+from headrace.client.manifest import Manifest
+from headrace.contracts.stream import Stream
+from headrace.schemas.avro import AvroSchema
+from headrace.schemas.framing import sort_batch
+from headrace.schemas.json_text import parse_object
+from headrace.schemas.registry import UnknownSchema
+from headrace.schemas.types import NO_DEFAULT, Misfit, Type, child_path
+from headrace.schemas.violation import Violation
+
+#: A major version of the stream's files, or why the record is of none.
+Told = int | Violation
+
+RETIRED = "retired_version"
+_UNKNOWN = Violation("version", "", f"the header {h.VERSION} names no major version of this stream")
+_UNCLEAR = Violation(
+    "version", "", f"the record could be of either major version; name one in the header {h.VERSION}"
+)
+
+
+class Teller:
+    """By the header; else by the writer's schema; else by the fields that only one version has."""
+
+    def __init__(
+        self, stream: Stream, manifest: Manifest, lookup: Callable[[int | UUID], AvroSchema]
+    ) -> None:
+        self._stream, self._lookup = stream, lookup
+        live = {manifest.of(one).topics.validated: one.major for one in stream.versions}
+        self._named: dict[str, Told] = {}
+        self._ids: dict[int | UUID, set[Told]] = {}
+        for major, edition in manifest.editions.items():
+            told = self._named[str(major)] = live.get(edition.validated, _gone(major))
+            for schema_id in edition.schema_ids:
+                self._ids.setdefault(schema_id, set()).add(told)
+        self._named |= {str(major): major for major in live.values()}
+        self._writers: dict[int | UUID, Told] = {}
+        self._signs = _Signs(stream, stream.previous) if stream.previous else None
+
+    def tell(self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]) -> list[Told]:
+        """What cannot be read at all is given to the current version, whose decoder says why."""
+        told: list[Told] = [self._stream.major] * len(values)
+        rest = []
+        for position, (value, own) in enumerate(zip(values, headers, strict=True)):
+            if value is None:
+                continue
+            if (named := h.text_of(own, h.VERSION)) is None:
+                rest.append(position)
+            else:
+                told[position] = self._named.get(named.strip().lstrip("vV").partition(".")[0], _UNKNOWN)
+        for index, found in self._unmarked([values[at] or b"" for at in rest], [headers[at] for at in rest]):
+            told[rest[index]] = found
+        return told
+
+    def _unmarked(self, values: list[bytes], headers: list[h.Headers | None]) -> Iterator[tuple[int, Told]]:
+        json: Sequence[int] = range(len(values))
+        if self._stream.pipeline.input == "avro":
+            avro, json, _ = sort_batch(values, headers)
+            for framing, positions in avro:
+                with suppress(UnknownSchema):
+                    if framing.ref not in self._writers:
+                        self._writers[framing.ref] = self._by_writer(framing.ref)
+                    yield from dict.fromkeys(positions.tolist(), self._writers[framing.ref]).items()
+        if self._signs:
+            for index in json:
+                with suppress(Misfit):
+                    yield index, self._signs.by_document(parse_object(values[index]))
+
+    def _by_writer(self, ref: int | UUID) -> Told:
+        writer, applied = self._lookup(ref), self._ids.get(ref, set())
+        alike = {one.major for one in self._stream.versions if one.schema.outline == writer.outline}
+        if len(live := alike or {one for one in applied if isinstance(one, int)}) == 1:
+            return min(live)
+        if applied and not live:
+            return next(iter(applied))
+        return self._signs.by_fields(writer.paths) if self._signs else self._stream.major
+
+
+class _Signs:
+    """The fields that give a version away."""
+
+    def __init__(self, new: Stream, old: Stream) -> None:
+        settings = new.pipeline.previous
+        assert settings
+        self._roots = new.schema.root, old.schema.root
+        self._own = {
+            one.major: one.schema.paths - other.schema.paths for one, other in ((new, old), (old, new))
+        }
+        self._needed = {one.major: self._own[one.major] & _needed(one) for one in (new, old)}
+        computed = {path.lower() for path in (*settings.up, *settings.down)}
+        #: A name that means one thing here and another there makes a wrong answer a wrong value.
+        self._risky = any(path.lower() in computed for path in new.schema.paths & old.schema.paths)
+        stated: dict[str, Told] = {"previous": old.major, "current": new.major}
+        # Where the two differ in rules alone, a record must meet both whichever it is of.
+        differ = computed or any(self._own.values())
+        self._otherwise = stated.get(settings.unmarked, _UNCLEAR if differ else new.major)
+
+    def by_document(self, document: dict[str, Any]) -> Told:
+        return self.by_fields({path for root in self._roots for path in _given(root, document)})
+
+    def by_fields(self, paths: Collection[str]) -> Told:
+        found = [major for major, own in self._own.items() if not own.isdisjoint(paths)]
+        found = found or [major for major, needed in self._needed.items() if not needed]
+        return found[0] if len(found) == 1 and not self._risky else self._otherwise
+
+
+def _needed(stream: Stream) -> set[str]:
+    """The fields that no record of this version can be without."""
+    fields = stream.schema.root.fields
+    return {one.name for one in fields if one.default is NO_DEFAULT and not one.type.nullable}
+
+
+def _given(node: Type, value: Any) -> Iterator[str]:
+    """The paths of the type's fields that a JSON value names."""
+    node = node.inner if node.kind == "optional" else node
+    if node.kind == "record" and type(value) is dict:
+        for field in node.fields:
+            if field.name in value:
+                yield child_path(node.path, field.name)
+                if field.type.fields or field.type.members:
+                    yield from _given(field.type, value[field.name])
+    elif node.kind == "array" and type(value) is list:
+        for item in value:
+            yield from _given(node.inner, item)
+
+
+def _gone(major: int) -> Violation:
+    return Violation(RETIRED, "", f"version {major} has retired, and the pipeline no longer names it")

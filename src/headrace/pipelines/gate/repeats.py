@@ -1,0 +1,62 @@
+"""Knowing a record again when it is repeated in another major version.
+
+A record is remembered by the fingerprint of its own version, since a lossy conversion could make two records
+look alike. A repeat takes on that fingerprint if either record converts into the other.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.client import headers as h
+from headrace.contracts.pipeline import Dedupe
+from headrace.pipelines.gate import sightings
+from headrace.pipelines.gate.forms import Form
+from headrace.pipelines.state.overlay import Overlay, state_key
+
+# No UTF-8 text holds this byte, so these keys are no other state's.
+_CONVERTED = b"\xfc"
+
+
+class Fingerprints:
+    def __init__(self, forms: Sequence[Form], dedupe: Dedupe, size: int) -> None:
+        #: By position.
+        self.own: NDArray[np.uint64] = np.zeros(size, dtype=np.uint64)
+        self._converted: dict[int, bytes] = {}
+        #: Conversions that do not show a repeat: one that lost something may have lost an update.
+        self._doubtful: set[int] = set()
+        for form in forms:
+            rows = form.decoded.rows
+            # The same numbers may mean something else in another version.
+            prints = form.decoded.fingerprints(dedupe.ignore) ^ np.uint64(form.version.manifest.since)
+            if form.converted:
+                made = np.isin(rows, list(form.converted))
+                packed = prints[made].astype("<u8").view("V8").tolist()
+                self._converted |= zip(rows[made].tolist(), packed, strict=True)
+                rows, prints = rows[~made], prints[~made]
+            self.own[rows] = prints
+            if dedupe.updates == "accept":
+                self._doubtful |= {at for at, labels in form.converted.items() if h.LOSSY in dict(labels)}
+
+    def aligned(
+        self, positions: list[int], keys: list[bytes], firsts: list[bytes], state: Overlay
+    ) -> Iterator[bytes]:
+        """Each sighting, as its identity's history knows it. Judge one before taking the next."""
+        owns = list(map(sightings.fingerprint_of, firsts))
+        aliases = [_alias(key, own) for key, own in zip(keys, owns, strict=True)]
+        stored, changes = state.read(keys + aliases), state.changes
+        for position, key, sighting, own, alias in zip(positions, keys, firsts, owns, aliases, strict=True):
+            converted = self._converted.get(position)
+            known = sightings.fingerprints_in(changes.get(key) or stored.get(key) or b"")
+            trusted = None if position in self._doubtful else converted
+            alike = (own, changes.get(alias) or stored.get(alias), trusted)
+            found = next((one for one in known if one in alike), own)
+            if converted and found == own:
+                changes[_alias(key, converted)] = own
+            yield sightings.with_fingerprint(sighting, found)
+
+
+def _alias(key: bytes, fingerprint: bytes) -> bytes:
+    """Under this lies the fingerprint of the record whose conversion has that one."""
+    return state_key(_CONVERTED + key + fingerprint)
