@@ -36,7 +36,7 @@ _BOUNDS = {
 
 def value_bounds(options: Part, read: Callable[[Part], Limit]) -> Iterator[Constraint]:
     limits: dict[str, tuple[Part, Fraction]] = {}
-    for name, part in _written(options):
+    for name, part in written_bounds(options):
         with part.reporting(f"{part.key}: "):
             how, complaint = _BOUNDS[name]
             limit = read(part)
@@ -60,7 +60,7 @@ def size_bounds(options: Part, suffix: str, size: pl.Expr, unit: str) -> Iterato
             yield Constraint(part.key, holds, f"has {words} than {part.text} {unit}")
 
 
-def _written(options: Part) -> Iterator[tuple[str, Part]]:
+def written_bounds(options: Part) -> Iterator[tuple[str, Part]]:
     """In 3.0, `exclusiveMinimum: true` makes `minimum` exclusive."""
     for name in ("minimum", "maximum"):
         plain, strict = options[name], options[f"exclusive{name.title()}"]

@@ -24,11 +24,7 @@ def _compile(sql: str, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr]:
     read: dict[str, Field] = {}
 
     def resolve(names: Sequence[str]) -> Term:
-        found = _named(names[0], _visible(field, layout))
-        for name in names[1:]:
-            if isinstance(found.dtype, pl.List):
-                raise ValueError(f"{found.path} has many values; put the rule under its items")
-            found = _named(name, layout.members(found))
+        found = field_named(names, field, layout)
         read[found.path] = found
         return Term.read(found.column, found.dtype, layout.timezones.get(found.path, "UTC"))
 
@@ -41,6 +37,16 @@ def _compile(sql: str, field: Field, layout: Layout) -> tuple[pl.Expr, pl.Expr]:
         raise ValueError("it names no field, so it would judge every record alike")
     applies = field.column.is_not_null() if field.children else field.expected
     return applies & ~holds, about_check(sql, list(read.values()), layout.personal)
+
+
+def field_named(names: Sequence[str], field: Field, layout: Layout) -> Field:
+    """What a dotted name means in a check that stands under `field`. Raises ValueError."""
+    found = _named(names[0], _visible(field, layout))
+    for name in names[1:]:
+        if isinstance(found.dtype, pl.List):
+            raise ValueError(f"{found.path} has many values; put the rule under its items")
+        found = _named(name, layout.members(found))
+    return found
 
 
 def _visible(field: Field, layout: Layout) -> dict[str, Field]:

@@ -7,9 +7,12 @@ from typing import Literal
 
 import polars as pl
 
+from headrace.contracts.consumers import Consumer
 from headrace.contracts.fields import Field
+from headrace.contracts.layout import Layout
 from headrace.contracts.objectives import Objective
 from headrace.contracts.owners import Responsible
+from headrace.contracts.parts import Part
 from headrace.errors import Finding
 
 Severity = Literal["error", "warning", "info"]
@@ -60,10 +63,16 @@ class Contract:
     timezones: Mapping[str, str]
     forbids_unknown: bool
     unenforced: tuple[Finding, ...]
+    #: The file and its properties as written, by which two contracts are compared.
+    source: Part = field(repr=False, compare=False)
+    layout: Layout = field(repr=False, compare=False)
+    consumers: tuple[Consumer, ...] = ()
     rules: tuple[Rule, ...] = ()
     transitions: tuple[Transitions, ...] = ()
     objectives: tuple[Objective, ...] = ()
     retention: timedelta | None = None
+    #: By path: what a field's `semantics` custom property says, such as its unit.
+    semantics: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     #: By the name of a rule or objective; the contract's own under the empty name.
     owners: Mapping[str, Responsible] = field(default_factory=dict)
 

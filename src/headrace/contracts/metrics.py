@@ -47,7 +47,7 @@ def metric(title: str, rule: Part, prop: Property, layout: Layout) -> Test | Obj
         return _over_a_window(title, rule, None)
     elif not prop.field.path:
         rule.fault(f"{name} is about one field; move the rule under a property")
-    elif _allows_none(rule):
+    elif allows_none(rule):
         return _test(name, rule, prop, layout)
     elif prop.field.scope:
         rule.unenforced(f"a threshold on {name} inside an array or map; mustBe: 0 is enforced on each record")
@@ -96,7 +96,7 @@ def _is_complete(rule: Part, name: str) -> bool:
     return not rule.is_faulty
 
 
-def _allows_none(rule: Part) -> bool:
+def allows_none(rule: Part) -> bool:
     """Whether the only count that passes is zero."""
     in_rows = rule["unit"].text.lower() in ("", "row", "rows")
     tests: dict[str, Callable[[Any], bool]] = {
@@ -109,7 +109,7 @@ def _allows_none(rule: Part) -> bool:
 
 def _is_deduplication(rule: Part, prop: Property, layout: Layout) -> bool:
     """No duplicates of the primary key: the gate sees to that without a rule."""
-    if metric_name(rule) != "duplicateValues" or not _allows_none(rule):
+    if metric_name(rule) != "duplicateValues" or not allows_none(rule):
         return False
     members = layout.members(prop.field)
     names = [name.text for name in rule["arguments"]["properties"].entries()]

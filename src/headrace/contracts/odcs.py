@@ -8,6 +8,7 @@ from dataclasses import replace
 import polars as pl
 
 from headrace.contracts.compiler import Compiled, compile_rules
+from headrace.contracts.consumers import declared_consumers
 from headrace.contracts.contract import Contract, Rule, Transitions
 from headrace.contracts.fields import Field
 from headrace.contracts.layout import Layout
@@ -28,7 +29,7 @@ def load_contract(
 ) -> Contract:
     """The contract for the Avro record with that full name. Raises InvalidFiles with every fault."""
     report = Report(document)
-    contract = conform(_version_three(Part(report, document.data)))
+    contract = conform(version_three(Part(report, document.data)))
     properties = bind(_schema_object(contract["schema"], record), Field.record(columns))
     layout = Layout(properties, personal_paths(contract, properties, recursions))
     placed = list(_told_apart([*service_levels(contract), *compile_rules(layout)]))
@@ -37,7 +38,8 @@ def load_contract(
         forbids_unknown(contract, layout),
         retention(contract),
     )
-    whole = responsible(properties[0].part, responsible(contract, Responsible(_owner(contract["team"]))))
+    whole = responsible(properties[0].part, owner_of(contract))
+    consumers = declared_consumers(contract, layout)
     owners = {rule.name: responsible(part, whole) for rule, part in placed if part}
     if report.faults:
         raise InvalidFiles(finding for _, finding in report.faults)
@@ -52,12 +54,25 @@ def load_contract(
         timezones=layout.timezones,
         forbids_unknown=forbids,
         unenforced=tuple(sorted(set(report.unenforced))),
+        source=contract,
+        layout=layout,
+        consumers=consumers,
         rules=tuple(rule for rule in rules if isinstance(rule, Rule)),
         transitions=tuple(rule for rule in rules if isinstance(rule, Transitions)),
         objectives=tuple(rule for rule in rules if isinstance(rule, Objective)),
         retention=kept,
+        semantics={
+            prop.field.path: said if isinstance(said := entry["value"].value, dict) else {"meaning": said}
+            for prop in properties
+            for entry in prop.part["customProperties"].entries()
+            if entry["property"].value == "semantics"
+        },
         owners={**owners, "": whole},
     )
+
+
+def owner_of(contract: Part) -> Responsible:
+    return responsible(contract, Responsible(_owner(contract["team"])))
 
 
 def _told_apart(placed: list[tuple[Compiled, Part | None]]) -> Iterator[tuple[Compiled, Part | None]]:
@@ -70,7 +85,7 @@ def _told_apart(placed: list[tuple[Compiled, Part | None]]) -> Iterator[tuple[Co
         yield rule, part
 
 
-def _version_three(contract: Part) -> Part:
+def version_three(contract: Part) -> Part:
     """Another version has other keys, so nothing more is said of it."""
     version = contract["apiVersion"]
     if version and not re.fullmatch(r"v3\.\d+\.\d+", version.text):

@@ -86,7 +86,7 @@ def _avro_name(part: Part, record: Field) -> str:
 
 
 def _property(part: Part, field: Field) -> Iterator[Property]:
-    fitting, declared, options = _fitting_types(field), part["logicalType"], part["logicalTypeOptions"]
+    fitting, declared, options = fitting_types(field), part["logicalType"], part["logicalTypeOptions"]
     if declared.is_faulty or (declared and declared.value not in fitting):
         if declared:
             declared.fault(
@@ -106,7 +106,7 @@ def _nested(part: Part, field: Field) -> Iterator[Property]:
     fits = {"properties": field.dtype == pl.Struct, "items": field.dtype == pl.List, "map": field.is_map}
     for key in fits:
         if part[key] and not fits[key]:
-            actual = _fitting_types(field)[0]
+            actual = fitting_types(field)[0]
             fix = "describe it with logicalType: map" if field.is_map else "remove them"
             part[key].fault(f"{field.path} is {actual} in the Avro schema, so it has no {key}; {fix}")
     if fits["properties"]:
@@ -118,7 +118,7 @@ def _nested(part: Part, field: Field) -> Iterator[Property]:
             yield from _property(part["map"][side], field.entry(side))
 
 
-def _fitting_types(field: Field) -> tuple[str, ...]:
+def fitting_types(field: Field) -> tuple[str, ...]:
     if field.is_map:
         return ("map", "object", "array")
     if isinstance(field.dtype, pl.Decimal) and field.dtype.scale == 0:

@@ -39,7 +39,7 @@ def reading_of(prop: Property) -> Reading:
 
 def _native_limit(prop: Property, part: Part) -> Limit:
     term = term_of(prop)
-    bound = read_like(_iso(prop, part), term)
+    bound = read_like(iso_bound(prop, part), term)
     return Limit(bound.fixed or Fraction(), lambda how: compare(how, term, bound))
 
 
@@ -56,7 +56,7 @@ def _as_text(prop: Property) -> Iterator[Constraint]:
 
 
 def _text_limit(prop: Property, reading: Reading, part: Part) -> Limit:
-    text, zone = _iso(prop, part), prop.zone or "UTC"
+    text, zone = iso_bound(prop, part), prop.zone or "UTC"
     if prop.logical_type == "time":
         instant = local = moments.time_of_day(text)
         reading = reading._replace(zoned=reading.zoned % (moments.DAY * 10**6))
@@ -66,7 +66,7 @@ def _text_limit(prop: Property, reading: Reading, part: Part) -> Limit:
     return Limit(instant, lambda how: pl.coalesce(how(micros, bound) for micros, bound in sides))
 
 
-def _iso(prop: Property, part: Part) -> str:
+def iso_bound(prop: Property, part: Part) -> str:
     """A bound may be written in the property's own format."""
     try:
         reading = dateformats.read(pl.lit(part.text), prop.options["format"].value or "")
