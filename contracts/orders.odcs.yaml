@@ -67,3 +67,8 @@ slaProperties:
   - {property: freshness, value: 15, unit: m}
   - {property: completeness, value: 99.5, unit: percent}
   - {property: errorRate, value: 5, unit: percent}
+customProperties:
+  - property: consumers
+    value:
+      - {name: billing, reads: [order_id, status, total_amount, currency], toleratesUnknown: true}
+      - {name: fulfilment, reads: [order_id, customer_id, status], toleratesUnknown: true}

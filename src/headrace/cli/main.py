@@ -13,6 +13,8 @@ from headrace.errors import HeadraceError, discreet_traceback
 _COMMANDS = {
     "demo": "demo",
     "init": "start",
+    "check": "check",
+    "contract": "contract",
     "up": "stack",
     "down": "stack",
     "env": "stack",

@@ -1,18 +1,22 @@
 """The schema registry, with every failure sorted into bad data, a refusal or an outage."""
 
+from __future__ import annotations
+
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from cachetools import TTLCache
-from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
-from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
 from headrace.schemas.avro import AvroSchema, NotARecord
 from headrace.settings import RegistrySettings
+
+# Confluent's client takes a third of a second to import, so it waits for the first Registry.
+if TYPE_CHECKING:
+    from confluent_kafka.schema_registry import Schema
 
 T = TypeVar("T")
 
@@ -46,6 +50,8 @@ class Registry:
     """Thread-safe. Every method may block for some seconds, and raises Unreachable on an outage."""
 
     def __init__(self, settings: RegistrySettings) -> None:
+        from confluent_kafka.schema_registry import SchemaRegistryClient
+
         self._address = re.sub(r"(?<=//).*@|\?.*", "", settings.url)
         try:
             self._client = SchemaRegistryClient({**_CLIENT, **settings.options, "url": settings.url})
@@ -80,18 +86,18 @@ class Registry:
     def find(self, subject: str, schema: AvroSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
         found = self._ask(
-            lambda: self._client.lookup_schema(subject, Schema(schema.text)), _NO_SUBJECT, _NO_SCHEMA
+            lambda: self._client.lookup_schema(subject, _as_sent(schema)), _NO_SUBJECT, _NO_SCHEMA
         )
         return found.schema_id if found else None
 
     def compatible(self, subject: str, schema: AvroSchema) -> bool:
         """Whether the subject's own compatibility level would take the schema. Writes nothing."""
         test = self._client.test_compatibility_all_versions
-        return self._ask(lambda: test(subject, Schema(schema.text)), _NO_SUBJECT, _NO_VERSION) is not False
+        return self._ask(lambda: test(subject, _as_sent(schema)), _NO_SUBJECT, _NO_VERSION) is not False
 
     def register(self, subject: str, schema: AvroSchema) -> int:
         """Raises Refused if the subject will not take it."""
-        return self._register(subject, Schema(schema.text))
+        return self._register(subject, _as_sent(schema))
 
     def adopt(self, subject: str, ref: int | UUID) -> None:
         """Registers that very schema under the subject too, so that it keeps its id. Raises Refused."""
@@ -170,6 +176,8 @@ class Registry:
 
     def _ask(self, request: Callable[[], T], *absent: int) -> T | None:
         """The answer, or None for a 404 with one of the `absent` codes. Errors' own text may hold secrets."""
+        from confluent_kafka.schema_registry.error import SchemaRegistryError
+
         try:
             return request()
         except SchemaRegistryError as error:
@@ -186,3 +194,9 @@ class Registry:
 
     def _outage(self, reason: str, kind: type[Unreachable] = Unreachable) -> Unreachable:
         return kind(f"The schema registry at {self._address} is out of reach: {reason}.")
+
+
+def _as_sent(schema: AvroSchema) -> Schema:
+    from confluent_kafka.schema_registry import Schema
+
+    return Schema(schema.text)

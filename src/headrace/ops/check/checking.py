@@ -1,0 +1,115 @@
+"""The whole check, in order."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from functools import partial
+from pathlib import Path
+
+from headrace.client.workspace import Workspace
+from headrace.errors import ConfigError
+from headrace.ops.check.bases import open_base
+from headrace.ops.check.comparing import compare
+from headrace.ops.check.files import YAML, Files
+from headrace.ops.check.fixtures import Fixtures, failures, is_beside, is_fixtures
+from headrace.ops.check.lint import guarded, lint
+from headrace.ops.check.report import Impact, Remark, Report
+from headrace.settings import Environment
+
+
+def check(
+    workspace: Workspace,
+    base: str | Path | None = None,
+    *,
+    env: Environment | None = None,
+    sample: int = 0,
+    today: date | None = None,
+) -> Report:
+    """`base` is a folder or a git ref. Without `env` no service is asked, and nothing is ever written.
+
+    Faulty files are findings. Raises ConfigError if there is no such workspace or base, and Unreachable.
+    """
+    files = Files(workspace.root)
+    if not (listed := _listed(files)):
+        raise ConfigError(
+            f"{files.root} has no pipelines or contracts; go to a workspace, or `headrace init DIR`"
+        )
+    if sample and not env:
+        raise ConfigError("a sample needs an environment; name one")
+    tried: list[int] = []
+    remarks = [*lint(files), *_fixture_remarks(files, tried)]
+    with open_base(files.root, base) if base is not None else nullcontext() as old:
+        outcomes = list(compare(old, files, today or datetime.now(UTC).date())) if old else []
+        remarks += [Remark.of_change(change) for _, changes in outcomes for change in changes]
+        if old and files.pipelines and not old.pipelines:
+            message, fix = f"the base {base} has no workspace, so all is new", "correct the base if it should"
+            remarks.append(Remark(min(files.pipelines.values()), 1, "warning", "base", message, fix))
+        impacts = _ask(env, files, old, sample, remarks) if env else {}
+    changes = tuple(
+        replace(one, risk="high")
+        if one.kind == "stream" and one.name in impacts and impacts[one.name].more
+        else one
+        for one, _ in outcomes
+    )
+    return Report(
+        None if base is None else str(base), listed, tuple(sorted(set(remarks))), changes, sum(tried), impacts
+    )
+
+
+def _listed(files: Files) -> tuple[str, ...]:
+    found = [file for folder in ("pipelines", "contracts") for file in files.listed(folder, *YAML)]
+    return (*found, *files.listed("schemas", ".avsc"), *files.listed("connectors", *YAML)) if found else ()
+
+
+def _fixture_remarks(files: Files, tried: list[int]) -> Iterator[Remark]:
+    """Notes in `tried` how many cases each run judged."""
+    contracts = {posixpath.normpath(file) for name in files.names() for file, _ in files.pairs(name) if file}
+    folders = {"contracts", *filter(None, map(posixpath.dirname, contracts))}
+    listed = {
+        file for folder in folders if not folder.startswith("/") for file in files.listed(folder, *YAML)
+    }
+    for file in sorted(filter(is_fixtures, listed)):
+        yield from guarded(partial(_failures, files, file, tried), file)
+        if not any(is_beside(file, contract) for contract in contracts):
+            message, fix = (
+                "no pipeline names a contract for these fixtures",
+                "name the file after its contract",
+            )
+            yield Remark(file, 1, "error", "fixture", message, fix)
+
+
+def _failures(files: Files, file: str, tried: list[int]) -> Iterator[Remark]:
+    fixtures = (document := files.document(file)).parse(Fixtures)
+    for version in (one for stream in files.sound_streams().values() for one in stream.versions):
+        if is_beside(file, posixpath.normpath(version.pipeline.contract)):
+            tried.append(len(fixtures.cases))
+            yield from (Remark.of_finding(one, "fixture") for one in failures(document, fixtures, version))
+
+
+def _ask(
+    env: Environment, files: Files, base: Files | None, sample: int, remarks: list[Remark]
+) -> dict[str, Impact]:
+    """Adds to `remarks`."""
+    from headrace.client.catalog import Catalog
+    from headrace.cluster import Cluster
+    from headrace.ops.check.live import live_remarks
+    from headrace.ops.check.sampling import impact
+    from headrace.schemas.registry import Registry
+
+    catalog, registry, impacts = Catalog(Cluster(env)), Registry(env.registry), {}
+    before = base.sound_streams() if base and sample else {}
+    for name, stream in files.sound_streams().items():
+        remarks += live_remarks(stream, catalog, registry)
+        if sample:
+            found = impacts[name] = impact(before.get(name), stream, catalog, registry, sample)
+            if found.more:
+                message = (
+                    f"{found.more:,} more of {found.sampled:,} recent records of {name} would be quarantined"
+                )
+                fix = "have producers mend them first, or give the rules severity: warning"
+                remarks.append(
+                    Remark(stream.pipeline.contract, 1, "warning", "sample", message, fix, "", ("producers",))
+                )
+    return impacts

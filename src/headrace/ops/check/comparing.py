@@ -1,0 +1,132 @@
+"""Each stream, join and connector against the base's."""
+
+from collections.abc import Callable, Iterator
+from datetime import date
+from functools import partial
+from typing import Literal, NamedTuple
+
+from headrace.contracts.evolution.changes import CONSUMERS, Change, Weight
+from headrace.contracts.evolution.pipelines import changed_keys, join_changes
+from headrace.contracts.evolution.streams import removal, stream_changes
+from headrace.contracts.join import JoinPipeline
+from headrace.errors import ConfigError, Finding
+from headrace.ops.check.files import Files
+from headrace.ops.check.report import Changed
+
+Kind = Literal["stream", "join", "connector"]
+Outcome = tuple[Changed, list[Change]]
+
+#: These set when and how patiently a connector asks, and not what it asks or whom.
+_PACING = ("interval", "retry", "limits", "budget")
+
+
+class _Sides(NamedTuple):
+    """One thing, and its file on each side that has it."""
+
+    kind: Kind
+    name: str
+    old: str | None
+    new: str | None
+
+    def change(
+        self, weight: Weight, kind: str, what: str, fix: str = "", breaks: tuple[str, ...] = ()
+    ) -> Change:
+        place = Finding(self.new or self.old or "", 1, "")
+        return Change(weight, kind, place, f"the {self.kind} {self.name} {what}", fix, breaks)
+
+
+def compare(base: Files, files: Files, today: date) -> Iterator[Outcome]:
+    judges: dict[Kind, Callable[[Files, Files, _Sides], list[Change]]] = {
+        "stream": partial(_stream, today=today),
+        "join": _join,
+        "connector": _connector,
+    }
+    for kind, judge in judges.items():
+        old, new = _listed(base, kind), _listed(files, kind)
+        for name in sorted(old.keys() | new.keys()):
+            sides = _Sides(kind, name, old.get(name), new.get(name))
+            if _contents(base, kind, name, sides.old) != _contents(files, kind, name, sides.new):
+                try:
+                    changes = judge(base, files, sides)
+                except ConfigError:
+                    why = "cannot be compared with the base, as one of the two is faulty"
+                    changes = [sides.change(Weight.RISKY, "base", why, "review the change by hand")]
+                if changes:
+                    yield _changed(sides, changes), changes
+
+
+def _listed(files: Files, kind: Kind) -> dict[str, str]:
+    if kind == "connector":
+        return files.connectors
+    return {
+        name: files.pipelines[name] for name in (files.names() if kind == "stream" else files.join_names())
+    }
+
+
+def _contents(files: Files, kind: Kind, name: str, file: str | None) -> dict[str, bytes] | None:
+    if file is None:
+        return None
+    return files.stream_contents(name) if kind == "stream" else files.contents(file, *files.scripts(file))
+
+
+def _changed(sides: _Sides, changes: list[Change]) -> Changed:
+    """The weightiest reasons come first."""
+    reasons = tuple(dict.fromkeys(one.message for one in sorted(changes, key=lambda one: -one.weight)))
+    risky = any(one.weight for one in changes)
+    how: Literal["added", "changed", "removed"] = (
+        "changed" if sides.old and sides.new else "added" if sides.new else "removed"
+    )
+    return Changed(sides.kind, sides.name, how, "high" if risky else "low", reasons)
+
+
+def _stream(base: Files, files: Files, sides: _Sides, today: date) -> list[Change]:
+    if not sides.new:
+        return [removal(base.edition(sides.name))]
+    new = files.edition(sides.name)
+    if sides.old:
+        return list(stream_changes(base.edition(sides.name), new, today))
+    if new.pipeline.topics.validated or new.pipeline.topics.quarantine:
+        why = "is new, and writes to a topic that it names"
+        return [sides.change(Weight.RISKY, "added", why, "make sure that its readers expect that", CONSUMERS)]
+    return [sides.change(Weight.SAFE, "added", "is new")]
+
+
+def _join(base: Files, files: Files, sides: _Sides) -> list[Change]:
+    if not sides.new:
+        return [
+            sides.change(Weight.RISKY, "removed", "is removed", "make sure that nobody reads it", CONSUMERS)
+        ]
+    new = files.join(sides.name)
+    if not sides.old:
+        return [sides.change(Weight.SAFE, "added", "is new")]
+    old = base.document(sides.old).parse(JoinPipeline)
+    return list(join_changes(old, new.pipeline, files.document(sides.new)))
+
+
+def _connector(base: Files, files: Files, sides: _Sides) -> list[Change]:
+    """Names keys and never their values, in which someone may have left a secret."""
+    from headrace.connectors.connector import parse_connector
+
+    fix = "see what it fetches, and where its secrets go"
+    if not sides.new:
+        return [
+            sides.change(
+                Weight.RISKY, "removed", "is removed", "make sure that nobody needs its items", CONSUMERS
+            )
+        ]
+    new = parse_connector(document := files.document(sides.new))
+    if not sides.old:
+        return [sides.change(Weight.RISKY, "added", "is new", fix)]
+    changes = []
+    for key, *_ in changed_keys(parse_connector(base.document(sides.old)), new):
+        weight = Weight.SAFE if key.split(".")[0] in _PACING else Weight.RISKY
+        changes.append(
+            Change(weight, "connector", document.finding(key.split("."), ""), f"{key} changes", fix)
+        )
+    if _code(base, sides.old) != _code(files, sides.new):
+        changes.append(sides.change(Weight.RISKY, "connector", "runs other code", fix))
+    return changes
+
+
+def _code(files: Files, connector: str) -> list[list[bytes]]:
+    return [text.splitlines() for text in files.contents(*files.scripts(connector)).values()]

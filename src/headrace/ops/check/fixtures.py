@@ -1,0 +1,117 @@
+"""Contract tests: records beside a contract, each with the verdict that it should get."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from headrace.clock import parse_time
+from headrace.contracts.stream import Stream
+from headrace.documents import Document, Location, Section, suggestion
+from headrace.errors import Finding
+from headrace.schemas.matching import unrolled
+from headrace.schemas.types import Type
+
+if TYPE_CHECKING:
+    from headrace.ops.bench import Verdict
+
+_ENDING = re.compile(r"\.fixtures\.ya?ml$", re.IGNORECASE)
+_FIX = "mend the contract, or what the case expects"
+
+Names = Annotated[frozenset[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Moment = Annotated[
+    datetime, BeforeValidator(lambda text: datetime.fromtimestamp(parse_time(str(text)) / 1000, UTC))
+]
+
+
+class Case(Section):
+    name: str
+    #: Records that arrive first, and must be accepted.
+    after: tuple[dict[str, Any], ...] = ()
+    record: dict[str, Any] = Field(default_factory=dict)
+    key: str | None = None
+    at: Moment | None = None
+    expect: Literal["accepted", "quarantined", "duplicate"]
+    rules: Names | None = None
+
+
+class Fixtures(Section):
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    cases: tuple[Case, ...] = Field(min_length=1)
+
+
+def is_fixtures(file: str) -> bool:
+    return bool(_ENDING.search(file))
+
+
+def is_beside(file: str, contract: str) -> bool:
+    return _ENDING.sub("", file) == re.sub(r"(\.odcs)?\.ya?ml$", "", contract, flags=re.IGNORECASE)
+
+
+def failures(document: Document, fixtures: Fixtures, stream: Stream) -> Iterator[Finding]:
+    """Each case meets a gate that has seen nothing, and that enforces this one version."""
+    from headrace.ops.bench import Bench
+
+    alone = stream.pipeline.model_copy(update={"mode": "enforce", "previous": None, "masked": None})
+    stream, root = replace(stream, pipeline=alone, previous=None), stream.schema.root
+    defaults = _as_typed(document, ["defaults"], fixtures.defaults, [root])
+    yield from _unknown(document, ["defaults"], fixtures.defaults, stream)
+    for index, case in enumerate(fixtures.cases):
+        bench, at = Bench(stream), ("cases", index)
+        steps: list[tuple[Location, dict[str, Any]]] = [
+            ((*at, "after", n), one) for n, one in enumerate(case.after)
+        ]
+        for place, written in (*steps, ((*at, "record"), case.record)):
+            record = defaults | _as_typed(document, place, written, [root])
+            verdict = bench.judge(record, key=case.key, at=case.at)
+            if "unknownFields" not in (case.rules or ()):
+                yield from _unknown(document, place, written, stream)
+            if place[2] == "after" and not verdict:
+                yield document.finding(place, f"{case.name}: an earlier record is {_told(verdict)}; {_FIX}")
+        if verdict.outcome != case.expect or case.rules not in (None, _broken(verdict)):
+            by = f" with {', '.join(sorted(case.rules))}" if case.rules else ""
+            message = f"{case.name}: expected {case.expect}{by}, but it is {_told(verdict)}; {_FIX}"
+            yield document.finding([*at, "expect"], message)
+
+
+def _broken(verdict: "Verdict") -> frozenset[str]:
+    return frozenset(verdict.rules or verdict.degraded)
+
+
+def _told(verdict: "Verdict") -> str:
+    reasons = [
+        f"{one.rule} ({f'{one.field}: ' if one.field else ''}{one.message})" for one in verdict.violations
+    ]
+    return verdict.outcome + (f" with {', '.join(reasons or verdict.degraded)}" if _broken(verdict) else "")
+
+
+def _unknown(
+    document: Document, place: Location, record: dict[str, Any], stream: Stream
+) -> Iterator[Finding]:
+    """A misspelt field would leave the case testing its default."""
+    known = {name for field in stream.schema.root.fields for name in (field.name, *field.aliases)}
+    for key in record.keys() - known:
+        if hint := suggestion(key, known, sure=True):
+            yield document.finding([*place, key], f"{stream.pipeline.schema_file} has no field {key}{hint}")
+
+
+def _as_typed(document: Document, place: Location, value: Any, nodes: list[Type]) -> Any:
+    """`007` stays text for a text field, and a number keeps every digit."""
+    types = [unrolled(branch) for node in nodes for branch in node.branches if branch.kind != "null"]
+    inner = [one.inner for one in types if one.kind in ("array", "map")]
+    if isinstance(value, dict):
+        fields = {field.name: [field.type] for one in types for field in one.fields}
+        return {k: _as_typed(document, [*place, k], one, fields.get(k, inner)) for k, one in value.items()}
+    if isinstance(value, list):
+        return [_as_typed(document, [*place, index], one, inner) for index, one in enumerate(value)]
+    if isinstance(value, int | float) and (written := document.written(place)):
+        if types and all(one.kind in ("string", "enum") for one in types):
+            return written
+        with suppress(ArithmeticError):
+            return Decimal(written) if isinstance(value, float) else value
+    return value

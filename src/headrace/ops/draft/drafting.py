@@ -1,0 +1,147 @@
+"""Writes the three files of a draft."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from ruamel.yaml import YAML
+
+from headrace.contracts.fields import Field
+from headrace.contracts.properties import fitting_types
+from headrace.errors import ConfigError
+from headrace.ops.draft.evidence import Evidence, gather, home_field
+from headrace.ops.draft.origin import Origin
+from headrace.schemas.types import within
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_OPENING = """\
+# A draft: types, `required`, `partitioned` and the `pii` tags are guesses.
+# To drop repeats, mark the field that identifies a record `primaryKey: true`.
+"""
+
+
+@dataclass(frozen=True)
+class Drafted:
+    files: tuple[str, ...]
+    partitioned: str
+    personal: tuple[str, ...]
+    #: How many it was drafted from.
+    records: int
+    notes: tuple[str, ...]
+
+
+def draft(
+    root: Path, name: str, origin: Origin, *, owner: str | None = None, partitioned: str | None = None
+) -> Drafted:
+    """Writes all of the files or none, and no record's value in any. Raises ConfigError."""
+    if not _NAME.fullmatch(name):
+        raise ConfigError(f"{name!r} cannot name a stream; use letters, digits, `.`, `_` and `-`")
+    evidence = gather(origin)
+    home = home_field(origin, evidence, partitioned)
+    properties = _Properties(origin, evidence, home)
+    contract_file, own_schema = f"contracts/{name}.odcs.yaml", _schema_in(root, origin)
+    schema_file = own_schema or f"schemas/{name}.avsc"
+    texts = {
+        contract_file: _OPENING + _yaml(_contract(name, origin, owner, properties)),
+        schema_file: json.dumps(json.loads(origin.schema.text), indent=2) + "\n",
+        f"pipelines/{name}.yaml": _yaml(_pipeline(origin, contract_file, schema_file)),
+    }
+    texts.pop(own_schema, None)
+    _write(root, texts, rival=f"pipelines/{name}.yml")
+    notes = (*origin.notes, *_notes(name, evidence, home, owner))
+    return Drafted(tuple(texts), home, tuple(properties.tagged), evidence.records, notes)
+
+
+class _Properties:
+    def __init__(self, origin: Origin, evidence: Evidence, home: str) -> None:
+        fields = (one for node in origin.schema.root.walk() for one in node.fields)
+        self._required = {one.type.path for one in fields if not one.type.nullable}
+        self._personal, self._home = evidence.personal, home
+        self.tagged: list[str] = []
+
+    def of(self, record: Field, covered: bool = False) -> list[dict[str, Any]]:
+        return [{"name": name} | self._described(record.child(name), covered) for name in record.children]
+
+    def _described(self, field: Field, covered: bool) -> dict[str, Any]:
+        """A tag covers all beneath it. A map is described, and tagged, as a whole."""
+        kind = fitting_types(field)[0]
+        said: dict[str, Any] = {} if kind in ("map", "null") else {"logicalType": kind}
+        if field.path in self._required or field.path == self._home:
+            said["required"] = True
+        if field.path == self._home:
+            said["partitioned"] = True
+        inside = field.is_map and any(within(path, field.path) for path in self._personal)
+        if not covered and (inside or field.path in self._personal):
+            said["tags"], covered = ["pii"], True
+            self.tagged.append(field.path)
+        if field.children:
+            said["properties"] = self.of(field, covered)
+        elif field.dtype == pl.List and not field.is_map:
+            said["items"] = self._described(field.item(), covered)
+        return said
+
+
+def _contract(name: str, origin: Origin, owner: str | None, properties: _Properties) -> dict[str, Any]:
+    record = {"name": origin.schema.name.rpartition(".")[2], "physicalType": "topic"}
+    return {
+        "apiVersion": "v3.2.0",
+        "kind": "DataContract",
+        "id": name,
+        "version": "1.0.0",
+        "status": "draft",
+        "team": {"name": owner or name},
+        "schema": [record | {"properties": properties.of(Field.record(origin.schema.columns))}],
+    }
+
+
+def _pipeline(origin: Origin, contract: str, schema: str) -> dict[str, Any]:
+    existing = {"topics": {"raw": origin.topic}, "mode": "observe"} if origin.topic else {}
+    return {"contract": contract, "schema": schema} | existing | ({"input": "json"} if origin.is_json else {})
+
+
+def _notes(name: str, evidence: Evidence, home: str, owner: str | None) -> Iterator[str]:
+    if not owner:
+        yield f"the owner is a team called {name}; put the real one under `team`"
+    for (rule, path), count in evidence.misfits.most_common(5):
+        where = f" in {path}" if path else ""
+        yield f"{count:,} of {evidence.records:,} records cannot be read: {rule}{where}"
+    if evidence.nulls[home]:
+        yield f"{evidence.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
+
+
+def _schema_in(root: Path, origin: Origin) -> str:
+    """A schema that is among the workspace's already is used where it is."""
+    file = origin.file and origin.file.resolve()
+    return (
+        file.relative_to(root.resolve()).as_posix()
+        if file and file.is_relative_to(root.resolve() / "schemas")
+        else ""
+    )
+
+
+def _yaml(data: dict[str, Any]) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(data, text)
+    return text.getvalue()
+
+
+def _write(root: Path, texts: dict[str, str], rival: str) -> None:
+    if taken := [file for file in (*texts, rival) if (root / file).exists()]:
+        raise ConfigError(f"{taken[0]} exists already, and a draft overwrites nothing; choose another name")
+    written: list[Path] = []
+    try:
+        for file, text in texts.items():
+            (root / file).parent.mkdir(parents=True, exist_ok=True)
+            with (root / file).open("x", encoding="utf-8") as target:
+                written.append(root / file)
+                target.write(text)
+    except OSError as error:
+        for path in written:
+            path.unlink()
+        raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None
