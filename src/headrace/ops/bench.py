@@ -29,6 +29,8 @@ class Verdict:
     #: The warning rules that it broke.
     degraded: tuple[str, ...] = ()
     geohash: str | None = None
+    #: The rules that it broke and passed, under `mode: observe`.
+    observed: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.outcome == "accepted"
@@ -63,11 +65,13 @@ class Bench:
         outputs = self._gate.judge(batch, {0: state})[0].outputs
         self._state |= state.changes
         for *_, headers in outputs[self._topics.validated]:
-            return Verdict("accepted", (), _degraded(headers), h.text_of(headers, h.GEOHASH))
+            return Verdict(
+                "accepted", (), _names(headers), h.text_of(headers, h.GEOHASH), _names(headers, h.OBSERVED)
+            )
         for *_, headers in outputs[self._topics.quarantine]:
             listed = msgspec.json.decode(h.text_of(headers, h.VIOLATIONS) or "[]")
             violations = tuple(Violation(one["rule"], one["field"], one["message"]) for one in listed)
-            return Verdict("quarantined", violations, _degraded(headers))
+            return Verdict("quarantined", violations, _names(headers))
         return Verdict("duplicate")
 
     def _batch(self, key: bytes | None, value: bytes | None, at: datetime | None) -> Batch:
@@ -85,5 +89,5 @@ class Bench:
         )
 
 
-def _degraded(headers: h.Headers) -> tuple[str, ...]:
-    return tuple(filter(None, (h.text_of(headers, h.DEGRADED) or "").split(",")))
+def _names(headers: h.Headers, name: str = h.DEGRADED) -> tuple[str, ...]:
+    return tuple(filter(None, (h.text_of(headers, name) or "").split(",")))
