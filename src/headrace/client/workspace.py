@@ -4,16 +4,17 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from headrace.documents import Document, read_document, suggestion
+from headrace.documents import Document, Location, read_document, suggestion
 from headrace.errors import ConfigError, Finding, InvalidFiles
 
 # Polars, Arrow and the SQL parser take a second to load, so they wait until a stream is.
 if TYPE_CHECKING:
     from headrace.contracts.join import Join
+    from headrace.contracts.pipeline import Pipeline
     from headrace.contracts.stream import Stream
     from headrace.schemas.avro import AvroSchema
 
@@ -58,20 +59,21 @@ class Workspace:
         return join
 
     def stream(self, name: str) -> "Stream":
-        from headrace.contracts.odcs import load_contract
+        from headrace.contracts.migration import Migration
         from headrace.contracts.pipeline import Pipeline
-        from headrace.contracts.stream import Stream
 
         document = read_document(self.root, self.pipeline_file(name))
         if self._is_join(document.file):
             raise ConfigError(f"{name} is a join, and this needs a stream")
         pipeline = document.parse(Pipeline)
-        self._require_files(document, contract=pipeline.contract, schema=pipeline.schema_file)
-        schema = self._schema(pipeline.schema_file)
-        written = read_document(self.root, pipeline.contract)
-        contract = load_contract(written, schema.name, schema.columns, schema.recursions)
-        stream = Stream(name, pipeline, schema, contract)
-        if findings := [document.finding(*fault) for fault in stream.faults()]:
+        stream = self._version(name, pipeline, document, [])
+        if old := pipeline.previous:
+            own = {"contract": old.contract, "schema_file": old.schema_file, "previous": None}
+            previous = self._version(name, pipeline.model_copy(update=own), document, ["previous"])
+            lacking = stream.schema.paths - previous.schema.paths
+            stream = replace(stream, previous=replace(previous, pipeline=previous.pipeline.without(lacking)))
+        faults = [*stream.faults(), *(Migration(stream).faults() if old else ())]
+        if findings := [document.finding(*fault) for fault in faults]:
             raise InvalidFiles(findings)
         return stream
 
@@ -80,6 +82,16 @@ class Workspace:
         if name not in files:
             raise ConfigError(f"there is no stream {name}{suggestion(name, files) or '; see pipelines/'}")
         return files[name]
+
+    def _version(self, name: str, pipeline: "Pipeline", document: Document, place: Location) -> "Stream":
+        from headrace.contracts.odcs import load_contract
+        from headrace.contracts.stream import Stream
+
+        self._require_files(document, place, contract=pipeline.contract, schema=pipeline.schema_file)
+        schema = self._schema(pipeline.schema_file)
+        written = read_document(self.root, pipeline.contract)
+        contract = load_contract(written, schema.name, schema.columns, schema.recursions)
+        return Stream(name, pipeline, schema, contract)
 
     def _pipeline_files(self) -> dict[str, str]:
         files: dict[str, str] = {}
@@ -105,9 +117,9 @@ class Workspace:
             return isinstance(data, dict) and "join" in data
         return False
 
-    def _require_files(self, document: Document, **files: str) -> None:
+    def _require_files(self, document: Document, place: Location, **files: str) -> None:
         missing = [
-            document.finding([key], f"there is no file {file}; paths start at the workspace's root")
+            document.finding([*place, key], f"there is no file {file}; paths start at the workspace's root")
             for key, file in files.items()
             if not (self.root / file).is_file()
         ]

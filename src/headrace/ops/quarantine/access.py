@@ -10,6 +10,7 @@ from confluent_kafka import Message
 from headrace.client import headers as h
 from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
+from headrace.client.manifest import Manifest
 from headrace.client.workspace import Workspace
 from headrace.ops.quarantine.held import Held, held_in, own_headers
 from headrace.ops.quarantine.register import Register
@@ -17,6 +18,7 @@ from headrace.pipelines.wirings import applied_topics
 from headrace.scans import Partition, Scanner
 
 if TYPE_CHECKING:
+    from headrace.client.telling import Teller
     from headrace.contracts.stream import Stream
     from headrace.schemas.decoder import Decoded, Decoder
     from headrace.schemas.registry import Registry
@@ -28,17 +30,26 @@ _SKEW_MS = 86_400_000
 class Quarantine:
     """The contract and the registry are loaded at first use, since `list` is quicker without them."""
 
-    def __init__(self, workspace: Workspace, catalog: Catalog, name: str) -> None:
+    def __init__(self, workspace: Workspace, catalog: Catalog, name: str, version: int | None = None) -> None:
+        """Values are read, searched and repaired in one major version: the current one, or `version`."""
         self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
-        self.name, self.manifest = name, catalog.get(name)
-        topics = self.manifest.topics
+        self.name, self._version, self._applied = name, version, catalog.get(name)
+        topics = self._applied.topics
         self.topic, self.open_topic = applied_topics(
-            self.cluster, self.manifest.topic_ids, topics.quarantine, topics.open
+            self.cluster, self._applied.topic_ids, topics.quarantine, topics.open
         )
 
     @cached_property
-    def stream(self) -> "Stream":
+    def whole(self) -> "Stream":
         return self.workspace.stream(self.name)
+
+    @cached_property
+    def stream(self) -> "Stream":
+        return self.whole.at(self._version)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self._applied.of(self.stream)
 
     @cached_property
     def registry(self) -> "Registry":
@@ -51,7 +62,40 @@ class Quarantine:
         return self.stream.decoder(self.manifest.schema_id, self.registry.schema)
 
     def decode(self, records: Sequence[Held]) -> "Decoded":
-        return self.decoder.decode([one.value or b"" for one in records], [one.headers for one in records])
+        """A record of the other major version has no row."""
+        return self.decode_raw([one.value for one in records], [one.headers for one in records])
+
+    def decode_raw(self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]) -> "Decoded":
+        others = self.of_other_version(values, headers)
+        present = [value or b"" for value in values]
+        if not others:
+            return self.decoder.decode(present, headers)
+        return self.decoder.decode_among(
+            present, headers, [at for at in range(len(values)) if at not in others]
+        )
+
+    def of_other_version(
+        self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]
+    ) -> set[int]:
+        """The positions. One that cannot be told, or whose version is gone, is no version's own."""
+        if self._teller is None:
+            return set()
+        return {at for at, told in enumerate(self._teller.tell(values, headers)) if told != self.stream.major}
+
+    @cached_property
+    def versions(self) -> list["Quarantine"]:
+        """This quarantine as each major version reads it."""
+        return [
+            self if one is self.stream else Quarantine(self.workspace, self.catalog, one.name, one.major)
+            for one in self.whole.versions
+        ]
+
+    @cached_property
+    def _teller(self) -> "Teller | None":
+        from headrace.client.telling import Teller
+
+        several = self.manifest.has_migrated
+        return Teller(self.whole, self.manifest, self.registry.schema) if several else None
 
     def audit(self, action: str, **details: object) -> None:
         Audit(self.cluster).record(f"quarantine.{action}", self.name, by=None, **details)

@@ -18,7 +18,7 @@ class Outline(msgspec.Struct):
     #: The release that made it, and a digest of each file that it was made from.
     version: str
     files: dict[str, str]
-    label: str
+    labels: frozenset[str]
     personal: frozenset[str]
     #: Each rule's owner, and its repair target in milliseconds; for any other rule, under the empty name.
     owners: dict[str, tuple[str | None, int | None]]
@@ -41,15 +41,19 @@ class Outline(msgspec.Struct):
     @classmethod
     def _made(cls, quarantine: Quarantine) -> Self:
         """The digests are taken before the contract is read, so an edit meanwhile cannot pass for seen."""
-        workspace, pipeline = quarantine.workspace, quarantine.stream.pipeline
-        names = workspace.pipeline_file(quarantine.name), pipeline.contract, pipeline.schema_file
-        files, contract = _digests(workspace.root, names), workspace.stream(quarantine.name).contract
+        workspace, pipelines = quarantine.workspace, [one.pipeline for one in quarantine.whole.versions]
+        names = [file for one in pipelines for file in (one.contract, one.schema_file)]
+        files = _digests(workspace.root, [workspace.pipeline_file(quarantine.name), *names])
+        stream = workspace.stream(quarantine.name)
+        contracts = [one.contract for one in reversed(stream.versions)]
         owners = {
             rule: (owner, milliseconds(within) if within else None)
+            for contract in contracts
             for rule in ("", *contract.owners)
             for owner, within in [contract.responsible(rule)]
         }
-        return cls(version("headrace"), files, contract.label, contract.personal, owners)
+        personal = frozenset(path for contract in contracts for path in contract.personal)
+        return cls(version("headrace"), files, stream.labels, personal, owners)
 
     def responsible(self, rule: str) -> tuple[str | None, int | None]:
         return self.owners.get(rule, self.owners[""])

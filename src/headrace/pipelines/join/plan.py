@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from headrace.client.catalog import Catalog
+from headrace.client.join_sides import as_first_applied
 from headrace.client.retention import Expiry
 from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
@@ -18,10 +19,16 @@ from headrace.schemas.registry import Registry
 class JoinPlan:
     def __init__(self, join: Join, catalog: Catalog, registry: Registry) -> None:
         self._name, self._catalog = join.name, catalog
-        self._gates = {stream.name: catalog.matching(stream) for stream in join.sides}
+        gates = {stream.name: catalog.matching(stream) for stream in join.sides}
         manifest = catalog.get_join(join.name)
+        join = as_first_applied(
+            join, manifest, lambda side, major: gates[side.name].of(side.at(major)).topics.validated
+        )
+        self._sides = join.sides
         manifest.require_applied(join)
-        self._joiner = Joiner(join, manifest, self._gates, registry.schema)
+        self._joiner = Joiner(
+            join, manifest, {one.name: gates[one.name].of(one) for one in join.sides}, registry.schema
+        )
         self._feeders: dict[str, Wiring] = {}
         self._expiry = Expiry(catalog)
 
@@ -31,7 +38,7 @@ class JoinPlan:
         names = *manifest.topics.internal, *manifest.sources
         inbox, journal, ledger, *sources = applied_topics(cluster, manifest.topic_ids, *names)
         sizes = {source.topic: source.size for source in clocks.sources}
-        gates = [self._catalog.get(name) for name in self._gates]
+        gates = [self._catalog.reading(side) for side in self._sides]
         # Its outputs hold records of both sides, so the shorter retention counts.
         retention = min((gate.retention_ms for gate in gates if gate.retention_ms), default=None)
         self._expiry.run_if_due(dict.fromkeys((manifest.topics.matches, manifest.topics.late), retention))
