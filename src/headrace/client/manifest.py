@@ -19,6 +19,9 @@ VERSION = 1
 #: In a move: the oldest record that the partition holds when the gate first reads it.
 OLDEST = -2
 
+#: A worker judges no batch by what it knew of a stream's versions longer ago than this.
+HEARING_SECONDS = 1.0
+
 
 class LoopTopics(Struct, frozen=True, kw_only=True):
     """The topics that every loop keeps for itself."""
@@ -92,6 +95,8 @@ class Edition(Struct, frozen=True):
     masked: Masked | None = None
     #: Of every schema that was applied as this version.
     schema_ids: frozenset[int] = frozenset()
+    #: From when its topics hold every record, if they began later than the stream.
+    began: int = 0
 
 
 class Retiring(Struct, frozen=True):
@@ -156,6 +161,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     @property
     def since(self) -> int:
         return self.editions[self.major].since if self.editions else 0
+
+    @property
+    def began(self) -> int:
+        """From when the validated topic holds every accepted record."""
+        return max(self.moves[0].time, self.editions[self.major].began if self.editions else 0)
 
     @property
     def has_migrated(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from headrace.client.manifest import Edition, Manifest, Topics
+from headrace.client.manifest import Edition, Manifest, Topics, retiring
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 
@@ -40,5 +40,6 @@ def edition_notes(stream: Stream, applied: Manifest, planned: Manifest) -> Itera
     for topic in sorted(applied.served - served):
         yield f"{topic} gets no more records, and keeps those that it has"
     for topic in sorted(served - applied.served):
-        yield f"{topic} gets records from now on, and none that were judged before"
+        yield f"{topic} gets every record that arrives after this apply, and none that was judged before it"
+    if served - applied.served or retiring(stream) not in (None, applied.previous):
         yield "workers that run other files stop judging this stream until they are restarted"

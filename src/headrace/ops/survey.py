@@ -1,11 +1,24 @@
 """One stream's files beside what an environment has, and the steps that make the two agree."""
 
+import time
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Edition, Keys, Limits, Manifest, Move, Place, Topics, digest_of, retiring
+from headrace.client.manifest import (
+    HEARING_SECONDS,
+    Edition,
+    Keys,
+    Limits,
+    Manifest,
+    Move,
+    Place,
+    Topics,
+    digest_of,
+    retiring,
+)
+from headrace.clock import now_ms
 from headrace.cluster import Topic
 from headrace.contracts.stream import Stream
 from headrace.durations import milliseconds
@@ -121,10 +134,14 @@ class StreamSurvey:
         )
         if done != manifest:
             self._catalog.put(done)
+        if manifest.applied and (done.served, done.previous) != (manifest.served, manifest.previous):
+            time.sleep(HEARING_SECONDS)
 
     def _registered(self, version: Stream) -> Edition:
         edition, masked = self._editions[version.major], self._masked.get(version.major)
         schema_id = self._subjects.schema_id(version)
+        if self._manifest.applied and edition.validated not in self._manifest.served:
+            edition = replace(edition, began=now_ms() + int(HEARING_SECONDS * 1000))
         return replace(
             edition,
             schema_id=schema_id,

@@ -58,10 +58,10 @@ class RecordJudge:
             yield from expect(suite, sample, self._stream.contract.personal).items()
 
     def _reconciled(self, objective: Objective, other: Counterpart, now: int) -> Reading:
-        """Only over time in which both streams existed, and which both gates have passed."""
-        manifests = [self._catalog.get(name) for name in (self._stream.name, other.stream)]
+        """Only over time in which both validated topics existed, and which both gates have passed."""
+        manifests = [self._catalog.reading(one) for one in (self._stream, self._streams[other.stream])]
         end = now - other.delay_ms
-        start = max(end - objective.window_ms, *(one.moves[0].time for one in manifests))
+        start = max(end - objective.window_ms, *(one.began for one in manifests))
         if behind := next((one.stream for one in manifests if self._is_behind(one, end)), None):
             return Reading(None, None, f"the gate of {behind} has not yet passed the window")
         sides = list(

@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import partial
 
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Manifest, retiring
+from headrace.client.manifest import Manifest
 from headrace.client.retention import Expiry
 from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError, Unreachable
+from headrace.errors import ConfigError
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
 from headrace.pipelines.gate.brake import WorkerBrake
+from headrace.pipelines.gate.hearing import Hearing
 from headrace.pipelines.gate.mask_key import mask_key
 from headrace.pipelines.gate.masking import Masker
 from headrace.pipelines.gate.open_set import still_needed
@@ -35,14 +36,7 @@ _LEAST_PORTION = 1_000
 class GatePlan:
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry, *, drain: bool = False) -> None:
         manifest = catalog.matching(stream)
-        if (applied := catalog.get(stream.name)).served != _served(stream, applied) or (
-            applied.previous != retiring(stream)
-        ):
-            raise ConfigError(
-                f"{stream.name}: its versions, or when one retires, are not as applied; "
-                "update the workspace, or run `headrace apply`"
-            )
-        self._served, self._outdated = applied.served, False
+        self._hearing = Hearing(stream, catalog)
         self._catalog, self._writers = catalog, Writers(registry, manifest)
         self._limiter = _limiter(stream, manifest, catalog.cluster.env)
         decoder = stream.decoder(manifest.schema_id, self._writers.lookup)
@@ -67,7 +61,6 @@ class GatePlan:
     def wiring(self) -> Wiring:
         stream = self._gate.stream
         manifest = self._catalog.get(stream.name)
-        self._outdated = not manifest.served <= self._served
         self._gate = replace(self._gate, manifest=manifest.of(stream))
         if self._limiter:
             self._limiter.follow(manifest)
@@ -79,8 +72,7 @@ class GatePlan:
         return wiring
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
-        if self._outdated:  # It would leave a gap in the new version's topic, and refuse its records.
-            raise Unreachable("another major version has been applied; restart this worker with its files")
+        self._hearing.require_current()
         if self._brake.holds():
             time.sleep(_LONGEST_SLEEP_MS / 1000)
             return Result(deferred=range(len(batch)), paused=self._inputs)
@@ -112,10 +104,6 @@ class GatePlan:
             self._writers.share(manifest, form.decoded.writers, result.outputs[manifest.topics.validated])
         self._brake.pull_if_alarmed()
         return replace(result, deferred=[*result.deferred, *range(most, len(batch))])
-
-
-def _served(stream: Stream, manifest: Manifest) -> set[str]:
-    return {manifest.of(one).topics.validated for one in stream.versions}
 
 
 def _masker(stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry) -> Masker | None:

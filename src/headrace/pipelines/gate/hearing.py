@@ -1,0 +1,38 @@
+"""Keeping a worker from judging by other versions than those that are applied."""
+
+import math
+import time
+
+from headrace.client.catalog import Catalog
+from headrace.client.manifest import HEARING_SECONDS, retiring
+from headrace.contracts.stream import Stream
+from headrace.errors import ConfigError, Unreachable
+
+
+class Hearing:
+    """`apply` waits for HEARING_SECONDS, so no record that arrives after it is judged by older files."""
+
+    def __init__(self, stream: Stream, catalog: Catalog) -> None:
+        applied = catalog.get(stream.name)
+        self._catalog, self._name, self._retiring = catalog, stream.name, retiring(stream)
+        self._served = {applied.of(one).topics.validated for one in stream.versions}
+        if (applied.served, applied.previous) != (self._served, self._retiring):
+            raise ConfigError(
+                f"{stream.name}: its versions, or when one retires, are not as applied; "
+                "update the workspace, or run `headrace apply`"
+            )
+        self._asked, self._outdated = -math.inf, False
+
+    def require_current(self) -> None:
+        """Call it after a batch was read. An outdated worker would leave a gap in one version's topic."""
+        if (now := time.monotonic()) - self._asked >= HEARING_SECONDS:
+            applied = self._catalog.get(self._name)
+            self._outdated = bool(applied.served - self._served) or applied.previous not in (
+                None,
+                self._retiring,
+            )
+            self._asked = now
+        if self._outdated:
+            raise Unreachable(
+                "another version or retirement date was applied; restart this worker with its files"
+            )
