@@ -135,6 +135,35 @@ def test_state_holds_for_a_key_while_the_pipeline_gains_a_version_and_loses_the_
     assert desk.books == (12, 5, 3, 4)
 
 
+def test_a_repeat_in_the_new_version_is_still_a_duplicate_once_the_old_is_removed(desk):
+    desk.run().send(old("a", 103), old("a", 104), old("b", 119)).drain()
+    assert desk.books == (3, 2, 1, 0)
+    desk.run(SOURCES[2]).send(new("a", 87), new("b", 100), new("b", 101)).drain()
+    assert (desk.books, desk.refusals) == ((6, 2, 2, 2), [("id_conflict", "event_id")] * 2)
+
+
+def test_a_record_is_counted_and_closed_under_the_contract_that_it_was_written_for(desk):
+    desk.run().send(old("a", -1), old("b"), new("c")).drain().command(desk.quarantine[0], "discard").drain()
+    counts = {label: {k: n for k, n in one.items() if n} for label, one in desk.totals.by["contract"].items()}
+    assert counts == {
+        "orders@1.0.0": {"accepted": 1, "quarantined": 1, "discarded": 1},
+        "orders@2.0.0": {"accepted": 1},
+    }
+
+
+def test_a_replay_keeps_the_version_that_only_its_header_told(desk):
+    desk.run(edits=[("{minimum: 0}", "{minimum: 200}")])
+    desk.send_json(("headrace.version", b"1"), total_amount=119, net_amount=1)
+    assert desk.run().command(desk.quarantine[0]).drain().amounts == ([119], [100])
+
+
+def test_under_observation_a_broken_record_is_marked_on_both_topics(desk):
+    desk.run(SOURCES[2] + PREVIOUS + "mode: observe").send(old("a", -119), new("b", -200)).drain()
+    assert [sorted(amounts) for amounts in desk.amounts] == [[-238, -119], [-200, -100]]
+    assert [marks(one)["observed"] for one in desk.validated + desk.v2] == ["minimum"] * 4
+    assert (desk.books, desk.totals.counts["observed"]) == ((2, 2, 0, 0), 2)
+
+
 def test_a_lossy_conversion_does_not_make_an_update_look_like_a_repeat(desk):
     desk.run(SOURCES[2] + PREVIOUS + "dedupe: {updates: accept}").in_both("D: [PAID", "D: [CREATED, PAID")
     desk.send(old("a", 103), old("a", 104)).drain()

@@ -52,6 +52,7 @@ def count(
     _count_rules(arrivals, verdicts, tallies)
     if stream.previous:
         _count_writers(stream.previous.major, arrivals, verdicts, tallies)
+        _count_versions(stream.contract.label, arrivals, verdicts, tallies)
     for happened in closed, _replay_outcomes(arrivals, verdicts):
         _count_events(happened, tallies)
     return tallies
@@ -122,6 +123,18 @@ def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[in
                     tally.counts["incomplete"] += bool(missing)
                     for path in missing:
                         tally.labelled["missing", path][name] += 1
+
+
+def _count_versions(
+    current: str, arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]
+) -> None:
+    """Moves each record to the contract that it was written for, under which its quarantine entry closes."""
+    slots, outcomes = arrivals.slots.tolist(), verdicts.outcomes.tolist()
+    seen = Counter((slots[at], outcomes[at], label) for at, label in verdicts.labels.items())
+    for (slot, outcome, label), records in seen.items():
+        if outcome not in (FORWARDED, DEFERRED):
+            tallies[slot].labelled["contract", current][OUTCOMES[outcome]] -= records
+            tallies[slot].labelled["contract", label][OUTCOMES[outcome]] += records
 
 
 def _count_writers(

@@ -38,6 +38,7 @@ def identify(
     contract, identities = stream.contract, _identities(stream, forms[0].decoded, size)
     prints = Fingerprints(forms if contract.primary_key else [], stream.pipeline.dedupe, size)
     machines = [machine for form in forms for machine in _machines(form, size)]
+    migrated = bool(forms[0].version.manifest.since)
     valid = housed(stream, homes, verdicts)
     if verdicts.observing and contract.primary_key:  # With a null key, a record repeats nothing.
         known = [identities[at] is not None or arrivals.batch.values[at] is None for at in valid.tolist()]
@@ -53,7 +54,7 @@ def identify(
             own = zip(owners, identities[places], strict=True)
             keys = [state_key(owner + _IDENTITY + identity) for owner, identity in own]
             firsts = sightings.pack_each(times, prints.own[places], arrivals.origins[places])
-            seen = prints.aligned(places.tolist(), keys, firsts, state) if stream.previous else firsts
+            seen = prints.aligned(places.tolist(), keys, firsts, state) if migrated else firsts
             _judge(stream, places.tolist(), keys, seen, moves, state, verdicts)
         else:
             for index, position in enumerate(places.tolist()):

@@ -43,20 +43,20 @@ class Fingerprints:
         self, positions: list[int], keys: list[bytes], firsts: list[bytes], state: Overlay
     ) -> Iterator[bytes]:
         """Each sighting, as its identity's history knows it. Judge one before taking the next."""
-        owns = list(map(sightings.fingerprint_of, firsts))
-        aliases = [_alias(key, own) for key, own in zip(keys, owns, strict=True)]
-        stored, changes = state.read(keys + aliases), state.changes
-        for position, key, sighting, own, alias in zip(positions, keys, firsts, owns, aliases, strict=True):
-            converted = self._converted.get(position)
-            known = sightings.fingerprints_in(changes.get(key) or stored.get(key) or b"")
-            trusted = None if position in self._doubtful else converted
-            alike = (own, changes.get(alias) or stored.get(alias), trusted)
-            found = next((one for one in known if one in alike), own)
-            if converted and found == own:
-                changes[_alias(key, converted)] = own
+        owns, stored, changes = list(map(sightings.fingerprint_of, firsts)), state.read(keys), state.changes
+        stored |= state.read([_alias(key, own) for key, own in zip(keys, owns, strict=True) if key in stored])
+        for position, key, sighting, own in zip(positions, keys, firsts, owns, strict=True):
+            converted, found = self._converted.get(position), own
+            if history := changes.get(key) or stored.get(key):
+                alias, trusted = _alias(key, own), None if position in self._doubtful else converted
+                alike = (own, changes.get(alias) or stored.get(alias), trusted)
+                found = next((one for one in sightings.fingerprints_in(history) if one in alike), own)
             yield sightings.with_fingerprint(sighting, found)
+            # Written along with the history, so it lasts as long, and a refused record leaves none.
+            if (other := converted if found == own else own) and changes.get(key, history) != history:
+                changes[_alias(key, other)] = found
 
 
 def _alias(key: bytes, fingerprint: bytes) -> bytes:
-    """Under this lies the fingerprint of the record whose conversion has that one."""
+    """Under this lies the fingerprint of the record that has that one in the other version."""
     return state_key(_CONVERTED + key + fingerprint)
