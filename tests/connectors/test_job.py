@@ -41,7 +41,11 @@ def test_items_go_home_with_their_headers_and_a_finished_walk_stays_finished(
     assert site.accepted_ids() == ids_of(table)
     assert len(server.asked) == 4
     assert not site.used("inbox")
-    headers = [("content-type", b"application/json"), ("headrace.producer", b"api")]
+    headers = [
+        ("content-type", b"application/json"),
+        ("headrace.producer", b"api"),
+        ("headrace.version", b"1"),
+    ]
     assert [message.headers() for message in site.read("raw")] == [headers] * 10
     assert "connector api: 6 items, at page 2" in caplog.text
 

@@ -55,6 +55,7 @@ class Connector(Section):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     stream: Annotated[str, Field(min_length=1)]
+    version: Annotated[int, Field(ge=0)] | None = None
     url: Url | None = None
     method: Literal["GET", "POST"] | None = None
     query: dict[str, JsonValue] = Field(default_factory=dict)

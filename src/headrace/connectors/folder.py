@@ -53,6 +53,18 @@ def load_connectors(workspace: Workspace) -> dict[str, Connector]:
     return connectors
 
 
+def version_fed(name: str, connector: Connector, stream: Stream) -> Stream:
+    """An API's items do not change with the pipeline, so under two versions the file must name one."""
+    majors = sorted(one.major for one in stream.versions)
+    if connector.version in majors or (connector.version is None and not stream.previous):
+        return stream.at(connector.version)
+    choices = " or ".join(f"`version: {major}`" for major in majors)
+    raise ConfigError(
+        f"connector {name} must say which major version of {stream.name} its items are; "
+        f"write {choices} in its file, and make `fields` match"
+    )
+
+
 def cautions(name: str, connector: Connector, stream: Stream) -> Iterator[str]:
     """Where a connector and its stream, each valid, will do together what few would expect."""
     dedupe, polls = stream.pipeline.dedupe, connector.interval or connector.incremental

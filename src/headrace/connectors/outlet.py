@@ -7,8 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
+from headrace.client import headers as h
 from headrace.client.catalog import Catalog
-from headrace.client.inlet import Inlet
+from headrace.client.inlet import JSON, Inlet
 from headrace.client.sizes import record_bytes, room
 from headrace.connectors.addresses import Addresses
 from headrace.connectors.checkpoint import MAX_GAPS, Gap
@@ -17,7 +18,7 @@ from headrace.connectors.cursor import Cursor
 from headrace.connectors.errors import PermanentError, one_line
 from headrace.connectors.items import Item
 from headrace.connectors.reader import Batch
-from headrace.connectors.writer import Record, headers_of
+from headrace.connectors.writer import Record
 from headrace.contracts.stream import Stream
 
 
@@ -32,7 +33,8 @@ class Outlet:
         inlet = Inlet(stream, catalog)
         self._name, self.topic, self.limit = name, inlet.topic, inlet.limit
         self._addresses = Addresses(stream, inlet, catalog.get(stream.name).partitions)
-        self._room = room(self.limit) - record_bytes(None, None, headers_of(name))
+        self.headers: h.Headers = [JSON, (h.PRODUCER, name.encode()), h.version_header(stream.major)]
+        self._room = room(self.limit) - record_bytes(None, None, self.headers)
         sources = dict(_sources(connector.fields or {}))
         self._personal_id = any(sources.get(path, path) in connector.id for path in stream.contract.personal)
 

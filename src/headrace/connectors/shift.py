@@ -27,7 +27,7 @@ class Shift:
     def __init__(self, feed: Feed, stream: Stream, *, once: bool) -> None:
         self._feed, self._once = feed, once
         self._outlet = Outlet(feed.name, feed.connector, stream, feed.catalog)
-        self._writer = CursorWriter(feed.store, self._outlet.topic, self._outlet.limit)
+        self._writer = CursorWriter(feed.store, self._outlet.topic, self._outlet.limit, self._outlet.headers)
         self._api: Api
         self._reader: Reader | None = None
         #: The next batch, which is gathered while the last one is committed.

@@ -9,7 +9,6 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace import kafka
 from headrace.client import headers as h
-from headrace.client.inlet import JSON
 from headrace.cluster import Topic
 from headrace.connectors.saved import Saved
 from headrace.connectors.store import CursorStore
@@ -23,10 +22,6 @@ _PATIENCE = 30.0
 _CURSOR_BYTES = 1_000_000
 
 
-def headers_of(name: str) -> h.Headers:
-    return [JSON, (h.PRODUCER, name.encode())]
-
-
 class CursorWriter:
     """A connector has one transactional id, so making a writer fences every earlier one.
 
@@ -34,8 +29,11 @@ class CursorWriter:
     settles the transaction, and only after that reads the cursor.
     """
 
-    def __init__(self, store: CursorStore, raw: Topic, limit: int = _CURSOR_BYTES) -> None:
-        """`limit` is the raw topic's max.message.bytes."""
+    def __init__(
+        self, store: CursorStore, raw: Topic, limit: int = _CURSOR_BYTES, headers: h.Headers | None = None
+    ) -> None:
+        """`limit` is the raw topic's max.message.bytes. Every record gets `headers`."""
+        self._headers = headers or []
         self._store, self._raw, env = store, raw, store.cluster.env
         self._producer = kafka.producer(
             env,
@@ -77,7 +75,7 @@ class CursorWriter:
 
     def _send(self, records: Iterable[Record]) -> None:
         produce: Any = self._producer.produce
-        topic, headers = self._raw.name, headers_of(self._store.name)
+        topic, headers = self._raw.name, self._headers
         for value, key, partition in records:
             while True:
                 try:

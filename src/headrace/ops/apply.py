@@ -15,7 +15,7 @@ from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.connectors import Connector
 from headrace.connectors import store as cursor_topic
-from headrace.connectors.folder import cautions, load_connectors
+from headrace.connectors.folder import cautions, load_connectors, version_fed
 from headrace.connectors.store import CursorStore
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
@@ -96,7 +96,7 @@ def _survey_connectors(
     """Yields the cursor topics that the stream's connectors lack, and adds to its report."""
     for name, connector in connectors.items():
         if connector.stream == stream.name:
-            applied.notes.extend(cautions(name, connector, stream))
+            applied.notes.extend(cautions(name, connector, version_fed(name, connector, stream)))
             if (store := CursorStore(cluster, name)).exists():
                 store.require_usable()
             else:

@@ -14,7 +14,7 @@ from headrace.client.inlet import JSON, never
 from headrace.client.workspace import Workspace
 from headrace.connectors import Api, Batch, Item, Reader, guarantee
 from headrace.connectors.feed import Feed
-from headrace.connectors.folder import cautions, connector_files, load_connector
+from headrace.connectors.folder import cautions, connector_files, load_connector, version_fed
 from headrace.connectors.job import ConnectorJob
 from headrace.connectors.report import report
 from headrace.contracts.stream import Stream
@@ -33,7 +33,7 @@ _MOST_EMPTY_PAGES = 10
 
 def open_feed(workspace: Workspace, catalog: Catalog, name: str) -> Feed:
     connector = load_connector(workspace, name)
-    personal = bool(workspace.stream(connector.stream).contract.personal)
+    personal = bool(Display(workspace.stream(connector.stream)).personal)
     return Feed(name, connector, catalog, workspace.root, personal)
 
 
@@ -45,7 +45,7 @@ def connector_duties(
 
     def start(name: str) -> ConnectorJob:
         feed = open_feed(workspace, catalog, name)
-        store, stream = feed.store, by_name[feed.connector.stream]
+        store, stream = feed.store, version_fed(name, feed.connector, by_name[feed.connector.stream])
         store.require()
         for caution in cautions(feed.name, feed.connector, stream):
             log.warning("%s", caution)
@@ -74,7 +74,7 @@ def try_connector(
     Ready for msgspec's JSON, which keeps an item's every digit.
     """
     connector = load_connector(workspace, name)
-    stream = workspace.stream(connector.stream)
+    stream = version_fed(name, connector, workspace.stream(connector.stream))
     display = display_of(stream)
     api = Api(
         connector.model_copy(update={"budget": None}), root=workspace.root, personal=bool(display.personal)
