@@ -146,6 +146,8 @@ class Conversion:
                 raise Misfit(node.path, "is null")
             return value if value is None else convert(value)
 
+        if len(steps) == 1 and not source.nullable:
+            return lambda record, computed: convert(record[steps[0]])
         return make
 
     def _require_personal(self, source: str, path: str) -> None:

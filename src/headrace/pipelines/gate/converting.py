@@ -36,7 +36,8 @@ class Converter:
         @cache
         def reading(framing: Framing | None) -> Callable[[bytes], Any]:
             """None stands for JSON that the gate has written as Avro."""
-            writer = lookup(framing.ref).root if framing else reader
+            written = lookup(framing.ref) if framing else source.stream.schema
+            writer = reader if written.text == source.stream.schema.text else written.root
             read, resolve = ReferenceReader(writer).read, resolver(writer, reader)
             return lambda value: resolve(read(value, framing.start if framing else len(self._prefix)))
 
