@@ -11,14 +11,18 @@ from confluent_kafka.serialization import SerializationContext
 from headrace.cli.reports import print_status
 from headrace.client import Consumer, Producer
 from headrace.client.tail import tail
-from headrace.errors import ConfigError, Refused
+from headrace.errors import ConfigError, Refused, Unreachable
+from headrace.ops.connectors import try_connector
 from headrace.ops.overview import overview
 from headrace.ops.quarantine import Quarantine
+from headrace.ops.quarantine.listing import list_quarantine
+from headrace.ops.quarantine.outline import Outline
 from headrace.ops.quarantine.repairs import Assignments
 from headrace.ops.quarantine.replay import rehearse_replay, replay_records
 from headrace.ops.quarantine.selection import Chooser, Selection
 from headrace.ops.quarantine.showing import show_record
 from headrace.ops.trace import trace
+from headrace.pipelines.gate.hearing import Hearing
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.registry import Registry
 from tests.migrating import NEW, OLD, PREVIOUS, SOURCES, order, write_orders
@@ -80,15 +84,15 @@ def test_a_total_with_tax_becomes_a_net_amount_under_old_and_new_programs_and_no
 
     with ThreadPoolExecutor() as pool:
         old_consumer = pool.submit(consume, stale, "billing", "total_amount", 3 * EACH + 1)
-        with site.running(only=["gate"]):
+        with site.running(only=["gate"], rewire_seconds=600):
             stock_send(site, OLD, totals("CREATED"), "checkout")
             accepted(EACH)
             write_orders(site.root, SOURCES[2] + REST + PREVIOUS)
             applied = site.apply()
             assert "previous version of orders" in applied["near"].notes[0]
-            eventually(lambda: "restart this worker" in str(site.status("orders")["waiting"]))
             stock_send(site, OLD, totals("CREATED") + totals("PAID")[::2], "checkout")
             stock_send(site, NEW, nets("PAID"), "shop")
+            eventually(lambda: "restart this worker" in str(site.status("orders")["waiting"]))
         assert site.status("orders")["accepted"] == EACH
         assert registry.level(raw_subject) == "FULL_TRANSITIVE"
         assert not site.apply()["orders"].changes
@@ -104,6 +108,11 @@ def test_a_total_with_tax_becomes_a_net_amount_under_old_and_new_programs_and_no
             current, previous = (
                 Chooser(Quarantine(site.workspace, site.catalog, "orders", major), Selection())
                 for major in (2, 1)
+            )
+            (group,) = list_quarantine(current.quarantine)["groups"]
+            assert (group["contract"], "-119" in group["example"]) == ("orders@1.0.0", True)
+            assert {"contracts/orders.odcs.yaml", "schemas/order.avsc"} < set(
+                Outline.current(current.quarantine).files
             )
             shown = show_record(current)["value"]
             assert (shown["total_amount"], shown["customer_email"]) == (-119, "***")
@@ -127,6 +136,11 @@ def test_a_total_with_tax_becomes_a_net_amount_under_old_and_new_programs_and_no
     assert site.books("orders") == (4 * EACH + EACH // 2 + 1, 3 * EACH + 1, 1, EACH + EACH // 2)
     outcomes = [one["outcome"] for one in trace(current.quarantine, b"3")["records"]]
     assert sorted(outcomes) == ["accepted"] * 3 + ["duplicate"]
+
+    assert site.status("orders")["quarantine_by"]["contract"] == {
+        "orders@1.0.0": {"open": 0, "replay_success": 1}
+    }
+    assert site.catalog.get("orders").at(1).began < site.catalog.get("orders").began
 
     retiring = site.status("orders")["previous"]
     assert (retiring["retires"], retiring["retired"]) == ("2099-06-30", False)
@@ -188,3 +202,51 @@ def test_the_raw_subject_is_guarded_again_after_an_apply_that_was_cut_short(site
     minor = with_field(default="")
     site.apply()
     assert (bool(registry.find(subject, minor)), registry.level(subject)) == (True, "")
+
+
+def test_a_raw_subject_that_is_not_ours_is_left_alone_and_both_its_versions_pass(site):
+    registry, raw = Registry(site.env.registry), site.create_topic("theirs", 1)
+    subject, rest = f"{raw}-value", f"topics: {{raw: {raw}}}\nstart: earliest\n"
+    registry.register(subject, AvroSchema.parse(json.dumps(OLD)))
+    registry.set_level(subject, "FULL")
+    first = registry.latest(subject)
+    write_orders(site.root, SOURCES[1] + rest)
+    site.apply()
+    write_orders(site.root, SOURCES[2] + PREVIOUS + rest)
+    assert any("is not ours, and lacks schemas/order-v2.avsc" in one for one in site.apply()["orders"].notes)
+    assert (registry.latest(subject), registry.level(subject)) == (first, "FULL")
+    stock_send(site, OLD, [order("a", total_amount=119)], "checkout")
+    registry.set_level(subject, "NONE")  # As its owner is told to.
+    stock_send(site, NEW, [order("b", net_amount=200)], "shop")
+    assert not site.apply()["orders"].changes
+    site.drain(only=["gate"])
+    assert stock_read(site, "orders.validated", "total_amount") == [("a-CREATED", 119), ("b-CREATED", 238)]
+    assert stock_read(site, "orders.v2.validated", "net_amount") == [("a-CREATED", 100), ("b-CREATED", 200)]
+
+    # A worker with the earlier date would stop feeding the old topic too soon.
+    worker = Hearing(site.workspace.stream("orders"), site.catalog)
+    worker.require_current()
+    write_orders(site.root, SOURCES[2] + PREVIOUS.replace("2099", "2100") + rest)
+    site.apply()
+    with pytest.raises(Unreachable, match="restart this worker"):
+        worker.require_current()
+
+
+def test_a_connector_names_the_version_of_its_items_where_their_fields_cannot_tell(site):
+    previous = PREVIOUS.replace("net_amount", "total_amount") + "  unmarked: current\npartitions: 1\n"
+    write_orders(site.root, SOURCES[2] + previous, schema=OLD, edits=[("net_amount", "total_amount")])
+    (site.root / "connectors").mkdir()
+    (site.root / "shop.py").write_text(
+        "from headrace.connectors import Page\n"
+        f"def pages(*_, **__):\n    return Page([{order('a', total_amount=119)}], None)\n"
+    )
+    file, text = site.root / "connectors/shop.yaml", "stream: orders\npython: shop.py:pages\nid: event_id\n"
+    for wrong in "", "version: 3":
+        file.write_text(text + wrong)
+        with pytest.raises(ConfigError, match="write `version: 1` or `version: 2`"):
+            site.apply()
+    file.write_text(text + "version: 1")
+    assert try_connector(site.workspace, "shop")["items"][0]["verdict"] == "accepted"
+    site.apply()
+    site.drain(only=["connectors", "gate"])
+    assert stock_read(site, "orders.v2.validated", "total_amount") == [("a-CREATED", 100)]

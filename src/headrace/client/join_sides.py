@@ -22,7 +22,9 @@ def as_first_applied(join: Join, manifest: JoinManifest, topic_of: Callable[[Str
                 return one
         raise ConfigError(
             f"{join.name} reads a major version of {side.name} that its pipeline no longer has, or whose "
-            "position or time it no longer names. Start a join under a new name, and remove this one"
+            "position or time it no longer names. Start a join under a new name by renaming its file in "
+            f"pipelines/, and move the readers of {manifest.topics.matches} to the new join's topic. To "
+            "run both for a while, put `previous` back and copy the file instead"
         )
 
     manifest.require_fixed_parts(join)

@@ -65,7 +65,10 @@ class JoinSurvey:
 
     def notes(self) -> Iterator[str]:
         for name in sorted(self._behind):
-            yield f"it reads the previous version of {name}; start a join under a new name in good time"
+            yield (
+                f"it reads the previous version of {name}, and gets nothing once that retires; before then, "
+                "copy its file to a new name, apply, move its readers, and remove this one"
+            )
 
     def carry_out(self) -> None:
         """After the streams that it reads."""
