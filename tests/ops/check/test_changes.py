@@ -26,6 +26,31 @@ def test_a_check_that_cannot_be_ordered_is_both_tightened_and_loosened(tmp_path)
     assert {one.kind for one in errors(report)} == {"tightened", "loosened", "version"}
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "kinds"),
+    [
+        ("CASE WHEN lat > 1 THEN lon > 2 ELSE TRUE END", "case when LAT>1 then lon>2 else true end", set()),
+        (
+            "currency NOT IN ('A', 'B') AND lat IS NOT NULL",
+            "NOT lat IS NULL and currency not in ('B','A')",
+            set(),
+        ),
+        ("currency LIKE 'a%'", "currency LIKE 'A%'", {"tightened", "loosened"}),
+        ("currency NOT LIKE 'a'", "currency LIKE 'a'", {"tightened", "loosened"}),
+        ("lat - lon > 1", "lat - lon > 2", {"tightened"}),
+    ],
+)
+def test_checks_are_compared_by_what_they_ask(tmp_path, before, after, kinds):
+    report = judged(tmp_path, [rule(after), MINOR], before=[rule(before)])
+    assert {one.kind for one in errors(report)} - {"version"} == kinds
+
+
+def test_rules_are_free_to_change_while_a_stream_is_observed(tmp_path):
+    unread = c("property: consumers", "property: others")
+    report = judged(tmp_path, [c("minimum: 0", "maximum: 9"), MINOR], [unread, p("mode: observe\n")])
+    assert (report.ok, report.risk) == (True, "low")
+
+
 def test_spelling_alone_is_no_change_and_needs_no_version(tmp_path):
     edits = [
         rule("Currency in ('USD','EUR') AND lon+lat>0"),

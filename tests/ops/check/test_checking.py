@@ -93,7 +93,8 @@ schema:
       - {{name: details, logicalType: object, logicalTypeOptions: {{required: [born]}}}}
       - {{name: total, quality: [{{type: custom, engine: headrace, implementation: {{check: total > 0}}}}]}}
 """
-    assert check(Workspace(edited(tmp_path, ("contracts/spare.yaml", "", spare)))).ok
+    shared = "schemas/unit.avsc", "", '{"type": "enum", "name": "Unit", "symbols": ["KG"]}'
+    assert check(Workspace(edited(tmp_path, ("contracts/spare.yaml", "", spare), shared))).ok
 
 
 def test_a_fixture_whose_verdict_changes_fails_at_its_line_with_no_personal_value(tmp_path):

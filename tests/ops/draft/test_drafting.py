@@ -89,6 +89,13 @@ def test_a_table_with_no_header_or_an_ambiguous_one_is_refused_and_nothing_is_wr
     assert [path.name for path in tmp_path.iterdir()] == ["file.csv"]
 
 
+def test_a_cell_that_spoils_a_column_and_a_row_that_cannot_be_read_are_named_without_their_values(tmp_path):
+    (path := tmp_path / "file.csv").write_text("shop,n\na,1\nb,2\nc,secret\nd,4,secret\n")
+    spoilt, ragged = draft(tmp_path, "things", from_file(path, "things", FileOptions()), owner="shop").notes
+    assert spoilt.startswith("n is text because of line 4") and ragged.startswith("1 of 4 records")
+    assert "secret" not in spoilt + ragged
+
+
 def test_a_schema_of_the_workspace_is_used_where_it_is_and_nothing_is_overwritten(tmp_path, monkeypatch):
     monkeypatch.chdir(example(tmp_path))
     done = json.loads(CliRunner().invoke(main, ["contract", "draft", "more", SCHEMA, "--json"]).stdout)

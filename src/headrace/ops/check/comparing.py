@@ -49,8 +49,9 @@ def compare(base: Files, files: Files, today: date) -> Iterator[Outcome]:
                 try:
                     changes = judge(base, files, sides)
                 except ConfigError:
-                    why = "cannot be compared with the base, as one of the two is faulty"
-                    changes = [sides.change(Weight.RISKY, "base", why, "review the change by hand")]
+                    why = "cannot be compared with the base, as it is faulty there or here"
+                    fix = "mend any fault here; if the fault was the base's, review the change by hand"
+                    changes = [sides.change(Weight.RISKY, "base", why, fix)]
                 if changes:
                     yield _changed(sides, changes), changes
 

@@ -40,7 +40,9 @@ def lint(files: Files) -> Iterator[Remark]:
         if file not in named and not is_fixtures(file):
             yield from guarded(partial(_contract_alone, files, file, "warning"), file)
     for file in set(files.listed("schemas", ".avsc")) - named:
-        yield from guarded(partial(_schema_alone, files, file), file)
+        # An enum that other programs share, say, is sound Avro, though no stream could have it.
+        found = guarded(partial(_schema_alone, files, file), file)
+        yield from (one for one in found if "top level must be a record" not in one.message)
 
 
 def guarded(look: Callable[[], Iterator[Remark]], file: str) -> Iterator[Remark]:

@@ -107,9 +107,8 @@ def _pipeline(origin: Origin, contract: str, schema: str) -> dict[str, Any]:
 def _notes(name: str, evidence: Evidence, home: str, owner: str | None) -> Iterator[str]:
     if not owner:
         yield f"the owner is a team called {name}; put the real one under `team`"
-    for (rule, path), count in evidence.misfits.most_common(5):
-        where = f" in {path}" if path else ""
-        yield f"{count:,} of {evidence.records:,} records cannot be read: {rule}{where}"
+    for reason, count in evidence.misfits.most_common(5):
+        yield f"{count:,} of {evidence.records:,} records cannot be read: {reason}"
     if evidence.nulls[home]:
         yield f"{evidence.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
 

@@ -15,6 +15,7 @@ from headrace.ops.draft.personal import holds_personal_values, is_personal_name
 from headrace.schemas.canonical import field as column_at
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.types import Type
+from headrace.schemas.violation import Violation
 
 #: Ids of these name one record, and so keep nothing in order.
 _OWN_IDS = ("event", "message", "record", "request", "row", "trace", "uuid", "guid")
@@ -23,8 +24,8 @@ _OWN_IDS = ("event", "message", "record", "request", "row", "trace", "uuid", "gu
 @dataclass
 class Evidence:
     records: int = 0
-    #: Records that do not fit, by their first fault's rule and field.
-    misfits: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: Records that do not fit, by the reason.
+    misfits: Counter[str] = field(default_factory=Counter)
     personal: set[str] = field(default_factory=set)
     nulls: Counter[str] = field(default_factory=Counter)
     #: In the first batch.
@@ -38,7 +39,7 @@ def gather(origin: Origin) -> Evidence:
     named = (one.type.path for node in root.walk() for one in node.fields)
     evidence = Evidence(personal=set(filter(is_personal_name, named)))
     for decoded in origin.batches:
-        evidence.misfits.update((found[0].rule, found[0].field) for found in decoded.violations.values())
+        evidence.misfits.update(_reason(found[0]) for found in decoded.violations.values())
         evidence.personal.update(path for column in decoded.frame for path in _personal(column, column.name))
         for node, _ in _scalars(root):
             _see(evidence, origin, decoded, node.path)
@@ -60,7 +61,7 @@ def home_field(origin: Origin, evidence: Evidence, wanted: str | None) -> str:
             evidence.nulls[path] if evidence.records else optional,
             path not in evidence.keys,
             path in evidence.personal,
-            distinct < min(8, evidence.records // 4),
+            distinct < min(8, (evidence.records - evidence.misfits.total()) // 4),
             not is_identifier(path),
             node.kind not in ("string", "int", "long") or node.logical not in ("", "uuid"),
             words(path)[:1] in ([word] for word in _OWN_IDS),
@@ -68,6 +69,11 @@ def home_field(origin: Origin, evidence: Evidence, wanted: str | None) -> str:
         )
 
     return wanted or min(scalars, key=rank)
+
+
+def _reason(violation: Violation) -> str:
+    """Only a message about the whole record is sure to quote no value."""
+    return f"{violation.rule} in {violation.field}" if violation.field else violation.message
 
 
 def _see(evidence: Evidence, origin: Origin, decoded: Decoded, path: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from headrace.client.files import FileOptions, dates, read_rows
+from headrace.client.files import FileOptions, Row, dates, read_rows
 from headrace.client.files.cells import BOOLEANS, MISSING
 from headrace.client.files.header import find_header
 from headrace.client.files.numbers import read_number
@@ -67,14 +67,23 @@ class _Column:
     empty: bool = False
     #: Whether a cell is one that a typed column takes for missing, such as `NA`.
     marked: bool = False
+    #: The line that left it no type but text.
+    spoilt: int = 0
+    #: For each of its first cells, whether it is a number or a date.
+    typed: list[bool] = field(default_factory=list)
 
-    def see(self, cell: str | None) -> None:
+    def see(self, line: int, cell: str | None) -> None:
         if cell is None:
             self.empty = True
         elif (text := cell.strip()).lower() in MISSING:
             self.marked = True
         else:
             self.filled, self.kinds = True, [kind for kind in self.kinds if kind[1](text)]
+            self.spoilt = self.spoilt or (0 if self.kinds else line)
+            if len(self.typed) < 100:
+                self.typed.append(
+                    not _NO_QUANTITY.fullmatch(text) and bool(read_number(text) or _moments(text))
+                )
 
     def avro(self, written: str, name: str) -> dict[str, Any]:
         if not (self.kinds and self.filled) or is_identifier(name) or _CODE.search(name):
@@ -86,20 +95,25 @@ def from_table(source: Source, stream: str, options: FileOptions) -> Origin:
     names = field_names(_header(source, options))
     aliases, columns = dict(names), {name: _Column() for name in names.values()}
 
-    def rows(dtypes: pl.Schema) -> Iterator[bytes]:
-        return (row.value for row in read_rows(source.path, dtypes, options, lambda _: None, aliases=aliases))
+    def rows(dtypes: pl.Schema) -> Iterator[Row]:
+        return read_rows(source.path, dtypes, options, lambda _: None, aliases=aliases)
 
     records = 0
-    for row in map(json.loads, rows(pl.Schema(dict.fromkeys(columns, pl.String)))):
-        if isinstance(row, dict):
+    for line, value in rows(pl.Schema(dict.fromkeys(columns, pl.String))):
+        if isinstance(row := json.loads(value), dict):
             records += 1
             for name, column in columns.items():
-                column.see(row.get(name))
+                column.see(line, row.get(name))
     if not records:
         raise ConfigError(f"{source.path} has no rows under its header, so no types can be told; add some")
     fields = [columns[name].avro(written, name) for written, name in names.items()]
     schema = AvroSchema.parse(json.dumps({"type": "record", "name": type_name(stream), "fields": fields}))
-    return Origin(schema, json_batches(schema, rows(schema.columns)))
+    notes = [
+        f"{name} is text because of line {column.spoilt}, though most of it is numbers or dates"
+        for name, column in columns.items()
+        if column.spoilt and 2 * sum(column.typed) > len(column.typed) and not is_identifier(name)
+    ]
+    return Origin(schema, json_batches(schema, (row.value for row in rows(schema.columns))), notes=notes)
 
 
 def _header(source: Source, options: FileOptions) -> list[str]:
