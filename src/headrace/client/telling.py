@@ -11,9 +11,8 @@ from headrace.contracts.stream import Stream
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.framing import sort_batch
 from headrace.schemas.json_text import parse_object
-from headrace.schemas.registry import UnknownSchema
 from headrace.schemas.types import NO_DEFAULT, Misfit, Type, child_path
-from headrace.schemas.violation import Violation
+from headrace.schemas.violation import UnknownSchema, Violation
 
 #: A major version of the stream's files, or why the record is of none.
 Told = int | Violation

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from headrace.contracts.conversion import Conversion, node_at, present
-from headrace.contracts.expressions import overlaps
 from headrace.contracts.stream import Stream
 from headrace.documents import Location
-from headrace.schemas.types import Type
+from headrace.schemas.types import Type, overlaps
 
 
 class Migration:

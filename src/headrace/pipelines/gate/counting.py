@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.commands import Event
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, QUARANTINED, Verdicts
-from headrace.pipelines.ledger import Tally, newest_key
+from headrace.pipelines.ledger import UNNAMED, Tally, label_of, newest_key
 from headrace.schemas.decoder import Decoded
 
-UNNAMED = "unnamed"
 #: The ledger's dimension for writers of a previous version. A label is JSON: major, producer and build.
 WRITER = "writer"
-_LONGEST_LABEL = 80
 _OF_REPLAYS = {ACCEPTED: "recovered", QUARANTINED: "failed_again"}
 _NEVER = np.iinfo(np.int64).min
 
@@ -28,7 +27,7 @@ def count(
     arrivals: Arrivals,
     decoded: Decoded,
     verdicts: Verdicts,
-    closed: Mapping[int, Counter[tuple[str, bytes | None]]],
+    closed: Mapping[int, Counter[Event]],
 ) -> defaultdict[int, Tally]:
     tallies: defaultdict[int, Tally] = defaultdict(Tally)
     events = _event_times(stream, arrivals, decoded)
@@ -54,24 +53,32 @@ def count(
     if stream.previous:
         _count_writers(stream.previous.major, arrivals, verdicts, tallies)
     for happened in closed, _replay_outcomes(arrivals, verdicts):
-        _count_by_producer(stream.contract.label, happened, tallies)
+        _count_events(happened, tallies)
     return tallies
 
 
-def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[tuple[str, bytes | None]]]:
-    events: defaultdict[int, Counter[tuple[str, bytes | None]]] = defaultdict(Counter)
-    for position in arrivals.replays:
-        if name := _OF_REPLAYS.get(verdicts.outcomes.item(position)):
-            producer = dict(arrivals.headers[position] or ()).get(h.PRODUCER)
-            events[arrivals.slots.item(position)][name, producer] += 1
+def _replay_outcomes(arrivals: Arrivals, verdicts: Verdicts) -> dict[int, Counter[Event]]:
+    events: defaultdict[int, Counter[Event]] = defaultdict(Counter)
+    if arrivals.replays:
+        slots, outcomes, headers = arrivals.slots.tolist(), verdicts.outcomes.tolist(), arrivals.headers
+        seen = Counter(
+            (
+                slots[at],
+                outcomes[at],
+                dict(own).get(h.PRODUCER) if (own := headers[at]) else None,
+                one.contract,
+            )
+            for at, one in arrivals.replays.items()
+        )
+        for (slot, outcome, producer, contract), records in seen.items():
+            if outcome in _OF_REPLAYS:
+                events[slot][Event(_OF_REPLAYS[outcome], producer, contract)] = records
     return events
 
 
-def _count_by_producer(
-    label: str, events: Mapping[int, Counter[tuple[str, bytes | None]]], tallies: defaultdict[int, Tally]
-) -> None:
+def _count_events(events: Mapping[int, Counter[Event]], tallies: defaultdict[int, Tally]) -> None:
     for slot, seen in events.items():
-        for (name, producer), records in seen.items():
+        for (name, producer, label), records in seen.items():
             tallies[slot].counts[name] += records
             tallies[slot].labelled["contract", label][name] += records
             tallies[slot].labelled["producer", label_of(producer)][name] += records
@@ -138,7 +145,3 @@ def _event_times(stream: Stream, arrivals: Arrivals, decoded: Decoded) -> NDArra
         moments = decoded.frame.select(stream.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
         times[decoded.rows] = moments.to_series().to_numpy()
     return times.clip(max=arrivals.times)
-
-
-def label_of(name: bytes | None) -> str:
-    return name[:_LONGEST_LABEL].decode(errors="replace") if name else UNNAMED

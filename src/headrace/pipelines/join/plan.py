@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from headrace.client.catalog import Catalog
 from headrace.client.join_sides import as_first_applied
+from headrace.client.retention import Expiry
 from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
@@ -29,6 +30,7 @@ class JoinPlan:
             join, manifest, {one.name: gates[one.name].of(one) for one in join.sides}, registry.schema
         )
         self._feeders: dict[str, Wiring] = {}
+        self._expiry = Expiry(catalog)
 
     def wiring(self) -> Wiring:
         cluster, clocks = self._catalog.cluster, self._joiner.clocks
@@ -36,7 +38,10 @@ class JoinPlan:
         names = *manifest.topics.internal, *manifest.sources
         inbox, journal, ledger, *sources = applied_topics(cluster, manifest.topic_ids, *names)
         sizes = {source.topic: source.size for source in clocks.sources}
-        gates = map(self._catalog.reading, self._sides)
+        gates = [self._catalog.reading(side) for side in self._sides]
+        # Its outputs hold records of both sides, so the shorter retention counts.
+        retention = min((gate.retention_ms for gate in gates if gate.retention_ms), default=None)
+        self._expiry.run_if_due(dict.fromkeys((manifest.topics.matches, manifest.topics.late), retention))
         self._feeders = {gate.topics.validated: gate_wiring(cluster, gate, 0) for gate in gates}
         return Wiring(
             group=manifest.group,
