@@ -1,10 +1,7 @@
 """The check that a pull request must pass."""
 
-import gc
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,27 +15,6 @@ if TYPE_CHECKING:
     from headrace.ops.check import Report
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": None}
-
-
-class _NoPandas:
-    """Arrow imports pandas only to ask whether a list is one of its series, and does without if it must."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
-@contextmanager
-def _in_haste() -> Iterator[None]:
-    """Most of a check's time goes on imports, and on collecting garbage among them."""
-    sys.meta_path.insert(0, finder := _NoPandas())
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-        sys.meta_path.remove(finder)
 
 
 @click.command()
@@ -57,7 +33,6 @@ def _in_haste() -> Iterator[None]:
     "--junit", "junit_file", type=click.Path(dir_okay=False, path_type=Path), help="Also write JUnit XML."
 )
 @json_option
-@_in_haste()
 def check(
     directory: Path,
     base: str | None,
