@@ -1,6 +1,7 @@
 """A workspace: the folder that holds a team's pipelines, contracts and schemas."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,10 +30,10 @@ class Workspace:
 
     def names(self) -> list[str]:
         """Of the streams."""
-        return [name for name, file in self._pipeline_files().items() if not self._is_join(file)]
+        return [name for name, file in self.pipeline_files().items() if not self._is_join(file)]
 
     def join_names(self) -> list[str]:
-        return [name for name, file in self._pipeline_files().items() if self._is_join(file)]
+        return [name for name, file in self.pipeline_files().items() if self._is_join(file)]
 
     def streams(self) -> list["Stream"]:
         """Every stream. Raises InvalidFiles with the faults of all of them."""
@@ -44,7 +45,7 @@ class Workspace:
     def join(self, name: str) -> "Join":
         from headrace.contracts.join import Join, JoinPipeline
 
-        document = read_document(self.root, self.pipeline_file(name))
+        document = self.document(self.pipeline_file(name))
         pipeline, known = document.parse(JoinPipeline), self.names()
         names = {"left": pipeline.join.left, "right": pipeline.join.right}
         if unknown := {side: one for side, one in names.items() if one not in known}:
@@ -62,7 +63,7 @@ class Workspace:
         from headrace.contracts.migration import Migration
         from headrace.contracts.pipeline import Pipeline
 
-        document = read_document(self.root, self.pipeline_file(name))
+        document = self.document(self.pipeline_file(name))
         if self._is_join(document.file):
             raise ConfigError(f"{name} is a join, and this needs a stream")
         pipeline = document.parse(Pipeline)
@@ -77,8 +78,11 @@ class Workspace:
             raise InvalidFiles(findings)
         return stream
 
+    def document(self, file: str) -> Document:
+        return read_document(self.root, file)
+
     def pipeline_file(self, name: str) -> str:
-        files = self._pipeline_files()
+        files = self.pipeline_files()
         if name not in files:
             raise ConfigError(f"there is no stream {name}{suggestion(name, files) or '; see pipelines/'}")
         return files[name]
@@ -88,12 +92,12 @@ class Workspace:
         from headrace.contracts.stream import Stream
 
         self._require_files(document, place, contract=pipeline.contract, schema=pipeline.schema_file)
-        schema = self._schema(pipeline.schema_file)
-        written = read_document(self.root, pipeline.contract)
+        schema = self.schema(pipeline.schema_file)
+        written = self.document(pipeline.contract)
         contract = load_contract(written, schema.name, schema.columns, schema.recursions)
         return Stream(name, pipeline, schema, contract)
 
-    def _pipeline_files(self) -> dict[str, str]:
+    def pipeline_files(self) -> dict[str, str]:
         files: dict[str, str] = {}
         for path in sorted((self.root / "pipelines").glob("[!.]*")):
             if path.suffix.lower() in (".yaml", ".yml"):
@@ -113,7 +117,7 @@ class Workspace:
     def _is_join(self, file: str) -> bool:
         """A file that cannot be read counts as a stream's, whose loading reports the fault."""
         with suppress(ConfigError):
-            data = read_document(self.root, file).data
+            data = self.document(file).data
             return isinstance(data, dict) and "join" in data
         return False
 
@@ -121,12 +125,12 @@ class Workspace:
         missing = [
             document.finding([*place, key], f"there is no file {file}; paths start at the workspace's root")
             for key, file in files.items()
-            if not (self.root / file).is_file()
+            if not os.path.isfile(self.root / file)
         ]
         if missing:
             raise InvalidFiles(missing)
 
-    def _schema(self, file: str) -> "AvroSchema":
+    def schema(self, file: str) -> "AvroSchema":
         from headrace.schemas.avro import AvroSchema
 
         if file.endswith(".proto"):
@@ -139,6 +143,10 @@ class Workspace:
             return AvroSchema.parse(text)
         except json.JSONDecodeError as error:
             raise InvalidFiles([Finding(file, error.lineno, f"not valid JSON: {error.msg}")]) from None
+        except OSError as error:
+            raise ConfigError(f"{file}: {error.strerror}") from None
+        except RecursionError:
+            raise InvalidFiles([Finding(file, 1, "it is nested too deeply; flatten it")]) from None
         except UnicodeDecodeError:
             raise InvalidFiles([Finding(file, 1, "not UTF-8 text; save it as UTF-8")]) from None
         except ValueError as error:

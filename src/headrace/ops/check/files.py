@@ -1,5 +1,6 @@
 """A workspace as a check reads it: each stream loaded once, and no fault hiding another."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,9 +11,8 @@ from headrace.contracts.evolution.shapes import KEPT
 from headrace.contracts.evolution.streams import Edition
 from headrace.contracts.evolution.version import Version, number_of
 from headrace.contracts.stream import Stream
-from headrace.documents import Document, read_document
-from headrace.errors import ConfigError, InvalidFiles
-from headrace.schemas.avro import AvroSchema
+from headrace.documents import Document
+from headrace.errors import ConfigError
 
 YAML = (".yaml", ".yml")
 
@@ -36,23 +36,20 @@ class Files(Workspace):
     def connectors(self) -> dict[str, str]:
         return {Path(file).stem: file for file in self.listed("connectors", *YAML, deep=False)}
 
+    def pipeline_files(self) -> dict[str, str]:
+        return self.pipelines
+
     def misnamed(self) -> ConfigError | None:
         try:
-            super()._pipeline_files()
+            super().pipeline_files()
         except ConfigError as error:
             return error if self.pipelines else None
         return None
 
     def document(self, file: str) -> Document:
         if file not in self._documents:
-            self._documents[file] = read_document(self.root, file)
+            self._documents[file] = super().document(file)
         return self._documents[file]
-
-    def schema(self, file: str) -> AvroSchema:
-        try:
-            return self._schema(file)
-        except OSError as error:
-            raise ConfigError(f"{file}: {error.strerror}") from None
 
     def stream(self, name: str) -> Stream:
         if name not in self._streams:
@@ -100,7 +97,7 @@ class Files(Workspace):
 
     def contents(self, *files: str | None) -> dict[str, bytes]:
         paths = {file: self.root / file for file in files if file}
-        return {file: path.read_bytes() for file, path in paths.items() if path.is_file()}
+        return {file: path.read_bytes() for file, path in paths.items() if os.path.isfile(path)}
 
     def stream_contents(self, name: str) -> dict[str, bytes]:
         named = (file for pair in self.pairs(name) for file in pair)
@@ -112,17 +109,9 @@ class Files(Workspace):
         for file in self.kept(stream.name):
             number = number_of(Path(file).stem)
             if not (number and own) or number.major == own.major:
-                with suppress(InvalidFiles):
+                with suppress(ConfigError):
                     kept[file] = self.schema(file)
         return Version(stream, (self.root / stream.pipeline.schema_file).read_text("utf-8-sig"), kept)
-
-    def _pipeline_files(self) -> dict[str, str]:
-        return self.pipelines
-
-    def _is_join(self, file: str) -> bool:
-        with suppress(ConfigError):
-            return isinstance(data := self.document(file).data, dict) and "join" in data
-        return False
 
 
 def _text(holder: dict[str, object], key: str) -> str | None:

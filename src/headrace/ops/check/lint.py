@@ -1,5 +1,6 @@
 """Every fault of a workspace's own files."""
 
+import os
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -95,7 +96,7 @@ def _counterparts(files: Files, stream: Stream) -> Iterator[Remark]:
 def _behind_a_fault(files: Files, name: str) -> Iterator[Remark]:
     """Loading stops at the first faulty file of a stream. This looks at each of the others."""
     for index, pair in enumerate(files.pairs(name)):
-        contract, schema = (file if file and (files.root / file).is_file() else None for file in pair)
+        contract, schema = (file if file and os.path.isfile(files.root / file) else None for file in pair)
         broken = list(guarded(partial(_schema_alone, files, schema), schema)) if schema else []
         yield from broken
         if contract and schema and not broken:
