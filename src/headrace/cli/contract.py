@@ -24,6 +24,7 @@ def contract() -> None:
 )
 @click.option("--owner", metavar="NAME", help="The team that answers for the stream.")
 @click.option("--partitioned", metavar="FIELD", help="The field whose records stay in order.")
+@click.option("--header", is_flag=True, help="A table of text alone does start with its columns' names.")
 @file_options
 @standard_options
 def draft(
@@ -34,6 +35,7 @@ def draft(
     sample: int,
     owner: str | None,
     partitioned: str | None,
+    header: bool,
     env_name: str,
     as_json: bool,
     **options: str | None,
@@ -50,7 +52,7 @@ def draft(
     if sum(source is not None for source in (file, subject, topic)) != 1:
         raise click.UsageError("give one source: a FILE, --subject or --topic")
     if file:
-        origin = drafts.from_file(file, name, FileOptions(**options))
+        origin = drafts.from_file(file, name, FileOptions(**options), header=header)
     elif topic:
         origin = drafts.from_topic(load_environment(root, env_name), topic, name, sample)
     else:
@@ -60,6 +62,8 @@ def draft(
         return print_json(asdict(drafted))
     lines = [f"wrote {file}" for file in drafted.files]
     lines += [f"\npartitioned: {drafted.partitioned}", f"personal: {', '.join(drafted.personal) or 'none'}"]
+    field = f"{drafted.key_candidate}, if it" if drafted.key_candidate else "the field that"
+    lines += [f"primary key: none, so repeats pass; put `primaryKey: true` on {field} identifies a record"]
     click.echo("\n".join(lines))
     for note in drafted.notes:
         click.echo(f"note: {printable(note)}")

@@ -81,12 +81,32 @@ def test_json_keys_that_are_data_stay_out_of_the_files(tmp_path):
 def test_a_table_with_no_header_or_an_ambiguous_one_is_refused_and_nothing_is_written(tmp_path):
     for text, cause in (
         ("1,Ann,Berlin\n2,Bob,Paris\n", "looks like data"),
+        ("Ann Lee,Berlin\nBob Ray,Paris\n", "--header"),
+        ("Ann Lee,NA,true\nBob Ray,4,false\n", "--header"),
         ("day,n\n01/02/2026,1\n", "--dates"),
     ):
         (path := tmp_path / "file.csv").write_text(text)
         with pytest.raises(ConfigError, match=cause):
             draft(tmp_path, "things", from_file(path, "things", FileOptions()))
     assert [path.name for path in tmp_path.iterdir()] == ["file.csv"]
+
+
+def test_a_table_of_text_alone_is_drafted_if_its_header_is_plain_or_vouched_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plain.csv").write_text("shop_id,visit_id,Wer\na,x,Ann\na,y,Bob\n")
+    (tmp_path / "odd.csv").write_text("Wer,Wo\nAnn,Berlin\n")
+    plain = CliRunner().invoke(main, ["contract", "draft", "plain", "plain.csv"])
+    assert "`primaryKey: true` on visit_id" in plain.stdout
+    odd = CliRunner().invoke(main, ["contract", "draft", "odd", "odd.csv", "--header", "--json"])
+    assert json.loads(odd.stdout)["key_candidate"] is None
+
+
+def test_a_spreadsheets_dates_are_pointed_out_and_read_when_asked_for(tmp_path):
+    (path := tmp_path / "file.csv").write_text("shop,order_date,paid_at,amount\na,46053,46053.5,42500\n")
+    notes = draft(tmp_path, "numbers", from_file(path, "numbers", FileOptions()), owner="shop").notes
+    assert [note.split()[0] for note in notes if "--dates serial" in note] == ["order_date", "paid_at"]
+    (decoded,) = from_file(path, "dates", FileOptions(dates="serial")).batches
+    assert list(map(str, decoded.frame.row(0))) == ["a", "2026-01-31", "2026-01-31 12:00:00", "42500"]
 
 
 def test_a_cell_that_spoils_a_column_and_a_row_that_cannot_be_read_are_named_without_their_values(tmp_path):

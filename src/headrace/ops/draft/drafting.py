@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from headrace.contracts.fields import Field
 from headrace.contracts.properties import fitting_types
 from headrace.errors import ConfigError
-from headrace.ops.draft.evidence import Evidence, gather, home_field
+from headrace.ops.draft.evidence import Evidence, gather, home_field, key_candidate
 from headrace.ops.draft.origin import Origin
 from headrace.schemas.types import within
 
@@ -33,6 +33,8 @@ class Drafted:
     #: How many it was drafted from.
     records: int
     notes: tuple[str, ...]
+    #: A field that could be the primary key. None is set, since a wrong one would hold records back.
+    key_candidate: str | None
 
 
 def draft(
@@ -54,7 +56,8 @@ def draft(
     texts.pop(own_schema, None)
     _write(root, texts, rival=f"pipelines/{name}.yml")
     notes = (*origin.notes, *_notes(name, evidence, home, owner))
-    return Drafted(tuple(texts), home, tuple(properties.tagged), evidence.records, notes)
+    candidate = key_candidate(origin, evidence)
+    return Drafted(tuple(texts), home, tuple(properties.tagged), evidence.records, notes, candidate)
 
 
 class _Properties:

@@ -30,6 +30,7 @@ class Evidence:
     nulls: Counter[str] = field(default_factory=Counter)
     #: In the first batch.
     distinct: dict[str, int] = field(default_factory=dict)
+    unique: set[str] = field(default_factory=set)
     #: The fields that the Kafka key repeats.
     keys: set[str] = field(default_factory=set)
 
@@ -71,6 +72,18 @@ def home_field(origin: Origin, evidence: Evidence, wanted: str | None) -> str:
     return wanted or min(scalars, key=rank)
 
 
+def key_candidate(origin: Origin, evidence: Evidence) -> str | None:
+    """An id that is never null and was not seen twice. With no records, one named like event_id."""
+    ids = [
+        node.path
+        for node, optional in _scalars(origin.schema.root)
+        if is_identifier(node.path) and not (evidence.nulls[node.path] if evidence.records else optional)
+    ]
+    own = [path for path in ids if words(path)[0] in (*_OWN_IDS, "id")]
+    unique = (path for path in (*own, *ids) if path in evidence.unique)
+    return next(unique if evidence.records else iter(own), None)
+
+
 def _reason(violation: Violation) -> str:
     """Only a message about the whole record is sure to quote no value."""
     return f"{violation.rule} in {violation.field}" if violation.field else violation.message
@@ -81,6 +94,8 @@ def _see(evidence: Evidence, origin: Origin, decoded: Decoded, path: str) -> Non
     evidence.nulls[path] += decoded.frame.select(column_at(path)).to_series().null_count()
     if texts is not None:
         evidence.distinct[path] = texts.n_unique()
+        if evidence.distinct[path] == len(texts):
+            evidence.unique.add(path)
         if origin.keys and texts.to_list() == [origin.keys[at] for at in decoded.rows.tolist()]:
             evidence.keys.add(path)
 

@@ -11,9 +11,9 @@ from headrace.client.files import FileOptions, read_rows
 from headrace.client.files.json_items import ROOT, read_items
 from headrace.client.files.rows import format_of
 from headrace.client.files.source import SURVEY, Source, open_source
+from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.errors import ConfigError
-from headrace.ops.check.files import Files
 from headrace.ops.check.sampling import recent
 from headrace.ops.draft.objects import schema_for
 from headrace.ops.draft.origin import Origin, json_batches
@@ -25,16 +25,19 @@ from headrace.schemas.registry import Registry, UnknownSchema
 from headrace.settings import Environment
 
 
-def from_file(path: Path, stream: str, options: FileOptions) -> Origin:
-    """An Avro schema, or records as `publish` takes them. Raises ConfigError."""
+def from_file(path: Path, stream: str, options: FileOptions, *, header: bool = False) -> Origin:
+    """An Avro schema, or records as `publish` takes them. Raises ConfigError.
+
+    `header` vouches that a table of text alone starts with the names of its columns.
+    """
     if path.suffix.lower() in (".avsc", ".proto"):
-        return Origin(Files(Path()).schema(str(path)), file=path)
+        return Origin(Workspace(Path()).schema(str(path)), file=path)
     if not path.is_file():
         raise ConfigError(f"{path} is read more than once, so it cannot be a pipe; save it as a file")
     with open_source(path, options.codec, lambda _: None) as source:
         form = format_of(source, options)
         return (
-            from_table(source, stream, options)
+            from_table(source, stream, options, header)
             if form == "csv"
             else _from_json(source, stream, options, form)
         )

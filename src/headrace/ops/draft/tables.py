@@ -15,7 +15,7 @@ from headrace.client.files.numbers import read_number
 from headrace.client.files.source import Source
 from headrace.client.files.target import FieldPath, Target
 from headrace.errors import ConfigError
-from headrace.ops.draft.names import avro_field, field_names, is_identifier, type_name
+from headrace.ops.draft.names import avro_field, field_names, is_identifier, type_name, words
 from headrace.ops.draft.origin import Origin, json_batches
 from headrace.ops.draft.personal import is_personal_value
 from headrace.schemas.avro import AvroSchema
@@ -25,6 +25,12 @@ _WHOLE = re.compile(r"[-\u2212]?(0|[1-9]\d{0,17})", re.ASCII)
 _NO_QUANTITY = re.compile(r"[-\u2212]?0\d.*|\+\d{7,}|\d+[eE]\d+|\D*\d{16,}\D*")
 _ZONED = re.compile(r"(Z|[+-]\d\d:\d\d)$")
 _CODE = re.compile(r"(?i)(zip|postal_?code|postcode|phone|mobile)(_?(code|number))?$")
+_WHEN = frozenset(
+    {"date", "day", "time", "timestamp", "at", "on", "created", "updated", "due", "dob", "datum"}
+)
+_HEADING = re.compile(
+    r"(\w+ )*(id|name|code|status|type)|key|title|description|category|country|city|address|e ?mail|phone|sku"
+)
 
 
 def _moments(text: str) -> list[str]:
@@ -69,8 +75,16 @@ class _Column:
     marked: bool = False
     #: The line that left it no type but text.
     spoilt: int = 0
+    #: Whether each cell could be a spreadsheet's count of days to a date from 1954 to 2064.
+    serial: bool = True
+    timed: bool = False
+    personal: bool = False
     #: For each of its first cells, whether it is a number or a date.
     typed: list[bool] = field(default_factory=list)
+
+    @property
+    def mostly_typed(self) -> bool:
+        return 2 * sum(self.typed) > len(self.typed)
 
     def see(self, line: int, cell: str | None) -> None:
         if cell is None:
@@ -80,7 +94,10 @@ class _Column:
         else:
             self.filled, self.kinds = True, [kind for kind in self.kinds if kind[1](text)]
             self.spoilt = self.spoilt or (0 if self.kinds else line)
+            self.serial = self.serial and bool(dates.SERIAL.fullmatch(text)) and "2" <= text < "6"
+            self.timed = self.timed or (self.serial and bool(text[6:].strip("0")))
             if len(self.typed) < 100:
+                self.personal = self.personal or is_personal_value(text)
                 self.typed.append(
                     not _NO_QUANTITY.fullmatch(text) and bool(read_number(text) or _moments(text))
                 )
@@ -91,8 +108,9 @@ class _Column:
         return avro_field(written, name, [self.kinds[0][0]], self.empty or self.marked)
 
 
-def from_table(source: Source, stream: str, options: FileOptions) -> Origin:
-    names = field_names(_header(source, options))
+def from_table(source: Source, stream: str, options: FileOptions, header: bool) -> Origin:
+    top, written_names = _header(source, options)
+    names = field_names(written_names)
     aliases, columns = dict(names), {name: _Column() for name in names.values()}
 
     def rows(dtypes: pl.Schema) -> Iterator[Row]:
@@ -106,17 +124,44 @@ def from_table(source: Source, stream: str, options: FileOptions) -> Origin:
                 column.see(line, row.get(name))
     if not records:
         raise ConfigError(f"{source.path} has no rows under its header, so no types can be told; add some")
+    if not header and not any(_is_heading(written, columns[name]) for written, name in names.items()):
+        raise source.error(
+            top,
+            "nothing shows that this line names the columns, and data would be copied into the files. "
+            "Add a first line that names them, or pass --header if this one does.",
+        )
+    notes = list(_serial_dates(columns, wanted=options.dates == "serial"))
     fields = [columns[name].avro(written, name) for written, name in names.items()]
     schema = AvroSchema.parse(json.dumps({"type": "record", "name": type_name(stream), "fields": fields}))
-    notes = [
+    notes += [
         f"{name} is text because of line {column.spoilt}, though most of it is numbers or dates"
         for name, column in columns.items()
-        if column.spoilt and 2 * sum(column.typed) > len(column.typed) and not is_identifier(name)
+        if column.spoilt and column.mostly_typed and not is_identifier(name)
     ]
     return Origin(schema, json_batches(schema, (row.value for row in rows(schema.columns))), notes=notes)
 
 
-def _header(source: Source, options: FileOptions) -> list[str]:
+def _serial_dates(columns: dict[str, _Column], *, wanted: bool) -> Iterator[str]:
+    """Makes dates of them if that is `wanted`. Yields notes."""
+    fitting = [name for name, one in columns.items() if one.filled and one.serial and not is_identifier(name)]
+    named = [name for name in fitting if _WHEN.intersection(words(name))]
+    for name in (named or fitting) if wanted else named:
+        if wanted:
+            moment = _logical("long", "local-timestamp-micros")
+            columns[name].kinds = [(moment if columns[name].timed else _logical("int", "date"), bool)]
+            yield f"{name} is taken for a spreadsheet's dates"
+        else:
+            yield f"{name} is a number; if it holds a spreadsheet's dates, draft again with --dates serial"
+
+
+def _is_heading(written: str, column: _Column) -> bool:
+    """Whether it is a usual name for a column, or unlike all that stands beneath it."""
+    if column.filled and (column.kinds or column.personal or column.mostly_typed):
+        return written.lower() not in {*MISSING, *BOOLEANS}
+    return bool(_HEADING.fullmatch(" ".join(words(written))))
+
+
+def _header(source: Source, options: FileOptions) -> tuple[int, list[str]]:
     """A row of data taken for the header would put its values into the files."""
     header = find_header(source, _AnyNames(pl.Schema(), (), options, lambda _: None))
     names = [name for name in header.names if name]
@@ -126,7 +171,7 @@ def _header(source: Source, options: FileOptions) -> list[str]:
         for _, cells in header.above
     ):
         raise source.error(header.line, "this looks like data. Add a first line that names the columns.")
-    return names
+    return header.line, names
 
 
 def _is_data(text: str) -> bool:
