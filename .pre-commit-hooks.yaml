@@ -3,5 +3,6 @@
   description: Lints a Headrace workspace, and runs its contracts' fixtures.
   entry: headrace check
   language: python
-  files: (?i)\.(ya?ml|avsc)$
+  # A pattern of files would miss a commit that only deletes one.
+  always_run: true
   pass_filenames: false

@@ -48,7 +48,7 @@ def check(
     """
     from headrace.client.workspace import Workspace
     from headrace.ops import check as checks
-    from headrace.ops.check import formats
+    from headrace.ops.check import bases, formats
     from headrace.settings import load_environment
 
     root = directory.resolve()
@@ -60,7 +60,8 @@ def check(
     elif form == "junit":
         click.echo(formats.junit(report))
     elif form == "github":
-        folder = Path(os.path.relpath(root, os.environ.get("GITHUB_WORKSPACE") or ".")).as_posix()
+        if (folder := bases.folder_in_repository(root)) is None:
+            folder = Path(os.path.relpath(root, os.environ.get("GITHUB_WORKSPACE") or ".")).as_posix()
         click.echo("\n".join([*formats.annotations(report, folder), _summary(report)]))
     else:
         _print(report, directory)

@@ -163,6 +163,10 @@ def connector(more="", url="https://api.example/orders"):
     )
 
 
+def stream(more=""):
+    return "pipelines/copy.yaml", "", f"contract: {CONTRACT}\nschema: {SCHEMA}\n{more}"
+
+
 def join(more=""):
     return (
         "pipelines/near.yaml",
@@ -179,6 +183,10 @@ def join(more=""):
         ([limit(10)], [], "orders", "high"),
         ([], [p("1h", "24h")], "orders", "high"),
         ([], [p("compatibility: FULL\n")], "orders", "low"),
+        ([], [p("masked: true\n")], "orders", "high"),
+        ([p("", "eventTime: event_time\n")], [], "orders", "high"),
+        ([], [stream()], "copy", "low"),
+        ([], [stream("topics: {raw: orders.validated}")], "copy", "high"),
         ([], [join()], "near", "low"),
         ([join()], [join(", grace: 1m")], "near", "high"),
         ([], [connector()], "shop", "high"),

@@ -132,6 +132,27 @@ def test_a_git_base_is_read_from_a_subfolder_and_a_ref_is_never_an_option(tmp_pa
         check(Workspace(tmp_path / "clone/data/gate"), "HEAD~1")
 
 
+def test_a_moved_workspace_is_judged_against_its_old_folder_and_annotated_from_the_top(tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path.parent))
+    git(tmp_path, "init", "-b", "main")
+    example(tmp_path / "old")
+    commit(tmp_path)
+    assert [one.change for one in check(Workspace(example(tmp_path / "other")), "main").changes] == ["added"]
+    moved = edited((tmp_path / "old").rename(tmp_path / "new"), TAX)
+    said = run(moved, "--base", "main", "--format", "github", status=1)
+    assert said.startswith(f"::error file=new/{CONTRACT},") and "tax goes from" in said
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [(SCHEMA, "{", "[" * 100_000), (PIPELINE, SCHEMA, "x" * 300), (PIPELINE, CONTRACT, "contracts")],
+    ids=["nested without end", "a name too long", "a folder"],
+)
+def test_an_odd_file_is_a_finding_with_a_fix(tmp_path, edit):
+    report = check(Workspace(example(tmp_path / "new", edit)), example(tmp_path / "base"))
+    assert [(one.file, bool(one.fix)) for one in errors(report)] == [(edit[0], True)]
+
+
 def test_a_faulty_base_does_not_block_the_change_that_mends_it(tmp_path):
     base = example(tmp_path / "base", (SCHEMA, '"fields"', "fields"))
     report = check(Workspace(example(tmp_path / "new")), base)

@@ -37,6 +37,26 @@ def zone(name):
     return c(ZONE, f"{ZONE} logicalTypeOptions: {{defaultTimezone: {name}}},")
 
 
+def aliased(*names):
+    return s('"name": "currency",', f'"name": "currency", "aliases": {json.dumps(names)},')
+
+
+def fallback(symbol):
+    return s('"name": "Status",', f'"name": "Status", "default": "{symbol}",')
+
+
+def repair(length):
+    return c(
+        "  - property: consumers", f"  - {{property: repairWithin, value: {length}}}\n  - property: consumers"
+    )
+
+
+OBSERVE, CHANNEL = p("mode: observe\n"), field('{"name": "channel", "type": "string", "default": "web"}')
+KG = {"name": "kg", "type": ["null", "int"], "default": None}
+BOX = field(
+    json.dumps({"name": "box", "type": {"type": "record", "name": "Box", "fields": [KG]}, "default": {}})
+)
+
 # The base's own edits, those that fail, the kind of error, whom it breaks, and the twin's edits.
 CASES = {
     "a field with no default": (
@@ -255,6 +275,58 @@ CASES = {
     ),
     "a consumer excused in the same change": ([STRICT], [NOTE], "added", C, []),
     "rules no longer enforced": ([], [p("mode: observe\n")], "pipeline", C, [p("mode: enforce\n")]),
+    "an alias fewer": ([aliased("old")], [aliased()], "rename", P, [aliased("old", "older")]),
+    "an enum's default": ([fallback("CREATED")], [fallback("PAID")], "default", BOTH, [fallback("CREATED")]),
+    "an Avro symbol, while observed": (
+        [OBSERVE],
+        [OBSERVE, s('"CANCELLED"', '"CANCELLED", "LOST"')],
+        "enum",
+        C,
+        [OBSERVE, c("{value: USD}", "{value: USD}, {value: CHF}")],
+    ),
+    "the order of axes": (
+        [c("unit: minor", "axes: [lat, lon]")],
+        [c("unit: minor", "axes: [lon, lat]")],
+        "meaning",
+        BOTH,
+        [c("unit: minor", "axes: [LAT, LON]")],
+    ),
+    "bytes to bits": (
+        [c("unit: minor", "unit: MiB/s")],
+        [c("unit: minor", "unit: Mib/s")],
+        "meaning",
+        BOTH,
+        [c("unit: minor", "unit: 'MiB/s'")],
+    ),
+    "a repair target": ([repair("4h")], [repair("2d")], "objective", C, [repair("1h")]),
+    "a length that a new field's default breaks": (
+        [],
+        [CHANNEL, prop("{name: channel, logicalTypeOptions: {maxLength: 2}}")],
+        "tightened",
+        P,
+        [CHANNEL, prop("{name: channel, logicalTypeOptions: {minLength: 1, maxLength: 20}}")],
+    ),
+    "a required field in a new record with a default": (
+        [],
+        [BOX, prop("{name: box, properties: [{name: kg, required: true}]}")],
+        "tightened",
+        P,
+        [BOX],
+    ),
+    "a nested field's bound, moved to the object": (
+        [BOX, prop("{name: box, properties: [{name: kg, logicalTypeOptions: {minimum: 0}}]}")],
+        [BOX, rule("box.kg >= 1")],
+        "tightened",
+        P,
+        [BOX, rule("box.kg >= 0")],
+    ),
+    "a new field whose window is already over": (
+        [],
+        [NOTE, going("2027-01-14")],
+        "deprecation",
+        C,
+        [NOTE, going("2027-01-15")],
+    ),
     "partitions": (
         [],
         [p("partitions: 8", "partitions: 4")],

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import date
 
 from headrace.contracts.evolution.changes import Change, Weight
+from headrace.contracts.evolution.fallbacks import alias_changes, fallback_changes
 from headrace.contracts.evolution.meanings import key_changes, meaning_changes
 from headrace.contracts.evolution.objectives import objective_changes
 from headrace.contracts.evolution.presence import only_in, presence_changes, renames
@@ -29,6 +30,8 @@ def differences(old: Version, new: Version, level: Collection[str], today: date)
         *avro,
         *(change for change in type_changes(old, new) if change.field not in told),
         *default_changes(old, new),
+        *alias_changes(old, new),
+        *fallback_changes(old, new),
         *presence_changes(old, new, today),
         *meaning_changes(old, new),
         *key_changes(old, new),
@@ -57,7 +60,10 @@ def numbering(old: Version, new: Version, changes: list[Change]) -> Iterator[Cha
         )
         yield _misnumbered(new, f"a breaking change takes the place of {was}", fix)
     elif after.major > before.major > 0:
-        fix = f"make it {before.major}.{before.minor + 1}.0"
+        fix = (
+            f"make it {before.major}.{before.minor + 1}.0; or, if it breaks something that the files "
+            f"do not show, keep {was} beside it under `previous` in the pipeline"
+        )
         yield _misnumbered(new, f"{now} is a new major version, but nothing in it breaks {was}", fix)
     elif changes and after[:2] == before[:2]:
         fix = f"make it {before.major}.{before.minor + 1}.0"

@@ -27,6 +27,7 @@ from headrace.contracts.parts import Part
 from headrace.contracts.properties import Property
 from headrace.contracts.timeoptions import iso_bound
 from headrace.errors import Finding
+from headrace.schemas.types import within
 
 _TIMES = ("date", "timestamp", "time")
 _SIZES = ("Length", "Items", "Properties")
@@ -47,13 +48,19 @@ class Demand(NamedTuple):
 
     @property
     def scope(self) -> str:
-        return parent_of(self.path) if self.on is None else self.on
+        """A limit on one field passes where that is null, so it is the same from any record above it."""
+        scope = parent_of(self.path) if self.on is None else self.on
+        match self.condition:
+            case Bound(str(field)) | Among(str(field)) if within(parent_of(field), scope):
+                return parent_of(field)
+        return scope
 
 
-def demands_of(version: Version) -> list[Demand]:
-    """The contract's first, and no demand with an AND at its top."""
+def demands_of(version: Version, *, observed: bool) -> list[Demand]:
+    """The contract's first, and none with an AND at its top. The schema's refuse even if `observed`."""
     found = [one for prop in version.properties.values() for one in _of_property(prop, version)]
-    found += [*_of_whole(version), *_of_schema(version)]
+    found = [one._replace(refuses=one.refuses and not observed) for one in (*found, *_of_whole(version))]
+    found += _of_schema(version)
     return [one._replace(condition=part) for one in found for part in conjuncts(one.condition)]
 
 

@@ -62,14 +62,20 @@ def _stated(version: Version, path: str) -> dict[str, Part]:
 
 
 def _plain(value: object) -> object:
-    """Case counts in what is short enough to be a unit's symbol: mW is not MW."""
+    """Order counts, as in [lat, lon], and so does case in a unit's symbol: MiB/s is not Mib/s."""
     if isinstance(value, dict):
         return {str(key).casefold(): _plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return sorted(str(_plain(inner)) for inner in value)
+        return [_plain(inner) for inner in value]
     text = " ".join(str(value).split())
-    is_symbol = len(text) <= 4 and not (len(text) >= 3 and (text.islower() or text.isupper()))
-    return text if is_symbol else text.casefold()
+    return " ".join(word.casefold() if _is_word(word, text) else word for word in text.split())
+
+
+def _is_word(word: str, text: str) -> bool:
+    if not word.replace("_", "").replace("-", "").strip(".,").isalpha():
+        return False
+    one_case = word.islower() or word.isupper()
+    return (one_case and len(word) >= 3) or (word.istitle() and len(word) >= 3 and len(text) > 4)
 
 
 def _zone(version: Version, path: str) -> str:

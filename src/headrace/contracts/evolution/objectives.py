@@ -37,6 +37,23 @@ def objective_changes(old: Version, new: Version) -> Iterator[Change]:
         if one.name not in relaxed and not implies(was, promise):
             yield Change(Weight.SAFE, "objective", one.place, f"the objective {one.name} promises more")
     yield from _retention(old, new)
+    yield from _repairs(old, new)
+
+
+def _repairs(old: Version, new: Version) -> Iterator[Change]:
+    """The contract's own target, and that of each rule which both have."""
+    had, has = ({"", *(one.name for one in (*c.rules, *c.transitions))} for c in (old.contract, new.contract))
+    place = new.contract.source["customProperties"].place
+    for name in sorted(had & has & {"", *old.contract.owners, *new.contract.owners}):
+        before, after = (
+            side.contract.responsible(name).repair_within or timedelta.max for side in (old, new)
+        )
+        title = f"repairWithin of {name or 'the contract'}"
+        if after > before:
+            fix = "keep it as it was"
+            yield Change(Weight.BREAKING, "objective", place, f"{title} is relaxed", fix, CONSUMERS)
+        elif after < before:
+            yield Change(Weight.SAFE, "objective", place, f"{title} promises more")
 
 
 def _retention(old: Version, new: Version) -> Iterator[Change]:

@@ -57,10 +57,8 @@ def _weigh(key: str, before: Any, after: Any, read: bool) -> tuple[Weight, str]:
             Weight.REFUSED,
             "declared consumers rely on the rules, so give new ones severity: warning instead",
         )
-    if (
-        (key == "compatibility" and demands(after) >= demands(before))
-        or (key in ("eventTime", "masked") and before is None)
-        or (key == "dedupe.window" and after > before)
+    if (key == "compatibility" and demands(after) >= demands(before)) or (
+        key == "dedupe.window" and after > before
     ):
         return Weight.SAFE, ""
     return Weight.RISKY, "tell those whom it affects"

@@ -39,7 +39,7 @@ def presence_changes(old: Version, new: Version, today: date) -> Iterator[Change
     for path in only_in(new, old):
         if path not in renamed.values():
             yield _added(new, path, consumers)
-    for path in sorted(new.properties.keys() & old.fields.keys()):
+    for path in sorted(new.properties.keys() & new.fields.keys()):
         yield from _deprecation(old, new, path, today)
 
 

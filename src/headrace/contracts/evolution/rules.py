@@ -5,28 +5,42 @@ from collections.abc import Collection, Iterator
 from fractions import Fraction
 
 from headrace.contracts.evolution.changes import BOTH, CONSUMERS, PRODUCERS, Change, Weight
-from headrace.contracts.evolution.conditions import Among, Condition, Present, every, implies
+from headrace.contracts.evolution.conditions import Among, Bound, Condition, Present, every, implies
 from headrace.contracts.evolution.demands import Demand, demands_of
 from headrace.contracts.evolution.version import Version
-from headrace.schemas.types import NO_DEFAULT, within
+from headrace.schemas.types import NO_DEFAULT, Field, within
 
 _VERBS = {"move": "move from", "start": "start as"}
+_SIZES = {"string": "Length", "array": "Items", "map": "Properties"}
 
 
 def rule_changes(
     old: Version, new: Version, added: Collection[str], gone: Collection[str]
 ) -> Iterator[Change]:
     """`added` and `gone` are the outermost fields that only one side has."""
-    before, after = demands_of(old), demands_of(new)
-    blank = [path for path in added if new.fields[path].default in (None, [], {})]
+    before, after = _demands(old, new, mode_of=new)
+    blank = [path for path in added if _holds_nothing(new.fields[path])]
     given = [fact for path in added for fact in _as_old_producers_send(new, path)]
     for demand in _unmet(after, before, given):
         if not any(within(demand.scope, path) for path in blank):
-            yield _tightened(demand, before, new)
+            yield _tightened(demand, before)
+    before, after = _demands(old, new, mode_of=old)
     for demand in _unmet(before, after, []):
         if not any(within(read, path) for read in (demand.path, *demand.reads) for path in gone):
-            yield _loosened(demand, after, old, new)
+            yield _loosened(demand, after, new)
     yield from _lifetimes(old, new)
+
+
+def _demands(old: Version, new: Version, mode_of: Version) -> tuple[list[Demand], list[Demand]]:
+    """Both in one mode, since a change of that is judged with the pipeline."""
+    observed = mode_of.stream.pipeline.mode == "observe"
+    return demands_of(old, observed=observed), demands_of(new, observed=observed)
+
+
+def _holds_nothing(field: Field) -> bool:
+    """By default. A record's `{}` stands for the defaults of its own fields."""
+    is_record = any(one.kind == "record" for one in field.type.branches)
+    return field.default in (None, []) or (field.default == {} and not is_record)
 
 
 def _as_old_producers_send(new: Version, path: str) -> Iterator[Condition]:
@@ -38,10 +52,17 @@ def _as_old_producers_send(new: Version, path: str) -> Iterator[Condition]:
             Present(inner) for inner, node in new.types.items() if within(inner, path) and not node.nullable
         )
         yield Present(path)
+        yield from _size(field, path)
         if type(value := field.default) in (str, int) and not field.type.branches[0].logical:
             yield Among(path, frozenset([value if isinstance(value, str) else Fraction(value)]))
         elif type(value) is float and abs(value) < float("inf"):
             yield Among(path, frozenset([Fraction(str(value))]))
+
+
+def _size(field: Field, path: str) -> Iterator[Condition]:
+    node = field.type.branches[0]
+    if not node.logical and (size := _SIZES.get(node.kind)):
+        yield from (Bound((size, path), sign, Fraction(len(field.default))) for sign in (1, -1))
 
 
 def _unmet(wanted: list[Demand], known: list[Demand], given: list[Condition]) -> Iterator[Demand]:
@@ -54,7 +75,7 @@ def _unmet(wanted: list[Demand], known: list[Demand], given: list[Condition]) ->
     return (one for one in wanted if not implies(premises[one.scope, one.refuses], one.condition))
 
 
-def _tightened(demand: Demand, before: list[Demand], new: Version) -> Change:
+def _tightened(demand: Demand, before: list[Demand]) -> Change:
     kind, twin = "tightened", _twin(demand, before)
     message = f"{_title(demand)} is {'stricter, or cannot be shown not to be' if twin else 'new'}"
     if twin and twin.refuses != demand.refuses and twin.condition == demand.condition:
@@ -63,13 +84,14 @@ def _tightened(demand: Demand, before: list[Demand], new: Version) -> Change:
         message = f"{demand.path} may no longer {values}"
     elif demand.name == "required":
         message = f"{demand.path} is now required"
-    if not demand.refuses or new.stream.pipeline.mode == "observe":
+    if not demand.refuses:
         return Change(Weight.SAFE, kind, demand.place, f"{message}, and only warns", field=demand.path)
-    fix = "try it as a rule with severity: warning"
+    in_schema = demand.place.file.endswith(".avsc")
+    fix = "keep the schema as it was" if in_schema else "try it as a rule with severity: warning"
     return Change(Weight.BREAKING, kind, demand.place, message, fix, PRODUCERS, demand.path)
 
 
-def _loosened(demand: Demand, after: list[Demand], old: Version, new: Version) -> Change:
+def _loosened(demand: Demand, after: list[Demand], new: Version) -> Change:
     kind, twin = "loosened", _twin(demand, after)
     message = f"{_title(demand)} is {'looser, or cannot be shown not to be' if twin else 'gone'}"
     if twin and twin.refuses != demand.refuses and twin.condition == demand.condition:
@@ -80,7 +102,7 @@ def _loosened(demand: Demand, after: list[Demand], old: Version, new: Version) -
     elif demand.name == "required":
         message = f"{demand.path} is no longer required"
     place = twin.place if twin else new.place(demand.path)
-    if not demand.refuses or old.stream.pipeline.mode == "observe":
+    if not demand.refuses:
         return Change(Weight.SAFE, kind, place, f"{message}, where it only warned", field=demand.path)
     path = demand.path or (min(demand.reads) if len(demand.reads) == 1 else "")
     return Change(Weight.BREAKING, kind, place, message, "keep the rule as it was", CONSUMERS, path)

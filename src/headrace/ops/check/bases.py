@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from headrace.ops.check.files import Files
 
 #: A hook gets these from git, and they would make the workspace seem the top of the repository.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
+_PIPELINE = re.compile(r"(.*/|)pipelines/([^/]+)\.ya?ml", re.IGNORECASE)
 
 
 @contextmanager
@@ -33,21 +35,47 @@ def open_base(root: Path, base: str | Path) -> Iterator[Files]:
 
 
 def _copied(root: Path, ref: str, top: Path) -> Files:
-    prefix, commit = _git(root, "rev-parse", "--show-prefix"), _commit(root, ref)
-    if prefix is None:
+    folder, commit = folder_in_repository(root), _commit(root, ref)
+    if folder is None:
         raise ConfigError(
             f"{ref} is no folder, and {root} is in no repository that git can read; give a folder"
         )
     if commit is None and ref != "HEAD":  # HEAD is missing only before the first commit.
         raise ConfigError(_unknown(root, ref))
-    folder = os.fsdecode(prefix).rstrip("\n")
     if commit:
-        listed = _git(root, "ls-tree", "-rz", "--name-only", commit, "pipelines", "connectors", KEPT) or b""
-        _copy(root, commit, top, [folder + os.fsdecode(file) for file in listed.split(b"\0") if file])
+        if not _tree(root, commit, f"{folder}pipelines"):
+            folder = _moved_from(root, commit, folder)
+        _copy(
+            root,
+            commit,
+            top,
+            _tree(root, commit, *(folder + one for one in ("pipelines", "connectors", KEPT))),
+        )
         files = Files(top / folder)
         named = {file for name in files.names() for pair in files.pairs(name) for file in pair if file}
         _copy(root, commit, top, [posixpath.join(folder, file) for file in named | files.scripts()])
     return Files(top / folder)
+
+
+def folder_in_repository(root: Path) -> str | None:
+    """Empty at the top, and else ends in a slash. None outside a repository."""
+    prefix = _git(root, "rev-parse", "--show-prefix")
+    return None if prefix is None else os.fsdecode(prefix).rstrip("\n")
+
+
+def _tree(root: Path, commit: str, *folders: str) -> list[str]:
+    listed = _git(
+        root, "--literal-pathspecs", "ls-tree", "-rz", "--full-tree", "--name-only", commit, *folders
+    )
+    return [os.fsdecode(file) for file in (listed or b"").split(b"\0") if file]
+
+
+def _moved_from(root: Path, commit: str, folder: str) -> str:
+    """The folder whose pipelines have gone from there and are here now, if there is just one."""
+    names, checkout = Files(root).pipelines, root / ("../" * folder.count("/"))
+    found = (match for file in _tree(root, commit) if (match := _PIPELINE.fullmatch(file)))
+    left = {one[1] for one in found if one[2] in names and not (checkout / one[0]).exists()}
+    return left.pop() if len(left) == 1 else folder
 
 
 def _commit(root: Path, ref: str) -> str | None:

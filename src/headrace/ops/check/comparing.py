@@ -89,6 +89,9 @@ def _stream(base: Files, files: Files, sides: _Sides, today: date) -> list[Chang
     if new.pipeline.topics.validated or new.pipeline.topics.quarantine:
         why = "is new, and writes to a topic that it names"
         return [sides.change(Weight.RISKY, "added", why, "make sure that its readers expect that", CONSUMERS)]
+    if new.pipeline.topics.raw:
+        why, fix = "is new, and copies a topic that it names", "make sure that its personal fields are tagged"
+        return [sides.change(Weight.RISKY, "added", why, fix)]
     return [sides.change(Weight.SAFE, "added", "is new")]
 
 
