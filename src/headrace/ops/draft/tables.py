@@ -157,7 +157,8 @@ def _serial_dates(columns: dict[str, _Column], *, wanted: bool) -> Iterator[str]
 def _is_heading(written: str, column: _Column) -> bool:
     """Whether it is a usual name for a column, or unlike all that stands beneath it."""
     if column.filled and (column.kinds or column.personal or column.mostly_typed):
-        return written.lower() not in {*MISSING, *BOOLEANS}
+        is_flag = any(kind == "boolean" for kind, _ in column.kinds)
+        return written.lower() not in {*MISSING, *(BOOLEANS if is_flag else ())}
     return bool(_HEADING.fullmatch(" ".join(words(written))))
 
 
