@@ -185,6 +185,7 @@ def join(more=""):
         ([], [p("compatibility: FULL\n")], "orders", "low"),
         ([], [p("masked: true\n")], "orders", "high"),
         ([p("", "eventTime: event_time\n")], [], "orders", "high"),
+        ([], [c("status: active", "status: retired")], "orders", "high"),
         ([], [stream()], "copy", "low"),
         ([], [stream("topics: {raw: orders.validated}")], "copy", "high"),
         ([], [join()], "near", "low"),

@@ -145,8 +145,14 @@ def test_a_moved_workspace_is_judged_against_its_old_folder_and_annotated_from_t
 
 @pytest.mark.parametrize(
     "edit",
-    [(SCHEMA, "{", "[" * 100_000), (PIPELINE, SCHEMA, "x" * 300), (PIPELINE, CONTRACT, "contracts")],
-    ids=["nested without end", "a name too long", "a folder"],
+    [
+        (SCHEMA, "{", "[" * 100_000),
+        (PIPELINE, SCHEMA, "x" * 300),
+        (PIPELINE, CONTRACT, "contracts"),
+        (FIXTURES, "", "cases: [{name: a}]"),
+        (FIXTURES, "", "cases: []"),
+    ],
+    ids=["nested without end", "a name too long", "a folder", "a faulty case", "no case"],
 )
 def test_an_odd_file_is_a_finding_with_a_fix(tmp_path, edit):
     report = check(Workspace(example(tmp_path / "new", edit)), example(tmp_path / "base"))

@@ -306,6 +306,13 @@ CASES = {
         P,
         [CHANNEL, prop("{name: channel, logicalTypeOptions: {minLength: 1, maxLength: 20}}")],
     ),
+    "a pattern that a new field's default breaks": (
+        [],
+        [CHANNEL, prop("{name: channel, logicalTypeOptions: {pattern: '^[A-Z]+$'}}")],
+        "tightened",
+        P,
+        [CHANNEL, prop("{name: channel, logicalTypeOptions: {pattern: '^[a-z]+$'}}")],
+    ),
     "a required field in a new record with a default": (
         [],
         [BOX, prop("{name: box, properties: [{name: kg, required: true}]}")],

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import date
 
-from headrace.contracts.evolution.changes import Change, Weight
+from headrace.contracts.evolution.changes import BOTH, Change, Weight
 from headrace.contracts.evolution.fallbacks import alias_changes, fallback_changes
 from headrace.contracts.evolution.meanings import key_changes, meaning_changes
 from headrace.contracts.evolution.objectives import objective_changes
@@ -93,6 +93,10 @@ def declarations(old: Version, new: Version) -> Iterator[Change]:
             f"the owner is now {owners[1] or 'nobody'}",
         )
         yield Change(weight, "owner", new.contract.source["team"].place, message, "make sure that they know")
+    was, status = (side.contract.source["status"] for side in (old, new))
+    if status.text.lower() in {"deprecated", "retired"} - {was.text.lower()}:
+        message = f"the contract is {status.text} now"
+        yield Change(Weight.RISKY, "status", status.place, message, "make sure that its users know", BOTH)
     if old.contract.version != new.contract.version:
         message = f"version {old.contract.version} becomes {new.contract.version}"
         yield Change(Weight.SAFE, "version", new.contract.source["version"].place, message)

@@ -42,7 +42,7 @@ def objective_changes(old: Version, new: Version) -> Iterator[Change]:
 
 def _repairs(old: Version, new: Version) -> Iterator[Change]:
     """The contract's own target, and that of each rule which both have."""
-    had, has = ({"", *(one.name for one in (*c.rules, *c.transitions))} for c in (old.contract, new.contract))
+    had, has = _rule_names(old), _rule_names(new)
     place = new.contract.source["customProperties"].place
     for name in sorted(had & has & {"", *old.contract.owners, *new.contract.owners}):
         before, after = (
@@ -54,6 +54,11 @@ def _repairs(old: Version, new: Version) -> Iterator[Change]:
             yield Change(Weight.BREAKING, "objective", place, f"{title} is relaxed", fix, CONSUMERS)
         elif after < before:
             yield Change(Weight.SAFE, "objective", place, f"{title} promises more")
+
+
+def _rule_names(version: Version) -> set[str]:
+    contract = version.contract
+    return {"", *(one.name for one in contract.rules), *(one.name for one in contract.transitions)}
 
 
 def _retention(old: Version, new: Version) -> Iterator[Change]:

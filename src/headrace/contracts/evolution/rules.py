@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from fractions import Fraction
 
 from headrace.contracts.evolution.changes import BOTH, CONSUMERS, PRODUCERS, Change, Weight
-from headrace.contracts.evolution.conditions import Among, Bound, Condition, Present, every, implies
+from headrace.contracts.evolution.conditions import Among, Condition, every, implies
 from headrace.contracts.evolution.demands import Demand, demands_of
+from headrace.contracts.evolution.newcomers import as_old_producers_send, holds_nothing
 from headrace.contracts.evolution.version import Version
-from headrace.schemas.types import NO_DEFAULT, Field, within
+from headrace.schemas.types import within
 
 _VERBS = {"move": "move from", "start": "start as"}
-_SIZES = {"string": "Length", "array": "Items", "map": "Properties"}
 
 
 def rule_changes(
@@ -19,8 +18,8 @@ def rule_changes(
 ) -> Iterator[Change]:
     """`added` and `gone` are the outermost fields that only one side has."""
     before, after = _demands(old, new, mode_of=new)
-    blank = [path for path in added if _holds_nothing(new.fields[path])]
-    given = [fact for path in added for fact in _as_old_producers_send(new, path)]
+    blank = [path for path in added if holds_nothing(new.fields[path])]
+    given = [fact for path in added for fact in as_old_producers_send(new, path, after)]
     for demand in _unmet(after, before, given):
         if not any(within(demand.scope, path) for path in blank):
             yield _tightened(demand, before)
@@ -35,34 +34,6 @@ def _demands(old: Version, new: Version, mode_of: Version) -> tuple[list[Demand]
     """Both in one mode, since a change of that is judged with the pipeline."""
     observed = mode_of.stream.pipeline.mode == "observe"
     return demands_of(old, observed=observed), demands_of(new, observed=observed)
-
-
-def _holds_nothing(field: Field) -> bool:
-    """By default. A record's `{}` stands for the defaults of its own fields."""
-    is_record = any(one.kind == "record" for one in field.type.branches)
-    return field.default in (None, []) or (field.default == {} and not is_record)
-
-
-def _as_old_producers_send(new: Version, path: str) -> Iterator[Condition]:
-    field = new.fields[path]
-    if field.default is None or (field.default is NO_DEFAULT and field.type.nullable):
-        yield from (Present(inner, False) for inner in new.types if within(inner, path))
-    elif field.default is not NO_DEFAULT:
-        yield from (
-            Present(inner) for inner, node in new.types.items() if within(inner, path) and not node.nullable
-        )
-        yield Present(path)
-        yield from _size(field, path)
-        if type(value := field.default) in (str, int) and not field.type.branches[0].logical:
-            yield Among(path, frozenset([value if isinstance(value, str) else Fraction(value)]))
-        elif type(value) is float and abs(value) < float("inf"):
-            yield Among(path, frozenset([Fraction(str(value))]))
-
-
-def _size(field: Field, path: str) -> Iterator[Condition]:
-    node = field.type.branches[0]
-    if not node.logical and (size := _SIZES.get(node.kind)):
-        yield from (Bound((size, path), sign, Fraction(len(field.default))) for sign in (1, -1))
 
 
 def _unmet(wanted: list[Demand], known: list[Demand], given: list[Condition]) -> Iterator[Demand]:

@@ -45,6 +45,7 @@ def type_changes(old: Version, new: Version) -> Iterator[Change]:
             weight, fix = (
                 (Weight.BREAKING, _FIXES["type"]) if read else (Weight.RISKY, "update its readers first")
             )
+            fix = fix if path else "keep its name and namespace"
             message = f"{path or 'the record'} was {before} and is now {after}"
             yield Change(
                 weight if path else Weight.BREAKING,

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from headrace.clock import parse_time
 from headrace.contracts.stream import Stream
@@ -42,7 +42,15 @@ class Case(Section):
 
 class Fixtures(Section):
     defaults: dict[str, Any] = Field(default_factory=dict)
-    cases: tuple[Case, ...] = Field(min_length=1)
+    cases: tuple[Case, ...]
+
+    @field_validator("cases")
+    @classmethod
+    def _not_empty(cls, cases: tuple[Case, ...]) -> tuple[Case, ...]:
+        """Pydantic's own least length would also blame a list whose cases are all faulty."""
+        if not cases:
+            raise ValueError("there is none; add one, or remove the file")
+        return cases
 
 
 def is_fixtures(file: str) -> bool:
