@@ -49,8 +49,9 @@ def compare(base: Files, files: Files, today: date) -> Iterator[Outcome]:
                 try:
                     changes = judge(base, files, sides)
                 except ConfigError:
-                    why = "cannot be compared with the base, as one of the two is faulty"
-                    changes = [sides.change(Weight.RISKY, "base", why, "review the change by hand")]
+                    why = "cannot be compared with the base, as it is faulty there or here"
+                    fix = "mend any fault here; if the fault was the base's, review the change by hand"
+                    changes = [sides.change(Weight.RISKY, "base", why, fix)]
                 if changes:
                     yield _changed(sides, changes), changes
 
@@ -88,6 +89,9 @@ def _stream(base: Files, files: Files, sides: _Sides, today: date) -> list[Chang
     if new.pipeline.topics.validated or new.pipeline.topics.quarantine:
         why = "is new, and writes to a topic that it names"
         return [sides.change(Weight.RISKY, "added", why, "make sure that its readers expect that", CONSUMERS)]
+    if new.pipeline.topics.raw:
+        why, fix = "is new, and copies a topic that it names", "make sure that its personal fields are tagged"
+        return [sides.change(Weight.RISKY, "added", why, fix)]
     return [sides.change(Weight.SAFE, "added", "is new")]
 
 

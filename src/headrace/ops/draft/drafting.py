@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from headrace.contracts.fields import Field
 from headrace.contracts.properties import fitting_types
 from headrace.errors import ConfigError
-from headrace.ops.draft.evidence import Evidence, gather, home_field
+from headrace.ops.draft.evidence import Evidence, gather, home_field, key_candidate
 from headrace.ops.draft.origin import Origin
 from headrace.schemas.types import within
 
@@ -33,6 +33,8 @@ class Drafted:
     #: How many it was drafted from.
     records: int
     notes: tuple[str, ...]
+    #: A field that could be the primary key. None is set, since a wrong one would hold records back.
+    key_candidate: str | None
 
 
 def draft(
@@ -54,7 +56,8 @@ def draft(
     texts.pop(own_schema, None)
     _write(root, texts, rival=f"pipelines/{name}.yml")
     notes = (*origin.notes, *_notes(name, evidence, home, owner))
-    return Drafted(tuple(texts), home, tuple(properties.tagged), evidence.records, notes)
+    candidate = key_candidate(origin, evidence)
+    return Drafted(tuple(texts), home, tuple(properties.tagged), evidence.records, notes, candidate)
 
 
 class _Properties:
@@ -107,9 +110,8 @@ def _pipeline(origin: Origin, contract: str, schema: str) -> dict[str, Any]:
 def _notes(name: str, evidence: Evidence, home: str, owner: str | None) -> Iterator[str]:
     if not owner:
         yield f"the owner is a team called {name}; put the real one under `team`"
-    for (rule, path), count in evidence.misfits.most_common(5):
-        where = f" in {path}" if path else ""
-        yield f"{count:,} of {evidence.records:,} records cannot be read: {rule}{where}"
+    for reason, count in evidence.misfits.most_common(5):
+        yield f"{count:,} of {evidence.records:,} records cannot be read: {reason}"
     if evidence.nulls[home]:
         yield f"{evidence.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
 
