@@ -198,3 +198,9 @@ def join(more=""):
 def test_changes_to_pipelines_limits_joins_and_connectors_get_a_risk(tmp_path, before, after, name, risk):
     report = judged(tmp_path, after, before=before)
     assert report.ok and [(one.name, one.risk) for one in report.changes] == [(name, risk)]
+
+
+@pytest.mark.parametrize(("more", "files"), [("", ["connectors/shop.yaml"]), ("version: 1", [])])
+def test_under_two_versions_a_connector_must_name_one(tmp_path, more, files):
+    report = judged(tmp_path / "beside", second(tmp_path, "2027-06-30", connector(more)))
+    assert [one.file for one in errors(report)] == files

@@ -154,12 +154,16 @@ def _join(files: Files, name: str) -> Iterator[Remark]:
 
 def _connector(files: Files, name: str, file: str) -> Iterator[Remark]:
     """Reads no secret, and runs none of its Python."""
-    from headrace.connectors.folder import cautions, load_connector
+    from headrace.connectors.folder import cautions, load_connector, version_fed
 
     connector, document = load_connector(files, name), files.document(file)
     for module in (one for one in files.scripts(file) if not (files.root / one).is_file()):
         message = f"there is no file {module}; paths start at the workspace's root"
         yield Remark.of_finding(document.finding(["python"], message))
     if stream := files.sound_streams().get(connector.stream):
+        try:
+            version_fed(name, connector, stream)
+        except ConfigError as error:
+            yield Remark.of_finding(document.finding(["version"], str(error)))
         for caution in cautions(name, connector, stream):
             yield Remark.of_finding(document.finding(["stream"], caution), severity="warning")
