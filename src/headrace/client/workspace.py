@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from headrace.contracts.join import Join, JoinPipeline
 from headrace.contracts.odcs import load_contract
+from headrace.contracts.overrides import allowances
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.stream import Stream
 from headrace.documents import Document, read_document, suggestion
@@ -63,6 +64,7 @@ class Workspace:
         schema = self._schema(pipeline.schema_file)
         written = read_document(self.root, pipeline.contract)
         contract = load_contract(written, schema.name, schema.columns, schema.recursions)
+        allowances(written)
         stream = Stream(name, pipeline, schema, contract)
         if findings := [document.finding(*fault) for fault in stream.faults()]:
             raise InvalidFiles(findings)

@@ -6,6 +6,7 @@ import polars as pl
 
 from headrace.contracts.fields import Field
 from headrace.contracts.layout import Layout
+from headrace.contracts.overrides import OVERRIDES
 from headrace.contracts.owners import OWNER, REPAIR
 from headrace.contracts.parts import Part
 from headrace.documents import suggestion
@@ -35,7 +36,7 @@ def _settings(holder: Part) -> list[Part]:
     found = []
     for entry in holder["customProperties"].entries():
         name, value, vendor = entry["property"], entry["value"], entry["vendor"].text.lower()
-        if not name or name.text in (OWNER, REPAIR) or vendor not in ("", "headrace"):
+        if not name or name.text in (OWNER, REPAIR, OVERRIDES) or vendor not in ("", "headrace"):
             continue
         if name.text != _NAME:
             if vendor == "headrace" or suggestion(name.text, [_NAME], sure=True):

@@ -1,0 +1,40 @@
+"""Our custom property that says who may suspend which rule, and for how long."""
+
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BeforeValidator, ValidationError
+
+from headrace.documents import Document, Section, describe_fault
+from headrace.durations import Duration
+from headrace.errors import InvalidFiles
+
+OVERRIDES = "overrides"
+
+
+class Allowance(Section):
+    rule: str
+    field: str | None = None
+    #: Roles of the policy.
+    by: Annotated[tuple[str, ...], BeforeValidator(lambda by: [by] if isinstance(by, str) else by)]
+    longest: Duration = timedelta(hours=4)
+
+
+def allowances(contract: Document) -> list[Allowance]:
+    """Raises InvalidFiles."""
+    entries = contract.data.get("customProperties") if isinstance(contract.data, dict) else None
+    found = []
+    for number, entry in enumerate(entries if isinstance(entries, list) else ()):
+        ours = isinstance(entry, dict) and str(entry.get("vendor") or "headrace").lower() == "headrace"
+        if ours and entry.get("property") == OVERRIDES:
+            values = entry["value"] if isinstance(entry.get("value"), list) else [entry.get("value")]
+            for index, value in enumerate(values):
+                try:
+                    found.append(Allowance.model_validate(value))
+                except ValidationError as error:
+                    place = "customProperties", number, "value", index
+                    raise InvalidFiles(
+                        contract.finding(place, f"{OVERRIDES}: {describe_fault(fault, Allowance)}")
+                        for fault in error.errors()
+                    ) from None
+    return found

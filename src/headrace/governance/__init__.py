@@ -1,0 +1,1 @@
+"""Change control as a pure fold over the audit topic: events, policy, signatures and states."""

@@ -1,0 +1,170 @@
+"""The book: all that the audit topic adds up to. Only the fold writes to it."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from headrace.errors import Refused
+from headrace.governance import events as e
+from headrace.governance.chain import Head
+from headrace.governance.policy import FILE, POLICY, Policy, Right, parse_policy
+from headrace.governance.resources import changed
+from headrace.governance.states import TRANSITIONS, State
+
+#: What handles an event: it checks, yields once, and only then writes. So a check can be run alone.
+Handling = Iterator[None]
+
+
+class Act(NamedTuple):
+    """What is known of an event beside its body. `time` is the broker's."""
+
+    id: str
+    digest: str
+    by: str
+    key: str
+    time: int
+
+
+class Approval(Struct, frozen=True):
+    by: str
+    key: str
+    time: int
+    expires: int
+
+
+class Word(Struct, frozen=True):
+    by: str
+    time: int
+    reason: str
+
+
+class Lease(Struct):
+    id: str
+    by: str
+    key: str
+    delegate: str | None
+    expires: int
+
+
+class Rollout(Struct):
+    lease: Lease
+    began: int
+    #: The step in hand, and when it began.
+    step: e.Begun | None = None
+    since: int = 0
+    verdict: e.Verdict | None = None
+    judgements: list[e.Judged] = []
+    #: Of the step in hand, or of the conclusion; by `RESOURCE WORKER`.
+    acks: dict[str, e.Acknowledged] = {}
+    targets: dict[str, e.TargetRun] = {}
+    outcome: Literal["verified", "withdrawn"] | None = None
+    concluded: int = 0
+    accepted: dict[str, tuple[e.Span, ...]] = {}
+
+
+class Proposal(Struct):
+    id: str
+    digest: str
+    author: str
+    time: int
+    content: e.Proposed
+    #: Each resource's files once it is carried out.
+    after: dict[str, e.Files]
+    #: How many changes had been verified when it was made; see `Book.tree_at`.
+    at: int
+    state: State = State.DRAFT
+    approvals: dict[str, Approval] = {}
+    #: Whether it has had all the approval that a high risk needs.
+    vouched: bool = False
+    #: Why it was sent back, stopped or closed.
+    closing: Word | None = None
+    rollout: Rollout | None = None
+    review: Word | None = None
+
+    def move(self, state: State) -> None:
+        if state not in TRANSITIONS[self.state]:
+            raise Refused(f"{self.id} cannot go from {self.state} to {state}")
+        self.state = state
+
+    @property
+    def flagged(self) -> bool:
+        return self.content.break_glass and bool(self.approvals) and self.review is None
+
+
+class Override(Struct, frozen=True):
+    id: str
+    by: str
+    time: int
+    terms: e.Overridden
+
+
+class Book(Struct):
+    #: The digest of the statement that began governance; empty before that.
+    pin: str = ""
+    environment: str = ""
+    hashes: list[str] = []
+    #: The digest of each request that took effect, by its id.
+    requests: dict[str, str] = {}
+    first: e.Files = {}
+    tree: e.Files = {}
+    #: The proposals that were verified, in order.
+    verified: list[str] = []
+    #: By resource, the proposal behind each version; an empty id is `change init`.
+    history: dict[str, list[str]] = {}
+    proposals: dict[str, Proposal] = {}
+    #: Every name and key that a policy has paired.
+    identities: set[tuple[str, str]] = field(default_factory=set)
+    pauses: dict[str, Word] = {}
+    overrides: dict[str, Override] = {}
+
+    @property
+    def governed(self) -> bool:
+        return bool(self.pin)
+
+    @property
+    def head(self) -> Head:
+        return Head(len(self.hashes), self.hashes[-1]) if self.hashes else Head()
+
+    def extends(self, head: Head) -> bool:
+        return head == Head() or (head.count > 0 and self.hashes[head.count - 1 : head.count] == [head.hash])
+
+    @property
+    def policy(self) -> Policy:
+        return parse_policy(self.tree[FILE], self.environment)
+
+    def version(self, resource: str = POLICY) -> int:
+        """0 for one that never was. It only rises, through a rollback too."""
+        return len(self.history.get(resource, ()))
+
+    def tree_at(self, count: int) -> e.Files:
+        tree = self.first
+        for id in self.verified[:count]:
+            tree = changed(tree, self.proposals[id].content.changes)
+        return tree
+
+    def proposal(self, id: str) -> Proposal:
+        if id not in self.proposals:
+            raise Refused(f"there is no proposal {id}; see `headrace change list`")
+        return self.proposals[id]
+
+    def require(self, name: str, right: Right) -> None:
+        if not self.policy.allows(name, right):
+            raise Refused(f"the policy does not give {name} the right `{right}`; see `may` in {FILE}")
+
+    def note_people(self) -> None:
+        self.identities |= {(name, key) for name, one in self.policy.people.items() for key in one.key}
+
+    def aliases(self, name: str) -> set[str]:
+        """The names that have ever shared a key with this one, directly or not."""
+        names = {name}
+        while True:
+            keys = {key for one, key in self.identities if one in names}
+            if not (more := {one for one, key in self.identities if key in keys} - names):
+                return names
+            names |= more
+
+
+def require_reason(reason: str) -> None:
+    if not reason.strip():
+        raise Refused("say why, with --reason; it goes into the audit")

@@ -1,0 +1,116 @@
+"""The records of the audit topic, and the hash chain through them."""
+
+import re
+from typing import NamedTuple, Self
+
+import msgspec
+from msgspec import Raw, Struct
+
+from headrace.errors import ConfigError, Refused
+from headrace.governance.events import Body, digest_of
+
+VERSION = 1
+LARGEST = 4 * 2**20
+
+
+class Head(Struct, frozen=True):
+    """How many events a chain has, and the hash of the last."""
+
+    count: int = 0
+    hash: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.count}:{self.hash}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Finds it in what `audit head` printed, as text or as JSON."""
+        if not (match := re.search(r"\b(?:([1-9]\d{0,17}):([0-9a-f]{64})\b|0:(?!\w))", text.lower())):
+            raise ConfigError("a head is COUNT:HASH as `headrace audit head` prints it, or a file with that")
+        return cls(int(match[1] or 0), match[2] or "")
+
+
+class Statement(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a signature covers."""
+
+    #: A repeat of the request counts once.
+    id: str
+    body: Body
+    environment: str = ""
+    #: The digest of the statement that began governance.
+    pin: str = ""
+    policy: int = 0
+    #: What the signer had read. So a signature also vouches for the log up to there.
+    seen: Head = Head()
+    #: The broker must have stored it by then, so that one held back cannot be used later.
+    deadline: int = 0
+
+
+class Request(NamedTuple):
+    """A statement's very bytes, with the public key that signed them."""
+
+    statement: bytes
+    key: str = ""
+    signature: str = ""
+
+    def read(self) -> Statement:
+        try:
+            return msgspec.json.decode(self.statement, type=Statement)
+        except (ValueError, RecursionError):
+            raise Refused("it is no event that this release knows") from None
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.statement)
+
+
+class Record(NamedTuple):
+    offset: int
+    time: int
+    value: bytes
+    #: False if the time is the writer's.
+    broker_time: bool = True
+
+    @property
+    def hash(self) -> str:
+        return digest_of(b"%d\n%s" % (self.time, self.value))
+
+
+class _Link(Struct, frozen=True):
+    version: int
+    previous: Head
+    statement: Raw
+    key: str
+    signature: str
+
+
+def encode(statement: Statement) -> bytes:
+    data = msgspec.json.encode(statement)
+    if len(data) > LARGEST:
+        raise Refused(
+            f"this would put {len(data):,} bytes into one audit event, and the most is {LARGEST:,}; "
+            "split it into smaller changes"
+        )
+    return data
+
+
+def link(previous: Head, request: Request) -> bytes:
+    return msgspec.json.encode(_Link(VERSION, previous, Raw(request.statement), *request[1:]))
+
+
+def unlink(record: Record, head: Head) -> Request:
+    """Raises Refused unless the record is the one that follows `head`."""
+    try:
+        found = msgspec.json.decode(record.value, type=_Link)
+    except (ValueError, RecursionError):
+        raise Refused("it was not written by Headrace") from None
+    if found.version != VERSION:
+        raise Refused(f"it has format version {found.version}, and this release reads {VERSION}")
+    if found.previous.count != head.count:
+        raise Refused(
+            f"it calls itself event {found.previous.count + 1}, where {head.count + 1} is due: "
+            "an event is missing, reordered or out of turn"
+        )
+    if found.previous != head:
+        raise Refused(f"it does not follow event {head.count} as that now reads: one of them was edited")
+    return Request(bytes(found.statement), found.key, found.signature)

@@ -1,0 +1,83 @@
+"""The governed tree, and its resources: `stream/NAME`, `join/NAME`, `connector/NAME` and `policy`."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from headrace.documents import parse_document
+from headrace.errors import ConfigError
+from headrace.governance.events import Changes, Files
+from headrace.governance.policy import FILE, POLICY
+
+_ENTRY = re.compile(r"(pipelines|connectors)/([^./][^/]*)\.(?i:ya?ml)")
+
+
+class Ungovernable(ConfigError):
+    """The files do not make a tree of resources."""
+
+
+def is_entry(path: str) -> bool:
+    """Whether the file makes a resource."""
+    return path == FILE or bool(_ENTRY.fullmatch(path))
+
+
+@lru_cache(maxsize=4096)
+def describe(path: str, text: str) -> tuple[str, tuple[str, ...]]:
+    """The resource that an entry makes, and the other files that it reads: a stream's contract first."""
+    if not (match := _ENTRY.fullmatch(path)):
+        return POLICY, ()
+    data = parse_document(text, path).data
+    keys = data if isinstance(data, dict) else {}
+    if match[1] == "connectors":
+        module = str(keys.get("python")).rpartition(":")[0]
+        return f"connector/{match[2]}", (_inside(module, path),) if module.endswith(".py") else ()
+    if "join" in keys:
+        return f"join/{match[2]}", ()
+    versions = [keys, previous] if isinstance(previous := keys.get("previous"), dict) else [keys]
+    reads = [_inside(str(one.get(key)), path) for one in versions for key in ("contract", "schema")]
+    return f"stream/{match[2]}", tuple(reads)
+
+
+def resources_of(tree: Mapping[str, str]) -> dict[str, Files]:
+    """Each resource's files, its entry first. Raises Ungovernable for a file that is missing or unread."""
+    found: dict[str, Files] = {}
+    for path in sorted(filter(is_entry, tree)):
+        resource, reads = describe(path, tree[path])
+        if missing := [one for one in reads if one not in tree]:
+            raise Ungovernable(f"{path} reads {missing[0]}, which is missing")
+        if resource in found:
+            raise Ungovernable(f"{path} is a second file for {resource}; remove one")
+        found[resource] = {one: tree[one] for one in (path, *reads)}
+    if unread := set(tree).difference(*found.values()):
+        raise Ungovernable(f"nothing reads {min(unread)}")
+    return found
+
+
+def changed(tree: Mapping[str, str], changes: Changes) -> Files:
+    return {path: text for path, text in {**tree, **changes}.items() if text is not None}
+
+
+def changes_between(old: Mapping[str, str], new: Mapping[str, str]) -> Changes:
+    return {path: new.get(path) for path in sorted({*old, *new}) if old.get(path) != new.get(path)}
+
+
+def affected(tree: Files, changes: Changes) -> dict[str, Files]:
+    """The new files of each resource that the changes touch; none for one that they remove."""
+    old, new = resources_of(tree), resources_of(changed(tree, changes))
+    return {name: new.get(name, {}) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
+
+
+def contract_of(files: Files) -> Iterator[tuple[str, str]]:
+    """The path and text of the contract among one stream's files."""
+    for path in filter(is_entry, files):
+        resource, reads = describe(path, files[path])
+        if resource.startswith("stream/"):
+            yield reads[0], files[reads[0]]
+
+
+def _inside(path: str, entry: str) -> str:
+    plain = posixpath.normpath(path)
+    if plain.startswith(("/", ".")) or not plain.isprintable() or "\\" in plain:
+        raise Ungovernable(f"{entry}: {path} is hidden or outside the workspace, so it cannot be governed")
+    return plain
