@@ -56,6 +56,12 @@ def _prefix(text: str) -> str:
     return text
 
 
+def _pin(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", pin := text.strip().lower()):
+        raise ValueError("must be the 64 characters that `headrace change init` printed")
+    return pin
+
+
 class _Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, hide_input_in_errors=True)
 
@@ -102,6 +108,7 @@ class LocalTable(_Table):
     consumer: dict[str, Any] = {}
     producer: dict[str, Any] = {}
     alerts: AlertsTable = AlertsTable()
+    pin: Annotated[str, AfterValidator(_pin)] | None = None
 
 
 class EnvironmentTable(LocalTable):

@@ -34,6 +34,10 @@ class Environment:
     consumer: KafkaSettings = field(default_factory=dict, repr=False)
     producer: KafkaSettings = field(default_factory=dict, repr=False)
     alerts: AlertsTable = field(default_factory=AlertsTable, repr=False)
+    #: The digest that `change init` printed.
+    pin: str | None = None
+    #: The workspace's own folder for what it remembers.
+    cache: Path | None = field(default=None, compare=False)
 
 
 def load_environment(root: Path, name: str) -> Environment:
@@ -50,6 +54,8 @@ def load_environment(root: Path, name: str) -> Environment:
         consumer=table.consumer,
         producer=table.producer,
         alerts=table.alerts,
+        pin=table.pin,
+        cache=root.resolve() / ".headrace",
     )
 
 

@@ -1,9 +1,11 @@
 """The brake for an incident."""
 
+from typing import Any
+
 import click
 
 from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import print_json, standard_options
+from headrace.cli.options import key_option, print_json, standard_options
 
 _name = click.argument("name", metavar="STREAM")
 _reason = click.option("--reason", required=True, help="Why; kept in the audit.")
@@ -12,14 +14,15 @@ _reason = click.option("--reason", required=True, help="Why; kept in the audit."
 @click.command()
 @_name
 @_reason
+@key_option(required=False)
 @standard_options
-def pause(name: str, reason: str, env_name: str, as_json: bool) -> None:
+def pause(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Stop judging a stream's records, on every worker, until `resume`. Producers can go on writing."""
-    from headrace.client.brake import pause
+    from headrace.ops.change.exceptions import set_brake
 
     open_workspace(name)
     catalog = open_catalog(env_name)
-    changed = pause(catalog, name, reason)
+    changed = set_brake(catalog, name, True, reason, signer)
     if as_json:
         return print_json({"stream": name, "paused": True, "changed": changed})
     click.echo(f"{name} is paused." if changed else f"{name} was paused already.")
@@ -33,13 +36,14 @@ def pause(name: str, reason: str, env_name: str, as_json: bool) -> None:
 @click.command()
 @_name
 @_reason
+@key_option(required=False)
 @standard_options
-def resume(name: str, reason: str, env_name: str, as_json: bool) -> None:
+def resume(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Let a paused stream go on from where it stopped."""
-    from headrace.client.brake import resume
+    from headrace.ops.change.exceptions import set_brake
 
     open_workspace(name)
-    changed = resume(open_catalog(env_name), name, reason)
+    changed = set_brake(open_catalog(env_name), name, False, reason, signer)
     if as_json:
         return print_json({"stream": name, "paused": False, "changed": changed})
     click.echo(f"{name} goes on." if changed else f"{name} was not paused.")

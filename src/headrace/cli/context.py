@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from headrace.client.audit_log import AuditLog
     from headrace.client.catalog import Catalog
     from headrace.client.display import Display
     from headrace.client.workspace import Workspace
@@ -26,6 +27,12 @@ def open_catalog(env_name: str) -> "Catalog":
     from headrace.settings import load_environment
 
     return Catalog(Cluster(load_environment(Path.cwd(), env_name)))
+
+
+def open_log(env_name: str) -> "AuditLog":
+    from headrace.client.audit_log import AuditLog
+
+    return AuditLog(open_catalog(env_name).cluster)
 
 
 def open_display(stream: "Stream", env_name: str, command: str, reveal: bool, reason: str) -> "Display":

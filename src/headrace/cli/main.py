@@ -29,6 +29,9 @@ _COMMANDS = {
     "ack": "monitor",
     "quarantine": "quarantine",
     "connector": "connectors",
+    "change": "change",
+    "override": "override",
+    "audit": "audit",
 }
 
 

@@ -1,45 +1,37 @@
-"""The audit topic: who did what, kept for ever. It holds no record's values."""
+"""Notes in the audit topic: who did what, kept for ever. They hold no record's values."""
 
 import getpass
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from headrace.client.sending import Sender
-from headrace.clock import now_ms
+from headrace.client.audit_log import AuditLog
 from headrace.cluster import Cluster
-from headrace.formats import load_json
-from headrace.scans import offset_of
-
-VERSION = 1
-CONFIG = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+from headrace.governance.events import Note
+from headrace.governance.requests import unsigned
 
 
-class Event(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class Event(NamedTuple):
     time: int
     by: str
     #: Such as `quarantine.replay` or `pause`.
     action: str
     stream: str
-    details: dict[str, Any] = {}
+    details: dict[str, Any]
 
 
 class Audit:
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self.topic = f"{cluster.env.prefix}headrace.audit"
+        self._log = AuditLog(cluster)
+        self.topic = self._log.topic
 
     def record(self, action: str, stream: str, *, by: str | None = None, **details: Any) -> None:
         """Call it before the act, so that nothing is done unrecorded. Raises Unreachable."""
-        event = Event(
-            time=now_ms(), by=by or getpass.getuser(), action=action, stream=stream, details=details
-        )
-        with Sender(self._cluster.env) as sender:
-            sender.send(self._cluster.topic(self.topic).name, 0, stream.encode(), msgspec.json.encode(event))
+        note = Note(action=action, stream=stream, by=by or getpass.getuser(), details=details)
+        self._log.append(unsigned(note))
 
     def events(self) -> Iterator[Event]:
-        """Oldest first."""
-        for message in self._cluster.read(self._cluster.spans(self._cluster.topic(self.topic).partitions)):
-            yield load_json(message.value(), Event, VERSION, f"{self.topic}:0:{offset_of(message)}")
+        """The notes, oldest first."""
+        for reading in self._log.readings():
+            note = reading.statement and reading.statement.body
+            if isinstance(note, Note) and not reading.fault and not reading.repeat:
+                yield Event(reading.record.time, note.by, note.action, note.stream, note.details)

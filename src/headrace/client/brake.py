@@ -39,15 +39,16 @@ def read_brake(catalog: Catalog, stream: str) -> Pause | None:
 
 def pause(catalog: Catalog, stream: str, reason: str, *, by: str | None = None) -> bool:
     """False if the stream was paused already; the first reason then stands."""
-    return _move(catalog, stream, "pause", reason, by or getpass.getuser())
+    return move(catalog, stream, "pause", reason, by or getpass.getuser())
 
 
 def resume(catalog: Catalog, stream: str, reason: str, *, by: str | None = None) -> bool:
     """False if the stream was not paused."""
-    return _move(catalog, stream, "resume", reason, by or getpass.getuser())
+    return move(catalog, stream, "resume", reason, by or getpass.getuser())
 
 
-def _move(catalog: Catalog, stream: str, action: str, reason: str, by: str) -> bool:
+def move(catalog: Catalog, stream: str, action: str, reason: str, by: str, *, signed: bool = False) -> bool:
+    """With `signed`, the audit has the event already."""
     if not reason.strip():
         raise ConfigError(f"say why you {action} {stream}; the reason goes into the audit")
     manifest, cluster = catalog.get(stream), catalog.cluster
@@ -56,7 +57,8 @@ def _move(catalog: Catalog, stream: str, action: str, reason: str, by: str) -> b
         return False
     ends = {} if pausing else cluster.ends(cluster.topic(manifest.topics.raw).partitions)
     backlog = tuple(end for _, end in sorted(ends.items()))
-    Audit(cluster).record(action, stream, by=by, reason=reason)
+    if not signed:
+        Audit(cluster).record(action, stream, by=by, reason=reason)
     brake = Brake(time=now, pause=Pause(now, by, reason) if pausing else None, backlog=backlog)
     catalog.write(_key(stream), brake)
     return True

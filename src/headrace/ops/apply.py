@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
-from headrace.client import audit, rejections
+from headrace.client import audit_log, rejections
 from headrace.client import catalog as catalog_topic
-from headrace.client.audit import Audit
+from headrace.client.audit_log import AuditLog
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
@@ -18,7 +18,10 @@ from headrace.connectors import store as cursor_topic
 from headrace.connectors.folder import cautions, load_connectors
 from headrace.connectors.store import CursorStore
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError
+from headrace.errors import ConfigError, Refused
+from headrace.governance.book import Book
+from headrace.governance.resources import changes_between
+from headrace.ops.change.trees import read_tree
 from headrace.ops.joins import JoinSurvey
 from headrace.ops.masked import masked_topic
 from headrace.ops.monitor.store import monitor_topics
@@ -36,12 +39,19 @@ class Applied:
 
 
 def apply(
-    workspace: Workspace, env: Environment, names: Sequence[str] = (), *, dry_run: bool = False
+    workspace: Workspace,
+    env: Environment,
+    names: Sequence[str] = (),
+    *,
+    dry_run: bool = False,
+    approved: bool = False,
 ) -> dict[str, Applied]:
     """Applies the named streams and joins, or all, with the connectors of those streams.
 
     It looks at each before it changes any, so a refusal leaves the environment as it was. Only a stream that
     reads a topic which another is about to make is looked at after that.
+
+    A governed environment is changed only with `approved`, which is for the executor of a proposal.
     """
     chosen = [name for name in workspace.names() if not names or name in names]
     streams = [workspace.stream(name) for name in chosen] if names else workspace.streams()
@@ -49,7 +59,8 @@ def apply(
     connectors = load_connectors(workspace)
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
-    shared = [(catalog.topic, 1, catalog_topic.CONFIG), (Audit(catalog.cluster).topic, 1, audit.CONFIG)]
+    audit = AuditLog(catalog.cluster)
+    shared = [(catalog.topic, 1, catalog_topic.CONFIG), (audit.topic, 1, audit_log.CONFIG)]
     shared += [(rejections.topic_of(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
     shared += monitor_topics(catalog.cluster)
     report: dict[str, Applied] = {}
@@ -71,9 +82,21 @@ def apply(
         join_survey = JoinSurvey(join, catalog, registry)
         report[join.name] = Applied(list(join_survey.changes()), [])
         steps.append(join_survey.carry_out)
+    if not (dry_run or approved) and (book := audit.book()).governed:
+        _require_no_change(workspace, book, report)
+        return report
     for step in [] if dry_run else steps:
         step()
     return report
+
+
+def _require_no_change(workspace: Workspace, book: Book, report: Mapping[str, Applied]) -> None:
+    files = changes_between(book.tree, read_tree(workspace.root))
+    if changes := [*files, *(f"{name}: {what}" for name, one in report.items() for what in one.changes)]:
+        raise Refused(
+            f"{book.environment} is governed, so apply does not change it ({', '.join(changes)}); "
+            "use `headrace change propose`"
+        )
 
 
 def _survey_and_carry_out(stream: Stream, catalog: Catalog, registry: Registry) -> None:
