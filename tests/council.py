@@ -45,7 +45,7 @@ def stream(name, contract="first"):
     return {f"pipelines/{name}.yaml": pipeline, f"contracts/{name}.yaml": contract}
 
 
-def all_low(before, after):
+def all_low(before, after, time):
     return dict.fromkeys(affected(before, after), "low")
 
 

@@ -177,7 +177,7 @@ def test_a_proposal_holds_only_files_that_a_resource_reads_inside_the_workspace(
 
 
 def test_a_risk_that_is_only_claimed_to_be_low_is_not_run_until_it_is_approved():
-    def assess(before, after):
+    def assess(before, after, time):
         return {"stream/a": "high" if before[CONTRACT] == "first" else "low"}
 
     council = Council(policy(LOW_IS_FREE))

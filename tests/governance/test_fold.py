@@ -37,7 +37,7 @@ def test_forged_and_junk_records_are_reported_change_nothing_and_wedge_nothing()
     council.execute(id)
     book, faults = refold(council.records, council.book.pin)
     assert (book, len(faults)) == (council.book, len(forgeries) + len(junk) + 1)
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(book), type=Book) == book
+    assert msgspec.json.decode(msgspec.json.encode(book), type=Book) == book
 
 
 def test_an_edited_missing_or_reordered_event_is_found():

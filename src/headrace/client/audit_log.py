@@ -31,6 +31,8 @@ CONFIG = {
 MESSAGE_BYTES = LARGEST + 2**16
 
 _PATIENCE = 60.0
+#: A writer's own timestamp can be any number, and this is the last that has a date.
+_LAST_MS = 253_402_300_799_999
 _FORBIDDEN = KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED
 
 
@@ -147,7 +149,12 @@ class AuditLog:
     def _records(self, span: range) -> Iterator[Record]:
         for message in self.cluster.read({self._partition: span}):
             kind, at = message.timestamp()
-            yield Record(offset_of(message), at, message.value() or b"", kind == TIMESTAMP_LOG_APPEND_TIME)
+            yield Record(
+                offset_of(message),
+                min(max(at, 0), _LAST_MS),
+                message.value() or b"",
+                kind == TIMESTAMP_LOG_APPEND_TIME,
+            )
 
     def _require_trust(self, book: Book, seen: Head) -> None:
         if not book.extends(seen):

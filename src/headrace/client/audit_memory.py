@@ -46,8 +46,8 @@ class Memory:
     def snapshot(self) -> Snapshot | None:
         try:
             data = (self._folder / self._book).read_bytes() if self._folder else b""
-            return msgspec.msgpack.decode(data, type=Snapshot)
-        except (OSError, ValueError):
+            return msgspec.json.decode(data, type=Snapshot)
+        except (OSError, ValueError, RecursionError):
             return None
 
     def keep(self, read: Snapshot) -> None:
@@ -59,9 +59,9 @@ class Memory:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / "lock"):
-                _replace(self._folder / self._book, msgspec.msgpack.encode(read))
                 _replace(self.file, msgspec.json.encode(_Seen(VERSION, self.head())))
-        except OSError as error:
+                _replace(self._folder / self._book, msgspec.json.encode(read))
+        except (OSError, RecursionError) as error:
             if not self._warned:
                 log.warning("the audit's head will be forgotten when this process ends: %s", error)
             self._warned = True

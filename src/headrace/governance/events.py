@@ -1,6 +1,7 @@
 """Everything that the audit topic can say. Times are milliseconds since 1970."""
 
 import hashlib
+import re
 import secrets
 import uuid
 from typing import Any, Literal
@@ -217,6 +218,10 @@ def new_id() -> str:
     """A UUIDv7."""
     version, variant = 7 << 76 | secrets.randbits(12) << 64, 2 << 62 | secrets.randbits(62)
     return str(uuid.UUID(int=now_ms() << 80 | version | variant))
+
+
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}", text))
 
 
 def digest_of(data: bytes) -> str:

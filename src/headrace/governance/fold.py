@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from headrace.durations import milliseconds
-from headrace.errors import InvalidFiles, Refused
+from headrace.errors import HeadraceError, InvalidFiles, Refused
 from headrace.governance import events as e
 from headrace.governance import exceptions, execution, proposals, steps
 from headrace.governance.book import Act, Book, Handling
@@ -44,19 +44,33 @@ def fold(book: Book, record: Record, pin: str | None = None) -> Reading:
                 raise Refused(
                     "its time is the writer's; the topic needs message.timestamp.type=LogAppendTime"
                 )
-            act, effect = admit(book, request, record.time, pin)
+            act, effect = _admit_or_refuse(book, request, record.time, pin)
             _carry_out(book, act, statement, effect)
             reading = Reading(record, request, statement, act.by)
-    except (Refused, InvalidFiles, Ungovernable) as error:
+    except Refused as error:
         reading = Reading(record, request, statement, fault=str(error))
     if request:
         book.hashes.append(record.hash)
     return reading
 
 
+def _admit_or_refuse(book: Book, request: Request, time: int, pin: str | None) -> tuple[Act, Handling]:
+    """Content that trips a parser would otherwise stop every reader at this record for ever."""
+    try:
+        return admit(book, request, time, pin)
+    except (InvalidFiles, Ungovernable) as error:
+        raise Refused(str(error)) from None
+    except (HeadraceError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise Refused(f"its content cannot be read: {type(error).__name__}") from None
+
+
 def admit(book: Book, request: Request, time: int, pin: str | None = None) -> tuple[Act, Handling]:
     """Raises unless the request would take effect at that time. Changes nothing."""
     statement = request.read()
+    if not e.is_id(statement.id):
+        raise Refused("its id is not a UUIDv7")
     if statement.id in book.requests:
         raise Refused(f"the id {statement.id} belongs to another request")
     signed = not isinstance(statement.body, e.UNSIGNED)

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from pathlib import PurePosixPath
 
 from headrace.documents import parse_document
 from headrace.errors import ConfigError
@@ -11,6 +12,7 @@ from headrace.governance.events import Changes, Files
 from headrace.governance.policy import FILE, POLICY
 
 _ENTRY = re.compile(r"(pipelines|connectors)/([^./][^/]*)\.(?i:ya?ml)")
+_KEPT = re.compile(r"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*\.(?i:avsc)")
 
 
 class Ungovernable(ConfigError):
@@ -22,12 +24,18 @@ def is_entry(path: str) -> bool:
     return path == FILE or bool(_ENTRY.fullmatch(path))
 
 
+def keeper(path: str) -> str | None:
+    """The stream whose earlier schema the file is. `check` holds changes to those too."""
+    match = _KEPT.fullmatch(path)
+    return f"stream/{match[1]}" if match and _inside(path, path) == path else None
+
+
 @lru_cache(maxsize=4096)
 def describe(path: str, text: str) -> tuple[str, tuple[str, ...]]:
     """The resource that an entry makes, and the other files that it reads: a stream's contract first."""
     if not (match := _ENTRY.fullmatch(path)):
         return POLICY, ()
-    data = parse_document(text, path).data
+    data = parse_document(text, _inside(path, path)).data
     keys = data if isinstance(data, dict) else {}
     if match[1] == "connectors":
         module = str(keys.get("python")).rpartition(":")[0]
@@ -49,6 +57,11 @@ def resources_of(tree: Mapping[str, str]) -> dict[str, Files]:
         if resource in found:
             raise Ungovernable(f"{path} is a second file for {resource}; remove one")
         found[resource] = {one: tree[one] for one in (path, *reads)}
+    for path in tree:
+        if (stream := keeper(path)) and stream in found:
+            found[stream][path] = tree[path]
+    if both := tree.keys() & {str(folder) for path in tree for folder in PurePosixPath(path).parents}:
+        raise Ungovernable(f"{min(both)} is both a file and a folder")
     if unread := set(tree).difference(*found.values()):
         raise Ungovernable(f"nothing reads {min(unread)}")
     return found
@@ -78,6 +91,8 @@ def contract_of(files: Files) -> Iterator[tuple[str, str]]:
 
 def _inside(path: str, entry: str) -> str:
     plain = posixpath.normpath(path)
-    if plain.startswith(("/", ".")) or not plain.isprintable() or "\\" in plain:
-        raise Ungovernable(f"{entry}: {path} is hidden or outside the workspace, so it cannot be governed")
+    if plain.startswith(("/", ".")) or len(plain.encode()) > 250 or not plain.isprintable() or "\\" in plain:
+        raise Ungovernable(
+            f"{entry}: {path} is hidden, too long or outside the workspace, so it cannot be governed"
+        )
     return plain

@@ -9,8 +9,9 @@ from headrace.governance.exceptions import live_overrides
 from headrace.governance.resources import changed, resources_of
 from headrace.governance.states import State
 
-#: Works out each changed resource's risk from the trees before and after. It should remember its answers.
-Assess = Callable[[Files, Files], Mapping[str, Risk]]
+#: Works out each changed resource's risk from the trees before and after, as of the time of proposing.
+#: It should remember its answers.
+Assess = Callable[[Files, Files, int], Mapping[str, Risk]]
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def is_understated(book: Book, proposal: Proposal, assess: Assess) -> bool:
     if proposal.vouched or not claims:
         return False
     before = book.tree_at(proposal.at)
-    risks = assess(before, changed(before, proposal.content.changes))
+    risks = assess(before, changed(before, proposal.content.changes), proposal.time)
     return any(risks.get(name) != "low" for name in claims)
 
 

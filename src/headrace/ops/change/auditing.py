@@ -12,7 +12,6 @@ from headrace.governance import events as e
 from headrace.governance.book import Book
 from headrace.governance.chain import Head
 from headrace.governance.fold import Reading
-from headrace.governance.resources import resources_of
 from headrace.governance.standing import Assess, doubts_about
 
 
@@ -81,6 +80,6 @@ def verify(log: AuditLog, assess: Assess, head: Head | None = None, *, since: in
         faults += [
             f"{log.topic} must have {key}={value}" for key, value in CONFIG.items() if found[key] != value
         ]
-    doubts = {id for name in resources_of(book.tree) for id in doubts_about(book, name, assess)}
+    doubts = {id for name in book.history for id in doubts_about(book, name, assess)}
     faults += [f"{id} passed as a low risk, and is a high one; have it approved" for id in sorted(doubts)]
     return Verification(book.head, faults, [one.id for one in book.proposals.values() if one.flagged])

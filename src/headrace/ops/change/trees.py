@@ -10,7 +10,7 @@ from headrace.errors import ConfigError, Finding, InvalidFiles
 from headrace.governance.chain import LARGEST
 from headrace.governance.events import Files
 from headrace.governance.policy import FILE
-from headrace.governance.resources import describe, is_entry
+from headrace.governance.resources import describe, is_entry, keeper
 
 
 def read_tree(root: Path) -> Files:
@@ -22,7 +22,9 @@ def read_tree(root: Path) -> Files:
     for entry in sorted(filter(is_entry, [FILE, *found])):
         tree[entry] = _text(root, entry)
         tree |= {path: _text(root, path) for path in describe(entry, tree[entry])[1]}
-    return tree
+    resources = {describe(entry, tree[entry])[0] for entry in filter(is_entry, tree)}
+    kept = (path.relative_to(root).as_posix() for path in root.glob("schemas/kept/**/*"))
+    return tree | {path: _text(root, path) for path in kept if keeper(path) in resources}
 
 
 def write_tree(tree: Files, root: Path) -> Workspace:
