@@ -1,12 +1,13 @@
 """Making proposals: of the workspace as it stands, and of a rollback by hand."""
 
+from dataclasses import asdict
 from typing import Any
 
 from headrace.client.audit_log import AuditLog
 from headrace.client.workspace import Workspace
 from headrace.clock import now_ms
-from headrace.connectors.folder import load_connectors
 from headrace.durations import milliseconds
+from headrace.errors import Refused
 from headrace.governance.book import Book
 from headrace.governance.events import Changes, Expectation, Proposed, Risk
 from headrace.governance.proposals import undoing
@@ -17,9 +18,12 @@ from headrace.governance.states import OPEN
 from headrace.ops.change.deciding import find
 from headrace.ops.change.risks import assess
 from headrace.ops.change.screening import require_no_secrets
-from headrace.ops.change.trees import read_tree
+from headrace.ops.change.trees import checked_out, read_tree
+from headrace.ops.check import Report, check
+from headrace.ops.check.report import Remark
 
 _ALIKE = Expectation()
+_SAMPLE = 1_000
 
 
 def propose(
@@ -33,12 +37,33 @@ def propose(
 ) -> str:
     """Gives the proposal's id; that of the author's open one, if that proposes the very same."""
     book = log.governed()
-    workspace.streams(), workspace.joins(), load_connectors(workspace)
     tree = read_tree(workspace.root)
     require_no_secrets(changes := changes_between(book.tree, tree))
-    risks = assess(book.tree, tree)
-    body = _body(book, changes, risks, reason=reason, expect=expect, break_glass=break_glass)
-    return _submit(log, book, body, signer)
+    report = _checked(workspace, book, log) if changes else Report(None, (), ())
+    risks = assess(book.tree, tree, now_ms())
+    # Recent records can raise a risk, and never lower one.
+    risks |= {
+        name: "high"
+        for one in report.changes
+        if one.risk == "high" and (name := f"{one.kind}/{one.name}") in risks
+    }
+    findings = tuple(_line(one) for one in report.findings if one.kind != "fixture")
+    impact = {name: asdict(one) for name, one in report.impact.items() if f"stream/{name}" in risks}
+    terms = {"reason": reason, "expect": expect, "break_glass": break_glass}
+    return _submit(log, book, _body(book, changes, risks, findings=findings, impact=impact, **terms), signer)
+
+
+def _checked(workspace: Workspace, book: Book, log: AuditLog) -> Report:
+    with checked_out(book.tree) as running:
+        report = check(workspace, running.root, env=log.env, sample=_SAMPLE)
+    if not report.ok:
+        errors = [f"{_line(one)}; {one.fix}" for one in report.findings if one.severity == "error"]
+        raise Refused("\n".join(["nothing was proposed, as `check` refuses the change:", *errors]))
+    return report
+
+
+def _line(remark: Remark) -> str:
+    return f"{remark.file}:{remark.line}: {remark.severity}: {remark}"
 
 
 def propose_rollback(log: AuditLog, name: str, signer: Signer, reason: str) -> str:
