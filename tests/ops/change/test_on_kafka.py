@@ -19,7 +19,7 @@ from headrace.ops.change import deciding
 from headrace.ops.change.founding import init
 from headrace.ops.change.proposing import propose
 from tests.council import LOW_IS_FREE, key, policy
-from tests.events import write_stream
+from tests.events import event, write_stream
 
 OVERRIDES = "customProperties: [{property: overrides, value: [{rule: minimum, by: [steward]}]}]"
 
@@ -61,11 +61,14 @@ def test_a_governed_environment_changes_only_by_signed_events_and_its_log_is_hel
     assert "up to date" in headrace("apply")
     assert "nothing to propose" in headrace("change", "propose", by="ann", status=1)
 
+    site.send([event(1, 5), event(2, 50)])
     tighten(site, 1)
     assert "change propose" in headrace("apply", status=1)
     made = headrace("change", "propose", "--stricter", "5", "--json", by="ann")
     id = made["id"]
     assert (made["state"], made["resources"]) == ("PENDING_APPROVAL", {"stream/events": "high"})
+    assert (made["impact"]["events"]["sampled"], made["impact"]["events"]["more"]) == (2, 1)
+    assert any("minimum on amount is stricter" in finding for finding in made["findings"])
     assert id in headrace("change", "propose", "--stricter", "5", by="ann")
     assert "minimum: 10" in headrace("change", "show", id[-8:])
     assert "is the author" in headrace("change", "approve", id, by="ann", status=1)
@@ -79,6 +82,12 @@ def test_a_governed_environment_changes_only_by_signed_events_and_its_log_is_hel
     headrace("change", "reject", edited["id"], by="cat")
     headrace("change", "revoke", id, by="ann")
     assert headrace("change", "list").count("REVOKED") == 2
+
+    write_stream(site.root, more=OVERRIDES, pipeline="partitions: 9")
+    assert "the first apply fixed" in headrace("change", "propose", by="ann", status=2)
+    write_stream(site.root, more=OVERRIDES)
+    write_stream(site.root, "more")
+    assert headrace("change", "propose", "--json", by="dev")["state"] == "APPROVED"
 
     why = "--reason", "incident"
     assert "--key" in headrace("pause", "events", *why, status=2)

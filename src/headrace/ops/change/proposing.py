@@ -7,7 +7,7 @@ from headrace.client.audit_log import AuditLog
 from headrace.client.workspace import Workspace
 from headrace.clock import now_ms
 from headrace.durations import milliseconds
-from headrace.errors import Refused
+from headrace.errors import Finding, InvalidFiles
 from headrace.governance.book import Book
 from headrace.governance.events import Changes, Expectation, Proposed, Risk
 from headrace.governance.proposals import undoing
@@ -15,6 +15,7 @@ from headrace.governance.quorum import state_at
 from headrace.governance.resources import affected, changes_between
 from headrace.governance.signatures import Signer
 from headrace.governance.states import OPEN
+from headrace.ops.apply import apply
 from headrace.ops.change.deciding import find
 from headrace.ops.change.risks import assess
 from headrace.ops.change.screening import require_no_secrets
@@ -54,12 +55,12 @@ def propose(
 
 
 def _checked(workspace: Workspace, book: Book, log: AuditLog) -> Report:
+    """Refuses what could never run. Whether to make a breaking change is for the approvers."""
+    if errors := [one for one in check(workspace).findings if one.severity == "error"]:
+        raise InvalidFiles(Finding(one.file, one.line, f"{one}; {one.fix}") for one in errors)
+    apply(workspace, log.env, dry_run=True)
     with checked_out(book.tree) as running:
-        report = check(workspace, running.root, env=log.env, sample=_SAMPLE)
-    if not report.ok:
-        errors = [f"{_line(one)}; {one.fix}" for one in report.findings if one.severity == "error"]
-        raise Refused("\n".join(["nothing was proposed, as `check` refuses the change:", *errors]))
-    return report
+        return check(workspace, running.root, env=log.env, sample=_SAMPLE)
 
 
 def _line(remark: Remark) -> str:
