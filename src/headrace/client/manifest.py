@@ -2,15 +2,17 @@
 
 import secrets
 from datetime import date
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import xxhash
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
-from headrace.schemas.avro import AvroSchema
+
+if TYPE_CHECKING:
+    from headrace.contracts.stream import Stream
+    from headrace.schemas.avro import AvroSchema
 
 VERSION = 1
 
@@ -40,7 +42,7 @@ class Topics(LoopTopics, frozen=True):
     open: str
 
     @classmethod
-    def of(cls, stream: Stream, prefix: str, since: int = 0) -> Self:
+    def of(cls, stream: "Stream", prefix: str, since: int = 0) -> Self:
         """`since` is that of an edition."""
         named = stream.pipeline.topics.model_dump(exclude_none=True)
         named |= {"validated": f"{prefix}{stream.name}.v{since}.validated"} if since else {}
@@ -58,7 +60,7 @@ class Keys(Struct, frozen=True):
     keeps_state: bool = False
 
     @classmethod
-    def of(cls, stream: Stream) -> Self:
+    def of(cls, stream: "Stream") -> Self:
         return cls(stream.contract.partitioned, stream.contract.primary_key, keeps_state=stream.keeps_state)
 
 
@@ -178,7 +180,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
             masked=edition.masked,
         )
 
-    def of(self, stream: Stream) -> Self:
+    def of(self, stream: "Stream") -> Self:
         """As the stream's version sees it. Raises ConfigError if that has no topic yet."""
         if stream.major in self.editions:
             return self.at(stream.major)
@@ -186,7 +188,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
             raise ConfigError(f"{stream.name}: version {stream.major} is new; run `headrace apply`")
         return self
 
-    def require_fixed_parts(self, stream: Stream, prefix: str) -> None:
+    def require_fixed_parts(self, stream: "Stream", prefix: str) -> None:
         """Raises ConfigError if the stream's files change what cannot change."""
         keys = Keys.of(stream)
         first = next((self.at(major) for major, one in self.editions.items() if not one.since), self)
@@ -206,7 +208,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
                     f"say {_show(wanted)}. Undo the change, or start a stream under a new name"
                 )
 
-    def require_applied(self, stream: Stream, prefix: str) -> None:
+    def require_applied(self, stream: "Stream", prefix: str) -> None:
         self.require_fixed_parts(stream, prefix)
         other_keys = self.of(stream).major == self.major and self.keys != Keys.of(stream)
         for version in stream.versions:
@@ -217,12 +219,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
                 raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
 
 
-def retiring(stream: Stream) -> Retiring | None:
+def retiring(stream: "Stream") -> Retiring | None:
     old, settings = stream.previous, stream.pipeline.previous
     return Retiring(old.major, settings.retires) if old and settings else None
 
 
-def digest_of(schema: AvroSchema) -> str:
+def digest_of(schema: "AvroSchema") -> str:
     return xxhash.xxh3_128_hexdigest(schema.text.encode())
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import polars as pl
 
-from headrace.contracts.expressions import KINDS, Names, evaluate, overlaps
+from headrace.contracts.expressions import KINDS, Names, evaluate
 from headrace.contracts.sql.compiler import compile_expression
 from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import Stream
 from headrace.documents import Location
 from headrace.schemas.json_records import JsonConverter, Notes
 from headrace.schemas.resolution import resolver
-from headrace.schemas.types import NO_DEFAULT, Field, Misfit, Type, within
+from headrace.schemas.types import NO_DEFAULT, Field, Misfit, Type, overlaps, within
 
 #: Makes one value from the whole source record and its computed values by path. Raises Misfit.
 _Make = Callable[[Any, Mapping[str, Any]], Any]

@@ -14,15 +14,11 @@ from headrace.contracts.stream import Stream
 from headrace.documents import suggestion
 from headrace.errors import ConfigError
 from headrace.schemas.canonical import field
-from headrace.schemas.types import within
+from headrace.schemas.types import overlaps
 
 _EXACT = Context(prec=80)
 _EPOCH = datetime(1970, 1, 1)
 KINDS = ("text", "boolean", "null", "float", "number", "timestamp", "date", "time")
-
-
-def overlaps(path: str, others: Collection[str]) -> bool:
-    return any(within(path, other) or within(other, path) for other in others)
 
 
 @contextmanager

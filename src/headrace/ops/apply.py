@@ -24,6 +24,7 @@ from headrace.governance.resources import changes_between
 from headrace.ops.change.trees import read_tree
 from headrace.ops.joins import JoinSurvey
 from headrace.ops.masked import masked_topic
+from headrace.ops.monitor.records import RecordJudge
 from headrace.ops.monitor.store import monitor_topics
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
@@ -59,6 +60,7 @@ def apply(
     connectors = load_connectors(workspace)
     _require_distinct_topics(streams, env.prefix)
     catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
+    _require_sound_objectives(workspace, streams, catalog)
     audit = AuditLog(catalog.cluster)
     shared = [(catalog.topic, 1, catalog_topic.CONFIG), (audit.topic, 1, audit_log.CONFIG)]
     shared += [(rejections.topic_of(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
@@ -97,6 +99,14 @@ def _require_no_change(workspace: Workspace, book: Book, report: Mapping[str, Ap
             f"{book.environment} is governed, so apply does not change it ({', '.join(changes)}); "
             "use `headrace change propose`"
         )
+
+
+def _require_sound_objectives(workspace: Workspace, streams: Sequence[Stream], catalog: Catalog) -> None:
+    """One that cannot be judged would stop the monitor."""
+    others = {one.counterpart.stream for s in streams for one in s.contract.objectives if one.counterpart}
+    known = {name: workspace.stream(name) for name in workspace.names()} if others else {}
+    for stream in streams:
+        RecordJudge(stream, known, catalog)
 
 
 def _survey_and_carry_out(stream: Stream, catalog: Catalog, registry: Registry) -> None:

@@ -47,8 +47,9 @@ def _within(reader: Type, writer: Type, seen: set[tuple[Type, Type]]) -> Iterato
         yield Mismatch("logical", reader.path, str(writer), str(reader))
     elif reader.kind in ("array", "map"):
         yield from _compare(reader.inner, writer.inner, seen)
-    elif reader.kind == "enum" and reader.fallback is None:
-        if lacking := [symbol for symbol in writer.symbols if symbol not in reader.symbols]:
+    elif reader.kind == "enum":
+        lacking = [symbol for symbol in writer.symbols if symbol not in reader.symbols]
+        if lacking and reader.fallback is None:
             yield Mismatch("symbols", reader.path, ", ".join(lacking), str(reader))
     for field, source in zip(reader.fields, sources(writer, reader), strict=True):
         if source:

@@ -8,7 +8,7 @@ time is its number, a decimal is its unscaled integer, and a union of several no
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -126,6 +126,10 @@ def child_path(parent: str, name: str) -> str:
 def within(path: str, outer: str) -> bool:
     """Whether `path` is `outer` or lies beneath it. All lie beneath the record's own, which is empty."""
     return outer in ("", path) or path.startswith((f"{outer}.", f"{outer}[", f"{outer}{{"))
+
+
+def overlaps(path: str, others: Collection[str]) -> bool:
+    return any(within(path, other) or within(other, path) for other in others)
 
 
 def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

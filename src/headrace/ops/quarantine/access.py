@@ -3,50 +3,69 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from confluent_kafka import Message
 
 from headrace.client import headers as h
 from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
-from headrace.client.telling import Teller
+from headrace.client.manifest import Manifest
 from headrace.client.workspace import Workspace
 from headrace.ops.quarantine.held import Held, held_in, own_headers
 from headrace.ops.quarantine.register import Register
 from headrace.pipelines.wirings import applied_topics
 from headrace.scans import Partition, Scanner
-from headrace.schemas.decoder import Decoded, Decoder
-from headrace.schemas.registry import Registry
+
+if TYPE_CHECKING:
+    from headrace.client.telling import Teller
+    from headrace.contracts.stream import Stream
+    from headrace.schemas.decoder import Decoded, Decoder
+    from headrace.schemas.registry import Registry
 
 #: How far a worker's clock may be ahead of the brokers'.
 _SKEW_MS = 86_400_000
 
 
 class Quarantine:
+    """The contract and the registry are loaded at first use, since `list` is quicker without them."""
+
     def __init__(self, workspace: Workspace, catalog: Catalog, name: str, version: int | None = None) -> None:
         """Values are read, searched and repaired in one major version: the current one, or `version`."""
         self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
-        self.whole = workspace.stream(name)
-        self.stream = self.whole.at(version)
-        self.manifest = catalog.reading(self.stream)
-        topics = self.manifest.topics
+        self.name, self._version, self._applied = name, version, catalog.get(name)
+        topics = self._applied.topics
         self.topic, self.open_topic = applied_topics(
-            self.cluster, self.manifest.topic_ids, topics.quarantine, topics.open
+            self.cluster, self._applied.topic_ids, topics.quarantine, topics.open
         )
 
     @cached_property
-    def registry(self) -> Registry:
+    def whole(self) -> "Stream":
+        return self.workspace.stream(self.name)
+
+    @cached_property
+    def stream(self) -> "Stream":
+        return self.whole.at(self._version)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return self._applied.of(self.stream)
+
+    @cached_property
+    def registry(self) -> "Registry":
+        from headrace.schemas.registry import Registry
+
         return Registry(self.cluster.env.registry)
 
     @cached_property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> "Decoder":
         return self.stream.decoder(self.manifest.schema_id, self.registry.schema)
 
-    def decode(self, records: Sequence[Held]) -> Decoded:
+    def decode(self, records: Sequence[Held]) -> "Decoded":
         """A record of the other major version has no row."""
         return self.decode_raw([one.value for one in records], [one.headers for one in records])
 
-    def decode_raw(self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]) -> Decoded:
+    def decode_raw(self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]) -> "Decoded":
         others = self.of_other_version(values, headers)
         present = [value or b"" for value in values]
         if not others:
@@ -72,12 +91,14 @@ class Quarantine:
         ]
 
     @cached_property
-    def _teller(self) -> Teller | None:
+    def _teller(self) -> "Teller | None":
+        from headrace.client.telling import Teller
+
         several = self.manifest.has_migrated
         return Teller(self.whole, self.manifest, self.registry.schema) if several else None
 
     def audit(self, action: str, **details: object) -> None:
-        Audit(self.cluster).record(f"quarantine.{action}", self.stream.name, by=None, **details)
+        Audit(self.cluster).record(f"quarantine.{action}", self.name, by=None, **details)
 
     def register(self) -> Register:
         register = Register()
@@ -97,8 +118,7 @@ class Quarantine:
     def read(self, register: Register, spans: Mapping[Partition, range]) -> Iterator[list[Held]]:
         """Open and closed records alike. One that `erase` is moving may come twice."""
         for portion in held_in(self.cluster.read(spans)):
-            for held in portion:
-                held.cell = register.cell(held.slot, held.number)
+            register.mark(portion)
             yield portion
 
     def make_whole(self, records: Sequence[Held]) -> None:

@@ -1,6 +1,5 @@
 """The gate as a plan for the loop: its stages, and the little I/O that they need."""
 
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +7,7 @@ from functools import partial
 
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Manifest, retiring
-from headrace.client.retention import expire
+from headrace.client.retention import Expiry
 from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Unreachable
@@ -28,10 +27,7 @@ from headrace.scans import Partition
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
 
-log = logging.getLogger(__name__)
-
 _LONGEST_SLEEP_MS = 200
-_EXPIRE_MS = 60_000
 #: Under a throttle, no more of a batch is decoded than could pass, or than this.
 _LEAST_PORTION = 1_000
 
@@ -65,7 +61,7 @@ class GatePlan:
             (one.limit for one in stream.pipeline.rate_limits if one.throttles), default=None
         )
         self._lifetime_ms = stream.lifetime_ms
-        self._settled = self._expired = 0
+        self._settled, self._expiry = 0, Expiry(catalog)
         self._inputs: frozenset[Partition] = frozenset()
 
     def wiring(self) -> Wiring:
@@ -75,7 +71,8 @@ class GatePlan:
         self._gate = replace(self._gate, manifest=manifest.of(stream))
         if self._limiter:
             self._limiter.follow(manifest)
-        self._expire(manifest)
+        validated = {manifest.topics.validated, *(one.validated for one in manifest.editions.values())}
+        self._expiry.run_if_due(dict.fromkeys(validated & manifest.own_topics, manifest.retention_ms))
         self._brake.holds()  # A drain must hear of it even on a worker that has no partitions.
         wiring = gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms)
         self._inputs = frozenset((*wiring.source_partitions, *wiring.inbox.partitions))
@@ -105,14 +102,6 @@ class GatePlan:
 
     def needed_since(self, state: Overlay) -> int:
         return still_needed(state, self._settled - self._lifetime_ms)
-
-    def _expire(self, manifest: Manifest) -> None:
-        if now_ms() - self._expired > _EXPIRE_MS:
-            self._expired = now_ms()
-            try:
-                expire(self._catalog, manifest, self._expired)
-            except Unreachable as error:
-                log.warning("%s: cannot delete expired records now: %s", manifest.stream, error)
 
     def _judge(self, batch: Batch, most: int, states: Mapping[int, Overlay]) -> Result:
         """Judges the first `most` records, and defers the rest."""
