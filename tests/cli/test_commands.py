@@ -153,7 +153,10 @@ def test_wrong_usage_and_a_stack_that_is_down_have_their_own_status(
 def test_the_demo_balances_its_books_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     command = [sys.executable, "-m", "headrace", "demo", "--no-wait", "--json"]
-    orders = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["streams"]["orders"]
+    done = subprocess.run(command, capture_output=True, check=True, text=True)
+    orders = json.loads(done.stdout)["streams"]["orders"]
+    for line in "cannot approve it", "canary: failed", "is FAILED", " 0 of them are left in quarantine":
+        assert line in done.stderr
     outcomes = [orders[count] for count in ("accepted", "quarantined", "duplicates")]
     assert min(outcomes) > 0
     assert orders["received"] + orders["replayed"] == sum(outcomes)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.context import open_catalog, open_running
 from headrace.cli.options import key_option, print_json, standard_options
 
 _name = click.argument("name", metavar="STREAM")
@@ -20,7 +20,7 @@ def pause(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> 
     """Stop judging a stream's records, on every worker, until `resume`. Producers can go on writing."""
     from headrace.ops.change.exceptions import set_brake
 
-    open_workspace(name)
+    open_running(env_name, name)
     catalog = open_catalog(env_name)
     changed = set_brake(catalog, name, True, reason, signer)
     if as_json:
@@ -42,7 +42,7 @@ def resume(name: str, reason: str, signer: Any, env_name: str, as_json: bool) ->
     """Let a paused stream go on from where it stopped."""
     from headrace.ops.change.exceptions import set_brake
 
-    open_workspace(name)
+    open_running(env_name, name)
     changed = set_brake(open_catalog(env_name), name, False, reason, signer)
     if as_json:
         return print_json({"stream": name, "paused": False, "changed": changed})

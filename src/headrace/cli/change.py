@@ -1,12 +1,17 @@
-"""Proposing and approving changes to a governed environment."""
+"""Proposing, approving and executing changes to a governed environment."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from headrace.cli.change_output import print_listing, print_proposal
 from headrace.cli.context import open_log, open_workspace
 from headrace.cli.options import key_option, print_json, standard_options
+from headrace.cli.tables import printable
+
+if TYPE_CHECKING:
+    from headrace.client.audit_log import AuditLog
 
 _id = click.argument("id")
 _reason = click.option("--reason", default="", help="Why; kept in the audit.")
@@ -106,6 +111,46 @@ def revoke(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> N
     from headrace.ops.change.deciding import revoke
 
     print_proposal(log := open_log(env_name), revoke(log, id, signer, reason), as_json)
+
+
+@change.command()
+@_id
+@key_option()
+@standard_options
+def execute(id: str, signer: Any, env_name: str, as_json: bool) -> None:
+    """Roll an approved proposal out, or resume that. Exits with 1 unless it has succeeded."""
+    _execute(open_log(env_name), id, signer, as_json)
+
+
+@change.command()
+@_id
+@_reason
+@key_option()
+@standard_options
+def rollback(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
+    """Withdraw the running version, or a rollout under way."""
+    from headrace.governance.states import State
+    from headrace.ops.change.deciding import find
+    from headrace.ops.rollout.executing import begin_rollback
+
+    due = begin_rollback(log := open_log(env_name), id, signer, reason)
+    _execute(
+        log, due, signer, as_json, State.FAILED if due == find(log.governed(), id).id else State.SUCCEEDED
+    )
+
+
+def _execute(log: "AuditLog", id: str, signer: Any, as_json: bool, hoped: str = "SUCCEEDED") -> None:
+    from headrace.ops.rollout.executing import execute
+    from headrace.ops.rollout.lease import Waiting
+
+    try:
+        state = execute(log, id, signer, lambda news: click.echo(printable(news), err=as_json))
+    except Waiting as waiting:
+        print_proposal(log, id, as_json, waiting=str(waiting))
+        click.echo(printable(f"headrace: {waiting}"), err=True)
+        sys.exit(1)
+    print_proposal(log, id, as_json)
+    sys.exit(0 if state == hoped else 1)
 
 
 @change.command()

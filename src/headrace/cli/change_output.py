@@ -24,15 +24,15 @@ def print_listing(proposals: list[dict[str, Any]]) -> None:
     )
 
 
-def print_proposal(log: "AuditLog", id: str, as_json: bool, *, whole: bool = False) -> None:
+def print_proposal(log: "AuditLog", id: str, as_json: bool, *, whole: bool = False, **more: str) -> None:
     from headrace.ops.change.showing import show
 
     shown = show(log, id)
     if as_json:
-        return print_json(shown)
+        return print_json(shown | more)
     click.echo(f"{shown['id']} is {_state(shown)}")
     for title, text in _facts(shown):
-        if whole or title in ("digest", "needs", "closed"):
+        if whole or title in ("digest", "needs", "closed", "accepted"):
             click.echo(f"  {title:<10}{printable(text)}")
     for line in ["", *shown["diff"]] if whole else ():
         click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
@@ -63,6 +63,9 @@ def _facts(shown: dict[str, Any]) -> Iterator[tuple[str, str]]:
             ("step", f"{one['step']}: {one['verdict']} {one['reason']}") for one in rollout["judgements"]
         )
         yield from (("target", f"{name}: {one['status']}") for name, one in rollout["targets"].items())
+        for span in (span for spans in rollout["accepted"].values() for span in spans):
+            where = f"{span['topic']}:{span['partition']}, offsets {span['start']} to {span['stop'] - 1}"
+            yield "accepted", f"under the withdrawn version: {where}"
     for title, word in ("closed", shown["closing"]), ("reviewed", shown["review"]):
         if word:
             yield title, f"{word['reason']} ({word['by']})"

@@ -3,14 +3,18 @@
 import json
 import sys
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from headrace.cli.context import open_catalog, open_display, open_workspace
-from headrace.cli.options import print_json, reveal_options, standard_options
+from headrace.cli.context import open_catalog, open_display, open_log, open_running, open_workspace
+from headrace.cli.options import key_option, print_json, reveal_options, standard_options
 from headrace.cli.reports import print_connectors
 from headrace.cli.tables import print_table, printable
+
+if TYPE_CHECKING:
+    from headrace.connectors.feed import Feed
 
 _name = click.argument("name", metavar="CONNECTOR")
 
@@ -55,8 +59,7 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
     from headrace.connectors.folder import connector_file
     from headrace.ops.connectors import connector_statuses
 
-    workspace = open_workspace()
-    workspace.names()
+    workspace = open_running(env_name)
     for name in names:
         connector_file(workspace, name)
     every = connector_statuses(workspace, open_catalog(env_name))
@@ -75,13 +78,14 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
 
 @connector.command()
 @_name
+@click.option("--reason", default="", help="Why; kept in the audit of a governed environment.")
+@key_option(required=False)
 @standard_options
-def reset(name: str, env_name: str, as_json: bool) -> None:
+def reset(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Forget the cursor, so that every item is sent again. Safe while a worker runs."""
     from headrace.connectors.orders import reset
-    from headrace.ops.connectors import open_feed
 
-    reset(open_feed(open_workspace(), open_catalog(env_name), name))
+    reset(_steered(name, "connector.reset", reason, signer, env_name))
     if as_json:
         return print_json({"connector": name, "reset": True})
     click.echo(f"{name} starts again from the beginning")
@@ -92,21 +96,37 @@ def reset(name: str, env_name: str, as_json: bool) -> None:
 @click.option("--reason", default="skipped", help="Why; kept with the gap.")
 @click.option("--to", metavar="TOKEN", help="Go on from this token, link, offset or page.")
 @click.option("--rest", is_flag=True, help="Leave out the rest of the pass.")
+@key_option(required=False)
 @standard_options
-def skip(name: str, reason: str, to: str | None, rest: bool, env_name: str, as_json: bool) -> None:
+def skip(
+    name: str, reason: str, to: str | None, rest: bool, signer: Any, env_name: str, as_json: bool
+) -> None:
     """Leave out the next page, or the items that are too big, and record a gap. Safe while a worker runs."""
     from headrace.connectors.orders import skip
-    from headrace.ops.connectors import open_feed
 
     if rest and to is not None:
         raise click.UsageError("give either --to or --rest")
-    feed = open_feed(open_workspace(), open_catalog(env_name), name)
+    feed = _steered(name, "connector.skip", reason, signer, env_name)
     paging = feed.connector.paging
     is_text = paging is not None and paging.style in ("token", "next_url", "link_header")
     skip(feed, reason, to=to if to is None or is_text else _json_or_text(to), rest=rest)
     if as_json:
         return print_json({"connector": name, "skipped": True})
     click.echo(f"{name} skips that; `headrace connector status {name}` lists its gaps")
+
+
+def _steered(
+    name: str, action: Literal["connector.skip", "connector.reset"], reason: str, signer: Any, env_name: str
+) -> "Feed":
+    from headrace.client.workspace import Workspace
+    from headrace.ops.approved.checkouts import require_known_founders
+    from headrace.ops.change.steering import authorise
+    from headrace.ops.connectors import open_feed
+
+    feed = open_feed(open_running(env_name), open_catalog(env_name), name)
+    require_known_founders(open_log(env_name), Workspace(Path.cwd()))
+    authorise(feed.catalog.cluster, signer, action, feed.connector.stream, reason, connector=name)
+    return feed
 
 
 def _json_or_text(text: str) -> Any:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from headrace.errors import Unreachable
+
 if TYPE_CHECKING:
     from headrace.client.audit_log import AuditLog
     from headrace.client.catalog import Catalog
@@ -15,7 +17,24 @@ def open_workspace(*names: str) -> "Workspace":
     """Raises ConfigError unless this is a workspace, and has the streams or joins that are named."""
     from headrace.client.workspace import Workspace
 
-    workspace = Workspace(Path.cwd())
+    return _having(Workspace(Path.cwd()), names)
+
+
+def open_running(env_name: str, *names: str) -> "Workspace":
+    """As `open_workspace`; but of a governed environment, the approved files and not the folder's."""
+    from headrace.client.workspace import Workspace
+    from headrace.ops.approved.checkouts import running_workspace
+
+    folder = Workspace(Path.cwd())
+    try:
+        return _having(running_workspace(open_log(env_name), folder), names)
+    except Unreachable:
+        if (folder.root / "pipelines").exists() or not (folder.root / "headrace.toml").exists():
+            _having(folder, names)  # The wrong folder, or a wrong name, is the better answer.
+        raise
+
+
+def _having(workspace: "Workspace", names: tuple[str, ...]) -> "Workspace":
     for name in names or workspace.names():
         workspace.pipeline_file(name)
     return workspace

@@ -2,7 +2,7 @@
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.context import open_catalog, open_running
 from headrace.cli.options import print_json, standard_options
 from headrace.cli.tables import printable
 
@@ -17,7 +17,7 @@ def ack(name: str, which: str | None, env_name: str, as_json: bool) -> None:
 
     from headrace.ops.monitor.acks import acknowledge
 
-    open_workspace(name)
+    open_running(env_name, name)
     acks = acknowledge(open_catalog(env_name), name, which)
     if as_json:
         return print_json({"stream": name, "acknowledged": msgspec.to_builtins(acks)})

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import click
 
-from headrace.cli.context import open_catalog, open_display, open_workspace
+from headrace.cli.context import open_catalog, open_display, open_running
 from headrace.cli.options import print_json, reveal_options, standard_options
 from headrace.cli.tables import printable_json
 
@@ -48,7 +48,7 @@ def nearby(
     """Rank a stream's recent validated records by their distance from a position."""
     from headrace.client.nearby import nearby
 
-    stream = open_workspace().stream(name)
+    stream = open_running(env_name).stream(name)
     catalog, display = open_catalog(env_name), open_display(stream, env_name, "nearby", reveal, reason)
     records = nearby(stream, catalog, lat, lon, radius, since=since, limit=limit, display=display)
     if as_json:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.context import open_catalog, open_running
 from headrace.cli.options import standard_options, version_option
 from headrace.clock import now_ms, parse_time
 
@@ -22,7 +22,7 @@ _CRITERIA = ("ids", "rule", "field", "producer", "contract", "of_class", "since"
 def open_quarantine(name: str, env_name: str, version: int | None = None) -> "Quarantine":
     from headrace.ops.quarantine import Quarantine
 
-    return Quarantine(open_workspace(name), open_catalog(env_name), name, version)
+    return Quarantine(open_running(env_name, name), open_catalog(env_name), name, version)
 
 
 @dataclass(frozen=True)

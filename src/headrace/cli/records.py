@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from headrace.cli.context import open_catalog, open_display, open_workspace
+from headrace.cli.context import open_catalog, open_display, open_running
 from headrace.cli.options import file_options, print_json, reveal_options, standard_options, version_option
 from headrace.cli.tables import printable, printable_json
 
@@ -35,7 +35,7 @@ def publish(
     from headrace.client.publish import publish
 
     stream, console = (
-        open_workspace().stream(name).at(version),
+        open_running(env_name).stream(name).at(version),
         Console(stderr=True, markup=False, highlight=False, emoji=False),
     )
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -85,7 +85,7 @@ def tail(
     """
     from headrace.client.tail import tail
 
-    stream = open_workspace().stream(name).at(version)
+    stream = open_running(env_name).stream(name).at(version)
     catalog, display = open_catalog(env_name), open_display(stream, env_name, "tail", reveal, reason)
     for record in tail(stream, catalog, None if everything else count, follow=follow, display=display):
         plain = not as_json and record["value"] is not None

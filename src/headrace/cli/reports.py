@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
+from headrace.cli.context import open_catalog, open_running
 from headrace.cli.options import print_json, standard_options
 from headrace.cli.tables import print_table, printable
 
@@ -34,7 +34,7 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
     """Show the counts and health of streams, connectors and joins."""
     from headrace.ops.overview import overview
 
-    print_status(overview(open_workspace(*names), open_catalog(env_name), names), as_json)
+    print_status(overview(open_running(env_name, *names), open_catalog(env_name), names), as_json)
 
 
 def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
@@ -77,6 +77,8 @@ def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
     for rule, counts in stream["rules"].items():
         if "observed" in counts:
             yield f"records that broke {rule} and passed, being only observed: {counts['observed']:,}"
+        if "overridden" in counts:
+            yield f"records that broke {rule} and passed under an override: {counts['overridden']:,}"
     if stream["previous"]:
         yield from _retirement(stream["previous"])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from headrace.cli.change_story import ChangeStory
 from headrace.cli.quarantine_output import print_quarantine, print_rehearsal
 from headrace.cli.reports import print_status
 from headrace.cli.streams import prepare_process
@@ -53,6 +54,7 @@ class Story:
         self._break_a_producer()
         self._repair()
         self._match()
+        self._env = ChangeStory(self._workspace, self._env, heading).tell()
         heading("The books: received + replayed = accepted + quarantined + duplicates")
         judge_once(self._workspace, self._env)
         print_status(books := overview(self._workspace, self._catalog))

@@ -7,11 +7,13 @@ import signal
 import threading
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import print_json, standard_options
+from headrace.cli.context import open_catalog, open_running, open_workspace
+from headrace.cli.options import key_option, print_json, standard_options
 from headrace.cli.reports import print_status
 
 
@@ -50,19 +52,20 @@ def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -
 @standard_options
 def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json: bool) -> None:
     """Run gates, connectors, joins and the monitor until stopped. Start it again to scale out."""
+    from headrace.client.workspace import Workspace
     from headrace.ops.overview import overview
     from headrace.ops.run import PARTS, run
 
     parts = [part.strip() for part in only.split(",")] if only else None
     if unknown := sorted(set(parts or ()) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
-    workspace = open_workspace()
+    open_running(env_name)
     catalog, stop = open_catalog(env_name), prepare_process()
-    run(workspace, catalog.cluster.env, stop, drain=drain, only=parts, name=name)
+    run(Workspace(Path.cwd()), catalog.cluster.env, stop, drain=drain, only=parts, name=name)
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")
     if drain:
-        print_status(overview(workspace, catalog), as_json)
+        print_status(overview(open_running(env_name), catalog), as_json)
 
 
 @click.command()
@@ -70,8 +73,11 @@ def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json:
 @click.argument("to", metavar="earliest|latest|TIME|OFFSET|past-gap")
 @click.option("--partition", type=click.IntRange(0), help="Move this raw partition alone.")
 @click.option("--reason", default="", help="Why; kept with the move.")
+@key_option(required=False)
 @standard_options
-def seek(name: str, to: str, partition: int | None, reason: str, env_name: str, as_json: bool) -> None:
+def seek(
+    name: str, to: str, partition: int | None, reason: str, signer: Any, env_name: str, as_json: bool
+) -> None:
     """Move where a stream reads its raw topic, and record the move.
 
     Records that are skipped get no outcome. Records that are read again are received and judged again.
@@ -79,8 +85,8 @@ def seek(name: str, to: str, partition: int | None, reason: str, env_name: str, 
     from headrace.client.manifest import OLDEST
     from headrace.ops.seek import seek
 
-    open_workspace(name)
-    move = seek(open_catalog(env_name), name, to, partition=partition, reason=reason)
+    open_running(env_name, name)
+    move = seek(open_catalog(env_name), name, to, partition=partition, reason=reason, signer=signer)
     places = {f"{topic}:{number}": "earliest" if at == OLDEST else at for topic, number, at in move.places}
     if as_json:
         return print_json({"stream": name, "by": move.by, "reason": move.reason, "offsets": places})

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from headrace.cli.context import open_catalog, open_display, open_workspace
+from headrace.cli.context import open_catalog, open_display, open_running
 from headrace.cli.options import print_json, reveal_options, standard_options
 from headrace.cli.places import age_or_time
 from headrace.cli.tables import printable, printable_json
@@ -36,7 +36,7 @@ def trace(
     from headrace.ops.quarantine import Quarantine
     from headrace.ops.trace import trace
 
-    quarantine = Quarantine(open_workspace(name), open_catalog(env_name), name)
+    quarantine = Quarantine(open_running(env_name, name), open_catalog(env_name), name)
     display = open_display(quarantine.stream, env_name, "trace", reveal, reason)
     start = max(0, now_ms() - milliseconds(since)) if isinstance(since, timedelta) else since or 0
     found = trace(quarantine, os.fsencode(key), display, since=start)

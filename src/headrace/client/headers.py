@@ -14,6 +14,8 @@ GEOHASH = "headrace.geohash"
 DEGRADED = "headrace.degraded"
 #: The rules that it broke, and passed only because its stream observes.
 OBSERVED = "headrace.observed"
+#: The rules that it broke, and passed only because they were overridden.
+OVERRIDDEN = "headrace.overridden"
 #: The contract that a converted record was written under, and the fields that would not convert back.
 CONVERTED = "headrace.converted"
 LOSSY = "headrace.lossy"
@@ -31,6 +33,8 @@ BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
 ENTRY = "headrace.entry"
 QUARANTINED = "headrace.quarantined"
+#: During a rollout, the one version that refused it: `candidate:PROPOSAL` or `running:PROPOSAL`.
+REFUSED_BY = "headrace.refused-by"
 #: `erase` wrote the record again, further on in its partition.
 MOVED = "headrace.moved"
 

@@ -46,9 +46,21 @@ def send_from_broken_build(stream: Stream, catalog: Catalog) -> int:
     chance, events = random.Random(13), []
     for number in range(50_001, 50_001 + _BROKEN_ORDERS):
         order = made_up_order(number, chance)
-        payment = order | {"event_id": f"{order['event_id']}-paid", "status": "PAID"}
-        events += [("created", order | {"currency": "eur"}), ("paid", payment)]
+        events += [("created", order | {"currency": "eur"}), ("paid", _paid(order))]
     return _send(stream, catalog, b"1.1", events)["created"]
+
+
+def send_paid_orders(stream: Stream, catalog: Catalog, numbers: range) -> int:
+    """All good. Counts the events: two an order."""
+    chance = random.Random(numbers.start)
+    orders = [made_up_order(number, chance) for number in numbers]
+    return _send(
+        stream, catalog, b"1.2", [("", one) for order in orders for one in (order, _paid(order))]
+    ).total()
+
+
+def _paid(order: Order) -> Order:
+    return order | {"event_id": f"{order['event_id']}-paid", "status": "PAID"}
 
 
 def _send(

@@ -62,6 +62,11 @@ class Rollout(Struct):
     concluded: int = 0
     accepted: dict[str, tuple[e.Span, ...]] = {}
 
+    @property
+    def due(self) -> e.Stage | None:
+        """What workers are to follow now."""
+        return "concluded" if self.outcome else self.step.step if self.step else None
+
 
 class Proposal(Struct):
     id: str

@@ -12,6 +12,7 @@ from headrace.clock import now_ms
 
 Risk = Literal["low", "high"]
 Step = Literal["canary", "all"]
+Stage = Literal["canary", "all", "concluded"]
 Verdict = Literal["passed", "failed", "inconclusive"]
 #: Text by its path in the workspace.
 Files = dict[str, str]
@@ -114,7 +115,7 @@ class Begun(UnderLease, tag="rollout.begin", frozen=True):
 class Acknowledged(OnProposal, tag="rollout.acknowledge", frozen=True):
     """Unsigned, as workers have no keys. It decides nothing: the ledger is the evidence."""
 
-    step: Step | Literal["concluded"]
+    step: Stage
     resource: str
     worker: str
     partitions: tuple[int, ...] = ()
@@ -206,10 +207,19 @@ class Lifted(_Body, tag="override.lift", frozen=True):
     reason: str
 
 
+class Steered(_Body, tag="steer", frozen=True):
+    """A move of where a stream, join or connector reads. It is recorded before it is made."""
+
+    action: Literal["seek", "connector.skip", "connector.reset"]
+    stream: str
+    reason: str
+    details: dict[str, Any] = {}
+
+
 Body = (
     (Note | Initialised | Proposed | Approved | Rejected | Revoked | Reviewed)
     | (Leased | Renewed | Begun | Acknowledged | Judged | TargetRun | Decided | Concluded | Finished)
-    | (Paused | Resumed | Overridden | Lifted)
+    | (Paused | Resumed | Overridden | Lifted | Steered)
 )
 UNSIGNED = (Note, Acknowledged)
 

@@ -1,4 +1,4 @@
-"""The rules of pauses, overrides and the review of broken glass."""
+"""The rules of pauses, seeks, overrides and the review of broken glass."""
 
 from headrace.contracts.overrides import Allowance, allowances
 from headrace.documents import parse_document
@@ -25,6 +25,11 @@ def resume(book: Book, act: Act, body: e.Resumed) -> Handling:
     require_reason(body.reason)
     yield
     book.pauses.pop(body.stream, None)
+
+
+def steer(book: Book, act: Act, body: e.Steered) -> Handling:
+    book.require(act.by, "steer")
+    yield
 
 
 def override(book: Book, act: Act, body: e.Overridden) -> Handling:

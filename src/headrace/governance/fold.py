@@ -133,7 +133,7 @@ def _init(book: Book, act: Act, statement: Statement, body: e.Initialised) -> Ha
 
 
 def _note(book: Book, act: Act, body: e.Note) -> Handling:
-    if body.action.startswith(("change", "rollout", "override")):
+    if body.action.startswith(("change", "rollout", "override", "seek", "connector.")):
         raise Refused("an event of change control needs a signature")
     yield
 
@@ -156,6 +156,7 @@ _RULES: dict[type, Callable[[Book, Act, Any], Handling]] = {
     e.Paused: exceptions.pause,
     e.Resumed: exceptions.resume,
     e.Overridden: exceptions.override,
+    e.Steered: exceptions.steer,
     e.Lifted: exceptions.lift,
     e.Reviewed: exceptions.review,
 }

@@ -18,7 +18,9 @@ FILE = "ops/policy.yaml"
 #: The policy's name as a resource.
 POLICY = "policy"
 
-Right = Literal["propose", "execute", "pause", "resume", "rollback", "decide", "review", "breakGlass"]
+Right = Literal[
+    "propose", "execute", "pause", "resume", "rollback", "decide", "review", "steer", "breakGlass"
+]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Names = Annotated[tuple[str, ...], _OneOrMore]
 Percent = Annotated[float, Field(ge=0, le=100, strict=True)]
@@ -81,7 +83,7 @@ class Policy(Section):
     def allows(self, name: str, right: Right) -> bool:
         if right in self.may:
             return bool(self.roles(name) & set(self.may[right]))
-        if right in ("rollback", "decide", "review"):
+        if right in ("rollback", "decide", "review", "steer"):
             return bool(self.roles(name) & {rule.role for rule in self.rules})
         return name in self.people and right != "breakGlass"
 

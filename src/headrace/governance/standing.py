@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from headrace.governance.book import Book, Override, Proposal, Word
-from headrace.governance.events import Files, Risk, Step
+from headrace.governance.events import Files, Risk, Stage, Step
 from headrace.governance.exceptions import live_overrides
 from headrace.governance.resources import changed, resources_of
 from headrace.governance.states import State
@@ -37,29 +37,36 @@ class Standing:
     doubts: tuple[str, ...]
     #: The proposal that is being executed on it, whether or not it is on trial.
     executing: str | None
+    #: How far that has come.
+    due: Stage | None
+    #: `files`, or else the last version before any that is in doubt.
+    sound: Files
 
 
 def standings(book: Book, now: int, assess: Assess) -> dict[str, Standing]:
-    """For every resource that is running or being added. `now` is the caller's own clock."""
+    """For every resource that is running, being added, or in doubt. `now` is the caller's own clock."""
     running = resources_of(book.tree)
     active = {
         name: one for one in book.proposals.values() if one.state == State.EXECUTING for name in one.after
     }
     found = {}
-    for name in sorted({*running, *active}):
+    for name in sorted({*book.history, *active}):
         stream, proposal = (
             name.removeprefix("stream/") if name.startswith("stream/") else "",
             active.get(name),
         )
         doubts = tuple(doubts_about(book, name, assess))
-        trial = _trial(book, proposal, name) if proposal and not doubts else None
-        files = {} if doubts else running.get(name, {})
+        if not (doubts or proposal or name in running):
+            continue
+        trial = _trial(book, proposal, name) if proposal and (proposal.vouched or not doubts) else None
+        files = sound = running.get(name, {})
+        if doubts:
+            files, sound = {}, resources_of(book.tree_at(book.verified.index(doubts[-1]))).get(name, {})
         if trial and proposal and is_understated(book, proposal, assess):
             trial, doubts = None, (proposal.id,)
         overrides, pause = tuple(live_overrides(book, stream, now)), book.pauses.get(stream)
-        found[name] = Standing(
-            book.version(name), files, trial, overrides, pause, doubts, proposal.id if proposal else None
-        )
+        id, due = (proposal.id, proposal.rollout.due) if proposal and proposal.rollout else (None, None)
+        found[name] = Standing(book.version(name), files, trial, overrides, pause, doubts, id, due, sound)
     return found
 
 

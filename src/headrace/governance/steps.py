@@ -42,8 +42,7 @@ def begin(book: Book, act: Act, body: e.Begun) -> Handling:
 
 def acknowledge(book: Book, act: Act, body: e.Acknowledged) -> Handling:
     proposal, rollout = executing(book, body.proposal)
-    due = "concluded" if rollout.outcome else rollout.step and rollout.step.step
-    if body.step != due or body.resource not in proposal.after or len(rollout.acks) >= _MOST_ACKS:
+    if body.step != rollout.due or body.resource not in proposal.after or len(rollout.acks) >= _MOST_ACKS:
         raise Refused(f"{proposal.id} is not at the step {body.step} for {body.resource}")
     yield
     rollout.acks[f"{body.resource} {body.worker}"] = body

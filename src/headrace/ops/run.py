@@ -3,22 +3,22 @@
 import logging
 import threading
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
+from headrace.client.audit_log import AuditLog
 from headrace.client.catalog import Catalog
-from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
-from headrace.contracts.join import Join
-from headrace.contracts.stream import Stream
-from headrace.errors import InvalidFiles
+from headrace.errors import HeadraceError, InvalidFiles
+from headrace.ops.approved.roster import run_approved
 from headrace.ops.connectors import connector_duties
-from headrace.ops.monitor.job import MonitorJob
 from headrace.ops.monitor.watch import judge_once
+from headrace.ops.post import MONITOR, Post, in_order
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
-from headrace.pipelines.engine.job import LoopJob
-from headrace.pipelines.engine.loop import Loop, Tuning
+from headrace.pipelines.engine.loop import Tuning
 from headrace.pipelines.engine.plan import Plan
 from headrace.pipelines.gate.plan import GatePlan
 from headrace.pipelines.join.plan import JoinPlan
@@ -28,6 +28,8 @@ from headrace.settings import Environment
 log = logging.getLogger(__name__)
 
 PARTS = ("gate", "connectors", "joins", "monitor")
+
+_LOOK_SECONDS = 3.0
 
 
 def run(
@@ -43,55 +45,55 @@ def run(
     """Blocks until `stop` is set or, with `drain`, until all that is there has an outcome.
 
     A drain leaves the monitor out unless `only` names it. It then judges once, after all else has drained.
+    In a governed environment the approved files are run, and the workspace only holds the worker's state.
     """
     only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
     if "monitor" in only and env.alert_faults:
         raise InvalidFiles(env.alert_faults)
-    streams = workspace.streams()
-    cluster = Cluster(env)
-    catalog, registry = Catalog(cluster), Registry(env.registry)
-    joins = workspace.joins() if "joins" in only else []
-    plans: dict[str, Plan] = {
-        one.name: GatePlan(one, catalog, registry, drain=drain) for one in streams if "gate" in only
-    }
-    plans |= {join.name: JoinPlan(join, catalog, registry) for join in joins}
-    upstream = _upstream(streams, joins, env.prefix)
-    for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
-        log.warning("%s", finding)
+    audit = AuditLog(cluster := Cluster(env))
     with take_seat(workspace.root, env.name, name) as seat:
-
-        def start(job: str, plan: Plan) -> LoopJob:
-            return LoopJob(Loop(cluster, plan, seat.name, seat.directory / job, stop, tuning))
-
-        feeders = (
-            connector_duties(workspace, catalog, streams, seat.name, drain=drain)
-            if "connectors" in only
-            else {}
-        )
-        duties = {
-            job: Duty(partial(start, job, plan), (*feeders, *upstream[job])) for job, plan in plans.items()
-        }
-        duties |= feeders
-        if "monitor" in only and not drain:
-            duties["the monitor"] = Duty(
-                partial(MonitorJob, workspace.root, env, seat.directory / ".monitor"), auxiliary=True
-            )
-        if duties or "monitor" not in only:
-            log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")
-        work(duties, stop, drain=drain)
+        post = Post(Catalog(cluster), Registry(env.registry), seat, stop, tuning, only, drain)
+        if audit.book().governed or _run_until_governed(workspace, audit, post):
+            workspace = run_approved(workspace, audit, post)
     if drain and "monitor" in only and not stop.is_set():
         judge_once(workspace, env)
 
 
-def _upstream(streams: list[Stream], joins: list[Join], prefix: str) -> dict[str, list[str]]:
-    """For each stream and join, the streams whose output it reads."""
-    topics = {stream.name: Topics.of(stream, prefix) for stream in streams}
-    outputs = {
-        one.name: {topics[one.name].quarantine}
-        | {Topics.of(one, prefix, since).validated for since in (0, *(each.major for each in one.versions))}
-        for one in streams
+def _run_until_governed(workspace: Workspace, audit: AuditLog, post: Post) -> bool:
+    """True if it was `change init` that ended it."""
+    halt, governed = threading.Event(), threading.Event()
+
+    def look() -> None:
+        while not (post.stop.wait(_LOOK_SECONDS) or halt.is_set()):
+            with suppress(HeadraceError):
+                if audit.book().governed:
+                    log.info("%s is governed now", audit.env.name)
+                    governed.set()
+                    break
+        halt.set()
+
+    threading.Thread(target=look, name="the audit", daemon=True).start()
+    try:
+        _run_files(workspace, replace(post, stop=halt))
+    finally:
+        halt.set()
+    return governed.is_set() and not post.stop.is_set()
+
+
+def _run_files(workspace: Workspace, post: Post) -> None:
+    catalog, registry, drain = post.catalog, post.registry, post.drain
+    streams, joins = workspace.streams(), workspace.joins() if "joins" in post.only else []
+    plans: dict[str, Plan] = {
+        one.name: GatePlan(one, catalog, registry, drain=drain) for one in streams if "gate" in post.only
     }
-    return {join.name: [side.name for side in join.sides] for join in joins} | {
-        name: [other for other, theirs in outputs.items() if own.raw in theirs]
-        for name, own in topics.items()
-    }
+    plans |= {join.name: JoinPlan(join, catalog, registry) for join in joins}
+    for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
+        log.warning("%s", finding)
+    duties = {job: Duty(partial(post.loop, job, plan)) for job, plan in plans.items()}
+    if "connectors" in post.only:
+        duties |= connector_duties(workspace, catalog, streams, post.seat.name, drain=drain)
+    duties = in_order(duties, streams, joins, catalog.cluster.env.prefix)
+    if post.monitors:
+        duties[MONITOR] = post.monitor(workspace)
+    post.announce(duties)
+    work(duties, post.stop, drain=drain)

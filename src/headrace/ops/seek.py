@@ -12,6 +12,8 @@ from headrace.clock import now_ms, parse_time
 from headrace.cluster import Cluster
 from headrace.contracts.pipeline import check_position
 from headrace.errors import ConfigError, Refused
+from headrace.governance.signatures import Signer
+from headrace.ops.change.steering import authorise
 from headrace.ops.status import next_offsets
 from headrace.pipelines.ledger import last_entries
 from headrace.scans import Partition
@@ -19,7 +21,15 @@ from headrace.scans import Partition
 PAST_GAP = "past-gap"
 
 
-def seek(catalog: Catalog, name: str, to: str, *, partition: int | None = None, reason: str = "") -> Move:
+def seek(
+    catalog: Catalog,
+    name: str,
+    to: str,
+    *,
+    partition: int | None = None,
+    reason: str = "",
+    signer: Signer | None = None,
+) -> Move:
     """`to` is `earliest`, `latest`, a time, an offset or `past-gap`. Workers follow within seconds."""
     manifest, cluster = catalog.find_join(name) or catalog.get(name), catalog.cluster
     if isinstance(manifest, JoinManifest) and to != PAST_GAP:
@@ -34,7 +44,8 @@ def seek(catalog: Catalog, name: str, to: str, *, partition: int | None = None, 
         places = _at_offset(cluster, partitions, int(to))
     else:
         places = places_at(cluster, partitions, to)
-    move = move_of(f"seek to {to}" + (f": {reason}" if reason else ""), places)
+    by = authorise(cluster, signer, "seek", name, reason, to=to, places=places)
+    move = replace(move_of(f"seek to {to}" + (f": {reason}" if reason else ""), places), by=by)
     catalog.put(replace(manifest, moves=(*manifest.moves, move)))
     return move
 

@@ -26,6 +26,7 @@ _COUNTS = (
     *_OUTCOMES,
     "degraded",
     "observed",
+    "overridden",
     "incomplete",
     "recovered",
     "discarded",

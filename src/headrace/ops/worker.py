@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 3.0
 _REMIND_SECONDS = 30.0
+_ROSTER_SECONDS = 0.5
 
 
 class Job(Protocol):
@@ -38,6 +39,10 @@ class Duty:
     after: tuple[str, ...] = ()
     #: Such a job serves the others, and does not keep alive a worker whose real work has failed.
     auxiliary: bool = False
+    #: Under `follow`, the job is started anew when this changes.
+    edition: object = None
+    #: Such a job takes on a new edition by itself, unless it has failed.
+    adapts: bool = False
 
 
 def work(duties: Mapping[str, Duty], stop: threading.Event, *, drain: bool) -> None:
@@ -67,6 +72,33 @@ def work(duties: Mapping[str, Duty], stop: threading.Event, *, drain: bool) -> N
             raise runner.failure
 
 
+def follow(roster: Callable[[], Mapping[str, Duty]], stop: threading.Event) -> None:
+    """As `work`, for duties that change. Ends with an error only once all real work has failed."""
+    runners: dict[str, _Runner] = {}
+    try:
+        while not stop.is_set():
+            duties = roster()
+            for name in [name for name, runner in runners.items() if not runner.does(duties.get(name))]:
+                _dismiss([runners.pop(name)])
+                log.info("%s: %s", name, "starts anew" if name in duties else "is no longer run")
+            for name in duties.keys() - runners.keys():
+                runners[name] = _Runner(name, duties[name], threading.Event(), threading.Event(), None)
+                runners[name].start()
+            essential = [name for name in runners if not duties[name].auxiliary] or runners
+            if (failures := [runners[name].failure for name in essential]) and all(failures) and failures[0]:
+                raise failures[0]
+            stop.wait(_ROSTER_SECONDS)
+    finally:
+        _dismiss(list(runners.values()))
+
+
+def _dismiss(runners: "list[_Runner]") -> None:
+    for runner in runners:
+        runner.halt.set()
+    for runner in runners:
+        runner.join()
+
+
 class _Runner(threading.Thread):
     def __init__(
         self,
@@ -79,15 +111,18 @@ class _Runner(threading.Thread):
         """`feeders` is None unless the job is to end once drained."""
         super().__init__(name=name, daemon=True)
         self.failure: BaseException | None = None
-        self._duty, self._halt, self._ended, self._feeders = duty, stop, ended, feeders
+        self._duty, self.halt, self._ended, self._feeders = duty, stop, ended, feeders
         self._job: Job | None = None
         self._setbacks = 0
         self._records = 0
         self._told = time.monotonic()
 
+    def does(self, duty: Duty | None) -> bool:
+        return duty is not None and (duty.edition == self._duty.edition or (duty.adapts and self.is_alive()))
+
     def run(self) -> None:
         try:
-            while not self._halt.is_set() and not self._attempt():
+            while not self.halt.is_set() and not self._attempt():
                 pass
         except BaseException as error:
             self.failure = error
@@ -123,7 +158,7 @@ class _Runner(threading.Thread):
             log.warning("%s: waiting: %s", self.name, told)
             self._told = time.monotonic()
         self._say(error)
-        self._halt.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(self._setbacks, 10)))
+        self.halt.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(self._setbacks, 10)))
         self._setbacks += 1
 
     def _say(self, error: BaseException) -> None:

@@ -86,6 +86,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     moves: int = 0
     #: Why the partition cannot go on, while it cannot.
     waiting: str | None = None
+    #: During a rollout, how far its worker has followed that.
+    stage: str = ""
     totals: Totals = Totals()
 
     @property

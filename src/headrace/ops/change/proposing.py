@@ -56,11 +56,15 @@ def propose(
 
 def _checked(workspace: Workspace, book: Book, log: AuditLog) -> Report:
     """Refuses what could never run. Whether to make a breaking change is for the approvers."""
-    if errors := [one for one in check(workspace).findings if one.severity == "error"]:
-        raise InvalidFiles(Finding(one.file, one.line, f"{one}; {one.fix}") for one in errors)
+    require_sound(workspace)
     apply(workspace, log.env, dry_run=True)
     with checked_out(book.tree) as running:
         return check(workspace, running.root, env=log.env, sample=_SAMPLE)
+
+
+def require_sound(workspace: Workspace) -> None:
+    if errors := [one for one in check(workspace).findings if one.severity == "error"]:
+        raise InvalidFiles(Finding(one.file, one.line, f"{one}; {one.fix}") for one in errors)
 
 
 def _line(remark: Remark) -> str:

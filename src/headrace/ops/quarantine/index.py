@@ -81,7 +81,13 @@ def _kind_of(held: Held) -> Kind:
 
 
 def path_of(quarantine: Quarantine) -> Path:
-    return data_directory(quarantine.workspace.root) / "quarantine" / quarantine.topic.id
+    """Not among the approved files of a governed environment, which move with each change."""
+    cache = quarantine.cluster.env.cache
+    return (
+        data_directory(cache.parent if cache else quarantine.workspace.root)
+        / "quarantine"
+        / quarantine.topic.id
+    )
 
 
 def save(path: Path, cache: msgspec.Struct) -> None:

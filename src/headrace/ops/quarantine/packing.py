@@ -8,6 +8,7 @@ from headrace.client.homes import home_keys, home_partitions
 from headrace.client.sizes import record_bytes, room
 from headrace.clock import now_ms
 from headrace.durations import milliseconds
+from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.following import Progress
 from headrace.ops.quarantine.held import Held
 from headrace.ops.quarantine.repairs import Repair
@@ -63,7 +64,7 @@ class Packer:
         self._spool.add(parcels)
 
     def _parcels(self, ready: list[tuple[Held, bool]]) -> list[Parcel]:
-        owners = self._homes([held for held, _ in ready])
+        owners = homes_of(self._quarantine, [held for held, _ in ready])
         homes = home_partitions(owners, self._quarantine.manifest.partitions)
         return [
             Parcel(
@@ -101,11 +102,12 @@ class Packer:
                 self._skipped[str(reason)] += 1
         return ready
 
-    def _homes(self, records: list[Held]) -> list[bytes | None]:
-        if not (records and self._stream.keeps_state):
-            return [None] * len(records)
-        homes = [held.key for held in records]
-        if self._stream.contract.partitioned or None in homes:
-            for version in self._quarantine.versions:
-                homes = home_keys(version.stream.contract, version.decode(records), homes)
-        return homes
+
+def homes_of(quarantine: Quarantine, records: list[Held]) -> list[bytes | None]:
+    if not (records and quarantine.stream.keeps_state):
+        return [None] * len(records)
+    homes = [held.key for held in records]
+    if quarantine.stream.contract.partitioned or None in homes:
+        for version in quarantine.versions:
+            homes = home_keys(version.stream.contract, version.decode(records), homes)
+    return homes

@@ -26,6 +26,8 @@ class Result:
     deferred: Sequence[int] = ()
     #: The inputs that are not to be read until a later result leaves them out.
     paused: frozenset[Partition] = frozenset()
+    #: For the ledger entry of every slot. None leaves it as it is.
+    stage: str | None = None
 
 
 @dataclass(frozen=True)

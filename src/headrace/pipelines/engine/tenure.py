@@ -90,7 +90,8 @@ class Tenure:
         for slot, old in self.entries.items():
             new = positions.at(old, {p: max(offset, reached.get(p, 0)) for p, offset in old.offsets.items()})
             totals = old.totals.plus(result.tallies[slot]) if slot in result.tallies else old.totals
-            new = replace(new, totals=totals, waiting=waiting)
+            stage = old.stage if result.stage is None else result.stage
+            new = replace(new, totals=totals, waiting=waiting, stage=stage)
             if new != old or slot in self.unwritten or now - old.time > _REFRESH_MS:
                 entries[slot] = replace(new, time=now, worker=self.worker)
         return entries

@@ -15,6 +15,7 @@ from headrace.contracts.pipeline import AutoPause
 from headrace.errors import Refused
 from headrace.pipelines.engine.batch import OFFSET_BITS
 from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.hearing import CANDIDATE
 from headrace.pipelines.gate.verdicts import ACCEPTED, DUPLICATE, Verdicts
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Watch:
         """A rate limit that refuses records is doing its work, and a replay is known to be doubtful."""
         fresh = self._after_resume(arrivals)
         fresh[list(arrivals.replays)] = False
+        # A version on trial answers to its rollout, and must not stop the stream.
+        fresh[[position for position, (side, _) in verdicts.alone.items() if side == CANDIDATE]] = False
         passed = int((fresh & np.isin(verdicts.outcomes, (ACCEPTED, DUPLICATE))).sum())
         refused = sum(
             any(one.rule != "rate_limit" for one in broken)
@@ -70,6 +73,8 @@ class Watch:
 class WorkerBrake:
     def __init__(self, catalog: Catalog, stream: str, rule: AutoPause | None, *, drain: bool) -> None:
         self.watch = Watch(rule) if rule else None
+        #: A governed environment's pause, which no write to the catalog can release.
+        self.signed: Pause | None = None
         self._catalog, self._stream, self._drain = catalog, stream, drain
         self._pause: Pause | None = None
         self._asked = -math.inf
@@ -78,12 +83,12 @@ class WorkerBrake:
         """Raises Unreachable rather than go by an old answer, and Refused if a drain could never end."""
         if time.monotonic() - self._asked > _ASK_SECONDS:
             self._ask()
-        if self._pause and self._drain:
+        if (held := self._pause or self.signed) and self._drain:
             raise Refused(
-                f"{self._stream} was not drained, being paused by {self._pause.by}: {self._pause.reason}. "
+                f"{self._stream} was not drained, being paused by {held.by}: {held.reason}. "
                 f"`headrace resume {self._stream}` lets it go on"
             )
-        return self._pause is not None
+        return held is not None
 
     def pull_if_alarmed(self) -> None:
         """The batch that raised the alarm still commits, so the evidence is in quarantine."""

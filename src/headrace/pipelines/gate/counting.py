@@ -110,14 +110,19 @@ def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[in
         tally.counts["incomplete"] += bool(missing)
         for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
             tally.labelled[label]["quarantined"] += 1
-    for name, marks in ("degraded", verdicts.warnings), ("observed", verdicts.observed):
+    passing = {
+        "degraded": verdicts.warnings,
+        "observed": verdicts.observed,
+        "overridden": verdicts.overridden,
+    }
+    for name, marks in passing.items():
         for position, broken in marks.items():
             if verdicts.outcomes[position] == ACCEPTED:
                 tally = tallies[int(arrivals.slots[position])]
                 tally.counts[name] += 1
                 for rule in {one.rule for one in broken}:
                     tally.labelled["rule", rule][name] += 1
-                if name == "observed" and position not in arrivals.replays:
+                if name != "degraded" and position not in arrivals.replays:
                     missing = {one.field for one in broken if one.rule == "required"}
                     tally.counts["incomplete"] += bool(missing)
                     for path in missing:

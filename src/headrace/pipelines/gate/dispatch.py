@@ -23,11 +23,12 @@ def accepted(forms: list[Form], arrivals: Arrivals, verdicts: Verdicts) -> dict[
         records = outputs[form.version.manifest.topics.validated] = _validated(
             form, positions, arrivals, verdicts
         )
-        if form.converted or verdicts.observed:
+        if form.converted or verdicts.observed or verdicts.overridden:
             for position, (*_, headers) in zip(positions, records, strict=True):
                 headers += form.converted.get(position, ())
-                if position in verdicts.observed:
-                    headers.append((h.OBSERVED, _names(verdicts.observed[position])))
+                for name, marks in (h.OBSERVED, verdicts.observed), (h.OVERRIDDEN, verdicts.overridden):
+                    if position in marks:
+                        headers.append((name, _names(marks[position])))
         if masker := form.version.masker:
             outputs[masker.topic] = masker.outputs(form.masked, records, positions)
     return outputs

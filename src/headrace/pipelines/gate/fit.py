@@ -40,7 +40,11 @@ def _check_sizes(most: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verd
     sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, arrivals.headers), np.int64, len(batch))
     for position, encoded in decoded.encoded.items():
         sizes[position] += max(0, len(encoded) - len(batch.values[position] or b""))
-    for position, warnings in (*verdicts.warnings.items(), *verdicts.observed.items()):
+    for position, warnings in (
+        *verdicts.warnings.items(),
+        *verdicts.observed.items(),
+        *verdicts.overridden.items(),
+    ):
         sizes[position] += sum(len(warning.rule.encode()) + 1 for warning in warnings)
     for position in np.flatnonzero(sizes > most).tolist():
         message = f"{sizes[position]:,} bytes uncompressed is more than the {most:,} that can be passed on"

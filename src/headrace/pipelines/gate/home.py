@@ -25,7 +25,7 @@ def find_homes(
 def housed(stream: Stream, homes: list[bytes | None], verdicts: Verdicts) -> NDArray[np.intp]:
     """The accepted records that have a home key, as all do where a primary key is enforced."""
     valid = verdicts.having(ACCEPTED)
-    if stream.contract.primary_key and not verdicts.observing:
+    if stream.contract.primary_key and not verdicts.lenient:
         return valid
     return np.array([position for position in valid.tolist() if homes[position] is not None], dtype=np.intp)
 

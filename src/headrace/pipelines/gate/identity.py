@@ -1,6 +1,6 @@
 """Stage: find duplicates, conflicts and illegal moves, in one ordered pass, against accepted records only."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +33,15 @@ def identify(
     homes: list[bytes | None],
     states: Mapping[int, Overlay],
     verdicts: Verdicts,
+    rivals: Sequence[Machine] = (),
 ) -> None:
+    """`rivals` are the transitions of a version on trial, which a record must meet too."""
     stream, size = forms[0].version.stream, len(homes)
     contract, identities = stream.contract, _identities(stream, forms[0].decoded, size)
     prints = Fingerprints(forms if contract.primary_key else [], stream.pipeline.dedupe, size)
-    machines = [machine for form in forms for machine in _machines(form, size)]
+    machines = [*machines_of(forms, verdicts), *rivals]
     valid = housed(stream, homes, verdicts)
-    if verdicts.observing and contract.primary_key:  # With a null key, a record repeats nothing.
+    if verdicts.lenient and contract.primary_key:  # With a null key, a record repeats nothing.
         known = [identities[at] is not None or arrivals.batch.values[at] is None for at in valid.tolist()]
         valid = valid[np.array(known, dtype=bool)]
     for slot in np.unique(arrivals.slots[valid]).tolist():
@@ -57,13 +59,15 @@ def identify(
             _judge(stream, places.tolist(), keys, seen, moves, state, verdicts)
         else:
             for index, position in enumerate(places.tolist()):
-                _move(moves, index, position, verdicts)
+                _move(moves, index, position)
 
 
-def _machines(form: Form, size: int) -> list[Machine]:
-    contract = form.version.stream.contract
+def machines_of(forms: list[Form], verdicts: Verdicts) -> list[Machine]:
     return [
-        Machine(rule, rule.path in contract.personal, form.decoded, size) for rule in contract.transitions
+        Machine(rule, rule.path in contract.personal, form.decoded, verdicts)
+        for form in forms
+        for contract in [form.version.stream.contract]
+        for rule in contract.transitions
     ]
 
 
@@ -92,37 +96,36 @@ def _judge(
     for index, (position, key, sighting) in enumerate(zip(positions, keys, firsts, strict=True)):
         history = changes.get(key) or histories.get(key)
         if history is None:
-            if not moves or _move(moves, index, position, verdicts):
+            if not moves or _move(moves, index, position):
                 changes[key] = sighting
             continue
         judgement, after = sightings.judge(history, sighting, window, updates)
         if judgement is Judgement.CONFLICT and verdicts.observing:
             judgement, after = sightings.judge(history, sighting, window, updates=True)
-            verdicts.breach(position, [_conflict(stream)])
+            verdicts.breach(position, [conflict(stream)])
         if judgement is Judgement.DUPLICATE:
             verdicts.outcomes[position] = DUPLICATE
         elif judgement is Judgement.CONFLICT:
-            verdicts.refuse(position, [_conflict(stream)])
-        elif not _move(moves, index, position, verdicts):
+            verdicts.refuse(position, [conflict(stream)])
+        elif not _move(moves, index, position):
             continue
         if after != history:
             changes[key] = after
 
 
-def _conflict(stream: Stream) -> Violation:
+def conflict(stream: Stream) -> Violation:
     return Violation("id_conflict", ",".join(stream.contract.primary_key), _CONFLICT)
 
 
-def _move(moves: list[Moves], index: int, position: int, verdicts: Verdicts) -> bool:
+def _move(moves: list[Moves], index: int, position: int) -> bool:
     """Makes the record's moves under every rule, or else refuses it and makes none."""
     allowed = True
     for one in moves:
         if violation := one.objection(index):
             if one.refuses:
-                verdicts.breach(position, [violation])
-                allowed = verdicts.observing
+                allowed &= one.verdicts.breach(position, [violation])
             else:
-                verdicts.warnings[position].append(violation)
+                one.verdicts.warnings[position].append(violation)
     if allowed:
         for one in moves:
             one.make(index)

@@ -78,7 +78,7 @@ def _claims(arrivals: Arrivals, places: NDArray[np.intp], buckets: list[Sequence
 def _enforce(
     limits: Sequence[RateLimit], places: NDArray[np.intp], answers: list[int], verdicts: Verdicts
 ) -> None:
-    violations = [_violation(limit) for limit in limits]
+    violations = [over_limit(limit) for limit in limits]
     for index in np.flatnonzero(answers).tolist():
         position, number = int(places[index]), answers[index] - 1
         if limits[number].throttles:
@@ -87,7 +87,7 @@ def _enforce(
             verdicts.refuse(position, [violations[number]])
 
 
-def _violation(limit: RateLimit) -> Violation:
+def over_limit(limit: RateLimit) -> Violation:
     length = limit.window_ms
     window = next(f"{length // size}{unit}" for unit, size in _UNITS.items() if length % size == 0)
     message = f"over the limit of {limit.limit:,} in {window} for this {limit.path or limit.scope}"

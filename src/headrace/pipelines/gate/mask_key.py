@@ -19,14 +19,19 @@ class _Proof(msgspec.Struct, frozen=True, kw_only=True):
     digest: str
 
 
-def mask_key(variable: str, catalog: Catalog, manifest: Manifest) -> bytes:
-    """The first worker leaves a digest in the catalog, against which the others check theirs."""
-    secret, name = os.fsencode(os.environ.get(variable, "").strip()), f"mask/{manifest.stream}/{variable}"
+def secret_in(variable: str, stream: str) -> bytes:
+    secret = os.fsencode(os.environ.get(variable, "").strip())
     if len(secret) < _LEAST_BYTES:
         raise ConfigError(
-            f"{manifest.stream}: `masked` needs a secret of {_LEAST_BYTES} characters or more in the "
+            f"{stream}: `masked` needs a secret of {_LEAST_BYTES} characters or more in the "
             f"environment variable {variable}; make one with `openssl rand -hex 32`, and keep it"
         )
+    return secret
+
+
+def mask_key(variable: str, catalog: Catalog, manifest: Manifest) -> bytes:
+    """The first worker leaves a digest in the catalog, against which the others check theirs."""
+    secret, name = secret_in(variable, manifest.stream), f"mask/{manifest.stream}/{variable}"
     proof = _Proof(digest=hmac.digest(secret, manifest.secret.encode(), "sha256").hex())
     if not catalog.record(name):
         catalog.write(name, proof)

@@ -33,7 +33,7 @@ class Masker:
     ) -> None:
         assert stream.mask is not None
         self.topic, self._secret = masked.topic, secret
-        self._shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.CONVERTED, h.LOSSY, h.REPLAYED}
+        self._shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.OVERRIDDEN, h.CONVERTED, h.LOSSY, h.REPLAYED}
         self._shown |= set() if stream.has_personal_position else {h.GEOHASH}
         prefix, encode = frame(masked.schema_id, b""), encoder(stream.mask.schema.root)
         convert, reader = stream.mask.converter(self._digest), stream.schema.root

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_digest
 from headrace.client.homes import key_of
 from headrace.contracts.contract import Transitions
 from headrace.contracts.messages import brief
+from headrace.pipelines.gate.verdicts import Verdicts
 from headrace.pipelines.state.overlay import Overlay, state_key
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.violation import Violation
@@ -22,10 +23,10 @@ _STATE = b"\xfd"
 
 
 class Machine:
-    """One rule over one batch."""
+    """One rule over one batch. What it objects to goes into the verdicts of its own contract."""
 
-    def __init__(self, rule: Transitions, personal: bool, decoded: Decoded, size: int) -> None:
-        self.rule, self._personal = rule, personal
+    def __init__(self, rule: Transitions, personal: bool, decoded: Decoded, verdicts: Verdicts) -> None:
+        self.rule, self._personal, self.verdicts = rule, personal, verdicts
         self._names = {_code(state): brief(state) for state in rule.states}
         #: A key with no state comes from None.
         self.allowed: set[tuple[bytes | None, bytes]] = {(None, _code(state)) for state in rule.first}
@@ -33,7 +34,7 @@ class Machine:
         states = key_of(decoded.frame, [rule.path]).cast(pl.String).to_list()
         codes = {state: _code(state) for state in set(states) - {None}}
         #: By position: the state that the record asks for, or None.
-        self.codes = np.full(size, None, dtype=object)
+        self.codes = np.full(len(verdicts.outcomes), None, dtype=object)
         self.codes[decoded.rows] = np.array(list(map(codes.get, states)), dtype=object)
 
     def violation(self, before: bytes | None, after: bytes) -> Violation:
@@ -61,7 +62,7 @@ class Moves:
         state: Overlay,
     ) -> None:
         suffix = _STATE + machine.rule.path.encode()
-        self.refuses = machine.rule.severity == "error"
+        self.refuses, self.verdicts = machine.rule.severity == "error", machine.verdicts
         self._machine, self._times, self._changes = machine, times, state.changes
         self._codes: list[bytes | None] = machine.codes[places].tolist()
         self._keys = [state_key(owner + suffix) for owner in owners]

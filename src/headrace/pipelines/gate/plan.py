@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from headrace.client.brake import Pause
 from headrace.client.catalog import Catalog
 from headrace.client.manifest import Manifest, retiring
 from headrace.client.retention import Expiry
@@ -14,10 +15,12 @@ from headrace.errors import ConfigError, Unreachable
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, Wiring
 from headrace.pipelines.gate.brake import WorkerBrake
+from headrace.pipelines.gate.hearing import Candidate
 from headrace.pipelines.gate.mask_key import mask_key
 from headrace.pipelines.gate.masking import Masker
 from headrace.pipelines.gate.open_set import still_needed
 from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.gate.verdicts import Waivers
 from headrace.pipelines.gate.versions import versions_of
 from headrace.pipelines.gate.writers import TooManySchemas, Writers
 from headrace.pipelines.limits.limiter import Limiter
@@ -44,10 +47,10 @@ class GatePlan:
             )
         self._served, self._outdated = applied.served, False
         self._catalog, self._writers = catalog, Writers(registry, manifest)
-        self._limiter = _limiter(stream, manifest, catalog.cluster.env)
+        self._limiter = limiter_of(stream, manifest, catalog.cluster.env)
         decoder = stream.decoder(manifest.schema_id, self._writers.lookup)
         self._brake = WorkerBrake(catalog, stream.name, stream.pipeline.auto_pause, drain=drain)
-        masker = partial(_masker, catalog=catalog, registry=registry)
+        masker = partial(masker_of, catalog=catalog, registry=registry)
         self._gate = Gate(
             stream,
             manifest,
@@ -78,7 +81,13 @@ class GatePlan:
         self._inputs = frozenset((*wiring.source_partitions, *wiring.inbox.partitions))
         return wiring
 
-    def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+    def obey(self, pause: Pause | None, waivers: Waivers) -> None:
+        """What people have signed for, in a governed environment."""
+        self._brake.signed, self._gate = pause, replace(self._gate, waivers=waivers)
+
+    def process(
+        self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
+    ) -> Result:
         if self._outdated:  # It would leave a gap in the new version's topic, and refuse its records.
             raise Unreachable("another major version has been applied; restart this worker with its files")
         if self._brake.holds():
@@ -91,9 +100,9 @@ class GatePlan:
             return Result(deferred=range(len(batch)))
         most = max(self._throttle, _LEAST_PORTION) if self._throttle else len(batch)
         try:
-            return self._judge(batch, most, states)
+            return self._judge(batch, most, states, candidate)
         except TooManySchemas:
-            return self._judge(batch, min(most, self._writers.manageable(batch)), states)
+            return self._judge(batch, min(most, self._writers.manageable(batch)), states, candidate)
 
     def settle(self, time_ms: int) -> None:
         self._settled = time_ms
@@ -103,10 +112,13 @@ class GatePlan:
     def needed_since(self, state: Overlay) -> int:
         return still_needed(state, self._settled - self._lifetime_ms)
 
-    def _judge(self, batch: Batch, most: int, states: Mapping[int, Overlay]) -> Result:
+    def _judge(
+        self, batch: Batch, most: int, states: Mapping[int, Overlay], candidate: Candidate | None
+    ) -> Result:
         """Judges the first `most` records, and defers the rest."""
         self._writers.begin_batch()
-        result, forms = self._gate.judge(batch.only(range(most)) if most < len(batch) else batch, states)
+        portion = batch.only(range(most)) if most < len(batch) else batch
+        result, forms = self._gate.judge(portion, states, candidate)
         for form in forms:
             manifest = form.version.manifest
             self._writers.share(manifest, form.decoded.writers, result.outputs[manifest.topics.validated])
@@ -118,19 +130,22 @@ def _served(stream: Stream, manifest: Manifest) -> set[str]:
     return {manifest.of(one).topics.validated for one in stream.versions}
 
 
-def _masker(stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry) -> Masker | None:
+def masker_of(stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry) -> Masker | None:
     if not (stream.pipeline.masked and manifest.masked):
         return None
     secret = mask_key(stream.pipeline.masked.key_variable, catalog, manifest)
     return Masker(stream, manifest.masked, secret, registry.schema)
 
 
-def _limiter(stream: Stream, manifest: Manifest, env: Environment) -> Limiter | None:
-    if not stream.pipeline.rate_limits:
-        return None
+def limiter_of(stream: Stream, manifest: Manifest, env: Environment, trial: str = "") -> Limiter | None:
+    limits = stream.pipeline.rate_limits
+    return Limiter(limits, redis_for(stream, env), env.prefix, manifest, trial=trial) if limits else None
+
+
+def redis_for(stream: Stream, env: Environment) -> str:
     if env.redis is None:
         raise ConfigError(
             f"{stream.name}: rateLimits need Redis; set `redis` under [env.{env.name}] in headrace.toml, "
             "or remove them"
         )
-    return Limiter(stream.pipeline.rate_limits, env.redis, env.prefix, manifest)
+    return env.redis

@@ -65,6 +65,7 @@ def _evidence(label: str, arrivals: Arrivals, position: int, verdicts: Verdicts)
         (h.TIMESTAMP, b"%d" % arrivals.batch.timestamps[position]),
         *envelope(arrivals, position),
         *([degraded(verdicts.warnings[position])] if position in verdicts.warnings else []),
+        *([(h.REFUSED_BY, ":".join(side).encode())] if (side := verdicts.alone.get(position)) else []),
     ]
 
 

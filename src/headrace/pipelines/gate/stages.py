@@ -15,6 +15,7 @@ from headrace.pipelines.gate.dispatch import accepted, forwarded
 from headrace.pipelines.gate.fit import check_fit
 from headrace.pipelines.gate.forms import Form, Version
 from headrace.pipelines.gate.geohash import locate
+from headrace.pipelines.gate.hearing import Candidate, Hearing
 from headrace.pipelines.gate.home import find_homes, go_home
 from headrace.pipelines.gate.identity import identify
 from headrace.pipelines.gate.limiting import apply_limits
@@ -23,7 +24,7 @@ from headrace.pipelines.gate.obeying import Orders
 from headrace.pipelines.gate.open_set import open_sets, saved
 from headrace.pipelines.gate.quarantine import quarantined
 from headrace.pipelines.gate.rules import apply_rules
-from headrace.pipelines.gate.verdicts import DEFERRED, Verdicts
+from headrace.pipelines.gate.verdicts import DEFERRED, Verdicts, Waivers
 from headrace.pipelines.gate.versions import Versions
 from headrace.pipelines.limits.claims import Charge
 from headrace.pipelines.state.overlay import Overlay
@@ -41,28 +42,26 @@ class Gate:
     watch: Watch | None = None
     #: None for a stream that has only ever had one major version at a time.
     versions: Versions | None = None
+    waivers: Waivers = frozenset()
 
-    def judge(self, batch: Batch, states: Mapping[int, Overlay]) -> tuple[Result, list[Form]]:
+    def judge(
+        self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
+    ) -> tuple[Result, list[Form]]:
         """A record's own faults are found before it is charged. `identify` remembers what it accepts."""
         stream, manifest = self.stream, self.manifest
         sets = open_sets(states, manifest, batch.time)
         orders = Orders(batch, manifest, sets)
         arrivals = receive(orders.batch, manifest, orders.replays)
-        verdicts = Verdicts(arrivals.slots, observing=stream.observes)
-        forms = self.versions.read(arrivals, verdicts) if self.versions else [self._read(arrivals, verdicts)]
+        verdicts = Verdicts(arrivals.slots, observing=stream.observes, waivers=self.waivers)
+        forms, homes = self.screen(arrivals, verdicts)
         decoded = forms[0].decoded
-        locate(stream.pipeline.geohash, decoded, verdicts)
-        for form in forms:
-            check_fit(stream, manifest.limits, arrivals, form.decoded, verdicts)
-            if masker := form.version.masker:
-                form.masked = masker.mask(manifest.limits.inbox_bytes, arrivals, form.decoded, verdicts)
-        homes = (
-            find_homes(stream, manifest.partitions, arrivals, decoded, verdicts) if stream.keeps_state else []
-        )
         apply_limits(stream.pipeline.rate_limits, self.charge, arrivals, decoded, verdicts)
+        hearing = candidate and Hearing(candidate, arrivals, verdicts, states)
         if stream.keeps_state:
             go_home(arrivals, verdicts)
-            identify(forms, arrivals, homes, states, verdicts)
+            identify(forms, arrivals, homes, states, verdicts, hearing.machines if hearing else ())
+        if hearing:
+            hearing.close()
         left = orders.left(verdicts.having(DEFERRED).tolist())
         closed = orders.carry_out(left)
         topics, label = manifest.topics, stream.contract.label
@@ -75,7 +74,24 @@ class Gate:
         if self.watch:
             self.watch.see(arrivals, verdicts)
         tallies = count(stream, arrivals, decoded, verdicts, closed)
+        if hearing:
+            hearing.count(tallies)
         return Result(outputs, tallies, left), forms
+
+    def screen(self, arrivals: Arrivals, verdicts: Verdicts) -> tuple[list[Form], list[bytes | None]]:
+        """The stages that look at each record by itself. Gives the home keys too."""
+        stream, manifest = self.stream, self.manifest
+        forms = self.versions.read(arrivals, verdicts) if self.versions else [self._read(arrivals, verdicts)]
+        decoded = forms[0].decoded
+        locate(stream.pipeline.geohash, decoded, verdicts)
+        for form in forms:
+            check_fit(stream, manifest.limits, arrivals, form.decoded, verdicts)
+            if masker := form.version.masker:
+                form.masked = masker.mask(manifest.limits.inbox_bytes, arrivals, form.decoded, verdicts)
+        homes = (
+            find_homes(stream, manifest.partitions, arrivals, decoded, verdicts) if stream.keeps_state else []
+        )
+        return forms, homes
 
     def _read(self, arrivals: Arrivals, verdicts: Verdicts) -> Form:
         decoded = decode(self.stream, self.decoder, arrivals, verdicts)

@@ -13,12 +13,19 @@ ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED, DEFERRED = range(5)
 #: The ledger's name for each outcome. A forwarded record gets its final one at home.
 OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
 
+#: Rules that are overridden, each with its field, or with None for every field.
+Waivers = frozenset[tuple[str, str | None]]
+
 
 class Verdicts:
     """By position in the batch. A record is accepted unless a stage says otherwise."""
 
-    def __init__(self, slots: NDArray[np.intp], *, observing: bool = False) -> None:
-        self.observing = observing
+    def __init__(
+        self, slots: NDArray[np.intp], *, observing: bool = False, waivers: Waivers = frozenset()
+    ) -> None:
+        self.observing, self.waivers = observing, waivers
+        #: Whether a record can pass with a rule broken, and so with a null key.
+        self.lenient = observing or bool(waivers)
         self.outcomes = np.full(len(slots), ACCEPTED, dtype=np.uint8)
         #: The partition on which each record leaves.
         self.partitions = slots.copy()
@@ -26,6 +33,9 @@ class Verdicts:
         self.warnings: defaultdict[int, list[Violation]] = defaultdict(list)
         #: What a record would have been refused for, had the stream not been observing.
         self.observed: defaultdict[int, list[Violation]] = defaultdict(list)
+        self.overridden: defaultdict[int, list[Violation]] = defaultdict(list)
+        #: On trial, the side that alone refused a record, and the proposal.
+        self.alone: dict[int, tuple[str, str]] = {}
         #: Under two versions, the contract that each record was written for.
         self.labels: dict[int, str] = {}
         self.cells: list[str | None] = [None] * len(slots)
@@ -38,12 +48,15 @@ class Verdicts:
         for position, broken in violations.items():
             self.refuse(position, broken)
 
-    def breach(self, position: int, violations: Iterable[Violation]) -> None:
-        """For a rule of the contract, which an observing stream only marks."""
+    def breach(self, position: int, violations: list[Violation]) -> bool:
+        """For a rule of the contract, which an override or an observing stream only marks. True if so."""
+        if self.waivers and not (violations := self._unwaived(position, violations)):
+            return True
         if self.observing:
             self.observed[position] += violations
         else:
             self.refuse(position, violations)
+        return self.observing
 
     def note(self, errors: Mapping[int, list[Violation]], warnings: Mapping[int, list[Violation]]) -> None:
         for position, broken in errors.items():
@@ -59,3 +72,9 @@ class Verdicts:
 
     def having(self, outcome: int) -> NDArray[np.intp]:
         return np.flatnonzero(self.outcomes == outcome)
+
+    def _unwaived(self, position: int, violations: list[Violation]) -> list[Violation]:
+        standing = [one for one in violations if self.waivers.isdisjoint([one[:2], (one.rule, None)])]
+        if len(standing) < len(violations):
+            self.overridden[position] += [one for one in violations if one not in standing]
+        return standing

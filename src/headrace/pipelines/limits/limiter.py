@@ -36,7 +36,10 @@ class Limiter:
         prefix: str,
         manifest: Manifest,
         clock: Callable[[], int] = now_ms,
+        trial: str = "",
     ) -> None:
+        """The limits of a version on trial are counted apart, under its name."""
+        self._trial = trial
         #: Until when a throttle is known to be spent.
         self.closed_until = 0
         self._limits, self._redis, self._clock, self._name = limits, Connection(url), clock, manifest.stream
@@ -50,7 +53,9 @@ class Limiter:
     def follow(self, manifest: Manifest) -> None:
         """Counting begins anew at each move, after which an offset may come again, or be another's."""
         self._secret, self._began = manifest.secret, manifest.moves[-1].time
-        reading = blake2s(f"{len(manifest.moves)}:{manifest.secret}".encode(), digest_size=6).hexdigest()
+        reading = blake2s(
+            f"{len(manifest.moves)}:{manifest.secret}{self._trial}".encode(), digest_size=6
+        ).hexdigest()
         self._reading = f"{self._stem}{reading}:"
 
     def charge(self, claims: Claims) -> Answers:

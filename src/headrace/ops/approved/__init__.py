@@ -1,0 +1,1 @@
+"""Running what a governed environment has approved, whatever lies in the folder or the catalog."""

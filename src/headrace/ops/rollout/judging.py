@@ -1,0 +1,102 @@
+"""Watching one step until it has a verdict. Only the ledger can pass a stream."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from headrace.client.brake import read_brake
+from headrace.clock import now_ms
+from headrace.durations import milliseconds
+from headrace.governance import events as e
+from headrace.governance.policy import POLICY
+from headrace.governance.steps import weigh
+from headrace.ops.rollout.change import Change
+from headrace.ops.rollout.gauges import Gauge
+from headrace.ops.rollout.lease import Lease
+from headrace.pipelines.gate.hearing import stage_of
+from headrace.pipelines.gate.trial import BROKEN
+
+#: How long a verdict waits for acknowledgements, which say who followed and why one could not.
+_ACK_MS = 5_000
+
+
+class Judgement(NamedTuple):
+    verdict: e.Verdict
+    reason: str
+    evidence: dict[str, e.Evidence]
+
+
+class StepWatch:
+    def __init__(self, lease: Lease, change: Change, step: e.Begun) -> None:
+        self._lease, self._change, self._step = lease, change, step
+        self._stage, self._limits = stage_of(lease.proposal_id, step.step), lease.book.policy.rollout
+        #: By stream and slot: where it stood, and since when.
+        self._stood: dict[tuple[str, int], tuple[object, float]] = {}
+
+    def look(self) -> Judgement | None:
+        """None while it is too early to say."""
+        gauges = {name: Gauge.read(self._lease.catalog, name) for name in self._change.tried}
+        paused = [name for name in gauges if self._is_paused(name)]
+        evidence = {
+            f"stream/{name}": self._evidence(name, one, name in paused) for name, one in gauges.items()
+        }
+        expect, age = self._lease.proposal.content.expect, now_ms() - self._lease.rollout.since
+        weighed = {name: weigh(one, expect, self._limits) for name, one in evidence.items()}
+        failures = [
+            *self._faults(gauges, explained=age < _ACK_MS),
+            *(f"{name}: {why}" for name, (verdict, why) in weighed.items() if verdict == "failed"),
+            *(why for name, one in gauges.items() for why in self._stalls(name, one, name in paused)),
+        ]
+        if failures:
+            return Judgement("failed", failures[0], evidence)
+        if any(one.behind(self._stage) for one in gauges.values()) or (age < _ACK_MS and self._awaits_acks()):
+            return None
+        if not (lacking := [f"{name}: {why}" for name, (_, why) in weighed.items() if why]):
+            return Judgement("passed", "", evidence)
+        if paused:
+            return Judgement("inconclusive", f"{lacking[0]}, and {paused[0]} is paused", evidence)
+        return (
+            Judgement("inconclusive", lacking[0], evidence)
+            if age > milliseconds(self._limits.patience)
+            else None
+        )
+
+    def _evidence(self, name: str, gauge: Gauge, paused: bool) -> e.Evidence:
+        """A backlog that was there before the rollout, or that a pause makes, is not the candidate's."""
+        counts = gauge.counts(self._stage)
+        lag = 0 if paused else max(0, sum(gauge.lags) - self._step.marks.get("lag", {}).get(name, 0))
+        return e.Evidence(counts["records"], counts["stricter"], counts["looser"], lag)
+
+    def _faults(self, gauges: Mapping[str, Gauge], *, explained: bool) -> Iterator[str]:
+        """With `explained`, only those whose worker has said why. Where there is no ledger, an ack counts."""
+        said = {
+            ack.resource: f"{ack.resource}: the worker {ack.worker} cannot run it: {ack.fault}"
+            for ack in self._lease.rollout.acks.values()
+            if ack.fault
+        }
+        for name, gauge in gauges.items():
+            why, stages = said.pop(f"stream/{name}", None), {entry.stage for entry in gauge.entries}
+            broken = stage_of(self._lease.proposal_id, BROKEN) in stages or gauge.counts(self._stage)[BROKEN]
+            if broken and (why or not explained):
+                yield why or f"stream/{name}: a worker cannot run it; its log says why"
+        yield from said.values()
+
+    def _stalls(self, name: str, gauge: Gauge, paused: bool) -> Iterator[str]:
+        """A slot stalls while it has not switched, or has records waiting and takes none."""
+        now, behind = time.monotonic(), gauge.behind(self._stage)
+        held = paused or any(one.throttles for one in self._change.versions[name][0].pipeline.rate_limits)
+        for slot, (entry, lag) in enumerate(zip(gauge.entries, gauge.lags, strict=True)):
+            place = None if slot in behind else entry.positions if lag and not held else now
+            if (name, slot) not in self._stood or self._stood[name, slot][0] != place:
+                self._stood[name, slot] = place, now
+            if now - self._stood[name, slot][1] > (most := self._limits.stall.total_seconds()):
+                what = "has not taken the step up" if slot in behind else "has judged nothing"
+                why = f" ({entry.waiting})" if entry.waiting else ""
+                yield f"stream/{name}: the worker of partition {slot} stalled, and {what} in {most:g} s{why}"
+
+    def _awaits_acks(self) -> bool:
+        heard = {ack.resource for ack in self._lease.rollout.acks.values()}
+        return bool(self._lease.proposal.after.keys() - heard - {POLICY})
+
+    def _is_paused(self, name: str) -> bool:
+        return name in self._lease.book.pauses or bool(read_brake(self._lease.catalog, name))

@@ -1,0 +1,77 @@
+"""An executor's hold on one proposal, and what it says under that."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from headrace.client.audit_log import AuditLog
+from headrace.client.catalog import Catalog
+from headrace.clock import now_ms
+from headrace.durations import milliseconds
+from headrace.errors import ConfigError, HeadraceError, Refused
+from headrace.governance import events as e
+from headrace.governance.book import Book, Proposal, Rollout
+from headrace.governance.signatures import Signer
+
+_KEEP_MS = 500
+
+
+class Waiting(HeadraceError):
+    """The rollout stands where it is until a person acts. The message says how."""
+
+
+class Lease:
+    def __init__(self, log: AuditLog, proposal: str, id: str, delegate: Signer) -> None:
+        self.log, self.catalog = log, Catalog(log.cluster)
+        self.proposal_id, self._id, self._delegate = proposal, id, delegate
+        self.book: Book = log.governed()
+        self._kept = 0
+
+    @property
+    def proposal(self) -> Proposal:
+        return self.book.proposals[self.proposal_id]
+
+    @property
+    def rollout(self) -> Rollout:
+        assert self.proposal.rollout
+        return self.proposal.rollout
+
+    def say(self, kind: Callable[..., e.Body], **fields: Any) -> None:
+        self.log.submit(kind(proposal=self.proposal_id, lease=self._id, **fields), self._delegate)
+        self.book = self.log.governed()
+
+    def keep(self) -> None:
+        """Reads what is new, and renews the lease in good time. Raises Refused once another has taken it."""
+        self.book = self.log.governed()
+        held, life = self.rollout.lease, milliseconds(self.book.policy.rollout.lease)
+        if held.id != self._id or held.expires - now_ms() < life / 2:
+            self.say(e.Renewed)
+
+    def keep_often(self, *_: object) -> None:
+        """As `keep`, for a caller that asks many times a second."""
+        if now_ms() - self._kept > _KEEP_MS:
+            self._kept = now_ms()
+            self.keep()
+
+    def run(self, target: str, act: Callable[[], dict[str, Any]]) -> None:
+        """Does it unless it is done. `act` must be safe to repeat: a kill leaves its result unknown."""
+        if target in self.rollout.targets and self.rollout.targets[target].status == "done":
+            return
+        self.say(e.TargetRun, target=target, status="begun")
+        try:
+            details = act()
+        except (Refused, ConfigError) as error:
+            self.say(e.TargetRun, target=target, status="failed", details={"error": str(error)})
+            raise Refused(f"{target} failed: {error}") from None
+        self.say(e.TargetRun, target=target, status="done", details=details)
+
+
+@contextmanager
+def leased(log: AuditLog, proposal: str, signer: Signer) -> Iterator[Lease]:
+    """The person signs once. A key that lives as long as this signs the rest."""
+    with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
+        delegate = Signer.generate(Path(folder, "delegate"))
+        id = log.submit(e.Leased(proposal=proposal, delegate=delegate.key), signer)
+        yield Lease(log, proposal, id, delegate)

@@ -1,0 +1,106 @@
+"""Stage: hear a version on trial beside the running one. A record passes only if both accept it.
+
+What leaves is the running version's work: its bytes, cell, mask and warnings, and its idea of a duplicate.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from headrace.errors import discreet
+from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.home import go_home
+from headrace.pipelines.gate.identity import identify, machines_of
+from headrace.pipelines.gate.limiting import apply_limits
+from headrace.pipelines.gate.moves import Machine
+from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, QUARANTINED, Verdicts
+from headrace.pipelines.ledger import Tally
+from headrace.pipelines.state.overlay import Overlay
+from headrace.schemas.violation import Violation
+
+if TYPE_CHECKING:
+    from headrace.pipelines.gate.stages import Gate
+
+CANDIDATE, RUNNING = "candidate", "running"
+#: The ledger's dimension for trials. A label is a `stage_of`.
+TRIAL = "trial"
+
+
+def stage_of(proposal: str, step: str) -> str:
+    return f"{proposal}/{step}"
+
+
+class CandidateFault(Exception):
+    """The version on trial raised. Judge the batch again without it."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    #: With only the rate limits that the running version lacks.
+    gate: "Gate"
+    proposal: str
+    step: str
+    #: Refusals of the running version that the candidate is not asked about, and would share.
+    agreed: frozenset[Violation]
+    #: Whether it keeps state and the running version none. It then says where records go home.
+    leads: bool
+
+
+class Hearing:
+    """Make it once the running version has charged its limits, and close it after the transitions."""
+
+    def __init__(
+        self, candidate: Candidate, arrivals: Arrivals, ours: Verdicts, states: Mapping[int, Overlay]
+    ) -> None:
+        self._candidate, self._slots, self._ours = candidate, arrivals.slots, ours
+        self._theirs = Verdicts(self._slots, observing=candidate.gate.stream.observes, waivers=ours.waivers)
+        try:
+            self.machines = self._hear(replace(arrivals, majors={}, uncounted=set()), states)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in Polars is no Exception.
+            raise CandidateFault(discreet(error)) from error
+
+    def close(self) -> None:
+        ours, proposal = self._ours, self._candidate.proposal
+        self._judged = ~np.isin(ours.outcomes, (FORWARDED, DEFERRED))
+        theirs = {at: broken for at, broken in self._theirs.violations.items() if self._judged[at]}
+        for position, broken in ours.violations.items():
+            if position not in theirs and self._candidate.agreed.isdisjoint(broken):
+                ours.alone[position] = RUNNING, proposal
+        for position, broken in theirs.items():
+            if position not in ours.violations:
+                ours.alone[position] = CANDIDATE, proposal
+            ours.refuse(position, [one._replace(message=f"on trial: {one.message}") for one in broken])
+
+    def count(self, tallies: defaultdict[int, Tally]) -> None:
+        label = TRIAL, stage_of(self._candidate.proposal, self._candidate.step)
+        for slot, records in enumerate(np.bincount(self._slots[self._judged]).tolist()):
+            if records:
+                tallies[slot].labelled[label]["records"] += records
+        for position, (side, _) in self._ours.alone.items():
+            way = "stricter" if side == CANDIDATE else "looser"
+            tallies[self._slots.item(position)].labelled[label][way] += 1
+
+    def _hear(self, arrivals: Arrivals, states: Mapping[int, Overlay]) -> list[Machine]:
+        """A record that is on its way home is left to whatever holds there, limits included."""
+        gate, ours, theirs = self._candidate.gate, self._ours, self._theirs
+        forms, homes = gate.screen(arrivals, theirs)
+        if self._candidate.leads:
+            ours.partitions = np.where(ours.outcomes == ACCEPTED, theirs.partitions, self._slots)
+        away = (ours.outcomes == ACCEPTED) & (ours.partitions != self._slots)
+        theirs.partitions = np.where(away, ours.partitions, self._slots)
+        unpaid = replace(arrivals, paid=away | (ours.outcomes == DEFERRED))
+        apply_limits(gate.stream.pipeline.rate_limits, gate.charge, unpaid, forms[0].decoded, theirs)
+        if len(throttled := theirs.having(DEFERRED)):
+            ours.defer_from(int(throttled[0]))
+        ours.outcomes[(ours.outcomes == ACCEPTED) & ~away & (theirs.outcomes == QUARANTINED)] = QUARANTINED
+        if not self._candidate.leads:
+            return machines_of(forms, theirs)
+        go_home(arrivals, ours)
+        theirs.outcomes = ours.outcomes.copy()
+        identify(forms, arrivals, homes, states, theirs)
+        return []
