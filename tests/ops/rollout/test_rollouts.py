@@ -80,7 +80,7 @@ class Dying(AuditLog):
 
 
 def killed_at_each_step(governed, id):
-    """Each event is reached once by an executor that dies before it is written, and once by one that lives."""
+    """Before each event, one executor dies. The next one gets past it."""
     reached = []
 
     def lives(body):
@@ -158,7 +158,7 @@ def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_ol
         assert "say why" in headrace("change", "rollback", id, by="cat", status=1)
         undone = headrace("change", "rollback", id, "--reason", "refunds", "--json", by="cat")
         assert undone["id"] in headrace("change", "rollback", id, "--reason", "again", by="cat")
-        site.send([*order("late", -1), sent[-1]], partition=0)
+        site.send([*order("late", -1), site.accepted()[0]], partition=0)
         assert settled(site, len(sent) + 3)["duplicates"] == 1
     spans = {
         one["partition"]: range(one["start"], one["stop"])
