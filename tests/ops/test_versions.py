@@ -22,7 +22,7 @@ from headrace.ops.quarantine.replay import rehearse_replay, replay_records
 from headrace.ops.quarantine.selection import Chooser, Selection
 from headrace.ops.quarantine.showing import show_record
 from headrace.ops.trace import trace
-from headrace.pipelines.gate.hearing import Hearing
+from headrace.pipelines.gate.applied import AppliedVersions
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.registry import Registry
 from tests.migrating import NEW, OLD, PREVIOUS, SOURCES, order, write_orders
@@ -224,7 +224,7 @@ def test_a_raw_subject_that_is_not_ours_is_left_alone_and_both_its_versions_pass
     assert stock_read(site, "orders.v2.validated", "net_amount") == [("a-CREATED", 100), ("b-CREATED", 200)]
 
     # A worker with the earlier date would stop feeding the old topic too soon.
-    worker = Hearing(site.workspace.stream("orders"), site.catalog)
+    worker = AppliedVersions(site.workspace.stream("orders"), site.catalog)
     worker.require_current()
     write_orders(site.root, SOURCES[2] + PREVIOUS.replace("2099", "2100") + rest)
     site.apply()

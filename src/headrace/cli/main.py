@@ -33,6 +33,9 @@ _COMMANDS = {
     "ack": "monitor",
     "quarantine": "quarantine",
     "connector": "connectors",
+    "change": "change",
+    "override": "override",
+    "audit": "audit",
 }
 #: These may run a user's own Python.
 _HOSTS = {"demo", "run", "connector"}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from headrace.contracts.overrides import allowances
 from headrace.documents import Document, Location, read_document, suggestion
 from headrace.errors import ConfigError, Finding, InvalidFiles
 
@@ -95,6 +96,7 @@ class Workspace:
         schema = self.schema(pipeline.schema_file)
         written = self.document(pipeline.contract)
         contract = load_contract(written, schema.name, schema.columns, schema.recursions)
+        allowances(written)
         return Stream(name, pipeline, schema, contract)
 
     def pipeline_files(self) -> dict[str, str]:
