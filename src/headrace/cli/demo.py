@@ -41,5 +41,7 @@ def demo(no_wait: bool, as_json: bool) -> None:
                 print_json(books)
             if not no_wait:
                 story.linger()
+            else:
+                click.echo("\nWithout --no-wait, the demo goes on to serve the console.", err=True)
         finally:
             stack.down()

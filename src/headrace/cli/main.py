@@ -22,6 +22,7 @@ _COMMANDS = {
     "env": "stack",
     "apply": "streams",
     "run": "streams",
+    "console": "console",
     "seek": "streams",
     "pause": "brake",
     "resume": "brake",

@@ -19,6 +19,7 @@ from headrace.cluster import Cluster
 from headrace.example import shop
 from headrace.ops.apply import apply
 from headrace.ops.connectors import connector_statuses
+from headrace.ops.console.doors import Doors
 from headrace.ops.joins import join_status
 from headrace.ops.monitor.alerts import wording
 from headrace.ops.monitor.watch import judge_once
@@ -62,7 +63,8 @@ class Story:
         click.echo(f"\nThe gate is running. In another terminal:\n  cd {self._workspace.root}", err=True)
         click.echo("  headrace publish orders samples/orders.csv\n  headrace status", err=True)
         click.echo("Ctrl-C stops everything and removes that folder.", err=True)
-        run(self._workspace, self._env, prepare_process())
+        doors = Doors(announce=lambda link: click.secho(f"\nOpen the console: {link}", bold=True, err=True))
+        run(self._workspace, self._env, prepare_process(), doors=doors)
 
     def _apply(self) -> None:
         heading("Applying the workspace")

@@ -1,15 +1,16 @@
 """Setting streams up and running them."""
 
 import gc
-import logging
 import resource
 import signal
 import threading
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 import click
 
+from headrace.cli.console import announce, web_options
 from headrace.cli.context import open_catalog, open_workspace
 from headrace.cli.options import print_json, standard_options
 from headrace.cli.reports import print_status
@@ -42,14 +43,31 @@ def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -
 @click.option(
     "--only",
     metavar="PARTS",
-    help="Run only these parts, separated by commas: gate, connectors, joins, monitor.",
+    help="Run only these parts, separated by commas: gate, connectors, joins, monitor, console.",
 )
 @click.option(
     "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
 )
+@web_options
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    envvar="HEADRACE_LOG_FORMAT",
+    help="The default is text.",
+)
 @standard_options
-def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json: bool) -> None:
-    """Run gates, connectors, joins and the monitor until stopped. Start it again to scale out."""
+def run(
+    drain: bool,
+    only: str | None,
+    name: str | None,
+    console: Any,
+    metrics: Any,
+    log_format: str | None,
+    env_name: str,
+    as_json: bool,
+) -> None:
+    """Run gates, connectors, joins, monitor and console until stopped. Start it again to scale out."""
+    from headrace.ops.console.doors import Doors
     from headrace.ops.overview import overview
     from headrace.ops.run import PARTS, run
 
@@ -57,8 +75,9 @@ def run(drain: bool, only: str | None, name: str | None, env_name: str, as_json:
     if unknown := sorted(set(parts or ()) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
     workspace = open_workspace()
-    catalog, stop = open_catalog(env_name), prepare_process()
-    run(workspace, catalog.cluster.env, stop, drain=drain, only=parts, name=name)
+    catalog, stop = open_catalog(env_name), prepare_process(log_format)
+    doors = Doors(console or Doors.console, metrics, announce)
+    run(workspace, catalog.cluster.env, stop, drain=drain, only=parts, name=name, doors=doors)
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")
     if drain:
@@ -88,8 +107,10 @@ def seek(name: str, to: str, partition: int | None, reason: str, env_name: str, 
         click.echo(f"{where} reads on from {offset}")
 
 
-def prepare_process() -> threading.Event:
+def prepare_process(log_format: str | None = None) -> threading.Event:
     """Makes this process fit to be a worker. The event is set by the first signal; a second one kills."""
+    from headrace.ops.logs import start_logging
+
     stop = threading.Event()
 
     def stopping(number: int, _: object) -> None:
@@ -98,8 +119,7 @@ def prepare_process() -> threading.Event:
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stopping)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("headrace").setLevel(logging.INFO)
+    start_logging(log_format)
     # Every generation of every partition's state holds some files open.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -12,8 +12,10 @@ from headrace.cluster import Cluster
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
 from headrace.errors import InvalidFiles
+from headrace.ops.child_job import ChildJob
 from headrace.ops.connectors import connector_duties
-from headrace.ops.monitor.job import MonitorJob
+from headrace.ops.console.doors import Doors
+from headrace.ops.console.job import with_web
 from headrace.ops.monitor.watch import judge_once
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
@@ -27,7 +29,7 @@ from headrace.settings import Environment
 
 log = logging.getLogger(__name__)
 
-PARTS = ("gate", "connectors", "joins", "monitor")
+PARTS = ("gate", "connectors", "joins", "monitor", "console")
 
 
 def run(
@@ -39,10 +41,12 @@ def run(
     only: Collection[str] | None = None,
     name: str | None = None,
     tuning: Tuning = Tuning(),  # noqa: B008
+    doors: Doors = Doors(),  # noqa: B008
 ) -> None:
     """Blocks until `stop` is set or, with `drain`, until all that is there has an outcome.
 
     A drain leaves the monitor out unless `only` names it. It then judges once, after all else has drained.
+    It serves neither the console nor metrics.
     """
     only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
     if "monitor" in only and env.alert_faults:
@@ -73,12 +77,13 @@ def run(
         }
         duties |= feeders
         if "monitor" in only and not drain:
-            duties["the monitor"] = Duty(
-                partial(MonitorJob, workspace.root, env, seat.directory / ".monitor"), auxiliary=True
-            )
-        if duties or "monitor" not in only:
+            orders = workspace.root.resolve(), env, seat.directory / ".monitor"
+            duties["the monitor"] = Duty(partial(ChildJob, "headrace.ops.monitor", *orders), auxiliary=True)
+        if duties or {"monitor", "console"}.isdisjoint(only):
             log.info("worker %s runs %s", seat.name, ", ".join(duties) or "nothing")
-        work(duties, stop, drain=drain)
+        console, doors = "console" in only and not drain, Doors() if drain else doors
+        with with_web(duties, workspace.root, env, seat, doors, console=console) as all_duties:
+            work(all_duties, stop, drain=drain)
     if drain and "monitor" in only and not stop.is_set():
         judge_once(workspace, env)
 

@@ -16,11 +16,19 @@ from headrace.governance.signatures import Signer
 from headrace.ops.change.trees import checked_out
 
 
-def set_brake(catalog: Catalog, stream: str, paused: bool, reason: str, signer: Signer | None = None) -> bool:
+def set_brake(
+    catalog: Catalog,
+    stream: str,
+    paused: bool,
+    reason: str,
+    signer: Signer | None = None,
+    *,
+    by: str | None = None,
+) -> bool:
     """False if it stood so already. A governed environment needs a signer."""
     log, action = AuditLog(catalog.cluster), "pause" if paused else "resume"
     if not (book := log.book()).governed:
-        return (brake.pause if paused else brake.resume)(catalog, stream, reason)
+        return (brake.pause if paused else brake.resume)(catalog, stream, reason, by=by)
     if signer is None:
         raise ConfigError(f"{log.env.name} is governed; give your SSH key with --key to {action} {stream}")
     changes = paused != (stream in book.pauses)

@@ -1,45 +1,12 @@
-"""The monitor's process. It reads its orders from its parent, and ends when that pipe closes."""
+"""The monitor's process."""
 
 import asyncio
-import logging
-import os
-import pickle
-import signal
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headrace.errors import HeadraceError, discreet_traceback
-
-_GRACE_SECONDS = 3.0
-
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and says when to end.
-    os.nice(5)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.CRITICAL)
-    logging.getLogger("headrace").setLevel(logging.INFO)
-    orders, orphaned = pickle.load(sys.stdin.buffer), threading.Event()
-    threading.Thread(target=_await_parent, args=(orphaned,), daemon=True).start()
-    try:
-        asyncio.new_event_loop().run_until_complete(_serve(orphaned, *orders))
-    except HeadraceError as error:
-        print(error, flush=True)
-        os._exit(error.exit_status)
-    except BaseException as error:
-        print(discreet_traceback(error), file=sys.stderr, flush=True)
-        os._exit(1)
-    os._exit(0)
-
-
-def _await_parent(orphaned: threading.Event) -> None:
-    """The pipe closes however the parent ends."""
-    sys.stdin.buffer.read()
-    orphaned.set()
-    threading.Event().wait(_GRACE_SECONDS)
-    os._exit(0)
+from headrace.ops.child import obey
 
 
 async def _serve(orphaned: threading.Event, root: Path, env: Any, directory: Path) -> None:
@@ -65,4 +32,4 @@ async def _serve(orphaned: threading.Event, root: Path, env: Any, directory: Pat
 
 
 if __name__ == "__main__":
-    main()
+    obey(_serve)

@@ -44,9 +44,11 @@ def read_acks(cluster: Cluster, stream: str) -> dict[str, Ack]:
     return dict(list(found.items())[-_KEPT:])
 
 
-def acknowledge(catalog: Catalog, stream: str, which: str | None = None) -> list[Ack]:
+def acknowledge(
+    catalog: Catalog, stream: str, which: str | None = None, *, by: str | None = None
+) -> list[Ack]:
     """The open breach with that id or rule, or all. Raises Refused if there is none."""
-    cluster, by, now = catalog.cluster, getpass.getuser(), now_ms()
+    cluster, by, now = catalog.cluster, by or getpass.getuser(), now_ms()
     breaches = read_health(cluster, stream, catalog).breaches
     chosen = [one for one in breaches if which in (None, one.id, f"{one.id}-breach", one.result.rule)]
     if not chosen:

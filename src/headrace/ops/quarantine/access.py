@@ -30,8 +30,17 @@ _SKEW_MS = 86_400_000
 class Quarantine:
     """The contract and the registry are loaded at first use, since `list` is quicker without them."""
 
-    def __init__(self, workspace: Workspace, catalog: Catalog, name: str, version: int | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        catalog: Catalog,
+        name: str,
+        version: int | None = None,
+        *,
+        by: str | None = None,
+    ) -> None:
         """Values are read, searched and repaired in one major version: the current one, or `version`."""
+        self._by = by
         self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
         self.name, self._version, self._applied = name, version, catalog.get(name)
         topics = self._applied.topics
@@ -98,7 +107,7 @@ class Quarantine:
         return Teller(self.whole, self.manifest, self.registry.schema) if several else None
 
     def audit(self, action: str, **details: object) -> None:
-        Audit(self.cluster).record(f"quarantine.{action}", self.name, by=None, **details)
+        Audit(self.cluster).record(f"quarantine.{action}", self.name, by=self._by, **details)
 
     def register(self) -> Register:
         register = Register()

@@ -33,6 +33,11 @@ def depth(catalog: Catalog, name: str) -> Depth:
         return Depth(0, None)
     with closing(Scanner(cluster.env)) as scanner:
         last = [message for found in scanner.last(spans, 1, wait=False).values() for message in found]
+    return depth_in(last)
+
+
+def depth_in(last: list[Message]) -> Depth:
+    """From the last record of each slot."""
     slots = [(h.text_of(headers, h.DEPTH) or "0,0").split(",") for headers in h.read_headers(last)[0]]
     times = [int(oldest) for count, oldest in slots if int(count)]
     return Depth(sum(int(count) for count, _ in slots), min(times, default=None))

@@ -1,21 +1,21 @@
-"""The monitor as one of a worker's jobs: a process of its own, so that it never holds up the gate."""
+"""A worker's job that is a process of its own, so that it never holds up the gate."""
 
 import pickle
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from headrace.errors import ConfigError, Unreachable
-from headrace.settings import Environment
 
 _RESTART_SECONDS = 10.0
 
 
-class MonitorJob:
-    def __init__(self, root: Path, env: Environment, directory: Path) -> None:
-        self._orders = pickle.dumps((root.resolve(), env, directory.resolve()))
+class ChildJob:
+    def __init__(self, module: str, *orders: object, files: Sequence[int] = ()) -> None:
+        """The module calls `child.obey`. It inherits the open `files`."""
+        self._module, self._orders, self._files = module, pickle.dumps(orders), files
         self._child: subprocess.Popen[bytes] | None = None
         self._ended = -_RESTART_SECONDS
 
@@ -34,7 +34,7 @@ class MonitorJob:
         return 0
 
     def say_waiting(self, reason: str) -> None:
-        """Its silence says so: health becomes unknown."""
+        """The child's silence says so."""
 
     def drained(self) -> bool:
         return True
@@ -48,8 +48,8 @@ class MonitorJob:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         """The orders hold passwords, so they go by pipe. With -P, no file in the workspace is imported."""
-        command = [sys.executable, "-P", "-m", "headrace.ops.monitor"]
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        command = [sys.executable, "-P", "-m", self._module]
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=self._files)
         assert child.stdin
         child.stdin.write(self._orders)
         child.stdin.flush()

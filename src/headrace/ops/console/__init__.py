@@ -1,0 +1,1 @@
+"""The web console, and the process that serves it and the metrics."""

@@ -1,0 +1,125 @@
+"""What the console's API answers, by the functions that the command line calls."""
+
+import getpass
+import threading
+from collections import deque
+from typing import Any
+
+from cachetools import LRUCache, TTLCache, cached
+
+from headrace.client.audit_log import AuditLog
+from headrace.errors import Refused
+from headrace.ops.change import showing
+from headrace.ops.change.auditing import entries
+from headrace.ops.change.deciding import find
+from headrace.ops.change.exceptions import set_brake
+from headrace.ops.console import forms
+from headrace.ops.console.cells import recent_cells
+from headrace.ops.console.contract import described
+from headrace.ops.console.history import History
+from headrace.ops.console.plans import Plans
+from headrace.ops.metrics.readings import Readings
+from headrace.ops.monitor.acks import acknowledge
+from headrace.ops.quarantine import Quarantine
+from headrace.ops.quarantine.listing import list_quarantine
+from headrace.ops.quarantine.selection import Chooser
+from headrace.ops.quarantine.showing import show_record
+
+Json = dict[str, Any]
+
+_MOST_EVENTS = 200
+_EXACT_IN_JAVASCRIPT = 2**53
+
+
+class Api:
+    def __init__(self, readings: Readings) -> None:
+        self._readings, self._workspace, self._catalog = readings, readings.workspace, readings.catalog
+        self._by = f"console:{getpass.getuser()}"
+        self._log, self._history, self._plans = (
+            AuditLog(self._catalog.cluster),
+            History(self._catalog),
+            Plans(),
+        )
+        self._stream = cached(TTLCache(256, 10), lock=threading.Lock())(self._workspace.stream)
+        self._trail = cached(LRUCache(16), lock=threading.Lock())(self._read_trail)
+
+    def overview(self) -> Json:
+        return self._readings.overview.get()
+
+    def history(self, name: str, asked: forms.Reach) -> Json:
+        return self._history.of(self._stream(name), asked.minutes)
+
+    def contract(self, name: str) -> Json:
+        return {"versions": [described(version) for version in self._stream(name).versions]}
+
+    def cells(self, name: str) -> Json:
+        return recent_cells(self._stream(name), self._catalog)
+
+    def quarantine(self, name: str) -> Json:
+        majors = [version.major for version in self._stream(name).versions]
+        return list_quarantine(self._open(name)) | {"versions": majors, "plans": self._plans.begun(name)}
+
+    def record(self, name: str, asked: forms.Choice) -> Json:
+        """As the major version that can read it does."""
+        for version in self._open(name).versions:
+            if (record := show_record(Chooser(version, asked.selection())))["value"] is not None:
+                break
+        return {key: _exact(value) for key, value in record.items()}
+
+    def draw_plan(self, name: str, asked: forms.Draft) -> Json:
+        return self._plans.draw(self._open(name, asked.version), asked).shown()
+
+    def plan(self, id: str) -> Json:
+        return self._plans.get(id).shown()
+
+    def run_plan(self, id: str, asked: forms.Go) -> Json:
+        return self._plans.run(id, asked).shown()
+
+    def acknowledge(self, name: str, asked: forms.Ack) -> Json:
+        self._workspace.pipeline_file(name)
+        acks = acknowledge(self._catalog, name, asked.breach, by=self._by)
+        self._readings.overview.forget()
+        return {"acknowledged": acks}
+
+    def brake(self, name: str, asked: forms.Brake) -> Json:
+        self._workspace.pipeline_file(name)
+        if self._log.book().governed:
+            env, action = self._log.env.name, "pause" if asked.paused else "resume"
+            raise Refused(
+                f"{env} is governed; run `headrace {action} {name} --env {env} --reason TEXT --key KEY`"
+            )
+        changed = set_brake(self._catalog, name, asked.paused, asked.reason, by=self._by)
+        self._readings.overview.forget()
+        return {"paused": asked.paused, "changed": changed}
+
+    def changes(self) -> Json:
+        governed = self._log.book().governed
+        return {"governed": governed, "proposals": showing.listing(self._log) if governed else []}
+
+    def change(self, id: str) -> Json:
+        return showing.show(self._log, id)
+
+    def audit(self, asked: forms.Trail) -> Json:
+        with self._log.lock:
+            book = self._log.book()
+            proposal = find(book, asked.proposal).id if asked.proposal else None
+        cluster = self._catalog.cluster
+        end = sum(cluster.ends(cluster.topic(self._log.topic).partitions).values())
+        return {"events": self._trail(proposal, book.head, end)}
+
+    def _read_trail(self, proposal: str | None, *_extent: object) -> list[Json]:
+        """Newest first. Reading verifies every signature, so it is done again only once the log has grown."""
+        return list(deque(entries(self._log, proposal=proposal), _MOST_EVENTS))[::-1]
+
+    def _open(self, name: str, version: int | None = None) -> Quarantine:
+        self._workspace.pipeline_file(name)
+        return Quarantine(self._workspace, self._catalog, name, version, by=self._by)
+
+
+def _exact(value: Any) -> Any:
+    """A browser would round a long integer, so that goes as text."""
+    if isinstance(value, dict):
+        return {key: _exact(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [_exact(one) for one in value]
+    return str(value) if isinstance(value, int) and abs(value) > _EXACT_IN_JAVASCRIPT else value
