@@ -178,7 +178,7 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     expect(page.locator("dialog")).to_contain_text("headrace pause orders")
     page.keyboard.press("Escape")
     page.get_by_role("link", name="Changes").click()
-    expect(page.get_by_role("region", name="Audit trail")).to_contain_text("quarantine.replay")
+    expect(page.get_by_role("region", name="Audit trail")).to_contain_text("change.propose")
     look("changes")
     page.get_by_role("link", name="No order under ten euros").click()
     expect(page.locator(".diff .good")).to_contain_text("minimum: 1000")

@@ -39,12 +39,11 @@ def with_web(
         ports = _Ports(
             held.enter_context(doors.console.listen_nearby("the console")) if console else None, metrics
         )
-        note = ports.console and Note(
-            worker=seat.name, url=_url(doors.console, ports.console), tokens=Tokens.issue()
-        )
+        note = None
         if doors.metrics and metrics:
             log.info("metrics are at %smetrics", _url(doors.metrics, metrics))
-        if note:
+        if ports.console:
+            note = Note(worker=seat.name, url=_url(doors.console, ports.console), tokens=Tokens.issue())
             held.enter_context(posted(note, seat.directory.parent))
             log.info("the console is at %s; `headrace console` gives a link with its token", note.url)
             if doors.announce:
@@ -62,7 +61,7 @@ class _WebJob(ChildJob):
     """A console that no one opens costs no process: the first caller waits while it starts."""
 
     def __init__(self, root: Path, env: Environment, pulse: Pulse, ports: _Ports, note: Note | None) -> None:
-        numbers = [port and port.fileno() for port in ports]
+        numbers = [port.fileno() if port else None for port in ports]
         files = [number for number in numbers if number is not None]
         super().__init__("headrace.ops.console", root, env, pulse.file, note, *numbers, files=files)
         self._pulse, self._wanted, self._callers = pulse, ports.metrics is not None, select.poll()

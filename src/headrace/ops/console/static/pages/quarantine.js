@@ -29,7 +29,7 @@ export async function quarantine(wanted) {
       ["Discarded", count(status.discarded)],
     ], "figures")),
     card("Groups", groups.length
-      ? table(["#Records", "Rule", "From", "Oldest", "Owner", "Actions"], shown.map((group) => row(name, group, plan)),
+      ? table(["Rule", "#Records", "From", "Oldest", "Owner", "Actions"], shown.map((group) => row(name, group, plan)),
         (at) => JSON.stringify(choiceOf(shown[at])))
       : empty("Nothing is in quarantine", "A record that breaks the contract would wait here, whole, with its reasons."),
     groups.length > 0 && muted(groups.length > MOST_GROUPS ? `The largest ${MOST_GROUPS} of ${count(groups.length)}` : "A record that broke two rules is in two groups")),
@@ -42,8 +42,8 @@ function row(name, group, plan) {
   const select = choiceOf(group), about = `${group.rule} ${group.field}`.trim();
   const button = (title, onclick) => h("button.small", { onclick, "aria-label": `${title} ${about}` }, title);
   return [
-    h("strong", count(group.count)),
     [h("strong", group.rule), " ", group.field && code(group.field), h("p.muted", group.example)],
+    h("strong", count(group.count)),
     [group.producer, h("p.muted", group.contract)],
     [when(group.oldest), group.overdue ? h("p", badge("overdue")) : group.repair_by && h("p.muted", `repair by ${moment(group.repair_by)}`)],
     group.owner ?? muted("none"),

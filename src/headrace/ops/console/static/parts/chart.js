@@ -1,7 +1,7 @@
 // A small chart over time. The plot stretches to its box, so labels are HTML and keep their size.
 
 import { h, svg } from "../dom.js";
-import { bounds, clock } from "../words.js";
+import { bounds, clock, length } from "../words.js";
 
 const WIDTH = 600, HEIGHT = 100;
 
@@ -11,10 +11,12 @@ export function chart(history, { title, value, series, format, bars, objective, 
   const known = points.filter((point) => point[series[0][0]] != null);
   const limits = Object.values(objective?.bounds ?? {}).flat();
   const [low, high] = extent([...known.map(total), ...limits], full, format);
-  const x = (time) => (WIDTH * (time - history.start)) / (60 * history.step);
+  // A stream younger than the chart's reach fills it all the same, down to a dozen steps.
+  const steps = Math.max(12, history.points.length), start = history.start + (60 - steps) * history.step;
+  const x = (time) => (WIDTH * (time - start)) / (steps * history.step);
   const y = (number) => HEIGHT - (HEIGHT * (number - low)) / (high - low);
   const told = (point) => series.map(([key, , name]) => `${format(point[key])} ${name ?? ""}`.trim()).join(", ");
-  const slot = (point) => ({ x: x(point.from), width: WIDTH / 60 });
+  const slot = (point) => ({ x: x(point.from), width: WIDTH / steps });
   const label = known.length ? `${title}: latest ${told(known.at(-1))}, highest ${format(Math.max(...known.map(total)))}` : none;
   const plot = svg("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": label },
     [0, 50, 100].map((at) => svg("path.rule", { d: `M0 ${at}H${WIDTH}` })),
@@ -32,13 +34,15 @@ export function chart(history, { title, value, series, format, bars, objective, 
       h("div.scale", known.length > 0 && [high, low].map((number) => h("span", format(number)))),
       plot,
       !known.length && h("p.nothing", none),
-      h("div.times", h("span", clock(history.start)), h("span", "now"))));
+      h("div.times", h("span", clock(start)), h("span", "now"))));
 }
 
 // A share that should be full hangs from 100%, so that a small loss can be seen.
 function extent(numbers, full, format) {
   if (full) return [Math.max(0, 100 - rounded(100 - Math.min(99, ...numbers))), 100];
-  const high = rounded(Math.max(1, ...numbers) * 1.05);
+  const most = Math.max(1, ...numbers) * 1.05;
+  const unit = (format === length && [86400, 3600, 60].find((size) => most >= size)) || 1;
+  const high = unit * rounded(most / unit);
   return [0, format(1).endsWith("%") ? Math.min(100, high) : high];
 }
 
