@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
-from headrace.ops.monitor.job import MonitorJob
+from headrace.ops.child_job import ChildJob
 from headrace.ops.seat import Seat
 from headrace.ops.worker import Duty
 from headrace.pipelines.engine.job import LoopJob
@@ -33,6 +33,8 @@ class Post:
     tuning: Tuning
     only: Collection[str]
     drain: bool
+    #: Adds the console or the metrics to some duties, if this worker serves either.
+    with_web: Callable[[Mapping[str, Duty]], Mapping[str, Duty]]
 
     @property
     def monitors(self) -> bool:
@@ -43,13 +45,11 @@ class Post:
         return LoopJob(Loop(cluster, plan, seat.name, seat.directory / name, self.stop, self.tuning))
 
     def monitor(self, workspace: Workspace) -> Duty:
-        start = partial(
-            MonitorJob, workspace.root, self.catalog.cluster.env, self.seat.directory / ".monitor"
-        )
-        return Duty(start, auxiliary=True, edition=workspace)
+        orders = workspace.root.resolve(), self.catalog.cluster.env, self.seat.directory / ".monitor"
+        return Duty(partial(ChildJob, "headrace.ops.monitor", *orders), auxiliary=True, edition=workspace)
 
     def announce(self, duties: Collection[str]) -> None:
-        if duties or "monitor" not in self.only:
+        if duties or {"monitor", "console"}.isdisjoint(self.only):
             log.info("worker %s runs %s", self.seat.name, ", ".join(duties) or "nothing")
 
 

@@ -14,6 +14,8 @@ from headrace.cluster import Cluster
 from headrace.errors import HeadraceError, InvalidFiles
 from headrace.ops.approved.roster import run_approved
 from headrace.ops.connectors import connector_duties
+from headrace.ops.console.doors import Doors
+from headrace.ops.console.job import open_web
 from headrace.ops.monitor.watch import judge_once
 from headrace.ops.post import MONITOR, Post, in_order
 from headrace.ops.seat import take_seat
@@ -27,7 +29,7 @@ from headrace.settings import Environment
 
 log = logging.getLogger(__name__)
 
-PARTS = ("gate", "connectors", "joins", "monitor")
+PARTS = ("gate", "connectors", "joins", "monitor", "console")
 
 _LOOK_SECONDS = 3.0
 
@@ -41,18 +43,24 @@ def run(
     only: Collection[str] | None = None,
     name: str | None = None,
     tuning: Tuning = Tuning(),  # noqa: B008
+    doors: Doors = Doors(),  # noqa: B008
 ) -> None:
     """Blocks until `stop` is set or, with `drain`, until all that is there has an outcome.
 
     A drain leaves the monitor out unless `only` names it. It then judges once, after all else has drained.
+    It serves neither the console nor metrics.
     In a governed environment the approved files are run, and the workspace only holds the worker's state.
     """
     only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
     if "monitor" in only and env.alert_faults:
         raise InvalidFiles(env.alert_faults)
     audit = AuditLog(cluster := Cluster(env))
-    with take_seat(workspace.root, env.name, name) as seat:
-        post = Post(Catalog(cluster), Registry(env.registry), seat, stop, tuning, only, drain)
+    console, doors = "console" in only and not drain, Doors() if drain else doors
+    with (
+        take_seat(workspace.root, env.name, name) as seat,
+        open_web(workspace.root, env, seat, doors, console=console) as with_web,
+    ):
+        post = Post(Catalog(cluster), Registry(env.registry), seat, stop, tuning, only, drain, with_web)
         if audit.book().governed or _run_until_governed(workspace, audit, post):
             workspace = run_approved(workspace, audit, post)
     if drain and "monitor" in only and not stop.is_set():
@@ -96,4 +104,4 @@ def _run_files(workspace: Workspace, post: Post) -> None:
     if post.monitors:
         duties[MONITOR] = post.monitor(workspace)
     post.announce(duties)
-    work(duties, post.stop, drain=drain)
+    work(post.with_web(duties), post.stop, drain=drain)

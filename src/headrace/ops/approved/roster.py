@@ -36,7 +36,7 @@ def run_approved(folder: Workspace, audit: AuditLog, post: Post) -> Workspace:
             streams, joins = charter.whole.streams(), charter.whole.joins()
             work(in_order(duties, streams, joins, audit.env.prefix), post.stop, drain=True)
         else:
-            follow(roster.latest, post.stop)
+            follow(lambda: post.with_web(roster.latest()), post.stop)
     return charter.whole
 
 
