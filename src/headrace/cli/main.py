@@ -18,6 +18,7 @@ _COMMANDS = {
     "up": "stack",
     "down": "stack",
     "env": "stack",
+    "completion": "completion",
     "apply": "streams",
     "run": "streams",
     "seek": "streams",
@@ -63,6 +64,10 @@ class _Headrace(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f"headrace.cli.{_COMMANDS[cmd_name]}"), cmd_name
         )
+        if ctx.resilient_parsing:  # A shell is asking.
+            from headrace.cli.completion import offer_names
+
+            offer_names(command)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
