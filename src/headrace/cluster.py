@@ -14,13 +14,23 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec
+from confluent_kafka.admin import (
+    AclOperation,
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    OffsetSpec,
+)
 from confluent_kafka.cimpl import NewTopic
 
 from headrace import kafka
 from headrace.errors import ConfigError, HeadraceError, Unreachable
 from headrace.scans import Partition, Scanner
 from headrace.settings import Environment
+
+#: What our topics get where the cluster allows.
+REPLICAS, IN_SYNC = 3, 2
 
 _BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
 _SETTLING = (
@@ -126,13 +136,32 @@ class Cluster:
 
     @_patient
     def create(self, topics: Collection[tuple[str, int, Mapping[str, str]]]) -> None:
-        """Creates each `(name, partitions, config)` that is not there, with three replicas if possible."""
-        replicas = min(3, len(self._admin.describe_cluster(request_timeout=kafka.TIMEOUT).result().nodes))
-        durable = {"min.insync.replicas": "2"} if replicas == 3 else {}
-        new = [NewTopic(name, size, replicas, config={**durable, **config}) for name, size, config in topics]
-        for answer in self._admin.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values():
+        """Creates each `(name, partitions, config)` that is not there, with three replicas if possible.
+
+        Only a refusal lowers that. A count of the brokers would miss one that is down for a moment.
+        """
+        for replicas in range(REPLICAS, 0, -1):
+            durable = {"min.insync.replicas": str(IN_SYNC)} if replicas == REPLICAS else {}
+            new = [NewTopic(name, size, replicas, config={**durable, **own}) for name, size, own in topics]
+            answers = self._admin.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values()
+            if not any(_failed_with(one, KafkaError.INVALID_REPLICATION_FACTOR) for one in answers):
+                break
+        for answer in answers:
             if not _failed_with(answer, KafkaError.TOPIC_ALREADY_EXISTS):
                 answer.result()
+
+    @_patient
+    def ask(self, question: Callable[[AdminClient], T]) -> T:
+        """For a question that has no method here."""
+        return question(self._admin)
+
+    @_patient
+    def may_read(self, name: str) -> bool:
+        (answer,) = self._admin.describe_topics(
+            TopicCollection([name]), include_authorized_operations=True, request_timeout=kafka.TIMEOUT
+        ).values()
+        allowed = answer.result().authorized_operations
+        return not allowed or AclOperation.READ in allowed
 
     def ensure(self, wanted: Collection[tuple[str, int, Mapping[str, str]]]) -> dict[str, Topic]:
         """Creates those that are missing, and returns once all can be used: brokers hear a moment later."""
