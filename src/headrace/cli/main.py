@@ -21,6 +21,8 @@ _COMMANDS = {
     "completion": "completion",
     "apply": "streams",
     "run": "streams",
+    "doctor": "doctor",
+    "acls": "doctor",
     "seek": "streams",
     "pause": "brake",
     "resume": "brake",

@@ -16,7 +16,7 @@ from headrace.local.programs import java
 from headrace.settings import local_environment
 from headrace.stackdir import HOST, Ports
 
-_ONE_NODE = {
+ONE_NODE = {
     "process.roles": "broker,controller",
     "node.id": "1",
     "log.dirs": "data",
@@ -40,7 +40,7 @@ _ONE_NODE = {
     "broker.heartbeat.interval.ms": "500",
     "log.cleaner.dedupe.buffer.size": str(32 << 20),
 }
-_LISTS = ("listeners", "advertised.listeners", "listener.security.protocol.map")
+LISTS = ("listeners", "advertised.listeners", "listener.security.protocol.map")
 _LOGGING = """\
 appender.out.type=Console
 appender.out.name=out
@@ -93,13 +93,13 @@ def is_ready(ports: Ports) -> bool:
 def _properties(ports: Ports, further: Mapping[str, str]) -> str:
     plain, controller = f"PLAINTEXT://{HOST}:{ports.kafka}", f"CONTROLLER://{HOST}:{ports.controller}"
     properties = {
-        **_ONE_NODE,
+        **ONE_NODE,
         "listeners": f"{plain},{controller}",
         "advertised.listeners": f"{plain},{controller}",
         "controller.quorum.voters": f"1@{HOST}:{ports.controller}",
     }
     for name, value in further.items():
-        properties[name] = f"{properties[name]},{value}" if name in _LISTS else value
+        properties[name] = f"{properties[name]},{value}" if name in LISTS else value
     return "".join(f"{name}={value}\n" for name, value in properties.items())
 
 

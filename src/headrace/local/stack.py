@@ -128,7 +128,7 @@ class Stack:
             if not self._processes[service].running:
                 launch[service](self._processes[service], ports)
         for service in services:
-            self._processes[service].wait_until(partial(_READY[service], ports))
+            self._processes[service].wait_until(partial(READY[service], ports))
 
     def _launch_kafka(self, process: Process, ports: Ports) -> None:
         broker.launch(process, ports, self._broker)
@@ -153,7 +153,7 @@ def _redis_is_ready(ports: Ports) -> bool:
         return False
 
 
-_READY: Mapping[str, Callable[[Ports], bool]] = {
+READY: Mapping[str, Callable[[Ports], bool]] = {
     "kafka": broker.is_ready,
     "redis": _redis_is_ready,
     "registry": lambda ports: is_listening(ports.registry),

@@ -1,0 +1,1 @@
+"""The Kafka ACLs that each role needs."""

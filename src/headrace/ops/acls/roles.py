@@ -1,0 +1,64 @@
+"""The one list of who needs what. `headrace acls`, `doctor` and the manual's table all follow it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Role(NamedTuple):
+    #: The roles whose rights it has too.
+    includes: tuple[str, ...]
+    #: By operations, the kinds of resource of ops/acls/resources.py. Both are separated by spaces.
+    rights: Mapping[str, str]
+
+
+_OUTPUTS = "validated masked quarantine matches late"
+_STATE = "inbox journal ledger open cursor"
+_SHARED = "catalog audit health monitor acks rejections"
+_READS_CATALOG = {"Read": "catalog", "Describe": "reader-group"}
+
+ROLES = {
+    "producer": Role(
+        (),
+        {**_READS_CATALOG, "Write DescribeConfigs": "raw", "Read Write": "rejections"},
+    ),
+    "consumer": Role((), {**_READS_CATALOG, "Read": "catalog health validated matches own-group"}),
+    "masked-consumer": Role((), {"Read": "masked own-group"}),
+    "viewer": Role(
+        (),
+        {
+            "Describe DescribeConfigs": f"raw {_OUTPUTS} {_STATE} {_SHARED}",
+            "Read": f"ledger open cursor {_SHARED}",
+            "Describe": "every-group",
+        },
+    ),
+    "approver": Role(("viewer",), {"Write": "audit audit-id probe-id"}),
+    "proposer": Role(("approver",), {"Read": "raw quarantine"}),
+    "applier": Role(
+        ("viewer",),
+        {"Create AlterConfigs": f"own-raw {_OUTPUTS} {_STATE} {_SHARED}", "Write": "catalog"},
+    ),
+    "executor": Role(("applier", "proposer"), {}),
+    "operator": Role(
+        ("proposer", "producer"),
+        {
+            "Read": "validated masked matches late inbox connector-group erase-group",
+            "Write": "catalog acks inbox quarantine cursor connector-id erase-id",
+            "Delete": "quarantine",
+        },
+    ),
+    "worker": Role(
+        ("approver",),
+        {
+            "Read": "raw validated quarantine inbox journal loop-group connector-group monitor-group",
+            "Write": f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor loop-id connector-id monitor-id",
+            "Delete": "validated inbox journal",
+        },
+    ),
+}
+
+
+def rights_of(role: str) -> set[tuple[str, str]]:
+    """Each operation with each kind of resource."""
+    includes, rights = ROLES[role]
+    own = {(one, kind) for ones, kinds in rights.items() for one in ones.split() for kind in kinds.split()}
+    return own.union(*map(rights_of, includes))

@@ -1,0 +1,1 @@
+"""Examining an environment. Nothing here changes it."""
