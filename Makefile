@@ -14,6 +14,7 @@ demo: install
 	$(BIN)/headrace demo $(ARGS)
 
 # Tests mostly wait for Kafka, so three processes, each with a stack of its own, suit even two cores.
+# With STACK=containers, those stacks run in Docker.
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 

@@ -13,14 +13,22 @@ from cryptography.hazmat.primitives import serialization
 
 from headrace.local.ports import free_port
 from headrace.local.stack import RegistryLogin, Stack
+from headrace.ops.acls.roles import ROLES
 from headrace.settings import load_environment
+from tests.containers import ContainerStack
 from tests.site import Site
 
 USERNAME = "gate"
 KAFKA_PASSWORD = "kafka-s3cret"
 REGISTRY_PASSWORD = "registry/s3cret:@"
+CONTAINERS = os.environ.get("STACK") == "containers"
 #: A folder whose stack is already up. Tests then use that one, and save the time of starting their own.
-BORROWED = os.environ.get("STACK")
+BORROWED = None if CONTAINERS else os.environ.get("STACK")
+#: Beside these two, the broker has a user named for each role, who may do what a test grants.
+_AUTHORIZER = {
+    "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    "super.users": f"User:ANONYMOUS;User:{USERNAME}",
+}
 
 
 class Secured(NamedTuple):
@@ -63,11 +71,12 @@ def stack(tmp_path_factory, request):
         yield Stack(Path(BORROWED))
         return
     (sasl, guarded), tls = request.getfixturevalue("login_ports"), request.getfixturevalue("tls")
-    stack = Stack(
-        tmp_path_factory.mktemp("stack"),
-        broker=_listeners(sasl, tls),
-        registry_login=RegistryLogin(guarded, USERNAME, REGISTRY_PASSWORD),
-    )
+    broker = _listeners(sasl, tls) | _AUTHORIZER
+    if CONTAINERS:
+        stack = ContainerStack(broker=broker, taken=[sasl, tls.port])
+    else:
+        login = RegistryLogin(guarded, USERNAME, REGISTRY_PASSWORD)
+        stack = Stack(tmp_path_factory.mktemp("stack"), broker=broker, registry_login=login)
     # pytest tears fixtures down after Ctrl-C. Let the other polite signals do the same.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -75,14 +84,18 @@ def stack(tmp_path_factory, request):
         stack.up()
         yield stack
     finally:
-        for service in ("kafka", "registry", "redis"):
-            stack.stop(service, kill=True)
+        if CONTAINERS:
+            stack.down()
+        else:
+            for service in ("kafka", "registry", "redis"):
+                stack.stop(service, kill=True)
 
 
 @pytest.fixture
 def env(stack):
     """The stack's environment, with a prefix that no other test has."""
-    return replace(load_environment(stack.root, "local"), prefix=f"t{uuid.uuid4().hex[:8]}.")
+    env = stack.env if CONTAINERS else load_environment(stack.root, "local")
+    return replace(env, prefix=f"t{uuid.uuid4().hex[:8]}.")
 
 
 @pytest.fixture
@@ -95,6 +108,8 @@ def site(tmp_path, env):
 @pytest.fixture
 def secured(env, login_ports):
     """The same topics, subjects and prefix as `env`, behind SASL and basic authentication."""
+    if CONTAINERS:
+        pytest.skip("the registry's container has no port with a login")
     sasl, guarded = login_ports
     toml = f"""\
 [env.secured]
@@ -136,6 +151,7 @@ def _key_store(certificate):
 def _listeners(sasl, tls):
     listeners = f"SASL://127.0.0.1:{sasl},TLS://127.0.0.1:{tls.port}"
     module = "org.apache.kafka.common.security.plain.PlainLoginModule"
+    users = " ".join(f'user_{name}="{KAFKA_PASSWORD}"' for name in (USERNAME, *ROLES))
     return {
         "listeners": listeners,
         "advertised.listeners": listeners,
@@ -143,5 +159,5 @@ def _listeners(sasl, tls):
         "listener.name.tls.ssl.keystore.type": "PEM",
         "listener.name.tls.ssl.keystore.location": str(tls.key_store),
         "listener.name.sasl.sasl.enabled.mechanisms": "PLAIN",
-        "listener.name.sasl.plain.sasl.jaas.config": f'{module} required user_{USERNAME}="{KAFKA_PASSWORD}";',
+        "listener.name.sasl.plain.sasl.jaas.config": f"{module} required {users};",
     }
