@@ -65,7 +65,8 @@ class Expiry:
 def expire(catalog: Catalog, name: str, retention: int, now: int) -> None:
     """Any worker may call it at any time: a mark that is lost in a race only delays a deletion."""
     cluster = catalog.cluster
-    topic = cluster.topic(name)
+    if (topic := cluster.topics([name]).get(name)) is None:  # A retired version's may have been deleted.
+        return
     marks = marks_of(catalog, topic)
     if old := [mark for mark in marks if mark.time <= now - retention]:
         cluster.trim(dict(zip(topic.partitions, old[-1].ends, strict=False)))

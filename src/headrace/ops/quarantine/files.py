@@ -43,7 +43,7 @@ def _lines(chooser: Chooser) -> Iterator[dict[str, Any]]:
         quarantine.make_whole(records)
         for held, value in zip(records, values_of(quarantine, records, display), strict=True):
             payload = {"payload": display.payload(held.value)} if value is None else {}
-            violations = held.evidence(quarantine.stream.contract.label, display.personal)
+            violations = held.evidence(quarantine.whole.labels, display.personal)
             yield {"version": _VERSION, "id": held.id, "value": value, **payload, "violations": violations}
 
 
@@ -70,7 +70,7 @@ class EditedFile:
         return len(self._unmet)
 
     def changes(self, records: Sequence[Held], decoded: Decoded) -> list[Changes | Unrepairable]:
-        stream = self._quarantine.stream
+        stream = self._quarantine.whole
         masked, plain = (
             _DECODER.decode(json.dumps(values_of(self._quarantine, records, Display(stream, revealed))))
             for revealed in (False, True)
