@@ -22,7 +22,7 @@ from headrace.schemas.registry import Registry
 
 _COUNTS = ("received", "joined", "late", "set_aside", "matches", "held")
 #: Which of a stream's topics each of a join's is made like.
-_LIKE = {"matches": "validated", "late": "quarantine"}
+LIKE = {"matches": "validated", "late": "quarantine"}
 
 
 class JoinSurvey:
@@ -73,7 +73,7 @@ class JoinSurvey:
         if self._old is None:
             self._catalog.put(manifest)
         wanted = [
-            (name, manifest.partitions, configs[_LIKE.get(role, role)])
+            (name, manifest.partitions, configs[LIKE.get(role, role)])
             for role, name in self._missing.items()
         ]
         cluster.ensure(wanted)

@@ -117,8 +117,12 @@ def _consumers(cluster: Cluster, name: str) -> dict[str, dict[str, int]]:
     if not topic or not (groups := cluster.readers(topic)):
         return {}
     spans = cluster.spans(topic.partitions)
-    with closing(Scanner(cluster.env)) as scanner:
-        ends = {p: offset_of(last[0]) + 1 for p, last in scanner.last(spans, 1, wait=False).items() if last}
+    if cluster.may_read(name):
+        with closing(Scanner(cluster.env)) as scanner:
+            found = scanner.last(spans, 1, wait=False)
+        ends = {p: offset_of(last[0]) + 1 for p, last in found.items() if last}
+    else:  # A viewer sees no records, and takes each partition to end with one marker.
+        ends = {p: span.stop - 1 for p, span in spans.items() if span}
     return {
         group: {"lag": sum(max(0, end - max(at.get(p, 0), spans[p].start)) for p, end in ends.items())}
         for group, at in sorted(groups.items())

@@ -14,7 +14,13 @@ Grants = Mapping[Resource, set[str]]
 
 
 def grants(
-    workspace: Workspace, prefix: str, role: str, names: Collection[str] = (), groups: Collection[str] = ()
+    workspace: Workspace,
+    prefix: str,
+    role: str,
+    names: Collection[str] = (),
+    groups: Collection[str] = (),
+    *,
+    ahead: bool = True,
 ) -> Grants:
     """`names` narrows them to some streams and joins. `groups` are a consumer's own, without the prefix."""
     rights, found = rights_of(role), defaultdict[Resource, set[str]](set)
@@ -25,7 +31,7 @@ def grants(
             else f"a {role} reads in a group of its own; name that with --group"
         )
     own = [("own-group", Resource("group", prefix + group)) for group in groups]
-    for kind, resource in (*resources(workspace, prefix, names), *own):
+    for kind, resource in (*resources(workspace, prefix, names, ahead=ahead), *own):
         if operations := {operation for operation, of in rights if of == kind}:
             found[resource] |= operations
     return dict(sorted(found.items()))

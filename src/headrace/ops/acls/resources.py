@@ -16,6 +16,7 @@ PROBE_ID = "headrace.doctor"
 SHARED_TOPICS = ("catalog", "audit", "health", "monitor", "acks")
 #: The files do not say which earlier major version began the topic that a stream writes.
 _MAJORS_BACK = 10
+_WRITTEN = ("validated", "masked", "quarantine")
 
 
 class Resource(NamedTuple):
@@ -28,16 +29,25 @@ class Resource(NamedTuple):
 Kinds = Iterator[tuple[str, Resource]]
 
 
-def resources(workspace: Workspace, prefix: str, names: Collection[str] = ()) -> Kinds:
-    """With `names`, only of those streams and joins, and what all share."""
+def resources(workspace: Workspace, prefix: str, names: Collection[str] = (), *, ahead: bool = True) -> Kinds:
+    """With `names`, only of those streams and joins, and what all share.
+
+    With `ahead`, also the topics of each next major version, so that a migration finds its rights there.
+    """
     yield from ((kind, Resource("topic", f"{prefix}headrace.{kind}")) for kind in SHARED_TOPICS)
     yield "reader-group", Resource("group", f"{prefix}headrace.reader")
     yield "every-group", Resource("group", "*")
     yield "audit-id", Resource("transactional-id", f"{prefix}headrace.audit")
     yield "probe-id", Resource("transactional-id", prefix + PROBE_ID)
-    streams = {one.name: one for one in workspace.streams() if not names or one.name in names}
-    for stream in streams.values():
-        yield from _of_stream(stream, prefix)
+    every = workspace.streams()
+    kinds = {one.name: list(_of_stream(one, prefix, ahead)) for one in every}
+    written = {topic for own in kinds.values() for kind, topic in own if kind in _WRITTEN}
+    streams = {one.name: one for one in every if not names or one.name in names}
+    for name, stream in streams.items():
+        yield from kinds[name]
+        # What one stream writes and another reads is no producer's to write.
+        if (raw := Resource("topic", Topics.of(stream, prefix).raw)) not in written:
+            yield "open-raw", raw
     for name in workspace.join_names():
         if not names or name in names:
             yield from _of_loop(name, JoinTopics.of(name, prefix).by_role(), prefix)
@@ -48,13 +58,12 @@ def resources(workspace: Workspace, prefix: str, names: Collection[str] = ()) ->
             yield from _group_and_id("connector", f"{prefix}headrace-connector.{name}")
 
 
-def _of_stream(stream: Stream, prefix: str) -> Kinds:
+def _of_stream(stream: Stream, prefix: str, ahead: bool) -> Kinds:
     topics = Topics.of(stream, prefix)
     yield from _of_loop(stream.name, topics.by_role(), prefix)
     if not stream.pipeline.topics.raw:
         yield "own-raw", Resource("topic", topics.raw)
-    # With the next major version, so that a migration finds its rights there.
-    for since in {0, *range(max(0, stream.major - _MAJORS_BACK), stream.major + 2)}:
+    for since in {0, *range(max(0, stream.major - _MAJORS_BACK), stream.major + 1 + ahead)}:
         yield "validated", Resource("topic", Topics.of(stream, prefix, since).validated)
         for masked in filter(None, (masked_topic(one, prefix, since) for one in stream.versions)):
             yield "masked", Resource("topic", masked)

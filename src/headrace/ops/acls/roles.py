@@ -19,7 +19,7 @@ _READS_CATALOG = {"Read": "catalog", "Describe": "reader-group"}
 ROLES = {
     "producer": Role(
         (),
-        {**_READS_CATALOG, "Write DescribeConfigs": "raw", "Read Write": "rejections"},
+        {**_READS_CATALOG, "Write DescribeConfigs": "open-raw", "Read Write": "rejections"},
     ),
     "consumer": Role((), {**_READS_CATALOG, "Read": "catalog health validated matches own-group"}),
     "masked-consumer": Role((), {"Read": "masked own-group"}),
@@ -41,7 +41,7 @@ ROLES = {
     "operator": Role(
         ("proposer", "producer"),
         {
-            "Read": "validated masked matches late inbox connector-group erase-group",
+            "Read": "validated masked matches late inbox journal connector-group erase-group",
             "Write": "catalog acks inbox quarantine cursor connector-id erase-id",
             "Delete": "quarantine",
         },

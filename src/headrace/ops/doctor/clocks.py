@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
+from headrace import kafka
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.errors import Unreachable
@@ -41,7 +42,7 @@ def _by_redis(url: str | None) -> Iterator[tuple[str, str, float]]:
 
 
 def _by_ledgers(cluster: Cluster, names: list[str]) -> Iterator[tuple[str, str, float]]:
-    """An entry holds its worker's time, and the broker stamps it a moment later."""
+    """An entry holds its worker's time, and the broker stamps it within the transaction."""
     spans = cluster.spans([p for topic in cluster.topics(names).values() for p in topic.partitions])
     with closing(Scanner(cluster.env)) as scanner:
         found = scanner.last(spans, 1, wait=False) if any(spans.values()) else {}
@@ -49,5 +50,9 @@ def _by_ledgers(cluster: Cluster, names: list[str]) -> Iterator[tuple[str, str, 
         for message in messages:
             entry, stamp = load_json(message.value(), Entry, VERSION, str(partition)), message.timestamp()[1]
             yield "Kafka", "this machine", stamp - now_ms()
-            yield "Kafka", f"the worker {entry.worker}", stamp - entry.time
+            yield (
+                "Kafka",
+                f"the worker {entry.worker}",
+                stamp - entry.time - kafka.transaction_timeout(cluster.env),
+            )
             yield f"the worker {entry.worker}", "Kafka", entry.time - stamp

@@ -31,7 +31,7 @@ def examine(
     groups: Collection[str] = (),
 ) -> list[Finding]:
     """`names` and `groups` are those of `grants`. Raises only for faults in the workspace's files."""
-    env, needed = cluster.env, grants(workspace, cluster.env.prefix, role, names, groups)
+    env, needed = cluster.env, grants(workspace, cluster.env.prefix, role, names, groups, ahead=False)
     words = [role, *names, *(word for group in groups for word in ("--group", group)), "--env", env.name]
     fix = (
         f"grant what `headrace acls {shlex.join(words)} --principal User:NAME` prints, or pass another --role"

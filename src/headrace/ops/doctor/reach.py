@@ -18,7 +18,8 @@ def advertised(cluster: Cluster) -> dict[int, str]:
     topic = Catalog(cluster).topic
     brokers = cluster.ask(lambda admin: admin.list_topics(topic, kafka.TIMEOUT)).brokers.values()
     return {
-        one.id: f"[{one.host}]:{one.port}" if ":" in one.host else f"{one.host}:{one.port}" for one in brokers
+        one.id: f"[{one.host}]:{one.port}" if ":" in str(one.host) else f"{one.host}:{one.port}"
+        for one in brokers
     }
 
 
@@ -61,7 +62,7 @@ def check_redis(env: Environment, users: list[str]) -> Notes:
     try:
         redis.call("EVAL", "return 1", 1, f"{env.prefix}headrace:doctor")
     except Unreachable as error:
-        fix = f"start it, correct `redis` in headrace.toml, or let its user run scripts on {env.prefix}headrace:*"
+        fix = f"start it, correct `redis` in headrace.toml, or permit scripts on {env.prefix}headrace:*"
         yield Note("unreachable" if users else "warning", str(error), fix)
     else:
         yield from or_else(_redis_settings(redis), f"{without_secrets(env.redis)} answers and runs scripts")

@@ -1,0 +1,242 @@
+"""Each role at work on a broker with the standard authorizer, with what `headrace acls` prints alone."""
+
+import argparse
+import json
+import shlex
+
+import pytest
+from click.testing import CliRunner
+from confluent_kafka import KafkaError
+from confluent_kafka.admin import (
+    AclBinding,
+    AclOperation,
+    AclPermissionType,
+    ResourcePatternType,
+    ResourceType,
+)
+
+from headrace import kafka
+from headrace.cli.main import main
+from headrace.client import Consumer, Producer, Rejected
+from headrace.client.catalog import Catalog
+from headrace.client.retention import expire
+from headrace.clock import now_ms
+from headrace.cluster import Cluster
+from headrace.ops.acls.roles import ROLES
+from headrace.ops.apply import apply
+from headrace.ops.joins import join_status
+from headrace.settings import load_environment
+from tests.conftest import KAFKA_PASSWORD
+from tests.connectors.feeds import pages, write_connector
+from tests.connectors.loopback import Loopback
+from tests.council import key, policy
+from tests.events import event, write_stream
+from tests.migrating import SOURCES, write_orders
+from tests.pipelines.join.table import spot, write_join
+from tests.site import eventually
+
+LOGIN = f"""
+[env.test.kafka]
+security.protocol = "SASL_PLAINTEXT"
+sasl.mechanism = "PLAIN"
+sasl.username = "${{ROLE}}"
+sasl.password = "{KAFKA_PASSWORD}"
+"""
+PROMISES = """\
+slaProperties:
+  - {property: completeness, value: 99.5, unit: percent}
+  - {property: retention, value: 1, unit: d}
+"""
+OPERATIONS = {one.name.replace("_", ""): one for one in AclOperation}
+
+
+def owned(id, amount=1):
+    return event(id, amount, account="a")
+
+
+def bindings(line):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--add", action="store_true", required=True)
+    for option in (
+        "allow-principal",
+        "resource-pattern-type",
+        "operation",
+        "topic",
+        "group",
+        "transactional-id",
+    ):
+        parser.add_argument(f"--{option}", action="append", default=[])
+    given = vars(parser.parse_args(shlex.split(line)))
+    (principal,), pattern = (
+        given["allow_principal"],
+        ResourcePatternType[given["resource_pattern_type"][0].upper()],
+    )
+    for kind in "topic", "group", "transactional_id":
+        for name in given[kind]:
+            for operation in given["operation"]:
+                allowed = OPERATIONS[operation.upper()], AclPermissionType.ALLOW
+                yield AclBinding(ResourceType[kind.upper()], name, pattern, principal, "*", *allowed)
+
+
+class Staff:
+    """The site's own clients stay anonymous, which is a super user."""
+
+    def __init__(self, site, port, monkeypatch):
+        self.site, self._monkeypatch = site, monkeypatch
+        toml = site.root / "headrace.toml"
+        toml.write_text(toml.read_text().replace(site.env.bootstrap, f"127.0.0.1:{port}") + LOGIN)
+        monkeypatch.chdir(site.root)
+        monkeypatch.setenv("HEADRACE_ENV", "test")
+
+    def become(self, role):
+        self._monkeypatch.setenv("ROLE", role)
+        return load_environment(self.site.root, "test")
+
+    def run(self, role, line, status=0):
+        self.become(role)
+        result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in line else result.stdout
+
+    def grant(self, role, but=None):
+        lines = self.run(role, f"acls {role} --principal User:{role} {own_group(role)}").splitlines()
+        wanted = [one for line in lines for one in bindings(line) if not (but and but(one))]
+        for answer in self.site.admin.create_acls(wanted).values():
+            answer.result()
+
+    def refusal(self, role, topic):
+        errors, producer = [], kafka.producer(self.become(role))
+        producer.produce(self.site.env.prefix + topic, b"", on_delivery=lambda error, _: errors.append(error))
+        producer.flush(30)
+        return errors[0] and errors[0].code()
+
+
+def own_group(role):
+    return "--group billing" if "consumer" in role else ""
+
+
+@pytest.fixture
+def staff(site, login_ports, monkeypatch):
+    return Staff(site, login_ports[0], monkeypatch)
+
+
+@pytest.fixture
+def api():
+    server = Loopback(pages([owned("fetched")]), None)
+    yield server
+    server.stop()
+
+
+def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch):
+    monkeypatch.setenv("HEADRACE_MASK_KEY", "k" * 32)
+    write_join(site.root, partitions=1)
+    write_stream(
+        site.root,
+        pipeline="partitions: 1\nmasked: true",
+        note="tags: [pii]",
+        account="required: true",
+        more=PROMISES,
+    )
+    write_connector(site.root, api)
+    for role in ROLES:
+        staff.grant(role)
+    staff.run("applier", "apply")
+    staff.become("producer")
+    with Producer("events", name="shop") as producer:
+        producer.send(owned("sent"))
+        with pytest.raises(Rejected):
+            producer.send(owned("refused", -1))
+    rows = [owned("mended", -1), owned("erased", -2), owned("kept", -3), *map(event, range(100))]
+    for name, records in {"events": rows, "orders": [spot("o")], "drivers": [spot("d")]}.items():
+        (site.root / "rows.json").write_text(json.dumps(records))
+        staff.run("producer", f"publish {name} rows.json")
+
+    staff.become("worker")
+    worker = site.spawn("-m", "headrace", "run", "--only", "gate,connectors,joins,monitor")
+    eventually(
+        lambda: site.books()[1:3] == (2, 103) and join_status(site.catalog, "near")["matches"] == 1, 40
+    )
+    eventually(lambda: site.status()["health"] == "degraded", 30)
+    for line in (
+        "ack events",
+        "quarantine list events",
+        "quarantine replay events --key mended --set amount=1 --dry-run",
+        "quarantine replay events --key mended --set amount=1",
+        "quarantine discard events --rule required --reason junk",
+        "quarantine erase events --key erased --reason asked",
+        "trace events --key mended",
+        "tail events --reveal --reason incident",
+        "pause events --reason incident",
+        "resume events --reason over",
+    ):
+        staff.run("operator", line)
+    assert site.accepted_ids() == ["fetched", "mended", "sent"]
+    worker.terminate()
+    assert worker.wait(60) == 0
+    staff.run("operator", "seek events latest")
+    staff.run("operator", "connector reset api")
+
+    staff.become("consumer")
+    with Consumer("events", group="billing") as consumer:
+        assert next(iter(consumer)).value["id"] in ("fetched", "sent")
+        consumer.commit()
+        assert consumer.health.state != "paused"
+    with kafka.consumer(
+        staff.become("masked-consumer"), "billing", {"auto.offset.reset": "earliest"}
+    ) as reader:
+        reader.subscribe([f"{site.env.prefix}events.masked"])
+        assert reader.poll(30).error() is None
+    seen = staff.run("viewer", "status --json")["streams"]["events"]
+    assert (seen["accepted"], seen["quarantine"]["open"], seen["rejections"]["shop"]["records"]) == (3, 1, 1)
+    assert seen["consumers"] == site.status()["consumers"] != {}
+    assert "billing" in staff.run("viewer", "check --env test")
+    assert "cannot read" in staff.run("viewer", "tail events --json", status=3)["error"]
+    expire(Catalog(Cluster(staff.become("worker"))), site.catalog.get("events"), now_ms() + 10**9)
+    expire(Catalog(Cluster(staff.become("worker"))), site.catalog.get("events"), now_ms() + 2 * 10**9)
+    assert site.accepted() == []
+
+    for role in ROLES:
+        staff.run(role, f"doctor --role {role} {own_group(role)}")
+        if role != "worker":
+            assert staff.refusal(role, "events.validated") == KafkaError.TOPIC_AUTHORIZATION_FAILED
+    assert staff.refusal("producer", "events.inbox") == KafkaError.TOPIC_AUTHORIZATION_FAILED
+
+
+def test_a_change_is_proposed_approved_and_applied_by_its_roles(site, staff):
+    write_orders(site.root, SOURCES[1])
+    (site.root / "ops").mkdir()
+    (site.root / "ops/policy.yaml").write_text(policy())
+    for role in "executor", "proposer", "approver", "viewer", "worker":
+        staff.grant(role)
+    staff.run("executor", "apply")
+    staff.run("executor", f"change init --key {key('ann').file}")
+    write_orders(site.root)
+    made = staff.run("proposer", f"change propose --key {key('ann').file} --json")
+    assert "APPROVED" in staff.run("approver", f"change approve {made['id']} --key {key('bob').file}")
+    assert "verified" in staff.run("viewer", "audit verify")
+    apply(site.workspace, staff.become("executor"), approved=True)
+    assert site.topic("validated", "orders").endswith("orders.v2.validated")
+    staff.run("worker", "doctor")
+
+
+def test_doctor_names_each_right_that_is_lacking(site, staff):
+    site.stream()
+    prefix = site.env.prefix
+    lacking = {
+        ("events.journal", AclOperation.DELETE): "Delete on the topic",
+        ("headrace.events", AclOperation.READ): "Read on the group",
+        ("headrace.events.", AclOperation.WRITE): "Write on the transactional id",
+    }
+    assert "may not examine" in staff.run("worker", "doctor", status=1)
+    staff.grant("worker", but=lambda one: (one.name.removeprefix(prefix), one.operation) in lacking)
+    errors = [
+        one for one in staff.run("worker", "doctor --json", status=1)["findings"] if one["level"] == "error"
+    ]
+    expected = [f"the login lacks {what} {prefix}{name}" for (name, _), what in lacking.items()]
+    assert sorted(one["message"] for one in errors) == sorted(expected)
+    assert all("headrace acls worker --env test" in one["fix"] for one in errors)
+    write_stream(site.root, "more")
+    staff.grant("applier", but=lambda one: one.operation == AclOperation.CREATE)
+    assert f"lacks Create on the topic {prefix}more.raw" in staff.run(
+        "applier", "doctor --role applier", status=1
+    )
