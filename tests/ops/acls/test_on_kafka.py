@@ -156,7 +156,7 @@ def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch)
     eventually(
         lambda: site.books()[1:3] == (2, 103) and join_status(site.catalog, "near")["matches"] == 1, 40
     )
-    eventually(lambda: site.status()["health"] == "degraded", 30)
+    eventually(lambda: site.status()["health"] == "degraded")
     for line in (
         "ack events",
         "quarantine list events",
