@@ -160,11 +160,11 @@ def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch)
     for line in (
         "ack events",
         "quarantine list events",
-        "quarantine replay events --key mended --set amount=1 --dry-run",
-        "quarantine replay events --key mended --set amount=1",
+        "quarantine replay events --key mended --reveal --reason incident --set amount=1 --dry-run",
+        "quarantine replay events --key mended --reveal --reason incident --set amount=1",
         "quarantine discard events --rule required --reason junk",
-        "quarantine erase events --key erased --reason asked",
-        "trace events --key mended",
+        "quarantine erase events --key erased --reveal --reason asked",
+        "trace events --key mended --reveal --reason incident",
         "tail events --reveal --reason incident",
         "pause events --reason incident",
         "resume events --reason over",
@@ -191,8 +191,9 @@ def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch)
     assert seen["consumers"] == site.status()["consumers"] != {}
     assert "billing" in staff.run("viewer", "check --env test")
     assert "cannot read" in staff.run("viewer", "tail events --json", status=3)["error"]
-    expire(Catalog(Cluster(staff.become("worker"))), site.catalog.get("events"), now_ms() + 10**9)
-    expire(Catalog(Cluster(staff.become("worker"))), site.catalog.get("events"), now_ms() + 2 * 10**9)
+    for days in 2, 4:
+        as_worker = Catalog(Cluster(staff.become("worker")))
+        expire(as_worker, site.topic("validated"), 86_400_000, now_ms() + days * 86_400_000)
     assert site.accepted() == []
 
     for role in ROLES:
