@@ -73,8 +73,7 @@ class JoinSurvey:
         if self._old is None:
             self._catalog.put(manifest)
         wanted = [
-            (name, manifest.partitions, configs[LIKE.get(role, role)])
-            for role, name in self._missing.items()
+            (name, manifest.partitions, configs[LIKE.get(role, role)]) for role, name in self._missing.items()
         ]
         cluster.ensure(wanted)
         topics = {
