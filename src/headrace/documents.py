@@ -1,6 +1,7 @@
 """YAML files that users write, read so that every fault can be given a line."""
 
 import difflib
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -18,10 +20,13 @@ from headrace.errors import ConfigError, Finding, InvalidFiles
 
 Location = Sequence[str | int]
 
-_LARGEST = 4 * 2**20
-_MOST_VALUES = 500_000
+LARGEST = 4 * 2**20
+_MOST_VALUES = 200_000
+_MOST_TEXT = 16_000_000
+_LONGEST_INTEGER = 1_000
 _DEEPEST = 100
 _TOO_DEEP = f"it is nested more than {_DEEPEST} levels deep, or an alias refers to itself"
+_TOO_MANY = f"it has more than {_MOST_VALUES:,} values once its aliases are written out; split it"
 
 
 class Section(BaseModel):
@@ -39,6 +44,21 @@ class _DatesStayText(SafeConstructor):
 
 _DatesStayText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 _DatesStayText.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)  # a bare =
+
+
+class _StopsEarly(Composer):
+    """Gives up at a limit, since composing the rest of a dense file could take minutes."""
+
+    _count = _level = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._count += 1
+        if self._count > _MOST_VALUES or self._level > _DEEPEST:
+            raise ValueError(_TOO_DEEP if self._level > _DEEPEST else _TOO_MANY)
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        return node
 
 
 @dataclass(frozen=True)
@@ -88,10 +108,9 @@ class Document:
 def parse_document(source: str | bytes, file: str) -> Document:
     """Raises InvalidFiles for anything but one YAML document of a sane size."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _DatesStayText
+    yaml.Composer, yaml.Constructor = _StopsEarly, _DatesStayText
     try:
-        if len(source) > _LARGEST:
-            raise ValueError(f"it is larger than {_LARGEST // 2**20} MiB; split it")
+        require_size(source, file)
         root = yaml.compose(source)
         _vet(root)
         return Document(file, None if root is None else yaml.constructor.construct_document(root), root)
@@ -99,27 +118,39 @@ def parse_document(source: str | bytes, file: str) -> Document:
         raise InvalidFiles([_syntax_fault(error, source, file)]) from None
     except RecursionError:
         raise InvalidFiles([Finding(file, 1, f"cannot be read: {_TOO_DEEP}")]) from None
-    except (ValueError, TypeError, KeyError, AssertionError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
         raise InvalidFiles([Finding(file, 1, f"cannot be read: {error}")]) from None
 
 
 def _vet(root: Node | None) -> None:
     """Counts with aliases written out, since a few lines of them can stand for billions of values."""
-    pending, count = [(root, 0)], 0
+    pending, count, text = [(root, 0)], 0, 0
     while pending:
         node, depth = pending.pop()
         count += 1
         if depth > _DEEPEST:
             raise ValueError(_TOO_DEEP)
         if count > _MOST_VALUES:
-            raise ValueError(f"it has more than {_MOST_VALUES:,} values once its aliases are written out")
-        if isinstance(node, ScalarNode) and not node.value.isascii():
-            # JSON escapes an emoji as two halves, which YAML leaves apart.
-            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            raise ValueError(_TOO_MANY)
+        if isinstance(node, ScalarNode):
+            if (text := text + len(node.value)) > _MOST_TEXT:
+                raise ValueError(
+                    f"it has more than {_MOST_TEXT:,} characters once its aliases are written out"
+                )
+            _vet_scalar(node)
         elif isinstance(node, MappingNode):
             pending += [(part, depth + 1) for pair in node.value for part in pair]
         elif isinstance(node, SequenceNode):
             pending += [(part, depth + 1) for part in node.value]
+
+
+def _vet_scalar(node: ScalarNode) -> None:
+    if len(node.value) > _LONGEST_INTEGER and node.tag == "tag:yaml.org,2002:int":
+        line = node.start_mark.line + 1
+        raise ValueError(f"the integer on line {line} has more than {_LONGEST_INTEGER:,} digits; quote it")
+    if not node.value.isascii():
+        # JSON escapes an emoji as two halves, which YAML leaves apart.
+        node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 def _syntax_fault(error: YAMLError, source: str | bytes, file: str) -> Finding:
@@ -149,9 +180,31 @@ def _syntax_fault(error: YAMLError, source: str | bytes, file: str) -> Finding:
 def read_document(root: Path, file: str) -> Document:
     """Reads `file`, which is relative to the workspace at `root`."""
     try:
-        return parse_document((root / file).read_bytes(), file)
+        return parse_document(read_start(root / file), file)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
+
+
+def read_start(path: Path, largest: int = LARGEST) -> bytes:
+    """The whole of a file within the limit, and of any other enough to tell that it is past it."""
+    with path.open("rb") as file:
+        return file.read(largest + 1)
+
+
+def require_size(source: str | bytes, file: str, largest: int = LARGEST) -> None:
+    if len(source) > largest:
+        size = f"{largest // 2**20} MiB" if largest >= 2**20 else f"{largest // 2**10} KiB"
+        raise InvalidFiles([Finding(file, 1, f"cannot be read: it is larger than {size}; make it smaller")])
+
+
+def read_text(path: Path, file: str, largest: int = LARGEST) -> str:
+    """`file` is its name in messages. Raises InvalidFiles if it is too large or not UTF-8, and OSError."""
+    require_size(data := read_start(path, largest), file, largest)
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidFiles([Finding(file, line, "not UTF-8 text; save the file as UTF-8")]) from None
 
 
 def suggestion(word: str, known: Iterable[str], *, sure: bool = False) -> str:

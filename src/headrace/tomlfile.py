@@ -3,13 +3,21 @@
 import re
 import tomllib
 import unicodedata
+from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from headrace.documents import Document, Location
+from headrace.documents import Document, Location, read_text
 from headrace.errors import ConfigError, Finding, InvalidFiles
+
+_LARGEST = 256 * 2**10
+_TOO_DEEP = "cannot be read: it is nested more than 100 levels deep; flatten it"
+#: tomllib takes time and memory by the square of a dotted key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*){100}""")
+_MAY_CLOSE = re.compile(r"]|\"{3}|'{3}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,25 +29,31 @@ class TomlDocument(Document):
 
     def finding(self, location: Location, message: str) -> Finding:
         """Points at the statement that first gives the deepest part of `location`."""
-        line, _ = max(self._statements, key=lambda found: _depth(found[1], location), default=(1, None))
-        return Finding(self.file, line, message)
+        lines, ends = self.text.split("\n"), self._ends
+        first = bisect_left(
+            ends,
+            _depth(self.data, location),
+            key=lambda end: _depth(tomllib.loads("\n".join(lines[:end])), location),
+        )
+        return Finding(self.file, ends[first - 1] + 1 if first else 1, message)
 
     @cached_property
-    def _statements(self) -> list[tuple[int, dict[str, Any]]]:
-        """Each statement's first line, and the data up to its end: tomllib keeps no positions."""
-        lines, start, found = self.text.split("\n"), 1, []
-        for end in range(1, len(lines) + 1):
-            try:
-                found.append((start, tomllib.loads("\n".join(lines[:end]))))
-            except tomllib.TOMLDecodeError:
-                continue
-            start = end + 1
-        return found
+    def _ends(self) -> list[int]:
+        """Each statement's last line: tomllib keeps no positions."""
+        lines, start, ends = self.text.split("\n"), 0, []
+        for end, line in enumerate(lines, 1):
+            if end == start + 1 or _MAY_CLOSE.search(line):
+                with suppress(tomllib.TOMLDecodeError):
+                    tomllib.loads("\n".join(lines[start:end]))
+                    ends.append(start := end)
+        return ends
 
 
 def read_toml(root: Path, file: str) -> TomlDocument:
     """Reads `file`, which is relative to the workspace at `root`. An absent file is an empty one."""
     text = _read_text(root, file)
+    if key := _DEEP_KEY.search(text):
+        raise InvalidFiles([Finding(file, text.count("\n", 0, key.start()) + 1, _TOO_DEEP)])
     try:
         return TomlDocument(file, tomllib.loads(text), None, text)
     except tomllib.TOMLDecodeError as error:
@@ -47,6 +61,10 @@ def read_toml(root: Path, file: str) -> TomlDocument:
         line = int(position[1]) if position else text.rstrip().count("\n") + 1
         hint = _lookalike_hint(text.split("\n")[line - 1])
         raise InvalidFiles([Finding(file, line, f"not valid TOML: {error}{hint}")]) from None
+    except RecursionError:
+        raise InvalidFiles([Finding(file, 1, _TOO_DEEP)]) from None
+    except ValueError:
+        raise InvalidFiles([Finding(file, 1, "cannot be read: a number is too long; quote it")]) from None
 
 
 def _lookalike_hint(line: str) -> str:
@@ -57,14 +75,11 @@ def _lookalike_hint(line: str) -> str:
 
 def _read_text(root: Path, file: str) -> str:
     try:
-        return (root / file).read_text(encoding="utf-8-sig")
+        return read_text(root / file, file, _LARGEST)
     except FileNotFoundError:
         return ""
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidFiles([Finding(file, line, "not UTF-8 text; save the file as UTF-8")]) from None
 
 
 def _depth(data: Any, location: Location) -> int:

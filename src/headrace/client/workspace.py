@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from headrace.contracts.overrides import allowances
-from headrace.documents import Document, Location, read_document, suggestion
+from headrace.documents import Document, Location, read_document, read_text, suggestion
 from headrace.errors import ConfigError, Finding, InvalidFiles
 
 # Polars, Arrow and the SQL parser take a second to load, so they wait until a stream is.
@@ -140,7 +140,7 @@ class Workspace:
                 [Finding(file, 1, "Protobuf is not supported yet; give an Avro schema (.avsc)")]
             )
         try:
-            text = (self.root / file).read_text(encoding="utf-8-sig")
+            text = read_text(self.root / file, file)
             json.loads(text)
             return AvroSchema.parse(text)
         except json.JSONDecodeError as error:
@@ -149,8 +149,6 @@ class Workspace:
             raise ConfigError(f"{file}: {error.strerror}") from None
         except RecursionError:
             raise InvalidFiles([Finding(file, 1, "it is nested too deeply; flatten it")]) from None
-        except UnicodeDecodeError:
-            raise InvalidFiles([Finding(file, 1, "not UTF-8 text; save it as UTF-8")]) from None
         except ValueError as error:
             raise InvalidFiles([Finding(file, 1, str(error))]) from None
 

@@ -30,17 +30,19 @@ def parse_object(data: bytes) -> dict[str, Any]:
     if not isinstance(value, dict):
         reason = bad_row_reason(value)
         raise Misfit("", f"is a bad CSV row: {reason}" if reason else "is JSON, but not an object")
-    if data.count(b"{") + data.count(b"[") > MAX_DEPTH and _too_deep(value):
+    if data.count(b"{") + data.count(b"[") > MAX_DEPTH and too_deep(value):
         raise Misfit("", _TOO_DEEP)
     return value
 
 
-def _too_deep(value: Any) -> bool:
+def too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         inside = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
-    return bool(level)
+        if not level:
+            return False
+    return True
 
 
 def shown(value: Any) -> str:

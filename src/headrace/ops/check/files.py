@@ -11,7 +11,7 @@ from headrace.contracts.evolution.shapes import KEPT
 from headrace.contracts.evolution.streams import Edition
 from headrace.contracts.evolution.version import Version, number_of
 from headrace.contracts.stream import Stream
-from headrace.documents import Document
+from headrace.documents import Document, read_start
 from headrace.errors import ConfigError
 
 YAML = (".yaml", ".yml")
@@ -97,7 +97,7 @@ class Files(Workspace):
 
     def contents(self, *files: str | None) -> dict[str, bytes]:
         paths = {file: self.root / file for file in files if file}
-        return {file: path.read_bytes() for file, path in paths.items() if os.path.isfile(path)}
+        return {file: read_start(path) for file, path in paths.items() if os.path.isfile(path)}
 
     def stream_contents(self, name: str) -> dict[str, bytes]:
         named = (file for pair in self.pairs(name) for file in pair)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.client.display import Display
+from headrace.documents import read_text
 from headrace.errors import ConfigError
 from headrace.formats import require_version
 from headrace.ops.quarantine.held import Held
@@ -15,9 +16,13 @@ from headrace.ops.quarantine.rewriting import Changes, Unrepairable
 from headrace.ops.quarantine.selection import Chooser
 from headrace.ops.quarantine.showing import values_of
 from headrace.schemas.decoder import Decoded
+from headrace.schemas.json_text import too_deep
+from headrace.schemas.types import MAX_DEPTH
 from headrace.schemas.violation import MASK
 
 _VERSION = 1
+_LARGEST = 256 * 2**20
+_TOO_DEEP = f"the value is nested more than {MAX_DEPTH} levels deep"
 _DECODER = json.JSONDecoder(parse_float=Decimal)
 _FILLED = re.compile(r"\S")
 
@@ -56,6 +61,8 @@ class EditedFile:
         for place, line in _objects(path):
             if not isinstance(line, dict) or not isinstance(line.get("id"), str) or "value" not in line:
                 raise ConfigError(f"{place}: each record needs the id and value that `export` wrote")
+            if isinstance(line["value"], dict | list) and too_deep(line["value"]):
+                raise ConfigError(f"{place}: {_TOO_DEEP}")
             require_version(line.get("version", _VERSION), _VERSION, place)
             if (first := self._edits.setdefault(line["id"], (place, line["value"]))[0]) is not place:
                 raise ConfigError(f"{place}: this record is also at {first}; keep one")
@@ -89,17 +96,18 @@ class EditedFile:
 
 def _objects(path: Path) -> Iterator[tuple[str, Any]]:
     """Each with its place. An editor may have spread a record over several lines."""
+    text, end, line, counted = read_text(path, str(path), _LARGEST), 0, 1, 0
     try:
-        text, end, line = path.read_text(encoding="utf-8-sig"), 0, 1
-        counted = 0
         while found := _FILLED.search(text, end):
             line, counted = line + text.count("\n", counted, found.start()), found.start()
             value, end = _DECODER.raw_decode(text, counted)
             yield f"{path}:{line}", value
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}:{line}: {_TOO_DEEP}") from None
+    except (ValueError, ArithmeticError):
+        raise ConfigError(f"{path}:{line}: a number or its exponent has too many digits") from None
 
 
 def _same(one: Any, other: Any) -> bool:
