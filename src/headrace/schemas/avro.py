@@ -12,6 +12,7 @@ import fastavro
 import polars as pl
 from fastavro.schema import SchemaParseException, UnknownType
 
+from headrace.documents import LARGEST
 from headrace.schemas.columns import build, to_frame, visible
 from headrace.schemas.parsing import parse_type, self_contained
 from headrace.schemas.types import Type
@@ -33,6 +34,8 @@ class AvroSchema:
     @classmethod
     def parse(cls, text: str, references: Sequence[str] = ()) -> AvroSchema:
         """`references` are the schemas that it names, in any order. Raises ValueError, saying why."""
+        if len(text) + sum(map(len, references)) > LARGEST:
+            raise ValueError(f"the schema is larger than {LARGEST // 2**20} MiB; make it smaller")
         try:
             schema = self_contained(json.loads(text), map(json.loads, references))
             parsed, root = fastavro.parse_schema(schema), parse_type(schema)
@@ -42,7 +45,14 @@ class AvroSchema:
             raise ValueError(f"the schema is not complete: {error}") from None
         except KeyError as error:
             raise ValueError(f"the schema is not valid Avro: a type or field lacks {error}") from None
-        except (SchemaParseException, ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (
+            SchemaParseException,
+            ValueError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            OverflowError,
+        ) as error:
             raise ValueError(f"the schema is not valid Avro: {error}") from None
         if root.kind != "record":
             raise NotARecord(f"the schema's top level must be a record, not {root}")

@@ -14,6 +14,8 @@ from headrace.schemas.violation import Violation
 
 _KEY_LENGTH = 100
 _HIDDEN_KEY = "*"
+#: The most fields in all the items at one path of a record: a mere `{}` stands for all of its own.
+_MOST_FIELDS = 2_000_000
 
 
 class Notes:
@@ -26,6 +28,7 @@ class Notes:
         #: Each unknown path, and how a message may name it.
         self.unknown: dict[str, str] = {}
         #: The branch found for each value of a union. Without it, nested unions would take exponential time.
+        #: Under the id 0, how many fields the items of a collection have had so far.
         self.tried = {} if tried is None else tried
 
     def add(self, rule: str, path: str, message: str) -> None:
@@ -116,7 +119,17 @@ class JsonConverter:
                 return {key: item(each, notes) for key, each in value.items()}
             return misfit(value, notes, "is not a list" if node.kind == "array" else "is not an object")
 
-        return convert
+        def convert_counting(value: Any, notes: Notes) -> Any:
+            if type(value) in (list, dict):
+                count = notes.tried[0, node] = notes.tried.get((0, node), 0) + len(value) * width
+                if count > _MOST_FIELDS:
+                    return misfit(
+                        value, notes, f"has over {_MOST_FIELDS:,} fields in its items, absent ones too"
+                    )
+            return convert(value, notes)
+
+        width = sum(len((each.target or each).fields) for each in node.inner.walk())
+        return convert_counting if width > 1 else convert
 
     def _optional(self, node: Type) -> _Convert:
         present, keys, nullable = self._compile(node.inner), wrappers(node), node.nullable

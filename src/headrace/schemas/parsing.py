@@ -1,5 +1,6 @@
 """From a schema's JSON to its tree of types."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +11,10 @@ from headrace.schemas.types import MAX_DEPTH, Field, Misfit, Type, child_path
 
 #: The most types that a schema may hold, counting a named type each time it is used.
 MAX_TYPES = 50_000
+#: The most characters of paths, symbols, aliases and defaults, counted in the same way.
+_MAX_TEXT = 16_000_000
 _MAX_DIGITS = 1000
+_MAX_FIXED = 2**20
 _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _NAMED = ("record", "error", "enum", "fixed")
 _CHILDREN = {"array": "items", "map": "values"}
@@ -95,12 +99,13 @@ class _Tree:
         self.defaults: list[tuple[Field, Any]] = []
         self._definitions = definitions
         self._enclosing: dict[str, Type] = {}
-        self._count = 0
+        self._count = self._text = 0
 
     def grow(self, schema: Any, namespace: str, path: str, depth: int) -> Type:
         self._count += 1
         if self._count > MAX_TYPES or depth > MAX_DEPTH:
             raise ValueError(f"it holds over {MAX_TYPES:,} types, or nests over {MAX_DEPTH} levels deep")
+        self._spend(len(path))
         if isinstance(schema, list):
             return self._union(schema, namespace, path, depth)
         if isinstance(schema, str):
@@ -117,6 +122,17 @@ class _Tree:
         if kind not in _PRIMITIVES:
             raise ValueError(f"{kind} at {path} is not a type")
         return _annotated(Type(kind, path), schema)
+
+    def _spend(self, characters: int) -> None:
+        self._text += characters
+        if self._text > _MAX_TEXT:
+            raise ValueError(f"it has over {_MAX_TEXT:,} characters once its named types are written out")
+
+    def _spelled(self, names: Any, what: str) -> tuple[str, ...]:
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"{what} must be a list of names")
+        self._spend(len(names) + sum(map(len, names)))
+        return tuple(names)
 
     def _union(self, schema: list[Any], namespace: str, path: str, depth: int) -> Type:
         """In a union of several non-null types, each of them is a step of the path."""
@@ -136,13 +152,15 @@ class _Tree:
         name, namespace = _names(schema, namespace)
         if name in self._enclosing:
             return Type("recursion", path, name, target=self._enclosing[name])
-        aliases = tuple(_qualified(alias, namespace) for alias in schema.get("aliases", ()))
+        written = self._spelled(schema.get("aliases", ()), f"the aliases of {name}")
+        self._spend(len(name) * (1 + len(written)))
+        aliases = tuple(_qualified(alias, namespace) for alias in written)
         if schema["type"] == "enum":
-            symbols = tuple(schema["symbols"])
+            symbols = self._spelled(schema["symbols"], f"the symbols of {name}")
             return Type("enum", path, name, aliases, symbols=symbols, fallback=schema.get("default"))
         if schema["type"] == "fixed":
-            if type(schema["size"]) is not int or schema["size"] < 0:
-                raise ValueError(f"the size of {name} is not a whole number of bytes")
+            if type(schema["size"]) is not int or not 0 <= schema["size"] <= _MAX_FIXED:
+                raise ValueError(f"the size of {name} is not a whole number of bytes up to {_MAX_FIXED:,}")
             return _annotated(Type("fixed", path, name, aliases, size=schema["size"]), schema)
         record = self._enclosing[name] = Type("record", path, name, aliases)
         record.fields = tuple(self._field(each, namespace, path, depth + 1) for each in schema["fields"])
@@ -155,7 +173,10 @@ class _Tree:
         if not (schema["name"] and isinstance(schema["name"], str)):
             raise ValueError("a field's name must be text")
         grown = self.grow(schema["type"], namespace, child_path(parent, schema["name"]), depth)
-        field = Field(schema["name"], grown, tuple(schema.get("aliases", ())))
+        aliases = self._spelled(schema.get("aliases", ()), f"the aliases of {grown.path}")
+        field = Field(schema["name"], grown, aliases)
+        # Encoding refuses half of a surrogate pair, which no column can hold.
+        self._spend(len(json.dumps([field.name, schema.get("default")], ensure_ascii=False).encode()))
         if "default" in schema:
             self.defaults.append((field, schema["default"]))
         return field

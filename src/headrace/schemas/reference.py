@@ -8,12 +8,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from headrace.schemas.parsing import MAX_TYPES
 from headrace.schemas.scalars import bounded, utf8, uuid_text
+from headrace.schemas.sieve import fixed_width
 from headrace.schemas.types import MAX_DEPTH, Misfit, Type, deferred
 
 #: How many more array items than bytes a record may hold. Only nulls and empty records take no bytes.
 MAX_EMPTY_ITEMS = 1000
 _COLUMNS_AN_ITEM = 64
+#: How many fields that take no bytes a record may hold for each byte, beyond those of the widest schema.
+_EMPTY_FIELDS_A_BYTE = 8
 _SHORT = "runs past the end of the record"
 
 
@@ -24,10 +28,10 @@ def item_weight(collection: Type) -> int:
 
 
 class _Cursor:
-    __slots__ = ("at", "data", "depth", "items_left")
+    __slots__ = ("at", "data", "depth", "empty_fields", "items_left")
 
     def __init__(self, data: bytes, at: int) -> None:
-        self.data, self.at, self.depth = data, at, 0
+        self.data, self.at, self.depth, self.empty_fields = data, at, 0, 0
         self.items_left = len(data) - at + MAX_EMPTY_ITEMS
 
     def number(self, path: str, bits: int = 64) -> int:
@@ -98,7 +102,14 @@ def _record(node: Type, fields: list[tuple[str, _Read]]) -> _Read:
         cursor.depth -= 1
         return record
 
-    return read
+    def read_counting(cursor: _Cursor) -> Any:
+        cursor.empty_fields += empty
+        if cursor.empty_fields > MAX_TYPES + _EMPTY_FIELDS_A_BYTE * len(cursor.data):
+            raise Misfit(node.path, "claims more empty fields than the record can hold")
+        return read(cursor)
+
+    empty = sum(fixed_width(field.type) == 0 for field in node.fields)
+    return read_counting if empty else read
 
 
 def _union(node: Type, branches: list[_Read]) -> _Read:
