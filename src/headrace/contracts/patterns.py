@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-_TOKEN = re.compile(r"\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|\{\d+,?\d*\}|.", re.DOTALL)
+_TOKEN = re.compile(r"\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\{\d+,?\d*\}|.", re.DOTALL)
+_LONGEST, _MOST_LOOK_AHEADS = 20_000, 50
 _CLASSES = {
     r"\d": "[0-9]",
     r"\D": "[^0-9]",
@@ -31,7 +32,11 @@ class Unenforceable(ValueError):
 
 def matches(text: pl.Expr, pattern: str) -> pl.Expr:
     """Whether `pattern` occurs in `text`. Raises ValueError if it is broken."""
+    if len(pattern) > _LONGEST:
+        raise ValueError(f"the pattern is longer than {_LONGEST:,} characters; shorten it")
     tokens = _TOKEN.findall(pattern)
+    if tokens.count("(?=") + tokens.count("(?!") > _MOST_LOOK_AHEADS:
+        raise ValueError(f"the pattern has more than {_MOST_LOOK_AHEADS} look-aheads; merge some")
     conditions = []
     while tokens[:2] in (["^", "(?="], ["^", "(?!"]) and "|" not in dict(_top_level(tokens)).values():
         end = next((at for at, token in _top_level(tokens) if token == ")"), None)

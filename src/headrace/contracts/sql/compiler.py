@@ -3,23 +3,24 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
 import sqlglot
-from sqlglot import exp
-from sqlglot.errors import ParseError, SqlglotError
+from sqlglot import TokenType, exp
+from sqlglot.errors import ParseError
 
 from headrace.contracts.sql import casts, clock
 from headrace.contracts.sql.functions import CALENDAR_PARTS, FUNCTIONS, boolean, like, subscript, truth
 from headrace.contracts.sql.operators import NULL, choose
-from headrace.contracts.sql.terms import Term, parse_number
+from headrace.contracts.sql.terms import TOO_DEEP, Term, light, parse_number
 
 Resolve = Callable[[Sequence[str]], Term]
 
 _LONGEST = 20_000
-_HEAVIEST = 200_000
-_TOO_DEEP = "it is nested too deeply; split it into several"
+#: The parser reads `DATE(` first as a type and then as a call, so nesting those takes exponential time.
+_DEEPEST_TYPES, _MOST_NODES = 5, 50_000
 _CLOCK = ("current_", "localtime", "now", "today", "getdate", "rand", "uuid", "gen_random", "transaction_")
 _CAN_FAIL = (exp.Div, exp.Mod, exp.Cast, exp.Extract, exp.DayOfWeek, *CALENDAR_PARTS)
 # What the parser notes about the dialect, and that the functions already honour.
@@ -31,7 +32,7 @@ def compile_expression(sql: str, resolve: Resolve) -> Term:
     try:
         return _Compiler(resolve).term(_parse(sql))
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
 
 
 def compile_condition(sql: str, resolve: Resolve) -> pl.Expr:
@@ -46,10 +47,14 @@ def _parse(sql: str) -> Any:
     if len(sql) > _LONGEST:
         raise ValueError(f"it is longer than {_LONGEST:,} characters; split it into several")
     try:
-        trees = [tree for tree in sqlglot.parse(sql, read="duckdb") if tree is not None]
-    except SqlglotError as error:
-        if "recursion" in str(error):
-            raise ValueError(_TOO_DEEP) from None
+        if _nested_types(sql) > _DEEPEST_TYPES:
+            raise RecursionError("the parser's recursion would take too long")
+        trees = [
+            tree for tree in sqlglot.parse(sql, read="duckdb", max_nodes=_MOST_NODES) if tree is not None
+        ]
+    except Exception as error:  # sqlglot's builders trip over arguments that they do not expect
+        if "recursion" in str(error) or "AST nodes" in str(error):
+            raise ValueError(TOO_DEEP) from None
         near = error.errors[0]["highlight"] if isinstance(error, ParseError) and error.errors else None
         raise ValueError(f"it is not valid SQL near {near!r}" if near else "it is not valid SQL") from None
     if len(trees) != 1:
@@ -60,6 +65,18 @@ def _parse(sql: str) -> Any:
         if isinstance(node, exp.EQ | exp.NEQ) and exp.Null() in (node.this, node.expression):
             raise ValueError(f"{_spelled(node)} is never true or false; write IS NULL or IS NOT NULL")
     return trees[0]
+
+
+def _nested_types(sql: str) -> int:
+    """How deep the brackets that follow a type's name lie within one another."""
+    depths, deepest = [0], 0
+    for before, token in pairwise(sqlglot.tokenize(sql, read="duckdb")):
+        if token.token_type in (TokenType.L_PAREN, TokenType.L_BRACKET):
+            depths.append(depths[-1] + (before.token_type in sqlglot.Parser.TYPE_TOKENS))
+            deepest = max(deepest, depths[-1])
+        elif token.token_type in (TokenType.R_PAREN, TokenType.R_BRACKET) and len(depths) > 1:
+            depths.pop()
+    return deepest
 
 
 def _beyond_the_row(node: Any) -> str | None:
@@ -74,7 +91,10 @@ def _beyond_the_row(node: Any) -> str | None:
 
 
 def _spelled(node: Any) -> str:
-    text: str = node.sql("duckdb")
+    try:
+        text: str = node.sql("duckdb")
+    except Exception:  # sqlglot reads some calls that it cannot write
+        text = node.key.upper()
     return text if len(text) <= 60 else text[:59] + "…"
 
 
@@ -92,9 +112,7 @@ class _Compiler:
         term = self._build(node, operand)
         if node.args.get("negate"):
             term = boolean(~term.column)
-        if len(str(term.column)) > _HEAVIEST:
-            raise ValueError(_TOO_DEEP)
-        return _with_faults(term, operands, can_fail=type(node) in _CAN_FAIL)
+        return _with_faults(light(term), operands, can_fail=type(node) in _CAN_FAIL)
 
     def _build(self, node: Any, operand: Callable[[Any], Term]) -> Term:
         match node:

@@ -112,7 +112,11 @@ def _coalesce(this: Term, expressions: Sequence[Term] = ()) -> Term:
 
 
 def _extreme(how: Operator, this: Term, expressions: Sequence[Term] = ()) -> Term:
-    """Nulls are passed over."""
+    """Nulls are passed over. Exact numbers go by halves, since each step repeats what came before it."""
+    if len(expressions) > 2 and all(term.kind == "number" for term in (this, *expressions)):
+        half = len(expressions) // 2
+        rest = _extreme(how, expressions[half], expressions[half + 1 :])
+        this, expressions = _extreme(how, this, expressions[:half]), [rest]
     return reduce(lambda a, b: choose(compare(how, b, a) | a.column.is_null(), b, a), expressions, this)
 
 

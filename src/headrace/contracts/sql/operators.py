@@ -11,7 +11,7 @@ import polars as pl
 from headrace.contracts.moments import DAY
 from headrace.contracts.sql.clock import read_like, same_clock
 from headrace.contracts.sql.exact import Operator, Ratio, Whole, align
-from headrace.contracts.sql.terms import MOMENTS, NUMBERS, Term, in_numpy, nearest_float
+from headrace.contracts.sql.terms import MOMENTS, NUMBERS, Term, in_numpy, light, nearest_float
 
 NULL = Term("null", pl.lit(None))
 _SIGNS: dict[str, Operator] = {
@@ -109,7 +109,7 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
     else:
         value = Ratio(pick_whole(yes.exact.top, no.exact.top), pick_whole(yes.exact.bottom, no.exact.bottom))
     kind = yes.kind if yes.kind == no.kind else "timestamp"
-    return replace(
+    chosen = replace(
         yes,
         kind=kind,
         value=value,
@@ -117,6 +117,7 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
         literal=None,
         fault=fault,
     )
+    return light(chosen)
 
 
 def _compare_float(how: Operator, column: pl.Expr, limit: float) -> pl.Expr:

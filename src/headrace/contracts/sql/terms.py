@@ -27,6 +27,8 @@ _KINDS = {
     pl.Date: "date",
     pl.Time: "time",
 }
+TOO_DEEP = "it is nested too deeply; split it into several"
+_HEAVIEST = 200_000
 _NUMBER = re.compile(r"[+-]?(\d{1,200}\.?\d{0,200}|\.\d{1,200})([eE][+-]?\d{1,3})?")
 
 
@@ -91,6 +93,13 @@ class Term:
             return pl.lit(nearest_float(self.fixed), pl.Float64)
         top, bottom = (part.column().cast(pl.Float64) for part in (self.value.top, self.value.bottom))
         return top if self.value.bottom.bound == 1 else in_numpy(np.divide, top, bottom)
+
+
+def light(term: Term) -> Term:
+    """An expression repeats its operands, so each step can multiply its size. Raises ValueError."""
+    if len(str(term.column)) > _HEAVIEST:
+        raise ValueError(TOO_DEEP)
+    return term
 
 
 def parse_number(text: str) -> Fraction:
