@@ -25,5 +25,5 @@ def load_json(data: bytes | None, model: type[StoredT], known: int, what: str) -
     try:
         require_version(msgspec.json.decode(data or b"", type=_Versioned).version, known, what)
         return msgspec.json.decode(data or b"", type=model)
-    except msgspec.DecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{what} was not written by Headrace: {error}") from None

@@ -25,7 +25,7 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True):
             if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
                 raise CheckpointRefused(f"the {what} has version {version}, not {VERSION}; upgrade Headrace")
             return msgspec.json.decode(text, type=cls)
-        except msgspec.DecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise CheckpointRefused(f"the {what} is damaged ({error}); start again without it") from None
 
 

@@ -32,6 +32,8 @@ class Cursor(Stored, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if len(self.seen) % ROW.size:
             raise ValueError("seen is cut short")
+        if any(abs(mark or 0) > 1e300 for mark in (self.watermark, self.settled, self.since, self.high)):
+            raise ValueError("a mark is out of range")
 
     @property
     def finished(self) -> bool:

@@ -9,11 +9,13 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from headrace.connectors.connector import Connector
-from headrace.connectors.errors import BadReply
+from headrace.connectors.errors import BadReply, ReplyTooLarge
 from headrace.connectors.paths import MISSING, find, getter
 from headrace.connectors.watermark import Incremental
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
+#: A page may hold an item for every so many bytes that a reply may have, and this many whatever that limit.
+_BYTES_AN_ITEM, _MOST_ITEMS = 16, 2**20
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
@@ -48,7 +50,11 @@ class Shaper:
         self._needs_id = polls or "id" in connector.model_fields_set
 
     def shape(self, rows: Sequence[Any]) -> list[Item]:
-        """Raises BadReply when a whole page lacks what the connector relies on."""
+        """Raises BadReply when a page is too long, or all of it lacks what the connector relies on."""
+        if len(rows) > (most := max(_MOST_ITEMS, self._connector.limits.reply_bytes // _BYTES_AN_ITEM)):
+            raise ReplyTooLarge(
+                f"the page has over {most:,} items; ask for smaller pages, or raise limits.replyBytes"
+            )
         ids = [None if found is None else encode(found) for found in map(self._id, rows)]
         if rows and self._needs_id and not any(ids):
             raise BadReply(
