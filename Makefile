@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test lint bench fuzz constraints
 
 install: .venv/installed
 
@@ -25,6 +25,10 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
+	$(BIN)/python -m fuzz $(ARGS)
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:
