@@ -3,17 +3,20 @@
 import itertools
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from headrace import kafka
 from headrace.cluster import Cluster
 from headrace.local.stack import Stack
 from headrace.settings import Environment
-from headrace.stackdir import SERVICES
+from headrace.stackdir import SERVICES, StackDirectory
 
 # By default a deleted topic's files go a minute later, in the middle of another contender's run.
 _BROKER = {"log.segment.delete.delay.ms": "0", "log.initial.task.delay.ms": "0"}
@@ -46,14 +49,21 @@ class Lane(NamedTuple):
 
 
 class Bench:
-    def __init__(self, root: Path, env: Environment) -> None:
-        self.env, self.cluster = env, Cluster(env)
-        self._root, self._numbers = root, itertools.count(1)
+    def __init__(self, root: Path, stack: Stack) -> None:
+        self.env = stack.up()
+        self.cluster = Cluster(self.env)
+        self.broker = psutil.Process(int(StackDirectory(stack.root).pid_file("kafka").read_text()))
+        self._root, self._numbers, self._mark = root, itertools.count(1), f"bench-{uuid.uuid4().hex[:6]}-"
+        #: For inputs that several suites read.
+        self.shared = replace(self.env, prefix=f"{self._mark}0.")
+
+    def clear(self) -> None:
+        self._delete_topics(self._mark)
 
     @contextmanager
     def lane(self) -> Iterator[Lane]:
         """Afterwards the folder is deleted, with every topic that has the prefix in its name."""
-        name = f"lane{next(self._numbers)}"
+        name = f"{self._mark}{next(self._numbers)}"
         lane = Lane(self._root / name, replace(self.env, prefix=f"{name}."))
         lane.folder.mkdir()
         yield lane
@@ -68,11 +78,13 @@ class Bench:
 
 
 @contextmanager
-def open_bench() -> Iterator[Bench]:
-    with tempfile.TemporaryDirectory(prefix="headrace-bench-") as folder:
-        stack = Stack(Path(folder), broker=_BROKER)
-        try:
-            yield Bench(stack.root, stack.up())
-        finally:
-            for service in SERVICES:
-                stack.stop(service, kill=True)
+def open_bench(workspace: Path | None) -> Iterator[Bench]:
+    """On the local stack of `workspace`, which stays up, or else on a new one."""
+    with tempfile.TemporaryDirectory(prefix="headrace-bench-") as folder, ExitStack() as afterwards:
+        stack = Stack(workspace or Path(folder), broker=_BROKER)
+        for service in () if workspace else SERVICES:
+            afterwards.callback(stack.stop, service, kill=True)
+        bench = Bench(Path(folder), stack)
+        if workspace:
+            afterwards.callback(bench.clear)
+        yield bench

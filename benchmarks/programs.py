@@ -2,8 +2,9 @@
 
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -12,18 +13,36 @@ from click import ClickException
 Command = Sequence[str | Path]
 
 # Settings meant for the user's own programs could tune a contender, or point it at another host.
-_FOREIGN = ("headrace_", "quix")
+_FOREIGN = ("headrace_", "quix", "faust_", "java_tool_", "jdk_java_", "_java_")
+_LOOK_SECONDS = 1.0
 
 
 class Program:
+    """Its memory and CPU time include those of its children."""
+
     def __init__(self, process: psutil.Popen, log: Path) -> None:
         self._process, self._log = process, log
+        self._children: list[psutil.Process] = []
+        self._looked = 0.0
 
     def resident_bytes(self) -> int:
         """Raises if the program has ended."""
         if (status := self._process.poll()) is not None:
             raise self.failure(f"ended with status {status}")
-        return self._process.memory_info().rss
+        return sum(self._each(lambda process: process.memory_info().rss))
+
+    def cpu_seconds(self) -> float:
+        return sum(self._each(cpu_seconds))
+
+    def own_use(self) -> tuple[float, int]:
+        """CPU seconds and resident bytes, without the children's."""
+        return cpu_seconds(self._process), self._process.memory_info().rss
+
+    def kill(self) -> None:
+        """As `kill -9` does, and its children with it."""
+        self._looked = 0.0
+        self._each(lambda process: process.kill() or 0)
+        self._process.wait()
 
     def resident_bytes_until_done(self) -> int:
         """0 once the program has ended."""
@@ -36,6 +55,19 @@ class Program:
     def failure(self, what: str) -> ClickException:
         command = " ".join(map(str, self._process.args))
         return ClickException(f"`{command}` {what}. Its last output:\n{self._log.read_text()[-3000:]}")
+
+    def _each(self, measure: Callable[[psutil.Process], float]) -> list[float]:
+        if time.monotonic() - self._looked > _LOOK_SECONDS:  # Finding them reads every process.
+            self._children, self._looked = self._process.children(recursive=True), time.monotonic()
+        found = []
+        for process in self._process, *self._children:
+            with suppress(psutil.NoSuchProcess):
+                found.append(measure(process))
+        return found
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
 @contextmanager

@@ -1,16 +1,14 @@
-"""What is printed: the machine, and each contender's median."""
+"""What is printed: the machine, tables in Markdown, and verdicts."""
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import click
 import psutil
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks.timing import Timing
 
@@ -34,21 +32,39 @@ def hardware() -> str:
     )
 
 
+def print_table(rows: Iterable[Mapping[str, str]]) -> None:
+    """The first row's keys are the headings."""
+    first, *rest = rows
+    lines = [first.keys(), ["---", *["--:"] * (len(first) - 1)], *(row.values() for row in (first, *rest))]
+    click.echo("\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines))
+
+
 def print_results(results: Mapping[str, Result], ours: str) -> None:
-    table = Table("Contender", box=box.MARKDOWN)
-    for heading in "Records", "Median records/s", "Range", "Headrace's ratio", "Peak MiB":
-        table.add_column(heading, justify="right")
-    for result in results.values():
-        rates = [timing.per_second for timing in result.timings]
-        table.add_row(
-            result.title,
-            f"{result.records:,}",
-            f"{result.per_second:,.0f}",
-            f"{min(rates):,.0f} to {max(rates):,.0f}",
-            f"{results[ours].per_second / result.per_second:.2f}" if ours in results else "",
-            f"{max(timing.peak_bytes for timing in result.timings) / 2**20:,.0f}",
-        )
-    Console(width=120, markup=False).print(table)
+    if results:
+        print_table(_row(result, results.get(ours)) for result in results.values())
+
+
+def verdict(target: str, figure: str, met: bool) -> bool:
+    click.echo(f"Target: {target}. {'Met' if met else 'MISSED'}, at {figure}.")
+    return met
+
+
+def mebibytes(size: float) -> str:
+    return f"{size / 2**20:,.0f}"
+
+
+def _row(result: Result, ours: Result | None) -> dict[str, str]:
+    rates, peaks, own, brokers = zip(*result.timings, strict=True)
+    row = {
+        "Contender": result.title,
+        "Records": f"{result.records:,}",
+        "Median records/s": f"{result.per_second:,.0f}",
+        "Range": f"{min(rates):,.0f} to {max(rates):,.0f}",
+        "Headrace's ratio": f"{ours.per_second / result.per_second:.2f}" if ours else "",
+        "Peak MiB": mebibytes(max(peaks)),
+    }
+    costs = {"CPU µs a record": f"{median(own):.1f}", "Broker's µs": f"{median(brokers):.1f}"}
+    return row | costs if any(own) else row
 
 
 def _processor() -> str:

@@ -1,11 +1,13 @@
 """Timing any contender from outside, by the offsets that its group has committed."""
 
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from click import ClickException
 
-from benchmarks.programs import Program
+from benchmarks.bench import Bench
+from benchmarks.programs import Program, cpu_seconds
 from headrace.cluster import Cluster
 
 _POLL_SECONDS = 0.025
@@ -16,30 +18,59 @@ class Timing(NamedTuple):
     per_second: float
     #: The most resident memory that any poll saw.
     peak_bytes: int
+    #: CPU microseconds a record: the contender's, and the broker's.
+    own_cost: float = 0
+    broker_cost: float = 0
 
 
-class _Commit(NamedTuple):
+class Progress(NamedTuple):
+    group: str
+    #: Its offsets must have no gaps.
+    topic: str
+    #: Where records wait for a second pass, if any do.
+    inbox: str | None = None
+
+    def counts(self, cluster: Cluster) -> tuple[int, int]:
+        """How many records have been read, and how many have an outcome."""
+        committed = {where: at.offset for where, at in cluster.committed(self.group).items()}
+        read = sum(offset for where, offset in committed.items() if where.topic == self.topic)
+        ends = cluster.ends([where for where in committed if where.topic == self.inbox])
+        return read, read - sum(end - committed[where] for where, end in ends.items())
+
+
+class Commit(NamedTuple):
     time: float
-    records: int
+    read: int
+    settled: int
+    peak_bytes: int
+    own_seconds: float
+    broker_seconds: float
 
 
-def follow(program: Program, cluster: Cluster, group: str, topic: str, records: int) -> Timing:
-    """Returns once `group` has committed all of `topic`, whose offsets must have no gaps."""
-    commits, peak = [_Commit(time.monotonic(), 0)], 0
-    while commits[-1].records < records:
+def commits(program: Program, bench: Bench, progress: Progress, span: range) -> Iterator[Commit]:
+    """Each commit that gets further into `span`, until all of that has an outcome."""
+    done, peak, moved = span.start, 0, time.monotonic()
+    while done < span.stop:
         time.sleep(_POLL_SECONDS)
         peak = max(peak, program.resident_bytes())
-        done = sum(at.offset for where, at in cluster.committed(group).items() if where.topic == topic)
-        if done > commits[-1].records:
-            commits.append(_Commit(time.monotonic(), done))
-        elif time.monotonic() - commits[-1].time > _STALL_SECONDS:
-            raise program.failure(f"stalled after {done:,} of {records:,} records")
-    return Timing(_rate(commits[1:]), peak)
+        read, settled = progress.counts(bench.cluster)
+        if settled > done:
+            done, moved = settled, time.monotonic()
+            yield Commit(moved, read, settled, peak, program.cpu_seconds(), cpu_seconds(bench.broker))
+        elif time.monotonic() - moved > _STALL_SECONDS:
+            raise program.failure(f"stalled after {done:,} of {span.stop:,} records")
 
 
-def _rate(commits: list[_Commit]) -> float:
-    """From the first commit, which start-up delays, to the last but one: the last may wait for a timer."""
-    if len(commits) < 3:
+def timing(seen: list[Commit], warm_up: float = 0) -> Timing:
+    """From the first commit past `warm_up` records to the last but one: the last may wait for a timer."""
+    timed = [commit for commit in seen if commit.settled >= warm_up]
+    if len(timed) < 3 or timed[-2].settled <= timed[0].read:
         raise ClickException("the run had too few commits to be timed; raise --records")
-    first, last = commits[0], commits[-2]
-    return (last.records - first.records) / (last.time - first.time)
+    first, last = timed[0], timed[-2]
+    records = last.settled - first.read
+    return Timing(
+        records / (last.time - first.time),
+        seen[-1].peak_bytes,
+        1e6 * (last.own_seconds - first.own_seconds) / records,
+        1e6 * (last.broker_seconds - first.broker_seconds) / records,
+    )

@@ -11,7 +11,7 @@ from click import ClickException
 
 from benchmarks.bench import Lane
 from benchmarks.connectors.api import PAGE, Orders
-from benchmarks.gate.orders import WORKSPACE
+from benchmarks.gate.inputs import WORKSPACE
 from benchmarks.programs import Program, running
 from benchmarks.timing import Timing
 from benchmarks.venvs import PEERS, python_for

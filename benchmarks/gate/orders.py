@@ -1,30 +1,20 @@
-"""The input: seeded orders, of which 1% break one rule and 1% are sent again, and what must come of them."""
+"""Seeded orders, made a column at a time, and what must come of each."""
 
-import itertools
-import json
-import random
-from collections.abc import Iterator
-from io import BytesIO
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import NamedTuple
 
-import click
+import numpy as np
+import polars as pl
 import pygeohash
 from confluent_kafka import murmur2
-from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
-from fastavro import parse_schema, schemaless_writer
 
-from benchmarks.gate.outputs import ONE_REASON, Tally
-from headrace import kafka
-from headrace.cluster import Cluster
-from headrace.schemas.framing import frame
-from headrace.settings import Environment
+from benchmarks.gate.encoding import STATUSES, as_avro, as_json, binary
 
-WORKSPACE = Path(__file__).parent / "workspace"
 PARTITIONS = 4
+ONE_REASON = b"1"
 
-_SCHEMA = (WORKSPACE / "schemas" / "order.avsc").read_text()
 _SEED = 1
+#: Each breaks one rule.
 _FAULTS = (
     {"customer_id": None},
     {"customer_email": "nobody"},
@@ -32,81 +22,76 @@ _FAULTS = (
     {"currency": "XXX"},
     {"status": "PAID", "total_amount": 0},
 )
+#: A producer with no keys stays on a partition for a batch.
+_STICKY = 500
 
 
-class Input(NamedTuple):
-    topic: str
-    everything: Tally
-    accepted: Tally
-    quarantined: Tally
+class Mix(NamedTuple):
+    """In every mix, one record in a hundred is an earlier one, sent again."""
+
+    broken_one_in: int = 100
+    #: Whether one in a hundred is cut short.
+    undecodable: bool = False
+    keyed: bool = True
+    json: bool = False
 
 
-class _Record(NamedTuple):
-    key: bytes
-    value: bytes
-    #: None for one that breaks a rule.
-    geohash: bytes | None
-    repeat: bool = False
+def records(count: int, mix: Mix, schema_id: int) -> pl.DataFrame:
+    """What is sent (`partition`, `key`, `value`), its `fate`, and if accepted its `home`, `avro` and `cell`.
 
-
-def fill(env: Environment, count: int) -> Input:
-    """A new topic with the first `count` records, placed as Java's producer places their keys."""
-    source = Input(f"{env.prefix}orders-{count}", Tally(), Tally(), Tally())
-    Cluster(env).create([(source.topic, PARTITIONS, {"message.timestamp.type": "LogAppendTime"})])
-    registry = SchemaRegistryClient({"url": env.registry.url})
-    schema_id = registry.register_schema(f"{source.topic}-value", Schema(_SCHEMA, "AVRO"))
-    producer, size = kafka.producer(env, {"linger.ms": 100, "queue.buffering.max.messages": 0}), 0
-    for record in itertools.islice(_records(schema_id), count):
-        partition = murmur2(record.key, PARTITIONS)
-        producer.produce(source.topic, record.value, record.key, partition)
-        _expect(source, partition, record)
-        size += len(record.value)
-        if source.everything.count % 10_000 == 0:
-            producer.poll(0)
-    producer.flush()
-    click.echo(
-        f"Input: {count:,} orders of {size / count:.0f} bytes on average; "
-        f"{source.accepted.count:,} to accept, {source.quarantined.count:,} to quarantine, the rest repeats"
+    A repeat may be of any age, so that a cache of recent ids cannot stand in for a store.
+    """
+    chance, numbers = np.random.default_rng(_SEED), np.arange(count)
+    broken, cut = numbers % mix.broken_one_in == 7, (numbers % 100 == 73) & mix.undecodable
+    repeats = numbers % 100 == 99
+    orders = _with_faults(_orders(numbers, chance), np.where(broken, np.cumsum(broken) % len(_FAULTS), -1))
+    avro, keys = as_avro(orders, schema_id), orders["order_id"].cast(pl.Binary)
+    values = as_json(orders) if mix.json else avro.clone()
+    if cut.any():
+        values = values.scatter(np.flatnonzero(cut), [value[:-20] for value in values.filter(cut)])
+    cells = map(pygeohash.encode, orders["lat"].to_list(), orders["lon"].to_list(), repeat(7))
+    made = pl.DataFrame(
+        {
+            "key": keys,
+            "value": values,
+            "avro": avro,
+            "home": list(map(murmur2, keys.to_list(), repeat(PARTITIONS))),
+            "cell": pl.Series(list(cells)).cast(pl.Binary),
+        }
     )
-    return source
+    sent = made[np.where(repeats, chance.integers(0, numbers // 20 + 1) * 20, numbers)]
+    fates = pl.Series(["accepted", "quarantined", "repeat"])[(broken | cut) + 2 * repeats]
+    unkeyed = {"key": pl.lit(None, pl.Binary), "partition": pl.Series(numbers // _STICKY % PARTITIONS)}
+    return sent.with_columns(fate=fates, **({"partition": "home"} if mix.keyed else unkeyed))
 
 
-def _expect(source: Input, partition: int, record: _Record) -> None:
-    source.everything.add(partition, record.key, record.value, b"")
-    if record.geohash is None:
-        source.quarantined.add(partition, record.key, record.value, ONE_REASON)
-    elif not record.repeat:
-        source.accepted.add(partition, record.key, record.value, record.geohash)
+def _orders(numbers: np.ndarray, chance: np.random.Generator) -> pl.DataFrame:
+    count = len(numbers)
+    customers = _padded(chance.integers(0, 2**19, count), 7)
+    return pl.DataFrame(
+        {
+            "event_id": binary(np.frombuffer(chance.bytes(16 * count), "V16")).bin.encode("hex"),
+            "order_id": "order-" + _padded(numbers // 3, 9),
+            "customer_id": "cust-" + customers,
+            "customer_email": "buyer" + customers + "@example.com",
+            "status": pl.Series(STATUSES)[numbers % 3],
+            "total_amount": chance.integers(100, 100 + 2**16, count),
+            "currency": pl.Series(["EUR", "GBP", "USD"])[chance.integers(0, 3, count)],
+            "lat": chance.uniform(36, 60, count),
+            "lon": chance.uniform(-10, 30, count),
+            "event_time": 1_750_000_000_000 + numbers,
+        }
+    )
 
 
-def _records(schema_id: int) -> Iterator[_Record]:
-    """A repeat may be of any age, so that a cache of recent ids cannot stand in for a store."""
-    chance, schema, faults = random.Random(_SEED), parse_schema(json.loads(_SCHEMA)), itertools.cycle(_FAULTS)
-    originals: list[_Record] = []
-    for number in itertools.count():
-        if number % 100 == 99:
-            yield chance.choice(originals)._replace(repeat=True)
-            continue
-        order, broken, payload = _order(number, chance), number % 100 == 49, BytesIO()
-        schemaless_writer(payload, schema, order | next(faults) if broken else order)
-        geohash = None if broken else pygeohash.encode(order["lat"], order["lon"], 7).encode()
-        record = _Record(order["order_id"].encode(), frame(schema_id, payload.getvalue()), geohash)
-        if number % 20 == 0:
-            originals.append(record)
-        yield record
+def _padded(numbers: np.ndarray, digits: int) -> pl.Series:
+    return pl.Series(numbers).cast(pl.String).str.zfill(digits)
 
 
-def _order(number: int, chance: random.Random) -> dict[str, Any]:
-    customer = chance.getrandbits(19)
-    return {
-        "event_id": f"{chance.getrandbits(128):032x}",
-        "order_id": f"order-{number // 3:09}",
-        "customer_id": f"cust-{customer:07}",
-        "customer_email": f"buyer{customer:07}@example.com",
-        "status": ("CREATED", "PAID", "SHIPPED")[number % 3],
-        "total_amount": 100 + chance.getrandbits(16),
-        "currency": chance.choice(("EUR", "GBP", "USD")),
-        "lat": chance.uniform(36, 60),
-        "lon": chance.uniform(-10, 30),
-        "event_time": 1_750_000_000_000 + number,
-    }
+def _with_faults(orders: pl.DataFrame, kinds: np.ndarray) -> pl.DataFrame:
+    for kind, fault in enumerate(_FAULTS):
+        here = pl.when(pl.Series(kinds == kind))
+        orders = orders.with_columns(
+            here.then(pl.lit(value)).otherwise(name).alias(name) for name, value in fault.items()
+        )
+    return orders

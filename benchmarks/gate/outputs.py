@@ -1,38 +1,61 @@
 """Checking what a contender wrote against what the generator knows, in constant memory."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple, Self
 
+import polars as pl
 from click import ClickException
-from confluent_kafka import Message
-from xxhash import xxh3_128_intdigest
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
+from headrace import kafka
 from headrace.client.headers import GEOHASH, VIOLATIONS
 from headrace.cluster import Cluster
 
-ONE_REASON = b"1"
+_COLUMNS = {"partition": pl.Int64, "key": pl.Binary, "value": pl.Binary, "note": pl.Binary}
 
 
-@dataclass
-class Tally:
+class Tally(NamedTuple):
     """Equal for the same records in any order. One lost, doubled, altered or misplaced changes it."""
 
     count: int = 0
     digest: int = 0
 
-    def add(self, partition: int, key: bytes, value: bytes, note: bytes) -> None:
-        self.count += 1
-        self.digest += xxh3_128_intdigest(b"%b|%b|%b" % (key, note, value), partition)
+    @classmethod
+    def of(cls, rows: pl.DataFrame) -> Self:
+        """The columns are the partition, key, value and what the headers say."""
+        rows = pl.DataFrame(rows.get_columns(), schema=_COLUMNS)
+        return cls(len(rows), int(rows.hash_rows().to_numpy().sum()))
+
+    def plus(self, messages: list[Message]) -> Self:
+        readers = Message.partition, Message.key, Message.value, _note
+        more = self.of(pl.DataFrame([list(map(read, messages)) for read in readers], _COLUMNS, orient="col"))
+        return type(self)(self.count + more.count, (self.digest + more.digest) % 2**64)
 
 
 def require_output(cluster: Cluster, contender: str, topic: str, expected: Tally) -> None:
     found = Tally()
-    for message in cluster.read(cluster.spans(cluster.topic(topic).partitions)):
-        found.add(message.partition(), message.key() or b"", message.value() or b"", _note(message))
+    for messages in _committed(cluster, topic):
+        found = found.plus(messages)
     if found.count != expected.count:
         raise ClickException(f"{contender} wrote {found.count:,} records to {topic}, not {expected.count:,}")
     if found != expected:
         raise ClickException(f"{contender} wrote wrong keys, values, headers or partitions to {topic}")
+
+
+def _committed(cluster: Cluster, topic: str) -> Iterator[list[Message]]:
+    left = {partition.number for partition in cluster.topic(topic).partitions}
+    settings = {"enable.partition.eof": True, "fetch.wait.max.ms": 10}
+    with closing(kafka.consumer(cluster.env, "checker", settings)) as consumer:
+        consumer.assign([TopicPartition(topic, number, 0) for number in left])
+        while left:
+            messages = consumer.consume(50_000, 0.1)
+            for event in filter(Message.error, messages):
+                if event.error().code() != KafkaError._PARTITION_EOF:
+                    raise KafkaException(event.error())
+                left.discard(event.partition())
+            yield [message for message in messages if not message.error()]
 
 
 def _note(message: Message) -> bytes:

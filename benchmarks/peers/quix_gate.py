@@ -1,32 +1,26 @@
 """The gate's job in Quix Streams. Runs in an environment of its own, from quix.txt.
 
-Arguments: bootstrap servers, registry, group, records a commit, then the input, validated and quarantine
-topics.
+Arguments: `avro` or `json`, bootstrap servers, registry, group, records a commit, then the input, validated
+and quarantine topics.
 
-Where there is a choice, it takes the faster way. It calls fastavro itself, since Quix's AvroDeserializer goes
-through Confluent's slower one, and passes the bytes on instead of encoding them again. Its ids never expire,
-and it does not compare a repeat with the first record.
+Where there is a choice, it takes the faster way. It passes Avro on without encoding it again, and leaves the
+types of JSON to the Avro encoder. Its ids never expire, and it does not compare a repeat with the first.
 """
 
 import gc
-import json
-import re
 import sys
 from collections.abc import Callable
-from functools import cache
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import pygeohash
-from confluent_kafka.schema_registry import SchemaRegistryClient
-from fastavro import parse_schema, schemaless_reader
+import orjson
+from fastavro import schemaless_writer
+from order_rules import Headers, Order, broken_rules, cell, decoder, fetch_schema, reasons
 from quixstreams import Application, State
 from quixstreams.models import SerializationContext, Serializer
 
-Order = dict[str, Any]
+Encode = Callable[[Order], bytes]
 
-EMAIL = re.compile(r"^[^@ ]+@[^@ ]+$")
-CURRENCIES = frozenset({"EUR", "GBP", "USD"})
 # Client metrics are the only telemetry that Quix Streams or its Kafka client has.
 CLIENT = {"enable.metrics.push": False, "socket.nagle.disable": True, "retry.backoff.ms": 10}
 
@@ -34,7 +28,7 @@ CLIENT = {"enable.metrics.push": False, "socket.nagle.disable": True, "retry.bac
 class Verdict(NamedTuple):
     value: bytes
     valid: bool
-    headers: list[tuple[str, str]]
+    headers: Headers
 
 
 class OriginalBytes(Serializer):
@@ -42,44 +36,29 @@ class OriginalBytes(Serializer):
         return value.value
 
 
-def decoder(registry: SchemaRegistryClient) -> Callable[[bytes], Order]:
-    @cache
-    def writer(prefix: bytes) -> Any:
-        text = registry.get_schema(int.from_bytes(prefix[1:])).schema_str
-        # No rule needs a datetime, so timestamps stay numbers.
-        return parse_schema(json.loads(text, object_hook=lambda node: {**node, "logicalType": None}))
+def encoder(registry: str, topic: str) -> Encode:
+    schema_id, schema = fetch_schema(registry, f"/subjects/{topic}-value/versions/latest")
+    prefix = b"\0" + schema_id.to_bytes(4)
 
-    return lambda value: schemaless_reader(BytesIO(value[5:]), writer(value[:5]))
+    def encode(order: Order) -> bytes:
+        schemaless_writer(payload := BytesIO(), schema, order)
+        return prefix + payload.getvalue()
 
-
-def broken_rules(order: Order) -> list[str]:
-    broken = []
-    if order["customer_id"] is None:
-        broken.append("customer_id")
-    if order["customer_email"] is not None and not EMAIL.match(order["customer_email"]):
-        broken.append("customer_email")
-    if order["total_amount"] < 0:
-        broken.append("total_amount")
-    if order["currency"] not in CURRENCIES:
-        broken.append("currency")
-    if order["status"] == "PAID" and order["total_amount"] == 0:
-        broken.append("paid_something")
-    return broken
+    return encode
 
 
-def judge(value: bytes, order: Order, state: State) -> Verdict | None:
+def judge(value: bytes, order: Order, state: State, encode: Encode | None) -> Verdict | None:
     """None for a duplicate. Quix scopes `state` to the record's key, which is the order's id."""
     if broken := broken_rules(order):
-        reasons = json.dumps([{"rule": rule} for rule in broken])
-        return Verdict(value, False, [("headrace.violations", reasons)])
+        return Verdict(value, False, reasons(broken))
     event = order["event_id"].encode()
     if state.exists(event):
         return None
     state.set_bytes(event, b"1")
-    return Verdict(value, True, [("headrace.geohash", pygeohash.encode(order["lat"], order["lon"], 7))])
+    return Verdict(encode(order) if encode else value, True, cell(order))
 
 
-def main(bootstrap: str, registry: str, group: str, commit_every: str, *topics: str) -> None:
+def main(form: str, bootstrap: str, registry: str, group: str, commit_every: str, *topics: str) -> None:
     source, validated, quarantine = topics
     app = Application(
         broker_address=bootstrap,
@@ -90,11 +69,13 @@ def main(bootstrap: str, registry: str, group: str, commit_every: str, *topics: 
         consumer_extra_config=CLIENT,
         producer_extra_config={**CLIENT, "compression.type": "lz4", "linger.ms": 100},
     )
-    decode = decoder(SchemaRegistryClient({"url": registry}))
+    decode, encode = (
+        (orjson.loads, encoder(registry, source)) if form == "json" else (decoder(registry), None)
+    )
     good, bad = (app.topic(name, value_serializer=OriginalBytes()) for name in (validated, quarantine))
     (
         app.dataframe(app.topic(source, value_deserializer="bytes"))
-        .apply(lambda value, state: judge(value, decode(value), state), stateful=True)
+        .apply(lambda value, state: judge(value, decode(value), state, encode), stateful=True)
         .filter(lambda verdict: verdict is not None)
         .set_headers(lambda verdict, key, timestamp, headers: verdict.headers)
         .to_topic(lambda verdict, key, timestamp, headers: good if verdict.valid else bad)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import click
 
 from benchmarks.bench import Bench, Lane, Options
-from benchmarks.gate.contenders import WORKSPACE
-from benchmarks.gate.orders import fill
+from benchmarks.gate.inputs import WORKSPACE, fill
 from benchmarks.gate.outputs import require_output
 from benchmarks.programs import running
 from headrace.client.catalog import Catalog

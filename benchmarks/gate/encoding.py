@@ -1,0 +1,58 @@
+"""A frame of orders as Kafka values. It shares no code with the gate, whose output is checked against it."""
+
+from functools import reduce
+from operator import add
+
+import numpy as np
+import polars as pl
+
+STATUSES = ("CREATED", "PAID", "SHIPPED")
+
+_SMALL = {number: bytes([2 * number]) for number in range(64)}
+_SHIFTS = np.arange(0, 49, 7)
+
+
+def as_json(orders: pl.DataFrame) -> pl.Series:
+    return orders.to_struct().struct.json_encode().cast(pl.Binary)
+
+
+def as_avro(orders: pl.DataFrame, schema_id: int) -> pl.Series:
+    """In the order of schemas/order.avsc, behind the registry's prefix."""
+    pieces = (
+        pl.lit(b"\0" + schema_id.to_bytes(4)),
+        _text("event_id"),
+        _text("order_id"),
+        _optional(_text("customer_id")),
+        _optional(_text("customer_email")),
+        pl.col("status").replace_strict({name: _SMALL[index] for index, name in enumerate(STATUSES)}),
+        _long(orders["total_amount"]),
+        _text("currency"),
+        _optional(_double(orders["lat"])),
+        _optional(_double(orders["lon"])),
+        _long(orders["event_time"]),
+    )
+    return orders.select(reduce(add, pieces)).to_series()
+
+
+def binary(rows: np.ndarray) -> pl.Series:
+    return pl.Series(rows.ravel().tolist(), dtype=pl.Binary)
+
+
+def _text(name: str) -> pl.Expr:
+    return pl.col(name).str.len_bytes().replace_strict(_SMALL) + pl.col(name).cast(pl.Binary)
+
+
+def _optional(value: pl.Expr) -> pl.Expr:
+    return (pl.lit(_SMALL[1]) + value).fill_null(pl.lit(_SMALL[0]))
+
+
+def _double(column: pl.Series) -> pl.Expr:
+    return pl.lit(binary(column.to_numpy().astype("<f8").view("V8")))
+
+
+def _long(column: pl.Series) -> pl.Expr:
+    """NumPy drops the zeros at the end of a row of type S, and with them the only byte of 0."""
+    numbers = column.to_numpy()
+    rests = ((numbers << 1) ^ (numbers >> 63))[:, None] >> _SHIFTS
+    digits = (rests & 127 | (rests > 127) << 7).astype(np.uint8)
+    return pl.lit(binary(digits.view(f"S{len(_SHIFTS)}"))).replace(b"", b"\0")

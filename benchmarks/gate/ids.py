@@ -1,0 +1,30 @@
+"""Remembering millions of ids quickly: written to the journal as the gate writes them, with no records."""
+
+import numpy as np
+
+from headrace.client.catalog import Catalog
+from headrace.clock import now_ms
+from headrace.pipelines.engine.loop import Tuning
+from headrace.pipelines.engine.transactions import Writer
+from headrace.pipelines.gate.sightings import pack_each
+from headrace.pipelines.state.bloom import KEY_BYTES
+from headrace.pipelines.state.journal import Changes
+
+
+def remember(catalog: Catalog, stream: str, count: int) -> None:
+    """One transaction a full batch. A key is a hash, so random bytes stand for an id's."""
+    manifest, chance, batch = catalog.get(stream), np.random.default_rng(2), Tuning().most_records
+    writer = Writer(catalog.cluster.env, "ids", manifest.limits.inbox_bytes, manifest.limits.inbox_bytes)
+    for first in range(0, count, batch):
+        writer.begin()
+        offsets = np.arange(first, min(count, first + batch))
+        for slot, own in enumerate(np.array_split(offsets, manifest.partitions)):
+            records = [(record, None, slot, 0, []) for record in _changes(own, chance).pack()]
+            writer.write(manifest.topics.journal, records)
+        writer.commit()
+
+
+def _changes(offsets: np.ndarray, chance: np.random.Generator) -> Changes:
+    now, hashes = now_ms(), chance.integers(0, 2**64, (3, len(offsets)), np.uint64)
+    keys = hashes[:2].ravel().view(f"V{KEY_BYTES}").tolist()
+    return Changes(now, dict(zip(keys, pack_each(np.full(len(keys), now), hashes[2], offsets), strict=True)))

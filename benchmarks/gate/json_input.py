@@ -1,0 +1,14 @@
+"""The same job on JSON: what is accepted leaves as Avro."""
+
+from functools import partial
+
+from benchmarks.gate import contenders
+from benchmarks.gate.orders import Mix
+from benchmarks.gate.race import Contender, race
+
+CONTENDERS = {
+    "headrace": Contender("Headrace", contenders.headrace, 400_000, Mix(json=True), warm_up=0.4),
+    "quix": Contender("Quix Streams 3.28", contenders.quix, 120_000, Mix(json=True)),
+}
+
+run = partial(race, contenders=CONTENDERS, targets={("headrace", "quix"): 2.0})
