@@ -36,6 +36,10 @@ class Environment:
     alerts: AlertsTable = field(default_factory=AlertsTable, repr=False)
     #: What keeps `alerts` from being read here. No monitor may run then.
     alert_faults: tuple[Finding, ...] = ()
+    #: The digest that `change init` printed.
+    pin: str | None = None
+    #: The workspace's own folder for what it remembers.
+    cache: Path | None = field(default=None, compare=False)
 
 
 def load_environment(root: Path, name: str) -> Environment:
@@ -53,6 +57,8 @@ def load_environment(root: Path, name: str) -> Environment:
         producer=table.producer,
         alerts=table.alerts,
         alert_faults=alert_faults,
+        pin=table.pin,
+        cache=root.resolve() / ".headrace",
     )
 
 

@@ -15,6 +15,8 @@ from headrace.errors import HeadraceError, discreet_traceback
 _COMMANDS = {
     "demo": "demo",
     "init": "start",
+    "check": "check",
+    "contract": "contract",
     "up": "stack",
     "down": "stack",
     "env": "stack",
@@ -31,6 +33,9 @@ _COMMANDS = {
     "ack": "monitor",
     "quarantine": "quarantine",
     "connector": "connectors",
+    "change": "change",
+    "override": "override",
+    "audit": "audit",
 }
 #: These may run a user's own Python.
 _HOSTS = {"demo", "run", "connector"}

@@ -12,7 +12,7 @@ from headrace.formats import require_version
 from headrace.pipelines.gate import commands
 from headrace.pipelines.gate.arrivals import FORMAT
 from headrace.pipelines.gate.commands import Action, Command
-from headrace.schemas.types import within
+from headrace.schemas.types import overlaps
 from headrace.schemas.violation import MASK, Violation
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 _PORTION = 4_000
 _PORTION_BYTES = 16 * 2**20
 _FORMAT = b"%d" % FORMAT
-_THEIRS = (h.PRODUCER, h.BUILD)
+_THEIRS = (h.PRODUCER, h.BUILD, h.VERSION)
 
 
 class _Listed(msgspec.Struct):
@@ -51,6 +51,8 @@ class Held(msgspec.Struct, gc=False):
             require_version(int(named[h.FORMAT]), FORMAT, "a quarantined record")
         # The gate's evidence follows the producer's headers, and starts with the violations.
         own = headers[: headers.index((h.VIOLATIONS, named[h.VIOLATIONS]))]
+        if h.VERSION in named:  # It is among the evidence, and a replay must name it.
+            own.append((h.VERSION, named[h.VERSION]))
         return cls(slot, offset, int(named[h.ENTRY]), key, value, own, named, h.BY_REFERENCE not in named)
 
     @property
@@ -78,9 +80,9 @@ class Held(msgspec.Struct, gc=False):
     def text(self, header: str) -> str:
         return str((self.named.get(header) or b"").decode(errors="replace"))
 
-    def evidence(self, label: str, hidden: Collection[str]) -> list[dict[str, str]]:
-        """Under another contract than `label`, a message may have quoted a field that is personal now."""
-        stale = bool(hidden) and self.text(h.CONTRACT) != label
+    def evidence(self, labels: Collection[str], hidden: Collection[str]) -> list[dict[str, str]]:
+        """Under another contract than these, a message may have quoted a field that is personal now."""
+        stale = bool(hidden) and self.text(h.CONTRACT) not in labels
         return [
             {
                 "rule": one.rule,
@@ -105,10 +107,6 @@ class Held(msgspec.Struct, gc=False):
             repaired or h.REPAIRED in named,
             named[h.CONTRACT].decode(errors="replace"),
         )
-
-
-def overlaps(path: str, others: Collection[str]) -> bool:
-    return any(within(path, other) or within(other, path) for other in others)
 
 
 def own_headers(headers: h.Headers | None) -> h.Headers:

@@ -35,13 +35,18 @@ def values_of(
     quarantine: Quarantine, records: Sequence[Held], display: Display
 ) -> list[dict[str, Any] | None]:
     """None for one that does not decode. A JSON value that does not fit its field is shown as it came."""
+    rows = {at: row for one in quarantine.versions for at, row in _rows(one, records, display).items()}
+    return [rows.get(position) for position in range(len(records))]
+
+
+def _rows(quarantine: Quarantine, records: Sequence[Held], display: Display) -> dict[int, dict[str, Any]]:
     decoded = quarantine.decode(records)
     rows = dict(zip(decoded.rows.tolist(), display.rows(decoded.frame), strict=True))
     for position in rows.keys() & decoded.violations.keys():
         for misfit in decoded.violations[position]:
             with suppress(Misfit, KeyError, TypeError):
                 _put_back(rows[position], parse_object(records[position].value or b""), misfit.field, display)
-    return [rows.get(position) for position in range(len(records))]
+    return rows
 
 
 def _put_back(row: Any, document: Any, path: str, display: Display) -> None:
@@ -66,7 +71,7 @@ def _described(chooser: Chooser, held: Held) -> dict[str, Any]:
         "source": held.text(h.SOURCE),
         "arrived": show_time(held.arrived),
         "quarantined": show_time(since_of(held.cell) or int(held.named[h.QUARANTINED])),
-        "violations": held.evidence(quarantine.stream.contract.label, display.personal),
+        "violations": held.evidence(quarantine.whole.labels, display.personal),
         "key": display.key(held.key),
         "headers": display.headers(held.headers),
         "value": value,

@@ -1,4 +1,4 @@
-"""An operator's SQL over a stream's records."""
+"""SQL that computes values from a stream's records: an operator's, or a migration's."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +13,8 @@ from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import Stream
 from headrace.documents import suggestion
 from headrace.errors import ConfigError
-from headrace.ops.quarantine.held import overlaps
 from headrace.schemas.canonical import field
+from headrace.schemas.types import overlaps
 
 _EXACT = Context(prec=80)
 _EPOCH = datetime(1970, 1, 1)
