@@ -55,4 +55,4 @@ def _long(column: pl.Series) -> pl.Expr:
     numbers = column.to_numpy()
     rests = ((numbers << 1) ^ (numbers >> 63))[:, None] >> _SHIFTS
     digits = (rests & 127 | (rests > 127) << 7).astype(np.uint8)
-    return pl.lit(binary(digits.view(f"S{len(_SHIFTS)}"))).replace(b"", b"\0")
+    return pl.when(column == 0).then(pl.lit(_SMALL[0])).otherwise(binary(digits.view(f"S{len(_SHIFTS)}")))

@@ -47,6 +47,7 @@ def main(bootstrap: str, registry: str, name: str, partitions: str, *topics: str
 
     @app.agent(source)
     async def gate(stream: faust.Stream) -> None:
+        app.sensors.remove(app.monitor)  # It times every event.
         async for event in stream.events():
             order, key, partition = decode(event.value), event.key, event.message.partition
             if broken := broken_rules(order):
@@ -57,7 +58,6 @@ def main(bootstrap: str, registry: str, name: str, partitions: str, *topics: str
                 ids[event_id] = b"1"
                 await validated.send(key=key, value=event.value, partition=partition, headers=cell(order))
 
-    app.sensors.remove(app.monitor)
     gc.freeze()
     gc.set_threshold(500_000)  # As Headrace's worker does.
     faust.Worker(app, loop=loop, loglevel="warning", quiet=True).execute_from_commandline()
