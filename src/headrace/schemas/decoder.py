@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 from uuid import UUID
 
@@ -10,11 +12,13 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from headrace.schemas.adapters import NotColumnar
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.columns import build, to_frame, visible
 from headrace.schemas.digests import digests
 from headrace.schemas.encoding import encoder
 from headrace.schemas.framing import Framing, Headers, Positions, Sorted, frame, sort_batch
+from headrace.schemas.json_columnar import ColumnarJson
 from headrace.schemas.json_records import JsonConverter, Notes
 from headrace.schemas.json_text import parse_object
 from headrace.schemas.types import Misfit
@@ -141,7 +145,18 @@ class Decoder:
                 self._writers[framing] = Violation("wrong_schema", misfit.path, message)
         return self._writers[framing]
 
+    @cached_property
+    def _columnar_json(self) -> ColumnarJson | None:
+        try:
+            return ColumnarJson(self._reader.root, self._json, self._prefix)
+        except NotColumnar:
+            return None
+
     def _read_json(self, values: Sequence[bytes], positions: list[int], found: _Found) -> None:
+        if positions and self._columnar_json and (sure := self._columnar_json.read(values, positions)):
+            found.parts.append(Part(np.array(sure.positions, np.intp), self._reader.root, sure.records))
+            found.encoded.update(zip(sure.positions, sure.values, strict=True))
+            positions = list(filterfalse(found.encoded.__contains__, positions))
         records: dict[int, Any] = {}
         for position in positions:
             try:

@@ -45,9 +45,9 @@ class JsonConverter:
         self._secrecy = Secrecy(personal)
         self._records: dict[Type, _Convert] = {}
         #: Gives the decoded record, with None for each field that does not fit.
-        self.convert = self._compile(reader)
+        self.convert = self.compile(reader)
 
-    def _compile(self, node: Type) -> _Convert:
+    def compile(self, node: Type) -> _Convert:
         match node.kind:
             case "record":
                 self._records[node] = self._record(node)
@@ -88,7 +88,7 @@ class JsonConverter:
         return convert
 
     def _record(self, node: Type) -> _Convert:
-        fields = [(field, field.name, self._compile(field.type)) for field in node.fields]
+        fields = [(field, field.name, self.compile(field.type)) for field in node.fields]
         names = {field.name for field in node.fields}
         keys, misfit = names.union(*(field.aliases for field in node.fields)), self._misfit(node)
         mask = _mask(node, self._secrecy)
@@ -107,7 +107,7 @@ class JsonConverter:
         return convert
 
     def _collection(self, node: Type) -> _Convert:
-        item, misfit = self._compile(node.inner), self._misfit(node)
+        item, misfit = self.compile(node.inner), self._misfit(node)
 
         def convert(value: Any, notes: Notes) -> Any:
             if node.kind == "array" and type(value) is list:
@@ -119,7 +119,7 @@ class JsonConverter:
         return convert
 
     def _optional(self, node: Type) -> _Convert:
-        present, keys, nullable = self._compile(node.inner), wrappers(node), node.nullable
+        present, keys, nullable = self.compile(node.inner), wrappers(node), node.nullable
 
         def convert(value: Any, notes: Notes) -> Any:
             if value is None and nullable:
@@ -130,7 +130,7 @@ class JsonConverter:
         return convert
 
     def _union(self, node: Type) -> _Convert:
-        branches = [self._compile(branch) for branch in node.members]
+        branches = [self.compile(branch) for branch in node.members]
         order, keys, misfit = candidates(node), wrappers(node), self._misfit(node)
 
         def convert(value: Any, notes: Notes) -> Any:
