@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import itemgetter
 
 import numpy as np
 import xxhash
@@ -16,6 +18,7 @@ from headrace.pipelines.gate.commands import Command, Stage
 #: Of the headers that we add in the inbox and in quarantine.
 FORMAT = 1
 
+_FORMAT_HEADER = h.FORMAT, b"%d" % FORMAT
 _KEPT = (h.PRODUCER, h.BUILD)
 _ADMITTED = Stage.ADMITTED
 
@@ -59,13 +62,15 @@ def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) ->
     arrivals = Arrivals(
         batch,
         slots=np.array(batch.partitions, dtype=np.intp) % manifest.partitions,
-        from_inbox=np.array([topic == inbox for topic in batch.topics], dtype=bool),
+        from_inbox=np.fromiter(map(inbox.__eq__, batch.topics), bool)
+        if inbox in batch.topics
+        else np.zeros(len(batch), bool),
         times=entered.copy(),
         entered=entered,
         placed=entered.copy(),
         paid=np.zeros(len(batch), dtype=bool),
         origins=batch.origins,
-        headers=list(batch.headers),
+        headers=_theirs(batch.headers),
         replays=replays,
     )
     for position in np.flatnonzero(arrivals.from_inbox & ~_recall(arrivals, inbox)).tolist():
@@ -75,20 +80,23 @@ def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) ->
         given = np.minimum([command.time for command in replays.values()], batch.time)
         arrivals.entered[places] = arrivals.placed[places] = given
         arrivals.paid[places] = [command.stage is _ADMITTED for command in replays.values()]
-    for position, headers in enumerate(batch.headers):
-        if headers:
-            arrivals.headers[position] = [
-                pair for pair in headers if not pair[0].startswith(h.OURS) or pair[0] in _KEPT
-            ]
     return arrivals
+
+
+def _theirs(headers: list[h.Headers | None]) -> list[h.Headers | None]:
+    """A batch has few names, so each is judged once."""
+    names = set(map(itemgetter(0), chain.from_iterable(filter(None, headers))))
+    if ours := {name for name in names if name.startswith(h.OURS) and name not in _KEPT}:
+        return [own and [pair for pair in own if pair[0] not in ours] for own in headers]
+    return list(headers)
 
 
 def envelope(arrivals: Arrivals, position: int) -> h.Headers:
     """The headers with which a record remembers, on another topic, where and when it first arrived."""
     return [
-        (h.FORMAT, b"%d" % FORMAT),
+        _FORMAT_HEADER,
         (h.SOURCE, arrivals.source(position).encode()),
-        (h.ARRIVED, b"%d" % arrivals.times[position]),
+        (h.ARRIVED, b"%d" % arrivals.times.item(position)),
         *_version(arrivals, position),
     ]
 

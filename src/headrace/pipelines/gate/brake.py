@@ -74,9 +74,12 @@ class WorkerBrake:
         self._pause: Pause | None = None
         self._asked = -math.inf
 
-    def holds(self) -> bool:
-        """Raises Unreachable rather than go by an old answer, and Refused if a drain could never end."""
-        if time.monotonic() - self._asked > _ASK_SECONDS:
+    def holds(self, *, idle: bool = False) -> bool:
+        """Raises Unreachable rather than go by an old answer, and Refused if a drain could never end.
+
+        With no records to hold back, a new pause can wait to be heard of.
+        """
+        if (self._pause or not idle) and time.monotonic() - self._asked > _ASK_SECONDS:
             self._ask()
         if self._pause and self._drain:
             raise Refused(

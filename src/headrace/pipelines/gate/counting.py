@@ -85,6 +85,8 @@ def _count_events(events: Mapping[int, Counter[Event]], tallies: defaultdict[int
 
 
 def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
+    if not any(arrivals.headers):
+        return
     seen: defaultdict[tuple[int, int, bytes | None, bytes | None], int] = defaultdict(int)
     for slot, outcome, headers in zip(
         arrivals.slots.tolist(), verdicts.outcomes.tolist(), arrivals.headers, strict=True
@@ -101,15 +103,16 @@ def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[
 
 
 def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
-    for position, violations in verdicts.violations.items():
-        tally = tallies[int(arrivals.slots[position])]
+    alike = Counter(
+        (arrivals.slots.item(at), at in arrivals.replays, *broken)
+        for at, broken in verdicts.violations.items()
+    )
+    for (slot, replayed, *violations), records in alike.items():
         # Completeness is a share of what was received, and a replay is not received again.
-        missing = {
-            one.field for one in violations if one.rule == "required" and position not in arrivals.replays
-        }
-        tally.counts["incomplete"] += bool(missing)
+        missing = {one.field for one in violations if one.rule == "required" and not replayed}
+        tallies[slot].counts["incomplete"] += records * bool(missing)
         for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
-            tally.labelled[label]["quarantined"] += 1
+            tallies[slot].labelled[label]["quarantined"] += records
     for name, marks in ("degraded", verdicts.warnings), ("observed", verdicts.observed):
         for position, broken in marks.items():
             if verdicts.outcomes[position] == ACCEPTED:

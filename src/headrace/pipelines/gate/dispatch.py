@@ -1,5 +1,7 @@
 """Stage: write each record out as its verdict says."""
 
+from itertools import compress
+
 from msgspec.structs import replace
 
 from headrace.client import headers as h
@@ -34,32 +36,29 @@ def accepted(forms: list[Form], arrivals: Arrivals, verdicts: Verdicts) -> dict[
 
 
 def _validated(form: Form, positions: list[int], arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
-    batch, cells, warnings, encoded = arrivals.batch, verdicts.cells, verdicts.warnings, form.decoded.encoded
-    keys, values, timestamps, partitions = (
-        batch.keys,
-        batch.values,
-        batch.timestamps,
-        verdicts.partitions.tolist(),
-    )
-    contract, replays = (h.CONTRACT, form.version.stream.contract.label.encode()), arrivals.replays
-    outputs: list[Output] = []
-    for position in positions:
-        value, theirs, cell = values[position], arrivals.headers[position], cells[position]
-        headers: h.Headers = [contract] if cell is None else [contract, (h.GEOHASH, cell.encode())]
-        if position in encoded:
-            value, theirs = (
-                encoded[position],
-                [pair for pair in theirs or () if pair[0].lower() not in _OF_THE_JSON],
-            )
-        if position in warnings:
-            headers.append(degraded(warnings[position]))
-        if position in replays:
-            headers += [*replay_marks(replays[position]), (h.REPLAY_KEY, arrivals.replay_key(position))]
-        stamp = max(0, timestamps[position])
-        outputs.append(
-            (value, keys[position], partitions[position], stamp, theirs + headers if theirs else headers)
-        )
-    return outputs
+    batch, encoded = arrivals.batch, form.decoded.encoded
+    values = list(map(encoded.get, range(len(batch)), batch.values)) if encoded else batch.values
+    stamps = batch.timestamps
+    if min(stamps, default=0) < 0:
+        stamps = [max(0, stamp) for stamp in stamps]
+    headers = _headers(form, arrivals, verdicts)
+    outputs = list(zip(values, batch.keys, verdicts.partitions.tolist(), stamps, headers, strict=True))
+    return list(map(outputs.__getitem__, positions))
+
+
+def _headers(form: Form, arrivals: Arrivals, verdicts: Verdicts) -> list[h.Headers]:
+    """Those that each record would leave with. Each kind visits only the records that have it."""
+    contract, name = (h.CONTRACT, form.version.stream.contract.label.encode()), h.GEOHASH
+    headers: list[h.Headers] = [[contract, (name, cell)] if cell else [contract] for cell in verdicts.cells]
+    for position, warnings in verdicts.warnings.items():
+        headers[position].append(degraded(warnings))
+    for position, command in arrivals.replays.items():
+        headers[position] += [*replay_marks(command), (h.REPLAY_KEY, arrivals.replay_key(position))]
+    for position, theirs in compress(enumerate(arrivals.headers), arrivals.headers):
+        if position in form.decoded.encoded:
+            theirs = [pair for pair in theirs or () if pair[0].lower() not in _OF_THE_JSON]
+        headers[position][:0] = theirs or ()
+    return headers
 
 
 def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:

@@ -1,6 +1,10 @@
 """Stage: refuse what the validated topic would refuse, so that no record can stop a partition."""
 
+from collections.abc import Collection
+from operator import length_hint
+
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.client.manifest import Limits
 from headrace.client.sizes import record_bytes, room
@@ -37,11 +41,20 @@ def check_fit(
 
 def _check_sizes(most: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
     batch = arrivals.batch
-    sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, arrivals.headers), np.int64, len(batch))
-    for position, encoded in decoded.encoded.items():
-        sizes[position] += max(0, len(encoded) - len(batch.values[position] or b""))
+    sizes = _lengths(batch.values)
+    if decoded.encoded:
+        places = np.fromiter(decoded.encoded, np.intp)
+        sizes[places] = np.maximum(sizes[places], _lengths(decoded.encoded.values()))
+    sizes += _lengths(batch.keys)
+    if any(arrivals.headers):
+        sizes += [record_bytes(None, None, headers) for headers in arrivals.headers]
     for position, warnings in (*verdicts.warnings.items(), *verdicts.observed.items()):
         sizes[position] += sum(len(warning.rule.encode()) + 1 for warning in warnings)
     for position in np.flatnonzero(sizes > most).tolist():
         message = f"{sizes[position]:,} bytes uncompressed is more than the {most:,} that can be passed on"
         verdicts.refuse(position, [Violation("size", "", message)])
+
+
+def _lengths(parts: Collection[bytes | None]) -> NDArray[np.int64]:
+    """`length_hint` is `len`, but gives 0 for None."""
+    return np.fromiter(map(length_hint, parts), np.int64, len(parts))

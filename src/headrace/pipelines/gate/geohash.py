@@ -2,13 +2,24 @@
 
 import numpy as np
 import polars as pl
-import pygeohash
+from numpy.typing import NDArray
 
 from headrace.client.judging import place_faults
 from headrace.contracts.pipeline import Geohash
 from headrace.pipelines.gate.verdicts import Verdicts
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoded
+
+_ALPHABET = np.frombuffer(b"0123456789bcdefghjkmnpqrstuvwxyz", np.uint8)
+#: Of each coordinate, in the longest geohash.
+_BITS = 30
+_SPREADS = (
+    (16, 0x0000FFFF0000FFFF),
+    (8, 0x00FF00FF00FF00FF),
+    (4, 0x0F0F0F0F0F0F0F0F),
+    (2, 0x3333333333333333),
+    (1, 0x5555555555555555),
+)
 
 
 def locate(geohash: Geohash | None, decoded: Decoded, verdicts: Verdicts) -> None:
@@ -18,9 +29,30 @@ def locate(geohash: Geohash | None, decoded: Decoded, verdicts: Verdicts) -> Non
     lats, lons = decoded.frame.select(lat=field(geohash.lat), lon=field(geohash.lon)).cast(pl.Float64)
     verdicts.note(faults := place_faults(geohash, decoded), {})
     possible = lats.is_not_null() & lons.is_not_null() & pl.Series(~np.isin(decoded.rows, list(faults)))
-    encode, precision, cells = pygeohash.encode, geohash.precision, verdicts.cells
-    positions = decoded.rows[possible.to_numpy()].tolist()
-    for position, lat, lon in zip(
-        positions, lats.filter(possible).to_list(), lons.filter(possible).to_list(), strict=True
-    ):
-        cells[position] = encode(lat, lon, precision)
+    cells = np.full(len(verdicts.cells), None, dtype=object)
+    cells[decoded.rows[possible.to_numpy()]] = cells_of(
+        lats.filter(possible).to_numpy(), lons.filter(possible).to_numpy(), geohash.precision
+    )
+    verdicts.cells = cells.tolist()
+
+
+def cells_of(lats: NDArray[np.float64], lons: NDArray[np.float64], precision: int) -> NDArray[np.bytes_]:
+    """As pygeohash gives them, a column at a time. The bits of the two alternate, longitude first."""
+    bits = _spread(_steps(lons, 180)) << 1 | _spread(_steps(lats, 90))
+    digits = bits[:, None] >> 2 * _BITS - 5 * np.arange(1, precision + 1) & 31
+    return _ALPHABET[digits].view(f"S{precision}").ravel()
+
+
+def _steps(degrees: NDArray[np.float64], bound: int) -> NDArray[np.int64]:
+    """Division may round up across an edge. The edges themselves are exact, so comparing sets it right."""
+    width = 2 * bound / 2**_BITS
+    steps = np.floor((degrees + bound) / width)
+    steps -= degrees < steps * width - bound
+    return np.asarray(np.minimum(steps, 2**_BITS - 1), dtype=np.int64)
+
+
+def _spread(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    """With a zero before each bit."""
+    for shift, mask in _SPREADS:
+        numbers = (numbers | numbers << shift) & mask
+    return numbers

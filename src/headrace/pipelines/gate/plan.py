@@ -81,7 +81,7 @@ class GatePlan:
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
         if self._outdated:  # It would leave a gap in the new version's topic, and refuse its records.
             raise Unreachable("another major version has been applied; restart this worker with its files")
-        if self._brake.holds():
+        if self._brake.holds(idle=not batch):
             time.sleep(_LONGEST_SLEEP_MS / 1000)
             return Result(deferred=range(len(batch)), paused=self._inputs)
         if not batch:

@@ -1,6 +1,7 @@
 """Stage: write refused records to quarantine, whole and with their reasons."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import msgspec
 
@@ -22,20 +23,20 @@ def quarantined(
     label: str, limit: int, arrivals: Arrivals, verdicts: Verdicts, sets: Mapping[int, OpenSet]
 ) -> list[Output]:
     """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
-    batch, outputs = arrivals.batch, list[Output]()
+    batch, outputs, most, listed = arrivals.batch, list[Output](), room(limit), cache(_listed)
     if arrivals.replays:
         _note_duplicates(arrivals, verdicts, sets)
     for position in verdicts.having(QUARANTINED).tolist():
         key, value, theirs = batch.keys[position], batch.values[position], arrivals.headers[position] or []
-        ours = _evidence(label, arrivals, position, verdicts) + _entry(arrivals, position, sets)
+        ours = _evidence(label, arrivals, position, verdicts, listed) + _entry(arrivals, position, sets)
         headers = theirs + ours
-        if record_bytes(key, value, headers) > room(limit):
+        if record_bytes(key, value, headers) > most:
             key, value, headers = (
                 None,
                 None,
                 [*ours, (h.BY_REFERENCE, b"%d" % record_bytes(key, value, theirs))],
             )
-        outputs.append((value, key, int(arrivals.slots[position]), 0, headers))
+        outputs.append((value, key, arrivals.slots.item(position), 0, headers))
     return outputs
 
 
@@ -48,7 +49,7 @@ def _note_duplicates(arrivals: Arrivals, verdicts: Verdicts, sets: Mapping[int, 
 def _entry(arrivals: Arrivals, position: int, sets: Mapping[int, OpenSet]) -> h.Headers:
     """A record that fails again keeps its age and class under a new number, which no old command names."""
     now, replay = arrivals.batch.time, arrivals.replays.get(position)
-    number = sets[int(arrivals.slots[position])].add(replay.cell if replay else cell_of(now))
+    number = sets[arrivals.slots.item(position)].add(replay.cell if replay else cell_of(now))
     return [
         (h.ENTRY, b"%d" % number),
         (h.QUARANTINED, b"%d" % now),
@@ -56,10 +57,12 @@ def _entry(arrivals: Arrivals, position: int, sets: Mapping[int, OpenSet]) -> h.
     ]
 
 
-def _evidence(label: str, arrivals: Arrivals, position: int, verdicts: Verdicts) -> h.Headers:
+def _evidence(
+    label: str, arrivals: Arrivals, position: int, verdicts: Verdicts, listed: Callable[..., bytes]
+) -> h.Headers:
     origin = h.text_of(arrivals.headers[position], h.ORIGIN)
     return [
-        (h.VIOLATIONS, _listed(verdicts.violations[position], f" ({origin[-120:]})" if origin else "")),
+        (h.VIOLATIONS, listed(tuple(verdicts.violations[position]), f" ({origin[-120:]})" if origin else "")),
         (h.CONTRACT, verdicts.labels.get(position, label).encode()),
         (h.REPLAY_KEY, arrivals.replay_key(position)),
         (h.TIMESTAMP, b"%d" % arrivals.batch.timestamps[position]),
@@ -68,7 +71,7 @@ def _evidence(label: str, arrivals: Arrivals, position: int, verdicts: Verdicts)
     ]
 
 
-def _listed(violations: list[Violation], suffix: str) -> bytes:
+def _listed(violations: tuple[Violation, ...], suffix: str) -> bytes:
     """One entry for each rule and field. Past the bound, messages go first, and only then entries."""
     firsts = {(one.rule, one.field): one.message for one in reversed(violations)}
     entries = [

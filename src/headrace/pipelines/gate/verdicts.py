@@ -28,7 +28,7 @@ class Verdicts:
         self.observed: defaultdict[int, list[Violation]] = defaultdict(list)
         #: Under two versions, the contract that each record was written for.
         self.labels: dict[int, str] = {}
-        self.cells: list[str | None] = [None] * len(slots)
+        self.cells: list[bytes | None] = [None] * len(slots)
 
     def refuse(self, position: int, violations: Iterable[Violation]) -> None:
         self.outcomes[position] = QUARANTINED

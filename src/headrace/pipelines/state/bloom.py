@@ -23,6 +23,11 @@ class Probes:
         for shift in _SHIFTS:
             self.masks |= np.uint64(1) << ((halves[:, 1] >> shift) & np.uint64(63))
 
+    def order(self) -> list[int]:
+        """The positions of the keys, sorted by their first eight bytes."""
+        order: list[int] = np.argsort(self.words.byteswap()).tolist()
+        return order
+
 
 class Bloom:
     """Never denies a key that was added. Past its capacity it only says "maybe" more often."""

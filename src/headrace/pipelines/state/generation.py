@@ -72,12 +72,12 @@ class Generation:
             return self._db.get(keys)  # type: ignore[arg-type, return-value]
 
     def put(self, values: Mapping[bytes, bytes]) -> None:
-        keys = sorted(values)
-        self.bloom.add(Probes(keys))
+        keys, contents = list(values), list(values.values())
+        self.bloom.add(probes := Probes(keys))
         batch = WriteBatch(raw_mode=True)
         put = batch.put
-        for key in keys:
-            put(key, values[key])
+        for place in probes.order():  # RocksDB takes them much faster in order.
+            put(keys[place], contents[place])
         with _disk(self._path):
             self._db.write(batch, _unlogged())
         self.extent.count += len(keys)
@@ -122,6 +122,7 @@ def _open(path: Path) -> Rdict:
     options.set_compression_type(DBCompressionType.none())
     options.set_compaction_style(DBCompactionStyle.universal())
     options.set_level_zero_file_num_compaction_trigger(8)
+    options.set_write_buffer_size(2**25)
     options.set_arena_block_size(2**18)
     options.set_keep_log_file_num(1)
     with _disk(path):

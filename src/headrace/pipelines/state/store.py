@@ -37,6 +37,8 @@ class Store:
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """Those of `keys` that are there. A filter only spares a look-up; RocksDB decides."""
+        if len(keys) == 1:
+            return self._get_one(keys[0])
         found: dict[bytes, bytes] = {}
         probes, missing = Probes(keys), np.ones(len(keys), dtype=bool)
         for generation in reversed(self._generations):
@@ -78,6 +80,11 @@ class Store:
             for generation in self._generations:
                 generation.save()
         self._close_generations()
+
+    def _get_one(self, key: bytes) -> dict[bytes, bytes]:
+        """Sooner than its probe could be prepared."""
+        values = (generation.get([key])[0] for generation in reversed(self._generations))
+        return next(({key: value} for value in values if value is not None), {})
 
     def _close_generations(self) -> None:
         while self._generations:
