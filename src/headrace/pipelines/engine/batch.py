@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -38,7 +39,7 @@ class Batch:
 
     @classmethod
     def of(cls, messages: list[Message]) -> Self:
-        stamps = list(map(Message.timestamp, messages))
+        stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64)
         headers, unreadable = read_headers(messages)
         return cls(
             topics=list(map(Message.topic, messages)),  # type: ignore[arg-type]
@@ -47,8 +48,8 @@ class Batch:
             keys=list(map(Message.key, messages)),
             values=list(map(Message.value, messages)),
             headers=headers,
-            timestamps=[timestamp for _, timestamp in stamps],
-            stamped=np.array([kind for kind, _ in stamps]) == TIMESTAMP_LOG_APPEND_TIME,
+            timestamps=stamps[1::2].tolist(),
+            stamped=stamps[::2] == TIMESTAMP_LOG_APPEND_TIME,
             time=now_ms(),
             unreadable=unreadable,
         )
@@ -56,15 +57,15 @@ class Batch:
     @property
     def arrivals(self) -> NDArray[np.int64]:
         """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
-        times = np.array(self.timestamps, dtype=np.int64)
+        times = np.fromiter(self.timestamps, np.int64, len(self))
         return np.where(self.stamped | ((times > 0) & (times <= self.time)), times, self.time)
 
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        origins = np.array(self.partitions, dtype=np.int64)
+        origins = np.fromiter(self.partitions, np.int64, len(self))
         origins <<= OFFSET_BITS
-        origins |= np.array(self.offsets, dtype=np.int64)
+        origins |= np.fromiter(self.offsets, np.int64, len(self))
         return origins
 
     def only(self, positions: Sequence[int]) -> Self:

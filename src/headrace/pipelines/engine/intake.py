@@ -1,7 +1,9 @@
 """Reading the inputs, a batch at a time."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, Message, TopicPartition
@@ -14,6 +16,7 @@ from headrace.scans import Partition, offset_of, partition_of
 from headrace.settings import Environment
 
 _IDLE = 0.2
+_DORMANT, _DORMANT_AFTER = 1.0, 5.0
 _LINGER = 0.01
 
 
@@ -37,7 +40,7 @@ class Intake:
     """A batch is whatever has been fetched meanwhile, so batches grow with the load."""
 
     def __init__(self, env: Environment, group: str, most: int) -> None:
-        self._most = most
+        self._most, self._heard = most, time.monotonic()
         self._reading: set[Partition] = set()
         self._consumer = kafka.consumer(env, group, {"enable.partition.eof": True})
 
@@ -54,15 +57,17 @@ class Intake:
             self._consumer.incremental_assign([TopicPartition(*p, offsets[p]) for p in new])
         self._reading = set(offsets)
 
-    def take(self) -> Taken:
-        """Blocks briefly. After Unreachable, rewind."""
-        messages = self._consumer.consume(1, _IDLE)
+    def take(self, *, wait: bool = True) -> Taken:
+        """With `wait`, blocks for a first record, longer after a silence. After Unreachable, rewind."""
+        patience = _DORMANT if time.monotonic() - self._heard > _DORMANT_AFTER else _IDLE
+        messages = self._consumer.consume(1, patience if wait else 0)
+        if messages:
+            self._heard = time.monotonic()
         if messages and self._most > 1:
             messages += self._consumer.consume(self._most - 1, _LINGER)
-        events = [message for message in messages if message.error() is not None]
-        batch = Batch.of([message for message in messages if message.error() is None] if events else messages)
-        last = dict(zip(zip(batch.topics, batch.partitions, strict=True), batch.offsets, strict=True))
-        reached = {Partition(*partition): offset + 1 for partition, offset in last.items()}
+        events = list(filter(Message.error, messages))
+        batch = Batch.of(list(filterfalse(Message.error, messages)) if events else messages)
+        reached = _after(batch)
         for event in events:
             _require_end(event)
             # The end of a partition may lie beyond its last record, behind markers and aborted records.
@@ -72,6 +77,14 @@ class Intake:
 
     def close(self) -> None:
         self._consumer.close()
+
+
+def _after(batch: Batch) -> dict[Partition, int]:
+    if batch and batch.topics.count(topic := batch.topics[0]) == len(batch):
+        ends = dict(zip(batch.partitions, batch.offsets, strict=True))
+        return {Partition(topic, number): offset + 1 for number, offset in ends.items()}
+    last = dict(zip(zip(batch.topics, batch.partitions, strict=True), batch.offsets, strict=True))
+    return {Partition(*partition): offset + 1 for partition, offset in last.items()}
 
 
 def _require_end(event: Message) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +59,7 @@ class Loop:
         self._intake = Intake(cluster.env, self._wiring.group, tuning.most_records)
         self._stores = Stores(cluster, directory)
         self._tenure: Tenure | None = None
-        self._reading = False
+        self._reading = self._narrowed = False
         self._taken: Taken | None = None
         self._paused: frozenset[Partition] = frozenset()
         self._horizon: Horizon | None = None
@@ -115,19 +116,28 @@ class Loop:
         # Just after a failure, an empty batch only means that the records have not been fetched again yet.
         if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
             self._waiting = None
-        self._commit(tenure, result, changes, reached)
-        self._taken, self._paused = rest, result.paused
+        behind = len(batch) >= self.tuning.most_records and not (rest or result.paused or self._narrowed)
+        self._taken = rest
+        self._commit(tenure, result, changes, reached, self._read_ahead if behind else None)
+        self._paused = result.paused
         return len(batch) - len(result.deferred)
 
     def _take(self, tenure: Tenure) -> Taken:
         if not self._reading:
             require_no_gap(self._cluster, tenure.offsets)
             self._intake.rewind(tenure.offsets)
-        self._reading = False
+        self._reading, self._narrowed = False, bool(self._paused)
         self._intake.follow({p: offset for p, offset in tenure.offsets.items() if p not in self._paused})
         taken = self._intake.take()
         self._reading = True
         return taken
+
+    def _read_ahead(self) -> None:
+        """Reading decides nothing, and a failed commit forgets what was read."""
+        try:
+            self._taken = self._intake.take(wait=False) if self._reading else None
+        except Unreachable:
+            self._reading = False  # The next step rewinds, and meets the trouble itself.
 
     def _commit(
         self,
@@ -135,9 +145,10 @@ class Loop:
         result: Result,
         changes: dict[int, Changes],
         reached: dict[Partition, int],
+        meanwhile: Callable[[], None] | None = None,
     ) -> None:
         try:
-            tenure.commit(result, changes, reached, self._waiting)
+            tenure.commit(result, changes, reached, self._waiting, meanwhile)
         except BaseException:
             self._end_tenure()
             raise

@@ -67,8 +67,12 @@ class Tenure:
         changes: Mapping[int, Changes],
         reached: Mapping[Partition, int],
         waiting: str | None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> None:
-        """Steps 1 to 4 count only if 5 succeeds; a restore repeats 6. After any error, end the tenure."""
+        """Steps 1 to 4 count only if 5 succeeds; a restore repeats 6. After any error, end the tenure.
+
+        `meanwhile` is called while the client sends what was written, and must not block.
+        """
         self.unwritten.update(changes)
         entries = self._next_entries(result, reached, waiting)
         if not entries:
@@ -77,6 +81,8 @@ class Tenure:
         self._write_outputs(result)  # 1
         journalled = self._write_journal(changes)  # 2
         self._write_ledger(entries)  # 3
+        if meanwhile:
+            meanwhile()
         self._send_offsets(entries)  # 4
         self.writer.commit()  # 5
         self.entries |= entries
