@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from headrace.errors import Unreachable
+from headrace.pipelines.engine.intake import Intake
 from headrace.pipelines.engine.transactions import Writer
 from headrace.pipelines.state.bloom import Bloom
 from headrace.pipelines.state.generation import DiskFault, Generation
@@ -75,6 +76,23 @@ def test_a_commit_of_unknown_outcome_is_settled_from_kafka(filled, monkeypatch, 
     monkeypatch.setattr(Writer, "commit", unsure)
     filled.drain(most_records=100)
     assert calls[nth] is not calls[nth - 1]
+    assert_one_outcome_each(filled)
+
+
+def test_records_lost_in_a_failed_read_ahead_are_read_again(filled, monkeypatch):
+    take, ahead = Intake.take, []
+
+    def failing(intake, *, wait=True):
+        taken = take(intake, wait=wait)
+        if not wait and taken.batch:
+            ahead.append(taken)
+            if len(ahead) in (1, 3):
+                raise Unreachable("a partition could not be read")
+        return taken
+
+    monkeypatch.setattr(Intake, "take", failing)
+    filled.drain(most_records=40)
+    assert len(ahead) > 3
     assert_one_outcome_each(filled)
 
 

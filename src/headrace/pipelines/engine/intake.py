@@ -17,7 +17,7 @@ from headrace.settings import Environment
 
 _IDLE = 0.2
 _DORMANT, _DORMANT_AFTER = 1.0, 5.0
-_LINGER = 0.01
+_LINGER = 0.005
 
 
 class Taken(NamedTuple):

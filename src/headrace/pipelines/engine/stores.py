@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.cluster import Cluster
@@ -9,7 +11,10 @@ from headrace.pipelines.engine.plan import Wiring
 from headrace.pipelines.state.journal import Changes
 from headrace.pipelines.state.overlay import Overlay
 from headrace.pipelines.state.store import Store
-from headrace.scans import Partition, offset_of, partition_of
+from headrace.scans import Partition, Scanner, offset_of, partition_of
+
+# The journal comes far faster than it is stored, and would be held twice over: as queued, and as taken.
+_SHORT_QUEUE = {"queued.max.messages.kbytes": 16_384}
 
 
 class Stores:
@@ -29,11 +34,15 @@ class Stores:
         self._hold(wiring.journal.id, set(slots))
         spans = self._cluster.spans([Partition(wiring.journal.name, slot) for slot in self._open])
         tails = {p: range(self._open[p.number].catch_up_from(span), span.stop) for p, span in spans.items()}
-        for message in self._cluster.read(tails, tick):
-            partition, offset = partition_of(message), offset_of(message)
-            changes = Changes.unpack(message.value() or b"", f"{partition}:{offset}")
-            self._open[partition.number].apply(changes, offset, wiring.lifetime_ms)
-            tick()
+        if not any(tails.values()):
+            return
+        env = self._cluster.env
+        with closing(Scanner(replace(env, consumer={**_SHORT_QUEUE, **env.consumer}))) as scanner:
+            for message in scanner.read(tails, tick):
+                partition, offset = partition_of(message), offset_of(message)
+                changes = Changes.unpack(message.value() or b"", f"{partition}:{offset}")
+                self._open[partition.number].apply(changes, offset, wiring.lifetime_ms)
+                tick()
 
     def expire(self, wiring: Wiring, before_ms: Callable[[Overlay], int]) -> None:
         """Forgets what was last written before each state's time, in the journal first."""

@@ -104,10 +104,10 @@ def _count_senders(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[
 
 def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[int, Tally]) -> None:
     alike = Counter(
-        (arrivals.slots.item(at), at in arrivals.replays, *broken)
+        (arrivals.slots.item(at), at in arrivals.replays, tuple(broken))
         for at, broken in verdicts.violations.items()
     )
-    for (slot, replayed, *violations), records in alike.items():
+    for (slot, replayed, violations), records in alike.items():
         # Completeness is a share of what was received, and a replay is not received again.
         missing = {one.field for one in violations if one.rule == "required" and not replayed}
         tallies[slot].counts["incomplete"] += records * bool(missing)

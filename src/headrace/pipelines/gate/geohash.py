@@ -26,13 +26,15 @@ def locate(geohash: Geohash | None, decoded: Decoded, verdicts: Verdicts) -> Non
     """A position with a null in it has no cell. One that is not on Earth is a violation."""
     if geohash is None:
         return
-    lats, lons = decoded.frame.select(lat=field(geohash.lat), lon=field(geohash.lon)).cast(pl.Float64)
-    verdicts.note(faults := place_faults(geohash, decoded), {})
-    possible = lats.is_not_null() & lons.is_not_null() & pl.Series(~np.isin(decoded.rows, list(faults)))
-    cells = np.full(len(verdicts.cells), None, dtype=object)
-    cells[decoded.rows[possible.to_numpy()]] = cells_of(
-        lats.filter(possible).to_numpy(), lons.filter(possible).to_numpy(), geohash.precision
+    degrees = decoded.frame.select(
+        lat=field(geohash.lat).cast(pl.Float64), lon=field(geohash.lon).cast(pl.Float64)
     )
+    lats, lons = (column.to_numpy() for column in degrees)
+    possible = (np.abs(lats) <= 90) & (np.abs(lons) <= 180)  # A null has become NaN.
+    if not possible.all():
+        verdicts.refuse_all(place_faults(geohash, decoded))
+    cells = np.full(len(verdicts.cells), None, dtype=object)
+    cells[decoded.rows[possible]] = cells_of(lats[possible], lons[possible], geohash.precision)
     verdicts.cells = cells.tolist()
 
 
@@ -40,7 +42,7 @@ def cells_of(lats: NDArray[np.float64], lons: NDArray[np.float64], precision: in
     """As pygeohash gives them, a column at a time. The bits of the two alternate, longitude first."""
     bits = _spread(_steps(lons, 180)) << 1 | _spread(_steps(lats, 90))
     digits = bits[:, None] >> 2 * _BITS - 5 * np.arange(1, precision + 1) & 31
-    return _ALPHABET[digits].view(f"S{precision}").ravel()
+    return np.frombuffer(_ALPHABET[digits].tobytes(), f"S{precision}")
 
 
 def _steps(degrees: NDArray[np.float64], bound: int) -> NDArray[np.int64]:
