@@ -1,5 +1,8 @@
 """Remembering millions of ids quickly: written to the journal as the gate writes them, with no records."""
 
+import math
+from itertools import cycle
+
 import numpy as np
 
 from headrace.client.catalog import Catalog
@@ -10,15 +13,18 @@ from headrace.pipelines.gate.sightings import pack_each
 from headrace.pipelines.state.bloom import KEY_BYTES
 from headrace.pipelines.state.journal import Changes
 
+_A_TRANSACTION = 400_000
+
 
 def remember(catalog: Catalog, stream: str, count: int) -> None:
-    """One transaction a full batch. A key is a hash, so random bytes stand for an id's."""
+    """A record holds one slot's share of a full batch. Keys are hashes, so random bytes stand for them."""
     manifest, chance, batch = catalog.get(stream), np.random.default_rng(2), Tuning().most_records
     writer = Writer(catalog.cluster.env, "ids", manifest.limits.inbox_bytes, manifest.limits.inbox_bytes)
-    for first in range(0, count, batch):
+    for first in range(0, count, _A_TRANSACTION):
         writer.begin()
-        offsets = np.arange(first, min(count, first + batch))
-        for slot, own in enumerate(np.array_split(offsets, manifest.partitions)):
+        offsets = np.arange(first, min(count, first + _A_TRANSACTION))
+        shares = np.array_split(offsets, math.ceil(len(offsets) / batch) * manifest.partitions)
+        for slot, own in zip(cycle(range(manifest.partitions)), shares):
             records = [(record, None, slot, 0, []) for record in _changes(own, chance).pack()]
             writer.write(manifest.topics.journal, records)
         writer.commit()

@@ -12,8 +12,8 @@ CONTENDERS = {
     "guarded": Contender(
         "Headrace with a rate limit and transitions", contenders.guarded, 500_000, warm_up=0.4
     ),
-    "quix": Contender("Quix Streams 3.28", contenders.quix, 150_000),
-    "faust": Contender("Faust 0.15", contenders.faust, 30_000),
+    "quix": Contender("Quix Streams 3.28", contenders.quix, 120_000),
+    "faust": Contender("Faust 0.15", contenders.faust, 15_000),
 }
 TARGETS = {("headrace", "streams"): 1.0, ("headrace", "quix"): 5.0, ("guarded", "headrace"): 0.5}
 
