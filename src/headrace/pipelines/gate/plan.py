@@ -82,7 +82,7 @@ class GatePlan:
         self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
     ) -> Result:
         self._applied.require_current()
-        if self._brake.holds():
+        if self._brake.holds(idle=not batch):
             time.sleep(_LONGEST_SLEEP_MS / 1000)
             return Result(deferred=range(len(batch)), paused=self._inputs)
         if not batch:
