@@ -3,7 +3,7 @@
 import base64
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from confluent_kafka import KafkaException, TopicPartition
@@ -64,12 +64,24 @@ _PROBE = "headrace.up"
 
 
 def launch(process: Process, ports: Ports, further: Mapping[str, str]) -> None:
-    jvm: list[str | Path] = [java(), *_JVM, "-cp", kafka_jars() / "*"]
+    launch_node(process, _properties(ports, further), new_cluster_id())
+
+
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+
+
+def launch_node(
+    process: Process, properties: Mapping[str, str], cluster: str, options: Sequence[str] = ()
+) -> None:
+    """`properties` and the JVM's `options` go over a lone node's. `cluster` counts at the first launch."""
+    jvm: list[str | Path] = [java(), *_JVM, *options, "-cp", kafka_jars() / "*"]
+    lines = (f"{name}={value}\n" for name, value in {**_ONE_NODE, **properties}.items())
     process.directory.mkdir(exist_ok=True)
-    (process.directory / "server.properties").write_text(_properties(ports, further))
+    (process.directory / "server.properties").write_text("".join(lines))
     (process.directory / "log4j2.properties").write_text(_LOGGING)
     if not _is_formatted(process):
-        _format(process, jvm)
+        _format(process, jvm, cluster)
     process.launch([*jvm, "kafka.Kafka", "server.properties"], _variables())
 
 
@@ -90,7 +102,7 @@ def is_ready(ports: Ports) -> bool:
     return True
 
 
-def _properties(ports: Ports, further: Mapping[str, str]) -> str:
+def _properties(ports: Ports, further: Mapping[str, str]) -> dict[str, str]:
     plain, controller = f"PLAINTEXT://{HOST}:{ports.kafka}", f"CONTROLLER://{HOST}:{ports.controller}"
     properties = {
         **_ONE_NODE,
@@ -100,15 +112,14 @@ def _properties(ports: Ports, further: Mapping[str, str]) -> str:
     }
     for name, value in further.items():
         properties[name] = f"{properties[name]},{value}" if name in _LISTS else value
-    return "".join(f"{name}={value}\n" for name, value in properties.items())
+    return properties
 
 
 def _is_formatted(process: Process) -> bool:
     return (process.directory / "data" / "meta.properties").exists()
 
 
-def _format(process: Process, jvm: list[str | Path]) -> None:
-    cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+def _format(process: Process, jvm: list[str | Path], cluster: str) -> None:
     tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "--config=server.properties"]
     # The tool ends too soon to gain from the optimising compiler.
     process.launch([*jvm, "-XX:TieredStopAtLevel=1", *tool], _variables())
