@@ -1,5 +1,7 @@
 """A worker's place in a stream's consumer group, which decides the slots that are its own."""
 
+import logging
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,12 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from headrace import kafka
 from headrace.errors import Refused, Unreachable
 from headrace.settings import Environment
+
+log = logging.getLogger(__name__)
+
+#: Kafka also fences a worker that has no namesake, when a coordinator's failure leaves the two at odds
+#: about its member id. A namesake shows in that it happens so often, in so short a time.
+_CLASH_FENCINGS, _CLASH_SECONDS = 3, 60.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +37,14 @@ class Membership:
     def __init__(self, env: Environment, group: str, inbox: str, worker: str) -> None:
         #: None between assignments.
         self.share: Share | None = None
-        self._worker = worker
-        self._consumer = kafka.consumer(
-            env,
-            group,
-            {
-                "group.instance.id": worker,
-                "group.protocol": "classic",
-                "partition.assignment.strategy": "range",
-            },
-        )
-        self._consumer.subscribe(
-            [inbox], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
-        )
+        self._env, self._group, self._inbox, self._worker = env, group, inbox, worker
+        self._fencings: list[float] = []
+        self._consumer = self._join()
 
     def poll(self, timeout: float = 0) -> None:
         """Follows the group. Never call it inside a transaction."""
+        if self._clashes:
+            raise Refused(f"another worker is named {self._worker}; give each its own --name")
         try:
             message = self._consumer.poll(timeout)
             error = None if message is None else message.error()
@@ -53,16 +53,45 @@ class Membership:
         if error is None or error.code() == KafkaError._MAX_POLL_EXCEEDED:
             return
         if error.fatal() or error.code() in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
-            raise Refused(f"another worker is named {self._worker}; give each its own --name ({error.str()})")
+            return self._join_again(error)
         raise Unreachable(f"cannot join the consumer group: {error.str()}")
 
     def close(self) -> None:
         """Leaves the group, which a static member does not do by merely closing."""
+        if self._clashes:
+            return
         with suppress(KafkaException):
             self._consumer.unsubscribe()
             self._consumer.poll(0.1)
         with suppress(KafkaException):
             self._consumer.close()
+
+    @property
+    def _clashes(self) -> bool:
+        return len(self._fencings) >= _CLASH_FENCINGS
+
+    def _join(self) -> Consumer:
+        static = {
+            "group.instance.id": self._worker,
+            "group.protocol": "classic",
+            "partition.assignment.strategy": "range",
+        }
+        consumer = kafka.consumer(self._env, self._group, static)
+        consumer.subscribe(
+            [self._inbox], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
+        )
+        return consumer
+
+    def _join_again(self, error: KafkaError) -> None:
+        """A consumer reports its fatal error once, and is silent from then on."""
+        now = time.monotonic()
+        self._fencings = [*(one for one in self._fencings if now - one < _CLASH_SECONDS), now]
+        with suppress(KafkaException):
+            self._consumer.close()
+        self.share = None
+        if not self._clashes:
+            log.warning("%s: joining the group again: %s", self._group, error.str())
+            self._consumer = self._join()
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([])
