@@ -83,6 +83,7 @@ class _Runner(threading.Thread):
         self._job: Job | None = None
         self._setbacks = 0
         self._records = 0
+        self._reason = ""
         self._told = time.monotonic()
 
     def run(self) -> None:
@@ -118,10 +119,10 @@ class _Runner(threading.Thread):
         return isinstance(error, Unreachable) or (needs_a_person and self._feeders is None)
 
     def _wait(self, error: BaseException) -> None:
-        if not self._setbacks or time.monotonic() - self._told > _REMIND_SECONDS:
-            told = error if isinstance(error, HeadraceError) else discreet_traceback(error)
-            log.warning("%s: waiting: %s", self.name, told)
-            self._told = time.monotonic()
+        reason = str(error) if isinstance(error, HeadraceError) else discreet_traceback(error)
+        if not self._setbacks or reason != self._reason or time.monotonic() - self._told > _REMIND_SECONDS:
+            log.warning("%s: waiting: %s", self.name, reason)
+            self._told, self._reason = time.monotonic(), reason
         self._say(error)
         self._halt.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(self._setbacks, 10)))
         self._setbacks += 1
