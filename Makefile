@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install demo test lint bench chaos constraints
 
 install: .venv/installed
 
@@ -25,6 +25,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: install
+	$(BIN)/python -m chaos $(ARGS)
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -1,0 +1,1 @@
+"""The fault campaign. See docs/faults.md."""
