@@ -7,6 +7,8 @@ from functools import wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from confluent_kafka import (
+    OFFSET_INVALID,
+    Consumer,
     ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
@@ -26,6 +28,7 @@ _BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaEr
 _SETTLING = (
     KafkaError._TRANSPORT,
     KafkaError._DESTROY_BROKER,
+    KafkaError._WAIT_COORD,
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.FENCED_LEADER_EPOCH,
@@ -78,6 +81,7 @@ class Cluster:
 
     def __init__(self, env: Environment) -> None:
         self.env = env
+        self._askers: dict[tuple[str, bool], Consumer] = {}
         self._connect()
 
     def _connect(self) -> None:
@@ -168,13 +172,27 @@ class Cluster:
         return {partition: ends[partition] if offset < 0 else offset for partition, offset in found.items()}
 
     @_patient
-    def committed(self, group: str, *, stable: bool = False) -> dict[Partition, Committed]:
-        """With `stable`, waits until no open transaction holds offsets of the group."""
-        request = ConsumerGroupTopicPartitions(self.env.prefix + group)
-        (answer,) = self._admin.list_consumer_group_offsets(
-            [request], require_stable=stable, request_timeout=kafka.TIMEOUT
-        ).values()
-        rows = answer.result().topic_partitions
+    def committed(
+        self, group: str, partitions: Collection[Partition] | None = None, *, stable: bool = False
+    ) -> dict[Partition, Committed]:
+        """Of these partitions, else of all. With `stable`, waits until no open transaction holds any of them.
+
+        It asks through a consumer. librdkafka's admin client crashes the process when this request reaches a
+        broker that is no longer the group's coordinator.
+        """
+        if partitions is None:
+            topics = self._admin.list_topics(timeout=kafka.TIMEOUT).topics
+            partitions = [Partition(name, n) for name, topic in topics.items() for n in topic.partitions]
+        # Taken out while in use, so that no two threads share it and one that has failed is not used again.
+        asker = self._askers.pop((group, stable), None)
+        if asker is None:
+            isolation = "read_committed" if stable else "read_uncommitted"
+            asker = kafka.consumer(self.env, group, {"isolation.level": isolation})
+        request = [TopicPartition(*partition) for partition in partitions]
+        rows = asker.committed(request, kafka.TIMEOUT) if request else []
+        self._askers[group, stable] = asker
+        if error := next((row.error for row in rows if row.error), None):
+            raise KafkaException(error)
         return {
             Partition(r.topic, r.partition): Committed(r.offset, r.metadata or "")
             for r in rows
@@ -184,12 +202,13 @@ class Cluster:
     @_patient
     def readers(self, topic: Topic) -> dict[str, dict[Partition, int]]:
         """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
-        groups = self._admin.list_consumer_groups(request_timeout=kafka.TIMEOUT).result().valid
+        admin = kafka.admin_client(self.env)  # A new one knows no former coordinator; see `committed`.
+        groups = admin.list_consumer_groups(request_timeout=kafka.TIMEOUT).result().valid
         places, found = [TopicPartition(*partition) for partition in topic.partitions], {}
         answers: dict[str, Any] = {}
         for group in groups:
             request = ConsumerGroupTopicPartitions(group.group_id, places)
-            answers |= self._admin.list_consumer_group_offsets([request], request_timeout=kafka.TIMEOUT)
+            answers |= admin.list_consumer_group_offsets([request], request_timeout=kafka.TIMEOUT)
         for name, answer in answers.items():
             rows = [] if answer.exception() else answer.result().topic_partitions
             if offsets := {Partition(r.topic, r.partition): r.offset for r in rows if r.offset >= 0}:
@@ -230,7 +249,11 @@ class Cluster:
         if not request:
             return {}
         answers = self._admin.list_offsets(request, request_timeout=kafka.TIMEOUT)
-        return {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+        found = {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+        # Where one leader of several does not answer, the client reports no error for its partitions.
+        if silent := [partition for partition, offset in found.items() if offset == OFFSET_INVALID]:
+            raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"the leader of {silent[0]} is silent"))
+        return found
 
     def _explained(self, error: KafkaError) -> HeadraceError:
         if error.code() in _BAD_REQUESTS:

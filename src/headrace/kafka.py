@@ -11,6 +11,8 @@ from headrace.settings import Environment
 #: How long one request to a service may take before it counts as out of reach, in seconds.
 TIMEOUT = 10.0
 
+_TRANSACTION_MS = 30_000
+
 # Errors reach users as ours, once; the client would log each attempt to reconnect.
 _CLIENT_LOG = logging.getLogger("headrace.librdkafka")
 _CLIENT_LOG.setLevel(logging.CRITICAL)
@@ -53,7 +55,7 @@ def producer(env: Environment, required: dict[str, Any] | None = None) -> Produc
     return Producer(
         {
             "compression.type": "lz4",
-            "transaction.timeout.ms": 30_000,
+            "transaction.timeout.ms": _TRANSACTION_MS,
             **_NO_REBOOTSTRAP,
             **_base(env),
             **env.producer,
@@ -63,6 +65,11 @@ def producer(env: Environment, required: dict[str, Any] | None = None) -> Produc
             **(required or {}),
         }
     )
+
+
+def transaction_seconds(env: Environment) -> float:
+    """How long Kafka lets a transaction of ours stay open."""
+    return int({**env.kafka, **env.producer}.get("transaction.timeout.ms", _TRANSACTION_MS)) / 1000
 
 
 def _base(env: Environment) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class CursorStore:
         return self.cluster.ends([self.partition])[self.partition]
 
     def committed(self, *, wait: bool = True) -> Committed | None:
-        return self.cluster.committed(self.group, stable=wait).get(self.partition)
+        return self.cluster.committed(self.group, [self.partition], stable=wait).get(self.partition)
 
     def latest(self, topic_id: str, *, wait: bool = True) -> Latest:
         """A cursor for a raw topic with another id is void. With `wait`, outlasts an open transaction."""

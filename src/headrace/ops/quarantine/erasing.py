@@ -68,8 +68,8 @@ def _close_open(
 
 def _on_their_way(quarantine: Quarantine, chosen: set[_Arrival]) -> bool:
     cluster, manifest = quarantine.cluster, quarantine.manifest
-    read = {partition: one.offset for partition, one in cluster.committed(manifest.group).items()}
     spans = cluster.spans(cluster.topic(manifest.topics.inbox).partitions)
+    read = {partition: one.offset for partition, one in cluster.committed(manifest.group, spans).items()}
     unread = {p: range(max(span.start, read.get(p, 0)), span.stop) for p, span in spans.items()}
     return any(
         (source.encode(), arrived.encode()) in chosen and (command is None or command.action == "replay")
@@ -90,7 +90,10 @@ class _Mover:
         self._member = kafka.consumer(self._cluster.env, self._group)
 
     def cut(self, cuts: Mapping[Partition, int], chosen: set[_Arrival]) -> None:
-        moved = {p: one.offset for p, one in self._cluster.committed(self._group, stable=True).items()}
+        committed = self._cluster.committed(
+            self._group, self._cluster.topic(self._topic).partitions, stable=True
+        )
+        moved = {p: one.offset for p, one in committed.items()}
         for partition, start in self._cluster.starts(cuts).items():
             span = range(max(start, moved.get(partition, 0)), cuts[partition])
             for portion in message_portions(self._cluster.read({partition: span})):

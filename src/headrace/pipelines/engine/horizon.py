@@ -31,7 +31,7 @@ class Horizon:
         """`own` holds the caller's committed positions in the last loop; the rest come from the groups."""
         while self._legs:
             wiring = self._legs[0][0]
-            reached = positions.current(wiring, self._cluster.committed(wiring.group))
+            reached = positions.current(wiring, self._cluster.committed(wiring.group, self._ends))
             reached |= own if wiring is self._legs[-1][0] else {}
             if any(reached.get(partition, -1) < end for partition, end in self._ends.items()):
                 return False

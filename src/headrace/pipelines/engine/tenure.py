@@ -48,7 +48,8 @@ class Tenure:
         sent its offsets, and waiting for stable offsets waits for that.
         """
         writer = Writer(cluster.env, f"{wiring.group}.{worker}", wiring.largest_bytes, wiring.smallest_bytes)
-        committed = cluster.committed(wiring.group, stable=True)
+        inputs = [partition for slot in share.slots for partition in wiring.inputs(slot)]
+        committed = cluster.committed(wiring.group, inputs, stable=True)
         last = last_entries(cluster, [Partition(wiring.ledger.name, slot) for slot in share.slots], tick)
         entries = {s: positions.resumed(cluster, wiring, s, last.get(s), committed) for s in share.slots}
         stores.restore(wiring, share.slots, tick)

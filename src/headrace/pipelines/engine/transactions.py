@@ -11,8 +11,6 @@ from headrace.errors import Unreachable
 from headrace.pipelines.engine.plan import Output
 from headrace.settings import Environment
 
-_PATIENCE = 30.0
-
 
 class Writer:
     """Any failure raises Unreachable, and the outcome of the open transaction is then unknown.
@@ -23,6 +21,8 @@ class Writer:
 
     def __init__(self, env: Environment, name: str, largest_bytes: int, smallest_bytes: int) -> None:
         self._refusals: list[str] = []
+        # Kafka has ended the transaction by then, and a worker that waits holds up every rebalance.
+        self._patience = kafka.transaction_seconds(env)
         self._producer = kafka.producer(
             env,
             {
@@ -54,11 +54,11 @@ class Writer:
 
     def send_offsets(self, offsets: list[TopicPartition], proof: Any) -> None:
         with self._failing_as("cannot commit offsets"):
-            self._producer.send_offsets_to_transaction(offsets, proof, _PATIENCE)
+            self._producer.send_offsets_to_transaction(offsets, proof, self._patience)
 
     def commit(self) -> None:
         with self._failing_as("cannot commit"):
-            self._producer.commit_transaction(_PATIENCE)
+            self._producer.commit_transaction(self._patience)
 
     def close(self) -> None:
         """Aborts if it can, so that readers need not wait for the transaction to time out."""
