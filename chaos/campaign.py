@@ -107,7 +107,7 @@ class Campaign:
         within(
             max(options.seconds + _OVERTIME, _LEAST_LIMIT), lambda: self.troubles or not self._lacking(), 0.5
         )
-        self.troubles += [f"the campaign lacks {what}" for what in self._lacking()]
+        self.troubles += [] if self.troubles else [f"the campaign lacks {what}" for what in self._lacking()]
         storm.calm.set()
         self._await(lanes, 150)
         self.healed_ms = now_ms()
@@ -127,6 +127,8 @@ class Campaign:
     def _drain(self) -> None:
         """The standing workers drain. The command, as a fifth, only waits for that."""
         self._guest.stop(signal.SIGTERM)
+        for worker in self._standing:
+            worker.revive()
         try:
             self._site.insist(*_DRAIN)
             replay_the_rest(self._site)

@@ -78,7 +78,9 @@ class WorkerFaults:
         self._await_slots()
         with self._services.proxy.trapping(Trap(self._writer, 10_000)) as trap:
             expect("a commit", 20, lambda: trap.dropped)
-            logged = self._logged("orders: waiting: cannot commit:", len(self._worker.lines), 40)
+            logged = self._logged(
+                "orders: waiting: cannot commit:", len(self._worker.lines), 2 * TRANSACTION_SECONDS
+            )
         return f"the proxy dropped {trap.dropped} replies; {logged}"
 
     def join(self, draw: random.Random) -> str:
@@ -156,9 +158,10 @@ class ServiceFaults:
 
         self._services.stop(name, kill=True)
         try:
-            expect(f"a worker to miss {name}", 10, complaint)
+            within(6, complaint)
         finally:
             self._services.start(name)
+        expect(f"a worker to miss {name}", 1, complaint)
         return f"it was killed, and a worker logged `{complaint()}`"
 
 

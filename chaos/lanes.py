@@ -22,7 +22,7 @@ _WORKER_DECK = {
     "lost_disk": 4,
     "freeze": 3,
     "full_disk": 3,
-    "commit_unknown": 1,
+    "commit_unknown": 2,
 }
 #: Each lane's deck, and its mean pause in seconds.
 _SERVICE_LANES = {

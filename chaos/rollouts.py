@@ -26,13 +26,13 @@ class Change(NamedTuple):
     version: str
     old: str
     new: str
-    #: The state that it must end in, and the verdict that its last step must get.
+    #: The state that it must end in, and words of the reason. A stall is not the failure that is wanted.
     state: str
-    verdict: str
+    reason: str
 
 
-_TOO_STRICT = Change("1.1.0", "{minimum: 0}", "{minimum: 0, maximum: 5000}", "FAILED", "failed")
-_LOOSER = Change("1.2.0", "{maximum: 100}", "{maximum: 200}", "SUCCEEDED", "passed")
+_TOO_STRICT = Change("1.1.0", "{minimum: 0}", "{minimum: 0, maximum: 5000}", "FAILED", "it alone refused")
+_LOOSER = Change("1.2.0", "{maximum: 100}", "{maximum: 200}", "SUCCEEDED", "")
 
 
 class Rollouts:
@@ -72,7 +72,7 @@ class Rollouts:
         last = shown["rollout"]["judgements"][-1]
         self.ended.append(f"{change.version} {shown['state']} ({last['step']} {last['verdict']})")
         log.info("rollout: %s %s", self.ended[-1], last["reason"])
-        return (shown["state"], last["verdict"]) == (change.state, change.verdict)
+        return shown["state"] == change.state and change.reason in last["reason"]
 
     def _executed(self, id: str) -> Any:
         """An executor that meets an outage stops, and is to be run again."""

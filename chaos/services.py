@@ -161,4 +161,11 @@ def variables() -> dict[str, str]:
     """For a Python child: our import path, and nothing that could point it at another host."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("HEADRACE_")}
     path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return {**kept, "PYTHONPATH": path, "HEADRACE_ENV": "chaos", "no_proxy": "*", "NO_PROXY": "*"}
+    return {
+        **kept,
+        "PYTHONPATH": path,
+        "HEADRACE_ENV": "chaos",
+        "PYTHONFAULTHANDLER": "1",
+        "no_proxy": "*",
+        "NO_PROXY": "*",
+    }

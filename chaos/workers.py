@@ -55,6 +55,8 @@ class Worker:
             return None
         if process.poll() is not None and not signalled:
             self._mishaps.append(f"ended by itself, with {process.returncode}")
+            self._process = None
+            return process.returncode
         process.send_signal(how)
         try:
             if process.wait(45) not in (0, -how, -signal.SIGKILL):
@@ -89,7 +91,7 @@ class Worker:
     def _launch(self, most_bytes: int | None) -> None:
         pause(0)
         # Under a limit, Python can leave a cut bytecode file behind.
-        careful = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONFAULTHANDLER": "1"}
+        careful = {"PYTHONDONTWRITEBYTECODE": "1"}
         self._process = subprocess.Popen(
             self._command,
             cwd=self._root,

@@ -3,6 +3,7 @@ kind: DataContract
 id: drivers
 version: 1.0.0
 status: active
+team: {name: chaos}
 schema:
   - name: Driver
     properties:

@@ -3,6 +3,7 @@ kind: DataContract
 id: orders
 version: 1.0.0
 status: active
+team: {name: chaos}
 schema:
   - name: Order
     properties:
