@@ -76,7 +76,7 @@ def launch_node(
 ) -> None:
     """`properties` and the JVM's `options` go over a lone node's. `cluster` counts at the first launch."""
     jvm: list[str | Path] = [java(), *_JVM, *options, "-cp", kafka_jars() / "*"]
-    lines = (f"{name}={value}\n" for name, value in {**_ONE_NODE, **properties}.items())
+    lines = (f"{name}={value}\n" for name, value in {**ONE_NODE, **properties}.items())
     process.directory.mkdir(exist_ok=True)
     (process.directory / "server.properties").write_text("".join(lines))
     (process.directory / "log4j2.properties").write_text(_LOGGING)

@@ -48,7 +48,11 @@ def _check_sizes(most: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verd
     sizes += _lengths(batch.keys)
     if any(arrivals.headers):
         sizes += [record_bytes(None, None, headers) for headers in arrivals.headers]
-    for position, warnings in (*verdicts.warnings.items(), *verdicts.observed.items(), *verdicts.overridden.items()):
+    for position, warnings in (
+        *verdicts.warnings.items(),
+        *verdicts.observed.items(),
+        *verdicts.overridden.items(),
+    ):
         sizes[position] += sum(len(warning.rule.encode()) + 1 for warning in warnings)
     for position in np.flatnonzero(sizes > most).tolist():
         message = f"{sizes[position]:,} bytes uncompressed is more than the {most:,} that can be passed on"
