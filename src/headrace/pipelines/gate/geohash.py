@@ -32,7 +32,7 @@ def locate(geohash: Geohash | None, decoded: Decoded, verdicts: Verdicts) -> Non
     lats, lons = (column.to_numpy() for column in degrees)
     possible = (np.abs(lats) <= 90) & (np.abs(lons) <= 180)  # A null has become NaN.
     if not possible.all():
-        verdicts.refuse_all(place_faults(geohash, decoded))
+        verdicts.note(place_faults(geohash, decoded), {})
     cells = np.full(len(verdicts.cells), None, dtype=object)
     cells[decoded.rows[possible]] = cells_of(lats[possible], lons[possible], geohash.precision)
     verdicts.cells = cells.tolist()
