@@ -223,7 +223,7 @@ class Cluster:
         if error := next((row.error for row in rows if row.error), None):
             raise KafkaException(error)
         return {
-            Partition(r.topic, r.partition): Committed(r.offset, r.metadata or "")
+            Partition(r.topic, r.partition): Committed(r.offset, _metadata_of(r))
             for r in rows
             if r.offset >= 0
         }
@@ -298,3 +298,11 @@ class Cluster:
 def _failed_with(answer: Any, code: int) -> bool:
     failure = answer.exception()
     return isinstance(failure, KafkaException) and bool(failure.args[0].code() == code)
+
+
+def _metadata_of(row: TopicPartition) -> str:
+    """The client ends its own with a zero byte, and reads on past the end of another program's."""
+    try:
+        return row.metadata or ""
+    except UnicodeDecodeError:
+        return ""
