@@ -27,7 +27,10 @@ def home_keys(contract: Contract, decoded: Decoded, keys: Sequence[bytes | None]
     """For each record of a batch: its partitioned field, else its Kafka key, else its primary key."""
     homes = list(keys)
     if paths := contract.partitioned or (contract.primary_key if None in keys else ()):
-        for position, own in zip(decoded.rows.tolist(), key_of(decoded.frame, paths).to_list(), strict=True):
+        owns = key_of(decoded.frame, paths).to_list()
+        if contract.partitioned and len(owns) == len(homes):
+            return owns
+        for position, own in zip(decoded.rows.tolist(), owns, strict=True):
             if contract.partitioned or homes[position] is None:
                 homes[position] = own
     return homes

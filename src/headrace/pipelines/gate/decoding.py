@@ -1,5 +1,7 @@
 """Stage: decode each record with its writer's schema."""
 
+from typing import cast
+
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import Verdicts
@@ -16,11 +18,10 @@ def decode(
 ) -> Decoded:
     """A tombstone has no row in the frame."""
     batch = arrivals.batch
-    # With no headers to name its schema, an empty value is sure to be refused.
-    headers = [
-        None if value is None else own for value, own in zip(batch.values, arrivals.headers, strict=True)
-    ]
-    values = [value or b"" for value in batch.values]
+    values, headers = cast(list[bytes], batch.values), arrivals.headers
+    if not all(values):  # With no headers to name its schema, an empty value is sure to be refused.
+        headers = [None if value is None else own for value, own in zip(batch.values, headers, strict=True)]
+        values = [value or b"" for value in batch.values]
     decoded = (
         decoder.decode(values, headers) if among is None else decoder.decode_among(values, headers, among)
     )

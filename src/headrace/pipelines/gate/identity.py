@@ -53,8 +53,8 @@ def identify(
         times = arrivals.placed[places]
         moves = [Moves(machine, places, owners, times.tolist(), state) for machine in machines]
         if contract.primary_key:
-            own = zip(owners, identities[places], strict=True)
-            keys = [state_key(owner + _IDENTITY + identity) for owner, identity in own]
+            own = zip(owners, identities[places].tolist(), strict=True)
+            keys = list(map(state_key, map(_IDENTITY.join, own)))
             firsts = sightings.pack_each(times, prints.own[places], arrivals.origins[places])
             seen = prints.aligned(places.tolist(), keys, firsts, state) if migrated else firsts
             _judge(stream, places.tolist(), keys, seen, moves, state, verdicts)
