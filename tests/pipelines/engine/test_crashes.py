@@ -11,6 +11,7 @@ import pytest
 from headrace.errors import Unreachable
 from headrace.pipelines.engine.intake import Intake
 from headrace.pipelines.engine.transactions import Writer
+from headrace.pipelines.gate.plan import GatePlan
 from headrace.pipelines.state.bloom import Bloom
 from headrace.pipelines.state.generation import DiskFault, Generation
 from headrace.pipelines.state.store import Store
@@ -94,6 +95,36 @@ def test_records_lost_in_a_failed_read_ahead_are_read_again(filled, monkeypatch)
     filled.drain(most_records=40)
     assert len(ahead) > 3
     assert_one_outcome_each(filled)
+
+
+@pytest.mark.parametrize("went_through", [False, True])
+def test_verdicts_reached_during_a_commit_stand_or_fall_with_it(site, monkeypatch, went_through):
+    """Each record is repeated one batch later, so only the pending changes can tell."""
+    site.stream("partitions: 1")
+    site.send([event(n // 80 * 40 + n % 40) for n in range(800)], partition=0)
+    process, commit, judged, ahead = GatePlan.process, Writer.commit, threading.Event(), []
+
+    def noting(plan, batch, states):
+        result = process(plan, batch, states)
+        if batch.ahead:
+            ahead.append(result)
+            judged.set()
+        return result
+
+    def unsure(writer):
+        failing = judged.wait(0.5) and len(ahead) % 3 == 0
+        judged.clear()
+        if went_through or not failing:
+            commit(writer)
+        if failing:
+            raise Unreachable("the reply was lost")
+
+    monkeypatch.setattr(GatePlan, "process", noting)
+    monkeypatch.setattr(Writer, "commit", unsure)
+    site.drain(most_records=40)
+    assert len(ahead) > 6
+    assert [record["id"] for record in site.accepted()] == list(map(str, range(400)))
+    assert site.books() == (800, 400, 0, 400)
 
 
 def test_partitions_that_move_away_and_back_bring_their_state_along(filled):

@@ -4,13 +4,15 @@ import signal
 import threading
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from headrace.clock import now_ms
-from headrace.errors import ConfigError
+from headrace.errors import ConfigError, Unreachable
 from headrace.ops.run import run
 from headrace.pipelines.engine.loop import Tuning
+from headrace.pipelines.engine.transactions import Writer
 from tests.events import event
 from tests.pipelines.engine import dying
 from tests.site import eventually
@@ -28,6 +30,21 @@ def test_four_workers_with_kills_admit_exactly_the_limit(site):
     assert [worker.wait(120) for worker in workers] == [0] * 4
     assert Counter(one["account"] == "hot" for one in site.accepted()) == {True: 700, False: 400}
     assert site.books() == (2_000, 1_100, 900, 0)
+
+
+def test_no_batch_is_charged_before_the_one_ahead_of_it_has_committed(site, monkeypatch):
+    site.stream("partitions: 1\nrateLimits: [{limit: 50, window: 5200w}]")
+    site.send([event(n) for n in range(200)], partition=0)
+    commit, calls = Writer.commit, count()
+
+    def failing(writer):
+        if next(calls) % 3 == 2:
+            raise Unreachable("the commit failed")
+        commit(writer)
+
+    monkeypatch.setattr(Writer, "commit", failing)
+    site.drain(most_records=20)
+    assert site.books() == (200, 50, 150, 0)
 
 
 def test_a_throttle_slows_a_backlog_and_quarantines_nothing(site):

@@ -16,7 +16,7 @@ from headrace.ops.approved.catalog import ApprovedCatalog
 from headrace.ops.approved.charter import Charter, Terms
 from headrace.ops.post import Post
 from headrace.pipelines.engine.batch import Batch
-from headrace.pipelines.engine.plan import Plan, Result, Wiring
+from headrace.pipelines.engine.plan import Plan, Result, TooSoon, Wiring
 from headrace.pipelines.gate.candidates import candidate_of, trial_gate
 from headrace.pipelines.gate.hearing import stage_of
 from headrace.pipelines.gate.plan import GatePlan
@@ -51,7 +51,7 @@ class _Approved(ABC, Generic[P]):
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
         try:
-            standing = self._follow()
+            standing = self._follow(ahead=batch.ahead)
         except ConfigError as error:  # What it ran so far is no longer the approved version.
             raise (Refused if self._means.post.drain else Unreachable)(str(error)) from None
         result = self._process(batch, states, standing)
@@ -68,11 +68,13 @@ class _Approved(ABC, Generic[P]):
     def needed_since(self, state: Overlay) -> int:
         return self._plan.needed_since(state)
 
-    def _follow(self) -> Standing:
+    def _follow(self, *, ahead: bool = False) -> Standing:
         terms = self._means.charter.terms().get(self._resource)
         if terms is None or terms.running is None:
             raise ConfigError(f"{self._name} has no approved version to run; see `headrace audit verify`")
         if terms is not self._terms:
+            if ahead:  # A switch is acknowledged only once the old terms' last batch has committed.
+                raise TooSoon
             if not self._terms or terms.running != self._terms.running:
                 catalog = self._means.catalog(terms.running)
                 (plan := self._load(catalog)).wiring()

@@ -59,7 +59,7 @@ def _results(quarantine: Quarantine, parcels: Iterable[Parcel]) -> Iterator[Resu
     with TemporaryDirectory() as folder, closing(Stores(quarantine.cluster, Path(folder))) as stores:
         stores.restore(wiring, range(wiring.slots), lambda: None)
         for offset, portion in enumerate(portions(parcels), _OFFSETS):
-            states = stores.overlays()
+            states = stores.overlays({})
             yield gate.judge(_at_home(portion, manifest.topics.inbox), states)[0]
             for slot, state in states.items():
                 if state.changes:

@@ -33,6 +33,8 @@ class Batch:
     unreadable: list[int] = field(default_factory=list)
     #: The partitions whose end was reached, after any records of theirs in the batch.
     ended: frozenset[Partition] = frozenset()
+    #: The batch before it has not committed yet, and may never.
+    ahead: bool = False
 
     def __len__(self) -> int:
         return len(self.values)

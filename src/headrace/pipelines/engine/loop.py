@@ -5,16 +5,18 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
-from headrace.errors import Unreachable
+from headrace.errors import HeadraceError, Unreachable
 from headrace.pipelines.engine.horizon import Horizon
 from headrace.pipelines.engine.intake import Intake, Taken
 from headrace.pipelines.engine.membership import Membership, Share
-from headrace.pipelines.engine.plan import Plan, Result
+from headrace.pipelines.engine.plan import Plan, Result, TooSoon
 from headrace.pipelines.engine.positions import require_no_gap
 from headrace.pipelines.engine.stores import Stores
 from headrace.pipelines.engine.tenure import Tenure
@@ -40,6 +42,12 @@ class _Interrupted(Exception):
     """A restore was overtaken by a rebalance, or by the order to stop."""
 
 
+class _Judged(NamedTuple):
+    taken: Taken
+    result: Result
+    changes: dict[int, Changes]
+
+
 class Loop:
     """Runs one plan for one worker, on one thread."""
 
@@ -61,6 +69,7 @@ class Loop:
         self._tenure: Tenure | None = None
         self._reading = self._narrowed = False
         self._taken: Taken | None = None
+        self._ahead: _Judged | None = None
         self._paused: frozenset[Partition] = frozenset()
         self._horizon: Horizon | None = None
         self._waiting: str | None = None
@@ -68,12 +77,13 @@ class Loop:
 
     def step(self) -> int:
         """Commits at most one batch, and counts its records. After an error nothing is lost: step again."""
+        ahead, self._ahead = self._ahead, None  # Its verdicts must not outlast an outage.
         try:
             self._rewire()
             if tenure := self._current_tenure():
                 if time.monotonic() - self._tidied > self.tuning.tidy_seconds:
                     self._tidy(tenure)
-                return self._advance(tenure)
+                return self._advance(tenure, ahead)
         except DiskFault:
             self._end_tenure()
             self._stores.wipe()
@@ -106,19 +116,17 @@ class Loop:
         self._intake.close()
         self._membership.close()
 
-    def _advance(self, tenure: Tenure) -> int:
+    def _advance(self, tenure: Tenure, ahead: _Judged | None) -> int:
         # A batch that cannot be judged now is kept for the next step.
         taken = self._taken = self._taken or self._take(tenure)
-        batch, states = taken.batch, self._stores.overlays()
-        result = self._plan.process(batch, states)
-        reached, rest = taken.split(result.deferred)
-        changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
+        _, result, changes = ahead if ahead and ahead.taken is taken else self._judge(taken)
+        batch, (reached, rest) = taken.batch, taken.split(result.deferred)
         # Just after a failure, an empty batch only means that the records have not been fetched again yet.
         if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
             self._waiting = None
         behind = len(batch) >= self.tuning.most_records and not (rest or result.paused or self._narrowed)
         self._taken = rest
-        self._commit(tenure, result, changes, reached, self._read_ahead if behind else None)
+        self._commit(tenure, result, changes, reached, partial(self._work_ahead, changes) if behind else None)
         self._paused = result.paused
         return len(batch) - len(result.deferred)
 
@@ -132,12 +140,22 @@ class Loop:
         self._reading = True
         return taken
 
-    def _read_ahead(self) -> None:
-        """Reading decides nothing, and a failed commit forgets what was read."""
+    def _judge(self, taken: Taken, pending: dict[int, Changes] | None = None) -> _Judged:
+        """`pending` are the changes of a commit that is under way."""
+        states = self._stores.overlays(pending or {})
+        result = self._plan.process(replace(taken.batch, ahead=pending is not None), states)
+        changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
+        return _Judged(taken, result, changes)
+
+    def _work_ahead(self, pending: dict[int, Changes]) -> None:
+        """Reads and judges the next batch, and writes nothing. A failed commit forgets both."""
         try:
             self._taken = self._intake.take(wait=False) if self._reading else None
         except Unreachable:
             self._reading = False  # The next step rewinds, and meets the trouble itself.
+        if self._taken and self._taken.batch:
+            with suppress(TooSoon, HeadraceError):
+                self._ahead = self._judge(self._taken, pending)
 
     def _commit(
         self,

@@ -66,6 +66,10 @@ class Wiring:
         return [p for p in (*self.inbox.partitions, *self.source_partitions) if p.number % self.slots == slot]
 
 
+class TooSoon(Exception):
+    """A plan does not judge this batch ahead. It is given again once the one before has committed."""
+
+
 class Plan(Protocol):
     def wiring(self) -> Wiring:
         """Asked every few seconds; the loop follows a change. May block, and may raise Unreachable."""
@@ -73,7 +77,7 @@ class Plan(Protocol):
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
         """Decides what becomes of every record. Changes nothing but `states`, so it may be run again.
 
-        The batch may be empty. Raises Unreachable when it cannot tell now.
+        The batch may be empty. Raises Unreachable when it cannot tell now, or TooSoon.
         """
 
     def settle(self, time_ms: int) -> None:

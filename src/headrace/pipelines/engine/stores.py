@@ -1,7 +1,7 @@
 """The stores of the slots that a worker holds, kept level with their journals."""
 
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +26,12 @@ class Stores:
     def __getitem__(self, slot: int) -> Store:
         return self._open[slot]
 
-    def overlays(self) -> dict[int, Overlay]:
-        return {slot: Overlay(store.get) for slot, store in self._open.items()}
+    def overlays(self, pending: Mapping[int, Changes]) -> dict[int, Overlay]:
+        """The state as it will be once the pending changes are stored."""
+        return {
+            slot: Overlay(Overlay(store.get, pending[slot].values).read if slot in pending else store.get)
+            for slot, store in self._open.items()
+        }
 
     def restore(self, wiring: Wiring, slots: Iterable[int], tick: Callable[[], None]) -> None:
         """Reads each journal from where its store stands. Safe to interrupt, by `tick` or by a crash."""

@@ -1,6 +1,7 @@
 """A tenure: one worker's hold on some slots, from restoring them until a rebalance or a failure."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
@@ -72,7 +73,7 @@ class Tenure:
     ) -> None:
         """Steps 1 to 4 count only if 5 succeeds; a restore repeats 6. After any error, end the tenure.
 
-        `meanwhile` is called while the client sends what was written, and must not block.
+        `meanwhile` is called while another thread waits for Kafka in steps 4 and 5.
         """
         self.unwritten.update(changes)
         entries = self._next_entries(result, reached, waiting)
@@ -82,10 +83,18 @@ class Tenure:
         self._write_outputs(result)  # 1
         journalled = self._write_journal(changes)  # 2
         self._write_ledger(entries)  # 3
+
+        def seal() -> None:
+            self._send_offsets(entries)  # 4
+            self.writer.commit()  # 5
+
         if meanwhile:
-            meanwhile()
-        self._send_offsets(entries)  # 4
-        self.writer.commit()  # 5
+            with ThreadPoolExecutor(1) as aside:
+                sealed = aside.submit(seal)
+                meanwhile()
+            sealed.result()
+        else:
+            seal()
         self.entries |= entries
         self.unwritten.clear()
         self._store(changes, journalled)  # 6

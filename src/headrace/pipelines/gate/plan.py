@@ -13,7 +13,7 @@ from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.pipelines.engine.batch import Batch
-from headrace.pipelines.engine.plan import Result, Wiring
+from headrace.pipelines.engine.plan import Result, TooSoon, Wiring
 from headrace.pipelines.gate.applied import AppliedVersions
 from headrace.pipelines.gate.brake import WorkerBrake
 from headrace.pipelines.gate.hearing import Candidate
@@ -81,6 +81,8 @@ class GatePlan:
     def process(
         self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
     ) -> Result:
+        if batch.ahead and (self._limiter or candidate):
+            raise TooSoon  # Redis takes all before a batch for committed.
         self._applied.require_current()
         if self._brake.holds(idle=not batch):
             time.sleep(_LONGEST_SLEEP_MS / 1000)

@@ -8,7 +8,7 @@ from headrace.client.retention import Expiry
 from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
-from headrace.pipelines.engine.plan import Result, Wiring
+from headrace.pipelines.engine.plan import Result, TooSoon, Wiring
 from headrace.pipelines.join.shelf import needed_since
 from headrace.pipelines.join.stages import Joiner
 from headrace.pipelines.state.overlay import Overlay
@@ -57,6 +57,8 @@ class JoinPlan:
         )
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
+        if batch.ahead:
+            raise TooSoon  # Its clocks and indexes in memory follow one batch at a time.
         self._look_for_shuffling(set(batch.topics))
         return self._joiner.process(batch, states)
 

@@ -1,6 +1,6 @@
 """The journal's records: a batch's changes to one partition's state, packed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -22,7 +22,7 @@ class Changes:
     """New values for keys. `time` is when they were decided; their lifetime runs from then."""
 
     time: int
-    values: Mapping[bytes, bytes]
+    values: dict[bytes, bytes]
 
     def pack(self) -> Iterator[bytes]:
         """One version byte, then MessagePack: the time, the keys joined, and the values."""
