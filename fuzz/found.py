@@ -6,7 +6,7 @@ FOUND = {
     "schema": as_json(
         {**record("Order"), "fields": [{"name": "s", "type": "string", "aliases": [["null"]]}]},
         {**record("Order"), "fields": [{"name": "s", "type": "string", "default": "\ud800"}]},
-        record("Order", **{"\ud800": "string"}),
+        *(record("Order", **{name: "string"}) for name in ("\ud800", "\0", '"')),
     ),
     "cursor": [
         *as_json({"version": 1, "query": "", "passes": 5, "since": 10**400}),

@@ -1,6 +1,7 @@
 """From a schema's JSON to its tree of types."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -172,6 +173,10 @@ class _Tree:
     def _field(self, schema: dict[str, Any], namespace: str, parent: str, depth: int) -> Field:
         if not (schema["name"] and isinstance(schema["name"], str)):
             raise ValueError("a field's name must be text")
+        if re.search(r'["\\\x00-\x1f]', schema["name"]):
+            raise ValueError(
+                f"the field name {schema['name']!r} holds a quote, backslash or control character"
+            )
         grown = self.grow(schema["type"], namespace, child_path(parent, schema["name"]), depth)
         aliases = self._spelled(schema.get("aliases", ()), f"the aliases of {grown.path}")
         field = Field(schema["name"], grown, aliases)
