@@ -3,7 +3,7 @@ import pytest
 from headrace.errors import Refused
 from headrace.governance import events as e
 from headrace.governance.proposals import undoing
-from tests.council import CONTRACT, HOUR, ONE, Council, PassedOver, key, policy, stream
+from tests.council import CONTRACT, HOUR, LOW_IS_FREE, ONE, Council, PassedOver, key, policy, stream
 
 OVERRIDABLE = (
     "customProperties: [{property: overrides, value: [{rule: minimum, by: developer, longest: 2h}]}]"
@@ -169,3 +169,17 @@ def test_breaking_the_glass_takes_two_is_narrow_and_short_and_stays_flagged():
     assert council.book.proposals[id].flagged
     council.say("cat", e.Reviewed(proposal=id, reason="it was needed"))
     assert not council.book.proposals[id].flagged
+
+
+def test_an_override_has_no_effect_while_the_change_that_allowed_it_is_in_doubt():
+    council = Council(policy(LOW_IS_FREE), contract="id: a")
+    lie = council.execute(council.propose("dev", {CONTRACT: OVERRIDABLE}, risk="low"), "dev")
+    terms = {"expires": council.now + HOUR, "reason": "mine", "evidence": "none"}
+    council.say("dev", e.Overridden(stream="a", rule="minimum", field=None, **terms))
+
+    def assess(*_):
+        return {"stream/a": "high"}
+
+    assert not council.standing(assess=assess).overrides
+    council.approve(lie)
+    assert council.standing(assess=assess).overrides

@@ -54,6 +54,7 @@ def _facts(shown: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((key, shown[key]) for key in ("reason", "undoes", "digest", "expires", "needs") if shown[key])
     for resource, risk in shown["resources"].items():
         yield "changes", f"{resource}, from version {shown['base'][resource]}, at {risk} risk"
+    yield from (("carries", f"{id}, which passed as a low risk and is a high one") for id in shown["carries"])
     yield from (("expects", f"{share:g}% {way}") for way, share in shown["expect"].items() if share)
     yield from (("finding", finding) for finding in shown["findings"])
     yield from (("impact", f"{name}: {printable_json(counts)}") for name, counts in shown["impact"].items())

@@ -15,7 +15,7 @@ from headrace.governance.states import OPEN, State
 def pause(book: Book, act: Act, body: e.Paused) -> Handling:
     book.require(act.by, "pause")
     require_reason(body.reason)
-    _files_of(book, body.stream)
+    files_of(book, body.stream)
     yield
     book.pauses.setdefault(body.stream, Word(act.by, act.time, body.reason))
 
@@ -36,10 +36,10 @@ def override(book: Book, act: Act, body: e.Overridden) -> Handling:
     require_reason(body.reason)
     if not body.evidence.strip():
         raise Refused("an override needs --evidence, such as a link to the incident")
-    if not (allowed := allowed_to(book, act.by, body)):
+    if not (allowed := allowed_to(book, act.by, body, files_of(book, body.stream))):
         raise Refused(
-            f"the running contract of {body.stream} does not let {act.by} override {body.rule}; "
-            "see its custom property `overrides`"
+            f"the running contract of {body.stream} does not let {act.by} override {body.rule} "
+            f"{f'on {body.field}' if body.field else 'with no --field'}; see its custom property `overrides`"
         )
     longest = max(one.longest for one in allowed)
     if not act.time < body.expires <= act.time + milliseconds(longest) + SKEW_MS:
@@ -57,22 +57,21 @@ def lift(book: Book, act: Act, body: e.Lifted) -> Handling:
     del book.overrides[body.override]
 
 
-def live_overrides(book: Book, stream: str, now: int) -> list[Override]:
-    """One ends early when its giver loses the right to it."""
+def live_overrides(book: Book, stream: str, now: int, files: e.Files) -> list[Override]:
+    """`files` are those that the stream runs. One ends early when its giver loses the right to it."""
     return [
         one
         for one in book.overrides.values()
         if one.terms.stream == stream
         and now < one.terms.expires
-        and f"stream/{stream}" in resources_of(book.tree)
-        and any(now < one.time + milliseconds(a.longest) for a in allowed_to(book, one.by, one.terms))
+        and any(now < one.time + milliseconds(a.longest) for a in allowed_to(book, one.by, one.terms, files))
     ]
 
 
-def allowed_to(book: Book, name: str, terms: e.Overridden) -> list[Allowance]:
+def allowed_to(book: Book, name: str, terms: e.Overridden, files: e.Files) -> list[Allowance]:
     return [
         one
-        for path, text in contract_of(_files_of(book, terms.stream))
+        for path, text in contract_of(files)
         for one in allowances(parse_document(text, path))
         if one.rule == terms.rule and one.field in (None, terms.field) and book.policy.roles(name) & {*one.by}
     ]
@@ -92,7 +91,7 @@ def review(book: Book, act: Act, body: e.Reviewed) -> Handling:
     proposal.review = Word(act.by, act.time, body.reason)
 
 
-def _files_of(book: Book, stream: str) -> e.Files:
+def files_of(book: Book, stream: str) -> e.Files:
     if not (files := resources_of(book.tree).get(f"stream/{stream}")):
         raise Refused(f"{book.environment} runs no stream {stream}")
     return files

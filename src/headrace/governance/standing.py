@@ -64,7 +64,7 @@ def standings(book: Book, now: int, assess: Assess) -> dict[str, Standing]:
             files, sound = {}, resources_of(book.tree_at(book.verified.index(doubts[-1]))).get(name, {})
         if trial and proposal and is_understated(book, proposal, assess):
             trial, doubts = None, (proposal.id,)
-        overrides, pause = tuple(live_overrides(book, stream, now)), book.pauses.get(stream)
+        overrides, pause = tuple(live_overrides(book, stream, now, sound)), book.pauses.get(stream)
         id, due = (proposal.id, proposal.rollout.due) if proposal and proposal.rollout else (None, None)
         found[name] = Standing(book.version(name), files, trial, overrides, pause, doubts, id, due, sound)
     return found

@@ -7,6 +7,7 @@ from headrace.errors import ConfigError, Refused
 from headrace.governance import events as e
 from headrace.governance.book import Book, Proposal
 from headrace.governance.signatures import Signer
+from headrace.ops.change.doubts import carried_by
 
 
 def find(book: Book, name: str) -> Proposal:
@@ -23,6 +24,11 @@ def approve(log: AuditLog, name: str, signer: Signer, reason: str = "", digest: 
     proposal = find(book := log.governed(), name)
     if digest not in (None, proposal.digest):
         raise Refused(f"the digest of {proposal.id} is {proposal.digest}, not the one given")
+    if not digest and (carried := carried_by(book, proposal)):
+        raise Refused(
+            f"{proposal.id} rests on {' and '.join(carried)}, which passed as a low risk and is a high "
+            f"one. `headrace change show {proposal.id}` has all that would run; approve it with --digest"
+        )
     policy = book.policy
     lifetimes = [policy.break_glass_lifetime, *(need.lifetime for need in (*policy.rules, policy.rollback))]
     body = e.Approved(

@@ -11,7 +11,7 @@ from headrace.documents import suggestion
 from headrace.durations import milliseconds
 from headrace.errors import ConfigError
 from headrace.governance import events as e
-from headrace.governance.exceptions import live_overrides
+from headrace.governance.exceptions import files_of, live_overrides
 from headrace.governance.signatures import Signer
 from headrace.ops.change.trees import checked_out
 
@@ -74,6 +74,7 @@ def lift(log: AuditLog, stream: str, id: str, signer: Signer, reason: str = "") 
 
 def overrides(log: AuditLog, stream: str) -> list[dict[str, Any]]:
     """Those that are live."""
+    book = log.governed()
     return [
         {
             "id": one.id,
@@ -84,5 +85,5 @@ def overrides(log: AuditLog, stream: str) -> list[dict[str, Any]]:
             "reason": one.terms.reason,
             "evidence": one.terms.evidence,
         }
-        for one in live_overrides(log.governed(), stream, now_ms())
+        for one in live_overrides(book, stream, now_ms(), files_of(book, stream))
     ]

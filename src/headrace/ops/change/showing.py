@@ -10,8 +10,10 @@ from headrace.client.audit_log import AuditLog
 from headrace.clock import now_ms, show_time
 from headrace.governance.book import Book, Proposal
 from headrace.governance.quorum import empty_seats, in_words, state_at
+from headrace.governance.resources import changes_between, resources_of
 from headrace.governance.states import State
 from headrace.ops.change.deciding import find
+from headrace.ops.change.doubts import carried_by
 
 
 def listing(log: AuditLog) -> list[dict[str, Any]]:
@@ -24,7 +26,7 @@ def listing(log: AuditLog) -> list[dict[str, Any]]:
 def show(log: AuditLog, name: str) -> dict[str, Any]:
     with log.lock:
         proposal = find(book := log.governed(), name)
-        content = proposal.content
+        content, carried = proposal.content, carried_by(book, proposal)
         return _summary(book, proposal) | {
             "environment": book.environment,
             "base": content.base,
@@ -36,7 +38,8 @@ def show(log: AuditLog, name: str) -> dict[str, Any]:
             "review": msgspec.to_builtins(proposal.review),
             "rollout": msgspec.to_builtins(proposal.rollout),
             "files": content.changes,
-            "diff": list(_diff(book, proposal)),
+            "carries": carried,
+            "diff": list(_diff(book, proposal, carried)),
         }
 
 
@@ -58,9 +61,14 @@ def _summary(book: Book, proposal: Proposal) -> dict[str, Any]:
     }
 
 
-def _diff(book: Book, proposal: Proposal) -> Iterator[str]:
-    """Made from the signed files, so it cannot say anything else than they do."""
-    before = book.tree_at(proposal.at)
-    for path, text in proposal.content.changes.items():
+def _diff(book: Book, proposal: Proposal, carried: list[str]) -> Iterator[str]:
+    """Made from the signed files, so it cannot say anything else than they do. It has what is carried too."""
+    before, changes = book.tree_at(proposal.at), proposal.content.changes
+    if carried:
+        sound = resources_of(book.tree_at(book.verified.index(carried[0])))
+        before = {path: text for name in proposal.after for path, text in sound.get(name, {}).items()}
+        after = {path: text for files in proposal.after.values() for path, text in files.items()}
+        changes = changes_between(before, after)
+    for path, text in changes.items():
         old, new = (one.removesuffix("\n").split("\n") if one else [] for one in (before.get(path), text))
         yield from difflib.unified_diff(old, new, f"running/{path}", f"proposed/{path}", lineterm="")
