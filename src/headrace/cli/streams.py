@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from headrace.cli.console import announce, web_options
-from headrace.cli.context import open_catalog, open_running, open_workspace
+from headrace.cli.context import open_catalog, open_log, open_running, open_workspace
 from headrace.cli.options import key_option, print_json, standard_options
 from headrace.cli.reports import print_status
 
@@ -20,12 +20,16 @@ from headrace.cli.reports import print_status
 @click.command()
 @click.argument("names", nargs=-1, metavar="[STREAM]...")
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@click.option("--approved", "running", is_flag=True, help="Take the approved files, and not the folder's.")
 @standard_options
-def apply(names: tuple[str, ...], dry_run: bool, env_name: str, as_json: bool) -> None:
+def apply(names: tuple[str, ...], dry_run: bool, running: bool, env_name: str, as_json: bool) -> None:
     """Create topics and register schemas. Safe to repeat."""
     from headrace.ops.apply import apply
 
-    report = apply(open_workspace(*names), open_catalog(env_name).cluster.env, names, dry_run=dry_run)
+    if running:
+        open_log(env_name).governed()
+    workspace = open_running(env_name, *names) if running else open_workspace(*names)
+    report = apply(workspace, open_catalog(env_name).cluster.env, names, dry_run=dry_run)
     if as_json:
         return print_json(
             {"dry_run": dry_run, "streams": {name: asdict(one) for name, one in report.items()}}

@@ -26,6 +26,7 @@ from headrace.ops.joins import JoinSurvey
 from headrace.ops.masked import masked_topic
 from headrace.ops.monitor.records import RecordJudge
 from headrace.ops.monitor.store import monitor_topics
+from headrace.ops.remaking import remake
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
@@ -53,6 +54,7 @@ def apply(
     reads a topic which another is about to make is looked at after that.
 
     A governed environment is changed only with `approved`, which is for the executor of a proposal.
+    Without it, only the topics that were deleted are made again.
     """
     chosen = [name for name in workspace.names() if not names or name in names]
     streams = [workspace.stream(name) for name in chosen] if names else workspace.streams()
@@ -85,20 +87,33 @@ def apply(
         report[join.name] = Applied(list(join_survey.changes()), list(join_survey.notes()))
         steps.append(join_survey.carry_out)
     if not (dry_run or approved) and (book := audit.book()).governed:
-        _require_no_change(workspace, book, report)
-        return report
+        _require_approved_files(workspace, book)
+        catalog.cluster.ensure(shared)
+        return _remade(book, report, list(remake(workspace, book, catalog, registry, list(report))))
     for step in [] if dry_run else steps:
         step()
     return report
 
 
-def _require_no_change(workspace: Workspace, book: Book, report: Mapping[str, Applied]) -> None:
-    files = changes_between(book.tree, read_tree(workspace.root))
-    if changes := [*files, *(f"{name}: {what}" for name, one in report.items() for what in one.changes)]:
+def _require_approved_files(workspace: Workspace, book: Book) -> None:
+    if files := changes_between(book.tree, read_tree(workspace.root)):
         raise Refused(
-            f"{book.environment} is governed, so apply does not change it ({', '.join(changes)}); "
-            "use `headrace change propose`"
+            f"{book.environment} is governed, so apply does not change it ({', '.join(files)}); use "
+            "`headrace change propose`, or `headrace apply --approved` to make a deleted topic again"
         )
+
+
+def _remade(book: Book, due: Mapping[str, Applied], done: list[tuple[str, str]]) -> dict[str, Applied]:
+    """The report of a governed environment. Raises Refused if something was due, and none of it was done."""
+    if not done and (left := [f"{name}: {what}" for name, one in due.items() for what in one.changes]):
+        raise Refused(
+            f"{book.environment} is governed, so apply does not change it ({', '.join(left)}); "
+            "any approved change of that stream or join will, even of a comment"
+        )
+    report = {name: Applied([], one.notes) for name, one in due.items()}
+    for name, what in done:
+        report.setdefault(name, Applied([], [])).changes.append(what)
+    return report
 
 
 def _require_sound_objectives(workspace: Workspace, streams: Sequence[Stream], catalog: Catalog) -> None:

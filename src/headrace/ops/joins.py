@@ -72,9 +72,30 @@ class JoinSurvey:
 
     def carry_out(self) -> None:
         """After the streams that it reads."""
-        manifest, cluster, configs = self._manifest, self._catalog.cluster, layout.configs(0)
         if self._old is None:
-            self._catalog.put(manifest)
+            self._catalog.put(self._manifest)
+        done = replace(
+            self._with_topics(),
+            schema_id=self._registry.register(self._subject, self._join.schema),
+            schema_digest=digest_of(self._join.schema),
+        )
+        if done != self._manifest:
+            self._catalog.put(done)
+
+    def losses(self) -> Iterator[str]:
+        """What `remake` does. A side's topic that is missing is for that stream to make."""
+        known = self._manifest.topic_ids
+        yield from (f"create topic {name}" for name in self._missing.values() if name in known)
+        for name, topic in self._catalog.cluster.topics(known).items():
+            if topic.id != known[name]:
+                yield f"take on topic {name}, which was deleted with all that it held and made again"
+
+    def remake(self) -> None:
+        self._catalog.put(self._with_topics())
+
+    def _with_topics(self) -> JoinManifest:
+        """Makes those that are missing."""
+        manifest, cluster, configs = self._manifest, self._catalog.cluster, layout.configs(0)
         wanted = [
             (name, manifest.partitions, configs[LIKE.get(role, role)]) for role, name in self._missing.items()
         ]
@@ -82,15 +103,11 @@ class JoinSurvey:
         topics = {
             name: cluster.topic(name) for name in (*manifest.topics.by_role().values(), *manifest.sources)
         }
-        done = replace(
+        return replace(
             manifest,
             topic_ids={name: topic.id for name, topic in topics.items()},
             moves=manifest.moves + tuple(self._moves(topics)),
-            schema_id=self._registry.register(self._subject, self._join.schema),
-            schema_digest=digest_of(self._join.schema),
         )
-        if done != manifest:
-            self._catalog.put(done)
 
     def _moves(self, topics: dict[str, Topic]) -> Iterator[Move]:
         manifest = self._manifest

@@ -71,11 +71,10 @@ class StreamSurvey:
 
     def changes(self) -> Iterator[str]:
         for role, name in self._roles.items():
-            known = self._manifest.topic_ids.get(name)
-            if name not in self._found:
-                yield f"create topic {name}" + (", which was deleted with all that it held" if known else "")
-            elif known not in (None, self._found[name].id):
-                yield f"take on topic {name}, which was deleted with all that it held and made again"
+            if loss := self._loss(name):
+                yield loss
+            elif name not in self._found:
+                yield f"create topic {name}"
             if role in self._too_small():
                 yield f"raise max.message.bytes of {name} to {self._wanted[role]['max.message.bytes']}"
         for subject, version in self._subjects.lacking:
@@ -130,12 +129,40 @@ class StreamSurvey:
             previous=retiring(self.stream),
             raw_level=None,
             retention_ms=self._retention,
-            limits=self._limits(),
+            limits=_limits({role: self._config_now(role) for role in self._roles}),
         )
         if done != manifest:
             self._catalog.put(done)
         if manifest.applied and (done.served, done.previous) != (manifest.served, manifest.previous):
             time.sleep(HEARING_SECONDS)
+
+    def losses(self) -> list[str]:
+        """Those of the changes that `remake` makes."""
+        return list(filter(None, map(self._loss, self._roles.values())))
+
+    def remake(self) -> None:
+        """Makes or takes on the topics that were deleted, and changes nothing else."""
+        manifest = self._old
+        assert manifest
+        lost = {role: name for role, name in self._roles.items() if self._loss(name)}
+        missing = {role: name for role, name in lost.items() if name in self.missing}
+        self._catalog.put(manifest := replace(manifest, own_topics=manifest.own_topics | {*missing.values()}))
+        wanted = [(name, manifest.partitions, self._wanted[role]) for role, name in missing.items()]
+        topics = self._found | self._cluster.ensure(wanted)
+        for role in self._to_expire():
+            if role in lost and _kind(role) != "validated":
+                self._cluster.configure(lost[role], layout.expiry(_kind(role), self._retention))
+        ids = manifest.topic_ids | {name: topics[name].id for name in lost.values()}
+        moves = manifest.moves + tuple(self._moves(topics))
+        limits = _limits({role: self._cluster.config(name) for role, name in self._roles.items()})
+        self._catalog.put(replace(manifest, topic_ids=ids, moves=moves, limits=limits))
+
+    def _loss(self, name: str) -> str | None:
+        if (known := self._manifest.topic_ids.get(name)) and name not in self._found:
+            return f"create topic {name}, which was deleted with all that it held"
+        if known and known != self._found[name].id:
+            return f"take on topic {name}, which was deleted with all that it held and made again"
+        return None
 
     def _registered(self, version: Stream) -> Edition:
         edition, masked = self._editions[version.major], self._masked.get(version.major)
@@ -149,11 +176,6 @@ class StreamSurvey:
             masked=masked.register() if masked else None,
             schema_ids=edition.schema_ids | {schema_id},
         )
-
-    def _limits(self) -> Limits:
-        configs = {role: self._config_now(role) for role in self._roles}
-        outlets = [config for role, config in configs.items() if _kind(role) == "validated"]
-        return layout.tightest(layout.limits(configs | {"validated": config}) for config in outlets)
 
     def _starting_point(self, topics: Topics) -> Manifest:
         stream, old, raw = self.stream, self._old, self._found.get(topics.raw)
@@ -208,6 +230,11 @@ class StreamSurvey:
         for topic in raw, topics[manifest.topics.inbox]:
             if topic.id != manifest.topic_ids[topic.name]:
                 yield move_of(f"{topic.name} was made again", tuple(Place(*p, 0) for p in topic.partitions))
+
+
+def _limits(configs: dict[str, layout.Config]) -> Limits:
+    outlets = [config for role, config in configs.items() if _kind(role) == "validated"]
+    return layout.tightest(layout.limits(configs | {"validated": config}) for config in outlets)
 
 
 def _kind(role: str) -> str:

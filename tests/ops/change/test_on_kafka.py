@@ -12,15 +12,21 @@ from headrace.client.audit_log import CONFIG, AuditLog
 from headrace.client.brake import read_brake
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
+from headrace.connectors.store import CursorStore
 from headrace.errors import Refused
 from headrace.governance import events as e
 from headrace.governance.requests import signed
 from headrace.ops.change import deciding
 from headrace.ops.change.founding import init
 from headrace.ops.change.proposing import propose
+from headrace.ops.joins import join_status
+from tests.connectors.feeds import write_file
 from tests.council import LOW_IS_FREE, key, policy
-from tests.events import event, write_stream
+from tests.events import avro, event, write_stream
+from tests.governed import CONTRACT, Governed
+from tests.pipelines.join.table import PIPELINE, PLACED, spot, write_join
 
+KEPT = "slaProperties: [{property: retention, value: 3, unit: d}]"
 OVERRIDES = "customProperties: [{property: overrides, value: [{rule: minimum, by: [steward]}]}]"
 
 
@@ -150,3 +156,53 @@ def test_writers_that_race_each_land_once_and_state_is_checked_under_the_lock(si
     assert answers[:2] == answers[2:]
     assert sum("is executing" in answer for answer in answers) == 2
     assert [(one.fault, one.repeat) for one in log.readings()] == [(None, False)] * 7
+
+
+def test_a_harmless_proposal_does_not_slip_in_a_change_that_no_one_approved(site, headrace):
+    site.stream()
+    governed, file = Governed(site, rules=LOW_IS_FREE), site.root / CONTRACT
+    log, terms = governed.log, {"base": {"stream/events": 1}, "risks": {"stream/events": "low"}}
+    governed.edit("minimum: 0", "minimum: -99")
+    lie = e.Proposed(changes={CONTRACT: file.read_text()}, expires=now_ms() + 99_000, **terms)
+    id = log.submit(lie, key("dev"))
+    lease = {"proposal": id, "lease": log.submit(e.Leased(proposal=id), key("dev"))}
+    evidence = {"stream/events": e.Evidence(999)}
+    for step in "canary", "all":
+        log.submit(e.Begun(step=step, **lease), key("dev"))
+        log.submit(e.Judged(step=step, verdict="passed", evidence=evidence, **lease), key("dev"))
+    log.submit(e.Concluded(verified=True, **lease), key("dev"))
+    log.submit(e.Finished(**lease), key("dev"))
+    site.delete_topic(site.topic("open"))
+    assert "in doubt" in headrace("apply", status=1)
+
+    governed.edit("amount < 1000000", "amount < 2000000")
+    shown = headrace("change", "propose", "--json", by="dev")
+    assert (shown["carries"], sum("minimum" in line for line in shown["diff"])) == ([id], 2)
+    assert f"rests on {id}" in headrace("change", "approve", shown["id"], by="bob", status=1)
+    headrace("change", "approve", shown["id"], "--digest", shown["digest"], by="bob")
+
+
+def test_apply_makes_deleted_topics_again_from_the_approved_files_and_nothing_else(site, headrace):
+    write_join(site.root)
+    write_stream(site.root, "orders", PIPELINE, schema=PLACED, more=KEPT)
+    write_file(site.root, "api", "stream: orders\nurl: http://127.0.0.1:1/rows\nitems: rows")
+    governed, parts = Governed(site), ["gate", "joins"]
+    topics, cursor = site.catalog.get("orders").topics, CursorStore(site.cluster, "api").partition.topic
+    lost = [topics.raw, topics.validated, site.catalog.get_join("near").topics.matches, cursor]
+    for topic in lost:
+        site.delete_topic(topic)
+    site.cluster.configure(topics.quarantine, {"max.message.bytes": "500000"})
+    governed.edit("minimum: 0", "minimum: 5", "contracts/orders.odcs.yaml")
+    assert "apply --approved" in headrace("apply", status=1)
+    assert not site.cluster.topics(lost)
+
+    said = headrace("apply", "--approved")
+    assert all(f"create topic {topic}" in said for topic in lost)
+    assert site.cluster.config(topics.raw)["retention.ms"] == str(3 * 86_400_000)
+    assert site.cluster.config(topics.quarantine)["max.message.bytes"] == "500000"
+    assert "raise max.message.bytes" in headrace("apply", "--approved", status=1)
+    assert [one.stream for one in Audit(site.cluster).events() if one.action == "apply"] == ["orders", "near"]
+    for name in "orders", "drivers":
+        site.send([avro(spot(1), site.catalog.get(name).schema_id, PLACED)], name)
+    site.drain(only=parts)
+    assert join_status(site.catalog, "near")["matches"] == 1
