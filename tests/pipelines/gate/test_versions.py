@@ -1,12 +1,15 @@
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
+from headrace.client import headers as h
 from headrace.client.manifest import Edition
 from headrace.client.workspace import Workspace
 from headrace.clock import parse_time
+from headrace.pipelines.gate.candidates import candidate_of
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.gate.versions import versions_of
 from headrace.schemas.avro import AvroSchema
@@ -204,3 +207,17 @@ def test_a_tombstone_reaches_both_topics(desk, tmp_path):
     desk.in_both("partitioned: true", "partitioned: false")
     desk.send(old("a"), None, new("a"), key=b"a-CREATED").drain()
     assert [[one.value is None for one in topic] for topic in (desk.validated, desk.v2)] == [[0, 1, 0]] * 2
+
+
+@pytest.mark.parametrize("unmarked", ["previous", "current"])
+def test_on_trial_a_record_of_the_new_version_is_held_though_it_fits_the_old_schema(tmp_path, unmarked):
+    desk = TwoDesks(tmp_path)
+    pipeline = SOURCES[2] + PREVIOUS.replace("net_amount", "total_amount") + f"  unmarked: {unmarked}\n"
+    running = desk.run(SOURCES[1]).gate
+    coming = desk.run(pipeline, OLD, edits=[("net_amount", "total_amount")]).gate
+    candidate = candidate_of(running.stream, coming.stream, "p", "all", lambda _: coming)
+    desk.gate = SimpleNamespace(judge=lambda batch, states: running.judge(batch, states, candidate))
+    desk.send_json(total_amount=119).send_json((h.VERSION, b"1"), total_amount=238)
+    desk.send_json((h.VERSION, b"2"), total_amount=100)
+    assert (desk.amounts[0], desk.refusals) == ([119, 238], [("version", "")])
+    assert h.text_of(desk.quarantine[0].headers, h.REFUSED_BY) == "running:p"

@@ -3,8 +3,11 @@
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
+
 from headrace.client.catalog import Catalog
 from headrace.client.workspace import Workspace
+from headrace.clock import now_ms
 from headrace.connectors import store as cursor_topic
 from headrace.connectors.folder import connector_files
 from headrace.connectors.store import CursorStore
@@ -52,6 +55,23 @@ class Change:
             if self._resources[f"stream/{name}"]
         }
         return {"changes": changes, "ends": ends}
+
+    def adds_major(self, name: str) -> bool:
+        """Whether a stream that ran before gets a second major version, and so another validated topic."""
+        return bool(
+            self._resources[f"stream/{name}"] and self.after.stream(name).previous and self._new(name)
+        )
+
+    def begin_serving(self, name: str) -> dict[str, Any]:
+        """Its topic has every record only from when the workers have switched, which is after `apply`."""
+        manifest, now = self._catalog.get(name), now_ms()
+        begun = {major: replace(manifest.editions[major], began=now) for major in self._new(name)}
+        self._catalog.put(replace(manifest, editions=manifest.editions | begun))
+        return {"topics": [one.validated for one in begun.values()]}
+
+    def _new(self, name: str) -> set[int]:
+        old, new = ({one.major for one in files.stream(name).versions} for files in (self.before, self.after))
+        return new - old
 
     def restore(self) -> dict[str, Any]:
         """Topics that were made and schemas that were registered stay, unused."""

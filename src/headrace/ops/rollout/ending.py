@@ -25,6 +25,8 @@ def wind_up(lease: Lease, change: Change, tell: Callable[[str], None]) -> None:
         _restore(lease, change)
     for name in change.running if verified or lease.rollout.step else ():
         _await_switch(lease, name)
+        if verified and change.adds_major(name):
+            lease.run(f"serve/{name}", partial(change.begin_serving, name))
     for name in change.tried if lease.rollout.step else ():
         lease.run(target := f"replay/{name}", partial(replay_losses, lease, change, name))
         done = lease.rollout.targets[target].details

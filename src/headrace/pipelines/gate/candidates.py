@@ -38,11 +38,25 @@ def candidate_of(
     agreed = {*map(over_limit, kept), *([conflict(running)] if _shares_conflicts(running, stream) else ())}
     own = stream.pipeline.model_copy(update={"rate_limits": tuple(one for one in theirs if one not in ours)})
     gate = gate_of(replace(stream, pipeline=own))
-    return Candidate(gate, proposal, step, frozenset(agreed), leads(running, stream))
+    return Candidate(
+        gate, proposal, step, frozenset(agreed), leads(running, stream), _new_major(running, stream)
+    )
 
 
 def leads(running: Stream, candidate: Stream) -> bool:
     return candidate.keeps_state and not running.keeps_state
+
+
+def _new_major(running: Stream, candidate: Stream) -> int | None:
+    """Where two versions differ in their rules alone, a record means the same under both."""
+    old, settings = candidate.previous, candidate.pipeline.previous
+    if not (old and settings) or any(one.major == candidate.major for one in running.versions):
+        return None
+    return (
+        candidate.major
+        if settings.up or settings.down or old.schema.paths != candidate.schema.paths
+        else None
+    )
 
 
 def _shares_conflicts(running: Stream, candidate: Stream) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from headrace.client import headers as h
 from headrace.errors import discreet
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.home import go_home
@@ -47,6 +48,8 @@ class Candidate:
     agreed: frozenset[Violation]
     #: Whether it keeps state and the running version none. It then says where records go home.
     leads: bool
+    #: A major version that it brings, whose records the running version would misread.
+    new_major: int | None
 
 
 class Hearing:
@@ -89,6 +92,8 @@ class Hearing:
         """A record that is on its way home is left to whatever holds there, limits included."""
         gate, ours, theirs = self._candidate.gate, self._ours, self._theirs
         forms, homes = gate.screen(arrivals, theirs)
+        if self._candidate.new_major:
+            self._hold_new_major(arrivals)
         if self._candidate.leads:
             ours.partitions = np.where(ours.outcomes == ACCEPTED, theirs.partitions, self._slots)
         away = (ours.outcomes == ACCEPTED) & (ours.partitions != self._slots)
@@ -104,3 +109,14 @@ class Hearing:
         theirs.outcomes = ours.outcomes.copy()
         identify(forms, arrivals, homes, states, theirs)
         return []
+
+    def _hold_new_major(self, arrivals: Arrivals) -> None:
+        """Such a record may fit the running schema and mean something else. A default is no sign of that."""
+        major, settings = self._candidate.new_major, self._candidate.gate.stream.pipeline.previous
+        by_default = settings is not None and settings.unmarked == "current"
+        early = Violation("version", "", f"version {major} is still on trial")
+        for position, told in arrivals.majors.items():
+            if told != major or self._ours.outcomes[position] != ACCEPTED:
+                continue
+            if not by_default or h.text_of(arrivals.batch.headers[position], h.VERSION):
+                self._ours.refuse(position, [early])
