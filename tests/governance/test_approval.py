@@ -5,7 +5,7 @@ import pytest
 from headrace.errors import InvalidFiles
 from headrace.governance import events as e
 from headrace.governance.policy import FILE, parse_policy
-from tests.council import CONTRACT, HOUR, LOW_IS_FREE, STEWARDS, Council, PassedOver, key, policy, stream
+from tests.council import CONTRACT, HOUR, LOW_IS_FREE, ONE, STEWARDS, Council, PassedOver, key, policy, stream
 from tests.site import REPOSITORY
 
 TWO = "rules: [{role: steward, approvals: 2}]"
@@ -196,3 +196,16 @@ def test_a_risk_that_is_only_claimed_to_be_low_is_not_run_until_it_is_approved()
     assert (standing.files, standing.doubts) == ({}, (lie,))
     council.approve(lie)
     assert council.standing(assess=assess).files[CONTRACT] == "harmless"
+
+
+@pytest.mark.parametrize(
+    ("people", "rules", "is_stuck"),
+    [
+        ({"ann": "steward"}, ONE, True),
+        ({"ann": "steward", "dev": "developer"}, ONE, False),
+        ({"ann": "steward", "dev": "developer"}, f"{ONE}\nmay: {{propose: steward}}", True),
+        ({"ann": "steward", "bob": "steward"}, "rules: [{role: steward, approvals: 2}]", True),
+    ],
+)
+def test_a_policy_that_could_never_be_changed_draws_a_warning(people, rules, is_stuck):
+    assert bool(parse_policy(policy(rules, people), "prod").caution("prod")) == is_stuck

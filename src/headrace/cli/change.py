@@ -29,9 +29,13 @@ def change() -> None:
 @standard_options
 def init(afresh: bool, signer: Any, env_name: str, as_json: bool) -> None:
     """Apply the workspace, and put the environment under ops/policy.yaml."""
+    from headrace.governance.policy import FILE, parse_policy
     from headrace.ops.change.founding import init
+    from headrace.ops.change.trees import read_tree
 
-    pin = init(open_workspace(), open_log(env_name), signer, afresh=afresh)
+    pin = init(workspace := open_workspace(), open_log(env_name), signer, afresh=afresh)
+    if caution := parse_policy(read_tree(workspace.root)[FILE], env_name).caution(env_name):
+        click.echo(f"{FILE}: warning: {caution}", err=True)
     if as_json:
         return print_json({"environment": env_name, "pin": pin})
     click.echo(f'{env_name} is governed. Add this to [env.{env_name}] in headrace.toml:\n\npin = "{pin}"')

@@ -87,6 +87,15 @@ class Policy(Section):
             return bool(self.roles(name) & {rule.role for rule in self.rules})
         return name in self.people and right != "breakGlass"
 
+    def caution(self, environment: str) -> str | None:
+        """Said of a policy that could never be changed, since an author is no approver."""
+        rules = [rule for rule in self.rules if rule.approvals and rule.covers(POLICY, environment, "high")]
+        for author in (name for name in self.people if self.allows(name, "propose")):
+            roles = [role for name in self.people if name != author for role in self.roles(name)]
+            if all(roles.count(rule.role or "") >= rule.approvals for rule in rules):
+                return None
+        return "too few people could approve a change of it, so only `change init --afresh` can replace it"
+
     def faults(self) -> Iterator[tuple[Location, str]]:
         for name, person in self.people.items():
             for other in {self.owner(key) for key in person.key} - {name}:

@@ -10,6 +10,7 @@ from headrace.durations import milliseconds
 from headrace.errors import Finding, InvalidFiles
 from headrace.governance.book import Book
 from headrace.governance.events import Changes, Expectation, Proposed, Risk
+from headrace.governance.policy import FILE, parse_policy
 from headrace.governance.proposals import undoing
 from headrace.governance.quorum import state_at
 from headrace.governance.resources import affected, changes_between
@@ -49,6 +50,8 @@ def propose(
         if one.risk == "high" and (name := f"{one.kind}/{one.name}") in risks
     }
     findings = tuple(_line(one) for one in report.findings if one.kind != "fixture")
+    if FILE in changes and (caution := parse_policy(tree[FILE], log.env.name).caution(log.env.name)):
+        findings += (f"{FILE}:1: warning: {caution}",)
     impact = {name: asdict(one) for name, one in report.impact.items() if f"stream/{name}" in risks}
     terms = {"reason": reason, "expect": expect, "break_glass": break_glass}
     return _submit(log, book, _body(book, changes, risks, findings=findings, impact=impact, **terms), signer)
