@@ -13,8 +13,17 @@ from headrace.ops.change.founding import init
 from headrace.ops.change.proposing import propose
 from headrace.ops.rollout.executing import execute
 from tests.council import ONE, key, policy
+from tests.site import eventually
 
 CONTRACT = "contracts/events.odcs.yaml"
+
+
+def settled(site, received, name="events"):
+    def books():
+        now = site.status(name)
+        return now if now["received"] == received and not now["in_flight"] else None
+
+    return eventually(books)
 
 
 class Governed:
@@ -43,7 +52,7 @@ class Governed:
         return self.log.book().proposals[id]
 
     @contextmanager
-    def traffic(self, records_of):
+    def traffic(self, records_of, name="events", **options):
         """Sends `records_of(number)` for one number after another, and collects them."""
         stop, sent = threading.Event(), []
 
@@ -51,7 +60,7 @@ class Governed:
             while not stop.wait(0.2):
                 records = [one for _ in range(24) for one in records_of(next(self.numbers))]
                 size = len(records) // 24
-                self.site.send(records, partition=lambda index, size=size: index // size % 4)
+                self.site.send(records, name, partition=lambda index, size=size: index // size % 4, **options)
                 sent.extend(records)
 
         (thread := threading.Thread(target=send)).start()

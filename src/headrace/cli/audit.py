@@ -38,7 +38,12 @@ def _line(entry: dict[str, Any]) -> str:
     if entry["passed_over"]:
         return f"{start}  PASSED OVER {entry['action']}: {entry['passed_over']}"
     left_out = "findings", "impact", "lease", "delegate", "marks", "expires", "expect"
-    details = {key: value for key, value in entry["details"].items() if value and key not in left_out}
+    answers = "proceed", "verified"
+    details = {
+        key: value
+        for key, value in entry["details"].items()
+        if (value or key in answers) and key not in left_out
+    }
     parts = (
         entry["action"],
         f"{entry['by']}{'' if entry['signed'] else ' (unsigned)'}",

@@ -101,7 +101,8 @@ class UnderLease(OnProposal, frozen=True):
 
 
 class Renewed(UnderLease, tag="rollout.renew", frozen=True):
-    pass
+    #: Ends the lease instead, so that whoever acts next need not wait for it to run out.
+    release: bool = False
 
 
 class Begun(UnderLease, tag="rollout.begin", frozen=True):
@@ -113,7 +114,7 @@ class Begun(UnderLease, tag="rollout.begin", frozen=True):
 
 
 class Acknowledged(OnProposal, tag="rollout.acknowledge", frozen=True):
-    """Unsigned, as workers have no keys. It decides nothing: the ledger is the evidence."""
+    """Unsigned, as workers have no keys. It is evidence only where there is no ledger to judge by."""
 
     step: Stage
     resource: str

@@ -1,5 +1,6 @@
 """Who may carry a proposal out, and what its conclusion does to the versions."""
 
+from headrace.clock import show_time
 from headrace.durations import milliseconds
 from headrace.errors import ConfigError, Refused
 from headrace.governance import events as e
@@ -20,7 +21,10 @@ def lease(book: Book, act: Act, body: e.Leased) -> Handling:
         raise Refused(f"{proposal.id} still needs approval: {in_words(lacking)}")
     require_state(book, proposal, act.time, State.APPROVED, State.EXECUTING)
     if (rollout := proposal.rollout) and rollout.lease.by != act.by and act.time < rollout.lease.expires:
-        raise Refused(f"{rollout.lease.by} is executing {proposal.id}; wait for that lease to end")
+        until = show_time(rollout.lease.expires)
+        raise Refused(
+            f"{rollout.lease.by} is executing {proposal.id}, under a lease that lasts until {until}"
+        )
     for other in book.proposals.values():
         if other.state == State.EXECUTING and other is not proposal and _overlap(other, proposal):
             raise Refused(f"{other.id} is being executed on the same resource; finish that first")

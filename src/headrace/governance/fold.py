@@ -91,7 +91,8 @@ def _carry_out(book: Book, act: Act, statement: Statement, effect: Handling) -> 
     book.requests[act.id] = act.digest
     body = statement.body
     if isinstance(body, e.UnderLease) and (rollout := book.proposals[body.proposal].rollout):
-        rollout.lease.expires = act.time + milliseconds(book.policy.rollout.lease)
+        released = isinstance(body, e.Renewed) and body.release
+        rollout.lease.expires = act.time + (0 if released else milliseconds(book.policy.rollout.lease))
 
 
 def _signer(book: Book, request: Request, statement: Statement, time: int, pin: str | None) -> str:

@@ -98,4 +98,4 @@ def decide(book: Book, act: Act, body: e.Decided) -> Handling:
     yield
     rollout.verdict = "passed" if body.proceed else "failed"
     if not body.proceed:
-        proposal.closing = Word(act.by, act.time, f"stopped: {body.reason}")
+        proposal.closing = proposal.closing or Word(act.by, act.time, f"stopped: {body.reason}")

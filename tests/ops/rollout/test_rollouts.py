@@ -3,11 +3,8 @@ import logging
 import shutil
 import signal
 
-import pytest
-from click.testing import CliRunner
 from msgspec.structs import replace
 
-from headrace.cli.main import main
 from headrace.client import brake
 from headrace.client import headers as h
 from headrace.client.audit_log import CONFIG, AuditLog
@@ -16,12 +13,11 @@ from headrace.cluster import Cluster
 from headrace.governance import events as e
 from headrace.governance.chain import link
 from headrace.governance.requests import signed
-from headrace.ops.rollout import judging
 from headrace.ops.rollout.gauges import Gauge
 from headrace.schemas.registry import Registry
 from tests.council import LOW_IS_FREE, key
 from tests.events import SCHEMA, event, unframed, write_stream
-from tests.governed import CONTRACT, Governed
+from tests.governed import CONTRACT, Governed, settled
 from tests.site import eventually
 
 LIFE = {
@@ -32,34 +28,12 @@ LIFE = {
 OVERRIDES = "customProperties: [{property: overrides, value: [{rule: minimum, by: [steward]}]}]"
 
 
-@pytest.fixture
-def headrace(site, monkeypatch):
-    monkeypatch.chdir(site.root)
-    monkeypatch.setattr(judging, "_ACK_MS", 3_000)
-
-    def invoke(*arguments, by=None, status=0):
-        options = ["--env", "test", *(["--key", str(key(by).file)] if by else [])]
-        result = CliRunner().invoke(main, [*arguments, *options], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return json.loads(result.stdout) if "--json" in arguments else result.output
-
-    return invoke
-
-
 def order(number, amount):
     return [event(f"{number}n", amount, account=str(number), note="new"), payment(number)]
 
 
 def payment(number):
     return event(f"{number}p", 50, account=str(number), note="paid")
-
-
-def settled(site, received):
-    def books():
-        now = site.status()
-        return now if now["received"] == received and not now["in_flight"] else None
-
-    return eventually(books)
 
 
 class Killed(BaseException):
@@ -202,7 +176,8 @@ def test_little_traffic_waits_for_a_person_and_jobs_come_and_go_in_a_running_wor
             assert (waiting["state"], site.catalog.find("more")) == ("EXECUTING", None)
             assert f"change decide {id} proceed" in waiting["waiting"]
             headrace("change", "decide", id, "proceed", "--reason", "night", by="bob")
-        assert "is SUCCEEDED" in headrace("change", "execute", id, by="cat")
+        assert '"proceed": true' in headrace("audit", "log")
+        assert "is SUCCEEDED" in headrace("change", "execute", id, by="bob")  # A lease that waits is let go.
         assert "is SUCCEEDED" in headrace("change", "execute", id, by="cat")
         site.send([event(1)], "more")
         eventually(lambda: site.status("more")["accepted"])

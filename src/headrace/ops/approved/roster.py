@@ -7,17 +7,16 @@ from functools import partial
 
 from headrace.client.audit_log import AuditLog
 from headrace.client.workspace import Workspace
-from headrace.connectors import Reader
 from headrace.errors import Refused, Unreachable
+from headrace.governance.events import Stage
 from headrace.ops.approved.acks import Acks
 from headrace.ops.approved.charter import Charter, Terms
 from headrace.ops.approved.checkouts import require_known_founders
 from headrace.ops.approved.plans import ApprovedGate, ApprovedJoin, Means
+from headrace.ops.approved.probes import probe_connector, probe_stream
 from headrace.ops.connectors import connector_duties, open_feed
 from headrace.ops.post import MONITOR, Post, in_order
 from headrace.ops.worker import Duty, Job, follow, work
-from headrace.pipelines.gate.mask_key import secret_in
-from headrace.pipelines.gate.plan import redis_for
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ class _Roster:
             for resource, terms in self._own(every).items():
                 duties |= self._duty(resource, terms.running) if terms.running else {}
                 if not (resource.startswith("stream/") and terms.running):
-                    load = partial(self._load, resource, terms.candidate)
+                    load = partial(self._load, resource, terms.candidate, terms.standing.due)
                     self._means.acks.say_after(resource, terms.standing, load)
             if self._post.monitors:
                 duties[MONITOR] = self._post.monitor(self._means.charter.whole)
@@ -89,18 +88,13 @@ class _Roster:
         duties = connector_duties(files, catalog, files.streams(), post.seat.name, drain=post.drain)
         return duties[f"connector {name}"].start()
 
-    def _load(self, resource: str, files: Workspace | None) -> None:
+    def _load(self, resource: str, files: Workspace | None, due: Stage | None) -> None:
         """Raises if this worker lacks what a resource with no trial will need."""
         kind, _, name = resource.partition("/")
         if files and kind == "connector":
             require_known_founders(self._audit, self._folder)
-            with Reader(open_feed(files, self._post.catalog, name).open_api()):
-                pass
+            probe_connector(open_feed(files, self._post.catalog, name), fetch=due == "canary")
         elif files and kind == "join":
             files.join(name)
         elif files:
-            pipeline = (stream := files.stream(name)).pipeline
-            if pipeline.masked:
-                secret_in(pipeline.masked.key_variable, name)
-            if pipeline.rate_limits:
-                redis_for(stream, self._audit.env)
+            probe_stream(files.stream(name), self._audit.env)

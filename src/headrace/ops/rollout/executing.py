@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from headrace.client.audit_log import AuditLog
 from headrace.client.catalog import Catalog
-from headrace.clock import now_ms
+from headrace.clock import now_ms, show_time
 from headrace.errors import Refused
 from headrace.governance import events as e
+from headrace.governance.book import Book, Rollout
 from headrace.governance.policy import POLICY
 from headrace.governance.quorum import state_at
 from headrace.governance.signatures import Signer
@@ -35,16 +36,34 @@ def execute(log: AuditLog, name: str, signer: Signer, tell: Tell = lambda _: Non
     elif proposal.state == State.PENDING_APPROVAL and proposal.content.undoes:
         id = proposal.id
         raise Waiting(f"the rollback needs `headrace change approve {id}`, and then `change execute {id}`")
+    elif (rollout := proposal.rollout) and rollout.verdict == "failed":
+        _require_free(book, proposal.id, rollout, signer)
     with leased(log, proposal.id, signer) as lease:
         _Executor(lease, tell).run()
         return lease.proposal.state
 
 
+def _require_free(book: Book, id: str, rollout: Rollout, signer: Signer) -> None:
+    """Whoever has stopped a rollout must hear that it is stopped, and not only that the lease is taken."""
+    held = rollout.lease
+    if held.by != book.policy.owner(signer.key) and now_ms() < held.expires:
+        raise Waiting(
+            f"the rollout is stopped, and workers run the last verified version. {held.by} holds the lease "
+            f"until {show_time(held.expires)}; if it has not ended by then, run "
+            f"`headrace change execute {id} --key KEY`"
+        )
+
+
 def begin_rollback(log: AuditLog, name: str, signer: Signer, reason: str) -> str:
     """Gives the proposal to execute: one that withdraws the named one, or that one, stopped."""
     proposal = find(book := log.governed(), name)
-    if proposal.state == State.EXECUTING and proposal.rollout and proposal.rollout.outcome != "verified":
-        return proposal.id if proposal.rollout.outcome else decide(log, name, signer, False, reason)
+    if (rollout := proposal.rollout) and rollout.outcome != "verified":
+        stopped = rollout.outcome or rollout.verdict == "failed"
+        return proposal.id if stopped else decide(log, name, signer, False, reason)
+    if proposal.state == State.EXECUTING:
+        raise Refused(
+            f"{proposal.id} is verified; finish it with `headrace change execute`, then roll it back"
+        )
     for one in book.proposals.values():
         if one.content.undoes == proposal.id and one.state in (State.EXECUTING, State.SUCCEEDED):
             return one.id
@@ -122,8 +141,8 @@ class _Executor:
         if found.verdict == "inconclusive":
             id = lease.proposal_id
             raise Waiting(
-                f"the step {step.step} is inconclusive ({found.reason}), and stays on trial. Once more "
-                f"records have come, run `headrace change execute {id} --key KEY` again. Or first run "
+                f"the step {step.step} is inconclusive ({found.reason}), and stays on trial. Once that "
+                f"has changed, run `headrace change execute {id} --key KEY` again. Or first run "
                 f"`headrace change decide {id} proceed --reason TEXT --key KEY`, as someone other than the "
                 "author, or the same with `stop`"
             )

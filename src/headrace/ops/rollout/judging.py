@@ -49,8 +49,13 @@ class StepWatch:
         ]
         if failures:
             return Judgement("failed", failures[0], evidence)
-        if any(one.behind(self._stage) for one in gauges.values()) or (age < _ACK_MS and self._awaits_acks()):
+        if any(one.behind(self._stage) for one in gauges.values()) or (age < _ACK_MS and self._unheard()):
             return None
+        if unheard := [name for name in self._unheard() if self._needs_an_ack(name)]:
+            why = f"{unheard[0]}: no worker has said that it can run it"
+            return (
+                Judgement("inconclusive", why, evidence) if age > milliseconds(self._limits.stall) else None
+            )
         if not (lacking := [f"{name}: {why}" for name, (_, why) in weighed.items() if why]):
             return Judgement("passed", "", evidence)
         if paused:
@@ -94,9 +99,13 @@ class StepWatch:
                 why = f" ({entry.waiting})" if entry.waiting else ""
                 yield f"stream/{name}: the worker of partition {slot} stalled, and {what} in {most:g} s{why}"
 
-    def _awaits_acks(self) -> bool:
+    def _needs_an_ack(self, resource: str) -> bool:
+        """Of a join or a connector that is to run, it is all the evidence that there is."""
+        return not resource.startswith("stream/") and bool(self._lease.proposal.after[resource])
+
+    def _unheard(self) -> list[str]:
         heard = {ack.resource for ack in self._lease.rollout.acks.values()}
-        return bool(self._lease.proposal.after.keys() - heard - {POLICY})
+        return sorted(self._lease.proposal.after.keys() - heard - {POLICY})
 
     def _is_paused(self, name: str) -> bool:
         return name in self._lease.book.pauses or bool(read_brake(self._lease.catalog, name))

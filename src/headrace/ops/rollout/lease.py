@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,4 +74,10 @@ def leased(log: AuditLog, proposal: str, signer: Signer) -> Iterator[Lease]:
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         delegate = Signer.generate(Path(folder, "delegate"))
         id = log.submit(e.Leased(proposal=proposal, delegate=delegate.key), signer)
-        yield Lease(log, proposal, id, delegate)
+        lease = Lease(log, proposal, id, delegate)
+        try:
+            yield lease
+        except Waiting:
+            with suppress(HeadraceError):
+                lease.say(e.Renewed, release=True)
+            raise
