@@ -4,6 +4,7 @@ import re
 import sys
 from dataclasses import asdict
 from itertools import groupby
+from pathlib import Path
 
 import click
 
@@ -35,10 +36,11 @@ _groups = click.option(
 @standard_options
 def doctor(names: tuple[str, ...], role: str, groups: tuple[str, ...], env_name: str, as_json: bool) -> None:
     """Check an environment, and say what to fix. Changes nothing."""
+    from headrace.client.workspace import Workspace
     from headrace.ops.doctor.examination import examine
     from headrace.ops.doctor.findings import exit_status
 
-    findings = examine(open_workspace(*names), open_catalog(env_name).cluster, role, names, groups)
+    findings = examine(Workspace(Path.cwd()), open_catalog(env_name).cluster, role, names, groups)
     status = exit_status(findings)
     if as_json:
         print_json({"ok": not status, "role": role, "findings": list(map(asdict, findings))})

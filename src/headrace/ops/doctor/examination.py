@@ -4,13 +4,15 @@ import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
+from headrace.client.audit_log import AuditLog
 from headrace.client.catalog import Catalog
 from headrace.client.workspace import Workspace
 from headrace.cluster import IN_SYNC, REPLICAS, Cluster
 from headrace.connectors.folder import load_connectors
-from headrace.errors import Unreachable
+from headrace.errors import HeadraceError, Unreachable
 from headrace.ops.acls.grants import grants
 from headrace.ops.acls.roles import rights_of
+from headrace.ops.approved.checkouts import running_workspace
 from headrace.ops.doctor import reach
 from headrace.ops.doctor.clocks import check_clocks
 from headrace.ops.doctor.findings import Finding, Note, exit_status, or_else
@@ -24,36 +26,71 @@ Findings = Iterator[Finding]
 
 
 def examine(
-    workspace: Workspace,
+    folder: Workspace,
     cluster: Cluster,
     role: str = "worker",
     names: Collection[str] = (),
     groups: Collection[str] = (),
 ) -> list[Finding]:
-    """`names` and `groups` are those of `grants`. Raises only for faults in the workspace's files."""
-    env, needed = cluster.env, grants(workspace, cluster.env.prefix, role, names, groups, ahead=False)
+    """`names` and `groups` are those of `grants`. Raises only for faults in the workspace's files.
+
+    In a governed environment it goes by the approved files, as workers do.
+    """
+    env, (brokers, reached) = cluster.env, _brokers(cluster)
+    may_look = not exit_status(reached) and ("Read", "audit") in rights_of(role)
+    workspace, trust = _running(folder, cluster) if may_look else (folder, [])
+    found = list(_as("registry", reach.check_registry(env)))
+    has_registry = not exit_status(found)
+    if exit_status(reached + trust) and not (workspace.root / "pipelines").exists():
+        return found + reached + trust  # A governed worker has no files of its own.
+    for name in names:
+        workspace.pipeline_file(name)
+    needed = grants(workspace, env.prefix, role, names, groups, ahead=False)
+    found += [*_as("redis", reach.check_redis(env, _redis_users(workspace, role, names))), *reached, *trust]
+    if exit_status(reached):
+        return found
     words = [role, *names, *(word for group in groups for word in ("--group", group)), "--env", env.name]
     fix = (
         f"grant what `headrace acls {shlex.join(words)} --principal User:NAME` prints, or pass another --role"
     )
-    registry = list(_as("registry", reach.check_registry(env)))
-    found = [*registry, *_as("redis", reach.check_redis(env, _redis_users(workspace, role, names)))]
     try:
-        brokers = reach.advertised(cluster)
-        found += (reached := list(_as("kafka", reach.check_brokers(env, brokers))))
-        if exit_status(reached):
-            return found
         notes = check_rights(cluster, needed, fix)
         found += _as("rights", or_else(notes, f"the login has the {role}'s rights on topics and groups"))
         if any(one.type == "transactional-id" for one in needed):
             notes = check_transactions(cluster, needed, min(brokers), fix)
             found += _as("transactions", or_else(notes, f"coordinators answer for the {role}'s ids"))
-        applied = partial(_applied, workspace, cluster, names, len(brokers), not exit_status(registry))
+        applied = partial(_applied, workspace, cluster, names, len(brokers), has_registry)
         found += _if_permitted(applied, rights_of("viewer") <= rights_of(role), found)
     except Unreachable as error:
-        advice = "start it, or correct `bootstrap` and the `kafka` table in headrace.toml"
-        found.append(Finding("kafka", "unreachable", str(error), advice))
+        found.append(_no_kafka(error))
     return found
+
+
+def _brokers(cluster: Cluster) -> tuple[dict[int, str], list[Finding]]:
+    try:
+        brokers = reach.advertised(cluster)
+    except Unreachable as error:
+        return {}, [_no_kafka(error)]
+    return brokers, list(_as("kafka", reach.check_brokers(cluster.env, brokers)))
+
+
+def _no_kafka(error: Unreachable) -> Finding:
+    fix = "start it, or correct `bootstrap` and the `kafka` table in headrace.toml"
+    return Finding("kafka", "unreachable", str(error), fix)
+
+
+def _running(folder: Workspace, cluster: Cluster) -> tuple[Workspace, list[Finding]]:
+    try:
+        workspace = running_workspace(AuditLog(cluster), folder)
+    except HeadraceError as error:
+        fix = "check the login's right to read the audit topic, and run `headrace audit verify`"
+        return folder, [Finding("governance", "error", str(error), fix)]
+    if workspace == folder:
+        return folder, []
+    if cluster.env.pin:
+        return workspace, [Finding("governance", "ok", "the audit topic begins with the pinned policy", "")]
+    fix = f"put the pin that `change init` printed under [env.{cluster.env.name}] in headrace.toml"
+    return workspace, [Finding("governance", "warning", "the first policy is taken on trust", fix)]
 
 
 def _if_permitted(checks: Callable[[], Findings], by_role: bool, earlier: list[Finding]) -> Findings:
