@@ -66,6 +66,7 @@ def test_a_producer_of_one_stream_gets_nothing_of_another(workspace):
     assert {one["name"]: one["operations"] for one in listed} == {
         "headrace.reader": ["Describe"],
         "headrace.catalog": ["Read"],
+        "headrace.audit": ["Read"],
         "headrace.rejections.orders": ["Read", "Write"],
         "orders.raw": ["DescribeConfigs", "Write"],
     }

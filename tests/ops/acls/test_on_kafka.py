@@ -23,14 +23,14 @@ from headrace.client.retention import expire
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.ops.acls.roles import ROLES
-from headrace.ops.apply import apply
 from headrace.ops.joins import join_status
 from headrace.settings import load_environment
 from tests.conftest import KAFKA_PASSWORD
 from tests.connectors.feeds import pages, write_connector
 from tests.connectors.loopback import Loopback
-from tests.council import key, policy
+from tests.council import ONE, key, policy
 from tests.events import event, write_stream
+from tests.governed import CONTRACT
 from tests.migrating import SOURCES, write_orders
 from tests.pipelines.join.table import spot, write_join
 from tests.site import eventually
@@ -96,7 +96,7 @@ class Staff:
         self.become(role)
         result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
         assert result.exit_code == status, result.output
-        return json.loads(result.stdout) if "--json" in line else result.stdout
+        return json.loads(result.stdout) if "--json" in line else result.output
 
     def grant(self, role, but=None):
         lines = self.run(role, f"acls {role} --principal User:{role} {own_group(role)}").splitlines()
@@ -203,21 +203,43 @@ def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch)
     assert staff.refusal("producer", "events.inbox") == KafkaError.TOPIC_AUTHORIZATION_FAILED
 
 
-def test_a_change_is_proposed_approved_and_applied_by_its_roles(site, staff):
+def test_changes_are_proposed_approved_rolled_out_and_withdrawn_by_their_roles(site, staff):
     write_orders(site.root, SOURCES[1])
+    write_stream(site.root, pipeline="partitions: 1")
     (site.root / "ops").mkdir()
-    (site.root / "ops/policy.yaml").write_text(policy())
-    for role in "executor", "proposer", "approver", "viewer", "worker":
+    (site.root / "ops/policy.yaml").write_text(policy(f"{ONE}\nrollout: {{minRecords: 20, patience: 1s}}"))
+    for role in "executor", "proposer", "approver", "viewer", "worker", "producer":
         staff.grant(role)
-    staff.run("executor", "apply")
-    staff.run("executor", f"change init --key {key('ann').file}")
+    ann, bob = (f"--key {key(name).file}" for name in ("ann", "bob"))
+    staff.run("executor", f"change init {ann}")
+    staff.become("worker")
+    site.spawn("-m", "headrace", "run", "--only", "gate")
+
+    def approved():
+        id = staff.run("proposer", f"change propose {ann} --json")["id"]
+        assert "APPROVED" in staff.run("approver", f"change approve {id} {bob}")
+        return id
+
+    contract = site.root / CONTRACT
+    contract.write_text((running := contract.read_text()).replace("minimum: 0", "minimum: 10"))
+    strict = approved()
+    contract.write_text(running)
+    assert "inconclusive" in staff.run("executor", f"change execute {strict} {bob}", status=1)
+    (site.root / "rows.json").write_text(json.dumps([event(number, 5) for number in range(30)]))
+    staff.run("producer", "publish events rows.json")
+    eventually(lambda: site.status()["quarantined"] == 30)
+    assert "30 were accepted" in staff.run("executor", f"change execute {strict} {bob}", status=1)
+
     write_orders(site.root)
-    made = staff.run("proposer", f"change propose --key {key('ann').file} --json")
-    assert "APPROVED" in staff.run("approver", f"change approve {made['id']} --key {key('bob').file}")
-    assert "verified" in staff.run("viewer", "audit verify")
-    apply(site.workspace, staff.become("executor"), approved=True)
+    staff.run("executor", f"change execute {(migration := approved())} {bob}", status=1)
+    for status in 1, 0:
+        staff.run("approver", f"change decide {migration} proceed --reason quiet {bob}")
+        staff.run("executor", f"change execute {migration} {bob}", status=status)
     assert site.topic("validated", "orders").endswith("orders.v2.validated")
-    staff.run("worker", "doctor")
+    assert "verified" in staff.run("viewer", "audit verify")
+    for file in site.root.glob("pipelines/*"):
+        file.unlink()
+    assert "files are applied" in staff.run("worker", "doctor")
 
 
 def test_doctor_names_each_right_that_is_lacking(site, staff):

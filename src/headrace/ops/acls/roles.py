@@ -14,14 +14,18 @@ class Role(NamedTuple):
 _OUTPUTS = "validated masked quarantine matches late"
 _STATE = "inbox journal ledger open cursor"
 _SHARED = "catalog audit health monitor acks rejections"
-_READS_CATALOG = {"Read": "catalog", "Describe": "reader-group"}
 
 ROLES = {
     "producer": Role(
         (),
-        {**_READS_CATALOG, "Write DescribeConfigs": "open-raw", "Read Write": "rejections"},
+        {
+            "Read": "catalog audit",
+            "Describe": "reader-group",
+            "Write DescribeConfigs": "open-raw",
+            "Read Write": "rejections",
+        },
     ),
-    "consumer": Role((), {**_READS_CATALOG, "Read": "catalog health validated matches own-group"}),
+    "consumer": Role((), {"Read": "catalog health validated matches own-group", "Describe": "reader-group"}),
     "masked-consumer": Role((), {"Read": "masked own-group"}),
     "viewer": Role(
         (),
@@ -37,7 +41,7 @@ ROLES = {
         ("viewer",),
         {"Create AlterConfigs": f"own-raw {_OUTPUTS} {_STATE} {_SHARED}", "Write": "catalog"},
     ),
-    "executor": Role(("applier", "proposer"), {}),
+    "executor": Role(("applier", "proposer"), {"Write": "inbox"}),
     "operator": Role(
         ("proposer", "producer"),
         {
