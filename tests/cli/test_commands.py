@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import pytest
 from click.testing import CliRunner
 
@@ -150,13 +151,25 @@ def test_wrong_usage_and_a_stack_that_is_down_have_their_own_status(
     assert (result.exit_code, complaint in result.stderr) == (status, True)
 
 
-def test_the_demo_balances_its_books_and_leaves_nothing_behind(tmp_path, monkeypatch):
+def test_the_demo_balances_its_books_ends_at_a_console_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    command = [sys.executable, "-m", "headrace", "demo", "--no-wait", "--json"]
-    done = subprocess.run(command, capture_output=True, check=True, text=True)
-    orders = json.loads(done.stdout)["streams"]["orders"]
+    command = [sys.executable, "-m", "headrace", "demo", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as demo:
+        try:
+            story = ""
+            while (line := demo.stderr.readline()) and not line.startswith("Open the console"):
+                story += line
+            assert line, story
+            url, token = line.split()[-1].split("#token=")
+            headers = {"Authorization": f"Bearer {token}"}
+            changes = httpx.get(f"{url}api/changes", headers=headers, timeout=60, trust_env=False).json()
+        finally:
+            demo.terminate()
+            printed = demo.communicate()[0]
+    assert (demo.returncode, [one["state"] for one in changes["proposals"]]) == (0, ["FAILED"])
+    orders = json.loads(printed)["streams"]["orders"]
     for line in "cannot approve it", "canary: failed", "is FAILED", " 0 of them are left in quarantine":
-        assert line in done.stderr
+        assert line in story
     outcomes = [orders[count] for count in ("accepted", "quarantined", "duplicates")]
     assert min(outcomes) > 0
     assert orders["received"] + orders["replayed"] == sum(outcomes)

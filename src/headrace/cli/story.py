@@ -1,6 +1,11 @@
 """What the demo tells: the example workspace, from the first order to books that balance."""
 
 import json
+import logging
+import os
+import shlex
+import shutil
+import sys
 import textwrap
 import threading
 from collections.abc import Mapping
@@ -35,6 +40,13 @@ from headrace.ops.status import status
 from headrace.settings import Environment
 
 _REPAIR = "currency=upper(currency)"
+_FAREWELL = """
+The gate is running, and the shop goes on sending a few orders. In another terminal:
+  cd {root}
+  {headrace} status
+  {headrace} pause orders --reason "Trying the brake" --key keys/alice
+Ctrl-C stops everything and removes that folder.
+"""
 
 
 def heading(text: str) -> None:
@@ -56,17 +68,26 @@ class Story:
         self._repair()
         self._match()
         self._env = ChangeStory(self._workspace, self._env, heading).tell()
+        self._drain("joins")
         heading("The books: received + replayed = accepted + quarantined + duplicates")
         judge_once(self._workspace, self._env)
         print_status(books := overview(self._workspace, self._catalog))
         return books
 
     def linger(self) -> None:
-        click.echo(f"\nThe gate is running. In another terminal:\n  cd {self._workspace.root}", err=True)
-        click.echo("  headrace publish orders samples/orders.csv\n  headrace status", err=True)
-        click.echo("Ctrl-C stops everything and removes that folder.", err=True)
-        doors = Doors(announce=lambda link: click.secho(f"\nOpen the console: {link}", bold=True, err=True))
-        run(self._workspace, self._env, prepare_process(), doors=doors)
+        """Until Ctrl-C. Orders go on coming, so that the console has something to show."""
+        program = "headrace" if shutil.which("headrace") else shlex.quote(os.path.abspath(sys.argv[0]))
+        click.echo(_FAREWELL.format(root=self._workspace.root, headrace=program), err=True)
+        doors = Doors(announce=lambda link: click.secho(f"Open the console: {link}", bold=True, err=True))
+        stop = prepare_process()
+        logging.getLogger("headrace").setLevel(logging.WARNING)
+        trade = threading.Thread(target=shop.trade, args=(self._orders, self._catalog, stop), name="the shop")
+        trade.start()
+        try:
+            run(self._workspace, self._env, stop, doors=doors)
+        finally:
+            stop.set()
+            trade.join()
 
     def _apply(self) -> None:
         heading("Applying the workspace")

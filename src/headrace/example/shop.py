@@ -2,9 +2,11 @@
 
 import json
 import random
+import threading
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,12 +19,14 @@ from headrace.client.catalog import Catalog
 from headrace.client.inlet import JSON, Inlet
 from headrace.client.sending import Sender
 from headrace.contracts.stream import Stream
+from headrace.errors import HeadraceError
 
 Order = dict[str, Any]
 
 _ORDERS = 2_000
 _BROKEN_ORDERS = 200
 _DRIVERS = 60
+_FIRST_TRADED = 1_000_001
 _CUT_SHORT = "cut short on the way"
 #: Each mistake: one order in how many, and what is wrong with it.
 _MISTAKES: dict[str, tuple[int, Order]] = {
@@ -57,6 +61,14 @@ def send_paid_orders(stream: Stream, catalog: Catalog, numbers: range) -> int:
     return _send(
         stream, catalog, b"1.2", [("", one) for order in orders for one in (order, _paid(order))]
     ).total()
+
+
+def trade(stream: Stream, catalog: Catalog, stop: threading.Event) -> None:
+    """A few good orders each second, until `stop` is set."""
+    first = _FIRST_TRADED
+    while not stop.wait(1):
+        with suppress(HeadraceError):
+            send_paid_orders(stream, catalog, range(first, first := first + random.randint(1, 4)))
 
 
 def _paid(order: Order) -> Order:
