@@ -157,6 +157,7 @@ def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch)
         lambda: site.books()[1:3] == (2, 103) and join_status(site.catalog, "near")["matches"] == 1, 40
     )
     eventually(lambda: site.status()["health"] == "degraded")
+    staff.run("worker", "quarantine replay events --rule minimum --dry-run")
     for line in (
         "ack events",
         "quarantine list events",
@@ -200,6 +201,7 @@ def test_each_role_does_its_job_with_its_own_list(site, staff, api, monkeypatch)
         staff.run(role, f"doctor --role {role} {own_group(role)}")
         if role != "worker":
             assert staff.refusal(role, "events.validated") == KafkaError.TOPIC_AUTHORIZATION_FAILED
+    assert staff.refusal("worker", "headrace.acks") is None
     assert staff.refusal("producer", "events.inbox") == KafkaError.TOPIC_AUTHORIZATION_FAILED
 
 

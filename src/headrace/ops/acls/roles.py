@@ -54,7 +54,9 @@ ROLES = {
         ("approver",),
         {
             "Read": "raw validated quarantine inbox journal loop-group connector-group monitor-group",
-            "Write": f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor loop-id connector-id monitor-id",
+            "Write": (
+                f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor acks loop-id connector-id monitor-id"
+            ),
             "Delete": "validated inbox journal",
         },
     ),
