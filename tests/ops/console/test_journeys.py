@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import timedelta
 
 import httpx
 from playwright.sync_api import expect
@@ -12,6 +13,7 @@ from headrace.client.audit_log import AuditLog
 from headrace.example.shop import made_up_order
 from headrace.governance import events as e
 from headrace.ops.change.deciding import approve
+from headrace.ops.change.exceptions import override
 from headrace.ops.change.founding import init
 from headrace.ops.change.proposing import propose
 from headrace.ops.console.doors import Address
@@ -19,7 +21,8 @@ from headrace.ops.metrics.definitions import METRICS
 from tests.council import key, policy
 from tests.site import eventually
 
-MARKUP = "<img src=x onerror=alert(1)>"
+MARKUP = "<img src=x onerror=alert(1)>\N{RIGHT-TO-LEFT OVERRIDE}"
+OVERRIDES = "{property: overrides, value: [{rule: enum, by: [steward]}]}"
 
 
 def refuse_one(site, number, currency):
@@ -44,12 +47,14 @@ def test_an_operator_sees_the_breach_acknowledges_it_and_reads_the_contract(serv
     expect(page.get_by_text("orders: errorRate is breached")).to_be_visible()
     expect(page.locator("figure")).to_have_count(9)
     assert "token" not in page.url
+    expect(page.get_by_text("The join pickups has no worker")).to_be_visible()
     look("overview")
     page.get_by_role("button", name="Acknowledge").first.press("Enter")
     expect(page.get_by_text("Acknowledged by console:")).to_be_visible()
     page.get_by_role("link", name="Contract").click()
     expect(page.get_by_role("region", name="Contract", exact=True)).to_contain_text("EUR, GBP, USD")
     expect(page.get_by_role("region", name="Consumers")).to_contain_text("billing")
+    expect(page.get_by_role("region", name="Broken rules")).to_contain_text("plausible_amount")
     expect(page.locator(".map .cell").first).to_be_visible()
     look("stream")
 
@@ -89,7 +94,13 @@ def test_a_replay_takes_only_what_its_dry_run_tried_and_updates_leave_the_form_a
     assert "customer_email" in page.locator("dialog").inner_text()
     assert "@example.com" not in page.locator("dialog").inner_text()
     look("record")
+    oldest = page.locator("dialog .record").first.inner_text()
+    for pressed in "Tab", "Tab", "Enter":
+        page.keyboard.press(pressed)
+    expect(page.locator("dialog")).to_contain_text("2 of 213")
+    expect(page.locator("dialog .record").first).not_to_have_text(oldest, use_inner_text=True)
     page.keyboard.press("Escape")
+    expect(page.get_by_role("button", name="Inspect enum currency")).to_be_focused()
     look("quarantine")
     page.get_by_role("button", name="Replay enum currency").click()
     page.get_by_label("Repair").fill("currency=upper(currency)")
@@ -118,7 +129,7 @@ def test_a_viewer_signs_in_reads_markup_as_text_and_is_offered_no_action(served,
     look("sign-in")
     page.keyboard.press("Enter")
     page.get_by_role("row").filter(has_text="till").get_by_role("button", name="Inspect").click()
-    expect(page.locator(".broken")).to_contain_text(MARKUP)
+    expect(page.locator(".broken")).to_contain_text(MARKUP[:-1] + r"\u202e")
     expect(page.get_by_role("button", name="Replay")).to_have_count(0)
 
 
@@ -165,8 +176,9 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     site, log = served.site, AuditLog(served.site.cluster)
     (site.root / "ops").mkdir()
     (site.root / "ops/policy.yaml").write_text(policy())
-    init(site.workspace, log, key("ann"))
     contract = site.root / "contracts/orders.odcs.yaml"
+    contract.write_text(f"{contract.read_text()}  - {OVERRIDES}\n")
+    init(site.workspace, log, key("ann"))
     contract.write_text(contract.read_text().replace("minimum: 0", "minimum: 1000"))
     id = propose(site.workspace, log, key("ann"), reason="No order under ten euros")
     assert (
@@ -184,6 +196,7 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     expect(page.locator(".diff .good")).to_contain_text("minimum: 1000")
     expect(page.get_by_role("region", name="Approvals")).to_contain_text(f"change approve {id} --digest")
     approve(log, id, key("bob"))
+    expect(page.get_by_role("region", name="Rollout")).to_contain_text(f"change execute {id}")
     lease = {"proposal": id, "lease": log.submit(e.Leased(proposal=id), key("cat"))}
     log.submit(e.Begun(step="canary", **lease), key("cat"))
     log.submit(
@@ -192,4 +205,10 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     )
     expect(page.locator(".steps li").first).to_contain_text("of 1,000 records")
     expect(page.get_by_role("region", name="Approvals")).to_contain_text("bob")
+    expect(page.get_by_role("region", name="Rollout")).to_contain_text(f"change rollback {id}")
     look("change")
+    override(log, "orders", "enum", key("ann"), duration=timedelta(hours=1), reason="Yen", evidence="INC-1")
+    page.get_by_role("link", name="Overview").click()
+    expect(page.get_by_text("A change of stream/orders is rolling out")).to_be_visible()
+    expect(page.get_by_text("orders: enum is overridden")).to_be_visible()
+    look("governed")

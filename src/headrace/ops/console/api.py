@@ -8,12 +8,14 @@ from typing import Any
 from cachetools import LRUCache, TTLCache, cached
 
 from headrace.client.workspace import Workspace
+from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
 from headrace.errors import Refused
+from headrace.governance.exceptions import live_overrides
 from headrace.ops.change import showing
 from headrace.ops.change.auditing import entries
 from headrace.ops.change.deciding import find
-from headrace.ops.change.exceptions import set_brake
+from headrace.ops.change.exceptions import overrides, set_brake
 from headrace.ops.console import forms
 from headrace.ops.console.cells import recent_cells
 from headrace.ops.console.contract import described
@@ -56,10 +58,11 @@ class Api:
         majors = [version.major for version in self._stream(name).versions]
         return list_quarantine(self._open(name)) | {"versions": majors, "plans": self._plans.begun(name)}
 
-    def record(self, name: str, asked: forms.Choice) -> Json:
+    def record(self, name: str, asked: forms.Pick) -> Json:
         """As the major version that can read it does."""
         for version in self._open(name).versions:
-            if (record := show_record(Chooser(version, asked.selection())))["value"] is not None:
+            record = show_record(Chooser(version, asked.selection()), asked.skip)
+            if record["value"] is not None:
                 break
         return {key: _exact(value) for key, value in record.items()}
 
@@ -90,8 +93,13 @@ class Api:
         return {"paused": asked.paused, "changed": changed}
 
     def changes(self) -> Json:
-        governed = self._log.book().governed
-        return {"governed": governed, "proposals": showing.listing(self._log) if governed else []}
+        names = self._workspace.names()
+        with self._log.lock:
+            if not (book := self._log.book()).governed:
+                return {"governed": False, "proposals": [], "overrides": []}
+            waived = [name for name in names if live_overrides(book, name, now_ms())]
+        live = [one | {"stream": name} for name in waived for one in overrides(self._log, name)]
+        return {"governed": True, "proposals": showing.listing(self._log), "overrides": live}
 
     def change(self, id: str) -> Json:
         return showing.show(self._log, id)

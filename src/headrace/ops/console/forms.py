@@ -25,8 +25,13 @@ class Choice(_Form, frozen=True):
     where: str | None = None
 
     def selection(self) -> Selection:
-        told = msgspec.structs.asdict(self)
+        told = {name: getattr(self, name) for name in Choice.__struct_fields__}
         return Selection(ids=() if told.pop("id") is None else [self.id or ""], **told)
+
+
+class Pick(Choice, frozen=True):
+    #: How many older records of the selection to pass over.
+    skip: Annotated[int, Meta(ge=0, lt=1_000)] = 0
 
 
 class Draft(_Form, frozen=True):

@@ -1,5 +1,6 @@
 """Quarantined records as people read them."""
 
+import heapq
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,13 +18,13 @@ from headrace.schemas.types import Misfit
 from headrace.schemas.violation import MASK
 
 
-def show_record(chooser: Chooser) -> dict[str, Any]:
-    """The chosen record that arrived first, ready for JSON. A closed one is found by its id only."""
+def show_record(chooser: Chooser, skip: int = 0) -> dict[str, Any]:
+    """The oldest chosen record but `skip`, ready for JSON. A closed one is found by its id only."""
     records = (held for portion in chooser.chosen(closed_too=bool(chooser.selection.ids)) for held in portion)
-    held = min(records, key=lambda held: (held.arrived, held.source, -held.attempts), default=None)
-    if held is None:
+    oldest = heapq.nsmallest(skip + 1, records, key=lambda held: (held.arrived, held.source, -held.attempts))
+    if len(oldest) <= skip:
         raise Refused("no record matches; `headrace quarantine list` shows what is open")
-    shown = _described(chooser, held)
+    shown = _described(chooser, held := oldest[-1])
     if h.REPAIRED in held.named:
         attempts = Chooser(chooser.quarantine, Selection(ids=[held.id])).chosen(closed_too=True)
         firsts = [one for portion in attempts for one in portion if not one.attempts]

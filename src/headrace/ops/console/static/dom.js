@@ -24,7 +24,11 @@ const nodes = (children) =>
   [children]
     .flat(Infinity)
     .filter((child) => child != null && child !== false && child !== "")
-    .map((child) => (child instanceof Node ? child : document.createTextNode(child)));
+    .map((child) => (child instanceof Node ? child : document.createTextNode(visible(child))));
+
+// Characters that hide, reorder or break text are spelt out, so that a record or a diff reads as what it is.
+const HIDDEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
+const visible = (text) => String(text).replace(HIDDEN, (one) => `\\u${one.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 // Touches only what differs, so focus, a selection, scrolling and what was typed all stay.
 // An element with a `data-key` is never reused for another key: a button keeps its meaning.

@@ -12,7 +12,7 @@ import { bar } from "./parts/bar.js";
 import { empty, notice } from "./parts/blocks.js";
 import { clock } from "./words.js";
 
-const EVERY_MS = 3000;
+const EVERY_MS = 3000, LATE_MS = 7000;
 const PAGES = { overview, stream, quarantine, changes: (id) => (id ? change(id) : changes()) };
 const [top, trouble, main] = ["bar", "trouble", "page"].map((id) => document.getElementById(id));
 let turn = 0, timer, drawn = null;
@@ -25,6 +25,8 @@ function place() {
 async function draw() {
   const mine = ++turn, { page, name } = place();
   clearTimeout(timer);
+  // A service that hangs gives no error for a while, and old figures must not pass for live ones.
+  const late = setTimeout(() => mine === turn && drawn && lose(page, name, new Error("The worker has not answered yet.")), LATE_MS);
   try {
     Object.assign(session, await get("session"));
     if (!drawn && mine === turn) show(top, bar(page, name, "Loading"));
@@ -37,13 +39,15 @@ async function draw() {
   } catch (error) {
     if (mine !== turn) return;
     if (error.status === 401) return askForToken();
-    fail(error);
-    show(top, bar(page, name, "Not live"));
+    lose(page, name, error);
+  } finally {
+    clearTimeout(late);
   }
   timer = setTimeout(() => document.hidden || draw(), EVERY_MS);
 }
 
-function fail(error) {
+function lose(page, name, error) {
+  show(top, bar(page, name, "Not live"));
   if (drawn) show(trouble, notice("bad", `What you see is from ${clock(drawn)}`, error.message));
   else show(main, empty("This page cannot be shown", error.message, "The console keeps trying."));
 }

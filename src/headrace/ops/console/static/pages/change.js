@@ -1,37 +1,42 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { badge, card, code, command, empty, facts, heading, muted, notice, table, toneOf, when } from "../parts/blocks.js";
+import { badge, card, code, empty, facts, heading, muted, notice, notices, signing, table, toneOf, when } from "../parts/blocks.js";
 import { rolloutCard } from "../parts/rollout.js";
 import { trailCard } from "../parts/trail.js";
 import { count, moment, percent } from "../words.js";
 import { risks } from "./changes.js";
 
-const KEY = "--key ~/.ssh/id_ed25519";
+const OPEN = ["PENDING_APPROVAL", "APPROVED", "DRAFT"];
 
 export async function change(id) {
   const [one, { events }] = await Promise.all([get(`changes/${id}`), get("audit", { proposal: id })]);
   return [
     heading([one.reason || "Proposal", " ", badge(one.state)], one.id, h("a", { href: "#/changes" }, "All changes")),
-    h("div.notices", { "data-key": "notices" },
-      one.closing && notice(toneOf(one.state), `Closed by ${one.closing.by}`, one.closing.reason),
-      one.flagged && notice("bad", "Break-glass, and not yet reviewed", command(`change review ${one.id} --reason "WHY" ${KEY}`))),
+    notices(
+      one.closing && notice(toneOf(one.state), closed(one), one.closing.reason),
+      one.flagged && notice("bad", "Break-glass, and not yet reviewed", signing(`change review ${one.id} --reason "WHY"`))),
     h("div.card.strip", facts([
       ["Author", one.author],
       ["Proposed", when(one.time)],
-      ["Expires", moment(one.expires)],
+      OPEN.includes(one.state) && ["Expires", moment(one.expires)],
       one.undoes && ["Undoes", h("a", { href: `#/changes/${one.undoes}` }, one.undoes.slice(-8))],
       ["Changes", risks(one.resources)],
     ])),
-    card("Diff", h("div.diff", { tabindex: 0, role: "group", "aria-label": "Changed lines" }, one.diff.map(line))),
+    card("Diff", h("div.diff", one.diff.map(line))),
     h("div.columns", impactCard(one), approvalsCard(one)),
     rolloutCard(one),
     trailCard(events),
   ];
 }
 
+function closed({ state, closing, rollout }) {
+  if (rollout?.outcome === "withdrawn") return "It was withdrawn, and workers run the version before";
+  return state === "DRAFT" ? "It was sent back; propose it again" : `${state === "EXECUTING" ? "Stopped" : "Closed"} by ${closing.by}`;
+}
+
 function line(text) {
   const kind = /^(--- running|\+\+\+ proposed)\/|^@@/.test(text) ? "place" : { "+": "good", "-": "bad" }[text[0]];
-  return h(`div.${kind ?? ""}`, text || " ");
+  return h(`div.${kind ?? ""}`, text.replace(/\r$/, "") || " ");
 }
 
 function impactCard({ impact, findings, expect }) {
@@ -47,6 +52,6 @@ const approvalsCard = ({ id, digest, state, approvals, needs }) =>
   card("Approvals", [
     approvals.length ? table(["Approved by", "When"], approvals.map((one) => [h("strong", one.by), when(one.time)])) : h("p.pad.muted", "None so far."),
     state === "PENDING_APPROVAL"
-      ? h("div.pad.stack", h("p", `It needs ${needs}. This signs exactly what is shown here:`), command(`change approve ${id} --digest ${digest} ${KEY}`))
+      ? h("div.pad.stack", h("p", `It needs ${needs}. This signs exactly what is shown here:`), signing(`change approve ${id} --digest ${digest}`))
       : h("p.pad", muted("Digest "), code(digest)),
   ]);

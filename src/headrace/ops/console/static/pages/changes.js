@@ -1,6 +1,6 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { badge, card, code, command, empty, heading, muted, table, when } from "../parts/blocks.js";
+import { badge, card, code, empty, heading, muted, signing, table, when } from "../parts/blocks.js";
 import { trailCard } from "../parts/trail.js";
 
 export const risks = (resources) =>
@@ -14,9 +14,9 @@ export async function changes() {
     card("Proposals", newest.length
       ? table(["Proposal", "State", "Changes", "Author", "Proposed"], newest.map(row), (at) => newest[at].id)
       : governed
-        ? empty("No proposals yet", "Edit the workspace, and then:", command('change propose --reason "WHY" --key ~/.ssh/id_ed25519'))
+        ? empty("No proposals yet", "Edit the workspace, and then:", signing('change propose --reason "WHY"'))
         : empty("This environment is not governed", "Files take effect without approval. To require it, write ops/policy.yaml and run:",
-          command("change init --key ~/.ssh/id_ed25519"))),
+          signing("change init"))),
     trailCard(events),
   ];
 }

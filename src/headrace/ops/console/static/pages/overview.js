@@ -1,10 +1,11 @@
 import { get, refresh } from "../api.js";
 import { h, svg } from "../dom.js";
-import { alarms } from "../parts/alarms.js";
-import { badge, empty, facts, heading, notice } from "../parts/blocks.js";
+import { alarms, stuck } from "../parts/alarms.js";
+import { badge, empty, facts, heading, notice, notices } from "../parts/blocks.js";
 import { charts, OUTCOMES } from "../parts/charts.js";
 import { chosenStream } from "../parts/choosing.js";
 import { connectorsCard, joinsCard } from "../parts/feeds.js";
+import { underway } from "../parts/underway.js";
 import { count, plural } from "../words.js";
 
 const REACHES = { 5: "5 min", 15: "15 min", 60: "1 hour" };
@@ -15,14 +16,20 @@ export async function overview(wanted) {
   const name = chosenStream("overview", wanted, all), status = all.streams[name];
   const age = (Date.now() - new Date(status.moves[0].time)) / 60000;
   const minutes = picked ?? Object.keys(REACHES).find((reach) => age < reach) ?? "60";
-  const drawn = await get(`streams/${name}/history`, { minutes }).then(
-    (history) => charts(history, status),
-    (error) => empty("The charts cannot be drawn", error.message));
+  const [drawn, changes] = await Promise.all([
+    get(`streams/${name}/history`, { minutes }).then(
+      (history) => charts(history, status),
+      (error) => empty("The charts cannot be drawn", error.message)),
+    underway(),
+  ]);
+  const others = [
+    ...Object.entries(all.faults).map(([faulty, why]) => notice("warn", `${faulty} cannot run`, why)),
+    ...stuck("connector", all.connectors),
+    ...stuck("join", all.joins),
+  ];
   return [
-    heading("Overview", summary(streams.map(([, one]) => one))),
-    h("div.notices", { "data-key": "notices" },
-      Object.entries(all.faults).map(([faulty, why]) => notice("warn", `${faulty} cannot run`, why)),
-      streams.map((pair) => alarms(...pair))),
+    heading("Overview", summary(streams.map(([, one]) => one), others.length)),
+    notices(streams.map((pair) => alarms(...pair)), others, changes),
     h("div.tiles", { "data-key": "tiles" }, streams.map(([one, its]) => tile(one, its, one === name))),
     h("div.heading.minor", { "data-key": "reach" },
       h("div.actions", h("h2", name), h("a", { href: `#/stream/${name}` }, "Contract"), h("a", { href: `#/quarantine/${name}` }, "Quarantine")),
@@ -34,11 +41,12 @@ export async function overview(wanted) {
   ];
 }
 
-function summary(streams) {
+function summary(streams, others) {
   const unknown = streams.filter((one) => one.health === "unknown").length;
   const troubled = streams.filter((one) => one.gate !== "ok" || !["ok", "unknown"].includes(one.health)).length;
   const whole = plural(streams.length, "stream");
   if (troubled) return `${troubled} of ${whole} ${troubled === 1 ? "needs" : "need"} attention.`;
+  if (others) return `${plural(others, "other part")} of the pipeline ${others === 1 ? "needs" : "need"} attention.`;
   return unknown ? `The monitor has not judged ${unknown} of ${whole} in the last minute.` : "Every stream is healthy.";
 }
 
@@ -50,7 +58,7 @@ const tile = (name, status, chosen) =>
       ["Accepted", count(status.accepted)],
       ["Quarantined", count(status.quarantined)],
       ["Duplicates", count(status.duplicates)],
-      ["Open", count(status.quarantine.open)],
+      ["Still open", count(status.quarantine.open)],
       ["Lag", count(status.lag)],
     ], "figures"));
 

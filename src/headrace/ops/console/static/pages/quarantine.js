@@ -1,6 +1,6 @@
 import { get, isOperator } from "../api.js";
 import { h } from "../dom.js";
-import { badge, card, code, empty, facts, heading, muted, notice, streamPicker, table, when } from "../parts/blocks.js";
+import { badge, card, code, empty, facts, heading, muted, notice, notices, streamPicker, table, when } from "../parts/blocks.js";
 import { chosenStream } from "../parts/choosing.js";
 import { outcome } from "../parts/outcome.js";
 import { openPlan } from "../parts/plan.js";
@@ -19,7 +19,7 @@ export async function quarantine(wanted) {
     heading(`Quarantine of ${name}`, isOperator() ? "Every replay starts with a dry run." : "Replaying and discarding take the operators' link.",
       streamPicker("quarantine", Object.keys(all.streams), name),
       isOperator() && open > 0 && h("button.primary", { onclick: plan("replay", {}) }, "Replay all…")),
-    h("div.notices", { "data-key": "notices" },
+    notices(
       missing > 0 && notice("warn", `${plural(missing, "record")} can no longer be read`, "They are not closed, and the topic no longer holds them.")),
     h("div.card.strip", facts([
       ["Open", count(open)],
@@ -44,11 +44,11 @@ function row(name, group, plan) {
   return [
     [h("strong", group.rule), " ", group.field && code(group.field), h("p.muted", group.example)],
     h("strong", count(group.count)),
-    [group.producer, h("p.muted", group.contract)],
+    h("div.origin", group.producer, h("p.muted", group.contract)),
     [when(group.oldest), group.overdue ? h("p", badge("overdue")) : group.repair_by && h("p.muted", `repair by ${moment(group.repair_by)}`)],
     group.owner ?? muted("none"),
     h("div.actions.tight",
-      button("Inspect", () => openRecord(name, select)),
+      button("Inspect", () => openRecord(name, select, group.count)),
       isOperator() && [button("Replay", plan("replay", select)), button("Discard", plan("discard", select))]),
   ];
 }

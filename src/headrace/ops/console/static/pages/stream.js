@@ -1,24 +1,26 @@
 import { get, getSeldom } from "../api.js";
 import { h } from "../dom.js";
 import { alarms, brakeButton } from "../parts/alarms.js";
-import { badge, card, code, empty, facts, heading, muted, streamPicker, table, when } from "../parts/blocks.js";
+import { badge, card, code, empty, facts, heading, muted, notices, streamPicker, table, when } from "../parts/blocks.js";
 import { chosenStream } from "../parts/choosing.js";
 import { consumersCard, contractCard, objectivesCard } from "../parts/contract.js";
 import { connectorsCard } from "../parts/feeds.js";
 import { mapCard } from "../parts/map.js";
+import { underway } from "../parts/underway.js";
 import { count } from "../words.js";
 
 export async function stream(wanted) {
   const all = await get("overview"), name = chosenStream("stream", wanted, all), status = all.streams[name];
-  const [{ versions }, cells] = await Promise.all([
-    getSeldom(`streams/${name}/contract`, 30),
+  const [{ versions }, cells, changes] = await Promise.all([
+    getSeldom(`streams/${name}/contract`, 10),
     getSeldom(`streams/${name}/cells`, 15).catch((error) => ({ error })),
+    underway(name),
   ]);
   const [contract, previous] = versions;
   return [
     heading([name, " ", badge(status.health)], contract.about.purpose,
       streamPicker("stream", Object.keys(all.streams), name), brakeButton(name, status)),
-    h("div.notices", { "data-key": "notices" }, alarms(name, status)),
+    notices(alarms(name, status), changes),
     h("div.card.strip", facts([
       ["Contract", [contract.label, contract.mode === "observe" && [" ", badge("warning", "observing")]]],
       ["Owner", [contract.owner ?? muted("none named"), contract.team && muted(` · ${contract.team}`)]],
@@ -27,7 +29,7 @@ export async function stream(wanted) {
       ["Last accepted", status.newest.accepted ? when(status.newest.accepted) : muted("nothing yet")],
       status.previous && ["Previous version", `${status.previous.version}, until ${status.previous.retires}`],
     ])),
-    h("div.columns",
+    h("div.columns.uneven",
       h("div.stack",
         outcomes("By producer", "Producer", status.producers, status.builds),
         outcomes("By contract version", "Contract", status.contracts),
@@ -35,18 +37,31 @@ export async function stream(wanted) {
       mapCard(cells)),
     contractCard("Contract", contract),
     previous && contractCard("Previous contract", previous),
-    consumersCard(contract, status),
+    h("div.columns.uneven", rulesCard(status.rules), consumersCard(contract, status, Object.keys(all.joins))),
     connectorsCard(Object.entries(all.connectors).filter(([, one]) => one.stream === name)),
   ];
 }
 
 function outcomes(title, what, labels, builds = {}) {
   const row = (label, counts) => [label, ...[counts.accepted, counts.quarantined, counts.duplicates].map(count)];
-  const rows = Object.entries(labels).flatMap(([label, counts]) => [
-    row(h("strong", label), counts),
+  const size = ([, counts]) => (counts.accepted ?? 0) + (counts.quarantined ?? 0);
+  const rows = Object.entries(labels).sort((a, b) => size(b) - size(a)).flatMap(([label, counts]) => [
+    row(h("strong.label", label), counts),
     ...Object.entries(builds)
       .filter(([build]) => build.startsWith(`${label}@`))
-      .map(([build, its]) => row(h("span.inset", `build ${build.slice(label.length + 1)}`), its)),
+      .map(([build, its]) => row(h("span.inset.label", `build ${build.slice(label.length + 1)}`), its)),
   ]);
   return card(title, rows.length ? table([what, "#Accepted", "#Quarantined", "#Duplicates"], rows) : empty("No records yet"));
+}
+
+const EFFECTS = { quarantined: "#Quarantined", degraded: "#Warned", observed: "#Observed", overridden: "#Overridden" };
+
+function rulesCard(rules) {
+  const effects = Object.keys(EFFECTS).filter((effect) => Object.values(rules).some((counts) => counts[effect]));
+  const total = (counts) => effects.reduce((sum, effect) => sum + (counts[effect] ?? 0), 0);
+  const rows = Object.entries(rules).sort(([, a], [, b]) => total(b) - total(a))
+    .map(([rule, counts]) => [h("strong", rule), ...effects.map((effect) => (counts[effect] ? count(counts[effect]) : muted("–")))]);
+  return card("Broken rules",
+    rows.length ? table(["Rule", ...effects.map((effect) => EFFECTS[effect])], rows) : empty("None so far"),
+    muted("Since the stream began"));
 }

@@ -3,7 +3,7 @@
 import { get, isOperator, post, refresh } from "../api.js";
 import { h } from "../dom.js";
 import { ago, length, plural } from "../words.js";
-import { command, muted, notice } from "./blocks.js";
+import { muted, notice, signing } from "./blocks.js";
 import { field, form, openDialog } from "./dialog.js";
 
 export function alarms(name, { paused, waiting, gate, breaches, undelivered_alerts: undelivered }) {
@@ -17,8 +17,17 @@ export function alarms(name, { paused, waiting, gate, breaches, undelivered_aler
   ];
 }
 
+// A connector or a join that is stuck.
+export const stuck = (kind, all) =>
+  Object.entries(all)
+    .filter(([, one]) => !["ok", "finished"].includes(one.health))
+    .map(([name, one]) => notice(one.health === "failed" ? "bad" : "warn",
+      `The ${kind} ${name} ${STUCK[one.health] ?? "is waiting"}`, one.health === "unattended" ? "Start one with headrace run." : one.reason ?? one.waiting?.join("\n"), null, `${kind} ${name}`));
+
+const STUCK = { failed: "has failed", unattended: "has no worker" };
+
 const details = ({ summary, since, owner, builds }) =>
-  [`${summary}. Began ${ago(since)}`, owner && `owner ${owner}`, builds.length && `from ${builds.join(", ")}`]
+  [`${summary}.\nBegan ${ago(since)}`, owner && `owner ${owner}`, builds.length && `from ${builds.join(", ")}`]
     .filter(Boolean).join(" · ");
 
 function answer(name, { id, acknowledged }) {
@@ -38,7 +47,7 @@ export function brakeButton(name, status) {
 const signed = (name, verb) =>
   openDialog(`${verb} ${name}`,
     h("p", "This environment is governed, so this takes your signature. Run it in the workspace:"),
-    command(`${verb.toLowerCase()} ${name} --reason "WHY" --key ~/.ssh/id_ed25519`));
+    signing(`${verb.toLowerCase()} ${name} --reason "WHY"`));
 
 function unsigned(name, verb) {
   const act = async ({ reason }) => {

@@ -32,6 +32,12 @@ export const card = (title, body, aside) =>
 export const notice = (tone, title, text, action, key) =>
   h(`div.notice.${tone}`, { "data-key": key }, h("div", h("strong", title), text && h("p", text)), action);
 
+const urgency = (one) => ["bad", "warn", "info", "plain"].findIndex((tone) => one.classList.contains(tone));
+
+// The worst first.
+export const notices = (...all) =>
+  h("div.notices", { "data-key": "notices" }, all.flat(Infinity).filter(Boolean).sort((a, b) => urgency(a) - urgency(b)));
+
 export const facts = (pairs, kind = "facts") =>
   h(`dl.${kind}`, pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 
@@ -45,7 +51,7 @@ export function table(titles, rows, keyOf = () => null) {
     h("tbody", rows.map((row, at) => h("tr", { "data-key": keyOf(at) }, row.map(cell)))));
 }
 
-export function command(words) {
+function command(words) {
   const text = `headrace ${words}${session.env === "local" ? "" : ` --env ${session.env}`}`;
   const copy = async ({ target }) => {
     getSelection().selectAllChildren(target.previousSibling);
@@ -53,6 +59,8 @@ export function command(words) {
   };
   return h("div.command", code(text), h("button.quiet", { type: "button", onclick: copy }, "Copy"));
 }
+
+export const signing = (words) => command(`${words} --key ~/.ssh/id_ed25519`);
 
 export function streamPicker(page, names, chosen) {
   const onchange = ({ target }) => (location.hash = `#/${page}/${target.value}`);

@@ -43,16 +43,17 @@ export function objectivesCard(contract, status) {
     : empty("No objectives", "A contract states them under slaProperties."));
 }
 
-export function consumersCard(contract, status) {
+export function consumersCard(contract, status, joins) {
   const groups = Object.entries(status.consumers);
   const pattern = (text) => new RegExp(`^${text.replace(/[^\w*]/g, "\\$&").replaceAll("*", ".*")}$`);
   const own = (consumer) => groups.filter(([group]) => consumer.groups.some((one) => pattern(one).test(group)));
   const lag = (found) => (found.length ? count(Math.max(...found.map(([, one]) => one.lag))) : muted("not seen"));
   const declared = contract.consumers.flatMap(own);
+  const about = (group) => (joins.some((join) => group.endsWith(`headrace.${join}`)) ? "a join of this workspace" : "not declared in the contract");
   const rows = [
     ...contract.consumers.map((one) =>
       [h("strong", one.name), one.reads.length ? h("div.tags", one.reads.map(code)) : "every field", lag(own(one))]),
-    ...groups.filter((pair) => !declared.includes(pair)).map((pair) => [pair[0], muted("not declared in the contract"), lag([pair])]),
+    ...groups.filter((pair) => !declared.includes(pair)).map((pair) => [pair[0], muted(about(pair[0])), lag([pair])]),
   ];
   return card("Consumers", rows.length
     ? table(["Consumer", "Reads", "#Lag"], rows)

@@ -2,14 +2,28 @@
 
 import { get } from "../api.js";
 import { h, show } from "../dom.js";
-import { moment } from "../words.js";
+import { count, moment } from "../words.js";
 import { code, facts, muted, notice } from "./blocks.js";
 import { openDialog } from "./dialog.js";
 
-export async function openRecord(name, select) {
-  const body = h("div.stack", h("p.loading", { role: "status" }, "Finding the oldest record…"));
-  openDialog("The group's oldest record", body);
-  show(body, await get(`streams/${name}/record`, select).then(record, (error) => notice("bad", "No record to show", error.message)));
+const MOST_BROWSED = 1000;
+
+// The buttons stay where they are, and stay focusable at either end, so that Enter pages through the group.
+export function openRecord(name, select, total) {
+  const pager = h("div.actions"), body = h("div.stack", h("p.loading", { role: "status" }, "Finding the oldest record…"));
+  let shown;
+  const turn = async (skip) => {
+    const button = (title, to) => {
+      const within = to >= 0 && to < Math.min(total, MOST_BROWSED);
+      return h("button.small", { "aria-disabled": String(!within), onclick: () => within && turn(to) }, title);
+    };
+    shown = skip;
+    show(pager, [button("Older", skip - 1), button("Newer", skip + 1), h("span.muted", { role: "status" }, `${count(skip + 1)} of ${count(total)}, by arrival`)]);
+    const content = await get(`streams/${name}/record`, { ...select, skip }).then(record, (error) => notice("bad", "No record to show", error.message));
+    if (shown === skip) show(body, content);
+  };
+  openDialog(`Records that broke ${select.rule}`, pager, body);
+  turn(0);
 }
 
 function record({ value, original, violations, payload, note, headers, ...about }) {
@@ -54,5 +68,5 @@ const fields = (lines, violations) =>
     const broken = violations.filter((one) => concerns(one, line));
     return h(`div.${broken.length ? "broken" : ""}`,
       h("dt", line.shown),
-      h("dd", JSON.stringify(line.value), broken.map((one) => h("p", h("strong", one.rule), ` ${one.message}`))));
+      h("dd", h("div.value", JSON.stringify(line.value)), broken.map((one) => h("p", h("strong", one.rule), ` ${one.message}`))));
   }));
