@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import json
+import logging
 import sys
 from typing import Any
 
@@ -72,6 +73,7 @@ class _Headrace(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f"headrace.cli.{_COMMANDS[cmd_name]}"), cmd_name
         )
+        command.short_help = command.get_short_help_str(200)  # Wrapped in the list, and not cut off.
         if ctx.resilient_parsing:  # A shell is asking.
             from headrace.cli.completion import offer_names
 
@@ -84,7 +86,13 @@ class _Headrace(click.Group):
         except HeadraceError as error:
             if ctx.meta.get("json"):
                 click.echo(json.dumps({"error": str(error)}))
-            click.echo(f"headrace: {error}", err=True)
+            if ctx.meta.get("log_format") == "json":
+                from headrace.ops.logs import start_logging
+
+                start_logging("json")
+                logging.getLogger("headrace").error("%s", error)
+            else:
+                click.echo(f"headrace: {error}", err=True)
             sys.exit(error.exit_status)
 
 

@@ -76,6 +76,7 @@ def run(
     parts = [part.strip() for part in only.split(",")] if only else None
     if unknown := sorted(set(parts or ()) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
+    click.get_current_context().meta["log_format"] = log_format
     open_running(env_name)
     catalog, stop = open_catalog(env_name), prepare_process(log_format)
     doors = Doors(console or Doors.console, metrics, announce)

@@ -15,6 +15,7 @@ Sample = tuple[Any, ...]
 
 MOST_GROUPS = 64
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
+_MARKS = ("degraded", "observed", "overridden")
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,10 @@ METRICS = (
     Metric("headrace_records_total", "stream", "Records by outcome", _counts(*_OUTCOMES), ("outcome",)),
     Metric("headrace_incomplete_total", "stream", "Received records that lacked a required field",
            _value("incomplete")),
-    Metric("headrace_marked_total", "stream", "Records accepted with a warning, or only by observing",
-           _counts("degraded", "observed"), ("mark",)),
+    Metric("headrace_marked_total", "stream", "Records accepted with a warning, by observing or by override",
+           _counts(*_MARKS), ("mark",)),
     Metric("headrace_rule_breaks_total", "stream", "Records that broke a rule, by what came of it",
-           _by("rules", ("quarantined", "degraded", "observed")), ("rule", "effect")),
+           _by("rules", ("quarantined", *_MARKS)), ("rule", "effect")),
     Metric("headrace_producer_records_total", "stream", "Records by producer and outcome",
            _by("producers", _OUTCOMES), ("producer", "outcome")),
     Metric("headrace_contract_records_total", "stream", "Records by contract version and outcome",

@@ -67,6 +67,8 @@ def last_beat(file: Path) -> Beat:
 class _Felt:
     def __init__(self, start: Callable[[], Job], vitals: Vitals) -> None:
         self._vitals = vitals
+        if vitals.state == "stopped":  # Its forerunner, under other files.
+            vitals.state = "starting"
         try:
             self._job = start()
         except BaseException as error:
