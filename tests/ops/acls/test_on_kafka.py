@@ -106,7 +106,9 @@ class Staff:
 
     def refusal(self, role, topic):
         errors, producer = [], kafka.producer(self.become(role), {"enable.idempotence": False})
-        producer.produce(self.site.env.prefix + topic, b"", on_delivery=lambda error, _: errors.append(error))
+        producer.produce(
+            self.site.env.prefix + topic, b"", b"key", on_delivery=lambda error, _: errors.append(error)
+        )
         producer.flush(30)
         return errors[0] and errors[0].code()
 
