@@ -23,7 +23,7 @@ def open_workspace(*names: str) -> "Workspace":
 def open_running(env_name: str, *names: str) -> "Workspace":
     """As `open_workspace`; but of a governed environment, the approved files and not the folder's."""
     from headrace.client.workspace import Workspace
-    from headrace.ops.approved.checkouts import running_workspace
+    from headrace.ops.approved.running import running_workspace
 
     folder = Workspace(Path.cwd())
     try:

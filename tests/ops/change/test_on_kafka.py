@@ -16,6 +16,7 @@ from headrace.connectors.store import CursorStore
 from headrace.errors import Refused
 from headrace.governance import events as e
 from headrace.governance.requests import signed
+from headrace.ops.approved.running import running_workspace
 from headrace.ops.change import deciding
 from headrace.ops.change.founding import init
 from headrace.ops.change.proposing import propose
@@ -174,6 +175,7 @@ def test_a_harmless_proposal_does_not_slip_in_a_change_that_no_one_approved(site
     log.submit(e.Finished(**lease), key("dev"))
     site.delete_topic(site.topic("open"))
     assert "in doubt" in headrace("apply", status=1)
+    assert "minimum: 0" in (running_workspace(log, site.workspace).root / CONTRACT).read_text()
 
     governed.edit("amount < 1000000", "amount < 2000000")
     shown = headrace("change", "propose", "--json", by="dev")

@@ -17,12 +17,6 @@ from headrace.settings import Environment
 from headrace.stackdir import data_directory
 
 
-def running_workspace(log: AuditLog, folder: Workspace) -> Workspace:
-    """The approved files of a governed environment, and else the folder's."""
-    with log.lock:
-        return checkout(log.env, book.tree) if (book := log.book()).governed else folder
-
-
 def checkout(env: Environment, tree: Files) -> Workspace:
     """The same files always give the same workspace."""
     place = _shelf(env.cache) / digest_of(msgspec.json.encode(tree, order="sorted"))[:32]

@@ -12,7 +12,7 @@ from headrace.connectors.folder import load_connectors
 from headrace.errors import HeadraceError, Unreachable
 from headrace.ops.acls.grants import grants
 from headrace.ops.acls.roles import rights_of
-from headrace.ops.approved.checkouts import running_workspace
+from headrace.ops.approved.running import running_workspace
 from headrace.ops.doctor import reach
 from headrace.ops.doctor.clocks import check_clocks
 from headrace.ops.doctor.findings import Finding, Note, exit_status, or_else

@@ -8,7 +8,7 @@ from headrace.client.catalog import Catalog
 from headrace.client.workspace import Workspace
 from headrace.clock import now_ms, show_time
 from headrace.errors import ConfigError, HeadraceError
-from headrace.ops.approved.checkouts import running_workspace
+from headrace.ops.approved.running import running_workspace
 from headrace.ops.metrics.latest import Latest
 from headrace.ops.metrics.pulse import Beat, last_beat
 from headrace.ops.overview import overview
