@@ -36,6 +36,7 @@ def resources(workspace: Workspace, prefix: str, names: Collection[str] = (), *,
     """
     yield from ((kind, Resource("topic", f"{prefix}headrace.{kind}")) for kind in SHARED_TOPICS)
     yield "reader-group", Resource("group", f"{prefix}headrace.reader")
+    yield "monitor-group", Resource("group", f"{prefix}headrace-monitor")
     yield "every-group", Resource("group", "*")
     yield "audit-id", Resource("transactional-id", f"{prefix}headrace.audit")
     yield "probe-id", Resource("transactional-id", prefix + PROBE_ID)
@@ -68,7 +69,7 @@ def _of_stream(stream: Stream, prefix: str, ahead: bool) -> Kinds:
         for masked in filter(None, (masked_topic(one, prefix, since) for one in stream.versions)):
             yield "masked", Resource("topic", masked)
     yield "rejections", Resource("topic", rejections.topic_of(prefix, stream.name))
-    yield from _group_and_id("monitor", f"{prefix}headrace.monitor.{stream.name}")
+    yield "monitor-id", Resource("transactional-id", f"{prefix}headrace.monitor.{stream.name}")
     yield from _group_and_id("erase", f"{prefix}headrace.{stream.name}:erase")
 
 
