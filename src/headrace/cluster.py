@@ -34,6 +34,8 @@ from headrace.settings import Environment
 #: What our topics get where the cluster allows.
 REPLICAS, IN_SYNC = 3, 2
 
+_RECENT_SECONDS = 2.0
+
 _BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
 _SETTLING = (
     KafkaError._TRANSPORT,
@@ -91,7 +93,9 @@ class Cluster:
 
     def __init__(self, env: Environment) -> None:
         self.env = env
-        self._askers: dict[tuple[str, bool], Consumer] = {}
+        self._askers: dict[str, Consumer] = {}
+        self._recent: dict[str, Topic] = {}
+        self._recent_time = 0.0
         self._connect()
 
     def _connect(self) -> None:
@@ -117,6 +121,19 @@ class Cluster:
                 )
                 found[name] = Topic(name, "".join(f"{h % 2**64:016x}" for h in halves), len(topic.partitions))
         return found
+
+    def recent_topics(self, ids: Mapping[str, str]) -> dict[str, Topic]:
+        """As `topics`, but up to two seconds old where each has its id. One request serves every caller."""
+        known, now = self._recent, time.monotonic()
+        expected = all(name in known and known[name].id == id for name, id in ids.items())
+        if not expected or now - self._recent_time > _RECENT_SECONDS:
+            self._recent_time = now
+            try:
+                known = self._recent = self.topics({*ids, *known})
+            except Unreachable:  # The fault may lie with another caller's topic.
+                self._recent = {}
+                raise
+        return {name: known[name] for name in ids if name in known}
 
     def topic(self, name: str) -> Topic:
         if topic := self.topics([name]).get(name):
@@ -213,13 +230,16 @@ class Cluster:
             topics = self._admin.list_topics(timeout=kafka.TIMEOUT).topics
             partitions = [Partition(name, n) for name, topic in topics.items() for n in topic.partitions]
         # Taken out while in use, so that no two threads share it and one that has failed is not used again.
-        asker = self._askers.pop((group, stable), None)
+        asker = None if stable else self._askers.pop(group, None)
         if asker is None:
             isolation = "read_committed" if stable else "read_uncommitted"
             asker = kafka.consumer(self.env, group, {"isolation.level": isolation})
         request = [TopicPartition(*partition) for partition in partitions]
         rows = asker.committed(request, kafka.TIMEOUT) if request else []
-        self._askers[group, stable] = asker
+        if stable:  # Asked once in a long while, and a client that is kept has threads that keep waking.
+            asker.close()
+        else:
+            self._askers[group] = asker
         if error := next((row.error for row in rows if row.error), None):
             raise KafkaException(error)
         return {

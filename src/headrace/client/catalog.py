@@ -1,6 +1,11 @@
 """The catalog: one compacted topic that holds the manifest of each stream and join."""
 
+import math
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -18,6 +23,19 @@ if TYPE_CHECKING:
 
 CONFIG = {"cleanup.policy": "compact"}
 
+_LATELY_SECONDS = 1.0
+_oldest_answer = ContextVar("oldest_answer", default=0.0)
+
+
+@contextmanager
+def lately() -> Iterator[None]:
+    """Within it, this thread's look-ups may go by what any thread was told in the last second."""
+    before = _oldest_answer.set(_LATELY_SECONDS)
+    try:
+        yield
+    finally:
+        _oldest_answer.reset(before)
+
 
 class Catalog:
     """Safe to share between threads. A look-up reads only what is new in the topic."""
@@ -28,6 +46,7 @@ class Catalog:
         self._lock = threading.Lock()
         self._topic_id = ""
         self._offset = 0
+        self._asked = -math.inf
         self._records: dict[bytes | None, bytes | None] = {}
 
     def find(self, name: str) -> Manifest | None:
@@ -76,6 +95,9 @@ class Catalog:
         return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
 
     def _refreshed(self) -> dict[bytes | None, bytes | None]:
+        with self._lock:
+            if (now := time.monotonic()) - self._asked < _oldest_answer.get():
+                return self._records
         topic = self.cluster.topics([self.topic]).get(self.topic)
         if topic is None:
             return {}
@@ -83,8 +105,8 @@ class Catalog:
         end = self.cluster.ends([partition])[partition]
         with self._lock:
             if topic.id != self._topic_id:
-                self._topic_id, self._offset, self._records = topic.id, 0, {}
+                self._topic_id, self._offset, self._records, self._asked = topic.id, 0, {}, -math.inf
             for message in self.cluster.read({partition: range(self._offset, end)}):
                 self._records[message.key()] = message.value()
-            self._offset = max(self._offset, end)
+            self._offset, self._asked = max(self._offset, end), max(self._asked, now)
             return self._records

@@ -8,9 +8,9 @@ from headrace.errors import Unreachable
 from headrace.pipelines.engine.plan import Wiring
 
 
-def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int) -> Wiring:
+def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int, *, idle: bool = False) -> Wiring:
     limits, names = manifest.limits, (*manifest.sources, *manifest.topics.internal)
-    raw, inbox, journal, ledger = applied_topics(cluster, manifest.topic_ids, *names)
+    raw, inbox, journal, ledger = applied_topics(cluster, manifest.topic_ids, *names, idle=idle)
     sizes = limits.validated_bytes, limits.inbox_bytes, limits.quarantine_bytes
     return Wiring(
         group=manifest.group,
@@ -26,9 +26,12 @@ def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int) -> Wirin
     )
 
 
-def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str) -> list[Topic]:
-    """Raises Unreachable unless each is the very topic that was applied: offsets mean nothing in another."""
-    found = cluster.topics(names)
+def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str, idle: bool = False) -> list[Topic]:
+    """Raises Unreachable unless each is the very topic that was applied: offsets mean nothing in another.
+
+    For an `idle` loop, an answer that it shares with the others will do.
+    """
+    found = cluster.recent_topics({name: ids[name] for name in names}) if idle else cluster.topics(names)
     for name in names:
         if name not in found:
             raise Unreachable(f"the topic {name} is missing; `headrace apply` makes it anew, empty")

@@ -31,8 +31,9 @@ class Horizon:
         """`own` holds the caller's committed positions in the last loop; the rest come from the groups."""
         while self._legs:
             wiring = self._legs[0][0]
-            reached = positions.current(wiring, self._cluster.committed(wiring.group, self._ends))
-            reached |= own if wiring is self._legs[-1][0] else {}
+            reached = dict(own) if wiring is self._legs[-1][0] else {}
+            if others := self._ends.keys() - reached.keys():
+                reached |= positions.current(wiring, self._cluster.committed(wiring.group, others))
             if any(reached.get(partition, -1) < end for partition, end in self._ends.items()):
                 return False
             passed, leg = self._ends, self._legs[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import filterfalse
 from typing import NamedTuple
 
-from confluent_kafka import KafkaError, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from headrace import kafka
 from headrace.clock import now_ms
@@ -18,6 +18,7 @@ from headrace.settings import Environment
 _IDLE = 0.2
 _DORMANT, _DORMANT_AFTER = 1.0, 5.0
 _LINGER = 0.005
+_DORMANT_FETCH = {"fetch.wait.max.ms": 1_000}
 
 
 class Taken(NamedTuple):
@@ -37,20 +38,31 @@ class Taken(NamedTuple):
 
 
 class Intake:
-    """A batch is whatever has been fetched meanwhile, so batches grow with the load."""
+    """A batch is whatever has been fetched meanwhile, so batches grow with the load.
+
+    After a silence it goes dormant, on a consumer whose fetches wait longer. A record ends that wait at once,
+    but a rewind and a partition's end would sit it out, so the first record brings a brisk consumer back.
+    """
 
     def __init__(self, env: Environment, group: str, most: int) -> None:
-        self._most, self._heard = most, time.monotonic()
+        self.dormant = False
+        self._env, self._group, self._most, self._heard = env, group, most, time.monotonic()
         self._reading: set[Partition] = set()
-        self._consumer = kafka.consumer(env, group, {"enable.partition.eof": True})
+        self._consumer = self._connect()
 
     def rewind(self, offsets: Mapping[Partition, int]) -> None:
         """Reads these partitions from these offsets, forgetting whatever was fetched."""
         self._consumer.assign([TopicPartition(*partition, offset) for partition, offset in offsets.items()])
-        self._reading = set(offsets)
+        self._reading, self._heard = set(offsets), time.monotonic()
 
     def follow(self, offsets: Mapping[Partition, int]) -> None:
-        """Reads just these partitions. Those that were not being read begin at their offsets."""
+        """Reads just these partitions. Each offset must lie just past what has been taken."""
+        if offsets.keys() - self._reading:
+            self._heard = time.monotonic()
+        if self.dormant != (time.monotonic() - self._heard > _DORMANT_AFTER):
+            self.dormant = not self.dormant
+            self._consumer.close()
+            self._consumer, self._reading = self._connect(), set()
         if gone := self._reading - offsets.keys():
             self._consumer.incremental_unassign([TopicPartition(*partition) for partition in gone])
         if new := offsets.keys() - self._reading:
@@ -58,16 +70,14 @@ class Intake:
         self._reading = set(offsets)
 
     def take(self, *, wait: bool = True) -> Taken:
-        """With `wait`, blocks for a first record, longer after a silence. After Unreachable, rewind."""
-        patience = _DORMANT if time.monotonic() - self._heard > _DORMANT_AFTER else _IDLE
-        messages = self._consumer.consume(1, patience if wait else 0)
-        if messages:
-            self._heard = time.monotonic()
+        """With `wait`, blocks for a first record, longer while dormant. After Unreachable, rewind."""
+        messages = self._consumer.consume(1, (_DORMANT if self.dormant else _IDLE) if wait else 0)
         if messages and self._most > 1:
             messages += self._consumer.consume(self._most - 1, _LINGER)
         events = list(filter(Message.error, messages))
         batch = Batch.of(list(filterfalse(Message.error, messages)) if events else messages)
-        reached = _after(batch)
+        if reached := _after(batch):
+            self._heard = time.monotonic()
         for event in events:
             _require_end(event)
             # The end of a partition may lie beyond its last record, behind markers and aborted records.
@@ -77,6 +87,10 @@ class Intake:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _connect(self) -> Consumer:
+        slow = _DORMANT_FETCH if self.dormant else {}
+        return kafka.consumer(self._env, self._group, {"enable.partition.eof": True, **slow})
 
 
 def _after(batch: Batch) -> dict[Partition, int]:

@@ -60,9 +60,12 @@ class Loop:
         self._stores = Stores(cluster, directory)
         self._tenure: Tenure | None = None
         self._reading = self._narrowed = False
+        #: The plan had nothing to do. With dormant inputs, it is next run for a record or after a rewiring.
+        self._resting = False
         self._taken: Taken | None = None
         self._paused: frozenset[Partition] = frozenset()
         self._horizon: Horizon | None = None
+        self._trimmed: tuple[str, dict[Partition, int]] | None = None
         self._waiting: str | None = None
         self._wired = self._tidied = self._troubled = time.monotonic()
 
@@ -109,6 +112,10 @@ class Loop:
     def _advance(self, tenure: Tenure) -> int:
         # A batch that cannot be judged now is kept for the next step.
         taken = self._taken = self._taken or self._take(tenure)
+        if self._resting and self._intake.dormant and not (taken.reached or self._waiting):
+            self._taken = None
+            return 0
+        self._resting = False
         batch, states = taken.batch, self._stores.overlays()
         result = self._plan.process(batch, states)
         reached, rest = taken.split(result.deferred)
@@ -120,6 +127,7 @@ class Loop:
         self._taken = rest
         self._commit(tenure, result, changes, reached, self._read_ahead if behind else None)
         self._paused = result.paused
+        self._resting = not (batch or changes or result.paused or any(result.outputs.values()))
         return len(batch) - len(result.deferred)
 
     def _take(self, tenure: Tenure) -> Taken:
@@ -156,7 +164,7 @@ class Loop:
     def _rewire(self) -> None:
         if time.monotonic() - self._wired > self.tuning.rewire_seconds:
             self._wiring = self._plan.wiring()
-            self._wired = time.monotonic()
+            self._wired, self._resting = time.monotonic(), False
 
     def _current_tenure(self) -> Tenure | None:
         self._membership.poll(0 if self._membership.share else 0.05)
@@ -191,9 +199,10 @@ class Loop:
         """Trims the inbox behind us, and state behind the slowest input of any worker."""
         self._tidied, wiring = time.monotonic(), tenure.wiring
         try:
-            self._cluster.trim(
-                {p: offset for p, offset in tenure.offsets.items() if p.topic == wiring.inbox.name}
-            )
+            read = {p: offset for p, offset in tenure.offsets.items() if p.topic == wiring.inbox.name}
+            if (wiring.inbox.id, read) != self._trimmed:
+                self._cluster.trim(read)
+                self._trimmed = wiring.inbox.id, read
             if self._horizon and self.has_passed(self._horizon):
                 self._plan.settle(self._horizon.time - self.tuning.skew_ms)
                 self._horizon = None

@@ -3,7 +3,7 @@
 import math
 import time
 
-from headrace.client.catalog import Catalog
+from headrace.client.catalog import Catalog, lately
 from headrace.client.manifest import HEARING_SECONDS, retiring
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError, Unreachable
@@ -23,16 +23,22 @@ class AppliedVersions:
             )
         self._asked, self._outdated = -math.inf, False
 
-    def require_current(self) -> None:
-        """Call it after a batch was read. An outdated worker would leave a gap in one version's topic."""
-        if (now := time.monotonic()) - self._asked >= HEARING_SECONDS:
-            applied = self._catalog.get(self._name)
-            self._outdated = bool(applied.served - self._served) or applied.previous not in (
-                None,
-                self._retiring,
-            )
+    def require_current(self, *, idle: bool = False) -> None:
+        """Call it after a batch was read. An outdated worker would leave a gap in one version's topic.
+
+        With no records to judge, an older answer will do. It does not count for the next batch.
+        """
+        if idle:
+            with lately():
+                self._ask()
+        elif (now := time.monotonic()) - self._asked >= HEARING_SECONDS:
+            self._ask()
             self._asked = now
         if self._outdated:
             raise Unreachable(
                 "another version or retirement date was applied; restart this worker with its files"
             )
+
+    def _ask(self) -> None:
+        applied = self._catalog.get(self._name)
+        self._outdated = bool(applied.served - self._served) or applied.previous not in (None, self._retiring)

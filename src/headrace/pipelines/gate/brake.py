@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.client.brake import Brake, Pause, brake_of, pause
-from headrace.client.catalog import Catalog
+from headrace.client.catalog import Catalog, lately
 from headrace.contracts.pipeline import AutoPause
 from headrace.errors import Refused
 from headrace.pipelines.engine.batch import OFFSET_BITS
@@ -82,10 +82,14 @@ class WorkerBrake:
     def holds(self, *, idle: bool = False) -> bool:
         """Raises Unreachable rather than go by an old answer, and Refused if a drain could never end.
 
-        With no records to hold back, a new pause can wait to be heard of.
+        With no records to hold back, an answer that another stream was given will do.
         """
-        if (self._pause or not idle) and time.monotonic() - self._asked > _ASK_SECONDS:
+        if idle:
+            with lately():
+                self._ask()
+        elif (now := time.monotonic()) - self._asked > _ASK_SECONDS:
             self._ask()
+            self._asked = now
         if (held := self._pause or self.signed) and self._drain:
             raise Refused(
                 f"{self._stream} was not drained, being paused by {held.by}: {held.reason}. "
@@ -108,4 +112,4 @@ class WorkerBrake:
             log.warning("%s: %s", self._stream, news)
         if self.watch:
             self.watch.follow(brake)
-        self._pause, self._asked = brake.pause, time.monotonic()
+        self._pause = brake.pause

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from headrace.client.brake import Pause
-from headrace.client.catalog import Catalog
+from headrace.client.catalog import Catalog, lately
 from headrace.client.manifest import Manifest
 from headrace.client.retention import Expiry
 from headrace.clock import now_ms
@@ -60,17 +60,19 @@ class GatePlan:
         self._lifetime_ms = stream.lifetime_ms
         self._settled, self._expiry = 0, Expiry(catalog)
         self._inputs: frozenset[Partition] = frozenset()
+        self._idle = False
 
     def wiring(self) -> Wiring:
         stream = self._gate.stream
-        manifest = self._catalog.get(stream.name)
+        with lately():
+            manifest = self._catalog.get(stream.name)
         self._gate = replace(self._gate, manifest=manifest.of(stream))
         if self._limiter:
             self._limiter.follow(manifest)
         validated = {manifest.topics.validated, *(one.validated for one in manifest.editions.values())}
         self._expiry.run_if_due(dict.fromkeys(validated & manifest.own_topics, manifest.retention_ms))
-        self._brake.holds()  # A drain must hear of it even on a worker that has no partitions.
-        wiring = gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms)
+        self._brake.holds(idle=True)  # A drain must hear of it even on a worker that has no partitions.
+        wiring = gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms, idle=self._idle)
         self._inputs = frozenset((*wiring.source_partitions, *wiring.inbox.partitions))
         return wiring
 
@@ -81,8 +83,9 @@ class GatePlan:
     def process(
         self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
     ) -> Result:
-        self._applied.require_current()
-        if self._brake.holds(idle=not batch):
+        self._idle = not batch
+        self._applied.require_current(idle=self._idle)
+        if self._brake.holds(idle=self._idle):
             time.sleep(_LONGEST_SLEEP_MS / 1000)
             return Result(deferred=range(len(batch)), paused=self._inputs)
         if not batch:
