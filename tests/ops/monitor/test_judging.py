@@ -1,5 +1,6 @@
 """The monitor's plain functions, with no broker."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import polars as pl
@@ -80,7 +81,8 @@ def test_a_pipeline_that_has_lost_its_event_time_is_fresh_by_arrival():
 
 def test_an_unexpected_error_in_a_round_ends_no_app_and_is_logged_without_its_text(caplog):
     rounds = _Rounds(SimpleNamespace(name="orders", round=lambda: int("planted")))
-    rounds.take_if_due()
+    with ThreadPoolExecutor() as threads:
+        rounds.tick(threads, speaks=True)
     assert rounds.busy and "ValueError" in caplog.text and "'planted'" not in caplog.text
 
 

@@ -1,9 +1,11 @@
 import json
 import logging
 import os
+import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,10 +13,14 @@ from confluent_kafka import Consumer, TopicPartition
 
 from headrace.client.brake import pause
 from headrace.client.catalog import Catalog
+from headrace.client.health import read_health
+from headrace.client.workspace import Workspace
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.errors import Unreachable
+from headrace.ops.apply import apply
 from headrace.ops.monitor.acks import acknowledge
+from headrace.ops.monitor.app import monitor_app
 from headrace.ops.monitor.watch import Watch, judge_once
 from headrace.settings import load_environment
 from tests.events import event, write_stream
@@ -239,7 +245,7 @@ def test_of_two_monitors_over_sasl_one_speaks_and_each_dies_with_its_worker(site
         monkeypatch.setenv(name, value)
     arguments = "-m", "headrace", "run", "--only", "monitor", "--env", "secured"
     workers = [site.spawn(*arguments, stderr=subprocess.PIPE, text=True) for _ in range(2)]
-    eventually(lambda: hook.heard and site.cluster.members("headrace.monitor.events") == 2)
+    eventually(lambda: hook.heard and site.cluster.members("headrace-monitor") == 2)
     eventually(lambda: not site.status()["undelivered_alerts"])
     children = [child for worker in workers for child in psutil.Process(worker.pid).children()]
     assert len(children) == 2
@@ -261,3 +267,46 @@ def test_a_worker_imports_neither_faust_nor_great_expectations(site):
         "sys.exit(bool({'faust', 'great_expectations'} & set(sys.modules)))"
     )
     assert site.spawn("-c", code).wait(100) == 0
+
+
+def test_monitors_of_different_streams_leave_each_stream_one_speaker(site, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    shutil.copy(site.root / "headrace.toml", other)
+    for root, own in (site.root, "ours"), (other, "theirs"):
+        write_stream(root, "events")
+        write_stream(root, own, "partitions: 2")
+        apply(Workspace(root), site.env)
+    code = "import os, sys; os.chdir(sys.argv[1]); from headrace.cli.main import main; main(sys.argv[2:])"
+    workers = [
+        site.spawn("-c", code, root, "run", "--only", "monitor", stderr=subprocess.PIPE, text=True)
+        for root in (site.root, other)
+    ]
+
+    def held():
+        group = f"{site.env.prefix}headrace-monitor"
+        members = site.admin.describe_consumer_groups([group])[group].result().members
+        places = [place for member in members for place in member.assignment.topic_partitions]
+        return len(members), sorted(place.topic for place in places if place.partition == 0)
+
+    names = "events", "ours", "theirs"
+    eventually(lambda: read_health(site.cluster, "ours").time and read_health(site.cluster, "theirs").time)
+    eventually(lambda: held() == (2, [site.topic("ledger", name) for name in names]))
+    workers[0].terminate()
+    assert "Traceback" not in workers[0].communicate(timeout=60)[1]
+    left = now_ms()
+    site.send([event(1)])
+    site.drain()
+    eventually(lambda: read_health(site.cluster, "events").time > left)
+    eventually(lambda: held() == (1, [site.topic("ledger", name) for name in ("events", "theirs")]))
+    workers[1].terminate()
+    assert "Traceback" not in workers[1].communicate(timeout=60)[1]
+
+
+def test_a_ledger_that_the_leading_monitor_may_not_see_still_gets_its_speaker(site, tmp_path):
+    assignor = monitor_app({}, site.env, tmp_path / "faust").assignor
+    cluster = SimpleNamespace(partitions_for_topic={"ours": {0, 1}}.get, unauthorized_topics={"theirs"})
+    given = assignor.assign(cluster, {name: assignor.metadata({name}) for name in ("ours", "theirs")})
+    assert {name: sorted(one.partitions()) for name, one in given.items()} == {
+        "ours": [("ours", 0), ("ours", 1)],
+        "theirs": [("theirs", 0)],
+    }

@@ -17,18 +17,15 @@ async def _serve(orphaned: threading.Event, root: Path, env: Any, directory: Pat
     from headrace.ops.monitor.watch import watches
 
     catalog = Catalog(Cluster(env))
-    apps = [
-        monitor_app(watch, catalog.get(watch.name).topics.ledger, env, directory / watch.name)
-        for watch in watches(Workspace(root), env)
-    ]
-    await asyncio.gather(*(app.start() for app in apps))
+    ledgers = {catalog.get(watch.name).topics.ledger: watch for watch in watches(Workspace(root), env)}
+    app = monitor_app(ledgers, env, directory)
+    await app.start()
     while not orphaned.is_set():
-        for app in apps:
-            if app.crash_reason:
-                raise app.crash_reason
-        await asyncio.sleep(0.1)
-    with suppress(Exception):  # Leaving the groups only spares the next monitor a wait.
-        await asyncio.gather(*(app.stop() for app in apps))
+        if app.crash_reason:
+            raise app.crash_reason
+        await asyncio.sleep(0.5)
+    with suppress(Exception):  # Leaving the group only spares the next monitor a wait.
+        await app.stop()
 
 
 if __name__ == "__main__":

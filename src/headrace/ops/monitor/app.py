@@ -1,16 +1,19 @@
-"""The monitor as Faust apps, one a stream. Whoever holds the ledger's first partition speaks for it."""
+"""The monitor as one Faust app. Whoever holds a ledger's first partition speaks for its stream."""
 
-import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import faust
+from faust.assignor import PartitionAssignor
 from faust.types import TP
 
 from headrace.client.agents import faust_app
+from headrace.client.catalog import lately
 from headrace.errors import HeadraceError, discreet_traceback
 from headrace.ops.monitor.watch import Watch
 from headrace.settings import Environment
@@ -21,44 +24,66 @@ log = logging.getLogger(__name__)
 _BUSY_SECONDS, _QUIET_SECONDS = 3.0, 15.0
 
 
-def monitor_app(watch: Watch, ledger: str, env: Environment, directory: Path) -> faust.App:
-    """An entry only calls a round, which reads what is committed: a repeated or aborted one is harmless."""
+def monitor_app(watches: Mapping[str, Watch], env: Environment, directory: Path) -> faust.App:
+    """`watches` are by ledger. An entry only calls a round, so a repeated or aborted one is harmless."""
     app = faust_app(
-        f"{env.prefix}headrace.monitor.{watch.name}",
+        f"{env.prefix}headrace-monitor",
         env,
         datadir=directory,
         processing_guarantee="at_least_once",
         consumer_auto_offset_reset="latest",
+        broker_commit_interval=60,
+        PartitionAssignor=Assignor,
     )
-    rounds = _Rounds(watch)
+    every, threads = {ledger: _Rounds(watch) for ledger, watch in watches.items()}, ThreadPoolExecutor()
 
-    async def follow(entries: AsyncIterator[Any]) -> None:
-        async for _ in entries:
-            rounds.busy = True
+    async def follow(entries: faust.StreamT) -> None:
+        events: AsyncIterable[Any] = entries.events()
+        async for event in events:
+            every[event.message.topic].busy = True
 
     async def judge() -> None:
-        if TP(ledger, 0) in app.consumer.assignment() and not app.rebalancing:
-            await asyncio.to_thread(rounds.take_if_due)
-        else:
-            watch.fall_silent()
+        if not app.rebalancing:
+            held = app.consumer.assignment()
+            for ledger, rounds in every.items():
+                rounds.tick(threads, speaks=TP(ledger, 0) in held)
 
-    app.agent(app.topic(ledger, value_serializer="raw", key_serializer="raw"), name="ledger")(follow)
-    app.timer(0.5)(judge)
+    if every:
+        app.agent(app.topic(*every, value_serializer="raw", key_serializer="raw"), name="ledgers")(follow)
+        app.timer(0.5)(judge)
     return app
+
+
+class Assignor(PartitionAssignor):  # type: ignore[misc]
+    """The monitor that leads the group may have no right to see another's ledgers. Each has a partition 0."""
+
+    def assign(self, cluster: Any, member_metadata: Any) -> Any:
+        def partitions(topic: str) -> Any:
+            return {0} if topic in cluster.unauthorized_topics else cluster.partitions_for_topic(topic)
+
+        return super().assign(SimpleNamespace(partitions_for_topic=partitions), member_metadata)
 
 
 class _Rounds:
     def __init__(self, watch: Watch) -> None:
         self.busy = True
         self._watch, self._last, self._trouble = watch, -_QUIET_SECONDS, ""
+        self._running: Future[None] | None = None
 
-    def take_if_due(self) -> None:
-        if time.monotonic() - self._last < (_BUSY_SECONDS if self.busy else _QUIET_SECONDS):
+    def tick(self, threads: Executor, *, speaks: bool) -> None:
+        if self._running and not self._running.done():
             return
+        if not speaks:
+            self._watch.fall_silent()
+        elif time.monotonic() - self._last >= (_BUSY_SECONDS if self.busy else _QUIET_SECONDS):
+            self._running = threads.submit(self._take)
+
+    def _take(self) -> None:
         try:
             self.busy = False
-            if self._watch.round().health.undelivered:
-                self.busy = True
+            with lately():
+                if self._watch.round().health.undelivered:
+                    self.busy = True
             self._trouble = ""
         except BaseException as error:  # Polars' panics too: one stream's fault must not silence the others.
             told = str(error) if isinstance(error, HeadraceError) else discreet_traceback(error)

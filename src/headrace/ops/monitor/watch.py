@@ -57,6 +57,7 @@ class Watch:
         self._records = RecordJudge(stream, streams, catalog)
         self._on_records: tuple[int, dict[str, Reading]] = 0, {}
         self._voice: Voice | None = None
+        self._ledger: tuple[object, Entries] = None, {}
 
     def round(self) -> Round:
         """An alert is stored before it is sent, and struck off after. After any error, call it again."""
@@ -90,7 +91,7 @@ class Watch:
     def _gather(self, memory: Memory, paused: bool) -> tuple[Memory, Evidence]:
         cluster, manifest = self._catalog.cluster, self._catalog.get(self.name)
         kinds, now = {one.kind for one in self._contract.objectives}, self._clock()
-        entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions, wait=False)
+        entries = self._last_entries(cluster, manifest.topics.ledger)
         up = "availability" not in kinds or (not paused and standing(cluster, manifest)[1]["gate"] == "ok")
         memory = observed(memory, self._contract, now, entries, up=up)
         lengths = {n for one in self._contract.objectives for n in (one.window_ms, HOUR_MS)}
@@ -107,6 +108,13 @@ class Watch:
             unread=unread(cluster, manifest, entries) if kinds & {"frequency", "silentPartition"} else {},
             has_event_time=self._has_event_time,
         )
+
+    def _last_entries(self, cluster: Cluster, name: str) -> Entries:
+        """Read again only once the ledger has grown, as it also does when a transaction ends."""
+        ledger = cluster.topic(name)
+        if (extent := (ledger.id, cluster.ends(ledger.partitions))) != self._ledger[0]:
+            self._ledger = extent, last_entries(cluster, ledger.partitions, wait=False)
+        return self._ledger[1]
 
     def _results(self, evidence: Evidence) -> tuple[Result, ...]:
         if evidence.now - self._on_records[0] >= _RECORDS_EVERY_MS:
@@ -154,6 +162,8 @@ def _window(
         return Window(start, {}, entries)
     if length > HOUR_MS:
         return memory.window(length, memory.time, entries)
+    if all(entry.time < start for entry in entries.values()):
+        return Window(start, entries, entries)
     return Window(
         start, entries_at(cluster, cluster.topic(manifest.topics.ledger).partitions, start), entries
     )
