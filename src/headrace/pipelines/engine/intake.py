@@ -1,5 +1,6 @@
 """Reading the inputs, a batch at a time."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -46,20 +47,22 @@ class Intake:
 
     def __init__(self, env: Environment, group: str, most: int) -> None:
         self.dormant = False
-        self._env, self._group, self._most, self._heard = env, group, most, time.monotonic()
+        self._env, self._group, self._most = env, group, most
+        #: From the first take that found no record, so a long time spent on one batch is no silence.
+        self._silent_since = math.inf
         self._reading: set[Partition] = set()
         self._consumer = self._connect()
 
     def rewind(self, offsets: Mapping[Partition, int]) -> None:
         """Reads these partitions from these offsets, forgetting whatever was fetched."""
         self._consumer.assign([TopicPartition(*partition, offset) for partition, offset in offsets.items()])
-        self._reading, self._heard = set(offsets), time.monotonic()
+        self._reading, self._silent_since = set(offsets), math.inf
 
     def follow(self, offsets: Mapping[Partition, int]) -> None:
         """Reads just these partitions. Each offset must lie just past what has been taken."""
         if offsets.keys() - self._reading:
-            self._heard = time.monotonic()
-        if self.dormant != (time.monotonic() - self._heard > _DORMANT_AFTER):
+            self._silent_since = math.inf
+        if self.dormant != (time.monotonic() - self._silent_since > _DORMANT_AFTER):
             self.dormant = not self.dormant
             self._consumer.close()
             self._consumer, self._reading = self._connect(), set()
@@ -76,8 +79,8 @@ class Intake:
             messages += self._consumer.consume(self._most - 1, _LINGER)
         events = list(filter(Message.error, messages))
         batch = Batch.of(list(filterfalse(Message.error, messages)) if events else messages)
-        if reached := _after(batch):
-            self._heard = time.monotonic()
+        reached = _after(batch)
+        self._silent_since = math.inf if batch else min(self._silent_since, time.monotonic())
         for event in events:
             _require_end(event)
             # The end of a partition may lie beyond its last record, behind markers and aborted records.

@@ -82,9 +82,9 @@ class WorkerBrake:
     def holds(self, *, idle: bool = False) -> bool:
         """Raises Unreachable rather than go by an old answer, and Refused if a drain could never end.
 
-        With no records to hold back, an answer that another stream was given will do.
+        With no records to hold back, a new pause can be heard of from an answer that other streams share.
         """
-        if idle:
+        if idle and not self._pause:
             with lately():
                 self._ask()
         elif (now := time.monotonic()) - self._asked > _ASK_SECONDS:
