@@ -34,7 +34,7 @@ from headrace.settings import Environment
 #: What our topics get where the cluster allows.
 REPLICAS, IN_SYNC = 3, 2
 
-_RECENT_SECONDS = 2.0
+_RECENT_SECONDS = 3.0
 
 _BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
 _SETTLING = (
@@ -123,7 +123,7 @@ class Cluster:
         return found
 
     def recent_topics(self, ids: Mapping[str, str]) -> dict[str, Topic]:
-        """As `topics`, but up to two seconds old where each has its id. One request serves every caller."""
+        """As `topics`, but up to three seconds old where each has its id. One request serves every caller."""
         known, now = self._recent, time.monotonic()
         expected = all(name in known and known[name].id == id for name, id in ids.items())
         if not expected or now - self._recent_time > _RECENT_SECONDS:

@@ -35,7 +35,7 @@ def consumer(env: Environment, group: str, required: dict[str, Any] | None = Non
             "fetch.queue.backoff.ms": 10,
             "fetch.wait.max.ms": 100,
             "session.timeout.ms": 15_000,
-            "heartbeat.interval.ms": 1_000,
+            "heartbeat.interval.ms": 2_000,
             **_base(env),
             **env.consumer,
             **_NO_NEW_TOPICS,

@@ -22,7 +22,7 @@ class ChildJob:
     def step(self) -> int:
         if not self._child and time.monotonic() - self._ended > _RESTART_SECONDS:
             self._child = self._start()
-        time.sleep(0.1)
+        time.sleep(0.25)
         if self._child and self._child.poll() is not None:
             child, self._child, self._ended = self._child, None, time.monotonic()
             reason = child.communicate()[0].decode(errors="replace").strip()

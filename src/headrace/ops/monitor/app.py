@@ -21,7 +21,7 @@ from headrace.settings import Environment
 log = logging.getLogger(__name__)
 
 #: Between rounds: while the ledger grows or alerts wait, and otherwise.
-_BUSY_SECONDS, _QUIET_SECONDS = 3.0, 15.0
+_BUSY_SECONDS, _QUIET_SECONDS = 3.0, 20.0
 
 
 def monitor_app(watches: Mapping[str, Watch], env: Environment, directory: Path) -> faust.App:

@@ -19,7 +19,7 @@ from headrace.settings import Environment
 _IDLE = 0.2
 _DORMANT, _DORMANT_AFTER = 1.0, 5.0
 _LINGER = 0.005
-_DORMANT_FETCH = {"fetch.wait.max.ms": 1_000}
+_DORMANT_FETCH = {"fetch.wait.max.ms": 2_000}
 
 
 class Taken(NamedTuple):
