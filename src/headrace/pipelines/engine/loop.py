@@ -25,6 +25,8 @@ from headrace.scans import Partition
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 5.0
+#: How many times more seldom a dormant loop with nothing to do is rewired.
+_ASLEEP_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -109,11 +111,15 @@ class Loop:
         self._intake.close()
         self._membership.close()
 
+    @property
+    def _asleep(self) -> bool:
+        return self._resting and self._intake.dormant and not self._waiting
+
     def _advance(self, tenure: Tenure) -> int:
         # A batch that cannot be judged now is kept for the next step.
         taken = self._taken = self._taken or self._take(tenure)
-        if self._resting and self._intake.dormant and not (taken.reached or self._waiting):
-            self._taken = None
+        if self._asleep:  # What wakes it is kept for the next step, which first rewires if that is due.
+            self._taken, self._resting = taken if taken.reached else None, not taken.reached
             return 0
         self._resting = False
         batch, states = taken.batch, self._stores.overlays()
@@ -162,7 +168,9 @@ class Loop:
             raise
 
     def _rewire(self) -> None:
-        if time.monotonic() - self._wired > self.tuning.rewire_seconds:
+        if time.monotonic() - self._wired > self.tuning.rewire_seconds * (
+            _ASLEEP_FACTOR if self._asleep else 1
+        ):
             self._wiring = self._plan.wiring()
             self._wired, self._resting = time.monotonic(), False
 
