@@ -27,6 +27,8 @@ from headrace.scans import Partition
 log = logging.getLogger(__name__)
 
 _SETTLE_SECONDS = 5.0
+#: How many times more seldom a dormant loop with nothing to do is rewired.
+_ASLEEP_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,13 @@ class Loop:
         self._stores = Stores(cluster, directory)
         self._tenure: Tenure | None = None
         self._reading = self._narrowed = False
+        #: The plan had nothing to do. With dormant inputs, it is next run for a record or after a rewiring.
+        self._resting = False
         self._taken: Taken | None = None
         self._ahead: _Judged | None = None
         self._paused: frozenset[Partition] = frozenset()
         self._horizon: Horizon | None = None
+        self._trimmed: tuple[str, dict[Partition, int]] | None = None
         self._waiting: str | None = None
         self._wired = self._tidied = self._troubled = time.monotonic()
 
@@ -116,9 +121,17 @@ class Loop:
         self._intake.close()
         self._membership.close()
 
+    @property
+    def _asleep(self) -> bool:
+        return self._resting and self._intake.dormant and not self._waiting
+
     def _advance(self, tenure: Tenure, ahead: _Judged | None) -> int:
         # A batch that cannot be judged now is kept for the next step.
         taken = self._taken = self._taken or self._take(tenure)
+        if self._asleep:  # What wakes it is kept for the next step, which first rewires if that is due.
+            self._taken, self._resting = taken if taken.reached else None, not taken.reached
+            return 0
+        self._resting = False
         _, result, changes = ahead if ahead and ahead.taken is taken else self._judge(taken)
         batch, (reached, rest) = taken.batch, taken.split(result.deferred)
         # Just after a failure, an empty batch only means that the records have not been fetched again yet.
@@ -128,6 +141,7 @@ class Loop:
         self._taken = rest
         self._commit(tenure, result, changes, reached, partial(self._work_ahead, changes) if behind else None)
         self._paused = result.paused
+        self._resting = not (batch or changes or result.paused or any(result.outputs.values()))
         return len(batch) - len(result.deferred)
 
     def _take(self, tenure: Tenure) -> Taken:
@@ -172,9 +186,11 @@ class Loop:
             raise
 
     def _rewire(self) -> None:
-        if time.monotonic() - self._wired > self.tuning.rewire_seconds:
+        if time.monotonic() - self._wired > self.tuning.rewire_seconds * (
+            _ASLEEP_FACTOR if self._asleep else 1
+        ):
             self._wiring = self._plan.wiring()
-            self._wired = time.monotonic()
+            self._wired, self._resting = time.monotonic(), False
 
     def _current_tenure(self) -> Tenure | None:
         self._membership.poll(0 if self._membership.share else 0.05)
@@ -209,9 +225,10 @@ class Loop:
         """Trims the inbox behind us, and state behind the slowest input of any worker."""
         self._tidied, wiring = time.monotonic(), tenure.wiring
         try:
-            self._cluster.trim(
-                {p: offset for p, offset in tenure.offsets.items() if p.topic == wiring.inbox.name}
-            )
+            read = {p: offset for p, offset in tenure.offsets.items() if p.topic == wiring.inbox.name}
+            if (wiring.inbox.id, read) != self._trimmed:
+                self._cluster.trim(read)
+                self._trimmed = wiring.inbox.id, read
             if self._horizon and self.has_passed(self._horizon):
                 self._plan.settle(self._horizon.time - self.tuning.skew_ms)
                 self._horizon = None
