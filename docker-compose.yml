@@ -15,7 +15,7 @@ x-headrace: &headrace
 
 services:
   kafka:
-    image: apache/kafka:4.4.0
+    image: apache/kafka:4.2.2
     hostname: kafka
     restart: unless-stopped
     ports: ["127.0.0.1:${KAFKA_PORT:-9092}:9092"]

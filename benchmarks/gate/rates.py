@@ -8,7 +8,7 @@ from benchmarks.gate.race import Contender, race
 CONTENDERS = {
     "copy": Contender("Transactional copy, no work", contenders.copy, 500_000, warm_up=0.2),
     "headrace": Contender("Headrace", contenders.headrace, 1_500_000, warm_up=0.5),
-    "streams": Contender("Kafka Streams 4.4", contenders.kafka_streams, 1_500_000, warm_up=0.5),
+    "streams": Contender("Kafka Streams 4.2", contenders.kafka_streams, 1_500_000, warm_up=0.5),
     "guarded": Contender(
         "Headrace with a rate limit and transitions", contenders.guarded, 500_000, warm_up=0.4
     ),
