@@ -7,8 +7,10 @@ from typing import NamedTuple
 from click import ClickException
 
 from benchmarks.bench import Bench
+from benchmarks.gate.orders import PARTITIONS
 from benchmarks.programs import Program, cpu_seconds
 from headrace.cluster import Cluster
+from headrace.scans import Partition
 
 _POLL_SECONDS = 0.025
 _STALL_SECONDS = 120
@@ -30,9 +32,13 @@ class Progress(NamedTuple):
     #: Where records wait for a second pass, if any do.
     inbox: str | None = None
 
+    @property
+    def partitions(self) -> list[Partition]:
+        return [Partition(name, n) for name in (self.topic, self.inbox) if name for n in range(PARTITIONS)]
+
     def counts(self, cluster: Cluster) -> tuple[int, int]:
         """How many records have been read, and how many have an outcome."""
-        committed = {where: at.offset for where, at in cluster.committed(self.group).items()}
+        committed = {where: at.offset for where, at in cluster.committed(self.group, self.partitions).items()}
         read = sum(offset for where, offset in committed.items() if where.topic == self.topic)
         ends = cluster.ends([where for where in committed if where.topic == self.inbox])
         return read, read - sum(end - committed[where] for where, end in ends.items())

@@ -36,7 +36,9 @@ def run(bench: Bench, options: Options) -> bool:
             closing(kafka.consumer(lane.env, "reader")) as consumer,
         ):
             consumer.assign([TopicPartition(next(iter(job.outputs)), n, 0) for n in range(PARTITIONS)])
-            while program.resident_bytes() and not bench.cluster.committed(job.progress.group):
+            while program.resident_bytes() and not bench.cluster.committed(
+                job.progress.group, job.progress.partitions
+            ):
                 time.sleep(0.1)
             waits = _pace(program, kafka.producer(lane.env), consumer, source.topic, sent)
             while program.resident_bytes() and job.progress.counts(bench.cluster)[1] < len(sent):

@@ -90,7 +90,10 @@ def _follow(program: Program, cluster: Cluster, manifest: JoinManifest) -> tuple
     inbox, started, peak = cluster.topic(manifest.topics.inbox).partitions, 0.0, 0
     while True:
         time.sleep(0.025)
-        peak, committed = max(peak, program.resident_bytes()), cluster.committed(manifest.group)
+        peak, committed = (
+            max(peak, program.resident_bytes()),
+            cluster.committed(manifest.group, [*sources, *inbox]),
+        )
         started = started or (time.monotonic() if committed else 0.0)
         # The last offset of each is a transaction's marker.
         behind = (

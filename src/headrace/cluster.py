@@ -219,16 +219,13 @@ class Cluster:
 
     @_patient
     def committed(
-        self, group: str, partitions: Collection[Partition] | None = None, *, stable: bool = False
+        self, group: str, partitions: Collection[Partition], *, stable: bool = False
     ) -> dict[Partition, Committed]:
-        """Of these partitions, else of all. With `stable`, waits until no open transaction holds any of them.
+        """With `stable`, waits until no open transaction holds any of the partitions.
 
         It asks through a consumer. librdkafka's admin client crashes the process when this request reaches a
         broker that is no longer the group's coordinator.
         """
-        if partitions is None:
-            topics = self._admin.list_topics(timeout=kafka.TIMEOUT).topics
-            partitions = [Partition(name, n) for name, topic in topics.items() for n in topic.partitions]
         # Taken out while in use, so that no two threads share it and one that has failed is not used again.
         asker = None if stable else self._askers.pop(group, None)
         if asker is None:

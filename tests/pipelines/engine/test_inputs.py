@@ -125,7 +125,8 @@ def test_the_groups_offsets_expiring_or_being_reset_neither_skips_nor_repeats(si
     site.send([event(8)])
     site.drain()
     assert site.accepted_ids() == sorted(map(str, range(9)))
-    assert sum(one.offset for one in site.cluster.committed("headrace.events").values()) == 9
+    committed = site.cluster.committed("headrace.events", site.cluster.topic(site.topic("raw")).partitions)
+    assert sum(one.offset for one in committed.values()) == 9
 
 
 def test_a_running_worker_follows_a_seek(site):

@@ -33,7 +33,7 @@ _ASLEEP_FACTOR = 3
 
 @dataclass(frozen=True)
 class Tuning:
-    most_records: int = 20_000
+    most_records: int = 40_000
     rewire_seconds: float = 3.0
     tidy_seconds: float = 30.0
     #: How far the clocks of workers and brokers may disagree. State is kept this much longer.
