@@ -68,11 +68,14 @@ def commits(program: Program, bench: Bench, progress: Progress, span: range) -> 
 
 
 def timing(seen: list[Commit], warm_up: float = 0) -> Timing:
-    """From the first commit past `warm_up` records to the last but one: the last may wait for a timer."""
+    """From the first commit past `warm_up` records to the last but two.
+
+    The last may wait for a timer. It is also short, so the one before it holds less work done ahead.
+    """
     timed = [commit for commit in seen if commit.settled >= warm_up]
-    if len(timed) < 3 or timed[-2].settled <= timed[0].read:
+    if len(timed) < 4 or timed[-3].settled <= timed[0].read:
         raise ClickException("the run had too few commits to be timed; raise --records")
-    first, last = timed[0], timed[-2]
+    first, last = timed[0], timed[-3]
     records = last.settled - first.read
     return Timing(
         records / (last.time - first.time),

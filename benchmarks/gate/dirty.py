@@ -6,7 +6,7 @@ from benchmarks.gate.contenders import headrace
 from benchmarks.gate.orders import Mix
 from benchmarks.gate.race import Contender, race
 
-_headrace = partial(Contender, prepare=headrace, records=500_000, warm_up=0.4)
+_headrace = partial(Contender, prepare=headrace, records=800_000, warm_up=0.4)
 
 CONTENDERS = {
     "headrace": _headrace("Clean input"),

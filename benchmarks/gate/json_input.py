@@ -7,8 +7,8 @@ from benchmarks.gate.orders import Mix
 from benchmarks.gate.race import Contender, race
 
 CONTENDERS = {
-    "headrace": Contender("Headrace", contenders.headrace, 400_000, Mix(json=True), warm_up=0.4),
-    "quix": Contender("Quix Streams 3.28", contenders.quix, 120_000, Mix(json=True)),
+    "headrace": Contender("Headrace", contenders.headrace, 800_000, Mix(json=True), warm_up=0.4),
+    "quix": Contender("Quix Streams 3.28", contenders.quix, 320_000, Mix(json=True)),
 }
 
 run = partial(race, contenders=CONTENDERS, targets={("headrace", "quix"): 2.0})

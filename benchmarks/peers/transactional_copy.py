@@ -8,7 +8,7 @@ import sys
 
 from confluent_kafka import Consumer, KafkaException, Producer
 
-BATCH = 20_000
+BATCH = 40_000
 
 
 def copy_batch(consumer: Consumer, producer: Producer, target: str) -> None:
