@@ -8,10 +8,8 @@ from typing import Any
 from cachetools import LRUCache, TTLCache, cached
 
 from headrace.client.workspace import Workspace
-from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
 from headrace.errors import Refused
-from headrace.governance.exceptions import live_overrides
 from headrace.ops.change import showing
 from headrace.ops.change.auditing import entries
 from headrace.ops.change.deciding import find
@@ -97,7 +95,7 @@ class Api:
         with self._log.lock:
             if not (book := self._log.book()).governed:
                 return {"governed": False, "proposals": [], "overrides": []}
-            waived = [name for name in names if live_overrides(book, name, now_ms())]
+            waived = sorted({one.terms.stream for one in book.overrides.values()}.intersection(names))
         live = [one | {"stream": name} for name in waived for one in overrides(self._log, name)]
         return {"governed": True, "proposals": showing.listing(self._log), "overrides": live}
 
