@@ -13,6 +13,8 @@ from chaos.services import variables
 from chaos.waiting import expect, pause
 
 _OUT_OF_REACH = 3
+#: These workers fill their batches after any fault, and so judge the next one during a commit.
+_AHEAD, _SMALL_BATCHES = ("w0", "w2"), ("--batch", "500")
 
 
 class Worker:
@@ -22,7 +24,7 @@ class Worker:
         self._mishaps: list[str] = []
         program = ["chaos.sabotage", ",".join(breakages)] if breakages else ["headrace"]
         self._command = [sys.executable, "-m", *program, "run", "--name", name]
-        self._command += ["--only", "gate,connectors,joins"]
+        self._command += ["--only", "gate,connectors,joins", *(_SMALL_BATCHES if name in _AHEAD else ())]
         self._root, self._log = root, logs / f"{name}.log"
         self._process: subprocess.Popen[str] | None = None
 

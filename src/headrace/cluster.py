@@ -94,8 +94,7 @@ class Cluster:
     def __init__(self, env: Environment) -> None:
         self.env = env
         self._askers: dict[str, Consumer] = {}
-        self._recent: dict[str, Topic] = {}
-        self._recent_time = 0.0
+        self._recent: tuple[float, dict[str, Topic]] = 0.0, {}
         self._connect()
 
     def _connect(self) -> None:
@@ -124,14 +123,13 @@ class Cluster:
 
     def recent_topics(self, ids: Mapping[str, str]) -> dict[str, Topic]:
         """As `topics`, but up to three seconds old where each has its id. One request serves every caller."""
-        known, now = self._recent, time.monotonic()
+        (asked, known), now = self._recent, time.monotonic()
         expected = all(name in known and known[name].id == id for name, id in ids.items())
-        if not expected or now - self._recent_time > _RECENT_SECONDS:
-            self._recent_time = now
+        if not expected or now - asked > _RECENT_SECONDS:
             try:
-                known = self._recent = self.topics({*ids, *known})
+                self._recent = now, (known := self.topics({*ids, *known}))
             except Unreachable:  # The fault may lie with another caller's topic.
-                self._recent = {}
+                self._recent = 0.0, {}
                 raise
         return {name: known[name] for name in ids if name in known}
 

@@ -53,6 +53,12 @@ def apply(names: tuple[str, ...], dry_run: bool, running: bool, env_name: str, a
 @click.option(
     "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
 )
+@click.option(
+    "--batch",
+    type=click.IntRange(1),
+    envvar="HEADRACE_BATCH",
+    help="The most records in one transaction. Fewer take less memory, and more time.",
+)
 @web_options
 @click.option(
     "--log-format",
@@ -65,6 +71,7 @@ def run(
     drain: bool,
     only: str | None,
     name: str | None,
+    batch: int | None,
     console: Any,
     metrics: Any,
     log_format: str | None,
@@ -76,6 +83,7 @@ def run(
     from headrace.ops.console.doors import Doors
     from headrace.ops.overview import overview
     from headrace.ops.run import PARTS, run
+    from headrace.pipelines.engine.loop import Tuning
 
     parts = [part.strip() for part in only.split(",")] if only else None
     if unknown := sorted(set(parts or ()) - set(PARTS)):
@@ -84,7 +92,8 @@ def run(
     open_running(env_name)
     catalog, stop = open_catalog(env_name), prepare_process(log_format)
     doors = Doors(console or Doors.console, metrics, announce)
-    run(Workspace(Path.cwd()), catalog.cluster.env, stop, drain=drain, only=parts, name=name, doors=doors)
+    folder, tuning = Workspace(Path.cwd()), Tuning(most_records=batch or Tuning.most_records)
+    run(folder, catalog.cluster.env, stop, drain=drain, only=parts, name=name, tuning=tuning, doors=doors)
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")
     if drain:

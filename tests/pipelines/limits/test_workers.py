@@ -32,7 +32,7 @@ def test_four_workers_with_kills_admit_exactly_the_limit(site):
     assert site.books() == (2_000, 1_100, 900, 0)
 
 
-def test_no_batch_is_charged_before_the_one_ahead_of_it_has_committed(site, monkeypatch):
+def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(site, monkeypatch):
     site.stream("partitions: 1\nrateLimits: [{limit: 50, window: 5200w}]")
     site.send([event(n) for n in range(200)], partition=0)
     commit, calls = Writer.commit, count()

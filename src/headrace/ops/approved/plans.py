@@ -51,7 +51,7 @@ class _Approved(ABC, Generic[P]):
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
         try:
-            standing = self._follow(ahead=batch.ahead)
+            standing = self._follow(ahead=bool(batch.ahead))
         except ConfigError as error:  # What it ran so far is no longer the approved version.
             raise (Refused if self._means.post.drain else Unreachable)(str(error)) from None
         result = self._process(batch, states, standing)

@@ -1,6 +1,6 @@
 """A batch of consumed records, as parallel lists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self
@@ -33,8 +33,8 @@ class Batch:
     unreadable: list[int] = field(default_factory=list)
     #: The partitions whose end was reached, after any records of theirs in the batch.
     ended: frozenset[Partition] = frozenset()
-    #: The batch before it has not committed yet, and may never.
-    ahead: bool = False
+    #: Only if the batch before it has not committed yet, and may never: the offsets that are committed.
+    ahead: Mapping[Partition, int] | None = None
 
     def __len__(self) -> int:
         return len(self.values)

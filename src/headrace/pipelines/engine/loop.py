@@ -50,6 +50,13 @@ class _Judged(NamedTuple):
     changes: dict[int, Changes]
 
 
+class _Pending(NamedTuple):
+    """A commit that is under way: the offsets from before it, and what it changes."""
+
+    offsets: dict[Partition, int]
+    changes: dict[int, Changes]
+
+
 class Loop:
     """Runs one plan for one worker, on one thread."""
 
@@ -139,9 +146,12 @@ class Loop:
             self._waiting = None
         behind = len(batch) >= self.tuning.most_records and not (rest or result.paused or self._narrowed)
         self._taken = rest
-        self._commit(tenure, result, changes, reached, partial(self._work_ahead, changes) if behind else None)
+        meanwhile = partial(self._work_ahead, _Pending(tenure.offsets, changes)) if behind else None
+        self._commit(tenure, result, changes, reached, meanwhile)
         self._paused = result.paused
-        self._resting = not (batch or changes or result.paused or any(result.outputs.values()))
+        # A plan that reports a stage takes part in rollouts, whose steps must not wait for it.
+        busy = batch or changes or result.paused or result.stage is not None
+        self._resting = not (busy or any(result.outputs.values()))
         return len(batch) - len(result.deferred)
 
     def _take(self, tenure: Tenure) -> Taken:
@@ -154,14 +164,13 @@ class Loop:
         self._reading = True
         return taken
 
-    def _judge(self, taken: Taken, pending: dict[int, Changes] | None = None) -> _Judged:
-        """`pending` are the changes of a commit that is under way."""
-        states = self._stores.overlays(pending or {})
-        result = self._plan.process(replace(taken.batch, ahead=pending is not None), states)
+    def _judge(self, taken: Taken, pending: _Pending | None = None) -> _Judged:
+        states = self._stores.overlays(pending.changes if pending else {})
+        result = self._plan.process(replace(taken.batch, ahead=pending.offsets if pending else None), states)
         changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
         return _Judged(taken, result, changes)
 
-    def _work_ahead(self, pending: dict[int, Changes]) -> None:
+    def _work_ahead(self, pending: _Pending) -> None:
         """Reads and judges the next batch, and writes nothing. A failed commit forgets both."""
         try:
             self._taken = self._intake.take(wait=False) if self._reading else None

@@ -92,7 +92,10 @@ class Tenure:
             with ThreadPoolExecutor(1) as aside:
                 sealed = aside.submit(seal)
                 meanwhile()
-            sealed.result()
+            try:
+                sealed.result()
+            finally:
+                del sealed  # Its error's traceback would keep this frame, and the producer, alive.
         else:
             seal()
         self.entries |= entries

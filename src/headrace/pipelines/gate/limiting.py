@@ -11,6 +11,7 @@ from headrace.contracts.limits import RateLimit
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import QUARANTINED, Verdicts
 from headrace.pipelines.limits.claims import Charge, Claims
+from headrace.scans import Partition
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.violation import Violation
 
@@ -71,7 +72,8 @@ def _claims(arrivals: Arrivals, places: NDArray[np.intp], buckets: list[Sequence
     )
     offsets = np.array(batch.offsets, dtype=np.int64)
     firsts = offsets[np.unique(owners, return_index=True)[1]].tolist()
-    sources = [(f"{topic}:{number}", first) for (topic, number), first in zip(known, firsts, strict=True)]
+    committed = [batch.ahead[Partition(*one)] for one in known] if batch.ahead else firsts
+    sources = [(f"{topic}:{number}", at) for (topic, number), at in zip(known, committed, strict=True)]
     return Claims(sources, owners[places], offsets[places], arrivals.entered[places], buckets)
 
 

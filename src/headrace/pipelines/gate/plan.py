@@ -83,8 +83,8 @@ class GatePlan:
     def process(
         self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
     ) -> Result:
-        if batch.ahead and (self._limiter or candidate):
-            raise TooSoon  # Redis takes all before a batch for committed.
+        if batch.ahead and (self._brake.watch or candidate):
+            raise TooSoon  # Verdicts that pause the stream, or fail a rollout, must commit.
         self._idle = not batch
         self._applied.require_current(idle=self._idle)
         if self._brake.holds(idle=self._idle):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 class Claims(NamedTuple):
     """Records that ask to pass, in order, as parallel lists."""
 
-    #: Each input partition, with the offset of its first record in the batch: all before that is committed.
+    #: Each input partition, with an offset before which all is committed, and not past its first record here.
     sources: list[tuple[str, int]]
     #: For each record, its place in `sources`.
     owners: NDArray[np.intp]
