@@ -13,6 +13,7 @@ from headrace.pipelines.state.generation import DiskFault, Extent, Generation
 from headrace.pipelines.state.journal import Changes
 
 _SMALLEST = 2**16
+_ROOMY = 2**22
 _LARGEST = 2**24
 _SAVE_EVERY = 250_000
 _SHORTEST_MS = 1_000
@@ -115,7 +116,9 @@ class Store:
             if not full and changes.time - newest.extent.oldest < stretch:
                 return newest
             newest.save()
-            capacity = max(capacity, min(_LARGEST, newest.extent.count * (4 if full else 2)))
+            # A filter takes all its memory at once, so a large store grows by no more than half.
+            most = min(_LARGEST, max(_ROOMY, sum(one.extent.count for one in self._generations) // 2))
+            capacity = max(capacity, min(most, newest.extent.count * (4 if full else 2)))
         extent = Extent(first, first, changes.time, changes.time, capacity)
         self._generations.append(Generation.create(self._path / f"{first:020}", extent))
         return self._generations[-1]
