@@ -26,8 +26,8 @@ from headrace.stackdir import data_directory
 CONTENDERS = ("headrace",)
 #: `--records` replaces it.
 IDS = 20_000_000
-#: For every record that a run judges.
-_IDS_A_RECORD = 50
+#: For every record that a run judges. A run must last much longer than one compaction.
+_IDS_A_RECORD = 20
 _LEAST_RECORDS = 120_000
 _WARM_UP = 0.25
 
