@@ -1,4 +1,4 @@
-"""Consume and produce in transactions, with no work between: the limit for confluent-kafka.
+"""Consume and produce in transactions, with no work between.
 
 Arguments: bootstrap servers, group, input topic, output topic.
 """
