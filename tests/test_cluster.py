@@ -1,6 +1,8 @@
-"""One broker never changes its leaders, so some answers are given here. `make chaos` meets real ones."""
+"""One broker never changes its leaders, so some answers are given here. tests/chaos has three."""
 
 import ctypes
+import gc
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from types import SimpleNamespace
@@ -60,3 +62,29 @@ def test_stable_offsets_wait_for_the_transaction_that_holds_them(site):
         assert not wait([stable], 1).done
         producer.commit_transaction()
         assert stable.result() == {place: (5, "")}
+
+
+def test_clients_that_an_outage_has_replaced_are_freed_without_the_collector(monkeypatch):
+    made, alive = [], weakref.WeakSet()
+
+    class Leaderless:
+        def __init__(self, env, **_):
+            made.append(len(alive))
+            alive.add(self)
+
+        def list_offsets(self, request, **_):
+            answer = Future()
+            if len(made) < 5:
+                answer.set_exception(KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE)))
+            else:
+                answer.set_result(SimpleNamespace(offset=7))
+            return dict.fromkeys(request, answer)
+
+    monkeypatch.setattr(kafka, "admin_client", Leaderless)
+    monkeypatch.setattr("headrace.admin._FRESH_SECONDS", 0)
+    gc.disable()
+    try:
+        Cluster(None).ends([Partition("orders", 0)])
+    finally:
+        gc.enable()
+    assert made == [0, 1, 1, 1, 1]

@@ -27,7 +27,8 @@ from confluent_kafka.admin import (
 from confluent_kafka.cimpl import NewTopic
 
 from headrace import kafka
-from headrace.errors import ConfigError, HeadraceError, Unreachable
+from headrace.admin import Admin, Attempt
+from headrace.errors import Unreachable
 from headrace.scans import Partition, Scanner
 from headrace.settings import Environment
 
@@ -35,21 +36,6 @@ from headrace.settings import Environment
 REPLICAS, IN_SYNC = 3, 2
 
 _RECENT_SECONDS = 3.0
-
-_BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
-_SETTLING = (
-    KafkaError._TRANSPORT,
-    KafkaError._DESTROY_BROKER,
-    KafkaError._WAIT_COORD,
-    KafkaError.LEADER_NOT_AVAILABLE,
-    KafkaError.NOT_LEADER_FOR_PARTITION,
-    KafkaError.FENCED_LEADER_EPOCH,
-    KafkaError.UNKNOWN_LEADER_EPOCH,
-    KafkaError.NOT_COORDINATOR,
-    KafkaError.COORDINATOR_NOT_AVAILABLE,
-    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
-    KafkaError.UNSTABLE_OFFSET_COMMIT,
-)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -70,20 +56,14 @@ class Committed(NamedTuple):
     metadata: str
 
 
-def _patient(question: Callable[Concatenate["Cluster", P], T]) -> Callable[Concatenate["Cluster", P], T]:
-    """Asks again while leaders and coordinators settle, which the admin client does not do by itself."""
+def _patient(
+    question: Callable[Concatenate["Cluster", Attempt, P], T],
+) -> Callable[Concatenate["Cluster", P], T]:
+    """Callers leave the attempt out; see Admin.ask."""
 
     @wraps(question)
     def ask(cluster: "Cluster", /, *arguments: P.args, **options: P.kwargs) -> T:
-        deadline = time.monotonic() + kafka.TIMEOUT
-        while True:
-            _kept_until_answered = cluster._admin  # Another thread may replace it meanwhile.
-            try:
-                return question(cluster, *arguments, **options)
-            except KafkaException as failure:
-                if failure.args[0].code() not in _SETTLING or time.monotonic() > deadline:
-                    raise cluster._explained(failure.args[0]) from None
-            time.sleep(0.05)
+        return cluster._admin.ask(lambda attempt: question(cluster, attempt, *arguments, **options))
 
     return ask
 
@@ -95,22 +75,15 @@ class Cluster:
         self.env = env
         self._askers: dict[str, Consumer] = {}
         self._recent: tuple[float, dict[str, Topic]] = 0.0, {}
-        self._connect()
-
-    def _connect(self) -> None:
-        trouble: list[str] = []
-
-        def remember(error: KafkaError) -> None:
-            if error.code() != KafkaError._ALL_BROKERS_DOWN:
-                trouble[:] = [error.str()]
-
-        self._admin, self._trouble = kafka.admin_client(self.env, error_cb=remember), trouble
+        self._admin = Admin(env)
 
     @_patient
-    def topics(self, names: Collection[str]) -> dict[str, Topic]:
+    def topics(self, attempt: Attempt, names: Collection[str]) -> dict[str, Topic]:
         """Those of `names` that exist."""
         found = {}
-        answers = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=kafka.TIMEOUT)
+        answers = attempt.client.describe_topics(
+            TopicCollection(list(names)), request_timeout=attempt.seconds
+        )
         for name, answer in answers.items():
             if not _failed_with(answer, KafkaError.UNKNOWN_TOPIC_OR_PART):
                 topic = answer.result()
@@ -139,13 +112,13 @@ class Cluster:
         raise Unreachable(f"the topic {name} is missing; run `headrace apply`")
 
     @_patient
-    def config(self, topic: str) -> dict[str, str]:
+    def config(self, attempt: Attempt, topic: str) -> dict[str, str]:
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
-        entries = self._admin.describe_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
-        return {name: entry.value for name, entry in entries.items()}
+        answer = attempt.client.describe_configs([resource], request_timeout=attempt.seconds)[resource]
+        return {name: entry.value for name, entry in answer.result().items()}
 
     @_patient
-    def configure(self, topic: str, config: Mapping[str, str | None]) -> None:
+    def configure(self, attempt: Attempt, topic: str, config: Mapping[str, str | None]) -> None:
         """None goes back to the broker's default."""
         change = AlterConfigOpType
         entries = [
@@ -153,10 +126,10 @@ class Cluster:
             for name, value in config.items()
         ]
         resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
-        self._admin.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
+        attempt.client.incremental_alter_configs([resource], request_timeout=kafka.TIMEOUT)[resource].result()
 
     @_patient
-    def create(self, topics: Collection[tuple[str, int, Mapping[str, str]]]) -> None:
+    def create(self, attempt: Attempt, topics: Collection[tuple[str, int, Mapping[str, str]]]) -> None:
         """Creates each `(name, partitions, config)` that is not there, with three replicas if possible.
 
         Only a refusal lowers that. A count of the brokers would miss one that is down for a moment.
@@ -164,7 +137,7 @@ class Cluster:
         for replicas in range(REPLICAS, 0, -1):
             durable = {"min.insync.replicas": str(IN_SYNC)} if replicas == REPLICAS else {}
             new = [NewTopic(name, size, replicas, config={**durable, **own}) for name, size, own in topics]
-            answers = self._admin.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values()
+            answers = attempt.client.create_topics(new, request_timeout=3 * kafka.TIMEOUT).values()
             if not any(_failed_with(one, KafkaError.INVALID_REPLICATION_FACTOR) for one in answers):
                 break
         for answer in answers:
@@ -172,14 +145,14 @@ class Cluster:
                 answer.result()
 
     @_patient
-    def ask(self, question: Callable[[AdminClient], T]) -> T:
+    def ask(self, attempt: Attempt, question: Callable[[AdminClient], T]) -> T:
         """For a question that has no method here."""
-        return question(self._admin)
+        return question(attempt.client)
 
     @_patient
-    def may_read(self, name: str) -> bool:
-        (answer,) = self._admin.describe_topics(
-            TopicCollection([name]), include_authorized_operations=True, request_timeout=kafka.TIMEOUT
+    def may_read(self, attempt: Attempt, name: str) -> bool:
+        (answer,) = attempt.client.describe_topics(
+            TopicCollection([name]), include_authorized_operations=True, request_timeout=attempt.seconds
         ).values()
         allowed = answer.result().authorized_operations
         return not allowed or AclOperation.READ in allowed
@@ -217,7 +190,7 @@ class Cluster:
 
     @_patient
     def committed(
-        self, group: str, partitions: Collection[Partition], *, stable: bool = False
+        self, _: Attempt, group: str, partitions: Collection[Partition], *, stable: bool = False
     ) -> dict[Partition, Committed]:
         """With `stable`, waits until no open transaction holds any of the partitions.
 
@@ -244,7 +217,7 @@ class Cluster:
         }
 
     @_patient
-    def readers(self, topic: Topic) -> dict[str, dict[Partition, int]]:
+    def readers(self, _: Attempt, topic: Topic) -> dict[str, dict[Partition, int]]:
         """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
         admin = kafka.admin_client(self.env)  # A new one knows no former coordinator; see `committed`.
         groups = admin.list_consumer_groups(request_timeout=kafka.TIMEOUT).result().valid
@@ -260,18 +233,18 @@ class Cluster:
         return found
 
     @_patient
-    def members(self, group: str) -> int:
-        (answer,) = self._admin.describe_consumer_groups(
-            [self.env.prefix + group], request_timeout=kafka.TIMEOUT
+    def members(self, attempt: Attempt, group: str) -> int:
+        (answer,) = attempt.client.describe_consumer_groups(
+            [self.env.prefix + group], request_timeout=attempt.seconds
         ).values()
         return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
 
     @_patient
-    def trim(self, before: Mapping[Partition, int]) -> None:
+    def trim(self, attempt: Attempt, before: Mapping[Partition, int]) -> None:
         """Deletes the records below each offset."""
         if before:
             request = [TopicPartition(*partition, offset) for partition, offset in before.items()]
-            for answer in self._admin.delete_records(request, request_timeout=kafka.TIMEOUT).values():
+            for answer in attempt.client.delete_records(request, request_timeout=attempt.seconds).values():
                 answer.result()
 
     def spans(self, partitions: list[Partition]) -> dict[Partition, range]:
@@ -288,26 +261,18 @@ class Cluster:
                 yield from scanner.read(spans, tick)
 
     @_patient
-    def _offsets(self, partitions: Collection[Partition], spec: OffsetSpec) -> dict[Partition, int]:
+    def _offsets(
+        self, attempt: Attempt, partitions: Collection[Partition], spec: OffsetSpec
+    ) -> dict[Partition, int]:
         request = {TopicPartition(*partition): spec for partition in partitions}
         if not request:
             return {}
-        answers = self._admin.list_offsets(request, request_timeout=kafka.TIMEOUT)
+        answers = attempt.client.list_offsets(request, request_timeout=attempt.seconds)
         found = {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
         # Where one leader of several does not answer, the client reports no error for its partitions.
         if silent := [partition for partition, offset in found.items() if offset == OFFSET_INVALID]:
             raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"the leader of {silent[0]} is silent"))
         return found
-
-    def _explained(self, error: KafkaError) -> HeadraceError:
-        if error.code() in _BAD_REQUESTS:
-            return ConfigError(f"Kafka refused the request: {error.str()}")
-        reason = error.str()
-        if error.code() < 0:  # The client's own error: no broker answered.
-            self._admin.poll(0)
-            reason = self._trouble[0] if self._trouble else reason
-            self._connect()
-        return Unreachable(f"Kafka at {self.env.bootstrap} cannot answer: {reason}")
 
 
 def _failed_with(answer: Any, code: int) -> bool:

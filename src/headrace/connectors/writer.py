@@ -13,6 +13,7 @@ from headrace.cluster import Topic
 from headrace.connectors.saved import Saved
 from headrace.connectors.store import CursorStore
 from headrace.errors import Unreachable
+from headrace.offsets import send_offsets
 from headrace.scans import offset_of
 
 #: Value, key and partition.
@@ -61,7 +62,7 @@ class CursorWriter:
             self._send(records)
             offset = self._send_cursor(saved)
             place = TopicPartition(*self._store.partition, offset, saved.metadata())
-            self._producer.send_offsets_to_transaction([place], self._group, _PATIENCE)
+            send_offsets(self._producer, [place], self._group, _PATIENCE)
             self._producer.commit_transaction(_PATIENCE)
         self.offset, self.saved = offset, saved
 

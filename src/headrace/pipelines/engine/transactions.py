@@ -8,6 +8,7 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace import kafka
 from headrace.errors import Unreachable
+from headrace.offsets import send_offsets
 from headrace.pipelines.engine.plan import Output
 from headrace.settings import Environment
 
@@ -54,7 +55,7 @@ class Writer:
 
     def send_offsets(self, offsets: list[TopicPartition], proof: Any) -> None:
         with self._failing_as("cannot commit offsets"):
-            self._producer.send_offsets_to_transaction(offsets, proof, self._patience)
+            send_offsets(self._producer, offsets, proof, self._patience)
 
     def commit(self) -> None:
         with self._failing_as("cannot commit"):

@@ -1,0 +1,107 @@
+"""Clients that outlive a broker, on the campaign's three."""
+
+from contextlib import closing, contextmanager, suppress
+
+import pytest
+from confluent_kafka import TopicPartition
+
+from chaos.services import BROKERS, Services
+from chaos.waiting import expect
+from headrace import kafka
+from headrace.cluster import Cluster
+from headrace.connectors.saved import Saved
+from headrace.connectors.store import CONFIG, CursorStore
+from headrace.connectors.writer import CursorWriter
+from headrace.errors import Unreachable
+from headrace.pipelines.engine.transactions import Writer
+from headrace.settings import Environment, RegistrySettings
+
+pytestmark = pytest.mark.timeout(180)
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    services = Services(tmp_path_factory.mktemp("brokers"))
+    with services.running():
+        yield services
+
+
+@pytest.fixture
+def cluster(services):
+    return Cluster(Environment("failover", services.direct, RegistrySettings(services.registry)))
+
+
+@contextmanager
+def without(services, id):
+    name = next(name for name in BROKERS if BROKERS[name] == id)
+    services.stop(name, kill=False)
+    try:
+        expect("the others to drop it", 60, lambda: services.live_brokers() == set(BROKERS.values()) - {id})
+        yield
+    finally:
+        services.start(name)
+
+
+def coordinator(cluster, group):
+    return cluster.ask(lambda admin: admin.describe_consumer_groups([group])[group].result()).coordinator.id
+
+
+class Gate:
+    def __init__(self, cluster, topic):
+        self.group, self._topic = "gate", topic.name
+        with closing(kafka.consumer(cluster.env, self.group)) as consumer:
+            self._proof = consumer.consumer_group_metadata()
+        self.writer = Writer(cluster.env, self.group, 1_000_000, 1_000_000)
+
+    def commit(self, value):
+        self.writer.begin()
+        self.writer.write(self._topic, [(value, None, 0, 0, [])])
+        self.writer.send_offsets([TopicPartition(self._topic, 0, 1)], self._proof)
+        self.writer.commit()
+
+
+class Connector:
+    def __init__(self, cluster, topic):
+        store = CursorStore(cluster, "feed")
+        cluster.ensure([(store.partition.topic, 1, CONFIG)])
+        self.group, self._saved = store.group, Saved(topic_id=topic.id)
+        self.writer = CursorWriter(store, topic)
+
+    def commit(self, value):
+        self.writer.commit(self._saved, [(value, None, 0)])
+
+
+@pytest.mark.parametrize("kind", [Gate, Connector])
+def test_a_commit_does_not_wait_for_a_coordinator_that_has_left(services, cluster, kind):
+    (topic,) = cluster.ensure([(kind.__name__, 1, {})]).values()
+    first = kind(cluster, topic)
+    first.commit(b"before")
+    with without(services, coordinator(cluster, first.group)):
+        first.writer._producer.list_topics(topic.name, 30)  # It learns that the broker has left.
+        due = [b"before", b"after"]
+        with suppress(Unreachable):
+            first.commit(b"meanwhile")
+            due.insert(1, b"meanwhile")
+        first.writer.close()
+        second = kind(cluster, topic)
+        second.commit(b"after")
+    second.commit(b"last")
+    assert [one.value() for one in cluster.read(cluster.spans(topic.partitions))] == [*due, b"last"]
+
+
+def test_questions_are_answered_after_a_broker_has_left_and_after_it_has_returned(services, cluster):
+    (topic,) = cluster.ensure([("questions", 3, {})]).values()
+    questions = {
+        lambda one: one.ends(topic.partitions): dict.fromkeys(topic.partitions, 0),
+        lambda one: one.trim(dict.fromkeys(topic.partitions, 0)): None,
+        lambda one: one.members("nobody"): 0,
+    }
+    during, after = ({question: Cluster(cluster.env) for question in questions} for _ in range(2))
+
+    def answers(clusters):
+        return {question: question(one) for question, one in clusters.items()}
+
+    assert answers(during) == answers(after) == questions
+    with without(services, 1):
+        assert answers(during) == questions
+    assert answers(after) == questions
