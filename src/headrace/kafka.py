@@ -12,9 +12,10 @@ from headrace.settings import Environment
 TIMEOUT = 10.0
 _TRANSACTION_MS = 30_000
 
-# Errors reach users as ours, once; the client would log each attempt to reconnect.
+# Errors reach users as ours, once. The client would log each attempt to reconnect, and call it critical to
+# be fenced, which is how writers of the audit topic take turns.
 _CLIENT_LOG = logging.getLogger("headrace.librdkafka")
-_CLIENT_LOG.setLevel(logging.CRITICAL)
+_CLIENT_LOG.setLevel(logging.CRITICAL + 1)
 
 # A topic that is missing must be noticed, not made anew with the broker's defaults.
 _NO_NEW_TOPICS = {"allow.auto.create.topics": False}
