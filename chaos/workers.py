@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chaos.services import variables
-from chaos.waiting import expect, pause
+from chaos.waiting import expect, pause, within
 
 _OUT_OF_REACH = 3
 #: These workers fill their batches after any fault, and so judge the next one during a commit.
@@ -52,7 +52,7 @@ class Worker:
             self._process.send_signal(how)
 
     def stop(self, how: signal.Signals, *, signalled: bool = False) -> int | None:
-        """Gives the exit status. A worker that is still there after 45 s is killed."""
+        """Gives the exit status. A worker that is still there after 45 s logs its stacks, and dies."""
         if (process := self._process) is None:
             return None
         if process.poll() is not None and not signalled:
@@ -65,6 +65,8 @@ class Worker:
                 self._mishaps.append(f"ended with {process.returncode} at {how.name}")
         except subprocess.TimeoutExpired:
             self._mishaps.append(f"did not end at {how.name}")
+            process.send_signal(signal.SIGABRT)
+            within(5, lambda: process.poll() is not None)
             process.kill()
         self._process = None
         return process.wait()
