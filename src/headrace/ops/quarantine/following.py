@@ -63,7 +63,8 @@ class Follower:
                 entries, due = self._entries(wait=False), time.monotonic() + _REPORT_SECONDS
                 if reason := self._obstacle(entries):
                     return {"waiting": reason}
-                progress("carried out", next(iter(self._gained(counted, entries).values()), 0), total)
+                done = next(iter(self._gained(counted, entries).values()), 0)
+                progress("carried out", min(done, total), total)
             time.sleep(_LOOK_SECONDS)
         return {"waiting": None, **self._gained(counted, self._entries(wait=True))}
 
