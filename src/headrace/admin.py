@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 class Attempt(NamedTuple):
     client: AdminClient
-    #: For the request's timeout.
+    #: For the request's timeout. It is short at first, which leaves time for another attempt.
     seconds: float
 
 
@@ -51,7 +51,7 @@ class Admin:
     """Safe to share between threads.
 
     librdkafka's client does not ask again by itself, and goes on turning to a leader, coordinator or epoch
-    that is gone. So the first attempt is short, and later ones are made with a new client.
+    that is gone. So later attempts are made with a new client.
     """
 
     def __init__(self, env: Environment) -> None:

@@ -234,8 +234,9 @@ class Cluster:
 
     @_patient
     def members(self, attempt: Attempt, group: str) -> int:
+        # No short attempt: librdkafka uses freed memory if a coordinator connects just after the timeout.
         (answer,) = attempt.client.describe_consumer_groups(
-            [self.env.prefix + group], request_timeout=attempt.seconds
+            [self.env.prefix + group], request_timeout=kafka.TIMEOUT
         ).values()
         return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
 

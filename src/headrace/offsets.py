@@ -17,6 +17,7 @@ def send_offsets(producer: Producer, offsets: list[TopicPartition], group: Any, 
     librdkafka ignores the call's timeout while it waits for the group's coordinator, and does not look for
     another once that broker has left the cluster. So the call is made on a thread that can be left behind.
     That thread commits nothing, and ends when one of its producer's connections next opens or closes.
+    The transaction cannot be aborted meanwhile; the next producer ends it, or else its timeout.
     """
     answers: SimpleQueue[KafkaError | None] = SimpleQueue()
 
@@ -40,5 +41,6 @@ def _await(answers: SimpleQueue[KafkaError | None], producer: Producer, deadline
         with suppress(Empty):
             return answers.get(timeout=kafka.TIMEOUT / 2)
         if not delivering or time.monotonic() > deadline:
-            return KafkaError(KafkaError._TIMED_OUT, "the group's coordinator is silent")
+            silent = "a partition's leader" if delivering else "a coordinator"
+            return KafkaError(KafkaError._TIMED_OUT, f"{silent} is silent")
         delivering = producer.flush(0) > 0

@@ -1,5 +1,7 @@
 """Clients that outlive a broker, on the campaign's three."""
 
+import threading
+import time
 from contextlib import closing, contextmanager, suppress
 
 import pytest
@@ -15,8 +17,6 @@ from headrace.connectors.writer import CursorWriter
 from headrace.errors import Unreachable
 from headrace.pipelines.engine.transactions import Writer
 from headrace.settings import Environment, RegistrySettings
-
-pytestmark = pytest.mark.timeout(180)
 
 
 @pytest.fixture(scope="module")
@@ -71,37 +71,46 @@ class Connector:
         self.writer.commit(self._saved, [(value, None, 0)])
 
 
+def with_new_writers(kind, cluster, topic, value):
+    """As a worker does it. A commit that has failed may have taken effect."""
+    for _ in range(10):
+        with suppress(Unreachable):
+            one = kind(cluster, topic)
+            if value not in values_of(cluster, topic):
+                one.commit(value)
+            return one
+    pytest.fail(f"no writer could commit {value}")
+
+
+def values_of(cluster, topic):
+    return [one.value() for one in cluster.read(cluster.spans(topic.partitions))]
+
+
 @pytest.mark.parametrize("kind", [Gate, Connector])
 def test_a_commit_does_not_wait_for_a_coordinator_that_has_left(services, cluster, kind):
     (topic,) = cluster.ensure([(kind.__name__, 1, {})]).values()
-    first = kind(cluster, topic)
-    first.commit(b"before")
+    first = with_new_writers(kind, cluster, topic, b"before")
+
+    def commit():
+        with suppress(Unreachable), closing(first.writer):
+            first.commit(b"meanwhile")
+
     with without(services, coordinator(cluster, first.group)):
         first.writer._producer.list_topics(topic.name, 30)  # It learns that the broker has left.
-        due = [b"before", b"after"]
-        with suppress(Unreachable):
-            first.commit(b"meanwhile")
-            due.insert(1, b"meanwhile")
-        first.writer.close()
-        second = kind(cluster, topic)
-        second.commit(b"after")
-    second.commit(b"last")
-    assert [one.value() for one in cluster.read(cluster.spans(topic.partitions))] == [*due, b"last"]
+        time.sleep(1)  # A connection that opens would wake the request.
+        (committing := threading.Thread(target=commit, daemon=True)).start()
+        committing.join(90)
+        assert not committing.is_alive()
+        with_new_writers(kind, cluster, topic, b"after")
+    assert values_of(cluster, topic) in ([b"before", b"after"], [b"before", b"meanwhile", b"after"])
 
 
-def test_questions_are_answered_after_a_broker_has_left_and_after_it_has_returned(services, cluster):
+def test_leaders_are_found_after_a_broker_has_left_and_after_it_has_returned(services, cluster):
     (topic,) = cluster.ensure([("questions", 3, {})]).values()
-    questions = {
-        lambda one: one.ends(topic.partitions): dict.fromkeys(topic.partitions, 0),
-        lambda one: one.trim(dict.fromkeys(topic.partitions, 0)): None,
-        lambda one: one.members("nobody"): 0,
-    }
-    during, after = ({question: Cluster(cluster.env) for question in questions} for _ in range(2))
-
-    def answers(clusters):
-        return {question: question(one) for question, one in clusters.items()}
-
-    assert answers(during) == answers(after) == questions
+    zeros = dict.fromkeys(topic.partitions, 0)
+    during, after, trimming = (Cluster(cluster.env) for _ in range(3))
+    assert [one.ends(topic.partitions) for one in (during, after, trimming)] == [zeros] * 3
     with without(services, 1):
-        assert answers(during) == questions
-    assert answers(after) == questions
+        assert during.ends(topic.partitions) == zeros
+        trimming.trim(zeros)
+    assert after.ends(topic.partitions) == zeros

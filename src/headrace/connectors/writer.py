@@ -19,7 +19,6 @@ from headrace.scans import offset_of
 #: Value, key and partition.
 Record = tuple[bytes, bytes | None, int]
 
-_PATIENCE = 30.0
 _CURSOR_BYTES = 1_000_000
 
 
@@ -36,6 +35,7 @@ class CursorWriter:
         """`limit` is the raw topic's max.message.bytes. Every record gets `headers`."""
         self._headers = headers or []
         self._store, self._raw, env = store, raw, store.cluster.env
+        self._patience = kafka.transaction_timeout(env) / 1000
         self._producer = kafka.producer(
             env,
             {
@@ -62,8 +62,8 @@ class CursorWriter:
             self._send(records)
             offset = self._send_cursor(saved)
             place = TopicPartition(*self._store.partition, offset, saved.metadata())
-            send_offsets(self._producer, [place], self._group, _PATIENCE)
-            self._producer.commit_transaction(_PATIENCE)
+            send_offsets(self._producer, [place], self._group, self._patience)
+            self._producer.commit_transaction(self._patience)
         self.offset, self.saved = offset, saved
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class CursorWriter:
         self._producer.produce(
             topic, msgspec.json.encode(saved), b"cursor", number, on_delivery=lambda *it: reports.append(it)
         )
-        self._producer.flush(_PATIENCE)
+        self._producer.flush(self._patience)
         if not reports or reports[0][0]:
             raise KafkaException(reports[0][0] if reports else KafkaError(KafkaError._TIMED_OUT))
         return offset_of(reports[0][1])

@@ -158,7 +158,8 @@ class _Runner(threading.Thread):
         if not self._setbacks or reason != self._reason or time.monotonic() - self._told > _REMIND_SECONDS:
             log.warning("%s: waiting: %s", self.name, reason)
             self._told, self._reason = time.monotonic(), reason
-        self._say(error)
+        if not self.halt.is_set():  # Saying it takes a transaction, which the outage may hold up.
+            self._say(error)
         self.halt.wait(min(_LONGEST_PAUSE, 0.1 * 2 ** min(self._setbacks, 10)))
         self._setbacks += 1
 
