@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from headrace.schemas.forms import IGNORED_BRANCH, NAN_BITS, blank_form, branch_
 from headrace.schemas.types import Field, Type, child_path
 
 #: Columns and constants which, joined row by row, give a canonical form. A null piece makes the value null.
+#: A column of one width and with no nulls is NumPy's, and any other is Arrow's.
 _Pieces = list[Any]
 
 
@@ -30,8 +32,24 @@ def _constant(data: bytes) -> Any:
 
 
 def _join(pieces: _Pieces) -> Array:
-    parts = [_constant(piece) if isinstance(piece, bytes) else piece for piece in pieces]
+    """Arrow pays for each piece of each row, so neighbours of fixed width are made one first."""
+    parts: list[Array] = []
+    for fixed, run in groupby(pieces, lambda piece: isinstance(piece, bytes | np.ndarray)):
+        neighbours = list(run)
+        parts += [_side_by_side(neighbours)] if fixed else neighbours
     return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, _constant(b""))
+
+
+def _side_by_side(pieces: _Pieces, valid: Any = None) -> Array:
+    if all(isinstance(piece, bytes) for piece in pieces):
+        return _constant(b"".join(pieces))
+    size = next(len(piece) for piece in pieces if not isinstance(piece, bytes))
+    columns = [np.void(piece) if isinstance(piece, bytes) else piece for piece in pieces]
+    rows = np.empty(size, [(str(place), column.dtype) for place, column in enumerate(columns)])
+    for place, column in enumerate(columns):
+        rows[str(place)] = column
+    offsets = np.arange(0, rows.nbytes + 1, rows.itemsize, dtype=np.int64)
+    return pa.Array.from_buffers(BINARY, size, [valid, pa.py_buffer(offsets), pa.py_buffer(rows.view("u1"))])
 
 
 def _forms(node: Type, array: Array, path: str, ignore: frozenset[str]) -> Array:
@@ -58,7 +76,7 @@ def _pieces(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pie
 
 
 def _record(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
-    pieces = [_bare(b"{", array)]
+    pieces = _bare(b"{", array)
     for field, child in sorted(zip(node.fields, array.flatten(), strict=True), key=lambda pair: pair[0].name):
         inside = child_path(path, field.name)
         if inside not in ignore:
@@ -80,9 +98,7 @@ def _union(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Piec
     children, forms = children_of(array), []
     for label, (_, branch) in branch_columns(node).items():
         inside, child = child_path(path, label), children[label]
-        pieces = (
-            [_bare(IGNORED_BRANCH, child)] if inside in ignore else _pieces(branch, child, inside, ignore)
-        )
+        pieces = _bare(IGNORED_BRANCH, child) if inside in ignore else _pieces(branch, child, inside, ignore)
         forms.append(_join([branch_label(branch), *pieces]))
     return [pc.coalesce(*forms)]
 
@@ -93,7 +109,7 @@ def _collection(node: Type, array: Array, path: str, ignore: frozenset[str]) -> 
         (b"[", b"]", f"{path}[]") if node.kind == "array" else (b"<", b">", path + "{}")
     )
     if inside in ignore or not len(items):
-        return [_bare(opening + closing, array)]
+        return _bare(opening + closing, array)
     if node.kind == "array":
         forms = _forms(node.inner, items, inside, ignore)
     else:
@@ -106,35 +122,30 @@ def _collection(node: Type, array: Array, path: str, ignore: frozenset[str]) -> 
 
 def _scalar(node: Type, array: Array) -> _Pieces:
     if pa.types.is_decimal(array.type):
-        return [_fixed_width(b"D", raw(array, "V16"), array), bytes([node.scale])]
+        return [*_fixed_width(b"D", raw(array, "V16"), array), bytes([node.scale])]
     if node.kind == "boolean":
-        return [_fixed_width(b"B", raw(array.cast(pa.uint8()), "u1"), array)]
+        return _fixed_width(b"B", raw(array.cast(pa.uint8()), "u1"), array)
     if node.kind in ("int", "long"):
-        return [_fixed_width(b"I", raw(array, "i4" if node.kind == "int" else "i8").astype("<i8"), array)]
+        return _fixed_width(b"I", raw(array, "i4" if node.kind == "int" else "i8").astype("<i8"), array)
     if node.kind in ("float", "double"):
         with np.errstate(invalid="ignore"):
             numbers = raw(array, "f4" if node.kind == "float" else "f8").astype("<f8") + 0.0
         numbers.view("<u8")[np.isnan(numbers)] = NAN_BITS
-        return [_fixed_width(b"F", numbers, array)]
+        return _fixed_width(b"F", numbers, array)
     if array.type == BINARY:
         return _sized(b"Y", array)
     return _sized(b"S", pc.ascii_lower(array) if node.logical == "uuid" else array)
 
 
 def _sized(tag: bytes, array: Array) -> _Pieces:
-    return [_fixed_width(tag, raw(pc.binary_length(array), "i8").astype("<u4"), array), array.view(BINARY)]
+    return [*_fixed_width(tag, raw(pc.binary_length(array), "i8").astype("<u4"), array), array.view(BINARY)]
 
 
-def _bare(tag: bytes, source: Array) -> Array:
+def _bare(tag: bytes, source: Array) -> _Pieces:
     return _fixed_width(tag, np.empty(len(source), "V0"), source)
 
 
-def _fixed_width(tag: bytes, contents: NDArray[Any], source: Array) -> Array:
+def _fixed_width(tag: bytes, contents: NDArray[Any], source: Array) -> _Pieces:
     """The tag before each of the contents; null where `source` is."""
-    rows = np.empty(len(contents), [("tag", f"S{len(tag)}"), ("content", contents.dtype)])
-    rows["tag"], rows["content"] = tag, contents
-    offsets = np.arange(0, rows.nbytes + 1, rows.itemsize, dtype=np.int64)
-    valid = source.is_valid().buffers()[1] if source.null_count else None
-    return pa.Array.from_buffers(
-        BINARY, len(rows), [valid, pa.py_buffer(offsets), pa.py_buffer(rows.view("u1"))]
-    )
+    pieces = [tag, contents]
+    return [_side_by_side(pieces, source.is_valid().buffers()[1])] if source.null_count else pieces

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Self
 
@@ -56,18 +57,26 @@ class Batch:
             unreadable=unreadable,
         )
 
+    @cached_property
+    def stamps(self) -> NDArray[np.int64]:
+        return np.fromiter(self.timestamps, np.int64, len(self))
+
+    @cached_property
+    def numbers(self) -> NDArray[np.int64]:
+        """Of the partitions."""
+        return np.fromiter(self.partitions, np.int64, len(self))
+
     @property
     def arrivals(self) -> NDArray[np.int64]:
         """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
-        times = np.fromiter(self.timestamps, np.int64, len(self))
+        times = self.stamps
         return np.where(self.stamped | ((times > 0) & (times <= self.time)), times, self.time)
 
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        origins = np.fromiter(self.partitions, np.int64, len(self))
-        origins <<= OFFSET_BITS
-        origins |= np.fromiter(self.offsets, np.int64, len(self))
+        origins = np.fromiter(self.offsets, np.int64, len(self))
+        origins |= self.numbers << OFFSET_BITS
         return origins
 
     def only(self, positions: Sequence[int]) -> Self:

@@ -61,7 +61,7 @@ def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) ->
     inbox, entered = manifest.topics.inbox, batch.arrivals
     arrivals = Arrivals(
         batch,
-        slots=np.array(batch.partitions, dtype=np.intp) % manifest.partitions,
+        slots=batch.numbers % manifest.partitions,
         from_inbox=np.fromiter(map(inbox.__eq__, batch.topics), bool)
         if inbox in batch.topics
         else np.zeros(len(batch), bool),

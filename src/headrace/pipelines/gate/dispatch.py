@@ -2,7 +2,9 @@
 
 from itertools import compress
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from headrace.client import headers as h
 from headrace.pipelines.engine.plan import Output
@@ -19,32 +21,33 @@ _UNCOUNTED: h.Headers = [(h.UNCOUNTED, b"true")]
 
 def accepted(forms: list[Form], arrivals: Arrivals, verdicts: Verdicts) -> dict[str, list[Output]]:
     """For each version's validated topic, and its masked one."""
-    outputs, valid = {}, verdicts.having(ACCEPTED).tolist()
+    outputs = {}
     for form in forms:
-        positions = [at for at in valid if at not in form.absent] if form.absent else valid
+        leaving = verdicts.outcomes == ACCEPTED
+        leaving[list(form.absent)] = False
         records = outputs[form.version.manifest.topics.validated] = _validated(
-            form, positions, arrivals, verdicts
+            form, leaving, arrivals, verdicts
         )
         if form.converted or verdicts.observed or verdicts.overridden:
-            for position, (*_, headers) in zip(positions, records, strict=True):
+            for position, (*_, headers) in zip(np.flatnonzero(leaving).tolist(), records, strict=True):
                 headers += form.converted.get(position, ())
                 for name, marks in (h.OBSERVED, verdicts.observed), (h.OVERRIDDEN, verdicts.overridden):
                     if position in marks:
                         headers.append((name, _names(marks[position])))
         if masker := form.version.masker:
-            outputs[masker.topic] = masker.outputs(form.masked, records, positions)
+            outputs[masker.topic] = masker.outputs(form.masked, records, np.flatnonzero(leaving).tolist())
     return outputs
 
 
-def _validated(form: Form, positions: list[int], arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:
+def _validated(
+    form: Form, leaving: NDArray[np.bool_], arrivals: Arrivals, verdicts: Verdicts
+) -> list[Output]:
     batch, encoded = arrivals.batch, form.decoded.encoded
     values = list(map(encoded.get, range(len(batch)), batch.values)) if encoded else batch.values
-    stamps = batch.timestamps
-    if min(stamps, default=0) < 0:
-        stamps = [max(0, stamp) for stamp in stamps]
+    stamps = batch.stamps.clip(0).tolist() if (batch.stamps < 0).any() else batch.timestamps
     headers = _headers(form, arrivals, verdicts)
-    outputs = list(zip(values, batch.keys, verdicts.partitions.tolist(), stamps, headers, strict=True))
-    return list(map(outputs.__getitem__, positions))
+    outputs = zip(values, batch.keys, verdicts.partitions.tolist(), stamps, headers, strict=True)
+    return list(compress(outputs, leaving.tolist()))
 
 
 def _headers(form: Form, arrivals: Arrivals, verdicts: Verdicts) -> list[h.Headers]:

@@ -30,7 +30,7 @@ def check_fit(
     _check_sizes(
         room(min(limits.validated_bytes, limits.inbox_bytes)) - later_warnings, arrivals, decoded, verdicts
     )
-    stamps = np.array(batch.timestamps, dtype=np.int64)
+    stamps = batch.stamps
     wild = (stamps > 0) & (
         (stamps - batch.time > limits.ahead_ms) | (batch.time + _MARGIN_MS - stamps > limits.behind_ms)
     )

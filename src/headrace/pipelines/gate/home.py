@@ -18,7 +18,7 @@ def find_homes(
     homes = home_keys(stream.contract, decoded, arrivals.batch.keys)
     verdicts.note(*home_faults(stream, decoded, arrivals.batch.keys, homes))
     valid = housed(stream, homes, verdicts)
-    verdicts.partitions[valid] = home_partitions([homes[position] for position in valid.tolist()], partitions)
+    verdicts.partitions[valid] = np.fromiter(home_partitions(homes, partitions), np.intp, len(homes))[valid]
     return homes
 
 

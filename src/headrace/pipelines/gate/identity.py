@@ -1,6 +1,8 @@
 """Stage: find duplicates, conflicts and illegal moves, in one ordered pass, against accepted records only."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
+from operator import is_not
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,7 +96,11 @@ def _judge(
     """Only a new record can make a move, and only one that makes it is remembered."""
     window, updates = milliseconds(stream.pipeline.dedupe.window), stream.pipeline.dedupe.updates == "accept"
     histories, changes = state.read(keys), state.changes
-    for index, (position, key, sighting) in enumerate(zip(positions, keys, firsts, strict=True)):
+    each: Iterable[tuple[int, bytes]] = enumerate(firsts)
+    if not moves and isinstance(firsts, list):
+        each = _remember_new(keys, firsts, histories, changes)
+    for index, sighting in each:
+        position, key = positions[index], keys[index]
         history = changes.get(key) or histories.get(key)
         if history is None:
             if not moves or _move(moves, index, position):
@@ -112,6 +118,19 @@ def _judge(
             continue
         if after != history:
             changes[key] = after
+
+
+def _remember_new(
+    keys: list[bytes], firsts: list[bytes], histories: Mapping[bytes, bytes], changes: dict[bytes, bytes]
+) -> list[tuple[int, bytes]]:
+    """Remembers the first record of each new identity, running no Python for it. Gives the rest by index."""
+    stand_ins = dict.fromkeys(histories.keys() - changes.keys(), b"")
+    changes |= stand_ins
+    known = map(is_not, map(changes.setdefault, keys, firsts), firsts)
+    rest = list(compress(enumerate(firsts), known))
+    for key in stand_ins:
+        del changes[key]
+    return rest
 
 
 def conflict(stream: Stream) -> Violation:

@@ -40,9 +40,10 @@ class Orders:
             else commands
         )
         if self.replays:
-            self.batch = replace(self.batch, timestamps=list(self.batch.timestamps))
+            timestamps = list(self.batch.timestamps)
             for position, command in self.replays.items():
-                self.batch.timestamps[position] = command.timestamp
+                timestamps[position] = command.timestamp
+            self.batch = replace(self.batch, timestamps=timestamps)
 
     def left(self, deferred: Sequence[int]) -> range:
         """The end of the whole batch, from the first of the judged records that was deferred."""
