@@ -2,13 +2,18 @@
 
 import json
 import random
+from contextlib import closing
 from dataclasses import replace
 
-from confluent_kafka import murmur2
+import pytest
+from confluent_kafka import TopicPartition, murmur2
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, header_schema_id_serializer
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
+from headrace import kafka
+from headrace.errors import Unreachable
+from headrace.pipelines.engine.transactions import Writer
 from headrace.pipelines.gate import writers
 from tests import wire
 from tests.events import SCHEMA, avro, event, rules_of, write_stream
@@ -185,3 +190,17 @@ def test_status_names_a_missing_topic_that_keeps_a_worker_from_saying_so(site):
     site.stream()
     site.delete_topic(site.topic("ledger"))
     assert site.topic("ledger") in site.status()["waiting"][0]
+
+
+def test_a_refusal_is_named_when_it_is_the_offsets_that_fail(site):
+    topic = site.create_topic("small", 1, {"max.message.bytes": "100"})
+    writer = Writer(site.env, "refused", 1_000_000, 1_000_000)
+    with closing(writer), closing(kafka.consumer(site.env, "group")) as member:
+        writer.begin()
+        writer.write(topic, [(random.Random(1).randbytes(500), None, 0, 0, [])])
+
+        def send():
+            writer.send_offsets([TopicPartition(topic, 0, 1)], member.consumer_group_metadata())
+
+        with pytest.raises(Unreachable, match=f"{topic}: .*too large"):
+            eventually(send)

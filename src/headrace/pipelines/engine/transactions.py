@@ -101,4 +101,6 @@ class Writer:
         try:
             yield
         except KafkaException as failure:
+            with suppress(KafkaException):  # A refusal fails the next call before its report is heard.
+                self._producer.flush(0.5)
             raise Unreachable(f"{what}: {[*self._refusals, failure.args[0].str()][0]}") from None
