@@ -8,7 +8,8 @@ from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
 from headrace import kafka
-from headrace.errors import ConfigError, HeadraceError, Unreachable
+from headrace.errors import ConfigError, HeadraceError
+from headrace.kafka_errors import failure_of
 from headrace.settings import Environment
 
 _BAD_REQUESTS = (KafkaError.INVALID_CONFIG, KafkaError.POLICY_VIOLATION, KafkaError.TOPIC_EXCEPTION)
@@ -44,7 +45,7 @@ class _Client(NamedTuple):
     client: AdminClient
     made: float
     #: Its last failure to reach a broker, once it has been polled.
-    trouble: list[str]
+    trouble: list[KafkaError]
 
 
 class Admin:
@@ -77,11 +78,11 @@ class Admin:
             seconds = max(short, deadline - time.monotonic())
 
     def _connect(self) -> _Client:
-        trouble: list[str] = []
+        trouble: list[KafkaError] = []
 
         def remember(error: KafkaError) -> None:
             if error.code() != KafkaError._ALL_BROKERS_DOWN:
-                trouble[:] = [error.str()]
+                trouble[:] = [error]
 
         return _Client(kafka.admin_client(self._env, error_cb=remember), time.monotonic(), trouble)
 
@@ -92,9 +93,8 @@ class Admin:
     def _explained(self, error: KafkaError, used: _Client) -> HeadraceError:
         if error.code() in _BAD_REQUESTS:
             return ConfigError(f"Kafka refused the request: {error.str()}")
-        reason = error.str()
         if error.code() < 0:  # The client's own error: no broker answered.
             used.client.poll(0)
-            reason = used.trouble[0] if used.trouble else reason
+            error = used.trouble[0] if used.trouble else error
             self._replace(used)
-        return Unreachable(f"Kafka at {self._env.bootstrap} cannot answer: {reason}")
+        return failure_of(f"Kafka at {self._env.bootstrap} cannot answer", error)

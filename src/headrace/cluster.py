@@ -28,7 +28,7 @@ from confluent_kafka.cimpl import NewTopic
 
 from headrace import kafka
 from headrace.admin import Admin, Attempt
-from headrace.errors import Unreachable
+from headrace.errors import Blocked, Unreachable
 from headrace.scans import Partition, Scanner
 from headrace.settings import Environment
 
@@ -109,7 +109,7 @@ class Cluster:
     def topic(self, name: str) -> Topic:
         if topic := self.topics([name]).get(name):
             return topic
-        raise Unreachable(f"the topic {name} is missing; run `headrace apply`")
+        raise Blocked(f"the topic {name} is missing; run `headrace apply`")
 
     @_patient
     def config(self, attempt: Attempt, topic: str) -> dict[str, str]:

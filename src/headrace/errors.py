@@ -4,6 +4,9 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+#: How a reason for waiting begins, in logs and in `status`, when the wait will not end by itself.
+NEEDS_A_PERSON = "a person must act: "
+
 
 class HeadraceError(Exception):
     """Says what happened, where, and what to do next."""
@@ -25,6 +28,10 @@ class Unreachable(HeadraceError):
     """A service cannot answer now. Nothing was decided, so wait and try again."""
 
     exit_status = 3
+
+
+class Blocked(Unreachable):
+    """Waiting will not help until a person acts. A worker waits and says so; a drain gives up."""
 
 
 def discreet(error: BaseException) -> str:

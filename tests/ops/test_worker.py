@@ -1,7 +1,10 @@
 import threading
 from types import SimpleNamespace
 
-from headrace.errors import Unreachable
+import pytest
+
+from headrace.errors import Blocked, Refused, Unreachable
+from headrace.ops import worker
 from headrace.ops.worker import Duty, work
 
 
@@ -28,3 +31,31 @@ def test_a_job_that_fails_while_stopping_is_closed_with_no_further_word_to_kafka
     job = SimpleNamespace(step=step, say_waiting=heard.append, close=lambda: heard.append("closed"))
     work({"orders": Duty(lambda: job)}, stop, drain=False)
     assert heard == ["first", "closed"]
+
+
+def failing(*errors):
+    """A job that raises each in turn, and is drained after that."""
+    left, heard = list(errors), []
+
+    def step():
+        if left:
+            raise left.pop(0)
+        return 0
+
+    return SimpleNamespace(step=step, say_waiting=heard.append, drained=lambda: True, close=list, heard=heard)
+
+
+def test_a_drain_gives_up_where_only_a_person_can_help_and_still_drains_the_rest(monkeypatch):
+    monkeypatch.setattr(worker, "_BLOCKED_SECONDS", 0.2)
+    blocked, delayed = failing(*[Blocked("the topic is missing")] * 100), failing(*[Unreachable("down")] * 3)
+    duties = {"orders": Duty(lambda: blocked), "trips": Duty(lambda: delayed)}
+    with pytest.raises(Refused, match="orders was not drained: the topic is missing"):
+        work(duties, threading.Event(), drain=True)
+    assert blocked.heard[0] == "a person must act: the topic is missing"
+    assert delayed.heard == ["down"] * 3
+
+
+def test_a_drain_outlasts_a_topic_that_the_brokers_hear_of_a_moment_late():
+    job = failing(Blocked("the topic is missing"))
+    work({"orders": Duty(lambda: job)}, threading.Event(), drain=True)
+    assert len(job.heard) == 1

@@ -1,6 +1,7 @@
 """A worker: one thread a job, so that one job's outage stalls no other."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from headrace.errors import HeadraceError, Unreachable, discreet, discreet_traceback
+from headrace.errors import (
+    NEEDS_A_PERSON,
+    Blocked,
+    HeadraceError,
+    Refused,
+    Unreachable,
+    discreet,
+    discreet_traceback,
+)
 from headrace.pipelines.engine.positions import Gap
 
 log = logging.getLogger(__name__)
@@ -16,6 +25,8 @@ log = logging.getLogger(__name__)
 _LONGEST_PAUSE = 3.0
 _REMIND_SECONDS = 30.0
 _ROSTER_SECONDS = 0.5
+#: How long a drain retries while Blocked. Brokers learn of a new topic, right or password with some delay.
+_BLOCKED_SECONDS = 5.0
 
 
 class Job(Protocol):
@@ -116,6 +127,7 @@ class _Runner(threading.Thread):
         self._setbacks = 0
         self._records = 0
         self._reason = ""
+        self._blocked_since = math.inf
         self._told = time.monotonic()
 
     def does(self, duty: Duty | None) -> bool:
@@ -145,16 +157,19 @@ class _Runner(threading.Thread):
         except BaseException as error:  # A panic in Polars is no Exception.
             if not self._worth_waiting(error):
                 raise
+            if isinstance(error, Blocked) and self._feeders is not None:
+                self._blocked_since = min(self._blocked_since, time.monotonic())
+                if time.monotonic() - self._blocked_since >= _BLOCKED_SECONDS:
+                    raise Refused(f"{self.name} was not drained: {error}") from None
             self._wait(error)
             return False
 
     def _worth_waiting(self, error: BaseException) -> bool:
-        """An outage passes. A gap or a fault of ours takes a person, whom a drain does not wait for."""
-        needs_a_person = isinstance(error, Gap) or not isinstance(error, HeadraceError)
-        return isinstance(error, Unreachable) or (needs_a_person and self._feeders is None)
+        """Only a worker that runs on waits at a gap, or after an error that we did not foresee."""
+        return isinstance(error, Unreachable) or (_needs_a_person(error) and self._feeders is None)
 
     def _wait(self, error: BaseException) -> None:
-        reason = str(error) if isinstance(error, HeadraceError) else discreet_traceback(error)
+        reason = _reason(error, discreet_traceback(error))
         if not self._setbacks or reason != self._reason or time.monotonic() - self._told > _REMIND_SECONDS:
             log.warning("%s: waiting: %s", self.name, reason)
             self._told, self._reason = time.monotonic(), reason
@@ -165,20 +180,27 @@ class _Runner(threading.Thread):
 
     def _say(self, error: BaseException) -> None:
         # The text of an error that we did not write may hold a record's values.
-        reason = (
-            str(error)
-            if isinstance(error, HeadraceError)
-            else f"{type(error).__name__}; see the worker's log"
-        )
+        reason = _reason(error, f"{type(error).__name__}; see the worker's log")
         if self._job:
             with suppress(HeadraceError):
                 self._job.say_waiting(reason)
 
     def _note_progress(self, records: int) -> None:
         self._records += records
+        if records:
+            self._blocked_since = math.inf
         if self._setbacks and records:
             log.info("%s: going on", self.name)
             self._setbacks = 0
         if self._records and time.monotonic() - self._told > _REMIND_SECONDS:
             log.info("%s: handled %s more records", self.name, f"{self._records:,}")
             self._told, self._records = time.monotonic(), 0
+
+
+def _needs_a_person(error: BaseException) -> bool:
+    return isinstance(error, Blocked | Gap) or not isinstance(error, HeadraceError)
+
+
+def _reason(error: BaseException, if_unforeseen: str) -> str:
+    text = str(error) if isinstance(error, HeadraceError) else if_unforeseen
+    return text if isinstance(error, Unreachable) and not _needs_a_person(error) else NEEDS_A_PERSON + text

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from headrace.client.manifest import Manifest
 from headrace.cluster import Cluster, Topic
-from headrace.errors import Unreachable
+from headrace.errors import Blocked
 from headrace.pipelines.engine.plan import Wiring
 
 
@@ -27,16 +27,14 @@ def gate_wiring(cluster: Cluster, manifest: Manifest, lifetime_ms: int, *, idle:
 
 
 def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str, idle: bool = False) -> list[Topic]:
-    """Raises Unreachable unless each is the very topic that was applied: offsets mean nothing in another.
+    """Raises Blocked unless each is the very topic that was applied: offsets mean nothing in another.
 
     For an `idle` loop, an answer that it shares with the others will do.
     """
     found = cluster.recent_topics({name: ids[name] for name in names}) if idle else cluster.topics(names)
     for name in names:
         if name not in found:
-            raise Unreachable(f"the topic {name} is missing; `headrace apply` makes it anew, empty")
+            raise Blocked(f"the topic {name} is missing; `headrace apply` makes it anew, empty")
         if found[name].id != ids[name]:
-            raise Unreachable(
-                f"the topic {name} was deleted and made again; run `headrace apply` to take it on"
-            )
+            raise Blocked(f"the topic {name} was deleted and made again; run `headrace apply` to take it on")
     return [found[name] for name in names]

@@ -6,7 +6,7 @@ import time
 from headrace.client.catalog import Catalog, lately
 from headrace.client.manifest import HEARING_SECONDS, retiring
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError, Unreachable
+from headrace.errors import Blocked, ConfigError
 
 
 class AppliedVersions:
@@ -35,7 +35,7 @@ class AppliedVersions:
             self._ask()
             self._asked = now
         if self._outdated:
-            raise Unreachable(
+            raise Blocked(
                 "another version or retirement date was applied; restart this worker with its files"
             )
 
