@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from headrace import kafka
 from headrace.client.headers import Headers
@@ -34,7 +34,10 @@ class Outbox:
         self._topic = topic
         self._failures: deque[tuple[Mapping[str, Any], str]] = deque()
         sizes = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2)}
-        self._producer = kafka.producer(cluster.env, sizes)
+        self._connect = partial(kafka.producer, cluster.env, sizes)
+        self._producer = self._connect()
+        #: Why the last producer was replaced. Its records' own reports say only that they were purged.
+        self._fatal = ""
 
     def put(self, record: Mapping[str, Any], address: Address, value: bytes, headers: Headers) -> None:
         """Blocks while the queue is full. A failure is kept for `raise_failures`."""
@@ -44,20 +47,31 @@ class Outbox:
                 self._producer.produce(self._topic, value, *address, on_delivery=note, headers=sent)
                 return
             except BufferError:
-                self._producer.poll(0.1)
+                self._serve(lambda producer: producer.poll(0.1))
             except KafkaException as error:
                 return note(error.args[0], None)
 
     def raise_failures(self) -> None:
         """Each failure is raised once."""
-        self._producer.poll(0)
+        self._serve(lambda producer: producer.poll(0))
         if failures := [self._failures.popleft() for _ in range(len(self._failures))]:
-            message = f"{self._topic} did not confirm {len(failures):,} records: {failures[0][1]}"
+            reason, self._fatal = self._fatal or failures[0][1], ""
+            message = f"{self._topic} did not confirm {len(failures):,} records: {reason}"
             raise Undelivered(message, [record for record, _ in failures])
 
     def flush(self) -> None:
-        self._producer.flush()
+        self._serve(lambda producer: producer.flush())
         self.raise_failures()
+
+    def _serve(self, call: Callable[[Producer], int]) -> None:
+        """Hears delivery reports. A fatal error fails all that is queued, and takes a new producer."""
+        producer = self._producer
+        try:
+            call(producer)
+        except KafkaException as failure:
+            self._fatal = failure.args[0].str()
+            producer.flush()
+            self._producer = self._connect()
 
     def _note(self, record: Mapping[str, Any], error: KafkaError | None, _: Message | None) -> None:
         if error:

@@ -1,13 +1,14 @@
 """Sending records outside a transaction, such that none is lost unnoticed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from headrace import kafka
-from headrace.errors import Unreachable
+from headrace.kafka_errors import failure_of
 from headrace.settings import Environment
 
 
@@ -15,12 +16,12 @@ class Sender:
     """A context that ends once all that was sent has been stored. Raises Unreachable otherwise."""
 
     def __init__(self, env: Environment, settings: dict[str, Any] | None = None) -> None:
-        self._failures: list[str] = []
+        self._failures: list[tuple[str, KafkaError]] = []
         failures = self._failures
 
         def note(error: KafkaError | None, message: Message) -> None:
             if error and not failures:
-                failures.append(f"{message.topic()} did not take a record: {error.str()}")
+                failures.append((f"{message.topic()} did not take a record", error))
 
         self._producer = kafka.producer(
             env,
@@ -38,25 +39,24 @@ class Sender:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if kind:
-            self._producer.purge()
-        self._producer.flush()
-        if not kind:
-            self._raise_failure()
+            with suppress(KafkaException):
+                self._producer.purge()
+                self._producer.flush()
+        else:
+            self._hear(self._producer.flush, -1)
 
     def send(
         self, topic: str, partition: int, key: bytes | None, value: bytes | None, headers: Any = None
     ) -> None:
         """Blocks while the queue is full."""
         while True:
-            self._raise_failure()
             try:
                 self._producer.produce(topic, value, key, partition, headers=headers)
-                self._producer.poll(0)
-                return
+                return self._hear(self._producer.poll, 0)
             except BufferError:
-                self._producer.poll(0.1)
+                self._hear(self._producer.poll, 0.1)
             except KafkaException as error:
-                raise Unreachable(f"{topic} did not take a record: {error.args[0].str()}") from None
+                raise failure_of(f"{topic} did not take a record", error.args[0]) from None
 
     def send_all(self, topic: str, records: Iterable[tuple[int, bytes | None, bytes | None, Any]]) -> None:
         """Each is a partition, key, value and headers. It looks for failures once, so give it a few."""
@@ -66,9 +66,13 @@ class Sender:
                 produce(topic, value, key, partition, headers=headers)
             except (BufferError, KafkaException):
                 self.send(topic, partition, key, value, headers)
-        self._producer.poll(0)
-        self._raise_failure()
+        self._hear(self._producer.poll, 0)
 
-    def _raise_failure(self) -> None:
+    def _hear(self, wait: Callable[[float], int], seconds: float) -> None:
+        """Serves delivery reports, and raises the first failure."""
+        try:
+            wait(seconds)
+        except KafkaException as fatal:
+            raise failure_of("Kafka did not take a record", fatal.args[0]) from None
         if self._failures:
-            raise Unreachable(self._failures[0])
+            raise failure_of(*self._failures[0])

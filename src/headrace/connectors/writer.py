@@ -13,6 +13,7 @@ from headrace.cluster import Topic
 from headrace.connectors.saved import Saved
 from headrace.connectors.store import CursorStore
 from headrace.errors import Unreachable
+from headrace.kafka_errors import failure_of
 from headrace.offsets import send_offsets
 from headrace.scans import offset_of
 
@@ -59,7 +60,7 @@ class CursorWriter:
             raise Unreachable(f"{self._raw.name} was made again, so the connector starts again")
         with _failing_as("cannot commit"):
             self._producer.begin_transaction()
-            self._send(records)
+            self._send(self._raw.name, records, self._headers)
             offset = self._send_cursor(saved)
             place = TopicPartition(*self._store.partition, offset, saved.metadata())
             send_offsets(self._producer, [place], self._group, self._patience)
@@ -74,13 +75,12 @@ class CursorWriter:
             self._producer.purge(blocking=False)
             self._producer.poll(0)
 
-    def _send(self, records: Iterable[Record]) -> None:
+    def _send(self, topic: str, records: Iterable[Record], headers: h.Headers, delivered: Any = None) -> None:
         produce: Any = self._producer.produce
-        topic, headers = self._raw.name, self._headers
         for value, key, partition in records:
             while True:
                 try:
-                    produce(topic, value, key, partition, None, None, 0, headers)
+                    produce(topic, value, key, partition, delivered, None, 0, headers)
                     break
                 except BufferError:
                     self._producer.poll(0.05)
@@ -88,8 +88,8 @@ class CursorWriter:
     def _send_cursor(self, saved: Saved) -> int:
         reports: list[tuple[KafkaError | None, Message]] = []
         topic, number = self._store.partition
-        self._producer.produce(
-            topic, msgspec.json.encode(saved), b"cursor", number, on_delivery=lambda *it: reports.append(it)
+        self._send(
+            topic, [(msgspec.json.encode(saved), b"cursor", number)], [], lambda *it: reports.append(it)
         )
         self._producer.flush(self._patience)
         if not reports or reports[0][0]:
@@ -102,4 +102,4 @@ def _failing_as(what: str) -> Iterator[None]:
     try:
         yield
     except KafkaException as failure:
-        raise Unreachable(f"{what}: {failure.args[0].str()}") from None
+        raise failure_of(what, failure.args[0]) from None
