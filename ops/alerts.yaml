@@ -32,7 +32,7 @@ groups:
           summary: "{{ $labels.stream }} is still paused"
           description: "Resume it before unread records expire."
       - alert: HeadraceMonitorSilent
-        expr: max by (env, stream) (headrace_health_state{state="unknown"}) == 1
+        expr: max by (env, stream) (headrace_monitored) == 0
         for: 10m
         labels: {severity: warning}
         annotations:

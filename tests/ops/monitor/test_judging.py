@@ -63,7 +63,9 @@ def test_a_result_keeps_contract_build_partition_window_and_rule_of_its_own_wind
 @pytest.mark.parametrize("rule", ["freshness: {maxAge: 15m}", "frequency: {maxGap: 15m}"])
 def test_a_producer_that_stops_or_never_starts_is_late(rule):
     def last(minutes):
-        return evidence([entry(newest=dict.fromkeys(("accepted", "arrival"), NOW - minutes * MINUTE))])
+        return evidence(
+            [entry(newest=dict.fromkeys(("accepted", "arrival", "event"), NOW - minutes * MINUTE))]
+        )
 
     assert (met(rule, last(14)), met(rule, last(16))) == (True, False)
     assert (met(rule, evidence([], since=NOW - MINUTE)), met(rule, evidence([]))) == (None, False)
@@ -72,6 +74,11 @@ def test_a_producer_that_stops_or_never_starts_is_late(rule):
 def test_old_events_that_arrive_now_are_not_fresh():
     seen = evidence([entry(newest={"accepted": NOW, "event": NOW - HOUR_MS})])
     assert met("freshness: {maxAge: 15m}", seen) is False
+
+
+def test_records_with_no_event_time_show_that_a_stream_is_stale_but_not_that_it_is_fresh():
+    seen = (evidence([entry(newest={"accepted": time})]) for time in (NOW, NOW - HOUR_MS))
+    assert [met("freshness: {maxAge: 15m}", one) for one in seen] == [None, False]
 
 
 def test_a_pipeline_that_has_lost_its_event_time_is_fresh_by_arrival():
@@ -109,6 +116,10 @@ def test_replays_that_fail_again_do_not_raise_the_violation_rate():
     assert met(rule, evidence([entry(received=100, quarantined=2)])) is False
 
 
+def test_records_that_pass_with_a_broken_rule_raise_the_violation_rate():
+    assert met("violationRate: {maxPercent: 1}", evidence([entry(received=100, waived=2)])) is False
+
+
 def test_quarantine_age_is_that_of_the_oldest_open_record():
     seen = (evidence([], oldest_quarantined=time) for time in (None, NOW - MINUTE, NOW - 2 * HOUR_MS))
     assert [met("quarantineAge: {maxAge: 1h}", one) for one in seen] == [True, True, False]
@@ -128,6 +139,16 @@ def test_availability_is_breached_once_outages_use_up_the_window_s_allowance():
     assert after([True, False, False, False]) is False
     assert after([False] * 9 + [True] * 250) is True
     assert after([True] * 4) is None
+
+
+@pytest.mark.parametrize(("minutes", "rounds", "verdict"), [(3, 1, True), (50, 1, None), (50, 61, True)])
+def test_availability_is_unknown_while_time_without_a_monitor_could_breach_it(minutes, rounds, verdict):
+    loaded, memory = contract(quality=ours("availability: {minPercent: 90, window: 1h}")), Memory()
+    back = 1 - rounds
+    for minute in *range(back - minutes - 70, back - minutes + 1), *range(back, 1):
+        memory = observed(memory, loaded, NOW + minute * MINUTE, {}, up=True)
+    seen = evidence([], watched_ms=memory.watched_ms, unwatched=memory.unwatched)
+    assert measure(loaded.objectives[0], seen).met is verdict
 
 
 def test_a_window_longer_than_the_ledger_s_hour_starts_at_a_remembered_mark():

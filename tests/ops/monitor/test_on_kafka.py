@@ -120,6 +120,7 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(si
         + rule("fresh", "freshness: {maxAge: 40m}")
         + rule("rows", "reconciliation: {with: books, maxPercent: 1}")
         + rule("sums", "reconciliation: {with: books, field: amount, maxPercent: 5}")
+        + rule("nulls", "reconciliation: {with: books, field: lat, maxPercent: 5}")
     )
     site.send([event(n, 2) for n in range(200)], "books")
     site.send([event(n, 2) for n in range(100)])
@@ -132,7 +133,12 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(si
     watch = watch_of(site, lambda: times[-1])
     health = watch.round().health
     found = {one.rule: (one.verdict, one.value) for one in health.results if one.rule != "fresh"}
-    assert found == {"silent": ("breached", 1), "rows": ("breached", 3), "sums": ("met", 3)}
+    assert found == {
+        "silent": ("breached", 1),
+        "rows": ("breached", 3),
+        "sums": ("met", 3),
+        "nulls": ("unknown", None),
+    }
     assert (health.state, health.results[0].partitions) == ("degraded", (3,))
     times.append(times[0] + 15 * 60_000)
     assert watch.round().health.state == "stale"
@@ -205,6 +211,7 @@ def test_expectations_show_no_personal_value_and_leave_no_file_behind(
         + expect("known", "values_to_be_in_set", "column: note, value_set: [a]")
         + expect("kinds", "distinct_values_to_be_in_set", "column: note, value_set: [a]")
         + expect("text", "mean_to_be_between", "column: note, min_value: 1")
+        + expect("empty", "values_to_be_between", "column: lon, max_value: 1")
         + expect("where", "max_to_be_between", "column: lat, max_value: 1"),
     )
     file = site.root / "contracts/events.odcs.yaml"
@@ -224,6 +231,7 @@ def test_expectations_show_no_personal_value_and_leave_no_file_behind(
         "known": ("breached", 100),
         "kinds": ("breached", None),
         "text": ("unknown", None),
+        "empty": ("unknown", None),
         "where": ("breached", None),
     }
     kept = [

@@ -70,9 +70,11 @@ def point(before: Moment, after: Moment, *, by_event: bool) -> dict[str, Any]:
         "from": before.time,
         "time": after.time,
         **{count: gained[count] for count in ("received", "accepted", "quarantined", "duplicates")},
-        "violation_percent": _percent(gained["quarantined"] - gained["failed_again"], received),
+        "violation_percent": _percent(
+            gained["quarantined"] - gained["failed_again"] + gained["waived"], received
+        ),
         "completeness_percent": _percent(received - gained["incomplete"], received),
-        "freshness_seconds": _age(after.time, after.newest.get("event", accepted) if by_event else accepted),
+        "freshness_seconds": _age(after.time, after.newest.get("event") if by_event else accepted),
         "lag": after.lag,
         "quarantine_open": depth and depth.open,
         "quarantine_age_seconds": depth and (_age(after.time, depth.oldest) or 0),

@@ -82,7 +82,7 @@ def _breached(status: Any) -> Iterable[Sample]:
 
 
 def _judged(status: Any) -> list[Any]:
-    return [] if status["health"] == "unknown" else list(status["objectives"])
+    return list(status["objectives"]) if status["monitored"] else []
 
 
 _GATE = ("ok", "waiting", "unattended")
@@ -92,7 +92,7 @@ _CONNECTOR = ("ok", "finished", "unattended", "waiting", "failed")
 METRICS = (
     Metric("headrace_received_total", "stream", "Raw records read", _value("received")),
     Metric("headrace_records_total", "stream", "Records by outcome", _counts(*_OUTCOMES), ("outcome",)),
-    Metric("headrace_incomplete_total", "stream", "Received records that lacked a required field",
+    Metric("headrace_incomplete_total", "stream", "Records that lacked a required field or did not decode",
            _value("incomplete")),
     Metric("headrace_marked_total", "stream", "Records accepted with a warning, by observing or by override",
            _counts(*_MARKS), ("mark",)),
@@ -112,6 +112,8 @@ METRICS = (
     Metric("headrace_gate_state", "stream", "1 for the gate's state", _one_of("gate", _GATE), ("state",)),
     Metric("headrace_health_state", "stream", "1 for the stream's health",
            _one_of("health", get_args(Health)), ("state",)),
+    Metric("headrace_monitored", "stream", "1 if a monitor has judged the stream in the last minute",
+           _value("monitored")),
     Metric("headrace_newest_accepted_timestamp_seconds", "stream", "When the newest accepted record arrived",
            _time("newest", "accepted")),
     Metric("headrace_newest_event_timestamp_seconds", "stream", "The newest accepted event time",

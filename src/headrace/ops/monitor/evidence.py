@@ -10,6 +10,8 @@ from headrace.scans import Partition
 
 #: By slot.
 Entries = Mapping[int, Entry]
+#: Stretches of time in milliseconds, oldest first.
+Spans = tuple[tuple[int, int], ...]
 
 
 class Reading(NamedTuple):
@@ -52,7 +54,9 @@ class Evidence:
     oldest_quarantined: int | None = None
     #: For how long the monitor has watched the gate, and from when to when it saw it down.
     watched_ms: int = 0
-    outages: tuple[tuple[int, int], ...] = ()
+    outages: Spans = ()
+    #: From when to when no monitor ran.
+    unwatched: Spans = ()
     #: By raw partition: when the last record came that the gate has yet to read.
     unread: Mapping[Partition, int] = field(default_factory=dict)
     #: Whether the pipeline has `eventTime`. The ledger keeps the last event time even once it has none.

@@ -72,6 +72,8 @@ def _reading(objective: Objective, outcome: Any, records: int, personal: Collect
     # After an error this holds either the flag, or one entry for each metric that failed.
     if outcome.exception_info and outcome.exception_info.get("raised_exception", True):
         return Reading(None, None, f"{kind} cannot be computed on the sample; check the field's type")
+    if outcome.success and outcome.result.get("missing_count") == records:
+        return Reading(None, None, f"{kind} has nothing to judge: all {records:,} sampled values are null")
     words = f"{kind} {'holds' if outcome.success else 'fails'} on {records:,} sampled records"
     share, seen = outcome.result.get("unexpected_percent"), outcome.result.get("observed_value")
     if share is not None:

@@ -56,8 +56,13 @@ def _age(objective: Objective, evidence: Evidence, time: int | None, what: str) 
 
 def _freshness(objective: Objective, evidence: Evidence) -> Reading:
     accepted = evidence.newest.get("accepted")
-    time = evidence.newest.get("event", accepted) if evidence.has_event_time else accepted
-    return _age(objective, evidence, time, "the newest accepted record is {} old")
+    event = evidence.newest.get("event") if evidence.has_event_time else accepted
+    reading = _age(
+        objective, evidence, accepted if event is None else event, "the newest accepted record is {} old"
+    )
+    if reading.met and event is None:
+        return Reading(None, None, "no accepted record has had a value for the pipeline's eventTime")
+    return reading
 
 
 def _frequency(objective: Objective, evidence: Evidence) -> Reading:
@@ -72,23 +77,33 @@ def _quarantine_age(objective: Objective, evidence: Evidence) -> Reading:
 
 
 def _availability(objective: Objective, evidence: Evidence) -> Reading:
-    """Breached once the outages have used up what the whole window allows."""
+    """Breached once outages have used up what the window allows; unknown if unwatched time could have."""
     start, length = evidence.now - objective.window_ms, objective.window_ms
-    down = sum(end - max(begin, start) for begin, end in evidence.outages if end > start)
+    down, unwatched = (
+        sum(end - max(begin, start) for begin, end in spans if end > start)
+        for spans in (evidence.outages, evidence.unwatched)
+    )
     reading = compared(objective, 100 * (length - down) / length, "the gate was up for {} of the window")
-    return NO_START if reading.met and evidence.watched_ms < length else reading
+    if reading.met and evidence.watched_ms < length:
+        return NO_START
+    if reading.met and not objective.allows(100 * (length - down - unwatched) / length):
+        return Reading(None, None, f"no monitor ran for {show_length(unwatched / 1_000)} of the window")
+    return reading
 
 
 def _completeness(objective: Objective, _: Evidence, window: Window) -> Reading:
     received = window.count("received")
     complete = max(0, received - window.count("incomplete"))
-    return _share(objective, complete, received, "had the required fields")
+    return _share(objective, complete, received, "could be decoded and had the required fields")
 
 
 def _violation_rate(objective: Objective, _: Evidence, window: Window) -> Reading:
     received = window.count("received")
-    refused = min(received, window.count("quarantined") - window.count("failed_again"))
-    return _share(objective, refused, received, "were quarantined")
+    refused, waived = window.count("quarantined") - window.count("failed_again"), window.count("waived")
+    what = (
+        "were quarantined, or broke a rule that is observed or overridden" if waived else "were quarantined"
+    )
+    return _share(objective, min(received, refused + waived), received, what)
 
 
 def _share(objective: Objective, part: int, whole: int, what: str) -> Reading:

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from headrace.client.health import LASTS_MS, Breach, Result
 from headrace.contracts.contract import Contract
 from headrace.contracts.objectives import HOUR_MS
-from headrace.ops.monitor.evidence import Entries, Window
+from headrace.ops.monitor.evidence import Entries, Spans, Window
 from headrace.pipelines.ledger import Entry, Totals
 
 VERSION = 1
 _MARKS_A_WINDOW = 24
-_MOST_OUTAGES = 1_000
+_MOST_SPANS = 1_000
 
 
 class Alert(Struct, frozen=True):
@@ -44,7 +44,8 @@ class Memory(Struct, frozen=True, kw_only=True):
     #: By the length of their window.
     marks: dict[int, tuple[Mark, ...]] = {}
     watched_ms: int = 0
-    outages: tuple[tuple[int, int], ...] = ()
+    outages: Spans = ()
+    unwatched: Spans = ()
 
     def window(self, length: int, now: int, entries: Entries) -> Window | None:
         """From the mark nearest to the window's start, if one is near."""
@@ -60,16 +61,18 @@ def observed(memory: Memory, contract: Contract, now: int, entries: Entries, *, 
     """Time in which no monitor ran counts neither for the gate nor against it."""
     passed = now - memory.time if 0 < now - memory.time <= LASTS_MS else 0
     longest = max((one.window_ms for one in contract.objectives if one.kind == "availability"), default=0)
-    outages = [span for span in memory.outages if span[1] > now - longest]
-    if passed and longest and not up:
-        goes_on = outages and outages[-1][1] == memory.time
-        outages.append((outages.pop()[0] if goes_on else memory.time, now))
+    outages, unwatched = memory.outages, memory.unwatched
+    if passed and not up:
+        outages = _extended(outages, memory.time, now)
+    elif not passed and 0 < memory.time < now:
+        unwatched = _extended(unwatched, memory.time, now)
     lengths = {one.window_ms for one in contract.objectives if one.kind != "availability"}
     return replace(
         memory,
         time=now,
         watched_ms=memory.watched_ms + passed if longest else 0,
-        outages=tuple(outages[-_MOST_OUTAGES:]),
+        outages=tuple(span for span in outages if span[1] > now - longest),
+        unwatched=tuple(span for span in unwatched if span[1] > now - longest),
         marks={n: _marked(memory.marks.get(n, ()), n, now, entries) for n in lengths if n > HOUR_MS},
     )
 
@@ -79,7 +82,7 @@ def judged(memory: Memory, stream: str, contract: Contract, results: Sequence[Re
     latest = {result.rule: result for result in results}
     breaches, alerts = [], []
     for breach in memory.breaches:
-        gone = replace(breach.result, verdict="met", summary="the contract no longer has this objective")
+        gone = replace(breach.result, verdict="met", summary="the stream no longer has this objective")
         result = latest.pop(breach.result.rule, gone)
         if result.verdict == "met":
             alerts.append(Alert("end", now, replace(breach, result=result)))
@@ -93,6 +96,12 @@ def judged(memory: Memory, stream: str, contract: Contract, results: Sequence[Re
             )
             alerts.append(Alert("breach", now, breaches[-1]))
     return replace(memory, breaches=tuple(breaches), outbox=(*memory.outbox, *alerts))
+
+
+def _extended(spans: Spans, start: int, end: int) -> Spans:
+    if spans and spans[-1][1] == start:
+        return (*spans[:-1], (spans[-1][0], end))
+    return (*spans, (start, end))[-_MOST_SPANS:]
 
 
 def _marked(marks: tuple[Mark, ...], length: int, now: int, entries: Entries) -> tuple[Mark, ...]:

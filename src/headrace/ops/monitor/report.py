@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from headrace.client.catalog import Catalog
-from headrace.client.health import Breach, Result, read_health
-from headrace.clock import show_time
+from headrace.client.health import LASTS_MS, Breach, Result, read_health
+from headrace.clock import now_ms, show_time
 from headrace.ops.monitor.acks import Ack, read_acks
 
 
@@ -17,6 +17,7 @@ def health_report(catalog: Catalog, name: str) -> dict[str, Any]:
     times = [ack.seconds for ack in acks.values()]
     return {
         "health": health.state,
+        "monitored": now_ms() - health.time <= LASTS_MS,
         "judged": show_time(health.time) if health.time else None,
         "objectives": [_result(result) for result in health.results],
         "breaches": [_breach(breach, acks.get(breach.id)) for breach in health.breaches],

@@ -41,7 +41,10 @@ class Validated:
         return pl.concat(frames)
 
     def total(self, start: int, end: int, path: str | None) -> tuple[int, float] | None:
-        """The records stamped in that time: their count, and their sum or count again. None if too many."""
+        """Of the records stamped in that time: the count twice, or the count and sum of values at `path`.
+
+        None if there are too many.
+        """
         first, last = self._cluster.offsets_at(self._partitions, start), self._cluster.ends(self._partitions)
         spans = {partition: range(first[partition], last[partition]) for partition in self._partitions}
         if sum(map(len, spans.values())) > MOST_RECONCILED:
@@ -50,8 +53,8 @@ class Validated:
         if path is None:
             count = sum(1 for _ in inside)
             return count, count
-        added = field(path).cast(pl.Float64).fill_nan(None).sum()
-        parts = [(frame.height, frame.select(added).item()) for frame in self._frames(inside)]
+        value = field(path).cast(pl.Float64).fill_nan(None)
+        parts = [frame.select(n=value.count(), sum=value.sum()).row(0) for frame in self._frames(inside)]
         return sum(count for count, _ in parts), sum(amount for _, amount in parts)
 
     def _frames(self, messages: Iterable[Message]) -> Iterator[pl.DataFrame]:

@@ -105,6 +105,7 @@ class Watch:
             oldest_quarantined=depth(self._catalog, self.name).oldest if "quarantineAge" in kinds else None,
             watched_ms=memory.watched_ms,
             outages=memory.outages,
+            unwatched=memory.unwatched,
             unread=unread(cluster, manifest, entries) if kinds & {"frequency", "silentPartition"} else {},
             has_event_time=self._has_event_time,
         )

@@ -18,7 +18,7 @@ export function charts(history, status) {
   };
   const line = (title, key, format, { kind, tone = "info", ...more }) => {
     const objective = history.objectives.find((one) => one.kind === kind);
-    const result = status.health !== "unknown" && status.objectives.find((one) => one.rule === objective?.name);
+    const result = status.monitored && status.objectives.find((one) => one.rule === objective?.name);
     const value = result?.value == null
       ? latest(key, format)
       : [amount(result.value, objective.unit), " ", badge(result.verdict)];

@@ -34,7 +34,7 @@ export function contractCard(title, contract) {
 
 export function objectivesCard(contract, status) {
   const row = (objective) => {
-    const result = status.health !== "unknown" && status.objectives.find((one) => one.rule === objective.name);
+    const result = status.monitored && status.objectives.find((one) => one.rule === objective.name);
     const value = result?.value == null ? "–" : amount(result.value, objective.unit);
     return [h("strong", objective.name), bounds(objective), h("span", { title: result?.summary }, value), badge(result?.verdict ?? "unknown")];
   };
