@@ -76,6 +76,8 @@ def _print(report: "Report", directory: Path) -> None:
         click.echo(f"{printable(directory / one.file)}:{one.line}: {severity}: {printable(one)}")
         if one.fix:
             click.echo(f"  fix: {printable(one.fix)}")
+    for name, fields in report.personal.items():
+        click.echo(printable(f"{name}: personal fields: {', '.join(fields) or 'none'}"))
     if report.changes:
         click.echo()
         rows = [(f"{one.kind} {one.name}", one.change, one.risk) for one in report.changes]

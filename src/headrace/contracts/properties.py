@@ -1,6 +1,5 @@
 """Pairs each property of a contract with its field in the Avro schema."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from zoneinfo import ZoneInfo, available_timezones
@@ -29,7 +28,6 @@ _LOGICAL_TYPES: dict[type, tuple[str, ...]] = {
     pl.Struct: ("object",),
     pl.List: ("array", "vector"),
 }
-_PERSONAL = re.compile(r"pii(?![a-z]|\W+(false|no|none)$).*|restricted|confidential", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +39,6 @@ class Property:
     logical_type: str
     options: Part
     zone: str | None = None
-
-    @property
-    def is_personal(self) -> bool:
-        return says_personal(self.part)
-
-
-def says_personal(part: Part) -> bool:
-    labels = [part["classification"], *part["tags"].entries()]
-    return any(_PERSONAL.fullmatch(label.text.strip()) for label in labels if label)
 
 
 def bind(schema_object: Part, record: Field) -> list[Property]:

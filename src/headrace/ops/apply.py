@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 
@@ -23,7 +23,7 @@ from headrace.governance.book import Book
 from headrace.governance.resources import changes_between
 from headrace.ops.change.trees import read_tree
 from headrace.ops.joins import JoinSurvey
-from headrace.ops.masked import masked_topic
+from headrace.ops.masked import masked_topic, personal_fields
 from headrace.ops.monitor.records import RecordJudge
 from headrace.ops.monitor.store import monitor_topics
 from headrace.ops.remaking import remake
@@ -38,6 +38,8 @@ class Applied:
 
     changes: list[str]
     notes: list[str]
+    #: None for a join.
+    personal: list[str] | None = None
 
 
 def apply(
@@ -71,13 +73,14 @@ def apply(
     steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
     coming: set[str] = set()
     for stream in _feeders_first(streams, env.prefix):
+        personal = personal_fields(stream)
         if (raw := Topics.of(stream, env.prefix).raw) in coming:
-            report[stream.name] = Applied([f"set the stream up, once {raw} is there"], [])
+            report[stream.name] = Applied([f"set the stream up, once {raw} is there"], [], personal)
             steps.append(partial(_survey_and_carry_out, stream, catalog, registry))
             coming.update(_outputs(stream, env.prefix))
         else:
             survey = StreamSurvey(stream, catalog, registry)
-            report[stream.name] = Applied(list(survey.changes()), list(survey.notes()))
+            report[stream.name] = Applied(list(survey.changes()), list(survey.notes()), personal)
             steps.append(survey.carry_out)
             coming |= survey.missing - {raw}
         cursors = _survey_connectors(stream, connectors, catalog.cluster, report[stream.name])
@@ -110,7 +113,7 @@ def _remade(book: Book, due: Mapping[str, Applied], done: list[tuple[str, str]])
             f"{book.environment} is governed, so apply does not change it ({', '.join(left)}); "
             "any approved change of that stream or join will, even of a comment"
         )
-    report = {name: Applied([], one.notes) for name, one in due.items()}
+    report = {name: replace(one, changes=[]) for name, one in due.items()}
     for name, what in done:
         report.setdefault(name, Applied([], [])).changes.append(what)
     return report

@@ -1,12 +1,18 @@
-"""The registry subject of a stream's masked topic."""
+"""A stream's personal fields, and the registry subject of its masked topic."""
 
 from dataclasses import dataclass
 
 from headrace.client.manifest import Manifest, Masked, digest_of
+from headrace.contracts.personal import outermost
 from headrace.contracts.stream import Stream
 from headrace.errors import Refused
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.registry import Registry
+
+
+def personal_fields(stream: Stream) -> list[str]:
+    """Of all its versions."""
+    return outermost({path for one in stream.versions for path in one.contract.personal})
 
 
 def masked_topic(stream: Stream, prefix: str, since: int = 0) -> str | None:

@@ -16,6 +16,7 @@ from headrace.ops.check.files import YAML, Files
 from headrace.ops.check.fixtures import Fixtures, failures, is_beside, is_fixtures
 from headrace.ops.check.lint import guarded, lint
 from headrace.ops.check.report import Impact, Remark, Report
+from headrace.ops.masked import personal_fields
 from headrace.settings import Environment
 
 
@@ -46,15 +47,15 @@ def check(
         if old and files.pipelines and not old.pipelines:
             message, fix = f"the base {base} has no workspace, so all is new", "correct the base if it should"
             remarks.append(Remark(min(files.pipelines.values()), 1, "warning", "base", message, fix))
-        impacts = _ask(env, files, old, sample, remarks) if env else {}
+        impacts, risky = _ask(env, files, old, sample, remarks) if env else ({}, set())
     changes = tuple(
-        replace(one, risk="high")
-        if one.kind == "stream" and one.name in impacts and impacts[one.name].more
-        else one
+        replace(one, risk="high") if one.kind == "stream" and one.name in risky else one
         for one, _ in outcomes
     )
+    findings = tuple(sorted(set(remarks)))
+    personal = {name: personal_fields(one) for name, one in files.sound_streams().items()}
     return Report(
-        None if base is None else str(base), listed, tuple(sorted(set(remarks))), changes, sum(tried), impacts
+        None if base is None else str(base), listed, findings, changes, sum(tried), impacts, personal
     )
 
 
@@ -90,8 +91,8 @@ def _failures(files: Files, file: str, tried: list[int]) -> Iterator[Remark]:
 
 def _ask(
     env: Environment, files: Files, base: Files | None, sample: int, remarks: list[Remark]
-) -> dict[str, Impact]:
-    """Adds to `remarks`."""
+) -> tuple[dict[str, Impact], set[str]]:
+    """Adds to `remarks`. Also gives the streams whose change the environment shows to be a high risk."""
     from headrace.client.catalog import Catalog
     from headrace.cluster import Cluster
     from headrace.ops.check.live import live_remarks
@@ -100,11 +101,15 @@ def _ask(
 
     catalog, registry, impacts = Catalog(Cluster(env)), Registry(env.registry), {}
     before = base.sound_streams() if base and sample else {}
+    risky = set()
     for name, stream in files.sound_streams().items():
-        remarks += live_remarks(stream, catalog, registry)
+        remarks += (live := list(live_remarks(stream, catalog, registry)))
+        if any(one.severity == "error" for one in live):
+            risky.add(name)
         if sample:
             found = impacts[name] = impact(before.get(name), stream, catalog, registry, sample)
             if found.more:
+                risky.add(name)
                 message = (
                     f"{found.more:,} more of {found.sampled:,} recent records of {name} would be quarantined"
                 )
@@ -112,4 +117,4 @@ def _ask(
                 remarks.append(
                     Remark(stream.pipeline.contract, 1, "warning", "sample", message, fix, "", ("producers",))
                 )
-    return impacts
+    return impacts, risky

@@ -88,6 +88,7 @@ class Report:
     fixtures: int = 0
     #: By stream.
     impact: dict[str, Impact] = field(default_factory=dict)
+    personal: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
