@@ -67,6 +67,8 @@ def _over_a_window(title: str, rule: Part, counted: pl.Expr | None) -> Objective
     numbers = [one for limit in bounds.values() for one in (limit if isinstance(limit, list) else [limit])]
     if not numbers or any(type(one) not in (int, float) for one in numbers):
         rule.fault(f"{metric_name(rule)} needs a number to be compared with, without quotes or a unit")
+    elif key := next((key for key, ends in bounds.items() if _is_empty_range(ends)), None):
+        rule[key].fault(f"no value lies between the bounds of {key}; give the lower first, then a higher one")
     elif unit in ("", "row", "rows"):
         kind: Kind = "volume" if counted is None else "metric"
         return Objective(title, kind, rule.place, bounds, "rows", counted=counted)
@@ -75,6 +77,10 @@ def _over_a_window(title: str, rule: Part, counted: pl.Expr | None) -> Objective
     else:
         rule.unenforced(f"{metric_name(rule)} cannot be measured in {unit}")
     return None
+
+
+def _is_empty_range(ends: Any) -> bool:
+    return isinstance(ends, list) and len(ends) == 2 and ends[0] >= ends[1]
 
 
 def _operators(rule: Part) -> list[Part]:

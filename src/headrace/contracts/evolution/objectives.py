@@ -94,9 +94,11 @@ def _promise(objective: Objective, metric: Condition | None) -> Iterator[Conditi
     measure: Hashable = (kind, objective.unit, window, metric, objective.counterpart, fixed)
     yield Bound((measure, "least records"), -1, Fraction(objective.least_records))
     for key, limit in limits.items():
-        if key in ("mustBe", "mustBeBetween"):
-            low, high = limit if isinstance(limit, list) else (limit, limit)
-            yield from (_limit(measure, AT_LEAST, low), _limit(measure, AT_MOST, high))
+        if key == "mustBe":
+            yield from (_limit(measure, AT_LEAST, limit), _limit(measure, AT_MOST, limit))
+        elif key == "mustBeBetween":
+            yield _limit(measure, "mustBeGreaterThan", limit[0])
+            yield _limit(measure, "mustBeLessThan", limit[1])
         else:
             yield _limit((measure, key) if objective.expectation else measure, key, limit)
 

@@ -55,6 +55,7 @@ def stream_changes(old: Edition, new: Edition, today: date) -> Iterator[Change]:
             yield _retirement(old, new, today)
         else:
             yield from _succession(version, new.current, level, today)
+    yield from kept_faults(new)
     yield from _window(old, new, today)
     yield from pipeline_changes(old.pipeline, new.pipeline, new.document, read=bool(old.consumers))
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from headrace.contracts.evolution.changes import CONSUMERS, Change, Weight
 from headrace.contracts.evolution.pipelines import changed_keys, join_changes
-from headrace.contracts.evolution.streams import removal, stream_changes
+from headrace.contracts.evolution.streams import kept_faults, removal, stream_changes
 from headrace.contracts.join import JoinPipeline
 from headrace.errors import ConfigError, Finding
 from headrace.ops.check.files import Files
@@ -86,6 +86,8 @@ def _stream(base: Files, files: Files, sides: _Sides, today: date) -> list[Chang
     new = files.edition(sides.name)
     if sides.old:
         return list(stream_changes(base.edition(sides.name), new, today))
+    if faults := list(kept_faults(new)):
+        return faults
     if new.pipeline.topics.validated or new.pipeline.topics.quarantine:
         why = "is new, and writes to a topic that it names"
         return [sides.change(Weight.RISKY, "added", why, "make sure that its readers expect that", CONSUMERS)]
