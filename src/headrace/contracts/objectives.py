@@ -33,8 +33,8 @@ OPERATORS: dict[str, tuple[Any, str]] = {
     "mustBeGreaterOrEqualTo": (operator.ge, "at least"),
     "mustBeLessThan": (operator.lt, "below"),
     "mustBeLessOrEqualTo": (operator.le, "at most"),
-    "mustBeBetween": (lambda value, ends: ends[0] <= value <= ends[1], "between"),
-    "mustNotBeBetween": (lambda value, ends: not ends[0] <= value <= ends[1], "not between"),
+    "mustBeBetween": (lambda value, ends: ends[0] < value < ends[1], "strictly between"),
+    "mustNotBeBetween": (lambda value, ends: not ends[0] < value < ends[1], "not strictly between"),
 }
 AT_LEAST, AT_MOST = "mustBeGreaterOrEqualTo", "mustBeLessOrEqualTo"
 
