@@ -39,6 +39,8 @@ def apply(names: tuple[str, ...], dry_run: bool, running: bool, env_name: str, a
             click.echo(f"{name}: {'would ' if dry_run else ''}{change}")
         if not applied.changes:
             click.echo(f"{name}: up to date")
+        if applied.personal is not None:
+            click.echo(f"{name}: personal fields: {', '.join(applied.personal) or 'none'}")
         for note in applied.notes:
             click.echo(f"{name}: note: {note}")
 
