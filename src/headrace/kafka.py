@@ -3,9 +3,10 @@
 import logging
 from typing import Any
 
-from confluent_kafka import Consumer, Producer
+from confluent_kafka import Consumer
 from confluent_kafka.admin import AdminClient
 
+from headrace.kafka_producer import Producer
 from headrace.settings import Environment
 
 #: How long one request to a service may take before it counts as out of reach, in seconds.

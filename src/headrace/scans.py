@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaError, Message, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace import kafka
-from headrace.errors import Unreachable
+from headrace.errors import Blocked, Unreachable
+from headrace.kafka_errors import failure_of
 from headrace.settings import Environment
 
 #: Longer than a transaction may stay open, so that a dead worker's is waited out.
@@ -55,9 +57,7 @@ class Scanner:
                 yield from messages if _well_within(messages, left) else _sifted(messages, left, wait)
                 deadline = time.monotonic() + _PATIENCE
             if left and time.monotonic() > deadline:
-                raise Unreachable(
-                    f"cannot read {min(left)} to its end: Kafka is silent or a transaction is open"
-                )
+                raise self._unfinished(*min(left.items()))
 
     def last(
         self,
@@ -81,6 +81,14 @@ class Scanner:
     def close(self) -> None:
         self._consumer.close()
 
+    def _unfinished(self, partition: Partition, end: int) -> Unreachable:
+        what = f"cannot read {partition} to its end"
+        with suppress(KafkaException):
+            _, stable = self._consumer.get_watermark_offsets(TopicPartition(*partition), kafka.TIMEOUT)
+            if stable < end:
+                return Blocked(f"{what}: a transaction stays open at offset {stable}; have it ended")
+        return Unreachable(f"{what}: Kafka is silent")
+
 
 def _well_within(messages: list[Message], stops: Mapping[Any, int]) -> bool:
     """Whether all are records, and none ends its span. It runs no Python for each."""
@@ -96,7 +104,7 @@ def _sifted(messages: list[Message], left: dict[Partition, int], wait: bool) -> 
     for message in messages:
         partition, error = partition_of(message), message.error()
         if error and error.code() != KafkaError._PARTITION_EOF:
-            raise Unreachable(f"cannot read {partition.topic or 'Kafka'}: {error.str()}")
+            raise failure_of(f"cannot read {partition.topic or 'Kafka'}", error)
         if partition not in left:
             continue
         if not error and offset_of(message) < left[partition]:

@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from headrace import kafka
 from headrace.clock import now_ms
-from headrace.errors import Unreachable
+from headrace.kafka_errors import failure_of
 from headrace.pipelines.engine.batch import Batch
 from headrace.scans import Partition, offset_of, partition_of
 from headrace.settings import Environment
@@ -107,4 +107,4 @@ def _after(batch: Batch) -> dict[Partition, int]:
 def _require_end(event: Message) -> None:
     error = event.error()
     if error and error.code() != KafkaError._PARTITION_EOF:
-        raise Unreachable(f"cannot read {event.topic() or 'Kafka'}: {error.str()}")
+        raise failure_of(f"cannot read {event.topic() or 'Kafka'}", error)

@@ -9,7 +9,8 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from headrace import kafka
-from headrace.errors import Refused, Unreachable
+from headrace.errors import Refused
+from headrace.kafka_errors import failure_of
 from headrace.settings import Environment
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Membership:
             return
         if error.fatal() or error.code() in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
             return self._join_again(error)
-        raise Unreachable(f"cannot join the consumer group: {error.str()}")
+        raise failure_of("cannot join the consumer group", error)
 
     def close(self) -> None:
         """Leaves the group, which a static member does not do by merely closing."""

@@ -7,7 +7,7 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace import kafka
-from headrace.errors import Unreachable
+from headrace.kafka_errors import failure_of
 from headrace.offsets import send_offsets
 from headrace.pipelines.engine.plan import Output
 from headrace.settings import Environment
@@ -21,7 +21,7 @@ class Writer:
     """
 
     def __init__(self, env: Environment, name: str, largest_bytes: int, smallest_bytes: int) -> None:
-        self._refusals: list[str] = []
+        self._refusals: list[tuple[str | None, KafkaError]] = []
         # Kafka has ended the transaction by then, and a worker that waits holds up every rebalance.
         self._patience = kafka.transaction_timeout(env) / 1000
         self._producer = kafka.producer(
@@ -79,12 +79,7 @@ class Writer:
                         produce(topic, value, key, partition, delivered, None, timestamp, headers)
                         break
                     except BufferError:
-                        self._make_room(topic)
-
-    def _make_room(self, topic: str) -> None:
-        if not len(self._producer):
-            raise Unreachable(f"a record for {topic} is bigger than queue.buffering.max.kbytes; raise that")
-        self._producer.poll(0.05)
+                        self._producer.poll(0.05)
 
     def _hearing(self, offsets: list[int]) -> Callable[[KafkaError | None, Message], None]:
         refusals = self._refusals
@@ -92,7 +87,7 @@ class Writer:
         def delivered(error: KafkaError | None, message: Message) -> None:
             offsets.append(message.offset() or 0)
             if error and error.code() not in (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
-                refusals.append(f"{message.topic()}: {error.str()}")
+                refusals.append((message.topic(), error))
 
         return delivered
 
@@ -103,4 +98,5 @@ class Writer:
         except KafkaException as failure:
             with suppress(KafkaException):  # A refusal fails the next call before its report is heard.
                 self._producer.flush(0.5)
-            raise Unreachable(f"{what}: {[*self._refusals, failure.args[0].str()][0]}") from None
+            topic, error = [*self._refusals, (None, failure.args[0])][0]
+            raise failure_of(f"{what}: {topic}" if topic else what, error) from None
