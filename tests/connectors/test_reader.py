@@ -108,8 +108,9 @@ def test_look_back_finds_shared_late_and_changed_rows_and_repeats_none(serve, or
     table += [{"id": "shares", "t": 100}, {"id": "late", "t": 92}]
     table[0] = {"id": 0, "t": 101}
     table[1] = {"id": 1, "t": 95, "edited": True}
+    server.asked.clear()
     items, cursor = one_pass(polling(server, order=order), cursor)
-    assert (set(ids(items)), len(items), server.asked[-1].query["since"]) == (
+    assert (set(ids(items)), len(items), server.asked[0].query["since"]) == (
         {"shares", "late", 0, 1},
         4,
         "90",
@@ -159,8 +160,9 @@ def test_an_expired_checkpoint_restarts_from_the_watermark(serve):
     with Reader(polling(server, paging, order="oldest_first")) as reader:
         cursor = reader.read(items=1, wait=30).cursor
     time.sleep(0.01)
+    server.asked.clear()
     assert ids(one_pass(polling(server, paging, order="oldest_first"), cursor)[0]) == [3, 4, 5]
-    assert server.asked[-1].query["since"] == "290"
+    assert next(one for one in server.asked if "after" not in one.query).query["since"] == "290"
 
 
 def test_tokens_that_always_expire_or_have_no_watermark_stop_the_connector(serve):
@@ -187,8 +189,9 @@ def test_times_in_any_zone_are_compared_as_times_and_sent_as_the_file_says(serve
         "template": "updated:>={since}",
     }
     items, cursor = one_pass(polling(server, **keys))
+    second = len(server.asked)
     assert (len(items), one_pass(polling(server, **keys), cursor)[0]) == (3, [])
-    assert [asked.query["since"] for asked in server.asked] == [
+    assert [server.asked[first].query["since"] for first in (0, second)] == [
         "updated:>=2020-01-01",
         "updated:>=2020-03-04",
     ]

@@ -28,6 +28,12 @@ class Cursor(Stored, frozen=True, kw_only=True):
     high: int | None = None
     #: Rows that will be read again.
     seen: bytes = b""
+    #: How many rows the query under way has given, delivered or not; None if they were not counted.
+    listed: Natural | None = None
+    #: The most rows that one query has given. A walk with fewer has met no cap.
+    most_rows: Natural = 0
+    #: The number of passes before the last one that delivered a row.
+    fresh_pass: Natural = 0
 
     def __post_init__(self) -> None:
         if len(self.seen) % ROW.size:

@@ -61,6 +61,19 @@ class PagingLoop(BadReply):
     """The pages go round in a circle, repeat, or stay empty without end."""
 
 
+class ResultsCapped(PermanentError):
+    """The API caps the results of one query, and some rows are out of reach of every query."""
+
+    def __init__(self, fault: str, remedy: str, resume: int) -> None:
+        super().__init__(
+            f"{fault}; {remedy}, and run `headrace connector reset`. "
+            "To go on without those rows, run `headrace connector skip`"
+        )
+        self.fault = fault
+        #: The mark from which a skip goes on.
+        self.resume = resume
+
+
 class CheckpointRefused(PermanentError, ConfigError):
     """A checkpoint or cursor is damaged, of another version, or from another query."""
 

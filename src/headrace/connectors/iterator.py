@@ -5,7 +5,7 @@ from functools import partial
 from types import EllipsisType
 from typing import Any, Self
 
-from headrace.connectors.api import Api
+from headrace.connectors.api import Api, Fetched
 from headrace.connectors.checkpoint import Checkpoint, Gap
 from headrace.connectors.connector import Connector
 from headrace.connectors.errors import (
@@ -53,7 +53,7 @@ class ItemIterator:
         self._since = since
         #: The rows that a counted page is known to hold.
         self._width = 0
-        self._ahead: Prefetch | None = None
+        self._ahead: Prefetch[Fetched] | None = None
         self._exclusive = Exclusive()
 
     def __iter__(self) -> Self:
@@ -140,7 +140,7 @@ class ItemIterator:
             self._prefetch(page.next)
         return True
 
-    def _prefetch(self, token: Any) -> Prefetch:
+    def _prefetch(self, token: Any) -> Prefetch[Fetched]:
         request = PageRequest(token, self._position.snapshot, self._since)
         known = self._position.known() if self._api.connector.checks_seams else set()
         ahead = self._ahead = Prefetch(partial(fetch_with_seam, self._api, request, known, self._width))

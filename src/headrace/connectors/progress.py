@@ -5,12 +5,16 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from headrace.connectors.caps import LARGEST_CAP
 from headrace.connectors.checkpoint import MAX_GAPS, Checkpoint, Gap
 from headrace.connectors.connector import Connector
 from headrace.connectors.cursor import Cursor
 from headrace.connectors.errors import CheckpointRefused
 from headrace.connectors.items import Item
 from headrace.connectors.seen import Seen
+
+#: After so many passes in a row with nothing new, the API may have lowered its cap, so that is checked anew.
+_QUIET_PASSES = 20
 
 
 class Progress:
@@ -31,9 +35,8 @@ class Progress:
         self._seen = Seen(self.state.seen) if connector.interval or connector.incremental else None
 
     def begin_pass(self) -> None:
-        self.state = replace(
-            self.state, checkpoint=None, started_at=time.time(), since=self._since(), high=None
-        )
+        self.state = replace(self.state, started_at=time.time(), high=None)
+        self.begin_query(self._since())
 
     @property
     def since(self) -> str | int | None:
@@ -53,6 +56,8 @@ class Progress:
             page = [item for item in page if not self._is_old(item)]
         fresh = self._seen.fresh(page) if self._seen else page
         self.state = replace(self.state, items=self.state.items + len(fresh))
+        if fresh:
+            self.state = replace(self.state, fresh_pass=self.state.passes)
         return fresh
 
     def has_reached_old_rows(self, page: list[Item]) -> bool:
@@ -63,10 +68,32 @@ class Progress:
         )
         return unfiltered and bool(page) and self._is_old(page[-1])
 
+    @property
+    def oldest_known(self) -> float | None:
+        """The lowest mark of the rows that are remembered."""
+        return self._seen.oldest if self._seen else None
+
+    def may_be_capped(self) -> bool:
+        """Whether the query that has ended gave as many rows as any before."""
+        state = self.state
+        return state.high is not None and max(state.most_rows, 2) <= (state.listed or 0) <= LARGEST_CAP
+
+    def end_query(self) -> None:
+        self.state = replace(self.state, most_rows=max(self.state.most_rows, self.state.listed or 0))
+
+    def begin_query(self, since: int | None) -> None:
+        """A pass has several where the API caps its results."""
+        self.state = replace(self.state, checkpoint=None, since=since, listed=0)
+
+    def give_up_before(self, mark: int) -> None:
+        self.state = replace(self.state, settled=_highest(self.state.settled, mark))
+
     def end_pass(self) -> None:
         self._raise_watermark()
         self._settle()
         passes = self.state.passes + 1
+        if (passes - self.state.fresh_pass) % _QUIET_PASSES == 0:
+            self.state = replace(self.state, most_rows=0)
         self.state = replace(
             self.state, checkpoint=None, finished_at=time.time(), passes=passes, paging=self._paging
         )
@@ -100,7 +127,8 @@ class Progress:
                 self.state = replace(state, settled=_highest(state.settled, settled))
 
     def _note_marks(self, page: list[Item]) -> None:
-        self.state = replace(self.state, high=_highest(self.state.high, *(item.mark for item in page)))
+        high, listed = _highest(self.state.high, *(item.mark for item in page)), self.state.listed
+        self.state = replace(self.state, high=high, listed=None if listed is None else listed + len(page))
         if self._incremental and self._incremental.order == "oldest_first":
             self._raise_watermark()
 

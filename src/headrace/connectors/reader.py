@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from headrace.connectors.api import Api
-from headrace.connectors.checkpoint import Checkpoint
+from headrace.connectors.caps import LARGEST_CAP, CapCheck, Marks, NextQuery, marks_of
+from headrace.connectors.checkpoint import Checkpoint, Gap
 from headrace.connectors.cursor import Cursor
-from headrace.connectors.errors import CheckpointExpired, Closed, TokenExpired
+from headrace.connectors.errors import CheckpointExpired, Closed, ResultsCapped, TokenExpired
 from headrace.connectors.exclusive import Exclusive
 from headrace.connectors.items import Item
 from headrace.connectors.iterator import ItemIterator
+from headrace.connectors.prefetch import Prefetch
 from headrace.connectors.progress import Progress
 from headrace.errors import HeadraceError, Refused
 
@@ -38,6 +40,9 @@ class Reader:
         self._progress = Progress(api.connector, cursor, api.note)
         self._passes_before = self._progress.state.passes
         self._walk: ItemIterator | None = None
+        #: What the walk has listed, while a cap could be what ends it. None for one that was resumed.
+        self._marks: Marks | None = None
+        self._check: Prefetch[NextQuery | None] | None = None
         self._failure: HeadraceError | None = None
         self._restarts: tuple[int | None, int] = (None, 0)
         self._exclusive = Exclusive()
@@ -66,12 +71,18 @@ class Reader:
             return self._gather(items, deadline) if not self.done and self._wait_until_due(wait) else None
 
     def skip(self, reason: str, *, to: Any = None, rest: bool = False) -> Cursor:
-        """As `ItemIterator.skip`. Returns the cursor to store, with the gap in it."""
+        """As `ItemIterator.skip`; after ResultsCapped, leaves out the rows that are out of reach.
+
+        Returns the cursor to store, with the gap in it.
+        """
         with self._exclusive:
             if self.done:
                 raise Refused("the connector has finished, so there is no page to skip")
             walk = self._walk or self._open_walk()
-            self._progress.record(walk.skip(reason, to=to, rest=rest))
+            if walk.finished:
+                self._skip_capped_rows(reason)
+            else:
+                self._progress.record(walk.skip(reason, to=to, rest=rest))
             self._failure = None
             if walk.finished:
                 self._end_pass()
@@ -82,6 +93,8 @@ class Reader:
         self._api.close()
         if walk := self._walk:
             walk.close()
+        if check := self._check:
+            check.abandon()
 
     def __enter__(self) -> Self:
         return self
@@ -107,6 +120,8 @@ class Reader:
             while (page := self._next_page(deadline)) is not None:
                 items += page
                 pages, size = pages + 1, size + sum([len(item.value) for item in page])
+                if self._walk and self._walk.finished and not self._end_walk(deadline):
+                    break
                 if (
                     not self._walk
                     or len(items) >= enough
@@ -125,6 +140,8 @@ class Reader:
 
     def _next_page(self, deadline: float) -> list[Item] | None:
         walk = self._walk or self._open_walk()
+        if walk.finished:
+            return [] if self._end_walk(deadline) else None
         try:
             page = walk.next_page(max(deadline - time.monotonic(), 0))
         except TokenExpired as error:
@@ -133,9 +150,40 @@ class Reader:
         if page is None:
             return None
         fresh = self._progress.admit(page)
-        if walk.finished or self._progress.has_reached_old_rows(page):
+        if self._marks is not None and len(self._marks) <= LARGEST_CAP:
+            self._marks |= marks_of(page)
+        if self._progress.has_reached_old_rows(page):
             self._end_pass()
         return fresh
+
+    def _end_walk(self, deadline: float) -> bool:
+        """Ends the pass, or walks on where the API has capped its results. False while that is checked."""
+        following = None
+        if self._check or self._progress.may_be_capped():
+            check = self._check = self._check or Prefetch(self._cap_check().run)
+            if not check.wait(max(deadline - time.monotonic(), 0)):
+                return False
+            self._check = None
+            following = check.result()
+        self._progress.end_query()
+        if following is None:
+            self._end_pass()
+        else:
+            self._progress.begin_query(following.since)
+            self._walk_from(None)
+        return True
+
+    def _cap_check(self) -> CapCheck:
+        return CapCheck(self._api, self._progress.state, self._marks, self._progress.oldest_known)
+
+    def _skip_capped_rows(self, reason: str) -> None:
+        try:
+            self._cap_check().run()
+        except ResultsCapped as error:
+            self._progress.record(Gap(time.time(), f"{error.fault}: {reason[:200]}", None, 0, None))
+            self._progress.give_up_before(error.resume)
+        else:
+            raise Refused("no row is out of reach now, so nothing was skipped; start the worker again")
 
     def _open_walk(self) -> ItemIterator:
         if (checkpoint := self._progress.state.checkpoint) is None:
@@ -161,11 +209,12 @@ class Reader:
 
     def _walk_from(self, checkpoint: Checkpoint | None) -> ItemIterator:
         self._walk = ItemIterator(self._api, checkpoint, since=self._progress.since)
+        self._marks = None if checkpoint and checkpoint.pages else {}
         return self._walk
 
     def _end_pass(self) -> None:
         self._progress.end_pass()
-        self._walk, self._restarts = None, (None, 0)
+        self._walk, self._check, self._restarts = None, None, (None, 0)
 
     def _cursor(self) -> Cursor:
         return self._progress.cursor(self._walk.position if self._walk else None)

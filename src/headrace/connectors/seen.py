@@ -40,6 +40,10 @@ class Seen:
         self._rows = dict(rows)
 
     @property
+    def oldest(self) -> float | None:
+        return min((mark for mark, _ in self._rows.values() if mark > -math.inf), default=None)
+
+    @property
     def is_full(self) -> bool:
         return len(self._rows) >= CAPACITY
 

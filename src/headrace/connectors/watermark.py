@@ -17,6 +17,8 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _QUARTER_HOUR = timedelta(minutes=15) // _MICROSECOND
 _UNITS = {"seconds": 1_000_000, "milliseconds": 1_000, "number": 1}
+#: From a microsecond to a day.
+_STEPS = (1, 1_000, 10**6, 60 * 10**6, 3_600 * 10**6, 86_400 * 10**6)
 
 
 class Incremental(Section):
@@ -75,9 +77,9 @@ class Incremental(Section):
     def since(self, watermark: int | None) -> int | None:
         """Where a pass begins: behind the watermark by the look-back, as coarsely as the API is asked."""
         if watermark is None:
-            return None if self.start is None else self._rounded_down(self.start)
+            return None if self.start is None else self.rounded_down(self.start)
         floor = self.start if self.start is not None else min(watermark, 0)
-        return self._rounded_down(max(watermark - self.look_back, floor))
+        return self.rounded_down(max(watermark - self.look_back, floor))
 
     def render(self, mark: int) -> str | int:
         """The mark as the API is given it."""
@@ -99,7 +101,12 @@ class Incremental(Section):
         cut = timedelta(minutes=1) if watermark % _QUARTER_HOUR else timedelta(days=2)
         return min(watermark + 1, int(started_at * 1e6) - self.look_back - cut // _MICROSECOND)
 
-    def _rounded_down(self, mark: int) -> int:
+    def after(self, mark: int) -> int:
+        """The lowest later mark that the API can be given."""
+        return next(later for step in _STEPS if (later := self.rounded_down(mark + step)) > mark)
+
+    def rounded_down(self, mark: int) -> int:
+        """The mark as coarsely as the API is given it."""
         if self.format != "iso8601":
             return mark - mark % _UNITS[self.format]
         return _microseconds(datetime.strptime(str(self.render(max(mark, _YEAR_1000))), self.time_format))

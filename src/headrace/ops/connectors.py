@@ -86,7 +86,7 @@ def try_connector(
     promise = guarantee(connector, batch.cursor)
     return {
         "stream": stream.name,
-        "more": not batch.cursor.finished,
+        "more": bool(batch.cursor.checkpoint and not batch.cursor.checkpoint.finished),
         "guarantee": promise.name,
         "promise": promise.value,
         "notes": [*cautions(name, connector, stream), *api.notes],
