@@ -58,11 +58,13 @@ class Orders:
             (0.12, {"amount": 9_000}),
             (0.14, {"amount": -draw.randint(1, 999)}),
             (0.15, {"weight": 150}),
-            (0.23, {"customer": -draw.randint(1, 2)}),
         )
         chance = draw.random()
         if oddity := next((fields for below, fields in alone if chance < below), None):
             yield Send(self._encoded(self._event(order, "CREATED") | oddity), *place)
+        elif chance < 0.23:  # Two customers go over the rate limit, and their retries must cost them nothing.
+            value = self._encoded(self._event(order, "CREATED") | {"customer": -draw.randint(1, 2)})
+            yield from [Send(value, *place)] * draw.choice((1, 1, 2))
         elif chance < 0.26:
             yield from self._scattered(order)
         elif chance < 0.32 and self._past:

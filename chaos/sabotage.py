@@ -31,7 +31,7 @@ def _ignore_the_journal() -> None:
 def _skip_the_limit() -> None:
     from headrace.pipelines.gate import limiting
 
-    limiting._enforce = lambda *arguments: None
+    limiting.Quota.charge = lambda *arguments: True
 
 
 def _miscount() -> None:

@@ -48,24 +48,26 @@ def verdicts(
     """
     due, orders = {}, defaultdict(list)
     for arrival in arrivals:
-        if refusal := arrival.flaw or (arrival.send in limited and "rate_limit"):
-            due[arrival.send] = refusal
+        if arrival.flaw:
+            due[arrival.send] = arrival.flaw
         else:
             orders[arrival.order.order_id].append(arrival)
     for own in orders.values():
         if any(one.record.partition != own[0].record.partition for one in own):
             own.sort(key=lambda one: one.send not in passed)
-        due.update(_life(own))
+        due.update(_life(own, limited))
     return due
 
 
-def _life(arrivals: list[Arrival]) -> Iterator[tuple[int, str]]:
+def _life(arrivals: list[Arrival], limited: Collection[int]) -> Iterator[tuple[int, str]]:
     state, accepted = None, {}
     for send, _, order, _ in arrivals:
         if order.event in accepted:
             yield send, DUPLICATE if accepted[order.event] == order else "id_conflict"
-        elif order.status in _MOVES.get(state, ()):
+        elif order.status not in _MOVES.get(state, ()):
+            yield send, "order_life"
+        elif send in limited:
+            yield send, "rate_limit"
+        else:
             state, accepted[order.event] = order.status, order
             yield send, ACCEPTED
-        else:
-            yield send, "order_life"

@@ -36,6 +36,7 @@ def check(history: History, findings: Findings) -> int:
     limited = {send for send, own in outcomes.items() if own[0].verdict == "rate_limit"}
     passed = {send for send, own in outcomes.items() if own[0].verdict == ACCEPTED}
     due = model.verdicts(arrivals.values(), limited, passed)
+    charged = [send for send, verdict in due.items() if verdict in (ACCEPTED, "rate_limit")]
     if not any(
         one.headers["headrace.contract"] == _LOOSER_VERSION for one in history.topics["orders.validated"]
     ):
@@ -47,7 +48,7 @@ def check(history: History, findings: Findings) -> int:
     for send in outcomes:
         findings.add("altered", f"send {send} has an outcome, and is not in the raw topic")
     _check_order(history.topics["orders.validated"], arrivals, findings)
-    _check_limit(arrivals.values(), limited, findings)
+    _check_limit([arrivals[send] for send in charged], limited, findings)
     findings.counted.update(f"due {verdict}" for verdict in due.values())
     return findings.counted[f"due {DUPLICATE}"]
 
@@ -133,8 +134,8 @@ def _check_limit(arrivals: Collection[Arrival], limited: Collection[int], findin
     def cell(arrival: Arrival) -> tuple[int, int]:
         return arrival.order.customer, arrival.record.timestamp // model.WINDOW_MS
 
-    refused = Counter(cell(one) for one in arrivals if one.send in limited and not one.flaw)
-    for own, came in Counter(cell(one) for one in arrivals if not one.flaw).items():
+    refused = Counter(cell(one) for one in arrivals if one.send in limited)
+    for own, came in Counter(map(cell, arrivals)).items():
         if refused.get(own, 0) != max(0, came - model.LIMIT):
             told = f"customer {own[0]} sent {came} in window {own[1]}, and {refused[own]} were over the limit"
             findings.add("limit", told)

@@ -44,7 +44,7 @@ DEPTH = "headrace.depth"
 #: In the inbox: what an operator asks for.
 COMMAND = "headrace.command"
 
-#: In the inbox: the record passed the rate limits during an outage.
+#: In the inbox: the record has yet to be charged to the rate limits.
 UNCOUNTED = "headrace.uncounted"
 
 # How a producer names itself: the only headers of ours that a raw record keeps.

@@ -125,26 +125,9 @@ def test_the_running_dedupe_holds_and_a_conflict_differs_only_if_the_candidate_s
     assert (desk.books, refusals(desk)) == ((3, 1, 1, 1), [("id_conflict", mark)])
 
 
-def test_a_limit_of_both_is_no_difference_and_one_of_the_candidate_alone_is(tmp_path):
-    def passing(most):
-        return lambda claims: [int(number >= most) for number in range(len(claims.offsets))]
-
-    both = "{limit: 3, window: 1h}"
-    desk = Desk(tmp_path, f"rateLimits: [{both}]", id="")
-    desk.gate = replace(desk.gate, charge=passing(3))
-    trial = try_on(
-        desk, tmp_path, f"rateLimits: [{both}, {{limit: 9, window: 1d}}]", id="", charge=passing(9)
-    )
-    assert [one.limit for one in trial.candidate.gate.stream.pipeline.rate_limits] == [9]
-    desk.send(*map(event, range(4))).drain()
-    trial.candidate = replace(trial.candidate, gate=replace(trial.candidate.gate, charge=passing(0)))
-    desk.send(event(5)).drain()
-    assert refusals(desk) == [("rate_limit", None), ("rate_limit", "candidate:p")]
-
-
 def test_a_candidate_that_raises_is_dropped_and_the_stream_goes_on(tmp_path):
     desk = Desk(tmp_path)
-    trial = try_on(desk, tmp_path, "rateLimits: [{limit: 1, window: 1h}]", charge=lambda claims: 1 / 0)
+    trial = try_on(desk, tmp_path, "rateLimits: [{limit: 1, window: 1h}]", charge=lambda *claims: 1 / 0)
     desk.send(*map(event, range(9))).drain()
     assert (desk.books, trial.candidate, counts(desk).keys()) == ((9, 9, 0, 0), None, {"broken"})
     assert "ZeroDivisionError" in trial.fault

@@ -61,8 +61,8 @@ def server(servers):
 def limited(tmp_path, server):
     """Makes a desk with these limits."""
 
-    def make(*limits, url=server.url, **contract):
-        desk = Desk(tmp_path, f"rateLimits: [{', '.join(limits)}]", **contract)
+    def make(*limits, url=server.url, pipeline="", **contract):
+        desk = Desk(tmp_path, f"rateLimits: [{', '.join(limits)}]\n{pipeline}", **contract)
         desk.prefix = f"t{uuid.uuid4().hex[:8]}."
         return desk.limit_through(url, desk.prefix)
 

@@ -35,14 +35,14 @@ def test_each_value_has_its_own_allowance_over_all_partitions(limited):
 
 
 def test_unnamed_producers_share_a_bucket(limited):
-    desk = limited("{per: producer, limit: 2, window: 1m}")
+    desk = limited("{per: producer, limit: 2, window: 1m}", id="")
     desk.send(*events(range(3)), headers=[("headrace.producer", b"shop")])
     desk.send(event("x"), headers=[("headrace.producer", b"")]).send(event("y"), event("z")).drain()
     assert sorted(one["id"] for one in desk.accepted) == ["a0", "a1", "x", "y"]
 
 
 def test_invalid_and_refused_records_cost_nothing(limited):
-    desk = limited("{per: stream, limit: 5, window: 1m}", THREE)
+    desk = limited("{per: stream, limit: 5, window: 1m}", THREE, id="")
     desk.send(
         *[event(n, -1, account="a") for n in range(9)], b"junk", *events(range(9)), *events(range(3), "b")
     )

@@ -52,14 +52,12 @@ def test_a_dead_redis_is_waited_for_and_an_emptied_one_loses_no_record(limited, 
     assert desk.drain().books == (7, 5, 2, 0)
 
 
-def test_allowed_records_keep_their_mark_through_the_inbox(limited, server):
-    desk = limited(ALLOW).send(*map(event, range(12)), event("bad", -1))
+def test_allowed_records_are_marked_and_the_limit_holds_again_afterwards(limited, server):
+    desk = limited(ALLOW).send(*map(event, range(12)), event("bad", -1), event(0))
     server.stop()
-    desk.step(desk.waiting)
-    assert desk.waiting
+    assert marks(desk.drain()) == [b"rate_limit"] * 12
     server.start()
     desk.now += 5_000
-    assert marks(desk.drain()) == [b"rate_limit"] * 12
     desk.send(*map(event, range(12, 17)), headers=[("headrace.uncounted", b"true")]).drain()
     assert marks(desk)[12:] == [None] * 3
     assert desk.totals.counts["degraded"] == 12

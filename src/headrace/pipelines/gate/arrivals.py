@@ -30,12 +30,10 @@ class Arrivals:
     from_inbox: NDArray[np.bool_]
     #: When each record reached the raw topic, as far as can be known.
     times: NDArray[np.int64]
-    #: When it came in by the way it has now come. Rate limits go by this, and rules by `times`.
-    entered: NDArray[np.int64]
-    #: Its time in dedupe windows and transitions' lifetimes. For a replay that is the time of the replay:
-    #: it leaves then, and the state of its first arrival may be gone.
+    #: Its time in dedupe windows, rate limits and transitions' lifetimes; rules go by `times`. For a replay
+    #: that is the time of the replay: it leaves then, and the state of its first arrival may be gone.
     placed: NDArray[np.int64]
-    #: Whether it has paid the rate limits on its way here.
+    #: Whether it owes the rate limits nothing: it was sent home with no mark that says it does.
     paid: NDArray[np.bool_]
     #: The partition and offset at which it first came in, as one number.
     origins: NDArray[np.int64]
@@ -43,7 +41,7 @@ class Arrivals:
     headers: list[h.Headers | None]
     replays: Mapping[int, Command]
     forwarded_from: dict[int, str] = field(default_factory=dict)
-    #: The positions that passed the rate limits during an outage, here or on their way here.
+    #: The positions that have yet to be charged to the rate limits, when they get home.
     uncounted: set[int] = field(default_factory=set)
     #: Under two versions, the major version of each record that decoded.
     majors: dict[int, int] = field(default_factory=dict)
@@ -58,16 +56,15 @@ class Arrivals:
 
 
 def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) -> Arrivals:
-    inbox, entered = manifest.topics.inbox, batch.arrivals
+    inbox, times = manifest.topics.inbox, batch.arrivals
     arrivals = Arrivals(
         batch,
         slots=batch.numbers % manifest.partitions,
         from_inbox=np.fromiter(map(inbox.__eq__, batch.topics), bool)
         if inbox in batch.topics
         else np.zeros(len(batch), bool),
-        times=entered.copy(),
-        entered=entered,
-        placed=entered.copy(),
+        times=times,
+        placed=times.copy(),
         paid=np.zeros(len(batch), dtype=bool),
         origins=batch.origins,
         headers=_theirs(batch.headers),
@@ -78,8 +75,9 @@ def receive(batch: Batch, manifest: Manifest, replays: Mapping[int, Command]) ->
     arrivals.placed[:], arrivals.paid[:] = arrivals.times, arrivals.from_inbox
     if places := list(replays):
         given = np.minimum([command.time for command in replays.values()], batch.time)
-        arrivals.entered[places] = arrivals.placed[places] = given
+        arrivals.placed[places] = given
         arrivals.paid[places] = [command.stage is _ADMITTED for command in replays.values()]
+    arrivals.paid[list(arrivals.uncounted)] = False
     return arrivals
 
 

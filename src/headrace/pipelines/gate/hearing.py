@@ -4,8 +4,10 @@ What leaves is the running version's work: its bytes, cell, mask and warnings, a
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,10 +16,9 @@ from headrace.client import headers as h
 from headrace.errors import discreet
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.home import go_home
-from headrace.pipelines.gate.identity import identify, machines_of
-from headrace.pipelines.gate.limiting import apply_limits
-from headrace.pipelines.gate.moves import Machine
-from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, QUARANTINED, Verdicts
+from headrace.pipelines.gate.identity import machines_of
+from headrace.pipelines.gate.limiting import Quota, apply_limits
+from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, QUARANTINED, Admit, Verdicts
 from headrace.pipelines.ledger import Tally
 from headrace.pipelines.state.overlay import Overlay
 from headrace.schemas.violation import Violation
@@ -38,6 +39,16 @@ class CandidateFault(Exception):
     """The version on trial raised. Judge the batch again without it."""
 
 
+@contextmanager
+def _guarded() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A panic in Polars is no Exception.
+        raise CandidateFault(discreet(error)) from error
+
+
 @dataclass(frozen=True)
 class Candidate:
     #: With only the rate limits that the running version lacks.
@@ -53,21 +64,21 @@ class Candidate:
 
 
 class Hearing:
-    """Make it once the running version has charged its limits, and close it after the transitions."""
+    """Make it once the running version has screened the batch, and then conclude it."""
 
     def __init__(
         self, candidate: Candidate, arrivals: Arrivals, ours: Verdicts, states: Mapping[int, Overlay]
     ) -> None:
         self._candidate, self._slots, self._ours = candidate, arrivals.slots, ours
         self._theirs = Verdicts(self._slots, observing=candidate.gate.stream.observes, waivers=ours.waivers)
-        try:
-            self.machines = self._hear(replace(arrivals, majors={}, uncounted=set()), states)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # A panic in Polars is no Exception.
-            raise CandidateFault(discreet(error)) from error
+        self._states = states
+        with _guarded():
+            self._hear(replace(arrivals, majors={}, uncounted=set(), paid=np.zeros_like(arrivals.paid)))
 
-    def close(self) -> None:
+    def conclude(self, quotas: list[Quota], identify: Callable[..., None]) -> None:
+        """Runs the running version's identity stage and rate limits, together with the candidate's."""
+        judge = self._lead if self._candidate.leads else partial(identify, rivals=self._machines)
+        apply_limits([*self._quotas, *quotas], judge, self._states, self._ours, self._theirs)
         ours, proposal = self._ours, self._candidate.proposal
         self._judged = ~np.isin(ours.outcomes, (FORWARDED, DEFERRED))
         theirs = {at: broken for at, broken in self._theirs.violations.items() if self._judged[at]}
@@ -88,7 +99,7 @@ class Hearing:
             way = "stricter" if side == CANDIDATE else "looser"
             tallies[self._slots.item(position)].labelled[label][way] += 1
 
-    def _hear(self, arrivals: Arrivals, states: Mapping[int, Overlay]) -> list[Machine]:
+    def _hear(self, arrivals: Arrivals) -> None:
         """A record that is on its way home is left to whatever holds there, limits included."""
         gate, ours, theirs = self._candidate.gate, self._ours, self._theirs
         forms, homes = gate.screen(arrivals, theirs)
@@ -96,19 +107,20 @@ class Hearing:
             self._hold_new_major(arrivals)
         if self._candidate.leads:
             ours.partitions = np.where(ours.outcomes == ACCEPTED, theirs.partitions, self._slots)
-        away = (ours.outcomes == ACCEPTED) & (ours.partitions != self._slots)
-        theirs.partitions = np.where(away, ours.partitions, self._slots)
-        unpaid = replace(arrivals, paid=away | (ours.outcomes == DEFERRED))
-        apply_limits(gate.stream.pipeline.rate_limits, gate.charge, unpaid, forms[0].decoded, theirs)
-        if len(throttled := theirs.having(DEFERRED)):
-            ours.defer_from(int(throttled[0]))
-        ours.outcomes[(ours.outcomes == ACCEPTED) & ~away & (theirs.outcomes == QUARANTINED)] = QUARANTINED
-        if not self._candidate.leads:
-            return machines_of(forms, theirs)
         go_home(arrivals, ours)
-        theirs.outcomes = ours.outcomes.copy()
-        identify(forms, arrivals, homes, states, theirs)
-        return []
+        ours.outcomes[(ours.outcomes == ACCEPTED) & (theirs.outcomes == QUARANTINED)] = QUARANTINED
+        if gate.charge:
+            gate = replace(gate, charge=_guarded()(gate.charge))
+        self._quotas = gate.quotas(arrivals, forms[0].decoded, ours, theirs)
+        self._machines = machines_of(forms, theirs)
+        self._identify = partial(gate.identify, forms, arrivals, homes, self._states, theirs)
+
+    def _lead(self, admit: Admit | None) -> None:
+        """The running version keeps no state, so it passes what the candidate would drop as a duplicate."""
+        self._theirs.outcomes = self._ours.outcomes.copy()
+        with _guarded():
+            self._identify(admit)
+        self._ours.outcomes[self._theirs.outcomes == QUARANTINED] = QUARANTINED
 
     def _hold_new_major(self, arrivals: Arrivals) -> None:
         """Such a record may fit the running schema and mean something else. A default is no sign of that."""

@@ -1,6 +1,7 @@
 """Stage: find duplicates, conflicts and illegal moves, in one ordered pass, against accepted records only."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from operator import is_not
 
@@ -17,7 +18,7 @@ from headrace.pipelines.gate.home import housed
 from headrace.pipelines.gate.moves import Machine, Moves
 from headrace.pipelines.gate.repeats import Fingerprints
 from headrace.pipelines.gate.sightings import Judgement
-from headrace.pipelines.gate.verdicts import DUPLICATE, Verdicts
+from headrace.pipelines.gate.verdicts import DUPLICATE, QUARANTINED, Admit, Verdicts
 from headrace.pipelines.state.overlay import Overlay, state_key
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.violation import Violation
@@ -36,8 +37,12 @@ def identify(
     states: Mapping[int, Overlay],
     verdicts: Verdicts,
     rivals: Sequence[Machine] = (),
+    admit: Admit | None = None,
 ) -> None:
-    """`rivals` are the transitions of a version on trial, which a record must meet too."""
+    """`rivals` are the transitions of a version on trial, which a record must meet too.
+
+    `admit` is asked, in order, of each record that would be accepted. One that it refuses leaves no trace.
+    """
     stream, size = forms[0].version.stream, len(homes)
     contract, identities = stream.contract, _identities(stream, forms[0].decoded, size)
     prints = Fingerprints(forms if contract.primary_key else [], stream.pipeline.dedupe, size)
@@ -51,18 +56,19 @@ def identify(
         places, state = valid[arrivals.slots[valid] == slot], states[slot]
         owners: list[bytes] = [homes[position] for position in places.tolist()]
         if stream.pipeline.tombstones == "pass":
-            places, owners = _by_life(arrivals, places, owners, state)
+            places, owners = _by_life(arrivals, places, owners, state, admit)
         times = arrivals.placed[places]
         moves = [Moves(machine, places, owners, times.tolist(), state) for machine in machines]
+        accept = partial(_accept, moves, admit, verdicts) if moves or admit else None
         if contract.primary_key:
             own = zip(owners, identities[places].tolist(), strict=True)
             keys = list(map(state_key, map(_IDENTITY.join, own)))
             firsts = sightings.pack_each(times, prints.own[places], arrivals.origins[places])
             seen = prints.aligned(places.tolist(), keys, firsts, state) if migrated else firsts
-            _judge(stream, places.tolist(), keys, seen, moves, state, verdicts)
-        else:
+            _judge(stream, places.tolist(), keys, seen, accept, state, verdicts)
+        elif accept:
             for index, position in enumerate(places.tolist()):
-                _move(moves, index, position)
+                accept(index, position)
 
 
 def machines_of(forms: list[Form], verdicts: Verdicts) -> list[Machine]:
@@ -89,21 +95,21 @@ def _judge(
     positions: list[int],
     keys: list[bytes],
     firsts: Iterable[bytes],
-    moves: list[Moves],
+    accept: Callable[[int, int], bool] | None,
     state: Overlay,
     verdicts: Verdicts,
 ) -> None:
-    """Only a new record can make a move, and only one that makes it is remembered."""
+    """Only a new record is put to `accept`, by index and position, and only one that passes is remembered."""
     window, updates = milliseconds(stream.pipeline.dedupe.window), stream.pipeline.dedupe.updates == "accept"
     histories, changes = state.read(keys), state.changes
     each: Iterable[tuple[int, bytes]] = enumerate(firsts)
-    if not moves and isinstance(firsts, list):
+    if not accept and isinstance(firsts, list):
         each = _remember_new(keys, firsts, histories, changes)
     for index, sighting in each:
         position, key = positions[index], keys[index]
         history = changes.get(key) or histories.get(key)
         if history is None:
-            if not moves or _move(moves, index, position):
+            if not accept or accept(index, position):
                 changes[key] = sighting
             continue
         judgement, after = sightings.judge(history, sighting, window, updates)
@@ -114,7 +120,7 @@ def _judge(
             verdicts.outcomes[position] = DUPLICATE
         elif judgement is Judgement.CONFLICT:
             verdicts.refuse(position, [conflict(stream)])
-        elif not _move(moves, index, position):
+        elif accept and not accept(index, position):
             continue
         if after != history:
             changes[key] = after
@@ -137,7 +143,7 @@ def conflict(stream: Stream) -> Violation:
     return Violation("id_conflict", ",".join(stream.contract.primary_key), _CONFLICT)
 
 
-def _move(moves: list[Moves], index: int, position: int) -> bool:
+def _accept(moves: list[Moves], admit: Admit | None, verdicts: Verdicts, index: int, position: int) -> bool:
     """Makes the record's moves under every rule, or else refuses it and makes none."""
     allowed = True
     for one in moves:
@@ -146,14 +152,16 @@ def _move(moves: list[Moves], index: int, position: int) -> bool:
                 allowed &= one.verdicts.breach(position, [violation])
             else:
                 one.verdicts.warnings[position].append(violation)
-    if allowed:
-        for one in moves:
-            one.make(index)
-    return allowed
+    if not allowed or (admit and not admit(position)):
+        verdicts.outcomes[position] = QUARANTINED  # Its violations may be in the other version's verdicts.
+        return False
+    for one in moves:
+        one.make(index)
+    return True
 
 
 def _by_life(
-    arrivals: Arrivals, places: NDArray[np.intp], homes: list[bytes], state: Overlay
+    arrivals: Arrivals, places: NDArray[np.intp], homes: list[bytes], state: Overlay, admit: Admit | None
 ) -> tuple[NDArray[np.intp], list[bytes]]:
     """A tombstone starts a new life for its key, in which no earlier record counts, of whatever version.
 
@@ -164,6 +172,8 @@ def _by_life(
     records, owners = [], []
     for position, home, key in zip(places.tolist(), homes, keys, strict=True):
         if arrivals.batch.values[position] is None:
+            if admit and not admit(position):
+                continue
             lives[key] = state_key(f"{arrivals.source(position)}@{arrivals.times[position]}".encode())
         else:
             records.append(position)

@@ -1,7 +1,10 @@
 """The gate's whole pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
@@ -18,17 +21,18 @@ from headrace.pipelines.gate.geohash import locate
 from headrace.pipelines.gate.hearing import Candidate, Hearing
 from headrace.pipelines.gate.home import find_homes, go_home
 from headrace.pipelines.gate.identity import identify
-from headrace.pipelines.gate.limiting import apply_limits
+from headrace.pipelines.gate.limiting import Quota, apply_limits
 from headrace.pipelines.gate.masking import Masker
+from headrace.pipelines.gate.moves import Machine
 from headrace.pipelines.gate.obeying import Orders
 from headrace.pipelines.gate.open_set import open_sets, saved
 from headrace.pipelines.gate.quarantine import quarantined
 from headrace.pipelines.gate.rules import apply_rules
-from headrace.pipelines.gate.verdicts import DEFERRED, Verdicts, Waivers
+from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, Admit, Verdicts, Waivers
 from headrace.pipelines.gate.versions import Versions
 from headrace.pipelines.limits.claims import Charge
 from headrace.pipelines.state.overlay import Overlay
-from headrace.schemas.decoder import Decoder
+from headrace.schemas.decoder import Decoded, Decoder
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Gate:
     def judge(
         self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
     ) -> tuple[Result, list[Form]]:
-        """A record's own faults are found before it is charged. `identify` remembers what it accepts."""
+        """Only a record that is accepted is remembered, or charged to a rate limit."""
         stream, manifest = self.stream, self.manifest
         sets = open_sets(states, manifest, batch.time)
         orders = Orders(batch, manifest, sets)
@@ -55,13 +59,15 @@ class Gate:
         verdicts = Verdicts(arrivals.slots, observing=stream.observes, waivers=self.waivers)
         forms, homes = self.screen(arrivals, verdicts)
         decoded = forms[0].decoded
-        apply_limits(stream.pipeline.rate_limits, self.charge, arrivals, decoded, verdicts)
         hearing = candidate and Hearing(candidate, arrivals, verdicts, states)
         if stream.keeps_state:
             go_home(arrivals, verdicts)
-            identify(forms, arrivals, homes, states, verdicts, hearing.machines if hearing else ())
+        quotas = self.quotas(arrivals, decoded, verdicts, verdicts)
+        by_identity = partial(self.identify, forms, arrivals, homes, states, verdicts)
         if hearing:
-            hearing.close()
+            hearing.conclude(quotas, by_identity)
+        else:
+            apply_limits(quotas, by_identity, states, verdicts)
         left = orders.left(verdicts.having(DEFERRED).tolist())
         closed = orders.carry_out(left)
         topics, label = manifest.topics, stream.contract.label
@@ -92,6 +98,29 @@ class Gate:
             find_homes(stream, manifest.partitions, arrivals, decoded, verdicts) if stream.keeps_state else []
         )
         return forms, homes
+
+    def identify(
+        self,
+        forms: list[Form],
+        arrivals: Arrivals,
+        homes: list[bytes | None],
+        states: Mapping[int, Overlay],
+        verdicts: Verdicts,
+        admit: Admit | None,
+        rivals: Sequence[Machine] = (),
+    ) -> None:
+        if self.stream.keeps_state:
+            identify(forms, arrivals, homes, states, verdicts, rivals, admit)
+
+    def quotas(
+        self, arrivals: Arrivals, decoded: Decoded, so_far: Verdicts, verdicts: Verdicts
+    ) -> list[Quota]:
+        """A record pays at home, where it is known whether it passes. The list is empty if none owes."""
+        if self.charge is None:
+            return []
+        arrivals.uncounted.update(np.flatnonzero(~arrivals.paid).tolist())
+        limits, places = self.stream.pipeline.rate_limits, so_far.having(ACCEPTED)
+        return [Quota(limits, self.charge, arrivals, decoded, places, verdicts)] if len(places) else []
 
     def _read(self, arrivals: Arrivals, verdicts: Verdicts) -> Form:
         decoded = decode(self.stream, self.decoder, arrivals, verdicts)

@@ -1,7 +1,7 @@
 """What has been decided so far about each record of a batch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
 
 #: Rules that are overridden, each with its field, or with None for every field.
 Waivers = frozenset[tuple[str, str | None]]
+
+#: The last check of a record that would be accepted, by position. It refuses the record if it gives False.
+Admit = Callable[[int], bool]
 
 
 class Verdicts:
@@ -69,6 +72,20 @@ class Verdicts:
         self.outcomes[first:] = DEFERRED
         for position in [position for position in self.violations if position >= first]:
             del self.violations[position]
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function, to be called once at most, that undoes the verdicts made since."""
+        outcomes = self.outcomes.copy()
+        marks = [
+            defaultdict(list, {position: list(broken) for position, broken in one.items()})
+            for one in (self.violations, self.warnings, self.observed, self.overridden)
+        ]
+
+        def restore() -> None:
+            self.outcomes = outcomes
+            self.violations, self.warnings, self.observed, self.overridden = marks
+
+        return restore
 
     def having(self, outcome: int) -> NDArray[np.intp]:
         return np.flatnonzero(self.outcomes == outcome)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.contracts.limits import RateLimit
+from headrace.pipelines.limits.claims import Shortage
 
 
 class Cells:
@@ -18,6 +19,7 @@ class Cells:
         self.windows: list[dict[str, int]] = []
         self.buckets: list[str] = []
         self.limits: list[dict[str, Any]] = []
+        self._mosts: list[int] = []
         self._secret, self._began, self._settled, self._now = secret.encode(), began, settled, now
 
     def add(self, limit: RateLimit, times: NDArray[np.int64], buckets: Sequence[bytes | None]) -> None:
@@ -34,7 +36,15 @@ class Cells:
             self.windows.append({"due": max(end, self._began), "first": start, "last": stop - 1})
         self.buckets += map(hashes.__getitem__, (pairs % len(known)).tolist())
         codes[applies] = first + places
-        self.limits.append({"most": limit.limit, "throttles": limit.throttles, "cells": codes.tolist()})
+        self._mosts += [limit.limit] * len(pairs)
+        self.limits.append({"most": limit.limit, "cells": codes.tolist()})
+
+    def shortage(self, counts: list[int], free: list[int]) -> Shortage:
+        """From the script's reply: each cell's count, and the claims that were charged before."""
+        cells = [np.array(limit["cells"], np.intp) for limit in self.limits]
+        for own in cells:
+            own[free] = 0
+        return Shortage(cells, np.append(len(cells[0]), np.subtract(self._mosts, counts).clip(0)))
 
     def _window_ends(self, limit: RateLimit, times: NDArray[np.int64]) -> NDArray[np.int64]:
         """A time whose window was dropped is no time of arrival, so the present stands in for it."""

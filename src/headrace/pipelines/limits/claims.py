@@ -1,6 +1,7 @@
 """What the gate asks of a limiter, and what it is told."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 
 class Claims(NamedTuple):
-    """Records that ask to pass, in order, as parallel lists."""
+    """Records that may pass, in order, as parallel lists."""
 
     #: Each input partition, with an offset before which all is committed, and not past its first record here.
     sources: list[tuple[str, int]]
@@ -21,9 +22,21 @@ class Claims(NamedTuple):
     buckets: list[Sequence[bytes | None]]
 
 
-#: For each claim, 0 if it passes, or else the number of the limit that refused it, from 1. A throttle's
-#: number ends the list: that claim and the rest must wait. None: all pass uncounted, for an outage.
-Answers = list[int] | None
+class Outcome(Enum):
+    CHARGED = auto()
+    #: Redis is out of reach, and the limits let records through an outage.
+    UNCOUNTED = auto()
 
-#: A claim that has passed before passes again, free. Raises Unreachable when it cannot tell now.
-Charge = Callable[[Claims], Answers]
+
+class Shortage(NamedTuple):
+    """The claims did not all fit, so none was charged. A cell is one bucket's count in one window."""
+
+    #: For each limit and claim, its cell. Cell 0 never runs out: it is for claims that cost nothing.
+    cells: list[NDArray[np.intp]]
+    #: By cell, how many more records it takes.
+    room: NDArray[np.int64]
+
+
+#: Charges the claims that the mask marks, all or none. A claim that was charged before costs nothing.
+#: Raises Unreachable when it cannot tell now.
+Charge = Callable[[Claims, NDArray[np.bool_]], Outcome | Shortage]

@@ -1,4 +1,4 @@
-"""A stream's rate limits, counted in Redis with one script a batch."""
+"""A stream's rate limits, counted in Redis: one script for a batch that fits."""
 
 import logging
 import time
@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from hashlib import blake2s
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.client.manifest import Manifest
 from headrace.clock import now_ms
@@ -13,7 +15,7 @@ from headrace.contracts.limits import RateLimit
 from headrace.errors import Unreachable
 from headrace.pipelines.limits import scripts
 from headrace.pipelines.limits.cells import Cells
-from headrace.pipelines.limits.claims import Answers, Claims
+from headrace.pipelines.limits.claims import Claims, Outcome, Shortage
 from headrace.pipelines.limits.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -58,23 +60,23 @@ class Limiter:
         ).hexdigest()
         self._reading = f"{self._stem}{reading}:"
 
-    def charge(self, claims: Claims) -> Answers:
+    def charge(self, claims: Claims, passing: NDArray[np.bool_]) -> Outcome | Shortage:
         """Raises Unreachable, unless the limits allow records through an outage."""
         if self._clock() < self._resting_until:
-            return None
+            return Outcome.UNCOUNTED
         started = time.monotonic()
         try:
-            while not (answers := self._ask(claims)):
+            while not (answer := self._ask(claims, passing)):
                 pass
         except Unreachable as error:
             if self._limits[0].on_outage == "wait":
                 raise
             self._rest(error, time.monotonic() - started)
-            return None
+            return Outcome.UNCOUNTED
         if self._resting_until:
             log.info("%s: Redis is back, and rate limits hold again", self._name)
             self._resting_until = 0
-        return answers
+        return answer
 
     def settle(self, time_ms: int) -> None:
         """Drops the windows that had ended by then. What an outage leaves goes the next time."""
@@ -86,21 +88,27 @@ class Limiter:
         except Unreachable as error:
             log.warning("%s: cannot drop old windows now: %s", self._name, error)
 
-    def _ask(self, claims: Claims) -> list[int]:
-        """Nothing, if a window turns out to have been dropped. Asked again, it knows."""
+    def _ask(self, claims: Claims, passing: NDArray[np.bool_]) -> Outcome | Shortage | None:
+        """None if a window turns out to have been dropped. Asked again, it knows."""
         now = self._clock()
         cells = Cells(self._secret, self._began, self._settled, now)
         for limit, buckets in zip(self._limits, claims.buckets, strict=True):
             cells.add(limit, claims.times, buckets)
         keys = [*self._shared, *(self._reading + name for name in ("receipts", *cells.names))]
-        records = claims.sources, (claims.owners + 1).tolist(), claims.offsets.tolist()
+        records = claims.sources, (claims.owners + 1).tolist(), claims.offsets.tolist(), passing.tolist()
         request = msgspec.msgpack.encode((now, cells.windows, cells.buckets, cells.limits, *records))
         reply = self._redis.call("EVAL", scripts.CHARGE, len(keys), *keys, request)
-        settled, answers = msgspec.msgpack.decode(reply, type=tuple[int, list[int]])
+        settled, counts, free = msgspec.msgpack.decode(reply, type=tuple[int, list[int], list[int]])
         self._settled = max(self._settled, settled)
-        if answers and answers[-1] and (last := self._limits[answers[-1] - 1]).throttles:
-            self.closed_until = (now // last.window_ms + 1) * last.window_ms
-        return answers
+        if any(window["due"] <= settled for window in cells.windows):
+            return None
+        if not counts:
+            return Outcome.CHARGED
+        shortage = cells.shortage(counts, free)
+        for limit, own in zip(self._limits, shortage.cells, strict=True):
+            if limit.throttles and shortage.room[own].min() == 0:
+                self.closed_until = max(self.closed_until, (now // limit.window_ms + 1) * limit.window_ms)
+        return shortage
 
     def _drop_some(self, time_ms: int) -> int:
         due = self._redis.call("ZRANGEBYSCORE", self._shared[1], "-inf", time_ms, "LIMIT", 0, _DROP_AT_ONCE)

@@ -1,23 +1,24 @@
 """The two Lua scripts. Both take a stream's `settled` and `index` keys first."""
 
 #: Then the receipts, and a hash for each window. A cell is one bucket's count in one window; the cells of a
-#: window lie together. Nothing is written until all is decided, so a Redis that refuses writes keeps nothing.
+#: window lie together. Nothing is written unless every passing record fits. The reply is `settled`, and if
+#: they do not fit, each cell's count and the records that were charged before.
 CHARGE = """
-local now, windows, buckets, limits, sources, owners, offsets = unpack(cmsgpack.unpack(ARGV[1]))
+local now, windows, buckets, limits, sources, owners, offsets, passing = unpack(cmsgpack.unpack(ARGV[1]))
 local CHUNK = 1000
 
 local settled = tonumber(redis.call('GET', KEYS[1])) or 0
 for _, window in ipairs(windows) do
-  if window.due <= settled then return cmsgpack.pack({settled, {}}) end
+  if window.due <= settled then return cmsgpack.pack({settled, {}, {}}) end
 end
 
-local counts, touched = {}, {}
+local counts, added = {}, {}
 for w, window in ipairs(windows) do
   for from = window.first, window.last, CHUNK do
     local to = math.min(from + CHUNK - 1, window.last)
     local found = redis.call('HMGET', KEYS[3 + w], unpack(buckets, from, to))
     for i = 1, #found do
-      counts[from + i - 1], touched[from + i - 1] = tonumber(found[i]) or 0, false
+      counts[from + i - 1], added[from + i - 1] = tonumber(found[i]) or 0, 0
     end
   end
 end
@@ -34,37 +35,24 @@ for s, source in ipairs(sources) do
   receipts[s] = own
 end
 
--- A refusal counts before a throttle: what is refused need not wait.
-local function obstacle(record)
-  local throttle = 0
-  for l = 1, #limits do
-    local limit = limits[l]
-    local cell = limit.cells[record]
-    if cell > 0 and counts[cell] >= limit.most then
-      if not limit.throttles then return l end
-      throttle = l
-    end
-  end
-  return throttle
-end
-
-local answers = {}
+local free, short = {}, false
 for record = 1, #offsets do
-  local own, offset, answer = receipts[owners[record]], offsets[record], 0
+  local own, offset = receipts[owners[record]], offsets[record]
   -- Only a worker that has lost its partition asks below `from`, and it cannot commit.
-  if offset >= own.from and not own.paid[offset] then
-    answer = obstacle(record)
-    if answer == 0 then
-      for l = 1, #limits do
-        local cell = limits[l].cells[record]
-        if cell > 0 then counts[cell], touched[cell] = counts[cell] + 1, true end
+  if offset < own.from or own.paid[offset] then
+    free[#free + 1] = record - 1
+  elseif passing[record] then
+    for l = 1, #limits do
+      local cell = limits[l].cells[record]
+      if cell > 0 then
+        added[cell] = added[cell] + 1
+        short = short or counts[cell] + added[cell] > limits[l].most
       end
-      own.list[#own.list + 1] = offset
     end
+    own.list[#own.list + 1] = offset
   end
-  answers[record] = answer
-  if answer > 0 and limits[answer].throttles then break end
 end
+if short then return cmsgpack.pack({settled, counts, free}) end
 
 redis.call('ZADD', KEYS[2], now, KEYS[3])
 for s, own in ipairs(receipts) do
@@ -76,8 +64,8 @@ for w, window in ipairs(windows) do
   for from = window.first, window.last, CHUNK do
     local changes, size = {}, 0
     for cell = from, math.min(from + CHUNK - 1, window.last) do
-      if touched[cell] then
-        local count = counts[cell]
+      if added[cell] > 0 then
+        local count = counts[cell] + added[cell]
         texts[count] = texts[count] or string.format('%d', count)
         changes[size + 1], changes[size + 2], size = buckets[cell], texts[count], size + 2
       end
@@ -85,7 +73,7 @@ for w, window in ipairs(windows) do
     if size > 0 then redis.call('HSET', KEYS[3 + w], unpack(changes)) end
   end
 end
-return cmsgpack.pack({settled, answers})
+return cmsgpack.pack({settled, {}, {}})
 """
 
 #: Then the keys that seemed due. It deletes first, since a full Redis lets a script that has written go on.
