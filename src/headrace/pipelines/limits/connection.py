@@ -7,7 +7,7 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from headrace.errors import Unreachable
+from headrace.errors import Blocked, Unreachable
 from headrace.settings import without_secrets
 
 TIMEOUT_SECONDS = 3.0
@@ -39,7 +39,8 @@ class Connection:
                 return self._client.execute_command(*command)
         except (redis.RedisError, exceptions.RedisClusterException, OSError) as error:
             trouble = next((text for kind, text in _TROUBLES.items() if isinstance(error, kind)), None)
-            raise Unreachable(
+            refused = isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError)
+            raise (Blocked if refused else Unreachable)(
                 f"Redis at {without_secrets(self._url)}, which holds the rate limits, "
                 f"{trouble or 'does not answer'} ({type(error).__name__})"
             ) from None
