@@ -12,6 +12,7 @@ from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.commands import Event
+from headrace.pipelines.gate.quality import count_quality
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, FORWARDED, OUTCOMES, QUARANTINED, Verdicts
 from headrace.pipelines.ledger import UNNAMED, Tally, label_of, newest_key
 from headrace.schemas.decoder import Decoded
@@ -50,6 +51,7 @@ def count(
         tally.newest = {name: int(times.max()) for name, times in newest.items() if (times > _NEVER).any()}
     _count_senders(arrivals, verdicts, tallies)
     _count_rules(arrivals, verdicts, tallies)
+    count_quality(stream, arrivals, decoded, verdicts, tallies)
     if stream.previous:
         _count_writers(stream.previous.major, arrivals, verdicts, tallies)
         _count_versions(stream.contract.label, arrivals, verdicts, tallies)
@@ -111,7 +113,6 @@ def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[in
     for (slot, replayed, violations), records in alike.items():
         # Completeness is a share of what was received, and a replay is not received again.
         missing = {one.field for one in violations if one.rule == "required" and not replayed}
-        tallies[slot].counts["incomplete"] += records * bool(missing)
         for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
             tallies[slot].labelled[label]["quarantined"] += records
     passing = {
@@ -127,9 +128,7 @@ def _count_rules(arrivals: Arrivals, verdicts: Verdicts, tallies: defaultdict[in
                 for rule in {one.rule for one in broken}:
                     tally.labelled["rule", rule][name] += 1
                 if name != "degraded" and position not in arrivals.replays:
-                    missing = {one.field for one in broken if one.rule == "required"}
-                    tally.counts["incomplete"] += bool(missing)
-                    for path in missing:
+                    for path in {one.field for one in broken if one.rule == "required"}:
                         tally.labelled["missing", path][name] += 1
 
 
