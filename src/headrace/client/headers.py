@@ -33,9 +33,11 @@ BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
 ENTRY = "headrace.entry"
 QUARANTINED = "headrace.quarantined"
+#: On a replay that failed again: when the record was first quarantined. Its retention counts from then.
+FIRST_QUARANTINED = "headrace.first-quarantined"
 #: During a rollout, the one version that refused it: `candidate:PROPOSAL` or `running:PROPOSAL`.
 REFUSED_BY = "headrace.refused-by"
-#: `erase` wrote the record again, further on in its partition.
+#: `erase` or the retention wrote the record again, further on in its partition.
 MOVED = "headrace.moved"
 
 #: On the open topic: how many of the slot's records are open, and since when.
