@@ -82,6 +82,8 @@ class Masked(Struct, frozen=True):
     topic: str
     schema_id: int
     schema_digest: str
+    #: The paths that it masks. Empty where that was not recorded.
+    personal: frozenset[str] = frozenset()
 
 
 class Edition(Struct, frozen=True):
@@ -142,6 +144,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     raw_level: str | None = None
     #: The contract's, for those of the raw, validated and masked topics that are ours.
     retention_ms: int | None = None
+    #: Without that, how long our raw topic keeps a record once it has been read. None is for ever.
+    read_retention_ms: int | None = None
     #: Goes into the hashes that Redis holds, so that no one who reads Redis can try values against them.
     secret: str = field(default_factory=lambda: secrets.token_hex(16))
 
