@@ -10,7 +10,7 @@ from uuid import UUID
 
 from cachetools import TTLCache
 
-from headrace.errors import ConfigError, Refused, Unreachable
+from headrace.errors import Blocked, ConfigError, Refused, Unreachable
 from headrace.schemas.avro import AvroSchema, NotARecord
 from headrace.schemas.violation import UnknownSchema as UnknownSchema
 from headrace.settings import RegistrySettings
@@ -180,7 +180,7 @@ class Registry:
             if status in (409, 422):
                 raise Refused(f"The schema registry refused: {error.error_message}") from None
             hint = "; check its credentials" if status in (401, 403) else ""
-            kind = _NoSuchRoute if status == 404 else Unreachable
+            kind = _NoSuchRoute if status == 404 else Blocked if hint else Unreachable
             raise self._outage(f"it answered HTTP {status}{hint}", kind) from None
         except Exception as error:
             raise self._outage(type(error).__name__) from None

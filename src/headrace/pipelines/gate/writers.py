@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from headrace.client.manifest import Manifest
-from headrace.errors import Refused, Unreachable
+from headrace.errors import Blocked, Refused
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Output
 from headrace.schemas.avro import AvroSchema
@@ -50,5 +50,5 @@ class Writers:
                 try:
                     self._registry.adopt(subject, ref)
                 except Refused as error:
-                    raise Unreachable(f"{error} Set the compatibility of {subject} to NONE.") from None
+                    raise Blocked(f"{error} Set the compatibility of {subject} to NONE.") from None
                 shared.add(ref)
