@@ -21,7 +21,7 @@ def test_our_topics_follow_the_contract_and_quarantine_never_does(site):
     assert {kept(site, site.topic(role)) for role in ("validated", "quarantine", "inbox", "journal")} == {-1}
     assert site.apply()["events"].changes == []
     site.stream("masked: true", note="tags: [pii]")
-    eventually(lambda: (kept(site, raw), kept(site, masked)) == (7 * DAY, -1))
+    eventually(lambda: (kept(site, raw), kept(site, masked)) == (-1, -1))
 
 
 def test_validated_records_expire_by_when_they_were_written_and_others_topics_are_left_alone(site):

@@ -1,21 +1,19 @@
 """The audit topic as a log: following it, and appending by compare-and-set."""
 
-import random
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
-from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, KafkaError, KafkaException
+from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME
 
-from headrace import kafka
 from headrace.client.audit_memory import Memory, Snapshot
+from headrace.client.turns import PATIENCE, write_in_turn
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.errors import ConfigError, Refused, Unreachable
 from headrace.governance.book import Book
-from headrace.governance.chain import LARGEST, Head, Record, Request, link
+from headrace.governance.chain import Head, Record, Request, link
 from headrace.governance.events import Body
 from headrace.governance.fold import Reading, admit, fold
 from headrace.governance.requests import signed
@@ -28,12 +26,9 @@ CONFIG = {
     "retention.bytes": "-1",
     "message.timestamp.type": "LogAppendTime",
 }
-MESSAGE_BYTES = LARGEST + 2**16
 
-_PATIENCE = 60.0
 #: A writer's own timestamp can be any number, and this is the last that has a date.
 _LAST_MS = 253_402_300_799_999
-_FORBIDDEN = KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED
 
 
 class AuditLog:
@@ -87,22 +82,13 @@ class AuditLog:
 
         After Unreachable it may or may not be in the log; the same request can safely be sent again.
         """
-        id, deadline, pause = request.read().id, time.monotonic() + _PATIENCE, 0.1
+        deadline = time.monotonic() + PATIENCE
         self.cluster.topic(self.topic)
-        while self._next(request):
-            try:
-                self._write(request)
-                trouble = "other records keep coming between"
-            except KafkaException as failure:
-                trouble = failure.args[0].str()
-                if failure.args[0].code() in _FORBIDDEN:
-                    deadline = 0
-            if not self._next(request):
-                break
-            if time.monotonic() > deadline:
-                raise Unreachable(f"cannot append to {self.topic}: {trouble}")
-            time.sleep(random.uniform(0, pause := min(2 * pause, 3.0)))
-        return id
+        while value := write_in_turn(self.env, self.topic, None, lambda: self._next(request)):
+            self._require_effect(request, value)
+            if time.monotonic() > deadline and self._next(request):
+                raise Unreachable(f"cannot append to {self.topic}: other records keep coming between")
+        return request.read().id
 
     def _next(self, request: Request) -> bytes | None:
         """The record that would put the request at the end of the log; None if it is there."""
@@ -112,28 +98,6 @@ class AuditLog:
                 return None
             admit(book, request, now_ms(), self.env.pin)
             return link(book.head, request)
-
-    def _write(self, request: Request) -> None:
-        """Taking the one transactional id fences every other writer, so what is then read is the end."""
-        settings = {
-            "transactional.id": self.topic,
-            "message.max.bytes": MESSAGE_BYTES,
-            "retry.backoff.ms": 10,
-        }
-        producer = kafka.producer(self.env, {**settings, "linger.ms": 0, "transaction.timeout.ms": 10_000})
-        producer.list_topics(self.topic, kafka.TIMEOUT)
-        producer.init_transactions(kafka.TIMEOUT)
-        if not (value := self._next(request)):
-            return
-        try:
-            producer.begin_transaction()
-            producer.produce(self.topic, value, partition=0)
-            producer.commit_transaction(kafka.TIMEOUT)
-        except KafkaException:
-            with suppress(KafkaException):
-                producer.abort_transaction(2)
-            raise
-        self._require_effect(request, value)
 
     def _require_effect(self, request: Request, value: bytes) -> None:
         """Writing it again would not mend a refusal by the broker's clock, and would litter the log."""

@@ -60,8 +60,10 @@ def move(catalog: Catalog, stream: str, action: str, reason: str, by: str, *, si
     if not signed:
         Audit(cluster).record(action, stream, by=by, reason=reason)
     brake = Brake(time=now, pause=Pause(now, by, reason) if pausing else None, backlog=backlog)
-    catalog.write(_key(stream), brake)
-    return True
+    stored = catalog.update(
+        _key(stream), lambda: None if pausing == bool(read_brake(catalog, stream)) else brake
+    )
+    return stored or brake_of(catalog, stream) == brake
 
 
 def _key(stream: str) -> str:

@@ -3,18 +3,18 @@
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import VERSION, Manifest
-from headrace.client.sending import Sender
+from headrace.client.turns import write_in_turn
 from headrace.cluster import Cluster
-from headrace.errors import ConfigError
+from headrace.errors import ConfigError, Refused
 from headrace.formats import load_json
 from headrace.scans import Partition
 
@@ -23,14 +23,26 @@ if TYPE_CHECKING:
 
 CONFIG = {"cleanup.policy": "compact"}
 
-_LATELY_SECONDS = 1.0
 _oldest_answer = ContextVar("oldest_answer", default=0.0)
+
+_RETRIES = 10
+
+T = TypeVar("T")
+ManifestT = TypeVar("ManifestT", Manifest, JoinManifest)
+
+
+class Conflict(Refused):
+    """The manifest has changed since it was read. Read it again, and decide anew."""
+
+
+def key_of(manifest: Manifest | JoinManifest) -> str:
+    return manifest.stream if isinstance(manifest, Manifest) else f"join/{manifest.join}"
 
 
 @contextmanager
-def lately() -> Iterator[None]:
-    """Within it, this thread's look-ups may go by what any thread was told in the last second."""
-    before = _oldest_answer.set(_LATELY_SECONDS)
+def lately(seconds: float = 1.0) -> Iterator[None]:
+    """Within it, this thread's look-ups may go by what any thread was told up to that long ago."""
+    before = _oldest_answer.set(seconds)
     try:
         yield
     finally:
@@ -79,17 +91,55 @@ class Catalog:
             raise self._unapplied(name)
         return manifest
 
+    def manifests(self) -> list[Manifest]:
+        """Of all streams, applied or not. The keys of all other records hold a slash."""
+        records = self._refreshed()
+        with self._lock:
+            names = [key.decode(errors="replace") for key in records if key and b"/" not in key]
+        return [manifest for name in names if (manifest := self.find(name))]
+
     def put(self, manifest: Manifest | JoinManifest) -> None:
-        key = manifest.stream if isinstance(manifest, Manifest) else f"join/{manifest.join}"
-        self.write(key, manifest)
+        self.update(key_of(manifest), lambda: manifest)
+
+    def swap(self, old: ManifestT | None, new: ManifestT) -> None:
+        """Compare and set. Raises Conflict unless the catalog holds `old`, or `new` already."""
+
+        def change() -> ManifestT | None:
+            stored = self.find(new.stream) if isinstance(new, Manifest) else self.find_join(new.join)
+            if stored not in (old, new):
+                raise Conflict(f"{key_of(new)} keeps being changed by other commands; try again")
+            return None if stored == new else new
+
+        if new != old:
+            self.update(key_of(new), change)
+
+    def retrying(self, key: str, act: Callable[[], T]) -> T:
+        """Calls `act` again if it fails while that record changes, since it may have gone by the old one."""
+        for _ in range(_RETRIES):
+            before = self.record(key)
+            try:
+                return act()
+            except (ConfigError, Refused):
+                if self.record(key) == before:
+                    raise
+        return act()
 
     def record(self, key: str) -> bytes | None:
         return self._refreshed().get(key.encode())
 
-    def write(self, key: str, record: msgspec.Struct) -> None:
-        plain = msgspec.to_builtins(record, str_keys=True, order="deterministic")
-        with Sender(self.cluster.env) as sender:
-            sender.send(self.topic, 0, key.encode(), msgspec.json.encode(plain))
+    def update(self, key: str, change: Callable[[], msgspec.Struct | None]) -> bool:
+        """Stores what `change` gives, unless None. Nobody writes between its look-ups and that.
+
+        `change` is called several times, and may find its own record stored; see `write_in_turn`.
+        """
+
+        def next_value() -> bytes | None:
+            with lately(0):
+                record = change()
+            plain = msgspec.to_builtins(record, str_keys=True, order="deterministic")
+            return None if record is None else msgspec.json.encode(plain)
+
+        return bool(write_in_turn(self.cluster.env, self.topic, key.encode(), next_value))
 
     def _unapplied(self, name: str) -> ConfigError:
         return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")

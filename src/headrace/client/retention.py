@@ -6,7 +6,8 @@ and delete up to the newest mark that is old enough.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import msgspec
 
@@ -15,6 +16,7 @@ from headrace.clock import now_ms
 from headrace.cluster import Topic
 from headrace.errors import Unreachable
 from headrace.formats import load_json
+from headrace.scans import Partition
 
 log = logging.getLogger(__name__)
 
@@ -63,18 +65,40 @@ class Expiry:
 
 
 def expire(catalog: Catalog, name: str, retention: int, now: int) -> None:
-    """Any worker may call it at any time: a mark that is lost in a race only delays a deletion."""
+    """Any worker may call it at any time."""
     cluster = catalog.cluster
-    if (topic := cluster.topics([name]).get(name)) is None:  # A retired version's may have been deleted.
-        return
-    marks = marks_of(catalog, topic)
-    if old := [mark for mark in marks if mark.time <= now - retention]:
-        cluster.trim(dict(zip(topic.partitions, old[-1].ends, strict=False)))
-        marks = marks[len(old) - 1 :]
-    if not marks or now - marks[-1].time >= retention / _MARKS:
-        ends = cluster.ends(topic.partitions)
-        mark = Mark(now, tuple(ends[partition] for partition in topic.partitions))
-        catalog.write(_key(topic), _Marks(topic_id=topic.id, marks=(*marks, mark)))
+    if topic := cluster.topics([name]).get(name):  # A retired version's may have been deleted.
+        cluster.trim(expired_below(catalog, topic, retention, now))
+        add_mark(catalog, topic, retention, now, lambda: cluster.ends(topic.partitions))
+
+
+def expired_below(catalog: Catalog, topic: Topic, retention: int, now: int) -> dict[Partition, int]:
+    """The offsets of the newest mark that is old enough, if any is."""
+    old = [mark for mark in marks_of(catalog, topic) if mark.time <= now - retention]
+    return dict(zip(topic.partitions, old[-1].ends, strict=False)) if old else {}
+
+
+def add_mark(
+    catalog: Catalog, topic: Topic, retention: int, now: int, offsets: Callable[[], Mapping[Partition, int]]
+) -> bool:
+    """If one is due, and true if so. Of the marks that are old enough, only the newest is kept."""
+
+    @cache
+    def mark() -> Mark:
+        return Mark(now, tuple(offset for _, offset in sorted(offsets().items())))
+
+    def change() -> _Marks | None:
+        marks = marks_of(catalog, topic)
+        if marks and now - marks[-1].time < mark_interval(retention):
+            return None
+        old = sum(one.time <= now - retention for one in marks)
+        return _Marks(topic_id=topic.id, marks=(*marks[max(0, old - 1) :], mark()))
+
+    return catalog.update(_key(topic), change)
+
+
+def mark_interval(retention: int) -> float:
+    return retention / _MARKS
 
 
 def _key(topic: Topic) -> str:

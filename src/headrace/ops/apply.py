@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
@@ -9,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from headrace.client import audit_log, rejections
 from headrace.client import catalog as catalog_topic
 from headrace.client.audit_log import AuditLog
-from headrace.client.catalog import Catalog
+from headrace.client.catalog import Catalog, Conflict
 from headrace.client.manifest import Topics
 from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
@@ -30,6 +31,8 @@ from headrace.ops.remaking import remake
 from headrace.ops.survey import StreamSurvey
 from headrace.schemas.registry import Registry
 from headrace.settings import Environment
+
+Survey = StreamSurvey | JoinSurvey
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def apply(
     reads a topic which another is about to make is looked at after that.
 
     A governed environment is changed only with `approved`, which is for the executor of a proposal.
-    Without it, only the topics that were deleted are made again.
+    Without it, only what the approved files already ask for is repaired, such as a topic that was deleted.
     """
     chosen = [name for name in workspace.names() if not names or name in names]
     streams = [workspace.stream(name) for name in chosen] if names else workspace.streams()
@@ -73,22 +76,23 @@ def apply(
     steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
     coming: set[str] = set()
     for stream in _feeders_first(streams, env.prefix):
-        personal = personal_fields(stream)
+        personal, new_survey = personal_fields(stream), partial(StreamSurvey, stream, catalog, registry)
         if (raw := Topics.of(stream, env.prefix).raw) in coming:
             report[stream.name] = Applied([f"set the stream up, once {raw} is there"], [], personal)
-            steps.append(partial(_survey_and_carry_out, stream, catalog, registry))
+            steps.append(partial(_carry_out, catalog, stream.name, new_survey, None))
             coming.update(_outputs(stream, env.prefix))
         else:
-            survey = StreamSurvey(stream, catalog, registry)
+            survey = catalog.retrying(stream.name, new_survey)
             report[stream.name] = Applied(list(survey.changes()), list(survey.notes()), personal)
-            steps.append(survey.carry_out)
+            steps.append(partial(_carry_out, catalog, stream.name, new_survey, survey))
             coming |= survey.missing - {raw}
         cursors = _survey_connectors(stream, connectors, catalog.cluster, report[stream.name])
         steps.append(partial(catalog.cluster.ensure, [(topic, 1, cursor_topic.CONFIG) for topic in cursors]))
     for join in joins:
-        join_survey = JoinSurvey(join, catalog, registry)
+        key, new_join_survey = f"join/{join.name}", partial(JoinSurvey, join, catalog, registry)
+        join_survey = catalog.retrying(key, new_join_survey)
         report[join.name] = Applied(list(join_survey.changes()), list(join_survey.notes()))
-        steps.append(join_survey.carry_out)
+        steps.append(partial(_carry_out, catalog, key, new_join_survey, join_survey))
     if not (dry_run or approved) and (book := audit.book()).governed:
         _require_approved_files(workspace, book)
         catalog.cluster.ensure(shared)
@@ -127,8 +131,12 @@ def _require_sound_objectives(workspace: Workspace, streams: Sequence[Stream], c
         RecordJudge(stream, known, catalog)
 
 
-def _survey_and_carry_out(stream: Stream, catalog: Catalog, registry: Registry) -> None:
-    StreamSurvey(stream, catalog, registry).carry_out()
+def _carry_out(catalog: Catalog, key: str, new_survey: Callable[[], Survey], survey: Survey | None) -> None:
+    """Surveys anew if another command has changed the manifest meanwhile."""
+    if survey:
+        with suppress(Conflict):
+            return survey.carry_out()
+    catalog.retrying(key, lambda: new_survey().carry_out())
 
 
 def _survey_connectors(

@@ -72,26 +72,24 @@ class JoinSurvey:
 
     def carry_out(self) -> None:
         """After the streams that it reads."""
-        if self._old is None:
-            self._catalog.put(self._manifest)
+        self._catalog.swap(self._old, self._manifest)
         done = replace(
             self._with_topics(),
             schema_id=self._registry.register(self._subject, self._join.schema),
             schema_digest=digest_of(self._join.schema),
         )
-        if done != self._manifest:
-            self._catalog.put(done)
+        self._catalog.swap(self._manifest, done)
 
-    def losses(self) -> Iterator[str]:
-        """What `remake` does. A side's topic that is missing is for that stream to make."""
+    def repairs(self) -> Iterator[str]:
+        """What `repair` does. A side's topic that is missing is for that stream to make."""
         known = self._manifest.topic_ids
         yield from (f"create topic {name}" for name in self._missing.values() if name in known)
         for name, topic in self._catalog.cluster.topics(known).items():
             if topic.id != known[name]:
                 yield f"take on topic {name}, which was deleted with all that it held and made again"
 
-    def remake(self) -> None:
-        self._catalog.put(self._with_topics())
+    def repair(self) -> None:
+        self._catalog.swap(self._old, self._with_topics())
 
     def _with_topics(self) -> JoinManifest:
         """Makes those that are missing."""

@@ -12,6 +12,7 @@ from headrace.errors import ConfigError
 Config = Mapping[str, str]
 
 INTERNAL = ("inbox", "journal", "ledger", "open")
+FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1"}
 
 _NO_LIMIT = 2**63 - 1
 _MIB = 2**20
@@ -24,8 +25,7 @@ def configs(raw_bytes: int) -> dict[str, Config]:
     """By role. What leaves is bigger than what came, and the raw topic's limit counts compressed bytes."""
     kept = {
         "cleanup.policy": "delete",
-        "retention.ms": "-1",
-        "retention.bytes": "-1",
+        **FOR_EVER,
         "max.message.bytes": str(min(MOST_BYTES, max(LARGEST_BYTES, raw_bytes + _MIB))),
     }
     # A record keeps its timestamp however wild; by time, an old one would be deleted before it was read.
@@ -57,12 +57,12 @@ def configs(raw_bytes: int) -> dict[str, Config]:
     }
 
 
-def expiry(role: str, retention_ms: int | None) -> dict[str, str | None]:
+def expiry(retention_ms: int | None) -> dict[str, str | None]:
     """For a topic that the broker stamps. It deletes whole segments, so those must be short too."""
     if retention_ms is None:
-        return {"retention.ms": "-1" if role == "masked" else None, "segment.ms": None}
+        return {**FOR_EVER, "segment.ms": None}
     segment_ms = min(7 * 24 * int(_HOUR_MS), max(600_000, retention_ms // 10))
-    return {"retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
+    return {**FOR_EVER, "retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
 
 
 def limits(by_role: Mapping[str, Config]) -> Limits:
@@ -112,9 +112,14 @@ def cautions(role: str, name: str, config: Config) -> Iterator[str]:
     expires = "delete" in config["cleanup.policy"] and config["retention.ms"] != "-1"
     if role == "raw" and not appended:
         yield f"{name} has producers' timestamps, so windows are approximate"
+    sized = "delete" in config["cleanup.policy"] and config["retention.bytes"] != "-1"
+    if role == "raw" and (expires or sized):
+        yield f"{name} is not ours, and its retention deletes records whether or not they were read"
     if role == "validated" and appended:
         yield f"{name} uses LogAppendTime, so records lose their timestamps there"
     if role == "validated" and expires and not appended:
         yield f"{name} deletes by timestamp, and records keep theirs: an old record may go before it is read"
+    if role == "quarantine" and sized:
+        yield f"{name} deletes by size, so quarantined records may be lost; set its retention.bytes to -1"
     if role == "quarantine" and expires:
         yield f"{name} deletes by time, so quarantined records will expire; set its retention.ms to -1"

@@ -25,6 +25,7 @@ class MaskedSubject:
     registry: Registry
     topic: str
     schema: AvroSchema
+    personal: frozenset[str]
 
     @property
     def name(self) -> str:
@@ -35,9 +36,13 @@ class MaskedSubject:
             raise Refused(f"the subject {self.name} is not ours to alter; delete it, or rename the stream")
         return self.registry.find(self.name, self.schema) is None
 
+    def newly_masked(self, applied: Masked | None) -> list[str]:
+        """The fields that the topic is not known to have masked so far."""
+        return outermost(self.personal - applied.personal) if applied else []
+
     def register(self) -> Masked:
         """A newly tagged field changes its type, and no compatibility level may hold that up."""
         if (schema_id := self.registry.find(self.name, self.schema)) is None:
             self.registry.accept_any(self.name)
             schema_id = self.registry.register(self.name, self.schema)
-        return Masked(self.topic, schema_id, digest_of(self.schema))
+        return Masked(self.topic, schema_id, digest_of(self.schema), self.personal)

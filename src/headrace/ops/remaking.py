@@ -1,6 +1,7 @@
-"""All that `apply` does in a governed environment: making again the topics that were deleted."""
+"""All that `apply` does in a governed environment: repairing what the approved files already ask for."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from headrace.client.audit import Audit
 from headrace.client.catalog import Catalog
@@ -8,6 +9,7 @@ from headrace.client.workspace import Workspace
 from headrace.connectors import store as cursor_topic
 from headrace.connectors.folder import load_connectors
 from headrace.connectors.store import CursorStore
+from headrace.contracts.join import Join
 from headrace.errors import Refused
 from headrace.governance.book import Book
 from headrace.governance.states import State
@@ -25,22 +27,34 @@ def remake(
     `names` has feeders first. The joins of a named stream follow, to take on what was made for it.
     """
     for name in (one for one in names if one in workspace.names()):
-        survey = StreamSurvey(workspace.stream(name), catalog, registry)
-        feeding = [one for one, connector in load_connectors(workspace).items() if connector.stream == name]
-        stores = [CursorStore(catalog.cluster, one) for one in feeding]
-        cursors = [store.partition.topic for store in stores if not store.exists()]
-        if lost := [*survey.losses(), *(f"create topic {topic}" for topic in cursors)]:
-            _begin(book, catalog, f"stream/{name}", lost)
-            survey.remake()
-            catalog.cluster.ensure([(topic, 1, cursor_topic.CONFIG) for topic in cursors])
-            yield from ((name, what) for what in lost)
+        repair = partial(_repair_stream, workspace, book, catalog, registry, name)
+        yield from ((name, what) for what in catalog.retrying(name, repair))
     for join in workspace.joins():
         if join.name in names or any(side.name in names for side in join.sides):
-            join_survey = JoinSurvey(join, catalog, registry)
-            if lost := list(join_survey.losses()):
-                _begin(book, catalog, f"join/{join.name}", lost)
-                join_survey.remake()
-                yield from ((join.name, what) for what in lost)
+            repair = partial(_repair_join, join, book, catalog, registry)
+            yield from ((join.name, what) for what in catalog.retrying(f"join/{join.name}", repair))
+
+
+def _repair_stream(
+    workspace: Workspace, book: Book, catalog: Catalog, registry: Registry, name: str
+) -> list[str]:
+    survey = StreamSurvey(workspace.stream(name), catalog, registry)
+    feeding = [one for one, connector in load_connectors(workspace).items() if connector.stream == name]
+    stores = [CursorStore(catalog.cluster, one) for one in feeding]
+    cursors = [store.partition.topic for store in stores if not store.exists()]
+    if due := [*survey.repairs(), *(f"create topic {topic}" for topic in cursors)]:
+        _begin(book, catalog, f"stream/{name}", due)
+        survey.repair()
+        catalog.cluster.ensure([(topic, 1, cursor_topic.CONFIG) for topic in cursors])
+    return due
+
+
+def _repair_join(join: Join, book: Book, catalog: Catalog, registry: Registry) -> list[str]:
+    survey = JoinSurvey(join, catalog, registry)
+    if due := list(survey.repairs()):
+        _begin(book, catalog, f"join/{join.name}", due)
+        survey.repair()
+    return due
 
 
 def _begin(book: Book, catalog: Catalog, resource: str, lost: list[str]) -> None:

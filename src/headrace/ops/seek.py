@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from headrace.client.catalog import Catalog
+from headrace.client.catalog import Catalog, key_of
 from headrace.client.join_manifest import JoinManifest
 from headrace.client.manifest import OLDEST, Manifest, Move, Place
 from headrace.clock import now_ms, parse_time
@@ -46,7 +46,14 @@ def seek(
         places = places_at(cluster, partitions, to)
     by = authorise(cluster, signer, "seek", name, reason, to=to, places=places)
     move = replace(move_of(f"seek to {to}" + (f": {reason}" if reason else ""), places), by=by)
-    catalog.put(replace(manifest, moves=(*manifest.moves, move)))
+
+    def moved() -> Manifest | JoinManifest | None:
+        now = catalog.find_join(name) or catalog.get(name)
+        if any(now.topic_ids.get(one.name) != manifest.topic_ids.get(one.name) for one in sources):
+            raise Refused(f"a topic that {name} reads was made again meanwhile; nothing was moved")
+        return None if move in now.moves else replace(now, moves=(*now.moves, move))
+
+    catalog.update(key_of(manifest), moved)
     return move
 
 

@@ -27,6 +27,8 @@ class Subjects:
         self.lacking: list[tuple[str, Stream]] = []
         #: The major versions whose schemas the raw subject takes only with its check turned off.
         self._forced: set[int] = set()
+        #: By major version: the id under which its JSON and converted records leave. Whole after `register`.
+        self.ids: dict[int, int] = {}
         for version in reversed(stream.versions):
             self._survey(version)
         #: The raw subject's level, if `register` must put it back. Store it before that is called.
@@ -49,14 +51,12 @@ class Subjects:
                 # A validated subject collects whatever producers use, in any order; raw guards evolution.
                 if subject != self._raw or version.major in self._forced:
                     self._registry.accept_any(subject)
-                self._registry.register(subject, version.schema)
+                schema_id = self._registry.register(subject, version.schema)
+                if subject != self._raw:
+                    self.ids[version.major] = schema_id
         finally:
             if self.raw_level is not None:
                 self._registry.set_level(self._raw, self.raw_level)
-
-    def schema_id(self, version: Stream) -> int:
-        """The id under which that version's JSON and converted records leave as Avro."""
-        return self._registry.find(self._validated(version), version.schema) or 0
 
     def _validated(self, version: Stream) -> str:
         return f"{self._manifest.of(version).topics.validated}-value"
@@ -69,7 +69,10 @@ class Subjects:
             self._require_readable()
         wanted = [raw, validated] if topic in self._manifest.own_topics else [validated]
         self.own |= set(wanted) - existing
-        lacking = [one for one in wanted if one not in existing or registry.find(one, schema) is None]
+        ids = {one: registry.find(one, schema) if one in existing else None for one in wanted}
+        lacking = [one for one in wanted if ids[one] is None]
+        if (schema_id := ids[validated]) is not None:
+            self.ids[version.major] = schema_id
         if validated in lacking and validated not in self.own:
             raise Refused(
                 f"the subject {validated} is not ours to alter, and lacks {version.pipeline.schema_file}; "
@@ -81,11 +84,11 @@ class Subjects:
 
     def _guard(self, version: Stream, exists: bool) -> None:
         """A subject with several major versions cannot judge by itself: each answers to its own last."""
-        last, file = self._manifest.editions[version.major].schema_id, version.pipeline.schema_file
-        if version.previous and not last:
+        last, file = self._manifest.editions[version.major], version.pipeline.schema_file
+        if version.previous and not last.schema_digest:
             self._forced.add(version.major)
-        elif last and self._manifest.has_migrated:
-            if why := self._unreadable(last, version):
+        elif last.schema_digest and self._manifest.has_migrated:
+            if why := self._unreadable(last.schema_id, version):
                 raise Refused(f"{file} cannot read the last schema of version {version.major}: {why}")
             self._forced.add(version.major)
         elif exists and not self._registry.compatible(self._raw, version.schema):

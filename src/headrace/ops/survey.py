@@ -49,7 +49,9 @@ class StreamSurvey:
             self._roles[f"{lead}validated"] = editions[version.major].validated
             if version.mask and (masked := masked_topic(version, prefix, editions[version.major].since)):
                 self._roles[f"{lead}masked"] = masked
-                self._masked[version.major] = MaskedSubject(registry, masked, version.mask.schema)
+                self._masked[version.major] = MaskedSubject(
+                    registry, masked, version.mask.schema, version.contract.personal
+                )
         self._found = self._cluster.topics(self._roles.values())
         manifest, self._editions = self._starting_point(topics), editions
         self.missing = set(self._roles.values()) - self._found.keys()
@@ -68,6 +70,7 @@ class StreamSurvey:
         self._retention = milliseconds(self._kept) if self._kept else None
         configs = layout.configs(int(self._configs.get("raw", {}).get("max.message.bytes", 0)))
         self._wanted = {role: configs[_kind(role)] for role in self._roles}
+        self._wanted["raw"] = {**configs["raw"], **layout.FOR_EVER}
 
     def changes(self) -> Iterator[str]:
         for role, name in self._roles.items():
@@ -79,11 +82,9 @@ class StreamSurvey:
                 yield f"raise max.message.bytes of {name} to {self._wanted[role]['max.message.bytes']}"
         for subject, version in self._subjects.lacking:
             yield f"register {version.pipeline.schema_file} under {subject}"
-        for subject in self._lacking:
-            yield f"register the masked schema under {subject}"
-        kept = f"for {self._kept}" if self._retention else "as by default"
-        for role in self._to_expire():
-            yield f"keep the records of {self._roles[role]} {kept}"
+        yield from self._mask_changes()
+        yield from self._id_changes()
+        yield from map(self._retention_change, self._to_expire())
         if (old := retiring(self.stream)) != self._manifest.previous:
             yield f"accept version {old.major} until {old.retires}" if old else "accept one version only"
         if not self._manifest.applied:
@@ -96,6 +97,12 @@ class StreamSurvey:
                 yield f"{name} is not ours, so the contract's retention is for its owner to set"
         if self._manifest.masked and not self._masked:
             yield f"{self._manifest.masked.topic} gets no more records, and keeps those that it has"
+        for topic, fields in self._newly_masked().items():
+            if topic in self._found and any(self._cluster.spans(self._found[topic].partitions).values()):
+                yield (
+                    f"earlier records of {topic} may show {', '.join(fields)}; to be rid of them, "
+                    "delete that topic and apply again. Restart the workers"
+                )
         if self._manifest.applied:
             yield from edition_notes(self.stream, self._manifest, self._planned)
         yield from self._subjects.notes()
@@ -104,9 +111,9 @@ class StreamSurvey:
         yield from (str(finding) for one in self.stream.versions for finding in one.contract.unenforced)
 
     def carry_out(self) -> None:
-        manifest = self._manifest
-        if manifest != self._old:
-            self._catalog.put(manifest)
+        """Raises Conflict if the manifest has changed since the survey. A new survey can go on."""
+        manifest = replace(self._manifest, read_retention_ms=self._read_retention())
+        self._catalog.swap(self._old, manifest)
         for role in self._too_small():
             self._cluster.configure(
                 self._roles[role], {"max.message.bytes": self._wanted[role]["max.message.bytes"]}
@@ -116,9 +123,14 @@ class StreamSurvey:
             [(n, manifest.partitions, self._wanted[role]) for role, n in missing.items()]
         )
         topics = self._found | made
+        if short := [name for name in manifest.topics.internal if topics[name].size < manifest.partitions]:
+            raise ConfigError(
+                f"{self.stream.name}: another apply made {short[0]} with fewer than {manifest.partitions} "
+                "partitions at the same time; delete the stream's new topics, and apply again"
+            )
         for role in self._to_expire():
             if _kind(role) != "validated":  # Workers trim that one: see client/retention.py.
-                self._cluster.configure(self._roles[role], layout.expiry(_kind(role), self._retention))
+                self._cluster.configure(self._roles[role], layout.expiry(self._retention))
         self._subjects.register()
         editions = self._editions | {one.major: self._registered(one) for one in self.stream.versions}
         done = replace(
@@ -131,31 +143,75 @@ class StreamSurvey:
             retention_ms=self._retention,
             limits=_limits({role: self._config_now(role) for role in self._roles}),
         )
-        if done != manifest:
-            self._catalog.put(done)
-        if manifest.applied and (done.served, done.previous) != (manifest.served, manifest.previous):
+        self._catalog.swap(manifest, done)
+        versions_changed = (done.served, done.previous) != (manifest.served, manifest.previous)
+        if manifest.applied and (versions_changed or self._newly_masked()):
             time.sleep(HEARING_SECONDS)
 
-    def losses(self) -> list[str]:
-        """Those of the changes that `remake` makes."""
-        return list(filter(None, map(self._loss, self._roles.values())))
+    def repairs(self) -> list[str]:
+        """Those of the changes that `repair` makes."""
+        losses = filter(None, map(self._loss, self._roles.values()))
+        retention = [self._retention_change("raw")] if "raw" in self._to_expire() else []
+        return [*losses, *self._mask_changes(), *self._id_changes(), *retention]
 
-    def remake(self) -> None:
-        """Makes or takes on the topics that were deleted, and changes nothing else."""
-        manifest = self._old
-        assert manifest
+    def repair(self) -> None:
+        """For files that were applied before. Raises Conflict as `carry_out` does.
+
+        It makes or takes on deleted topics, and corrects masks, schema ids and the raw topic's retention.
+        """
+        assert self._old
         lost = {role: name for role, name in self._roles.items() if self._loss(name)}
         missing = {role: name for role, name in lost.items() if name in self.missing}
-        self._catalog.put(manifest := replace(manifest, own_topics=manifest.own_topics | {*missing.values()}))
+        manifest = replace(
+            self._old,
+            own_topics=self._old.own_topics | {*missing.values()},
+            own_subjects=self._old.own_subjects.union(self._lacking),
+            read_retention_ms=self._read_retention(),
+        )
+        self._catalog.swap(self._old, manifest)
         wanted = [(name, manifest.partitions, self._wanted[role]) for role, name in missing.items()]
         topics = self._found | self._cluster.ensure(wanted)
         for role in self._to_expire():
-            if role in lost and _kind(role) != "validated":
-                self._cluster.configure(lost[role], layout.expiry(_kind(role), self._retention))
-        ids = manifest.topic_ids | {name: topics[name].id for name in lost.values()}
-        moves = manifest.moves + tuple(self._moves(topics))
-        limits = _limits({role: self._cluster.config(name) for role, name in self._roles.items()})
-        self._catalog.put(replace(manifest, topic_ids=ids, moves=moves, limits=limits))
+            if role == "raw" or (role in lost and _kind(role) != "validated"):
+                self._cluster.configure(self._roles[role], layout.expiry(self._retention))
+        editions = dict(manifest.editions)
+        for major, subject in self._masked.items():
+            if major in editions and editions[major].masked:
+                editions[major] = replace(editions[major], masked=subject.register())
+        editions |= {major: self._registered(self.stream.at(major)) for major in self._wrong_ids()}
+        done = replace(
+            manifest,
+            editions=editions,
+            topic_ids=manifest.topic_ids | {name: topics[name].id for name in lost.values()},
+            moves=manifest.moves + tuple(self._moves(topics)),
+            limits=_limits({role: self._cluster.config(name) for role, name in self._roles.items()}),
+        )
+        self._catalog.swap(manifest, done.at(done.major))
+
+    def _mask_changes(self) -> Iterator[str]:
+        for subject in self._lacking:
+            yield f"register the masked schema under {subject}"
+        for topic, fields in self._newly_masked().items():
+            yield f"mask {', '.join(fields)} in {topic}"
+
+    def _newly_masked(self) -> dict[str, list[str]]:
+        """By topic."""
+        found = {one.topic: one.newly_masked(self._editions[m].masked) for m, one in self._masked.items()}
+        return {topic: fields for topic, fields in found.items() if fields}
+
+    def _id_changes(self) -> Iterator[str]:
+        for major in self._wrong_ids():
+            file = self.stream.at(major).pipeline.schema_file
+            yield f"correct the schema id of {file} to {self._subjects.ids[major]}"
+
+    def _wrong_ids(self) -> dict[int, set[int]]:
+        """By major version: a stored id that is not the registry's for the very same schema."""
+        return {
+            major: {edition.schema_id}
+            for major, schema_id in self._subjects.ids.items()
+            if (edition := self._editions[major]).schema_id != schema_id
+            and edition.schema_digest == digest_of(self.stream.at(major).schema)
+        }
 
     def _loss(self, name: str) -> str | None:
         if (known := self._manifest.topic_ids.get(name)) and name not in self._found:
@@ -166,7 +222,7 @@ class StreamSurvey:
 
     def _registered(self, version: Stream) -> Edition:
         edition, masked = self._editions[version.major], self._masked.get(version.major)
-        schema_id = self._subjects.schema_id(version)
+        schema_id = self._subjects.ids[version.major]
         if self._manifest.applied and edition.validated not in self._manifest.served:
             edition = replace(edition, began=now_ms() + int(HEARING_SECONDS * 1000))
         return replace(
@@ -174,7 +230,7 @@ class StreamSurvey:
             schema_id=schema_id,
             schema_digest=digest_of(version.schema),
             masked=masked.register() if masked else None,
-            schema_ids=edition.schema_ids | {schema_id},
+            schema_ids=edition.schema_ids - self._wrong_ids().get(version.major, set()) | {schema_id},
         )
 
     def _starting_point(self, topics: Topics) -> Manifest:
@@ -189,15 +245,37 @@ class StreamSurvey:
         return Manifest(stream=stream.name, partitions=partitions, topics=first, keys=Keys.of(stream))
 
     def _to_expire(self) -> list[str]:
-        """Our own topics whose retention is not yet the contract's. Without one, a user's setting stands."""
+        """Our own topics whose retention is not yet the contract's.
+
+        Without one, a user's setting stands on an output. On the raw topic it would delete unread records.
+        """
         ours = [role for role in self._roles if _kind(role) in _EXPIRING and role not in self._foreign]
         if self._retention != self._manifest.retention_ms:
             return ours
-        kept = {role: config["retention.ms"] for role, config in self._configs.items()}
-        astray = [
-            role for role in ours if _kind(role) != "validated" and kept.get(role) != str(self._retention)
+        wanted = {**layout.FOR_EVER, "retention.ms": str(self._retention or -1)}
+        return [
+            role
+            for role in ours
+            if (role == "raw" or (self._retention and _kind(role) != "validated"))
+            and not wanted.items() <= self._configs.get(role, layout.FOR_EVER).items()
         ]
-        return astray if self._retention else []
+
+    def _retention_change(self, role: str) -> str:
+        kept = "until they have been read" if role == "raw" else "for ever"
+        return f"keep the records of {self._roles[role]} {f'for {self._kept}' if self._retention else kept}"
+
+    def _read_retention(self) -> int | None:
+        """What Kafka would have applied to all raw records: the topic's own setting, else the broker's."""
+        manifest = self._manifest
+        if self._retention or "raw" in self._foreign:
+            return None
+        kept = int(self._configs.get("raw", layout.FOR_EVER)["retention.ms"])
+        if kept in (-1, manifest.retention_ms):
+            if manifest.read_retention_ms or ("raw" in self._configs and not manifest.retention_ms):
+                return manifest.read_retention_ms
+            # The catalog has no retention of its own, and so shows the default with no right on the cluster.
+            kept = int(self._cluster.config(self._catalog.topic)["retention.ms"])
+        return kept if kept > 0 else None
 
     def _too_small(self) -> list[str]:
         """Our own outputs that no longer have headroom over the raw topic."""

@@ -219,7 +219,7 @@ def test_write_access_to_kafka_does_not_change_what_a_worker_runs(site, headrace
             )
         edition = replace(manifest.editions[1], validated=theirs, schema_id=999)
         topics = replace(manifest.topics, validated=theirs)
-        site.catalog.put(replace(manifest, topics=topics, editions={1: edition}, schema_id=999))
+        site.catalog.swap(manifest, replace(manifest, topics=topics, editions={1: edition}, schema_id=999))
         lie = log.submit(e.Proposed(changes=loose, **terms), key("dev"))
         assert "is a high one" in headrace("change", "execute", lie, by="dev", status=1)
         lease = {"proposal": lie, "lease": log.submit(e.Leased(proposal=lie), key("dev"))}
@@ -236,7 +236,7 @@ def test_write_access_to_kafka_does_not_change_what_a_worker_runs(site, headrace
             [json.dumps(one).encode() for one in records], headers=[(h.CONTENT_TYPE, b"application/json")]
         )
         assert settled(site, len(sent))["accepted"] == 2
-        site.catalog.put(manifest)
+        site.catalog.swap(site.catalog.get("events"), manifest)
         assert {int.from_bytes(one.value()[1:5]) for one in site.read("validated")} == {manifest.schema_id}
         assert (len(site.accepted()), site.read_topic(theirs)) == (2, [])
 

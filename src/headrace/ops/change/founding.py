@@ -1,6 +1,7 @@
 """`change init`: putting an environment under its first policy."""
 
-from headrace.client.audit_log import CONFIG, MESSAGE_BYTES, AuditLog
+from headrace.client.audit_log import CONFIG, AuditLog
+from headrace.client.turns import MESSAGE_BYTES
 from headrace.client.workspace import Workspace
 from headrace.clock import now_ms
 from headrace.connectors.folder import load_connectors

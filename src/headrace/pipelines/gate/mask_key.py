@@ -33,8 +33,7 @@ def mask_key(variable: str, catalog: Catalog, manifest: Manifest) -> bytes:
     """The first worker leaves a digest in the catalog, against which the others check theirs."""
     secret, name = secret_in(variable, manifest.stream), f"mask/{manifest.stream}/{variable}"
     proof = _Proof(digest=hmac.digest(secret, manifest.secret.encode(), "sha256").hex())
-    if not catalog.record(name):
-        catalog.write(name, proof)
+    catalog.update(name, lambda: None if catalog.record(name) else proof)
     if load_json(catalog.record(name), _Proof, VERSION, f"{name} in {catalog.topic}") != proof:
         raise ConfigError(
             f"{manifest.stream}: {variable} is not the secret that the stream has been masked with. Set that "
