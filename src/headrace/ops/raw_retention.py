@@ -24,11 +24,12 @@ from headrace.scans import Partition
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 600.0
+_STOP_SECONDS = 2.0
 
 
 @contextmanager
-def trimming_raw_topics(catalog: Catalog) -> Iterator[None]:
-    """On a thread of its own, since a look into quarantine can take long. Its end waits for a pass."""
+def trimming_raw_topics(catalog: Catalog, *, drain: bool) -> Iterator[None]:
+    """On a thread of its own, since a look into quarantine can take long. A drain waits for one pass."""
     done = threading.Event()
 
     def trim() -> None:
@@ -41,7 +42,7 @@ def trimming_raw_topics(catalog: Catalog) -> Iterator[None]:
         yield
     finally:
         done.set()
-        thread.join(5)
+    thread.join(None if drain else _STOP_SECONDS)
 
 
 def trim_raw_topics(catalog: Catalog, now: int) -> None:
