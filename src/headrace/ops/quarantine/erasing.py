@@ -1,22 +1,22 @@
-"""Erasing records. Kafka deletes only from the front, so the others there are written again first."""
+"""Erasing records from the quarantine topic, such that neither a replay nor a seek brings them back."""
 
+import time
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from confluent_kafka import TopicPartition
-
-from headrace import kafka
 from headrace.client import headers as h
+from headrace.client.manifest import HEARING_SECONDS
 from headrace.errors import Refused
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.closing import require_reason
 from headrace.ops.quarantine.following import Follower, inbox_sender, send_commands
-from headrace.ops.quarantine.held import arrivals_in, message_portions
+from headrace.ops.quarantine.held import arrivals_in
 from headrace.ops.quarantine.selection import Chooser
-from headrace.pipelines.engine.plan import Output
-from headrace.pipelines.engine.transactions import Writer
-from headrace.scans import Partition, offset_of
+from headrace.pipelines.engine.batch import OFFSET_BITS
+from headrace.pipelines.gate.erasures import Erasures, Source
+from headrace.pipelines.gate.mover import Mover
+from headrace.scans import Partition
 
 #: A record's source and first arrival, which all its attempts and commands carry.
 _Arrival = tuple[bytes | None, bytes | None]
@@ -28,14 +28,33 @@ def erase_records(chooser: Chooser, reason: str) -> dict[str, Any]:
     quarantine = chooser.quarantine
     if quarantine.topic.name not in quarantine.manifest.own_topics:
         raise Refused(f"{quarantine.topic.name} is not ours, so we delete nothing from it; ask its owner")
-    with closing(_Mover(quarantine)) as mover:
-        chosen = {_arrival(held.named) for records in chooser.chosen(closed_too=True) for held in records}
+    with closing(Mover(quarantine.cluster, quarantine.manifest)) as mover:
+        chosen, sources = _choose(chooser)
         if not chosen:
             return {"erased": 0, "waiting": None}
-        quarantine.audit("erase", records=len(chosen), reason=reason, **chooser.recorded())
+        quarantine.audit("erase", records=len(chosen), listed=True, reason=reason, **chooser.recorded())
+        _list(quarantine, mover, sources)
         cuts, waiting = _close(quarantine, chosen)
-        mover.cut(cuts, chosen)
+        mover.cut(cuts, lambda named: _arrival(named) in chosen)
     return {"erased": len(chosen), "waiting": waiting}
+
+
+def _choose(chooser: Chooser) -> tuple[set[_Arrival], set[Source]]:
+    chosen, sources, raw = set[_Arrival](), set[Source](), chooser.quarantine.manifest.topics.raw
+    for records in chooser.chosen(closed_too=True):
+        for held in records:
+            chosen.add(_arrival(held.named))
+            topic, partition, offset = held.source
+            if topic == raw:
+                sources.add((partition << OFFSET_BITS | offset, int(held.named[h.TIMESTAMP])))
+    return chosen, sources
+
+
+def _list(quarantine: Quarantine, mover: Mover, sources: set[Source]) -> None:
+    """Tells the gate. After a seek it may be reading them again, so it is given time to hear of it."""
+    Erasures().add(quarantine.catalog, quarantine.manifest, mover, sources)
+    if len(quarantine.catalog.get(quarantine.name).moves) > 1:
+        time.sleep(2 * HEARING_SECONDS)
 
 
 def _close(quarantine: Quarantine, chosen: set[_Arrival]) -> tuple[dict[Partition, int], str | None]:
@@ -77,48 +96,5 @@ def _on_their_way(quarantine: Quarantine, chosen: set[_Arrival]) -> bool:
     )
 
 
-class _Mover:
-    """A newer one fences this one off, and goes on from the offsets that were committed with the copies.
-
-    So no record is copied twice, and none that one erasure has passed over is brought back by another.
-    """
-
-    def __init__(self, quarantine: Quarantine) -> None:
-        self._cluster, self._topic = quarantine.cluster, quarantine.topic.name
-        self._group, most = f"{quarantine.manifest.group}:erase", quarantine.manifest.limits.quarantine_bytes
-        self._writer = Writer(self._cluster.env, self._group, most, most)
-        self._member = kafka.consumer(self._cluster.env, self._group)
-
-    def cut(self, cuts: Mapping[Partition, int], chosen: set[_Arrival]) -> None:
-        committed = self._cluster.committed(
-            self._group, self._cluster.topic(self._topic).partitions, stable=True
-        )
-        moved = {p: one.offset for p, one in committed.items()}
-        for partition, start in self._cluster.starts(cuts).items():
-            span = range(max(start, moved.get(partition, 0)), cuts[partition])
-            for portion in message_portions(self._cluster.read({partition: span})):
-                copies: list[Output] = [
-                    (one.value(), one.key(), partition.number, 0, _marked(headers or []))
-                    for one, headers in zip(portion, h.read_headers(portion)[0], strict=True)
-                    if _arrival(dict(headers or ())) not in chosen
-                ]
-                self._commit(copies, TopicPartition(*partition, offset_of(portion[-1]) + 1))
-        self._cluster.trim({p: max(cuts.get(p, 0), moved.get(p, 0)) for p in {*cuts, *moved}})
-
-    def close(self) -> None:
-        self._writer.close()
-        self._member.close()
-
-    def _commit(self, copies: list[Output], reached: TopicPartition) -> None:
-        self._writer.begin()
-        self._writer.write(self._topic, copies)
-        self._writer.send_offsets([reached], self._member.consumer_group_metadata())
-        self._writer.commit()
-
-
 def _arrival(named: Mapping[str, bytes | None]) -> _Arrival:
     return named.get(h.SOURCE), named.get(h.ARRIVED)
-
-
-def _marked(headers: h.Headers) -> h.Headers:
-    return [*(pair for pair in headers if pair[0] != h.MOVED), (h.MOVED, b"true")]

@@ -12,13 +12,13 @@ from headrace.formats import require_version
 from headrace.pipelines.gate import commands
 from headrace.pipelines.gate.arrivals import FORMAT
 from headrace.pipelines.gate.commands import Action, Command
+from headrace.pipelines.gate.mover import PORTION
+from headrace.pipelines.gate.mover import message_portions as message_portions
 from headrace.schemas.types import overlaps
 from headrace.schemas.violation import MASK, Violation
 
 T = TypeVar("T")
 
-_PORTION = 4_000
-_PORTION_BYTES = 16 * 2**20
 _FORMAT = b"%d" % FORMAT
 _THEIRS = (h.PRODUCER, h.BUILD, h.VERSION)
 
@@ -43,6 +43,8 @@ class Held(msgspec.Struct, gc=False):
     whole: bool
     #: What the open set has for it: 0 if it is closed.
     cell: int = 0
+    #: Only where the last attempt was a repair that failed: the attempt whose contents stand in for it.
+    original: "Held | None" = None
 
     @classmethod
     def read(cls, slot: int, offset: int, key: bytes | None, value: bytes | None, headers: h.Headers) -> Self:
@@ -63,6 +65,10 @@ class Held(msgspec.Struct, gc=False):
     @property
     def attempts(self) -> int:
         return int(self.named.get(h.REPLAYED, 0))
+
+    @property
+    def repaired(self) -> bool:
+        return h.REPAIRED in self.named
 
     @property
     def arrived(self) -> int:
@@ -104,7 +110,7 @@ class Held(msgspec.Struct, gc=False):
             int(named[h.ARRIVED]),
             int(named[h.TIMESTAMP]),
             int(named.get(h.REPLAYED, 0)) + 1,
-            repaired or h.REPAIRED in named,
+            repaired or self.repaired,
             named[h.CONTRACT].decode(errors="replace"),
         )
 
@@ -148,20 +154,7 @@ def arrivals_in(messages: Iterable[Message], slots: int) -> Iterator[tuple[str, 
                 yield h.text_of(headers, h.SOURCE) or "", h.text_of(headers, h.ARRIVED) or "", None
 
 
-def message_portions(messages: Iterable[Message]) -> Iterator[list[Message]]:
-    portion: list[Message] = []
-    size = 0
-    for message in messages:
-        portion.append(message)
-        size += len(message)
-        if len(portion) == _PORTION or size > _PORTION_BYTES:
-            yield portion
-            portion, size = [], 0
-    if portion:
-        yield portion
-
-
 def portions(items: Iterable[T]) -> Iterator[list[T]]:
     pending = iter(items)
-    while portion := list(islice(pending, _PORTION)):
+    while portion := list(islice(pending, PORTION)):
         yield portion

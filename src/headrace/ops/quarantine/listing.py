@@ -13,6 +13,7 @@ from headrace.ops.quarantine.held import held_in
 from headrace.ops.quarantine.index import Index
 from headrace.ops.quarantine.outline import Outline
 from headrace.pipelines.gate.cells import CLASSES, since_of
+from headrace.pipelines.gate.expiry import deadlines
 from headrace.scans import Partition, Scanner
 
 #: An example is a read from Kafka, so only the largest groups get one.
@@ -41,7 +42,12 @@ def list_quarantine(quarantine: Quarantine) -> dict[str, Any]:
     groups, found, missing = _grouped(quarantine, Index.current(quarantine))
     names = sorted(groups, key=lambda name: (-groups[name].classes.total(), name))
     examples = _examples(quarantine, outline, {name: groups[name].sample for name in names[:_EXAMPLES]})
-    described = [_described(outline, name, groups[name], examples.get(name)) for name in names]
+    expiry = deadlines(quarantine.catalog, quarantine.catalog.get(quarantine.name))
+    described = [
+        _described(outline, name, groups[name], examples.get(name))
+        | {"expires": show_time(expiry.of(groups[name].oldest)) if expiry else None}
+        for name in names
+    ]
     return {"open": found, "missing": missing, "groups": described}
 
 

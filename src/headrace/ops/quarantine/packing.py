@@ -1,7 +1,10 @@
 """From chosen records to replays that are ready to send. Nothing leaves until all are ready."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from headrace.client import headers as h
 from headrace.client.homes import home_keys, home_partitions
@@ -14,8 +17,10 @@ from headrace.ops.quarantine.held import Held
 from headrace.ops.quarantine.repairs import Repair
 from headrace.ops.quarantine.rewriting import Rewriter, Unrepairable
 from headrace.ops.quarantine.selection import Chooser
+from headrace.ops.quarantine.showing import values_of
 from headrace.ops.quarantine.spool import Parcel, Spool
 
+_SAMPLE = 5
 _GONE = "quarantined by reference, and the source no longer holds the record"
 _TOO_BIG = "too big for the inbox; make it smaller with --set"
 _OTHER_VERSION = "of the other major version; repair those by themselves, with --version"
@@ -28,7 +33,9 @@ class Packer:
         self._quarantine, self._stream = chooser.quarantine, chooser.quarantine.stream
         self._rewriter = Rewriter(self._quarantine)
         self._skipped: Counter[str] = Counter()
-        self._old = 0
+        self._old = self._restored = 0
+        #: The first few that are repaired, before and after.
+        self._sample: list[tuple[Held, Held]] = []
         self._any_moved = False
 
     def pack(self, progress: Progress) -> dict[str, Any]:
@@ -40,7 +47,16 @@ class Packer:
         self._skipped[_UNMET] = self._repair.unmet() if self._repair else 0
         # One that `erase` is moving may have been read twice.
         selected = sum(1 for _ in self._spool.in_order()) if self._any_moved else self._spool.added
-        return {"selected": selected, "skipped": dict(+self._skipped), "older_than_window": self._old}
+        notes = {"older_than_window": self._old, "repaired_before": self._restored}
+        return {"selected": selected, "skipped": dict(+self._skipped), **notes}
+
+    def sample(self) -> list[dict[str, Any]]:
+        """Masked. It has unchanged records too, so it does not tell whether a hidden value was changed."""
+        shown = partial(values_of, self._quarantine, display=self._chooser.display)
+        return [
+            dict(zip(("id", "before", "after"), (pair[0].id, *shown(pair)), strict=True))
+            for pair in self._sample
+        ]
 
     def _add(self, records: list[Held]) -> None:
         self._quarantine.make_whole(records)
@@ -57,6 +73,7 @@ class Packer:
         ]
         self._skipped[_TOO_BIG] += len(ready) - len(fitting)
         self._any_moved = self._any_moved or any(h.MOVED in held.named for held in whole)
+        self._restored += sum(held.original is not None for held, _ in fitting)
         parcels = self._parcels(fitting)
         if self._stream.contract.primary_key:
             opened = now_ms() - milliseconds(self._stream.pipeline.dedupe.window)
@@ -95,9 +112,12 @@ class Packer:
                 self._skipped[str(changes)] += 1
                 continue
             try:
+                before = replace(held) if len(self._sample) < _SAMPLE else None
                 if changes:
                     self._rewriter.rewrite(held, changes, has_more=position in decoded.unknown)
                 ready.append((held, bool(changes)))
+                if before:
+                    self._sample.append((before, held))
             except Unrepairable as reason:
                 self._skipped[str(reason)] += 1
         return ready

@@ -49,13 +49,17 @@ def rehearse(quarantine: Quarantine, parcels: Iterable[Parcel]) -> dict[str, Any
     }
 
 
-def _results(quarantine: Quarantine, parcels: Iterable[Parcel]) -> Iterator[Result]:
+def gate_of(quarantine: Quarantine) -> Gate:
+    """Under the workspace's contract, with no rate limits and no mask."""
     stream, manifest = quarantine.whole, quarantine.catalog.matching(quarantine.whole)
     versions = versions_of(stream, manifest, quarantine.registry.schema)
-    gate, wiring = (
-        Gate(stream, manifest, quarantine.decoder, versions=versions),
-        gate_wiring(quarantine.cluster, manifest, stream.lifetime_ms),
-    )
+    return Gate(stream, manifest, quarantine.decoder, versions=versions)
+
+
+def _results(quarantine: Quarantine, parcels: Iterable[Parcel]) -> Iterator[Result]:
+    gate = gate_of(quarantine)
+    manifest = gate.manifest
+    wiring = gate_wiring(quarantine.cluster, manifest, gate.stream.lifetime_ms)
     with TemporaryDirectory() as folder, closing(Stores(quarantine.cluster, Path(folder))) as stores:
         stores.restore(wiring, range(wiring.slots), lambda: None)
         for offset, portion in enumerate(portions(parcels), _OFFSETS):

@@ -12,6 +12,8 @@ from headrace.ops.quarantine.selection import Chooser
 from headrace.schemas.decoder import Decoded
 from headrace.schemas.types import overlaps
 
+_NO_ORIGINAL = "repaired before, and the topic no longer holds the original; use `quarantine export`"
+
 
 class Repair(Protocol):
     #: For the audit: what is changed, and never to what.
@@ -52,7 +54,9 @@ class Assignments:
             new = {path: values[row] for path, values in columns.items()}
             # Such a field reads as null, which would silently replace what it holds.
             misfits = [one.field for one in decoded.violations.get(position, ()) if one.rule != "required"]
-            if unfit := next((path for path in misfits if overlaps(path, self._read)), None):
+            if records[position].repaired:
+                found[position] = Unrepairable(_NO_ORIGINAL)
+            elif unfit := next((path for path in misfits if overlaps(path, self._read)), None):
                 found[position] = Unrepairable(f"{unfit} does not fit its type, so SQL cannot read it")
             elif failed := next((path for path, value in new.items() if isinstance(value, ValueError)), None):
                 found[position] = Unrepairable(f"the new value of {failed} cannot be computed")

@@ -47,7 +47,9 @@ def replay_records(
 def rehearse_replay(chooser: Chooser, repair: Repair | None = None) -> dict[str, Any]:
     """Ready for JSON: how many would pass, and why the rest would not. Rate limits are not tried."""
     with closing(Spool()) as spool:
-        return Packer(chooser, repair, spool).pack(silent) | rehearse(chooser.quarantine, spool.in_order())
+        packer = Packer(chooser, repair, spool)
+        packed = packer.pack(silent)
+        return packed | rehearse(chooser.quarantine, spool.in_order()) | {"sample": packer.sample()}
 
 
 def _send(

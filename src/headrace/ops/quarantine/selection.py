@@ -1,6 +1,7 @@
 """Choosing records. What is masked cannot be searched."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import compress, product
 from typing import Any
@@ -15,6 +16,7 @@ from headrace.contracts.sql.compiler import compile_condition
 from headrace.errors import ConfigError
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.held import Held
+from headrace.ops.quarantine.originals import FailedRepairs
 from headrace.pipelines.gate.cells import class_of
 from headrace.pipelines.ledger import label_of
 from headrace.scans import Partition
@@ -71,13 +73,11 @@ class Chooser:
         self._key_paths = self._searchable_keys() if self._keys else []
 
     def chosen(self, *, closed_too: bool = False) -> Iterator[list[Held]]:
-        """What is quarantined after the search begins is not chosen."""
-        register = self.quarantine.register()
-        self.spans = self.quarantine.spans(None if closed_too else register)
-        for portion in self.quarantine.read(register, self.spans):
-            records = portion if closed_too else [held for held in portion if held.cell]
-            if self.selection != Selection():
-                records = list(filter(self.selection.admits, records))
+        """The open records, each as it first came; with `closed_too`, every attempt as it was refused.
+
+        What is quarantined after the search begins is not chosen.
+        """
+        for records in self._admitted(closed_too):
             if records and (self._keys or self._condition is not None):
                 records = self._by_value(records)
             if records:
@@ -87,6 +87,21 @@ class Chooser:
         """For the audit."""
         offsets = {str(partition): [span.start, span.stop] for partition, span in self.spans.items()}
         return {"selection": self.selection.recorded(), "offsets": offsets}
+
+    def _admitted(self, closed_too: bool) -> Iterator[list[Held]]:
+        quarantine, register = self.quarantine, self.quarantine.register()
+        self.spans = quarantine.spans(None if closed_too else register)
+        with closing(FailedRepairs()) as repairs:
+            for portion in quarantine.read(register, self.spans):
+                records = portion if closed_too else [held for held in portion if held.cell]
+                if self.selection != Selection():
+                    records = list(filter(self.selection.admits, records))
+                if not closed_too:
+                    repairs.add([held for held in records if held.repaired])
+                    records = [held for held in records if not held.repaired]
+                yield records
+            if repairs.count:
+                yield from repairs.restored(quarantine.read(register, quarantine.spans()))
 
     def _compiled(self, sql: str) -> pl.Expr:
         names = Names(self.quarantine.stream, self.display.personal)

@@ -24,12 +24,14 @@ def show_record(chooser: Chooser, skip: int = 0) -> dict[str, Any]:
     oldest = heapq.nsmallest(skip + 1, records, key=lambda held: (held.arrived, held.source, -held.attempts))
     if len(oldest) <= skip:
         raise Refused("no record matches; `headrace quarantine list` shows what is open")
-    shown = _described(chooser, held := oldest[-1])
-    if h.REPAIRED in held.named:
-        attempts = Chooser(chooser.quarantine, Selection(ids=[held.id])).chosen(closed_too=True)
-        firsts = [one for portion in attempts for one in portion if not one.attempts]
-        shown["original"] = _described(chooser, firsts[0])["value"] if firsts else None
-    return shown
+    held = oldest[-1]
+    if not (held.repaired or held.original):
+        return _described(chooser, held)
+    found = Chooser(chooser.quarantine, Selection(ids=[held.id])).chosen(closed_too=True)
+    attempts = [one for portion in found for one in portion]
+    repair = next((one for one in attempts if (one.slot, one.number) == (held.slot, held.number)), held)
+    original = next((_described(chooser, one)["value"] for one in attempts if not one.repaired), None)
+    return _described(chooser, repair) | {"original": original}
 
 
 def values_of(

@@ -11,7 +11,7 @@ from headrace.pipelines.engine.batch import OFFSET_BITS
 
 VERSION = 2
 
-Action = Literal["replay", "discard", "erase", "classify"]
+Action = Literal["replay", "discard", "erase", "expire", "classify"]
 
 _Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Partition = Annotated[int, msgspec.Meta(ge=0, lt=2 ** (62 - OFFSET_BITS))]

@@ -11,8 +11,9 @@ from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.gate.cells import DISCARDED, cell_of, since_of
 from headrace.pipelines.gate.commands import Command, Event, Stage, command_among
 from headrace.pipelines.gate.open_set import OpenSet
+from headrace.pipelines.ledger import Tally, label_of
 
-_COUNTED = {"replay": "replayed", "discard": "discarded", "erase": "erased"}
+_COUNTED = {"replay": "replayed", "discard": "discarded", "erase": "erased", "expire": "expired"}
 # Looking up a member of an enum is slow.
 _SENT, _TAKEN = Stage.SENT, Stage.TAKEN
 
@@ -20,15 +21,18 @@ _SENT, _TAKEN = Stage.SENT, Stage.TAKEN
 class Orders:
     """Decides first and acts later, since a throttle may yet leave the end of the batch for another time."""
 
-    def __init__(self, batch: Batch, manifest: Manifest, sets: Mapping[int, OpenSet]) -> None:
-        self._batch, self._sets = batch, sets
+    def __init__(
+        self, batch: Batch, manifest: Manifest, sets: Mapping[int, OpenSet], erased: Sequence[int] = ()
+    ) -> None:
+        """`erased` are the positions of erased records that a seek has brought again. No stage sees them."""
+        self._batch, self._sets, self._erased, self._slots = batch, sets, erased, manifest.partitions
         #: By position in the batch: the commands that found their entries open.
         self._taken: dict[int, Command] = {}
         #: By slot and number: the cells as they will be, should nothing be left.
         self._cells: defaultdict[int, dict[int, int]] = defaultdict(dict)
         self._relayed: dict[int, Command] = {}
         commands = _commands(batch, manifest)
-        spent = self._follow(commands)
+        spent = self._follow(commands).union(erased)
         self._kept: Sequence[int] = range(len(batch))
         if spent:
             self._kept = [position for position in self._kept if position not in spent]
@@ -66,6 +70,16 @@ class Orders:
         for (slot, action, producer, contract), records in Counter(seen).items():
             closed[slot][Event(_COUNTED[action], producer, contract)] = records
         return closed
+
+    def count_erased(self, left: range, contract: str, tallies: defaultdict[int, Tally]) -> None:
+        """Each repeats a record that has had its outcome, so it counts as a duplicate."""
+        for position in self._erased:
+            if position not in left:
+                tally = tallies[self._batch.partitions[position] % self._slots]
+                producer = dict(self._batch.headers[position] or ()).get(h.PRODUCER)
+                tally.counts.update(received=1, duplicates=1)
+                for label in ("contract", contract), ("producer", label_of(producer)):
+                    tally.labelled[label]["duplicates"] += 1
 
     def relayed(self, left: range) -> list[Output]:
         batch, outputs = self._batch, list[Output]()

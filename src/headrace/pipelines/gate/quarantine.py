@@ -9,7 +9,7 @@ from headrace.client import headers as h
 from headrace.client.sizes import record_bytes, room
 from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.gate.arrivals import Arrivals, envelope, replay_marks
-from headrace.pipelines.gate.cells import DUPLICATED, cell_of
+from headrace.pipelines.gate.cells import DUPLICATED, cell_of, since_of
 from headrace.pipelines.gate.dispatch import degraded
 from headrace.pipelines.gate.open_set import OpenSet
 from headrace.pipelines.gate.verdicts import DUPLICATE, QUARANTINED, Verdicts
@@ -53,7 +53,7 @@ def _entry(arrivals: Arrivals, position: int, sets: Mapping[int, OpenSet]) -> h.
     return [
         (h.ENTRY, b"%d" % number),
         (h.QUARANTINED, b"%d" % now),
-        *(replay_marks(replay) if replay else ()),
+        *([(h.FIRST_QUARANTINED, b"%d" % since_of(replay.cell)), *replay_marks(replay)] if replay else ()),
     ]
 
 

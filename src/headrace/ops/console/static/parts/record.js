@@ -33,7 +33,7 @@ function record({ value, original, violations, payload, note, headers, ...about 
     unplaced.map((one) => notice("bad", `${one.rule} ${one.field}`, one.message)),
     note && notice("warn", "Only a reference is left", note),
     value ? fields(lines, violations) : h("p", "It does not decode: ", code(payload ?? "no value")),
-    original && h("details", h("summary", "Before it was repaired"), fields([...flattened(original, "", "")], [])),
+    original && h("details", h("summary", "Before it was repaired, which is where the next replay starts"), fields([...flattened(original, "", "")], [])),
     facts([
       ["Arrived", moment(about.arrived)],
       ["Contract", about.contract],
@@ -48,7 +48,7 @@ function record({ value, original, violations, payload, note, headers, ...about 
 }
 
 // `shown` has the place of an array's item, as in items[2].sku; `path` is the contract's: items[].sku.
-function* flattened(value, shown, path) {
+export function* flattened(value, shown, path) {
   const inner = value && typeof value === "object" ? Object.entries(value) : [];
   if (!inner.length && shown) yield { shown, path, value };
   for (const [key, one] of inner) {

@@ -1,0 +1,149 @@
+"""Deducing which raw records were erased, where `erase` did not list them: it once did not.
+
+Such a record was read before the erasure, and has left no trace in quarantine or on the validated topic.
+The audit says how many were erased, which shows whether that description fits others too.
+"""
+
+import logging
+from array import array
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.client import headers as h
+from headrace.client.audit import Audit
+from headrace.client.catalog import Catalog
+from headrace.client.workspace import Workspace
+from headrace.ops.quarantine.access import Quarantine
+from headrace.ops.quarantine.held import held_in
+from headrace.ops.quarantine.rehearsal import gate_of
+from headrace.ops.seek import PAST_GAP
+from headrace.pipelines.engine.batch import OFFSET_BITS, Batch
+from headrace.pipelines.gate.arrivals import receive
+from headrace.pipelines.gate.erasures import Erasures, Source
+from headrace.pipelines.gate.mover import Mover, message_portions
+from headrace.pipelines.gate.verdicts import QUARANTINED, Verdicts
+from headrace.pipelines.ledger import last_entries
+from headrace.scans import Partition
+
+log = logging.getLogger(__name__)
+
+#: How far the clocks of operators and brokers may disagree.
+_SKEW_MS = 300_000
+
+
+class _Traceless(NamedTuple):
+    source: Source
+    #: Whether it breaks the contract by itself.
+    refused: bool
+
+
+def prepare_seek(workspace: Workspace, catalog: Catalog, name: str, to: str) -> None:
+    """After such an erasure, the first seek that may go back reads the stream's topics whole."""
+    if to in ("latest", PAST_GAP) or catalog.find_join(name):
+        return
+    quarantine, manifest, erasures = Quarantine(workspace, catalog, name), catalog.get(name), Erasures()
+    if not any(span.start for span in quarantine.spans().values()):
+        return
+    unlisted = [
+        event
+        for event in Audit(quarantine.cluster).events()
+        if (event.action, event.stream) == ("quarantine.erase", name) and "listed" not in event.details
+    ]
+    erasures.catch_up(catalog, name)
+    if not unlisted or erasures.deduced > unlisted[-1].time:
+        return
+    most = sum(event.details["records"] for event in unlisted)
+    sources = _deduce(quarantine, erasures, unlisted[-1].time + _SKEW_MS, most)
+    if sources is None:
+        log.warning(
+            "%s: %d records were erased without being listed, and cannot be told from others that were "
+            "skipped or have expired. If this seek reads them again, erase them again",
+            name,
+            most,
+        )
+        return
+    with closing(Mover(quarantine.cluster, manifest)) as mover:
+        erasures.add(catalog, manifest, mover, sources, deduced=True)
+
+
+def _deduce(quarantine: Quarantine, known: Erasures, until: int, most: int) -> list[Source] | None:
+    """If too many fit, or accepted records may have expired, only those that the contract refuses count."""
+    cluster, manifest = quarantine.cluster, quarantine.manifest
+    starts = cluster.starts(cluster.topic(manifest.topics.validated).partitions)
+    every: list[Source] | None = None if manifest.has_migrated or any(starts.values()) else []
+    refused: list[Source] = []
+    for one in _traceless(quarantine, known, until):
+        every = every if every is not None and len(every) < most else None
+        if every is not None:
+            every.append(one.source)
+        if one.refused:
+            refused.append(one.source)
+        if len(refused) > most:
+            return None
+    return refused if every is None else every
+
+
+def _traceless(quarantine: Quarantine, known: Erasures, until: int) -> Iterator[_Traceless]:
+    """Topics are read in the order that records travel, so one that moves on meanwhile is still found."""
+    manifest, gate, spans = quarantine.manifest, gate_of(quarantine), _read_so_far(quarantine)
+    held = np.unique(np.fromiter(_held(quarantine), np.int64))
+    accepted, recovered = _validated(quarantine)
+    for portion in message_portions(quarantine.cluster.read(spans)):
+        batch = Batch.of(portion)
+        arrivals = receive(batch, manifest, {})
+        verdicts = Verdicts(arrivals.slots, observing=gate.stream.observes)
+        decoded = gate.screen(arrivals, verdicts)[0][0].decoded
+        refused = verdicts.outcomes == QUARANTINED
+        traced = ~refused  # A tombstone that passes has no fingerprint to look for.
+        traced[decoded.rows] = _among(decoded.fingerprints().astype(np.uint64), accepted)
+        traced[[at for at in decoded.violations if refused[at]]] = False
+        if recovered:
+            traced &= [arrivals.replay_key(at) not in recovered for at in range(len(batch))]
+        traced |= _among(origins := batch.origins, held) | (batch.stamped & (batch.stamps > until))
+        traced[known.among(batch, manifest)] = True
+        for at in np.flatnonzero(~traced).tolist():
+            yield _Traceless((origins.item(at), batch.timestamps[at]), refused.item(at))
+
+
+def _read_so_far(quarantine: Quarantine) -> dict[Partition, range]:
+    """From the earliest offset at which the stream has started or been moved to."""
+    cluster, manifest = quarantine.cluster, quarantine.manifest
+    entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions).values()
+    reached = {partition: offset for entry in entries for partition, offset in entry.offsets.items()}
+    places = [place for move in manifest.moves for place in move.places]
+    return {
+        partition: range(
+            max(span.start, min((one.offset for one in places if one[:2] == partition), default=0)),
+            min(span.stop, reached.get(partition, 0)),
+        )
+        for partition, span in cluster.spans(cluster.topic(manifest.topics.raw).partitions).items()
+    }
+
+
+def _held(quarantine: Quarantine) -> Iterator[int]:
+    for portion in held_in(quarantine.cluster.read(quarantine.spans())):
+        for topic, partition, offset in (held.source for held in portion):
+            if topic == quarantine.manifest.topics.raw:
+                yield partition << OFFSET_BITS | offset
+
+
+def _validated(quarantine: Quarantine) -> tuple[np.ndarray, set[bytes | None]]:
+    """The fingerprints, in order, and the replay keys of those that were recovered from quarantine."""
+    cluster, manifest = quarantine.cluster, quarantine.manifest
+    decoder = quarantine.stream.decoder(manifest.schema_id, quarantine.registry.schema, raw=False)
+    fingerprints, recovered = array("Q"), set[bytes | None]()
+    spans = cluster.spans(cluster.topic(manifest.topics.validated).partitions)
+    for portion in message_portions(cluster.read(spans)):
+        headers = h.read_headers(portion)[0]
+        fingerprints.extend(
+            decoder.decode([one.value() or b"" for one in portion], headers).fingerprints().tolist()
+        )
+        recovered.update(value for own in headers for name, value in own or () if name == h.REPLAY_KEY)
+    return np.unique(fingerprints), recovered
+
+
+def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return np.less(np.searchsorted(ordered, values, "left"), np.searchsorted(ordered, values, "right"))
