@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 from headrace.client import headers as h
 from headrace.client.catalog import Catalog
-from headrace.client.homes import home_keys, home_partitions
+from headrace.client.homes import Home, home_partitions
 from headrace.client.sizes import limit_of
 from headrace.contracts.stream import Stream
 
@@ -25,14 +25,14 @@ class Inlet:
         self.topic = catalog.cluster.topic(manifest.topics.inbox if shared else manifest.topics.raw)
         #: The raw topic's max.message.bytes.
         self.limit = limit_of(catalog.cluster.config(manifest.topics.raw))
-        self._stream, self._partitions = stream, manifest.partitions
+        self.home, self._partitions = Home.of(manifest.keys), manifest.partitions
         self._decoder = stream.decoder(manifest.schema_id, never)
 
     def address(self, values: Sequence[bytes], keys: Sequence[bytes | None] | None = None) -> list[Address]:
         keys = keys or [None] * len(values)
-        homes, contract = list(keys), self._stream.contract
-        if contract.partitioned or (contract.primary_key and None in keys):
-            homes = home_keys(contract, self._decoder.decode(values, [[JSON]] * len(values)), keys)
+        homes = list(keys)
+        if self.home.reads_values(keys):
+            homes = self.home.keys(self._decoder.decode(values, [[JSON]] * len(values)), keys)
         return addresses(keys, homes, self._partitions, self.topic.size)
 
 

@@ -8,6 +8,7 @@ import xxhash
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from headrace.clock import now_ms
 from headrace.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -57,14 +58,35 @@ class Topics(LoopTopics, frozen=True):
 class Keys(Struct, frozen=True):
     """What places a record and its state. `encoding` names the rules of client/homes.py."""
 
+    #: The home key's fields. Empty where the Kafka key is the home key.
     partitioned: tuple[str, ...]
     primary: tuple[str, ...]
     encoding: int = 1
     keeps_state: bool = False
+    #: No file says what the home is, so the gate checks that Kafka keys are made from the records.
+    infers_home: bool = False
+    #: When `home` was said for a stream that had inferred it until then; else 0.
+    inferred_until: int = 0
 
     @classmethod
     def of(cls, stream: "Stream") -> Self:
-        return cls(stream.contract.partitioned, stream.contract.primary_key, keeps_state=stream.keeps_state)
+        """For a stream that has not been applied."""
+        primary = stream.contract.primary_key
+        infers = bool(primary) and not (stream.pipeline.home or stream.home)
+        return cls(stream.home, primary, keeps_state=stream.keeps_state, infers_home=infers)
+
+    def updated(self, stream: "Stream") -> Self:
+        """What these applied keys become under the stream's files."""
+        keys, said = self.of(stream), stream.pipeline.home
+        if keys.keeps_state and not self.keeps_state:
+            return keys
+        if not said and self.partitioned == stream.contract.partitioned:
+            keys = replace(keys, partitioned=self.partitioned)  # Even a date, once state goes by it.
+        return replace(
+            keys,
+            infers_home=self.infers_home and keys.infers_home,
+            inferred_until=now_ms() if self.infers_home and said else self.inferred_until,
+        )
 
 
 class Limits(Struct, frozen=True):
@@ -204,33 +226,42 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def require_fixed_parts(self, stream: "Stream", prefix: str) -> None:
         """Raises ConfigError if the stream's files change what cannot change."""
-        keys = Keys.of(stream)
+        keys = self.keys.updated(stream)
         first = next((self.at(major) for major, one in self.editions.items() if not one.since), self)
         for what, applied, wanted in (
             ("partitions", self.partitions, stream.pipeline.partitions or self.partitions),
             ("topics", first.topics.by_role(), Topics.of(stream, prefix).by_role()),
             ("primary key", self.keys.primary or keys.primary, keys.primary),
-            (
-                "partitioned field",
-                (self.keys if self.keys.keeps_state else keys).partitioned,
-                keys.partitioned,
-            ),
         ):
             if applied != wanted:
                 raise ConfigError(
                     f"{stream.name}: the first apply fixed the {what} as {_show(applied)}, and the files now "
                     f"say {_show(wanted)}. Undo the change, or start a stream under a new name"
                 )
+        # Whether a stream that infers its home may take this one is for `require_usable_home` to say.
+        answers = self.keys.infers_home and stream.pipeline.home
+        if self.keys.keeps_state and self.keys.partitioned != keys.partitioned and not answers:
+            raise home_is_fixed(stream, self.keys.partitioned)
 
     def require_applied(self, stream: "Stream", prefix: str) -> None:
         self.require_fixed_parts(stream, prefix)
-        other_keys = self.of(stream).major == self.major and self.keys != Keys.of(stream)
+        other_keys = self.of(stream).major == self.major and self.keys != self.keys.updated(stream)
         for version in stream.versions:
             own, mask = self.of(version), version.mask
             if own.schema_digest != digest_of(version.schema) or other_keys:
                 raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
             if (own.masked and own.masked.schema_digest) != (mask and digest_of(mask.schema)):
                 raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
+
+
+def home_is_fixed(stream: "Stream", applied: tuple[str, ...]) -> ConfigError:
+    was, now = (", ".join(fields) or "the Kafka key" for fields in (applied, stream.home))
+    what = "home" if stream.pipeline.home else "partitioned field"
+    return ConfigError(
+        f"{stream.name}: the first apply fixed the {what} as {was}, and the files now say {now}. Its state "
+        f"is kept by that home, so set `home: {f'[{was}]' if applied else 'key'}` in the pipeline, "
+        "or start a stream under a new name"
+    )
 
 
 def retiring(stream: "Stream") -> Retiring | None:

@@ -39,14 +39,17 @@ class Migration:
     def _key_faults(self) -> Iterator[tuple[Location, str]]:
         """One state serves both versions, so a record must have the same identity and home in each."""
         old, new = self._old.contract, self._new.contract
+        # Without `home`, a stream may have been applied with any `partitioned` as its home.
+        said = self._new.pipeline.home
+        homes = (self._old.home, self._new.home) if said else (old.partitioned, new.partitioned)
         for what, before, after in (
             ("primary key", old.primary_key, new.primary_key),
-            ("partitioned field", old.partitioned, new.partitioned),
+            ("home" if said else "partitioned field", *homes),
         ):
             if before != after:
                 was, now = (", ".join(paths) or "none" for paths in (before, after))
                 yield ["previous", "contract"], f"the {what} changes from {was} to {now}; start a new stream"
-        for path in filter(None, (*new.primary_key, *new.partitioned, self._new.pipeline.dedupe.version)):
+        for path in filter(None, (*new.primary_key, *homes[1], self._new.pipeline.dedupe.version)):
             types = {node and str(present(node)) for node in self._nodes(path)}
             changed = len(types) > 1 and types != {"int", "long"}
             if changed or overlaps(path, self.up.reads | self.down.reads):

@@ -97,6 +97,13 @@ class Previous(Section):
     unmarked: Literal["quarantine", "previous", "current"] = "quarantine"
 
 
+def _home(value: object) -> object:
+    names = value if isinstance(value, list | tuple) else [value]
+    if value is not None and not (names and all(name and isinstance(name, str) for name in names)):
+        raise ValueError("home must be key, primaryKey, a field or a list of fields")
+    return value
+
+
 class Pipeline(Section):
     contract: str
     schema_file: str = Field(alias="schema")
@@ -104,6 +111,7 @@ class Pipeline(Section):
     mode: Literal["enforce", "observe"] = "enforce"
     compatibility: Level = "BACKWARD"
     partitions: StrictInt | None = Field(None, ge=1, le=4096)
+    home: Annotated[str | tuple[str, ...] | None, BeforeValidator(_home)] = None
     topics: TopicNames = TopicNames()
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
     input: Literal["avro", "json"] = "avro"

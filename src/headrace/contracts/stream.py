@@ -10,6 +10,7 @@ from uuid import UUID
 import polars as pl
 
 from headrace.contracts.contract import Contract, Transitions
+from headrace.contracts.home import home_fields, named_fields
 from headrace.contracts.limits import limit_faults
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.rules import Rules
@@ -20,7 +21,7 @@ from headrace.schemas.avro import AvroSchema
 from headrace.schemas.canonical import field
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.masks import Mask
-from headrace.schemas.types import Type
+from headrace.schemas.types import Type, within
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ class Stream:
     @property
     def keeps_state(self) -> bool:
         return any(one.contract.primary_key or one.contract.transitions for one in self.versions)
+
+    @cached_property
+    def home(self) -> tuple[str, ...]:
+        """The home key's fields by the files alone. For an applied stream, ask its manifest's `keys`."""
+        return home_fields(self.pipeline, self.contract, self.schema)
 
     @property
     def has_personal_position(self) -> bool:
@@ -148,24 +154,38 @@ class Stream:
                 ["dedupe"],
                 f"dedupe needs a primary key: mark a field `primaryKey: true` in {pipeline.contract}",
             )
-        if pipeline.tombstones == "pass" and self.contract.partitioned not in ((), self.contract.primary_key):
-            yield (
-                ["tombstones"],
-                (
-                    "a tombstone has only its Kafka key to find its home by, so with `tombstones: pass` "
-                    f"the partitioned field of {pipeline.contract} must be the primary key"
-                ),
-            )
+        yield from self._home_faults()
         yield from self._mask_faults()
         yield from limit_faults(pipeline.rate_limits, self.schema.paths)
         for index, limit in enumerate(pipeline.rate_limits):
             yield from self._need(["rateLimits", index, "per"], limit.path, "a single value", _is_scalar)
-        if self.contract.transitions and self._home_is_primary_key() and not self.moves_within_primary_key:
+
+    def _home_faults(self) -> Iterator[tuple[Location, str]]:
+        pipeline, contract = self.pipeline, self.contract
+        place: Location = ["home" if pipeline.home else "contract"]
+        for path in named_fields(pipeline):
+            yield from self._need(place, path, "a single value", _is_scalar)
+            if any(within(path, ignored) for ignored in pipeline.dedupe.ignore):
+                yield place, f"{path} is in dedupe.ignore, so a repeat could have another home; choose one"
+        if pipeline.home == "primaryKey" and not contract.primary_key:
+            yield place, f"there is no primary key: mark a field `primaryKey: true` in {pipeline.contract}"
+        if pipeline.tombstones == "pass" and self.home not in ((), contract.primary_key):
+            what = "home" if pipeline.home else f"the partitioned field of {pipeline.contract}"
             yield (
-                ["contract"],
+                ["tombstones"],
+                (
+                    "a tombstone has only its Kafka key to find its home by, so with `tombstones: pass` "
+                    f"{what} must be the primary key; or set `home: key`"
+                ),
+            )
+        if fixed := next((rule.path for rule in contract.transitions if rule.path in self.home), None):
+            yield place, f"{fixed} is part of the home key, so it never moves; set `home` to another field"
+        elif contract.transitions and self._home_is_primary_key() and not self.moves_within_primary_key:
+            yield (
+                place,
                 (
                     "the home key is the primary key, so transitions would never see a second record; "
-                    "mark the field that they share `partitioned: true`, or set dedupe.updates: accept"
+                    "set `home` to the field that they share, or set dedupe.updates: accept"
                 ),
             )
 
@@ -191,8 +211,8 @@ class Stream:
                 )
 
     def _home_is_primary_key(self) -> bool:
-        primary, partitioned = set(self.contract.primary_key), set(self.contract.partitioned)
-        return bool(primary) and (primary <= partitioned or self.pipeline.tombstones == "pass")
+        primary = set(self.contract.primary_key)
+        return bool(primary) and (primary <= set(self.home) or self.pipeline.tombstones == "pass")
 
     def _unknown_states(self, rule: Transitions) -> Iterator[Finding]:
         symbols = next((one.symbols for one in _enums(self.schema.root) if one.path == rule.path), None)

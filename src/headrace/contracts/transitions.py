@@ -26,7 +26,7 @@ def transitions(
             table.fault("transitions needs moves; write them like {CREATED: [PAID], PAID: [SHIPPED]}")
         return None
     prop = subject(settings, holder, layout)
-    if not prop or not _can_move(prop, settings, layout):
+    if not prop or not _can_move(prop, settings):
         return None
     states = _States(prop)
     first = frozenset(states.listed(settings["first"]))
@@ -49,15 +49,12 @@ def transitions(
     )
 
 
-def _can_move(prop: Property, settings: Part, layout: Layout) -> bool:
+def _can_move(prop: Property, settings: Part) -> bool:
     field = prop.field
     if field.scope or not (field.dtype in (pl.String, pl.Boolean) or field.dtype.is_integer()):
         settings.fault(f"{field.path} must be text, an integer or a boolean, outside any array or map")
-    elif field.path in layout.partitioned:
-        settings.fault(f"{field.path} is part of the home key, so it never moves; remove its partitioned")
-    else:
-        return True
-    return False
+        return False
+    return True
 
 
 class _States:

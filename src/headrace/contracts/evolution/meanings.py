@@ -21,9 +21,11 @@ def meaning_changes(old: Version, new: Version) -> Iterator[Change]:
 
 
 def key_changes(old: Version, new: Version) -> Iterator[Change]:
+    # The first `home` of a stream may answer the gate's question. Only `apply` can tell.
+    answers = new.stream.pipeline.home and not (old.stream.pipeline.home or old.stream.home)
     for kind, title, before, after in (
         ("identity", "primary key", old.contract.primary_key, new.contract.primary_key),
-        ("partitioning", "partition key", old.contract.partitioned, new.contract.partitioned),
+        ("partitioning", "home key", old.stream.home, () if answers else new.stream.home),
     ):
         if before != after:
             message = f"the {title} goes from {', '.join(before) or 'none'} to {', '.join(after) or 'none'}"

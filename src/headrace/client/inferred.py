@@ -1,0 +1,64 @@
+"""What the gate has found out about the Kafka keys of a stream whose files name no home."""
+
+from dataclasses import replace
+
+from msgspec import Struct
+
+from headrace.client.catalog import Catalog
+from headrace.client.homes import Home
+from headrace.client.key_formats import KeyFormat, KeyPart
+from headrace.client.manifest import Manifest, home_is_fixed
+from headrace.contracts.stream import Stream
+from headrace.formats import load_json
+
+VERSION = 1
+
+
+class Inferred(Struct, frozen=True):
+    """Kept in the catalog, and written before any record that depends on it is accepted."""
+
+    #: Each gives the home key of every record accepted so far, so the list can only shrink. The empty
+    #: format is the primary key as text. With no format, nothing has been accepted.
+    formats: tuple[KeyFormat, ...] = ()
+    #: Whether the gate has stopped to ask for `home`.
+    asked: bool = False
+    version: int = VERSION
+
+    def moves_state(self, fields: tuple[str, ...], primary_key: tuple[str, ...]) -> bool:
+        """Whether accepted records would have another home key under a home of these fields."""
+        if not (self.formats and fields) or (fields == primary_key and () in self.formats):
+            return False
+        return len(fields) > 1 or (KeyPart("text", fields[0]),) not in self.formats
+
+
+def catalog_key(stream: str) -> str:
+    return f"home/{stream}"
+
+
+def inferred_of(catalog: Catalog, stream: str) -> Inferred:
+    record = catalog.record(key := catalog_key(stream))
+    return load_json(record, Inferred, VERSION, f"{key} in {catalog.topic}") if record else Inferred()
+
+
+def home_of(catalog: Catalog, manifest: Manifest) -> Home:
+    """The home by which the gate accepts the stream's records."""
+    keys = manifest.keys
+    was_inferred = (keys.infers_home or keys.inferred_until) and not keys.partitioned
+    if was_inferred and (formats := inferred_of(catalog, manifest.stream).formats):
+        return replace(Home.of(keys), key_format=formats[0], overrules_keys=keys.infers_home)
+    return Home.of(keys)
+
+
+def state_can_move(stream: Stream) -> bool:
+    """Repeats can be looked up under two homes in turn. Transitions and tombstones need a single one."""
+    has_transitions = any(one.contract.transitions for one in stream.versions)
+    return not has_transitions and stream.pipeline.tombstones != "pass"
+
+
+def require_usable_home(catalog: Catalog, manifest: Manifest, stream: Stream) -> None:
+    """Raises ConfigError if `home` changes an inferred home, unless the gate has asked for it."""
+    if manifest.keys.infers_home and stream.pipeline.home:
+        inferred = inferred_of(catalog, stream.name)
+        moves = inferred.moves_state(stream.home, manifest.keys.primary)
+        if moves and not (inferred.asked and state_can_move(stream)):
+            raise home_is_fixed(stream, ())

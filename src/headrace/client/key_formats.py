@@ -1,0 +1,183 @@
+"""How producers make a Kafka key from a record's fields: found from one example, rendered for a batch."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import combinations, pairwise
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from headrace.schemas.canonical import field, key_text
+
+_LITERAL = "literal"
+#: The registry's framing: a zero byte and a schema id.
+_FRAME = 5
+#: Between binary fields there is at most a union's index, or Protobuf's message index and tag.
+_MOST_PADDING = 2
+_MOST_FIELDS, _MOST_MATCHES, _MOST_FORMATS = 4, 24, 64
+
+
+class KeyPart(NamedTuple):
+    #: A name in `_ENCODINGS`, or `literal`. The catalog stores these names.
+    encoding: str
+    #: The field's path, or a literal's bytes in hex.
+    source: str
+
+
+#: A key is its parts, one after another.
+KeyFormat = tuple[KeyPart, ...]
+
+
+class _Match(NamedTuple):
+    start: int
+    end: int
+    part: KeyPart
+
+
+def render(key_format: KeyFormat, frame: pl.DataFrame) -> pl.Series:
+    """Each row's key. Null where a field is null, missing from the schema, or of another type."""
+    columns = dict(_scalars(frame))
+    parts = []
+    for encoding, source in key_format:
+        if encoding == _LITERAL:
+            parts.append(pl.Series([bytes.fromhex(source)]))
+        elif source in columns and _ENCODINGS[encoding].takes(columns[source]):
+            parts.append(_ENCODINGS[encoding].encode(frame.select(field(source)).to_series()))
+        else:
+            return pl.repeat(None, len(frame), dtype=pl.Binary, eager=True)
+    return reduce(add, parts)
+
+
+def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
+    """The formats that make this key from this one row. Those that take most from fields come first."""
+    matches = [
+        _Match(found.start(), found.start() + len(encoded), KeyPart(name, path))
+        for path, dtype in _scalars(row)
+        for name, encoding in _ENCODINGS.items()
+        if encoding.takes(dtype) and (encoded := encoding.encode(row.select(field(path)).to_series())[0])
+        for found in re.finditer(b"(?=%s)" % re.escape(encoded), key)
+    ]
+    longest = sorted(sorted(matches, key=lambda one: one.start - one.end)[:_MOST_MATCHES])
+    choices = [
+        chosen
+        for size in range(1, _MOST_FIELDS + 1)
+        for chosen in combinations(longest, size)
+        if all(left.end <= right.start for left, right in pairwise(chosen)) and _is_plausible(key, chosen)
+    ]
+    choices.sort(key=lambda chosen: sum(one.start - one.end for one in chosen))
+    return [tuple(_parts(key, chosen)) for chosen in choices[:_MOST_FORMATS]]
+
+
+def _literals(key: bytes, chosen: tuple[_Match, ...]) -> list[bytes]:
+    """What stands before each match, and after the last."""
+    edges = [0, *(edge for one in chosen for edge in (one.start, one.end)), len(key)]
+    return [key[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _parts(key: bytes, chosen: tuple[_Match, ...]) -> Iterator[KeyPart]:
+    for index, literal in enumerate(_literals(key, chosen)):
+        if literal:
+            yield KeyPart(_LITERAL, literal.hex())
+        if index < len(chosen):
+            yield chosen[index].part
+
+
+def _is_plausible(key: bytes, chosen: tuple[_Match, ...]) -> bool:
+    """A short value turns up in a random key by chance, but not with such surroundings."""
+    literals = _literals(key, chosen)
+    if key[0] == 0 and len(literals[0]) >= _FRAME:
+        literals[0] = literals[0][_FRAME:]
+    if any(one.part.encoding not in ("text", "iso") for one in chosen):
+        return max(map(len, literals)) <= _MOST_PADDING
+    text = b"".join(literals)
+    edges = [one[-1:] for one in literals[:-1]] + [one[:1] for one in literals[1:]]
+    inside_a_word = any(map(bytes.isalnum, edges)) and re.search(rb"\d", text)
+    return not (inside_a_word or re.search(rb"[^ -~\t\r\n]", text))
+
+
+def _scalars(frame: pl.DataFrame) -> Iterator[tuple[str, pl.DataType]]:
+    """By path, through records."""
+    pending = list(frame.schema.items())
+    for path, dtype in pending:
+        if isinstance(dtype, pl.Struct):
+            pending += [(f"{path}.{name}", inner) for name, inner in pl.Schema(dtype.to_schema()).items()]
+        elif not dtype.is_nested():
+            yield path, dtype
+
+
+def _binary(matrix: NDArray[np.uint8], used: NDArray[np.bool_], column: pl.Series) -> pl.Series:
+    """The used bytes of each row of the matrix; null where the column is."""
+    offsets = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(matrix[used])]
+    values = pl.Series(pa.Array.from_buffers(pa.large_binary(), len(column), buffers))
+    return pl.select(pl.when(column.is_not_null()).then(values)).to_series()
+
+
+def _numbers(column: pl.Series) -> NDArray[np.int64]:
+    return column.to_physical().cast(pl.Int64).fill_null(0).to_numpy()
+
+
+def _fixed(layout: str) -> Callable[[pl.Series], pl.Series]:
+    def encode(column: pl.Series) -> pl.Series:
+        matrix = _numbers(column).astype(layout).reshape(-1, 1).view(np.uint8)
+        return _binary(matrix, np.ones(matrix.shape, dtype=bool), column)
+
+    return encode
+
+
+def _varint(column: pl.Series, *, zigzag: bool) -> pl.Series:
+    numbers = _numbers(column)
+    unsigned = ((numbers << 1) ^ (numbers >> 63) if zigzag else numbers).view(np.uint64)
+    width = max(1, -(-int(unsigned.max(initial=0)).bit_length() // 7))
+    rests = unsigned[:, None] >> np.arange(0, 7 * width, 7, dtype=np.uint64)
+    used = rests > 0
+    used[:, 0] = True
+    return _binary((rests & 127).astype(np.uint8) | (rests > 127).astype(np.uint8) << 7, used, column)
+
+
+def _serialized(*, zigzag: bool) -> Callable[[pl.Series], pl.Series]:
+    """A number as a varint; text and bytes after their length."""
+
+    def encode(column: pl.Series) -> pl.Series:
+        if _is_whole(column.dtype):
+            return _varint(column, zigzag=zigzag)
+        data = column.cast(pl.Binary)
+        return _varint(data.bin.size(), zigzag=zigzag) + data
+
+    return encode
+
+
+def _uuid(column: pl.Series) -> pl.Series:
+    return column.str.replace_all("-", "", literal=True).str.decode("hex", strict=False)
+
+
+def _is_whole(dtype: pl.DataType) -> bool:
+    return dtype.is_integer() or dtype in (pl.Date, pl.Datetime)
+
+
+def _is_plain(dtype: pl.DataType) -> bool:
+    return _is_whole(dtype) or dtype in (pl.String, pl.Binary)
+
+
+class _Encoding(NamedTuple):
+    takes: Callable[[pl.DataType], bool]
+    encode: Callable[[pl.Series], pl.Series]
+
+
+_ENCODINGS = {
+    "text": _Encoding(lambda dtype: dtype != pl.Null, lambda column: key_text(column).cast(pl.Binary)),
+    "iso": _Encoding(lambda dtype: dtype == pl.Date, lambda column: column.cast(pl.String).cast(pl.Binary)),
+    "bytes": _Encoding(lambda dtype: dtype == pl.Binary, lambda column: column),
+    "uuid": _Encoding(lambda dtype: dtype == pl.String, _uuid),
+    "int64": _Encoding(_is_whole, _fixed(">i8")),
+    "int32": _Encoding(_is_whole, _fixed(">i4")),
+    "int64le": _Encoding(_is_whole, _fixed("<i8")),
+    "int32le": _Encoding(_is_whole, _fixed("<i4")),
+    "avro": _Encoding(_is_plain, _serialized(zigzag=True)),
+    "protobuf": _Encoding(_is_plain, _serialized(zigzag=False)),
+}
