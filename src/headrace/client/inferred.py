@@ -17,9 +17,12 @@ VERSION = 1
 class Inferred(Struct, frozen=True):
     """Kept in the catalog, and written before any record that depends on it is accepted."""
 
-    #: Each gives the home key of every record accepted so far, so the list can only shrink. The empty
-    #: format is the primary key as text. With no format, nothing has been accepted.
+    #: Each gives the home key of every record accepted so far. The empty format is the primary key as
+    #: text. With no format, nothing has been accepted.
     formats: tuple[KeyFormat, ...] = ()
+    #: While the primary key is the only format: the fields that were null in every accepted record. Keys
+    #: may yet turn out to come from those.
+    always_null: frozenset[str] = frozenset()
     #: Whether the gate has stopped to ask for `home`.
     asked: bool = False
     version: int = VERSION

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.schemas.canonical import field, key_text
 
-_LITERAL = "literal"
+LITERAL = "literal"
 #: The registry's framing: a zero byte and a schema id.
 _FRAME = 5
 #: Between binary fields there is at most a union's index, or Protobuf's message index and tag.
@@ -41,10 +41,10 @@ class _Match(NamedTuple):
 
 def render(key_format: KeyFormat, frame: pl.DataFrame) -> pl.Series:
     """Each row's key. Null where a field is null, missing from the schema, or of another type."""
-    columns = dict(_scalars(frame))
+    columns = dict(scalars(frame))
     parts = []
     for encoding, source in key_format:
-        if encoding == _LITERAL:
+        if encoding == LITERAL:
             parts.append(pl.Series([bytes.fromhex(source)]))
         elif source in columns and _ENCODINGS[encoding].takes(columns[source]):
             parts.append(_ENCODINGS[encoding].encode(frame.select(field(source)).to_series()))
@@ -57,7 +57,7 @@ def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
     """The formats that make this key from this one row. Those that take most from fields come first."""
     matches = [
         _Match(found.start(), found.start() + len(encoded), KeyPart(name, path))
-        for path, dtype in _scalars(row)
+        for path, dtype in scalars(row)
         for name, encoding in _ENCODINGS.items()
         if encoding.takes(dtype) and (encoded := encoding.encode(row.select(field(path)).to_series())[0])
         for found in re.finditer(b"(?=%s)" % re.escape(encoded), key)
@@ -82,7 +82,7 @@ def _literals(key: bytes, chosen: tuple[_Match, ...]) -> list[bytes]:
 def _parts(key: bytes, chosen: tuple[_Match, ...]) -> Iterator[KeyPart]:
     for index, literal in enumerate(_literals(key, chosen)):
         if literal:
-            yield KeyPart(_LITERAL, literal.hex())
+            yield KeyPart(LITERAL, literal.hex())
         if index < len(chosen):
             yield chosen[index].part
 
@@ -100,7 +100,7 @@ def _is_plausible(key: bytes, chosen: tuple[_Match, ...]) -> bool:
     return not (inside_a_word or re.search(rb"[^ -~\t\r\n]", text))
 
 
-def _scalars(frame: pl.DataFrame) -> Iterator[tuple[str, pl.DataType]]:
+def scalars(frame: pl.DataFrame) -> Iterator[tuple[str, pl.DataType]]:
     """By path, through records."""
     pending = list(frame.schema.items())
     for path, dtype in pending:
