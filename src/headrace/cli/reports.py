@@ -68,6 +68,10 @@ def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
         yield f"{breach['rule']} is breached ({breach['id']}, {answer}): {breach['summary']}"
     if stream["undelivered_alerts"]:
         yield f"alerts that the webhook has not taken: {stream['undelivered_alerts']}"
+    if expires := stream["quarantine"]["expires"]:
+        yield f"the contract's retention deletes the oldest open quarantine record at {expires}"
+    if stream["expired"]:
+        yield f"open quarantine records that the retention has deleted: {stream['expired']:,}"
     if stream["replay_success"] is not None:
         yield f"{stream['replay_success']:.1%} of replays were accepted"
     for producer, counts in stream["rejections"].items():

@@ -15,6 +15,7 @@ from headrace.errors import Unreachable
 from headrace.ops.monitor.report import health_report
 from headrace.ops.quarantine import depth
 from headrace.ops.retirement import retirement
+from headrace.pipelines.gate.expiry import deadlines
 from headrace.pipelines.ledger import Entry, Totals, last_entries
 from headrace.pipelines.wirings import applied_topics
 from headrace.scans import Partition, Scanner, offset_of
@@ -31,6 +32,7 @@ _COUNTS = (
     "recovered",
     "discarded",
     "erased",
+    "expired",
 )
 _DIMENSIONS = {
     "rules": "rule",
@@ -46,6 +48,7 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
     cluster, manifest = catalog.cluster, catalog.get(name)
     totals, state = standing(cluster, manifest)
     held, pause = depth(catalog, name), read_brake(catalog, name)
+    expiry = deadlines(catalog, manifest)
     counts = {count: totals.counts.get(count, 0) for count in _COUNTS}
     in_flight = counts["received"] + counts["replayed"] - sum(counts[outcome] for outcome in _OUTCOMES)
     if in_flight and not state["workers"] and state["gate"] == "ok":
@@ -59,7 +62,11 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
         "consumers": _consumers(cluster, manifest.topics.validated),
         "topic": manifest.topics.validated,
         "previous": _previous(cluster, manifest, totals),
-        "quarantine": {"open": held.open, "oldest": show_time(held.oldest) if held.oldest else None},
+        "quarantine": {
+            "open": held.open,
+            "oldest": show_time(held.oldest) if held.oldest else None,
+            "expires": show_time(expiry.of(held.oldest)) if expiry and held.oldest else None,
+        },
         "replay_success": _replay_success(totals.counts),
         "rejections": read_rejections(cluster, manifest),
         "newest": {what: show_time(time) for what, time in totals.newest.items() if "/" not in what},
@@ -135,7 +142,7 @@ def _quarantine_by(labels: Mapping[str, Mapping[str, int]]) -> dict[str, dict[st
     return {
         label: {
             "open": counts["quarantined"]
-            - sum(counts.get(one, 0) for one in ("replayed", "discarded", "erased")),
+            - sum(counts.get(one, 0) for one in ("replayed", "discarded", "erased", "expired")),
             "replay_success": _replay_success(counts),
         }
         for label, counts in sorted(labels.items())

@@ -16,6 +16,7 @@ from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result, TooSoon, Wiring
 from headrace.pipelines.gate.applied import AppliedVersions
 from headrace.pipelines.gate.brake import WorkerBrake
+from headrace.pipelines.gate.expiry import QuarantineExpiry
 from headrace.pipelines.gate.hearing import Candidate
 from headrace.pipelines.gate.mask_key import mask_key
 from headrace.pipelines.gate.masking import Masker
@@ -59,6 +60,7 @@ class GatePlan:
         )
         self._lifetime_ms = stream.lifetime_ms
         self._settled, self._expiry = 0, Expiry(catalog)
+        self._quarantine_expiry = QuarantineExpiry(catalog, drain=drain)
         self._inputs: frozenset[Partition] = frozenset()
         self._idle = False
 
@@ -87,6 +89,8 @@ class GatePlan:
             raise TooSoon  # Verdicts that pause the stream, or fail a rollout, must commit.
         self._idle = not batch
         self._applied.require_current(idle=self._idle)
+        if 0 in states:
+            self._quarantine_expiry.run_if_due(self._gate.manifest)
         if self._brake.holds(idle=self._idle):
             time.sleep(_LONGEST_SLEEP_MS / 1000)
             return Result(deferred=range(len(batch)), paused=self._inputs)
@@ -114,6 +118,8 @@ class GatePlan:
     ) -> Result:
         """Judges the first `most` records, and defers the rest."""
         self._writers.begin_batch()
+        with lately():
+            self._gate.erasures.catch_up(self._catalog, self._gate.stream.name)
         portion = batch.only(range(most)) if most < len(batch) else batch
         result, forms = self._gate.judge(portion, states, candidate)
         for form in forms:

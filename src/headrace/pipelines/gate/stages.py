@@ -1,7 +1,7 @@
 """The gate's whole pipeline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ from headrace.pipelines.gate.brake import Watch
 from headrace.pipelines.gate.counting import count
 from headrace.pipelines.gate.decoding import decode
 from headrace.pipelines.gate.dispatch import accepted, forwarded
+from headrace.pipelines.gate.erasures import Erasures
 from headrace.pipelines.gate.fit import check_fit
 from headrace.pipelines.gate.forms import Form, Version
 from headrace.pipelines.gate.geohash import locate
@@ -47,6 +48,7 @@ class Gate:
     #: None for a stream that has only ever had one major version at a time.
     versions: Versions | None = None
     waivers: Waivers = frozenset()
+    erasures: Erasures = field(default_factory=Erasures)
 
     def judge(
         self, batch: Batch, states: Mapping[int, Overlay], candidate: Candidate | None = None
@@ -54,7 +56,7 @@ class Gate:
         """Only a record that is accepted is remembered, or charged to a rate limit."""
         stream, manifest = self.stream, self.manifest
         sets = open_sets(states, manifest, batch.time)
-        orders = Orders(batch, manifest, sets)
+        orders = Orders(batch, manifest, sets, self.erasures.among(batch, manifest))
         arrivals = receive(orders.batch, manifest, orders.replays)
         verdicts = Verdicts(arrivals.slots, observing=stream.observes, waivers=self.waivers)
         forms, homes = self.screen(arrivals, verdicts)
@@ -80,6 +82,7 @@ class Gate:
         if self.watch:
             self.watch.see(arrivals, verdicts)
         tallies = count(stream, arrivals, decoded, verdicts, closed)
+        orders.count_erased(left, label, tallies)
         if hearing:
             hearing.count(tallies)
         return Result(outputs, tallies, left), forms
