@@ -23,7 +23,7 @@ LOSSY = "headrace.lossy"
 REPLAYED = "headrace.replayed"
 REPAIRED = "headrace.repaired"
 
-# In quarantine; the first two also in the inbox.
+# In quarantine; the first two also in the inbox, and the first on validated records of rows that change.
 SOURCE = "headrace.source"
 ARRIVED = "headrace.arrived"
 VIOLATIONS = "headrace.violations"
@@ -33,6 +33,8 @@ BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
 ENTRY = "headrace.entry"
 QUARANTINED = "headrace.quarantined"
+#: Since it arrived, the gate has kept the newest version of each row in its state.
+TRACKED = "headrace.tracked"
 #: On a replay that failed again: when the record was first quarantined. Its retention counts from then.
 FIRST_QUARANTINED = "headrace.first-quarantined"
 #: During a rollout, the one version that refused it: `candidate:PROPOSAL` or `running:PROPOSAL`.

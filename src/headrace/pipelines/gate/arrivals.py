@@ -19,6 +19,7 @@ from headrace.pipelines.gate.commands import Command, Stage
 FORMAT = 1
 
 _FORMAT_HEADER = h.FORMAT, b"%d" % FORMAT
+_TRACKED = [(h.TRACKED, b"true")]
 _KEPT = (h.PRODUCER, h.BUILD)
 _ADMITTED = Stage.ADMITTED
 
@@ -45,9 +46,17 @@ class Arrivals:
     uncounted: set[int] = field(default_factory=set)
     #: Under two versions, the major version of each record that decoded.
     majors: dict[int, int] = field(default_factory=dict)
+    #: Whether the records are versions of rows.
+    rows_change: bool = False
 
     def source(self, position: int) -> str:
         return self.forwarded_from.get(position) or self.batch.source(position)
+
+    def sources(self) -> list[bytes]:
+        """`source` for every record, encoded."""
+        batch = self.batch
+        own = map("%s:%d:%d".__mod__, zip(batch.topics, batch.partitions, batch.offsets, strict=True))
+        return list(map(str.encode, map(self.forwarded_from.get, range(len(batch)), own)))
 
     def replay_key(self, position: int) -> bytes:
         """A name for the first arrival, which every replay keeps."""
@@ -96,6 +105,7 @@ def envelope(arrivals: Arrivals, position: int) -> h.Headers:
         (h.SOURCE, arrivals.source(position).encode()),
         (h.ARRIVED, b"%d" % arrivals.times.item(position)),
         *_version(arrivals, position),
+        *(_TRACKED if arrivals.rows_change and position not in arrivals.replays else ()),
     ]
 
 
