@@ -17,6 +17,7 @@ from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
 from headrace.ops import layout
 from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.gate.forms import Lookup
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.state.overlay import Overlay
 from headrace.schemas.violation import Violation
@@ -40,16 +41,19 @@ class Verdict:
         return {one.rule for one in self.violations}
 
 
+def offline_gate(stream: Stream, lookup: Lookup) -> Gate:
+    """A gate with one partition and no rate limits, for a stream that need not be applied."""
+    topics, limits = Topics.of(stream, ""), layout.limits(layout.configs(0))
+    manifest = Manifest(stream=stream.name, partitions=1, topics=topics, keys=Keys.of(stream), limits=limits)
+    return Gate(stream, manifest, stream.decoder(0, lookup))
+
+
 class Bench:
     """Remembers what it accepts, so it finds duplicates and illegal moves. It counts no rate limits."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._topics = stream, Topics.of(stream, "")
-        limits = layout.limits(layout.configs(0))
-        manifest = Manifest(
-            stream=stream.name, partitions=1, topics=self._topics, keys=Keys.of(stream), limits=limits
-        )
-        self._gate = Gate(stream, manifest, stream.decoder(0, never))
+        self._gate = offline_gate(stream, never)
         self._state: dict[bytes, bytes] = {}
         self._offsets = count()
 
