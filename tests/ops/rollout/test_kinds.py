@@ -129,7 +129,8 @@ def test_a_new_limit_and_a_new_objective_hold_only_once_their_rollout_has_succee
     write_stream(site.root, pipeline=limit, more=promise("errorRate"))
 
     def objectives():
-        return [one.rule for one in read_health(site.cluster, "events").results]
+        results = read_health(site.cluster, "events").results
+        return [one.rule for one in results if one.kind not in ("unreadExpiry", "idReuse")]
 
     with site.running(only=["gate", "monitor"]):
         with governed.traffic(lambda number: [event(number, account="busy")]) as sent:

@@ -82,7 +82,7 @@ class _Rounds:
         try:
             self.busy = False
             with lately():
-                if self._watch.round().health.undelivered:
+                if self._watch.round().health.undelivered or self._watch.behind:
                     self.busy = True
             self._trouble = ""
         except BaseException as error:  # Polars' panics too: one stream's fault must not silence the others.

@@ -35,6 +35,21 @@ class Mark(Struct, frozen=True):
     entries: dict[int, Entry]
 
 
+class Reuse(Struct, frozen=True):
+    """How far the validated topic has been searched for reused ids, and what was found."""
+
+    topic_id: str = ""
+    #: By partition: the next offset to check.
+    checked: dict[int, int] = {}
+    #: The newest timestamp among the records checked.
+    newest: int = 0
+    skipped: int = 0
+    #: How many in the open breach, when the last was found, and its `partition:offset`.
+    found: int = 0
+    found_at: int = 0
+    place: str = ""
+
+
 class Memory(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     time: int = 0
@@ -46,6 +61,7 @@ class Memory(Struct, frozen=True, kw_only=True):
     watched_ms: int = 0
     outages: Spans = ()
     unwatched: Spans = ()
+    reuse: Reuse = Reuse()
 
     def window(self, length: int, now: int, entries: Entries) -> Window | None:
         """From the mark nearest to the window's start, if one is near."""

@@ -45,8 +45,8 @@ class RecordJudge:
         return readings
 
     def _on_sample(self, length: int, window: Window) -> Iterator[tuple[str, Reading]]:
-        sample = self._validated(self._stream).sample(window)
         due = [one for one in self._objectives if one.window_ms == length]
+        sample = self._validated(self._stream).sample(window, max(one.least_records for one in due))
         yield from (
             (one.name, threshold(one, sample, window.count("accepted")))
             for one in due

@@ -1,6 +1,7 @@
 """A reading, with all that it takes to find its cause."""
 
-from headrace.client.health import Result
+from headrace.client.health import Result, Verdict
+from headrace.contracts.contract import Contract
 from headrace.contracts.objectives import HOUR_MS, Objective
 from headrace.ops.monitor.evidence import Evidence, Reading
 
@@ -20,7 +21,7 @@ def result_of(objective: Objective, contract: str, reading: Reading, evidence: E
     return Result(
         rule=objective.name,
         kind=objective.kind,
-        verdict="unknown" if reading.met is None else "met" if reading.met else "breached",
+        verdict=_verdict(reading),
         value=reading.value,
         summary=reading.words,
         contract=contract,
@@ -28,6 +29,25 @@ def result_of(objective: Objective, contract: str, reading: Reading, evidence: E
         partitions=reading.partitions or tuple(sorted(window.by_slot(slots))),
         builds=tuple(build for build, _ in window.builds(builds).most_common(_MOST_BUILDS)),
     )
+
+
+def built_in_result(kind: str, contract: Contract, reading: Reading, now: int) -> Result:
+    """For a check that every stream has. It is named for its kind, unless an objective has that name."""
+    taken = any(one.name == kind for one in contract.objectives)
+    return Result(
+        rule=f"headrace.{kind}" if taken else kind,
+        kind=kind,
+        verdict=_verdict(reading),
+        value=reading.value,
+        summary=reading.words,
+        contract=contract.label,
+        window=(now, now),
+        partitions=reading.partitions,
+    )
+
+
+def _verdict(reading: Reading) -> Verdict:
+    return "unknown" if reading.met is None else "met" if reading.met else "breached"
 
 
 def recent(objective: Objective) -> int:

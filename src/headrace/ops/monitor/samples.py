@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import islice
 
 import polars as pl
 from confluent_kafka import Message
@@ -17,7 +16,22 @@ from headrace.schemas.registry import Registry
 
 MOST_SAMPLED = 5_000
 MOST_RECONCILED = 2_000_000
-_CHUNK = 5_000
+_SAMPLE_BYTES = 16 * 2**20
+_SIZED_BY = 10
+_CHUNK_RECORDS, _CHUNK_BYTES = 5_000, 2**20
+
+
+def chunks(messages: Iterable[Message]) -> Iterator[list[Message]]:
+    """Batches that are small enough to decode, whatever the size of the records."""
+    chunk, size = [], 0
+    for message in messages:
+        chunk.append(message)
+        size += len(message)
+        if size >= _CHUNK_BYTES or len(chunk) >= _CHUNK_RECORDS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 class Validated:
@@ -29,12 +43,17 @@ class Validated:
         self._partitions = catalog.cluster.topic(manifest.topics.validated).partitions
         self._decoder = stream.decoder(manifest.schema_id, registry.schema, raw=False)
 
-    def sample(self, window: Window) -> pl.DataFrame:
-        """The window's newest records, from each partition in proportion."""
+    def sample(self, window: Window, least: int) -> pl.DataFrame:
+        """The window's newest records, from each partition in proportion. Large ones are cut to `least`."""
         accepted, spans = window.by_slot("accepted"), self._cluster.spans(self._partitions)
-        share = min(1, MOST_SAMPLED / max(1, accepted.total()))
         frames = [pl.DataFrame(schema=self._columns)]
         with closing(Scanner(self._cluster.env)) as scanner:
+            busiest = max(spans, key=lambda partition: accepted[partition.number])
+            probe = scanner.last({busiest: spans[busiest]}, _SIZED_BY, wait=False)[busiest]
+            fitting = _SAMPLE_BYTES * len(probe) // max(1, sum(map(len, probe)))
+            # Each partition's share is rounded down, which costs it less than one record.
+            wanted = min(MOST_SAMPLED, max(fitting, least + len(spans)))
+            share = min(1, wanted / max(1, accepted.total()))
             for partition, span in spans.items():
                 if count := int(accepted[partition.number] * share):
                     frames += self._frames(scanner.last({partition: span}, count, wait=False)[partition])
@@ -58,6 +77,5 @@ class Validated:
         return sum(count for count, _ in parts), sum(amount for _, amount in parts)
 
     def _frames(self, messages: Iterable[Message]) -> Iterator[pl.DataFrame]:
-        left = iter(messages)
-        while chunk := list(islice(left, _CHUNK)):
+        for chunk in chunks(messages):
             yield self._decoder.decode([one.value() or b"" for one in chunk], read_headers(chunk)[0]).frame

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,10 +21,12 @@ from headrace.errors import InvalidFiles, Unreachable
 from headrace.ops.monitor.alerts import deliver, wording
 from headrace.ops.monitor.backlog import unread
 from headrace.ops.monitor.evidence import Entries, Evidence, Reading, Window
+from headrace.ops.monitor.expiry import quarantine_expiry, unread_expiry
 from headrace.ops.monitor.measures import measure
 from headrace.ops.monitor.memory import Alert, Memory, judged, observed
 from headrace.ops.monitor.records import RecordJudge
-from headrace.ops.monitor.results import result_of
+from headrace.ops.monitor.results import built_in_result, result_of
+from headrace.ops.monitor.reuse import MOST_IDS, IdReuse, can_reuse_ids
 from headrace.ops.monitor.store import Voice
 from headrace.ops.quarantine import depth
 from headrace.ops.status import standing
@@ -33,6 +36,8 @@ from headrace.settings import Environment
 log = logging.getLogger(__name__)
 
 _RECORDS_EVERY_MS = 60_000
+#: How long a single judgement follows a validated topic that keeps growing.
+_CATCH_UP_SECONDS = 60
 _PAUSES = (0.5, 2.0)
 
 
@@ -58,13 +63,20 @@ class Watch:
         self._on_records: tuple[int, dict[str, Reading]] = 0, {}
         self._voice: Voice | None = None
         self._ledger: tuple[object, Entries] = None, {}
+        self._on_expiry: tuple[int, dict[str, Reading | None]] = 0, {}
+        self._stream = stream
+        self._reuse: IdReuse | None = None
+        self._most_ids = MOST_IDS // max(1, sum(map(can_reuse_ids, streams.values())))
 
     def round(self) -> Round:
         """An alert is stored before it is sent, and struck off after. After any error, call it again."""
         voice, self._voice = self._voice or Voice(self._catalog.cluster, self.name), None
         paused = read_brake(self._catalog, self.name) is not None
         memory, evidence = self._gather(voice.memory, paused)
-        results = self._results(evidence)
+        if not self._reuse and can_reuse_ids(self._stream):
+            self._reuse = IdReuse(self._stream, self._catalog, self._most_ids, memory.reuse)
+        results = (*self._results(evidence), *self._built_in(evidence, paused))
+        memory = replace(memory, reuse=self._reuse.state) if self._reuse else memory
         memory = judged(memory, self.name, self._contract, results, evidence.now)
         new = memory.outbox[len(voice.memory.outbox) :]
         health = Health(time=evidence.now, breaches=memory.breaches, results=results)
@@ -76,9 +88,14 @@ class Watch:
         self._voice = voice
         return Round(replace(health, undelivered=len(voice.memory.outbox)), sent)
 
+    @property
+    def behind(self) -> bool:
+        """Whether validated records are left for the next round to check."""
+        return bool(self._reuse and self._reuse.behind)
+
     def fall_silent(self) -> None:
         """Another monitor speaks now, so what this one remembers will be out of date."""
-        self._voice = None
+        self._voice = self._reuse = None
 
     def _send(self, voice: Voice, health: Health) -> list[Alert]:
         sent = []
@@ -126,6 +143,32 @@ class Watch:
             for one in self._contract.objectives
         )
 
+    def _built_in(self, evidence: Evidence, paused: bool) -> list[Result]:
+        """The checks that no contract has to ask for, less those that do not apply to this stream."""
+        now = evidence.now
+        if now - self._on_expiry[0] >= _RECORDS_EVERY_MS:
+            of = self._catalog, self._catalog.get(self.name), evidence
+            self._on_expiry = (
+                now,
+                {
+                    "unreadExpiry": _or_unknown(partial(unread_expiry, *of, paused=paused)),
+                    "quarantineExpiry": _or_unknown(partial(quarantine_expiry, *of)),
+                },
+            )
+        readings = {
+            **self._on_expiry[1],
+            "idReuse": self._reuse and _or_unknown(partial(self._reuse.judge, now)),
+        }
+        return [built_in_result(kind, self._contract, one, now) for kind, one in readings.items() if one]
+
+
+def _or_unknown(check: Callable[[], Reading | None]) -> Reading | None:
+    """An outage that stops one check leaves the others to go on."""
+    try:
+        return check()
+    except Unreachable as error:
+        return Reading(None, None, str(error))
+
 
 def watches(workspace: Workspace, env: Environment) -> list[Watch]:
     """Raises InvalidFiles for an objective that cannot be judged, or a webhook that is not known."""
@@ -146,7 +189,11 @@ def judge_once(workspace: Workspace, env: Environment) -> dict[str, Round]:
 
 
 def _until_delivered(watch: Watch) -> Round:
+    deadline = time.monotonic() + _CATCH_UP_SECONDS
     health, alerts = watch.round()
+    while watch.behind and time.monotonic() < deadline:
+        health, more = watch.round()
+        alerts += more
     for pause in _PAUSES:
         if health.undelivered:
             time.sleep(pause)

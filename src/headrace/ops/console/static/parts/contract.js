@@ -32,14 +32,25 @@ export function contractCard(title, contract) {
   ], tag(contract.label));
 }
 
+const BUILT_IN = {
+  unreadExpiry: "read within half of the retention",
+  quarantineExpiry: "closed within half of the retention",
+  idReuse: "one home key for each id",
+};
+
 export function objectivesCard(contract, status) {
   const row = (objective) => {
     const result = status.monitored && status.objectives.find((one) => one.rule === objective.name);
     const value = result?.value == null ? "–" : amount(result.value, objective.unit);
     return [h("strong", objective.name), bounds(objective), h("span", { title: result?.summary }, value), badge(result?.verdict ?? "unknown")];
   };
-  return card("Objectives", contract.objectives.length
-    ? table(["Objective", "Must be", "#Now", "Verdict"], contract.objectives.map(row))
+  const builtIn = (status.monitored ? status.objectives : [])
+    .filter(({ kind }) => kind in BUILT_IN)
+    .map(({ rule, kind, summary, verdict }) =>
+      [h("strong", rule), BUILT_IN[kind], h("span", { title: summary }, "–"), badge(verdict)]);
+  const rows = [...contract.objectives.map(row), ...builtIn];
+  return card("Objectives", rows.length
+    ? table(["Objective", "Must be", "#Now", "Verdict"], rows)
     : empty("No objectives", "A contract states them under slaProperties."));
 }
 

@@ -1,0 +1,88 @@
+"""Ids that pass under two home keys."""
+
+import pytest
+
+from headrace.client.workspace import Workspace
+from headrace.clock import now_ms
+from headrace.contracts.objectives import HOUR_MS
+from headrace.ops.monitor import reuse
+from headrace.ops.monitor.memory import Reuse
+from headrace.ops.monitor.reuse import IdReuse, can_reuse_ids
+from headrace.ops.monitor.watch import judge_once
+from tests.events import event, write_stream
+from tests.ops.monitor.test_on_kafka import watch_of
+
+BY_ACCOUNT = "partitioned: true"
+
+
+def passed(site, records, **options):
+    site.send(records, **options)
+    site.drain()
+    return site.books()
+
+
+def found(health):
+    return [(one.result.rule, one.result.value) for one in health.breaches]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "contract", "watched"),
+    [
+        ("", {"account": BY_ACCOUNT}, True),
+        ("dedupe: {updates: accept}", {"account": BY_ACCOUNT}, False),
+        ("", {"id": "primaryKey: true, partitioned: true"}, False),
+        ("", {"id": "", "account": BY_ACCOUNT}, False),
+        ("tombstones: pass", {}, False),
+    ],
+)
+def test_only_a_stream_where_the_gate_can_miss_a_conflict_is_watched(tmp_path, pipeline, contract, watched):
+    write_stream(tmp_path, pipeline=pipeline, **contract)
+    assert can_reuse_ids(Workspace(tmp_path).stream("events")) is watched
+
+
+def test_a_reused_id_is_one_breach_through_restarts_and_shows_no_value(site):
+    site.stream("dedupe: {version: revision}", account=f"{BY_ACCOUNT}, tags: [pii]")
+    first = [event("planted", account="planted-a"), event("planted", account="planted-b", revision=1)]
+    assert passed(site, [*first, first[0]]) == (3, 2, 0, 1)
+    assert found(judge_once(site.workspace, site.env)["events"].health) == []
+
+    assert passed(site, [event("planted", 2, account="planted-c")]) == (4, 3, 0, 1)
+    health, (alert,) = judge_once(site.workspace, site.env)["events"]
+    (culprit,) = (one for one in site.read("validated") if b"planted-c" in one.value())
+    assert (health.state, found(health)) == ("degraded", [("idReuse", 1)])
+    assert f"{culprit.topic()}:{culprit.partition()}:{culprit.offset()}" in alert.breach.result.summary
+    stored = [one.value() for one in site.read_topic(f"{site.env.prefix}headrace.monitor")]
+    assert "planted" not in f"{stored} {site.status()}"
+
+    health, alerts = judge_once(site.workspace, site.env)["events"]
+    assert (found(health), alerts) == ([("idReuse", 1)], [])
+    (alert,) = watch_of(site, lambda: now_ms() + HOUR_MS + 1).round().alerts
+    assert alert.event == "end"
+
+
+def test_an_id_may_come_again_after_the_window(site):
+    raw = site.create_topic("theirs", 4)
+    site.stream(f"topics: {{raw: {raw}}}\ndedupe: {{window: 1h}}", account=BY_ACCOUNT)
+    start = now_ms() - 9 * HOUR_MS
+    site.send([event(1, account="a"), event(2, account="a")], timestamp=start)
+    site.send([event(1, 2, account="b")], timestamp=start + HOUR_MS)
+    assert passed(site, [event(2, 2, account="b")], timestamp=start + HOUR_MS + 1) == (4, 4, 0, 0)
+    assert found(judge_once(site.workspace, site.env)["events"].health) == [("idReuse", 1)]
+
+
+def test_memory_and_each_round_are_bounded_and_what_is_skipped_is_said(site, monkeypatch):
+    site.stream("partitions: 1", account=BY_ACCOUNT)
+    records = [event(n, account="a", note="x" * 10_000) for n in range(300)]
+    passed(site, [*records, event(0, account="b"), event(150, account="b")], partition=0)
+    monkeypatch.setattr(reuse, "_ROUND_BYTES", 1)
+
+    def readings(capacity):
+        search = IdReuse(site.workspace.stream("events"), site.catalog, capacity, Reuse())
+        every = [search.judge(now_ms())]
+        while search.behind:
+            every.append(search.judge(now_ms()))
+        return every
+
+    assert [one.value for one in readings(1_000)][:3] == [0, 0, 2]
+    assert readings(200)[-1].value == 1
+    assert "offsets were skipped" in readings(100)[-1].words
