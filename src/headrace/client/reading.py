@@ -22,6 +22,8 @@ from headrace.schemas.transcoding import Transcoder
 from headrace.schemas.violation import Violation
 
 _PREFIX = 5
+#: Ids are signed, so no registry gives this one. It can give 0.
+_NO_ID = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Reader:
         self, stream: Stream, manifest: Manifest, registry: Registry, recheck: Collection[str]
     ) -> None:
         # The workspace may be ahead of what was applied, or behind it; its schema then has no known id.
-        own_id = manifest.schema_id if manifest.schema_digest == digest_of(stream.schema) else 0
+        own_id = manifest.schema_id if manifest.schema_digest == digest_of(stream.schema) else _NO_ID
         self._decoder = stream.decoder(own_id, registry.schema, raw=False)
         self._transcoder = Transcoder(stream.schema, own_id, registry.schema)
         self._stream = _with_only(stream, [recheck] if isinstance(recheck, str) else recheck)
