@@ -54,6 +54,9 @@ def _headers(form: Form, arrivals: Arrivals, verdicts: Verdicts) -> list[h.Heade
     """Those that each record would leave with. Each kind visits only the records that have it."""
     contract, name = (h.CONTRACT, form.version.stream.contract.label.encode()), h.GEOHASH
     headers: list[h.Headers] = [[contract, (name, cell)] if cell else [contract] for cell in verdicts.cells]
+    if arrivals.rows_change:
+        for own, source in zip(headers, arrivals.sources(), strict=True):
+            own.append((h.SOURCE, source))
     for position, warnings in verdicts.warnings.items():
         headers[position].append(degraded(warnings))
     for position, command in arrivals.replays.items():
