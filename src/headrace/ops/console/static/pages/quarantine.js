@@ -20,6 +20,7 @@ export async function quarantine(wanted) {
       streamPicker("quarantine", Object.keys(all.streams), name),
       isOperator() && open > 0 && h("button.primary", { onclick: plan("replay", {}) }, "Replay all…")),
     notices(
+      status.quarantine.expires && notice("info", `The oldest record expires at ${moment(status.quarantine.expires)}`, "The contract's retention then deletes it, open or not."),
       missing > 0 && notice("warn", `${plural(missing, "record")} can no longer be read`, "They are not closed, and the topic no longer holds them.")),
     h("div.card.strip", facts([
       ["Open", count(open)],
@@ -27,6 +28,7 @@ export async function quarantine(wanted) {
       ["Replayed", count(status.replayed)],
       ["Replay success", status.replay_success == null ? "–" : percent(100 * status.replay_success)],
       ["Discarded", count(status.discarded)],
+      ["Expired", count(status.expired)],
     ], "figures")),
     card("Groups", groups.length
       ? table(["Rule", "#Records", "From", "Oldest", "Owner", "Actions"], shown.map((group) => row(name, group, plan)),
