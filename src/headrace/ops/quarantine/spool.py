@@ -41,6 +41,8 @@ class Parcel(msgspec.Struct, array_like=True, gc=False):
     route: tuple[int, ...] = ()
     #: The row that holds its key, value and headers, if they are kept apart.
     apart: int | None = None
+    #: What names its row, in a stream whose rows change.
+    row: bytes | None = None
 
 
 _BLOCK = msgspec.msgpack.Decoder(list[Parcel])

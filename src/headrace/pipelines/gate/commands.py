@@ -12,6 +12,7 @@ from headrace.pipelines.engine.batch import OFFSET_BITS
 VERSION = 2
 
 Action = Literal["replay", "discard", "erase", "expire", "classify"]
+Superseded = Literal["", "yes", "unknown"]
 
 _Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Partition = Annotated[int, msgspec.Meta(ge=0, lt=2 ** (62 - OFFSET_BITS))]
@@ -59,6 +60,8 @@ class Command(msgspec.Struct, array_like=True, gc=False):
     stage: Stage = Stage.SENT
     #: What its entry held. To classify, the class alone.
     cell: _Long = 0
+    #: Whether the sender found a later version of the record's row. Empty if it found that there is none.
+    superseded: Superseded = ""
 
     @property
     def header(self) -> tuple[str, bytes]:
