@@ -97,10 +97,10 @@ def expire(catalog: Catalog, manifest: Manifest, now: int) -> int:
     current, stored = deadlines(catalog, manifest), _stored(catalog, manifest)
     if current is None:
         if stored and stored.retention_ms:
-            catalog.write(_key(manifest), Deadlines(retention_ms=0, not_before=0))
+            catalog.update(_key(manifest), lambda: Deadlines(retention_ms=0, not_before=0))
         return now + _DAY_MS
     if current != stored:
-        catalog.write(_key(manifest), current)
+        catalog.update(_key(manifest), lambda: current)
     if now < current.not_before:
         when = show_time(current.not_before)
         log.info("%s: from %s, the contract's retention deletes quarantined records", manifest.stream, when)
