@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from headrace.client.homes import key_of
+from headrace.client.homes import Home, key_of
 from headrace.clock import now_ms
 from headrace.contracts.contract import ARRIVED
 from headrace.contracts.pipeline import Geohash
@@ -24,7 +24,7 @@ _HOMELESS = Violation(
     "home_key",
     "",
     "transitions need a key that the record shares with those before it; "
-    "send that as the Kafka key, or mark its field `partitioned: true` in the contract",
+    "send that as the Kafka key, or name its field as the pipeline's `home`",
 )
 
 
@@ -58,19 +58,29 @@ def place_faults(geohash: Geohash | None, decoded: Decoded) -> Faults:
     return faults
 
 
-def home_faults(stream: Stream, decoded: Decoded, keys: Keys, homes: Keys) -> tuple[Faults, Faults]:
+def key_faults(
+    stream: Stream, home: Home, decoded: Decoded, keys: Keys, homes: Keys
+) -> tuple[Faults, Faults]:
     """Errors and warnings."""
     contract = stream.contract
-    if stream.pipeline.tombstones == "pass" and contract.partitioned:
+    if stream.pipeline.tombstones == "pass" and home.fields:
         # Or its tombstone would go elsewhere, and a row that came back would seem a duplicate.
-        wrong = Violation("key", contract.partitioned[0], "the Kafka key must be the primary key, as text")
+        wrong = Violation("key", home.fields[0], "the Kafka key must be the primary key, as text")
         pairs = enumerate(zip(keys, homes, strict=True))
-        return {at: [wrong] for at, (key, home) in pairs if None not in (key, home) and key != home}, {}
-    if contract.transitions and not contract.partitioned:
-        faults = {position: [_HOMELESS] for position in _lonely(stream, decoded, homes)}
+        return {at: [wrong] for at, (key, own) in pairs if None not in (key, own) and key != own}, {}
+    never_null = home.fields and set(home.fields) <= {*contract.partitioned, *contract.primary_key}
+    if contract.transitions and not never_null:
+        homeless = _HOMELESS
+        if home.fields:
+            homeless = Violation("home_key", home.fields[0], "transitions go by this field, and it is null")
+        faults = {position: [homeless] for position in _lonely(stream, decoded, homes)}
         refuses = any(rule.severity == "error" for rule in contract.transitions)
         return (faults, {}) if refuses else ({}, faults)
     return {}, {}
+
+
+def home_faults(stream: Stream, decoded: Decoded, keys: Keys, homes: Keys) -> tuple[Faults, Faults]:
+    return key_faults(stream, Home(stream.contract.partitioned, ()), decoded, keys, homes)
 
 
 def _lonely(stream: Stream, decoded: Decoded, homes: Keys) -> Iterator[int]:

@@ -47,7 +47,8 @@ class Api:
         return self._history.of(self._stream(name), asked.minutes)
 
     def contract(self, name: str) -> Json:
-        return {"versions": [described(version) for version in self._stream(name).versions]}
+        versions, manifest = self._stream(name).versions, self._catalog.find(name)
+        return {"versions": [described(version, manifest) for version in versions]}
 
     def cells(self, name: str) -> Json:
         return recent_cells(self._stream(name), self._catalog)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from headrace.client.manifest import Manifest
 from headrace.contracts.consumers import REMOVE_AFTER, custom
 from headrace.contracts.contract import Contract
 from headrace.contracts.parts import Part
@@ -13,9 +14,10 @@ from headrace.ops.console.history import bounded
 _TERMS = ("metric", "arguments", "implementation", "query", "unit")
 
 
-def described(stream: Stream) -> dict[str, Any]:
+def described(stream: Stream, manifest: Manifest | None) -> dict[str, Any]:
     """Ready for JSON."""
     contract = stream.contract
+    home = manifest.keys.updated(stream).partitioned if manifest else stream.home
     record, *fields = contract.layout.properties
     return {
         "label": contract.label,
@@ -28,7 +30,7 @@ def described(stream: Stream) -> dict[str, Any]:
         },
         "owner": contract.owner,
         "team": contract.source["team"]["name"].text or None,
-        "fields": [_field(contract, one) for one in fields],
+        "fields": [_field(contract, home, one) for one in fields],
         "rules": [_rule(one) for one in record.part["quality"].entries()],
         "objectives": [bounded(one) for one in contract.objectives],
         "consumers": [
@@ -39,12 +41,12 @@ def described(stream: Stream) -> dict[str, Any]:
     }
 
 
-def _field(contract: Contract, prop: Property) -> dict[str, Any]:
+def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[str, Any]:
     path, part = prop.field.path, prop.part
     marks = {
         "required": part["required"].value,
         "primary key": path in contract.primary_key,
-        "home key": path in contract.partitioned,
+        "home key": path in home,
         "personal": path in contract.personal,
         "deprecated": part["deprecated"].value,
     }

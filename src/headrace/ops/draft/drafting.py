@@ -51,7 +51,7 @@ def draft(
     texts = {
         contract_file: _OPENING + _yaml(_contract(name, origin, owner, properties)),
         schema_file: json.dumps(json.loads(origin.schema.text), indent=2) + "\n",
-        f"pipelines/{name}.yaml": _yaml(_pipeline(origin, contract_file, schema_file)),
+        f"pipelines/{name}.yaml": _yaml(_pipeline(origin, contract_file, schema_file, partitioned)),
     }
     texts.pop(own_schema, None)
     _write(root, texts, rival=f"pipelines/{name}.yml")
@@ -102,9 +102,12 @@ def _contract(name: str, origin: Origin, owner: str | None, properties: _Propert
     }
 
 
-def _pipeline(origin: Origin, contract: str, schema: str) -> dict[str, Any]:
+def _pipeline(origin: Origin, contract: str, schema: str, home: str | None) -> dict[str, Any]:
+    """A field that the user chose is the home even if it is a date, which `partitioned` alone is not."""
+    chosen = {"home": [home] if home in ("key", "primaryKey") else home} if home else {}
     existing = {"topics": {"raw": origin.topic}, "mode": "observe"} if origin.topic else {}
-    return {"contract": contract, "schema": schema} | existing | ({"input": "json"} if origin.is_json else {})
+    as_json = {"input": "json"} if origin.is_json else {}
+    return {"contract": contract, "schema": schema} | chosen | existing | as_json
 
 
 def _notes(name: str, evidence: Evidence, home: str, owner: str | None) -> Iterator[str]:

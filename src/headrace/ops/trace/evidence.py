@@ -34,6 +34,8 @@ class Evidence:
         self._validated = self._cluster.topic(topics.validated)
         kept = self._cluster.config(topics.validated)["message.timestamp.type"] == "CreateTime"
         self._timed = kept and all(one.timestamp > 0 for one in records)
+        #: False where `home` was said late, since earlier records may have left on other partitions.
+        self._placed = not (self._manifest.keys.inferred_until and self._manifest.keys.partitioned)
         self._entries = last_entries(self._cluster, self._cluster.topic(topics.ledger).partitions)
         self.in_inbox = set(self._in_inbox())
         #: The latest attempt of each.
@@ -47,7 +49,7 @@ class Evidence:
         self._read_validated(records)
 
     def likeness(self, one: Sent) -> Likeness:
-        return one.home, one.key, one.timestamp * self._timed, one.fingerprint
+        return one.home * self._placed, one.key, one.timestamp * self._timed, one.fingerprint
 
     def was_read(self, one: Sent) -> bool:
         return one.offset < self._position(Partition(self._manifest.topics.raw, one.partition))
@@ -101,7 +103,9 @@ class Evidence:
         stems = {likeness[:3] for likeness in wanted}
         manifest, registry = self._manifest, self._quarantine.registry
         decoder = self._quarantine.stream.decoder(manifest.schema_id, registry.schema, raw=False)
-        for portion in message_portions(self._validated_since(records, everywhere=bool(closed))):
+        for portion in message_portions(
+            self._validated_since(records, everywhere=bool(closed) or not self._placed)
+        ):
             alike = [one for one in self._unreplayed(portion, closed) if self._stem(one) in stems]
             prints = fingerprints(decode(decoder, alike)) if alike else {}
             for at, message in enumerate(alike):
@@ -128,7 +132,11 @@ class Evidence:
                 self.recovered[replay] = _place(message)
 
     def _stem(self, message: Message) -> tuple[int, bytes | None, int]:
-        return partition_of(message).number, message.key(), message.timestamp()[1] * self._timed
+        return (
+            partition_of(message).number * self._placed,
+            message.key(),
+            message.timestamp()[1] * self._timed,
+        )
 
 
 def _place(message: Message) -> Place:

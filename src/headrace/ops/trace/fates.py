@@ -27,7 +27,7 @@ def trace(
     cluster, raw = quarantine.cluster, quarantine.manifest.topics.raw
     notes = (
         []
-        if searches_kafka_keys(display)
+        if searches_kafka_keys(quarantine, display)
         else ["Kafka keys may be personal, and only --reveal searches them"]
     )
     spans = cluster.spans(cluster.topic(raw).partitions)

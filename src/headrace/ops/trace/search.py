@@ -8,7 +8,8 @@ from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 
 from headrace.client.display import Display
 from headrace.client.headers import Headers, read_headers
-from headrace.client.homes import home_keys, home_partitions
+from headrace.client.homes import home_partitions
+from headrace.client.inferred import home_of
 from headrace.errors import Refused
 from headrace.ops.quarantine import Quarantine
 from headrace.ops.quarantine.held import message_portions
@@ -35,10 +36,9 @@ class Sent:
     major: int
 
 
-def searches_kafka_keys(display: Display) -> bool:
+def searches_kafka_keys(quarantine: Quarantine, display: Display) -> bool:
     """A search tells whether a value is there, so without a reveal it may not touch what may be personal."""
-    stream = display.stream
-    home = set(stream.contract.partitioned)
+    stream, home = display.stream, set(quarantine.manifest.keys.partitioned)
     if display.personal and (not home or home & display.personal):
         raise Refused(
             f"a key of {stream.name} may be personal, so a search for one is a reveal; "
@@ -50,13 +50,17 @@ def searches_kafka_keys(display: Display) -> bool:
 def sent_under(
     key: bytes, quarantine: Quarantine, display: Display, spans: Mapping[Partition, range], since: int
 ) -> Iterator[Sent]:
-    stream, slots, by_key = quarantine.stream, quarantine.manifest.partitions, searches_kafka_keys(display)
+    stream, slots = quarantine.stream, quarantine.manifest.partitions
+    by_key, applied = (
+        searches_kafka_keys(quarantine, display),
+        home_of(quarantine.catalog, quarantine.manifest),
+    )
     messages = (one for one in quarantine.cluster.read(spans) if not since or one.timestamp()[1] >= since)
     for portion in message_portions(messages):
         values, headers = list(map(Message.value, portion)), read_headers(portion)[0]
         decoded, keys = quarantine.decode_raw(values, headers), list(map(Message.key, portion))
         left = _left_to_other(quarantine, values, headers)
-        homes = home_keys(stream.contract, decoded, keys)
+        homes = applied.keys(decoded, keys)
         rows = {at: row for row, at in enumerate(decoded.rows.tolist())}
         found = [
             at

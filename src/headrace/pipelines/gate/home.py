@@ -3,12 +3,36 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.client.homes import home_keys, home_partitions
-from headrace.client.judging import home_faults
+from headrace.client.homes import Home, home_keys, home_partitions
+from headrace.client.judging import home_faults, key_faults
+from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.inference import HomeInference
 from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
 from headrace.schemas.decoder import Decoded
+
+
+def assign_homes(
+    stream: Stream,
+    manifest: Manifest,
+    inference: HomeInference | None,
+    arrivals: Arrivals,
+    decoded: Decoded,
+    verdicts: Verdicts,
+) -> list[bytes | None]:
+    """Gives the home key of every record that decoded, and of every tombstone. Nothing has left yet."""
+    if not stream.keeps_state:
+        return []
+    home, keys = Home.of(manifest.keys), arrivals.batch.keys
+    homes = home.keys(decoded, keys)
+    verdicts.note(*key_faults(stream, home, decoded, keys, homes))
+    if inference:
+        homes = inference.homes(manifest, arrivals, decoded, verdicts, homes)
+    valid = housed(stream, homes, verdicts)
+    partitions = np.fromiter(home_partitions(homes, manifest.partitions), np.intp, len(homes))
+    verdicts.partitions[valid] = partitions[valid]
+    return homes
 
 
 def find_homes(

@@ -1,0 +1,220 @@
+"""Keeps repeats together in a stream whose files name no home.
+
+A repeat is found only at its first copy's home. So the gate accepts records only while one key format gives
+all of their Kafka keys: the home key then follows from a record's values, also for one sent with no key.
+When no format does, the gate stops and asks for `home`.
+"""
+
+from dataclasses import replace
+from functools import cached_property, partial
+
+import msgspec
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from headrace.client import headers as h
+from headrace.client.catalog import Catalog
+from headrace.client.homes import Home, home_partitions, key_of
+from headrace.client.inferred import Inferred, catalog_key, inferred_of, state_can_move
+from headrace.client.key_formats import LITERAL, KeyFormat, formats_of, scalars
+from headrace.client.manifest import Manifest
+from headrace.contracts.stream import Stream
+from headrace.errors import Blocked
+from headrace.pipelines.gate.arrivals import Arrivals
+from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
+from headrace.schemas.canonical import field
+from headrace.schemas.decoder import Decoded
+from headrace.schemas.types import overlaps
+
+#: In the inbox: the record repeats nothing at its inferred home, and is on its way to the one that was said.
+_CHECKED = f"{h.OURS}checked", b"true"
+#: For workers to hear of `apply`, and for clocks that disagree.
+_MARGIN_MS = 300_000
+
+
+class HomeInference:
+    """One for each gate. It asks the catalog only when a batch shows something new."""
+
+    def __init__(self, stream: Stream, catalog: Catalog, *, dry_run: bool = False) -> None:
+        self._stream, self._catalog, self._dry_run = stream, catalog, dry_run
+        self._home = Home((), stream.contract.primary_key)
+        self._known = Inferred()
+
+    def homes(
+        self,
+        manifest: Manifest,
+        arrivals: Arrivals,
+        decoded: Decoded,
+        verdicts: Verdicts,
+        homes: list[bytes | None],
+    ) -> list[bytes | None]:
+        """Corrects the home keys that the manifest alone gives. Raises Blocked to ask for `home`."""
+        keys, applied = arrivals.batch.keys, manifest.keys
+        if applied.infers_home and not self._dry_run:
+            batch = _Keys(self._stream, arrivals, decoded, verdicts)
+            self._learn(batch)
+            if batch.needs_other_homes(self._known):
+                return self._inferred_home(self._known, overrules_keys=True).keys(decoded, keys)
+        elif (applied.infers_home or applied.inferred_until) and not applied.partitioned:
+            if self._final.formats and (applied.infers_home or None in keys):
+                return self._inferred_home(self._final, applied.infers_home).keys(decoded, keys)
+        elif (unchecked := self._unchecked(manifest, arrivals)).any():
+            olds = self._inferred_home(self._final, overrules_keys=True).keys(decoded, keys)
+            return [old if first else new for first, old, new in zip(unchecked, olds, homes, strict=True)]
+        return homes
+
+    def send_on(self, manifest: Manifest, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
+        """Forwards what has passed at its inferred home to the home that was said, to be judged again."""
+        passed = np.flatnonzero(self._unchecked(manifest, arrivals) & (verdicts.outcomes == ACCEPTED))
+        if len(passed):
+            homes = Home.of(manifest.keys).keys(decoded, arrivals.batch.keys)
+            partitions = np.array(home_partitions(homes, manifest.partitions))[passed]
+            verdicts.partitions[passed] = np.where(partitions < 0, arrivals.slots[passed], partitions)
+            verdicts.outcomes[passed] = FORWARDED
+            arrivals.uncounted.difference_update(passed.tolist())
+            for position in passed.tolist():
+                arrivals.headers[position] = [*(arrivals.headers[position] or ()), _CHECKED]
+
+    @cached_property
+    def _final(self) -> Inferred:
+        """For a gate that learns no more."""
+        return inferred_of(self._catalog, self._stream.name)
+
+    def _inferred_home(self, inferred: Inferred, overrules_keys: bool) -> Home:
+        return replace(self._home, key_format=inferred.formats[0], overrules_keys=overrules_keys)
+
+    def _unchecked(self, manifest: Manifest, arrivals: Arrivals) -> NDArray[np.bool_]:
+        """Records that may repeat one accepted before `home` was said, and have yet to visit that one's home."""
+        keys = manifest.keys
+        moved = keys.inferred_until and self._final.moves_state(keys.partitioned, keys.primary)
+        if self._dry_run or not moved:
+            return np.zeros(len(arrivals.slots), dtype=bool)
+        unchecked = arrivals.times < keys.inferred_until + self._stream.lifetime_ms + _MARGIN_MS
+        for position in np.flatnonzero(unchecked & arrivals.from_inbox).tolist():
+            unchecked[position] = _CHECKED not in (arrivals.batch.headers[position] or ())
+        return unchecked
+
+    def _learn(self, batch: "_Keys") -> None:
+        """Other workers learn too, so what is new is settled in the catalog before it is relied on."""
+        while batch.fitted(self._known) != self._known:
+            self._catalog.update(catalog_key(self._stream.name), partial(self._changed, batch))
+            self._known = inferred_of(self._catalog, self._stream.name)
+            if batch.fitted(self._known) is None:
+                raise Blocked(self._question(batch))
+
+    def _changed(self, batch: "_Keys") -> Inferred | None:
+        stored = inferred_of(self._catalog, self._stream.name)
+        changed = batch.fitted(stored) or msgspec.structs.replace(stored, asked=True)
+        return None if changed == stored else changed
+
+    def _question(self, batch: "_Keys") -> str:
+        stream, known = self._stream, self._known
+        if known.formats:
+            fields = ", ".join(_fields(known.formats[0]) or stream.contract.primary_key)
+            what = f"is not made from {fields}, which earlier records went by"
+        else:
+            what = "is not made from the record's fields in the same way for all records"
+        answers = "`home: key` to keep order for each Kafka key"
+        if state_can_move(stream) or not known.moves_state(*[stream.contract.primary_key] * 2):
+            shared = stream.contract.transitions and not stream.moves_within_primary_key
+            other = (
+                "`home: FIELD`, with the field that transitions go by," if shared else "`home: primaryKey`"
+            )
+            answers += f", or {other} to drop repeats under any key"
+        return (
+            f"the Kafka key of {batch.first_misfit(known)} {what}, so a repeat under another key would pass "
+            f"twice. In the pipeline of {stream.name}, set {answers}; then run `headrace apply`"
+        )
+
+
+class _Keys:
+    """The Kafka keys of a batch's valid records, beside their values."""
+
+    def __init__(self, stream: Stream, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
+        self._stream, self._arrivals, self._primary = stream, arrivals, stream.contract.primary_key
+        valid = verdicts.outcomes[decoded.rows] == ACCEPTED
+        if verdicts.lenient:  # With a null primary key, a record repeats nothing.
+            valid &= key_of(decoded.frame, self._primary).is_not_null().to_numpy()
+        self._frame = decoded.frame if valid.all() else decoded.frame.filter(valid)
+        self._positions = decoded.rows[valid]
+        keys = pl.Series(arrivals.batch.keys, dtype=pl.Binary)
+        self._any_unkeyed, self._keys = keys.has_nulls(), keys.gather(self._positions)
+        self._keyed = self._keys.is_not_null().to_numpy()
+        self._misfits: dict[KeyFormat, NDArray[np.bool_]] = {}
+
+    def fitted(self, known: Inferred) -> Inferred | None:
+        """What is known once these records are accepted too. None if no format fits them all."""
+        if not len(self._positions):
+            return known
+        formats, derives = self._fitting(known, self._keyed), not self._keyed.all()
+        if not formats:
+            formats, derives = self._fitting(known, self._keyed & ~self._not_chosen), True
+        if not formats:
+            return None
+        # Once a format has given a record its home, no other may take its place.
+        formats = formats[:1] if derives else formats
+        nulls = self._always_null(known) if formats == ((),) else frozenset()
+        return msgspec.structs.replace(known, formats=formats, always_null=nulls)
+
+    def needs_other_homes(self, known: Inferred) -> bool:
+        """Whether any record's home key is neither its Kafka key nor, without one, its primary key."""
+        if not known.formats:
+            return False
+        return bool(known.formats[0] and self._any_unkeyed) or bool(self._misfit(known.formats[0]).any())
+
+    def first_misfit(self, known: Inferred) -> str:
+        """Its place, and not its key, which may be personal."""
+        chosen = self._keyed & ~self._not_chosen
+        misfits = [chosen & self._misfit(one) for one in self._candidates(known, chosen)]
+        return self._arrivals.source(int(self._positions[max(one.argmax() for one in misfits)]))
+
+    @cached_property
+    def _not_chosen(self) -> NDArray[np.bool_]:
+        """Keys that say nothing of order: those that our clients fill in, and those of repaired records."""
+        arrivals, filled = self._arrivals, self._keyed & ~self._misfit(())
+        return np.array(
+            [
+                (at in arrivals.replays and arrivals.replays[at].repaired)
+                or bool(is_primary and h.text_of(arrivals.headers[at], h.PRODUCER))
+                for at, is_primary in zip(self._positions.tolist(), filled.tolist(), strict=True)
+            ]
+        )
+
+    def _fitting(self, known: Inferred, rows: NDArray[np.bool_]) -> tuple[KeyFormat, ...]:
+        fitting = [one for one in self._candidates(known, rows) if not self._misfit(one)[rows].any()]
+        if () in fitting:  # It needs no second spelling, which each batch would have to check.
+            fitting = [one for one in fitting if not (one and set(_fields(one)) <= set(self._primary))]
+        return tuple(fitting)
+
+    def _candidates(self, known: Inferred, rows: NDArray[np.bool_]) -> list[KeyFormat]:
+        if known.formats and not (known.always_null and self._misfit(())[rows].any()):
+            return list(known.formats)
+        if not rows.any():
+            return [()]
+        others = rows & self._misfit(())
+        row, ignored = int((others if others.any() else rows).argmax()), self._stream.pipeline.dedupe.ignore
+        return [()] + [
+            one
+            for one in formats_of(self._keys[row], self._frame[row])
+            if not any(overlaps(path, ignored) for path in _fields(one))
+            and not (known.formats and known.always_null.isdisjoint(_fields(one)))
+        ]
+
+    def _misfit(self, key_format: KeyFormat) -> NDArray[np.bool_]:
+        """Marks the records that have another Kafka key than the format gives them."""
+        if not self._keyed.any():
+            return self._keyed
+        if key_format not in self._misfits:
+            owns = Home((), self._primary, key_format).own_keys(self._frame)
+            self._misfits[key_format] = self._keyed & owns.ne_missing(self._keys).to_numpy()
+        return self._misfits[key_format]
+
+    def _always_null(self, known: Inferred) -> frozenset[str]:
+        paths = {path for path, _ in scalars(self._frame) if path in known.always_null or not known.formats}
+        nulls = self._frame.select(field(path).is_null().all().alias(path) for path in paths)
+        return frozenset(path for path in paths if nulls[path].item())
+
+
+def _fields(key_format: KeyFormat) -> list[str]:
+    return [part.source for part in key_format if part.encoding != LITERAL]
