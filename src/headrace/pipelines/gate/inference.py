@@ -85,7 +85,7 @@ class HomeInference:
         return replace(self._home, key_format=inferred.formats[0], overrules_keys=overrules_keys)
 
     def _unchecked(self, manifest: Manifest, arrivals: Arrivals) -> NDArray[np.bool_]:
-        """Records that may repeat one accepted before `home` was said, and have yet to visit that one's home."""
+        """Records that may repeat one from before `home` was said, and have yet to visit its home."""
         keys = manifest.keys
         moved = keys.inferred_until and self._final.moves_state(keys.partitioned, keys.primary)
         if self._dry_run or not moved:
