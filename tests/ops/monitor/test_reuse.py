@@ -32,6 +32,8 @@ def found(health):
         ("dedupe: {updates: accept}", {"account": BY_ACCOUNT}, False),
         ("", {"id": "primaryKey: true, partitioned: true"}, False),
         ("", {"id": "", "account": BY_ACCOUNT}, False),
+        ("home: key", {}, True),
+        ("home: primaryKey", {"account": BY_ACCOUNT}, False),
         ("tombstones: pass", {}, False),
     ],
 )
@@ -58,6 +60,14 @@ def test_a_reused_id_is_one_breach_through_restarts_and_shows_no_value(site):
     assert (found(health), alerts) == ([("idReuse", 1)], [])
     (alert,) = watch_of(site, lambda: now_ms() + HOUR_MS + 1).round().alerts
     assert alert.event == "end"
+
+
+def test_under_home_key_a_repeat_with_another_kafka_key_is_found_too(site):
+    site.stream("home: key")
+    keys = iter("abbcd")
+    records = [event(1), event(2), event(2), event(1, 5), event(2)]
+    assert passed(site, records, key=lambda _: next(keys)) == (5, 4, 0, 1)
+    assert found(judge_once(site.workspace, site.env)["events"].health) == [("idReuse", 2)]
 
 
 def test_an_id_may_come_again_after_the_window(site):

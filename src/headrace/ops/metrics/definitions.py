@@ -106,6 +106,8 @@ METRICS = (
     Metric("headrace_recovered_total", "stream", "Replayed records that were accepted", _value("recovered")),
     Metric("headrace_discarded_total", "stream", "Quarantined records closed without a replay",
            _value("discarded")),
+    Metric("headrace_expired_total", "stream", "Open quarantine records that the retention deleted",
+           _value("expired")),
     Metric("headrace_lag_records", "stream", "Raw offsets not yet read", _value("lag")),
     Metric("headrace_in_flight_records", "stream", "Records on their way home", _value("in_flight")),
     Metric("headrace_workers", "stream", "Workers in the stream's group", _value("workers")),

@@ -18,6 +18,7 @@ from headrace.ops.monitor.evidence import Entries, Evidence, Reading
 from headrace.ops.monitor.measures import show_length
 from headrace.ops.quarantine import depth
 from headrace.ops.status import next_offsets
+from headrace.pipelines.gate.expiry import deadlines
 from headrace.pipelines.ledger import last_entries
 from headrace.scans import Partition, Scanner
 
@@ -71,11 +72,13 @@ def quarantine_expiry(catalog: Catalog, manifest: Manifest, evidence: Evidence) 
         expired = sum(entry.totals.counts.get("expired", 0) for entry in evidence.entries.values())
         words = "no open record is near deletion" + (f"; {expired:,} have expired so far" if expired else "")
         return Reading(True, age / 1_000, words)
+    expiry = deadlines(catalog, manifest)
+    goes = expiry.of(oldest) if expiry else oldest + retention
     return Reading(
         False,
         age / 1_000,
         f"{source} of {show_length(retention / 1_000)} deletes the oldest open quarantine record "
-        f"{_when(retention - age)}. See `headrace quarantine list {name}`, then replay or discard it",
+        f"{_when(goes - evidence.now)}. See `headrace quarantine list {name}`, then replay or discard it",
     )
 
 

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
 from headrace.client.headers import read_headers
-from headrace.client.homes import home_keys, key_of
+from headrace.client.homes import Home, key_of
+from headrace.client.inferred import home_of
+from headrace.client.key_formats import LITERAL
 from headrace.cluster import Topic
 from headrace.contracts.objectives import HOUR_MS
 from headrace.contracts.stream import Stream
@@ -34,9 +36,15 @@ _KEPT = pl.Schema({"id": pl.UInt64(), "home": pl.UInt32(), "time": pl.Int64()})
 def can_reuse_ids(stream: Stream) -> bool:
     """False where the id decides the home key, or where an id may come again with other values."""
     contract, pipeline = stream.contract, stream.pipeline
-    by_id = bool(contract.partitioned) and set(contract.partitioned) <= set(contract.primary_key)
+    by_id = bool(stream.home) and set(stream.home) <= set(contract.primary_key)
     by_id |= pipeline.tombstones == "pass"
     return bool(contract.primary_key) and not by_id and pipeline.dedupe.updates != "accept"
+
+
+def _goes_by_id(home: Home) -> bool:
+    """Whether the gate has found that the Kafka keys are made from the primary key alone."""
+    fields = {part.source for part in home.key_format if part.encoding != LITERAL}
+    return home.overrules_keys and fields.union(home.fields) <= set(home.primary_key)
 
 
 class IdReuse:
@@ -51,23 +59,28 @@ class IdReuse:
         self._window = milliseconds(stream.pipeline.dedupe.window)
         self._registry = Registry(catalog.cluster.env.registry)
         self._seen = pl.DataFrame(schema=_KEPT)
+        self._home: Home | None = None
         self._positions: dict[Partition, int] = {}
         self._read_to: Mapping[Partition, int] = {}
 
-    def judge(self, now: int) -> Reading:
-        """Reads what is new. After Unreachable, the next call reads the same records."""
+    def judge(self, now: int) -> Reading | None:
+        """Reads what is new; None if no reuse can pass. After Unreachable, call it again."""
         cluster, manifest = self._catalog.cluster, self._catalog.reading(self._stream)
+        self.behind, home = False, home_of(self._catalog, manifest)
+        if _goes_by_id(home):
+            return None
         topic = cluster.topic(manifest.topics.validated)
         if topic.id != self.state.topic_id:
             self.state = replace(self.state, topic_id=topic.id, checked={}, newest=0)
-            self._positions, self._read_to = {}, {}
+            self._home = None
+        if home != self._home:  # The hashes are those of other home keys, so start again.
+            self._home, self._seen, self._positions, self._read_to = home, self._seen.clear(), {}, {}
         if now - self.state.found_at > HOUR_MS:
             self.state = replace(self.state, found=0)
-        self.behind = False
         if (ends := cluster.ends(topic.partitions)) != self._read_to:
             with _READING:
                 decoder = self._stream.decoder(manifest.schema_id, self._registry.schema, raw=False)
-                self._read(self._unread(topic, ends), decoder, now)
+                self._read(self._unread(topic, ends), decoder, home, now)
             self._read_to = {} if self.behind else ends
         return self._reading(topic)
 
@@ -90,12 +103,12 @@ class IdReuse:
         checked = self.state.checked
         return sum(max(0, s.start - max(starts[p], checked.get(p.number, 0))) for p, s in spans.items())
 
-    def _read(self, spans: Mapping[Partition, range], decoder: Decoder, now: int) -> None:
+    def _read(self, spans: Mapping[Partition, range], decoder: Decoder, home: Home, now: int) -> None:
         frames, records, size = [], 0, 0
         positions = {partition: span.start for partition, span in spans.items()}
         with closing(Scanner(self._catalog.cluster.env)) as scanner:
             for chunk in chunks(scanner.read(spans, wait=False)):
-                frames.append(self._hashed(chunk, decoder, now))
+                frames.append(self._hashed(chunk, decoder, home, now))
                 last = dict(zip(map(Message.partition, chunk), chunk, strict=True))
                 positions |= {partition_of(one): offset_of(one) + 1 for one in last.values()}
                 records, size = records + len(chunk), size + sum(map(len, chunk))
@@ -107,13 +120,13 @@ class IdReuse:
         checked = {p.number: max(at, self.state.checked.get(p.number, 0)) for p, at in positions.items()}
         self._positions, self.state = positions, replace(self.state, checked=checked)
 
-    def _hashed(self, chunk: list[Message], decoder: Decoder, now: int) -> pl.DataFrame:
+    def _hashed(self, chunk: list[Message], decoder: Decoder, home: Home, now: int) -> pl.DataFrame:
         """A row for each record that has an id. As in the gate, a timestamp in the future counts as now."""
         stream = self._stream
         decoded = decoder.decode([one.value() or b"" for one in chunk], read_headers(chunk)[0])
         version = stream.pipeline.dedupe.version
         ids = key_of(decoded.frame, (*stream.contract.primary_key, *([version] if version else [])))
-        homes = home_keys(stream.contract, decoded, list(map(Message.key, chunk)))
+        homes = home.keys(decoded, list(map(Message.key, chunk)))
         columns = {
             "home": pl.Series(homes, dtype=pl.Binary).hash().cast(pl.UInt32, wrap_numerical=True),
             "time": pl.Series([one.timestamp()[1] for one in chunk], dtype=pl.Int64).clip(upper_bound=now),
