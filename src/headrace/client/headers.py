@@ -33,7 +33,7 @@ BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
 ENTRY = "headrace.entry"
 QUARANTINED = "headrace.quarantined"
-#: Since it arrived, the gate has kept the newest version of each row in its state.
+#: It is a version of a row, and the gate keeps the newest version of each row in its state.
 TRACKED = "headrace.tracked"
 #: On a replay that failed again: when the record was first quarantined. Its retention counts from then.
 FIRST_QUARANTINED = "headrace.first-quarantined"

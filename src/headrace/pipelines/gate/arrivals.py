@@ -105,7 +105,7 @@ def envelope(arrivals: Arrivals, position: int) -> h.Headers:
         (h.SOURCE, arrivals.source(position).encode()),
         (h.ARRIVED, b"%d" % arrivals.times.item(position)),
         *_version(arrivals, position),
-        *(_TRACKED if arrivals.rows_change and position not in arrivals.replays else ()),
+        *(_TRACKED if arrivals.rows_change else ()),
     ]
 
 

@@ -11,6 +11,7 @@ from headrace.pipelines.gate.identity import conflict
 from headrace.pipelines.gate.limiting import over_limit
 from headrace.pipelines.gate.plan import limiter_of, masker_of
 from headrace.pipelines.gate.stages import Gate
+from headrace.pipelines.gate.superseded import SUPERSEDED
 from headrace.pipelines.gate.versions import versions_of
 from headrace.schemas.registry import Registry
 
@@ -36,6 +37,7 @@ def candidate_of(
     ours, theirs = running.pipeline.rate_limits, stream.pipeline.rate_limits
     kept = [one for one in ours if any(o.counter == one.counter and o.limit <= one.limit for o in theirs)]
     agreed = {*map(over_limit, kept), *([conflict(running)] if _shares_conflicts(running, stream) else ())}
+    agreed.update(SUPERSEDED.values())
     own = stream.pipeline.model_copy(update={"rate_limits": tuple(one for one in theirs if one not in ours)})
     gate = gate_of(replace(stream, pipeline=own))
     return Candidate(

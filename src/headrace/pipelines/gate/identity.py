@@ -18,6 +18,7 @@ from headrace.pipelines.gate.home import housed
 from headrace.pipelines.gate.moves import Machine, Moves
 from headrace.pipelines.gate.repeats import Fingerprints
 from headrace.pipelines.gate.sightings import Judgement
+from headrace.pipelines.gate.superseded import NewestVersions, row_keys, rows_change
 from headrace.pipelines.gate.verdicts import DUPLICATE, QUARANTINED, Admit, Verdicts
 from headrace.pipelines.state.overlay import Overlay, state_key
 from headrace.schemas.decoder import Decoded
@@ -52,14 +53,19 @@ def identify(
     if verdicts.lenient and contract.primary_key:  # With a null key, a record repeats nothing.
         known = [identities[at] is not None or arrivals.batch.values[at] is None for at in valid.tolist()]
         valid = valid[np.array(known, dtype=bool)]
+    rows = row_keys(stream, forms[0].decoded, homes) if rows_change(stream) else None
     for slot in np.unique(arrivals.slots[valid]).tolist():
         places, state = valid[arrivals.slots[valid] == slot], states[slot]
         owners: list[bytes] = [homes[position] for position in places.tolist()]
+        newest = NewestVersions(forms[0].version, arrivals, places, rows, state, verdicts) if rows else None
         if stream.pipeline.tombstones == "pass":
-            places, owners = _by_life(arrivals, places, owners, state, admit)
+            places, owners = _by_life(
+                arrivals, places, owners, state, newest.guard(admit) if newest else admit
+            )
         times = arrivals.placed[places]
         moves = [Moves(machine, places, owners, times.tolist(), state) for machine in machines]
-        accept = partial(_accept, moves, admit, verdicts) if moves or admit else None
+        last_check = newest.guard(admit) if newest else admit
+        accept = partial(_accept, moves, last_check, verdicts) if moves or last_check else None
         if contract.primary_key:
             own = zip(owners, identities[places].tolist(), strict=True)
             keys = list(map(state_key, map(_IDENTITY.join, own)))
@@ -69,6 +75,8 @@ def identify(
         elif accept:
             for index, position in enumerate(places.tolist()):
                 accept(index, position)
+        if newest:
+            newest.remember()
 
 
 def machines_of(forms: list[Form], verdicts: Verdicts) -> list[Machine]:

@@ -29,6 +29,7 @@ from headrace.pipelines.gate.obeying import Orders
 from headrace.pipelines.gate.open_set import open_sets, saved
 from headrace.pipelines.gate.quarantine import quarantined
 from headrace.pipelines.gate.rules import apply_rules
+from headrace.pipelines.gate.superseded import refuse_superseded, rows_change
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, Admit, Verdicts, Waivers
 from headrace.pipelines.gate.versions import Versions
 from headrace.pipelines.limits.claims import Charge
@@ -58,9 +59,11 @@ class Gate:
         sets = open_sets(states, manifest, batch.time)
         orders = Orders(batch, manifest, sets, self.erasures.among(batch, manifest))
         arrivals = receive(orders.batch, manifest, orders.replays)
+        arrivals.rows_change = rows_change(stream)
         verdicts = Verdicts(arrivals.slots, observing=stream.observes, waivers=self.waivers)
         forms, homes = self.screen(arrivals, verdicts)
         decoded = forms[0].decoded
+        refuse_superseded(arrivals, verdicts)
         hearing = candidate and Hearing(candidate, arrivals, verdicts, states)
         if stream.keeps_state:
             go_home(arrivals, verdicts)

@@ -1,0 +1,76 @@
+"""Where rows change, a replay never follows a later version or a delete. With no broker."""
+
+import pytest
+
+from tests.desk import NOW, Desk
+from tests.events import event, rules_of
+
+TABLE = "dedupe: {updates: accept}\ntombstones: pass"
+BATCHES = pytest.mark.parametrize("most", [1, 100])
+
+
+def row(amount, **fields):
+    return event("A", amount, **fields)
+
+
+def amounts(desk):
+    return [one and one["amount"] for one in desk.accepted]
+
+
+def last_refusal(desk):
+    return rules_of(desk.quarantine[-1].headers)
+
+
+@BATCHES
+@pytest.mark.parametrize("partition", range(4))
+@pytest.mark.parametrize("later", [row(3), None, row(1)], ids=["update", "tombstone", "changed back"])
+def test_an_old_version_stays_in_quarantine(tmp_path, later, partition, most):
+    desk = Desk(tmp_path, TABLE).send(row(1), row(-2), later, key=b"A", partition=partition).drain(most=most)
+    before = amounts(desk)
+    for _ in range(2):
+        desk.command(desk.quarantine[-1], value=row(2)).drain(most=most)
+        assert (amounts(desk), last_refusal(desk)) == (before, [("superseded", "")])
+
+
+@BATCHES
+def test_the_last_version_passes_and_another_row_does_not_count(tmp_path, most):
+    desk = Desk(tmp_path, "dedupe: {updates: accept}", account="partitioned: true")
+    desk.send(row(1, account="a"), row(-2, account="a"), event("B", 3, account="a")).drain(most=most)
+    assert amounts(desk.command(desk.quarantine[0], value=row(2, account="a")).drain()) == [1, 3, 2]
+
+
+@BATCHES
+@pytest.mark.parametrize(("order", "passed"), [((0, 1), [1, 2, 3]), ((1, 0), [1, 3])])
+def test_replays_pass_in_their_first_order_only(tmp_path, order, passed, most):
+    desk = Desk(tmp_path, TABLE).send(row(1), row(-2), row(-3), key=b"A").drain()
+    for index in order:
+        desk.command(desk.quarantine[index], value=row(index + 2))
+    assert amounts(desk.drain(most=most)) == passed
+
+
+@BATCHES
+def test_a_replayed_tombstone_does_not_delete_a_later_version(tmp_path, most):
+    desk = Desk(tmp_path, "dedupe: {updates: accept}").send(row(1), None, row(-3), key=b"A").drain()
+    desk.gate = Desk(tmp_path, TABLE).gate
+    tombstone, later = desk.quarantine
+    desk.command(later, value=row(3)).command(tombstone).drain(most=most)
+    assert (amounts(desk), last_refusal(desk)) == ([1, 3], [("superseded", "")])
+
+
+def test_a_lagging_partition_does_not_hide_the_newest_version(tmp_path):
+    desk = Desk(tmp_path, TABLE).send(row(3), key=b"A", partition=0, at=NOW).drain()
+    desk.send(row(-2), key=b"A", partition=1, at=NOW - 1).send(row(1), key=b"A", partition=2, at=NOW - 2)
+    desk.drain().command(desk.quarantine[0], value=row(2)).drain()
+    assert last_refusal(desk) == [("superseded", "")]
+
+
+@pytest.mark.parametrize(("revision", "passed"), [(3, [1, 3]), (1, [1, 2])], ids=["newer", "retry"])
+def test_with_a_version_field_a_retry_is_no_later_version(tmp_path, revision, passed):
+    desk = Desk(tmp_path, "dedupe: {version: revision}")
+    desk.send(row(1, revision=1), row(-2, revision=2), row(revision, revision=revision), key=b"A").drain()
+    assert amounts(desk.command(desk.quarantine[0], value=row(2, revision=2)).drain()) == passed
+
+
+def test_a_copy_that_passed_since_makes_the_replay_a_duplicate(tmp_path):
+    desk = Desk(tmp_path, TABLE).send(row(-2), row(2), key=b"A").drain()
+    assert desk.command(desk.quarantine[0], value=row(2)).drain().books == (2, 1, 1, 1)
