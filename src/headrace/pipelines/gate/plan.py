@@ -18,6 +18,7 @@ from headrace.pipelines.gate.applied import AppliedVersions
 from headrace.pipelines.gate.brake import WorkerBrake
 from headrace.pipelines.gate.expiry import QuarantineExpiry
 from headrace.pipelines.gate.hearing import Candidate
+from headrace.pipelines.gate.inference import HomeInference
 from headrace.pipelines.gate.mask_key import mask_key
 from headrace.pipelines.gate.masking import Masker
 from headrace.pipelines.gate.open_set import still_needed
@@ -54,6 +55,7 @@ class GatePlan:
             masker=masker(stream, manifest),
             versions=versions_of(stream, manifest, self._writers.lookup, masker),
             watch=self._brake.watch,
+            inference=HomeInference(stream, catalog),
         )
         self._throttle = min(
             (one.limit for one in stream.pipeline.rate_limits if one.throttles), default=None

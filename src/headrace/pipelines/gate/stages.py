@@ -20,8 +20,9 @@ from headrace.pipelines.gate.fit import check_fit
 from headrace.pipelines.gate.forms import Form, Version
 from headrace.pipelines.gate.geohash import locate
 from headrace.pipelines.gate.hearing import Candidate, Hearing
-from headrace.pipelines.gate.home import find_homes, go_home
+from headrace.pipelines.gate.home import assign_homes, go_home
 from headrace.pipelines.gate.identity import identify
+from headrace.pipelines.gate.inference import HomeInference
 from headrace.pipelines.gate.limiting import Quota, apply_limits
 from headrace.pipelines.gate.masking import Masker
 from headrace.pipelines.gate.moves import Machine
@@ -49,6 +50,8 @@ class Gate:
     #: None for a stream that has only ever had one major version at a time.
     versions: Versions | None = None
     waivers: Waivers = frozenset()
+    #: Without it, Kafka keys are taken as they come.
+    inference: HomeInference | None = None
     erasures: Erasures = field(default_factory=Erasures)
 
     def judge(
@@ -73,6 +76,8 @@ class Gate:
             hearing.conclude(quotas, by_identity)
         else:
             apply_limits(quotas, by_identity, states, verdicts)
+        if self.inference:
+            self.inference.send_on(manifest, arrivals, decoded, verdicts)
         left = orders.left(verdicts.having(DEFERRED).tolist())
         closed = orders.carry_out(left)
         topics, label = manifest.topics, stream.contract.label
@@ -100,10 +105,7 @@ class Gate:
             check_fit(stream, manifest.limits, arrivals, form.decoded, verdicts)
             if masker := form.version.masker:
                 form.masked = masker.mask(manifest.limits.inbox_bytes, arrivals, form.decoded, verdicts)
-        homes = (
-            find_homes(stream, manifest.partitions, arrivals, decoded, verdicts) if stream.keeps_state else []
-        )
-        return forms, homes
+        return forms, assign_homes(stream, manifest, self.inference, arrivals, decoded, verdicts)
 
     def identify(
         self,
