@@ -48,9 +48,11 @@ class LaterVersions:
         self._window = milliseconds(self._stream.pipeline.dedupe.window)
         self._lifetime = self._stream.lifetime_ms
         self._rows: set[bytes] = set()
-        self._slots: set[int] = set()
+        # Where `home` was said late, earlier versions of a row may have left on any partition.
+        rehomed = bool(self._manifest.keys.inferred_until)
+        self._slots = set(range(self._manifest.partitions) if rehomed else ())
         self._first, self._last = now_ms(), 0
-        self._all_tracked = self._stream.keeps_state
+        self._all_tracked = self._stream.keeps_state and not rehomed
         #: By row: its newest validated version, and when the values of that were last sent.
         self._newest: dict[bytes, _Version] = {}
         self._last_sent: dict[bytes, Arrival] = {}
