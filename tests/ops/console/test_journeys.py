@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from datetime import timedelta
 
 import httpx
@@ -105,6 +106,7 @@ def test_a_replay_takes_only_what_its_dry_run_tried_and_updates_leave_the_form_a
     page.get_by_role("button", name="Replay enum currency").click()
     page.get_by_label("Repair").fill("currency=upper(currency)")
     page.get_by_role("button", name="Dry run").click()
+    expect(page.locator("dialog table").last).to_contain_text(re.compile(r'currency"([a-z]{3})""[A-Z]{3}"'))
     page.get_by_label("Reason").fill("build 1.1")
     look("replay")
     refuse_one(served.site, 90_001, "gbp")

@@ -33,7 +33,7 @@ def erase_records(chooser: Chooser, reason: str) -> dict[str, Any]:
         if not chosen:
             return {"erased": 0, "waiting": None}
         quarantine.audit("erase", records=len(chosen), listed=True, reason=reason, **chooser.recorded())
-        _list(quarantine, mover, sources)
+        _list(quarantine, sources)
         cuts, waiting = _close(quarantine, chosen)
         mover.cut(cuts, lambda named: _arrival(named) in chosen)
     return {"erased": len(chosen), "waiting": waiting}
@@ -50,9 +50,9 @@ def _choose(chooser: Chooser) -> tuple[set[_Arrival], set[Source]]:
     return chosen, sources
 
 
-def _list(quarantine: Quarantine, mover: Mover, sources: set[Source]) -> None:
+def _list(quarantine: Quarantine, sources: set[Source]) -> None:
     """Tells the gate. After a seek it may be reading them again, so it is given time to hear of it."""
-    Erasures().add(quarantine.catalog, quarantine.manifest, mover, sources)
+    Erasures().add(quarantine.catalog, quarantine.manifest, sources)
     if len(quarantine.catalog.get(quarantine.name).moves) > 1:
         time.sleep(2 * HEARING_SECONDS)
 

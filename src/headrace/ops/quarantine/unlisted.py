@@ -7,7 +7,6 @@ The audit says how many were erased, which shows whether that description fits o
 import logging
 from array import array
 from collections.abc import Iterator
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from headrace.ops.seek import PAST_GAP
 from headrace.pipelines.engine.batch import OFFSET_BITS, Batch
 from headrace.pipelines.gate.arrivals import receive
 from headrace.pipelines.gate.erasures import Erasures, Source
-from headrace.pipelines.gate.mover import Mover, message_portions
+from headrace.pipelines.gate.mover import message_portions
 from headrace.pipelines.gate.verdicts import QUARANTINED, Verdicts
 from headrace.pipelines.ledger import last_entries
 from headrace.scans import Partition
@@ -64,9 +63,8 @@ def prepare_seek(workspace: Workspace, catalog: Catalog, name: str, to: str) -> 
             name,
             most,
         )
-        return
-    with closing(Mover(quarantine.cluster, manifest)) as mover:
-        erasures.add(catalog, manifest, mover, sources, deduced=True)
+    else:
+        erasures.add(catalog, manifest, sources, deduced=True)
 
 
 def _deduce(quarantine: Quarantine, known: Erasures, until: int, most: int) -> list[Source] | None:

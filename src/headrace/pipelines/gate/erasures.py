@@ -6,6 +6,7 @@ each one was and its timestamp.
 
 import zlib
 from collections.abc import Iterable
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -15,7 +16,6 @@ from headrace.client.manifest import Manifest
 from headrace.clock import now_ms
 from headrace.formats import load_json
 from headrace.pipelines.engine.batch import Batch
-from headrace.pipelines.gate.mover import Mover
 
 VERSION = 1
 #: So many fit a catalog record of 1 MB even if they do not compress.
@@ -48,10 +48,9 @@ class Erasures:
 
     def catch_up(self, catalog: Catalog, name: str) -> None:
         while record := catalog.record(key := _key(name, self._read)):
-            self.take_in(record, f"{key} in {catalog.topic}")
+            self.take_in(load_json(record, _Stored, VERSION, f"{key} in {catalog.topic}"))
 
-    def take_in(self, record: bytes, place: str) -> None:
-        stored = load_json(record, _Stored, VERSION, place)
+    def take_in(self, stored: _Stored) -> None:
         new = np.frombuffer(zlib.decompress(stored.sources), "<i8").reshape(-1, 2).cumsum(axis=0)
         both = np.concatenate([self._sources.get(stored.topic_id, new[:0]), new])
         self._sources[stored.topic_id] = np.asfortranarray(both[both[:, 0].argsort(kind="stable")])
@@ -59,20 +58,23 @@ class Erasures:
         self._read += 1
 
     def add(
-        self,
-        catalog: Catalog,
-        manifest: Manifest,
-        mover: Mover,
-        sources: Iterable[Source],
-        *,
-        deduced: bool = False,
+        self, catalog: Catalog, manifest: Manifest, sources: Iterable[Source], *, deduced: bool = False
     ) -> None:
-        """The mover's transaction keeps two writers from taking the same key."""
-        self.catch_up(catalog, manifest.stream)
         ordered = sorted(sources)
-        for number, first in enumerate(range(0, len(ordered) or deduced, _PER_RECORD), self._read):
-            record = pack(manifest, ordered[first : first + _PER_RECORD], deduced=deduced)
-            mover.commit(catalog.topic, [(record, _key(manifest.stream, number).encode(), 0, 0, [])])
+        for first in range(0, len(ordered) or deduced, _PER_RECORD):
+            self._append(
+                catalog,
+                manifest.stream,
+                pack(manifest, ordered[first : first + _PER_RECORD], deduced=deduced),
+            )
+
+    def _append(self, catalog: Catalog, name: str, record: _Stored) -> None:
+        """Under the first key that is free. Another writer may take that first."""
+        while True:
+            self.catch_up(catalog, name)
+            key = _key(name, self._read)
+            if catalog.update(key, partial(_if_free, catalog, key, record)):
+                return
 
     def among(self, batch: Batch, manifest: Manifest) -> list[int]:
         """The positions of the erased records."""
@@ -92,10 +94,14 @@ class Erasures:
         ]
 
 
-def pack(manifest: Manifest, sources: list[Source], *, deduced: bool = False) -> bytes:
+def pack(manifest: Manifest, sources: list[Source], *, deduced: bool = False) -> _Stored:
     steps = np.diff(np.array(sources, "<i8").reshape(-1, 2), axis=0, prepend=0)
     topic_id, packed = manifest.topic_ids.get(manifest.topics.raw, ""), zlib.compress(steps.tobytes())
-    return msgspec.json.encode(_Stored(time=now_ms(), topic_id=topic_id, deduced=deduced, sources=packed))
+    return _Stored(time=now_ms(), topic_id=topic_id, deduced=deduced, sources=packed)
+
+
+def _if_free(catalog: Catalog, key: str, record: _Stored) -> _Stored | None:
+    return None if catalog.record(key) else record
 
 
 def _key(name: str, number: int) -> str:

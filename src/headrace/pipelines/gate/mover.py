@@ -45,26 +45,26 @@ class Mover:
         moved = {p: one.offset for p, one in committed.items()}
         for partition, start in self._cluster.starts(cuts).items():
             span = range(max(start, moved.get(partition, 0)), cuts[partition])
+            if not span:  # A newer mover may have copied what was to go. If so, this fails.
+                self._commit([], TopicPartition(*partition, span.start))
             for portion in message_portions(self._cluster.read({partition: span}, tick)):
                 copies: list[Output] = [
                     (one.value(), one.key(), partition.number, 0, _marked(headers or []))
                     for one, headers in zip(portion, h.read_headers(portion)[0], strict=True)
                     if not goes(dict(headers or ()))
                 ]
-                self.commit(self._topic, copies, TopicPartition(*partition, offset_of(portion[-1]) + 1))
+                self._commit(copies, TopicPartition(*partition, offset_of(portion[-1]) + 1))
         self._cluster.trim({p: max(cuts.get(p, 0), moved.get(p, 0)) for p in {*cuts, *moved}})
-
-    def commit(self, topic: str, records: list[Output], reached: TopicPartition | None = None) -> None:
-        """Raises Unreachable once a newer mover has been made."""
-        self._writer.begin()
-        self._writer.write(topic, records)
-        if reached:
-            self._writer.send_offsets([reached], self._member.consumer_group_metadata())
-        self._writer.commit()
 
     def close(self) -> None:
         self._writer.close()
         self._member.close()
+
+    def _commit(self, copies: list[Output], reached: TopicPartition) -> None:
+        self._writer.begin()
+        self._writer.write(self._topic, copies)
+        self._writer.send_offsets([reached], self._member.consumer_group_metadata())
+        self._writer.commit()
 
 
 def message_portions(messages: Iterable[Message]) -> Iterator[list[Message]]:
