@@ -77,5 +77,13 @@ def test_a_label_counts_wherever_it_stands(tmp_path, label, properties, whole, t
     assert personal(tmp_path, *(text.replace("%s", label) for text in (properties, whole, top))) == fields
 
 
+def test_another_schema_object_labels_the_nested_record_that_it_describes(tmp_path):
+    buyer = "{name: Buyer, properties: [{name: name, tags: [gdpr]}, {name: town}]}"
+    unrelated = "{name: Staff, tags: [pii], properties: [{name: town}, {name: salary}]"
+    assert personal(tmp_path, "{name: id}", f"physicalName: {SCHEMA['name']}}}, {buyer}, {unrelated}") == [
+        "buyer.name"
+    ]
+
+
 def test_check_lists_the_personal_fields(tmp_path):
     assert check(Workspace(example(tmp_path))).as_json()["personal"] == {"orders": ["customer_email"]}

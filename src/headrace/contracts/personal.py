@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+import polars as pl
+
 from headrace.contracts.fields import Field
 from headrace.contracts.parts import Part
 from headrace.contracts.privacy_labels import says_personal
@@ -13,8 +15,9 @@ from headrace.schemas.types import within
 def personal_paths(
     contract: Part, properties: Sequence[Property], recursions: Mapping[str, str]
 ) -> frozenset[str]:
-    record = properties[0].field
-    tagged = [record] if says_personal(contract) else _labelled(properties)
+    whole, record = properties[0], properties[0].field
+    labelled = [*_labelled(whole.part, record), *_labelled_apart(contract, whole)]
+    tagged = [record] if says_personal(contract) else labelled
     marked = _spellings(record, (inner.path for field in tagged for inner in field.beneath()))
     return _spellings(record, with_recursions(marked, recursions))
 
@@ -24,15 +27,32 @@ def outermost(paths: Collection[str]) -> list[str]:
     return sorted(path for path in paths if not any(path != other and within(path, other) for other in paths))
 
 
-def _labelled(properties: Sequence[Property]) -> Iterator[Field]:
-    """A measure has no rules and so is not among the properties, but its label counts."""
-    for prop in properties:
-        if says_personal(prop.part):
-            yield prop.field
-        for part in prop.part["properties"].entries():
-            if part["semanticType"].value == "measure" and says_personal(part):
-                names = {part["name"].text, part["physicalName"].text}
-                yield from map(prop.field.child, names.intersection(prop.field.children))
+def _labelled(part: Part, field: Field) -> Iterator[Field]:
+    """It goes by the file and not by the properties that have rules, since a measure's label counts too."""
+    if says_personal(part):
+        yield field
+    for child in part["properties"].entries():
+        if name := _name_in(field, child):
+            yield from _labelled(child, field.child(name))
+    if part["items"] and field.dtype == pl.List:
+        yield from _labelled(part["items"], field.item())
+    for side in ("key", "value"):
+        if part["map"][side] and field.is_map:
+            yield from _labelled(part["map"][side], field.entry(side))
+
+
+def _labelled_apart(contract: Part, whole: Property) -> Iterator[Field]:
+    """Another schema object may describe a nested record: one that has every property that it lists."""
+    for other in contract["schema"].entries():
+        if other.location != whole.part.location and (listed := other["properties"].entries()):
+            for field in whole.field.beneath():
+                if field.path and all(_name_in(field, child) for child in listed):
+                    yield from _labelled(other, field)
+
+
+def _name_in(record: Field, part: Part) -> str | None:
+    names = part["physicalName"].text, part["name"].text
+    return next((name for name in names if name in record.children), None)
 
 
 def _spellings(record: Field, paths: Iterable[str]) -> frozenset[str]:
