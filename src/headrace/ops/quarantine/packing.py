@@ -7,7 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.client import headers as h
-from headrace.client.homes import home_keys, home_partitions
+from headrace.client.homes import home_partitions
+from headrace.client.inferred import home_of
 from headrace.client.sizes import record_bytes, room
 from headrace.clock import now_ms
 from headrace.durations import milliseconds
@@ -126,8 +127,8 @@ class Packer:
 def homes_of(quarantine: Quarantine, records: list[Held]) -> list[bytes | None]:
     if not (records and quarantine.stream.keeps_state):
         return [None] * len(records)
-    homes = [held.key for held in records]
-    if quarantine.stream.contract.partitioned or None in homes:
+    home, homes = home_of(quarantine.catalog, quarantine.manifest), [held.key for held in records]
+    if home.reads_values(homes):
         for version in quarantine.versions:
-            homes = home_keys(version.stream.contract, version.decode(records), homes)
+            homes = home.keys(version.decode(records), homes)
     return homes

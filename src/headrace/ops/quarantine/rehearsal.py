@@ -18,6 +18,7 @@ from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result
 from headrace.pipelines.engine.stores import Stores
 from headrace.pipelines.gate.commands import Stage
+from headrace.pipelines.gate.inference import HomeInference
 from headrace.pipelines.gate.stages import Gate
 from headrace.pipelines.gate.versions import versions_of
 from headrace.pipelines.state.journal import Changes
@@ -53,7 +54,8 @@ def gate_of(quarantine: Quarantine) -> Gate:
     """Under the workspace's contract, with no rate limits and no mask."""
     stream, manifest = quarantine.whole, quarantine.catalog.matching(quarantine.whole)
     versions = versions_of(stream, manifest, quarantine.registry.schema)
-    return Gate(stream, manifest, quarantine.decoder, versions=versions)
+    inference = HomeInference(stream, quarantine.catalog, dry_run=True)
+    return Gate(stream, manifest, quarantine.decoder, versions=versions, inference=inference)
 
 
 def _results(quarantine: Quarantine, parcels: Iterable[Parcel]) -> Iterator[Result]:

@@ -112,10 +112,9 @@ class Chooser:
 
     def _searchable_keys(self) -> list[tuple[str, ...]]:
         contract, hidden = self.quarantine.stream.contract, self.display.personal
-        paths = [
-            key for key in (contract.partitioned, contract.primary_key) if key and hidden.isdisjoint(key)
-        ]
-        if hidden and (not paths or not hidden.isdisjoint(contract.partitioned + contract.primary_key)):
+        home = self.quarantine.manifest.keys.partitioned
+        paths = [key for key in (home, contract.primary_key) if key and hidden.isdisjoint(key)]
+        if hidden and (not paths or not hidden.isdisjoint(home + contract.primary_key)):
             raise ConfigError(
                 "this stream's keys may hold personal data; add --reveal and --reason to search them"
             )
