@@ -15,6 +15,7 @@ from headrace.durations import milliseconds
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.following import Progress
 from headrace.ops.quarantine.held import Held
+from headrace.ops.quarantine.later_versions import LaterVersions
 from headrace.ops.quarantine.repairs import Repair
 from headrace.ops.quarantine.rewriting import Rewriter, Unrepairable
 from headrace.ops.quarantine.selection import Chooser
@@ -33,6 +34,7 @@ class Packer:
         self._chooser, self._repair, self._spool = chooser, repair, spool
         self._quarantine, self._stream = chooser.quarantine, chooser.quarantine.stream
         self._rewriter = Rewriter(self._quarantine)
+        self.later_versions = LaterVersions(self._quarantine)
         self._skipped: Counter[str] = Counter()
         self._old = self._restored = 0
         #: The first few that are repaired, before and after.
@@ -76,6 +78,7 @@ class Packer:
         self._any_moved = self._any_moved or any(h.MOVED in held.named for held in whole)
         self._restored += sum(held.original is not None for held, _ in fitting)
         parcels = self._parcels(fitting)
+        self.later_versions.note([held for held, _ in fitting], parcels)
         if self._stream.contract.primary_key:
             opened = now_ms() - milliseconds(self._stream.pipeline.dedupe.window)
             self._old += len([parcel for parcel in parcels if parcel.command.arrived < opened])

@@ -31,13 +31,14 @@ def replay_records(
     """Ready for JSON: the outcomes, or else what the queued commands are `waiting` for."""
     quarantine = chooser.quarantine
     with closing(Spool()) as spool:
-        packed = Packer(chooser, repair, spool).pack(progress)
+        packer = Packer(chooser, repair, spool)
+        packed = packer.pack(progress)
         if not (total := packed["selected"]):
             return {**packed, "waiting": None, **dict.fromkeys((*_COUNTED, "duplicates"), 0)}
         repairs = repair.recorded if repair else {}
         quarantine.audit("replay", records=total, reason=reason, **chooser.recorded(), **repairs)
         follower = Follower(quarantine)
-        _send(quarantine, spool.in_order(), total, rate, progress)
+        _send(quarantine, packer.later_versions.marked(spool.in_order()), total, rate, progress)
     done = follower.wait(_COUNTED, total, progress)
     if not done["waiting"]:
         done["duplicates"] = max(0, done["replayed"] - done["recovered"] - done["failed_again"])
@@ -49,7 +50,8 @@ def rehearse_replay(chooser: Chooser, repair: Repair | None = None) -> dict[str,
     with closing(Spool()) as spool:
         packer = Packer(chooser, repair, spool)
         packed = packer.pack(silent)
-        return packed | rehearse(chooser.quarantine, spool.in_order()) | {"sample": packer.sample()}
+        parcels = packer.later_versions.marked(spool.in_order())
+        return packed | rehearse(chooser.quarantine, parcels) | {"sample": packer.sample()}
 
 
 def _send(
