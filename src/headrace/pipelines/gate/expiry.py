@@ -94,13 +94,16 @@ class QuarantineExpiry:
 
 def expire(catalog: Catalog, manifest: Manifest, now: int) -> int:
     """Makes one pass, and says when the next is due."""
-    current, stored = deadlines(catalog, manifest), _stored(catalog, manifest)
-    if current is None:
-        if stored and stored.retention_ms:
-            catalog.update(_key(manifest), lambda: Deadlines(retention_ms=0, not_before=0))
+
+    def changed() -> Deadlines | None:
+        wanted, stored = deadlines(catalog, manifest), _stored(catalog, manifest)
+        if wanted is None:
+            return Deadlines(retention_ms=0, not_before=0) if stored and stored.retention_ms else None
+        return None if wanted == stored else wanted
+
+    catalog.update(_key(manifest), changed)
+    if (current := deadlines(catalog, manifest)) is None:
         return now + _DAY_MS
-    if current != stored:
-        catalog.update(_key(manifest), lambda: current)
     if now < current.not_before:
         when = show_time(current.not_before)
         log.info("%s: from %s, the contract's retention deletes quarantined records", manifest.stream, when)
