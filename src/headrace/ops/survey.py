@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
+from headrace.client.inferred import require_usable_home
 from headrace.client.manifest import (
     HEARING_SECONDS,
     Edition,
@@ -25,6 +26,7 @@ from headrace.durations import milliseconds
 from headrace.errors import ConfigError
 from headrace.ops import layout
 from headrace.ops.editions import edition_notes, planned_editions, with_editions
+from headrace.ops.home import home_changes, home_notes
 from headrace.ops.masked import MaskedSubject, masked_topic
 from headrace.ops.seek import move_of, places_at
 from headrace.ops.subjects import Subjects
@@ -84,6 +86,7 @@ class StreamSurvey:
             yield f"register {version.pipeline.schema_file} under {subject}"
         yield from self._mask_changes()
         yield from self._id_changes()
+        yield from home_changes(self._manifest.keys, self.stream)
         yield from map(self._retention_change, self._to_expire())
         if (old := retiring(self.stream)) != self._manifest.previous:
             yield f"accept version {old.major} until {old.retires}" if old else "accept one version only"
@@ -106,6 +109,7 @@ class StreamSurvey:
         if self._manifest.applied:
             yield from edition_notes(self.stream, self._manifest, self._planned)
         yield from self._subjects.notes()
+        yield from home_notes(self._manifest.keys, self.stream)
         if self.stream.observes:
             yield "the mode is observe, so records that break the contract's rules pass"
         yield from (str(finding) for one in self.stream.versions for finding in one.contract.unenforced)
@@ -135,7 +139,7 @@ class StreamSurvey:
         editions = self._editions | {one.major: self._registered(one) for one in self.stream.versions}
         done = replace(
             with_editions(manifest, self.stream, editions),
-            keys=Keys.of(self.stream),
+            keys=manifest.keys.updated(self.stream),
             topic_ids={name: topic.id for name, topic in topics.items()},
             moves=manifest.moves + tuple(self._moves(topics)),
             previous=retiring(self.stream),
@@ -239,6 +243,7 @@ class StreamSurvey:
             raise ConfigError(f"{stream.name}: topics.raw names {topics.raw}, and there is no such topic")
         if old and (old.applied or old.own_topics & self._found.keys()):
             old.require_fixed_parts(stream, self._cluster.env.prefix)
+            require_usable_home(self._catalog, old, stream)
             return old
         partitions = stream.pipeline.partitions or (raw.size if raw else _DEFAULT_PARTITIONS)
         first = Topics.of(stream, self._cluster.env.prefix)
