@@ -48,7 +48,7 @@ class Dying(AuditLog):
         self.lives = lives
 
     def submit(self, body, signer):
-        if not isinstance(body, e.Leased) and not self.lives(body):
+        if not isinstance(body, e.Leased | e.Confirmed) and not self.lives(body):
             raise Killed
         return super().submit(body, signer)
 
@@ -141,10 +141,10 @@ def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_ol
     negative = [one for one in site.read("validated") if unframed(one.value())["amount"] < 0]
     assert len(negative) >= len(lost)
     assert all(one.offset() in spans[one.partition()] for one in negative)
-    acks = [
-        one for one in headrace("audit", "log", "--json")["events"] if one["action"] == "rollout.acknowledge"
+    events = [
+        one for one in headrace("audit", "log", "--json")["events"] if one["action"] == "rollout.confirm"
     ]
-    assert {one["by"] for one in acks} == {"a", "b"}
+    assert {ack["worker"] for one in events for ack in one["details"]["acks"]} == {"a", "b"}
     headrace("audit", "verify")
 
 
