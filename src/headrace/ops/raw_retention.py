@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from headrace.client.catalog import Catalog
+from headrace.client.headers import TRACKED
 from headrace.client.manifest import Manifest
 from headrace.client.retention import add_mark, expired_below, mark_interval
 from headrace.clock import now_ms
@@ -100,11 +101,11 @@ def _read_by_all(cluster: Cluster, topic: Topic, streams: list[Manifest]) -> dic
 
 
 def _referenced(cluster: Cluster, stream: Manifest) -> Iterator[tuple[Partition, int]]:
-    """The source of each open record that was quarantined by reference."""
+    """The source of each open record whose replay reads the raw topic, for its value or later versions."""
     quarantine, register = cluster.topic(stream.topics.quarantine), Register()
     register.catch_up(cluster, cluster.topic(stream.topics.open), quarantine.id)
     slots = {slot for slot, head in register.heads().items() if head.live}
     spans = cluster.spans([partition for partition in quarantine.partitions if partition.number in slots])
     for portion in held_in(cluster.read(spans)):
-        register.mark(references := [held for held in portion if not held.whole])
+        register.mark(references := [held for held in portion if not held.whole or TRACKED in held.named])
         yield from ((Partition(*held.source[:2]), held.source[2]) for held in references if held.cell)
