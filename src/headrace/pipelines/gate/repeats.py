@@ -39,6 +39,14 @@ class Fingerprints:
             if dedupe.updates == "accept":
                 self._doubtful |= {at for at, labels in form.converted.items() if h.LOSSY in dict(labels)}
 
+    def enter(self, state: Overlay) -> None:
+        """Call before judging a slot's records."""
+
+    def judge(
+        self, position: int, key: bytes, history: bytes, sighting: bytes, window_ms: int, updates: bool
+    ) -> tuple[sightings.Judgement, bytes]:
+        return sightings.judge(history, sighting, window_ms, updates)
+
     def aligned(
         self, positions: list[int], keys: list[bytes], firsts: list[bytes], state: Overlay
     ) -> Iterator[bytes]:
