@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import connectors, join, quarantine
+from benchmarks import connectors, join, memory, quarantine
 from benchmarks.bench import Bench, Options, open_bench
 from benchmarks.gate import dirty, idle, json_input, latency, rates, remembering
 from benchmarks.report import hardware
@@ -23,6 +23,7 @@ SUITES = {
     "connectors": connectors,
     "join": join,
     "quarantine": quarantine,
+    "memory": memory,
 }
 CONTENDERS = sorted({name for suite in SUITES.values() for name in suite.CONTENDERS})
 

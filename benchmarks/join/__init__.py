@@ -63,8 +63,8 @@ def _runs(
             _command(lane, "apply")
             manifest = catalog.get_join(pipeline.stem)
             with running([*_HEADRACE, "run", "--env", "bench", "--only", "joins"], lane.folder) as program:
-                timings.append(_follow(program, catalog.cluster, manifest))
-            _require_matches(catalog.cluster, manifest.topics.matches, *expected)
+                timings.append(follow(program, catalog.cluster, manifest))
+            require_matches(catalog.cluster, manifest.topics.matches, *expected)
     return timings
 
 
@@ -84,7 +84,7 @@ def _command(lane: Lane, *arguments: str) -> None:
         program.finish()
 
 
-def _follow(program: Program, cluster: Cluster, manifest: JoinManifest) -> tuple[float, int]:
+def follow(program: Program, cluster: Cluster, manifest: JoinManifest) -> tuple[float, int]:
     """From the join's first commit until it has committed all of both sides and of its inbox."""
     sources = cluster.ends([p for name in manifest.sources for p in cluster.topic(name).partitions])
     inbox, started, peak = cluster.topic(manifest.topics.inbox).partitions, 0.0, 0
@@ -105,7 +105,7 @@ def _follow(program: Program, cluster: Cluster, manifest: JoinManifest) -> tuple
             return time.monotonic() - started, peak
 
 
-def _require_matches(cluster: Cluster, topic: str, count: int, total: float) -> None:
+def require_matches(cluster: Cluster, topic: str, count: int, total: float) -> None:
     messages = cluster.read(cluster.spans(cluster.topic(topic).partitions))
     metres = [struct.unpack("<d", message.value()[-8:])[0] for message in messages]
     if len(metres) != count or not math.isclose(math.fsum(metres), total, rel_tol=1e-9):

@@ -26,14 +26,19 @@ def side(count: int, seed: int) -> Side:
     return Side(chance.uniform(40.68, 40.815, count), chance.uniform(-74.05, -73.872, count))
 
 
-def send(catalog: Catalog, stream: str, places: Side) -> None:
+def send(catalog: Catalog, stream: str, places: Side, *, astray: bool = False) -> None:
+    """`astray` spreads the records over the partitions whatever their keys."""
     manifest = catalog.get(stream)
     prefix = frame(manifest.schema_id, b"")
     with Sender(catalog.cluster.env) as sender:
         for number, place in enumerate(zip(places.lats.tolist(), places.lons.tolist(), strict=True)):
             key, time = b"%032x" % number, varint(_START_MS + number * _EVERY_MS)
+            partition = number % manifest.partitions if astray else -1
             sender.send(
-                manifest.topics.raw, -1, key, prefix + sized(key) + _NOTE + time + struct.pack("<dd", *place)
+                manifest.topics.raw,
+                partition,
+                key,
+                prefix + sized(key) + _NOTE + time + struct.pack("<dd", *place),
             )
 
 

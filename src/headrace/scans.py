@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from headrace import kafka
 from headrace.errors import Blocked, Unreachable
 from headrace.kafka_errors import failure_of
+from headrace.prefetch import Prefetch
 from headrace.settings import Environment
 
 #: Longer than a transaction may stay open, so that a dead worker's is waited out.
@@ -33,10 +35,11 @@ def offset_of(message: Message) -> int:
 
 
 class Scanner:
-    def __init__(self, env: Environment) -> None:
-        self._consumer = kafka.consumer(
-            env, "headrace.reader", {"enable.partition.eof": True, "fetch.wait.max.ms": 10}
-        )
+    QUEUE_BYTES = 16 * 2**20
+
+    def __init__(self, env: Environment, queue_bytes: int = QUEUE_BYTES) -> None:
+        self._env, self._prefetch = env, Prefetch(queue_bytes)
+        self._consumer = self._connect()
 
     def read(
         self, spans: Mapping[Partition, range], tick: Callable[[], None] | None = None, *, wait: bool = True
@@ -48,13 +51,22 @@ class Scanner:
         called several times a second, and may raise to stop.
         """
         left = {partition: span.stop for partition, span in spans.items() if span}
-        self._consumer.assign([TopicPartition(*partition, spans[partition].start) for partition in left])
+        assigned = {partition: spans[partition].start for partition in left}
+        self._consumer.assign([TopicPartition(*partition, start) for partition, start in assigned.items()])
         deadline = time.monotonic() + _PATIENCE
         while left:
             if tick:
                 tick()
-            if messages := self._consumer.consume(500, 0.01):
-                yield from messages if _well_within(messages, left) else _sifted(messages, left, wait)
+            self._follow(assigned, left)
+            if messages := self._consumer.consume(min(500, self._prefetch.queued_records), 0.01):
+                self._prefetch.observe(len(messages), sum(map(len, messages)))
+                records = list(filterfalse(Message.error, messages))
+                reached = _next_offsets(records)
+                assigned |= {p: offset for p, offset in reached.items() if p in assigned}
+                within = len(records) == len(messages) and all(
+                    at < left.get(p, 0) for p, at in reached.items()
+                )
+                yield from messages if within else _sifted(messages, left, wait)
                 deadline = time.monotonic() + _PATIENCE
             if left and time.monotonic() > deadline:
                 raise self._unfinished(*min(left.items()))
@@ -81,6 +93,21 @@ class Scanner:
     def close(self) -> None:
         self._consumer.close()
 
+    def _connect(self) -> Consumer:
+        required = {"enable.partition.eof": True, "fetch.wait.max.ms": 10}
+        return kafka.consumer(self._prefetch.limiting(self._env), "headrace.reader", required)
+
+    def _follow(self, assigned: dict[Partition, int], left: Mapping[Partition, int]) -> None:
+        """Stops fetching the partitions that are done, which would starve the rest, and renews the limits."""
+        if done := assigned.keys() - left.keys():
+            self._consumer.incremental_unassign([TopicPartition(*partition) for partition in done])
+            for partition in done:
+                del assigned[partition]
+        if self._prefetch.outdated:
+            self._consumer.close()
+            self._consumer = self._connect()
+            self._consumer.assign([TopicPartition(*p, offset) for p, offset in assigned.items()])
+
     def _unfinished(self, partition: Partition, end: int) -> Unreachable:
         what = f"cannot read {partition} to its end"
         with suppress(KafkaException):
@@ -90,13 +117,11 @@ class Scanner:
         return Unreachable(f"{what}: Kafka is silent")
 
 
-def _well_within(messages: list[Message], stops: Mapping[Any, int]) -> bool:
-    """Whether all are records, and none ends its span. It runs no Python for each."""
-    if any(map(Message.error, messages)):
-        return False
-    places = zip(map(Message.topic, messages), map(Message.partition, messages), strict=True)
-    last = dict(zip(places, map(Message.offset, messages), strict=True))
-    return all((offset or 0) + 1 < stops.get(place, 0) for place, offset in last.items())
+def _next_offsets(records: list[Message]) -> dict[Partition, int]:
+    """It runs no Python for each record."""
+    places = zip(map(Message.topic, records), map(Message.partition, records), strict=True)
+    last: dict[Any, Any] = dict(zip(places, map(Message.offset, records), strict=True))
+    return {Partition(*place): offset + 1 for place, offset in last.items()}
 
 
 def _sifted(messages: list[Message], left: dict[Partition, int], wait: bool) -> Iterator[Message]:

@@ -1,6 +1,7 @@
 """Setting streams up and running them."""
 
 import gc
+import re
 import resource
 import signal
 import threading
@@ -15,6 +16,16 @@ from headrace.cli.console import announce, web_options
 from headrace.cli.context import open_catalog, open_log, open_running, open_workspace
 from headrace.cli.options import key_option, print_json, standard_options
 from headrace.cli.reports import print_status
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?)(B?)|B?)", re.IGNORECASE)
+
+
+def _size(text: str) -> int:
+    """`GB` is a power of ten. `GiB` is a power of two, as are Kubernetes' `Gi` and Java's `g`."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        raise ValueError(f"{text!r} is not a size; write one like 768MiB or 2GiB")
+    base = 1000 if match[4] and not match[3] else 1024
+    return int(float(match[1]) * base ** " KMGT".index((match[2] or " ").upper()))
 
 
 @click.command()
@@ -59,7 +70,15 @@ def apply(names: tuple[str, ...], dry_run: bool, running: bool, env_name: str, a
     "--batch",
     type=click.IntRange(1),
     envvar="HEADRACE_BATCH",
-    help="The most records in one transaction. Fewer take less memory, and more time.",
+    help="The most records in one transaction. The default is 40,000.",
+)
+@click.option(
+    "--memory",
+    metavar="SIZE",
+    type=_size,
+    default="1GiB",
+    envvar="HEADRACE_MEMORY",
+    help="The memory that this worker keeps to, with its monitor: 768MiB, 2GiB. The default is 1GiB.",
 )
 @web_options
 @click.option(
@@ -74,6 +93,7 @@ def run(
     only: str | None,
     name: str | None,
     batch: int | None,
+    memory: int,
     console: Any,
     metrics: Any,
     log_format: str | None,
@@ -94,7 +114,7 @@ def run(
     open_running(env_name)
     catalog, stop = open_catalog(env_name), prepare_process(log_format)
     doors = Doors(console or Doors.console, metrics, announce)
-    folder, tuning = Workspace(Path.cwd()), Tuning(most_records=batch or Tuning.most_records)
+    folder, tuning = Workspace(Path.cwd()), Tuning(batch or Tuning.most_records, memory)
     run(folder, catalog.cluster.env, stop, drain=drain, only=parts, name=name, tuning=tuning, doors=doors)
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")

@@ -7,9 +7,19 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+import psutil
+
 from headrace.errors import ConfigError, Unreachable
 
 _RESTART_SECONDS = 10.0
+_MEASURE_SECONDS = 2.0
+
+_resident: "dict[ChildJob, int]" = {}
+
+
+def children_bytes() -> int:
+    """The resident memory of the processes of all ChildJobs, as last measured."""
+    return sum(list(_resident.values()))
 
 
 class ChildJob:
@@ -17,7 +27,7 @@ class ChildJob:
         """The module calls `child.obey`. It inherits the open `files`."""
         self._module, self._orders, self._files = module, pickle.dumps(orders), files
         self._child: subprocess.Popen[bytes] | None = None
-        self._ended = -_RESTART_SECONDS
+        self._ended = self._measured = -_RESTART_SECONDS
 
     def step(self) -> int:
         if not self._child and time.monotonic() - self._ended > _RESTART_SECONDS:
@@ -31,6 +41,11 @@ class ChildJob:
             raise Unreachable(
                 reason or f"its process ended with status {child.returncode}; starting it again"
             )
+        if self._child and time.monotonic() - self._measured > _MEASURE_SECONDS:
+            _resident[self], self._measured = (
+                psutil.Process(self._child.pid).memory_info().rss,
+                time.monotonic(),
+            )
         return 0
 
     def say_waiting(self, reason: str) -> None:
@@ -40,6 +55,7 @@ class ChildJob:
         return True
 
     def close(self) -> None:
+        _resident.pop(self, None)
         if self._child:
             with suppress(subprocess.TimeoutExpired):
                 self._child.communicate(timeout=5)

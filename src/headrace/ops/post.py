@@ -14,6 +14,7 @@ from headrace.contracts.stream import Stream
 from headrace.ops.child_job import ChildJob
 from headrace.ops.seat import Seat
 from headrace.ops.worker import Duty
+from headrace.pipelines.engine.budget import Budget
 from headrace.pipelines.engine.job import LoopJob
 from headrace.pipelines.engine.loop import Loop, Tuning
 from headrace.pipelines.engine.plan import Plan
@@ -35,6 +36,7 @@ class Post:
     drain: bool
     #: Adds the console or the metrics to some duties, if this worker serves either.
     with_web: Callable[[Mapping[str, Duty]], Mapping[str, Duty]]
+    budget: Budget
 
     @property
     def monitors(self) -> bool:
@@ -42,13 +44,16 @@ class Post:
 
     def loop(self, name: str, plan: Plan) -> LoopJob:
         seat, cluster = self.seat, self.catalog.cluster
-        return LoopJob(Loop(cluster, plan, seat.name, seat.directory / name, self.stop, self.tuning))
+        directory = seat.directory / name
+        return LoopJob(Loop(cluster, plan, seat.name, directory, self.stop, self.tuning, self.budget))
 
     def monitor(self, workspace: Workspace) -> Duty:
         orders = workspace.root.resolve(), self.catalog.cluster.env, self.seat.directory / ".monitor"
         return Duty(partial(ChildJob, "headrace.ops.monitor", *orders), auxiliary=True, edition=workspace)
 
     def announce(self, duties: Collection[str]) -> None:
+        """Raises ConfigError if the budget is too small for them."""
+        self.budget.require_enough(len(duties) - (MONITOR in duties))
         if duties or {"monitor", "console"}.isdisjoint(self.only):
             log.info("worker %s runs %s", self.seat.name, ", ".join(duties) or "nothing")
 

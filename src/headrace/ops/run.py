@@ -13,6 +13,7 @@ from headrace.client.workspace import Workspace
 from headrace.cluster import Cluster
 from headrace.errors import HeadraceError, InvalidFiles
 from headrace.ops.approved.roster import run_approved
+from headrace.ops.child_job import children_bytes
 from headrace.ops.connectors import connector_duties
 from headrace.ops.console.doors import Doors
 from headrace.ops.console.job import open_web
@@ -20,6 +21,7 @@ from headrace.ops.monitor.watch import judge_once
 from headrace.ops.post import MONITOR, Post, in_order
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
+from headrace.pipelines.engine.budget import Budget
 from headrace.pipelines.engine.loop import Tuning
 from headrace.pipelines.engine.plan import Plan
 from headrace.pipelines.gate.plan import GatePlan
@@ -54,13 +56,17 @@ def run(
     only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
     if "monitor" in only and env.alert_faults:
         raise InvalidFiles(env.alert_faults)
+    budget = Budget(tuning.memory_bytes, monitor="monitor" in only and not drain, children=children_bytes)
+    budget.require_enough(1)
     audit = AuditLog(cluster := Cluster(env))
     console, doors = "console" in only and not drain, Doors() if drain else doors
     with (
         take_seat(workspace.root, env.name, name) as seat,
         open_web(workspace.root, env, seat, doors, console=console) as with_web,
     ):
-        post = Post(Catalog(cluster), Registry(env.registry), seat, stop, tuning, only, drain, with_web)
+        post = Post(
+            Catalog(cluster), Registry(env.registry), seat, stop, tuning, only, drain, with_web, budget
+        )
         if audit.book().governed or _run_until_governed(workspace, audit, post):
             workspace = run_approved(workspace, audit, post)
     if drain and "monitor" in only and not stop.is_set():

@@ -12,6 +12,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from headrace.errors import ConfigError
+from headrace.pipelines.state.disk import require_room, unusable
 from headrace.stackdir import data_directory
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,79}"
@@ -32,7 +33,11 @@ def take_seat(root: Path, env_name: str, name: str | None = None) -> Iterator[Se
         raise ConfigError("a worker's name takes up to 80 letters, digits, `.`, `_` and `-`")
     host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())[:60]
     stem = f"{host}-{xxhash.xxh32_hexdigest(bytes(root.resolve()))}"
-    workers = data_directory(root) / "workers" / env_name
+    try:
+        workers = data_directory(root) / "workers" / env_name
+    except OSError as error:
+        raise unusable(root.resolve() / ".headrace", error) from None
+    require_room(workers)
     for candidate in [name] if name else (f"{stem}-{number}" for number in itertools.count(1)):
         try:
             held = FileLock(workers / f"{candidate}.lock").acquire(blocking=False)

@@ -13,7 +13,8 @@ from headrace.pipelines.engine.intake import Intake
 from headrace.pipelines.engine.transactions import Writer
 from headrace.pipelines.gate.plan import GatePlan
 from headrace.pipelines.state.bloom import Bloom
-from headrace.pipelines.state.generation import DiskFault, Generation
+from headrace.pipelines.state.disk import DiskFault
+from headrace.pipelines.state.generation import Generation
 from headrace.pipelines.state.store import Store
 from tests.events import event
 from tests.pipelines.engine import dying
@@ -83,8 +84,8 @@ def test_a_commit_of_unknown_outcome_is_settled_from_kafka(filled, monkeypatch, 
 def test_records_lost_in_a_failed_read_ahead_are_read_again(filled, monkeypatch):
     take, ahead = Intake.take, []
 
-    def failing(intake, *, wait=True):
-        taken = take(intake, wait=wait)
+    def failing(intake, most, *, wait=True):
+        taken = take(intake, most, wait=wait)
         if not wait and taken.batch:
             ahead.append(taken)
             if len(ahead) in (1, 3):
@@ -169,7 +170,7 @@ def test_a_disk_that_fails_after_a_commit_is_built_again(filled, monkeypatch):
     def failing(generation, values):
         calls.append(1)
         if len(calls) in (5, 7):
-            raise DiskFault("no space left on device")
+            raise DiskFault("a block is corrupt")
         put(generation, values)
 
     monkeypatch.setattr(Generation, "put", failing)

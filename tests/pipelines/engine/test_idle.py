@@ -13,12 +13,12 @@ from tests.site import eventually
 def test_an_intake_reads_each_record_once_as_it_goes_dormant_and_wakes(site, monkeypatch):
     monkeypatch.setattr(intake, "_DORMANT_AFTER", 0.3)
     site.stream()
-    reader = Intake(site.env, "idle", 2)
+    reader = Intake(site.env, "idle", 2**20)
     offsets, read = dict.fromkeys(site.cluster.topic(site.topic("raw")).partitions, 0), []
 
     def step():
         reader.follow(offsets)
-        batch, reached = reader.take()
+        batch, reached = reader.take(2)
         offsets.update(reached)
         read.extend(zip(batch.partitions, batch.offsets, strict=True))
         return True

@@ -36,6 +36,8 @@ class Batch:
     ended: frozenset[Partition] = frozenset()
     #: Only if the batch before it has not committed yet, and may never: the offsets that are committed.
     ahead: Mapping[Partition, int] | None = None
+    #: The bytes that the plan may use for it, outputs included.
+    memory: int = 2**27
 
     def __len__(self) -> int:
         return len(self.values)
@@ -56,6 +58,12 @@ class Batch:
             time=now_ms(),
             unreadable=unreadable,
         )
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes of its keys, values and headers."""
+        headers = chain.from_iterable(chain.from_iterable(filter(None, self.headers)))
+        return sum(map(len, filter(None, chain(self.keys, self.values, headers))))
 
     @cached_property
     def stamps(self) -> NDArray[np.int64]:

@@ -13,6 +13,8 @@ from headrace import kafka
 from headrace.clock import now_ms
 from headrace.kafka_errors import failure_of
 from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.rotation import Rotation
+from headrace.prefetch import Prefetch
 from headrace.scans import Partition, offset_of, partition_of
 from headrace.settings import Environment
 
@@ -45,40 +47,58 @@ class Intake:
     but a rewind and a partition's end would sit it out, so the first record brings a brisk consumer back.
     """
 
-    def __init__(self, env: Environment, group: str, most: int) -> None:
+    def __init__(self, env: Environment, group: str, queue_bytes: int) -> None:
         self.dormant = False
-        self._env, self._group, self._most = env, group, most
+        #: Whether the last take got as many records as it asked for.
+        self.full = False
+        self.prefetch = Prefetch(queue_bytes)
+        self._env, self._group = env, group
         #: From the first take that found no record, so a long time spent on one batch is no silence.
         self._silent_since = math.inf
-        self._reading: set[Partition] = set()
+        #: The next offset of each partition that the consumer is assigned.
+        self._reading: dict[Partition, int] = {}
+        self._rotation = Rotation()
+        self._skipped = self._rotation.skipped
         self._consumer = self._connect()
+
+    @property
+    def steady(self) -> bool:
+        """False if `follow` has changes to make before the next take."""
+        return not self.prefetch.outdated and self._skipped == self._rotation.skipped
 
     def rewind(self, offsets: Mapping[Partition, int]) -> None:
         """Reads these partitions from these offsets, forgetting whatever was fetched."""
         self._consumer.assign([TopicPartition(*partition, offset) for partition, offset in offsets.items()])
-        self._reading, self._silent_since = set(offsets), math.inf
+        self._reading, self._silent_since, self._rotation = dict(offsets), math.inf, Rotation()
 
     def follow(self, offsets: Mapping[Partition, int]) -> None:
         """Reads just these partitions. Each offset must lie just past what has been taken."""
+        self._skipped = self._rotation.skipped
+        offsets = {p: offset for p, offset in offsets.items() if p not in self._skipped}
         if offsets.keys() - self._reading:
             self._silent_since = math.inf
-        if self.dormant != (time.monotonic() - self._silent_since > _DORMANT_AFTER):
-            self.dormant = not self.dormant
+        dormant = time.monotonic() - self._silent_since > _DORMANT_AFTER
+        if dormant != self.dormant or self.prefetch.outdated:
+            if dormant:
+                self.prefetch.forget()
+            self.dormant = dormant
             self._consumer.close()
-            self._consumer, self._reading = self._connect(), set()
-        if gone := self._reading - offsets.keys():
+            self._consumer, self._reading = self._connect(), {}
+        if gone := self._reading.keys() - offsets.keys():
             self._consumer.incremental_unassign([TopicPartition(*partition) for partition in gone])
         if new := offsets.keys() - self._reading:
             self._consumer.incremental_assign([TopicPartition(*p, offsets[p]) for p in new])
-        self._reading = set(offsets)
+        self._reading = offsets
 
-    def take(self, *, wait: bool = True) -> Taken:
+    def take(self, most: int, *, wait: bool = True) -> Taken:
         """With `wait`, blocks for a first record, longer while dormant. After Unreachable, rewind."""
         messages = self._consumer.consume(1, (_DORMANT if self.dormant else _IDLE) if wait else 0)
-        if messages and self._most > 1:
-            messages += self._consumer.consume(self._most - 1, _LINGER)
+        if messages and most > 1:
+            messages += self._consumer.consume(most - 1, _LINGER)
         events = list(filter(Message.error, messages))
         batch = Batch.of(list(filterfalse(Message.error, messages)) if events else messages)
+        self.full = len(messages) >= most
+        self.prefetch.observe(len(batch), batch.size)
         reached = _after(batch)
         self._silent_since = math.inf if batch else min(self._silent_since, time.monotonic())
         for event in events:
@@ -86,14 +106,23 @@ class Intake:
             # The end of a partition may lie beyond its last record, behind markers and aborted records.
             reached[partition_of(event)] = max(offset_of(event), reached.get(partition_of(event), 0))
         batch.ended = frozenset(partition_of(e) for e in events if offset_of(e) == reached[partition_of(e)])
+        self._reading |= {p: offset for p, offset in reached.items() if p in self._reading}
+        self._rotation.observe(reached, batch.ended, self._lagging)
         return Taken(batch, reached)
 
     def close(self) -> None:
         self._consumer.close()
 
+    def _lagging(self) -> set[Partition]:
+        """By the ends that came with the last fetch. None are starved unless there is a backlog."""
+        ends = self._consumer.get_watermark_offsets
+        reading = self._reading if self.full else {}
+        return {p for p, offset in reading.items() if offset < ends(TopicPartition(*p), cached=True)[1]}
+
     def _connect(self) -> Consumer:
         slow = _DORMANT_FETCH if self.dormant else {}
-        return kafka.consumer(self._env, self._group, {"enable.partition.eof": True, **slow})
+        required = {"enable.partition.eof": True, **slow}
+        return kafka.consumer(self.prefetch.limiting(self._env), self._group, required)
 
 
 def _after(batch: Batch) -> dict[Partition, int]:

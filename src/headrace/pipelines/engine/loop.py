@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,9 @@ from typing import NamedTuple
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.errors import HeadraceError, Unreachable
+from headrace.kafka import TIMEOUT
+from headrace.pipelines.engine.budget import DEFAULT_BYTES, Budget
+from headrace.pipelines.engine.footprint import Underestimated
 from headrace.pipelines.engine.horizon import Horizon
 from headrace.pipelines.engine.intake import Intake, Taken
 from headrace.pipelines.engine.membership import Membership, Share
@@ -20,7 +23,7 @@ from headrace.pipelines.engine.plan import Plan, Result, TooSoon
 from headrace.pipelines.engine.positions import require_no_gap
 from headrace.pipelines.engine.stores import Stores
 from headrace.pipelines.engine.tenure import Tenure
-from headrace.pipelines.state.generation import DiskFault
+from headrace.pipelines.state.disk import DiskFault, DiskFull
 from headrace.pipelines.state.journal import Changes
 from headrace.scans import Partition
 
@@ -34,6 +37,7 @@ _ASLEEP_FACTOR = 3
 @dataclass(frozen=True)
 class Tuning:
     most_records: int = 40_000
+    memory_bytes: int = DEFAULT_BYTES
     rewire_seconds: float = 3.0
     tidy_seconds: float = 30.0
     #: How far the clocks of workers and brokers may disagree. State is kept this much longer.
@@ -68,13 +72,16 @@ class Loop:
         directory: Path,
         stop: threading.Event,
         tuning: Tuning,
+        budget: Budget,
     ) -> None:
         self._plan = plan
         self._cluster, self._worker, self._stop, self.tuning = cluster, worker, stop, tuning
         self._wiring = plan.wiring()
         self._membership = Membership(cluster.env, self._wiring.group, self._wiring.inbox.name, worker)
-        self._intake = Intake(cluster.env, self._wiring.group, tuning.most_records)
-        self._stores = Stores(cluster, directory)
+        self._budget, self._allowance = budget, budget.join()
+        self._allowance.renew()
+        self._intake = Intake(cluster.env, self._wiring.group, self._allowance.fetch_bytes)
+        self._stores = Stores(cluster, directory, budget.state)
         self._tenure: Tenure | None = None
         self._reading = self._narrowed = False
         #: The plan had nothing to do. With dormant inputs, it is next run for a record or after a rewiring.
@@ -90,17 +97,25 @@ class Loop:
     def step(self) -> int:
         """Commits at most one batch, and counts its records. After an error nothing is lost: step again."""
         ahead, self._ahead = self._ahead, None  # Its verdicts must not outlast an outage.
+        self._stores.require_usable()
         try:
             self._rewire()
-            if tenure := self._current_tenure():
+            self._renew_allowance()
+            if (tenure := self._current_tenure()) and self._restored(tenure):
                 if time.monotonic() - self._tidied > self.tuning.tidy_seconds:
                     self._tidy(tenure)
                 return self._advance(tenure, ahead)
-        except DiskFault:
+        except (DiskFault, DiskFull) as fault:
             self._end_tenure()
-            self._stores.wipe()
+            self._stores.suspend(wipe=isinstance(fault, DiskFault))
+            self._stores.require_usable()  # Its error says how much room is needed.
             raise
         return 0
+
+    @property
+    def behind(self) -> bool:
+        """Whether more records were waiting than the last batch could take."""
+        return self._intake.full or self._taken is not None
 
     def say_waiting(self, reason: str) -> None:
         """Puts the reason into the ledger, if Kafka allows. It goes once steps succeed again."""
@@ -127,6 +142,7 @@ class Loop:
         self._stores.close()
         self._intake.close()
         self._membership.close()
+        self._allowance.close()
 
     @property
     def _asleep(self) -> bool:
@@ -144,7 +160,8 @@ class Loop:
         # Just after a failure, an empty batch only means that the records have not been fetched again yet.
         if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
             self._waiting = None
-        behind = len(batch) >= self.tuning.most_records and not (rest or result.paused or self._narrowed)
+        steady = self._intake.steady and not (rest or result.paused or self._narrowed)
+        behind = self._intake.full and steady
         self._taken = rest
         meanwhile = partial(self._work_ahead, _Pending(tenure.offsets, changes)) if behind else None
         self._commit(tenure, result, changes, reached, meanwhile)
@@ -157,23 +174,54 @@ class Loop:
     def _take(self, tenure: Tenure) -> Taken:
         if not self._reading:
             require_no_gap(self._cluster, tenure.offsets)
+            self._intake.prefetch.brokers = min(self._brokers(), len(tenure.offsets))
             self._intake.rewind(tenure.offsets)
         self._reading, self._narrowed = False, bool(self._paused)
         self._intake.follow({p: offset for p, offset in tenure.offsets.items() if p not in self._paused})
-        taken = self._intake.take()
+        taken = self._intake.take(self._most_records())
         self._reading = True
         return taken
 
+    def _brokers(self) -> int:
+        return len(
+            self._cluster.ask(lambda admin: admin.describe_cluster(request_timeout=TIMEOUT).result()).nodes
+        )
+
+    def _renew_allowance(self) -> None:
+        self._allowance.renew(behind=self._intake.full)
+        self._intake.prefetch.queue_bytes = self._allowance.fetch_bytes
+        self._stores.limit_buffers(self._allowance.write_buffer_bytes)
+
+    def _most_records(self) -> int:
+        """A tenth is kept spare, so that a batch of slightly larger records need not be cut."""
+        each = self._wiring.footprint.of(1, self._intake.prefetch.record_bytes)
+        return max(1, min(self.tuning.most_records, self._allowance.batch_bytes * 9 // 10 // each))
+
     def _judge(self, taken: Taken, pending: _Pending | None = None) -> _Judged:
-        states = self._stores.overlays(pending.changes if pending else {})
-        result = self._plan.process(replace(taken.batch, ahead=pending.offsets if pending else None), states)
+        """Judges as many records as fit in memory, and at least one. The rest are deferred."""
+        memory, states = (
+            self._allowance.batch_bytes,
+            self._stores.overlays(pending.changes if pending else {}),
+        )
+        batch = replace(taken.batch, ahead=pending.offsets if pending else None, memory=memory)
+        fitting = self._wiring.footprint.fitting(taken.batch, memory)
+        if rest := range(max(1, fitting), len(batch)):
+            batch = replace(batch.only(range(rest.start)), ended=frozenset())
+        try:
+            with self._budget.oversized if batch and not fitting else nullcontext():
+                result = self._plan.process(batch, states)
+        except Underestimated:
+            self._wiring = self._plan.wiring()
+            return self._judge(taken, pending)
+        if rest:
+            result.deferred = [*result.deferred, *rest]
         changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
         return _Judged(taken, result, changes)
 
     def _work_ahead(self, pending: _Pending) -> None:
         """Reads and judges the next batch, and writes nothing. A failed commit forgets both."""
         try:
-            self._taken = self._intake.take(wait=False) if self._reading else None
+            self._taken = self._intake.take(self._most_records(), wait=False) if self._reading else None
         except Unreachable:
             self._reading = False  # The next step rewinds, and meets the trouble itself.
         if self._taken and self._taken.batch:
@@ -218,6 +266,16 @@ class Loop:
                 )
                 log.debug("%s: holding partitions %s", self._wiring.group, sorted(share.slots))
         return self._tenure
+
+    def _restored(self, tenure: Tenure) -> bool:
+        if not tenure.restored:
+            with suppress(_Interrupted):
+                tenure.restore(lambda: self._restoring(tenure.share))
+        return tenure.restored
+
+    def _restoring(self, share: Share) -> None:
+        self._require(share)
+        self._renew_allowance()
 
     def _require(self, share: Share) -> None:
         self._membership.poll()

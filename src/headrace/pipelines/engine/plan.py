@@ -9,6 +9,7 @@ from headrace.client.headers import Headers
 from headrace.client.manifest import Move
 from headrace.cluster import Topic
 from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.footprint import Footprint
 from headrace.pipelines.ledger import Tally
 from headrace.pipelines.state.overlay import Overlay
 from headrace.scans import Partition
@@ -53,6 +54,8 @@ class Wiring:
     feeders: tuple["Wiring", ...] = ()
     #: How often, at most, one record passes through the inbox.
     hops: int = 1
+    #: What the plan takes to process a record, which decides how many a batch may hold.
+    footprint: Footprint = field(default_factory=Footprint, compare=False)
 
     @property
     def slots(self) -> int:
@@ -77,7 +80,7 @@ class Plan(Protocol):
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:
         """Decides what becomes of every record. Changes nothing but `states`, so it may be run again.
 
-        The batch may be empty. Raises Unreachable when it cannot tell now, or TooSoon.
+        The batch may be empty. Raises Unreachable when it cannot tell now, TooSoon or Underestimated.
         """
 
     def settle(self, time_ms: int) -> None:

@@ -3,28 +3,59 @@
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from headrace.cluster import Cluster
 from headrace.pipelines.engine.plan import Wiring
+from headrace.pipelines.state.disk import LEAST_FREE_BYTES, DiskFull, disk_faults, free_bytes, require_room
 from headrace.pipelines.state.journal import Changes
+from headrace.pipelines.state.memory import StateMemory
 from headrace.pipelines.state.overlay import Overlay
 from headrace.pipelines.state.store import Store
 from headrace.scans import Partition, Scanner, offset_of, partition_of
 
-# The journal comes far faster than it is stored, and would be held twice over: as queued, and as taken.
-_SHORT_QUEUE = {"queued.max.messages.kbytes": 16_384}
-
 
 class Stores:
-    def __init__(self, cluster: Cluster, directory: Path) -> None:
-        self._cluster, self._directory = cluster, directory
+    def __init__(self, cluster: Cluster, directory: Path, memory: StateMemory | None = None) -> None:
+        self._cluster, self._directory, self._memory = cluster, directory, memory or StateMemory()
+        #: For the write buffers of all the stores together, and for the consumer's queue in a restore.
+        self.buffer_bytes = 2**26
         self._journal_id = ""
+        self._slots: set[int] = set()
         self._open: dict[int, Store] = {}
+        #: After a fault, the free space that the disk must have before it is used again.
+        self._needed = 0
 
-    def __getitem__(self, slot: int) -> Store:
-        return self._open[slot]
+    def apply(self, slot: int, changes: Changes, offset: int, lifetime_ms: int) -> None:
+        """Raises DiskFull as soon as the write buffers would no longer fit on the disk."""
+        self._open[slot].apply(changes, offset, lifetime_ms)
+        with disk_faults(self._directory):
+            free = free_bytes(self._directory)
+        if free < LEAST_FREE_BYTES + self._buffered:
+            raise DiskFull(self._directory)
+        self.limit_buffers(self.buffer_bytes)
+
+    def limit_buffers(self, size: int) -> None:
+        self.buffer_bytes = size
+        while self._buffered > size:
+            max(self._open.values(), key=attrgetter("buffered")).flush()
+
+    def suspend(self, *, wipe: bool) -> None:
+        """After a fault of the disk: closes the stores, and deletes those of slots that are not held."""
+        self._needed = LEAST_FREE_BYTES + sum(store.needed_bytes for store in self._open.values())
+        for path in (self._directory / self._journal_id).glob("*"):
+            if path.name not in map(str, self._slots):
+                shutil.rmtree(path, ignore_errors=True)
+        for store in self._open.values() if wipe else ():
+            store.wipe()
+        self.close()
+
+    def require_usable(self) -> None:
+        """After `suspend`, raises Blocked until the disk has room. Then restore."""
+        if self._needed:
+            require_room(self._directory, self._needed)
+            self._needed = 0
 
     def overlays(self, pending: Mapping[int, Changes]) -> dict[int, Overlay]:
         """The state as it will be once the pending changes are stored."""
@@ -40,12 +71,11 @@ class Stores:
         tails = {p: range(self._open[p.number].catch_up_from(span), span.stop) for p, span in spans.items()}
         if not any(tails.values()):
             return
-        env = self._cluster.env
-        with closing(Scanner(replace(env, consumer={**_SHORT_QUEUE, **env.consumer}))) as scanner:
+        with closing(Scanner(self._cluster.env, min(self.buffer_bytes, Scanner.QUEUE_BYTES))) as scanner:
             for message in scanner.read(tails, tick):
                 partition, offset = partition_of(message), offset_of(message)
                 changes = Changes.unpack(message.value() or b"", f"{partition}:{offset}")
-                self._open[partition.number].apply(changes, offset, wiring.lifetime_ms)
+                self.apply(partition.number, changes, offset, wiring.lifetime_ms)
                 tick()
 
     def expire(self, wiring: Wiring, before_ms: Callable[[Overlay], int]) -> None:
@@ -55,13 +85,13 @@ class Stores:
                 self._cluster.trim({Partition(wiring.journal.name, slot): offset})
                 store.drop_below(offset)
 
-    def wipe(self) -> None:
-        for store in self._open.values():
-            store.wipe()
-
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
+
+    @property
+    def _buffered(self) -> int:
+        return sum(store.buffered for store in self._open.values())
 
     def _hold(self, journal_id: str, slots: set[int]) -> None:
         """A directory is named for its journal's id, so that of another cluster or topic is never opened."""
@@ -71,7 +101,8 @@ class Stores:
                 if other.name != journal_id:
                     shutil.rmtree(other, ignore_errors=True)
             self._journal_id = journal_id
+        self._slots = slots
         for slot in self._open.keys() - slots:
             self._open.pop(slot).close()
         for slot in slots - self._open.keys():
-            self._open[slot] = Store(self._directory / journal_id / str(slot))
+            self._open[slot] = Store(self._directory / journal_id / str(slot), self._memory)

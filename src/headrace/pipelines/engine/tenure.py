@@ -32,6 +32,8 @@ class Tenure:
     entries: dict[int, Entry]
     #: Slots whose entry Kafka does not have yet.
     unwritten: set[int]
+    #: Until the stores are restored it may commit no state changes, but it can say why it waits.
+    restored: bool = False
 
     @classmethod
     def begin(
@@ -53,11 +55,14 @@ class Tenure:
         committed = cluster.committed(wiring.group, inputs, stable=True)
         last = last_entries(cluster, [Partition(wiring.ledger.name, slot) for slot in share.slots], tick)
         entries = {s: positions.resumed(cluster, wiring, s, last.get(s), committed) for s in share.slots}
-        stores.restore(wiring, share.slots, tick)
         unwritten = {
             s for s, e in entries.items() if e != last.get(s) or not positions.mirrored(e, committed)
         }
         return cls(wiring, share, worker, writer, stores, entries, unwritten)
+
+    def restore(self, tick: Callable[[], None]) -> None:
+        self.stores.restore(self.wiring, self.share.slots, tick)
+        self.restored = True
 
     @property
     def offsets(self) -> dict[Partition, int]:
@@ -139,4 +144,4 @@ class Tenure:
 
     def _store(self, changes: Mapping[int, Changes], journalled: Mapping[int, list[int]]) -> None:
         for slot, one in changes.items():
-            self.stores[slot].apply(one, max(journalled[slot]), self.wiring.lifetime_ms)
+            self.stores.apply(slot, one, max(journalled[slot]), self.wiring.lifetime_ms)

@@ -1,8 +1,10 @@
 """Stage: match the records that a slot was sent against those that it holds, then hold them too."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import cast
 
 import numpy as np
 
@@ -18,7 +20,9 @@ from headrace.schemas.transcoding import Transcoder
 #: What one slot takes on in one transaction. The rest of a crowd waits for the next.
 MOST_POINTS = 20_000
 MOST_CANDIDATES = 400_000
-_MOST_BYTES = 128 * 2**20
+#: The memory that a candidate takes while it is tested, and a match besides the copies of its records.
+_CANDIDATE_BYTES, _MATCH_BYTES, _COPIES = 200, 400, 3
+_SAMPLED = 16
 
 _PREFIX = len(frame(0, b""))
 _DOUBLE = struct.Struct("<d").pack
@@ -31,17 +35,20 @@ class Inbound:
     transcoders: Sequence[Transcoder]
 
     def receive(
-        self, batch: Batch, positions: list[int], standing: Standing, shelf: Shelf
+        self, batch: Batch, positions: list[int], standing: Standing, shelf: Shelf, memory: int
     ) -> tuple[list[Output], list[int]]:
-        """Gives the matches, and the positions of the parcels that are not finished."""
+        """Gives matches that take about `memory` at most, and the positions of the unfinished parcels."""
         parcels = _enough(batch, positions, standing.done)
         fresh = slice(standing.done, standing.done + MOST_POINTS)
         points = np.concatenate([np.zeros(0, POINT), *(parcel.points for parcel in parcels)])[fresh]
         payloads = [payload for parcel in parcels for payload in parcel.payloads][fresh]
         matches: list[Output] = []
         if payloads:
-            budget = min(MOST_CANDIDATES, _MOST_BYTES * len(payloads) // sum(map(len, payloads)))
-            taken, pairs = shelf.index.search(points, standing.next_point, budget)
+            first, budget = standing.next_point, min(MOST_CANDIDATES, memory // _CANDIDATE_BYTES)
+            taken, pairs = shelf.index.search(points, first, budget, shelf.points)
+            if len(pairs.metres) > (most := memory // _match_bytes(pairs, first, payloads, shelf)):
+                taken = max(1, int(max(pairs.left[most], pairs.right[most])) - first)
+                pairs = pairs.before(first + taken)
             shelf.put(points[:taken], payloads[:taken], batch.time)
             standing.done += taken
             matches = self._matches(pairs, shelf)
@@ -63,6 +70,21 @@ class Inbound:
         values = transcoder.transcode([value for _, value in held], [None] * len(held))
         records = [(key, value[_PREFIX:]) for (key, _), value in zip(held, values, strict=True)]
         return [records[place] for place in places.tolist()]
+
+
+def matches_bytes(matches: list[Output]) -> int:
+    values = cast(Iterator[bytes], map(itemgetter(0), matches))
+    return _MATCH_BYTES * len(matches) + _COPIES * sum(map(len, values))
+
+
+def _match_bytes(pairs: Pairs, first: int, payloads: list[bytes], shelf: Shelf) -> int:
+    """By a sample of the pairs, whose records are either held or among `payloads`."""
+    step = len(pairs.metres) // _SAMPLED + 1
+    numbers = np.concatenate([pairs.left[::step], pairs.right[::step]])
+    sample = shelf.payloads(numbers[numbers < first]) + [
+        payloads[n - first] for n in numbers[numbers >= first]
+    ]
+    return _MATCH_BYTES + _COPIES * 2 * sum(map(len, sample)) // max(1, len(sample))
 
 
 def _enough(batch: Batch, positions: list[int], done: int) -> list[Parcel]:

@@ -8,6 +8,7 @@ from headrace.client.retention import Expiry
 from headrace.client.sizes import LARGEST_BYTES
 from headrace.contracts.join import Join
 from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.footprint import Footprint
 from headrace.pipelines.engine.plan import Result, TooSoon, Wiring
 from headrace.pipelines.join.shelf import needed_since
 from headrace.pipelines.join.stages import Joiner
@@ -26,8 +27,10 @@ class JoinPlan:
         )
         self._sides = join.sides
         manifest.require_applied(join)
+        self._footprint = Footprint(*(side.schema for side in join.sides))
+        lookup = self._footprint.watching(registry.schema)
         self._joiner = Joiner(
-            join, manifest, {one.name: gates[one.name].of(one) for one in join.sides}, registry.schema
+            join, manifest, {one.name: gates[one.name].of(one) for one in join.sides}, lookup
         )
         self._feeders: dict[str, Wiring] = {}
         self._expiry = Expiry(catalog)
@@ -54,6 +57,7 @@ class JoinPlan:
             largest_bytes=LARGEST_BYTES,
             smallest_bytes=LARGEST_BYTES,
             feeders=tuple(self._feeders.values()),
+            footprint=self._footprint,
         )
 
     def process(self, batch: Batch, states: Mapping[int, Overlay]) -> Result:

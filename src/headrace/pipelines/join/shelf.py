@@ -34,12 +34,22 @@ class Shelf:
     def __init__(self, state: Overlay, standing: Standing, index: Index) -> None:
         self._state, self._standing, self.index = state, standing, index
 
-    def load(self) -> None:
-        """Fills an empty index."""
+    def load(self, most: int) -> None:
+        """Fills an empty index, with about `most` points in memory."""
         for side, row in enumerate(self._standing.rows):
             for number in range(row.first, row.next):
                 chunk = read_chunk(self._state, side, number)
-                self.index.add(side, chunk.points, chunk.numbers)
+                self.index.add(side, chunk.points, chunk.numbers, number)
+                self.index.evict(most)
+
+    def points(self, side: int, chunks: range) -> tuple[Points, Numbers]:
+        """Of those of the chunks that are still held. There must be one."""
+        numbers = range(max(chunks.start, self._standing.rows[side].first), chunks.stop)
+        found = [read_chunk(self._state, side, number) for number in numbers]
+        held = Chunk(
+            0, *map(b"".join, zip(*((one.packed_numbers, one.packed_points) for one in found), strict=True))
+        )
+        return held.points, held.numbers
 
     def put(self, points: Points, payloads: Sequence[bytes], now: int) -> None:
         standing, changes = self._standing, self._state.changes
@@ -49,7 +59,7 @@ class Shelf:
             if len(own := np.flatnonzero(points["side"] == side)):
                 chunk = Chunk(now, numbers[own].tobytes(), points[own].tobytes())
                 changes[_chunk_key(side, row.next)] = msgspec.msgpack.encode(chunk)
-                self.index.add(side, chunk.points, chunk.numbers)
+                self.index.add(side, chunk.points, chunk.numbers, row.next)
                 row.next, row.held = row.next + 1, row.held + len(own)
         standing.next_point, standing.token = standing.next_point + len(points), secrets.randbits(63)
 

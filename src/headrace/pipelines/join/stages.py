@@ -13,8 +13,8 @@ from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.plan import Result
 from headrace.pipelines.join.clocks import Clocks
 from headrace.pipelines.join.grid import Grid
-from headrace.pipelines.join.inbound import Inbound
-from headrace.pipelines.join.index import Index
+from headrace.pipelines.join.inbound import Inbound, matches_bytes
+from headrace.pipelines.join.index import POINT_BYTES, Index
 from headrace.pipelines.join.outbound import Outbound
 from headrace.pipelines.join.parcels import LEFT, RIGHT
 from headrace.pipelines.join.shelf import Shelf
@@ -25,9 +25,6 @@ from headrace.schemas.avro import AvroSchema
 from headrace.schemas.transcoding import Transcoder
 
 Lookup = Callable[[int | UUID], AvroSchema]
-
-#: Once a transaction holds this many matches, the other slots wait for the next.
-_ENOUGH_MATCHES = 100_000
 
 
 class Joiner:
@@ -56,13 +53,16 @@ class Joiner:
         self._outbound.send(batch, standings, result)
         # Until it is put back under its new token, an index that may be half changed is nobody's.
         indexes, self._indexes, deferred = self._indexes, {}, []
+        # A join does not work ahead, so its matches and indexes have the memory of a second batch.
+        memory, resident = batch.memory * 3 // 4, batch.memory // 4 // POINT_BYTES // max(1, len(states))
         for slot, positions in self._parcels_by_slot(batch).items():
-            if len(result.outputs[topics.matches]) >= _ENOUGH_MATCHES:
+            if memory < batch.memory // 4:  # The other slots wait for the next transaction.
                 deferred += positions
                 continue
             standing = standings[slot]
-            shelf = self._shelf(states[slot], standing, indexes.get(slot))
-            matches, unfinished = self._inbound.receive(batch, positions, standing, shelf)
+            shelf = self._shelf(states[slot], standing, indexes.get(slot), resident)
+            matches, unfinished = self._inbound.receive(batch, positions, standing, shelf, memory)
+            memory -= matches_bytes(matches)
             for side, time in enumerate(self.clocks.needed_from(standing)):
                 shelf.drop(side, time, batch.time)
             indexes[slot] = standing.token, shelf.index
@@ -70,6 +70,8 @@ class Joiner:
             result.outputs[topics.matches] += matches
             result.tallies[slot].counts["matches"] += len(matches)
         self._indexes = {slot: cached for slot, cached in indexes.items() if slot in states}
+        for _, index in self._indexes.values():
+            index.evict(resident)
         for slot, standing in standings.items():
             counted = Standing.read(states[slot])
             if held := standing.held - counted.held:
@@ -85,14 +87,16 @@ class Joiner:
                 parcels[batch.partitions[position]].append(position)
         return parcels
 
-    def _shelf(self, state: Overlay, standing: Standing, cached: tuple[int, Index] | None) -> Shelf:
+    def _shelf(
+        self, state: Overlay, standing: Standing, cached: tuple[int, Index] | None, resident: int
+    ) -> Shelf:
         if cached and cached[0] == standing.token:
             return Shelf(state, standing, cached[1])
         shape = self._shape
         shelf = Shelf(
             state, standing, Index(shape.radius, shape.within, one_stream=shape.left == shape.right)
         )
-        shelf.load()
+        shelf.load(resident)
         return shelf
 
 

@@ -43,6 +43,19 @@ class Bloom:
     def load(cls, saved: bytes) -> Self:
         return cls(np.frombuffer(saved, dtype="<u8").copy())
 
+    @classmethod
+    def saturated(cls) -> Self:
+        """Takes no memory, and says "maybe" to every key."""
+        return cls.load(b"\xff" * 8)
+
+    @staticmethod
+    def capacity_in(size: int) -> int:
+        return size // 8 * _KEYS_A_WORD
+
+    @property
+    def size(self) -> int:
+        return self._words.nbytes
+
     def dump(self) -> bytes:
         return self._words.tobytes()
 

@@ -1,8 +1,7 @@
 """A generation: the state written during one stretch of the journal, in a RocksDB of its own."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
@@ -18,11 +17,13 @@ from rocksdict import (
     WriteOptions,
 )
 
-from headrace.errors import Unreachable
-from headrace.pipelines.state.bloom import Bloom, Probes
+from headrace.pipelines.state.bloom import KEY_BYTES, Bloom, Probes
+from headrace.pipelines.state.disk import DiskFault, disk_faults
+from headrace.pipelines.state.memory import StateMemory
 
 _SAVED = b"saved/1"
-_CACHE = Cache(64 * 2**20)
+#: What a key takes in a write buffer, besides its value.
+_ENTRY_BYTES = KEY_BYTES + 24
 
 
 class Extent(msgspec.Struct):
@@ -46,29 +47,31 @@ class Generation:
     def __init__(self, path: Path, db: Rdict, extent: Extent, bloom: Bloom) -> None:
         self.extent, self.bloom = extent, bloom
         self.unsaved = 0
+        #: The bytes that RocksDB may still hold in its write buffer.
+        self.buffered = 0
         self._path, self._db = path, db
 
     @classmethod
-    def create(cls, path: Path, extent: Extent) -> Self:
+    def create(cls, path: Path, extent: Extent, memory: StateMemory) -> Self:
         shutil.rmtree(path, ignore_errors=True)
-        return cls(path, _open(path), extent, Bloom.sized_for(extent.capacity))
+        return cls(path, _open(path, memory.cache), extent, memory.new_filter(extent.capacity))
 
     @classmethod
-    def open(cls, path: Path) -> Self | None:
-        """None unless `path` holds a saved generation that can be read."""
+    def open(cls, path: Path, memory: StateMemory) -> Self | None:
+        """None unless `path` holds a saved generation that can be read. Raises DiskFull."""
         try:
-            db = _open(path)
-            with _disk(path):
+            db = _open(path, memory.cache)
+            with disk_faults(path):
                 if saved := db.get(_SAVED):
                     extent, bloom = msgspec.msgpack.decode(saved, type=tuple[Extent, bytes])
-                    return cls(path, db, extent, Bloom.load(bloom))
+                    return cls(path, db, extent, memory.saved_filter(bloom))
                 db.close()
         except DiskFault:
             pass
         return None
 
     def get(self, keys: list[bytes]) -> list[bytes | None]:
-        with _disk(self._path):
+        with disk_faults(self._path):
             return self._db.get(keys)  # type: ignore[arg-type, return-value]
 
     def put(self, values: Mapping[bytes, bytes]) -> None:
@@ -78,20 +81,29 @@ class Generation:
         put = batch.put
         for place in probes.order():  # RocksDB takes them much faster in order.
             put(keys[place], contents[place])
-        with _disk(self._path):
+        with disk_faults(self._path):
             self._db.write(batch, _unlogged())
         self.extent.count += len(keys)
         self.unsaved += len(keys)
+        self.buffered += len(keys) * _ENTRY_BYTES + sum(map(len, contents))
 
     def save(self) -> None:
         if self.unsaved:
-            with _disk(self._path):
+            with disk_faults(self._path):
                 self._db.put(_SAVED, msgspec.msgpack.encode((self.extent, self.bloom.dump())), _unlogged())
-                self._db.flush(wait=False)
+            self.flush()
             self.unsaved = 0
 
+    def flush(self) -> None:
+        with disk_faults(self._path):
+            self._db.flush(wait=False)
+        self.buffered = 0
+
+    def file_bytes(self) -> int:
+        return self._db.property_int_value("rocksdb.total-sst-files-size") or 0
+
     def close(self) -> None:
-        with _disk(self._path):
+        with disk_faults(self._path):
             self._db.close()
 
     def destroy(self) -> None:
@@ -101,21 +113,9 @@ class Generation:
             shutil.rmtree(self._path, ignore_errors=True)
 
 
-class DiskFault(Unreachable):
-    """The state's disk is full or damaged. It is only a cache, so the remedy is to build it again."""
-
-
-@contextmanager
-def _disk(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # rocksdict raises nothing more exact
-        raise DiskFault(f"cannot use the state in {path}: {error}") from None
-
-
-def _open(path: Path) -> Rdict:
+def _open(path: Path, cache: Cache) -> Rdict:
     table = BlockBasedOptions()
-    table.set_block_cache(_CACHE)
+    table.set_block_cache(cache)
     options = Options(raw_mode=True)
     options.set_block_based_table_factory(table)
     # Keys are hashes, which do not compress. FIFO compaction would be cheaper still, but it drops live keys.
@@ -125,7 +125,8 @@ def _open(path: Path) -> Rdict:
     options.set_write_buffer_size(2**25)
     options.set_arena_block_size(2**18)
     options.set_keep_log_file_num(1)
-    with _disk(path):
+    options.set_manifest_preallocation_size(2**14)
+    with disk_faults(path):
         path.mkdir(parents=True, exist_ok=True)
         return Rdict(str(path), options)
 

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from headrace.pipelines.state.bloom import Probes
-from headrace.pipelines.state.generation import DiskFault, Extent, Generation
+from headrace.pipelines.state.disk import DiskFault, DiskFull
+from headrace.pipelines.state.generation import Extent, Generation
 from headrace.pipelines.state.journal import Changes
+from headrace.pipelines.state.memory import StateMemory
 
 _SMALLEST = 2**16
 _ROOMY = 2**22
@@ -22,11 +24,29 @@ _SHORTEST_MS = 1_000
 class Store:
     """Generations, oldest first. Writes go to the newest, and state expires a generation at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, memory: StateMemory | None = None) -> None:
+        self._path, self._memory = path, memory or StateMemory()
         self._generations: list[Generation] = []
         self._held: range | None = None
-        self._load()
+        try:
+            self._load()
+        except DiskFull:
+            self._close_generations()
+            raise
+
+    @property
+    def buffered(self) -> int:
+        """The bytes in write buffers. Only the newest generation has any."""
+        return sum(generation.buffered for generation in self._generations[-1:])
+
+    @property
+    def needed_bytes(self) -> int:
+        """The free disk space that it takes to flush the newest generation, and then to compact it."""
+        return sum(one.buffered + one.file_bytes() for one in self._generations[-1:])
+
+    def flush(self) -> None:
+        for generation in self._generations[-1:]:
+            generation.flush()
 
     def catch_up_from(self, journal: range) -> int:
         """Where to read on in a journal that holds these offsets. A store that does not fit starts anew."""
@@ -77,7 +97,7 @@ class Store:
         self._held = None
 
     def close(self) -> None:
-        with suppress(DiskFault):
+        with suppress(DiskFault, DiskFull):
             for generation in self._generations:
                 generation.save()
         self._close_generations()
@@ -89,13 +109,13 @@ class Store:
 
     def _close_generations(self) -> None:
         while self._generations:
-            with suppress(DiskFault):
+            with suppress(DiskFault, DiskFull):
                 self._generations.pop().close()
 
     def _load(self) -> None:
         """Keeps generations for as long as each begins where the last one ends."""
         for path in sorted(self._path.glob("*")):
-            generation = Generation.open(path)
+            generation = Generation.open(path, self._memory)
             if generation is None:
                 shutil.rmtree(path, ignore_errors=True)
             elif self._held is None or self._held.stop == generation.extent.first:
@@ -120,5 +140,5 @@ class Store:
             most = min(_LARGEST, max(_ROOMY, sum(one.extent.count for one in self._generations) // 2))
             capacity = max(capacity, min(most, newest.extent.count * (4 if full else 2)))
         extent = Extent(first, first, changes.time, changes.time, capacity)
-        self._generations.append(Generation.create(self._path / f"{first:020}", extent))
+        self._generations.append(Generation.create(self._path / f"{first:020}", extent, self._memory))
         return self._generations[-1]
