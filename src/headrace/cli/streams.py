@@ -134,13 +134,16 @@ def seek(
 ) -> None:
     """Move where a stream reads its raw topic, and record the move.
 
-    Records that are skipped get no outcome. Records that are read again are received and judged again.
+    Records that are skipped get no outcome. Records that are read again are received and judged again,
+    but for those that were erased from quarantine.
     """
     from headrace.client.manifest import OLDEST
+    from headrace.ops.quarantine.unlisted import prepare_seek
     from headrace.ops.seek import seek
 
-    open_running(env_name, name)
-    move = seek(open_catalog(env_name), name, to, partition=partition, reason=reason, signer=signer)
+    workspace, catalog = open_running(env_name, name), open_catalog(env_name)
+    prepare_seek(workspace, catalog, name, to)
+    move = seek(catalog, name, to, partition=partition, reason=reason, signer=signer)
     places = {f"{topic}:{number}": "earliest" if at == OLDEST else at for topic, number, at in move.places}
     if as_json:
         return print_json({"stream": name, "by": move.by, "reason": move.reason, "offsets": places})

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from headrace.ops.console.doors import Doors
 from headrace.ops.console.job import open_web
 from headrace.ops.monitor.watch import judge_once
 from headrace.ops.post import MONITOR, Post, in_order
+from headrace.ops.raw_retention import trimming_raw_topics
 from headrace.ops.seat import take_seat
 from headrace.ops.worker import Duty, work
 from headrace.pipelines.engine.budget import Budget
@@ -63,6 +64,7 @@ def run(
     with (
         take_seat(workspace.root, env.name, name) as seat,
         open_web(workspace.root, env, seat, doors, console=console) as with_web,
+        trimming_raw_topics(Catalog(cluster), drain=drain) if "gate" in only else nullcontext(),
     ):
         post = Post(
             Catalog(cluster), Registry(env.registry), seat, stop, tuning, only, drain, with_web, budget
