@@ -1,6 +1,5 @@
 """The `headrace` command. A command's module is imported only when it is needed."""
 
-import atexit
 import gc
 import importlib
 import json
@@ -10,6 +9,7 @@ from typing import Any
 
 import click
 
+from headrace.cli.exiting import exit_without_teardown
 from headrace.errors import HeadraceError, discreet_traceback
 
 #: Each command, and the module of this package that defines it under the same name.
@@ -59,10 +59,10 @@ class _Headrace(click.Group):
         """As the program of a process, which it makes quick to start and to end."""
         # Modules and records make next to no garbage that only the collector can find.
         gc.set_threshold(500_000)
-        atexit.register(gc.freeze)
         if _HOSTS.isdisjoint(sys.argv):
             sys.meta_path.insert(0, _NoPandas())
-        return super().__call__(*args, **kwargs)
+        with exit_without_teardown():
+            return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

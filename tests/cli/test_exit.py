@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+from tests.connectors.feeds import write_file
+from tests.events import event, write_stream
+from tests.site import REPOSITORY
+
+SOURCE = """
+import atexit
+import io
+import os
+
+import pyarrow.json
+from headrace.connectors import Page
+
+atexit.register(print, "exit handlers ran", end="")
+
+
+class Witness:
+    def __del__(self, write=os.write):
+        write(1, b", and the interpreter was torn down")
+
+
+io.witness = Witness()
+
+
+def fetch(request):
+    number = request.token or 0
+    while number == 2:  # The page that is fetched ahead, and that nobody waits for.
+        pyarrow.json.read_json(io.BytesIO(b"{{}}"))
+    return Page([{{**{event!r}, "id": str(number)}}], number + 1)
+"""
+
+
+def test_a_command_ends_with_its_own_status_while_a_thread_is_still_at_work(tmp_path):
+    """An interpreter that shuts down around such a thread aborts, in about one run of three."""
+    write_stream(tmp_path)
+    write_file(tmp_path, "api", "stream: events\npython: connectors/api.py:fetch\n")
+    (tmp_path / "connectors/api.py").write_text(SOURCE.format(event=event("a", -1)))
+    done = subprocess.run(
+        [sys.executable, "-m", "headrace", "connector", "test", "api"],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONUNBUFFERED": "", "PYTHONPATH": str(REPOSITORY / "src")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1, done.stderr[-500:]
+    assert "1 quarantined" in done.stdout and done.stdout.endswith("exit handlers ran")
