@@ -21,6 +21,7 @@ class AppliedVersions:
                 f"{stream.name}: its versions, or when one retires, are not as applied; "
                 "update the workspace, or run `headrace apply`"
             )
+        self._masking = [one for one in stream.versions if one.mask]
         self._asked, self._outdated = -math.inf, False
 
     def require_current(self, *, idle: bool = False) -> None:
@@ -36,9 +37,12 @@ class AppliedVersions:
             self._asked = now
         if self._outdated:
             raise Blocked(
-                "another version or retirement date was applied; restart this worker with its files"
+                "another version, retirement date or mask was applied; restart this worker with its files"
             )
 
     def _ask(self) -> None:
         applied = self._catalog.get(self._name)
         self._outdated = bool(applied.served - self._served) or applied.previous not in (None, self._retiring)
+        for version in self._masking:  # It would show a field that has become personal.
+            if (masked := applied.of(version).masked) and masked.personal - version.contract.personal:
+                self._outdated = True
