@@ -19,6 +19,10 @@ OVERRIDDEN = "headrace.overridden"
 #: The contract that a converted record was written under, and the fields that would not convert back.
 CONVERTED = "headrace.converted"
 LOSSY = "headrace.lossy"
+#: What the gate wrote again under the pipeline's schema: `json` or `avro`. Or `headers`, for its schema ids.
+REWRITTEN = "headrace.rewritten"
+#: What a rewritten record held that the schema lacks, as JSON. A raw record keeps it, from an earlier stream.
+UNKNOWN_FIELDS = "headrace.unknown-fields"
 #: How often the record has been replayed, and whether it was changed on the way. Also in quarantine.
 REPLAYED = "headrace.replayed"
 REPAIRED = "headrace.repaired"
@@ -51,7 +55,7 @@ COMMAND = "headrace.command"
 #: In the inbox: the record has yet to be charged to the rate limits.
 UNCOUNTED = "headrace.uncounted"
 
-# How a producer names itself: the only headers of ours that a raw record keeps.
+# How a producer names itself: a raw record keeps these.
 PRODUCER = "headrace.producer"
 BUILD = "headrace.build"
 #: The major version that a producer writes. It follows the record to the inbox and to quarantine.

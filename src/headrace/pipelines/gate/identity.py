@@ -71,7 +71,8 @@ def identify(
             keys = list(map(state_key, map(_IDENTITY.join, own)))
             firsts = sightings.pack_each(times, prints.own[places], arrivals.origins[places])
             seen = prints.aligned(places.tolist(), keys, firsts, state) if migrated else firsts
-            _judge(stream, places.tolist(), keys, seen, accept, state, verdicts)
+            prints.enter(state)
+            _judge(stream, prints, places.tolist(), keys, seen, accept, state, verdicts)
         elif accept:
             for index, position in enumerate(places.tolist()):
                 accept(index, position)
@@ -100,6 +101,7 @@ def _identities(stream: Stream, decoded: Decoded, size: int) -> NDArray[np.objec
 
 def _judge(
     stream: Stream,
+    prints: Fingerprints,
     positions: list[int],
     keys: list[bytes],
     firsts: Iterable[bytes],
@@ -120,9 +122,9 @@ def _judge(
             if not accept or accept(index, position):
                 changes[key] = sighting
             continue
-        judgement, after = sightings.judge(history, sighting, window, updates)
+        judgement, after = prints.judge(position, key, history, sighting, window, updates)
         if judgement is Judgement.CONFLICT and verdicts.observing:
-            judgement, after = sightings.judge(history, sighting, window, updates=True)
+            judgement, after = prints.judge(position, key, history, sighting, window, updates=True)
             verdicts.breach(position, [conflict(stream)])
         if judgement is Judgement.DUPLICATE:
             verdicts.outcomes[position] = DUPLICATE
