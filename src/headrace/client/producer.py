@@ -9,9 +9,9 @@ from typing import Any, Self
 from uuid import UUID
 
 from headrace.client import headers as h
-from headrace.client.homes import home_keys
+from headrace.client.homes import Home
 from headrace.client.inlet import JSON, Address, addresses, never
-from headrace.client.judging import Faults, Keys, home_faults, place_faults, rule_faults
+from headrace.client.judging import Faults, Keys, key_faults, place_faults, rule_faults
 from headrace.client.opening import open_stream
 from headrace.client.outbox import Outbox, Reporter
 from headrace.client.rejections import RECORDS
@@ -58,7 +58,11 @@ class Producer:
         raw, limit = cluster.topic(manifest.topics.raw), limit_of(cluster.config(manifest.topics.raw))
         self._sizes, self._most = (manifest.partitions, raw.size), room(limit)
         self._decoder = self._stream.decoder(manifest.schema_id, never)
-        self._id, self._sends_json = _event_id(self._stream), self._stream.pipeline.input == "json"
+        self._home = Home.of(manifest.keys)
+        self._id, self._sends_json = (
+            _event_id(self._stream, self._home),
+            self._stream.pipeline.input == "json",
+        )
         self._headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
         self._headers += [(h.BUILD, build.encode())] if build else []
         self._headers += [JSON] if self._sends_json else []
@@ -106,7 +110,7 @@ class Producer:
     def _judged(self, records: list[dict[str, Any]], keys: Keys) -> list[tuple[Address, bytes]]:
         texts = [as_json(self._stream.schema.root, record) for record in records]
         decoded = self._decoder.decode([text for text, _ in texts], [[JSON]] * len(texts))
-        homes = home_keys(self._stream.contract, decoded, keys)
+        homes = self._home.keys(decoded, keys)
         places = addresses(keys, homes, *self._sizes)
         values = [
             text if self._sends_json else decoded.encoded.get(at, b"") for at, (text, _) in enumerate(texts)
@@ -128,7 +132,7 @@ class Producer:
         if not stream.observes:
             yield rule_faults(stream, decoded)[0]
             yield place_faults(stream.pipeline.geohash, decoded)
-            yield home_faults(stream, decoded, keys, homes)[0]
+            yield key_faults(stream, self._home, decoded, keys, homes)[0]
         if stream.observes or not stream.contract.forbids_unknown:
             yield {
                 at: [Violation("unknownFields", "", f"the schema has no place for {', '.join(paths)}")]
@@ -152,10 +156,10 @@ def _key_bytes(key: str | bytes | None) -> bytes | None:
     return key if key is None or isinstance(key, bytes) else str(key).encode()
 
 
-def _event_id(stream: Stream) -> str:
+def _event_id(stream: Stream, home: Home) -> str:
     """The field that may be made up, if any. A key that places or deletes a record names a real thing."""
     contract = stream.contract
-    if contract.primary_key and contract.primary_key[0] in contract.partitioned:
+    if contract.primary_key and contract.primary_key[0] in home.fields:
         return ""
     for field in stream.schema.root.fields:
         node = field.type.inner if field.type.kind == "optional" else field.type

@@ -18,8 +18,8 @@ class Addresses:
 
     def __init__(self, stream: Stream, inlet: Inlet, partitions: int) -> None:
         self._inlet, self._partitions = inlet, partitions
-        self._partitioned = bool(stream.contract.partitioned)
-        self._decoder = _home_decoder(stream)
+        self._partitioned = bool(inlet.home.fields)
+        self._decoder = _home_decoder(stream, inlet.home.fields or inlet.home.primary_key)
 
     def of(self, items: Sequence[Item]) -> Sequence[tuple[bytes | None, int]]:
         values, keys = [item.value for item in items], [item.key for item in items]
@@ -40,8 +40,7 @@ class Addresses:
             return None
 
 
-def _home_decoder(stream: Stream) -> msgspec.json.Decoder[Any] | None:
-    paths = stream.contract.partitioned or stream.contract.primary_key
+def _home_decoder(stream: Stream, paths: tuple[str, ...]) -> msgspec.json.Decoder[Any] | None:
     for field in stream.schema.root.fields:
         node = field.type.inner if field.type.kind == "optional" else field.type
         if paths == (field.name,) and node.kind in _PLAIN and not node.logical:
