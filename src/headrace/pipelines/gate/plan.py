@@ -13,6 +13,7 @@ from headrace.clock import now_ms
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
 from headrace.pipelines.engine.batch import Batch
+from headrace.pipelines.engine.footprint import Footprint
 from headrace.pipelines.engine.plan import Result, TooSoon, Wiring
 from headrace.pipelines.gate.applied import AppliedVersions
 from headrace.pipelines.gate.brake import WorkerBrake
@@ -44,7 +45,9 @@ class GatePlan:
         self._applied = AppliedVersions(stream, catalog)
         self._catalog, self._writers = catalog, Writers(registry, manifest)
         self._limiter = limiter_of(stream, manifest, catalog.cluster.env)
-        decoder = stream.decoder(manifest.schema_id, self._writers.lookup)
+        self._footprint = Footprint(stream.schema)
+        lookup = self._footprint.watching(self._writers.lookup)
+        decoder = stream.decoder(manifest.schema_id, lookup)
         self._brake = WorkerBrake(catalog, stream.name, stream.pipeline.auto_pause, drain=drain)
         masker = partial(masker_of, catalog=catalog, registry=registry)
         self._gate = Gate(
@@ -53,7 +56,7 @@ class GatePlan:
             decoder,
             self._limiter.charge if self._limiter else None,
             masker=masker(stream, manifest),
-            versions=versions_of(stream, manifest, self._writers.lookup, masker),
+            versions=versions_of(stream, manifest, lookup, masker),
             watch=self._brake.watch,
             inference=HomeInference(stream, catalog),
         )
@@ -78,7 +81,7 @@ class GatePlan:
         self._brake.holds(idle=True)  # A drain must hear of it even on a worker that has no partitions.
         wiring = gate_wiring(self._catalog.cluster, manifest, self._lifetime_ms, idle=self._idle)
         self._inputs = frozenset((*wiring.source_partitions, *wiring.inbox.partitions))
-        return wiring
+        return replace(wiring, footprint=self._footprint)
 
     def obey(self, pause: Pause | None, waivers: Waivers) -> None:
         """What people have signed for, in a governed environment."""
