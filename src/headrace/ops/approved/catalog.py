@@ -11,7 +11,7 @@ from headrace.client.manifest import Edition, Keys, Manifest, Masked, Topics, di
 from headrace.client.workspace import Workspace
 from headrace.contracts.stream import Stream
 from headrace.durations import milliseconds
-from headrace.errors import Unreachable
+from headrace.errors import Blocked
 from headrace.ops.editions import planned_editions
 from headrace.ops.masked import masked_topic
 from headrace.schemas.avro import AvroSchema
@@ -86,7 +86,7 @@ class ApprovedCatalog(Catalog):
         if (key := (topic, schema.text)) not in self._ids:
             found = self._registry.find(f"{topic}-value", schema)
             if found is None and not self._trial:
-                raise Unreachable(f"the subject {topic}-value lacks the approved schema; register it there")
+                raise Blocked(f"the subject {topic}-value lacks the approved schema; register it there")
             self._ids[key] = found or 0
         return self._ids[key]
 
