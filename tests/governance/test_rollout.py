@@ -26,7 +26,18 @@ def test_workers_are_told_the_verified_files_and_the_candidate_at_each_step():
     now = council.standing()
     assert (now.files[CONTRACT], now.trial.files[CONTRACT], now.trial.partitions) == ("first", "new", (2,))
     assert council.standing("stream/b").trial is None
-    council.say(None, e.Acknowledged(proposal=id, step="canary", resource="stream/a", worker="w"))
+    ack = e.Acknowledged(proposal=id, step="canary", resource="stream/a", worker="w")
+    council.say(None, ack)
+    assert council.book.proposals[id].rollout.acks == {}
+    with refused("not this executor's"):
+        council.say("bob", e.Confirmed(proposal=id, lease=council.leases[id][1], acks=(ack,)))
+    with refused("not at the step all"):
+        council.step(
+            id,
+            e.Confirmed,
+            acks=(ack, e.Acknowledged(proposal=id, step="all", resource="stream/a", worker="w")),
+        )
+    council.step(id, e.Confirmed, acks=(ack,))
     assert list(council.book.proposals[id].rollout.acks) == ["stream/a w"]
     with refused("not due"):
         council.step(id, e.Begun, step="all")

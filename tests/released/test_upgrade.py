@@ -251,3 +251,9 @@ def test_the_audit_chain_verifies_and_an_interrupted_rollout_goes_on(restored):
         command("change", "execute", then[1]["id"], "--key", restored.key("bob"))
     assert [one["state"] for one in command("change", "list")["proposals"]] == ["SUCCEEDED", "SUCCEEDED"]
     assert command("audit", "verify", "--head", restored.reported["head"]["head"])["faults"] == []
+
+
+def test_doctor_faults_only_the_missing_authorizer(restored):
+    findings = restored.command("doctor", within="governed", status=1)["findings"]
+    (error,) = [one for one in findings if one["level"] == "error"]
+    assert (error["check"], error["message"].partition(",")[0]) == ("writers", "Kafka has no authorizer")

@@ -15,6 +15,8 @@ from headrace.settings import Environment
 log = logging.getLogger(__name__)
 
 VERSION = 1
+#: Raise it when the same events come to give another book.
+_BOOK_VERSION = 2
 
 
 class Snapshot(msgspec.Struct):
@@ -34,7 +36,7 @@ class Memory:
         self._folder = env.cache and env.cache / "audit" / f"{env.prefix}{env.name}"
         self.file = self._folder and self._folder / "head.json"
         # A book is only a cache, and is of use under the same pin and release alone.
-        self._book = f"book.{VERSION}.{version('headrace')}.{env.pin or 'unpinned'}"
+        self._book = f"book.{_BOOK_VERSION}.{version('headrace')}.{env.pin or 'unpinned'}"
         self._head, self._warned = Head(), False
 
     def head(self) -> Head:

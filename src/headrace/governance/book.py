@@ -55,7 +55,7 @@ class Rollout(Struct):
     since: int = 0
     verdict: e.Verdict | None = None
     judgements: list[e.Judged] = []
-    #: Of the step in hand, or of the conclusion; by `RESOURCE WORKER`.
+    #: Those that an executor has confirmed, of the step in hand or of the conclusion; by `RESOURCE WORKER`.
     acks: dict[str, e.Acknowledged] = {}
     targets: dict[str, e.TargetRun] = {}
     outcome: Literal["verified", "withdrawn"] | None = None

@@ -114,7 +114,10 @@ class Begun(UnderLease, tag="rollout.begin", frozen=True):
 
 
 class Acknowledged(OnProposal, tag="rollout.acknowledge", frozen=True):
-    """Unsigned, as workers have no keys. It is evidence only where there is no ledger to judge by."""
+    """A worker's report on a step. It is evidence only where there is no ledger to judge by.
+
+    It counts only inside `Confirmed`. Older logs hold it as an unsigned event, which has no effect.
+    """
 
     step: Stage
     resource: str
@@ -122,6 +125,12 @@ class Acknowledged(OnProposal, tag="rollout.acknowledge", frozen=True):
     partitions: tuple[int, ...] = ()
     #: Why the worker cannot run it.
     fault: str | None = None
+
+
+class Confirmed(UnderLease, tag="rollout.confirm", frozen=True):
+    """Acknowledgements that the executor has read on a topic that only workers may write."""
+
+    acks: tuple[Acknowledged, ...]
 
 
 class Evidence(Struct, frozen=True):
@@ -219,7 +228,18 @@ class Steered(_Body, tag="steer", frozen=True):
 
 Body = (
     (Note | Initialised | Proposed | Approved | Rejected | Revoked | Reviewed)
-    | (Leased | Renewed | Begun | Acknowledged | Judged | TargetRun | Decided | Concluded | Finished)
+    | (
+        Leased
+        | Renewed
+        | Begun
+        | Acknowledged
+        | Confirmed
+        | Judged
+        | TargetRun
+        | Decided
+        | Concluded
+        | Finished
+    )
     | (Paused | Resumed | Overridden | Lifted | Steered)
 )
 UNSIGNED = (Note, Acknowledged)

@@ -151,6 +151,7 @@ _RULES: dict[type, Callable[[Book, Act, Any], Handling]] = {
     e.Renewed: steps.renew,
     e.Begun: steps.begin,
     e.Acknowledged: steps.acknowledge,
+    e.Confirmed: steps.confirm,
     e.Judged: steps.judge,
     e.TargetRun: steps.run_target,
     e.Decided: steps.decide,

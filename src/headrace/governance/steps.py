@@ -8,8 +8,6 @@ from headrace.governance.book import Act, Book, Handling, Word, require_reason
 from headrace.governance.execution import executing, on_trial, require_rights
 from headrace.governance.policy import Thresholds
 
-_MOST_ACKS = 10_000
-
 
 def weigh(evidence: e.Evidence, expect: e.Expectation, limits: Thresholds) -> tuple[e.Verdict, str]:
     """The best verdict that a stream's evidence allows, and why."""
@@ -41,11 +39,23 @@ def begin(book: Book, act: Act, body: e.Begun) -> Handling:
 
 
 def acknowledge(book: Book, act: Act, body: e.Acknowledged) -> Handling:
-    proposal, rollout = executing(book, body.proposal)
-    if body.step != rollout.due or body.resource not in proposal.after or len(rollout.acks) >= _MOST_ACKS:
-        raise Refused(f"{proposal.id} is not at the step {body.step} for {body.resource}")
+    """Anyone who may write the audit topic could have written it, so it changes nothing."""
+    _require_due(book, body.proposal, body)
     yield
-    rollout.acks[f"{body.resource} {body.worker}"] = body
+
+
+def confirm(book: Book, act: Act, body: e.Confirmed) -> Handling:
+    rollout = executing(book, body.proposal)[1]
+    for ack in body.acks:
+        _require_due(book, body.proposal, ack)
+    yield
+    rollout.acks |= {f"{ack.resource} {ack.worker}": ack for ack in body.acks}
+
+
+def _require_due(book: Book, id: str, ack: e.Acknowledged) -> None:
+    proposal, rollout = executing(book, id)
+    if (ack.proposal, ack.step) != (id, rollout.due) or ack.resource not in proposal.after:
+        raise Refused(f"{proposal.id} is not at the step {ack.step} for {ack.resource}")
 
 
 def judge(book: Book, act: Act, body: e.Judged) -> Handling:

@@ -25,7 +25,7 @@ from headrace.cluster import Cluster
 from headrace.ops.acls.roles import ROLES
 from headrace.ops.joins import join_status
 from headrace.settings import load_environment
-from tests.conftest import KAFKA_PASSWORD
+from tests.conftest import KAFKA_PASSWORD, USERNAME
 from tests.connectors.feeds import pages, write_connector
 from tests.connectors.loopback import Loopback
 from tests.council import ONE, key, policy
@@ -267,3 +267,31 @@ def test_doctor_names_each_right_that_is_lacking(site, staff):
     assert f"lacks Create on the topic {prefix}more.raw" in staff.run(
         "applier", "doctor --role applier", status=1
     )
+
+
+def test_doctor_finds_who_beside_workers_can_decide_a_rollout(site, staff):
+    site.stream("partitions: 1")
+    (site.root / "ops").mkdir()
+    (site.root / "ops/policy.yaml").write_text(policy())
+    for role in "executor", "approver", "operator", "worker":
+        staff.grant(role)
+    staff.run("executor", f"change init --key {key('ann').file}")
+
+    def writers(login, role, status=0):
+        findings = staff.run(login, f"doctor --role {role} --json", status)["findings"]
+        return [(one["level"], one["message"]) for one in findings if one["check"] == "writers"]
+
+    for role in "executor", "approver", "operator":
+        assert staff.refusal(role, "headrace.monitor") == KafkaError.TOPIC_AUTHORIZATION_FAILED
+    assert [level for level, _ in writers("approver", "approver")] == ["skipped"]
+    only = "only these may write ledgers and acknowledgements: User:worker, super users"
+    assert writers(USERNAME, "worker") == [("ok", only)]
+
+    topic = f"{site.env.prefix}headrace.monitor"
+    line = "--add --allow-principal User:approver --resource-pattern-type literal --operation Write"
+    for answer in site.admin.create_acls(list(bindings(f"{line} --topic {topic}"))).values():
+        answer.result()
+    eventually(lambda: staff.refusal("approver", "headrace.monitor") is None)
+    harm = f"may write {topic}, and so pass or fail a rollout"
+    assert writers("approver", "approver", 1)[0] == ("error", f"this approver's login {harm}")
+    assert writers(USERNAME, "worker", 1) == [("error", f"User:approver is no worker and {harm}")]

@@ -27,7 +27,7 @@ def run_approved(folder: Workspace, audit: AuditLog, post: Post) -> Workspace:
     """Gives what was running at the end."""
     if not audit.env.pin:
         log.warning("headrace.toml has no pin for %s, so the first policy is taken on trust", audit.env.name)
-    with closing(Acks(audit, post.seat.name)) as acks:
+    with closing(Acks(audit.cluster, post.seat.name)) as acks:
         roster = _Roster(folder, audit, Means(post, charter := Charter(audit), acks))
         post.announce(duties := roster.duties())
         if post.drain:

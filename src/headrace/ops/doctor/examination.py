@@ -21,6 +21,7 @@ from headrace.ops.doctor.replication import check_replication, read_copies
 from headrace.ops.doctor.rights import check_rights
 from headrace.ops.doctor.topics import check_identity, check_settings
 from headrace.ops.doctor.transactions import check_transactions
+from headrace.ops.doctor.writers import check_writers
 
 Findings = Iterator[Finding]
 
@@ -59,6 +60,8 @@ def examine(
         if any(one.type == "transactional-id" for one in needed):
             notes = check_transactions(cluster, needed, min(brokers), fix)
             found += _as("transactions", or_else(notes, f"coordinators answer for the {role}'s ids"))
+        if trust and not exit_status(trust):
+            found += _as("writers", check_writers(cluster, workspace, role))
         applied = partial(_applied, workspace, cluster, names, len(brokers), has_registry)
         found += _if_permitted(applied, rights_of("viewer") <= rights_of(role), found)
     except Unreachable as error:

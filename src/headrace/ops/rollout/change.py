@@ -16,8 +16,10 @@ from headrace.governance.book import Book, Proposal
 from headrace.governance.execution import on_trial
 from headrace.governance.resources import changed, resources_of
 from headrace.ops.apply import apply
+from headrace.ops.approved.catalog import ApprovedCatalog
 from headrace.ops.approved.checkouts import checkout
 from headrace.ops.rollout.gauges import ends_of
+from headrace.schemas.registry import Registry
 
 
 class Change:
@@ -29,6 +31,8 @@ class Change:
         before = book.tree_at(book.verified.index(proposal.id)) if verified else book.tree
         self.before = checkout(self._env, before)
         self.after = checkout(self._env, changed(before, proposal.content.changes))
+        #: Names the topics and groups to judge by. The stored catalog is unsigned, and operators write it.
+        self.approved = ApprovedCatalog(catalog, self.before, Registry(self._env.registry), trial=True)
         self.streams = [name.removeprefix("stream/") for name in proposal.after if name.startswith("stream/")]
         #: Those that ran before it, and of those the ones that need evidence.
         self.running = [name for name in self.streams if f"stream/{name}" in resources_of(before)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from headrace.errors import Refused
+from headrace.errors import Refused, Unreachable
 from headrace.governance import events as e
 from headrace.ops.rollout.change import Change
 from headrace.ops.rollout.gauges import Gauge, ends_of
@@ -24,7 +24,7 @@ def wind_up(lease: Lease, change: Change, tell: Callable[[str], None]) -> None:
     if not verified and APPLY in lease.rollout.targets:
         _restore(lease, change)
     for name in change.running if verified or lease.rollout.step else ():
-        _await_switch(lease, name)
+        _await_switch(lease, change, name)
         if verified and change.adds_major(name):
             lease.run(f"serve/{name}", partial(change.begin_serving, name))
     for name in change.tried if lease.rollout.step else ():
@@ -33,6 +33,8 @@ def wind_up(lease: Lease, change: Change, tell: Callable[[str], None]) -> None:
         if done["selected"]:
             result = done["waiting"] or f"{done['recovered']:,} were accepted"
             tell(f"{name}: replayed {done['selected']:,} records that the losing version held up; {result}")
+    with suppress(Unreachable):  # These decide nothing, so they must not hold up a rollback.
+        lease.confirm_acks()
     undone = change.streams if verified and lease.proposal.content.undoes else ()
     lease.say(e.Finished, accepted={f"stream/{name}": tuple(_accepted(lease, name)) for name in undone})
 
@@ -45,9 +47,9 @@ def _restore(lease: Lease, change: Change) -> None:
         lease.run("restore", change.restore)
 
 
-def _await_switch(lease: Lease, name: str) -> None:
+def _await_switch(lease: Lease, change: Change, name: str) -> None:
     """A worker that has left the group can commit nothing more, and reads the audit before it returns."""
-    id, catalog = lease.proposal_id, lease.catalog
+    id, catalog = lease.proposal_id, change.approved
     deadline = time.monotonic() + max(_SWITCH_SECONDS, lease.book.policy.rollout.stall.total_seconds())
     while behind := Gauge.read(catalog, name).behind(stage_of(id, "concluded")):
         if not catalog.cluster.members(catalog.get(name).group):

@@ -113,7 +113,7 @@ class _Executor:
 
     def _begin_canary(self) -> None:
         """State that only the candidate keeps must see every record, so such a one is tried everywhere."""
-        catalog, share = self._lease.catalog, self._lease.book.policy.rollout.canary_percent
+        catalog, share = self._change.approved, self._lease.book.policy.rollout.canary_percent
         partitions, lags, ends = {}, {}, {}
         for name, versions in self._change.versions.items():
             gauge = Gauge.read(catalog, name)

@@ -35,12 +35,14 @@ class StepWatch:
 
     def look(self) -> Judgement | None:
         """None while it is too early to say."""
-        gauges = {name: Gauge.read(self._lease.catalog, name) for name in self._change.tried}
+        gauges = {name: Gauge.read(self._change.approved, name) for name in self._change.tried}
+        age = now_ms() - self._lease.rollout.since  # Taken first, so that all acks up to that age are read.
+        self._lease.confirm_acks()
         paused = [name for name in gauges if self._is_paused(name)]
         evidence = {
             f"stream/{name}": self._evidence(name, one, name in paused) for name, one in gauges.items()
         }
-        expect, age = self._lease.proposal.content.expect, now_ms() - self._lease.rollout.since
+        expect = self._lease.proposal.content.expect
         weighed = {name: weigh(one, expect, self._limits) for name, one in evidence.items()}
         failures = [
             *self._faults(gauges, explained=age < _ACK_MS),

@@ -14,8 +14,10 @@ from headrace.errors import ConfigError, HeadraceError, Refused
 from headrace.governance import events as e
 from headrace.governance.book import Book, Proposal, Rollout
 from headrace.governance.signatures import Signer
+from headrace.ops.approved.acks import AckReader
 
 _KEEP_MS = 500
+_ACKS_PER_EVENT = 200
 
 
 class Waiting(HeadraceError):
@@ -28,6 +30,7 @@ class Lease:
         self.proposal_id, self._id, self._delegate = proposal, id, delegate
         self.book: Book = log.governed()
         self._kept = 0
+        self._acks = AckReader(log.cluster, proposal)
 
     @property
     def proposal(self) -> Proposal:
@@ -54,6 +57,15 @@ class Lease:
         if now_ms() - self._kept > _KEEP_MS:
             self._kept = now_ms()
             self.keep()
+
+    def confirm_acks(self) -> None:
+        """Copies workers' new acknowledgements of what is due into the audit, signed under this lease."""
+        rollout = self.rollout
+        known = set(rollout.acks.values())
+        due = [one for one in self._acks.latest() if one.step == rollout.due and one not in known]
+        new = [one for one in due if one.resource in self.proposal.after]
+        for start in range(0, len(new), _ACKS_PER_EVENT):
+            self.say(e.Confirmed, acks=tuple(new[start : start + _ACKS_PER_EVENT]))
 
     def run(self, target: str, act: Callable[[], dict[str, Any]]) -> None:
         """Does it unless it is done. `act` must be safe to repeat: a kill leaves its result unknown."""

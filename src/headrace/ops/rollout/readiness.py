@@ -24,7 +24,7 @@ def require_ready(catalog: Catalog, book: Book, proposal: Proposal) -> None:
     change.rehearse()
     deadline = time.monotonic() + min(_JOIN_SECONDS, book.policy.rollout.stall.total_seconds())
     for name in change.tried:
-        while not catalog.cluster.members(catalog.get(name).group):
+        while not catalog.cluster.members(change.approved.get(name).group):
             if time.monotonic() > deadline:
                 raise Refused(f"no worker runs {name}, so nothing could try the change; start `headrace run`")
             time.sleep(0.3)
