@@ -39,7 +39,7 @@ ROLES = {
     "proposer": Role(("approver",), {"Read": "raw quarantine"}),
     "applier": Role(
         ("viewer",),
-        {"Create AlterConfigs": f"own-raw {_OUTPUTS} {_STATE} {_SHARED}", "Write": "catalog"},
+        {"Create AlterConfigs": f"own-raw {_OUTPUTS} {_STATE} {_SHARED}", "Write": "catalog audit-id"},
     ),
     "executor": Role(("applier", "proposer"), {"Write": "inbox"}),
     "operator": Role(
@@ -57,7 +57,7 @@ ROLES = {
             "Write": (
                 f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor acks loop-id connector-id monitor-id"
             ),
-            "Delete": "validated inbox journal",
+            "Delete": "own-raw validated inbox journal",
         },
     ),
 }

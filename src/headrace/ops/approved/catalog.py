@@ -86,7 +86,8 @@ class ApprovedCatalog(Catalog):
         if (key := (topic, schema.text)) not in self._ids:
             found = self._registry.find(f"{topic}-value", schema)
             if found is None and not self._trial:
-                raise Blocked(f"the subject {topic}-value lacks the approved schema; register it there")
+                fix = "run `headrace apply --approved`" if topic.endswith(".masked") else "register it there"
+                raise Blocked(f"the subject {topic}-value lacks the approved schema; {fix}")
             self._ids[key] = found or 0
         return self._ids[key]
 

@@ -74,7 +74,8 @@ class Inventory:
         for topic, role in roles.items():
             ours, least = topic in manifest.own_topics, getattr(manifest.limits, f"{role}_bytes", 0)
             expires = manifest.retention_ms is not None and role in ("raw", "masked")
-            use = Use(role, layout.configs(0)[role], ours, manifest.topic_ids.get(topic), least, expires)
+            wanted = {**layout.configs(0)[role], **(layout.FOR_EVER if ours and role == "raw" else {})}
+            use = Use(role, wanted, ours, manifest.topic_ids.get(topic), least, expires)
             if role != "raw" or topic not in self.topics:  # One stream's raw topic may be another's output.
                 self.topics[topic] = use
         self.topics[rejections.topic_of(self._prefix, name)] = Use("rejections", {})

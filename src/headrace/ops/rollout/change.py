@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from headrace.client.catalog import Catalog
+from headrace.client.manifest import Manifest
 from headrace.client.workspace import Workspace
 from headrace.clock import now_ms
 from headrace.connectors import store as cursor_topic
@@ -68,10 +69,15 @@ class Change:
 
     def begin_serving(self, name: str) -> dict[str, Any]:
         """Its topic has every record only from when the workers have switched, which is after `apply`."""
-        manifest, now = self._catalog.get(name), now_ms()
-        begun = {major: replace(manifest.editions[major], began=now) for major in self._new(name)}
-        self._catalog.put(replace(manifest, editions=manifest.editions | begun))
-        return {"topics": [one.validated for one in begun.values()]}
+        majors, now = self._new(name), now_ms()
+
+        def begun() -> Manifest | None:
+            old = self._catalog.get(name)
+            editions = old.editions | {major: replace(old.editions[major], began=now) for major in majors}
+            return None if editions == old.editions else replace(old, editions=editions)
+
+        self._catalog.update(name, begun)
+        return {"topics": [self._catalog.get(name).editions[major].validated for major in majors]}
 
     def _new(self, name: str) -> set[int]:
         old, new = ({one.major for one in files.stream(name).versions} for files in (self.before, self.after))
