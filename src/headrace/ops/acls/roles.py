@@ -53,11 +53,14 @@ ROLES = {
     "worker": Role(
         ("approver",),
         {
-            "Read": "raw validated quarantine inbox journal loop-group connector-group monitor-group",
+            "Read": (
+                "raw validated quarantine inbox journal loop-group connector-group monitor-group erase-group"
+            ),
             "Write": (
                 f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor acks loop-id connector-id monitor-id"
+                " erase-id"
             ),
-            "Delete": "own-raw validated inbox journal",
+            "Delete": "own-raw validated quarantine inbox journal",
         },
     ),
 }
