@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.events import rules_of
-from tests.released.deployment import ARCHIVE, deployed
+from tests.released.deployment import ARCHIVE, deployed, eventually
 
 COUNTS = "received", "replayed", "accepted", "quarantined", "duplicates", "recovered", "discarded", "erased"
 REPEATED = "orders", "rows", "clicks", "daily", "payments", "feed", "prices"
@@ -244,11 +244,18 @@ def test_the_audit_chain_verifies_and_an_interrupted_rollout_goes_on(restored):
     assert within(command("change", "list")["proposals"], then) == then
     assert command("change", "show", then[0]["id"])["state"] == "SUCCEEDED"
     writer = json.loads((restored.root / "governed/schemas/events.v1.avsc").read_text())
-    traffic = restored.traffic(
-        "governed.events.raw", lambda n: restored.avro({"id": str(n), "amount": 1}, writer)
-    )
-    with restored.running("governed"), traffic:
-        command("change", "execute", then[1]["id"], "--key", restored.key("bob"))
+
+    def order(number):
+        return restored.avro({"id": f"later-{number}", "amount": 1}, writer)
+
+    drained = {"lag": 0, "in_flight": 0}
+    with restored.running("governed"):
+        # The canary step's patience ran out long ago, so its records must be there first.
+        for number in range(16):
+            restored.send("governed.events.raw", order(number), f"later-{number}", number % 2)
+        eventually(lambda: within(command("status")["streams"]["events"], drained) == drained)
+        with restored.traffic("governed.events.raw", order):
+            command("change", "execute", then[1]["id"], "--key", restored.key("bob"))
     assert [one["state"] for one in command("change", "list")["proposals"]] == ["SUCCEEDED", "SUCCEEDED"]
     assert command("audit", "verify", "--head", restored.reported["head"]["head"])["faults"] == []
 
