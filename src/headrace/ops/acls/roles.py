@@ -39,9 +39,12 @@ ROLES = {
     "proposer": Role(("approver",), {"Read": "raw quarantine"}),
     "applier": Role(
         ("viewer",),
-        {"Create AlterConfigs": f"own-raw {_OUTPUTS} {_STATE} {_SHARED}", "Write": "catalog audit-id"},
+        {
+            "Create AlterConfigs": f"own-raw {_OUTPUTS} {_STATE} {_SHARED}",
+            "Write": "catalog audit-id probe-id",
+        },
     ),
-    "executor": Role(("applier", "proposer"), {"Write": "inbox"}),
+    "executor": Role(("applier", "proposer"), {"Read": "validated", "Write": "inbox"}),
     "operator": Role(
         ("proposer", "producer"),
         {
