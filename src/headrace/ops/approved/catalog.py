@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from headrace.client.catalog import Catalog
 from headrace.client.join_manifest import JoinManifest, JoinTopics
 from headrace.client.join_sides import as_first_applied
-from headrace.client.manifest import Edition, Keys, Manifest, Masked, Topics, digest_of, retiring
+from headrace.client.manifest import Edition, Manifest, Masked, Topics, digest_of, retiring
 from headrace.client.workspace import Workspace
 from headrace.contracts.stream import Stream
 from headrace.durations import milliseconds
@@ -70,7 +70,7 @@ class ApprovedCatalog(Catalog):
             stream=stream.name,
             partitions=stream.pipeline.partitions or self._slots(topics),
             topics=topics,
-            keys=Keys.of(stream),
+            keys=stored.keys.updated(stream),
             editions=editions,
             previous=retiring(stream),
             retention_ms=milliseconds(kept) if kept else None,
