@@ -2,11 +2,18 @@
 
 from collections.abc import Collection, Mapping
 
+import xxhash
+
 from headrace.schemas.types import Type, within
 
 
 def holds(outer: str, personal: Collection[str]) -> bool:
     return any(within(path, outer) for path in personal)
+
+
+def personal_digest(personal: Collection[str]) -> bytes:
+    """Stored with a message, to say which fields it was written not to quote."""
+    return xxhash.xxh3_64_hexdigest("\n".join(sorted(personal)).encode()).encode()
 
 
 def with_recursions(personal: Collection[str], recursions: Mapping[str, str]) -> frozenset[str]:
