@@ -161,7 +161,7 @@ class IdReuse:
         if not state.found:
             skipped = f"; {state.skipped:,} offsets were skipped to keep up" if state.skipped else ""
             return Reading(
-                True, 0, f"no id has two home keys in the last {len(self._seen):,} records{skipped}"
+                True, 0, f"no id has two home keys in the {len(self._seen):,} records last read{skipped}"
             )
         words = (
             "a primary key came again under another home key, where the gate cannot refuse it "
