@@ -36,6 +36,8 @@ TIMESTAMP = "headrace.timestamp"
 BY_REFERENCE = "headrace.by-reference"
 FORMAT = "headrace.format"
 ENTRY = "headrace.entry"
+#: A digest of the fields that were personal, and so are quoted in no message.
+PERSONAL = "headrace.personal"
 QUARANTINED = "headrace.quarantined"
 #: It is a version of a row, and the gate keeps the newest version of each row in its state.
 TRACKED = "headrace.tracked"
