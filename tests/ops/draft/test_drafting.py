@@ -138,7 +138,7 @@ def test_a_draft_of_a_topic_observes_it_and_accepts_its_records(site):
     avro, plain = site.create_topic("sales", 2), site.create_topic("clicks", 1)
     schema_id = Registry(site.env.registry).register(f"{avro}-value", schema)
     with site.producer() as producer:
-        producer.produce(avro, frame(schema_id, b"\x02a\x02s"), b"s")
+        producer.produce(avro, frame(schema_id, b"\x02a\x02s"), frame(9, b"\x02s"))
         for record in LINES:
             producer.produce(plain, json.dumps(record).encode())
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from headrace.client.homes import key_of
+from headrace.client.key_formats import fields_of, formats_of, render
 from headrace.documents import suggestion
 from headrace.errors import ConfigError
 from headrace.ops.draft.names import is_identifier, words
@@ -31,7 +32,7 @@ class Evidence:
     #: In the first batch.
     distinct: dict[str, int] = field(default_factory=dict)
     unique: set[str] = field(default_factory=set)
-    #: The fields that the Kafka key repeats.
+    #: The fields that the Kafka key is made from.
     keys: set[str] = field(default_factory=set)
 
 
@@ -42,8 +43,10 @@ def gather(origin: Origin) -> Evidence:
     for decoded in origin.batches:
         evidence.misfits.update(_reason(found[0]) for found in decoded.violations.values())
         evidence.personal.update(path for column in decoded.frame for path in _personal(column, column.name))
+        if origin.keys and not evidence.records:
+            evidence.keys = _key_fields(origin, decoded)
         for node, _ in _scalars(root):
-            _see(evidence, origin, decoded, node.path)
+            _see(evidence, decoded, node.path)
         evidence.records += len({*decoded.rows.tolist(), *decoded.violations})
     return evidence
 
@@ -89,15 +92,20 @@ def _reason(violation: Violation) -> str:
     return f"{violation.rule} in {violation.field}" if violation.field else violation.message
 
 
-def _see(evidence: Evidence, origin: Origin, decoded: Decoded, path: str) -> None:
+def _see(evidence: Evidence, decoded: Decoded, path: str) -> None:
     texts = key_of(decoded.frame, [path]) if not evidence.records else None
     evidence.nulls[path] += decoded.frame.select(column_at(path)).to_series().null_count()
     if texts is not None:
         evidence.distinct[path] = texts.n_unique()
         if evidence.distinct[path] == len(texts):
             evidence.unique.add(path)
-        if origin.keys and texts.to_list() == [origin.keys[at] for at in decoded.rows.tolist()]:
-            evidence.keys.add(path)
+
+
+def _key_fields(origin: Origin, decoded: Decoded) -> set[str]:
+    keys = [origin.keys[at] for at in decoded.rows.tolist()]
+    formats = formats_of(keys[0], decoded.frame[0]) if keys and keys[0] else []
+    fitting = (one for one in formats if render(one, decoded.frame).to_list() == keys)
+    return {path for one in fitting for path in fields_of(one)}
 
 
 def _scalars(node: Type, optional: bool = False) -> Iterator[tuple[Type, bool]]:

@@ -7,6 +7,7 @@ When no format does, the gate stops and asks for `home`.
 
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import ne
 
 import msgspec
 import numpy as np
@@ -17,7 +18,7 @@ from headrace.client import headers as h
 from headrace.client.catalog import Catalog
 from headrace.client.homes import Home, home_partitions, key_of
 from headrace.client.inferred import Inferred, catalog_key, inferred_of, state_can_move
-from headrace.client.key_formats import LITERAL, KeyFormat, formats_of, scalars
+from headrace.client.key_formats import KeyFormat, fields_of, formats_of, scalars
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.errors import Blocked
@@ -66,9 +67,12 @@ class HomeInference:
 
     def send_on(self, manifest: Manifest, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
         """Forwards what has passed at its inferred home to the home that was said, to be judged again."""
-        passed = np.flatnonzero(self._unchecked(manifest, arrivals) & (verdicts.outcomes == ACCEPTED))
-        if len(passed):
+        passing = self._unchecked(manifest, arrivals) & (verdicts.outcomes == ACCEPTED)
+        if passing.any():
             homes = Home.of(manifest.keys).keys(decoded, arrivals.batch.keys)
+            olds = self._inferred_home(self._final, overrules_keys=True).keys(decoded, arrivals.batch.keys)
+            # Where the two are one, a second look would find the record itself.
+            passed = np.flatnonzero(passing & np.fromiter(map(ne, olds, homes), bool))
             partitions = np.array(home_partitions(homes, manifest.partitions))[passed]
             verdicts.partitions[passed] = np.where(partitions < 0, arrivals.slots[passed], partitions)
             verdicts.outcomes[passed] = FORWARDED
@@ -111,7 +115,7 @@ class HomeInference:
     def _question(self, batch: "_Keys") -> str:
         stream, known = self._stream, self._known
         if known.formats:
-            fields = ", ".join(_fields(known.formats[0]) or stream.contract.primary_key)
+            fields = ", ".join(fields_of(known.formats[0]) or stream.contract.primary_key)
             what = f"is not made from {fields}, which earlier records went by"
         else:
             what = "is not made from the record's fields in the same way for all records"
@@ -184,7 +188,7 @@ class _Keys:
     def _fitting(self, known: Inferred, rows: NDArray[np.bool_]) -> tuple[KeyFormat, ...]:
         fitting = [one for one in self._candidates(known, rows) if not self._misfit(one)[rows].any()]
         if () in fitting:  # It needs no second spelling, which each batch would have to check.
-            fitting = [one for one in fitting if not (one and set(_fields(one)) <= set(self._primary))]
+            fitting = [one for one in fitting if not (one and set(fields_of(one)) <= set(self._primary))]
         return tuple(fitting)
 
     def _candidates(self, known: Inferred, rows: NDArray[np.bool_]) -> list[KeyFormat]:
@@ -197,8 +201,8 @@ class _Keys:
         return [()] + [
             one
             for one in formats_of(self._keys[row], self._frame[row])
-            if not any(overlaps(path, ignored) for path in _fields(one))
-            and not (known.formats and known.always_null.isdisjoint(_fields(one)))
+            if not any(overlaps(path, ignored) for path in fields_of(one))
+            and not (known.formats and known.always_null.isdisjoint(fields_of(one)))
         ]
 
     def _misfit(self, key_format: KeyFormat) -> NDArray[np.bool_]:
@@ -214,7 +218,3 @@ class _Keys:
         paths = {path for path, _ in scalars(self._frame) if path in known.always_null or not known.formats}
         nulls = self._frame.select(field(path).is_null().all().alias(path) for path in paths)
         return frozenset(path for path in paths if nulls[path].item())
-
-
-def _fields(key_format: KeyFormat) -> list[str]:
-    return [part.source for part in key_format if part.encoding != LITERAL]
