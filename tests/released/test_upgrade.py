@@ -53,8 +53,9 @@ def upgrade(restored):
     send_json(site, "payments", "new-again", account="disk-1", state="new")
     send_json(site, "drivers", "new-driver", lat=52.5, lon=13.4, time=NOON)
     for key in "open", "open-json", "repaired":
-        site.command("quarantine", "replay", "orders", "--key", key, "--set", "amount=7")
-    site.command("quarantine", "replay", "rows", "--key", "stuck", "--set", "amount=ABS(amount)")
+        site.command("quarantine", "replay", "orders", "--key", key, "--set", "amount=2-amount")
+    keys = [word for key in ("stuck", "updated", "deleted") for word in ("--key", key)]
+    site.command("quarantine", "replay", "rows", *keys, "--set", "amount=ABS(amount)")
     seen.databases = databases(site)
     site.drain("gate,connectors,joins")
     seen.databases_after = databases(site)
@@ -114,7 +115,7 @@ def test_totals_continue(upgrade):
     streams = upgrade.status_after["streams"]
     assert {name: tuple(one[key] for key in COUNTS) for name, one in streams.items()} == {
         "orders": (78, 6, 42, 11, 31, 5, 1, 1),
-        "rows": (66, 1, 35, 3, 29, 1, 0, 0),
+        "rows": (66, 3, 35, 5, 29, 1, 0, 0),
         "clicks": (24, 0, 15, 0, 9, 0, 0, 0),
         "daily": (24, 0, 15, 0, 9, 0, 0, 0),
         "payments": (19, 0, 10, 1, 8, 0, 0, 0),
@@ -150,6 +151,12 @@ def test_a_row_that_was_deleted_may_come_back(restored, upgrade):
     assert amounts(restored, "rows.validated", "deleted") == [1, 1]
 
 
+def test_an_old_version_of_a_row_does_not_follow_a_later_one(restored, upgrade):
+    assert amounts(restored, "rows.validated", "updated") == [1, 3]
+    refused = {one.key(): rules_of(one.headers()) for one in restored.read("rows.quarantine")}
+    assert refused[b"updated"] == refused[b"deleted"] == [("superseded", "")]
+
+
 def test_transitions_go_on_from_their_stored_states(restored, upgrade):
     assert ids(restored, "payments.validated", ("paid", "new")) == ["paid"]
     assert [rules_of(one.headers()) for one in restored.read("payments.quarantine")] == [[("life", "state")]]
@@ -168,6 +175,7 @@ def test_quarantine_lists_as_it_did(restored, upgrade):
 
 
 def test_open_records_replay_and_closed_ones_stay_closed(restored, upgrade):
+    """The repair makes 7 of -5. That of `repaired` starts from the original too, and not from -500."""
     wanted = {"open": [7], "open-json": [7], "repaired": [7], "recovered": [5], "discarded": [], "erased": []}
     assert {id: amounts(restored, "orders.validated", id) for id in wanted} == wanted
     assert amounts(restored, "rows.validated", "stuck") == [1, 2]
