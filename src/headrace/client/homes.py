@@ -9,7 +9,6 @@ from confluent_kafka import murmur2
 
 from headrace.client.key_formats import KeyFormat, render
 from headrace.client.manifest import Keys
-from headrace.contracts.contract import Contract
 from headrace.schemas.canonical import field, key_text
 from headrace.schemas.decoder import Decoded
 
@@ -70,19 +69,6 @@ class Home:
         if owns.null_count() and self.primary_key:
             return owns.fill_null(key_of(frame, self.primary_key))
         return owns
-
-
-def home_keys(contract: Contract, decoded: Decoded, keys: Sequence[bytes | None]) -> list[bytes | None]:
-    """For each record of a batch: its partitioned field, else its Kafka key, else its primary key."""
-    homes = list(keys)
-    if paths := contract.partitioned or (contract.primary_key if None in keys else ()):
-        owns = key_of(decoded.frame, paths).to_list()
-        if contract.partitioned and len(owns) == len(homes):
-            return owns
-        for position, own in zip(decoded.rows.tolist(), owns, strict=True):
-            if contract.partitioned or homes[position] is None:
-                homes[position] = own
-    return homes
 
 
 def home_partitions(homes: Sequence[bytes | None], partitions: int) -> list[int]:

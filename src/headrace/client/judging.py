@@ -79,10 +79,6 @@ def key_faults(
     return {}, {}
 
 
-def home_faults(stream: Stream, decoded: Decoded, keys: Keys, homes: Keys) -> tuple[Faults, Faults]:
-    return key_faults(stream, Home(stream.contract.partitioned, ()), decoded, keys, homes)
-
-
 def _lonely(stream: Stream, decoded: Decoded, homes: Keys) -> Iterator[int]:
     """With no home key, or one that no other record can have, a record follows nothing."""
     unshared: list[bytes | None] = [None] * len(decoded.rows)

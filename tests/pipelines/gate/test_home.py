@@ -16,7 +16,7 @@ from headrace.client.inferred import require_usable_home
 from headrace.client.manifest import Keys
 from headrace.client.workspace import Workspace
 from headrace.clock import now_ms
-from headrace.errors import Blocked, ConfigError
+from headrace.errors import Blocked, ConfigError, Unreachable
 from headrace.pipelines.gate.inference import HomeInference
 from tests.desk import Desk
 from tests.events import event, rules_of, write_stream
@@ -29,14 +29,21 @@ LIFE = """\
         implementation: {transitions: {field: note, moves: {NEW: [NEW, PAID]}}}"""
 
 
-class Records(dict):
-    """The catalog's records, as the desk's state is a dict."""
+class Records:
+    """The catalog as a dict, like the desk's state."""
 
-    topic, record = "catalog", dict.get
+    topic = "catalog"
+
+    def __init__(self, desk):
+        self._desk, self._records = desk, {}
+        self.record = self._records.get
+
+    def get(self, name):
+        return self._desk.gate.manifest
 
     def update(self, key, change):
         if record := change():
-            self[key] = msgspec.json.encode(record)
+            self._records[key] = msgspec.json.encode(record)
 
 
 class Inferring(Desk):
@@ -47,7 +54,7 @@ class Inferring(Desk):
     def clear(self):
         super().clear()
         self.first = getattr(self, "first", self.gate)
-        self.catalog, self.gate, self.now = Records(), self.first, now_ms()
+        self.catalog, self.gate, self.now = Records(self), self.first, now_ms()
         self.restart()
 
     def restart(self):
@@ -175,6 +182,18 @@ def test_a_record_whose_old_and_new_home_are_one_passes_once_after_the_answer(tm
     desk = Inferring(tmp_path).send(order(1), key=by_account(order(1))).drain()
     desk.send(order(2, account=None), order(2, account=None), order(3, account="e3"), key=b"stray").question()
     assert desk.say("primaryKey").drain().books == (4, 3, 0, 1)
+
+
+def test_a_worker_that_has_not_heard_the_answer_waits_and_loses_nothing(tmp_path):
+    desk = Inferring(tmp_path).send(order(1), key=by_account(order(1))).drain()
+    desk.send(order(2), key=b"stray").question()
+    outdated, home = desk.gate, murmur2(by_account(order(3)), 4)
+    desk.say("primaryKey").drain().send(order(3), key=by_account(order(3)), partition=home).step(desk.waiting)
+    current, desk.gate = desk.gate, outdated
+    with pytest.raises(Unreachable, match="has yet to read it"):
+        desk.drain()
+    desk.gate = current
+    assert desk.drain().books == (3, 3, 0, 0)
 
 
 def test_under_home_key_an_unkeyed_retry_still_finds_the_inferred_home(tmp_path):

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.client.homes import Home, home_keys, home_partitions
-from headrace.client.judging import home_faults, key_faults
+from headrace.client.homes import Home, home_partitions
+from headrace.client.judging import key_faults
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
@@ -32,17 +32,6 @@ def assign_homes(
     valid = housed(stream, homes, verdicts)
     partitions = np.fromiter(home_partitions(homes, manifest.partitions), np.intp, len(homes))
     verdicts.partitions[valid] = partitions[valid]
-    return homes
-
-
-def find_homes(
-    stream: Stream, partitions: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts
-) -> list[bytes | None]:
-    """Gives the home key of every record that decoded, and of every tombstone. Nothing has left yet."""
-    homes = home_keys(stream.contract, decoded, arrivals.batch.keys)
-    verdicts.note(*home_faults(stream, decoded, arrivals.batch.keys, homes))
-    valid = housed(stream, homes, verdicts)
-    verdicts.partitions[valid] = np.fromiter(home_partitions(homes, partitions), np.intp, len(homes))[valid]
     return homes
 
 

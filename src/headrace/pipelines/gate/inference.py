@@ -7,6 +7,7 @@ When no format does, the gate stops and asks for `home`.
 
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain, compress
 from operator import ne
 
 import msgspec
@@ -21,7 +22,7 @@ from headrace.client.inferred import Inferred, catalog_key, inferred_of, state_c
 from headrace.client.key_formats import KeyFormat, fields_of, formats_of, scalars
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
-from headrace.errors import Blocked
+from headrace.errors import Blocked, Unreachable
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
 from headrace.schemas.canonical import field
@@ -32,6 +33,7 @@ from headrace.schemas.types import overlaps
 _CHECKED = f"{h.OURS}checked", b"true"
 #: For workers to hear of `apply`, and for clocks that disagree.
 _MARGIN_MS = 300_000
+_OUTDATED = "`home` has been applied, and this worker has yet to read it"
 
 
 class HomeInference:
@@ -53,6 +55,10 @@ class HomeInference:
         """Corrects the home keys that the manifest alone gives. Raises Blocked to ask for `home`."""
         keys, applied = arrivals.batch.keys, manifest.keys
         if applied.infers_home and not self._dry_run:
+            if _CHECKED in chain.from_iterable(
+                filter(None, compress(arrivals.batch.headers, arrivals.from_inbox))
+            ):
+                raise Unreachable(_OUTDATED)  # Another worker has heard of it first.
             batch = _Keys(self._stream, arrivals, decoded, verdicts)
             self._learn(batch)
             if batch.needs_other_homes(self._known):
@@ -108,9 +114,14 @@ class HomeInference:
                 raise Blocked(self._question(batch))
 
     def _changed(self, batch: "_Keys") -> Inferred | None:
+        """Nothing changes once `home` is said, so that all workers go by the same formats."""
         stored = inferred_of(self._catalog, self._stream.name)
         changed = batch.fitted(stored) or msgspec.structs.replace(stored, asked=True)
-        return None if changed == stored else changed
+        if changed == stored:
+            return None
+        if not self._catalog.get(self._stream.name).keys.infers_home:
+            raise Unreachable(_OUTDATED)
+        return changed
 
     def _question(self, batch: "_Keys") -> str:
         stream, known = self._stream, self._known
