@@ -69,7 +69,7 @@ def _results(quarantine: Quarantine, parcels: Iterable[Parcel]) -> Iterator[Resu
             yield gate.judge(_at_home(portion, manifest.topics.inbox), states)[0]
             for slot, state in states.items():
                 if state.changes:
-                    stores[slot].apply(Changes(now_ms(), state.changes), offset, wiring.lifetime_ms)
+                    stores.apply(slot, Changes(now_ms(), state.changes), offset, wiring.lifetime_ms)
 
 
 def _at_home(parcels: list[Parcel], inbox: str) -> Batch:
