@@ -23,7 +23,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?)(B?)|B?)", re.IGNORECA
 def _size(text: str) -> int:
     """`GB` is a power of ten. `GiB` is a power of two, as are Kubernetes' `Gi` and Java's `g`."""
     if not (match := _SIZE.fullmatch(text.strip())):
-        raise ValueError(f"{text!r} is not a size; write one like 768MiB or 2GiB")
+        raise click.BadParameter(f"{text!r} is not a size; write one like 768MiB or 2GiB")
     base = 1000 if match[4] and not match[3] else 1024
     return int(float(match[1]) * base ** " KMGT".index((match[2] or " ").upper()))
 

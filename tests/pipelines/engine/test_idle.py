@@ -53,12 +53,11 @@ def test_a_dormant_stream_hears_of_records_new_partitions_and_its_brake(site, mo
     assert site.books() == (3, 3, 0, 0)
 
 
-def test_only_a_look_up_that_allows_it_goes_by_an_earlier_answer(site, monkeypatch):
-    monkeypatch.setattr("headrace.client.catalog._LATELY_SECONDS", 600)
+def test_only_a_look_up_that_allows_it_goes_by_an_earlier_answer(site):
     site.stream()
     catalog = Catalog(site.cluster)
     assert read_brake(catalog, "events") is None
     pause(site.catalog, "events", "an incident")
-    with lately():
+    with lately(600):
         assert read_brake(catalog, "events") is None
     assert read_brake(catalog, "events").reason == "an incident"

@@ -58,15 +58,15 @@ class Budget:
             self._granted.pop(allowance, None)
 
     def grant(self, allowance: "Allowance") -> int:
-        """Jobs with a backlog divide about half of the pool or more, as the others give it up."""
+        """Half of the pool is divided evenly. The rest goes to jobs with a backlog, as others give it up."""
         children = max(self._reserved, self._children())
         with self._lock:
             jobs = max(1, len(self._granted))
             taken = _PROCESS_BYTES + children + jobs * _JOB_BYTES + self.state.used_bytes
             pool = max(_LEAST_POOL_BYTES // 2, self._total - taken)
-            weights = {one: jobs if one.behind else 1 for one in self._granted}
             least = pool // (2 * jobs)
-            fair = least + (pool - jobs * least) * weights[allowance] // sum(weights.values())
+            wanting = [one for one in self._granted if one.behind] or list(self._granted)
+            fair = least + (pool - jobs * least) // len(wanting) if allowance in wanting else least
             others = sum(max(least, held) for one, held in self._granted.items() if one is not allowance)
             self._granted[allowance] = granted = max(least, min(fair, pool - others))
         return granted

@@ -1,0 +1,144 @@
+"""How a worker's memory budget is shared, and how batches are sized by it."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from headrace.cli.streams import _size, run
+from headrace.errors import ConfigError
+from headrace.pipelines.engine import rotation
+from headrace.pipelines.engine.budget import MIB, Budget
+from headrace.pipelines.engine.footprint import Footprint, Underestimated
+from headrace.pipelines.engine.loop import Tuning
+from headrace.pipelines.engine.rotation import Rotation
+from headrace.pipelines.state.bloom import Probes
+from headrace.pipelines.state.memory import StateMemory
+from headrace.pipelines.state.overlay import state_key
+from headrace.schemas.avro import AvroSchema
+from tests.events import SCHEMA
+
+
+def with_field(kind):
+    return {**SCHEMA, "fields": [*SCHEMA["fields"], {"name": "more", "type": kind}]}
+
+
+FLAT, UNIONS = SCHEMA, with_field({"type": "array", "items": ["null", "long", "string"]})
+
+
+def schema(document):
+    return AvroSchema.parse(json.dumps(document))
+
+
+def alone(budget):
+    allowance = budget.join()
+    allowance.renew()
+    allowance.close()
+    return allowance.batch_bytes
+
+
+def test_the_default_budget_has_room_for_full_batches_of_small_records():
+    assert Footprint(schema(FLAT)).of(Tuning.most_records, 150 * Tuning.most_records) < 0.9 * alone(
+        Budget(monitor=True)
+    )
+
+
+def test_jobs_never_hold_more_together_than_one_would_alone():
+    budget = Budget()
+    whole, jobs = alone(budget), [budget.join() for _ in range(8)]
+    for behind in range(9):
+        for number, job in enumerate(jobs * 2):
+            job.renew(behind=number % 8 < behind)
+            assert sum(one.batch_bytes for one in jobs) <= whole
+    assert max(one.batch_bytes for one in jobs) < 1.01 * min(one.batch_bytes for one in jobs)
+
+
+def test_a_job_with_a_backlog_gets_what_idle_ones_give_up():
+    budget = Budget()
+    busy, *idle = [budget.join() for _ in range(20)]
+    for job in *idle, busy:
+        job.renew()
+    even = busy.batch_bytes
+    for job in busy, *idle, busy:
+        job.renew(behind=job is busy)
+    assert busy.batch_bytes > 10 * even
+    assert min(job.batch_bytes for job in idle) > 0.49 * even
+
+
+def test_the_monitor_counts_and_more_so_when_it_grows():
+    assert (
+        alone(Budget())
+        > alone(Budget(monitor=True))
+        > alone(Budget(monitor=True, children=lambda: 400 * MIB))
+    )
+
+
+def test_a_budget_too_small_is_refused_with_one_that_would_do():
+    with pytest.raises(ConfigError, match=r"300 MiB is too small.*`--memory (\d+)MiB`") as refusal:
+        Budget(300 * MIB, monitor=True).require_enough(3)
+    enough = _size(str(refusal.value).split("`")[1].split()[1])
+    Budget(enough, monitor=True).require_enough(3)
+    with pytest.raises(ConfigError):
+        Budget(enough, monitor=True).require_enough(4)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("1GiB", 2**30),
+        ("1.5 gib", 3 * 2**29),
+        ("512Mi", 2**29),
+        ("2g", 2**31),
+        ("800MB", 8 * 10**8),
+        ("4096", 4096),
+    ],
+)
+def test_sizes_are_written_as_elsewhere(text, size):
+    assert _size(text) == size
+
+
+def test_what_is_no_size_is_a_usage_error():
+    result = CliRunner().invoke(run, ["--memory", "plenty"])
+    assert (result.exit_code, "write one like 768MiB" in result.output) == (2, True)
+
+
+def test_a_writers_costlier_schema_has_the_batch_sized_again_once():
+    footprint = Footprint(schema(FLAT))
+    flat, lookup = footprint.per_byte, footprint.watching({1: schema(FLAT), 2: schema(UNIONS)}.get)
+    lookup(1)
+    with pytest.raises(Underestimated):
+        lookup(2)
+    lookup(2)
+    assert footprint.per_byte > 10 * flat
+
+
+def test_bloom_filters_keep_to_their_room_and_give_it_back():
+    memory, probes = StateMemory(0, 100_000), Probes([state_key(b"%d" % n) for n in range(1_000)])
+    filters = [memory.new_filter(40_000) for _ in range(30)]
+    for bloom in filters:
+        bloom.add(probes)
+    filters.append(memory.saved_filter(filters[0].dump()))
+    assert all(bloom.may_hold(probes).all() for bloom in filters)
+    assert 90_000 < memory.used_bytes < 101_000
+    del filters, bloom
+    assert memory.used_bytes == 0
+
+
+def test_starved_partitions_get_turns_until_all_have_been_read(monkeypatch):
+    monkeypatch.setattr(rotation, "_TURN_SECONDS", -1)
+    turns, backlog, read = Rotation(), set("abc"), []
+    for _ in range(6):
+        read.append(min(backlog - turns.skipped))
+        turns.observe(read[-1:], (), lambda: backlog - turns.skipped)
+    assert read == list("abcabc")
+
+
+@pytest.mark.parametrize(("heard", "ended"), [("", ""), ("b", "b")])
+def test_a_turn_ends_when_the_starved_partitions_have_no_more(monkeypatch, heard, ended):
+    turns = Rotation()
+    with monkeypatch.context() as patch:
+        patch.setattr(rotation, "_TURN_SECONDS", -1)
+        turns.observe("a", (), lambda: set("ab"))
+    assert turns.skipped == {"a"}
+    turns.observe(heard, ended, set)
+    assert not turns.skipped

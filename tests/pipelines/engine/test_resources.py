@@ -1,0 +1,97 @@
+"""A worker that is short of memory or of disk space."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.errors import HeadraceError
+from headrace.ops.seat import take_seat
+from headrace.pipelines.engine.budget import Allowance
+from headrace.pipelines.gate.plan import GatePlan
+from headrace.pipelines.state.disk import DiskFull, disk_faults
+from headrace.pipelines.state.generation import Generation
+from headrace.pipelines.state.store import Store
+from headrace.schemas.registry import Registry
+from tests.events import avro, event
+from tests.pipelines.engine.test_budget import UNIONS, schema
+from tests.site import eventually
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Its free space is what the test says."""
+    disk = SimpleNamespace(f_bavail=2**40, f_frsize=1)
+    monkeypatch.setattr(os, "statvfs", lambda path: disk)
+    return disk
+
+
+def test_batches_are_cut_to_their_decoded_size_and_a_larger_record_still_passes(site, monkeypatch):
+    monkeypatch.setattr(Allowance, "batch_bytes", 2**22)
+    monkeypatch.setattr(Allowance, "write_buffer_bytes", 100)
+    process, sizes = GatePlan.process, []
+
+    def noting(plan, batch, *rest):
+        result = process(plan, batch, *rest)
+        sizes.append((len(batch), batch.size))
+        return result
+
+    monkeypatch.setattr(GatePlan, "process", noting)
+    site.stream()
+    # Only the writer's schema has the array, which is decoded all the same.
+    schema_id = Registry(site.env.registry).register(f"{site.env.prefix}unions", schema(UNIONS))
+    records = [event(n, more=[7] * (20_000 if n == 30 else 500)) for n in range(60)]
+    values = [avro(record, schema_id, UNIONS) for record in records]
+    site.send(values * 2)
+    site.drain()
+    assert sorted(message.value() for message in site.read("validated")) == sorted(values)
+    assert site.books() == (120, 60, 0, 60)
+    assert max(size for records, size in sizes if records > 1) < 2**22 / 100
+
+
+@pytest.mark.parametrize("rocksdb_fails", [False, True])
+def test_a_full_disk_keeps_the_state_and_the_stream_waiting_until_there_is_room(
+    site, disk, monkeypatch, rocksdb_fails
+):
+    put, wipe, wiped = Generation.put, Store.wipe, []
+
+    def failing(generation, values):
+        if rocksdb_fails and not disk.f_bavail:
+            with disk_faults(site.root):
+                raise Exception("IO error: No space left on device: While appending to file")
+        put(generation, values)
+
+    monkeypatch.setattr(Generation, "put", failing)
+    site.stream()
+    with site.running():
+        site.send([event(n) for n in range(40)], key=lambda record: record["id"])
+        eventually(lambda: site.status()["accepted"] == 40)
+        monkeypatch.setattr(Store, "wipe", lambda store: wiped.append(wipe(store)))
+        disk.f_bavail = 0
+        site.send([event(40)], key=lambda record: record["id"])
+        eventually(lambda: site.status()["gate"] == "waiting")
+        site.send([event(n) for n in range(50)], key=lambda record: record["id"])
+        for _ in range(5):
+            time.sleep(0.3)
+            (reason,) = (status := site.status())["waiting"]
+            assert "the state disk is full; free at least 2 MiB" in reason
+            assert status["accepted"] <= 41
+        disk.f_bavail = 2**40
+        eventually(lambda: site.books() == (91, 50, 0, 41) and site.status()["gate"] == "ok")
+    assert not wiped
+
+
+def test_a_start_on_a_full_disk_says_so(tmp_path, disk):
+    disk.f_bavail = 0
+    with (
+        pytest.raises(DiskFull, match=f"disk is full; free at least 1 MiB for {tmp_path}"),
+        take_seat(tmp_path, "test"),
+    ):
+        pass
+
+
+def test_a_start_in_a_folder_that_cannot_be_written_says_so(tmp_path):
+    (tmp_path / ".headrace").touch()
+    with pytest.raises(HeadraceError, match="cannot write the state in"), take_seat(tmp_path, "test"):
+        pass

@@ -1,0 +1,64 @@
+"""A consumer's limits follow the size of its records."""
+
+from contextlib import closing
+
+from headrace.prefetch import Prefetch
+from headrace.scans import Scanner
+from headrace.settings import Environment, RegistrySettings
+
+MIB = 2**20
+ENV = Environment("test", "", RegistrySettings(""))
+LZ4_MOST_RATIO = 255
+
+
+def after(records, size, brokers=1):
+    prefetch = Prefetch(32 * MIB)
+    prefetch.brokers = brokers
+    prefetch.limiting(ENV)
+    prefetch.observe(records, records * size)
+    return prefetch
+
+
+def test_a_first_fetch_cannot_decompress_to_more_than_the_queue():
+    assert Prefetch(32 * MIB).limiting(ENV).consumer["fetch.max.bytes"] * LZ4_MOST_RATIO < 32 * MIB
+
+
+def test_small_records_earn_larger_fetches_once_a_queue_of_them_is_read():
+    assert not after(10, 100).outdated
+    prefetch = after(1_000, 100)
+    assert prefetch.outdated
+    assert prefetch.limiting(ENV).consumer["fetch.max.bytes"] == MIB // 2
+    assert not prefetch.outdated
+
+
+def test_large_records_after_small_ones_bring_the_limits_down_at_once():
+    prefetch = after(100_000, 100)
+    prefetch.limiting(ENV)
+    prefetch.observe(1_000, 1_000 * 100_000)
+    assert prefetch.outdated
+    assert prefetch.limiting(ENV).consumer["queued.min.messages"] * 100_000 < 32 * MIB
+
+
+def test_brokers_share_the_fetch_size():
+    one, six = (after(1_000, 5_000, brokers).limiting(ENV).consumer["fetch.max.bytes"] for brokers in (1, 6))
+    assert six == one // 6
+
+
+def test_a_limit_that_the_user_set_stays():
+    env = Environment("test", "", RegistrySettings(""), consumer={"fetch.max.bytes": 5 * MIB})
+    assert Prefetch(MIB).limiting(env).consumer["fetch.max.bytes"] == 5 * MIB
+
+
+def test_a_scan_that_changes_its_consumer_reads_each_record_once(site):
+    topic = site.cluster.topic(site.create_topic("sizes", 3))
+    with site.producer(**{"batch.num.messages": 20}) as producer:
+        for number in range(1_800):
+            producer.produce(topic.name, bytes(20_000 if 900 <= number < 1_200 else 10), partition=number % 3)
+    spans = dict(zip(topic.partitions, (range(5, 10), range(600), range(100, 550)), strict=True))
+    with closing(Scanner(site.env, 200_000)) as scanner:
+        first = scanner._consumer
+        read = [(message.partition(), message.offset()) for message in scanner.read(spans)]
+        assert scanner._consumer is not first
+    assert sorted(read, key=lambda one: one[0]) == [
+        (p.number, at) for p, span in spans.items() for at in span
+    ]
