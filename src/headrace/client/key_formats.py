@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from headrace.schemas.canonical import field, key_text
 
-_LITERAL = "literal"
+LITERAL = "literal"
 #: The registry's framing: a zero byte and a schema id.
 _FRAME = 5
 #: Between binary fields there is at most a union's index, or Protobuf's message index and tag.
@@ -44,7 +44,7 @@ def render(key_format: KeyFormat, frame: pl.DataFrame) -> pl.Series:
     columns = dict(scalars(frame))
     parts = []
     for encoding, source in key_format:
-        if encoding == _LITERAL:
+        if encoding == LITERAL:
             parts.append(pl.Series([bytes.fromhex(source)]))
         elif source in columns and _ENCODINGS[encoding].takes(columns[source]):
             parts.append(_ENCODINGS[encoding].encode(frame.select(field(source)).to_series()))
@@ -54,7 +54,7 @@ def render(key_format: KeyFormat, frame: pl.DataFrame) -> pl.Series:
 
 
 def fields_of(key_format: KeyFormat) -> list[str]:
-    return [part.source for part in key_format if part.encoding != _LITERAL]
+    return [part.source for part in key_format if part.encoding != LITERAL]
 
 
 def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
@@ -86,7 +86,7 @@ def _literals(key: bytes, chosen: tuple[_Match, ...]) -> list[bytes]:
 def _parts(key: bytes, chosen: tuple[_Match, ...]) -> Iterator[KeyPart]:
     for index, literal in enumerate(_literals(key, chosen)):
         if literal:
-            yield KeyPart(_LITERAL, literal.hex())
+            yield KeyPart(LITERAL, literal.hex())
         if index < len(chosen):
             yield chosen[index].part
 
