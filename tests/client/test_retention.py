@@ -41,7 +41,8 @@ def test_validated_records_expire_by_when_they_were_written_and_others_topics_ar
 
 def test_workers_expire_a_join_s_outputs_by_the_shorter_retention_of_its_sides(site, monkeypatch):
     write_join(site.root)
-    write_stream(site.root, "drivers", PIPELINE, schema=PLACED, more=TWO_DAYS)
+    for name, more in ("orders", ""), ("drivers", TWO_DAYS):
+        write_stream(site.root, name, f"{PIPELINE}\nhome: key", schema=PLACED, more=more)
     site.apply()
     now = now_ms()
     for name in "orders", "drivers":
