@@ -15,6 +15,7 @@ from headrace.ops.console.tokens import Note, Tokens, posted
 from headrace.ops.metrics.pulse import Pulse
 from headrace.ops.seat import Seat
 from headrace.ops.worker import Duty
+from headrace.pipelines.state.disk import unusable
 from headrace.settings import Environment
 from headrace.stackdir import HOST
 
@@ -73,5 +74,8 @@ class _WebJob(ChildJob):
         self._wanted = self._wanted or bool(self._callers.poll(100))
         if not self._wanted:
             return 0
-        self._pulse.beat()
+        try:
+            self._pulse.beat()
+        except OSError as error:
+            raise unusable(self._pulse.file.parent, error) from None
         return super().step()
