@@ -1,14 +1,18 @@
 """How much memory it takes to process records, estimated from their size and schemas before decoding."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from headrace.client.sizes import record_bytes
 from headrace.pipelines.engine.batch import Batch
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.types import Type
+
+if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars to load.
+    from headrace.schemas.avro import AvroSchema
+    from headrace.schemas.types import Type
 
 Ref = TypeVar("Ref")
 
