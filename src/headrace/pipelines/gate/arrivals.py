@@ -44,6 +44,8 @@ class Arrivals:
     forwarded_from: dict[int, str] = field(default_factory=dict)
     #: The positions that have yet to be charged to the rate limits, when they get home.
     uncounted: set[int] = field(default_factory=set)
+    #: The positions that are checked here at an earlier home, and get their verdict at the present one.
+    in_transit: set[int] = field(default_factory=set)
     #: Under two versions, the major version of each record that decoded.
     majors: dict[int, int] = field(default_factory=dict)
     #: Whether the records are versions of rows.

@@ -73,6 +73,10 @@ def identify(
             seen = prints.aligned(places.tolist(), keys, firsts, state) if migrated else firsts
             prints.enter(state)
             _judge(stream, prints, places.tolist(), keys, seen, accept, state, verdicts)
+            if arrivals.in_transit and not (stream.pipeline.dedupe.updates == "accept" or verdicts.observing):
+                # They may yet be conflicts, and only accepted records are remembered.
+                for key in compress(keys, map(arrivals.in_transit.__contains__, places.tolist())):
+                    state.changes.pop(key, None)
         elif accept:
             for index, position in enumerate(places.tolist()):
                 accept(index, position)
