@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from confluent_kafka import TopicCollection
 from confluent_kafka.admin import (
@@ -84,9 +85,9 @@ def _lacks_authorizer(admin: AdminClient, broker: int) -> bool:
 
 def _list_acls(admin: AdminClient) -> list[AclBinding]:
     """librdkafka turns a refusal into an empty list, so ask only with the right to."""
-    every = AclBindingFilter(
-        ResourceType.ANY, None, ResourcePatternType.ANY, None, None, AclOperation.ANY, AclPermissionType.ANY
-    )
+    anything: Any = None  # As the client documents it, though its annotations ask for text.
+    resource = ResourceType.ANY, anything, ResourcePatternType.ANY
+    every = AclBindingFilter(*resource, anything, anything, AclOperation.ANY, AclPermissionType.ANY)
     return list(admin.describe_acls(every, request_timeout=kafka.TIMEOUT).result())
 
 
