@@ -66,7 +66,9 @@ def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
         if encoding.takes(dtype) and (encoded := encoding.encode(row.select(field(path)).to_series())[0])
         for found in re.finditer(b"(?=%s)" % re.escape(encoded), key)
     ]
-    longest = sorted(sorted(matches, key=lambda one: one.start - one.end)[:_MOST_MATCHES])
+    spans = {(one.start, one.end) for one in matches}
+    telling = [one for one in matches if not _is_chance(key, one, spans)]
+    longest = sorted(sorted(telling, key=lambda one: one.start - one.end)[:_MOST_MATCHES])
     choices = [
         chosen
         for size in range(1, _MOST_FIELDS + 1)
@@ -75,6 +77,13 @@ def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
     ]
     choices.sort(key=lambda chosen: sum(one.start - one.end for one in chosen))
     return [tuple(_parts(key, chosen)) for chosen in choices[:_MOST_FORMATS]]
+
+
+def _is_chance(key: bytes, match: _Match, spans: set[tuple[int, int]]) -> bool:
+    """A zero in the framing, or a match inside a longer one. Every batch would have to check it."""
+    if match.end <= _FRAME < len(key) and not any(key[: match.end]):
+        return True
+    return any(start <= match.start and match.end <= end for start, end in spans - {match[:2]})
 
 
 def _literals(key: bytes, chosen: tuple[_Match, ...]) -> list[bytes]:
