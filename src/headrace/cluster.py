@@ -10,6 +10,7 @@ from confluent_kafka import (
     OFFSET_INVALID,
     Consumer,
     ConsumerGroupTopicPartitions,
+    IsolationLevel,
     KafkaError,
     KafkaException,
     Message,
@@ -182,6 +183,10 @@ class Cluster:
         """The high watermarks. A consumer's own idea of the end stops at the first open transaction."""
         return self._offsets(partitions, OffsetSpec.latest())
 
+    def stable_ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        """Where the first open transaction begins, else the high watermark."""
+        return self._offsets(partitions, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
+
     def offsets_at(self, partitions: list[Partition], time_ms: int) -> dict[Partition, int]:
         """Each partition's first record at or after the time, else its end."""
         ends = self.ends(partitions)
@@ -263,12 +268,18 @@ class Cluster:
 
     @_patient
     def _offsets(
-        self, attempt: Attempt, partitions: Collection[Partition], spec: OffsetSpec
+        self,
+        attempt: Attempt,
+        partitions: Collection[Partition],
+        spec: OffsetSpec,
+        isolation: IsolationLevel = IsolationLevel.READ_UNCOMMITTED,
     ) -> dict[Partition, int]:
         request = {TopicPartition(*partition): spec for partition in partitions}
         if not request:
             return {}
-        answers = attempt.client.list_offsets(request, request_timeout=attempt.seconds)
+        answers = attempt.client.list_offsets(
+            request, isolation_level=isolation, request_timeout=attempt.seconds
+        )
         found = {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
         # Where one leader of several does not answer, the client reports no error for its partitions.
         if silent := [partition for partition, offset in found.items() if offset == OFFSET_INVALID]:

@@ -4,9 +4,8 @@ from confluent_kafka import KafkaError
 
 from headrace.errors import Blocked, Unreachable
 
-_LASTING = frozenset(
+_DENIED = frozenset(
     {
-        # The login or a right.
         KafkaError._AUTHENTICATION,
         KafkaError._SSL,
         KafkaError.SASL_AUTHENTICATION_FAILED,
@@ -15,6 +14,10 @@ _LASTING = frozenset(
         KafkaError.GROUP_AUTHORIZATION_FAILED,
         KafkaError.TOPIC_AUTHORIZATION_FAILED,
         KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+    }
+)
+_LASTING = frozenset(
+    {
         # A topic that is gone.
         KafkaError._UNKNOWN_TOPIC,
         KafkaError._UNKNOWN_PARTITION,
@@ -40,4 +43,8 @@ _LASTING = frozenset(
 
 def failure_of(what: str, error: KafkaError) -> Unreachable:
     """The error to raise when `what` failed: Blocked if trying again cannot help."""
+    if error.code() in _DENIED:
+        return Blocked(
+            f"{what}: {error.str().rstrip('.')}; `headrace doctor` checks the login and its rights"
+        )
     return (Blocked if error.code() in _LASTING else Unreachable)(f"{what}: {error.str()}")

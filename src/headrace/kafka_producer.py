@@ -1,10 +1,11 @@
-"""confluent-kafka's producer, without two of its traps."""
+"""confluent-kafka's producer, with a flush, a queue and errors that can be relied on."""
 
 import math
 import time
 from typing import Any
 
 import confluent_kafka
+from confluent_kafka import KafkaError, KafkaException
 
 #: librdkafka's defaults.
 _LARGEST_BYTES, _QUEUE_KBYTES = 1_000_000, 1_048_576
@@ -28,9 +29,18 @@ class Producer(confluent_kafka.Producer):
         deadline = time.monotonic() + (timeout if timeout >= 0 else math.inf)
         try:
             return self._flush_until(deadline)
-        except confluent_kafka.KafkaException:
+        except KafkaException:
             self._flush_until(deadline)
             raise
+
+    def cause_of(self, error: KafkaError) -> KafkaError:
+        """What has failed the transaction, where `error` says only that something has."""
+        if error.code() in (KafkaError._STATE, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
+            try:
+                self.begin_transaction()  # It fails at once, with the cause.
+            except KafkaException as failure:
+                error = failure.args[0]
+        return error
 
     def _flush_until(self, deadline: float) -> int:
         while True:

@@ -1,6 +1,7 @@
 """A connector's API, opened: whole pages, within the budget, tried again where that can help."""
 
 import logging
+import math
 import os
 import random
 import threading
@@ -62,8 +63,9 @@ class Api:
         With `personal`, errors do not quote the API's replies.
         """
         self.connector = connector
-        #: Why no page is coming, while a retry or the budget holds it up.
-        self.waiting: str | None = None
+        self._waiting: str | None = None
+        #: When the request under way was made.
+        self._asked = math.inf
         #: What looks wrong and stops nothing, each said once.
         self.notes: list[str] = []
         #: After ApiUnavailable: when the next request may go, and why not before.
@@ -79,6 +81,14 @@ class Api:
             if connector.python
             else HttpSource(connector, self._secrets, self._spend, self.note)
         )
+
+    @property
+    def waiting(self) -> str | None:
+        """Why no page is coming, while a retry, the budget or a function that hangs holds it up."""
+        limit = self.connector.limits.reply_time.total_seconds()
+        if self.connector.python and time.monotonic() - self._asked > limit:
+            return f"{self._name} has not returned within limits.replyTime, {limit:g}s; give it timeouts"
+        return self._waiting
 
     def fetch(self, request: PageRequest) -> Fetched:
         """Blocks. Raises ApiUnavailable, a PermanentError or Closed."""
@@ -143,11 +153,11 @@ class Api:
             error.__cause__ = error.__context__ = None
             return error.with_traceback(None)
         finally:
-            self.waiting = None
+            self._waiting, self._asked = None, math.inf
 
     def _spend(self) -> None:
         while self._budget and (refusal := self._budget.take()):
-            if refusal[1] != self.waiting:
+            if refusal[1] != self._waiting:
                 log.log(
                     logging.WARNING if "Redis" in refusal[1] else logging.DEBUG,
                     "%s: %s",
@@ -155,10 +165,10 @@ class Api:
                     refusal[1],
                 )
             self._wait(*refusal)
-        self.waiting = None
+        self._waiting, self._asked = None, time.monotonic()
 
     def _wait(self, seconds: float, reason: str) -> None:
-        self.waiting = reason
+        self._waiting = reason
         if self.closed.wait(seconds):
             raise Closed
 

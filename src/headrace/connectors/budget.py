@@ -6,7 +6,7 @@ from redis.retry import Retry
 
 from headrace.connectors.sections import Budget
 from headrace.durations import milliseconds
-from headrace.errors import ConfigError
+from headrace.errors import Blocked, ConfigError
 
 # The list holds the time of each request in the window, in microseconds by Redis's clock.
 # Returns 0 after taking a place, else the microseconds until one is free.
@@ -42,9 +42,13 @@ class SharedBudget:
         self._take = self._redis.register_script(_TAKE)
 
     def take(self) -> tuple[float, str] | None:
-        """None if a request may go now. Else the seconds to wait before asking again, and why."""
+        """None if a request may go. Else the seconds to wait before asking again, and why. Raises Blocked."""
         try:
             wait = int(self._take([self._key], self._arguments))
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise Blocked(
+                f"Redis, which holds the request budget, refuses the login ({type(error).__name__})"
+            ) from None
         except redis.RedisError as error:
             return (
                 _OUTAGE_PAUSE,

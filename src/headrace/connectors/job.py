@@ -2,12 +2,16 @@
 
 import logging
 import time
+from contextlib import closing
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from headrace.connectors.feed import Feed
 from headrace.connectors.orders import ask_for_pass
-from headrace.connectors.saved import Saved, Trouble
+from headrace.connectors.saved import MOST_REASON, Saved, Trouble
 from headrace.connectors.shift import Shift
+from headrace.connectors.writer import CursorWriter
 from headrace.contracts.stream import Stream
 from headrace.errors import HeadraceError, Refused
 
@@ -61,7 +65,12 @@ class ConnectorJob:
             raise
 
     def say_waiting(self, reason: str) -> None:
-        """A step fails only for want of Kafka, where the reason would have to be written."""
+        """Saves a reason that needs a person. Any other is an outage of Kafka, where it would be written."""
+        trouble, share = Trouble("unavailable", reason[:MOST_REASON]), self._membership.share
+        if trouble.blocked and share and share.slots and self._shift is None:
+            with closing(CursorWriter(self._feed.store, self._feed.raw_topic())) as writer:
+                if writer.saved.trouble != trouble:
+                    writer.commit(replace(writer.saved, trouble=trouble))
 
     def drained(self) -> bool:
         """Whether a pass has ended since the drain began, whoever made it. Raises if none will."""
@@ -118,8 +127,10 @@ class ConnectorJob:
         self._passes = saved.passes if self._passes is None else min(self._passes, saved.passes)
 
     def _require_hope(self, trouble: Trouble | None) -> None:
+        if trouble and trouble.blocked and self._shift:
+            return  # This worker is trying again, and its steps fail if the trouble has not gone.
         if trouble and trouble.kind != "slowed":
-            error = Refused if trouble.kind == "failed" else GaveUp
+            error = Refused if trouble.kind == "failed" or trouble.blocked else GaveUp
             raise error(f"connector {self._feed.name}: {trouble.reason}")
 
     def _tell(self, before: Saved, now: Saved) -> None:

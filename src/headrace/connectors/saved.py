@@ -6,9 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.connectors.cursor import Cursor
+from headrace.errors import NEEDS_A_PERSON
 
 VERSION = 1
 _METADATA_BYTES = 4_000
+MOST_REASON = 2_000
 
 
 class Trouble(msgspec.Struct, frozen=True):
@@ -17,6 +19,11 @@ class Trouble(msgspec.Struct, frozen=True):
     reason: str
     #: The tags of the items that the raw topic cannot take, if that is the reason.
     too_big: tuple[str, ...] = ()
+
+    @property
+    def blocked(self) -> bool:
+        """Whether the worker keeps trying what will not succeed until a person acts."""
+        return self.reason.startswith(NEEDS_A_PERSON)
 
 
 class Saved(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,14 +11,13 @@ from headrace.connectors.feed import Feed
 from headrace.connectors.guarantees import Guarantee, guarantee
 from headrace.connectors.outlet import ItemsTooBig, Outlet
 from headrace.connectors.reader import Batch, Reader
-from headrace.connectors.saved import Saved, Trouble
+from headrace.connectors.saved import MOST_REASON, Saved, Trouble
 from headrace.connectors.writer import CursorWriter
 from headrace.contracts.stream import Stream
 from headrace.errors import HeadraceError, Unreachable
 
 BATCH_ITEMS = 10_000
 _LOOK_SECONDS = 1.0
-_MOST_REASON = 2_000
 
 
 class Shift:
@@ -54,13 +53,13 @@ class Shift:
         try:
             return 0 if self.resting else self._read()
         except ApiUnavailable as error:
-            self._note(Trouble("unavailable", str(error)[:_MOST_REASON]))
+            self._note(Trouble("unavailable", str(error)[:MOST_REASON]))
         except Unreachable:
             raise
         except HeadraceError as error:
             self._close_reader()
             tags = error.tags if isinstance(error, ItemsTooBig) else ()
-            self._note(Trouble("failed", str(error)[:_MOST_REASON], tags))
+            self._note(Trouble("failed", str(error)[:MOST_REASON], tags))
         return 0
 
     def is_outdated(self) -> bool:
@@ -82,17 +81,20 @@ class Shift:
     def _begin(self) -> None:
         """Gives a failed connector another try, and writes an offset again that was deleted or reset."""
         writer, committed = self._writer, self._feed.store.committed()
-        fresh = replace(self.saved, trouble=None)
+        trouble = self.saved.trouble
+        # Each retry is a new shift, so this trouble stays until a batch commits, if one is to come.
+        stays = trouble and trouble.blocked and (self._feed.connector.interval or not self.saved.finished)
+        fresh = replace(self.saved, trouble=trouble if stays else None)
         if writer.offset is not None and committed != (writer.offset, fresh.metadata()):
             writer.commit(fresh)
-        self._note(None)
+        self._note(fresh.trouble)
         self._begun = True
 
     def _read(self) -> int:
         if batch := self._next_batch():
             return self._commit(batch)
         if (reason := self._api.waiting) and not self.saved.trouble:
-            self._note(Trouble("slowed", reason[:_MOST_REASON]))
+            self._note(Trouble("slowed", reason[:MOST_REASON]))
         return 0
 
     @unexpected_as_permanent()

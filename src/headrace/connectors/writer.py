@@ -50,7 +50,7 @@ class CursorWriter:
         # Sent as no member of the group, so that neither a rebalance nor a running worker refuses it.
         with closing(kafka.consumer(env, store.group)) as consumer:
             self._group = consumer.consumer_group_metadata()
-        with _failing_as("cannot start transactions"):
+        with self._failing_as("cannot start transactions"):
             self._producer.list_topics(store.partition.topic, kafka.TIMEOUT)  # Else it waits 500 ms to retry.
             self._producer.init_transactions(kafka.TIMEOUT)
         self.offset, self.saved = store.latest(raw.id)
@@ -58,7 +58,7 @@ class CursorWriter:
     def commit(self, saved: Saved, records: Iterable[Record] = ()) -> None:
         if self._store.cluster.topic(self._raw.name).id != self._raw.id:
             raise Unreachable(f"{self._raw.name} was made again, so the connector starts again")
-        with _failing_as("cannot commit"):
+        with self._failing_as("cannot commit"):
             self._producer.begin_transaction()
             self._send(self._raw.name, records, self._headers)
             offset = self._send_cursor(saved)
@@ -96,10 +96,9 @@ class CursorWriter:
             raise KafkaException(reports[0][0] if reports else KafkaError(KafkaError._TIMED_OUT))
         return offset_of(reports[0][1])
 
-
-@contextmanager
-def _failing_as(what: str) -> Iterator[None]:
-    try:
-        yield
-    except KafkaException as failure:
-        raise failure_of(what, failure.args[0]) from None
+    @contextmanager
+    def _failing_as(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as failure:
+            raise failure_of(what, self._producer.cause_of(failure.args[0])) from None

@@ -18,7 +18,7 @@ from headrace.connectors.folder import cautions, connector_files, load_connector
 from headrace.connectors.job import ConnectorJob
 from headrace.connectors.report import report
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError
+from headrace.errors import NEEDS_A_PERSON, Blocked, ConfigError
 from headrace.ops.worker import Duty
 from headrace.pipelines.engine.membership import Membership
 from headrace.pipelines.gate.geohash import locate
@@ -56,13 +56,15 @@ def connector_duties(
 
 
 def connector_statuses(workspace: Workspace, catalog: Catalog) -> dict[str, dict[str, Any]]:
-    """One that cannot run, for a fault in its file or for want of `apply`, has only a health and a reason."""
+    """One that cannot run, as for a fault in its file or a missing topic, has only a health and a reason."""
     statuses = {}
     for name in connector_files(workspace):
         try:
             statuses[name] = report(open_feed(workspace, catalog, name))
         except ConfigError as error:
             statuses[name] = {"health": "failed", "reason": str(error)}
+        except Blocked as error:
+            statuses[name] = {"health": "waiting", "reason": f"{NEEDS_A_PERSON}{error}"}
     return statuses
 
 

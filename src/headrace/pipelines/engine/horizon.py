@@ -1,12 +1,23 @@
 """Knowing when everything that had arrived by some moment has an outcome."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.pipelines.engine import positions
 from headrace.pipelines.engine.plan import Wiring
 from headrace.scans import Partition
+
+
+class Lag(NamedTuple):
+    """The partitions that keep a horizon from being passed."""
+
+    wiring: Wiring
+    ends: dict[Partition, int]
+    reached: dict[Partition, int]
+    #: Those that other workers hold.
+    elsewhere: set[Partition]
 
 
 class Horizon:
@@ -19,7 +30,9 @@ class Horizon:
 
     def __init__(self, cluster: Cluster, wirings: Sequence[Wiring]) -> None:
         self.time = now_ms()
-        self._cluster = cluster
+        #: As the last call of `passed` found it.
+        self.lag: Lag | None = None
+        self.cluster = cluster
         self._legs = [
             (one, leg)
             for one in wirings
@@ -33,8 +46,9 @@ class Horizon:
             wiring = self._legs[0][0]
             reached = dict(own) if wiring is self._legs[-1][0] else {}
             if others := self._ends.keys() - reached.keys():
-                reached |= positions.current(wiring, self._cluster.committed(wiring.group, others))
-            if any(reached.get(partition, -1) < end for partition, end in self._ends.items()):
+                reached |= positions.current(wiring, self.cluster.committed(wiring.group, others))
+            if ends := {p: end for p, end in self._ends.items() if reached.get(p, -1) < end}:
+                self.lag = Lag(wiring, ends, {p: reached.get(p, -1) for p in ends}, others & ends.keys())
                 return False
             passed, leg = self._ends, self._legs[0]
             self._ends = self._ends_of(1)
@@ -45,4 +59,4 @@ class Horizon:
         return True
 
     def _ends_of(self, index: int) -> dict[Partition, int]:
-        return self._cluster.ends(self._legs[index][1]) if self._legs[index:] else {}
+        return self.cluster.ends(self._legs[index][1]) if self._legs[index:] else {}
