@@ -1,5 +1,6 @@
 """A connector, with the stream that it feeds and the places where its state is kept."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from headrace.client.catalog import Catalog
 from headrace.cluster import Topic
 from headrace.connectors.api import Api
 from headrace.connectors.connector import Connector
+from headrace.connectors.reader import BATCH_BYTES
 from headrace.connectors.store import CursorStore
 
 
@@ -20,6 +22,8 @@ class Feed:
     root: Path
     #: Whether its stream has personal fields.
     personal: bool
+    #: The bytes of items that one transaction may hold now.
+    batch_bytes: Callable[[], int] = BATCH_BYTES.__int__
 
     @cached_property
     def store(self) -> CursorStore:

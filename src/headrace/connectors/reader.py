@@ -19,7 +19,7 @@ from headrace.errors import HeadraceError, Refused
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 8 * 2**20
+BATCH_BYTES = 8 * 2**20
 _MAX_RESTARTS = 3
 
 
@@ -55,8 +55,8 @@ class Reader:
             return False
         return self._connector.interval is None or (self._once and state.passes > self._passes_before)
 
-    def read(self, items: int = 5_000, wait: float = 0.5) -> Batch | None:
-        """Gathers whole pages until there are `items` or 8 MiB, `wait` seconds are over, or the pass ends.
+    def read(self, items: int = 5_000, wait: float = 0.5, size: int = BATCH_BYTES) -> Batch | None:
+        """Gathers whole pages until there are `items` or `size` bytes, `wait` seconds pass, or the pass ends.
 
         None if no page came. Raises ApiUnavailable (read again to retry), a PermanentError or Closed, but
         only once the pages before the failure have been returned.
@@ -68,7 +68,9 @@ class Reader:
                 self._failure = None
                 raise failure
             deadline = time.monotonic() + wait
-            return self._gather(items, deadline) if not self.done and self._wait_until_due(wait) else None
+            return (
+                self._gather(items, size, deadline) if not self.done and self._wait_until_due(wait) else None
+            )
 
     def skip(self, reason: str, *, to: Any = None, rest: bool = False) -> Cursor:
         """As `ItemIterator.skip`; after ResultsCapped, leaves out the rows that are out of reach.
@@ -113,7 +115,7 @@ class Reader:
             raise Closed
         return left <= wait
 
-    def _gather(self, enough: int, deadline: float) -> Batch | None:
+    def _gather(self, enough: int, most_bytes: int, deadline: float) -> Batch | None:
         items: list[Item] = []
         pages = size = 0
         try:
@@ -125,7 +127,7 @@ class Reader:
                 if (
                     not self._walk
                     or len(items) >= enough
-                    or size >= _BATCH_BYTES
+                    or size >= most_bytes
                     or time.monotonic() >= deadline
                 ):
                     break

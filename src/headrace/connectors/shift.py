@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -103,9 +104,10 @@ class Shift:
             self._api = self._feed.open_api()
             self._reader = Reader(self._api, self.saved.cursor, once=self._once or self.saved.due)
         ahead, self._ahead = self._ahead, None
-        batch = ahead.result() if ahead else self._reader.read(BATCH_ITEMS)
+        read = partial(self._reader.read, BATCH_ITEMS, size=self._feed.batch_bytes())
+        batch = ahead.result() if ahead else read()
         if batch and not batch.cursor.finished:
-            self._ahead = self._gatherer.submit(self._reader.read, BATCH_ITEMS)
+            self._ahead = self._gatherer.submit(read)
         return batch
 
     def _commit(self, batch: Batch) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,12 @@ from headrace.connectors import Api, Batch, Item, Reader, guarantee
 from headrace.connectors.feed import Feed
 from headrace.connectors.folder import cautions, connector_files, load_connector, version_fed
 from headrace.connectors.job import ConnectorJob
+from headrace.connectors.reader import BATCH_BYTES
 from headrace.connectors.report import report
 from headrace.contracts.stream import Stream
 from headrace.errors import NEEDS_A_PERSON, Blocked, ConfigError
 from headrace.ops.worker import Duty
+from headrace.pipelines.engine.budget import Allowance, Budget
 from headrace.pipelines.engine.membership import Membership
 from headrace.pipelines.gate.geohash import locate
 from headrace.pipelines.gate.rules import apply_rules
@@ -37,8 +40,34 @@ def open_feed(workspace: Workspace, catalog: Catalog, name: str) -> Feed:
     return Feed(name, connector, catalog, workspace.root, personal)
 
 
+class _BudgetedJob(ConnectorJob):
+    def __init__(
+        self, feed: Feed, stream: Stream, membership: Membership, allowance: Allowance, *, drain: bool
+    ) -> None:
+        self._allowance = allowance
+        super().__init__(replace(feed, batch_bytes=self._batch_bytes), stream, membership, drain=drain)
+
+    def close(self) -> None:
+        self._allowance.close()
+        super().close()
+
+    def step(self) -> int:
+        self._allowance.renew()
+        return super().step()
+
+    def _batch_bytes(self) -> int:
+        """An item is held as parsed, as judged and in the producer's queue."""
+        return min(BATCH_BYTES, self._allowance.batch_bytes // 8)
+
+
 def connector_duties(
-    workspace: Workspace, catalog: Catalog, streams: Sequence[Stream], worker: str, *, drain: bool
+    workspace: Workspace,
+    catalog: Catalog,
+    streams: Sequence[Stream],
+    worker: str,
+    *,
+    drain: bool,
+    budget: Budget | None = None,
 ) -> dict[str, Duty]:
     """Named `connector NAME`, which no stream can be. One whose file is faulty stops alone."""
     by_name = {stream.name: stream for stream in streams}
@@ -50,7 +79,7 @@ def connector_duties(
         for caution in cautions(feed.name, feed.connector, stream):
             log.warning("%s", caution)
         membership = Membership(store.cluster.env, store.group, store.partition.topic, worker)
-        return ConnectorJob(feed, stream, membership, drain=drain)
+        return _BudgetedJob(feed, stream, membership, (budget or Budget()).join(), drain=drain)
 
     return {f"connector {name}": Duty(partial(start, name)) for name in connector_files(workspace)}
 
