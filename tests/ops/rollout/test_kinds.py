@@ -6,6 +6,7 @@ from headrace.client import headers as h
 from headrace.client.audit_log import AuditLog
 from headrace.client.health import read_health
 from headrace.governance.events import Leased
+from headrace.ops.approved.acks import AckReader
 from headrace.ops.joins import join_status
 from headrace.schemas.registry import Registry
 from tests.connectors.feeds import events, pages, write_connector
@@ -108,7 +109,7 @@ def test_a_connector_must_be_heard_from_and_get_its_first_page(site, headrace):
         id = governed.approved()
         assert "no worker has said" in headrace("change", "execute", id, by="cat", status=1)
         with site.running():
-            eventually(lambda: governed.proposal(id).rollout.acks)
+            eventually(AckReader(site.cluster, id).latest)
             assert governed.execute(id) == "SUCCEEDED"
             eventually(lambda: site.status()["accepted"] == 5)
             governed.edit("/rows", "/typo", "connectors/api.yaml")
