@@ -1,6 +1,7 @@
 """Acknowledging a breach, and how long that took."""
 
 import getpass
+import logging
 
 import msgspec
 
@@ -11,7 +12,9 @@ from headrace.client.sending import Sender
 from headrace.clock import now_ms
 from headrace.cluster import Cluster
 from headrace.errors import Refused
-from headrace.formats import load_json
+from headrace.formats import require_version
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _KEPT = 100
@@ -39,7 +42,15 @@ def read_acks(cluster: Cluster, stream: str) -> dict[str, Ack]:
     topic, found = acks_topic(cluster), dict[str, Ack]()
     for message in compacted(cluster, topic):
         if message.key() == stream.encode():
-            for ack in load_json(message.value(), _Acks, VERSION, f"{stream} in {topic}").acks:
+            try:
+                stored = msgspec.json.decode(message.value() or b"{}", type=_Acks)
+            except (ValueError, RecursionError):
+                log.warning(
+                    "skipped offset %s of %s: it was not written by Headrace", message.offset(), topic
+                )
+                continue
+            require_version(stored.version, VERSION, f"{stream} in {topic}")
+            for ack in stored.acks:
                 found.setdefault(ack.breach, ack)
     return dict(list(found.items())[-_KEPT:])
 
