@@ -12,7 +12,7 @@ from headrace.client.catalog import Catalog
 from headrace.client.headers import read_headers
 from headrace.client.homes import Home, key_of
 from headrace.client.inferred import home_of
-from headrace.client.key_formats import LITERAL
+from headrace.client.key_formats import fields_of
 from headrace.cluster import Topic
 from headrace.contracts.objectives import HOUR_MS
 from headrace.contracts.stream import Stream
@@ -30,6 +30,8 @@ MOST_IDS = 1_000_000
 _ROUND_RECORDS, _ROUND_BYTES = 50_000, 32 * 2**20
 #: Streams take turns, so that the process holds the records of only one.
 _READING = threading.Lock()
+#: Joining the chunks of the hashes copies them all, so it is done seldom.
+_MOST_CHUNKS = 200
 _KEPT = pl.Schema({"id": pl.UInt64(), "home": pl.UInt32(), "time": pl.Int64()})
 
 
@@ -43,8 +45,7 @@ def can_reuse_ids(stream: Stream) -> bool:
 
 def _goes_by_id(home: Home) -> bool:
     """Whether the gate has found that the Kafka keys are made from the primary key alone."""
-    fields = {part.source for part in home.key_format if part.encoding != LITERAL}
-    return home.overrules_keys and fields.union(home.fields) <= set(home.primary_key)
+    return home.overrules_keys and {*fields_of(home.key_format), *home.fields} <= set(home.primary_key)
 
 
 class IdReuse:
@@ -150,7 +151,9 @@ class IdReuse:
             .sort(time)["place"]
             .drop_nulls()
         )
-        self._seen = pl.concat([self._seen, new.select(*_KEPT)]).tail(self._capacity).rechunk()
+        self._seen = pl.concat([self._seen, new.select(*_KEPT)]).tail(self._capacity)
+        if self._seen.n_chunks() > _MOST_CHUNKS:
+            self._seen = self._seen.rechunk()
         state = replace(self.state, newest=max(self.state.newest, new.select(time.max()).item() or 0))
         if len(places):
             state = replace(state, found=state.found + len(places), found_at=now, place=places[-1])
