@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -94,9 +95,8 @@ def test_a_missing_id_is_remembered_briefly_and_a_found_one_for_good(server):
             registry.schema(1)
     assert server.asked == 1
 
-    registry._missing.expire(registry._missing.timer() + 5)
     server.answer = lambda path: FOUND
-    assert (registry.schema(1), registry.schema(1), server.asked) == (SCHEMA, SCHEMA, 2)
+    assert (registry.schema(1, time.monotonic()), registry.schema(1), server.asked) == (SCHEMA, SCHEMA, 2)
 
 
 @pytest.mark.parametrize("body", [{"schema": "message A {}", "schemaType": "PROTOBUF"}, {"schema": "{"}])

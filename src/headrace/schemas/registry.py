@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from uuid import UUID
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 
 from headrace.errors import Blocked, ConfigError, Refused, Unreachable
 from headrace.schemas.avro import AvroSchema, NotARecord
@@ -24,6 +27,8 @@ T = TypeVar("T")
 _CLIENT = {"timeout": 5, "max.retries": 1, "retries.wait.ms": 100, "retries.max.wait.ms": 500}
 #: An id that is missing now may be registered in a moment, so the answer is kept only briefly.
 _MISSING_SECONDS, _MISSING_IDS = 2, 10_000
+#: After this many misses, one request for the highest id takes the place of those for ids above it.
+_MISSES = 3
 _LARGEST_ID = 2**31 - 1
 _NO_SUBJECT, _NO_VERSION, _NO_SCHEMA, _NO_LEVEL = 40401, 40402, 40403, 40408
 
@@ -52,25 +57,51 @@ class Registry:
             reason = "its url must start with http:// or https://" if "Invalid url" in str(error) else error
             raise ConfigError(f"The schema registry's settings are wrong: {reason}") from None
         self._schemas: dict[int | UUID, AvroSchema] = {}
-        self._missing: TTLCache[int | UUID, tuple[str, str]] = TTLCache(_MISSING_IDS, _MISSING_SECONDS)
+        #: Each answer that can go out of date is kept with the time at which it was asked for.
+        self._missing: LRUCache[int | UUID, tuple[float, str, str]] = LRUCache(_MISSING_IDS)
+        self._misses = deque([-math.inf] * _MISSES, _MISSES)
+        self._highest_id = -math.inf, _LARGEST_ID
+        self._lacked_guids = -math.inf
         self._lock = threading.Lock()
 
-    def schema(self, ref: int | UUID) -> AvroSchema:
-        """Cached. Raises UnknownSchema."""
-        if ref in self._schemas:
-            return self._schemas[ref]
-        with self._lock:
-            missing = self._missing.get(ref)
-        if missing:
-            raise UnknownSchema(*missing)
+    def schema(self, ref: int | UUID, since: float | None = None) -> AvroSchema:
+        """Cached. Raises UnknownSchema only on an answer that was asked for after the monotonic time `since`.
+
+        A producer registers a schema before it writes. So if `since` is after the record was read, a schema
+        that has just been registered is always found.
+        """
+        since = time.monotonic() - _MISSING_SECONDS if since is None else since
+        if known := self.cached(ref, since):
+            return known
+        asked = time.monotonic()
         try:
             return self._schemas.setdefault(ref, self._parse(ref, self._fetch(ref)))
         except UnknownSchema as error:
             with self._lock:
-                self._missing[ref] = str(error), error.rule
+                self._missing[ref] = asked, str(error), error.rule
+                self._misses.append(asked)
+            if isinstance(ref, int) and self._highest_id[0] < since <= self._misses[0]:
+                self._highest_id = time.monotonic(), self._ask_highest_id()
             raise
-        except Refused as error:
-            raise self._outage(f"it will not give schema {ref}") from error
+        except Refused:  # The id may be the first bytes of a value with no framing, so it is not shown.
+            raise self._outage("it refuses to give the schema that a record names") from None
+
+    def cached(self, ref: int | UUID, since: float) -> AvroSchema | None:
+        """As `schema`, but None where that would send a request."""
+        if ref in self._schemas:
+            return self._schemas[ref]
+        with self._lock:
+            missing = self._missing.get(ref)
+        if missing and missing[0] >= since:
+            raise UnknownSchema(*missing[1:])
+        if isinstance(ref, UUID):
+            absent = self._lacked_guids >= since
+        else:  # Ids are 32-bit and signed. A larger one gets a plain 404, which would look like an outage.
+            asked, highest = self._highest_id
+            absent = ref > (highest if asked >= since else _LARGEST_ID)
+        if absent:
+            raise _not_registered(ref)
+        return None
 
     def latest(self, subject: str) -> Registered | None:
         found: Any = self._ask(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
@@ -122,25 +153,32 @@ class Registry:
     def _fetch(self, ref: int | UUID) -> Schema:
         found = self._by_guid(ref) if isinstance(ref, UUID) else self._by_id(ref)
         if found is None:
-            raise UnknownSchema(f"schema {ref} is not in the registry")
+            raise _not_registered(ref)
         if found.schema_str is None:
             self._client.clear_caches()
             raise self._outage("its answer holds no schema")
         return found
 
     def _by_id(self, schema_id: int) -> Schema | None:
-        # Ids are 32-bit and signed. A larger one gets a plain 404, which would look like an outage.
-        if schema_id > _LARGEST_ID:
-            return None
         return self._ask(lambda: self._client.get_schema(schema_id), _NO_SCHEMA)
+
+    def _ask_highest_id(self) -> int:
+        """Confluent's registry and Karapace add it to any schema on request. Others leave it out."""
+        known = next((ref for ref in list(self._schemas) if isinstance(ref, int)), 1)
+        get = self._client._rest_client.get
+        answer = self._ask(lambda: get(f"schemas/ids/{known}", {"fetchMaxId": "true"}), _NO_SCHEMA)
+        highest = answer.get("maxId") if isinstance(answer, dict) else None
+        return highest if isinstance(highest, int) and highest >= known else _LARGEST_ID
 
     def _by_guid(self, guid: UUID) -> Schema | None:
         """A registry that is up but has no GUIDs must not let a value that starts with 1 stop its stream."""
+        asked = time.monotonic()
         for _ in range(2):
             try:
                 return self._ask(lambda: self._client.get_schema_by_guid(str(guid)), _NO_SCHEMA)
             except _NoSuchRoute:
                 self._ask(lambda: self._client.get_subjects(limit=1))
+        self._lacked_guids = asked
         return None
 
     def _parse(self, ref: int | UUID, schema: Schema) -> AvroSchema:
@@ -187,6 +225,10 @@ class Registry:
 
     def _outage(self, reason: str, kind: type[Unreachable] = Unreachable) -> Unreachable:
         return kind(f"The schema registry at {self._address} is out of reach: {reason}.")
+
+
+def _not_registered(ref: int | UUID) -> UnknownSchema:
+    return UnknownSchema(f"schema {ref} is not in the registry")
 
 
 def _as_sent(schema: AvroSchema) -> Schema:

@@ -150,7 +150,7 @@ def test_a_registry_outage_holds_up_only_the_stream_that_needs_it(site, stack):
 
 def test_junk_that_names_a_new_schema_in_every_record_is_taken_a_little_at_a_time(site, monkeypatch):
     site.stream()
-    site.send([*(avro(event(n), 1_000_000 + n) for n in range(50)), event("good")], partition=0)
+    site.send([*(b"\1" + n.to_bytes(16) for n in range(50)), event("good")], partition=0)
     monkeypatch.setattr(writers, "MOST_LOOKUPS", 10)
     site.drain()
     assert site.books() == (51, 1, 50, 0)

@@ -59,6 +59,10 @@ class Catalog:
             case Configured(subject, str(level)):
                 self.levels[subject] = level
 
+    @property
+    def highest_id(self) -> int:
+        return len(self._first)
+
     def level(self, subject: str | None) -> str:
         return self.levels.get(subject) or self.levels.get(None, "BACKWARD")
 

@@ -79,7 +79,8 @@ def _described(version: Version) -> dict[str, Any]:
 
 def _schema(call: Call) -> dict[str, Any]:
     version = call.uses()[0]
-    return {"id": version.id, "guid": version.guid, **version.schema.fields()}
+    highest = {"maxId": call.catalog.highest_id} if call.flag("fetchMaxId") else {}
+    return {"id": version.id, "guid": version.guid, **version.schema.fields(), **highest}
 
 
 def _names(call: Call, versions: list[Version]) -> list[str]:

@@ -1,6 +1,8 @@
 """The schemas that producers write with: looking them up, and sharing them with consumers."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from uuid import UUID
 
 from headrace.client.manifest import Manifest
@@ -10,6 +12,7 @@ from headrace.pipelines.engine.plan import Output
 from headrace.schemas.avro import AvroSchema
 from headrace.schemas.framing import sort_batch
 from headrace.schemas.registry import Registry
+from headrace.schemas.violation import UnknownSchema
 
 #: Junk can name a new schema id in every record. A batch must not take so long that its worker is given up.
 MOST_LOOKUPS = 100
@@ -24,19 +27,31 @@ class Writers:
         self._registry, self._ours = registry, manifest.own_subjects
         #: By subject.
         self._shared: dict[str, set[int | UUID]] = {}
-        self._asked: set[int | UUID] = set()
+        self._own_id, self._asked = manifest.schema_id, 0
+        #: When the batch in hand had been read, and whether it is about to be judged again in part.
+        self._read, self._again = time.monotonic(), False
 
     def begin_batch(self) -> None:
-        self._asked.clear()
+        self._read = self._read if self._again else time.monotonic()
+        self._asked, self._again = 0, False
 
     def lookup(self, ref: int | UUID) -> AvroSchema:
-        self._asked.add(ref)
-        if len(self._asked) > MOST_LOOKUPS:
+        """No record is refused on an answer that is older than its batch."""
+        if known := self._registry.cached(ref, self._read):
+            return known
+        self._asked += 1
+        if self._asked > MOST_LOOKUPS:
             raise TooManySchemas
-        return self._registry.schema(ref)
+        try:
+            return self._registry.schema(ref, self._read)
+        except UnknownSchema:
+            with suppress(UnknownSchema):  # The registry tells its highest id only along with a known schema.
+                self._registry.schema(self._own_id, self._read)
+            raise
 
     def manageable(self, batch: Batch) -> int:
         """How many of the batch's first records name few enough schemas."""
+        self._again = True
         groups = sort_batch([value or b"" for value in batch.values], batch.headers).avro
         return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
 
