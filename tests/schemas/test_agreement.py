@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from headrace.schemas import writers
 from headrace.schemas.columnar import ColumnarReader
 from headrace.schemas.encoding import encoder
-from headrace.schemas.forms import form
+from headrace.schemas.forms import FormOptions, form
 from headrace.schemas.native import NativeReader
 from headrace.schemas.reference import ReferenceReader
 from tests.schemas.generated import Generator
@@ -98,7 +98,7 @@ def test_digests_made_by_the_column_are_those_of_the_form_of_each_value():
         ignore = frozenset(path for path in sorted(schema.paths) if make.random() < 0.1)
         reference = ReferenceReader(schema.root)
 
-        forms = [form(schema.root, reference.read(each, 0), "", ignore) for each in payloads]
+        forms = [form(schema.root, reference.read(each, 0), "", FormOptions(ignore)) for each in payloads]
 
         assert from_avro(writer, payloads).fingerprints(ignore).tolist() == [
             *map(xxh3_64_intdigest, forms)

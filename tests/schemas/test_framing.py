@@ -29,8 +29,8 @@ def test_a_schema_is_named_by_id_or_guid_in_the_prefix_or_the_header():
     assert decoded.writers == {300, GUID}
 
 
-def test_the_first_schema_header_counts():
-    headers = [(SCHEMA_HEADER, frame(WRITER_ID, b"")), (SCHEMA_HEADER, frame(99, b""))]
+def test_the_last_schema_header_counts():
+    headers = [(SCHEMA_HEADER, frame(99, b"")), (SCHEMA_HEADER, frame(WRITER_ID, b""))]
     assert decoder(SCHEMA).decode([long(1)], [headers]).frame.item() == 1
 
 

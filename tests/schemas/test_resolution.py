@@ -50,7 +50,6 @@ def read(request):
         (["string", "int"], "long", 7, 7),
         ("int", ["double", "int"], 7, {"double": None, "int": 7}),
         (enum("A", "B"), enum("B", "A"), "B", "B"),
-        (enum("A", "B"), enum("A", "Z", default="Z"), "B", "Z"),
         (array("int"), array("double"), [1], [1.0]),
         (mapping("int"), mapping("long"), {"k": 1}, [{"key": "k", "value": 1}]),
         (MICROS, MILLIS, NOON, NOON),
@@ -133,3 +132,23 @@ def test_resolution_reaches_into_a_recursive_type(read):
     reader = record("Node", next=["null", "Node"], n="double", new=default("int", 5))
     value = {"n": 1, "old": 0, "next": {"n": 2, "old": 0, "next": None}}
     assert read(writer, reader, value) == {"next": '{"next":null,"n":2.0,"new":5}', "n": 1.0, "new": 5}
+
+
+@pytest.mark.parametrize("count", [1, MANY])
+@pytest.mark.parametrize(
+    ("holder", "held"),
+    [
+        (lambda kind: kind, lambda symbol: symbol),
+        (lambda kind: ["null", kind], lambda symbol: symbol),
+        (lambda kind: {"type": "array", "items": kind}, lambda symbol: ["A", symbol]),
+        (lambda kind: {"type": "map", "values": ["int", kind]}, lambda symbol: {"k": symbol}),
+        (lambda kind: record("Node", k=kind, next=["null", "Node"]), lambda s: {"k": "A", "next": {"k": s}}),
+    ],
+)
+def test_a_symbol_that_the_reader_lacks_is_seen_as_written_and_as_resolved(holder, held, count):
+    writer, reader = record(v=holder(enum("A", "B", "Z"))), record(v=holder(enum("A", "Z", default="Z")))
+    decoded = from_avro(reader, [{"v": held("A")}, {"v": held("B")}] * count, writer)
+
+    for frame, symbol in (decoded.frame, "B"), (decoded.resolved, "Z"):
+        assert frame.equals(from_avro(writer, [{"v": held("A")}, {"v": held(symbol)}] * count).frame)
+    assert decoded.defaulted == set(range(1, 2 * count, 2))

@@ -51,6 +51,8 @@ class Display:
         return _text(value) if self.revealed else f"{MASK} ({len(value):,} bytes)"
 
     def _header(self, name: str, value: str) -> str:
+        if name == h.UNKNOWN_FIELDS:  # No contract says what is in it.
+            return value if self.revealed else MASK
         if name == h.GEOHASH:
             return MASK if self.personal and self.stream.has_personal_position else value
         return MASK if self.personal and not name.startswith(h.OURS) and name != h.ORIGIN else value

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,8 +18,10 @@ from headrace.documents import suggestion
 from headrace.errors import ConfigError, Refused
 from headrace.scans import offset_of, partition_of
 from headrace.schemas.decoder import Decoded
+from headrace.schemas.json_text import parse_object
 from headrace.schemas.registry import Registry
 from headrace.schemas.transcoding import Transcoder
+from headrace.schemas.types import Misfit
 from headrace.schemas.violation import Violation
 
 _PREFIX = 5
@@ -68,6 +71,16 @@ class Record:
     def lossy(self) -> tuple[str, ...]:
         """The fields of the original that its conversion could not give back."""
         return self._names(h.LOSSY)
+
+    @property
+    def unknown_fields(self) -> dict[str, Any]:
+        """What it came with that the schema lacks, if the gate rewrote it. No rule has judged these."""
+        found: dict[str, Any] = {}
+        for name, text in self.headers:
+            if name == h.UNKNOWN_FIELDS:
+                with suppress(Misfit):  # A producer can set this header too.
+                    found |= parse_object(text or b"")
+        return found
 
     @property
     def replayed(self) -> bool:

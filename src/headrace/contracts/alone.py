@@ -11,7 +11,7 @@ from headrace.contracts.layout import Layout
 from headrace.contracts.levels import retention, service_levels
 from headrace.contracts.odcs import owner_of, version_three
 from headrace.contracts.parts import Part, Report
-from headrace.contracts.policy import forbids_unknown
+from headrace.contracts.policy import unknown_fields
 from headrace.contracts.properties import Property, bind
 from headrace.contracts.standard import conform
 from headrace.documents import Document
@@ -44,7 +44,7 @@ def lint_alone(document: Document) -> tuple[Report, str | None]:
         if not all(prop.part["logicalType"] for prop in properties[1:]):
             report.faults[before:] = [one for one in report.faults[before:] if _is_sure(one[1].message)]
         if len(objects) == 1:
-            forbids_unknown(contract, layout)
+            unknown_fields(contract, layout)
             declared_consumers(contract, layout)
     return report, owner_of(contract).owner
 

@@ -66,6 +66,8 @@ class Contract:
     #: The file and its properties as written, by which two contracts are compared.
     source: Part = field(repr=False, compare=False)
     layout: Layout = field(repr=False, compare=False)
+    #: Whether what the schema lacks is left out of a record that is rewritten, and not kept in a header.
+    drops_unknown: bool = False
     consumers: tuple[Consumer, ...] = ()
     rules: tuple[Rule, ...] = ()
     transitions: tuple[Transitions, ...] = ()

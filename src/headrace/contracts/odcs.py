@@ -17,7 +17,7 @@ from headrace.contracts.objectives import Objective
 from headrace.contracts.owners import Responsible, responsible
 from headrace.contracts.parts import Part, Report
 from headrace.contracts.personal import personal_paths
-from headrace.contracts.policy import forbids_unknown
+from headrace.contracts.policy import unknown_fields
 from headrace.contracts.properties import bind
 from headrace.contracts.standard import conform
 from headrace.documents import Document
@@ -33,9 +33,9 @@ def load_contract(
     properties = bind(_schema_object(contract["schema"], record), Field.record(columns))
     layout = Layout(properties, personal_paths(contract, properties, recursions))
     placed = list(_told_apart([*service_levels(contract), *compile_rules(layout)]))
-    rules, forbids, kept = (
+    rules, unknown, kept = (
         [rule for rule, _ in placed],
-        forbids_unknown(contract, layout),
+        unknown_fields(contract, layout),
         retention(contract),
     )
     whole = responsible(properties[0].part, owner_of(contract))
@@ -52,7 +52,8 @@ def load_contract(
         partitioned=layout.partitioned,
         personal=layout.personal,
         timezones=layout.timezones,
-        forbids_unknown=forbids,
+        forbids_unknown=unknown == "forbid",
+        drops_unknown=unknown == "drop",
         unenforced=tuple(sorted(set(report.unenforced))),
         source=contract,
         layout=layout,

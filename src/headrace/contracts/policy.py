@@ -1,4 +1,4 @@
-"""Our custom property that says whether a record may have fields that the contract does not list."""
+"""Our custom property that says what becomes of fields that the contract does not list."""
 
 from collections.abc import Iterator
 
@@ -13,24 +13,24 @@ from headrace.contracts.parts import Part
 from headrace.documents import suggestion
 
 _NAME = "unknownFields"
-_CHOICES = ("allow", "forbid")
+_CHOICES = ("allow", "drop", "forbid")
 
 
-def forbids_unknown(contract: Part, layout: Layout) -> bool:
-    """The schema object's word counts over the contract's."""
+def unknown_fields(contract: Part, layout: Layout) -> str:
+    """One of the choices. The schema object's word counts over the contract's."""
     whole, *fields = layout.properties
     for entry in (entry for prop in fields for entry in _settings(prop.part)):
         entry.fault(f"{_NAME} holds for the whole record; move it to the schema object or the contract")
     settings = [*_settings(contract), *_settings(whole.part)]
     if not settings or settings[-1].value != "forbid":
-        return False
+        return settings[-1].text if settings else "allow"
     if whole.part or not whole.part.is_faulty:
         listed = {prop.field.path for prop in layout.properties}
         for path in _unlisted(whole.field, listed):
             settings[-1].fault(
                 f"unknown fields are forbidden, but the Avro schema has {path}; list it as a property"
             )
-    return True
+    return "forbid"
 
 
 def _settings(holder: Part) -> list[Part]:
@@ -45,9 +45,8 @@ def _settings(holder: Part) -> list[Part]:
         elif value.value in _CHOICES:
             found.append(value)
         elif not entry.is_faulty:
-            value.fault(
-                f"{_NAME} cannot be {value.text}{suggestion(value.text, _CHOICES) or '; use allow or forbid'}"
-            )
+            hint = suggestion(value.text, _CHOICES) or "; use allow, drop or forbid"
+            value.fault(f"{_NAME} cannot be {value.text}{hint}")
     for repeated in found[1:]:
         repeated.fault(f"{_NAME} is already set on line {found[0].line}; keep one")
     return found

@@ -97,7 +97,8 @@ def _entries(value: Adapt, array: Array, doubts: list[Positions]) -> Array:
 
 def _scalar(writer: Type, reader: Type) -> Adapt:
     if reader.kind == "enum":
-        symbols = [symbol if symbol in reader.symbols else reader.fallback for symbol in writer.symbols]
+        known = {*reader.symbols, *reader.added_symbols}
+        symbols = [symbol if symbol in known else reader.fallback for symbol in writer.symbols]
         return partial(_symbols, pa.array(symbols, TEXT))
     if reader.logical == "decimal":
         return _decimal(writer, reader)

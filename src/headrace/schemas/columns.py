@@ -105,50 +105,68 @@ def _decimals(node: Type, values: Sequence[int | None]) -> Array:
     return pa.array(words, pa.binary(16)).view(stored_type(node))
 
 
-def visible(reader: Type, stored: Type, array: Array) -> Array:
-    """The reader's column, from a column of `stored`: the reader's type, perhaps with more fields."""
+def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -> Array:
+    """The reader's column, from a column of `stored`: the reader's type, perhaps widened.
+
+    An enum has its writer's symbol, or with `fallbacks` the reader's default for one that it lacks.
+    """
     match reader.kind:
         case "optional":
-            return visible(reader.inner, stored.inner, array)
+            return visible(reader.inner, stored.inner, array, fallbacks)
         case "record":
             held = zip(reader.fields, stored.fields, array.flatten(), strict=False)
-            children = {field.name: visible(field.type, wide.type, child) for field, wide, child in held}
+            children = {
+                field.name: visible(field.type, wide.type, child, fallbacks) for field, wide, child in held
+            }
             return struct_of(children, len(array), nulls_of(array))
         case "union":
             branches = children_of(array)
             for label, (index, branch) in branch_columns(reader).items():
-                branches[label] = visible(branch, stored.members[index], branches[label])
+                branches[label] = visible(branch, stored.members[index], branches[label], fallbacks)
             return struct_of(branches, len(array), nulls_of(array))
         case "array" | "map":
             offsets, items = items_of(array)
             if reader.kind == "array":
-                return list_of(offsets, visible(reader.inner, stored.inner, items), nulls_of(array))
+                return list_of(
+                    offsets, visible(reader.inner, stored.inner, items, fallbacks), nulls_of(array)
+                )
             entries = children_of(items)
-            entries["value"] = visible(reader.inner, stored.inner, entries["value"])
+            entries["value"] = visible(reader.inner, stored.inner, entries["value"], fallbacks)
             return list_of(offsets, struct_of(entries, len(items)), nulls_of(array))
         case "recursion":
-            plain = (_plain(reader, value) for value in recurring(array))
-            return pa.array([None if value is None else msgspec.json.encode(value) for value in plain], TEXT)
+            values = (plain(reader, value, fallbacks) for value in recurring(array))
+            return pa.array([None if value is None else msgspec.json.encode(value) for value in values], TEXT)
+        case "enum" if fallbacks:
+            return with_fallback(stored, array)
     if reader.logical == "uuid":
         return pc.ascii_lower(array)
     return array.view(_TEMPORAL[reader.logical]) if reader.logical in _TEMPORAL else array
 
 
-def _plain(node: Type, value: Any) -> Any:
+def with_fallback(enum: Type, array: Array) -> Array:
+    if not enum.added_symbols:
+        return array
+    added = pc.is_in(array, pa.array(enum.added_symbols, TEXT))
+    return pc.if_else(added, pa.scalar(enum.fallback, TEXT), array)
+
+
+def plain(node: Type, value: Any, fallbacks: bool = False) -> Any:
     """A decoded value as plain JSON data."""
     if value is None:
         return None
     match node.kind:
         case "optional" | "recursion":
-            return _plain(node.inner, value)
+            return plain(node.inner, value, fallbacks)
         case "union":
-            return _plain(node.members[value[0]], value[1])
+            return plain(node.members[value[0]], value[1], fallbacks)
         case "record":
-            return {field.name: _plain(field.type, value[field.name]) for field in node.fields}
+            return {field.name: plain(field.type, value[field.name], fallbacks) for field in node.fields}
         case "array":
-            return [_plain(node.inner, item) for item in value]
+            return [plain(node.inner, item, fallbacks) for item in value]
         case "map":
-            return {key: _plain(node.inner, item) for key, item in value.items()}
+            return {key: plain(node.inner, item, fallbacks) for key, item in value.items()}
+        case "enum" if fallbacks and value not in node.symbols:
+            return node.fallback
     if node.logical == "uuid":
         return value.lower()
     return decimal_text(value, node.scale) if node.logical == "decimal" else value

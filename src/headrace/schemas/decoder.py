@@ -1,7 +1,7 @@
 """A batch of Kafka values as a frame of the reader's columns, and a reason for each that has no row."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import filterfalse
 from typing import Any
@@ -17,70 +17,97 @@ from headrace.schemas.avro import AvroSchema
 from headrace.schemas.columns import build, to_frame, visible
 from headrace.schemas.digests import digests
 from headrace.schemas.encoding import encoder
+from headrace.schemas.forms import FormOptions
 from headrace.schemas.framing import Framing, Headers, Positions, Sorted, frame, sort_batch
 from headrace.schemas.json_columnar import ColumnarJson
 from headrace.schemas.json_records import JsonConverter, Notes
 from headrace.schemas.json_text import parse_object
+from headrace.schemas.matching import added_paths
+from headrace.schemas.reference import ReferenceReader
 from headrace.schemas.types import Misfit
+from headrace.schemas.unknown import to_json, unknown_values
 from headrace.schemas.violation import UnknownSchema, Violation
-from headrace.schemas.writers import Part, Writer, violation
+from headrace.schemas.writers import Findings, Part, Writer, violation
+
+#: Ids are given in sequence. A larger one in a value is more likely its first bytes, which may be personal.
+_LIKELY_IDS = 2**20
+_NO_SUCH_SCHEMA = Violation(
+    "unknown_schema",
+    "",
+    "the value starts like a schema id, but the registry has no Avro schema of that id; "
+    "write it with a Schema Registry serializer",
+)
+#: A batch with more new schema ids than this is searched for values that have no framing.
+_FEW_NEW_IDS = 10
+_FINDINGS = [each.name for each in fields(Findings)]
 
 
-@dataclass(frozen=True)
-class Decoded:
+@dataclass(frozen=True, kw_only=True)
+class Decoded(Findings):
+    reader: AvroSchema
     #: The positions in the batch that have a row in `frame`, ascending.
     rows: Positions
+    #: An enum has the symbol that was written, even one that the reader lacks.
     frame: pl.DataFrame
-    #: By position. A JSON object with misfit fields also has a row, in which those fields are null.
-    violations: dict[int, list[Violation]]
-    #: By position: a JSON record that fits, as framed Avro.
-    encoded: dict[int, bytes]
-    #: By position: the paths that a record has and the reader lacks. A personal JSON key is `*`.
-    unknown: dict[int, tuple[str, ...]]
     #: The registered schemas that decoded Avro records were written with.
     writers: frozenset[int | UUID]
-    _parts: Sequence[Part] = field(default=(), repr=False)
+    parts: Sequence[Part] = field(repr=False)
+
+    @cached_property
+    def resolved(self) -> pl.DataFrame:
+        """The frame as the reader's schema gives it, with an enum's default for a symbol that it lacks."""
+        if any(node.added_symbols for part in self.parts for node in part.type.walk()):
+            frame = _in_order(self.reader, self.parts, fallbacks=True)[1]
+            return self.frame if frame.equals(self.frame) else frame
+        return self.frame
+
+    @cached_property
+    def defaulted(self) -> frozenset[int]:
+        """The positions with a symbol that the reader lacks."""
+        if self.resolved is self.frame:
+            return frozenset()
+        differs = self.frame.to_struct().ne_missing(self.resolved.to_struct())
+        return frozenset(self.rows[differs.to_numpy()].tolist())
+
+    def has_more(self, position: int) -> bool:
+        """Whether the record would lose a field or a symbol under the reader's schema."""
+        return position in self.unknown or position in self.defaulted
 
     def fingerprints(self, ignore: Collection[str] = ()) -> NDArray[np.uint64]:
-        """A digest of each row's values, less those at the `ignore` paths. Safe to store."""
+        """A digest of each row's values as they leave the gate, less those at the `ignore` paths."""
         result = np.empty(self.rows[-1] + 1 if len(self.rows) else 0, np.uint64)
-        for part in self._parts:
-            result[part.positions] = digests(part.type, part.records, ignore)
+        for part in self.parts:
+            added = added_paths(self.reader.root, part.type) if part.rewritten else ()
+            options = FormOptions(frozenset([*ignore, *added]), added_symbols=not part.rewritten)
+            result[part.positions] = digests(part.type, part.records, options)
         return result[self.rows]
 
     def placed(self, positions: Sequence[int]) -> "Decoded":
         """For some records of a larger batch, which stand at these ascending positions in it."""
         at = np.array(positions, np.intp)
-        return replace(
-            self,
-            rows=at[self.rows],
-            violations={positions[index]: found for index, found in self.violations.items()},
-            encoded={positions[index]: value for index, value in self.encoded.items()},
-            unknown={positions[index]: paths for index, paths in self.unknown.items()},
-            _parts=[part._replace(positions=at[part.positions]) for part in self._parts],
-        )
+        moved: dict[str, Any] = {
+            name: {positions[index]: one for index, one in getattr(self, name).items()} for name in _FINDINGS
+        }
+        parts = [part._replace(positions=at[part.positions]) for part in self.parts]
+        return replace(self, rows=at[self.rows], parts=parts, **moved)
 
     def merged(self, other: "Decoded") -> "Decoded":
         """With other records of the same batch, under the same reader."""
         rows = np.concatenate([self.rows, other.rows])
         order = np.argsort(rows)
-        return Decoded(
-            rows[order],
-            pl.concat([self.frame, other.frame])[order],
-            self.violations | other.violations,
-            self.encoded | other.encoded,
-            self.unknown | other.unknown,
-            self.writers | other.writers,
-            [*self._parts, *other._parts],
+        return replace(
+            self,
+            rows=rows[order],
+            frame=pl.concat([self.frame, other.frame])[order],
+            writers=self.writers | other.writers,
+            parts=[*self.parts, *other.parts],
+            **{name: getattr(self, name) | getattr(other, name) for name in _FINDINGS},
         )
 
 
-@dataclass
-class _Found:
+@dataclass(frozen=True, kw_only=True)
+class _Found(Findings):
     parts: list[Part] = field(default_factory=list)
-    violations: dict[int, list[Violation]] = field(default_factory=dict)
-    encoded: dict[int, bytes] = field(default_factory=dict)
-    unknown: dict[int, tuple[str, ...]] = field(default_factory=dict)
     writers: set[int | UUID] = field(default_factory=set)
 
 
@@ -92,11 +119,15 @@ class Decoder:
         lookup: Callable[[int | UUID], AvroSchema],
         *,
         always_json: bool = False,
+        rewrites: bool = False,
+        drops_unknown: bool = False,
         timezones: Mapping[str, str] = {},
         personal: Collection[str] = (),
     ) -> None:
+        """With `rewrites`, Avro in another time unit or decimal scale than the reader's is encoded again."""
+        self._reader_id, self._rewrites, self._drops_unknown = reader_id, rewrites, drops_unknown
         self._reader, self._lookup, self._always_json = reader, lookup, always_json
-        self._json = JsonConverter(reader.root, timezones, personal)
+        self._json = JsonConverter(reader.root, timezones, personal, keep=not drops_unknown)
         self._prefix, self._encode = frame(reader_id, b""), encoder(reader.root)
         self._writers: dict[Framing, Writer | Violation] = {}
 
@@ -104,12 +135,24 @@ class Decoder:
         """Raises only what `lookup` does on an outage. No record's result depends on another record."""
         batch = Sorted([], list(range(len(values))), {}) if self._always_json else sort_batch(values, headers)
         found = _Found(violations={at: [Violation("framing", "", why)] for at, why in batch.unframed.items()})
+        crowded = sum(framing not in self._writers for framing, _ in batch.avro) > _FEW_NEW_IDS
         for framing, positions in batch.avro:
-            self._read_avro(framing, values, positions, found)
+            if crowded and self._lack_framing(framing, values, positions):
+                found.violations.update({position: [_NO_SUCH_SCHEMA] for position in positions.tolist()})
+            else:
+                self._read_avro(framing, values, positions, found)
         self._read_json(values, batch.json, found)
-        rows, records = self._in_order(found.parts)
-        writers = frozenset(found.writers)
-        return Decoded(rows, records, found.violations, found.encoded, found.unknown, writers, found.parts)
+        if self._drops_unknown:
+            found.kept.clear()
+        rows, records = _in_order(self._reader, found.parts)
+        return Decoded(
+            reader=self._reader,
+            rows=rows,
+            frame=records,
+            writers=frozenset(found.writers),
+            parts=found.parts,
+            **{name: getattr(found, name) for name in _FINDINGS},
+        )
 
     def decode_among(
         self, values: Sequence[bytes], headers: Sequence[Headers], positions: Sequence[int]
@@ -119,27 +162,47 @@ class Decoder:
             positions
         )
 
+    def _lack_framing(self, framing: Framing, values: Sequence[bytes], positions: Positions) -> bool:
+        """Whether no serializer would write that prefix, and each value is a record from its first byte.
+
+        Serializers put a GUID in a header, and a registry's ids lie close together.
+        """
+        near = isinstance(framing.ref, int) and framing.ref < self._reader_id + _LIKELY_IDS
+        if near or not framing.start or framing in self._writers:
+            return False
+        try:
+            for position in positions.tolist():
+                self._unframed.read(values[position], 0)
+        except Misfit:
+            return False
+        return True
+
+    @cached_property
+    def _unframed(self) -> ReferenceReader:
+        return ReferenceReader(self._reader.root)
+
     def _read_avro(
         self, framing: Framing, values: Sequence[bytes], positions: Positions, found: _Found
     ) -> None:
         writer = self._writer(framing)
         if isinstance(writer, Violation):
-            found.violations |= {position: [writer] for position in positions.tolist()}
+            found.violations.update({position: [writer] for position in positions.tolist()})
             return
-        for part in writer.read(values, positions, found.violations):
+        for part in writer.read(values, positions, found):
             found.parts.append(part)
             found.writers.add(framing.ref)
             if writer.unknown:
-                found.unknown |= dict.fromkeys(part.positions.tolist(), writer.unknown)
+                found.unknown.update(dict.fromkeys(part.positions.tolist(), writer.unknown))
 
     def _writer(self, framing: Framing) -> Writer | Violation:
         if framing not in self._writers:
             try:
-                self._writers[framing] = Writer(
-                    self._lookup(framing.ref).root, self._reader.root, framing.start
-                )
+                written, prefix = self._lookup(framing.ref).root, self._prefix if self._rewrites else None
+                self._writers[framing] = Writer(written, self._reader.root, framing.start, prefix)
             except UnknownSchema as error:
-                return Violation(error.rule, "", str(error))
+                shown = not framing.start or (isinstance(framing.ref, int) and framing.ref < _LIKELY_IDS)
+                hidden = error.rule == _NO_SUCH_SCHEMA.rule and not shown
+                return _NO_SUCH_SCHEMA if hidden else Violation(error.rule, "", str(error))
             except Misfit as misfit:
                 message = f"under schema {framing.ref}, the {'field' if misfit.path else 'record'} {misfit}"
                 self._writers[framing] = Violation("wrong_schema", misfit.path, message)
@@ -176,16 +239,22 @@ class Decoder:
             found.violations[position] = list(notes.violations.values())
         else:
             found.encoded[position] = self._prefix + self._encode(record)
+            if notes.unknown and not self._drops_unknown:
+                found.kept[position] = to_json(unknown_values(self._reader.root, self._reader.root, record))
+                found.whole[position] = record
         if notes.unknown:
             found.unknown[position] = tuple(dict.fromkeys(notes.unknown.values()))
         return record
 
-    def _in_order(self, parts: list[Part]) -> tuple[Positions, pl.DataFrame]:
-        if not parts:
-            return np.empty(0, np.intp), self._reader.empty_frame.clone()
-        columns = [visible(self._reader.root, part.type, part.records) for part in parts]
-        if len(parts) == 1:
-            return parts[0].positions, to_frame(columns[0])
-        positions = np.concatenate([part.positions for part in parts])
-        order = np.argsort(positions, kind="stable")
-        return positions[order], to_frame(pa.concat_arrays(columns).take(order))
+
+def _in_order(
+    reader: AvroSchema, parts: Sequence[Part], fallbacks: bool = False
+) -> tuple[Positions, pl.DataFrame]:
+    if not parts:
+        return np.empty(0, np.intp), reader.empty_frame.clone()
+    columns = [visible(reader.root, part.type, part.records, fallbacks) for part in parts]
+    if len(parts) == 1:
+        return parts[0].positions, to_frame(columns[0])
+    positions = np.concatenate([part.positions for part in parts])
+    order = np.argsort(positions, kind="stable")
+    return positions[order], to_frame(pa.concat_arrays(columns).take(order))

@@ -1,6 +1,5 @@
 """A record's digest: XXH3-64 of its canonical form, which is built here a column at a time."""
 
-from collections.abc import Collection
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from headrace.schemas.arrays import BINARY, Array, children_of, items_of, list_of, nulls_of, owners, raw
-from headrace.schemas.columns import branch_columns, recurring
-from headrace.schemas.forms import IGNORED_BRANCH, NAN_BITS, blank_form, branch_label, form
+from headrace.schemas.columns import branch_columns, recurring, with_fallback
+from headrace.schemas.forms import IGNORED_BRANCH, NAN_BITS, FormOptions, blank_form, branch_label, form
 from headrace.schemas.types import Field, Type, child_path
 
 #: Columns and constants which, joined row by row, give a canonical form. A null piece makes the value null.
@@ -21,8 +20,8 @@ from headrace.schemas.types import Field, Type, child_path
 _Pieces = list[Any]
 
 
-def digests(record: Type, records: Array, ignore: Collection[str]) -> NDArray[np.uint64]:
-    forms = _join(_pieces(record, records, "", frozenset(ignore))).to_numpy(zero_copy_only=False)
+def digests(record: Type, records: Array, options: FormOptions) -> NDArray[np.uint64]:
+    forms = _join(_pieces(record, records, "", options)).to_numpy(zero_copy_only=False)
     return np.fromiter(map(xxh3_64_intdigest, forms), np.uint64, len(forms))
 
 
@@ -52,70 +51,74 @@ def _side_by_side(pieces: _Pieces, valid: Any = None) -> Array:
     return pa.Array.from_buffers(BINARY, size, [valid, pa.py_buffer(offsets), pa.py_buffer(rows.view("u1"))])
 
 
-def _forms(node: Type, array: Array, path: str, ignore: frozenset[str]) -> Array:
+def _forms(node: Type, array: Array, path: str, options: FormOptions) -> Array:
     """The form of each value, nulls included."""
-    return pc.coalesce(_join(_pieces(node, array, path, ignore)), _constant(b"N"))
+    return pc.coalesce(_join(_pieces(node, array, path, options)), _constant(b"N"))
 
 
-def _pieces(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+def _pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
     if array.null_count == len(array):
         return [pa.nulls(len(array), BINARY)]
     if node.kind == "optional":
         node = node.inner
     if node.kind == "recursion":
         values = recurring(array)
-        return [pa.array([None if v is None else form(node, v, path, ignore) for v in values], BINARY)]
+        return [pa.array([None if v is None else form(node, v, path, options) for v in values], BINARY)]
     match node.kind:
         case "record":
-            return _record(node, array, path, ignore)
+            return _record(node, array, path, options)
         case "union":
-            return _union(node, array, path, ignore)
+            return _union(node, array, path, options)
         case "array" | "map":
-            return _collection(node, array, path, ignore)
-    return _scalar(node, array)
+            return _collection(node, array, path, options)
+    return _scalar(node, array if options.added_symbols else with_fallback(node, array))
 
 
-def _record(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+def _record(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
     pieces = _bare(b"{", array)
     for field, child in sorted(zip(node.fields, array.flatten(), strict=True), key=lambda pair: pair[0].name):
         inside = child_path(path, field.name)
-        if inside not in ignore:
-            pieces += _field(field, child, inside, ignore)
+        if inside not in options.ignore:
+            pieces += _field(field, child, inside, options)
     return [*pieces, b"}"]
 
 
-def _field(field: Field, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
-    label = f"{field.name}=".encode()
-    if field.blank is None:
-        pieces = [label, *_pieces(field.type, array, path, ignore)]
+def _field(field: Field, array: Array, path: str, options: FormOptions) -> _Pieces:
+    label, blank = f"{field.name}=".encode(), blank_form(field, path, options)
+    if blank == b"N":
+        pieces = [label, *_pieces(field.type, array, path, options)]
         return [pc.coalesce(_join(pieces), _constant(b""))] if array.null_count else pieces
-    forms = _forms(field.type, array, path, ignore)
-    at_default = pc.equal(forms, _constant(blank_form(field, path, ignore)))
+    forms = _forms(field.type, array, path, options)
+    at_default = pc.equal(forms, _constant(blank))
     return [pc.if_else(at_default, _constant(b""), _join([label, forms]))]
 
 
-def _union(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+def _union(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
     children, forms = children_of(array), []
     for label, (_, branch) in branch_columns(node).items():
         inside, child = child_path(path, label), children[label]
-        pieces = _bare(IGNORED_BRANCH, child) if inside in ignore else _pieces(branch, child, inside, ignore)
-        forms.append(_join([branch_label(branch), *pieces]))
+        pieces = (
+            _bare(IGNORED_BRANCH, child)
+            if inside in options.ignore
+            else _pieces(branch, child, inside, options)
+        )
+        forms.append(_join([branch_label(node, branch, options), *pieces]))
     return [pc.coalesce(*forms)]
 
 
-def _collection(node: Type, array: Array, path: str, ignore: frozenset[str]) -> _Pieces:
+def _collection(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
     offsets, items = items_of(array)
     opening, closing, inside = (
         (b"[", b"]", f"{path}[]") if node.kind == "array" else (b"<", b">", path + "{}")
     )
-    if inside in ignore or not len(items):
+    if inside in options.ignore or not len(items):
         return _bare(opening + closing, array)
     if node.kind == "array":
-        forms = _forms(node.inner, items, inside, ignore)
+        forms = _forms(node.inner, items, inside, options)
     else:
         keys, values = items.flatten()
         order = pa.table({"map": owners(offsets), "key": keys})
-        entries = _join([*_sized(b"S", keys), _forms(node.inner, values, inside, ignore)])
+        entries = _join([*_sized(b"S", keys), _forms(node.inner, values, inside, options)])
         forms = entries.take(pc.sort_indices(order, [("map", "ascending"), ("key", "ascending")]))
     return [opening, pc.binary_join(list_of(offsets, forms, nulls_of(array)), _constant(b"")), closing]
 

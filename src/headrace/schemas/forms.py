@@ -1,4 +1,4 @@
-"""The canonical form of a decoded value. Digests of it are stored, so it must never change.
+"""The canonical form of a decoded value. Digests of it are stored, so a change needs a new version.
 
 Every value is a tag and then its content; numbers are little-endian, and no value is a prefix of another.
 
@@ -9,66 +9,123 @@ Every value is a tag and then its content; numbers are little-endian, and no val
     D int128 scale       decimal; the scale is one byte
     S uint32 UTF-8       string, enum, UUID (in lower case), decimal of over 38 digits (as plain text)
     Y uint32 bytes       bytes, fixed
+    J uint32 text        under an unknown JSON key, a number that neither I nor F holds
     [ value... ]         array
     < (S-key value)... > map, in the order of the keys' bytes
     { (name = value)... }  record, in the order of the names; without fields that are at their default,
                          or that are null and have none
-    U name = value       a named type (without namespace) in a union of several; other branches are bare
+    U name = value       in a union of several types, under its label: a named type, or a date or time beside
+                         another integer type. Other branches are bare
+
+A JSON key that the schema lacks is a field of its record, and an object there is a record.
 """
 
 import math
 import struct
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from headrace.schemas.scalars import decimal_text
-from headrace.schemas.types import COLUMN_DIGITS, Field, Type, child_path
+from headrace.schemas.types import COLUMN_DIGITS, UNKNOWN_KEYS, Field, Type, child_path
+from headrace.schemas.unknown import from_json
 
 NAN_BITS = 0x7FF8 << 48
 #: Stands for the value of a union's branch that is left out as a whole.
 IGNORED_BRANCH = b"{}"
+_UNTYPED = Type("", "")
 
 
-def form(node: Type, value: Any, path: str, ignore: frozenset[str]) -> bytes:
-    """Leaves out what lies at the `ignore` paths."""
+@dataclass(frozen=True)
+class FormOptions:
+    #: The paths that are left out.
+    ignore: frozenset[str] = frozenset()
+    #: By path, the forms that stand for these fields' defaults in place of their own.
+    defaults: frozenset[tuple[str, bytes]] = frozenset()
+    #: Whether a writer's symbol counts, or the reader's default for it as in version 1.
+    added_symbols: bool = True
+    #: Version 1 labelled a union's branch by its short name alone.
+    exact_branches: bool = True
+
+
+def form(node: Type, value: Any, path: str, options: FormOptions) -> bytes:
     if value is None:
         return b"N"
     match node.kind:
         case "optional" | "recursion":
-            return form(node.inner, value, path, ignore)
+            return form(node.inner, value, path, options)
         case "union":
             branch = node.members[value[0]]
             inside = child_path(path, branch.step)
-            content = IGNORED_BRANCH if inside in ignore else form(branch, value[1], inside, ignore)
-            return branch_label(branch) + content
+            content = IGNORED_BRANCH if inside in options.ignore else form(branch, value[1], inside, options)
+            return branch_label(node, branch, options) + content
         case "record":
-            fields = sorted(node.fields, key=lambda field: field.name)
-            return b"{%b}" % b"".join([_field(f, value, child_path(path, f.name), ignore) for f in fields])
+            fields = [(f.name, _field(f, value, child_path(path, f.name), options)) for f in node.fields]
+            if UNKNOWN_KEYS in value:
+                fields += _json_fields(from_json(value[UNKNOWN_KEYS]))
+            return _record(fields)
+        case "enum" if not options.added_symbols and value in node.added_symbols:
+            value = node.fallback
         case "array":
-            items = () if f"{path}[]" in ignore else value
-            return b"[%b]" % b"".join([form(node.inner, item, f"{path}[]", ignore) for item in items])
+            items = () if f"{path}[]" in options.ignore else value
+            return b"[%b]" % b"".join([form(node.inner, item, f"{path}[]", options) for item in items])
         case "map":
-            keys = () if path + "{}" in ignore else sorted(value)
-            entries = [_text(key) + form(node.inner, value[key], path + "{}", ignore) for key in keys]
+            keys = () if path + "{}" in options.ignore else sorted(value)
+            entries = [_text(key) + form(node.inner, value[key], path + "{}", options) for key in keys]
             return b"<%b>" % b"".join(entries)
     return _scalar(node, value)
 
 
-def branch_label(branch: Type) -> bytes:
-    return f"U{branch.name.rpartition('.')[2]}=".encode() if branch.name else b""
+@lru_cache(maxsize=4096)
+def branch_label(union: Type, branch: Type, options: FormOptions) -> bytes:
+    if not options.exact_branches:
+        return f"U{branch.name.rpartition('.')[2]}=".encode() if branch.name else b""
+    integers = [each for each in union.members if each.kind in ("int", "long")]
+    labelled = branch.name or (branch.logical and branch in integers and len(integers) > 1)
+    return f"U{branch.step}=".encode() if labelled else b""
 
 
 @lru_cache(maxsize=4096)
-def blank_form(field: Field, path: str, ignore: frozenset[str]) -> bytes:
+def blank_form(field: Field, path: str, options: FormOptions) -> bytes:
     """A field with this form is left out."""
-    return form(field.type, field.blank, path, ignore)
+    return dict(options.defaults).get(field.type.path) or form(field.type, field.blank, path, options)
 
 
-def _field(field: Field, record: dict[str, Any], path: str, ignore: frozenset[str]) -> bytes:
-    if path in ignore or field.name not in record:
+def _record(fields: list[tuple[str, bytes]]) -> bytes:
+    return b"{%b}" % b"".join([content for _, content in sorted(fields)])
+
+
+def _field(field: Field, record: dict[str, Any], path: str, options: FormOptions) -> bytes:
+    if path in options.ignore or field.name not in record:
         return b""
-    content = form(field.type, record[field.name], path, ignore)
-    return b"" if content == blank_form(field, path, ignore) else f"{field.name}=".encode() + content
+    content = form(field.type, record[field.name], path, options)
+    return b"" if content == blank_form(field, path, options) else f"{field.name}=".encode() + content
+
+
+def _json_fields(members: dict[str, Any]) -> list[tuple[str, bytes]]:
+    """A key that is no Avro name could hold `=`, so it is written with its size."""
+    return [
+        (key, (key.encode() if key.isidentifier() else b"#" + _text(key)) + b"=" + _json(value))
+        for key, value in members.items()
+        if value is not None
+    ]
+
+
+def _json(value: Any) -> bytes:
+    """The form that the value would have in a field of its most natural type."""
+    match value:
+        case None:
+            return b"N"
+        case dict():
+            return _record(_json_fields(value))
+        case list():
+            return b"[%b]" % b"".join(map(_json, value))
+        case Decimal() if Decimal(repr(float(value))) == value:
+            return _scalar(_UNTYPED, float(value))
+        case Decimal() | int() if isinstance(value, Decimal) or not -(2**63) <= value < 2**63:
+            return _sized(b"J", str(Decimal(value)).encode())
+    return _scalar(_UNTYPED, value)
 
 
 def _scalar(node: Type, value: Any) -> bytes:

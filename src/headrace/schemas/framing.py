@@ -73,7 +73,8 @@ def _says_json(headers: list[tuple[str, bytes | None]], names: set[str]) -> bool
 
 
 def _schema_header(headers: list[tuple[str, bytes | None]]) -> bytes | None:
-    for name, value in headers:
+    """The last, as in Java."""
+    for name, value in reversed(headers):
         if name == SCHEMA_HEADER:
             return value
     return None

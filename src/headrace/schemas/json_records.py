@@ -1,5 +1,6 @@
 """Plain JSON objects, checked against a schema and turned into its decoded values."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, tzinfo
 from typing import Any
@@ -9,11 +10,14 @@ from headrace.schemas.json_scalars import scalar_converter
 from headrace.schemas.json_text import shown
 from headrace.schemas.json_unions import candidates, unwrapped, wrappers
 from headrace.schemas.personal import Secrecy
-from headrace.schemas.types import NO_DEFAULT, Field, Misfit, Type, child_path, deferred
+from headrace.schemas.types import NO_DEFAULT, UNKNOWN_KEYS, Field, Misfit, Type, child_path, deferred
+from headrace.schemas.unknown import to_json
 from headrace.schemas.violation import Violation
 
 _KEY_LENGTH = 100
 _HIDDEN_KEY = "*"
+#: A key that is data rather than a field's name: an address, or a phone, card or other long number.
+_DATA_KEY = re.compile(r"\S@|://|(\d\W{0,2}){5}")
 #: The most fields in all the items at one path of a record: a mere `{}` stands for all of its own.
 _MOST_FIELDS = 2_000_000
 
@@ -43,7 +47,11 @@ _Convert = Callable[[Any, Notes], Any]
 
 
 class JsonConverter:
-    def __init__(self, reader: Type, timezones: Mapping[str, str], personal: Collection[str]) -> None:
+    def __init__(
+        self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], *, keep: bool = False
+    ) -> None:
+        """With `keep`, a record holds the keys that its type lacks, under `UNKNOWN_KEYS`."""
+        self._keep = keep
         self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
         self._secrecy = Secrecy(personal)
         self._records: dict[Type, _Convert] = {}
@@ -93,19 +101,20 @@ class JsonConverter:
     def _record(self, node: Type) -> _Convert:
         fields = [(field, field.name, self.compile(field.type)) for field in node.fields]
         names = {field.name for field in node.fields}
-        keys, misfit = names.union(*(field.aliases for field in node.fields)), self._misfit(node)
-        mask = _mask(node, self._secrecy)
+        aliased = [field for field in node.fields if field.aliases]
+        mask, misfit, keep = _mask(node, self._secrecy), self._misfit(node), self._keep
 
         def convert(value: Any, notes: Notes) -> Any:
             if type(value) is not dict:
                 return misfit(value, notes, "is not an object")
-            if not keys.issuperset(value):
-                paths = (child_path(node.path, key[:_KEY_LENGTH]) for key in value if key not in keys)
-                notes.unknown |= {path: mask or path for path in paths}
-            return {
+            unknown = None if names.issuperset(value) else _unknown(value, names, aliased)
+            if unknown:
+                notes.unknown |= dict(_named(node, key[:_KEY_LENGTH], mask) for key in unknown)
+            record = {
                 name: each(value[name], notes) if name in value else _absent(field, each, value, names, notes)
                 for field, name, each in fields
             }
+            return record | {UNKNOWN_KEYS: to_json(unknown)} if unknown and keep else record
 
         return convert
 
@@ -184,6 +193,24 @@ def _absent(field: Field, convert: _Convert, given: dict[str, Any], names: set[s
     if not field.type.nullable:
         notes.add("required", field.type.path, "is missing")
     return None
+
+
+def _unknown(given: dict[str, Any], names: set[str], aliased: list[Field]) -> dict[str, Any]:
+    """An alias is among them if its field takes another value."""
+    unknown = {key: value for key, value in given.items() if key not in names}
+    for field in aliased:
+        keys = [key for key in (field.name, *field.aliases) if key == field.name or key not in names]
+        keys = [key for key in keys if key in given]
+        for key in keys:
+            if given[key] == given[keys[0]]:
+                unknown.pop(key, None)
+    return unknown
+
+
+def _named(record: Type, key: str, mask: str | None) -> tuple[str, str]:
+    """An unknown key's path, and how a message or the ledger may name it."""
+    path = child_path(record.path, key)
+    return path, mask or (child_path(record.path, _HIDDEN_KEY) if _DATA_KEY.search(key) else path)
 
 
 def _mask(record: Type, secrecy: Secrecy) -> str | None:

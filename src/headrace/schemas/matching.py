@@ -39,6 +39,18 @@ def best_branch(writer: Type, reader: Type) -> int | None:
     return min(ranked)[-1] if ranked else None
 
 
+def matched(writer: Type, reader: Type) -> Iterator[tuple[Type, Type]]:
+    """Each of the writer's types but unions, with the reader's that takes it, down to where either recurs."""
+    for written in writer.branches:
+        if (index := best_branch(written, reader)) is not None:
+            read = reader.branches[index]
+            yield written, read
+            if read.kind in ("array", "map"):
+                yield from matched(written.inner, read.inner)
+            for field, source in zip(read.fields, sources(written, read), strict=True):
+                yield from matched(source.type, field.type) if source else ()
+
+
 def same_storage(writer: Type, reader: Type) -> bool:
     if writer.kind != reader.kind:
         return reader.kind in _PROMOTIONS.get(writer.kind, ())
@@ -56,14 +68,20 @@ def _same_meaning(writer: Type, reader: Type) -> bool:
 
 
 def widened(writer: Type, reader: Type, records: dict[Type, Type] | None = None) -> Type:
-    """The reader's type, each record followed by the fields that only the writer has."""
+    """The reader's type, with the fields and the enum symbols that only the writer has."""
     records = {} if records is None else records
     if reader.kind == "recursion":
         return replace(reader, target=records.get(reader.inner, reader.inner))
     if reader.kind in ("optional", "union"):
         chosen = {best_branch(branch, reader): branch for branch in writer.branches}
-        members = (widened(chosen.get(i, each), each, records) for i, each in enumerate(reader.members))
+        members = (
+            widened(writer if each.kind == "enum" else chosen.get(i, each), each, records)
+            for i, each in enumerate(reader.members)
+        )
         return replace(reader, members=tuple(members))
+    if reader.fallback is not None:
+        symbols = {one for enum, _ in matched(writer, reader) for one in enum.symbols}
+        return replace(reader, added_symbols=tuple(sorted(symbols.difference(reader.symbols))))
     written = next((unrolled(b) for b in writer.branches if best_branch(b, reader) is not None), reader)
     if reader.kind in ("array", "map"):
         return replace(reader, members=(widened(written.inner, reader.inner, records),))

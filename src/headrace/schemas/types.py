@@ -19,6 +19,8 @@ MAX_DEPTH = 100
 COLUMN_DIGITS = 38
 UUID_TEXT = re.compile("-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12)))
 NO_DEFAULT: Any = object()
+#: In a record that came as JSON: the keys that its type lacks, as a JSON object. No field has this name.
+UNKNOWN_KEYS = "#unknown"
 
 _TICKS = {"millis": 10**3, "micros": 10**6, "nanos": 10**9}
 _DAY = 86_400
@@ -59,6 +61,8 @@ class Type:
     size: int = 0
     symbols: tuple[str, ...] = ()
     fallback: str | None = None
+    #: In a widened type: the writer's symbols for which a reader would take the `fallback`.
+    added_symbols: tuple[str, ...] = ()
     fields: tuple[Field, ...] = ()
     #: A union's branches, or the one type of an array's items or a map's values.
     members: tuple[Type, ...] = ()

@@ -56,7 +56,12 @@ def test_json_leaves_as_avro_and_no_longer_says_that_it_is_json(tmp_path):
         Desk(tmp_path).send(b'{"id": "1", "amount": 7, "extra": true}', headers=[*JSON, ("a", b"b")]).drain()
     )
     assert desk.validated[0].value == avro(event(1, 7), 1)
-    assert [name for name, _ in desk.validated[0].headers] == ["a", "headrace.contract"]
+    assert desk.validated[0].headers == [
+        ("a", b"b"),
+        ("headrace.contract", b"events@1.0.0"),
+        ("headrace.rewritten", b"json"),
+        ("headrace.unknown-fields", b'{"extra":true}'),
+    ]
 
 
 def test_under_input_json_no_header_is_needed(tmp_path):

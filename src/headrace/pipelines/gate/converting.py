@@ -16,7 +16,7 @@ from headrace.schemas.encoding import encoder
 from headrace.schemas.framing import Framing, frame, sort_batch
 from headrace.schemas.reference import ReferenceReader
 from headrace.schemas.resolution import resolver
-from headrace.schemas.types import Misfit
+from headrace.schemas.types import UNKNOWN_KEYS, Misfit
 from headrace.schemas.violation import Violation
 
 #: Within the room that every record has for our headers.
@@ -28,6 +28,7 @@ class Converter:
         self, source: Version, target: Version, there: Conversion, back: Conversion, lookup: Lookup
     ) -> None:
         self._there, self._back, self._into = there, back, target.stream.contract.label
+        self._drops_unknown = target.stream.contract.drops_unknown
         self._label = h.CONVERTED, source.stream.contract.label.encode()
         schema, reader = target.stream.schema, source.stream.schema.root
         self._prefix, self._encode = frame(target.manifest.schema_id, b""), encoder(schema.root)
@@ -35,7 +36,7 @@ class Converter:
 
         @cache
         def reading(framing: Framing | None) -> Callable[[bytes], Any]:
-            """None stands for JSON that the gate has written as Avro."""
+            """None stands for a record that the gate has rewritten."""
             written = lookup(framing.ref) if framing else source.stream.schema
             writer = reader if written.text == source.stream.schema.text else written.root
             read, resolve = ReferenceReader(writer).read, resolver(writer, reader)
@@ -50,7 +51,7 @@ class Converter:
         wanted = (verdicts.outcomes[own.rows] == ACCEPTED) & ~np.isin(own.rows, list(absent))
         positions = own.rows[wanted].tolist()
         records, made = dict(self._records(positions, own, arrivals)), {}
-        results = self._there.convert([records[at] for at in positions], own.frame.filter(wanted))
+        results = self._there.convert([records[at] for at in positions], own.resolved.filter(wanted))
         for position, result in zip(positions, results, strict=True):
             if isinstance(result, Misfit):
                 message = f"converted to {self._into}, the field {result}"
@@ -62,9 +63,13 @@ class Converter:
         verdicts.refuse_all(decoded.violations)
         decoded.encoded.update(values)
         done = decoded.rows.tolist()
+        decoded.marks.update({at: own.marks[at] for at in done if at in own.marks})
+        if not self._drops_unknown:
+            decoded.kept.update({at: own.kept[at] for at in done if at in own.kept})
+            decoded.whole.update({at: made[at] | {UNKNOWN_KEYS: kept} for at, kept in decoded.kept.items()})
         returned = self._back.convert([made[at] for at in done], decoded.frame)
         return decoded, {
-            at: self._labels(records[at], back, at in own.unknown and at not in own.encoded)
+            at: self._labels(records[at], back, own.has_more(at) and at not in own.encoded)
             for at, back in zip(done, returned, strict=True)
         }
 
@@ -76,7 +81,7 @@ class Converter:
             yield from ((rest[index], self._reading(framing)(values[index])) for index in indices.tolist())
 
     def _labels(self, record: dict[str, Any], back: Any, has_more: bool) -> h.Headers:
-        """`*` stands for fields that only the writer's schema has, or for too many to name."""
+        """`*` stands for fields or symbols that only the writer's schema has, or for too many to name."""
         if isinstance(back, Misfit):
             lost = [back.path]
         else:  # NaN differs from itself.

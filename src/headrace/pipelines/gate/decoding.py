@@ -1,7 +1,11 @@
 """Stage: decode each record with its writer's schema."""
 
+from collections.abc import Sequence
+from itertools import chain
+from operator import countOf, itemgetter
 from typing import cast
 
+from headrace.client import headers as h
 from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import Verdicts
@@ -33,4 +37,14 @@ def decode(
         elif batch.keys[position] is None:
             verdicts.refuse(position, [_KEYLESS])
     verdicts.refuse_all(dict.fromkeys(batch.unreadable, (_HEADERS,)))
+    if not stream.contract.drops_unknown and count_headers(headers, h.UNKNOWN_FIELDS):
+        # They were kept by the stream before this one, and are part of what a repeat must repeat.
+        for position in decoded.rows.tolist():
+            if kept := [text or b"" for name, text in headers[position] or () if name == h.UNKNOWN_FIELDS]:
+                decoded.marks[position] = b"".join([decoded.marks.get(position, b""), *kept])
     return decoded
+
+
+def count_headers(headers: Sequence[h.Headers | None], name: str) -> int:
+    """Runs no Python for each record."""
+    return countOf(map(itemgetter(0), chain.from_iterable(filter(None, headers))), name)

@@ -10,12 +10,15 @@ from headrace.client import headers as h
 from headrace.pipelines.engine.plan import Output
 from headrace.pipelines.gate.arrivals import Arrivals, envelope, replay_marks
 from headrace.pipelines.gate.commands import Stage
+from headrace.pipelines.gate.decoding import count_headers
 from headrace.pipelines.gate.forms import Form
 from headrace.pipelines.gate.verdicts import ACCEPTED, FORWARDED, Verdicts
+from headrace.schemas.framing import SCHEMA_HEADER
 from headrace.schemas.violation import Violation
 
 #: Headers that described the value as it came, and would mislead about the Avro that leaves in its place.
-_OF_THE_JSON = (h.CONTENT_TYPE, "__value_schema_id")
+_OF_THE_ORIGINAL = (h.CONTENT_TYPE, SCHEMA_HEADER)
+_FROM_JSON, _FROM_AVRO, _ONE_ID = ((h.REWRITTEN, what) for what in (b"json", b"avro", b"headers"))
 _UNCOUNTED: h.Headers = [(h.UNCOUNTED, b"true")]
 
 
@@ -61,11 +64,36 @@ def _headers(form: Form, arrivals: Arrivals, verdicts: Verdicts) -> list[h.Heade
         headers[position].append(degraded(warnings))
     for position, command in arrivals.replays.items():
         headers[position] += [*replay_marks(command), (h.REPLAY_KEY, arrivals.replay_key(position))]
+    _mark_rewritten(form, headers)
+    encoded, by_header = form.decoded.encoded, count_headers(arrivals.headers, SCHEMA_HEADER) > 1
+    drops = form.version.stream.contract.drops_unknown and count_headers(arrivals.headers, h.UNKNOWN_FIELDS)
     for position, theirs in compress(enumerate(arrivals.headers), arrivals.headers):
-        if position in form.decoded.encoded:
-            theirs = [pair for pair in theirs or () if pair[0].lower() not in _OF_THE_JSON]
+        if position in encoded:
+            theirs = [pair for pair in theirs or () if pair[0].lower() not in _OF_THE_ORIGINAL]
+        elif by_header and theirs and len(theirs) > 1:
+            theirs = _with_one_schema_id(theirs)
+        if drops:
+            theirs = [pair for pair in theirs or () if pair[0] != h.UNKNOWN_FIELDS]
         headers[position][:0] = theirs or ()
     return headers
+
+
+def _mark_rewritten(form: Form, headers: list[h.Headers]) -> None:
+    """A conversion from another major version has a label of its own."""
+    decoded = form.decoded
+    avro = {at for part in decoded.parts if part.rewritten for at in part.positions.tolist()}
+    for position in decoded.encoded.keys() - form.converted.keys():
+        headers[position].append(_FROM_AVRO if position in avro else _FROM_JSON)
+    for position, kept in decoded.kept.items():
+        headers[position].append((h.UNKNOWN_FIELDS, kept))
+
+
+def _with_one_schema_id(headers: h.Headers) -> h.Headers:
+    """Java's deserializer goes by the last such header, as the gate does, and Python's by the first."""
+    ids = [pair for pair in headers if pair[0] == SCHEMA_HEADER]
+    if len(set(ids)) < 2:
+        return headers
+    return [*(pair for pair in headers if pair[0] != SCHEMA_HEADER), ids[-1], _ONE_ID]
 
 
 def forwarded(arrivals: Arrivals, verdicts: Verdicts) -> list[Output]:

@@ -45,6 +45,11 @@ def _check_sizes(most: int, arrivals: Arrivals, decoded: Decoded, verdicts: Verd
     if decoded.encoded:
         places = np.fromiter(decoded.encoded, np.intp)
         sizes[places] = np.maximum(sizes[places], _lengths(decoded.encoded.values()))
+    if decoded.kept:
+        sizes[list(decoded.kept)] = [
+            max(len(batch.values[at] or b""), len(decoded.encoded[at]) + len(kept))
+            for at, kept in decoded.kept.items()
+        ]
     sizes += _lengths(batch.keys)
     if any(arrivals.headers):
         sizes += [record_bytes(None, None, headers) for headers in arrivals.headers]

@@ -40,7 +40,7 @@ class Masker:
 
         @cache
         def rewriter(framing: Framing | None) -> Callable[[bytes], bytes]:
-            """None stands for JSON that the gate has written as Avro."""
+            """None stands for a record that the gate has rewritten."""
             writer, start = (lookup(framing.ref).root, framing.start) if framing else (reader, len(prefix))
             read, resolve = ReferenceReader(writer).read, resolver(writer, reader)
             return lambda value: prefix + encode(convert(resolve(read(value, start))))

@@ -1,0 +1,128 @@
+"""The fingerprints by which the gate tells a repeat from a record with other values.
+
+A digest leaves out fields at their defaults, so that it outlives a new field, and holds no record's name.
+Two digests can therefore only be compared under the same defaults and names: a `Basis`. A fingerprint is a
+digest XOR the hash of its basis, and a record can be fingerprinted under the basis of an earlier record.
+Version 1 was the bare digest, so no fingerprint of version 2 is ever taken for one.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from headrace.schemas.decoder import Decoded
+from headrace.schemas.digests import digests
+from headrace.schemas.forms import FormOptions, blank_form, form
+from headrace.schemas.matching import matched, sources
+from headrace.schemas.types import Type
+from headrace.schemas.writers import Part
+
+Prints = NDArray[np.uint64]
+
+
+class Basis(NamedTuple):
+    """It is stored. Each member is sorted by path."""
+
+    #: The form of each field's default.
+    defaults: tuple[tuple[str, bytes], ...]
+    #: The reader's fields that the writer lacks.
+    absent: tuple[str, ...]
+    #: The writer's name for each record type. JSON names none.
+    names: tuple[tuple[str, str], ...]
+
+
+class Fingerprinter:
+    def __init__(self, decoded: Decoded, ignore: Collection[str]) -> None:
+        self._decoded, self._options = decoded, FormOptions(frozenset(ignore))
+        self._bases = [_basis(part.type, part.writer, self._options) for part in decoded.parts]
+        self._digests: dict[tuple[int, FormOptions], Prints] = {}
+
+    def own(self) -> Iterator[tuple[Part, Basis, Prints]]:
+        """Each part's fingerprints, under its own basis."""
+        for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
+            yield part, basis, self._whole(index, self._options) ^ _hash(basis)
+
+    def under(self, other: Basis | None) -> Iterator[tuple[Part, Prints]]:
+        """What each part's records would have had under another basis, or in version 1 for None.
+
+        Leaves out the parts that have that basis, and those of another record type.
+        """
+        for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
+            if other is None:
+                yield part, self._digest(index, _version_1(part.type, self._options))
+            elif other != basis and (options := _options_for(part.type, basis, other, self._options)):
+                yield part, self._whole(index, options) ^ _hash(other)
+
+    def _whole(self, index: int, options: FormOptions) -> Prints:
+        """With what the columns do not hold."""
+        decoded, found = self._decoded, self._digest(index, options)
+        if decoded.whole or decoded.marks:
+            part, found = decoded.parts[index], found.copy()
+            for row, position in enumerate(part.positions.tolist()):
+                if position in decoded.whole:
+                    found[row] = xxh3_64_intdigest(form(part.type, decoded.whole[position], "", options))
+                if position in decoded.marks:
+                    found[row] ^= np.uint64(xxh3_64_intdigest(decoded.marks[position]))
+        return found
+
+    def _digest(self, index: int, options: FormOptions) -> Prints:
+        if (index, options) not in self._digests:
+            part = self._decoded.parts[index]
+            self._digests[index, options] = digests(part.type, part.records, options)
+        return self._digests[index, options]
+
+
+@lru_cache(maxsize=1024)
+def _basis(stored: Type, writer: Type | None, options: FormOptions) -> Basis:
+    fields = [field for node in stored.walk() for field in node.fields]
+    records = [pair for pair in matched(writer, stored) if pair[1].kind == "record"] if writer else []
+    absent = {
+        field.type.path
+        for written, read in records
+        for field, source in zip(read.fields, sources(written, read), strict=True)
+        if source is None
+    }
+    return Basis(
+        tuple(sorted({f.type.path: blank_form(f, f.type.path, options) for f in fields}.items())),
+        tuple(sorted(absent)),
+        tuple(sorted({(read.path, written.name) for written, read in records})),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _hash(basis: Basis) -> np.uint64:
+    return np.uint64(xxh3_64_intdigest(msgspec.msgpack.encode(basis)))
+
+
+@lru_cache(maxsize=1024)
+def _version_1(stored: Type, options: FormOptions) -> FormOptions:
+    """The same options where version 1 had the same forms, so that the digests are made once."""
+    differs = any(node.added_symbols or node.kind == "union" for node in stored.walk())
+    return replace(options, added_symbols=False, exact_branches=False) if differs else options
+
+
+@lru_cache(maxsize=1024)
+def _options_for(stored: Type, own: Basis, other: Basis, options: FormOptions) -> FormOptions | None:
+    """None if the two are of different record types."""
+    for node in stored.walk():
+        if node.kind == "record" and not _same_type(node, own, other):
+            return None
+    # A field that neither writer has is at its default, whatever that is now.
+    unwritten, defaults = set(own.absent) & set(other.absent), dict(own.defaults)
+    theirs = frozenset(pair for pair in other.defaults if pair[0] not in unwritten)
+    agree = all(defaults.get(path, blank) == blank for path, blank in theirs)
+    return options if agree else replace(options, defaults=theirs)
+
+
+def _same_type(reader: Type, own: Basis, other: Basis) -> bool:
+    """An alias is an earlier name of the reader's type. Two aliases may well be two types."""
+    ours, theirs = ({name for path, name in one.names if path == reader.path} for one in (own, other))
+    if not (ours and theirs) or ours & theirs:
+        return True
+    return reader.name in ours | theirs and not (ours | theirs).isdisjoint(reader.aliases)
