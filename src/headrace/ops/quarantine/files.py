@@ -48,7 +48,7 @@ def _lines(chooser: Chooser) -> Iterator[dict[str, Any]]:
         quarantine.make_whole(records)
         for held, value in zip(records, values_of(quarantine, records, display), strict=True):
             payload = {"payload": display.payload(held.value)} if value is None else {}
-            violations = (held.original or held).evidence(quarantine.whole.labels, display.personal)
+            violations = (held.original or held).evidence(display.personal)
             yield {"version": _VERSION, "id": held.id, "value": value, **payload, "violations": violations}
 
 

@@ -14,11 +14,14 @@ from headrace.pipelines.gate.arrivals import FORMAT
 from headrace.pipelines.gate.commands import Action, Command
 from headrace.pipelines.gate.mover import PORTION
 from headrace.pipelines.gate.mover import message_portions as message_portions
+from headrace.schemas.personal import personal_digest
 from headrace.schemas.types import overlaps
 from headrace.schemas.violation import MASK, Violation
 
 T = TypeVar("T")
 
+#: A message has only the end of a longer path.
+_QUOTED_PATH = 40
 _FORMAT = b"%d" % FORMAT
 _THEIRS = (h.PRODUCER, h.BUILD, h.VERSION)
 
@@ -86,14 +89,14 @@ class Held(msgspec.Struct, gc=False):
     def text(self, header: str) -> str:
         return str((self.named.get(header) or b"").decode(errors="replace"))
 
-    def evidence(self, labels: Collection[str], hidden: Collection[str]) -> list[dict[str, str]]:
-        """Under another contract than these, a message may have quoted a field that is personal now."""
-        stale = bool(hidden) and self.text(h.CONTRACT) not in labels
+    def evidence(self, hidden: Collection[str]) -> list[dict[str, str]]:
+        """A message that was written while other fields were personal may quote one that is personal now."""
+        stale = bool(hidden) and self.named.get(h.PERSONAL) != personal_digest(hidden)
         return [
             {
                 "rule": one.rule,
                 "field": one.field,
-                "message": MASK if stale and (not one.field or overlaps(one.field, hidden)) else one.message,
+                "message": MASK if stale and _may_quote(one, hidden) else one.message,
             }
             for one in self.violations
         ]
@@ -117,6 +120,13 @@ class Held(msgspec.Struct, gc=False):
 
 def own_headers(headers: h.Headers | None) -> h.Headers:
     return [pair for pair in headers or () if not pair[0].startswith(h.OURS) or pair[0] in _THEIRS]
+
+
+def _may_quote(violation: Violation, hidden: Collection[str]) -> bool:
+    """A check quotes each field that it reads, as `path = value`."""
+    if not violation.field or overlaps(violation.field, hidden):
+        return True
+    return any(f"{path[-_QUOTED_PATH:]} = " in violation.message for path in hidden)
 
 
 def violations_in(header: bytes) -> list[Violation]:

@@ -80,7 +80,7 @@ def _examples(
         for name, (slot, offset) in samples.items():
             span = {Partition(quarantine.topic.name, slot): range(offset, offset + 1)}
             for (held,) in held_in(scanner.read(span)):
-                told = held.evidence(outline.labels, outline.personal)
+                told = held.evidence(outline.hidden)
                 examples[name] = next(
                     one["message"] for one in told if (one["rule"], one["field"]) == name[1:3]
                 )

@@ -18,8 +18,7 @@ class Outline(msgspec.Struct):
     #: The release that made it, and a digest of each file that it was made from.
     version: str
     files: dict[str, str]
-    labels: frozenset[str]
-    personal: frozenset[str]
+    hidden: frozenset[str]
     #: Each rule's owner, and its repair target in milliseconds; for any other rule, under the empty name.
     owners: dict[str, tuple[str | None, int | None]]
 
@@ -53,7 +52,7 @@ class Outline(msgspec.Struct):
             for owner, within in [contract.responsible(rule)]
         }
         personal = frozenset(path for contract in contracts for path in contract.personal)
-        return cls(version("headrace"), files, stream.labels, personal, owners)
+        return cls(version("headrace"), files, personal, owners)
 
     def responsible(self, rule: str) -> tuple[str | None, int | None]:
         return self.owners.get(rule, self.owners[""])

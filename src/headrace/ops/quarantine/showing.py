@@ -74,7 +74,7 @@ def _described(chooser: Chooser, held: Held) -> dict[str, Any]:
         "source": held.text(h.SOURCE),
         "arrived": show_time(held.arrived),
         "quarantined": show_time(since_of(held.cell) or int(held.named[h.QUARANTINED])),
-        "violations": held.evidence(quarantine.whole.labels, display.personal),
+        "violations": held.evidence(display.personal),
         "key": display.key(held.key),
         "headers": display.headers(held.headers),
         "value": value,

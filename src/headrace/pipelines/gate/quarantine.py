@@ -1,6 +1,6 @@
 """Stage: write refused records to quarantine, whole and with their reasons."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 
 import msgspec
@@ -13,6 +13,7 @@ from headrace.pipelines.gate.cells import DUPLICATED, cell_of, since_of
 from headrace.pipelines.gate.dispatch import degraded
 from headrace.pipelines.gate.open_set import OpenSet
 from headrace.pipelines.gate.verdicts import DUPLICATE, QUARANTINED, Verdicts
+from headrace.schemas.personal import personal_digest
 from headrace.schemas.violation import Violation
 
 _MOST_MESSAGE = 400
@@ -20,15 +21,25 @@ _MOST_BYTES = 64 * 1024
 
 
 def quarantined(
-    label: str, limit: int, arrivals: Arrivals, verdicts: Verdicts, sets: Mapping[int, OpenSet]
+    label: str,
+    limit: int,
+    arrivals: Arrivals,
+    verdicts: Verdicts,
+    sets: Mapping[int, OpenSet],
+    personal: Collection[str] = (),
 ) -> list[Output]:
     """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
     batch, outputs, most, listed = arrivals.batch, list[Output](), room(limit), cache(_listed)
+    unquoted: h.Headers = [(h.PERSONAL, personal_digest(personal))] if personal else []
     if arrivals.replays:
         _note_duplicates(arrivals, verdicts, sets)
     for position in verdicts.having(QUARANTINED).tolist():
         key, value, theirs = batch.keys[position], batch.values[position], arrivals.headers[position] or []
-        ours = _evidence(label, arrivals, position, verdicts, listed) + _entry(arrivals, position, sets)
+        ours = (
+            _evidence(label, arrivals, position, verdicts, listed)
+            + unquoted
+            + _entry(arrivals, position, sets)
+        )
         headers = theirs + ours
         if record_bytes(key, value, headers) > most:
             key, value, headers = (
