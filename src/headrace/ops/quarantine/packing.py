@@ -118,7 +118,7 @@ class Packer:
             try:
                 before = replace(held) if len(self._sample) < _SAMPLE else None
                 if changes:
-                    self._rewriter.rewrite(held, changes, has_more=position in decoded.unknown)
+                    self._rewriter.rewrite(held, changes, has_more=decoded.has_more(position))
                 ready.append((held, bool(changes)))
                 if before:
                     self._sample.append((before, held))
