@@ -83,6 +83,9 @@ def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
             yield f"records that broke {rule} and passed, being only observed: {counts['observed']:,}"
         if "overridden" in counts:
             yield f"records that broke {rule} and passed under an override: {counts['overridden']:,}"
+    if unknown := stream["unknown_fields"]:
+        listed = ", ".join(f"{path} ({counts['accepted']:,})" for path, counts in unknown.items())
+        yield f"fields that the schema lacks, kept in the header headrace.unknown-fields: {listed}"
     if stream["previous"]:
         yield from _retirement(stream["previous"])
 

@@ -37,6 +37,7 @@ _COUNTS = (
 _DIMENSIONS = {
     "rules": "rule",
     "missing": "missing",
+    "unknown_fields": "unknown_field",
     "producers": "producer",
     "builds": "build",
     "contracts": "contract",

@@ -31,6 +31,7 @@ from headrace.pipelines.gate.open_set import open_sets, saved
 from headrace.pipelines.gate.quarantine import quarantined
 from headrace.pipelines.gate.rules import apply_rules
 from headrace.pipelines.gate.superseded import refuse_superseded, rows_change
+from headrace.pipelines.gate.unknown_fields import count_unknown_fields
 from headrace.pipelines.gate.verdicts import ACCEPTED, DEFERRED, Admit, Verdicts, Waivers
 from headrace.pipelines.gate.versions import Versions
 from headrace.pipelines.limits.claims import Charge
@@ -91,6 +92,7 @@ class Gate:
             self.watch.see(arrivals, verdicts)
         tallies = count(stream, arrivals, decoded, verdicts, closed)
         orders.count_erased(left, label, tallies)
+        count_unknown_fields(forms, arrivals, verdicts, tallies)
         if hearing:
             hearing.count(tallies)
         return Result(outputs, tallies, left), forms
