@@ -1,6 +1,7 @@
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -47,6 +48,13 @@ DOUBLES = {
 def test_key_text_is_pinned_and_null_stays_null(dtype, value, text):
     keys = key_text(pl.Series("key", [value, None], dtype))
     assert (keys.name, keys.dtype, keys.to_list()) == ("key", pl.String, [text, None])
+
+
+def test_a_double_in_the_plain_range_has_python_s_shortest_digits():
+    chance = np.random.default_rng(1)
+    numbers = 10 ** chance.uniform(-2.9, 6.9, 5_000) * chance.choice([-1, 1], 5_000)
+    numbers = [*numbers.tolist(), *numbers.round(3).tolist(), *(2.0**power for power in range(-9, 24))]
+    assert key_text(pl.Series(numbers)).to_list() == list(map(repr, numbers))
 
 
 def test_a_field_is_found_through_records_and_is_null_under_a_null():
