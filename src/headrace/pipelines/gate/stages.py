@@ -82,9 +82,12 @@ class Gate:
         left = orders.left(verdicts.having(DEFERRED).tolist())
         closed = orders.carry_out(left)
         topics, label = manifest.topics, stream.contract.label
+        personal = {path for one in stream.versions for path in one.contract.personal}
         outputs = {
             **accepted(forms, arrivals, verdicts),
-            topics.quarantine: quarantined(label, manifest.limits.quarantine_bytes, arrivals, verdicts, sets),
+            topics.quarantine: quarantined(
+                label, manifest.limits.quarantine_bytes, arrivals, verdicts, sets, personal
+            ),
             topics.inbox: forwarded(arrivals, verdicts) + orders.relayed(left),
             topics.open: saved(sets, stream.lifetime_ms),
         }
