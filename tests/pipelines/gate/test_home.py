@@ -172,6 +172,8 @@ def test_what_was_accepted_under_another_field_is_still_known_after_the_answer(t
     assert [(one.partition, one.headers) for one in desk.validated[8:]] == [
         (murmur2(b"e8", 4), [("headrace.contract", b"events@1.0.0")])
     ]
+    desk.command(desk.quarantine[-1]).drain()
+    assert rules_of(desk.quarantine[2].headers) == [("id_conflict", "id")]
     desk.now += 25 * 3_600_000
     before = desk.totals.counts["forwarded"]
     desk.send(order(9), partition=murmur2(b"e9", 4)).drain()

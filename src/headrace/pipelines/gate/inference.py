@@ -8,7 +8,6 @@ When no format does, the gate stops and asks for `home`.
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, compress
-from operator import ne
 
 import msgspec
 import numpy as np
@@ -68,22 +67,24 @@ class HomeInference:
                 return self._inferred_home(self._final, applied.infers_home).keys(decoded, keys)
         elif (unchecked := self._unchecked(manifest, arrivals)).any():
             olds = self._inferred_home(self._final, overrules_keys=True).keys(decoded, keys)
-            return [old if first else new for first, old, new in zip(unchecked, olds, homes, strict=True)]
+            # Where the two homes are one, a second look would find the record itself.
+            arrivals.in_transit.update(
+                at for at in np.flatnonzero(unchecked).tolist() if olds[at] != homes[at]
+            )
+            return [olds[at] if at in arrivals.in_transit else home for at, home in enumerate(homes)]
         return homes
 
     def send_on(self, manifest: Manifest, arrivals: Arrivals, decoded: Decoded, verdicts: Verdicts) -> None:
         """Forwards what has passed at its inferred home to the home that was said, to be judged again."""
-        passing = self._unchecked(manifest, arrivals) & (verdicts.outcomes == ACCEPTED)
-        if passing.any():
+        if passed := [
+            position for position in arrivals.in_transit if verdicts.outcomes[position] == ACCEPTED
+        ]:
             homes = Home.of(manifest.keys).keys(decoded, arrivals.batch.keys)
-            olds = self._inferred_home(self._final, overrules_keys=True).keys(decoded, arrivals.batch.keys)
-            # Where the two are one, a second look would find the record itself.
-            passed = np.flatnonzero(passing & np.fromiter(map(ne, olds, homes), bool))
             partitions = np.array(home_partitions(homes, manifest.partitions))[passed]
             verdicts.partitions[passed] = np.where(partitions < 0, arrivals.slots[passed], partitions)
             verdicts.outcomes[passed] = FORWARDED
-            arrivals.uncounted.difference_update(passed.tolist())
-            for position in passed.tolist():
+            arrivals.uncounted.difference_update(passed)
+            for position in passed:
                 arrivals.headers[position] = [*(arrivals.headers[position] or ()), _CHECKED]
 
     @cached_property
