@@ -48,11 +48,6 @@ class Stream:
         """This one, and then any previous."""
         return (self, self.previous) if self.previous else (self,)
 
-    @property
-    def labels(self) -> frozenset[str]:
-        """Of its versions' contracts."""
-        return frozenset(one.contract.label for one in self.versions)
-
     def at(self, major: int | None) -> "Stream":
         """The version with that major number; None stands for the current one."""
         for version in self.versions:

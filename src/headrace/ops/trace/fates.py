@@ -47,14 +47,14 @@ def trace(
     fates: dict[Sent, Fate] = {}
     for version in quarantine.versions:
         if own := [one for one in records if one.major == version.stream.major]:
-            fates.update(_Fates(version, own).all())
+            fates.update(_Fates(version, own, display).all())
     return {"records": [_described(raw, one) | fates[one] for one in records], "notes": notes}
 
 
 class _Fates:
-    def __init__(self, quarantine: Quarantine, records: list[Sent]) -> None:
+    def __init__(self, quarantine: Quarantine, records: list[Sent], display: Display) -> None:
         self._stream, self._manifest, self._records = quarantine.stream, quarantine.manifest, records
-        self._evidence = Evidence(quarantine, records)
+        self._evidence, self._hidden = Evidence(quarantine, records), display.personal
 
     def all(self) -> Iterator[tuple[Sent, Fate]]:
         evidence = self._evidence
@@ -106,7 +106,7 @@ class _Fates:
         return any(place[:2] == here and place.offset > one.offset for place in places)
 
     def _quarantined(self, one: Sent, held: Held) -> Fate:
-        history = {"violations": [broken._asdict() for broken in held.violations], "id": held.id}
+        history = {"violations": held.evidence(self._hidden), "id": held.id}
         if place := self._evidence.recovered.get(held.id):
             return {"outcome": "accepted", "at": self._at(place), "why": "on a replay", **history}
         fate = {"outcome": "quarantined", "open": bool(held.cell), "attempts": held.attempts, **history}
