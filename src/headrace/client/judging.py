@@ -38,6 +38,13 @@ def rule_faults(
     errors, warnings = (
         _by_position(by_row, decoded) for by_row in stream.rules.judge(decoded.frame.hstack([arrived]))
     )
+    if decoded.defaulted:  # A consumer with the pipeline's schema reads an enum's default instead.
+        for faults, by_row in zip(
+            (errors, warnings), stream.rules.judge(decoded.resolved.hstack([arrived])), strict=True
+        ):
+            for position, broken in _by_position(by_row, decoded).items():
+                told = {one[:2] for one in faults.setdefault(position, [])}
+                faults[position] += [one for one in broken if one[:2] not in told]
     if stream.contract.forbids_unknown:
         for position, paths in decoded.unknown.items():
             message = f"the contract forbids fields that it does not list: {', '.join(paths)}"

@@ -129,6 +129,8 @@ class Stream:
             schema_id,
             lookup,
             always_json=raw and self.pipeline.input == "json",
+            rewrites=raw,
+            drops_unknown=self.contract.drops_unknown,
             timezones=self.contract.timezones,
             personal=self.contract.personal,
         )
