@@ -98,5 +98,5 @@ class Writer:
         except KafkaException as failure:
             with suppress(KafkaException):  # A refusal fails the next call before its report is heard.
                 self._producer.flush(0.5)
-            topic, error = [*self._refusals, (None, failure.args[0])][0]
+            topic, error = [*self._refusals, (None, self._producer.cause_of(failure.args[0]))][0]
             raise failure_of(f"{what}: {topic}" if topic else what, error) from None
