@@ -107,7 +107,9 @@ def _run_files(workspace: Workspace, post: Post) -> None:
         log.warning("%s", finding)
     duties = {job: Duty(partial(post.loop, job, plan)) for job, plan in plans.items()}
     if "connectors" in post.only:
-        duties |= connector_duties(workspace, catalog, streams, post.seat.name, drain=drain)
+        duties |= connector_duties(
+            workspace, catalog, streams, post.seat.name, drain=drain, budget=post.budget
+        )
     duties = in_order(duties, streams, joins, catalog.cluster.env.prefix)
     if post.monitors:
         duties[MONITOR] = post.monitor(workspace)

@@ -10,7 +10,7 @@ from headrace.errors import HeadraceError
 from headrace.ops.seat import take_seat
 from headrace.pipelines.engine.budget import Allowance
 from headrace.pipelines.gate.plan import GatePlan
-from headrace.pipelines.state.disk import DiskFull, disk_faults
+from headrace.pipelines.state.disk import DiskUnwritable, disk_faults
 from headrace.pipelines.state.generation import Generation
 from headrace.pipelines.state.store import Store
 from headrace.schemas.registry import Registry
@@ -85,7 +85,7 @@ def test_a_full_disk_keeps_the_state_and_the_stream_waiting_until_there_is_room(
 def test_a_start_on_a_full_disk_says_so(tmp_path, disk):
     disk.f_bavail = 0
     with (
-        pytest.raises(DiskFull, match=f"disk is full; free at least 1 MiB for {tmp_path}"),
+        pytest.raises(DiskUnwritable, match=f"disk is full; free at least 1 MiB for {tmp_path}"),
         take_seat(tmp_path, "test"),
     ):
         pass

@@ -23,7 +23,7 @@ from headrace.pipelines.engine.plan import Plan, Result, TooSoon
 from headrace.pipelines.engine.positions import require_no_gap
 from headrace.pipelines.engine.stores import Stores
 from headrace.pipelines.engine.tenure import Tenure
-from headrace.pipelines.state.disk import DiskFault, DiskFull
+from headrace.pipelines.state.disk import DiskFault, DiskUnwritable
 from headrace.pipelines.state.journal import Changes
 from headrace.scans import Partition
 
@@ -105,7 +105,7 @@ class Loop:
                 if time.monotonic() - self._tidied > self.tuning.tidy_seconds:
                     self._tidy(tenure)
                 return self._advance(tenure, ahead)
-        except (DiskFault, DiskFull) as fault:
+        except (DiskFault, DiskUnwritable) as fault:
             self._end_tenure()
             self._stores.suspend(wipe=isinstance(fault, DiskFault))
             self._stores.require_usable()  # Its error says how much room is needed.

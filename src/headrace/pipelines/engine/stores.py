@@ -8,7 +8,7 @@ from pathlib import Path
 
 from headrace.cluster import Cluster
 from headrace.pipelines.engine.plan import Wiring
-from headrace.pipelines.state.disk import LEAST_FREE_BYTES, DiskFull, disk_faults, free_bytes, require_room
+from headrace.pipelines.state.disk import LEAST_FREE_BYTES, require_free, require_room
 from headrace.pipelines.state.journal import Changes
 from headrace.pipelines.state.memory import StateMemory
 from headrace.pipelines.state.overlay import Overlay
@@ -28,12 +28,9 @@ class Stores:
         self._needed = 0
 
     def apply(self, slot: int, changes: Changes, offset: int, lifetime_ms: int) -> None:
-        """Raises DiskFull as soon as the write buffers would no longer fit on the disk."""
+        """Raises DiskUnwritable as soon as the write buffers would no longer fit on the disk."""
         self._open[slot].apply(changes, offset, lifetime_ms)
-        with disk_faults(self._directory):
-            free = free_bytes(self._directory)
-        if free < LEAST_FREE_BYTES + self._buffered:
-            raise DiskFull(self._directory)
+        require_free(self._directory, LEAST_FREE_BYTES + self._buffered)
         self.limit_buffers(self.buffer_bytes)
 
     def limit_buffers(self, size: int) -> None:

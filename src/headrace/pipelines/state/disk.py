@@ -14,19 +14,15 @@ from headrace.errors import Blocked, Unreachable
 LEAST_FREE_BYTES = 2**20
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_NO_RIGHT = [os.strerror(number) for number in (errno.EACCES, errno.EPERM, errno.EROFS)]
 
 
 class DiskFault(Unreachable):
     """The state on disk is damaged. It is only a cache, so the remedy is to build it again."""
 
 
-class DiskFull(Blocked):
-    """The state on disk is sound, and is kept until there is room."""
-
-    def __init__(self, directory: Path, needed: int = LEAST_FREE_BYTES) -> None:
-        super().__init__(
-            f"the state disk is full; free at least {math.ceil(needed / 2**20):,} MiB for {directory}"
-        )
+class DiskUnwritable(Blocked):
+    """The disk is full, or refuses writes. The state on it is sound, and is kept."""
 
 
 @contextmanager
@@ -34,17 +30,23 @@ def disk_faults(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # rocksdict raises nothing more exact
-        if any(text in str(error) for text in _NO_ROOM):
-            raise DiskFull(path) from None
+        if any(text in str(error) for text in _NO_ROOM + _NO_RIGHT):
+            raise unusable(path, error) from None
         raise DiskFault(f"cannot use the state in {path}: {error}") from None
+
+
+def require_free(directory: Path, needed: int) -> None:
+    with disk_faults(directory):
+        usage = os.statvfs(directory)
+    if usage.f_bavail * usage.f_frsize < needed:
+        raise _full(directory, needed)
 
 
 def require_room(directory: Path, needed: int = LEAST_FREE_BYTES) -> None:
     """Writes a file of that size and deletes it, since the free space shows no quota or read-only mount."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        if free_bytes(directory) < needed:
-            raise DiskFull(directory, needed)
+        require_free(directory, needed)
         with tempfile.TemporaryFile(dir=directory) as file:
             for _ in range(0, needed, LEAST_FREE_BYTES):
                 file.write(bytes(LEAST_FREE_BYTES))
@@ -52,12 +54,14 @@ def require_room(directory: Path, needed: int = LEAST_FREE_BYTES) -> None:
         raise unusable(directory, error, needed) from None
 
 
-def unusable(directory: Path, error: OSError, needed: int = LEAST_FREE_BYTES) -> Blocked:
-    if error.strerror in _NO_ROOM:
-        return DiskFull(directory, needed)
-    return Blocked(f"cannot write the state in {directory}: {error.strerror}; make that folder writable")
+def unusable(directory: Path, error: Exception, needed: int = LEAST_FREE_BYTES) -> DiskUnwritable:
+    if any(text in str(error) for text in _NO_ROOM):
+        return _full(directory, needed)
+    reason = error.strerror if isinstance(error, OSError) else error
+    return DiskUnwritable(f"cannot write the state in {directory}: {reason}; make that folder writable")
 
 
-def free_bytes(directory: Path) -> int:
-    usage = os.statvfs(directory)
-    return usage.f_bavail * usage.f_frsize
+def _full(directory: Path, needed: int) -> DiskUnwritable:
+    return DiskUnwritable(
+        f"the state disk is full; free at least {math.ceil(needed / 2**20):,} MiB for {directory}"
+    )

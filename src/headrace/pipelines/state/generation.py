@@ -58,7 +58,7 @@ class Generation:
 
     @classmethod
     def open(cls, path: Path, memory: StateMemory) -> Self | None:
-        """None unless `path` holds a saved generation that can be read. Raises DiskFull."""
+        """None unless `path` holds a saved generation that can be read. Raises DiskUnwritable."""
         try:
             db = _open(path, memory.cache)
             with disk_faults(path):

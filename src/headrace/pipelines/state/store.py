@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.pipelines.state.bloom import Probes
-from headrace.pipelines.state.disk import DiskFault, DiskFull
+from headrace.pipelines.state.disk import DiskFault, DiskUnwritable
 from headrace.pipelines.state.generation import Extent, Generation
 from headrace.pipelines.state.journal import Changes
 from headrace.pipelines.state.memory import StateMemory
@@ -30,7 +30,7 @@ class Store:
         self._held: range | None = None
         try:
             self._load()
-        except DiskFull:
+        except DiskUnwritable:
             self._close_generations()
             raise
 
@@ -97,7 +97,7 @@ class Store:
         self._held = None
 
     def close(self) -> None:
-        with suppress(DiskFault, DiskFull):
+        with suppress(DiskFault, DiskUnwritable):
             for generation in self._generations:
                 generation.save()
         self._close_generations()
@@ -109,7 +109,7 @@ class Store:
 
     def _close_generations(self) -> None:
         while self._generations:
-            with suppress(DiskFault, DiskFull):
+            with suppress(DiskFault, DiskUnwritable):
                 self._generations.pop().close()
 
     def _load(self) -> None:
