@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.client import headers as h
-from headrace.client.manifest import Edition
+from headrace.client.manifest import Edition, Keys
 from headrace.client.workspace import Workspace
 from headrace.clock import parse_time
 from headrace.pipelines.gate.candidates import candidate_of
@@ -41,7 +41,7 @@ class TwoDesks(Desk):
         stream = Workspace(self.root).stream("orders")
         self.schemas = {at: AvroSchema.parse(json.dumps(one)) for at, one in ((1, OLD), (2, schema))}
         editions = {major: one for major, one in EDITIONS.items() if major <= stream.major}
-        manifest = replace(self.gate.manifest, editions=editions).at(stream.major)
+        manifest = replace(self.gate.manifest, editions=editions, keys=Keys.of(stream)).at(stream.major)
         versions = versions_of(stream, manifest, self._schema)
         self.gate = Gate(
             stream, manifest, stream.decoder(manifest.schema_id, self._schema), versions=versions
