@@ -70,6 +70,10 @@ def _by(dimension: str, keys: Sequence[str]) -> Callable[[Any], Iterable[Sample]
     ]
 
 
+def _unknown_fields(status: Any) -> Iterable[Sample]:
+    return [(path, counts["accepted"]) for path, counts in status["unknown_fields"].items()]
+
+
 def _consumer_lag(status: Any) -> Iterable[Sample]:
     lags = [(group, one["lag"]) for group, one in status["consumers"].items()]
     return sorted(lags, key=lambda pair: -pair[1])[:MOST_GROUPS]
@@ -102,6 +106,8 @@ METRICS = (
            _by("producers", _OUTCOMES), ("producer", "outcome")),
     Metric("headrace_contract_records_total", "stream", "Records by contract version and outcome",
            _by("contracts", _OUTCOMES), ("contract", "outcome")),
+    Metric("headrace_unknown_field_records_total", "stream",
+           "Accepted records with a field not in the schema", _unknown_fields, ("field",)),
     Metric("headrace_replayed_total", "stream", "Records judged again from quarantine", _value("replayed")),
     Metric("headrace_recovered_total", "stream", "Replayed records that were accepted", _value("recovered")),
     Metric("headrace_discarded_total", "stream", "Quarantined records closed without a replay",
