@@ -15,6 +15,7 @@ from headrace.client.audit import Audit
 from headrace.cluster import Cluster
 from headrace.contracts.stream import Stream
 from headrace.errors import ConfigError
+from headrace.schemas.unknown import is_data
 from headrace.schemas.violation import MASK
 
 
@@ -42,7 +43,10 @@ class Display:
 
     def headers(self, headers: h.Headers | None) -> dict[str, str | None]:
         """Like a key, a producer's own header may hold anything."""
-        return {name: value and self._header(name, value) for name, value in _texts(headers).items()}
+        return {
+            MASK if self.personal and is_data(name) else name: value and self._header(name, value)
+            for name, value in _texts(headers).items()
+        }
 
     def payload(self, value: bytes | None) -> str | None:
         """A value that does not decode. No contract says what is in it, so it is masked in any stream."""

@@ -1,6 +1,5 @@
 """Plain JSON objects, checked against a schema and turned into its decoded values."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, tzinfo
 from typing import Any
@@ -11,13 +10,11 @@ from headrace.schemas.json_text import shown
 from headrace.schemas.json_unions import candidates, unwrapped, wrappers
 from headrace.schemas.personal import Secrecy
 from headrace.schemas.types import NO_DEFAULT, UNKNOWN_KEYS, Field, Misfit, Type, child_path, deferred
-from headrace.schemas.unknown import to_json
+from headrace.schemas.unknown import is_data, to_json
 from headrace.schemas.violation import Violation
 
 _KEY_LENGTH = 100
 _HIDDEN_KEY = "*"
-#: A key that is data rather than a field's name: an address, or a phone, card or other long number.
-_DATA_KEY = re.compile(r"\S@|://|(\d\W{0,2}){5}")
 #: The most fields in all the items at one path of a record: a mere `{}` stands for all of its own.
 _MOST_FIELDS = 2_000_000
 
@@ -210,7 +207,7 @@ def _unknown(given: dict[str, Any], names: set[str], aliased: list[Field]) -> di
 def _named(record: Type, key: str, mask: str | None) -> tuple[str, str]:
     """An unknown key's path, and how a message or the ledger may name it."""
     path = child_path(record.path, key)
-    return path, mask or (child_path(record.path, _HIDDEN_KEY) if _DATA_KEY.search(key) else path)
+    return path, mask or (child_path(record.path, _HIDDEN_KEY) if is_data(key) else path)
 
 
 def _mask(record: Type, secrecy: Secrecy) -> str | None:

@@ -4,6 +4,7 @@ The JSON is an object that mirrors the record, with only those values in it. An 
 indices: `{"coupon": "SPRING", "items": {"0": {"colour": "red"}}}`.
 """
 
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -14,6 +15,12 @@ from headrace.schemas.types import UNKNOWN_KEYS, Type
 
 to_json = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 from_json = msgspec.json.Decoder(float_hook=Decimal).decode
+_DATA = re.compile(r"\S@|://|(\d\W{0,2}){5}")
+
+
+def is_data(name: str) -> bool:
+    """Whether a key or a header's name holds an address, or a phone, card or other long number."""
+    return bool(_DATA.search(name))
 
 
 def unknown_values(reader: Type, stored: Type, value: Any) -> Any:
