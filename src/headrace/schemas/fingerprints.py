@@ -7,7 +7,6 @@ Version 1 was the bare digest, so no fingerprint of version 2 is ever taken for 
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -104,7 +103,7 @@ def _hash(basis: Basis) -> np.uint64:
 def _version_1(stored: Type, options: FormOptions) -> FormOptions:
     """The same options where version 1 had the same forms, so that the digests are made once."""
     differs = any(node.added_symbols or node.kind == "union" for node in stored.walk())
-    return replace(options, added_symbols=False, exact_branches=False) if differs else options
+    return options._replace(added_symbols=False, exact_branches=False) if differs else options
 
 
 @lru_cache(maxsize=1024)
@@ -117,7 +116,7 @@ def _options_for(stored: Type, own: Basis, other: Basis, options: FormOptions) -
     unwritten, defaults = set(own.absent) & set(other.absent), dict(own.defaults)
     theirs = frozenset(pair for pair in other.defaults if pair[0] not in unwritten)
     agree = all(defaults.get(path, blank) == blank for path, blank in theirs)
-    return options if agree else replace(options, defaults=theirs)
+    return options if agree else options._replace(defaults=theirs)
 
 
 def _same_type(reader: Type, own: Basis, other: Basis) -> bool:

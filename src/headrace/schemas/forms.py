@@ -22,10 +22,9 @@ A JSON key that the schema lacks is a field of its record, and an object there i
 
 import math
 import struct
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.schemas.scalars import decimal_text
 from headrace.schemas.types import COLUMN_DIGITS, UNKNOWN_KEYS, Field, Type, child_path
@@ -37,8 +36,7 @@ IGNORED_BRANCH = b"{}"
 _UNTYPED = Type("", "")
 
 
-@dataclass(frozen=True)
-class FormOptions:
+class FormOptions(NamedTuple):
     #: The paths that are left out.
     ignore: frozenset[str] = frozenset()
     #: By path, the forms that stand for these fields' defaults in place of their own.
