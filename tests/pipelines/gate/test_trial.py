@@ -2,6 +2,7 @@ from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from headrace.client import headers as h
@@ -29,7 +30,8 @@ def try_on(desk, root, pipeline="", *, edit=("", ""), slots=range(4), charge=Non
     running, trial = desk.gate, Trial("p", "canary", slots, 4)
 
     def gate_of(stream):
-        return Gate(stream, running.manifest, stream.decoder(1, desk.schemas.get), charge)
+        manifest = msgspec.structs.replace(running.manifest, keys=running.manifest.keys.updated(stream))
+        return Gate(stream, manifest, stream.decoder(1, desk.schemas.get), charge)
 
     def process(batch, states, candidate=None):
         return running.judge(batch, states, candidate)[0] if batch else running.idle(states, batch.time)
