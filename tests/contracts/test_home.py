@@ -5,6 +5,7 @@ from headrace.client.manifest import Keys, Manifest, Topics
 from headrace.client.workspace import Workspace
 from headrace.errors import ConfigError
 from headrace.ops.home import home_notes
+from tests.edits import c, errors, judged, p
 from tests.events import SCHEMA, write_stream
 
 DATE = {"type": "int", "logicalType": "date"}
@@ -73,3 +74,16 @@ def test_a_home_that_cannot_work_is_reported_by_line(tmp_path, lines, id, compla
     write_stream(tmp_path, pipeline=lines, id=id)
     with pytest.raises(ConfigError, match=f"^pipelines/events.yaml:3: .*{complaint}"):
         Workspace(tmp_path).streams()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kinds"),
+    [
+        ([], [p("home: order_id\n")], set()),
+        ([], [p("home: customer_id\n")], {"partitioning"}),
+        ([p("home: key\n")], [p("home: customer_id\n")], {"partitioning"}),
+        ([c("partitioned: true", "")], [c("partitioned: true", ""), p("home: order_id\n")], set()),
+    ],
+)
+def test_check_fails_a_change_of_home_but_not_the_first_saying_of_it(tmp_path, before, after, kinds):
+    assert {one.kind for one in errors(judged(tmp_path, after, before=before))} - {"version"} == kinds

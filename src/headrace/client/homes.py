@@ -7,7 +7,7 @@ from typing import Self
 import polars as pl
 from confluent_kafka import murmur2
 
-from headrace.client.key_formats import KeyFormat, render
+from headrace.client.key_formats import KeyFormat, has_fields, render
 from headrace.client.manifest import Keys
 from headrace.schemas.canonical import field, key_text
 from headrace.schemas.decoder import Decoded
@@ -52,11 +52,12 @@ class Home:
         if not self.reads_values(keys):
             return list(keys)
         owns = self.own_keys(decoded.frame)
-        if len(owns) == len(keys) and (self.overrules_keys or keys.count(None) == len(keys)):
+        overrules = self.overrules_keys and has_fields(decoded.frame, self.key_format)
+        if len(owns) == len(keys) and (overrules or keys.count(None) == len(keys)):
             return owns.to_list()
         homes = list(keys)
         for position, own in zip(decoded.rows.tolist(), owns.to_list(), strict=True):
-            if self.overrules_keys or homes[position] is None:
+            if overrules or homes[position] is None:
                 homes[position] = own
         return homes
 

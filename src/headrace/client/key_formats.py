@@ -57,6 +57,11 @@ def fields_of(key_format: KeyFormat) -> list[str]:
     return [part.source for part in key_format if part.encoding != LITERAL]
 
 
+def has_fields(frame: pl.DataFrame, key_format: KeyFormat) -> bool:
+    """False in a major version that has renamed or removed one."""
+    return dict(scalars(frame)).keys() >= set(fields_of(key_format))
+
+
 def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
     """The formats that make this key from this one row. Those that take most from fields come first."""
     matches = [
@@ -150,7 +155,7 @@ def _varint(column: pl.Series, *, zigzag: bool) -> pl.Series:
     rests = unsigned[:, None] >> np.arange(0, 7 * width, 7, dtype=np.uint64)
     used = rests > 0
     used[:, 0] = True
-    return _binary((rests & 127).astype(np.uint8) | (rests > 127).astype(np.uint8) << 7, used, column)
+    return _binary(np.where(rests > 127, rests | 128, rests).astype(np.uint8), used, column)
 
 
 def _serialized(*, zigzag: bool) -> Callable[[pl.Series], pl.Series]:

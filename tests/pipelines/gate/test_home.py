@@ -242,6 +242,17 @@ def test_a_field_that_equals_the_first_key_by_chance_is_not_taken_for_its_source
     assert desk.send(event(3, 3, account="2")).drain().books == (4, 3, 0, 1)
 
 
+def test_the_key_s_field_may_be_renamed(tmp_path):
+    desk = Inferring(tmp_path).send(order(1), key=by_account(order(1))).drain()
+    for file in tmp_path.glob("*/events.*"):
+        text = file.read_text().replace('"account"', '"customer", "aliases": ["account"]')
+        file.write_text(text.replace("name: account", "name: customer"))
+    stream = Workspace(tmp_path).stream("events")
+    desk.gate = replace(desk.gate, stream=stream, decoder=stream.decoder(2, desk.schemas.get))
+    desk.restart().send(order(2), key=by_account(order(2))).drain()
+    assert desk.send(order(2)).drain().books == (3, 2, 0, 1)
+
+
 def test_a_key_from_an_ignored_field_is_not_from_the_record(tmp_path):
     desk = Inferring(tmp_path, "dedupe: {ignore: [note]}").send(order(1, note="send-a"), key=b"send-a")
     assert "`home: primaryKey`" in desk.question()

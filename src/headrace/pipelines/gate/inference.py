@@ -18,7 +18,7 @@ from headrace.client import headers as h
 from headrace.client.catalog import Catalog
 from headrace.client.homes import Home, home_partitions, key_of
 from headrace.client.inferred import Inferred, catalog_key, inferred_of, state_can_move
-from headrace.client.key_formats import KeyFormat, fields_of, formats_of, scalars
+from headrace.client.key_formats import KeyFormat, fields_of, formats_of, has_fields, scalars
 from headrace.client.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.errors import Blocked, Unreachable
@@ -183,7 +183,7 @@ class _Keys:
         """Its place, and not its key, which may be personal."""
         chosen = self._keyed & ~self._not_chosen
         misfits = [chosen & self._misfit(one) for one in self._candidates(known, chosen)]
-        return self._arrivals.source(int(self._positions[max(one.argmax() for one in misfits)]))
+        return self._arrivals.source(int(self._positions[max((one.argmax() for one in misfits), default=0)]))
 
     @cached_property
     def _not_chosen(self) -> NDArray[np.bool_]:
@@ -204,17 +204,19 @@ class _Keys:
         return tuple(fitting)
 
     def _candidates(self, known: Inferred, rows: NDArray[np.bool_]) -> list[KeyFormat]:
-        if known.formats and not (known.always_null and self._misfit(())[rows].any()):
-            return list(known.formats)
+        """Where a new version has renamed the key's field, the formats are looked for again."""
+        usable = [one for one in known.formats if has_fields(self._frame, one)]
+        if usable and not (known.always_null and self._misfit(())[rows].any()):
+            return usable
         if not rows.any():
-            return [()]
+            return [] if known.formats else [()]
         others = rows & self._misfit(())
         row, ignored = int((others if others.any() else rows).argmax()), self._stream.pipeline.dedupe.ignore
         return [()] + [
             one
             for one in formats_of(self._keys[row], self._frame[row])
             if not any(overlaps(path, ignored) for path in fields_of(one))
-            and not (known.formats and known.always_null.isdisjoint(fields_of(one)))
+            and not (usable and known.always_null.isdisjoint(fields_of(one)))
         ]
 
     def _misfit(self, key_format: KeyFormat) -> NDArray[np.bool_]:
