@@ -159,7 +159,7 @@ def test_a_faulty_file_stops_its_connector_alone(site, serve):
 
 def test_an_unexpected_error_shows_as_failed_without_its_text(site, serve, monkeypatch):
     feed = connect(site, serve(pages(events(1))))
-    monkeypatch.setattr(shift.Reader, "read", lambda *_: int("hunter2"))
+    monkeypatch.setattr(shift.Reader, "read", lambda *_, **__: int("hunter2"))
     with pytest.raises(Refused, match="unexpected ValueError"):
         fetch(site)
     assert "hunter2" not in until(feed, health="failed")["reason"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from headrace.connectors import Api, Reader
-from tests.connectors.loopback import ids, one_pass
+from tests.connectors.loopback import by_offset, ids, one_pass
 
 
 @pytest.mark.parametrize("style", ["offset", "page_number"])
@@ -27,3 +27,26 @@ def test_edits_and_deletions_hide_no_row_from_an_oldest_first_walk(serve, style,
     items = batch.items + one_pass(Api(connector), batch.cursor)[0]
     assert {row["id"] for row in table} <= set(ids(items))
     assert len({item.value for item in items}) == len(items)
+
+
+@pytest.mark.parametrize("order", ["any", "newest_first"])
+def test_a_deletion_behind_the_walk_hides_no_row_in_any_order(serve, order):
+    table = [{"id": number, "t": 9_000 - 500 * number} for number in range(12)]
+
+    def answer(asked):
+        if asked.query["offset"] == "6" and table[0]["id"] == 0:
+            del table[:2]
+        return by_offset(table)(asked)
+
+    marks = {"field": "t", "format": "seconds", "order": order}
+    connector = serve(answer).connector(paging={"style": "offset"}, incremental=marks)
+    assert ids(one_pass(Api(connector))[0]) == list(range(12))
+
+
+def test_rows_that_differ_at_every_request_are_not_read_back_again_and_again(serve):
+    def answer(asked):
+        return by_offset([{"id": n, "t": 5, "request": len(server.asked)} for n in range(12)])(asked)
+
+    server, marks = serve(answer), {"field": "t", "format": "seconds"}
+    connector = server.connector(paging={"style": "offset"}, incremental=marks)
+    assert ids(one_pass(Api(connector))[0]) == list(range(12))

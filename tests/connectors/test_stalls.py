@@ -10,15 +10,15 @@ from headrace.client.outbox import Outbox
 from headrace.client.sending import Sender
 from headrace.cluster import Cluster
 from headrace.connectors import Api, Reader
+from headrace.connectors.job import GaveUp
 from headrace.connectors.orders import skip
 from headrace.errors import Blocked, Refused
 from headrace.ops import worker
 from headrace.ops.connectors import connector_statuses
 from headrace.ops.run import run
-from tests.connectors.feeds import connect, events, fetch, fetching, ids_of, pages, raw_ids, until
+from tests.connectors.feeds import connect, events, fetch, fetching, ids_of, pages, raw_ids, until, write_file
 from tests.connectors.test_caps import capped
-from tests.connectors.test_python_source import api
-from tests.events import event
+from tests.events import event, write_stream
 from tests.site import eventually
 
 
@@ -77,12 +77,15 @@ def test_a_queue_that_is_set_smaller_than_a_record_still_takes_it(site, serve):
     assert len(site.read_topic(topic)) == 2
 
 
-def test_a_function_that_hangs_shows_as_waiting(tmp_path):
-    code = "import time; time.sleep(1); return Page([1])"
-    with Reader(source := api(tmp_path, code, limits={"replyTime": "50ms"})) as reader:
-        assert reader.read(wait=0.01) is None
-        assert "has not returned" in eventually(lambda: source.waiting)
-        assert reader.read(wait=30).items and source.waiting is None
+def test_a_function_that_hangs_shows_as_waiting_and_ends_a_drain(site):
+    write_stream(site.root, pipeline="partitions: 1")
+    more = "limits: {replyTime: 50ms}\nretry: {attempts: 2}"
+    write_file(site.root, "api", f"stream: events\npython: connectors/api.py:fetch\n{more}")
+    (site.root / "connectors/api.py").write_text("import time\ndef fetch(request):\n    time.sleep(30)\n")
+    site.apply()
+    with pytest.raises(GaveUp, match="has not returned"):
+        fetch(site)
+    assert connector_statuses(site.workspace, site.catalog)["api"]["health"] == "waiting"
 
 
 def test_a_budget_whose_redis_refuses_the_login_needs_a_person(serve, env):

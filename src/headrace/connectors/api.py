@@ -90,6 +90,12 @@ class Api:
             return f"{self._name} has not returned within limits.replyTime, {limit:g}s; give it timeouts"
         return self._waiting
 
+    @property
+    def hangs(self) -> bool:
+        """Whether one call of a function has taken as long as all attempts at a request may."""
+        limit = self.connector.limits.reply_time.total_seconds() * self.connector.retry.attempts
+        return self.connector.python is not None and time.monotonic() - self._asked > limit
+
     def fetch(self, request: PageRequest) -> Fetched:
         """Blocks. Raises ApiUnavailable, a PermanentError or Closed."""
         with self._one_at_a_time:  # a prefetch that nobody wants any more may still be running

@@ -92,9 +92,12 @@ class Connector(Section):
 
     @property
     def checks_seams(self) -> bool:
-        """Whether pages are counted in a list where an edit shifts all the rows that follow."""
-        by_age = self.incremental is not None and self.incremental.order == "oldest_first"
-        return by_age and self.paging is not None and self.paging.is_positional and not self.snapshot
+        """Whether pages are counted, and the watermark would pass a row that slid between two."""
+        return bool(self.incremental and self.paging and self.paging.is_positional and not self.snapshot)
+
+    @property
+    def is_oldest_first(self) -> bool:
+        return self.incremental is not None and self.incremental.order == "oldest_first"
 
     def place_of(self, chosen: Place | None) -> Place:
         return chosen or ("body" if self.has_body else "query")

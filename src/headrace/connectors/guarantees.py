@@ -27,7 +27,7 @@ def guarantee(connector: Connector, cursor: Cursor | None = None) -> Guarantee:
         return Guarantee.OPAQUE if connector.python else Guarantee.SINGLE
     if connector.snapshot:
         return Guarantee.SNAPSHOT
-    if connector.paging.style == "last_id" or connector.checks_seams:
+    if connector.paging.style == "last_id" or (connector.checks_seams and connector.is_oldest_first):
         return Guarantee.KEYSET
     token = cursor.checkpoint.token if cursor and cursor.checkpoint else None
     if connector.paging.is_positional or _COUNTING_LINK.search(str(token)):

@@ -94,8 +94,8 @@ class Shift:
     def _read(self) -> int:
         if batch := self._next_batch():
             return self._commit(batch)
-        if (reason := self._api.waiting) and not self.saved.trouble:
-            self._note(Trouble("slowed", reason[:MOST_REASON]))
+        if (reason := self._api.waiting) and ((hangs := self._api.hangs) or not self.saved.trouble):
+            self._note(Trouble("unavailable" if hangs else "slowed", reason[:MOST_REASON]))
         return 0
 
     @unexpected_as_permanent()
