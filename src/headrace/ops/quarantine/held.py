@@ -23,7 +23,7 @@ T = TypeVar("T")
 #: A message has only the end of a longer path.
 _QUOTED_PATH = 40
 _FORMAT = b"%d" % FORMAT
-_THEIRS = (h.PRODUCER, h.BUILD, h.VERSION)
+_THEIRS = (h.PRODUCER, h.BUILD, h.VERSION, h.UNKNOWN_FIELDS)
 
 
 class _Listed(msgspec.Struct):

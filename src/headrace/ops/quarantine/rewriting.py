@@ -1,7 +1,7 @@
 """Writing a record again with other values in some fields, and all else as it was."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from headrace.schemas.json_text import parse_object
 from headrace.schemas.reference import ReferenceReader
 from headrace.schemas.resolution import resolver
 from headrace.schemas.types import Type
+from headrace.schemas.unknown import to_json, unknown_values
 
 #: New values by path, as a JSON record would give them. The empty path is the whole record.
 Changes = Mapping[str, Any]
@@ -31,6 +32,7 @@ class Unrepairable(Exception):
 class Rewriter:
     def __init__(self, quarantine: Quarantine) -> None:
         self._quarantine, self._stream = quarantine, quarantine.stream
+        self._json = JsonConverter(self._stream.schema.root, {}, (), keep=True)
         self._avro = cache(self._avro_rewriter)
         self._setter = cache(self._field_setter)
 
@@ -51,9 +53,25 @@ class Rewriter:
             held.headers = held.headers if has_more else _less(held.headers, _SCHEMA_HEADER)
             return
         document = parse_object(value)
+        if replaced := self._unknown_within(document, changes):
+            held.headers = [*held.headers, (h.UNKNOWN_FIELDS, to_json(replaced))]
         for path, new in changes.items():
             _assign(document, path, new)
         held.value = _JSON.encode(document)
+
+    def _unknown_within(self, document: dict[str, Any], changes: Changes) -> dict[str, Any]:
+        """The unknown keys inside lists and objects that are replaced whole. Nobody was shown them."""
+        root, replaced = self._stream.schema.root, dict[str, Any]()
+        if self._stream.contract.drops_unknown or not any(
+            isinstance(_at(document, path), dict | list) for path in changes
+        ):
+            return replaced
+        unknown = unknown_values(root, root, self._json.convert(document, Notes()))
+        for path in changes:
+            if isinstance(_at(document, path), dict | list) and (inside := _at(unknown, path)):
+                *outer, name = path.split(".")
+                reduce(lambda holder, step: holder.setdefault(step, {}), outer, replaced)[name] = inside
+        return replaced
 
     def _avro_rewriter(self, framing: Framing, has_more: bool) -> Callable[[bytes, Changes], bytes]:
         writer = self._quarantine.registry.schema(framing.ref).root
@@ -85,6 +103,12 @@ class Rewriter:
             _assign(record, path, value)
 
         return assign
+
+
+def _at(value: Any, path: str) -> Any:
+    for step in path.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
 
 
 def _assign(record: Any, path: str, value: Any) -> None:
