@@ -236,6 +236,16 @@ def test_a_breach_stays_the_same_breach_and_acknowledged(restored, upgrade):
     assert now["value"] > then["value"]
 
 
+def test_a_seek_does_not_bring_back_what_the_release_erased(restored, upgrade):
+    """It reads `orders` again, so it comes after the tests that count that stream's records."""
+    before = Counter(one.key() for one in restored.read("orders.quarantine"))
+    restored.command("seek", "orders", "earliest")
+    restored.drain("gate")
+    again = Counter(one.key() for one in restored.read("orders.quarantine")) - before
+    assert (again[b"erased"], again[b"discarded"], again[b"undecodable"]) == (0, 1, 1)
+    assert restored.command("status")["streams"]["orders"]["in_flight"] == 0
+
+
 @pytest.mark.parametrize(("workspace", "report"), [("plain", "notes"), ("governed", "events")])
 def test_the_audit_log_reads_as_it_did(restored, workspace, report):
     then = restored.reported[report]["events"]
