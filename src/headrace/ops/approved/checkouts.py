@@ -13,6 +13,7 @@ from headrace.errors import ConfigError
 from headrace.governance.events import Files, digest_of
 from headrace.governance.policy import FILE, parse_policy
 from headrace.ops.change.trees import write_tree
+from headrace.pipelines.state.disk import unusable
 from headrace.settings import Environment
 from headrace.stackdir import data_directory
 
@@ -21,11 +22,14 @@ def checkout(env: Environment, tree: Files) -> Workspace:
     """The same files always give the same workspace."""
     place = _shelf(env.cache) / digest_of(msgspec.json.encode(tree, order="sorted"))[:32]
     if not place.exists():
-        with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
-            write_tree(tree, draft)
-            with suppress(OSError):  # Another process came first.
-                draft.rename(place)
+        try:
+            with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                write_tree(tree, draft)
+                with suppress(OSError):  # Another process came first.
+                    draft.rename(place)
+        except OSError as error:
+            raise unusable(place.parent, error) from None
     return Workspace(place)
 
 
