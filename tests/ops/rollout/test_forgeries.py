@@ -89,6 +89,6 @@ def test_a_catalog_that_names_another_ledger_passes_no_step(site):
             entry = Entry(stage=stage, totals=Totals(by={TRIAL: {stage: {"records": 1_000}}}))
             sender.send(ledger, 0, b"0", entry.dump())
         manifest = site.catalog.get("events")
-        site.catalog.put(replace(manifest, topics=replace(manifest.topics, ledger=ledger)))
+        site.catalog.swap(manifest, replace(manifest, topics=replace(manifest.topics, ledger=ledger)))
         with pytest.raises(Waiting, match=r"canary is inconclusive \(stream/events: 0 records"):
             governed.execute(id)
