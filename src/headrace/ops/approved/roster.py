@@ -85,7 +85,9 @@ class _Roster:
     def _connector(self, name: str, files: Workspace) -> Job:
         require_known_founders(self._audit, self._folder)
         catalog, post = self._means.catalog(files), self._post
-        duties = connector_duties(files, catalog, files.streams(), post.seat.name, drain=post.drain)
+        duties = connector_duties(
+            files, catalog, files.streams(), post.seat.name, drain=post.drain, budget=post.budget
+        )
         return duties[f"connector {name}"].start()
 
     def _load(self, resource: str, files: Workspace | None, due: Stage | None) -> None:
