@@ -98,9 +98,6 @@ class Catalog:
             names = [key.decode(errors="replace") for key in records if key and b"/" not in key]
         return [manifest for name in names if (manifest := self.find(name))]
 
-    def put(self, manifest: Manifest | JoinManifest) -> None:
-        self.update(key_of(manifest), lambda: manifest)
-
     def swap(self, old: ManifestT | None, new: ManifestT) -> None:
         """Compare and set. Raises Conflict unless the catalog holds `old`, or `new` already."""
 
