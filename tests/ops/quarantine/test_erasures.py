@@ -21,6 +21,13 @@ def held_ids(site):
     return sorted(unframed(one.value())["id"] for one in site.read("quarantine"))
 
 
+def unlist(patch):
+    """Has `erase` leave no list of its records."""
+    record = Audit.record
+    patch.setattr(erasing, "_list", lambda *_: None)
+    patch.setattr(Audit, "record", lambda *given, listed, **details: record(*given, **details))
+
+
 @pytest.mark.parametrize("most", [1, 100])
 def test_only_the_very_record_is_dropped_and_it_counts_as_a_duplicate(tmp_path, most):
     desk = Desk(tmp_path, id="")
@@ -38,9 +45,7 @@ def test_an_erased_record_is_neither_quarantined_nor_passed_after_a_seek(site, m
     drain(site)
     with monkeypatch.context() as patch:
         if not listed:
-            record = Audit.record
-            patch.setattr(erasing, "_list", lambda *_: None)
-            patch.setattr(Audit, "record", lambda *given, listed, **details: record(*given, **details))
+            unlist(patch)
         for id in "mild", "bad":
             erase_records(choose(site, where=f"id = '{id}'"), "asked to")
     drain(site)
@@ -66,3 +71,23 @@ def test_a_deletion_fails_if_another_has_moved_its_records(site):
         with pytest.raises(Unreachable):
             first.cut(cuts, lambda _: True)
     assert held_ids(site) == ["1"]
+
+
+def test_a_record_that_was_skipped_is_not_taken_for_an_erased_one(site, monkeypatch, caplog):
+    site.stream()
+    site.send([event("erased", -1)], partition=0)
+    drain(site)
+    with monkeypatch.context() as patch:
+        unlist(patch)
+        erase_records(choose(site), "asked to")
+    site.cluster.trim(site.cluster.ends(site.cluster.topic(site.topic("raw")).partitions))
+    seek(site.catalog, "events", "latest")
+    site.send([event("skipped")], partition=0)
+    seek(site.catalog, "events", "latest")
+    site.send([event("later")], partition=0)
+    drain(site)
+    prepare_seek(site.workspace, site.catalog, "events", "earliest")
+    seek(site.catalog, "events", "earliest")
+    drain(site)
+    assert sorted(held_ids(site) + site.accepted_ids()) == ["later", "skipped"]
+    assert "1 records were erased without being listed" in caplog.text

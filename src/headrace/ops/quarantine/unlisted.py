@@ -56,32 +56,32 @@ def prepare_seek(workspace: Workspace, catalog: Catalog, name: str, to: str) -> 
         return
     most = sum(event.details["records"] for event in unlisted)
     sources = _deduce(quarantine, erasures, unlisted[-1].time + _SKEW_MS, most)
-    if sources is None:
+    if len(sources) < most:
         log.warning(
             "%s: %d records were erased without being listed, and cannot be told from others that were "
             "skipped or have expired. If this seek reads them again, erase them again",
             name,
-            most,
+            most - len(sources),
         )
-    else:
-        erasures.add(catalog, manifest, sources, deduced=True)
+    erasures.add(catalog, manifest, sources, deduced=True)
 
 
-def _deduce(quarantine: Quarantine, known: Erasures, until: int, most: int) -> list[Source] | None:
-    """If too many fit, or accepted records may have expired, only those that the contract refuses count."""
+def _deduce(quarantine: Quarantine, known: Erasures, until: int, most: int) -> list[Source]:
+    """A valid record counts only if exactly as many fit as were erased, and no accepted one has expired.
+
+    The gate drops what is listed for good, so where there is doubt a record is left out.
+    """
     cluster, manifest = quarantine.cluster, quarantine.manifest
-    starts = cluster.starts(cluster.topic(manifest.topics.validated).partitions)
-    every: list[Source] | None = None if manifest.has_migrated or any(starts.values()) else []
-    refused: list[Source] = []
+    every, refused = list[Source](), list[Source]()
     for one in _traceless(quarantine, known, until):
-        every = every if every is not None and len(every) < most else None
-        if every is not None:
+        if len(every) <= most:
             every.append(one.source)
         if one.refused:
             refused.append(one.source)
         if len(refused) > most:
-            return None
-    return refused if every is None else every
+            return []
+    starts = cluster.starts(cluster.topic(manifest.topics.validated).partitions)
+    return every if len(every) == most and not (manifest.has_migrated or any(starts.values())) else refused
 
 
 def _traceless(quarantine: Quarantine, known: Erasures, until: int) -> Iterator[_Traceless]:
@@ -107,14 +107,14 @@ def _traceless(quarantine: Quarantine, known: Erasures, until: int) -> Iterator[
 
 
 def _read_so_far(quarantine: Quarantine) -> dict[Partition, range]:
-    """From the earliest offset at which the stream has started or been moved to."""
+    """From the furthest offset that the stream has been moved to. Earlier records may have been skipped."""
     cluster, manifest = quarantine.cluster, quarantine.manifest
     entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions).values()
     reached = {partition: offset for entry in entries for partition, offset in entry.offsets.items()}
     places = [place for move in manifest.moves for place in move.places]
     return {
         partition: range(
-            max(span.start, min((one.offset for one in places if one[:2] == partition), default=0)),
+            max(span.start, max((one.offset for one in places if one[:2] == partition), default=0)),
             min(span.stop, reached.get(partition, 0)),
         )
         for partition, span in cluster.spans(cluster.topic(manifest.topics.raw).partitions).items()
