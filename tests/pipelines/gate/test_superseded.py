@@ -1,7 +1,11 @@
 """Where rows change, a replay never follows a later version or a delete. With no broker."""
 
+from dataclasses import replace
+
+import msgspec
 import pytest
 
+from headrace.client.manifest import Move
 from tests.desk import NOW, Desk
 from tests.events import event, rules_of
 
@@ -74,3 +78,27 @@ def test_with_a_version_field_a_retry_is_no_later_version(tmp_path, revision, pa
 def test_a_copy_that_passed_since_makes_the_replay_a_duplicate(tmp_path):
     desk = Desk(tmp_path, TABLE).send(row(-2), row(2), key=b"A").drain()
     assert desk.command(desk.quarantine[0], value=row(2)).drain().books == (2, 1, 1, 1)
+
+
+def seek_to_start(desk):
+    moves = *desk.gate.manifest.moves, Move(NOW + 10, "", "seek", ())
+    desk.gate = replace(desk.gate, manifest=msgspec.structs.replace(desk.gate.manifest, moves=moves))
+    desk.offsets["raw", 0] = 0
+    return desk
+
+
+@BATCHES
+@pytest.mark.parametrize(
+    ("versions", "last"),
+    [([1, -2, 3], 3), ([1, -2, None], None), ([1, -2, 1], 1), ([1, None, 3], 3), ([1, -2], 2)],
+)
+def test_after_a_seek_a_row_still_ends_on_its_newest_version(tmp_path, versions, last, most):
+    """The second reading has 2 for -2, as if the contract had been loosened."""
+    desk = Desk(tmp_path, TABLE).send(*(one and row(one) for one in versions), key=b"A").drain(most=most)
+    seek_to_start(desk).send(*(one and row(abs(one)) for one in versions), key=b"A").drain(most=most)
+    assert amounts(desk)[-1] == last
+
+
+def test_a_raw_topic_that_is_made_again_has_later_versions_at_lower_offsets(tmp_path):
+    desk = Desk(tmp_path, TABLE).send(row(1), row(2), key=b"A").drain()
+    assert amounts(seek_to_start(desk).send(row(3), key=b"A", at=NOW + 1).drain()) == [1, 2, 3]

@@ -1,5 +1,6 @@
-"""Stage: where rows change, keep a replay of an old version from following a later one, or a delete.
+"""Stage: where rows change, keep an old version from following a later one, or a delete.
 
+A replay can bring one, and so can a seek, after which the later version is dropped as a duplicate.
 The state holds when each row's newest version arrived, for as long as the dedupe window. For older records,
 the replay command searches the topics (ops/quarantine/later_versions.py), and tells the gate what it found.
 """
@@ -46,6 +47,9 @@ class Arrival(NamedTuple):
     #: The raw partition and offset, as one number.
     origin: int
 
+    def shares_partition(self, other: "Arrival") -> bool:
+        return 0 < self.origin ^ other.origin < 1 << OFFSET_BITS
+
 
 class ArrivalOrder:
     """Offsets decide within a raw partition, and else times. A raw topic that is made again starts at 0."""
@@ -54,8 +58,8 @@ class ArrivalOrder:
         self._moves = [move.time for move in manifest.moves[1:]]
 
     def follows(self, later: Arrival, earlier: Arrival) -> bool:
-        same_partition = 0 < later.origin ^ earlier.origin < 1 << OFFSET_BITS
-        if same_partition and bisect(self._moves, later.time) == bisect(self._moves, earlier.time):
+        same_topic = bisect(self._moves, later.time) == bisect(self._moves, earlier.time)
+        if same_topic and later.shares_partition(earlier):
             return later.origin > earlier.origin
         return later.time > earlier.time
 
@@ -111,16 +115,20 @@ class NewestVersions:
         pairs = np.column_stack([arrivals.times[places], arrivals.origins[places]]).astype("<i8")
         self._arrivals: list[bytes] = pairs.view(f"V{_PACKED.size}").ravel().tolist()
         self._stored = state.read(self._keys)
+        moves = version.manifest.moves
+        # With no primary key nothing is a duplicate, so after a seek the later version passes again too.
+        rereads = len(moves) > 1 and self._stored and version.stream.contract.primary_key
+        self._outdated = self._read_again(arrivals.times[places] <= moves[-1].time) if rereads else set()
 
     def guard(self, admit: Admit | None) -> Admit | None:
-        """`admit`, preceded by a check of each replay. Ask it of positions in ascending order."""
-        if not self._replays:
+        """`admit`, preceded by a check for a later version. Ask it of positions in ascending order."""
+        if not (self._replays or self._outdated):
             return admit
         newest, places, folded = dict(self._stored), self._places.tolist(), 0
 
         def guarded(position: int) -> bool:
             nonlocal folded
-            if position in self._replays:
+            if position in self._replays or position in self._outdated:
                 while places[folded] < position:
                     if self._verdicts.outcomes[places[folded]] in self._counted:
                         self._keep_newer(newest, self._keys[folded], self._arrivals[folded])
@@ -143,11 +151,23 @@ class NewestVersions:
                 self._keep_newer(newest, key, arrival)
         self._state.changes |= newest
 
+    def _read_again(self, before_seek: NDArray[np.bool_]) -> set[int]:
+        """The positions of records whose row has a version from further on in their own raw partition."""
+        found = set()
+        for index in np.flatnonzero(before_seek).tolist():
+            if stored := self._stored.get(self._keys[index]):
+                newest, own = _unpack(stored), _unpack(self._arrivals[index])
+                if newest.shares_partition(own) and newest.origin > own.origin and newest.time >= own.time:
+                    found.add(self._places.item(index))
+        return found
+
     def _keep_newer(self, newest: dict[bytes, bytes], key: bytes, arrival: bytes) -> None:
         if newest.get(key) is not arrival and not self._is_newer(newest.get(key), arrival):
             newest[key] = arrival
 
     def _is_newer(self, one: bytes | None, other: bytes) -> bool:
-        return one is not None and self._order.follows(
-            Arrival._make(_PACKED.unpack(one)), Arrival._make(_PACKED.unpack(other))
-        )
+        return one is not None and self._order.follows(_unpack(one), _unpack(other))
+
+
+def _unpack(packed: bytes) -> Arrival:
+    return Arrival._make(_PACKED.unpack(packed))
