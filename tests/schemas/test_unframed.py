@@ -28,7 +28,7 @@ def unframed(schema, gift, count=300):
 class Gate:
     def __init__(self, registry, own_id=OWN_ID):
         self.writers = Writers(registry, SimpleNamespace(own_subjects=(), schema_id=own_id))
-        self.decoder = Decoder(parse(ORDER), own_id, self.writers.lookup)
+        self.decoder = Decoder(parse(ORDER), own_id, self.writers.lookup, rewrites=True)
 
     def decode(self, values):
         self.writers.begin_batch()
@@ -84,3 +84,17 @@ def test_a_message_names_an_id_that_a_serializer_would_write():
     )
     assert "100123" in decoded.violations[0][0].message
     assert str(guid) in decoded.violations[1][0].message
+
+
+@pytest.mark.parametrize("writer", [ORDER, OTHER | {"name": "Order"}])
+def test_a_value_that_reads_with_and_without_its_prefix_has_one_verdict_in_any_batch(server, writer):
+    """The GUID's first byte is also the length of all that follows it."""
+    payload = write(writer, {"gift": True, "email": "ann", "n": 1})
+    guid = bytes([2 * (15 + len(payload))]) + b"g" * 15
+    found = 200, {"schema": parse(writer).text}
+    server.answer = lambda path: found if str(uuid.UUID(bytes=guid)) in path else MISSING
+    value, junk = b"\1" + guid + payload, unframed(ORDER, True, 50)
+
+    among_junk = Gate(registry_at(server.server_port)).decode([value, *junk])
+    alone = Gate(registry_at(server.server_port)).decode([value])
+    assert among_junk.rows.tolist() == alone.rows.tolist() == ([0] if writer is ORDER else [])

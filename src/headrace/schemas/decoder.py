@@ -37,8 +37,8 @@ _NO_SUCH_SCHEMA = Violation(
     "the value starts like a schema id, but the registry has no Avro schema of that id; "
     "write it with a Schema Registry serializer",
 )
-#: A batch with more new schema ids than this is searched for values that have no framing.
-_FEW_NEW_IDS = 10
+#: A registry's ids lie closer together than this.
+_ID_RANGE = 2**24
 _FINDINGS = [each.name for each in fields(Findings)]
 
 
@@ -124,8 +124,8 @@ class Decoder:
         timezones: Mapping[str, str] = {},
         personal: Collection[str] = (),
     ) -> None:
-        """With `rewrites`, Avro in another time unit or decimal scale than the reader's is encoded again."""
-        self._reader_id, self._rewrites, self._drops_unknown = reader_id, rewrites, drops_unknown
+        """`rewrites` is for raw records: Avro in another time unit or decimal scale is encoded again."""
+        self._reader_id, self._raw, self._drops_unknown = reader_id, rewrites, drops_unknown
         self._reader, self._lookup, self._always_json = reader, lookup, always_json
         self._json = JsonConverter(reader.root, timezones, personal, keep=not drops_unknown)
         self._prefix, self._encode = frame(reader_id, b""), encoder(reader.root)
@@ -135,12 +135,8 @@ class Decoder:
         """Raises only what `lookup` does on an outage. No record's result depends on another record."""
         batch = Sorted([], list(range(len(values))), {}) if self._always_json else sort_batch(values, headers)
         found = _Found(violations={at: [Violation("framing", "", why)] for at, why in batch.unframed.items()})
-        crowded = sum(framing not in self._writers for framing, _ in batch.avro) > _FEW_NEW_IDS
         for framing, positions in batch.avro:
-            if crowded and self._lack_framing(framing, values, positions):
-                found.violations.update({position: [_NO_SUCH_SCHEMA] for position in positions.tolist()})
-            else:
-                self._read_avro(framing, values, positions, found)
+            self._read_avro(framing, values, positions, found)
         self._read_json(values, batch.json, found)
         if self._drops_unknown:
             found.kept.clear()
@@ -162,28 +158,32 @@ class Decoder:
             positions
         )
 
-    def _lack_framing(self, framing: Framing, values: Sequence[bytes], positions: Positions) -> bool:
-        """Whether no serializer would write that prefix, and each value is a record from its first byte.
+    def _is_unlikely(self, framing: Framing) -> bool:
+        """Serializers put a GUID in a header, and an id in the prefix is near the reader's."""
+        near = isinstance(framing.ref, int) and framing.ref < self._reader_id + _ID_RANGE
+        return self._raw and framing.start > 0 and not near
 
-        Serializers put a GUID in a header, and a registry's ids lie close together.
-        """
-        near = isinstance(framing.ref, int) and framing.ref < self._reader_id + _LIKELY_IDS
-        if near or not framing.start or framing in self._writers:
-            return False
+    def _is_record(self, value: bytes, start: int) -> bool:
         try:
-            for position in positions.tolist():
-                self._unframed.read(values[position], 0)
+            self._own.read(value, start)
         except Misfit:
             return False
         return True
 
     @cached_property
-    def _unframed(self) -> ReferenceReader:
+    def _own(self) -> ReferenceReader:
         return ReferenceReader(self._reader.root)
 
     def _read_avro(
         self, framing: Framing, values: Sequence[bytes], positions: Positions, found: _Found
     ) -> None:
+        if self._is_unlikely(framing):  # A value that is plainly unframed costs no request.
+            for at in positions.tolist():
+                if self._is_record(values[at], 0) and not self._is_record(values[at], framing.start):
+                    found.violations[at] = [_NO_SUCH_SCHEMA]
+            positions = np.fromiter(filterfalse(found.violations.__contains__, positions.tolist()), np.intp)
+            if not len(positions):
+                return
         writer = self._writer(framing)
         if isinstance(writer, Violation):
             found.violations.update({position: [writer] for position in positions.tolist()})
@@ -197,7 +197,7 @@ class Decoder:
     def _writer(self, framing: Framing) -> Writer | Violation:
         if framing not in self._writers:
             try:
-                written, prefix = self._lookup(framing.ref).root, self._prefix if self._rewrites else None
+                written, prefix = self._lookup(framing.ref).root, self._prefix if self._raw else None
                 self._writers[framing] = Writer(written, self._reader.root, framing.start, prefix)
             except UnknownSchema as error:
                 shown = not framing.start or (isinstance(framing.ref, int) and framing.ref < _LIKELY_IDS)
