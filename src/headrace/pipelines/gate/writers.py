@@ -16,6 +16,10 @@ from headrace.schemas.violation import UnknownSchema
 
 #: Junk can name a new schema id in every record. A batch must not take so long that its worker is given up.
 MOST_LOOKUPS = 100
+_SLOWED = (
+    "records name ever new schema ids, and each costs a request to the registry. A producer probably "
+    "sends Avro with no framing: find it in quarantine, under unknown_schema"
+)
 
 
 class TooManySchemas(Exception):
@@ -41,7 +45,7 @@ class Writers:
             return known
         self._asked += 1
         if self._asked > MOST_LOOKUPS:
-            raise TooManySchemas
+            raise TooManySchemas(_SLOWED)
         try:
             return self._registry.schema(ref, self._read)
         except UnknownSchema:
