@@ -63,9 +63,9 @@ class Api:
 class Deployment:
     """`plain` and `governed` are the workspaces. Their headrace.toml takes every address from a variable."""
 
-    def __init__(self, root, env, server, registry):
+    def __init__(self, root, env, server, registry, producer):
         self.root, self.env, self.server, self.api = root, env, server, server.answer
-        self._registry = registry
+        self._registry, self._producer = registry, producer
         self.variables = {
             "HEADRACE_ENV": "prod",
             "HEADRACE_MASK_KEY": "the mask key of a test",
@@ -75,7 +75,6 @@ class Deployment:
             "REDIS": env.redis,
             "API_PORT": str(server.server_port),
         }
-        self._producer = Producer({"bootstrap.servers": env.bootstrap, "enable.idempotence": True})
 
     def command(self, *arguments, within="plain", status=0):
         """What it prints with --json."""
@@ -178,8 +177,11 @@ def deployed(root, *, clean_stop=False):
     stack, server = Stack(root / "stack", broker=_BROKER), Loopback(Api())
     try:
         env = stack.up()
-        with httpx.Client(base_url=env.registry.url, timeout=30) as registry:
-            yield Deployment(root, env, server, registry)
+        with (
+            httpx.Client(base_url=env.registry.url, timeout=30) as registry,
+            Producer({"bootstrap.servers": env.bootstrap, "enable.idempotence": True}) as producer,
+        ):
+            yield Deployment(root, env, server, registry, producer)
     finally:
         server.stop()
         for service in ("registry", "redis", "kafka"):
