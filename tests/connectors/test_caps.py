@@ -183,3 +183,12 @@ def test_an_api_that_refuses_the_further_query_is_read_as_before(serve, caplog):
     items, cursor = one_pass(Api(Poller(server).connector))
     assert (ids(items), cursor.finished) == ([0, 1], True)
     assert "cannot check" in caplog.text
+
+
+def test_a_connector_that_makes_one_pass_reads_on_after_a_skip(serve):
+    poller = Poller(serve(capped(timed(*[1_000] * 15, 1_001))))
+    poller.connector = poller.connector.model_copy(update={"interval": None})
+    with pytest.raises(ResultsCapped):
+        poller.poll()
+    poller.skip()
+    assert poller.poll() == [*range(10), 15]

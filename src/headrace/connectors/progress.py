@@ -86,7 +86,9 @@ class Progress:
         self.state = replace(self.state, checkpoint=None, since=since, listed=0)
 
     def give_up_before(self, mark: int) -> None:
+        """The pass goes on from the mark, and no later one looks back before it."""
         self.state = replace(self.state, settled=_highest(self.state.settled, mark))
+        self.begin_query(mark)
 
     def end_pass(self) -> None:
         self._raise_watermark()

@@ -85,9 +85,9 @@ class Reader:
                 self._skip_capped_rows(reason)
             else:
                 self._progress.record(walk.skip(reason, to=to, rest=rest))
+                if walk.finished:
+                    self._end_pass()
             self._failure = None
-            if walk.finished:
-                self._end_pass()
             return self._cursor()
 
     def close(self) -> None:
@@ -184,6 +184,8 @@ class Reader:
         except ResultsCapped as error:
             self._progress.record(Gap(time.time(), f"{error.fault}: {reason[:200]}", None, 0, None))
             self._progress.give_up_before(error.resume)
+            self._check = None
+            self._walk_from(None)
         else:
             raise Refused("no row is out of reach now, so nothing was skipped; start the worker again")
 
