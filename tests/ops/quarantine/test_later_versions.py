@@ -4,7 +4,7 @@ import pytest
 
 from headrace.ops.quarantine.repairs import Assignments
 from headrace.ops.quarantine.replay import rehearse_replay
-from tests.events import event
+from tests.events import event, unframed
 from tests.ops.quarantine.test_on_kafka import choose, drain, listing, replay
 from tests.site import eventually
 
@@ -28,8 +28,8 @@ def expire_state(site):
 
 
 def table(site):
-    values = iter(site.accepted())
-    return {one.key().decode(): one.value() and next(values)["amount"] for one in site.read("validated")}
+    records = site.read("validated")
+    return {one.key().decode(): one.value() and unframed(one.value())["amount"] for one in records}
 
 
 def dry_run(site):
