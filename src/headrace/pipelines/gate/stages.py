@@ -124,6 +124,8 @@ class Gate:
     ) -> None:
         if self.stream.keeps_state:
             identify(forms, arrivals, homes, states, verdicts, rivals, admit)
+        elif arrivals.rows_change:  # With tombstones and no primary key, the Kafka key names the row.
+            identify(forms, arrivals, list(arrivals.batch.keys), states, verdicts, rivals, admit)
 
     def quotas(
         self, arrivals: Arrivals, decoded: Decoded, so_far: Verdicts, verdicts: Verdicts
