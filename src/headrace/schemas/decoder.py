@@ -25,7 +25,7 @@ from headrace.schemas.json_text import parse_object
 from headrace.schemas.matching import added_paths
 from headrace.schemas.reference import ReferenceReader
 from headrace.schemas.types import Misfit
-from headrace.schemas.unknown import to_json, unknown_values
+from headrace.schemas.unknown import cut_times, to_json, unknown_values
 from headrace.schemas.violation import UnknownSchema, Violation
 from headrace.schemas.writers import Findings, Part, Writer, violation
 
@@ -219,6 +219,8 @@ class Decoder:
         if positions and self._columnar_json and (sure := self._columnar_json.read(values, positions)):
             found.parts.append(Part(np.array(sure.positions, np.intp), self._reader.root, sure.records))
             found.encoded.update(zip(sure.positions, sure.values, strict=True))
+            found.cut.update(sure.cut)
+            found.kept.update({at: to_json(cut_times(times)) for at, times in sure.cut.items()})
             positions = list(filterfalse(found.encoded.__contains__, positions))
         records: dict[int, Any] = {}
         for position in positions:
@@ -239,9 +241,14 @@ class Decoder:
             found.violations[position] = list(notes.violations.values())
         else:
             found.encoded[position] = self._prefix + self._encode(record)
+            kept = cut_times(notes.cut)
+            if notes.cut:
+                found.cut[position] = notes.cut
             if notes.unknown and not self._drops_unknown:
-                found.kept[position] = to_json(unknown_values(self._reader.root, self._reader.root, record))
+                kept |= unknown_values(self._reader.root, self._reader.root, record)
                 found.whole[position] = record
+            if kept:
+                found.kept[position] = to_json(kept)
         if notes.unknown:
             found.unknown[position] = tuple(dict.fromkeys(notes.unknown.values()))
         return record

@@ -7,7 +7,7 @@ Version 1 was the bare digest, so no fingerprint of version 2 is ever taken for 
 """
 
 from collections.abc import Collection, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +19,7 @@ from headrace.schemas.decoder import Decoded
 from headrace.schemas.digests import digests
 from headrace.schemas.forms import FormOptions, blank_form, form
 from headrace.schemas.matching import matched, sources
-from headrace.schemas.types import Type
+from headrace.schemas.types import Type, within
 from headrace.schemas.writers import Part
 
 Prints = NDArray[np.uint64]
@@ -41,6 +41,13 @@ class Fingerprinter:
         self._decoded, self._options = decoded, FormOptions(frozenset(ignore))
         self._bases = [_basis(part.type, part.writer, self._options) for part in decoded.parts]
         self._digests: dict[tuple[int, FormOptions], Prints] = {}
+        counts = cache(lambda path: not any(within(path, ignored) for ignored in ignore))
+        #: By position: a hash of the times that the columns hold only in part.
+        self._cut = {
+            at: xxh3_64_intdigest(" ".join(sorted(texts)).encode())
+            for at, times in decoded.cut.items()
+            if (texts := [text for path, text in times if counts(path)])
+        }
 
     def own(self) -> Iterator[tuple[Part, Basis, Prints]]:
         """Each part's fingerprints, under its own basis."""
@@ -60,14 +67,16 @@ class Fingerprinter:
 
     def _whole(self, index: int, options: FormOptions) -> Prints:
         """With what the columns do not hold."""
-        decoded, found = self._decoded, self._digest(index, options)
+        decoded, part, found = self._decoded, self._decoded.parts[index], self._digest(index, options)
         if decoded.whole or decoded.marks:
-            part, found = decoded.parts[index], found.copy()
+            found = found.copy()
             for row, position in enumerate(part.positions.tolist()):
                 if position in decoded.whole:
                     found[row] = xxh3_64_intdigest(form(part.type, decoded.whole[position], "", options))
                 if position in decoded.marks:
                     found[row] ^= np.uint64(xxh3_64_intdigest(decoded.marks[position]))
+        if self._cut:
+            found = found ^ np.array([self._cut.get(at, 0) for at in part.positions.tolist()], np.uint64)
         return found
 
     def _digest(self, index: int, options: FormOptions) -> Prints:

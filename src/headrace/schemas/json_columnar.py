@@ -22,6 +22,7 @@ from headrace.schemas.json_records import JsonConverter, Notes
 from headrace.schemas.types import MAX_DEPTH, NO_DEFAULT, Field, Type
 
 _ABSENT = msgspec.UNSET
+Cut = dict[int, list[tuple[str, str]]]
 
 
 class Converted(NamedTuple):
@@ -29,6 +30,8 @@ class Converted(NamedTuple):
     records: Array
     #: Each as framed Avro.
     values: list[bytes]
+    #: By position, as `Notes.cut`.
+    cut: Cut
 
 
 class ColumnarJson:
@@ -64,24 +67,28 @@ class ColumnarJson:
                 continue
             taken.append(position)
         columns = {field: list(map(attrgetter(slot), documents)) for slot, field in self._fields.items()}
-        sure = [True] * len(taken)
+        sure, by_row = [True] * len(taken), Cut()
         for field in self._converters:
-            self._convert(field, columns[field], sure)
+            self._convert(field, columns[field], sure, by_row)
+        cut = {taken[row]: times for row, times in by_row.items() if sure[row]}
         if not all(sure):
             taken = list(compress(taken, sure))
             columns = {field: list(compress(column, sure)) for field, column in columns.items()}
-        return self._stored(taken, columns) if taken else None
+        return self._stored(taken, columns, cut) if taken else None
 
-    def _convert(self, field: Field, column: list[Any], sure: list[bool]) -> None:
+    def _convert(self, field: Field, column: list[Any], sure: list[bool], cut: Cut) -> None:
         convert, notes = self._converters[field], Notes()
         for row, value in enumerate(column):
             column[row] = field.blank if value is _ABSENT else convert(value, notes)
+            if notes.cut:
+                cut.setdefault(row, []).extend(notes.cut)
+                notes.cut.clear()
             if notes.violations or notes.unknown:
                 sure[row], notes = False, Notes()
             elif notes.tried:  # It goes by the addresses of values, which the next row's may reuse.
                 notes = Notes()
 
-    def _stored(self, taken: list[int], columns: dict[Field, list[Any]]) -> Converted:
+    def _stored(self, taken: list[int], columns: dict[Field, list[Any]], cut: Cut) -> Converted:
         children, pieces = {}, [self._prefix]
         for field, column in columns.items():
             children[field.name] = stored = build(field.type, column)
@@ -90,7 +97,7 @@ class ColumnarJson:
             else:
                 pieces += pieces_of(field.type, stored)
         values = joined(pieces).to_numpy(zero_copy_only=False).tolist()
-        return Converted(taken, struct_of(children, len(taken)), values)
+        return Converted(taken, struct_of(children, len(taken)), values, cut)
 
 
 def _declared(slot: str, field: Field) -> Any:

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 from headrace.schemas.json_scalars import scalar_converter
 from headrace.schemas.json_text import shown
+from headrace.schemas.json_times import too_fine
 from headrace.schemas.json_unions import candidates, unwrapped, wrappers
 from headrace.schemas.personal import Secrecy
 from headrace.schemas.types import NO_DEFAULT, UNKNOWN_KEYS, Field, Misfit, Type, child_path, deferred
@@ -22,12 +23,14 @@ _MOST_FIELDS = 2_000_000
 class Notes:
     """What was found in one record: the first violation of each rule and field, and unknown paths."""
 
-    __slots__ = ("tried", "unknown", "violations")
+    __slots__ = ("cut", "tried", "unknown", "violations")
 
     def __init__(self, tried: dict[tuple[int, Type], Any] | None = None) -> None:
         self.violations: dict[tuple[str, str], Violation] = {}
         #: Each unknown path, and how a message may name it.
         self.unknown: dict[str, str] = {}
+        #: The path and text of each time that is finer than its field's unit.
+        self.cut: list[tuple[str, str]] = []
         #: The branch found for each value of a union. Without it, nested unions would take exponential time.
         #: Under the id 0, how many fields the items of a collection have had so far.
         self.tried = {} if tried is None else tried
@@ -38,6 +41,7 @@ class Notes:
     def merge(self, other: "Notes") -> None:
         self.violations = other.violations | self.violations
         self.unknown |= other.unknown
+        self.cut += other.cut
 
 
 _Convert = Callable[[Any, Notes], Any]
@@ -47,7 +51,10 @@ class JsonConverter:
     def __init__(
         self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], *, keep: bool = False
     ) -> None:
-        """With `keep`, a record holds the keys that its type lacks, under `UNKNOWN_KEYS`."""
+        """With `keep`, a record holds the keys that its type lacks, under `UNKNOWN_KEYS`.
+
+        The notes then hold the times that were cut, too.
+        """
         self._keep = keep
         self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
         self._secrecy = Secrecy(personal)
@@ -93,7 +100,16 @@ class JsonConverter:
             except Misfit as reason:
                 return misfit(value, notes, str(reason))
 
-        return convert
+        if not (self._keep and node.ticks > 1):
+            return convert
+        is_cut = too_fine(node).search
+
+        def convert_time(value: Any, notes: Notes) -> Any:
+            if type(value) is str and is_cut(value):
+                notes.cut.append((node.path, value))
+            return convert(value, notes)
+
+        return convert_time
 
     def _record(self, node: Type) -> _Convert:
         fields = [(field, field.name, self.compile(field.type)) for field in node.fields]
@@ -225,6 +241,7 @@ def _recursion(node: Type, record: _Convert, secrecy: Secrecy) -> _Convert:
         for rule, _ in found.violations:
             notes.add(rule, node.path, f"holds a value that does not fit {node}")
         notes.unknown |= dict.fromkeys(found.unknown, mask) if mask else found.unknown
+        notes.cut += found.cut
         return converted
 
     return convert

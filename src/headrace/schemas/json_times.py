@@ -31,6 +31,11 @@ def time_number(node: Type, text: str, zone: tzinfo) -> int:
     return since // _SECOND * ticks + (int(fraction[:9].ljust(9, "0")) * ticks // 10**9 if fraction else 0)
 
 
+def too_fine(node: Type) -> re.Pattern[str]:
+    """Finds a fraction of which `time_number` cuts off a digit other than 0."""
+    return re.compile(rf"[.,]\d{{{len(str(node.ticks)) - 1}}}0*[1-9]")
+
+
 def _parse(node: Type, text: str) -> tuple[datetime, str | None]:
     of_day = node.meaning == "time"
     shape = (_TIME if of_day else _MOMENT).fullmatch(text)

@@ -5,6 +5,7 @@ indices: `{"coupon": "SPRING", "items": {"0": {"colour": "red"}}}`.
 """
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -50,6 +51,14 @@ def unknown_values(reader: Type, stored: Type, value: Any) -> Any:
         found |= {field.name: plain(field.type, value[field.name]) for field in added if field.name in value}
         found |= from_json(value.get(UNKNOWN_KEYS, b"{}"))
     return found
+
+
+def cut_times(times: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """The texts under their paths. A path that has several, as in an array, has a list."""
+    found: dict[str, list[str]] = {}
+    for path, text in times:
+        found.setdefault(path, []).append(text)
+    return {path: texts[0] if len(texts) == 1 else texts for path, texts in found.items()}
 
 
 def _may_hold_more(node: Type) -> bool:

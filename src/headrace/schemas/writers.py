@@ -49,6 +49,8 @@ class Findings:
     unknown: dict[int, tuple[str, ...]] = field(default_factory=dict)
     #: What `encoded` has no place for, as `schemas.unknown` lays it out.
     kept: dict[int, bytes] = field(default_factory=dict, repr=False)
+    #: The path and text of each JSON time that is finer than its field's unit. `kept` holds them too.
+    cut: dict[int, list[tuple[str, str]]] = field(default_factory=dict, repr=False)
     #: For fingerprints: a record with its unknown JSON keys, and anything else that tells it from another.
     whole: dict[int, Any] = field(default_factory=dict, repr=False)
     marks: dict[int, bytes] = field(default_factory=dict, repr=False)

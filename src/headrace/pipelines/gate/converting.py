@@ -17,6 +17,7 @@ from headrace.schemas.framing import Framing, frame, sort_batch
 from headrace.schemas.reference import ReferenceReader
 from headrace.schemas.resolution import resolver
 from headrace.schemas.types import UNKNOWN_KEYS, Misfit
+from headrace.schemas.unknown import from_json, to_json
 from headrace.schemas.violation import Violation
 
 #: Within the room that every record has for our headers.
@@ -66,7 +67,11 @@ class Converter:
         decoded.marks.update({at: own.marks[at] for at in done if at in own.marks})
         if not self._drops_unknown:
             decoded.kept.update({at: own.kept[at] for at in done if at in own.kept})
-            decoded.whole.update({at: made[at] | {UNKNOWN_KEYS: kept} for at, kept in decoded.kept.items()})
+            decoded.cut.update({at: own.cut[at] for at in done if at in own.cut})
+            for at, kept in decoded.kept.items():
+                times = dict(own.cut.get(at, ()))
+                keys = {key: value for key, value in from_json(kept).items() if key not in times}
+                decoded.whole[at] = made[at] | {UNKNOWN_KEYS: to_json(keys)}
         returned = self._back.convert([made[at] for at in done], decoded.frame)
         return decoded, {
             at: self._labels(records[at], back, own.has_more(at) and at not in own.encoded)

@@ -1,6 +1,6 @@
 """Stage: decode each record with its writer's schema."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from operator import countOf, itemgetter
 from typing import cast
@@ -10,6 +10,9 @@ from headrace.contracts.stream import Stream
 from headrace.pipelines.gate.arrivals import Arrivals
 from headrace.pipelines.gate.verdicts import Verdicts
 from headrace.schemas.decoder import Decoded, Decoder
+from headrace.schemas.json_text import parse_object
+from headrace.schemas.types import Misfit, within
+from headrace.schemas.unknown import to_json
 from headrace.schemas.violation import Violation
 
 _TOMBSTONE = Violation("tombstone", "", "the value is null; set `tombstones: pass` if that means a deletion")
@@ -40,9 +43,22 @@ def decode(
     if not stream.contract.drops_unknown and count_headers(headers, h.UNKNOWN_FIELDS):
         # They were kept by the stream before this one, and are part of what a repeat must repeat.
         for position in decoded.rows.tolist():
-            if kept := [text or b"" for name, text in headers[position] or () if name == h.UNKNOWN_FIELDS]:
-                decoded.marks[position] = b"".join([decoded.marks.get(position, b""), *kept])
+            kept = [text or b"" for name, text in headers[position] or () if name == h.UNKNOWN_FIELDS]
+            if mark := b"".join(_less(text, stream.pipeline.dedupe.ignore) for text in kept):
+                decoded.marks[position] = decoded.marks.get(position, b"") + mark
     return decoded
+
+
+def _less(kept: bytes, ignore: Collection[str]) -> bytes:
+    """The header's JSON without the paths that dedupe ignores."""
+    try:
+        members = parse_object(kept).items() if ignore else None
+    except Misfit:  # A producer can set this header too.
+        members = None
+    if members is None:
+        return kept
+    counted = {path: value for path, value in members if not any(within(path, one) for one in ignore)}
+    return to_json(counted) if counted else b""
 
 
 def count_headers(headers: Sequence[h.Headers | None], name: str) -> int:
