@@ -4,6 +4,7 @@ The JSON is an object that mirrors the record, with only those values in it. An 
 indices: `{"coupon": "SPRING", "items": {"0": {"colour": "red"}}}`.
 """
 
+import json
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -15,8 +16,15 @@ from headrace.schemas.columns import plain
 from headrace.schemas.types import UNKNOWN_KEYS, Type
 
 to_json = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
-from_json = msgspec.json.Decoder(float_hook=Decimal).decode
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _DATA = re.compile(r"\S@|://|(\d\W{0,2}){5}")
+
+
+def from_json(text: bytes) -> Any:
+    try:
+        return _decode(text)
+    except msgspec.ValidationError:  # `to_json` writes 1111…e0 as an integer, which may be too long for int.
+        return json.loads(text, parse_int=Decimal, parse_float=Decimal)
 
 
 def is_data(name: str) -> bool:

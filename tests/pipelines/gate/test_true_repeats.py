@@ -117,6 +117,13 @@ def test_a_repeat_is_known_after_the_schema_has_gained_its_unknown_key(tmp_path)
     assert send(upgraded(desk, tmp_path, schema=COUPON), None, coupon="A").drain().books == DUPLICATE
 
 
+def test_an_unknown_key_may_hold_a_number_that_is_too_long_for_an_integer(tmp_path):
+    value = b'{"id": "1", "amount": 1, "x": %be0}' % (b"1" * 5_000)
+    desk = Desk(tmp_path).send(value, value, headers=JSON).drain()
+    assert desk.books == DUPLICATE
+    assert dict(desk.validated[0].headers)["headrace.unknown-fields"] == b'{"x":%b}' % (b"1" * 5_000)
+
+
 def test_keys_that_the_contract_drops_do_not_count(tmp_path):
     desk = Desk(tmp_path, more="customProperties: [{property: unknownFields, value: drop}]")
     assert send(send(desk, None, trace="A"), None, trace="B").drain().books == DUPLICATE
