@@ -35,6 +35,22 @@ def test_the_broker_deletes_nothing_from_our_raw_topic_and_its_period_moves_to_r
     assert site.catalog.get("events").read_retention_ms == 30 * DAY
 
 
+def test_a_worker_stops_the_expiry_of_a_raw_topic_that_was_made_with_one(site, caplog):
+    site.stream("partitions: 1")
+    raw, manifest = site.topic("raw"), site.catalog.get("events")
+    site.catalog.swap(manifest, replace(manifest, read_retention_ms=None))
+    site.cluster.configure(raw, {"retention.ms": None})
+    eventually(lambda: retention(site) == (7 * DAY, -1))
+    site.drain(only=["gate"])
+    eventually(lambda: retention(site) == (-1, -1))
+    assert site.catalog.get("events") == manifest
+
+    site.cluster.configure(raw, {"retention.ms": str(DAY)})
+    eventually(lambda: retention(site) == (DAY, -1))
+    trim_raw_topics(site.catalog, now_ms())
+    assert f"{raw}: Kafka may delete unread records" in caplog.text
+
+
 def test_a_raw_record_goes_only_long_after_every_stream_and_group_has_read_it(site):
     site.stream("partitions: 1")
     raw = site.topic("raw")

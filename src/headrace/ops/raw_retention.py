@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from headrace.client.catalog import Catalog
 from headrace.client.headers import TRACKED
 from headrace.client.manifest import Manifest
@@ -16,6 +18,7 @@ from headrace.client.retention import add_mark, expired_below, mark_interval
 from headrace.clock import now_ms
 from headrace.cluster import Cluster, Topic
 from headrace.errors import HeadraceError
+from headrace.ops.layout import FOR_EVER
 from headrace.ops.quarantine.held import held_in
 from headrace.ops.quarantine.register import Register
 from headrace.ops.status import next_offsets
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 600.0
 _STOP_SECONDS = 2.0
+_EXPIRES = "Kafka may delete unread records, by a retention that no contract states; run `headrace apply`"
 
 
 @contextmanager
@@ -54,6 +58,11 @@ def trim_raw_topics(catalog: Catalog, now: int) -> None:
         return log.warning("cannot delete old raw records now: %s", error)
     for one in manifests:
         name, retention = one.topics.raw, one.read_retention_ms
+        if one.applied and name in one.own_topics and not one.retention_ms:
+            try:
+                _keep_unread(catalog, one)
+            except HeadraceError as error:
+                log.warning("%s: %s: %s", name, _EXPIRES, error)
         if one.applied and retention and now - one.moves[0].time >= mark_interval(retention):
             try:
                 _trim(
@@ -61,6 +70,22 @@ def trim_raw_topics(catalog: Catalog, now: int) -> None:
                 )
             except HeadraceError as error:
                 log.warning("%s: cannot delete old records now: %s", name, error)
+
+
+def _keep_unread(catalog: Catalog, manifest: Manifest) -> None:
+    """Turns off Kafka's retention on a raw topic that was made with it. Read records keep the period.
+
+    Only once, since an `apply` that brings a retention sets the topic before the manifest says so.
+    """
+    name = manifest.topics.raw
+    config = catalog.cluster.config(name)
+    if FOR_EVER.items() <= config.items():
+        return
+    if manifest.read_retention_ms:
+        return log.warning("%s: %s", name, _EXPIRES)
+    kept = int(config["retention.ms"])
+    catalog.swap(manifest, replace(manifest, read_retention_ms=kept if kept > 0 else None))
+    catalog.cluster.configure(name, FOR_EVER)
 
 
 def _trim(catalog: Catalog, name: str, streams: list[Manifest], retention: int, now: int) -> None:
