@@ -6,6 +6,7 @@ and delete up to the newest mark that is old enough.
 """
 
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache
 
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 VERSION = 1
 _MARKS = 50
 _EVERY_MS = 60_000
+_FIRST_WAIT_SECONDS = 10
+
+#: Catalog writers fence one another, so the loops of one worker go one at a time.
+_expiring = threading.Lock()
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -50,18 +55,28 @@ class Expiry:
     """A loop's turn at deleting, once a minute at most."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._last = catalog, 0
+        self._catalog, self._last, self._wait = catalog, 0, _FIRST_WAIT_SECONDS
 
     def run_if_due(self, retentions: Mapping[str, int | None]) -> None:
-        """By topic. None keeps its records."""
-        if now_ms() - self._last > _EVERY_MS:
-            self._last = now_ms()
-            for topic, retention in retentions.items():
+        """By topic. None keeps its records.
+
+        While another loop is at it, this one goes on with its records and tries again at the next call.
+        Only its first turn waits, since a drain may have no other.
+        """
+        kept = {topic: retention for topic, retention in retentions.items() if retention is not None}
+        due = kept and now_ms() - self._last > _EVERY_MS
+        if not (due and _expiring.acquire(timeout=self._wait)):
+            self._wait = 0
+            return
+        self._last, self._wait = now_ms(), 0
+        try:
+            for topic, retention in kept.items():
                 try:
-                    if retention is not None:
-                        expire(self._catalog, topic, retention, now_ms())
+                    expire(self._catalog, topic, retention, now_ms())
                 except Unreachable as error:
                     log.warning("%s: cannot delete expired records now: %s", topic, error)
+        finally:
+            _expiring.release()
 
 
 def expire(catalog: Catalog, name: str, retention: int, now: int) -> None:
