@@ -68,6 +68,23 @@ def test_first_applies_at_once_all_succeed_and_start_the_stream_once(site):
     assert site.apply()["events"].changes == []
 
 
+def test_commands_in_several_processes_all_take_effect(site):
+    site.stream("partitions: 1")
+    write_stream(site.root, pipeline="partitions: 1", more=TWO_DAYS)
+    commands = [
+        ["apply"],
+        ["seek", "events", "latest", "--reason", "a"],
+        ["pause", "events", "--reason", "b"],
+        ["seek", "events", "earliest", "--reason", "c"],
+        ["apply"],
+    ]
+    processes = [site.spawn("-m", "headrace", *command) for command in commands]
+    assert [process.wait() for process in processes] == [0] * len(commands)
+    manifest = site.catalog.get("events")
+    assert (manifest.retention_ms, len(manifest.moves)) == (172_800_000, 3)
+    assert read_brake(site.catalog, "events")
+
+
 def test_a_writer_that_another_overtakes_after_its_read_decides_again(site):
     site.stream("partitions: 1")
     catalog, calls = site.catalog, []
@@ -98,6 +115,8 @@ def test_apply_corrects_a_stored_id_of_zero(site):
     right = site.catalog.get("events")
     edition = msgspec.structs.replace(right.editions[1], schema_id=0, schema_ids=frozenset([0]))
     site.catalog.swap(right, msgspec.structs.replace(right, editions={1: edition}).at(1))
+    with pytest.raises(ConfigError, match="its schema id is stored as 0"):
+        site.drain(only=["gate"])
     assert site.apply()["events"].changes == [
         f"correct the schema id of schemas/events.avsc to {right.schema_id}"
     ]

@@ -62,6 +62,9 @@ class Catalog:
         self._records: dict[bytes | None, bytes | None] = {}
 
     def find(self, name: str) -> Manifest | None:
+        return self._as_stored(name)
+
+    def _as_stored(self, name: str) -> Manifest | None:
         record = self.record(name)
         return load_json(record, Manifest, VERSION, f"{name} in {self.topic}") if record else None
 
@@ -75,6 +78,10 @@ class Catalog:
         """The stream's manifest, provided that its files have been applied as they stand."""
         manifest = self.get(stream.name)
         manifest.require_applied(stream, self.cluster.env.prefix)
+        unknown = {one.major for one in stream.versions if not manifest.of(one).schema_id}
+        stored = self._as_stored(stream.name) if unknown else None  # A trial's schema has no id yet.
+        if stored and any(not one.schema_id for major, one in stored.editions.items() if major in unknown):
+            raise ConfigError(f"{stream.name}: its schema id is stored as 0; run `headrace apply`")
         return manifest.of(stream)
 
     def reading(self, stream: "Stream") -> Manifest:
