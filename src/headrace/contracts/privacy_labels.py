@@ -1,6 +1,8 @@
 """Which classifications, tags and custom properties mark data as personal. What is in doubt is personal."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from headrace.contracts.parts import Part
 
@@ -16,6 +18,7 @@ _PRIVACY_TERM = re.compile(
     r"(data|info|information|relevant|fields?|type|category|level)?"
 )
 _CLASSIFICATION = re.compile(r"(data|security)?(classification|sensitivity|confidentiality)(level)?")
+_NESTED = ("type", "fields", "items", "values")
 _NEGATIONS = ("no", "non", "not")
 _DENIAL = re.compile(r"(.+)\W(false|no|none)", re.IGNORECASE)
 _CAMEL_CASE = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -26,7 +29,21 @@ def says_personal(part: Part) -> bool:
     return (
         is_personal_class(part["classification"].text)
         or any(_is_privacy_tag(tag.text.strip()) for tag in part["tags"].entries())
-        or any(map(_is_privacy_property, part["customProperties"].entries()))
+        or any(
+            _is_privacy_property(entry["property"].text, entry["value"].text)
+            for entry in part["customProperties"].entries()
+            if entry["value"].value is not False
+        )
+    )
+
+
+def attributes_say_personal(attributes: Mapping[str, Any]) -> bool:
+    """For a field or a type of an Avro schema."""
+    tags = [attributes.get(key) or [] for key in ("tags", "confluent:tags")]
+    return any(
+        _is_privacy_tag(str(tag).strip()) for one in tags for tag in (one if isinstance(one, list) else [one])
+    ) or any(
+        _is_privacy_property(name, str(value)) for name, value in attributes.items() if name not in _NESTED
     )
 
 
@@ -48,10 +65,11 @@ def _is_privacy_tag(tag: str) -> bool:
     )
 
 
-def _is_privacy_property(entry: Part) -> bool:
-    name, value = _compact(entry["property"].text), entry["value"]
-    named = _PRIVACY_TERM.fullmatch(name) or _CLASSIFICATION.fullmatch(name)
-    return bool(named) and value.value is not False and is_personal_class(value.text)
+def _is_privacy_property(name: str, value: str) -> bool:
+    """A name that only holds a term, such as `x-pii` or `privacyPolicy`, needs a plain yes."""
+    if _PRIVACY_TERM.fullmatch(_compact(name)) or _CLASSIFICATION.fullmatch(_compact(name)):
+        return is_personal_class(value)
+    return value.lower() in ("true", "yes") and _is_privacy_tag(name)
 
 
 def _compact(text: str) -> str:
