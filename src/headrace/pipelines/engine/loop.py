@@ -84,6 +84,8 @@ class Loop:
         self._stores = Stores(cluster, directory, budget.state)
         self._tenure: Tenure | None = None
         self._reading = self._narrowed = False
+        #: The last batch did not fit in memory.
+        self._cut = False
         #: The plan had nothing to do. With dormant inputs, it is next run for a record or after a rewiring.
         self._resting = False
         self._taken: Taken | None = None
@@ -115,7 +117,7 @@ class Loop:
     @property
     def behind(self) -> bool:
         """Whether more records were waiting than the last batch could take."""
-        return self._intake.full or self._taken is not None
+        return self._intake.full or self._cut
 
     def say_waiting(self, reason: str) -> None:
         """Puts the reason into the ledger, if Kafka allows. It goes once steps succeed again."""
@@ -188,7 +190,7 @@ class Loop:
         )
 
     def _renew_allowance(self) -> None:
-        self._allowance.renew(behind=self._intake.full)
+        self._allowance.renew(behind=self.behind)
         self._intake.prefetch.queue_bytes = self._allowance.fetch_bytes
         self._stores.limit_buffers(self._allowance.write_buffer_bytes)
 
@@ -205,7 +207,9 @@ class Loop:
         )
         batch = replace(taken.batch, ahead=pending.offsets if pending else None, memory=memory)
         fitting = self._wiring.footprint.fitting(taken.batch, memory)
-        if rest := range(max(1, fitting), len(batch)):
+        rest = range(max(1, fitting), len(batch))
+        self._cut = bool(rest)
+        if rest:
             batch = replace(batch.only(range(rest.start)), ended=frozenset())
         try:
             with self._budget.oversized if batch and not fitting else nullcontext():

@@ -7,6 +7,7 @@ from typing import Self
 
 import msgspec
 from rocksdict import (
+    BlockBasedIndexType,
     BlockBasedOptions,
     Cache,
     DBCompactionStyle,
@@ -116,6 +117,8 @@ class Generation:
 def _open(path: Path, cache: Cache) -> Rdict:
     table = BlockBasedOptions()
     table.set_block_cache(cache)
+    # Such an index is read through the cache. A plain one stays in memory, and grows with the state.
+    table.set_index_type(BlockBasedIndexType.two_level_index_search())
     options = Options(raw_mode=True)
     options.set_block_based_table_factory(table)
     # Keys are hashes, which do not compress. FIFO compaction would be cheaper still, but it drops live keys.
