@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 
 from headrace.errors import ConfigError, Unreachable
 

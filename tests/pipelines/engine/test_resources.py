@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from headrace.errors import HeadraceError
 from headrace.ops.seat import take_seat
 from headrace.pipelines.engine.budget import Allowance
+from headrace.pipelines.engine.transactions import Writer
 from headrace.pipelines.gate.plan import GatePlan
 from headrace.pipelines.state.disk import DiskUnwritable, disk_faults
 from headrace.pipelines.state.generation import Generation
@@ -48,6 +50,23 @@ def test_batches_are_cut_to_their_decoded_size_and_a_larger_record_still_passes(
     assert sorted(message.value() for message in site.read("validated")) == sorted(values)
     assert site.books() == (120, 60, 0, 60)
     assert max(size for records, size in sizes if records > 1) < 2**22 / 100
+
+
+def test_records_with_large_headers_are_queued_a_portion_at_a_time(site):
+    topic, queued = site.create_topic("headers", 1), []
+    with closing(Writer(site.env, "headers", 1_000_000, 1_000_000)) as writer:
+        writer.queue_bytes, produce = 100_000, writer._produce
+
+        def noting(*arguments):
+            produce(*arguments)
+            queued.append(len(writer._producer))
+
+        writer._produce = noting
+        writer.begin()
+        writer.write(topic, [(b"%d" % n, None, 0, 0, [("why", bytes(10_000))]) for n in range(100)])
+        writer.commit()
+    assert [message.value() for message in site.read_topic(topic)] == [b"%d" % n for n in range(100)]
+    assert max(queued) < 15
 
 
 @pytest.mark.parametrize("rocksdb_fails", [False, True])

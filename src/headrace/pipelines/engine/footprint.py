@@ -17,7 +17,9 @@ if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars
 Ref = TypeVar("Ref")
 
 #: A record's Python objects, headers and state, and its entry in the producer's queue.
-_RECORD_BYTES = 1_200
+_RECORD_BYTES = 800
+#: Each of its fields may also break a rule.
+_VIOLATION_BYTES = 40
 #: Copies of each byte: as read, as decoded, as hashed, and in the producer's queue.
 _COPIES = 8
 #: One value in a column, and one that is decoded to a Python object first.
@@ -65,7 +67,9 @@ class Footprint:
         value = _OBJECT_BYTES if any(one.kind in ("union", "recursion") for one in nodes) else _COLUMN_BYTES
         items = [one.inner for one in nodes if one.kind in ("array", "map", "recursion")]
         expansion = max((_decoded(one, value) // max(1, _least_encoded(one)) for one in items), default=0)
-        self.per_record = max(self.per_record, _RECORD_BYTES + _decoded(schema.root, value))
+        self.per_record = max(
+            self.per_record, _RECORD_BYTES + _decoded(schema.root, value + _VIOLATION_BYTES)
+        )
         self.per_byte = max(self.per_byte, _COPIES + expansion)
 
 

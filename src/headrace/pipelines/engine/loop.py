@@ -240,6 +240,7 @@ class Loop:
         reached: dict[Partition, int],
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
+        tenure.writer.queue_bytes = self._allowance.batch_bytes // 2
         try:
             tenure.commit(result, changes, reached, self._waiting, meanwhile)
         except BaseException:

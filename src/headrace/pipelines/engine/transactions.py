@@ -7,10 +7,13 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace import kafka
+from headrace.client.sizes import record_bytes
 from headrace.kafka_errors import failure_of
 from headrace.offsets import send_offsets
 from headrace.pipelines.engine.plan import Output
 from headrace.settings import Environment
+
+_SAMPLED = 8
 
 
 class Writer:
@@ -22,6 +25,8 @@ class Writer:
 
     def __init__(self, env: Environment, name: str, largest_bytes: int, smallest_bytes: int) -> None:
         self._refusals: list[tuple[str | None, KafkaError]] = []
+        #: About the most that `write` leaves in the producer's queue.
+        self.queue_bytes = 2**26
         # Kafka has ended the transaction by then, and a worker that waits holds up every rebalance.
         self._patience = kafka.transaction_timeout(env) / 1000
         self._producer = kafka.producer(
@@ -43,9 +48,16 @@ class Writer:
             self._producer.begin_transaction()
 
     def write(self, topic: str, outputs: Sequence[Output]) -> None:
+        """Waits for delivery between portions, since librdkafka's own limit leaves out keys and headers."""
+        sample = outputs[:: len(outputs) // _SAMPLED + 1]
+        each = max((record_bytes(key, value, headers) for value, key, _, _, headers in sample), default=0)
+        portion = max(1, self.queue_bytes // max(1, each))
         # Hearing of every delivery is slow. One is enough to learn that the topic is missing.
         self._produce(topic, outputs[:1], self._hearing([]))
-        self._produce(topic, outputs[1:], None)
+        for start in range(1, len(outputs), portion):
+            if start > 1:
+                self._flush(topic)
+            self._produce(topic, outputs[start : start + portion], None)
 
     def write_noting_offsets(self, topic: str, outputs: Sequence[Output]) -> list[int]:
         """The list that is returned holds the records' offsets once the transaction has committed."""
@@ -80,6 +92,11 @@ class Writer:
                         break
                     except BufferError:
                         self._producer.poll(0.05)
+
+    def _flush(self, topic: str) -> None:
+        with self._failing_as(f"cannot write to {topic}"):
+            if self._producer.flush(self._patience):
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
 
     def _hearing(self, offsets: list[int]) -> Callable[[KafkaError | None, Message], None]:
         refusals = self._refusals

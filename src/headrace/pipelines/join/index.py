@@ -114,7 +114,7 @@ class Index:
 
         Takes only as many of the points as `budget` candidates allow, and at least one; gives that count.
         """
-        work, taken, pairs = np.zeros(len(points)), len(points), []
+        work, taken, pairs = np.zeros(len(points)), len(points), list[Pairs]()
         for found in self._found(points, first, read):
             work += np.bincount(found.owners, found.counts, len(points))
             if (fewer := max(1, int(np.searchsorted(np.cumsum(work), budget, side="right")))) < taken:
