@@ -33,12 +33,12 @@ def test_the_hash_of_stored_keys_never_changes():
 
 
 def test_the_journals_format_is_pinned():
-    record = b"\x01\x93\x07\xc4\x10" + b"k" * 15 + b"\0" + b"\x91\xc4\x01v"
+    record = b"\x02\x93\x07\xc4\x10" + b"k" * 15 + b"\0" + b"\x91\xc4\x01v"
     changes = Changes(7, {b"k" * 15 + b"\0": b"v"})
     assert list(changes.pack()) == [record]
-    assert Changes.unpack(record, "journal") == changes
+    assert Changes.unpack(record, "journal") == Changes.unpack(b"\x01" + record[1:], "journal") == changes
     with pytest.raises(ConfigError, match="upgrade Headrace"):
-        Changes.unpack(b"\x02" + record[1:], "journal")
+        Changes.unpack(b"\x03" + record[1:], "journal")
 
 
 def test_big_changes_are_split_over_records_that_a_topic_takes():

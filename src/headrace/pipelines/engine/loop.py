@@ -161,7 +161,7 @@ class Loop:
         batch, (reached, rest) = taken.batch, taken.split(result.deferred)
         # Just after a failure, an empty batch only means that the records have not been fetched again yet.
         if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
-            self._waiting = None
+            self._waiting = result.waiting
         steady = self._intake.steady and not (rest or result.paused or self._narrowed)
         behind = self._intake.full and steady
         self._taken = rest

@@ -29,6 +29,8 @@ class Result:
     paused: frozenset[Partition] = frozenset()
     #: For the ledger entry of every slot. None leaves it as it is.
     stage: str | None = None
+    #: What holds the plan up though it gets on, for `status`.
+    waiting: str | None = None
 
 
 @dataclass(frozen=True)
