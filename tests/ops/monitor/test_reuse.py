@@ -80,6 +80,16 @@ def test_an_id_may_come_again_after_the_window(site):
     assert found(judge_once(site.workspace, site.env)["events"].health) == [("idReuse", 1)]
 
 
+def test_reading_waits_while_the_gate_writes_more_than_a_round_can_read(site, monkeypatch):
+    site.stream("partitions: 1", account=BY_ACCOUNT)
+    monkeypatch.setattr(reuse, "_ROUND_RECORDS", 3)
+    search = IdReuse(site.workspace.stream("events"), site.catalog, 1_000, Reuse())
+    search.judge(start := now_ms())
+    for round, (now, expected) in enumerate([(start + 3_000, 0), (start + 30_000, 5)]):
+        passed(site, [event(n, account=f"a{round}") for n in range(5)], partition=0)
+        assert (search.judge(now).value, search.state.checked != {0: 0}) == (expected, bool(expected))
+
+
 def test_memory_and_each_round_are_bounded_and_what_is_skipped_is_said(site, monkeypatch):
     site.stream("partitions: 1", account=BY_ACCOUNT)
     records = [event(n, account="a", note="x" * 10_000) for n in range(300)]

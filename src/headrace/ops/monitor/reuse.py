@@ -28,6 +28,8 @@ from headrace.schemas.registry import Registry
 MOST_IDS = 1_000_000
 #: What one round reads of one stream, so that the monitor leaves the processor to the gate.
 _ROUND_RECORDS, _ROUND_BYTES = 50_000, 32 * 2**20
+#: While the gate writes more than a round can read, it needs the processor, and rounds read this seldom.
+_BUSY_PAUSE_MS = 30_000
 #: Streams take turns, so that the process holds the records of only one.
 _READING = threading.Lock()
 #: Joining the chunks of the hashes copies them all, so it is done seldom.
@@ -63,6 +65,7 @@ class IdReuse:
         self._home: Home | None = None
         self._positions: dict[Partition, int] = {}
         self._read_to: Mapping[Partition, int] = {}
+        self._written = self._read_at = 0
 
     def judge(self, now: int) -> Reading | None:
         """Reads what is new; None if no reuse can pass. After Unreachable, call it again."""
@@ -78,11 +81,15 @@ class IdReuse:
             self._home, self._seen, self._positions, self._read_to = home, self._seen.clear(), {}, {}
         if now - self.state.found_at > HOUR_MS:
             self.state = replace(self.state, found=0)
-        if (ends := cluster.ends(topic.partitions)) != self._read_to:
+        ends, before = cluster.ends(topic.partitions), self._written
+        self._written = sum(ends.values())
+        if self._written - before > _ROUND_RECORDS and now - self._read_at < _BUSY_PAUSE_MS:
+            self.behind = True
+        elif ends != self._read_to:
             with _READING:
                 decoder = self._stream.decoder(manifest.schema_id, self._registry.schema, raw=False)
                 self._read(self._unread(topic, ends), decoder, home, now)
-            self._read_to = {} if self.behind else ends
+            self._read_to, self._read_at = {} if self.behind else ends, now
         return self._reading(topic)
 
     def _unread(self, topic: Topic, ends: Mapping[Partition, int]) -> dict[Partition, range]:
