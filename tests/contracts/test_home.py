@@ -31,6 +31,8 @@ def stream_with(root, name, kind, terms="", pipeline=""):
         ("placed", TIMESTAMP, "", False),
         ("placed", "string", "logicalType: date", False),
         ("dt", "string", "", False),
+        ("o_orderdate", "string", "", False),
+        ("yyyymmdd", "int", "", False),
         ("orderYear", "int", "", False),
         ("region", {"type": "enum", "name": "Region", "symbols": ["EU", "US"]}, "", False),
         ("region", "string", "enum: [{value: EU}, {value: US}]", False),

@@ -8,7 +8,9 @@ from headrace.contracts.properties import Property
 from headrace.schemas.avro import AvroSchema
 
 #: The usual names of time partitions that are stored as text or integers.
-_PERIOD = re.compile(r"(^|[._])(date|dt|ds|year|quarter|month|week|day|hour)(_?key)?$")
+_PERIOD = re.compile(
+    r"((^|[._])(dt|ds|year|quarter|month|week|day|hour|yyyymm(dd)?)|(?<!up|li)(?<!candi)(?<!man)date)(_?key)?$"
+)
 
 
 def home_fields(pipeline: Pipeline, contract: Contract, schema: AvroSchema) -> tuple[str, ...]:
