@@ -37,6 +37,8 @@ class Home:
     key_format: KeyFormat = ()
     #: Whether the home key comes from the record even if that has a Kafka key.
     overrules_keys: bool = False
+    #: A Kafka key in one of these formats counts as none.
+    spellings: tuple[KeyFormat, ...] = ()
 
     @classmethod
     def of(cls, keys: Keys) -> Self:
@@ -45,7 +47,7 @@ class Home:
 
     def reads_values(self, keys: Sequence[bytes | None]) -> bool:
         """False where the Kafka keys are the home keys, so that nothing needs decoding."""
-        return self.overrules_keys or (bool(self.primary_key) and None in keys)
+        return self.overrules_keys or bool(self.spellings) or (bool(self.primary_key) and None in keys)
 
     def keys(self, decoded: Decoded, keys: Sequence[bytes | None]) -> list[bytes | None]:
         """Each record's home key. A tombstone, or a record that did not decode, has its Kafka key."""
@@ -56,6 +58,10 @@ class Home:
         if len(owns) == len(keys) and (overrules or keys.count(None) == len(keys)):
             return owns.to_list()
         homes = list(keys)
+        for spelling in self.spellings:
+            given = pl.Series(keys, dtype=pl.Binary).gather(decoded.rows)
+            for position in decoded.rows[(render(spelling, decoded.frame) == given).arg_true()].tolist():
+                homes[position] = None
         for position, own in zip(decoded.rows.tolist(), owns.to_list(), strict=True):
             if overrules or homes[position] is None:
                 homes[position] = own

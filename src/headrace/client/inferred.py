@@ -1,7 +1,5 @@
 """What the gate has found out about the Kafka keys of a stream whose files name no home."""
 
-from dataclasses import replace
-
 from msgspec import Struct
 
 from headrace.client.catalog import Catalog
@@ -20,12 +18,17 @@ class Inferred(Struct, frozen=True):
     #: Each gives the home key of every record accepted so far. The empty format is the primary key as
     #: text. With no format, nothing has been accepted.
     formats: tuple[KeyFormat, ...] = ()
+    #: Other ways in which producers write the fields of the one format. Such a key has that format's home.
+    spellings: tuple[KeyFormat, ...] = ()
     #: While the primary key is the only format: the fields that were null in every accepted record. Keys
     #: may yet turn out to come from those.
     always_null: frozenset[str] = frozenset()
     #: Whether the gate has stopped to ask for `home`.
     asked: bool = False
     version: int = VERSION
+
+    def home(self, primary_key: tuple[str, ...], *, overrules_keys: bool) -> Home:
+        return Home((), primary_key, self.formats[0], overrules_keys, self.spellings)
 
     def moves_state(self, fields: tuple[str, ...], primary_key: tuple[str, ...]) -> bool:
         """Whether accepted records would have another home key under a home of these fields."""
@@ -47,8 +50,8 @@ def home_of(catalog: Catalog, manifest: Manifest) -> Home:
     """The home by which the gate accepts the stream's records."""
     keys = manifest.keys
     was_inferred = (keys.infers_home or keys.inferred_until) and not keys.partitioned
-    if was_inferred and (formats := inferred_of(catalog, manifest.stream).formats):
-        return replace(Home.of(keys), key_format=formats[0], overrules_keys=keys.infers_home)
+    if was_inferred and (inferred := inferred_of(catalog, manifest.stream)).formats:
+        return inferred.home(keys.primary, overrules_keys=keys.infers_home)
     return Home.of(keys)
 
 

@@ -1,5 +1,6 @@
 """How producers make a Kafka key from a record's fields: found from one example, rendered for a batch."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -20,6 +21,7 @@ _FRAME = 5
 #: Between binary fields there is at most a union's index, or Protobuf's message index and tag.
 _MOST_PADDING = 2
 _MOST_FIELDS, _MOST_MATCHES, _MOST_FORMATS = 4, 24, 64
+_ESCAPED = ("json", "ascii_json")
 
 
 class KeyPart(NamedTuple):
@@ -72,6 +74,8 @@ def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
         for found in re.finditer(b"(?=%s)" % re.escape(encoded), key)
     ]
     spans = {(one.start, one.end) for one in matches}
+    plain = {one[:2] for one in matches if one.part.encoding == "text"}
+    matches = [one for one in matches if not (one.part.encoding in _ESCAPED and one[:2] in plain)]
     telling = [one for one in matches if not _is_chance(key, one, spans)]
     longest = sorted(sorted(telling, key=lambda one: one.start - one.end)[:_MOST_MATCHES])
     choices = [
@@ -110,7 +114,7 @@ def _is_plausible(key: bytes, chosen: tuple[_Match, ...]) -> bool:
     literals = _literals(key, chosen)
     if key[0] == 0 and len(literals[0]) >= _FRAME:
         literals[0] = literals[0][_FRAME:]
-    if any(one.part.encoding not in ("text", "iso") for one in chosen):
+    if any(one.part.encoding not in ("text", "iso", *_ESCAPED) for one in chosen):
         return max(map(len, literals)) <= _MOST_PADDING
     text = b"".join(literals)
     edges = [one[-1:] for one in literals[:-1]] + [one[:1] for one in literals[1:]]
@@ -170,6 +174,17 @@ def _serialized(*, zigzag: bool) -> Callable[[pl.Series], pl.Series]:
     return encode
 
 
+def _escaped(*, ensure_ascii: bool) -> Callable[[pl.Series], pl.Series]:
+    """Text as it stands between JSON's quotes."""
+
+    def encode(column: pl.Series) -> pl.Series:
+        special = column.filter(column.str.contains(r'[^ -~]|["\\]')).unique()
+        escaped = [json.dumps(one, ensure_ascii=ensure_ascii)[1:-1] for one in special]
+        return column.replace(special, pl.Series(escaped, dtype=pl.String)).cast(pl.Binary)
+
+    return encode
+
+
 def _uuid(column: pl.Series) -> pl.Series:
     return column.str.replace_all("-", "", literal=True).str.decode("hex", strict=False)
 
@@ -190,6 +205,8 @@ class _Encoding(NamedTuple):
 _ENCODINGS = {
     "text": _Encoding(lambda dtype: dtype != pl.Null, lambda column: key_text(column).cast(pl.Binary)),
     "iso": _Encoding(lambda dtype: dtype == pl.Date, lambda column: column.cast(pl.String).cast(pl.Binary)),
+    "json": _Encoding(lambda dtype: dtype == pl.String, _escaped(ensure_ascii=False)),
+    "ascii_json": _Encoding(lambda dtype: dtype == pl.String, _escaped(ensure_ascii=True)),
     "bytes": _Encoding(lambda dtype: dtype == pl.Binary, lambda column: column),
     "uuid": _Encoding(lambda dtype: dtype == pl.String, _uuid),
     "int64": _Encoding(_is_whole, _fixed(">i8")),

@@ -258,6 +258,61 @@ def test_a_key_from_an_ignored_field_is_not_from_the_record(tmp_path):
     assert "`home: primaryKey`" in desk.question()
 
 
+def test_the_gate_asks_once_the_key_s_field_comes_to_be_ignored(tmp_path):
+    desk = Inferring(tmp_path).send(order(1, note="send-a"), key=b"send-a").drain()
+    write_stream(tmp_path, pipeline="dedupe: {ignore: [note]}")
+    desk.gate, desk.files = (
+        replace(desk.gate, stream=Workspace(tmp_path).stream("events")),
+        ("dedupe: {ignore: [note]}", {}),
+    )
+    for note in "send-b", "send-c":
+        desk.send(order(2, note=note), key=note.encode())
+    assert "note, which is in dedupe.ignore" in desk.restart().question()
+    assert desk.say("primaryKey").drain().books == (3, 2, 0, 1)
+
+
+@pytest.mark.parametrize("answer", ["key", "primaryKey"])
+def test_a_producer_may_serialize_the_primary_key_after_a_publish(tmp_path, answer):
+    desk, key = Inferring(tmp_path).send(order(0), key=b"e0", headers=OURS).drain(), KEYS["Avro text"]
+    for number in range(4):
+        desk.send(order(number), key=key(order(number))).drain()
+    assert desk.books == (5, 4, 0, 1)
+    desk.send(order(4), key=b"stray").question()
+    desk.say(answer)
+    for number in range(4):
+        desk.send(order(number), key=key(order(number)))
+    assert desk.drain().books == (10, 5, 0, 5)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda one: json.dumps({"account": one["account"]}).encode(),
+        lambda one: json.dumps({"account": one["account"]}, ensure_ascii=False).encode(),
+        lambda one: b"\0\0\0\0\7\0" + (b"\x08%c" % one["amount"] if one["amount"] else b""),
+        lambda one: b"\0\0\0\0%c" % (100 + one["revision"]) + framed("string", one["account"])[5:],
+    ],
+    ids=["ASCII JSON", "JSON", "Protobuf leaves out a zero", "a new key schema"],
+)
+def test_keys_that_write_one_field_in_several_forms_keep_their_order_and_their_repeats(tmp_path, key):
+    desk, names = Inferring(tmp_path), ["Ann", "José", 'The "Bar"']
+    records = [event(f"e{n}", n % 3, account=names[n % 3], revision=1 + n // 6) for n in range(9)]
+    for most in 1, 100:
+        desk.clear()
+        for record in records:
+            desk.send(record, key=key(record))
+        assert desk.drain(most=most).restart().send(*records).drain().books == (18, 9, 0, 9)
+        homes = {
+            (one["account"], sent.partition) for one, sent in zip(desk.accepted, desk.validated, strict=True)
+        }
+        assert len(homes) == 3
+
+
+def test_under_tombstones_a_key_in_a_second_form_is_asked_about(tmp_path):
+    desk = Inferring(tmp_path, "tombstones: pass").send(order(1), key=b"e1").drain()
+    assert "`home: key`" in desk.send(order(1), key=KEYS["Avro text"](order(1))).question()
+
+
 def test_the_key_that_our_clients_fill_in_counts_as_none(tmp_path):
     desk = Inferring(tmp_path).send(order(1), key=by_account(order(1))).drain()
     assert desk.send(order(1), key=b"e1", headers=OURS).drain().books == (2, 1, 0, 1)

@@ -5,7 +5,7 @@ all of their Kafka keys: the home key then follows from a record's values, also 
 When no format does, the gate stops and asks for `home`.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import chain, compress
 
@@ -32,6 +32,8 @@ from headrace.schemas.types import overlaps
 _CHECKED = f"{h.OURS}checked", b"true"
 #: For workers to hear of `apply`, and for clocks that disagree.
 _MARGIN_MS = 300_000
+#: More than these, and the keys are taken to hold something that is not in the record.
+_MOST_SPELLINGS = 8
 _OUTDATED = "`home` has been applied, and this worker has yet to read it"
 
 
@@ -40,7 +42,7 @@ class HomeInference:
 
     def __init__(self, stream: Stream, catalog: Catalog, *, dry_run: bool = False) -> None:
         self._stream, self._catalog, self._dry_run = stream, catalog, dry_run
-        self._home = Home((), stream.contract.primary_key)
+        self._primary = stream.contract.primary_key
         self._known = Inferred()
 
     def homes(
@@ -61,12 +63,12 @@ class HomeInference:
             batch = _Keys(self._stream, arrivals, decoded, verdicts)
             self._learn(batch)
             if batch.needs_other_homes(self._known):
-                return self._inferred_home(self._known, overrules_keys=True).keys(decoded, keys)
+                return self._known.home(self._primary, overrules_keys=True).keys(decoded, keys)
         elif (applied.infers_home or applied.inferred_until) and not applied.partitioned:
-            if self._final.formats and (applied.infers_home or None in keys):
-                return self._inferred_home(self._final, applied.infers_home).keys(decoded, keys)
+            if self._final.formats:
+                return self._final.home(self._primary, overrules_keys=applied.infers_home).keys(decoded, keys)
         elif (unchecked := self._unchecked(manifest, arrivals)).any():
-            olds = self._inferred_home(self._final, overrules_keys=True).keys(decoded, keys)
+            olds = self._final.home(self._primary, overrules_keys=True).keys(decoded, keys)
             # Where the two homes are one, a second look would find the record itself.
             arrivals.in_transit.update(
                 at for at in np.flatnonzero(unchecked).tolist() if olds[at] != homes[at]
@@ -91,9 +93,6 @@ class HomeInference:
     def _final(self) -> Inferred:
         """For a gate that learns no more."""
         return inferred_of(self._catalog, self._stream.name)
-
-    def _inferred_home(self, inferred: Inferred, overrules_keys: bool) -> Home:
-        return replace(self._home, key_format=inferred.formats[0], overrules_keys=overrules_keys)
 
     def _unchecked(self, manifest: Manifest, arrivals: Arrivals) -> NDArray[np.bool_]:
         """Records that may repeat one from before `home` was said, and have yet to visit its home."""
@@ -127,8 +126,10 @@ class HomeInference:
     def _question(self, batch: "_Keys") -> str:
         stream, known = self._stream, self._known
         if known.formats:
-            fields = ", ".join(fields_of(known.formats[0]) or stream.contract.primary_key)
-            what = f"is not made from {fields}, which earlier records went by"
+            fields = ", ".join(dict.fromkeys(fields_of(known.formats[0]) or self._primary))
+            what = f"is not made from {fields} as those of earlier records were"
+            if ignored := _ignored_fields(stream, known.formats[0]):
+                what = f"goes by {ignored[0]}, which is in dedupe.ignore"
         else:
             what = "is not made from the record's fields in the same way for all records"
         answers = "`home: key` to keep order for each Kafka key"
@@ -144,6 +145,10 @@ class HomeInference:
         )
 
 
+def _ignored_fields(stream: Stream, key_format: KeyFormat) -> list[str]:
+    return [path for path in fields_of(key_format) if overlaps(path, stream.pipeline.dedupe.ignore)]
+
+
 class _Keys:
     """The Kafka keys of a batch's valid records, beside their values."""
 
@@ -157,17 +162,19 @@ class _Keys:
         keys = pl.Series(arrivals.batch.keys, dtype=pl.Binary)
         self._any_unkeyed, self._keys = keys.has_nulls(), keys.gather(self._positions)
         self._keyed = self._keys.is_not_null().to_numpy()
+        self._formats: dict[int, list[KeyFormat]] = {}
         self._misfits: dict[KeyFormat, NDArray[np.bool_]] = {}
 
     def fitted(self, known: Inferred) -> Inferred | None:
         """What is known once these records are accepted too. None if no format fits them all."""
         if not len(self._positions):
             return known
-        formats, derives = self._fitting(known, self._keyed), not self._keyed.all()
+        rows = self._without(known.spellings, self._keyed)
+        formats, derives = self._fitting(known, rows), not rows.all()
         if not formats:
-            formats, derives = self._fitting(known, self._keyed & ~self._not_chosen), True
+            formats, derives = self._fitting(known, rows := rows & ~self._not_chosen), True
         if not formats:
-            return None
+            return self._respelled(known, rows)
         # Once a format has given a record its home, no other may take its place.
         formats = formats[:1] if derives else formats
         nulls = self._always_null(known) if formats == ((),) else frozenset()
@@ -181,7 +188,7 @@ class _Keys:
 
     def first_misfit(self, known: Inferred) -> str:
         """Its place, and not its key, which may be personal."""
-        chosen = self._keyed & ~self._not_chosen
+        chosen = self._without(known.spellings, self._keyed) & ~self._not_chosen
         misfits = [chosen & self._misfit(one) for one in self._candidates(known, chosen)]
         return self._arrivals.source(int(self._positions[max((one.argmax() for one in misfits), default=0)]))
 
@@ -189,13 +196,35 @@ class _Keys:
     def _not_chosen(self) -> NDArray[np.bool_]:
         """Keys that say nothing of order: those that our clients fill in, and those of repaired records."""
         arrivals, filled = self._arrivals, self._keyed & ~self._misfit(())
-        return np.array(
-            [
-                (at in arrivals.replays and arrivals.replays[at].repaired)
-                or bool(is_primary and h.text_of(arrivals.headers[at], h.PRODUCER))
-                for at, is_primary in zip(self._positions.tolist(), filled.tolist(), strict=True)
-            ]
-        )
+        ours = [at for at in self._positions[filled].tolist() if h.text_of(arrivals.headers[at], h.PRODUCER)]
+        return np.isin(self._positions, ours + [at for at, one in arrivals.replays.items() if one.repaired])
+
+    def _without(self, formats: Sequence[KeyFormat], rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Those of the rows whose key none of the formats gives."""
+        return np.logical_and.reduce([rows, *map(self._misfit, formats)]) if formats else rows
+
+    def _respelled(self, known: Inferred, rows: NDArray[np.bool_]) -> Inferred | None:
+        """A key that holds the home key's fields in another form can take that home and keep its order."""
+        if self._stream.pipeline.tombstones == "pass":
+            return None  # A tombstone has no fields to find that home by.
+        for home in self._candidates(known, rows):
+            fields, spellings = set(fields_of(home) or self._primary), known.spellings
+            while (left := self._without((home, *spellings), rows)).any():
+                found = [one for one in self._formats_at(int(left.argmax())) if fields <= set(fields_of(one))]
+                if not found or len(spellings) == _MOST_SPELLINGS:
+                    break
+                spellings += (min(found, key=lambda one: (self._misfit(one)[left].sum(), len(one))),)
+            else:
+                return Inferred((home,), spellings, asked=known.asked)
+        return None
+
+    def _formats_at(self, row: int) -> list[KeyFormat]:
+        if row not in self._formats:
+            self._formats[row] = list(filter(self._is_usable, formats_of(self._keys[row], self._frame[row])))
+        return self._formats[row]
+
+    def _is_usable(self, key_format: KeyFormat) -> bool:
+        return not _ignored_fields(self._stream, key_format) and has_fields(self._frame, key_format)
 
     def _fitting(self, known: Inferred, rows: NDArray[np.bool_]) -> tuple[KeyFormat, ...]:
         fitting = [one for one in self._candidates(known, rows) if not self._misfit(one)[rows].any()]
@@ -205,19 +234,16 @@ class _Keys:
 
     def _candidates(self, known: Inferred, rows: NDArray[np.bool_]) -> list[KeyFormat]:
         """Where a new version has renamed the key's field, the formats are looked for again."""
-        usable = [one for one in known.formats if has_fields(self._frame, one)]
+        usable = list(filter(self._is_usable, known.formats))
+        if known.spellings or (known.formats and _ignored_fields(self._stream, known.formats[0])):
+            return usable
         if usable and not (known.always_null and self._misfit(())[rows].any()):
             return usable
         if not rows.any():
             return [] if known.formats else [()]
         others = rows & self._misfit(())
-        row, ignored = int((others if others.any() else rows).argmax()), self._stream.pipeline.dedupe.ignore
-        return [()] + [
-            one
-            for one in formats_of(self._keys[row], self._frame[row])
-            if not any(overlaps(path, ignored) for path in fields_of(one))
-            and not (usable and known.always_null.isdisjoint(fields_of(one)))
-        ]
+        found = self._formats_at(int((others if others.any() else rows).argmax()))
+        return [()] + [one for one in found if not (usable and known.always_null.isdisjoint(fields_of(one)))]
 
     def _misfit(self, key_format: KeyFormat) -> NDArray[np.bool_]:
         """Marks the records that have another Kafka key than the format gives them."""
