@@ -59,3 +59,11 @@ def test_a_drain_outlasts_a_topic_that_the_brokers_hear_of_a_moment_late():
     job = failing(Blocked("the topic is missing"))
     work({"orders": Duty(lambda: job)}, threading.Event(), drain=True)
     assert len(job.heard) == 1
+
+
+def test_a_drain_outlasts_two_such_moments_with_an_outage_between(monkeypatch):
+    monkeypatch.setattr(worker, "_BLOCKED_SECONDS", 0.3)
+    monkeypatch.setattr(worker, "_UNBLOCKED_SECONDS", 0.3)
+    job = failing(Blocked("unknown topic"), *[Unreachable("down")] * 2, Blocked("unknown topic"))
+    work({"orders": Duty(lambda: job)}, threading.Event(), drain=True)
+    assert len(job.heard) == 4

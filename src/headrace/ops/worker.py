@@ -27,6 +27,8 @@ _REMIND_SECONDS = 30.0
 _ROSTER_SECONDS = 0.5
 #: How long a drain retries while Blocked. Brokers learn of a new topic, right or password with some delay.
 _BLOCKED_SECONDS = 5.0
+#: After so long without Blocked, the next one is a new trouble, and gets that time anew.
+_UNBLOCKED_SECONDS = 20.0
 
 
 class Job(Protocol):
@@ -127,7 +129,7 @@ class _Runner(threading.Thread):
         self._setbacks = 0
         self._records = 0
         self._reason = ""
-        self._blocked_since = math.inf
+        self._blocked_since = self._blocked_last = math.inf
         self._told = time.monotonic()
 
     def does(self, duty: Duty | None) -> bool:
@@ -150,6 +152,8 @@ class _Runner(threading.Thread):
 
     def _attempt(self) -> bool:
         """One step. True once a drain is over."""
+        if time.monotonic() - self._blocked_last > _UNBLOCKED_SECONDS:
+            self._blocked_since = math.inf
         try:
             job = self._job = self._job or self._duty.start()
             self._note_progress(job.step())
@@ -162,6 +166,8 @@ class _Runner(threading.Thread):
                 if time.monotonic() - self._blocked_since >= _BLOCKED_SECONDS:
                     raise Refused(f"{self.name} was not drained: {error}") from None
             self._wait(error)
+            if isinstance(error, Blocked):
+                self._blocked_last = time.monotonic()
             return False
 
     def _worth_waiting(self, error: BaseException) -> bool:

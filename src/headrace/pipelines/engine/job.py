@@ -2,7 +2,7 @@
 
 import time
 
-from headrace import kafka
+from headrace import open_transactions
 from headrace.cluster import Cluster
 from headrace.errors import NEEDS_A_PERSON, Refused
 from headrace.pipelines.engine.horizon import Horizon, Lag
@@ -12,8 +12,8 @@ from headrace.scans import Partition
 
 _ASK_WHILE_BUSY = 1.0
 _LOOK_SECONDS = 5.0
-#: Brokers look for transactions that have timed out every 10 s.
-_ABORT_SECONDS = 15.0
+#: A longer time between two calls may have been an outage, in which no transaction could time out.
+_OUTAGE_SECONDS = 5.0
 
 
 class LoopJob:
@@ -54,21 +54,21 @@ class StallCheck:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        #: By then Kafka has ended the transaction of any worker that died.
-        self._patience = kafka.transaction_timeout(cluster.env) / 1000 + _ABORT_SECONDS
+        self._patience = open_transactions.patience(cluster.env)
         self._lag: Lag | None = None
-        self._moved = self._looked = time.monotonic()
+        self._moved = self._looked = self._called = time.monotonic()
 
     def require_progress(self, lag: Lag) -> None:
         """Raises Refused once the lag stands still for a reason that will not pass soon."""
         now = time.monotonic()
-        if lag != self._lag:
+        if lag != self._lag or now - self._called > _OUTAGE_SECONDS:
             self._lag, self._moved, self._looked = lag, now, now
         elif now - self._looked > _LOOK_SECONDS:
             self._looked = now
             self._require_no_blocked_worker(lag)
             if now - self._moved > self._patience:
                 self._require_no_open_transaction(lag)
+        self._called = time.monotonic()
 
     def _require_no_blocked_worker(self, lag: Lag) -> None:
         slots = {partition.number % lag.wiring.slots for partition in lag.elsewhere}
@@ -83,8 +83,5 @@ class StallCheck:
     def _require_no_open_transaction(self, lag: Lag) -> None:
         for partition, stable in sorted(self._cluster.stable_ends(lag.ends).items()):
             if stable < lag.ends[partition]:
-                raise Refused(
-                    f"cannot drain {partition} past offset {stable}, where a producer's transaction has been "
-                    f"open for over {self._patience:g} s. Drain again once it has ended; `kafka-transactions "
-                    f"describe-producers --topic {partition.topic} --partition {partition.number}` names it"
-                )
+                reason = open_transactions.describe(partition, stable, self._patience)
+                raise Refused(f"cannot drain {partition.topic}: {reason}")
