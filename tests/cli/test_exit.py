@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.connectors.feeds import write_file
 from tests.events import event, write_stream
 from tests.site import REPOSITORY
@@ -47,3 +49,26 @@ def test_a_command_ends_with_its_own_status_while_a_thread_is_still_at_work(tmp_
     )
     assert done.returncode == 1, done.stderr[-500:]
     assert "1 quarantined" in done.stdout and done.stdout.endswith("exit handlers ran")
+
+
+CALLER = """
+from headrace.cli.main import main
+try:
+    main(["--version"])
+except SystemExit:
+    raise SystemExit(7)
+"""
+PRINTER = """
+import os
+from headrace.cli.exiting import exit_without_teardown
+with exit_without_teardown():
+    print("buffered")
+    os.close(1)
+    raise SystemExit(0)
+"""
+
+
+@pytest.mark.parametrize(("program", "status"), [(CALLER, 7), (PRINTER, 1)], ids=["caller", "lost output"])
+def test_success_hides_neither_the_status_of_a_calling_program_nor_lost_output(program, status):
+    env = {**os.environ, "PYTHONUNBUFFERED": "", "PYTHONPATH": str(REPOSITORY / "src")}
+    assert subprocess.run([sys.executable, "-c", program], env=env, capture_output=True).returncode == status

@@ -5,7 +5,8 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import TextIO
 
 
 @contextmanager
@@ -21,10 +22,8 @@ def exit_without_teardown() -> Iterator[None]:
     def end() -> None:
         if status is not None:
             logging.shutdown()
-            for stream in sys.stdout, sys.stderr:
-                with suppress(OSError, ValueError):
-                    stream.flush()
-            os._exit(status)
+            lost = [not _flushed(stream) for stream in (sys.stdout, sys.stderr)]
+            os._exit(status or int(any(lost)))
 
     try:
         yield
@@ -32,3 +31,12 @@ def exit_without_teardown() -> Iterator[None]:
         code = error.code if isinstance(error, SystemExit) else 1
         status = code if isinstance(code, int) else int(code is not None)
         raise
+
+
+def _flushed(stream: TextIO | None) -> bool:
+    try:
+        if stream and not stream.closed:  # None in a process that was started without it.
+            stream.flush()
+    except OSError:
+        return False
+    return True

@@ -57,12 +57,14 @@ class _NoPandas:
 class _Headrace(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As the program of a process, which it makes quick to start and to end."""
+        if args or "args" in kwargs:  # Called by another program, whose exit is its own.
+            return super().__call__(*args, **kwargs)
         # Modules and records make next to no garbage that only the collector can find.
         gc.set_threshold(500_000)
         if _HOSTS.isdisjoint(sys.argv):
             sys.meta_path.insert(0, _NoPandas())
         with exit_without_teardown():
-            return super().__call__(*args, **kwargs)
+            return super().__call__()
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
