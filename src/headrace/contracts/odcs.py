@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import polars as pl
@@ -25,13 +25,17 @@ from headrace.errors import InvalidFiles
 
 
 def load_contract(
-    document: Document, record: str, columns: pl.Schema, recursions: Mapping[str, str] = {}
+    document: Document,
+    record: str,
+    columns: pl.Schema,
+    recursions: Mapping[str, str] = {},
+    personal: Collection[str] = (),
 ) -> Contract:
     """The contract for the Avro record with that full name. Raises InvalidFiles with every fault."""
     report = Report(document)
     contract = conform(version_three(Part(report, document.data)))
     properties = bind(_schema_object(contract["schema"], record), Field.record(columns))
-    layout = Layout(properties, personal_paths(contract, properties, recursions))
+    layout = Layout(properties, personal_paths(contract, properties, recursions, personal))
     placed = list(_told_apart([*service_levels(contract), *compile_rules(layout)]))
     rules, unknown, kept = (
         [rule for rule, _ in placed],
