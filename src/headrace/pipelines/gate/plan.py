@@ -107,8 +107,9 @@ class GatePlan:
         most = max(self._throttle, _LEAST_PORTION) if self._throttle else len(batch)
         try:
             return self._judge(batch, most, states, candidate)
-        except TooManySchemas:
-            return self._judge(batch, min(most, self._writers.manageable(batch)), states, candidate)
+        except TooManySchemas as reason:
+            result = self._judge(batch, min(most, self._writers.manageable(batch)), states, candidate)
+            return replace(result, waiting=str(reason))
 
     def settle(self, time_ms: int) -> None:
         self._settled = time_ms
