@@ -9,6 +9,7 @@ from headrace.client import headers as h
 from headrace.client.brake import read_brake
 from headrace.client.sending import Sender
 from headrace.clock import now_ms
+from headrace.open_transactions import OPEN_TRANSACTION
 from headrace.ops.quarantine.access import Quarantine
 from headrace.ops.quarantine.held import Held
 from headrace.pipelines.engine.horizon import Horizon
@@ -74,7 +75,10 @@ class Follower:
             return f"{name} is paused; the gate will carry them out after `headrace resume`"
         if not self._cluster.members(self._wiring.group):
             return "no worker is running; `headrace run` will judge them"
-        return next((f"the gate is waiting: {entry.waiting}" for entry in entries if entry.waiting), None)
+        reasons = [
+            one.waiting for one in entries if one.waiting and not one.waiting.startswith(OPEN_TRANSACTION)
+        ]
+        return f"the gate is waiting: {reasons[0]}" if reasons else None
 
     def _gained(self, names: Sequence[str], entries: Sequence[Entry]) -> dict[str, int]:
         now = _counts(entries)
