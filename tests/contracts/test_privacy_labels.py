@@ -11,10 +11,10 @@ from tests.schemas.wire import array, record
 SCHEMA = record(id="string", buyer=record("Buyer", name="string", town="string"), phones=array("string"))
 
 
-def personal(root, properties, whole="", top=""):
+def personal(root, properties, whole="", top="", schema=SCHEMA):
     (root / "pipelines").mkdir()
     (root / "pipelines/s.yaml").write_text("contract: c.yaml\nschema: s.avsc\n")
-    (root / "s.avsc").write_text(json.dumps(SCHEMA))
+    (root / "s.avsc").write_text(json.dumps(schema))
     (root / "c.yaml").write_text(
         "apiVersion: v3.2.0\nkind: DataContract\nid: c\nversion: 1.0.0\nstatus: active\n"
         f"{top}\nschema: [{{name: s, properties: [{properties}], {whole}}}]\n"
@@ -41,7 +41,7 @@ def labels(classes, tags, properties):
         "gdpr,GDPR,pIi,pii:email,PII.Sensitive,pii_false,containsPII,personal-data,PersonalData,"
         "PCI-DSS,hipaa,pii-consent:no,"
         "Special Category,Personally Identifiable Information,classification:secret,restricted",
-        "pii=true,PII='True',is_pii=yes,containsPii=1,pii=email,pii=[email],"
+        "pii=true,PII='True',is_pii=yes,containsPii=1,pii=email,pii=[email],x-pii=true,gdprPersonalData=yes,"
         "gdpr={basis: consent},sensitivity=high",
     ),
 )
@@ -54,7 +54,7 @@ def test_a_privacy_label_makes_a_field_personal(tmp_path, label):
     labels(
         "public,Internal,INTERNAL USE ONLY,non-sensitive,unclassified,",
         "finance,non-pii,NoPII,pii:false,pii: no,PII.None,personalization,philosophy,classification:public",
-        "pii=false,pii=no,sensitivity=public,privacyPolicy=x",
+        "pii=false,pii=no,sensitivity=public,privacyPolicy=x,x-pii=false,nonPii=true",
     ),
 )
 def test_other_labels_do_not(tmp_path, label):
@@ -83,6 +83,29 @@ def test_another_schema_object_labels_the_nested_record_that_it_describes(tmp_pa
     assert personal(tmp_path, "{name: id}", f"physicalName: {SCHEMA['name']}}}, {buyer}, {unrelated}") == [
         "buyer.name"
     ]
+
+
+PII = {"confluent:tags": ["PII"]}
+CARD = {"type": "record", "name": "Card", "fields": [{"name": "number", "type": "string", **PII}]}
+
+
+@pytest.mark.parametrize(
+    ("field", "fields"),
+    [
+        ({"type": ["null", "string"], **PII}, ["x"]),
+        ({"type": ["null", {"type": "string", **PII}]}, ["x"]),
+        ({"type": {"type": "array", "items": {"type": "string", "pii": True}}}, ["x"]),
+        ({"type": ["int", "string"], "classification": "secret"}, ["x"]),
+        ({"type": {"type": "enum", "name": "Faith", "symbols": ["A"], "tags": "gdpr"}}, ["x"]),
+        ({"type": {"type": "map", "values": CARD}}, ["x[].value.number", "x{}.number"]),
+        ({"type": ["string", {**CARD, "namespace": "bank"}]}, ["x.Card.number"]),
+        ({"type": record("Both", first=CARD, second=array("Card"))}, ["x.first.number", "x.second[].number"]),
+        ({"type": "string", "doc": "pii", "pii": False, "secret": None, "confluent:tags": ["sales"]}, []),
+    ],
+)
+def test_a_label_in_the_avro_schema_counts(tmp_path, field, fields):
+    schema = {**SCHEMA, "namespace": "shop", "fields": [*SCHEMA["fields"], {"name": "x", **field}]}
+    assert personal(tmp_path, "{name: id}", schema=schema) == fields
 
 
 def test_check_lists_the_personal_fields(tmp_path):

@@ -90,12 +90,15 @@ class Workspace:
 
     def _version(self, name: str, pipeline: "Pipeline", document: Document, place: Location) -> "Stream":
         from headrace.contracts.odcs import load_contract
+        from headrace.contracts.personal import labelled_in_schema
         from headrace.contracts.stream import Stream
 
         self._require_files(document, place, contract=pipeline.contract, schema=pipeline.schema_file)
         schema = self.schema(pipeline.schema_file)
         written = self.document(pipeline.contract)
-        contract = load_contract(written, schema.name, schema.columns, schema.recursions)
+        contract = load_contract(
+            written, schema.name, schema.columns, schema.recursions, labelled_in_schema(schema)
+        )
         allowances(written)
         return Stream(name, pipeline, schema, contract)
 
