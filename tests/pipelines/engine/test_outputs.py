@@ -154,10 +154,10 @@ def test_junk_that_names_a_new_schema_in_every_record_is_taken_a_little_at_a_tim
     monkeypatch.setattr(writers, "MOST_LOOKUPS", 10)
     site.drain()
     assert site.books() == (51, 1, 50, 0)
-    received = [
-        json.loads(entry.value())["totals"]["counts"].get("received", 0) for entry in site.read("ledger")
-    ]
-    assert {10, 20, 30, 40} <= set(received)
+    entries = [json.loads(entry.value()) for entry in site.read("ledger")]
+    slowed = [one for one in entries if "no framing" in (one.get("waiting") or "")]
+    assert {10, 20, 30, 40} <= {one["totals"]["counts"].get("received", 0) for one in slowed}
+    assert site.status()["gate"] == "ok"
 
 
 def test_only_the_schemas_of_accepted_records_are_shared_and_a_refusal_is_waited_out(site):
