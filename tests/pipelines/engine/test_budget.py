@@ -38,7 +38,7 @@ def alone(budget):
 
 
 def test_the_default_budget_has_room_for_full_batches_of_small_records():
-    assert Footprint(schema(FLAT)).of(Tuning.most_records, 150 * Tuning.most_records) < 0.9 * alone(
+    assert Footprint(schema(FLAT)).of(Tuning.most_records, 150 * Tuning.most_records) < alone(
         Budget(monitor=True)
     )
 

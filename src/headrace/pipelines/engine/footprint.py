@@ -24,6 +24,8 @@ _VIOLATION_BYTES = 40
 _COPIES = 8
 #: One value in a column, and one that is decoded to a Python object first.
 _COLUMN_BYTES, _OBJECT_BYTES = 32, 128
+#: The estimates are generous, and cutting a little off a batch would cost a whole transaction.
+_TOLERANCE = 1.3
 _LEAST_ENCODED = {"null": 0, "float": 4, "double": 8}
 
 
@@ -44,7 +46,7 @@ class Footprint:
 
     def fitting(self, batch: Batch, memory: int) -> int:
         """How many of the batch's first records can be processed in that much memory. It may be none."""
-        if self.of(len(batch), batch.size) <= memory:
+        if self.of(len(batch), batch.size) <= memory * _TOLERANCE:
             return len(batch)
         sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, batch.headers), np.int64, len(batch))
         return int(np.searchsorted(np.cumsum(sizes * self.per_byte + self.per_record), memory, side="right"))

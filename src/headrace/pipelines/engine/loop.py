@@ -195,9 +195,8 @@ class Loop:
         self._stores.limit_buffers(self._allowance.write_buffer_bytes)
 
     def _most_records(self) -> int:
-        """A tenth is kept spare, so that a batch of slightly larger records need not be cut."""
         each = self._wiring.footprint.of(1, self._intake.prefetch.record_bytes)
-        return max(1, min(self.tuning.most_records, self._allowance.batch_bytes * 9 // 10 // each))
+        return max(1, min(self.tuning.most_records, self._allowance.batch_bytes // each))
 
     def _judge(self, taken: Taken, pending: _Pending | None = None) -> _Judged:
         """Judges as many records as fit in memory, and at least one. The rest are deferred."""
