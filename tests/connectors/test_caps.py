@@ -192,3 +192,28 @@ def test_a_connector_that_makes_one_pass_reads_on_after_a_skip(serve):
         poller.poll()
     poller.skip()
     assert poller.poll() == [*range(10), 15]
+
+
+def test_a_list_of_each_stations_latest_reading_raises_no_alarm(serve):
+    """All of its rows are replaced between two passes, as under a cap, but they are not in order of age."""
+    table = []
+    poller = Poller(serve(capped(table, None, by="id")))
+    for hour in range(1, 4):
+        table[:] = [
+            {"id": 10 * hour + station, "t": 3_600 * hour + station * 7 % 10} for station in range(10)
+        ]
+        assert poller.poll() == list(range(10, 10 * hour + 10))
+
+
+def test_a_newest_first_cap_of_25_stops_the_connector_and_an_unlikely_one_is_logged(serve, caplog):
+    def burst(cap):
+        table = timed(*range(1_000, 1_040))
+        poller = Poller(server := serve(capped(table[:3], by="newest")))
+        poller.poll()
+        server.answer = capped(table, cap, by="newest")
+        return poller.poll()
+
+    with pytest.raises(ResultsCapped, match="only its newest 25 rows"):
+        burst(25)
+    assert burst(7) == [0, 1, 2, *range(33, 40)]
+    assert "rows are new, so it has left some out" in caplog.text

@@ -67,10 +67,10 @@ class CapCheck:
         if len(self._marks) < 2:
             return None
         steps = [later - earlier for earlier, later in pairwise(self._marks.values())]
-        rises, falls = max(steps) > 0, min(steps) < 0
+        rises, falls = sum(step > 0 for step in steps), sum(step < 0 for step in steps)
         if risen and order != "oldest_first":
             return NextQuery(since)
-        if order == "newest_first" or falls:
+        if order == "newest_first" or falls > 3 * rises:  # Edits disturb a list that is by creation.
             self._require_overlap()
         if order == "newest_first" or (falls and not rises and len(self._marks) >= _MANY):
             return None
@@ -141,17 +141,20 @@ class CapCheck:
         if watermark is None or known is None:
             return
         oldest = min(self._marks.values())
-        like_a_cap = count % 10 == 0 or count == self._cursor.most_rows >= _MANY // 2
-        if not (known <= watermark < oldest and like_a_cap):
+        if not known <= watermark < oldest:
             return
         everything = self._list(self._scale.since(None), count + 1)
-        if len(everything) == count and min(everything.values()) > watermark:
+        if len(everything) != count or min(everything.values()) <= watermark:
+            return
+        between = f"between {self._scale.describe(watermark)} and {self._scale.describe(oldest)}"
+        if count % 10 == 0 or count % 25 == 0 or count == self._cursor.most_rows >= _MANY // 2:
             raise ResultsCapped(
-                f"the API lists only its newest {count:,} rows, so those between "
-                f"{self._scale.describe(watermark)} and {self._scale.describe(oldest)} are out of reach",
-                f"raise the API's limit, or have it sort by {self._scale.field}, oldest first",
+                f"the API lists only its newest {count:,} rows, so those {between} are out of reach",
+                f"raise the API's limit, or have it sort by {self._scale.field}, oldest first; "
+                "if it keeps only current rows, remove `incremental`",
                 self._scale.rounded_down(oldest),
             )
+        self._api.note("all of the API's rows are new, so it has left some out if it caps its results")
 
     def _were_due(self, marks: Iterable[int]) -> bool:
         """Whether the walk would have listed a row with one of these marks, but for a cap."""
