@@ -12,6 +12,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 from headrace import kafka
 from headrace.clock import now_ms
 from headrace.kafka_errors import failure_of
+from headrace.open_transactions import OpenTransactions
 from headrace.pipelines.engine.batch import Batch
 from headrace.pipelines.engine.rotation import Rotation
 from headrace.prefetch import Prefetch
@@ -52,6 +53,7 @@ class Intake:
         #: Whether the last take got as many records as it asked for.
         self.full = False
         self.prefetch = Prefetch(queue_bytes)
+        self.open_transactions = OpenTransactions(env)
         self._env, self._group = env, group
         #: From the first take that found no record, so a long time spent on one batch is no silence.
         self._silent_since = math.inf
@@ -108,16 +110,20 @@ class Intake:
         batch.ended = frozenset(partition_of(e) for e in events if offset_of(e) == reached[partition_of(e)])
         self._reading |= {p: offset for p, offset in reached.items() if p in self._reading}
         self._rotation.observe(reached, batch.ended, self._lagging)
+        self.open_transactions.observe(self._reading, batch.ended, self._high_watermark)
         return Taken(batch, reached)
 
     def close(self) -> None:
         self._consumer.close()
 
     def _lagging(self) -> set[Partition]:
-        """By the ends that came with the last fetch. None are starved unless there is a backlog."""
-        ends = self._consumer.get_watermark_offsets
+        """None are starved unless there is a backlog."""
         reading = self._reading if self.full else {}
-        return {p for p, offset in reading.items() if offset < ends(TopicPartition(*p), cached=True)[1]}
+        return {p for p, offset in reading.items() if offset < self._high_watermark(p)}
+
+    def _high_watermark(self, partition: Partition) -> int:
+        """As it came with the last fetch."""
+        return self._consumer.get_watermark_offsets(TopicPartition(*partition), cached=True)[1]
 
     def _connect(self) -> Consumer:
         slow = _DORMANT_FETCH if self.dormant else {}

@@ -240,8 +240,9 @@ class Loop:
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
         tenure.writer.queue_bytes = self._allowance.batch_bytes // 2
+        waiting = self._waiting or self._intake.open_transactions.reason
         try:
-            tenure.commit(result, changes, reached, self._waiting, meanwhile)
+            tenure.commit(result, changes, reached, waiting, meanwhile)
         except BaseException:
             self._end_tenure()
             raise
