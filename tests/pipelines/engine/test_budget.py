@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from headrace.cli.streams import _size, run
 from headrace.errors import ConfigError
+from headrace.pipelines.engine import budget as budget_module
 from headrace.pipelines.engine import rotation
 from headrace.pipelines.engine.budget import MIB, Budget
 from headrace.pipelines.engine.footprint import Footprint, Underestimated
@@ -71,6 +72,20 @@ def test_the_monitor_counts_and_more_so_when_it_grows():
         > alone(Budget(monitor=True))
         > alone(Budget(monitor=True, children=lambda: 400 * MIB))
     )
+
+
+def test_a_worker_over_its_budget_releases_freed_memory_and_only_then_shrinks_its_batches(monkeypatch):
+    process = {"used": 200 * MIB, "freed": 0}
+    monkeypatch.setattr(budget_module, "_MEASURE_SECONDS", -1)
+    monkeypatch.setattr(budget_module, "resident_bytes", lambda: sum(process.values()))
+    monkeypatch.setattr(budget_module, "release_freed", lambda: process.update(freed=0))
+    whole = alone(budget := Budget())
+    process["freed"] = 1_100 * MIB
+    assert (alone(budget), process["freed"]) == (whole, 0)
+    process["used"] = 1_300 * MIB
+    assert whole > alone(budget) > alone(budget)
+    process["used"] = 200 * MIB
+    assert alone(budget) == whole
 
 
 def test_a_budget_too_small_is_refused_with_one_that_would_do():

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from headrace.errors import ConfigError
+from headrace.pipelines.engine.resident import release_freed, resident_bytes
 from headrace.pipelines.state.memory import StateMemory
 
 MIB = 2**20
@@ -17,6 +18,9 @@ _PROCESS_BYTES, _JOB_BYTES = 240 * MIB, 6 * MIB
 MONITOR_BYTES = 256 * MIB
 _LEAST_POOL_BYTES = 64 * MIB
 _BEHIND_SECONDS = 5.0
+_MEASURE_SECONDS = 2.0
+#: Of the budget. Past the first, freed memory is given back to the system; past the second, the pool shrinks.
+_RELEASE_AT, _SHRINK_AT = 0.95, 1.1
 
 
 class Budget:
@@ -36,6 +40,10 @@ class Budget:
         #: Held while a record is processed that alone exceeds its job's allowance.
         self.oversized = threading.Lock()
         self._lock = threading.Lock()
+        #: What a program that runs the worker held before it, which is not the worker's.
+        self._foreign = max(0, resident_bytes() - _PROCESS_BYTES)
+        #: What the estimates have been measured to miss.
+        self._excess, self._measured = 0, time.monotonic()
         self._granted: dict[Allowance, int] = {}
 
     def require_enough(self, jobs: int) -> None:
@@ -61,8 +69,10 @@ class Budget:
         """Half of the pool is divided evenly. The rest goes to jobs with a backlog, as others give it up."""
         children = max(self._reserved, self._children())
         with self._lock:
+            if time.monotonic() - self._measured > _MEASURE_SECONDS:
+                self._measure(children)
             jobs = max(1, len(self._granted))
-            taken = _PROCESS_BYTES + children + jobs * _JOB_BYTES + self.state.used_bytes
+            taken = _PROCESS_BYTES + children + jobs * _JOB_BYTES + self.state.used_bytes + self._excess
             pool = max(_LEAST_POOL_BYTES // 2, self._total - taken)
             least = pool // (2 * jobs)
             wanting = [one for one in self._granted if one.behind] or list(self._granted)
@@ -70,6 +80,14 @@ class Budget:
             others = sum(max(least, held) for one, held in self._granted.items() if one is not allowance)
             self._granted[allowance] = granted = max(least, min(fair, pool - others))
         return granted
+
+    def _measure(self, children: int) -> None:
+        others = children - self._foreign
+        if resident_bytes() + others > _RELEASE_AT * self._total:
+            release_freed()
+        over = int(resident_bytes() + others - _SHRINK_AT * self._total)
+        self._excess = min(self._total // 2, max(0, self._excess + over // 2))
+        self._measured = time.monotonic()
 
 
 class Allowance:
