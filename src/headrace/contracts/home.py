@@ -6,6 +6,7 @@ from headrace.contracts.contract import Contract
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.properties import Property
 from headrace.schemas.avro import AvroSchema
+from headrace.schemas.types import overlaps
 
 #: The usual names of time partitions that are stored as text or integers.
 _PERIOD = re.compile(
@@ -16,7 +17,8 @@ _PERIOD = re.compile(
 def home_fields(pipeline: Pipeline, contract: Contract, schema: AvroSchema) -> tuple[str, ...]:
     """Empty where the Kafka key is the home key."""
     if pipeline.home is None:
-        return () if is_storage_partitioning(contract, schema) else contract.partitioned
+        differs_in_repeats = any(overlaps(path, pipeline.dedupe.ignore) for path in contract.partitioned)
+        return () if differs_in_repeats or is_storage_partitioning(contract, schema) else contract.partitioned
     if pipeline.home in ("key", "primaryKey"):
         return contract.primary_key if pipeline.home == "primaryKey" else ()
     return named_fields(pipeline)

@@ -258,6 +258,11 @@ def test_a_key_from_an_ignored_field_is_not_from_the_record(tmp_path):
     assert "`home: primaryKey`" in desk.question()
 
 
+def test_a_repeat_is_caught_though_it_differs_in_a_partitioned_field_that_is_ignored(tmp_path):
+    desk = Inferring(tmp_path, "dedupe: {ignore: [note]}", note="partitioned: true")
+    assert desk.send(order(1, note="host-a"), order(1, note="host-b")).drain().books == (2, 1, 0, 1)
+
+
 def test_the_gate_asks_once_the_key_s_field_comes_to_be_ignored(tmp_path):
     desk = Inferring(tmp_path).send(order(1, note="send-a"), key=b"send-a").drain()
     write_stream(tmp_path, pipeline="dedupe: {ignore: [note]}")
