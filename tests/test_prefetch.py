@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import pytest
+
 from headrace.prefetch import Prefetch
 from headrace.scans import Scanner
 from headrace.settings import Environment, RegistrySettings
@@ -44,8 +46,9 @@ def test_brokers_share_the_fetch_size():
     assert six == one // 6
 
 
-def test_a_limit_that_the_user_set_stays():
-    env = Environment("test", "", RegistrySettings(""), consumer={"fetch.max.bytes": 5 * MIB})
+@pytest.mark.parametrize("table", ["consumer", "kafka"])
+def test_a_limit_that_the_user_set_stays(table):
+    env = Environment("test", "", RegistrySettings(""), **{table: {"fetch.max.bytes": 5 * MIB}})
     assert Prefetch(MIB).limiting(env).consumer["fetch.max.bytes"] == 5 * MIB
 
 

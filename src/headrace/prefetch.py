@@ -60,7 +60,7 @@ class Prefetch:
         self._records = self._bytes = 0
 
     def limiting(self, env: Environment) -> Environment:
-        """For the next consumer. Limits that the user set under `consumer` stay."""
+        """For the next consumer. Limits that the user set under `kafka` or `consumer` stay."""
         records = self.queued_records
         self._in_use, self._read = (records, self.brokers), 0
         fetch = min(_MOST_FETCH, max(_LEAST_FETCH, records * _COMPRESSED_BYTES // max(1, self.brokers)))
@@ -70,5 +70,5 @@ class Prefetch:
             "fetch.max.bytes": fetch,
         }
         # librdkafka refuses a fetch size below `message.max.bytes`, which limits nothing that it reads.
-        consumer = {**limits, **env.consumer, "message.max.bytes": _LEAST_FETCH}
+        consumer = {**limits, **env.kafka, **env.consumer, "message.max.bytes": _LEAST_FETCH}
         return replace(env, consumer=consumer)
