@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, Unreachable
 from headrace.ops.seat import take_seat
-from headrace.pipelines.engine.budget import Allowance
+from headrace.pipelines.engine.budget import Allowance, Budget
+from headrace.pipelines.engine.plan import Result
 from headrace.pipelines.engine.transactions import Writer
 from headrace.pipelines.gate.plan import GatePlan
 from headrace.pipelines.state.disk import DiskUnwritable, disk_faults
@@ -50,6 +51,29 @@ def test_batches_are_cut_to_their_decoded_size_and_a_larger_record_still_passes(
     assert sorted(message.value() for message in site.read("validated")) == sorted(values)
     assert site.books() == (120, 60, 0, 60)
     assert max(size for records, size in sizes if records > 1) < 2**22 / 100
+
+
+@pytest.mark.parametrize("outage", [False, True])
+def test_a_stream_that_waits_with_an_oversized_record_lets_others_decode_theirs(site, monkeypatch, outage):
+    monkeypatch.setattr(Allowance, "batch_bytes", 100)
+    join, process, budgets, locked = Budget.join, GatePlan.process, [], []
+
+    def waiting(plan, batch, *rest):
+        if batch:
+            locked.append(budgets[0].oversized.locked())
+        if not batch or len(locked) > 3:
+            return process(plan, batch, *rest)
+        if outage:
+            raise Unreachable("the registry is down")
+        return Result(deferred=range(len(batch)))
+
+    monkeypatch.setattr(Budget, "join", lambda budget: budgets.append(budget) or join(budget))
+    monkeypatch.setattr(GatePlan, "process", waiting)
+    site.stream()
+    site.send([event(0), event(1)], key=lambda record: record["id"])
+    site.drain()
+    assert site.books() == (2, 2, 0, 0)
+    assert locked[:5] == [True, False, False, False, True]
 
 
 def test_records_with_large_headers_are_queued_a_portion_at_a_time(site):

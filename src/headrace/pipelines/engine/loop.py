@@ -86,6 +86,8 @@ class Loop:
         self._reading = self._narrowed = False
         #: The last batch did not fit in memory.
         self._cut = False
+        #: The plan got nowhere with the last batch. It may wait again, which must hold up no other job.
+        self._stalled = False
         #: The plan had nothing to do. With dormant inputs, it is next run for a record or after a rewiring.
         self._resting = False
         self._taken: Taken | None = None
@@ -135,7 +137,7 @@ class Loop:
 
     def tidy_up(self) -> None:
         """At the end of a drain, which may be too short for tidying to have come round."""
-        if tenure := self._tenure:
+        if (tenure := self._tenure) and tenure.restored:
             self._tidy(tenure)
             self._tidy(tenure)  # Passes the horizon that the first one set.
 
@@ -211,14 +213,18 @@ class Loop:
         if rest:
             batch = replace(batch.only(range(rest.start)), ended=frozenset())
         try:
-            with self._budget.oversized if batch and not fitting else nullcontext():
+            with self._budget.oversized if batch and not (fitting or self._stalled) else nullcontext():
                 result = self._plan.process(batch, states)
         except Underestimated:
-            self._wiring = self._plan.wiring()
+            self._wiring, self._stalled = self._plan.wiring(), False
             return self._judge(taken, pending)
+        except Unreachable:
+            self._stalled = True
+            raise
+        changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
+        self._stalled = 0 < len(batch) == len(result.deferred) and not changes
         if rest:
             result.deferred = [*result.deferred, *rest]
-        changes = {slot: Changes(now_ms(), state.changes) for slot, state in states.items() if state.changes}
         return _Judged(taken, result, changes)
 
     def _work_ahead(self, pending: _Pending) -> None:
