@@ -64,7 +64,7 @@ class _Headrace(click.Group):
         if _HOSTS.isdisjoint(sys.argv):
             sys.meta_path.insert(0, _NoPandas())
         with exit_without_teardown():
-            return super().__call__()
+            return super().__call__(**kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
