@@ -16,7 +16,7 @@ _GROUP = "headrace.orders"
 _WRITERS = (f"{_GROUP}.", f"{_GROUP}.", "headrace.drivers.", "headrace.near.", "headrace-connector.")
 #: Less than the options file that RocksDB writes on opening.
 _FULL_BYTES = 4096
-_DISK_FAULT = "cannot use the state"
+_DISK_FAULT = "waiting: a person must act: the state disk is full"
 
 
 class WorkerFaults:
@@ -53,7 +53,8 @@ class WorkerFaults:
         try:
             if not within(2, lambda: worker.said(_DISK_FAULT, mark)):
                 worker.stop(signal.SIGTERM)
-                worker.start(most_bytes=_FULL_BYTES)
+                worker.start()  # On a full disk it would refuse to start. It has yet to open its state.
+                worker.limit_files(_FULL_BYTES)
             return self._logged(_DISK_FAULT, mark, 20)
         finally:
             worker.limit_files(None)

@@ -28,12 +28,12 @@ class Worker:
         self._root, self._log = root, logs / f"{name}.log"
         self._process: subprocess.Popen[str] | None = None
 
-    def start(self, *, most_bytes: int | None = None) -> None:
+    def start(self) -> None:
         """Like a supervisor, tries again while the worker exits because a service is out of reach."""
 
         def runs() -> bool:
             if self._process is None or self._process.poll() == _OUT_OF_REACH:
-                self._launch(most_bytes)
+                self._launch()
             return self.said(f"worker {self.name} runs", mark) or self._process.poll() not in (
                 None,
                 _OUT_OF_REACH,
@@ -92,7 +92,7 @@ class Worker:
         logged = filter(None, (self.said(words, 0) for words in ("Traceback", ": stopped:", '  File "')))
         return [f"{self.name} {what}" for what in (*self._mishaps, *(f"logged `{line}`" for line in logged))]
 
-    def _launch(self, most_bytes: int | None) -> None:
+    def _launch(self) -> None:
         pause(0)
         # Under a limit, Python can leave a cut bytecode file behind.
         careful = {"PYTHONDONTWRITEBYTECODE": "1"}
@@ -107,7 +107,6 @@ class Worker:
             errors="replace",
             start_new_session=True,
         )
-        self.limit_files(most_bytes)
         threading.Thread(target=self._listen, args=[self._process], daemon=True).start()
 
     def _listen(self, process: subprocess.Popen[str]) -> None:
