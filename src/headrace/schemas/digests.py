@@ -62,7 +62,8 @@ def _pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Piece
     if node.kind == "optional":
         node = node.inner
     if node.kind == "recursion":
-        values = recurring(array)
+        # Such a value is kept whole, but no other column holds unknown keys.
+        values, options = recurring(array), options._replace(unknown_keys=False)
         return [pa.array([None if v is None else form(node, v, path, options) for v in values], BINARY)]
     match node.kind:
         case "record":

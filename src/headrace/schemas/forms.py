@@ -45,6 +45,8 @@ class FormOptions(NamedTuple):
     added_symbols: bool = True
     #: Version 1 labelled a union's branch by its short name alone.
     exact_branches: bool = True
+    #: Whether JSON keys that the schema lacks count.
+    unknown_keys: bool = True
 
 
 def form(node: Type, value: Any, path: str, options: FormOptions) -> bytes:
@@ -60,7 +62,7 @@ def form(node: Type, value: Any, path: str, options: FormOptions) -> bytes:
             return branch_label(node, branch, options) + content
         case "record":
             fields = [(f.name, _field(f, value, child_path(path, f.name), options)) for f in node.fields]
-            if UNKNOWN_KEYS in value:
+            if options.unknown_keys and UNKNOWN_KEYS in value:
                 fields += _json_fields(from_json(value[UNKNOWN_KEYS]))
             return _record(fields)
         case "enum" if not options.added_symbols and value in node.added_symbols:
