@@ -11,7 +11,7 @@ from benchmarks import connectors, join, memory, quarantine
 from benchmarks.bench import Bench, Options, open_bench
 from benchmarks.gate import dirty, idle, json_input, latency, rates, remembering
 from benchmarks.report import hardware
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 
 SUITES = {
     "gate": rates,

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import psutil
 
-from headrace import kafka
-from headrace.cluster import Cluster
+from headrace.config.settings import Environment
+from headrace.config.stack_directory import SERVICES, StackDirectory
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
 from headrace.local.stack import Stack
-from headrace.settings import Environment
-from headrace.stackdir import SERVICES, StackDirectory
 
 # By default a deleted topic's files go a minute later, in the middle of another contender's run.
 _BROKER = {"log.segment.delete.delay.ms": "0", "log.initial.task.delay.ms": "0"}
@@ -71,8 +71,8 @@ class Bench:
         self._delete_topics(lane.env.prefix)
 
     def _delete_topics(self, mark: str) -> None:
-        admin = kafka.admin_client(self.env)
-        if names := [name for name in admin.list_topics(timeout=kafka.TIMEOUT).topics if mark in name]:
+        admin = clients.admin_client(self.env)
+        if names := [name for name in admin.list_topics(timeout=clients.TIMEOUT).topics if mark in name]:
             for answer in admin.delete_topics(names).values():
                 answer.result()
 

@@ -9,9 +9,7 @@ from click import ClickException
 
 from benchmarks.programs import Command
 from benchmarks.venvs import PEERS
-from headrace.local.downloads import cached
-from headrace.local.jars import Jar, download
-from headrace.local.programs import java
+from headrace.local.downloads import Jar, cached, download, java
 
 _SOURCE, _PINS = PEERS / "StreamsGate.java", PEERS / "kafka-streams.txt"
 # The collector with the highest throughput, and a heap that need not grow.

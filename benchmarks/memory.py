@@ -17,15 +17,15 @@ from benchmarks.bench import Bench, Lane, Options
 from benchmarks.join import city
 from benchmarks.programs import Program, running
 from benchmarks.report import mebibytes, print_table, verdict
-from headrace import kafka
-from headrace.client.catalog import Catalog
-from headrace.client.workspace import Workspace
-from headrace.cluster import Cluster
-from headrace.ops.apply import apply
-from headrace.ops.status import status
-from headrace.pipelines.engine.budget import DEFAULT_BYTES
-from headrace.schemas.encoding import sized, varint
-from headrace.schemas.framing import frame
+from headrace.catalog.catalog import Catalog
+from headrace.contracts.workspace import Workspace
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
+from headrace.ops.apply.workspace import apply
+from headrace.ops.status.streams import status
+from headrace.pipelines.processor.budget import DEFAULT_BYTES
+from headrace.schemas.avro.encoding import sized, varint
+from headrace.schemas.envelope import frame
 
 MOST_RATIO = 1.25
 
@@ -126,7 +126,7 @@ def _write_stream(folder: Path, name: str, backlog: Backlog) -> None:
 def _send(catalog: Catalog, name: str, body: bytes, records: int) -> int:
     """Compressed with LZ4. Gives a digest of the values."""
     manifest, digest = catalog.get(name), 0
-    producer = kafka.producer(catalog.cluster.env, {"linger.ms": 100})
+    producer = clients.producer(catalog.cluster.env, {"linger.ms": 100})
     for number in range(records):
         value = frame(manifest.schema_id, sized(key := b"%032x" % number) + body)
         producer.produce(manifest.topics.raw, value, key)

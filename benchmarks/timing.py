@@ -9,8 +9,8 @@ from click import ClickException
 from benchmarks.bench import Bench
 from benchmarks.gate.orders import PARTITIONS
 from benchmarks.programs import Program, cpu_seconds
-from headrace.cluster import Cluster
-from headrace.scans import Partition
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.records import Partition
 
 _POLL_SECONDS = 0.025
 _STALL_SECONDS = 120

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from chaos.orders import position
 from chaos.waiting import HALT
-from headrace.stackdir import HOST
+from headrace.config.stack_directory import HOST
 
 _PAGE_SECONDS = 1
 

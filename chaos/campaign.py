@@ -22,7 +22,7 @@ from chaos.services import Services
 from chaos.site import CommandFailed, Site
 from chaos.waiting import HALT, Halted, Overdue, expect, within
 from chaos.workers import Worker
-from headrace.clock import now_ms
+from headrace.core.clock import now_ms
 
 log = logging.getLogger(__name__)
 

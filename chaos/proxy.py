@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from headrace.stackdir import HOST
+from headrace.config.stack_directory import HOST
 
 _END_TXN = struct.pack(">h", 26)
 #: From this version on, EndTxn's headers and bodies end in a count of tagged fields.

@@ -8,46 +8,46 @@ from typing import Any, NamedTuple
 
 def _rewrite(topic: str, change: Callable[[list[Any]], list[Any]]) -> None:
     """Changes every fifth batch that is written to the topic."""
-    from headrace.pipelines.engine.transactions import Writer
+    from headrace.kafka.transactions import TransactionalProducer
 
-    write, batches = Writer.write, itertools.count()
+    write, batches = TransactionalProducer.write, itertools.count()
 
-    def broken(writer: Writer, name: str, outputs: list[Any]) -> None:
+    def broken(writer: TransactionalProducer, name: str, outputs: list[Any]) -> None:
         write(
             writer, name, change(outputs) if name == topic and outputs and next(batches) % 5 == 0 else outputs
         )
 
-    Writer.write = broken
+    TransactionalProducer.write = broken
 
 
 def _ignore_the_journal() -> None:
     """Shows only once a slot has moved, or a worker has died."""
-    from headrace.pipelines.state.store import Store
+    from headrace.pipelines.state.store import StateStore
 
-    catch_up_from = Store.catch_up_from
-    Store.catch_up_from = lambda store, journal: max(catch_up_from(store, journal), journal.stop)
+    catch_up_from = StateStore.catch_up_from
+    StateStore.catch_up_from = lambda store, journal: max(catch_up_from(store, journal), journal.stop)
 
 
 def _skip_the_limit() -> None:
-    from headrace.pipelines.gate import limiting
+    from headrace.pipelines.gate.stages import rate_limit
 
-    limiting.Quota.charge = lambda *arguments: True
+    rate_limit.BatchQuota.charge = lambda *arguments: True
 
 
 def _miscount() -> None:
-    from headrace.pipelines.ledger import Totals
+    from headrace.catalog.ledger import LedgerTotals
 
-    plus = Totals.plus
+    plus = LedgerTotals.plus
 
-    def broken(totals: Totals, tally: Any) -> Totals:
+    def broken(totals: LedgerTotals, tally: Any) -> LedgerTotals:
         tally.counts["duplicates"] = 0
         return plus(totals, tally)
 
-    Totals.plus = broken
+    LedgerTotals.plus = broken
 
 
 def _skip_an_item() -> None:
-    from headrace.connectors.writer import CursorWriter
+    from headrace.connectors.runtime.cursor_store import CursorWriter
 
     commit = CursorWriter.commit
     CursorWriter.commit = lambda writer, saved, records=(): commit(writer, saved, list(records)[1:])

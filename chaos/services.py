@@ -13,16 +13,14 @@ from confluent_kafka.admin import ClusterMetadata
 
 from chaos.proxy import Proxy
 from chaos.waiting import expect, pause
-from headrace import kafka
-from headrace.cluster import Cluster
+from headrace.config.settings import Environment, RegistrySettings
+from headrace.config.stack_directory import HOST, StackDirectory
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
 from headrace.local import broker
-from headrace.local.jars import kafka_jars
-from headrace.local.ports import free_port, is_listening
-from headrace.local.process import Process
-from headrace.local.programs import java, redis_server
-from headrace.local.registry.log import TOPIC
-from headrace.settings import Environment, RegistrySettings
-from headrace.stackdir import HOST, StackDirectory
+from headrace.local.downloads import java, kafka_jars, redis_server
+from headrace.local.process import ServiceProcess, free_port, is_listening
+from headrace.local.registry.subjects import TOPIC
 
 BROKERS = {"kafka-1": 1, "kafka-2": 2, "kafka-3": 3}
 
@@ -62,14 +60,14 @@ class Services:
         self._ports |= {name: node.direct for name, node in self._nodes.items()}
         directory = StackDirectory(folder)
         directory.create()
-        self._processes = {name: Process(directory, name) for name in self._ports}
+        self._processes = {name: ServiceProcess(directory, name) for name in self._ports}
         self._cluster_id = broker.new_cluster_id()
         self.proxy = Proxy({node.proxy: node.proxied for node in self._nodes.values()})
         self.direct = ",".join(f"{HOST}:{node.direct}" for node in self._nodes.values())
         self.proxied = ",".join(f"{HOST}:{node.proxy}" for node in self._nodes.values())
         self.registry, self.redis = f"http://{HOST}:{ports[-1]}", f"redis://{HOST}:{ports[-2]}"
         self._env = Environment("chaos", self.direct, RegistrySettings(self.registry))
-        self._admin = kafka.admin_client(self._env)
+        self._admin = clients.admin_client(self._env)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -114,7 +112,7 @@ class Services:
         try:
             found = admin.describe_consumer_groups([group], request_timeout=2)[group].result()
         except KafkaException:
-            self._admin = kafka.admin_client(self._env)
+            self._admin = clients.admin_client(self._env)
             return None
         if found.state not in (ConsumerGroupState.STABLE, ConsumerGroupState.EMPTY):
             return None

@@ -4,8 +4,8 @@ import json
 from functools import cache
 from pathlib import Path
 
-from headrace.documents import read_document
-from headrace.schemas.avro import AvroSchema
+from headrace.config.documents import read_document
+from headrace.schemas.format import RecordSchema
 
 ROOT = Path(__file__).parents[1]
 
@@ -75,4 +75,4 @@ def samples():
 
 @cache
 def schema(index):
-    return AvroSchema.parse(json.dumps(samples()[index][0]))
+    return RecordSchema.parse(json.dumps(samples()[index][0]))

@@ -12,10 +12,10 @@ from confluent_kafka.serialization import SerializationError
 from fuzz.examples import as_json, files, samples, schema
 from fuzz.mutations import of_json
 from fuzz.target import Target
-from headrace.schemas.avro import AvroSchema
+from headrace.schemas.avro.codec import COLUMNAR_FROM
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.framing import SCHEMA_HEADER, frame, sort_batch
-from headrace.schemas.writers import COLUMNAR_FROM
+from headrace.schemas.envelope import SCHEMA_HEADER, frame, group_by_framing
+from headrace.schemas.format import RecordSchema
 
 _JSON = [("content-type", b"application/json")]
 _HEADERS = [None, SCHEMA_HEADER, "Content-Type", "other"]
@@ -43,8 +43,8 @@ def _framing(data):
         name, (header, _, value) = _HEADERS[line[0] % len(_HEADERS)], line[1:].partition(b"\t")
         values.append(value)
         headers.append(name and [(name, header or None)])
-    batch = sort_batch(values, headers)
-    framed = {at: framing for framing, positions in batch.avro for at in positions.tolist()}
+    batch = group_by_framing(values, headers)
+    framed = {at: framing for framing, positions in batch.framed for at in positions.tolist()}
     assert sorted([*framed, *batch.json, *batch.unframed]) == list(range(len(values))), "each has one fate"
     for at in (*framed, *batch.unframed):
         named = dict(headers[at] or ()).get(SCHEMA_HEADER)
@@ -109,10 +109,10 @@ def _from_json(decoder, reader, data):
 def _schema(data):
     """A schema that is accepted can be read with, and as the writer of a stream's records."""
     try:
-        parsed = AvroSchema.parse(data.decode())
+        parsed = RecordSchema.parse(data.decode())
     except ValueError:
         return False
-    assert AvroSchema.parse(parsed.text).outline == parsed.outline
+    assert RecordSchema.parse(parsed.text).outline == parsed.outline
     for reader in (parsed, schema(0)):
         decoder = Decoder(reader, 1, lambda ref: parsed)
         values = [frame(1, bytes(size)) for size in range(COLUMNAR_FROM)]

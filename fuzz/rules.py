@@ -5,10 +5,10 @@ from functools import cache
 from fuzz.examples import as_json, documents, samples, schema
 from fuzz.mutations import of_json, of_sql
 from fuzz.target import Target
-from headrace.contracts.odcs import load_contract
+from headrace.config.documents import Document, parse_document
+from headrace.contracts.loader import load_contract
 from headrace.contracts.overrides import allowances
-from headrace.contracts.rules import Rules
-from headrace.documents import Document, parse_document
+from headrace.contracts.rules.rule_set import RuleSet
 from headrace.schemas.decoder import Decoder
 
 _HEAD = {"apiVersion": "v3.2.0", "kind": "DataContract", "id": "orders", "version": "1.0.0"}
@@ -54,7 +54,7 @@ def _judge(document, index):
     reader = schema(index)
     contract = load_contract(document, reader.name, reader.columns, reader.recursions)
     allowances(document)
-    Rules(contract, reader.columns).judge(_frame(index))
+    RuleSet(contract, reader.columns).validate(_frame(index))
     return True
 
 

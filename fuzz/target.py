@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from headrace.errors import HeadraceError
+from headrace.core.errors import HeadraceError
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from functools import cache
 from fuzz.examples import ROOT, as_json, documents, files
 from fuzz.mutations import of_json
 from fuzz.target import Target
-from headrace.client.workspace import Workspace
-from headrace.connectors.connector import parse_connector
-from headrace.documents import Document, parse_document
-from headrace.errors import ConfigError
+from headrace.config.documents import Document, parse_document
+from headrace.connectors.config.connector import parse_connector
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError
 from headrace.governance.policy import parse_policy
 
 _FILE = "pipelines/fuzzed.yaml"

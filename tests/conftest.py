@@ -11,12 +11,12 @@ import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
 
-from headrace.local.ports import free_port
+from headrace.config.settings import load_environment
+from headrace.local.process import free_port
 from headrace.local.stack import RegistryLogin, Stack
-from headrace.ops.acls.roles import ROLES
-from headrace.settings import load_environment
+from headrace.ops.doctor.roles import ROLES
 from tests.containers import ContainerStack
-from tests.site import Site
+from tests.kafka_workspace import KafkaWorkspace
 
 USERNAME = "gate"
 KAFKA_PASSWORD = "kafka-s3cret"
@@ -99,10 +99,10 @@ def env(stack):
 
 
 @pytest.fixture
-def site(tmp_path, env):
-    site = Site(tmp_path, env)
-    yield site
-    site.close()
+def deployment(tmp_path, env):
+    deployment = KafkaWorkspace(tmp_path, env)
+    yield deployment
+    deployment.close()
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import httpx
 from ruamel.yaml import YAML
 
+from headrace.config.settings import local_environment
+from headrace.config.stack_directory import HOST, StackPorts
 from headrace.local import broker
-from headrace.local.ports import free_port
+from headrace.local.process import free_port
 from headrace.local.stack import READY
-from headrace.settings import local_environment
-from headrace.stackdir import HOST, Ports
-from tests.site import REPOSITORY, eventually
+from tests.kafka_workspace import REPOSITORY, eventually
 
 _KEY_STORE = "listener.name.tls.ssl.keystore.location"
 _COMPOSE_DECIDES = ("log.dirs", "inter.broker.listener.name", "listener.security.protocol.map")
@@ -66,9 +66,9 @@ class ContainerStack:
 
     def __init__(self, *, broker, taken=()):
         chosen = []
-        for _ in Ports.__struct_fields__:
+        for _ in StackPorts.__struct_fields__:
             chosen.append(free_port(besides=[*taken, *chosen]))
-        self._ports = Ports(*chosen)
+        self._ports = StackPorts(*chosen)
         self._blueprints = blueprints(self._ports, broker)
         self._containers, self._made = {}, ExitStack()
         self.env = local_environment(self._ports)

@@ -3,8 +3,8 @@
 from datetime import date
 from pathlib import Path
 
-from headrace.client.workspace import Workspace
-from headrace.example.files import write_workspace
+from headrace.contracts.workspace import Workspace
+from headrace.demo.files import write_workspace
 from headrace.ops.check import check
 
 TODAY = date(2027, 1, 15)

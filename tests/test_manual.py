@@ -62,10 +62,10 @@ def test_the_tutorial_takes_a_file_to_a_validated_stream_and_prints_what_it_show
         assert " ".join(line.split()) in printed
 
 
-def test_the_tutorial_takes_an_existing_topic_to_a_validated_stream(site, tmp_path_factory):
-    text, folder, env = tutorial("From a topic"), tmp_path_factory.mktemp("shop"), site.env
-    topic = site.create_topic("shop.orders", 2)
-    with site.producer() as producer:
+def test_the_tutorial_takes_an_existing_topic_to_a_validated_stream(deployment, tmp_path_factory):
+    text, folder, env = tutorial("From a topic"), tmp_path_factory.mktemp("shop"), deployment.env
+    topic = deployment.create_topic("shop.orders", 2)
+    with deployment.producer() as producer:
         for number in range(20):
             producer.produce(topic, json.dumps({"order_id": f"A-{number}", "total": number}), partition=0)
     (toml,) = blocks(text, "toml")

@@ -15,8 +15,8 @@ from benchmarks.gate.inputs import WORKSPACE
 from benchmarks.programs import Program, running
 from benchmarks.timing import Timing
 from benchmarks.venvs import PEERS, python_for
-from headrace.cluster import Cluster
-from headrace.connectors.store import CursorStore
+from headrace.connectors.runtime.cursor_store import CursorStore
+from headrace.kafka.cluster import Cluster
 
 _POLL_SECONDS = 0.05
 _PATIENCE = 600

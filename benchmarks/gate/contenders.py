@@ -13,10 +13,10 @@ from benchmarks.jvm import streams_gate
 from benchmarks.programs import Command
 from benchmarks.timing import Progress
 from benchmarks.venvs import PEERS, python_for
-from headrace.client.catalog import Catalog
-from headrace.client.workspace import Workspace
-from headrace.cluster import Cluster
-from headrace.ops.apply import apply
+from headrace.catalog.catalog import Catalog
+from headrace.contracts.workspace import Workspace
+from headrace.kafka.cluster import Cluster
+from headrace.ops.apply.workspace import apply
 
 WORKER = (sys.executable, "-m", "headrace", "run", "--env", "bench")
 

@@ -11,12 +11,12 @@ from benchmarks.gate.outputs import require_output
 from benchmarks.programs import Program, cpu_seconds, running
 from benchmarks.report import mebibytes, print_table, verdict
 from benchmarks.timing import Progress, commits
-from headrace.client.catalog import Catalog
-from headrace.client.health import compacted, health_topic
-from headrace.client.manifest import Manifest
-from headrace.client.workspace import Workspace
-from headrace.cluster import Cluster
-from headrace.ops.apply import apply
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.health import compacted, health_topic
+from headrace.catalog.manifest import Manifest
+from headrace.contracts.workspace import Workspace
+from headrace.kafka.cluster import Cluster
+from headrace.ops.apply.workspace import apply
 
 CONTENDERS = ("headrace",)
 STREAMS = 50

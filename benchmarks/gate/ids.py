@@ -5,21 +5,22 @@ from itertools import cycle
 
 import numpy as np
 
-from headrace.client.catalog import Catalog
-from headrace.clock import now_ms
-from headrace.pipelines.engine.loop import Tuning
-from headrace.pipelines.engine.transactions import Writer
-from headrace.pipelines.gate.sightings import pack_each
-from headrace.pipelines.state.bloom import KEY_BYTES
-from headrace.pipelines.state.journal import Changes
+from headrace.catalog.catalog import Catalog
+from headrace.core.clock import now_ms
+from headrace.kafka.transactions import TransactionalProducer
+from headrace.pipelines.gate.stages.dedupe_history import pack_each
+from headrace.pipelines.processor.stream_processor import ProcessorTuning
+from headrace.pipelines.state.changes import KEY_BYTES, StateChanges
 
 _A_TRANSACTION = 400_000
 
 
 def remember(catalog: Catalog, stream: str, count: int) -> None:
     """A record holds one slot's share of a full batch. Keys are hashes, so random bytes stand for them."""
-    manifest, chance, batch = catalog.get(stream), np.random.default_rng(2), Tuning().most_records
-    writer = Writer(catalog.cluster.env, "ids", manifest.limits.inbox_bytes, manifest.limits.inbox_bytes)
+    manifest, chance, batch = catalog.get(stream), np.random.default_rng(2), ProcessorTuning().most_records
+    writer = TransactionalProducer(
+        catalog.cluster.env, "ids", manifest.limits.inbox_bytes, manifest.limits.inbox_bytes
+    )
     for first in range(0, count, _A_TRANSACTION):
         writer.begin()
         offsets = np.arange(first, min(count, first + _A_TRANSACTION))
@@ -30,7 +31,9 @@ def remember(catalog: Catalog, stream: str, count: int) -> None:
         writer.commit()
 
 
-def _changes(offsets: np.ndarray, chance: np.random.Generator) -> Changes:
+def _changes(offsets: np.ndarray, chance: np.random.Generator) -> StateChanges:
     now, hashes = now_ms(), chance.integers(0, 2**64, (3, len(offsets)), np.uint64)
     keys = hashes[:2].ravel().view(f"V{KEY_BYTES}").tolist()
-    return Changes(now, dict(zip(keys, pack_each(np.full(len(keys), now), hashes[2], offsets), strict=True)))
+    return StateChanges(
+        now, dict(zip(keys, pack_each(np.full(len(keys), now), hashes[2], offsets), strict=True))
+    )

@@ -8,9 +8,9 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 from benchmarks.gate.orders import ONE_REASON, PARTITIONS, Mix, records
 from benchmarks.gate.outputs import Tally
-from headrace import kafka
-from headrace.cluster import Cluster
-from headrace.settings import Environment
+from headrace.config.settings import Environment
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
 
 WORKSPACE = Path(__file__).parent / "workspace"
 
@@ -50,7 +50,7 @@ def plan(env: Environment, count: int, mix: Mix = Mix()) -> tuple[Input, pl.Data
 
 
 def send(env: Environment, sent: pl.DataFrame, *topics: str) -> None:
-    producer = kafka.producer(env, _BULK)
+    producer = clients.producer(env, _BULK)
     for topic in topics:
         for chunk in sent.select("value", "key", "partition").iter_slices(50_000):
             for value, key, partition in chunk.rows():

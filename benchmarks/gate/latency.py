@@ -14,7 +14,7 @@ from benchmarks.gate.inputs import plan
 from benchmarks.gate.orders import PARTITIONS
 from benchmarks.programs import Program, running
 from benchmarks.report import print_table, verdict
-from headrace import kafka
+from headrace.kafka import clients
 
 CONTENDERS = ("headrace",)
 PER_SECOND = 2_000
@@ -33,14 +33,14 @@ def run(bench: Bench, options: Options) -> bool:
         job = headrace(lane, source)
         with (
             running(job.command, lane.folder) as program,
-            closing(kafka.consumer(lane.env, "reader")) as consumer,
+            closing(clients.consumer(lane.env, "reader")) as consumer,
         ):
             consumer.assign([TopicPartition(next(iter(job.outputs)), n, 0) for n in range(PARTITIONS)])
             while program.resident_bytes() and not bench.cluster.committed(
                 job.progress.group, job.progress.partitions
             ):
                 time.sleep(0.1)
-            waits = _pace(program, kafka.producer(lane.env), consumer, source.topic, sent)
+            waits = _pace(program, clients.producer(lane.env), consumer, source.topic, sent)
             while program.resident_bytes() and job.progress.counts(bench.cluster)[1] < len(sent):
                 time.sleep(0.1)
         job.require_outputs(bench.cluster, "Headrace")
@@ -57,7 +57,7 @@ def _pace(
     """Milliseconds, by record; NaN for one that is not accepted. A late send counts against the gate."""
     rows, waits = sent.select("value", "key", "partition").rows(), np.full(len(sent), np.nan)
     awaited = dict(sent.with_row_index().filter(fate="accepted").select("value", "index").rows())
-    producer.list_topics(raw, kafka.TIMEOUT)
+    producer.list_topics(raw, clients.TIMEOUT)
     began, done = time.monotonic(), 0
     while awaited or done < len(rows):
         elapsed = time.monotonic() - began

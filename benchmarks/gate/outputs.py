@@ -9,9 +9,9 @@ import polars as pl
 from click import ClickException
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
-from headrace import kafka
-from headrace.client.headers import GEOHASH, VIOLATIONS
-from headrace.cluster import Cluster
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.headers import GEOHASH, VIOLATIONS
 
 _COLUMNS = {"partition": pl.Int64, "key": pl.Binary, "value": pl.Binary, "note": pl.Binary}
 
@@ -47,7 +47,7 @@ def require_output(cluster: Cluster, contender: str, topic: str, expected: Tally
 def _committed(cluster: Cluster, topic: str) -> Iterator[list[Message]]:
     left = {partition.number for partition in cluster.topic(topic).partitions}
     settings = {"enable.partition.eof": True, "fetch.wait.max.ms": 10}
-    with closing(kafka.consumer(cluster.env, "checker", settings)) as consumer:
+    with closing(clients.consumer(cluster.env, "checker", settings)) as consumer:
         consumer.assign([TopicPartition(topic, number, 0) for number in left])
         while left:
             messages = consumer.consume(50_000, 0.1)

@@ -19,9 +19,9 @@ from benchmarks.gate.inputs import Input, plan, send
 from benchmarks.programs import running
 from benchmarks.report import Result, mebibytes, print_results, print_table, verdict
 from benchmarks.timing import Timing, commits, timing
-from headrace.client.catalog import Catalog
-from headrace.cluster import Cluster
-from headrace.stackdir import data_directory
+from headrace.catalog.catalog import Catalog
+from headrace.config.stack_directory import data_directory
+from headrace.kafka.cluster import Cluster
 
 CONTENDERS = ("headrace",)
 #: `--records` replaces it.

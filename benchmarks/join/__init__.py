@@ -13,9 +13,9 @@ import click
 from benchmarks.bench import Bench, Lane, Options
 from benchmarks.join import city
 from benchmarks.programs import Program, running
-from headrace.client.catalog import Catalog
-from headrace.client.join_manifest import JoinManifest
-from headrace.cluster import Cluster
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.join_manifest import JoinManifest
+from headrace.kafka.cluster import Cluster
 
 CONTENDERS = ("headrace",)
 RECORDS = 200_000

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.client.catalog import Catalog
-from headrace.client.sending import Sender
-from headrace.schemas.encoding import sized, varint
-from headrace.schemas.framing import frame
+from headrace.catalog.catalog import Catalog
+from headrace.kafka.sender import Sender
+from headrace.schemas.avro.encoding import sized, varint
+from headrace.schemas.envelope import frame
 
 _EVERY_MS = 250
 _START_MS = 1_700_000_000_000

@@ -13,9 +13,9 @@ from benchmarks.bench import Bench, Lane, Options
 from benchmarks.gate.inputs import WORKSPACE, fill
 from benchmarks.gate.outputs import require_output
 from benchmarks.programs import running
-from headrace.client.catalog import Catalog
-from headrace.cluster import Cluster
-from headrace.ops.quarantine import depth
+from headrace.catalog.catalog import Catalog
+from headrace.kafka.cluster import Cluster
+from headrace.ops.quarantine import quarantine_depth
 
 CONTENDERS = ("headrace",)
 RECORDS = 1_000_000
@@ -94,7 +94,7 @@ def _timed(lane: Lane, *arguments: str) -> Run:
 
 
 def _require_open(catalog: Catalog, expected: int) -> None:
-    if (found := depth(catalog, "orders").open) != expected:
+    if (found := quarantine_depth(catalog, "orders").open) != expected:
         raise click.ClickException(f"{found:,} records are open, and {expected:,} should be")
 
 

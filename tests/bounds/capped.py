@@ -9,7 +9,7 @@ SECONDS = 90
 
 
 def outcome(read, make):
-    from headrace.errors import HeadraceError
+    from headrace.core.errors import HeadraceError
 
     try:
         read(make())

@@ -9,13 +9,12 @@ import os
 from pathlib import Path
 
 from fuzz.examples import record
-from headrace.client.workspace import Workspace
+from headrace.config.documents import read_document, read_toml
 from headrace.connectors import Checkpoint, ItemIterator
-from headrace.documents import read_document
-from headrace.errors import Refused
-from headrace.ops.quarantine.files import EditedFile
-from headrace.schemas.encoding import sized, varint
-from headrace.tomlfile import read_toml
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import Refused
+from headrace.ops.quarantine.export import EditedFile
+from headrace.schemas.avro.encoding import sized, varint
 from tests.connectors.loopback import Answer, Loopback, in_turn
 from tests.contracts.yaml_contracts import check, load
 from tests.schemas.wire import array, decimal, enum, from_avro, from_json, parse

@@ -9,14 +9,17 @@ from confluent_kafka import TopicPartition
 
 from chaos.services import BROKERS, Services
 from chaos.waiting import expect
-from headrace import kafka
-from headrace.cluster import Cluster
-from headrace.connectors.saved import Saved
-from headrace.connectors.store import CONFIG, CursorStore
-from headrace.connectors.writer import CursorWriter
-from headrace.errors import Unreachable
-from headrace.pipelines.engine.transactions import Writer
-from headrace.settings import Environment, RegistrySettings
+from headrace.config.settings import Environment, RegistrySettings
+from headrace.connectors.runtime.cursor_store import (
+    CURSOR_TOPIC_CONFIG,
+    ConnectorState,
+    CursorStore,
+    CursorWriter,
+)
+from headrace.core.errors import Unreachable
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.transactions import TransactionalProducer
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +52,9 @@ def coordinator(cluster, group):
 class Gate:
     def __init__(self, cluster, topic):
         self.group, self._topic = "gate", topic.name
-        with closing(kafka.consumer(cluster.env, self.group)) as consumer:
+        with closing(clients.consumer(cluster.env, self.group)) as consumer:
             self._proof = consumer.consumer_group_metadata()
-        self.writer = Writer(cluster.env, self.group, 1_000_000, 1_000_000)
+        self.writer = TransactionalProducer(cluster.env, self.group, 1_000_000, 1_000_000)
 
     def commit(self, value):
         self.writer.begin()
@@ -63,8 +66,8 @@ class Gate:
 class Connector:
     def __init__(self, cluster, topic):
         store = CursorStore(cluster, "feed")
-        cluster.ensure([(store.partition.topic, 1, CONFIG)])
-        self.group, self._saved = store.group, Saved(topic_id=topic.id)
+        cluster.ensure([(store.partition.topic, 1, CURSOR_TOPIC_CONFIG)])
+        self.group, self._saved = store.group, ConnectorState(topic_id=topic.id)
         self.writer = CursorWriter(store, topic)
 
     def commit(self, value):

@@ -2,8 +2,8 @@ import socket
 import struct
 
 from chaos.proxy import Proxy, Trap
-from headrace.local.ports import free_port
-from headrace.stackdir import HOST
+from headrace.config.stack_directory import HOST
+from headrace.local.process import free_port
 
 
 def framed(body):

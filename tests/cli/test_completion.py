@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.site import REPOSITORY
+from tests.kafka_workspace import REPOSITORY
 
 BASH = """
 eval "$(headrace completion bash)"

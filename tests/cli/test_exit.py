@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.connectors.feeds import write_file
+from tests.connectors.deployed import write_file
 from tests.events import event, write_stream
-from tests.site import REPOSITORY
+from tests.kafka_workspace import REPOSITORY
 
 SOURCE = """
 import atexit

@@ -10,19 +10,23 @@ from aiokafka.admin import AIOKafkaAdminClient
 from confluent_kafka import Producer
 from faust.transport.drivers.aiokafka import credentials_to_aiokafka_auth
 
-from headrace.client.agents import faust_app, validated_topic
-from headrace.client.logins import credentials
-from headrace.errors import ConfigError
+from headrace.client.agents import faust_app, faust_credentials, validated_topic
+from headrace.core.errors import ConfigError
 from tests.events import SCHEMA, avro, event, write_stream
-from tests.site import REPOSITORY
+from tests.kafka_workspace import REPOSITORY
 
 
-def test_the_example_agent_gets_committed_records_only(site):
+def test_the_example_agent_gets_committed_records_only(deployment):
     for folder in "contracts", "schemas", "pipelines":
-        shutil.copytree(REPOSITORY / folder, site.root / folder)
-    site.apply(names=["orders"])
-    manifest, schema = site.catalog.get("orders"), json.loads((site.root / "schemas/order.avsc").read_text())
-    producer = Producer({"bootstrap.servers": site.env.bootstrap, "transactional.id": site.env.prefix})
+        shutil.copytree(REPOSITORY / folder, deployment.root / folder)
+    deployment.apply(names=["orders"])
+    manifest, schema = (
+        deployment.catalog.get("orders"),
+        json.loads((deployment.root / "schemas/order.avsc").read_text()),
+    )
+    producer = Producer(
+        {"bootstrap.servers": deployment.env.bootstrap, "transactional.id": deployment.env.prefix}
+    )
     producer.init_transactions(30)
     order = {"event_id": "e", "order_id": "o", "customer_id": "c", "status": "CREATED", "event_time": 0}
     for amount, end in (999, producer.abort_transaction), (5, producer.commit_transaction):
@@ -31,18 +35,20 @@ def test_the_example_agent_gets_committed_records_only(site):
         producer.produce(manifest.topics.validated, value, b"\xff", 0)
         producer.flush()
         end(30)
-    agent = site.spawn(REPOSITORY / "examples/agents/largest.py", "worker", stderr=subprocess.PIPE, text=True)
+    agent = deployment.spawn(
+        REPOSITORY / "examples/agents/largest.py", "worker", stderr=subprocess.PIPE, text=True
+    )
     assert next(line for line in agent.stderr if "largest EUR" in line).split()[-1] == "5"
 
 
-def test_an_agent_whose_workspace_differs_from_what_was_applied_gets_the_right_values(site):
-    site.stream()
-    value = avro(event(1, 7, revision=3), site.catalog.get("events").schema_id)
+def test_an_agent_whose_workspace_differs_from_what_was_applied_gets_the_right_values(deployment):
+    deployment.stream()
+    value = avro(event(1, 7, revision=3), deployment.catalog.get("events").schema_id)
     id, account, amount, revision, *rest = SCHEMA["fields"]
     labels = {"name": "labels", "type": {"type": "map", "values": "int"}, "default": {"a": 1}}
-    write_stream(site.root, schema={**SCHEMA, "fields": [id, account, revision, amount, *rest, labels]})
-    app = faust_app("ahead", site.env)
-    topic = validated_topic(app, "events", site.env, site.root)
+    write_stream(deployment.root, schema={**SCHEMA, "fields": [id, account, revision, amount, *rest, labels]})
+    app = faust_app("ahead", deployment.env)
+    topic = validated_topic(app, "events", deployment.env, deployment.root)
     got = topic.schema.loads_value(
         app, SimpleNamespace(topic="t", partition=0, offset=0, value=value, headers=())
     )
@@ -57,7 +63,7 @@ def test_an_app_that_would_read_aborted_records_is_refused(env):
 
 def test_faust_s_client_trusts_the_environment_s_authority(env, tls):
     async def brokers():
-        login = credentials(
+        login = faust_credentials(
             replace(env, kafka={"security.protocol": "SSL", "ssl.ca.location": str(tls.authority)})
         )
         admin = AIOKafkaAdminClient(
@@ -81,5 +87,5 @@ def test_faust_s_client_trusts_the_environment_s_authority(env, tls):
 )
 def test_a_setting_that_faust_lacks_is_named(env, settings, named):
     with pytest.raises(ConfigError, match=f"no equivalent of {named}") as raised:
-        credentials(replace(env, kafka=settings))
+        faust_credentials(replace(env, kafka=settings))
     assert "s3cret" not in str(raised.value)

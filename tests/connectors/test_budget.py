@@ -5,9 +5,9 @@ import pytest
 import redis
 
 from headrace.connectors import Api, ItemIterator, Reader
-from headrace.connectors.budget import SharedBudget
-from headrace.connectors.sections import Budget
-from headrace.errors import ConfigError
+from headrace.connectors.api import RequestBudget
+from headrace.connectors.config.sections import BudgetSection
+from headrace.core.errors import ConfigError
 from tests.connectors.loopback import Answer, by_token, ids, in_turn, rows
 
 
@@ -18,7 +18,7 @@ def opened(server, env, requests, per, **keys):
 
 def test_racing_clients_with_wrong_clocks_get_exactly_the_budget(env, monkeypatch):
     def grants(_):
-        budget = SharedBudget(Budget(requests=50, per="1h"), "api", env.redis, env.prefix)
+        budget = RequestBudget(BudgetSection(requests=50, per="1h"), "api", env.redis, env.prefix)
         granted = sum(budget.take() is None for _ in range(30))
         budget.close()
         return granted

@@ -4,12 +4,12 @@ import pytest
 from click.testing import CliRunner
 
 from headrace.cli.main import main
-from headrace.client.audit import Audit
-from headrace.connectors.job import GaveUp
-from headrace.errors import Refused
-from headrace.example.files import write_workspace
-from headrace.example.partner import ORDERS, serve_partner
-from tests.connectors.feeds import connect, events, fetch, pages, write_connector, write_file
+from headrace.connectors.runtime.task import ApiRetriesExhausted
+from headrace.core.errors import Refused
+from headrace.demo.files import write_workspace
+from headrace.demo.partner import ORDERS, serve_partner
+from headrace.governance.audit_log import AuditNotes
+from tests.connectors.deployed import connect, events, fetch, pages, write_connector, write_file
 from tests.connectors.loopback import Answer
 from tests.events import event, write_stream
 
@@ -58,37 +58,41 @@ def test_a_trial_shows_items_as_they_would_be_sent_and_an_apis_words_as_text(tmp
 
 
 @pytest.mark.parametrize("code", [200, 400])
-def test_an_apis_error_reply_is_masked_where_items_are_personal(site, serve, headrace, caplog, code):
-    write_stream(site.root, note="tags: [pii]")
-    write_connector(site.root, serve(lambda asked: Answer(b'{"errors": ["no ada@planted.example"]}', code)))
-    site.apply()
+def test_an_apis_error_reply_is_masked_where_items_are_personal(deployment, serve, headrace, caplog, code):
+    write_stream(deployment.root, note="tags: [pii]")
+    write_connector(
+        deployment.root, serve(lambda asked: Answer(b'{"errors": ["no ada@planted.example"]}', code))
+    )
+    deployment.apply()
     with pytest.raises(Refused) as stopped:
-        site.drain(only=["connectors"])
+        deployment.drain(only=["connectors"])
     said = [str(stopped.value), headrace("status"), headrace("connector", "test", "api", status=2)]
     assert all("***" in text and "planted" not in text + caplog.text for text in said)
     assert "planted" in headrace("connector", "test", "api", "--reveal", "--reason", "a fault", status=2)
 
 
-def test_apply_names_each_fault_of_connector_files_and_leaves_others_topics_alone(site, serve, headrace):
-    write_stream(site.root)
-    write_file(site.root, "a", "url: http://127.0.0.1:1/\nstream: event\n")
-    write_file(site.root, "b", "stream: events\nurl: http://127.0.0.1:1/\nitem: rows\n")
+def test_apply_names_each_fault_of_connector_files_and_leaves_others_topics_alone(
+    deployment, serve, headrace
+):
+    write_stream(deployment.root)
+    write_file(deployment.root, "a", "url: http://127.0.0.1:1/\nstream: event\n")
+    write_file(deployment.root, "b", "stream: events\nurl: http://127.0.0.1:1/\nitem: rows\n")
     faults = headrace("apply", status=2)
     assert "connectors/a.yaml:2: there is no stream event; did you mean events?" in faults
     assert "connectors/b.yaml:3: unknown key item" in faults
     for name in "ab":
-        write_connector(site.root, serve(None), name=name)
-    assert f"would create topic {site.env.prefix}headrace.cursor.a" in headrace("apply", "--dry-run")
-    theirs = site.create_topic("headrace.cursor.b", 1)
+        write_connector(deployment.root, serve(None), name=name)
+    assert f"would create topic {deployment.env.prefix}headrace.cursor.a" in headrace("apply", "--dry-run")
+    theirs = deployment.create_topic("headrace.cursor.b", 1)
     assert f"{theirs} exists" in headrace("apply", status=2)
-    assert not site.cluster.topics([f"{site.env.prefix}headrace.cursor.a"])
+    assert not deployment.cluster.topics([f"{deployment.env.prefix}headrace.cursor.a"])
 
 
-def test_status_shows_the_guarantee_and_gaps_until_a_reset(site, serve, headrace):
+def test_status_shows_the_guarantee_and_gaps_until_a_reset(deployment, serve, headrace):
     table = events(9)
-    connect(site, serve(lambda asked: Answer(status=503) if asked.query else pages(table)(asked)))
-    with pytest.raises(GaveUp):
-        fetch(site)
+    connect(deployment, serve(lambda asked: Answer(status=503) if asked.query else pages(table)(asked)))
+    with pytest.raises(ApiRetriesExhausted):
+        fetch(deployment)
     assert "api is waiting: " in headrace("status")
     headrace("connector", "skip", "api", "--rest", "--reason", "gone for good")
     shown = headrace("connector", "status")
@@ -100,13 +104,13 @@ def test_status_shows_the_guarantee_and_gaps_until_a_reset(site, serve, headrace
     assert "did you mean api?" in headrace("connector", "reset", "apis", status=2)
 
 
-def test_every_order_of_the_demos_misbehaving_api_is_accepted_once(site, headrace):
-    write_workspace(site.root)
-    with serve_partner(site.root) as partner:
+def test_every_order_of_the_demos_misbehaving_api_is_accepted_once(deployment, headrace):
+    write_workspace(deployment.root)
+    with serve_partner(deployment.root) as partner:
         headrace("apply")
-        site.drain()
+        deployment.drain()
     assert len(partner.faults) == 4
-    assert site.books("orders") == (ORDERS, ORDERS, 0, 0)
+    assert deployment.books("orders") == (ORDERS, ORDERS, 0, 0)
 
 
 def test_a_trial_shows_wrong_paging(tmp_path, serve, headrace):
@@ -118,10 +122,10 @@ def test_a_trial_shows_wrong_paging(tmp_path, serve, headrace):
     assert "check paging.param" in headrace("connector", "test", "api", status=1)
 
 
-def test_a_trial_reveals_only_once_that_is_in_the_audit(site, serve, headrace):
-    site.stream(note="tags: [pii]")
-    write_connector(site.root, serve(pages([event("a", note="secret")])))
+def test_a_trial_reveals_only_once_that_is_in_the_audit(deployment, serve, headrace):
+    deployment.stream(note="tags: [pii]")
+    write_connector(deployment.root, serve(pages([event("a", note="secret")])))
     assert "say why" in headrace("connector", "test", "api", "--reveal", status=2)
     assert "secret" in headrace("connector", "test", "api", "--reveal", "--reason", "mapping")
-    [told] = Audit(site.cluster).events()
+    [told] = AuditNotes(deployment.cluster).events()
     assert (told.action, told.details) == ("reveal", {"command": "connector test", "reason": "mapping"})

@@ -5,9 +5,9 @@ from typing import get_args
 
 import pytest
 
+from headrace.config.documents import Section, parse_document
 from headrace.connectors import Api, Connector, Guarantee, Reader, guarantee, parse_connector
-from headrace.documents import Section, parse_document
-from headrace.errors import InvalidFiles
+from headrace.core.errors import InvalidFiles
 from tests.connectors.loopback import in_turn, one_pass, rows
 
 MANUAL = (Path(__file__).parents[2] / "docs/connectors.md").read_text()

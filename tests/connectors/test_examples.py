@@ -1,8 +1,8 @@
 import shutil
 from pathlib import Path
 
+from headrace.config.documents import parse_document
 from headrace.connectors import Api, parse_connector, read_connector
-from headrace.documents import parse_document
 from tests.connectors.loopback import Answer, in_turn, one_pass
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

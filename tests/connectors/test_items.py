@@ -3,8 +3,8 @@ from decimal import Decimal
 import pytest
 
 from headrace.connectors import ItemIterator
+from headrace.connectors.config.paths import find
 from headrace.connectors.errors import BadReply
-from headrace.connectors.paths import find
 from tests.connectors.loopback import Answer, in_turn
 
 ITEM = rb'{"id":"35E876","big":9007199254740993123456789,"exact":0.10000000000000000000000010,"far":1e400}'

@@ -4,7 +4,7 @@ import pytest
 
 from headrace.connectors import Api, Connector, ItemIterator
 from headrace.connectors.errors import BadReply, PermanentError, ReplyTooLarge
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from tests.connectors.loopback import Answer
 
 

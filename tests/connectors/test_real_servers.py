@@ -2,8 +2,8 @@ import json
 from itertools import islice
 from operator import itemgetter
 
+from headrace.config.documents import parse_document
 from headrace.connectors import Api, ItemIterator, parse_connector
-from headrace.documents import parse_document
 from tests.connectors.loopback import one_pass
 
 

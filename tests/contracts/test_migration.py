@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from headrace.client.workspace import Workspace
 from headrace.contracts.migration import Migration
-from headrace.errors import ConfigError
-from headrace.schemas.columns import build, to_frame, visible
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError
+from headrace.schemas.model.columns import build, to_frame, visible
 from tests.migrating import NEW, OLD, PREVIOUS, SOURCES, write_orders
 
 UP, DOWN = 'net_amount: "ROUND(total_amount / 1.19)"', 'total_amount: "ROUND(net_amount * 1.19)"'

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace.client.workspace import Workspace
 from headrace.contracts.pipeline import Pipeline
-from headrace.errors import ConfigError
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError
 from tests.events import write_stream
 
 

@@ -5,10 +5,10 @@ import textwrap
 import polars as pl
 import pytest
 
-from headrace.contracts.odcs import load_contract
-from headrace.contracts.rules import Rules
-from headrace.documents import parse_document
-from headrace.errors import InvalidFiles
+from headrace.config.documents import parse_document
+from headrace.contracts.loader import load_contract
+from headrace.contracts.rules.rule_set import RuleSet
+from headrace.core.errors import InvalidFiles
 
 HEAD = "apiVersion: v3.2.0\nkind: DataContract\nid: orders\nversion: 1.0.0\n"
 UTC_MS = pl.Datetime("ms", "UTC")
@@ -30,15 +30,15 @@ def findings(body, columns, loader=load):
     return [(finding.line, finding.message) for finding in caught.value.findings]
 
 
-def judge(body, frame):
+def validate(body, frame):
     contract = load(body, frame.schema)
     assert contract.unenforced == ()
-    return Rules(contract, frame.schema).judge(frame)
+    return RuleSet(contract, frame.schema).validate(frame)
 
 
 def broken(body, frame):
     """For each row, the rules that it broke as `rule field`."""
-    errors = judge(body, frame).errors
+    errors = validate(body, frame).errors
     return [
         [f"{each.rule} {each.field}".strip() for each in errors.get(row, [])] for row in range(len(frame))
     ]

@@ -12,12 +12,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from headrace.config.settings import load_environment
+from headrace.config.stack_directory import StackPorts
 from headrace.local.broker import ONE_NODE
-from headrace.ops.seat import take_seat
-from headrace.settings import load_environment
-from headrace.stackdir import Ports
+from headrace.ops.worker.context import claim_identity
 from tests.containers import blueprints
-from tests.site import REPOSITORY
+from tests.kafka_workspace import REPOSITORY
 
 DOCKERFILE = (REPOSITORY / "ops/Dockerfile").read_text()
 
@@ -63,7 +63,7 @@ def test_replicas_have_names_and_folders_of_their_own_that_outlast_them(services
 
     def scale_up():
         with ExitStack() as running:
-            return [running.enter_context(take_seat(tmp_path, "compose")) for _ in range(3)]
+            return [running.enter_context(claim_identity(tmp_path, "compose")) for _ in range(3)]
 
     seats = scale_up()
     assert len({one.name for one in seats}) == len({one.directory for one in seats}) == 3
@@ -103,7 +103,7 @@ def test_the_image_is_not_root_and_is_given_all_that_a_wheel_needs():
 
 def test_the_suite_s_containers_are_those_of_compose_with_the_suite_s_listeners(services):
     further = {"listeners": "SASL://127.0.0.1:25000", "advertised.listeners": "SASL://127.0.0.1:25000"}
-    found = blueprints(Ports(kafka=21000, controller=0, registry=22000, redis=23000), further)
+    found = blueprints(StackPorts(kafka=21000, controller=0, registry=22000, redis=23000), further)
     assert {name: one.image for name, one in found.items()} == {
         name: services[name]["image"] for name in found
     }

@@ -8,8 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from headrace.governance import events as e
 from headrace.governance.chain import link
-from headrace.governance.policy import FILE
-from tests.council import HOUR, STEWARDS, Council, PassedOver, key, policy
+from headrace.governance.policy import POLICY_FILE
+from tests.governance.driver import HOUR, STEWARDS, EventSkipped, GovernanceDriver, key, policy
 
 #: The person who really holds each key.
 HOLDERS = {"bob": "bob", "cat": "cat", "ann": "ann", "spare": "ann", "dev": "dev", "stranger": None}
@@ -28,7 +28,7 @@ class Governance(RuleBasedStateMachine):
 
     @initialize(needed=st.integers(1, 2), author=st.sampled_from(["ann", "dev"]))
     def found(self, needed, author):
-        self.council, self.needed, self.demoted = Council(policy_of(needed)), needed, None
+        self.driver, self.needed, self.demoted = GovernanceDriver(policy_of(needed)), needed, None
         self.authors, self.policies, self.signed, self.closed, self.began = {}, {}, [], set(), set()
         self.propose(author, None)
 
@@ -37,62 +37,62 @@ class Governance(RuleBasedStateMachine):
 
     @rule(who=keys, demoted=st.sampled_from([None, "bob", "cat"]))
     def propose(self, who, demoted):
-        with suppress(PassedOver):
-            id = self.council.propose(who, demoted and {FILE: policy_of(self.needed, demoted)})
+        with suppress(EventSkipped):
+            id = self.driver.propose(who, demoted and {POLICY_FILE: policy_of(self.needed, demoted)})
             self.authors[id], self.policies[id] = HOLDERS[who], demoted
 
     @rule(people=st.lists(keys, min_size=1, max_size=4), which=picks, digest_of=st.none() | picks)
     def approve(self, people, which, digest_of):
         id = self.pick(which)
-        digest = self.council.book.proposals[id if digest_of is None else self.pick(digest_of)].digest
+        digest = self.driver.book.proposals[id if digest_of is None else self.pick(digest_of)].digest
         for who in people:
-            self.signed.append((HOLDERS[who], id, digest, self.council.now))
-            with suppress(PassedOver):
-                self.council.say(who, self.council.approval(id, digest=digest))
+            self.signed.append((HOLDERS[who], id, digest, self.driver.now))
+            with suppress(EventSkipped):
+                self.driver.say(who, self.driver.approval(id, digest=digest))
 
     @rule(who=keys, victim=keys, which=picks)
     def forge(self, who, victim, which):
         if who != victim:
-            request = self.council.sign(who, self.council.approval(self.pick(which)))
-            self.council.write(link(self.council.book.head, request._replace(key=key(victim).key)))
+            request = self.driver.sign(who, self.driver.approval(self.pick(which)))
+            self.driver.write(link(self.driver.book.head, request._replace(key=key(victim).key)))
 
     @rule(which=st.integers(0, 50))
     def send_again(self, which):
-        old = self.council.records[which % len(self.council.records)].value
-        start = link(self.council.book.head, self.council.sign("ann", e.Leased(proposal="")))
-        self.council.write(
+        old = self.driver.records[which % len(self.driver.records)].value
+        start = link(self.driver.book.head, self.driver.sign("ann", e.LeaseTaken(proposal="")))
+        self.driver.write(
             start.partition(b'"statement"')[0] + b'"statement"' + old.partition(b'"statement"')[2]
         )
 
     @rule(who=keys, which=picks)
     def revoke(self, who, which):
-        with suppress(PassedOver):
-            self.council.say(who, e.Revoked(proposal=self.pick(which), reason=""))
+        with suppress(EventSkipped):
+            self.driver.say(who, e.ChangeRevoked(proposal=self.pick(which), reason=""))
             self.closed.add(self.pick(which))
 
     @rule(hours=st.sampled_from([1, 2, 48]))
     def wait(self, hours):
-        self.council.now += hours * HOUR
+        self.driver.now += hours * HOUR
 
     @rule(who=keys, to_the_end=st.booleans(), approvers=st.lists(keys, max_size=3))
     def execute(self, who, to_the_end, approvers):
         self.approve(approvers, 0, None)
         for id in self.authors:
-            with suppress(PassedOver):
-                self.council.lease(id, who)
+            with suppress(EventSkipped):
+                self.driver.lease(id, who)
                 self.only_independent_approval_of_the_digest_leads_to_execution()
                 if to_the_end:
-                    self.council.execute(id, who)
+                    self.driver.execute(id, who)
                     self.demoted = self.policies[id] or self.demoted
 
     @invariant()
     def only_independent_approval_of_the_digest_leads_to_execution(self):
-        for id, proposal in self.council.book.proposals.items():
+        for id, proposal in self.driver.book.proposals.items():
             if proposal.state in ("EXECUTING", "SUCCEEDED", "FAILED") and id not in self.began:
                 fresh = {
                     who
                     for who, *signed, time in self.signed
-                    if signed == [id, proposal.digest] and self.council.now - time < 2 * HOUR
+                    if signed == [id, proposal.digest] and self.driver.now - time < 2 * HOUR
                 }
                 assert len(fresh & {"ann", "bob", "cat"} - {self.authors[id], self.demoted}) >= self.needed
                 assert id not in self.closed

@@ -8,9 +8,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import jgo.maven
 import pytest
 
-from headrace.errors import Refused, Unreachable
-from headrace.local import downloads, programs
-from headrace.local.jars import Jar, download
+from headrace.core.errors import Refused, Unreachable
+from headrace.local import downloads
+from headrace.local.downloads import Jar, download
 
 
 @pytest.fixture
@@ -100,5 +100,5 @@ def test_java_on_path_is_used_only_if_it_is_new_enough(tmp_path, monkeypatch, sa
     stub.write_text(f"#!/bin/sh\necho '{says}' >&2\n")
     stub.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(programs, "cached", lambda name, fill: tmp_path / name)
-    assert programs.java() == (stub if fit else tmp_path / "openjdk-21/lib/jvm/bin/java")
+    monkeypatch.setattr(downloads, "cached", lambda name, fill: tmp_path / name)
+    assert downloads.java() == (stub if fit else tmp_path / "openjdk-21/lib/jvm/bin/java")

@@ -6,8 +6,8 @@ from confluent_kafka.admin import NewTopic
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
-from headrace import kafka
-from headrace.settings import load_environment
+from headrace.config.settings import load_environment
+from headrace.kafka import clients
 
 
 @pytest.fixture
@@ -27,21 +27,21 @@ def registry(env):
 
 def test_a_sasl_login_commits_a_transaction_and_reads_it(login):
     env = login()
-    topic, admin = f"{env.prefix}orders", kafka.admin_client(env)
+    topic, admin = f"{env.prefix}orders", clients.admin_client(env)
     admin.create_topics([NewTopic(topic, 1)])[topic].result()
-    producer = kafka.producer(env, {"transactional.id": topic})
+    producer = clients.producer(env, {"transactional.id": topic})
     producer.init_transactions(30)
     producer.begin_transaction()
     producer.produce(topic, b"in")
     producer.commit_transaction(30)
-    with kafka.consumer(env, "reader") as consumer:
+    with clients.consumer(env, "reader") as consumer:
         consumer.assign([TopicPartition(topic, 0, 0)])
         assert consumer.poll(30).value() == b"in"
 
 
 def test_a_wrong_sasl_password_is_refused(login):
     errors = []
-    producer = kafka.producer(login(KAFKA_PASSWORD="wrong"), {"error_cb": errors.append})
+    producer = clients.producer(login(KAFKA_PASSWORD="wrong"), {"error_cb": errors.append})
     deadline = time.monotonic() + 30
     while not errors and time.monotonic() < deadline:
         producer.poll(0.1)

@@ -15,12 +15,12 @@ import redis
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewTopic
 
-from headrace import kafka
-from headrace.errors import Unreachable
-from headrace.local.process import Process
+from headrace.config.settings import load_environment
+from headrace.config.stack_directory import SERVICES, StackDirectory
+from headrace.core.errors import Unreachable
+from headrace.kafka import clients
+from headrace.local.process import ServiceProcess
 from headrace.local.stack import Stack
-from headrace.settings import load_environment
-from headrace.stackdir import SERVICES, StackDirectory
 
 
 def headrace(root, *arguments):
@@ -43,7 +43,7 @@ def register(env, subject):
 
 
 def has_its_data(env):
-    with kafka.consumer(env, "reader") as consumer, redis.from_url(env.redis) as cache:
+    with clients.consumer(env, "reader") as consumer, redis.from_url(env.redis) as cache:
         consumer.assign([TopicPartition("kept", 0, 0)])
         record, key = consumer.poll(30).value(), cache.get("kept")
     return record == key == b"yes" and "kept" in httpx.get(f"{env.registry.url}/subjects").json()
@@ -58,7 +58,7 @@ def filled(tmp_path_factory):
         assert result.returncode == 0, result.stderr
         env = load_environment(own.root, "local")
         assert json.loads(result.stdout)["bootstrap"] == env.bootstrap
-        admin, producer = kafka.admin_client(env), kafka.producer(env)
+        admin, producer = clients.admin_client(env), clients.producer(env)
         admin.create_topics([NewTopic("kept", 1)])["kept"].result()
         producer.produce("kept", b"yes")
         producer.flush()
@@ -105,7 +105,7 @@ def test_the_local_table_goes_over_the_stack(own):
 
 
 def test_two_workspaces_run_side_by_side_and_create_no_topic_unasked(own, env):
-    admin = kafka.admin_client(env, **{"allow.auto.create.topics": True})
+    admin = clients.admin_client(env, **{"allow.auto.create.topics": True})
     assert admin.list_topics("kept", timeout=30).topics["kept"].error
     assert "kept" not in admin.list_topics(timeout=30).topics
     assert has_its_data(own.up())
@@ -190,7 +190,7 @@ def test_up_finishes_a_stack_that_was_left_half_started(own):
 def test_a_service_ends_when_its_directory_is_deleted(tmp_path):
     directory = StackDirectory(tmp_path)
     directory.create()
-    process = Process(directory, "redis")
+    process = ServiceProcess(directory, "redis")
     process.launch(["sleep", "60"], os.environ)
     process.wait_until(directory.pid_file("redis").read_text)
     service = psutil.Process(int(directory.pid_file("redis").read_text()))

@@ -5,8 +5,8 @@ import trustme
 from confluent_kafka import KafkaError, TopicPartition
 from confluent_kafka.admin import NewTopic
 
-from headrace import kafka
-from headrace.settings import load_environment
+from headrace.config.settings import load_environment
+from headrace.kafka import clients
 
 
 @pytest.fixture
@@ -29,13 +29,13 @@ ssl.ca.location = "{authority}"
 
 def test_a_record_is_written_and_read_over_tls(trusting, tls):
     env = trusting(tls.authority)
-    topic, admin = f"{env.prefix}orders", kafka.admin_client(env)
+    topic, admin = f"{env.prefix}orders", clients.admin_client(env)
     admin.create_topics([NewTopic(topic, 1)])[topic].result(30)
     assert [broker.port for broker in admin.list_topics(timeout=30).brokers.values()] == [tls.port]
-    producer = kafka.producer(env, {})
+    producer = clients.producer(env, {})
     producer.produce(topic, b"in")
     assert producer.flush(30) == 0
-    with kafka.consumer(env, "reader") as consumer:
+    with clients.consumer(env, "reader") as consumer:
         consumer.assign([TopicPartition(topic, 0, 0)])
         assert consumer.poll(30).value() == b"in"
 
@@ -43,7 +43,7 @@ def test_a_record_is_written_and_read_over_tls(trusting, tls):
 def test_a_broker_that_another_authority_signed_is_refused(trusting, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
     errors = []
-    producer = kafka.producer(trusting(tmp_path / "other.pem"), {"error_cb": errors.append})
+    producer = clients.producer(trusting(tmp_path / "other.pem"), {"error_cb": errors.append})
     deadline = time.monotonic() + 30
     while not errors and time.monotonic() < deadline:
         producer.poll(0.1)

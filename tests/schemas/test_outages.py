@@ -9,9 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from headrace.errors import ConfigError, Unreachable
-from headrace.schemas.registry import Registry, UnknownSchema
-from headrace.settings import RegistrySettings
+from headrace.config.settings import RegistrySettings
+from headrace.core.errors import ConfigError, Unreachable
+from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.registry import Registry
 from tests.schemas.wire import parse, record
 
 SCHEMA = parse(record(n="int"))

@@ -13,10 +13,11 @@ from confluent_kafka.schema_registry import (
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
-from headrace.errors import Refused
+from headrace.core.errors import Refused
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.framing import frame
-from headrace.schemas.registry import Registered, Registry, UnknownSchema
+from headrace.schemas.envelope import frame
+from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.registry import LatestSchema, Registry
 from tests.schemas.wire import JSON, broken, default, parse, record
 
 
@@ -41,10 +42,10 @@ def test_an_empty_subject_has_nothing_and_takes_anything(env, registry, client):
 def test_the_latest_version_is_never_stale(env, registry):
     subject = f"{env.prefix}shop.Order"
     old, new = parse(record(n="int")), parse(record(n="int", m=default("int", 0)))
-    first = Registered(registry.register(subject, old), 1, "AVRO")
+    first = LatestSchema(registry.register(subject, old), 1, "AVRO")
     assert (registry.latest(subject), registry.find(subject, new)) == (first, None)
 
-    second = Registered(Registry(env.registry).register(subject, new), 2, "AVRO")
+    second = LatestSchema(Registry(env.registry).register(subject, new), 2, "AVRO")
 
     assert registry.latest(subject) == second
     assert (registry.find(subject, new), registry.schema(second.id).paths) == (second.id, new.paths)

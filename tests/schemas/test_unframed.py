@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.pipelines.gate.writers import Writers
+from headrace.pipelines.gate.writer_schemas import WriterSchemas
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.framing import SCHEMA_HEADER, frame
+from headrace.schemas.envelope import SCHEMA_HEADER, frame
 from headrace.schemas.registry import Registry
 from tests.schemas import test_outages
 from tests.schemas.test_outages import MISSING, registry_at
@@ -27,7 +27,7 @@ def unframed(schema, gift, count=300):
 
 class Gate:
     def __init__(self, registry, own_id=OWN_ID):
-        self.writers = Writers(registry, SimpleNamespace(own_subjects=(), schema_id=own_id))
+        self.writers = WriterSchemas(registry, SimpleNamespace(own_subjects=(), schema_id=own_id))
         self.decoder = Decoder(parse(ORDER), own_id, self.writers.lookup, rewrites=True)
 
     def decode(self, values):

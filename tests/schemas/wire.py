@@ -5,11 +5,11 @@ import json
 
 import fastavro
 
-from headrace.schemas.avro import AvroSchema
+from headrace.schemas.avro.codec import COLUMNAR_FROM
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.framing import frame
-from headrace.schemas.registry import UnknownSchema
-from headrace.schemas.writers import COLUMNAR_FROM
+from headrace.schemas.envelope import frame
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.model.violations import UnknownSchema
 
 READER_ID, WRITER_ID = 1, 2
 JSON = [("content-type", b"application/json")]
@@ -57,7 +57,7 @@ def default(avro_type, value):
 
 
 def parse(schema):
-    return AvroSchema.parse(json.dumps(schema))
+    return RecordSchema.parse(json.dumps(schema))
 
 
 def write(schema, value):

@@ -1,4 +1,7 @@
-"""Reading and verifying the audit topic."""
+"""Reading and verifying the audit topic.
+
+Suspending a rule for a while.
+"""
 
 import sys
 from pathlib import Path
@@ -6,9 +9,8 @@ from typing import Any
 
 import click
 
-from headrace.cli.context import open_log
-from headrace.cli.options import print_json, standard_options
-from headrace.cli.tables import printable, printable_json
+from headrace.cli.options import key_option, open_log, standard_options
+from headrace.cli.output import print_json, print_table, printable, printable_json
 
 
 @click.group()
@@ -22,11 +24,13 @@ def audit() -> None:
 @standard_options
 def log(proposal: str | None, stream: str | None, env_name: str, as_json: bool) -> None:
     """Print the events, oldest first."""
-    from headrace.ops.change.auditing import entries
-    from headrace.ops.change.deciding import find
+    from headrace.governance.actions import find_proposal
+    from headrace.governance.reports import audit_entries
 
     topic = open_log(env_name)
-    found = entries(topic, proposal=proposal and find(topic.governed(), proposal).id, stream=stream)
+    found = audit_entries(
+        topic, proposal=proposal and find_proposal(topic.governed(), proposal).id, stream=stream
+    )
     if as_json:
         return print_json({"events": list(found)})
     for entry in found:
@@ -68,13 +72,15 @@ def head(env_name: str, as_json: bool) -> None:
 @standard_options
 def verify(earlier: str | None, since: int, env_name: str, as_json: bool) -> None:
     """Check every hash and signature. Exits with 1 if anything is amiss."""
-    from headrace.governance.chain import Head
-    from headrace.ops.change.auditing import verify
-    from headrace.ops.change.risks import assess
+    from headrace.governance.chain import ChainHead
+    from headrace.governance.reports import verify
+    from headrace.ops.risk import assess_risk
 
     if earlier and Path(earlier).is_file():
         earlier = Path(earlier).read_text(errors="replace")
-    found = verify(open_log(env_name), assess, None if earlier is None else Head.parse(earlier), since=since)
+    found = verify(
+        open_log(env_name), assess_risk, None if earlier is None else ChainHead.parse(earlier), since=since
+    )
     if as_json:
         print_json(
             {
@@ -90,3 +96,46 @@ def verify(earlier: str | None, since: int, env_name: str, as_json: bool) -> Non
         click.echo(f"{found.head.count:,} events; {'NOT verified' if found.faults else 'verified'}")
     if found.faults:
         sys.exit(1)
+
+
+@click.command()
+@click.argument("stream")
+@click.argument("rule", required=False)
+@click.option("--field", help="Suspend the rule on this field alone.")
+@click.option("--for", "duration", default="1h", show_default=True, help="How long.")
+@click.option("--reason", default="", help="Why; kept in the audit.")
+@click.option("--evidence", default="", help="Such as a link to the incident.")
+@click.option("--lift", "lifted", metavar="ID", help="End this override now.")
+@key_option(required=False)
+@standard_options
+def override(
+    stream: str,
+    rule: str | None,
+    duration: str,
+    lifted: str | None,
+    signer: Any,
+    env_name: str,
+    as_json: bool,
+    **terms: Any,
+) -> None:
+    """Suspend a governed stream's rule, if its contract lets you. With no RULE, list the live overrides."""
+    from headrace.config.units import parse_duration
+    from headrace.governance import actions
+
+    if (rule and lifted) or ((rule or lifted) and not signer):
+        raise click.UsageError("give either RULE or --lift, and your SSH key with --key")
+    try:
+        length = parse_duration(duration)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--for") from None
+    log = open_log(env_name)
+    id = actions.override(log, stream, rule, signer, duration=length, **terms) if rule else None
+    if lifted:
+        actions.lift(log, stream, lifted, signer, terms["reason"])
+    live = actions.overrides(log, stream)
+    if as_json:
+        return print_json({"id": id, "overrides": live})
+    if not live:
+        return click.echo(f"No rule of {stream} is overridden.")
+    titles = ["id", "rule", "field", "by", "expires", "reason"]
+    print_table(titles, ([one[title] or "" for title in titles] for one in live))

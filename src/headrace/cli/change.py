@@ -1,17 +1,80 @@
-"""Proposing, approving and executing changes to a governed environment."""
+"""Proposing, approving and executing changes to a governed environment.
+
+Proposals on a terminal.
+"""
 
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from headrace.cli.change_output import print_listing, print_proposal
-from headrace.cli.context import open_log, open_workspace
-from headrace.cli.options import key_option, print_json, standard_options
-from headrace.cli.tables import printable
+from headrace.cli.options import key_option, open_log, open_workspace, standard_options
+from headrace.cli.output import print_json, print_table, printable, printable_json
 
 if TYPE_CHECKING:
-    from headrace.client.audit_log import AuditLog
+    from headrace.governance.audit_log import AuditLog
+
+
+def print_listing(proposals: list[dict[str, Any]]) -> None:
+    if not proposals:
+        return click.echo("There are no proposals.")
+    print_table(
+        ["id", "state", "author", "resources", "reason"],
+        (
+            [one["id"], _state(one), one["author"], ", ".join(one["resources"]), one["reason"]]
+            for one in proposals
+        ),
+    )
+
+
+def print_proposal(log: "AuditLog", id: str, as_json: bool, *, whole: bool = False, **more: str) -> None:
+    from headrace.governance.reports import show_proposal
+
+    shown = show_proposal(log, id)
+    if as_json:
+        return print_json(shown | more)
+    click.echo(f"{shown['id']} is {_state(shown)}")
+    for title, text in _facts(shown):
+        if whole or title in ("digest", "needs", "closed", "accepted"):
+            click.echo(f"  {title:<10}{printable(text)}")
+    for line in ["", *shown["diff"]] if whole else ():
+        click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
+
+
+def _state(shown: dict[str, Any]) -> str:
+    glass = (
+        " (break-glass, not reviewed)"
+        if shown["flagged"]
+        else " (break-glass)"
+        if shown["break_glass"]
+        else ""
+    )
+    return f"{shown['state']}{glass}"
+
+
+def _facts(shown: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "author", f"{shown['author']}, {shown['time']}"
+    yield from ((key, shown[key]) for key in ("reason", "undoes", "digest", "expires", "needs") if shown[key])
+    for resource, risk in shown["resources"].items():
+        yield "changes", f"{resource}, from version {shown['base'][resource]}, at {risk} risk"
+    yield from (("carries", f"{id}, which passed as a low risk and is a high one") for id in shown["carries"])
+    yield from (("expects", f"{share:g}% {way}") for way, share in shown["expect"].items() if share)
+    yield from (("finding", finding) for finding in shown["findings"])
+    yield from (("impact", f"{name}: {printable_json(counts)}") for name, counts in shown["impact"].items())
+    yield from (("approved", f"{one['by']}, {one['time']}") for one in shown["approvals"])
+    if rollout := shown["rollout"]:
+        yield from (
+            ("step", f"{one['step']}: {one['verdict']} {one['reason']}") for one in rollout["judgements"]
+        )
+        yield from (("target", f"{name}: {one['status']}") for name, one in rollout["targets"].items())
+        for span in (span for spans in rollout["accepted"].values() for span in spans):
+            where = f"{span['topic']}:{span['partition']}, offsets {span['start']} to {span['stop'] - 1}"
+            yield "accepted", f"under the withdrawn version: {where}"
+    for title, word in ("closed", shown["closing"]), ("reviewed", shown["review"]):
+        if word:
+            yield title, f"{word['reason']} ({word['by']})"
+
 
 _id = click.argument("id")
 _reason = click.option("--reason", default="", help="Why; kept in the audit.")
@@ -29,13 +92,13 @@ def change() -> None:
 @standard_options
 def init(afresh: bool, signer: Any, env_name: str, as_json: bool) -> None:
     """Apply the workspace, and put the environment under ops/policy.yaml."""
-    from headrace.governance.policy import FILE, parse_policy
-    from headrace.ops.change.founding import init
-    from headrace.ops.change.trees import read_tree
+    from headrace.governance.files import read_tree
+    from headrace.governance.policy import POLICY_FILE, parse_policy
+    from headrace.governance.proposals import init
 
     pin = init(workspace := open_workspace(), open_log(env_name), signer, afresh=afresh)
-    if caution := parse_policy(read_tree(workspace.root)[FILE], env_name).caution(env_name):
-        click.echo(f"{FILE}: warning: {caution}", err=True)
+    if caution := parse_policy(read_tree(workspace.root)[POLICY_FILE], env_name).caution(env_name):
+        click.echo(f"{POLICY_FILE}: warning: {caution}", err=True)
     if as_json:
         return print_json({"environment": env_name, "pin": pin})
     click.echo(f'{env_name} is governed. Add this to [env.{env_name}] in headrace.toml:\n\npin = "{pin}"')
@@ -54,10 +117,10 @@ def propose(
     reason: str, stricter: float, looser: float, break_glass: bool, signer: Any, env_name: str, as_json: bool
 ) -> None:
     """Propose the workspace as it stands."""
-    from headrace.governance.events import Expectation
-    from headrace.ops.change.proposing import propose
+    from headrace.governance.events import ExpectedDifference
+    from headrace.governance.proposals import propose
 
-    workspace, log, expect = open_workspace(), open_log(env_name), Expectation(stricter, looser)
+    workspace, log, expect = open_workspace(), open_log(env_name), ExpectedDifference(stricter, looser)
     id = propose(workspace, log, signer, reason=reason, expect=expect, break_glass=break_glass)
     print_proposal(log, id, as_json, whole=True)
 
@@ -66,9 +129,9 @@ def propose(
 @standard_options
 def list_(env_name: str, as_json: bool) -> None:
     """List the proposals."""
-    from headrace.ops.change.showing import listing
+    from headrace.governance.reports import list_proposals
 
-    proposals = listing(open_log(env_name))
+    proposals = list_proposals(open_log(env_name))
     print_json({"proposals": proposals}) if as_json else print_listing(proposals)
 
 
@@ -88,7 +151,7 @@ def show(id: str, env_name: str, as_json: bool) -> None:
 @standard_options
 def approve(id: str, reason: str, digest: str | None, signer: Any, env_name: str, as_json: bool) -> None:
     """Approve someone else's proposal."""
-    from headrace.ops.change.deciding import approve
+    from headrace.governance.actions import approve
 
     print_proposal(log := open_log(env_name), approve(log, id, signer, reason, digest), as_json)
 
@@ -100,7 +163,7 @@ def approve(id: str, reason: str, digest: str | None, signer: Any, env_name: str
 @standard_options
 def reject(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Turn a proposal down, for good."""
-    from headrace.ops.change.deciding import reject
+    from headrace.governance.actions import reject
 
     print_proposal(log := open_log(env_name), reject(log, id, signer, reason), as_json)
 
@@ -112,7 +175,7 @@ def reject(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> N
 @standard_options
 def revoke(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Withdraw a proposal that has not been executed."""
-    from headrace.ops.change.deciding import revoke
+    from headrace.governance.actions import revoke
 
     print_proposal(log := open_log(env_name), revoke(log, id, signer, reason), as_json)
 
@@ -133,23 +196,27 @@ def execute(id: str, signer: Any, env_name: str, as_json: bool) -> None:
 @standard_options
 def rollback(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Withdraw the running version, or a rollout under way."""
-    from headrace.governance.states import State
-    from headrace.ops.change.deciding import find
-    from headrace.ops.rollout.executing import begin_rollback
+    from headrace.governance.actions import find_proposal
+    from headrace.governance.executor import begin_rollback
+    from headrace.governance.state import ProposalState
 
     due = begin_rollback(log := open_log(env_name), id, signer, reason)
     _execute(
-        log, due, signer, as_json, State.FAILED if due == find(log.governed(), id).id else State.SUCCEEDED
+        log,
+        due,
+        signer,
+        as_json,
+        ProposalState.FAILED if due == find_proposal(log.governed(), id).id else ProposalState.SUCCEEDED,
     )
 
 
 def _execute(log: "AuditLog", id: str, signer: Any, as_json: bool, hoped: str = "SUCCEEDED") -> None:
-    from headrace.ops.rollout.executing import execute
-    from headrace.ops.rollout.lease import Waiting
+    from headrace.governance.executor import execute
+    from headrace.governance.lease import RolloutWaiting
 
     try:
         state = execute(log, id, signer, lambda news: click.echo(printable(news), err=as_json))
-    except Waiting as waiting:
+    except RolloutWaiting as waiting:
         print_proposal(log, id, as_json, waiting=str(waiting))
         click.echo(printable(f"headrace: {waiting}"), err=True)
         sys.exit(1)
@@ -168,7 +235,7 @@ def decide(
     id: str, word: str, target: str | None, reason: str, signer: Any, env_name: str, as_json: bool
 ) -> None:
     """Let an inconclusive step proceed, stop a rollout, or say what became of a target."""
-    from headrace.ops.change.deciding import decide
+    from headrace.governance.actions import decide
 
     if word.endswith("done") != bool(target):
         raise click.UsageError("--target goes with done or not-done, and those with --target")
@@ -183,6 +250,6 @@ def decide(
 @standard_options
 def review(id: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Record the review of a break-glass proposal, which takes its flag off."""
-    from headrace.ops.change.deciding import review
+    from headrace.governance.actions import review
 
     print_proposal(log := open_log(env_name), review(log, id, signer, reason), as_json)

@@ -35,12 +35,12 @@ def offer_names(command: click.Command) -> None:
     for parameter in command.params:
         shown = parameter.metavar or parameter.human_readable_name
         if names := _environments if "--env" in parameter.opts else _NAMES.get(shown):
-            parameter.type = _Name(names)
+            parameter.type = _CompletedName(names)
     for inner in command.commands.values() if isinstance(command, click.Group) else ():
         offer_names(inner)
 
 
-class _Name(click.types.StringParamType):
+class _CompletedName(click.types.StringParamType):
     def __init__(self, names: Callable[[], Iterable[str]]) -> None:
         self._names = names
 

@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from headrace.cli.context import open_catalog, open_display, open_log, open_running, open_workspace
-from headrace.cli.options import key_option, print_json, reveal_options, standard_options
-from headrace.cli.reports import print_connectors
-from headrace.cli.tables import print_table, printable
+from headrace.cli.options import (
+    key_option,
+    open_catalog,
+    open_display,
+    open_log,
+    open_running,
+    open_workspace,
+    reveal_options,
+    standard_options,
+)
+from headrace.cli.output import print_json, print_table, printable
+from headrace.cli.status import print_connectors
 
 if TYPE_CHECKING:
-    from headrace.connectors.feed import Feed
+    from headrace.connectors.runtime.handle import ConnectorHandle
 
 _name = click.argument("name", metavar="CONNECTOR")
 
@@ -56,8 +64,8 @@ def test(name: str, count: int, reveal: bool, reason: str, env_name: str, as_jso
 @standard_options
 def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
     """Show how far each connector has come, what it guarantees, and its gaps."""
-    from headrace.connectors.folder import connector_file
-    from headrace.ops.connectors import connector_statuses
+    from headrace.connectors.config.files import connector_file
+    from headrace.connectors.runtime.handle import connector_statuses
 
     workspace = open_running(env_name)
     for name in names:
@@ -83,9 +91,9 @@ def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
 @standard_options
 def reset(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
     """Forget the cursor, so that every item is sent again. Safe while a worker runs."""
-    from headrace.connectors.orders import reset
+    from headrace.connectors.runtime.handle import reset_connector
 
-    reset(_steered(name, "connector.reset", reason, signer, env_name))
+    reset_connector(_steered(name, "connector.reset", reason, signer, env_name))
     if as_json:
         return print_json({"connector": name, "reset": True})
     click.echo(f"{name} starts again from the beginning")
@@ -102,14 +110,14 @@ def skip(
     name: str, reason: str, to: str | None, rest: bool, signer: Any, env_name: str, as_json: bool
 ) -> None:
     """Leave out the next page, or the items that are too big, and record a gap. Safe while a worker runs."""
-    from headrace.connectors.orders import skip
+    from headrace.connectors.runtime.handle import skip_connector_page
 
     if rest and to is not None:
         raise click.UsageError("give either --to or --rest")
-    feed = _steered(name, "connector.skip", reason, signer, env_name)
-    paging = feed.connector.paging
+    handle = _steered(name, "connector.skip", reason, signer, env_name)
+    paging = handle.connector.paging
     is_text = paging is not None and paging.style in ("token", "next_url", "link_header")
-    skip(feed, reason, to=to if to is None or is_text else _json_or_text(to), rest=rest)
+    skip_connector_page(handle, reason, to=to if to is None or is_text else _json_or_text(to), rest=rest)
     if as_json:
         return print_json({"connector": name, "skipped": True})
     click.echo(f"{name} skips that; `headrace connector status {name}` lists its gaps")
@@ -117,16 +125,16 @@ def skip(
 
 def _steered(
     name: str, action: Literal["connector.skip", "connector.reset"], reason: str, signer: Any, env_name: str
-) -> "Feed":
-    from headrace.client.workspace import Workspace
-    from headrace.ops.approved.checkouts import require_known_founders
-    from headrace.ops.change.steering import authorise
-    from headrace.ops.connectors import open_feed
+) -> "ConnectorHandle":
+    from headrace.connectors.runtime.handle import open_connector
+    from headrace.contracts.workspace import Workspace
+    from headrace.governance.actions import authorise
+    from headrace.governance.files import require_trusted_policy
 
-    feed = open_feed(open_running(env_name), open_catalog(env_name), name)
-    require_known_founders(open_log(env_name), Workspace(Path.cwd()))
-    authorise(feed.catalog.cluster, signer, action, feed.connector.stream, reason, connector=name)
-    return feed
+    handle = open_connector(open_running(env_name), open_catalog(env_name), name)
+    require_trusted_policy(open_log(env_name), Workspace(Path.cwd()))
+    authorise(handle.catalog.cluster, signer, action, handle.connector.stream, reason, connector=name)
+    return handle
 
 
 def _json_or_text(text: str) -> Any:

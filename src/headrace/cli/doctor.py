@@ -8,10 +8,9 @@ from pathlib import Path
 
 import click
 
-from headrace.cli.context import open_catalog, open_workspace
-from headrace.cli.options import print_json, standard_options
-from headrace.cli.tables import printable
-from headrace.ops.acls.roles import ROLES
+from headrace.cli.options import open_catalog, open_workspace, standard_options
+from headrace.cli.output import print_json, printable
+from headrace.ops.doctor.roles import ROLES
 
 _role = click.Choice(list(ROLES))
 _names = click.argument("names", nargs=-1, metavar="[STREAM]...")
@@ -36,11 +35,11 @@ _groups = click.option(
 @standard_options
 def doctor(names: tuple[str, ...], role: str, groups: tuple[str, ...], env_name: str, as_json: bool) -> None:
     """Check an environment, and say what to fix. Changes nothing."""
-    from headrace.client.workspace import Workspace
-    from headrace.ops.doctor.examination import examine
+    from headrace.contracts.workspace import Workspace
+    from headrace.ops.doctor.checks import run_checks
     from headrace.ops.doctor.findings import exit_status
 
-    findings = examine(Workspace(Path.cwd()), open_catalog(env_name).cluster, role, names, groups)
+    findings = run_checks(Workspace(Path.cwd()), open_catalog(env_name).cluster, role, names, groups)
     status = exit_status(findings)
     if as_json:
         print_json({"ok": not status, "role": role, "findings": list(map(asdict, findings))})
@@ -70,8 +69,8 @@ def acls(
     \b
     headrace acls worker --principal User:gate | xargs -L1 kafka-acls.sh --bootstrap-server HOST:PORT
     """
-    from headrace.envfile import read_environment
-    from headrace.ops.acls.grants import arguments, grants
+    from headrace.config.environment_file import read_environment
+    from headrace.ops.doctor.acls import arguments, grants
 
     if not (re.fullmatch(r"\w+:\S(.*\S)?", principal) and principal.isprintable()):
         raise click.BadParameter("write it with its type, as in User:gate", param_hint="--principal")

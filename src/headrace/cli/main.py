@@ -1,46 +1,78 @@
-"""The `headrace` command. A command's module is imported only when it is needed."""
+"""The `headrace` command. A command's module is imported only when it is needed.
 
+Ending a command's process without tearing the interpreter down.
+"""
+
+import atexit
 import gc
 import importlib
 import json
 import logging
+import os
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 import click
 
-from headrace.cli.exiting import exit_without_teardown
-from headrace.errors import HeadraceError, discreet_traceback
+from headrace.core.errors import HeadraceError, safe_traceback
+
+
+@contextmanager
+def exit_without_teardown() -> Iterator[None]:
+    """If the block ends the program, the process ends once the exit handlers registered in it have run.
+
+    Threads may be left inside a request, Arrow or librdkafka, where nothing can stop them. One that
+    calls into an interpreter that is being torn down aborts the process, after its work has succeeded.
+    """
+    status: int | None = None
+
+    @atexit.register
+    def end() -> None:
+        if status is not None:
+            logging.shutdown()
+            lost = [not _flushed(stream) for stream in (sys.stdout, sys.stderr)]
+            os._exit(status or int(any(lost)))
+
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else int(code is not None)
+        raise
+
+
+def _flushed(stream: TextIO | None) -> bool:
+    try:
+        if stream and not stream.closed:  # None in a process that was started without it.
+            stream.flush()
+    except OSError:
+        return False
+    return True
+
 
 #: Each command, and the module of this package that defines it under the same name.
 _COMMANDS = {
-    "demo": "demo",
-    "init": "start",
-    "check": "check",
-    "contract": "contract",
-    "up": "stack",
-    "down": "stack",
-    "env": "stack",
-    "completion": "completion",
-    "apply": "streams",
-    "run": "streams",
-    "console": "console",
-    "doctor": "doctor",
-    "acls": "doctor",
-    "seek": "streams",
-    "pause": "brake",
-    "resume": "brake",
-    "publish": "records",
-    "tail": "records",
-    "trace": "trace",
-    "nearby": "places",
-    "status": "reports",
-    "ack": "monitor",
-    "quarantine": "quarantine",
-    "connector": "connectors",
-    "change": "change",
-    "override": "override",
-    "audit": "audit",
+    name: module
+    for module, names in (
+        ("local", "demo init"),
+        ("contracts", "check contract"),
+        ("local", "up down env"),
+        ("completion", "completion"),
+        ("streams", "apply"),
+        ("worker", "run console"),
+        ("doctor", "doctor acls"),
+        ("streams", "seek pause resume"),
+        ("records", "publish tail trace nearby"),
+        ("status", "status"),
+        ("streams", "ack"),
+        ("quarantine", "quarantine"),
+        ("connectors", "connector"),
+        ("change", "change"),
+        ("audit", "override audit"),
+    )
+    for name in names.split()
 }
 #: These may run a user's own Python.
 _HOSTS = {"demo", "run", "connector"}
@@ -89,7 +121,7 @@ class _Headrace(click.Group):
             if ctx.meta.get("json"):
                 click.echo(json.dumps({"error": str(error)}))
             if ctx.meta.get("log_format") == "json":
-                from headrace.ops.logs import start_logging
+                from headrace.core.logs import start_logging
 
                 start_logging("json")
                 logging.getLogger("headrace").error("%s", error)
@@ -102,4 +134,4 @@ class _Headrace(click.Group):
 @click.version_option(package_name="headrace")
 def main() -> None:
     """A data-contract gate for Kafka. Run commands in a workspace; `headrace init DIR` makes one."""
-    sys.excepthook = lambda _, error, __: click.echo(discreet_traceback(error), err=True)
+    sys.excepthook = lambda _, error, __: click.echo(safe_traceback(error), err=True)

@@ -1,11 +1,22 @@
-"""The options that every command takes."""
+"""The options that every command takes.
 
-import json
+The workspace and environment that a command runs in. Imports wait until a command needs them.
+"""
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from headrace.core.errors import Unreachable
+
+if TYPE_CHECKING:
+    from headrace.catalog.catalog import Catalog
+    from headrace.contracts.stream import Stream
+    from headrace.contracts.workspace import Workspace
+    from headrace.governance.audit_log import AuditLog
+    from headrace.ops.records.display import RecordDisplay
 
 
 def _remember_json(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
@@ -33,10 +44,6 @@ version_option = click.option(
 def standard_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds `--env` and `--json`, which arrive as `env_name` and `as_json`."""
     return env_option(json_option(command))
-
-
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
 
 
 def reveal_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,3 +86,53 @@ def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def open_workspace(*names: str) -> "Workspace":
+    """Raises ConfigError unless this is a workspace, and has the streams or joins that are named."""
+    from headrace.contracts.workspace import Workspace
+
+    return _having(Workspace(Path.cwd()), names)
+
+
+def open_running(env_name: str, *names: str) -> "Workspace":
+    """As `open_workspace`; but of a governed environment, the approved files and not the folder's."""
+    from headrace.contracts.workspace import Workspace
+    from headrace.governance.approved import running_workspace
+
+    folder = Workspace(Path.cwd())
+    try:
+        return _having(running_workspace(open_log(env_name), folder), names)
+    except Unreachable:
+        if (folder.root / "pipelines").exists() or not (folder.root / "headrace.toml").exists():
+            _having(folder, names)  # The wrong folder, or a wrong name, is the better answer.
+        raise
+
+
+def _having(workspace: "Workspace", names: tuple[str, ...]) -> "Workspace":
+    for name in names or workspace.names():
+        workspace.pipeline_file(name)
+    return workspace
+
+
+def open_catalog(env_name: str) -> "Catalog":
+    from headrace.catalog.catalog import Catalog
+    from headrace.config.settings import load_environment
+    from headrace.kafka.cluster import Cluster
+
+    return Catalog(Cluster(load_environment(Path.cwd(), env_name)))
+
+
+def open_log(env_name: str) -> "AuditLog":
+    from headrace.governance.audit_log import AuditLog
+
+    return AuditLog(open_catalog(env_name).cluster)
+
+
+def open_display(stream: "Stream", env_name: str, command: str, reveal: bool, reason: str) -> "RecordDisplay":
+    """For a command with `reveal_options`. A reveal is in the audit before this returns."""
+    from headrace.ops.records import display
+
+    if reveal:
+        return display.reveal(open_catalog(env_name).cluster, stream, command, reason)
+    return display.RecordDisplay(stream)

@@ -1,31 +1,24 @@
-"""Setting streams up and running them."""
+"""Setting streams up and running them.
 
-import gc
-import re
-import resource
-import signal
-import threading
-from contextlib import suppress
+The brake for an incident.
+
+Answering the monitor.
+"""
+
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import click
 
-from headrace.cli.console import announce, web_options
-from headrace.cli.context import open_catalog, open_log, open_running, open_workspace
-from headrace.cli.options import key_option, print_json, standard_options
-from headrace.cli.reports import print_status
-
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?)(B?)|B?)", re.IGNORECASE)
-
-
-def _size(text: str) -> int:
-    """`GB` is a power of ten. `GiB` is a power of two, as are Kubernetes' `Gi` and Java's `g`."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise click.BadParameter(f"{text!r} is not a size; write one like 768MiB or 2GiB")
-    base = 1000 if match[4] and not match[3] else 1024
-    return int(float(match[1]) * base ** " KMGT".index((match[2] or " ").upper()))
+from headrace.cli.options import (
+    key_option,
+    open_catalog,
+    open_log,
+    open_running,
+    open_workspace,
+    standard_options,
+)
+from headrace.cli.output import print_json, printable
 
 
 @click.command()
@@ -35,7 +28,7 @@ def _size(text: str) -> int:
 @standard_options
 def apply(names: tuple[str, ...], dry_run: bool, running: bool, env_name: str, as_json: bool) -> None:
     """Create topics and register schemas. Safe to repeat."""
-    from headrace.ops.apply import apply
+    from headrace.ops.apply.workspace import apply
 
     if running:
         open_log(env_name).governed()
@@ -57,72 +50,6 @@ def apply(names: tuple[str, ...], dry_run: bool, running: bool, env_name: str, a
 
 
 @click.command()
-@click.option("--drain", is_flag=True, help="Exit once all that is there has an outcome.")
-@click.option(
-    "--only",
-    metavar="PARTS",
-    help="Run only these parts, separated by commas: gate, connectors, joins, monitor, console.",
-)
-@click.option(
-    "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
-)
-@click.option(
-    "--batch",
-    type=click.IntRange(1),
-    envvar="HEADRACE_BATCH",
-    help="The most records in one transaction. The default is 40,000.",
-)
-@click.option(
-    "--memory",
-    metavar="SIZE",
-    type=_size,
-    default="1GiB",
-    envvar="HEADRACE_MEMORY",
-    help="The memory that this worker keeps to, with its monitor: 768MiB, 2GiB. The default is 1GiB.",
-)
-@web_options
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"]),
-    envvar="HEADRACE_LOG_FORMAT",
-    help="The default is text.",
-)
-@standard_options
-def run(
-    drain: bool,
-    only: str | None,
-    name: str | None,
-    batch: int | None,
-    memory: int,
-    console: Any,
-    metrics: Any,
-    log_format: str | None,
-    env_name: str,
-    as_json: bool,
-) -> None:
-    """Run gates, connectors, joins, monitor and console until stopped. Start it again to scale out."""
-    from headrace.client.workspace import Workspace
-    from headrace.ops.console.doors import Doors
-    from headrace.ops.overview import overview
-    from headrace.ops.run import PARTS, run
-    from headrace.pipelines.engine.loop import Tuning
-
-    parts = [part.strip() for part in only.split(",")] if only else None
-    if unknown := sorted(set(parts or ()) - set(PARTS)):
-        raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
-    click.get_current_context().meta["log_format"] = log_format
-    open_running(env_name)
-    catalog, stop = open_catalog(env_name), prepare_process(log_format)
-    doors = Doors(console or Doors.console, metrics, announce)
-    folder, tuning = Workspace(Path.cwd()), Tuning(batch or Tuning.most_records, memory)
-    run(folder, catalog.cluster.env, stop, drain=drain, only=parts, name=name, tuning=tuning, doors=doors)
-    if drain and stop.is_set():
-        raise click.ClickException("stopped before everything was drained; run it again to go on")
-    if drain:
-        print_status(overview(open_running(env_name), catalog), as_json)
-
-
-@click.command()
 @click.argument("name", metavar="STREAM")
 @click.argument("to", metavar="earliest|latest|TIME|OFFSET|past-gap")
 @click.option("--partition", type=click.IntRange(0), help="Move this raw partition alone.")
@@ -137,8 +64,8 @@ def seek(
     Records that are skipped get no outcome. Records that are read again are received and judged again,
     but for those that were erased from quarantine.
     """
-    from headrace.client.manifest import OLDEST
-    from headrace.ops.quarantine.unlisted import prepare_seek
+    from headrace.catalog.manifest import OLDEST
+    from headrace.ops.quarantine.unlisted_erasures import prepare_seek
     from headrace.ops.seek import seek
 
     workspace, catalog = open_running(env_name, name), open_catalog(env_name)
@@ -151,24 +78,63 @@ def seek(
         click.echo(f"{where} reads on from {offset}")
 
 
-def prepare_process(log_format: str | None = None) -> threading.Event:
-    """Makes this process fit to be a worker. The event is set by the first signal; a second one kills."""
-    from headrace.ops.logs import start_logging
+_name = click.argument("name", metavar="STREAM")
+_reason = click.option("--reason", required=True, help="Why; kept in the audit.")
 
-    stop = threading.Event()
 
-    def stopping(number: int, _: object) -> None:
-        stop.set()
-        signal.signal(number, signal.SIG_DFL)
+@click.command()
+@_name
+@_reason
+@key_option(required=False)
+@standard_options
+def pause(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
+    """Stop judging a stream's records, on every worker, until `resume`. Producers can go on writing."""
+    from headrace.governance.actions import set_paused
 
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, stopping)
-    start_logging(log_format)
-    # Every generation of every partition's state holds some files open.
-    with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most))
-    # A batch is a hundred thousand short-lived tuples, which the collector would walk again and again.
-    gc.freeze()
-    gc.set_threshold(500_000)
-    return stop
+    open_running(env_name, name)
+    catalog = open_catalog(env_name)
+    changed = set_paused(catalog, name, True, reason, signer)
+    if as_json:
+        return print_json({"stream": name, "paused": True, "changed": changed})
+    click.echo(f"{name} is paused." if changed else f"{name} was paused already.")
+    raw = catalog.get(name).topics.raw
+    if (kept := int(catalog.cluster.config(raw)["retention.ms"])) >= 0:
+        click.echo(
+            f"{raw} keeps records for {kept / 3_600_000:,.4g} hours; resume before unread ones expire."
+        )
+
+
+@click.command()
+@_name
+@_reason
+@key_option(required=False)
+@standard_options
+def resume(name: str, reason: str, signer: Any, env_name: str, as_json: bool) -> None:
+    """Let a paused stream go on from where it stopped."""
+    from headrace.governance.actions import set_paused
+
+    open_running(env_name, name)
+    changed = set_paused(open_catalog(env_name), name, False, reason, signer)
+    if as_json:
+        return print_json({"stream": name, "paused": False, "changed": changed})
+    click.echo(f"{name} goes on." if changed else f"{name} was not paused.")
+
+
+@click.command()
+@click.argument("name", metavar="STREAM")
+@click.argument("which", metavar="[BREACH|RULE]", required=False)
+@standard_options
+def ack(name: str, which: str | None, env_name: str, as_json: bool) -> None:
+    """Acknowledge a stream's open breaches, or one of them."""
+    import msgspec
+
+    from headrace.catalog.monitor import acknowledge
+
+    open_running(env_name, name)
+    acks = acknowledge(open_catalog(env_name), name, which)
+    if as_json:
+        return print_json({"stream": name, "acknowledged": msgspec.to_builtins(acks)})
+    for one in acks:
+        click.echo(
+            printable(f"{one.rule} ({one.breach}): acknowledged by {one.by} after {one.seconds:,.0f} s")
+        )

@@ -4,18 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from headrace.client.consumer import Consumer, Record
-    from headrace.client.outbox import Undelivered
+    from headrace.client.consumer import Consumer
+    from headrace.client.delivery import Undelivered
     from headrace.client.producer import Producer, Rejected
+    from headrace.client.records import Record
 
 __all__ = ["Consumer", "Producer", "Record", "Rejected", "Undelivered"]
 
 _MODULES = {
     "Consumer": "consumer",
-    "Record": "consumer",
+    "Record": "records",
     "Producer": "producer",
     "Rejected": "producer",
-    "Undelivered": "outbox",
+    "Undelivered": "delivery",
 }
 
 

@@ -1,27 +1,76 @@
-"""Validated streams for Faust agents. Agents are at least once, so make their effects idempotent."""
+"""An environment's librdkafka login, in the terms of Faust's own Kafka client.
+
+Validated streams for Faust agents. Agents are at least once, so make their effects idempotent.
+"""
 
 import logging
+import ssl
 import time
 from pathlib import Path
 from typing import Any
 
 import faust
+from faust.auth import Credentials, SASLCredentials, SSLCredentials
 
-from headrace.client.catalog import Catalog
-from headrace.client.logins import credentials
-from headrace.client.reading import Reader
-from headrace.client.workspace import Workspace
-from headrace.cluster import Cluster
-from headrace.errors import ConfigError, Unreachable
+from headrace.catalog.catalog import Catalog
+from headrace.client.records import RecordDeserializer
+from headrace.config.settings import Environment, load_environment
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError, Unreachable
+from headrace.kafka.cluster import Cluster
 from headrace.schemas.registry import Registry
-from headrace.settings import Environment, load_environment
+
+_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+_SECURITY = ("ssl", "sasl", "security", "enable.ssl", "enable.sasl")
+
+
+def faust_credentials(env: Environment) -> Credentials | None:
+    """Raises ConfigError for a TLS or SASL setting that cannot be carried over. Tuning is passed over."""
+    left = {k: str(v) for k, v in {**env.kafka, **env.consumer}.items() if k.startswith(_SECURITY)}
+    protocol = left.pop("security.protocol", "plaintext").lower()
+    context = _context(env, left) if protocol.endswith("ssl") else None
+    mechanism = left.pop("sasl.mechanism", left.pop("sasl.mechanisms", "GSSAPI")).upper()
+    username, password = left.pop("sasl.username", None), left.pop("sasl.password", None)
+    in_use = [name for name in left if ("sasl" if "sasl" in name else "ssl") in protocol]
+    if protocol.startswith("sasl") and mechanism not in _MECHANISMS:
+        in_use.insert(0, f"sasl.mechanism = {mechanism}")
+    if in_use:
+        raise ConfigError(
+            f"env.{env.name}: Faust's Kafka client has no equivalent of {', '.join(in_use)}. It takes "
+            f"{', '.join(_MECHANISMS)} and PEM files; give the monitor and agents an environment with those"
+        )
+    if protocol.startswith("sasl"):
+        return SASLCredentials(username=username, password=password, mechanism=mechanism, ssl_context=context)
+    return SSLCredentials(context) if context else None
+
+
+def _context(env: Environment, left: dict[str, str]) -> ssl.SSLContext:
+    """Takes the settings that it uses out of `left`."""
+    authority, text = left.pop("ssl.ca.location", "probe"), left.pop("ssl.ca.pem", None)
+    certificate, key = left.pop("ssl.certificate.location", None), left.pop("ssl.key.location", None)
+    password = left.pop("ssl.key.password", "")
+    place = None if authority in ("", "probe") else authority
+    try:
+        if place and Path(place).is_dir():
+            context = ssl.create_default_context(capath=place, cadata=text)
+        else:
+            context = ssl.create_default_context(cafile=place, cadata=text)
+        if certificate:
+            context.load_cert_chain(certificate, key, lambda: password)
+    except OSError as error:
+        raise ConfigError(f"env.{env.name}: its TLS files cannot be loaded: {error}") from None
+    context.check_hostname = left.pop("ssl.endpoint.identification.algorithm", "https").lower() != "none"
+    if left.pop("enable.ssl.certificate.verification", "true").lower() in ("false", "0"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
 
 log = logging.getLogger(__name__)
 
 
 def faust_app(name: str, env: Environment, **settings: Any) -> faust.App:
     """An app on the environment's brokers and login, with no web server. `settings` are Faust's."""
-    login = credentials(env)
+    login = faust_credentials(env)
     if "datadir" in settings:  # Faust makes only the last folder of the path.
         Path(settings["datadir"]).mkdir(parents=True, exist_ok=True)
     defaults = {
@@ -53,13 +102,13 @@ def validated_topic(
         )
     env = load_environment(root, env) if isinstance(env, str) else env
     read = Workspace(root).stream(stream).at(version)
-    manifest = Catalog(Cluster(env)).reading(read)
-    reader = Reader(read, manifest, Registry(env.registry), ())
-    return app.topic(manifest.topics.validated, schema=_Records(reader))
+    manifest = Catalog(Cluster(env)).version_manifest(read)
+    reader = RecordDeserializer(read, manifest, Registry(env.registry), ())
+    return app.topic(manifest.topics.validated, schema=_ValidatedSchema(reader))
 
 
-class _Records(faust.Schema):  # type: ignore[misc]
-    def __init__(self, reader: Reader) -> None:
+class _ValidatedSchema(faust.Schema):  # type: ignore[misc]
+    def __init__(self, reader: RecordDeserializer) -> None:
         super().__init__(key_serializer="raw", value_serializer="raw", allow_empty=True)
         self._reader = reader
 

@@ -11,13 +11,12 @@ from typing import Self
 import confluent_kafka
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
 
-from headrace import kafka
-from headrace.client.health import Health, read_health
-from headrace.client.opening import open_stream
-from headrace.client.reading import Reader
-from headrace.client.reading import Record as Record
-from headrace.errors import Refused, Unreachable
-from headrace.scans import partition_of
+from headrace.catalog.health import Health, read_health
+from headrace.client.records import Record, RecordDeserializer
+from headrace.client.streams import open_stream
+from headrace.core.errors import Refused, Unreachable
+from headrace.kafka import clients
+from headrace.kafka.records import partition_of
 from headrace.schemas.registry import Registry
 
 #: Few, since all must be handled before the group hears from us again.
@@ -39,15 +38,17 @@ class Consumer:
         env: str | None = None,
     ) -> None:
         self._stream, catalog = open_stream(stream, workspace, env, version)
-        manifest, self._cluster = catalog.reading(self._stream), catalog.cluster
-        self._reader = Reader(self._stream, manifest, Registry(self._cluster.env.registry), recheck)
+        manifest, self._cluster = catalog.version_manifest(self._stream), catalog.cluster
+        self._reader = RecordDeserializer(
+            self._stream, manifest, Registry(self._cluster.env.registry), recheck
+        )
         self._fetched: list[Message] = []
         self._pending: deque[Record] = deque()
         self._given: Record | None = None
         self._health: tuple[float, Health] | None = None
         self._joined = math.inf
         # It commits by itself, but only the offsets that we store.
-        self._consumer = kafka.consumer(self._cluster.env, group, {"enable.auto.commit": True})
+        self._consumer = clients.consumer(self._cluster.env, group, {"enable.auto.commit": True})
         self._consumer.subscribe([manifest.topics.validated], on_assign=self._assigned)
 
     def __enter__(self) -> Self:
@@ -124,7 +125,7 @@ class Consumer:
 
     def _assigned(self, consumer: confluent_kafka.Consumer, partitions: list[TopicPartition]) -> None:
         """A new group begins at the oldest record. One that has lost its place is never moved silently."""
-        places = consumer.committed(partitions, kafka.TIMEOUT) if partitions else []
+        places = consumer.committed(partitions, clients.TIMEOUT) if partitions else []
         for place in places:
             if place.offset < 0 and not place.error:
                 place.offset = OFFSET_BEGINNING

@@ -8,20 +8,26 @@ from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
-from headrace.client import headers as h
-from headrace.client.homes import Home
-from headrace.client.inlet import JSON, Address, addresses, never
-from headrace.client.judging import Faults, Keys, key_faults, place_faults, rule_faults
-from headrace.client.opening import open_stream
-from headrace.client.outbox import Outbox, Reporter
-from headrace.client.rejections import RECORDS
-from headrace.client.sizes import limit_of, record_bytes, room
-from headrace.client.values import as_json
-from headrace.clock import now_ms
+from headrace.catalog.partitioner import JSON_HEADER, KeyAndPartition, assign_partitions, no_schema_lookup
+from headrace.catalog.rejections import RECORDS
+from headrace.client.delivery import DeliveryQueue, RejectionReporter
+from headrace.client.streams import open_stream
+from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.stream import Stream
-from headrace.errors import ConfigError, Refused
-from headrace.schemas.decoder import Decoded
-from headrace.schemas.violation import Violation
+from headrace.contracts.validation import (
+    KafkaKeys,
+    ViolationsByPosition,
+    check_keys,
+    check_position,
+    check_rules,
+)
+from headrace.core.clock import now_ms
+from headrace.core.errors import ConfigError, Refused
+from headrace.kafka import headers as h
+from headrace.kafka.records import max_message_bytes, record_bytes, usable_bytes
+from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.json.python_values import as_json
+from headrace.schemas.model.violations import Violation
 
 _MOST_TOLD = 10
 
@@ -29,7 +35,7 @@ _MOST_TOLD = 10
 class Rejected(Refused):
     """Nothing of the call was sent. `by_record` has the violations under each record's index in it."""
 
-    def __init__(self, label: str, by_record: Faults) -> None:
+    def __init__(self, label: str, by_record: ViolationsByPosition) -> None:
         self.by_record = dict(sorted(by_record.items()))
         self.violations = [one for broken in self.by_record.values() for one in broken]
         lines = [
@@ -54,19 +60,25 @@ class Producer:
         env: str | None = None,
     ) -> None:
         self._stream, catalog = open_stream(stream, workspace, env, version)
-        manifest, cluster = catalog.matching(self._stream), catalog.cluster
-        raw, limit = cluster.topic(manifest.topics.raw), limit_of(cluster.config(manifest.topics.raw))
-        self._sizes, self._most = (manifest.partitions, raw.size), room(limit)
-        self._decoder = self._stream.decoder(manifest.schema_id, never)
-        self._home = Home.of(manifest.keys)
+        manifest, cluster = catalog.applied_manifest(self._stream), catalog.cluster
+        raw, limit = (
+            cluster.topic(manifest.topics.raw),
+            max_message_bytes(cluster.config(manifest.topics.raw)),
+        )
+        self._sizes, self._most = (manifest.partitions, raw.size), usable_bytes(limit)
+        self._decoder = self._stream.decoder(manifest.schema_id, no_schema_lookup)
+        self._home = HomeKeyExtractor.of(manifest.keys)
         self._id, self._sends_json = (
             _event_id(self._stream, self._home),
             self._stream.pipeline.input == "json",
         )
         self._headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
         self._headers += [(h.BUILD, build.encode())] if build else []
-        self._headers += [JSON] if self._sends_json else []
-        self._outbox, self._reporter = Outbox(cluster, raw.name, limit), Reporter(cluster, stream, name)
+        self._headers += [JSON_HEADER] if self._sends_json else []
+        self._outbox, self._reporter = (
+            DeliveryQueue(cluster, raw.name, limit),
+            RejectionReporter(cluster, stream, name),
+        )
         # Also when the producer is dropped or the program ends, so that a forgotten close loses nothing.
         self._finish = weakref.finalize(self, _hand_over, self._outbox, self._reporter)
 
@@ -107,15 +119,17 @@ class Producer:
         missing = self._id and record.get(self._id) is None
         return {**record, self._id: str(_uuid7())} if missing else dict(record)
 
-    def _judged(self, records: list[dict[str, Any]], keys: Keys) -> list[tuple[Address, bytes]]:
+    def _judged(self, records: list[dict[str, Any]], keys: KafkaKeys) -> list[tuple[KeyAndPartition, bytes]]:
         texts = [as_json(self._stream.schema.root, record) for record in records]
-        decoded = self._decoder.decode([text for text, _ in texts], [[JSON]] * len(texts))
+        decoded = self._decoder.decode([text for text, _ in texts], [[JSON_HEADER]] * len(texts))
         homes = self._home.keys(decoded, keys)
-        places = addresses(keys, homes, *self._sizes)
+        places = assign_partitions(keys, homes, *self._sizes)
         values = [
             text if self._sends_json else decoded.encoded.get(at, b"") for at, (text, _) in enumerate(texts)
         ]
-        faults: Faults = defaultdict(list, {at: hidden for at, (_, hidden) in enumerate(texts) if hidden})
+        faults: ViolationsByPosition = defaultdict(
+            list, {at: hidden for at, (_, hidden) in enumerate(texts) if hidden}
+        )
         for found in (*self._faults(decoded, keys, homes), dict(self._too_big(places, values))):
             for at, broken in found.items():
                 told = {one.field for one in texts[at][1]}
@@ -126,26 +140,30 @@ class Producer:
             raise Rejected(self._stream.contract.label, faults)
         return list(zip(places, values, strict=True))
 
-    def _faults(self, decoded: Decoded, keys: Keys, homes: Keys) -> Iterator[Faults]:
+    def _faults(
+        self, decoded: DecodedBatch, keys: KafkaKeys, homes: KafkaKeys
+    ) -> Iterator[ViolationsByPosition]:
         stream = self._stream
         yield decoded.violations
         if not stream.observes:
-            yield rule_faults(stream, decoded)[0]
-            yield place_faults(stream.pipeline.geohash, decoded)
-            yield key_faults(stream, self._home, decoded, keys, homes)[0]
+            yield check_rules(stream, decoded)[0]
+            yield check_position(stream.pipeline.geohash, decoded)
+            yield check_keys(stream, self._home, decoded, keys, homes)[0]
         if stream.observes or not stream.contract.forbids_unknown:
             yield {
                 at: [Violation("unknownFields", "", f"the schema has no place for {', '.join(paths)}")]
                 for at, paths in decoded.unknown.items()
             }
 
-    def _too_big(self, places: list[Address], values: list[bytes]) -> Iterator[tuple[int, list[Violation]]]:
+    def _too_big(
+        self, places: list[KeyAndPartition], values: list[bytes]
+    ) -> Iterator[tuple[int, list[Violation]]]:
         for at, (place, value) in enumerate(zip(places, values, strict=True)):
             if (size := record_bytes(place.key, value, self._headers)) > self._most:
                 yield at, [Violation("size", "", f"{size:,} bytes is more than the topic's {self._most:,}")]
 
 
-def _hand_over(outbox: Outbox, reporter: Reporter) -> None:
+def _hand_over(outbox: DeliveryQueue, reporter: RejectionReporter) -> None:
     try:
         outbox.flush()
     finally:
@@ -156,7 +174,7 @@ def _key_bytes(key: str | bytes | None) -> bytes | None:
     return key if key is None or isinstance(key, bytes) else str(key).encode()
 
 
-def _event_id(stream: Stream, home: Home) -> str:
+def _event_id(stream: Stream, home: HomeKeyExtractor) -> str:
     """The field that may be made up, if any. A key that places or deletes a record names a real thing."""
     contract = stream.contract
     if contract.primary_key and contract.primary_key[0] in home.fields:

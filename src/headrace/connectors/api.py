@@ -1,4 +1,7 @@
-"""A connector's API, opened: whole pages, within the budget, tried again where that can help."""
+"""A number of requests for a length of time, shared by all processes through Redis.
+
+A connector's API, opened: whole pages, within the budget, tried again where that can help.
+"""
 
 import logging
 import math
@@ -12,9 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
-from headrace.connectors.budget import SharedBudget
-from headrace.connectors.connector import Connector
+from headrace.config.units import milliseconds
+from headrace.connectors.config.connector import Connector
+from headrace.connectors.config.secrets import Secrets
+from headrace.connectors.config.sections import BudgetSection
+from headrace.connectors.config.urls import expanded_url
 from headrace.connectors.errors import (
     ApiUnavailable,
     BadReply,
@@ -24,12 +33,62 @@ from headrace.connectors.errors import (
     one_line,
     unexpected_as_permanent,
 )
-from headrace.connectors.http_source import HttpSource
-from headrace.connectors.items import Item, Shaper, encode
-from headrace.connectors.origins import expanded_url
-from headrace.connectors.page import PageRequest, Source
-from headrace.connectors.python_source import PythonSource
-from headrace.connectors.secrets import Secrets
+from headrace.connectors.http.source import HttpSource
+from headrace.connectors.items import Item, ItemMapper, encode
+from headrace.connectors.source import PageRequest, PageSource, PythonSource
+from headrace.core.errors import Blocked, ConfigError
+
+# The list holds the time of each request in the window, in microseconds by Redis's clock.
+# Returns 0 after taking a place, else the microseconds until one is free.
+_TAKE = """
+local limit, window = tonumber(ARGV[1]), tonumber(ARGV[2]) * 1000
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+local blocking = redis.call('LINDEX', KEYS[1], limit - 1)
+if blocking and blocking + window > now then
+    return math.min(blocking + window - now, window)
+end
+redis.call('LPUSH', KEYS[1], string.format('%.0f', now))
+while redis.call('LINDEX', KEYS[1], -1) + window <= now do
+    redis.call('RPOP', KEYS[1])
+end
+redis.call('PEXPIRE', KEYS[1], ARGV[2])
+return 0
+"""
+_OUTAGE_PAUSE = 0.5
+
+
+class RequestBudget:
+    """A sliding window: no stretch of `per` holds more than `requests` grants."""
+
+    def __init__(self, budget: BudgetSection, default_name: str, url: str | None, prefix: str) -> None:
+        if url is None:
+            raise ConfigError("budget needs Redis; name one in the environment, or remove budget")
+        self._arguments = [budget.requests, milliseconds(budget.per)]
+        self._key = f"{prefix}headrace:budget:1:{budget.name or default_name}:{milliseconds(budget.per)}"
+        self._redis = redis.Redis.from_url(
+            url, socket_timeout=5, socket_connect_timeout=5, retry=Retry(NoBackoff(), 0)
+        )
+        self._take = self._redis.register_script(_TAKE)
+
+    def take(self) -> tuple[float, str] | None:
+        """None if a request may go. Else the seconds to wait before asking again, and why. Raises Blocked."""
+        try:
+            wait = int(self._take([self._key], self._arguments))
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise Blocked(
+                f"Redis, which holds the request budget, refuses the login ({type(error).__name__})"
+            ) from None
+        except redis.RedisError as error:
+            return (
+                _OUTAGE_PAUSE,
+                f"Redis, which holds the request budget, does not answer ({type(error).__name__})",
+            )
+        return (wait / 1e6, "the request budget is spent") if wait else None
+
+    def close(self) -> None:
+        self._redis.connection_pool.disconnect(inuse_connections=False)
+
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +97,7 @@ MAX_TOKEN_BYTES = 16_384
 
 
 @dataclass(frozen=True)
-class Fetched:
+class FetchedPage:
     """A page that succeeded whole. Its tokens are safe to store."""
 
     items: list[Item]
@@ -74,9 +133,9 @@ class Api:
         self.closed = threading.Event()
         self._one_at_a_time = threading.Lock()
         self._name = connector.python or str(connector.url).partition("?")[0]
-        self._secrets, self._shaper = Secrets(environ, personal=personal), Shaper(connector)
-        self._budget = connector.budget and SharedBudget(connector.budget, self._host(), redis, prefix)
-        self._source: Source = (
+        self._secrets, self._shaper = Secrets(environ, personal=personal), ItemMapper(connector)
+        self._budget = connector.budget and RequestBudget(connector.budget, self._host(), redis, prefix)
+        self._source: PageSource = (
             PythonSource(connector, self._secrets, self._spend, root)
             if connector.python
             else HttpSource(connector, self._secrets, self._spend, self.note)
@@ -96,7 +155,7 @@ class Api:
         limit = self.connector.limits.reply_time.total_seconds() * self.connector.retry.attempts
         return self.connector.python is not None and time.monotonic() - self._asked > limit
 
-    def fetch(self, request: PageRequest) -> Fetched:
+    def fetch(self, request: PageRequest) -> FetchedPage:
         """Blocks. Raises ApiUnavailable, a PermanentError or Closed."""
         with self._one_at_a_time:  # a prefetch that nobody wants any more may still be running
             return self._fetch(request)
@@ -122,7 +181,7 @@ class Api:
         if self._budget:
             self._budget.close()
 
-    def _fetch(self, request: PageRequest) -> Fetched:
+    def _fetch(self, request: PageRequest) -> FetchedPage:
         retry, attempt = self.connector.retry, 1
         if (left := self._not_before[0] - time.monotonic()) > 0:
             self._wait(left, self._not_before[1])
@@ -145,13 +204,13 @@ class Api:
         self._backoff = ceiling * 2
         return min(error.retry_after or 0, MAX_RETRY_AFTER) + ceiling.total_seconds() * random.uniform(0.5, 1)
 
-    def _attempt(self, request: PageRequest) -> Fetched | TransientError | PermanentError:
+    def _attempt(self, request: PageRequest) -> FetchedPage | TransientError | PermanentError:
         """Returns an error redacted, and cut loose from its causes, which may hold secrets."""
         try:
             with self._secrets.kept_from_logs(), unexpected_as_permanent():
                 asked_at, page = time.time(), self._source.fetch(request)
                 items = self._shaper.shape(page.items)
-                return Fetched(items, self.storable(page.next), self.storable(page.snapshot), asked_at)
+                return FetchedPage(items, self.storable(page.next), self.storable(page.snapshot), asked_at)
         except (TransientError, PermanentError) as error:
             if self.closed.is_set():
                 raise Closed from None

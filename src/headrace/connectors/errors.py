@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from headrace.errors import ConfigError, HeadraceError, Refused, Unreachable
+from headrace.core.errors import ConfigError, HeadraceError, Refused, Unreachable
 
 
 def one_line(text: str) -> str:

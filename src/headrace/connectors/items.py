@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from headrace.connectors.connector import Connector
+from headrace.connectors.config.connector import Connector
+from headrace.connectors.config.paths import MISSING, find, getter
+from headrace.connectors.config.sections import IncrementalSection
 from headrace.connectors.errors import BadReply, ReplyTooLarge
-from headrace.connectors.paths import MISSING, find, getter
-from headrace.connectors.watermark import Incremental
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 #: A page may hold an item for every so many bytes that a reply may have, and this many whatever that limit.
@@ -40,7 +40,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else encode(value).decode()
 
 
-class Shaper:
+class ItemMapper:
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
         self._id = _compound(connector.id)
@@ -87,7 +87,7 @@ def _mapping(fields: Mapping[str, Any]) -> Callable[[Any], Any]:
     return lambda row: {name: get(row) for name, get in getters}
 
 
-def _marks(rows: Sequence[Any], incremental: Incremental) -> Sequence[int | None]:
+def _marks(rows: Sequence[Any], incremental: IncrementalSection) -> Sequence[int | None]:
     found = list(map(getter(incremental.field), rows))
     if rows and not any(_has(row, incremental.field) for row in rows):
         raise BadReply(f"no item has {incremental.field}; correct incremental.field")
@@ -103,7 +103,7 @@ def _has(row: Any, path: str) -> bool:
     return find(row, path, MISSING) is not MISSING
 
 
-def _check_order(marks: list[int], incremental: Incremental) -> None:
+def _check_order(marks: list[int], incremental: IncrementalSection) -> None:
     """Only where rows would be lost if the stated order were wrong."""
     if incremental.order == "newest_first" and incremental.param is None:
         marks = marks[::-1]

@@ -3,50 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Literal
 
-import polars as pl
-
-from headrace.contracts.consumers import Consumer
-from headrace.contracts.fields import Field
-from headrace.contracts.layout import Layout
-from headrace.contracts.objectives import Objective
-from headrace.contracts.owners import Responsible
-from headrace.contracts.parts import Part
-from headrace.errors import Finding
-
-Severity = Literal["error", "warning", "info"]
-
-#: A column that rules may read beside the record's own: its first arrival, in milliseconds.
-ARRIVED = "#arrived"
-
-
-@dataclass(frozen=True, eq=False)
-class Rule:
-    """`broken` and `message` read the frame of `field.scope`, row by row, and raise for no value.
-
-    Where `broken` is null, the row passes.
-    """
-
-    name: str
-    field: Field
-    broken: pl.Expr
-    message: pl.Expr
-    severity: Severity = "error"
-
-
-@dataclass(frozen=True)
-class Transitions:
-    """The moves that one field may make within a home key. States are spelt as keys are."""
-
-    name: str
-    path: str
-    first: frozenset[str]
-    moves: frozenset[tuple[str, str]]
-    lifetime_ms: int
-    severity: Severity
-    #: Every state that it names, with the place where it first does.
-    states: Mapping[str, Finding]
+from headrace.contracts.odcs.custom_properties import DeclaredConsumer, Ownership
+from headrace.contracts.odcs.node import YamlNode
+from headrace.contracts.odcs.properties import RecordLayout
+from headrace.contracts.rules.objectives import Objective
+from headrace.contracts.rules.rule import Rule, Transitions
+from headrace.core.errors import Finding
 
 
 @dataclass(frozen=True)
@@ -64,11 +27,11 @@ class Contract:
     forbids_unknown: bool
     unenforced: tuple[Finding, ...]
     #: The file and its properties as written, by which two contracts are compared.
-    source: Part = field(repr=False, compare=False)
-    layout: Layout = field(repr=False, compare=False)
+    source: YamlNode = field(repr=False, compare=False)
+    layout: RecordLayout = field(repr=False, compare=False)
     #: Whether what the schema lacks is left out of a record that is rewritten, and not kept in a header.
     drops_unknown: bool = False
-    consumers: tuple[Consumer, ...] = ()
+    consumers: tuple[DeclaredConsumer, ...] = ()
     rules: tuple[Rule, ...] = ()
     transitions: tuple[Transitions, ...] = ()
     objectives: tuple[Objective, ...] = ()
@@ -76,8 +39,8 @@ class Contract:
     #: By path: what a field's `semantics` custom property says, such as its unit.
     semantics: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     #: By the name of a rule or objective; the contract's own under the empty name.
-    owners: Mapping[str, Responsible] = field(default_factory=dict)
+    owners: Mapping[str, Ownership] = field(default_factory=dict)
 
-    def responsible(self, rule: str) -> Responsible:
+    def responsible(self, rule: str) -> Ownership:
         """The rule's owner and repair target, else the contract's, else the team and none."""
-        return self.owners.get(rule) or self.owners.get("") or Responsible(self.owner)
+        return self.owners.get(rule) or self.owners.get("") or Ownership(self.owner)

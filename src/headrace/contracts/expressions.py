@@ -8,17 +8,17 @@ from typing import Any
 
 import polars as pl
 
+from headrace.config.documents import suggestion
 from headrace.contracts.sql.exact import Ratio
 from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import Stream
-from headrace.documents import suggestion
-from headrace.errors import ConfigError
-from headrace.schemas.canonical import field
-from headrace.schemas.types import overlaps
+from headrace.core.errors import ConfigError
+from headrace.schemas.model.keys import column_at
+from headrace.schemas.model.types import overlaps
 
 _EXACT = Context(prec=80)
 _EPOCH = datetime(1970, 1, 1)
-KINDS = ("text", "boolean", "null", "float", "number", "timestamp", "date", "time")
+SCALAR_KINDS = ("text", "boolean", "null", "float", "number", "timestamp", "date", "time")
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def compiling(option: str) -> Iterator[None]:
         raise ConfigError(f"{option} cannot be used: {str(error).splitlines()[0]}") from None
 
 
-class Names:
+class FieldResolver:
     """Finds fields by their names in the schema, and notes which were read."""
 
     def __init__(self, stream: Stream, hidden: Collection[str]) -> None:
@@ -50,8 +50,8 @@ class Names:
         if overlaps(path, self._hidden):
             raise ValueError(f"{path} is personal; add --reveal and --reason to read it")
         self.read.add(path)
-        dtype = self._stream.schema.empty_frame.select(field(path)).dtypes[0]
-        return Term.read(field(path), dtype, self._stream.contract.timezones.get(path, "UTC"))
+        dtype = self._stream.schema.empty_frame.select(column_at(path)).dtypes[0]
+        return Term.read(column_at(path), dtype, self._stream.contract.timezones.get(path, "UTC"))
 
 
 def evaluate(term: Term, frame: pl.DataFrame) -> list[Any]:

@@ -8,12 +8,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, StrictInt
 
+from headrace.config.documents import Location, Section
+from headrace.config.units import Distance, Duration
 from headrace.contracts.stream import Stream
-from headrace.documents import Location, Section
-from headrace.durations import Duration
-from headrace.places import Distance
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.pairs import pair_schema
+from headrace.schemas.avro.derived import pair_schema
+from headrace.schemas.format import RecordSchema
 
 SIDES = ("left", "right")
 
@@ -45,7 +44,7 @@ class Join:
     sides: tuple[Stream, Stream]
 
     @cached_property
-    def schema(self) -> AvroSchema:
+    def schema(self) -> RecordSchema:
         return pair_schema(self.name, *(side.schema for side in self.sides))
 
     def faults(self) -> Iterator[tuple[Location, str]]:

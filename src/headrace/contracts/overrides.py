@@ -5,14 +5,14 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, ValidationError
 
-from headrace.documents import Document, Section, describe_fault
-from headrace.durations import Duration
-from headrace.errors import InvalidFiles
+from headrace.config.documents import Document, Section, describe_fault
+from headrace.config.units import Duration
+from headrace.core.errors import InvalidFiles
 
 OVERRIDES = "overrides"
 
 
-class Allowance(Section):
+class OverrideAllowance(Section):
     rule: str
     field: str | None = None
     #: Roles of the policy.
@@ -20,7 +20,7 @@ class Allowance(Section):
     longest: Duration = timedelta(hours=4)
 
 
-def allowances(contract: Document) -> list[Allowance]:
+def allowances(contract: Document) -> list[OverrideAllowance]:
     """Raises InvalidFiles."""
     entries = contract.data.get("customProperties") if isinstance(contract.data, dict) else None
     found = []
@@ -30,11 +30,11 @@ def allowances(contract: Document) -> list[Allowance]:
             values = entry["value"] if isinstance(entry.get("value"), list) else [entry.get("value")]
             for index, value in enumerate(values):
                 try:
-                    found.append(Allowance.model_validate(value))
+                    found.append(OverrideAllowance.model_validate(value))
                 except ValidationError as error:
                     place = "customProperties", number, "value", index
                     raise InvalidFiles(
-                        contract.finding(place, f"{OVERRIDES}: {describe_fault(fault, Allowance)}")
+                        contract.finding(place, f"{OVERRIDES}: {describe_fault(fault, OverrideAllowance)}")
                         for fault in error.errors()
                     ) from None
     return found

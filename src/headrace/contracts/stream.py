@@ -1,7 +1,12 @@
-"""A stream: its pipeline, schema and contract, checked against one another."""
+"""Which fields make a stream's home key, as its pipeline and contract say.
+
+A stream: its pipeline, schema and contract, checked against one another.
+
+The other stream of a reconciliation, which only the whole workspace can vouch for.
+"""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -9,26 +14,72 @@ from uuid import UUID
 
 import polars as pl
 
-from headrace.contracts.contract import Contract, Transitions
-from headrace.contracts.home import home_fields, named_fields
-from headrace.contracts.limits import limit_faults
-from headrace.contracts.pipeline import Pipeline
-from headrace.contracts.rules import Rules
-from headrace.documents import Location, suggestion
-from headrace.durations import milliseconds
-from headrace.errors import ConfigError, Finding, InvalidFiles
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.canonical import field
+from headrace.config.documents import Location, suggestion
+from headrace.config.units import milliseconds
+from headrace.contracts.contract import Contract
+from headrace.contracts.odcs.properties import Property
+from headrace.contracts.pipeline import Pipeline, limit_faults
+from headrace.contracts.rules.objectives import Counterpart
+from headrace.contracts.rules.rule import Transitions
+from headrace.contracts.rules.rule_set import RuleSet
+from headrace.core.errors import ConfigError, Finding, InvalidFiles
 from headrace.schemas.decoder import Decoder
+from headrace.schemas.format import RecordSchema
 from headrace.schemas.masks import Mask
-from headrace.schemas.types import Type, within
+from headrace.schemas.model.keys import column_at
+from headrace.schemas.model.types import Type, overlaps, within
+
+#: The usual names of time partitions that are stored as text or integers.
+_PERIOD = re.compile(
+    r"((^|[._])(dt|ds|year|quarter|month|week|day|hour|yyyymm(dd)?)|(?<!up|li)(?<!candi)(?<!man)date)(_?key)?$"
+)
+
+
+def home_fields(pipeline: Pipeline, contract: Contract, schema: RecordSchema) -> tuple[str, ...]:
+    """Empty where the Kafka key is the home key."""
+    if pipeline.home is None:
+        differs_in_repeats = any(overlaps(path, pipeline.dedupe.ignore) for path in contract.partitioned)
+        return () if differs_in_repeats or is_storage_partitioning(contract, schema) else contract.partitioned
+    if pipeline.home in ("key", "primaryKey"):
+        return contract.primary_key if pipeline.home == "primaryKey" else ()
+    return named_fields(pipeline)
+
+
+def named_fields(pipeline: Pipeline) -> tuple[str, ...]:
+    """The fields that `home` names itself."""
+    if pipeline.home in (None, "key", "primaryKey"):
+        return ()
+    return (pipeline.home,) if isinstance(pipeline.home, str) else pipeline.home or ()
+
+
+def is_storage_partitioning(contract: Contract, schema: RecordSchema) -> bool:
+    """Whether `partitioned` groups records by time, or into a few classes, as a table's partitions do.
+
+    Such a home key would put most records on one partition.
+    """
+    fields = [one for one in contract.layout.properties if one.field.path in contract.partitioned]
+    if not fields or (contract.primary_key and set(contract.primary_key) <= set(contract.partitioned)):
+        return False
+    enums = {node.path for node in schema.root.walk() if node.kind == "enum"}
+    few = (one.field.path in enums or one.logical_type == "boolean" or one.part["enum"] for one in fields)
+    return any(map(_is_time, fields)) or all(few)
+
+
+def _is_time(prop: Property) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", prop.field.path).lower()
+    return (
+        prop.field.dtype.is_temporal()
+        or prop.logical_type in ("date", "timestamp", "time")
+        or prop.options["format"].text in ("date", "date-time")
+        or bool(_PERIOD.search(name))
+    )
 
 
 @dataclass(frozen=True)
 class Stream:
     name: str
     pipeline: Pipeline
-    schema: AvroSchema
+    schema: RecordSchema
     contract: Contract
     #: The major version before this one, as a stream of its own, while the pipeline names one.
     previous: "Stream | None" = None
@@ -61,8 +112,8 @@ class Stream:
         return self.pipeline.mode == "observe"
 
     @cached_property
-    def rules(self) -> Rules:
-        return Rules(self.contract, self.schema.columns)
+    def rules(self) -> RuleSet:
+        return RuleSet(self.contract, self.schema.columns)
 
     @cached_property
     def mask(self) -> Mask | None:
@@ -110,8 +161,8 @@ class Stream:
             return pl.lit(None, pl.Int64)
         zone = self.contract.timezones.get(path)
         if zone is None or getattr(self._dtype(path), "time_zone", None):
-            return field(path).dt.epoch("ms")
-        wall = field(path).cast(pl.Datetime("ms"))
+            return column_at(path).dt.epoch("ms")
+        wall = column_at(path).cast(pl.Datetime("ms"))
         return pl.coalesce(
             (wall - timedelta(hours=back))
             .dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
@@ -121,7 +172,7 @@ class Stream:
         )
 
     def decoder(
-        self, schema_id: int, lookup: Callable[[int | UUID], AvroSchema], *, raw: bool = True
+        self, schema_id: int, lookup: Callable[[int | UUID], RecordSchema], *, raw: bool = True
     ) -> Decoder:
         """For the stream's raw records, or else for its validated ones, which are always Avro."""
         return Decoder(
@@ -229,7 +280,7 @@ class Stream:
             yield location, f"{path} must be {kind}, outside any array or map"
 
     def _dtype(self, path: str) -> pl.DataType:
-        return pl.DataFrame(schema=self.schema.columns).select(field(path)).dtypes[0]
+        return pl.DataFrame(schema=self.schema.columns).select(column_at(path)).dtypes[0]
 
     def _unknown(self, path: str) -> str:
         return f"{self.pipeline.schema_file} has no field {path}{suggestion(path, self.schema.paths)}"
@@ -253,3 +304,17 @@ def _is_scalar(dtype: pl.DataType) -> bool:
 
 def _is_number(dtype: pl.DataType) -> bool:
     return dtype.is_numeric()
+
+
+def counterpart_fault(other: Counterpart, streams: Mapping[str, Stream]) -> str | None:
+    if other.stream not in streams:
+        return f"there is no stream {other.stream}{suggestion(other.stream, streams)}"
+    if other.sums:
+        schema, path = streams[other.stream].schema, other.sums[1]
+        plain = path in schema.paths and not set(path) & set("[{")
+        if (
+            not plain
+            or not pl.DataFrame(schema=schema.columns).select(column_at(path)).dtypes[0].is_numeric()
+        ):
+            return f"{other.stream} has no number {path} outside any array or map; name one as theirField"
+    return None

@@ -6,14 +6,14 @@ from typing import NamedTuple, Self
 import msgspec
 from msgspec import Raw, Struct
 
-from headrace.errors import ConfigError, Refused
-from headrace.governance.events import Body, digest_of
+from headrace.core.errors import ConfigError, Refused
+from headrace.governance.events import AuditEvent, digest_of
 
 VERSION = 1
-LARGEST = 4 * 2**20
+MAX_EVENT_BYTES = 4 * 2**20
 
 
-class Head(Struct, frozen=True):
+class ChainHead(Struct, frozen=True):
     """How many events a chain has, and the hash of the last."""
 
     count: int = 0
@@ -35,18 +35,18 @@ class Statement(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     #: A repeat of the request counts once.
     id: str
-    body: Body
+    body: AuditEvent
     environment: str = ""
     #: The digest of the statement that began governance.
     pin: str = ""
     policy: int = 0
     #: What the signer had read. So a signature also vouches for the log up to there.
-    seen: Head = Head()
+    seen: ChainHead = ChainHead()
     #: The broker must have stored it by then, so that one held back cannot be used later.
     deadline: int = 0
 
 
-class Request(NamedTuple):
+class AuditRequest(NamedTuple):
     """A statement's very bytes, with the public key that signed them."""
 
     statement: bytes
@@ -64,7 +64,7 @@ class Request(NamedTuple):
         return digest_of(self.statement)
 
 
-class Record(NamedTuple):
+class AuditRecord(NamedTuple):
     offset: int
     time: int
     value: bytes
@@ -76,9 +76,9 @@ class Record(NamedTuple):
         return digest_of(b"%d\n%s" % (self.time, self.value))
 
 
-class _Link(Struct, frozen=True):
+class _ChainLink(Struct, frozen=True):
     version: int
-    previous: Head
+    previous: ChainHead
     statement: Raw
     key: str
     signature: str
@@ -86,22 +86,22 @@ class _Link(Struct, frozen=True):
 
 def encode(statement: Statement) -> bytes:
     data = msgspec.json.encode(statement)
-    if len(data) > LARGEST:
+    if len(data) > MAX_EVENT_BYTES:
         raise Refused(
-            f"this would put {len(data):,} bytes into one audit event, and the most is {LARGEST:,}; "
+            f"this would put {len(data):,} bytes into one audit event, and the most is {MAX_EVENT_BYTES:,}; "
             "split it into smaller changes"
         )
     return data
 
 
-def link(previous: Head, request: Request) -> bytes:
-    return msgspec.json.encode(_Link(VERSION, previous, Raw(request.statement), *request[1:]))
+def link(previous: ChainHead, request: AuditRequest) -> bytes:
+    return msgspec.json.encode(_ChainLink(VERSION, previous, Raw(request.statement), *request[1:]))
 
 
-def unlink(record: Record, head: Head) -> Request:
+def unlink(record: AuditRecord, head: ChainHead) -> AuditRequest:
     """Raises Refused unless the record is the one that follows `head`."""
     try:
-        found = msgspec.json.decode(record.value, type=_Link)
+        found = msgspec.json.decode(record.value, type=_ChainLink)
     except (ValueError, RecursionError):
         raise Refused("it was not written by Headrace") from None
     if found.version != VERSION:
@@ -113,4 +113,4 @@ def unlink(record: Record, head: Head) -> Request:
         )
     if found.previous != head:
         raise Refused(f"it does not follow event {head.count} as that now reads: one of them was edited")
-    return Request(bytes(found.statement), found.key, found.signature)
+    return AuditRequest(bytes(found.statement), found.key, found.signature)

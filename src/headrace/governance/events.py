@@ -8,25 +8,25 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from headrace.clock import now_ms
+from headrace.core.clock import now_ms
 
 Risk = Literal["low", "high"]
 Step = Literal["canary", "all"]
 Stage = Literal["canary", "all", "concluded"]
-Verdict = Literal["passed", "failed", "inconclusive"]
+StepVerdict = Literal["passed", "failed", "inconclusive"]
 #: Text by its path in the workspace.
 Files = dict[str, str]
 #: None removes the file.
 Changes = dict[str, str | None]
 
 
-class _Body(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True):
+class _EventBase(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True):
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
 
 
-class Note(_Body, tag="note", frozen=True):
+class AuditNote(_EventBase, tag="note", frozen=True):
     """Unsigned, and changes no state: a replay, a reveal, an ack. `by` is the writer's own word."""
 
     action: str
@@ -35,18 +35,18 @@ class Note(_Body, tag="note", frozen=True):
     details: dict[str, Any] = {}
 
 
-class Initialised(_Body, tag="change.init", frozen=True):
+class GovernanceInitialised(_EventBase, tag="change.init", frozen=True):
     files: Files
 
 
-class Expectation(Struct, frozen=True):
+class ExpectedDifference(Struct, frozen=True):
     """The percentage of records that a change means to refuse, or to accept, that the base does not."""
 
     stricter: float = 0.0
     looser: float = 0.0
 
 
-class Proposed(_Body, tag="change.propose", frozen=True):
+class ChangeProposed(_EventBase, tag="change.propose", frozen=True):
     """Its id is that of its request, and its digest that of its whole statement."""
 
     changes: Changes
@@ -57,55 +57,55 @@ class Proposed(_Body, tag="change.propose", frozen=True):
     reason: str = ""
     findings: tuple[str, ...] = ()
     impact: dict[str, Any] = {}
-    expect: Expectation = Expectation()
+    expect: ExpectedDifference = ExpectedDifference()
     #: For a rollback by hand, the proposal that it withdraws.
     undoes: str | None = None
     break_glass: bool = False
 
 
-class OnProposal(_Body, frozen=True):
+class ProposalEvent(_EventBase, frozen=True):
     proposal: str
 
 
-class Approved(OnProposal, tag="change.approve", frozen=True):
+class ChangeApproved(ProposalEvent, tag="change.approve", frozen=True):
     digest: str
     base: dict[str, int]
     expires: int
     reason: str = ""
 
 
-class Rejected(OnProposal, tag="change.reject", frozen=True):
+class ChangeRejected(ProposalEvent, tag="change.reject", frozen=True):
     digest: str
     reason: str
 
 
-class Revoked(OnProposal, tag="change.revoke", frozen=True):
+class ChangeRevoked(ProposalEvent, tag="change.revoke", frozen=True):
     reason: str
 
 
-class Reviewed(OnProposal, tag="change.review", frozen=True):
+class ChangeReviewed(ProposalEvent, tag="change.review", frozen=True):
     reason: str
 
 
-class Leased(OnProposal, tag="change.execute", frozen=True):
+class LeaseTaken(ProposalEvent, tag="change.execute", frozen=True):
     """Begins or resumes execution. The lease's id is that of this request."""
 
     #: A public key that may sign under this lease, so that a hardware key is touched once.
     delegate: str | None = None
 
 
-class UnderLease(OnProposal, frozen=True):
+class LeaseEvent(ProposalEvent, frozen=True):
     """Each of these renews the lease."""
 
     lease: str
 
 
-class Renewed(UnderLease, tag="rollout.renew", frozen=True):
+class LeaseRenewed(LeaseEvent, tag="rollout.renew", frozen=True):
     #: Ends the lease instead, so that whoever acts next need not wait for it to run out.
     release: bool = False
 
 
-class Begun(UnderLease, tag="rollout.begin", frozen=True):
+class StepBegun(LeaseEvent, tag="rollout.begin", frozen=True):
     step: Step
     #: By resource, the partitions on trial. Empty for the step `all`.
     partitions: dict[str, tuple[int, ...]] = {}
@@ -113,7 +113,7 @@ class Begun(UnderLease, tag="rollout.begin", frozen=True):
     marks: dict[str, Any] = {}
 
 
-class Acknowledged(OnProposal, tag="rollout.acknowledge", frozen=True):
+class WorkerAck(ProposalEvent, tag="rollout.acknowledge", frozen=True):
     """A worker's report on a step. It is evidence only where there is no ledger to judge by.
 
     It counts only inside `Confirmed`. Older logs hold it as an unsigned event, which has no effect.
@@ -127,13 +127,13 @@ class Acknowledged(OnProposal, tag="rollout.acknowledge", frozen=True):
     fault: str | None = None
 
 
-class Confirmed(UnderLease, tag="rollout.confirm", frozen=True):
+class AcksConfirmed(LeaseEvent, tag="rollout.confirm", frozen=True):
     """Acknowledgements that the executor has read on a topic that only workers may write."""
 
-    acks: tuple[Acknowledged, ...]
+    acks: tuple[WorkerAck, ...]
 
 
-class Evidence(Struct, frozen=True):
+class CanaryEvidence(Struct, frozen=True):
     """Records judged by both versions, and how many the candidate alone refused, or alone accepted."""
 
     records: int
@@ -142,14 +142,14 @@ class Evidence(Struct, frozen=True):
     lag: int = 0
 
 
-class Judged(UnderLease, tag="rollout.judge", frozen=True):
+class StepEvaluated(LeaseEvent, tag="rollout.judge", frozen=True):
     step: Step
-    verdict: Verdict
-    evidence: dict[str, Evidence] = {}
+    verdict: StepVerdict
+    evidence: dict[str, CanaryEvidence] = {}
     reason: str = ""
 
 
-class TargetRun(UnderLease, tag="rollout.target", frozen=True):
+class TargetRun(LeaseEvent, tag="rollout.target", frozen=True):
     """One act outside the log, such as `schema/orders` or `replay/orders`: `begun`, then its result."""
 
     target: str
@@ -158,7 +158,7 @@ class TargetRun(UnderLease, tag="rollout.target", frozen=True):
     details: dict[str, Any] = {}
 
 
-class Decided(OnProposal, tag="rollout.decide", frozen=True):
+class RolloutDecided(ProposalEvent, tag="rollout.decide", frozen=True):
     """A person's word on an inconclusive step, or on whether a target of unknown result was done.
 
     With no target, `proceed=False` stops a rollout at any point before its conclusion.
@@ -170,38 +170,38 @@ class Decided(OnProposal, tag="rollout.decide", frozen=True):
     target: str | None = None
 
 
-class Span(Struct, frozen=True):
+class AcceptedRange(Struct, frozen=True):
     topic: str
     partition: int
     start: int
     stop: int
 
 
-class Concluded(UnderLease, tag="rollout.conclude", frozen=True):
+class RolloutConcluded(LeaseEvent, tag="rollout.conclude", frozen=True):
     """Says which version has won. Workers run that one alone from here on."""
 
     verified: bool
     reason: str = ""
 
 
-class Finished(UnderLease, tag="rollout.finish", frozen=True):
+class RolloutFinished(LeaseEvent, tag="rollout.finish", frozen=True):
     """After the replay."""
 
     #: For a rollback by hand: by stream, the offsets that the withdrawn version accepted.
-    accepted: dict[str, tuple[Span, ...]] = {}
+    accepted: dict[str, tuple[AcceptedRange, ...]] = {}
 
 
-class Paused(_Body, tag="pause", frozen=True):
+class StreamPaused(_EventBase, tag="pause", frozen=True):
     stream: str
     reason: str
 
 
-class Resumed(_Body, tag="resume", frozen=True):
+class StreamResumed(_EventBase, tag="resume", frozen=True):
     stream: str
     reason: str
 
 
-class Overridden(_Body, tag="override", frozen=True):
+class RuleOverridden(_EventBase, tag="override", frozen=True):
     stream: str
     rule: str
     #: None for the rule on every field that has it.
@@ -211,13 +211,13 @@ class Overridden(_Body, tag="override", frozen=True):
     evidence: str
 
 
-class Lifted(_Body, tag="override.lift", frozen=True):
+class OverrideLifted(_EventBase, tag="override.lift", frozen=True):
     stream: str
     override: str
     reason: str
 
 
-class Steered(_Body, tag="steer", frozen=True):
+class PositionSteered(_EventBase, tag="steer", frozen=True):
     """A move of where a stream, join or connector reads. It is recorded before it is made."""
 
     action: Literal["seek", "connector.skip", "connector.reset"]
@@ -226,23 +226,31 @@ class Steered(_Body, tag="steer", frozen=True):
     details: dict[str, Any] = {}
 
 
-Body = (
-    (Note | Initialised | Proposed | Approved | Rejected | Revoked | Reviewed)
-    | (
-        Leased
-        | Renewed
-        | Begun
-        | Acknowledged
-        | Confirmed
-        | Judged
-        | TargetRun
-        | Decided
-        | Concluded
-        | Finished
+AuditEvent = (
+    (
+        AuditNote
+        | GovernanceInitialised
+        | ChangeProposed
+        | ChangeApproved
+        | ChangeRejected
+        | ChangeRevoked
+        | ChangeReviewed
     )
-    | (Paused | Resumed | Overridden | Lifted | Steered)
+    | (
+        LeaseTaken
+        | LeaseRenewed
+        | StepBegun
+        | WorkerAck
+        | AcksConfirmed
+        | StepEvaluated
+        | TargetRun
+        | RolloutDecided
+        | RolloutConcluded
+        | RolloutFinished
+    )
+    | (StreamPaused | StreamResumed | RuleOverridden | OverrideLifted | PositionSteered)
 )
-UNSIGNED = (Note, Acknowledged)
+UNSIGNED = (AuditNote, WorkerAck)
 
 
 def new_id() -> str:

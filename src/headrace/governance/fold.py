@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from headrace.durations import milliseconds
-from headrace.errors import HeadraceError, InvalidFiles, Refused
+from headrace.config.units import milliseconds
+from headrace.core.errors import HeadraceError, InvalidFiles, Refused
 from headrace.governance import events as e
-from headrace.governance import exceptions, execution, proposals, steps
-from headrace.governance.book import Act, Book, Handling
-from headrace.governance.chain import Record, Request, Statement, unlink
-from headrace.governance.policy import FILE, parse_policy
-from headrace.governance.resources import Ungovernable, resources_of
+from headrace.governance import intervention_rules, proposal_rules, rollout_rules
+from headrace.governance.chain import AuditRecord, AuditRequest, Statement, unlink
+from headrace.governance.policy import POLICY_FILE, parse_policy
+from headrace.governance.resources import InvalidTree, resources_of
 from headrace.governance.signatures import verifies
+from headrace.governance.state import EventContext, GovernanceState, Transition
 
 
-class Reading(NamedTuple):
+class FoldResult(NamedTuple):
     """What became of one record."""
 
-    record: Record
-    request: Request | None = None
+    record: AuditRecord
+    request: AuditRequest | None = None
     statement: Statement | None = None
     #: The person whose signature was verified.
     by: str = ""
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
     repeat: bool = False
 
 
-def fold(book: Book, record: Record, pin: str | None = None) -> Reading:
+def fold(book: GovernanceState, record: AuditRecord, pin: str | None = None) -> FoldResult:
     """A record joins the chain if it names the head; it takes effect only if the rules allow it.
 
     So the chain reads the same whatever the rules. Raises only if a signature cannot be checked, and
@@ -38,7 +38,7 @@ def fold(book: Book, record: Record, pin: str | None = None) -> Reading:
         request = unlink(record, book.head)
         statement = request.read()
         if book.requests.get(statement.id) == request.digest:
-            reading = Reading(record, request, statement, repeat=True)
+            reading = FoldResult(record, request, statement, repeat=True)
         else:
             if not record.broker_time and not isinstance(statement.body, e.UNSIGNED):
                 raise Refused(
@@ -46,19 +46,21 @@ def fold(book: Book, record: Record, pin: str | None = None) -> Reading:
                 )
             act, effect = _admit_or_refuse(book, request, record.time, pin)
             _carry_out(book, act, statement, effect)
-            reading = Reading(record, request, statement, act.by)
+            reading = FoldResult(record, request, statement, act.by)
     except Refused as error:
-        reading = Reading(record, request, statement, fault=str(error))
+        reading = FoldResult(record, request, statement, fault=str(error))
     if request:
         book.hashes.append(record.hash)
     return reading
 
 
-def _admit_or_refuse(book: Book, request: Request, time: int, pin: str | None) -> tuple[Act, Handling]:
+def _admit_or_refuse(
+    book: GovernanceState, request: AuditRequest, time: int, pin: str | None
+) -> tuple[EventContext, Transition]:
     """Content that trips a parser would otherwise stop every reader at this record for ever."""
     try:
         return admit(book, request, time, pin)
-    except (InvalidFiles, Ungovernable) as error:
+    except (InvalidFiles, InvalidTree) as error:
         raise Refused(str(error)) from None
     except (HeadraceError, OSError, MemoryError):
         raise
@@ -66,7 +68,9 @@ def _admit_or_refuse(book: Book, request: Request, time: int, pin: str | None) -
         raise Refused(f"its content cannot be read: {type(error).__name__}") from None
 
 
-def admit(book: Book, request: Request, time: int, pin: str | None = None) -> tuple[Act, Handling]:
+def admit(
+    book: GovernanceState, request: AuditRequest, time: int, pin: str | None = None
+) -> tuple[EventContext, Transition]:
     """Raises unless the request would take effect at that time. Changes nothing."""
     statement = request.read()
     if not e.is_id(statement.id):
@@ -75,36 +79,38 @@ def admit(book: Book, request: Request, time: int, pin: str | None = None) -> tu
         raise Refused(f"the id {statement.id} belongs to another request")
     signed = not isinstance(statement.body, e.UNSIGNED)
     by = _signer(book, request, statement, time, pin) if signed else ""
-    act = Act(statement.id, request.digest, by, request.key, time)
+    act = EventContext(statement.id, request.digest, by, request.key, time)
     body = statement.body
     effect = (
         _init(book, act, statement, body)
-        if isinstance(body, e.Initialised)
+        if isinstance(body, e.GovernanceInitialised)
         else _RULES[type(body)](book, act, body)
     )
     next(effect)
     return act, effect
 
 
-def _carry_out(book: Book, act: Act, statement: Statement, effect: Handling) -> None:
+def _carry_out(book: GovernanceState, act: EventContext, statement: Statement, effect: Transition) -> None:
     next(effect, None)
     book.requests[act.id] = act.digest
     body = statement.body
-    if isinstance(body, e.UnderLease) and (rollout := book.proposals[body.proposal].rollout):
-        released = isinstance(body, e.Renewed) and body.release
+    if isinstance(body, e.LeaseEvent) and (rollout := book.proposals[body.proposal].rollout):
+        released = isinstance(body, e.LeaseRenewed) and body.release
         rollout.lease.expires = act.time + (0 if released else milliseconds(book.policy.rollout.lease))
 
 
-def _signer(book: Book, request: Request, statement: Statement, time: int, pin: str | None) -> str:
+def _signer(
+    book: GovernanceState, request: AuditRequest, statement: Statement, time: int, pin: str | None
+) -> str:
     body = statement.body
-    if isinstance(body, e.Initialised):
+    if isinstance(body, e.GovernanceInitialised):
         if book.governed or pin not in (None, request.digest):
             raise Refused("the environment has another first policy")
-        by = parse_policy(body.files.get(FILE, ""), statement.environment).owner(request.key)
+        by = parse_policy(body.files.get(POLICY_FILE, ""), statement.environment).owner(request.key)
     elif not book.governed or (statement.pin, statement.environment) != (book.pin, book.environment):
         raise Refused("it was signed for another environment")
-    elif isinstance(body, e.UnderLease):
-        by = execution.holder(book, body, request.key)
+    elif isinstance(body, e.LeaseEvent):
+        by = rollout_rules.lease_holder(book, body, request.key)
     else:
         by = book.policy.owner(request.key)
     if by is None:
@@ -115,12 +121,17 @@ def _signer(book: Book, request: Request, statement: Statement, time: int, pin: 
         raise Refused("it was signed on another history than this log's")
     if time > statement.deadline:
         raise Refused("it reached the log too long after it was signed; check this machine's clock")
-    if isinstance(body, e.Proposed | e.Approved | e.Rejected) and statement.policy != book.version():
+    if (
+        isinstance(body, e.ChangeProposed | e.ChangeApproved | e.ChangeRejected)
+        and statement.policy != book.version()
+    ):
         raise Refused("the policy has changed since it was signed; do it again")
     return by
 
 
-def _init(book: Book, act: Act, statement: Statement, body: e.Initialised) -> Handling:
+def _init(
+    book: GovernanceState, act: EventContext, statement: Statement, body: e.GovernanceInitialised
+) -> Transition:
     resources = resources_of(body.files)
     yield
     book.pin, book.environment, book.first, book.tree = (
@@ -133,32 +144,32 @@ def _init(book: Book, act: Act, statement: Statement, body: e.Initialised) -> Ha
     book.note_people()
 
 
-def _note(book: Book, act: Act, body: e.Note) -> Handling:
+def _note(book: GovernanceState, act: EventContext, body: e.AuditNote) -> Transition:
     if body.action.startswith(("change", "rollout", "override", "seek", "connector.")):
         raise Refused("an event of change control needs a signature")
     yield
 
 
-_RULES: dict[type, Callable[[Book, Act, Any], Handling]] = {
-    e.Note: _note,
-    e.Proposed: proposals.propose,
-    e.Approved: proposals.approve,
-    e.Rejected: proposals.reject,
-    e.Revoked: proposals.revoke,
-    e.Leased: execution.lease,
-    e.Concluded: execution.conclude,
-    e.Finished: execution.finish,
-    e.Renewed: steps.renew,
-    e.Begun: steps.begin,
-    e.Acknowledged: steps.acknowledge,
-    e.Confirmed: steps.confirm,
-    e.Judged: steps.judge,
-    e.TargetRun: steps.run_target,
-    e.Decided: steps.decide,
-    e.Paused: exceptions.pause,
-    e.Resumed: exceptions.resume,
-    e.Overridden: exceptions.override,
-    e.Steered: exceptions.steer,
-    e.Lifted: exceptions.lift,
-    e.Reviewed: exceptions.review,
+_RULES: dict[type, Callable[[GovernanceState, EventContext, Any], Transition]] = {
+    e.AuditNote: _note,
+    e.ChangeProposed: proposal_rules.propose,
+    e.ChangeApproved: proposal_rules.approve,
+    e.ChangeRejected: proposal_rules.reject,
+    e.ChangeRevoked: proposal_rules.revoke,
+    e.LeaseTaken: rollout_rules.lease,
+    e.RolloutConcluded: rollout_rules.conclude,
+    e.RolloutFinished: rollout_rules.finish,
+    e.LeaseRenewed: rollout_rules.renew,
+    e.StepBegun: rollout_rules.begin,
+    e.WorkerAck: rollout_rules.acknowledge,
+    e.AcksConfirmed: rollout_rules.confirm,
+    e.StepEvaluated: rollout_rules.evaluate,
+    e.TargetRun: rollout_rules.run_target,
+    e.RolloutDecided: rollout_rules.decide,
+    e.StreamPaused: intervention_rules.pause,
+    e.StreamResumed: intervention_rules.resume,
+    e.RuleOverridden: intervention_rules.override,
+    e.PositionSteered: intervention_rules.steer,
+    e.OverrideLifted: intervention_rules.lift,
+    e.ChangeReviewed: intervention_rules.review,
 }

@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
-from headrace.documents import Location, Section, parse_document, suggestion
-from headrace.durations import Duration
-from headrace.errors import InvalidFiles
+from headrace.config.documents import Location, Section, parse_document, suggestion
+from headrace.config.units import Duration
+from headrace.core.errors import InvalidFiles
 from headrace.governance.events import Risk
 from headrace.governance.signatures import public_key
 
-FILE = "ops/policy.yaml"
+POLICY_FILE = "ops/policy.yaml"
 #: The policy's name as a resource.
 POLICY = "policy"
 
@@ -31,14 +31,14 @@ class Person(Section):
     roles: Names = ()
 
 
-class Need(Section):
+class ApprovalRequirement(Section):
     role: str | None = None
     approvals: StrictInt = Field(default=1, ge=0, le=20)
     #: How long an approval counts.
     lifetime: Duration = timedelta(days=3)
 
 
-class Rule(Need):
+class ApprovalRule(ApprovalRequirement):
     resource: Names = ("*",)
     environment: Names = ("*",)
     risk: Risk | None = None
@@ -52,7 +52,7 @@ class Rule(Need):
         )
 
 
-class Thresholds(Section):
+class RolloutThresholds(Section):
     canary_percent: Percent = 25.0
     min_records: StrictInt = Field(default=100, ge=1)
     #: Of records, beyond what the proposal expects.
@@ -66,13 +66,13 @@ class Thresholds(Section):
 class Policy(Section):
     version: Literal[1] = 1
     people: dict[str, Person]
-    rules: tuple[Rule, ...]
+    rules: tuple[ApprovalRule, ...]
     #: Roles by right.
     may: dict[Right, Names] = Field(default_factory=dict)
-    rollback: Need = Need(approvals=0)
+    rollback: ApprovalRequirement = ApprovalRequirement(approvals=0)
     proposal_lifetime: Duration = timedelta(days=7)
     break_glass_lifetime: Duration = timedelta(hours=1)
-    rollout: Thresholds = Thresholds()
+    rollout: RolloutThresholds = RolloutThresholds()
 
     def owner(self, key: str) -> str | None:
         return next((name for name, person in self.people.items() if key in person.key), None)
@@ -101,7 +101,9 @@ class Policy(Section):
             for other in {self.owner(key) for key in person.key} - {name}:
                 yield ["people", name, "key"], f"{name} has the key of {other}; one key is one person"
         roles = [role for person in self.people.values() for role in set(person.roles)]
-        needs: list[tuple[Location, Need]] = [(["rules", n], rule) for n, rule in enumerate(self.rules)]
+        needs: list[tuple[Location, ApprovalRequirement]] = [
+            (["rules", n], rule) for n, rule in enumerate(self.rules)
+        ]
         for place, need in [*needs, (["rollback"], self.rollback)]:
             if need.approvals and need.role is None:
                 yield place, "say whose approvals count, with `role`"
@@ -119,7 +121,7 @@ class Policy(Section):
 @lru_cache(maxsize=16)
 def parse_policy(text: str, environment: str) -> Policy:
     """Raises InvalidFiles."""
-    document = parse_document(text, FILE)
+    document = parse_document(text, POLICY_FILE)
     policy = document.parse(Policy)
     faults = list(policy.faults())
     if not any(rule.approvals and rule.covers(POLICY, environment, "high") for rule in policy.rules):

@@ -1,110 +1,136 @@
-"""The rules of proposing, approving and withdrawing."""
+"""`change init`: putting an environment under its first policy.
 
-from headrace.durations import milliseconds
-from headrace.errors import Refused
-from headrace.governance import events as e
-from headrace.governance.book import Act, Approval, Book, Handling, Proposal, Word, require_reason
-from headrace.governance.policy import FILE, POLICY, parse_policy
-from headrace.governance.quorum import empty_seats, require_covered, seats, settle, state_at
-from headrace.governance.resources import affected, changed, resources_of
-from headrace.governance.states import OPEN, State
+Making proposals: of the workspace as it stands, and of a rollback by hand.
+"""
 
-#: How far a signer's clock may be ahead of the broker's.
-SKEW_MS = 300_000
+from dataclasses import asdict
+from typing import Any
 
-
-def propose(book: Book, act: Act, body: e.Proposed) -> Handling:
-    book.require(act.by, "rollback" if body.undoes else "breakGlass" if body.break_glass else "propose")
-    if not (after := affected(book.tree, body.changes)):
-        raise Refused(f"the files are what {book.environment} runs already; there is nothing to propose")
-    if body.base != {name: book.version(name) for name in after} or body.risks.keys() != after.keys():
-        raise Refused("its base is not what is running now; propose it again")
-    if POLICY in after:
-        parse_policy(changed(book.tree, body.changes).get(FILE, ""), book.environment)
-    life = book.policy.break_glass_lifetime if body.break_glass else book.policy.proposal_lifetime
-    if not act.time < body.expires <= act.time + milliseconds(life) + SKEW_MS:
-        raise Refused(f"it must expire within {life}; check this machine's clock")
-    if not all(0 <= share <= 100 for share in (body.expect.stricter, body.expect.looser)):
-        raise Refused("an expected difference is a percentage, from 0 to 100")
-    if body.undoes or body.break_glass:
-        require_reason(body.reason)
-    if body.undoes and (body.break_glass or body.changes != undoing(book, body.undoes)):
-        raise Refused(f"a rollback must restore just what {body.undoes} replaced")
-    if body.break_glass and (len(after) > 1 or POLICY in after):
-        raise Refused(f"break-glass covers one stream, join or connector, and this has {', '.join(after)}")
-    require_covered(book, body)
-    yield
-    proposal = Proposal(act.id, act.digest, act.by, act.time, body, after, len(book.verified))
-    book.proposals[act.id] = proposal
-    proposal.move(State.PENDING_APPROVAL)
-    settle(book, proposal, act.time)
+from headrace.config.units import milliseconds
+from headrace.connectors.config.files import load_connectors
+from headrace.contracts.workspace import Workspace
+from headrace.core.clock import now_ms
+from headrace.core.errors import Finding, InvalidFiles, Refused
+from headrace.governance.actions import find_proposal
+from headrace.governance.audit_log import CONFIG, AuditLog
+from headrace.governance.events import (
+    ChangeProposed,
+    Changes,
+    ExpectedDifference,
+    GovernanceInitialised,
+    Risk,
+)
+from headrace.governance.files import checked_out, read_tree, require_no_secrets
+from headrace.governance.fold import admit
+from headrace.governance.policy import POLICY_FILE, parse_policy
+from headrace.governance.proposal_rules import rollback_changes
+from headrace.governance.quorum import state_at
+from headrace.governance.resources import affected, changes_between
+from headrace.governance.signatures import Signer
+from headrace.governance.state import OPEN, GovernanceState, signed
+from headrace.kafka.transactions import AUDIT_MESSAGE_BYTES
+from headrace.ops.apply.workspace import apply
+from headrace.ops.check import CheckReport, check
+from headrace.ops.check.report import CheckFinding
+from headrace.ops.risk import assess_risk
 
 
-def undoing(book: Book, id: str) -> e.Changes:
-    """The changes that withdraw a proposal. It goes one step back, so no one walks the history alone."""
-    proposal = book.proposal(id)
-    if proposal.state != State.SUCCEEDED or any(book.history[name][-1] != id for name in proposal.after):
-        raise Refused(f"{id} is not the version that is running, so it cannot be rolled back")
-    if proposal.content.undoes or POLICY in proposal.after:
-        raise Refused("a rollback, or a change of policy, is undone by a new proposal")
-    before = book.tree_at(book.verified.index(id))
-    changes = {path: before.get(path) for path in proposal.content.changes}
-    old = resources_of(before)
-    if affected(book.tree, changes) != {name: old.get(name, {}) for name in proposal.after}:
-        raise Refused(f"later changes share files with {id}; undo it by a new proposal")
-    return changes
+def init(workspace: Workspace, log: AuditLog, signer: Signer, *, afresh: bool = False) -> str:
+    """Applies the workspace, so that it is what runs, and records it. Gives the digest to pin.
+
+    With `afresh` it begins anew beside an earlier first policy, and applies nothing. That binds only
+    readers whose pin is then changed.
+    """
+    if not afresh and (book := log.book()).governed:
+        raise Refused(f"{log.env.name} is governed already, and its pin is {book.pin}")
+    workspace.streams(), workspace.joins(), load_connectors(workspace)
+    require_no_secrets(tree := read_tree(workspace.root))
+    request = signed(GovernanceState(), GovernanceInitialised(files=tree), signer, now_ms(), log.env.name)
+    admit(GovernanceState(), request, now_ms())
+    if not afresh:
+        apply(workspace, log.env)
+    log.cluster.ensure([(log.topic, 1, CONFIG)])
+    wanted, found = {**CONFIG, "max.message.bytes": str(AUDIT_MESSAGE_BYTES)}, log.cluster.config(log.topic)
+    if differing := {name: value for name, value in wanted.items() if found.get(name) != value}:
+        log.cluster.configure(log.topic, differing)
+    AuditLog(log.cluster, founding=request.digest).append(request)
+    if not afresh and log.book().pin != request.digest:
+        raise Refused(f"someone else put {log.env.name} under a policy meanwhile; see `headrace audit log`")
+    return request.digest
 
 
-def approve(book: Book, act: Act, body: e.Approved) -> Handling:
-    """One that has succeeded as a low risk can still be vouched for, as a high one."""
-    proposal = book.proposal(body.proposal)
-    late = proposal.state == State.SUCCEEDED and not proposal.vouched
-    if not late:
-        require_state(book, proposal, act.time, *OPEN)
-    if (body.digest, body.base) != (proposal.digest, proposal.content.base):
-        raise Refused(f"the signature is for other content than that of {proposal.id}")
-    if act.by in book.aliases(proposal.author):
-        raise Refused(f"{act.by} is the author of {proposal.id}, and cannot approve it; ask someone else")
-    _require_approver(book, proposal, act.by)
-    if body.expires <= act.time:
-        raise Refused("the approval has expired already; check this machine's clock")
-    yield
-    proposal.approvals[act.by] = Approval(act.by, act.key, act.time, body.expires)
-    if late:
-        proposal.vouched = not empty_seats(book, proposal, act.time, "high")
-    settle(book, proposal, act.time)
+_ALIKE = ExpectedDifference()
+_SAMPLE = 1_000
 
 
-def reject(book: Book, act: Act, body: e.Rejected) -> Handling:
-    proposal = book.proposal(body.proposal)
-    if body.digest != proposal.digest:
-        raise Refused(f"the signature is for other content than that of {proposal.id}")
-    _require_approver(book, proposal, act.by)
-    yield from _close(book, act, proposal, body.reason, "rejected")
+def propose(
+    workspace: Workspace,
+    log: AuditLog,
+    signer: Signer,
+    *,
+    reason: str = "",
+    expect: ExpectedDifference = _ALIKE,
+    break_glass: bool = False,
+) -> str:
+    """Gives the proposal's id; that of the author's open one, if that proposes the very same."""
+    book = log.governed()
+    tree = read_tree(workspace.root)
+    require_no_secrets(changes := changes_between(book.tree, tree))
+    report = _checked(workspace, book, log) if changes else CheckReport(None, (), ())
+    risks = assess_risk(book.tree, tree, now_ms())
+    # Recent records can raise a risk, and never lower one.
+    risks |= {
+        name: "high"
+        for one in report.changes
+        if one.risk == "high" and (name := f"{one.kind}/{one.name}") in risks
+    }
+    findings = tuple(_line(one) for one in report.findings if one.kind != "fixture")
+    if POLICY_FILE in changes and (
+        caution := parse_policy(tree[POLICY_FILE], log.env.name).caution(log.env.name)
+    ):
+        findings += (f"{POLICY_FILE}:1: warning: {caution}",)
+    impact = {name: asdict(one) for name, one in report.impact.items() if f"stream/{name}" in risks}
+    terms = {"reason": reason, "expect": expect, "break_glass": break_glass}
+    return _submit(log, book, _body(book, changes, risks, findings=findings, impact=impact, **terms), signer)
 
 
-def revoke(book: Book, act: Act, body: e.Revoked) -> Handling:
-    proposal = book.proposal(body.proposal)
-    if act.by != proposal.author:
-        _require_approver(book, proposal, act.by)
-    yield from _close(book, act, proposal, body.reason, "revoked")
+def _checked(workspace: Workspace, book: GovernanceState, log: AuditLog) -> CheckReport:
+    """Refuses what could never run. Whether to make a breaking change is for the approvers."""
+    require_sound(workspace)
+    apply(workspace, log.env, dry_run=True)
+    with checked_out(book.tree) as running:
+        return check(workspace, running.root, env=log.env, sample=_SAMPLE)
 
 
-def _close(book: Book, act: Act, proposal: Proposal, reason: str, how: str) -> Handling:
-    require_state(book, proposal, act.time, *OPEN, State.DRAFT)
-    yield
-    proposal.closing = Word(act.by, act.time, f"{how}: {reason}" if reason else how)
-    proposal.move(State.REVOKED)
+def require_sound(workspace: Workspace) -> None:
+    if errors := [one for one in check(workspace).findings if one.severity == "error"]:
+        raise InvalidFiles(Finding(one.file, one.line, f"{one}; {one.fix}") for one in errors)
 
 
-def require_state(book: Book, proposal: Proposal, time: int, *states: State) -> None:
-    if (state := state_at(book, proposal, time)) not in states:
-        why = f" ({proposal.closing.reason})" if proposal.closing else ""
-        raise Refused(f"{proposal.id} is {state}{why}, and this needs it {' or '.join(states)}")
+def _line(remark: CheckFinding) -> str:
+    return f"{remark.file}:{remark.line}: {remark.severity}: {remark}"
 
 
-def _require_approver(book: Book, proposal: Proposal, name: str) -> None:
-    wanted = seats(book, proposal.content) + seats(book, proposal.content, "high")
-    roles = {role for seat in wanted for role in seat.roles}
-    if not book.policy.roles(name) & roles:
-        raise Refused(f"{name} has no say on {proposal.id}: that takes one of the roles {sorted(roles)}")
+def propose_rollback(log: AuditLog, name: str, signer: Signer, reason: str) -> str:
+    """Gives the id of a proposal that withdraws the named one. It is executed like any other."""
+    id = find_proposal(book := log.governed(), name).id
+    changes = rollback_changes(book, id)
+    risks: dict[str, Risk] = dict.fromkeys(affected(book.tree, changes), "high")
+    return _submit(log, book, _body(book, changes, risks, reason=reason, undoes=id), signer)
+
+
+def _body(book: GovernanceState, changes: Changes, risks: dict[str, Risk], **terms: Any) -> ChangeProposed:
+    life = book.policy.break_glass_lifetime if terms.get("break_glass") else book.policy.proposal_lifetime
+    base = {name: book.version(name) for name in risks}
+    return ChangeProposed(
+        changes=changes, base=base, risks=risks, expires=now_ms() + milliseconds(life), **terms
+    )
+
+
+def _submit(log: AuditLog, book: GovernanceState, body: ChangeProposed, signer: Signer) -> str:
+    author, terms = book.policy.owner(signer.key), ("changes", "base", "expect", "undoes", "break_glass")
+    for one in book.proposals.values():
+        same = all(getattr(one.content, term) == getattr(body, term) for term in terms)
+        if same and one.author == author and state_at(book, one, now_ms()) in OPEN:
+            return one.id
+    return log.submit(body, signer)

@@ -6,25 +6,25 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import PurePosixPath
 
-from headrace.documents import parse_document
-from headrace.errors import ConfigError
+from headrace.config.documents import parse_document
+from headrace.core.errors import ConfigError
 from headrace.governance.events import Changes, Files
-from headrace.governance.policy import FILE, POLICY
+from headrace.governance.policy import POLICY, POLICY_FILE
 
 _ENTRY = re.compile(r"(pipelines|connectors)/([^./][^/]*)\.(?i:ya?ml)")
 _KEPT = re.compile(r"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*\.(?i:avsc)")
 
 
-class Ungovernable(ConfigError):
+class InvalidTree(ConfigError):
     """The files do not make a tree of resources."""
 
 
 def is_entry(path: str) -> bool:
     """Whether the file makes a resource."""
-    return path == FILE or bool(_ENTRY.fullmatch(path))
+    return path == POLICY_FILE or bool(_ENTRY.fullmatch(path))
 
 
-def keeper(path: str) -> str | None:
+def kept_schema_owner(path: str) -> str | None:
     """The stream whose earlier schema the file is. `check` holds changes to those too."""
     match = _KEPT.fullmatch(path)
     return f"stream/{match[1]}" if match and _inside(path, path) == path else None
@@ -53,21 +53,21 @@ def resources_of(tree: Mapping[str, str]) -> dict[str, Files]:
     for path in sorted(filter(is_entry, tree)):
         resource, reads = describe(path, tree[path])
         if missing := [one for one in reads if one not in tree]:
-            raise Ungovernable(f"{path} reads {missing[0]}, which is missing")
+            raise InvalidTree(f"{path} reads {missing[0]}, which is missing")
         if resource in found:
-            raise Ungovernable(f"{path} is a second file for {resource}; remove one")
+            raise InvalidTree(f"{path} is a second file for {resource}; remove one")
         found[resource] = {one: tree[one] for one in (path, *reads)}
     for path in tree:
-        if (stream := keeper(path)) and stream in found:
+        if (stream := kept_schema_owner(path)) and stream in found:
             found[stream][path] = tree[path]
     if both := tree.keys() & {str(folder) for path in tree for folder in PurePosixPath(path).parents}:
-        raise Ungovernable(f"{min(both)} is both a file and a folder")
+        raise InvalidTree(f"{min(both)} is both a file and a folder")
     if unread := set(tree).difference(*found.values()):
-        raise Ungovernable(f"nothing reads {min(unread)}")
+        raise InvalidTree(f"nothing reads {min(unread)}")
     return found
 
 
-def changed(tree: Mapping[str, str], changes: Changes) -> Files:
+def with_changes(tree: Mapping[str, str], changes: Changes) -> Files:
     return {path: text for path, text in {**tree, **changes}.items() if text is not None}
 
 
@@ -77,7 +77,7 @@ def changes_between(old: Mapping[str, str], new: Mapping[str, str]) -> Changes:
 
 def affected(tree: Files, changes: Changes) -> dict[str, Files]:
     """The new files of each resource that the changes touch; none for one that they remove."""
-    old, new = resources_of(tree), resources_of(changed(tree, changes))
+    old, new = resources_of(tree), resources_of(with_changes(tree, changes))
     return {name: new.get(name, {}) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
 
 
@@ -92,7 +92,7 @@ def contract_of(files: Files) -> Iterator[tuple[str, str]]:
 def _inside(path: str, entry: str) -> str:
     plain = posixpath.normpath(path)
     if plain.startswith(("/", ".")) or len(plain.encode()) > 250 or not plain.isprintable() or "\\" in plain:
-        raise Ungovernable(
+        raise InvalidTree(
             f"{entry}: {path} is hidden, too long or outside the workspace, so it cannot be governed"
         )
     return plain

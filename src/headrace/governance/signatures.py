@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
-from headrace.errors import ConfigError, Unreachable
+from headrace.core.errors import ConfigError, Unreachable
 
 #: A signature made for anything else, such as a git commit, is of no use here.
 _NAMESPACE = "change@headrace"

@@ -8,13 +8,11 @@ from pathlib import Path
 
 from confluent_kafka import KafkaException, TopicPartition
 
-from headrace import kafka
-from headrace.local.jars import kafka_jars
-from headrace.local.ports import is_listening
-from headrace.local.process import Process
-from headrace.local.programs import java
-from headrace.settings import local_environment
-from headrace.stackdir import HOST, Ports
+from headrace.config.settings import local_environment
+from headrace.config.stack_directory import HOST, StackPorts
+from headrace.kafka import clients
+from headrace.local.downloads import java, kafka_jars
+from headrace.local.process import ServiceProcess, is_listening
 
 ONE_NODE = {
     "process.roles": "broker,controller",
@@ -63,7 +61,7 @@ _FOREIGN_OPTIONS = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _PROBE = "headrace.up"
 
 
-def launch(process: Process, ports: Ports, further: Mapping[str, str]) -> None:
+def launch(process: ServiceProcess, ports: StackPorts, further: Mapping[str, str]) -> None:
     launch_node(process, _properties(ports, further), new_cluster_id())
 
 
@@ -72,7 +70,7 @@ def new_cluster_id() -> str:
 
 
 def launch_node(
-    process: Process, properties: Mapping[str, str], cluster: str, options: Sequence[str] = ()
+    process: ServiceProcess, properties: Mapping[str, str], cluster: str, options: Sequence[str] = ()
 ) -> None:
     """`properties` and the JVM's `options` go over a lone node's. `cluster` counts at the first launch."""
     jvm: list[str | Path] = [java(), *_JVM, *options, "-cp", kafka_jars() / "*"]
@@ -85,15 +83,15 @@ def launch_node(
     process.launch([*jvm, "kafka.Kafka", "server.properties"], _variables())
 
 
-def is_ready(ports: Ports) -> bool:
+def is_ready(ports: StackPorts) -> bool:
     """Both coordinators answer. Asking also creates their topics, which no later client then waits for."""
     if not is_listening(ports.kafka):
         return False
     env = local_environment(ports)
     eager = {"retry.backoff.ms": 20, "reconnect.backoff.ms": 20}
-    reader = kafka.consumer(env, _PROBE, eager)
+    reader = clients.consumer(env, _PROBE, eager)
     try:
-        kafka.producer(env, {**eager, "transactional.id": _PROBE}).init_transactions(5)
+        clients.producer(env, {**eager, "transactional.id": _PROBE}).init_transactions(5)
         reader.committed([TopicPartition("__consumer_offsets", 0)], timeout=5)
     except KafkaException:
         return False
@@ -102,7 +100,7 @@ def is_ready(ports: Ports) -> bool:
     return True
 
 
-def _properties(ports: Ports, further: Mapping[str, str]) -> dict[str, str]:
+def _properties(ports: StackPorts, further: Mapping[str, str]) -> dict[str, str]:
     plain, controller = f"PLAINTEXT://{HOST}:{ports.kafka}", f"CONTROLLER://{HOST}:{ports.controller}"
     properties = {
         **ONE_NODE,
@@ -115,11 +113,11 @@ def _properties(ports: Ports, further: Mapping[str, str]) -> dict[str, str]:
     return properties
 
 
-def _is_formatted(process: Process) -> bool:
+def _is_formatted(process: ServiceProcess) -> bool:
     return (process.directory / "data" / "meta.properties").exists()
 
 
-def _format(process: Process, jvm: list[str | Path], cluster: str) -> None:
+def _format(process: ServiceProcess, jvm: list[str | Path], cluster: str) -> None:
     tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "--config=server.properties"]
     # The tool ends too soon to gain from the optimising compiler.
     process.launch([*jvm, "-XX:TieredStopAtLevel=1", *tool], _variables())

@@ -1,17 +1,46 @@
-"""A service's process, which outlives the command that starts it."""
+"""Ports on loopback.
+
+A service's process, which outlives the command that starts it.
+"""
 
 import contextlib
 import fcntl
 import os
+import random
 import signal
+import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from headrace.errors import Unreachable
-from headrace.stackdir import StackDirectory
+from headrace.config.stack_directory import HOST, StackDirectory
+from headrace.core.errors import Unreachable
+
+# Below the ranges that systems give to outgoing connections, one of which could otherwise take the
+# port of a service while it is stopped.
+_RANGE = range(20_000, 32_000)
+
+
+def is_free(port: int) -> bool:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def free_port(besides: Collection[int] = ()) -> int:
+    candidates = random.SystemRandom().sample(_RANGE, len(_RANGE))
+    return next(port for port in candidates if port not in besides and is_free(port))
+
 
 _START_SECONDS = 120
 _STOP_SECONDS = 30
@@ -26,7 +55,7 @@ exec "$@"
 Command = Sequence[str | Path]
 
 
-class Process:
+class ServiceProcess:
     def __init__(self, stack: StackDirectory, service: str) -> None:
         self._stack, self._service = stack, service
         self._pid_file = stack.pid_file(service)

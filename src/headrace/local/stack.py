@@ -12,14 +12,13 @@ import redis
 from filelock import FileLock
 from msgspec.structs import asdict
 
-from headrace.envfile import LOCAL, read_environment
-from headrace.errors import ConfigError, Unreachable
+from headrace.config.environment_file import LOCAL, read_environment
+from headrace.config.settings import Environment, load_environment, local_environment
+from headrace.config.stack_directory import HOST, SERVICES, StackDirectory, StackPorts
+from headrace.core.errors import ConfigError, Unreachable
 from headrace.local import broker
-from headrace.local.ports import free_port, is_free, is_listening
-from headrace.local.process import Process
-from headrace.local.programs import redis_server
-from headrace.settings import Environment, load_environment, local_environment
-from headrace.stackdir import HOST, SERVICES, Ports, StackDirectory
+from headrace.local.downloads import redis_server
+from headrace.local.process import ServiceProcess, free_port, is_free, is_listening
 
 _OWNERS = {"kafka": "kafka", "controller": "kafka", "registry": "registry", "redis": "redis"}
 
@@ -44,7 +43,7 @@ class Stack:
         self.root = root
         self._broker, self._registry_login = broker, registry_login
         self._directory = StackDirectory(root)
-        self._processes = {service: Process(self._directory, service) for service in SERVICES}
+        self._processes = {service: ServiceProcess(self._directory, service) for service in SERVICES}
 
     def up(self) -> Environment:
         """Starts what is not running, and returns once all of it answers."""
@@ -98,7 +97,7 @@ class Stack:
                 process.stop(kill=True)
             raise
 
-    def _claim_ports(self) -> Ports:
+    def _claim_ports(self) -> StackPorts:
         """Keeps each former port that is still ours or free."""
         former = self._directory.ports()
         kept = (
@@ -109,7 +108,7 @@ class Stack:
         self._stop_all()  # whatever still runs is half started, half stopped, or has a stale path or address
         for name in _OWNERS:
             kept[name] = kept.get(name) or free_port(besides=kept.values())
-        ports = Ports(**kept)
+        ports = StackPorts(**kept)
         self._directory.write(ports, up=False)
         return ports
 
@@ -122,7 +121,7 @@ class Stack:
         for service in reversed(SERVICES):
             self._processes[service].stop()
 
-    def _start(self, ports: Ports, *services: str) -> None:
+    def _start(self, ports: StackPorts, *services: str) -> None:
         launch = {"kafka": self._launch_kafka, "redis": self._launch_redis, "registry": self._launch_registry}
         for service in services:
             if not self._processes[service].running:
@@ -130,14 +129,14 @@ class Stack:
         for service in services:
             self._processes[service].wait_until(partial(READY[service], ports))
 
-    def _launch_kafka(self, process: Process, ports: Ports) -> None:
+    def _launch_kafka(self, process: ServiceProcess, ports: StackPorts) -> None:
         broker.launch(process, ports, self._broker)
 
-    def _launch_redis(self, process: Process, ports: Ports) -> None:
+    def _launch_redis(self, process: ServiceProcess, ports: StackPorts) -> None:
         options = ["--bind", HOST, "--port", str(ports.redis), "--appendonly", "yes", "--save", ""]
         process.launch([redis_server(), *options], {**os.environ, "LC_ALL": "C"})
 
-    def _launch_registry(self, process: Process, ports: Ports) -> None:
+    def _launch_registry(self, process: ServiceProcess, ports: StackPorts) -> None:
         command = [sys.executable, "-m", "headrace.local.registry", local_environment(ports).bootstrap]
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         if login := self._registry_login:
@@ -145,7 +144,7 @@ class Stack:
         process.launch([*command, str(ports.registry)], variables)
 
 
-def _redis_is_ready(ports: Ports) -> bool:
+def _redis_is_ready(ports: StackPorts) -> bool:
     try:
         with redis.Redis(HOST, ports.redis, socket_timeout=1) as client:
             return is_listening(ports.redis) and bool(client.ping())
@@ -153,7 +152,7 @@ def _redis_is_ready(ports: Ports) -> bool:
         return False
 
 
-READY: Mapping[str, Callable[[Ports], bool]] = {
+READY: Mapping[str, Callable[[StackPorts], bool]] = {
     "kafka": broker.is_ready,
     "redis": _redis_is_ready,
     "registry": lambda ports: is_listening(ports.registry),

@@ -5,18 +5,17 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from headrace.client.catalog import Catalog, key_of
-from headrace.client.join_manifest import JoinManifest
-from headrace.client.manifest import OLDEST, Manifest, Move, Place
-from headrace.clock import now_ms, parse_time
-from headrace.cluster import Cluster
+from headrace.catalog.catalog import Catalog, manifest_key
+from headrace.catalog.join_manifest import JoinManifest
+from headrace.catalog.ledger import last_entries, next_offsets
+from headrace.catalog.manifest import OLDEST, Manifest, OffsetMove, TopicOffset
 from headrace.contracts.pipeline import check_position
-from headrace.errors import ConfigError, Refused
+from headrace.core.clock import now_ms, parse_time
+from headrace.core.errors import ConfigError, Refused
+from headrace.governance.actions import authorise
 from headrace.governance.signatures import Signer
-from headrace.ops.change.steering import authorise
-from headrace.ops.status import next_offsets
-from headrace.pipelines.ledger import last_entries
-from headrace.scans import Partition
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.records import Partition
 
 PAST_GAP = "past-gap"
 
@@ -29,7 +28,7 @@ def seek(
     partition: int | None = None,
     reason: str = "",
     signer: Signer | None = None,
-) -> Move:
+) -> OffsetMove:
     """`to` is `earliest`, `latest`, a time, an offset or `past-gap`. Workers follow within seconds."""
     manifest, cluster = catalog.find_join(name) or catalog.get(name), catalog.cluster
     if isinstance(manifest, JoinManifest) and to != PAST_GAP:
@@ -53,46 +52,46 @@ def seek(
             raise Refused(f"a topic that {name} reads was made again meanwhile; nothing was moved")
         return None if move in now.moves else replace(now, moves=(*now.moves, move))
 
-    catalog.update(key_of(manifest), moved)
+    catalog.update(manifest_key(manifest), moved)
     return move
 
 
-def move_of(reason: str, places: Sequence[Place]) -> Move:
-    return Move(now_ms(), getpass.getuser(), reason, tuple(places))
+def move_of(reason: str, places: Sequence[TopicOffset]) -> OffsetMove:
+    return OffsetMove(now_ms(), getpass.getuser(), reason, tuple(places))
 
 
-def places_at(cluster: Cluster, partitions: list[Partition], position: str) -> list[Place]:
+def places_at(cluster: Cluster, partitions: list[Partition], position: str) -> list[TopicOffset]:
     try:
         check_position(position)
     except ValueError as error:
         raise ConfigError(str(error)) from None
     if position == "earliest":
-        return [Place(*partition, OLDEST) for partition in partitions]
+        return [TopicOffset(*partition, OLDEST) for partition in partitions]
     offsets = (
         cluster.ends(partitions)
         if position == "latest"
         else cluster.offsets_at(partitions, parse_time(position))
     )
-    return [Place(*partition, offsets[partition]) for partition in partitions]
+    return [TopicOffset(*partition, offsets[partition]) for partition in partitions]
 
 
-def _at_offset(cluster: Cluster, partitions: list[Partition], offset: int) -> list[Place]:
+def _at_offset(cluster: Cluster, partitions: list[Partition], offset: int) -> list[TopicOffset]:
     if len(partitions) > 1:
         raise ConfigError("an offset belongs to one partition; name it with --partition")
     ((partition, span),) = cluster.spans(partitions).items()
     if not span.start <= offset <= span.stop:
         raise ConfigError(f"{partition} can be read from offsets {span.start} to {span.stop}")
-    return [Place(*partition, offset)]
+    return [TopicOffset(*partition, offset)]
 
 
 def _past_gaps(
     cluster: Cluster, manifest: Manifest | JoinManifest, partitions: list[Partition]
-) -> list[Place]:
+) -> list[TopicOffset]:
     """Moves only partitions whose next record is gone, so that nothing is judged twice."""
     entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions)
     spans = cluster.spans(partitions)
     places = [
-        Place(*partition, OLDEST if offset < spans[partition].start else spans[partition].stop)
+        TopicOffset(*partition, OLDEST if offset < spans[partition].start else spans[partition].stop)
         for partition, offset in next_offsets(manifest, entries, spans).items()
         if not spans[partition].start <= offset <= spans[partition].stop
     ]

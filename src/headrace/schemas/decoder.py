@@ -12,22 +12,20 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.schemas.adapters import NotColumnar
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.columns import build, to_frame, visible
-from headrace.schemas.digests import digests
-from headrace.schemas.encoding import encoder
-from headrace.schemas.forms import FormOptions
-from headrace.schemas.framing import Framing, Headers, Positions, Sorted, frame, sort_batch
-from headrace.schemas.json_columnar import ColumnarJson
-from headrace.schemas.json_records import JsonConverter, Notes
-from headrace.schemas.json_text import parse_object
-from headrace.schemas.matching import added_paths
-from headrace.schemas.reference import ReferenceReader
-from headrace.schemas.types import Misfit
-from headrace.schemas.unknown import cut_times, to_json, unknown_values
-from headrace.schemas.violation import UnknownSchema, Violation
-from headrace.schemas.writers import Findings, Part, Writer, violation
+from headrace.schemas.avro.codec import AvroCodec, DecodedGroup, DecodeFindings, violation
+from headrace.schemas.avro.columnar import NotColumnar
+from headrace.schemas.avro.encoding import encoder
+from headrace.schemas.avro.reference import ReferenceReader
+from headrace.schemas.envelope import Framing, FramingGroups, Headers, Positions, frame, group_by_framing
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.forms import FormOptions, digests
+from headrace.schemas.json.codec import ColumnarJson
+from headrace.schemas.json.records import ConversionNotes, JsonConverter
+from headrace.schemas.model.columns import build, to_frame, visible
+from headrace.schemas.model.json_data import cut_times, parse_object, to_json, unknown_values
+from headrace.schemas.model.resolution import added_paths
+from headrace.schemas.model.types import FieldError
+from headrace.schemas.model.violations import UnknownSchema, Violation
 
 #: Ids are given in sequence. A larger one in a value is more likely its first bytes, which may be personal.
 _LIKELY_IDS = 2**20
@@ -39,19 +37,19 @@ _NO_SUCH_SCHEMA = Violation(
 )
 #: A registry's ids lie closer together than this.
 _ID_RANGE = 2**24
-_FINDINGS = [each.name for each in fields(Findings)]
+_FINDINGS = [each.name for each in fields(DecodeFindings)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoded(Findings):
-    reader: AvroSchema
+class DecodedBatch(DecodeFindings):
+    reader: RecordSchema
     #: The positions in the batch that have a row in `frame`, ascending.
     rows: Positions
     #: An enum has the symbol that was written, even one that the reader lacks.
     frame: pl.DataFrame
     #: The registered schemas that decoded Avro records were written with.
     writers: frozenset[int | UUID]
-    parts: Sequence[Part] = field(repr=False)
+    parts: Sequence[DecodedGroup] = field(repr=False)
 
     @cached_property
     def resolved(self) -> pl.DataFrame:
@@ -82,7 +80,7 @@ class Decoded(Findings):
             result[part.positions] = digests(part.type, part.records, options)
         return result[self.rows]
 
-    def placed(self, positions: Sequence[int]) -> "Decoded":
+    def placed(self, positions: Sequence[int]) -> "DecodedBatch":
         """For some records of a larger batch, which stand at these ascending positions in it."""
         at = np.array(positions, np.intp)
         moved: dict[str, Any] = {
@@ -91,7 +89,7 @@ class Decoded(Findings):
         parts = [part._replace(positions=at[part.positions]) for part in self.parts]
         return replace(self, rows=at[self.rows], parts=parts, **moved)
 
-    def merged(self, other: "Decoded") -> "Decoded":
+    def merged(self, other: "DecodedBatch") -> "DecodedBatch":
         """With other records of the same batch, under the same reader."""
         rows = np.concatenate([self.rows, other.rows])
         order = np.argsort(rows)
@@ -106,17 +104,17 @@ class Decoded(Findings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Found(Findings):
-    parts: list[Part] = field(default_factory=list)
+class _Found(DecodeFindings):
+    parts: list[DecodedGroup] = field(default_factory=list)
     writers: set[int | UUID] = field(default_factory=set)
 
 
 class Decoder:
     def __init__(
         self,
-        reader: AvroSchema,
+        reader: RecordSchema,
         reader_id: int,
-        lookup: Callable[[int | UUID], AvroSchema],
+        lookup: Callable[[int | UUID], RecordSchema],
         *,
         always_json: bool = False,
         rewrites: bool = False,
@@ -129,19 +127,23 @@ class Decoder:
         self._reader, self._lookup, self._always_json = reader, lookup, always_json
         self._json = JsonConverter(reader.root, timezones, personal, keep=not drops_unknown)
         self._prefix, self._encode = frame(reader_id, b""), encoder(reader.root)
-        self._writers: dict[Framing, Writer | Violation] = {}
+        self._writers: dict[Framing, AvroCodec | Violation] = {}
 
-    def decode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> Decoded:
+    def decode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> DecodedBatch:
         """Raises only what `lookup` does on an outage. No record's result depends on another record."""
-        batch = Sorted([], list(range(len(values))), {}) if self._always_json else sort_batch(values, headers)
+        batch = (
+            FramingGroups([], list(range(len(values))), {})
+            if self._always_json
+            else group_by_framing(values, headers)
+        )
         found = _Found(violations={at: [Violation("framing", "", why)] for at, why in batch.unframed.items()})
-        for framing, positions in batch.avro:
+        for framing, positions in batch.framed:
             self._read_avro(framing, values, positions, found)
         self._read_json(values, batch.json, found)
         if self._drops_unknown:
             found.kept.clear()
         rows, records = _in_order(self._reader, found.parts)
-        return Decoded(
+        return DecodedBatch(
             reader=self._reader,
             rows=rows,
             frame=records,
@@ -152,7 +154,7 @@ class Decoder:
 
     def decode_among(
         self, values: Sequence[bytes], headers: Sequence[Headers], positions: Sequence[int]
-    ) -> Decoded:
+    ) -> DecodedBatch:
         """Only the records at these ascending positions."""
         return self.decode([values[at] for at in positions], [headers[at] for at in positions]).placed(
             positions
@@ -166,7 +168,7 @@ class Decoder:
     def _is_record(self, value: bytes, start: int) -> bool:
         try:
             self._own.read(value, start)
-        except Misfit:
+        except FieldError:
             return False
         return True
 
@@ -194,16 +196,16 @@ class Decoder:
             if writer.unknown:
                 found.unknown.update(dict.fromkeys(part.positions.tolist(), writer.unknown))
 
-    def _writer(self, framing: Framing) -> Writer | Violation:
+    def _writer(self, framing: Framing) -> AvroCodec | Violation:
         if framing not in self._writers:
             try:
                 written, prefix = self._lookup(framing.ref).root, self._prefix if self._raw else None
-                self._writers[framing] = Writer(written, self._reader.root, framing.start, prefix)
+                self._writers[framing] = AvroCodec(written, self._reader.root, framing.start, prefix)
             except UnknownSchema as error:
                 shown = not framing.start or (isinstance(framing.ref, int) and framing.ref < _LIKELY_IDS)
                 hidden = error.rule == _NO_SUCH_SCHEMA.rule and not shown
                 return _NO_SUCH_SCHEMA if hidden else Violation(error.rule, "", str(error))
-            except Misfit as misfit:
+            except FieldError as misfit:
                 message = f"under schema {framing.ref}, the {'field' if misfit.path else 'record'} {misfit}"
                 self._writers[framing] = Violation("wrong_schema", misfit.path, message)
         return self._writers[framing]
@@ -217,7 +219,9 @@ class Decoder:
 
     def _read_json(self, values: Sequence[bytes], positions: list[int], found: _Found) -> None:
         if positions and self._columnar_json and (sure := self._columnar_json.read(values, positions)):
-            found.parts.append(Part(np.array(sure.positions, np.intp), self._reader.root, sure.records))
+            found.parts.append(
+                DecodedGroup(np.array(sure.positions, np.intp), self._reader.root, sure.records)
+            )
             found.encoded.update(zip(sure.positions, sure.values, strict=True))
             found.cut.update(sure.cut)
             found.kept.update({at: to_json(cut_times(times)) for at, times in sure.cut.items()})
@@ -226,16 +230,16 @@ class Decoder:
         for position in positions:
             try:
                 records[position] = self._convert(parse_object(values[position]), position, found)
-            except Misfit as misfit:
+            except FieldError as misfit:
                 found.violations[position] = [violation("json", misfit)]
         if records:
             root = self._reader.root
             found.parts.append(
-                Part(np.array(list(records), np.intp), root, build(root, list(records.values())))
+                DecodedGroup(np.array(list(records), np.intp), root, build(root, list(records.values())))
             )
 
     def _convert(self, document: dict[str, Any], position: int, found: _Found) -> Any:
-        notes = Notes()
+        notes = ConversionNotes()
         record = self._json.convert(document, notes)
         if notes.violations:
             found.violations[position] = list(notes.violations.values())
@@ -255,7 +259,7 @@ class Decoder:
 
 
 def _in_order(
-    reader: AvroSchema, parts: Sequence[Part], fallbacks: bool = False
+    reader: RecordSchema, parts: Sequence[DecodedGroup], fallbacks: bool = False
 ) -> tuple[Positions, pl.DataFrame]:
     if not parts:
         return np.empty(0, np.intp), reader.empty_frame.clone()

@@ -15,17 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from headrace.schemas.decoder import Decoded
-from headrace.schemas.digests import digests
-from headrace.schemas.forms import FormOptions, blank_form, form
-from headrace.schemas.matching import matched, sources
-from headrace.schemas.types import Type, within
-from headrace.schemas.writers import Part
+from headrace.schemas.avro.codec import DecodedGroup
+from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.forms import FormOptions, blank_form, digests, form
+from headrace.schemas.model.resolution import matched, sources
+from headrace.schemas.model.types import Type, within
 
-Prints = NDArray[np.uint64]
+FingerprintArray = NDArray[np.uint64]
 
 
-class Basis(NamedTuple):
+class FingerprintBasis(NamedTuple):
     """It is stored. Each member is sorted by path."""
 
     #: The form of each field's default.
@@ -37,10 +36,10 @@ class Basis(NamedTuple):
 
 
 class Fingerprinter:
-    def __init__(self, decoded: Decoded, ignore: Collection[str]) -> None:
+    def __init__(self, decoded: DecodedBatch, ignore: Collection[str]) -> None:
         self._decoded, self._options = decoded, FormOptions(frozenset(ignore))
         self._bases = [_basis(part.type, part.writer, self._options) for part in decoded.parts]
-        self._digests: dict[tuple[int, FormOptions], Prints] = {}
+        self._digests: dict[tuple[int, FormOptions], FingerprintArray] = {}
         counts = cache(lambda path: not any(within(path, ignored) for ignored in ignore))
         #: By position: a hash of the times that the columns hold only in part.
         self._cut = {
@@ -49,12 +48,12 @@ class Fingerprinter:
             if (texts := [text for path, text in times if counts(path)])
         }
 
-    def own(self) -> Iterator[tuple[Part, Basis, Prints]]:
+    def own(self) -> Iterator[tuple[DecodedGroup, FingerprintBasis, FingerprintArray]]:
         """Each part's fingerprints, under its own basis."""
         for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
             yield part, basis, self._whole(index, self._options) ^ _hash(basis)
 
-    def under(self, other: Basis | None) -> Iterator[tuple[Part, Prints]]:
+    def under(self, other: FingerprintBasis | None) -> Iterator[tuple[DecodedGroup, FingerprintArray]]:
         """What each part's records would have had under another basis, or in version 1 for None.
 
         Leaves out the parts that have that basis, and those of another record type.
@@ -65,7 +64,7 @@ class Fingerprinter:
             elif other != basis and (options := _options_for(part.type, basis, other, self._options)):
                 yield part, self._whole(index, options) ^ _hash(other)
 
-    def _whole(self, index: int, options: FormOptions) -> Prints:
+    def _whole(self, index: int, options: FormOptions) -> FingerprintArray:
         """With what the columns do not hold."""
         decoded, part, found = self._decoded, self._decoded.parts[index], self._digest(index, options)
         if decoded.whole or decoded.marks:
@@ -79,7 +78,7 @@ class Fingerprinter:
             found = found ^ np.array([self._cut.get(at, 0) for at in part.positions.tolist()], np.uint64)
         return found
 
-    def _digest(self, index: int, options: FormOptions) -> Prints:
+    def _digest(self, index: int, options: FormOptions) -> FingerprintArray:
         if (index, options) not in self._digests:
             part = self._decoded.parts[index]
             self._digests[index, options] = digests(part.type, part.records, options)
@@ -87,7 +86,7 @@ class Fingerprinter:
 
 
 @lru_cache(maxsize=1024)
-def _basis(stored: Type, writer: Type | None, options: FormOptions) -> Basis:
+def _basis(stored: Type, writer: Type | None, options: FormOptions) -> FingerprintBasis:
     fields = [field for node in stored.walk() for field in node.fields]
     records = [pair for pair in matched(writer, stored) if pair[1].kind == "record"] if writer else []
     absent = {
@@ -96,7 +95,7 @@ def _basis(stored: Type, writer: Type | None, options: FormOptions) -> Basis:
         for field, source in zip(read.fields, sources(written, read), strict=True)
         if source is None
     }
-    return Basis(
+    return FingerprintBasis(
         tuple(sorted({f.type.path: blank_form(f, f.type.path, options) for f in fields}.items())),
         tuple(sorted(absent)),
         tuple(sorted({(read.path, written.name) for written, read in records})),
@@ -104,7 +103,7 @@ def _basis(stored: Type, writer: Type | None, options: FormOptions) -> Basis:
 
 
 @lru_cache(maxsize=1024)
-def _hash(basis: Basis) -> np.uint64:
+def _hash(basis: FingerprintBasis) -> np.uint64:
     return np.uint64(xxh3_64_intdigest(msgspec.msgpack.encode(basis)))
 
 
@@ -116,7 +115,9 @@ def _version_1(stored: Type, options: FormOptions) -> FormOptions:
 
 
 @lru_cache(maxsize=1024)
-def _options_for(stored: Type, own: Basis, other: Basis, options: FormOptions) -> FormOptions | None:
+def _options_for(
+    stored: Type, own: FingerprintBasis, other: FingerprintBasis, options: FormOptions
+) -> FormOptions | None:
     """None if the two are of different record types."""
     for node in stored.walk():
         if node.kind == "record" and not _same_type(node, own, other):
@@ -128,7 +129,7 @@ def _options_for(stored: Type, own: Basis, other: Basis, options: FormOptions) -
     return options if agree else options._replace(defaults=theirs)
 
 
-def _same_type(reader: Type, own: Basis, other: Basis) -> bool:
+def _same_type(reader: Type, own: FingerprintBasis, other: FingerprintBasis) -> bool:
     """An alias is an earlier name of the reader's type. Two aliases may well be two types."""
     ours, theirs = ({name for path, name in one.names if path == reader.path} for one in (own, other))
     if not (ours and theirs) or ours & theirs:

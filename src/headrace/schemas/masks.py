@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.personal import holds
-from headrace.schemas.scalars import decimal_text
-from headrace.schemas.types import NO_DEFAULT, Field, Type
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.model.types import NO_DEFAULT, Field, Type, decimal_text, holds_personal
 
 Convert = Callable[[Any], Any]
 Hash = Callable[[bytes], str]
@@ -22,11 +20,11 @@ _PLAIN = ("boolean", "int", "long", "float", "double", "string", "enum")
 class Mask:
     """`hashed` are the personal paths that are hashed. All other personal paths are redacted."""
 
-    def __init__(self, schema: AvroSchema, personal: Collection[str], hashed: Collection[str]) -> None:
+    def __init__(self, schema: RecordSchema, personal: Collection[str], hashed: Collection[str]) -> None:
         self._root, self._personal, self._hashed = schema.root, personal, hashed
         #: Those of `hashed` that can be: single values, in no union, recursion or map with personal keys.
         self.reached: set[str] = set()
-        self.schema = AvroSchema.parse(json.dumps(self._declared(schema.root, set())))
+        self.schema = RecordSchema.parse(json.dumps(self._declared(schema.root, set())))
 
     def converter(self, digest: Hash) -> Convert:
         """From a decoded record to a decoded masked record."""
@@ -34,11 +32,11 @@ class Mask:
 
     def _treatment(self, node: Type) -> str:
         path, held = node.path, node.inner if node.kind == "optional" else node
-        if not holds(path, self._personal) or node.kind == "null":
+        if not holds_personal(path, self._personal) or node.kind == "null":
             return "keep"
         if held.kind not in _CONTAINERS:
             return "hash" if path in self._hashed and held.kind not in ("union", "recursion") else "redact"
-        whole = path in self._personal and not holds(path, set(self._hashed) - {path})
+        whole = path in self._personal and not holds_personal(path, set(self._hashed) - {path})
         return "redact" if whole or f"{path}{{key}}" in self._personal else "open"
 
     def _converter(self, node: Type, digest: Hash) -> Convert:

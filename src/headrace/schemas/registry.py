@@ -13,10 +13,10 @@ from uuid import UUID
 
 from cachetools import LRUCache
 
-from headrace.errors import Blocked, ConfigError, Refused, Unreachable
-from headrace.schemas.avro import AvroSchema, NotARecord
-from headrace.schemas.violation import UnknownSchema as UnknownSchema
-from headrace.settings import RegistrySettings
+from headrace.config.settings import RegistrySettings
+from headrace.core.errors import Blocked, ConfigError, Refused, Unreachable
+from headrace.schemas.format import NotARecord, RecordSchema
+from headrace.schemas.model.violations import UnknownSchema
 
 # Confluent's client takes a third of a second to import, so it waits for the first Registry.
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class _NoSuchRoute(Unreachable):
     """A 404 that says nothing about what was asked for."""
 
 
-class Registered(NamedTuple):
+class LatestSchema(NamedTuple):
     id: int
     version: int
     #: AVRO, PROTOBUF or JSON.
@@ -56,7 +56,7 @@ class Registry:
         except (ValueError, TypeError, OSError) as error:
             reason = "its url must start with http:// or https://" if "Invalid url" in str(error) else error
             raise ConfigError(f"The schema registry's settings are wrong: {reason}") from None
-        self._schemas: dict[int | UUID, AvroSchema] = {}
+        self._schemas: dict[int | UUID, RecordSchema] = {}
         #: Each answer that can go out of date is kept with the time at which it was asked for.
         self._missing: LRUCache[int | UUID, tuple[float, str, str]] = LRUCache(_MISSING_IDS)
         self._misses = deque([-math.inf] * _MISSES, _MISSES)
@@ -64,7 +64,7 @@ class Registry:
         self._lacked_guids = -math.inf
         self._lock = threading.Lock()
 
-    def schema(self, ref: int | UUID, since: float | None = None) -> AvroSchema:
+    def schema(self, ref: int | UUID, since: float | None = None) -> RecordSchema:
         """Cached. Raises UnknownSchema only on an answer that was asked for after the monotonic time `since`.
 
         A producer registers a schema before it writes. So if `since` is after the record was read, a schema
@@ -86,7 +86,7 @@ class Registry:
         except Refused:  # The id may be the first bytes of a value with no framing, so it is not shown.
             raise self._outage("it refuses to give the schema that a record names") from None
 
-    def cached(self, ref: int | UUID, since: float) -> AvroSchema | None:
+    def cached(self, ref: int | UUID, since: float) -> RecordSchema | None:
         """As `schema`, but None where that would send a request."""
         if ref in self._schemas:
             return self._schemas[ref]
@@ -103,23 +103,23 @@ class Registry:
             raise _not_registered(ref)
         return None
 
-    def latest(self, subject: str) -> Registered | None:
+    def latest(self, subject: str) -> LatestSchema | None:
         found: Any = self._ask(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
-        return found and Registered(found.schema_id, found.version, found.schema.schema_type or "AVRO")
+        return found and LatestSchema(found.schema_id, found.version, found.schema.schema_type or "AVRO")
 
-    def find(self, subject: str, schema: AvroSchema) -> int | None:
+    def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
         found = self._ask(
             lambda: self._client.lookup_schema(subject, _as_sent(schema)), _NO_SUBJECT, _NO_SCHEMA
         )
         return found.schema_id if found else None
 
-    def compatible(self, subject: str, schema: AvroSchema) -> bool:
+    def compatible(self, subject: str, schema: RecordSchema) -> bool:
         """Whether the subject's own compatibility level would take the schema. Writes nothing."""
         test = self._client.test_compatibility_all_versions
         return self._ask(lambda: test(subject, _as_sent(schema)), _NO_SUBJECT, _NO_VERSION) is not False
 
-    def register(self, subject: str, schema: AvroSchema) -> int:
+    def register(self, subject: str, schema: RecordSchema) -> int:
         """Raises Refused if the subject will not take it."""
         return self._register(subject, _as_sent(schema))
 
@@ -181,12 +181,12 @@ class Registry:
         self._lacked_guids = asked
         return None
 
-    def _parse(self, ref: int | UUID, schema: Schema) -> AvroSchema:
+    def _parse(self, ref: int | UUID, schema: Schema) -> RecordSchema:
         if schema.schema_type not in (None, "AVRO"):
             raise UnknownSchema(f"schema {ref} is {schema.schema_type}, and only Avro is supported")
         references = self._references(schema, {})
         try:
-            return AvroSchema.parse(schema.schema_str or "", list(references.values()))
+            return RecordSchema.parse(schema.schema_str or "", list(references.values()))
         except ValueError as error:
             rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
             raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
@@ -231,7 +231,7 @@ def _not_registered(ref: int | UUID) -> UnknownSchema:
     return UnknownSchema(f"schema {ref} is not in the registry")
 
 
-def _as_sent(schema: AvroSchema) -> Schema:
+def _as_sent(schema: RecordSchema) -> Schema:
     from confluent_kafka.schema_registry import Schema
 
     return Schema(schema.text)

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from headrace.ops.bench import Bench
+    from headrace.pipelines.gate.offline import InMemoryGate
 
 
 @pytest.fixture
-def headrace_gate(request: pytest.FixtureRequest) -> Callable[..., "Bench"]:
+def headrace_gate(request: pytest.FixtureRequest) -> Callable[..., "InMemoryGate"]:
     """`headrace_gate(stream, workspace=".")` is a gate that has seen nothing. Paths start at the rootdir."""
-    from headrace.client.workspace import Workspace
-    from headrace.ops.bench import Bench
+    from headrace.contracts.workspace import Workspace
+    from headrace.pipelines.gate.offline import InMemoryGate
 
-    def open_gate(stream: str, workspace: str | Path = ".") -> Bench:
-        return Bench(Workspace(request.config.rootpath / workspace).stream(stream))
+    def open_gate(stream: str, workspace: str | Path = ".") -> InMemoryGate:
+        return InMemoryGate(Workspace(request.config.rootpath / workspace).stream(stream))
 
     return open_gate

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.client.workspace import Workspace
+from headrace.contracts.workspace import Workspace
 from tests.edits import COUNT, MINOR, SCHEMA, TRANSITIVE, c, errors, example, field, judged
 
 

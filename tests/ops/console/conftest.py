@@ -13,14 +13,14 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from headrace.example import shop
-from headrace.example.files import write_workspace
-from headrace.example.partner import serve_partner
-from headrace.ops.console.tokens import running_consoles
+from headrace.config.settings import load_environment
+from headrace.demo import shop
+from headrace.demo.files import write_workspace
+from headrace.demo.partner import serve_partner
+from headrace.ops.console.access import running_consoles
 from headrace.ops.monitor.watch import judge_once
-from headrace.settings import load_environment
+from tests.kafka_workspace import KafkaWorkspace, eventually
 from tests.programs import program
-from tests.site import Site, eventually
 
 OFFLINE = [
     "--disable-gpu",
@@ -35,9 +35,11 @@ OFFLINE = [
 def served(stack, tmp_path_factory):
     root = tmp_path_factory.mktemp("console")
     write_workspace(root)
-    site = Site(root, replace(load_environment(stack.root, "local"), prefix=f"t{uuid.uuid4().hex[:8]}."))
+    deployment = KafkaWorkspace(
+        root, replace(load_environment(stack.root, "local"), prefix=f"t{uuid.uuid4().hex[:8]}.")
+    )
     with serve_partner(root), (root / "log").open("w") as log:
-        site.apply()
+        deployment.apply()
         options = (
             "--only",
             "gate,connectors,console",
@@ -48,25 +50,27 @@ def served(stack, tmp_path_factory):
             "--log-format",
             "json",
         )
-        site.spawn("-m", "headrace", "run", *options, stdout=log, stderr=subprocess.STDOUT)
+        deployment.spawn("-m", "headrace", "run", *options, stdout=log, stderr=subprocess.STDOUT)
         try:
-            orders = site.workspace.stream("orders")
-            sent = shop.send_orders(orders, site.catalog).total() + 2 * shop.send_from_broken_build(
-                orders, site.catalog
+            orders = deployment.workspace.stream("orders")
+            sent = shop.send_orders(orders, deployment.catalog).total() + 2 * shop.send_from_broken_build(
+                orders, deployment.catalog
             )
-            shop.send_drivers(site.workspace.stream("drivers"), site.catalog)
+            shop.send_drivers(deployment.workspace.stream("drivers"), deployment.catalog)
             eventually(
-                lambda: (now := site.status("orders"))["received"] == sent + 500 and not now["in_flight"]
+                lambda: (
+                    (now := deployment.status("orders"))["received"] == sent + 500 and not now["in_flight"]
+                )
             )
-            judge_once(site.workspace, site.env)
+            judge_once(deployment.workspace, deployment.env)
             (note,) = running_consoles(root, "test")
             lines = lambda: [json.loads(line) for line in (root / "log").read_text().splitlines()]  # noqa: E731
             metrics = re.search(r"metrics are at (\S+)/metrics", str(lines()))[1]
             headers = {"Authorization": f"Bearer {note.tokens.operator}"}
             with httpx.Client(base_url=note.url, headers=headers, timeout=60, trust_env=False) as api:
-                yield SimpleNamespace(site=site, note=note, api=api, metrics=metrics, log=lines)
+                yield SimpleNamespace(deployment=deployment, note=note, api=api, metrics=metrics, log=lines)
         finally:
-            site.close()
+            deployment.close()
 
 
 @pytest.fixture(scope="module")

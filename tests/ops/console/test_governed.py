@@ -6,16 +6,16 @@ import subprocess
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.ops.console.tokens import running_consoles
+from headrace.ops.console.access import running_consoles
 from tests.events import write_stream
-from tests.governed import Governed
-from tests.site import eventually
+from tests.governance.deployment import GovernedDeployment
+from tests.kafka_workspace import eventually
 
 
-def test_they_show_the_approved_files_and_follow_streams_that_come_and_go(site):
-    site.stream("partitions: 1")
-    worker = site.spawn("-m", "headrace", "run", "--only", "gate,console", "--console", "0")
-    (note,) = eventually(lambda: running_consoles(site.root, "test"))
+def test_they_show_the_approved_files_and_follow_streams_that_come_and_go(deployment):
+    deployment.stream("partitions: 1")
+    worker = deployment.spawn("-m", "headrace", "run", "--only", "gate,console", "--console", "0")
+    (note,) = eventually(lambda: running_consoles(deployment.root, "test"))
 
     def get(path):
         """The process that answers starts anew at `change init`, and may drop a call then."""
@@ -33,12 +33,12 @@ def test_they_show_the_approved_files_and_follow_streams_that_come_and_go(site):
         return states == dict.fromkeys(names, "running") and streams == set(names) and get("readyz") == "ok\n"
 
     eventually(lambda: runs("events"))
-    governed = Governed(site)
-    write_stream(site.root, "more", "partitions: 1")
+    governed = GovernedDeployment(deployment)
+    write_stream(deployment.root, "more", "partitions: 1")
     assert governed.execute(governed.approved()) == "SUCCEEDED"
     eventually(lambda: runs("events", "more"))
 
-    (site.root / "pipelines/more.yaml").unlink()
+    (deployment.root / "pipelines/more.yaml").unlink()
     removal = governed.approved()
     governed.edit("minimum: 0", "minimum: 12345")
     assert list(json.loads(get("api/overview"))["streams"]) == ["events", "more"]
@@ -50,10 +50,10 @@ def test_they_show_the_approved_files_and_follow_streams_that_come_and_go(site):
     assert worker.wait(60) == 0
 
 
-def test_under_json_logs_the_error_that_ends_a_worker_is_a_line_of_json_too(site):
-    site.stream()
-    (site.root / "pipelines/events.yaml").write_text("contract: nowhere.yaml\n")
-    worker = site.spawn("-m", "headrace", "run", "--log-format", "json", stderr=subprocess.PIPE)
+def test_under_json_logs_the_error_that_ends_a_worker_is_a_line_of_json_too(deployment):
+    deployment.stream()
+    (deployment.root / "pipelines/events.yaml").write_text("contract: nowhere.yaml\n")
+    worker = deployment.spawn("-m", "headrace", "run", "--log-format", "json", stderr=subprocess.PIPE)
     lines = [json.loads(line) for line in worker.communicate(timeout=60)[1].splitlines()]
     assert (worker.returncode, lines[-1]["level"]) == (2, "error")
     assert "pipelines/events.yaml" in lines[-1]["message"]

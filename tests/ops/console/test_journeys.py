@@ -9,30 +9,27 @@ import httpx
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.client.audit import Audit
-from headrace.client.audit_log import AuditLog
-from headrace.example.shop import made_up_order
+from headrace.demo.shop import made_up_order
 from headrace.governance import events as e
-from headrace.ops.change.deciding import approve
-from headrace.ops.change.exceptions import override
-from headrace.ops.change.founding import init
-from headrace.ops.change.proposing import propose
-from headrace.ops.console.doors import Address
+from headrace.governance.actions import approve, override
+from headrace.governance.audit_log import AuditLog, AuditNotes
+from headrace.governance.proposals import init, propose
+from headrace.ops.console.access import ListenAddress
 from headrace.ops.metrics.definitions import METRICS
-from tests.council import key, policy
-from tests.site import eventually
+from tests.governance.driver import key, policy
+from tests.kafka_workspace import eventually
 
 MARKUP = "<img src=x onerror=alert(1)>\N{RIGHT-TO-LEFT OVERRIDE}"
 OVERRIDES = "{property: overrides, value: [{rule: enum, by: [steward]}]}"
 
 
-def refuse_one(site, number, currency):
-    before = site.status("orders")["quarantined"]
+def refuse_one(deployment, number, currency):
+    before = deployment.status("orders")["quarantined"]
     order = json.dumps(
         made_up_order(number, random.Random(number)) | {"currency": currency},
         default=lambda time: time.isoformat(timespec="milliseconds"),
     )
-    site.send(
+    deployment.send(
         [order.encode()],
         "orders",
         headers=[
@@ -40,7 +37,7 @@ def refuse_one(site, number, currency):
             ("headrace.producer", b"till" if currency == MARKUP else b"shop"),
         ],
     )
-    eventually(lambda: site.status("orders")["quarantined"] > before)
+    eventually(lambda: deployment.status("orders")["quarantined"] > before)
 
 
 def test_an_operator_sees_the_breach_acknowledges_it_and_reads_the_contract(served, page, look):
@@ -61,7 +58,7 @@ def test_an_operator_sees_the_breach_acknowledges_it_and_reads_the_contract(serv
 
 
 def test_the_charts_and_the_metrics_add_up_to_the_status(served):
-    status = served.site.status("orders")
+    status = served.deployment.status("orders")
     points = served.api.get("api/streams/orders/history?minutes=15").json()["points"]
     assert [sum(one[count] for one in points) for count in ("accepted", "quarantined")] == [
         status["accepted"],
@@ -109,12 +106,14 @@ def test_a_replay_takes_only_what_its_dry_run_tried_and_updates_leave_the_form_a
     expect(page.locator("dialog table").last).to_contain_text(re.compile(r'currency"([a-z]{3})""[A-Z]{3}"'))
     page.get_by_label("Reason").fill("build 1.1")
     look("replay")
-    refuse_one(served.site, 90_001, "gbp")
+    refuse_one(served.deployment, 90_001, "gbp")
     expect(page.locator("main tbody tr").first).to_contain_text("214")
     expect(page.get_by_label("Reason")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("dialog")).to_contain_text("213 replayed, 200 recovered")
-    event = [one for one in Audit(served.site.cluster).events() if one.action == "quarantine.replay"][-1]
+    event = [
+        one for one in AuditNotes(served.deployment.cluster).events() if one.action == "quarantine.replay"
+    ][-1]
     assert (event.by[:8], event.details["reason"]) == ("console:", "build 1.1")
     page.keyboard.press("Escape")
     page.get_by_role("button", name="Discard minimum total_amount").click()
@@ -125,7 +124,7 @@ def test_a_replay_takes_only_what_its_dry_run_tried_and_updates_leave_the_form_a
 
 
 def test_a_viewer_signs_in_reads_markup_as_text_and_is_offered_no_action(served, page, look):
-    refuse_one(served.site, 90_002, MARKUP)
+    refuse_one(served.deployment, 90_002, MARKUP)
     page.goto(f"{served.note.url}#/quarantine/orders")
     page.get_by_label("token").fill(served.note.tokens.viewer)
     look("sign-in")
@@ -149,19 +148,19 @@ def test_the_api_refuses_strangers_other_sites_and_a_viewers_acts_and_no_token_i
         == 400
     )
     assert api.get("api/streams/orders/record", params={"where": "customer_email = 'a'"}).status_code == 400
-    assert served.site.status("orders")["paused"] is None
+    assert served.deployment.status("orders")["paused"] is None
     assert api.post("api/streams/drivers/brake", json=pause).json()["changed"]
-    assert served.site.status("drivers")["paused"]["by"].startswith("console:")
+    assert served.deployment.status("drivers")["paused"]["by"].startswith("console:")
     assert "default-src 'none'" in api.get("").headers["content-security-policy"]
     assert tokens.viewer not in (log := str(served.log())) and tokens.operator not in log
-    assert served.site.json("console", "--viewer")["consoles"][0]["link"] == served.note.link("viewer")
-    taken = Address("127.0.0.1", api.base_url.port)
+    assert served.deployment.json("console", "--viewer")["consoles"][0]["link"] == served.note.link("viewer")
+    taken = ListenAddress("127.0.0.1", api.base_url.port)
     with taken.listen_nearby("a second console") as second:
         assert second.getsockname()[1] != taken.port
 
 
 def test_the_map_withholds_a_personal_position(served):
-    contract = served.site.root / "contracts/drivers.odcs.yaml"
+    contract = served.deployment.root / "contracts/drivers.odcs.yaml"
     text = contract.read_text()
     contract.write_text(f"{text}\ntags: [pii]\n")
     try:
@@ -175,14 +174,14 @@ def test_the_map_withholds_a_personal_position(served):
 
 
 def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(served, page, look):
-    site, log = served.site, AuditLog(served.site.cluster)
-    (site.root / "ops").mkdir()
-    (site.root / "ops/policy.yaml").write_text(policy())
-    contract = site.root / "contracts/orders.odcs.yaml"
+    deployment, log = served.deployment, AuditLog(served.deployment.cluster)
+    (deployment.root / "ops").mkdir()
+    (deployment.root / "ops/policy.yaml").write_text(policy())
+    contract = deployment.root / "contracts/orders.odcs.yaml"
     contract.write_text(f"{contract.read_text()}  - {OVERRIDES}\n")
-    init(site.workspace, log, key("ann"))
+    init(deployment.workspace, log, key("ann"))
     contract.write_text(contract.read_text().replace("minimum: 0", "minimum: 1000"))
-    id = propose(site.workspace, log, key("ann"), reason="No order under ten euros")
+    id = propose(deployment.workspace, log, key("ann"), reason="No order under ten euros")
     assert (
         served.api.post("api/streams/drivers/brake", json={"paused": False, "reason": "x"}).status_code == 409
     )
@@ -199,10 +198,12 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     expect(page.get_by_role("region", name="Approvals")).to_contain_text(f"change approve {id} --digest")
     approve(log, id, key("bob"))
     expect(page.get_by_role("region", name="Rollout")).to_contain_text(f"change execute {id}")
-    lease = {"proposal": id, "lease": log.submit(e.Leased(proposal=id), key("cat"))}
-    log.submit(e.Begun(step="canary", **lease), key("cat"))
+    lease = {"proposal": id, "lease": log.submit(e.LeaseTaken(proposal=id), key("cat"))}
+    log.submit(e.StepBegun(step="canary", **lease), key("cat"))
     log.submit(
-        e.Judged(step="canary", verdict="passed", evidence={"stream/orders": e.Evidence(1_000)}, **lease),
+        e.StepEvaluated(
+            step="canary", verdict="passed", evidence={"stream/orders": e.CanaryEvidence(1_000)}, **lease
+        ),
         key("cat"),
     )
     expect(page.locator(".steps li").first).to_contain_text("of 1,000 records")

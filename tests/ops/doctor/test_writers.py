@@ -7,8 +7,8 @@ from confluent_kafka.admin import (
     ResourceType,
 )
 
-from headrace.ops.acls.roles import ROLES, rights_of
-from headrace.ops.doctor.writers import judge_writers
+from headrace.ops.doctor.rights import check_writer_acls
+from headrace.ops.doctor.roles import ROLES, rights_of
 
 
 def acl(principal, name, operation="WRITE", kind="TOPIC", pattern="LITERAL", permission="ALLOW", host="*"):
@@ -26,7 +26,7 @@ WORKER = [
 
 
 def judged(acls):
-    return list(judge_writers(acls, ["a.ledger", "headrace.monitor"], ["headrace.a"]))
+    return list(check_writer_acls(acls, ["a.ledger", "headrace.monitor"], ["headrace.a"]))
 
 
 def test_no_other_role_may_write_what_decides_a_rollout():

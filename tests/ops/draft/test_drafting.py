@@ -3,14 +3,14 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from headrace.catalog.partitioner import JSON_HEADER, no_schema_lookup
 from headrace.cli.main import main
-from headrace.client.files import FileOptions, read_rows
-from headrace.client.inlet import JSON, never
-from headrace.client.judging import rule_faults
-from headrace.client.workspace import Workspace
-from headrace.errors import ConfigError
+from headrace.contracts.validation import check_rules
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError
 from headrace.ops.check import check
 from headrace.ops.draft import draft, from_file, from_subject, from_topic
+from headrace.ops.publish import FileOptions, read_rows
 from tests.edits import SCHEMA, example
 
 TABLE = """\
@@ -47,8 +47,8 @@ def drafted(root, name, text, **options):
     aliases = {alias: one.name for one in stream.schema.root.fields for alias in one.aliases}
     rows = read_rows(path, stream.schema.columns, FileOptions(**options), lambda _: None, aliases=aliases)
     values = [row.value for row in rows]
-    decoded = stream.decoder(0, never).decode(values, [[JSON]] * len(values))
-    assert (decoded.violations, decoded.unknown, rule_faults(stream, decoded)) == ({}, {}, ({}, {}))
+    decoded = stream.decoder(0, no_schema_lookup).decode(values, [[JSON_HEADER]] * len(values))
+    assert (decoded.violations, decoded.unknown, check_rules(stream, decoded)) == ({}, {}, ({}, {}))
     written = "".join((root / file).read_text() for file in done.files)
     assert not any(value in written for value in ("example.com", "Ann", "007"))
     return stream, decoded.frame
@@ -128,25 +128,25 @@ def test_a_schema_of_the_workspace_is_used_where_it_is_and_nothing_is_overwritte
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
-def test_a_draft_of_a_topic_observes_it_and_accepts_its_records(site):
-    from headrace.schemas.avro import AvroSchema
-    from headrace.schemas.framing import frame
+def test_a_draft_of_a_topic_observes_it_and_accepts_its_records(deployment):
+    from headrace.schemas.envelope import frame
+    from headrace.schemas.format import RecordSchema
     from headrace.schemas.registry import Registry
 
     fields = [{"name": name, "type": "string"} for name in ("a_id", "shop")]
-    schema = AvroSchema.parse(json.dumps({"type": "record", "name": "Sale", "fields": fields}))
-    avro, plain = site.create_topic("sales", 2), site.create_topic("clicks", 1)
-    schema_id = Registry(site.env.registry).register(f"{avro}-value", schema)
-    with site.producer() as producer:
+    schema = RecordSchema.parse(json.dumps({"type": "record", "name": "Sale", "fields": fields}))
+    avro, plain = deployment.create_topic("sales", 2), deployment.create_topic("clicks", 1)
+    schema_id = Registry(deployment.env.registry).register(f"{avro}-value", schema)
+    with deployment.producer() as producer:
         producer.produce(avro, frame(schema_id, b"\x02a\x02s"), frame(9, b"\x02s"))
         for record in LINES:
             producer.produce(plain, json.dumps(record).encode())
 
-    assert from_subject(site.env, f"{avro}-value").schema == schema
-    assert draft(site.root, "sold", from_topic(site.env, avro, "sold", 10)).partitioned == "shop"
-    draft(site.root, "clicked", from_topic(site.env, plain, "clicked", 10))
-    assert [one.pipeline.mode for one in site.workspace.streams()] == ["observe", "observe"]
-    report = check(site.workspace, env=site.env, sample=10)
+    assert from_subject(deployment.env, f"{avro}-value").schema == schema
+    assert draft(deployment.root, "sold", from_topic(deployment.env, avro, "sold", 10)).partitioned == "shop"
+    draft(deployment.root, "clicked", from_topic(deployment.env, plain, "clicked", 10))
+    assert [one.pipeline.mode for one in deployment.workspace.streams()] == ["observe", "observe"]
+    report = check(deployment.workspace, env=deployment.env, sample=10)
     assert report.findings == ()
     assert {name: (one.sampled, one.more) for name, one in report.impact.items()} == {
         "sold": (1, 0),

@@ -7,8 +7,8 @@ import subprocess
 from ruamel.yaml import YAML
 
 from headrace.ops.metrics.definitions import METRICS
+from tests.kafka_workspace import REPOSITORY
 from tests.programs import program
-from tests.site import REPOSITORY
 
 KNOWN = {metric.name: metric for metric in METRICS}
 ALERTS = REPOSITORY / "ops/alerts.yaml"

@@ -11,20 +11,20 @@ import psutil
 import pytest
 from confluent_kafka import Consumer, TopicPartition
 
-from headrace.client.brake import pause
-from headrace.client.catalog import Catalog
-from headrace.client.health import read_health
-from headrace.client.workspace import Workspace
-from headrace.clock import now_ms
-from headrace.cluster import Cluster
-from headrace.errors import Unreachable
-from headrace.ops.apply import apply
-from headrace.ops.monitor.acks import acknowledge
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.health import read_health
+from headrace.catalog.monitor import acknowledge
+from headrace.catalog.pause import pause_stream
+from headrace.config.settings import load_environment
+from headrace.contracts.workspace import Workspace
+from headrace.core.clock import now_ms
+from headrace.core.errors import Unreachable
+from headrace.kafka.cluster import Cluster
+from headrace.ops.apply.workspace import apply
 from headrace.ops.monitor.app import monitor_app
-from headrace.ops.monitor.watch import Watch, judge_once
-from headrace.settings import load_environment
+from headrace.ops.monitor.watch import StreamMonitor, judge_once
 from tests.events import event, write_stream
-from tests.site import eventually
+from tests.kafka_workspace import eventually
 
 EMAIL = "planted.person@example.com"
 COMPLETE = "slaProperties: [{property: completeness, value: 99.5, unit: percent}]"
@@ -42,15 +42,15 @@ class Hook(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hook(site, monkeypatch):
+def hook(deployment, monkeypatch):
     """Named in the site's headrace.toml, by a variable."""
     server = HTTPServer(("127.0.0.1", 0), Hook)
     server.heard, server.status = [], 200
     threading.Thread(target=server.serve_forever, args=(0.02,)).start()
     monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/t0ken")
-    with (site.root / "headrace.toml").open("a") as file:
+    with (deployment.root / "headrace.toml").open("a") as file:
         file.write('alerts = {webhook = "${HOOK}/all", owners = {"owner@example.com" = "${HOOK}/owner"}}\n')
-    site.env = load_environment(site.root, "test")
+    deployment.env = load_environment(deployment.root, "test")
     yield server
     server.shutdown()
     server.server_close()
@@ -60,27 +60,27 @@ def rule(name, implementation, engine="headrace"):
     return f"      - {{id: {name}, type: custom, engine: {engine}, implementation: {{{implementation}}}}}\n"
 
 
-def watch_of(site, clock=now_ms):
-    streams = {one.name: one for one in site.workspace.streams()}
-    return Watch(streams["events"], streams, Catalog(Cluster(site.env)), clock)
+def watch_of(deployment, clock=now_ms):
+    streams = {one.name: one for one in deployment.workspace.streams()}
+    return StreamMonitor(streams["events"], streams, Catalog(Cluster(deployment.env)), clock)
 
 
-def break_a_producer(site):
-    site.stream(account="required: true", more=COMPLETE)
+def break_a_producer(deployment):
+    deployment.stream(account="required: true", more=COMPLETE)
     names = [("headrace.producer", "shop"), ("headrace.build", "7")]
-    site.send([event(n, account=None if n < 6 else "a") for n in range(1_000)], headers=names)
-    site.drain()
-    assert site.books() == (1_000, 994, 6, 0)
+    deployment.send([event(n, account=None if n < 6 else "a") for n in range(1_000)], headers=names)
+    deployment.drain()
+    assert deployment.books() == (1_000, 994, 6, 0)
 
 
-def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(site, hook, caplog):
+def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(deployment, hook, caplog):
     caplog.set_level(logging.DEBUG)
-    break_a_producer(site)
-    assert (site.status()["health"], hook.heard) == ("unknown", [])
-    hook.status, first = 500, watch_of(site)
+    break_a_producer(deployment)
+    assert (deployment.status()["health"], hook.heard) == ("unknown", [])
+    hook.status, first = 500, watch_of(deployment)
     assert first.round().health.undelivered == 1
     hook.status = 200
-    health, (alert,) = judge_once(site.workspace, site.env)["events"]
+    health, (alert,) = judge_once(deployment.workspace, deployment.env)["events"]
     assert (health.state, alert.breach.result.value, alert.breach.result.builds) == (
         "degraded",
         99.4,
@@ -92,9 +92,9 @@ def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(site, hook
     heard = [(path, status, body["id"]) for path, status, body in hook.heard]
     assert heard == [("/t0ken/owner", 500, alert.id), ("/t0ken/owner", 200, alert.id)]
 
-    (ack,) = acknowledge(site.catalog, "events", "completeness")
-    assert site.json("ack", "events")["acknowledged"][0]["time"] == ack.time
-    status = site.status()
+    (ack,) = acknowledge(deployment.catalog, "events", "completeness")
+    assert deployment.json("ack", "events")["acknowledged"][0]["time"] == ack.time
+    status = deployment.status()
     assert (
         status["breaches"][0]["acknowledged"]["seconds"]
         == status["time_to_acknowledge"]["median_seconds"]
@@ -102,35 +102,35 @@ def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(site, hook
     )
     assert status["quarantine"]["open"] == status["quarantine_by"]["producer"]["shop"]["open"] == 6
 
-    site.send([event(n, account="a") for n in range(1_000, 1_300)])
-    site.drain(only=["gate"])
-    site.books()
-    site.drain(only=["monitor"])
+    deployment.send([event(n, account="a") for n in range(1_000, 1_300)])
+    deployment.drain(only=["gate"])
+    deployment.books()
+    deployment.drain(only=["monitor"])
     assert [(body["event"], body["breach"]["id"]) for *_, body in hook.heard[2:]] == [("end", ack.breach)]
-    eventually(lambda: site.status()["health"] == "ok")
-    pause(site.catalog, "events", "an incident")
-    assert site.status()["health"] == "paused"
+    eventually(lambda: deployment.status()["health"] == "ok")
+    pause_stream(deployment.catalog, "events", "an incident")
+    assert deployment.status()["health"] == "paused"
     assert "t0ken" not in caplog.text
 
 
-def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(site):
-    write_stream(site.root, "books")
-    site.stream(
+def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(deployment):
+    write_stream(deployment.root, "books")
+    deployment.stream(
         more=rule("silent", "silentPartition: {maxGap: 30m}")
         + rule("fresh", "freshness: {maxAge: 40m}")
         + rule("rows", "reconciliation: {with: books, maxPercent: 1}")
         + rule("sums", "reconciliation: {with: books, field: amount, maxPercent: 5}")
         + rule("nulls", "reconciliation: {with: books, field: lat, maxPercent: 5}")
     )
-    site.send([event(n, 2) for n in range(200)], "books")
-    site.send([event(n, 2) for n in range(100)])
-    site.drain()
-    site.books()
+    deployment.send([event(n, 2) for n in range(200)], "books")
+    deployment.send([event(n, 2) for n in range(100)])
+    deployment.drain()
+    deployment.books()
     times = [now_ms() + 30 * 60_000]
-    site.send([event(n, 2) for n in range(100, 194)], partition=lambda n: n % 3)
-    site.drain()
-    site.books()
-    watch = watch_of(site, lambda: times[-1])
+    deployment.send([event(n, 2) for n in range(100, 194)], partition=lambda n: n % 3)
+    deployment.drain()
+    deployment.books()
+    watch = watch_of(deployment, lambda: times[-1])
     health = watch.round().health
     found = {one.rule: (one.verdict, one.value) for one in health.results[:5] if one.rule != "fresh"}
     assert found == {
@@ -143,42 +143,44 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(si
     times.append(times[0] + 15 * 60_000)
     assert watch.round().health.state == "stale"
 
-    topic = site.topic("validated")
-    reader = Consumer({"bootstrap.servers": site.env.bootstrap, "group.id": f"{site.env.prefix}billing"})
-    ends = {message.partition(): message.offset() + 1 for message in site.read("validated")}
+    topic = deployment.topic("validated")
+    reader = Consumer(
+        {"bootstrap.servers": deployment.env.bootstrap, "group.id": f"{deployment.env.prefix}billing"}
+    )
+    ends = {message.partition(): message.offset() + 1 for message in deployment.read("validated")}
     reader.commit(offsets=[TopicPartition(topic, n, end) for n, end in ends.items()], asynchronous=False)
     reader.close()
-    assert site.status()["consumers"][f"{site.env.prefix}billing"] == {"lag": 0}
+    assert deployment.status()["consumers"][f"{deployment.env.prefix}billing"] == {"lag": 0}
 
 
-def test_a_backlog_or_a_younger_counterpart_is_no_breach(site):
-    site.stream()
-    site.send([event(n) for n in range(100)])
-    site.drain()
-    write_stream(site.root, "books")
-    site.stream(
+def test_a_backlog_or_a_younger_counterpart_is_no_breach(deployment):
+    deployment.stream()
+    deployment.send([event(n) for n in range(100)])
+    deployment.drain()
+    write_stream(deployment.root, "books")
+    deployment.stream(
         more=rule("silent", "silentPartition: {maxGap: 30m}")
         + rule("often", "frequency: {maxGap: 30m}")
         + rule("rows", "reconciliation: {with: books, maxPercent: 1}")
     )
-    site.send([event(n) for n in range(100, 200)], partition=0)
-    site.drain()
-    site.books()
+    deployment.send([event(n) for n in range(100, 200)], partition=0)
+    deployment.drain()
+    deployment.books()
     later = now_ms() + 30 * 60_000
-    site.send([event(n) for n in range(200, 204)])
-    site.send([event(n) for n in range(100, 204)], "books")
+    deployment.send([event(n) for n in range(200, 204)])
+    deployment.send([event(n) for n in range(100, 204)], "books")
 
     def verdicts():
-        return [one.verdict for one in watch_of(site, lambda: later).round().health.results[:3]]
+        return [one.verdict for one in watch_of(deployment, lambda: later).round().health.results[:3]]
 
     assert verdicts() == ["met", "met", "unknown"]
-    site.drain()
-    assert (site.books()[1], site.books("books")[1]) == (204, 104)
+    deployment.drain()
+    assert (deployment.books()[1], deployment.books("books")[1]) == (204, 104)
     assert verdicts() == ["met"] * 3
 
 
-def test_no_alert_holds_a_planted_address(site, hook, caplog):
-    site.stream(
+def test_no_alert_holds_a_planted_address(deployment, hook, caplog):
+    deployment.stream(
         account="required: true",
         note="tags: [pii], logicalTypeOptions: {maxLength: 5}",
         more=rule("refused", "violationRate: {maxPercent: 1}")
@@ -186,25 +188,25 @@ def test_no_alert_holds_a_planted_address(site, hook, caplog):
         + COMPLETE,
     )
     records = [*(event(n, note=EMAIL) for n in range(100)), EMAIL.encode()]
-    site.send(records, key=lambda _: EMAIL, headers=[("from", EMAIL)])
-    site.drain()
-    site.books()
-    health = judge_once(site.workspace, site.env)["events"].health
+    deployment.send(records, key=lambda _: EMAIL, headers=[("from", EMAIL)])
+    deployment.drain()
+    deployment.books()
+    health = judge_once(deployment.workspace, deployment.env)["events"].health
     assert {body["breach"]["result"]["rule"] for *_, body in hook.heard} == {
         "refused",
         "held",
         "completeness",
     }
-    assert "planted" not in f"{hook.heard} {health} {caplog.text} {site.status()}"
+    assert "planted" not in f"{hook.heard} {health} {caplog.text} {deployment.status()}"
 
 
 def test_expectations_show_no_personal_value_and_leave_no_file_behind(
-    site, hook, tmp_path_factory, monkeypatch
+    deployment, hook, tmp_path_factory, monkeypatch
 ):
     def expect(name, kind, arguments):
         return rule(name, f"type: expect_column_{kind}, kwargs: {{{arguments}}}", "greatExpectations")
 
-    site.stream(
+    deployment.stream(
         note="tags: [pii]",
         more=expect("mean", "mean_to_be_between", "column: amount, maxValue: 5")
         + expect("low", "min_to_be_between", "column: amount, min_value: 5")
@@ -214,17 +216,17 @@ def test_expectations_show_no_personal_value_and_leave_no_file_behind(
         + expect("empty", "values_to_be_between", "column: lon, max_value: 1")
         + expect("where", "max_to_be_between", "column: lat, max_value: 1"),
     )
-    file = site.root / "contracts/events.odcs.yaml"
+    file = deployment.root / "contracts/events.odcs.yaml"
     file.write_text(file.read_text().replace("name: lat,", "name: lat, tags: [pii],"))
-    site.send([event(n, 9, note=EMAIL, lat=48.85661) for n in range(120)])
-    site.drain()
-    site.books()
+    deployment.send([event(n, 9, note=EMAIL, lat=48.85661) for n in range(120)])
+    deployment.drain()
+    deployment.books()
     outside = tmp_path_factory.mktemp("outside")
     monkeypatch.setenv("HOME", str(outside))
     monkeypatch.setenv("TMPDIR", str(outside))
-    before = set(site.root.iterdir())
-    run = site.command("run", "--only", "monitor", "--drain")
-    found = {one["rule"]: (one["verdict"], one["value"]) for one in site.status()["objectives"][:7]}
+    before = set(deployment.root.iterdir())
+    run = deployment.command("run", "--only", "monitor", "--drain")
+    found = {one["rule"]: (one["verdict"], one["value"]) for one in deployment.status()["objectives"][:7]}
     assert found == {
         "mean": ("breached", 9),
         "low": ("met", 9),
@@ -237,24 +239,26 @@ def test_expectations_show_no_personal_value_and_leave_no_file_behind(
     kept = [
         one.value()
         for name in ("health", "monitor")
-        for one in site.read_topic(f"{site.env.prefix}headrace.{name}")
+        for one in deployment.read_topic(f"{deployment.env.prefix}headrace.{name}")
     ]
     everything = f"{run.stdout} {run.stderr} {hook.heard} {kept}"
     assert len(hook.heard) == 4 and "mean is breached" in run.stdout
     assert "planted" not in everything and "48.85" not in everything
-    assert (list(outside.iterdir()), set(site.root.iterdir())) == ([], before)
+    assert (list(outside.iterdir()), set(deployment.root.iterdir())) == ([], before)
 
 
-def test_of_two_monitors_over_sasl_one_speaks_and_each_dies_with_its_worker(site, hook, secured, monkeypatch):
-    break_a_producer(site)
-    with (site.root / "headrace.toml").open("a") as file:
+def test_of_two_monitors_over_sasl_one_speaks_and_each_dies_with_its_worker(
+    deployment, hook, secured, monkeypatch
+):
+    break_a_producer(deployment)
+    with (deployment.root / "headrace.toml").open("a") as file:
         file.write(f'{secured.toml}\n[env.secured.alerts]\nwebhook = "${{HOOK}}"\n')
     for name, value in secured.variables.items():
         monkeypatch.setenv(name, value)
     arguments = "-m", "headrace", "run", "--only", "monitor", "--env", "secured"
-    workers = [site.spawn(*arguments, stderr=subprocess.PIPE, text=True) for _ in range(2)]
-    eventually(lambda: hook.heard and site.cluster.members("headrace-monitor") == 2)
-    eventually(lambda: not site.status()["undelivered_alerts"])
+    workers = [deployment.spawn(*arguments, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    eventually(lambda: hook.heard and deployment.cluster.members("headrace-monitor") == 2)
+    eventually(lambda: not deployment.status()["undelivered_alerts"])
     children = [child for worker in workers for child in psutil.Process(worker.pid).children()]
     assert len(children) == 2
     assert [one for child in children for one in child.net_connections() if one.status == "LISTEN"] == []
@@ -263,55 +267,59 @@ def test_of_two_monitors_over_sasl_one_speaks_and_each_dies_with_its_worker(site
     logs = [worker.communicate(timeout=60)[1] for worker in workers]  # Ends once the children have too.
     assert len({body["id"] for *_, body in hook.heard}) == 1
     assert sum("breaches completeness" in log for log in logs) == 1
-    assert (workers[1].returncode, site.status()["health"]) == (0, "degraded")
+    assert (workers[1].returncode, deployment.status()["health"]) == (0, "degraded")
     assert not any("Traceback" in log or os.environ["HOOK"] in log for log in logs)
 
 
-def test_a_worker_imports_neither_faust_nor_great_expectations(site):
-    site.stream(more=COMPLETE)
+def test_a_worker_imports_neither_faust_nor_great_expectations(deployment):
+    deployment.stream(more=COMPLETE)
     code = (
         "import sys; from headrace.cli.main import main;"
         "main(['run', '--only', 'monitor', '--drain'], standalone_mode=False);"
         "sys.exit(bool({'faust', 'great_expectations'} & set(sys.modules)))"
     )
-    assert site.spawn("-c", code).wait(100) == 0
+    assert deployment.spawn("-c", code).wait(100) == 0
 
 
-def test_monitors_of_different_streams_leave_each_stream_one_speaker(site, tmp_path_factory):
+def test_monitors_of_different_streams_leave_each_stream_one_speaker(deployment, tmp_path_factory):
     other = tmp_path_factory.mktemp("other")
-    shutil.copy(site.root / "headrace.toml", other)
-    for root, own in (site.root, "ours"), (other, "theirs"):
+    shutil.copy(deployment.root / "headrace.toml", other)
+    for root, own in (deployment.root, "ours"), (other, "theirs"):
         write_stream(root, "events")
         write_stream(root, own, "partitions: 2")
-        apply(Workspace(root), site.env)
+        apply(Workspace(root), deployment.env)
     code = "import os, sys; os.chdir(sys.argv[1]); from headrace.cli.main import main; main(sys.argv[2:])"
     workers = [
-        site.spawn("-c", code, root, "run", "--only", "monitor", stderr=subprocess.PIPE, text=True)
-        for root in (site.root, other)
+        deployment.spawn("-c", code, root, "run", "--only", "monitor", stderr=subprocess.PIPE, text=True)
+        for root in (deployment.root, other)
     ]
 
     def held():
-        group = f"{site.env.prefix}headrace-monitor"
-        members = site.admin.describe_consumer_groups([group])[group].result().members
+        group = f"{deployment.env.prefix}headrace-monitor"
+        members = deployment.admin.describe_consumer_groups([group])[group].result().members
         places = [place for member in members for place in member.assignment.topic_partitions]
         return len(members), sorted(place.topic for place in places if place.partition == 0)
 
     names = "events", "ours", "theirs"
-    eventually(lambda: read_health(site.cluster, "ours").time and read_health(site.cluster, "theirs").time)
-    eventually(lambda: held() == (2, [site.topic("ledger", name) for name in names]))
+    eventually(
+        lambda: (
+            read_health(deployment.cluster, "ours").time and read_health(deployment.cluster, "theirs").time
+        )
+    )
+    eventually(lambda: held() == (2, [deployment.topic("ledger", name) for name in names]))
     workers[0].terminate()
     assert "Traceback" not in workers[0].communicate(timeout=60)[1]
     left = now_ms()
-    site.send([event(1)])
-    site.drain()
-    eventually(lambda: read_health(site.cluster, "events").time > left)
-    eventually(lambda: held() == (1, [site.topic("ledger", name) for name in ("events", "theirs")]))
+    deployment.send([event(1)])
+    deployment.drain()
+    eventually(lambda: read_health(deployment.cluster, "events").time > left)
+    eventually(lambda: held() == (1, [deployment.topic("ledger", name) for name in ("events", "theirs")]))
     workers[1].terminate()
     assert "Traceback" not in workers[1].communicate(timeout=60)[1]
 
 
-def test_a_ledger_that_the_leading_monitor_may_not_see_still_gets_its_speaker(site, tmp_path):
-    assignor = monitor_app({}, site.env, tmp_path / "faust").assignor
+def test_a_ledger_that_the_leading_monitor_may_not_see_still_gets_its_speaker(deployment, tmp_path):
+    assignor = monitor_app({}, deployment.env, tmp_path / "faust").assignor
     cluster = SimpleNamespace(partitions_for_topic={"ours": {0, 1}}.get, unauthorized_topics={"theirs"})
     given = assignor.assign(cluster, {name: assignor.metadata({name}) for name in ("ours", "theirs")})
     assert {name: sorted(one.partitions()) for name, one in given.items()} == {

@@ -8,43 +8,43 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.client.sending import Sender
-from headrace.ops.quarantine import depth
+from headrace.kafka.sender import Sender
+from headrace.ops.quarantine import quarantine_depth
 from headrace.ops.quarantine import replay as replaying
-from headrace.ops.quarantine.erasing import erase_records
-from headrace.ops.quarantine.files import EditedFile, export_records
-from headrace.ops.quarantine.repairs import Assignments
+from headrace.ops.quarantine.erase import erase_records
+from headrace.ops.quarantine.export import EditedFile, export_records
+from headrace.ops.quarantine.repair import Assignments
 from tests.events import SCHEMA, avro, event, unframed
+from tests.kafka_workspace import eventually
 from tests.ops.quarantine.test_on_kafka import JSON, choose, drain, listing, replay
-from tests.site import eventually
 
 
-def test_with_no_primary_key_each_record_is_accepted_once_and_in_order_through_kills(site):
-    site.stream(id="")
-    site.send([event(n, -1) for n in range(4_000)])
-    drain(site)
-    worker = site.spawn("-m", "headrace", "run", "--only", "gate")
+def test_with_no_primary_key_each_record_is_accepted_once_and_in_order_through_kills(deployment):
+    deployment.stream(id="")
+    deployment.send([event(n, -1) for n in range(4_000)])
+    drain(deployment)
+    worker = deployment.spawn("-m", "headrace", "run", "--only", "gate")
     arguments = "quarantine", "replay", "events", "--all", "--set", "amount=1", "--rate", 200
-    command = site.spawn("-m", "headrace", *arguments)
-    eventually(lambda: site.status()["replayed"])
+    command = deployment.spawn("-m", "headrace", *arguments)
+    eventually(lambda: deployment.status()["replayed"])
     worker.kill()
     command.kill()
     assert command.wait() == -9
-    site.read("ledger")  # Waits until the worker's last transaction has ended.
-    with site.running():
-        assert replay(site, "amount=1")["selected"]
-    drain(site)
-    assert site.books() == (4_000, 4_000, 4_000, 0)
-    accepted = [int(one["id"]) for one in site.accepted()]
+    deployment.read("ledger")  # Waits until the worker's last transaction has ended.
+    with deployment.running():
+        assert replay(deployment, "amount=1")["selected"]
+    drain(deployment)
+    assert deployment.books() == (4_000, 4_000, 4_000, 0)
+    accepted = [int(one["id"]) for one in deployment.accepted()]
     for partition in range(4):
         assert [n for n in accepted if n % 4 == partition] == list(range(partition, 4_000, 4))
-    assert depth(site.catalog, "events").open == 0
+    assert quarantine_depth(deployment.catalog, "events").open == 0
 
 
-def test_a_replay_keeps_to_its_rate_and_cannot_bring_back_what_is_erased_meanwhile(site, monkeypatch):
-    site.stream(id="")
-    site.send([event(n, -1) for n in range(20)], partition=0)
-    drain(site)
+def test_a_replay_keeps_to_its_rate_and_cannot_bring_back_what_is_erased_meanwhile(deployment, monkeypatch):
+    deployment.stream(id="")
+    deployment.send([event(n, -1) for n in range(20)], partition=0)
+    drain(deployment)
     clock, sent, send_all = SimpleNamespace(now=100.0), [], Sender.send_all
 
     def sleep(seconds):
@@ -52,24 +52,24 @@ def test_a_replay_keeps_to_its_rate_and_cannot_bring_back_what_is_erased_meanwhi
 
     def noting(sender, topic, records):
         if len(sent) == 10:
-            assert erase_records(choose(site, where="id = '15'"), "asked to")["erased"] == 1
+            assert erase_records(choose(deployment, where="id = '15'"), "asked to")["erased"] == 1
         records = list(records)
         sent.extend([clock.now] * len(records))
         send_all(sender, topic, records)
 
     monkeypatch.setattr(replaying, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     monkeypatch.setattr(Sender, "send_all", noting)
-    chooser = choose(site)
-    with site.running():
-        eventually(lambda: site.cluster.members(chooser.quarantine.manifest.group))
-        done = replaying.replay_records(chooser, Assignments(["amount=1"], chooser), rate=5)
+    selector = choose(deployment)
+    with deployment.running():
+        eventually(lambda: deployment.cluster.members(selector.quarantine.manifest.group))
+        done = replaying.replay_records(selector, Assignments(["amount=1"], selector), rate=5)
     assert sent == pytest.approx([100 + n / 5 for n in range(20)], abs=0.011)
     assert (done["selected"], done["recovered"]) == (20, 19)
-    assert [one["id"] for one in site.accepted()] == [str(n) for n in range(20) if n != 15]
-    assert "15" not in [unframed(one.value())["id"] for one in site.read("quarantine")]
+    assert [one["id"] for one in deployment.accepted()] == [str(n) for n in range(20) if n != 15]
+    assert "15" not in [unframed(one.value())["id"] for one in deployment.read("quarantine")]
 
 
-def test_repairs_are_exact_for_decimals_times_and_booleans(site):
+def test_repairs_are_exact_for_decimals_times_and_booleans(deployment):
     types = {
         "price": {"type": "bytes", "logicalType": "decimal", "precision": 22, "scale": 2},
         "at": {"type": "long", "logicalType": "timestamp-micros"},
@@ -77,43 +77,43 @@ def test_repairs_are_exact_for_decimals_times_and_booleans(site):
         "paid": "boolean",
     }
     schema = SCHEMA | {"fields": SCHEMA["fields"] + [{"name": n, "type": t} for n, t in types.items()]}
-    site.stream(schema=schema)
+    deployment.stream(schema=schema)
     at, price = datetime(2026, 3, 1, 23, 30, 0, 123456, UTC), Decimal("12345678901234567890.10")
     exact = {"price": price, "at": at, "day": date(2020, 1, 1), "paid": True}
     spelled = {name: str(value) for name, value in exact.items()} | {"at": at.isoformat(), "paid": True}
-    site.send([avro(event(1, -1, **exact), site.catalog.get("events").schema_id, schema)])
-    site.send([json.dumps(event(2, -1, **spelled))], headers=JSON)
-    drain(site)
-    assert "does not fit its type" in str(replay(site, "price=price / 7", where="id = '1'")["skipped"])
+    deployment.send([avro(event(1, -1, **exact), deployment.catalog.get("events").schema_id, schema)])
+    deployment.send([json.dumps(event(2, -1, **spelled))], headers=JSON)
+    drain(deployment)
+    assert "does not fit its type" in str(replay(deployment, "price=price / 7", where="id = '1'")["skipped"])
     sets = "amount=1", "price=price + 0.01", "at=at + INTERVAL 1 HOUR", "day=CAST(at AS DATE)"
-    assert replay(site, *sets, rule="minimum")["selected"] == 2
-    site.send([json.dumps(event(4, **spelled | {"paid": 1}))], headers=JSON)
-    drain(site)
-    chooser, file = choose(site, where="id = '4'"), site.root / "fix.jsonl"
-    assert export_records(chooser, file) == 1
+    assert replay(deployment, *sets, rule="minimum")["selected"] == 2
+    deployment.send([json.dumps(event(4, **spelled | {"paid": 1}))], headers=JSON)
+    drain(deployment)
+    selector, file = choose(deployment, where="id = '4'"), deployment.root / "fix.jsonl"
+    assert export_records(selector, file) == 1
     file.write_text(file.read_text().replace('"paid": 1', '"paid": true'))
-    replaying.replay_records(chooser, EditedFile(file, chooser))
-    drain(site)
-    accepted = {(one := unframed(m.value(), schema))["id"]: one for m in site.read("validated")}
+    replaying.replay_records(selector, EditedFile(file, selector))
+    drain(deployment)
+    accepted = {(one := unframed(m.value(), schema))["id"]: one for m in deployment.read("validated")}
     repaired = (Decimal("12345678901234567890.11"), at.replace(day=2, hour=0), date(2026, 3, 1))
     assert [(accepted[id]["price"], accepted[id]["at"], accepted[id]["day"]) for id in "12"] == [repaired] * 2
     assert accepted["4"]["paid"] is True
 
 
-def test_a_warm_list_compiles_no_contract_yet_follows_an_edit_of_it(site):
-    site.stream(note="logicalTypeOptions: {maxLength: 3}")
-    site.send([event(1, note="secret")])
-    drain(site)
-    cold = listing(site)["groups"][0]
+def test_a_warm_list_compiles_no_contract_yet_follows_an_edit_of_it(deployment):
+    deployment.stream(note="logicalTypeOptions: {maxLength: 3}")
+    deployment.send([event(1, note="secret")])
+    drain(deployment)
+    cold = listing(deployment)["groups"][0]
     assert cold["owner"] == "owner@example.com"
-    warm = site.spawn(
+    warm = deployment.spawn(
         "-Ximporttime", "-m", "headrace", "quarantine", "list", "events", stdout=PIPE, stderr=PIPE
     )
     shown, imported = warm.communicate(timeout=100)
     assert b"1 open" in shown
     assert b"polars" not in imported
-    contract = site.root / "contracts" / "events.odcs.yaml"
+    contract = deployment.root / "contracts" / "events.odcs.yaml"
     edited = contract.read_text().replace("1.0.0", "1.1.0").replace("owner@", "heir@")
     contract.write_text(edited.replace("name: note,", "name: note, tags: [pii],"))
-    (group,) = listing(site)["groups"]
+    (group,) = listing(deployment)["groups"]
     assert (group["owner"], group["example"]) == ("heir@example.com", "***")

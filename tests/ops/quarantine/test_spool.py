@@ -3,18 +3,20 @@
 import random
 from contextlib import closing
 
-from headrace.ops.quarantine.spool import Parcel, Spool
-from headrace.pipelines.gate.commands import VERSION, Command
+from headrace.catalog.quarantine import COMMAND_VERSION, InboxCommand
+from headrace.ops.quarantine.spool import PendingReplay, ReplaySpool
 
 
 def parcel(partition, offset, arrived, *, slot=0, owner=None, home=0, value=b"v"):
     source, number = ("raw", partition, offset), partition * 10**6 + offset
-    command = Command(VERSION, "replay", slot, number, source, arrived, arrived, 1, False, "events@1")
-    return Parcel(b"k", value, [("trace", b"7")], command, owner, home)
+    command = InboxCommand(
+        COMMAND_VERSION, "replay", slot, number, source, arrived, arrived, 1, False, "events@1"
+    )
+    return PendingReplay(b"k", value, [("trace", b"7")], command, owner, home)
 
 
 def spooled(*portions):
-    with closing(Spool()) as spool:
+    with closing(ReplaySpool()) as spool:
         for portion in portions:
             spool.add(portion)
         return list(spool.in_order())

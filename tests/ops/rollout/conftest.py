@@ -4,14 +4,14 @@ import pytest
 from click.testing import CliRunner
 
 from headrace.cli.main import main
-from headrace.ops.rollout import judging
-from tests.council import key
+from headrace.governance import canary
+from tests.governance.driver import key
 
 
 @pytest.fixture
-def headrace(site, monkeypatch):
-    monkeypatch.chdir(site.root)
-    monkeypatch.setattr(judging, "_ACK_MS", 3_000)
+def headrace(deployment, monkeypatch):
+    monkeypatch.chdir(deployment.root)
+    monkeypatch.setattr(canary, "_ACK_MS", 3_000)
 
     def invoke(*arguments, by=None, status=0):
         options = ["--env", "test", *(["--key", str(key(by).file)] if by else [])]

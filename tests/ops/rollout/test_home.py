@@ -1,16 +1,16 @@
 from tests.events import event
-from tests.governed import Governed
-from tests.site import eventually
+from tests.governance.deployment import GovernedDeployment
+from tests.kafka_workspace import eventually
 
 
-def test_a_governed_stream_that_asks_for_its_home_is_answered_by_a_rollout(site, headrace):
-    site.stream()
-    governed = Governed(site)
-    with site.running(only=["gate"]):
-        site.send([event(1, account="ann")], key=lambda _: b"ann")
-        eventually(lambda: site.books() == (1, 1, 0, 0))
-        site.send([event(1, account="ann"), event(2), event(2)], partition=0, key=lambda _: b"stray")
-        eventually(lambda: site.status()["waiting"])
+def test_a_governed_stream_that_asks_for_its_home_is_answered_by_a_rollout(deployment, headrace):
+    deployment.stream()
+    governed = GovernedDeployment(deployment)
+    with deployment.running(only=["gate"]):
+        deployment.send([event(1, account="ann")], key=lambda _: b"ann")
+        eventually(lambda: deployment.books() == (1, 1, 0, 0))
+        deployment.send([event(1, account="ann"), event(2), event(2)], partition=0, key=lambda _: b"stray")
+        eventually(lambda: deployment.status()["waiting"])
         headrace("pause", "events", "--reason", "home", by="bob")
         governed.edit("schema: ", "home: primaryKey\nschema: ", "pipelines/events.yaml")
         id = governed.approved()
@@ -19,4 +19,4 @@ def test_a_governed_stream_that_asks_for_its_home_is_answered_by_a_rollout(site,
             headrace("change", "decide", id, "proceed", "--reason", "paused", by="bob")
         assert "is SUCCEEDED" in headrace("change", "execute", id, by="cat")
         headrace("resume", "events", "--reason", "answered", by="bob")
-        eventually(lambda: site.books() == (4, 2, 0, 2))
+        eventually(lambda: deployment.books() == (4, 2, 0, 2))

@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.client.workspace import Workspace
-from headrace.clock import show_time
-from headrace.errors import ConfigError
-from headrace.pipelines.join import inbound
-from headrace.pipelines.join.grid import Grid
-from headrace.pipelines.join.parcels import POINT
-from headrace.pipelines.join.routing import route
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.pairs import pair_schema
+from headrace.contracts.workspace import Workspace
+from headrace.core.clock import show_time
+from headrace.core.errors import ConfigError
+from headrace.pipelines.join import window_store
+from headrace.pipelines.join.index import GeoGrid
+from headrace.pipelines.join.points import POINT
+from headrace.pipelines.join.repartition import route
+from headrace.schemas.avro.derived import pair_schema
+from headrace.schemas.format import RecordSchema
 from tests.events import avro, write_stream
-from tests.pipelines.join.table import PLACED, Table, brute_force, metres, spot, write_join
+from tests.pipelines.join.driver import PLACED, JoinDriver, brute_force, metres, spot, write_join
 
 #: The equator, Greenwich, the antimeridian, both poles, high latitudes, and corners of cells of every size.
 CENTRES = [
@@ -49,7 +49,7 @@ def around(centre, distance, bearing):
 
 
 def test_the_join_equals_brute_force_anywhere_on_earth_in_any_order(tmp_path):
-    table = Table(tmp_path, grace="1d")
+    table = JoinDriver(tmp_path, grace="1d")
 
     @settings(max_examples=120, derandomize=True, deadline=None, database=None)
     @given(
@@ -86,14 +86,14 @@ def test_the_join_equals_brute_force_anywhere_on_earth_in_any_order(tmp_path):
 
 def test_a_match_has_both_records_and_their_distance(tmp_path):
     order, driver = spot("o", 1_000, 51.48, -0.0001, note="pizza"), spot("d", 2_000, 51.48, 0.0001)
-    (match,) = Table(tmp_path).send("drivers", [driver]).drain().send("orders", [order]).drain().matches
+    (match,) = JoinDriver(tmp_path).send("drivers", [driver]).drain().send("orders", [order]).drain().matches
     assert (match["left"]["note"], match["right"]["id"]) == ("pizza", "d")
     assert match["distance_m"] == pytest.approx(metres(order, driver), abs=1e-6)
     assert round(match["distance_m"]) == 14
 
 
 def test_the_grid_is_that_of_geohash():
-    grid, lats, lons = Grid(12, 0), np.array([57.64911, -33.9, 90.0]), np.array([10.40744, -70.7, -180.0])
+    grid, lats, lons = GeoGrid(12, 0), np.array([57.64911, -33.9, 90.0]), np.array([10.40744, -70.7, -180.0])
     for lat, lon, row, column in zip(lats, lons, grid.row(lats), grid.column(lons), strict=True):
         size = 180 / 2**12
         centre = pygeohash.decode_exactly(pygeohash.encode(float(lat), float(lon), 5))[:2]
@@ -102,19 +102,19 @@ def test_the_grid_is_that_of_geohash():
 
 def test_where_a_cell_is_kept_never_changes():
     points = np.array([(1, 0, 52.5, 13.4, 0), (1, 0, 40.7, -74.0, 0), (1, 0, -33.9, 151.2, 0)], POINT)
-    assert route(points, Grid.for_radius(500), 64).argmax(axis=1).tolist() == [6, 27, 61]
+    assert route(points, GeoGrid.for_radius(500), 64).argmax(axis=1).tolist() == [6, 27, 61]
 
 
 def test_a_stream_joined_with_itself_gives_each_pair_once_and_no_record_with_itself(tmp_path):
-    table = Table(tmp_path, right="orders").send("orders", [spot(n) for n in range(5)]).drain(most=1)
+    table = JoinDriver(tmp_path, right="orders").send("orders", [spot(n) for n in range(5)]).drain(most=1)
     assert sorted(map(sorted, table.pairs)) == [[str(a), str(b)] for a in range(5) for b in range(a + 1, 5)]
 
 
 def test_a_crowd_is_joined_over_several_transactions_each_of_bounded_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(inbound, "MOST_CANDIDATES", 500)
-    monkeypatch.setattr(inbound, "MOST_POINTS", 25)
+    monkeypatch.setattr(window_store, "MOST_CANDIDATES", 500)
+    monkeypatch.setattr(window_store, "MOST_POINTS", 25)
     crowd = [spot(n) for n in range(60)]
-    table, sizes = Table(tmp_path).send("orders", crowd).send("drivers", crowd), []
+    table, sizes = JoinDriver(tmp_path).send("orders", crowd).send("drivers", crowd), []
     while table.waiting:
         table.restart()
         table.step(table.waiting)
@@ -125,7 +125,7 @@ def test_a_crowd_is_joined_over_several_transactions_each_of_bounded_size(tmp_pa
 
 def test_what_has_no_time_or_place_is_left_out_and_what_cannot_be_joined_is_kept(tmp_path):
     strays = [spot(1, None), spot(2, lat=None), None, b"rubbish", spot(3, note="x" * 4_000_000)]
-    table = Table(tmp_path).send("orders", strays, partition=0).send("drivers", [spot("d")]).drain()
+    table = JoinDriver(tmp_path).send("orders", strays, partition=0).send("drivers", [spot("d")]).drain()
     assert table.pairs == []
     assert [(value, dict(headers)["headrace.reason"]) for value, *_, headers in table.outputs["late"]] == [
         (b"rubbish", b"unreadable"),
@@ -135,9 +135,9 @@ def test_what_has_no_time_or_place_is_left_out_and_what_cannot_be_joined_is_kept
 
 
 def test_a_record_of_another_schema_version_is_joined_as_the_pipelines(tmp_path):
-    table = Table(tmp_path)
+    table = JoinDriver(tmp_path)
     newer = {**PLACED, "fields": [{"name": "first", "type": "string"}, *reversed(PLACED["fields"])]}
-    table.schemas[2] = AvroSchema.parse(json.dumps(newer))
+    table.schemas[2] = RecordSchema.parse(json.dumps(newer))
     table.send("orders", [avro(spot("o", first="x", note="kept"), 2, newer)]).send("drivers", [spot("d")])
     assert [match["left"]["note"] for match in table.drain().matches] == ["kept"]
 
@@ -151,7 +151,7 @@ def test_both_sides_may_use_the_same_names_for_other_types():
             "fields": [{"name": "to", "type": ["null", "Link", "a.Event"]}],
         }
         fields = [{"name": "kind", "type": kind}, {"name": "links", "type": {"type": "array", "items": link}}]
-        return AvroSchema.parse(json.dumps({"type": "record", "name": "a.Event", "fields": fields}))
+        return RecordSchema.parse(json.dumps({"type": "record", "name": "a.Event", "fields": fields}))
 
     left, right, _ = pair_schema("9-to-5", side("A"), side("B")).root.fields
     assert [one.type.fields[0].type.symbols for one in (left, right)] == [("A",), ("B",)]

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from headrace.pipelines.join import index
-from headrace.pipelines.join.stages import Joiner
-from tests.pipelines.join.table import Table, brute_force, spot
+from headrace.pipelines.join.processor import ProximityJoin
+from tests.pipelines.join.driver import JoinDriver, brute_force, spot
 
 
 def give(monkeypatch, memory):
-    process = Joiner.process
+    process = ProximityJoin.process
     monkeypatch.setattr(
-        Joiner,
+        ProximityJoin,
         "process",
         lambda joiner, batch, states: process(joiner, replace(batch, memory=memory), states),
     )
@@ -26,7 +26,7 @@ def test_points_that_were_evicted_still_meet_their_partners(tmp_path, monkeypatc
     monkeypatch.setattr(index, "_MOST_SPANS", 3)
     chance = random.Random(1)
     left, right = ([spot(n, chance.randrange(20_000_000)) for n in range(300)] for _ in "lr")
-    table = Table(tmp_path, grace="1d", within="2m").send("orders", left).send("drivers", right)
+    table = JoinDriver(tmp_path, grace="1d", within="2m").send("orders", left).send("drivers", right)
     table.restart(in_order)
     for step in range(10_000):
         if not table.waiting:
@@ -42,7 +42,7 @@ def test_points_that_were_evicted_still_meet_their_partners(tmp_path, monkeypatc
 def test_small_records_that_meet_large_held_ones_make_no_more_matches_than_fit(tmp_path, monkeypatch):
     give(monkeypatch, 2**21)
     large, small = [spot(n, note="x" * 20_000) for n in range(10)], [spot(n) for n in range(30)]
-    table, sizes = Table(tmp_path).send("orders", large).drain().send("drivers", small), []
+    table, sizes = JoinDriver(tmp_path).send("orders", large).drain().send("drivers", small), []
     while table.waiting:
         table.step(table.waiting)
         sizes.append(table.counts["matches"] - sum(sizes))

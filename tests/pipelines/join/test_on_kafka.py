@@ -12,27 +12,27 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.cli.main import main
-from headrace.client.nearby import nearby
-from headrace.clock import now_ms
-from headrace.errors import ConfigError, Refused
-from headrace.ops.joins import join_status
+from headrace.core.clock import now_ms
+from headrace.core.errors import ConfigError, Refused
+from headrace.ops.records.queries import nearby
+from headrace.ops.status.streams import join_status
 from tests.events import avro, write_stream
-from tests.pipelines.engine import dying
-from tests.pipelines.join.table import PIPELINE, PLACED, brute_force, metres, spot, write_join
-from tests.site import eventually
+from tests.kafka_workspace import eventually
+from tests.pipelines.join.driver import PIPELINE, PLACED, brute_force, metres, spot, write_join
+from tests.pipelines.processor import crashing_worker
 
 
-def send(site, name, records, **options):
-    schema_id = site.catalog.get(name).schema_id
-    site.send([avro(record, schema_id, PLACED) for record in records], name, **options)
+def send(deployment, name, records, **options):
+    schema_id = deployment.catalog.get(name).schema_id
+    deployment.send([avro(record, schema_id, PLACED) for record in records], name, **options)
 
 
-def pairs(site):
+def pairs(deployment):
     """As a stock consumer reads them."""
-    topic = site.catalog.get_join("near").topics.matches
-    deserialize = AvroDeserializer(SchemaRegistryClient({"url": site.env.registry.url}))
+    topic = deployment.catalog.get_join("near").topics.matches
+    deserialize = AvroDeserializer(SchemaRegistryClient({"url": deployment.env.registry.url}))
     context = SerializationContext(topic, MessageField.VALUE)
-    matches = [deserialize(message.value(), context) for message in site.read_topic(topic)]
+    matches = [deserialize(message.value(), context) for message in deployment.read_topic(topic)]
     return sorted((match["left"]["id"], match["right"]["id"]) for match in matches)
 
 
@@ -55,97 +55,97 @@ def earthquakes(shared):
 
 
 @pytest.mark.parametrize("data", [taxi, earthquakes])
-def test_the_join_equals_brute_force_on_real_data(site, shared, data):
+def test_the_join_equals_brute_force_on_real_data(deployment, shared, data):
     lefts, rights, radius, seconds = data(shared)
-    write_join(site.root, radius, f"{seconds}s", grace="40d")
-    site.apply()
-    send(site, "orders", lefts)
-    send(site, "drivers", rights)
-    site.drain()
+    write_join(deployment.root, radius, f"{seconds}s", grace="40d")
+    deployment.apply()
+    send(deployment, "orders", lefts)
+    send(deployment, "drivers", rights)
+    deployment.drain()
     expected = brute_force(lefts, rights, radius, seconds * 1_000)
     assert len(expected) > 2_000
-    assert pairs(site) == expected
+    assert pairs(deployment) == expected
 
 
-def test_each_pair_is_written_once_through_kills_a_lost_disk_and_a_second_worker(site):
-    write_join(site.root, "300m", "5s")
-    site.apply()
+def test_each_pair_is_written_once_through_kills_a_lost_disk_and_a_second_worker(deployment):
+    write_join(deployment.root, "300m", "5s")
+    deployment.apply()
     records = [spot(n, n * 1_000, 52.5 + n % 50 * 0.002, 13.4 + n % 7 * 0.001) for n in range(400)]
     for name in "orders", "drivers":
-        send(site, name, records[:300])
-    site.drain(only=["gate"])
+        send(deployment, name, records[:300])
+    deployment.drain(only=["gate"])
     for step in "offsets", "commit", "store":
-        assert site.spawn(dying.__file__, step, 9, "joins").wait() == -9
-    shutil.rmtree(site.root / ".headrace")
-    with site.running(), site.running():
-        eventually(lambda: join_status(site.catalog, "near")["workers"] == 2)
+        assert deployment.spawn(crashing_worker.__file__, step, 9, "joins").wait() == -9
+    shutil.rmtree(deployment.root / ".headrace")
+    with deployment.running(), deployment.running():
+        eventually(lambda: join_status(deployment.catalog, "near")["workers"] == 2)
         for name in "orders", "drivers":
-            send(site, name, records[300:])
-        site.drain()
-    assert pairs(site) == brute_force(records, records, 300, 5_000)
-    counts = join_status(site.catalog, "near")
-    assert (counts["received"], counts["joined"], counts["matches"]) == (800, 800, len(pairs(site)))
+            send(deployment, name, records[300:])
+        deployment.drain()
+    assert pairs(deployment) == brute_force(records, records, 300, 5_000)
+    counts = join_status(deployment.catalog, "near")
+    assert (counts["received"], counts["joined"], counts["matches"]) == (800, 800, len(pairs(deployment)))
 
 
-def test_a_join_lets_go_of_what_it_holds_and_keeps_what_comes_late(site):
-    write_join(site.root, within="1s", grace="1s")
-    site.apply()
-    journal = site.cluster.topic(site.catalog.get_join("near").topics.journal).partitions
-    with site.running(tidy_seconds=0.1, skew_ms=0):
+def test_a_join_lets_go_of_what_it_holds_and_keeps_what_comes_late(deployment):
+    write_join(deployment.root, within="1s", grace="1s")
+    deployment.apply()
+    journal = deployment.cluster.topic(deployment.catalog.get_join("near").topics.journal).partitions
+    with deployment.running(tidy_seconds=0.1, skew_ms=0):
 
         def trimmed():
-            send(site, "orders", [spot(now_ms(), now_ms())])
-            counts = join_status(site.catalog, "near")
-            return counts["held"] < counts["joined"] and any(site.cluster.starts(journal).values())
+            send(deployment, "orders", [spot(now_ms(), now_ms())])
+            counts = join_status(deployment.catalog, "near")
+            return counts["held"] < counts["joined"] and any(deployment.cluster.starts(journal).values())
 
         eventually(trimmed)
-        send(site, "drivers", [spot("late", now_ms() - 3_600_000)])
-        eventually(lambda: join_status(site.catalog, "near")["late"] == 1)
+        send(deployment, "drivers", [spot("late", now_ms() - 3_600_000)])
+        eventually(lambda: join_status(deployment.catalog, "near")["late"] == 1)
         for name in "orders", "drivers":
-            send(site, name, [spot("timely", now_ms() + 60_000)])
-        eventually(lambda: ("timely", "timely") in pairs(site))
-    (late,) = site.read_topic(site.catalog.get_join("near").topics.late)
+            send(deployment, name, [spot("timely", now_ms() + 60_000)])
+        eventually(lambda: ("timely", "timely") in pairs(deployment))
+    (late,) = deployment.read_topic(deployment.catalog.get_join("near").topics.late)
     assert dict(late.headers())["headrace.reason"] == b"late"
 
 
-def test_what_places_a_joins_records_is_fixed_at_the_first_apply(site):
-    write_join(site.root)
-    assert "create topic" in site.apply(dry_run=True)["near"].changes[0]
-    site.apply()
-    write_join(site.root, grace="1h")
-    assert site.apply()["near"].changes == []
-    write_join(site.root, radius="1km")
+def test_what_places_a_joins_records_is_fixed_at_the_first_apply(deployment):
+    write_join(deployment.root)
+    assert "create topic" in deployment.apply(dry_run=True)["near"].changes[0]
+    deployment.apply()
+    write_join(deployment.root, grace="1h")
+    assert deployment.apply()["near"].changes == []
+    write_join(deployment.root, radius="1km")
     with pytest.raises(ConfigError, match="fixed `radius`"):
-        site.apply()
+        deployment.apply()
 
 
-def test_nearby_ranks_recent_records_by_exact_distance(site, monkeypatch):
-    write_stream(site.root, "drivers", PIPELINE, schema=PLACED, note="tags: [pii]")
-    site.apply()
-    here, stream = spot("here", 0, 0.0, 180.0), site.workspace.stream("drivers")
-    send(site, "drivers", [spot("earlier", 0, 0.0, 180.0)])
+def test_nearby_ranks_recent_records_by_exact_distance(deployment, monkeypatch):
+    write_stream(deployment.root, "drivers", PIPELINE, schema=PLACED, note="tags: [pii]")
+    deployment.apply()
+    here, stream = spot("here", 0, 0.0, 180.0), deployment.workspace.stream("drivers")
+    send(deployment, "drivers", [spot("earlier", 0, 0.0, 180.0)])
     drivers = [spot(n, 0, 0.0, (-1) ** n * (180 - n * 0.001), note="secret") for n in range(1, 20)]
     since = now_ms() + 1
     eventually(lambda: now_ms() > since)
-    send(site, "drivers", [*reversed(drivers), spot("nowhere", 0, None, None)])
-    site.drain()
-    found = nearby(stream, site.catalog, 0, 180, 500, since=since)
+    send(deployment, "drivers", [*reversed(drivers), spot("nowhere", 0, None, None)])
+    deployment.drain()
+    found = nearby(stream, deployment.catalog, 0, 180, 500, since=since)
     assert [one["value"]["id"] for one in found] == ["1", "2", "3", "4"]
     assert [one["distance_m"] for one in found] == pytest.approx([metres(here, one) for one in drivers[:4]])
     assert (
-        nearby(stream, site.catalog, 0, 180, 500, since=timedelta(hours=1), limit=1)[0]["value"]["id"]
+        nearby(stream, deployment.catalog, 0, 180, 500, since=timedelta(hours=1), limit=1)[0]["value"]["id"]
         == "earlier"
     )
-    monkeypatch.chdir(site.root)
+    monkeypatch.chdir(deployment.root)
     command = ["nearby", "drivers", "--env", "test", "--lat", "0", "--lon", "-180", "--radius", "0.3km"]
     shown = CliRunner().invoke(main, command).stdout
     assert (shown.count(" m "), "secret" in shown) == (3, False)
     assert CliRunner().invoke(main, [*command, "--lat", "91"]).exit_code == 2
 
 
-def test_nearby_does_not_give_away_personal_positions(site):
-    write_stream(site.root, "drivers", PIPELINE, schema=PLACED)
-    contract = site.root / "contracts/drivers.odcs.yaml"
+def test_nearby_does_not_give_away_personal_positions(deployment):
+    write_stream(deployment.root, "drivers", PIPELINE, schema=PLACED)
+    contract = deployment.root / "contracts/drivers.odcs.yaml"
     contract.write_text(contract.read_text().replace("name: lat,", "name: lat, tags: [pii],"))
     with pytest.raises(Refused, match="personal"):
-        nearby(site.workspace.stream("drivers"), site.catalog, 0, 0, 500)
+        nearby(deployment.workspace.stream("drivers"), deployment.catalog, 0, 0, 500)

@@ -8,10 +8,10 @@ from contextlib import suppress
 import pytest
 import redis
 
-from headrace.local.ports import free_port
-from headrace.local.programs import redis_server
-from tests.desk import Desk
-from tests.site import eventually
+from headrace.local.downloads import redis_server
+from headrace.local.process import free_port
+from tests.gate_driver import GateDriver
+from tests.kafka_workspace import eventually
 
 
 class Server:
@@ -62,8 +62,8 @@ def limited(tmp_path, server):
     """Makes a desk with these limits."""
 
     def make(*limits, url=server.url, pipeline="", **contract):
-        desk = Desk(tmp_path, f"rateLimits: [{', '.join(limits)}]\n{pipeline}", **contract)
-        desk.prefix = f"t{uuid.uuid4().hex[:8]}."
-        return desk.limit_through(url, desk.prefix)
+        driver = GateDriver(tmp_path, f"rateLimits: [{', '.join(limits)}]\n{pipeline}", **contract)
+        driver.prefix = f"t{uuid.uuid4().hex[:8]}."
+        return driver.limit_through(url, driver.prefix)
 
     return make

@@ -8,11 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from headrace.client.manifest import Move
-from headrace.local.ports import free_port
-from tests.desk import NOW, Desk
+from headrace.catalog.manifest import OffsetMove
+from headrace.local.process import free_port
 from tests.events import event, rules_of
-from tests.site import eventually
+from tests.gate_driver import NOW, GateDriver
+from tests.kafka_workspace import eventually
 
 MINUTE = 60_000
 THREE = "{per: account, limit: 3, window: 1m}"
@@ -23,45 +23,45 @@ def events(ids, account="a"):
 
 
 def test_each_value_has_its_own_allowance_over_all_partitions(limited):
-    desk = limited(THREE)
+    driver = limited(THREE)
     for n in range(8):
-        desk.send(*(event(f"{n}{a}", account=a) for a in ("a", "", None)), partition=n % 4)
-    desk.drain(most=2)
-    assert Counter(one["account"] for one in desk.accepted) == {"a": 3, "": 3, None: 3}
-    assert desk.books == (24, 9, 15, 0)
-    assert json.loads(dict(desk.quarantine[0].headers)["headrace.violations"]) == [
+        driver.send(*(event(f"{n}{a}", account=a) for a in ("a", "", None)), partition=n % 4)
+    driver.drain(most=2)
+    assert Counter(one["account"] for one in driver.accepted) == {"a": 3, "": 3, None: 3}
+    assert driver.books == (24, 9, 15, 0)
+    assert json.loads(dict(driver.quarantine[0].headers)["headrace.violations"]) == [
         {"rule": "rate_limit", "field": "account", "message": "over the limit of 3 in 1m for this account"}
     ]
 
 
 def test_unnamed_producers_share_a_bucket(limited):
-    desk = limited("{per: producer, limit: 2, window: 1m}", id="")
-    desk.send(*events(range(3)), headers=[("headrace.producer", b"shop")])
-    desk.send(event("x"), headers=[("headrace.producer", b"")]).send(event("y"), event("z")).drain()
-    assert sorted(one["id"] for one in desk.accepted) == ["a0", "a1", "x", "y"]
+    driver = limited("{per: producer, limit: 2, window: 1m}", id="")
+    driver.send(*events(range(3)), headers=[("headrace.producer", b"shop")])
+    driver.send(event("x"), headers=[("headrace.producer", b"")]).send(event("y"), event("z")).drain()
+    assert sorted(one["id"] for one in driver.accepted) == ["a0", "a1", "x", "y"]
 
 
 def test_invalid_and_refused_records_cost_nothing(limited):
-    desk = limited("{per: stream, limit: 5, window: 1m}", THREE, id="")
-    desk.send(
+    driver = limited("{per: stream, limit: 5, window: 1m}", THREE, id="")
+    driver.send(
         *[event(n, -1, account="a") for n in range(9)], b"junk", *events(range(9)), *events(range(3), "b")
     )
-    assert sorted(one["id"] for one in desk.drain().accepted) == ["a0", "a1", "a2", "b0", "b1"]
-    assert rules_of(desk.quarantine[-1].headers) == [("rate_limit", "")]
+    assert sorted(one["id"] for one in driver.drain().accepted) == ["a0", "a1", "a2", "b0", "b1"]
+    assert rules_of(driver.quarantine[-1].headers) == [("rate_limit", "")]
 
 
 def test_an_hours_backlog_that_kept_to_the_limit_passes_whole(limited):
-    desk = limited(THREE)
+    driver = limited(THREE)
     for n in range(180):
-        desk.send(*events([n]), partition=n % 4, at=NOW - 60 * MINUTE + n * 20_000)
-    assert desk.drain().books == (180, 180, 0, 0)
+        driver.send(*events([n]), partition=n % 4, at=NOW - 60 * MINUTE + n * 20_000)
+    assert driver.drain().books == (180, 180, 0, 0)
 
 
 def test_a_lagging_partition_gets_no_fresh_allowance(limited):
-    desk = limited(THREE).send(*events(range(3))).send(*events(range(3, 6)), at=NOW + 90 * MINUTE).drain()
-    desk.now += 90 * MINUTE
-    desk.limiter.settle(NOW + MINUTE - 1)
-    assert desk.send(*events([6]), partition=1).drain().books == (7, 6, 1, 0)
+    driver = limited(THREE).send(*events(range(3))).send(*events(range(3, 6)), at=NOW + 90 * MINUTE).drain()
+    driver.now += 90 * MINUTE
+    driver.limiter.settle(NOW + MINUTE - 1)
+    assert driver.send(*events([6]), partition=1).drain().books == (7, 6, 1, 0)
 
 
 @settings(
@@ -71,62 +71,64 @@ def test_a_lagging_partition_gets_no_fresh_allowance(limited):
     st.lists(st.tuples(st.sets(st.integers(0, 3), min_size=1), st.integers(1, 6), st.booleans()), max_size=8)
 )
 def test_a_redo_is_not_charged_again_whatever_its_bounds(limited, steps):
-    desk = limited("{per: account, limit: 7, window: 1m}", id="")
+    driver = limited("{per: account, limit: 7, window: 1m}", id="")
     for n in range(24):
-        desk.send(*events([n], "aab"[n % 3]), partition=n % 4)
+        driver.send(*events([n], "aab"[n % 3]), partition=n % 4)
     for partitions, most, commit in steps:
-        if queues := [queue for queue in desk.waiting if queue[1] in partitions]:
-            desk.step(queues, most, commit=commit)
-    assert Counter(one["account"] for one in desk.drain().accepted) == {"a": 7, "b": 7}
+        if queues := [queue for queue in driver.waiting if queue[1] in partitions]:
+            driver.step(queues, most, commit=commit)
+    assert Counter(one["account"] for one in driver.drain().accepted) == {"a": 7, "b": 7}
 
 
 def test_a_worker_that_lost_its_partition_charges_nothing_twice(limited):
-    desk = limited(THREE, id="").send(*events(range(2))).drain(most=1)
-    desk.offsets.clear()
-    desk.send(*events(range(2))).step(desk.waiting, commit=False)
-    assert desk.send(*events([2, 3])).drain().books[2] == 1
+    driver = limited(THREE, id="").send(*events(range(2))).drain(most=1)
+    driver.offsets.clear()
+    driver.send(*events(range(2))).step(driver.waiting, commit=False)
+    assert driver.send(*events([2, 3])).drain().books[2] == 1
 
 
 def test_a_changed_limit_keeps_the_counts(limited, server, tmp_path):
-    desk = limited(THREE, id="").send(*events(range(9)))
-    desk.step(desk.waiting, 2)
-    desk.step(desk.waiting, commit=False)
-    raised = Desk(tmp_path, "rateLimits: [{per: account, limit: 5, window: 1m}]", id="")
-    desk.gate = replace(desk.gate, stream=raised.gate.stream)
-    assert desk.limit_through(server.url, desk.prefix).drain().books == (9, 5, 4, 0)
+    driver = limited(THREE, id="").send(*events(range(9)))
+    driver.step(driver.waiting, 2)
+    driver.step(driver.waiting, commit=False)
+    raised = GateDriver(tmp_path, "rateLimits: [{per: account, limit: 5, window: 1m}]", id="")
+    driver.gate = replace(driver.gate, stream=raised.gate.stream)
+    assert driver.limit_through(server.url, driver.prefix).drain().books == (9, 5, 4, 0)
 
 
 def test_after_a_move_the_same_offsets_are_counted_afresh_in_their_own_windows(limited):
-    desk = limited(THREE, id="").send(*events(range(3))).drain()
-    desk.limiter.settle(NOW + 10 * MINUTE)
-    desk.clear()
-    desk.now, manifest = NOW + 20 * MINUTE, desk.gate.manifest
-    desk.limiter.follow(structs.replace(manifest, moves=(*manifest.moves, Move(desk.now, "", "seek", ()))))
-    desk.send(*events(range(2), "b")).drain()
-    desk.limiter.settle(NOW + 15 * MINUTE)
-    desk.send(*events(range(2, 5), "b")).send(*events(range(5, 8), "b"), at=NOW + MINUTE).drain()
-    assert desk.books == (8, 6, 2, 0)
+    driver = limited(THREE, id="").send(*events(range(3))).drain()
+    driver.limiter.settle(NOW + 10 * MINUTE)
+    driver.clear()
+    driver.now, manifest = NOW + 20 * MINUTE, driver.gate.manifest
+    driver.limiter.follow(
+        structs.replace(manifest, moves=(*manifest.moves, OffsetMove(driver.now, "", "seek", ())))
+    )
+    driver.send(*events(range(2), "b")).drain()
+    driver.limiter.settle(NOW + 15 * MINUTE)
+    driver.send(*events(range(2, 5), "b")).send(*events(range(5, 8), "b"), at=NOW + MINUTE).drain()
+    assert driver.books == (8, 6, 2, 0)
 
 
 def test_a_timestamp_in_a_dropped_window_or_the_future_counts_as_now(limited, server):
-    desk = limited(THREE)
-    desk.limiter.settle(NOW - 5 * MINUTE)
-    desk.limit_through(server.url, desk.prefix)
+    driver = limited(THREE)
+    driver.limiter.settle(NOW - 5 * MINUTE)
+    driver.limit_through(server.url, driver.prefix)
     for n, at in enumerate([1, 10**12, NOW - 6 * MINUTE, NOW + 10**9, 2**62, -1]):
-        desk.send(*events([n]), at=at)
-    assert desk.drain(stamped=False).books[1] == 3
+        driver.send(*events([n]), at=at)
+    assert driver.drain(stamped=False).books[1] == 3
 
 
 def test_keys_are_prefixed_hold_no_values_and_go_once_settled(limited, server):
-    desk, redis = limited("{per: account, limit: 3, window: 1s}"), server.client
+    driver, redis = limited("{per: account, limit: 3, window: 1s}"), server.client
     for n in range(600):
-        desk.send(event(n, account="ada@example.com"), at=NOW - n * 1000)
-    desk.drain()
+        driver.send(event(n, account="ada@example.com"), at=NOW - n * 1000)
+    driver.drain()
     keys = redis.keys()
     assert len(keys) == 602
-    assert all(key.startswith(desk.prefix.encode()) and redis.ttl(key) == -1 for key in keys)
+    assert all(key.startswith(driver.prefix.encode()) and redis.ttl(key) == -1 for key in keys)
     assert not any(b"example" in key + redis.dump(key) for key in keys)
-    desk.limiter.settle(NOW + 1000)
+    driver.limiter.settle(NOW + 1000)
     assert [key.rpartition(b":")[2] for key in redis.keys("*")] == [b"settled"]
 
 
@@ -137,28 +139,28 @@ def test_a_value_hashes_differently_in_each_stream(limited, server):
 
 
 def test_a_batch_of_many_buckets_is_one_script(limited, server):
-    desk = limited("{per: account, limit: 1, window: 1m}", "{limit: 9999, window: 1h}", id="")
+    driver = limited("{per: account, limit: 1, window: 1m}", "{limit: 9999, window: 1h}", id="")
     for _ in range(2):
-        desk.send(*[event(n, account=str(n)) for n in range(9_000)]).drain()
-    assert desk.books == (18_000, 9_000, 9_000, 0)
+        driver.send(*[event(n, account=str(n)) for n in range(9_000)]).drain()
+    assert driver.books == (18_000, 9_000, 9_000, 0)
     assert server.client.info("commandstats")["cmdstat_eval"]["calls"] == 2
 
 
 def test_a_throttle_lets_so_many_leave_in_each_window_of_the_clock_and_refuses_none(limited):
-    desk = limited("{per: stream, limit: 10, window: 1s, action: throttle}")
+    driver = limited("{per: stream, limit: 10, window: 1s, action: throttle}")
     for n in range(35):
-        desk.send(event(n), event(f"bad{n}", -1), partition=n % 4, at=NOW - 90 * MINUTE + n * MINUTE)
+        driver.send(event(n), event(f"bad{n}", -1), partition=n % 4, at=NOW - 90 * MINUTE + n * MINUTE)
     left = []
-    while desk.waiting:
-        for queue in desk.waiting * 3 + desk.waiting:
-            if desk.queues[queue]:
-                desk.step([queue])
-        left.append(len(desk.validated))
-        desk.now += 1000
+    while driver.waiting:
+        for queue in driver.waiting * 3 + driver.waiting:
+            if driver.queues[queue]:
+                driver.step([queue])
+        left.append(len(driver.validated))
+        driver.now += 1000
     assert left[:3] == [10, 20, 30]
-    assert desk.books == (70, 35, 35, 0)
-    assert desk.totals.by["rule"] == {"minimum": {"quarantined": 35}}
-    assert desk.totals.by["producer"] == {"unnamed": {"accepted": 35, "quarantined": 35}}
+    assert driver.books == (70, 35, 35, 0)
+    assert driver.totals.by["rule"] == {"minimum": {"quarantined": 35}}
+    assert driver.totals.by["producer"] == {"unnamed": {"accepted": 35, "quarantined": 35}}
 
 
 def test_limits_hold_on_a_cluster_whose_first_node_has_none_of_the_slots(limited, servers):
@@ -172,7 +174,7 @@ def test_limits_hold_on_a_cluster_whose_first_node_has_none_of_the_slots(limited
     for node in nodes:
         eventually(lambda node=node: node.client.cluster("info")["cluster_state"] == "ok")
     for node in nodes:
-        desk = limited(THREE, "{limit: 4, window: 1h}", url=node.url)
-        assert desk.send(*events(range(5)), *events(range(5), "b")).drain().books == (10, 4, 6, 0)
-        desk.limiter.settle(NOW + 61 * MINUTE)
-        assert len(owner.client.keys(f"{desk.prefix}*")) == 1
+        driver = limited(THREE, "{limit: 4, window: 1h}", url=node.url)
+        assert driver.send(*events(range(5)), *events(range(5), "b")).drain().books == (10, 4, 6, 0)
+        driver.limiter.settle(NOW + 61 * MINUTE)
+        assert len(owner.client.keys(f"{driver.prefix}*")) == 1

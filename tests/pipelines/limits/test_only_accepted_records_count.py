@@ -7,54 +7,54 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from headrace.client.workspace import Workspace
-from headrace.pipelines.limits.limiter import Limiter
-from tests.desk import NOW
+from headrace.contracts.workspace import Workspace
+from headrace.pipelines.limits.limiter import RateLimiter
 from tests.events import event, rules_of
-from tests.pipelines.gate.test_transitions import HOME, MOVES, life, step
-from tests.pipelines.gate.test_trial import refusals, try_on
+from tests.gate_driver import NOW
+from tests.pipelines.gate.stages.test_transitions import HOME, MOVES, life, step
+from tests.pipelines.gate.test_canary import refusals, try_on
 
 THREE = "{limit: 3, window: 1m}"
 BATCHES = pytest.mark.parametrize("most", [1, 4, 1000])
 
 
-def refused(desk):
-    return Counter(rules_of(one.headers)[0][0] for one in desk.quarantine)
+def refused(driver):
+    return Counter(rules_of(one.headers)[0][0] for one in driver.quarantine)
 
 
 @BATCHES
 def test_a_storm_of_retries_takes_no_room_from_new_records(limited, most):
-    desk = limited(THREE)
+    driver = limited(THREE)
     for partition in range(4):
-        desk.send(*[event("a")] * 10, partition=partition)
-    desk.drain(most=most).send(event("a", 2), event("b"), event("b"), event("c")).drain(most=most)
-    assert sorted(one["id"] for one in desk.accepted) == ["a", "b", "c"]
-    assert (desk.books, refused(desk)) == ((44, 3, 1, 40), {"id_conflict": 1})
+        driver.send(*[event("a")] * 10, partition=partition)
+    driver.drain(most=most).send(event("a", 2), event("b"), event("b"), event("c")).drain(most=most)
+    assert sorted(one["id"] for one in driver.accepted) == ["a", "b", "c"]
+    assert (driver.books, refused(driver)) == ((44, 3, 1, 40), {"id_conflict": 1})
 
 
 @BATCHES
 def test_the_retry_of_a_refused_record_is_new_and_that_of_an_accepted_one_a_duplicate(limited, most):
-    desk = limited(THREE, account=HOME).send(*(event(id, account="a") for id in "abcdda"))
-    desk.send(event("d", account="a"), at=NOW + 60_000).drain(most=most)
-    assert [one["id"] for one in desk.accepted] == list("abcd")
-    assert (desk.books, refused(desk)) == ((7, 4, 2, 1), {"rate_limit": 2})
+    driver = limited(THREE, account=HOME).send(*(event(id, account="a") for id in "abcdda"))
+    driver.send(event("d", account="a"), at=NOW + 60_000).drain(most=most)
+    assert [one["id"] for one in driver.accepted] == list("abcd")
+    assert (driver.books, refused(driver)) == ((7, 4, 2, 1), {"rate_limit": 2})
 
 
 @BATCHES
 def test_duplicates_do_not_use_up_a_throttle(limited, most):
-    desk = limited("{limit: 3, window: 1m, action: throttle}", account=HOME)
-    desk.send(*(event(id, account="a") for id in "aaaabbbbccccd"))
+    driver = limited("{limit: 3, window: 1m, action: throttle}", account=HOME)
+    driver.send(*(event(id, account="a") for id in "aaaabbbbccccd"))
     for _ in range(15):
-        desk.step(desk.waiting, most)
-    assert desk.books == (12, 3, 0, 9)
-    desk.now += 60_000
-    assert desk.drain().books == (13, 4, 0, 9)
+        driver.step(driver.waiting, most)
+    assert driver.books == (12, 3, 0, 9)
+    driver.now += 60_000
+    assert driver.drain().books == (13, 4, 0, 9)
 
 
 def test_a_tombstone_that_is_over_the_limit_forgets_nothing(limited):
-    desk = limited("{limit: 1, window: 1m}", pipeline="tombstones: pass")
-    desk.send(event("a"), None, key=b"a").send(event("a"), key=b"a", at=NOW + 60_000).drain(most=1)
-    assert (desk.books, refused(desk)) == ((3, 1, 1, 1), {"rate_limit": 1})
+    driver = limited("{limit: 1, window: 1m}", pipeline="tombstones: pass")
+    driver.send(event("a"), None, key=b"a").send(event("a"), key=b"a", at=NOW + 60_000).drain(most=1)
+    assert (driver.books, refused(driver)) == ((3, 1, 1, 1), {"rate_limit": 1})
 
 
 @settings(
@@ -67,11 +67,11 @@ def test_a_tombstone_that_is_over_the_limit_forgets_nothing(limited):
     st.integers(1, 30),
 )
 def test_verdicts_are_those_of_one_record_at_a_time(limited, records, most):
-    desk = limited("{limit: 2, window: 1s}", account=HOME, more=life().replace("10s", "1h"))
+    driver = limited("{limit: 2, window: 1s}", account=HOME, more=life().replace("10s", "1h"))
     expected, known, state, used, window = Counter(), {}, None, Counter(), 0
     for id, asked, later in records:
         window += later and id < 3
-        desk.send(step(id, asked), at=NOW + window * 1000)
+        driver.send(step(id, asked), at=NOW + window * 1000)
         if id in known:
             expected["duplicate" if known[id] == asked else "id_conflict"] += 1
         elif asked not in MOVES.get(state, ()):
@@ -81,14 +81,14 @@ def test_verdicts_are_those_of_one_record_at_a_time(limited, records, most):
         else:
             known[id] = state = asked
             used[window] += 1
-    desk.drain(most=most)
-    assert [(int(one["id"]), one["note"]) for one in desk.accepted] == list(known.items())
-    assert refused(desk) + Counter(duplicate=desk.books[3]) == expected
+    driver.drain(most=most)
+    assert [(int(one["id"]), one["note"]) for one in driver.accepted] == list(known.items())
+    assert refused(driver) + Counter(duplicate=driver.books[3]) == expected
 
 
 def test_a_worker_that_is_overtaken_again_and_again_still_fills_the_window_exactly(limited, server):
-    desk = limited("{limit: 20, window: 1m}", id="").send(*map(event, range(64)))
-    charge = desk.gate.charge
+    driver = limited("{limit: 20, window: 1m}", id="").send(*map(event, range(64)))
+    charge = driver.gate.charge
 
     def overtaken(claims, passing):
         for key in server.client.keys("*:stream*"):
@@ -98,24 +98,24 @@ def test_a_worker_that_is_overtaken_again_and_again_still_fills_the_window_exact
         return charge(claims, passing)
 
     taken = []
-    desk.step(desk.waiting, 1)
-    desk.gate = replace(desk.gate, charge=overtaken)
-    assert desk.drain().books[1] + sum(taken) == 20
-    assert sum(taken) > 3 and desk.books[1] > 1
+    driver.step(driver.waiting, 1)
+    driver.gate = replace(driver.gate, charge=overtaken)
+    assert driver.drain().books[1] + sum(taken) == 20
+    assert sum(taken) > 3 and driver.books[1] > 1
 
 
 def test_a_limit_of_both_versions_is_no_difference_and_one_of_the_candidate_alone_is(
     limited, server, tmp_path
 ):
     both, own = "{per: account, limit: 2, window: 1h}", "{limit: 4, window: 1d}"
-    desk = limited(both, account=HOME)
-    manifest = desk.gate.manifest
-    trial = try_on(desk, tmp_path, f"rateLimits: [{both}, {own}]", account=HOME)
+    driver = limited(both, account=HOME)
+    manifest = driver.gate.manifest
+    trial = try_on(driver, tmp_path, f"rateLimits: [{both}, {own}]", account=HOME)
     limits = trial.candidate.gate.stream.pipeline.rate_limits
     assert limits == Workspace(tmp_path / "candidate").stream("events").pipeline.rate_limits[1:]
-    charge = Limiter(limits, server.url, desk.prefix, manifest, lambda: NOW, "p").charge
+    charge = RateLimiter(limits, server.url, driver.prefix, manifest, lambda: NOW, "p").charge
     trial.candidate = replace(trial.candidate, gate=replace(trial.candidate.gate, charge=charge))
-    desk.send(*(event(id, account="a") for id in (1, 1, 1, 1, 2, 3))).drain()
-    desk.send(event(4, account="b"), event(5, account="b")).drain()
-    assert refusals(desk) == [("rate_limit", None), ("rate_limit", "candidate:p")]
-    assert desk.books == (8, 3, 2, 3)
+    driver.send(*(event(id, account="a") for id in (1, 1, 1, 1, 2, 3))).drain()
+    driver.send(event(4, account="b"), event(5, account="b")).drain()
+    assert refusals(driver) == [("rate_limit", None), ("rate_limit", "candidate:p")]
+    assert driver.books == (8, 3, 2, 3)

@@ -4,18 +4,18 @@ import signal
 
 import pytest
 
-from headrace.errors import Unreachable
-from headrace.local.ports import free_port
+from headrace.core.errors import Unreachable
+from headrace.local.process import free_port
 from headrace.pipelines.limits import connection
-from tests.desk import NOW
 from tests.events import event
+from tests.gate_driver import NOW
 
 WAIT = "{limit: 3, window: 1m}"
 ALLOW = "{limit: 3, window: 1m, onOutage: allow}"
 
 
-def marks(desk):
-    return [dict(record.headers).get("headrace.degraded") for record in desk.validated]
+def marks(driver):
+    return [dict(record.headers).get("headrace.degraded") for record in driver.validated]
 
 
 @pytest.mark.parametrize(
@@ -26,48 +26,50 @@ def marks(desk):
     ],
 )
 def test_an_unwilling_redis_decides_nothing_and_charges_nothing(limited, server, harm, cure, words):
-    desk = limited(WAIT).send(*map(event, range(5)))
+    driver = limited(WAIT).send(*map(event, range(5)))
     server.client.execute_command(*harm.format(port=free_port()).split())
     with pytest.raises(Unreachable, match=words):
-        desk.drain()
-    assert (desk.books, server.client.keys()) == ((0, 0, 0, 0), [])
+        driver.drain()
+    assert (driver.books, server.client.keys()) == ((0, 0, 0, 0), [])
     server.client.execute_command(*cure.split())
-    assert desk.drain().books == (5, 3, 2, 0)
+    assert driver.drain().books == (5, 3, 2, 0)
 
 
 def test_a_full_redis_can_still_drop_windows(limited, server):
-    desk = limited(WAIT).send(event(1)).drain()
+    driver = limited(WAIT).send(event(1)).drain()
     server.client.config_set("maxmemory", 1)
-    desk.limiter.settle(NOW + 60_000)
+    driver.limiter.settle(NOW + 60_000)
     assert len(server.client.keys()) == 1
 
 
 def test_a_dead_redis_is_waited_for_and_an_emptied_one_loses_no_record(limited, server):
-    desk = limited(WAIT).send(*map(event, range(2))).drain()
+    driver = limited(WAIT).send(*map(event, range(2))).drain()
     server.stop()
     with pytest.raises(Unreachable, match=rf"127.0.0.1:{server.port}.*does not answer") as caught:
-        desk.send(*map(event, range(2, 7))).drain()
+        driver.send(*map(event, range(2, 7))).drain()
     assert server.password not in str(caught.value)
     server.start()
-    assert desk.drain().books == (7, 5, 2, 0)
+    assert driver.drain().books == (7, 5, 2, 0)
 
 
 def test_allowed_records_are_marked_and_the_limit_holds_again_afterwards(limited, server):
-    desk = limited(ALLOW).send(*map(event, range(12)), event("bad", -1), event(0))
+    driver = limited(ALLOW).send(*map(event, range(12)), event("bad", -1), event(0))
     server.stop()
-    assert marks(desk.drain()) == [b"rate_limit"] * 12
+    assert marks(driver.drain()) == [b"rate_limit"] * 12
     server.start()
-    desk.now += 5_000
-    desk.send(*map(event, range(12, 17)), headers=[("headrace.uncounted", b"true")]).drain()
-    assert marks(desk)[12:] == [None] * 3
-    assert desk.totals.counts["degraded"] == 12
+    driver.now += 5_000
+    driver.send(*map(event, range(12, 17)), headers=[("headrace.uncounted", b"true")]).drain()
+    assert marks(driver)[12:] == [None] * 3
+    assert driver.totals.counts["degraded"] == 12
 
 
 def test_a_stuck_redis_costs_one_timeout_and_not_one_a_batch(limited, server, monkeypatch):
-    calls, call = [], connection.Connection.call
+    calls, call = [], connection.RedisConnection.call
     monkeypatch.setattr(connection, "TIMEOUT_SECONDS", 0.2)
-    monkeypatch.setattr(connection.Connection, "call", lambda *command: calls.append(1) or call(*command))
-    desk = limited(ALLOW).send(*map(event, range(10)))
+    monkeypatch.setattr(
+        connection.RedisConnection, "call", lambda *command: calls.append(1) or call(*command)
+    )
+    driver = limited(ALLOW).send(*map(event, range(10)))
     server.process.send_signal(signal.SIGSTOP)
-    assert marks(desk.drain(most=1)) == [b"rate_limit"] * 10
+    assert marks(driver.drain(most=1)) == [b"rate_limit"] * 10
     assert len(calls) == 1

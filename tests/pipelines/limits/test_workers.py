@@ -8,68 +8,77 @@ from itertools import count
 
 import pytest
 
-from headrace.clock import now_ms
-from headrace.errors import ConfigError, Unreachable
-from headrace.ops.run import run
-from headrace.pipelines.engine.loop import Tuning
-from headrace.pipelines.engine.transactions import Writer
+from headrace.core.clock import now_ms
+from headrace.core.errors import ConfigError, Unreachable
+from headrace.kafka.transactions import TransactionalProducer
+from headrace.ops.worker.run import run
+from headrace.pipelines.processor.stream_processor import ProcessorTuning
 from tests.events import event
-from tests.pipelines.engine import dying
-from tests.site import eventually
+from tests.kafka_workspace import eventually
+from tests.pipelines.processor import crashing_worker
 
 
-def test_four_workers_with_kills_admit_exactly_the_limit(site):
-    site.stream("rateLimits: [{per: account, limit: 700, window: 5200w}]")
-    site.send([event(n, account="hot" if n % 5 else f"cold{n}") for n in range(2_000)])
-    doomed = [site.spawn(dying.__file__, step, 9) for step in ("outputs", "journal", "ledger", "offsets")]
+def test_four_workers_with_kills_admit_exactly_the_limit(deployment):
+    deployment.stream("rateLimits: [{per: account, limit: 700, window: 5200w}]")
+    deployment.send([event(n, account="hot" if n % 5 else f"cold{n}") for n in range(2_000)])
+    doomed = [
+        deployment.spawn(crashing_worker.__file__, step, 9)
+        for step in ("outputs", "journal", "ledger", "offsets")
+    ]
     eventually(lambda: sum(worker.poll() == -signal.SIGKILL for worker in doomed) >= 3)
     for worker in doomed:
         worker.kill()
         worker.wait()
-    workers = [site.spawn("-m", "headrace", "run", "--drain") for _ in range(4)]
+    workers = [deployment.spawn("-m", "headrace", "run", "--drain") for _ in range(4)]
     assert [worker.wait(120) for worker in workers] == [0] * 4
-    assert Counter(one["account"] == "hot" for one in site.accepted()) == {True: 700, False: 400}
-    assert site.books() == (2_000, 1_100, 900, 0)
+    assert Counter(one["account"] == "hot" for one in deployment.accepted()) == {True: 700, False: 400}
+    assert deployment.books() == (2_000, 1_100, 900, 0)
 
 
-def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(site, monkeypatch):
-    site.stream("partitions: 1\nrateLimits: [{limit: 50, window: 5200w}]")
-    site.send([event(n) for n in range(200)], partition=0)
-    commit, calls = Writer.commit, count()
+def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(deployment, monkeypatch):
+    deployment.stream("partitions: 1\nrateLimits: [{limit: 50, window: 5200w}]")
+    deployment.send([event(n) for n in range(200)], partition=0)
+    commit, calls = TransactionalProducer.commit, count()
 
     def failing(writer):
         if next(calls) % 3 == 2:
             raise Unreachable("the commit failed")
         commit(writer)
 
-    monkeypatch.setattr(Writer, "commit", failing)
-    site.drain(most_records=20)
-    assert site.books() == (200, 50, 150, 0)
+    monkeypatch.setattr(TransactionalProducer, "commit", failing)
+    deployment.drain(most_records=20)
+    assert deployment.books() == (200, 50, 150, 0)
 
 
-def test_a_throttle_slows_a_backlog_and_quarantines_nothing(site):
-    site.stream("rateLimits: [{limit: 400, window: 1s, action: throttle}]")
-    site.send([event(n) for n in range(1_300)])
+def test_a_throttle_slows_a_backlog_and_quarantines_nothing(deployment):
+    deployment.stream("rateLimits: [{limit: 400, window: 1s, action: throttle}]")
+    deployment.send([event(n) for n in range(1_300)])
     began = now_ms()
-    site.drain()
+    deployment.drain()
     assert now_ms() // 1000 - began // 1000 >= 3
-    assert site.books() == (1_300, 1_300, 0, 0)
-    assert len(set(site.accepted_ids())) == 1_300
+    assert deployment.books() == (1_300, 1_300, 0, 0)
+    assert len(set(deployment.accepted_ids())) == 1_300
 
 
-def test_a_stream_says_that_it_waits_for_redis_and_drops_its_keys_behind_it(site, server):
-    site.stream("rateLimits: [{limit: 50, window: 1s}]")
-    site.send([event(n) for n in range(20)])
+def test_a_stream_says_that_it_waits_for_redis_and_drops_its_keys_behind_it(deployment, server):
+    deployment.stream("rateLimits: [{limit: 50, window: 1s}]")
+    deployment.send([event(n) for n in range(20)])
     server.stop()
-    with site.running(replace(site.env, redis=server.url), tidy_seconds=0.2, skew_ms=0):
-        eventually(lambda: "which holds the rate limits" in str(site.status()))
-        assert site.books() == (0, 0, 0, 0)
+    with deployment.running(replace(deployment.env, redis=server.url), tidy_seconds=0.2, skew_ms=0):
+        eventually(lambda: "which holds the rate limits" in str(deployment.status()))
+        assert deployment.books() == (0, 0, 0, 0)
         server.start()
-        eventually(lambda: site.status()["accepted"] == 20)
+        eventually(lambda: deployment.status()["accepted"] == 20)
         eventually(lambda: [key[-7:] for key in server.client.keys("*")] == [b"settled"])
 
 
-def test_limits_without_a_redis_are_refused_at_the_start(site):
-    site.stream("rateLimits: [{limit: 1, window: 1s}]")
+def test_limits_without_a_redis_are_refused_at_the_start(deployment):
+    deployment.stream("rateLimits: [{limit: 1, window: 1s}]")
     with pytest.raises(ConfigError, match="rateLimits need Redis"):
-        run(site.workspace, replace(site.env, redis=None), threading.Event(), drain=True, tuning=Tuning())
+        run(
+            deployment.workspace,
+            replace(deployment.env, redis=None),
+            threading.Event(),
+            drain=True,
+            tuning=ProcessorTuning(),
+        )

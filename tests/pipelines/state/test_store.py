@@ -5,12 +5,11 @@ import sys
 import numpy as np
 import pytest
 
-from headrace.errors import ConfigError
+from headrace.core.errors import ConfigError
 from headrace.pipelines.state import store as store_module
-from headrace.pipelines.state.bloom import Bloom, Probes
-from headrace.pipelines.state.journal import Changes
-from headrace.pipelines.state.overlay import state_key
-from headrace.pipelines.state.store import Store
+from headrace.pipelines.state.bloom import BloomFilter, BloomProbes
+from headrace.pipelines.state.changes import StateChanges, state_key
+from headrace.pipelines.state.store import StateStore
 
 DAY = 86_400_000
 
@@ -21,10 +20,10 @@ def keys(numbers):
 
 def filled(path, *batches):
     """Each batch is a time and the numbers of its keys."""
-    store = Store(path)
+    store = StateStore(path)
     store.catch_up_from(range(0))
     for offset, (time, numbers) in enumerate(batches):
-        store.apply(Changes(time, dict.fromkeys(keys(numbers), b"%d" % offset)), offset, DAY)
+        store.apply(StateChanges(time, dict.fromkeys(keys(numbers), b"%d" % offset)), offset, DAY)
     return store
 
 
@@ -34,28 +33,32 @@ def test_the_hash_of_stored_keys_never_changes():
 
 def test_the_journals_format_is_pinned():
     record = b"\x02\x93\x07\xc4\x10" + b"k" * 15 + b"\0" + b"\x91\xc4\x01v"
-    changes = Changes(7, {b"k" * 15 + b"\0": b"v"})
+    changes = StateChanges(7, {b"k" * 15 + b"\0": b"v"})
     assert list(changes.pack()) == [record]
-    assert Changes.unpack(record, "journal") == Changes.unpack(b"\x01" + record[1:], "journal") == changes
+    assert (
+        StateChanges.unpack(record, "journal")
+        == StateChanges.unpack(b"\x01" + record[1:], "journal")
+        == changes
+    )
     with pytest.raises(ConfigError, match="upgrade Headrace"):
-        Changes.unpack(b"\x03" + record[1:], "journal")
+        StateChanges.unpack(b"\x03" + record[1:], "journal")
 
 
 def test_big_changes_are_split_over_records_that_a_topic_takes():
-    changes = Changes(1, dict.fromkeys(keys(range(3_000)), b"v" * 1_000))
+    changes = StateChanges(1, dict.fromkeys(keys(range(3_000)), b"v" * 1_000))
     records = list(changes.pack())
     assert max(map(len, records)) < 2**20
     assert {
-        k: v for record in records for k, v in Changes.unpack(record, "").values.items()
+        k: v for record in records for k, v in StateChanges.unpack(record, "").values.items()
     } == changes.values
 
 
 def test_a_filter_holds_all_it_was_given_and_few_others():
-    bloom = Bloom.sized_for(20_000)
-    bloom.add(Probes(keys(range(20_000))))
-    bloom = Bloom.load(bloom.dump())
-    assert bloom.may_hold(Probes(keys(range(20_000)))).all()
-    assert np.mean(bloom.may_hold(Probes(keys(range(20_000, 40_000))))) < 0.01
+    bloom = BloomFilter.sized_for(20_000)
+    bloom.add(BloomProbes(keys(range(20_000))))
+    bloom = BloomFilter.load(bloom.dump())
+    assert bloom.may_hold(BloomProbes(keys(range(20_000)))).all()
+    assert np.mean(bloom.may_hold(BloomProbes(keys(range(20_000, 40_000))))) < 0.01
 
 
 def test_the_newest_value_wins_as_generations_grow(tmp_path, monkeypatch):
@@ -75,7 +78,7 @@ def test_state_expires_by_generation_and_what_was_written_again_lives(tmp_path):
 
 def test_a_store_opens_where_it_was_closed(tmp_path):
     filled(tmp_path, (0, [1]), (DAY, [2])).close()
-    store = Store(tmp_path)
+    store = StateStore(tmp_path)
     assert store.catch_up_from(range(5)) == 2
     assert len(store.get(keys([1, 2]))) == 2
 
@@ -83,7 +86,7 @@ def test_a_store_opens_where_it_was_closed(tmp_path):
 @pytest.mark.parametrize("journal", [range(3, 9), range(1)], ids=["behind its start", "beyond its end"])
 def test_a_store_that_does_not_fit_the_journal_starts_anew(tmp_path, journal):
     filled(tmp_path, (0, [1]), (DAY, [2])).close()
-    store = Store(tmp_path)
+    store = StateStore(tmp_path)
     assert store.catch_up_from(journal) == journal.start
     assert store.get(keys([1, 2])) == {}
 
@@ -93,7 +96,7 @@ def test_a_store_that_does_not_fit_the_journal_starts_anew(tmp_path, journal):
 def test_a_lost_or_damaged_generation_is_read_again(tmp_path, lost, resumes, harm):
     filled(tmp_path, (0, [0]), (DAY, [1]), (2 * DAY, [2])).close()
     harm(sorted(tmp_path.iterdir())[lost])
-    store = Store(tmp_path)
+    store = StateStore(tmp_path)
     assert store.catch_up_from(range(3)) == resumes
     assert set(store.get(keys(range(3)))) == set(keys(range(resumes)))
 
@@ -111,7 +114,7 @@ time.sleep(0.3)
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path], check=False).returncode == -9
-    store = Store(tmp_path)
+    store = StateStore(tmp_path)
     claimed = store.catch_up_from(range(62))
     assert claimed < 62
     assert len(store.get(keys(range(claimed * 1_000)))) == claimed * 1_000

@@ -11,10 +11,10 @@ import sqlglot
 from sqlglot import TokenType, exp
 from sqlglot.errors import ParseError
 
-from headrace.contracts.sql import casts, clock
+from headrace.contracts.sql import functions, times
 from headrace.contracts.sql.functions import CALENDAR_PARTS, FUNCTIONS, boolean, like, subscript, truth
 from headrace.contracts.sql.operators import NULL, choose
-from headrace.contracts.sql.terms import TOO_DEEP, Term, light, parse_number
+from headrace.contracts.sql.terms import TOO_DEEP, Term, parse_number, require_small
 
 Resolve = Callable[[Sequence[str]], Term]
 
@@ -30,7 +30,7 @@ _DIALECT_NOTES = ("typed", "safe", "coalesce", "ignore_nulls", "source_offset", 
 def compile_expression(sql: str, resolve: Resolve) -> Term:
     """`resolve` gives the term for a dotted name. Raises ValueError, in words for the SQL's author."""
     try:
-        return _Compiler(resolve).term(_parse(sql))
+        return _SqlCompiler(resolve).term(_parse(sql))
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
 
@@ -98,7 +98,7 @@ def _spelled(node: Any) -> str:
     return text if len(text) <= 60 else text[:59] + "…"
 
 
-class _Compiler:
+class _SqlCompiler:
     def __init__(self, resolve: Resolve) -> None:
         self._resolve = resolve
 
@@ -112,7 +112,7 @@ class _Compiler:
         term = self._build(node, operand)
         if node.args.get("negate"):
             term = boolean(~term.column)
-        return _with_faults(light(term), operands, can_fail=type(node) in _CAN_FAIL)
+        return _with_faults(require_small(term), operands, can_fail=type(node) in _CAN_FAIL)
 
     def _build(self, node: Any, operand: Callable[[Any], Term]) -> Term:
         match node:
@@ -123,13 +123,13 @@ class _Compiler:
             case exp.Column() | exp.Dot() if all(isinstance(part, exp.Identifier) for part in node.parts):
                 return self._resolve([part.name for part in node.parts])
             case exp.Interval() if isinstance(node.this, exp.Literal):
-                return casts.interval(f"{node.this.name} {node.text('unit')}")
+                return functions.interval(f"{node.this.name} {node.text('unit')}")
             case exp.Cast():
-                return casts.cast(operand(node.this), node.to)
+                return functions.cast(operand(node.this), node.to)
             case exp.Extract():
-                return clock.extract(node.name.upper(), operand(node.expression))
+                return times.extract(node.name.upper(), operand(node.expression))
             case exp.DayOfWeek():
-                return clock.extract("DOW", operand(node.this))
+                return times.extract("DOW", operand(node.this))
             case exp.Bracket() if len(node.expressions) == 1:
                 return subscript(operand(node.this), operand(node.expressions[0]))
             case exp.Like() | exp.ILike() | exp.Escape():

@@ -21,7 +21,7 @@ _LARGEST = 10**1000
 
 
 @dataclass(frozen=True, eq=False)
-class Whole:
+class BoundedInt:
     """An integer, constant or by row, whose size never exceeds `bound`."""
 
     value: pl.Expr | int
@@ -32,7 +32,7 @@ class Whole:
             raise ValueError("a number can grow past 1,000 digits; simplify the arithmetic")
 
     @classmethod
-    def of(cls, number: int) -> Whole:
+    def of(cls, number: int) -> BoundedInt:
         return cls(number, abs(number))
 
     def column(self, bound: int = 0) -> pl.Expr:
@@ -43,46 +43,46 @@ class Whole:
             return pl.lit(str(self.value) if bound >= _NATIVE else self.value, dtype)
         return self.value.cast(dtype, strict=False)
 
-    def __add__(self, other: Whole) -> Whole:
+    def __add__(self, other: BoundedInt) -> BoundedInt:
         return self._apply(operator.add, other, self.bound + other.bound)
 
-    def __sub__(self, other: Whole) -> Whole:
+    def __sub__(self, other: BoundedInt) -> BoundedInt:
         return self._apply(operator.sub, other, self.bound + other.bound)
 
-    def __mul__(self, other: Whole) -> Whole:
+    def __mul__(self, other: BoundedInt) -> BoundedInt:
         if isinstance(other.value, int) and other.value == 1:
             return self
         return self._apply(operator.mul, other, self.bound * other.bound)
 
-    def __floordiv__(self, other: Whole) -> Whole:
+    def __floordiv__(self, other: BoundedInt) -> BoundedInt:
         divisor = max(other.bound, 1) if isinstance(other.value, int) else 1
         return self._apply(operator.floordiv, other, self.bound // divisor + 1)
 
-    def __mod__(self, other: Whole) -> Whole:
+    def __mod__(self, other: BoundedInt) -> BoundedInt:
         return self._apply(operator.mod, other, other.bound)
 
-    def compare(self, how: Operator, other: Whole) -> pl.Expr:
+    def compare(self, how: Operator, other: BoundedInt) -> pl.Expr:
         width = max(self.bound, other.bound)
         if width < _NATIVE:
             return pl.Expr.cast(how(self.column(width), other.column(width)), pl.Boolean)
         return _unbounded(how, self, other, pl.Boolean())
 
-    def sign(self, of_zero: int | None = 1) -> Whole:
+    def sign(self, of_zero: int | None = 1) -> BoundedInt:
         if isinstance(self.value, int) and self.value:
-            return Whole.of(1 if self.value > 0 else -1)
-        below, above = (self.compare(how, Whole.of(0)) for how in (operator.lt, operator.gt))
-        return Whole(pl.when(below).then(-1).when(above).then(1).otherwise(of_zero), 1)
+            return BoundedInt.of(1 if self.value > 0 else -1)
+        below, above = (self.compare(how, BoundedInt.of(0)) for how in (operator.lt, operator.gt))
+        return BoundedInt(pl.when(below).then(-1).when(above).then(1).otherwise(of_zero), 1)
 
-    def _apply(self, how: Operator, other: Whole, bound: int) -> Whole:
+    def _apply(self, how: Operator, other: BoundedInt, bound: int) -> BoundedInt:
         if isinstance(self.value, int) and isinstance(other.value, int):
-            return Whole.of(how(self.value, other.value))
+            return BoundedInt.of(how(self.value, other.value))
         width = max(bound, self.bound, other.bound)
         if width < _NATIVE:
-            return Whole(how(self.column(width), other.column(width)), bound)
-        return Whole(_unbounded(how, self, other, pl.String()), bound)
+            return BoundedInt(how(self.column(width), other.column(width)), bound)
+        return BoundedInt(_unbounded(how, self, other, pl.String()), bound)
 
 
-def _unbounded(how: Operator, left: Whole, right: Whole, dtype: pl.DataType) -> pl.Expr:
+def _unbounded(how: Operator, left: BoundedInt, right: BoundedInt, dtype: pl.DataType) -> pl.Expr:
     """Integers past 128 bits travel as text. Most batches hold none, and are spared the slow way."""
 
     def apply(pairs: pl.Series) -> pl.Series:
@@ -108,12 +108,12 @@ def _has_room(how: Operator, *sides: pl.Series) -> bool:
 class Ratio:
     """A fraction. `bottom` is positive, and `top` is null wherever the fraction is."""
 
-    top: Whole
-    bottom: Whole = Whole(1, 1)
+    top: BoundedInt
+    bottom: BoundedInt = BoundedInt(1, 1)
 
     @classmethod
     def of(cls, number: Fraction | int) -> Ratio:
-        return cls(Whole.of(number.numerator), Whole.of(number.denominator))
+        return cls(BoundedInt.of(number.numerator), BoundedInt.of(number.denominator))
 
     @property
     def constant(self) -> Fraction | None:
@@ -163,17 +163,17 @@ class Ratio:
         """Moves all the arithmetic to the constant's side."""
         beyond = self.top.bound + 1
         if how in (operator.eq, operator.ne) and limit.denominator != 1:
-            return self.top.compare(how, Whole.of(beyond))
+            return self.top.compare(how, BoundedInt.of(beyond))
         whole = math.ceil(limit) if how in (operator.lt, operator.ge) else math.floor(limit)
-        return self.top.compare(how, Whole.of(max(-beyond, min(whole, beyond))))
+        return self.top.compare(how, BoundedInt.of(max(-beyond, min(whole, beyond))))
 
 
-def align(ratios: Sequence[Ratio]) -> tuple[list[Whole], Whole]:
+def align(ratios: Sequence[Ratio]) -> tuple[list[BoundedInt], BoundedInt]:
     """The tops over one bottom."""
     bottoms = [ratio.bottom.value for ratio in ratios if isinstance(ratio.bottom.value, int)]
     if len(bottoms) == len(ratios):
         common = math.lcm(*bottoms)
-        tops = [ratio.top * Whole.of(common // own) for ratio, own in zip(ratios, bottoms, strict=True)]
-        return tops, Whole.of(common)
+        tops = [ratio.top * BoundedInt.of(common // own) for ratio, own in zip(ratios, bottoms, strict=True)]
+        return tops, BoundedInt.of(common)
     left, right = ratios
     return [left.top * right.bottom, right.top * left.bottom], left.bottom * right.bottom

@@ -8,10 +8,9 @@ from fractions import Fraction
 import numpy as np
 import polars as pl
 
-from headrace.contracts.moments import DAY
-from headrace.contracts.sql.clock import read_like, same_clock
-from headrace.contracts.sql.exact import Operator, Ratio, Whole, align
-from headrace.contracts.sql.terms import MOMENTS, NUMBERS, Term, in_numpy, light, nearest_float
+from headrace.contracts.sql.exact import BoundedInt, Operator, Ratio, align
+from headrace.contracts.sql.terms import DAY, MOMENTS, NUMBERS, Term, in_numpy, nearest_float, require_small
+from headrace.contracts.sql.times import read_like, same_clock
 
 NULL = Term("null", pl.lit(None))
 _SIGNS: dict[str, Operator] = {
@@ -91,9 +90,9 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
     def pick(left: pl.Expr | bool, right: pl.Expr | bool) -> pl.Expr:
         return pl.when(condition).then(left).otherwise(right)
 
-    def pick_whole(left: Whole, right: Whole) -> Whole:
+    def pick_whole(left: BoundedInt, right: BoundedInt) -> BoundedInt:
         bound = max(left.bound, right.bound)
-        return Whole(pick(left.column(bound), right.column(bound)), bound)
+        return BoundedInt(pick(left.column(bound), right.column(bound)), bound)
 
     faults = [False if side.fault is None else side.fault for side in (yes, no)]
     fault = None if yes.fault is None and no.fault is None else pick(*faults)
@@ -117,7 +116,7 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
         literal=None,
         fault=fault,
     )
-    return light(chosen)
+    return require_small(chosen)
 
 
 def _compare_float(how: Operator, column: pl.Expr, limit: float) -> pl.Expr:
@@ -133,7 +132,9 @@ def _family(term: Term) -> str:
 def _alike(term: Term, other: Term) -> Term:
     """`term` in the form in which it meets `other`."""
     if term.kind == "null":
-        nothing = Ratio(Whole(pl.lit(None, pl.Int64), 0)) if isinstance(other.value, Ratio) else term.value
+        nothing = (
+            Ratio(BoundedInt(pl.lit(None, pl.Int64), 0)) if isinstance(other.value, Ratio) else term.value
+        )
         return replace(other, value=nothing)
     if term.literal is not None and other.kind in (*MOMENTS, "time"):
         return read_like(term.literal, other)

@@ -12,8 +12,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from headrace.contracts.moments import tick
-from headrace.contracts.sql.exact import Ratio, Whole
+from headrace.contracts.sql.exact import BoundedInt, Ratio
+
+DAY = 86_400
+_TICKS = {"ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def tick(dtype: pl.DataType) -> Fraction:
+    """The seconds that one unit of a temporal column stands for."""
+    if isinstance(dtype, pl.Datetime):
+        return Fraction(1, _TICKS[dtype.time_unit])
+    return Fraction(DAY) if dtype == pl.Date else Fraction(1, 10**9)
+
 
 NUMBERS = ("number", "float")
 MOMENTS = ("timestamp", "date")
@@ -50,11 +60,11 @@ class Term:
         if dtype.is_float():
             return cls("float", column.cast(pl.Float64), dtype)
         if isinstance(dtype, pl.Decimal):
-            digits = Whole(column.to_physical(), 10 ** (dtype.precision or 38))
-            return cls("number", Ratio(digits, Whole.of(10**dtype.scale)), dtype)
+            digits = BoundedInt(column.to_physical(), 10 ** (dtype.precision or 38))
+            return cls("number", Ratio(digits, BoundedInt.of(10**dtype.scale)), dtype)
         if not (dtype.is_integer() or dtype.is_temporal()):
             return cls(kind, column, dtype)
-        units = Ratio(Whole(column.to_physical(), 2**31 if dtype in (pl.Int32, pl.Date) else 2**63))
+        units = Ratio(BoundedInt(column.to_physical(), 2**31 if dtype in (pl.Int32, pl.Date) else 2**63))
         if dtype.is_integer():
             return cls("number", units, dtype)
         return cls(kind, units * Ratio.of(tick(dtype)), dtype, zone, bool(getattr(dtype, "time_zone", None)))
@@ -95,7 +105,7 @@ class Term:
         return top if self.value.bottom.bound == 1 else in_numpy(np.divide, top, bottom)
 
 
-def light(term: Term) -> Term:
+def require_small(term: Term) -> Term:
     """An expression repeats its operands, so each step can multiply its size. Raises ValueError."""
     if len(str(term.column)) > _HEAVIEST:
         raise ValueError(TOO_DEEP)

@@ -8,31 +8,39 @@ from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibi
 from avro.errors import AvroException
 from avro.name import Names
 
-from headrace.local.registry.catalog import Catalog, Version
-from headrace.local.registry.faults import Code, Fault
-from headrace.local.registry.schema import TYPES, Reference, Schema
+from headrace.local.registry.model import (
+    TYPES,
+    RegisteredVersion,
+    RegistryState,
+    RestError,
+    RestErrorCode,
+    SubjectReference,
+    SubmittedSchema,
+)
 
 LEVELS = ("NONE", *(way + reach for way in ("BACKWARD", "FORWARD", "FULL") for reach in ("", "_TRANSITIVE")))
 
 
-def validate(catalog: Catalog, schema: Schema) -> None:
+def validate(catalog: RegistryState, schema: SubmittedSchema) -> None:
     if schema.kind not in TYPES:
-        raise Fault(Code.INVALID_SCHEMA, f"Invalid schema type {schema.kind}")
+        raise RestError(RestErrorCode.INVALID_SCHEMA, f"Invalid schema type {schema.kind}")
     if not schema.schema.strip():
-        raise Fault(Code.INVALID_SCHEMA, "Empty schema")
+        raise RestError(RestErrorCode.INVALID_SCHEMA, "Empty schema")
     for reference in schema.references or ():
         _referred(catalog, reference, deleted=False)
     if schema.kind == "AVRO":
         _parse(catalog, schema)
 
 
-def rivals(catalog: Catalog, subject: str) -> list[Version]:
+def versions_to_check(catalog: RegistryState, subject: str) -> list[RegisteredVersion]:
     """The versions that a new one must agree with."""
     history = catalog.history(subject)
     return history if catalog.level(subject).endswith("TRANSITIVE") else history[-1:]
 
 
-def conflicts(catalog: Catalog, schema: Schema, versions: list[Version]) -> list[str]:
+def conflicts(
+    catalog: RegistryState, schema: SubmittedSchema, versions: list[RegisteredVersion]
+) -> list[str]:
     """Why `schema` may not follow `versions`, at their subject's level."""
     return [
         f"against version {version.number}: {reason}"
@@ -41,7 +49,9 @@ def conflicts(catalog: Catalog, schema: Schema, versions: list[Version]) -> list
     ]
 
 
-def _conflicts(catalog: Catalog, new: Schema, old: Schema, level: str) -> Iterator[str]:
+def _conflicts(
+    catalog: RegistryState, new: SubmittedSchema, old: SubmittedSchema, level: str
+) -> Iterator[str]:
     if level != "NONE" and new.kind != old.kind:
         yield f"the schema type changes from {old.kind} to {new.kind}"
     elif new.kind == "AVRO":
@@ -58,7 +68,7 @@ def _unreadable(reader: avro.schema.Schema, writer: avro.schema.Schema) -> Itera
         yield f"{', '.join(kinds)}: {'; '.join(sorted(result.messages))}"
 
 
-def _parse(catalog: Catalog, schema: Schema) -> avro.schema.Schema:
+def _parse(catalog: RegistryState, schema: SubmittedSchema) -> avro.schema.Schema:
     names = Names()
     try:
         with warnings.catch_warnings(action="ignore"):  # of logical types that this library lacks
@@ -66,10 +76,12 @@ def _parse(catalog: Catalog, schema: Schema) -> avro.schema.Schema:
                 avro.schema.make_avsc_object(referred.json(), names)
             return avro.schema.make_avsc_object(schema.json(), names)
     except (AvroException, AttributeError, TypeError, ValueError, RecursionError) as error:
-        raise Fault(Code.INVALID_SCHEMA, f"Invalid schema: {error}") from None
+        raise RestError(RestErrorCode.INVALID_SCHEMA, f"Invalid schema: {error}") from None
 
 
-def _dependencies(catalog: Catalog, schema: Schema, seen: set[int]) -> Iterator[Schema]:
+def _dependencies(
+    catalog: RegistryState, schema: SubmittedSchema, seen: set[int]
+) -> Iterator[SubmittedSchema]:
     """Each once, and after those that it needs."""
     for reference in schema.references or ():
         version = _referred(catalog, reference, deleted=True)
@@ -79,8 +91,10 @@ def _dependencies(catalog: Catalog, schema: Schema, seen: set[int]) -> Iterator[
             yield version.schema
 
 
-def _referred(catalog: Catalog, reference: Reference, *, deleted: bool) -> Version:
+def _referred(catalog: RegistryState, reference: SubjectReference, *, deleted: bool) -> RegisteredVersion:
     try:
         return catalog.version(reference.subject, reference.version, deleted=deleted)
-    except Fault as fault:
-        raise Fault(Code.INVALID_SCHEMA, f"Invalid schema: reference {reference.name}: {fault}") from None
+    except RestError as fault:
+        raise RestError(
+            RestErrorCode.INVALID_SCHEMA, f"Invalid schema: reference {reference.name}: {fault}"
+        ) from None

@@ -6,24 +6,29 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from headrace.local.registry.catalog import Catalog, Version
-from headrace.local.registry.compatibility import conflicts, rivals, validate
-from headrace.local.registry.faults import Code, Fault
-from headrace.local.registry.schema import TYPES, Schema
-from headrace.local.registry.subjects import Subjects
+from headrace.local.registry.compatibility import conflicts, validate, versions_to_check
+from headrace.local.registry.model import (
+    TYPES,
+    RegisteredVersion,
+    RegistryState,
+    RestError,
+    RestErrorCode,
+    SubmittedSchema,
+)
+from headrace.local.registry.subjects import SubjectStore
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Call:
-    subjects: Subjects
+class RestCall:
+    subjects: SubjectStore
     path: Mapping[str, str]
     query: Mapping[str, str]
     body: bytes
 
     @property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> RegistryState:
         return self.subjects.catalog
 
     @property
@@ -38,27 +43,30 @@ class Call:
         try:
             return msgspec.json.decode(self.body, type=kind)
         except ValueError as error:
-            misfit = isinstance(error, msgspec.ValidationError) and kind is Schema
-            raise Fault(Code.INVALID_SCHEMA if misfit else Code.BAD_REQUEST, str(error)) from None
+            misfit = isinstance(error, msgspec.ValidationError) and kind is SubmittedSchema
+            raise RestError(
+                RestErrorCode.INVALID_SCHEMA if misfit else RestErrorCode.BAD_REQUEST, str(error)
+            ) from None
 
     def number(self) -> int:
         text = self.path["version"]
         if text in ("latest", "-1"):
             return -1
         if not _is_number(text) or int(text) == 0:
-            raise Fault(
-                Code.INVALID_VERSION, f"The version '{text}' is neither a positive number nor 'latest'"
+            raise RestError(
+                RestErrorCode.INVALID_VERSION,
+                f"The version '{text}' is neither a positive number nor 'latest'",
             )
         return int(text)
 
-    def version(self) -> Version:
+    def version(self) -> RegisteredVersion:
         return self.catalog.version(self.subject, self.number(), deleted=self.flag("deleted"))
 
-    def uses(self) -> list[Version]:
+    def uses(self) -> list[RegisteredVersion]:
         ref = self.path["ref"]
         return self.catalog.uses(int(ref) if _is_number(ref) else ref.lower())
 
-    def listed(self, versions: list[Version]) -> list[Version]:
+    def listed(self, versions: list[RegisteredVersion]) -> list[RegisteredVersion]:
         if self.flag("deletedOnly") or self.flag("deleted_only"):
             return [version for version in versions if version.deleted]
         return [version for version in versions if self.flag("deleted") or not version.deleted]
@@ -72,69 +80,71 @@ def _is_number(text: str) -> bool:
     return text.isdecimal() and len(text) < 20
 
 
-def _described(version: Version) -> dict[str, Any]:
+def _described(version: RegisteredVersion) -> dict[str, Any]:
     place = {"subject": version.subject, "version": version.number, "id": version.id, "guid": version.guid}
     return {**place, **version.schema.fields()}
 
 
-def _schema(call: Call) -> dict[str, Any]:
+def _schema(call: RestCall) -> dict[str, Any]:
     version = call.uses()[0]
     highest = {"maxId": call.catalog.highest_id} if call.flag("fetchMaxId") else {}
     return {"id": version.id, "guid": version.guid, **version.schema.fields(), **highest}
 
 
-def _names(call: Call, versions: list[Version]) -> list[str]:
+def _names(call: RestCall, versions: list[RegisteredVersion]) -> list[str]:
     prefix = call.query.get("subjectPrefix", "")
     return call.page(sorted({use.subject for use in call.listed(versions) if use.subject.startswith(prefix)}))
 
 
-def _places(call: Call) -> list[dict[str, Any]]:
+def _places(call: RestCall) -> list[dict[str, Any]]:
     return call.page([{"subject": use.subject, "version": use.number} for use in call.listed(call.uses())])
 
 
-def _numbers(call: Call) -> list[int]:
+def _numbers(call: RestCall) -> list[int]:
     listed = call.listed(call.catalog.history(call.subject, deleted=True))
     return call.page(
         [version.number for version in listed or call.listed(call.catalog.versions(call.subject))]
     )
 
 
-def _look_up(call: Call) -> dict[str, Any]:
-    return _described(call.subjects.look_up(call.subject, call.sent(Schema), deleted=call.flag("deleted")))
+def _look_up(call: RestCall) -> dict[str, Any]:
+    return _described(
+        call.subjects.look_up(call.subject, call.sent(SubmittedSchema), deleted=call.flag("deleted"))
+    )
 
 
-def _verdict(call: Call) -> dict[str, Any]:
-    schema = call.sent(Schema)
+def _verdict(call: RestCall) -> dict[str, Any]:
+    schema = call.sent(SubmittedSchema)
     validate(call.catalog, schema)
     if "version" not in call.path:
-        versions = rivals(call.catalog, call.subject)
+        versions = versions_to_check(call.catalog, call.subject)
     else:
         versions = call.catalog.history(call.subject)[-1:] if call.number() == -1 else [call.version()]
     reasons = conflicts(call.catalog, schema, versions)
     return {"is_compatible": not reasons, **({"messages": reasons} if call.flag("verbose") else {})}
 
 
-def _level(call: Call) -> dict[str, str]:
+def _level(call: RestCall) -> dict[str, str]:
     subject = call.path.get("subject")
     if subject is not None and subject not in call.catalog.levels and not call.flag("defaultToGlobal"):
-        raise Fault(Code.NO_LEVEL, f"Subject '{subject}' has no compatibility level of its own")
+        raise RestError(RestErrorCode.NO_LEVEL, f"Subject '{subject}' has no compatibility level of its own")
     return {"compatibilityLevel": call.catalog.level(subject)}
 
 
-def _set_level(call: Call) -> dict[str, str]:
+def _set_level(call: RestCall) -> dict[str, str]:
     config = call.sent(dict[str, Any])
     level = str(config.get("compatibility") or config.get("compatibilityLevel")).upper()
     call.subjects.configure(call.path.get("subject"), level)
     return {"compatibility": level}
 
 
-def _reset_level(call: Call) -> dict[str, str]:
+def _reset_level(call: RestCall) -> dict[str, str]:
     former = _level(call)
     call.subjects.configure(call.path.get("subject"), None)
     return former
 
 
-ROUTES: Mapping[str, Callable[[Call], object]] = {
+ROUTES: Mapping[str, Callable[[RestCall], object]] = {
     "GET /": lambda call: {},
     "GET /contexts": lambda call: ["."],
     "GET /mode": lambda call: {"mode": "READWRITE"},
@@ -151,7 +161,7 @@ ROUTES: Mapping[str, Callable[[Call], object]] = {
     ),
     "GET /subjects/{subject}/versions": _numbers,
     "POST /subjects/{subject}/versions": lambda call: _described(
-        call.subjects.register(call.subject, call.sent(Schema))
+        call.subjects.register(call.subject, call.sent(SubmittedSchema))
     ),
     "GET /subjects/{subject}/versions/{version}": lambda call: _described(call.version()),
     "DELETE /subjects/{subject}/versions/{version}": lambda call: call.subjects.delete_version(

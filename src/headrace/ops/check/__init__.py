@@ -1,6 +1,6 @@
 """Lints a workspace, and judges it against a base."""
 
-from headrace.ops.check.checking import check
-from headrace.ops.check.report import Report
+from headrace.ops.check.report import CheckReport
+from headrace.ops.check.runner import check
 
-__all__ = ["Report", "check"]
+__all__ = ["CheckReport", "check"]

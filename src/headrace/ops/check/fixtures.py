@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from headrace.clock import parse_time
+from headrace.config.documents import Document, Location, Section, suggestion
 from headrace.contracts.stream import Stream
-from headrace.documents import Document, Location, Section, suggestion
-from headrace.errors import Finding
-from headrace.schemas.matching import unrolled
-from headrace.schemas.types import Type
+from headrace.core.clock import parse_time
+from headrace.core.errors import Finding
+from headrace.schemas.model.types import Type, unrolled
 
 if TYPE_CHECKING:
-    from headrace.ops.bench import Verdict
+    from headrace.pipelines.gate.offline import Verdict
 
 _ENDING = re.compile(r"\.fixtures\.ya?ml$", re.IGNORECASE)
 _FIX = "mend the contract, or what the case expects"
@@ -29,7 +28,7 @@ Moment = Annotated[
 ]
 
 
-class Case(Section):
+class FixtureCase(Section):
     name: str
     #: Records that arrive first, and must be accepted.
     after: tuple[dict[str, Any], ...] = ()
@@ -40,13 +39,13 @@ class Case(Section):
     rules: Names | None = None
 
 
-class Fixtures(Section):
+class FixtureFile(Section):
     defaults: dict[str, Any] = Field(default_factory=dict)
-    cases: tuple[Case, ...]
+    cases: tuple[FixtureCase, ...]
 
     @field_validator("cases")
     @classmethod
-    def _not_empty(cls, cases: tuple[Case, ...]) -> tuple[Case, ...]:
+    def _not_empty(cls, cases: tuple[FixtureCase, ...]) -> tuple[FixtureCase, ...]:
         """Pydantic's own least length would also blame a list whose cases are all faulty."""
         if not cases:
             raise ValueError("there is none; add one, or remove the file")
@@ -61,16 +60,16 @@ def is_beside(file: str, contract: str) -> bool:
     return _ENDING.sub("", file) == re.sub(r"(\.odcs)?\.ya?ml$", "", contract, flags=re.IGNORECASE)
 
 
-def failures(document: Document, fixtures: Fixtures, stream: Stream) -> Iterator[Finding]:
+def failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iterator[Finding]:
     """Each case meets a gate that has seen nothing, and that enforces this one version."""
-    from headrace.ops.bench import Bench
+    from headrace.pipelines.gate.offline import InMemoryGate
 
     alone = stream.pipeline.model_copy(update={"mode": "enforce", "previous": None, "masked": None})
     stream, root = replace(stream, pipeline=alone, previous=None), stream.schema.root
     defaults = _as_typed(document, ["defaults"], fixtures.defaults, [root])
     yield from _unknown(document, ["defaults"], fixtures.defaults, stream)
     for index, case in enumerate(fixtures.cases):
-        bench, at = Bench(stream), ("cases", index)
+        bench, at = InMemoryGate(stream), ("cases", index)
         steps: list[tuple[Location, dict[str, Any]]] = [
             ((*at, "after", n), one) for n, one in enumerate(case.after)
         ]

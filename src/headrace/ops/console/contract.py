@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.client.manifest import Manifest
-from headrace.contracts.consumers import REMOVE_AFTER, custom
+from headrace.catalog.manifest import Manifest
 from headrace.contracts.contract import Contract
-from headrace.contracts.parts import Part
-from headrace.contracts.properties import Property
+from headrace.contracts.odcs.custom_properties import REMOVE_AFTER, custom_property
+from headrace.contracts.odcs.node import YamlNode
+from headrace.contracts.odcs.properties import Property
 from headrace.contracts.stream import Stream
-from headrace.ops.console.history import bounded
+from headrace.ops.console.charts import bounded
 
 _TERMS = ("metric", "arguments", "implementation", "query", "unit")
 
@@ -55,7 +55,7 @@ def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[st
         "type": prop.logical_type,
         "description": part["description"].text,
         "marks": [mark for mark, holds in marks.items() if holds],
-        "remove_after": custom(part, REMOVE_AFTER).text or None,
+        "remove_after": custom_property(part, REMOVE_AFTER).text or None,
         "semantics": {key: str(value) for key, value in contract.semantics.get(path, {}).items()},
         "rules": list(_rules(prop)),
     }
@@ -72,7 +72,7 @@ def _plain(name: str, terms: str) -> dict[str, Any]:
     return {"name": name, "terms": terms, "severity": "error", "description": ""}
 
 
-def _rule(rule: Part) -> dict[str, Any]:
+def _rule(rule: YamlNode) -> dict[str, Any]:
     keys = [key for key in rule.value if key in _TERMS or key.startswith("must")]
     terms = [_words(rule[key]) if key == "implementation" else f"{key}: {_words(rule[key])}" for key in keys]
     return {
@@ -83,7 +83,7 @@ def _rule(rule: Part) -> dict[str, Any]:
     }
 
 
-def _words(part: Part, indent: str = "") -> str:
+def _words(part: YamlNode, indent: str = "") -> str:
     """Much as the file has it."""
     if isinstance(part.value, list):
         return ", ".join(_words(one) for one in part.each())

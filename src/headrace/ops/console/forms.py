@@ -8,15 +8,15 @@ from msgspec import Meta
 from headrace.ops.quarantine.selection import Selection
 
 
-class _Form(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _StrictForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Reach(_Form, frozen=True):
+class HistoryForm(_StrictForm, frozen=True):
     minutes: Literal[5, 15, 60] = 60
 
 
-class Choice(_Form, frozen=True):
+class SelectionForm(_StrictForm, frozen=True):
     id: str | None = None
     rule: str | None = None
     field: str | None = None
@@ -25,36 +25,36 @@ class Choice(_Form, frozen=True):
     where: str | None = None
 
     def selection(self) -> Selection:
-        told = {name: getattr(self, name) for name in Choice.__struct_fields__}
+        told = {name: getattr(self, name) for name in SelectionForm.__struct_fields__}
         return Selection(ids=() if told.pop("id") is None else [self.id or ""], **told)
 
 
-class Pick(Choice, frozen=True):
+class RecordForm(SelectionForm, frozen=True):
     #: How many older records of the selection to pass over.
     skip: Annotated[int, Meta(ge=0, lt=1_000)] = 0
 
 
-class Draft(_Form, frozen=True):
+class PlanForm(_StrictForm, frozen=True):
     action: Literal["replay", "discard"]
     #: Empty for every open record.
-    select: Choice
+    select: SelectionForm
     set: tuple[str, ...] = ()
     version: int | None = None
 
 
-class Go(_Form, frozen=True):
+class RunForm(_StrictForm, frozen=True):
     reason: str = ""
     rate: Annotated[float, Meta(gt=0)] | None = None
 
 
-class Ack(_Form, frozen=True):
+class AckForm(_StrictForm, frozen=True):
     breach: str | None = None
 
 
-class Brake(_Form, frozen=True):
+class PauseForm(_StrictForm, frozen=True):
     paused: bool
     reason: str
 
 
-class Trail(_Form, frozen=True):
+class AuditForm(_StrictForm, frozen=True):
     proposal: str | None = None

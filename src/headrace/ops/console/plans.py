@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
-from headrace.clock import now_ms, show_time
-from headrace.errors import ConfigError, HeadraceError, Refused, discreet, discreet_traceback
-from headrace.ops.console.forms import Draft, Go
-from headrace.ops.console.frozen import FrozenChooser
+from headrace.core.clock import now_ms, show_time
+from headrace.core.errors import ConfigError, HeadraceError, Refused, safe_message, safe_traceback
+from headrace.ops.console.forms import PlanForm, RunForm
 from headrace.ops.quarantine import Quarantine
-from headrace.ops.quarantine.closing import discard_records, require_reason
-from headrace.ops.quarantine.repairs import Assignments
-from headrace.ops.quarantine.replay import rehearse_replay, replay_records
+from headrace.ops.quarantine.commands import discard_records, require_reason
+from headrace.ops.quarantine.repair import Assignments
+from headrace.ops.quarantine.replay import dry_run_replay, replay_records
+from headrace.ops.quarantine.selection import FrozenSelector
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +24,15 @@ MOST_KEPT, MOST_AT_ONCE = 20, 3
 State = Literal["trying", "ready", "running", "done", "failed"]
 
 
-class Plan:
+class QuarantinePlan:
     """Making one raises ConfigError for a faulty condition or repair."""
 
-    def __init__(self, quarantine: Quarantine, draft: Draft) -> None:
+    def __init__(self, quarantine: Quarantine, draft: PlanForm) -> None:
         if draft.set and draft.action == "discard":
             raise ConfigError("a discard repairs nothing; leave `set` out")
         self.id, self.stream, self.action = secrets.token_hex(8), quarantine.name, draft.action
         self.state: State = "trying"
-        self._chooser = FrozenChooser(quarantine, draft.select.selection())
+        self._chooser = FrozenSelector(quarantine, draft.select.selection())
         self._repair = Assignments(draft.set, self._chooser) if draft.set else None
         self._told: dict[str, Any] = dict.fromkeys(("dry_run", "began", "progress", "result", "error"))
 
@@ -52,11 +52,11 @@ class Plan:
 
     def try_out(self) -> None:
         if self.action == "replay":
-            self._begin("dry_run", lambda: rehearse_replay(self._chooser, self._repair), "ready")
+            self._begin("dry_run", lambda: dry_run_replay(self._chooser, self._repair), "ready")
         else:
-            self._begin("dry_run", lambda: {"selected": sum(map(len, self._chooser.chosen()))}, "ready")
+            self._begin("dry_run", lambda: {"selected": sum(map(len, self._chooser.selected()))}, "ready")
 
-    def carry_out(self, go: Go) -> None:
+    def carry_out(self, go: RunForm) -> None:
         def act() -> dict[str, Any]:
             if self.action == "discard":
                 return discard_records(self._chooser, go.reason, self._hear)
@@ -77,8 +77,8 @@ class Plan:
                 self._told[key], self.state = work(), then
             except BaseException as error:  # A panic in Polars is no Exception.
                 if not isinstance(error, HeadraceError):
-                    log.error("a %s failed: %s", self.action, discreet_traceback(error))
-                self._told["error"], self.state = discreet(error), "failed"
+                    log.error("a %s failed: %s", self.action, safe_traceback(error))
+                self._told["error"], self.state = safe_message(error), "failed"
 
         threading.Thread(target=run, name=f"plan {self.id}", daemon=True).start()
 
@@ -86,15 +86,15 @@ class Plan:
         self._told["progress"] = {"doing": doing, "done": done, "total": total}
 
 
-class Plans:
+class QuarantinePlans:
     """The latest few, in memory."""
 
     def __init__(self) -> None:
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[str, QuarantinePlan] = {}
         self._lock = threading.Lock()
 
-    def draw(self, quarantine: Quarantine, draft: Draft) -> Plan:
-        plan = Plan(quarantine, draft)
+    def draw(self, quarantine: Quarantine, draft: PlanForm) -> QuarantinePlan:
+        plan = QuarantinePlan(quarantine, draft)
         with self._lock:
             self._require_room()
             for old in [one for one in self._plans.values() if not one.busy][: 1 - MOST_KEPT]:
@@ -103,13 +103,13 @@ class Plans:
             plan.try_out()
         return plan
 
-    def run(self, id: str, go: Go) -> Plan:
+    def run(self, id: str, go: RunForm) -> QuarantinePlan:
         with self._lock:
             self._require_room()
             (plan := self.get(id)).carry_out(go)
         return plan
 
-    def get(self, id: str) -> Plan:
+    def get(self, id: str) -> QuarantinePlan:
         if plan := self._plans.get(id):
             return plan
         raise Refused("that plan is no longer known; make another dry run")

@@ -7,17 +7,17 @@ from typing import Literal, NamedTuple
 Level = Literal["ok", "skipped", "warning", "error", "unreachable"]
 
 
-class Note(NamedTuple):
+class Diagnosis(NamedTuple):
     level: Level
     message: str
     fix: str = ""
 
 
-Notes = Iterator[Note]
+Diagnoses = Iterator[Diagnosis]
 
 
 @dataclass(frozen=True)
-class Finding:
+class DoctorFinding:
     check: str
     level: Level
     message: str
@@ -25,9 +25,11 @@ class Finding:
     fix: str
 
 
-def or_else(notes: Iterable[Note], fine: str) -> list[Note]:
+def or_else(notes: Iterable[Diagnosis], fine: str) -> list[Diagnosis]:
     """Those with the same fix stand together."""
-    return sorted(set(notes), key=lambda note: (note.level, note.fix, note.message)) or [Note("ok", fine)]
+    return sorted(set(notes), key=lambda note: (note.level, note.fix, note.message)) or [
+        Diagnosis("ok", fine)
+    ]
 
 
 def some(names: Collection[str]) -> str:
@@ -35,6 +37,6 @@ def some(names: Collection[str]) -> str:
     return ", ".join(first) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def exit_status(findings: Iterable[Finding]) -> int:
+def exit_status(findings: Iterable[DoctorFinding]) -> int:
     levels = {finding.level for finding in findings}
     return 3 if "unreachable" in levels else 1 if "error" in levels else 0

@@ -1,36 +1,58 @@
-"""Whether the login has a role's rights on topics and groups, by the broker's own account."""
+"""Whether the login has a role's rights on topics and groups, by the broker's own account.
 
-from collections.abc import Iterator
+Whether anyone but workers may write the topics that decide a rollout: ledgers and acknowledgements.
+
+Whether transactions would work, found out without beginning one.
+
+Taking a transactional id fences whoever has it. So we ask for it with a timeout that no broker grants: Kafka
+checks the right to the id first, then refuses the timeout, and only after that would touch the id.
+"""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from confluent_kafka import KafkaError, TopicCollection
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
+from confluent_kafka.admin import (
+    AclBinding,
+    AclBindingFilter,
+    AclOperation,
+    AclPermissionType,
+    AdminClient,
+    ConfigResource,
+    ResourcePatternType,
+    ResourceType,
+)
 from confluent_kafka.cimpl import NewTopic
 
-from headrace import kafka
-from headrace.cluster import Cluster
-from headrace.ops.acls.grants import Grants
-from headrace.ops.acls.resources import Resource
-from headrace.ops.doctor.findings import Note, Notes
+from headrace.catalog.catalog import Catalog
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import Unreachable
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
+from headrace.ops.doctor.acls import PROBE_ID, AclResource, Grants, resources
+from headrace.ops.doctor.findings import Diagnoses, Diagnosis, some
 
 _DENIED = KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED
 _ABSENT = KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.GROUP_ID_NOT_FOUND
 _ASKING: dict[str, Any] = {"include_authorized_operations": True}
 
 
-def check_rights(cluster: Cluster, needed: Grants, fix: str) -> Notes:
+def check_rights(cluster: Cluster, needed: Grants, fix: str) -> Diagnoses:
     """Of a topic that is not there yet, Kafka tells only Describe and Create."""
     for resource, lacking in cluster.ask(lambda admin: list(_lacking(admin, needed))):
         if lacking:
             message = f"the login lacks {', '.join(sorted(lacking))} on the {resource.type} {resource.name}"
-            yield Note("error", message, fix)
+            yield Diagnosis("error", message, fix)
 
 
-def _lacking(admin: AdminClient, needed: Grants) -> Iterator[tuple[Resource, set[str]]]:
+def _lacking(admin: AdminClient, needed: Grants) -> Iterator[tuple[AclResource, set[str]]]:
     topics, groups = ([one.name for one in needed if one.type == kind] for kind in ("topic", "group"))
     answers = {
-        "topic": admin.describe_topics(TopicCollection(topics), request_timeout=kafka.TIMEOUT, **_ASKING),
-        "group": admin.describe_consumer_groups(groups, request_timeout=kafka.TIMEOUT, **_ASKING),
+        "topic": admin.describe_topics(TopicCollection(topics), request_timeout=clients.TIMEOUT, **_ASKING),
+        "group": admin.describe_consumer_groups(groups, request_timeout=clients.TIMEOUT, **_ASKING),
     }
     for resource, operations in needed.items():
         if resource.type in answers:
@@ -46,10 +68,171 @@ def _lacking(admin: AdminClient, needed: Grants) -> Iterator[tuple[Resource, set
 
 
 def _may_create(admin: AdminClient, name: str) -> bool:
-    answers = admin.create_topics([NewTopic(name, 1)], validate_only=True, request_timeout=kafka.TIMEOUT)
+    answers = admin.create_topics([NewTopic(name, 1)], validate_only=True, request_timeout=clients.TIMEOUT)
     return _code(answers[name]) not in _DENIED
 
 
 def _code(answer: Any) -> int | None:
     failure = answer.exception()
     return failure and failure.args[0].code()  # type: ignore[no-any-return]
+
+
+_EVERYONE = "User:*"
+_HARM = "and so pass or fail a rollout"
+_REMOVE = "take that right away with `kafka-acls --remove`; only the role `worker` needs it"
+
+
+def check_writers(cluster: Cluster, workspace: Workspace, role: str) -> Diagnoses:
+    """Judges this login by the broker's own account, and all others by the ACLs if it may list those."""
+    named = list(resources(workspace, cluster.env.prefix))
+    topics = [one.name for kind, one in named if kind in ("ledger", "monitor")]
+    groups = [one.name for kind, one in named if kind == "loop-group"]
+    described = cluster.ask(
+        lambda admin: admin.describe_cluster(
+            include_authorized_operations=True, request_timeout=clients.TIMEOUT
+        ).result()
+    )
+    rights, broker = described.authorized_operations or (), described.nodes[0].id
+    if AclOperation.DESCRIBE_CONFIGS in rights and cluster.ask(partial(_lacks_authorizer, broker=broker)):
+        yield Diagnosis(
+            "warning" if cluster.env.name == "local" else "error",
+            f"Kafka has no authorizer, so any client may write {some(topics)}, {_HARM}",
+            "set authorizer.class.name on the brokers, and grant what `headrace acls` prints for each role",
+        )
+        return
+    if role != "worker" and (own := cluster.ask(partial(_writable, topics=topics))):
+        yield Diagnosis("error", f"this {role}'s login may write {some(own)}, {_HARM}", _REMOVE)
+    if AclOperation.DESCRIBE in rights:
+        yield from check_writer_acls(cluster.ask(_list_acls), topics, groups)
+    else:
+        yield Diagnosis(
+            "skipped",
+            f"this login may not list ACLs, so who else may write {some(topics)} is not known",
+            "ask again with a login that has Describe on the cluster",
+        )
+
+
+def check_writer_acls(acls: list[AclBinding], topics: list[str], groups: list[str]) -> Diagnoses:
+    """A principal counts as a worker if it may join the consumer group of a stream or join."""
+    workers = {one for name in groups for one in _allowed(acls, ResourceType.GROUP, name, AclOperation.READ)}
+    writers = {name: _allowed(acls, ResourceType.TOPIC, name, AclOperation.WRITE) for name in topics}
+    everyone = sorted({one for ones in writers.values() for one in ones})
+    strangers = [one for one in everyone if one == _EVERYONE or one not in workers]
+    for principal in strangers:
+        theirs = [name for name in topics if principal in writers[name]]
+        yield Diagnosis("error", f"{principal} is no worker and may write {some(theirs)}, {_HARM}", _REMOVE)
+    if bare := [name for name in topics if not _matching(acls, ResourceType.TOPIC, name)]:
+        yield Diagnosis(
+            "warning",
+            f"no ACL covers {some(bare)}; under allow.everyone.if.no.acl.found anyone may write there",
+            "grant what `headrace acls worker --principal User:NAME` prints",
+        )
+    elif not strangers:
+        who = ", ".join([*everyone, "super users"])
+        yield Diagnosis("ok", f"only these may write ledgers and acknowledgements: {who}")
+
+
+def _lacks_authorizer(admin: AdminClient, broker: int) -> bool:
+    resource = ConfigResource(ConfigResource.Type.BROKER, str(broker))
+    settings = admin.describe_configs([resource], request_timeout=clients.TIMEOUT)[resource].result()
+    return "authorizer.class.name" in settings and not settings["authorizer.class.name"].value
+
+
+def _list_acls(admin: AdminClient) -> list[AclBinding]:
+    """librdkafka turns a refusal into an empty list, so ask only with the right to."""
+    anything: Any = None  # As the client documents it, though its annotations ask for text.
+    resource = ResourceType.ANY, anything, ResourcePatternType.ANY
+    every = AclBindingFilter(*resource, anything, anything, AclOperation.ANY, AclPermissionType.ANY)
+    return list(admin.describe_acls(every, request_timeout=clients.TIMEOUT).result())
+
+
+def _writable(admin: AdminClient, topics: list[str]) -> list[str]:
+    answers = admin.describe_topics(
+        TopicCollection(topics), include_authorized_operations=True, request_timeout=clients.TIMEOUT
+    )
+    return [
+        name
+        for name, answer in answers.items()
+        if not answer.exception() and AclOperation.WRITE in (answer.result().authorized_operations or ())
+    ]
+
+
+def _matching(acls: Iterable[AclBinding], kind: ResourceType, name: str) -> list[AclBinding]:
+    def covers(acl: AclBinding) -> bool:
+        prefixed = acl.resource_pattern_type == ResourcePatternType.PREFIXED
+        return name.startswith(acl.name) if prefixed else acl.name in (name, "*")
+
+    return [acl for acl in acls if acl.restype == kind and covers(acl)]
+
+
+def _allowed(acls: Iterable[AclBinding], kind: ResourceType, name: str, operation: AclOperation) -> set[str]:
+    """The principals that are allowed it from some host. A denial counts only if it holds for all hosts."""
+    own = [acl for acl in _matching(acls, kind, name) if acl.operation in (operation, AclOperation.ALL)]
+    allowed = {acl.principal for acl in own if acl.permission_type == AclPermissionType.ALLOW}
+    denied = {
+        acl.principal for acl in own if acl.permission_type == AclPermissionType.DENY and acl.host == "*"
+    }
+    return set() if _EVERYONE in denied else allowed - denied
+
+
+_NEVER_GRANTED = 2**31 - 1
+_FIX = (
+    "see the brokers' logs; transaction.state.log.replication.factor and transaction.state.log.min.isr "
+    "must not exceed the number of brokers"
+)
+
+
+def check_transactions(cluster: Cluster, needed: Grants, broker: int, fix: str) -> Diagnoses:
+    """An id that nobody uses goes first. It shows whether this cluster refuses as Kafka does."""
+    probe = cluster.env.prefix + PROBE_ID
+    first = _refusal(cluster, probe)
+    if first is None:
+        message = "transactions start, and the rights to their ids cannot be tried without fencing a worker"
+        yield Diagnosis("skipped", message, "compare `kafka-acls --list` with `headrace acls`")
+    elif first.code() != KafkaError.INVALID_TRANSACTION_TIMEOUT:
+        yield _fault(probe, first, fix)
+    else:
+        ids = [one.name for one in needed if one.type == "transactional-id" and one.name != probe]
+        with ThreadPoolExecutor(8) as pool:
+            for name, refusal in zip(ids, pool.map(lambda name: _refusal(cluster, name), ids), strict=True):
+                if refusal and refusal.code() != KafkaError.INVALID_TRANSACTION_TIMEOUT:
+                    yield _fault(name, refusal, fix)
+    yield from _timeout(cluster, broker)
+
+
+def _refusal(cluster: Cluster, name: str) -> KafkaError | None:
+    settings = {"transactional.id": name, "transaction.timeout.ms": _NEVER_GRANTED, "retry.backoff.ms": 10}
+    producer = clients.producer(cluster.env, settings)
+    try:
+        producer.list_topics(
+            Catalog(cluster).topic, clients.TIMEOUT
+        )  # Spares a wait for the first connection.
+        producer.init_transactions(clients.TIMEOUT)
+    except KafkaException as failure:
+        error: KafkaError = failure.args[0]
+        return error
+    return None
+
+
+def _fault(name: str, error: KafkaError, fix: str) -> Diagnosis:
+    if error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
+        return Diagnosis("error", f"the login lacks Write on the transactional id {name}", fix)
+    return Diagnosis("error", f"no coordinator serves the transactional id {name}: {error.str()}", _FIX)
+
+
+def _timeout(cluster: Cluster, broker: int) -> Diagnoses:
+    """Silent unless the login may read a broker's settings, which no role needs."""
+    resource = ConfigResource(ConfigResource.Type.BROKER, str(broker))
+    ours = clients.transaction_timeout(cluster.env)
+    with suppress(Unreachable, KeyError):
+        settings = cluster.ask(
+            lambda admin: admin.describe_configs([resource], request_timeout=clients.TIMEOUT)[
+                resource
+            ].result()
+        )
+        if (most := int(settings["transaction.max.timeout.ms"].value)) < ours:
+            message = f"transactions ask for {ours:,} ms, and the brokers grant {most:,} at most"
+            fix = (
+                "lower producer.transaction.timeout.ms in headrace.toml, or raise transaction.max.timeout.ms"
+            )
+            yield Diagnosis("error", message, fix)

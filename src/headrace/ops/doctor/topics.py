@@ -1,11 +1,121 @@
-"""Settings of a topic that would lose records or state, or stop a stream."""
+"""What the catalog says has been applied, beside the workspace's files and the cluster's topics.
 
-from collections.abc import Mapping
+Settings of a topic that would lose records or state, or stop a stream.
 
-from headrace.client.sizes import limit_of
-from headrace.cluster import Topic
-from headrace.ops.doctor.findings import Level, Note, Notes
-from headrace.ops.doctor.inventory import APPLY, Use
+Whether topics would outlast the loss of a broker.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from confluent_kafka import TopicCollection
+
+from headrace.catalog import catalog as catalog_topic
+from headrace.catalog import rejections, topic_configs
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.join_manifest import JoinManifest
+from headrace.catalog.manifest import Manifest
+from headrace.catalog.monitor import monitor_topics
+from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES
+from headrace.connectors.config.files import load_connectors
+from headrace.connectors.runtime import cursor_store
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError, Unreachable
+from headrace.governance import audit_log
+from headrace.kafka import clients
+from headrace.kafka.cluster import IN_SYNC, REPLICAS, Cluster, Topic
+from headrace.kafka.records import max_message_bytes
+from headrace.ops.doctor.findings import Diagnoses, Diagnosis, Level, some
+from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.registry import Registry
+
+APPLY = "run `headrace apply`"
+
+
+class TopicUse(NamedTuple):
+    """What a topic is for."""
+
+    role: str
+    #: The settings that we would make it with.
+    wanted: Mapping[str, str]
+    ours: bool = True
+    #: The id that `apply` saw.
+    id: str | None = None
+    #: The max.message.bytes that workers count on.
+    least_bytes: int = 0
+    #: Whether the contract sets its retention.
+    expires: bool = False
+
+
+class TopicInventory:
+    def __init__(self, workspace: Workspace, catalog: Catalog, names: Collection[str]) -> None:
+        self.topics: dict[str, TopicUse] = {}
+        self.manifests: dict[str, Manifest | JoinManifest] = {}
+        self.notes: list[Diagnosis] = []
+        self._workspace, self._catalog, self._prefix = workspace, catalog, catalog.cluster.env.prefix
+        for add, known in (self._add_stream, workspace.names()), (self._add_join, workspace.join_names()):
+            for name in known:
+                try:
+                    if not names or name in names:
+                        add(name)
+                except ConfigError as error:
+                    self.notes.append(Diagnosis("error", str(error).removesuffix(f"; {APPLY}"), APPLY))
+        if self.manifests:
+            self._add_shared()
+
+    def check_schemas(self) -> Diagnoses:
+        registry = Registry(self._catalog.cluster.env.registry)
+        for name, manifest in self.manifests.items():
+            try:
+                registry.schema(manifest.schema_id)
+            except UnknownSchema as error:
+                fix = "restore the registry's data, or name the registry that was applied to in headrace.toml"
+                yield Diagnosis("error", f"{name} was applied with a schema that is lost: {error}", fix)
+
+    def _add_stream(self, name: str) -> None:
+        manifest = self.manifests[name] = self._catalog.get(name)
+        roles = {topic: role for role, topic in manifest.topics.by_role().items()}
+        roles |= dict.fromkeys(manifest.served, "validated")
+        served = [one for one in manifest.editions.values() if one.validated in manifest.served]
+        roles |= {
+            one.masked.topic: "masked"
+            for one in served
+            if one.masked and one.masked.topic in manifest.topic_ids
+        }
+        for topic, role in roles.items():
+            ours, least = topic in manifest.own_topics, getattr(manifest.limits, f"{role}_bytes", 0)
+            expires = manifest.retention_ms is not None and role in ("raw", "masked")
+            wanted = {
+                **topic_configs.configs_by_role(0)[role],
+                **(topic_configs.FOR_EVER if ours and role == "raw" else {}),
+            }
+            use = TopicUse(role, wanted, ours, manifest.topic_ids.get(topic), least, expires)
+            if role != "raw" or topic not in self.topics:  # One stream's raw topic may be another's output.
+                self.topics[topic] = use
+        self.topics[rejections.rejections_topic(self._prefix, name)] = TopicUse("rejections", {})
+        manifest.require_applied(self._workspace.stream(name), self._prefix)
+
+    def _add_join(self, name: str) -> None:
+        manifest = self.manifests[name] = self._catalog.get_join(name)
+        for role, topic in manifest.topics.by_role().items():
+            like = JOIN_TOPIC_ROLES.get(role, role)
+            self.topics[topic] = TopicUse(
+                like, topic_configs.configs_by_role(0)[like], id=manifest.topic_ids.get(topic)
+            )
+
+    def _add_shared(self) -> None:
+        cluster = self._catalog.cluster
+        self.topics[self._catalog.topic] = TopicUse("catalog", catalog_topic.CONFIG)
+        self.topics[audit_log.AuditLog(cluster).topic] = TopicUse("audit", audit_log.CONFIG)
+        self.topics |= {name: TopicUse("monitor", config) for name, _, config in monitor_topics(cluster)}
+        for name, connector in load_connectors(self._workspace).items():
+            if connector.stream in self.manifests:
+                self.topics[cursor_store.CursorStore(cluster, name).partition.topic] = TopicUse(
+                    "cursor", cursor_store.CURSOR_TOPIC_CONFIG
+                )
+
 
 _DAY_MS = 86_400_000
 _HOLDS = {
@@ -26,21 +136,21 @@ _HOLDS = {
 _PASSING = ("raw", "validated", "masked")
 
 
-def check_identity(name: str, use: Use, found: Topic | None) -> Notes:
+def check_identity(name: str, use: TopicUse, found: Topic | None) -> Diagnoses:
     if found is None:
-        yield Note(
+        yield Diagnosis(
             "error", f"{name} is missing", f"{APPLY}, which makes it empty" if use.ours else "create it"
         )
     elif use.id not in (None, found.id):
-        yield Note("error", f"{name} was deleted and made again", f"{APPLY} to take it on")
+        yield Diagnosis("error", f"{name} was deleted and made again", f"{APPLY} to take it on")
 
 
-def check_settings(name: str, use: Use, config: Mapping[str, str]) -> Notes:
-    def note(level: Level, key: str, wanted: object, harm: str) -> Note:
+def check_settings(name: str, use: TopicUse, config: Mapping[str, str]) -> Diagnoses:
+    def note(level: Level, key: str, wanted: object, harm: str) -> Diagnosis:
         command = (
             f"kafka-configs --alter --entity-type topics --entity-name {name} --add-config {key}={wanted}"
         )
-        return Note(level, f"{name} has {key}={config[key]}, which {harm}", command)
+        return Diagnosis(level, f"{name} has {key}={config[key]}, which {harm}", command)
 
     loses, policy = f"can lose {_HOLDS.get(use.role)}", set(config["cleanup.policy"].split(","))
     grave: Level = "error" if use.ours else "warning"
@@ -58,7 +168,70 @@ def check_settings(name: str, use: Use, config: Mapping[str, str]) -> Notes:
             yield note("error", key, wanted, "stops the stream at a record with a wild timestamp")
     if use.role == "raw" and not use.expires and 0 <= int(config["retention.ms"]) < _DAY_MS:
         yield note("warning", "retention.ms", 7 * _DAY_MS, f"{loses} after a stop of less than a day")
-    if limit_of(config) < use.least_bytes:
+    if max_message_bytes(config) < use.least_bytes:
         yield note("error", "max.message.bytes", use.least_bytes, "stops the stream at a large record")
     if config.get("unclean.leader.election.enable") == "true":
         yield note(grave, "unclean.leader.election.enable", "false", "can lose committed records")
+
+
+_KAFKAS_OWN = ("__consumer_offsets", "__transaction_state")
+_REVIVE = "bring the missing brokers back, or wait until they have caught up"
+
+
+class ReplicaCounts(NamedTuple):
+    """Of a topic's worst partition."""
+
+    replicas: int
+    in_sync: int
+    #: min.insync.replicas.
+    needed: int
+
+
+def read_replicas(cluster: Cluster, configs: Mapping[str, Mapping[str, str]]) -> dict[str, ReplicaCounts]:
+    """Of the topics in `configs`, and of Kafka's own where the login may see them."""
+    found = {name: _copies(cluster, name, config) for name, config in configs.items()}
+    for name in _KAFKAS_OWN:
+        with suppress(Unreachable):
+            found[name] = _copies(cluster, name, cluster.config(name))
+    return found
+
+
+def _copies(cluster: Cluster, name: str, config: Mapping[str, str]) -> ReplicaCounts:
+    names = TopicCollection([name])
+    topic = cluster.ask(
+        lambda admin: admin.describe_topics(names, request_timeout=clients.TIMEOUT)[name].result()
+    )
+    return ReplicaCounts(
+        min(len(one.replicas) for one in topic.partitions),
+        min(len(one.isr) if one.leader and one.leader.id >= 0 else 0 for one in topic.partitions),
+        int(config.get("min.insync.replicas", 1)),
+    )
+
+
+def check_replication(copies: Mapping[str, ReplicaCounts], brokers: int) -> Diagnoses:
+    alike = defaultdict(list)
+    for name, one in copies.items():
+        for fault in _faults(one, brokers):
+            alike[fault].append(name)
+    for (level, what, fix), names in alike.items():
+        yield Diagnosis(level, f"{some(names)}: {what}", fix)
+
+
+def _faults(copies: ReplicaCounts, brokers: int) -> Iterator[tuple[Level, str, str]]:
+    replicas, in_sync, needed = copies
+    if replicas < REPLICAS <= brokers:
+        fix = f"give each partition {REPLICAS} replicas with kafka-reassign-partitions"
+        yield "error", f"replication {replicas}, though the cluster has {brokers} brokers", fix
+    elif replicas < REPLICAS:
+        fix = f"for production, run {REPLICAS} brokers or more"
+        yield "warning", f"replication {replicas}, so the loss of a broker stops or loses them", fix
+    if needed < IN_SYNC and replicas >= REPLICAS:
+        fix = f"set min.insync.replicas={IN_SYNC} with kafka-configs"
+        yield "error", f"min.insync.replicas={needed}, so a commit may rest on one disk", fix
+    elif needed >= replicas >= REPLICAS or needed > replicas:
+        fix = f"set min.insync.replicas={min(IN_SYNC, replicas)} with kafka-configs"
+        yield "warning", f"min.insync.replicas={needed} of {replicas} replicas, which spares no broker", fix
+    if in_sync < min(needed, replicas):
+        yield "error", f"{in_sync} of {replicas} replicas in sync, so writes are refused", _REVIVE
+    elif in_sync < replicas:
+        yield "warning", f"{in_sync} of {replicas} replicas in sync", _REVIVE

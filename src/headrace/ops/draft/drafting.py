@@ -11,12 +11,11 @@ from typing import Any
 import polars as pl
 from ruamel.yaml import YAML
 
-from headrace.contracts.fields import Field
-from headrace.contracts.properties import fitting_types
-from headrace.errors import ConfigError
-from headrace.ops.draft.evidence import Evidence, gather, home_field, key_candidate
-from headrace.ops.draft.origin import Origin
-from headrace.schemas.types import within
+from headrace.contracts.odcs.properties import FrameField, fitting_types
+from headrace.core.errors import ConfigError
+from headrace.ops.draft.origin import DraftSource
+from headrace.ops.draft.profile import SampleProfile, home_field, key_candidate, profile_of
+from headrace.schemas.model.types import within
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _OPENING = """\
@@ -26,7 +25,7 @@ _OPENING = """\
 
 
 @dataclass(frozen=True)
-class Drafted:
+class DraftResult:
     files: tuple[str, ...]
     partitioned: str
     personal: tuple[str, ...]
@@ -38,39 +37,39 @@ class Drafted:
 
 
 def draft(
-    root: Path, name: str, origin: Origin, *, owner: str | None = None, partitioned: str | None = None
-) -> Drafted:
+    root: Path, name: str, source: DraftSource, *, owner: str | None = None, partitioned: str | None = None
+) -> DraftResult:
     """Writes all of the files or none, and no record's value in any. Raises ConfigError."""
     if not _NAME.fullmatch(name):
         raise ConfigError(f"{name!r} cannot name a stream; use letters, digits, `.`, `_` and `-`")
-    evidence = gather(origin)
-    home = home_field(origin, evidence, partitioned)
-    properties = _Properties(origin, evidence, home)
-    contract_file, own_schema = f"contracts/{name}.odcs.yaml", _schema_in(root, origin)
+    profile = profile_of(source)
+    home = home_field(source, profile, partitioned)
+    properties = _DraftProperties(source, profile, home)
+    contract_file, own_schema = f"contracts/{name}.odcs.yaml", _schema_in(root, source)
     schema_file = own_schema or f"schemas/{name}.avsc"
     texts = {
-        contract_file: _OPENING + _yaml(_contract(name, origin, owner, properties)),
-        schema_file: json.dumps(json.loads(origin.schema.text), indent=2) + "\n",
-        f"pipelines/{name}.yaml": _yaml(_pipeline(origin, contract_file, schema_file, partitioned)),
+        contract_file: _OPENING + _yaml(_contract(name, source, owner, properties)),
+        schema_file: json.dumps(json.loads(source.schema.text), indent=2) + "\n",
+        f"pipelines/{name}.yaml": _yaml(_pipeline(source, contract_file, schema_file, partitioned)),
     }
     texts.pop(own_schema, None)
     _write(root, texts, rival=f"pipelines/{name}.yml")
-    notes = (*origin.notes, *_notes(name, evidence, home, owner))
-    candidate = key_candidate(origin, evidence)
-    return Drafted(tuple(texts), home, tuple(properties.tagged), evidence.records, notes, candidate)
+    notes = (*source.notes, *_notes(name, profile, home, owner))
+    candidate = key_candidate(source, profile)
+    return DraftResult(tuple(texts), home, tuple(properties.tagged), profile.records, notes, candidate)
 
 
-class _Properties:
-    def __init__(self, origin: Origin, evidence: Evidence, home: str) -> None:
-        fields = (one for node in origin.schema.root.walk() for one in node.fields)
+class _DraftProperties:
+    def __init__(self, source: DraftSource, profile: SampleProfile, home: str) -> None:
+        fields = (one for node in source.schema.root.walk() for one in node.fields)
         self._required = {one.type.path for one in fields if not one.type.nullable}
-        self._personal, self._home = evidence.personal, home
+        self._personal, self._home = profile.personal, home
         self.tagged: list[str] = []
 
-    def of(self, record: Field, covered: bool = False) -> list[dict[str, Any]]:
+    def of(self, record: FrameField, covered: bool = False) -> list[dict[str, Any]]:
         return [{"name": name} | self._described(record.child(name), covered) for name in record.children]
 
-    def _described(self, field: Field, covered: bool) -> dict[str, Any]:
+    def _described(self, field: FrameField, covered: bool) -> dict[str, Any]:
         """A tag covers all beneath it. A map is described, and tagged, as a whole."""
         kind = fitting_types(field)[0]
         said: dict[str, Any] = {} if kind in ("map", "null") else {"logicalType": kind}
@@ -89,8 +88,10 @@ class _Properties:
         return said
 
 
-def _contract(name: str, origin: Origin, owner: str | None, properties: _Properties) -> dict[str, Any]:
-    record = {"name": origin.schema.name.rpartition(".")[2], "physicalType": "topic"}
+def _contract(
+    name: str, source: DraftSource, owner: str | None, properties: _DraftProperties
+) -> dict[str, Any]:
+    record = {"name": source.schema.name.rpartition(".")[2], "physicalType": "topic"}
     return {
         "apiVersion": "v3.2.0",
         "kind": "DataContract",
@@ -98,30 +99,30 @@ def _contract(name: str, origin: Origin, owner: str | None, properties: _Propert
         "version": "1.0.0",
         "status": "draft",
         "team": {"name": owner or name},
-        "schema": [record | {"properties": properties.of(Field.record(origin.schema.columns))}],
+        "schema": [record | {"properties": properties.of(FrameField.record(source.schema.columns))}],
     }
 
 
-def _pipeline(origin: Origin, contract: str, schema: str, home: str | None) -> dict[str, Any]:
+def _pipeline(source: DraftSource, contract: str, schema: str, home: str | None) -> dict[str, Any]:
     """A field that the user chose is the home even if it is a date, which `partitioned` alone is not."""
     chosen = {"home": [home] if home in ("key", "primaryKey") else home} if home else {}
-    existing = {"topics": {"raw": origin.topic}, "mode": "observe"} if origin.topic else {}
-    as_json = {"input": "json"} if origin.is_json else {}
+    existing = {"topics": {"raw": source.topic}, "mode": "observe"} if source.topic else {}
+    as_json = {"input": "json"} if source.is_json else {}
     return {"contract": contract, "schema": schema} | chosen | existing | as_json
 
 
-def _notes(name: str, evidence: Evidence, home: str, owner: str | None) -> Iterator[str]:
+def _notes(name: str, profile: SampleProfile, home: str, owner: str | None) -> Iterator[str]:
     if not owner:
         yield f"the owner is a team called {name}; put the real one under `team`"
-    for reason, count in evidence.misfits.most_common(5):
-        yield f"{count:,} of {evidence.records:,} records cannot be read: {reason}"
-    if evidence.nulls[home]:
-        yield f"{evidence.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
+    for reason, count in profile.misfits.most_common(5):
+        yield f"{count:,} of {profile.records:,} records cannot be read: {reason}"
+    if profile.nulls[home]:
+        yield f"{profile.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
 
 
-def _schema_in(root: Path, origin: Origin) -> str:
+def _schema_in(root: Path, source: DraftSource) -> str:
     """A schema that is among the workspace's already is used where it is."""
-    file = origin.file and origin.file.resolve()
+    file = source.file and source.file.resolve()
     return (
         file.relative_to(root.resolve()).as_posix()
         if file and file.is_relative_to(root.resolve() / "schemas")

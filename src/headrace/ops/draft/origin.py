@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from headrace.client.inlet import never
-from headrace.schemas.avro import AvroSchema
-from headrace.schemas.decoder import Decoded, Decoder
+from headrace.catalog.partitioner import no_schema_lookup
+from headrace.schemas.decoder import DecodedBatch, Decoder
+from headrace.schemas.format import RecordSchema
 
 _BATCH = 5_000
 
 
 @dataclass(frozen=True)
-class Origin:
-    schema: AvroSchema
+class DraftSource:
+    schema: RecordSchema
     #: The records as that schema reads them, if there are any. May be gone through once.
-    batches: Iterable[Decoded] = ()
+    batches: Iterable[DecodedBatch] = ()
     #: The schema's own file, if it has one.
     file: Path | None = None
     topic: str | None = None
@@ -27,7 +27,7 @@ class Origin:
     notes: list[str] = field(default_factory=list)
 
 
-def json_batches(schema: AvroSchema, values: Iterable[bytes]) -> Iterator[Decoded]:
-    decoder, rest = Decoder(schema, 0, never, always_json=True), iter(values)
+def json_batches(schema: RecordSchema, values: Iterable[bytes]) -> Iterator[DecodedBatch]:
+    decoder, rest = Decoder(schema, 0, no_schema_lookup, always_json=True), iter(values)
     while batch := list(islice(rest, _BATCH)):
         yield decoder.decode(batch, [None] * len(batch))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from headrace.client.health import State as Health
-from headrace.clock import parse_time
-from headrace.ops.metrics.pulse import State as JobState
+from headrace.catalog.health import HealthState
+from headrace.core.clock import parse_time
+from headrace.ops.metrics.heartbeat import State as JobState
 
 #: What one set of series is about. `worker` and `job` differ between workers; all others come from Kafka.
 Subject = Literal["stream", "connector", "join", "job", "worker"]
@@ -19,7 +19,7 @@ _MARKS = ("degraded", "observed", "overridden")
 
 
 @dataclass(frozen=True)
-class Metric:
+class MetricDefinition:
     name: str
     subject: Subject
     help: str
@@ -94,75 +94,75 @@ _CONNECTOR = ("ok", "finished", "unattended", "waiting", "failed")
 
 # fmt: off
 METRICS = (
-    Metric("headrace_received_total", "stream", "Raw records read", _value("received")),
-    Metric("headrace_records_total", "stream", "Records by outcome", _counts(*_OUTCOMES), ("outcome",)),
-    Metric("headrace_incomplete_total", "stream", "Records that lacked a required field or did not decode",
+    MetricDefinition("headrace_received_total", "stream", "Raw records read", _value("received")),
+    MetricDefinition("headrace_records_total", "stream", "Records by outcome", _counts(*_OUTCOMES), ("outcome",)),
+    MetricDefinition("headrace_incomplete_total", "stream", "Records that lacked a required field or did not decode",
            _value("incomplete")),
-    Metric("headrace_marked_total", "stream", "Records accepted with a warning, by observing or by override",
+    MetricDefinition("headrace_marked_total", "stream", "Records accepted with a warning, by observing or by override",
            _counts(*_MARKS), ("mark",)),
-    Metric("headrace_rule_breaks_total", "stream", "Records that broke a rule, by what came of it",
+    MetricDefinition("headrace_rule_breaks_total", "stream", "Records that broke a rule, by what came of it",
            _by("rules", ("quarantined", *_MARKS)), ("rule", "effect")),
-    Metric("headrace_producer_records_total", "stream", "Records by producer and outcome",
+    MetricDefinition("headrace_producer_records_total", "stream", "Records by producer and outcome",
            _by("producers", _OUTCOMES), ("producer", "outcome")),
-    Metric("headrace_contract_records_total", "stream", "Records by contract version and outcome",
+    MetricDefinition("headrace_contract_records_total", "stream", "Records by contract version and outcome",
            _by("contracts", _OUTCOMES), ("contract", "outcome")),
-    Metric("headrace_unknown_field_records_total", "stream",
+    MetricDefinition("headrace_unknown_field_records_total", "stream",
            "Accepted records with a field not in the schema", _unknown_fields, ("field",)),
-    Metric("headrace_replayed_total", "stream", "Records judged again from quarantine", _value("replayed")),
-    Metric("headrace_recovered_total", "stream", "Replayed records that were accepted", _value("recovered")),
-    Metric("headrace_discarded_total", "stream", "Quarantined records closed without a replay",
+    MetricDefinition("headrace_replayed_total", "stream", "Records judged again from quarantine", _value("replayed")),
+    MetricDefinition("headrace_recovered_total", "stream", "Replayed records that were accepted", _value("recovered")),
+    MetricDefinition("headrace_discarded_total", "stream", "Quarantined records closed without a replay",
            _value("discarded")),
-    Metric("headrace_expired_total", "stream", "Open quarantine records that the retention deleted",
+    MetricDefinition("headrace_expired_total", "stream", "Open quarantine records that the retention deleted",
            _value("expired")),
-    Metric("headrace_lag_records", "stream", "Raw offsets not yet read", _value("lag")),
-    Metric("headrace_in_flight_records", "stream", "Records on their way home", _value("in_flight")),
-    Metric("headrace_workers", "stream", "Workers in the stream's group", _value("workers")),
-    Metric("headrace_gate_state", "stream", "1 for the gate's state", _one_of("gate", _GATE), ("state",)),
-    Metric("headrace_health_state", "stream", "1 for the stream's health",
-           _one_of("health", get_args(Health)), ("state",)),
-    Metric("headrace_monitored", "stream", "1 if a monitor has judged the stream in the last minute",
+    MetricDefinition("headrace_lag_records", "stream", "Raw offsets not yet read", _value("lag")),
+    MetricDefinition("headrace_in_flight_records", "stream", "Records on their way home", _value("in_flight")),
+    MetricDefinition("headrace_workers", "stream", "Workers in the stream's group", _value("workers")),
+    MetricDefinition("headrace_gate_state", "stream", "1 for the gate's state", _one_of("gate", _GATE), ("state",)),
+    MetricDefinition("headrace_health_state", "stream", "1 for the stream's health",
+           _one_of("health", get_args(HealthState)), ("state",)),
+    MetricDefinition("headrace_monitored", "stream", "1 if a monitor has judged the stream in the last minute",
            _value("monitored")),
-    Metric("headrace_newest_accepted_timestamp_seconds", "stream", "When the newest accepted record arrived",
+    MetricDefinition("headrace_newest_accepted_timestamp_seconds", "stream", "When the newest accepted record arrived",
            _time("newest", "accepted")),
-    Metric("headrace_newest_event_timestamp_seconds", "stream", "The newest accepted event time",
+    MetricDefinition("headrace_newest_event_timestamp_seconds", "stream", "The newest accepted event time",
            _time("newest", "event")),
-    Metric("headrace_quarantine_open_records", "stream", "Open records in quarantine",
+    MetricDefinition("headrace_quarantine_open_records", "stream", "Open records in quarantine",
            _value("quarantine", "open")),
-    Metric("headrace_quarantine_oldest_timestamp_seconds", "stream",
+    MetricDefinition("headrace_quarantine_oldest_timestamp_seconds", "stream",
            "When the oldest open record was quarantined", _time("quarantine", "oldest")),
-    Metric("headrace_objective_value", "stream", "The last reading, in seconds, percent or records",
+    MetricDefinition("headrace_objective_value", "stream", "The last reading, in seconds, percent or records",
            lambda status: [(one["rule"], one["kind"], one["value"]) for one in _judged(status)],
            ("objective", "kind")),
-    Metric("headrace_objective_breached", "stream", "1 while an objective is breached", _breached,
+    MetricDefinition("headrace_objective_breached", "stream", "1 while an objective is breached", _breached,
            ("objective", "kind")),
-    Metric("headrace_unacknowledged_breaches", "stream", "Open breaches that no one has acknowledged",
+    MetricDefinition("headrace_unacknowledged_breaches", "stream", "Open breaches that no one has acknowledged",
            lambda status: [(sum(not one["acknowledged"] for one in status["breaches"]),)]),
-    Metric("headrace_time_to_acknowledge_seconds", "stream", "The median of the last 100 acknowledgements",
+    MetricDefinition("headrace_time_to_acknowledge_seconds", "stream", "The median of the last 100 acknowledgements",
            _value("time_to_acknowledge", "median_seconds")),
-    Metric("headrace_undelivered_alerts", "stream", "Alerts that no webhook has taken yet",
+    MetricDefinition("headrace_undelivered_alerts", "stream", "Alerts that no webhook has taken yet",
            _value("undelivered_alerts")),
-    Metric("headrace_consumer_lag_records", "stream", "Validated offsets that a group has yet to read",
+    MetricDefinition("headrace_consumer_lag_records", "stream", "Validated offsets that a group has yet to read",
            _consumer_lag, ("group",)),
-    Metric("headrace_connector_state", "connector", "1 for the connector's health",
+    MetricDefinition("headrace_connector_state", "connector", "1 for the connector's health",
            _one_of("health", _CONNECTOR), ("state",)),
-    Metric("headrace_connector_items_total", "connector", "Items delivered since the last reset",
+    MetricDefinition("headrace_connector_items_total", "connector", "Items delivered since the last reset",
            _value("items")),
-    Metric("headrace_connector_gaps_total", "connector", "Gaps recorded since the last reset",
+    MetricDefinition("headrace_connector_gaps_total", "connector", "Gaps recorded since the last reset",
            _value("gap_count")),
-    Metric("headrace_connector_finished_timestamp_seconds", "connector", "When the last pass ended",
+    MetricDefinition("headrace_connector_finished_timestamp_seconds", "connector", "When the last pass ended",
            _time("finished_at")),
-    Metric("headrace_join_state", "join", "1 for the join's state", _one_of("health", _GATE), ("state",)),
-    Metric("headrace_join_records_total", "join", "Records by outcome",
+    MetricDefinition("headrace_join_state", "join", "1 for the join's state", _one_of("health", _GATE), ("state",)),
+    MetricDefinition("headrace_join_records_total", "join", "Records by outcome",
            _counts("joined", "late", "set_aside"), ("outcome",)),
-    Metric("headrace_join_matches_total", "join", "Pairs written", _value("matches")),
-    Metric("headrace_join_lag_records", "join", "Offsets not yet read", _value("lag")),
-    Metric("headrace_task_state", "job", "1 for the state of a gate, join or connector on this worker",
+    MetricDefinition("headrace_join_matches_total", "join", "Pairs written", _value("matches")),
+    MetricDefinition("headrace_join_lag_records", "join", "Offsets not yet read", _value("lag")),
+    MetricDefinition("headrace_task_state", "job", "1 for the state of a gate, join or connector on this worker",
            _one_of("state", get_args(JobState)), ("state",)),
-    Metric("headrace_task_records_total", "job", "Records that this worker has handled", _value("records")),
-    Metric("headrace_task_setbacks_total", "job", "Steps that failed on this worker", _value("setbacks")),
-    Metric("headrace_task_step_timestamp_seconds", "job", "When its last step on this worker ended",
+    MetricDefinition("headrace_task_records_total", "job", "Records that this worker has handled", _value("records")),
+    MetricDefinition("headrace_task_setbacks_total", "job", "Steps that failed on this worker", _value("setbacks")),
+    MetricDefinition("headrace_task_step_timestamp_seconds", "job", "When its last step on this worker ended",
            _value("stepped", convert=lambda time: time / 1_000)),
-    Metric("headrace_status_readable", "worker", "1 if this scrape could read the status from Kafka",
+    MetricDefinition("headrace_status_readable", "worker", "1 if this scrape could read the status from Kafka",
            _value("readable")),
 )
 # fmt: on

@@ -8,17 +8,17 @@ from typing import Any
 import httpx
 import msgspec
 
-from headrace.clock import show_time
-from headrace.environments import AlertsTable
-from headrace.ops.monitor.measures import show_length
-from headrace.ops.monitor.memory import Alert
+from headrace.config.environment_file import AlertsTable
+from headrace.core.clock import show_time
+from headrace.ops.monitor.ledger_objectives import show_length
+from headrace.ops.monitor.state import Alert
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 5.0
 
 
-def wording(stream: str, alert: Alert) -> str:
+def alert_text(stream: str, alert: Alert) -> str:
     breach, result = alert.breach, alert.breach.result
     if alert.event == "end":
         lasted = show_length((alert.time - breach.since) / 1_000)
@@ -36,7 +36,7 @@ def wording(stream: str, alert: Alert) -> str:
 def payload(stream: str, alert: Alert) -> dict[str, Any]:
     """Slack reads `text` and passes over the rest. Even without markup it acts on `<`, `>` and `&`."""
     return {
-        "text": html.escape(wording(stream, alert), quote=False),
+        "text": html.escape(alert_text(stream, alert), quote=False),
         "mrkdwn": False,
         "unfurl_links": False,
         "version": 1,

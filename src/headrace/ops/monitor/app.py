@@ -12,11 +12,11 @@ import faust
 from faust.assignor import PartitionAssignor
 from faust.types import TP
 
+from headrace.catalog.catalog import allow_stale_reads
 from headrace.client.agents import faust_app
-from headrace.client.catalog import lately
-from headrace.errors import HeadraceError, discreet_traceback
-from headrace.ops.monitor.watch import Watch
-from headrace.settings import Environment
+from headrace.config.settings import Environment
+from headrace.core.errors import HeadraceError, safe_traceback
+from headrace.ops.monitor.watch import StreamMonitor
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _BUSY_SECONDS, _QUIET_SECONDS = 3.0, 20.0
 
 
-def monitor_app(watches: Mapping[str, Watch], env: Environment, directory: Path) -> faust.App:
+def monitor_app(watches: Mapping[str, StreamMonitor], env: Environment, directory: Path) -> faust.App:
     """`watches` are by ledger. An entry only calls a round, so a repeated or aborted one is harmless."""
     app = faust_app(
         f"{env.prefix}headrace-monitor",
@@ -33,9 +33,12 @@ def monitor_app(watches: Mapping[str, Watch], env: Environment, directory: Path)
         processing_guarantee="at_least_once",
         consumer_auto_offset_reset="latest",
         broker_commit_interval=60,
-        PartitionAssignor=Assignor,
+        PartitionAssignor=LedgerAssignor,
     )
-    every, threads = {ledger: _Rounds(watch) for ledger, watch in watches.items()}, ThreadPoolExecutor()
+    every, threads = (
+        {ledger: _RoundScheduler(watch) for ledger, watch in watches.items()},
+        ThreadPoolExecutor(),
+    )
 
     async def follow(entries: faust.StreamT) -> None:
         events: AsyncIterable[Any] = entries.events()
@@ -54,7 +57,7 @@ def monitor_app(watches: Mapping[str, Watch], env: Environment, directory: Path)
     return app
 
 
-class Assignor(PartitionAssignor):  # type: ignore[misc]
+class LedgerAssignor(PartitionAssignor):  # type: ignore[misc]
     """The monitor that leads the group may have no right to see another's ledgers. Each has a partition 0."""
 
     def assign(self, cluster: Any, member_metadata: Any) -> Any:
@@ -64,8 +67,8 @@ class Assignor(PartitionAssignor):  # type: ignore[misc]
         return super().assign(SimpleNamespace(partitions_for_topic=partitions), member_metadata)
 
 
-class _Rounds:
-    def __init__(self, watch: Watch) -> None:
+class _RoundScheduler:
+    def __init__(self, watch: StreamMonitor) -> None:
         self.busy = True
         self._watch, self._last, self._trouble = watch, -_QUIET_SECONDS, ""
         self._running: Future[None] | None = None
@@ -81,12 +84,12 @@ class _Rounds:
     def _take(self) -> None:
         try:
             self.busy = False
-            with lately():
+            with allow_stale_reads():
                 if self._watch.round().health.undelivered or self._watch.behind:
                     self.busy = True
             self._trouble = ""
         except BaseException as error:  # Polars' panics too: one stream's fault must not silence the others.
-            told = str(error) if isinstance(error, HeadraceError) else discreet_traceback(error)
+            told = str(error) if isinstance(error, HeadraceError) else safe_traceback(error)
             if told != self._trouble:
                 log.warning("the monitor of %s is waiting: %s", self._watch.name, told)
             self.busy, self._trouble = True, told

@@ -12,13 +12,13 @@ from typing import Any
 
 import polars as pl
 
-from headrace.contracts.fields import Field
-from headrace.contracts.objectives import Objective
+from headrace.config.documents import suggestion
+from headrace.contracts.odcs.properties import FrameField
+from headrace.contracts.rules.objectives import Objective
 from headrace.contracts.stream import Stream
-from headrace.documents import suggestion
-from headrace.errors import InvalidFiles
-from headrace.ops.monitor.evidence import Reading
-from headrace.ops.monitor.measures import too_few
+from headrace.core.errors import InvalidFiles
+from headrace.ops.monitor.evidence import Measurement
+from headrace.ops.monitor.ledger_objectives import too_few
 
 os.environ["GX_ANALYTICS_ENABLED"] = "false"
 # It logs the text of errors, which may quote a record.
@@ -36,7 +36,7 @@ def require_sound(stream: Stream, objective: Objective) -> None:
     """Raises InvalidFiles for an expectation that cannot be built, or that names no column of the stream."""
     assert objective.expectation
     (kind, arguments), known = objective.expectation, registry.list_registered_expectation_implementations()
-    paths = [one.path for one in _leaves(Field.record(stream.schema.columns))]
+    paths = [one.path for one in _leaves(FrameField.record(stream.schema.columns))]
     named = [str(arguments[key]) for key in ("column", "column_A", "column_B") if key in arguments]
     try:
         if kind not in known:
@@ -50,11 +50,11 @@ def require_sound(stream: Stream, objective: Objective) -> None:
 
 def expect(
     objectives: Sequence[Objective], sample: pl.DataFrame, personal: Collection[str]
-) -> dict[str, Reading]:
+) -> dict[str, Measurement]:
     """Runs them as one suite. By name."""
     readings = {one.name: too_few(one, sample.height) for one in objectives}
     if ready := {one.name: one for one in objectives if sample.height >= one.least_records}:
-        frame = sample.select(map(_column, _leaves(Field.record(sample.schema)))).to_pandas()
+        frame = sample.select(map(_column, _leaves(FrameField.record(sample.schema)))).to_pandas()
         with _LOCK:
             batch = _source().get_batch({"dataframe": frame})
             suite = gx.ExpectationSuite("sample", expectations=[_built(one) for one in ready.values()])
@@ -65,24 +65,26 @@ def expect(
     return readings
 
 
-def _reading(objective: Objective, outcome: Any, records: int, personal: Collection[str]) -> Reading:
+def _reading(objective: Objective, outcome: Any, records: int, personal: Collection[str]) -> Measurement:
     """Only a number is ever taken from an outcome, and of a personal field only the share that failed."""
     assert objective.expectation
     kind, arguments = objective.expectation
     # After an error this holds either the flag, or one entry for each metric that failed.
     if outcome.exception_info and outcome.exception_info.get("raised_exception", True):
-        return Reading(None, None, f"{kind} cannot be computed on the sample; check the field's type")
+        return Measurement(None, None, f"{kind} cannot be computed on the sample; check the field's type")
     if outcome.success and outcome.result.get("missing_count") == records:
-        return Reading(None, None, f"{kind} has nothing to judge: all {records:,} sampled values are null")
+        return Measurement(
+            None, None, f"{kind} has nothing to judge: all {records:,} sampled values are null"
+        )
     words = f"{kind} {'holds' if outcome.success else 'fails'} on {records:,} sampled records"
     share, seen = outcome.result.get("unexpected_percent"), outcome.result.get("observed_value")
     if share is not None:
-        return Reading(bool(outcome.success), float(share), f"{words}: {share:.4g}% are unexpected")
+        return Measurement(bool(outcome.success), float(share), f"{words}: {share:.4g}% are unexpected")
     hidden = set(re.findall(r"[\w.]+", str(arguments))) & set(personal)
     seen = seen.item() if hasattr(seen, "item") and getattr(seen, "size", 0) == 1 else seen
     if hidden or not isinstance(seen, int | float) or not math.isfinite(seen):
-        return Reading(bool(outcome.success), None, words)
-    return Reading(bool(outcome.success), float(seen), f"{words}: it is {seen:.6g}")
+        return Measurement(bool(outcome.success), None, words)
+    return Measurement(bool(outcome.success), float(seen), f"{words}: it is {seen:.6g}")
 
 
 def _built(objective: Objective) -> Any:
@@ -106,10 +108,10 @@ def _source() -> Any:
     )
 
 
-def _leaves(record: Field) -> Iterator[Field]:
+def _leaves(record: FrameField) -> Iterator[FrameField]:
     for child in map(record.child, record.children):
         yield from _leaves(child) if child.children else [child]
 
 
-def _column(leaf: Field) -> pl.Expr:
+def _column(leaf: FrameField) -> pl.Expr:
     return (leaf.column.cast(pl.Float64) if leaf.dtype == pl.Decimal else leaf.column).alias(leaf.path)

@@ -9,18 +9,18 @@ from itertools import islice
 
 from confluent_kafka import Message
 
-from headrace.client.catalog import Catalog
-from headrace.client.headers import read_headers
-from headrace.client.manifest import Manifest
-from headrace.client.retention import marks_of
-from headrace.cluster import Cluster, Topic
-from headrace.ops.monitor.evidence import Entries, Evidence, Reading
-from headrace.ops.monitor.measures import show_length
-from headrace.ops.quarantine import depth
-from headrace.ops.status import next_offsets
-from headrace.pipelines.gate.expiry import deadlines
-from headrace.pipelines.ledger import last_entries
-from headrace.scans import Partition, Scanner
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.ledger import last_entries, next_offsets
+from headrace.catalog.manifest import Manifest
+from headrace.catalog.quarantine import deadlines
+from headrace.catalog.retention import read_marks
+from headrace.kafka.cluster import Cluster, Topic
+from headrace.kafka.headers import read_headers
+from headrace.kafka.records import Partition
+from headrace.kafka.scanner import Scanner
+from headrace.ops.monitor.evidence import Entries, Measurement, ObjectiveEvidence
+from headrace.ops.monitor.ledger_objectives import show_length
+from headrace.ops.quarantine import quarantine_depth
 
 Offsets = Mapping[Partition, range]
 #: The unread offsets at risk, what threatens them, and how else than by reading them to end that.
@@ -31,7 +31,9 @@ _SIZED_BY = 20
 _OVERHEAD_BYTES = 7
 
 
-def unread_expiry(catalog: Catalog, manifest: Manifest, evidence: Evidence, *, paused: bool) -> Reading:
+def unread_expiry(
+    catalog: Catalog, manifest: Manifest, evidence: ObjectiveEvidence, *, paused: bool
+) -> Measurement:
     """The value is the number of unread offsets that are at risk, or already deleted."""
     cluster, name = catalog.cluster, manifest.stream
     raw = cluster.topic(manifest.topics.raw)
@@ -54,10 +56,12 @@ def unread_expiry(catalog: Catalog, manifest: Manifest, evidence: Evidence, *, p
                 return _breach(
                     at_risk, f"{raw.name} has unread offsets ({{}}), and {danger}. {act}, or {remedy}"
                 )
-    return Reading(True, 0, "no unread record is near deletion")
+    return Measurement(True, 0, "no unread record is near deletion")
 
 
-def quarantine_expiry(catalog: Catalog, manifest: Manifest, evidence: Evidence) -> Reading | None:
+def quarantine_expiry(
+    catalog: Catalog, manifest: Manifest, evidence: ObjectiveEvidence
+) -> Measurement | None:
     """The value is the age of the oldest open record. None if open records are kept for ever."""
     name, topic = manifest.stream, manifest.topics.quarantine
     if topic in manifest.own_topics:
@@ -66,15 +70,15 @@ def quarantine_expiry(catalog: Catalog, manifest: Manifest, evidence: Evidence) 
         retention, source = _limit(catalog.cluster, topic, "retention.ms"), f"{topic}'s retention"
     if retention is None:
         return None
-    oldest = depth(catalog, name).oldest
+    oldest = quarantine_depth(catalog, name).oldest
     age = 0 if oldest is None else max(0, evidence.now - oldest)
     if oldest is None or age <= retention / 2:
         expired = sum(entry.totals.counts.get("expired", 0) for entry in evidence.entries.values())
         words = "no open record is near deletion" + (f"; {expired:,} have expired so far" if expired else "")
-        return Reading(True, age / 1_000, words)
+        return Measurement(True, age / 1_000, words)
     expiry = deadlines(catalog, manifest)
     goes = expiry.of(oldest) if expiry else oldest + retention
-    return Reading(
+    return Measurement(
         False,
         age / 1_000,
         f"{source} of {show_length(retention / 1_000)} deletes the oldest open quarantine record "
@@ -126,7 +130,7 @@ def _by_upstream(
     for writer in catalog.manifests():
         if (retention := writer.retention_ms) and raw.name in writer.served & writer.own_topics:
             times, old = [], {}
-            for mark in marks_of(catalog, raw):
+            for mark in read_marks(catalog, raw):
                 ends = zip(raw.partitions, mark.ends, strict=False)
                 below = {p: span for p, end in ends if p in unread and (span := range(unread[p].start, end))}
                 if below and mark.time < now - retention / 2:
@@ -166,10 +170,10 @@ def _stored_bytes(records: list[Message]) -> int:
     return sum(len(part or b"") for part in parts) + _OVERHEAD_BYTES * len(records)
 
 
-def _breach(offsets: Offsets, words: str) -> Reading:
+def _breach(offsets: Offsets, words: str) -> Measurement:
     """`words` has {} where the count goes."""
     count = sum(map(len, offsets.values()))
-    return Reading(
+    return Measurement(
         False, count, words.replace("{}", f"{count:,}", 1), tuple(sorted(p.number for p in offsets))
     )
 

@@ -1,6 +1,6 @@
 """Looking into a stream's quarantine, and emptying it."""
 
-from headrace.ops.quarantine.access import Quarantine
-from headrace.ops.quarantine.register import Depth, depth
+from headrace.catalog.quarantine_depth import QuarantineDepth, quarantine_depth
+from headrace.ops.quarantine.reader import Quarantine
 
-__all__ = ["Depth", "Quarantine", "depth"]
+__all__ = ["Quarantine", "QuarantineDepth", "quarantine_depth"]

@@ -7,31 +7,37 @@ from typing import NamedTuple
 
 from confluent_kafka import Message
 
-from headrace.client import headers as h
-from headrace.client.catalog import lately
-from headrace.client.inferred import home_of
-from headrace.client.manifest import Manifest
-from headrace.clock import now_ms
-from headrace.durations import milliseconds
-from headrace.ops.quarantine.access import Quarantine
-from headrace.ops.quarantine.held import Held, message_portions
-from headrace.ops.quarantine.spool import Parcel
-from headrace.pipelines.engine.batch import OFFSET_BITS
-from headrace.pipelines.gate.commands import Superseded
-from headrace.pipelines.gate.superseded import Arrival, ArrivalOrder, repeats_supersede, row_keys, rows_change
-from headrace.scans import Partition, offset_of, partition_of
-from headrace.schemas.decoder import Decoded
+from headrace.catalog.catalog import allow_stale_reads
+from headrace.catalog.inferred_home import home_of
+from headrace.catalog.manifest import Manifest
+from headrace.catalog.quarantine import Superseded
+from headrace.config.units import milliseconds
+from headrace.core.clock import now_ms
+from headrace.kafka import headers as h
+from headrace.kafka.records import OFFSET_BITS, Partition, offset_of, partition_of
+from headrace.ops.quarantine.reader import Quarantine
+from headrace.ops.quarantine.record import QuarantinedRecord
+from headrace.ops.quarantine.spool import PendingReplay
+from headrace.pipelines.gate.quarantine_deletion import message_portions
+from headrace.pipelines.gate.stages.superseded import (
+    ArrivalOrder,
+    RowArrival,
+    repeats_supersede,
+    row_keys,
+    rows_change,
+)
+from headrace.schemas.decoder import DecodedBatch
 
 #: How old a search may be when a record is sent. The gate's state covers the time since.
 _FRESH_SECONDS = 1.0
 #: Stands for the origin of a validated record that does not name its source. It is in no partition.
 _NO_ORIGIN = -1
 
-_Decode = Callable[[Sequence[bytes | None], Sequence[h.Headers | None]], Decoded]
+_Decode = Callable[[Sequence[bytes | None], Sequence[h.Headers | None]], DecodedBatch]
 
 
-class _Version(NamedTuple):
-    arrival: Arrival
+class _RowVersion(NamedTuple):
+    arrival: RowArrival
     #: None for a tombstone.
     fingerprint: int | None
 
@@ -54,28 +60,28 @@ class LaterVersions:
         self._first, self._last = now_ms(), 0
         self._all_tracked = self._stream.keeps_state and not rehomed
         #: By row: its newest validated version, and when the values of that were last sent.
-        self._newest: dict[bytes, _Version] = {}
-        self._last_sent: dict[bytes, Arrival] = {}
+        self._newest: dict[bytes, _RowVersion] = {}
+        self._last_sent: dict[bytes, RowArrival] = {}
         self._read_to: dict[Partition, int] = {}
         self._searched = -_FRESH_SECONDS
         self._complete_since: dict[int, int] = {}
         self._tombstones_since = 0
 
-    def note(self, records: Sequence[Held], parcels: Sequence[Parcel]) -> None:
+    def note(self, records: Sequence[QuarantinedRecord], parcels: Sequence[PendingReplay]) -> None:
         """Each parcel holds the record that stands beside it, and learns its row."""
         if not (records and rows_change(self._stream)):
             return
-        keys = [held.key for held in records]
+        keys = [record.key for record in records]
         for version in self._quarantine.versions:
             for parcel, row in zip(parcels, _rows(version, version.decode(records), keys), strict=True):
                 parcel.row = parcel.row or row
         self._rows.update(filter(None, (parcel.row for parcel in parcels)))
         self._slots.update(parcel.home for parcel in parcels)
-        self._all_tracked &= all(h.TRACKED in held.named and not held.attempts for held in records)
-        arrivals = [held.arrived for held in records]
+        self._all_tracked &= all(h.TRACKED in record.named and not record.attempts for record in records)
+        arrivals = [record.arrived for record in records]
         self._first, self._last = min(self._first, *arrivals), max(self._last, *arrivals)
 
-    def marked(self, parcels: Iterable[Parcel]) -> Iterator[Parcel]:
+    def marked(self, parcels: Iterable[PendingReplay]) -> Iterator[PendingReplay]:
         """Each command says what was found. Take a parcel only when it is about to be sent."""
         for parcel in parcels:
             command = parcel.command
@@ -87,9 +93,9 @@ class LaterVersions:
                 command.superseded = self._finding(parcel.row, parcel)
             yield parcel
 
-    def _finding(self, row: bytes, parcel: Parcel) -> Superseded:
+    def _finding(self, row: bytes, parcel: PendingReplay) -> Superseded:
         command = parcel.command
-        own = Arrival(command.arrived, _origin(self._manifest, *command.source))
+        own = RowArrival(command.arrived, _origin(self._manifest, *command.source))
         newest, sent = self._newest.get(row), self._last_sent.get(row)
         if newest and self._order.follows(newest.arrival, own):
             return "yes"
@@ -161,7 +167,7 @@ class LaterVersions:
 
     def _read(
         self, version: Quarantine, decode: _Decode, spans: Mapping[Partition, range]
-    ) -> Iterator[tuple[bytes, _Version]]:
+    ) -> Iterator[tuple[bytes, _RowVersion]]:
         """The versions of the replay's rows."""
         for messages in message_portions(self._cluster.read(spans)):
             values, headers = list(map(Message.value, messages)), h.read_headers(messages)[0]
@@ -172,20 +178,20 @@ class LaterVersions:
                 by_position = dict(zip(decoded.rows.tolist(), prints, strict=True))
                 for at, row in wanted:
                     fingerprint = None if values[at] is None else by_position.get(at, 0)
-                    yield row, _Version(self._arrival(messages[at], headers[at]), fingerprint)
+                    yield row, _RowVersion(self._arrival(messages[at], headers[at]), fingerprint)
 
-    def _arrival(self, message: Message, headers: h.Headers | None) -> Arrival:
+    def _arrival(self, message: Message, headers: h.Headers | None) -> RowArrival:
         manifest, stamp = self._manifest, min(message.timestamp()[1], now_ms())
         if message.topic() == manifest.topics.raw:
-            return Arrival(stamp, _origin(manifest, *partition_of(message), offset_of(message)))
+            return RowArrival(stamp, _origin(manifest, *partition_of(message), offset_of(message)))
         if source := h.text_of(headers, h.SOURCE):
             topic, partition, offset = source.split(":")
-            return Arrival(stamp, _origin(manifest, topic, int(partition), int(offset)))
-        return Arrival(stamp, _NO_ORIGIN)
+            return RowArrival(stamp, _origin(manifest, topic, int(partition), int(offset)))
+        return RowArrival(stamp, _NO_ORIGIN)
 
 
-def _rows(version: Quarantine, decoded: Decoded, keys: Sequence[bytes | None]) -> list[bytes | None]:
-    with lately():
+def _rows(version: Quarantine, decoded: DecodedBatch, keys: Sequence[bytes | None]) -> list[bytes | None]:
+    with allow_stale_reads():
         home = home_of(version.catalog, version.manifest)
     return row_keys(version.stream, decoded, home.keys(decoded, keys))
 

@@ -10,8 +10,8 @@ from operator import itemgetter
 import msgspec
 import xxhash
 
-from headrace.client.headers import Headers
-from headrace.pipelines.gate.commands import Command
+from headrace.catalog.quarantine import InboxCommand
+from headrace.kafka.headers import Headers
 
 #: Parcels are filed by stretches of this many raw offsets. One stretch of each partition is in memory.
 _STRETCH = 256
@@ -29,11 +29,11 @@ _BLOCKS = "SELECT stretch, parcels FROM blocks WHERE topic = ? AND part = ? ORDE
 _AWAY = "SELECT owner, slot FROM away WHERE owner IN (SELECT value FROM json_each(?)) ORDER BY owner, slot"
 
 
-class Parcel(msgspec.Struct, array_like=True, gc=False):
+class PendingReplay(msgspec.Struct, array_like=True, gc=False):
     key: bytes | None
     value: bytes | None
     headers: Headers
-    command: Command
+    command: InboxCommand
     #: Its home key, if it has one, and the slot where it would be accepted.
     owner: bytes | None
     home: int
@@ -45,11 +45,11 @@ class Parcel(msgspec.Struct, array_like=True, gc=False):
     row: bytes | None = None
 
 
-_BLOCK = msgspec.msgpack.Decoder(list[Parcel])
+_BLOCK = msgspec.msgpack.Decoder(list[PendingReplay])
 _CONTENTS = msgspec.msgpack.Decoder(tuple[bytes | None, bytes | None, Headers])
 
 
-class Spool:
+class ReplaySpool:
     def __init__(self) -> None:
         #: With any that were added twice, which come out once.
         self.added = 0
@@ -57,19 +57,19 @@ class Spool:
         self._db = sqlite3.connect("")
         self._db.executescript(_TABLES)
 
-    def add(self, parcels: Sequence[Parcel]) -> None:
+    def add(self, parcels: Sequence[PendingReplay]) -> None:
         self.added += len(parcels)
         away = {(_number(one.owner), one.command.slot) for one in parcels if one.home != one.command.slot}
         self._any_away |= bool(away)
         self._db.executemany("INSERT OR IGNORE INTO away VALUES (?, ?)", sorted(away))
-        blocks: defaultdict[tuple[str, int, int], list[Parcel]] = defaultdict(list)
+        blocks: defaultdict[tuple[str, int, int], list[PendingReplay]] = defaultdict(list)
         for parcel in parcels:
             topic, part, offset = parcel.command.source
             blocks[topic, part, offset // _STRETCH].append(parcel)
         rows = [(*place, self._packed(block)) for place, block in blocks.items()]
         self._db.executemany("INSERT INTO blocks VALUES (?, ?, ?, ?)", rows)
 
-    def in_order(self) -> Iterator[Parcel]:
+    def in_order(self) -> Iterator[PendingReplay]:
         partitions = self._db.execute("SELECT DISTINCT topic, part FROM blocks").fetchall()
         for _, _, parcel in heapq.merge(
             *(self._of(rank, *one) for rank, one in enumerate(sorted(partitions)))
@@ -79,7 +79,7 @@ class Spool:
     def close(self) -> None:
         self._db.close()
 
-    def _of(self, rank: int, topic: str, part: int) -> Iterator[tuple[int, int, Parcel]]:
+    def _of(self, rank: int, topic: str, part: int) -> Iterator[tuple[int, int, PendingReplay]]:
         """Within a raw partition, offsets say which came first, whatever producers' clocks say."""
         latest = 0
         for _, rows in groupby(self._db.execute(_BLOCKS, (topic, part)), itemgetter(0)):
@@ -94,7 +94,7 @@ class Spool:
                     latest = parcel.command.arrived
                 yield latest, rank, parcel
 
-    def _route(self, parcels: list[Parcel]) -> None:
+    def _route(self, parcels: list[PendingReplay]) -> None:
         """Where a home key has records away from home, each of its records visits all those slots, and home
         last. None can then overtake another, whenever and by whichever workers they are read.
         """
@@ -111,7 +111,7 @@ class Spool:
         rows = self._db.execute(_AWAY, (msgspec.json.encode(set(owners)).decode(),))
         return {owner: [slot for _, slot in slots] for owner, slots in groupby(rows, itemgetter(0))}
 
-    def _packed(self, block: list[Parcel]) -> bytes:
+    def _packed(self, block: list[PendingReplay]) -> bytes:
         if len(packed := msgspec.msgpack.encode(block)) <= _LIGHT_BYTES * len(block):
             return packed
         for parcel in block:
@@ -120,7 +120,7 @@ class Spool:
             parcel.key, parcel.value, parcel.headers = None, None, []
         return msgspec.msgpack.encode(block)
 
-    def _whole(self, parcel: Parcel) -> Parcel:
+    def _whole(self, parcel: PendingReplay) -> PendingReplay:
         (packed,) = self._db.execute(
             "SELECT packed FROM contents WHERE rowid = ?", (parcel.apart,)
         ).fetchone()

@@ -1,14 +1,79 @@
-"""Finding, among a slot's points, those that are near a new one in space and time."""
+"""Geohash cells as rows and columns, and the cells that a circle touches.
 
+A geohash of 2n + 1 bits is a row of n bits interleaved with a column of n + 1. Kept apart, a run of
+neighbouring cells is a range of numbers, however many the latitude calls for.
+
+Finding, among a slot's points, those that are near a new one in space and time.
+"""
+
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.pipelines.join.grid import MOST_BITS, ROWS_TOUCHED, Cells, Grid
-from headrace.pipelines.join.parcels import LEFT, POINT, RIGHT, Points
-from headrace.places import haversine
+from headrace.core.geo import EARTH_METRES, haversine
+from headrace.pipelines.join.points import LEFT, POINT, RIGHT, Points
+
+Degrees = NDArray[np.float64]
+Cells = NDArray[np.int64]
+
+MOST_BITS = 21
+#: A circle touches at most this many rows.
+ROWS_TOUCHED = 3
+#: The cover reaches a little past the radius, so that rounding never loses a pair.
+_SLACK = 1.001
+
+
+class CircleCover(NamedTuple):
+    """For each position: the rows from `top` to `bottom`, and `width` columns eastwards from `west`."""
+
+    bottom: Cells
+    top: Cells
+    west: Cells
+    width: Cells
+
+
+@dataclass(frozen=True)
+class GeoGrid:
+    bits: int
+    #: The radius, as an angle in degrees.
+    reach: float
+
+    @classmethod
+    def for_radius(cls, metres: float) -> Self:
+        """The finest grid whose cells are at least as tall as the radius."""
+        reach = math.degrees(max(metres, 1) * _SLACK / EARTH_METRES)
+        return cls(min(MOST_BITS, math.floor(math.log2(180 / reach / _SLACK))), reach)
+
+    def coarser(self, bits: int) -> "GeoGrid":
+        return GeoGrid(max(0, self.bits - bits), self.reach)
+
+    @property
+    def columns(self) -> int:
+        return 2 << self.bits
+
+    def row(self, lats: Degrees) -> Cells:
+        return self._steps(lats + 90).clip(0, (1 << self.bits) - 1)
+
+    def column(self, lons: Degrees) -> Cells:
+        return self._steps(lons + 180) % self.columns
+
+    def cover(self, lats: Degrees, lons: Degrees) -> CircleCover:
+        """A circle is widest in longitude where meridians touch it. One around a pole meets them all."""
+        sine = math.sin(math.radians(self.reach)) / np.cos(np.radians(lats))
+        aside = np.where(np.abs(lats) + self.reach < 90, np.degrees(np.arcsin(sine.clip(0, 1))), 180)
+        west, east = self._steps(lons + 180 - aside), self._steps(lons + 180 + aside)
+        width = (east - west + 1).clip(max=self.columns)
+        return CircleCover(
+            self.row(lats - self.reach), self.row(lats + self.reach), west % self.columns, width
+        )
+
+    def _steps(self, degrees: Degrees) -> Cells:
+        return np.floor(degrees * ((1 << self.bits) / 180)).astype(np.int64)
+
 
 Numbers = NDArray[np.int64]
 
@@ -24,20 +89,20 @@ _MOST_SPANS = 256
 ReadChunks = Callable[[int, range], tuple[Points, Numbers]]
 
 
-class Pairs(NamedTuple):
+class PointPairs(NamedTuple):
     """The numbers of the two points of each pair, and how far apart they are."""
 
     left: Numbers
     right: Numbers
     metres: NDArray[np.float64]
 
-    def before(self, number: int) -> "Pairs":
+    def before(self, number: int) -> "PointPairs":
         """Those whose points both have a lower number."""
         keep = np.maximum(self.left, self.right) < number
-        return Pairs(self.left[keep], self.right[keep], self.metres[keep])
+        return PointPairs(self.left[keep], self.right[keep], self.metres[keep])
 
 
-class _Run(NamedTuple):
+class _SortedRun(NamedTuple):
     """Points of one side, sorted by period, row and column."""
 
     keys: Cells
@@ -47,7 +112,7 @@ class _Run(NamedTuple):
     chunks: range
 
 
-class _Evicted(NamedTuple):
+class _EvictedRun(NamedTuple):
     """What is remembered of a run that is only on disk: the spans of time in which it has points."""
 
     span_ms: int
@@ -56,17 +121,17 @@ class _Evicted(NamedTuple):
     chunks: range
 
 
-class _Candidates(NamedTuple):
+class _CandidateRanges(NamedTuple):
     """Stretches of a run, each to be tested against one new point."""
 
     side: int
-    run: _Run
+    run: _SortedRun
     owners: Numbers
     starts: Numbers
     counts: Numbers
 
 
-class Index:
+class ProximityIndex:
     """Points are numbered in the order in which they were added. Runs are merged as they grow, so there
     are few of them, and a search costs little more than the pairs that it finds.
 
@@ -75,9 +140,9 @@ class Index:
 
     def __init__(self, radius: float, within_ms: int, *, one_stream: bool) -> None:
         self._radius, self._within, self._one_stream = radius, within_ms, one_stream
-        self._grid = Grid.for_radius(radius)
-        self._runs: tuple[list[_Run], list[_Run]] = [], []
-        self._evicted: tuple[list[_Evicted], list[_Evicted]] = [], []
+        self._grid = GeoGrid.for_radius(radius)
+        self._runs: tuple[list[_SortedRun], list[_SortedRun]] = [], []
+        self._evicted: tuple[list[_EvictedRun], list[_EvictedRun]] = [], []
         self._forgotten = [-1, -1]
 
     @property
@@ -101,7 +166,7 @@ class Index:
             spans = np.unique(run.points["time"] // span_ms)
             while len(spans) > _MOST_SPANS:
                 spans, span_ms = np.unique(spans // 4), span_ms * 4
-            self._evicted[side].append(_Evicted(span_ms, spans, run.last, run.chunks))
+            self._evicted[side].append(_EvictedRun(span_ms, spans, run.last, run.chunks))
 
     def forget_through(self, side: int, number: int) -> None:
         """Their memory is freed when their run is next merged, or once it holds no others."""
@@ -109,12 +174,12 @@ class Index:
         self._runs[side][:] = [run for run in self._runs[side] if run.last > number]
         self._evicted[side][:] = [run for run in self._evicted[side] if run.last > number]
 
-    def search(self, points: Points, first: int, budget: int, read: ReadChunks) -> tuple[int, Pairs]:
+    def search(self, points: Points, first: int, budget: int, read: ReadChunks) -> tuple[int, PointPairs]:
         """Pairs of each new point with an earlier one, whether added or among `points`. Adds nothing.
 
         Takes only as many of the points as `budget` candidates allow, and at least one; gives that count.
         """
-        work, taken, pairs = np.zeros(len(points)), len(points), list[Pairs]()
+        work, taken, pairs = np.zeros(len(points)), len(points), list[PointPairs]()
         for found in self._found(points, first, read):
             work += np.bincount(found.owners, found.counts, len(points))
             if (fewer := max(1, int(np.searchsorted(np.cumsum(work), budget, side="right")))) < taken:
@@ -122,9 +187,9 @@ class Index:
             pairs.append(self._tested(found, points, first, taken))
         left, right, metres = (np.concatenate(column) for column in zip(*pairs, strict=True))
         order = np.argsort(np.maximum(left, right), kind="stable")
-        return taken, Pairs(left[order], right[order], metres[order])
+        return taken, PointPairs(left[order], right[order], metres[order])
 
-    def _found(self, points: Points, first: int, read: ReadChunks) -> Iterator[_Candidates]:
+    def _found(self, points: Points, first: int, read: ReadChunks) -> Iterator[_CandidateRanges]:
         """One run at a time, so that only one that was evicted is in memory."""
         for side, other in (LEFT, RIGHT), (RIGHT, LEFT):
             ranges, new = self._ranges(points, side), np.flatnonzero(points["side"] == other)
@@ -139,10 +204,12 @@ class Index:
                         timely = np.flatnonzero(np.isin(held["time"] // self._within, near))
                         yield _candidates(other, self._run(held.take(timely), numbers[timely]), *ranges)
 
-    def _run(self, points: Points, numbers: Numbers, chunks: range = range(0)) -> _Run:
+    def _run(self, points: Points, numbers: Numbers, chunks: range = range(0)) -> _SortedRun:
         keys = self._key(points["time"], self._grid.row(points["lat"])) + self._grid.column(points["lon"])
         order = np.argsort(keys)
-        return _Run(keys[order], numbers[order], points.take(order), int(numbers.max(initial=-1)), chunks)
+        return _SortedRun(
+            keys[order], numbers[order], points.take(order), int(numbers.max(initial=-1)), chunks
+        )
 
     def _key(self, times: Numbers, rows: Cells) -> Cells:
         """A period is twice `within` long, so a point's window always lies in two."""
@@ -166,7 +233,7 @@ class Index:
         order = np.argsort(starts)
         return whose[order], starts[order], stops[order]
 
-    def _tested(self, found: _Candidates, points: Points, first: int, taken: int) -> Pairs:
+    def _tested(self, found: _CandidateRanges, points: Points, first: int, taken: int) -> PointPairs:
         counts = np.where(found.owners < taken, found.counts, 0)
         owners = np.repeat(found.owners, counts)
         places = np.repeat(found.starts - (np.cumsum(counts) - counts), counts) + np.arange(len(owners))
@@ -180,18 +247,18 @@ class Index:
             near &= np.where(new_is_left, new["origin"] < old["origin"], old["origin"] < new["origin"])
         own = first + owners[keep]
         left, right = np.where(new_is_left, own, numbers), np.where(new_is_left, numbers, own)
-        return Pairs(left[near], right[near], metres[near])
+        return PointPairs(left[near], right[near], metres[near])
 
 
-def _merged(runs: list[_Run], forgotten: int) -> _Run:
+def _merged(runs: list[_SortedRun], forgotten: int) -> _SortedRun:
     keys, numbers, points = (np.concatenate([run[column] for run in runs]) for column in range(3))
     live = np.flatnonzero(numbers > forgotten)
     order = live[np.argsort(keys[live], kind="stable")]
     chunks = range(runs[0].chunks.start, runs[-1].chunks.stop)
-    return _Run(keys[order], numbers[order], points.take(order), runs[-1].last, chunks)
+    return _SortedRun(keys[order], numbers[order], points.take(order), runs[-1].last, chunks)
 
 
-def _candidates(side: int, run: _Run, owners: Numbers, starts: Cells, stops: Cells) -> _Candidates:
+def _candidates(side: int, run: _SortedRun, owners: Numbers, starts: Cells, stops: Cells) -> _CandidateRanges:
     begins = np.searchsorted(run.keys, starts)
     counts = np.searchsorted(run.keys, stops) - begins
-    return _Candidates(side, run, owners[counts > 0], begins[counts > 0], counts[counts > 0])
+    return _CandidateRanges(side, run, owners[counts > 0], begins[counts > 0], counts[counts > 0])

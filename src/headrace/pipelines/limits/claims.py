@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Claims(NamedTuple):
+class LimitClaims(NamedTuple):
     """Records that may pass, in order, as parallel lists."""
 
     #: Each input partition, with an offset before which all is committed, and not past its first record here.
@@ -22,13 +22,13 @@ class Claims(NamedTuple):
     buckets: list[Sequence[bytes | None]]
 
 
-class Outcome(Enum):
+class ChargeOutcome(Enum):
     CHARGED = auto()
     #: Redis is out of reach, and the limits let records through an outage.
     UNCOUNTED = auto()
 
 
-class Shortage(NamedTuple):
+class LimitShortage(NamedTuple):
     """The claims did not all fit, so none was charged. A cell is one bucket's count in one window."""
 
     #: For each limit and claim, its cell. Cell 0 never runs out: it is for claims that cost nothing.
@@ -39,4 +39,4 @@ class Shortage(NamedTuple):
 
 #: Charges the claims that the mask marks, all or none. A claim that was charged before costs nothing.
 #: Raises Unreachable when it cannot tell now.
-Charge = Callable[[Claims, NDArray[np.bool_]], Outcome | Shortage]
+Charge = Callable[[LimitClaims, NDArray[np.bool_]], ChargeOutcome | LimitShortage]

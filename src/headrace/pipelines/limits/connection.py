@@ -7,8 +7,8 @@ from redis import exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from headrace.errors import Blocked, Unreachable
-from headrace.settings import without_secrets
+from headrace.config.settings import without_secrets
+from headrace.core.errors import Blocked, Unreachable
 
 TIMEOUT_SECONDS = 3.0
 
@@ -22,7 +22,7 @@ _TROUBLES = {
 }
 
 
-class Connection:
+class RedisConnection:
     """Begins with the node in the URL, and turns to the cluster if that node points elsewhere."""
 
     def __init__(self, url: str) -> None:

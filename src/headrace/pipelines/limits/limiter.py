@@ -1,22 +1,158 @@
-"""A stream's rate limits, counted in Redis: one script for a batch that fits."""
+"""The two Lua scripts. Both take a stream's `settled` and `index` keys first.
+
+A batch's claims as the script takes them: each bucket of each window once, under a secret hash.
+
+A stream's rate limits, counted in Redis: one script for a batch that fits.
+"""
 
 import logging
 import time
 from collections.abc import Callable, Sequence
 from hashlib import blake2s
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.client.manifest import Manifest
-from headrace.clock import now_ms
-from headrace.contracts.limits import RateLimit
-from headrace.errors import Unreachable
-from headrace.pipelines.limits import scripts
-from headrace.pipelines.limits.cells import Cells
-from headrace.pipelines.limits.claims import Claims, Outcome, Shortage
-from headrace.pipelines.limits.connection import Connection
+from headrace.catalog.manifest import Manifest
+from headrace.contracts.pipeline import RateLimit
+from headrace.core.clock import now_ms
+from headrace.core.errors import Unreachable
+from headrace.pipelines.limits.claims import ChargeOutcome, LimitClaims, LimitShortage
+from headrace.pipelines.limits.connection import RedisConnection
+
+#: Then the receipts, and a hash for each window. A cell is one bucket's count in one window; the cells of a
+#: window lie together. Nothing is written unless every passing record fits. The reply is `settled`, and if
+#: they do not fit, each cell's count and the records that were charged before.
+CHARGE = """
+local now, windows, buckets, limits, sources, owners, offsets, passing = unpack(cmsgpack.unpack(ARGV[1]))
+local CHUNK = 1000
+
+local settled = tonumber(redis.call('GET', KEYS[1])) or 0
+for _, window in ipairs(windows) do
+  if window.due <= settled then return cmsgpack.pack({settled, {}, {}}) end
+end
+
+local counts, added = {}, {}
+for w, window in ipairs(windows) do
+  for from = window.first, window.last, CHUNK do
+    local to = math.min(from + CHUNK - 1, window.last)
+    local found = redis.call('HMGET', KEYS[3 + w], unpack(buckets, from, to))
+    for i = 1, #found do
+      counts[from + i - 1], added[from + i - 1] = tonumber(found[i]) or 0, 0
+    end
+  end
+end
+
+-- A partition's receipts: the offset below which all is committed, and the offsets from there on that passed.
+local receipts = {}
+for s, source in ipairs(sources) do
+  local stored = redis.call('HGET', KEYS[3], source[1])
+  local old = stored and cmsgpack.unpack(stored) or {0, {}}
+  local own = {from = math.max(old[1], source[2]), list = {}, paid = {}}
+  for _, offset in ipairs(old[2]) do
+    if offset >= own.from then own.list[#own.list + 1], own.paid[offset] = offset, true end
+  end
+  receipts[s] = own
+end
+
+local free, short = {}, false
+for record = 1, #offsets do
+  local own, offset = receipts[owners[record]], offsets[record]
+  -- Only a worker that has lost its partition asks below `from`, and it cannot commit.
+  if offset < own.from or own.paid[offset] then
+    free[#free + 1] = record - 1
+  elseif passing[record] then
+    for l = 1, #limits do
+      local cell = limits[l].cells[record]
+      if cell > 0 then
+        added[cell] = added[cell] + 1
+        short = short or counts[cell] + added[cell] > limits[l].most
+      end
+    end
+    own.list[#own.list + 1] = offset
+  end
+end
+if short then return cmsgpack.pack({settled, counts, free}) end
+
+redis.call('ZADD', KEYS[2], now, KEYS[3])
+for s, own in ipairs(receipts) do
+  redis.call('HSET', KEYS[3], sources[s][1], cmsgpack.pack({own.from, own.list}))
+end
+local texts = {}
+for w, window in ipairs(windows) do
+  redis.call('ZADD', KEYS[2], window.due, KEYS[3 + w])
+  for from = window.first, window.last, CHUNK do
+    local changes, size = {}, 0
+    for cell = from, math.min(from + CHUNK - 1, window.last) do
+      if added[cell] > 0 then
+        local count = counts[cell] + added[cell]
+        texts[count] = texts[count] or string.format('%d', count)
+        changes[size + 1], changes[size + 2], size = buckets[cell], texts[count], size + 2
+      end
+    end
+    if size > 0 then redis.call('HSET', KEYS[3 + w], unpack(changes)) end
+  end
+end
+return cmsgpack.pack({settled, {}, {}})
+"""
+
+#: Then the keys that seemed due. It deletes first, since a full Redis lets a script that has written go on.
+DROP = """
+local time = tonumber(ARGV[1])
+for k = 3, #KEYS do
+  if (tonumber(redis.call('ZSCORE', KEYS[2], KEYS[k])) or 0) <= time then
+    redis.call('UNLINK', KEYS[k])
+    redis.call('ZREM', KEYS[2], KEYS[k])
+  end
+end
+if time > (tonumber(redis.call('GET', KEYS[1])) or 0) then redis.call('SET', KEYS[1], ARGV[1]) end
+"""
+
+
+class CounterCells:
+    """Places count from 1, as in Lua, and 0 is none."""
+
+    def __init__(self, secret: str, began: int, settled: int, now: int) -> None:
+        self.names: list[str] = []
+        self.windows: list[dict[str, int]] = []
+        self.buckets: list[str] = []
+        self.limits: list[dict[str, Any]] = []
+        self._mosts: list[int] = []
+        self._secret, self._began, self._settled, self._now = secret.encode(), began, settled, now
+
+    def add(self, limit: RateLimit, times: NDArray[np.int64], buckets: Sequence[bytes | None]) -> None:
+        known: dict[bytes | None, int] = {None: 0}
+        codes = np.array([known.setdefault(bucket, len(known)) for bucket in buckets])
+        hashes = [blake2s(self._secret + (one or b""), digest_size=10).hexdigest() for one in known]
+        applies = codes > 0
+        ends, windows = np.unique(self._window_ends(limit, times[applies]), return_inverse=True)
+        pairs, places = np.unique(windows * len(known) + codes[applies], return_inverse=True)
+        first = len(self.buckets) + 1
+        edges = (first + np.searchsorted(pairs, np.arange(len(ends) + 1) * len(known))).tolist()
+        for end, start, stop in zip(ends.tolist(), edges, edges[1:], strict=False):
+            self.names.append(f"{limit.counter}:{end}")
+            self.windows.append({"due": max(end, self._began), "first": start, "last": stop - 1})
+        self.buckets += map(hashes.__getitem__, (pairs % len(known)).tolist())
+        codes[applies] = first + places
+        self._mosts += [limit.limit] * len(pairs)
+        self.limits.append({"most": limit.limit, "cells": codes.tolist()})
+
+    def shortage(self, counts: list[int], free: list[int]) -> LimitShortage:
+        """From the script's reply: each cell's count, and the claims that were charged before."""
+        cells = [np.array(limit["cells"], np.intp) for limit in self.limits]
+        for own in cells:
+            own[free] = 0
+        return LimitShortage(cells, np.append(len(cells[0]), np.subtract(self._mosts, counts).clip(0)))
+
+    def _window_ends(self, limit: RateLimit, times: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A time whose window was dropped is no time of arrival, so the present stands in for it."""
+        length = limit.window_ms
+        present = (max(self._now, self._settled) // length + 1) * length
+        ends = (times // length + 1) * length
+        return np.where(limit.throttles | (np.maximum(ends, self._began) <= self._settled), present, ends)
+
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +164,7 @@ _SHORTEST_REST_MS = 1_000
 _REST_FACTOR = 10
 
 
-class Limiter:
+class RateLimiter:
     """Every key has the stream's hash tag, so that one script can reach them all on Redis Cluster."""
 
     def __init__(
@@ -44,7 +180,12 @@ class Limiter:
         self._trial = trial
         #: Until when a throttle is known to be spent.
         self.closed_until = 0
-        self._limits, self._redis, self._clock, self._name = limits, Connection(url), clock, manifest.stream
+        self._limits, self._redis, self._clock, self._name = (
+            limits,
+            RedisConnection(url),
+            clock,
+            manifest.stream,
+        )
         # Environments with one Redis and one prefix must not drop each other's windows.
         cluster = blake2s(manifest.secret.encode(), digest_size=4).hexdigest()
         self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:{cluster}:"
@@ -60,10 +201,10 @@ class Limiter:
         ).hexdigest()
         self._reading = f"{self._stem}{reading}:"
 
-    def charge(self, claims: Claims, passing: NDArray[np.bool_]) -> Outcome | Shortage:
+    def charge(self, claims: LimitClaims, passing: NDArray[np.bool_]) -> ChargeOutcome | LimitShortage:
         """Raises Unreachable, unless the limits allow records through an outage."""
         if self._clock() < self._resting_until:
-            return Outcome.UNCOUNTED
+            return ChargeOutcome.UNCOUNTED
         started = time.monotonic()
         try:
             while not (answer := self._ask(claims, passing)):
@@ -72,7 +213,7 @@ class Limiter:
             if self._limits[0].on_outage == "wait":
                 raise
             self._rest(error, time.monotonic() - started)
-            return Outcome.UNCOUNTED
+            return ChargeOutcome.UNCOUNTED
         if self._resting_until:
             log.info("%s: Redis is back, and rate limits hold again", self._name)
             self._resting_until = 0
@@ -88,22 +229,22 @@ class Limiter:
         except Unreachable as error:
             log.warning("%s: cannot drop old windows now: %s", self._name, error)
 
-    def _ask(self, claims: Claims, passing: NDArray[np.bool_]) -> Outcome | Shortage | None:
+    def _ask(self, claims: LimitClaims, passing: NDArray[np.bool_]) -> ChargeOutcome | LimitShortage | None:
         """None if a window turns out to have been dropped. Asked again, it knows."""
         now = self._clock()
-        cells = Cells(self._secret, self._began, self._settled, now)
+        cells = CounterCells(self._secret, self._began, self._settled, now)
         for limit, buckets in zip(self._limits, claims.buckets, strict=True):
             cells.add(limit, claims.times, buckets)
         keys = [*self._shared, *(self._reading + name for name in ("receipts", *cells.names))]
         records = claims.sources, (claims.owners + 1).tolist(), claims.offsets.tolist(), passing.tolist()
         request = msgspec.msgpack.encode((now, cells.windows, cells.buckets, cells.limits, *records))
-        reply = self._redis.call("EVAL", scripts.CHARGE, len(keys), *keys, request)
+        reply = self._redis.call("EVAL", CHARGE, len(keys), *keys, request)
         settled, counts, free = msgspec.msgpack.decode(reply, type=tuple[int, list[int], list[int]])
         self._settled = max(self._settled, settled)
         if any(window["due"] <= settled for window in cells.windows):
             return None
         if not counts:
-            return Outcome.CHARGED
+            return ChargeOutcome.CHARGED
         shortage = cells.shortage(counts, free)
         for limit, own in zip(self._limits, shortage.cells, strict=True):
             if limit.throttles and shortage.room[own].min() == 0:
@@ -112,7 +253,7 @@ class Limiter:
 
     def _drop_some(self, time_ms: int) -> int:
         due = self._redis.call("ZRANGEBYSCORE", self._shared[1], "-inf", time_ms, "LIMIT", 0, _DROP_AT_ONCE)
-        self._redis.call("EVAL", scripts.DROP, 2 + len(due), *self._shared, *due, time_ms)
+        self._redis.call("EVAL", DROP, 2 + len(due), *self._shared, *due, time_ms)
         return len(due)
 
     def _rest(self, error: Unreachable, seconds: float) -> None:

@@ -1,19 +1,24 @@
-"""A Bloom filter over keys that are hashes already, tested a batch at a time."""
+"""A Bloom filter over keys that are hashes already, tested a batch at a time.
 
+The memory that all of a worker's stores share: RocksDB's block cache, and room for Bloom filters.
+"""
+
+import logging
+import threading
+import weakref
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-
-KEY_BYTES = 16
+from rocksdict import Cache
 
 #: Each key sets five bits of one 64-bit word. At four keys a word, one look-up in 200 is in vain.
 _KEYS_A_WORD = 4
 _SHIFTS = np.arange(0, 30, 6, dtype=np.uint64)
 
 
-class Probes:
+class BloomProbes:
     """Keys, prepared once for any number of filters."""
 
     def __init__(self, keys: Sequence[bytes]) -> None:
@@ -29,7 +34,7 @@ class Probes:
         return order
 
 
-class Bloom:
+class BloomFilter:
     """Never denies a key that was added. Past its capacity it only says "maybe" more often."""
 
     def __init__(self, words: NDArray[np.uint64]) -> None:
@@ -59,11 +64,55 @@ class Bloom:
     def dump(self) -> bytes:
         return self._words.tobytes()
 
-    def add(self, probes: Probes) -> None:
+    def add(self, probes: BloomProbes) -> None:
         np.bitwise_or.at(self._words, self._places(probes), probes.masks)
 
-    def may_hold(self, probes: Probes) -> NDArray[np.bool_]:
+    def may_hold(self, probes: BloomProbes) -> NDArray[np.bool_]:
         return np.asarray(self._words[self._places(probes)] & probes.masks == probes.masks)
 
-    def _places(self, probes: Probes) -> NDArray[np.intp]:
+    def _places(self, probes: BloomProbes) -> NDArray[np.intp]:
         return (probes.words % np.uint64(len(self._words))).astype(np.intp)
+
+
+log = logging.getLogger(__name__)
+
+
+class StateMemory:
+    """A filter that does not fit is made smaller. That costs look-ups in RocksDB, and changes no answer."""
+
+    def __init__(self, cache_bytes: int = 2**26, filter_bytes: int = 2**27) -> None:
+        self.cache = Cache(cache_bytes)
+        self._cache_bytes, self._filter_bytes = cache_bytes, filter_bytes
+        self._filters, self._warned = 0, False
+        self._lock = threading.RLock()
+
+    @property
+    def used_bytes(self) -> int:
+        return self._cache_bytes + self._filters
+
+    def new_filter(self, capacity: int) -> BloomFilter:
+        """It takes at most half of what is left, so that later ones get some too."""
+        most = BloomFilter.capacity_in(max(0, self._filter_bytes - self._filters) // 2)
+        if most < capacity:
+            self._warn()
+        return self._counted(BloomFilter.sized_for(min(capacity, most)))
+
+    def saved_filter(self, saved: bytes) -> BloomFilter:
+        if self._filters + len(saved) > self._filter_bytes:
+            self._warn()
+            return BloomFilter.saturated()
+        return self._counted(BloomFilter.load(saved))
+
+    def _counted(self, bloom: BloomFilter) -> BloomFilter:
+        self._count(bloom.size)
+        weakref.finalize(bloom, self._count, -bloom.size)
+        return bloom
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self._filters += size
+
+    def _warn(self) -> None:
+        if not self._warned:
+            log.warning("the state has outgrown its Bloom filters, so look-ups are slower; raise --memory")
+        self._warned = True

@@ -1,0 +1,93 @@
+"""A stream's health, as the monitor last said it on the compacted topic `headrace.health`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Literal
+
+from confluent_kafka import Message
+from msgspec import Struct
+from msgspec.structs import replace
+
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.pause import read_pause
+from headrace.core.clock import now_ms
+from headrace.core.stored import load_json
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.scanner import Scanner
+
+VERSION = 1
+#: Short segments, so that a reader finds only a few minutes of records that are out of date.
+CONFIG = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
+#: For how long the monitor's word holds.
+HEALTH_TTL_MS = 60_000
+
+HealthState = Literal["ok", "degraded", "stale", "paused", "unknown"]
+ObjectiveVerdict = Literal["met", "breached", "unknown"]
+
+
+class ObjectiveResult(Struct, frozen=True, kw_only=True):
+    """One objective, judged once. It holds no personal value."""
+
+    rule: str
+    kind: str
+    verdict: ObjectiveVerdict
+    value: float | None
+    summary: str
+    contract: str
+    #: From and to, in milliseconds.
+    window: tuple[int, int]
+    partitions: tuple[int, ...] = ()
+    builds: tuple[str, ...] = ()
+
+
+class Breach(Struct, frozen=True, kw_only=True):
+    id: str
+    since: int
+    owner: str | None
+    #: The latest that found it breached.
+    result: ObjectiveResult
+
+
+class Health(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    state: HealthState = "unknown"
+    #: When the monitor said so; 0 if it never has.
+    time: int = 0
+    breaches: tuple[Breach, ...] = ()
+    results: tuple[ObjectiveResult, ...] = ()
+    #: Alerts that no webhook has taken yet.
+    undelivered: int = 0
+
+    def at(self, now: int, *, paused: bool) -> "Health":
+        """The brake counts whatever the monitor says, and a silent monitor's word lapses."""
+        if paused:
+            return replace(self, state="paused")
+        if now - self.time > HEALTH_TTL_MS:
+            return replace(self, state="unknown")
+        return replace(self, state=state_of(self.breaches))
+
+
+def state_of(breaches: tuple[Breach, ...]) -> HealthState:
+    if any(breach.result.kind in ("freshness", "frequency") for breach in breaches):
+        return "stale"
+    return "degraded" if breaches else "ok"
+
+
+def health_topic(cluster: Cluster) -> str:
+    return f"{cluster.env.prefix}headrace.health"
+
+
+def read_health(cluster: Cluster, stream: str, catalog: Catalog | None = None) -> Health:
+    """Raises Unreachable. A `catalog` that is at hand spares reading it anew."""
+    topic, key = health_topic(cluster), stream.encode()
+    said = [message.value() for message in compacted(cluster, topic) if message.key() == key]
+    health = load_json(said[-1], Health, VERSION, f"{stream} in {topic}") if said else Health()
+    return health.at(now_ms(), paused=read_pause(catalog or Catalog(cluster), stream) is not None)
+
+
+def compacted(cluster: Cluster, name: str, *, wait: bool = False) -> Iterator[Message]:
+    """All that a topic of the monitor's holds; without `wait`, up to any open transaction."""
+    topic = cluster.topics([name]).get(name)
+    if topic and any((spans := cluster.spans(topic.partitions)).values()):
+        with closing(Scanner(cluster.env)) as scanner:
+            yield from scanner.read(spans, wait=wait)

@@ -1,0 +1,70 @@
+"""What the gate has found out about the Kafka keys of a stream whose files name no home."""
+
+from msgspec import Struct
+
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.manifest import Manifest, home_is_fixed
+from headrace.contracts.home_key import HomeKeyExtractor
+from headrace.contracts.key_formats import KeyFormat, KeyPart
+from headrace.contracts.stream import Stream
+from headrace.core.stored import load_json
+
+VERSION = 1
+
+
+class InferredHome(Struct, frozen=True):
+    """Kept in the catalog, and written before any record that depends on it is accepted."""
+
+    #: Each gives the home key of every record accepted so far. The empty format is the primary key as
+    #: text. With no format, nothing has been accepted.
+    formats: tuple[KeyFormat, ...] = ()
+    #: Other ways in which producers write the fields of the one format. Such a key has that format's home.
+    spellings: tuple[KeyFormat, ...] = ()
+    #: While the primary key is the only format: the fields that were null in every accepted record. Keys
+    #: may yet turn out to come from those.
+    always_null: frozenset[str] = frozenset()
+    #: Whether the gate has stopped to ask for `home`.
+    asked: bool = False
+    version: int = VERSION
+
+    def home(self, primary_key: tuple[str, ...], *, overrules_keys: bool) -> HomeKeyExtractor:
+        return HomeKeyExtractor((), primary_key, self.formats[0], overrules_keys, self.spellings)
+
+    def moves_state(self, fields: tuple[str, ...], primary_key: tuple[str, ...]) -> bool:
+        """Whether accepted records would have another home key under a home of these fields."""
+        if not (self.formats and fields) or (fields == primary_key and () in self.formats):
+            return False
+        return len(fields) > 1 or (KeyPart("text", fields[0]),) not in self.formats
+
+
+def inferred_home_key(stream: str) -> str:
+    return f"home/{stream}"
+
+
+def read_inferred_home(catalog: Catalog, stream: str) -> InferredHome:
+    record = catalog.record(key := inferred_home_key(stream))
+    return load_json(record, InferredHome, VERSION, f"{key} in {catalog.topic}") if record else InferredHome()
+
+
+def home_of(catalog: Catalog, manifest: Manifest) -> HomeKeyExtractor:
+    """The home by which the gate accepts the stream's records."""
+    keys = manifest.keys
+    was_inferred = (keys.infers_home or keys.inferred_until) and not keys.partitioned
+    if was_inferred and (inferred := read_inferred_home(catalog, manifest.stream)).formats:
+        return inferred.home(keys.primary, overrules_keys=keys.infers_home)
+    return HomeKeyExtractor.of(keys)
+
+
+def state_can_move(stream: Stream) -> bool:
+    """Repeats can be looked up under two homes in turn. Transitions and tombstones need a single one."""
+    has_transitions = any(one.contract.transitions for one in stream.versions)
+    return not has_transitions and stream.pipeline.tombstones != "pass"
+
+
+def require_usable_home(catalog: Catalog, manifest: Manifest, stream: Stream) -> None:
+    """Raises ConfigError if `home` changes an inferred home, unless the gate has asked for it."""
+    if manifest.keys.infers_home and stream.pipeline.home:
+        inferred = read_inferred_home(catalog, stream.name)
+        moves = inferred.moves_state(stream.home, manifest.keys.primary)
+        if moves and not (inferred.asked and state_can_move(stream)):
+            raise home_is_fixed(stream, ())

@@ -1,0 +1,101 @@
+"""What `apply` fixed about a join, as the catalog keeps it.
+
+A join reads the topics that it first read, and so keeps the versions that its sides had then.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+from msgspec import Struct
+
+from headrace.catalog.manifest import VERSION, OffsetMove, ProcessorTopics, digest_of
+from headrace.config.units import milliseconds
+from headrace.contracts.join import Join
+from headrace.contracts.stream import Stream
+from headrace.core.errors import ConfigError
+
+
+class JoinTopics(ProcessorTopics, frozen=True):
+    matches: str
+    late: str
+
+    @classmethod
+    def of(cls, name: str, prefix: str) -> Self:
+        return cls(**{role: f"{prefix}{name}.{role}" for role in cls.__struct_fields__})
+
+
+class JoinShape(Struct, frozen=True):
+    """What decides where a record is kept, and for how long."""
+
+    left: str
+    right: str
+    radius: float
+    within: int
+    partitions: int
+
+    @classmethod
+    def of(cls, join: "Join") -> Self:
+        near = join.pipeline.join
+        return cls(near.left, near.right, near.radius, milliseconds(near.within), join.pipeline.partitions)
+
+
+class JoinManifest(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    join: str
+    shape: JoinShape
+    topics: JoinTopics
+    #: The validated topics that it reads.
+    sources: tuple[str, ...]
+    topic_ids: dict[str, str] = {}
+    moves: tuple[OffsetMove, ...] = ()
+    schema_id: int = 0
+    schema_digest: str = ""
+
+    @property
+    def applied(self) -> bool:
+        return bool(self.moves)
+
+    @property
+    def partitions(self) -> int:
+        return self.shape.partitions
+
+    @property
+    def group(self) -> str:
+        return f"headrace.{self.join}"
+
+    def require_fixed_parts(self, join: "Join") -> None:
+        wanted = JoinShape.of(join)
+        for part in JoinShape.__struct_fields__:
+            if getattr(self.shape, part) != getattr(wanted, part):
+                raise ConfigError(
+                    f"{join.name}: the first apply fixed `{part}`, and the file now says otherwise. "
+                    "Undo the change, or start a join under a new name"
+                )
+
+    def require_applied(self, join: "Join") -> None:
+        self.require_fixed_parts(join)
+        if self.schema_digest != digest_of(join.schema):
+            raise ConfigError(f"{join.name}: the schema of a side has changed; run `headrace apply`")
+
+
+def as_first_applied(join: Join, manifest: JoinManifest, topic_of: Callable[[Stream, int], str]) -> Join:
+    """`topic_of` gives the validated topic of a stream's major version."""
+
+    def version(side: Stream) -> Stream:
+        for one in side.versions:
+            if (
+                topic_of(side, one.major) in manifest.sources
+                and one.pipeline.geohash
+                and one.pipeline.event_time
+            ):
+                return one
+        raise ConfigError(
+            f"{join.name} reads a major version of {side.name} that its pipeline no longer has, or whose "
+            "position or time it no longer names. Start a join under a new name by renaming its file in "
+            f"pipelines/, and move the readers of {manifest.topics.matches} to the new join's topic. To "
+            "run both for a while, put `previous` back and copy the file instead"
+        )
+
+    manifest.require_fixed_parts(join)
+    return replace(join, sides=(version(join.sides[0]), version(join.sides[1])))

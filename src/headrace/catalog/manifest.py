@@ -1,0 +1,279 @@
+"""What `apply` fixed about a stream, as the catalog keeps it."""
+
+import secrets
+from datetime import date
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import xxhash
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from headrace.core.clock import now_ms
+from headrace.core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from headrace.contracts.stream import Stream
+    from headrace.schemas.format import RecordSchema
+
+VERSION = 1
+
+#: In a move: the oldest record that the partition holds when the gate first reads it.
+OLDEST = -2
+
+#: A worker judges no batch by what it knew of a stream's versions longer ago than this.
+MANIFEST_MAX_AGE_SECONDS = 1.0
+
+
+class ProcessorTopics(Struct, frozen=True, kw_only=True):
+    """The topics that every loop keeps for itself."""
+
+    inbox: str
+    journal: str
+    ledger: str
+
+    @property
+    def internal(self) -> tuple[str, str, str]:
+        return self.inbox, self.journal, self.ledger
+
+    def by_role(self) -> dict[str, str]:
+        return {role: getattr(self, role) for role in self.__struct_fields__}
+
+
+class StreamTopics(ProcessorTopics, frozen=True):
+    raw: str
+    validated: str
+    quarantine: str
+    open: str
+
+    @classmethod
+    def of(cls, stream: "Stream", prefix: str, since: int = 0) -> Self:
+        """`since` is that of an edition."""
+        named = stream.pipeline.topics.model_dump(exclude_none=True)
+        named |= {"validated": f"{prefix}{stream.name}.v{since}.validated"} if since else {}
+        return cls(
+            **{role: named.get(role, f"{prefix}{stream.name}.{role}") for role in cls.__struct_fields__}
+        )
+
+
+class StreamKeys(Struct, frozen=True):
+    """What places a record and its state. `encoding` names the rules of client/homes.py."""
+
+    #: The home key's fields. Empty where the Kafka key is the home key.
+    partitioned: tuple[str, ...]
+    primary: tuple[str, ...]
+    encoding: int = 1
+    keeps_state: bool = False
+    #: No file says what the home is, so the gate checks that Kafka keys are made from the records.
+    infers_home: bool = False
+    #: When `home` was said for a stream that had inferred it until then; else 0.
+    inferred_until: int = 0
+
+    @classmethod
+    def of(cls, stream: "Stream") -> Self:
+        """For a stream that has not been applied."""
+        primary = stream.contract.primary_key
+        infers = bool(primary) and not (stream.pipeline.home or stream.home)
+        return cls(stream.home, primary, keeps_state=stream.keeps_state, infers_home=infers)
+
+    def updated(self, stream: "Stream") -> Self:
+        """What these applied keys become under the stream's files."""
+        keys, said = self.of(stream), stream.pipeline.home
+        if keys.keeps_state and not self.keeps_state:
+            return keys
+        if not said and self.partitioned == stream.contract.partitioned:
+            keys = replace(keys, partitioned=self.partitioned)  # Even a date, once state goes by it.
+        return replace(
+            keys,
+            infers_home=self.infers_home and keys.infers_home,
+            inferred_until=now_ms() if self.infers_home and said else self.inferred_until,
+        )
+
+
+class TopicLimits(Struct, frozen=True):
+    """What the output topics take."""
+
+    validated_bytes: int = 0
+    inbox_bytes: int = 0
+    quarantine_bytes: int = 0
+    ahead_ms: int = 0
+    behind_ms: int = 0
+    needs_key: bool = False
+
+
+class MaskedTopic(Struct, frozen=True):
+    topic: str
+    schema_id: int
+    schema_digest: str
+    #: The paths that it masks. Empty where that was not recorded.
+    personal: frozenset[str] = frozenset()
+
+
+class MajorVersionOutput(Struct, frozen=True):
+    """Where one major version leaves the gate. One that came with no migration took over the one before."""
+
+    #: The major version that began its topics; 0 for the stream's first.
+    since: int
+    validated: str
+    schema_id: int = 0
+    schema_digest: str = ""
+    masked: MaskedTopic | None = None
+    #: Of every schema that was applied as this version.
+    schema_ids: frozenset[int] = frozenset()
+    #: From when its topics hold every record, if they began later than the stream.
+    began: int = 0
+
+
+class RetiringVersion(Struct, frozen=True):
+    major: int
+    retires: date
+
+
+class TopicOffset(NamedTuple):
+    topic: str
+    partition: int
+    offset: int
+
+
+class OffsetMove(Struct, frozen=True):
+    """An order to read on from other offsets. The first says where the stream began."""
+
+    time: int
+    by: str
+    reason: str
+    places: tuple[TopicOffset, ...]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    stream: str
+    partitions: int
+    topics: StreamTopics
+    keys: StreamKeys
+    #: Noted before they are made, so that an interrupted `apply` still knows them as its own.
+    own_topics: frozenset[str] = frozenset()
+    own_subjects: frozenset[str] = frozenset()
+    topic_ids: dict[str, str] = {}
+    moves: tuple[OffsetMove, ...] = ()
+    schema_id: int = 0
+    schema_digest: str = ""
+    limits: TopicLimits = TopicLimits()
+    masked: MaskedTopic | None = None
+    #: Every major version that was applied. The validated topic, schema and mask above are those of `major`.
+    editions: dict[int, MajorVersionOutput] = {}
+    major: int = 0
+    previous: RetiringVersion | None = None
+    #: While `apply` has the raw subject's compatibility check turned off, the level to put back.
+    raw_level: str | None = None
+    #: The contract's, for those of the raw, validated and masked topics that are ours.
+    retention_ms: int | None = None
+    #: Without that, how long our raw topic keeps a record once it has been read. None is for ever.
+    read_retention_ms: int | None = None
+    #: Goes into the hashes that Redis holds, so that no one who reads Redis can try values against them.
+    secret: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    @property
+    def applied(self) -> bool:
+        """False until the first `apply` has finished."""
+        return bool(self.moves)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.topics.raw,)
+
+    @property
+    def group(self) -> str:
+        return f"headrace.{self.stream}"
+
+    @property
+    def since(self) -> int:
+        return self.editions[self.major].since if self.editions else 0
+
+    @property
+    def began(self) -> int:
+        """From when the validated topic holds every accepted record."""
+        return max(self.moves[0].time, self.editions[self.major].began if self.editions else 0)
+
+    @property
+    def has_migrated(self) -> bool:
+        """Whether it has, or once had, two major versions at once."""
+        return any(edition.since for edition in self.editions.values())
+
+    @property
+    def served(self) -> set[str]:
+        """The validated topics that the gate must write."""
+        old = [self.editions[self.previous.major].validated] if self.previous else []
+        return {self.topics.validated, *old}
+
+    def at(self, major: int) -> Self:
+        """As a version that was applied sees it."""
+        edition = self.editions[major]
+        return replace(
+            self,
+            major=major,
+            topics=replace(self.topics, validated=edition.validated),
+            schema_id=edition.schema_id,
+            schema_digest=edition.schema_digest,
+            masked=edition.masked,
+        )
+
+    def of(self, stream: "Stream") -> Self:
+        """As the stream's version sees it. Raises ConfigError if that has no topic yet."""
+        if stream.major in self.editions:
+            return self.at(stream.major)
+        if stream.previous:
+            raise ConfigError(f"{stream.name}: version {stream.major} is new; run `headrace apply`")
+        return self
+
+    def require_fixed_parts(self, stream: "Stream", prefix: str) -> None:
+        """Raises ConfigError if the stream's files change what cannot change."""
+        keys = self.keys.updated(stream)
+        first = next((self.at(major) for major, one in self.editions.items() if not one.since), self)
+        for what, applied, wanted in (
+            ("partitions", self.partitions, stream.pipeline.partitions or self.partitions),
+            ("topics", first.topics.by_role(), StreamTopics.of(stream, prefix).by_role()),
+            ("primary key", self.keys.primary or keys.primary, keys.primary),
+        ):
+            if applied != wanted:
+                raise ConfigError(
+                    f"{stream.name}: the first apply fixed the {what} as {_show(applied)}, and the files now "
+                    f"say {_show(wanted)}. Undo the change, or start a stream under a new name"
+                )
+        # Whether a stream that infers its home may take this one is for `require_usable_home` to say.
+        answers = self.keys.infers_home and stream.pipeline.home
+        if self.keys.keeps_state and self.keys.partitioned != keys.partitioned and not answers:
+            raise home_is_fixed(stream, self.keys.partitioned)
+
+    def require_applied(self, stream: "Stream", prefix: str) -> None:
+        self.require_fixed_parts(stream, prefix)
+        other_keys = self.of(stream).major == self.major and self.keys != self.keys.updated(stream)
+        for version in stream.versions:
+            own, mask = self.of(version), version.mask
+            if own.schema_digest != digest_of(version.schema) or other_keys:
+                raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
+            if (own.masked and own.masked.schema_digest) != (mask and digest_of(mask.schema)):
+                raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
+
+
+def home_is_fixed(stream: "Stream", applied: tuple[str, ...]) -> ConfigError:
+    was, now = (", ".join(fields) or "the Kafka key" for fields in (applied, stream.home))
+    what = "home" if stream.pipeline.home else "partitioned field"
+    return ConfigError(
+        f"{stream.name}: the first apply fixed the {what} as {was}, and the files now say {now}. Its state "
+        f"is kept by that home, so set `home: {f'[{was}]' if applied else 'key'}` in the pipeline, "
+        "or start a stream under a new name"
+    )
+
+
+def retiring_version(stream: "Stream") -> RetiringVersion | None:
+    old, settings = stream.previous, stream.pipeline.previous
+    return RetiringVersion(old.major, settings.retires) if old and settings else None
+
+
+def digest_of(schema: "RecordSchema") -> str:
+    return xxhash.xxh3_128_hexdigest(schema.text.encode())
+
+
+def _show(value: object) -> str:
+    if isinstance(value, dict):
+        value = tuple(value.values())[:3]
+    return (", ".join(value) or "none") if isinstance(value, tuple) else str(value)

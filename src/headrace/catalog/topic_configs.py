@@ -1,0 +1,129 @@
+"""The topics that a stream needs, and what it can make of those that exist already."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec.structs import astuple
+
+from headrace.catalog.manifest import TopicLimits
+from headrace.core.errors import ConfigError
+from headrace.kafka.cluster import Topic
+from headrace.kafka.records import CLIENT_MESSAGE_BYTES, OWN_TOPIC_MESSAGE_BYTES, max_message_bytes
+
+TopicConfig = Mapping[str, str]
+
+INTERNAL = ("inbox", "journal", "ledger", "open")
+FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1"}
+
+_NO_LIMIT = 2**63 - 1
+_MIB = 2**20
+_HOUR_MS = "3600000"
+#: A quarantined record needs room for its evidence, even when it is there only by reference.
+_LEAST_BYTES = 128 * 1024
+
+
+def configs_by_role(raw_bytes: int) -> dict[str, TopicConfig]:
+    """By role. What leaves is bigger than what came, and the raw topic's limit counts compressed bytes."""
+    kept = {
+        "cleanup.policy": "delete",
+        **FOR_EVER,
+        "max.message.bytes": str(min(CLIENT_MESSAGE_BYTES, max(OWN_TOPIC_MESSAGE_BYTES, raw_bytes + _MIB))),
+    }
+    # A record keeps its timestamp however wild; by time, an old one would be deleted before it was read.
+    as_stamped = {
+        **kept,
+        "message.timestamp.type": "CreateTime",
+        "message.timestamp.after.max.ms": str(_NO_LIMIT),
+        "message.timestamp.before.max.ms": str(_NO_LIMIT),
+    }
+    appended = {"message.timestamp.type": "LogAppendTime"}
+    # Trimming frees whole segments only.
+    trimmed = {"segment.bytes": str(128 * _MIB)}
+    compacted = {
+        "cleanup.policy": "compact",
+        "min.compaction.lag.ms": _HOUR_MS,
+        "segment.ms": _HOUR_MS,
+        "max.message.bytes": kept["max.message.bytes"],
+        **appended,
+    }
+    return {
+        "raw": {"cleanup.policy": "delete", **appended},
+        "validated": as_stamped,
+        "masked": {**kept, **appended},
+        "quarantine": {**kept, **appended, **trimmed},
+        "inbox": {**as_stamped, **trimmed},
+        "journal": {**kept, **appended, **trimmed},
+        "ledger": compacted,
+        "open": compacted,
+    }
+
+
+def retention_config(retention_ms: int | None) -> dict[str, str | None]:
+    """For a topic that the broker stamps. It deletes whole segments, so those must be short too."""
+    if retention_ms is None:
+        return {**FOR_EVER, "segment.ms": None}
+    segment_ms = min(7 * 24 * int(_HOUR_MS), max(600_000, retention_ms // 10))
+    return {**FOR_EVER, "retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
+
+
+def limits_of(by_role: Mapping[str, TopicConfig]) -> TopicLimits:
+    validated = by_role["validated"]
+    judged = validated["message.timestamp.type"] == "CreateTime"
+    either_way = validated.get("message.timestamp.difference.max.ms", _NO_LIMIT)  # Before Kafka 3.6.
+    ahead, behind = (
+        int(validated.get(f"message.timestamp.{side}.max.ms", either_way)) for side in ("after", "before")
+    )
+    return TopicLimits(
+        validated_bytes=max_message_bytes(validated),
+        inbox_bytes=max_message_bytes(by_role["inbox"]),
+        quarantine_bytes=max_message_bytes(by_role["quarantine"]),
+        ahead_ms=ahead if judged else _NO_LIMIT,
+        behind_ms=behind if judged else _NO_LIMIT,
+        needs_key="compact" in validated["cleanup.policy"],
+    )
+
+
+def tightest_limits(each: Iterable[TopicLimits]) -> TopicLimits:
+    """A record goes to every version's topic or to none."""
+    *sizes, keys = zip(*map(astuple, each), strict=True)
+    return TopicLimits(*map(min, sizes), needs_key=any(keys))  # type: ignore[misc]
+
+
+def require_usable_topic(role: str, topic: Topic, config: TopicConfig, partitions: int) -> None:
+    """For a topic that someone else made, and that we therefore do not alter."""
+    if role in (*INTERNAL, "masked"):
+        raise ConfigError(f"{topic.name} exists, and the catalog does not know it as ours; rename the stream")
+    if role == "raw":
+        return
+    if topic.size < partitions:
+        raise ConfigError(
+            f"{topic.name} has {topic.size} partitions and needs {partitions}; set `partitions`"
+        )
+    if int(config["max.message.bytes"]) < _LEAST_BYTES:
+        raise ConfigError(f"{topic.name} needs a max.message.bytes of {_LEAST_BYTES} or more; raise it")
+    if role == "quarantine" and "compact" in config["cleanup.policy"]:
+        raise ConfigError(
+            f"{topic.name} is compacted, and would forget quarantined records; name another topic"
+        )
+
+
+def foreign_topic_warnings(role: str, name: str, config: TopicConfig) -> Iterator[str]:
+    """What is different because someone else made the topic."""
+    appended = config["message.timestamp.type"] == "LogAppendTime"
+    expires = "delete" in config["cleanup.policy"] and config["retention.ms"] != "-1"
+    if role == "raw" and not appended:
+        yield f"{name} has producers' timestamps, so windows are approximate"
+    sized = "delete" in config["cleanup.policy"] and config["retention.bytes"] != "-1"
+    if role == "raw" and (expires or sized):
+        yield f"{name} is not ours, and its retention deletes records whether or not they were read"
+    if role == "validated" and appended:
+        yield f"{name} uses LogAppendTime, so records lose their timestamps there"
+    if role == "validated" and expires and not appended:
+        yield f"{name} deletes by timestamp, and records keep theirs: an old record may go before it is read"
+    if role == "quarantine" and sized:
+        yield f"{name} deletes by size, so quarantined records may be lost; set its retention.bytes to -1"
+    if role == "quarantine" and expires:
+        yield f"{name} deletes by time, so quarantined records will expire; set its retention.ms to -1"
+
+
+#: Which of a stream's topics each of a join's is made like.
+JOIN_TOPIC_ROLES = {"matches": "validated", "late": "quarantine"}

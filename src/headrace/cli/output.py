@@ -1,0 +1,31 @@
+"""Text for terminals. What came from a record or a file is never taken for markup or a control code."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+
+
+def printable(text: object) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def printable_json(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Numbers go to the right."""
+    values = list(rows)
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in row] for row in values]
+    numeric = [isinstance(cell, int) for cell in (values[0] if values else titles)]
+    widths = [max(map(len, column)) for column in zip(titles, *cells, strict=True)]
+    for number, row in enumerate([titles, *cells]):
+        parts = zip(row, widths, numeric, strict=True)
+        line = "  ".join(cell.rjust(width) if right else cell.ljust(width) for cell, width, right in parts)
+        click.secho(line.rstrip(), bold=number == 0)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))

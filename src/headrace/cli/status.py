@@ -1,0 +1,135 @@
+"""What became of the records."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+from headrace.cli.options import open_catalog, open_running, standard_options
+from headrace.cli.output import print_json, print_table, printable
+
+Statuses = Mapping[str, Mapping[str, Any]]
+
+_COLUMNS = (
+    "health",
+    "gate",
+    "received",
+    "replayed",
+    "accepted",
+    "quarantined",
+    "duplicates",
+    "open",
+    "degraded",
+    "lag",
+    "workers",
+)
+_JOIN_COLUMNS = ("health", "received", "joined", "late", "matches", "held", "lag", "workers")
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[STREAM]...")
+@standard_options
+def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
+    """Show the counts and health of streams, connectors and joins."""
+    from headrace.ops.status.overview import overview
+
+    print_status(overview(open_running(env_name, *names), open_catalog(env_name), names), as_json)
+
+
+def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
+    if as_json:
+        return print_json(overview)
+    streams = {name: {**one, "open": one["quarantine"]["open"]} for name, one in overview["streams"].items()}
+    _print_loops("stream", _COLUMNS, streams)
+    for name, one in streams.items():
+        for remark in _remarks(one):
+            click.echo(printable(f"{name}: {remark}"))
+    if overview["connectors"]:
+        click.echo()
+        print_connectors(overview["connectors"])
+    if overview["joins"]:
+        click.echo()
+        _print_loops("join", _JOIN_COLUMNS, overview["joins"])
+    for name, join in overview["joins"].items():
+        if join["late"]:
+            click.echo(
+                f"{name} did not join {join['late']:,} late records, and kept them on {name}.late. "
+                f"A join with `grace: {join['needed_grace_seconds']}s` would have taken them."
+            )
+
+
+def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
+    if pause := stream["paused"]:
+        yield f"paused at {pause['time']} by {pause['by']} ({pause['reason']})"
+    for breach in stream["breaches"]:
+        ack = breach["acknowledged"]
+        answer = f"acknowledged by {ack['by']} after {ack['seconds']:,.0f} s" if ack else "not acknowledged"
+        yield f"{breach['rule']} is breached ({breach['id']}, {answer}): {breach['summary']}"
+    if stream["undelivered_alerts"]:
+        yield f"alerts that the webhook has not taken: {stream['undelivered_alerts']}"
+    if expires := stream["quarantine"]["expires"]:
+        yield f"the contract's retention deletes the oldest open quarantine record at {expires}"
+    if stream["expired"]:
+        yield f"open quarantine records that the retention has deleted: {stream['expired']:,}"
+    if stream["replay_success"] is not None:
+        yield f"{stream['replay_success']:.1%} of replays were accepted"
+    for producer, counts in stream["rejections"].items():
+        yield f"records that {producer} refused to send: {counts.get('records', 0):,}"
+    for group, consumer in stream["consumers"].items():
+        yield f"the lag of {group} is {consumer['lag']:,}"
+    for rule, counts in stream["rules"].items():
+        if "observed" in counts:
+            yield f"records that broke {rule} and passed, being only observed: {counts['observed']:,}"
+        if "overridden" in counts:
+            yield f"records that broke {rule} and passed under an override: {counts['overridden']:,}"
+    if unknown := stream["unknown_fields"]:
+        listed = ", ".join(f"{path} ({counts['accepted']:,})" for path, counts in unknown.items())
+        yield f"fields that the schema lacks, kept in the header headrace.unknown-fields: {listed}"
+    if stream["previous"]:
+        yield from _retirement(stream["previous"])
+
+
+def _retirement(old: Mapping[str, Any]) -> Iterator[str]:
+    version = f"version {old['version']}"
+    yield f"{version} {'retired' if old['retired'] else 'retires'} at the end of {old['retires']}, UTC"
+    for one in old["writers"]:
+        build = f" (build {one['build']})" if one["build"] else ""
+        yield f"{one['producer']}{build} last wrote {version} at {one['last']}, {one['records']:,} in all"
+    for group, consumer in old["consumers"].items():
+        yield f"{group} reads {version} from {old['topic']}, with a lag of {consumer['lag']:,}"
+
+
+def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:
+    if loops:
+        print_table((kind, *columns), ([name, *(one[c] for c in columns)] for name, one in loops.items()))
+    for name, one in loops.items():
+        for reason in one["waiting"]:
+            click.echo(f"{name} is waiting: {printable(reason)}")
+        if (last := one["moves"][-1])["reason"].startswith("seek"):
+            click.echo(
+                printable(f"{name} was last moved at {last['time']} by {last['by']} ({last['reason']})")
+            )
+
+
+def print_connectors(connectors: Statuses) -> None:
+    counts = ("items", "passes", "pages", "gap_count", "workers")
+    print_table(
+        ("connector", "stream", "health", "items", "passes", "pages", "gaps", "workers", "watermark"),
+        (
+            [
+                name,
+                one.get("stream", ""),
+                one["health"],
+                *(one.get(c, 0) for c in counts),
+                one.get("watermark") or "",
+            ]
+            for name, one in connectors.items()
+        ),
+    )
+    for name, one in connectors.items():
+        if one["reason"]:
+            click.echo(
+                printable(
+                    f"{name} {'has failed' if one['health'] == 'failed' else 'is waiting'}: {one['reason']}"
+                )
+            )

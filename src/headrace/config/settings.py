@@ -1,0 +1,106 @@
+"""Environments: where a workspace's Kafka, registry and Redis are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from headrace.config.environment_file import (
+    LOCAL,
+    AlertsTable,
+    EnvironmentTable,
+    RegistryTable,
+    read_environment,
+)
+from headrace.config.stack_directory import HOST, StackDirectory, StackPorts
+from headrace.core.errors import Finding, Unreachable
+
+KafkaSettings = Mapping[str, str | int | float | bool]
+
+
+@dataclass(frozen=True)
+class RegistrySettings:
+    #: Holds no login, so it may be shown.
+    url: str
+    #: Further settings of Confluent's SchemaRegistryClient, under its own names.
+    options: Mapping[str, str | int | float | bool] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    bootstrap: str
+    registry: RegistrySettings
+    redis: str | None = field(default=None, repr=False)
+    #: Goes before every topic, group, transactional id and Redis key of ours.
+    prefix: str = ""
+    #: librdkafka settings for every client, then for consumers and producers alone.
+    kafka: KafkaSettings = field(default_factory=dict, repr=False)
+    consumer: KafkaSettings = field(default_factory=dict, repr=False)
+    producer: KafkaSettings = field(default_factory=dict, repr=False)
+    alerts: AlertsTable = field(default_factory=AlertsTable, repr=False)
+    #: What keeps `alerts` from being read here. No monitor may run then.
+    alert_faults: tuple[Finding, ...] = ()
+    #: The digest that `change init` printed.
+    pin: str | None = None
+    #: The workspace's own folder for what it remembers.
+    cache: Path | None = field(default=None, compare=False)
+
+
+def load_environment(root: Path, name: str) -> Environment:
+    """Raises ConfigError for a fault in `headrace.toml`, and Unreachable if the local stack is not up."""
+    table, alert_faults = read_environment(root, name)
+    if isinstance(table, EnvironmentTable):
+        env = Environment(name, table.bootstrap, _registry_settings(table.registry), table.redis)
+    else:
+        env = _running_stack(root)
+    return replace(
+        env,
+        prefix=table.prefix,
+        kafka=table.kafka,
+        consumer=table.consumer,
+        producer=table.producer,
+        alerts=table.alerts,
+        alert_faults=alert_faults,
+        pin=table.pin,
+        cache=root.resolve() / ".headrace",
+    )
+
+
+def local_environment(ports: StackPorts) -> Environment:
+    """The local stack on these ports, without what `[env.local]` adds."""
+    registry = RegistrySettings(f"http://{HOST}:{ports.registry}")
+    return Environment(LOCAL, f"{HOST}:{ports.kafka}", registry, f"redis://{HOST}:{ports.redis}")
+
+
+def without_secrets(url: str) -> str:
+    """A URL fit to show: no login, and no query, which may hold a password too."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _running_stack(root: Path) -> Environment:
+    directory = StackDirectory(root)
+    ports = directory.ports()
+    if ports is None or not directory.is_up():
+        raise Unreachable(f"the local stack of {root.resolve()} is not up; run `headrace up`")
+    return local_environment(ports)
+
+
+def _registry_settings(table: RegistryTable) -> RegistrySettings:
+    options = {
+        "basic.auth.user.info": _login(table),
+        "ssl.ca.location": table.ca,
+        "ssl.certificate.location": table.certificate,
+        "ssl.key.location": table.key,
+        "ssl.key.password": table.key_password,
+    }
+    url = ",".join(map(without_secrets, table.url.split(",")))
+    return RegistrySettings(url, {name: value for name, value in options.items() if value})
+
+
+def _login(table: RegistryTable) -> str | None:
+    if table.username is not None:
+        return f"{table.username}:{table.password}"
+    url = urlsplit(table.url.split(",")[0])
+    return f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None

@@ -1,0 +1,43 @@
+"""Lengths of time as users write them: `500ms`, `90s`, `15m`, `24h`, `7d`."""
+
+import re
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+_DURATION = re.compile(r"(\d{1,7}(?:\.\d+)?) ?(ms|s|m|h|d|w)")
+
+
+def parse_duration(text: object) -> timedelta:
+    """Raises ValueError unless `text` is a positive number with a unit."""
+    if isinstance(text, timedelta):
+        return text
+    match = _DURATION.fullmatch(str(text).strip())
+    if match and float(match[1]) * _SECONDS[match[2]] < 0.001:
+        raise ValueError(f"{text!r} is too short; the least is 1ms")
+    if not match:
+        raise ValueError(f"{text!r} is not a length of time; write one like 500ms, 90s, 15m, 24h or 7d")
+    return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
+
+
+def milliseconds(duration: timedelta) -> int:
+    return duration // timedelta(milliseconds=1)
+
+
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+
+_METRES = {"m": 1.0, "km": 1_000.0, "mi": 1_609.344}
+_DISTANCE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(m|km|mi)?")
+
+
+def parse_distance(text: object) -> float:
+    """In metres, which a bare number is taken to be. Raises ValueError."""
+    match = _DISTANCE.fullmatch(str(text).strip())
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not a distance; write one like 500m, 2.5km or 3mi")
+    return float(match[1]) * _METRES[match[2] or "m"]
+
+
+Distance = Annotated[float, BeforeValidator(parse_distance)]

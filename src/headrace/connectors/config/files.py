@@ -1,0 +1,75 @@
+"""A workspace's `connectors/` folder. A file's name is its connector's name."""
+
+import re
+from collections.abc import Iterator
+
+from headrace.config.documents import read_document, suggestion
+from headrace.connectors.config.connector import Connector, parse_connector
+from headrace.contracts.stream import Stream
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError, Finding, InvalidFiles
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+def connector_files(workspace: Workspace) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {}
+    for path in sorted((workspace.root / "connectors").glob("[!.]*")):
+        if path.suffix.lower() in (".yaml", ".yml"):
+            files.setdefault(path.stem, []).append(f"connectors/{path.name}")
+    return files
+
+
+def connector_file(workspace: Workspace, name: str) -> str:
+    if name not in (files := connector_files(workspace)):
+        raise ConfigError(f"there is no connector {name}{suggestion(name, files) or '; see connectors/'}")
+    if len(files[name]) > 1:
+        raise ConfigError(f"{' and '.join(files[name])} name the same connector; remove one")
+    return files[name][0]
+
+
+def load_connector(workspace: Workspace, name: str) -> Connector:
+    file = connector_file(workspace, name)
+    if not _NAME.fullmatch(name):
+        message = "a connector's name takes letters, digits, `.`, `_` and `-`; rename the file"
+        raise InvalidFiles([Finding(file, 1, message)])
+    connector = parse_connector(document := read_document(workspace.root, file))
+    if connector.stream not in (streams := workspace.names()):
+        hint = suggestion(connector.stream, streams) or "; see pipelines/"
+        raise InvalidFiles([document.finding(["stream"], f"there is no stream {connector.stream}{hint}")])
+    return connector
+
+
+def load_connectors(workspace: Workspace) -> dict[str, Connector]:
+    """Raises InvalidFiles with the faults of all of them."""
+    connectors, findings = {}, []
+    for name in connector_files(workspace):
+        try:
+            connectors[name] = load_connector(workspace, name)
+        except InvalidFiles as error:
+            findings += error.findings
+    if findings:
+        raise InvalidFiles(findings)
+    return connectors
+
+
+def target_stream(name: str, connector: Connector, stream: Stream) -> Stream:
+    """An API's items do not change with the pipeline, so under two versions the file must name one."""
+    majors = sorted(one.major for one in stream.versions)
+    if connector.version in majors or (connector.version is None and not stream.previous):
+        return stream.at(connector.version)
+    choices = " or ".join(f"`version: {major}`" for major in majors)
+    raise ConfigError(
+        f"connector {name} must say which major version of {stream.name} its items are; "
+        f"write {choices} in its file, and make `fields` match"
+    )
+
+
+def connector_warnings(name: str, connector: Connector, stream: Stream) -> Iterator[str]:
+    """Where a connector and its stream, each valid, will do together what few would expect."""
+    dedupe, polls = stream.pipeline.dedupe, connector.interval or connector.incremental
+    if polls and stream.contract.primary_key and not dedupe.version and dedupe.updates != "accept":
+        yield (
+            f"connector {name} sends a row again when it changes, and {stream.name} quarantines that as "
+            "id_conflict; if rows can change, give its pipeline `dedupe.version` or `dedupe.updates: accept`"
+        )

@@ -1,0 +1,92 @@
+"""What a request carries to say who asks."""
+
+import base64
+import math
+import time
+from urllib.parse import quote_plus, urlencode
+
+from headrace.connectors.config.paths import find
+from headrace.connectors.config.secrets import Secrets
+from headrace.connectors.config.sections import AuthSection
+from headrace.connectors.config.urls import expanded_url
+from headrace.connectors.errors import CredentialsRefused, RequestRefused
+from headrace.connectors.http import replies
+from headrace.connectors.http.transport import HttpTransport
+from headrace.connectors.items import as_text
+
+
+class ApiCredentials:
+    """Those that never change: a bearer token, a name and password, an API key, or none."""
+
+    def __init__(self, headers: dict[str, str], params: dict[str, str] | None = None) -> None:
+        self._headers = headers
+        self.params = params or {}
+
+    def headers(self) -> dict[str, str]:
+        return self._headers
+
+    def forget(self) -> bool:
+        """Drops what the API refused. True if the next request will carry something new."""
+        return False
+
+
+class OAuthCredentials(ApiCredentials):
+    """OAuth2: gets an access token, and a new one when nine tenths of its life are over."""
+
+    def __init__(self, auth: AuthSection, secrets: Secrets, transport: HttpTransport) -> None:
+        super().__init__({})
+        self._secrets, self._transport = secrets, transport
+        self._url = expanded_url(secrets.expand(auth.token_url), "auth.tokenUrl")
+        self._renew_at = -math.inf
+        client, secret = secrets.expand([auth.client_id, auth.client_secret])
+        form = {"grant_type": "client_credentials", "scope": auth.scope, "audience": auth.audience}
+        self._form = secrets.expand({name: value for name, value in form.items() if value})
+        self._login = {"Content-Type": "application/x-www-form-urlencoded"}
+        if auth.client_auth == "body":
+            self._form |= {"client_id": client, "client_secret": secret}
+        else:
+            self._login |= _basic(quote_plus(client), quote_plus(secret), secrets)
+
+    def headers(self) -> dict[str, str]:
+        if time.monotonic() >= self._renew_at:
+            self._renew()
+        return self._headers
+
+    def forget(self) -> bool:
+        self._renew_at = -math.inf
+        return True
+
+    def _renew(self) -> None:
+        asked = time.monotonic()
+        reply = self._transport.send("POST", self._url, self._login, urlencode(self._form).encode())
+        try:
+            grant = replies.parse(reply, self._secrets)
+        except (RequestRefused, CredentialsRefused) as error:
+            raise CredentialsRefused(f"auth.tokenUrl gave no access token: {error}") from None
+        if not (token := find(grant, "access_token")) or not isinstance(token, str):
+            raise CredentialsRefused("the reply of auth.tokenUrl has no access_token; check the address")
+        self._secrets.add("access-token", token)
+        self._headers = {"Authorization": f"Bearer {token}"}
+        life = as_text(find(grant, "expires_in")).partition(".")[0]
+        self._renew_at = asked + 0.9 * float(life) if life.isdecimal() else math.inf
+
+
+def credentials(auth: AuthSection | None, secrets: Secrets, transport: HttpTransport) -> ApiCredentials:
+    if auth is None:
+        return ApiCredentials({})
+    if auth.type == "oauth2":
+        return OAuthCredentials(auth, secrets, transport)
+    if auth.type == "basic":
+        return ApiCredentials(
+            _basic(secrets.expand(auth.username), secrets.expand(auth.password or ""), secrets)
+        )
+    if auth.type == "bearer":
+        return ApiCredentials({"Authorization": f"Bearer {secrets.expand(auth.token)}"})
+    key = secrets.expand(auth.key)
+    return ApiCredentials({auth.header: key}) if auth.header else ApiCredentials({}, {str(auth.param): key})
+
+
+def _basic(name: str, password: str, secrets: Secrets) -> dict[str, str]:
+    encoded = base64.b64encode(f"{name}:{password}".encode()).decode()
+    secrets.add("basic-credentials", encoded)
+    return {"Authorization": f"Basic {encoded}"}

@@ -1,0 +1,221 @@
+"""A connector's passes over its API, as batches of whole pages with the cursor after them."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+from headrace.connectors.api import Api
+from headrace.connectors.errors import CheckpointExpired, Closed, ResultsCapped, TokenExpired
+from headrace.connectors.items import Item
+from headrace.connectors.paging.caps import LARGEST_CAP, CapCheck, Marks, NextQuery, marks_of
+from headrace.connectors.paging.cursor import Checkpoint, Cursor, Gap
+from headrace.connectors.paging.iterator import BackgroundCall, ItemIterator, SingleCallerLock
+from headrace.connectors.paging.progress import CursorTracker
+from headrace.core.errors import HeadraceError, Refused
+
+log = logging.getLogger(__name__)
+
+BATCH_BYTES = 8 * 2**20
+_MAX_RESTARTS = 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Store both together, or neither."""
+
+    items: list[Item]
+    cursor: Cursor
+
+
+class Reader:
+    """Never goes back: when a batch cannot be stored, close it and open another on the stored cursor."""
+
+    def __init__(self, api: Api, cursor: Cursor | None = None, *, once: bool = False) -> None:
+        """Makes no request. With `once`, makes one pass without waiting for it. Raises CheckpointRefused."""
+        self._api, self._connector, self._once = api, api.connector, once
+        self._progress = CursorTracker(api.connector, cursor, api.note)
+        self._passes_before = self._progress.state.passes
+        self._walk: ItemIterator | None = None
+        #: What the walk has listed, while a cap could be what ends it. None for one that was resumed.
+        self._marks: Marks | None = None
+        self._check: BackgroundCall[NextQuery | None] | None = None
+        self._failure: HeadraceError | None = None
+        self._restarts: tuple[int | None, int] = (None, 0)
+        self._exclusive = SingleCallerLock()
+
+    @property
+    def done(self) -> bool:
+        """Whether no batch will ever come."""
+        state = self._progress.state
+        if self._walk or not state.finished:
+            return False
+        return self._connector.interval is None or (self._once and state.passes > self._passes_before)
+
+    def read(self, items: int = 5_000, wait: float = 0.5, size: int = BATCH_BYTES) -> Batch | None:
+        """Gathers whole pages until there are `items` or `size` bytes, `wait` seconds pass, or the pass ends.
+
+        None if no page came. Raises ApiUnavailable (read again to retry), a PermanentError or Closed, but
+        only once the pages before the failure have been returned.
+        """
+        with self._exclusive:
+            if self._api.closed.is_set():
+                raise Closed
+            if failure := self._failure:
+                self._failure = None
+                raise failure
+            deadline = time.monotonic() + wait
+            return (
+                self._gather(items, size, deadline) if not self.done and self._wait_until_due(wait) else None
+            )
+
+    def skip(self, reason: str, *, to: Any = None, rest: bool = False) -> Cursor:
+        """As `ItemIterator.skip`; after ResultsCapped, leaves out the rows that are out of reach.
+
+        Returns the cursor to store, with the gap in it.
+        """
+        with self._exclusive:
+            if self.done:
+                raise Refused("the connector has finished, so there is no page to skip")
+            walk = self._walk or self._open_walk()
+            if walk.finished:
+                self._skip_capped_rows(reason)
+            else:
+                self._progress.record(walk.skip(reason, to=to, rest=rest))
+                if walk.finished:
+                    self._end_pass()
+            self._failure = None
+            return self._cursor()
+
+    def close(self) -> None:
+        """May be called from any thread. A call that is waiting raises Closed."""
+        self._api.close()
+        if walk := self._walk:
+            walk.close()
+        if check := self._check:
+            check.abandon()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait_until_due(self, wait: float) -> bool:
+        state, interval = self._progress.state, self._connector.interval
+        if self._walk or self._once or not state.finished or interval is None:
+            return True
+        left = (state.finished_at or 0) + interval.total_seconds() - time.time()
+        if left > interval.total_seconds():  # the cursor was written by a clock that is ahead
+            return True
+        if self._api.closed.wait(max(min(left, wait), 0)):
+            raise Closed
+        return left <= wait
+
+    def _gather(self, enough: int, most_bytes: int, deadline: float) -> Batch | None:
+        items: list[Item] = []
+        pages = size = 0
+        try:
+            while (page := self._next_page(deadline)) is not None:
+                items += page
+                pages, size = pages + 1, size + sum([len(item.value) for item in page])
+                if self._walk and self._walk.finished and not self._end_walk(deadline):
+                    break
+                if (
+                    not self._walk
+                    or len(items) >= enough
+                    or size >= most_bytes
+                    or time.monotonic() >= deadline
+                ):
+                    break
+        except HeadraceError as error:
+            if not pages:
+                raise
+            self._failure = error
+        except BaseException:
+            self.close()  # the cursor is past items that nobody has got
+            raise
+        return Batch(items, self._cursor()) if pages else None
+
+    def _next_page(self, deadline: float) -> list[Item] | None:
+        walk = self._walk or self._open_walk()
+        if walk.finished:
+            return [] if self._end_walk(deadline) else None
+        try:
+            page = walk.next_page(max(deadline - time.monotonic(), 0))
+        except TokenExpired as error:
+            self._restart(error)
+            return self._next_page(deadline)
+        if page is None:
+            return None
+        fresh = self._progress.admit(page)
+        if self._marks is not None and len(self._marks) <= LARGEST_CAP:
+            self._marks |= marks_of(page)
+        if self._progress.has_reached_old_rows(page):
+            self._end_pass()
+        return fresh
+
+    def _end_walk(self, deadline: float) -> bool:
+        """Ends the pass, or walks on where the API has capped its results. False while that is checked."""
+        following = None
+        if self._check or self._progress.may_be_capped():
+            check = self._check = self._check or BackgroundCall(self._cap_check().run)
+            if not check.wait(max(deadline - time.monotonic(), 0)):
+                return False
+            self._check = None
+            following = check.result()
+        self._progress.end_query()
+        if following is None:
+            self._end_pass()
+        else:
+            self._progress.begin_query(following.since)
+            self._walk_from(None)
+        return True
+
+    def _cap_check(self) -> CapCheck:
+        return CapCheck(self._api, self._progress.state, self._marks, self._progress.oldest_known)
+
+    def _skip_capped_rows(self, reason: str) -> None:
+        try:
+            self._cap_check().run()
+        except ResultsCapped as error:
+            self._progress.record(Gap(time.time(), f"{error.fault}: {reason[:200]}", None, 0, None))
+            self._progress.give_up_before(error.resume)
+            self._check = None
+            self._walk_from(None)
+        else:
+            raise Refused("no row is out of reach now, so nothing was skipped; start the worker again")
+
+    def _open_walk(self) -> ItemIterator:
+        if (checkpoint := self._progress.state.checkpoint) is None:
+            return self._begin_pass()
+        try:
+            return self._walk_from(checkpoint)
+        except CheckpointExpired as error:
+            return self._restart(error)
+
+    def _restart(self, error: TokenExpired) -> ItemIterator:
+        """Only a connector that polls: any other would send all its items a second time."""
+        watermark = self._progress.state.watermark
+        count = self._restarts[1] + 1 if self._restarts[0] == watermark else 1
+        if not (self._connector.incremental or self._connector.interval) or count > _MAX_RESTARTS:
+            raise error
+        self._restarts = (watermark, count)
+        log.warning("%s; starting from the watermark", error)
+        return self._begin_pass()
+
+    def _begin_pass(self) -> ItemIterator:
+        self._progress.begin_pass()
+        return self._walk_from(None)
+
+    def _walk_from(self, checkpoint: Checkpoint | None) -> ItemIterator:
+        self._walk = ItemIterator(self._api, checkpoint, since=self._progress.since)
+        self._marks = None if checkpoint and checkpoint.pages else {}
+        return self._walk
+
+    def _end_pass(self) -> None:
+        self._progress.end_pass()
+        self._walk, self._check, self._restarts = None, None, (None, 0)
+
+    def _cursor(self) -> Cursor:
+        return self._progress.cursor(self._walk.position if self._walk else None)

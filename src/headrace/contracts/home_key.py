@@ -1,0 +1,83 @@
+"""Where a record lives: its home key, and the partition that Java's producer gives that key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import polars as pl
+from confluent_kafka import murmur2
+
+from headrace.catalog.manifest import StreamKeys
+from headrace.contracts.key_formats import KeyFormat, has_fields, render
+from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.model.keys import column_at, key_text
+
+
+def key_of(frame: pl.DataFrame, paths: Sequence[str]) -> pl.Series:
+    """The fields at `paths` as one key, in UTF-8; null where a lone field is null.
+
+    One field is its own text. Several are joined by `|`, with `\\` before any `|` or `\\` in them, and `\\N`
+    for a null.
+    """
+    parts = [key_text(frame.select(column_at(path)).to_series()) for path in paths]
+    if len(parts) == 1:
+        return parts[0].cast(pl.Binary)
+    escaped = [part.str.replace_many(["\\", "|"], ["\\\\", "\\|"]).fill_null("\\N") for part in parts]
+    return pl.select(pl.concat_str(escaped, separator="|")).to_series().cast(pl.Binary)
+
+
+@dataclass(frozen=True)
+class HomeKeyExtractor:
+    """Finds records' home keys. `client.inferred.home_of` gives that of an applied stream."""
+
+    #: The home key's fields. Empty where the Kafka key is the home key.
+    fields: tuple[str, ...]
+    primary_key: tuple[str, ...]
+    #: How the stream's Kafka keys are made from its records, if the gate has found that out.
+    key_format: KeyFormat = ()
+    #: Whether the home key comes from the record even if that has a Kafka key.
+    overrules_keys: bool = False
+    #: A Kafka key in one of these formats counts as none.
+    spellings: tuple[KeyFormat, ...] = ()
+
+    @classmethod
+    def of(cls, keys: StreamKeys) -> Self:
+        """Without what the gate has inferred, which is enough for choosing where to send a record."""
+        return cls(keys.partitioned, keys.primary, overrules_keys=bool(keys.partitioned))
+
+    def reads_values(self, keys: Sequence[bytes | None]) -> bool:
+        """False where the Kafka keys are the home keys, so that nothing needs decoding."""
+        return self.overrules_keys or bool(self.spellings) or (bool(self.primary_key) and None in keys)
+
+    def keys(self, decoded: DecodedBatch, keys: Sequence[bytes | None]) -> list[bytes | None]:
+        """Each record's home key. A tombstone, or a record that did not decode, has its Kafka key."""
+        if not self.reads_values(keys):
+            return list(keys)
+        owns = self.own_keys(decoded.frame)
+        overrules = self.overrules_keys and has_fields(decoded.frame, self.key_format)
+        if len(owns) == len(keys) and (overrules or keys.count(None) == len(keys)):
+            return owns.to_list()
+        homes = list(keys)
+        for spelling in self.spellings:
+            given = pl.Series(keys, dtype=pl.Binary).gather(decoded.rows)
+            for position in decoded.rows[(render(spelling, decoded.frame) == given).arg_true()].tolist():
+                homes[position] = None
+        for position, own in zip(decoded.rows.tolist(), owns.to_list(), strict=True):
+            if overrules or homes[position] is None:
+                homes[position] = own
+        return homes
+
+    def own_keys(self, frame: pl.DataFrame) -> pl.Series:
+        """The home key that each row's values give. Where they give none, it is the primary key."""
+        if self.key_format:
+            owns = render(self.key_format, frame)
+        else:
+            owns = key_of(frame, self.fields or self.primary_key)
+        if owns.null_count() and self.primary_key:
+            return owns.fill_null(key_of(frame, self.primary_key))
+        return owns
+
+
+def home_partitions(homes: Sequence[bytes | None], partitions: int) -> list[int]:
+    """-1, which lets a producer choose, for a record that has no home key."""
+    return [-1 if home is None else murmur2(home, partitions) for home in homes]

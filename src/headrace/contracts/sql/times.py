@@ -1,0 +1,142 @@
+"""Dates and times as exact seconds, which no value can overflow: since 1970, or since midnight.
+
+Timestamps on the calendar of their field's time zone.
+"""
+
+import re
+from dataclasses import replace
+from datetime import UTC, datetime, time, timedelta
+from fractions import Fraction
+from zoneinfo import ZoneInfo
+
+import polars as pl
+
+from headrace.contracts.sql import terms
+from headrace.contracts.sql.exact import BoundedInt, Ratio
+from headrace.contracts.sql.terms import DAY, MOMENTS, Term, tick
+
+# From the year 1 to the year 9999, with room for any time zone.
+CALENDAR = (-719_162 * DAY, 2_932_897 * DAY - 1)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def on_calendar(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    """Null for the values that Polars would panic on when it spells them."""
+    first, last = (0, DAY) if dtype == pl.Time else CALENDAR
+    low, high = max(first // tick(dtype), -(2**63)), min((last + 1) // tick(dtype) - 1, 2**63 - 1)
+    return pl.when(column.to_physical().cast(pl.Int64).is_between(low, high)).then(column)
+
+
+def parse_moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is not a date; write one like 2024-01-31 or 2024-01-31T09:30:00Z"
+        ) from None
+
+
+def instant(text: str, zone: str) -> Fraction:
+    """Reads a time that names no offset as local to `zone`."""
+    moment = parse_moment(text)
+    return _seconds(moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(zone))) + _nanoseconds(text)
+
+
+def wall_clock(text: str, zone: str) -> Fraction:
+    """What a clock in `zone` shows at that time."""
+    moment = parse_moment(text)
+    try:
+        moment = moment.astimezone(ZoneInfo(zone)) if moment.tzinfo else moment
+    except OverflowError:
+        return instant(text, zone)
+    return _seconds(moment.replace(tzinfo=UTC)) + _nanoseconds(text)
+
+
+def localize(seconds: Fraction, zone: str) -> Fraction:
+    """The instant at which a clock in `zone` shows `seconds`."""
+    shown = _EPOCH + timedelta(seconds=min(max(int(seconds), CALENDAR[0]), CALENDAR[1]))
+    offset = shown.replace(tzinfo=ZoneInfo(zone)).utcoffset() or timedelta()
+    return seconds - int(offset.total_seconds())
+
+
+def time_of_day(text: str) -> Fraction:
+    try:
+        clock = time.fromisoformat(text.strip())
+    except ValueError:
+        raise ValueError(f"{text!r} is not a time of day; write one like 09:30:00") from None
+    if clock.utcoffset():
+        raise ValueError(f"{text!r} has an offset, which a time of day cannot honour; leave it out")
+    return _seconds(datetime.combine(_EPOCH, clock, UTC)) + _nanoseconds(text)
+
+
+def _seconds(moment: datetime) -> Fraction:
+    return Fraction((moment - _EPOCH) // timedelta(microseconds=1), 10**6)
+
+
+def _nanoseconds(text: str) -> Fraction:
+    """The digits that Python's own times drop."""
+    match = re.search(r"[.,]\d{6}(\d{1,3})", text)
+    return Fraction(f"0.000000{match[1]}") if match else Fraction()
+
+
+_PARTS = {
+    "YEAR": lambda at: at.year(),
+    "QUARTER": lambda at: at.quarter(),
+    "MONTH": lambda at: at.month(),
+    "WEEK": lambda at: at.week(),
+    "DAY": lambda at: at.day(),
+    "DOY": lambda at: at.ordinal_day(),
+    "DOW": lambda at: at.weekday() % 7,
+    "ISODOW": lambda at: at.weekday(),
+    "HOUR": lambda at: at.hour(),
+    "MINUTE": lambda at: at.minute(),
+    "SECOND": lambda at: at.second(),
+}
+
+
+def read_like(text: str, like: Term) -> Term:
+    """Constant text as a time of the same sort as `like`."""
+    if like.kind == "time":
+        return Term.constant(time_of_day(text), "time")
+    seconds = (instant if like.is_instant else wall_clock)(text, like.zone)
+    return Term("timestamp", Ratio.of(seconds), zone=like.zone, is_instant=like.is_instant)
+
+
+def same_clock(term: Term, other: Term) -> Term:
+    """`term` made comparable with `other`, when only one of the two is an instant."""
+    if term.is_instant == other.is_instant:
+        return term
+    if term.is_instant:
+        local = term if term.fixed is None else replace(term, zone=other.zone)
+        return term if other.fixed is not None else on_the_wall(local)
+    if term.fixed is None:
+        return term
+    return Term("timestamp", Ratio.of(localize(term.fixed, other.zone)), is_instant=True)
+
+
+def on_the_wall(term: Term) -> Term:
+    """What a clock in the term's zone shows. Off the calendar there are no offsets."""
+    if not term.is_instant or term.zone == "UTC":
+        return replace(term, is_instant=False)
+    local = _calendar(term).dt.replace_time_zone("UTC").dt.convert_time_zone(term.zone).dt
+    offset = (local.base_utc_offset() + local.dst_offset()).dt.total_seconds().fill_null(0)
+    return replace(term, value=term.exact + Ratio(BoundedInt(offset, terms.DAY)), is_instant=False)
+
+
+def date_of(term: Term) -> Term:
+    day = Ratio.of(terms.DAY)
+    return Term("date", (on_the_wall(term.need(*MOMENTS)).exact / day).floor() * day, zone=term.zone)
+
+
+def extract(part: str, term: Term) -> Term:
+    if part == "EPOCH":
+        return Term("number", term.need(*MOMENTS, "time", "interval").exact)
+    if part not in _PARTS:
+        raise ValueError(f"{part} is not a part of a date; use EPOCH, {', '.join(_PARTS)}")
+    at = _calendar(on_the_wall(term.need(*MOMENTS, "time")))
+    return Term("number", Ratio(BoundedInt(_PARTS[part](at.dt), 10_000)))
+
+
+def _calendar(term: Term) -> pl.Expr:
+    seconds = term.exact.floor().top.column().cast(pl.Int64, strict=False)
+    return (pl.when(seconds.is_between(*CALENDAR)).then(seconds) * 1000).cast(pl.Datetime("ms"))

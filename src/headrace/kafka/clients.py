@@ -1,0 +1,131 @@
+"""confluent-kafka's producer, with a flush, a queue and errors that can be relied on.
+
+Kafka clients, with the settings that the promises rest on.
+"""
+
+import logging
+import math
+import time
+from typing import Any
+
+import confluent_kafka
+from confluent_kafka import Consumer, KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient
+
+from headrace.config.settings import Environment
+
+#: librdkafka's defaults.
+_LARGEST_BYTES, _QUEUE_KBYTES = 1_000_000, 1_048_576
+#: The client makes a wait of under 0.2 s in one call to librdkafka, which a fatal error ends.
+_STEP_SECONDS = 0.1
+
+
+class KafkaProducer(confluent_kafka.Producer):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        """The queue holds at least one record of the largest size, so a wait for room in it always ends."""
+        least = math.ceil(int(settings.get("message.max.bytes", _LARGEST_BYTES)) / 1024)
+        wanted = int(settings.get("queue.buffering.max.kbytes", _QUEUE_KBYTES))
+        super().__init__({**settings, "queue.buffering.max.kbytes": max(least, wanted)})
+
+    def flush(self, timeout: float = -1) -> int:
+        """Raises KafkaException for a fatal error, and only after the delivery reports that follow it.
+
+        In a longer wait the client would run those callbacks with its exception already set. They would be
+        cut short, and the call would raise SystemError.
+        """
+        deadline = time.monotonic() + (timeout if timeout >= 0 else math.inf)
+        try:
+            return self._flush_until(deadline)
+        except KafkaException:
+            self._flush_until(deadline)
+            raise
+
+    def cause_of(self, error: KafkaError) -> KafkaError:
+        """What has failed the transaction, where `error` says only that something has."""
+        if error.code() in (KafkaError._STATE, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
+            try:
+                self.begin_transaction()  # It fails at once, with the cause.
+            except KafkaException as failure:
+                error = failure.args[0]
+        return error
+
+    def _flush_until(self, deadline: float) -> int:
+        while True:
+            queued = super().flush(max(0, min(deadline - time.monotonic(), _STEP_SECONDS)))
+            if not queued or time.monotonic() >= deadline:
+                return queued
+
+
+#: How long one request to a service may take before it counts as out of reach, in seconds.
+TIMEOUT = 10.0
+_TRANSACTION_MS = 30_000
+
+# Errors reach users as ours, once. The client would log each attempt to reconnect, and call it critical to
+# be fenced, which is how writers of the audit topic take turns.
+_CLIENT_LOG = logging.getLogger("headrace.librdkafka")
+_CLIENT_LOG.setLevel(logging.CRITICAL + 1)
+
+# A topic that is missing must be noticed, not made anew with the broker's defaults.
+_NO_NEW_TOPICS = {"allow.auto.create.topics": False}
+
+# Once librdkafka has gone back to the bootstrap servers, requests to a coordinator that it had cached time
+# out for good. Admin clients and producers are made anew after a failure instead.
+_NO_REBOOTSTRAP = {"metadata.recovery.strategy": "none"}
+
+
+def admin_client(env: Environment, **required: Any) -> AdminClient:
+    return AdminClient({**_NO_REBOOTSTRAP, **_base(env), **_NO_NEW_TOPICS, **required})
+
+
+def consumer(env: Environment, group: str, required: dict[str, Any] | None = None) -> Consumer:
+    """Reads committed records only, and never moves or resets an offset by itself."""
+    return Consumer(
+        {
+            "fetch.queue.backoff.ms": 10,
+            "fetch.wait.max.ms": 100,
+            "session.timeout.ms": 15_000,
+            "heartbeat.interval.ms": 2_000,
+            **_base(env),
+            **env.consumer,
+            **_NO_NEW_TOPICS,
+            "group.id": env.prefix + group,
+            "isolation.level": "read_committed",
+            "enable.auto.commit": False,
+            "enable.auto.offset.store": False,
+            "auto.offset.reset": "error",
+            **(required or {}),
+        }
+    )
+
+
+def producer(env: Environment, required: dict[str, Any] | None = None) -> KafkaProducer:
+    """Idempotent, and places keys as Java's producer does."""
+    return KafkaProducer(
+        {
+            "compression.type": "lz4",
+            "transaction.timeout.ms": _TRANSACTION_MS,
+            **_NO_REBOOTSTRAP,
+            **_base(env),
+            **env.producer,
+            **_NO_NEW_TOPICS,
+            "enable.idempotence": True,
+            "partitioner": "murmur2_random",
+            **(required or {}),
+        }
+    )
+
+
+def transaction_timeout(env: Environment) -> int:
+    """In milliseconds."""
+    return int({**env.kafka, **env.producer}.get("transaction.timeout.ms", _TRANSACTION_MS))
+
+
+def _base(env: Environment) -> dict[str, Any]:
+    return {
+        "bootstrap.servers": env.bootstrap,
+        "client.id": "headrace",
+        "socket.nagle.disable": True,
+        "reconnect.backoff.max.ms": 2_000,
+        "logger": _CLIENT_LOG,
+        **env.kafka,
+    }

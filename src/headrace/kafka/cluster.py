@@ -1,0 +1,317 @@
+"""Questions to a Kafka cluster. Whatever it cannot answer now raises Unreachable."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from confluent_kafka import (
+    OFFSET_INVALID,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import (
+    AclOperation,
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    OffsetSpec,
+)
+from confluent_kafka.cimpl import NewTopic
+
+from headrace.config.settings import Environment
+from headrace.core.errors import Blocked, Unreachable
+from headrace.kafka import clients
+from headrace.kafka.admin import AdminAttempt, RetryingAdmin
+from headrace.kafka.records import Partition
+from headrace.kafka.scanner import Scanner
+
+#: What our topics get where the cluster allows.
+REPLICAS, IN_SYNC = 3, 2
+
+_RECENT_SECONDS = 3.0
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Topic(NamedTuple):
+    name: str
+    id: str
+    size: int
+
+    @property
+    def partitions(self) -> list[Partition]:
+        return [Partition(self.name, number) for number in range(self.size)]
+
+
+class CommittedOffset(NamedTuple):
+    offset: int
+    metadata: str
+
+
+def _retried(
+    question: Callable[Concatenate["Cluster", AdminAttempt, P], T],
+) -> Callable[Concatenate["Cluster", P], T]:
+    """Callers leave the attempt out; see Admin.ask."""
+
+    @wraps(question)
+    def ask(cluster: "Cluster", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return cluster._admin.ask(lambda attempt: question(cluster, attempt, *arguments, **options))
+
+    return ask
+
+
+class Cluster:
+    """Safe to share between threads."""
+
+    def __init__(self, env: Environment) -> None:
+        self.env = env
+        self._askers: dict[str, Consumer] = {}
+        self._recent: tuple[float, dict[str, Topic]] = 0.0, {}
+        self._admin = RetryingAdmin(env)
+
+    @_retried
+    def topics(self, attempt: AdminAttempt, names: Collection[str]) -> dict[str, Topic]:
+        """Those of `names` that exist."""
+        found = {}
+        answers = attempt.client.describe_topics(
+            TopicCollection(list(names)), request_timeout=attempt.seconds
+        )
+        for name, answer in answers.items():
+            if not _failed_with(answer, KafkaError.UNKNOWN_TOPIC_OR_PART):
+                topic = answer.result()
+                halves = (
+                    topic.topic_id.get_most_significant_bits(),
+                    topic.topic_id.get_least_significant_bits(),
+                )
+                found[name] = Topic(name, "".join(f"{h % 2**64:016x}" for h in halves), len(topic.partitions))
+        return found
+
+    def recent_topics(self, ids: Mapping[str, str]) -> dict[str, Topic]:
+        """As `topics`, but up to three seconds old where each has its id. One request serves every caller."""
+        (asked, known), now = self._recent, time.monotonic()
+        expected = all(name in known and known[name].id == id for name, id in ids.items())
+        if not expected or now - asked > _RECENT_SECONDS:
+            try:
+                self._recent = now, (known := self.topics({*ids, *known}))
+            except Unreachable:  # The fault may lie with another caller's topic.
+                self._recent = 0.0, {}
+                raise
+        return {name: known[name] for name in ids if name in known}
+
+    def topic(self, name: str) -> Topic:
+        if topic := self.topics([name]).get(name):
+            return topic
+        raise Blocked(f"the topic {name} is missing; run `headrace apply`")
+
+    @_retried
+    def config(self, attempt: AdminAttempt, topic: str) -> dict[str, str]:
+        resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
+        answer = attempt.client.describe_configs([resource], request_timeout=attempt.seconds)[resource]
+        return {name: entry.value for name, entry in answer.result().items()}
+
+    @_retried
+    def configure(self, attempt: AdminAttempt, topic: str, config: Mapping[str, str | None]) -> None:
+        """None goes back to the broker's default."""
+        change = AlterConfigOpType
+        entries = [
+            ConfigEntry(name, value, incremental_operation=change.DELETE if value is None else change.SET)
+            for name, value in config.items()
+        ]
+        resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
+        attempt.client.incremental_alter_configs([resource], request_timeout=clients.TIMEOUT)[
+            resource
+        ].result()
+
+    @_retried
+    def create(self, attempt: AdminAttempt, topics: Collection[tuple[str, int, Mapping[str, str]]]) -> None:
+        """Creates each `(name, partitions, config)` that is not there, with three replicas if possible.
+
+        Only a refusal lowers that. A count of the brokers would miss one that is down for a moment.
+        """
+        for replicas in range(REPLICAS, 0, -1):
+            durable = {"min.insync.replicas": str(IN_SYNC)} if replicas == REPLICAS else {}
+            new = [NewTopic(name, size, replicas, config={**durable, **own}) for name, size, own in topics]
+            answers = attempt.client.create_topics(new, request_timeout=3 * clients.TIMEOUT).values()
+            if not any(_failed_with(one, KafkaError.INVALID_REPLICATION_FACTOR) for one in answers):
+                break
+        for answer in answers:
+            if not _failed_with(answer, KafkaError.TOPIC_ALREADY_EXISTS):
+                answer.result()
+
+    @_retried
+    def ask(self, attempt: AdminAttempt, question: Callable[[AdminClient], T]) -> T:
+        """For a question that has no method here."""
+        return question(attempt.client)
+
+    @_retried
+    def may_read(self, attempt: AdminAttempt, name: str) -> bool:
+        (answer,) = attempt.client.describe_topics(
+            TopicCollection([name]), include_authorized_operations=True, request_timeout=attempt.seconds
+        ).values()
+        allowed = answer.result().authorized_operations
+        return not allowed or AclOperation.READ in allowed
+
+    def ensure(self, wanted: Collection[tuple[str, int, Mapping[str, str]]]) -> dict[str, Topic]:
+        """Creates those that are missing, and returns once all can be used: brokers hear a moment later."""
+        if not wanted:
+            return {}
+        found = self.topics([name for name, _, _ in wanted])
+        if missing := [topic for topic in wanted if topic[0] not in found]:
+            self.create(missing)
+        deadline = time.monotonic() + 3 * clients.TIMEOUT
+        while True:
+            try:
+                found = {name: self.topic(name) for name, _, _ in wanted}
+                self.ends([partition for topic in found.values() for partition in topic.partitions])
+                return found
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(0.05)
+
+    def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OffsetSpec.earliest())
+
+    def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        """The high watermarks. A consumer's own idea of the end stops at the first open transaction."""
+        return self._offsets(partitions, OffsetSpec.latest())
+
+    def stable_ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        """Where the first open transaction begins, else the high watermark."""
+        return self._offsets(partitions, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
+
+    def offsets_at(self, partitions: list[Partition], time_ms: int) -> dict[Partition, int]:
+        """Each partition's first record at or after the time, else its end."""
+        ends = self.ends(partitions)
+        found = self._offsets(partitions, OffsetSpec.for_timestamp(time_ms))
+        return {partition: ends[partition] if offset < 0 else offset for partition, offset in found.items()}
+
+    @_retried
+    def committed(
+        self, _: AdminAttempt, group: str, partitions: Collection[Partition], *, stable: bool = False
+    ) -> dict[Partition, CommittedOffset]:
+        """With `stable`, waits until no open transaction holds any of the partitions.
+
+        It asks through a consumer. librdkafka's admin client crashes the process when this request reaches a
+        broker that is no longer the group's coordinator.
+        """
+        # Taken out while in use, so that no two threads share it and one that has failed is not used again.
+        asker = None if stable else self._askers.pop(group, None)
+        if asker is None:
+            isolation = "read_committed" if stable else "read_uncommitted"
+            asker = clients.consumer(self.env, group, {"isolation.level": isolation})
+        request = [TopicPartition(*partition) for partition in partitions]
+        rows = asker.committed(request, clients.TIMEOUT) if request else []
+        if stable:  # Asked once in a long while, and a client that is kept has threads that keep waking.
+            asker.close()
+        else:
+            self._askers[group] = asker
+        if error := next((row.error for row in rows if row.error), None):
+            raise KafkaException(error)
+        return {
+            Partition(r.topic, r.partition): CommittedOffset(r.offset, _metadata_of(r))
+            for r in rows
+            if r.offset >= 0
+        }
+
+    @_retried
+    def group_offsets(self, _: AdminAttempt, topic: Topic) -> dict[str, dict[Partition, int]]:
+        """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
+        admin = clients.admin_client(self.env)  # A new one knows no former coordinator; see `committed`.
+        groups = admin.list_consumer_groups(request_timeout=clients.TIMEOUT).result().valid
+        places, found = [TopicPartition(*partition) for partition in topic.partitions], {}
+        answers: dict[str, Any] = {}
+        for group in groups:
+            request = ConsumerGroupTopicPartitions(group.group_id, places)
+            answers |= admin.list_consumer_group_offsets([request], request_timeout=clients.TIMEOUT)
+        for name, answer in answers.items():
+            rows = [] if answer.exception() else answer.result().topic_partitions
+            if offsets := {Partition(r.topic, r.partition): r.offset for r in rows if r.offset >= 0}:
+                found[name] = offsets
+        return found
+
+    @_retried
+    def members(self, attempt: AdminAttempt, group: str) -> int:
+        # No short attempt: librdkafka uses freed memory if a coordinator connects just after the timeout.
+        (answer,) = attempt.client.describe_consumer_groups(
+            [self.env.prefix + group], request_timeout=clients.TIMEOUT
+        ).values()
+        return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
+
+    @_retried
+    def trim(self, attempt: AdminAttempt, before: Mapping[Partition, int]) -> None:
+        """Deletes the records below each offset."""
+        if before:
+            request = [TopicPartition(*partition, offset) for partition, offset in before.items()]
+            for answer in attempt.client.delete_records(request, request_timeout=attempt.seconds).values():
+                answer.result()
+
+    def spans(self, partitions: list[Partition]) -> dict[Partition, range]:
+        """The offsets that each partition holds now."""
+        starts, ends = self.starts(partitions), self.ends(partitions)
+        return {partition: range(starts[partition], ends[partition]) for partition in partitions}
+
+    def read(
+        self, spans: Mapping[Partition, range], tick: Callable[[], None] | None = None
+    ) -> Iterator[Message]:
+        """The committed records in `spans`; see Scanner.read."""
+        if any(spans.values()):
+            with closing(Scanner(self.env)) as scanner:
+                yield from scanner.read(spans, tick)
+
+    @_retried
+    def _offsets(
+        self,
+        attempt: AdminAttempt,
+        partitions: Collection[Partition],
+        spec: OffsetSpec,
+        isolation: IsolationLevel = IsolationLevel.READ_UNCOMMITTED,
+    ) -> dict[Partition, int]:
+        request = {TopicPartition(*partition): spec for partition in partitions}
+        if not request:
+            return {}
+        answers = attempt.client.list_offsets(
+            request, isolation_level=isolation, request_timeout=attempt.seconds
+        )
+        found = {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
+        # Where one leader of several does not answer, the client reports no error for its partitions.
+        if silent := [partition for partition, offset in found.items() if offset == OFFSET_INVALID]:
+            raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"the leader of {silent[0]} is silent"))
+        return found
+
+
+def _failed_with(answer: Any, code: int) -> bool:
+    failure = answer.exception()
+    return isinstance(failure, KafkaException) and bool(failure.args[0].code() == code)
+
+
+def _metadata_of(row: TopicPartition) -> str:
+    """The client ends its own with a zero byte, and reads on past the end of another program's."""
+    try:
+        return row.metadata or ""
+    except UnicodeDecodeError:
+        return ""
+
+
+def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str, idle: bool = False) -> list[Topic]:
+    """Raises Blocked unless each is the very topic that was applied: offsets mean nothing in another.
+
+    For an `idle` loop, an answer that it shares with the others will do.
+    """
+    found = cluster.recent_topics({name: ids[name] for name in names}) if idle else cluster.topics(names)
+    for name in names:
+        if name not in found:
+            raise Blocked(f"the topic {name} is missing; `headrace apply` makes it anew, empty")
+        if found[name].id != ids[name]:
+            raise Blocked(f"the topic {name} was deleted and made again; run `headrace apply` to take it on")
+    return [found[name] for name in names]

@@ -1,0 +1,236 @@
+"""The registry's errors, under Confluent's codes.
+
+A schema as clients send it, and what makes two of them the same.
+
+What the registry holds: the sum of the changes in its log.
+"""
+
+import hashlib
+import json
+import uuid
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+
+
+class RestErrorCode(IntEnum):
+    BAD_REQUEST = 400
+    UNAUTHORIZED = 401
+    INCOMPATIBLE = 409
+    NO_SUBJECT = 40401
+    NO_VERSION = 40402
+    NO_SCHEMA = 40403
+    SUBJECT_DELETED = 40404
+    SUBJECT_NOT_DELETED = 40405
+    VERSION_DELETED = 40406
+    VERSION_NOT_DELETED = 40407
+    NO_LEVEL = 40408
+    INVALID_SCHEMA = 42201
+    INVALID_VERSION = 42202
+    INVALID_LEVEL = 42203
+    REFERENCED = 42206
+    INVALID_SUBJECT = 42208
+    STORE = 50001
+
+
+class RestError(Exception):
+    def __init__(self, code: RestErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def status(self) -> int:
+        """The HTTP status is the code's first three digits."""
+        return int(str(self.code.value)[:3])
+
+
+TYPES = ("AVRO", "JSON", "PROTOBUF")
+
+
+class SubjectReference(msgspec.Struct, frozen=True):
+    name: str
+    subject: str
+    version: int
+
+
+class SubmittedSchema(msgspec.Struct, frozen=True, rename="camel"):
+    schema: str
+    schema_type: str | None = None
+    references: list[SubjectReference] | None = None
+    metadata: dict[str, Any] | None = None
+    rule_set: dict[str, Any] | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.schema_type or "AVRO"
+
+    def fields(self) -> dict[str, Any]:
+        """As the REST interface gives them."""
+        given = {name: value for name, value in msgspec.to_builtins(self).items() if value}
+        return {**given, "schemaType": self.kind}
+
+    def guid(self) -> str:
+        """Equal for Avro schemas that differ only in spelling. Docs and defaults do count."""
+        text = _normal(self.json()) if self.kind == "AVRO" else self.schema
+        identity = json.dumps({**self.fields(), "schema": text}, sort_keys=True)
+        return str(uuid.UUID(bytes=hashlib.sha256(identity.encode()).digest()[:16]))
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.schema)
+        except (ValueError, RecursionError) as error:
+            raise RestError(RestErrorCode.INVALID_SCHEMA, f"Invalid schema: not JSON: {error}") from None
+
+
+_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+
+
+def _normal(node: Any, namespace: str = "") -> Any:
+    """Full names throughout, and `"string"` for `{"type": "string"}`."""
+    if isinstance(node, str):
+        return node if node in _PRIMITIVES else _full_name(node, namespace)
+    if isinstance(node, list):
+        return [_normal(branch, namespace) for branch in node]
+    if not isinstance(node, dict):
+        return node
+    if node.keys() == {"type"}:
+        return _normal(node["type"], namespace)
+    if node.get("type") in ("record", "error", "enum", "fixed"):
+        return _normal_named(node, namespace)
+    return {
+        key: _normal(part, namespace) if key in ("items", "values") else part for key, part in node.items()
+    }
+
+
+def _normal_named(node: dict[str, Any], namespace: str) -> dict[str, Any]:
+    name = _full_name(str(node.get("name")), node.get("namespace", namespace))
+    named = {**node, "name": name, "namespace": None}
+    if isinstance(node.get("fields"), list):
+        named["fields"] = [_normal_field(field, name.rpartition(".")[0]) for field in node["fields"]]
+    return named
+
+
+def _normal_field(field: Any, namespace: str) -> Any:
+    return {**field, "type": _normal(field.get("type"), namespace)} if isinstance(field, dict) else field
+
+
+def _full_name(name: str, namespace: str | None) -> str:
+    return f"{namespace}.{name}" if namespace and "." not in name else name
+
+
+class SchemaRegistered(msgspec.Struct, tag="registered"):
+    """Id and version follow from the log's order, so a write that lands late cannot reuse either."""
+
+    subject: str
+    guid: str
+    schema: SubmittedSchema
+
+
+class VersionsDeleted(msgspec.Struct, tag="deleted"):
+    subject: str
+    versions: list[int]
+    permanent: bool
+
+
+class LevelConfigured(msgspec.Struct, tag="configured"):
+    """No subject stands for the whole registry, and no level for the default."""
+
+    subject: str | None
+    level: str | None
+
+
+RegistryChange = SchemaRegistered | VersionsDeleted | LevelConfigured
+
+
+@dataclass
+class RegisteredVersion:
+    subject: str
+    number: int
+    id: int
+    guid: str
+    schema: SubmittedSchema
+    deleted: bool = False
+
+
+class RegistryState:
+    def __init__(self) -> None:
+        self.levels: dict[str | None, str] = {}
+        self._subjects: dict[str, list[RegisteredVersion]] = {}
+        self._first: dict[str, tuple[int, SubmittedSchema]] = {}
+
+    def apply(self, change: RegistryChange) -> None:
+        match change:
+            case SchemaRegistered():
+                self._register(change)
+            case VersionsDeleted():
+                self._delete(change)
+            case LevelConfigured(subject, None):
+                self.levels.pop(subject, None)
+            case LevelConfigured(subject, str(level)):
+                self.levels[subject] = level
+
+    @property
+    def highest_id(self) -> int:
+        return len(self._first)
+
+    def level(self, subject: str | None) -> str:
+        return self.levels.get(subject) or self.levels.get(None, "BACKWARD")
+
+    def everything(self, *, deleted: bool = False) -> list[RegisteredVersion]:
+        return [version for name in sorted(self._subjects) for version in self.history(name, deleted=deleted)]
+
+    def history(self, subject: str, *, deleted: bool = False) -> list[RegisteredVersion]:
+        """Oldest first, and empty for an unknown subject."""
+        return [version for version in self._subjects.get(subject, ()) if deleted or not version.deleted]
+
+    def versions(self, subject: str, *, deleted: bool = False) -> list[RegisteredVersion]:
+        if versions := self.history(subject, deleted=deleted):
+            return versions
+        raise RestError(RestErrorCode.NO_SUBJECT, f"Subject '{subject}' not found.")
+
+    def version(self, subject: str, number: int, *, deleted: bool = False) -> RegisteredVersion:
+        """Number -1 is the latest."""
+        for version in reversed(self.versions(subject, deleted=deleted)):
+            if number in (-1, version.number):
+                return version
+        raise RestError(RestErrorCode.NO_VERSION, f"Version {number} not found.")
+
+    def find(self, subject: str, guid: str, *, deleted: bool = False) -> RegisteredVersion | None:
+        history = reversed(self.history(subject, deleted=deleted))
+        return next((version for version in history if version.guid == guid), None)
+
+    def uses(self, ref: int | str) -> list[RegisteredVersion]:
+        """The versions, deleted ones too, with this id or GUID."""
+        if uses := [
+            version for version in self.everything(deleted=True) if ref in (version.id, version.guid)
+        ]:
+            return uses
+        raise RestError(RestErrorCode.NO_SCHEMA, f"Schema {ref} not found")
+
+    def referrers(self, target: RegisteredVersion) -> list[int]:
+        ids = {
+            version.id
+            for version in self.everything()
+            for reference in version.schema.references or ()
+            if (reference.subject, reference.version) == (target.subject, target.number)
+        }
+        return sorted(ids)
+
+    def _register(self, change: SchemaRegistered) -> None:
+        if self.find(change.subject, change.guid):
+            return
+        schema_id, schema = self._first.setdefault(change.guid, (len(self._first) + 1, change.schema))
+        versions = self._subjects.setdefault(change.subject, [])
+        number = versions[-1].number + 1 if versions else 1
+        versions.append(RegisteredVersion(change.subject, number, schema_id, change.guid, schema))
+
+    def _delete(self, change: VersionsDeleted) -> None:
+        for version in self.history(change.subject, deleted=True):
+            if version.number in change.versions:
+                version.deleted = True
+                if change.permanent:
+                    self._subjects[change.subject].remove(version)
+        if not self.history(change.subject):
+            self.levels.pop(change.subject, None)

@@ -1,1 +1,0 @@
-"""The Kafka ACLs that each role needs."""

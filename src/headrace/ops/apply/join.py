@@ -1,0 +1,111 @@
+"""Applying a join, and saying how it stands."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from headrace.catalog import topic_configs
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.join_manifest import JoinManifest, JoinShape, JoinTopics, as_first_applied
+from headrace.catalog.manifest import OLDEST, OffsetMove, TopicOffset, digest_of
+from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES
+from headrace.catalog.versions import planned_versions
+from headrace.contracts.join import Join
+from headrace.contracts.stream import Stream
+from headrace.core.errors import ConfigError, Refused
+from headrace.kafka.cluster import Topic
+from headrace.ops.seek import move_of
+from headrace.schemas.registry import Registry
+
+
+class JoinApplyPlan:
+    """A join's file beside what the environment has. Making one writes nothing."""
+
+    def __init__(self, join: Join, catalog: Catalog, registry: Registry) -> None:
+        self.name, current = join.name, join.sides
+        self._catalog, self._registry = catalog, registry
+        prefix = catalog.cluster.env.prefix
+
+        def topic_of(side: Stream, major: int) -> str:
+            return planned_versions(side, catalog.find(side.name), prefix)[major].validated
+
+        topics = JoinTopics.of(join.name, prefix)
+        sources = tuple(dict.fromkeys(topic_of(side, side.major) for side in join.sides))
+        self._old = catalog.find_join(join.name)
+        self._manifest = self._old or JoinManifest(
+            join=join.name, shape=JoinShape.of(join), topics=topics, sources=sources
+        )
+        self._join = join = as_first_applied(join, self._manifest, topic_of)
+        self._behind = {one.name for one, now in zip(join.sides, current, strict=True) if one is not now}
+        found = catalog.cluster.topics(topics.by_role().values())
+        self._missing = {role: name for role, name in topics.by_role().items() if name not in found}
+        self._subject = f"{topics.matches}-value"
+        exists = registry.latest(self._subject) is not None
+        if self._old is None and (taken := [*found, *[self._subject] * exists]):
+            raise ConfigError(
+                f"{taken[0]} exists, and the catalog does not know it as this join's; rename the join"
+            )
+        self._lacking = not exists or registry.find(self._subject, join.schema) is None
+        if self._lacking and exists and not registry.compatible(self._subject, join.schema):
+            raise Refused(
+                f"the registry finds the sides' new schemas incompatible with the subject {self._subject}"
+            )
+
+    def changes(self) -> Iterator[str]:
+        yield from (f"create topic {name}" for name in self._missing.values())
+        if self._lacking:
+            yield f"register the schema of its matches under {self._subject}"
+
+    def notes(self) -> Iterator[str]:
+        for name in sorted(self._behind):
+            yield (
+                f"it reads the previous version of {name}, and gets nothing once that retires; before then, "
+                "copy its file to a new name, apply, move its readers, and remove this one"
+            )
+
+    def execute(self) -> None:
+        """After the streams that it reads."""
+        self._catalog.compare_and_set(self._old, self._manifest)
+        done = replace(
+            self._with_topics(),
+            schema_id=self._registry.register(self._subject, self._join.schema),
+            schema_digest=digest_of(self._join.schema),
+        )
+        self._catalog.compare_and_set(self._manifest, done)
+
+    def repairs(self) -> Iterator[str]:
+        """What `repair` does. A side's topic that is missing is for that stream to make."""
+        known = self._manifest.topic_ids
+        yield from (f"create topic {name}" for name in self._missing.values() if name in known)
+        for name, topic in self._catalog.cluster.topics(known).items():
+            if topic.id != known[name]:
+                yield f"take on topic {name}, which was deleted with all that it held and made again"
+
+    def repair(self) -> None:
+        self._catalog.compare_and_set(self._old, self._with_topics())
+
+    def _with_topics(self) -> JoinManifest:
+        """Makes those that are missing."""
+        manifest, cluster, configs = self._manifest, self._catalog.cluster, topic_configs.configs_by_role(0)
+        wanted = [
+            (name, manifest.partitions, configs[JOIN_TOPIC_ROLES.get(role, role)])
+            for role, name in self._missing.items()
+        ]
+        cluster.ensure(wanted)
+        topics = {
+            name: cluster.topic(name) for name in (*manifest.topics.by_role().values(), *manifest.sources)
+        }
+        return replace(
+            manifest,
+            topic_ids={name: topic.id for name, topic in topics.items()},
+            moves=manifest.moves + tuple(self._moves(topics)),
+        )
+
+    def _moves(self, topics: dict[str, Topic]) -> Iterator[OffsetMove]:
+        manifest = self._manifest
+        for topic in map(topics.__getitem__, (*manifest.sources, manifest.topics.inbox)):
+            if topic.id != manifest.topic_ids.get(topic.name):
+                yield move_of(
+                    f"start of {topic.name}",
+                    [TopicOffset(*partition, OLDEST) for partition in topic.partitions],
+                )

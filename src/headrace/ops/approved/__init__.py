@@ -1,1 +1,0 @@
-"""Running what a governed environment has approved, whatever lies in the folder or the catalog."""

@@ -1,0 +1,103 @@
+"""The catalog as approved files would have it. Anyone who can write to Kafka can write a manifest."""
+
+from functools import cache
+
+from msgspec.structs import replace
+
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.join_manifest import JoinManifest, JoinTopics, as_first_applied
+from headrace.catalog.manifest import (
+    MajorVersionOutput,
+    Manifest,
+    MaskedTopic,
+    StreamTopics,
+    digest_of,
+    retiring_version,
+)
+from headrace.catalog.versions import masked_topic, planned_versions
+from headrace.config.units import milliseconds
+from headrace.contracts.stream import Stream
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import Blocked
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.registry import Registry
+
+
+class ApprovedCatalog(Catalog):
+    """Topics, keys and retention come from the files, and schema ids from the registry.
+
+    So a version also runs on while the executor applies the next one, or after it has failed to.
+    """
+
+    def __init__(
+        self, catalog: Catalog, workspace: Workspace, registry: Registry, *, trial: bool = False
+    ) -> None:
+        """On trial, a schema that is not registered yet has the id 0."""
+        super().__init__(catalog.cluster)
+        self._stored, self._registry, self._trial = catalog, registry, trial
+        self._prefix = catalog.cluster.env.prefix
+        self.stream, self.join = cache(workspace.stream), cache(workspace.join)
+        self._ids: dict[tuple[str, str], int] = {}
+        self._partitions: dict[str, int] = {}
+
+    def record(self, key: str) -> bytes | None:
+        return self._stored.record(key)
+
+    def find(self, name: str) -> Manifest | None:
+        stored = super().find(name)
+        return self._derived(stored, self.stream(name)) if stored and stored.applied else None
+
+    def find_join(self, name: str) -> JoinManifest | None:
+        if not (stored := super().find_join(name)):
+            return None
+        join, topics = self.join(name), JoinTopics.of(name, self._prefix)
+        editions = {side.name: self.get(side.name).editions for side in join.sides}
+        join = as_first_applied(join, stored, lambda side, major: editions[side.name][major].validated)
+        return replace(
+            stored,
+            join=name,
+            topics=topics,
+            sources=tuple(dict.fromkeys(editions[side.name][side.major].validated for side in join.sides)),
+            schema_id=self._id(topics.matches, join.schema),
+            schema_digest=digest_of(join.schema),
+        )
+
+    def _derived(self, stored: Manifest, stream: Stream) -> Manifest:
+        editions = {
+            major: replace(one, validated=StreamTopics.of(stream, self._prefix, one.since).validated)
+            for major, one in planned_versions(stream, stored, self._prefix).items()
+        }
+        editions |= {one.major: self._edition(editions[one.major], one) for one in stream.versions}
+        kept = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
+        topics = StreamTopics.of(stream, self._prefix)
+        return replace(
+            stored,
+            stream=stream.name,
+            partitions=stream.pipeline.partitions or self._slots(topics),
+            topics=topics,
+            keys=stored.keys.updated(stream),
+            editions=editions,
+            previous=retiring_version(stream),
+            retention_ms=milliseconds(kept) if kept else None,
+        ).at(stream.major)
+
+    def _edition(self, edition: MajorVersionOutput, version: Stream) -> MajorVersionOutput:
+        masked, schema_id = None, self._id(edition.validated, version.schema)
+        if version.mask and (topic := masked_topic(version, self._prefix, edition.since)):
+            masked = MaskedTopic(topic, self._id(topic, version.mask.schema), digest_of(version.mask.schema))
+        return replace(edition, schema_id=schema_id, schema_digest=digest_of(version.schema), masked=masked)
+
+    def _id(self, topic: str, schema: RecordSchema) -> int:
+        if (key := (topic, schema.text)) not in self._ids:
+            found = self._registry.find(f"{topic}-value", schema)
+            if found is None and not self._trial:
+                fix = "run `headrace apply --approved`" if topic.endswith(".masked") else "register it there"
+                raise Blocked(f"the subject {topic}-value lacks the approved schema; {fix}")
+            self._ids[key] = found or 0
+        return self._ids[key]
+
+    def _slots(self, topics: StreamTopics) -> int:
+        """Our own topics were made with one partition a slot, and can only have grown."""
+        if topics.ledger not in self._partitions:
+            self._partitions[topics.ledger] = min(self.cluster.topic(name).size for name in topics.internal)
+        return self._partitions[topics.ledger]

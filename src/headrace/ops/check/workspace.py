@@ -1,0 +1,229 @@
+"""A workspace as a check reads it: each stream loaded once, and no fault hiding another.
+
+The workspace that a change is judged against: a folder, or a git ref.
+"""
+
+import os
+import posixpath
+import re
+import subprocess
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from headrace.config.documents import Document, read_start
+from headrace.contracts.diff.model import ComparedStream, ComparedVersion, parse_version
+from headrace.contracts.diff.schemas import KEPT_SCHEMAS
+from headrace.contracts.stream import Stream
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError
+
+YAML = (".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class CheckedWorkspace(Workspace):
+    _streams: dict[str, Stream | ConfigError] = field(default_factory=dict, repr=False, compare=False)
+    _documents: dict[str, Document] = field(default_factory=dict, repr=False, compare=False)
+
+    def listed(self, folder: str, *suffixes: str, deep: bool = True) -> list[str]:
+        paths = (self.root / folder).glob("**/[!.]*" if deep else "[!.]*")
+        found = (path for path in paths if path.suffix.lower() in suffixes and not path.is_dir())
+        return sorted(path.relative_to(self.root).as_posix() for path in found)
+
+    @cached_property
+    def pipelines(self) -> dict[str, str]:
+        """Their files, by name. Whether the names are good ones is for `misnamed` to say."""
+        return {Path(file).stem: file for file in self.listed("pipelines", *YAML, deep=False)}
+
+    @cached_property
+    def connectors(self) -> dict[str, str]:
+        return {Path(file).stem: file for file in self.listed("connectors", *YAML, deep=False)}
+
+    def pipeline_files(self) -> dict[str, str]:
+        return self.pipelines
+
+    def misnamed(self) -> ConfigError | None:
+        try:
+            super().pipeline_files()
+        except ConfigError as error:
+            return error if self.pipelines else None
+        return None
+
+    def document(self, file: str) -> Document:
+        if file not in self._documents:
+            self._documents[file] = super().document(file)
+        return self._documents[file]
+
+    def stream(self, name: str) -> Stream:
+        if name not in self._streams:
+            try:
+                self._streams[name] = super().stream(name)
+            except ConfigError as error:
+                self._streams[name] = error
+        if isinstance(found := self._streams[name], ConfigError):
+            raise found
+        return found
+
+    def sound_streams(self) -> dict[str, Stream]:
+        found = {}
+        for name in self.names():
+            with suppress(ConfigError):
+                found[name] = self.stream(name)
+        return found
+
+    def edition(self, name: str) -> ComparedStream:
+        stream = self.stream(name)
+        previous = self._with_kept(stream.previous) if stream.previous else None
+        return ComparedStream(self.document(self.pipelines[name]), self._with_kept(stream), previous)
+
+    def pairs(self, name: str) -> list[tuple[str | None, str | None]]:
+        """The contract and schema of each version that a pipeline names, however faulty it is otherwise."""
+        with suppress(ConfigError):
+            data = self.document(self.pipelines[name]).data
+            holders = [data, data.get("previous")] if isinstance(data, dict) else []
+            return [
+                (_text(one, "contract"), _text(one, "schema")) for one in holders if isinstance(one, dict)
+            ]
+        return []
+
+    def scripts(self, *connectors: str) -> set[str]:
+        """The Python files that these connector files name, or else that any does."""
+        found = set()
+        for file in connectors or self.connectors.values():
+            with suppress(ConfigError):
+                data = self.document(file).data
+                found.add((isinstance(data, dict) and _text(data, "python")) or "")
+        return {module for name in found if (module := name.rpartition(":")[0]).endswith(".py")}
+
+    def kept(self, name: str) -> list[str]:
+        return self.listed(f"{KEPT_SCHEMAS}/{name}", ".avsc")
+
+    def contents(self, *files: str | None) -> dict[str, bytes]:
+        paths = {file: self.root / file for file in files if file}
+        return {file: read_start(path) for file, path in paths.items() if os.path.isfile(path)}
+
+    def stream_contents(self, name: str) -> dict[str, bytes]:
+        named = (file for pair in self.pairs(name) for file in pair)
+        return self.contents(self.pipelines[name], *named, *self.kept(name))
+
+    def _with_kept(self, stream: Stream) -> ComparedVersion:
+        """A faulty kept schema is lint's to report."""
+        kept, own = {}, parse_version(stream.contract.version)
+        for file in self.kept(stream.name):
+            number = parse_version(Path(file).stem)
+            if not (number and own) or number.major == own.major:
+                with suppress(ConfigError):
+                    kept[file] = self.schema(file)
+        return ComparedVersion(stream, (self.root / stream.pipeline.schema_file).read_text("utf-8-sig"), kept)
+
+
+def _text(holder: dict[str, object], key: str) -> str | None:
+    return value if isinstance(value := holder.get(key), str) and "\0" not in value else None
+
+
+#: A hook gets these from git, and they would make the workspace seem the top of the repository.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
+_PIPELINE = re.compile(r"(.*/|)pipelines/([^/]+)\.ya?ml", re.IGNORECASE)
+
+
+@contextmanager
+def open_base(root: Path, base: str | Path) -> Iterator[CheckedWorkspace]:
+    """A ref's files are copied to a scratch folder; the repository is only read. Raises ConfigError."""
+    is_folder = isinstance(base, Path) or os.path.isdir(base)
+    if is_folder and not os.path.isdir(base):
+        raise ConfigError(f"there is no folder {base}; give the base as a folder or a git ref")
+    if isinstance(base, Path) or (
+        is_folder and (Path(base, "pipelines").is_dir() or not _commit(root, base))
+    ):
+        yield CheckedWorkspace(Path(base))
+        return
+    with TemporaryDirectory(prefix="headrace-base-") as scratch:
+        yield _copied(root, base, Path(scratch))
+
+
+def _copied(root: Path, ref: str, top: Path) -> CheckedWorkspace:
+    folder, commit = folder_in_repository(root), _commit(root, ref)
+    if folder is None:
+        raise ConfigError(
+            f"{ref} is no folder, and {root} is in no repository that git can read; give a folder"
+        )
+    if commit is None and ref != "HEAD":  # HEAD is missing only before the first commit.
+        raise ConfigError(_unknown(root, ref))
+    if commit:
+        if not _tree(root, commit, f"{folder}pipelines"):
+            folder = _moved_from(root, commit, folder)
+        _copy(
+            root,
+            commit,
+            top,
+            _tree(root, commit, *(folder + one for one in ("pipelines", "connectors", KEPT_SCHEMAS))),
+        )
+        files = CheckedWorkspace(top / folder)
+        named = {file for name in files.names() for pair in files.pairs(name) for file in pair if file}
+        _copy(root, commit, top, [posixpath.join(folder, file) for file in named | files.scripts()])
+    return CheckedWorkspace(top / folder)
+
+
+def folder_in_repository(root: Path) -> str | None:
+    """Empty at the top, and else ends in a slash. None outside a repository."""
+    prefix = _git(root, "rev-parse", "--show-prefix")
+    return None if prefix is None else os.fsdecode(prefix).rstrip("\n")
+
+
+def _tree(root: Path, commit: str, *folders: str) -> list[str]:
+    listed = _git(
+        root, "--literal-pathspecs", "ls-tree", "-rz", "--full-tree", "--name-only", commit, *folders
+    )
+    return [os.fsdecode(file) for file in (listed or b"").split(b"\0") if file]
+
+
+def _moved_from(root: Path, commit: str, folder: str) -> str:
+    """The folder whose pipelines have gone from there and are here now, if there is just one."""
+    names, checkout = CheckedWorkspace(root).pipelines, root / ("../" * folder.count("/"))
+    found = (match for file in _tree(root, commit) if (match := _PIPELINE.fullmatch(file)))
+    left = {one[1] for one in found if one[2] in names and not (checkout / one[0]).exists()}
+    return left.pop() if len(left) == 1 else folder
+
+
+def _commit(root: Path, ref: str) -> str | None:
+    found = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+    return found.decode().strip() if found and not found.startswith(b"^") else None
+
+
+def _unknown(root: Path, ref: str) -> str:
+    if _git(root, "rev-parse", "--is-shallow-repository") == b"true\n":
+        return f"this clone is shallow, and lacks {ref}; fetch it first, or check out with fetch-depth: 0"
+    remote = f"; did you mean origin/{ref}?" if _commit(root, f"origin/{ref}") else ""
+    return f"{ref!r} is neither a folder nor a git ref{remote or '; correct it, or fetch it first'}"
+
+
+def _copy(root: Path, commit: str, top: Path, files: Collection[str]) -> None:
+    """`files` start at the top of the repository. One that the commit lacks is passed over."""
+    paths = [posixpath.normpath(file) for file in files if "\n" not in file]
+    paths = [path for path in paths if not path.startswith(("/", "../"))]
+    asked = b"".join(os.fsencode(f"{commit}:{path}\n") for path in paths)
+    answer = _git(root, "cat-file", "--batch", "--follow-symlinks", given=asked)
+    if answer is None:
+        raise ConfigError(f"git cannot read the files of {commit}; fetch that commit in full")
+    answers = BytesIO(answer)
+    for path in paths:
+        *kind, size = answers.readline().split()
+        content = answers.read(int(size) + 1)[:-1] if size.isdigit() else b""
+        if kind[-1] == b"blob":
+            (top / path).parent.mkdir(parents=True, exist_ok=True)
+            (top / path).write_bytes(content)
+
+
+def _git(root: Path, *arguments: str, given: bytes = b"") -> bytes | None:
+    """None if it fails, or is not installed."""
+    variables = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
+    try:
+        done = subprocess.run(["git", *arguments], cwd=root, env=variables, input=given, capture_output=True)
+    except (OSError, ValueError):
+        return None
+    return None if done.returncode else done.stdout

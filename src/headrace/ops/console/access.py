@@ -1,0 +1,139 @@
+"""Where a worker listens.
+
+A console's two tokens, and the note from which `headrace console` tells them to the workspace's owner.
+"""
+
+import fcntl
+import os
+import re
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+import msgspec
+
+from headrace.config.stack_directory import HOST
+from headrace.core.errors import ConfigError
+from headrace.core.stored import load_json
+
+EVERYWHERE = ("0.0.0.0", "::")
+
+
+class ListenAddress(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Without a host, it is loopback. Raises ValueError."""
+        try:
+            parts = urlsplit(f"//{text.strip()}" if ":" in text else f"//:{text.strip()}")
+            if parts.port is not None and not parts.path:
+                return cls(parts.hostname or HOST, parts.port)
+        except ValueError:
+            pass
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9464")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def listen(self, purpose: str) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            listener = socket.create_server(self, family=family)
+        except OSError as error:
+            raise ConfigError(f"cannot serve {purpose} on {self}: {error.strerror}; choose another") from None
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+
+    def listen_nearby(self, purpose: str) -> socket.socket:
+        """On a free port, if another worker has this one."""
+        try:
+            return self.listen(purpose)
+        except ConfigError:
+            return self._replace(port=0).listen(purpose)
+
+
+@dataclass(frozen=True)
+class WebConfig:
+    console: ListenAddress = ListenAddress(HOST, 7420)  # noqa: RUF009
+    metrics: ListenAddress | None = None
+    #: Is given the operators' link, token and all, once the console listens.
+    announce: Callable[[str], None] | None = None
+
+
+VERSION = 1
+ConsoleRole = Literal["viewer", "operator"]
+
+
+class ConsoleTokens(msgspec.Struct, frozen=True):
+    viewer: str
+    operator: str
+
+    @classmethod
+    def issue(cls) -> Self:
+        """New ones, unless variables fix them."""
+        tokens = cls(_token("HEADRACE_VIEWER_TOKEN"), _token("HEADRACE_OPERATOR_TOKEN"))
+        if tokens.viewer == tokens.operator:
+            raise ConfigError("HEADRACE_VIEWER_TOKEN and HEADRACE_OPERATOR_TOKEN must differ")
+        return tokens
+
+    def role_of(self, token: str) -> ConsoleRole | None:
+        if secrets.compare_digest(token.encode(), self.operator.encode()):
+            return "operator"
+        return "viewer" if secrets.compare_digest(token.encode(), self.viewer.encode()) else None
+
+    def __repr__(self) -> str:
+        return "Tokens(...)"
+
+
+def _token(variable: str) -> str:
+    token = os.environ.get(variable, "").strip() or secrets.token_urlsafe(24)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{20,200}", token):
+        raise ConfigError(
+            f"{variable} takes 20 to 200 letters, digits, `_` and `-`; try `openssl rand -hex 24`"
+        )
+    return token
+
+
+class RunningConsole(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    worker: str
+    url: str
+    tokens: ConsoleTokens
+
+    def link(self, role: ConsoleRole) -> str:
+        """A browser sends a fragment nowhere: in no request, and in no Referer."""
+        return f"{self.url}#token={getattr(self.tokens, role)}"
+
+
+@contextmanager
+def posted(note: RunningConsole, workers: Path) -> Iterator[None]:
+    """Only its owner can read the file. It is locked meanwhile, so one left by a crash is known as such."""
+    path = workers / f"{note.worker}.console"
+    with NamedTemporaryFile(dir=workers, delete=False) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(msgspec.json.encode(note))
+        file.flush()
+        os.replace(file.name, path)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def running_consoles(root: Path, env_name: str) -> list[RunningConsole]:
+    notes = []
+    for path in sorted((root / ".headrace" / "workers" / env_name).glob("*.console")):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                notes.append(load_json(file.read(), RunningConsole, VERSION, str(path)))
+    return notes

@@ -1,0 +1,140 @@
+"""Whether every broker, the registry and Redis answer.
+
+Whether clocks agree. Windows and freshness compare the brokers' stamps with a worker's time.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.ledger import VERSION, LedgerEntry
+from headrace.config.settings import Environment, without_secrets
+from headrace.core.clock import now_ms
+from headrace.core.errors import Unreachable
+from headrace.core.stored import load_json
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.scanner import Scanner
+from headrace.ops.doctor.findings import Diagnoses, Diagnosis, or_else
+from headrace.pipelines.limits.connection import RedisConnection
+from headrace.schemas.registry import Registry
+
+
+def advertised(cluster: Cluster) -> dict[int, str]:
+    """The brokers that are up, by id. Raises Unreachable."""
+    topic = Catalog(cluster).topic
+    brokers = cluster.ask(lambda admin: admin.list_topics(topic, clients.TIMEOUT)).brokers.values()
+    return {
+        one.id: f"[{one.host}]:{one.port}" if ":" in str(one.host) else f"{one.host}:{one.port}"
+        for one in brokers
+    }
+
+
+def check_brokers(env: Environment, brokers: dict[int, str]) -> list[Diagnosis]:
+    """Each with a client of its own, so that its certificate and login are tried too."""
+
+    def visit(number: int) -> Diagnosis | None:
+        try:
+            advertised(Cluster(replace(env, bootstrap=brokers[number])))
+        except Unreachable as error:
+            fix = "open the way to that address, or correct the broker's advertised.listeners"
+            return Diagnosis("unreachable", f"broker {number} advertises {brokers[number]}. {error}", fix)
+        return None
+
+    with ThreadPoolExecutor(32) as pool:
+        notes = filter(None, pool.map(visit, brokers))
+        return or_else(notes, f"every advertised broker answers: {', '.join(sorted(brokers.values()))}")
+
+
+def check_registry(env: Environment) -> Diagnoses:
+    try:
+        Registry(env.registry).latest(f"{env.prefix}headrace.doctor")
+    except Unreachable as error:
+        yield Diagnosis("unreachable", str(error), "start it, or correct `registry` in headrace.toml")
+    else:
+        yield Diagnosis("ok", f"{env.registry.url} answers")
+
+
+def check_redis(env: Environment, users: list[str]) -> Diagnoses:
+    """`users` are the streams and connectors that need it."""
+    if env.redis is None:
+        fix = f"set `redis` under [env.{env.name}] in headrace.toml"
+        yield (
+            Diagnosis("error", f"{', '.join(users)} cannot run without Redis", fix)
+            if users
+            else Diagnosis("ok", "not needed")
+        )
+        return
+    redis = RedisConnection(env.redis)
+    try:
+        redis.call("EVAL", "return 1", 1, f"{env.prefix}headrace:doctor")
+    except Unreachable as error:
+        fix = f"start it, correct `redis` in headrace.toml, or permit scripts on {env.prefix}headrace:*"
+        yield Diagnosis("unreachable" if users else "warning", str(error), fix)
+    else:
+        yield from or_else(_redis_settings(redis), f"{without_secrets(env.redis)} answers and runs scripts")
+
+
+def _redis_settings(redis: RedisConnection) -> Diagnoses:
+    try:
+        info = redis.call("INFO")
+    except Unreachable:
+        yield Diagnosis("skipped", "it runs scripts, and does not show its settings", "let its user run INFO")
+        return
+    if info.get("role") == "slave":
+        yield Diagnosis(
+            "error", "this Redis is a replica, and takes no writes", "name its primary in headrace.toml"
+        )
+    if info.get("maxmemory") and (policy := info.get("maxmemory_policy")) != "noeviction":
+        message = f"under {policy} a full Redis forgets counts, and too much then passes a limit"
+        yield Diagnosis("warning", message, "set maxmemory-policy to noeviction")
+
+
+_TOLERANCE_MS = 5_000
+_FIX = "keep the clocks of all these hosts in step, with NTP"
+
+
+def check_clocks(cluster: Cluster, ledgers: list[str]) -> list[Diagnosis]:
+    leads = [*_by_redis(cluster.env.redis), *_by_ledgers(cluster, ledgers)]
+    if not leads:
+        return [Diagnosis("skipped", "no other clock can be read yet", "run a worker, then ask again")]
+    worst = {(one, other): lead for one, other, lead in sorted(leads, key=lambda found: found[2])}
+    notes = [
+        Diagnosis("warning", f"the clock of {one} is {lead / 1_000:,.0f} s ahead of {other}", _FIX)
+        for (one, other), lead in worst.items()
+        if lead > _TOLERANCE_MS
+    ]
+    whose = ", ".join(sorted({name for pair in worst for name in pair}))
+    return or_else(notes, f"no skew above {_TOLERANCE_MS // 1_000} s shows among {whose}")
+
+
+def _by_redis(url: str | None) -> Iterator[tuple[str, str, float]]:
+    """Yields how far one clock is ahead of another, at least."""
+    if url:
+        with suppress(Unreachable):
+            before, (seconds, micros) = now_ms(), RedisConnection(url).call("TIME")
+            theirs = seconds * 1_000 + micros / 1_000
+            yield "Redis", "this machine", theirs - now_ms()
+            yield "this machine", "Redis", before - theirs
+
+
+def _by_ledgers(cluster: Cluster, names: list[str]) -> Iterator[tuple[str, str, float]]:
+    """An entry holds its worker's time, and the broker stamps it within the transaction."""
+    spans = cluster.spans([p for topic in cluster.topics(names).values() for p in topic.partitions])
+    with closing(Scanner(cluster.env)) as scanner:
+        found = scanner.last(spans, 1, wait=False) if any(spans.values()) else {}
+    for partition, messages in found.items():
+        for message in messages:
+            entry, stamp = (
+                load_json(message.value(), LedgerEntry, VERSION, str(partition)),
+                message.timestamp()[1],
+            )
+            yield "Kafka", "this machine", stamp - now_ms()
+            yield (
+                "Kafka",
+                f"the worker {entry.worker}",
+                stamp - entry.time - clients.transaction_timeout(cluster.env),
+            )
+            yield f"the worker {entry.worker}", "Kafka", entry.time - stamp

@@ -1,0 +1,127 @@
+"""What the records show about each field, and the choices that follow. Keeps no value."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from headrace.config.documents import suggestion
+from headrace.contracts.home_key import key_of
+from headrace.contracts.key_formats import fields_of, formats_of, render
+from headrace.core.errors import ConfigError
+from headrace.ops.draft.heuristics import holds_personal_values, is_identifier, is_personal_name, words
+from headrace.ops.draft.origin import DraftSource
+from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.model.keys import column_at
+from headrace.schemas.model.types import Type
+from headrace.schemas.model.violations import Violation
+
+#: Ids of these name one record, and so keep nothing in order.
+_OWN_IDS = ("event", "message", "record", "request", "row", "trace", "uuid", "guid")
+
+
+@dataclass
+class SampleProfile:
+    records: int = 0
+    #: Records that do not fit, by the reason.
+    misfits: Counter[str] = field(default_factory=Counter)
+    personal: set[str] = field(default_factory=set)
+    nulls: Counter[str] = field(default_factory=Counter)
+    #: In the first batch.
+    distinct: dict[str, int] = field(default_factory=dict)
+    unique: set[str] = field(default_factory=set)
+    #: The fields that the Kafka key is made from.
+    keys: set[str] = field(default_factory=set)
+
+
+def profile_of(source: DraftSource) -> SampleProfile:
+    root = source.schema.root
+    named = (one.type.path for node in root.walk() for one in node.fields)
+    profile = SampleProfile(personal=set(filter(is_personal_name, named)))
+    for decoded in source.batches:
+        profile.misfits.update(_reason(found[0]) for found in decoded.violations.values())
+        profile.personal.update(path for column in decoded.frame for path in _personal(column, column.name))
+        if source.keys and not profile.records:
+            profile.keys = _key_fields(source, decoded)
+        for node, _ in _scalars(root):
+            _see(profile, decoded, node.path)
+        profile.records += len({*decoded.rows.tolist(), *decoded.violations})
+    return profile
+
+
+def home_field(source: DraftSource, profile: SampleProfile, wanted: str | None) -> str:
+    """It becomes required, so first of all it should never be null. Raises ConfigError."""
+    scalars = {node.path: (node, optional) for node, optional in _scalars(source.schema.root)}
+    if wanted is not None and wanted not in scalars:
+        raise ConfigError(f"there is no single-valued field {wanted}{suggestion(wanted, scalars)}")
+    if not scalars:
+        raise ConfigError("the records have no single value to be partitioned by; add a field for that")
+
+    def rank(path: str) -> tuple[int, ...]:
+        (node, optional), distinct = scalars[path], profile.distinct.get(path, 0)
+        return (
+            profile.nulls[path] if profile.records else optional,
+            path not in profile.keys,
+            path in profile.personal,
+            distinct < min(8, (profile.records - profile.misfits.total()) // 4),
+            not is_identifier(path),
+            node.kind not in ("string", "int", "long") or node.logical not in ("", "uuid"),
+            words(path)[:1] in ([word] for word in _OWN_IDS),
+            0 if is_identifier(path) else -distinct,
+        )
+
+    return wanted or min(scalars, key=rank)
+
+
+def key_candidate(source: DraftSource, profile: SampleProfile) -> str | None:
+    """An id that is never null and was not seen twice. With no records, one named like event_id."""
+    ids = [
+        node.path
+        for node, optional in _scalars(source.schema.root)
+        if is_identifier(node.path) and not (profile.nulls[node.path] if profile.records else optional)
+    ]
+    own = [path for path in ids if words(path)[0] in (*_OWN_IDS, "id")]
+    unique = (path for path in (*own, *ids) if path in profile.unique)
+    return next(unique if profile.records else iter(own), None)
+
+
+def _reason(violation: Violation) -> str:
+    """Only a message about the whole record is sure to quote no value."""
+    return f"{violation.rule} in {violation.field}" if violation.field else violation.message
+
+
+def _see(profile: SampleProfile, decoded: DecodedBatch, path: str) -> None:
+    texts = key_of(decoded.frame, [path]) if not profile.records else None
+    profile.nulls[path] += decoded.frame.select(column_at(path)).to_series().null_count()
+    if texts is not None:
+        profile.distinct[path] = texts.n_unique()
+        if profile.distinct[path] == len(texts):
+            profile.unique.add(path)
+
+
+def _key_fields(source: DraftSource, decoded: DecodedBatch) -> set[str]:
+    keys = [source.keys[at] for at in decoded.rows.tolist()]
+    formats = formats_of(keys[0], decoded.frame[0]) if keys and keys[0] else []
+    fitting = (one for one in formats if render(one, decoded.frame).to_list() == keys)
+    return {path for one in fitting for path in fields_of(one)}
+
+
+def _scalars(node: Type, optional: bool = False) -> Iterator[tuple[Type, bool]]:
+    """Those outside any array, map or union, each with whether it may be null."""
+    if node.kind == "optional":
+        yield from _scalars(node.inner, True)
+    elif node.kind not in ("record", "array", "map", "union", "recursion", "null"):
+        yield node, optional
+    for one in node.fields:
+        yield from _scalars(one.type, optional)
+
+
+def _personal(column: pl.Series, path: str) -> Iterator[str]:
+    if column.dtype == pl.Struct:
+        for inner in column.struct.unnest():
+            yield from _personal(inner, f"{path}.{inner.name}")
+    elif column.dtype == pl.List:
+        yield from _personal(column.explode(empty_as_null=False, keep_nulls=False), f"{path}[]")
+    elif holds_personal_values(column):
+        yield path

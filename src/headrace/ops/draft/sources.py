@@ -1,0 +1,113 @@
+"""The places that a draft can start from."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from headrace.config.settings import Environment
+from headrace.contracts.workspace import Workspace
+from headrace.core.errors import ConfigError
+from headrace.kafka import headers as h
+from headrace.kafka.cluster import Cluster
+from headrace.ops.check.live import recent
+from headrace.ops.draft.csv_inference import from_table
+from headrace.ops.draft.json_inference import schema_for
+from headrace.ops.draft.origin import DraftSource, json_batches
+from headrace.ops.publish import FileOptions, read_rows
+from headrace.ops.publish.json_file import ROOT, read_items
+from headrace.ops.publish.rows import format_of
+from headrace.ops.publish.source import SURVEY, TextFile, open_text_file
+from headrace.schemas.decoder import Decoder
+from headrace.schemas.envelope import FramingGroups, group_by_framing
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.registry import Registry
+
+
+def from_file(path: Path, stream: str, options: FileOptions, *, header: bool = False) -> DraftSource:
+    """An Avro schema, or records as `publish` takes them. Raises ConfigError.
+
+    `header` vouches that a table of text alone starts with the names of its columns.
+    """
+    if path.suffix.lower() in (".avsc", ".proto"):
+        return DraftSource(Workspace(Path()).schema(str(path)), file=path)
+    if not path.is_file():
+        raise ConfigError(f"{path} is read more than once, so it cannot be a pipe; save it as a file")
+    with open_text_file(path, options.codec, lambda _: None) as source:
+        form = format_of(source, options)
+        return (
+            from_table(source, stream, options, header)
+            if form == "csv"
+            else _from_json(source, stream, options, form)
+        )
+
+
+def from_subject(env: Environment, subject: str) -> DraftSource:
+    registry = Registry(env.registry)
+    if not (latest := registry.latest(subject)):
+        hint = "" if subject.endswith("-value") else f"; a topic's subject is usually {subject}-value"
+        raise ConfigError(f"the registry of {env.name} has no subject {subject}{hint}")
+    try:
+        return DraftSource(registry.schema(latest.id))
+    except UnknownSchema as error:
+        raise ConfigError(f"the subject {subject} cannot be used: {error}") from None
+
+
+def from_topic(env: Environment, topic: str, stream: str, count: int) -> DraftSource:
+    """Joins no consumer group, and writes nothing."""
+    messages, registry = recent(Cluster(env), topic, count), Registry(env.registry)
+    if not (filled := [one for one in messages if one.value() is not None]):
+        raise ConfigError(f"the topic {topic} is missing or has no records; try its subject, with --subject")
+    values, headers = [one.value() or b"" for one in filled], h.read_headers(filled)[0]
+    schemas = list(_writers(group_by_framing(values, headers), registry))
+    is_json = not schemas
+    readings = [
+        (schema, Decoder(schema, 0, registry.schema, always_json=is_json).decode(values, headers))
+        for schema in schemas or [schema_for(values, stream)]
+    ]
+    schema, decoded = min(readings, key=lambda one: (len(one[1].violations), len(one[1].unknown)))
+    notes = ["the topic has tombstones, which are quarantined unless the pipeline says `tombstones: pass`"]
+    keys = [one.key() for one in filled]
+    return DraftSource(
+        schema, [decoded], None, topic, keys, is_json, notes if len(filled) < len(messages) else []
+    )
+
+
+def _writers(batch: FramingGroups, registry: Registry) -> Iterator[RecordSchema]:
+    """The one that was used last comes first."""
+    for framing, _ in sorted(batch.framed, key=lambda group: -group[1][-1]):
+        with suppress(UnknownSchema):
+            yield registry.schema(framing.ref)
+
+
+def _from_json(source: TextFile, stream: str, options: FileOptions, form: str) -> DraftSource:
+    notes = []
+    if form == "json" and not options.items and (items := _wrapped(source)):
+        options, notes = (
+            replace(options, items=items),
+            [f"took the records at {items!r}; --items names others"],
+        )
+    lines = form == "jsonl" and not options.items
+    texts = (
+        source.lines(None)
+        if lines
+        else (text for _, text in read_items(source, options.items or ROOT, SURVEY))
+    )
+    schema = schema_for((text.encode() for text in texts), stream)
+    rows = read_rows(source.path, schema.columns, options, lambda _: None)
+    return DraftSource(schema, json_batches(schema, (row.value for row in rows if row.value)), notes=notes)
+
+
+def _wrapped(source: TextFile) -> str | None:
+    """The key of the longest list of objects, if the file is one object that has such a list."""
+    documents = read_items(source, ROOT, SURVEY)
+    _, text = next(documents, (0, ""))
+    if next(documents, None) or not text.startswith("{"):
+        return None
+    with suppress(ValueError, RecursionError):
+        lists = {key: one for key, one in json.loads(text).items() if isinstance(one, list) and len(one) > 1}
+        objects = [key for key, one in lists.items() if all(isinstance(item, dict) for item in one)]
+        return max(objects, key=lambda key: len(lists[key]), default=None)
+    return None

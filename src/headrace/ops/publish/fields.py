@@ -1,0 +1,208 @@
+"""Turns a column's cells into JSON values, by the one convention that the whole column allows.
+
+The fields that a file is read into, found by the names that people give them.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from headrace.ops.publish import literals
+from headrace.ops.publish.literals import ANY, read_number, split_currency, whole_number
+from headrace.ops.publish.source import FileOptions, TextFile
+
+encode = msgspec.json.Encoder(decimal_format="number").encode
+
+MISSING = frozenset({"", "null", "none", "na", "n/a", r"\n"})
+BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "falsch", "faux", "falso"), False),
+}
+
+
+@dataclass(frozen=True)
+class _CellType:
+    noun: str
+    read: Callable[[str], Mapping[str, Any]]
+    """A text's meaning under each convention that can read it."""
+    narrow: Callable[[Any], object] = lambda value: value
+    """The meaning as the field's type, or None."""
+    option: str = ""
+    """The option that names the convention."""
+
+
+class ColumnParser:
+    """Show it every cell with `survey`, call `settle`, and then ask for values."""
+
+    def __init__(self, name: str, dtype: pl.DataType, options: FileOptions) -> None:
+        self.name = name
+        self._kind = _kind(dtype, options)
+        option = self._kind.option if self._kind else ""
+        self._convention: str | None = getattr(options, option, None)
+        self._possible: set[str] | None = None
+        self._doubt: tuple[int, str] | None = None
+        self._misfit: tuple[int, str] | None = None
+        self._fitted = False
+        # An integer may count cents, so $12 is not 12 there.
+        self._takes_currency = dtype.is_numeric() and not dtype.is_integer()
+        self._currencies: set[str] = set()
+
+    @property
+    def is_text(self) -> bool:
+        return self._kind is None
+
+    def fits(self, cell: str) -> bool:
+        return bool(self._kind and cell.strip() and self._kind.read(cell.strip()))
+
+    def survey(self, line: int, cell: str) -> None:
+        if self._kind is None or (text := cell.strip()).lower() in MISSING:
+            return
+        if self._takes_currency:
+            text, currency = split_currency(text)
+            self._currencies.update(currency)
+        if not (readings := self._kind.read(text)):
+            self._misfit = self._misfit or (line, text)
+            return
+        self._fitted = True
+        if ANY not in readings:
+            self._possible = set(readings) if self._possible is None else self._possible & readings.keys()
+            if not self._doubt and len(set(readings.values())) > 1:
+                self._doubt = (line, text)
+
+    def settle(self, source: TextFile, notice: Callable[[str], None]) -> None:
+        """Raises ConfigError if a cell has two meanings and the others don't say which."""
+        if self._kind and self._misfit and not self._fitted:
+            line, text = self._misfit
+            if self._kind.option == "dates" and literals.SERIAL.fullmatch(text):
+                remedy = "If it counts days as a spreadsheet does, pass --dates serial."
+                raise source.error(line, f"{text!r} in {self.name!r} is not a date. {remedy}")
+            notice(f"Nothing in {self.name!r} is {self._kind.noun}; line {line} has {text[:60]!r}.")
+        if self._kind and self._doubt and not self._convention:
+            if not self._possible or len(self._possible) > 1:
+                raise source.error(self._doubt[0], self._question(self._kind, self._doubt[1]))
+            (self._convention,) = self._possible
+
+    def value(self, cell: str) -> object:
+        """A cell that doesn't fit stays the text that it is, for the gate to quarantine."""
+        if self._kind is None:
+            return cell or None
+        if (text := cell.strip()).lower() in MISSING:
+            return None
+        if len(self._currencies) == 1:
+            text, _ = split_currency(text)
+        for convention, meaning in self._kind.read(text).items():
+            if convention == ANY or self._convention in (None, convention):
+                return cell if (value := self._kind.narrow(meaning)) is None else value
+        return cell
+
+    def _question(self, kind: _CellType, text: str) -> str:
+        ways = [f"--{kind.option} {key!r} for {meaning}" for key, meaning in kind.read(text).items()]
+        cause = "nothing in the column settles it" if self._possible else "the column mixes spellings"
+        return f"{text!r} in {self.name!r} is ambiguous, and {cause}. Pass {', or '.join(ways)}."
+
+
+def _kind(dtype: pl.DataType, options: FileOptions) -> _CellType | None:
+    if dtype.is_integer():
+        return _CellType("a number", read_number, whole_number, "decimal")
+    if dtype.is_numeric():
+        return _CellType("a number", read_number, option="decimal")
+    if dtype.is_temporal():
+        return _temporal(dtype, options)
+    if dtype.is_nested():
+        return _CellType("JSON", _read_json)
+    return _CellType("true or false", _read_boolean) if dtype == pl.Boolean else None
+
+
+def _temporal(dtype: pl.DataType, options: FileOptions) -> _CellType:
+    if dtype == pl.Time:
+        return _CellType("a time", literals.read_time)
+    spelled = (
+        literals.read_instant if isinstance(dtype, pl.Datetime) and dtype.time_zone else literals.read_moment
+    )
+    read = (
+        (lambda text: literals.read_serial(text) or spelled(text)) if options.dates == "serial" else spelled
+    )
+    return _CellType("a date", read, literals.whole_day if dtype == pl.Date else str, "dates")
+
+
+def _read_boolean(text: str) -> dict[str, bool]:
+    return {ANY: BOOLEANS[text.lower()]} if text.lower() in BOOLEANS else {}
+
+
+def _read_json(text: str) -> dict[str, msgspec.Raw]:
+    try:
+        return {ANY: msgspec.json.decode(text, type=msgspec.Raw)}
+    except (ValueError, RecursionError):
+        return {}
+
+
+FieldPath = tuple[str, ...]
+MOST_NAMES = 20
+
+
+@lru_cache(maxsize=1024)
+def normalized_name(name: str) -> str:
+    """The same for `Total Amount`, `total_amount` and `totalAmount`."""
+    return re.sub(r"[\s_.\-\ufeff\u200b]", "", name).casefold()
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:60]) for name in names]
+    return ", ".join(shown[:MOST_NAMES]) + (" and more" if len(shown) > MOST_NAMES else "")
+
+
+class SchemaFields:
+    """The schema's fields, and what the user said about the file and should hear about it."""
+
+    def __init__(
+        self,
+        columns: pl.Schema,
+        required: Collection[str],
+        options: FileOptions,
+        notice: Callable[[str], None],
+        aliases: Mapping[str, str] = {},
+    ) -> None:
+        self.names = columns.names()
+        self.required = [name for name in self.names if name in required]
+        self.options = options
+        self.notice = notice
+        self.dtypes = dict(_fields(columns.items()))
+        self._by_loose_name: dict[str, list[FieldPath]] = {}
+        for path in self.dtypes:
+            self._by_loose_name.setdefault(normalized_name("".join(path)), []).append(path)
+        for alias, name in aliases.items():
+            self._by_loose_name.setdefault(normalized_name(alias), [(name,)])
+
+    def candidates(self, name: str) -> list[FieldPath]:
+        """The fields that a name may mean; only one, if it is that field's very name."""
+        paths = self._by_loose_name.get(normalized_name(name), [])
+        return [path for path in paths if ".".join(path) == name.strip()] or paths
+
+    def field(self, key: str) -> str | None:
+        """The top-level field that a JSON key means."""
+        paths = [path for path in self.candidates(key) if len(path) == 1]
+        return paths[0][0] if len(paths) == 1 else None
+
+    def column(self, name: str, path: FieldPath) -> ColumnParser:
+        return ColumnParser(name, self.dtypes.get(path, pl.String()), self.options)
+
+    def compare(self, present: Collection[str], unknown: Collection[str]) -> None:
+        """Tells the user where the file's names and the schema's differ."""
+        if unknown:
+            self.notice(f"Not in the schema, and sent along for the contract to judge: {listed(unknown)}.")
+        if absent := [name for name in self.names if name not in present]:
+            self.notice(f"In the schema, but not in the file: {listed(absent)}.")
+
+
+def _fields(
+    fields: Iterable[tuple[str, pl.DataType]], parent: FieldPath = ()
+) -> Iterator[tuple[FieldPath, pl.DataType]]:
+    for name, dtype in fields:
+        yield (*parent, name), dtype
+        if isinstance(dtype, pl.Struct):
+            yield from _fields(pl.Schema(dtype.to_schema()).items(), (*parent, name))

@@ -1,0 +1,155 @@
+"""Numbers as people write them.
+
+Dates and times as people write them, turned into ISO 8601. Nothing missing from a date is filled in.
+"""
+
+import re
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from functools import lru_cache
+
+from dateutil.parser import parserinfo
+
+_SIGNS = str.maketrans("\u2212\u2013\uff0d\u00a0\u202f\u2009\u2019\uff0e\uff0c", "---   '.,")
+_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_CURRENCY = re.compile(r"^([-+(]?)([$€£¥₹])\s?|\s?([$€£¥₹])$")
+# From here on a spreadsheet rounds a whole number to a form such as 1.23E+11.
+_ROUNDED = 10**11
+
+
+def _pattern(point: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"(?!0)\d{{1,3}}(?P<group>[{thousands} '])(?:\d{{3}}(?P=group))*\d{{3}}"
+    lakhs = rf"(?!0)\d\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
+    return re.compile(
+        rf"(?P<sign>[+-]?)(?=[{point}]?\d)(?P<whole>\d*|{grouped}|{lakhs})"
+        rf"(?:[{point}](?P<fraction>\d*))?(?P<exponent>[eE][+-]?\d{{1,3}})?"
+    )
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def read_number(text: str) -> dict[str, Decimal]:
+    """What the text means under each decimal mark that can read it."""
+    if not text.isascii():
+        text = text.translate(_SIGNS)
+    if text.endswith((")", "-")) and (negative := _NEGATIVE.fullmatch(text)):
+        text = "-" + (negative[1] or negative[2])
+    return {mark: _value(match) for mark, form in _PATTERNS.items() if (match := form.fullmatch(text))}
+
+
+def split_currency(text: str) -> tuple[str, str]:
+    """The amount, and its currency sign if it has one."""
+    if match := _CURRENCY.search(text):
+        return (match[1] or "") + text[: match.start()] + text[match.end() :], match[2] or match[3]
+    return text, ""
+
+
+def _value(match: re.Match[str]) -> Decimal:
+    sign, whole, _, fraction, exponent = match.groups("")
+    digits = whole if whole.isdecimal() else re.sub(r"\D", "", whole)
+    return Decimal(f"{sign}{digits}.{fraction}{exponent}")
+
+
+def whole_number(number: Decimal) -> int | None:
+    """None if the number has a fraction, or an exponent that may stand for lost digits."""
+    if number.adjusted() > 40 or number != int(number):
+        return None
+    rounded = abs(int(number)) >= _ROUNDED and int(number.as_tuple().exponent) > 0
+    return None if rounded else int(number)
+
+
+ANY = "any"
+"""Stands for the order of a date that can be read in one way only."""
+SERIAL = re.compile(r"\d{5}([.,]\d+)?")
+
+_NAMES = parserinfo()
+_CLOCK = (
+    r"(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?|(?=\s*[ap]\.?m))"
+    r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*(?P<utc>Z|UTC|GMT)?\s*(?:(?P<hours>[+-]\d\d?):?(?P<minutes>\d\d)?)?"
+)
+_TIME = re.compile(_CLOCK, re.IGNORECASE | re.ASCII)
+_MOMENT = re.compile(rf"(?P<day>.+?)(?:T|,? at |,? +){_CLOCK}", re.IGNORECASE | re.ASCII)
+_COMPACT = re.compile(r"((?:19|2\d)\d\d)(\d\d)(\d\d)")
+_EPOCH = re.compile(r"(\d{10})(\d{3}|\d{6}|\d{9})?", re.ASCII)
+_LONGEST = 80
+
+
+def read_moment(text: str) -> dict[str, str]:
+    """The date and time under each order of day, month and year that can read the text."""
+    if len(text) > _LONGEST:
+        return {}
+    text = " ".join(text.split())
+    match = _MOMENT.fullmatch(text)
+    day, clock = (match["day"], _clock(match)) if match else (text, "00:00:00")
+    return {order: f"{iso}T{clock}" for order, iso in _days(day).items()} if clock else {}
+
+
+def read_instant(text: str) -> dict[str, str]:
+    """As `read_moment`, and also Unix time, whose unit shows in its length."""
+    if not (match := _EPOCH.fullmatch(text)):
+        return read_moment(text)
+    seconds = datetime.fromtimestamp(int(match[1]), UTC)
+    return {ANY: f"{seconds:%Y-%m-%dT%H:%M:%S}{'.' + match[2] if match[2] else ''}Z"}
+
+
+def read_serial(text: str) -> dict[str, str]:
+    """A spreadsheet's count of days, to the second."""
+    if not SERIAL.fullmatch(text):
+        return {}
+    seconds = round(float(text.replace(",", ".")) * 86400)
+    return {ANY: (datetime(1899, 12, 30) + timedelta(seconds=seconds)).isoformat()}
+
+
+def read_time(text: str) -> dict[str, str]:
+    match = len(text) <= _LONGEST and _TIME.fullmatch(" ".join(text.split()))
+    return {ANY: clock} if match and (clock := _clock(match)) else {}
+
+
+def whole_day(moment: str) -> str | None:
+    """None if dropping the time would lose something."""
+    return moment[:10] if re.fullmatch(r"T00:00:00(\.0+)?Z?", moment[10:]) else None
+
+
+def _clock(match: re.Match[str]) -> str | None:
+    hour, minute, second = int(match["hour"]), match["minute"] or "00", match["second"] or "00"
+    if hour > (12 if match["half"] else 23) or minute > "59" or second > "59":
+        return None
+    if match["half"]:
+        hour = hour % 12 + (12 if match["half"] in "pP" else 0)
+    fraction = f".{match['fraction']}" if match["fraction"] else ""
+    return f"{hour:02}:{minute}:{second}{fraction}{_zone(match)}"
+
+
+def _zone(match: re.Match[str]) -> str:
+    if hours := match["hours"]:
+        return f"{hours.zfill(3)}:{match['minutes'] or '00'}"
+    return "Z" if match["utc"] else ""
+
+
+@lru_cache(maxsize=4096)
+def _days(text: str) -> dict[str, str]:
+    compact = _COMPACT.fullmatch(text)
+    words = compact.groups() if compact else re.split(r"[ ,./-]+", text.removesuffix("."))
+    parts = [re.sub(r"(?<=\d)(st|nd|rd|th)$", "", word) for word in words if _NAMES.weekday(word) is None]
+    if len(parts) != 3:
+        return {}
+    days = {order: iso for order in _orders(parts) if (iso := _day(**dict(zip(order, parts, strict=True))))}
+    plain = len(parts[0]) == 4 or any(map(_NAMES.month, parts))
+    return dict.fromkeys([ANY], *days.values()) if plain and len(days) == 1 else days
+
+
+def _orders(parts: list[str]) -> tuple[str, ...]:
+    # Spreadsheets write 31-Jan-24 with the day first.
+    year_first = len(parts[0]) == 4 or (len(parts[2]) == 2 and parts[1].isdecimal())
+    return ("dmy", "mdy", "ymd") if year_first else ("dmy", "mdy")
+
+
+def _day(d: str, m: str, y: str) -> str | None:
+    if not (d + y).isdecimal() or len(y) not in (2, 4) or len(d) > 2:
+        return None
+    try:
+        year = int(y) if len(y) == 4 else datetime.strptime(y, "%y").year
+        return date(year, _NAMES.month(m) or int(m), int(d)).isoformat()
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,162 @@
+"""What a user can say about a file that does not say it itself.
+
+A file as text that can be read more than once.
+"""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from headrace.core.errors import ConfigError
+
+_CHOICES = {
+    "format": ("csv", "json", "jsonl"),
+    "dates": ("dmy", "mdy", "ymd", "serial"),
+    "decimal": (".", ","),
+}
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """The options of `publish` with the same names. None leaves the matter to the file."""
+
+    format: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    dates: str | None = None
+    decimal: str | None = None
+    items: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ConfigError(f"--{name} takes {' or '.join(map(repr, choices))}, not {value!r}.")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ConfigError(
+                f"--separator takes one character, such as ';', or 'tab', not {self.separator!r}."
+            )
+        try:
+            "".encode(self.codec)
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f"--encoding takes a text encoding, such as cp1252 or utf-16, not {self.encoding!r}."
+            ) from None
+
+    @property
+    def delimiter(self) -> str | None:
+        return "\t" if self.separator in ("tab", r"\t") else self.separator
+
+    @property
+    def codec(self) -> str:
+        return self.encoding or "utf-8-sig"
+
+
+LONGEST = 16_000_000
+"""Characters in one record. The limit keeps memory constant when a quote or a bracket is never closed."""
+TOO_LONG = f"this record is longer than {LONGEST:,} characters, which is the limit."
+
+# A pass's part of the whole work, in sizes of the file.
+ProgressSpan = tuple[float, float]
+SURVEY: ProgressSpan = (0, 1)
+SENDING: ProgressSpan = (1, 2)
+
+_PIECE = 1 << 16
+_BINARY = {
+    b"PK\x03\x04": "a spreadsheet or a ZIP archive",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"\x1f\x8b": "a gzip archive",
+    b"Obj\x01": "an Avro file",
+}
+
+
+class FileRow(NamedTuple):
+    """One record as JSON, and the line where it starts in the file."""
+
+    line: int
+    value: bytes
+
+
+class TextFile:
+    """Holds one position in the file, so passes must follow one another."""
+
+    def __init__(self, path: Path, file: BinaryIO, codec: str, progress: Callable[[int], None]) -> None:
+        self.path = path
+        self._size = file.seek(0, io.SEEK_END)
+        self._progress = progress
+        self._codec = codec
+        self._text = io.TextIOWrapper(file, codec, newline="")
+        self._refuse_binary(file)
+
+    def error(self, line: int, message: str) -> ConfigError:
+        return ConfigError(f"{self.path}:{line}: {message}")
+
+    def head(self, count: int) -> list[str]:
+        """The first lines; fewer if they are very long."""
+        lines, size = [], 0
+        for line in islice(self.lines(None), count):
+            lines.append(line)
+            if (size := size + len(line)) > 16 * _PIECE:
+                break
+        return lines
+
+    def lines(self, span: ProgressSpan | None) -> Iterator[str]:
+        """Whole lines with their ends, without the byte-order marks that joining files leaves."""
+        for number, line in enumerate(self.pieces(span, LONGEST + 1), 1):
+            if len(line) > LONGEST:
+                raise self.error(number, TOO_LONG)
+            yield line.removeprefix("\ufeff")
+
+    def pieces(self, span: ProgressSpan | None, size: int = _PIECE) -> Iterator[str]:
+        """The text from its start, cut at line ends and after `size` characters."""
+        self._text.seek(0)
+        line, unreported = 1, 0
+        while piece := self._read(size, line):
+            yield piece
+            line += piece[-1] in "\r\n"
+            if (unreported := unreported + len(piece)) >= _PIECE:
+                unreported = 0
+                self._report(span, self._text.buffer.tell())
+        self._report(span, self._size)
+
+    def _report(self, span: ProgressSpan | None, position: int) -> None:
+        if span:
+            self._progress(int(span[0] * self._size + (span[1] - span[0]) * position))
+
+    def _read(self, size: int, line: int) -> str:
+        remedy = "Save it as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16."
+        encoding = self._codec.upper().removesuffix("-SIG")
+        try:
+            return self._text.readline(size)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            byte = error.object[error.start]
+            raise self.error(line, f"the file is not {encoding} (byte 0x{byte:02X}). {remedy}") from None
+        except UnicodeError as error:
+            raise self.error(line, f"the file is not {encoding} ({error}). {remedy}") from None
+
+    def _refuse_binary(self, file: BinaryIO) -> None:
+        file.seek(0)
+        start = file.read(4)
+        for magic, kind in _BINARY.items():
+            if start.startswith(magic):
+                raise ConfigError(f"{self.path} is {kind}, not text. Save its data as CSV, and publish that.")
+
+
+@contextmanager
+def open_text_file(path: Path, codec: str, progress: Callable[[int], None]) -> Iterator[TextFile]:
+    """Copies a pipe to a temporary file first."""
+    with ExitStack() as stack:
+        try:
+            file: BinaryIO = stack.enter_context(path.open("rb"))
+            if not file.seekable():
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        yield TextFile(path, file, codec, progress)

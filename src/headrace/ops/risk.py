@@ -1,0 +1,40 @@
+"""A change's risk, from its files and its day alone, so that whoever verifies it finds the same."""
+
+from datetime import UTC, date, datetime
+from functools import lru_cache
+
+from headrace.config.documents import parse_document
+from headrace.contracts.overrides import OverrideAllowance, allowances
+from headrace.core.errors import ConfigError
+from headrace.governance.events import Files, Risk
+from headrace.governance.files import checked_out
+from headrace.governance.policy import POLICY
+from headrace.governance.resources import affected, changes_between, contract_of, resources_of
+from headrace.ops.check import check
+
+_Frozen = frozenset[tuple[str, str]]
+
+
+def assess_risk(before: Files, after: Files, time: int) -> dict[str, Risk]:
+    """By resource. Whatever `check` refuses, or cannot judge, is high. Runs no code of the files'."""
+    day = datetime.fromtimestamp(time / 1_000, UTC).date()
+    return dict(_assess(frozenset(before.items()), frozenset(after.items()), day))
+
+
+@lru_cache(maxsize=256)
+def _assess(old: _Frozen, new: _Frozen, day: date) -> dict[str, Risk]:
+    before, after = dict(old), dict(new)
+    touched, running = affected(before, changes_between(before, after)), resources_of(before)
+    try:
+        with checked_out(before) as base, checked_out(after) as candidate:
+            report = check(candidate, base.root, today=day)
+        high = {POLICY, *(f"{one.kind}/{one.name}" for one in report.changes if one.risk == "high")}
+        high |= {name for name, files in touched.items() if _grants(files) != _grants(running.get(name, {}))}
+    except ConfigError:
+        return dict.fromkeys(touched, "high")
+    return {name: "low" if report.ok and name not in high else "high" for name in touched}
+
+
+def _grants(files: Files) -> list[OverrideAllowance]:
+    """Who may override what changes no verdict, but hands out the power to."""
+    return [one for path, text in contract_of(files) for one in allowances(parse_document(text, path))]

@@ -1,5 +1,0 @@
-"""What became of a key's records."""
-
-from headrace.ops.trace.fates import trace
-
-__all__ = ["trace"]

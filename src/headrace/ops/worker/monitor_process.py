@@ -1,0 +1,34 @@
+"""The monitor's process."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from headrace.core.jobs import run_child
+
+
+async def _serve(orphaned: threading.Event, root: Path, env: Any, directory: Path) -> None:
+    from headrace.catalog.catalog import Catalog
+    from headrace.contracts.workspace import Workspace
+    from headrace.kafka.cluster import Cluster
+    from headrace.ops.monitor.app import monitor_app
+    from headrace.ops.monitor.watch import stream_monitors
+
+    catalog = Catalog(Cluster(env))
+    ledgers = {
+        catalog.get(watch.name).topics.ledger: watch for watch in stream_monitors(Workspace(root), env)
+    }
+    app = monitor_app(ledgers, env, directory)
+    await app.start()
+    while not orphaned.is_set():
+        if app.crash_reason:
+            raise app.crash_reason
+        await asyncio.sleep(0.5)
+    with suppress(Exception):  # Leaving the group only spares the next monitor a wait.
+        await app.stop()
+
+
+if __name__ == "__main__":
+    run_child(_serve)

@@ -1,0 +1,77 @@
+"""The schemas that producers write with: looking them up, and sharing them with consumers."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from uuid import UUID
+
+from headrace.catalog.manifest import Manifest
+from headrace.core.errors import Blocked, Refused
+from headrace.kafka.records import OutputRecord
+from headrace.pipelines.processor.batch import RecordBatch
+from headrace.schemas.envelope import group_by_framing
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.registry import Registry
+
+#: Junk can name a new schema id in every record. A batch must not take so long that its worker is given up.
+MOST_LOOKUPS = 100
+_SLOWED = (
+    "records name ever new schema ids, and each costs a request to the registry. A producer probably "
+    "sends Avro with no framing: find it in quarantine, under unknown_schema"
+)
+
+
+class TooManySchemas(Exception):
+    """Judge only the batch's `manageable` records."""
+
+
+class WriterSchemas:
+    def __init__(self, registry: Registry, manifest: Manifest) -> None:
+        self._registry, self._ours = registry, manifest.own_subjects
+        #: By subject.
+        self._shared: dict[str, set[int | UUID]] = {}
+        self._own_id, self._asked = manifest.schema_id, 0
+        #: When the batch in hand had been read, and whether it is about to be judged again in part.
+        self._read, self._again = time.monotonic(), False
+
+    def begin_batch(self) -> None:
+        self._read = self._read if self._again else time.monotonic()
+        self._asked, self._again = 0, False
+
+    def lookup(self, ref: int | UUID) -> RecordSchema:
+        """No record is refused on an answer that is older than its batch."""
+        if known := self._registry.cached(ref, self._read):
+            return known
+        self._asked += 1
+        if self._asked > MOST_LOOKUPS:
+            raise TooManySchemas(_SLOWED)
+        try:
+            return self._registry.schema(ref, self._read)
+        except UnknownSchema:
+            with suppress(UnknownSchema):  # The registry tells its highest id only along with a known schema.
+                self._registry.schema(self._own_id, self._read)
+            raise
+
+    def manageable(self, batch: RecordBatch) -> int:
+        """How many of the batch's first records name few enough schemas."""
+        self._again = True
+        groups = group_by_framing([value or b"" for value in batch.values], batch.headers).framed
+        return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
+
+    def share(
+        self, manifest: Manifest, used: frozenset[int | UUID], accepted: Sequence[OutputRecord]
+    ) -> None:
+        """Stock consumers look a record's schema up under the subject of the topic that they read."""
+        subject = f"{manifest.topics.validated}-value"
+        shared = self._shared.setdefault(subject, {manifest.schema_id})
+        if subject in self._ours and used - shared:
+            groups = group_by_framing(
+                [one[0] or b"" for one in accepted], [one[4] for one in accepted]
+            ).framed
+            for ref in used.intersection(framing.ref for framing, _ in groups) - shared:
+                try:
+                    self._registry.adopt(subject, ref)
+                except Refused as error:
+                    raise Blocked(f"{error} Set the compatibility of {subject} to NONE.") from None
+                shared.add(ref)

@@ -1,0 +1,185 @@
+"""A batch of consumed records, as parallel lists.
+
+How much memory it takes to process records, estimated from their size and schemas before decoding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
+from numpy.typing import NDArray
+
+from headrace.core.clock import now_ms
+from headrace.kafka.headers import Headers, read_headers
+from headrace.kafka.records import OFFSET_BITS, Partition, record_bytes
+
+if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars to load.
+    from headrace.schemas.format import RecordSchema
+    from headrace.schemas.model.types import Type
+
+
+@dataclass
+class RecordBatch:
+    topics: list[str]
+    partitions: list[int]
+    offsets: list[int]
+    keys: list[bytes | None]
+    values: list[bytes | None]
+    headers: list[Headers | None]
+    timestamps: list[int]
+    #: True where the broker set the timestamp, and not a producer.
+    stamped: NDArray[np.bool_]
+    #: When the batch was read.
+    time: int
+    #: Positions whose headers the client cannot hand over: a header's name is not UTF-8.
+    unreadable: list[int] = field(default_factory=list)
+    #: The partitions whose end was reached, after any records of theirs in the batch.
+    ended: frozenset[Partition] = frozenset()
+    #: Only if the batch before it has not committed yet, and may never: the offsets that are committed.
+    ahead: Mapping[Partition, int] | None = None
+    #: The bytes that the plan may use for it, outputs included.
+    memory: int = 2**27
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @classmethod
+    def of(cls, messages: list[Message]) -> Self:
+        stamps = np.fromiter(chain.from_iterable(map(Message.timestamp, messages)), np.int64)
+        headers, unreadable = read_headers(messages)
+        return cls(
+            topics=list(map(Message.topic, messages)),  # type: ignore[arg-type]
+            partitions=list(map(Message.partition, messages)),  # type: ignore[arg-type]
+            offsets=list(map(Message.offset, messages)),  # type: ignore[arg-type]
+            keys=list(map(Message.key, messages)),
+            values=list(map(Message.value, messages)),
+            headers=headers,
+            timestamps=stamps[1::2].tolist(),
+            stamped=stamps[::2] == TIMESTAMP_LOG_APPEND_TIME,
+            time=now_ms(),
+            unreadable=unreadable,
+        )
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes of its keys, values and headers."""
+        headers = chain.from_iterable(chain.from_iterable(filter(None, self.headers)))
+        return sum(map(len, filter(None, chain(self.keys, self.values, headers))))
+
+    @cached_property
+    def stamps(self) -> NDArray[np.int64]:
+        return np.fromiter(self.timestamps, np.int64, len(self))
+
+    @cached_property
+    def numbers(self) -> NDArray[np.int64]:
+        """Of the partitions."""
+        return np.fromiter(self.partitions, np.int64, len(self))
+
+    @property
+    def arrivals(self) -> NDArray[np.int64]:
+        """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
+        times = self.stamps
+        return np.where(self.stamped | ((times > 0) & (times <= self.time)), times, self.time)
+
+    @property
+    def origins(self) -> NDArray[np.int64]:
+        """Each record's partition and offset, as one number."""
+        origins = np.fromiter(self.offsets, np.int64, len(self))
+        origins |= self.numbers << OFFSET_BITS
+        return origins
+
+    def only(self, positions: Sequence[int]) -> Self:
+        """The records at these positions, in that order."""
+        lists = ("topics", "partitions", "offsets", "keys", "values", "headers", "timestamps")
+        chosen: Any = {name: list(map(getattr(self, name).__getitem__, positions)) for name in lists}
+        unreadable = [new for new, old in enumerate(positions) if old in self.unreadable]
+        return replace(self, **chosen, stamped=self.stamped[list(positions)], unreadable=unreadable)
+
+    def source(self, position: int) -> str:
+        return f"{self.topics[position]}:{self.partitions[position]}:{self.offsets[position]}"
+
+
+Ref = TypeVar("Ref")
+
+#: A record's Python objects, headers and state, and its entry in the producer's queue.
+_RECORD_BYTES = 800
+#: Each of its fields may also break a rule.
+_VIOLATION_BYTES = 40
+#: Copies of each byte: as read, as decoded, as hashed, and in the producer's queue.
+_COPIES = 8
+#: One value in a column, and one that is decoded to a Python object first.
+_COLUMN_BYTES, _OBJECT_BYTES = 32, 128
+#: The estimates are generous, and cutting a little off a batch would cost a whole transaction.
+_TOLERANCE = 1.3
+_LEAST_ENCODED = {"null": 0, "float": 4, "double": 8}
+
+
+class FootprintUnderestimated(Exception):
+    """A schema was met that takes more memory than the batch was sized for. Size the batch again."""
+
+
+class MemoryFootprint:
+    """An upper estimate for the costliest schema seen so far."""
+
+    def __init__(self, *schemas: RecordSchema) -> None:
+        self.per_record, self.per_byte = _RECORD_BYTES, _COPIES
+        for schema in schemas:
+            self._include(schema)
+
+    def of(self, records: int, size: float) -> int:
+        return int(records * self.per_record + size * self.per_byte)
+
+    def fitting(self, batch: RecordBatch, memory: int) -> int:
+        """How many of the batch's first records can be processed in that much memory. It may be none."""
+        if self.of(len(batch), batch.size) <= memory * _TOLERANCE:
+            return len(batch)
+        sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, batch.headers), np.int64, len(batch))
+        return int(np.searchsorted(np.cumsum(sizes * self.per_byte + self.per_record), memory, side="right"))
+
+    def watching(self, lookup: Callable[[Ref], RecordSchema]) -> Callable[[Ref], RecordSchema]:
+        """As `lookup`, but it raises Underestimated, once, for a writer's schema that is far costlier."""
+
+        def watched(ref: Ref) -> RecordSchema:
+            per_record, per_byte = self.per_record, self.per_byte
+            self._include(schema := lookup(ref))
+            if self.per_record > 1.5 * per_record or self.per_byte > 1.5 * per_byte:
+                raise FootprintUnderestimated
+            return schema
+
+        return watched
+
+    def _include(self, schema: RecordSchema) -> None:
+        """Items expand the most: one of a single byte still has a place in each of its columns."""
+        nodes = list(schema.root.walk())
+        value = _OBJECT_BYTES if any(one.kind in ("union", "recursion") for one in nodes) else _COLUMN_BYTES
+        items = [one.inner for one in nodes if one.kind in ("array", "map", "recursion")]
+        expansion = max((_decoded(one, value) // max(1, _least_encoded(one)) for one in items), default=0)
+        self.per_record = max(
+            self.per_record, _RECORD_BYTES + _decoded(schema.root, value + _VIOLATION_BYTES)
+        )
+        self.per_byte = max(self.per_byte, _COPIES + expansion)
+
+
+def _decoded(node: Type, value_bytes: int) -> int:
+    """The bytes of one value, without the items of its arrays and maps."""
+    return sum(value_bytes + max(map(len, one.symbols), default=0) for one in _columns(node))
+
+
+def _columns(node: Type) -> Iterator[Type]:
+    if node.kind not in ("null", "optional"):
+        yield node
+    if node.kind not in ("array", "map"):
+        for child in (*node.members, *(field.type for field in node.fields)):
+            yield from _columns(child)
+
+
+def _least_encoded(node: Type) -> int:
+    if node.kind == "record":
+        return sum(_least_encoded(field.type) for field in node.fields)
+    return node.size if node.kind == "fixed" else _LEAST_ENCODED.get(node.kind, 1)

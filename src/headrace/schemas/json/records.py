@@ -1,0 +1,315 @@
+"""Which branches of a union a plain JSON value may belong to, best first.
+
+Plain JSON objects, checked against a schema and turned into its decoded values.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, tzinfo
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from headrace.schemas.json.scalars import scalar_converter, too_fine
+from headrace.schemas.model.columns import branch_columns
+from headrace.schemas.model.json_data import looks_personal, shown, to_json
+from headrace.schemas.model.types import (
+    NO_DEFAULT,
+    UNKNOWN_KEYS,
+    Field,
+    FieldError,
+    Type,
+    child_path,
+    deferred,
+    unrolled,
+    within,
+)
+from headrace.schemas.model.violations import Violation
+
+_TIMES = ("date", "time", "timestamp", "local-timestamp")
+_PREFERRED: dict[type, tuple[str, ...]] = {
+    bool: ("boolean",),
+    int: ("int", "long", "decimal", *_TIMES, "double", "float", "string"),
+    Decimal: ("decimal", "double", "float", "int", "long", *_TIMES),
+    str: ("enum", "uuid", *_TIMES, "string", "decimal", "int", "long", "double", "float", "fixed", "bytes"),
+    list: ("array",),
+    dict: ("record", "map"),
+}
+
+
+def candidates(union: Type) -> dict[type, list[int]]:
+    """Indices of branches, by the Python type of the JSON value."""
+    sorts = [branch.meaning or branch.kind for branch in map(unrolled, union.members)]
+    return {
+        json_type: [index for wanted in preferred for index, sort in enumerate(sorts) if sort == wanted]
+        for json_type, preferred in _PREFERRED.items()
+    }
+
+
+def wrappers(union: Type) -> dict[str, int]:
+    """The keys by which Avro's own JSON names a branch, but for those that plain JSON could mean as data."""
+    branches = [unrolled(branch) for branch in union.members]
+    if any(branch.kind == "map" for branch in branches):
+        return {}
+    fields = {field.name for branch in branches for field in branch.fields}
+    keys = {branch.name or branch.kind: index for index, branch in branch_columns(union).values()}
+    return {key: index for key, index in keys.items() if key not in fields}
+
+
+def unwrapped(value: Any, keys: dict[str, int]) -> tuple[int, Any] | None:
+    if type(value) is dict and len(value) == 1:
+        [(key, inner)] = value.items()
+        if key in keys and inner is not None:
+            return keys[key], inner
+    return None
+
+
+class Secrecy:
+    """What a message may not quote of a JSON record."""
+
+    def __init__(self, personal: Collection[str]) -> None:
+        self._personal = personal
+        #: A value that does not fit its field may have been meant for any other, as when columns shift.
+        self.hides_misfits = bool(personal)
+
+    def hides_keys(self, record: Type) -> bool:
+        """The whole record has no path of its own, and is personal when all its fields are."""
+        if not record.path:
+            return all(field.type.path in self._personal for field in record.fields)
+        return any(within(record.path, path) for path in self._personal)
+
+
+_KEY_LENGTH = 100
+_HIDDEN_KEY = "*"
+#: The most fields in all the items at one path of a record: a mere `{}` stands for all of its own.
+_MOST_FIELDS = 2_000_000
+
+
+class ConversionNotes:
+    """What was found in one record: the first violation of each rule and field, and unknown paths."""
+
+    __slots__ = ("cut", "tried", "unknown", "violations")
+
+    def __init__(self, tried: dict[tuple[int, Type], Any] | None = None) -> None:
+        self.violations: dict[tuple[str, str], Violation] = {}
+        #: Each unknown path, and how a message may name it.
+        self.unknown: dict[str, str] = {}
+        #: The path and text of each time that is finer than its field's unit.
+        self.cut: list[tuple[str, str]] = []
+        #: The branch found for each value of a union. Without it, nested unions would take exponential time.
+        #: Under the id 0, how many fields the items of a collection have had so far.
+        self.tried = {} if tried is None else tried
+
+    def add(self, rule: str, path: str, message: str) -> None:
+        self.violations.setdefault((rule, path), Violation(rule, path, message))
+
+    def merge(self, other: "ConversionNotes") -> None:
+        self.violations = other.violations | self.violations
+        self.unknown |= other.unknown
+        self.cut += other.cut
+
+
+_Convert = Callable[[Any, ConversionNotes], Any]
+
+
+class JsonConverter:
+    def __init__(
+        self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], *, keep: bool = False
+    ) -> None:
+        """With `keep`, a record holds the keys that its type lacks, under `UNKNOWN_KEYS`.
+
+        The notes then hold the times that were cut, too.
+        """
+        self._keep = keep
+        self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
+        self._secrecy = Secrecy(personal)
+        self._records: dict[Type, _Convert] = {}
+        #: Gives the decoded record, with None for each field that does not fit.
+        self.convert = self.compile(reader)
+
+    def compile(self, node: Type) -> _Convert:
+        match node.kind:
+            case "record":
+                self._records[node] = self._record(node)
+                return self._records[node]
+            case "recursion":
+                return _recursion(node, deferred(lambda: self._records[node.inner]), self._secrecy)
+            case "optional":
+                return self._optional(node)
+            case "union":
+                return self._union(node)
+            case "array" | "map":
+                return self._collection(node)
+        return self._scalar(node)
+
+    def _misfit(self, node: Type) -> Callable[[Any, ConversionNotes, str], None]:
+        hidden = self._secrecy.hides_misfits
+
+        def note(value: Any, notes: ConversionNotes, reason: str) -> None:
+            if value is None:
+                if not node.nullable:
+                    notes.add("required", node.path, "is null, which the schema does not allow")
+            else:
+                rule = "enum" if node.kind == "enum" else "type"
+                notes.add(rule, node.path, f"{'the value' if hidden else shown(value)} {reason}")
+
+        return note
+
+    def _scalar(self, node: Type) -> _Convert:
+        zone = self._zones.get(node.path, self._zones.get(node.path.rstrip("[]{}"), UTC))
+        scalar, misfit = scalar_converter(node, zone), self._misfit(node)
+
+        def convert(value: Any, notes: ConversionNotes) -> Any:
+            try:
+                return scalar(value)
+            except FieldError as reason:
+                return misfit(value, notes, str(reason))
+
+        if not (self._keep and node.ticks > 1):
+            return convert
+        is_cut = too_fine(node).search
+
+        def convert_time(value: Any, notes: ConversionNotes) -> Any:
+            if type(value) is str and is_cut(value):
+                notes.cut.append((node.path, value))
+            return convert(value, notes)
+
+        return convert_time
+
+    def _record(self, node: Type) -> _Convert:
+        fields = [(field, field.name, self.compile(field.type)) for field in node.fields]
+        names = {field.name for field in node.fields}
+        aliased = [field for field in node.fields if field.aliases]
+        mask, misfit, keep = _mask(node, self._secrecy), self._misfit(node), self._keep
+
+        def convert(value: Any, notes: ConversionNotes) -> Any:
+            if type(value) is not dict:
+                return misfit(value, notes, "is not an object")
+            unknown = None if names.issuperset(value) else _unknown(value, names, aliased)
+            if unknown:
+                notes.unknown |= dict(_named(node, key[:_KEY_LENGTH], mask) for key in unknown)
+            record = {
+                name: each(value[name], notes) if name in value else _absent(field, each, value, names, notes)
+                for field, name, each in fields
+            }
+            return record | {UNKNOWN_KEYS: to_json(unknown)} if unknown and keep else record
+
+        return convert
+
+    def _collection(self, node: Type) -> _Convert:
+        item, misfit = self.compile(node.inner), self._misfit(node)
+
+        def convert(value: Any, notes: ConversionNotes) -> Any:
+            if node.kind == "array" and type(value) is list:
+                return [item(each, notes) for each in value]
+            if node.kind == "map" and type(value) is dict:
+                return {key: item(each, notes) for key, each in value.items()}
+            return misfit(value, notes, "is not a list" if node.kind == "array" else "is not an object")
+
+        def convert_counting(value: Any, notes: ConversionNotes) -> Any:
+            if type(value) in (list, dict):
+                count = notes.tried[0, node] = notes.tried.get((0, node), 0) + len(value) * width
+                if count > _MOST_FIELDS:
+                    return misfit(
+                        value, notes, f"has over {_MOST_FIELDS:,} fields in its items, absent ones too"
+                    )
+            return convert(value, notes)
+
+        width = sum(len((each.target or each).fields) for each in node.inner.walk())
+        return convert_counting if width > 1 else convert
+
+    def _optional(self, node: Type) -> _Convert:
+        present, keys, nullable = self.compile(node.inner), wrappers(node), node.nullable
+
+        def convert(value: Any, notes: ConversionNotes) -> Any:
+            if value is None and nullable:
+                return None
+            wrapped = unwrapped(value, keys)
+            return present(wrapped[1] if wrapped else value, notes)
+
+        return convert
+
+    def _union(self, node: Type) -> _Convert:
+        branches = [self.compile(branch) for branch in node.members]
+        order, keys, misfit = candidates(node), wrappers(node), self._misfit(node)
+
+        def convert(value: Any, notes: ConversionNotes) -> Any:
+            wrapped = unwrapped(value, keys)
+            indices, inner = ([wrapped[0]], wrapped[1]) if wrapped else (order.get(type(value), []), value)
+            if not indices:
+                return misfit(value, notes, f"is not {node}")
+            if (id(value), node) not in notes.tried:
+                notes.tried[id(value), node] = _best(branches, indices, inner, notes)
+            index, converted, found = notes.tried[id(value), node]
+            if converted is not None:
+                notes.merge(found)
+                return index, converted
+            for each in found.violations.values():  # No branch holds it, so the fault is the union's own.
+                notes.add(each.rule, node.path, each.message)
+            return None
+
+        return convert
+
+
+def _best(
+    branches: list[_Convert], indices: list[int], value: Any, notes: ConversionNotes
+) -> tuple[int, Any, ConversionNotes]:
+    """The first branch that fits and loses no key; failing that, the one that comes nearest."""
+    attempts = []
+    for index in indices:
+        found = ConversionNotes(notes.tried)
+        attempts.append((index, branches[index](value, found), found))
+        if not found.violations and not found.unknown:
+            break
+    return min(attempts, key=lambda attempt: (len(attempt[2].violations), len(attempt[2].unknown)))
+
+
+def _absent(
+    field: Field, convert: _Convert, given: dict[str, Any], names: set[str], notes: ConversionNotes
+) -> Any:
+    for alias in field.aliases:
+        if alias in given and alias not in names:
+            return convert(given[alias], notes)
+    if field.default is not NO_DEFAULT:
+        return field.default
+    if not field.type.nullable:
+        notes.add("required", field.type.path, "is missing")
+    return None
+
+
+def _unknown(given: dict[str, Any], names: set[str], aliased: list[Field]) -> dict[str, Any]:
+    """An alias is among them if its field takes another value."""
+    unknown = {key: value for key, value in given.items() if key not in names}
+    for field in aliased:
+        keys = [key for key in (field.name, *field.aliases) if key == field.name or key not in names]
+        keys = [key for key in keys if key in given]
+        for key in keys:
+            if given[key] == given[keys[0]]:
+                unknown.pop(key, None)
+    return unknown
+
+
+def _named(record: Type, key: str, mask: str | None) -> tuple[str, str]:
+    """An unknown key's path, and how a message or the ledger may name it."""
+    path = child_path(record.path, key)
+    return path, mask or (child_path(record.path, _HIDDEN_KEY) if looks_personal(key) else path)
+
+
+def _mask(record: Type, secrecy: Secrecy) -> str | None:
+    """What stands for the record's unknown keys, where those may be personal."""
+    return child_path(record.path, _HIDDEN_KEY) if secrecy.hides_keys(record) else None
+
+
+def _recursion(node: Type, record: _Convert, secrecy: Secrecy) -> _Convert:
+    """Paths end where a type recurs. No value is shown from beneath, where nothing can be tagged personal."""
+    mask = _mask(node, secrecy)
+
+    def convert(value: Any, notes: ConversionNotes) -> Any:
+        found = ConversionNotes(notes.tried)
+        converted = record(value, found)
+        for rule, _ in found.violations:
+            notes.add(rule, node.path, f"holds a value that does not fit {node}")
+        notes.unknown |= dict.fromkeys(found.unknown, mask) if mask else found.unknown
+        notes.cut += found.cut
+        return converted
+
+    return convert

@@ -1,0 +1,216 @@
+"""An Avro type as a finite tree in which every node knows its field path.
+
+Decoded values are plain Python, as Avro stores them: a record or map is a dict, an enum or UUID is text, a
+time is its number, a decimal is its unscaled integer, and a union of several non-null types is
+`(branch index, value)` or None.
+
+Checks and conversions of single values, shared by every way in.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+#: How deep records, arrays and maps may lie within one another.
+MAX_DEPTH = 100
+#: The most digits that a decimal column holds. Wider decimals are text in the frame.
+COLUMN_DIGITS = 38
+UUID_TEXT = re.compile("-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12)))
+NO_DEFAULT: Any = object()
+#: In a record that came as JSON: the keys that its type lacks, as a JSON object. No field has this name.
+UNKNOWN_KEYS = "#unknown"
+
+_TICKS = {"millis": 10**3, "micros": 10**6, "nanos": 10**9}
+_DAY = 86_400
+_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # 0001-01-01 and 9999-12-31
+
+
+class FieldError(Exception):
+    """A value that its type cannot hold. The message never holds the value."""
+
+    def __init__(self, path: str, message: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+@dataclass(eq=False)
+class Field:
+    name: str
+    type: Type
+    aliases: tuple[str, ...] = ()
+    default: Any = NO_DEFAULT
+
+    @property
+    def blank(self) -> Any:
+        """The value that says no more than the field's absence would."""
+        return None if self.default is NO_DEFAULT else self.default
+
+
+@dataclass(eq=False)
+class Type:
+    #: An Avro type's name, or `optional` (T or null), `union` (any other union) or `recursion`.
+    kind: str
+    path: str
+    name: str = ""
+    aliases: tuple[str, ...] = ()
+    logical: str = ""
+    precision: int = 0
+    scale: int = 0
+    size: int = 0
+    symbols: tuple[str, ...] = ()
+    fallback: str | None = None
+    #: In a widened type: the writer's symbols for which a reader would take the `fallback`.
+    added_symbols: tuple[str, ...] = ()
+    fields: tuple[Field, ...] = ()
+    #: A union's branches, or the one type of an array's items or a map's values.
+    members: tuple[Type, ...] = ()
+    #: The enclosing record that a `recursion` stands for.
+    target: Type | None = field(default=None, repr=False)
+
+    @cached_property
+    def inner(self) -> Type:
+        """What an array, map or optional holds, or what a recursion repeats."""
+        return self.target or next((each for each in self.members if each.kind != "null"), self.members[0])
+
+    @cached_property
+    def nullable(self) -> bool:
+        return any(each.kind == "null" for each in self.branches)
+
+    @property
+    def branches(self) -> tuple[Type, ...]:
+        return self.members if self.kind in ("optional", "union") else (self,)
+
+    @property
+    def step(self) -> str:
+        """The end of its path. For a branch of a union, that is its label."""
+        return self.path.rpartition(".")[2]
+
+    @property
+    def meaning(self) -> str:
+        """The logical type without its unit: `timestamp` for `timestamp-millis`."""
+        return self.logical.rpartition("-")[0] or self.logical
+
+    @property
+    def ticks(self) -> int:
+        """How many units of a time or timestamp make a second; 1 for other types."""
+        return _TICKS.get(self.logical.rpartition("-")[2], 1)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and greatest number of an integer, time or decimal that consumers can read."""
+        if self.logical == "decimal":
+            return 1 - 10**self.precision, 10**self.precision - 1
+        if self.logical == "date":
+            return _FIRST_DAY, _LAST_DAY
+        if self.meaning == "time":
+            return 0, _DAY * self.ticks - 1
+        if self.logical and self.ticks < _TICKS["nanos"]:
+            return _FIRST_DAY * _DAY * self.ticks, (_LAST_DAY + 1) * _DAY * self.ticks - 1
+        return (-(2**31), 2**31 - 1) if self.kind == "int" else (-(2**63), 2**63 - 1)
+
+    def walk(self) -> Iterator[Type]:
+        yield self
+        for child in (*self.members, *(each.type for each in self.fields)):
+            yield from child.walk()
+
+    def __str__(self) -> str:
+        if self.logical == "decimal":
+            return f"decimal({self.precision}, {self.scale})"
+        if self.kind in ("optional", "union"):
+            return " or ".join(map(str, self.members))
+        return self.logical or self.name or self.kind
+
+
+def child_path(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
+
+
+def within(path: str, outer: str) -> bool:
+    """Whether `path` is `outer` or lies beneath it. All lie beneath the record's own, which is empty."""
+    return outer in ("", path) or path.startswith((f"{outer}.", f"{outer}[", f"{outer}{{"))
+
+
+def overlaps(path: str, others: Collection[str]) -> bool:
+    return any(within(path, other) or within(other, path) for other in others)
+
+
+def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """The function that `build` returns, built at its first call, so that a recursive type compiles."""
+    built: list[Callable[..., Any]] = []
+
+    def call(*arguments: Any) -> Any:
+        if not built:
+            built.append(build())
+        return built[0](*arguments)
+
+    return call
+
+
+_FLOAT = struct.Struct("<f")
+
+
+def bounded(node: Type, number: int) -> int:
+    low, high = node.bounds
+    if low <= number <= high:
+        return number
+    raise out_of_range(node)
+
+
+def out_of_range(node: Type) -> FieldError:
+    if node.logical == "decimal":
+        return FieldError(node.path, f"has more digits than {node} holds")
+    if node.meaning == "time":
+        return FieldError(node.path, f"is not a time of day as {node}")
+    if node.logical and not node.logical.endswith("nanos"):
+        return FieldError(node.path, f"lies outside the years 1 to 9999 as {node}; check its unit")
+    return FieldError(node.path, f"is out of range for {node}")
+
+
+def uuid_text(node: Type, text: str) -> str:
+    if not UUID_TEXT.fullmatch(text):
+        raise FieldError(node.path, "is not a UUID of 8-4-4-4-12 hexadecimal digits")
+    return text.lower() if node.kind == "fixed" else text
+
+
+def utf8(node: Type, data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise FieldError(node.path, "is not UTF-8 text") from None
+
+
+def single(number: float) -> float:
+    """The nearest 32-bit float."""
+    try:
+        return float(_FLOAT.unpack(_FLOAT.pack(float(number)))[0])
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def decimal_text(unscaled: int, scale: int) -> str:
+    return format(Decimal(f"{unscaled}e-{scale}"), "f")
+
+
+def holds_personal(outer: str, personal: Collection[str]) -> bool:
+    return any(within(path, outer) for path in personal)
+
+
+def with_recursions(personal: Collection[str], recursions: Mapping[str, str]) -> frozenset[str]:
+    """A recursion is one value, so it is personal if the record that it repeats holds anything personal."""
+    found = frozenset(personal)
+    while more := {
+        at for at, target in recursions.items() if at not in found and holds_personal(target, found)
+    }:
+        found |= more
+    return found
+
+
+def unrolled(node: Type) -> Type:
+    return node.target or node

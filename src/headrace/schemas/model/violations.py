@@ -1,0 +1,39 @@
+"""Why a record may not pass.
+
+Which paths of a schema may hold personal values, beyond those that a contract names.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import xxhash
+
+from headrace.core.errors import HeadraceError
+
+#: What is shown in place of a personal value.
+MASK = "***"
+
+
+class Violation(NamedTuple):
+    """`rule` and `field` group violations, so they never vary with a record's values.
+
+    `field` is a path such as `customer.email` or `items[].sku`; it is empty for the whole record.
+    `message` is short, and never holds the value of a personal field.
+    """
+
+    rule: str
+    field: str
+    message: str
+
+
+class UnknownSchema(HeadraceError):
+    """The registry has no Avro record schema under that id: bad data, not an outage."""
+
+    def __init__(self, message: str, rule: str = "unknown_schema") -> None:
+        super().__init__(message)
+        self.rule = rule
+
+
+def personal_digest(personal: Collection[str]) -> bytes:
+    """Stored with a message, to say which fields it was written not to quote."""
+    return xxhash.xxh3_64_hexdigest("\n".join(sorted(personal)).encode()).encode()

@@ -1,0 +1,72 @@
+"""A governed site, with people who act on it."""
+
+import itertools
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+from headrace.governance.actions import approve
+from headrace.governance.audit_log import AuditLog
+from headrace.governance.events import ExpectedDifference
+from headrace.governance.executor import execute
+from headrace.governance.proposals import init, propose
+from headrace.kafka.cluster import Cluster
+from tests.governance.driver import ONE, key, policy
+from tests.kafka_workspace import eventually
+
+CONTRACT = "contracts/events.odcs.yaml"
+
+
+def settled(deployment, received, name="events"):
+    def books():
+        now = deployment.status(name)
+        return now if now["received"] == received and not now["in_flight"] else None
+
+    return eventually(books)
+
+
+class GovernedDeployment:
+    def __init__(self, deployment, rollout="minRecords: 20", rules=ONE):
+        self.deployment, self.log, self.numbers = deployment, AuditLog(deployment.cluster), itertools.count()
+        (deployment.root / "ops").mkdir(exist_ok=True)
+        (deployment.root / "ops/policy.yaml").write_text(policy(f"{rules}\nrollout: {{{rollout}}}"))
+        pin = init(deployment.workspace, self.log, key("ann"))
+        with (deployment.root / "headrace.toml").open("a") as toml:
+            toml.write(f'pin = "{pin}"\n')
+        deployment.env = replace(deployment.env, pin=pin)
+
+    def edit(self, old, new, file=CONTRACT):
+        text = (self.deployment.root / file).read_text()
+        assert old in text
+        (self.deployment.root / file).write_text(text.replace(old, new))
+
+    def approved(self, **expect):
+        id = propose(self.deployment.workspace, self.log, key("ann"), expect=ExpectedDifference(**expect))
+        return approve(self.log, id, key("bob"))
+
+    def execute(self, id, log=None):
+        return execute(log or AuditLog(Cluster(self.deployment.env)), id, key("cat"))
+
+    def proposal(self, id):
+        return self.log.book().proposals[id]
+
+    @contextmanager
+    def traffic(self, records_of, name="events", **options):
+        """Sends `records_of(number)` for one number after another, and collects them."""
+        stop, sent = threading.Event(), []
+
+        def send():
+            while not stop.wait(0.2):
+                records = [one for _ in range(24) for one in records_of(next(self.numbers))]
+                size = len(records) // 24
+                self.deployment.send(
+                    records, name, partition=lambda index, size=size: index // size % 4, **options
+                )
+                sent.extend(records)
+
+        (thread := threading.Thread(target=send)).start()
+        try:
+            yield sent
+        finally:
+            stop.set()
+            thread.join()

@@ -1,0 +1,43 @@
+import pytest
+
+from headrace.core.errors import InvalidFiles
+from headrace.governance.files import checked_out, read_tree, require_no_secrets
+from headrace.governance.resources import resources_of
+from tests.events import write_stream
+from tests.governance.driver import policy
+
+
+def test_the_tree_is_what_resources_read_however_a_checkout_ends_its_lines(tmp_path):
+    write_stream(tmp_path)
+    more = {
+        "ops/policy.yaml": policy(),
+        "connectors/shop.yaml": "stream: events\npython: ./connectors/shop.py:fetch\n",
+        "connectors/shop.py": "def fetch(request): ...\n",
+        "contracts/fixtures.yaml": "email: someone@example.com\n",
+    }
+    for path, text in more.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    tree = read_tree(tmp_path)
+    assert list(resources_of(tree)) == ["connector/shop", "policy", "stream/events"]
+    assert [tree.get(path) for path in more] == [*list(more.values())[:3], None]
+    with checked_out(tree) as copy:
+        assert (copy.names(), read_tree(copy.root)) == (["events"], tree)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "line"),
+    [
+        ("yaml", "headers: {Authorization: 'Bearer %s'}"),
+        ("yaml", "url: https://example.com/items?api_key=%s"),
+        ("yaml", "options: {db: 'postgres://me:%s@example.com/shop'}"),
+        ("yaml", "options: {shop: {password: '%s'}}"),
+        ("py", "API_TOKEN = '%s'"),
+    ],
+)
+def test_a_secret_written_into_a_connector_is_refused_without_being_quoted(suffix, line):
+    file = f"connectors/shop.{suffix}"
+    with pytest.raises(InvalidFiles, match=f"{file}:2: this looks like a secret") as refusal:
+        require_no_secrets({file: "#\n" + line % "s3cret-s3cret"})
+    assert "s3cret" not in str(refusal.value)
+    require_no_secrets({file: line % "${SECRET}"})

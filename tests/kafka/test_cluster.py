@@ -1,0 +1,92 @@
+"""One broker never changes its leaders, so some answers are given here. tests/chaos has three."""
+
+import ctypes
+import gc
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from confluent_kafka import OFFSET_INVALID, KafkaError, KafkaException, TopicPartition, cimpl
+
+from headrace.config.settings import Environment, RegistrySettings
+from headrace.kafka import clients
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.records import Partition
+
+OFFSET_FETCH = 9
+
+
+@pytest.fixture
+def former_coordinator():
+    """The address of librdkafka's mock broker, which denies once that it is the coordinator."""
+    library, pointer = ctypes.CDLL(cimpl.__file__), ctypes.c_void_p
+    library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = pointer
+    library.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
+    client = pointer(library.rd_kafka_new(0, None, None, ctypes.c_size_t(0)))
+    mock = pointer(library.rd_kafka_mock_cluster_new(client, 1))
+    library.rd_kafka_mock_topic_create(mock, b"raw", 1, 1)
+    errors = (ctypes.c_int * 1)(KafkaError.NOT_COORDINATOR)
+    library.rd_kafka_mock_push_request_errors_array(mock, OFFSET_FETCH, ctypes.c_size_t(1), errors)
+    yield library.rd_kafka_mock_cluster_bootstraps(mock).decode()
+    library.rd_kafka_mock_cluster_destroy(mock)
+    library.rd_kafka_destroy(client)
+
+
+def test_a_coordinator_that_has_moved_does_not_crash_the_process(former_coordinator):
+    cluster = Cluster(Environment("test", former_coordinator, RegistrySettings("")))
+    assert cluster.committed("group", [Partition("raw", 0)], stable=True) == {}
+
+
+def test_offsets_are_asked_for_again_while_leaders_change_or_are_silent(monkeypatch):
+    answers = [Future() for _ in range(4)]
+    answers[0].set_exception(KafkaException(KafkaError(KafkaError.FENCED_LEADER_EPOCH)))
+    answers[1].set_exception(KafkaException(KafkaError(KafkaError.UNKNOWN_LEADER_EPOCH)))
+    answers[2].set_result(SimpleNamespace(offset=OFFSET_INVALID))
+    answers[3].set_result(SimpleNamespace(offset=7))
+    admin = SimpleNamespace(list_offsets=lambda request, **_: dict.fromkeys(request, answers.pop(0)))
+    monkeypatch.setattr(clients, "admin_client", lambda env, **_: admin)
+    assert Cluster(None).ends([Partition("orders", 0)]) == {Partition("orders", 0): 7}
+
+
+def test_stable_offsets_wait_for_the_transaction_that_holds_them(deployment):
+    place = Partition(deployment.create_topic("raw", 1), 0)
+    producer = clients.producer(
+        deployment.env, {"transactional.id": place.topic, "transaction.timeout.ms": 60_000}
+    )
+    producer.init_transactions(30)
+    producer.begin_transaction()
+    with closing(clients.consumer(deployment.env, "group")) as member, ThreadPoolExecutor() as pool:
+        producer.send_offsets_to_transaction([TopicPartition(*place, 5)], member.consumer_group_metadata())
+        assert deployment.cluster.committed("group", [place]) == {}
+        stable = pool.submit(deployment.cluster.committed, "group", [place], stable=True)
+        assert not wait([stable], 1).done
+        producer.commit_transaction()
+        assert stable.result() == {place: (5, "")}
+
+
+def test_clients_that_an_outage_has_replaced_are_freed_without_the_collector(monkeypatch):
+    made, alive = [], weakref.WeakSet()
+
+    class Leaderless:
+        def __init__(self, env, **_):
+            made.append(len(alive))
+            alive.add(self)
+
+        def list_offsets(self, request, **_):
+            answer = Future()
+            if len(made) < 5:
+                answer.set_exception(KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE)))
+            else:
+                answer.set_result(SimpleNamespace(offset=7))
+            return dict.fromkeys(request, answer)
+
+    monkeypatch.setattr(clients, "admin_client", Leaderless)
+    monkeypatch.setattr("headrace.admin._FRESH_SECONDS", 0)
+    gc.disable()
+    try:
+        Cluster(None).ends([Partition("orders", 0)])
+    finally:
+        gc.enable()
+    assert made == [0, 1, 1, 1, 1]

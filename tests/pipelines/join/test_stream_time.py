@@ -1,0 +1,106 @@
+"""Lateness, waiting, and how much a join holds."""
+
+import random
+
+from headrace.pipelines.join import stream_time
+from tests.pipelines.join.driver import NOW, JoinDriver, brute_force, spot
+
+MINUTE = 60_000
+
+
+def timeline(count, seed, every=1_000):
+    chance = random.Random(seed)
+    return [spot(n, n * every, chance.uniform(52.4, 52.6), chance.uniform(13.3, 13.5)) for n in range(count)]
+
+
+def test_a_record_later_than_grace_is_counted_and_kept_whatever_the_batch_size(tmp_path):
+    for most in 1, 100:
+        table = JoinDriver(tmp_path, within="1h").send("drivers", [spot("d", 0)])
+        orders = [spot("new", 20 * MINUTE), spot("just", 10 * MINUTE), spot("late", 10 * MINUTE - 1)]
+        table.send("orders", orders, partition=0).drain(most=most)
+        assert table.pairs == [("just", "d"), ("new", "d")]
+        ((value, key, _, _, headers),) = table.outputs["late"]
+        assert (b"late" in value, key, dict(headers)["headrace.source"]) == (True, b"key", b"orders:0:2")
+        assert table.counts["late"] == 1
+
+
+def test_a_side_that_comes_long_after_the_other_finds_all_its_partners(tmp_path):
+    orders, drivers = timeline(1_500, 1), timeline(1_500, 2)
+    table = JoinDriver(tmp_path, within="1m", grace="1s").send("orders", orders).drain(most=50)
+    assert table.send("drivers", drivers).drain(most=50).pairs == brute_force(orders, drivers, 500, MINUTE)
+    assert table.counts["late"] == 0
+    assert table.counts["held"] < 600
+
+
+def test_the_side_that_is_ahead_waits_so_that_a_backlog_is_never_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream_time, "HOLD_FREELY", 100)
+    orders, drivers = timeline(2_000, 1), timeline(2_000, 2)
+    table = JoinDriver(tmp_path, within="30s", grace="10s").send("orders", orders).send("drivers", drivers)
+    held = []
+    while any(table.queues.values()):
+        table.step([queue for queue in table.waiting if queue[0] != "drivers" or len(held) % 4 == 0], most=20)
+        held.append(table.counts["held"])
+    assert max(held) < 900
+    assert table.pairs == brute_force(orders, drivers, 500, 30_000)
+
+
+def test_a_record_that_a_lagging_gate_let_overtake_is_not_late(tmp_path):
+    table = JoinDriver(tmp_path, grace="1m")
+    table.restart(in_order=False)
+    for minutes in 60, 30, 10, 1:
+        for side in "orders", "drivers":
+            table.send(
+                side, [spot(f"{minutes}", NOW - minutes * MINUTE)] * 4, at=NOW - minutes * MINUTE
+            ).drain()
+    table.send("orders", [spot("overtaken", NOW - 60 * MINUTE)], at=NOW - 60 * MINUTE).drain()
+    assert table.pairs.count(("overtaken", "60")) == 4
+
+
+def test_a_silent_side_does_not_make_the_other_pile_up_for_ever(tmp_path):
+    table = JoinDriver(tmp_path, within="10s", grace="10s").send("orders", timeline(1_000, 1)).drain(most=10)
+    assert table.counts["held"] >= 1_000
+    for _ in range(4):
+        table.now += MINUTE
+        table.joiner.clocks.settle(table.now)
+        table.drain()
+    assert table.counts["held"] < 100
+    table.send("drivers", [spot("d", 0)], at=table.now).drain()
+    assert table.counts["late"] == 1
+
+
+def test_a_record_from_the_future_makes_nothing_late_holds_nothing_back_and_still_matches(tmp_path):
+    table = JoinDriver(tmp_path, within="1s", grace="1s").send("orders", [spot("future", 2 * NOW)])
+    for _ in range(40):
+        for side in "orders", "drivers":
+            table.send(
+                side,
+                [spot(n, table.now, lat=10.0 * n if side == "orders" else -80.0) for n in range(4)],
+                at=table.now,
+            )
+            table.send(side, [spot("here", table.now + (side == "orders") * 2_000)], at=table.now)
+        table.drain()
+    assert table.counts["late"] == 0
+    assert table.counts["held"] < 50
+    assert ("future", "future") in table.send("drivers", [spot("future", 2 * NOW)]).drain().pairs
+
+
+def test_a_busy_side_that_runs_far_behind_the_other_is_waited_for(tmp_path):
+    table, orders, drivers = JoinDriver(tmp_path, within="1s", grace="1m"), [], []
+    for minute in range(30):
+        table.now = NOW + minute * MINUTE
+        orders += (fresh := [spot(minute, table.now)] * 4)
+        drivers += (delayed := [spot(minute, table.now - 20 * MINUTE)] * (4 if minute % 5 == 0 else 1))
+        table.send("orders", fresh, at=table.now).send("drivers", delayed, at=table.now).drain()
+        table.joiner.clocks.settle(table.now)
+    assert table.pairs == brute_force(orders, drivers, 500, 1_000) != []
+
+
+def test_behind_a_gate_that_shuffles_records_go_once_what_they_overtook_has_been_joined(tmp_path):
+    table, records = JoinDriver(tmp_path, within="5s", grace="1s", right="orders"), timeline(400, 1)
+    table.restart(in_order=False)
+    table.send("orders", records[200:]).drain(most=5).joiner.clocks.settle(0)
+    table.send("orders", records[:200]).drain(most=5)
+    assert (table.counts["late"], table.counts["held"] > 800) == (0, True)
+    table.joiner.clocks.settle(0)
+    assert table.drain().counts["held"] < 700
+    assert table.send("orders", records[:1]).drain().counts["late"] == 1

@@ -1,0 +1,158 @@
+"""How a worker's memory budget is shared, and how batches are sized by it."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from headrace.cli.worker import _size, run
+from headrace.core.errors import ConfigError
+from headrace.pipelines.processor import budget as budget_module
+from headrace.pipelines.processor import consumer
+from headrace.pipelines.processor.batch import FootprintUnderestimated, MemoryFootprint
+from headrace.pipelines.processor.budget import MIB, MemoryBudget
+from headrace.pipelines.processor.consumer import PartitionRotation
+from headrace.pipelines.processor.stream_processor import ProcessorTuning
+from headrace.pipelines.state.bloom import BloomProbes, StateMemory
+from headrace.pipelines.state.changes import state_key
+from headrace.schemas.format import RecordSchema
+from tests.events import SCHEMA
+
+
+def with_field(kind):
+    return {**SCHEMA, "fields": [*SCHEMA["fields"], {"name": "more", "type": kind}]}
+
+
+FLAT, UNIONS = SCHEMA, with_field({"type": "array", "items": ["null", "long", "string"]})
+
+
+def schema(document):
+    return RecordSchema.parse(json.dumps(document))
+
+
+def alone(budget):
+    allowance = budget.join()
+    allowance.renew()
+    allowance.close()
+    return allowance.batch_bytes
+
+
+def test_the_default_budget_has_room_for_full_batches_of_small_records():
+    assert MemoryFootprint(schema(FLAT)).of(
+        ProcessorTuning.most_records, 150 * ProcessorTuning.most_records
+    ) < alone(MemoryBudget(monitor=True))
+
+
+def test_jobs_never_hold_more_together_than_one_would_alone():
+    budget = MemoryBudget()
+    whole, jobs = alone(budget), [budget.join() for _ in range(8)]
+    for behind in range(9):
+        for number, job in enumerate(jobs * 2):
+            job.renew(behind=number % 8 < behind)
+            assert sum(one.batch_bytes for one in jobs) <= whole
+    assert max(one.batch_bytes for one in jobs) < 1.01 * min(one.batch_bytes for one in jobs)
+
+
+def test_a_job_with_a_backlog_gets_what_idle_ones_give_up():
+    budget = MemoryBudget()
+    busy, *idle = [budget.join() for _ in range(20)]
+    for job in *idle, busy:
+        job.renew()
+    even = busy.batch_bytes
+    for job in busy, *idle, busy:
+        job.renew(behind=job is busy)
+    assert busy.batch_bytes > 10 * even
+    assert min(job.batch_bytes for job in idle) > 0.49 * even
+
+
+def test_the_monitor_counts_and_more_so_when_it_grows():
+    assert (
+        alone(MemoryBudget())
+        > alone(MemoryBudget(monitor=True))
+        > alone(MemoryBudget(monitor=True, children=lambda: 400 * MIB))
+    )
+
+
+def test_a_worker_over_its_budget_releases_freed_memory_and_only_then_shrinks_its_batches(monkeypatch):
+    process = {"used": 200 * MIB, "freed": 0}
+    monkeypatch.setattr(budget_module, "_MEASURE_SECONDS", -1)
+    monkeypatch.setattr(budget_module, "resident_bytes", lambda: sum(process.values()))
+    monkeypatch.setattr(budget_module, "release_freed", lambda: process.update(freed=0))
+    whole = alone(budget := MemoryBudget())
+    process["freed"] = 1_100 * MIB
+    assert (alone(budget), process["freed"]) == (whole, 0)
+    process["used"] = 1_300 * MIB
+    assert whole > alone(budget) > alone(budget)
+    process["used"] = 200 * MIB
+    assert alone(budget) == whole
+
+
+def test_a_budget_too_small_is_refused_with_one_that_would_do():
+    with pytest.raises(ConfigError, match=r"300 MiB is too small.*`--memory (\d+)MiB`") as refusal:
+        MemoryBudget(300 * MIB, monitor=True).require_enough(3)
+    enough = _size(str(refusal.value).split("`")[1].split()[1])
+    MemoryBudget(enough, monitor=True).require_enough(3)
+    with pytest.raises(ConfigError):
+        MemoryBudget(enough, monitor=True).require_enough(4)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("1GiB", 2**30),
+        ("1.5 gib", 3 * 2**29),
+        ("512Mi", 2**29),
+        ("2g", 2**31),
+        ("800MB", 8 * 10**8),
+        ("4096", 4096),
+    ],
+)
+def test_sizes_are_written_as_elsewhere(text, size):
+    assert _size(text) == size
+
+
+def test_what_is_no_size_is_a_usage_error():
+    result = CliRunner().invoke(run, ["--memory", "plenty"])
+    assert (result.exit_code, "write one like 768MiB" in result.output) == (2, True)
+
+
+def test_a_writers_costlier_schema_has_the_batch_sized_again_once():
+    footprint = MemoryFootprint(schema(FLAT))
+    flat, lookup = footprint.per_byte, footprint.watching({1: schema(FLAT), 2: schema(UNIONS)}.get)
+    lookup(1)
+    with pytest.raises(FootprintUnderestimated):
+        lookup(2)
+    lookup(2)
+    assert footprint.per_byte > 10 * flat
+
+
+def test_bloom_filters_keep_to_their_room_and_give_it_back():
+    memory, probes = StateMemory(0, 100_000), BloomProbes([state_key(b"%d" % n) for n in range(1_000)])
+    filters = [memory.new_filter(40_000) for _ in range(30)]
+    for bloom in filters:
+        bloom.add(probes)
+    filters.append(memory.saved_filter(filters[0].dump()))
+    assert all(bloom.may_hold(probes).all() for bloom in filters)
+    assert 90_000 < memory.used_bytes < 101_000
+    del filters, bloom
+    assert memory.used_bytes == 0
+
+
+def test_starved_partitions_get_turns_until_all_have_been_read(monkeypatch):
+    monkeypatch.setattr(consumer, "_TURN_SECONDS", -1)
+    turns, backlog, read = PartitionRotation(), set("abc"), []
+    for _ in range(6):
+        read.append(min(backlog - turns.skipped))
+        turns.observe(read[-1:], (), lambda: backlog - turns.skipped)
+    assert read == list("abcabc")
+
+
+@pytest.mark.parametrize(("heard", "ended"), [("", ""), ("b", "b")])
+def test_a_turn_ends_when_the_starved_partitions_have_no_more(monkeypatch, heard, ended):
+    turns = PartitionRotation()
+    with monkeypatch.context() as patch:
+        patch.setattr(consumer, "_TURN_SECONDS", -1)
+        turns.observe("a", (), lambda: set("ab"))
+    assert turns.skipped == {"a"}
+    turns.observe(heard, ended, set)
+    assert not turns.skipped

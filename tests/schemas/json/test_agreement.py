@@ -1,0 +1,67 @@
+"""JSON's fast path against the converters alone, on generated schemas and on edge values."""
+
+import json
+
+import pytest
+from polars.testing import assert_frame_equal
+
+from headrace.schemas.avro.reference import ReferenceReader
+from headrace.schemas.json.codec import ColumnarJson
+from tests.schemas.generated import Generator
+from tests.schemas.wire import MILLIS, default, enum, from_json, parse, record
+
+NUMBERS = "0 -0 -0.0 1 -64 64 1.0 1.5 1e3 0.1 2147483648 9007199254740993 9223372036854775807 1e999 1e-400"
+EDGES = [
+    *NUMBERS.split(),
+    *(str(number) for number in (-(2**63), 2**63, 2**64 + 2049, 10**400)),
+    *["null", "true", "[]", "{}", '{"string": "x"}', '{"long": 1}', '"7"', '"A"', '""', r'"\u00e9\ud83d"'],
+    *(json.dumps(text) for text in ("é" * 70, "2024-03-01T14:30:00Z")),
+]
+
+
+def agreed(schema, documents):
+    """How many records the fast path took, having compared everything with and without it."""
+    taken, read = [], ColumnarJson.read
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ColumnarJson, "read", lambda *given: taken.append(read(*given)) or taken[-1])
+        got = from_json(schema, documents)
+        patch.setattr(ColumnarJson, "read", lambda *given: None)
+        expected = from_json(schema, documents)
+    assert (got.violations, got.unknown, got.encoded) == (
+        expected.violations,
+        expected.unknown,
+        expected.encoded,
+    )
+    assert got.rows.tolist() == expected.rows.tolist()
+    assert_frame_equal(got.frame, expected.frame, check_exact=True)
+    assert got.fingerprints().tolist() == expected.fingerprints().tolist()
+    return sum(len(one.positions) for one in taken if one)
+
+
+@pytest.mark.parametrize(
+    "kind", ["string", "boolean", "int", "long", "float", "double", enum("A"), MILLIS], ids=str
+)
+def test_edge_values_fare_the_same_on_both_paths(kind):
+    documents = [b'{"v": %b}' % text.encode() for text in EDGES]
+    documents += [b"{}", b'{"v": [], "v": 1}', b'{"v": 1, "v": "A"}', b'{"old": 1}', b'{"v": 1, "w": 2}']
+    for declared in kind, ["null", kind], [kind, "null"], [kind], (["null", kind], {"aliases": ["old"]}):
+        assert agreed(record(v=declared), documents)
+
+
+def test_absent_fields_take_their_defaults_on_both_paths():
+    schema = record(
+        a=default("string", "x"), b=default(MILLIS, 5), c=default(["double", "null"], 2), d="long"
+    )
+    assert agreed(schema, [{"d": 1}, {"d": 2, "a": "y", "b": 6, "c": None}, {"a": "z"}]) == 2
+
+
+def test_generated_records_fare_the_same_on_both_paths():
+    taken = 0
+    for seed in range(120):
+        make = Generator(seed)
+        make.exotic = seed % 2 == 0
+        reference = ReferenceReader(parse(schema := make.record()).root)
+        values = [reference.read(make.bytes_of(schema), 0) for _ in range(20)]
+        documents = [json.dumps(value, default=lambda _: "YWJj").encode() for value in values]
+        taken += agreed(schema, documents + [make.damaged(each) for each in documents])
+    assert taken > 1_000
