@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from headrace.config.documents import read_document
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.avro.format import AVRO
 
 ROOT = Path(__file__).parents[1]
 
@@ -75,4 +75,4 @@ def samples():
 
 @cache
 def schema(index):
-    return RecordSchema.parse(json.dumps(samples()[index][0]))
+    return AVRO.parse(json.dumps(samples()[index][0]))

@@ -13,9 +13,9 @@ from fuzz.examples import as_json, files, samples, schema
 from fuzz.mutations import of_json
 from fuzz.target import Target
 from headrace.schemas.avro.codec import COLUMNAR_FROM
+from headrace.schemas.avro.format import AVRO as AVRO_FORMAT
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import SCHEMA_HEADER, frame, group_by_framing
-from headrace.schemas.format import RecordSchema
 
 _JSON = [("content-type", b"application/json")]
 _HEADERS = [None, SCHEMA_HEADER, "Content-Type", "other"]
@@ -109,10 +109,10 @@ def _from_json(decoder, reader, data):
 def _schema(data):
     """A schema that is accepted can be read with, and as the writer of a stream's records."""
     try:
-        parsed = RecordSchema.parse(data.decode())
+        parsed = AVRO_FORMAT.parse(data.decode())
     except ValueError:
         return False
-    assert RecordSchema.parse(parsed.text).outline == parsed.outline
+    assert AVRO_FORMAT.parse(parsed.text).outline == parsed.outline
     for reader in (parsed, schema(0)):
         decoder = Decoder(reader, 1, lambda ref: parsed)
         values = [frame(1, bytes(size)) for size in range(COLUMNAR_FROM)]

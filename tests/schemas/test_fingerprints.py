@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 from xxhash import xxh3_64_intdigest
 
+from headrace.schemas.avro.format import AVRO
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.format import RecordSchema
 from tests.schemas.wire import (
     MANY,
     MICROS,
@@ -152,7 +152,7 @@ def test_ignored_paths_do_not_count_and_their_neighbours_do():
 
 def test_an_unknown_key_within_a_recursive_type_is_no_part_of_what_leaves():
     kids = {"name": "kids", "type": {"type": "array", "items": "Tree"}}
-    tree = RecordSchema.parse(json.dumps({"type": "record", "name": "Tree", "fields": [kids]}))
+    tree = AVRO.parse(json.dumps({"type": "record", "name": "Tree", "fields": [kids]}))
     values = [json.dumps({"kids": [{"kids": [{"kids": [], **more}]}]}).encode() for more in ({}, {"x": 1})]
     decoded = Decoder(tree, 1, lambda _: tree, always_json=True).decode(values, [None, None])
     assert len(set(decoded.fingerprints().tolist())) == 1

@@ -4,7 +4,7 @@ import json
 import fastavro
 
 from headrace.schemas.avro.encoding import encoder
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.avro.format import AVRO
 from headrace.schemas.masks import Mask
 
 
@@ -41,7 +41,7 @@ def test_personal_values_go_at_any_depth_and_a_type_that_is_used_twice_is_masked
         "boss",
     }
     hashed = {"number", "mails[]", "phones{}"}
-    mask = Mask(RecordSchema.parse(json.dumps(schema)), personal, hashed | {"either.string", "scores{}"})
+    mask = Mask(AVRO.parse(json.dumps(schema)), personal, hashed | {"either.string", "scores{}"})
     person = {
         "home": {"street": "secret", "kind": "A"},
         "shop": {"street": "High St", "kind": "A"},

@@ -6,9 +6,9 @@ import json
 import fastavro
 
 from headrace.schemas.avro.codec import COLUMNAR_FROM
+from headrace.schemas.avro.format import AVRO
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import frame
-from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
 
 READER_ID, WRITER_ID = 1, 2
@@ -57,7 +57,7 @@ def default(avro_type, value):
 
 
 def parse(schema):
-    return RecordSchema.parse(json.dumps(schema))
+    return AVRO.parse(json.dumps(schema))
 
 
 def write(schema, value):

@@ -1,1 +1,15 @@
-"""Wire formats: framing, registry access, and Avro or JSON as columns."""
+"""Schemas and record formats. Code outside this package sees only the type model and the `Format` interface.
+
+model/        types, paths, columns and key text, which all formats share
+format        `Format`, `Codec` and `RecordSchema`: what a format must provide
+supported     finds a format by file name or registry type; the only module that imports one
+envelope      the registry's framing, which is taken off before a codec sees a record
+decoder       a batch of Kafka values to columns and violations
+records       single records read and written again, for masking, conversion, joins and consumers
+masks         a schema and its records with the personal values removed
+forms         the canonical bytes of a value, and their digest
+fingerprints  digests that can be compared across schema versions, for dedupe
+registry      the Schema Registry client
+avro/         the Avro format
+json/         plain JSON input, converted to the stream's format
+"""

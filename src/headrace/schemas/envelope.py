@@ -13,7 +13,7 @@ SCHEMA_HEADER = "__value_schema_id"
 Headers = list[tuple[str, bytes | None]] | None
 Positions = NDArray[np.intp]
 
-_PREFIX, _GUID_PREFIX = 5, 17
+PREFIX_BYTES, _GUID_PREFIX_BYTES = 5, 17
 _JSON_TYPE = re.compile(rb"\s*application/json\s*(;|$)", re.IGNORECASE)
 
 
@@ -81,14 +81,18 @@ def _schema_header(headers: list[tuple[str, bytes | None]]) -> bytes | None:
 
 
 def _by_prefix(values: Sequence[bytes], rest: NDArray[np.bool_], batch: FramingGroups) -> None:
-    prefixes = np.array(values, f"S{_PREFIX}").view([("magic", "u1"), ("id", ">u4")])
-    usual = rest & (prefixes["magic"] == 0) & (np.fromiter(map(len, values), np.intp, len(values)) >= _PREFIX)
+    prefixes = np.array(values, f"S{PREFIX_BYTES}").view([("magic", "u1"), ("id", ">u4")])
+    usual = (
+        rest
+        & (prefixes["magic"] == 0)
+        & (np.fromiter(map(len, values), np.intp, len(values)) >= PREFIX_BYTES)
+    )
     positions = np.flatnonzero(usual)
     if len(positions):
         ids = prefixes["id"][positions].astype(np.int64)
         order = np.argsort(ids, kind="stable")
         for group in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
-            batch.framed.append((Framing(int(ids[group[0]]), _PREFIX), positions[group]))
+            batch.framed.append((Framing(int(ids[group[0]]), PREFIX_BYTES), positions[group]))
     by_guid = defaultdict(list)
     for position in np.flatnonzero(rest & ~usual).tolist():
         if framing := _framing(values[position]):
@@ -99,10 +103,10 @@ def _by_prefix(values: Sequence[bytes], rest: NDArray[np.bool_], batch: FramingG
 
 
 def _framing(data: bytes) -> Framing | None:
-    if len(data) >= _PREFIX and data[0] == 0:
-        return Framing(int.from_bytes(data[1:_PREFIX]), _PREFIX)
-    if len(data) >= _GUID_PREFIX and data[0] == 1:
-        return Framing(UUID(bytes=data[1:_GUID_PREFIX]), _GUID_PREFIX)
+    if len(data) >= PREFIX_BYTES and data[0] == 0:
+        return Framing(int.from_bytes(data[1:PREFIX_BYTES]), PREFIX_BYTES)
+    if len(data) >= _GUID_PREFIX_BYTES and data[0] == 1:
+        return Framing(UUID(bytes=data[1:_GUID_PREFIX_BYTES]), _GUID_PREFIX_BYTES)
     return None
 
 

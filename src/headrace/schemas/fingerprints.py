@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from headrace.schemas.avro.codec import DecodedGroup
 from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.format import DecodedGroup
 from headrace.schemas.forms import FormOptions, blank_form, digests, form
 from headrace.schemas.model.resolution import matched, sources
 from headrace.schemas.model.types import Type, within

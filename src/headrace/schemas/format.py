@@ -1,62 +1,152 @@
-"""An Avro record schema, with its references resolved."""
+"""The interface between Headrace and a record format.
+
+A `Format` parses schemas into the type model, and makes a `Codec` for each pair of writer and reader. A codec
+takes and gives *decoded values*, which `model.types` defines. It never parses the envelope: it is only told
+where in a Kafka value the record starts. tests/schemas/test_formats.py holds every format to this interface.
+"""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
+from uuid import UUID
 
-import fastavro
 import polars as pl
-from fastavro.schema import SchemaParseException, UnknownType
 
-from headrace.config.documents import MAX_FILE_BYTES
-from headrace.schemas.avro.parsing import parse_type, self_contained
-from headrace.schemas.model.columns import build, to_frame, visible
+from headrace.schemas.envelope import Positions
+from headrace.schemas.model.columns import Array, build, to_frame, visible
+from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import Type
+from headrace.schemas.model.violations import Violation
+
+#: What masking does with a value. `descend` means that it holds personal values further down.
+MaskAction = Literal["keep", "redact", "hash", "descend"]
+
+
+class Format(ABC):
+    """One serialization format. It has no state, and does no I/O."""
+
+    #: As messages name it.
+    name: str
+    #: The registry's `schemaType`.
+    registry_type: str
+    #: Of its schema files.
+    suffix: str
+
+    @abstractmethod
+    def parse(self, text: str, references: Sequence[str] = ()) -> RecordSchema:
+        """`references` are the schemas that it names, in any order. Raises ValueError, saying why."""
+
+    @abstractmethod
+    def parse_file(self, file: str, text: str) -> RecordSchema:
+        """As `parse`, but raises InvalidFiles, with the file and the line."""
+
+    @abstractmethod
+    def line_of(self, text: str, path: str) -> int:
+        """The line of a schema file that declares the field, or the nearest that can be found."""
+
+    @abstractmethod
+    def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
+        """The paths of the fields and types whose attributes, such as `confluent:tags`, match."""
+
+    @abstractmethod
+    def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
+        """Empty if the reader can read every record of the writer, with the same meaning."""
+
+    @abstractmethod
+    def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
+        """The schema in which each value to be hashed or redacted is a nullable string."""
+
+    @abstractmethod
+    def pair_schema(self, join: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
+        """The schema of a join's matches, with the fields `left`, `right` and `distance_m`."""
+
+    @abstractmethod
+    def write_pairs(self, prefix: bytes, pairs: Iterable[tuple[bytes, bytes, float]]) -> list[bytes]:
+        """Records of `pair_schema`, each after `prefix`, from two unframed records and their distance."""
+
+    @abstractmethod
+    def codec(
+        self, writer: RecordSchema, reader: RecordSchema, start: int = 0, rewrite_prefix: bytes | None = None
+    ) -> Codec:
+        """For records that begin at `start` in their Kafka values. Raises FieldError if none can be read.
+
+        With `rewrite_prefix`, `decode` also writes again each record that a stock consumer would misread.
+        """
+
+    @abstractmethod
+    def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> GroupDecoder:
+        """For plain JSON input. A record that it converts is written after `prefix`."""
+
+    @abstractmethod
+    def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
+        """A function from parsed JSON to a decoded value of that type, and whether all of it fitted."""
+
+
+class GroupDecoder(ABC):
+    """Decodes those records of a batch that were all written in one way."""
+
+    @abstractmethod
+    def decode(
+        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
+    ) -> list[DecodedGroup]:
+        """The records at those positions as columns. Never raises: bad bytes get a violation in `findings`.
+
+        No record's result may depend on another record.
+        """
+
+
+class Codec(GroupDecoder):
+    """Reads the records of one writer's schema, and writes those of one reader's."""
+
+    @abstractmethod
+    def read(self, value: bytes) -> Any:
+        """One record as a decoded value of the reader's type. Raises FieldError."""
+
+    @abstractmethod
+    def to_python(self, value: bytes) -> Any:
+        """One valid record of the reader's own schema, as the format's stock deserializer gives it."""
+
+    @abstractmethod
+    def write(self, record: Any) -> bytes:
+        """A decoded value of the reader's type as an unframed record. The value is not checked."""
+
+    @abstractmethod
+    def write_columns(
+        self, prefix: bytes, columns: Mapping[str, Array], values: Mapping[str, Sequence[Any]]
+    ) -> list[bytes]:
+        """As `write` for each row, after `prefix`. Each field is given as a stored column and as values."""
 
 
 class NotARecord(ValueError):
-    """An Avro schema whose top level is not a record."""
+    """A valid schema whose top level is not a record."""
 
 
 @dataclass(frozen=True)
 class RecordSchema:
-    #: Self-contained JSON, fit to register.
+    """A parsed schema in any format, with its references resolved. Its top level is a record."""
+
+    format: Format = field(repr=False)
+    #: Self-contained, so it can be registered.
     text: str = field(repr=False)
     name: str
-    #: fastavro's parsed form.
-    parsed: Any = field(repr=False, compare=False)
     root: Type = field(repr=False, compare=False)
+    #: Whatever else the format keeps from parsing. Only the format reads it.
+    parsed: Any = field(repr=False, compare=False)
 
-    @classmethod
-    def parse(cls, text: str, references: Sequence[str] = ()) -> RecordSchema:
-        """`references` are the schemas that it names, in any order. Raises ValueError, saying why."""
-        if len(text) + sum(map(len, references)) > MAX_FILE_BYTES:
-            raise ValueError(f"the schema is larger than {MAX_FILE_BYTES // 2**20} MiB; make it smaller")
-        try:
-            schema = self_contained(json.loads(text), map(json.loads, references))
-            parsed, root = fastavro.parse_schema(schema), parse_type(schema)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"the schema is not JSON: {error}") from None
-        except UnknownType as error:
-            raise ValueError(f"the schema is not complete: {error}") from None
-        except KeyError as error:
-            raise ValueError(f"the schema is not valid Avro: a type or field lacks {error}") from None
-        except (
-            SchemaParseException,
-            ValueError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-            OverflowError,
-        ) as error:
-            raise ValueError(f"the schema is not valid Avro: {error}") from None
-        if root.kind != "record":
-            raise NotARecord(f"the schema's top level must be a record, not {root}")
-        return cls(json.dumps(schema, separators=(",", ":")), root.name, parsed, root)
+    @staticmethod
+    def parse(text: str) -> RecordSchema:
+        """Goes once its callers use `Format.parse`."""
+        from headrace.schemas.supported import formats
+
+        return formats()[0].parse(text)
+
+    def codec(self, start: int = 0) -> Codec:
+        """A codec with this schema as both writer and reader."""
+        return self.format.codec(self, self, start)
 
     @property
     def columns(self) -> pl.Schema:
@@ -69,7 +159,7 @@ class RecordSchema:
 
     @cached_property
     def paths(self) -> frozenset[str]:
-        """Every field's path, and those of arrays' items, maps' values and unions' branches."""
+        """The paths of all fields, array items, map values and union branches."""
         return frozenset(node.path for node in self.root.walk()) - {""}
 
     @cached_property
@@ -81,3 +171,52 @@ class RecordSchema:
     def recursions(self) -> dict[str, str]:
         """For each path at which a type recurs, the path of the record that it repeats."""
         return {node.path: node.target.path for node in self.root.walk() if node.target}
+
+
+#: Gives the registered schema with an id or GUID. May block; raises UnknownSchema, or an outage.
+SchemaLookup = Callable[[int | UUID], RecordSchema]
+
+
+class JsonOptions(NamedTuple):
+    """What a contract says about converting JSON."""
+
+    #: By path, the zone of timestamps that have no offset.
+    timezones: Mapping[str, str] = {}
+    #: The paths whose values no message may quote.
+    personal: Collection[str] = ()
+    #: Whether unknown keys, and the text of truncated times, are kept.
+    keep_unknown: bool = False
+
+
+class DecodedGroup(NamedTuple):
+    """The records of a batch that one decoder read in one way."""
+
+    positions: Positions
+    #: The reader's type, widened by any fields that only the writer has.
+    type: Type
+    #: A stored column of `type`, as `model.columns.build` makes it.
+    records: Array
+    #: None for JSON.
+    writer: Type | None = None
+    #: Whether they came framed, and are written again under the reader's schema.
+    rewritten: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeFindings:
+    """What decoding finds besides the columns. Each member is keyed by position in the batch."""
+
+    #: A JSON object with invalid fields also has a row, in which those fields are null.
+    violations: dict[int, list[Violation]] = field(default_factory=dict)
+    #: The framed value that is produced in place of the original: converted JSON, or a rewritten record.
+    encoded: dict[int, bytes] = field(default_factory=dict)
+    #: The paths that a record has and the reader lacks. A JSON key that may be personal is `*`.
+    unknown: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    #: The unknown-fields header: the values that `encoded` has no place for. See `json_data.unknown_values`.
+    kept: dict[int, bytes] = field(default_factory=dict, repr=False)
+    #: The path and text of each JSON time that was truncated to its field's unit. `kept` holds them too.
+    cut: dict[int, list[tuple[str, str]]] = field(default_factory=dict, repr=False)
+    #: For fingerprints: the decoded value of a JSON record, with its unknown keys.
+    whole: dict[int, Any] = field(default_factory=dict, repr=False)
+    #: For fingerprints: any other bytes that distinguish the record, and that the columns do not hold.
+    marks: dict[int, bytes] = field(default_factory=dict, repr=False)

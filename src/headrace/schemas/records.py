@@ -1,40 +1,67 @@
-"""Writing records of any version again under one schema."""
+"""Records that have passed the decoder, read one at a time and written again under one schema."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from uuid import UUID
+from typing import Any
 
-from headrace.schemas.avro.encoding import encoder
-from headrace.schemas.avro.reference import ReferenceReader
-from headrace.schemas.envelope import Framing, Headers, frame, group_by_framing
-from headrace.schemas.format import RecordSchema
-from headrace.schemas.model.resolution import resolver
+from headrace.schemas.envelope import PREFIX_BYTES, Framing, Headers, frame, group_by_framing
+from headrace.schemas.format import Codec, RecordSchema, SchemaLookup
+
+
+class RecordReader:
+    """Reads the records of any writer as decoded values of `schema`. Fields that it lacks are left out."""
+
+    def __init__(self, schema: RecordSchema, lookup: SchemaLookup) -> None:
+        self._own = schema.codec(PREFIX_BYTES)
+
+        @cache
+        def codec(framing: Framing) -> Codec:
+            writer = lookup(framing.ref)
+            return writer.format.codec(schema if writer == schema else writer, schema, framing.start)
+
+        #: Does I/O, through `lookup`, the first time for each writer.
+        self.codec = codec
+
+    def read(
+        self,
+        positions: Sequence[int],
+        values: Sequence[bytes | None],
+        headers: Sequence[Headers],
+        encoded: Mapping[int, bytes],
+    ) -> Iterator[tuple[int, Any]]:
+        """Each position with its record, in any order. `encoded` is the `DecodedBatch`'s, and wins."""
+        yield from ((at, self._own.read(encoded[at])) for at in positions if at in encoded)
+        rest = [at for at in positions if at not in encoded]
+        written = [values[at] or b"" for at in rest]
+        for framing, indices in group_by_framing(written, [headers[at] for at in rest]).framed:
+            read = self.codec(framing).read
+            yield from ((rest[index], read(written[index])) for index in indices.tolist())
+
+
+def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes]:
+    """A function from a decoded value to a Kafka value, framed with that id."""
+    prefix, write = frame(schema_id, b""), schema.codec().write
+    return lambda record: prefix + write(record)
 
 
 class Transcoder:
-    def __init__(
-        self, reader: RecordSchema, reader_id: int, lookup: Callable[[int | UUID], RecordSchema]
-    ) -> None:
-        self._prefix = frame(reader_id, b"")
-        self._usual = Framing(reader_id, len(self._prefix))
-        encode = encoder(reader.root)
+    """Writes the records of any writer again under `schema`. Fields that it lacks are left out."""
 
-        @cache
-        def rewriter(framing: Framing) -> Callable[[bytes], bytes]:
-            writer = lookup(framing.ref).root
-            read, resolve = ReferenceReader(writer).read, resolver(writer, reader.root)
-            return lambda value: self._prefix + encode(resolve(read(value, framing.start)))
-
-        self._rewriter = rewriter
+    def __init__(self, schema: RecordSchema, schema_id: int, lookup: SchemaLookup) -> None:
+        self.schema, self._own_framing = schema, Framing(schema_id, PREFIX_BYTES)
+        self._reader, self._write = RecordReader(schema, lookup), record_writer(schema, schema_id)
+        self._to_python = schema.codec(PREFIX_BYTES).to_python
 
     def transcode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[bytes]:
-        """Avro records that the reader can decode, each with the reader's own five-byte prefix.
-
-        One that has it already stays as it is. Fields that the reader lacks are left out.
-        """
+        """Each value with the schema's own id as its prefix. One that has it already is unchanged."""
         written = list(values)
         for framing, positions in group_by_framing(values, headers).framed:
-            if framing != self._usual:
+            if framing != self._own_framing:
+                read = self._reader.codec(framing).read
                 for position in positions.tolist():
-                    written[position] = self._rewriter(framing)(values[position])
+                    written[position] = self._write(read(values[position]))
         return written
+
+    def to_python(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[Any]:
+        """Each record as an application gets it from a stock deserializer of the schema."""
+        return list(map(self._to_python, self.transcode(values, headers)))

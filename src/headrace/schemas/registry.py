@@ -17,6 +17,7 @@ from headrace.config.settings import RegistrySettings
 from headrace.core.errors import Blocked, ConfigError, Refused, Unreachable
 from headrace.schemas.format import NotARecord, RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.supported import DEFAULT_REGISTRY_TYPE, format_in_registry, format_names
 
 # Confluent's client takes a third of a second to import, so it waits for the first Registry.
 if TYPE_CHECKING:
@@ -105,7 +106,9 @@ class Registry:
 
     def latest(self, subject: str) -> LatestSchema | None:
         found: Any = self._ask(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
-        return found and LatestSchema(found.schema_id, found.version, found.schema.schema_type or "AVRO")
+        return found and LatestSchema(
+            found.schema_id, found.version, found.schema.schema_type or DEFAULT_REGISTRY_TYPE
+        )
 
     def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
@@ -182,11 +185,13 @@ class Registry:
         return None
 
     def _parse(self, ref: int | UUID, schema: Schema) -> RecordSchema:
-        if schema.schema_type not in (None, "AVRO"):
-            raise UnknownSchema(f"schema {ref} is {schema.schema_type}, and only Avro is supported")
+        if not (form := format_in_registry(schema.schema_type or DEFAULT_REGISTRY_TYPE)):
+            raise UnknownSchema(
+                f"schema {ref} is {schema.schema_type}, and only {format_names()} is supported"
+            )
         references = self._references(schema, {})
         try:
-            return RecordSchema.parse(schema.schema_str or "", list(references.values()))
+            return form.parse(schema.schema_str or "", list(references.values()))
         except ValueError as error:
             rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
             raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
@@ -234,4 +239,4 @@ def _not_registered(ref: int | UUID) -> UnknownSchema:
 def _as_sent(schema: RecordSchema) -> Schema:
     from confluent_kafka.schema_registry import Schema
 
-    return Schema(schema.text)
+    return Schema(schema.text, schema.format.registry_type)

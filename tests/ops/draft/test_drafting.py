@@ -129,12 +129,12 @@ def test_a_schema_of_the_workspace_is_used_where_it_is_and_nothing_is_overwritte
 
 
 def test_a_draft_of_a_topic_observes_it_and_accepts_its_records(deployment):
+    from headrace.schemas.avro.format import AVRO
     from headrace.schemas.envelope import frame
-    from headrace.schemas.format import RecordSchema
     from headrace.schemas.registry import Registry
 
     fields = [{"name": name, "type": "string"} for name in ("a_id", "shop")]
-    schema = RecordSchema.parse(json.dumps({"type": "record", "name": "Sale", "fields": fields}))
+    schema = AVRO.parse(json.dumps({"type": "record", "name": "Sale", "fields": fields}))
     avro, plain = deployment.create_topic("sales", 2), deployment.create_topic("clicks", 1)
     schema_id = Registry(deployment.env.registry).register(f"{avro}-value", schema)
     with deployment.producer() as producer:

@@ -5,7 +5,7 @@ import pytest
 from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibilityType
 from avro.test import test_compatibility as tables
 
-from headrace.schemas.avro.compatibility import mismatches
+from headrace.schemas.avro.format import mismatches
 from headrace.schemas.avro.parsing import parse_type
 from headrace.schemas.model.resolution import level_checks
 from headrace.schemas.model.types import Type

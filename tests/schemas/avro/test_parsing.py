@@ -3,7 +3,7 @@ import json
 import polars as pl
 import pytest
 
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.avro.format import AVRO
 from tests.schemas.wire import (
     DATE,
     MICROS,
@@ -53,11 +53,11 @@ def test_a_diamond_of_references_gives_text_that_stands_alone():
     sides = [record("shop.Price", net="shared.Money"), record("shared.Tax", due=array("Money"))]
     top = record("shop.Order", price="Price", tax=["null", "shared.Tax"], tip="shared.Money")
 
-    schema = RecordSchema.parse(json.dumps(top), [json.dumps(each) for each in (*sides, money, money)])
+    schema = AVRO.parse(json.dumps(top), [json.dumps(each) for each in (*sides, money, money)])
 
     assert (schema.name, schema.text.count("Minor units.")) == ("shop.Order", 1)
     assert {"price.net.cents", "tax.due[].cents", "tip.cents"} <= schema.paths
-    assert RecordSchema.parse(schema.text) == schema
+    assert AVRO.parse(schema.text) == schema
 
 
 def doubling(levels):
@@ -89,4 +89,4 @@ def test_a_bad_schema_is_refused_with_its_cause(schema, words):
 
 def test_text_that_is_not_json_is_refused_with_its_line():
     with pytest.raises(ValueError, match=r"not JSON.*line 2"):
-        RecordSchema.parse('{\n"type": record}')
+        AVRO.parse('{\n"type": record}')

@@ -23,7 +23,7 @@ from headrace.ops.publish.csv_file import find_header
 from headrace.ops.publish.fields import BOOLEANS, MISSING, FieldPath, SchemaFields
 from headrace.ops.publish.literals import read_number
 from headrace.ops.publish.source import TextFile
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.avro.format import AVRO
 
 _WHOLE = re.compile(r"[-\u2212]?(0|[1-9]\d{0,17})", re.ASCII)
 #: A leading zero or plus, the shape of 35E876, or more digits than a double holds.
@@ -137,7 +137,7 @@ def from_table(source: TextFile, stream: str, options: FileOptions, header: bool
         )
     notes = list(_serial_dates(columns, wanted=options.dates == "serial"))
     fields = [columns[name].avro(written, name) for written, name in names.items()]
-    schema = RecordSchema.parse(json.dumps({"type": "record", "name": type_name(stream), "fields": fields}))
+    schema = AVRO.parse(json.dumps({"type": "record", "name": type_name(stream), "fields": fields}))
     notes += [
         f"{name} is text because of line {column.spoilt}, though most of it is numbers or dates"
         for name, column in columns.items()

@@ -11,6 +11,7 @@ from typing import Any
 
 from headrace.core.errors import ConfigError
 from headrace.ops.draft.heuristics import avro_field, field_names, is_personal_value, type_name
+from headrace.schemas.avro.format import AVRO
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.json.scalars import time_number
 from headrace.schemas.model.json_data import parse_object
@@ -85,7 +86,7 @@ def schema_for(values: Iterable[bytes], stream: str) -> RecordSchema:
             f"the records are not JSON objects with 1 to {_MOST_KEYS:,} named fields; draft from a schema"
         )
     try:
-        return RecordSchema.parse(json.dumps(_record(whole, type_name(stream), set())))
+        return AVRO.parse(json.dumps(_record(whole, type_name(stream), set())))
     except ValueError as error:
         raise ConfigError(f"the records have no schema that Headrace could use: {error}") from None
 

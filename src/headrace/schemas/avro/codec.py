@@ -1,143 +1,146 @@
-"""Reading the records of one writer's schema as the reader's."""
+"""Avro's `Codec`. A batch goes through the columnar decoder, and what that leaves through the reference."""
 
+import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
+import fastavro
 import numpy as np
+import pyarrow as pa
 
 from headrace.schemas.avro.columnar import ColumnarReader, NotColumnar
-from headrace.schemas.avro.encoding import encoder
+from headrace.schemas.avro.encoding import Encode, encoder, encodes_as_column, joined, pieces_of
 from headrace.schemas.avro.reference import ReferenceReader
 from headrace.schemas.envelope import Positions
-from headrace.schemas.model.columns import Array, build
+from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
+from headrace.schemas.model.columns import BINARY, Array, build
 from headrace.schemas.model.json_data import to_json, unknown_values
-from headrace.schemas.model.resolution import added_paths, matched, resolver, widened
+from headrace.schemas.model.resolution import Convert, added_paths, matched, resolver, widened
 from headrace.schemas.model.types import FieldError, Type
-from headrace.schemas.model.violations import Violation
+from headrace.schemas.model.violations import violation_of
 
-#: Fewer records than this are decoded sooner one by one.
+#: Fewer records than this are decoded faster one by one.
 COLUMNAR_FROM = 40
 
 
-class DecodedGroup(NamedTuple):
-    """Some of a batch's records, stored as `type`: the reader's, and any fields that only the writer has."""
-
-    positions: Positions
-    type: Type
-    records: Array
-    #: None for JSON.
-    writer: Type | None = None
-    #: Whether they leave under the reader's schema though they came as Avro.
-    rewritten: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class DecodeFindings:
-    """What decoding finds beside the columns. Each member is by position in the batch."""
-
-    #: A JSON object with misfit fields also has a row, in which those fields are null.
-    violations: dict[int, list[Violation]] = field(default_factory=dict)
-    #: The framed Avro that leaves in a record's place: for JSON that fits, and Avro that is rewritten.
-    encoded: dict[int, bytes] = field(default_factory=dict)
-    #: The paths that a record has and the reader lacks. A JSON key that may be personal is `*`.
-    unknown: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    #: What `encoded` has no place for, as `schemas.unknown` lays it out.
-    kept: dict[int, bytes] = field(default_factory=dict, repr=False)
-    #: The path and text of each JSON time that is finer than its field's unit. `kept` holds them too.
-    cut: dict[int, list[tuple[str, str]]] = field(default_factory=dict, repr=False)
-    #: For fingerprints: a record with its unknown JSON keys, and anything else that tells it from another.
-    whole: dict[int, Any] = field(default_factory=dict, repr=False)
-    marks: dict[int, bytes] = field(default_factory=dict, repr=False)
-
-
-def violation(rule: str, error: FieldError) -> Violation:
-    return Violation(rule, error.path, f"the {'value' if error.path else 'record'} {error}")
-
-
-class AvroCodec:
-    def __init__(self, writer: Type, reader: Type, start: int, prefix: bytes | None = None) -> None:
-        """`start` is where in each value the record begins. Raises Misfit if none could be resolved.
-
-        With the reader's `prefix`, it rewrites records that a stock reader would get other numbers from.
-        """
-        self._writer, self._reader, self._start = writer, reader, start
-        self._type = widened(writer, reader)
-        self._resolve = resolver(writer, self._type)
-        self._reference = ReferenceReader(writer)
-        pairs = list(matched(writer, reader))
-        self._prefix = prefix if any(_other_unit(*pair) for pair in pairs) else None
-        if self._prefix:
-            self._narrow, self._encode = resolver(writer, reader), encoder(reader)
+class AvroCodec(Codec):
+    def __init__(
+        self, writer: RecordSchema, reader: RecordSchema, start: int, rewrite_prefix: bytes | None
+    ) -> None:
+        self._writer, self._reader, self._parsed, self._start = writer.root, reader.root, reader.parsed, start
+        self._wide = widened(writer.root, reader.root)
+        self._to_wide = resolver(writer.root, self._wide)
+        self._reference = ReferenceReader(writer.root)
+        pairs = list(matched(writer.root, reader.root))
+        self._rewrite_prefix = rewrite_prefix if any(_other_unit(*pair) for pair in pairs) else None
         takes = Counter(read for written, read in pairs if written.name)
-        #: Named types that the reader takes as one, so that only the written value tells them apart.
+        #: The writer's named types that resolve to one type of the reader, so the columns cannot tell which.
         self._merged = {written for written, read in pairs if takes[read] > 1}
-        self._columnar = None
-        with suppress(NotColumnar):
-            self._columnar = ColumnarReader(writer, self._type, start)
-        self.unknown = tuple(dict.fromkeys(added_paths(reader, self._type)))
+        self._unknown = tuple(dict.fromkeys(added_paths(reader.root, self._wide)))
 
-    def read(self, batch: Sequence[bytes], positions: Positions, found: DecodeFindings) -> list[DecodedGroup]:
-        """Decodes the records at those positions. Those that it cannot get a violation."""
-        parts = []
-        if self._columnar and len(positions) >= COLUMNAR_FROM:
+    def decode(
+        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
+    ) -> list[DecodedGroup]:
+        groups = []
+        if len(positions) >= COLUMNAR_FROM and self._columnar:
             values = batch if len(positions) == len(batch) else [batch[at] for at in positions.tolist()]
             taken, records = self._columnar.read(values)
-            parts.append(DecodedGroup(positions[taken], self._type, records, self._writer))
+            groups.append(DecodedGroup(positions[taken], self._wide, records, self._writer))
             positions = np.delete(positions, taken)
         if len(positions):
-            parts.append(self._one_by_one(batch, positions, found))
-        return [part for part in parts if len(part.positions)]
+            groups.append(self._one_by_one(batch, positions, findings))
+        for group in groups if self._unknown else ():
+            findings.unknown.update(dict.fromkeys(group.positions.tolist(), self._unknown))
+        return [group for group in groups if len(group.positions)]
+
+    def read(self, value: bytes) -> Any:
+        return self._to_reader(self._reference.read(value, self._start))
+
+    def to_python(self, value: bytes) -> Any:
+        return fastavro.schemaless_reader(io.BytesIO(value[self._start :]), self._parsed, None)
+
+    def write(self, record: Any) -> bytes:
+        return self._encode(record)
+
+    def write_columns(
+        self, prefix: bytes, columns: Mapping[str, Array], values: Mapping[str, Sequence[Any]]
+    ) -> list[bytes]:
+        pieces = [pa.scalar(prefix, BINARY)]
+        for field in self._reader.fields:
+            if encode := self._field_encoders.get(field.name):
+                pieces.append(pa.array(list(map(encode, values[field.name])), BINARY))
+            else:
+                pieces += pieces_of(field.type, columns[field.name])
+        written: list[bytes] = joined(pieces).to_numpy(zero_copy_only=False).tolist()
+        return written
 
     def _one_by_one(
-        self, batch: Sequence[bytes], positions: Positions, found: DecodeFindings
+        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> DecodedGroup:
         records: dict[int, Any] = {}
+        prefix = self._rewrite_prefix
         for position in positions.tolist():
             rule = "decode"
             try:
                 written = self._reference.read(batch[position], self._start)
                 rule = "wrong_schema"
-                records[position] = self._resolve(written)
+                records[position] = self._to_wide(written)
             except FieldError as error:
-                found.violations[position] = [violation(rule, error)]
+                findings.violations[position] = [violation_of(rule, error)]
                 continue
-            if self._merged and (names := " ".join(_branches(self._writer, written, self._merged))):
-                found.marks[position] = names.encode()
-            if self._prefix:
-                found.encoded[position] = self._prefix + self._encode(self._narrow(written))
-                if kept := unknown_values(self._reader, self._type, records[position]):
-                    found.kept[position] = to_json(kept)
-        stored = build(self._type, list(records.values())) if records else None
-        return DecodedGroup(
-            np.array(list(records), np.intp), self._type, stored, self._writer, bool(self._prefix)
-        )
+            if self._merged and (names := " ".join(_type_names(self._writer, written, self._merged))):
+                findings.marks[position] = names.encode()
+            if prefix:
+                findings.encoded[position] = prefix + self._encode(self._to_reader(written))
+                if kept := unknown_values(self._reader, self._wide, records[position]):
+                    findings.kept[position] = to_json(kept)
+        stored = build(self._wide, list(records.values())) if records else None
+        return DecodedGroup(np.array(list(records), np.intp), self._wide, stored, self._writer, bool(prefix))
+
+    # Most codecs are used in only one way, so each of these is built at its first use.
+
+    @cached_property
+    def _columnar(self) -> ColumnarReader | None:
+        try:
+            return ColumnarReader(self._writer, self._wide, self._start)
+        except NotColumnar:
+            return None
+
+    @cached_property
+    def _to_reader(self) -> Convert:
+        return resolver(self._writer, self._reader)
+
+    @cached_property
+    def _encode(self) -> Encode:
+        return encoder(self._reader)
+
+    @cached_property
+    def _field_encoders(self) -> dict[str, Encode]:
+        return {f.name: encoder(f.type) for f in self._reader.fields if not encodes_as_column(f.type)}
 
 
 def _other_unit(written: Type, read: Type) -> bool:
-    """Avro's own resolution ignores logical types, and gives a number as it was stored."""
-    return bool(written.logical and read.logical) and (written.scale, written.ticks) != (
-        read.scale,
-        read.ticks,
-    )
+    """Whether a stock reader would get a wrong number: Avro's own resolution ignores logical types."""
+    units = {(each.scale, each.ticks) for each in (written, read)}
+    return bool(written.logical and read.logical) and len(units) > 1
 
 
-def _branches(node: Type, value: Any, among: set[Type]) -> Iterator[str]:
-    """The names of those of the types that a value holds, in order."""
+def _type_names(node: Type, value: Any, among: set[Type]) -> Iterator[str]:
+    """The names of those types `among` that the value holds, in order."""
     if value is None:
         return
     if node in among:
         yield node.name
     match node.kind:
         case "optional" | "recursion":
-            yield from _branches(node.inner, value, among)
+            yield from _type_names(node.inner, value, among)
         case "union":
-            yield from _branches(node.members[value[0]], value[1], among)
+            yield from _type_names(node.members[value[0]], value[1], among)
         case "array" | "map":
             for item in value if node.kind == "array" else map(value.get, sorted(value)):
-                yield from _branches(node.inner, item, among)
+                yield from _type_names(node.inner, item, among)
         case "record":
             for each in node.fields:
-                yield from _branches(each.type, value[each.name], among)
+                yield from _type_names(each.type, value[each.name], among)

@@ -1,42 +1,100 @@
-"""The schema of a pair of records. Its encoding is the two records' own, one after the other."""
+"""The Avro schemas that Headrace derives from a stream's: for its masked topic, and for a join's matches."""
 
 import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.avro.parsing import NAMED, PRIMITIVES, qualified
+from headrace.schemas.format import MaskAction, RecordSchema
+from headrace.schemas.model.types import NO_DEFAULT, Field, Type
 
-_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
-_NAMED = ("record", "error", "enum", "fixed")
+#: The type of every masked field: null if it is redacted, else its hash.
+_MASKED = ["null", "string"]
+#: The types whose decoded default is also its JSON spelling.
+_PLAIN = ("boolean", "int", "long", "float", "double", "string", "enum")
+
+
+@dataclass
+class MaskedSchemaWriter:
+    """Writes the JSON of one masked schema."""
+
+    root: Type
+    action: Callable[[Type], MaskAction]
+    _defined: set[str] = field(default_factory=set)
+
+    def declaration(self, node: Type) -> Any:
+        if self.action(node) in ("hash", "redact"):
+            return _MASKED
+        match node.kind:
+            case "optional" | "union":
+                return [self.declaration(branch) for branch in node.members]
+            case "array" | "map":
+                key = "items" if node.kind == "array" else "values"
+                return {"type": node.kind, key: self.declaration(node.inner)}
+            case "record" | "enum" | "fixed" | "recursion":
+                return self._definition(node)
+        return {"type": node.kind, **_logical(node)} if node.logical else node.kind
+
+    def _definition(self, node: Type) -> Any:
+        """One type may be masked in one place and not in another, so a masked one is named for its place."""
+        name = f"masked.{node.name}"
+        if node.path and self.action(node) == "descend":
+            place = re.sub(r"[\[\]{}]", "", node.path)
+            name = f"masked.{self.root.name}.{place}.{node.name.rpartition('.')[2]}"
+        if name in self._defined:
+            return name
+        self._defined.add(name)
+        if node.kind == "record":
+            return {"type": "record", "name": name, "fields": list(map(self._field, node.fields))}
+        if node.kind == "fixed":
+            return {"type": "fixed", "name": name, "size": node.size, **_logical(node)}
+        fallback = {"default": node.fallback} if node.fallback else {}
+        return {"type": "enum", "name": name, "symbols": node.symbols, **fallback}
+
+    def _field(self, field: Field) -> dict[str, Any]:
+        declared = self.declaration(field.type)
+        if isinstance(declared, list) and declared[0] == "null":
+            return {"name": field.name, "type": declared, "default": None}
+        keeps = field.default is not NO_DEFAULT and field.type.kind in _PLAIN
+        return {"name": field.name, "type": declared, **({"default": field.default} if keeps else {})}
+
+
+def _logical(node: Type) -> dict[str, Any]:
+    digits = {"precision": node.precision, "scale": node.scale} if node.logical == "decimal" else {}
+    return {"logicalType": node.logical, **digits} if node.logical else {}
+
+
+def pair_declaration(join: str, left: str, right: str) -> dict[str, Any]:
+    """Each side's named types go under a namespace of its own, since both sides may use one name."""
+    namespace = "headrace." + re.sub(r"\W|^(?=\d)", "_", join)
+    fields = [
+        {"name": side, "type": _renamed(json.loads(text), f"{namespace}.{side}.", "")}
+        for side, text in (("left", left), ("right", right))
+    ]
+    fields.append({"name": "distance_m", "type": "double", "doc": "Great-circle distance in metres."})
+    return {"type": "record", "name": f"{namespace}.Match", "fields": fields}
+
+
+def _renamed(schema: Any, stem: str, namespace: str) -> Any:
+    """The schema with `stem` before each full name."""
+    if isinstance(schema, list):
+        return [_renamed(branch, stem, namespace) for branch in schema]
+    if isinstance(schema, str):
+        return schema if schema in PRIMITIVES else stem + qualified(schema, namespace)
+    new = dict(schema)
+    if schema["type"] in NAMED:
+        name = qualified(schema["name"], new.pop("namespace", namespace))
+        namespace = name.rpartition(".")[0]
+        new["name"] = stem + name
+    if "aliases" in schema:
+        new["aliases"] = [stem + qualified(alias, namespace) for alias in schema["aliases"]]
+    if "fields" in schema:
+        new["fields"] = [{**one, "type": _renamed(one["type"], stem, namespace)} for one in schema["fields"]]
+    return new | {key: _renamed(schema[key], stem, namespace) for key in ("items", "values") if key in schema}
 
 
 def pair_schema(name: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
-    """Each side's named types go under a namespace of its own, since both sides may use one name."""
-    namespace = "headrace." + re.sub(r"\W|^(?=\d)", "_", name)
-    fields = [
-        {"name": side, "type": _moved(json.loads(schema.text), f"{namespace}.{side}.", "")}
-        for side, schema in (("left", left), ("right", right))
-    ]
-    fields.append({"name": "distance_m", "type": "double", "doc": "Great-circle distance in metres."})
-    return RecordSchema.parse(json.dumps({"type": "record", "name": f"{namespace}.Match", "fields": fields}))
-
-
-def _moved(schema: Any, stem: str, namespace: str) -> Any:
-    if isinstance(schema, list):
-        return [_moved(branch, stem, namespace) for branch in schema]
-    if isinstance(schema, str):
-        return schema if schema in _PRIMITIVES else stem + _full(schema, namespace)
-    moved = dict(schema)
-    if schema["type"] in _NAMED:
-        name = _full(schema["name"], moved.pop("namespace", namespace))
-        namespace = name.rpartition(".")[0]
-        moved["name"] = stem + name
-    if "aliases" in schema:
-        moved["aliases"] = [stem + _full(alias, namespace) for alias in schema["aliases"]]
-    if "fields" in schema:
-        moved["fields"] = [{**one, "type": _moved(one["type"], stem, namespace)} for one in schema["fields"]]
-    return moved | {key: _moved(schema[key], stem, namespace) for key in ("items", "values") if key in schema}
-
-
-def _full(name: str, namespace: str | None) -> str:
-    return f"{namespace}.{name}" if namespace and "." not in name else name
+    """Goes once its callers use `Format.pair_schema`."""
+    return left.format.pair_schema(name, left, right)

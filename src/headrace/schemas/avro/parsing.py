@@ -73,8 +73,8 @@ MAX_TYPES = 50_000
 _MAX_TEXT = 16_000_000
 _MAX_DIGITS = 1000
 _MAX_FIXED = 2**20
-_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
-_NAMED = ("record", "error", "enum", "fixed")
+PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+NAMED = ("record", "error", "enum", "fixed")
 _CHILDREN = {"array": "items", "map": "values"}
 _STAMPS = [f"{local}timestamp-{unit}" for local in ("", "local-") for unit in ("millis", "micros", "nanos")]
 _LOGICAL = {
@@ -107,19 +107,19 @@ def parse_type(schema: Any) -> Type:
     return root
 
 
-def _qualified(name: str, namespace: str | None) -> str:
+def qualified(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace and "." not in name else name
 
 
 def _names(definition: dict[str, Any], enclosing: str) -> tuple[str, str]:
     """A definition's full name, and the namespace of what it holds."""
-    name = _qualified(definition["name"], definition.get("namespace", enclosing))
+    name = qualified(definition["name"], definition.get("namespace", enclosing))
     return name, name.rpartition(".")[0]
 
 
 def _collect(schema: Any, namespace: str, definitions: dict[str, Any]) -> None:
     children = schema if isinstance(schema, list) else []
-    if isinstance(schema, dict) and schema["type"] in _NAMED:
+    if isinstance(schema, dict) and schema["type"] in NAMED:
         name, namespace = _names(schema, namespace)
         definitions.setdefault(name, {**schema, "namespace": namespace})
         children = [field["type"] for field in schema.get("fields", ())]
@@ -133,14 +133,14 @@ def _inline(schema: Any, namespace: str, definitions: dict[str, Any], seen: set[
     if isinstance(schema, list):
         return [_inline(branch, namespace, definitions, seen) for branch in schema]
     if isinstance(schema, str):
-        name = _qualified(schema, namespace)
+        name = qualified(schema, namespace)
         if name in seen or name not in definitions:
             return schema
         schema = definitions[name]
     if schema["type"] in ("array", "map"):
         key = _CHILDREN[schema["type"]]
         return {**schema, key: _inline(schema[key], namespace, definitions, seen)}
-    if schema["type"] not in _NAMED:
+    if schema["type"] not in NAMED:
         return schema
     name, namespace = _names(schema, namespace)
     if name in seen and name in definitions:
@@ -167,17 +167,17 @@ class _TypeBuilder:
         if isinstance(schema, list):
             return self._union(schema, namespace, path, depth)
         if isinstance(schema, str):
-            known = schema in _PRIMITIVES
-            schema = {"type": schema} if known else self._definitions[_qualified(schema, namespace)]
+            known = schema in PRIMITIVES
+            schema = {"type": schema} if known else self._definitions[qualified(schema, namespace)]
         kind = schema["type"]
         if kind in _CHILDREN:
             inside = path + ("[]" if kind == "array" else "{}")
             return Type(
                 kind, path, members=(self.grow(schema[_CHILDREN[kind]], namespace, inside, depth + 1),)
             )
-        if kind in _NAMED:
+        if kind in NAMED:
             return self._named(schema, namespace, path, depth)
-        if kind not in _PRIMITIVES:
+        if kind not in PRIMITIVES:
             raise ValueError(f"{kind} at {path} is not a type")
         return _annotated(Type(kind, path), schema)
 
@@ -212,7 +212,7 @@ class _TypeBuilder:
             return Type("recursion", path, name, target=self._enclosing[name])
         written = self._spelled(schema.get("aliases", ()), f"the aliases of {name}")
         self._spend(len(name) * (1 + len(written)))
-        aliases = tuple(_qualified(alias, namespace) for alias in written)
+        aliases = tuple(qualified(alias, namespace) for alias in written)
         if schema["type"] == "enum":
             symbols = self._spelled(schema["symbols"], f"the symbols of {name}")
             return Type("enum", path, name, aliases, symbols=symbols, fallback=schema.get("default"))
@@ -249,8 +249,8 @@ def _branch_name(schema: Any, namespace: str, path: str) -> str:
     if isinstance(schema, list):
         return ""
     if isinstance(schema, str):
-        return schema if schema in _PRIMITIVES else _qualified(schema, namespace)
-    if schema["type"] in _NAMED:
+        return schema if schema in PRIMITIVES else qualified(schema, namespace)
+    if schema["type"] in NAMED:
         return _names(schema, namespace)[0]
     plain = _annotated(Type(schema["type"], path), schema)
     return plain.logical or plain.kind

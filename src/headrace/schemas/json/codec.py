@@ -1,50 +1,99 @@
-"""JSON's fast path: objects that have the schema's own keys and no fault, converted a column at a time.
-
-msgspec checks text, numbers and symbols as it parses. Other fields go through the usual converters. Whatever
-either objects to is left for those to judge, one record at a time.
-"""
+"""Decodes a batch of JSON records, and writes the valid ones in the format of the reader's schema."""
 
 from collections.abc import Sequence
 from decimal import Decimal
-from itertools import compress
+from itertools import compress, filterfalse
 from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-import pyarrow as pa
+import numpy as np
 
-from headrace.schemas.avro.columnar import NotColumnar
-from headrace.schemas.avro.encoding import encoder, encodes_as_column, joined, pieces_of
+from headrace.schemas.envelope import Positions
+from headrace.schemas.format import DecodedGroup, DecodeFindings, GroupDecoder, JsonOptions, RecordSchema
 from headrace.schemas.json.records import ConversionNotes, JsonConverter
-from headrace.schemas.model.columns import BINARY, Array, build, struct_of
-from headrace.schemas.model.types import MAX_DEPTH, NO_DEFAULT, Field, Type
+from headrace.schemas.model.columns import build, struct_of
+from headrace.schemas.model.json_data import cut_times, parse_object, to_json, unknown_values
+from headrace.schemas.model.types import MAX_DEPTH, NO_DEFAULT, Field, FieldError, Type
+from headrace.schemas.model.violations import violation_of
 
 _ABSENT = msgspec.UNSET
-Cut = dict[int, list[tuple[str, str]]]
+#: As `DecodeFindings.cut`.
+_CutTimes = dict[int, list[tuple[str, str]]]
 
 
 class ConvertedColumns(NamedTuple):
     positions: list[int]
-    records: Array
-    #: Each as framed Avro.
-    values: list[bytes]
-    #: By position, as `Notes.cut`.
-    cut: Cut
+    #: The decoded values of each field.
+    values: dict[str, list[Any]]
+    cut: _CutTimes
+
+
+class JsonDecoder(GroupDecoder):
+    def __init__(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> None:
+        self._root, self._codec, self._prefix = reader.root, reader.codec(), prefix
+        self._converter, self._keep_unknown = JsonConverter(reader.root, *options), options.keep_unknown
+        self._columnar = ColumnarJson(reader.root, self._converter) if _has_fast_path(reader.root) else None
+
+    def decode(
+        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
+    ) -> list[DecodedGroup]:
+        groups, rest = [], positions.tolist()
+        if self._columnar and (converted := self._columnar.read(batch, rest)):
+            groups.append(self._write_columns(converted, findings))
+            rest = list(filterfalse(findings.encoded.__contains__, rest))
+        records: dict[int, Any] = {}
+        for position in rest:
+            try:
+                records[position] = self._convert(parse_object(batch[position]), position, findings)
+            except FieldError as error:
+                findings.violations[position] = [violation_of("json", error)]
+        if records:
+            stored = build(self._root, list(records.values()))
+            groups.append(DecodedGroup(np.array(list(records), np.intp), self._root, stored))
+        return groups
+
+    def _write_columns(self, converted: ConvertedColumns, findings: DecodeFindings) -> DecodedGroup:
+        positions, values, cut = converted
+        columns = {field.name: build(field.type, values[field.name]) for field in self._root.fields}
+        written = self._codec.write_columns(self._prefix, columns, values)
+        findings.encoded.update(zip(positions, written, strict=True))
+        findings.cut.update(cut)
+        findings.kept.update({at: to_json(cut_times(times)) for at, times in cut.items()})
+        return DecodedGroup(np.array(positions, np.intp), self._root, struct_of(columns, len(positions)))
+
+    def _convert(self, document: dict[str, Any], position: int, findings: DecodeFindings) -> Any:
+        notes = ConversionNotes()
+        record = self._converter.convert(document, notes)
+        if notes.violations:
+            findings.violations[position] = list(notes.violations.values())
+        else:
+            findings.encoded[position] = self._prefix + self._codec.write(record)
+            kept = cut_times(notes.cut)
+            if notes.cut:
+                findings.cut[position] = notes.cut
+            if notes.unknown and self._keep_unknown:
+                kept |= unknown_values(self._root, self._root, record)
+                findings.whole[position] = record
+            if kept:
+                findings.kept[position] = to_json(kept)
+        if notes.unknown:
+            findings.unknown[position] = tuple(dict.fromkeys(notes.unknown.values()))
+        return record
 
 
 class ColumnarJson:
-    def __init__(self, reader: Type, converter: JsonConverter, prefix: bytes) -> None:
-        """Raises NotColumnar where a value that fits could be nested past the limit."""
-        nodes = list(reader.walk())
-        deep = any(
-            node.kind == "recursion" or sum(map(node.path.count, ".[{")) > MAX_DEPTH // 4 for node in nodes
-        )
-        if deep or not reader.fields:
-            raise NotColumnar
+    """The fast path: converts, a column at a time, the objects that have only known keys and no fault.
+
+    msgspec checks text, numbers and symbols as it parses; other fields go through `JsonConverter`. A record
+    that fails either is left to the slow path, which gives the violations.
+    """
+
+    def __init__(self, reader: Type, converter: JsonConverter) -> None:
         self._fields = {f"f{index}": field for index, field in enumerate(reader.fields)}
         shape = msgspec.defstruct(
             "Record",
-            [_declared(slot, field) for slot, field in self._fields.items()],
+            [_struct_field(slot, field) for slot, field in self._fields.items()],
             rename={slot: field.name for slot, field in self._fields.items()},
             kw_only=True,
             forbid_unknown_fields=True,
@@ -52,11 +101,9 @@ class ColumnarJson:
         )
         self._parse = msgspec.json.Decoder(shape, float_hook=Decimal).decode
         self._converters = {f: converter.compile(f.type) for f in reader.fields if _checked_as(f.type) is Any}
-        self._encoders = {f: encoder(f.type) for f in reader.fields if not encodes_as_column(f.type)}
-        self._prefix = pa.scalar(prefix, BINARY)
 
     def read(self, batch: Sequence[bytes], positions: list[int]) -> ConvertedColumns | None:
-        """Of the records at those positions, the ones that it is sure of."""
+        """Those of the records that it can take; None if there are none."""
         parse, documents, taken = self._parse, [], []
         for position in positions:
             try:
@@ -64,17 +111,17 @@ class ColumnarJson:
             except (msgspec.DecodeError, UnicodeDecodeError, ArithmeticError, RecursionError):
                 continue
             taken.append(position)
-        columns = {field: list(map(attrgetter(slot), documents)) for slot, field in self._fields.items()}
-        sure, by_row = [True] * len(taken), Cut()
+        columns = {field.name: list(map(attrgetter(slot), documents)) for slot, field in self._fields.items()}
+        valid, cut_by_row = [True] * len(taken), _CutTimes()
         for field in self._converters:
-            self._convert(field, columns[field], sure, by_row)
-        cut = {taken[row]: times for row, times in by_row.items() if sure[row]}
-        if not all(sure):
-            taken = list(compress(taken, sure))
-            columns = {field: list(compress(column, sure)) for field, column in columns.items()}
-        return self._stored(taken, columns, cut) if taken else None
+            self._convert(field, columns[field.name], valid, cut_by_row)
+        cut = {taken[row]: times for row, times in cut_by_row.items() if valid[row]}
+        if not all(valid):
+            taken = list(compress(taken, valid))
+            columns = {name: list(compress(column, valid)) for name, column in columns.items()}
+        return ConvertedColumns(taken, columns, cut) if taken else None
 
-    def _convert(self, field: Field, column: list[Any], sure: list[bool], cut: Cut) -> None:
+    def _convert(self, field: Field, column: list[Any], valid: list[bool], cut: _CutTimes) -> None:
         convert, notes = self._converters[field], ConversionNotes()
         for row, value in enumerate(column):
             column[row] = field.blank if value is _ABSENT else convert(value, notes)
@@ -82,23 +129,20 @@ class ColumnarJson:
                 cut.setdefault(row, []).extend(notes.cut)
                 notes.cut.clear()
             if notes.violations or notes.unknown:
-                sure[row], notes = False, ConversionNotes()
-            elif notes.tried:  # It goes by the addresses of values, which the next row's may reuse.
+                valid[row], notes = False, ConversionNotes()
+            elif notes.tried:  # It is keyed by the `id` of values, which the next row's may reuse.
                 notes = ConversionNotes()
 
-    def _stored(self, taken: list[int], columns: dict[Field, list[Any]], cut: Cut) -> ConvertedColumns:
-        children, pieces = {}, [self._prefix]
-        for field, column in columns.items():
-            children[field.name] = stored = build(field.type, column)
-            if encode := self._encoders.get(field):
-                pieces.append(pa.array(list(map(encode, column)), BINARY))
-            else:
-                pieces += pieces_of(field.type, stored)
-        values = joined(pieces).to_numpy(zero_copy_only=False).tolist()
-        return ConvertedColumns(taken, struct_of(children, len(taken)), values, cut)
+
+def _has_fast_path(reader: Type) -> bool:
+    """The fast path does not check depth, so it cannot take a type whose values might nest past the limit."""
+    return bool(reader.fields) and not any(
+        node.kind == "recursion" or sum(map(node.path.count, ".[{")) > MAX_DEPTH // 4
+        for node in reader.walk()
+    )
 
 
-def _declared(slot: str, field: Field) -> Any:
+def _struct_field(slot: str, field: Field) -> Any:
     checked = _checked_as(field.type)
     if field.default is NO_DEFAULT and not field.type.nullable:
         return slot, checked

@@ -113,7 +113,7 @@ _Convert = Callable[[Any, ConversionNotes], Any]
 
 class JsonConverter:
     def __init__(
-        self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], *, keep: bool = False
+        self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], keep: bool = False
     ) -> None:
         """With `keep`, a record holds the keys that its type lacks, under `UNKNOWN_KEYS`.
 
@@ -125,6 +125,11 @@ class JsonConverter:
         self._records: dict[Type, _Convert] = {}
         #: Gives the decoded record, with None for each field that does not fit.
         self.convert = self.compile(reader)
+
+    def checked(self, value: Any) -> tuple[Any, bool]:
+        """The decoded value, and whether it has neither a violation nor an unknown key."""
+        converted = self.convert(value, notes := ConversionNotes())
+        return converted, not (notes.violations or notes.unknown)
 
     def compile(self, node: Type) -> _Convert:
         match node.kind:

@@ -1,1 +1,9 @@
-"""TODO: say what is here."""
+"""The type model that every format parses into, and all that can be done with it in any format.
+
+types       `Type` and `Field`, field paths, and checks of single values
+violations  why a record is rejected
+resolution  reading a writer's values as a reader's
+columns     decoded values as Arrow and Polars columns
+keys        column values as the text of a key
+json_data   JSON as data: parsing, and the header that holds unknown fields
+"""

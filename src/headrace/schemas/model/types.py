@@ -115,9 +115,13 @@ class Type:
             return _FIRST_DAY * _DAY * self.ticks, (_LAST_DAY + 1) * _DAY * self.ticks - 1
         return (-(2**31), 2**31 - 1) if self.kind == "int" else (-(2**63), 2**63 - 1)
 
+    @property
+    def children(self) -> tuple[Type, ...]:
+        return (*self.members, *(each.type for each in self.fields))
+
     def walk(self) -> Iterator[Type]:
         yield self
-        for child in (*self.members, *(each.type for each in self.fields)):
+        for child in self.children:
             yield from child.walk()
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from headrace.core.errors import HeadraceError
+from headrace.schemas.model.types import FieldError
 
 #: What is shown in place of a personal value.
 MASK = "***"
@@ -24,6 +25,10 @@ class Violation(NamedTuple):
     rule: str
     field: str
     message: str
+
+
+def violation_of(rule: str, error: FieldError) -> Violation:
+    return Violation(rule, error.path, f"the {'value' if error.path else 'record'} {error}")
 
 
 class UnknownSchema(HeadraceError):

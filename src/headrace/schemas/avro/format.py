@@ -1,0 +1,164 @@
+"""Avro as a `Format`."""
+
+import json
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import fastavro
+from fastavro.schema import SchemaParseException, UnknownType
+
+from headrace.config.documents import MAX_FILE_BYTES
+from headrace.core.errors import Finding, InvalidFiles
+from headrace.schemas.avro.codec import AvroCodec
+from headrace.schemas.avro.derived import MaskedSchemaWriter, pair_declaration
+from headrace.schemas.avro.parsing import NAMED, parse_type, self_contained
+from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema
+from headrace.schemas.json.codec import JsonDecoder
+from headrace.schemas.json.records import JsonConverter
+from headrace.schemas.model.resolution import Incompatibility, same_storage, sources
+from headrace.schemas.model.types import NO_DEFAULT, Type, unrolled
+
+#: What parsing a schema of the wrong shape can raise, here or in fastavro.
+_INVALID = (SchemaParseException, ValueError, TypeError, AttributeError, RecursionError, OverflowError)
+#: The keys of a declaration that hold other declarations, and so are not its attributes.
+_NESTED = ("type", "fields", "items", "values")
+_DOUBLE = struct.Struct("<d").pack
+
+
+class AvroFormat(Format):
+    name, registry_type, suffix = "Avro", "AVRO", ".avsc"
+
+    def parse(self, text: str, references: Sequence[str] = ()) -> RecordSchema:
+        if len(text) + sum(map(len, references)) > MAX_FILE_BYTES:
+            raise ValueError(f"the schema is larger than {MAX_FILE_BYTES // 2**20} MiB; make it smaller")
+        try:
+            schema = self_contained(json.loads(text), map(json.loads, references))
+            parsed, root = fastavro.parse_schema(schema), parse_type(schema)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"the schema is not JSON: {error}") from None
+        except UnknownType as error:
+            raise ValueError(f"the schema is not complete: {error}") from None
+        except KeyError as error:
+            raise ValueError(f"the schema is not valid Avro: a type or field lacks {error}") from None
+        except _INVALID as error:
+            raise ValueError(f"the schema is not valid Avro: {error}") from None
+        if root.kind != "record":
+            raise NotARecord(f"the schema's top level must be a record, not {root}")
+        return RecordSchema(self, json.dumps(schema, separators=(",", ":")), root.name, root, parsed)
+
+    def parse_file(self, file: str, text: str) -> RecordSchema:
+        try:
+            json.loads(text)
+            return self.parse(text)
+        except json.JSONDecodeError as error:
+            raise InvalidFiles([Finding(file, error.lineno, f"not valid JSON: {error.msg}")]) from None
+        except RecursionError:
+            raise InvalidFiles([Finding(file, 1, "it is nested too deeply; flatten it")]) from None
+        except ValueError as error:
+            raise InvalidFiles([Finding(file, 1, str(error))]) from None
+
+    def line_of(self, text: str, path: str) -> int:
+        at = 0
+        for name in re.findall(r"\w+", path):
+            if found := re.compile(rf'"name"\s*:\s*"{name}"').search(text, at):
+                at = found.end()
+        return text.count("\n", 0, at) + 1
+
+    def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
+        marked = {
+            owner
+            for owner, declaration in _declarations(schema.parsed, ("", ""))
+            if matches({key: value for key, value in declaration.items() if key not in _NESTED})
+        }
+        nodes = list(schema.root.walk())
+        return {node.path for node in nodes if (node.name, "") in marked} | {
+            field.type.path for node in nodes for field in node.fields if (node.name, field.name) in marked
+        }
+
+    def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
+        return mismatches(reader.root, writer.root)
+
+    def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
+        return self.parse(json.dumps(MaskedSchemaWriter(schema.root, action).declaration(schema.root)))
+
+    def pair_schema(self, join: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
+        return self.parse(json.dumps(pair_declaration(join, left.text, right.text)))
+
+    def write_pairs(self, prefix: bytes, pairs: Iterable[tuple[bytes, bytes, float]]) -> list[bytes]:
+        """An Avro record is its fields one after the other, so the two sides need no decoding."""
+        return [b"".join((prefix, left, right, _DOUBLE(metres))) for left, right, metres in pairs]
+
+    def codec(
+        self, writer: RecordSchema, reader: RecordSchema, start: int = 0, rewrite_prefix: bytes | None = None
+    ) -> AvroCodec:
+        return AvroCodec(writer, reader, start, rewrite_prefix)
+
+    def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> JsonDecoder:
+        return JsonDecoder(reader, prefix, options)
+
+    def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
+        return JsonConverter(node, *options).checked
+
+
+AVRO = AvroFormat()
+
+
+def _declarations(schema: Any, owner: tuple[str, str]) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
+    """Each type and field of fastavro's parsed schema, with what its attributes apply to.
+
+    That is a type's full name and a field's name, if any. Those of a type with no name apply to its field.
+    """
+    if isinstance(schema, list):
+        for branch in schema:
+            yield from _declarations(branch, owner)
+    elif isinstance(schema, dict):
+        yield (schema["name"], "") if schema["type"] in NAMED else owner, schema
+        yield from _declarations([schema.get("items"), schema.get("values")], owner)
+        for field in schema.get("fields", ()) if schema["type"] in ("record", "error") else ():
+            yield (schema["name"], field["name"]), field
+            yield from _declarations(field["type"], (schema["name"], field["name"]))
+
+
+def mismatches(reader: Type, writer: Type) -> list[Incompatibility]:
+    """By Avro's rules of compatibility, except that logical types count."""
+    return list(dict.fromkeys(_compare(reader, writer, set())))
+
+
+def _compare(reader: Type, writer: Type, seen: set[tuple[Type, Type]]) -> Iterator[Incompatibility]:
+    for written in map(unrolled, writer.branches):
+        fitting = [branch for branch in map(unrolled, reader.branches) if same_storage(written, branch)]
+        if not fitting:
+            yield Incompatibility("type", reader.path, _described(written), _described(reader))
+            continue
+        read = min(fitting, key=lambda one: (one.kind != written.kind, one.name != written.name))
+        if (read, written) not in seen:
+            seen.add((read, written))
+            yield from _compare_contents(read, written, seen)
+
+
+def _compare_contents(reader: Type, writer: Type, seen: set[tuple[Type, Type]]) -> Iterator[Incompatibility]:
+    if not _same_logical_type(reader, writer):
+        yield Incompatibility("logical", reader.path, str(writer), str(reader))
+    elif reader.kind in ("array", "map"):
+        yield from _compare(reader.inner, writer.inner, seen)
+    elif reader.kind == "enum":
+        lacking = [symbol for symbol in writer.symbols if symbol not in reader.symbols]
+        if lacking and reader.fallback is None:
+            yield Incompatibility("symbols", reader.path, ", ".join(lacking), str(reader))
+    for field, source in zip(reader.fields, sources(writer, reader), strict=True):
+        if source:
+            yield from _compare(field.type, source.type, seen)
+        elif field.default is NO_DEFAULT:
+            yield Incompatibility("default", field.type.path, "nothing", str(field.type))
+
+
+def _same_logical_type(reader: Type, writer: Type) -> bool:
+    if reader.logical == writer.logical:
+        return reader.scale == writer.scale and reader.precision >= writer.precision
+    return writer.logical == "uuid" and writer.kind == "string" and not reader.logical
+
+
+def _described(node: Type) -> str:
+    return f"{node} of {node.size} bytes" if node.kind == "fixed" else str(node)
