@@ -1,4 +1,4 @@
-"""A worker's place in a stream's consumer group, which decides the slots that are its own."""
+"""A worker's membership of a consumer group, which assigns it slots and fences it when they move."""
 
 import logging
 import time
@@ -15,36 +15,41 @@ from headrace.kafka.errors import translate_error
 
 log = logging.getLogger(__name__)
 
-#: Kafka also fences a worker that has no namesake, when a coordinator's failure leaves the two at odds
-#: about its member id. A namesake shows in that it happens so often, in so short a time.
+#: Kafka also fences a static member after a coordinator failover that leaves the two disagreeing about its
+#: member id. So only this many fencings within this time are taken to mean a second worker of the same name.
 _CLASH_FENCINGS, _CLASH_SECONDS = 3, 60.0
 
 
 @dataclass(frozen=True, eq=False)
 class SlotAssignment:
-    """One assignment. Kafka refuses offsets that are sent with `proof` once a later one has been made."""
+    """The outcome of one rebalance. Compare with `is`: equal slots may belong to different generations."""
 
     slots: frozenset[int]
-    proof: Any
+    #: Kafka rejects transactional offsets that are sent with it once the group has rebalanced again.
+    group_metadata: Any
 
 
 class GroupMembership:
-    """Subscribes to the inbox alone and fetches nothing.
+    """A static group member that subscribes to one topic and fetches nothing. Its partitions are the slots.
 
-    No assignor keeps topics of unequal size together, so the group hands out slots and the loop reads their
-    inputs with a consumer of its own. That also lets a long restore answer a rebalance.
+    No assignor keeps topics of unequal size together, so the caller reads each slot's inputs with a consumer
+    of its own. That also lets a long restore respond to a rebalance.
     """
 
-    def __init__(self, env: Environment, group: str, inbox: str, worker: str) -> None:
-        #: None between assignments.
-        self.share: SlotAssignment | None = None
-        self._env, self._group, self._inbox, self._worker = env, group, inbox, worker
+    def __init__(self, env: Environment, group: str, topic: str, worker: str) -> None:
+        #: None during a rebalance.
+        self.assignment: SlotAssignment | None = None
+        self._env, self._group, self._topic, self._worker = env, group, topic, worker
         self._fencings: list[float] = []
         self._consumer = self._join()
 
+    @property
+    def share(self) -> SlotAssignment | None:
+        return self.assignment
+
     def poll(self, timeout: float = 0) -> None:
-        """Follows the group. Never call it inside a transaction."""
-        if self._clashes:
+        """Updates `assignment`. Never call it inside a transaction. Raises Unreachable or Refused."""
+        if self._name_clashes:
             raise Refused(f"another worker is named {self._worker}; give each its own --name")
         try:
             message = self._consumer.poll(timeout)
@@ -54,12 +59,12 @@ class GroupMembership:
         if error is None or error.code() == KafkaError._MAX_POLL_EXCEEDED:
             return
         if error.fatal() or error.code() in (KafkaError._FATAL, KafkaError.FENCED_INSTANCE_ID):
-            return self._join_again(error)
+            return self._rejoin(error)
         raise translate_error("cannot join the consumer group", error)
 
     def close(self) -> None:
         """Leaves the group, which a static member does not do by merely closing."""
-        if self._clashes:
+        if self._name_clashes:
             return
         with suppress(KafkaException):
             self._consumer.unsubscribe()
@@ -68,7 +73,7 @@ class GroupMembership:
             self._consumer.close()
 
     @property
-    def _clashes(self) -> bool:
+    def _name_clashes(self) -> bool:
         return len(self._fencings) >= _CLASH_FENCINGS
 
     def _join(self) -> Consumer:
@@ -78,27 +83,24 @@ class GroupMembership:
             "partition.assignment.strategy": "range",
         }
         consumer = clients.consumer(self._env, self._group, static)
-        consumer.subscribe(
-            [self._inbox], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
-        )
+        consumer.subscribe([self._topic], self._on_assign, self._on_revoke, on_lost=self._on_revoke)
         return consumer
 
-    def _join_again(self, error: KafkaError) -> None:
-        """A consumer reports its fatal error once, and is silent from then on."""
+    def _rejoin(self, error: KafkaError) -> None:
+        """Replaces the consumer, which reports a fatal error once and is silent from then on."""
         now = time.monotonic()
         self._fencings = [*(one for one in self._fencings if now - one < _CLASH_SECONDS), now]
         with suppress(KafkaException):
             self._consumer.close()
-        self.share = None
-        if not self._clashes:
+        self.assignment = None
+        if not self._name_clashes:
             log.warning("%s: joining the group again: %s", self._group, error.str())
             self._consumer = self._join()
 
-    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+    def _on_assign(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([])
-        self.share = SlotAssignment(
-            frozenset(p.partition for p in partitions), consumer.consumer_group_metadata()
-        )
+        slots = frozenset(p.partition for p in partitions)
+        self.assignment = SlotAssignment(slots, consumer.consumer_group_metadata())
 
-    def _revoked(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        self.share = None
+    def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self.assignment = None

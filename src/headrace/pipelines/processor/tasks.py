@@ -223,7 +223,7 @@ class ActiveTasks:
 
     def _send_offsets(self, entries: Mapping[int, LedgerEntry]) -> None:
         offsets = [offset for entry in entries.values() for offset in group_offsets(entry)]
-        self.writer.send_offsets(offsets, self.share.proof)
+        self.writer.send_offsets(offsets, self.share.group_metadata)
 
     def _store(self, changes: Mapping[int, StateChanges], journalled: Mapping[int, list[int]]) -> None:
         for slot, one in changes.items():
