@@ -1,8 +1,5 @@
 """The catalog: one compacted topic that holds the manifest of each stream and join."""
 
-import math
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,9 +10,9 @@ import msgspec
 from headrace.catalog.join_manifest import JoinManifest
 from headrace.catalog.manifest import VERSION, Manifest
 from headrace.core.errors import ConfigError, Refused
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson, load_json
 from headrace.kafka.cluster import Cluster
-from headrace.kafka.records import Partition
+from headrace.kafka.latest import LatestByKey
 from headrace.kafka.transactions import read_modify_write
 
 if TYPE_CHECKING:
@@ -28,6 +25,7 @@ _oldest_answer = ContextVar("oldest_answer", default=0.0)
 _RETRIES = 10
 
 T = TypeVar("T")
+StoredT = TypeVar("StoredT", bound=StoredJson)
 ManifestT = TypeVar("ManifestT", Manifest, JoinManifest)
 
 
@@ -55,11 +53,7 @@ class Catalog:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.topic = f"{cluster.env.prefix}headrace.catalog"
-        self._lock = threading.Lock()
-        self._topic_id = ""
-        self._offset = 0
-        self._asked = -math.inf
-        self._records: dict[bytes | None, bytes | None] = {}
+        self._table = LatestByKey(cluster, self.topic)
 
     def find(self, name: str) -> Manifest | None:
         return self._as_stored(name)
@@ -100,9 +94,8 @@ class Catalog:
 
     def manifests(self) -> list[Manifest]:
         """Of all streams, applied or not. The keys of all other records hold a slash."""
-        records = self._refreshed()
-        with self._lock:
-            names = [key.decode(errors="replace") for key in records if key and b"/" not in key]
+        keys = self._table.snapshot(_oldest_answer.get())
+        names = [key.decode(errors="replace") for key in keys if key and b"/" not in key]
         return [manifest for name in names if (manifest := self.find(name))]
 
     def compare_and_set(self, old: ManifestT | None, new: ManifestT) -> None:
@@ -131,7 +124,13 @@ class Catalog:
         return act()
 
     def record(self, key: str) -> bytes | None:
-        return self._refreshed().get(key.encode())
+        message = self._table.get(key.encode(), _oldest_answer.get())
+        return message.value() if message is not None else None
+
+    def load(self, key: str, model: type[StoredT]) -> StoredT | None:
+        """None if nothing is stored under `key`. Raises ConfigError for a record that cannot be read."""
+        record = self.record(key)
+        return model.load(record, f"{key} in {self.topic}") if record else None
 
     def update(self, key: str, change: Callable[[], msgspec.Struct | None]) -> bool:
         """Stores what `change` gives, unless None. Nobody writes between its look-ups and that.
@@ -149,20 +148,3 @@ class Catalog:
 
     def _unapplied(self, name: str) -> ConfigError:
         return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
-
-    def _refreshed(self) -> dict[bytes | None, bytes | None]:
-        with self._lock:
-            if (now := time.monotonic()) - self._asked < _oldest_answer.get():
-                return self._records
-        topic = self.cluster.topics([self.topic]).get(self.topic)
-        if topic is None:
-            return {}
-        partition = Partition(self.topic, 0)
-        end = self.cluster.ends([partition])[partition]
-        with self._lock:
-            if topic.id != self._topic_id:
-                self._topic_id, self._offset, self._records, self._asked = topic.id, 0, {}, -math.inf
-            for message in self.cluster.read({partition: range(self._offset, end)}):
-                self._records[message.key()] = message.value()
-            self._offset, self._asked = max(self._offset, end), max(self._asked, now)
-            return self._records

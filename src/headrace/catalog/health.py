@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.pause import read_pause
 from headrace.core.clock import now_ms
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson, load_json
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.scanner import Scanner
 
@@ -48,8 +48,7 @@ class Breach(Struct, frozen=True, kw_only=True):
     result: ObjectiveResult
 
 
-class Health(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class Health(StoredJson, frozen=True, kw_only=True):
     state: HealthState = "unknown"
     #: When the monitor said so; 0 if it never has.
     time: int = 0

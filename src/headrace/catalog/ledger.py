@@ -6,14 +6,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from headrace.catalog.join_manifest import JoinManifest
 from headrace.catalog.manifest import OLDEST, Manifest, OffsetMove, TopicOffset
 from headrace.core.clock import show_time
 from headrace.core.errors import Unreachable
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson, load_json
 from headrace.kafka.cluster import Cluster, applied_topics
 from headrace.kafka.records import Partition, offset_of
 from headrace.kafka.scanner import Scanner
@@ -79,10 +78,9 @@ class LedgerTotals(Struct, frozen=True):
         return whole
 
 
-class LedgerEntry(Struct, frozen=True, kw_only=True):
+class LedgerEntry(StoredJson, frozen=True, kw_only=True):
     """Whole in itself: the last entry of a partition is all that a worker or `status` needs."""
 
-    version: int = VERSION
     time: int = 0
     worker: str = ""
     #: The next offset to read in each input.
@@ -103,9 +101,6 @@ class LedgerEntry(Struct, frozen=True, kw_only=True):
         """The offsets, after those of the manifest's moves that they have not taken in."""
         places = (*self.positions, *(place for move in moves[self.moves :] for place in move.places))
         return {Partition(topic, number): offset for topic, number, offset in places}
-
-    def dump(self) -> bytes:
-        return msgspec.json.encode(self)
 
 
 def newest_key(dimension: str, label: str) -> str:

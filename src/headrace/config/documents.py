@@ -44,7 +44,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
 
 
-SectionT = TypeVar("SectionT", bound=Section)
+SectionT = TypeVar("SectionT", bound=BaseModel)
 
 
 class _DatesStayText(SafeConstructor):
@@ -106,11 +106,16 @@ class Document:
 
     def parse(self, model: type[SectionT]) -> SectionT:
         """Raises InvalidFiles with every key that does not fit the model."""
+        return self.parse_part(model, self.data, ())
+
+    def parse_part(self, model: type[SectionT], data: Any, at: Location) -> SectionT:
+        """As `parse`, for the `data` that the file has at `at`."""
         try:
-            return model.model_validate(self.data)
+            return model.model_validate(data)
         except ValidationError as error:
+            faults: list[Any] = [{**fault, "loc": (*at, *fault["loc"])} for fault in error.errors()]
             raise InvalidFiles(
-                self.finding(fault["loc"], describe_fault(fault, model)) for fault in error.errors()
+                self.finding(one["loc"], describe_fault(one, model)) for one in faults
             ) from None
 
 

@@ -1,6 +1,7 @@
-"""What we store carries a version, so that a release knows what it is looking at."""
+"""Format versions: all that Headrace stores carries one, and a release refuses one that it does not know."""
 
-from typing import TypeVar
+from functools import cache
+from typing import Self, TypeVar
 
 import msgspec
 
@@ -9,11 +10,29 @@ from headrace.core.errors import ConfigError
 StoredT = TypeVar("StoredT")
 
 
+class StoredJson(msgspec.Struct, frozen=True, kw_only=True):
+    """The base of every versioned JSON record. Its field names are stored, so they cannot be renamed.
+
+    A model whose format changes declares `version` again, with the next number as its default.
+    """
+
+    version: int = 1
+
+    @classmethod
+    def load(cls, data: bytes | None, what: str) -> Self:
+        """Raises ConfigError, naming the record as `what`, for another version or for foreign bytes."""
+        return load_json(data, cls, _current_version(cls), what)
+
+    def dump(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
 class _FormatVersion(msgspec.Struct):
     version: int
 
 
 def require_version(found: int, known: int, what: str) -> None:
+    """Raises ConfigError. For formats that are not JSON, whose version is a byte or a header."""
     if found != known:
         raise ConfigError(
             f"{what} has format version {found}, and this release reads {known}; upgrade Headrace"
@@ -21,9 +40,13 @@ def require_version(found: int, known: int, what: str) -> None:
 
 
 def load_json(data: bytes | None, model: type[StoredT], known: int, what: str) -> StoredT:
-    """Reads a JSON object whose `version` must be `known`."""
     try:
         require_version(msgspec.json.decode(data or b"", type=_FormatVersion).version, known, what)
         return msgspec.json.decode(data or b"", type=model)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{what} was not written by Headrace: {error}") from None
+
+
+@cache
+def _current_version(model: type[StoredJson]) -> int:
+    return next(int(field.default) for field in msgspec.structs.fields(model) if field.name == "version")

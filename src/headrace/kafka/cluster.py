@@ -261,13 +261,17 @@ class Cluster:
         starts, ends = self.starts(partitions), self.ends(partitions)
         return {partition: range(starts[partition], ends[partition]) for partition in partitions}
 
+    def topic_spans(self, *names: str) -> dict[Partition, range]:
+        """The `spans` of all partitions of those topics that exist."""
+        return self.spans([p for topic in self.topics(names).values() for p in topic.partitions])
+
     def read(
-        self, spans: Mapping[Partition, range], tick: Callable[[], None] | None = None
+        self, spans: Mapping[Partition, range], tick: Callable[[], None] | None = None, *, wait: bool = True
     ) -> Iterator[Message]:
         """The committed records in `spans`; see Scanner.read."""
         if any(spans.values()):
             with closing(Scanner(self.env)) as scanner:
-                yield from scanner.read(spans, tick)
+                yield from scanner.read(spans, tick, wait=wait)
 
     @_retried
     def _offsets(
