@@ -1,13 +1,15 @@
-"""Where a record lives: its home key, and the partition that Java's producer gives that key."""
+"""The home key, which decides the slot that holds a record's state, and the partition of that key.
+
+The partition is the one that Java's default partitioner gives. Stored state depends on all rules here.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import polars as pl
 from confluent_kafka import murmur2
 
-from headrace.catalog.manifest import StreamKeys
 from headrace.contracts.key_formats import KeyFormat, has_fields, render
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at, key_text
@@ -26,9 +28,19 @@ def key_of(frame: pl.DataFrame, paths: Sequence[str]) -> pl.Series:
     return pl.select(pl.concat_str(escaped, separator="|")).to_series().cast(pl.Binary)
 
 
+class _AppliedKeys(Protocol):
+    """A manifest's `keys`."""
+
+    @property
+    def partitioned(self) -> tuple[str, ...]: ...
+
+    @property
+    def primary(self) -> tuple[str, ...]: ...
+
+
 @dataclass(frozen=True)
 class HomeKeyExtractor:
-    """Finds records' home keys. `client.inferred.home_of` gives that of an applied stream."""
+    """Finds records' home keys. `catalog.inferred_home` gives the one that a stream's gate uses."""
 
     #: The home key's fields. Empty where the Kafka key is the home key.
     fields: tuple[str, ...]
@@ -41,8 +53,8 @@ class HomeKeyExtractor:
     spellings: tuple[KeyFormat, ...] = ()
 
     @classmethod
-    def of(cls, keys: StreamKeys) -> Self:
-        """Without what the gate has inferred, which is enough for choosing where to send a record."""
+    def of(cls, keys: _AppliedKeys) -> Self:
+        """Ignores what the gate has inferred. That is enough to choose a partition to produce to."""
         return cls(keys.partitioned, keys.primary, overrules_keys=bool(keys.partitioned))
 
     def reads_values(self, keys: Sequence[bytes | None]) -> bool:
@@ -79,5 +91,5 @@ class HomeKeyExtractor:
 
 
 def home_partitions(homes: Sequence[bytes | None], partitions: int) -> list[int]:
-    """-1, which lets a producer choose, for a record that has no home key."""
+    """The partition of each home key; -1, which lets the producer choose, where there is none."""
     return [-1 if home is None else murmur2(home, partitions) for home in homes]

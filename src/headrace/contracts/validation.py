@@ -1,8 +1,16 @@
-"""What can be said of a record by itself. The gate and the clients both judge by this."""
+"""Stateless validation: every check that needs only the record itself. Nothing here does I/O.
 
+`Validator` runs all of them, for code that has no gate. The gate's stages call the same `check_` functions
+one by one, with conversion between major versions and size checks in between.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple, NoReturn
 
+import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -12,15 +20,19 @@ from headrace.contracts.pipeline import Geohash
 from headrace.contracts.rules.rule import ARRIVED
 from headrace.contracts.stream import Stream
 from headrace.core.clock import now_ms
+from headrace.kafka import headers as h
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
+from headrace.schemas.model.types import MAX_DEPTH, Type, unrolled
 from headrace.schemas.model.violations import Violation
 
-#: By position in the batch.
+#: By position in the batch. A record with no violation has no entry.
 ViolationsByPosition = dict[int, list[Violation]]
 KafkaKeys = Sequence[bytes | None]
 
-_HOMELESS = Violation(
+JSON_HEADER = (h.CONTENT_TYPE, b"application/json")
+
+_NO_HOME_KEY = Violation(
     "home_key",
     "",
     "transitions need a key that the record shares with those before it; "
@@ -28,23 +40,63 @@ _HOMELESS = Violation(
 )
 
 
+class ValidationResult(NamedTuple):
+    decoded: DecodedBatch
+    errors: ViolationsByPosition
+    warnings: ViolationsByPosition
+    #: Each record's home key. Empty if the validator was given no `home`.
+    homes: list[bytes | None]
+
+
+class Validator:
+    """Validates JSON records as the gate would, but for duplicates, transitions and rate limits."""
+
+    def __init__(self, stream: Stream, schema_id: int = 0, home: HomeKeyExtractor | None = None) -> None:
+        """`schema_id` frames the values in `decoded.encoded`. Without `home`, keys are not checked."""
+        self._stream, self._home = stream, home
+        self._decoder = stream.decoder(schema_id, no_schema_lookup)
+
+    def decode(self, values: Sequence[bytes]) -> DecodedBatch:
+        return self._decoder.decode(values, [[JSON_HEADER]] * len(values))
+
+    def validate(
+        self, values: Sequence[bytes], keys: KafkaKeys = (), *, schema_only: bool = False
+    ) -> ValidationResult:
+        """With `schema_only`, as under `mode: observe`, only a record that does not decode has errors."""
+        stream, home, decoded = self._stream, self._home, self.decode(values)
+        result = ValidationResult(decoded, {}, {}, home.keys(decoded, keys) if home else [])
+        found = [(decoded.violations, ViolationsByPosition())]
+        if not schema_only:
+            found += [check_rules(stream, decoded), (check_position(stream.pipeline.geohash, decoded), {})]
+            found += [check_keys(stream, home, decoded, keys, result.homes)] if home else []
+        for errors, warnings in found:
+            for merged, more in (result.errors, errors), (result.warnings, warnings):
+                for position, violations in more.items():
+                    merged.setdefault(position, []).extend(violations)
+        return result
+
+
+def no_schema_lookup(ref: object) -> NoReturn:
+    """The schema look-up for a decoder that reads only JSON."""
+    raise AssertionError("JSON names no schema")
+
+
 def check_rules(
     stream: Stream, decoded: DecodedBatch, times: NDArray[np.int64] | None = None
 ) -> tuple[ViolationsByPosition, ViolationsByPosition]:
-    """Errors and warnings. `times` are the first arrivals, by position; without them, all arrive now."""
-    arrived = pl.Series(
-        ARRIVED, np.full(len(decoded.rows), now_ms()) if times is None else times[decoded.rows]
-    )
-    errors, warnings = (
-        _by_position(by_row, decoded) for by_row in stream.rules.validate(decoded.frame.hstack([arrived]))
-    )
+    """The contract's errors and warnings. `times` are the arrival times by position; the default is now."""
+    arrived = np.full(len(decoded.rows), now_ms()) if times is None else times[decoded.rows]
+
+    def violations_in(frame: pl.DataFrame) -> list[ViolationsByPosition]:
+        by_row = stream.rules.validate(frame.hstack([pl.Series(ARRIVED, arrived)]))
+        return [_by_position(violations, decoded) for violations in by_row]
+
+    errors, warnings = violations_in(decoded.frame)
     if decoded.defaulted:  # A consumer with the pipeline's schema reads an enum's default instead.
-        for faults, by_row in zip(
-            (errors, warnings), stream.rules.validate(decoded.resolved.hstack([arrived])), strict=True
-        ):
-            for position, broken in _by_position(by_row, decoded).items():
-                told = {one[:2] for one in faults.setdefault(position, [])}
-                faults[position] += [one for one in broken if one[:2] not in told]
+        for known, more in zip((errors, warnings), violations_in(decoded.resolved), strict=True):
+            for position, violations in more.items():
+                reported = {one[:2] for one in known.setdefault(position, [])}
+                known[position] += [one for one in violations if one[:2] not in reported]
     if stream.contract.forbids_unknown:
         for position, paths in decoded.unknown.items():
             message = f"the contract forbids fields that it does not list: {', '.join(paths)}"
@@ -52,62 +104,105 @@ def check_rules(
     return errors, warnings
 
 
+def _by_position(by_row: dict[int, list[Violation]], decoded: DecodedBatch) -> ViolationsByPosition:
+    """Leaves out rules on a field that did not decode: it is null in the frame, and is reported already."""
+    found = {}
+    for row, violations in by_row.items():
+        position = int(decoded.rows[row])
+        if undecoded := decoded.violations.get(position):
+            fields = {one.field for one in undecoded if "[]" not in one.field}
+            reported = {one[:2] for one in undecoded}
+            violations = [one for one in violations if one.field not in fields and one[:2] not in reported]
+        if violations:
+            found[position] = violations
+    return found
+
+
 def check_position(geohash: Geohash | None, decoded: DecodedBatch) -> ViolationsByPosition:
-    """Positions that are not on Earth."""
-    faults: ViolationsByPosition = defaultdict(list)
+    """Errors for a latitude or longitude that is out of range."""
+    errors: ViolationsByPosition = defaultdict(list)
     axes = ((geohash.lat, "latitude", 90), (geohash.lon, "longitude", 180)) if geohash else ()
     for path, name, bound in axes:
         degrees = decoded.frame.select(column_at(path)).to_series().cast(pl.Float64)
         outside = ~degrees.is_between(-bound, bound).fill_null(True)
         violation = Violation("geohash", path, f"a {name} lies between -{bound} and {bound}")
         for position in decoded.rows[outside.to_numpy()].tolist():
-            faults[position].append(violation)
-    return faults
+            errors[position].append(violation)
+    return errors
 
 
 def check_keys(
     stream: Stream, home: HomeKeyExtractor, decoded: DecodedBatch, keys: KafkaKeys, homes: KafkaKeys
 ) -> tuple[ViolationsByPosition, ViolationsByPosition]:
-    """Errors and warnings."""
+    """Errors and warnings for keys under which tombstones or transitions would not find their state."""
     contract = stream.contract
     if stream.pipeline.tombstones == "pass" and home.fields:
-        # Or its tombstone would go elsewhere, and a row that came back would seem a duplicate.
+        # Or its tombstone would go to another slot, and a row that came back would seem a duplicate.
         wrong = Violation("key", home.fields[0], "the Kafka key must be the primary key, as text")
         pairs = enumerate(zip(keys, homes, strict=True))
         return {at: [wrong] for at, (key, own) in pairs if None not in (key, own) and key != own}, {}
     never_null = home.fields and set(home.fields) <= {*contract.partitioned, *contract.primary_key}
-    if contract.transitions and not never_null:
-        homeless = _HOMELESS
-        if home.fields:
-            homeless = Violation("home_key", home.fields[0], "transitions go by this field, and it is null")
-        faults = {position: [homeless] for position in _lonely(stream, decoded, homes)}
-        refuses = any(rule.severity == "error" for rule in contract.transitions)
-        return (faults, {}) if refuses else ({}, faults)
-    return {}, {}
-
-
-def _lonely(stream: Stream, decoded: DecodedBatch, homes: KafkaKeys) -> Iterator[int]:
-    """With no home key, or one that no other record can have, a record follows nothing."""
+    if never_null or not contract.transitions:
+        return {}, {}
+    violation = _NO_HOME_KEY
+    if home.fields:
+        violation = Violation("home_key", home.fields[0], "transitions go by this field, and it is null")
+    # A home key that no other record can have is as useless as none.
     unshared: list[bytes | None] = [None] * len(decoded.rows)
-    if stream.contract.primary_key and not stream.moves_within_primary_key:
-        unshared = key_of(decoded.frame, stream.contract.primary_key).to_list()
+    if contract.primary_key and not stream.moves_within_primary_key:
+        unshared = key_of(decoded.frame, contract.primary_key).to_list()
     rows = zip(decoded.rows.tolist(), unshared, strict=True)
-    return (position for position, own in rows if homes[position] in (None, own))
+    found = {position: [violation] for position, own in rows if homes[position] in (None, own)}
+    return (found, {}) if any(rule.severity == "error" for rule in contract.transitions) else ({}, found)
 
 
-def _by_position(by_row: ViolationsByPosition, decoded: DecodedBatch) -> ViolationsByPosition:
-    faults = {}
-    for row, broken in by_row.items():
-        position = int(decoded.rows[row])
-        if broken := _not_echoes(broken, decoded.violations.get(position)):
-            faults[position] = broken
-    return faults
+def as_json(root: Type, record: object) -> tuple[bytes, list[Violation]]:
+    """A record of Python values as JSON, empty if it has none, and the errors that the JSON would hide."""
+    try:
+        return _ENCODER.encode(record), list(dict.fromkeys(_hidden_errors([root], record, 0)))
+    except (UnicodeEncodeError, RecursionError):
+        return b"", [Violation("type", "", "the record holds itself, or text that is not Unicode")]
+    except TypeError as error:
+        return b"", [Violation("type", "", str(error))]
 
 
-def _not_echoes(broken: list[Violation], misfits: list[Violation] | None) -> list[Violation]:
-    """A field that did not fit its type is null in the frame; rules about it would only say so again."""
-    if not misfits:
-        return broken
-    fields = {misfit.field for misfit in misfits if "[]" not in misfit.field}
-    told = {(misfit.rule, misfit.field) for misfit in misfits}
-    return [one for one in broken if one.field not in fields and (one.rule, one.field) not in told]
+def _builtin(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a value of the class {type(value).__name__} cannot be written")
+
+
+_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=_builtin)
+
+
+def _hidden_errors(nodes: list[Type], value: Any, depth: int) -> Iterator[Violation]:
+    """JSON has null for NaN, and text for bytes. `nodes` are the types that the value may be meant for."""
+    if not nodes or depth > MAX_DEPTH:
+        return
+    types = [unrolled(branch) for node in nodes for branch in node.branches]
+    if isinstance(value, Mapping):
+        map_values = [one.inner for one in types if one.kind == "map"]
+        for key, item in value.items():
+            fields = [f.type for one in types for f in one.fields if key == f.name or key in f.aliases]
+            yield from _hidden_errors(fields + map_values, item, depth + 1)
+    elif isinstance(value, list | tuple | set):
+        items = [one.inner for one in types if one.kind == "array"]
+        for item in value:
+            yield from _hidden_errors(items, item, depth + 1)
+    elif message := _scalar_error(types, value):
+        yield Violation("type", nodes[0].path, message)
+
+
+def _scalar_error(types: list[Type], value: object) -> str | None:
+    if isinstance(value, float | np.floating | Decimal) and not math.isfinite(value):
+        return "the value is not a finite number; send None for one that is missing"
+    if not isinstance(value, bytes | bytearray | str):
+        return None
+    binary = [one.kind in ("bytes", "fixed") and not one.logical for one in types if one.kind != "null"]
+    if isinstance(value, str):
+        return "the value is text, and the field takes bytes" if binary and all(binary) else None
+    if any(one.kind == "string" and not one.logical for one in types) or not any(binary):
+        return "the value is bytes, which would be read as text; decode it"
+    return None

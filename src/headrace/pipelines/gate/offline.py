@@ -11,15 +11,14 @@ import numpy as np
 
 from headrace.catalog import topic_configs
 from headrace.catalog.manifest import Manifest, StreamKeys, StreamTopics
-from headrace.catalog.partitioner import JSON_HEADER, no_schema_lookup
 from headrace.contracts.stream import Stream
+from headrace.contracts.validation import JSON_HEADER, as_json, no_schema_lookup
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
 from headrace.pipelines.gate.pipeline import Gate
 from headrace.pipelines.gate.stages.forms import Lookup
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
-from headrace.schemas.json.python_values import as_json
 from headrace.schemas.model.violations import Violation
 
 
