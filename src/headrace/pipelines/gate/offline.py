@@ -1,22 +1,29 @@
 """The gate's own stages over one partition, with its state in a dict."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.catalog import topic_configs
+from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest, StreamKeys, StreamTopics
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER, as_json, no_schema_lookup
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
+from headrace.pipelines.gate.batch import ACCEPTED, Arrivals, BatchVerdicts, receive
 from headrace.pipelines.gate.pipeline import Gate
+from headrace.pipelines.gate.stages.convert import versions_of
+from headrace.pipelines.gate.stages.dedupe import identify, machines_of
 from headrace.pipelines.gate.stages.forms import Lookup
+from headrace.pipelines.gate.stages.route import HomeInference
+from headrace.pipelines.gate.stages.transitions import BatchTransitions
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.model.violations import Violation
@@ -96,3 +103,52 @@ class InMemoryGate:
 
 def _names(headers: h.Headers, name: str = h.DEGRADED) -> tuple[str, ...]:
     return tuple(filter(None, (h.text_of(headers, name) or "").split(",")))
+
+
+def dry_run_gate(stream: Stream, catalog: Catalog, lookup: Lookup) -> Gate:
+    """The gate of an applied stream, with no rate limits and no mask. It writes nothing to the catalog."""
+    manifest, inference = catalog.applied_manifest(stream), HomeInference(stream, catalog, dry_run=True)
+    decoder, versions = stream.decoder(manifest.schema_id, lookup), versions_of(stream, manifest, lookup)
+    return Gate(stream, manifest, decoder, versions=versions, inference=inference)
+
+
+def broken_rules(
+    stream: Stream, batch: RecordBatch, lookup: Lookup, *, enforce: bool = True
+) -> list[frozenset[tuple[str, str]]]:
+    """By the gate's own stages for this one version, with no state from before the sample."""
+    alone = stream.pipeline.model_copy(update={"previous": None, "masked": None})
+    gate = offline_gate(replace(stream, pipeline=alone, previous=None), lookup)
+    arrivals = receive(batch, gate.manifest, {})
+    verdicts = _SampleVerdicts(arrivals.slots, observing=not enforce)
+    forms, homes = gate.screen(arrivals, verdicts)
+    if gate.stream.keeps_state:
+        for machine in machines_of(forms, verdicts):
+            verdicts.excused[machine.rule.name] = _first_moves(machine, arrivals, homes, verdicts)
+        identify(forms, arrivals, homes, {0: StateTransaction(lambda _: {})}, verdicts)
+    return [
+        frozenset((one.rule, one.field) for one in verdicts.violations.get(position, ()))
+        for position in range(len(batch))
+    ]
+
+
+class _SampleVerdicts(BatchVerdicts):
+    def __init__(self, slots: NDArray[np.intp], *, observing: bool) -> None:
+        super().__init__(slots, observing=observing)
+        #: By rule: the positions that pass it whatever the gate says.
+        self.excused: dict[str, set[int]] = {}
+
+    def breach(self, position: int, violations: list[Violation]) -> bool:
+        standing = [one for one in violations if position not in self.excused.get(one.rule, ())]
+        return not standing or super().breach(position, standing)
+
+
+def _first_moves(
+    machine: BatchTransitions, arrivals: Arrivals, homes: list[bytes | None], verdicts: BatchVerdicts
+) -> set[int]:
+    """Each key's first move, if it may follow a state from before the sample."""
+    firsts: dict[bytes | None, int] = {}
+    for position in verdicts.having(ACCEPTED).tolist():
+        if machine.codes[position] is not None or arrivals.batch.values[position] is None:
+            firsts.setdefault(homes[position], position)
+    last = arrivals.times.min() + machine.rule.lifetime_ms
+    return {position for position in firsts.values() if arrivals.times[position] <= last}

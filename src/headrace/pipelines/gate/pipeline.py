@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.catalog.erasures import Erasures
 from headrace.catalog.ledger import Tally
@@ -223,6 +224,13 @@ class Gate:
             hearing.count(tallies)
         return ProcessorResult(outputs, tallies, left), forms
 
+    def validate(self, batch: RecordBatch) -> "GateBatch":
+        """Runs only the stages that need no state."""
+        arrivals = receive(batch, self.manifest, {})
+        verdicts = BatchVerdicts(arrivals.slots, observing=self.stream.observes)
+        decoded = self.screen(arrivals, verdicts)[0][0].decoded
+        return GateBatch(decoded, verdicts.outcomes == QUARANTINED, arrivals.replay_key)
+
     def screen(
         self, arrivals: Arrivals, verdicts: BatchVerdicts
     ) -> tuple[list[VersionRecords], list[bytes | None]]:
@@ -271,3 +279,10 @@ class Gate:
         """With nothing to judge, the open sets still need renewing."""
         sets = open_sets(states, self.manifest, now)
         return ProcessorResult({self.manifest.topics.open: saved(sets, self.stream.lifetime_ms)})
+
+
+@dataclass
+class GateBatch:
+    decoded: DecodedBatch
+    rejected: NDArray[np.bool_]
+    replay_key: Callable[[int], bytes]
