@@ -60,7 +60,7 @@ except SystemExit:
 """
 PRINTER = """
 import os
-from headrace.cli.exiting import exit_without_teardown
+from headrace.cli.main import exit_without_teardown
 with exit_without_teardown():
     print("buffered")
     os.close(1)

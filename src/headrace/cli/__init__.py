@@ -1,1 +1,4 @@
-"""The command line: one thin file a command group."""
+"""The command line. A command parses its options, calls one function of a lower package, and prints.
+
+`main` lists the commands. They import what they call only when they run, so that `--help` is quick.
+"""

@@ -1,9 +1,5 @@
-"""What the demo tells: the example workspace, from the first order to books that balance.
+"""What `headrace demo` does and prints: the example workspace, from the first order to a rollback."""
 
-The demo's last act: a rule that is too strict is approved, fails in canary, and undoes itself.
-"""
-
-import itertools
 import json
 import logging
 import os
@@ -12,7 +8,7 @@ import shutil
 import sys
 import textwrap
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,7 +17,8 @@ from pathlib import Path
 import click
 
 from headrace.catalog.catalog import Catalog
-from headrace.cli.quarantine import print_quarantine, print_rehearsal
+from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.cli.quarantine import print_dry_run, print_quarantine
 from headrace.cli.status import print_status
 from headrace.cli.worker import prepare_process
 from headrace.config.settings import Environment
@@ -40,8 +37,8 @@ from headrace.ops.apply.workspace import apply
 from headrace.ops.console.access import WebConfig
 from headrace.ops.monitor.alerts import alert_text
 from headrace.ops.monitor.watch import judge_once
-from headrace.ops.quarantine import Quarantine, quarantine_depth
 from headrace.ops.quarantine.listing import list_quarantine
+from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
@@ -52,89 +49,12 @@ from headrace.ops.worker.run import run
 
 _LOOSE, _STRICT = "{minimum: 0}", "{minimum: 4000}"
 _FIRST_ORDER, _AT_ONCE = 100_001, 100
-
-
-class GovernanceTour:
-    def __init__(self, workspace: Workspace, env: Environment, heading: Callable[[str], None]) -> None:
-        self._workspace, self._env, self._heading = workspace, env, heading
-        self._log, self._orders = AuditLog(Cluster(env)), workspace.stream("orders")
-        self._catalog = Catalog(self._log.cluster)
-        (keys := workspace.root / "keys").mkdir()
-        self._alice, self._bob = (Signer.generate(keys / name) for name in ("alice", "bob"))
-
-    def tell(self) -> Environment:
-        """Gives the environment, which is governed and pinned from here on."""
-        self._govern()
-        held = quarantine_depth(self._catalog, "orders").open
-        with self._trading() as sent:
-            self._approve(id := self._propose())
-            self._heading("It runs on one partition first, while the shop goes on sending good orders")
-            _say(f"{id} is {execute(self._log, id, self._bob, _say)}")
-        run(self._workspace, self._env, threading.Event(), drain=True, only=["gate"])
-        left = quarantine_depth(self._catalog, "orders").open - held
-        _say(f"{sum(sent):,} good events came meanwhile, and {left:,} of them are left in quarantine")
-        return self._env
-
-    def _govern(self) -> None:
-        self._heading("Alice and Bob put the environment under change control, with their SSH keys")
-        people = {"alice": self._alice, "bob": self._bob}
-        lines = [f"  {name}: {{key: {one.key}, roles: [steward]}}" for name, one in people.items()]
-        (policy := self._workspace.root / POLICY_FILE).parent.mkdir(exist_ok=True)
-        policy.write_text("\n".join(["people:", *lines, "rules:", "  - {role: steward, approvals: 1}", ""]))
-        pin = init(self._workspace, self._log, self._alice)
-        with (self._workspace.root / "headrace.toml").open("a") as settings:
-            settings.write(f'[env.{self._env.name}]\npin = "{pin}"\n')
-        self._env = replace(self._env, pin=pin)
-
-    def _propose(self) -> str:
-        contract = self._workspace.root / self._orders.pipeline.contract
-        contract.write_text((running := contract.read_text()).replace(_LOOSE, _STRICT))
-        id = propose(self._workspace, self._log, self._alice, reason="Surely no order is under 40 euros")
-        contract.write_text(running)
-        _say(f"alice proposes {_STRICT} for total_amount, which is too strict")
-        return id
-
-    def _approve(self, id: str) -> None:
-        try:
-            approve(self._log, id, self._alice)
-        except Refused as refusal:
-            _say(click.style(str(refusal), fg="red"))
-        approve(self._log, id, self._bob)
-        _say("bob approves it")
-
-    @contextmanager
-    def _trading(self) -> Iterator[list[int]]:
-        """A worker runs and orders come in. The list counts their events."""
-        stop, sent = threading.Event(), list[int]()
-
-        def send() -> None:
-            for first in itertools.count(_FIRST_ORDER, _AT_ONCE):
-                if stop.wait(0.5):
-                    return
-                sent.append(
-                    shop.send_paid_orders(self._orders, self._catalog, range(first, first + _AT_ONCE))
-                )
-
-        with ThreadPoolExecutor() as pool:
-            jobs = pool.submit(run, self._workspace, self._env, stop, only=["gate"]), pool.submit(send)
-            try:
-                yield sent
-            finally:
-                stop.set()
-        for job in jobs:
-            job.result()
-
-
-def _say(text: str) -> None:
-    click.echo(f"  {text}")
-
-
 _REPAIR = "currency=upper(currency)"
 _FAREWELL = """
 The gate is running, and the shop goes on sending a few orders. In another terminal:
   cd {root}
   {headrace} status
-  {headrace} pause orders --reason "Trying the brake" --key keys/alice
+  {headrace} pause orders --reason "Trying a pause" --key keys/alice
 Ctrl-C stops everything and removes that folder.
 """
 
@@ -148,7 +68,7 @@ class DemoTour:
         self._workspace, self._env, self._catalog = Workspace(root), env, Catalog(Cluster(env))
         self._orders = self._workspace.stream("orders")
 
-    def tell(self, faults: Mapping[str, int]) -> Overview:
+    def run(self, faults: Mapping[str, int]) -> Overview:
         """`faults` counts how the partner's API misbehaves, as it does so."""
         self._apply()
         self._produce()
@@ -157,14 +77,14 @@ class DemoTour:
         self._break_a_producer()
         self._repair()
         self._match()
-        self._env = GovernanceTour(self._workspace, self._env, heading).tell()
+        self._roll_out_a_bad_rule()
         self._drain("joins")
         heading("The books: received + replayed = accepted + quarantined + duplicates")
         judge_once(self._workspace, self._env)
-        print_status(books := overview(self._workspace, self._catalog))
-        return books
+        print_status(totals := overview(self._workspace, self._catalog))
+        return totals
 
-    def linger(self) -> None:
+    def serve_console(self) -> None:
         """Until Ctrl-C. Orders go on coming, so that the console has something to show."""
         program = "headrace" if shutil.which("headrace") else shlex.quote(os.path.abspath(sys.argv[0]))
         click.echo(_FAREWELL.format(root=self._workspace.root, headrace=program), err=True)
@@ -196,10 +116,8 @@ class DemoTour:
         self._drain("connectors", "gate")
         for kind, count in faults.items():
             _count(count, kind)
-        _count(
-            connector_statuses(self._workspace, self._catalog)["partner"]["items"],
-            "orders arrived, each once",
-        )
+        partner = connector_statuses(self._workspace, self._catalog)["partner"]
+        _count(partner["items"], "orders arrived, each once")
 
     def _follow_the_records(self) -> None:
         heading("The good ones are on orders.validated, each once, with a geohash cell")
@@ -218,13 +136,12 @@ class DemoTour:
     def _repair(self) -> None:
         heading(f"An operator tries `quarantine replay orders --all --set '{_REPAIR}'`, and then does it")
         selector = RecordSelector(self._quarantine(), Selection())
-        print_rehearsal(dry_run_replay(selector, Assignments([_REPAIR], selector)), as_json=False)
+        print_dry_run(dry_run_replay(selector, Assignments([_REPAIR], selector)))
         before = status(self._catalog, "orders")["accepted"]
         replay_records(selector, Assignments([_REPAIR], selector), reason="build 1.1 wrote `eur`")
         self._drain("gate")
-        _count(
-            status(self._catalog, "orders")["accepted"] - before, "recovered, each payment after its order"
-        )
+        after = status(self._catalog, "orders")["accepted"]
+        _count(after - before, "recovered, each payment after its order")
 
     def _match(self) -> None:
         heading("Drivers report where they are, and a join pairs each order with those within 500 m")
@@ -235,6 +152,60 @@ class DemoTour:
         for found in nearby(drivers, self._catalog, 52.52, 13.405, 5_000, limit=3):
             _count(round(found["distance_m"]), f"m from the city centre: {found['value']['driver_id']}")
 
+    def _roll_out_a_bad_rule(self) -> None:
+        heading("Alice and Bob put the environment under change control, with their SSH keys")
+        log, (alice, bob) = AuditLog(self._catalog.cluster), self._write_policy()
+        self._env = replace(self._env, pin=init(self._workspace, log, alice))
+        with (self._workspace.root / "headrace.toml").open("a") as settings:
+            settings.write(f'[env.{self._env.name}]\npin = "{self._env.pin}"\n')
+        before = quarantine_depth(self._catalog, "orders").open
+        with self._trading() as sent:
+            contract = self._workspace.root / self._orders.pipeline.contract
+            contract.write_text((running := contract.read_text()).replace(_LOOSE, _STRICT))
+            id = propose(self._workspace, log, alice, reason="Surely no order is under 40 euros")
+            contract.write_text(running)
+            _say(f"alice proposes {_STRICT} for total_amount, which is too strict")
+            try:
+                approve(log, id, alice)
+            except Refused as refusal:
+                _say(click.style(str(refusal), fg="red"))
+            approve(log, id, bob)
+            _say("bob approves it")
+            heading("It runs on one partition first, while the shop goes on sending good orders")
+            _say(f"{id} is {execute(log, id, bob, _say)}")
+        self._drain("gate")
+        left = quarantine_depth(self._catalog, "orders").open - before
+        _say(f"{sum(sent):,} good events came meanwhile, and {left:,} of them are left in quarantine")
+
+    def _write_policy(self) -> list[Signer]:
+        (keys := self._workspace.root / "keys").mkdir()
+        people = {name: Signer.generate(keys / name) for name in ("alice", "bob")}
+        lines = [f"  {name}: {{key: {one.key}, roles: [steward]}}" for name, one in people.items()]
+        (policy := self._workspace.root / POLICY_FILE).parent.mkdir(exist_ok=True)
+        policy.write_text("\n".join(["people:", *lines, "rules:", "  - {role: steward, approvals: 1}", ""]))
+        return list(people.values())
+
+    @contextmanager
+    def _trading(self) -> Iterator[list[int]]:
+        """Runs a worker and sends orders. The list counts their events."""
+        stop, sent = threading.Event(), list[int]()
+
+        def send() -> None:
+            while not stop.wait(0.5):
+                first = _FIRST_ORDER + _AT_ONCE * len(sent)
+                sent.append(
+                    shop.send_paid_orders(self._orders, self._catalog, range(first, first + _AT_ONCE))
+                )
+
+        with ThreadPoolExecutor() as pool:
+            jobs = pool.submit(run, self._workspace, self._env, stop, only=["gate"]), pool.submit(send)
+            try:
+                yield sent
+            finally:
+                stop.set()
+        for job in jobs:
+            job.result()
+
     def _quarantine(self) -> Quarantine:
         return Quarantine(self._workspace, self._catalog, "orders")
 
@@ -242,5 +213,9 @@ class DemoTour:
         run(self._workspace, self._env, threading.Event(), drain=True, only=parts)
 
 
+def _say(text: str) -> None:
+    click.echo(f"  {text}")
+
+
 def _count(number: int, what: str) -> None:
-    click.echo(f"  {number:>5,} {what}")
+    _say(f"{number:>5,} {what}")

@@ -1,7 +1,4 @@
-"""The `headrace` command. A command's module is imported only when it is needed.
-
-Ending a command's process without tearing the interpreter down.
-"""
+"""The `headrace` command: its list of commands, its errors, and a quick start and exit."""
 
 import atexit
 import gc

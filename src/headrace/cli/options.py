@@ -1,112 +1,86 @@
-"""The options that every command takes.
-
-The workspace and environment that a command runs in. Imports wait until a command needs them.
-"""
+"""The options that commands share, and the `Invocation` through which they reach their environment."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from headrace.cli.output import echo, print_json
 from headrace.core.errors import Unreachable
 
 if TYPE_CHECKING:
     from headrace.catalog.catalog import Catalog
+    from headrace.config.settings import Environment
     from headrace.contracts.stream import Stream
     from headrace.contracts.workspace import Workspace
     from headrace.governance.audit_log import AuditLog
     from headrace.ops.records.display import RecordDisplay
 
-
-def _remember_json(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
-    ctx.meta["json"] = value
-    return value
+Decorator = Callable[[Any], Any]
 
 
-json_option = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print JSON.")
-env_option = click.option(
-    "--env",
-    "env_name",
-    metavar="NAME",
-    default="local",
-    envvar="HEADRACE_ENV",
-    help="An environment of headrace.toml. The default is the local stack.",
-)
-version_option = click.option(
-    "--version",
-    type=int,
-    metavar="MAJOR",
-    help="Of two versions at once, this one. The default is the newer.",
-)
+@dataclass
+class Invocation:
+    """One run of a command, in the workspace of the current directory."""
 
+    env_name: str
+    as_json: bool
 
-def standard_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds `--env` and `--json`, which arrive as `env_name` and `as_json`."""
-    return env_option(json_option(command))
+    @cached_property
+    def env(self) -> "Environment":
+        from headrace.config.settings import load_environment
 
+        return load_environment(Path.cwd(), self.env_name)
 
-def reveal_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds `--reveal` and `--reason`, which arrive as `reveal` and `reason`."""
-    flag = click.option("--reveal", is_flag=True, help="Show personal data. This is recorded in the audit.")
-    return flag(click.option("--reason", default="", help="Why you need to see it.")(command))
+    @cached_property
+    def catalog(self) -> "Catalog":
+        from headrace.catalog.catalog import Catalog
+        from headrace.kafka.cluster import Cluster
 
+        return Catalog(Cluster(self.env))
 
-def key_option(*, required: bool = True) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Adds `--key`, which arrives as `signer`."""
+    @cached_property
+    def audit_log(self) -> "AuditLog":
+        from headrace.governance.audit_log import AuditLog
 
-    def signer(ctx: click.Context, _: click.Parameter, file: Path | None) -> object:
-        from headrace.governance.signatures import Signer
+        return AuditLog(self.catalog.cluster)
 
-        return file and Signer(file)
+    @cached_property
+    def folder(self) -> "Workspace":
+        """The current directory, which may hold no workspace."""
+        from headrace.contracts.workspace import Workspace
 
-    return click.option(
-        "--key",
-        "signer",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        required=required,
-        envvar="HEADRACE_KEY",
-        callback=signer,
-        help="Your SSH key: the private file, or the public one if an agent holds it.",
-    )
+        return Workspace(Path.cwd())
 
+    def workspace(self, *names: str) -> "Workspace":
+        """Raises ConfigError unless this is a workspace that has the named streams or joins."""
+        return _having(self.folder, names)
 
-def file_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options of FileOptions, which arrive under its names."""
-    options = [
-        click.option(
-            "--format", metavar="csv|json|jsonl", help="Where the file's name and start do not say."
-        ),
-        click.option("--separator", metavar="CHAR", help="One character, or `tab`."),
-        click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16. The default is UTF-8."),
-        click.option("--dates", metavar="dmy|mdy|ymd|serial", help="How to read dates such as 01/02/2024."),
-        click.option("--decimal", metavar=".|,", help="The decimal mark in numbers such as 1.234."),
-        click.option("--items", metavar="PATH", help="Where the list of records is in a JSON document."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    def running(self, *names: str) -> "Workspace":
+        """As `workspace`, but in a governed environment it gives the approved files."""
+        from headrace.governance.approved import running_workspace
 
+        try:
+            return _having(running_workspace(self.audit_log, self.folder), names)
+        except Unreachable:
+            if Path("pipelines").exists() or not Path("headrace.toml").exists():
+                self.workspace(*names)  # A wrong folder or name is the more useful error.
+            raise
 
-def open_workspace(*names: str) -> "Workspace":
-    """Raises ConfigError unless this is a workspace, and has the streams or joins that are named."""
-    from headrace.contracts.workspace import Workspace
+    def display(self, stream: "Stream", command: str, reveal: bool, reason: str) -> "RecordDisplay":
+        """For a command with `reveal_options`. A reveal is in the audit log before this returns."""
+        from headrace.ops.records import display
 
-    return _having(Workspace(Path.cwd()), names)
+        if reveal:
+            return display.reveal(self.catalog.cluster, stream, command, reason)
+        return display.RecordDisplay(stream)
 
-
-def open_running(env_name: str, *names: str) -> "Workspace":
-    """As `open_workspace`; but of a governed environment, the approved files and not the folder's."""
-    from headrace.contracts.workspace import Workspace
-    from headrace.governance.approved import running_workspace
-
-    folder = Workspace(Path.cwd())
-    try:
-        return _having(running_workspace(open_log(env_name), folder), names)
-    except Unreachable:
-        if (folder.root / "pipelines").exists() or not (folder.root / "headrace.toml").exists():
-            _having(folder, names)  # The wrong folder, or a wrong name, is the better answer.
-        raise
+    def report(self, value: object, *lines: str) -> None:
+        """Prints `value` under `--json`, and else the lines."""
+        print_json(value) if self.as_json else echo(*lines)
 
 
 def _having(workspace: "Workspace", names: tuple[str, ...]) -> "Workspace":
@@ -115,24 +89,67 @@ def _having(workspace: "Workspace", names: tuple[str, ...]) -> "Workspace":
     return workspace
 
 
-def open_catalog(env_name: str) -> "Catalog":
-    from headrace.catalog.catalog import Catalog
-    from headrace.config.settings import load_environment
-    from headrace.kafka.cluster import Cluster
+class EnvCommand(click.Command):
+    """Takes `--env` and `--json`, and passes them to its function as `call`, an Invocation."""
 
-    return Catalog(Cluster(load_environment(Path.cwd(), env_name)))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        words = "An environment of headrace.toml. The default is the local stack."
+        env = click.option("--env", metavar="NAME", default="local", envvar="HEADRACE_ENV", help=words)
+        json_option(env(self))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        ctx.params["call"] = Invocation(ctx.params.pop("env"), ctx.params.pop("as_json"))
+        return super().invoke(ctx)
 
 
-def open_log(env_name: str) -> "AuditLog":
-    from headrace.governance.audit_log import AuditLog
-
-    return AuditLog(open_catalog(env_name).cluster)
+class EnvGroup(click.Group):
+    command_class = EnvCommand
 
 
-def open_display(stream: "Stream", env_name: str, command: str, reveal: bool, reason: str) -> "RecordDisplay":
-    """For a command with `reveal_options`. A reveal is in the audit before this returns."""
-    from headrace.ops.records import display
+def options(*decorators: Decorator) -> Decorator:
+    """Several options as one decorator."""
+    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
-    if reveal:
-        return display.reveal(open_catalog(env_name).cluster, stream, command, reason)
-    return display.RecordDisplay(stream)
+
+def _remember_json(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
+    ctx.meta["json"] = value
+    return value
+
+
+def _signer(ctx: click.Context, _: click.Parameter, file: Path | None) -> object:
+    from headrace.governance.signatures import Signer
+
+    return file and Signer(file)
+
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+
+command = click.command(cls=EnvCommand)
+stream_argument = click.argument("name", metavar="STREAM")
+streams_argument = click.argument("names", nargs=-1, metavar="[STREAM]...")
+json_option = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print JSON.")
+version_option = click.option(
+    "--version",
+    type=int,
+    metavar="MAJOR",
+    help="Of two versions at once, this one. The default is the newer.",
+)
+reveal_options = options(
+    click.option("--reveal", is_flag=True, help="Show personal data. This is recorded in the audit."),
+    click.option("--reason", default="", help="Why you need to see it."),
+)
+_KEY = "Your SSH key: the private file, or the public one if an agent holds it."
+key_option = partial(
+    click.option, "--key", "signer", type=EXISTING_FILE, envvar="HEADRACE_KEY", callback=_signer, help=_KEY
+)
+#: They arrive under the names of FileOptions.
+file_options = options(
+    click.option("--format", metavar="csv|json|jsonl", help="Where the file's name and start do not say."),
+    click.option("--separator", metavar="CHAR", help="One character, or `tab`."),
+    click.option("--encoding", metavar="NAME", help="Such as cp1252 or utf-16. The default is UTF-8."),
+    click.option("--dates", metavar="dmy|mdy|ymd|serial", help="How to read dates such as 01/02/2024."),
+    click.option("--decimal", metavar=".|,", help="The decimal mark in numbers such as 1.234."),
+    click.option("--items", metavar="PATH", help="Where the list of records is in a JSON document."),
+)

@@ -1,45 +1,27 @@
-"""Records in and out.
-
-Questions about where records are.
-
-Following one key's records.
-"""
+"""`publish`, `tail`, `trace` and `nearby`."""
 
 import json
+import os
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import click
 
-from headrace.cli.options import (
-    file_options,
-    open_catalog,
-    open_display,
-    open_running,
-    reveal_options,
-    standard_options,
-    version_option,
-)
-from headrace.cli.output import print_json, printable, printable_json
+from headrace.cli import options
+from headrace.cli.options import Invocation, command, reveal_options, stream_argument, version_option
+from headrace.cli.output import echo, print_json, printable, printable_json
+from headrace.core.clock import now_ms, parse_time
 
 
-@click.command()
-@click.argument("name", metavar="STREAM")
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@file_options
+@command
+@stream_argument
+@click.argument("file", type=options.EXISTING_FILE)
+@options.file_options
 @click.option("--producer", default="headrace-publish", metavar="NAME", help="The name to count them under.")
 @version_option
-@standard_options
 def publish(
-    name: str,
-    file: Path,
-    producer: str,
-    version: int | None,
-    env_name: str,
-    as_json: bool,
-    **options: str | None,
+    call: Invocation, name: str, file: Path, producer: str, version: int | None, **given: Any
 ) -> None:
     """Send a CSV, JSON or JSON Lines file to a stream's raw topic."""
     from rich.console import Console
@@ -48,50 +30,35 @@ def publish(
     from headrace.ops.publish import FileOptions
     from headrace.ops.publish.publisher import publish
 
-    stream, console = (
-        open_running(env_name).stream(name).at(version),
-        Console(stderr=True, markup=False, highlight=False, emoji=False),
-    )
+    stream = call.running().stream(name).at(version)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Publishing", total=2 * file.stat().st_size or None)
         published = publish(
             stream,
-            open_catalog(env_name),
+            call.catalog,
             file,
-            FileOptions(**options),
+            FileOptions(**given),
             producer=producer,
             progress=lambda done: bar.update(task, completed=done),
             notice=lambda message: console.print(printable(message), soft_wrap=True),
         )
-    if as_json:
-        print_json(asdict(published))
-    else:
-        click.echo(f"Sent {published.sent:,} records to {published.topic}.")
-    if published.too_big:
-        lines = ", ".join(map(str, published.too_big))
+    call.report(asdict(published), f"Sent {published.sent:,} records to {published.topic}.")
+    if lines := ", ".join(map(str, published.too_big)):
         raise click.ClickException(f"not sent, being over the topic's max.message.bytes: line {lines}")
 
 
-@click.command()
-@click.argument("name", metavar="STREAM")
+@command
+@stream_argument
 @click.option(
     "-n", "--count", default=10, type=click.IntRange(0, 100_000), help="How many. The default is 10."
 )
-@click.option("--all", "everything", is_flag=True, help="Every record, from the oldest.")
+@click.option("--all", is_flag=True, help="Every record, from the oldest.")
 @click.option("-f", "--follow", is_flag=True, help="Go on with new records until stopped.")
 @version_option
 @reveal_options
-@standard_options
 def tail(
-    name: str,
-    count: int,
-    everything: bool,
-    follow: bool,
-    version: int | None,
-    reveal: bool,
-    reason: str,
-    env_name: str,
-    as_json: bool,
+    call: Invocation, name: str, count: int, all: bool, follow: bool, version: Any, **reveal: Any
 ) -> None:
     """Print validated records, one a line, with personal fields masked.
 
@@ -99,11 +66,47 @@ def tail(
     """
     from headrace.ops.records.queries import tail
 
-    stream = open_running(env_name).stream(name).at(version)
-    catalog, display = open_catalog(env_name), open_display(stream, env_name, "tail", reveal, reason)
-    for record in tail(stream, catalog, None if everything else count, follow=follow, display=display):
-        plain = not as_json and record["value"] is not None
+    stream = call.running().stream(name).at(version)
+    display = call.display(stream, "tail", **reveal)
+    for record in tail(stream, call.catalog, None if all else count, follow=follow, display=display):
+        plain = not call.as_json and record["value"] is not None
         click.echo(printable_json(record["value"]) if plain else json.dumps(record))
+
+
+def _since(text: str) -> int:
+    """From an age or a time, milliseconds since 1970."""
+    from headrace.config.units import milliseconds, parse_duration
+
+    return max(0, parse_time(text) if "-" in text else now_ms() - milliseconds(parse_duration(text)))
+
+
+@command
+@stream_argument
+@click.option("--key", required=True, help="A Kafka key or a home key, as text.")
+@click.option("--since", type=_since, metavar="AGE|TIME", help="Leave out records with earlier timestamps.")
+@reveal_options
+def trace(call: Invocation, name: str, key: str, since: int | None, **reveal: Any) -> None:
+    """Say what became of each raw record of a key."""
+    from headrace.ops.quarantine.reader import Quarantine
+    from headrace.ops.trace import trace
+
+    quarantine = Quarantine(call.running(name), call.catalog, name)
+    display = call.display(quarantine.stream, "trace", **reveal)
+    found = trace(quarantine, os.fsencode(key), display, since=since or 0)
+    if call.as_json:
+        return print_json(found)
+    for record in found["records"]:
+        state = {True: ", open", False: ", closed", None: ""}[record.get("open")]
+        at = f" at {record['at']}" if "at" in record else ""
+        why = f" ({record['why']})" if "why" in record else ""
+        echo(
+            f"{record['source']}  {record['outcome']}{at}{state}{why}",
+            f"    {printable_json(record['value'])}",
+        )
+        echo(*(f"    {one['rule']}: {one['field']} {one['message']}" for one in record.get("violations", ())))
+    if not found["records"]:
+        echo("No raw record has that key.")
+    echo(*(f"note: {note}" for note in found["notes"]))
 
 
 def _metres(text: str) -> float:
@@ -112,94 +115,22 @@ def _metres(text: str) -> float:
     return parse_distance(text)
 
 
-def age_or_time(text: str) -> timedelta | int:
-    from headrace.config.units import parse_duration
-    from headrace.core.clock import parse_time
-
-    return max(0, parse_time(text)) if "-" in text else parse_duration(text)
-
-
-@click.command()
-@click.argument("name", metavar="STREAM")
+@command
+@stream_argument
 @click.option("--lat", required=True, type=float, help="Degrees north.")
 @click.option("--lon", required=True, type=float, help="Degrees east.")
 @click.option("--radius", required=True, type=_metres, metavar="DISTANCE", help="Such as 500m or 2km.")
-@click.option(
-    "--since", default="1h", type=age_or_time, metavar="AGE|TIME", help="By arrival. The default is 1h."
-)
+@click.option("--since", default="1h", type=_since, metavar="AGE|TIME", help="By arrival. The default is 1h.")
 @click.option("--limit", default=10, type=click.IntRange(1, 100_000), help="How many. The default is 10.")
 @reveal_options
-@standard_options
-def nearby(
-    name: str,
-    lat: float,
-    lon: float,
-    radius: float,
-    since: timedelta | int,
-    limit: int,
-    reveal: bool,
-    reason: str,
-    env_name: str,
-    as_json: bool,
-) -> None:
+def nearby(call: Invocation, name: str, lat: float, lon: float, radius: float, **given: Any) -> None:
     """Rank a stream's recent validated records by their distance from a position."""
     from headrace.ops.records.queries import nearby
 
-    stream = open_running(env_name).stream(name)
-    catalog, display = open_catalog(env_name), open_display(stream, env_name, "nearby", reveal, reason)
-    records = nearby(stream, catalog, lat, lon, radius, since=since, limit=limit, display=display)
-    if as_json:
-        return print_json({"records": records})
-    for record in records:
-        click.echo(f"{record['distance_m']:>10,.1f} m  {printable_json(record['value'])}")
-    if not records:
-        click.echo("Nothing that near and that recent.", err=True)
-
-
-@click.command()
-@click.argument("name", metavar="STREAM")
-@click.option("--key", required=True, help="A Kafka key or a home key, as text.")
-@click.option(
-    "--since", type=age_or_time, metavar="AGE|TIME", help="Leave out records with earlier timestamps."
-)
-@reveal_options
-@standard_options
-def trace(
-    name: str,
-    key: str,
-    since: timedelta | int | None,
-    reveal: bool,
-    reason: str,
-    env_name: str,
-    as_json: bool,
-) -> None:
-    """Say what became of each raw record of a key."""
-    import os
-
-    from headrace.config.units import milliseconds
-    from headrace.core.clock import now_ms
-    from headrace.ops.quarantine import Quarantine
-    from headrace.ops.trace import trace
-
-    quarantine = Quarantine(open_running(env_name, name), open_catalog(env_name), name)
-    display = open_display(quarantine.stream, env_name, "trace", reveal, reason)
-    start = max(0, now_ms() - milliseconds(since)) if isinstance(since, timedelta) else since or 0
-    found = trace(quarantine, os.fsencode(key), display, since=start)
-    if as_json:
-        return print_json(found)
-    for record in found["records"]:
-        _print_record(record)
-    if not found["records"]:
-        click.echo("No raw record has that key.")
-    for note in found["notes"]:
-        click.echo(f"note: {note}")
-
-
-def _print_record(record: dict[str, Any]) -> None:
-    state = {True: ", open", False: ", closed", None: ""}[record.get("open")]
-    at = f" at {record['at']}" if "at" in record else ""
-    why = f" ({record['why']})" if "why" in record else ""
-    click.echo(f"{record['source']}  {record['outcome']}{at}{state}{why}")
-    click.echo(f"    {printable_json(record['value'])}")
-    for one in record.get("violations", ()):
-        click.echo(printable(f"    {one['rule']}: {one['field']} {one['message']}"))
+    stream = call.running().stream(name)
+    display = call.display(stream, "nearby", given.pop("reveal"), given.pop("reason"))
+    records = nearby(stream, call.catalog, lat, lon, radius, display=display, **given)
+    lines = (f"{record['distance_m']:>10,.1f} m  {printable_json(record['value'])}" for record in records)
+    call.report({"records": records}, *lines)
+    if not (records or call.as_json):
+        echo("Nothing that near and that recent.", err=True)

@@ -1,58 +1,41 @@
-"""What became of the records."""
+"""`status`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import click
-
-from headrace.cli.options import open_catalog, open_running, standard_options
-from headrace.cli.output import print_json, print_table, printable
+from headrace.cli.options import Invocation, command, streams_argument
+from headrace.cli.output import echo, print_json, print_table
 
 Statuses = Mapping[str, Mapping[str, Any]]
 
-_COLUMNS = (
-    "health",
-    "gate",
-    "received",
-    "replayed",
-    "accepted",
-    "quarantined",
-    "duplicates",
-    "open",
-    "degraded",
-    "lag",
-    "workers",
-)
-_JOIN_COLUMNS = ("health", "received", "joined", "late", "matches", "held", "lag", "workers")
+_STREAM_COLUMNS = "health gate received replayed accepted quarantined duplicates open degraded lag workers"
+_JOIN_COLUMNS = "health received joined late matches held lag workers"
 
 
-@click.command()
-@click.argument("names", nargs=-1, metavar="[STREAM]...")
-@standard_options
-def status(names: tuple[str, ...], env_name: str, as_json: bool) -> None:
+@command
+@streams_argument
+def status(call: Invocation, names: tuple[str, ...]) -> None:
     """Show the counts and health of streams, connectors and joins."""
     from headrace.ops.status.overview import overview
 
-    print_status(overview(open_running(env_name, *names), open_catalog(env_name), names), as_json)
+    print_status(overview(call.running(*names), call.catalog, names), call.as_json)
 
 
 def print_status(overview: Mapping[str, Statuses], as_json: bool = False) -> None:
     if as_json:
         return print_json(overview)
     streams = {name: {**one, "open": one["quarantine"]["open"]} for name, one in overview["streams"].items()}
-    _print_loops("stream", _COLUMNS, streams)
-    for name, one in streams.items():
-        for remark in _remarks(one):
-            click.echo(printable(f"{name}: {remark}"))
+    _print_processors("stream", _STREAM_COLUMNS.split(), streams)
+    echo(*(f"{name}: {remark}" for name, one in streams.items() for remark in _remarks(one)))
     if overview["connectors"]:
-        click.echo()
+        echo("")
         print_connectors(overview["connectors"])
     if overview["joins"]:
-        click.echo()
-        _print_loops("join", _JOIN_COLUMNS, overview["joins"])
+        echo("")
+        _print_processors("join", _JOIN_COLUMNS.split(), overview["joins"])
     for name, join in overview["joins"].items():
         if join["late"]:
-            click.echo(
+            echo(
                 f"{name} did not join {join['late']:,} late records, and kept them on {name}.late. "
                 f"A join with `grace: {join['needed_grace_seconds']}s` would have taken them."
             )
@@ -99,37 +82,23 @@ def _retirement(old: Mapping[str, Any]) -> Iterator[str]:
         yield f"{group} reads {version} from {old['topic']}, with a lag of {consumer['lag']:,}"
 
 
-def _print_loops(kind: str, columns: tuple[str, ...], loops: Statuses) -> None:
-    if loops:
-        print_table((kind, *columns), ([name, *(one[c] for c in columns)] for name, one in loops.items()))
-    for name, one in loops.items():
-        for reason in one["waiting"]:
-            click.echo(f"{name} is waiting: {printable(reason)}")
+def _print_processors(kind: str, columns: list[str], statuses: Statuses) -> None:
+    if statuses:
+        print_table((kind, *columns), ([name, *map(one.get, columns)] for name, one in statuses.items()))
+    for name, one in statuses.items():
+        echo(*(f"{name} is waiting: {reason}" for reason in one["waiting"]))
         if (last := one["moves"][-1])["reason"].startswith("seek"):
-            click.echo(
-                printable(f"{name} was last moved at {last['time']} by {last['by']} ({last['reason']})")
-            )
+            echo(f"{name} was last moved at {last['time']} by {last['by']} ({last['reason']})")
 
 
 def print_connectors(connectors: Statuses) -> None:
-    counts = ("items", "passes", "pages", "gap_count", "workers")
+    rows = []
+    for name, one in connectors.items():
+        counts = (one.get(count, 0) for count in ("items", "passes", "pages", "gap_count", "workers"))
+        rows.append([name, one.get("stream", ""), one["health"], *counts, one.get("watermark") or ""])
     print_table(
-        ("connector", "stream", "health", "items", "passes", "pages", "gaps", "workers", "watermark"),
-        (
-            [
-                name,
-                one.get("stream", ""),
-                one["health"],
-                *(one.get(c, 0) for c in counts),
-                one.get("watermark") or "",
-            ]
-            for name, one in connectors.items()
-        ),
+        ("connector", "stream", "health", "items", "passes", "pages", "gaps", "workers", "watermark"), rows
     )
     for name, one in connectors.items():
         if one["reason"]:
-            click.echo(
-                printable(
-                    f"{name} {'has failed' if one['health'] == 'failed' else 'is waiting'}: {one['reason']}"
-                )
-            )
+            echo(f"{name} {'has failed' if one['health'] == 'failed' else 'is waiting'}: {one['reason']}")

@@ -1,4 +1,4 @@
-"""Finding the console of a running worker, and the options of `run` that say where it listens."""
+"""`run` and `console`."""
 
 import gc
 import re
@@ -6,68 +6,16 @@ import resource
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from headrace.cli.options import open_catalog, open_running, open_workspace, standard_options
-from headrace.cli.output import print_json
+from headrace.cli.options import Decorator, Invocation, command
+from headrace.cli.output import echo
 from headrace.cli.status import print_status
 from headrace.core.errors import Unreachable
-
-
-@click.command()
-@click.option("--viewer", is_flag=True, help="Give a link that can look, and cannot act.")
-@standard_options
-def console(viewer: bool, env_name: str, as_json: bool) -> None:
-    """Print a link to the console of each worker that runs in this folder."""
-    from headrace.ops.console.access import ConsoleRole, running_consoles
-
-    open_workspace()
-    role: ConsoleRole = "viewer" if viewer else "operator"
-    if not (notes := running_consoles(Path.cwd(), env_name)):
-        raise Unreachable(f"no console runs here for {env_name}; `headrace run --only console` starts one")
-    if as_json:
-        found = [
-            {"worker": one.worker, "url": one.url, "token": getattr(one.tokens, role), "link": one.link(role)}
-            for one in notes
-        ]
-        return print_json({"role": role, "consoles": found})
-    for note in notes:
-        click.echo(note.link(role))
-
-
-def web_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds `--console` and `--metrics`, which arrive under those names."""
-    for name, words in (
-        ("metrics", "Serve /metrics, /healthz and /readyz there, with no token."),
-        ("console", "Serve the console there. The default is 127.0.0.1:7420, or else a free port."),
-    ):
-        variable = f"HEADRACE_{name.upper()}"
-        option = click.option(
-            f"--{name}", metavar="HOST:PORT", envvar=variable, callback=_address, help=words
-        )
-        command = option(command)
-    return command
-
-
-def announce(link: str) -> None:
-    """Only to a terminal: anything else may be a log that is shipped."""
-    if sys.stderr.isatty():
-        click.echo(f"Open the console: {link}", err=True)
-
-
-def _address(ctx: click.Context, parameter: click.Parameter, text: str | None) -> Any:
-    from headrace.ops.console.access import ListenAddress
-
-    try:
-        return ListenAddress.parse(text) if text else None
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(i?)(B?)|B?)", re.IGNORECASE)
 
@@ -80,52 +28,35 @@ def _size(text: str) -> int:
     return int(float(match[1]) * base ** " KMGT".index((match[2] or " ").upper()))
 
 
-@click.command()
+def _address(text: str) -> object:
+    from headrace.ops.console.access import ListenAddress
+
+    return ListenAddress.parse(text) if text else None
+
+
+def _setting(name: str, variable: str, help: str, **more: Any) -> Decorator:
+    return click.option(f"--{name}", envvar=f"HEADRACE_{variable}", help=help, **more)
+
+
+_ONLY = "Run only these parts, separated by commas: gate, connectors, joins, monitor, console."
+_MEMORY = "The memory that this worker keeps to, with its monitor: 768MiB, 2GiB. The default is 1GiB."
+_CONSOLE = "Serve the console there. The default is 127.0.0.1:7420, or else a free port."
+_LISTEN = {"metavar": "HOST:PORT", "type": _address}
+
+
+@command
 @click.option("--drain", is_flag=True, help="Exit once all that is there has an outcome.")
-@click.option(
-    "--only",
-    metavar="PARTS",
-    help="Run only these parts, separated by commas: gate, connectors, joins, monitor, console.",
+@click.option("--only", metavar="PARTS", help=_ONLY)
+@_setting("name", "WORKER", "This worker's name, where the host's name does not last.")
+@_setting(
+    "batch", "BATCH", "The most records in one transaction. The default is 40,000.", type=click.IntRange(1)
 )
-@click.option(
-    "--name", envvar="HEADRACE_WORKER", help="This worker's name, where the host's name does not last."
-)
-@click.option(
-    "--batch",
-    type=click.IntRange(1),
-    envvar="HEADRACE_BATCH",
-    help="The most records in one transaction. The default is 40,000.",
-)
-@click.option(
-    "--memory",
-    metavar="SIZE",
-    type=_size,
-    default="1GiB",
-    envvar="HEADRACE_MEMORY",
-    help="The memory that this worker keeps to, with its monitor: 768MiB, 2GiB. The default is 1GiB.",
-)
-@web_options
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"]),
-    envvar="HEADRACE_LOG_FORMAT",
-    help="The default is text.",
-)
-@standard_options
-def run(
-    drain: bool,
-    only: str | None,
-    name: str | None,
-    batch: int | None,
-    memory: int,
-    console: Any,
-    metrics: Any,
-    log_format: str | None,
-    env_name: str,
-    as_json: bool,
-) -> None:
+@_setting("memory", "MEMORY", _MEMORY, metavar="SIZE", type=_size, default="1GiB")
+@_setting("console", "CONSOLE", _CONSOLE, **_LISTEN)
+@_setting("metrics", "METRICS", "Serve /metrics, /healthz and /readyz there, with no token.", **_LISTEN)
+@_setting("log-format", "LOG_FORMAT", "The default is text.", type=click.Choice(["text", "json"]))
+def run(call: Invocation, drain: bool, only: str | None, name: str | None, **given: Any) -> None:
     """Run gates, connectors, joins, monitor and console until stopped. Start it again to scale out."""
-    from headrace.contracts.workspace import Workspace
     from headrace.ops.console.access import WebConfig
     from headrace.ops.status.overview import overview
     from headrace.ops.worker.run import PARTS, run
@@ -134,29 +65,26 @@ def run(
     parts = [part.strip() for part in only.split(",")] if only else None
     if unknown := sorted(set(parts or ()) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
-    click.get_current_context().meta["log_format"] = log_format
-    open_running(env_name)
-    catalog, stop = open_catalog(env_name), prepare_process(log_format)
-    web_config = WebConfig(console or WebConfig.console, metrics, announce)
-    folder, tuning = Workspace(Path.cwd()), ProcessorTuning(batch or ProcessorTuning.most_records, memory)
-    run(
-        folder,
-        catalog.cluster.env,
-        stop,
-        drain=drain,
-        only=parts,
-        name=name,
-        tuning=tuning,
-        web_config=web_config,
-    )
+    click.get_current_context().meta["log_format"] = given["log_format"]
+    call.running()
+    stop = prepare_process(given["log_format"])
+    web = WebConfig(given["console"] or WebConfig.console, given["metrics"], _announce)
+    tuning = ProcessorTuning(given["batch"] or ProcessorTuning.most_records, given["memory"])
+    run(call.folder, call.env, stop, drain=drain, only=parts, name=name, tuning=tuning, web_config=web)
     if drain and stop.is_set():
         raise click.ClickException("stopped before everything was drained; run it again to go on")
     if drain:
-        print_status(overview(open_running(env_name), catalog), as_json)
+        print_status(overview(call.running(), call.catalog), call.as_json)
+
+
+def _announce(link: str) -> None:
+    """The link holds a token, so it goes only to a terminal: anything else may be a shipped log."""
+    if sys.stderr.isatty():
+        echo(f"Open the console: {link}", err=True)
 
 
 def prepare_process(log_format: str | None = None) -> threading.Event:
-    """Makes this process fit to be a worker. The event is set by the first signal; a second one kills."""
+    """Sets this process up as a worker. The first signal sets the event; a second one kills."""
     from headrace.core.logs import start_logging
 
     stop = threading.Event()
@@ -168,7 +96,7 @@ def prepare_process(log_format: str | None = None) -> threading.Event:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stopping)
     start_logging(log_format)
-    # Every generation of every partition's state holds some files open.
+    # Every segment of every partition's state holds some files open.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most))
@@ -176,3 +104,21 @@ def prepare_process(log_format: str | None = None) -> threading.Event:
     gc.freeze()
     gc.set_threshold(500_000)
     return stop
+
+
+@command
+@click.option("--viewer", is_flag=True, help="Give a link that can look, and cannot act.")
+def console(call: Invocation, viewer: bool) -> None:
+    """Print a link to the console of each worker that runs in this folder."""
+    from headrace.ops.console.access import ConsoleRole, running_consoles
+
+    call.workspace()
+    role: ConsoleRole = "viewer" if viewer else "operator"
+    if not (consoles := running_consoles(Path.cwd(), call.env_name)):
+        advice = "`headrace run --only console` starts one"
+        raise Unreachable(f"no console runs here for {call.env_name}; {advice}")
+    found = [
+        {"worker": one.worker, "url": one.url, "token": getattr(one.tokens, role), "link": one.link(role)}
+        for one in consoles
+    ]
+    call.report({"role": role, "consoles": found}, *(one["link"] for one in found))
