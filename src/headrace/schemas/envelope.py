@@ -1,4 +1,7 @@
-"""How a record names its writer's schema, by the rules of Confluent's deserializers."""
+"""The envelope: how a Kafka record names its writer's schema, by the rules of Confluent's deserializers.
+
+It is the same for every format: byte 0 and an id, or byte 1 and a GUID, as the value's prefix or in a header.
+"""
 
 import re
 from collections import defaultdict
@@ -18,8 +21,9 @@ _JSON_TYPE = re.compile(rb"\s*application/json\s*(;|$)", re.IGNORECASE)
 
 
 class Framing(NamedTuple):
+    #: The id or GUID of the writer's schema.
     ref: int | UUID
-    #: Where in the value the Avro record starts.
+    #: Where in the value the record starts: 0 if a header names the schema.
     start: int
 
 
@@ -37,19 +41,20 @@ def frame(schema_id: int, payload: bytes) -> bytes:
 
 
 def group_by_framing(values: Sequence[bytes], headers: Sequence[Headers]) -> FramingGroups:
+    """Runs no Python for a record that has an id as its prefix, and no headers."""
     json, named = _by_header(headers)
-    batch = FramingGroups([], json, {})
+    groups = FramingGroups([], json, {})
     rest = np.ones(len(values), bool)
     rest[json] = False
     for header, positions in named.items():
         rest[positions] = False
         if framing := _framing(header):
-            batch.framed.append((Framing(framing.ref, 0), np.array(positions)))
+            groups.framed.append((Framing(framing.ref, 0), np.array(positions)))
         else:
-            batch.unframed.update(dict.fromkeys(positions, f"the {SCHEMA_HEADER} header holds no schema id"))
+            groups.unframed.update(dict.fromkeys(positions, f"the {SCHEMA_HEADER} header holds no schema id"))
     if rest.any():
-        _by_prefix(values, rest, batch)
-    return batch
+        _by_prefix(values, rest, groups)
+    return groups
 
 
 def _by_header(headers: Sequence[Headers]) -> tuple[list[int], dict[bytes, list[int]]]:
@@ -73,33 +78,30 @@ def _says_json(headers: list[tuple[str, bytes | None]], names: set[str]) -> bool
 
 
 def _schema_header(headers: list[tuple[str, bytes | None]]) -> bytes | None:
-    """The last, as in Java."""
+    """The last one counts, as in Java's deserializer."""
     for name, value in reversed(headers):
         if name == SCHEMA_HEADER:
             return value
     return None
 
 
-def _by_prefix(values: Sequence[bytes], rest: NDArray[np.bool_], batch: FramingGroups) -> None:
+def _by_prefix(values: Sequence[bytes], rest: NDArray[np.bool_], groups: FramingGroups) -> None:
     prefixes = np.array(values, f"S{PREFIX_BYTES}").view([("magic", "u1"), ("id", ">u4")])
-    usual = (
-        rest
-        & (prefixes["magic"] == 0)
-        & (np.fromiter(map(len, values), np.intp, len(values)) >= PREFIX_BYTES)
-    )
+    sizes = np.fromiter(map(len, values), np.intp, len(values))
+    usual = rest & (prefixes["magic"] == 0) & (sizes >= PREFIX_BYTES)
     positions = np.flatnonzero(usual)
     if len(positions):
         ids = prefixes["id"][positions].astype(np.int64)
         order = np.argsort(ids, kind="stable")
         for group in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
-            batch.framed.append((Framing(int(ids[group[0]]), PREFIX_BYTES), positions[group]))
+            groups.framed.append((Framing(int(ids[group[0]]), PREFIX_BYTES), positions[group]))
     by_guid = defaultdict(list)
     for position in np.flatnonzero(rest & ~usual).tolist():
         if framing := _framing(values[position]):
             by_guid[framing].append(position)
         else:
-            batch.unframed[position] = _why_unframed(values[position])
-    batch.framed.extend((framing, np.array(group)) for framing, group in by_guid.items())
+            groups.unframed[position] = _why_unframed(values[position])
+    groups.framed.extend((framing, np.array(group)) for framing, group in by_guid.items())
 
 
 def _framing(data: bytes) -> Framing | None:

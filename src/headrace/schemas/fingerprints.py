@@ -1,9 +1,9 @@
-"""The fingerprints by which the gate tells a repeat from a record with other values.
+"""The fingerprints by which dedupe tells a repeat from a record with the same identity and other values.
 
-A digest leaves out fields at their defaults, so that it outlives a new field, and holds no record's name.
-Two digests can therefore only be compared under the same defaults and names: a `Basis`. A fingerprint is a
-digest XOR the hash of its basis, and a record can be fingerprinted under the basis of an earlier record.
-Version 1 was the bare digest, so no fingerprint of version 2 is ever taken for one.
+A digest leaves out fields that are at their defaults, so that adding a field does not change it, and it holds
+no type names. So two digests can be compared only under the same defaults and names: a `FingerprintBasis`.
+A fingerprint is a digest XOR the hash of its basis, and a record can be fingerprinted under the basis of an
+earlier record. Version 1 was the bare digest, so no fingerprint of version 2 is ever taken for one.
 """
 
 from collections.abc import Collection, Iterator
@@ -25,7 +25,7 @@ FingerprintArray = NDArray[np.uint64]
 
 
 class FingerprintBasis(NamedTuple):
-    """It is stored. Each member is sorted by path."""
+    """What a digest depends on besides the values. It is stored; each member is sorted by path."""
 
     #: The form of each field's default.
     defaults: tuple[tuple[str, bytes], ...]
@@ -41,7 +41,7 @@ class Fingerprinter:
         self._bases = [_basis(part.type, part.writer, self._options) for part in decoded.parts]
         self._digests: dict[tuple[int, FormOptions], FingerprintArray] = {}
         counts = cache(lambda path: not any(within(path, ignored) for ignored in ignore))
-        #: By position: a hash of the times that the columns hold only in part.
+        #: By position: a hash of the JSON times that were truncated in the columns.
         self._cut = {
             at: xxh3_64_intdigest(" ".join(sorted(texts)).encode())
             for at, times in decoded.cut.items()
@@ -49,14 +49,14 @@ class Fingerprinter:
         }
 
     def own(self) -> Iterator[tuple[DecodedGroup, FingerprintBasis, FingerprintArray]]:
-        """Each part's fingerprints, under its own basis."""
+        """Each group's fingerprints, under its own basis."""
         for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
             yield part, basis, self._whole(index, self._options) ^ _hash(basis)
 
     def under(self, other: FingerprintBasis | None) -> Iterator[tuple[DecodedGroup, FingerprintArray]]:
-        """What each part's records would have had under another basis, or in version 1 for None.
+        """What each group's records would have had under another basis, or in version 1 for None.
 
-        Leaves out the parts that have that basis, and those of another record type.
+        Leaves out the groups that have that basis, and those of another record type.
         """
         for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
             if other is None:
@@ -65,7 +65,7 @@ class Fingerprinter:
                 yield part, self._whole(index, options) ^ _hash(other)
 
     def _whole(self, index: int, options: FormOptions) -> FingerprintArray:
-        """With what the columns do not hold."""
+        """The digests, including what the columns do not hold: unknown keys, marks and truncated times."""
         decoded, part, found = self._decoded, self._decoded.parts[index], self._digest(index, options)
         if decoded.whole or decoded.marks:
             found = found.copy()
@@ -130,7 +130,7 @@ def _options_for(
 
 
 def _same_type(reader: Type, own: FingerprintBasis, other: FingerprintBasis) -> bool:
-    """An alias is an earlier name of the reader's type. Two aliases may well be two types."""
+    """An alias is an earlier name of the reader's type. Two different aliases may be two types."""
     ours, theirs = ({name for path, name in one.names if path == reader.path} for one in (own, other))
     if not (ours and theirs) or ours & theirs:
         return True

@@ -1,10 +1,10 @@
-"""The canonical form of a decoded value. Digests of it are stored, so a change needs a new version.
+"""The canonical form of a decoded value, and its digest. Digests are stored: a change needs a new version.
 
 Every value is a tag and then its content; numbers are little-endian, and no value is a prefix of another.
 
     N                    null
     B byte               boolean
-    I int64              int, long, and a date or time as its Avro number
+    I int64              int, long, and a date or time as its number
     F float64            float, double; one NaN, one zero
     D int128 scale       decimal; the scale is one byte
     S uint32 UTF-8       string, enum, UUID (in lower case), decimal of over 38 digits (as plain text)
@@ -19,7 +19,8 @@ Every value is a tag and then its content; numbers are little-endian, and no val
 
 A JSON key that the schema lacks is a field of its record, and an object there is a record.
 
-A record's digest: XXH3-64 of its canonical form, which is built here a column at a time.
+A record's digest is XXH3-64 of its form. `form` builds the form of one value; `digests` builds the same bytes
+for a whole column at once.
 """
 
 import math
@@ -109,7 +110,7 @@ def branch_label(union: Type, branch: Type, options: FormOptions) -> bytes:
 
 @lru_cache(maxsize=4096)
 def blank_form(field: Field, path: str, options: FormOptions) -> bytes:
-    """A field with this form is left out."""
+    """The form of the field's default. A field that has this form is left out."""
     return dict(options.defaults).get(field.type.path) or form(field.type, field.blank, path, options)
 
 
@@ -125,7 +126,7 @@ def _field(field: Field, record: dict[str, Any], path: str, options: FormOptions
 
 
 def _json_fields(members: dict[str, Any]) -> list[tuple[str, bytes]]:
-    """A key that is no Avro name could hold `=`, so it is written with its size."""
+    """A key that is not an identifier could hold `=`, so it is written with its size."""
     return [
         (key, (key.encode() if key.isidentifier() else b"#" + _text(key)) + b"=" + _json(value))
         for key, value in members.items()
@@ -182,6 +183,7 @@ _Pieces = list[Any]
 
 
 def digests(record: Type, records: Array, options: FormOptions) -> NDArray[np.uint64]:
+    """The digest of each record in a stored column."""
     forms = _join(_pieces(record, records, "", options)).to_numpy(zero_copy_only=False)
     return np.fromiter(map(xxh3_64_intdigest, forms), np.uint64, len(forms))
 
@@ -230,9 +232,9 @@ def _pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Piece
         case "record":
             return _record_pieces(node, array, path, options)
         case "union":
-            return _union(node, array, path, options)
+            return _union_pieces(node, array, path, options)
         case "array" | "map":
-            return _collection(node, array, path, options)
+            return _collection_pieces(node, array, path, options)
     return _scalar_pieces(node, array if options.added_symbols else with_fallback(node, array))
 
 
@@ -255,7 +257,7 @@ def _field_pieces(field: Field, array: Array, path: str, options: FormOptions) -
     return [pc.if_else(at_default, _constant(b""), _join([label, forms]))]
 
 
-def _union(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
+def _union_pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
     children, forms = children_of(array), []
     for label, (_, branch) in branch_columns(node).items():
         inside, child = child_path(path, label), children[label]
@@ -268,7 +270,7 @@ def _union(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces
     return [pc.coalesce(*forms)]
 
 
-def _collection(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
+def _collection_pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
     offsets, items = items_of(array)
     opening, closing, inside = (
         (b"[", b"]", f"{path}[]") if node.kind == "array" else (b"<", b">", path + "{}")

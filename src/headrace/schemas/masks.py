@@ -26,7 +26,7 @@ class Mask:
         return self._converter(self._root, digest)
 
     def _action(self, node: Type) -> MaskAction:
-        path, held = node.path, node.inner if node.kind == "optional" else node
+        path, held = node.path, node.present
         if not holds_personal(path, self._personal) or node.kind == "null":
             return "keep"
         if held.kind not in _CONTAINERS:
@@ -48,7 +48,7 @@ class Mask:
             case "redact", _:
                 return lambda value: None
             case "hash", _:
-                scalar = node.inner if node.kind == "optional" else node
+                scalar = node.present
                 return lambda value: None if value is None else digest(_text(scalar, value).encode())
             case _, "record":
                 fields = [(field.name, self._converter(field.type, digest)) for field in node.fields]

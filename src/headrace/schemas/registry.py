@@ -1,4 +1,4 @@
-"""The schema registry, with every failure sorted into bad data, a refusal or an outage."""
+"""The Schema Registry client. Every failure becomes UnknownSchema, Refused or Unreachable."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from headrace.schemas.format import NotARecord, RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.supported import DEFAULT_REGISTRY_TYPE, format_in_registry, format_names
 
-# Confluent's client takes a third of a second to import, so it waits for the first Registry.
+# Confluent's client takes a third of a second to import, so the first Registry imports it.
 if TYPE_CHECKING:
     from confluent_kafka.schema_registry import Schema
 
@@ -35,7 +35,7 @@ _NO_SUBJECT, _NO_VERSION, _NO_SCHEMA, _NO_LEVEL = 40401, 40402, 40403, 40408
 
 
 class _NoSuchRoute(Unreachable):
-    """A 404 that says nothing about what was asked for."""
+    """A 404 without the error code for a missing subject, version or schema."""
 
 
 class LatestSchema(NamedTuple):
@@ -106,9 +106,8 @@ class Registry:
 
     def latest(self, subject: str) -> LatestSchema | None:
         found: Any = self._ask(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
-        return found and LatestSchema(
-            found.schema_id, found.version, found.schema.schema_type or DEFAULT_REGISTRY_TYPE
-        )
+        kind = found and (found.schema.schema_type or DEFAULT_REGISTRY_TYPE)
+        return found and LatestSchema(found.schema_id, found.version, kind)
 
     def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
@@ -127,7 +126,7 @@ class Registry:
         return self._register(subject, _as_sent(schema))
 
     def adopt(self, subject: str, ref: int | UUID) -> None:
-        """Registers that very schema under the subject too, so that it keeps its id. Raises Refused."""
+        """Registers the schema with that id under this subject too, with the same id. Raises Refused."""
         self._register(subject, self._fetch(ref))
 
     def accept_any(self, subject: str) -> None:
@@ -174,7 +173,7 @@ class Registry:
         return highest if isinstance(highest, int) and highest >= known else _LARGEST_ID
 
     def _by_guid(self, guid: UUID) -> Schema | None:
-        """A registry that is up but has no GUIDs must not let a value that starts with 1 stop its stream."""
+        """A registry that has no GUIDs is no outage: a value that starts with 1 must not stop a stream."""
         asked = time.monotonic()
         for _ in range(2):
             try:
@@ -185,13 +184,12 @@ class Registry:
         return None
 
     def _parse(self, ref: int | UUID, schema: Schema) -> RecordSchema:
-        if not (form := format_in_registry(schema.schema_type or DEFAULT_REGISTRY_TYPE)):
-            raise UnknownSchema(
-                f"schema {ref} is {schema.schema_type}, and only {format_names()} is supported"
-            )
+        kind = schema.schema_type or DEFAULT_REGISTRY_TYPE
+        if not (schema_format := format_in_registry(kind)):
+            raise UnknownSchema(f"schema {ref} is {kind}, and only {format_names()} is supported")
         references = self._references(schema, {})
         try:
-            return form.parse(schema.schema_str or "", list(references.values()))
+            return schema_format.parse(schema.schema_str or "", list(references.values()))
         except ValueError as error:
             rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
             raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
@@ -211,7 +209,7 @@ class Registry:
         return found.schema
 
     def _ask(self, request: Callable[[], T], *absent: int) -> T | None:
-        """The answer, or None for a 404 with one of the `absent` codes. Errors' own text may hold secrets."""
+        """None for a 404 with an `absent` code. The client's errors may hold secrets, so are not quoted."""
         from confluent_kafka.schema_registry.error import SchemaRegistryError
 
         try:

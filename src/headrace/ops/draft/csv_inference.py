@@ -1,4 +1,4 @@
-"""A schema for a CSV file, from every one of its cells."""
+"""Infers an Avro schema for a CSV file, from all of its cells."""
 
 import json
 import re
@@ -17,20 +17,23 @@ from headrace.ops.draft.heuristics import (
     type_name,
     words,
 )
-from headrace.ops.draft.origin import DraftSource, json_batches
 from headrace.ops.publish import FileOptions, FileRow, literals, read_rows
 from headrace.ops.publish.csv_file import find_header
 from headrace.ops.publish.fields import BOOLEANS, MISSING, FieldPath, SchemaFields
 from headrace.ops.publish.literals import read_number
 from headrace.ops.publish.source import TextFile
 from headrace.schemas.avro.format import AVRO
+from headrace.schemas.format import RecordSchema
+
+#: A file's schema, its records as JSON, and remarks for the user.
+InferredFile = tuple[RecordSchema, Iterator[bytes], list[str]]
 
 _WHOLE = re.compile(r"[-\u2212]?(0|[1-9]\d{0,17})", re.ASCII)
 #: A leading zero or plus, the shape of 35E876, or more digits than a double holds.
 _NO_QUANTITY = re.compile(r"[-\u2212]?0\d.*|\+\d{7,}|\d+[eE]\d+|\D*\d{16,}\D*")
 _ZONED = re.compile(r"(Z|[+-]\d\d:\d\d)$")
 _CODE = re.compile(r"(?i)(zip|postal_?code|postcode|phone|mobile)(_?(code|number))?$")
-_WHEN = frozenset(
+_DATE_WORDS = frozenset(
     {"date", "day", "time", "timestamp", "at", "on", "created", "updated", "due", "dob", "datum"}
 )
 _HEADING = re.compile(
@@ -46,7 +49,7 @@ def _logical(kind: str, name: str) -> dict[str, str]:
     return {"type": kind, "logicalType": name}
 
 
-#: The narrowest first, each with its test of a cell.
+#: The types that a column can have, narrowest first, each with a test of whether a cell fits it.
 _KINDS: list[tuple[Any, Callable[[str], object]]] = [
     ("boolean", lambda text: len(text) > 1 and text.lower() in BOOLEANS),
     ("long", _WHOLE.fullmatch),
@@ -77,11 +80,12 @@ class _CsvColumn:
     filled: bool = False
     empty: bool = False
     #: Whether a cell is one that a typed column takes for missing, such as `NA`.
-    marked: bool = False
-    #: The line that left it no type but text.
-    spoilt: int = 0
+    has_missing_marker: bool = False
+    #: The line of the first cell that fitted no type but text.
+    text_line: int = 0
     #: Whether each cell could be a spreadsheet's count of days to a date from 1954 to 2064.
     serial: bool = True
+    #: Whether such a count has a fraction, which is a time of day.
     timed: bool = False
     personal: bool = False
     #: For each of its first cells, whether it is a number or a date.
@@ -91,14 +95,14 @@ class _CsvColumn:
     def mostly_typed(self) -> bool:
         return 2 * sum(self.typed) > len(self.typed)
 
-    def see(self, line: int, cell: str | None) -> None:
+    def add(self, line: int, cell: str | None) -> None:
         if cell is None:
             self.empty = True
         elif (text := cell.strip()).lower() in MISSING:
-            self.marked = True
+            self.has_missing_marker = True
         else:
             self.filled, self.kinds = True, [kind for kind in self.kinds if kind[1](text)]
-            self.spoilt = self.spoilt or (0 if self.kinds else line)
+            self.text_line = self.text_line or (0 if self.kinds else line)
             self.serial = self.serial and bool(literals.SERIAL.fullmatch(text)) and "2" <= text < "6"
             self.timed = self.timed or (self.serial and bool(text[6:].strip("0")))
             if len(self.typed) < 100:
@@ -107,13 +111,14 @@ class _CsvColumn:
                     not _NO_QUANTITY.fullmatch(text) and bool(read_number(text) or _moments(text))
                 )
 
-    def avro(self, written: str, name: str) -> dict[str, Any]:
+    def declaration(self, written: str, name: str) -> dict[str, Any]:
         if not (self.kinds and self.filled) or is_identifier(name) or _CODE.search(name):
             return avro_field(written, name, ["string"], self.empty)
-        return avro_field(written, name, [self.kinds[0][0]], self.empty or self.marked)
+        return avro_field(written, name, [self.kinds[0][0]], self.empty or self.has_missing_marker)
 
 
-def from_table(source: TextFile, stream: str, options: FileOptions, header: bool) -> DraftSource:
+def infer_from_csv(source: TextFile, stream: str, options: FileOptions, header: bool) -> InferredFile:
+    """Reads the whole file. Raises ConfigError."""
     top, written_names = _header(source, options)
     names = field_names(written_names)
     aliases, columns = dict(names), {name: _CsvColumn() for name in names.values()}
@@ -126,7 +131,7 @@ def from_table(source: TextFile, stream: str, options: FileOptions, header: bool
         if isinstance(row := json.loads(value), dict):
             records += 1
             for name, column in columns.items():
-                column.see(line, row.get(name))
+                column.add(line, row.get(name))
     if not records:
         raise ConfigError(f"{source.path} has no rows under its header, so no types can be told; add some")
     if not header and not any(_is_heading(written, columns[name]) for written, name in names.items()):
@@ -136,20 +141,20 @@ def from_table(source: TextFile, stream: str, options: FileOptions, header: bool
             "Add a first line that names them, or pass --header if this one does.",
         )
     notes = list(_serial_dates(columns, wanted=options.dates == "serial"))
-    fields = [columns[name].avro(written, name) for written, name in names.items()]
+    fields = [columns[name].declaration(written, name) for written, name in names.items()]
     schema = AVRO.parse(json.dumps({"type": "record", "name": type_name(stream), "fields": fields}))
     notes += [
-        f"{name} is text because of line {column.spoilt}, though most of it is numbers or dates"
+        f"{name} is text because of line {column.text_line}, though most of it is numbers or dates"
         for name, column in columns.items()
-        if column.spoilt and column.mostly_typed and not is_identifier(name)
+        if column.text_line and column.mostly_typed and not is_identifier(name)
     ]
-    return DraftSource(schema, json_batches(schema, (row.value for row in rows(schema.columns))), notes=notes)
+    return schema, (row.value for row in rows(schema.columns)), notes
 
 
 def _serial_dates(columns: dict[str, _CsvColumn], *, wanted: bool) -> Iterator[str]:
-    """Makes dates of them if that is `wanted`. Yields notes."""
+    """Yields a note for each column of spreadsheet day counts, and makes it a date if that is `wanted`."""
     fitting = [name for name, one in columns.items() if one.filled and one.serial and not is_identifier(name)]
-    named = [name for name in fitting if _WHEN.intersection(words(name))]
+    named = [name for name in fitting if _DATE_WORDS.intersection(words(name))]
     for name in (named or fitting) if wanted else named:
         if wanted:
             moment = _logical("long", "local-timestamp-micros")
@@ -160,7 +165,7 @@ def _serial_dates(columns: dict[str, _CsvColumn], *, wanted: bool) -> Iterator[s
 
 
 def _is_heading(written: str, column: _CsvColumn) -> bool:
-    """Whether it is a usual name for a column, or unlike all that stands beneath it."""
+    """Whether the first cell is a usual name for a column, or is unlike the cells below it."""
     if column.filled and (column.kinds or column.personal or column.mostly_typed):
         is_flag = any(kind == "boolean" for kind, _ in column.kinds)
         return written.lower() not in {*MISSING, *(BOOLEANS if is_flag else ())}
@@ -168,7 +173,7 @@ def _is_heading(written: str, column: _CsvColumn) -> bool:
 
 
 def _header(source: TextFile, options: FileOptions) -> tuple[int, list[str]]:
-    """A row of data taken for the header would put its values into the files."""
+    """The header's line and names. Raises if it looks like data, which a draft must not copy."""
     header = find_header(source, _AnyNames(pl.Schema(), (), options, lambda _: None))
     names = [name for name in header.names if name]
     years = all(re.fullmatch(r"(19|20)\d\d", name) for name in names if _is_data(name))

@@ -1,4 +1,4 @@
-"""Writes the three files of a draft."""
+"""Writes a draft's contract, schema and pipeline."""
 
 import io
 import json
@@ -13,8 +13,8 @@ from ruamel.yaml import YAML
 
 from headrace.contracts.odcs.properties import FrameField, fitting_types
 from headrace.core.errors import ConfigError
-from headrace.ops.draft.origin import DraftSource
 from headrace.ops.draft.profile import SampleProfile, home_field, key_candidate, profile_of
+from headrace.ops.draft.sources import DraftSource
 from headrace.schemas.model.types import within
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -29,7 +29,7 @@ class DraftResult:
     files: tuple[str, ...]
     partitioned: str
     personal: tuple[str, ...]
-    #: How many it was drafted from.
+    #: How many records were read.
     records: int
     notes: tuple[str, ...]
     #: A field that could be the primary key. None is set, since a wrong one would hold records back.
@@ -46,20 +46,22 @@ def draft(
     home = home_field(source, profile, partitioned)
     properties = _DraftProperties(source, profile, home)
     contract_file, own_schema = f"contracts/{name}.odcs.yaml", _schema_in(root, source)
-    schema_file = own_schema or f"schemas/{name}.avsc"
+    schema_file = own_schema or f"schemas/{name}{source.schema.format.suffix}"
     texts = {
         contract_file: _OPENING + _yaml(_contract(name, source, owner, properties)),
         schema_file: json.dumps(json.loads(source.schema.text), indent=2) + "\n",
         f"pipelines/{name}.yaml": _yaml(_pipeline(source, contract_file, schema_file, partitioned)),
     }
     texts.pop(own_schema, None)
-    _write(root, texts, rival=f"pipelines/{name}.yml")
+    _write(root, texts, other_spelling=f"pipelines/{name}.yml")
     notes = (*source.notes, *_notes(name, profile, home, owner))
     candidate = key_candidate(source, profile)
     return DraftResult(tuple(texts), home, tuple(properties.tagged), profile.records, notes, candidate)
 
 
 class _DraftProperties:
+    """Builds the contract's `properties`, and lists the paths that it tags as personal."""
+
     def __init__(self, source: DraftSource, profile: SampleProfile, home: str) -> None:
         fields = (one for node in source.schema.root.walk() for one in node.fields)
         self._required = {one.type.path for one in fields if not one.type.nullable}
@@ -72,20 +74,20 @@ class _DraftProperties:
     def _described(self, field: FrameField, covered: bool) -> dict[str, Any]:
         """A tag covers all beneath it. A map is described, and tagged, as a whole."""
         kind = fitting_types(field)[0]
-        said: dict[str, Any] = {} if kind in ("map", "null") else {"logicalType": kind}
+        entry: dict[str, Any] = {} if kind in ("map", "null") else {"logicalType": kind}
         if field.path in self._required or field.path == self._home:
-            said["required"] = True
+            entry["required"] = True
         if field.path == self._home:
-            said["partitioned"] = True
+            entry["partitioned"] = True
         inside = field.is_map and any(within(path, field.path) for path in self._personal)
         if not covered and (inside or field.path in self._personal):
-            said["tags"], covered = ["pii"], True
+            entry["tags"], covered = ["pii"], True
             self.tagged.append(field.path)
         if field.children:
-            said["properties"] = self.of(field, covered)
+            entry["properties"] = self.of(field, covered)
         elif field.dtype == pl.List and not field.is_map:
-            said["items"] = self._described(field.item(), covered)
-        return said
+            entry["items"] = self._described(field.item(), covered)
+        return entry
 
 
 def _contract(
@@ -114,20 +116,18 @@ def _pipeline(source: DraftSource, contract: str, schema: str, home: str | None)
 def _notes(name: str, profile: SampleProfile, home: str, owner: str | None) -> Iterator[str]:
     if not owner:
         yield f"the owner is a team called {name}; put the real one under `team`"
-    for reason, count in profile.misfits.most_common(5):
+    for reason, count in profile.invalid.most_common(5):
         yield f"{count:,} of {profile.records:,} records cannot be read: {reason}"
     if profile.nulls[home]:
         yield f"{profile.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
 
 
 def _schema_in(root: Path, source: DraftSource) -> str:
-    """A schema that is among the workspace's already is used where it is."""
+    """The path of the source's schema file if it is in the workspace already, else empty."""
     file = source.file and source.file.resolve()
-    return (
-        file.relative_to(root.resolve()).as_posix()
-        if file and file.is_relative_to(root.resolve() / "schemas")
-        else ""
-    )
+    if file and file.is_relative_to(root.resolve() / "schemas"):
+        return file.relative_to(root.resolve()).as_posix()
+    return ""
 
 
 def _yaml(data: dict[str, Any]) -> str:
@@ -137,8 +137,8 @@ def _yaml(data: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-def _write(root: Path, texts: dict[str, str], rival: str) -> None:
-    if taken := [file for file in (*texts, rival) if (root / file).exists()]:
+def _write(root: Path, texts: dict[str, str], other_spelling: str) -> None:
+    if taken := [file for file in (*texts, other_spelling) if (root / file).exists()]:
         raise ConfigError(f"{taken[0]} exists already, and a draft overwrites nothing; choose another name")
     written: list[Path] = []
     try:

@@ -1,4 +1,4 @@
-"""A schema for JSON records, from every one of their values."""
+"""Infers an Avro schema for JSON records, from all of their values."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _TIMES = [
 
 @dataclass
 class _JsonShape:
-    """All that has been seen at one place."""
+    """The JSON types that have been seen at one path."""
 
     values: int = 0
     objects: int = 0
@@ -38,48 +38,47 @@ class _JsonShape:
     items: "_JsonShape | None" = None
     nullable: bool = False
 
-    def see(self, value: Any) -> None:
+    def add(self, value: Any) -> None:
         self.nullable |= value is None
         self.values += value is not None
         if isinstance(value, dict):
             self.objects += 1
             for key, inner in value.items():
-                (self.members.get(key) or self.members.setdefault(key, _JsonShape())).see(inner)
+                (self.members.get(key) or self.members.setdefault(key, _JsonShape())).add(inner)
         elif isinstance(value, list):
             self.items = self.items or _JsonShape()
             for inner in value:
-                self.items.see(inner)
+                self.items.add(inner)
         elif value is not None:
             self.scalars.add(_scalar(value))
             if isinstance(value, str):
                 self.times = [node for node in self.times if _is_time(node, value)]
 
-    def absorb(self, other: "_JsonShape") -> None:
+    def merge(self, other: "_JsonShape") -> None:
         self.values, self.objects = self.values + other.values, self.objects + other.objects
         self.scalars, self.nullable = self.scalars | other.scalars, self.nullable or other.nullable
         self.times = [node for node in self.times if node in other.times]
         for key, inner in other.members.items():
-            self.members.setdefault(key, _JsonShape()).absorb(inner)
+            self.members.setdefault(key, _JsonShape()).merge(inner)
         if other.items:
             self.items = self.items or _JsonShape()
-            self.items.absorb(other.items)
+            self.items.merge(other.items)
 
     @property
     def is_map(self) -> bool:
-        """Whether the keys are data, which must not get into a file: unlike names, or seldom repeated."""
-        rare = len(self.members) > 8 and 2 * sum(one.values <= 1 for one in self.members.values()) > len(
-            self.members
-        )
+        """Whether the keys look like data, which a draft must not copy: unlike names, or seldom repeated."""
+        once = sum(one.values <= 1 for one in self.members.values())
+        rare = len(self.members) > 8 and 2 * once > len(self.members)
         odd = not self.members or len(self.members) > _MOST_KEYS or not all(map(_is_name, self.members))
         return odd or (rare and self.objects > 3)
 
 
-def schema_for(values: Iterable[bytes], stream: str) -> RecordSchema:
-    """What is no JSON object is passed over, and so is a top-level key that looks like data."""
+def infer_from_json(values: Iterable[bytes], stream: str) -> RecordSchema:
+    """Skips values that are not JSON objects, and top-level keys that look like data. Raises ConfigError."""
     whole = _JsonShape()
     for value in values:
         with suppress(FieldError):
-            whole.see(parse_object(value))
+            whole.add(parse_object(value))
     whole.members = {key: shape for key, shape in whole.members.items() if _is_name(key)}
     if not 0 < len(whole.members) <= _MOST_KEYS:
         raise ConfigError(
@@ -98,11 +97,8 @@ def _record(shape: _JsonShape, name: str, taken: set[str]) -> dict[str, Any]:
     fields = []
     for key, known in field_names(shape.members).items():
         inner = shape.members[key]
-        fields.append(
-            avro_field(
-                key, known, _kinds(inner, name + type_name(known), taken), inner.values < shape.objects
-            )
-        )
+        kinds = _kinds(inner, name + type_name(known), taken)
+        fields.append(avro_field(key, known, kinds, optional=inner.values < shape.objects))
     return {"type": "record", "name": name, "fields": fields}
 
 
@@ -121,7 +117,7 @@ def _kinds(shape: _JsonShape, name: str, taken: set[str]) -> list[Any]:
     if shape.objects and shape.is_map:
         values = _JsonShape()
         for inner in shape.members.values():
-            values.absorb(inner)
+            values.merge(inner)
         kinds.append({"type": "map", "values": _element(values, name, taken)})
     elif shape.objects:
         kinds.append(_record(shape, name, taken))

@@ -1,4 +1,4 @@
-"""What the records show about each field, and the choices that follow. Keeps no value."""
+"""Statistics of the sampled records, and the choice of home key and primary key from them. Keeps no value."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,24 +11,24 @@ from headrace.contracts.home_key import key_of
 from headrace.contracts.key_formats import fields_of, formats_of, render
 from headrace.core.errors import ConfigError
 from headrace.ops.draft.heuristics import holds_personal_values, is_identifier, is_personal_name, words
-from headrace.ops.draft.origin import DraftSource
+from headrace.ops.draft.sources import DraftSource
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import Type
 from headrace.schemas.model.violations import Violation
 
-#: Ids of these name one record, and so keep nothing in order.
+#: An id with one of these words first is unique to its record, so it is a poor home key.
 _OWN_IDS = ("event", "message", "record", "request", "row", "trace", "uuid", "guid")
 
 
 @dataclass
 class SampleProfile:
     records: int = 0
-    #: Records that do not fit, by the reason.
-    misfits: Counter[str] = field(default_factory=Counter)
+    #: How many records cannot be decoded, by reason.
+    invalid: Counter[str] = field(default_factory=Counter)
     personal: set[str] = field(default_factory=set)
     nulls: Counter[str] = field(default_factory=Counter)
-    #: In the first batch.
+    #: The number of distinct values of each field, and the fields with no repeat, in the first batch.
     distinct: dict[str, int] = field(default_factory=dict)
     unique: set[str] = field(default_factory=set)
     #: The fields that the Kafka key is made from.
@@ -40,18 +40,18 @@ def profile_of(source: DraftSource) -> SampleProfile:
     named = (one.type.path for node in root.walk() for one in node.fields)
     profile = SampleProfile(personal=set(filter(is_personal_name, named)))
     for decoded in source.batches:
-        profile.misfits.update(_reason(found[0]) for found in decoded.violations.values())
+        profile.invalid.update(_reason(found[0]) for found in decoded.violations.values())
         profile.personal.update(path for column in decoded.frame for path in _personal(column, column.name))
         if source.keys and not profile.records:
             profile.keys = _key_fields(source, decoded)
         for node, _ in _scalars(root):
-            _see(profile, decoded, node.path)
+            _count_values(profile, decoded, node.path)
         profile.records += len({*decoded.rows.tolist(), *decoded.violations})
     return profile
 
 
 def home_field(source: DraftSource, profile: SampleProfile, wanted: str | None) -> str:
-    """It becomes required, so first of all it should never be null. Raises ConfigError."""
+    """The best field to partition by. It becomes required, so nulls count most. Raises ConfigError."""
     scalars = {node.path: (node, optional) for node, optional in _scalars(source.schema.root)}
     if wanted is not None and wanted not in scalars:
         raise ConfigError(f"there is no single-valued field {wanted}{suggestion(wanted, scalars)}")
@@ -64,7 +64,7 @@ def home_field(source: DraftSource, profile: SampleProfile, wanted: str | None) 
             profile.nulls[path] if profile.records else optional,
             path not in profile.keys,
             path in profile.personal,
-            distinct < min(8, (profile.records - profile.misfits.total()) // 4),
+            distinct < min(8, (profile.records - profile.invalid.total()) // 4),
             not is_identifier(path),
             node.kind not in ("string", "int", "long") or node.logical not in ("", "uuid"),
             words(path)[:1] in ([word] for word in _OWN_IDS),
@@ -91,7 +91,7 @@ def _reason(violation: Violation) -> str:
     return f"{violation.rule} in {violation.field}" if violation.field else violation.message
 
 
-def _see(profile: SampleProfile, decoded: DecodedBatch, path: str) -> None:
+def _count_values(profile: SampleProfile, decoded: DecodedBatch, path: str) -> None:
     texts = key_of(decoded.frame, [path]) if not profile.records else None
     profile.nulls[path] += decoded.frame.select(column_at(path)).to_series().null_count()
     if texts is not None:
@@ -108,7 +108,7 @@ def _key_fields(source: DraftSource, decoded: DecodedBatch) -> set[str]:
 
 
 def _scalars(node: Type, optional: bool = False) -> Iterator[tuple[Type, bool]]:
-    """Those outside any array, map or union, each with whether it may be null."""
+    """The scalar types outside any array, map or union, each with whether it may be null."""
     if node.kind == "optional":
         yield from _scalars(node.inner, True)
     elif node.kind not in ("record", "array", "map", "union", "recursion", "null"):

@@ -1,47 +1,65 @@
-"""The places that a draft can start from."""
+"""What a draft can start from: a schema file, a file of records, a subject or a topic."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
+from headrace.catalog.partitioner import no_schema_lookup
 from headrace.config.settings import Environment
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
 from headrace.ops.check.live import recent
-from headrace.ops.draft.csv_inference import from_table
-from headrace.ops.draft.json_inference import schema_for
-from headrace.ops.draft.origin import DraftSource, json_batches
+from headrace.ops.draft.csv_inference import InferredFile, infer_from_csv
+from headrace.ops.draft.json_inference import infer_from_json
 from headrace.ops.publish import FileOptions, read_rows
 from headrace.ops.publish.json_file import ROOT, read_items
 from headrace.ops.publish.rows import format_of
 from headrace.ops.publish.source import SURVEY, TextFile, open_text_file
-from headrace.schemas.decoder import Decoder
+from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.envelope import FramingGroups, group_by_framing
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
+from headrace.schemas.supported import SCHEMA_SUFFIXES
+
+_BATCH = 5_000
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    schema: RecordSchema
+    #: The records as that schema reads them, if there are any. It can be iterated only once.
+    batches: Iterable[DecodedBatch] = ()
+    #: The schema's own file, if it has one.
+    file: Path | None = None
+    topic: str | None = None
+    #: The Kafka keys of the first batch.
+    keys: list[bytes | None] = field(default_factory=list)
+    is_json: bool = False
+    #: Remarks for the user. They quote no value.
+    notes: list[str] = field(default_factory=list)
 
 
 def from_file(path: Path, stream: str, options: FileOptions, *, header: bool = False) -> DraftSource:
     """An Avro schema, or records as `publish` takes them. Raises ConfigError.
 
-    `header` vouches that a table of text alone starts with the names of its columns.
+    `header` says that a CSV file's first line names its columns, for a file where that cannot be told.
     """
-    if path.suffix.lower() in (".avsc", ".proto"):
+    if path.suffix.lower() in (*SCHEMA_SUFFIXES, ".proto"):
         return DraftSource(Workspace(Path()).schema(str(path)), file=path)
     if not path.is_file():
         raise ConfigError(f"{path} is read more than once, so it cannot be a pipe; save it as a file")
     with open_text_file(path, options.codec, lambda _: None) as source:
-        form = format_of(source, options)
-        return (
-            from_table(source, stream, options, header)
-            if form == "csv"
-            else _from_json(source, stream, options, form)
-        )
+        if (form := format_of(source, options)) == "csv":
+            schema, values, notes = infer_from_csv(source, stream, options, header)
+        else:
+            schema, values, notes = _infer_from_json_file(source, stream, options, form)
+    return DraftSource(schema, _json_batches(schema, values), notes=notes)
 
 
 def from_subject(env: Environment, subject: str) -> DraftSource:
@@ -65,7 +83,7 @@ def from_topic(env: Environment, topic: str, stream: str, count: int) -> DraftSo
     is_json = not schemas
     readings = [
         (schema, Decoder(schema, 0, registry.schema, always_json=is_json).decode(values, headers))
-        for schema in schemas or [schema_for(values, stream)]
+        for schema in schemas or [infer_from_json(values, stream)]
     ]
     schema, decoded = min(readings, key=lambda one: (len(one[1].violations), len(one[1].unknown)))
     notes = ["the topic has tombstones, which are quarantined unless the pipeline says `tombstones: pass`"]
@@ -76,31 +94,27 @@ def from_topic(env: Environment, topic: str, stream: str, count: int) -> DraftSo
 
 
 def _writers(batch: FramingGroups, registry: Registry) -> Iterator[RecordSchema]:
-    """The one that was used last comes first."""
+    """The registered schemas that the records name, the most recently used first."""
     for framing, _ in sorted(batch.framed, key=lambda group: -group[1][-1]):
         with suppress(UnknownSchema):
             yield registry.schema(framing.ref)
 
 
-def _from_json(source: TextFile, stream: str, options: FileOptions, form: str) -> DraftSource:
+def _infer_from_json_file(source: TextFile, stream: str, options: FileOptions, form: str) -> InferredFile:
     notes = []
-    if form == "json" and not options.items and (items := _wrapped(source)):
-        options, notes = (
-            replace(options, items=items),
-            [f"took the records at {items!r}; --items names others"],
-        )
-    lines = form == "jsonl" and not options.items
-    texts = (
-        source.lines(None)
-        if lines
-        else (text for _, text in read_items(source, options.items or ROOT, SURVEY))
-    )
-    schema = schema_for((text.encode() for text in texts), stream)
+    if form == "json" and not options.items and (items := _items_key(source)):
+        options = replace(options, items=items)
+        notes.append(f"took the records at {items!r}; --items names others")
+    if form == "jsonl" and not options.items:
+        texts = source.lines(None)
+    else:
+        texts = (text for _, text in read_items(source, options.items or ROOT, SURVEY))
+    schema = infer_from_json((text.encode() for text in texts), stream)
     rows = read_rows(source.path, schema.columns, options, lambda _: None)
-    return DraftSource(schema, json_batches(schema, (row.value for row in rows if row.value)), notes=notes)
+    return schema, (row.value for row in rows if row.value), notes
 
 
-def _wrapped(source: TextFile) -> str | None:
+def _items_key(source: TextFile) -> str | None:
     """The key of the longest list of objects, if the file is one object that has such a list."""
     documents = read_items(source, ROOT, SURVEY)
     _, text = next(documents, (0, ""))
@@ -111,3 +125,9 @@ def _wrapped(source: TextFile) -> str | None:
         objects = [key for key, one in lists.items() if all(isinstance(item, dict) for item in one)]
         return max(objects, key=lambda key: len(lists[key]), default=None)
     return None
+
+
+def _json_batches(schema: RecordSchema, values: Iterable[bytes]) -> Iterator[DecodedBatch]:
+    decoder, rest = Decoder(schema, 0, no_schema_lookup, always_json=True), iter(values)
+    while batch := list(islice(rest, _BATCH)):
+        yield decoder.decode(batch, [None] * len(batch))

@@ -1,8 +1,7 @@
-"""The one place that uses polars-avro. It does so through private API, hence the pinned version.
+"""The fast decoder: many records of one writer at once. What it cannot vouch for goes to the reference.
 
-The fast path's columns, checked and resolved from the writer's type to the reader's.
-
-The fast path: many records of one writer at once. It takes only records that it is sure of.
+`LayoutScanner` picks the well-formed records, polars-avro reads them, and an adapter checks each column and
+resolves it to the reader's type. polars-avro is used through a private API, so its version is pinned.
 """
 
 import io
@@ -42,6 +41,71 @@ from headrace.schemas.model.resolution import best_branch, sources
 from headrace.schemas.model.types import COLUMN_DIGITS, NO_DEFAULT, Field, Type
 
 _SYNC = bytes(16)
+#: Takes a column as the native reader gives it, and adds to the list the rows that it cannot vouch for.
+Adapt = Callable[[Array, list[Positions]], Array]
+_UUID_SHAPE = b"00000000-0000-0000-0000-000000000000"
+_HEX_AS_ZERO = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
+#: The native reader reserves a fixed's whole size even for a null.
+_LARGEST_FIXED = 64
+#: The native reader's offsets are 32-bit.
+_LARGEST_BATCH = 2**30
+#: The native reader's JSON parser refuses a schema that nests much deeper, and Arrow's C interface a column.
+_DEEPEST = 20
+
+
+class NotColumnar(Exception):
+    """This pair of schemas is left to the reference decoder."""
+
+
+class ColumnarReader:
+    def __init__(self, writer: Type, reader: Type, start: int) -> None:
+        """`start` is where in each value the record begins. Raises NotColumnar."""
+        if not all(map(_supported, writer.walk())):
+            raise NotColumnar
+        self._adapt = adapter(writer, reader)
+        self._sieve, self._native, self._start = LayoutScanner(writer), NativeReader(writer, start), start
+
+    def read(self, values: Sequence[bytes]) -> tuple[Positions, Array | None]:
+        """The positions of the records that it took, and their stored column, if there are any."""
+        sizes = np.fromiter(map(len, values), np.int64, len(values))
+        ends = np.cumsum(sizes)
+        if ends[-1] > _LARGEST_BATCH:
+            return np.empty(0, np.intp), None
+        data = b"".join([*values, LayoutScanner.PADDING])
+        sound = self._sieve.sound(data, ends - sizes + self._start, ends)
+        taken = np.flatnonzero(sound)
+        if not len(taken):
+            return taken, None
+        whole = len(taken) == len(values)
+        body = memoryview(data)[: ends[-1]] if whole else b"".join(compress(values, sound.tolist()))
+        written = self._native.read(body, len(taken))
+        return (taken[:0], None) if written is None else self._checked(taken, written)
+
+    def _checked(self, taken: Positions, written: Array) -> tuple[Positions, Array]:
+        doubts: list[Positions] = []
+        records = self._adapt(written, doubts)
+        if not any(map(len, doubts)):
+            return taken, records
+        sure = np.ones(len(taken), bool)
+        sure[np.concatenate(doubts)] = False
+        return taken[sure], records.filter(sure)
+
+
+def _supported(node: Type) -> bool:
+    if sum(map(node.path.count, ".[{")) > _DEEPEST:
+        return False
+    match node.kind:
+        case "union" | "recursion":
+            return False
+        case "optional":
+            return len(node.members) == 2
+        case "record":
+            return fixed_width(node) != 0 and all(field.type.kind != "null" for field in node.fields)
+        case "array" | "map":
+            return fixed_width(node.inner) != 0 and item_weight(node) == 1
+        case "fixed":
+            return 0 < node.size <= (16 if node.logical else _LARGEST_FIXED)
+    return True
 
 
 class NativeReader:
@@ -57,7 +121,7 @@ class NativeReader:
     def read(self, data: bytes | memoryview, count: int) -> Array | None:
         """None if the library refuses them.
 
-        `data` must be exactly `count` sound records: other bytes can make the library panic or spin.
+        `data` must be exactly `count` well-formed records: other bytes can make the library panic or spin.
         """
         file = b"".join([self._header, varint(count), varint(len(data)), data, _SYNC])
         source = AvroSource([lambda: nullcontext(io.BytesIO(file))], False, False)
@@ -91,17 +155,6 @@ def _native_schema(node: Type, names: Iterator[str]) -> Any:
         case "bytes" if node.logical:
             return {"type": "bytes", **decimal}
     return {"string": "bytes", "enum": "int"}.get(node.kind, node.kind)
-
-
-#: Takes a column as the native reader gives it, and adds to the list the rows that it cannot vouch for.
-Adapt = Callable[[Array, list[Positions]], Array]
-
-_UUID_SHAPE = b"00000000-0000-0000-0000-000000000000"
-_HEX_AS_ZERO = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
-
-
-class NotColumnar(Exception):
-    """This pair of schemas is left to the reference decoder."""
 
 
 def adapter(writer: Type, reader: Type) -> Adapt:
@@ -261,62 +314,3 @@ def _uuid_text(array: Array, doubts: list[Positions]) -> Array:
 def _uuid_of_bytes(array: Array, doubts: list[Positions]) -> Array:
     digits = pl.Series(array.cast(BINARY)).bin.encode("hex")
     return digits.str.replace("^(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-").to_arrow().cast(TEXT)
-
-
-#: The native reader reserves a fixed's whole size even for a null.
-_LARGEST_FIXED = 64
-#: The native reader's offsets are 32-bit.
-_LARGEST_BATCH = 2**30
-#: The native reader's JSON parser refuses a schema that nests much deeper, and Arrow's C interface a column.
-_DEEPEST = 20
-
-
-class ColumnarReader:
-    def __init__(self, writer: Type, reader: Type, start: int) -> None:
-        """`start` is where in each value the record begins. Raises NotColumnar."""
-        if not all(map(_supported, writer.walk())):
-            raise NotColumnar
-        self._adapt = adapter(writer, reader)
-        self._sieve, self._native, self._start = LayoutScanner(writer), NativeReader(writer, start), start
-
-    def read(self, values: Sequence[bytes]) -> tuple[Positions, Array | None]:
-        """The positions of the records that it took, and their stored column, if there are any."""
-        sizes = np.fromiter(map(len, values), np.int64, len(values))
-        ends = np.cumsum(sizes)
-        if ends[-1] > _LARGEST_BATCH:
-            return np.empty(0, np.intp), None
-        data = b"".join([*values, LayoutScanner.PADDING])
-        sound = self._sieve.sound(data, ends - sizes + self._start, ends)
-        taken = np.flatnonzero(sound)
-        if not len(taken):
-            return taken, None
-        whole = len(taken) == len(values)
-        body = memoryview(data)[: ends[-1]] if whole else b"".join(compress(values, sound.tolist()))
-        written = self._native.read(body, len(taken))
-        return (taken[:0], None) if written is None else self._checked(taken, written)
-
-    def _checked(self, taken: Positions, written: Array) -> tuple[Positions, Array]:
-        doubts: list[Positions] = []
-        records = self._adapt(written, doubts)
-        if not any(map(len, doubts)):
-            return taken, records
-        sure = np.ones(len(taken), bool)
-        sure[np.concatenate(doubts)] = False
-        return taken[sure], records.filter(sure)
-
-
-def _supported(node: Type) -> bool:
-    if sum(map(node.path.count, ".[{")) > _DEEPEST:
-        return False
-    match node.kind:
-        case "union" | "recursion":
-            return False
-        case "optional":
-            return len(node.members) == 2
-        case "record":
-            return fixed_width(node) != 0 and all(field.type.kind != "null" for field in node.fields)
-        case "array" | "map":
-            return fixed_width(node.inner) != 0 and item_weight(node) == 1
-        case "fixed":
-            return 0 < node.size <= (16 if node.logical else _LARGEST_FIXED)
-    return True

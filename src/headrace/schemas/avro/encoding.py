@@ -1,7 +1,4 @@
-"""Decoded values as Avro bytes. The values are trusted, and each names its own union branch.
-
-Stored columns as Avro bytes: what `encoding` gives a value at a time.
-"""
+"""Writes Avro, from decoded values or from stored columns. The values are trusted, and are not checked."""
 
 import struct
 import uuid
@@ -18,22 +15,7 @@ from headrace.schemas.model.types import Type, deferred
 
 Encode = Callable[[Any], bytes]
 _ONE_BYTE = [bytes([number]) for number in range(128)]
-
-
-def varint(number: int) -> bytes:
-    rest = (number << 1) ^ (number >> 63)
-    if rest < 128:
-        return _ONE_BYTE[rest]
-    digits = bytearray()
-    while rest > 127:
-        digits.append(rest & 127 | 128)
-        rest >>= 7
-    digits.append(rest)
-    return bytes(digits)
-
-
-def sized(data: bytes) -> bytes:
-    return varint(len(data)) + data
+_NOTHING = pa.scalar(b"", BINARY)
 
 
 def encoder(node: Type, records: dict[Type, Encode] | None = None) -> Encode:
@@ -54,6 +36,22 @@ def encoder(node: Type, records: dict[Type, Encode] | None = None) -> Encode:
             item = encoder(node.inner, known)
             return lambda items: _block([_string(key) + item(each) for key, each in items.items()])
     return _scalar(node)
+
+
+def varint(number: int) -> bytes:
+    rest = (number << 1) ^ (number >> 63)
+    if rest < 128:
+        return _ONE_BYTE[rest]
+    digits = bytearray()
+    while rest > 127:
+        digits.append(rest & 127 | 128)
+        rest >>= 7
+    digits.append(rest)
+    return bytes(digits)
+
+
+def sized(data: bytes) -> bytes:
+    return varint(len(data)) + data
 
 
 def _string(text: str) -> bytes:
@@ -95,9 +93,6 @@ def _scalar(node: Type) -> Encode:
         case "fixed", "uuid":
             return lambda text: uuid.UUID(text).bytes
     return sized if node.kind == "bytes" else bytes
-
-
-_NOTHING = pa.scalar(b"", BINARY)
 
 
 def encodes_as_column(node: Type) -> bool:

@@ -1,7 +1,7 @@
-"""Finds the records of a batch whose bytes are laid out soundly, walking all of them at once in NumPy.
+"""Finds the records of a batch whose bytes are well formed, by walking all of them at once in NumPy.
 
-polars-avro is lenient, and one bad record fails or hangs its whole batch, so it is given only these. The
-sieve may also hold back a sound record that is spelt oddly: the reference decoder judges all that it holds.
+polars-avro is lenient, and one bad record fails or hangs its whole batch, so it is given only these. The scan
+may also hold back a valid record with an unusual encoding: the reference decoder reads what it holds back.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,4 @@
-"""A field's default, from Avro's JSON spelling to a decoded value.
-
-From a schema's JSON to its tree of types.
-"""
+"""Parses an Avro schema's JSON into the type model, with limits on its size."""
 
 import json
 import re
@@ -22,50 +19,6 @@ from headrace.schemas.model.types import (
     single,
     uuid_text,
 )
-
-
-def default_value(node: Type, default: Any) -> Any:
-    """Raises Misfit if the type cannot hold it, or if it recurs: such a default may contain itself."""
-    match node.kind, default:
-        case ("null", None) | ("boolean", bool()):
-            return default
-        case "int" | "long", int():
-            return bounded(node, int(default))
-        case "float" | "double", int() | float() | "NaN" | "Infinity" | "-Infinity":
-            return single(float(default)) if node.kind == "float" else float(default)
-        case "string", str():
-            return uuid_text(node, default) if node.logical else default
-        case "enum", str() if default in node.symbols:
-            return default
-        case "bytes" | "fixed", str() if max(default, default="") <= "\xff":
-            return _binary(node, default.encode("latin-1"))
-        case "array", list():
-            return [default_value(node.inner, item) for item in default]
-        case "map", dict():
-            return {key: default_value(node.inner, item) for key, item in default.items()}
-        case "record", dict() if all(f.name in default or f.default is not NO_DEFAULT for f in node.fields):
-            given = {f.name: default_value(f.type, default[f.name]) for f in node.fields if f.name in default}
-            return {field.name: field.default for field in node.fields} | given
-        case "optional" | "union", _:
-            return _branch(node, default)
-    raise FieldError(node.path, f"is not {node}")
-
-
-def _branch(node: Type, default: Any) -> Any:
-    for index, branch in enumerate(node.members):
-        with suppress(FieldError):
-            value = default_value(branch, default)
-            return (index, value) if node.kind == "union" and value is not None else value
-    raise FieldError(node.path, f"is not {node}")
-
-
-def _binary(node: Type, data: bytes) -> Any:
-    if node.kind == "fixed" and len(data) != node.size:
-        raise FieldError(node.path, f"is not {node.size} bytes long")
-    if node.logical == "decimal":
-        return bounded(node, int.from_bytes(data, signed=True))
-    return str(uuid.UUID(bytes=data)) if node.logical else data
-
 
 #: The most types that a schema may hold, counting a named type each time it is used.
 MAX_TYPES = 50_000
@@ -95,12 +48,12 @@ def self_contained(schema: Any, references: Iterable[Any]) -> Any:
 
 
 def parse_type(schema: Any) -> Type:
-    """The tree of a self-contained schema that fastavro has accepted."""
+    """The type of a self-contained schema that fastavro has accepted."""
     definitions: dict[str, Any] = {}
     _collect(schema, "", definitions)
-    tree = _TypeBuilder(definitions)
-    root = tree.grow(schema, "", "", 0)
-    for field, default in tree.defaults:
+    builder = _TypeBuilder(definitions)
+    root = builder.build(schema, "", "", 0)
+    for field, default in builder.defaults:
         # Registries hold defaults such as "" for a UUID. Such a field has no default that we could write.
         with suppress(FieldError):
             field.default = default_value(field.type, default)
@@ -159,11 +112,11 @@ class _TypeBuilder:
         self._enclosing: dict[str, Type] = {}
         self._count = self._text = 0
 
-    def grow(self, schema: Any, namespace: str, path: str, depth: int) -> Type:
+    def build(self, schema: Any, namespace: str, path: str, depth: int) -> Type:
         self._count += 1
         if self._count > MAX_TYPES or depth > MAX_DEPTH:
             raise ValueError(f"it holds over {MAX_TYPES:,} types, or nests over {MAX_DEPTH} levels deep")
-        self._spend(len(path))
+        self._count_text(len(path))
         if isinstance(schema, list):
             return self._union(schema, namespace, path, depth)
         if isinstance(schema, str):
@@ -173,7 +126,7 @@ class _TypeBuilder:
         if kind in _CHILDREN:
             inside = path + ("[]" if kind == "array" else "{}")
             return Type(
-                kind, path, members=(self.grow(schema[_CHILDREN[kind]], namespace, inside, depth + 1),)
+                kind, path, members=(self.build(schema[_CHILDREN[kind]], namespace, inside, depth + 1),)
             )
         if kind in NAMED:
             return self._named(schema, namespace, path, depth)
@@ -181,15 +134,15 @@ class _TypeBuilder:
             raise ValueError(f"{kind} at {path} is not a type")
         return _annotated(Type(kind, path), schema)
 
-    def _spend(self, characters: int) -> None:
+    def _count_text(self, characters: int) -> None:
         self._text += characters
         if self._text > _MAX_TEXT:
             raise ValueError(f"it has over {_MAX_TEXT:,} characters once its named types are written out")
 
-    def _spelled(self, names: Any, what: str) -> tuple[str, ...]:
+    def _name_list(self, names: Any, what: str) -> tuple[str, ...]:
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise ValueError(f"{what} must be a list of names")
-        self._spend(len(names) + sum(map(len, names)))
+        self._count_text(len(names) + sum(map(len, names)))
         return tuple(names)
 
     def _union(self, schema: list[Any], namespace: str, path: str, depth: int) -> Type:
@@ -199,7 +152,7 @@ class _TypeBuilder:
             raise ValueError(f"the union at {path} is empty, holds a union, or holds a type twice")
         several = len(set(labels) - {"null"}) > 1
         members = (
-            self.grow(
+            self.build(
                 branch, namespace, child_path(path, label) if several and label != "null" else path, depth
             )
             for branch, label in zip(schema, labels, strict=True)
@@ -210,11 +163,11 @@ class _TypeBuilder:
         name, namespace = _names(schema, namespace)
         if name in self._enclosing:
             return Type("recursion", path, name, target=self._enclosing[name])
-        written = self._spelled(schema.get("aliases", ()), f"the aliases of {name}")
-        self._spend(len(name) * (1 + len(written)))
+        written = self._name_list(schema.get("aliases", ()), f"the aliases of {name}")
+        self._count_text(len(name) * (1 + len(written)))
         aliases = tuple(qualified(alias, namespace) for alias in written)
         if schema["type"] == "enum":
-            symbols = self._spelled(schema["symbols"], f"the symbols of {name}")
+            symbols = self._name_list(schema["symbols"], f"the symbols of {name}")
             return Type("enum", path, name, aliases, symbols=symbols, fallback=schema.get("default"))
         if schema["type"] == "fixed":
             if type(schema["size"]) is not int or not 0 <= schema["size"] <= _MAX_FIXED:
@@ -234,11 +187,11 @@ class _TypeBuilder:
             raise ValueError(
                 f"the field name {schema['name']!r} holds a quote, backslash or control character"
             )
-        grown = self.grow(schema["type"], namespace, child_path(parent, schema["name"]), depth)
-        aliases = self._spelled(schema.get("aliases", ()), f"the aliases of {grown.path}")
-        field = Field(schema["name"], grown, aliases)
+        built = self.build(schema["type"], namespace, child_path(parent, schema["name"]), depth)
+        aliases = self._name_list(schema.get("aliases", ()), f"the aliases of {built.path}")
+        field = Field(schema["name"], built, aliases)
         # Encoding refuses half of a surrogate pair, which no column can hold.
-        self._spend(len(json.dumps([field.name, schema.get("default")], ensure_ascii=False).encode()))
+        self._count_text(len(json.dumps([field.name, schema.get("default")], ensure_ascii=False).encode()))
         if "default" in schema:
             self.defaults.append((field, schema["default"]))
         return field
@@ -277,3 +230,46 @@ def _annotated(plain: Type, schema: dict[str, Any]) -> Type:
     if not (logical == "uuid" and plain.kind == "fixed" and plain.size != 16):
         plain.logical = logical
     return plain
+
+
+def default_value(node: Type, default: Any) -> Any:
+    """A default as a decoded value. Raises FieldError if it does not fit, or is of a recursive type."""
+    match node.kind, default:
+        case ("null", None) | ("boolean", bool()):
+            return default
+        case "int" | "long", int():
+            return bounded(node, int(default))
+        case "float" | "double", int() | float() | "NaN" | "Infinity" | "-Infinity":
+            return single(float(default)) if node.kind == "float" else float(default)
+        case "string", str():
+            return uuid_text(node, default) if node.logical else default
+        case "enum", str() if default in node.symbols:
+            return default
+        case "bytes" | "fixed", str() if max(default, default="") <= "\xff":
+            return _binary(node, default.encode("latin-1"))
+        case "array", list():
+            return [default_value(node.inner, item) for item in default]
+        case "map", dict():
+            return {key: default_value(node.inner, item) for key, item in default.items()}
+        case "record", dict() if all(f.name in default or f.default is not NO_DEFAULT for f in node.fields):
+            given = {f.name: default_value(f.type, default[f.name]) for f in node.fields if f.name in default}
+            return {field.name: field.default for field in node.fields} | given
+        case "optional" | "union", _:
+            return _branch(node, default)
+    raise FieldError(node.path, f"is not {node}")
+
+
+def _branch(node: Type, default: Any) -> Any:
+    for index, branch in enumerate(node.members):
+        with suppress(FieldError):
+            value = default_value(branch, default)
+            return (index, value) if node.kind == "union" and value is not None else value
+    raise FieldError(node.path, f"is not {node}")
+
+
+def _binary(node: Type, data: bytes) -> Any:
+    if node.kind == "fixed" and len(data) != node.size:
+        raise FieldError(node.path, f"is not {node.size} bytes long")
+    if node.logical == "decimal":
+        return bounded(node, int.from_bytes(data, signed=True))
+    return str(uuid.UUID(bytes=data)) if node.logical else data

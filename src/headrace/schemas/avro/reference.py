@@ -1,4 +1,4 @@
-"""The reference decoder: one record at a time, any schema. Its word on a record is final.
+"""The reference decoder: one record at a time, any schema. It gives every `decode` violation.
 
 It is our own because fastavro accepts bytes that other readers refuse, and bounds neither time nor memory.
 """
@@ -70,7 +70,7 @@ class ReferenceReader:
         self._read = self._compile(writer)
 
     def read(self, data: bytes, start: int) -> Any:
-        """The record that fills `data` from `start` on. Raises Misfit."""
+        """The record that fills `data` from `start` on. Raises FieldError."""
         cursor = _RecordCursor(data, start)
         record = self._read(cursor)
         if cursor.at < len(data):

@@ -1,4 +1,4 @@
-"""A record of Python values as the JSON that the gate's decoder reads."""
+"""Writes a record of Python values as JSON for the gate, and finds the values that JSON would distort."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=_builtin)
 
 
 def as_json(root: Type, record: object) -> tuple[bytes, list[Violation]]:
-    """The text, empty if there is none, and the faults that the text would hide."""
+    """The JSON, empty if it cannot be written, and the violations that the gate could not see in it."""
     try:
         return _ENCODER.encode(record), list(dict.fromkeys(_misreadings([root], record, 0)))
     except (UnicodeEncodeError, RecursionError):

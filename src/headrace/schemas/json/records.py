@@ -1,7 +1,4 @@
-"""Which branches of a union a plain JSON value may belong to, best first.
-
-Plain JSON objects, checked against a schema and turned into its decoded values.
-"""
+"""Converts a parsed JSON value to a decoded value of a type, and notes each field that does not fit."""
 
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, tzinfo
@@ -25,6 +22,10 @@ from headrace.schemas.model.types import (
 )
 from headrace.schemas.model.violations import Violation
 
+_KEY_LENGTH = 100
+_HIDDEN_KEY = "*"
+#: The most fields in all the items at one path of a record: an empty `{}` expands to all its fields.
+_MOST_FIELDS = 2_000_000
 _TIMES = ("date", "time", "timestamp", "local-timestamp")
 _PREFERRED: dict[type, tuple[str, ...]] = {
     bool: ("boolean",),
@@ -34,54 +35,6 @@ _PREFERRED: dict[type, tuple[str, ...]] = {
     list: ("array",),
     dict: ("record", "map"),
 }
-
-
-def candidates(union: Type) -> dict[type, list[int]]:
-    """Indices of branches, by the Python type of the JSON value."""
-    sorts = [branch.meaning or branch.kind for branch in map(unrolled, union.members)]
-    return {
-        json_type: [index for wanted in preferred for index, sort in enumerate(sorts) if sort == wanted]
-        for json_type, preferred in _PREFERRED.items()
-    }
-
-
-def wrappers(union: Type) -> dict[str, int]:
-    """The keys by which Avro's own JSON names a branch, but for those that plain JSON could mean as data."""
-    branches = [unrolled(branch) for branch in union.members]
-    if any(branch.kind == "map" for branch in branches):
-        return {}
-    fields = {field.name for branch in branches for field in branch.fields}
-    keys = {branch.name or branch.kind: index for index, branch in branch_columns(union).values()}
-    return {key: index for key, index in keys.items() if key not in fields}
-
-
-def unwrapped(value: Any, keys: dict[str, int]) -> tuple[int, Any] | None:
-    if type(value) is dict and len(value) == 1:
-        [(key, inner)] = value.items()
-        if key in keys and inner is not None:
-            return keys[key], inner
-    return None
-
-
-class Secrecy:
-    """What a message may not quote of a JSON record."""
-
-    def __init__(self, personal: Collection[str]) -> None:
-        self._personal = personal
-        #: A value that does not fit its field may have been meant for any other, as when columns shift.
-        self.hides_misfits = bool(personal)
-
-    def hides_keys(self, record: Type) -> bool:
-        """The whole record has no path of its own, and is personal when all its fields are."""
-        if not record.path:
-            return all(field.type.path in self._personal for field in record.fields)
-        return any(within(record.path, path) for path in self._personal)
-
-
-_KEY_LENGTH = 100
-_HIDDEN_KEY = "*"
-#: The most fields in all the items at one path of a record: a mere `{}` stands for all of its own.
-_MOST_FIELDS = 2_000_000
 
 
 class ConversionNotes:
@@ -115,13 +68,10 @@ class JsonConverter:
     def __init__(
         self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], keep: bool = False
     ) -> None:
-        """With `keep`, a record holds the keys that its type lacks, under `UNKNOWN_KEYS`.
-
-        The notes then hold the times that were cut, too.
-        """
+        """The arguments are those of `JsonOptions`. With `keep`, unknown keys go under `UNKNOWN_KEYS`."""
         self._keep = keep
         self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
-        self._secrecy = Secrecy(personal)
+        self._personal = personal
         self._records: dict[Type, _Convert] = {}
         #: Gives the decoded record, with None for each field that does not fit.
         self.convert = self.compile(reader)
@@ -137,7 +87,7 @@ class JsonConverter:
                 self._records[node] = self._record(node)
                 return self._records[node]
             case "recursion":
-                return _recursion(node, deferred(lambda: self._records[node.inner]), self._secrecy)
+                return _recursion(node, deferred(lambda: self._records[node.inner]), self._personal)
             case "optional":
                 return self._optional(node)
             case "union":
@@ -146,8 +96,9 @@ class JsonConverter:
                 return self._collection(node)
         return self._scalar(node)
 
-    def _misfit(self, node: Type) -> Callable[[Any, ConversionNotes, str], None]:
-        hidden = self._secrecy.hides_misfits
+    def _reporter(self, node: Type) -> Callable[[Any, ConversionNotes, str], None]:
+        # An invalid value may have been meant for a personal field, as when a CSV's columns shift.
+        hidden = bool(self._personal)
 
         def note(value: Any, notes: ConversionNotes, reason: str) -> None:
             if value is None:
@@ -161,13 +112,13 @@ class JsonConverter:
 
     def _scalar(self, node: Type) -> _Convert:
         zone = self._zones.get(node.path, self._zones.get(node.path.rstrip("[]{}"), UTC))
-        scalar, misfit = scalar_converter(node, zone), self._misfit(node)
+        scalar, report = scalar_converter(node, zone), self._reporter(node)
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             try:
                 return scalar(value)
             except FieldError as reason:
-                return misfit(value, notes, str(reason))
+                return report(value, notes, str(reason))
 
         if not (self._keep and node.ticks > 1):
             return convert
@@ -184,11 +135,11 @@ class JsonConverter:
         fields = [(field, field.name, self.compile(field.type)) for field in node.fields]
         names = {field.name for field in node.fields}
         aliased = [field for field in node.fields if field.aliases]
-        mask, misfit, keep = _mask(node, self._secrecy), self._misfit(node), self._keep
+        mask, report, keep = _mask(node, self._personal), self._reporter(node), self._keep
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             if type(value) is not dict:
-                return misfit(value, notes, "is not an object")
+                return report(value, notes, "is not an object")
             unknown = None if names.issuperset(value) else _unknown(value, names, aliased)
             if unknown:
                 notes.unknown |= dict(_named(node, key[:_KEY_LENGTH], mask) for key in unknown)
@@ -201,20 +152,20 @@ class JsonConverter:
         return convert
 
     def _collection(self, node: Type) -> _Convert:
-        item, misfit = self.compile(node.inner), self._misfit(node)
+        item, report = self.compile(node.inner), self._reporter(node)
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             if node.kind == "array" and type(value) is list:
                 return [item(each, notes) for each in value]
             if node.kind == "map" and type(value) is dict:
                 return {key: item(each, notes) for key, each in value.items()}
-            return misfit(value, notes, "is not a list" if node.kind == "array" else "is not an object")
+            return report(value, notes, "is not a list" if node.kind == "array" else "is not an object")
 
         def convert_counting(value: Any, notes: ConversionNotes) -> Any:
             if type(value) in (list, dict):
                 count = notes.tried[0, node] = notes.tried.get((0, node), 0) + len(value) * width
                 if count > _MOST_FIELDS:
-                    return misfit(
+                    return report(
                         value, notes, f"has over {_MOST_FIELDS:,} fields in its items, absent ones too"
                     )
             return convert(value, notes)
@@ -223,25 +174,25 @@ class JsonConverter:
         return convert_counting if width > 1 else convert
 
     def _optional(self, node: Type) -> _Convert:
-        present, keys, nullable = self.compile(node.inner), wrappers(node), node.nullable
+        present, keys, nullable = self.compile(node.inner), _wrappers(node), node.nullable
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             if value is None and nullable:
                 return None
-            wrapped = unwrapped(value, keys)
+            wrapped = _unwrapped(value, keys)
             return present(wrapped[1] if wrapped else value, notes)
 
         return convert
 
     def _union(self, node: Type) -> _Convert:
         branches = [self.compile(branch) for branch in node.members]
-        order, keys, misfit = candidates(node), wrappers(node), self._misfit(node)
+        order, keys, report = _candidates(node), _wrappers(node), self._reporter(node)
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
-            wrapped = unwrapped(value, keys)
+            wrapped = _unwrapped(value, keys)
             indices, inner = ([wrapped[0]], wrapped[1]) if wrapped else (order.get(type(value), []), value)
             if not indices:
-                return misfit(value, notes, f"is not {node}")
+                return report(value, notes, f"is not {node}")
             if (id(value), node) not in notes.tried:
                 notes.tried[id(value), node] = _best(branches, indices, inner, notes)
             index, converted, found = notes.tried[id(value), node]
@@ -253,6 +204,33 @@ class JsonConverter:
             return None
 
         return convert
+
+
+def _candidates(union: Type) -> dict[type, list[int]]:
+    """The indices of the branches that may take a JSON value, best first, by the value's Python type."""
+    sorts = [branch.meaning or branch.kind for branch in map(unrolled, union.members)]
+    return {
+        json_type: [index for wanted in preferred for index, sort in enumerate(sorts) if sort == wanted]
+        for json_type, preferred in _PREFERRED.items()
+    }
+
+
+def _wrappers(union: Type) -> dict[str, int]:
+    """The keys that select a branch, as in `{"string": "a"}`, without any that could be a field's name."""
+    branches = [unrolled(branch) for branch in union.members]
+    if any(branch.kind == "map" for branch in branches):
+        return {}
+    fields = {field.name for branch in branches for field in branch.fields}
+    keys = {branch.name or branch.kind: index for index, branch in branch_columns(union).values()}
+    return {key: index for key, index in keys.items() if key not in fields}
+
+
+def _unwrapped(value: Any, keys: dict[str, int]) -> tuple[int, Any] | None:
+    if type(value) is dict and len(value) == 1:
+        [(key, inner)] = value.items()
+        if key in keys and inner is not None:
+            return keys[key], inner
+    return None
 
 
 def _best(
@@ -282,7 +260,7 @@ def _absent(
 
 
 def _unknown(given: dict[str, Any], names: set[str], aliased: list[Field]) -> dict[str, Any]:
-    """An alias is among them if its field takes another value."""
+    """The keys that no field takes. An alias is among them if its field takes another value."""
     unknown = {key: value for key, value in given.items() if key not in names}
     for field in aliased:
         keys = [key for key in (field.name, *field.aliases) if key == field.name or key not in names]
@@ -299,14 +277,18 @@ def _named(record: Type, key: str, mask: str | None) -> tuple[str, str]:
     return path, mask or (child_path(record.path, _HIDDEN_KEY) if looks_personal(key) else path)
 
 
-def _mask(record: Type, secrecy: Secrecy) -> str | None:
-    """What stands for the record's unknown keys, where those may be personal."""
-    return child_path(record.path, _HIDDEN_KEY) if secrecy.hides_keys(record) else None
+def _mask(record: Type, personal: Collection[str]) -> str | None:
+    """The path that is shown for the unknown keys of a personal record; None for any other record."""
+    if record.path:
+        hidden = any(within(record.path, path) for path in personal)
+    else:  # The whole record has no path to tag, so it is personal when all its fields are.
+        hidden = all(field.type.path in personal for field in record.fields)
+    return child_path(record.path, _HIDDEN_KEY) if hidden else None
 
 
-def _recursion(node: Type, record: _Convert, secrecy: Secrecy) -> _Convert:
+def _recursion(node: Type, record: _Convert, personal: Collection[str]) -> _Convert:
     """Paths end where a type recurs. No value is shown from beneath, where nothing can be tagged personal."""
-    mask = _mask(node, secrecy)
+    mask = _mask(node, personal)
 
     def convert(value: Any, notes: ConversionNotes) -> Any:
         found = ConversionNotes(notes.tried)

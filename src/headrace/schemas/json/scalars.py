@@ -1,7 +1,4 @@
-"""Dates, times and timestamps from ISO 8601 text.
-
-JSON scalars as decoded values. Numbers arrive as int or Decimal, so no digit is lost on the way.
-"""
+"""JSON scalars as decoded values. Numbers arrive as int or Decimal, so no digit is lost on the way."""
 
 import base64
 import math
@@ -14,6 +11,8 @@ from typing import Any
 
 from headrace.schemas.model.types import FieldError, Type, bounded, out_of_range, single, uuid_text
 
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+_LONG_DIGITS = 19
 # Narrower than `fromisoformat`, which takes any character after the date, and reads 12.5 as 12:00:00.5.
 _CLOCK = r"\d\d(?::?\d\d(?::?\d\d(?:[.,](?P<fraction>\d+))?)?)?"
 _TIME = re.compile(rf"(?=\d\d:){_CLOCK}", re.ASCII)
@@ -23,58 +22,8 @@ _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _SECOND = timedelta(seconds=1)
 
 
-def time_number(node: Type, text: str, zone: tzinfo) -> int:
-    """The Avro number for `text`, cut to the field's unit. A timestamp with no offset is in `zone`."""
-    moment, fraction = _parse(node, text)
-    if node.logical == "date":
-        if moment.time() != time():
-            raise FieldError(node.path, "has a time of day, which a date cannot hold")
-        return moment.toordinal() - _EPOCH.toordinal()
-    if node.meaning == "timestamp":
-        since = moment - _UTC_EPOCH if moment.tzinfo else moment - _EPOCH - _offset(node, moment, zone)
-    elif moment.tzinfo:
-        raise FieldError(node.path, f"has a UTC offset, which {node} cannot hold")
-    else:
-        since = moment - _EPOCH
-    ticks = node.ticks
-    return since // _SECOND * ticks + (int(fraction[:9].ljust(9, "0")) * ticks // 10**9 if fraction else 0)
-
-
-def too_fine(node: Type) -> re.Pattern[str]:
-    """Finds a fraction of which `time_number` cuts off a digit other than 0."""
-    return re.compile(rf"[.,]\d{{{len(str(node.ticks)) - 1}}}0*[1-9]")
-
-
-def _parse(node: Type, text: str) -> tuple[datetime, str | None]:
-    of_day = node.meaning == "time"
-    shape = (_TIME if of_day else _MOMENT).fullmatch(text)
-    try:
-        if shape and of_day:
-            return datetime.combine(date(1970, 1, 1), time.fromisoformat(text)), shape["fraction"]
-        if shape:
-            return datetime.fromisoformat(text.upper()), shape["fraction"]
-    except ValueError:
-        raise FieldError(node.path, "is not on the calendar or the clock") from None
-    example = "14:30:00" if of_day else "2024-03-01" if node.logical == "date" else "2024-03-01T14:30:00"
-    raise FieldError(node.path, f"is not ISO 8601 text such as {example}")
-
-
-def _offset(node: Type, local: datetime, zone: tzinfo) -> timedelta:
-    if zone is UTC:
-        return timedelta()
-    before, after = (zone.utcoffset(local.replace(fold=fold)) or timedelta() for fold in (0, 1))
-    if before != after:
-        change = "skips" if before < after else "repeats"
-        raise FieldError(node.path, f"is a time that the clock {change} in {zone}; give its UTC offset")
-    return before
-
-
-_NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
-_LONG_DIGITS = 19
-
-
 def scalar_converter(node: Type, zone: tzinfo) -> Callable[[Any], Any]:
-    """The function takes a JSON value other than null, and raises Misfit."""
+    """The function takes a JSON value other than null, and raises FieldError."""
     if node.logical == "decimal":
         return partial(_decimal, node)
     if node.logical == "uuid":
@@ -182,3 +131,49 @@ _BY_KIND: dict[str, Callable[[Type, Any], Any]] = {
     "bytes": _binary,
     "fixed": _binary,
 }
+
+
+def time_number(node: Type, text: str, zone: tzinfo) -> int:
+    """The decoded value of ISO 8601 text, cut to the field's unit. With no offset, it is in `zone`."""
+    moment, fraction = _parse(node, text)
+    if node.logical == "date":
+        if moment.time() != time():
+            raise FieldError(node.path, "has a time of day, which a date cannot hold")
+        return moment.toordinal() - _EPOCH.toordinal()
+    if node.meaning == "timestamp":
+        since = moment - _UTC_EPOCH if moment.tzinfo else moment - _EPOCH - _offset(node, moment, zone)
+    elif moment.tzinfo:
+        raise FieldError(node.path, f"has a UTC offset, which {node} cannot hold")
+    else:
+        since = moment - _EPOCH
+    ticks = node.ticks
+    return since // _SECOND * ticks + (int(fraction[:9].ljust(9, "0")) * ticks // 10**9 if fraction else 0)
+
+
+def too_fine(node: Type) -> re.Pattern[str]:
+    """Finds a fraction of which `time_number` cuts off a digit other than 0."""
+    return re.compile(rf"[.,]\d{{{len(str(node.ticks)) - 1}}}0*[1-9]")
+
+
+def _parse(node: Type, text: str) -> tuple[datetime, str | None]:
+    of_day = node.meaning == "time"
+    shape = (_TIME if of_day else _MOMENT).fullmatch(text)
+    try:
+        if shape and of_day:
+            return datetime.combine(date(1970, 1, 1), time.fromisoformat(text)), shape["fraction"]
+        if shape:
+            return datetime.fromisoformat(text.upper()), shape["fraction"]
+    except ValueError:
+        raise FieldError(node.path, "is not on the calendar or the clock") from None
+    example = "14:30:00" if of_day else "2024-03-01" if node.logical == "date" else "2024-03-01T14:30:00"
+    raise FieldError(node.path, f"is not ISO 8601 text such as {example}")
+
+
+def _offset(node: Type, local: datetime, zone: tzinfo) -> timedelta:
+    if zone is UTC:
+        return timedelta()
+    before, after = (zone.utcoffset(local.replace(fold=fold)) or timedelta() for fold in (0, 1))
+    if before != after:
+        change = "skips" if before < after else "repeats"
+        raise FieldError(node.path, f"is a time that the clock {change} in {zone}; give its UTC offset")
+    return before

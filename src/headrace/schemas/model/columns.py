@@ -1,9 +1,7 @@
-"""Taking Arrow arrays apart and putting them together again, nulls kept.
+"""Decoded values as columns.
 
-Decoded values as columns.
-
-Records are first held in Arrow as Avro stores them, with the fields that only their writer has: digests are
-made from that. `visible` then gives the reader's own view.
+A codec gives a *stored column*: Arrow, with times as numbers, and with any fields that only the writer has.
+Digests are made from that. `visible` turns it into the reader's columns, which rules see as a Polars frame.
 """
 
 import marshal
@@ -23,45 +21,6 @@ from headrace.schemas.model.types import COLUMN_DIGITS, Field, Type, decimal_tex
 #: An Arrow array. pyarrow has no type annotations.
 Array = Any
 TEXT, BINARY = pa.large_string(), pa.large_binary()
-
-
-def nulls_of(array: Array) -> Array | None:
-    return array.is_null() if array.null_count else None
-
-
-def struct_of(children: Mapping[str, Array], length: int, nulls: Array | None = None) -> Array:
-    if children:
-        return pa.StructArray.from_arrays(list(children.values()), names=list(children), mask=nulls)
-    absent = [False] * length if nulls is None else nulls.to_pylist()
-    return pa.array([None if null else {} for null in absent], pa.struct([]))
-
-
-def children_of(struct: Array) -> dict[str, Array]:
-    """A child is null wherever its parent is."""
-    return dict(zip(struct.type.names, struct.flatten(), strict=True))
-
-
-def list_of(offsets: NDArray[np.int64], items: Array, nulls: Array | None) -> Array:
-    return pa.LargeListArray.from_arrays(pa.array(offsets), items, mask=nulls)
-
-
-def items_of(lists: Array) -> tuple[NDArray[np.int64], Array]:
-    """Where each list starts among the items and where the last one ends, and the items."""
-    offsets = lists.offsets.to_numpy().astype(np.int64)
-    return offsets - offsets[0], lists.values[offsets[0] : offsets[-1]]
-
-
-def owners(offsets: NDArray[np.int64]) -> NDArray[np.intp]:
-    """For each item, the list that holds it."""
-    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-
-
-def raw(array: Array, dtype: str) -> NDArray[Any]:
-    """The memory of a fixed-width array. What lies under a null is arbitrary."""
-    width = np.dtype(dtype).itemsize
-    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * width)
-
-
 _STORED = {
     "null": pa.null(),
     "boolean": pa.bool_(),
@@ -82,17 +41,6 @@ _TEMPORAL = {
     **{f"timestamp-{name}": pa.timestamp(unit, "UTC") for name, unit in _UNITS.items()},
     **{f"local-timestamp-{name}": pa.timestamp(unit) for name, unit in _UNITS.items()},
 }
-
-
-def stored_type(scalar: Type) -> Any:
-    if scalar.logical == "decimal":
-        return pa.decimal128(scalar.precision, scalar.scale) if scalar.precision <= COLUMN_DIGITS else TEXT
-    return TEXT if scalar.logical == "uuid" else _STORED[scalar.kind]
-
-
-def branch_columns(union: Type) -> dict[str, tuple[int, Type]]:
-    """The fields of a union's struct: each non-null branch and its index, under its label."""
-    return {b.step: (index, b) for index, b in enumerate(union.members) if b.kind != "null"}
 
 
 def build(node: Type, values: Sequence[Any]) -> Array:
@@ -117,13 +65,8 @@ def build(node: Type, values: Sequence[Any]) -> Array:
     return _decimals(node, values) if node.logical == "decimal" else pa.array(values, stored_type(node))
 
 
-def recurring(array: Array) -> list[Any]:
-    """The decoded values in a recursion's stored column."""
-    return [value and marshal.loads(value) for value in array.to_pylist()]
-
-
 def _field_values(field: Field, records: Sequence[Any]) -> list[Any]:
-    """A reader's default lacks the fields that only the writer has."""
+    """A record that came from the reader's default lacks the fields that only the writer has."""
     name, blank = field.name, field.blank
     return [None if record is None else record.get(name, blank) for record in records]
 
@@ -147,6 +90,22 @@ def _decimals(node: Type, values: Sequence[int | None]) -> Array:
         )
     words = [None if value is None else value.to_bytes(16, "little", signed=True) for value in values]
     return pa.array(words, pa.binary(16)).view(stored_type(node))
+
+
+def stored_type(scalar: Type) -> Any:
+    if scalar.logical == "decimal":
+        return pa.decimal128(scalar.precision, scalar.scale) if scalar.precision <= COLUMN_DIGITS else TEXT
+    return TEXT if scalar.logical == "uuid" else _STORED[scalar.kind]
+
+
+def branch_columns(union: Type) -> dict[str, tuple[int, Type]]:
+    """The fields of a union's struct: each non-null branch and its index, under its label."""
+    return {b.step: (index, b) for index, b in enumerate(union.members) if b.kind != "null"}
+
+
+def recurring(array: Array) -> list[Any]:
+    """The decoded values in a recursion's stored column."""
+    return [value and marshal.loads(value) for value in array.to_pylist()]
 
 
 def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -> Array:
@@ -188,6 +147,7 @@ def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -
 
 
 def with_fallback(enum: Type, array: Array) -> Array:
+    """The column with the enum's default in place of each symbol that only the writer has."""
     if not enum.added_symbols:
         return array
     added = pc.is_in(array, pa.array(enum.added_symbols, TEXT))
@@ -196,3 +156,40 @@ def with_fallback(enum: Type, array: Array) -> Array:
 
 def to_frame(records: Array) -> pl.DataFrame:
     return pl.DataFrame(pa.RecordBatch.from_struct_array(records))
+
+
+def nulls_of(array: Array) -> Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def struct_of(children: Mapping[str, Array], length: int, nulls: Array | None = None) -> Array:
+    if children:
+        return pa.StructArray.from_arrays(list(children.values()), names=list(children), mask=nulls)
+    absent = [False] * length if nulls is None else nulls.to_pylist()
+    return pa.array([None if null else {} for null in absent], pa.struct([]))
+
+
+def children_of(struct: Array) -> dict[str, Array]:
+    """A child is null wherever its parent is."""
+    return dict(zip(struct.type.names, struct.flatten(), strict=True))
+
+
+def list_of(offsets: NDArray[np.int64], items: Array, nulls: Array | None) -> Array:
+    return pa.LargeListArray.from_arrays(pa.array(offsets), items, mask=nulls)
+
+
+def items_of(lists: Array) -> tuple[NDArray[np.int64], Array]:
+    """Where each list starts among the items and where the last one ends, and the items."""
+    offsets = lists.offsets.to_numpy().astype(np.int64)
+    return offsets - offsets[0], lists.values[offsets[0] : offsets[-1]]
+
+
+def owners(offsets: NDArray[np.int64]) -> NDArray[np.intp]:
+    """For each item, the list that holds it."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def raw(array: Array, dtype: str) -> NDArray[Any]:
+    """The memory of a fixed-width array. What lies under a null is arbitrary."""
+    width = np.dtype(dtype).itemsize
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * width)

@@ -1,14 +1,4 @@
-"""How a CSV row whose cells are in doubt travels: as a JSON list, which no schema takes.
-
-Any producer can send such a list, so a reason reaches a message only if it is one of those here.
-
-JSON text as Python data, and a JSON value as a few words in a message.
-
-What a record holds that the reader's schema has no place for, as the JSON of a header.
-
-The JSON is an object that mirrors the record, with only those values in it. An array's items are under their
-indices: `{"coupon": "SPRING", "items": {"0": {"colour": "red"}}}`.
-"""
+"""JSON as plain data, in a stream of any format: safe parsing, the unknown-fields header, bad CSV rows."""
 
 import codecs
 import json
@@ -21,38 +11,22 @@ import msgspec
 
 from headrace.schemas.model.types import MAX_DEPTH, UNKNOWN_KEYS, FieldError, Type, decimal_text
 
+to_json = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_SHOWN_CHARACTERS = 40
+_PERSONAL = re.compile(r"\S@|://|(\d\W{0,2}){5}")
+#: Reasons for a bad CSV row, besides `wrong_cell_count`.
 STRAY_QUOTE = "text follows a closing quote"
 TOTALS = "the last row looks like totals"
-
-_MARK = "headrace.bad-row.v1"
-_REASON = re.compile(f"[0-9]{{1,8}} cells?, the header has [0-9]{{1,8}}|{STRAY_QUOTE}|{TOTALS}")
-
-
-def wrong_cell_count(cells: int, columns: int) -> str:
-    return f"{cells} {'cell' if cells == 1 else 'cells'}, the header has {columns}"
-
-
-def bad_row(reason: str, text: str) -> list[str]:
-    return [_MARK, reason, text]
-
-
-def bad_row_reason(value: Any) -> str | None:
-    """None for any other JSON value."""
-    match value:
-        case [mark, str(reason), str()] if mark == _MARK and _REASON.fullmatch(reason):
-            return reason
-    return None
-
-
-_DECODER = msgspec.json.Decoder(float_hook=Decimal)
-_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
-_SHOWN = 40
+_BAD_ROW = "headrace.bad-row.v1"
+_BAD_ROW_REASON = re.compile(f"[0-9]{{1,8}} cells?, the header has [0-9]{{1,8}}|{STRAY_QUOTE}|{TOTALS}")
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
-    """Raises Misfit, whose message quotes none of the text."""
+    """Numbers with a fraction become Decimal. Raises FieldError, whose message quotes none of the text."""
     try:
-        value = _DECODER.decode(data.removeprefix(codecs.BOM_UTF8))
+        value = _decode(data.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise FieldError("", _TOO_DEEP) from None
     except UnicodeDecodeError:
@@ -79,11 +53,24 @@ def too_deep(value: Any) -> bool:
     return True
 
 
+def from_json(text: bytes) -> Any:
+    try:
+        return _decode(text)
+    except msgspec.ValidationError:  # `to_json` writes 1111…e0 as an integer, which may be too long for int.
+        return json.loads(text, parse_int=Decimal, parse_float=Decimal)
+
+
 def shown(value: Any) -> str:
+    """A JSON value in a few words, for a message."""
     if isinstance(value, dict | list):
         return "an object" if isinstance(value, dict) else "a list"
     text = str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
+def looks_personal(name: str) -> bool:
+    """Whether a key or a header's name holds an address, or a phone, card or other long number."""
+    return bool(_PERSONAL.search(name))
 
 
 def plain(node: Type, value: Any, fallbacks: bool = False) -> Any:
@@ -108,25 +95,12 @@ def plain(node: Type, value: Any, fallbacks: bool = False) -> Any:
     return decimal_text(value, node.scale) if node.logical == "decimal" else value
 
 
-to_json = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
-_decode = msgspec.json.Decoder(float_hook=Decimal).decode
-_DATA = re.compile(r"\S@|://|(\d\W{0,2}){5}")
-
-
-def from_json(text: bytes) -> Any:
-    try:
-        return _decode(text)
-    except msgspec.ValidationError:  # `to_json` writes 1111…e0 as an integer, which may be too long for int.
-        return json.loads(text, parse_int=Decimal, parse_float=Decimal)
-
-
-def looks_personal(name: str) -> bool:
-    """Whether a key or a header's name holds an address, or a phone, card or other long number."""
-    return bool(_DATA.search(name))
-
-
 def unknown_values(reader: Type, stored: Type, value: Any) -> Any:
-    """`stored` is the value's type: the reader's, perhaps widened. Empty if the reader holds all of it."""
+    """What the reader has no place for in a value of type `stored`, for the unknown-fields header.
+
+    The result mirrors the record, with only those values in it, and is empty if there are none. An array's
+    items are under their indices: `{"coupon": "SPRING", "items": {"0": {"colour": "red"}}}`.
+    """
     if value is None:
         return None
     inside: dict[str, Any] = {}
@@ -154,13 +128,30 @@ def unknown_values(reader: Type, stored: Type, value: Any) -> Any:
     return found
 
 
+def _may_hold_more(node: Type) -> bool:
+    return bool(node.members or node.added_symbols) or node.kind in ("record", "recursion")
+
+
 def cut_times(times: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """The texts under their paths. A path that has several, as in an array, has a list."""
+    """Truncated times for the same header, by path. A path that has several, as in an array, has a list."""
     found: dict[str, list[str]] = {}
     for path, text in times:
         found.setdefault(path, []).append(text)
     return {path: texts[0] if len(texts) == 1 else texts for path, texts in found.items()}
 
 
-def _may_hold_more(node: Type) -> bool:
-    return bool(node.members or node.added_symbols) or node.kind in ("record", "recursion")
+def bad_row(reason: str, text: str) -> list[str]:
+    """What `publish` sends for a CSV row that it cannot split: a JSON list, which no schema accepts."""
+    return [_BAD_ROW, reason, text]
+
+
+def wrong_cell_count(cells: int, columns: int) -> str:
+    return f"{cells} {'cell' if cells == 1 else 'cells'}, the header has {columns}"
+
+
+def bad_row_reason(value: Any) -> str | None:
+    """Any producer can send such a list, so only a known reason is returned, to be quoted in a message."""
+    match value:
+        case [mark, str(reason), str()] if mark == _BAD_ROW and _BAD_ROW_REASON.fullmatch(reason):
+            return reason
+    return None

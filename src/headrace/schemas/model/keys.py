@@ -1,4 +1,4 @@
-"""Scalars as text keys. Partitions and stored identities depend on this text, so it must never change."""
+"""Columns as text keys. Partitions and stored identities depend on this text, so it must never change."""
 
 import math
 from collections.abc import Callable

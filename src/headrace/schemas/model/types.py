@@ -1,10 +1,8 @@
-"""An Avro type as a finite tree in which every node knows its field path.
+"""The type model: a schema as a finite tree in which every node knows its field path.
 
-Decoded values are plain Python, as Avro stores them: a record or map is a dict, an enum or UUID is text, a
-time is its number, a decimal is its unscaled integer, and a union of several non-null types is
-`(branch index, value)` or None.
-
-Checks and conversions of single values, shared by every way in.
+Every format parses into these types, whose names and ranges are Avro's. A *decoded value* is plain Python: a
+record or map is a dict, an enum or UUID is text, a date or time is its number, a decimal is its unscaled
+integer, and a union of several non-null types is `(branch index, value)` or None.
 """
 
 from __future__ import annotations
@@ -26,14 +24,14 @@ UUID_TEXT = re.compile("-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 
 NO_DEFAULT: Any = object()
 #: In a record that came as JSON: the keys that its type lacks, as a JSON object. No field has this name.
 UNKNOWN_KEYS = "#unknown"
-
 _TICKS = {"millis": 10**3, "micros": 10**6, "nanos": 10**9}
 _DAY = 86_400
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # 0001-01-01 and 9999-12-31
+_FLOAT = struct.Struct("<f")
 
 
 class FieldError(Exception):
-    """A value that its type cannot hold. The message never holds the value."""
+    """The value or type at `path` cannot be read as the type that is wanted. The message quotes no value."""
 
     def __init__(self, path: str, message: str) -> None:
         super().__init__(message)
@@ -49,13 +47,14 @@ class Field:
 
     @property
     def blank(self) -> Any:
-        """The value that says no more than the field's absence would."""
+        """What a record without this field is taken to have: its default, else None."""
         return None if self.default is NO_DEFAULT else self.default
 
 
 @dataclass(eq=False)
 class Type:
-    #: An Avro type's name, or `optional` (T or null), `union` (any other union) or `recursion`.
+    #: null, boolean, int, long, float, double, bytes, string, enum, fixed, record, array or map; or
+    #: `optional` (T or null), `union` (any other union), or `recursion` (a record inside itself).
     kind: str
     path: str
     name: str = ""
@@ -65,8 +64,9 @@ class Type:
     scale: int = 0
     size: int = 0
     symbols: tuple[str, ...] = ()
+    #: An enum's default symbol.
     fallback: str | None = None
-    #: In a widened type: the writer's symbols for which a reader would take the `fallback`.
+    #: In a type from `resolution.widened`: the writer's symbols for which a reader would take the `fallback`.
     added_symbols: tuple[str, ...] = ()
     fields: tuple[Field, ...] = ()
     #: A union's branches, or the one type of an array's items or a map's values.
@@ -79,6 +79,11 @@ class Type:
         """What an array, map or optional holds, or what a recursion repeats."""
         return self.target or next((each for each in self.members if each.kind != "null"), self.members[0])
 
+    @property
+    def present(self) -> Type:
+        """The type of a value that is not null: what an optional holds, and any other type itself."""
+        return self.inner if self.kind == "optional" else self
+
     @cached_property
     def nullable(self) -> bool:
         return any(each.kind == "null" for each in self.branches)
@@ -89,7 +94,7 @@ class Type:
 
     @property
     def step(self) -> str:
-        """The end of its path. For a branch of a union, that is its label."""
+        """The last name in its path. For a branch of a union, that is the branch's label."""
         return self.path.rpartition(".")[2]
 
     @property
@@ -124,6 +129,13 @@ class Type:
         for child in self.children:
             yield from child.walk()
 
+    def at(self, path: str) -> Type | None:
+        """The type at a dotted path through records, if there is one."""
+        node: Type | None = self
+        for name in path.split("."):
+            node = node and next((each.type for each in node.present.fields if each.name == name), None)
+        return node
+
     def __str__(self) -> str:
         if self.logical == "decimal":
             return f"decimal({self.precision}, {self.scale})"
@@ -132,12 +144,17 @@ class Type:
         return self.logical or self.name or self.kind
 
 
+def unrolled(node: Type) -> Type:
+    """The record that a recursion stands for; any other type itself."""
+    return node.target or node
+
+
 def child_path(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
 
 
 def within(path: str, outer: str) -> bool:
-    """Whether `path` is `outer` or lies beneath it. All lie beneath the record's own, which is empty."""
+    """Whether `path` is `outer` or lies beneath it. The empty path is the whole record."""
     return outer in ("", path) or path.startswith((f"{outer}.", f"{outer}[", f"{outer}{{"))
 
 
@@ -145,22 +162,22 @@ def overlaps(path: str, others: Collection[str]) -> bool:
     return any(within(path, other) or within(other, path) for other in others)
 
 
-def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    """The function that `build` returns, built at its first call, so that a recursive type compiles."""
-    built: list[Callable[..., Any]] = []
-
-    def call(*arguments: Any) -> Any:
-        if not built:
-            built.append(build())
-        return built[0](*arguments)
-
-    return call
+def holds_personal(outer: str, personal: Collection[str]) -> bool:
+    return any(within(path, outer) for path in personal)
 
 
-_FLOAT = struct.Struct("<f")
+def with_recursions(personal: Collection[str], recursions: Mapping[str, str]) -> frozenset[str]:
+    """Adds each recursion whose record has a personal field: a recursion is stored as a single value."""
+    found = frozenset(personal)
+    while more := {
+        at for at, target in recursions.items() if at not in found and holds_personal(target, found)
+    }:
+        found |= more
+    return found
 
 
 def bounded(node: Type, number: int) -> int:
+    """The number, if it is within the type's `bounds`. Raises FieldError."""
     low, high = node.bounds
     if low <= number <= high:
         return number
@@ -202,19 +219,13 @@ def decimal_text(unscaled: int, scale: int) -> str:
     return format(Decimal(f"{unscaled}e-{scale}"), "f")
 
 
-def holds_personal(outer: str, personal: Collection[str]) -> bool:
-    return any(within(path, outer) for path in personal)
+def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """The function that `build` returns, built at its first call, so that a recursive type compiles."""
+    built: list[Callable[..., Any]] = []
 
+    def call(*arguments: Any) -> Any:
+        if not built:
+            built.append(build())
+        return built[0](*arguments)
 
-def with_recursions(personal: Collection[str], recursions: Mapping[str, str]) -> frozenset[str]:
-    """A recursion is one value, so it is personal if the record that it repeats holds anything personal."""
-    found = frozenset(personal)
-    while more := {
-        at for at, target in recursions.items() if at not in found and holds_personal(target, found)
-    }:
-        found |= more
-    return found
-
-
-def unrolled(node: Type) -> Type:
-    return node.target or node
+    return call

@@ -1,7 +1,4 @@
-"""Why a record may not pass.
-
-Which paths of a schema may hold personal values, beyond those that a contract names.
-"""
+"""Why a record is rejected, in words that quote no personal value."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -32,7 +29,7 @@ def violation_of(rule: str, error: FieldError) -> Violation:
 
 
 class UnknownSchema(HeadraceError):
-    """The registry has no Avro record schema under that id: bad data, not an outage."""
+    """The registry has no usable record schema under that id. This is bad data, not an outage."""
 
     def __init__(self, message: str, rule: str = "unknown_schema") -> None:
         super().__init__(message)
@@ -40,5 +37,5 @@ class UnknownSchema(HeadraceError):
 
 
 def personal_digest(personal: Collection[str]) -> bytes:
-    """Stored with a message, to say which fields it was written not to quote."""
+    """Stored with a violation's message, to tell later whether the personal fields have changed since."""
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(personal)).encode()).encode()

@@ -1,0 +1,196 @@
+"""What every format must do. A new one joins by adding a module to SAMPLES, with these names:
+
+ORDER        a schema for RECORD, over several lines, with `customer.email` tagged `confluent:tags: [PII]`
+WIDER        the same with an optional text field `coupon`
+RETYPED      the same with `quantity` as text
+serialize    (schema text, record) to unframed bytes, by the format's stock library
+deserialize  the reverse
+"""
+
+import json
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from headrace.core.errors import InvalidFiles
+from headrace.schemas import supported
+from headrace.schemas.decoder import Decoder
+from headrace.schemas.envelope import PREFIX_BYTES, SCHEMA_HEADER, frame
+from headrace.schemas.format import JsonOptions
+from headrace.schemas.masks import Mask
+from headrace.schemas.model.types import FieldError
+from headrace.schemas.records import RecordReader, Transcoder, record_writer
+from tests.schemas.avro import samples as avro
+from tests.schemas.wire import JSON, MANY, broken
+
+SAMPLES = {"Avro": avro}
+ORDER, WIDER, RETYPED = 1, 2, 3
+RECORD = {
+    "id": "é-1",
+    "quantity": 2**40,
+    "price": 9.5,
+    "paid": True,
+    "at": datetime(2024, 3, 1, 14, 30, tzinfo=UTC),
+    "status": "SENT",
+    "tags": ["a", "b"],
+    "customer": {"email": "ann@example.com", "age": 40},
+    "note": None,
+}
+#: Fingerprints are stored, and depend on the values alone.
+FINGERPRINT = 0x43F49DA54B3BBB0C
+
+
+class FormatDriver:
+    def __init__(self, schema_format):
+        self.format, self.samples = schema_format, SAMPLES[schema_format.name]
+        texts = {ORDER: self.samples.ORDER, WIDER: self.samples.WIDER, RETYPED: self.samples.RETYPED}
+        self.schemas = {schema_id: schema_format.parse(text) for schema_id, text in texts.items()}
+        self.order, self.lookup = self.schemas[ORDER], self.schemas.__getitem__
+
+    def value(self, writer=ORDER, **changes):
+        return frame(writer, self.samples.serialize(self.schemas[writer].text, RECORD | changes))
+
+    def decode(self, values, reader=ORDER, headers=None):
+        return Decoder(self.schemas[reader], reader, self.lookup).decode(values, [headers] * len(values))
+
+    def deserialize(self, schema, value):
+        return self.samples.deserialize(schema.text, value[PREFIX_BYTES:])
+
+    def read(self, value):
+        return dict(RecordReader(self.order, self.lookup).read([0], [value], [None], {}))[0]
+
+
+@pytest.fixture(params=supported.formats(), ids=lambda each: each.name)
+def driver(request):
+    return FormatDriver(request.param)
+
+
+def test_a_format_is_found_by_its_files_and_by_its_registry_type(driver):
+    assert supported.format_of_file(f"schemas/order{driver.format.suffix}") is driver.format
+    assert supported.format_in_registry(driver.format.registry_type) is driver.format
+    assert driver.format.suffix in supported.SCHEMA_SUFFIXES
+
+
+def test_a_schema_has_its_paths_and_parses_again_from_its_own_text(driver):
+    assert driver.order.paths == {*RECORD, "tags[]", "customer.email", "customer.age"}
+    assert driver.format.parse(driver.order.text) == driver.order
+
+
+def test_a_broken_schema_is_refused_and_its_file_is_named(driver):
+    text = driver.samples.ORDER[: len(driver.samples.ORDER) // 2]
+    with pytest.raises(ValueError, match="schema"):
+        driver.format.parse(text)
+    with pytest.raises(InvalidFiles) as raised:
+        driver.format.parse_file("order", text)
+    [finding] = raised.value.findings
+    assert finding.file == "order" and finding.line > 1
+
+
+def test_a_field_is_found_in_its_file_with_its_tags(driver):
+    line = driver.format.line_of(driver.samples.ORDER, "customer.email")
+    assert "email" in driver.samples.ORDER.splitlines()[line - 1]
+    tagged = driver.format.annotated_paths(driver.order, lambda given: "confluent:tags" in given)
+    assert tagged == {"customer.email"}
+
+
+def test_an_optional_field_is_compatible_both_ways_and_another_type_is_not(driver):
+    order, wider, retyped = driver.schemas.values()
+    compare = driver.format.incompatibilities
+    assert compare(order, wider) == compare(wider, order) == []
+    assert [(each.cause, each.path) for each in compare(order, retyped)] == [("type", "quantity")]
+
+
+@pytest.mark.parametrize("count", [0, 1, MANY])
+def test_a_batch_of_any_size_decodes_to_the_schemas_columns(driver, count):
+    decoded = driver.decode([driver.value(quantity=number) for number in range(count)])
+    assert decoded.frame.schema == driver.order.columns
+    assert decoded.frame.to_dicts() == [RECORD | {"quantity": number} for number in range(count)]
+    assert not decoded.violations and not decoded.encoded
+
+
+def test_a_header_can_name_the_schema_in_place_of_a_prefix(driver):
+    decoded = driver.decode([driver.value()[PREFIX_BYTES:]], headers=[(SCHEMA_HEADER, frame(ORDER, b""))])
+    assert decoded.frame.to_dicts() == [RECORD]
+
+
+@pytest.mark.parametrize("count", [1, MANY])
+def test_a_field_that_only_the_writer_has_is_reported_as_unknown(driver, count):
+    decoded = driver.decode([driver.value(WIDER, coupon="SPRING")] * count)
+    assert decoded.frame.to_dicts() == [RECORD] * count
+    assert decoded.unknown == dict.fromkeys(range(count), ("coupon",))
+
+
+def test_a_writer_that_cannot_be_resolved_fails_only_its_own_records(driver):
+    decoded = driver.decode([driver.value(RETYPED, quantity="two"), driver.value()])
+    assert (broken(decoded), decoded.rows.tolist()) == ({0: [("wrong_schema", "quantity")]}, [1])
+
+
+def test_damaged_bytes_get_the_same_verdict_alone_and_in_a_batch_and_a_stock_reader_takes_the_rest(driver):
+    value, choose = driver.value(), random.Random(1)
+    places = range(PREFIX_BYTES, len(value))
+    values = [value[:at] for at in places]
+    values += [value[:at] + choose.randbytes(1) + value[at + 1 :] for at in places for _ in range(4)]
+
+    decoded = driver.decode(values)
+
+    assert decoded.violations and len(decoded.rows)
+    assert sorted([*decoded.violations, *decoded.rows.tolist()]) == list(range(len(values)))
+    for at, each in enumerate(values):
+        assert driver.decode([each]).violations.get(0) == decoded.violations.get(at)
+        if at in decoded.violations:
+            with pytest.raises(FieldError):
+                driver.read(each)
+        else:
+            driver.deserialize(driver.order, each)
+
+
+def test_a_fingerprint_depends_on_the_values_and_not_on_the_format_or_the_writer(driver):
+    values = [driver.value(), driver.value(WIDER), driver.value(quantity=1), driver.value(WIDER, coupon="x")]
+    decoded = driver.decode(values)
+    same, wider, *others = decoded.fingerprints().tolist()
+    assert same == wider == FINGERPRINT
+    assert len({same, *others}) == 3
+    assert len(set(decoded.fingerprints(["quantity", "coupon"]))) == 1
+
+
+@pytest.mark.parametrize("extra", [{}, {"coupon": None}], ids=["known keys", "an unknown key"])
+def test_json_input_means_the_same_as_a_record_of_the_format(driver, extra):
+    decoded = driver.decode([json.dumps(RECORD | extra, default=str).encode()] * 2, headers=JSON)
+    assert decoded.frame.to_dicts() == [RECORD] * 2
+    assert decoded.fingerprints().tolist() == [FINGERPRINT] * 2
+    assert [driver.deserialize(driver.order, decoded.encoded[at]) for at in (0, 1)] == [RECORD] * 2
+
+
+def test_a_repaired_record_has_the_new_value_and_all_the_others(driver):
+    convert = driver.format.json_converter(driver.order.root.at("customer.age"), JsonOptions())
+    record = driver.read(driver.value())
+    record["customer"]["age"], fits = convert(41)
+
+    repaired = driver.deserialize(driver.order, record_writer(driver.order, ORDER)(record))
+
+    assert repaired == RECORD | {"customer": RECORD["customer"] | {"age": 41}}
+    assert fits and not convert("old")[1]
+
+
+def test_a_record_of_another_writer_is_transcoded_and_one_of_the_same_is_untouched(driver):
+    transcoder, values = Transcoder(driver.order, ORDER, driver.lookup), [driver.value(), driver.value(WIDER)]
+    own, other = transcoder.transcode(values, [None] * 2)
+    assert own is values[0] and other.startswith(frame(ORDER, b""))
+    assert driver.deserialize(driver.order, other) == RECORD
+    assert transcoder.to_python(values, [None] * 2) == [RECORD] * 2
+
+
+def test_a_masked_record_is_readable_and_has_no_personal_value(driver):
+    mask = Mask(driver.order, {"customer.email", "customer.age"}, {"customer.email"})
+    masked = mask.converter(lambda text: f"#{len(text)}")(driver.read(driver.value()))
+    value = record_writer(mask.schema, 9)(masked)
+    assert driver.deserialize(mask.schema, value) == RECORD | {"customer": {"email": "#15", "age": None}}
+
+
+def test_a_pair_holds_both_records_and_their_distance(driver):
+    schema = driver.format.pair_schema("near-by", driver.order, driver.order)
+    left, right = (driver.value(id=name)[PREFIX_BYTES:] for name in "ab")
+    [value] = driver.format.write_pairs(frame(9, b""), [(left, right, 1.5)])
+    expected = {"left": RECORD | {"id": "a"}, "right": RECORD | {"id": "b"}, "distance_m": 1.5}
+    assert driver.deserialize(schema, value) == expected
