@@ -45,7 +45,7 @@ def _framing(data):
         headers.append(name and [(name, header or None)])
     batch = group_by_framing(values, headers)
     framed = {at: framing for framing, positions in batch.framed for at in positions.tolist()}
-    assert sorted([*framed, *batch.json, *batch.unframed]) == list(range(len(values))), "each has one fate"
+    assert sorted([*framed, *batch.json, *batch.unframed]) == list(range(len(values))), "each is in one group"
     for at in (*framed, *batch.unframed):
         named = dict(headers[at] or ()).get(SCHEMA_HEADER)
         assert _stock_id(named or values[at]) == (framed[at].ref if at in framed else None)
@@ -97,7 +97,7 @@ def _json(data):
 def _from_json(decoder, reader, data):
     """What is accepted leaves as Avro that we and a stock reader can read, and that means the same."""
     decoded = decoder.decode([data], [_JSON])
-    assert bool(decoded.encoded) != bool(decoded.violations), "it has one fate"
+    assert bool(decoded.encoded) != bool(decoded.violations), "it is converted or rejected"
     for value in decoded.encoded.values():
         again = decoder.decode([value], [None])
         assert not again.violations and again.frame.equals(decoded.frame)

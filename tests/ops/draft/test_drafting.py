@@ -109,7 +109,7 @@ def test_a_spreadsheets_dates_are_pointed_out_and_read_when_asked_for(tmp_path):
     assert list(map(str, decoded.frame.row(0))) == ["a", "2026-01-31", "2026-01-31 12:00:00", "42500"]
 
 
-def test_a_cell_that_spoils_a_column_and_a_row_that_cannot_be_read_are_named_without_their_values(tmp_path):
+def test_a_cell_that_makes_a_column_text_and_an_unreadable_row_are_named_without_their_values(tmp_path):
     (path := tmp_path / "file.csv").write_text("shop,n\na,1\nb,2\nc,secret\nd,4,secret\n")
     spoilt, ragged = draft(tmp_path, "things", from_file(path, "things", FileOptions()), owner="shop").notes
     assert spoilt.startswith("n is text because of line 4") and ragged.startswith("1 of 4 records")

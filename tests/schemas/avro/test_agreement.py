@@ -21,7 +21,7 @@ SEEDS = range(250)
 
 @pytest.fixture
 def fast(monkeypatch):
-    """Counts the records that the fast path takes, and fails if the sieve passes what polars-avro refuses."""
+    """Counts the records that the fast path takes, and fails if the scan passes what polars-avro refuses."""
     counts, read, native = Counter(), ColumnarReader.read, NativeReader.read
 
     def counted(self, values):
@@ -46,7 +46,7 @@ def by_reference(reader, payloads, writer):
 
 
 @pytest.mark.parametrize("evolve", [False, True], ids=["same schema", "later schema"])
-def test_the_fast_and_the_reference_decoder_agree_on_sound_and_damaged_records(evolve, fast, capfd):
+def test_the_fast_and_the_reference_decoder_agree_on_valid_and_damaged_records(evolve, fast, capfd):
     decoded = refused = 0
     for seed in SEEDS:
         make = Generator(seed)

@@ -72,7 +72,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("avro_type", "sound", "bad"), REFUSED.values(), ids=REFUSED)
-def test_what_a_strict_reader_refuses_is_refused_wherever_it_stands(avro_type, sound, bad, capfd):
+def test_what_a_strict_reader_refuses_is_rejected_wherever_it_stands(avro_type, sound, bad, capfd):
     schema = record(value=avro_type)
 
     alone = from_avro(schema, [bad])
@@ -85,7 +85,7 @@ def test_what_a_strict_reader_refuses_is_refused_wherever_it_stands(avro_type, s
     assert capfd.readouterr().err == ""
 
 
-def test_one_extra_byte_after_the_last_record_is_refused():
+def test_one_extra_byte_after_the_last_record_is_rejected():
     decoded = from_avro(record(n="int"), [ZERO] * MANY + [ZERO + ZERO])
     assert broken(decoded) == {MANY: [("decode", "")]}
 
@@ -143,7 +143,7 @@ def test_a_recursive_type_is_json_text_where_it_recurs():
 
 
 @pytest.mark.parametrize("link", [["null", "Node"], ["null", "Node", "int"]])
-def test_recursion_passes_up_to_the_limit_and_is_refused_beyond(link):
+def test_recursion_passes_up_to_the_limit_and_is_rejected_beyond(link):
     schema, depths = record("Node", next=link), (MAX_DEPTH, MAX_DEPTH + 1, 200_000)
 
     avro = from_avro(schema, [long(1) * (depth - 1) + ZERO for depth in depths])
@@ -163,5 +163,5 @@ def test_a_deep_schema_is_decoded(depth):
     assert len(decoded.fingerprints()) == MANY
 
 
-def test_a_record_that_must_contain_itself_is_refused():
+def test_a_record_that_must_contain_itself_is_rejected():
     assert broken(from_avro(record("Node", next="Node"), [b""])) == {0: [("decode", "")]}

@@ -41,7 +41,7 @@ def agreed(schema, documents):
 @pytest.mark.parametrize(
     "kind", ["string", "boolean", "int", "long", "float", "double", enum("A"), MILLIS], ids=str
 )
-def test_edge_values_fare_the_same_on_both_paths(kind):
+def test_edge_values_give_the_same_result_on_both_paths(kind):
     documents = [b'{"v": %b}' % text.encode() for text in EDGES]
     documents += [b"{}", b'{"v": [], "v": 1}', b'{"v": 1, "v": "A"}', b'{"old": 1}', b'{"v": 1, "w": 2}']
     for declared in kind, ["null", kind], [kind, "null"], [kind], (["null", kind], {"aliases": ["old"]}):
@@ -55,7 +55,7 @@ def test_absent_fields_take_their_defaults_on_both_paths():
     assert agreed(schema, [{"d": 1}, {"d": 2, "a": "y", "b": 6, "c": None}, {"a": "z"}]) == 2
 
 
-def test_generated_records_fare_the_same_on_both_paths():
+def test_generated_records_give_the_same_result_on_both_paths():
     taken = 0
     for seed in range(120):
         make = Generator(seed)

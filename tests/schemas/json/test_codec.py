@@ -150,7 +150,7 @@ def test_a_byte_order_mark_is_not_data():
     assert from_json(record(v="int"), [b'\xef\xbb\xbf{"v": 1}']).frame.item() == 1
 
 
-def test_every_misfit_field_is_listed_once_and_the_rest_is_in_the_frame():
+def test_every_invalid_field_is_listed_once_and_the_rest_is_in_the_frame():
     schema = record(
         id="int", n="int", kind=enum("A"), gone="int", nil="int", items=array(record("Item", q="int"))
     )
@@ -167,7 +167,7 @@ def test_every_misfit_field_is_listed_once_and_the_rest_is_in_the_frame():
     assert decoded.frame.row(0) == (1, None, None, None, None, [{"q": None}] * 9)
 
 
-def test_a_misfit_value_is_shown_short():
+def test_an_invalid_value_is_shown_short():
     [violation] = one("int", json.dumps("many" * 1000)).violations[0]
     assert violation.message.startswith('"manymany')
     assert len(violation.message) < 80
@@ -259,7 +259,7 @@ def test_a_decimal_too_wide_for_a_column_is_exact_text():
     assert one(decimal(50, 2), digits).frame.item() == digits
 
 
-def test_under_always_json_no_header_is_needed_and_avro_is_refused():
+def test_under_always_json_no_header_is_needed_and_avro_is_rejected():
     schema = record(v="int")
     decoded = decoder(schema, always_json=True).decode(
         [b'{"v": 1}', frame(1, write(schema, {"v": 1}))], [None, None]

@@ -22,7 +22,7 @@ def test_branches_of_one_name_are_told_apart_by_their_namespaces():
     assert {"who.shop_Person.a", "who.crm_Person.a"} <= schema.paths
 
 
-def test_misfits_and_unknown_keys_name_their_branch():
+def test_violations_and_unknown_keys_name_their_branch():
     decoded = from_json(WHO, [{"who": {"born": "x", "sent": 1, "pet": 1}}, {"who": "x"}])
     assert broken(decoded) == {0: [("type", "who.Person.born")], 1: [("type", "who")]}
     assert decoded.unknown == {0: ("who.Person.pet",)}

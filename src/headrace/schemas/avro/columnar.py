@@ -63,7 +63,7 @@ class ColumnarReader:
         if not all(map(_supported, writer.walk())):
             raise NotColumnar
         self._adapt = adapter(writer, reader)
-        self._sieve, self._native, self._start = LayoutScanner(writer), NativeReader(writer, start), start
+        self._layout, self._native, self._start = LayoutScanner(writer), NativeReader(writer, start), start
 
     def read(self, values: Sequence[bytes]) -> tuple[Positions, Array | None]:
         """The positions of the records that it took, and their stored column, if there are any."""
@@ -72,7 +72,7 @@ class ColumnarReader:
         if ends[-1] > _LARGEST_BATCH:
             return np.empty(0, np.intp), None
         data = b"".join([*values, LayoutScanner.PADDING])
-        sound = self._sieve.sound(data, ends - sizes + self._start, ends)
+        sound = self._layout.sound(data, ends - sizes + self._start, ends)
         taken = np.flatnonzero(sound)
         if not len(taken):
             return taken, None
