@@ -1,4 +1,4 @@
-"""Connectors in a site's workspace."""
+"""Connectors in a test deployment's workspace, and workers that run them."""
 
 import json
 import threading

@@ -27,7 +27,7 @@ def headrace(tmp_path, monkeypatch):
     return invoke
 
 
-def test_a_trial_needs_no_stack_writes_nothing_and_masks_personal_fields(tmp_path, serve, headrace):
+def test_connector_test_needs_no_stack_writes_nothing_and_masks_personal_fields(tmp_path, serve, headrace):
     write_stream(tmp_path, note="tags: [pii]")
     table = [event("a\x9b", note="secret"), event("b", -1, extra="secret"), event("c", 10**7), event("d")]
     write_connector(tmp_path, serve(pages(table)), "key: note\nbudget: {requests: 1, per: 1s}")
@@ -46,7 +46,9 @@ def test_a_trial_needs_no_stack_writes_nothing_and_masks_personal_fields(tmp_pat
     assert sorted(tmp_path.rglob("*")) == files
 
 
-def test_a_trial_shows_items_as_they_would_be_sent_and_an_apis_words_as_text(tmp_path, serve, headrace):
+def test_connector_test_shows_items_as_they_would_be_sent_and_an_apis_words_as_text(
+    tmp_path, serve, headrace
+):
     write_stream(tmp_path)
     server = serve(
         lambda asked: Answer(b'{"rows": [{"id": "a", "amount": 1, "lat": 1.10000000000000000001}]}')
@@ -113,7 +115,7 @@ def test_every_order_of_the_demos_misbehaving_api_is_accepted_once(deployment, h
     assert deployment.books("orders") == (ORDERS, ORDERS, 0, 0)
 
 
-def test_a_trial_shows_wrong_paging(tmp_path, serve, headrace):
+def test_connector_test_shows_wrong_paging(tmp_path, serve, headrace):
     write_stream(tmp_path)
     server = serve(lambda asked: {"rows": events(2)})
     write_connector(tmp_path, server)
@@ -122,7 +124,7 @@ def test_a_trial_shows_wrong_paging(tmp_path, serve, headrace):
     assert "check paging.param" in headrace("connector", "test", "api", status=1)
 
 
-def test_a_trial_reveals_only_once_that_is_in_the_audit(deployment, serve, headrace):
+def test_connector_test_reveals_only_once_that_is_in_the_audit(deployment, serve, headrace):
     deployment.stream(note="tags: [pii]")
     write_connector(deployment.root, serve(pages([event("a", note="secret")])))
     assert "say why" in headrace("connector", "test", "api", "--reveal", status=2)

@@ -1,15 +1,15 @@
-"""Preparing JSON records for a stream's raw topic, so that each starts out at home."""
+"""Chooses a record's key and partition on the raw topic, so that the gate need not forward it to its home."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from headrace.catalog.catalog import Catalog
 from headrace.contracts.home_key import HomeKeyExtractor, home_partitions
 from headrace.contracts.stream import Stream
-from headrace.kafka import headers as h
+from headrace.contracts.validation import JSON_HEADER as JSON_HEADER
+from headrace.contracts.validation import KafkaKeys, Validator
+from headrace.contracts.validation import no_schema_lookup as no_schema_lookup
 from headrace.kafka.records import max_message_bytes
-
-JSON_HEADER = (h.CONTENT_TYPE, b"application/json")
 
 
 class KeyAndPartition(NamedTuple):
@@ -18,36 +18,31 @@ class KeyAndPartition(NamedTuple):
 
 
 class HomePartitioner:
+    """For JSON records. Creating one reads the manifest and the topic from Kafka."""
+
     def __init__(self, stream: Stream, catalog: Catalog) -> None:
         manifest = catalog.applied_manifest(stream)
-        # Others may read an existing topic of Avro, and JSON in it would stop them.
-        shared = stream.pipeline.topics.raw and stream.pipeline.input == "avro"
+        # Others may read an existing topic of framed records, and JSON in it would stop them.
+        shared = stream.pipeline.topics.raw and stream.pipeline.input != "json"
         self.topic = catalog.cluster.topic(manifest.topics.inbox if shared else manifest.topics.raw)
         #: The raw topic's max.message.bytes.
         self.limit = max_message_bytes(catalog.cluster.config(manifest.topics.raw))
-        self.home, self._partitions = HomeKeyExtractor.of(manifest.keys), manifest.partitions
-        self._decoder = stream.decoder(manifest.schema_id, no_schema_lookup)
+        self.home, self.slots = HomeKeyExtractor.of(manifest.keys), manifest.partitions
+        self._decode = Validator(stream, manifest.schema_id).decode
 
-    def address(
-        self, values: Sequence[bytes], keys: Sequence[bytes | None] | None = None
-    ) -> list[KeyAndPartition]:
+    def assign(self, values: Sequence[bytes], keys: KafkaKeys = ()) -> list[KeyAndPartition]:
         keys = keys or [None] * len(values)
-        homes = list(keys)
-        if self.home.reads_values(keys):
-            homes = self.home.keys(self._decoder.decode(values, [[JSON_HEADER]] * len(values)), keys)
-        return assign_partitions(keys, homes, self._partitions, self.topic.size)
+        homes = self.home.keys(self._decode(values), keys) if self.home.reads_values(keys) else keys
+        return assign_partitions(keys, homes, self.slots, self.topic.size)
+
+    address = assign
 
 
 def assign_partitions(
-    keys: Sequence[bytes | None], homes: Sequence[bytes | None], slots: int, partitions: int
+    keys: KafkaKeys, homes: KafkaKeys, slots: int, partitions: int
 ) -> list[KeyAndPartition]:
     """A record with no key of its own gets its home key. One that has none either may go anywhere."""
     return [
         KeyAndPartition(home if key is None else key, slot if home is None else slot % partitions)
         for key, home, slot in zip(keys, homes, home_partitions(homes, slots), strict=True)
     ]
-
-
-def no_schema_lookup(schema: object) -> NoReturn:
-    """The schema look-up of a decoder that reads only JSON."""
-    raise AssertionError("JSON names no schema")

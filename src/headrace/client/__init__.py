@@ -1,4 +1,7 @@
-"""What producers and consumers import. Each name is loaded at its first use, so submodules stay cheap."""
+"""What producers and consumers import: `producer` (with `delivery`), `consumer`, and `agents` for Faust.
+
+Each name is loaded at its first use, so importing the package is cheap.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,13 +10,13 @@ if TYPE_CHECKING:
     from headrace.client.consumer import Consumer
     from headrace.client.delivery import Undelivered
     from headrace.client.producer import Producer, Rejected
-    from headrace.client.records import Record
+    from headrace.client.streams import Record
 
 __all__ = ["Consumer", "Producer", "Record", "Rejected", "Undelivered"]
 
 _MODULES = {
     "Consumer": "consumer",
-    "Record": "records",
+    "Record": "streams",
     "Producer": "producer",
     "Rejected": "producer",
     "Undelivered": "delivery",

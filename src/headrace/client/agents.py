@@ -1,11 +1,7 @@
-"""An environment's librdkafka login, in the terms of Faust's own Kafka client.
-
-Validated streams for Faust agents. Agents are at least once, so make their effects idempotent.
-"""
+"""Validated streams for Faust agents. Agents are at least once, so make their effects idempotent."""
 
 import logging
 import ssl
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,59 +9,17 @@ import faust
 from faust.auth import Credentials, SASLCredentials, SSLCredentials
 
 from headrace.catalog.catalog import Catalog
-from headrace.client.records import RecordDeserializer
+from headrace.client.streams import RecordDeserializer
 from headrace.config.settings import Environment, load_environment
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError, Unreachable
+from headrace.core.retry import RetryPolicy
 from headrace.kafka.cluster import Cluster
-from headrace.schemas.registry import Registry
+
+log = logging.getLogger(__name__)
 
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _SECURITY = ("ssl", "sasl", "security", "enable.ssl", "enable.sasl")
-
-
-def faust_credentials(env: Environment) -> Credentials | None:
-    """Raises ConfigError for a TLS or SASL setting that cannot be carried over. Tuning is passed over."""
-    left = {k: str(v) for k, v in {**env.kafka, **env.consumer}.items() if k.startswith(_SECURITY)}
-    protocol = left.pop("security.protocol", "plaintext").lower()
-    context = _context(env, left) if protocol.endswith("ssl") else None
-    mechanism = left.pop("sasl.mechanism", left.pop("sasl.mechanisms", "GSSAPI")).upper()
-    username, password = left.pop("sasl.username", None), left.pop("sasl.password", None)
-    in_use = [name for name in left if ("sasl" if "sasl" in name else "ssl") in protocol]
-    if protocol.startswith("sasl") and mechanism not in _MECHANISMS:
-        in_use.insert(0, f"sasl.mechanism = {mechanism}")
-    if in_use:
-        raise ConfigError(
-            f"env.{env.name}: Faust's Kafka client has no equivalent of {', '.join(in_use)}. It takes "
-            f"{', '.join(_MECHANISMS)} and PEM files; give the monitor and agents an environment with those"
-        )
-    if protocol.startswith("sasl"):
-        return SASLCredentials(username=username, password=password, mechanism=mechanism, ssl_context=context)
-    return SSLCredentials(context) if context else None
-
-
-def _context(env: Environment, left: dict[str, str]) -> ssl.SSLContext:
-    """Takes the settings that it uses out of `left`."""
-    authority, text = left.pop("ssl.ca.location", "probe"), left.pop("ssl.ca.pem", None)
-    certificate, key = left.pop("ssl.certificate.location", None), left.pop("ssl.key.location", None)
-    password = left.pop("ssl.key.password", "")
-    place = None if authority in ("", "probe") else authority
-    try:
-        if place and Path(place).is_dir():
-            context = ssl.create_default_context(capath=place, cadata=text)
-        else:
-            context = ssl.create_default_context(cafile=place, cadata=text)
-        if certificate:
-            context.load_cert_chain(certificate, key, lambda: password)
-    except OSError as error:
-        raise ConfigError(f"env.{env.name}: its TLS files cannot be loaded: {error}") from None
-    context.check_hostname = left.pop("ssl.endpoint.identification.algorithm", "https").lower() != "none"
-    if left.pop("enable.ssl.certificate.verification", "true").lower() in ("false", "0"):
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
-
-
-log = logging.getLogger(__name__)
 
 
 def faust_app(name: str, env: Environment, **settings: Any) -> faust.App:
@@ -74,7 +28,7 @@ def faust_app(name: str, env: Environment, **settings: Any) -> faust.App:
     if "datadir" in settings:  # Faust makes only the last folder of the path.
         Path(settings["datadir"]).mkdir(parents=True, exist_ok=True)
     defaults = {
-        "broker": [f"kafka://{_address(broker)}" for broker in env.bootstrap.split(",")],
+        "broker": [f"kafka://{broker.rpartition('://')[2]}" for broker in env.bootstrap.split(",")],
         # Only under this does Faust leave out the records of aborted transactions.
         "processing_guarantee": "exactly_once",
         "web_enabled": False,
@@ -101,28 +55,62 @@ def validated_topic(
             'give the app processing_guarantee="exactly_once"'
         )
     env = load_environment(root, env) if isinstance(env, str) else env
-    read = Workspace(root).stream(stream).at(version)
-    manifest = Catalog(Cluster(env)).version_manifest(read)
-    reader = RecordDeserializer(read, manifest, Registry(env.registry), ())
-    return app.topic(manifest.topics.validated, schema=_ValidatedSchema(reader))
+    deserializer = RecordDeserializer(Workspace(root).stream(stream).at(version), Catalog(Cluster(env)))
+    return app.topic(deserializer.topic, schema=_ValidatedSchema(deserializer))
 
 
 class _ValidatedSchema(faust.Schema):  # type: ignore[misc]
-    def __init__(self, reader: RecordDeserializer) -> None:
+    def __init__(self, deserializer: RecordDeserializer) -> None:
         super().__init__(key_serializer="raw", value_serializer="raw", allow_empty=True)
-        self._reader = reader
+        self._deserializer = deserializer
 
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
-        """Waits out an outage of the registry, since Faust would pass over a record that raised."""
+        """Waits out an outage of the registry, since Faust would skip a record that raised."""
         place = f"{message.topic}:{message.partition}:{message.offset}"
-        while message.value is not None:
+        for _attempt in RetryPolicy(1).attempts() if message.value is not None else ():
             try:
-                return self._reader.value(message.value, list(message.headers or ()), place)
+                return self._deserializer.value(message.value, list(message.headers or ()), place)
             except Unreachable as error:
                 log.warning("waiting: %s", error)
-                time.sleep(1)
         return None
 
 
-def _address(broker: str) -> str:
-    return broker.rpartition("://")[2]
+def faust_credentials(env: Environment) -> Credentials | None:
+    """The environment's librdkafka login, for Faust. Raises ConfigError for a setting that Faust lacks."""
+    left = {k: str(v) for k, v in {**env.kafka, **env.consumer}.items() if k.startswith(_SECURITY)}
+    protocol = left.pop("security.protocol", "plaintext").lower()
+    context = _ssl_context(env, left) if protocol.endswith("ssl") else None
+    mechanism = left.pop("sasl.mechanism", left.pop("sasl.mechanisms", "GSSAPI")).upper()
+    username, password = left.pop("sasl.username", None), left.pop("sasl.password", None)
+    in_use = [name for name in left if ("sasl" if "sasl" in name else "ssl") in protocol]
+    if protocol.startswith("sasl") and mechanism not in _MECHANISMS:
+        in_use.insert(0, f"sasl.mechanism = {mechanism}")
+    if in_use:
+        raise ConfigError(
+            f"env.{env.name}: Faust's Kafka client has no equivalent of {', '.join(in_use)}. It takes "
+            f"{', '.join(_MECHANISMS)} and PEM files; give the monitor and agents an environment with those"
+        )
+    if protocol.startswith("sasl"):
+        return SASLCredentials(username=username, password=password, mechanism=mechanism, ssl_context=context)
+    return SSLCredentials(context) if context else None
+
+
+def _ssl_context(env: Environment, left: dict[str, str]) -> ssl.SSLContext:
+    """Takes the settings that it uses out of `left`."""
+    authority, text = left.pop("ssl.ca.location", "probe"), left.pop("ssl.ca.pem", None)
+    certificate, key = left.pop("ssl.certificate.location", None), left.pop("ssl.key.location", None)
+    password = left.pop("ssl.key.password", "")
+    place = None if authority in ("", "probe") else authority
+    try:
+        if place and Path(place).is_dir():
+            context = ssl.create_default_context(capath=place, cadata=text)
+        else:
+            context = ssl.create_default_context(cafile=place, cadata=text)
+        if certificate:
+            context.load_cert_chain(certificate, key, lambda: password)
+    except OSError as error:
+        raise ConfigError(f"env.{env.name}: its TLS files cannot be loaded: {error}") from None
+    context.check_hostname = left.pop("ssl.endpoint.identification.algorithm", "https").lower() != "none"
+    if left.pop("enable.ssl.certificate.verification", "true").lower() in ("false", "0"):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

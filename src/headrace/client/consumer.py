@@ -12,14 +12,12 @@ import confluent_kafka
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
 
 from headrace.catalog.health import Health, read_health
-from headrace.client.records import Record, RecordDeserializer
-from headrace.client.streams import open_stream
+from headrace.client.streams import Record, RecordDeserializer, open_stream
 from headrace.core.errors import Refused, Unreachable
 from headrace.kafka import clients
 from headrace.kafka.records import partition_of
-from headrace.schemas.registry import Registry
 
-#: Few, since all must be handled before the group hears from us again.
+#: Few, since all must be handled within max.poll.interval.ms.
 _BATCH = 100
 _HEALTH_SECONDS = 5.0
 
@@ -38,18 +36,18 @@ class Consumer:
         env: str | None = None,
     ) -> None:
         self._stream, catalog = open_stream(stream, workspace, env, version)
-        manifest, self._cluster = catalog.version_manifest(self._stream), catalog.cluster
-        self._reader = RecordDeserializer(
-            self._stream, manifest, Registry(self._cluster.env.registry), recheck
+        self._cluster, self._deserializer = (
+            catalog.cluster,
+            RecordDeserializer(self._stream, catalog, recheck),
         )
         self._fetched: list[Message] = []
         self._pending: deque[Record] = deque()
-        self._given: Record | None = None
+        self._current: Record | None = None
         self._health: tuple[float, Health] | None = None
-        self._joined = math.inf
+        self._assigned_at = math.inf
         # It commits by itself, but only the offsets that we store.
         self._consumer = clients.consumer(self._cluster.env, group, {"enable.auto.commit": True})
-        self._consumer.subscribe([manifest.topics.validated], on_assign=self._assigned)
+        self._consumer.subscribe([self._deserializer.topic], on_assign=self._assigned)
 
     def __enter__(self) -> Self:
         return self
@@ -62,26 +60,26 @@ class Consumer:
 
     def records(self, idle: float = math.inf) -> Iterator[Record]:
         """Ends once none has come for `idle` seconds. After any error, a new loop misses nothing."""
-        heard = time.monotonic()
+        last_record_at = time.monotonic()
         while True:
             while self._pending:
-                self._given = self._pending[0]
-                yield self._given
+                self._current = self._pending[0]
+                yield self._current
                 self._mark_handled()
-                heard = time.monotonic()
+                last_record_at = time.monotonic()
             self._fetch()
-            if not self._pending and time.monotonic() - max(heard, self._joined) > idle:
+            if not self._pending and time.monotonic() - max(last_record_at, self._assigned_at) > idle:
                 return
 
     @property
     def health(self) -> Health:
-        """The stream's, as of a few seconds ago at most."""
+        """The stream's health, as of a few seconds ago at most."""
         if self._health is None or time.monotonic() - self._health[0] > _HEALTH_SECONDS:
             self._health = time.monotonic(), read_health(self._cluster, self._stream.name)
         return self._health[1]
 
     def commit(self) -> None:
-        """Counts the record in hand as handled too, and returns once Kafka knows."""
+        """Counts the current record as handled too, and commits synchronously."""
         self._mark_handled()
         try:
             self._consumer.commit(asynchronous=False)
@@ -93,23 +91,22 @@ class Consumer:
         self._consumer.close()
 
     def _mark_handled(self) -> None:
-        if record := self._given:
-            self._given = None
+        if record := self._current:
+            self._current = None
             self._pending.popleft()
+            following = TopicPartition(record.topic, record.partition, record.offset + 1)
             with suppress(KafkaException):  # The partition has gone to another member, who reads it again.
-                self._consumer.store_offsets(
-                    offsets=[TopicPartition(record.topic, record.partition, record.offset + 1)]
-                )
+                self._consumer.store_offsets(offsets=[following])
 
     def _fetch(self) -> None:
-        """What was fetched is kept until it has been read."""
+        """Messages stay in `_fetched` until they are deserialized, so an error loses none."""
         try:
             self._fetched = self._fetched or self._consumer.consume(_BATCH, 0.05)
         except KafkaException as error:
             raise Unreachable(f"cannot read {self._stream.name}: {error.args[0].str()}") from None
         if event := next((message for message in self._fetched if message.error()), None):
             self._raise(event)
-        self._pending += self._reader.read(self._fetched) if self._fetched else ()
+        self._pending += self._deserializer.read(self._fetched) if self._fetched else ()
         self._fetched = self._fetched[len(self._pending) :]
 
     def _raise(self, event: Message) -> None:
@@ -124,14 +121,13 @@ class Consumer:
         raise Unreachable(f"cannot read {self._stream.name}: {error.str()}")
 
     def _assigned(self, consumer: confluent_kafka.Consumer, partitions: list[TopicPartition]) -> None:
-        """A new group begins at the oldest record. One that has lost its place is never moved silently."""
+        """A new group begins at the oldest record. An offset that is out of range is never reset silently."""
         places = consumer.committed(partitions, clients.TIMEOUT) if partitions else []
         for place in places:
             if place.offset < 0 and not place.error:
                 place.offset = OFFSET_BEGINNING
         settings = {**self._cluster.env.kafka, **self._cluster.env.consumer}
-        in_steps = settings.get("group.protocol") == "consumer" or "cooperative" in str(
-            settings.get("partition.assignment.strategy")
-        )
-        (consumer.incremental_assign if in_steps else consumer.assign)(places)
-        self._joined = time.monotonic()
+        strategy = str(settings.get("partition.assignment.strategy"))
+        cooperative = settings.get("group.protocol") == "consumer" or "cooperative" in strategy
+        (consumer.incremental_assign if cooperative else consumer.assign)(places)
+        self._assigned_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""What a producer has yet to hand over: records on their way to Kafka, and its counts of rejections."""
+"""What a Producer sends in the background: its records, and its counts of rejected records."""
 
 import logging
 import threading
@@ -30,6 +30,8 @@ class Undelivered(Unreachable):
 
 
 class DeliveryQueue:
+    """A Kafka producer that hands back the application's records whose delivery failed."""
+
     def __init__(self, cluster: Cluster, topic: str, limit: int) -> None:
         self._topic = topic
         self._failures: deque[tuple[Mapping[str, Any], str]] = deque()
@@ -39,19 +41,17 @@ class DeliveryQueue:
         #: Why the last producer was replaced. Its records' own reports say only that they were purged.
         self._fatal = ""
 
-    def put(
-        self, record: Mapping[str, Any], address: KeyAndPartition, value: bytes, headers: Headers
-    ) -> None:
+    def put(self, record: Mapping[str, Any], place: KeyAndPartition, value: bytes, headers: Headers) -> None:
         """Blocks while the queue is full. A failure is kept for `raise_failures`."""
-        note, sent = partial(self._note, record), list[Any](headers)
+        on_delivery, sent = partial(self._on_delivery, record), list[Any](headers)
         while True:
             try:
-                self._producer.produce(self._topic, value, *address, on_delivery=note, headers=sent)
+                self._producer.produce(self._topic, value, *place, on_delivery=on_delivery, headers=sent)
                 return
             except BufferError:
                 self._serve(lambda producer: producer.poll(0.1))
             except KafkaException as error:
-                return note(error.args[0], None)
+                return on_delivery(error.args[0], None)
 
     def raise_failures(self) -> None:
         """Each failure is raised once."""
@@ -66,7 +66,7 @@ class DeliveryQueue:
         self.raise_failures()
 
     def _serve(self, call: Callable[[Producer], int]) -> None:
-        """Hears delivery reports. A fatal error fails all that is queued, and takes a new producer."""
+        """Serves delivery reports. A fatal error fails all that is queued, and replaces the producer."""
         producer = self._producer
         try:
             call(producer)
@@ -75,7 +75,7 @@ class DeliveryQueue:
             producer.flush()
             self._producer = self._connect()
 
-    def _note(self, record: Mapping[str, Any], error: KafkaError | None, _: Message | None) -> None:
+    def _on_delivery(self, record: Mapping[str, Any], error: KafkaError | None, _: Message | None) -> None:
         if error:
             self._failures.append((record, error.str()))
 

@@ -1,35 +1,27 @@
-"""A producer that judges each record by the stream's contract before it sends it."""
+"""A producer that validates each record against the stream's contract before it sends it."""
 
 import secrets
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
-from headrace.catalog.partitioner import JSON_HEADER, KeyAndPartition, assign_partitions, no_schema_lookup
+from headrace.catalog.partitioner import KeyAndPartition, assign_partitions
 from headrace.catalog.rejections import RECORDS
 from headrace.client.delivery import DeliveryQueue, RejectionReporter
 from headrace.client.streams import open_stream
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import (
-    KafkaKeys,
-    ViolationsByPosition,
-    check_keys,
-    check_position,
-    check_rules,
-)
+from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator, ViolationsByPosition, as_json
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, Refused
 from headrace.kafka import headers as h
 from headrace.kafka.records import max_message_bytes, record_bytes, usable_bytes
-from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.json.python_values import as_json
 from headrace.schemas.model.violations import Violation
 
-_MOST_TOLD = 10
+_RECORDS_IN_MESSAGE = 10
 
 
 class Rejected(Refused):
@@ -40,14 +32,14 @@ class Rejected(Refused):
         self.violations = [one for broken in self.by_record.values() for one in broken]
         lines = [
             f"record {index}: {one.field or 'the record'}: {one.message} [{one.rule}]"
-            for index, broken in list(self.by_record.items())[:_MOST_TOLD]
+            for index, broken in list(self.by_record.items())[:_RECORDS_IN_MESSAGE]
             for one in broken
         ]
         super().__init__("\n  ".join([f"{label} refuses {len(by_record):,}, so nothing was sent:", *lines]))
 
 
 class Producer:
-    """Safe to share between threads. Sending is asynchronous: close it, or use it as a context."""
+    """Safe to share between threads. Sending is asynchronous: close it, or use it in a `with`."""
 
     def __init__(
         self,
@@ -61,26 +53,19 @@ class Producer:
     ) -> None:
         self._stream, catalog = open_stream(stream, workspace, env, version)
         manifest, cluster = catalog.applied_manifest(self._stream), catalog.cluster
-        raw, limit = (
-            cluster.topic(manifest.topics.raw),
-            max_message_bytes(cluster.config(manifest.topics.raw)),
-        )
-        self._sizes, self._most = (manifest.partitions, raw.size), usable_bytes(limit)
-        self._decoder = self._stream.decoder(manifest.schema_id, no_schema_lookup)
-        self._home = HomeKeyExtractor.of(manifest.keys)
-        self._id, self._sends_json = (
-            _event_id(self._stream, self._home),
-            self._stream.pipeline.input == "json",
-        )
+        raw = cluster.topic(manifest.topics.raw)
+        limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
+        self._slots, self._partitions, self._max_bytes = manifest.partitions, raw.size, usable_bytes(limit)
+        self._validator = Validator(self._stream, manifest.schema_id, home)
+        self._id = _generated_id_field(self._stream, home)
+        self._sends_json = self._stream.pipeline.input == "json"
         self._headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
         self._headers += [(h.BUILD, build.encode())] if build else []
         self._headers += [JSON_HEADER] if self._sends_json else []
-        self._outbox, self._reporter = (
-            DeliveryQueue(cluster, raw.name, limit),
-            RejectionReporter(cluster, stream, name),
-        )
+        self._queue = DeliveryQueue(cluster, raw.name, limit)
+        self._reporter = RejectionReporter(cluster, stream, name)
         # Also when the producer is dropped or the program ends, so that a forgotten close loses nothing.
-        self._finish = weakref.finalize(self, _hand_over, self._outbox, self._reporter)
+        self._finish = weakref.finalize(self, _flush_and_report, self._queue, self._reporter)
 
     def __enter__(self) -> Self:
         return self
@@ -89,27 +74,27 @@ class Producer:
         self.close()
 
     def send(self, record: Mapping[str, Any], *, key: str | bytes | None = None) -> dict[str, Any]:
-        """Gives the record with its id. Raises Rejected, or Undelivered for earlier records."""
+        """Returns the record with its id. Raises Rejected, or Undelivered for earlier records."""
         return self.send_all([record], keys=[key])[0]
 
     def send_all(
         self, records: Iterable[Mapping[str, Any]], *, keys: Iterable[str | bytes | None] | None = None
     ) -> list[dict[str, Any]]:
-        """Judges them in one go. If it raises, it has sent none of them."""
+        """Validates them as one batch. If it raises, it has sent none of them."""
         if not self._finish.alive:
             raise ConfigError(f"this producer of {self._stream.name} is closed; open another")
         filled = list(map(self._filled, records))
         given = [None] * len(filled) if keys is None else list(map(_key_bytes, keys))
         if len(given) != len(filled):
             raise ConfigError(f"there are {len(filled):,} records and {len(given):,} keys; give one for each")
-        self._outbox.raise_failures()
-        for record, (address, value) in zip(filled, self._judged(filled, given), strict=True):
-            self._outbox.put(record, address, value, self._headers)
+        self._queue.raise_failures()
+        for record, (place, value) in zip(filled, self._validated(filled, given), strict=True):
+            self._queue.put(record, place, value, self._headers)
         return filled
 
     def flush(self) -> None:
         """Returns once Kafka has stored all that was sent. Raises Undelivered otherwise."""
-        self._outbox.flush()
+        self._queue.flush()
 
     def close(self) -> None:
         """Flushes, and reports the last rejections."""
@@ -119,53 +104,40 @@ class Producer:
         missing = self._id and record.get(self._id) is None
         return {**record, self._id: str(_uuid7())} if missing else dict(record)
 
-    def _judged(self, records: list[dict[str, Any]], keys: KafkaKeys) -> list[tuple[KeyAndPartition, bytes]]:
-        texts = [as_json(self._stream.schema.root, record) for record in records]
-        decoded = self._decoder.decode([text for text, _ in texts], [[JSON_HEADER]] * len(texts))
-        homes = self._home.keys(decoded, keys)
-        places = assign_partitions(keys, homes, *self._sizes)
-        values = [
-            text if self._sends_json else decoded.encoded.get(at, b"") for at, (text, _) in enumerate(texts)
-        ]
-        faults: ViolationsByPosition = defaultdict(
-            list, {at: hidden for at, (_, hidden) in enumerate(texts) if hidden}
+    def _validated(
+        self, records: list[dict[str, Any]], keys: KafkaKeys
+    ) -> list[tuple[KeyAndPartition, bytes]]:
+        """Where each record goes, and its serialized value. Raises Rejected."""
+        stream, texts = self._stream, [as_json(self._stream.schema.root, record) for record in records]
+        values = [text for text, _ in texts]
+        decoded, errors, _, homes = self._validator.validate(values, keys, schema_only=stream.observes)
+        if not self._sends_json:
+            values = [decoded.encoded.get(at, b"") for at in range(len(values))]
+        outgoing = list(
+            zip(assign_partitions(keys, homes, self._slots, self._partitions), values, strict=True)
         )
-        for found in (*self._faults(decoded, keys, homes), dict(self._too_big(places, values))):
-            for at, broken in found.items():
-                told = {one.field for one in texts[at][1]}
-                faults[at] += [one for one in broken if one.field not in told and one not in faults[at]]
-        if faults:
-            rules = Counter(rule for broken in faults.values() for rule in {one.rule for one in broken})
-            self._reporter.add(Counter({**rules, RECORDS: len(faults)}))
-            raise Rejected(self._stream.contract.label, faults)
-        return list(zip(places, values, strict=True))
-
-    def _faults(
-        self, decoded: DecodedBatch, keys: KafkaKeys, homes: KafkaKeys
-    ) -> Iterator[ViolationsByPosition]:
-        stream = self._stream
-        yield decoded.violations
-        if not stream.observes:
-            yield check_rules(stream, decoded)[0]
-            yield check_position(stream.pipeline.geohash, decoded)
-            yield check_keys(stream, self._home, decoded, keys, homes)[0]
-        if stream.observes or not stream.contract.forbids_unknown:
-            yield {
-                at: [Violation("unknownFields", "", f"the schema has no place for {', '.join(paths)}")]
-                for at, paths in decoded.unknown.items()
-            }
-
-    def _too_big(
-        self, places: list[KeyAndPartition], values: list[bytes]
-    ) -> Iterator[tuple[int, list[Violation]]]:
-        for at, (place, value) in enumerate(zip(places, values, strict=True)):
-            if (size := record_bytes(place.key, value, self._headers)) > self._most:
-                yield at, [Violation("size", "", f"{size:,} bytes is more than the topic's {self._most:,}")]
+        if stream.observes or not stream.contract.forbids_unknown:  # Else the rules have reported them.
+            for at, paths in decoded.unknown.items():
+                message = f"the schema has no place for {', '.join(paths)}"
+                errors.setdefault(at, []).append(Violation("unknownFields", "", message))
+        for at, (place, value) in enumerate(outgoing):
+            if (size := record_bytes(place.key, value, self._headers)) > self._max_bytes:
+                message = f"{size:,} bytes is more than the topic's {self._max_bytes:,}"
+                errors.setdefault(at, []).append(Violation("size", "", message))
+        for at, (_, unwritable) in enumerate(texts):
+            if unwritable:  # What the validator says of these fields is about what JSON made of them.
+                fields = {one.field for one in unwritable}
+                errors[at] = unwritable + [one for one in errors.get(at, ()) if one.field not in fields]
+        if errors:
+            rules = Counter(rule for broken in errors.values() for rule in {one.rule for one in broken})
+            self._reporter.add(Counter({**rules, RECORDS: len(errors)}))
+            raise Rejected(stream.contract.label, errors)
+        return outgoing
 
 
-def _hand_over(outbox: DeliveryQueue, reporter: RejectionReporter) -> None:
+def _flush_and_report(queue: DeliveryQueue, reporter: RejectionReporter) -> None:
     try:
-        outbox.flush()
+        queue.flush()
     finally:
         reporter.report()
 
@@ -174,8 +146,8 @@ def _key_bytes(key: str | bytes | None) -> bytes | None:
     return key if key is None or isinstance(key, bytes) else str(key).encode()
 
 
-def _event_id(stream: Stream, home: HomeKeyExtractor) -> str:
-    """The field that may be made up, if any. A key that places or deletes a record names a real thing."""
+def _generated_id_field(stream: Stream, home: HomeKeyExtractor) -> str:
+    """The primary key field that gets a UUID when missing, or "". Never one that routes or deletes rows."""
     contract = stream.contract
     if contract.primary_key and contract.primary_key[0] in home.fields:
         return ""

@@ -1,4 +1,8 @@
-"""Paginated APIs, read with no gap and no repeat. Nothing exported here needs Kafka."""
+"""Source connectors: paginated APIs, read with no gap and no repeat.
+
+`config` models a connector's file. `api` fetches one page of `items`, from `http` or a Python `source`.
+`paging` reads page after page and can resume. `runtime` writes the items to Kafka; nothing else needs Kafka.
+"""
 
 from headrace.connectors.api import Api
 from headrace.connectors.config.connector import Connector, parse_connector, read_connector

@@ -1,12 +1,8 @@
-"""A number of requests for a length of time, shared by all processes through Redis.
-
-A connector's API, opened: whole pages, within the budget, tried again where that can help.
-"""
+"""Fetching one page of a connector's API: within its request budget, with retries, and secrets redacted."""
 
 import logging
 import math
 import os
-import random
 import threading
 import time
 from collections.abc import Mapping
@@ -20,23 +16,23 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from headrace.config.units import milliseconds
+from headrace.connectors import errors
 from headrace.connectors.config.connector import Connector
 from headrace.connectors.config.secrets import Secrets
 from headrace.connectors.config.sections import BudgetSection
 from headrace.connectors.config.urls import expanded_url
-from headrace.connectors.errors import (
-    ApiUnavailable,
-    BadReply,
-    Closed,
-    PermanentError,
-    TransientError,
-    one_line,
-    unexpected_as_permanent,
-)
+from headrace.connectors.errors import Closed, PermanentError, TransientError, one_line
 from headrace.connectors.http.source import HttpSource
 from headrace.connectors.items import Item, ItemMapper, encode
 from headrace.connectors.source import PageRequest, PageSource, PythonSource
 from headrace.core.errors import Blocked, ConfigError
+from headrace.core.retry import RetryPolicy
+
+log = logging.getLogger(__name__)
+
+MAX_RETRY_AFTER = 3_600
+MAX_TOKEN_BYTES = 16_384
+_REDIS_OUTAGE_PAUSE = 0.5
 
 # The list holds the time of each request in the window, in microseconds by Redis's clock.
 # Returns 0 after taking a place, else the microseconds until one is free.
@@ -55,45 +51,6 @@ end
 redis.call('PEXPIRE', KEYS[1], ARGV[2])
 return 0
 """
-_OUTAGE_PAUSE = 0.5
-
-
-class RequestBudget:
-    """A sliding window: no stretch of `per` holds more than `requests` grants."""
-
-    def __init__(self, budget: BudgetSection, default_name: str, url: str | None, prefix: str) -> None:
-        if url is None:
-            raise ConfigError("budget needs Redis; name one in the environment, or remove budget")
-        self._arguments = [budget.requests, milliseconds(budget.per)]
-        self._key = f"{prefix}headrace:budget:1:{budget.name or default_name}:{milliseconds(budget.per)}"
-        self._redis = redis.Redis.from_url(
-            url, socket_timeout=5, socket_connect_timeout=5, retry=Retry(NoBackoff(), 0)
-        )
-        self._take = self._redis.register_script(_TAKE)
-
-    def take(self) -> tuple[float, str] | None:
-        """None if a request may go. Else the seconds to wait before asking again, and why. Raises Blocked."""
-        try:
-            wait = int(self._take([self._key], self._arguments))
-        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
-            raise Blocked(
-                f"Redis, which holds the request budget, refuses the login ({type(error).__name__})"
-            ) from None
-        except redis.RedisError as error:
-            return (
-                _OUTAGE_PAUSE,
-                f"Redis, which holds the request budget, does not answer ({type(error).__name__})",
-            )
-        return (wait / 1e6, "the request budget is spent") if wait else None
-
-    def close(self) -> None:
-        self._redis.connection_pool.disconnect(inuse_connections=False)
-
-
-log = logging.getLogger(__name__)
-
-MAX_RETRY_AFTER = 3_600
-MAX_TOKEN_BYTES = 16_384
 
 
 @dataclass(frozen=True)
@@ -121,29 +78,35 @@ class Api:
 
         With `personal`, errors do not quote the API's replies.
         """
-        self.connector = connector
+        self.connector, self.closed = connector, threading.Event()
+        #: Warnings so far, each once.
+        self.notes: list[str] = []
+        self._name = connector.python or str(connector.url).partition("?")[0]
+        self._secrets, self._mapper = Secrets(environ, personal=personal), ItemMapper(connector)
+        self._lock = threading.Lock()
         self._waiting: str | None = None
         #: When the request under way was made.
         self._asked = math.inf
-        #: What looks wrong and stops nothing, each said once.
-        self.notes: list[str] = []
+        first, longest = connector.retry.backoff.total_seconds(), connector.retry.max_backoff.total_seconds()
+        self._backoff = RetryPolicy(first, max_pause=longest, jitter=0.5)
+        #: Failed attempts in a row. They count across calls, so the backoff keeps growing.
+        self._failures = 0
         #: After ApiUnavailable: when the next request may go, and why not before.
         self._not_before = (0.0, "")
-        self._backoff = connector.retry.backoff
-        self.closed = threading.Event()
-        self._one_at_a_time = threading.Lock()
-        self._name = connector.python or str(connector.url).partition("?")[0]
-        self._secrets, self._shaper = Secrets(environ, personal=personal), ItemMapper(connector)
-        self._budget = connector.budget and RequestBudget(connector.budget, self._host(), redis, prefix)
+        self._budget = None
+        if connector.budget:
+            origin = connector.python or expanded_url(self._secrets.expand(connector.url), "url").origin
+            self._budget = RequestBudget(connector.budget, origin, redis, prefix)
         self._source: PageSource = (
-            PythonSource(connector, self._secrets, self._spend, root)
+            PythonSource(connector, self._secrets, self._throttle, root)
             if connector.python
-            else HttpSource(connector, self._secrets, self._spend, self.note)
+            else HttpSource(connector, self._secrets, self._throttle, self.note)
         )
+        self.token_after = self._source.token_after
 
     @property
     def waiting(self) -> str | None:
-        """Why no page is coming, while a retry, the budget or a function that hangs holds it up."""
+        """Why no page is coming, while a retry, the budget or a slow Python source holds it up."""
         limit = self.connector.limits.reply_time.total_seconds()
         if self.connector.python and time.monotonic() - self._asked > limit:
             return f"{self._name} has not returned within limits.replyTime, {limit:g}s; give it timeouts"
@@ -151,25 +114,44 @@ class Api:
 
     @property
     def hangs(self) -> bool:
-        """Whether one call of a function has taken as long as all attempts at a request may."""
+        """Whether one call of a Python source has taken as long as all attempts at a request may."""
         limit = self.connector.limits.reply_time.total_seconds() * self.connector.retry.attempts
         return self.connector.python is not None and time.monotonic() - self._asked > limit
 
     def fetch(self, request: PageRequest) -> FetchedPage:
         """Blocks. Raises ApiUnavailable, a PermanentError or Closed."""
-        with self._one_at_a_time:  # a prefetch that nobody wants any more may still be running
-            return self._fetch(request)
-
-    def token_after(self, token: Any) -> Any:
-        return self._source.token_after(token)
+        with self._lock:  # An abandoned prefetch may still be running.
+            attempt, attempts = 1, self.connector.retry.attempts
+            if (left := self._not_before[0] - time.monotonic()) > 0:
+                self._wait(left, self._not_before[1])
+            while isinstance(outcome := self._attempt(request), TransientError):
+                self._failures += 1
+                pause = min(outcome.retry_after or 0, MAX_RETRY_AFTER) + self._backoff.pause_after(
+                    self._failures
+                )
+                if attempt == attempts:
+                    self._not_before = (time.monotonic() + pause, str(outcome))
+                    raise errors.ApiUnavailable(
+                        f"{outcome}; gave up after attempt {attempt}, so try again later"
+                    )
+                attempt += 1
+                log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt, attempts, pause)
+                self._wait(pause, str(outcome))
+            self._failures = 0
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def storable(self, token: Any) -> Any:
         """The token as plain JSON values, without secrets."""
         if len(encoded := encode(token)) > MAX_TOKEN_BYTES:
-            raise BadReply(f"a token is over {MAX_TOKEN_BYTES:,} bytes; check the path that leads to it")
+            raise errors.BadReply(
+                f"a token is over {MAX_TOKEN_BYTES:,} bytes; check the path that leads to it"
+            )
         return self._secrets.conceal(msgspec.json.decode(encoded))
 
     def note(self, text: str) -> None:
+        """Logs a warning, unless it has been logged before."""
         if (text := one_line(self._secrets.redact(text))) not in self.notes:
             self.notes.append(text)
             log.warning("%s: %s", self._name, text)
@@ -181,35 +163,12 @@ class Api:
         if self._budget:
             self._budget.close()
 
-    def _fetch(self, request: PageRequest) -> FetchedPage:
-        retry, attempt = self.connector.retry, 1
-        if (left := self._not_before[0] - time.monotonic()) > 0:
-            self._wait(left, self._not_before[1])
-        while isinstance(outcome := self._attempt(request), TransientError):
-            pause = self._pause_after(outcome)
-            if attempt == retry.attempts:
-                self._not_before = (time.monotonic() + pause, str(outcome))
-                raise ApiUnavailable(f"{outcome}; gave up after attempt {attempt}, so try again later")
-            attempt += 1
-            log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt, retry.attempts, pause)
-            self._wait(pause, str(outcome))
-        self._backoff = retry.backoff
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def _pause_after(self, error: TransientError) -> float:
-        """Doubles until the API answers, across calls too."""
-        ceiling = min(self._backoff, self.connector.retry.max_backoff)
-        self._backoff = ceiling * 2
-        return min(error.retry_after or 0, MAX_RETRY_AFTER) + ceiling.total_seconds() * random.uniform(0.5, 1)
-
     def _attempt(self, request: PageRequest) -> FetchedPage | TransientError | PermanentError:
-        """Returns an error redacted, and cut loose from its causes, which may hold secrets."""
+        """An error is returned redacted, and without its causes and traceback, which may hold secrets."""
         try:
-            with self._secrets.kept_from_logs(), unexpected_as_permanent():
+            with self._secrets.kept_from_logs(), errors.unexpected_as_permanent():
                 asked_at, page = time.time(), self._source.fetch(request)
-                items = self._shaper.shape(page.items)
+                items = self._mapper.items(page.items)
                 return FetchedPage(items, self.storable(page.next), self.storable(page.snapshot), asked_at)
         except (TransientError, PermanentError) as error:
             if self.closed.is_set():
@@ -220,16 +179,13 @@ class Api:
         finally:
             self._waiting, self._asked = None, math.inf
 
-    def _spend(self) -> None:
-        while self._budget and (refusal := self._budget.take()):
-            if refusal[1] != self._waiting:
-                log.log(
-                    logging.WARNING if "Redis" in refusal[1] else logging.DEBUG,
-                    "%s: %s",
-                    self._name,
-                    refusal[1],
-                )
-            self._wait(*refusal)
+    def _throttle(self) -> None:
+        """Blocks until the budget allows a request."""
+        while self._budget and (delay := self._budget.take()):
+            seconds, reason = delay
+            if reason != self._waiting:
+                log.log(logging.WARNING if "Redis" in reason else logging.DEBUG, "%s: %s", self._name, reason)
+            self._wait(seconds, reason)
         self._waiting, self._asked = None, time.monotonic()
 
     def _wait(self, seconds: float, reason: str) -> None:
@@ -237,5 +193,29 @@ class Api:
         if self.closed.wait(seconds):
             raise Closed
 
-    def _host(self) -> str:
-        return self.connector.python or expanded_url(self._secrets.expand(self.connector.url), "url").origin
+
+class RequestBudget:
+    """A sliding-window rate limit that all processes share through Redis: `requests` in any `per`."""
+
+    def __init__(self, budget: BudgetSection, default_name: str, url: str | None, prefix: str) -> None:
+        if url is None:
+            raise ConfigError("budget needs Redis; name one in the environment, or remove budget")
+        self._arguments = [budget.requests, milliseconds(budget.per)]
+        self._key = f"{prefix}headrace:budget:1:{budget.name or default_name}:{milliseconds(budget.per)}"
+        never = Retry(NoBackoff(), 0)
+        self._redis = redis.Redis.from_url(url, socket_timeout=5, socket_connect_timeout=5, retry=never)
+        self._take = self._redis.register_script(_TAKE)
+
+    def take(self) -> tuple[float, str] | None:
+        """None if a request may go. Else the seconds to wait before asking again, and why. Raises Blocked."""
+        who = "Redis, which holds the request budget,"
+        try:
+            wait = int(self._take([self._key], self._arguments))
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise Blocked(f"{who} refuses the login ({type(error).__name__})") from None
+        except redis.RedisError as error:
+            return _REDIS_OUTAGE_PAUSE, f"{who} does not answer ({type(error).__name__})"
+        return (wait / 1e6, "the request budget is spent") if wait else None
+
+    def close(self) -> None:
+        self._redis.connection_pool.disconnect(inuse_connections=False)

@@ -9,7 +9,7 @@ from headrace.core.errors import ConfigError, HeadraceError, Refused, Unreachabl
 
 
 def one_line(text: str) -> str:
-    """An API's words must not act on a terminal, or forge a line of a log."""
+    """Blanks control characters, so that an API's text cannot act on a terminal or forge a log line."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
@@ -38,7 +38,7 @@ class RequestRefused(PermanentError, ConfigError):
 
 
 class TokenExpired(PermanentError):
-    """The API has forgotten the page token. Only a new walk goes on from here."""
+    """The API has forgotten the page token. The walk must start again."""
 
 
 class SnapshotExpired(TokenExpired):
@@ -98,7 +98,7 @@ class Closed(Refused):
 
 @contextmanager
 def unexpected_as_permanent() -> Iterator[None]:
-    """Keeps the type and place of an error that we did not write. Its text may hold data or secrets."""
+    """Raises a foreign error as PermanentError, with its type and place. Its text may hold secrets."""
     try:
         yield
     except HeadraceError:

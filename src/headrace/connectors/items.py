@@ -1,4 +1,4 @@
-"""An API's items made ready to send: mapped, encoded, and known by id and digest."""
+"""An API's rows as items: mapped by `fields`, encoded as JSON, and given an id, a mark and a digest."""
 
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
@@ -15,7 +15,7 @@ from headrace.connectors.errors import BadReply, ReplyTooLarge
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 #: A page may hold an item for every so many bytes that a reply may have, and this many whatever that limit.
-_BYTES_AN_ITEM, _MOST_ITEMS = 16, 2**20
+_BYTES_PER_ITEM, _MAX_ITEMS = 16, 2**20
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
@@ -28,7 +28,7 @@ class Item(msgspec.Struct, frozen=True, gc=False):
     id: bytes | None
     #: The item's place on the watermark's scale.
     mark: int | None
-    #: Of id, mark and value: it differs once the row has changed.
+    #: A hash of id, mark and value, which changes when the row does.
     digest: int
 
     def json(self) -> Any:
@@ -49,17 +49,16 @@ class ItemMapper:
         polls = connector.incremental is not None or connector.interval is not None
         self._needs_id = polls or "id" in connector.model_fields_set
 
-    def shape(self, rows: Sequence[Any]) -> list[Item]:
+    def items(self, rows: Sequence[Any]) -> list[Item]:
         """Raises BadReply when a page is too long, or all of it lacks what the connector relies on."""
-        if len(rows) > (most := max(_MOST_ITEMS, self._connector.limits.reply_bytes // _BYTES_AN_ITEM)):
+        if len(rows) > (most := max(_MAX_ITEMS, self._connector.limits.reply_bytes // _BYTES_PER_ITEM)):
             raise ReplyTooLarge(
                 f"the page has over {most:,} items; ask for smaller pages, or raise limits.replyBytes"
             )
         ids = [None if found is None else encode(found) for found in map(self._id, rows)]
         if rows and self._needs_id and not any(ids):
-            raise BadReply(
-                f"no item has {' and '.join(self._connector.id)}; set id to what identifies an item"
-            )
+            names = " and ".join(self._connector.id)
+            raise BadReply(f"no item has {names}; set id to what identifies an item")
         values = list(map(encode, map(self._fields, rows) if self._fields else rows))
         incremental = self._connector.incremental
         marks = _marks(rows, incremental) if incremental else [None] * len(rows)
@@ -67,12 +66,10 @@ class ItemMapper:
             digests = map(xxh3_64_intdigest, map(b"%a %a %b".__mod__, zip(ids, marks, values, strict=True)))
         else:
             digests = map(xxh3_64_intdigest, values)
-        return list(map(Item, self._keys(rows), values, ids, marks, digests))
-
-    def _keys(self, rows: Sequence[Any]) -> Sequence[bytes | None]:
-        if not self._key:
-            return [None] * len(rows)
-        return [None if found is None else as_text(found).encode() for found in map(self._key, rows)]
+        keys: Sequence[bytes | None] = [None] * len(rows)
+        if self._key:
+            keys = [None if found is None else as_text(found).encode() for found in map(self._key, rows)]
+        return list(map(Item, keys, values, ids, marks, digests))
 
 
 def _compound(paths: Sequence[str]) -> Callable[[Any], Any]:
@@ -89,7 +86,7 @@ def _mapping(fields: Mapping[str, Any]) -> Callable[[Any], Any]:
 
 def _marks(rows: Sequence[Any], incremental: IncrementalSection) -> Sequence[int | None]:
     found = list(map(getter(incremental.field), rows))
-    if rows and not any(_has(row, incremental.field) for row in rows):
+    if rows and all(find(row, incremental.field, MISSING) is MISSING for row in rows):
         raise BadReply(f"no item has {incremental.field}; correct incremental.field")
     try:
         marks = [None if value is None else incremental.mark(value) for value in found]
@@ -99,12 +96,8 @@ def _marks(rows: Sequence[Any], incremental: IncrementalSection) -> Sequence[int
     return marks
 
 
-def _has(row: Any, path: str) -> bool:
-    return find(row, path, MISSING) is not MISSING
-
-
 def _check_order(marks: list[int], incremental: IncrementalSection) -> None:
-    """Only where rows would be lost if the stated order were wrong."""
+    """Checks `incremental.order`, but only where a wrong one would lose rows."""
     if incremental.order == "newest_first" and incremental.param is None:
         marks = marks[::-1]
     elif incremental.order != "oldest_first":

@@ -1,7 +1,4 @@
-"""What a source is asked, and what it answers.
-
-The source that a connector's `python` names: the user's function from PageRequest to Page.
-"""
+"""The interface of a page source, and the source that calls a user's Python function."""
 
 import importlib
 import runpy
@@ -45,26 +42,29 @@ class PageSource(Protocol):
         """One attempt. May block. Raises TransientError or a PermanentError."""
 
     def token_after(self, token: Any) -> Any:
-        """The next page's token where it follows without a request, else None."""
+        """The next page's token if it can be computed without a request, else None."""
 
     def close(self) -> None:
         """May be called from any thread, and ends a `fetch` where it can."""
 
 
 class PythonSource:
-    def __init__(self, connector: Connector, secrets: Secrets, spend: Callable[[], None], root: Path) -> None:
+    """Calls the function that `python` names, with a PageRequest. It must return a Page."""
+
+    def __init__(
+        self, connector: Connector, secrets: Secrets, throttle: Callable[[], None], root: Path
+    ) -> None:
         self._name, self._max_bytes = str(connector.python), connector.limits.reply_bytes
-        self._secrets, self._spend = secrets, spend
+        self._secrets, self._throttle = secrets, throttle
         self._options = secrets.expand(connector.options)
         self._function = self._load(root)
 
     def fetch(self, request: PageRequest) -> Page:
-        self._spend()
+        self._throttle()
         token, snapshot = self._secrets.reveal([request.token, request.snapshot])
+        request = replace(request, token=token, snapshot=snapshot, options=self._options)
         try:
-            return self._checked(
-                self._function(replace(request, token=token, snapshot=snapshot, options=self._options))
-            )
+            return self._checked(self._function(request))
         except (TransientError, PermanentError):
             raise
         except (ConnectionError, TimeoutError, httpx.TransportError) as error:
@@ -88,11 +88,8 @@ class PythonSource:
     def _load(self, root: Path) -> Callable[[PageRequest], object]:
         module, _, name = self._name.rpartition(":")
         try:
-            names = (
-                runpy.run_path(str(root / module))
-                if module.endswith(".py")
-                else vars(importlib.import_module(module))
-            )
+            is_file = module.endswith(".py")
+            names = runpy.run_path(str(root / module)) if is_file else vars(importlib.import_module(module))
         except Exception as error:
             raise ConfigError(self._secrets.redact(f"cannot load {module}: {_describe(error)}")) from None
         function: Callable[[PageRequest], object] | None = names.get(name)

@@ -86,4 +86,4 @@ def test_an_address_that_only_resembles_the_origin_is_foreign(link):
 
 def test_an_upgrade_to_https_is_not_foreign():
     home = HttpUrl("http://a.test", "/rows")
-    assert home.follow("https://A.test:443/é f#x").within(home).url == "https://a.test/%C3%A9%20f"
+    assert home.follow("https://A.test:443/é f#x").within(home).text == "https://a.test/%C3%A9%20f"

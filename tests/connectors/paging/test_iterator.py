@@ -234,7 +234,7 @@ def test_a_reply_with_nan_is_not_asked_for_again(serve):
 
 
 def test_an_unexpected_error_is_permanent_and_keeps_its_text_to_itself(serve, monkeypatch):
-    monkeypatch.setattr(ItemMapper, "shape", lambda *_: int("hunter2"))
+    monkeypatch.setattr(ItemMapper, "items", lambda *_: int("hunter2"))
     with pytest.raises(PermanentError, match="unexpected ValueError") as caught:
         resume(serve(by_token(rows(1))).connector(), None)
     assert "hunter2" not in str(caught.value) and caught.value.__context__ is None

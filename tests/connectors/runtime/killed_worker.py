@@ -21,7 +21,7 @@ POINTS = [
 ]
 
 
-def live(root, point, nth):
+def run_until_killed(root, point, nth):
     calls = []
 
     def die():

@@ -66,8 +66,8 @@ def test_losing_either_copy_of_the_cursor_loses_and_repeats_nothing(deployment, 
     mishap(deployment, handle)
     fetch(deployment)
     assert raw_ids(deployment) == ids_of(table)
-    offset, saved = handle.store.latest(handle.raw_topic().id)
-    assert handle.store.committed() == (offset, saved.metadata())
+    offset, state = handle.store.latest(handle.raw_topic().id)
+    assert handle.store.committed() == (offset, state.metadata())
 
 
 def test_a_cursor_does_not_outlive_its_raw_topic(deployment, serve):
@@ -76,17 +76,17 @@ def test_a_cursor_does_not_outlive_its_raw_topic(deployment, serve):
         deployment.delete_topic(deployment.topic("raw"))
         apply(deployment)
         with pytest.raises(Unreachable, match="made again"):
-            writer.commit(writer.saved, [(b'{"id": "late"}', None, 0)])
+            writer.commit(writer.state, [(b'{"id": "late"}', None, 0, 0, [])])
     fetch(deployment)
     assert raw_ids(deployment) == ids_of(table)
 
 
 def test_a_cursor_too_big_for_an_offset_is_kept_whole_and_offset_zero_is_committed(deployment, serve):
     handle = connect(deployment, serve(None))
-    saved = at(handle, "é" * 8_000, seen=bytes(24 * 8_000))
+    state = at(handle, "é" * 8_000, seen=bytes(24 * 8_000))
     with closing(CursorWriter(handle.store, handle.raw_topic())) as writer:
-        writer.commit(saved)
-    assert handle.store.latest(saved.topic_id) == (0, saved)
+        writer.commit(state)
+    assert handle.store.latest(state.topic_id) == (0, state)
     offset, metadata = handle.store.committed()
     assert offset == 0
     assert 0 < len(metadata.encode()) < 4_096
@@ -104,10 +104,10 @@ def test_a_fenced_writers_records_cursor_and_offset_are_aborted_before_the_next_
 
     monkeypatch.setattr(clients, "producer", tapped(tap))
     with closing(first := CursorWriter(handle.store, handle.raw_topic())):
-        first.commit(kept := at(handle, "1"), [(b'{"id": "kept"}', None, 0)])
+        first.commit(kept := at(handle, "1"), [(b'{"id": "kept"}', None, 0, 0, [])])
         with pytest.raises(Unreachable, match="fenced"):
-            first.commit(at(handle, "2"), [(b'{"id": "aborted"}', None, 0)])
-    assert successors[0].saved == kept
+            first.commit(at(handle, "2"), [(b'{"id": "aborted"}', None, 0, 0, [])])
+    assert successors[0].state == kept
     assert handle.store.committed() == (0, kept.metadata())
     assert raw_ids(deployment) == ["kept"]
 

@@ -22,11 +22,13 @@ def test_every_quake_is_one_raw_record_through_twenty_kills_and_deleted_offsets(
     apply(deployment)
     handle, reached = open_connector(deployment.workspace, deployment.catalog, "usgs"), []
     for life, point in enumerate(killed_worker.POINTS * 4):
-        worker = FORKS.Process(target=killed_worker.live, args=(deployment.root, *point), daemon=True)
+        worker = FORKS.Process(
+            target=killed_worker.run_until_killed, args=(deployment.root, *point), daemon=True
+        )
         worker.start()
         worker.join()
         assert worker.exitcode == -signal.SIGKILL
-        cursor = handle.store.latest(handle.raw_topic().id, wait=False).saved.cursor
+        cursor = handle.store.latest(handle.raw_topic().id, wait=False).state.cursor
         reached.append(cursor.items if cursor else 0)
         if life == 8:
             delete_group(deployment, handle)

@@ -85,7 +85,7 @@ def test_two_copies_write_once_and_the_standby_takes_over(deployment, serve, mon
     assert calls.count("init_transactions") <= 4
 
 
-def test_a_drain_on_a_standby_has_the_holder_make_a_pass(deployment, serve):
+def test_a_drain_on_a_standby_has_the_active_worker_make_a_pass(deployment, serve):
     handle = connect(deployment, serve(pages(table := events(4))), "interval: 1h")
     with fetching(deployment, "a"):
         until(handle, passes=1)
@@ -95,7 +95,7 @@ def test_a_drain_on_a_standby_has_the_holder_make_a_pass(deployment, serve):
         assert connector_status(handle)["passes"] == 2
 
 
-def test_skip_and_reset_steer_a_running_worker(deployment, serve):
+def test_skip_and_reset_reach_a_running_worker(deployment, serve):
     table = events(9)
     server = serve(
         lambda asked: Answer(status=400) if asked.query.get("after") == "3" else pages(table)(asked)

@@ -11,20 +11,9 @@ from pydantic import AfterValidator, ConfigDict, Field, JsonValue, ValidationErr
 
 from headrace.config.documents import Document, Location, Section, read_document
 from headrace.config.units import Duration
+from headrace.connectors.config import sections
 from headrace.connectors.config.paths import JsonPath, is_path_of_names, steps
-from headrace.connectors.config.sections import (
-    AsList,
-    AuthSection,
-    BudgetSection,
-    IncrementalSection,
-    LimitsSection,
-    PagingSection,
-    RequestPart,
-    RetrySection,
-    SnapshotSection,
-    Url,
-    braces_hint,
-)
+from headrace.connectors.config.sections import AsList, RequestPart, Url, braces_hint
 from headrace.core.errors import InvalidFiles
 
 Paths = Annotated[tuple[JsonPath, ...], AsList, Field(min_length=1)]
@@ -71,18 +60,18 @@ class Connector(Section):
     id: Paths = ("id",)
     key: Paths | None = None
     fields: Annotated[dict[str, Any], Field(min_length=1), AfterValidator(_check_fields)] | None = None
-    paging: PagingSection | None = None
-    snapshot: SnapshotSection | None = None
-    auth: AuthSection | None = None
+    paging: sections.PagingSection | None = None
+    snapshot: sections.SnapshotSection | None = None
+    auth: sections.AuthSection | None = None
     interval: Duration | None = None
-    incremental: IncrementalSection | None = None
-    retry: RetrySection = RetrySection()
-    limits: LimitsSection = LimitsSection()
-    budget: BudgetSection | None = None
+    incremental: sections.IncrementalSection | None = None
+    retry: sections.RetrySection = sections.RetrySection()
+    limits: sections.LimitsSection = sections.LimitsSection()
+    budget: sections.BudgetSection | None = None
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
-        if faults := list(_disagreements(self)):
+    def _has_no_conflicts(self) -> Self:
+        if faults := list(_conflicts(self)):
             raise _KeyConflicts(faults)
         return self
 
@@ -92,14 +81,15 @@ class Connector(Section):
 
     @property
     def rereads_page_edges(self) -> bool:
-        """Whether pages are counted, and the watermark would pass a row that slid between two."""
+        """Whether a row could slide back onto a page already read, and the watermark then pass it."""
         return bool(self.incremental and self.paging and self.paging.is_positional and not self.snapshot)
 
     @property
     def is_oldest_first(self) -> bool:
         return self.incremental is not None and self.incremental.order == "oldest_first"
 
-    def place_of(self, chosen: RequestPart | None) -> RequestPart:
+    def part_of(self, chosen: RequestPart | None) -> RequestPart:
+        """Where a parameter goes, given its section's `in`."""
         return chosen or ("body" if self.has_body else "query")
 
     def query_digest(self) -> str:
@@ -121,6 +111,8 @@ class Connector(Section):
 
 
 class _KeyConflicts(ValueError):
+    """Keys that are valid alone and not together, each with its place in the file."""
+
     def __init__(self, faults: list[tuple[Location, str]]) -> None:
         super().__init__("; ".join(message for _, message in faults))
         self.faults = faults
@@ -131,7 +123,7 @@ def parse_connector(document: Document) -> Connector:
     try:
         return _with_text_as_typed(document).parse(Connector)
     except InvalidFiles as invalid:
-        # Pydantic places a fault between keys at the top of the file; these know their lines.
+        # Pydantic would report a conflict at the top of the file, not at its key's line.
         errors = invalid.__context__.errors() if isinstance(invalid.__context__, ValidationError) else []
         cause = errors[0].get("ctx", {}).get("error") if errors else None
         if isinstance(cause, _KeyConflicts):
@@ -164,16 +156,16 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
 
 
-def _disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
+def _conflicts(connector: Connector) -> Iterator[tuple[Location, str]]:
     if (connector.url is None) == (connector.python is None):
         yield ["python"], "give either url or python, to say where the items come from"
     elif connector.python is not None:
-        yield from _python_disagreements(connector)
+        yield from _python_conflicts(connector)
     else:
-        yield from _http_disagreements(connector)
+        yield from _http_conflicts(connector)
 
 
-def _python_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
+def _python_conflicts(connector: Connector) -> Iterator[tuple[Location, str]]:
     if not all((connector.python or "").rpartition(":")):
         yield ["python"], "python must name a function, like connectors/shop.py:fetch or shop.api:fetch"
     for key in connector.model_fields_set & {*_HTTP_KEYS, "paging", "snapshot", "auth"}:
@@ -182,17 +174,18 @@ def _python_disagreements(connector: Connector) -> Iterator[tuple[Location, str]
 
 
 def _body_parameters(connector: Connector) -> Iterator[tuple[str, str, str]]:
+    """The section, key and value of each parameter name that goes into the request's body."""
     if paging := connector.paging:
-        if connector.place_of(paging.place) == "body":
+        if connector.part_of(paging.place) == "body":
             yield from (("paging", "param", name) for name in paging.param)
         if connector.has_body and paging.place != "query":
             yield "paging", "sizeParam", paging.size_param
     for key, section in (("snapshot", connector.snapshot), ("incremental", connector.incremental)):
-        if section and section.param is not None and connector.place_of(section.place) == "body":
+        if section and section.param is not None and connector.part_of(section.place) == "body":
             yield key, "param", section.param
 
 
-def _http_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
+def _http_conflicts(connector: Connector) -> Iterator[tuple[Location, str]]:
     if connector.options:
         yield ["options"], "options goes with python; use query, headers or body with url"
     if connector.body is not None and connector.graphql:
@@ -210,13 +203,8 @@ def _http_disagreements(connector: Connector) -> Iterator[tuple[Location, str]]:
             yield ["headers", name], f"headers.{name}: {hint}"
     for section, key, name in _body_parameters(connector):
         if not is_path_of_names(name):
-            yield (
-                [section, key],
-                f"{section}.{key}: in a body, write a path like page.after, or add in: query",
-            )
-    paging = connector.paging
-    if paging and paging.style == "last_id" and len(paging.param) != len(connector.id):
-        yield (
-            ["paging", "param"],
-            f"paging.param must name one parameter for each of id's {len(connector.id)}",
-        )
+            advice = "in a body, write a path like page.after, or add in: query"
+            yield [section, key], f"{section}.{key}: {advice}"
+    paging, parts = connector.paging, len(connector.id)
+    if paging and paging.style == "last_id" and len(paging.param) != parts:
+        yield ["paging", "param"], f"paging.param must name one parameter for each of id's {parts}"

@@ -41,7 +41,7 @@ def load_connector(workspace: Workspace, name: str) -> Connector:
 
 
 def load_connectors(workspace: Workspace) -> dict[str, Connector]:
-    """Raises InvalidFiles with the faults of all of them."""
+    """All of the workspace's connectors. Raises InvalidFiles with the faults of every file."""
     connectors, findings = {}, []
     for name in connector_files(workspace):
         try:
@@ -54,7 +54,7 @@ def load_connectors(workspace: Workspace) -> dict[str, Connector]:
 
 
 def target_stream(name: str, connector: Connector, stream: Stream) -> Stream:
-    """An API's items do not change with the pipeline, so under two versions the file must name one."""
+    """The major version that the connector's items are. Raises ConfigError unless that is unambiguous."""
     majors = sorted(one.major for one in stream.versions)
     if connector.version in majors or (connector.version is None and not stream.previous):
         return stream.at(connector.version)
@@ -66,7 +66,7 @@ def target_stream(name: str, connector: Connector, stream: Stream) -> Stream:
 
 
 def connector_warnings(name: str, connector: Connector, stream: Stream) -> Iterator[str]:
-    """Where a connector and its stream, each valid, will do together what few would expect."""
+    """Surprising effects of a valid connector on its valid stream."""
     dedupe, polls = stream.pipeline.dedupe, connector.interval or connector.incremental
     if polls and stream.contract.primary_key and not dedupe.version and dedupe.updates != "accept":
         yield (

@@ -10,12 +10,12 @@ from pydantic import AfterValidator
 
 MISSING: Any = object()
 
-Step = str | int | EllipsisType
+PathStep = str | int | EllipsisType
 _STEP = re.compile(r"""\[(-?\d+)\]|\[(\*)\]|\["([^"]*)"\]|\['([^']*)'\]|(?:^|\.)([^.\[\]]+)""")
 
 
 @lru_cache(maxsize=1024)
-def steps(path: str) -> tuple[Step, ...]:
+def steps(path: str) -> tuple[PathStep, ...]:
     """Raises ValueError unless `path` is well formed. `$` is the whole value."""
     text = re.sub(r"^\$(?=$|[.\[])", "", path)
     matches = list(_STEP.finditer(text))
@@ -44,7 +44,7 @@ def is_path_of_names(path: str) -> bool:
         return False
 
 
-def place(body: dict[str, Any], path: str, value: Any) -> None:
+def set_at(body: dict[str, Any], path: str, value: Any) -> None:
     """Sets `value` at a path of names, making the objects on the way."""
     *parents, name = map(str, steps(path))
     for parent in parents:
@@ -54,7 +54,7 @@ def place(body: dict[str, Any], path: str, value: Any) -> None:
     body[name] = value
 
 
-def _follow(value: Any, route: tuple[Step, ...]) -> Any:
+def _follow(value: Any, route: tuple[PathStep, ...]) -> Any:
     for at, step in enumerate(route):
         if isinstance(value, dict):
             if step not in value:
@@ -72,7 +72,7 @@ def _follow(value: Any, route: tuple[Step, ...]) -> Any:
     return value
 
 
-def _follow_dotted_name(value: dict[str, Any], route: tuple[Step, ...]) -> Any:
+def _follow_dotted_name(value: dict[str, Any], route: tuple[PathStep, ...]) -> Any:
     for length in range(2, len(route) + 1):
         if (name := ".".join(map(str, route[:length]))) in value:
             return _follow(value[name], route[length:])

@@ -1,6 +1,7 @@
-"""The ways in which a URL or JSON spells a value, and short names for them that do not give it away.
+"""Values from environment variables: filled into requests, and redacted from errors, logs and cursors.
 
-Values from the environment: put into requests, and kept out of everything else.
+An API may echo a value URL-encoded or JSON-escaped. Each such spelling becomes `${NAME:SPELLING}`, from which
+a stored link is rebuilt as the API wrote it.
 """
 
 import logging
@@ -14,7 +15,7 @@ from urllib.parse import quote, quote_plus
 
 from headrace.core.errors import ConfigError
 
-#: These fit any value, and so also one that has been rotated.
+#: Named spellings. These apply to any value, so they survive the rotation of a secret.
 _USUAL: dict[str, Callable[[str], str]] = {
     "": str,
     "url": partial(quote, safe=""),
@@ -23,42 +24,6 @@ _USUAL: dict[str, Callable[[str], str]] = {
     "twice": lambda value: quote(quote(value, safe="")),
 }
 _SPECIAL = re.compile(r"[^A-Za-z0-9]")
-
-
-def _spelling_pattern(value: str, group: str = "?:") -> str:
-    """Matches each spelling."""
-    return _SPECIAL.sub(lambda match: f"({group}{'|'.join(map(re.escape, _forms(match[0])))})", value)
-
-
-def _spelling_name(spelled: str, value: str) -> str:
-    """A usual spelling's name, or else a digit for the form of each special character."""
-    for name, usual in _USUAL.items():
-        if usual(value) == spelled:
-            return name
-    match = re.fullmatch(_spelling_pattern(value, group=""), spelled)
-    assert match is not None
-    pairs = zip(_SPECIAL.findall(value), match.groups(), strict=True)
-    return "".join(str(_forms(character).index(form)) for character, form in pairs)
-
-
-def _spell(value: str, name: str) -> str:
-    if name in _USUAL:
-        return _USUAL[name](value)
-    if len(name) != len(_SPECIAL.findall(value)):  # it has been rotated
-        return _USUAL["url"](value)
-    digits = iter(name)
-    return _SPECIAL.sub(lambda match: _forms(match[0])[int(next(digits))], value)
-
-
-def _forms(character: str) -> list[str]:
-    upper = "".join(f"%{byte:02X}" for byte in character.encode())
-    once, units = [upper, upper.lower()], re.findall("....", character.encode("utf-16-be").hex())
-    twice = [form.replace("%", "%25") for form in once]
-    escaped = ["".join(rf"\u{case(unit)}" for unit in units) for case in (str.upper, str.lower)]
-    spaces = ["+", "%2B"] if character == " " else [character] * 2
-    return [*once, *twice, *escaped, f"\\{character}", character, *spaces]
-
-
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _PLACEHOLDER = re.compile(r"\$\$|\$\{([\w-]+)(?::(\w+))?\}")
 _PORT_OR_SIZE = re.compile(r"\d{1,7}")
@@ -68,10 +33,10 @@ _in_use: ContextVar["Secrets | None"] = ContextVar("secrets", default=None)
 
 
 class Secrets:
-    """Knows each value that it filled in, in any spelling that a URL or JSON gives it."""
+    """Remembers each value that it filled in, to find it again in any spelling."""
 
     def __init__(self, environ: Mapping[str, str], *, personal: bool = False) -> None:
-        #: Whether items have personal fields. An API's own words may then quote one.
+        #: Whether items have personal fields. If so, errors must not quote the API's replies.
         self.personal = personal
         self._environ = environ
         self._values: dict[str, str] = {}
@@ -85,7 +50,7 @@ class Secrets:
 
     def add(self, name: str, value: str) -> None:
         self._values = dict(sorted({**self._values, name: value}.items(), key=lambda pair: -len(pair[1])))
-        self._spellings = re.compile("|".join([*map(_spellings, self._values.values()), r"\$"]))
+        self._spellings = re.compile("|".join([*map(_capturing_pattern, self._values.values()), r"\$"]))
 
     def redact(self, text: str) -> str:
         return self._spellings.sub(lambda match: self._placeholder(match, dollar="$"), text)
@@ -128,7 +93,7 @@ class Secrets:
         return _spell(value, match[2] or "") if value else match[0]
 
 
-def _spellings(value: str) -> str:
+def _capturing_pattern(value: str) -> str:
     """A short value counts only as a whole word, or it would be found in unrelated text."""
     pattern = _spelling_pattern(value)
     return f"({pattern})" if len(value) >= 8 else rf"(?<![A-Za-z0-9])({pattern})(?![A-Za-z0-9])"
@@ -146,3 +111,38 @@ def _redact_record(record: logging.LogRecord) -> bool:
     if secrets := _in_use.get():
         record.msg, record.args = secrets.redact(record.getMessage()), ()
     return True
+
+
+def _spelling_pattern(value: str, group: str = "?:") -> str:
+    """A regular expression that matches every spelling of `value`."""
+    return _SPECIAL.sub(lambda match: f"({group}{'|'.join(map(re.escape, _forms(match[0])))})", value)
+
+
+def _spelling_name(spelled: str, value: str) -> str:
+    """A usual spelling's name, or else a digit for the form of each special character."""
+    for name, usual in _USUAL.items():
+        if usual(value) == spelled:
+            return name
+    match = re.fullmatch(_spelling_pattern(value, group=""), spelled)
+    assert match is not None
+    pairs = zip(_SPECIAL.findall(value), match.groups(), strict=True)
+    return "".join(str(_forms(character).index(form)) for character, form in pairs)
+
+
+def _spell(value: str, name: str) -> str:
+    if name in _USUAL:
+        return _USUAL[name](value)
+    if len(name) != len(_SPECIAL.findall(value)):  # The secret has been rotated.
+        return _USUAL["url"](value)
+    digits = iter(name)
+    return _SPECIAL.sub(lambda match: _forms(match[0])[int(next(digits))], value)
+
+
+def _forms(character: str) -> list[str]:
+    """The ways to write a special character. Cursors store indexes into this list, so keep its order."""
+    upper = "".join(f"%{byte:02X}" for byte in character.encode())
+    once, units = [upper, upper.lower()], re.findall("....", character.encode("utf-16-be").hex())
+    twice = [form.replace("%", "%25") for form in once]
+    escaped = ["".join(rf"\u{case(unit)}" for unit in units) for case in (str.upper, str.lower)]
+    spaces = ["+", "%2B"] if character == " " else [character] * 2
+    return [*once, *twice, *escaped, f"\\{character}", character, *spaces]

@@ -1,7 +1,4 @@
-"""The parts of a connector's file. docs/connectors.md describes every key.
-
-The `incremental` section, and its marks: whole numbers, or times as microseconds since 1970.
-"""
+"""The sections of a connector's file. docs/connectors.md describes every key."""
 
 import math
 import re
@@ -26,7 +23,7 @@ Url = Annotated[str, AfterValidator(check_url)]
 
 
 def braces_hint(text: str) -> str | None:
-    """For a variable that is written as a shell would take it."""
+    """The advice for `$NAME` where `${NAME}` is meant, if `text` has that mistake."""
     bare = re.fullmatch(r"(?:\w+ )?\$([A-Z_][A-Z0-9_]*)", text)
     return f'a variable needs braces; write "${{{bare[1]}}}"' if bare else None
 
@@ -42,9 +39,9 @@ def _from_environment(text: str) -> str:
 Secret = Annotated[str, AfterValidator(_from_environment)]
 
 #: For each kind of a section: the keys that it needs, and those that it may have.
-Kinds = Mapping[str, tuple[set[str], set[str]]]
+_KeysByKind = Mapping[str, tuple[set[str], set[str]]]
 _SENT = {"place", "has_more"}
-_STYLES: Kinds = {
+_STYLES: _KeysByKind = {
     "token": ({"param"}, {"path", "header", *_SENT}),
     "next_url": ({"path"}, {"has_more"}),
     "link_header": (set(), {"has_more"}),
@@ -52,7 +49,7 @@ _STYLES: Kinds = {
     "page_number": (set(), {"param", "first", "total_pages", *_SENT}),
     "last_id": ({"param"}, _SENT),
 }
-_AUTH_TYPES: Kinds = {
+_AUTH_TYPES: _KeysByKind = {
     "bearer": ({"token"}, set()),
     "basic": ({"username"}, {"password"}),
     "api_key": ({"key"}, {"header", "param"}),
@@ -60,7 +57,7 @@ _AUTH_TYPES: Kinds = {
 }
 
 
-def _check_keys(section: Section, kind: str, kinds: Kinds) -> None:
+def _check_keys(section: Section, kind: str, kinds: _KeysByKind) -> None:
     needed, allowed = kinds[kind]
     given = {key for key in section.model_fields_set if getattr(section, key) not in (None, ())}
     of_others = set().union(*(one | other for one, other in kinds.values())) - needed - allowed
@@ -108,7 +105,7 @@ class SnapshotSection(Section):
     place: RequestPart | None = Field(None, alias="in")
 
     @model_validator(mode="after")
-    def _has_one_origin(self) -> Self:
+    def _has_path_or_header(self) -> Self:
         if (self.path is None) == (self.header is None):
             raise ValueError("give either path or header, to say where a reply has the snapshot token")
         return self
@@ -165,6 +162,8 @@ _STEPS = (1, 1_000, 10**6, 60 * 10**6, 3_600 * 10**6, 86_400 * 10**6)
 
 
 class IncrementalSection(Section):
+    """A mark is a value on the watermark's scale: a whole number, or a time in microseconds since 1970."""
+
     field: JsonPath
     format: Literal["iso8601", "seconds", "milliseconds", "number"] = "iso8601"
     param: str | None = None
@@ -172,7 +171,7 @@ class IncrementalSection(Section):
     template: str | None = None
     time_format: str = "%Y-%m-%dT%H:%M:%SZ"
     order: Literal["any", "oldest_first", "newest_first"] = "any"
-    #: A mark.
+    #: As a mark.
     start: int | None = None
     #: A distance between marks.
     look_back: int = Field(None, validate_default=True)
@@ -198,7 +197,7 @@ class IncrementalSection(Section):
 
     @field_validator("template")
     @classmethod
-    def _has_a_slot(cls, value: str | None) -> str | None:
+    def _has_placeholder(cls, value: str | None) -> str | None:
         if value is not None and "{since}" not in value:
             raise ValueError("must hold {since}, where the watermark goes")
         return value
@@ -218,7 +217,7 @@ class IncrementalSection(Section):
         return _mark(value, self.format)
 
     def since(self, watermark: int | None) -> int | None:
-        """Where a pass begins: behind the watermark by the look-back, as coarsely as the API is asked."""
+        """Where a pass begins: the watermark less the look-back, rounded down."""
         if watermark is None:
             return None if self.start is None else self.rounded_down(self.start)
         floor = self.start if self.start is not None else min(watermark, 0)
@@ -231,13 +230,13 @@ class IncrementalSection(Section):
         return mark // _UNITS[self.format]
 
     def describe(self, mark: int) -> str:
-        """The mark for people."""
+        """The mark as messages and `status` show it."""
         if self.format == "number":
             return str(mark)
         return (_EPOCH + max(mark, _YEAR_1) * _MICROSECOND).isoformat()
 
     def settled(self, watermark: int, started_at: float) -> int | None:
-        """The mark before which no row can appear that a whole pass, begun at that time, has not met."""
+        """The mark before which no late row can still appear, after a whole pass begun at `started_at`."""
         if self.format == "number":
             return None
         # The API may cut its times down to minutes, or to dates: midnight is on a quarter hour in any zone.
@@ -249,7 +248,7 @@ class IncrementalSection(Section):
         return next(later for step in _STEPS if (later := self.rounded_down(mark + step)) > mark)
 
     def rounded_down(self, mark: int) -> int:
-        """The mark as coarsely as the API is given it."""
+        """The mark at the precision with which the API is given it."""
         if self.format != "iso8601":
             return mark - mark % _UNITS[self.format]
         return _microseconds(datetime.strptime(str(self.render(max(mark, _YEAR_1000))), self.time_format))
@@ -260,7 +259,7 @@ def _microseconds(time: datetime) -> int:
 
 
 _YEAR_1 = _microseconds(datetime.min)
-_YEAR_1000 = _microseconds(datetime(1000, 1, 1))  # strftime does not pad earlier years
+_YEAR_1000 = _microseconds(datetime(1000, 1, 1))  # strftime does not pad earlier years.
 
 
 def _mark(value: Any, format: str) -> int:

@@ -1,4 +1,4 @@
-"""Addresses, and the rule that a connector talks to one origin."""
+"""URLs, and the rule that a connector talks to one origin only."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class HttpUrl:
     target: str = field(repr=False)
 
     @property
-    def url(self) -> str:
+    def text(self) -> str:
         return self.origin + self.target
 
     def param(self, name: str) -> str | None:
@@ -34,33 +34,33 @@ class HttpUrl:
         if not params:
             return self
         path, _, query = self.target.partition("?")
-        kept = [
-            pair for pair in query.split("&") if pair and unquote_plus(pair.partition("=")[0]) not in params
-        ]
+        pairs = filter(None, query.split("&"))
+        kept = [pair for pair in pairs if unquote_plus(pair.partition("=")[0]) not in params]
         return HttpUrl(self.origin, f"{path}?{'&'.join([*kept, urlencode(params, doseq=True)])}")
 
     def follow(self, link: str) -> "HttpUrl":
+        """Resolves a link, which may be relative. Raises BadReply."""
         if link.startswith(self.origin) and _READY_TO_SEND.fullmatch(link, len(self.origin)):
             return HttpUrl(self.origin, link[len(self.origin) :])
         try:
-            return _address(httpx.URL(self.url).join(link))
+            return _from_httpx(httpx.URL(self.text).join(link))
         except (httpx.InvalidURL, ValueError):
             raise BadReply("the API's link or redirect is not an address") from None
 
-    def within(self, home: "HttpUrl") -> "HttpUrl":
-        """Raises ForeignOrigin unless this is `home`'s origin, or its host upgraded to HTTPS."""
-        if self.origin != home.origin:
-            url = httpx.URL(home.origin)
+    def within(self, first: "HttpUrl") -> "HttpUrl":
+        """Raises ForeignOrigin unless this is `first`'s origin, or its host upgraded to HTTPS."""
+        if self.origin != first.origin:
+            url = httpx.URL(first.origin)
             if url.port is not None or self.origin != f"https://{url.netloc.decode()}":
                 raise ForeignOrigin(
-                    f"the API points to {self.origin}, but this connector talks to {home.origin} only; "
+                    f"the API points to {self.origin}, but this connector talks to {first.origin} only; "
                     "if the API has moved, change url"
                 )
         return self
 
 
 def check_url(text: str) -> str:
-    """Raises ValueError unless `text` is an HTTP address, as far as its variables let one tell."""
+    """Raises ValueError unless `text` is an HTTP address, or could be once its variables are filled in."""
     if not VARIABLE.match(text):
         _parse(VARIABLE.sub("1", text))
     return text
@@ -73,7 +73,7 @@ def expanded_url(text: str, key: str) -> HttpUrl:
         raise ConfigError(f"{key}, with its environment variables filled in, {error}") from None
 
 
-def _address(url: httpx.URL) -> HttpUrl:
+def _from_httpx(url: httpx.URL) -> HttpUrl:
     return HttpUrl(f"{url.scheme}://{url.netloc.decode()}", url.raw_path.decode())
 
 
@@ -86,4 +86,4 @@ def _parse(text: str) -> HttpUrl:
         raise ValueError("must be an address like https://api.example.com/items")
     if url.userinfo:
         raise ValueError("must not hold a name and password; put them under auth")
-    return _address(url)
+    return _from_httpx(url)

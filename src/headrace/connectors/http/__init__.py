@@ -1,1 +1,3 @@
-"""TODO: say what is here."""
+"""The page source for a connector with a `url`. `source` builds requests and reads pages, using `pagers` for
+the paging style, `auth` for credentials, `transport` for the exchange, and `replies` to classify errors.
+"""

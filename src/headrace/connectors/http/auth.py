@@ -1,8 +1,9 @@
-"""What a request carries to say who asks."""
+"""The credentials that a request carries, by `auth.type`."""
 
 import base64
 import math
 import time
+from dataclasses import dataclass, field
 from urllib.parse import quote_plus, urlencode
 
 from headrace.connectors.config.paths import find
@@ -15,26 +16,27 @@ from headrace.connectors.http.transport import HttpTransport
 from headrace.connectors.items import as_text
 
 
+@dataclass(repr=False)
 class ApiCredentials:
-    """Those that never change: a bearer token, a name and password, an API key, or none."""
+    """Fixed credentials: a bearer token, a name and password, an API key, or none."""
 
-    def __init__(self, headers: dict[str, str], params: dict[str, str] | None = None) -> None:
-        self._headers = headers
-        self.params = params or {}
+    headers: dict[str, str] = field(default_factory=dict)
+    params: dict[str, str] = field(default_factory=dict)
 
-    def headers(self) -> dict[str, str]:
-        return self._headers
+    def current_headers(self) -> dict[str, str]:
+        """May block to renew them."""
+        return self.headers
 
-    def forget(self) -> bool:
-        """Drops what the API refused. True if the next request will carry something new."""
+    def invalidate(self) -> bool:
+        """Call after a 401. Returns whether the next request will carry new credentials."""
         return False
 
 
 class OAuthCredentials(ApiCredentials):
-    """OAuth2: gets an access token, and a new one when nine tenths of its life are over."""
+    """OAuth2 client credentials: gets an access token, and a new one at nine tenths of its life."""
 
     def __init__(self, auth: AuthSection, secrets: Secrets, transport: HttpTransport) -> None:
-        super().__init__({})
+        super().__init__()
         self._secrets, self._transport = secrets, transport
         self._url = expanded_url(secrets.expand(auth.token_url), "auth.tokenUrl")
         self._renew_at = -math.inf
@@ -47,18 +49,18 @@ class OAuthCredentials(ApiCredentials):
         else:
             self._login |= _basic(quote_plus(client), quote_plus(secret), secrets)
 
-    def headers(self) -> dict[str, str]:
+    def current_headers(self) -> dict[str, str]:
         if time.monotonic() >= self._renew_at:
             self._renew()
-        return self._headers
+        return self.headers
 
-    def forget(self) -> bool:
+    def invalidate(self) -> bool:
         self._renew_at = -math.inf
         return True
 
     def _renew(self) -> None:
         asked = time.monotonic()
-        reply = self._transport.send("POST", self._url, self._login, urlencode(self._form).encode())
+        reply = self._transport.send(self._url, self._login, urlencode(self._form).encode())
         try:
             grant = replies.parse(reply, self._secrets)
         except (RequestRefused, CredentialsRefused) as error:
@@ -66,24 +68,25 @@ class OAuthCredentials(ApiCredentials):
         if not (token := find(grant, "access_token")) or not isinstance(token, str):
             raise CredentialsRefused("the reply of auth.tokenUrl has no access_token; check the address")
         self._secrets.add("access-token", token)
-        self._headers = {"Authorization": f"Bearer {token}"}
+        self.headers = {"Authorization": f"Bearer {token}"}
         life = as_text(find(grant, "expires_in")).partition(".")[0]
         self._renew_at = asked + 0.9 * float(life) if life.isdecimal() else math.inf
 
 
 def credentials(auth: AuthSection | None, secrets: Secrets, transport: HttpTransport) -> ApiCredentials:
     if auth is None:
-        return ApiCredentials({})
+        return ApiCredentials()
     if auth.type == "oauth2":
         return OAuthCredentials(auth, secrets, transport)
     if auth.type == "basic":
-        return ApiCredentials(
-            _basic(secrets.expand(auth.username), secrets.expand(auth.password or ""), secrets)
-        )
+        name, password = secrets.expand([auth.username, auth.password or ""])
+        return ApiCredentials(_basic(name, password, secrets))
     if auth.type == "bearer":
         return ApiCredentials({"Authorization": f"Bearer {secrets.expand(auth.token)}"})
     key = secrets.expand(auth.key)
-    return ApiCredentials({auth.header: key}) if auth.header else ApiCredentials({}, {str(auth.param): key})
+    return (
+        ApiCredentials({auth.header: key}) if auth.header else ApiCredentials(params={str(auth.param): key})
+    )
 
 
 def _basic(name: str, password: str, secrets: Secrets) -> dict[str, str]:

@@ -1,8 +1,9 @@
-"""The paging styles: what a token puts into a request, and how a reply gives the next token."""
+"""The paging styles: what a page token adds to a request, and how a reply gives the next token."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from msgspec import Raw
 
@@ -17,44 +18,29 @@ _LINK = re.compile(r'<([^>]*)>((?:"[^"]*"|[^<"])*)')
 _REL = re.compile(r';\s*rel\s*=\s*"?([^";,]*)', re.IGNORECASE)
 
 
+@dataclass(frozen=True)
 class Pager:
-    """What the styles share."""
+    """A paging style. The first page's token is None. `body` is a reply's JSON."""
 
-    #: Whether a token is the next page's whole address.
-    follows_links = False
-
-    def __init__(self, paging: PagingSection, id_paths: Sequence[str]) -> None:
-        self.paging, self.id_paths = paging, id_paths
+    paging: PagingSection
+    id_paths: Sequence[str]
 
     def params(self, token: Any) -> dict[str, Any]:
+        """The parameters that ask for the page."""
         return {}
 
-    def after(self, token: Any) -> Any:
-        """The next token where it follows without a reply."""
-        return None
-
-    def before(self, token: Any, rows: int) -> Any:
-        """The token of the page before, which has at least `rows`. None for the first page."""
-        return None
-
-    def witness(self, token: Any) -> Any:
-        """The token of a page whose reply can tell `ends_before`."""
-        return None
-
-    def ends_before(self, token: Any, body: Any) -> bool:
-        return self._has_more(body) is False
-
     def next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
-        """None after the last page. How many rows came never ends a walk that has a token."""
-        more = self._has_more(body)
-        following = None if more is False else self._following(token, reply, body, rows, bool(more))
+        """The next page's token, or None after the last page. A short page never ends a walk."""
+        more, path = self._has_more(body), self.paging.has_more
+        following = None if more is False else self._next(token, reply, body, rows)
         if more and following is None:
-            raise BadReply(
-                f"{self.paging.has_more} promises more, but the reply gives no way on; check paging"
-            )
+            raise BadReply(f"{path} promises more, but the reply gives no way on; check paging")
         return following
 
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
+    def after(self, token: Any) -> Any:
+        """The next page's token if it can be computed without a reply, else None."""
+
+    def _next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
         raise NotImplementedError
 
     def _has_more(self, body: Any) -> bool | None:
@@ -67,94 +53,30 @@ class TokenPager(Pager):
     def params(self, token: Any) -> dict[str, Any]:
         return {} if token is None else {self.paging.param[0]: token}
 
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
+    def _next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
         return token_in(reply, body, self.paging.path, self.paging.header)
 
 
-class NextUrlPager(Pager):
-    follows_links = True
+class LinkPager(Pager):
+    """The token is the next page's URL, from the body (`next_url`) or the Link header (`link_header`)."""
 
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
-        link = token_in(reply, body, self.paging.path, None)
-        if link is not None and not isinstance(link, str):
-            raise BadReply(f"{self.paging.path} is not an address; correct paging.path, or use style: token")
-        return link
-
-
-class LinkHeaderPager(Pager):
-    follows_links = True
-
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
-        for link, attributes in _LINK.findall(reply.headers.get("link", "")):
-            if (rel := _REL.search(attributes)) and "next" in rel[1].lower().split():
-                return link
-        return None
-
-
-class OffsetPager(Pager):
-    def params(self, token: Any) -> dict[str, Any]:
-        return {(*self.paging.param, "offset")[0]: _position(token, self.paging.first or 0)}
-
-    def after(self, token: Any) -> Any:
-        return self.paging.size and _position(token, self.paging.first or 0) + self.paging.size
-
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
-        offset = _position(token, self.paging.first or 0) + len(rows)
-        if self.paging.total and self.ends_before(offset, body):
-            return None
-        if self.paging.total and not rows:
-            raise BadReply(
-                f"the page at {offset:,} is empty, though {self.paging.total} promises more; "
-                "check paging.total, or skip the rest"
-            )
-        return offset if rows else None
-
-    def before(self, token: Any, rows: int) -> Any:
-        return offset if (offset := _position(token, 0) - rows) > (self.paging.first or 0) else None
-
-    def ends_before(self, token: Any, body: Any) -> bool:
-        if not self.paging.total:
-            return super().ends_before(token, body)
-        return _position(token, 0) - (self.paging.first or 0) >= _count(body, self.paging.total, "total")
-
-
-class PageNumberPager(Pager):
-    def params(self, token: Any) -> dict[str, Any]:
-        return {(*self.paging.param, "page")[0]: _position(token, self._first)}
-
-    def after(self, token: Any) -> Any:
-        return _position(token, self._first) + 1
-
-    @property
-    def _first(self) -> int:
-        return 1 if self.paging.first is None else self.paging.first
-
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
-        number = self.after(token)
-        if self.paging.total_pages:
-            return None if self.ends_before(number, body) else number
-        return number if rows or more else None
-
-    def before(self, token: Any, rows: int) -> Any:
-        return number if (number := _position(token, 0) - 1) > self._first else None
-
-    def witness(self, token: Any) -> Any:
-        return None if self.paging.total_pages else self.before(token, 0)
-
-    def ends_before(self, token: Any, body: Any) -> bool:
-        if not self.paging.total_pages:
-            return super().ends_before(token, body)
-        return _position(token, 0) - self._first >= _count(body, self.paging.total_pages, "totalPages")
+    def _next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
+        path = self.paging.path
+        link = token_in(reply, body, path, None) if path else _next_link(reply.headers.get("link", ""))
+        if not isinstance(link, str | None):
+            raise BadReply(f"{path} is not an address; correct paging.path, or use style: token")
+        return None if link is None else reply.url.follow(link).text
 
 
 class LastIdPager(Pager):
     def params(self, token: Any) -> dict[str, Any]:
-        parts = token if isinstance(token, list) else [token]
-        if token is not None and len(parts) != len(self.paging.param):
+        if token is None:
+            return {}
+        if len(parts := token if isinstance(token, list) else [token]) != len(self.paging.param):
             raise ConfigError(f"a page token here is a list of {len(self.paging.param)} values")
-        return {} if token is None else dict(zip(self.paging.param, parts, strict=True))
+        return dict(zip(self.paging.param, parts, strict=True))
 
-    def _following(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any], more: bool) -> Any:
+    def _next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
         if not rows:
             return None
         last = [_plain(find(rows[-1], path)) for path in self.id_paths]
@@ -164,19 +86,101 @@ class LastIdPager(Pager):
         return None if last == token and len(rows) == 1 else last
 
 
+class PositionalPager(Pager):
+    """The token counts rows or pages, so earlier pages can be asked for too."""
+
+    default_param: ClassVar[str]
+    default_first: ClassVar[int]
+
+    def params(self, token: Any) -> dict[str, Any]:
+        return {(*self.paging.param, self.default_param)[0]: self._position(token)}
+
+    def before(self, token: Any, rows: int) -> int | None:
+        """The token of the page before, given that a page holds at least `rows`. None for the first page."""
+        raise NotImplementedError
+
+    def probe(self, token: Any) -> int | None:
+        """The token of a page whose reply can answer `ends_before(token)`."""
+        return None
+
+    def ends_before(self, token: Any, body: Any) -> bool:
+        """Whether the reply says that the list has no page at `token`."""
+        if not (path := self.paging.total or self.paging.total_pages):
+            return self._has_more(body) is False
+        key = "total" if self.paging.total else "totalPages"
+        if not (total := as_text(_required(body, path, key))).isdecimal():
+            raise BadReply(f"the reply's {path} is not a whole number; correct paging.{key}")
+        return self._position(token) - self._position(None) >= int(total)
+
+    def _position(self, token: Any) -> int:
+        if token is None:
+            return self.default_first if self.paging.first is None else self.paging.first
+        if not str(token).isdecimal():
+            raise ConfigError("a page token here is a whole number")
+        return int(token)
+
+
+class OffsetPager(PositionalPager):
+    default_param, default_first = "offset", 0
+
+    def after(self, token: Any) -> Any:
+        return self.paging.size and self._position(token) + self.paging.size
+
+    def before(self, token: Any, rows: int) -> int | None:
+        return offset if (offset := self._position(token) - rows) > self._position(None) else None
+
+    def _next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
+        offset = self._position(token) + len(rows)
+        if self.paging.total and self.ends_before(offset, body):
+            return None
+        if self.paging.total and not rows:
+            raise BadReply(
+                f"the page at {offset:,} is empty, though {self.paging.total} promises more; "
+                "check paging.total, or skip the rest"
+            )
+        return offset if rows else None
+
+
+class PageNumberPager(PositionalPager):
+    default_param, default_first = "page", 1
+
+    def after(self, token: Any) -> Any:
+        return self._position(token) + 1
+
+    def before(self, token: Any, rows: int) -> int | None:
+        return number if (number := self._position(token) - 1) > self._position(None) else None
+
+    def probe(self, token: Any) -> int | None:
+        return None if self.paging.total_pages else self.before(token, 0)
+
+    def _next(self, token: Any, reply: HttpReply, body: Any, rows: Sequence[Any]) -> Any:
+        number = self.after(token)
+        if self.paging.total_pages:
+            return None if self.ends_before(number, body) else number
+        return number if rows or self._has_more(body) else None
+
+
 PAGERS: dict[str, type[Pager]] = {
     "token": TokenPager,
-    "next_url": NextUrlPager,
-    "link_header": LinkHeaderPager,
+    "next_url": LinkPager,
+    "link_header": LinkPager,
+    "last_id": LastIdPager,
     "offset": OffsetPager,
     "page_number": PageNumberPager,
-    "last_id": LastIdPager,
 }
 
 
 def token_in(reply: HttpReply, body: Any, path: str | None, header: str | None) -> Any:
+    """The token at `path` in the body, or else in `header`. None if it is missing, false or empty."""
     token = find(body, path) if path else reply.headers.get(str(header).lower())
     return None if token is False or token in ("", [], {}) else _plain(token)
+
+
+def _next_link(header: str) -> str | None:
+    for link in _LINK.finditer(header):
+        if (rel := _REL.search(link[2])) and "next" in rel[1].lower().split():
+            return link[1]
+    return None
 
 
 def _plain(value: Any) -> Any:
@@ -187,15 +191,3 @@ def _required(body: Any, path: str, key: str) -> Any:
     if (value := find(body, path, MISSING)) is MISSING:
         raise BadReply(f"the reply has no {path}; correct paging.{key}")
     return value
-
-
-def _count(body: Any, path: str, key: str) -> int:
-    if not (text := as_text(_required(body, path, key))).isdecimal():
-        raise BadReply(f"the reply's {path} is not a whole number; correct paging.{key}")
-    return int(text)
-
-
-def _position(token: Any, first: int) -> int:
-    if token is not None and not str(token).isdecimal():
-        raise ConfigError("a page token here is a whole number")
-    return first if token is None else int(token)

@@ -1,4 +1,4 @@
-"""The one place that turns an API's reply into its JSON, or into an error named for the remedy."""
+"""Turns an API's reply into its JSON, or into a transient or permanent error."""
 
 import codecs
 import json
@@ -37,40 +37,38 @@ def parse(reply: HttpReply, secrets: Secrets) -> Any:
             raise BadReply(
                 "the reply holds NaN or Infinity, which JSON lacks; skip the page, or use a Python source"
             ) from None
-        # Anything but a page may hold items.
-        is_page = reply.body.lstrip().lower().startswith((b"<!doctype html", b"<html"))
-        said = f": {_shown(excerpt(reply.body, secrets, 60), secrets)}" if is_page else ""
+        # Quote only an HTML page, since anything else may hold items.
+        is_html = reply.body.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+        said = f": {_shown(_excerpt(reply.body, secrets, 60), secrets)}" if is_html else ""
         raise TransientError(f"the reply is not JSON ({error}){said}") from None
 
 
 def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secrets: Secrets) -> None:
     """Raises for a failure that came with status 200."""
     if expect is not None:
-        signs = {path: find(body, path) for path, value in expect.items() if find(body, path) != value}
+        failures = {path: find(body, path) for path, value in expect.items() if find(body, path) != value}
     elif isinstance(body, dict):
-        signs = {key: False for key in ("ok", "success") if body.get(key) is False}
-        signs |= {
-            key: body[key] for key in ("error", "errors") if body.get(key) and (key,) != steps(items)[:1]
-        }
+        failures = {key: False for key in ("ok", "success") if body.get(key) is False}
+        errors = (key for key in ("error", "errors") if body.get(key) and (key,) != steps(items)[:1])
+        failures |= {key: body[key] for key in errors}
     else:
         return
-    if signs:
-        said = excerpt(msgspec.json.encode(signs), secrets)
+    if failures:
+        said = _excerpt(msgspec.json.encode(failures), secrets)
+        shown = _shown(said, secrets)
         if _RATE_LIMITED.search(said):
-            raise TransientError(f"the API limits the rate: {_shown(said, secrets)}")
-        raise RequestRefused(
-            f"the reply reports a failure: {_shown(said, secrets)}; check the request, or set expect"
-        )
+            raise TransientError(f"the API limits the rate: {shown}")
+        raise RequestRefused(f"the reply reports a failure: {shown}; check the request, or set expect")
 
 
-def excerpt(body: bytes, secrets: Secrets, length: int = 300) -> str:
+def _excerpt(body: bytes, secrets: Secrets, length: int = 300) -> str:
     """Redacts before it cuts, so that no half of a secret is left."""
     text = secrets.redact(body[:65_536].decode(errors="replace"))[:length]
     return " ".join(one_line(text).split())
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that the API asks for, if it does so in a way that can be read."""
+    """The seconds to wait, by Retry-After or X-RateLimit-Reset. None if neither can be read."""
     said = headers.get("retry-after", "")
     if (seconds := _number(said)) is not None:
         return seconds
@@ -93,19 +91,16 @@ def _holds_nan(text: bytes) -> bool:
 
 
 def _well_formed(text: bytes) -> bytes:
-    """Half of a surrogate pair, as in text cut in mid-emoji, becomes U+FFFD instead of costing the page."""
+    """Replaces half a surrogate pair, as in text cut in mid-emoji, with U+FFFD. It would fail the page."""
     return _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], text)
 
 
 def _failure(reply: HttpReply, secrets: Secrets) -> Exception:
-    status, said = reply.status, excerpt(reply.body, secrets)
+    status, said = reply.status, _excerpt(reply.body, secrets)
     message = f"HTTP {status} ({_shown(said, secrets)})" if said else f"HTTP {status}"
     limited = "retry-after" in reply.headers or _quota_is_spent(reply.headers) or _RATE_LIMITED.search(said)
-    if (
-        status in (408, 425, 429)
-        or (status >= 500 and status not in _NOT_SUPPORTED)
-        or (status == 403 and limited)
-    ):
+    server_error = status >= 500 and status not in _NOT_SUPPORTED
+    if status in (408, 425, 429) or server_error or (status == 403 and limited):
         return TransientError(message, retry_after(reply.headers))
     if status in (401, 403, 407):
         return CredentialsRefused(f"{message}; check the credentials and their rights")

@@ -1,9 +1,4 @@
-"""A place in a walk, as versioned JSON.
-
-The rows that the next pass will read again, so that it delivers only those that changed.
-
-All that a connector must remember between runs, as one versioned JSON value.
-"""
+"""The stored positions, as versioned JSON: a Checkpoint within a walk, and a Cursor across passes."""
 
 import math
 import struct
@@ -11,6 +6,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
 import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from headrace.connectors.errors import CheckpointRefused
@@ -18,6 +14,9 @@ from headrace.connectors.items import Item
 
 VERSION = 1
 MAX_GAPS = 50
+#: A row of `Cursor.seen`: a hash of its id, its mark, and its digest.
+SEEN_ROW = struct.Struct("<QdQ")
+_MAX_SEEN_ROWS = 8_000
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -44,7 +43,7 @@ class _VersionField(msgspec.Struct):
 
 
 class Gap(msgspec.Struct, frozen=True):
-    """What an operator had skipped. Long texts are cut, since a gap is kept for people to read."""
+    """Rows that an operator skipped. It is kept only for people to read, so long texts are cut."""
 
     #: Seconds since 1970.
     at: float
@@ -63,7 +62,7 @@ class Checkpoint(VersionedJson, frozen=True, kw_only=True):
     snapshot: Any = None
     #: Asks for the page that holds the next item.
     token: Any = None
-    #: How far into that page delivery has come, and the item that it came to.
+    #: How many items of that page have been delivered, and the last of them.
     index: Natural = 0
     last_id: str | None = None
     last_digest: str | None = None
@@ -75,7 +74,7 @@ class Checkpoint(VersionedJson, frozen=True, kw_only=True):
     recent: bytes = b""
     #: A digest of the last page that had items, to notice the same page again.
     previous: str | None = None
-    #: Digests of the latest tokens, and of one from further back, to notice a circle of any length.
+    #: Digests of the latest tokens, and of one from further back, to detect a cycle of any length.
     trail: tuple[str, ...] = ()
     landmark: str | None = None
     gaps: tuple[Gap, ...] = ()
@@ -85,12 +84,57 @@ class Checkpoint(VersionedJson, frozen=True, kw_only=True):
             raise ValueError("recent is cut short")
 
 
-CAPACITY = 8_000
-SEEN_ROW = struct.Struct("<QdQ")  # digest of the id, mark, digest of the item
+class Cursor(VersionedJson, frozen=True, kw_only=True):
+    #: A digest of the query.
+    query: str
+    #: Every row before this mark has been delivered. `IncrementalSection.describe` shows it.
+    watermark: int | None = None
+    #: When the last whole pass ended, in seconds since 1970.
+    finished_at: float | None = None
+    #: A digest of the `paging` settings of that pass.
+    paging: str | None = None
+    #: Rows before this mark are not delivered again, though the look-back reaches them.
+    settled: int | None = None
+    passes: Natural = 0
+    #: Items delivered, ever.
+    items: Natural = 0
+    #: The latest gaps, and how many there ever were.
+    gaps: tuple[Gap, ...] = ()
+    gap_count: Natural = 0
+    #: The pass under way, if any: its place, when it began, the mark it asked for, and the highest it met.
+    checkpoint: Checkpoint | None = None
+    started_at: float = 0
+    since: int | None = None
+    high: int | None = None
+    #: The packed SeenRows.
+    seen: bytes = b""
+    #: How many rows the query under way has given, delivered or not; None if they were not counted.
+    listed: Natural | None = None
+    #: The most rows that one query has given. A walk with fewer has met no cap.
+    most_rows: Natural = 0
+    #: The number of passes before the last one that delivered a row.
+    fresh_pass: Natural = 0
+
+    def __post_init__(self) -> None:
+        if len(self.seen) % SEEN_ROW.size:
+            raise ValueError("seen is cut short")
+        if any(abs(mark or 0) > 1e300 for mark in (self.watermark, self.settled, self.since, self.high)):
+            raise ValueError("a mark is out of range")
+
+    @property
+    def finished(self) -> bool:
+        """Whether a whole pass is done and no other is under way."""
+        return self.checkpoint is None and self.finished_at is not None
+
+    def with_gaps(self, *gaps: Gap) -> Self:
+        return replace(self, gaps=(*self.gaps, *gaps)[-MAX_GAPS:], gap_count=self.gap_count + len(gaps))
 
 
 class SeenRows:
-    """Forgetting a row can only deliver it again, never lose it."""
+    """The rows that the next pass will read again, so that it delivers only those that changed.
+
+    Forgetting a row can only deliver it again, never lose it.
+    """
 
     def __init__(self, packed: bytes) -> None:
         self._rows = {id: (mark, digest) for id, mark, digest in SEEN_ROW.iter_unpack(packed)}
@@ -112,8 +156,8 @@ class SeenRows:
         if since is not None:
             floor = float(since)
             rows = [row for row in rows if not -math.inf < row[1][0] < floor]
-        if len(rows) > CAPACITY:
-            rows = sorted(rows, key=lambda row: row[1][0], reverse=True)[:CAPACITY]
+        if len(rows) > _MAX_SEEN_ROWS:
+            rows = sorted(rows, key=lambda row: row[1][0], reverse=True)[:_MAX_SEEN_ROWS]
         self._rows = dict(rows)
 
     @property
@@ -122,50 +166,7 @@ class SeenRows:
 
     @property
     def is_full(self) -> bool:
-        return len(self._rows) >= CAPACITY
+        return len(self._rows) >= _MAX_SEEN_ROWS
 
     def pack(self) -> bytes:
         return b"".join([SEEN_ROW.pack(id, *row) for id, row in self._rows.items()])
-
-
-class Cursor(VersionedJson, frozen=True, kw_only=True):
-    #: A digest of the query.
-    query: str
-    #: Every row before this mark has been delivered. `Incremental.describe` shows it.
-    watermark: int | None = None
-    #: When the last whole pass ended, in seconds since 1970.
-    finished_at: float | None = None
-    #: A digest of the paging by which it ended.
-    paging: str | None = None
-    #: Rows before this mark are not delivered again, though the look-back reaches them.
-    settled: int | None = None
-    passes: Natural = 0
-    #: Items delivered, ever.
-    items: Natural = 0
-    #: The latest gaps, and how many there ever were.
-    gaps: tuple[Gap, ...] = ()
-    gap_count: Natural = 0
-    #: The pass under way, if any: its place, when it began, the mark it asked for, and the highest it met.
-    checkpoint: Checkpoint | None = None
-    started_at: float = 0
-    since: int | None = None
-    high: int | None = None
-    #: Rows that will be read again.
-    seen: bytes = b""
-    #: How many rows the query under way has given, delivered or not; None if they were not counted.
-    listed: Natural | None = None
-    #: The most rows that one query has given. A walk with fewer has met no cap.
-    most_rows: Natural = 0
-    #: The number of passes before the last one that delivered a row.
-    fresh_pass: Natural = 0
-
-    def __post_init__(self) -> None:
-        if len(self.seen) % SEEN_ROW.size:
-            raise ValueError("seen is cut short")
-        if any(abs(mark or 0) > 1e300 for mark in (self.watermark, self.settled, self.since, self.high)):
-            raise ValueError("a mark is out of range")
-
-    @property
-    def finished(self) -> bool:
-        """Whether a whole pass is done and no other is under way."""
-        return self.checkpoint is None and self.finished_at is not None

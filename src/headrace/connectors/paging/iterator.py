@@ -1,13 +1,4 @@
-"""A lock that refuses a second caller instead of making it wait.
-
-A request to the API on its way, on a thread of its own.
-
-Finds the rows that slide back over a page's edge when an earlier row is edited or deleted.
-
-What an API's paging lets a connector promise while the data changes.
-
-The resumable iterator over a paginated API.
-"""
+"""The resumable iterator over a paginated API, and what it can guarantee while the data changes."""
 
 import re
 import threading
@@ -19,127 +10,23 @@ from functools import partial
 from types import EllipsisType
 from typing import Any, Generic, Self, TypeVar
 
+from headrace.connectors import errors
 from headrace.connectors.api import Api, FetchedPage
 from headrace.connectors.config.connector import Connector
-from headrace.connectors.errors import (
-    ApiUnavailable,
-    CheckpointExpired,
-    CheckpointRefused,
-    Closed,
-    ConcurrentCall,
-    PagingLoop,
-    PermanentError,
-    TokenExpired,
-)
-from headrace.connectors.http.pagers import PAGERS
+from headrace.connectors.http.pagers import PAGERS, PositionalPager
 from headrace.connectors.items import Item
 from headrace.connectors.paging.cursor import Checkpoint, Cursor, Gap
 from headrace.connectors.paging.position import WalkPosition
 from headrace.connectors.source import PageRequest
 from headrace.core.errors import Refused
 
-
-class SingleCallerLock:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            raise ConcurrentCall
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-
 T = TypeVar("T")
 
-
-class BackgroundCall(Generic[T]):
-    def __init__(self, fetch: Callable[[], T]) -> None:
-        self._outcome: T | BaseException = Closed()
-        self._ready = threading.Event()
-        threading.Thread(target=self._run, args=(fetch,), name="headrace-prefetch", daemon=True).start()
-
-    def wait(self, timeout: float | None) -> bool:
-        return self._ready.wait(timeout)
-
-    def result(self) -> T:
-        self._ready.wait()
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        return self._outcome
-
-    def abandon(self) -> None:
-        """Wakes whoever waits, with Closed, even if the thread is stuck where it cannot be cut short."""
-        self._ready.set()
-
-    def _run(self, fetch: Callable[[], T]) -> None:
-        try:
-            self._outcome = fetch()
-        except BaseException as error:
-            self._outcome = error
-        self._ready.set()
-
-
-_MOST_STEPS = 20
-#: In another order, no known row may mean that the API's order or its rows differ at every request.
-_MOST_STEPS_UNORDERED = 3
-
-
-def fetch_with_overlap(api: Api, request: PageRequest, known: Set[int], width: int) -> FetchedPage:
-    """The page, and before it the rows since the last `known` one. `width` rows are known to fit a page.
-
-    In an oldest-first list rows only ever slide backwards, so reading backwards passes over none.
-    """
-    page, paging, token = api.fetch(request), api.connector.paging, request.token
-    if not (paging and known) or token is None or any(item.digest in known for item in page.items):
-        return page
-    pager, items = PAGERS[paging.style](paging, api.connector.id), page.items
-    width = max(width, len(items), 1)
-    by_age = api.connector.is_oldest_first
-    for _ in range(_MOST_STEPS if by_age else _MOST_STEPS_UNORDERED):
-        token = pager.before(token, width)
-        earlier = api.fetch(replace(request, token=token)).items
-        seam = max((place for place, item in enumerate(earlier, 1) if item.digest in known), default=0)
-        slid = {item.id for item in earlier[seam:]} - {None}
-        items = earlier[seam:] + [item for item in items if item.id not in slid]
-        if seam or (token is None and by_age):
-            return replace(page, items=items)
-        if token is None:
-            break
-        width = max(width, len(earlier))
-    if not by_age:
-        return page
-    raise TokenExpired(f"the rows have moved by over {_MOST_STEPS} pages; the walk must start again")
-
-
-_COUNTING_LINK = re.compile(
-    r"[?&](page|page\[number\]|page%5Bnumber%5D|offset|(\$|%24)?skip)=\d+(&|$)", re.IGNORECASE
-)
-
-
-class Guarantee(Enum):
-    SNAPSHOT = "Every row of the snapshot arrives once."
-    KEYSET = "Every row that exists throughout the walk and keeps its place in the order arrives once."
-    OPAQUE = "Each page arrives once; whether rows can slip between pages depends on the API's tokens."
-    POSITIONAL = (
-        "Exact only while the data stands still: a row deleted or moved behind the walk hides another."
-    )
-    SINGLE = "Every row of the one reply arrives once."
-
-
-def guarantee(connector: Connector, cursor: Cursor | None = None) -> Guarantee:
-    """With a cursor in mid-walk, also recognises next links that merely count rows or pages."""
-    if connector.paging is None:
-        return Guarantee.OPAQUE if connector.python else Guarantee.SINGLE
-    if connector.snapshot:
-        return Guarantee.SNAPSHOT
-    if connector.paging.style == "last_id" or (connector.rereads_page_edges and connector.is_oldest_first):
-        return Guarantee.KEYSET
-    token = cursor.checkpoint.token if cursor and cursor.checkpoint else None
-    if connector.paging.is_positional or _COUNTING_LINK.search(str(token)):
-        return Guarantee.POSITIONAL
-    return Guarantee.OPAQUE
+#: How many pages are read backwards to find a known row.
+_MAX_PAGES_BACK = 20
+#: Unless the oldest come first, finding none may only mean that the rows differ at every request.
+_MAX_PAGES_BACK_UNORDERED = 3
+_COUNTING_LINK = re.compile(r"[?&](page|page\[number\]|page%5Bnumber%5D|offset|(\$|%24)?skip)=\d+(&|$)", re.I)
 
 
 class ItemIterator:
@@ -170,28 +57,28 @@ class ItemIterator:
         )
         self._api = source if isinstance(source, Api) else Api(source)
         self._since = since
-        #: The rows that a counted page is known to hold.
+        #: How many rows a page is known to hold.
         self._width = 0
         self._ahead: BackgroundCall[FetchedPage] | None = None
-        self._exclusive = SingleCallerLock()
+        self._lock = SingleCallerLock()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Item:
-        with self._exclusive:
+        with self._lock:
             if not self._fill():
                 raise StopIteration
             return self._position.take(1)[0]
 
     def has_next(self) -> bool:
         """Fetches as far as it must to know, and delivers nothing."""
-        with self._exclusive:
+        with self._lock:
             return self._fill()
 
     def next_page(self, timeout: float | None = None) -> list[Item] | None:
         """Delivers the rest of one page, which may be nothing. None if no page came within `timeout`."""
-        with self._exclusive:
+        with self._lock:
             self._check_open()
             if self._needs_page() and not self._load(timeout):
                 return None
@@ -203,7 +90,7 @@ class ItemIterator:
 
     @property
     def position(self) -> Checkpoint:
-        with self._exclusive:
+        with self._lock:
             return self._position.checkpoint()
 
     def checkpoint(self) -> str:
@@ -211,8 +98,8 @@ class ItemIterator:
         return self.position.dumps()
 
     def skip(self, reason: str, *, to: Any = None, rest: bool = False) -> Gap:
-        """An operator's order: leaves out the rest of this page, all before the token `to`, or the `rest`."""
-        with self._exclusive:
+        """Records a gap, and leaves out the rest of this page, all before the token `to`, or the `rest`."""
+        with self._lock:
             self._check_open()
             if self.finished:
                 raise Refused("the walk has finished, so there is no page to skip")
@@ -244,7 +131,7 @@ class ItemIterator:
     def _load(self, timeout: float | None) -> bool:
         position, token = self._position, self._position.at.token
         if position.was_visited(token):
-            raise PagingLoop(
+            raise errors.PagingLoop(
                 "the API gave a page token that it had given before; check paging, or skip the page"
             )
         ahead = self._ahead or self._prefetch(token)
@@ -259,11 +146,11 @@ class ItemIterator:
             self._prefetch(page.next)
         return True
 
-    def _prefetch(self, token: Any) -> BackgroundCall[FetchedPage]:
+    def _prefetch(self, token: Any) -> "BackgroundCall[FetchedPage]":
         request = PageRequest(token, self._position.snapshot, self._since)
         known = self._position.known() if self._api.connector.rereads_page_edges else set()
         ahead = self._ahead = BackgroundCall(
-            partial(fetch_with_overlap, self._api, request, known, self._width)
+            partial(_fetch_with_overlap, self._api, request, known, self._width)
         )
         if self._api.closed.is_set():
             ahead.abandon()
@@ -276,7 +163,7 @@ class ItemIterator:
             return token
         try:
             return (self._ahead or self._prefetch(self._position.at.token)).result().next
-        except (ApiUnavailable, PermanentError) as error:
+        except (errors.ApiUnavailable, errors.PermanentError) as error:
             raise Refused(
                 f"only this page knows the next one, and it cannot be read ({error}); "
                 "name the token to go on from, or skip the rest of the walk"
@@ -286,7 +173,7 @@ class ItemIterator:
 
     def _check_open(self) -> None:
         if self._api.closed.is_set():
-            raise Closed
+            raise errors.Closed
 
 
 def _start(saved: str | bytes | Checkpoint | None, query: str) -> Checkpoint:
@@ -294,7 +181,108 @@ def _start(saved: str | bytes | Checkpoint | None, query: str) -> Checkpoint:
         return Checkpoint(query=query)
     checkpoint = saved if isinstance(saved, Checkpoint) else Checkpoint.loads(saved)
     if checkpoint.query != query:
-        raise CheckpointRefused("the checkpoint is from another query; undo the change, or start again")
+        raise errors.CheckpointRefused(
+            "the checkpoint is from another query; undo the change, or start again"
+        )
     if checkpoint.expires is not None and checkpoint.expires <= time.time():
-        raise CheckpointExpired("the checkpoint is older than paging.expiresAfter; the walk must start again")
+        raise errors.CheckpointExpired(
+            "the checkpoint is older than paging.expiresAfter; the walk must start again"
+        )
     return checkpoint
+
+
+def _fetch_with_overlap(api: Api, request: PageRequest, known: Set[int], width: int) -> FetchedPage:
+    """The page, preceded by the rows that slid back over its edge when earlier ones were edited or deleted.
+
+    Reads earlier pages until it meets a `known` digest. In an oldest-first list rows only slide backwards, so
+    that misses none. A page is known to hold `width` rows.
+    """
+    page, paging, token = api.fetch(request), api.connector.paging, request.token
+    if not (paging and known) or token is None or any(item.digest in known for item in page.items):
+        return page
+    pager, items = PAGERS[paging.style](paging, api.connector.id), page.items
+    assert isinstance(pager, PositionalPager)
+    width, by_age = max(width, len(items), 1), api.connector.is_oldest_first
+    for _ in range(_MAX_PAGES_BACK if by_age else _MAX_PAGES_BACK_UNORDERED):
+        token = pager.before(token, width)
+        earlier = api.fetch(replace(request, token=token)).items
+        overlap = max((place for place, item in enumerate(earlier, 1) if item.digest in known), default=0)
+        slid = {item.id for item in earlier[overlap:]} - {None}
+        items = earlier[overlap:] + [item for item in items if item.id not in slid]
+        if overlap or (token is None and by_age):
+            return replace(page, items=items)
+        if token is None:
+            break
+        width = max(width, len(earlier))
+    if not by_age:
+        return page
+    raise errors.TokenExpired(
+        f"the rows have moved by over {_MAX_PAGES_BACK} pages; the walk must start again"
+    )
+
+
+class Guarantee(Enum):
+    SNAPSHOT = "Every row of the snapshot arrives once."
+    KEYSET = "Every row that exists throughout the walk and keeps its place in the order arrives once."
+    OPAQUE = "Each page arrives once; whether rows can slip between pages depends on the API's tokens."
+    POSITIONAL = (
+        "Exact only while the data stands still: a row deleted or moved behind the walk hides another."
+    )
+    SINGLE = "Every row of the one reply arrives once."
+
+
+def guarantee(connector: Connector, cursor: Cursor | None = None) -> Guarantee:
+    """With a cursor in mid-walk, also recognises next links that merely count rows or pages."""
+    if connector.paging is None:
+        return Guarantee.OPAQUE if connector.python else Guarantee.SINGLE
+    if connector.snapshot:
+        return Guarantee.SNAPSHOT
+    if connector.paging.style == "last_id" or (connector.rereads_page_edges and connector.is_oldest_first):
+        return Guarantee.KEYSET
+    token = cursor.checkpoint.token if cursor and cursor.checkpoint else None
+    if connector.paging.is_positional or _COUNTING_LINK.search(str(token)):
+        return Guarantee.POSITIONAL
+    return Guarantee.OPAQUE
+
+
+class SingleCallerLock:
+    """Raises ConcurrentCall for a second caller, instead of making it wait."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            raise errors.ConcurrentCall
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class BackgroundCall(Generic[T]):
+    """A call on a daemon thread, which can be abandoned. An executor's thread would hold up the exit."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._outcome: T | BaseException = errors.Closed()
+        self._ready = threading.Event()
+        threading.Thread(target=self._run, args=(call,), name="headrace-prefetch", daemon=True).start()
+
+    def wait(self, timeout: float | None) -> bool:
+        return self._ready.wait(timeout)
+
+    def result(self) -> T:
+        self._ready.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+    def abandon(self) -> None:
+        """Wakes whoever waits, with Closed, even if the call cannot be interrupted."""
+        self._ready.set()
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._outcome = call()
+        except BaseException as error:
+            self._outcome = error
+        self._ready.set()

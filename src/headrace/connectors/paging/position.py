@@ -1,4 +1,4 @@
-"""How far a walk has been delivered, and the one page in hand. No I/O."""
+"""Tracks an ItemIterator's checkpoint as items are delivered, and detects paging loops. No I/O."""
 
 import struct
 import time
@@ -25,39 +25,40 @@ _GAP_TEXT = 200
 class WalkPosition:
     def __init__(self, start: Checkpoint, paging: PagingSection | None, floor: int | None) -> None:
         """Items with a mark before `floor` are not delivered."""
-        #: As of the start of the page in hand.
+        #: The checkpoint at the start of the current page.
         self.at = start
         self.page: FetchedPage | None = None
         self._lifetime = paging.expires_after if paging else None
         self._positional, self._floor = paging is not None and paging.is_positional, floor
         self._recent = deque(struct.unpack(f"<{len(start.recent) // 8}Q", start.recent), RECENT_ITEMS)
+        #: The indexes of the current page's items that are still to be delivered.
         self._pending: deque[int] = deque()
         self._delivered = 0
         self._digest: str | None = None
         self._equal_pages = self._empty_pages = 0
 
     def load(self, page: FetchedPage) -> None:
-        """Takes the page that `at.token` asked for. One with nothing new is turned at once."""
+        """Takes the page that `at.token` asked for. One with nothing new is passed at once."""
         items, known, digest = page.items, set(self._recent), _page_digest(page.items)
         equal = digest is not None and digest == self.at.previous
-        repeated = equal and not _could_be_twins(items)
-        self._check_headway(page, equal, repeated)
+        repeated = equal and not _is_run_of_equal_rows(items)
+        self._check_for_loop(page, equal, repeated)
         fresh = range(len(items) if repeated else self._resume_index(items), len(items))
         self._pending = deque(i for i in fresh if items[i].digest not in known or items[i].id is None)
         if (floor := self._floor) is not None:
             self._pending = deque(i for i in self._pending if (at := items[i].mark) is None or at >= floor)
         self.page, self._digest = page, digest
         if not self._pending:
-            self._turn(page.next)
+            self._advance(page.next)
 
     def known(self) -> set[int]:
-        """Digests of rows that the next page follows without a gap."""
+        """Digests of rows that are known to come before the next page."""
         if self.page:
             return {*self._recent, *(item.digest for item in self.page.items)}
         return set(self._recent) if self.at.previous else set()
 
     def take(self, count: int | None = None) -> list[Item]:
-        """Delivers `count` items of the page in hand, or all that are left."""
+        """Delivers `count` items of the current page, or all that are left."""
         if self.page is None:
             return []
         indexes = [self._pending.popleft() for _ in range(count or len(self._pending))]
@@ -65,13 +66,13 @@ class WalkPosition:
         self._recent.extend([item.digest for item in items if item.id is not None])
         self._delivered = indexes[-1] + 1
         if not self._pending:
-            self._turn(self.page.next)
+            self._advance(self.page.next)
         return items
 
     def skip(self, to: Any, reason: str) -> Gap:
         at = self.checkpoint()
         gap = Gap(time.time(), reason[:_GAP_TEXT], _shown(at.token), at.index, _shown(to))
-        self._turn(to)
+        self._advance(to)
         self._equal_pages = self._empty_pages = 0
         self.at = replace(self.at, gaps=(*at.gaps, gap)[-MAX_GAPS:], trail=(), landmark=None, previous=None)
         return gap
@@ -105,7 +106,7 @@ class WalkPosition:
         places = [place for place, item in enumerate(items, 1) if (item.id, f"{item.digest:x}") == last]
         return self.at.index if self.at.index in places else min(places, default=0)
 
-    def _turn(self, token: Any) -> None:
+    def _advance(self, token: Any) -> None:
         at, visited = self.at, _token_digest(self.at.token)
         self.at = Checkpoint(
             query=at.query,
@@ -126,7 +127,7 @@ class WalkPosition:
             return None
         return (self.page.asked_at if self.page else time.time()) + self._lifetime.total_seconds()
 
-    def _check_headway(self, page: FetchedPage, equal: bool, repeated: bool) -> None:
+    def _check_for_loop(self, page: FetchedPage, equal: bool, repeated: bool) -> None:
         self._equal_pages = self._equal_pages + 1 if equal else 0
         self._empty_pages = 0 if page.items or page.next is None else self._empty_pages + 1
         if self._equal_pages >= _MAX_EQUAL_PAGES or (repeated and self._positional and page.next is None):
@@ -146,8 +147,8 @@ def _page_digest(items: list[Item]) -> str | None:
     return xxh3_64_hexdigest(struct.pack(f"<{len(digests)}Q", *digests)) if digests else None
 
 
-def _could_be_twins(items: list[Item]) -> bool:
-    """A run of equal rows without ids does fill equal pages."""
+def _is_run_of_equal_rows(items: list[Item]) -> bool:
+    """Equal rows without ids can fill two equal pages legitimately."""
     return all(item.id is None and item.digest == items[0].digest for item in items)
 
 

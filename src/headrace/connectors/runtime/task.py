@@ -1,143 +1,151 @@
-"""One worker's turn at a connector: from reading the cursor until anything casts doubt on it.
+"""A connector in a worker: the job that joins its consumer group, and the task that reads and commits.
 
-A connector as one of a worker's jobs. One worker holds it, and the others stand by.
+The group assigns the cursor topic's one partition to one worker, which runs the task; the others stand by.
+It is the shared transactional id, not the group, that keeps two workers from both writing.
 """
 
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
 from msgspec.structs import replace
 
-from headrace.connectors.api import Api
+from headrace.connectors import Api, Batch, Guarantee, Reader, guarantee
 from headrace.connectors.errors import ApiUnavailable, unexpected_as_permanent
-from headrace.connectors.paging.iterator import Guarantee, guarantee
-from headrace.connectors.paging.reader import Batch, Reader
-from headrace.connectors.runtime.cursor_store import (
-    MOST_REASON,
-    ConnectorState,
-    ConnectorTrouble,
-    CursorWriter,
-)
-from headrace.connectors.runtime.handle import ConnectorHandle, request_pass
+from headrace.connectors.paging.reader import BATCH_BYTES
+from headrace.connectors.runtime.cursor_store import ConnectorState, ConnectorTrouble, CursorWriter
+from headrace.connectors.runtime.handle import ConnectorHandle
 from headrace.connectors.runtime.records import ItemConverter, ItemsTooBig
 from headrace.contracts.stream import Stream
 from headrace.core.errors import HeadraceError, Refused, Unreachable
+from headrace.kafka.membership import GroupMembership
+
+log = logging.getLogger(__name__)
 
 BATCH_ITEMS = 10_000
+_IDLE_SECONDS = 0.1
 _CURSOR_CHECK_SECONDS = 1.0
+_STANDBY_POLL_SECONDS = 0.5
+_PROGRESS_SECONDS = 5.0
+#: How long a standby allows a task that has just started to clear the trouble of an earlier one.
+_STALE_SECONDS = 3.0
+
+
+class ApiRetriesExhausted(HeadraceError):
+    """The API stayed down during a drain. Not an Unreachable, which a worker would wait out."""
+
+    exit_status = 3
 
 
 class ConnectorTask:
-    """The API's faults are saved as trouble. Kafka's raise Unreachable, which ends the shift."""
+    """Reads the API and commits its batches, from the stored cursor on.
+
+    An error of the API is stored as the connector's trouble. One of Kafka raises Unreachable: close the task
+    then, and start another.
+    """
 
     def __init__(self, handle: ConnectorHandle, stream: Stream, *, once: bool) -> None:
         self._handle, self._once = handle, once
-        self._outlet = ItemConverter(handle.name, handle.connector, stream, handle.catalog)
-        self._writer = CursorWriter(
-            handle.store, self._outlet.topic, self._outlet.limit, self._outlet.headers
-        )
+        self._converter = ItemConverter(handle.name, handle.connector, stream, handle.catalog)
+        self._raw = self._converter.partitioner.topic
+        self._writer = CursorWriter(handle.store, self._raw, self._converter.partitioner.limit)
         self._api: Api
         self._reader: Reader | None = None
-        #: The next batch, which is gathered while the last one is committed.
+        #: The next batch, which is read while the last one is committed.
         self._ahead: Future[Batch | None] | None = None
-        self._gatherer = ThreadPoolExecutor(1, "headrace-gather")
-        self._begun = False
-        self._looked, self._end = time.monotonic(), -1
+        self._executor = ThreadPoolExecutor(1, "headrace-gather")
+        self._started = False
+        self._checked_at, self._cursor_end = time.monotonic(), -1
 
     @property
-    def saved(self) -> ConnectorState:
-        return self._writer.saved
+    def state(self) -> ConnectorState:
+        return self._writer.state
 
     @property
-    def resting(self) -> bool:
-        """Whether only an order or a restart can make it read again."""
-        failed = self.saved.trouble is not None and self.saved.trouble.kind == "failed"
+    def stopped(self) -> bool:
+        """Whether it has failed or finished, so that only a skip, reset or restart makes it read again."""
+        failed = self.state.trouble is not None and self.state.trouble.kind == "failed"
         done = self._ahead is None and self._reader is not None and self._reader.done
-        return self._begun and (failed or done)
+        return self._started and (failed or done)
 
-    def step(self) -> int:
-        """Asks the API first, and only then opens a transaction."""
-        if not self._begun:
-            self._begin()
+    def step(self, batch_bytes: int) -> int:
+        """Commits one batch, and returns its size. No transaction is open while it waits for the API."""
+        if not self._started:
+            self._start()
+        if self.stopped:
+            return 0
         try:
-            return 0 if self.resting else self._read()
+            if batch := self._read(batch_bytes):
+                return self._commit(batch)
+            if (reason := self._api.waiting) and ((hangs := self._api.hangs) or not self.state.trouble):
+                self._writer.commit_trouble("unavailable" if hangs else "slowed", reason)
         except ApiUnavailable as error:
-            self._note(ConnectorTrouble("unavailable", str(error)[:MOST_REASON]))
+            self._writer.commit_trouble("unavailable", str(error))
         except Unreachable:
             raise
         except HeadraceError as error:
             self._close_reader()
-            tags = error.tags if isinstance(error, ItemsTooBig) else ()
-            self._note(ConnectorTrouble("failed", str(error)[:MOST_REASON], tags))
+            too_big = error.hashes if isinstance(error, ItemsTooBig) else ()
+            self._writer.commit_trouble("failed", str(error), too_big)
         return 0
 
     def is_outdated(self) -> bool:
-        """Whether an order has changed the cursor, or the raw topic is another. Looks once a second."""
-        if time.monotonic() - self._looked < _CURSOR_CHECK_SECONDS:
+        """Whether someone else has written the cursor or recreated the raw topic. Checks once a second."""
+        if time.monotonic() - self._checked_at < _CURSOR_CHECK_SECONDS:
             return False
-        store, raw, self._looked = self._handle.store, self._outlet.topic, time.monotonic()
+        store, raw, self._checked_at = self._handle.store, self._raw, time.monotonic()
         if store.cluster.topic(raw.name).id != raw.id:
             return True
-        known, self._end = self._end, store.end()
-        ours = self._end == known or self._end - 2 == self._writer.offset  # Our record, and its marker.
-        return not ours and store.latest(raw.id).offset != self._writer.offset
+        known, self._cursor_end, offset = self._cursor_end, store.end(), self._writer.offset
+        ours = (
+            self._cursor_end == known or self._cursor_end - 2 == offset
+        )  # Our record and its commit marker.
+        return not ours and store.latest(raw.id).offset != offset
 
     def close(self) -> None:
         self._close_reader()
-        self._gatherer.shutdown(wait=False)
+        self._executor.shutdown(wait=False)
         self._writer.close()
 
-    def _begin(self) -> None:
-        """Gives a failed connector another try, and writes an offset again that was deleted or reset."""
-        writer, committed = self._writer, self._handle.store.committed()
-        trouble = self.saved.trouble
-        # Each retry is a new shift, so this trouble stays until a batch commits, if one is to come.
-        stays = trouble and trouble.blocked and (self._handle.connector.interval or not self.saved.finished)
-        fresh = replace(self.saved, trouble=trouble if stays else None)
-        if writer.offset is not None and committed != (writer.offset, fresh.metadata()):
-            writer.commit(fresh)
-        self._note(fresh.trouble)
-        self._begun = True
-
-    def _read(self) -> int:
-        if batch := self._next_batch():
-            return self._commit(batch)
-        if (reason := self._api.waiting) and ((hangs := self._api.hangs) or not self.saved.trouble):
-            self._note(ConnectorTrouble("unavailable" if hangs else "slowed", reason[:MOST_REASON]))
-        return 0
+    def _start(self) -> None:
+        """Clears earlier trouble, and commits the group's offset again if it was deleted or reset."""
+        writer, committed, trouble = self._writer, self._handle.store.committed(), self.state.trouble
+        # Each retry is a new task, so trouble that needs a person stays until a batch commits, if one is due.
+        stays = trouble and trouble.blocked and (self._handle.connector.interval or not self.state.finished)
+        state = replace(self.state, trouble=trouble if stays else None)
+        if state != self.state or (
+            writer.offset is not None and committed != (writer.offset, state.metadata())
+        ):
+            writer.commit(state)
+        self._started = True
 
     @unexpected_as_permanent()
-    def _next_batch(self) -> Batch | None:
+    def _read(self, batch_bytes: int) -> Batch | None:
         if self._reader is None:
             self._api = self._handle.open_api()
-            self._reader = Reader(self._api, self.saved.cursor, once=self._once or self.saved.due)
+            self._reader = Reader(self._api, self.state.cursor, once=self._once or self.state.due)
         ahead, self._ahead = self._ahead, None
-        read = partial(self._reader.read, BATCH_ITEMS, size=self._handle.batch_bytes())
+        read = partial(self._reader.read, BATCH_ITEMS, size=batch_bytes)
         batch = ahead.result() if ahead else read()
         if batch and not batch.cursor.finished:
-            self._ahead = self._gatherer.submit(read)
+            self._ahead = self._executor.submit(read)
         return batch
 
     def _commit(self, batch: Batch) -> int:
-        before = self.saved
+        before = self.state
         with unexpected_as_permanent():
-            records, cursor = self._outlet.records(batch, before.excused)
+            records, cursor = self._converter.records(batch, before.excused)
         positional = before.positional or guarantee(self._handle.connector, cursor) is Guarantee.POSITIONAL
         due = before.due and not cursor.finished
         self._writer.commit(
             replace(before, cursor=cursor, trouble=None, positional=positional, due=due), records
         )
-        if cursor != batch.cursor or due != before.due:
+        if cursor != batch.cursor or due != before.due:  # The reader does not know of these changes.
             self._close_reader()
         return len(records)
-
-    def _note(self, trouble: ConnectorTrouble | None) -> None:
-        if trouble != self.saved.trouble:
-            self._writer.commit(replace(self.saved, trouble=trouble))
 
     def _close_reader(self) -> None:
         if self._reader:
@@ -145,140 +153,110 @@ class ConnectorTask:
         self._reader = self._ahead = None
 
 
-log = logging.getLogger(__name__)
-
-_IDLE_SECONDS = 0.1
-_STANDBY_POLL_SECONDS = 0.5
-_PROGRESS_SECONDS = 5.0
-#: Time for a holder that has just started to clear the trouble of an earlier one.
-_STALE_SECONDS = 3.0
-
-
-class ApiRetriesExhausted(HeadraceError):
-    """The API stayed down. It is no Unreachable, since a worker waits those out."""
-
-    exit_status = 3
-
-
-class _CursorAssignment(Protocol):
-    @property
-    def slots(self) -> frozenset[int]: ...
-
-
-class CursorGroupMember(Protocol):
-    """A place in the consumer group that hands out the cursor topic's one partition."""
-
-    @property
-    def share(self) -> _CursorAssignment | None: ...
-
-    def poll(self, timeout: float = 0) -> None: ...
-
-    def close(self) -> None: ...
-
-
+@dataclass(eq=False)
 class ConnectorJob:
-    """The group only says whose turn it is. Fencing is what keeps two workers from both writing."""
+    """A `core.jobs.Job` that runs a ConnectorTask while this worker has the assignment."""
 
-    def __init__(
-        self, handle: ConnectorHandle, stream: Stream, membership: CursorGroupMember, *, drain: bool
-    ) -> None:
-        self._handle, self._stream, self._membership, self._drain = handle, stream, membership, drain
-        self._shift: ConnectorTask | None = None
-        #: The passes that were done when a drain began.
-        self._passes: int | None = None
-        self._trouble: ConnectorTrouble | None = None
-        self._told = self._troubled = self._looked = time.monotonic()
+    handle: ConnectorHandle
+    stream: Stream
+    membership: GroupMembership
+    drain: bool
+    #: The bytes of items that one transaction may hold.
+    batch_bytes: int = BATCH_BYTES
+    _task: ConnectorTask | None = None
+    #: The passes that were done when the job began. A drain waits for one more.
+    _passes: int | None = None
+    #: For a standby: the trouble that it last read, since when, and when it last read.
+    _trouble: ConnectorTrouble | None = None
+    _trouble_at: float = field(default_factory=time.monotonic)
+    _polled_at: float = field(default_factory=time.monotonic)
+    _logged_at: float = field(default_factory=time.monotonic)
 
     def step(self) -> int:
         try:
-            return self._step()
+            idle = self._task is None or self._task.stopped or self._task.state.trouble
+            self.membership.poll(_IDLE_SECONDS if idle else 0)
+            if not self._is_assigned():
+                self._close_task()
+                return 0
+            if self._task is None or self._task.is_outdated():
+                self._close_task()
+                self._task = ConnectorTask(self.handle, self.stream, once=self.drain)
+                self._count_passes(self._task.state)
+            before, records = self._task.state, self._task.step(self.batch_bytes)
+            self._log_change(before, self._task.state)
+            return records
         except BaseException:
-            self._end_shift()
+            self._close_task()
             raise
 
     def report_waiting(self, reason: str) -> None:
-        """Saves a reason that needs a person. Any other is an outage of Kafka, where it would be written."""
-        trouble, share = ConnectorTrouble("unavailable", reason[:MOST_REASON]), self._membership.share
-        if trouble.blocked and share and share.slots and self._shift is None:
-            with closing(CursorWriter(self._handle.store, self._handle.raw_topic())) as writer:
-                if writer.saved.trouble != trouble:
-                    writer.commit(replace(writer.saved, trouble=trouble))
+        """Stores a reason that needs a person. Any other is an outage of Kafka, so it cannot be stored."""
+        if ConnectorTrouble("unavailable", reason).blocked and self._is_assigned() and self._task is None:
+            with closing(CursorWriter(self.handle.store, self.handle.raw_topic())) as writer:
+                writer.commit_trouble("unavailable", reason)
 
     def drained(self) -> bool:
-        """Whether a pass has ended since the drain began, whoever made it. Raises if none will."""
-        if (saved := self._shift.saved if self._shift else self._watch()) is None:
+        """Whether any worker has ended a pass since the drain began. Raises if none will."""
+        if (state := self._task.state if self._task else self._poll_as_standby()) is None:
             return False
-        if self._shift or time.monotonic() - self._troubled > _STALE_SECONDS:
-            self._require_hope(saved.trouble)
-        polls = self._handle.connector.interval is not None
-        done = saved.passes > (self._passes or 0) if polls else saved.finished and not saved.trouble
-        if done and self._shift:
-            self._handle.store.latest(saved.topic_id)  # Waits until readers can see the last commit.
+        if (trouble := state.trouble) and trouble.kind != "slowed":
+            # Our own task is retrying what needs a person, and its steps fail if the trouble has not gone.
+            final = (
+                not trouble.blocked if self._task else time.monotonic() - self._trouble_at > _STALE_SECONDS
+            )
+            if final:
+                error = Refused if trouble.kind == "failed" or trouble.blocked else ApiRetriesExhausted
+                raise error(f"connector {self.handle.name}: {trouble.reason}")
+        polls = self.handle.connector.interval is not None
+        done = state.passes > (self._passes or 0) if polls else state.finished and not trouble
+        if done and self._task:
+            self.handle.store.latest(state.topic_id)  # Waits until readers can see the last commit.
         return done
 
     def close(self) -> None:
-        self._end_shift()
-        self._membership.close()
+        self._close_task()
+        self.membership.close()
 
-    def _step(self) -> int:
-        resting = self._shift is None or self._shift.resting or self._shift.saved.trouble
-        self._membership.poll(_IDLE_SECONDS if resting else 0)
-        share = self._membership.share
-        if not (share and share.slots):
-            self._end_shift()
-            return 0
-        if self._shift is None or self._shift.is_outdated():
-            self._end_shift()
-            self._shift = ConnectorTask(self._handle, self._stream, once=self._drain)
-            self._count_passes(self._shift.saved)
-        before = self._shift.saved
-        records = self._shift.step()
-        self._tell(before, self._shift.saved)
-        return records
+    def _is_assigned(self) -> bool:
+        return bool(self.membership.assignment and self.membership.assignment.slots)
 
-    def _watch(self) -> ConnectorState | None:
-        """What the holder has saved, for a standby. Has the holder poll now, and not at its interval."""
-        share = self._membership.share
-        if share is None or share.slots or time.monotonic() - self._looked < _STANDBY_POLL_SECONDS:
+    def _poll_as_standby(self) -> ConnectorState | None:
+        """Reads the active worker's state, and asks it to poll now rather than at its interval."""
+        is_standby = self.membership.assignment is not None and not self._is_assigned()
+        if not is_standby or time.monotonic() - self._polled_at < _STANDBY_POLL_SECONDS:
             return None
-        saved = self._handle.store.latest(self._handle.raw_topic().id, wait=False).saved
-        self._count_passes(saved)
+        state = self.handle.state(wait=False)
+        self._count_passes(state)
         if (
-            self._handle.connector.interval
-            and saved.finished
-            and saved.passes == self._passes
-            and not saved.due
+            self.handle.connector.interval
+            and state.finished
+            and state.passes == self._passes
+            and not state.due
         ):
-            request_pass(self._handle)
-        self._looked = time.monotonic()
-        if saved.trouble != self._trouble:
-            self._trouble, self._troubled = saved.trouble, self._looked
-        return saved
+            self.handle.update(lambda latest: replace(latest, due=latest.finished))
+        self._polled_at = time.monotonic()
+        if state.trouble != self._trouble:
+            self._trouble, self._trouble_at = state.trouble, self._polled_at
+        return state
 
-    def _count_passes(self, saved: ConnectorState) -> None:
-        self._passes = saved.passes if self._passes is None else min(self._passes, saved.passes)
+    def _count_passes(self, state: ConnectorState) -> None:
+        self._passes = state.passes if self._passes is None else min(self._passes, state.passes)
 
-    def _require_hope(self, trouble: ConnectorTrouble | None) -> None:
-        if trouble and trouble.blocked and self._shift:
-            return  # This worker is trying again, and its steps fail if the trouble has not gone.
-        if trouble and trouble.kind != "slowed":
-            error = Refused if trouble.kind == "failed" or trouble.blocked else ApiRetriesExhausted
-            raise error(f"connector {self._handle.name}: {trouble.reason}")
-
-    def _tell(self, before: ConnectorState, now: ConnectorState) -> None:
-        name, cursor, trouble = self._handle.name, now.cursor, now.trouble
-        if trouble and trouble != before.trouble and trouble.kind != "slowed" and not self._drain:
+    def _log_change(self, before: ConnectorState, now: ConnectorState) -> None:
+        name, cursor, trouble = self.handle.name, now.cursor, now.trouble
+        if trouble and trouble != before.trouble and trouble.kind != "slowed" and not self.drain:
             state = "stopped" if trouble.kind == "failed" else "waiting"
             log.error("connector %s: %s: %s", name, state, trouble.reason)
         if cursor is None or cursor == before.cursor:
             return
-        if cursor.checkpoint and time.monotonic() - self._told > _PROGRESS_SECONDS:
+        if cursor.checkpoint and time.monotonic() - self._logged_at > _PROGRESS_SECONDS:
             log.info("connector %s: %s items, at page %s", name, f"{cursor.items:,}", cursor.checkpoint.pages)
-            self._told = time.monotonic()
+            self._logged_at = time.monotonic()
         elif cursor.finished and cursor.passes == 1:
             log.info("connector %s: the first pass is done, with %s items", name, f"{cursor.items:,}")
 
-    def _end_shift(self) -> None:
-        shift, self._shift = self._shift, None
-        if shift:
-            shift.close()
+    def _close_task(self) -> None:
+        task, self._task = self._task, None
+        if task:
+            task.close()

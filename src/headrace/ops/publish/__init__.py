@@ -1,4 +1,8 @@
-"""Reads the CSV, JSON and JSON Lines files that `publish` takes, as JSON objects for the gate to judge."""
+"""`headrace publish`: sends a CSV, JSON or JSON Lines file to a stream, as JSON for the gate to validate.
+
+`publisher` sends what `rows` reads, by `csv_file` or `json_file`, from the text in `source`. `fields` matches
+the file's names and values to the schema, and `literals` parses numbers and dates.
+"""
 
 from headrace.ops.publish.rows import read_rows
 from headrace.ops.publish.source import FileOptions, FileRow

@@ -1,7 +1,4 @@
-"""Finds a table's separator and header, and the field for each column.
-
-CSV: a survey of the whole table, and then its rows as JSON objects.
-"""
+"""Reads CSV: finds the separator and the header, matches columns to fields, and gives rows as JSON."""
 
 import csv
 import re
@@ -15,8 +12,9 @@ from headrace.ops.publish.fields import FieldPath, SchemaFields, encode, listed,
 from headrace.ops.publish.source import LONGEST, SENDING, SURVEY, TOO_LONG, FileRow, ProgressSpan, TextFile
 from headrace.schemas.model.json_data import STRAY_QUOTE, TOTALS, bad_row, wrong_cell_count
 
-_SEARCHED = 100
+_HEADER_SEARCH_LINES = 100
 _SEPARATORS = ",;\t|"
+_TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 
 
@@ -26,39 +24,40 @@ class CsvHeader:
     last_line: int
     cells: list[str]
     separator: str
+    #: Whether a space follows each separator, and so is no part of the cell.
     spaced: bool
-    """A space follows each separator, and is no part of the cell."""
+    #: The line and cells of each row above it.
     above: list[tuple[int, list[str]]]
 
     @property
     def names(self) -> list[str]:
-        """Up to the last column that has one."""
+        """The column names, up to the last one that is not empty."""
         width = max(index for index, cell in enumerate(self.cells, 1) if cell.strip())
         return [cell.strip() for cell in self.cells[:width]]
 
 
-def find_header(source: TextFile, target: SchemaFields) -> CsvHeader:
-    """The first row that names fields about as well as any does."""
-    lines = source.head(_SEARCHED)
-    separators = target.options.delimiter or _SEPARATORS
+def find_header(source: TextFile, fields: SchemaFields) -> CsvHeader:
+    """The first row that names over half as many fields as the best row does. Raises ConfigError."""
+    lines = source.head(_HEADER_SEARCH_LINES)
+    separators = fields.options.delimiter or _SEPARATORS
     if lines and (declared := _SEP_LINE.fullmatch(lines[0])):
-        separators, lines[0] = target.options.delimiter or declared[1], "\n"
+        separators, lines[0] = fields.options.delimiter or declared[1], "\n"
     scored = [
-        (sum(bool(target.candidates(cell)) for cell in set(row.cells)), row)
+        (sum(bool(fields.candidates(cell)) for cell in set(row.cells)), row)
         for separator in separators
-        for row in _rows(lines, separator)
+        for row in _header_candidates(lines, separator)
     ]
     if not (best := max((score for score, _ in scored), default=0)):
         line, text = next(((n, text) for n, text in enumerate(lines, 1) if text.strip()), (1, ""))
         raise source.error(
             line,
             f"found no header: the file starts with {text.strip()[:80]!r}. Add a first line that names the "
-            f"columns ({listed(target.names)}), or pass the right --separator, --encoding or --format.",
+            f"columns ({listed(fields.names)}), or pass the right --separator, --encoding or --format.",
         )
     return min((row.line, -score, n, row) for n, (score, row) in enumerate(scored) if score * 2 > best)[-1]
 
 
-def _rows(lines: list[str], separator: str) -> Iterator[CsvHeader]:
+def _header_candidates(lines: list[str], separator: str) -> Iterator[CsvHeader]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
     above: list[tuple[int, list[str]]] = []
@@ -70,26 +69,24 @@ def _rows(lines: list[str], separator: str) -> Iterator[CsvHeader]:
         line = reader.line_num + 1
 
 
-def match_columns(source: TextFile, target: SchemaFields, header: CsvHeader) -> list[FieldPath]:
+def _match_columns(source: TextFile, fields: SchemaFields, header: CsvHeader) -> list[FieldPath]:
     """A field for each column. One that the schema lacks keeps its name, or gets its number."""
     taken: dict[FieldPath, str] = {}
     for number, name in enumerate(header.names, 1):
-        paths = target.candidates(name) if name else []
+        paths = fields.candidates(name) if name else []
         if len(paths) > 1:
-            fields = listed(".".join(path) for path in paths)
-            raise source.error(
-                header.line, f"column {name!r} could be any of {fields}. Give it one such name."
-            )
+            choices = listed(".".join(path) for path in paths)
+            message = f"column {name!r} could be any of {choices}. Give it one such name."
+            raise source.error(header.line, message)
         path = paths[0] if paths else (name if name and (name,) not in taken else f"{name}#{number}",)
         for other in taken:
             if other[: len(path)] == path[: len(other)]:
+                both = f"columns {taken[other]!r} and {name!r} are both for the field"
                 raise source.error(
-                    header.line,
-                    f"columns {taken[other]!r} and {name!r} are both for the field "
-                    f"{'.'.join(min(path, other))!r}. Remove or rename one.",
+                    header.line, f"{both} {'.'.join(min(path, other))!r}. Remove or rename one."
                 )
         taken[path] = name
-    if missing := [name for name in target.required if all(path[0] != name for path in taken)]:
+    if missing := [name for name in fields.required if all(path[0] != name for path in taken)]:
         raise source.error(
             header.line,
             f"no column for {listed(missing)}, which the schema requires. The header has "
@@ -98,32 +95,35 @@ def match_columns(source: TextFile, target: SchemaFields, header: CsvHeader) -> 
     return list(taken)
 
 
-_TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
-
-
 class _CsvRecord(NamedTuple):
     line: int
     text: str
+    #: None if stray quotes make the cells ambiguous.
     cells: list[str] | None
-    """None where stray quotes leave the cells in doubt."""
 
 
 class CsvTable:
-    """Call `survey` before `rows`."""
-
-    def __init__(self, source: TextFile, target: SchemaFields) -> None:
+    def __init__(self, source: TextFile, fields: SchemaFields) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST))
-        self._source = source
-        self._target = target
-        self._header = find_header(source, target)
-        self._paths = match_columns(source, target, self._header)
-        self._columns = list(map(target.column, self._header.names, self._paths))
+        self._source, self._fields = source, fields
+        self._header = find_header(source, fields)
+        self._paths = _match_columns(source, fields, self._header)
+        self._columns = list(map(fields.column, self._header.names, self._paths))
         self._names = list(map(normalized_name, self._header.names))
         self._width = len(self._columns)
         self._suspect_padding = False
         self._totals_line = 0
 
-    def survey(self) -> None:
+    def rows(self) -> Iterator[FileRow]:
+        """A row whose cells are ambiguous is sent as a `bad_row`, which the gate quarantines."""
+        self._survey()
+        for line, text, cells in self._body(SENDING):
+            fault = self._fault(line, cells)
+            value = bad_row(fault, text.rstrip("\r\n")) if fault else self._object(cells or [])
+            yield FileRow(line, encode(value))
+
+    def _survey(self) -> None:
+        """Reads the whole table, to settle each column's convention. Raises ConfigError."""
         self._check_titles()
         shapes: Counter[tuple[int, bool]] = Counter()
         for line, _, cells in self._body(SURVEY):
@@ -132,18 +132,13 @@ class CsvTable:
                 self._totals_line = line if _is_totals(cells) else 0
                 for column, cell in zip(self._columns, cells, strict=False):
                     column.survey(line, cell)
-        self._settle_padding(shapes)
+        # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator.
+        plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
+        self._suspect_padding = any(empty for _, empty in plain) and 2 * sum(plain.values()) >= shapes.total()
         for column in self._columns:
-            column.settle(self._source, self._target.notice)
-        unknown = [path[0] for path in self._paths if path not in self._target.dtypes]
-        self._target.compare({path[0] for path in self._paths}, unknown)
-
-    def rows(self) -> Iterator[FileRow]:
-        """A row whose cells are in doubt goes as a bad row, which no schema takes."""
-        for line, text, cells in self._body(SENDING):
-            fault = self._fault(line, cells)
-            value = bad_row(fault, text.rstrip("\r\n")) if fault else self._object(cells or [])
-            yield FileRow(line, encode(value))
+            column.settle(self._source, self._fields.notice)
+        unknown = [path[0] for path in self._paths if path not in self._fields.dtypes]
+        self._fields.compare({path[0] for path in self._paths}, unknown)
 
     def _fault(self, line: int, cells: list[str] | None) -> str | None:
         if cells is None:
@@ -155,11 +150,6 @@ class CsvTable:
     def _fills_columns(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not any(map(str.strip, cells[self._width :]))
 
-    def _settle_padding(self, shapes: Counter[tuple[int, bool]]) -> None:
-        # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator.
-        plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
-        self._suspect_padding = any(empty for _, empty in plain) and 2 * sum(plain.values()) >= shapes.total()
-
     def _object(self, cells: list[str]) -> dict[str, Any]:
         record: dict[str, Any] = {}
         for path, column, cell in zip(self._paths, self._columns, cells, strict=False):
@@ -169,7 +159,7 @@ class CsvTable:
             for name in path[:-1]:
                 parent = parent.setdefault(name, {})
             parent[path[-1]] = column.value(cell)
-        return _pruned(record, self._target.required)
+        return _pruned(record, self._fields.required)
 
     def _check_titles(self) -> None:
         for line, cells in self._header.above:
@@ -178,7 +168,7 @@ class CsvTable:
                 message = f"this looks like data, above the header on line {self._header.line}."
                 raise self._source.error(line, f"{message} Move the header up, or remove this line.")
         if titles := [" ".join(cells).strip() for _, cells in self._header.above]:
-            self._target.notice(f"Skipped above the header on line {self._header.line}: {listed(titles)}.")
+            self._fields.notice(f"Skipped above the header on line {self._header.line}: {listed(titles)}.")
 
     def _body(self, span: ProgressSpan) -> Iterator[_CsvRecord]:
         for record in _records(self._source, self._header, span):
@@ -194,20 +184,20 @@ class CsvTable:
             return True
         if 2 * len(set(names) & set(self._names) - {""}) > self._width:
             message = (
-                f"a second header names other columns than line {self._header.line}, or in another order."
+                f"a second header names other columns than line {self._header.line}, or in another order"
             )
-            raise self._source.error(record.line, f"{message} Publish each table as its own file.")
+            raise self._source.error(record.line, f"{message}. Publish each table as its own file.")
         return False
 
 
 def _records(source: TextFile, header: CsvHeader, span: ProgressSpan) -> Iterator[_CsvRecord]:
     line, size = header.last_line + 1, 0
-    held: list[str] = []
+    pending: list[str] = []
 
     def lines() -> Iterator[str]:
         nonlocal size
         for text in islice(source.lines(span), header.last_line, None):
-            held.append(text)
+            pending.append(text)
             if (size := size + len(text)) > LONGEST:
                 raise source.error(line, f"{TOO_LONG} Look for a quote that is never closed.")
             yield text
@@ -219,16 +209,15 @@ def _records(source: TextFile, header: CsvHeader, span: ProgressSpan) -> Iterato
         except StopIteration:
             return
         except csv.Error as error:
-            if len(held) > 1 or "end of data" in str(error):
-                message = f"a quote is never closed in {held[0].strip()[:80]!r}."
-                raise source.error(
-                    line, f'{message} Close it, and write "" for a quote inside quotes.'
-                ) from None
-            yield _CsvRecord(line, held[0], None)
+            if len(pending) > 1 or "end of data" in str(error):
+                message = f"a quote is never closed in {pending[0].strip()[:80]!r}."
+                remedy = 'Close it, and write "" for a quote inside quotes.'
+                raise source.error(line, f"{message} {remedy}") from None
+            yield _CsvRecord(line, pending[0], None)
         else:
-            yield _CsvRecord(line, "".join(held), cells)
-        line, size = line + len(held), 0
-        held.clear()
+            yield _CsvRecord(line, "".join(pending), cells)
+        line, size = line + len(pending), 0
+        pending.clear()
 
 
 def _is_totals(cells: list[str]) -> bool:

@@ -1,7 +1,4 @@
-"""Turns a column's cells into JSON values, by the one convention that the whole column allows.
-
-The fields that a file is read into, found by the names that people give them.
-"""
+"""Matches a file's names to the schema's fields, and converts each column's cells to its field's type."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -23,90 +20,155 @@ BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "falsch", "faux", "falso"), False),
 }
+FieldPath = tuple[str, ...]
+MOST_NAMES = 20
+
+
+@lru_cache(maxsize=1024)
+def normalized_name(name: str) -> str:
+    """The same for `Total Amount`, `total_amount` and `totalAmount`."""
+    return re.sub(r"[\s_.\-\ufeff\u200b]", "", name).casefold()
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:60]) for name in names]
+    return ", ".join(shown[:MOST_NAMES]) + (" and more" if len(shown) > MOST_NAMES else "")
+
+
+class SchemaFields:
+    """The schema's fields by the names that a file may give them. Carries the options and `notice` too."""
+
+    def __init__(
+        self,
+        columns: pl.Schema,
+        required: Collection[str],
+        options: FileOptions,
+        notice: Callable[[str], None],
+        aliases: Mapping[str, str] = {},
+    ) -> None:
+        self.names, self.options, self.notice = columns.names(), options, notice
+        self.required = [name for name in self.names if name in required]
+        self.dtypes = dict(_nested_fields(columns))
+        self._by_name: dict[str, list[FieldPath]] = {}
+        for path in self.dtypes:
+            self._by_name.setdefault(normalized_name("".join(path)), []).append(path)
+        for alias, name in aliases.items():
+            self._by_name.setdefault(normalized_name(alias), [(name,)])
+
+    def candidates(self, name: str) -> list[FieldPath]:
+        """The fields that a name may mean; only one, if it is that field's very name."""
+        paths = self._by_name.get(normalized_name(name), [])
+        return [path for path in paths if ".".join(path) == name.strip()] or paths
+
+    def field(self, key: str) -> str | None:
+        """The top-level field that a JSON key means."""
+        paths = [path for path in self.candidates(key) if len(path) == 1]
+        return paths[0][0] if len(paths) == 1 else None
+
+    def column(self, name: str, path: FieldPath) -> "ColumnParser":
+        return ColumnParser(name, self.dtypes.get(path, pl.String()), self.options)
+
+    def compare(self, present: Collection[str], unknown: Collection[str]) -> None:
+        """Tells the user where the file's names and the schema's differ."""
+        if unknown:
+            self.notice(f"Not in the schema, and sent along for the contract to judge: {listed(unknown)}.")
+        if absent := [name for name in self.names if name not in present]:
+            self.notice(f"In the schema, but not in the file: {listed(absent)}.")
+
+
+def _nested_fields(columns: pl.Schema, parent: FieldPath = ()) -> Iterator[tuple[FieldPath, pl.DataType]]:
+    for name, dtype in columns.items():
+        yield (*parent, name), dtype
+        if isinstance(dtype, pl.Struct):
+            yield from _nested_fields(pl.Schema(dtype.to_schema()), (*parent, name))
 
 
 @dataclass(frozen=True)
 class _CellType:
     noun: str
+    #: A text's meaning under each convention that can read it.
     read: Callable[[str], Mapping[str, Any]]
-    """A text's meaning under each convention that can read it."""
+    #: The meaning as the field's type, or None.
     narrow: Callable[[Any], object] = lambda value: value
-    """The meaning as the field's type, or None."""
+    #: The option that names the convention.
     option: str = ""
-    """The option that names the convention."""
 
 
 class ColumnParser:
-    """Show it every cell with `survey`, call `settle`, and then ask for values."""
+    """Converts cells by the one convention that the whole column allows, such as its decimal mark.
+
+    Give every cell to `survey`, call `settle`, and only then ask for values.
+    """
 
     def __init__(self, name: str, dtype: pl.DataType, options: FileOptions) -> None:
         self.name = name
-        self._kind = _kind(dtype, options)
-        option = self._kind.option if self._kind else ""
+        self._type = _cell_type(dtype, options)
+        option = self._type.option if self._type else ""
         self._convention: str | None = getattr(options, option, None)
         self._possible: set[str] | None = None
-        self._doubt: tuple[int, str] | None = None
-        self._misfit: tuple[int, str] | None = None
-        self._fitted = False
+        #: The line and text of the first cell with several meanings, and of the first with none.
+        self._ambiguous: tuple[int, str] | None = None
+        self._unreadable: tuple[int, str] | None = None
+        self._any_read = False
         # An integer may count cents, so $12 is not 12 there.
         self._takes_currency = dtype.is_numeric() and not dtype.is_integer()
         self._currencies: set[str] = set()
 
     @property
     def is_text(self) -> bool:
-        return self._kind is None
+        return self._type is None
 
     def fits(self, cell: str) -> bool:
-        return bool(self._kind and cell.strip() and self._kind.read(cell.strip()))
+        return bool(self._type and cell.strip() and self._type.read(cell.strip()))
 
     def survey(self, line: int, cell: str) -> None:
-        if self._kind is None or (text := cell.strip()).lower() in MISSING:
+        if self._type is None or (text := cell.strip()).lower() in MISSING:
             return
         if self._takes_currency:
             text, currency = split_currency(text)
             self._currencies.update(currency)
-        if not (readings := self._kind.read(text)):
-            self._misfit = self._misfit or (line, text)
+        if not (readings := self._type.read(text)):
+            self._unreadable = self._unreadable or (line, text)
             return
-        self._fitted = True
+        self._any_read = True
         if ANY not in readings:
             self._possible = set(readings) if self._possible is None else self._possible & readings.keys()
-            if not self._doubt and len(set(readings.values())) > 1:
-                self._doubt = (line, text)
+            if not self._ambiguous and len(set(readings.values())) > 1:
+                self._ambiguous = (line, text)
 
     def settle(self, source: TextFile, notice: Callable[[str], None]) -> None:
         """Raises ConfigError if a cell has two meanings and the others don't say which."""
-        if self._kind and self._misfit and not self._fitted:
-            line, text = self._misfit
-            if self._kind.option == "dates" and literals.SERIAL.fullmatch(text):
+        if self._type and self._unreadable and not self._any_read:
+            line, text = self._unreadable
+            if self._type.option == "dates" and literals.SERIAL.fullmatch(text):
                 remedy = "If it counts days as a spreadsheet does, pass --dates serial."
                 raise source.error(line, f"{text!r} in {self.name!r} is not a date. {remedy}")
-            notice(f"Nothing in {self.name!r} is {self._kind.noun}; line {line} has {text[:60]!r}.")
-        if self._kind and self._doubt and not self._convention:
+            notice(f"Nothing in {self.name!r} is {self._type.noun}; line {line} has {text[:60]!r}.")
+        if self._type and self._ambiguous and not self._convention:
             if not self._possible or len(self._possible) > 1:
-                raise source.error(self._doubt[0], self._question(self._kind, self._doubt[1]))
+                raise source.error(self._ambiguous[0], self._ambiguity(self._type, self._ambiguous[1]))
             (self._convention,) = self._possible
 
     def value(self, cell: str) -> object:
         """A cell that doesn't fit stays the text that it is, for the gate to quarantine."""
-        if self._kind is None:
+        if self._type is None:
             return cell or None
         if (text := cell.strip()).lower() in MISSING:
             return None
         if len(self._currencies) == 1:
             text, _ = split_currency(text)
-        for convention, meaning in self._kind.read(text).items():
+        for convention, meaning in self._type.read(text).items():
             if convention == ANY or self._convention in (None, convention):
-                return cell if (value := self._kind.narrow(meaning)) is None else value
+                return cell if (value := self._type.narrow(meaning)) is None else value
         return cell
 
-    def _question(self, kind: _CellType, text: str) -> str:
+    def _ambiguity(self, kind: _CellType, text: str) -> str:
         ways = [f"--{kind.option} {key!r} for {meaning}" for key, meaning in kind.read(text).items()]
         cause = "nothing in the column settles it" if self._possible else "the column mixes spellings"
         return f"{text!r} in {self.name!r} is ambiguous, and {cause}. Pass {', or '.join(ways)}."
 
 
-def _kind(dtype: pl.DataType, options: FileOptions) -> _CellType | None:
+def _cell_type(dtype: pl.DataType, options: FileOptions) -> _CellType | None:
     if dtype.is_integer():
         return _CellType("a number", read_number, whole_number, "decimal")
     if dtype.is_numeric():
@@ -139,70 +201,3 @@ def _read_json(text: str) -> dict[str, msgspec.Raw]:
         return {ANY: msgspec.json.decode(text, type=msgspec.Raw)}
     except (ValueError, RecursionError):
         return {}
-
-
-FieldPath = tuple[str, ...]
-MOST_NAMES = 20
-
-
-@lru_cache(maxsize=1024)
-def normalized_name(name: str) -> str:
-    """The same for `Total Amount`, `total_amount` and `totalAmount`."""
-    return re.sub(r"[\s_.\-\ufeff\u200b]", "", name).casefold()
-
-
-def listed(names: Iterable[str]) -> str:
-    shown = [repr(name[:60]) for name in names]
-    return ", ".join(shown[:MOST_NAMES]) + (" and more" if len(shown) > MOST_NAMES else "")
-
-
-class SchemaFields:
-    """The schema's fields, and what the user said about the file and should hear about it."""
-
-    def __init__(
-        self,
-        columns: pl.Schema,
-        required: Collection[str],
-        options: FileOptions,
-        notice: Callable[[str], None],
-        aliases: Mapping[str, str] = {},
-    ) -> None:
-        self.names = columns.names()
-        self.required = [name for name in self.names if name in required]
-        self.options = options
-        self.notice = notice
-        self.dtypes = dict(_fields(columns.items()))
-        self._by_loose_name: dict[str, list[FieldPath]] = {}
-        for path in self.dtypes:
-            self._by_loose_name.setdefault(normalized_name("".join(path)), []).append(path)
-        for alias, name in aliases.items():
-            self._by_loose_name.setdefault(normalized_name(alias), [(name,)])
-
-    def candidates(self, name: str) -> list[FieldPath]:
-        """The fields that a name may mean; only one, if it is that field's very name."""
-        paths = self._by_loose_name.get(normalized_name(name), [])
-        return [path for path in paths if ".".join(path) == name.strip()] or paths
-
-    def field(self, key: str) -> str | None:
-        """The top-level field that a JSON key means."""
-        paths = [path for path in self.candidates(key) if len(path) == 1]
-        return paths[0][0] if len(paths) == 1 else None
-
-    def column(self, name: str, path: FieldPath) -> ColumnParser:
-        return ColumnParser(name, self.dtypes.get(path, pl.String()), self.options)
-
-    def compare(self, present: Collection[str], unknown: Collection[str]) -> None:
-        """Tells the user where the file's names and the schema's differ."""
-        if unknown:
-            self.notice(f"Not in the schema, and sent along for the contract to judge: {listed(unknown)}.")
-        if absent := [name for name in self.names if name not in present]:
-            self.notice(f"In the schema, but not in the file: {listed(absent)}.")
-
-
-def _fields(
-    fields: Iterable[tuple[str, pl.DataType]], parent: FieldPath = ()
-) -> Iterator[tuple[FieldPath, pl.DataType]]:
-    for name, dtype in fields:
-        yield (*parent, name), dtype
-        if isinstance(dtype, pl.Struct):
-            yield from _fields(pl.Schema(dtype.to_schema()).items(), (*parent, name))

@@ -1,9 +1,4 @@
-"""Steps through a JSON document of any size, and gives each value's own text and line.
-
-JSON records go as they are written, but for the spelling of their top-level keys and dates.
-
-Finds the records in a JSON document: its list, the list that it wraps, or the document itself.
-"""
+"""Reads JSON and JSON Lines of any size: finds the records, and gives each one's own text and line."""
 
 import json
 import re
@@ -15,19 +10,91 @@ from headrace.core.errors import ConfigError
 from headrace.ops.publish.fields import MOST_NAMES, SchemaFields, encode, listed
 from headrace.ops.publish.source import LONGEST, TOO_LONG, FileRow, ProgressSpan, TextFile
 
+#: The `--items` path of the whole document.
+ROOT = "."
+_MAX_DEPTH = 8
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff]")
 _AHEAD = 1 << 16
-# Only the extent of a value matters here: the gate judges its numbers and its text.
+# Only the extent of a value matters here: the gate validates its numbers and its text.
 _scan = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def members(text: str) -> dict[str, msgspec.Raw] | None:
+    """None for anything but a valid JSON object."""
+    try:
+        return _decode_members(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+class JsonRecords:
+    """JSON records are sent as they are written, but for the spelling of top-level keys and of dates."""
+
+    def __init__(self, source: TextFile, schema: SchemaFields) -> None:
+        self._source, self._schema = source, schema
+        self._names = frozenset(schema.names)
+        temporal = [name for name in schema.names if schema.dtypes[name,].is_temporal()]
+        self._dates = {name: schema.column(name, (name,)) for name in temporal}
+
+    def rows(self, first: Iterable[tuple[int, str]], second: Iterable[tuple[int, str]]) -> Iterator[FileRow]:
+        """Takes two passes over the line and text of every record. The first is only surveyed."""
+        self._survey(first)
+        for line, text in second:
+            written = members(text) or {}
+            record = self._renamed(line, written)
+            cells = self._date_cells(record)
+            dates = {name: value for name, cell in cells if (value := self._dates[name].value(cell)) != cell}
+            changed = dates or record.keys() != written.keys()
+            yield FileRow(line, encode(record | dates) if changed else text.encode())
+
+    def _survey(self, records: Iterable[tuple[int, str]]) -> None:
+        present: set[str] = set()
+        unknown: set[str] = set()
+        for line, text in records:
+            record = self._renamed(line, members(text) or {})
+            present |= record.keys() & self._names
+            if len(unknown) <= MOST_NAMES:
+                unknown |= record.keys() - self._names
+            for name, cell in self._date_cells(record):
+                self._dates[name].survey(line, cell)
+        if unknown and not present:
+            raise self._source.error(
+                1,
+                f"no record has a field of the schema ({listed(self._schema.names)}); the keys are "
+                f"{listed(sorted(unknown))}. Rename them, or give the path to the records with --items.",
+            )
+        for column in self._dates.values():
+            column.settle(self._source, self._schema.notice)
+        if present:
+            self._schema.compare(present, sorted(unknown))
+
+    def _renamed(self, line: int, record: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
+        if record.keys() <= self._names:
+            return record
+        keys: dict[str, str] = {}
+        for key in record:
+            field = self._schema.field(key)
+            name = field if field and field not in record else key
+            if keys.setdefault(name, key) != key:
+                message = f"keys {keys[name]!r} and {key!r} are both for the field {name!r}."
+                raise self._source.error(line, f"{message} Remove or rename one.")
+        return {name: record[key] for name, key in keys.items()}
+
+    def _date_cells(self, record: dict[str, msgspec.Raw]) -> Iterator[tuple[str, str]]:
+        for name in self._dates.keys() & record.keys():
+            try:
+                yield name, msgspec.json.decode(record[name], type=str)
+            except ValueError:
+                continue
 
 
 class JsonScanner:
+    """Steps through a document while holding only the current value. Raises ConfigError if it is not JSON."""
+
     def __init__(self, source: TextFile, span: ProgressSpan) -> None:
-        self.line = 1
-        self._source = source
-        self._pieces = source.pieces(span)
-        self._text = ""
-        self._at = 0
+        self._source, self._pieces = source, source.pieces(span)
+        self.line, self._text, self._at = 1, "", 0
 
     def peek(self) -> str:
         """The first character of what comes next, or nothing at the end."""
@@ -47,9 +114,9 @@ class JsonScanner:
                 cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 if not (cut_short and self._fill()):
                     self._advance(error.pos)
-                    raise self._broken(error.msg.removesuffix(" at").lower()) from None
+                    raise self._syntax_error(error.msg.removesuffix(" at").lower()) from None
             except RecursionError:
-                raise self._broken("nested too deeply") from None
+                raise self._syntax_error("nested too deeply") from None
             else:
                 # A number at the end of what has been read may go on.
                 if len(self._text) - end > 2 or not self._fill():
@@ -65,7 +132,7 @@ class JsonScanner:
         """Stops after each key of an object, for the caller to read its value."""
         for _ in self._entries("{", "}"):
             if self.peek() != '"':
-                raise self._broken("expecting a key in double quotes")
+                raise self._syntax_error("expecting a key in double quotes")
             key = _scan(self.value())[0]
             self._take(":")
             yield key
@@ -80,7 +147,7 @@ class JsonScanner:
 
     def _take(self, character: str) -> None:
         if self.peek() != character:
-            raise self._broken(f"expecting {character!r}")
+            raise self._syntax_error(f"expecting {character!r}")
         self._at += 1
 
     def _advance(self, end: int) -> None:
@@ -101,7 +168,7 @@ class JsonScanner:
             self._text, self._at = "".join([self._text[self._at :], *more]), 0
         return bool(more)
 
-    def _broken(self, cause: str) -> ConfigError:
+    def _syntax_error(self, cause: str) -> ConfigError:
         found = self._text[self._at : self._at + 40].strip()
         return self._source.error(
             self.line,
@@ -110,162 +177,84 @@ class JsonScanner:
         )
 
 
-_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-
-
-def members(text: str) -> dict[str, msgspec.Raw] | None:
-    """None for anything but a sound JSON object."""
-    try:
-        return _decode_members(text)
-    except (ValueError, RecursionError):
-        return None
-
-
-class JsonRecords:
-    """Call `survey` before `rows`, each with the line and text of every record."""
-
-    def __init__(self, source: TextFile, target: SchemaFields) -> None:
-        self._source = source
-        self._target = target
-        self._fields = frozenset(target.names)
-        temporal = [name for name in target.names if target.dtypes[name,].is_temporal()]
-        self._dates = {name: target.column(name, (name,)) for name in temporal}
-
-    def survey(self, records: Iterable[tuple[int, str]]) -> None:
-        present: set[str] = set()
-        unknown: set[str] = set()
-        for line, text in records:
-            record = self._renamed(line, members(text) or {})
-            present |= record.keys() & self._fields
-            if len(unknown) <= MOST_NAMES:
-                unknown |= record.keys() - self._fields
-            for name, cell in self._date_cells(record):
-                self._dates[name].survey(line, cell)
-        if unknown and not present:
-            raise self._source.error(
-                1,
-                f"no record has a field of the schema ({listed(self._target.names)}); the keys are "
-                f"{listed(sorted(unknown))}. Rename them, or give the path to the records with --items.",
-            )
-        for column in self._dates.values():
-            column.settle(self._source, self._target.notice)
-        if present:
-            self._target.compare(present, sorted(unknown))
-
-    def rows(self, records: Iterable[tuple[int, str]]) -> Iterator[FileRow]:
-        for line, text in records:
-            written = members(text) or {}
-            record = self._renamed(line, written)
-            dates = {
-                name: value
-                for name, cell in self._date_cells(record)
-                if (value := self._dates[name].value(cell)) != cell
-            }
-            yield FileRow(
-                line, encode(record | dates) if dates or record.keys() != written.keys() else text.encode()
-            )
-
-    def _renamed(self, line: int, record: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
-        if record.keys() <= self._fields:
-            return record
-        keys: dict[str, str] = {}
-        for key in record:
-            field = self._target.field(key)
-            name = field if field and field not in record else key
-            if keys.setdefault(name, key) != key:
-                message = (
-                    f"keys {keys[name]!r} and {key!r} are both for the field {name!r}. Remove or rename one."
-                )
-                raise self._source.error(line, message)
-        return {name: record[key] for name, key in keys.items()}
-
-    def _date_cells(self, record: dict[str, msgspec.Raw]) -> Iterator[tuple[str, str]]:
-        for name in self._dates.keys() & record.keys():
-            try:
-                yield name, msgspec.json.decode(record[name], type=str)
-            except ValueError:
-                continue
-
-
-ROOT = "."
-_DEEPEST = 8
+def read_lines(source: TextFile, span: ProgressSpan) -> Iterator[tuple[int, str]]:
+    """The line and text of each record of a JSON Lines file."""
+    return ((number, text) for number, line in enumerate(source.lines(span), 1) if (text := line.strip()))
 
 
 def read_items(source: TextFile, items: str, span: ProgressSpan) -> Iterator[tuple[int, str]]:
     """The line and text of each record at a path. Documents may follow one another."""
-    cursor, found = JsonScanner(source, span), False
-    while cursor.peek():
-        for _ in _visit(cursor, ROOT, items):
+    scanner, found = JsonScanner(source, span), False
+    while scanner.peek():
+        for _ in _visit(scanner, ROOT, items):
             found = True
-            for _ in cursor.elements() if cursor.peek() == "[" else [None]:
-                cursor.peek()
-                yield cursor.line, cursor.value()
+            for _ in scanner.elements() if scanner.peek() == "[" else [None]:
+                scanner.peek()
+                yield scanner.line, scanner.value()
     if not found:
-        raise source.error(
-            1, f"nothing is at --items {items!r}. Give the keys to the list, as in data.orders."
-        )
+        remedy = "Give the keys to the list, as in data.orders."
+        raise source.error(1, f"nothing is at --items {items!r}. {remedy}")
 
 
-def _visit(cursor: JsonScanner, path: str, wanted: str | None) -> Iterator[str]:
+def _visit(scanner: JsonScanner, path: str, wanted: str | None) -> Iterator[str]:
     """Stops at the wanted path, or without one at every list, for the caller to read what is there."""
-    start = cursor.peek()
+    start = scanner.peek()
     if path == wanted or (wanted is None and start == "["):
         yield path
-    elif start == "{" and path.count(".") < _DEEPEST:
-        for key in cursor.members():
-            yield from _visit(cursor, key if path == ROOT else f"{path}.{key}", wanted)
+    elif start == "{" and path.count(".") < _MAX_DEPTH:
+        for key in scanner.members():
+            yield from _visit(scanner, key if path == ROOT else f"{path}.{key}", wanted)
     elif start == "[":
-        for _ in cursor.elements():
-            cursor.value()
+        for _ in scanner.elements():
+            scanner.value()
     else:
-        cursor.value()
+        scanner.value()
 
 
-def locate_items(source: TextFile, target: SchemaFields, span: ProgressSpan) -> str:
+def locate_items(source: TextFile, schema: SchemaFields, span: ProgressSpan) -> str:
     """The path to the records of a document that is an object, by the schema's fields that each place has."""
-    own, lists = _places(JsonScanner(source, span), target)
-    needed = set(target.required)
+    own, lists = _places(JsonScanner(source, span), schema)
+    needed = set(schema.required)
     filled = {path: fields for path, fields in lists.items() if fields}
     complete = {path: fields for path, fields in filled.items() if needed <= fields}
     if own and needed <= own:
-        # It may be a record. A list is a rival if it fits as well, or better where it is one of its fields.
-        rivals = [p for p, fields in complete.items() if len(fields) >= len(own) + _is_field(p, target)]
-        wraps = not needed and all(len(complete[path]) > len(own) for path in rivals)
-        places = rivals if rivals and wraps else [ROOT, *rivals]
+        # It may be a record. A list competes if it fits as well, or better if the list is itself a field.
+        others = [p for p, fields in complete.items() if len(fields) >= len(own) + _is_field(p, schema)]
+        wraps = not needed and all(len(complete[path]) > len(own) for path in others)
+        places = others if others and wraps else [ROOT, *others]
     else:
-        likely = [p for p, fields in filled.items() if len(fields) > len(own) or not _is_field(p, target)]
-        empty = [path for path in lists if path not in filled and not _is_field(path, target)]
+        likely = [p for p, fields in filled.items() if len(fields) > len(own) or not _is_field(p, schema)]
+        empty = [path for path in lists if path not in filled and not _is_field(path, schema)]
         places = list(complete) or likely or (empty[:1] if len(own) <= 1 else []) or [ROOT]
     if len(places) > 1:
         hint = " ('.' is the whole object)" if ROOT in places else ""
-        raise source.error(
-            1, f"the records could be at any of {listed(places)}{hint}. Name one with --items."
-        )
+        message = f"the records could be at any of {listed(places)}{hint}. Name one with --items."
+        raise source.error(1, message)
     return places[0]
 
 
-def _is_field(path: str, target: SchemaFields) -> bool:
-    return target.field(path.partition(".")[0]) is not None
+def _is_field(path: str, schema: SchemaFields) -> bool:
+    return schema.field(path.partition(".")[0]) is not None
 
 
-def _places(cursor: JsonScanner, target: SchemaFields) -> tuple[set[str], dict[str, set[str]]]:
+def _places(scanner: JsonScanner, schema: SchemaFields) -> tuple[set[str], dict[str, set[str]]]:
     """The fields among the object's own keys, and those in each list that has some or is empty."""
     own: set[str] = set()
     lists: dict[str, set[str]] = {}
-    while cursor.peek() == "{":
-        for key in cursor.members():
-            own.update(filter(None, [target.field(key)]))
-            for path in _visit(cursor, key, None):
-                fields = _fields_in_list(cursor, target)
+    while scanner.peek() == "{":
+        for key in scanner.members():
+            own.update(filter(None, [schema.field(key)]))
+            for path in _visit(scanner, key, None):
+                fields = _fields_in_list(scanner, schema)
                 if fields is not None and (path in lists or len(lists) <= MOST_NAMES * (1 + bool(fields))):
                     lists.setdefault(path, set()).update(fields)
     return own, lists
 
 
-def _fields_in_list(cursor: JsonScanner, target: SchemaFields) -> set[str] | None:
+def _fields_in_list(scanner: JsonScanner, schema: SchemaFields) -> set[str] | None:
     fields: set[str] = set()
     empty = True
-    for _ in cursor.elements():
-        fields.update(filter(None, map(target.field, members(cursor.value()) or ())))
+    for _ in scanner.elements():
+        fields.update(filter(None, map(schema.field, members(scanner.value()) or ())))
         empty = False
     return fields if fields or empty else None

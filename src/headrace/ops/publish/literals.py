@@ -1,6 +1,7 @@
-"""Numbers as people write them.
+"""Numbers, dates and times as people write them. Dates become ISO 8601, and no missing part is filled in.
 
-Dates and times as people write them, turned into ISO 8601. Nothing missing from a date is filled in.
+Each `read_` function returns the text's meaning under every convention that can read it: a decimal mark, or
+an order of day, month and year.
 """
 
 import re
@@ -16,51 +17,8 @@ _CURRENCY = re.compile(r"^([-+(]?)([$€£¥₹])\s?|\s?([$€£¥₹])$")
 # From here on a spreadsheet rounds a whole number to a form such as 1.23E+11.
 _ROUNDED = 10**11
 
-
-def _pattern(point: str, thousands: str) -> re.Pattern[str]:
-    grouped = rf"(?!0)\d{{1,3}}(?P<group>[{thousands} '])(?:\d{{3}}(?P=group))*\d{{3}}"
-    lakhs = rf"(?!0)\d\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
-    return re.compile(
-        rf"(?P<sign>[+-]?)(?=[{point}]?\d)(?P<whole>\d*|{grouped}|{lakhs})"
-        rf"(?:[{point}](?P<fraction>\d*))?(?P<exponent>[eE][+-]?\d{{1,3}})?"
-    )
-
-
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-
-
-def read_number(text: str) -> dict[str, Decimal]:
-    """What the text means under each decimal mark that can read it."""
-    if not text.isascii():
-        text = text.translate(_SIGNS)
-    if text.endswith((")", "-")) and (negative := _NEGATIVE.fullmatch(text)):
-        text = "-" + (negative[1] or negative[2])
-    return {mark: _value(match) for mark, form in _PATTERNS.items() if (match := form.fullmatch(text))}
-
-
-def split_currency(text: str) -> tuple[str, str]:
-    """The amount, and its currency sign if it has one."""
-    if match := _CURRENCY.search(text):
-        return (match[1] or "") + text[: match.start()] + text[match.end() :], match[2] or match[3]
-    return text, ""
-
-
-def _value(match: re.Match[str]) -> Decimal:
-    sign, whole, _, fraction, exponent = match.groups("")
-    digits = whole if whole.isdecimal() else re.sub(r"\D", "", whole)
-    return Decimal(f"{sign}{digits}.{fraction}{exponent}")
-
-
-def whole_number(number: Decimal) -> int | None:
-    """None if the number has a fraction, or an exponent that may stand for lost digits."""
-    if number.adjusted() > 40 or number != int(number):
-        return None
-    rounded = abs(int(number)) >= _ROUNDED and int(number.as_tuple().exponent) > 0
-    return None if rounded else int(number)
-
-
+#: The convention of a text that can be read in one way only.
 ANY = "any"
-"""Stands for the order of a date that can be read in one way only."""
 SERIAL = re.compile(r"\d{5}([.,]\d+)?")
 
 _NAMES = parserinfo()
@@ -75,8 +33,51 @@ _EPOCH = re.compile(r"(\d{10})(\d{3}|\d{6}|\d{9})?", re.ASCII)
 _LONGEST = 80
 
 
+def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"(?!0)\d{{1,3}}(?P<group>[{thousands} '])(?:\d{{3}}(?P=group))*\d{{3}}"
+    lakhs = rf"(?!0)\d\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
+    return re.compile(
+        rf"(?P<sign>[+-]?)(?=[{point}]?\d)(?P<whole>\d*|{grouped}|{lakhs})"
+        rf"(?:[{point}](?P<fraction>\d*))?(?P<exponent>[eE][+-]?\d{{1,3}})?"
+    )
+
+
+_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
+
+def read_number(text: str) -> dict[str, Decimal]:
+    if not text.isascii():
+        text = text.translate(_SIGNS)
+    if text.endswith((")", "-")) and (negative := _NEGATIVE.fullmatch(text)):
+        text = "-" + (negative[1] or negative[2])
+    return {
+        mark: _decimal(match) for mark, form in _NUMBER_PATTERNS.items() if (match := form.fullmatch(text))
+    }
+
+
+def split_currency(text: str) -> tuple[str, str]:
+    """The amount, and its currency sign if it has one."""
+    if match := _CURRENCY.search(text):
+        return (match[1] or "") + text[: match.start()] + text[match.end() :], match[2] or match[3]
+    return text, ""
+
+
+def _decimal(match: re.Match[str]) -> Decimal:
+    sign, whole, _, fraction, exponent = match.groups("")
+    digits = whole if whole.isdecimal() else re.sub(r"\D", "", whole)
+    return Decimal(f"{sign}{digits}.{fraction}{exponent}")
+
+
+def whole_number(number: Decimal) -> int | None:
+    """None if the number has a fraction, or an exponent that may stand for lost digits."""
+    if number.adjusted() > 40 or number != int(number):
+        return None
+    rounded = abs(int(number)) >= _ROUNDED and int(number.as_tuple().exponent) > 0
+    return None if rounded else int(number)
+
+
 def read_moment(text: str) -> dict[str, str]:
-    """The date and time under each order of day, month and year that can read the text."""
+    """A date, with or without a time."""
     if len(text) > _LONGEST:
         return {}
     text = " ".join(text.split())

@@ -6,15 +6,16 @@ from itertools import chain
 from pathlib import Path
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.partitioner import JSON_HEADER, HomePartitioner
+from headrace.catalog.partitioner import HomePartitioner
 from headrace.contracts.stream import Stream
+from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
 from headrace.kafka.records import record_bytes, usable_bytes
 from headrace.kafka.sender import Sender
 from headrace.ops.publish import FileOptions, FileRow, read_rows
 from headrace.schemas.model.types import NO_DEFAULT
 
-_MOST_ROWS, _MOST_BYTES = 2_000, 4 * 2**20
+_CHUNK_ROWS, _CHUNK_BYTES = 2_000, 4 * 2**20
 
 
 @dataclass
@@ -35,37 +36,27 @@ def publish(
     progress: Callable[[int], None] = lambda done: None,
     notice: Callable[[str], None] = lambda message: None,
 ) -> PublishResult:
-    """Sends each row as JSON, for the gate to judge. An ambiguous file raises ConfigError, and sends nothing.
-
-    `progress` hears the work done so far, out of twice the file's size in bytes.
-    """
-    partitioner = HomePartitioner(stream, catalog)
-    needed = [
-        one.name for one in stream.schema.root.fields if one.default is NO_DEFAULT and not one.type.nullable
-    ]
-    aliases = {alias: one.name for one in stream.schema.root.fields for alias in one.aliases}
+    """Sends each row. An ambiguous file raises ConfigError, and sends nothing. See `read_rows`."""
+    partitioner, fields = HomePartitioner(stream, catalog), stream.schema.root.fields
+    required = [one.name for one in fields if one.default is NO_DEFAULT and not one.type.nullable]
+    aliases = {alias: one.name for one in fields for alias in one.aliases}
     columns, options = stream.schema.columns, options or FileOptions()
-    rows = read_rows(path, columns, options, progress, required=needed, aliases=aliases, notice=notice)
-    published, version = PublishResult(partitioner.topic.name), h.version_header(stream.major)
-    settings = {"message.max.bytes": partitioner.limit, "batch.size": min(1_000_000, partitioner.limit // 2)}
+    rows = read_rows(path, columns, options, progress, required=required, aliases=aliases, notice=notice)
+    result, limit = PublishResult(partitioner.topic.name), partitioner.limit
+    sent_by, version = (h.PRODUCER, producer.encode()), h.version_header(stream.major)
+    settings = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2)}
     with Sender(catalog.cluster.env, settings) as sender:
         for chunk in _chunks(rows):
-            for row, (key, partition) in zip(
-                chunk, partitioner.address([row.value for row in chunk]), strict=True
-            ):
-                origin = f"{path.name}, line {row.line}".encode(errors="replace")
-                headers: h.Headers = [
-                    JSON_HEADER,
-                    (h.PRODUCER, producer.encode()),
-                    (h.ORIGIN, origin),
-                    version,
-                ]
-                if record_bytes(key, row.value, headers) > usable_bytes(partitioner.limit):
-                    published.too_big.append(row.line)
+            places = partitioner.assign([row.value for row in chunk])
+            for (line, value), (key, partition) in zip(chunk, places, strict=True):
+                origin = f"{path.name}, line {line}".encode(errors="replace")
+                headers: h.Headers = [JSON_HEADER, sent_by, (h.ORIGIN, origin), version]
+                if record_bytes(key, value, headers) > usable_bytes(limit):
+                    result.too_big.append(line)
                 else:
-                    sender.send(partitioner.topic.name, partition, key, row.value, headers)
-                    published.sent += 1
-    return published
+                    sender.send(result.topic, partition, key, value, headers)
+                    result.sent += 1
+    return result
 
 
 def _chunks(rows: Iterator[FileRow]) -> Iterator[list[FileRow]]:
@@ -74,6 +65,6 @@ def _chunks(rows: Iterator[FileRow]) -> Iterator[list[FileRow]]:
         for row in chain([first], rows):
             chunk.append(row)
             size += len(row.value)
-            if len(chunk) == _MOST_ROWS or size > _MOST_BYTES:
+            if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
                 break
         yield chunk

@@ -1,7 +1,4 @@
-"""What a user can say about a file that does not say it itself.
-
-A file as text that can be read more than once.
-"""
+"""The input file: the user's options for it, and its text, which can be read more than once."""
 
 import io
 import shutil
@@ -15,6 +12,22 @@ from typing import BinaryIO, NamedTuple
 
 from headrace.core.errors import ConfigError
 
+#: Characters in one record. The limit keeps memory constant when a quote or a bracket is never closed.
+LONGEST = 16_000_000
+TOO_LONG = f"this record is longer than {LONGEST:,} characters, which is the limit."
+
+#: The range of progress that one pass over the file reports, in multiples of the file's size.
+ProgressSpan = tuple[float, float]
+SURVEY: ProgressSpan = (0, 1)
+SENDING: ProgressSpan = (1, 2)
+
+_PIECE = 1 << 16
+_BINARY = {
+    b"PK\x03\x04": "a spreadsheet or a ZIP archive",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"\x1f\x8b": "a gzip archive",
+    b"Obj\x01": "an Avro file",
+}
 _CHOICES = {
     "format": ("csv", "json", "jsonl"),
     "dates": ("dmy", "mdy", "ymd", "serial"),
@@ -24,7 +37,7 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class FileOptions:
-    """The options of `publish` with the same names. None leaves the matter to the file."""
+    """The options of `publish` with the same names. None means that it is detected."""
 
     format: str | None = None
     separator: str | None = None
@@ -44,9 +57,8 @@ class FileOptions:
         try:
             "".encode(self.codec)
         except (LookupError, ValueError):
-            raise ConfigError(
-                f"--encoding takes a text encoding, such as cp1252 or utf-16, not {self.encoding!r}."
-            ) from None
+            message = f"--encoding takes a text encoding, such as cp1252 or utf-16, not {self.encoding!r}."
+            raise ConfigError(message) from None
 
     @property
     def delimiter(self) -> str | None:
@@ -55,24 +67,6 @@ class FileOptions:
     @property
     def codec(self) -> str:
         return self.encoding or "utf-8-sig"
-
-
-LONGEST = 16_000_000
-"""Characters in one record. The limit keeps memory constant when a quote or a bracket is never closed."""
-TOO_LONG = f"this record is longer than {LONGEST:,} characters, which is the limit."
-
-# A pass's part of the whole work, in sizes of the file.
-ProgressSpan = tuple[float, float]
-SURVEY: ProgressSpan = (0, 1)
-SENDING: ProgressSpan = (1, 2)
-
-_PIECE = 1 << 16
-_BINARY = {
-    b"PK\x03\x04": "a spreadsheet or a ZIP archive",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet",
-    b"\x1f\x8b": "a gzip archive",
-    b"Obj\x01": "an Avro file",
-}
 
 
 class FileRow(NamedTuple):
@@ -86,12 +80,14 @@ class TextFile:
     """Holds one position in the file, so passes must follow one another."""
 
     def __init__(self, path: Path, file: BinaryIO, codec: str, progress: Callable[[int], None]) -> None:
-        self.path = path
+        self.path, self._codec, self._progress = path, codec, progress
         self._size = file.seek(0, io.SEEK_END)
-        self._progress = progress
-        self._codec = codec
         self._text = io.TextIOWrapper(file, codec, newline="")
-        self._refuse_binary(file)
+        file.seek(0)
+        start = file.read(4)
+        for magic, kind in _BINARY.items():
+            if start.startswith(magic):
+                raise ConfigError(f"{path} is {kind}, not text. Save its data as CSV, and publish that.")
 
     def error(self, line: int, message: str) -> ConfigError:
         return ConfigError(f"{self.path}:{line}: {message}")
@@ -139,13 +135,6 @@ class TextFile:
             raise self.error(line, f"the file is not {encoding} (byte 0x{byte:02X}). {remedy}") from None
         except UnicodeError as error:
             raise self.error(line, f"the file is not {encoding} ({error}). {remedy}") from None
-
-    def _refuse_binary(self, file: BinaryIO) -> None:
-        file.seek(0)
-        start = file.read(4)
-        for magic, kind in _BINARY.items():
-            if start.startswith(magic):
-                raise ConfigError(f"{self.path} is {kind}, not text. Save its data as CSV, and publish that.")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from headrace.connectors import Api, Connector, Guarantee, Reader, guarantee, pa
 from headrace.core.errors import InvalidFiles
 from tests.connectors.loopback import in_turn, one_pass, rows
 
-MANUAL = (Path(__file__).parents[2] / "docs/connectors.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/connectors.md").read_text()
 START = "stream: s\nurl: http://127.0.0.1/rows\n"
 
 
