@@ -3,9 +3,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from headrace.catalog.partitioner import JSON_HEADER, no_schema_lookup
 from headrace.cli.main import main
-from headrace.contracts.validation import check_rules
+from headrace.contracts.validation import JSON_HEADER, check_rules, no_schema_lookup
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
 from headrace.ops.check import check

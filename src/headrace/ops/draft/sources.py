@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from headrace.catalog.partitioner import no_schema_lookup
 from headrace.config.settings import Environment
+from headrace.contracts.validation import no_schema_lookup
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
