@@ -83,7 +83,7 @@ def test_clients_that_an_outage_has_replaced_are_freed_without_the_collector(mon
             return dict.fromkeys(request, answer)
 
     monkeypatch.setattr(clients, "admin_client", Leaderless)
-    monkeypatch.setattr("headrace.admin._FRESH_SECONDS", 0)
+    monkeypatch.setattr("headrace.kafka.admin._FRESH_SECONDS", 0)
     gc.disable()
     try:
         Cluster(None).ends([Partition("orders", 0)])

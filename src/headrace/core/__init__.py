@@ -1,1 +1,1 @@
-"""TODO: say what is here."""
+"""What every package may use: errors, time, the retry policy, stored-format versions, jobs and logs."""

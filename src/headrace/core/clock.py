@@ -17,6 +17,5 @@ def parse_time(text: str) -> int:
 
 
 def show_time(time_ms: int) -> str:
-    return (
-        (_EPOCH + timedelta(milliseconds=time_ms)).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    )
+    moment = _EPOCH + timedelta(milliseconds=time_ms)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -35,9 +35,11 @@ class Blocked(Unreachable):
 
 
 def safe_message(error: BaseException) -> str:
-    """An error's text if it is ours or the system's. Any other may quote a record, and is only named."""
-    told = isinstance(error, HeadraceError | OSError | ImportError | MemoryError)
-    return str(error) if told else f"{type(error).__name__} (its text is withheld, as it may quote a record)"
+    """The text of our own and the system's errors. Any other may quote a record, and is only named."""
+    is_safe = isinstance(error, HeadraceError | OSError | ImportError | MemoryError)
+    return (
+        str(error) if is_safe else f"{type(error).__name__} (its text is withheld, as it may quote a record)"
+    )
 
 
 def safe_traceback(error: BaseException) -> str:

@@ -1,7 +1,4 @@
-"""confluent-kafka's producer, with a flush, a queue and errors that can be relied on.
-
-Kafka clients, with the settings that the promises rest on.
-"""
+"""Makes every Kafka client, with the settings that the guarantees rest on."""
 
 import logging
 import math
@@ -14,54 +11,12 @@ from confluent_kafka.admin import AdminClient
 
 from headrace.config.settings import Environment
 
-#: librdkafka's defaults.
-_LARGEST_BYTES, _QUEUE_KBYTES = 1_000_000, 1_048_576
-#: The client makes a wait of under 0.2 s in one call to librdkafka, which a fatal error ends.
-_STEP_SECONDS = 0.1
-
-
-class KafkaProducer(confluent_kafka.Producer):
-    def __init__(self, settings: dict[str, Any]) -> None:
-        """The queue holds at least one record of the largest size, so a wait for room in it always ends."""
-        least = math.ceil(int(settings.get("message.max.bytes", _LARGEST_BYTES)) / 1024)
-        wanted = int(settings.get("queue.buffering.max.kbytes", _QUEUE_KBYTES))
-        super().__init__({**settings, "queue.buffering.max.kbytes": max(least, wanted)})
-
-    def flush(self, timeout: float = -1) -> int:
-        """Raises KafkaException for a fatal error, and only after the delivery reports that follow it.
-
-        In a longer wait the client would run those callbacks with its exception already set. They would be
-        cut short, and the call would raise SystemError.
-        """
-        deadline = time.monotonic() + (timeout if timeout >= 0 else math.inf)
-        try:
-            return self._flush_until(deadline)
-        except KafkaException:
-            self._flush_until(deadline)
-            raise
-
-    def cause_of(self, error: KafkaError) -> KafkaError:
-        """What has failed the transaction, where `error` says only that something has."""
-        if error.code() in (KafkaError._STATE, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
-            try:
-                self.begin_transaction()  # It fails at once, with the cause.
-            except KafkaException as failure:
-                error = failure.args[0]
-        return error
-
-    def _flush_until(self, deadline: float) -> int:
-        while True:
-            queued = super().flush(max(0, min(deadline - time.monotonic(), _STEP_SECONDS)))
-            if not queued or time.monotonic() >= deadline:
-                return queued
-
-
 #: How long one request to a service may take before it counts as out of reach, in seconds.
 TIMEOUT = 10.0
 _TRANSACTION_MS = 30_000
 
-# Errors reach users as ours, once. The client would log each attempt to reconnect, and call it critical to
-# be fenced, which is how writers of the audit topic take turns.
+# We report each error ourselves. librdkafka would also log every reconnect, and log being fenced as
+# critical, although that is routine for writers of the audit topic.
 _CLIENT_LOG = logging.getLogger("headrace.librdkafka")
 _CLIENT_LOG.setLevel(logging.CRITICAL + 1)
 
@@ -71,6 +26,11 @@ _NO_NEW_TOPICS = {"allow.auto.create.topics": False}
 # Once librdkafka has gone back to the bootstrap servers, requests to a coordinator that it had cached time
 # out for good. Admin clients and producers are made anew after a failure instead.
 _NO_REBOOTSTRAP = {"metadata.recovery.strategy": "none"}
+
+#: librdkafka's defaults.
+_LARGEST_BYTES, _QUEUE_KBYTES = 1_000_000, 1_048_576
+#: The client makes a wait of under 0.2 s in one call to librdkafka, which a fatal error ends.
+_STEP_SECONDS = 0.1
 
 
 def admin_client(env: Environment, **required: Any) -> AdminClient:
@@ -98,7 +58,7 @@ def consumer(env: Environment, group: str, required: dict[str, Any] | None = Non
     )
 
 
-def producer(env: Environment, required: dict[str, Any] | None = None) -> KafkaProducer:
+def producer(env: Environment, required: dict[str, Any] | None = None) -> "KafkaProducer":
     """Idempotent, and places keys as Java's producer does."""
     return KafkaProducer(
         {
@@ -129,3 +89,41 @@ def _base(env: Environment) -> dict[str, Any]:
         "logger": _CLIENT_LOG,
         **env.kafka,
     }
+
+
+class KafkaProducer(confluent_kafka.Producer):
+    """confluent-kafka's producer, with workarounds for its queue, its flush and its errors."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        """The queue holds at least one record of the largest size, so a wait for room in it always ends."""
+        least = math.ceil(int(settings.get("message.max.bytes", _LARGEST_BYTES)) / 1024)
+        wanted = int(settings.get("queue.buffering.max.kbytes", _QUEUE_KBYTES))
+        super().__init__({**settings, "queue.buffering.max.kbytes": max(least, wanted)})
+
+    def flush(self, timeout: float = -1) -> int:
+        """Raises KafkaException for a fatal error, and only after the delivery reports that follow it.
+
+        In a longer wait the client would run those callbacks with its exception already set. They would be
+        cut short, and the call would raise SystemError.
+        """
+        deadline = time.monotonic() + (timeout if timeout >= 0 else math.inf)
+        try:
+            return self._flush_until(deadline)
+        except KafkaException:
+            self._flush_until(deadline)
+            raise
+
+    def cause_of(self, error: KafkaError) -> KafkaError:
+        """The error that failed the transaction, where `error` says only that it has failed."""
+        if error.code() in (KafkaError._STATE, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT):
+            try:
+                self.begin_transaction()  # It fails at once, with the cause.
+            except KafkaException as failure:
+                error = failure.args[0]
+        return error
+
+    def _flush_until(self, deadline: float) -> int:
+        while True:
+            queued = super().flush(max(0, min(deadline - time.monotonic(), _STEP_SECONDS)))
+            if not queued or time.monotonic() >= deadline:
+                return queued

@@ -1,4 +1,4 @@
-"""Questions to a Kafka cluster. Whatever it cannot answer now raises Unreachable."""
+"""Requests to a Kafka cluster. Each blocks, is retried for a while, and then raises Unreachable."""
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -6,41 +6,29 @@ from contextlib import closing
 from functools import wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from confluent_kafka import (
-    OFFSET_INVALID,
-    Consumer,
-    ConsumerGroupTopicPartitions,
-    IsolationLevel,
-    KafkaError,
-    KafkaException,
-    Message,
-    TopicCollection,
-    TopicPartition,
-)
-from confluent_kafka.admin import (
-    AclOperation,
-    AdminClient,
-    AlterConfigOpType,
-    ConfigEntry,
-    ConfigResource,
-    OffsetSpec,
-)
+import confluent_kafka
+import confluent_kafka.admin as api
+from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, Message, TopicPartition
 from confluent_kafka.cimpl import NewTopic
 
 from headrace.config.settings import Environment
 from headrace.core.errors import Blocked, Unreachable
+from headrace.core.retry import RetryPolicy
 from headrace.kafka import clients
 from headrace.kafka.admin import AdminAttempt, RetryingAdmin
 from headrace.kafka.records import Partition
 from headrace.kafka.scanner import Scanner
 
-#: What our topics get where the cluster allows.
+#: The replication factor and min.insync.replicas of our topics, where the cluster allows.
 REPLICAS, IN_SYNC = 3, 2
 
 _RECENT_SECONDS = 3.0
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+#: A topic to create: its name, number of partitions and config.
+TopicSpec = tuple[str, int, Mapping[str, str]]
 
 
 class Topic(NamedTuple):
@@ -59,45 +47,40 @@ class CommittedOffset(NamedTuple):
 
 
 def _retried(
-    question: Callable[Concatenate["Cluster", AdminAttempt, P], T],
+    request: Callable[Concatenate["Cluster", AdminAttempt, P], T],
 ) -> Callable[Concatenate["Cluster", P], T]:
-    """Callers leave the attempt out; see Admin.ask."""
+    """Passes the method an attempt, which its callers leave out, and retries it as RetryingAdmin does."""
 
-    @wraps(question)
+    @wraps(request)
     def ask(cluster: "Cluster", /, *arguments: P.args, **options: P.kwargs) -> T:
-        return cluster._admin.ask(lambda attempt: question(cluster, attempt, *arguments, **options))
+        return cluster._admin.ask(lambda attempt: request(cluster, attempt, *arguments, **options))
 
     return ask
 
 
 class Cluster:
-    """Safe to share between threads."""
+    """Thread-safe."""
 
     def __init__(self, env: Environment) -> None:
         self.env = env
-        self._askers: dict[str, Consumer] = {}
+        self._offset_readers: dict[str, Consumer] = {}
         self._recent: tuple[float, dict[str, Topic]] = 0.0, {}
         self._admin = RetryingAdmin(env)
 
     @_retried
     def topics(self, attempt: AdminAttempt, names: Collection[str]) -> dict[str, Topic]:
         """Those of `names` that exist."""
-        found = {}
-        answers = attempt.client.describe_topics(
-            TopicCollection(list(names)), request_timeout=attempt.seconds
-        )
-        for name, answer in answers.items():
+        found, request = {}, confluent_kafka.TopicCollection(list(names))
+        for name, answer in attempt.client.describe_topics(request, request_timeout=attempt.seconds).items():
             if not _failed_with(answer, KafkaError.UNKNOWN_TOPIC_OR_PART):
                 topic = answer.result()
-                halves = (
-                    topic.topic_id.get_most_significant_bits(),
-                    topic.topic_id.get_least_significant_bits(),
-                )
+                uuid = topic.topic_id
+                halves = uuid.get_most_significant_bits(), uuid.get_least_significant_bits()
                 found[name] = Topic(name, "".join(f"{h % 2**64:016x}" for h in halves), len(topic.partitions))
         return found
 
     def recent_topics(self, ids: Mapping[str, str]) -> dict[str, Topic]:
-        """As `topics`, but up to three seconds old where each has its id. One request serves every caller."""
+        """As `topics`, but cached for 3 s, for all callers, while each topic has the id that `ids` gives."""
         (asked, known), now = self._recent, time.monotonic()
         expected = all(name in known and known[name].id == id for name, id in ids.items())
         if not expected or now - asked > _RECENT_SECONDS:
@@ -109,32 +92,32 @@ class Cluster:
         return {name: known[name] for name in ids if name in known}
 
     def topic(self, name: str) -> Topic:
+        """Raises Blocked if it does not exist."""
         if topic := self.topics([name]).get(name):
             return topic
         raise Blocked(f"the topic {name} is missing; run `headrace apply`")
 
     @_retried
     def config(self, attempt: AdminAttempt, topic: str) -> dict[str, str]:
-        resource = ConfigResource(ConfigResource.Type.TOPIC, topic)
+        resource = api.ConfigResource(api.ResourceType.TOPIC, topic)
         answer = attempt.client.describe_configs([resource], request_timeout=attempt.seconds)[resource]
         return {name: entry.value for name, entry in answer.result().items()}
 
     @_retried
     def configure(self, attempt: AdminAttempt, topic: str, config: Mapping[str, str | None]) -> None:
         """None goes back to the broker's default."""
-        change = AlterConfigOpType
+        delete, assign = api.AlterConfigOpType.DELETE, api.AlterConfigOpType.SET
         entries = [
-            ConfigEntry(name, value, incremental_operation=change.DELETE if value is None else change.SET)
+            api.ConfigEntry(name, value, incremental_operation=delete if value is None else assign)
             for name, value in config.items()
         ]
-        resource = ConfigResource(ConfigResource.Type.TOPIC, topic, incremental_configs=entries)
-        attempt.client.incremental_alter_configs([resource], request_timeout=clients.TIMEOUT)[
-            resource
-        ].result()
+        resource = api.ConfigResource(api.ResourceType.TOPIC, topic, incremental_configs=entries)
+        answers = attempt.client.incremental_alter_configs([resource], request_timeout=clients.TIMEOUT)
+        answers[resource].result()
 
     @_retried
-    def create(self, attempt: AdminAttempt, topics: Collection[tuple[str, int, Mapping[str, str]]]) -> None:
-        """Creates each `(name, partitions, config)` that is not there, with three replicas if possible.
+    def create(self, attempt: AdminAttempt, topics: Collection[TopicSpec]) -> None:
+        """Creates each topic that does not exist, with three replicas if possible.
 
         Only a refusal lowers that. A count of the brokers would miss one that is down for a moment.
         """
@@ -149,51 +132,49 @@ class Cluster:
                 answer.result()
 
     @_retried
-    def ask(self, attempt: AdminAttempt, question: Callable[[AdminClient], T]) -> T:
-        """For a question that has no method here."""
-        return question(attempt.client)
+    def ask(self, attempt: AdminAttempt, request: Callable[[api.AdminClient], T]) -> T:
+        """Makes a request that has no method here, with the same retries."""
+        return request(attempt.client)
 
     @_retried
     def may_read(self, attempt: AdminAttempt, name: str) -> bool:
-        (answer,) = attempt.client.describe_topics(
-            TopicCollection([name]), include_authorized_operations=True, request_timeout=attempt.seconds
-        ).values()
-        allowed = answer.result().authorized_operations
-        return not allowed or AclOperation.READ in allowed
+        request = confluent_kafka.TopicCollection([name])
+        answers = attempt.client.describe_topics(
+            request, include_authorized_operations=True, request_timeout=attempt.seconds
+        )
+        allowed = answers[name].result().authorized_operations
+        return not allowed or api.AclOperation.READ in allowed
 
-    def ensure(self, wanted: Collection[tuple[str, int, Mapping[str, str]]]) -> dict[str, Topic]:
-        """Creates those that are missing, and returns once all can be used: brokers hear a moment later."""
+    def ensure(self, wanted: Collection[TopicSpec]) -> dict[str, Topic]:
+        """Creates those that are missing, and waits until all can be used, which takes brokers a moment."""
         if not wanted:
             return {}
         found = self.topics([name for name, _, _ in wanted])
         if missing := [topic for topic in wanted if topic[0] not in found]:
             self.create(missing)
-        deadline = time.monotonic() + 3 * clients.TIMEOUT
-        while True:
-            try:
-                found = {name: self.topic(name) for name, _, _ in wanted}
-                self.ends([partition for topic in found.values() for partition in topic.partitions])
-                return found
-            except Unreachable:
-                if time.monotonic() > deadline:
-                    raise
-            time.sleep(0.05)
+
+        def usable() -> dict[str, Topic]:
+            found = {name: self.topic(name) for name, _, _ in wanted}
+            self.ends([partition for topic in found.values() for partition in topic.partitions])
+            return found
+
+        return RetryPolicy(0.05, timeout=3 * clients.TIMEOUT).call(usable)
 
     def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]:
-        return self._offsets(partitions, OffsetSpec.earliest())
+        return self._offsets(partitions, api.OffsetSpec.earliest())
 
     def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         """The high watermarks. A consumer's own idea of the end stops at the first open transaction."""
-        return self._offsets(partitions, OffsetSpec.latest())
+        return self._offsets(partitions, api.OffsetSpec.latest())
 
     def stable_ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         """Where the first open transaction begins, else the high watermark."""
-        return self._offsets(partitions, OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
+        return self._offsets(partitions, api.OffsetSpec.latest(), IsolationLevel.READ_COMMITTED)
 
     def offsets_at(self, partitions: list[Partition], time_ms: int) -> dict[Partition, int]:
         """Each partition's first record at or after the time, else its end."""
         ends = self.ends(partitions)
-        found = self._offsets(partitions, OffsetSpec.for_timestamp(time_ms))
+        found = self._offsets(partitions, api.OffsetSpec.for_timestamp(time_ms))
         return {partition: ends[partition] if offset < 0 else offset for partition, offset in found.items()}
 
     @_retried
@@ -206,34 +187,31 @@ class Cluster:
         broker that is no longer the group's coordinator.
         """
         # Taken out while in use, so that no two threads share it and one that has failed is not used again.
-        asker = None if stable else self._askers.pop(group, None)
-        if asker is None:
+        reader = None if stable else self._offset_readers.pop(group, None)
+        if reader is None:
             isolation = "read_committed" if stable else "read_uncommitted"
-            asker = clients.consumer(self.env, group, {"isolation.level": isolation})
+            reader = clients.consumer(self.env, group, {"isolation.level": isolation})
         request = [TopicPartition(*partition) for partition in partitions]
-        rows = asker.committed(request, clients.TIMEOUT) if request else []
+        rows = reader.committed(request, clients.TIMEOUT) if request else []
         if stable:  # Asked once in a long while, and a client that is kept has threads that keep waking.
-            asker.close()
+            reader.close()
         else:
-            self._askers[group] = asker
+            self._offset_readers[group] = reader
         if error := next((row.error for row in rows if row.error), None):
             raise KafkaException(error)
-        return {
-            Partition(r.topic, r.partition): CommittedOffset(r.offset, _metadata_of(r))
-            for r in rows
-            if r.offset >= 0
-        }
+        known = [row for row in rows if row.offset >= 0]
+        return {Partition(r.topic, r.partition): CommittedOffset(r.offset, _metadata_of(r)) for r in known}
 
     @_retried
     def group_offsets(self, _: AdminAttempt, topic: Topic) -> dict[str, dict[Partition, int]]:
         """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
-        admin = clients.admin_client(self.env)  # A new one knows no former coordinator; see `committed`.
-        groups = admin.list_consumer_groups(request_timeout=clients.TIMEOUT).result().valid
+        client = clients.admin_client(self.env)  # A new one knows no former coordinator; see `committed`.
+        groups = client.list_consumer_groups(request_timeout=clients.TIMEOUT).result().valid
         places, found = [TopicPartition(*partition) for partition in topic.partitions], {}
         answers: dict[str, Any] = {}
         for group in groups:
-            request = ConsumerGroupTopicPartitions(group.group_id, places)
-            answers |= admin.list_consumer_group_offsets([request], request_timeout=clients.TIMEOUT)
+            request = confluent_kafka.ConsumerGroupTopicPartitions(group.group_id, places)
+            answers |= client.list_consumer_group_offsets([request], request_timeout=clients.TIMEOUT)
         for name, answer in answers.items():
             rows = [] if answer.exception() else answer.result().topic_partitions
             if offsets := {Partition(r.topic, r.partition): r.offset for r in rows if r.offset >= 0}:
@@ -243,9 +221,8 @@ class Cluster:
     @_retried
     def members(self, attempt: AdminAttempt, group: str) -> int:
         # No short attempt: librdkafka uses freed memory if a coordinator connects just after the timeout.
-        (answer,) = attempt.client.describe_consumer_groups(
-            [self.env.prefix + group], request_timeout=clients.TIMEOUT
-        ).values()
+        name = self.env.prefix + group
+        answer = attempt.client.describe_consumer_groups([name], request_timeout=clients.TIMEOUT)[name]
         return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
 
     @_retried
@@ -265,6 +242,11 @@ class Cluster:
         """The `spans` of all partitions of those topics that exist."""
         return self.spans([p for topic in self.topics(names).values() for p in topic.partitions])
 
+    def spans_since(self, partitions: list[Partition], time_ms: int) -> dict[Partition, range]:
+        """From each partition's first record at or after the time, to its end."""
+        starts, ends = self.offsets_at(partitions, time_ms), self.ends(partitions)
+        return {partition: range(starts[partition], ends[partition]) for partition in partitions}
+
     def read(
         self, spans: Mapping[Partition, range], tick: Callable[[], None] | None = None, *, wait: bool = True
     ) -> Iterator[Message]:
@@ -278,7 +260,7 @@ class Cluster:
         self,
         attempt: AdminAttempt,
         partitions: Collection[Partition],
-        spec: OffsetSpec,
+        spec: api.OffsetSpec,
         isolation: IsolationLevel = IsolationLevel.READ_UNCOMMITTED,
     ) -> dict[Partition, int]:
         request = {TopicPartition(*partition): spec for partition in partitions}
@@ -289,28 +271,17 @@ class Cluster:
         )
         found = {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
         # Where one leader of several does not answer, the client reports no error for its partitions.
-        if silent := [partition for partition, offset in found.items() if offset == OFFSET_INVALID]:
+        if silent := [
+            partition for partition, offset in found.items() if offset == confluent_kafka.OFFSET_INVALID
+        ]:
             raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"the leader of {silent[0]} is silent"))
         return found
-
-
-def _failed_with(answer: Any, code: int) -> bool:
-    failure = answer.exception()
-    return isinstance(failure, KafkaException) and bool(failure.args[0].code() == code)
-
-
-def _metadata_of(row: TopicPartition) -> str:
-    """The client ends its own with a zero byte, and reads on past the end of another program's."""
-    try:
-        return row.metadata or ""
-    except UnicodeDecodeError:
-        return ""
 
 
 def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str, idle: bool = False) -> list[Topic]:
     """Raises Blocked unless each is the very topic that was applied: offsets mean nothing in another.
 
-    For an `idle` loop, an answer that it shares with the others will do.
+    An `idle` processor shares the answer with others; see `Cluster.recent_topics`.
     """
     found = cluster.recent_topics({name: ids[name] for name in names}) if idle else cluster.topics(names)
     for name in names:
@@ -319,3 +290,16 @@ def applied_topics(cluster: Cluster, ids: Mapping[str, str], *names: str, idle: 
         if found[name].id != ids[name]:
             raise Blocked(f"the topic {name} was deleted and made again; run `headrace apply` to take it on")
     return [found[name] for name in names]
+
+
+def _failed_with(answer: Any, code: int) -> bool:
+    failure = answer.exception()
+    return isinstance(failure, KafkaException) and bool(failure.args[0].code() == code)
+
+
+def _metadata_of(row: TopicPartition) -> str:
+    """librdkafka ends its own metadata with a zero byte, and reads past the end of another program's."""
+    try:
+        return row.metadata or ""
+    except UnicodeDecodeError:
+        return ""

@@ -1,4 +1,4 @@
-"""Bounding the memory that a consumer fetches into.
+"""Bounds the memory that a consumer fetches into.
 
 librdkafka stops fetching once its queue holds enough, but it counts only values, and only after a whole
 response from each broker is decompressed. A response is limited by its compressed size, so 1 MiB of it can
@@ -60,7 +60,7 @@ class FetchLimits:
         self._records = self._bytes = 0
 
     def applied_to(self, env: Environment) -> Environment:
-        """For the next consumer. Limits that the user set under `kafka` or `consumer` stay."""
+        """The environment for the next consumer. Limits that the user set in `headrace.toml` stay."""
         records = self.queued_records
         self._in_use, self._read = (records, self.brokers), 0
         fetch = min(_MOST_FETCH, max(_LEAST_FETCH, records * _COMPRESSED_BYTES // max(1, self.brokers)))

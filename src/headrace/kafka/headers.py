@@ -43,15 +43,15 @@ QUARANTINED = "headrace.quarantined"
 TRACKED = "headrace.tracked"
 #: On a replay that failed again: when the record was first quarantined. Its retention counts from then.
 FIRST_QUARANTINED = "headrace.first-quarantined"
-#: During a rollout, the one version that refused it: `candidate:PROPOSAL` or `running:PROPOSAL`.
+#: During a rollout, the one version that rejected it: `candidate:PROPOSAL` or `running:PROPOSAL`.
 REFUSED_BY = "headrace.refused-by"
-#: `erase` or the retention wrote the record again, further on in its partition.
+#: The record was copied to the end of its partition, so that others before it could be deleted.
 MOVED = "headrace.moved"
 
 #: On the open topic: how many of the slot's records are open, and since when.
 DEPTH = "headrace.depth"
 
-#: In the inbox: what an operator asks for.
+#: In the inbox: a quarantine command, such as a replay.
 COMMAND = "headrace.command"
 
 #: In the inbox: the record has yet to be charged to the rate limits.

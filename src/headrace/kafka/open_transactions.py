@@ -1,4 +1,4 @@
-"""Noticing a producer's transaction that stays open, and so hides the records behind it."""
+"""Detects a producer's transaction that stays open, and so hides the records behind it from consumers."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +12,7 @@ OPEN_TRANSACTION = "a producer's transaction has been open"
 
 #: Brokers look for transactions that have timed out every 10 s.
 _ABORT_SECONDS = 15.0
-_LOOK_SECONDS = 1.0
+_CHECK_SECONDS = 1.0
 
 
 def patience(env: Environment) -> float:
@@ -29,11 +29,11 @@ def describe_open_transaction(partition: Partition, offset: int, seconds: float)
 
 
 class OpenTransactionDetector:
-    """A consumer's end of a partition lies before the high watermark only at an open transaction."""
+    """A consumer meets a partition's end below the high watermark only at an open transaction."""
 
     def __init__(self, env: Environment) -> None:
         self.reason: str | None = None
-        self._patience, self._looked = patience(env), 0.0
+        self._limit, self._checked = patience(env), 0.0
         self._ends: dict[Partition, int] = {}
         self._since: dict[tuple[Partition, int], float] = {}
 
@@ -42,13 +42,13 @@ class OpenTransactionDetector:
     ) -> None:
         """`offsets` are the consumer's positions, and `ended` the partitions whose end it has just met."""
         self._ends |= {p: offsets[p] for p in ended if p in offsets}
-        if (now := time.monotonic()) - self._looked < _LOOK_SECONDS:
+        if (now := time.monotonic()) - self._checked < _CHECK_SECONDS:
             return
-        self._looked = now
+        self._checked = now
         self._since = {
             (p, end): self._since.get((p, end), now)
             for p, end in self._ends.items()
             if offsets.get(p) == end and ((p, end) in self._since or end < high(p))
         }
-        overdue = [place for place, since in self._since.items() if now - since > self._patience]
-        self.reason = describe_open_transaction(*min(overdue), self._patience) if overdue else None
+        overdue = [place for place, since in self._since.items() if now - since > self._limit]
+        self.reason = describe_open_transaction(*min(overdue), self._limit) if overdue else None

@@ -1,35 +1,25 @@
-"""How big a record is, and how big it may be."""
+"""Where a record is in Kafka, how large it is, and how large it may be."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from confluent_kafka import Message
 
 from headrace.kafka.headers import Headers
 
-#: Room for Kafka's framing and for the headers that the gate adds, the names of warnings aside.
-_ALLOWANCE = 1024
+#: Value, key, partition, timestamp and headers. A plain tuple, since there is one for every record.
+OutputRecord = tuple[bytes | None, bytes | None, int, int, Headers]
 
-#: The least max.message.bytes of a topic that we make to write to.
+#: A partition and an offset are packed into one integer as `partition << OFFSET_BITS | offset`.
+OFFSET_BITS = 44
+#: The least max.message.bytes of a topic that we create to write to.
 OWN_TOPIC_MESSAGE_BYTES = 8 * 2**20
-#: The most that librdkafka can write.
+#: The largest record that librdkafka can write.
 CLIENT_MESSAGE_BYTES = 10**9
-
-
-def max_message_bytes(config: Mapping[str, str]) -> int:
-    return min(CLIENT_MESSAGE_BYTES, int(config["max.message.bytes"]))
-
-
-def record_bytes(key: bytes | None, value: bytes | None, headers: Headers | None) -> int:
-    size = len(key or b"") + len(value or b"")
-    return (
-        size + sum(len(name.encode()) + len(text or b"") + 10 for name, text in headers) if headers else size
-    )
-
-
-def usable_bytes(limit: int) -> int:
-    """The largest record that surely fits under a topic's limit. Compression can make one a little larger."""
-    return limit - limit // 200 - _ALLOWANCE
+#: The default length of `message_batches`.
+BATCH_RECORDS = 4_000
+#: Room for Kafka's framing and for the headers that the gate adds, the names of warnings aside.
+_OVERHEAD_BYTES = 1024
 
 
 class Partition(NamedTuple):
@@ -48,7 +38,38 @@ def offset_of(message: Message) -> int:
     return message.offset() or 0
 
 
-OFFSET_BITS = 44
+def spans_from(spans: Mapping[Partition, range], starts: Mapping[Partition, int]) -> dict[Partition, range]:
+    """What is left of each span from its offset in `starts` on; all of it, if it has none there."""
+    return {p: range(max(span.start, starts.get(p, 0)), span.stop) for p, span in spans.items()}
 
-#: Value, key, partition, timestamp and headers. A plain tuple, since there is one for every record.
-OutputRecord = tuple[bytes | None, bytes | None, int, int, Headers]
+
+def message_batches(
+    messages: Iterable[Message], max_records: int = BATCH_RECORDS, max_bytes: int = 16 * 2**20
+) -> Iterator[list[Message]]:
+    """A batch ends at `max_records`, or with the record that takes its values past `max_bytes`."""
+    batch: list[Message] = []
+    size = 0
+    for message in messages:
+        batch.append(message)
+        size += len(message)
+        if len(batch) == max_records or size > max_bytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def record_bytes(key: bytes | None, value: bytes | None, headers: Headers | None) -> int:
+    size = len(key or b"") + len(value or b"")
+    if headers:
+        size += sum(len(name.encode()) + len(text or b"") + 10 for name, text in headers)
+    return size
+
+
+def max_message_bytes(topic_config: Mapping[str, str]) -> int:
+    return min(CLIENT_MESSAGE_BYTES, int(topic_config["max.message.bytes"]))
+
+
+def usable_bytes(limit: int) -> int:
+    """The largest record that surely fits under a topic's limit. Compression can make one a little larger."""
+    return limit - limit // 200 - _OVERHEAD_BYTES

@@ -1,4 +1,4 @@
-"""Reading stretches of topics, outside any consumer group."""
+"""Reads ranges of offsets (spans) from topics, outside any consumer group."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,15 +15,17 @@ from headrace.kafka.errors import translate_error
 from headrace.kafka.fetch_limits import FetchLimits
 from headrace.kafka.records import Partition, offset_of, partition_of
 
-#: Longer than a transaction may stay open, so that a dead worker's is waited out.
-_PATIENCE = 50.0
+#: How long a read waits for a record: longer than a dead worker's transaction can stay open.
+_SILENCE_SECONDS = 50.0
 
 
 class Scanner:
+    """Holds one consumer, for one thread at a time; close it. For a single read, use `Cluster.read`."""
+
     QUEUE_BYTES = 16 * 2**20
 
     def __init__(self, env: Environment, queue_bytes: int = QUEUE_BYTES) -> None:
-        self._env, self._prefetch = env, FetchLimits(queue_bytes)
+        self._env, self._limits = env, FetchLimits(queue_bytes)
         self._consumer = self._connect()
 
     def read(
@@ -38,21 +40,21 @@ class Scanner:
         left = {partition: span.stop for partition, span in spans.items() if span}
         assigned = {partition: spans[partition].start for partition in left}
         self._consumer.assign([TopicPartition(*partition, start) for partition, start in assigned.items()])
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _SILENCE_SECONDS
         while left:
             if tick:
                 tick()
-            self._follow(assigned, left)
-            if messages := self._consumer.consume(min(500, self._prefetch.queued_records), 0.01):
-                self._prefetch.observe(len(messages), sum(map(len, messages)))
+            self._reassign(assigned, left)
+            if messages := self._consumer.consume(min(500, self._limits.queued_records), 0.01):
+                self._limits.observe(len(messages), sum(map(len, messages)))
                 records = list(filterfalse(Message.error, messages))
                 reached = _next_offsets(records)
                 assigned |= {p: offset for p, offset in reached.items() if p in assigned}
-                within = len(records) == len(messages) and all(
-                    at < left.get(p, 0) for p, at in reached.items()
-                )
-                yield from messages if within else _sifted(messages, left, wait)
-                deadline = time.monotonic() + _PATIENCE
+                if len(records) == len(messages) and all(at < left.get(p, 0) for p, at in reached.items()):
+                    yield from messages
+                else:
+                    yield from _within_spans(messages, left, wait)
+                deadline = time.monotonic() + _SILENCE_SECONDS
             if left and time.monotonic() > deadline:
                 raise self._unfinished(*min(left.items()))
 
@@ -80,15 +82,15 @@ class Scanner:
 
     def _connect(self) -> Consumer:
         required = {"enable.partition.eof": True, "fetch.wait.max.ms": 10}
-        return clients.consumer(self._prefetch.applied_to(self._env), "headrace.reader", required)
+        return clients.consumer(self._limits.applied_to(self._env), "headrace.reader", required)
 
-    def _follow(self, assigned: dict[Partition, int], left: Mapping[Partition, int]) -> None:
+    def _reassign(self, assigned: dict[Partition, int], left: Mapping[Partition, int]) -> None:
         """Stops fetching the partitions that are done, which would starve the rest, and renews the limits."""
         if done := assigned.keys() - left.keys():
             self._consumer.incremental_unassign([TopicPartition(*partition) for partition in done])
             for partition in done:
                 del assigned[partition]
-        if self._prefetch.outdated:
+        if self._limits.outdated:
             self._consumer.close()
             self._consumer = self._connect()
             self._consumer.assign([TopicPartition(*p, offset) for p, offset in assigned.items()])
@@ -103,14 +105,14 @@ class Scanner:
 
 
 def _next_offsets(records: list[Message]) -> dict[Partition, int]:
-    """It runs no Python for each record."""
+    """The offset after each partition's last record. It runs no Python for each record."""
     places = zip(map(Message.topic, records), map(Message.partition, records), strict=True)
     last: dict[Any, Any] = dict(zip(places, map(Message.offset, records), strict=True))
     return {Partition(*place): offset + 1 for place, offset in last.items()}
 
 
-def _sifted(messages: list[Message], left: dict[Partition, int], wait: bool) -> Iterator[Message]:
-    """Takes each partition out of `left` at the end of its span."""
+def _within_spans(messages: list[Message], left: dict[Partition, int], wait: bool) -> Iterator[Message]:
+    """The records below their partition's end in `left`. Removes a partition from `left` at that end."""
     for message in messages:
         partition, error = partition_of(message), message.error()
         if error and error.code() != KafkaError._PARTITION_EOF:

@@ -1,8 +1,7 @@
-"""Sending records outside a transaction, such that none is lost unnoticed."""
+"""Sends records outside a transaction, such that none is lost unnoticed."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import TracebackType
 from typing import Any, Self
 
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -13,13 +12,13 @@ from headrace.kafka.errors import translate_error
 
 
 class Sender:
-    """A context that ends once all that was sent has been stored. Raises Unreachable otherwise."""
+    """A context manager whose exit blocks until all that was sent is stored, or raises Unreachable."""
 
     def __init__(self, env: Environment, settings: dict[str, Any] | None = None) -> None:
         self._failures: list[tuple[str, KafkaError]] = []
         failures = self._failures
 
-        def note(error: KafkaError | None, message: Message) -> None:
+        def on_delivery(error: KafkaError | None, message: Message) -> None:
             if error and not failures:
                 failures.append((f"{message.topic()} did not take a record", error))
 
@@ -29,7 +28,7 @@ class Sender:
                 "message.timeout.ms": 30_000,
                 "queue.buffering.max.kbytes": 32_768,
                 "delivery.report.only.error": True,
-                "on_delivery": note,
+                "on_delivery": on_delivery,
                 **(settings or {}),
             },
         )
@@ -37,13 +36,13 @@ class Sender:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
         if kind:
             with suppress(KafkaException):
                 self._producer.purge()
                 self._producer.flush()
         else:
-            self._hear(self._producer.flush, -1)
+            self._serve(self._producer.flush, -1)
 
     def send(
         self, topic: str, partition: int, key: bytes | None, value: bytes | None, headers: Any = None
@@ -52,23 +51,23 @@ class Sender:
         while True:
             try:
                 self._producer.produce(topic, value, key, partition, headers=headers)
-                return self._hear(self._producer.poll, 0)
+                return self._serve(self._producer.poll, 0)
             except BufferError:
-                self._hear(self._producer.poll, 0.1)
+                self._serve(self._producer.poll, 0.1)
             except KafkaException as error:
                 raise translate_error(f"{topic} did not take a record", error.args[0]) from None
 
     def send_all(self, topic: str, records: Iterable[tuple[int, bytes | None, bytes | None, Any]]) -> None:
-        """Each is a partition, key, value and headers. It looks for failures once, so give it a few."""
+        """Each is a partition, key, value and headers. It checks for failures once, so keep a call short."""
         produce: Any = self._producer.produce
         for partition, key, value, headers in records:
             try:
                 produce(topic, value, key, partition, headers=headers)
             except (BufferError, KafkaException):
                 self.send(topic, partition, key, value, headers)
-        self._hear(self._producer.poll, 0)
+        self._serve(self._producer.poll, 0)
 
-    def _hear(self, wait: Callable[[float], int], seconds: float) -> None:
+    def _serve(self, wait: Callable[[float], int], seconds: float) -> None:
         """Serves delivery reports, and raises the first failure."""
         try:
             wait(seconds)
