@@ -1,4 +1,7 @@
-"""The catalog: one compacted topic that holds the manifest of each stream and join."""
+"""The catalog: one compacted topic with the manifest of each stream and join, and a few other records.
+
+A stream's manifest is keyed by its name. Every other key has a prefix and a slash, such as `join/NAME`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,9 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from headrace.catalog.join_manifest import JoinManifest
-from headrace.catalog.manifest import VERSION, Manifest
+from headrace.catalog.manifest import Manifest
 from headrace.core.errors import ConfigError, Refused
-from headrace.core.stored import StoredJson, load_json
+from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import LatestByKey
 from headrace.kafka.transactions import read_modify_write
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 
 CONFIG = {"cleanup.policy": "compact"}
 
-_oldest_answer = ContextVar("oldest_answer", default=0.0)
+_max_age = ContextVar("max_age", default=0.0)
 
 _RETRIES = 10
 
@@ -39,16 +42,16 @@ def manifest_key(manifest: Manifest | JoinManifest) -> str:
 
 @contextmanager
 def allow_stale_reads(seconds: float = 1.0) -> Iterator[None]:
-    """Within it, this thread's look-ups may go by what any thread was told up to that long ago."""
-    before = _oldest_answer.set(seconds)
+    """Within it, this thread's look-ups may use what any thread read from Kafka up to that long ago."""
+    before = _max_age.set(seconds)
     try:
         yield
     finally:
-        _oldest_answer.reset(before)
+        _max_age.reset(before)
 
 
 class Catalog:
-    """Safe to share between threads. A look-up reads only what is new in the topic."""
+    """Thread-safe. Each look-up asks Kafka for what is new in the topic, and may raise Unreachable."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -56,24 +59,18 @@ class Catalog:
         self._table = LatestByKey(cluster, self.topic)
 
     def find(self, name: str) -> Manifest | None:
-        return self._as_stored(name)
-
-    def _as_stored(self, name: str) -> Manifest | None:
-        record = self.record(name)
-        return load_json(record, Manifest, VERSION, f"{name} in {self.topic}") if record else None
+        return self.load(name, Manifest)
 
     def get(self, name: str) -> Manifest:
-        manifest = self.find(name)
-        if manifest is None or not manifest.applied:
-            raise self._unapplied(name)
-        return manifest
+        """Raises ConfigError unless the stream has been applied."""
+        return self._require_applied(name, self.find(name))
 
     def applied_manifest(self, stream: "Stream") -> Manifest:
-        """The stream's manifest, provided that its files have been applied as they stand."""
+        """The stream's manifest. Raises ConfigError unless its files have been applied as they stand."""
         manifest = self.get(stream.name)
         manifest.require_applied(stream, self.cluster.env.prefix)
         unknown = {one.major for one in stream.versions if not manifest.of(one).schema_id}
-        stored = self._as_stored(stream.name) if unknown else None  # A trial's schema has no id yet.
+        stored = self.load(stream.name, Manifest) if unknown else None  # A canary's schema has no id yet.
         if stored and any(not one.schema_id for major, one in stored.editions.items() if major in unknown):
             raise ConfigError(f"{stream.name}: its schema id is stored as 0; run `headrace apply`")
         return manifest.of(stream)
@@ -83,37 +80,32 @@ class Catalog:
         return self.get(stream.name).of(stream)
 
     def find_join(self, name: str) -> JoinManifest | None:
-        record = self.record(f"join/{name}")
-        return load_json(record, JoinManifest, VERSION, f"{name} in {self.topic}") if record else None
+        return self.load(f"join/{name}", JoinManifest)
 
     def get_join(self, name: str) -> JoinManifest:
-        manifest = self.find_join(name)
-        if manifest is None or not manifest.applied:
-            raise self._unapplied(name)
-        return manifest
+        return self._require_applied(name, self.find_join(name))
 
     def manifests(self) -> list[Manifest]:
-        """Of all streams, applied or not. The keys of all other records hold a slash."""
-        keys = self._table.snapshot(_oldest_answer.get())
+        """Of all streams, applied or not."""
+        keys = self._table.snapshot(_max_age.get())
         names = [key.decode(errors="replace") for key in keys if key and b"/" not in key]
         return [manifest for name in names if (manifest := self.find(name))]
 
     def compare_and_set(self, old: ManifestT | None, new: ManifestT) -> None:
-        """Compare and set. Raises Conflict unless the catalog holds `old`, or `new` already."""
+        """Stores `new`. Raises ManifestConflict unless the catalog holds `old`, or `new` already."""
+        key = manifest_key(new)
 
         def change() -> ManifestT | None:
             stored = self.find(new.stream) if isinstance(new, Manifest) else self.find_join(new.join)
             if stored not in (old, new):
-                raise ManifestConflict(
-                    f"{manifest_key(new)} keeps being changed by other commands; try again"
-                )
+                raise ManifestConflict(f"{key} keeps being changed by other commands; try again")
             return None if stored == new else new
 
         if new != old:
-            self.update(manifest_key(new), change)
+            self.update(key, change)
 
     def retrying(self, key: str, act: Callable[[], T]) -> T:
-        """Calls `act` again if it fails while that record changes, since it may have gone by the old one."""
+        """Calls `act` again if it failed while the record under `key` changed: it may have used the old."""
         for _ in range(_RETRIES):
             before = self.record(key)
             try:
@@ -124,7 +116,7 @@ class Catalog:
         return act()
 
     def record(self, key: str) -> bytes | None:
-        message = self._table.get(key.encode(), _oldest_answer.get())
+        message = self._table.get(key.encode(), _max_age.get())
         return message.value() if message is not None else None
 
     def load(self, key: str, model: type[StoredT]) -> StoredT | None:
@@ -133,9 +125,10 @@ class Catalog:
         return model.load(record, f"{key} in {self.topic}") if record else None
 
     def update(self, key: str, change: Callable[[], msgspec.Struct | None]) -> bool:
-        """Stores what `change` gives, unless None. Nobody writes between its look-ups and that.
+        """Stores what `change` returns, unless None. Nobody else writes between its look-ups and that.
 
-        `change` is called several times, and may find its own record stored; see `write_in_turn`.
+        `change` is called several times, and may find its own record stored; see `read_modify_write`.
+        True if this call is known to have written.
         """
 
         def next_value() -> bytes | None:
@@ -146,5 +139,7 @@ class Catalog:
 
         return bool(read_modify_write(self.cluster.env, self.topic, key.encode(), next_value))
 
-    def _unapplied(self, name: str) -> ConfigError:
-        return ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
+    def _require_applied(self, name: str, manifest: ManifestT | None) -> ManifestT:
+        if manifest is None or not manifest.applied:
+            raise ConfigError(f"{name} has not been applied to {self.cluster.env.name}; run `headrace apply`")
+        return manifest

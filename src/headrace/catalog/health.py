@@ -1,4 +1,4 @@
-"""A stream's health, as the monitor last said it on the compacted topic `headrace.health`."""
+"""A stream's health, as the monitor last wrote it to the compacted topic `headrace.health`."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.pause import read_pause
 from headrace.core.clock import now_ms
-from headrace.core.stored import StoredJson, load_json
+from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.latest import LatestByKey
 from headrace.kafka.scanner import Scanner
 
 VERSION = 1
 #: Short segments, so that a reader finds only a few minutes of records that are out of date.
 CONFIG = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
-#: For how long the monitor's word holds.
+#: After this long without a new record from the monitor, health is `unknown`.
 HEALTH_TTL_MS = 60_000
 
 HealthState = Literal["ok", "degraded", "stale", "paused", "unknown"]
@@ -26,7 +27,7 @@ ObjectiveVerdict = Literal["met", "breached", "unknown"]
 
 
 class ObjectiveResult(Struct, frozen=True, kw_only=True):
-    """One objective, judged once. It holds no personal value."""
+    """One evaluation of one objective. It holds no personal value."""
 
     rule: str
     kind: str
@@ -44,13 +45,13 @@ class Breach(Struct, frozen=True, kw_only=True):
     id: str
     since: int
     owner: str | None
-    #: The latest that found it breached.
+    #: The latest evaluation that found it breached.
     result: ObjectiveResult
 
 
 class Health(StoredJson, frozen=True, kw_only=True):
     state: HealthState = "unknown"
-    #: When the monitor said so; 0 if it never has.
+    #: When the monitor wrote it; 0 if it never has.
     time: int = 0
     breaches: tuple[Breach, ...] = ()
     results: tuple[ObjectiveResult, ...] = ()
@@ -58,15 +59,15 @@ class Health(StoredJson, frozen=True, kw_only=True):
     undelivered: int = 0
 
     def at(self, now: int, *, paused: bool) -> "Health":
-        """The brake counts whatever the monitor says, and a silent monitor's word lapses."""
+        """With the state as of `now`: a pause overrides the monitor's state, which also expires."""
         if paused:
             return replace(self, state="paused")
         if now - self.time > HEALTH_TTL_MS:
             return replace(self, state="unknown")
-        return replace(self, state=state_of(self.breaches))
+        return replace(self, state=_state_of(self.breaches))
 
 
-def state_of(breaches: tuple[Breach, ...]) -> HealthState:
+def _state_of(breaches: tuple[Breach, ...]) -> HealthState:
     if any(breach.result.kind in ("freshness", "frequency") for breach in breaches):
         return "stale"
     return "degraded" if breaches else "ok"
@@ -77,10 +78,10 @@ def health_topic(cluster: Cluster) -> str:
 
 
 def read_health(cluster: Cluster, stream: str, catalog: Catalog | None = None) -> Health:
-    """Raises Unreachable. A `catalog` that is at hand spares reading it anew."""
+    """Raises Unreachable. Pass a `catalog` if you have one, which saves reading that topic again."""
     topic, key = health_topic(cluster), stream.encode()
-    said = [message.value() for message in compacted(cluster, topic) if message.key() == key]
-    health = load_json(said[-1], Health, VERSION, f"{stream} in {topic}") if said else Health()
+    message = LatestByKey(cluster, topic, wait=False, accept=lambda one: one.key() == key).get(key)
+    health = Health() if message is None else Health.load(message.value(), f"{stream} in {topic}")
     return health.at(now_ms(), paused=read_pause(catalog or Catalog(cluster), stream) is not None)
 
 

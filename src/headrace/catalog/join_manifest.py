@@ -1,19 +1,19 @@
-"""What `apply` fixed about a join, as the catalog keeps it.
+"""What `apply` fixed about a join."""
 
-A join reads the topics that it first read, and so keeps the versions that its sides had then.
-"""
-
+import dataclasses
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from headrace.catalog.manifest import VERSION, OffsetMove, ProcessorTopics, digest_of
+from headrace.catalog.manifest import OffsetMove, ProcessorTopics, digest_of
 from headrace.config.units import milliseconds
-from headrace.contracts.join import Join
-from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
+from headrace.core.stored import StoredJson
+
+if TYPE_CHECKING:
+    from headrace.contracts.join import Join
+    from headrace.contracts.stream import Stream
 
 
 class JoinTopics(ProcessorTopics, frozen=True):
@@ -40,14 +40,13 @@ class JoinShape(Struct, frozen=True):
         return cls(near.left, near.right, near.radius, milliseconds(near.within), join.pipeline.partitions)
 
 
-class JoinManifest(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class JoinManifest(StoredJson, frozen=True, kw_only=True):
     join: str
     shape: JoinShape
     topics: JoinTopics
     #: The validated topics that it reads.
     sources: tuple[str, ...]
-    topic_ids: dict[str, str] = {}
+    topic_ids: dict[str, str] = field(default_factory=dict)
     moves: tuple[OffsetMove, ...] = ()
     schema_id: int = 0
     schema_digest: str = ""
@@ -79,23 +78,23 @@ class JoinManifest(Struct, frozen=True, kw_only=True):
             raise ConfigError(f"{join.name}: the schema of a side has changed; run `headrace apply`")
 
 
-def as_first_applied(join: Join, manifest: JoinManifest, topic_of: Callable[[Stream, int], str]) -> Join:
-    """`topic_of` gives the validated topic of a stream's major version."""
+def as_first_applied(join: "Join", applied: JoinManifest, topic_of: Callable[["Stream", int], str]) -> "Join":
+    """The join with the major versions that its sides had when it was first applied, whose topics it reads.
 
-    def version(side: Stream) -> Stream:
+    `topic_of` gives the validated topic of a stream's major version. Raises ConfigError.
+    """
+
+    def version(side: "Stream") -> "Stream":
         for one in side.versions:
-            if (
-                topic_of(side, one.major) in manifest.sources
-                and one.pipeline.geohash
-                and one.pipeline.event_time
-            ):
+            is_read = topic_of(side, one.major) in applied.sources
+            if is_read and one.pipeline.geohash and one.pipeline.event_time:
                 return one
         raise ConfigError(
             f"{join.name} reads a major version of {side.name} that its pipeline no longer has, or whose "
             "position or time it no longer names. Start a join under a new name by renaming its file in "
-            f"pipelines/, and move the readers of {manifest.topics.matches} to the new join's topic. To "
+            f"pipelines/, and move the readers of {applied.topics.matches} to the new join's topic. To "
             "run both for a while, put `previous` back and copy the file instead"
         )
 
-    manifest.require_fixed_parts(join)
-    return replace(join, sides=(version(join.sides[0]), version(join.sides[1])))
+    applied.require_fixed_parts(join)
+    return dataclasses.replace(join, sides=(version(join.sides[0]), version(join.sides[1])))

@@ -1,8 +1,7 @@
-"""The ledger: for each partition, where it has read to and what became of the records."""
+"""The ledger, a stream processor's checkpoint: each slot's input offsets and running counts of outcomes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +11,10 @@ from headrace.catalog.join_manifest import JoinManifest
 from headrace.catalog.manifest import OLDEST, Manifest, OffsetMove, TopicOffset
 from headrace.core.clock import show_time
 from headrace.core.errors import Unreachable
-from headrace.core.stored import StoredJson, load_json
+from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster, applied_topics
+from headrace.kafka.latest import last_record
 from headrace.kafka.records import Partition, offset_of
-from headrace.kafka.scanner import Scanner
 
 VERSION = 1
 
@@ -23,6 +22,8 @@ VERSION = 1
 MOST_LABELS = 64
 OTHER = "other"
 UNNAMED = "unnamed"
+#: The dimension for writers of a previous major version. A label is JSON: major, producer and build.
+WRITER = "writer"
 _LONGEST_LABEL = 80
 
 Counts = dict[str, int]
@@ -39,6 +40,7 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     #: By dimension (`rule`, `producer`, ...) and label, then by outcome.
     labelled: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    #: The latest time of each kind of event, and of labels; see `newest_key`.
     newest: dict[str, int] = field(default_factory=dict)
 
 
@@ -57,10 +59,7 @@ class LedgerTotals(Struct, frozen=True):
                 stalest = next(name for name in labels if name != OTHER)
                 labels[OTHER] = _add(labels.pop(stalest), labels.get(OTHER, {}))
                 folded.append(newest_key(dimension, stalest))
-        newest = {
-            **self.newest,
-            **{k: max(time, self.newest.get(k, time)) for k, time in tally.newest.items()},
-        }
+        newest = self.newest | {key: max(at, self.newest.get(key, at)) for key, at in tally.newest.items()}
         for key in folded:
             newest.pop(key, None)
         return LedgerTotals(_add(self.counts, tally.counts), by, newest)
@@ -71,25 +70,24 @@ class LedgerTotals(Struct, frozen=True):
         for part in parts:
             tally = Tally(Counter(part.counts), newest=part.newest)
             for dimension, labels in part.by.items():
-                tally.labelled.update(
-                    {(dimension, label): Counter(counts) for label, counts in labels.items()}
-                )
+                for label, counts in labels.items():
+                    tally.labelled[dimension, label] = Counter(counts)
             whole = whole.plus(tally)
         return whole
 
 
 class LedgerEntry(StoredJson, frozen=True, kw_only=True):
-    """Whole in itself: the last entry of a partition is all that a worker or `status` needs."""
+    """A full checkpoint: the last entry of a partition is all that a worker or `status` needs."""
 
     time: int = 0
     worker: str = ""
     #: The next offset to read in each input.
     positions: tuple[TopicOffset, ...] = ()
-    #: How many of the manifest's moves those positions have taken in.
+    #: How many of the manifest's moves have been applied to those positions.
     moves: int = 0
     #: Why the partition cannot go on, while it cannot.
     waiting: str | None = None
-    #: During a rollout, how far its worker has followed that.
+    #: During a rollout, the stage that its worker has reached.
     stage: str = ""
     totals: LedgerTotals = LedgerTotals()
 
@@ -98,13 +96,13 @@ class LedgerEntry(StoredJson, frozen=True, kw_only=True):
         return self.moved(())
 
     def moved(self, moves: Sequence[OffsetMove]) -> dict[Partition, int]:
-        """The offsets, after those of the manifest's moves that they have not taken in."""
+        """The offsets, after applying those of the manifest's moves that are still pending."""
         places = (*self.positions, *(place for move in moves[self.moves :] for place in move.places))
         return {Partition(topic, number): offset for topic, number, offset in places}
 
 
 def newest_key(dimension: str, label: str) -> str:
-    """Under which `newest` may hold a label's time, for as long as the label is kept."""
+    """The key in `newest` of a label's time, which is dropped with the label."""
     return f"{dimension}/{label}"
 
 
@@ -120,33 +118,15 @@ def last_entries(
 
 
 def entries_at(cluster: Cluster, partitions: list[Partition], time_ms: int) -> dict[int, LedgerEntry]:
-    """As they stood at that time, which must be within the hour that compaction spares."""
+    """The last entries before that time, which must be within the hour that compaction spares."""
     starts, ends = cluster.starts(partitions), cluster.offsets_at(partitions, time_ms)
     return _last_in(cluster, {p: range(starts[p], ends[p]) for p in partitions}, None, False)
-
-
-def _last_in(
-    cluster: Cluster, spans: Mapping[Partition, range], tick: Callable[[], None] | None, wait: bool
-) -> dict[int, LedgerEntry]:
-    with closing(Scanner(cluster.env)) as scanner:
-        last = scanner.last(spans, 1, tick, wait=wait)
-    return {
-        partition.number: load_json(
-            message.value(), LedgerEntry, VERSION, f"{partition}:{offset_of(message)}"
-        )
-        for partition, messages in last.items()
-        for message in messages
-    }
-
-
-def _add(counts: Counts, more: Counts) -> Counts:
-    return {**counts, **{name: counts.get(name, 0) + count for name, count in more.items() if count}}
 
 
 def processor_status(
     cluster: Cluster, manifest: Manifest | JoinManifest
 ) -> tuple[LedgerTotals, dict[str, Any]]:
-    """A loop's totals; and its gate's state, lag and moves, ready for JSON."""
+    """A stream processor's totals; and its state, lag and moves, ready for JSON."""
     found = cluster.topics([manifest.topics.ledger, *manifest.sources])
     ledger = found.pop(manifest.topics.ledger, None)
     entries = last_entries(cluster, ledger.partitions, wait=False) if ledger else {}
@@ -173,10 +153,23 @@ def processor_status(
 def next_offsets(
     manifest: Manifest | JoinManifest, entries: Mapping[int, LedgerEntry], spans: Mapping[Partition, range]
 ) -> dict[Partition, int]:
-    """Where each source partition will be read next, counting moves that no worker has taken in yet."""
+    """Where each source partition will be read next, counting moves that no worker has applied yet."""
     positions = {}
     for partition, span in spans.items():
         entry = entries.get(partition.number % manifest.partitions, LedgerEntry())
         offset = entry.moved(manifest.moves).get(partition, 0)
         positions[partition] = span.start if offset == OLDEST else offset
     return positions
+
+
+def _last_in(
+    cluster: Cluster, spans: Mapping[Partition, range], tick: Callable[[], None] | None, wait: bool
+) -> dict[int, LedgerEntry]:
+    return {
+        partition.number: LedgerEntry.load(message.value(), f"{partition}:{offset_of(message)}")
+        for partition, message in last_record(cluster, spans, wait=wait, tick=tick).items()
+    }
+
+
+def _add(counts: Counts, more: Counts) -> Counts:
+    return {**counts, **{name: counts.get(name, 0) + count for name, count in more.items() if count}}

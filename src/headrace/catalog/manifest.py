@@ -1,4 +1,4 @@
-"""What `apply` fixed about a stream, as the catalog keeps it."""
+"""Manifests: what `apply` fixed about a stream or a join. Field names are stored, so they cannot change."""
 
 import secrets
 from datetime import date
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
+from headrace.core.stored import StoredJson
 
 if TYPE_CHECKING:
     from headrace.contracts.stream import Stream
@@ -17,15 +18,15 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
-#: In a move: the oldest record that the partition holds when the gate first reads it.
+#: As the offset in an OffsetMove: the oldest record that the partition holds when the gate first reads it.
 OLDEST = -2
 
-#: A worker judges no batch by what it knew of a stream's versions longer ago than this.
+#: A worker validates no batch with a manifest that it read longer ago than this.
 MANIFEST_MAX_AGE_SECONDS = 1.0
 
 
 class ProcessorTopics(Struct, frozen=True, kw_only=True):
-    """The topics that every loop keeps for itself."""
+    """The internal topics of a stream processor, whether it runs a gate or a join."""
 
     inbox: str
     journal: str
@@ -47,25 +48,24 @@ class StreamTopics(ProcessorTopics, frozen=True):
 
     @classmethod
     def of(cls, stream: "Stream", prefix: str, since: int = 0) -> Self:
-        """`since` is that of an edition."""
+        """`since` is that of a MajorVersionOutput."""
         named = stream.pipeline.topics.model_dump(exclude_none=True)
         named |= {"validated": f"{prefix}{stream.name}.v{since}.validated"} if since else {}
-        return cls(
-            **{role: named.get(role, f"{prefix}{stream.name}.{role}") for role in cls.__struct_fields__}
-        )
+        defaults = {role: f"{prefix}{stream.name}.{role}" for role in cls.__struct_fields__}
+        return cls(**{role: named.get(role, default) for role, default in defaults.items()})
 
 
 class StreamKeys(Struct, frozen=True):
-    """What places a record and its state. `encoding` names the rules of client/homes.py."""
+    """What decides a record's partition and identity. `encoding` is the version of the home key's rules."""
 
     #: The home key's fields. Empty where the Kafka key is the home key.
     partitioned: tuple[str, ...]
     primary: tuple[str, ...]
     encoding: int = 1
     keeps_state: bool = False
-    #: No file says what the home is, so the gate checks that Kafka keys are made from the records.
+    #: No file names the home, so the gate checks that Kafka keys are made from the records.
     infers_home: bool = False
-    #: When `home` was said for a stream that had inferred it until then; else 0.
+    #: When `home` was set for a stream that had inferred it until then; else 0.
     inferred_until: int = 0
 
     @classmethod
@@ -77,20 +77,20 @@ class StreamKeys(Struct, frozen=True):
 
     def updated(self, stream: "Stream") -> Self:
         """What these applied keys become under the stream's files."""
-        keys, said = self.of(stream), stream.pipeline.home
+        keys, explicit = self.of(stream), stream.pipeline.home
         if keys.keeps_state and not self.keeps_state:
             return keys
-        if not said and self.partitioned == stream.contract.partitioned:
+        if not explicit and self.partitioned == stream.contract.partitioned:
             keys = replace(keys, partitioned=self.partitioned)  # Even a date, once state goes by it.
         return replace(
             keys,
             infers_home=self.infers_home and keys.infers_home,
-            inferred_until=now_ms() if self.infers_home and said else self.inferred_until,
+            inferred_until=now_ms() if self.infers_home and explicit else self.inferred_until,
         )
 
 
 class TopicLimits(Struct, frozen=True):
-    """What the output topics take."""
+    """The sizes, timestamps and keys that the output topics accept."""
 
     validated_bytes: int = 0
     inbox_bytes: int = 0
@@ -109,7 +109,7 @@ class MaskedTopic(Struct, frozen=True):
 
 
 class MajorVersionOutput(Struct, frozen=True):
-    """Where one major version leaves the gate. One that came with no migration took over the one before."""
+    """The output topics of one major version. One that came with no migration took over the last's."""
 
     #: The major version that began its topics; 0 for the stream's first.
     since: int
@@ -135,7 +135,7 @@ class TopicOffset(NamedTuple):
 
 
 class OffsetMove(Struct, frozen=True):
-    """An order to read on from other offsets. The first says where the stream began."""
+    """A seek: the processor is to read on from these offsets. The first move is where the stream began."""
 
     time: int
     by: str
@@ -143,23 +143,22 @@ class OffsetMove(Struct, frozen=True):
     places: tuple[TopicOffset, ...]
 
 
-class Manifest(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class Manifest(StoredJson, frozen=True, kw_only=True):
     stream: str
     partitions: int
     topics: StreamTopics
     keys: StreamKeys
-    #: Noted before they are made, so that an interrupted `apply` still knows them as its own.
+    #: Recorded before they are created, so that an interrupted `apply` still knows them as its own.
     own_topics: frozenset[str] = frozenset()
     own_subjects: frozenset[str] = frozenset()
-    topic_ids: dict[str, str] = {}
+    topic_ids: dict[str, str] = field(default_factory=dict)
     moves: tuple[OffsetMove, ...] = ()
     schema_id: int = 0
     schema_digest: str = ""
     limits: TopicLimits = TopicLimits()
     masked: MaskedTopic | None = None
     #: Every major version that was applied. The validated topic, schema and mask above are those of `major`.
-    editions: dict[int, MajorVersionOutput] = {}
+    editions: dict[int, MajorVersionOutput] = field(default_factory=dict)
     major: int = 0
     previous: RetiringVersion | None = None
     #: While `apply` has the raw subject's compatibility check turned off, the level to put back.
@@ -196,7 +195,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     @property
     def has_migrated(self) -> bool:
         """Whether it has, or once had, two major versions at once."""
-        return any(edition.since for edition in self.editions.values())
+        return any(output.since for output in self.editions.values())
 
     @property
     def served(self) -> set[str]:
@@ -205,19 +204,19 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return {self.topics.validated, *old}
 
     def at(self, major: int) -> Self:
-        """As a version that was applied sees it."""
-        edition = self.editions[major]
+        """This manifest with the validated topic, schema and mask of a major version that was applied."""
+        output = self.editions[major]
         return replace(
             self,
             major=major,
-            topics=replace(self.topics, validated=edition.validated),
-            schema_id=edition.schema_id,
-            schema_digest=edition.schema_digest,
-            masked=edition.masked,
+            topics=replace(self.topics, validated=output.validated),
+            schema_id=output.schema_id,
+            schema_digest=output.schema_digest,
+            masked=output.masked,
         )
 
     def of(self, stream: "Stream") -> Self:
-        """As the stream's version sees it. Raises ConfigError if that has no topic yet."""
+        """As `at`, for the stream's major version. Raises ConfigError if that has no topic yet."""
         if stream.major in self.editions:
             return self.at(stream.major)
         if stream.previous:
@@ -239,11 +238,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
                     f"say {_show(wanted)}. Undo the change, or start a stream under a new name"
                 )
         # Whether a stream that infers its home may take this one is for `require_usable_home` to say.
-        answers = self.keys.infers_home and stream.pipeline.home
-        if self.keys.keeps_state and self.keys.partitioned != keys.partitioned and not answers:
+        replaces_inferred = self.keys.infers_home and stream.pipeline.home
+        if self.keys.keeps_state and self.keys.partitioned != keys.partitioned and not replaces_inferred:
             raise home_is_fixed(stream, self.keys.partitioned)
 
     def require_applied(self, stream: "Stream", prefix: str) -> None:
+        """Raises ConfigError if the stream's files differ from what was applied."""
         self.require_fixed_parts(stream, prefix)
         other_keys = self.of(stream).major == self.major and self.keys != self.keys.updated(stream)
         for version in stream.versions:

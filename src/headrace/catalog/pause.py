@@ -1,4 +1,4 @@
-"""A stream's brake. It has a record of its own in the catalog, which `apply` never writes."""
+"""Whether a stream is paused. That has a catalog record of its own, which `apply` never writes."""
 
 import getpass
 
@@ -7,10 +7,8 @@ import msgspec
 from headrace.catalog.catalog import Catalog
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson
 from headrace.governance.audit_log import AuditNotes
-
-VERSION = 1
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -19,22 +17,16 @@ class Pause(msgspec.Struct, frozen=True):
     reason: str
 
 
-class PauseState(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
-    #: When it was last pulled or released.
+class PauseState(StoredJson, frozen=True, kw_only=True):
+    #: When the stream was last paused or resumed.
     time: int = 0
     pause: Pause | None = None
-    #: Where each raw partition ended when it was released.
+    #: Where each raw partition ended when it was resumed.
     backlog: tuple[int, ...] = ()
 
 
 def read_pause_state(catalog: Catalog, stream: str) -> PauseState:
-    record = catalog.record(_key(stream))
-    return (
-        load_json(record, PauseState, VERSION, f"{_key(stream)} in {catalog.topic}")
-        if record
-        else PauseState()
-    )
+    return catalog.load(_key(stream), PauseState) or PauseState()
 
 
 def read_pause(catalog: Catalog, stream: str) -> Pause | None:
@@ -54,7 +46,7 @@ def resume_stream(catalog: Catalog, stream: str, reason: str, *, by: str | None 
 def change_pause(
     catalog: Catalog, stream: str, action: str, reason: str, by: str, *, signed: bool = False
 ) -> bool:
-    """With `signed`, the audit has the event already."""
+    """`action` is `pause` or `resume`. With `signed`, the audit topic has the event already."""
     if not reason.strip():
         raise ConfigError(f"say why you {action} {stream}; the reason goes into the audit")
     manifest, cluster = catalog.get(stream), catalog.cluster
@@ -65,11 +57,10 @@ def change_pause(
     backlog = tuple(end for _, end in sorted(ends.items()))
     if not signed:
         AuditNotes(cluster).record(action, stream, by=by, reason=reason)
-    brake = PauseState(time=now, pause=Pause(now, by, reason) if pausing else None, backlog=backlog)
-    stored = catalog.update(
-        _key(stream), lambda: None if pausing == bool(read_pause(catalog, stream)) else brake
-    )
-    return stored or read_pause_state(catalog, stream) == brake
+    state = PauseState(time=now, pause=Pause(now, by, reason) if pausing else None, backlog=backlog)
+    key = _key(stream)
+    stored = catalog.update(key, lambda: None if pausing == bool(read_pause(catalog, stream)) else state)
+    return stored or read_pause_state(catalog, stream) == state
 
 
 def _key(stream: str) -> str:

@@ -1,4 +1,4 @@
-"""How many records producers refused to send: counts by producer and rule, and nothing of the records.
+"""How many records producers rejected before sending: counts by producer and rule, and no contents.
 
 Each entry holds its own counts and the totals of all before some offset. So the last entry and the few that
 were written beside it give the sum, and producers that report at once need no lock.
@@ -7,31 +7,28 @@ were written beside it give the sum, and producers that report at once need no l
 from collections import Counter
 from collections.abc import Mapping
 
-import msgspec
 from confluent_kafka import Message
 
 from headrace.catalog.manifest import Manifest
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition, offset_of
 from headrace.kafka.sender import Sender
 
-VERSION = 1
 CONFIG = {
     "cleanup.policy": "delete",
     "retention.ms": "-1",
     "retention.bytes": str(32 * 2**20),
     "segment.bytes": str(16 * 2**20),
 }
-#: Beside the rules: how many records were refused.
+#: Counted beside the rules: how many records were rejected.
 RECORDS = "records"
 _MOST_PRODUCERS = 64
 
 Rejections = dict[str, dict[str, int]]
 
 
-class _RejectionEntry(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class _RejectionEntry(StoredJson, frozen=True, kw_only=True):
     producer: str
     counts: dict[str, int]
     #: The totals of the entries below the offset `upto`.
@@ -46,20 +43,17 @@ def rejections_topic(prefix: str, stream: str) -> str:
 def read_rejections(cluster: Cluster, manifest: Manifest) -> Rejections:
     """By producer, then by rule."""
     partition = Partition(rejections_topic(cluster.env.prefix, manifest.stream), 0)
-    if not cluster.topics([partition.topic]):
-        return {}
-    return _totals(cluster, partition, cluster.spans([partition])[partition])
+    return _totals(cluster, partition, cluster.topic_spans(partition.topic).get(partition, range(0)))
 
 
 def report_rejections(cluster: Cluster, stream: str, producer: str, counts: Mapping[str, int]) -> None:
     """Adds to the producer's counts. Raises Unreachable."""
-    (partition,) = cluster.topic(rejections_topic(cluster.env.prefix, stream)).partitions[:1]
+    partition = cluster.topic(rejections_topic(cluster.env.prefix, stream)).partitions[0]
     span = cluster.spans([partition])[partition]
-    entry = _RejectionEntry(
-        producer=producer[:80], counts=dict(counts), totals=_totals(cluster, partition, span), upto=span.stop
-    )
+    totals = _totals(cluster, partition, span)
+    entry = _RejectionEntry(producer=producer[:80], counts=dict(counts), totals=totals, upto=span.stop)
     with Sender(cluster.env) as sender:
-        sender.send(partition.topic, 0, None, msgspec.json.encode(entry))
+        sender.send(partition.topic, 0, None, entry.dump())
 
 
 def _totals(cluster: Cluster, partition: Partition, span: range) -> Rejections:
@@ -74,4 +68,4 @@ def _totals(cluster: Cluster, partition: Partition, span: range) -> Rejections:
 
 
 def _load(message: Message) -> _RejectionEntry:
-    return load_json(message.value(), _RejectionEntry, VERSION, f"{message.topic()}:0:{offset_of(message)}")
+    return _RejectionEntry.load(message.value(), f"{message.topic()}:0:{offset_of(message)}")

@@ -15,18 +15,17 @@ import msgspec
 from headrace.catalog.catalog import Catalog
 from headrace.core.clock import now_ms
 from headrace.core.errors import Unreachable
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Topic
 from headrace.kafka.records import Partition
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
 _MARKS = 50
 _EVERY_MS = 60_000
 _FIRST_WAIT_SECONDS = 10
 
-#: Catalog writers fence one another, so the loops of one worker go one at a time.
+#: Catalog writers fence one another, so the processors of one worker delete one at a time.
 _expiring = threading.Lock()
 
 
@@ -38,32 +37,28 @@ class RetentionMark(msgspec.Struct, frozen=True):
     ends: tuple[int, ...]
 
 
-class _RetentionMarks(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class _RetentionMarks(StoredJson, frozen=True, kw_only=True):
     topic_id: str
     marks: tuple[RetentionMark, ...]
 
 
 def read_marks(catalog: Catalog, topic: Topic) -> tuple[RetentionMark, ...]:
     """Oldest first."""
-    record = catalog.record(_key(topic))
-    stored = (
-        load_json(record, _RetentionMarks, VERSION, f"{_key(topic)} in {catalog.topic}") if record else None
-    )
+    stored = catalog.load(_key(topic), _RetentionMarks)
     return stored.marks if stored and stored.topic_id == topic.id else ()
 
 
 class RetentionSchedule:
-    """A loop's turn at deleting, once a minute at most."""
+    """Deletes one processor's expired records, once a minute at most."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._last, self._wait = catalog, 0, _FIRST_WAIT_SECONDS
 
     def run_if_due(self, retentions: Mapping[str, int | None]) -> None:
-        """By topic. None keeps its records.
+        """`retentions` are by topic, in milliseconds; None keeps the records. An outage is only logged.
 
-        While another loop is at it, this one goes on with its records and tries again at the next call.
-        Only its first turn waits, since a drain may have no other.
+        While another processor is deleting, this returns at once and tries again at the next call.
+        Only the first call waits, since a drain may make no other.
         """
         kept = {topic: retention for topic, retention in retentions.items() if retention is not None}
         due = kept and now_ms() - self._last > _EVERY_MS
@@ -82,7 +77,7 @@ class RetentionSchedule:
 
 
 def delete_expired(catalog: Catalog, name: str, retention: int, now: int) -> None:
-    """Any worker may call it at any time."""
+    """Deletes the topic's expired records, and adds a mark if one is due. Safe for any worker."""
     cluster = catalog.cluster
     if topic := cluster.topics([name]).get(name):  # A retired version's may have been deleted.
         cluster.trim(expired_below(catalog, topic, retention, now))
@@ -98,7 +93,7 @@ def expired_below(catalog: Catalog, topic: Topic, retention: int, now: int) -> d
 def add_mark(
     catalog: Catalog, topic: Topic, retention: int, now: int, offsets: Callable[[], Mapping[Partition, int]]
 ) -> bool:
-    """If one is due, and true if so. Of the marks that are old enough, only the newest is kept."""
+    """Adds a mark if one is due, and says whether it did. Of the expired marks only the newest is kept."""
 
     @cache
     def mark() -> RetentionMark:
