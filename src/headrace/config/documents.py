@@ -1,7 +1,4 @@
-"""YAML files that users write, read so that every fault can be given a line.
-
-TOML files that users write, read so that every fault can be given a line.
-"""
+"""Reads the YAML, TOML and text files that users write, within limits, so that every fault has a line."""
 
 import difflib
 import io
@@ -35,7 +32,14 @@ _MOST_TEXT = 16_000_000
 _LONGEST_INTEGER = 1_000
 _DEEPEST = 100
 _TOO_DEEP = f"it is nested more than {_DEEPEST} levels deep, or an alias refers to itself"
+_TOO_LONG = f"it has more than {_MOST_TEXT:,} characters once its aliases are written out"
 _TOO_MANY = f"it has more than {_MOST_VALUES:,} values once its aliases are written out; split it"
+
+_MAX_TOML_BYTES = 256 * 2**10
+_TOML_TOO_DEEP = "cannot be read: it is nested more than 100 levels deep; flatten it"
+#: tomllib takes time and memory by the square of a dotted key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*){100}""")
+_MAY_CLOSE = re.compile(r"]|\"{3}|'{3}")
 
 
 class Section(BaseModel):
@@ -44,18 +48,20 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
 
 
-SectionT = TypeVar("SectionT", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-class _DatesStayText(SafeConstructor):
-    """YAML 1.2 already leaves `NO` and `on` alone."""
+class _TextDateConstructor(SafeConstructor):
+    """Leaves dates as text. YAML 1.2 already does so for `NO` and `on`."""
 
 
-_DatesStayText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-_DatesStayText.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)  # a bare =
+_TextDateConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_TextDateConstructor.add_constructor(
+    "tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str
+)  # a bare =
 
 
-class _StopsEarly(Composer):
+class _BoundedComposer(Composer):
     """Gives up at a limit, since composing the rest of a dense file could take minutes."""
 
     _count = _level = 0
@@ -104,29 +110,28 @@ class Document:
                 node = node.value[step]
                 yield node.start_mark.line, node
 
-    def parse(self, model: type[SectionT]) -> SectionT:
+    def parse(self, model: type[ModelT]) -> ModelT:
         """Raises InvalidFiles with every key that does not fit the model."""
         return self.parse_part(model, self.data, ())
 
-    def parse_part(self, model: type[SectionT], data: Any, at: Location) -> SectionT:
+    def parse_part(self, model: type[ModelT], data: Any, at: Location) -> ModelT:
         """As `parse`, for the `data` that the file has at `at`."""
         try:
             return model.model_validate(data)
         except ValidationError as error:
             faults: list[Any] = [{**fault, "loc": (*at, *fault["loc"])} for fault in error.errors()]
-            raise InvalidFiles(
-                self.finding(one["loc"], describe_fault(one, model)) for one in faults
-            ) from None
+            findings = [self.finding(one["loc"], describe_fault(one, model)) for one in faults]
+            raise InvalidFiles(findings) from None
 
 
 def parse_document(source: str | bytes, file: str) -> Document:
     """Raises InvalidFiles for anything but one YAML document of a sane size."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Composer, yaml.Constructor = _StopsEarly, _DatesStayText
+    yaml.Composer, yaml.Constructor = _BoundedComposer, _TextDateConstructor
     try:
-        require_size(source, file)
+        _require_size(source, file)
         root = yaml.compose(source)
-        _vet(root)
+        _check_limits(root)
         return Document(file, None if root is None else yaml.constructor.construct_document(root), root)
     except YAMLError as error:
         raise InvalidFiles([_syntax_fault(error, source, file)]) from None
@@ -136,7 +141,7 @@ def parse_document(source: str | bytes, file: str) -> Document:
         raise InvalidFiles([Finding(file, 1, f"cannot be read: {error}")]) from None
 
 
-def _vet(root: Node | None) -> None:
+def _check_limits(root: Node | None) -> None:
     """Counts with aliases written out, since a few lines of them can stand for billions of values."""
     pending, count, text = [(root, 0)], 0, 0
     while pending:
@@ -148,17 +153,15 @@ def _vet(root: Node | None) -> None:
             raise ValueError(_TOO_MANY)
         if isinstance(node, ScalarNode):
             if (text := text + len(node.value)) > _MOST_TEXT:
-                raise ValueError(
-                    f"it has more than {_MOST_TEXT:,} characters once its aliases are written out"
-                )
-            _vet_scalar(node)
+                raise ValueError(_TOO_LONG)
+            _check_scalar(node)
         elif isinstance(node, MappingNode):
             pending += [(part, depth + 1) for pair in node.value for part in pair]
         elif isinstance(node, SequenceNode):
             pending += [(part, depth + 1) for part in node.value]
 
 
-def _vet_scalar(node: ScalarNode) -> None:
+def _check_scalar(node: ScalarNode) -> None:
     if len(node.value) > _LONGEST_INTEGER and node.tag == "tag:yaml.org,2002:int":
         line = node.start_mark.line + 1
         raise ValueError(f"the integer on line {line} has more than {_LONGEST_INTEGER:,} digits; quote it")
@@ -199,60 +202,6 @@ def read_document(root: Path, file: str) -> Document:
         raise ConfigError(f"{file}: {error.strerror}") from None
 
 
-def read_start(path: Path, largest: int = MAX_FILE_BYTES) -> bytes:
-    """The whole of a file within the limit, and of any other enough to tell that it is past it."""
-    with path.open("rb") as file:
-        return file.read(largest + 1)
-
-
-def require_size(source: str | bytes, file: str, largest: int = MAX_FILE_BYTES) -> None:
-    if len(source) > largest:
-        size = f"{largest // 2**20} MiB" if largest >= 2**20 else f"{largest // 2**10} KiB"
-        raise InvalidFiles([Finding(file, 1, f"cannot be read: it is larger than {size}; make it smaller")])
-
-
-def read_text(path: Path, file: str, largest: int = MAX_FILE_BYTES) -> str:
-    """`file` is its name in messages. Raises InvalidFiles if it is too large or not UTF-8, and OSError."""
-    require_size(data := read_start(path, largest), file, largest)
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidFiles([Finding(file, line, "not UTF-8 text; save the file as UTF-8")]) from None
-
-
-def suggestion(word: str, known: Iterable[str], *, sure: bool = False) -> str:
-    """`; did you mean X?` when one of `known` is close to `word` (very close, if `sure`), else nothing."""
-    spellings = {name.lower(): name for name in sorted(known)}
-    close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.8 if sure else 0.6)
-    return f"; did you mean {spellings[close[0]]}?" if close else ""
-
-
-def describe_fault(fault: Any, model: type[BaseModel]) -> str:
-    """One of Pydantic's errors in a user's words."""
-    where = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "extra_forbidden":
-        return f"unknown key {where}{suggestion(str(fault['loc'][-1]), _keys(model))}"
-    if fault["type"] == "missing":
-        return f"{where} is missing"
-    if fault["type"] == "model_type":
-        return f"{where or 'the file'} must be a mapping of keys to values"
-    message = fault["msg"].removeprefix("Value error, ")
-    return f"{where}: {message}" if where else message
-
-
-def _keys(model: type[BaseModel]) -> set[str]:
-    schema = model.model_json_schema()
-    return {key for part in (schema, *schema.get("$defs", {}).values()) for key in part.get("properties", ())}
-
-
-_MAX_TOML_BYTES = 256 * 2**10
-_TOML_TOO_DEEP = "cannot be read: it is nested more than 100 levels deep; flatten it"
-#: tomllib takes time and memory by the square of a dotted key's parts.
-_DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*){100}""")
-_MAY_CLOSE = re.compile(r"]|\"{3}|'{3}")
-
-
 @dataclass(frozen=True, repr=False)
 class TomlDocument(Document):
     text: str
@@ -284,7 +233,12 @@ class TomlDocument(Document):
 
 def read_toml(root: Path, file: str) -> TomlDocument:
     """Reads `file`, which is relative to the workspace at `root`. An absent file is an empty one."""
-    text = _read_optional_text(root, file)
+    try:
+        text = read_text(root / file, file, _MAX_TOML_BYTES)
+    except FileNotFoundError:
+        text = ""
+    except OSError as error:
+        raise ConfigError(f"{file}: {error.strerror}") from None
     if key := _DEEP_KEY.search(text):
         raise InvalidFiles([Finding(file, text.count("\n", 0, key.start()) + 1, _TOML_TOO_DEEP)])
     try:
@@ -306,18 +260,56 @@ def _lookalike_hint(line: str) -> str:
     return f"; retype the {unicodedata.name(found[0]).lower()} in this line" if found else ""
 
 
-def _read_optional_text(root: Path, file: str) -> str:
-    try:
-        return read_text(root / file, file, _MAX_TOML_BYTES)
-    except FileNotFoundError:
-        return ""
-    except OSError as error:
-        raise ConfigError(f"{file}: {error.strerror}") from None
-
-
 def _depth(data: Any, location: Location) -> int:
     for depth, step in enumerate(location):
         if not isinstance(data, dict) or step not in data:
             return depth
         data = data[step]
     return len(location)
+
+
+def read_start(path: Path, largest: int = MAX_FILE_BYTES) -> bytes:
+    """At most `largest` + 1 bytes of the file, which is enough to tell that it is too large."""
+    with path.open("rb") as file:
+        return file.read(largest + 1)
+
+
+def _require_size(source: str | bytes, file: str, largest: int = MAX_FILE_BYTES) -> None:
+    if len(source) > largest:
+        size = f"{largest // 2**20} MiB" if largest >= 2**20 else f"{largest // 2**10} KiB"
+        raise InvalidFiles([Finding(file, 1, f"cannot be read: it is larger than {size}; make it smaller")])
+
+
+def read_text(path: Path, file: str, largest: int = MAX_FILE_BYTES) -> str:
+    """`file` is its name in messages. Raises InvalidFiles if it is too large or not UTF-8, and OSError."""
+    _require_size(data := read_start(path, largest), file, largest)
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidFiles([Finding(file, line, "not UTF-8 text; save the file as UTF-8")]) from None
+
+
+def suggestion(word: str, known: Iterable[str], *, sure: bool = False) -> str:
+    """`; did you mean X?` when one of `known` is close to `word` (very close, if `sure`), else nothing."""
+    spellings = {name.lower(): name for name in sorted(known)}
+    close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.8 if sure else 0.6)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""
+
+
+def describe_fault(fault: Any, model: type[BaseModel]) -> str:
+    """One of Pydantic's errors in a user's words."""
+    where = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        return f"unknown key {where}{suggestion(str(fault['loc'][-1]), _keys(model))}"
+    if fault["type"] == "missing":
+        return f"{where} is missing"
+    if fault["type"] == "model_type":
+        return f"{where or 'the file'} must be a mapping of keys to values"
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{where}: {message}" if where else message
+
+
+def _keys(model: type[BaseModel]) -> set[str]:
+    schema = model.model_json_schema()
+    return {key for part in (schema, *schema.get("$defs", {}).values()) for key in part.get("properties", ())}

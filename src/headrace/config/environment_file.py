@@ -1,78 +1,46 @@
-"""Users' client settings, judged by librdkafka itself before any command relies on them.
-
-The shape of `headrace.toml`.
-
-Reads one environment of `headrace.toml`, with every fault at its line and no secret in any.
-"""
+"""Reads one environment of `headrace.toml`, with every fault at its line and no secret in any message."""
 
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from confluent_kafka import Consumer, KafkaException, Producer
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from headrace.config.documents import describe_fault, read_toml, suggestion
+from headrace.config.documents import read_toml, suggestion
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
 
-#: What the promises rest on, and what Headrace names by itself.
-_RESERVED = frozenset(
-    {
-        "allow.auto.create.topics",
-        "auto.offset.reset",
-        "enable.auto.commit",
-        "enable.auto.offset.store",
-        "enable.idempotence",
-        "group.id",
-        "group.instance.id",
-        "group.protocol",
-        "isolation.level",
-        "partition.assignment.strategy",
-        "partitioner",
-        "transactional.id",
-    }
-)
+SETTINGS_FILE = "headrace.toml"
+LOCAL = "local"
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?")
+_SECRET_SETTING = re.compile(r"password|passphrase|secret|\.pem$|\.config$")
+_CLIENT_TABLES = ("kafka", "consumer", "producer")
+_ADDRESSES = ("bootstrap", "registry", "redis")
+_BROKER = re.compile(r"([A-Za-z_]+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?")
+#: Client settings that the guarantees rest on, or that Headrace chooses itself.
+_RESERVED = {
+    "allow.auto.create.topics",
+    "auto.offset.reset",
+    "enable.auto.commit",
+    "enable.auto.offset.store",
+    "enable.idempotence",
+    "group.id",
+    "group.instance.id",
+    "group.protocol",
+    "isolation.level",
+    "partition.assignment.strategy",
+    "partitioner",
+    "transactional.id",
+}
 _LAST = "headrace.end.of.settings"
 _SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
 
-
-def setting_fault(name: str, value: object) -> str | None:
-    """Why librdkafka cannot be given this setting, if so."""
-    if name in ("bootstrap.servers", "metadata.broker.list"):
-        return "name the brokers in the environment's `bootstrap` instead"
-    if name in _RESERVED:
-        return "Headrace sets this itself, since its guarantees rest on it; remove it"
-    # Settings are taken in order, so an unknown one at the end keeps a client from being made.
-    fault = _construction_error(Producer, {name: value, _LAST: ""}) or ""
-    if _LAST in fault:
-        return None
-    if fault.startswith("No such configuration property"):
-        return "librdkafka has no such setting; check its spelling in librdkafka's CONFIGURATION.md"
-    return fault
-
-
-def client_fault(role: str, settings: Mapping[str, Any]) -> str | None:
-    """Why a `consumer` or `producer` cannot have these settings together, if so. Contacts no broker."""
-    if role == "consumer":
-        return _construction_error(Consumer, {**settings, "group.id": "headrace", "logger": _SILENT})
-    return _construction_error(Producer, {**settings, "enable.idempotence": True, "logger": _SILENT})
-
-
-def _construction_error(kind: type[Consumer] | type[Producer], settings: dict[str, Any]) -> str | None:
-    try:
-        kind(settings).close()
-    except KafkaException as error:
-        return str(error.args[0].str())
-    except (TypeError, ValueError, AttributeError) as error:
-        return str(error)
-    return None
-
-
-_BROKER = re.compile(r"([A-Za-z_]+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?")
+KeyPath = tuple[str, ...]
 
 
 def _brokers(text: str) -> str:
@@ -189,21 +157,10 @@ class WorkspaceFile(_SettingsTable):
     env: dict[str, dict[str, Any]] = {}
 
 
-SETTINGS_FILE = "headrace.toml"
-LOCAL = "local"
-
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?")
-_SECRET_SETTING = re.compile(r"password|passphrase|secret|\.pem$|\.config$")
-_ADDRESSES = ("bootstrap", "registry", "redis")
-
-KeyPath = tuple[str, ...]
-ModelT = TypeVar("ModelT", bound=BaseModel)
-
-
 def read_environment(root: Path, name: str) -> tuple[LocalTable, tuple[Finding, ...]]:
-    """Variables are filled in, client settings flat and checked, and paths absolute.
+    """The environment's table, with variables filled in, client settings checked and paths absolute.
 
-    Only the monitor needs the secrets of webhooks, so faults in those variables are given and not raised.
+    Only the monitor needs the secrets of webhooks, so faults in those variables are returned and not raised.
     """
     return _EnvironmentReader(root, name).table()
 
@@ -216,49 +173,35 @@ class _EnvironmentReader:
         self._secrets: set[str] = set()
 
     def table(self) -> tuple[LocalTable, tuple[Finding, ...]]:
-        chosen = dict(self._chosen())
+        chosen = dict(self._own_table())
         alerts = chosen.pop("alerts", {})
         data = self._expand(chosen, self._at)
         self._raise_findings()
         alerts = self._expand(alerts, (*self._at, "alerts"))
         unset, self._findings = tuple(self._findings), []
         data["alerts"] = {} if unset else alerts
-        table = self._parse(LocalTable if self._name == LOCAL else EnvironmentTable, data, self._at)
-        checked: dict[str, Any] = {
-            part: self._client(table, part) for part in ("kafka", "consumer", "producer")
-        }
+        model = LocalTable if self._name == LOCAL else EnvironmentTable
+        table = self._document.parse_part(model, data, self._at)
+        checked: dict[str, Any] = {part: self._client_settings(table, part) for part in _CLIENT_TABLES}
         if isinstance(table, EnvironmentTable):
             checked["registry"] = self._registry(table.registry)
         self._raise_findings()
-        return self._workable(table.model_copy(update=checked)), unset
+        return self._check_clients(table.model_copy(update=checked)), unset
 
-    def _chosen(self) -> dict[str, Any]:
-        tables = {LOCAL: {}, **self._parse(WorkspaceFile, self._document.data, ()).env}
+    def _own_table(self) -> dict[str, Any]:
+        tables = {LOCAL: {}, **self._document.parse(WorkspaceFile).env}
         if self._name not in tables:
-            raise self._unknown(list(tables))
-        for key in _ADDRESSES:
-            if self._name == LOCAL and key in tables[LOCAL]:
-                self._report(
-                    (*self._at, key), "`local` is the local stack; give this environment another name"
-                )
+            raise self._unknown_name(list(tables))
+        for key in tables[LOCAL].keys() & _ADDRESSES if self._name == LOCAL else ():
+            self._report((*self._at, key), "`local` is the local stack; give this environment another name")
         return tables[self._name]
 
-    def _unknown(self, known: list[str]) -> ConfigError:
+    def _unknown_name(self, known: list[str]) -> ConfigError:
         if not (self._root / SETTINGS_FILE).exists():
             return ConfigError(f"no environment {self._name}: there is no {SETTINGS_FILE} in {self._root}")
         message = f"no environment {self._name} among {', '.join(known)}"
         advice = suggestion(self._name, known) or f"; add [env.{self._name}]"
         return InvalidFiles([self._document.finding(("env",), message + advice)])
-
-    def _parse(self, model: type[ModelT], data: Any, at: KeyPath) -> ModelT:
-        try:
-            return model.model_validate(data)
-        except ValidationError as error:
-            faults = [{**fault, "loc": (*at, *fault["loc"])} for fault in error.errors()]
-            raise InvalidFiles(
-                self._document.finding(fault["loc"], describe_fault(fault, model))  # type: ignore[arg-type]
-                for fault in faults
-            ) from None
 
     def _expand(self, value: Any, at: KeyPath) -> Any:
         if isinstance(value, dict):
@@ -278,7 +221,7 @@ class _EnvironmentReader:
         self._secrets.add(value)
         return value
 
-    def _client(self, table: LocalTable, part: str) -> dict[str, Any]:
+    def _client_settings(self, table: LocalTable, part: str) -> dict[str, Any]:
         settings: dict[str, Any] = {}
         for keys, value in _leaves(getattr(table, part)):
             name, at = ".".join(keys), (*self._at, part, *keys)
@@ -288,27 +231,26 @@ class _EnvironmentReader:
                 self._report(at, "is given twice, with quotes and without; remove one")
             elif not isinstance(value, str | int | float):
                 self._report(at, "must be text, a number, true or false")
-            elif fault := setting_fault(name, value):
+            elif fault := _setting_fault(name, value):
                 self._report(at, self._masked(fault))
-            settings[name] = self._file(value, at) if _names_a_file(name, value) else value
+            settings[name] = self._existing_file(value, at) if _names_a_file(name, value) else value
         return settings
 
     def _registry(self, registry: RegistryTable) -> RegistryTable:
         files = {key: path for key in ("ca", "certificate", "key") if (path := getattr(registry, key))}
-        return registry.model_copy(
-            update={key: self._file(path, (*self._at, "registry", key)) for key, path in files.items()}
-        )
+        found = {key: self._existing_file(path, (*self._at, "registry", key)) for key, path in files.items()}
+        return registry.model_copy(update=found)
 
-    def _file(self, path: str, at: KeyPath) -> str:
+    def _existing_file(self, path: str, at: KeyPath) -> str:
         found = self._root / os.path.expanduser(path)
         if not os.path.exists(found):
             self._report(at, "no such file; a relative path starts at the workspace")
         return str(found)
 
-    def _workable(self, table: LocalTable) -> LocalTable:
+    def _check_clients(self, table: LocalTable) -> LocalTable:
         for role in ("consumer", "producer"):
             own = getattr(table, role)
-            if (own or table.kafka) and (fault := client_fault(role, {**table.kafka, **own})):
+            if (own or table.kafka) and (fault := _client_fault(role, {**table.kafka, **own})):
                 self._report((*self._at, role if own else "kafka"), self._masked(fault))
                 self._raise_findings()
         return table
@@ -339,3 +281,35 @@ def _leaves(table: dict[str, Any], above: KeyPath = ()) -> Iterator[tuple[KeyPat
 def _names_a_file(name: str, value: object) -> bool:
     """`probe` tells librdkafka to look for the system's certificates."""
     return name.endswith(".location") and isinstance(value, str) and value not in ("", "probe")
+
+
+def _setting_fault(name: str, value: object) -> str | None:
+    """Why librdkafka cannot be given this setting, if so."""
+    if name in ("bootstrap.servers", "metadata.broker.list"):
+        return "name the brokers in the environment's `bootstrap` instead"
+    if name in _RESERVED:
+        return "Headrace sets this itself, since its guarantees rest on it; remove it"
+    # Settings are taken in order, so an unknown one at the end keeps a client from being made.
+    fault = _construction_error(Producer, {name: value, _LAST: ""}) or ""
+    if _LAST in fault:
+        return None
+    if fault.startswith("No such configuration property"):
+        return "librdkafka has no such setting; check its spelling in librdkafka's CONFIGURATION.md"
+    return fault
+
+
+def _client_fault(role: str, settings: Mapping[str, Any]) -> str | None:
+    """Why a `consumer` or `producer` cannot have these settings together, if so. Contacts no broker."""
+    if role == "consumer":
+        return _construction_error(Consumer, {**settings, "group.id": "headrace", "logger": _SILENT})
+    return _construction_error(Producer, {**settings, "enable.idempotence": True, "logger": _SILENT})
+
+
+def _construction_error(kind: type[Consumer] | type[Producer], settings: dict[str, Any]) -> str | None:
+    try:
+        kind(settings).close()
+    except KafkaException as error:
+        return str(error.args[0].str())
+    except (TypeError, ValueError, AttributeError) as error:
+        return str(error)
+    return None

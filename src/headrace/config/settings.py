@@ -15,7 +15,7 @@ from headrace.config.environment_file import (
 from headrace.config.stack_directory import HOST, StackDirectory, StackPorts
 from headrace.core.errors import Finding, Unreachable
 
-KafkaSettings = Mapping[str, str | int | float | bool]
+ClientSettings = Mapping[str, str | int | float | bool]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class RegistrySettings:
     #: Holds no login, so it may be shown.
     url: str
     #: Further settings of Confluent's SchemaRegistryClient, under its own names.
-    options: Mapping[str, str | int | float | bool] = field(default_factory=dict, repr=False)
+    options: ClientSettings = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ class Environment:
     #: Goes before every topic, group, transactional id and Redis key of ours.
     prefix: str = ""
     #: librdkafka settings for every client, then for consumers and producers alone.
-    kafka: KafkaSettings = field(default_factory=dict, repr=False)
-    consumer: KafkaSettings = field(default_factory=dict, repr=False)
-    producer: KafkaSettings = field(default_factory=dict, repr=False)
+    kafka: ClientSettings = field(default_factory=dict, repr=False)
+    consumer: ClientSettings = field(default_factory=dict, repr=False)
+    producer: ClientSettings = field(default_factory=dict, repr=False)
     alerts: AlertsTable = field(default_factory=AlertsTable, repr=False)
-    #: What keeps `alerts` from being read here. No monitor may run then.
+    #: Faults in the variables of `alerts`. No monitor may run while there are any.
     alert_faults: tuple[Finding, ...] = ()
     #: The digest that `change init` printed.
     pin: str | None = None
-    #: The workspace's own folder for what it remembers.
+    #: The workspace's `.headrace` folder, for local caches.
     cache: Path | None = field(default=None, compare=False)
 
 

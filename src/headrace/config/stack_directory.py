@@ -24,7 +24,7 @@ class StackRecord(msgspec.Struct, frozen=True):
     #: Where the stack was when it started. It differs in a workspace that was moved or copied.
     path: str
     ports: StackPorts
-    #: From the end of `up` to the start of `down`.
+    #: True from the end of `up` to the start of `down`.
     up: bool
     format: int = _FORMAT
 
@@ -69,7 +69,7 @@ class StackDirectory:
         return record.ports if record and record.path == str(self.path) else None
 
     def is_up(self) -> bool:
-        """One service down is an outage of a stack that is up. All down, as after a reboot, is not."""
+        """True while any service runs: one that is down is an outage. All are down after a reboot."""
         record = self.read()
         return bool(record and record.up and self.ports() and any(map(self.is_running, SERVICES)))
 

@@ -1,4 +1,4 @@
-"""Lengths of time as users write them: `500ms`, `90s`, `15m`, `24h`, `7d`."""
+"""Durations and distances as users write them: `500ms`, `15m`, `7d`; `500m`, `2.5km`, `3mi`."""
 
 import re
 from datetime import timedelta
@@ -8,28 +8,23 @@ from pydantic import BeforeValidator
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(\d{1,7}(?:\.\d+)?) ?(ms|s|m|h|d|w)")
+_METRES = {"m": 1.0, "km": 1_000.0, "mi": 1_609.344}
+_DISTANCE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(m|km|mi)?")
 
 
 def parse_duration(text: object) -> timedelta:
     """Raises ValueError unless `text` is a positive number with a unit."""
     if isinstance(text, timedelta):
         return text
-    match = _DURATION.fullmatch(str(text).strip())
-    if match and float(match[1]) * _SECONDS[match[2]] < 0.001:
-        raise ValueError(f"{text!r} is too short; the least is 1ms")
-    if not match:
+    if not (match := _DURATION.fullmatch(str(text).strip())):
         raise ValueError(f"{text!r} is not a length of time; write one like 500ms, 90s, 15m, 24h or 7d")
-    return timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
+    if (seconds := float(match[1]) * _SECONDS[match[2]]) < 0.001:
+        raise ValueError(f"{text!r} is too short; the least is 1ms")
+    return timedelta(seconds=seconds)
 
 
 def milliseconds(duration: timedelta) -> int:
     return duration // timedelta(milliseconds=1)
-
-
-Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
-
-_METRES = {"m": 1.0, "km": 1_000.0, "mi": 1_609.344}
-_DISTANCE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(m|km|mi)?")
 
 
 def parse_distance(text: object) -> float:
@@ -40,4 +35,5 @@ def parse_distance(text: object) -> float:
     return float(match[1]) * _METRES[match[2] or "m"]
 
 
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
 Distance = Annotated[float, BeforeValidator(parse_distance)]
