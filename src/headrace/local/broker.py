@@ -4,6 +4,7 @@ import base64
 import os
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from confluent_kafka import KafkaException, TopicPartition
@@ -11,6 +12,7 @@ from confluent_kafka import KafkaException, TopicPartition
 from headrace.config.settings import local_environment
 from headrace.config.stack_directory import HOST, StackPorts
 from headrace.kafka import clients
+from headrace.kafka.transactions import ProducerRestartNeeded, TransactionalProducer
 from headrace.local.downloads import java, kafka_jars
 from headrace.local.process import ServiceProcess, is_listening
 
@@ -62,45 +64,7 @@ _PROBE = "headrace.up"
 
 
 def launch(process: ServiceProcess, ports: StackPorts, further: Mapping[str, str]) -> None:
-    launch_node(process, _properties(ports, further), new_cluster_id())
-
-
-def new_cluster_id() -> str:
-    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-
-
-def launch_node(
-    process: ServiceProcess, properties: Mapping[str, str], cluster: str, options: Sequence[str] = ()
-) -> None:
-    """`properties` and the JVM's `options` go over a lone node's. `cluster` counts at the first launch."""
-    jvm: list[str | Path] = [java(), *_JVM, *options, "-cp", kafka_jars() / "*"]
-    lines = (f"{name}={value}\n" for name, value in {**ONE_NODE, **properties}.items())
-    process.directory.mkdir(exist_ok=True)
-    (process.directory / "server.properties").write_text("".join(lines))
-    (process.directory / "log4j2.properties").write_text(_LOGGING)
-    if not _is_formatted(process):
-        _format(process, jvm, cluster)
-    process.launch([*jvm, "kafka.Kafka", "server.properties"], _variables())
-
-
-def is_ready(ports: StackPorts) -> bool:
-    """Both coordinators answer. Asking also creates their topics, which no later client then waits for."""
-    if not is_listening(ports.kafka):
-        return False
-    env = local_environment(ports)
-    eager = {"retry.backoff.ms": 20, "reconnect.backoff.ms": 20}
-    reader = clients.consumer(env, _PROBE, eager)
-    try:
-        clients.producer(env, {**eager, "transactional.id": _PROBE}).init_transactions(5)
-        reader.committed([TopicPartition("__consumer_offsets", 0)], timeout=5)
-    except KafkaException:
-        return False
-    finally:
-        reader.close()
-    return True
-
-
-def _properties(ports: StackPorts, further: Mapping[str, str]) -> dict[str, str]:
+    """`further` properties override ours, but add to those that are `LISTS`."""
     plain, controller = f"PLAINTEXT://{HOST}:{ports.kafka}", f"CONTROLLER://{HOST}:{ports.controller}"
     properties = {
         **ONE_NODE,
@@ -110,22 +74,44 @@ def _properties(ports: StackPorts, further: Mapping[str, str]) -> dict[str, str]
     }
     for name, value in further.items():
         properties[name] = f"{properties[name]},{value}" if name in LISTS else value
-    return properties
+    launch_node(process, properties, new_cluster_id())
 
 
-def _is_formatted(process: ServiceProcess) -> bool:
-    return (process.directory / "data" / "meta.properties").exists()
+def new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
 
 
-def _format(process: ServiceProcess, jvm: list[str | Path], cluster: str) -> None:
-    tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "--config=server.properties"]
-    # The tool ends too soon to gain from the optimising compiler.
-    process.launch([*jvm, "-XX:TieredStopAtLevel=1", *tool], _variables())
-    process.wait_for_exit()
-    if not _is_formatted(process):
-        raise process.failure("could not format its storage")
+def launch_node(
+    process: ServiceProcess, properties: Mapping[str, str], cluster: str, options: Sequence[str] = ()
+) -> None:
+    """`properties` and the JVM's `options` override a single node's. `cluster` is for the first launch."""
+    jvm: list[str | Path] = [java(), *_JVM, *options, "-cp", kafka_jars() / "*"]
+    variables = {name: value for name, value in os.environ.items() if name not in _FOREIGN_OPTIONS}
+    variables["LC_ALL"] = "C.UTF-8"  # Java reads paths in the locale's encoding.
+    lines = (f"{name}={value}\n" for name, value in {**ONE_NODE, **properties}.items())
+    process.directory.mkdir(exist_ok=True)
+    (process.directory / "server.properties").write_text("".join(lines))
+    (process.directory / "log4j2.properties").write_text(_LOGGING)
+    if not (formatted := process.directory / "data" / "meta.properties").exists():
+        tool = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "--config=server.properties"]
+        # The tool ends too soon to gain from the optimising compiler.
+        process.launch([*jvm, "-XX:TieredStopAtLevel=1", *tool], variables)
+        process.wait_for_exit()
+        if not formatted.exists():
+            raise process.failure("could not format its storage")
+    process.launch([*jvm, "kafka.Kafka", "server.properties"], variables)
 
 
-def _variables() -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in _FOREIGN_OPTIONS}
-    return {**inherited, "LC_ALL": "C.UTF-8"}  # Java reads paths in the locale's encoding
+def is_ready(ports: StackPorts) -> bool:
+    """Both coordinators answer. Asking also creates their topics, which no later client then waits for."""
+    if not is_listening(ports.kafka):
+        return False
+    env = local_environment(ports)
+    eager = {"retry.backoff.ms": 20, "reconnect.backoff.ms": 20}
+    try:
+        with closing(clients.consumer(env, _PROBE, eager)) as reader:
+            TransactionalProducer(env, _PROBE, settings=eager, start_seconds=5)
+            reader.committed([TopicPartition("__consumer_offsets", 0)], timeout=5)
+    except (KafkaException, ProducerRestartNeeded):
+        return False
+    return True

@@ -1,8 +1,7 @@
-"""The user's cache of downloaded programs.
+"""The programs that the local stack runs, kept in the user's cache.
 
-Apache Kafka's jars, from Maven Central, each checked against a pinned SHA-256.
-
-Java and Redis: from PATH where they are fit for use, else from conda-forge.
+Kafka's jars come from Maven Central, each checked against a pinned SHA-256. Java and Redis come from PATH
+where they are recent enough, else from conda-forge.
 """
 
 import hashlib
@@ -24,7 +23,17 @@ from rich.progress import track
 from headrace.core.errors import Refused, Unreachable
 
 #: Progress goes here, so that standard output holds only a command's answer.
-STDERR = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+_STDERR = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def java() -> Path:
+    found = _on_path("java", "-version", r'version "(\d+)', least=17)
+    return found or _from_conda("openjdk", 21) / "lib" / "jvm" / "bin" / "java"
+
+
+def redis_server() -> Path:
+    found = _on_path("redis-server", "--version", r"v=(\d+)", least=6)
+    return found or _from_conda("redis-server", 8) / "bin" / "redis-server"
 
 
 def cached(name: str, fill: Callable[[Path], None]) -> Path:
@@ -33,20 +42,17 @@ def cached(name: str, fill: Callable[[Path], None]) -> Path:
     complete = directory / ".complete"
     if not complete.exists():
         directory.mkdir(parents=True, exist_ok=True)
-        with _announced(FileLock(directory.with_name(f"{name}.lock"))):
+        lock = FileLock(directory.with_name(f"{name}.lock"))
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            _STDERR.print("Waiting for another headrace command to finish the same download")
+            held = lock.acquire()
+        with held:
             if not complete.exists():
                 fill(directory)
                 complete.touch()
     return directory
-
-
-def _announced(lock: FileLock) -> FileLock:
-    try:
-        with lock.acquire(blocking=False):
-            pass
-    except Timeout:
-        STDERR.print("Waiting for another headrace command to finish the same download")
-    return lock
 
 
 class Jar(NamedTuple):
@@ -74,11 +80,11 @@ def download(jars: list[Jar], directory: Path, title: str) -> None:
     missing = [jar for jar in jars if not (directory / jar.file).exists()]
     partial = directory / "partial"
     shutil.rmtree(partial, ignore_errors=True)
-    STDERR.print(f"Downloading {title} ({len(missing)} files) into {directory}")
+    _STDERR.print(f"Downloading {title} ({len(missing)} files) into {directory}")
     with ThreadPoolExecutor(4) as pool:
         fetched = pool.map(lambda jar: _fetch(jar, partial).replace(directory / jar.file), missing)
         try:
-            list(track(fetched, title, len(missing), console=STDERR))
+            list(track(fetched, title, len(missing), console=_STDERR))
         finally:
             pool.shutdown(cancel_futures=True)
     shutil.rmtree(partial, ignore_errors=True)
@@ -100,16 +106,6 @@ def _fetch(jar: Jar, partial: Path) -> Path:
     return path
 
 
-def java() -> Path:
-    found = _on_path("java", "-version", r'version "(\d+)', least=17)
-    return found or _from_conda("openjdk", 21) / "lib" / "jvm" / "bin" / "java"
-
-
-def redis_server() -> Path:
-    found = _on_path("redis-server", "--version", r"v=(\d+)", least=6)
-    return found or _from_conda("redis-server", 8) / "bin" / "redis-server"
-
-
 def _on_path(name: str, flag: str, major: str, least: int) -> Path | None:
     """Passes over a version that is too old, and a stub that only offers to install one."""
     path = shutil.which(name)
@@ -128,7 +124,7 @@ def _from_conda(package: str, major: int) -> Path:
 
 
 def _install(spec: str, prefix: Path) -> None:
-    STDERR.print(f"Downloading {spec} from conda-forge into {prefix}")
+    _STDERR.print(f"Downloading {spec} from conda-forge into {prefix}")
     shutil.rmtree(prefix)  # what an interrupted installation left
     command = [sys.executable, "-P", "-m", "headrace.local.conda", spec, str(prefix)]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True)

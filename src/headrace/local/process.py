@@ -1,7 +1,4 @@
-"""Ports on loopback.
-
-A service's process, which outlives the command that starts it.
-"""
+"""A local service's process, which outlives the command that starts it, and its ports on loopback."""
 
 import contextlib
 import fcntl
@@ -11,39 +8,18 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from headrace.config.stack_directory import HOST, StackDirectory
 from headrace.core.errors import Unreachable
+from headrace.core.retry import RetryPolicy
 
 # Below the ranges that systems give to outgoing connections, one of which could otherwise take the
 # port of a service while it is stopped.
-_RANGE = range(20_000, 32_000)
-
-
-def is_free(port: int) -> bool:
-    try:
-        socket.create_server((HOST, port)).close()
-    except OSError:
-        return False
-    return True
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((HOST, port)) == 0
-
-
-def free_port(besides: Collection[int] = ()) -> int:
-    candidates = random.SystemRandom().sample(_RANGE, len(_RANGE))
-    return next(port for port in candidates if port not in besides and is_free(port))
-
-
-_START_SECONDS = 120
-_STOP_SECONDS = 30
+_PORTS = range(20_000, 32_000)
+_STARTING = RetryPolicy(0.05, timeout=120)
+_STOPPING = RetryPolicy(0.05, timeout=30)
 # The process records its own id, so that no crash of ours can leave one that `down` cannot find. Nor
 # could `down` find one whose directory was deleted, so a watcher in its process group then ends it.
 _WRAPPER = """
@@ -51,8 +27,6 @@ echo $$ > pid || exit
 (while [ -e pid ] && kill -0 $$; do sleep 2; done; kill -KILL -$$) </dev/null >/dev/null 2>&1 &
 exec "$@"
 """
-
-Command = Sequence[str | Path]
 
 
 class ServiceProcess:
@@ -66,7 +40,7 @@ class ServiceProcess:
     def running(self) -> bool:
         return self._stack.is_running(self._service)
 
-    def launch(self, command: Command, variables: Mapping[str, str]) -> None:
+    def launch(self, command: Sequence[str | Path], variables: Mapping[str, str]) -> None:
         """Runs `command` in the service's directory and a session of its own. Its stdin holds the lock."""
         self.directory.mkdir(exist_ok=True)
         if self._log.exists():
@@ -86,19 +60,19 @@ class ServiceProcess:
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         """Raises Unreachable if the process ends first, or takes too long."""
-        if not _within(_START_SECONDS, lambda: not self.running or ready()):
-            raise self.failure(f"did not answer in {_START_SECONDS} s")
+        if not _STARTING.wait_until(lambda: not self.running or ready()):
+            raise self.failure(f"did not answer in {_STARTING.timeout} s")
         if not self.running:
             raise self.failure("stopped while starting")
 
     def wait_for_exit(self) -> None:
-        if not _within(_START_SECONDS, lambda: not self.running):
-            raise self.failure(f"was not prepared in {_START_SECONDS} s")
+        if not _STARTING.wait_until(lambda: not self.running):
+            raise self.failure(f"was not prepared in {_STARTING.timeout} s")
 
     def stop(self, *, kill: bool = False) -> None:
         for how in (signal.SIGKILL,) if kill else (signal.SIGTERM, signal.SIGKILL):
             self._signal(how)
-            if _within(_STOP_SECONDS, lambda: not self.running):
+            if _STOPPING.wait_until(lambda: not self.running):
                 return
         raise self.failure("does not stop")
 
@@ -108,16 +82,26 @@ class ServiceProcess:
 
     def _signal(self, how: signal.Signals) -> None:
         """The id is used only while the lock shows that its process lives."""
-        _within(_STOP_SECONDS, lambda: not self.running or self._pid_file.read_text().endswith("\n"))
+        _STOPPING.wait_until(lambda: not self.running or self._pid_file.read_text().endswith("\n"))
         if self.running:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(int(self._pid_file.read_text()), how)
 
 
-def _within(seconds: float, done: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    while not done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
+def is_free(port: int) -> bool:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError:
+        return False
     return True
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def free_port(besides: Collection[int] = ()) -> int:
+    candidates = random.SystemRandom().sample(_PORTS, len(_PORTS))
+    return next(port for port in candidates if port not in besides and is_free(port))

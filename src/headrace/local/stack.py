@@ -20,7 +20,7 @@ from headrace.local import broker
 from headrace.local.downloads import redis_server
 from headrace.local.process import ServiceProcess, free_port, is_free, is_listening
 
-_OWNERS = {"kafka": "kafka", "controller": "kafka", "registry": "registry", "redis": "redis"}
+_SERVICE_OF_PORT = {"kafka": "kafka", "controller": "kafka", "registry": "registry", "redis": "redis"}
 
 
 class RegistryLogin(NamedTuple):
@@ -68,9 +68,8 @@ class Stack:
             ports = self._directory.ports()
             if ports is None:
                 raise Unreachable(f"the local stack of {self.root} has not been up; run `headrace up`")
-            if not all(
-                self._has(name, port) for name, port in asdict(ports).items() if _OWNERS[name] == service
-            ):
+            own = [(name, port) for name, port in asdict(ports).items() if _SERVICE_OF_PORT[name] == service]
+            if not all(self._can_use(name, port) for name, port in own):
                 raise Unreachable(f"the port of the local {service} is in use; run `headrace up` for another")
             self._start(ports, service)
 
@@ -100,20 +99,19 @@ class Stack:
     def _claim_ports(self) -> StackPorts:
         """Keeps each former port that is still ours or free."""
         former = self._directory.ports()
-        kept = (
-            {name: port for name, port in asdict(former).items() if self._has(name, port)} if former else {}
-        )
-        if former and len(kept) == len(_OWNERS) and self._directory.is_up():
+        kept = asdict(former) if former else {}
+        kept = {name: port for name, port in kept.items() if self._can_use(name, port)}
+        if former and len(kept) == len(_SERVICE_OF_PORT) and self._directory.is_up():
             return former
         self._stop_all()  # whatever still runs is half started, half stopped, or has a stale path or address
-        for name in _OWNERS:
+        for name in _SERVICE_OF_PORT:
             kept[name] = kept.get(name) or free_port(besides=kept.values())
         ports = StackPorts(**kept)
         self._directory.write(ports, up=False)
         return ports
 
-    def _has(self, name: str, port: int) -> bool:
-        return self._processes[_OWNERS[name]].running or is_free(port)
+    def _can_use(self, name: str, port: int) -> bool:
+        return self._processes[_SERVICE_OF_PORT[name]].running or is_free(port)
 
     def _stop_all(self) -> None:
         if ports := self._directory.ports():
@@ -122,26 +120,25 @@ class Stack:
             self._processes[service].stop()
 
     def _start(self, ports: StackPorts, *services: str) -> None:
-        launch = {"kafka": self._launch_kafka, "redis": self._launch_redis, "registry": self._launch_registry}
         for service in services:
             if not self._processes[service].running:
-                launch[service](self._processes[service], ports)
+                self._launch(service, ports)
         for service in services:
             self._processes[service].wait_until(partial(READY[service], ports))
 
-    def _launch_kafka(self, process: ServiceProcess, ports: StackPorts) -> None:
-        broker.launch(process, ports, self._broker)
-
-    def _launch_redis(self, process: ServiceProcess, ports: StackPorts) -> None:
-        options = ["--bind", HOST, "--port", str(ports.redis), "--appendonly", "yes", "--save", ""]
-        process.launch([redis_server(), *options], {**os.environ, "LC_ALL": "C"})
-
-    def _launch_registry(self, process: ServiceProcess, ports: StackPorts) -> None:
-        command = [sys.executable, "-m", "headrace.local.registry", local_environment(ports).bootstrap]
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        if login := self._registry_login:
-            variables["HEADRACE_REGISTRY_LOGIN"] = f"{login.port}:{login.username}:{login.password}"
-        process.launch([*command, str(ports.registry)], variables)
+    def _launch(self, service: str, ports: StackPorts) -> None:
+        process = self._processes[service]
+        if service == "kafka":
+            broker.launch(process, ports, self._broker)
+        elif service == "redis":
+            options = ["--bind", HOST, "--port", str(ports.redis), "--appendonly", "yes", "--save", ""]
+            process.launch([redis_server(), *options], {**os.environ, "LC_ALL": "C"})
+        else:
+            command = [sys.executable, "-m", "headrace.local.registry", local_environment(ports).bootstrap]
+            variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            if login := self._registry_login:
+                variables["HEADRACE_REGISTRY_LOGIN"] = f"{login.port}:{login.username}:{login.password}"
+            process.launch([*command, str(ports.registry)], variables)
 
 
 def _redis_is_ready(ports: StackPorts) -> bool:

@@ -1,6 +1,4 @@
-"""The registry over HTTP.
-
-`python -m headrace.local.registry BOOTSTRAP PORT`. It listens once it has read its whole log.
+"""`python -m headrace.local.registry BOOTSTRAP PORT` serves the registry, once it has read its whole log.
 
 With HEADRACE_REGISTRY_LOGIN set to `PORT:USERNAME:PASSWORD`, it also serves that port, behind that login.
 """
@@ -11,6 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Mapping
+from typing import Any
 from urllib.parse import unquote
 
 import msgspec
@@ -27,14 +26,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace.config.settings import Environment, RegistrySettings
 from headrace.config.stack_directory import HOST
 from headrace.local.registry.endpoints import ROUTES, RestCall
-from headrace.local.registry.model import RestError, RestErrorCode
+from headrace.local.registry.model import RestCode, RestError
 from headrace.local.registry.subjects import SchemaLog, SubjectStore
+
+
+def serve(bootstrap: str, port: int, logins: dict[int, str]) -> None:
+    log = SchemaLog(Environment("registry", bootstrap, RegistrySettings(f"http://{HOST}:{port}")))
+    app = application(SubjectStore(log), logins)
+    config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=2)
+    uvicorn.Server(config).run([_listener(number) for number in (*logins, port)])
 
 
 def application(subjects: SubjectStore, logins: Mapping[int, str]) -> ASGIApp:
     """`logins` gives the `username:password` of each port that asks for one."""
     routes = [_route(line, endpoint, subjects, logins) for line, endpoint in ROUTES.items()]
-    app = Starlette(routes=routes, exception_handlers={RestError: _refusal, HTTPException: _refusal})
+    handlers: dict[Any, Any] = dict.fromkeys((RestError, HTTPException), _error_response)
+    app = Starlette(routes=routes, exception_handlers=handlers)
 
     async def undecoded(scope: Scope, receive: Receive, send: Send) -> None:
         """Routes match the path as it was sent, since a subject may hold a slash."""
@@ -47,7 +54,7 @@ def _route(
     line: str, endpoint: Callable[[RestCall], object], subjects: SubjectStore, logins: Mapping[int, str]
 ) -> Route:
     async def answer(request: Request) -> Response:
-        _admit(request, logins.get(request.scope["server"][1]))
+        _authorize(request, logins.get(request.scope["server"][1]))
         path = {name: unquote(value) for name, value in request.path_params.items()}
         call = RestCall(subjects, path, request.query_params, await request.body())
         return _response(endpoint(call) if method == "GET" else await run_in_threadpool(endpoint, call))
@@ -56,16 +63,16 @@ def _route(
     return Route(pattern, answer, methods=[method])
 
 
-def _admit(request: Request, login: str | None) -> None:
+def _authorize(request: Request, login: str | None) -> None:
     if "origin" in request.headers:  # any page in the user's browser can post to loopback
         raise HTTPException(403, "Requests from web pages are refused")
     if login is not None:
         given = request.headers.get("authorization", "").encode()
         if not hmac.compare_digest(given, b"Basic " + base64.b64encode(login.encode())):
-            raise RestError(RestErrorCode.UNAUTHORIZED, "Unauthorized")
+            raise RestCode.UNAUTHORIZED.error("Unauthorized")
 
 
-def _refusal(_: Request, error: Exception) -> Response:
+def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, RestError):
         return _response({"error_code": error.code, "message": str(error)}, error.status)
     assert isinstance(error, HTTPException)
@@ -76,18 +83,6 @@ def _response(answer: object, status: int = 200) -> Response:
     body = answer if isinstance(answer, bytes) else msgspec.json.encode(answer)
     headers = {"www-authenticate": 'Basic realm="registry"'} if status == 401 else None
     return Response(body, status, headers, "application/vnd.schemaregistry.v1+json")
-
-
-def serve(bootstrap: str, port: int, logins: dict[int, str]) -> None:
-    log = SchemaLog(Environment("registry", bootstrap, RegistrySettings(f"http://{HOST}:{port}")))
-    config = uvicorn.Config(
-        application(SubjectStore(log), logins),
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        timeout_graceful_shutdown=2,
-    )
-    uvicorn.Server(config).run([_listener(number) for number in (*logins, port)])
 
 
 def _listener(port: int) -> socket.socket:

@@ -7,14 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.local.registry.compatibility import conflicts, validate, versions_to_check
-from headrace.local.registry.model import (
-    TYPES,
-    RegisteredVersion,
-    RegistryState,
-    RestError,
-    RestErrorCode,
-    SubmittedSchema,
-)
+from headrace.local.registry.model import TYPES, RegisteredVersion, RegistryState, RestCode, SubmittedSchema
 from headrace.local.registry.subjects import SubjectStore
 
 T = TypeVar("T")
@@ -28,8 +21,8 @@ class RestCall:
     body: bytes
 
     @property
-    def catalog(self) -> RegistryState:
-        return self.subjects.catalog
+    def state(self) -> RegistryState:
+        return self.subjects.state
 
     @property
     def subject(self) -> str:
@@ -44,27 +37,23 @@ class RestCall:
             return msgspec.json.decode(self.body, type=kind)
         except ValueError as error:
             misfit = isinstance(error, msgspec.ValidationError) and kind is SubmittedSchema
-            raise RestError(
-                RestErrorCode.INVALID_SCHEMA if misfit else RestErrorCode.BAD_REQUEST, str(error)
-            ) from None
+            raise (RestCode.INVALID_SCHEMA if misfit else RestCode.BAD_REQUEST).error(str(error)) from None
 
     def number(self) -> int:
         text = self.path["version"]
         if text in ("latest", "-1"):
             return -1
         if not _is_number(text) or int(text) == 0:
-            raise RestError(
-                RestErrorCode.INVALID_VERSION,
-                f"The version '{text}' is neither a positive number nor 'latest'",
-            )
+            message = f"The version '{text}' is neither a positive number nor 'latest'"
+            raise RestCode.INVALID_VERSION.error(message)
         return int(text)
 
     def version(self) -> RegisteredVersion:
-        return self.catalog.version(self.subject, self.number(), deleted=self.flag("deleted"))
+        return self.state.version(self.subject, self.number(), deleted=self.flag("deleted"))
 
     def uses(self) -> list[RegisteredVersion]:
         ref = self.path["ref"]
-        return self.catalog.uses(int(ref) if _is_number(ref) else ref.lower())
+        return self.state.uses(int(ref) if _is_number(ref) else ref.lower())
 
     def listed(self, versions: list[RegisteredVersion]) -> list[RegisteredVersion]:
         if self.flag("deletedOnly") or self.flag("deleted_only"):
@@ -87,7 +76,7 @@ def _described(version: RegisteredVersion) -> dict[str, Any]:
 
 def _schema(call: RestCall) -> dict[str, Any]:
     version = call.uses()[0]
-    highest = {"maxId": call.catalog.highest_id} if call.flag("fetchMaxId") else {}
+    highest = {"maxId": call.state.highest_id} if call.flag("fetchMaxId") else {}
     return {"id": version.id, "guid": version.guid, **version.schema.fields(), **highest}
 
 
@@ -96,39 +85,36 @@ def _names(call: RestCall, versions: list[RegisteredVersion]) -> list[str]:
     return call.page(sorted({use.subject for use in call.listed(versions) if use.subject.startswith(prefix)}))
 
 
-def _places(call: RestCall) -> list[dict[str, Any]]:
+def _subject_versions(call: RestCall) -> list[dict[str, Any]]:
     return call.page([{"subject": use.subject, "version": use.number} for use in call.listed(call.uses())])
 
 
 def _numbers(call: RestCall) -> list[int]:
-    listed = call.listed(call.catalog.history(call.subject, deleted=True))
-    return call.page(
-        [version.number for version in listed or call.listed(call.catalog.versions(call.subject))]
-    )
+    listed = call.listed(call.state.history(call.subject, deleted=True))
+    return call.page([version.number for version in listed or call.listed(call.state.versions(call.subject))])
 
 
 def _look_up(call: RestCall) -> dict[str, Any]:
-    return _described(
-        call.subjects.look_up(call.subject, call.sent(SubmittedSchema), deleted=call.flag("deleted"))
-    )
-
-
-def _verdict(call: RestCall) -> dict[str, Any]:
     schema = call.sent(SubmittedSchema)
-    validate(call.catalog, schema)
+    return _described(call.subjects.look_up(call.subject, schema, deleted=call.flag("deleted")))
+
+
+def _compatibility(call: RestCall) -> dict[str, Any]:
+    schema = call.sent(SubmittedSchema)
+    validate(call.state, schema)
     if "version" not in call.path:
-        versions = versions_to_check(call.catalog, call.subject)
+        versions = versions_to_check(call.state, call.subject)
     else:
-        versions = call.catalog.history(call.subject)[-1:] if call.number() == -1 else [call.version()]
-    reasons = conflicts(call.catalog, schema, versions)
+        versions = call.state.history(call.subject)[-1:] if call.number() == -1 else [call.version()]
+    reasons = conflicts(call.state, schema, versions)
     return {"is_compatible": not reasons, **({"messages": reasons} if call.flag("verbose") else {})}
 
 
 def _level(call: RestCall) -> dict[str, str]:
     subject = call.path.get("subject")
-    if subject is not None and subject not in call.catalog.levels and not call.flag("defaultToGlobal"):
-        raise RestError(RestErrorCode.NO_LEVEL, f"Subject '{subject}' has no compatibility level of its own")
-    return {"compatibilityLevel": call.catalog.level(subject)}
+    if subject is not None and subject not in call.state.levels and not call.flag("defaultToGlobal"):
+        raise RestCode.NO_LEVEL.error(f"Subject '{subject}' has no compatibility level of its own")
+    return {"compatibilityLevel": call.state.level(subject)}
 
 
 def _set_level(call: RestCall) -> dict[str, str]:
@@ -153,8 +139,8 @@ ROUTES: Mapping[str, Callable[[RestCall], object]] = {
     "GET /schemas/guids/{ref}": _schema,
     "GET /schemas/ids/{ref}/schema": lambda call: call.uses()[0].schema.schema.encode(),
     "GET /schemas/ids/{ref}/subjects": lambda call: _names(call, call.uses()),
-    "GET /schemas/ids/{ref}/versions": _places,
-    "GET /subjects": lambda call: _names(call, call.catalog.everything(deleted=True)),
+    "GET /schemas/ids/{ref}/versions": _subject_versions,
+    "GET /subjects": lambda call: _names(call, call.state.everything(deleted=True)),
     "POST /subjects/{subject}": _look_up,
     "DELETE /subjects/{subject}": lambda call: call.subjects.delete_subject(
         call.subject, permanent=call.flag("permanent")
@@ -169,10 +155,10 @@ ROUTES: Mapping[str, Callable[[RestCall], object]] = {
     ),
     "GET /subjects/{subject}/versions/{version}/schema": lambda call: call.version().schema.schema.encode(),
     "GET /subjects/{subject}/versions/{version}/referencedby": lambda call: call.page(
-        call.catalog.referrers(call.version())
+        call.state.referrers(call.version())
     ),
-    "POST /compatibility/subjects/{subject}/versions": _verdict,
-    "POST /compatibility/subjects/{subject}/versions/{version}": _verdict,
+    "POST /compatibility/subjects/{subject}/versions": _compatibility,
+    "POST /compatibility/subjects/{subject}/versions/{version}": _compatibility,
     "GET /config": _level,
     "PUT /config": _set_level,
     "DELETE /config": _reset_level,

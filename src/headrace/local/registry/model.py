@@ -1,9 +1,4 @@
-"""The registry's errors, under Confluent's codes.
-
-A schema as clients send it, and what makes two of them the same.
-
-What the registry holds: the sum of the changes in its log.
-"""
+"""The local registry's model: a schema, the changes that its log holds, and the state that they add up to."""
 
 import hashlib
 import json
@@ -14,8 +9,13 @@ from typing import Any
 
 import msgspec
 
+TYPES = ("AVRO", "JSON", "PROTOBUF")
+_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 
-class RestErrorCode(IntEnum):
+
+class RestCode(IntEnum):
+    """Confluent's error codes. The first three digits are the HTTP status."""
+
     BAD_REQUEST = 400
     UNAUTHORIZED = 401
     INCOMPATIBLE = 409
@@ -34,19 +34,14 @@ class RestErrorCode(IntEnum):
     INVALID_SUBJECT = 42208
     STORE = 50001
 
+    def error(self, message: str) -> "RestError":
+        return RestError(self, message)
+
 
 class RestError(Exception):
-    def __init__(self, code: RestErrorCode, message: str) -> None:
+    def __init__(self, code: RestCode, message: str) -> None:
         super().__init__(message)
-        self.code = code
-
-    @property
-    def status(self) -> int:
-        """The HTTP status is the code's first three digits."""
-        return int(str(self.code.value)[:3])
-
-
-TYPES = ("AVRO", "JSON", "PROTOBUF")
+        self.code, self.status = code, int(str(code.value)[:3])
 
 
 class SubjectReference(msgspec.Struct, frozen=True):
@@ -81,43 +76,7 @@ class SubmittedSchema(msgspec.Struct, frozen=True, rename="camel"):
         try:
             return json.loads(self.schema)
         except (ValueError, RecursionError) as error:
-            raise RestError(RestErrorCode.INVALID_SCHEMA, f"Invalid schema: not JSON: {error}") from None
-
-
-_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
-
-
-def _normal(node: Any, namespace: str = "") -> Any:
-    """Full names throughout, and `"string"` for `{"type": "string"}`."""
-    if isinstance(node, str):
-        return node if node in _PRIMITIVES else _full_name(node, namespace)
-    if isinstance(node, list):
-        return [_normal(branch, namespace) for branch in node]
-    if not isinstance(node, dict):
-        return node
-    if node.keys() == {"type"}:
-        return _normal(node["type"], namespace)
-    if node.get("type") in ("record", "error", "enum", "fixed"):
-        return _normal_named(node, namespace)
-    return {
-        key: _normal(part, namespace) if key in ("items", "values") else part for key, part in node.items()
-    }
-
-
-def _normal_named(node: dict[str, Any], namespace: str) -> dict[str, Any]:
-    name = _full_name(str(node.get("name")), node.get("namespace", namespace))
-    named = {**node, "name": name, "namespace": None}
-    if isinstance(node.get("fields"), list):
-        named["fields"] = [_normal_field(field, name.rpartition(".")[0]) for field in node["fields"]]
-    return named
-
-
-def _normal_field(field: Any, namespace: str) -> Any:
-    return {**field, "type": _normal(field.get("type"), namespace)} if isinstance(field, dict) else field
-
-
-def _full_name(name: str, namespace: str | None) -> str:
-    return f"{namespace}.{name}" if namespace and "." not in name else name
+            raise RestCode.INVALID_SCHEMA.error(f"Invalid schema: not JSON: {error}") from None
 
 
 class SchemaRegistered(msgspec.Struct, tag="registered"):
@@ -135,7 +94,7 @@ class VersionsDeleted(msgspec.Struct, tag="deleted"):
 
 
 class LevelConfigured(msgspec.Struct, tag="configured"):
-    """No subject stands for the whole registry, and no level for the default."""
+    """Sets a compatibility level. With no subject it is the registry's, and no level resets it."""
 
     subject: str | None
     level: str | None
@@ -158,6 +117,7 @@ class RegistryState:
     def __init__(self) -> None:
         self.levels: dict[str | None, str] = {}
         self._subjects: dict[str, list[RegisteredVersion]] = {}
+        #: By GUID: the id, and the spelling that was registered first.
         self._first: dict[str, tuple[int, SubmittedSchema]] = {}
 
     def apply(self, change: RegistryChange) -> None:
@@ -188,14 +148,14 @@ class RegistryState:
     def versions(self, subject: str, *, deleted: bool = False) -> list[RegisteredVersion]:
         if versions := self.history(subject, deleted=deleted):
             return versions
-        raise RestError(RestErrorCode.NO_SUBJECT, f"Subject '{subject}' not found.")
+        raise RestCode.NO_SUBJECT.error(f"Subject '{subject}' not found.")
 
     def version(self, subject: str, number: int, *, deleted: bool = False) -> RegisteredVersion:
         """Number -1 is the latest."""
         for version in reversed(self.versions(subject, deleted=deleted)):
             if number in (-1, version.number):
                 return version
-        raise RestError(RestErrorCode.NO_VERSION, f"Version {number} not found.")
+        raise RestCode.NO_VERSION.error(f"Version {number} not found.")
 
     def find(self, subject: str, guid: str, *, deleted: bool = False) -> RegisteredVersion | None:
         history = reversed(self.history(subject, deleted=deleted))
@@ -203,11 +163,9 @@ class RegistryState:
 
     def uses(self, ref: int | str) -> list[RegisteredVersion]:
         """The versions, deleted ones too, with this id or GUID."""
-        if uses := [
-            version for version in self.everything(deleted=True) if ref in (version.id, version.guid)
-        ]:
+        if uses := [one for one in self.everything(deleted=True) if ref in (one.id, one.guid)]:
             return uses
-        raise RestError(RestErrorCode.NO_SCHEMA, f"Schema {ref} not found")
+        raise RestCode.NO_SCHEMA.error(f"Schema {ref} not found")
 
     def referrers(self, target: RegisteredVersion) -> list[int]:
         ids = {
@@ -234,3 +192,34 @@ class RegistryState:
                     self._subjects[change.subject].remove(version)
         if not self.history(change.subject):
             self.levels.pop(change.subject, None)
+
+
+def _normal(node: Any, namespace: str = "") -> Any:
+    """Full names throughout, and `"string"` for `{"type": "string"}`."""
+    if isinstance(node, str):
+        return node if node in _PRIMITIVES else _full_name(node, namespace)
+    if isinstance(node, list):
+        return [_normal(branch, namespace) for branch in node]
+    if not isinstance(node, dict):
+        return node
+    if node.keys() == {"type"}:
+        return _normal(node["type"], namespace)
+    if node.get("type") in ("record", "error", "enum", "fixed"):
+        return _normal_named(node, namespace)
+    return node | {key: _normal(node[key], namespace) for key in ("items", "values") if key in node}
+
+
+def _normal_named(node: dict[str, Any], namespace: str) -> dict[str, Any]:
+    name = _full_name(str(node.get("name")), node.get("namespace", namespace))
+    named = {**node, "name": name, "namespace": None}
+    if isinstance(node.get("fields"), list):
+        named["fields"] = [_normal_field(field, name.rpartition(".")[0]) for field in node["fields"]]
+    return named
+
+
+def _normal_field(field: Any, namespace: str) -> Any:
+    return {**field, "type": _normal(field.get("type"), namespace)} if isinstance(field, dict) else field
+
+
+def _full_name(name: str, namespace: str | None) -> str:
+    return f"{namespace}.{name}" if namespace and "." not in name else name
