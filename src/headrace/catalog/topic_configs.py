@@ -1,4 +1,4 @@
-"""The topics that a stream needs, and what it can make of those that exist already."""
+"""The settings of the topics that `apply` creates, and the checks on those that exist already."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -22,7 +22,7 @@ _LEAST_BYTES = 128 * 1024
 
 
 def configs_by_role(raw_bytes: int) -> dict[str, TopicConfig]:
-    """By role. What leaves is bigger than what came, and the raw topic's limit counts compressed bytes."""
+    """Outputs get headroom: records grow by headers, and the raw topic's limit counts compressed bytes."""
     kept = {
         "cleanup.policy": "delete",
         **FOR_EVER,
@@ -82,14 +82,16 @@ def limits_of(by_role: Mapping[str, TopicConfig]) -> TopicLimits:
     )
 
 
-def tightest_limits(each: Iterable[TopicLimits]) -> TopicLimits:
-    """A record goes to every version's topic or to none."""
+def common_limits(topics: Iterable[tuple[str, TopicConfig]]) -> TopicLimits:
+    """From each topic's role and settings. A record goes to every version's validated topic or to none."""
+    listed = list(topics)
+    each = [limits_of(dict(listed) | {role: config}) for role, config in listed if role == "validated"]
     *sizes, keys = zip(*map(astuple, each), strict=True)
     return TopicLimits(*map(min, sizes), needs_key=any(keys))  # type: ignore[misc]
 
 
 def require_usable_topic(role: str, topic: Topic, config: TopicConfig, partitions: int) -> None:
-    """For a topic that someone else made, and that we therefore do not alter."""
+    """Raises ConfigError if a topic that someone else made, and that is never altered, does not fit."""
     if role in (*INTERNAL, "masked"):
         raise ConfigError(f"{topic.name} exists, and the catalog does not know it as ours; rename the stream")
     if role == "raw":
@@ -107,7 +109,7 @@ def require_usable_topic(role: str, topic: Topic, config: TopicConfig, partition
 
 
 def foreign_topic_warnings(role: str, name: str, config: TopicConfig) -> Iterator[str]:
-    """What is different because someone else made the topic."""
+    """The risks in the settings of a topic that someone else made."""
     appended = config["message.timestamp.type"] == "LogAppendTime"
     expires = "delete" in config["cleanup.policy"] and config["retention.ms"] != "-1"
     if role == "raw" and not appended:
@@ -125,5 +127,5 @@ def foreign_topic_warnings(role: str, name: str, config: TopicConfig) -> Iterato
         yield f"{name} deletes by time, so quarantined records will expire; set its retention.ms to -1"
 
 
-#: Which of a stream's topics each of a join's is made like.
+#: A join's topics get the settings of these roles of a stream.
 JOIN_TOPIC_ROLES = {"matches": "validated", "late": "quarantine"}

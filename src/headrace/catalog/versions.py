@@ -10,35 +10,35 @@ from headrace.core.errors import ConfigError
 
 def planned_versions(stream: Stream, applied: Manifest | None, prefix: str) -> dict[int, MajorVersionOutput]:
     """A major version gets topics of its own only when it comes beside a previous one."""
-    editions, oldest = dict(applied.editions if applied else {}), stream.versions[-1]
-    if not (applied and editions):
-        editions[oldest.major] = MajorVersionOutput(0, StreamTopics.of(stream, prefix).validated)
+    versions, oldest = dict(applied.editions if applied else {}), stream.versions[-1]
+    if not (applied and versions):
+        versions[oldest.major] = MajorVersionOutput(0, StreamTopics.of(stream, prefix).validated)
     elif not stream.previous:
-        editions.setdefault(stream.major, editions[applied.major])
-    elif oldest.major not in editions:
+        versions.setdefault(stream.major, versions[applied.major])
+    elif oldest.major not in versions:
         raise ConfigError(
             f"{stream.name}: `previous` names version {oldest.major}, and version {applied.major} is "
             f"applied. Apply version {oldest.major} first, or name version {applied.major} there"
         )
     if stream.previous:
         own = MajorVersionOutput(stream.major, StreamTopics.of(stream, prefix, stream.major).validated)
-        if editions.setdefault(stream.major, own).validated == editions[oldest.major].validated:
+        if versions.setdefault(stream.major, own).validated == versions[oldest.major].validated:
             raise ConfigError(
                 f"{stream.name}: version {stream.major} was applied with no `previous`, and so took over the "
                 f"topic of version {oldest.major}. Migrate to a later major version instead"
             )
-    return editions
+    return versions
 
 
-def with_versions(manifest: Manifest, stream: Stream, editions: dict[int, MajorVersionOutput]) -> Manifest:
-    return replace(manifest, editions=editions).at(stream.major)
+def with_versions(manifest: Manifest, stream: Stream, versions: dict[int, MajorVersionOutput]) -> Manifest:
+    return replace(manifest, editions=versions).at(stream.major)
 
 
 def personal_fields(stream: Stream) -> list[str]:
-    """Of all its versions."""
+    """The fields that are personal in any of the stream's versions."""
     return outermost({path for one in stream.versions for path in one.contract.personal})
 
 
 def masked_topic(stream: Stream, prefix: str, since: int = 0) -> str | None:
-    """`since` is that of an edition."""
+    """`since` is that of a MajorVersionOutput."""
     return f"{prefix}{stream.name}{f'.v{since}' if since else ''}.masked" if stream.mask else None

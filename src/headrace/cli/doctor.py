@@ -47,7 +47,8 @@ def doctor(call: Invocation, names: Names, role: str, groups: Names) -> None:
     findings = run_checks(call.folder, call.catalog.cluster, role, names, groups)
     status = exit_status(findings)
     if call.as_json:
-        print_json({"ok": not status, "role": role, "findings": list(map(asdict, findings))})
+        listed = [{"check": one.check} | asdict(one) for one in findings]
+        print_json({"ok": not status, "role": role, "findings": listed})
         sys.exit(status)
     for (check, level, fix), alike in groupby(findings, lambda one: (one.check, one.level, one.fix)):
         for finding in alike:

@@ -107,6 +107,10 @@ class EnvGroup(click.Group):
     command_class = EnvCommand
 
 
+def command(function: Callable[..., None]) -> EnvCommand:
+    return click.command(cls=EnvCommand)(function)
+
+
 def options(*decorators: Decorator) -> Decorator:
     """Several options as one decorator."""
     return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
@@ -126,7 +130,6 @@ def _signer(ctx: click.Context, _: click.Parameter, file: Path | None) -> object
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 
-command = click.command(cls=EnvCommand)
 stream_argument = click.argument("name", metavar="STREAM")
 streams_argument = click.argument("names", nargs=-1, metavar="[STREAM]...")
 json_option = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print JSON.")

@@ -31,7 +31,10 @@ def _size(text: str) -> int:
 def _address(text: str) -> object:
     from headrace.ops.console.access import ListenAddress
 
-    return ListenAddress.parse(text) if text else None
+    try:
+        return ListenAddress.parse(text) if text else None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _setting(name: str, variable: str, help: str, **more: Any) -> Decorator:

@@ -1,1 +1,1 @@
-"""What operators do to a stream: apply, run, seek, status and quarantine."""
+"""What operators do, one package or module a job. The command line and the console both call these."""

@@ -1,4 +1,4 @@
-"""Moving the place at which a stream reads its raw topic. Every move is kept in the manifest."""
+"""`seek`: moves the offsets at which a stream reads its raw topic, and keeps the move in its manifest."""
 
 import getpass
 from collections.abc import Sequence
@@ -87,7 +87,7 @@ def _at_offset(cluster: Cluster, partitions: list[Partition], offset: int) -> li
 def _past_gaps(
     cluster: Cluster, manifest: Manifest | JoinManifest, partitions: list[Partition]
 ) -> list[TopicOffset]:
-    """Moves only partitions whose next record is gone, so that nothing is judged twice."""
+    """Moves only partitions whose next record is gone, so that none is processed twice."""
     entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions)
     spans = cluster.spans(partitions)
     places = [

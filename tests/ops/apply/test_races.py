@@ -54,7 +54,7 @@ def test_a_seek_keeps_an_apply_that_came_while_it_ran(deployment, monkeypatch):
 
 
 def test_of_two_first_applies_that_disagree_the_later_is_refused(deployment, monkeypatch):
-    once_before(monkeypatch, Catalog, "swap", lambda: deployment.stream("partitions: 1"))
+    once_before(monkeypatch, Catalog, "compare_and_set", lambda: deployment.stream("partitions: 1"))
     with pytest.raises(ConfigError, match="fixed the partitions as 1"):
         deployment.stream("partitions: 2")
     assert deployment.catalog.get("events").partitions == 1

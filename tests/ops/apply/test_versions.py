@@ -22,10 +22,10 @@ from headrace.ops.records.queries import tail
 from headrace.ops.status.overview import overview
 from headrace.ops.trace import trace
 from headrace.pipelines.gate.processor import AppliedVersions
-from headrace.schemas.format import RecordSchema
 from headrace.schemas.registry import Registry
 from tests.kafka_workspace import eventually
 from tests.migrating import NEW, OLD, PREVIOUS, SOURCES, order, write_orders
+from tests.schemas import wire
 
 REST = "partitions: 2\neventTime: event_time\ngeohash: {lat: lat, lon: lon}\nmasked: true\n"
 EACH = 20
@@ -199,7 +199,7 @@ def test_the_raw_subject_is_guarded_again_after_an_apply_that_was_cut_short(depl
         write_orders(
             deployment.root, SOURCES[2] + PREVIOUS.replace("up: {", "up: {coupon: currency, "), schema=schema
         )
-        return RecordSchema.parse(json.dumps(schema))
+        return wire.parse(schema)
 
     with_field()
     with pytest.raises(Refused, match="cannot read the last schema of version 2"):
@@ -212,7 +212,7 @@ def test_the_raw_subject_is_guarded_again_after_an_apply_that_was_cut_short(depl
 def test_a_raw_subject_that_is_not_ours_is_left_alone_and_both_its_versions_pass(deployment):
     registry, raw = Registry(deployment.env.registry), deployment.create_topic("theirs", 1)
     subject, rest = f"{raw}-value", f"topics: {{raw: {raw}}}\nstart: earliest\n"
-    registry.register(subject, RecordSchema.parse(json.dumps(OLD)))
+    registry.register(subject, wire.parse(OLD))
     registry.set_level(subject, "FULL")
     first = registry.latest(subject)
     write_orders(deployment.root, SOURCES[1] + rest)

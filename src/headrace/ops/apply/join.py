@@ -1,25 +1,23 @@
-"""Applying a join, and saying how it stands."""
+"""The plan that brings one join's topics, subject and manifest into line with its file."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from headrace.catalog import topic_configs
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.join_manifest import JoinManifest, JoinShape, JoinTopics, as_first_applied
-from headrace.catalog.manifest import OLDEST, OffsetMove, TopicOffset, digest_of
-from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES
+from headrace.catalog.manifest import OLDEST, TopicOffset, digest_of
+from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES, configs_by_role
 from headrace.catalog.versions import planned_versions
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError, Refused
-from headrace.kafka.cluster import Topic
 from headrace.ops.seek import move_of
 from headrace.schemas.registry import Registry
 
 
 class JoinApplyPlan:
-    """A join's file beside what the environment has. Making one writes nothing."""
+    """Creating one writes nothing. `execute` and `repair` raise ManifestConflict if it has gone stale."""
 
     def __init__(self, join: Join, catalog: Catalog, registry: Registry) -> None:
         self.name, current = join.name, join.sides
@@ -64,7 +62,7 @@ class JoinApplyPlan:
             )
 
     def execute(self) -> None:
-        """After the streams that it reads."""
+        """Call it after the plans of the streams that the join reads."""
         self._catalog.compare_and_set(self._old, self._manifest)
         done = replace(
             self._with_topics(),
@@ -85,27 +83,21 @@ class JoinApplyPlan:
         self._catalog.compare_and_set(self._old, self._with_topics())
 
     def _with_topics(self) -> JoinManifest:
-        """Makes those that are missing."""
-        manifest, cluster, configs = self._manifest, self._catalog.cluster, topic_configs.configs_by_role(0)
+        """Creates the missing topics, and returns the manifest with their found and starting offsets."""
+        manifest, cluster, configs = self._manifest, self._catalog.cluster, configs_by_role(0)
         wanted = [
             (name, manifest.partitions, configs[JOIN_TOPIC_ROLES.get(role, role)])
             for role, name in self._missing.items()
         ]
         cluster.ensure(wanted)
-        topics = {
+        found = {
             name: cluster.topic(name) for name in (*manifest.topics.by_role().values(), *manifest.sources)
         }
-        return replace(
-            manifest,
-            topic_ids={name: topic.id for name, topic in topics.items()},
-            moves=manifest.moves + tuple(self._moves(topics)),
+        moves = tuple(
+            move_of(f"start of {name}", [TopicOffset(*one, OLDEST) for one in found[name].partitions])
+            for name in (*manifest.sources, manifest.topics.inbox)
+            if found[name].id != manifest.topic_ids.get(name)
         )
-
-    def _moves(self, topics: dict[str, Topic]) -> Iterator[OffsetMove]:
-        manifest = self._manifest
-        for topic in map(topics.__getitem__, (*manifest.sources, manifest.topics.inbox)):
-            if topic.id != manifest.topic_ids.get(topic.name):
-                yield move_of(
-                    f"start of {topic.name}",
-                    [TopicOffset(*partition, OLDEST) for partition in topic.partitions],
-                )
+        return replace(
+            manifest, topic_ids={n: one.id for n, one in found.items()}, moves=manifest.moves + moves
+        )

@@ -1,7 +1,4 @@
-"""The registry subjects that a stream needs.
-
-A stream's personal fields, and the registry subject of its masked topic.
-"""
+"""The registry subjects of a stream's raw, validated and masked topics."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,15 +12,13 @@ from headrace.schemas.model.resolution import resolver
 from headrace.schemas.model.types import FieldError
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
+from headrace.schemas.supported import format_in_registry, format_names
 
 _KINDS = {"PROTOBUF": "Protobuf", "JSON": "JSON Schema"}
 
 
 class SubjectsPlan:
-    """A subject is ours if we made it; one for someone else's raw topic is theirs to make.
-
-    Making one of these writes nothing.
-    """
+    """Creating one writes nothing. Only subjects that `apply` created are ours, and ever altered."""
 
     def __init__(self, stream: Stream, registry: Registry, manifest: Manifest) -> None:
         self._stream, self._registry, self._manifest = stream, registry, manifest
@@ -33,10 +28,10 @@ class SubjectsPlan:
         self.lacking: list[tuple[str, Stream]] = []
         #: The major versions whose schemas the raw subject takes only with its check turned off.
         self._forced: set[int] = set()
-        #: By major version: the id under which its JSON and converted records leave. Whole after `register`.
+        #: By major version: the id of its JSON and converted records. Complete after `register`.
         self.ids: dict[int, int] = {}
         for version in reversed(stream.versions):
-            self._survey(version)
+            self._plan(version)
         #: The raw subject's level, if `register` must put it back. Store it before that is called.
         self.raw_level = manifest.raw_level
         if self._forced and self.raw_level is None:
@@ -64,14 +59,11 @@ class SubjectsPlan:
             if self.raw_level is not None:
                 self._registry.set_level(self._raw, self.raw_level)
 
-    def _validated(self, version: Stream) -> str:
-        return f"{self._manifest.of(version).topics.validated}-value"
-
-    def _survey(self, version: Stream) -> None:
+    def _plan(self, version: Stream) -> None:
         registry, topic, schema = self._registry, self._manifest.topics.raw, version.schema
-        raw, validated = self._raw, self._validated(version)
-        existing = _avro_subjects(registry, raw, validated, schema.name, f"{topic}-{schema.name}")
-        if raw in existing and raw not in self.own and version.pipeline.input == "avro":
+        raw, validated = self._raw, f"{self._manifest.of(version).topics.validated}-value"
+        existing = _existing_subjects(registry, raw, validated, schema.name, f"{topic}-{schema.name}")
+        if raw in existing and raw not in self.own and version.pipeline.input != "json":
             self._require_readable()
         wanted = [raw, validated] if topic in self._manifest.own_topics else [validated]
         self.own |= set(wanted) - existing
@@ -85,11 +77,11 @@ class SubjectsPlan:
                 "register it there"
             )
         if raw in lacking and raw in self.own:
-            self._guard(version, raw in existing)
+            self._check_evolution(version, raw in existing)
         self.lacking += [(subject, version) for subject in lacking if subject in self.own]
 
-    def _guard(self, version: Stream, exists: bool) -> None:
-        """A subject with several major versions cannot judge by itself: each answers to its own last."""
+    def _check_evolution(self, version: Stream, exists: bool) -> None:
+        """The registry cannot check several major versions in a subject: each is held to its own last."""
         last, file = self._manifest.editions[version.major], version.pipeline.schema_file
         if version.previous and not last.schema_digest:
             self._forced.add(version.major)
@@ -104,7 +96,7 @@ class SubjectsPlan:
             )
 
     def _require_readable(self) -> None:
-        """Or every record that its producers write would be quarantined."""
+        """Otherwise every record that the raw subject's producers write would be quarantined."""
         if latest := self._registry.latest(self._raw):
             reasons = [self._unreadable(latest.id, version) for version in self._stream.versions]
             if all(reasons):
@@ -116,19 +108,19 @@ class SubjectsPlan:
     def _unreadable(self, schema_id: int, version: Stream) -> str | None:
         try:
             resolver(self._registry.schema(schema_id).root, version.schema.root)
-        except (FieldError, UnknownSchema) as error:
-            return (f"the field {error.path} " if isinstance(error, FieldError) and error.path else "") + str(
-                error
-            )
+        except FieldError as error:
+            return f"the field {error.path} {error}" if error.path else str(error)
+        except UnknownSchema as error:
+            return str(error)
         return None
 
 
-def _avro_subjects(registry: Registry, *subjects: str) -> set[str]:
+def _existing_subjects(registry: Registry, *subjects: str) -> set[str]:
     latest = {subject: found for subject in subjects if (found := registry.latest(subject))}
     for subject, found in latest.items():
-        if found.kind != "AVRO":
-            kind = _KINDS.get(found.kind, found.kind)
-            raise ConfigError(f"the subject {subject} is {kind}, which is not supported yet; only Avro is")
+        if not format_in_registry(found.kind):
+            kind, known = _KINDS.get(found.kind, found.kind), format_names()
+            raise ConfigError(f"the subject {subject} is {kind}, which is not supported yet; only {known} is")
     return set(latest)
 
 

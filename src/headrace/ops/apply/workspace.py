@@ -1,14 +1,11 @@
-"""Making an environment ready for a workspace's streams. Safe to repeat, and to interrupt.
+"""Applies a workspace to an environment. Safe to repeat, and to interrupt."""
 
-All that `apply` does in a governed environment: repairing what the approved files already ask for.
-"""
-
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
 
 from headrace.catalog import catalog as catalog_topic
 from headrace.catalog import rejections
@@ -19,8 +16,7 @@ from headrace.catalog.versions import masked_topic, personal_fields
 from headrace.config.settings import Environment
 from headrace.connectors import Connector
 from headrace.connectors.config.files import connector_warnings, load_connectors, target_stream
-from headrace.connectors.runtime import cursor_store as cursor_topic
-from headrace.connectors.runtime.cursor_store import CursorStore
+from headrace.connectors.runtime.cursor_store import CURSOR_TOPIC_CONFIG, CursorStore
 from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
 from headrace.contracts.workspace import Workspace
@@ -37,56 +33,7 @@ from headrace.ops.apply.stream import StreamApplyPlan
 from headrace.ops.monitor.sample_objectives import SampleEvaluator
 from headrace.schemas.registry import Registry
 
-
-def repair_approved(
-    workspace: Workspace, book: GovernanceState, catalog: Catalog, registry: Registry, names: Sequence[str]
-) -> Iterator[tuple[str, str]]:
-    """Yields each of the named streams and joins with what was done to it. The files must be approved ones.
-
-    `names` has feeders first. The joins of a named stream follow, to take on what was made for it.
-    """
-    for name in (one for one in names if one in workspace.names()):
-        repair = partial(_repair_stream, workspace, book, catalog, registry, name)
-        yield from ((name, what) for what in catalog.retrying(name, repair))
-    for join in workspace.joins():
-        if join.name in names or any(side.name in names for side in join.sides):
-            repair = partial(_repair_join, join, book, catalog, registry)
-            yield from ((join.name, what) for what in catalog.retrying(f"join/{join.name}", repair))
-
-
-def _repair_stream(
-    workspace: Workspace, book: GovernanceState, catalog: Catalog, registry: Registry, name: str
-) -> list[str]:
-    survey = StreamApplyPlan(workspace.stream(name), catalog, registry)
-    feeding = [one for one, connector in load_connectors(workspace).items() if connector.stream == name]
-    stores = [CursorStore(catalog.cluster, one) for one in feeding]
-    cursors = [store.partition.topic for store in stores if not store.exists()]
-    if due := [*survey.repairs(), *(f"create topic {topic}" for topic in cursors)]:
-        _begin(book, catalog, f"stream/{name}", due)
-        survey.repair()
-        catalog.cluster.ensure([(topic, 1, cursor_topic.CURSOR_TOPIC_CONFIG) for topic in cursors])
-    return due
-
-
-def _repair_join(join: Join, book: GovernanceState, catalog: Catalog, registry: Registry) -> list[str]:
-    survey = JoinApplyPlan(join, catalog, registry)
-    if due := list(survey.repairs()):
-        _begin(book, catalog, f"join/{join.name}", due)
-        survey.repair()
-    return due
-
-
-def _begin(book: GovernanceState, catalog: Catalog, resource: str, lost: list[str]) -> None:
-    if doubts := doubts_of(book, [resource]):
-        raise Refused(f"the files of {resource} are in doubt; have {doubts[0]} approved, or roll it back")
-    for one in book.proposals.values():
-        rollout = one.rollout if one.state == ProposalState.EXECUTING and resource in one.after else None
-        if rollout and rollout.targets and not rollout.outcome:
-            raise Refused(f"{one.id} is applying other files to {resource}; execute it to its end first")
-    AuditNotes(catalog.cluster).record("apply", resource.partition("/")[2], changes=lost)
-
-
-ApplyPlan = StreamApplyPlan | JoinApplyPlan
+Plan = TypeVar("Plan", StreamApplyPlan, JoinApplyPlan)
 
 
 @dataclass(frozen=True)
@@ -109,125 +56,105 @@ def apply(
 ) -> dict[str, ApplyResult]:
     """Applies the named streams and joins, or all, with the connectors of those streams.
 
-    It looks at each before it changes any, so a refusal leaves the environment as it was. Only a stream that
-    reads a topic which another is about to make is looked at after that.
+    It plans each before it changes any, so a refusal leaves the environment as it was. Only a stream that
+    reads a topic which another is about to make is planned after that.
 
     A governed environment is changed only with `approved`, which is for the executor of a proposal.
     Without it, only what the approved files already ask for is repaired, such as a topic that was deleted.
     """
-    chosen = [name for name in workspace.names() if not names or name in names]
-    streams = [workspace.stream(name) for name in chosen] if names else workspace.streams()
+    streams = (
+        [workspace.stream(one) for one in workspace.names() if one in names] if names else workspace.streams()
+    )
     joins = [workspace.join(name) for name in workspace.join_names() if not names or name in names]
     connectors = load_connectors(workspace)
-    _require_distinct_topics(streams, env.prefix)
-    catalog, registry = Catalog(Cluster(env)), Registry(env.registry)
-    _require_sound_objectives(workspace, streams, catalog)
-    audit = AuditLog(catalog.cluster)
+    streams = _upstream_first(streams, env.prefix)
+    catalog, registry = Catalog(cluster := Cluster(env)), Registry(env.registry)
+    _require_valid_objectives(workspace, streams, catalog)
+    audit = AuditLog(cluster)
     shared = [(catalog.topic, 1, catalog_topic.CONFIG), (audit.topic, 1, audit_log.CONFIG)]
     shared += [(rejections.rejections_topic(env.prefix, one.name), 1, rejections.CONFIG) for one in streams]
-    shared += monitor_topics(catalog.cluster)
-    report: dict[str, ApplyResult] = {}
-    steps: list[Callable[[], object]] = [partial(catalog.cluster.ensure, shared)]
+    shared += monitor_topics(cluster)
+    results: dict[str, ApplyResult] = {}
+    steps: list[Callable[[], object]] = [partial(cluster.ensure, shared)]
     coming: set[str] = set()
-    for stream in _feeders_first(streams, env.prefix):
-        personal, new_survey = personal_fields(stream), partial(StreamApplyPlan, stream, catalog, registry)
+
+    def planned(name: str, key: str, new_plan: Callable[[], Plan], personal: list[str] | None = None) -> Plan:
+        plan = catalog.retrying(key, new_plan)
+        results[name] = ApplyResult(list(plan.changes()), list(plan.notes()), personal)
+        steps.append(partial(_execute, catalog, key, new_plan, plan))
+        return plan
+
+    for stream in streams:
+        personal, new_plan = personal_fields(stream), partial(StreamApplyPlan, stream, catalog, registry)
         if (raw := StreamTopics.of(stream, env.prefix).raw) in coming:
-            report[stream.name] = ApplyResult([f"set the stream up, once {raw} is there"], [], personal)
-            steps.append(partial(_carry_out, catalog, stream.name, new_survey, None))
+            results[stream.name] = ApplyResult([f"set the stream up, once {raw} is there"], [], personal)
+            steps.append(partial(_execute, catalog, stream.name, new_plan, None))
             coming.update(_outputs(stream, env.prefix))
         else:
-            survey = catalog.retrying(stream.name, new_survey)
-            report[stream.name] = ApplyResult(list(survey.changes()), list(survey.notes()), personal)
-            steps.append(partial(_carry_out, catalog, stream.name, new_survey, survey))
-            coming |= survey.missing - {raw}
-        cursors = _survey_connectors(stream, connectors, catalog.cluster, report[stream.name])
+            coming |= planned(stream.name, stream.name, new_plan, personal).missing - {raw}
         steps.append(
-            partial(
-                catalog.cluster.ensure, [(topic, 1, cursor_topic.CURSOR_TOPIC_CONFIG) for topic in cursors]
-            )
+            partial(cluster.ensure, _plan_cursors(stream, connectors, cluster, results[stream.name]))
         )
     for join in joins:
-        key, new_join_survey = f"join/{join.name}", partial(JoinApplyPlan, join, catalog, registry)
-        join_survey = catalog.retrying(key, new_join_survey)
-        report[join.name] = ApplyResult(list(join_survey.changes()), list(join_survey.notes()))
-        steps.append(partial(_carry_out, catalog, key, new_join_survey, join_survey))
-    if not (dry_run or approved) and (book := audit.book()).governed:
-        _require_approved_files(workspace, book)
-        catalog.cluster.ensure(shared)
-        return _remade(book, report, list(repair_approved(workspace, book, catalog, registry, list(report))))
+        planned(join.name, f"join/{join.name}", partial(JoinApplyPlan, join, catalog, registry))
+    if not (dry_run or approved) and (state := audit.book()).governed:
+        _require_approved_files(workspace, state)
+        cluster.ensure(shared)
+        return _GovernedRepair(workspace, state, catalog, registry).run(results)
     for step in [] if dry_run else steps:
         step()
-    return report
+    return results
 
 
-def _require_approved_files(workspace: Workspace, book: GovernanceState) -> None:
-    if files := changes_between(book.tree, read_tree(workspace.root)):
-        raise Refused(
-            f"{book.environment} is governed, so apply does not change it ({', '.join(files)}); use "
-            "`headrace change propose`, or `headrace apply --approved` to make a deleted topic again"
-        )
+def _execute(catalog: Catalog, key: str, new_plan: Callable[[], Plan], plan: Plan | None) -> None:
+    """Plans again if another command has changed the manifest meanwhile."""
+    if plan:
+        with suppress(ManifestConflict):
+            return plan.execute()
+    catalog.retrying(key, lambda: new_plan().execute())
 
 
-def _remade(
-    book: GovernanceState, due: Mapping[str, ApplyResult], done: list[tuple[str, str]]
-) -> dict[str, ApplyResult]:
-    """The report of a governed environment. Raises Refused if something was due, and none of it was done."""
-    if not done and (left := [f"{name}: {what}" for name, one in due.items() for what in one.changes]):
-        raise Refused(
-            f"{book.environment} is governed, so apply does not change it ({', '.join(left)}); "
-            "any approved change of that stream or join will, even of a comment"
-        )
-    report = {name: replace(one, changes=[]) for name, one in due.items()}
-    for name, what in done:
-        report.setdefault(name, ApplyResult([], [])).changes.append(what)
-    return report
+def _plan_cursors(
+    stream: Stream, connectors: Mapping[str, Connector], cluster: Cluster, result: ApplyResult
+) -> list[tuple[str, int, Mapping[str, str]]]:
+    """Returns the cursor topics that the stream's connectors lack, and adds them to `result`."""
+    missing = []
+    for name, connector in connectors.items():
+        if connector.stream == stream.name:
+            result.notes.extend(connector_warnings(name, connector, target_stream(name, connector, stream)))
+            if (store := CursorStore(cluster, name)).exists():
+                store.require_usable()
+            else:
+                result.changes.append(f"create topic {store.partition.topic}")
+                missing.append(store.partition.topic)
+    return [(topic, 1, CURSOR_TOPIC_CONFIG) for topic in missing]
 
 
-def _require_sound_objectives(workspace: Workspace, streams: Sequence[Stream], catalog: Catalog) -> None:
-    """One that cannot be judged would stop the monitor."""
-    others = {one.counterpart.stream for s in streams for one in s.contract.objectives if one.counterpart}
-    known = {name: workspace.stream(name) for name in workspace.names()} if others else {}
+def _require_valid_objectives(workspace: Workspace, streams: Sequence[Stream], catalog: Catalog) -> None:
+    """An objective that cannot be evaluated would stop the monitor."""
+    reconciles = any(one.counterpart for stream in streams for one in stream.contract.objectives)
+    known = {name: workspace.stream(name) for name in workspace.names()} if reconciles else {}
     for stream in streams:
         SampleEvaluator(stream, known, catalog)
 
 
-def _carry_out(
-    catalog: Catalog, key: str, new_survey: Callable[[], ApplyPlan], survey: ApplyPlan | None
-) -> None:
-    """Surveys anew if another command has changed the manifest meanwhile."""
-    if survey:
-        with suppress(ManifestConflict):
-            return survey.execute()
-    catalog.retrying(key, lambda: new_survey().execute())
-
-
-def _survey_connectors(
-    stream: Stream, connectors: Mapping[str, Connector], cluster: Cluster, applied: ApplyResult
-) -> Iterator[str]:
-    """Yields the cursor topics that the stream's connectors lack, and adds to its report."""
-    for name, connector in connectors.items():
-        if connector.stream == stream.name:
-            applied.notes.extend(connector_warnings(name, connector, target_stream(name, connector, stream)))
-            if (store := CursorStore(cluster, name)).exists():
-                store.require_usable()
-            else:
-                applied.changes.append(f"create topic {store.partition.topic}")
-                yield store.partition.topic
-
-
-def _feeders_first(streams: Sequence[Stream], prefix: str) -> list[Stream]:
-    """A stream may read what another writes."""
-    writers = {name: one.name for one in streams for name in _outputs(one, prefix)}
-    feeders = {
-        one.name: [writers[raw]] if (raw := StreamTopics.of(one, prefix).raw) in writers else []
-        for one in streams
-    }
+def _upstream_first(streams: Sequence[Stream], prefix: str) -> list[Stream]:
+    """Streams may share a raw topic, and one may read what another writes. No two may write one topic."""
+    writers: dict[str, str] = {}
+    raw = {one.name: StreamTopics.of(one, prefix).raw for one in streams}
+    for stream in streams:
+        for topic in _outputs(stream, prefix):
+            if topic == raw[stream.name] or topic in writers:
+                raise ConfigError(
+                    f"{stream.name}: the topic {topic} is named for two uses; give each its own"
+                )
+            writers[topic] = stream.name
+    upstream = {name: [writers[topic]] if topic in writers else [] for name, topic in raw.items()}
     try:
-        order = list(TopologicalSorter(feeders).static_order())
+        order = list(TopologicalSorter(upstream).static_order())
     except CycleError as error:
-        raise ConfigError(
-            f"these streams read one another's output in a circle: {', '.join(error.args[1])}"
-        ) from None
+        names = ", ".join(error.args[1])
+        raise ConfigError(f"these streams read one another's output in a circle: {names}") from None
     return sorted(streams, key=lambda stream: order.index(stream.name))
 
 
@@ -237,11 +164,66 @@ def _outputs(stream: Stream, prefix: str) -> list[str]:
     return [name for role, name in roles.items() if name and role != "raw"] + later
 
 
-def _require_distinct_topics(streams: Sequence[Stream], prefix: str) -> None:
-    """Streams may share a raw topic, and one may read what another validates."""
-    written: Counter[str] = Counter()
-    for stream in streams:
-        raw, outputs = StreamTopics.of(stream, prefix).raw, _outputs(stream, prefix)
-        written.update(outputs)
-        if twice := next((name for name in outputs if name == raw or written[name] > 1), None):
-            raise ConfigError(f"{stream.name}: the topic {twice} is named for two uses; give each its own")
+def _require_approved_files(workspace: Workspace, state: GovernanceState) -> None:
+    if files := changes_between(state.tree, read_tree(workspace.root)):
+        raise Refused(
+            f"{state.environment} is governed, so apply does not change it ({', '.join(files)}); use "
+            "`headrace change propose`, or `headrace apply --approved` to make a deleted topic again"
+        )
+
+
+@dataclass(frozen=True)
+class _GovernedRepair:
+    """All that `apply` does in a governed environment: restoring what the approved files already ask for."""
+
+    workspace: Workspace
+    state: GovernanceState
+    catalog: Catalog
+    registry: Registry
+
+    def run(self, due: Mapping[str, ApplyResult]) -> dict[str, ApplyResult]:
+        """Repairs the streams in `due`, then their joins. Raises Refused if no due change is a repair."""
+        streams = [name for name in due if name in self.workspace.names()]
+        done = {name: self.catalog.retrying(name, partial(self._stream, name)) for name in streams}
+        for join in self.workspace.joins():
+            if join.name in due or any(side.name in due for side in join.sides):
+                done[join.name] = self.catalog.retrying(f"join/{join.name}", partial(self._join, join))
+        left = [f"{name}: {change}" for name, one in due.items() for change in one.changes]
+        if left and not any(done.values()):
+            raise Refused(
+                f"{self.state.environment} is governed, so apply does not change it ({', '.join(left)}); "
+                "any approved change of that stream or join will, even of a comment"
+            )
+        joins = {
+            name: ApplyResult(changes, []) for name, changes in done.items() if changes and name not in due
+        }
+        return {name: replace(one, changes=done[name]) for name, one in due.items()} | joins
+
+    def _stream(self, name: str) -> list[str]:
+        plan = StreamApplyPlan(self.workspace.stream(name), self.catalog, self.registry)
+        feeding = [
+            one for one, connector in load_connectors(self.workspace).items() if connector.stream == name
+        ]
+        stores = [CursorStore(self.catalog.cluster, one) for one in feeding]
+        cursors = [store.partition.topic for store in stores if not store.exists()]
+        if due := [*plan.repairs(), *(f"create topic {topic}" for topic in cursors)]:
+            self._begin(f"stream/{name}", due)
+            plan.repair()
+            self.catalog.cluster.ensure([(topic, 1, CURSOR_TOPIC_CONFIG) for topic in cursors])
+        return due
+
+    def _join(self, join: Join) -> list[str]:
+        plan = JoinApplyPlan(join, self.catalog, self.registry)
+        if due := list(plan.repairs()):
+            self._begin(f"join/{join.name}", due)
+            plan.repair()
+        return due
+
+    def _begin(self, resource: str, changes: list[str]) -> None:
+        if doubts := doubts_of(self.state, [resource]):
+            raise Refused(f"the files of {resource} are in doubt; have {doubts[0]} approved, or roll it back")
+        for one in self.state.proposals.values():
+            rollout = one.rollout if one.state == ProposalState.EXECUTING and resource in one.after else None
+            if rollout and rollout.targets and not rollout.outcome:
+                raise Refused(f"{one.id} is applying other files to {resource}; execute it to its end first")
+        AuditNotes(self.catalog.cluster).record("apply", resource.partition("/")[2], changes=changes)

@@ -1,1 +1,1 @@
-"""Examining an environment. Nothing here changes it."""
+"""`doctor`, which checks an environment and changes nothing, and `acls`, which lists a role's rights."""

@@ -1,7 +1,4 @@
-"""A workspace's topics, groups and transactional ids, by kind. From its files alone: rights come first.
-
-A role's ACLs in one workspace, and the arguments of kafka-acls that add them.
-"""
+"""A role's ACLs in one workspace. They follow from its files alone, since they are needed before `apply`."""
 
 import shlex
 from collections import defaultdict
@@ -18,7 +15,7 @@ from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
 from headrace.ops.doctor.roles import rights_of
 
-#: Nothing is ever written under it. See ops/doctor/transactions.py.
+#: Nothing is ever written under it. See `rights.check_transactions`.
 PROBE_ID = "headrace.doctor"
 SHARED_TOPICS = ("catalog", "audit", "health", "monitor", "acks")
 #: The files do not say which earlier major version began the topic that a stream writes.
@@ -58,7 +55,7 @@ def resources(workspace: Workspace, prefix: str, names: Collection[str] = (), *,
             yield "open-raw", raw
     for name in workspace.join_names():
         if not names or name in names:
-            yield from _of_loop(name, JoinTopics.of(name, prefix).by_role(), prefix)
+            yield from _of_processor(name, JoinTopics.of(name, prefix).by_role(), prefix)
     for name, connector in load_connectors(workspace).items():
         if connector.stream in streams:
             yield "fed-raw", AclResource("topic", StreamTopics.of(streams[connector.stream], prefix).raw)
@@ -68,7 +65,7 @@ def resources(workspace: Workspace, prefix: str, names: Collection[str] = (), *,
 
 def _of_stream(stream: Stream, prefix: str, ahead: bool) -> Kinds:
     topics = StreamTopics.of(stream, prefix)
-    yield from _of_loop(stream.name, topics.by_role(), prefix)
+    yield from _of_processor(stream.name, topics.by_role(), prefix)
     if not stream.pipeline.topics.raw:
         yield "own-raw", AclResource("topic", topics.raw)
     for since in {0, *range(max(0, stream.major - _MAJORS_BACK), stream.major + 1 + ahead)}:
@@ -80,10 +77,10 @@ def _of_stream(stream: Stream, prefix: str, ahead: bool) -> Kinds:
     yield from _group_and_id("erase", f"{prefix}headrace.{stream.name}:erase")
 
 
-def _of_loop(name: str, topics: dict[str, str], prefix: str) -> Kinds:
+def _of_processor(name: str, topics: dict[str, str], prefix: str) -> Kinds:
     yield from ((kind, AclResource("topic", topic)) for kind, topic in topics.items())
-    yield "loop-group", AclResource("group", f"{prefix}headrace.{name}")
-    yield "loop-id", AclResource("transactional-id", f"{prefix}headrace.{name}.", "prefixed")
+    yield "processor-group", AclResource("group", f"{prefix}headrace.{name}")
+    yield "processor-id", AclResource("transactional-id", f"{prefix}headrace.{name}.", "prefixed")
 
 
 def _group_and_id(kind: str, name: str) -> Kinds:

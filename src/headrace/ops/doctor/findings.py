@@ -1,42 +1,34 @@
-"""What a check has to say."""
+"""The result of a check."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 Level = Literal["ok", "skipped", "warning", "error", "unreachable"]
 
 
-class Diagnosis(NamedTuple):
+@dataclass(frozen=True)
+class Diagnosis:
     level: Level
     message: str
+    #: Empty only where all is well.
     fix: str = ""
+    #: The check's name, which `run_checks` fills in.
+    check: str = ""
 
 
 Diagnoses = Iterator[Diagnosis]
 
 
-@dataclass(frozen=True)
-class DoctorFinding:
-    check: str
-    level: Level
-    message: str
-    #: Empty only where all is well.
-    fix: str
-
-
-def or_else(notes: Iterable[Diagnosis], fine: str) -> list[Diagnosis]:
-    """Those with the same fix stand together."""
-    return sorted(set(notes), key=lambda note: (note.level, note.fix, note.message)) or [
-        Diagnosis("ok", fine)
-    ]
+def or_else(found: Iterable[Diagnosis], fine: str) -> list[Diagnosis]:
+    """Groups those with the same fix. If there is none, returns an `ok` with the message `fine`."""
+    return sorted(set(found), key=lambda one: (one.level, one.fix, one.message)) or [Diagnosis("ok", fine)]
 
 
 def some(names: Collection[str]) -> str:
-    first = sorted(names)[:3]
-    return ", ".join(first) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def exit_status(findings: Iterable[DoctorFinding]) -> int:
-    levels = {finding.level for finding in findings}
+def exit_status(found: Iterable[Diagnosis]) -> int:
+    levels = {one.level for one in found}
     return 3 if "unreachable" in levels else 1 if "error" in levels else 0

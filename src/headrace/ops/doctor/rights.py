@@ -1,12 +1,4 @@
-"""Whether the login has a role's rights on topics and groups, by the broker's own account.
-
-Whether anyone but workers may write the topics that decide a rollout: ledgers and acknowledgements.
-
-Whether transactions would work, found out without beginning one.
-
-Taking a transactional id fences whoever has it. So we ask for it with a timeout that no broker grants: Kafka
-checks the right to the id first, then refuses the timeout, and only after that would touch the id.
-"""
+"""Checks that the login has its role's ACLs, and that only workers can write what decides a rollout."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, TopicCollection
+from confluent_kafka import KafkaError, TopicCollection
 from confluent_kafka.admin import (
     AclBinding,
     AclBindingFilter,
@@ -32,6 +24,7 @@ from headrace.contracts.workspace import Workspace
 from headrace.core.errors import Unreachable
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.transactions import ProducerRestartNeeded, TransactionalProducer
 from headrace.ops.doctor.acls import PROBE_ID, AclResource, Grants, resources
 from headrace.ops.doctor.findings import Diagnoses, Diagnosis, some
 
@@ -83,17 +76,18 @@ _REMOVE = "take that right away with `kafka-acls --remove`; only the role `worke
 
 
 def check_writers(cluster: Cluster, workspace: Workspace, role: str) -> Diagnoses:
-    """Judges this login by the broker's own account, and all others by the ACLs if it may list those."""
+    """Checks this login by asking the broker, and all others by the ACLs if it may list those."""
     named = list(resources(workspace, cluster.env.prefix))
     topics = [one.name for kind, one in named if kind in ("ledger", "monitor")]
-    groups = [one.name for kind, one in named if kind == "loop-group"]
+    groups = [one.name for kind, one in named if kind == "processor-group"]
     described = cluster.ask(
         lambda admin: admin.describe_cluster(
             include_authorized_operations=True, request_timeout=clients.TIMEOUT
         ).result()
     )
     rights, broker = described.authorized_operations or (), described.nodes[0].id
-    if AclOperation.DESCRIBE_CONFIGS in rights and cluster.ask(partial(_lacks_authorizer, broker=broker)):
+    settings = _broker_settings(cluster, broker) if AclOperation.DESCRIBE_CONFIGS in rights else {}
+    if "authorizer.class.name" in settings and not settings["authorizer.class.name"]:
         yield Diagnosis(
             "warning" if cluster.env.name == "local" else "error",
             f"Kafka has no authorizer, so any client may write {some(topics)}, {_HARM}",
@@ -132,10 +126,12 @@ def check_writer_acls(acls: list[AclBinding], topics: list[str], groups: list[st
         yield Diagnosis("ok", f"only these may write ledgers and acknowledgements: {who}")
 
 
-def _lacks_authorizer(admin: AdminClient, broker: int) -> bool:
-    resource = ConfigResource(ConfigResource.Type.BROKER, str(broker))
-    settings = admin.describe_configs([resource], request_timeout=clients.TIMEOUT)[resource].result()
-    return "authorizer.class.name" in settings and not settings["authorizer.class.name"].value
+def _broker_settings(cluster: Cluster, broker: int) -> dict[str, str]:
+    one = ConfigResource(ConfigResource.Type.BROKER, str(broker))
+    found = cluster.ask(
+        lambda admin: admin.describe_configs([one], request_timeout=clients.TIMEOUT)[one].result()
+    )
+    return {name: entry.value for name, entry in found.items()}
 
 
 def _list_acls(admin: AdminClient) -> list[AclBinding]:
@@ -183,7 +179,11 @@ _FIX = (
 
 
 def check_transactions(cluster: Cluster, needed: Grants, broker: int, fix: str) -> Diagnoses:
-    """An id that nobody uses goes first. It shows whether this cluster refuses as Kafka does."""
+    """Taking a transactional id fences its holder, so this asks with a timeout that no broker grants.
+
+    Kafka checks the right to the id first, then refuses the timeout, and only then would touch the id. An
+    unused id goes first, to show whether this cluster refuses in the same order.
+    """
     probe = cluster.env.prefix + PROBE_ID
     first = _refusal(cluster, probe)
     if first is None:
@@ -201,16 +201,13 @@ def check_transactions(cluster: Cluster, needed: Grants, broker: int, fix: str) 
 
 
 def _refusal(cluster: Cluster, name: str) -> KafkaError | None:
-    settings = {"transactional.id": name, "transaction.timeout.ms": _NEVER_GRANTED, "retry.backoff.ms": 10}
-    producer = clients.producer(cluster.env, settings)
+    env, settings = cluster.env, {"transaction.timeout.ms": _NEVER_GRANTED}
     try:
-        producer.list_topics(
-            Catalog(cluster).topic, clients.TIMEOUT
-        )  # Spares a wait for the first connection.
-        producer.init_transactions(clients.TIMEOUT)
-    except KafkaException as failure:
-        error: KafkaError = failure.args[0]
-        return error
+        TransactionalProducer(
+            env, name[len(env.prefix) :], settings=settings, first_topic=Catalog(cluster).topic
+        )
+    except ProducerRestartNeeded as failure:
+        return failure.error
     return None
 
 
@@ -222,15 +219,10 @@ def _fault(name: str, error: KafkaError, fix: str) -> Diagnosis:
 
 def _timeout(cluster: Cluster, broker: int) -> Diagnoses:
     """Silent unless the login may read a broker's settings, which no role needs."""
-    resource = ConfigResource(ConfigResource.Type.BROKER, str(broker))
     ours = clients.transaction_timeout(cluster.env)
     with suppress(Unreachable, KeyError):
-        settings = cluster.ask(
-            lambda admin: admin.describe_configs([resource], request_timeout=clients.TIMEOUT)[
-                resource
-            ].result()
-        )
-        if (most := int(settings["transaction.max.timeout.ms"].value)) < ours:
+        settings = _broker_settings(cluster, broker)
+        if (most := int(settings["transaction.max.timeout.ms"])) < ours:
             message = f"transactions ask for {ours:,} ms, and the brokers grant {most:,} at most"
             fix = (
                 "lower producer.transaction.timeout.ms in headrace.toml, or raise transaction.max.timeout.ms"

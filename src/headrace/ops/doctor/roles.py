@@ -7,13 +7,15 @@ from typing import NamedTuple
 class AclRole(NamedTuple):
     #: The roles whose rights it has too.
     includes: tuple[str, ...]
-    #: By operations, the kinds of resource of ops/acls/resources.py. Both are separated by spaces.
+    #: By operations, the kinds of resource of `acls.resources`. Both are separated by spaces.
     rights: Mapping[str, str]
 
 
 _OUTPUTS = "validated masked quarantine matches late"
 _STATE = "inbox journal ledger open cursor"
 _SHARED = "catalog audit health monitor acks rejections"
+_WORKER_GROUPS = "processor-group connector-group monitor-group erase-group"
+_WORKER_IDS = "processor-id connector-id monitor-id erase-id"
 
 ROLES = {
     "producer": AclRole(
@@ -58,13 +60,8 @@ ROLES = {
     "worker": AclRole(
         ("approver",),
         {
-            "Read": (
-                "raw validated quarantine inbox journal loop-group connector-group monitor-group erase-group"
-            ),
-            "Write": (
-                f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor acks loop-id connector-id monitor-id"
-                " erase-id"
-            ),
+            "Read": f"raw validated quarantine inbox journal {_WORKER_GROUPS}",
+            "Write": f"fed-raw {_OUTPUTS} {_STATE} catalog health monitor acks {_WORKER_IDS}",
             "Delete": "own-raw validated quarantine inbox journal",
         },
     ),

@@ -1,22 +1,18 @@
-"""Whether every broker, the registry and Redis answer.
-
-Whether clocks agree. Windows and freshness compare the brokers' stamps with a worker's time.
-"""
+"""Checks that every broker, the registry and Redis answer, and that their clocks agree."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.ledger import VERSION, LedgerEntry
+from headrace.catalog.ledger import LedgerEntry
 from headrace.config.settings import Environment, without_secrets
 from headrace.core.clock import now_ms
 from headrace.core.errors import Unreachable
-from headrace.core.stored import load_json
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
-from headrace.kafka.scanner import Scanner
+from headrace.kafka.latest import last_record
 from headrace.ops.doctor.findings import Diagnoses, Diagnosis, or_else
 from headrace.pipelines.limits.connection import RedisConnection
 from headrace.schemas.registry import Registry
@@ -97,6 +93,7 @@ _FIX = "keep the clocks of all these hosts in step, with NTP"
 
 
 def check_clocks(cluster: Cluster, ledgers: list[str]) -> list[Diagnosis]:
+    """Windows and freshness compare the brokers' timestamps with a worker's time."""
     leads = [*_by_redis(cluster.env.redis), *_by_ledgers(cluster, ledgers)]
     if not leads:
         return [Diagnosis("skipped", "no other clock can be read yet", "run a worker, then ask again")]
@@ -122,19 +119,9 @@ def _by_redis(url: str | None) -> Iterator[tuple[str, str, float]]:
 
 def _by_ledgers(cluster: Cluster, names: list[str]) -> Iterator[tuple[str, str, float]]:
     """An entry holds its worker's time, and the broker stamps it within the transaction."""
-    spans = cluster.spans([p for topic in cluster.topics(names).values() for p in topic.partitions])
-    with closing(Scanner(cluster.env)) as scanner:
-        found = scanner.last(spans, 1, wait=False) if any(spans.values()) else {}
-    for partition, messages in found.items():
-        for message in messages:
-            entry, stamp = (
-                load_json(message.value(), LedgerEntry, VERSION, str(partition)),
-                message.timestamp()[1],
-            )
-            yield "Kafka", "this machine", stamp - now_ms()
-            yield (
-                "Kafka",
-                f"the worker {entry.worker}",
-                stamp - entry.time - clients.transaction_timeout(cluster.env),
-            )
-            yield f"the worker {entry.worker}", "Kafka", entry.time - stamp
+    for partition, message in last_record(cluster, cluster.topic_spans(*names), wait=False).items():
+        entry, stamp = LedgerEntry.load(message.value(), str(partition)), message.timestamp()[1]
+        worker = f"the worker {entry.worker}"
+        yield "Kafka", "this machine", stamp - now_ms()
+        yield "Kafka", worker, stamp - entry.time - clients.transaction_timeout(cluster.env)
+        yield worker, "Kafka", entry.time - stamp

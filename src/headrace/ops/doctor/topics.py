@@ -1,9 +1,4 @@
-"""What the catalog says has been applied, beside the workspace's files and the cluster's topics.
-
-Settings of a topic that would lose records or state, or stop a stream.
-
-Whether topics would outlast the loss of a broker.
-"""
+"""Checks that the applied topics exist, with settings and replicas that keep their data."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping

@@ -12,15 +12,12 @@ Overview = dict[str, dict[str, dict[str, Any]]]
 
 
 def overview(workspace: Workspace, catalog: Catalog, names: Sequence[str] = ()) -> Overview:
-    """Ready for JSON. With `names`, only those streams and joins, and the connectors of those streams."""
+    """With `names`, only those streams and joins, and the connectors of those streams."""
     streams = [name for name in workspace.names() if not names or name in names]
-    connectors = connector_statuses(workspace, catalog)
+    joins = [name for name in workspace.join_names() if not names or name in names]
+    connectors = connector_statuses(workspace, catalog).items()
     return {
         "streams": {name: status(catalog, name) for name in streams},
-        "connectors": {
-            name: one for name, one in connectors.items() if not names or one.get("stream") in streams
-        },
-        "joins": {
-            name: join_status(catalog, name) for name in workspace.join_names() if not names or name in names
-        },
+        "connectors": {name: one for name, one in connectors if not names or one.get("stream") in streams},
+        "joins": {name: join_status(catalog, name) for name in joins},
     }

@@ -1,68 +1,31 @@
-"""What has become of a stream's records, from the last ledger entry of each partition.
-
-What still depends on a stream's previous major version.
-"""
+"""The status of streams and joins, as plain JSON values. The cost does not grow with the ledger."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import msgspec
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.ledger import OTHER, LedgerTotals, newest_key, processor_status
-from headrace.catalog.manifest import Manifest, RetiringVersion
+from headrace.catalog.manifest import Manifest
 from headrace.catalog.monitor import health_report
 from headrace.catalog.pause import read_pause
 from headrace.catalog.quarantine import deadlines
+from headrace.catalog.quarantine_depth import quarantine_depth
 from headrace.catalog.rejections import read_rejections
 from headrace.contracts.pipeline import end_of
 from headrace.core.clock import now_ms, show_time
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.latest import last_record
 from headrace.kafka.records import offset_of
-from headrace.kafka.scanner import Scanner
-from headrace.ops.quarantine import quarantine_depth
 from headrace.pipelines.gate.stages.count import WRITER
 from headrace.pipelines.join.repartition import NEEDED_GRACE
 
-
-def retirement(
-    old: RetiringVersion, topic: str, consumers: Mapping[str, Any], totals: LedgerTotals
-) -> dict[str, Any]:
-    """Ready for JSON. The writer that was heard from last comes first."""
-    return {
-        "version": old.major,
-        "retires": old.retires.isoformat(),
-        "retired": now_ms() >= end_of(old.retires),
-        "topic": topic,
-        "writers": sorted(_writers(old.major, totals), key=lambda one: one["last"], reverse=True),
-        "consumers": consumers,
-    }
-
-
-def _writers(major: int, totals: LedgerTotals) -> Iterator[dict[str, Any]]:
-    for label, counts in totals.by.get(WRITER, {}).items():
-        if label != OTHER:
-            written, producer, build = msgspec.json.decode(label)
-            if written == major:
-                last = show_time(totals.newest.get(newest_key(WRITER, label), 0))
-                yield {"producer": producer, "build": build, "records": counts["received"], "last": last}
-
-
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
-_COUNTS = (
-    "received",
-    "replayed",
-    *_OUTCOMES,
-    "degraded",
-    "observed",
-    "overridden",
-    "incomplete",
-    "recovered",
-    "discarded",
-    "erased",
-    "expired",
-)
+_CLOSINGS = ("discarded", "erased", "expired")
+_MARKS = ("degraded", "observed", "overridden", "incomplete", "recovered")
+_COUNTS = ("received", "replayed", *_OUTCOMES, *_MARKS, *_CLOSINGS)
+_JOIN_COUNTS = ("received", "joined", "late", "set_aside", "matches", "held")
 _DIMENSIONS = {
     "rules": "rule",
     "missing": "missing",
@@ -74,10 +37,9 @@ _DIMENSIONS = {
 
 
 def status(catalog: Catalog, name: str) -> dict[str, Any]:
-    """Ready for JSON. Costs the same however long the ledger is."""
     cluster, manifest = catalog.cluster, catalog.get(name)
     totals, state = processor_status(cluster, manifest)
-    held, pause = quarantine_depth(catalog, name), read_pause(catalog, name)
+    depth, pause = quarantine_depth(catalog, name), read_pause(catalog, name)
     expiry = deadlines(catalog, manifest)
     counts = {count: totals.counts.get(count, 0) for count in _COUNTS}
     in_flight = counts["received"] + counts["replayed"] - sum(counts[outcome] for outcome in _OUTCOMES)
@@ -93,9 +55,9 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
         "topic": manifest.topics.validated,
         "previous": _previous(cluster, manifest, totals),
         "quarantine": {
-            "open": held.open,
-            "oldest": show_time(held.oldest) if held.oldest else None,
-            "expires": show_time(expiry.of(held.oldest)) if expiry and held.oldest else None,
+            "open": depth.open,
+            "oldest": show_time(depth.oldest) if depth.oldest else None,
+            "expires": show_time(expiry.of(depth.oldest)) if expiry and depth.oldest else None,
         },
         "replay_success": _replay_success(totals.counts),
         "rejections": read_rejections(cluster, manifest),
@@ -106,22 +68,36 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
 
 
 def _previous(cluster: Cluster, manifest: Manifest, totals: LedgerTotals) -> dict[str, Any] | None:
-    if manifest.previous is None:
+    """Who still writes or reads the previous major version. The latest writer comes first."""
+    if (old := manifest.previous) is None:
         return None
-    topic = manifest.editions[manifest.previous.major].validated
-    return retirement(manifest.previous, topic, _consumers(cluster, topic), totals)
+    return {
+        "version": old.major,
+        "retires": old.retires.isoformat(),
+        "retired": now_ms() >= end_of(old.retires),
+        "topic": (topic := manifest.editions[old.major].validated),
+        "writers": sorted(_writers(old.major, totals), key=lambda one: one["last"], reverse=True),
+        "consumers": _consumers(cluster, topic),
+    }
+
+
+def _writers(major: int, totals: LedgerTotals) -> Iterator[dict[str, Any]]:
+    for label, counts in totals.by.get(WRITER, {}).items():
+        if label != OTHER:
+            written, producer, build = msgspec.json.decode(label)
+            if written == major:
+                last = show_time(totals.newest.get(newest_key(WRITER, label), 0))
+                yield {"producer": producer, "build": build, "records": counts["received"], "last": last}
 
 
 def _consumers(cluster: Cluster, name: str) -> dict[str, dict[str, int]]:
-    """Each group's lag, up to the last record: the marker behind it is nothing to read."""
+    """Each group's lag, up to the last record: the transaction marker after it does not count."""
     topic = cluster.topics([name]).get(name)
     if not topic or not (groups := cluster.group_offsets(topic)):
         return {}
     spans = cluster.spans(topic.partitions)
     if cluster.may_read(name):
-        with closing(Scanner(cluster.env)) as scanner:
-            found = scanner.last(spans, 1, wait=False)
-        ends = {p: offset_of(last[0]) + 1 for p, last in found.items() if last}
+        ends = {p: offset_of(last) + 1 for p, last in last_record(cluster, spans, wait=False).items()}
     else:  # A viewer sees no records, and takes each partition to end with one marker.
         ends = {p: span.stop - 1 for p, span in spans.items() if span}
     return {
@@ -134,8 +110,7 @@ def _quarantine_by(labels: Mapping[str, Mapping[str, int]]) -> dict[str, dict[st
     """A replay closes a record; one that fails again is quarantined, and so opened, once more."""
     return {
         label: {
-            "open": counts["quarantined"]
-            - sum(counts.get(one, 0) for one in ("replayed", "discarded", "erased", "expired")),
+            "open": counts["quarantined"] - sum(counts.get(one, 0) for one in ("replayed", *_CLOSINGS)),
             "replay_success": _replay_success(counts),
         }
         for label, counts in sorted(labels.items())
@@ -151,11 +126,7 @@ def _nonzero(labels: Mapping[str, Mapping[str, int]]) -> dict[str, Mapping[str, 
     return {label: counts for label, counts in sorted(labels.items()) if counts}
 
 
-_JOIN_COUNTS = ("received", "joined", "late", "set_aside", "matches", "held")
-
-
 def join_status(catalog: Catalog, name: str) -> dict[str, Any]:
-    """Ready for JSON."""
     totals, state = processor_status(catalog.cluster, catalog.get_join(name))
     return {
         **{count: totals.counts.get(count, 0) for count in _JOIN_COUNTS},
