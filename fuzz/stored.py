@@ -3,8 +3,7 @@
 from fuzz.mutations import of_json
 from fuzz.target import Target
 from headrace.connectors.paging.cursor import SEEN_ROW, Checkpoint, Cursor, Gap, SeenRows
-from headrace.connectors.runtime.cursor_store import STATE_VERSION, ConnectorState
-from headrace.core.stored import load_json
+from headrace.connectors.runtime.cursor_store import ConnectorState
 from headrace.governance import events
 from headrace.governance.chain import AuditRecord, AuditRequest, ChainHead, Statement, encode, link
 from headrace.governance.fold import fold
@@ -16,7 +15,7 @@ _ID = "01900000-0000-7000-8000-000000000000"
 def _cursor(data):
     """What is accepted is written back, and then reads the same."""
     if b"topic_id" in data:
-        return bool(load_json(data, ConnectorState, STATE_VERSION, "the cursor").metadata())
+        return bool(ConnectorState.load(data, "the cursor").metadata())
     model = Cursor if b"passes" in data else Checkpoint
     loaded = model.loads(data)
     assert model.loads(loaded.dumps()) == loaded

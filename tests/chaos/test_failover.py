@@ -71,7 +71,7 @@ class Connector:
         self.writer = CursorWriter(store, topic)
 
     def commit(self, value):
-        self.writer.commit(self._saved, [(value, None, 0)])
+        self.writer.commit(self._saved, [(value, None, 0, 0, [])])
 
 
 def with_new_writers(kind, cluster, topic, value):

@@ -15,8 +15,9 @@ from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.partitioner import JSON_HEADER, HomePartitioner
+from headrace.catalog.partitioner import HomePartitioner
 from headrace.contracts.stream import Stream
+from headrace.contracts.validation import JSON_HEADER
 from headrace.core.errors import HeadraceError
 from headrace.kafka import headers as h
 from headrace.kafka.sender import Sender
@@ -94,14 +95,18 @@ def _send(
 
 def send_drivers(stream: Stream, catalog: Catalog) -> int:
     """As JSON, which needs no serializer. Counts what was sent."""
-    inlet, chance, now = HomePartitioner(stream, catalog), random.Random(11), datetime.now(UTC).isoformat()
+    partitioner, chance, now = (
+        HomePartitioner(stream, catalog),
+        random.Random(11),
+        datetime.now(UTC).isoformat(),
+    )
     drivers = [
         {"driver_id": f"D-{number:02}", **_place(chance), "event_time": now} for number in range(_DRIVERS)
     ]
     values = [json.dumps(driver).encode() for driver in drivers]
     with Sender(catalog.cluster.env) as sender:
-        for value, (key, partition) in zip(values, inlet.address(values), strict=True):
-            sender.send(inlet.topic.name, partition, key, value, [JSON_HEADER, (h.PRODUCER, b"fleet")])
+        for value, (key, partition) in zip(values, partitioner.assign(values), strict=True):
+            sender.send(partitioner.topic.name, partition, key, value, [JSON_HEADER, (h.PRODUCER, b"fleet")])
     return len(values)
 
 
