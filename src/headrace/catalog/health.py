@@ -16,7 +16,6 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import LatestByKey
 from headrace.kafka.scanner import Scanner
 
-VERSION = 1
 #: Short segments, so that a reader finds only a few minutes of records that are out of date.
 CONFIG = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
 #: After this long without a new record from the monitor, health is `unknown`.

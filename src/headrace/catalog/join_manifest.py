@@ -1,5 +1,3 @@
-"""What `apply` fixed about a join."""
-
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self

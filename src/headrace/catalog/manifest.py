@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from headrace.contracts.stream import Stream
     from headrace.schemas.format import RecordSchema
 
-VERSION = 1
-
 #: As the offset in an OffsetMove: the oldest record that the partition holds when the gate first reads it.
 OLDEST = -2
 

@@ -1,5 +1,3 @@
-"""Detects a producer's transaction that stays open, and so hides the records behind it from consumers."""
-
 import time
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,7 +10,7 @@ OPEN_TRANSACTION = "a producer's transaction has been open"
 
 #: Brokers look for transactions that have timed out every 10 s.
 _ABORT_SECONDS = 15.0
-_CHECK_SECONDS = 1.0
+_DETECT_SECONDS = 1.0
 
 
 def patience(env: Environment) -> float:
@@ -29,7 +27,10 @@ def describe_open_transaction(partition: Partition, offset: int, seconds: float)
 
 
 class OpenTransactionDetector:
-    """A consumer meets a partition's end below the high watermark only at an open transaction."""
+    """Finds a producer's transaction that stays open, and so hides the records behind it from a consumer.
+
+    A consumer meets a partition's end below the high watermark only at an open transaction.
+    """
 
     def __init__(self, env: Environment) -> None:
         self.reason: str | None = None
@@ -42,7 +43,7 @@ class OpenTransactionDetector:
     ) -> None:
         """`offsets` are the consumer's positions, and `ended` the partitions whose end it has just met."""
         self._ends |= {p: offsets[p] for p in ended if p in offsets}
-        if (now := time.monotonic()) - self._checked < _CHECK_SECONDS:
+        if (now := time.monotonic()) - self._checked < _DETECT_SECONDS:
             return
         self._checked = now
         self._since = {

@@ -1,5 +1,3 @@
-"""Sends records outside a transaction, such that none is lost unnoticed."""
-
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Self
@@ -12,7 +10,10 @@ from headrace.kafka.errors import translate_error
 
 
 class Sender:
-    """A context manager whose exit blocks until all that was sent is stored, or raises Unreachable."""
+    """Sends records outside a transaction, such that none is lost unnoticed.
+
+    A context manager, whose exit blocks until all that was sent is stored, or raises Unreachable.
+    """
 
     def __init__(self, env: Environment, settings: dict[str, Any] | None = None) -> None:
         self._failures: list[tuple[str, KafkaError]] = []

@@ -1,4 +1,4 @@
-"""The one transactional producer, and read-modify-write on a topic, which is built on it."""
+"""The one transactional producer, read-modify-write on a topic, and detecting transactions left open."""
 
 import threading
 import time
@@ -114,7 +114,7 @@ class TransactionalProducer:
 
     def send_offsets(self, offsets: list[TopicPartition], group_metadata: Any) -> None:
         with self._failing_as("cannot commit offsets"):
-            send_offsets(self._producer, offsets, group_metadata, self._timeout)
+            _send_offsets(self._producer, offsets, group_metadata, self._timeout)
 
     def commit(self) -> None:
         with self._failing_as("cannot commit"):
@@ -210,7 +210,7 @@ def _write_once(
         return value or None
 
 
-def send_offsets(producer: Producer, offsets: list[TopicPartition], group: Any, timeout: float) -> None:
+def _send_offsets(producer: Producer, offsets: list[TopicPartition], group: Any, timeout: float) -> None:
     """`send_offsets_to_transaction` within a bounded time. After a KafkaException the producer is unusable.
 
     librdkafka ignores the call's timeout while it waits for the group's coordinator, and does not look for
