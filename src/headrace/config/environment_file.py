@@ -22,6 +22,7 @@ _SECRET_SETTING = re.compile(r"password|passphrase|secret|\.pem$|\.config$")
 _CLIENT_TABLES = ("kafka", "consumer", "producer")
 _ADDRESSES = ("bootstrap", "registry", "redis")
 _BROKER = re.compile(r"([A-Za-z_]+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?")
+
 #: Client settings that the guarantees rest on, or that Headrace chooses itself.
 _RESERVED = {
     "allow.auto.create.topics",
@@ -37,7 +38,7 @@ _RESERVED = {
     "partitioner",
     "transactional.id",
 }
-_LAST = "headrace.end.of.settings"
+_SENTINEL_SETTING = "headrace.end.of.settings"
 _SILENT = logging.Logger("librdkafka", logging.CRITICAL + 1)
 
 KeyPath = tuple[str, ...]
@@ -290,8 +291,8 @@ def _setting_fault(name: str, value: object) -> str | None:
     if name in _RESERVED:
         return "Headrace sets this itself, since its guarantees rest on it; remove it"
     # Settings are taken in order, so an unknown one at the end keeps a client from being made.
-    fault = _construction_error(Producer, {name: value, _LAST: ""}) or ""
-    if _LAST in fault:
+    fault = _construction_error(Producer, {name: value, _SENTINEL_SETTING: ""}) or ""
+    if _SENTINEL_SETTING in fault:
         return None
     if fault.startswith("No such configuration property"):
         return "librdkafka has no such setting; check its spelling in librdkafka's CONFIGURATION.md"

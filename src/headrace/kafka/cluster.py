@@ -220,6 +220,7 @@ class Cluster:
 
     @_retried
     def members(self, attempt: AdminAttempt, group: str) -> int:
+        """How many consumers the group has. `group` is without the environment's prefix."""
         # No short attempt: librdkafka uses freed memory if a coordinator connects just after the timeout.
         name = self.env.prefix + group
         answer = attempt.client.describe_consumer_groups([name], request_timeout=clients.TIMEOUT)[name]
@@ -271,9 +272,7 @@ class Cluster:
         )
         found = {Partition(p.topic, p.partition): answer.result().offset for p, answer in answers.items()}
         # Where one leader of several does not answer, the client reports no error for its partitions.
-        if silent := [
-            partition for partition, offset in found.items() if offset == confluent_kafka.OFFSET_INVALID
-        ]:
+        if silent := [p for p, offset in found.items() if offset == confluent_kafka.OFFSET_INVALID]:
             raise KafkaException(KafkaError(KafkaError._TRANSPORT, f"the leader of {silent[0]} is silent"))
         return found
 
