@@ -6,9 +6,7 @@ from typing import NamedTuple
 from headrace.catalog.catalog import Catalog
 from headrace.contracts.home_key import HomeKeyExtractor, home_partitions
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import JSON_HEADER as JSON_HEADER
 from headrace.contracts.validation import KafkaKeys, Validator
-from headrace.contracts.validation import no_schema_lookup as no_schema_lookup
 from headrace.kafka.records import max_message_bytes
 
 
@@ -34,8 +32,6 @@ class HomePartitioner:
         keys = keys or [None] * len(values)
         homes = self.home.keys(self._decode(values), keys) if self.home.reads_values(keys) else keys
         return assign_partitions(keys, homes, self.slots, self.topic.size)
-
-    address = assign
 
 
 def assign_partitions(

@@ -1,4 +1,4 @@
-"""What producers and consumers import: `producer` (with `delivery`), `consumer`, and `agents` for Faust.
+"""What producers and consumers import: `producer`, `consumer`, and `agents` for Faust.
 
 Each name is loaded at its first use, so importing the package is cheap.
 """
@@ -8,19 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from headrace.client.consumer import Consumer
-    from headrace.client.delivery import Undelivered
-    from headrace.client.producer import Producer, Rejected
+    from headrace.client.producer import Producer, Rejected, Undelivered
     from headrace.client.streams import Record
 
 __all__ = ["Consumer", "Producer", "Record", "Rejected", "Undelivered"]
 
-_MODULES = {
-    "Consumer": "consumer",
-    "Record": "streams",
-    "Producer": "producer",
-    "Rejected": "producer",
-    "Undelivered": "delivery",
-}
+_MODULES = {**dict.fromkeys(__all__, "producer"), "Consumer": "consumer", "Record": "streams"}
 
 
 def __getattr__(name: str) -> Any:

@@ -66,13 +66,14 @@ class _ValidatedSchema(faust.Schema):  # type: ignore[misc]
 
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
         """Waits out an outage of the registry, since Faust would skip a record that raised."""
+        if message.value is None:
+            return None
         place = f"{message.topic}:{message.partition}:{message.offset}"
-        for _attempt in RetryPolicy(1).attempts() if message.value is not None else ():
+        for _attempt in RetryPolicy(1).attempts():
             try:
                 return self._deserializer.value(message.value, list(message.headers or ()), place)
             except Unreachable as error:
                 log.warning("waiting: %s", error)
-        return None
 
 
 def faust_credentials(env: Environment) -> Credentials | None:

@@ -36,10 +36,8 @@ class Consumer:
         env: str | None = None,
     ) -> None:
         self._stream, catalog = open_stream(stream, workspace, env, version)
-        self._cluster, self._deserializer = (
-            catalog.cluster,
-            RecordDeserializer(self._stream, catalog, recheck),
-        )
+        self._cluster = catalog.cluster
+        self._deserializer = RecordDeserializer(self._stream, catalog, recheck)
         self._fetched: list[Message] = []
         self._pending: deque[Record] = deque()
         self._current: Record | None = None

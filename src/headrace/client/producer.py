@@ -1,26 +1,36 @@
 """A producer that validates each record against the stream's contract before it sends it."""
 
+import logging
 import secrets
+import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
+import confluent_kafka
+from confluent_kafka import KafkaError, KafkaException, Message
+
 from headrace.catalog.partitioner import KeyAndPartition, assign_partitions
-from headrace.catalog.rejections import RECORDS
-from headrace.client.delivery import DeliveryQueue, RejectionReporter
+from headrace.catalog.rejections import RECORDS, report_rejections
 from headrace.client.streams import open_stream
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator, ViolationsByPosition, as_json
 from headrace.core.clock import now_ms
-from headrace.core.errors import ConfigError, Refused
+from headrace.core.errors import ConfigError, HeadraceError, Refused, Unreachable
+from headrace.kafka import clients
 from headrace.kafka import headers as h
+from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import max_message_bytes, record_bytes, usable_bytes
 from headrace.schemas.model.violations import Violation
 
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 5.0
 _RECORDS_IN_MESSAGE = 10
 
 
@@ -36,6 +46,14 @@ class Rejected(Refused):
             for one in broken
         ]
         super().__init__("\n  ".join([f"{label} refuses {len(by_record):,}, so nothing was sent:", *lines]))
+
+
+class Undelivered(Unreachable):
+    """Kafka did not confirm `records`. Send them again: with a primary key, a repeat does no harm."""
+
+    def __init__(self, message: str, records: list[Mapping[str, Any]]) -> None:
+        super().__init__(message)
+        self.records = records
 
 
 class Producer:
@@ -113,9 +131,8 @@ class Producer:
         decoded, errors, _, homes = self._validator.validate(values, keys, schema_only=stream.observes)
         if not self._sends_json:
             values = [decoded.encoded.get(at, b"") for at in range(len(values))]
-        outgoing = list(
-            zip(assign_partitions(keys, homes, self._slots, self._partitions), values, strict=True)
-        )
+        places = assign_partitions(keys, homes, self._slots, self._partitions)
+        outgoing = list(zip(places, values, strict=True))
         if stream.observes or not stream.contract.forbids_unknown:  # Else the rules have reported them.
             for at, paths in decoded.unknown.items():
                 message = f"the schema has no place for {', '.join(paths)}"
@@ -133,6 +150,92 @@ class Producer:
             self._reporter.add(Counter({**rules, RECORDS: len(errors)}))
             raise Rejected(stream.contract.label, errors)
         return outgoing
+
+
+class DeliveryQueue:
+    """A Kafka producer that hands back the application's records whose delivery failed."""
+
+    def __init__(self, cluster: Cluster, topic: str, limit: int) -> None:
+        self._topic = topic
+        self._failures: deque[tuple[Mapping[str, Any], str]] = deque()
+        sizes = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2)}
+        self._connect = partial(clients.producer, cluster.env, sizes)
+        self._producer = self._connect()
+        #: Why the last producer was replaced. Its records' own reports say only that they were purged.
+        self._fatal = ""
+
+    def put(
+        self, record: Mapping[str, Any], place: KeyAndPartition, value: bytes, headers: h.Headers
+    ) -> None:
+        """Blocks while the queue is full. A failure is kept for `raise_failures`."""
+        on_delivery, sent = partial(self._on_delivery, record), list[Any](headers)
+        while True:
+            try:
+                self._producer.produce(self._topic, value, *place, on_delivery=on_delivery, headers=sent)
+                return
+            except BufferError:
+                self._serve(lambda producer: producer.poll(0.1))
+            except KafkaException as error:
+                return on_delivery(error.args[0], None)
+
+    def raise_failures(self) -> None:
+        """Each failure is raised once."""
+        self._serve(lambda producer: producer.poll(0))
+        if failures := [self._failures.popleft() for _ in range(len(self._failures))]:
+            reason, self._fatal = self._fatal or failures[0][1], ""
+            message = f"{self._topic} did not confirm {len(failures):,} records: {reason}"
+            raise Undelivered(message, [record for record, _ in failures])
+
+    def flush(self) -> None:
+        self._serve(lambda producer: producer.flush())
+        self.raise_failures()
+
+    def _serve(self, call: Callable[[confluent_kafka.Producer], int]) -> None:
+        """Serves delivery reports. A fatal error fails all that is queued, and replaces the producer."""
+        producer = self._producer
+        try:
+            call(producer)
+        except KafkaException as failure:
+            self._fatal = failure.args[0].str()
+            producer.flush()
+            self._producer = self._connect()
+
+    def _on_delivery(self, record: Mapping[str, Any], error: KafkaError | None, _: Message | None) -> None:
+        if error:
+            self._failures.append((record, error.str()))
+
+
+class RejectionReporter:
+    """Reports from a thread of its own, so that a rejection waits for no service."""
+
+    def __init__(self, cluster: Cluster, stream: str, producer: str) -> None:
+        self._send = partial(report_rejections, cluster, stream, producer)
+        self._counts: Counter[str] = Counter()
+        self._counting, self._reporting = threading.Lock(), threading.Lock()
+        self._timer: threading.Timer | None = None
+
+    def add(self, counts: Counter[str]) -> None:
+        with self._counting:
+            self._counts += counts
+            if self._timer is None:
+                self._timer = threading.Timer(_REPORT_SECONDS, self.report)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def report(self) -> None:
+        """Counts that cannot be reported are kept for the next time."""
+        with self._reporting:
+            with self._counting:
+                counts, timer, self._counts, self._timer = self._counts, self._timer, Counter(), None
+            if timer:
+                timer.cancel()
+            try:
+                if counts:
+                    self._send(counts)
+            except HeadraceError as error:
+                log.warning("cannot report rejected records now: %s", error)
+                with self._counting:
+                    self._counts += counts
 
 
 def _flush_and_report(queue: DeliveryQueue, reporter: RejectionReporter) -> None:

@@ -21,7 +21,14 @@ from headrace.connectors.config.connector import Connector
 from headrace.connectors.config.secrets import Secrets
 from headrace.connectors.config.sections import BudgetSection
 from headrace.connectors.config.urls import expanded_url
-from headrace.connectors.errors import Closed, PermanentError, TransientError, one_line
+from headrace.connectors.errors import (
+    ApiUnavailable,
+    BadReply,
+    Closed,
+    PermanentError,
+    TransientError,
+    one_line,
+)
 from headrace.connectors.http.source import HttpSource
 from headrace.connectors.items import Item, ItemMapper, encode
 from headrace.connectors.source import PageRequest, PageSource, PythonSource
@@ -126,14 +133,11 @@ class Api:
                 self._wait(left, self._not_before[1])
             while isinstance(outcome := self._attempt(request), TransientError):
                 self._failures += 1
-                pause = min(outcome.retry_after or 0, MAX_RETRY_AFTER) + self._backoff.pause_after(
-                    self._failures
-                )
+                pause = self._backoff.pause_after(self._failures)
+                pause += min(outcome.retry_after or 0, MAX_RETRY_AFTER)
                 if attempt == attempts:
                     self._not_before = (time.monotonic() + pause, str(outcome))
-                    raise errors.ApiUnavailable(
-                        f"{outcome}; gave up after attempt {attempt}, so try again later"
-                    )
+                    raise ApiUnavailable(f"{outcome}; gave up after attempt {attempt}, so try again later")
                 attempt += 1
                 log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt, attempts, pause)
                 self._wait(pause, str(outcome))
@@ -145,9 +149,7 @@ class Api:
     def storable(self, token: Any) -> Any:
         """The token as plain JSON values, without secrets."""
         if len(encoded := encode(token)) > MAX_TOKEN_BYTES:
-            raise errors.BadReply(
-                f"a token is over {MAX_TOKEN_BYTES:,} bytes; check the path that leads to it"
-            )
+            raise BadReply(f"a token is over {MAX_TOKEN_BYTES:,} bytes; check the path that leads to it")
         return self._secrets.conceal(msgspec.json.decode(encoded))
 
     def note(self, text: str) -> None:

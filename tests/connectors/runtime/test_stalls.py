@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from headrace.catalog.partitioner import KeyAndPartition
-from headrace.client.delivery import DeliveryQueue
+from headrace.client.producer import DeliveryQueue
 from headrace.connectors import Api, Reader
 from headrace.connectors.runtime.handle import connector_statuses, skip_connector_page
 from headrace.connectors.runtime.task import ApiRetriesExhausted
@@ -83,9 +83,9 @@ def test_a_queue_that_is_set_smaller_than_a_record_still_takes_it(deployment, se
     )
     run(deployment.workspace, cramped, Event(), drain=True, only=["connectors"])
     assert raw_ids(deployment) == ids_of(table)
-    outbox = DeliveryQueue(Cluster(cramped), topic, 1_000_000)
-    outbox.put({}, KeyAndPartition(None, 0), b"x" * 5_000, [])
-    outbox.flush()
+    queue = DeliveryQueue(Cluster(cramped), topic, 1_000_000)
+    queue.put({}, KeyAndPartition(None, 0), b"x" * 5_000, [])
+    queue.flush()
     with Sender(deployment.env, {"queue.buffering.max.kbytes": 1}) as sender:
         sender.send(topic, 0, None, b"x" * 5_000)
     assert len(deployment.read_topic(topic)) == 2

@@ -83,10 +83,9 @@ def credentials(auth: AuthSection | None, secrets: Secrets, transport: HttpTrans
         return ApiCredentials(_basic(name, password, secrets))
     if auth.type == "bearer":
         return ApiCredentials({"Authorization": f"Bearer {secrets.expand(auth.token)}"})
-    key = secrets.expand(auth.key)
-    return (
-        ApiCredentials({auth.header: key}) if auth.header else ApiCredentials(params={str(auth.param): key})
-    )
+    if auth.header:
+        return ApiCredentials({auth.header: secrets.expand(auth.key)})
+    return ApiCredentials(params={str(auth.param): secrets.expand(auth.key)})
 
 
 def _basic(name: str, password: str, secrets: Secrets) -> dict[str, str]:

@@ -88,9 +88,8 @@ class HttpSource:
             paging = self._pager.paging
             params[part(paging.place)] |= self._pager.params(token)
             if paging.size:
-                params[part(None if paging.place == "header" else paging.place)][paging.size_param] = (
-                    paging.size
-                )
+                size_part = part(None if paging.place == "header" else paging.place)
+                params[size_part][paging.size_param] = paging.size
         if connector.snapshot and snapshot is not None:
             params[part(connector.snapshot.place)][connector.snapshot.param] = snapshot
         if (incremental := connector.incremental) and incremental.param and since is not None:

@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 from headrace.connectors import errors
 from headrace.connectors.api import Api, FetchedPage
 from headrace.connectors.config.connector import Connector
+from headrace.connectors.errors import CheckpointExpired, CheckpointRefused, Closed, TokenExpired
 from headrace.connectors.http.pagers import PAGERS, PositionalPager
 from headrace.connectors.items import Item
 from headrace.connectors.paging.cursor import Checkpoint, Cursor, Gap
@@ -52,9 +53,8 @@ class ItemIterator:
             marks = connector.incremental
             floor = marks.since(None) if marks else None
             since = marks.render(floor) if marks and floor is not None else None
-        self._position = WalkPosition(
-            _start(checkpoint, connector.walk_digest(since)), connector.paging, floor
-        )
+        start = _start(checkpoint, connector.walk_digest(since))
+        self._position = WalkPosition(start, connector.paging, floor)
         self._api = source if isinstance(source, Api) else Api(source)
         self._since = since
         #: How many rows a page is known to hold.
@@ -149,9 +149,8 @@ class ItemIterator:
     def _prefetch(self, token: Any) -> "BackgroundCall[FetchedPage]":
         request = PageRequest(token, self._position.snapshot, self._since)
         known = self._position.known() if self._api.connector.rereads_page_edges else set()
-        ahead = self._ahead = BackgroundCall(
-            partial(_fetch_with_overlap, self._api, request, known, self._width)
-        )
+        fetch = partial(_fetch_with_overlap, self._api, request, known, self._width)
+        ahead = self._ahead = BackgroundCall(fetch)
         if self._api.closed.is_set():
             ahead.abandon()
         return ahead
@@ -173,7 +172,7 @@ class ItemIterator:
 
     def _check_open(self) -> None:
         if self._api.closed.is_set():
-            raise errors.Closed
+            raise Closed
 
 
 def _start(saved: str | bytes | Checkpoint | None, query: str) -> Checkpoint:
@@ -181,13 +180,9 @@ def _start(saved: str | bytes | Checkpoint | None, query: str) -> Checkpoint:
         return Checkpoint(query=query)
     checkpoint = saved if isinstance(saved, Checkpoint) else Checkpoint.loads(saved)
     if checkpoint.query != query:
-        raise errors.CheckpointRefused(
-            "the checkpoint is from another query; undo the change, or start again"
-        )
+        raise CheckpointRefused("the checkpoint is from another query; undo the change, or start again")
     if checkpoint.expires is not None and checkpoint.expires <= time.time():
-        raise errors.CheckpointExpired(
-            "the checkpoint is older than paging.expiresAfter; the walk must start again"
-        )
+        raise CheckpointExpired("the checkpoint is older than paging.expiresAfter; the walk must start again")
     return checkpoint
 
 
@@ -216,9 +211,7 @@ def _fetch_with_overlap(api: Api, request: PageRequest, known: Set[int], width: 
         width = max(width, len(earlier))
     if not by_age:
         return page
-    raise errors.TokenExpired(
-        f"the rows have moved by over {_MAX_PAGES_BACK} pages; the walk must start again"
-    )
+    raise TokenExpired(f"the rows have moved by over {_MAX_PAGES_BACK} pages; the walk must start again")
 
 
 class Guarantee(Enum):
@@ -263,7 +256,7 @@ class BackgroundCall(Generic[T]):
     """A call on a daemon thread, which can be abandoned. An executor's thread would hold up the exit."""
 
     def __init__(self, call: Callable[[], T]) -> None:
-        self._outcome: T | BaseException = errors.Closed()
+        self._outcome: T | BaseException = Closed()
         self._ready = threading.Event()
         threading.Thread(target=self._run, args=(call,), name="headrace-prefetch", daemon=True).start()
 

@@ -49,7 +49,7 @@ class ConnectorState(StoredJson, frozen=True, kw_only=True):
     #: Whether a draining standby has asked for a pass now.
     due: bool = False
     #: The hashes of items that `connector skip` allows to be left out while they are too big, with reasons.
-    excused: dict[str, str] = {}  # noqa: RUF012 (msgspec copies the default)
+    excused: dict[str, str] = msgspec.field(default_factory=dict)
 
     @property
     def passes(self) -> int:

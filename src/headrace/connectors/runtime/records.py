@@ -39,9 +39,8 @@ class ItemConverter:
         """The cursor gets a gap for each item that is too big. Raises ItemsTooBig unless all are excused."""
         records: list[OutputRecord] = []
         too_big, headers, room = [], self._headers, self._room
-        for item, (key, partition) in zip(
-            batch.items, self.partitioner.assign_items(batch.items), strict=True
-        ):
+        places = self.partitioner.assign_items(batch.items)
+        for item, (key, partition) in zip(batch.items, places, strict=True):
             if len(item.value) + len(key or b"") > room:
                 too_big.append(item)
             else:

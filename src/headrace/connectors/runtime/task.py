@@ -99,11 +99,10 @@ class ConnectorTask:
         store, raw, self._checked_at = self._handle.store, self._raw, time.monotonic()
         if store.cluster.topic(raw.name).id != raw.id:
             return True
-        known, self._cursor_end, offset = self._cursor_end, store.end(), self._writer.offset
-        ours = (
-            self._cursor_end == known or self._cursor_end - 2 == offset
-        )  # Our record and its commit marker.
-        return not ours and store.latest(raw.id).offset != offset
+        before, self._cursor_end, offset = self._cursor_end, store.end(), self._writer.offset
+        if self._cursor_end == before or self._cursor_end - 2 == offset:  # Our record and its commit marker.
+            return False
+        return store.latest(raw.id).offset != offset
 
     def close(self) -> None:
         self._close_reader()
@@ -116,9 +115,8 @@ class ConnectorTask:
         # Each retry is a new task, so trouble that needs a person stays until a batch commits, if one is due.
         stays = trouble and trouble.blocked and (self._handle.connector.interval or not self.state.finished)
         state = replace(self.state, trouble=trouble if stays else None)
-        if state != self.state or (
-            writer.offset is not None and committed != (writer.offset, state.metadata())
-        ):
+        offset_lost = writer.offset is not None and committed != (writer.offset, state.metadata())
+        if offset_lost or state != self.state:
             writer.commit(state)
         self._started = True
 
@@ -140,9 +138,8 @@ class ConnectorTask:
             records, cursor = self._converter.records(batch, before.excused)
         positional = before.positional or guarantee(self._handle.connector, cursor) is Guarantee.POSITIONAL
         due = before.due and not cursor.finished
-        self._writer.commit(
-            replace(before, cursor=cursor, trouble=None, positional=positional, due=due), records
-        )
+        after = replace(before, cursor=cursor, trouble=None, positional=positional, due=due)
+        self._writer.commit(after, records)
         if cursor != batch.cursor or due != before.due:  # The reader does not know of these changes.
             self._close_reader()
         return len(records)
@@ -201,11 +198,9 @@ class ConnectorJob:
         if (state := self._task.state if self._task else self._poll_as_standby()) is None:
             return False
         if (trouble := state.trouble) and trouble.kind != "slowed":
+            lasting = time.monotonic() - self._trouble_at > _STALE_SECONDS
             # Our own task is retrying what needs a person, and its steps fail if the trouble has not gone.
-            final = (
-                not trouble.blocked if self._task else time.monotonic() - self._trouble_at > _STALE_SECONDS
-            )
-            if final:
+            if not trouble.blocked if self._task else lasting:
                 error = Refused if trouble.kind == "failed" or trouble.blocked else ApiRetriesExhausted
                 raise error(f"connector {self.handle.name}: {trouble.reason}")
         polls = self.handle.connector.interval is not None

@@ -81,10 +81,9 @@ def _match_columns(source: TextFile, fields: SchemaFields, header: CsvHeader) ->
         path = paths[0] if paths else (name if name and (name,) not in taken else f"{name}#{number}",)
         for other in taken:
             if other[: len(path)] == path[: len(other)]:
-                both = f"columns {taken[other]!r} and {name!r} are both for the field"
-                raise source.error(
-                    header.line, f"{both} {'.'.join(min(path, other))!r}. Remove or rename one."
-                )
+                field = ".".join(min(path, other))
+                message = f"columns {taken[other]!r} and {name!r} are both for the field {field!r}."
+                raise source.error(header.line, f"{message} Remove or rename one.")
         taken[path] = name
     if missing := [name for name in fields.required if all(path[0] != name for path in taken)]:
         raise source.error(
@@ -183,10 +182,9 @@ class CsvTable:
         if names[: self._width] == self._names and self._fills_columns(cells):
             return True
         if 2 * len(set(names) & set(self._names) - {""}) > self._width:
-            message = (
-                f"a second header names other columns than line {self._header.line}, or in another order"
-            )
-            raise self._source.error(record.line, f"{message}. Publish each table as its own file.")
+            first = self._header.line
+            message = f"a second header names other columns than line {first}, or in another order."
+            raise self._source.error(record.line, f"{message} Publish each table as its own file.")
         return False
 
 

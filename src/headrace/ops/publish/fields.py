@@ -183,12 +183,13 @@ def _cell_type(dtype: pl.DataType, options: FileOptions) -> _CellType | None:
 def _temporal(dtype: pl.DataType, options: FileOptions) -> _CellType:
     if dtype == pl.Time:
         return _CellType("a time", literals.read_time)
-    spelled = (
-        literals.read_instant if isinstance(dtype, pl.Datetime) and dtype.time_zone else literals.read_moment
-    )
-    read = (
-        (lambda text: literals.read_serial(text) or spelled(text)) if options.dates == "serial" else spelled
-    )
+    zoned = isinstance(dtype, pl.Datetime) and dtype.time_zone
+    spelled = literals.read_instant if zoned else literals.read_moment
+
+    def serial_or_spelled(text: str) -> dict[str, str]:
+        return literals.read_serial(text) or spelled(text)
+
+    read = serial_or_spelled if options.dates == "serial" else spelled
     return _CellType("a date", read, literals.whole_day if dtype == pl.Date else str, "dates")
 
 

@@ -42,7 +42,7 @@ def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
     )
 
 
-_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 def read_number(text: str) -> dict[str, Decimal]:
@@ -50,9 +50,7 @@ def read_number(text: str) -> dict[str, Decimal]:
         text = text.translate(_SIGNS)
     if text.endswith((")", "-")) and (negative := _NEGATIVE.fullmatch(text)):
         text = "-" + (negative[1] or negative[2])
-    return {
-        mark: _decimal(match) for mark, form in _NUMBER_PATTERNS.items() if (match := form.fullmatch(text))
-    }
+    return {mark: _decimal(match) for mark, form in _NUMBERS.items() if (match := form.fullmatch(text))}
 
 
 def split_currency(text: str) -> tuple[str, str]:

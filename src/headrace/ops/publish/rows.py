@@ -46,9 +46,8 @@ def read_rows(
             passes = read_items(source, items, survey), read_items(source, items, SENDING)
             yield from JsonRecords(source, fields).rows(*passes)
         else:
-            yield from JsonRecords(source, fields).rows(
-                read_lines(source, SURVEY), read_lines(source, SENDING)
-            )
+            passes = read_lines(source, SURVEY), read_lines(source, SENDING)
+            yield from JsonRecords(source, fields).rows(*passes)
 
 
 def format_of(source: TextFile, options: FileOptions) -> str:
