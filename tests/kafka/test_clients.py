@@ -2,7 +2,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from headrace.catalog.partitioner import KeyAndPartition
-from headrace.client.delivery import DeliveryQueue, Undelivered
+from headrace.client.producer import DeliveryQueue, Undelivered
 from headrace.kafka import clients
 
 
