@@ -14,7 +14,7 @@ from headrace.core.errors import Blocked, Unreachable
 LEAST_FREE_BYTES = 2**20
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-_NO_RIGHT = [os.strerror(number) for number in (errno.EACCES, errno.EPERM, errno.EROFS)]
+_NOT_PERMITTED = [os.strerror(number) for number in (errno.EACCES, errno.EPERM, errno.EROFS)]
 
 
 class StateCorrupted(Unreachable):
@@ -27,10 +27,11 @@ class DiskUnwritable(Blocked):
 
 @contextmanager
 def disk_faults(path: Path) -> Iterator[None]:
+    """Turns any error into DiskUnwritable or StateCorrupted."""
     try:
         yield
-    except Exception as error:  # rocksdict raises nothing more exact
-        if any(text in str(error) for text in _NO_ROOM + _NO_RIGHT):
+    except Exception as error:  # rocksdict raises no more specific class.
+        if any(text in str(error) for text in _NO_ROOM + _NOT_PERMITTED):
             raise unwritable_error(path, error) from None
         raise StateCorrupted(f"cannot use the state in {path}: {error}") from None
 

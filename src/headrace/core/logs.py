@@ -7,8 +7,9 @@ import os
 from headrace.core.clock import show_time
 from headrace.core.errors import safe_traceback
 
-#: A worker's child processes inherit it, and so log alike.
+#: An environment variable, so that a worker's child processes log in the same format.
 FORMAT_VARIABLE = "HEADRACE_LOG_FORMAT"
+_TEXT = "%(asctime)s %(levelname)s %(message)s"
 
 
 class JsonLogFormatter(logging.Formatter):
@@ -27,13 +28,11 @@ class JsonLogFormatter(logging.Formatter):
 
 
 def start_logging(form: str | None = None, *, others: int = logging.WARNING) -> None:
-    """To standard error. `others` is the level for libraries."""
+    """Logs to standard error, as `text` or `json`. `others` is the level for libraries."""
     if form:
         os.environ[FORMAT_VARIABLE] = form
     handler, as_json = logging.StreamHandler(), os.environ.get(FORMAT_VARIABLE) == "json"
-    handler.setFormatter(
-        JsonLogFormatter() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    )
+    handler.setFormatter(JsonLogFormatter() if as_json else logging.Formatter(_TEXT))
     logging.basicConfig(handlers=[handler], level=others)
     logging.captureWarnings(as_json)
     logging.getLogger("headrace").setLevel(logging.INFO)

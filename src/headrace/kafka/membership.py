@@ -43,10 +43,6 @@ class GroupMembership:
         self._fencings: list[float] = []
         self._consumer = self._join()
 
-    @property
-    def share(self) -> SlotAssignment | None:
-        return self.assignment
-
     def poll(self, timeout: float = 0) -> None:
         """Updates `assignment`. Never call it inside a transaction. Raises Unreachable or Refused."""
         if self._name_clashes:

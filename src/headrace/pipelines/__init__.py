@@ -1,1 +1,1 @@
-"""The transactional loop, its state, and the stages of the gate."""
+"""Stream processing: the exactly-once `processor`, its `state`, and the `gate`, `join` and `limits` on it."""

@@ -8,7 +8,7 @@ from headrace.core.errors import Refused
 from headrace.kafka import open_transactions
 from headrace.kafka.records import Partition
 from headrace.ops.worker import supervisor
-from headrace.pipelines.processor import barrier, stream_processor
+from headrace.pipelines.processor import barrier
 from headrace.pipelines.processor.barrier import BarrierLag
 from tests.events import event
 from tests.kafka_workspace import eventually
@@ -17,7 +17,7 @@ from tests.kafka_workspace import eventually
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(supervisor, "_BLOCKED_SECONDS", 0.2)
-    monkeypatch.setattr(stream_processor, "_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(barrier, "_STALL_CHECK_SECONDS", 0.2)
 
 
 def refuse_writes(deployment, role):
@@ -64,9 +64,9 @@ def test_an_open_transaction_ends_a_drain_once_the_records_before_it_are_done(de
 def test_an_outage_does_not_count_against_a_transaction(monkeypatch):
     """Kafka cannot abort a killed worker's transaction while it is down."""
     raw, now = Partition("raw", 0), 0
-    monkeypatch.setattr(stream_processor, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(barrier, "time", SimpleNamespace(monotonic=lambda: now))
     cluster = SimpleNamespace(env=SimpleNamespace(kafka={}, producer={}), stable_ends=lambda _: {raw: 3})
-    check, lag = barrier.DrainStallCheck(cluster), BarrierLag(None, {raw: 9}, {raw: 3}, set())
+    check, lag = barrier.DrainCheck(cluster), BarrierLag(None, {raw: 9}, {raw: 3}, set())
     for second in [*range(20), *range(100, 146)]:
         now = second
         check.require_progress(lag)

@@ -98,8 +98,8 @@ class JoinDriver:
             )
             for side in self.join.sides
         }
-        self.joiner = ProximityJoin(self.join, self.manifest, gates, self.schemas.__getitem__)
-        self.joiner.clocks.shuffled = set() if in_order else set(gates)
+        self.stages = ProximityJoin(self.join, self.manifest, gates, self.schemas.__getitem__)
+        self.stages.time.unordered = set() if in_order else set(gates)
 
     def send(self, topic, records, partition=lambda n: n % 4, at=NOW):
         for number, record in enumerate(records):
@@ -135,7 +135,7 @@ class JoinDriver:
             slot: StateTransaction(lambda keys, s=s: {k: s[k] for k in keys if k in s})
             for slot, s in self.state.items()
         }
-        result = self.joiner.process(batch, states)
+        result = self.stages.process(batch, states)
         if commit:
             self._commit(taken, states, result)
 
@@ -161,8 +161,8 @@ class JoinDriver:
     def _commit(self, taken, states, result):
         for position in set(range(len(taken))) - set(result.deferred):
             self.queues[taken[position][:2]].popleft()
-        for slot, overlay in states.items():
-            self.state[slot] |= overlay.changes
+        for slot, transaction in states.items():
+            self.state[slot] |= transaction.changes
         for tally in result.tallies.values():
             self.counts.update(tally.counts)
         for topic, outputs in result.outputs.items():

@@ -1,4 +1,3 @@
-import json
 import math
 import random
 from datetime import datetime
@@ -17,10 +16,10 @@ from headrace.pipelines.join import window_store
 from headrace.pipelines.join.index import GeoGrid
 from headrace.pipelines.join.points import POINT
 from headrace.pipelines.join.repartition import route
-from headrace.schemas.avro.derived import pair_schema
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.avro.format import AVRO
 from tests.events import avro, write_stream
 from tests.pipelines.join.driver import PLACED, JoinDriver, brute_force, metres, spot, write_join
+from tests.schemas.wire import parse
 
 #: The equator, Greenwich, the antimeridian, both poles, high latitudes, and corners of cells of every size.
 CENTRES = [
@@ -49,7 +48,7 @@ def around(centre, distance, bearing):
 
 
 def test_the_join_equals_brute_force_anywhere_on_earth_in_any_order(tmp_path):
-    table = JoinDriver(tmp_path, grace="1d")
+    driver = JoinDriver(tmp_path, grace="1d")
 
     @settings(max_examples=120, derandomize=True, deadline=None, database=None)
     @given(
@@ -60,7 +59,7 @@ def test_the_join_equals_brute_force_anywhere_on_earth_in_any_order(tmp_path):
     )
     def check(centre, magnitude, slots, seed):
         radius, chance = 10**magnitude, random.Random(seed)
-        table.clear(radius=radius, within=1_000, partitions=slots)
+        driver.clear(radius=radius, within=1_000, partitions=slots)
         lefts, rights = (
             [spot("centre", 0, *map(float, centre))]
             + [
@@ -73,13 +72,13 @@ def test_the_join_equals_brute_force_anywhere_on_earth_in_any_order(tmp_path):
             ]
             for _ in range(2)
         )
-        table.send("orders", lefts).send("drivers", rights)
-        while table.waiting:
+        driver.send("orders", lefts).send("drivers", rights)
+        while driver.waiting:
             if chance.random() < 0.1:
-                table.restart()
-            queues = chance.sample(table.waiting, chance.randint(1, len(table.waiting)))
-            table.step(queues, most=chance.choice([3, 100]), commit=chance.random() < 0.9)
-        assert table.pairs == brute_force(lefts, rights, radius, 1_000)
+                driver.restart()
+            queues = chance.sample(driver.waiting, chance.randint(1, len(driver.waiting)))
+            driver.step(queues, most=chance.choice([3, 100]), commit=chance.random() < 0.9)
+        assert driver.pairs == brute_force(lefts, rights, radius, 1_000)
 
     check()
 
@@ -106,40 +105,40 @@ def test_where_a_cell_is_kept_never_changes():
 
 
 def test_a_stream_joined_with_itself_gives_each_pair_once_and_no_record_with_itself(tmp_path):
-    table = JoinDriver(tmp_path, right="orders").send("orders", [spot(n) for n in range(5)]).drain(most=1)
-    assert sorted(map(sorted, table.pairs)) == [[str(a), str(b)] for a in range(5) for b in range(a + 1, 5)]
+    driver = JoinDriver(tmp_path, right="orders").send("orders", [spot(n) for n in range(5)]).drain(most=1)
+    assert sorted(map(sorted, driver.pairs)) == [[str(a), str(b)] for a in range(5) for b in range(a + 1, 5)]
 
 
 def test_a_crowd_is_joined_over_several_transactions_each_of_bounded_size(tmp_path, monkeypatch):
     monkeypatch.setattr(window_store, "MOST_CANDIDATES", 500)
     monkeypatch.setattr(window_store, "MOST_POINTS", 25)
     crowd = [spot(n) for n in range(60)]
-    table, sizes = JoinDriver(tmp_path).send("orders", crowd).send("drivers", crowd), []
-    while table.waiting:
-        table.restart()
-        table.step(table.waiting)
-        sizes.append(table.counts["matches"] - sum(sizes))
+    driver, sizes = JoinDriver(tmp_path).send("orders", crowd).send("drivers", crowd), []
+    while driver.waiting:
+        driver.restart()
+        driver.step(driver.waiting)
+        sizes.append(driver.counts["matches"] - sum(sizes))
     assert max(sizes) <= 500
-    assert table.pairs == brute_force(crowd, crowd, 500, 0)
+    assert driver.pairs == brute_force(crowd, crowd, 500, 0)
 
 
 def test_what_has_no_time_or_place_is_left_out_and_what_cannot_be_joined_is_kept(tmp_path):
     strays = [spot(1, None), spot(2, lat=None), None, b"rubbish", spot(3, note="x" * 4_000_000)]
-    table = JoinDriver(tmp_path).send("orders", strays, partition=0).send("drivers", [spot("d")]).drain()
-    assert table.pairs == []
-    assert [(value, dict(headers)["headrace.reason"]) for value, *_, headers in table.outputs["late"]] == [
+    driver = JoinDriver(tmp_path).send("orders", strays, partition=0).send("drivers", [spot("d")]).drain()
+    assert driver.pairs == []
+    assert [(value, dict(headers)["headrace.reason"]) for value, *_, headers in driver.outputs["late"]] == [
         (b"rubbish", b"unreadable"),
         (None, b"size"),
     ]
-    assert [table.counts[count] for count in ("received", "joined", "set_aside")] == [6, 1, 2]
+    assert [driver.counts[count] for count in ("received", "joined", "set_aside")] == [6, 1, 2]
 
 
 def test_a_record_of_another_schema_version_is_joined_as_the_pipelines(tmp_path):
-    table = JoinDriver(tmp_path)
+    driver = JoinDriver(tmp_path)
     newer = {**PLACED, "fields": [{"name": "first", "type": "string"}, *reversed(PLACED["fields"])]}
-    table.schemas[2] = RecordSchema.parse(json.dumps(newer))
-    table.send("orders", [avro(spot("o", first="x", note="kept"), 2, newer)]).send("drivers", [spot("d")])
-    assert [match["left"]["note"] for match in table.drain().matches] == ["kept"]
+    driver.schemas[2] = parse(newer)
+    driver.send("orders", [avro(spot("o", first="x", note="kept"), 2, newer)]).send("drivers", [spot("d")])
+    assert [match["left"]["note"] for match in driver.drain().matches] == ["kept"]
 
 
 def test_both_sides_may_use_the_same_names_for_other_types():
@@ -151,9 +150,9 @@ def test_both_sides_may_use_the_same_names_for_other_types():
             "fields": [{"name": "to", "type": ["null", "Link", "a.Event"]}],
         }
         fields = [{"name": "kind", "type": kind}, {"name": "links", "type": {"type": "array", "items": link}}]
-        return RecordSchema.parse(json.dumps({"type": "record", "name": "a.Event", "fields": fields}))
+        return parse({"type": "record", "name": "a.Event", "fields": fields})
 
-    left, right, _ = pair_schema("9-to-5", side("A"), side("B")).root.fields
+    left, right, _ = AVRO.pair_schema("9-to-5", side("A"), side("B")).root.fields
     assert [one.type.fields[0].type.symbols for one in (left, right)] == [("A",), ("B",)]
 
 

@@ -59,7 +59,7 @@ def server(servers):
 
 @pytest.fixture
 def limited(tmp_path, server):
-    """Makes a desk with these limits."""
+    """Makes a GateDriver with these limits."""
 
     def make(*limits, url=server.url, pipeline="", **contract):
         driver = GateDriver(tmp_path, f"rateLimits: [{', '.join(limits)}]\n{pipeline}", **contract)

@@ -1,4 +1,4 @@
-"""A worker that signals itself in its third commit with state: `dying.py STEP SIGNAL [PART]`."""
+"""A worker that signals itself in its third commit with state: `crashing_worker.py STEP SIGNAL [PART]`."""
 
 import os
 import sys
@@ -25,24 +25,23 @@ STEPS = {
 
 def main(step, signal, only):
     owner, method = STEPS[step]
-    original, commit, current = getattr(owner, method), ActiveTasks.commit, {"commits": 0, "tenure": None}
+    original, commit, current = getattr(owner, method), ActiveTasks.commit, {"commits": 0, "tasks": None}
 
-    def counting(tenure, result, changes, *rest):
-        current.update(commits=current["commits"] + bool(changes), tenure=tenure)
-        commit(tenure, result, changes, *rest)
+    def counting(tasks, result, changes, *rest):
+        current.update(commits=current["commits"] + bool(changes), tasks=tasks)
+        commit(tasks, result, changes, *rest)
 
-    def dying(*arguments):
+    def signalling(*arguments):
         result = original(*arguments)
         if current["commits"] == 3:
             current["commits"] += 1
-            current[
-                "tenure"
-            ].writer._producer.flush()  # What was written is on the broker, not merely queued.
+            # What was written must be on the broker, and not merely queued.
+            current["tasks"].producer._producer.flush()
             os.kill(os.getpid(), signal)
         return result
 
     ActiveTasks.commit = counting
-    setattr(owner, method, dying)
+    setattr(owner, method, signalling)
     root = Path.cwd()
     run(
         Workspace(root),

@@ -1,7 +1,5 @@
 """How a worker's memory budget is shared, and how batches are sized by it."""
 
-import json
-
 import pytest
 from click.testing import CliRunner
 
@@ -15,8 +13,8 @@ from headrace.pipelines.processor.consumer import PartitionRotation
 from headrace.pipelines.processor.stream_processor import ProcessorTuning
 from headrace.pipelines.state.bloom import BloomProbes, StateMemory
 from headrace.pipelines.state.changes import state_key
-from headrace.schemas.format import RecordSchema
 from tests.events import SCHEMA
+from tests.schemas.wire import parse
 
 
 def with_field(kind):
@@ -24,10 +22,6 @@ def with_field(kind):
 
 
 FLAT, UNIONS = SCHEMA, with_field({"type": "array", "items": ["null", "long", "string"]})
-
-
-def schema(document):
-    return RecordSchema.parse(json.dumps(document))
 
 
 def alone(budget):
@@ -38,7 +32,7 @@ def alone(budget):
 
 
 def test_the_default_budget_has_room_for_full_batches_of_small_records():
-    assert MemoryFootprint(schema(FLAT)).of(
+    assert MemoryFootprint(parse(FLAT)).of(
         ProcessorTuning.most_records, 150 * ProcessorTuning.most_records
     ) < alone(MemoryBudget(monitor=True))
 
@@ -117,8 +111,8 @@ def test_what_is_no_size_is_a_usage_error():
 
 
 def test_a_writers_costlier_schema_has_the_batch_sized_again_once():
-    footprint = MemoryFootprint(schema(FLAT))
-    flat, lookup = footprint.per_byte, footprint.watching({1: schema(FLAT), 2: schema(UNIONS)}.get)
+    footprint = MemoryFootprint(parse(FLAT))
+    flat, lookup = footprint.per_byte, footprint.watching({1: parse(FLAT), 2: parse(UNIONS)}.get)
     lookup(1)
     with pytest.raises(FootprintUnderestimated):
         lookup(2)

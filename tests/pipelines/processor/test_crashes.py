@@ -67,10 +67,10 @@ def test_a_worker_that_wakes_after_another_took_over_changes_nothing(filled, ste
 def test_a_commit_of_unknown_outcome_is_settled_from_kafka(filled, monkeypatch, went_through, nth):
     commit, calls = TransactionalProducer.commit, []
 
-    def unsure(writer):
-        calls.append(writer)
+    def unsure(producer):
+        calls.append(producer)
         if len(calls) != nth or went_through:
-            commit(writer)
+            commit(producer)
         if len(calls) == nth:
             raise Unreachable("the reply was lost")
 
@@ -81,17 +81,17 @@ def test_a_commit_of_unknown_outcome_is_settled_from_kafka(filled, monkeypatch, 
 
 
 def test_records_lost_in_a_failed_read_ahead_are_read_again(filled, monkeypatch):
-    take, ahead = BatchConsumer.take, []
+    poll, ahead = BatchConsumer.poll, []
 
-    def failing(intake, most, *, wait=True):
-        taken = take(intake, most, wait=wait)
-        if not wait and taken.batch:
-            ahead.append(taken)
+    def failing(consumer, most, *, wait=True):
+        polled = poll(consumer, most, wait=wait)
+        if not wait and polled.batch:
+            ahead.append(polled)
             if len(ahead) in (1, 3):
                 raise Unreachable("a partition could not be read")
-        return taken
+        return polled
 
-    monkeypatch.setattr(BatchConsumer, "take", failing)
+    monkeypatch.setattr(BatchConsumer, "poll", failing)
     filled.drain(most_records=40)
     assert len(ahead) > 3
     assert_one_outcome_each(filled)
@@ -102,25 +102,25 @@ def test_verdicts_reached_during_a_commit_stand_or_fall_with_it(deployment, monk
     """Each record is repeated one batch later, so only the pending changes can tell."""
     deployment.stream("partitions: 1")
     deployment.send([event(n // 80 * 40 + n % 40) for n in range(800)], partition=0)
-    process, commit, judged, ahead = (
+    process, commit, processed, ahead = (
         GateProcessor.process,
         TransactionalProducer.commit,
         threading.Event(),
         [],
     )
 
-    def noting(plan, batch, states):
-        result = process(plan, batch, states)
+    def noting(processor, batch, states):
+        result = process(processor, batch, states)
         if batch.ahead:
             ahead.append(result)
-            judged.set()
+            processed.set()
         return result
 
-    def unsure(writer):
-        failing = judged.wait(0.5) and len(ahead) % 3 == 0
-        judged.clear()
+    def unsure(producer):
+        failing = processed.wait(0.5) and len(ahead) % 3 == 0
+        processed.clear()
         if went_through or not failing:
-            commit(writer)
+            commit(producer)
         if failing:
             raise Unreachable("the reply was lost")
 
@@ -171,11 +171,11 @@ def test_a_rebalance_during_a_restore_is_answered(filled, monkeypatch):
 def test_a_disk_that_fails_after_a_commit_is_built_again(filled, monkeypatch):
     put, calls = Segment.put, []
 
-    def failing(generation, values):
+    def failing(segment, values):
         calls.append(1)
         if len(calls) in (5, 7):
             raise StateCorrupted("a block is corrupt")
-        put(generation, values)
+        put(segment, values)
 
     monkeypatch.setattr(Segment, "put", failing)
     filled.drain(most_records=100)
@@ -207,9 +207,9 @@ def test_a_crash_between_a_restore_and_the_first_commit_leaves_a_disk_that_can_b
     filled.send([event(n) for n in range(GOOD)])
     script = f"""
 import os, runpy
-from headrace.pipelines.engine.tenure import Tenure
+from headrace.pipelines.engine.tasks import Tenure
 from headrace.pipelines.state import store
-store._SAVE_EVERY, store._SMALLEST = 1, 16
+store._CHECKPOINT_KEYS, store._SMALLEST = 1, 16
 Tenure.commit = lambda *_: os.kill(os.getpid(), 9)
 runpy.run_path({crashing_worker.__file__!r})["main"]("store", 9, ["gate"])
 """

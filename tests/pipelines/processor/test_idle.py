@@ -1,4 +1,4 @@
-"""What an idle loop spares itself, and what it must still hear."""
+"""What an idle processor spares itself, and what it must still hear."""
 
 import time
 
@@ -10,15 +10,15 @@ from tests.events import event
 from tests.kafka_workspace import eventually
 
 
-def test_an_intake_reads_each_record_once_as_it_goes_dormant_and_wakes(deployment, monkeypatch):
-    monkeypatch.setattr(consumer, "_DORMANT_AFTER", 0.3)
+def test_a_consumer_reads_each_record_once_as_it_goes_dormant_and_wakes(deployment, monkeypatch):
+    monkeypatch.setattr(consumer, "_DORMANT_AFTER_SECONDS", 0.3)
     deployment.stream()
     reader = BatchConsumer(deployment.env, "idle", 2**20)
     offsets, read = dict.fromkeys(deployment.cluster.topic(deployment.topic("raw")).partitions, 0), []
 
     def step():
-        reader.follow(offsets)
-        batch, reached = reader.take(2)
+        reader.assign(offsets)
+        batch, reached = reader.poll(2)
         offsets.update(reached)
         read.extend(zip(batch.partitions, batch.offsets, strict=True))
         return True
@@ -33,8 +33,8 @@ def test_an_intake_reads_each_record_once_as_it_goes_dormant_and_wakes(deploymen
     assert sorted(read) == [(partition, offset) for partition in range(4) for offset in range(4)]
 
 
-def test_a_dormant_stream_hears_of_records_new_partitions_and_its_brake(deployment, monkeypatch):
-    monkeypatch.setattr(consumer, "_DORMANT_AFTER", 0.3)
+def test_a_dormant_stream_hears_of_records_new_partitions_and_a_pause(deployment, monkeypatch):
+    monkeypatch.setattr(consumer, "_DORMANT_AFTER_SECONDS", 0.3)
     deployment.stream()
     with deployment.running():
         deployment.send([event(0)])

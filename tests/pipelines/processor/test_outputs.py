@@ -196,13 +196,13 @@ def test_status_names_a_missing_topic_that_keeps_a_worker_from_saying_so(deploym
 
 def test_a_refusal_is_named_when_it_is_the_offsets_that_fail(deployment):
     topic = deployment.create_topic("small", 1, {"max.message.bytes": "100"})
-    writer = TransactionalProducer(deployment.env, "refused", 1_000_000, 1_000_000)
-    with closing(writer), closing(clients.consumer(deployment.env, "group")) as member:
-        writer.begin()
-        writer.write(topic, [(random.Random(1).randbytes(500), None, 0, 0, [])])
+    producer = TransactionalProducer(deployment.env, "refused", 1_000_000, 1_000_000)
+    with closing(producer), closing(clients.consumer(deployment.env, "group")) as member:
+        producer.begin()
+        producer.write(topic, [(random.Random(1).randbytes(500), None, 0, 0, [])])
 
         def send():
-            writer.send_offsets([TopicPartition(topic, 0, 1)], member.consumer_group_metadata())
+            producer.send_offsets([TopicPartition(topic, 0, 1)], member.consumer_group_metadata())
 
         with pytest.raises(Unreachable, match=f"{topic}: .*too large"):
             eventually(send)

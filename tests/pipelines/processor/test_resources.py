@@ -18,7 +18,8 @@ from headrace.pipelines.state.store import Segment, StateStore
 from headrace.schemas.registry import Registry
 from tests.events import avro, event
 from tests.kafka_workspace import eventually
-from tests.pipelines.processor.test_budget import UNIONS, schema
+from tests.pipelines.processor.test_budget import UNIONS
+from tests.schemas.wire import parse
 
 
 @pytest.fixture
@@ -34,15 +35,15 @@ def test_batches_are_cut_to_their_decoded_size_and_a_larger_record_still_passes(
     monkeypatch.setattr(MemoryAllowance, "write_buffer_bytes", 100)
     process, sizes = GateProcessor.process, []
 
-    def noting(plan, batch, *rest):
-        result = process(plan, batch, *rest)
+    def noting(processor, batch, *rest):
+        result = process(processor, batch, *rest)
         sizes.append((len(batch), batch.size))
         return result
 
     monkeypatch.setattr(GateProcessor, "process", noting)
     deployment.stream()
     # Only the writer's schema has the array, which is decoded all the same.
-    schema_id = Registry(deployment.env.registry).register(f"{deployment.env.prefix}unions", schema(UNIONS))
+    schema_id = Registry(deployment.env.registry).register(f"{deployment.env.prefix}unions", parse(UNIONS))
     records = [event(n, more=[7] * (20_000 if n == 30 else 500)) for n in range(60)]
     values = [avro(record, schema_id, UNIONS) for record in records]
     deployment.send(values * 2)
@@ -59,11 +60,11 @@ def test_a_stream_that_waits_with_an_oversized_record_lets_others_decode_theirs(
     monkeypatch.setattr(MemoryAllowance, "batch_bytes", 100)
     join, process, budgets, locked = MemoryBudget.join, GateProcessor.process, [], []
 
-    def waiting(plan, batch, *rest):
+    def waiting(processor, batch, *rest):
         if batch:
             locked.append(budgets[0].oversized.locked())
         if not batch or len(locked) > 3:
-            return process(plan, batch, *rest)
+            return process(processor, batch, *rest)
         if outage:
             raise Unreachable("the registry is down")
         return ProcessorResult(deferred=range(len(batch)))
@@ -79,17 +80,17 @@ def test_a_stream_that_waits_with_an_oversized_record_lets_others_decode_theirs(
 
 def test_records_with_large_headers_are_queued_a_portion_at_a_time(deployment):
     topic, queued = deployment.create_topic("headers", 1), []
-    with closing(TransactionalProducer(deployment.env, "headers", 1_000_000, 1_000_000)) as writer:
-        writer.queue_bytes, produce = 100_000, writer._produce
+    with closing(TransactionalProducer(deployment.env, "headers", 1_000_000, 1_000_000)) as producer:
+        producer.queue_bytes, produce = 100_000, producer._produce
 
         def noting(*arguments):
             produce(*arguments)
-            queued.append(len(writer._producer))
+            queued.append(len(producer._producer))
 
-        writer._produce = noting
-        writer.begin()
-        writer.write(topic, [(b"%d" % n, None, 0, 0, [("why", bytes(10_000))]) for n in range(100)])
-        writer.commit()
+        producer._produce = noting
+        producer.begin()
+        producer.write(topic, [(b"%d" % n, None, 0, 0, [("why", bytes(10_000))]) for n in range(100)])
+        producer.commit()
     assert [message.value() for message in deployment.read_topic(topic)] == [b"%d" % n for n in range(100)]
     assert max(queued) < 15
 
@@ -100,11 +101,11 @@ def test_a_full_disk_keeps_the_state_and_the_stream_waiting_until_there_is_room(
 ):
     put, wipe, wiped = Segment.put, StateStore.wipe, []
 
-    def failing(generation, values):
+    def failing(segment, values):
         if rocksdb_fails and not disk.f_bavail:
             with disk_faults(deployment.root):
                 raise Exception("IO error: No space left on device: While appending to file")
-        put(generation, values)
+        put(segment, values)
 
     monkeypatch.setattr(Segment, "put", failing)
     deployment.stream()

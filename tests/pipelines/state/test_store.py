@@ -61,14 +61,14 @@ def test_a_filter_holds_all_it_was_given_and_few_others():
     assert np.mean(bloom.may_hold(BloomProbes(keys(range(20_000, 40_000))))) < 0.01
 
 
-def test_the_newest_value_wins_as_generations_grow(tmp_path, monkeypatch):
+def test_the_newest_value_wins_as_segments_grow(tmp_path, monkeypatch):
     monkeypatch.setattr(store_module, "_SMALLEST", 8)
     store = filled(tmp_path, *((1, range(n, n + 6)) for n in range(0, 200, 4)))
     assert len(list(tmp_path.iterdir())) in range(3, 6)
     assert store.get(keys(range(300))) == {state_key(b"%d" % n): b"%d" % min(49, n // 4) for n in range(202)}
 
 
-def test_state_expires_by_generation_and_what_was_written_again_lives(tmp_path):
+def test_state_expires_by_segment_and_what_was_written_again_lives(tmp_path):
     store = filled(tmp_path, (0, [1, 2]), (DAY, [2, 3]))
     assert store.dead_below(0) is None
     assert store.dead_below(DAY) == 1
@@ -93,7 +93,7 @@ def test_a_store_that_does_not_fit_the_journal_starts_anew(tmp_path, journal):
 
 @pytest.mark.parametrize(("lost", "resumes"), [(0, 0), (1, 1), (2, 2)])
 @pytest.mark.parametrize("harm", [shutil.rmtree, lambda path: (path / "CURRENT").write_text("rubbish")])
-def test_a_lost_or_damaged_generation_is_read_again(tmp_path, lost, resumes, harm):
+def test_a_lost_or_damaged_segment_is_read_again(tmp_path, lost, resumes, harm):
     filled(tmp_path, (0, [0]), (DAY, [1]), (2 * DAY, [2])).close()
     harm(sorted(tmp_path.iterdir())[lost])
     store = StateStore(tmp_path)
@@ -106,7 +106,7 @@ def test_after_a_kill_the_filter_and_the_store_cover_the_offset_that_they_claim(
 import os, sys, pathlib, time
 from headrace.pipelines.state import store
 from tests.pipelines.state.test_store import filled
-store._SAVE_EVERY = 5_000
+store._CHECKPOINT_KEYS = 5_000
 held = filled(pathlib.Path(sys.argv[1]), *((1, range(n, n + 1_000)) for n in range(0, 62_000, 1_000)))
 while not list(pathlib.Path(sys.argv[1]).glob("*/*.sst")):
     time.sleep(0.01)

@@ -1,7 +1,4 @@
-"""A worker's name and directory. The name outlasts restarts and disks, and no two workers share it.
-
-A worker's post: what all its jobs are started with.
-"""
+"""A worker's identity, and what all its jobs are started with."""
 
 import itertools
 import logging
@@ -29,20 +26,59 @@ from headrace.core.errors import ConfigError
 from headrace.core.jobs import ChildProcessJob, JobSpec
 from headrace.pipelines.processor.api import Processor
 from headrace.pipelines.processor.budget import MemoryBudget
-from headrace.pipelines.processor.stream_processor import ProcessorTuning, StreamProcessor, StreamProcessorJob
+from headrace.pipelines.processor.stream_processor import ProcessorTuning, StreamProcessor
 from headrace.schemas.registry import Registry
 
+log = logging.getLogger(__name__)
+
+MONITOR = "the monitor"
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,79}"
 
 
 class WorkerIdentity(NamedTuple):
+    """The name is its `group.instance.id`: unique, and the same after a restart or a lost disk."""
+
     name: str
     directory: Path
 
 
+@dataclass(frozen=True)
+class WorkerContext:
+    catalog: Catalog
+    registry: Registry
+    identity: WorkerIdentity
+    stop: threading.Event
+    tuning: ProcessorTuning
+    #: The parts to run, as in `--only`.
+    only: Collection[str]
+    drain: bool
+    #: Adds the job that serves the console and the metrics, if this worker has one.
+    with_web: Callable[[Mapping[str, JobSpec]], Mapping[str, JobSpec]]
+    budget: MemoryBudget
+
+    @property
+    def monitors(self) -> bool:
+        return "monitor" in self.only and not self.drain
+
+    def loop(self, name: str, processor: Processor) -> StreamProcessor:
+        cluster, (worker, folder) = self.catalog.cluster, self.identity
+        return StreamProcessor(cluster, processor, worker, folder / name, self.stop, self.tuning, self.budget)
+
+    def monitor(self, workspace: Workspace) -> JobSpec:
+        arguments = workspace.root.resolve(), self.catalog.cluster.env, self.identity.directory / ".monitor"
+        start = partial(ChildProcessJob, "headrace.ops.worker.monitor_process", *arguments)
+        return JobSpec(start, auxiliary=True, revision=workspace)
+
+    def announce(self, specs: Collection[str]) -> None:
+        """Logs the jobs. Raises ConfigError if the memory budget is too small for them."""
+        self.budget.require_enough(len(specs) - (MONITOR in specs))
+        if specs or {"monitor", "console"}.isdisjoint(self.only):
+            log.info("worker %s runs %s", self.identity.name, ", ".join(specs) or "nothing")
+
+
 @contextmanager
 def claim_identity(root: Path, env_name: str, name: str | None = None) -> Iterator[WorkerIdentity]:
-    """Without a name: the lowest number that no running worker of this workspace and host holds.
+    """Locks a name: the given one, or the lowest number that is free for this workspace and host.
 
     A worker that returns under its name takes its partitions back at once, and ends its open transaction.
     """
@@ -66,74 +102,19 @@ def claim_identity(root: Path, env_name: str, name: str | None = None) -> Iterat
     raise ConfigError(f"a worker named {name} is running here already")
 
 
-log = logging.getLogger(__name__)
-
-MONITOR = "the monitor"
-
-
-@dataclass(frozen=True)
-class WorkerContext:
-    catalog: Catalog
-    registry: Registry
-    identity: WorkerIdentity
-    stop: threading.Event
-    tuning: ProcessorTuning
-    only: Collection[str]
-    drain: bool
-    #: Adds the console or the metrics to some duties, if this worker serves either.
-    with_web: Callable[[Mapping[str, JobSpec]], Mapping[str, JobSpec]]
-    budget: MemoryBudget
-
-    @property
-    def monitors(self) -> bool:
-        return "monitor" in self.only and not self.drain
-
-    def loop(self, name: str, plan: Processor) -> StreamProcessorJob:
-        identity, cluster = self.identity, self.catalog.cluster
-        directory = identity.directory / name
-        return StreamProcessorJob(
-            StreamProcessor(cluster, plan, identity.name, directory, self.stop, self.tuning, self.budget)
-        )
-
-    def monitor(self, workspace: Workspace) -> JobSpec:
-        orders = workspace.root.resolve(), self.catalog.cluster.env, self.identity.directory / ".monitor"
-        return JobSpec(
-            partial(ChildProcessJob, "headrace.ops.worker.monitor_process", *orders),
-            auxiliary=True,
-            revision=workspace,
-        )
-
-    def announce(self, specs: Collection[str]) -> None:
-        """Raises ConfigError if the budget is too small for them."""
-        self.budget.require_enough(len(specs) - (MONITOR in specs))
-        if specs or {"monitor", "console"}.isdisjoint(self.only):
-            log.info("worker %s runs %s", self.identity.name, ", ".join(specs) or "nothing")
-
-
 def in_drain_order(
     specs: Mapping[str, JobSpec], streams: list[Stream], joins: list[Join], prefix: str
 ) -> dict[str, JobSpec]:
-    """For a drain, in which each loop ends after the connectors and the streams that feed it."""
-    upstream = _upstream(streams, joins, prefix)
-    feeders = [name for name in specs if name not in upstream]
+    """Makes each gate and join drain after all connectors, and after the streams whose output it reads."""
+    topics, outputs = {stream.name: StreamTopics.of(stream, prefix) for stream in streams}, {}
+    for stream in streams:
+        majors = 0, *(version.major for version in stream.versions)
+        validated = {StreamTopics.of(stream, prefix, major).validated for major in majors}
+        outputs[stream.name] = {topics[stream.name].quarantine, *validated}
+    upstream = {join.name: [side.name for side in join.sides] for join in joins}
+    upstream |= {name: [one for one in outputs if own.raw in outputs[one]] for name, own in topics.items()}
+    others = [name for name in specs if name not in upstream]
     return {
-        name: replace(spec, after=(*feeders, *upstream[name])) if name in upstream else spec
+        name: replace(spec, after=(*others, *upstream[name])) if name in upstream else spec
         for name, spec in specs.items()
-    }
-
-
-def _upstream(streams: list[Stream], joins: list[Join], prefix: str) -> dict[str, list[str]]:
-    """For each stream and join, the streams whose output it reads."""
-    topics = {stream.name: StreamTopics.of(stream, prefix) for stream in streams}
-    outputs = {
-        one.name: {topics[one.name].quarantine}
-        | {
-            StreamTopics.of(one, prefix, since).validated
-            for since in (0, *(each.major for each in one.versions))
-        }
-        for one in streams
-    }
-    return {join.name: [side.name for side in join.sides] for join in joins} | {
-        name: [other for other, theirs in outputs.items() if own.raw in theirs]
-        for name, own in topics.items()
     }

@@ -1,12 +1,12 @@
-"""Deleting the records of our raw topics that were read long ago.
+"""Deleting the records of Headrace's own raw topics that were read long ago.
 
-Kafka's own retention cannot tell read records from unread ones, so it is off unless the contract states
-one. Workers note how far the topic has been read, and delete up to there once that note is old enough.
+Kafka's retention cannot tell read records from unread ones, so it is off unless the contract states one.
+Workers store marks of how far a topic has been read, and delete up to a mark once it is old enough.
 """
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -33,7 +33,7 @@ _EXPIRES = "Kafka may delete unread records, by a retention that no contract sta
 
 @contextmanager
 def trimming_raw_topics(catalog: Catalog, *, drain: bool) -> Iterator[None]:
-    """On a thread of its own, since a look into quarantine can take long. A drain waits for one pass."""
+    """On a thread of its own, since scanning quarantine can take long. A drain waits for one pass."""
     done = threading.Event()
 
     def trim() -> None:
@@ -50,7 +50,7 @@ def trimming_raw_topics(catalog: Catalog, *, drain: bool) -> Iterator[None]:
 
 
 def trim_raw_topics(catalog: Catalog, now: int) -> None:
-    """Any worker may call it at any time. Where a reader's place cannot be learnt, nothing is deleted."""
+    """Any worker may call it at any time. Where a reader's offset cannot be found, nothing is deleted."""
     try:
         manifests = catalog.manifests()
     except HeadraceError as error:
@@ -59,22 +59,20 @@ def trim_raw_topics(catalog: Catalog, now: int) -> None:
         name, retention = one.topics.raw, one.read_retention_ms
         if one.applied and name in one.own_topics and not one.retention_ms:
             try:
-                _keep_unread(catalog, one)
+                _disable_kafka_retention(catalog, one)
             except HeadraceError as error:
                 log.warning("%s: %s: %s", name, _EXPIRES, error)
         if one.applied and retention and now - one.moves[0].time >= mark_interval(retention):
             try:
-                _trim(
-                    catalog, name, [other for other in manifests if other.topics.raw == name], retention, now
-                )
+                _trim(catalog, name, _streams_on(name, manifests), retention, now)
             except HeadraceError as error:
                 log.warning("%s: cannot delete old records now: %s", name, error)
 
 
-def _keep_unread(catalog: Catalog, manifest: Manifest) -> None:
-    """Turns off Kafka's retention on a raw topic that was made with it. Read records keep the period.
+def _disable_kafka_retention(catalog: Catalog, manifest: Manifest) -> None:
+    """For a raw topic that was created with Kafka's retention. Its period then applies to read records only.
 
-    Only once, since an `apply` that brings a retention sets the topic before the manifest says so.
+    It is done only once, since an `apply` that adds a retention configures the topic before the manifest.
     """
     name = manifest.topics.raw
     config = catalog.cluster.config(name)
@@ -88,6 +86,7 @@ def _keep_unread(catalog: Catalog, manifest: Manifest) -> None:
 
 
 def _trim(catalog: Catalog, name: str, streams: list[Manifest], retention: int, now: int) -> None:
+    """Deletes expired records, up to the first that a gate, a replay or another group still needs."""
     cluster = catalog.cluster
     topic = cluster.topic(name)
     if any(one.topic_ids.get(name) != topic.id for one in streams):  # Not yet applied, or made again.
@@ -107,12 +106,16 @@ def _trim(catalog: Catalog, name: str, streams: list[Manifest], retention: int, 
             for partition in below
         ),
         # Last and afresh, since a seek may have gone back meanwhile.
-        *_read_by_all(cluster, topic, [one for one in catalog.manifests() if one.topics.raw == name]).items(),
+        *_read_by_all(cluster, topic, _streams_on(name, catalog.manifests())).items(),
     ]
     for partition, offset in needed:
         if partition in below:
             below[partition] = min(below[partition], offset)
     cluster.trim(below)
+
+
+def _streams_on(topic: str, manifests: Iterable[Manifest]) -> list[Manifest]:
+    return [one for one in manifests if one.topics.raw == topic]
 
 
 def _read_by_all(cluster: Cluster, topic: Topic, streams: list[Manifest]) -> dict[Partition, int]:
@@ -125,7 +128,7 @@ def _read_by_all(cluster: Cluster, topic: Topic, streams: list[Manifest]) -> dic
 
 
 def _referenced(cluster: Cluster, stream: Manifest) -> Iterator[tuple[Partition, int]]:
-    """The source of each open record whose replay reads the raw topic, for its value or later versions."""
+    """The raw offsets that a replay would read, for an unresolved record's value or its later versions."""
     quarantine, open_set = cluster.topic(stream.topics.quarantine), OpenSetSnapshot()
     open_set.catch_up(cluster, cluster.topic(stream.topics.open), quarantine.id)
     slots = {slot for slot, head in open_set.heads().items() if head.live}

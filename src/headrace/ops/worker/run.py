@@ -1,4 +1,4 @@
-"""Running a workspace's streams as one worker."""
+"""Running a workspace as one worker."""
 
 import logging
 import threading
@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 
 PARTS = ("gate", "connectors", "joins", "monitor", "console")
 
-_LOOK_SECONDS = 3.0
+#: How often an ungoverned worker checks whether `change init` has been run.
+_AUDIT_POLL_SECONDS = 3.0
 
 
 def run(
@@ -49,16 +50,15 @@ def run(
 ) -> None:
     """Blocks until `stop` is set or, with `drain`, until all that is there has an outcome.
 
-    A drain leaves the monitor out unless `only` names it. It then judges once, after all else has drained.
+    A drain leaves the monitor out unless `only` names it. It then evaluates once, after all else has drained.
     It serves neither the console nor metrics.
     In a governed environment the approved files are run, and the workspace only holds the worker's state.
     """
     only = [part for part in PARTS if not drain or part != "monitor"] if only is None else only
     if "monitor" in only and env.alert_faults:
         raise InvalidFiles(env.alert_faults)
-    budget = MemoryBudget(
-        tuning.memory_bytes, monitor="monitor" in only and not drain, children=children_bytes
-    )
+    monitor = "monitor" in only and not drain
+    budget = MemoryBudget(tuning.memory_bytes, monitor=monitor, children=children_bytes)
     budget.require_enough(1)
     audit = AuditLog(cluster := Cluster(env))
     console, web_config = "console" in only and not drain, WebConfig() if drain else web_config
@@ -77,11 +77,11 @@ def run(
 
 
 def _run_until_governed(workspace: Workspace, audit: AuditLog, context: WorkerContext) -> bool:
-    """True if it was `change init` that ended it."""
+    """Runs the workspace's own files. True if that ended because the environment became governed."""
     halt, governed = threading.Event(), threading.Event()
 
-    def look() -> None:
-        while not (context.stop.wait(_LOOK_SECONDS) or halt.is_set()):
+    def watch_audit() -> None:
+        while not (context.stop.wait(_AUDIT_POLL_SECONDS) or halt.is_set()):
             with suppress(HeadraceError):
                 if audit.book().governed:
                     log.info("%s is governed now", audit.env.name)
@@ -89,7 +89,7 @@ def _run_until_governed(workspace: Workspace, audit: AuditLog, context: WorkerCo
                     break
         halt.set()
 
-    threading.Thread(target=look, name="the audit", daemon=True).start()
+    threading.Thread(target=watch_audit, name="the audit", daemon=True).start()
     try:
         _run_files(workspace, replace(context, stop=halt))
     finally:
@@ -100,15 +100,14 @@ def _run_until_governed(workspace: Workspace, audit: AuditLog, context: WorkerCo
 def _run_files(workspace: Workspace, context: WorkerContext) -> None:
     catalog, registry, drain = context.catalog, context.registry, context.drain
     streams, joins = workspace.streams(), workspace.joins() if "joins" in context.only else []
-    plans: dict[str, Processor] = {
-        one.name: GateProcessor(one, catalog, registry, drain=drain)
-        for one in streams
-        if "gate" in context.only
+    gates = streams if "gate" in context.only else []
+    processors: dict[str, Processor] = {
+        s.name: GateProcessor(s, catalog, registry, drain=drain) for s in gates
     }
-    plans |= {join.name: JoinProcessor(join, catalog, registry) for join in joins}
+    processors |= {join.name: JoinProcessor(join, catalog, registry) for join in joins}
     for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
         log.warning("%s", finding)
-    specs = {job: JobSpec(partial(context.loop, job, plan)) for job, plan in plans.items()}
+    specs = {name: JobSpec(partial(context.loop, name, processor)) for name, processor in processors.items()}
     if "connectors" in context.only:
         specs |= connector_jobs(
             workspace, catalog, streams, context.identity.name, drain=drain, budget=context.budget

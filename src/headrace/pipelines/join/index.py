@@ -1,10 +1,4 @@
-"""Geohash cells as rows and columns, and the cells that a circle touches.
-
-A geohash of 2n + 1 bits is a row of n bits interleaved with a column of n + 1. Kept apart, a run of
-neighbouring cells is a range of numbers, however many the latitude calls for.
-
-Finding, among a slot's points, those that are near a new one in space and time.
-"""
+"""Finding, among a slot's points, those that are near a new one in space and time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,12 +13,24 @@ from headrace.pipelines.join.points import LEFT, POINT, RIGHT, Points
 
 Degrees = NDArray[np.float64]
 Cells = NDArray[np.int64]
+Numbers = NDArray[np.int64]
 
 MOST_BITS = 21
 #: A circle touches at most this many rows.
 ROWS_TOUCHED = 3
 #: The cover reaches a little past the radius, so that rounding never loses a pair.
 _SLACK = 1.001
+
+#: Periods wrap around in a key. That only lets through a few more candidates, which the exact test drops.
+_PERIODS = 1 << 19
+#: A point in a run: its key, its number and itself.
+POINT_BYTES = 16 + POINT.itemsize
+#: In points. A run must be quick to read again, and a side that holds few is not worth evicting.
+LONGEST_RUN, SHORTEST_EVICTED = 2**17, 2**12
+_MOST_SPANS = 256
+
+#: Gives the points, and their numbers, of those of a side's chunks that are still held.
+ReadChunks = Callable[[int, range], tuple[Points, Numbers]]
 
 
 class CircleCover(NamedTuple):
@@ -38,6 +44,12 @@ class CircleCover(NamedTuple):
 
 @dataclass(frozen=True)
 class GeoGrid:
+    """Geohash cells as rows and columns.
+
+    A geohash of 2n + 1 bits is a row of n bits interleaved with a column of n + 1. Kept apart, neighbouring
+    cells of a row are one range of numbers, however many the latitude calls for.
+    """
+
     bits: int
     #: The radius, as an angle in degrees.
     reach: float
@@ -47,9 +59,6 @@ class GeoGrid:
         """The finest grid whose cells are at least as tall as the radius."""
         reach = math.degrees(max(metres, 1) * _SLACK / EARTH_METRES)
         return cls(min(MOST_BITS, math.floor(math.log2(180 / reach / _SLACK))), reach)
-
-    def coarser(self, bits: int) -> "GeoGrid":
-        return GeoGrid(max(0, self.bits - bits), self.reach)
 
     @property
     def columns(self) -> int:
@@ -75,20 +84,6 @@ class GeoGrid:
         return np.floor(degrees * ((1 << self.bits) / 180)).astype(np.int64)
 
 
-Numbers = NDArray[np.int64]
-
-#: Periods wrap around in a key. That only lets through a few more candidates, which the exact test drops.
-_PERIODS = 1 << 19
-#: A point in a run: its key, its number and itself.
-POINT_BYTES = 16 + POINT.itemsize
-#: Runs are not merged past this, so that one is quick to read again. Smaller ones than that are not evicted.
-LONGEST_RUN, SHORTEST_EVICTED = 2**17, 2**12
-_MOST_SPANS = 256
-
-#: Gives the points, and their numbers, of those of a side's chunks that are still held.
-ReadChunks = Callable[[int, range], tuple[Points, Numbers]]
-
-
 class PointPairs(NamedTuple):
     """The numbers of the two points of each pair, and how far apart they are."""
 
@@ -108,6 +103,7 @@ class _SortedRun(NamedTuple):
     keys: Cells
     numbers: Numbers
     points: Points
+    #: Its highest number, and the chunks of the window store that it came from.
     last: int
     chunks: range
 
@@ -122,7 +118,7 @@ class _EvictedRun(NamedTuple):
 
 
 class _CandidateRanges(NamedTuple):
-    """Stretches of a run, each to be tested against one new point."""
+    """Ranges of a run, each to be tested against its owner, which is one of the new points."""
 
     side: int
     run: _SortedRun
@@ -132,14 +128,13 @@ class _CandidateRanges(NamedTuple):
 
 
 class ProximityIndex:
-    """Points are numbered in the order in which they were added. Runs are merged as they grow, so there
-    are few of them, and a search costs little more than the pairs that it finds.
+    """A slot's points, numbered as they were added, in sorted runs that are merged as in an LSM tree.
 
     The oldest runs are evicted when memory is short, and read again by a search that is near them in time.
     """
 
-    def __init__(self, radius: float, within_ms: int, *, one_stream: bool) -> None:
-        self._radius, self._within, self._one_stream = radius, within_ms, one_stream
+    def __init__(self, radius: float, within_ms: int, self_join: bool) -> None:
+        self._radius, self._within, self._self_join = radius, within_ms, self_join
         self._grid = GeoGrid.for_radius(radius)
         self._runs: tuple[list[_SortedRun], list[_SortedRun]] = [], []
         self._evicted: tuple[list[_EvictedRun], list[_EvictedRun]] = [], []
@@ -169,7 +164,7 @@ class ProximityIndex:
             self._evicted[side].append(_EvictedRun(span_ms, spans, run.last, run.chunks))
 
     def forget_through(self, side: int, number: int) -> None:
-        """Their memory is freed when their run is next merged, or once it holds no others."""
+        """Drops the points up to that number. Their memory is freed when their run is merged or empty."""
         self._forgotten[side] = number
         self._runs[side][:] = [run for run in self._runs[side] if run.last > number]
         self._evicted[side][:] = [run for run in self._evicted[side] if run.last > number]
@@ -180,21 +175,21 @@ class ProximityIndex:
         Takes only as many of the points as `budget` candidates allow, and at least one; gives that count.
         """
         work, taken, pairs = np.zeros(len(points)), len(points), list[PointPairs]()
-        for found in self._found(points, first, read):
+        for found in self._candidates(points, first, read):
             work += np.bincount(found.owners, found.counts, len(points))
             if (fewer := max(1, int(np.searchsorted(np.cumsum(work), budget, side="right")))) < taken:
                 taken, pairs = fewer, [some.before(first + fewer) for some in pairs]
-            pairs.append(self._tested(found, points, first, taken))
+            pairs.append(self._test(found, points, first, taken))
         left, right, metres = (np.concatenate(column) for column in zip(*pairs, strict=True))
         order = np.argsort(np.maximum(left, right), kind="stable")
         return taken, PointPairs(left[order], right[order], metres[order])
 
-    def _found(self, points: Points, first: int, read: ReadChunks) -> Iterator[_CandidateRanges]:
-        """One run at a time, so that only one that was evicted is in memory."""
+    def _candidates(self, points: Points, first: int, read: ReadChunks) -> Iterator[_CandidateRanges]:
+        """Lazily, so that at most one evicted run is back in memory."""
         for side, other in (LEFT, RIGHT), (RIGHT, LEFT):
             ranges, new = self._ranges(points, side), np.flatnonzero(points["side"] == other)
             for run in *self._runs[other], self._run(points[new], first + new):
-                yield _candidates(other, run, *ranges)
+                yield _look_up(other, run, *ranges)
             if self._evicted[other]:
                 own = np.unique(points["time"][points["side"] == side] // self._within)
                 near = np.unique(np.concatenate([own - 1, own, own + 1]))
@@ -202,7 +197,7 @@ class ProximityIndex:
                     if np.isin(evicted.spans, near // (evicted.span_ms // self._within)).any():
                         held, numbers = read(other, evicted.chunks)
                         timely = np.flatnonzero(np.isin(held["time"] // self._within, near))
-                        yield _candidates(other, self._run(held.take(timely), numbers[timely]), *ranges)
+                        yield _look_up(other, self._run(held.take(timely), numbers[timely]), *ranges)
 
     def _run(self, points: Points, numbers: Numbers, chunks: range = range(0)) -> _SortedRun:
         keys = self._key(points["time"], self._grid.row(points["lat"])) + self._grid.column(points["lon"])
@@ -216,7 +211,7 @@ class ProximityIndex:
         return (times // (2 * self._within) % _PERIODS << MOST_BITS | rows) << MOST_BITS + 1
 
     def _ranges(self, points: Points, side: int) -> tuple[Numbers, Cells, Cells]:
-        """The ranges of keys that the points of a side must look in, sorted, and whose each is."""
+        """The key ranges to search for a side's points, sorted: each one's point, start and stop."""
         owners = np.flatnonzero(points["side"] == side)
         cover, times = self._grid.cover(points["lat"][owners], points["lon"][owners]), points["time"][owners]
         east = cover.west + cover.width
@@ -233,7 +228,7 @@ class ProximityIndex:
         order = np.argsort(starts)
         return whose[order], starts[order], stops[order]
 
-    def _tested(self, found: _CandidateRanges, points: Points, first: int, taken: int) -> PointPairs:
+    def _test(self, found: _CandidateRanges, points: Points, first: int, taken: int) -> PointPairs:
         counts = np.where(found.owners < taken, found.counts, 0)
         owners = np.repeat(found.owners, counts)
         places = np.repeat(found.starts - (np.cumsum(counts) - counts), counts) + np.arange(len(owners))
@@ -243,7 +238,7 @@ class ProximityIndex:
         new, old, numbers = points.take(owners[keep]), found.run.points.take(places[keep]), numbers[keep]
         metres = haversine(new["lat"], new["lon"], old["lat"], old["lon"])
         near, new_is_left = metres <= self._radius, found.side == RIGHT
-        if self._one_stream:  # Each record is on both sides: keep one of a pair's two orders.
+        if self._self_join:  # Each record is on both sides: keep one of a pair's two orders.
             near &= np.where(new_is_left, new["origin"] < old["origin"], old["origin"] < new["origin"])
         own = first + owners[keep]
         left, right = np.where(new_is_left, own, numbers), np.where(new_is_left, numbers, own)
@@ -258,7 +253,7 @@ def _merged(runs: list[_SortedRun], forgotten: int) -> _SortedRun:
     return _SortedRun(keys[order], numbers[order], points.take(order), runs[-1].last, chunks)
 
 
-def _candidates(side: int, run: _SortedRun, owners: Numbers, starts: Cells, stops: Cells) -> _CandidateRanges:
+def _look_up(side: int, run: _SortedRun, owners: Numbers, starts: Cells, stops: Cells) -> _CandidateRanges:
     begins = np.searchsorted(run.keys, starts)
     counts = np.searchsorted(run.keys, stops) - begins
     return _CandidateRanges(side, run, owners[counts > 0], begins[counts > 0], counts[counts > 0])

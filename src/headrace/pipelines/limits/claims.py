@@ -1,4 +1,4 @@
-"""What the gate asks of a limiter, and what it is told."""
+"""What the gate asks of a rate limiter, and the answers. It does not import Redis."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 
 class LimitClaims(NamedTuple):
-    """Records that may pass, in order, as parallel lists."""
+    """Records that would count against the limits if they pass, in order, as parallel lists."""
 
-    #: Each input partition, with an offset before which all is committed, and not past its first record here.
+    #: Each input partition, with an offset below which all is committed. It is not past the first claim's.
     sources: list[tuple[str, int]]
-    #: For each record, its place in `sources`.
+    #: For each record, its index in `sources`.
     owners: NDArray[np.intp]
     offsets: NDArray[np.int64]
-    #: The time whose window it is charged in.
+    #: For each record, the time that decides its window.
     times: NDArray[np.int64]
     #: For each limit and record, what it is counted under. None where the limit does not apply.
     buckets: list[Sequence[bytes | None]]
@@ -24,7 +24,7 @@ class LimitClaims(NamedTuple):
 
 class ChargeOutcome(Enum):
     CHARGED = auto()
-    #: Redis is out of reach, and the limits let records through an outage.
+    #: Redis is unreachable, and the limits have `onOutage: allow`.
     UNCOUNTED = auto()
 
 
@@ -38,5 +38,5 @@ class LimitShortage(NamedTuple):
 
 
 #: Charges the claims that the mask marks, all or none. A claim that was charged before costs nothing.
-#: Raises Unreachable when it cannot tell now.
+#: Does I/O, and may raise Unreachable.
 Charge = Callable[[LimitClaims, NDArray[np.bool_]], ChargeOutcome | LimitShortage]

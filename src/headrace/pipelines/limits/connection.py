@@ -1,4 +1,4 @@
-"""One Redis, or one slot of a Redis Cluster, which either answers in time or is an outage."""
+"""A connection to Redis or Redis Cluster, which does not retry: it answers in time or raises."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from headrace.core.errors import Blocked, Unreachable
 
 TIMEOUT_SECONDS = 3.0
 
-_TROUBLES = {
+_REASONS = {
     exceptions.BusyLoadingError: "is loading its data",
     exceptions.AuthenticationError: "refuses the login",
     exceptions.NoPermissionError: "does not permit a command or key",
@@ -23,14 +23,14 @@ _TROUBLES = {
 
 
 class RedisConnection:
-    """Begins with the node in the URL, and turns to the cluster if that node points elsewhere."""
+    """Connects to the URL's node, and changes to a cluster client if that node redirects."""
 
     def __init__(self, url: str) -> None:
         self._url = url
         self._client: Any = self._open(redis.Redis)
 
     def call(self, *command: Any) -> Any:
-        """Raises Unreachable, in words that hold nothing of the login or the command."""
+        """Raises Unreachable or Blocked, whose message quotes neither the login nor the command."""
         try:
             try:
                 return self._client.execute_command(*command)
@@ -38,11 +38,11 @@ class RedisConnection:
                 self._client = self._open(redis.RedisCluster)
                 return self._client.execute_command(*command)
         except (redis.RedisError, exceptions.RedisClusterException, OSError) as error:
-            trouble = next((text for kind, text in _TROUBLES.items() if isinstance(error, kind)), None)
+            reason = next((text for kind, text in _REASONS.items() if isinstance(error, kind)), None)
             refused = isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError)
             raise (Blocked if refused else Unreachable)(
                 f"Redis at {without_secrets(self._url)}, which holds the rate limits, "
-                f"{trouble or 'does not answer'} ({type(error).__name__})"
+                f"{reason or 'does not answer'} ({type(error).__name__})"
             ) from None
 
     def _open(self, kind: Any) -> Any:

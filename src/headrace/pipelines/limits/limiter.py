@@ -1,13 +1,14 @@
-"""The two Lua scripts. Both take a stream's `settled` and `index` keys first.
+"""A stream's rate limits, counted in Redis by one atomic script for a batch that fits.
 
-A batch's claims as the script takes them: each bucket of each window once, under a secret hash.
-
-A stream's rate limits, counted in Redis: one script for a batch that fits.
+A *cell* is one bucket's count in one window. *Receipts* are the uncommitted offsets that have been charged,
+so that a batch that is processed again costs nothing. The key `index` lists all keys by when they are due to
+be dropped, and `settled` holds the time up to which they have been.
 """
 
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from hashlib import blake2s
 from typing import Any
 
@@ -22,9 +23,169 @@ from headrace.core.errors import Unreachable
 from headrace.pipelines.limits.claims import ChargeOutcome, LimitClaims, LimitShortage
 from headrace.pipelines.limits.connection import RedisConnection
 
-#: Then the receipts, and a hash for each window. A cell is one bucket's count in one window; the cells of a
-#: window lie together. Nothing is written unless every passing record fits. The reply is `settled`, and if
-#: they do not fit, each cell's count and the records that were charged before.
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+_DROP_AT_ONCE = 500
+_SHORTEST_BYPASS_MS = 1_000
+#: Under `onOutage: allow`, Redis is not asked for this many times as long as it took to fail.
+_BYPASS_FACTOR = 10
+
+
+class RateLimiter:
+    """Every key has the stream's hash tag, so that one script can reach them all on Redis Cluster."""
+
+    def __init__(
+        self,
+        limits: Sequence[RateLimit],
+        url: str,
+        prefix: str,
+        manifest: Manifest,
+        clock: Callable[[], int] = now_ms,
+        trial: str = "",
+    ) -> None:
+        """A canary version's limits are counted apart, under its name."""
+        self._trial = trial
+        #: Until when a throttle is known to have no room.
+        self.closed_until = 0
+        self._limits, self._redis, self._clock, self._name = (
+            limits,
+            RedisConnection(url),
+            clock,
+            manifest.stream,
+        )
+        # Environments with one Redis and one prefix must not drop each other's windows.
+        cluster = blake2s(manifest.secret.encode(), digest_size=4).hexdigest()
+        self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:{cluster}:"
+        self._shared = f"{self._stem}settled", f"{self._stem}index"
+        self._settled = self._bypass_until = 0
+        self.follow(manifest)
+
+    def follow(self, manifest: Manifest) -> None:
+        """Counting begins anew at each seek, after which an offset may recur, or be another record's."""
+        self._secret, self._began = manifest.secret.encode(), manifest.moves[-1].time
+        epoch = f"{len(manifest.moves)}:{manifest.secret}{self._trial}"
+        self._epoch = f"{self._stem}{blake2s(epoch.encode(), digest_size=6).hexdigest()}:"
+
+    def charge(self, claims: LimitClaims, passing: NDArray[np.bool_]) -> ChargeOutcome | LimitShortage:
+        """Raises Unreachable, unless the limits allow records through an outage."""
+        if self._clock() < self._bypass_until:
+            return ChargeOutcome.UNCOUNTED
+        started = time.monotonic()
+        try:
+            while not (answer := self._run_charge(claims, passing)):
+                pass
+        except Unreachable as error:
+            if self._limits[0].on_outage == "wait":
+                raise
+            self._bypass(error, time.monotonic() - started)
+            return ChargeOutcome.UNCOUNTED
+        if self._bypass_until:
+            log.info("%s: Redis is back, and rate limits hold again", self._name)
+            self._bypass_until = 0
+        return answer
+
+    def settle(self, time_ms: int) -> None:
+        """Drops the windows that had ended by then. After an outage, the next call catches up."""
+        if self._clock() < self._bypass_until:
+            return
+        try:
+            while self._drop_some(time_ms) == _DROP_AT_ONCE:
+                pass
+        except Unreachable as error:
+            log.warning("%s: cannot drop old windows now: %s", self._name, error)
+
+    def _run_charge(
+        self, claims: LimitClaims, passing: NDArray[np.bool_]
+    ) -> ChargeOutcome | LimitShortage | None:
+        """None if another worker has dropped one of the windows. The next call allows for that."""
+        now = self._clock()
+        cells = CounterCells(self._secret, self._began, self._settled, now)
+        for limit, buckets in zip(self._limits, claims.buckets, strict=True):
+            cells.add(limit, claims.times, buckets)
+        keys = [*self._shared, *(self._epoch + name for name in ("receipts", *cells.names))]
+        records = claims.sources, (claims.owners + 1).tolist(), claims.offsets.tolist(), passing.tolist()
+        request = msgspec.msgpack.encode((now, cells.windows, cells.buckets, cells.limits, *records))
+        reply = self._redis.call("EVAL", CHARGE, len(keys), *keys, request)
+        settled, counts, free = msgspec.msgpack.decode(reply, type=tuple[int, list[int], list[int]])
+        self._settled = max(self._settled, settled)
+        if any(window["due"] <= settled for window in cells.windows):
+            return None
+        if not counts:
+            return ChargeOutcome.CHARGED
+        shortage = cells.shortage(counts, free)
+        for limit, own in zip(self._limits, shortage.cells, strict=True):
+            if limit.throttles and shortage.room[own].min() == 0:
+                self.closed_until = max(self.closed_until, (now // limit.window_ms + 1) * limit.window_ms)
+        return shortage
+
+    def _drop_some(self, time_ms: int) -> int:
+        due = self._redis.call("ZRANGEBYSCORE", self._shared[1], "-inf", time_ms, "LIMIT", 0, _DROP_AT_ONCE)
+        self._redis.call("EVAL", DROP, 2 + len(due), *self._shared, *due, time_ms)
+        return len(due)
+
+    def _bypass(self, error: Unreachable, seconds: float) -> None:
+        if not self._bypass_until:
+            log.warning("%s: records pass uncounted, marked degraded: %s", self._name, error)
+        self._bypass_until = self._clock() + max(_SHORTEST_BYPASS_MS, int(seconds * 1000 * _BYPASS_FACTOR))
+
+
+@dataclass
+class CounterCells:
+    """A batch's claims as the script takes them: each bucket of each window once, under a secret hash.
+
+    Indexes count from 1, as in Lua, and 0 is none.
+    """
+
+    secret: bytes = field(repr=False)
+    #: When counting began, up to when windows have been dropped, and the present.
+    began: int
+    settled: int
+    now: int
+    #: By window.
+    names: list[str] = field(default_factory=list)
+    windows: list[dict[str, int]] = field(default_factory=list)
+    #: By cell.
+    buckets: list[str] = field(default_factory=list)
+    _mosts: list[int] = field(default_factory=list)
+    limits: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, limit: RateLimit, times: NDArray[np.int64], buckets: Sequence[bytes | None]) -> None:
+        known: dict[bytes | None, int] = {None: 0}
+        codes = np.array([known.setdefault(bucket, len(known)) for bucket in buckets])
+        hashes = [blake2s(self.secret + (one or b""), digest_size=10).hexdigest() for one in known]
+        applies = codes > 0
+        ends, windows = np.unique(self._window_ends(limit, times[applies]), return_inverse=True)
+        pairs, places = np.unique(windows * len(known) + codes[applies], return_inverse=True)
+        first = len(self.buckets) + 1
+        edges = (first + np.searchsorted(pairs, np.arange(len(ends) + 1) * len(known))).tolist()
+        for end, start, stop in zip(ends.tolist(), edges, edges[1:], strict=False):
+            self.names.append(f"{limit.counter}:{end}")
+            self.windows.append({"due": max(end, self.began), "first": start, "last": stop - 1})
+        self.buckets += map(hashes.__getitem__, (pairs % len(known)).tolist())
+        codes[applies] = first + places
+        self._mosts += [limit.limit] * len(pairs)
+        self.limits.append({"most": limit.limit, "cells": codes.tolist()})
+
+    def shortage(self, counts: list[int], free: list[int]) -> LimitShortage:
+        """From the script's reply: each cell's count, and the claims that were charged before."""
+        cells = [np.array(limit["cells"], np.intp) for limit in self.limits]
+        for own in cells:
+            own[free] = 0
+        return LimitShortage(cells, np.append(len(cells[0]), np.subtract(self._mosts, counts).clip(0)))
+
+    def _window_ends(self, limit: RateLimit, times: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A throttle, and a time whose window has been dropped, count in the present window."""
+        length = limit.window_ms
+        present = (max(self.now, self.settled) // length + 1) * length
+        ends = (times // length + 1) * length
+        return np.where(limit.throttles | (np.maximum(ends, self.began) <= self.settled), present, ends)
+
+
+#: KEYS: `settled`, `index`, the receipts, and a hash for each window. The cells of a window lie together.
+#: Nothing is written unless every passing record fits. The reply is `settled` and, if they do not fit, each
+#: cell's count and the records that were charged before.
 CHARGE = """
 local now, windows, buckets, limits, sources, owners, offsets, passing = unpack(cmsgpack.unpack(ARGV[1]))
 local CHUNK = 1000
@@ -98,7 +259,8 @@ end
 return cmsgpack.pack({settled, {}, {}})
 """
 
-#: Then the keys that seemed due. It deletes first, since a full Redis lets a script that has written go on.
+#: KEYS: `settled`, `index`, and those that seemed due. It deletes first, because a Redis that is out of
+#: memory lets a script go on once it has written.
 DROP = """
 local time = tonumber(ARGV[1])
 for k = 3, #KEYS do
@@ -109,154 +271,3 @@ for k = 3, #KEYS do
 end
 if time > (tonumber(redis.call('GET', KEYS[1])) or 0) then redis.call('SET', KEYS[1], ARGV[1]) end
 """
-
-
-class CounterCells:
-    """Places count from 1, as in Lua, and 0 is none."""
-
-    def __init__(self, secret: str, began: int, settled: int, now: int) -> None:
-        self.names: list[str] = []
-        self.windows: list[dict[str, int]] = []
-        self.buckets: list[str] = []
-        self.limits: list[dict[str, Any]] = []
-        self._mosts: list[int] = []
-        self._secret, self._began, self._settled, self._now = secret.encode(), began, settled, now
-
-    def add(self, limit: RateLimit, times: NDArray[np.int64], buckets: Sequence[bytes | None]) -> None:
-        known: dict[bytes | None, int] = {None: 0}
-        codes = np.array([known.setdefault(bucket, len(known)) for bucket in buckets])
-        hashes = [blake2s(self._secret + (one or b""), digest_size=10).hexdigest() for one in known]
-        applies = codes > 0
-        ends, windows = np.unique(self._window_ends(limit, times[applies]), return_inverse=True)
-        pairs, places = np.unique(windows * len(known) + codes[applies], return_inverse=True)
-        first = len(self.buckets) + 1
-        edges = (first + np.searchsorted(pairs, np.arange(len(ends) + 1) * len(known))).tolist()
-        for end, start, stop in zip(ends.tolist(), edges, edges[1:], strict=False):
-            self.names.append(f"{limit.counter}:{end}")
-            self.windows.append({"due": max(end, self._began), "first": start, "last": stop - 1})
-        self.buckets += map(hashes.__getitem__, (pairs % len(known)).tolist())
-        codes[applies] = first + places
-        self._mosts += [limit.limit] * len(pairs)
-        self.limits.append({"most": limit.limit, "cells": codes.tolist()})
-
-    def shortage(self, counts: list[int], free: list[int]) -> LimitShortage:
-        """From the script's reply: each cell's count, and the claims that were charged before."""
-        cells = [np.array(limit["cells"], np.intp) for limit in self.limits]
-        for own in cells:
-            own[free] = 0
-        return LimitShortage(cells, np.append(len(cells[0]), np.subtract(self._mosts, counts).clip(0)))
-
-    def _window_ends(self, limit: RateLimit, times: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A time whose window was dropped is no time of arrival, so the present stands in for it."""
-        length = limit.window_ms
-        present = (max(self._now, self._settled) // length + 1) * length
-        ends = (times // length + 1) * length
-        return np.where(limit.throttles | (np.maximum(ends, self._began) <= self._settled), present, ends)
-
-
-log = logging.getLogger(__name__)
-
-VERSION = 1
-
-_DROP_AT_ONCE = 500
-_SHORTEST_REST_MS = 1_000
-#: Under `onOutage: allow`, Redis is left alone for this many times as long as it took to fail.
-_REST_FACTOR = 10
-
-
-class RateLimiter:
-    """Every key has the stream's hash tag, so that one script can reach them all on Redis Cluster."""
-
-    def __init__(
-        self,
-        limits: Sequence[RateLimit],
-        url: str,
-        prefix: str,
-        manifest: Manifest,
-        clock: Callable[[], int] = now_ms,
-        trial: str = "",
-    ) -> None:
-        """The limits of a version on trial are counted apart, under its name."""
-        self._trial = trial
-        #: Until when a throttle is known to be spent.
-        self.closed_until = 0
-        self._limits, self._redis, self._clock, self._name = (
-            limits,
-            RedisConnection(url),
-            clock,
-            manifest.stream,
-        )
-        # Environments with one Redis and one prefix must not drop each other's windows.
-        cluster = blake2s(manifest.secret.encode(), digest_size=4).hexdigest()
-        self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:{cluster}:"
-        self._shared = f"{self._stem}settled", f"{self._stem}index"
-        self._settled = self._resting_until = 0
-        self.follow(manifest)
-
-    def follow(self, manifest: Manifest) -> None:
-        """Counting begins anew at each move, after which an offset may come again, or be another's."""
-        self._secret, self._began = manifest.secret, manifest.moves[-1].time
-        reading = blake2s(
-            f"{len(manifest.moves)}:{manifest.secret}{self._trial}".encode(), digest_size=6
-        ).hexdigest()
-        self._reading = f"{self._stem}{reading}:"
-
-    def charge(self, claims: LimitClaims, passing: NDArray[np.bool_]) -> ChargeOutcome | LimitShortage:
-        """Raises Unreachable, unless the limits allow records through an outage."""
-        if self._clock() < self._resting_until:
-            return ChargeOutcome.UNCOUNTED
-        started = time.monotonic()
-        try:
-            while not (answer := self._ask(claims, passing)):
-                pass
-        except Unreachable as error:
-            if self._limits[0].on_outage == "wait":
-                raise
-            self._rest(error, time.monotonic() - started)
-            return ChargeOutcome.UNCOUNTED
-        if self._resting_until:
-            log.info("%s: Redis is back, and rate limits hold again", self._name)
-            self._resting_until = 0
-        return answer
-
-    def settle(self, time_ms: int) -> None:
-        """Drops the windows that had ended by then. What an outage leaves goes the next time."""
-        if self._clock() < self._resting_until:
-            return
-        try:
-            while self._drop_some(time_ms) == _DROP_AT_ONCE:
-                pass
-        except Unreachable as error:
-            log.warning("%s: cannot drop old windows now: %s", self._name, error)
-
-    def _ask(self, claims: LimitClaims, passing: NDArray[np.bool_]) -> ChargeOutcome | LimitShortage | None:
-        """None if a window turns out to have been dropped. Asked again, it knows."""
-        now = self._clock()
-        cells = CounterCells(self._secret, self._began, self._settled, now)
-        for limit, buckets in zip(self._limits, claims.buckets, strict=True):
-            cells.add(limit, claims.times, buckets)
-        keys = [*self._shared, *(self._reading + name for name in ("receipts", *cells.names))]
-        records = claims.sources, (claims.owners + 1).tolist(), claims.offsets.tolist(), passing.tolist()
-        request = msgspec.msgpack.encode((now, cells.windows, cells.buckets, cells.limits, *records))
-        reply = self._redis.call("EVAL", CHARGE, len(keys), *keys, request)
-        settled, counts, free = msgspec.msgpack.decode(reply, type=tuple[int, list[int], list[int]])
-        self._settled = max(self._settled, settled)
-        if any(window["due"] <= settled for window in cells.windows):
-            return None
-        if not counts:
-            return ChargeOutcome.CHARGED
-        shortage = cells.shortage(counts, free)
-        for limit, own in zip(self._limits, shortage.cells, strict=True):
-            if limit.throttles and shortage.room[own].min() == 0:
-                self.closed_until = max(self.closed_until, (now // limit.window_ms + 1) * limit.window_ms)
-        return shortage
-
-    def _drop_some(self, time_ms: int) -> int:
-        due = self._redis.call("ZRANGEBYSCORE", self._shared[1], "-inf", time_ms, "LIMIT", 0, _DROP_AT_ONCE)
-        self._redis.call("EVAL", DROP, 2 + len(due), *self._shared, *due, time_ms)
-        return len(due)
-
-    def _rest(self, error: Unreachable, seconds: float) -> None:
-        if not self._resting_until:
-            log.warning("%s: records pass uncounted, marked degraded: %s", self._name, error)
-        self._resting_until = self._clock() + max(_SHORTEST_REST_MS, int(seconds * 1000 * _REST_FACTOR))

@@ -1,4 +1,4 @@
-"""What the loop is given to run, and what it gets back for each batch."""
+"""The interface between a StreamProcessor and the gate or join that it runs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,35 +14,39 @@ from headrace.pipelines.state.changes import StateTransaction
 
 @dataclass
 class ProcessorResult:
+    """What to commit for one batch, besides its state changes."""
+
+    #: By topic.
     outputs: dict[str, list[OutputRecord]] = field(default_factory=dict)
+    #: By slot, what to add to the ledger's totals.
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    #: Positions that were left for later: of each partition, none or all from some record on. They come back
-    #: as the next batch. A plan that gets nowhere should sleep a little, and never long.
+    #: Positions left unprocessed: in each partition, none, or all from some record on. They come back as the
+    #: next batch. A processor that defers everything should sleep briefly, or the loop spins.
     deferred: Sequence[int] = ()
     #: The inputs that are not to be read until a later result leaves them out.
     paused: frozenset[Partition] = frozenset()
-    #: For the ledger entry of every slot. None leaves it as it is.
+    #: The rollout stage for every slot's ledger entry. None leaves it unchanged.
     stage: str | None = None
-    #: What holds the plan up though it gets on, for `status`.
+    #: For `status`: what slows the processor down, although it makes progress.
     waiting: str | None = None
 
 
 class CannotProcessAhead(Exception):
-    """A plan does not judge this batch ahead. It is given again once the one before has committed."""
+    """This batch must wait until the previous one has committed. It is then passed to the processor again."""
 
 
 class Processor(Protocol):
     def topology(self) -> Topology:
-        """Asked every few seconds; the loop follows a change. May block, and may raise Unreachable."""
+        """Called every few seconds; a change restarts the tasks. May block, and may raise Unreachable."""
 
     def process(self, batch: RecordBatch, states: Mapping[int, StateTransaction]) -> ProcessorResult:
-        """Decides what becomes of every record. Changes nothing but `states`, so it may be run again.
+        """Decides every record's outcome. Changes nothing but `states`, so the call can be repeated.
 
-        The batch may be empty. Raises Unreachable when it cannot tell now, TooSoon or Underestimated.
+        The batch may be empty. May raise Unreachable, CannotProcessAhead or FootprintUnderestimated.
         """
 
     def settle(self, time_ms: int) -> None:
-        """Learns that all that arrived before the time, or the last call, has an outcome. May do I/O."""
+        """All that arrived before the time, or the last call, has an outcome on every worker. May do I/O."""
 
     def needed_since(self, state: StateTransaction) -> int:
-        """The time before which nothing that was written to this state is of use any more."""
+        """The time before which whatever was written to this slot's state may expire."""

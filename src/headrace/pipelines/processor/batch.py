@@ -1,7 +1,4 @@
-"""A batch of consumed records, as parallel lists.
-
-How much memory it takes to process records, estimated from their size and schemas before decoding.
-"""
+"""A batch of consumed records, and an estimate of the memory that processing it takes."""
 
 from __future__ import annotations
 
@@ -23,9 +20,25 @@ if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars
     from headrace.schemas.format import RecordSchema
     from headrace.schemas.model.types import Type
 
+Ref = TypeVar("Ref")
+
+#: A record's Python objects, headers and state, and its entry in the producer's queue.
+_RECORD_BYTES = 800
+#: Each of its fields may also break a rule.
+_VIOLATION_BYTES = 40
+#: Copies of each byte: as read, as decoded, as hashed, and in the producer's queue.
+_COPIES = 8
+#: One value in a column, and one that is decoded to a Python object first.
+_COLUMN_BYTES, _OBJECT_BYTES = 32, 128
+#: The estimates are generous, and cutting a little off a batch would cost a whole transaction.
+_TOLERANCE = 1.3
+_LEAST_ENCODED = {"null": 0, "float": 4, "double": 8}
+
 
 @dataclass
 class RecordBatch:
+    """Parallel lists. A record's *position* is its index in them."""
+
     topics: list[str]
     partitions: list[int]
     offsets: list[int]
@@ -35,15 +48,15 @@ class RecordBatch:
     timestamps: list[int]
     #: True where the broker set the timestamp, and not a producer.
     stamped: NDArray[np.bool_]
-    #: When the batch was read.
+    #: When the batch was read, in epoch milliseconds.
     time: int
     #: Positions whose headers the client cannot hand over: a header's name is not UTF-8.
     unreadable: list[int] = field(default_factory=list)
     #: The partitions whose end was reached, after any records of theirs in the batch.
     ended: frozenset[Partition] = frozenset()
-    #: Only if the batch before it has not committed yet, and may never: the offsets that are committed.
+    #: The committed offsets, set only while the previous batch is still being committed, which may fail.
     ahead: Mapping[Partition, int] | None = None
-    #: The bytes that the plan may use for it, outputs included.
+    #: The bytes that processing it may take, outputs included.
     memory: int = 2**27
 
     def __len__(self) -> int:
@@ -78,12 +91,12 @@ class RecordBatch:
 
     @cached_property
     def numbers(self) -> NDArray[np.int64]:
-        """Of the partitions."""
+        """`partitions` as an array."""
         return np.fromiter(self.partitions, np.int64, len(self))
 
     @property
     def arrivals(self) -> NDArray[np.int64]:
-        """A producer's timestamp that is absent, or later than now, cannot be the time of arrival."""
+        """Each record's timestamp, or the batch's time where a producer set none or a future one."""
         times = self.stamps
         return np.where(self.stamped | ((times > 0) & (times <= self.time)), times, self.time)
 
@@ -105,27 +118,12 @@ class RecordBatch:
         return f"{self.topics[position]}:{self.partitions[position]}:{self.offsets[position]}"
 
 
-Ref = TypeVar("Ref")
-
-#: A record's Python objects, headers and state, and its entry in the producer's queue.
-_RECORD_BYTES = 800
-#: Each of its fields may also break a rule.
-_VIOLATION_BYTES = 40
-#: Copies of each byte: as read, as decoded, as hashed, and in the producer's queue.
-_COPIES = 8
-#: One value in a column, and one that is decoded to a Python object first.
-_COLUMN_BYTES, _OBJECT_BYTES = 32, 128
-#: The estimates are generous, and cutting a little off a batch would cost a whole transaction.
-_TOLERANCE = 1.3
-_LEAST_ENCODED = {"null": 0, "float": 4, "double": 8}
-
-
 class FootprintUnderestimated(Exception):
     """A schema was met that takes more memory than the batch was sized for. Size the batch again."""
 
 
 class MemoryFootprint:
-    """An upper estimate for the costliest schema seen so far."""
+    """An upper estimate of the memory that processing takes, for the costliest schema seen so far."""
 
     def __init__(self, *schemas: RecordSchema) -> None:
         self.per_record, self.per_byte = _RECORD_BYTES, _COPIES
@@ -143,7 +141,7 @@ class MemoryFootprint:
         return int(np.searchsorted(np.cumsum(sizes * self.per_byte + self.per_record), memory, side="right"))
 
     def watching(self, lookup: Callable[[Ref], RecordSchema]) -> Callable[[Ref], RecordSchema]:
-        """As `lookup`, but it raises Underestimated, once, for a writer's schema that is far costlier."""
+        """Wraps `lookup` to raise FootprintUnderestimated, once, for a schema that is far costlier."""
 
         def watched(ref: Ref) -> RecordSchema:
             per_record, per_byte = self.per_record, self.per_byte
@@ -155,18 +153,19 @@ class MemoryFootprint:
         return watched
 
     def _include(self, schema: RecordSchema) -> None:
-        """Items expand the most: one of a single byte still has a place in each of its columns."""
+        """Array and map items expand the most: a one-byte item still takes a value in each column."""
         nodes = list(schema.root.walk())
         value = _OBJECT_BYTES if any(one.kind in ("union", "recursion") for one in nodes) else _COLUMN_BYTES
         items = [one.inner for one in nodes if one.kind in ("array", "map", "recursion")]
-        expansion = max((_decoded(one, value) // max(1, _least_encoded(one)) for one in items), default=0)
-        self.per_record = max(
-            self.per_record, _RECORD_BYTES + _decoded(schema.root, value + _VIOLATION_BYTES)
+        expansion = max(
+            (_decoded_bytes(one, value) // max(1, _least_encoded(one)) for one in items), default=0
         )
+        fields = _decoded_bytes(schema.root, value + _VIOLATION_BYTES)
+        self.per_record = max(self.per_record, _RECORD_BYTES + fields)
         self.per_byte = max(self.per_byte, _COPIES + expansion)
 
 
-def _decoded(node: Type, value_bytes: int) -> int:
+def _decoded_bytes(node: Type, value_bytes: int) -> int:
     """The bytes of one value, without the items of its arrays and maps."""
     return sum(value_bytes + max(map(len, one.symbols), default=0) for one in _columns(node))
 
@@ -175,11 +174,11 @@ def _columns(node: Type) -> Iterator[Type]:
     if node.kind not in ("null", "optional"):
         yield node
     if node.kind not in ("array", "map"):
-        for child in (*node.members, *(field.type for field in node.fields)):
+        for child in (*node.members, *(one.type for one in node.fields)):
             yield from _columns(child)
 
 
 def _least_encoded(node: Type) -> int:
     if node.kind == "record":
-        return sum(_least_encoded(field.type) for field in node.fields)
+        return sum(_least_encoded(one.type) for one in node.fields)
     return node.size if node.kind == "fixed" else _LEAST_ENCODED.get(node.kind, 1)

@@ -1,7 +1,4 @@
-"""The memory that this process really holds.
-
-A worker's memory budget, and each job's share of it.
-"""
+"""A worker's memory budget, and each job's share of it."""
 
 import ctypes
 import math
@@ -10,21 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 
-import psutil
-
 from headrace.core.errors import ConfigError
+from headrace.core.jobs import resident_bytes
 from headrace.pipelines.state.bloom import StateMemory
-
-
-def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
-
-
-def release_freed() -> None:
-    """glibc keeps what a thread has freed for that thread, so one job could not use what another gave up."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
 
 MIB = 2**20
 DEFAULT_BYTES = 1024 * MIB
@@ -41,10 +26,7 @@ _RELEASE_AT, _SHRINK_AT = 0.95, 1.1
 
 
 class MemoryBudget:
-    """What the processes and the state's caches leave of the total is a pool, which the jobs share.
-
-    Safe to share between threads.
-    """
+    """Jobs share a pool: the total, less the processes themselves and the state's caches. Thread-safe."""
 
     def __init__(
         self, total: int = DEFAULT_BYTES, *, monitor: bool = False, children: Callable[[], int] = int
@@ -57,13 +39,14 @@ class MemoryBudget:
         #: Held while a record is processed that alone exceeds its job's allowance.
         self.oversized = threading.Lock()
         self._lock = threading.Lock()
-        #: What a program that runs the worker held before it, which is not the worker's.
+        #: What a program that embeds the worker held beforehand. It does not count.
         self._foreign = max(0, resident_bytes() - _PROCESS_BYTES)
-        #: What the estimates have been measured to miss.
+        #: How far measured use has exceeded the estimates, and when it was last measured.
         self._excess, self._measured = 0, time.monotonic()
         self._granted: dict[MemoryAllowance, int] = {}
 
     def require_enough(self, jobs: int) -> None:
+        """Raises ConfigError, naming the least budget that would do."""
         least = _PROCESS_BYTES + self._reserved + jobs * _JOB_BYTES + _LEAST_POOL_BYTES
         if self._total < least:
             monitor = f", of which the monitor takes {MONITOR_BYTES // MIB} MiB" if self._reserved else ""
@@ -139,3 +122,9 @@ class MemoryAllowance:
 
     def close(self) -> None:
         self._budget.leave(self)
+
+
+def release_freed() -> None:
+    """Returns freed memory to the system. glibc would keep it for the one job whose thread freed it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,8 +1,9 @@
-"""The stores of the slots that a worker holds, kept level with their journals."""
+"""The state stores of the slots that a worker holds, restored from their journals."""
 
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
@@ -16,32 +17,36 @@ from headrace.pipelines.state.changes import StateChanges, StateTransaction
 from headrace.pipelines.state.store import StateStore
 
 
+@dataclass
 class StateStores:
-    def __init__(self, cluster: Cluster, directory: Path, memory: StateMemory | None = None) -> None:
-        self._cluster, self._directory, self._memory = cluster, directory, memory or StateMemory()
-        #: For the write buffers of all the stores together, and for the consumer's queue in a restore.
-        self.buffer_bytes = 2**26
-        self._journal_id = ""
-        self._slots: set[int] = set()
-        self._open: dict[int, StateStore] = {}
-        #: After a fault, the free space that the disk must have before it is used again.
-        self._needed = 0
+    """One store a slot, in `directory/JOURNAL_TOPIC_ID/SLOT`, so that another journal's is never opened."""
+
+    cluster: Cluster
+    directory: Path
+    memory: StateMemory = field(default_factory=StateMemory)
+    #: For the write buffers of all the stores together, and for the consumer's queue in a restore.
+    _buffer_bytes: int = 2**26
+    _journal_id: str = ""
+    _slots: set[int] = field(default_factory=set)
+    _open: dict[int, StateStore] = field(default_factory=dict)
+    #: After a disk fault, the free space that is needed before the disk is used again.
+    _needed: int = 0
 
     def apply(self, slot: int, changes: StateChanges, offset: int, lifetime_ms: int) -> None:
-        """Raises DiskUnwritable as soon as the write buffers would no longer fit on the disk."""
+        """Stores committed changes. Raises DiskUnwritable once the write buffers would not fit on disk."""
         self._open[slot].apply(changes, offset, lifetime_ms)
-        require_free(self._directory, LEAST_FREE_BYTES + self._buffered)
-        self.limit_buffers(self.buffer_bytes)
+        require_free(self.directory, LEAST_FREE_BYTES + self._buffered)
+        self.limit_buffers(self._buffer_bytes)
 
     def limit_buffers(self, size: int) -> None:
-        self.buffer_bytes = size
+        self._buffer_bytes = size
         while self._buffered > size:
             max(self._open.values(), key=attrgetter("buffered")).flush()
 
     def suspend(self, *, wipe: bool) -> None:
-        """After a fault of the disk: closes the stores, and deletes those of slots that are not held."""
+        """After a disk fault: closes the stores. Deletes those of unassigned slots, or with `wipe` all."""
         self._needed = LEAST_FREE_BYTES + sum(store.needed_bytes for store in self._open.values())
-        for path in (self._directory / self._journal_id).glob("*"):
+        for path in (self.directory / self._journal_id).glob("*"):
             if path.name not in map(str, self._slots):
                 shutil.rmtree(path, ignore_errors=True)
         for store in self._open.values() if wipe else ():
@@ -49,28 +54,27 @@ class StateStores:
         self.close()
 
     def require_usable(self) -> None:
-        """After `suspend`, raises Blocked until the disk has room. Then restore."""
+        """After `suspend`, raises DiskUnwritable until the disk has room. Then call `restore`."""
         if self._needed:
-            require_room(self._directory, self._needed)
+            require_room(self.directory, self._needed)
             self._needed = 0
 
     def transactions(self, pending: Mapping[int, StateChanges]) -> dict[int, StateTransaction]:
-        """The state as it will be once the pending changes are stored."""
-        return {
-            slot: StateTransaction(
-                StateTransaction(store.get, pending[slot].values).read if slot in pending else store.get
-            )
-            for slot, store in self._open.items()
+        """A transaction for each slot, on the state as it will be once `pending` is stored."""
+        reads = {slot: store.get for slot, store in self._open.items()}
+        reads |= {
+            slot: StateTransaction(reads[slot], changes.values).read for slot, changes in pending.items()
         }
+        return {slot: StateTransaction(read) for slot, read in reads.items()}
 
     def restore(self, topology: Topology, slots: Iterable[int], tick: Callable[[], None]) -> None:
-        """Reads each journal from where its store stands. Safe to interrupt, by `tick` or by a crash."""
-        self._hold(topology.journal.id, set(slots))
-        spans = self._cluster.spans([Partition(topology.journal.name, slot) for slot in self._open])
+        """Opens the slots' stores and replays their journals' tails. `tick` may raise to interrupt."""
+        self._open_only(topology.journal.id, set(slots))
+        spans = self.cluster.spans([Partition(topology.journal.name, slot) for slot in self._open])
         tails = {p: range(self._open[p.number].catch_up_from(span), span.stop) for p, span in spans.items()}
         if not any(tails.values()):
             return
-        with closing(Scanner(self._cluster.env, min(self.buffer_bytes, Scanner.QUEUE_BYTES))) as scanner:
+        with closing(Scanner(self.cluster.env, min(self._buffer_bytes, Scanner.QUEUE_BYTES))) as scanner:
             for message in scanner.read(tails, tick):
                 partition, offset = partition_of(message), offset_of(message)
                 changes = StateChanges.unpack(message.value() or b"", f"{partition}:{offset}")
@@ -78,10 +82,10 @@ class StateStores:
                 tick()
 
     def expire(self, topology: Topology, before_ms: Callable[[StateTransaction], int]) -> None:
-        """Forgets what was last written before each state's time, in the journal first."""
+        """Deletes the segments written wholly before each slot's time, from the journal first."""
         for slot, store in self._open.items():
             if offset := store.dead_below(before_ms(StateTransaction(store.get))):
-                self._cluster.trim({Partition(topology.journal.name, slot): offset})
+                self.cluster.trim({Partition(topology.journal.name, slot): offset})
                 store.drop_below(offset)
 
     def close(self) -> None:
@@ -92,11 +96,10 @@ class StateStores:
     def _buffered(self) -> int:
         return sum(store.buffered for store in self._open.values())
 
-    def _hold(self, journal_id: str, slots: set[int]) -> None:
-        """A directory is named for its journal's id, so that of another cluster or topic is never opened."""
+    def _open_only(self, journal_id: str, slots: set[int]) -> None:
         if journal_id != self._journal_id:
             self.close()
-            for other in self._directory.glob("*"):
+            for other in self.directory.glob("*"):
                 if other.name != journal_id:
                     shutil.rmtree(other, ignore_errors=True)
             self._journal_id = journal_id
@@ -104,4 +107,4 @@ class StateStores:
         for slot in self._open.keys() - slots:
             self._open.pop(slot).close()
         for slot in slots - self._open.keys():
-            self._open[slot] = StateStore(self._directory / journal_id / str(slot), self._memory)
+            self._open[slot] = StateStore(self.directory / journal_id / str(slot), self.memory)

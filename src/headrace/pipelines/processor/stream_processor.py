@@ -1,7 +1,4 @@
-"""The loop: consume a batch, run the plan, commit one transaction.
-
-A loop as one of a worker's jobs.
-"""
+"""The loop: consume a batch, pass it to a Processor, and commit the outcome in one Kafka transaction."""
 
 import logging
 import threading
@@ -9,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,27 +17,63 @@ from headrace.core.errors import HeadraceError, Unreachable
 from headrace.kafka.clients import TIMEOUT
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.membership import GroupMembership, SlotAssignment
-from headrace.kafka.records import Partition
 from headrace.pipelines.processor.api import CannotProcessAhead, Processor, ProcessorResult
-from headrace.pipelines.processor.barrier import DrainStallCheck, OffsetBarrier
+from headrace.pipelines.processor.barrier import DrainCheck, StateCleaner
 from headrace.pipelines.processor.batch import FootprintUnderestimated
 from headrace.pipelines.processor.budget import DEFAULT_BYTES, MemoryBudget
 from headrace.pipelines.processor.consumer import BatchConsumer, PolledBatch
 from headrace.pipelines.processor.stores import StateStores
-from headrace.pipelines.processor.tasks import ActiveTasks, require_no_gap
+from headrace.pipelines.processor.tasks import ActiveTasks, Offsets, require_no_gap
 from headrace.pipelines.state.changes import StateChanges
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 5.0
-#: How many times more seldom a dormant loop with nothing to do is rewired.
+#: For this long after a failure, an empty batch may only mean that the records are still being fetched again.
+_REFETCH_SECONDS = 5.0
+#: A sleeping processor refreshes its topology this many times less often.
 _ASLEEP_FACTOR = 3
+
+
+class ProcessorState(Enum):
+    """
+    UNASSIGNED ──> RESTORING ──> SEEKING <──> RUNNING <──> IDLE
+      │    ^           │          │   ^          │         │  │
+      │    │           │          │   └──────────│─────────┘  │   a failed read
+      v    └───────────┴──────────┴──────────────┴────────────┘   a failed commit, a disk fault,
+    CLOSED                                                        a rebalance, a new topology
+    """
+
+    #: It has no tasks and no producer, and waits for the group's assignment.
+    UNASSIGNED = auto()
+    #: It has tasks, whose stores are behind their journals. It may commit only the reason why it waits.
+    RESTORING = auto()
+    #: The consumer's position is unknown, and must be set to the committed offsets.
+    SEEKING = auto()
+    RUNNING = auto()
+    #: The last batch was empty and changed nothing. Once the consumer is dormant too, it sleeps: the
+    #: Processor is called only after a record or a topology refresh.
+    IDLE = auto()
+    CLOSED = auto()
+
+
+UNASSIGNED, RESTORING, SEEKING, RUNNING, IDLE, CLOSED = ProcessorState
+
+TRANSITIONS = {
+    UNASSIGNED: {RESTORING, CLOSED},
+    RESTORING: {SEEKING, UNASSIGNED},
+    SEEKING: {RUNNING, UNASSIGNED},
+    RUNNING: {IDLE, SEEKING, UNASSIGNED},
+    IDLE: {RUNNING, SEEKING, UNASSIGNED},
+    CLOSED: set(),
+}
 
 
 @dataclass(frozen=True)
 class ProcessorTuning:
+    #: In one batch.
     most_records: int = 40_000
     memory_bytes: int = DEFAULT_BYTES
+    #: How often the topology is refreshed, and how often old state is deleted.
     rewire_seconds: float = 3.0
     tidy_seconds: float = 30.0
     #: How far the clocks of workers and brokers may disagree. State is kept this much longer.
@@ -47,310 +81,264 @@ class ProcessorTuning:
 
 
 class _RestoreInterrupted(Exception):
-    """A restore was overtaken by a rebalance, or by the order to stop."""
+    """A rebalance or a shutdown came while tasks were being started or restored."""
 
 
 class _ProcessedBatch(NamedTuple):
-    taken: PolledBatch
+    polled: PolledBatch
     result: ProcessorResult
     changes: dict[int, StateChanges]
 
 
 class _PendingCommit(NamedTuple):
-    """A commit that is under way: the offsets from before it, and what it changes."""
+    """A commit in flight: the offsets from before it, and its state changes."""
 
-    offsets: dict[Partition, int]
+    offsets: Offsets
     changes: dict[int, StateChanges]
 
 
 class StreamProcessor:
-    """Runs one plan for one worker, on one thread."""
+    """The Job that runs one gate or join on the slots that the group assigns to a worker. For one thread."""
 
     def __init__(
         self,
         cluster: Cluster,
-        plan: Processor,
+        processor: Processor,
         worker: str,
         directory: Path,
         stop: threading.Event,
         tuning: ProcessorTuning,
         budget: MemoryBudget,
     ) -> None:
-        self._plan = plan
-        self._cluster, self._worker, self._stop, self.tuning = cluster, worker, stop, tuning
-        self._wiring = plan.topology()
-        self._membership = GroupMembership(cluster.env, self._wiring.group, self._wiring.inbox.name, worker)
-        self._budget, self._allowance = budget, budget.join()
+        self._cluster, self._processor, self._worker = cluster, processor, worker
+        self._stop, self._tuning, self._budget = stop, tuning, budget
+        self._topology = topology = processor.topology()
+        self._membership = GroupMembership(cluster.env, topology.group, topology.inbox.name, worker)
+        self._allowance = budget.join()
         self._allowance.renew()
-        self._intake = BatchConsumer(cluster.env, self._wiring.group, self._allowance.fetch_bytes)
+        self._consumer = BatchConsumer(cluster.env, topology.group, self._allowance.fetch_bytes)
         self._stores = StateStores(cluster, directory, budget.state)
-        self._tenure: ActiveTasks | None = None
-        self._reading = self._narrowed = False
-        #: The last batch did not fit in memory.
-        self._cut = False
-        #: The plan got nowhere with the last batch. It may wait again, which must hold up no other job.
-        self._stalled = False
-        #: The plan had nothing to do. With dormant inputs, it is next run for a record or after a rewiring.
-        self._resting = False
-        self._taken: PolledBatch | None = None
+        self._cleaner = StateCleaner(cluster, processor, self._stores, tuning.skew_ms)
+        self._drain = DrainCheck(cluster)
+
+        self.state = UNASSIGNED
+        self._tasks: ActiveTasks | None = None
+        #: Records that were read and not committed, and their outcome if they were processed ahead.
+        self._polled: PolledBatch | None = None
         self._ahead: _ProcessedBatch | None = None
-        self._paused: frozenset[Partition] = frozenset()
-        self._horizon: OffsetBarrier | None = None
-        self._trimmed: tuple[str, dict[Partition, int]] | None = None
+        #: Whether the last batch was cut to fit in memory, and whether the processor made no progress on it.
+        self._cut = self._stalled = False
+        #: The reason for waiting that goes into the ledger.
         self._waiting: str | None = None
-        self._wired = self._tidied = self._troubled = time.monotonic()
+        self._refreshed_at = self._failed_at = time.monotonic()
 
     def step(self) -> int:
         """Commits at most one batch, and counts its records. After an error nothing is lost: step again."""
         ahead, self._ahead = self._ahead, None  # Its verdicts must not outlast an outage.
         self._stores.require_usable()
         try:
-            self._rewire()
+            self._refresh_topology()
             self._renew_allowance()
-            if (tenure := self._current_tenure()) and self._restored(tenure):
-                if time.monotonic() - self._tidied > self.tuning.tidy_seconds:
-                    self._tidy(tenure)
-                return self._advance(tenure, ahead)
+            if not ((tasks := self._assigned_tasks()) and self._restore(tasks)):
+                return 0
+            if time.monotonic() - self._cleaner.ran_at > self._tuning.tidy_seconds:
+                self._cleaner.run(tasks)
+            return self._run_batch(tasks, ahead)
         except (StateCorrupted, DiskUnwritable) as fault:
-            self._end_tenure()
+            self._close_tasks()
             self._stores.suspend(wipe=isinstance(fault, StateCorrupted))
             self._stores.require_usable()  # Its error says how much room is needed.
             raise
-        return 0
-
-    @property
-    def behind(self) -> bool:
-        """Whether more records were waiting than the last batch could take."""
-        return self._intake.full or self._cut
 
     def report_waiting(self, reason: str) -> None:
-        """Puts the reason into the ledger, if Kafka allows. It goes once steps succeed again."""
-        self._waiting, self._troubled = reason, time.monotonic()
+        """Writes the reason to the ledger, if Kafka allows. It is cleared once steps succeed again."""
+        self._waiting, self._failed_at = reason, time.monotonic()
         with suppress(Unreachable):
-            if tenure := self._current_tenure():
-                self._commit(tenure, ProcessorResult(), {}, {})
+            if tasks := self._assigned_tasks():
+                self._commit(tasks, ProcessorResult(), {}, {})
 
-    def horizon(self) -> OffsetBarrier:
-        return OffsetBarrier(self._cluster, [self._wiring])
-
-    def has_passed(self, horizon: OffsetBarrier) -> bool:
-        tenure = self._tenure
-        return tenure is not None and not tenure.unwritten and horizon.passed(tenure.offsets)
-
-    def tidy_up(self) -> None:
-        """At the end of a drain, which may be too short for tidying to have come round."""
-        if (tenure := self._tenure) and tenure.restored:
-            self._tidy(tenure)
-            self._tidy(tenure)  # Passes the horizon that the first one set.
+    def drained(self) -> bool:
+        """See `DrainCheck.is_done`."""
+        drained = self._drain.is_done(self._topology, self._tasks, busy=self._behind)
+        if drained and self._tasks and self.state is not RESTORING:
+            # A drain may be too short for a cleanup. One run sets a barrier, and the next finds it passed.
+            self._cleaner.run(self._tasks)
+            self._cleaner.run(self._tasks)
+        return drained
 
     def close(self) -> None:
-        self._end_tenure()
-        self._stores.close()
-        self._intake.close()
-        self._membership.close()
-        self._allowance.close()
+        self._close_tasks()
+        self._move_to(CLOSED)
+        for part in self._stores, self._consumer, self._membership, self._allowance:
+            part.close()
+
+    def _move_to(self, state: ProcessorState) -> None:
+        if state is not self.state and state not in TRANSITIONS[self.state]:
+            raise RuntimeError(f"a stream processor cannot go from {self.state.name} to {state.name}")
+        self.state = state
+
+    @property
+    def _behind(self) -> bool:
+        """Whether more records were waiting than the last batch could take."""
+        return self._consumer.full or self._cut
 
     @property
     def _asleep(self) -> bool:
-        return self._resting and self._intake.dormant and not self._waiting
+        return self.state is IDLE and self._consumer.dormant and not self._waiting
 
-    def _advance(self, tenure: ActiveTasks, ahead: _ProcessedBatch | None) -> int:
-        # A batch that cannot be judged now is kept for the next step.
-        taken = self._taken = self._taken or self._take(tenure)
-        if self._asleep:  # What wakes it is kept for the next step, which first rewires if that is due.
-            self._taken, self._resting = taken if taken.reached else None, not taken.reached
+    # One batch: poll, process, commit.
+
+    def _run_batch(self, tasks: ActiveTasks, ahead: _ProcessedBatch | None) -> int:
+        # If processing fails, the batch is kept for the next step.
+        polled = self._polled = self._polled or self._poll(tasks)
+        if self._asleep:
+            if polled.reached:  # It is processed in the next step, after any topology refresh that is due.
+                self._move_to(RUNNING)
+            else:
+                self._polled = None
             return 0
-        self._resting = False
-        _, result, changes = ahead if ahead and ahead.taken is taken else self._judge(taken)
-        batch, (reached, rest) = taken.batch, taken.split(result.deferred)
-        # Just after a failure, an empty batch only means that the records have not been fetched again yet.
-        if batch or time.monotonic() - self._troubled > _SETTLE_SECONDS:
+        self._move_to(RUNNING)
+
+        _, result, changes = ahead if ahead and ahead.polled is polled else self._process(polled)
+        batch = polled.batch
+        reached, self._polled = polled.split(result.deferred)
+        if batch or time.monotonic() - self._failed_at > _REFETCH_SECONDS:
             self._waiting = result.waiting
-        steady = self._intake.steady and not (rest or result.paused or self._narrowed)
-        behind = self._intake.full and steady
-        self._taken = rest
-        meanwhile = partial(self._work_ahead, _PendingCommit(tenure.offsets, changes)) if behind else None
-        self._commit(tenure, result, changes, reached, meanwhile)
-        self._paused = result.paused
-        # A plan that reports a stage takes part in rollouts, whose steps must not wait for it.
-        busy = batch or changes or result.paused or result.stage is not None
-        self._resting = not (busy or any(result.outputs.values()))
+
+        overlap = self._consumer.full and self._consumer.steady and not (self._polled or result.paused)
+        meanwhile = partial(self._work_ahead, _PendingCommit(tasks.offsets, changes)) if overlap else None
+        self._commit(tasks, result, changes, reached, meanwhile)
+        self._consumer.paused = result.paused
+
+        # A processor that reports a stage takes part in rollouts, whose steps must not wait for it to wake.
+        busy = batch or changes or result.paused or result.stage is not None or any(result.outputs.values())
+        if not busy and self.state is RUNNING:
+            self._move_to(IDLE)
         return len(batch) - len(result.deferred)
 
-    def _take(self, tenure: ActiveTasks) -> PolledBatch:
-        if not self._reading:
-            require_no_gap(self._cluster, tenure.offsets)
-            self._intake.prefetch.brokers = min(self._brokers(), len(tenure.offsets))
-            self._intake.rewind(tenure.offsets)
-        self._reading, self._narrowed = False, bool(self._paused)
-        self._intake.follow({p: offset for p, offset in tenure.offsets.items() if p not in self._paused})
-        taken = self._intake.take(self._most_records())
-        self._reading = True
-        return taken
+    def _poll(self, tasks: ActiveTasks) -> PolledBatch:
+        if self.state is SEEKING:
+            require_no_gap(self._cluster, tasks.offsets)
+            found = self._cluster.ask(lambda admin: admin.describe_cluster(request_timeout=TIMEOUT).result())
+            self._consumer.limits.brokers = min(len(found.nodes), len(tasks.offsets))
+            self._consumer.rewind(tasks.offsets)
+            self._move_to(RUNNING)
+        try:
+            self._consumer.assign(tasks.offsets)
+            return self._consumer.poll(self._most_records())
+        except BaseException:
+            self._move_to(SEEKING)
+            raise
 
-    def _brokers(self) -> int:
-        return len(
-            self._cluster.ask(lambda admin: admin.describe_cluster(request_timeout=TIMEOUT).result()).nodes
-        )
-
-    def _renew_allowance(self) -> None:
-        self._allowance.renew(behind=self.behind)
-        self._intake.prefetch.queue_bytes = self._allowance.fetch_bytes
-        self._stores.limit_buffers(self._allowance.write_buffer_bytes)
-
-    def _most_records(self) -> int:
-        each = self._wiring.footprint.of(1, self._intake.prefetch.record_bytes)
-        return max(1, min(self.tuning.most_records, self._allowance.batch_bytes // each))
-
-    def _judge(self, taken: PolledBatch, pending: _PendingCommit | None = None) -> _ProcessedBatch:
-        """Judges as many records as fit in memory, and at least one. The rest are deferred."""
-        memory, states = (
-            self._allowance.batch_bytes,
-            self._stores.transactions(pending.changes if pending else {}),
-        )
-        batch = replace(taken.batch, ahead=pending.offsets if pending else None, memory=memory)
-        fitting = self._wiring.footprint.fitting(taken.batch, memory)
+    def _process(self, polled: PolledBatch, pending: _PendingCommit | None = None) -> _ProcessedBatch:
+        """Processes as many records as fit in memory, and at least one. The rest are deferred."""
+        memory = self._allowance.batch_bytes
+        states = self._stores.transactions(pending.changes if pending else {})
+        batch = replace(polled.batch, ahead=pending.offsets if pending else None, memory=memory)
+        fitting = self._topology.footprint.fitting(polled.batch, memory)
         rest = range(max(1, fitting), len(batch))
         self._cut = bool(rest)
         if rest:
             batch = replace(batch.only(range(rest.start)), ended=frozenset())
         try:
+            # A stalled processor may wait again, and must not hold the lock against other jobs meanwhile.
             with self._budget.oversized if batch and not (fitting or self._stalled) else nullcontext():
-                result = self._plan.process(batch, states)
+                result = self._processor.process(batch, states)
         except FootprintUnderestimated:
-            self._wiring, self._stalled = self._plan.topology(), False
-            return self._judge(taken, pending)
+            self._topology, self._stalled = self._processor.topology(), False
+            return self._process(polled, pending)
         except Unreachable:
             self._stalled = True
             raise
-        changes = {
-            slot: StateChanges(now_ms(), state.changes) for slot, state in states.items() if state.changes
-        }
+        changes = {slot: StateChanges(now_ms(), one.changes) for slot, one in states.items() if one.changes}
         self._stalled = 0 < len(batch) == len(result.deferred) and not changes
         if rest:
             result.deferred = [*result.deferred, *rest]
-        return _ProcessedBatch(taken, result, changes)
-
-    def _work_ahead(self, pending: _PendingCommit) -> None:
-        """Reads and judges the next batch, and writes nothing. A failed commit forgets both."""
-        try:
-            self._taken = self._intake.take(self._most_records(), wait=False) if self._reading else None
-        except Unreachable:
-            self._reading = False  # The next step rewinds, and meets the trouble itself.
-        if self._taken and self._taken.batch:
-            with suppress(CannotProcessAhead, HeadraceError):
-                self._ahead = self._judge(self._taken, pending)
+        return _ProcessedBatch(polled, result, changes)
 
     def _commit(
         self,
-        tenure: ActiveTasks,
+        tasks: ActiveTasks,
         result: ProcessorResult,
         changes: dict[int, StateChanges],
-        reached: dict[Partition, int],
+        reached: Offsets,
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
-        tenure.writer.queue_bytes = self._allowance.batch_bytes // 2
-        waiting = self._waiting or self._intake.open_transactions.reason
+        tasks.producer.queue_bytes = self._allowance.batch_bytes // 2
+        waiting = self._waiting or self._consumer.open_transactions.reason
         try:
-            tenure.commit(result, changes, reached, waiting, meanwhile)
+            tasks.commit(result, changes, reached, waiting, meanwhile)
         except BaseException:
-            self._end_tenure()
+            self._close_tasks()
             raise
 
-    def _rewire(self) -> None:
-        if time.monotonic() - self._wired > self.tuning.rewire_seconds * (
-            _ASLEEP_FACTOR if self._asleep else 1
-        ):
-            self._wiring = self._plan.topology()
-            self._wired, self._resting = time.monotonic(), False
+    def _work_ahead(self, pending: _PendingCommit) -> None:
+        """Reads and processes the next batch during a commit. Writes nothing; a failed commit discards it."""
+        try:
+            self._polled = self._consumer.poll(self._most_records(), wait=False)
+        except Unreachable:
+            self._move_to(SEEKING)  # If the fault lasts, the next step meets it and reports it.
+        if self._polled and self._polled.batch:
+            with suppress(CannotProcessAhead, HeadraceError):
+                self._ahead = self._process(self._polled, pending)
 
-    def _current_tenure(self) -> ActiveTasks | None:
-        self._membership.poll(0 if self._membership.share else 0.05)
-        share = self._membership.share
-        if self._tenure and (self._tenure.share is not share or self._tenure.topology != self._wiring):
-            self._end_tenure()
-        if share and not self._tenure:
+    def _most_records(self) -> int:
+        each = self._topology.footprint.of(1, self._consumer.limits.record_bytes)
+        return max(1, min(self._tuning.most_records, self._allowance.batch_bytes // each))
+
+    # Between batches: topology, memory and tasks.
+
+    def _refresh_topology(self) -> None:
+        interval = self._tuning.rewire_seconds * (_ASLEEP_FACTOR if self._asleep else 1)
+        if time.monotonic() - self._refreshed_at > interval:
+            self._topology = self._processor.topology()
+            self._refreshed_at = time.monotonic()
+            if self.state is IDLE:
+                self._move_to(RUNNING)
+
+    def _renew_allowance(self) -> None:
+        self._allowance.renew(behind=self._behind)
+        self._consumer.limits.queue_bytes = self._allowance.fetch_bytes
+        self._stores.limit_buffers(self._allowance.write_buffer_bytes)
+
+    def _assigned_tasks(self) -> ActiveTasks | None:
+        """Polls the group, and replaces tasks whose assignment or topology has changed."""
+        self._membership.poll(0 if self._membership.assignment else 0.05)
+        assignment, topology = self._membership.assignment, self._topology
+        if self._tasks and (self._tasks.assignment is not assignment or self._tasks.topology != topology):
+            self._close_tasks()
+        if assignment and not self._tasks:
+            tick = partial(self._require_assignment, assignment)
             with suppress(_RestoreInterrupted):
-                self._tenure = ActiveTasks.begin(
-                    self._cluster,
-                    self._wiring,
-                    share,
-                    self._worker,
-                    self._stores,
-                    lambda: self._require(share),
+                self._tasks = ActiveTasks(
+                    self._cluster, topology, assignment, self._worker, self._stores, tick
                 )
-                log.debug("%s: holding partitions %s", self._wiring.group, sorted(share.slots))
-        return self._tenure
+                self._move_to(RESTORING)
+                log.debug("%s: holding partitions %s", topology.group, sorted(assignment.slots))
+        return self._tasks
 
-    def _restored(self, tenure: ActiveTasks) -> bool:
-        if not tenure.restored:
+    def _restore(self, tasks: ActiveTasks) -> bool:
+        """Brings the stores up to date, if they are not. False if that was interrupted."""
+
+        def tick() -> None:
+            self._require_assignment(tasks.assignment)
+            self._renew_allowance()
+
+        if self.state is RESTORING:
             with suppress(_RestoreInterrupted):
-                tenure.restore(lambda: self._restoring(tenure.share))
-        return tenure.restored
+                self._stores.restore(tasks.topology, tasks.assignment.slots, tick)
+                self._move_to(SEEKING)
+        return self.state is not RESTORING
 
-    def _restoring(self, share: SlotAssignment) -> None:
-        self._require(share)
-        self._renew_allowance()
-
-    def _require(self, share: SlotAssignment) -> None:
+    def _require_assignment(self, assignment: SlotAssignment) -> None:
         self._membership.poll()
-        if self._stop.is_set() or self._membership.share is not share:
+        if self._stop.is_set() or self._membership.assignment is not assignment:
             raise _RestoreInterrupted
 
-    def _end_tenure(self) -> None:
-        if self._tenure:
-            self._tenure.writer.close()
-            self._intake.rewind({})
-        self._tenure, self._taken, self._reading = None, None, False
-
-    def _tidy(self, tenure: ActiveTasks) -> None:
-        """Trims the inbox behind us, and state behind the slowest input of any worker."""
-        self._tidied, topology = time.monotonic(), tenure.topology
-        try:
-            read = {p: offset for p, offset in tenure.offsets.items() if p.topic == topology.inbox.name}
-            if (topology.inbox.id, read) != self._trimmed:
-                self._cluster.trim(read)
-                self._trimmed = topology.inbox.id, read
-            if self._horizon and self.has_passed(self._horizon):
-                self._plan.settle(self._horizon.time - self.tuning.skew_ms)
-                self._horizon = None
-            self._horizon = self._horizon or OffsetBarrier(self._cluster, [*topology.feeders, topology])
-            self._stores.expire(topology, self._plan.needed_since)
-        except Unreachable as error:
-            log.warning("%s: cannot trim old state now: %s", topology.group, error)
-
-
-_ASK_WHILE_BUSY = 1.0
-
-
-class StreamProcessorJob:
-    def __init__(self, loop: StreamProcessor) -> None:
-        self._loop = loop
-        self._horizon: OffsetBarrier | None = None
-        self._stalls: DrainStallCheck | None = None
-        self._asked = 0.0
-
-    def step(self) -> int:
-        return self._loop.step()
-
-    def report_waiting(self, reason: str) -> None:
-        self._loop.report_waiting(reason)
-
-    def drained(self) -> bool:
-        """Whether all that was there at the first call has an outcome, whichever worker holds it.
-
-        Raises Refused behind a worker that waits for a person, or a transaction that stays open.
-        """
-        self._horizon = self._horizon or self._loop.horizon()
-        if self._loop.behind and time.monotonic() - self._asked < _ASK_WHILE_BUSY:
-            return False
-        self._asked, self._horizon.lag = time.monotonic(), None
-        if drained := self._loop.has_passed(self._horizon):
-            self._loop.tidy_up()
-        elif lag := self._horizon.lag:
-            self._stalls = self._stalls or DrainStallCheck(self._horizon.cluster)
-            self._stalls.require_progress(lag)
-        return drained
-
-    def close(self) -> None:
-        self._loop.close()
+    def _close_tasks(self) -> None:
+        """Aborts any open transaction, and discards all that was read and not committed."""
+        if self._tasks:
+            self._tasks.producer.close()
+            self._consumer.rewind({})
+            self._tasks = self._polled = None
+            self._move_to(UNASSIGNED)

@@ -1,4 +1,4 @@
-"""From what `apply` recorded to the topics that a loop runs on."""
+"""The topics that one gate or join reads and keeps its state in."""
 
 from dataclasses import dataclass, field
 
@@ -10,10 +10,8 @@ from headrace.pipelines.processor.batch import MemoryFootprint
 
 @dataclass(frozen=True)
 class Topology:
-    """The topics of one loop.
-
-    Work is shared out by slot. Slot `s` is partition `s` of the inbox, journal and ledger, together with
-    every source partition whose number is `s` modulo the number of slots.
+    """Work is shared out by slot, as Kafka Streams does by task. Slot `s` is partition `s` of the inbox,
+    journal and ledger, together with every source partition whose number is `s` modulo the number of slots.
     """
 
     group: str
@@ -21,17 +19,18 @@ class Topology:
     inbox: Topic
     journal: Topic
     ledger: Topic
+    #: The seeks that the manifest records.
     moves: tuple[OffsetMove, ...]
     #: About how long state is needed, which sets how finely it expires.
     lifetime_ms: int
-    #: The size of the largest record that the plan may write, and the least that an output topic takes.
+    #: The size of the largest record that may be written, and the lowest limit among the output topics.
     largest_bytes: int
     smallest_bytes: int
-    #: The loops that write the sources. What they have yet to pass on counts as arrived, when state expires.
+    #: The gates that write the sources. State does not expire past a record that is still inside one of them.
     feeders: tuple["Topology", ...] = ()
     #: How often, at most, one record passes through the inbox.
     hops: int = 1
-    #: What the plan takes to process a record, which decides how many a batch may hold.
+    #: The memory that processing takes, which limits the size of a batch.
     footprint: MemoryFootprint = field(default_factory=MemoryFootprint, compare=False)
 
     @property
@@ -47,6 +46,7 @@ class Topology:
 
 
 def gate_topology(cluster: Cluster, manifest: Manifest, lifetime_ms: int, *, idle: bool = False) -> Topology:
+    """Raises Blocked if a topic is missing or was recreated. With `idle`, cached metadata will do."""
     limits, names = manifest.limits, (*manifest.sources, *manifest.topics.internal)
     raw, inbox, journal, ledger = applied_topics(cluster, manifest.topic_ids, *names, idle=idle)
     sizes = limits.validated_bytes, limits.inbox_bytes, limits.quarantine_bytes

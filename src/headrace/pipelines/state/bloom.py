@@ -1,19 +1,19 @@
-"""A Bloom filter over keys that are hashes already, tested a batch at a time.
-
-The memory that all of a worker's stores share: RocksDB's block cache, and room for Bloom filters.
-"""
+"""Bloom filters over hashed keys, tested a batch at a time, and the memory that they share."""
 
 import logging
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from rocksdict import Cache
 
-#: Each key sets five bits of one 64-bit word. At four keys a word, one look-up in 200 is in vain.
+log = logging.getLogger(__name__)
+
+#: Each key sets five bits of one 64-bit word. At four keys a word, one look-up in 200 is a false positive.
 _KEYS_A_WORD = 4
 _SHIFTS = np.arange(0, 30, 6, dtype=np.uint64)
 
@@ -34,11 +34,11 @@ class BloomProbes:
         return order
 
 
+@dataclass(eq=False)
 class BloomFilter:
-    """Never denies a key that was added. Past its capacity it only says "maybe" more often."""
+    """Has no false negatives. Past its capacity it only has more false positives."""
 
-    def __init__(self, words: NDArray[np.uint64]) -> None:
-        self._words = words
+    words: NDArray[np.uint64]
 
     @classmethod
     def sized_for(cls, capacity: int) -> Self:
@@ -48,64 +48,50 @@ class BloomFilter:
     def load(cls, saved: bytes) -> Self:
         return cls(np.frombuffer(saved, dtype="<u8").copy())
 
-    @classmethod
-    def saturated(cls) -> Self:
-        """Takes no memory, and says "maybe" to every key."""
-        return cls.load(b"\xff" * 8)
-
-    @staticmethod
-    def capacity_in(size: int) -> int:
-        return size // 8 * _KEYS_A_WORD
-
-    @property
-    def size(self) -> int:
-        return self._words.nbytes
-
     def dump(self) -> bytes:
-        return self._words.tobytes()
+        return self.words.tobytes()
 
     def add(self, probes: BloomProbes) -> None:
-        np.bitwise_or.at(self._words, self._places(probes), probes.masks)
+        np.bitwise_or.at(self.words, self._indexes(probes), probes.masks)
 
     def may_hold(self, probes: BloomProbes) -> NDArray[np.bool_]:
-        return np.asarray(self._words[self._places(probes)] & probes.masks == probes.masks)
+        return np.asarray(self.words[self._indexes(probes)] & probes.masks == probes.masks)
 
-    def _places(self, probes: BloomProbes) -> NDArray[np.intp]:
-        return (probes.words % np.uint64(len(self._words))).astype(np.intp)
-
-
-log = logging.getLogger(__name__)
+    def _indexes(self, probes: BloomProbes) -> NDArray[np.intp]:
+        return (probes.words % np.uint64(len(self.words))).astype(np.intp)
 
 
 class StateMemory:
-    """A filter that does not fit is made smaller. That costs look-ups in RocksDB, and changes no answer."""
+    """What all of a worker's stores share: RocksDB's block cache, and a limit for Bloom filters.
+
+    A filter that does not fit is made smaller. That costs look-ups in RocksDB, and changes no answer.
+    """
 
     def __init__(self, cache_bytes: int = 2**26, filter_bytes: int = 2**27) -> None:
         self.cache = Cache(cache_bytes)
-        self._cache_bytes, self._filter_bytes = cache_bytes, filter_bytes
-        self._filters, self._warned = 0, False
-        self._lock = threading.RLock()
+        self._cache_bytes, self._filter_limit = cache_bytes, filter_bytes
+        self._filters, self._warned, self._lock = 0, False, threading.RLock()
 
     @property
     def used_bytes(self) -> int:
         return self._cache_bytes + self._filters
 
     def new_filter(self, capacity: int) -> BloomFilter:
-        """It takes at most half of what is left, so that later ones get some too."""
-        most = BloomFilter.capacity_in(max(0, self._filter_bytes - self._filters) // 2)
+        """Takes at most half of what is left, so that later filters get some too."""
+        most = max(0, self._filter_limit - self._filters) // 2 // 8 * _KEYS_A_WORD
         if most < capacity:
             self._warn()
         return self._counted(BloomFilter.sized_for(min(capacity, most)))
 
     def saved_filter(self, saved: bytes) -> BloomFilter:
-        if self._filters + len(saved) > self._filter_bytes:
+        if self._filters + len(saved) > self._filter_limit:
             self._warn()
-            return BloomFilter.saturated()
+            return BloomFilter.load(b"\xff" * 8)  # One word, which matches every key.
         return self._counted(BloomFilter.load(saved))
 
     def _counted(self, bloom: BloomFilter) -> BloomFilter:
-        self._count(bloom.size)
-        weakref.finalize(bloom, self._count, -bloom.size)
+        self._count(bloom.words.nbytes)
+        weakref.finalize(bloom, self._count, -bloom.words.nbytes)
         return bloom
 
     def _count(self, size: int) -> None:

@@ -1,10 +1,7 @@
-"""State as the stages see it during one batch.
-
-The journal's records: a batch's changes to one partition's state, packed.
-"""
+"""One batch's changes to one slot's state: collected in a transaction, then packed for the journal."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Self
 
@@ -16,17 +13,20 @@ from headrace.core.stored import require_version
 
 #: Keys are stored hashed. XXH3's output is fixed by its specification, whatever the library's version.
 state_key = xxhash.xxh3_128_digest
+KEY_BYTES = 16
+
+#: Version 1 has the same layout but other fingerprints, so its workers must reject today's records.
+VERSION = 2
+#: A journal record is cut once it passes this size, far below the topic's limit.
+_RECORD_BYTES = 768 * 1024
 
 
+@dataclass(eq=False)
 class StateTransaction:
-    """Reads see the batch's own changes first. Nothing reaches the store unless the batch commits."""
+    """Write to `changes`, and `read` sees it. Nothing reaches the store unless the batch commits."""
 
-    def __init__(
-        self,
-        stored: Callable[[Sequence[bytes]], Mapping[bytes, bytes]],
-        changes: dict[bytes, bytes] | None = None,
-    ) -> None:
-        self._stored, self.changes = stored, changes or {}
+    _stored: Callable[[Sequence[bytes]], Mapping[bytes, bytes]]
+    changes: dict[bytes, bytes] = field(default_factory=dict, repr=False)
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """The values of those of `keys` that have one."""
@@ -36,31 +36,18 @@ class StateTransaction:
         return found
 
 
-KEY_BYTES = 16
-
-#: Version 1 has the same layout. Its workers would misjudge today's fingerprints, so they must refuse these.
-VERSION = 2
-
-#: A record is cut once it passes this size, far below what the topic takes.
-_RECORD_BYTES = 768 * 1024
-
-
 @dataclass(frozen=True)
 class StateChanges:
-    """New values for keys. `time` is when they were decided; their lifetime runs from then."""
+    """New values for keys. Their lifetime runs from `time`, when the batch was processed."""
 
     time: int
     values: dict[bytes, bytes]
 
     def pack(self) -> Iterator[bytes]:
-        """One version byte, then MessagePack: the time, the keys joined, and the values."""
+        """Journal records: one version byte, then MessagePack of the time, the joined keys and the values."""
         keys, values = list(self.values), list(self.values.values())
-        sizes = np.cumsum(np.fromiter(map(len, values), np.int64, len(values)) + KEY_BYTES)
-        cuts = [0, *(np.flatnonzero(np.diff(sizes // _RECORD_BYTES)) + 1).tolist(), len(keys)]
-        for start, stop in pairwise(cuts):
-            if stop > start:
-                body = self.time, b"".join(keys[start:stop]), values[start:stop]
-                yield bytes([VERSION]) + msgspec.msgpack.encode(body)
+        for part in slices_by_size(values, KEY_BYTES, _RECORD_BYTES) if keys else ():
+            yield bytes([VERSION]) + msgspec.msgpack.encode((self.time, b"".join(keys[part]), values[part]))
 
     @classmethod
     def unpack(cls, record: bytes, source: str) -> Self:
@@ -68,3 +55,10 @@ class StateChanges:
             require_version(record[0], VERSION, source)
         time, keys, values = msgspec.msgpack.decode(record[1:], type=tuple[int, bytes, list[bytes]])
         return cls(time, dict(zip(np.frombuffer(keys, f"V{KEY_BYTES}").tolist(), values, strict=True)))
+
+
+def slices_by_size(values: Sequence[bytes], overhead: int, size: int) -> list[slice]:
+    """Cuts values, each with its overhead, into one or more slices of about `size` bytes."""
+    ends = np.cumsum(np.fromiter(map(len, values), np.int64, len(values)) + overhead)
+    cuts = [0, *(np.flatnonzero(np.diff(ends // size)) + 1).tolist(), len(values)]
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
