@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench chaos fuzz constraints
+.PHONY: install demo test test-fast lint bench chaos fuzz constraints
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ demo: install
 # With STACK=containers, those stacks run in Docker.
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+test-fast: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not broker" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

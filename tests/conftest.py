@@ -31,6 +31,13 @@ _AUTHORIZER = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "stack" in item.fixturenames:
+            item.add_marker("broker")
+
+
 class Secured(NamedTuple):
     """An environment called `name`: the text of its headrace.toml, and the variables that it needs."""
 

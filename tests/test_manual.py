@@ -41,6 +41,7 @@ def tutorial(heading):
     return (REPOSITORY / "docs/tutorial.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
 
 
+@pytest.mark.broker
 def test_the_readme_takes_a_newcomer_to_validated_records(tmp_path):
     making, starting = blocks(PAGES[0].read_text(), "sh")
     planned = typed([making.replace("make ", "make --dry-run ")], REPOSITORY)
@@ -52,6 +53,7 @@ def test_the_readme_takes_a_newcomer_to_validated_records(tmp_path):
     assert '"event_id": "e-1"' in printed and "minimum" in printed
 
 
+@pytest.mark.broker
 def test_the_tutorial_takes_a_file_to_a_validated_stream_and_prints_what_it_shows(tmp_path):
     text = tutorial("From a file")
     try:

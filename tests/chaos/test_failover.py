@@ -21,6 +21,8 @@ from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.transactions import TransactionalProducer
 
+pytestmark = pytest.mark.broker
+
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):

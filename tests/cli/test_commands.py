@@ -154,6 +154,7 @@ def test_wrong_usage_and_a_stack_that_is_down_have_their_own_status(
     assert (result.exit_code, complaint in result.stderr) == (status, True)
 
 
+@pytest.mark.broker
 def test_the_demo_balances_its_books_ends_at_a_console_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     command = [sys.executable, "-m", "headrace", "demo", "--json"]

@@ -5,12 +5,16 @@ import os
 import shutil
 import subprocess
 import sys
+
+import pytest
 from collections import Counter
 
 from confluent_kafka import Consumer
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
+
+pytestmark = pytest.mark.broker
 
 
 def test_the_taxi_file_gives_4902_accepted_and_98_quarantined_and_then_4902_duplicates(tmp_path, shared):

@@ -18,6 +18,8 @@ COUNTS = "received", "replayed", "accepted", "quarantined", "duplicates", "recov
 REPEATED = "orders", "rows", "clicks", "daily", "payments", "feed", "prices"
 NOON = "2026-05-28T20:26:40Z"
 
+pytestmark = pytest.mark.broker
+
 
 @pytest.fixture(scope="module")
 def restored(tmp_path_factory):
