@@ -22,6 +22,8 @@ from headrace.kafka import clients
 from headrace.local.process import ServiceProcess
 from headrace.local.stack import Stack
 
+pytestmark = pytest.mark.broker
+
 
 def headrace(root, *arguments):
     """Returns only once nothing holds the command's pipes."""
