@@ -1,16 +1,17 @@
-"""A governed site, with people who act on it."""
+"""A governed deployment, with people who act on it."""
 
 import itertools
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
-from headrace.governance.actions import approve
+from headrace.governance.actions import approve, init, propose
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.events import ExpectedDifference
 from headrace.governance.executor import execute
-from headrace.governance.proposals import init, propose
 from headrace.kafka.cluster import Cluster
+from headrace.ops.risk import assess_risk
+from headrace.ops.rollout import BACKEND
 from tests.governance.driver import ONE, key, policy
 from tests.kafka_workspace import eventually
 
@@ -18,11 +19,11 @@ CONTRACT = "contracts/events.odcs.yaml"
 
 
 def settled(deployment, received, name="events"):
-    def books():
+    def status():
         now = deployment.status(name)
         return now if now["received"] == received and not now["in_flight"] else None
 
-    return eventually(books)
+    return eventually(status)
 
 
 class GovernedDeployment:
@@ -30,7 +31,7 @@ class GovernedDeployment:
         self.deployment, self.log, self.numbers = deployment, AuditLog(deployment.cluster), itertools.count()
         (deployment.root / "ops").mkdir(exist_ok=True)
         (deployment.root / "ops/policy.yaml").write_text(policy(f"{rules}\nrollout: {{{rollout}}}"))
-        pin = init(deployment.workspace, self.log, key("ann"))
+        pin = init(deployment.workspace, self.log, key("ann"), backend=BACKEND)
         with (deployment.root / "headrace.toml").open("a") as toml:
             toml.write(f'pin = "{pin}"\n')
         deployment.env = replace(deployment.env, pin=pin)
@@ -41,14 +42,15 @@ class GovernedDeployment:
         (self.deployment.root / file).write_text(text.replace(old, new))
 
     def approved(self, **expect):
-        id = propose(self.deployment.workspace, self.log, key("ann"), expect=ExpectedDifference(**expect))
-        return approve(self.log, id, key("bob"))
+        workspace, expected = self.deployment.workspace, ExpectedDifference(**expect)
+        id = propose(workspace, self.log, key("ann"), backend=BACKEND, expect=expected)
+        return approve(self.log, id, key("bob"), assess=assess_risk)
 
     def execute(self, id, log=None):
-        return execute(log or AuditLog(Cluster(self.deployment.env)), id, key("cat"))
+        return execute(log or AuditLog(Cluster(self.deployment.env)), id, key("cat"), backend=BACKEND)
 
     def proposal(self, id):
-        return self.log.book().proposals[id]
+        return self.log.read().proposals[id]
 
     @contextmanager
     def traffic(self, records_of, name="events", **options):

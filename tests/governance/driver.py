@@ -56,84 +56,84 @@ class GovernanceDriver:
     """It writes straight to the log, with none of a client's checks, so the fold alone decides."""
 
     def __init__(self, text=None, contract="first", environment="prod"):
-        self.book, self.records, self.now, self.leases = GovernanceState(), [], now_ms(), {}
+        self.state, self.records, self.now, self.leases = GovernanceState(), [], now_ms(), {}
         files = {
             POLICY_FILE: text or policy(),
             "schemas/shared.avsc": "{}",
             **stream("a", contract),
             **stream("b"),
         }
-        self.send(signed(self.book, e.GovernanceInitialised(files=files), key("ann"), self.now, environment))
+        self.send(signed(self.state, e.GovernanceInitialised(files=files), key("ann"), self.now, environment))
 
     def write(self, value, **options):
         self.records.append(AuditRecord(len(self.records), self.now, value, **options))
-        return fold(self.book, self.records[-1])
+        return fold(self.state, self.records[-1])
 
     def send(self, request):
-        if fault := self.write(link(self.book.head, request)).fault:
+        if fault := self.write(link(self.state.head, request)).fault:
             raise EventSkipped(fault)
         return request.read().id
 
     def sign(self, who, body):
-        return signed(self.book, body, key(who), self.now)
+        return signed(self.state, body, key(who), self.now)
 
-    def say(self, who, body):
+    def submit(self, who, body):
         return self.send(self.sign(who, body) if who else unsigned(body))
 
     def propose(self, who="ann", changes=None, risk="high", life=48 * HOUR, **more):
         changes = changes or {CONTRACT: f"edit {len(self.records)}"}
-        base = {name: self.book.version(name) for name in affected(self.book.tree, changes)}
+        base = {name: self.state.version(name) for name in affected(self.state.tree, changes)}
         risks = dict.fromkeys(base, risk)
-        return self.say(
+        return self.submit(
             who, e.ChangeProposed(changes=changes, base=base, risks=risks, expires=self.now + life, **more)
         )
 
     def approval(self, id, **other):
-        proposal = self.book.proposals[id]
+        proposal = self.state.proposals[id]
         terms = {"digest": proposal.digest, "base": proposal.content.base, "expires": self.now + 99 * HOUR}
         return e.ChangeApproved(proposal=id, **terms | other)
 
     def approve(self, id, *people):
         for who in people or ["bob"]:
-            self.say(who, self.approval(id))
+            self.submit(who, self.approval(id))
         return id
 
     def lease(self, id, who="cat"):
-        self.leases[id] = who, self.say(who, e.LeaseTaken(proposal=id))
+        self.leases[id] = who, self.submit(who, e.LeaseTaken(proposal=id))
         return id
 
     def step(self, id, kind, **fields):
         who, lease = self.leases[id]
-        self.say(who, kind(proposal=id, lease=lease, **fields))
+        self.submit(who, kind(proposal=id, lease=lease, **fields))
 
-    def judge(self, id, step, verdict="passed", evidence=GOOD):
+    def evaluate(self, id, step, verdict="passed", evidence=GOOD):
         self.step(
             id,
             e.StepEvaluated,
             step=step,
             verdict=verdict,
-            evidence=dict.fromkeys(self.book.proposals[id].after, evidence),
+            evidence=dict.fromkeys(self.state.proposals[id].after, evidence),
         )
 
     def execute(self, id, who="cat"):
         self.lease(id, who)
         for step in "canary", "all":
             self.step(id, e.StepBegun, step=step)
-            self.judge(id, step)
+            self.evaluate(id, step)
         self.step(id, e.RolloutConcluded, verified=True)
-        self.step(id, e.RolloutFinished, accepted=dict.fromkeys(self.book.proposals[id].after, ()))
+        self.step(id, e.RolloutFinished, accepted=dict.fromkeys(self.state.proposals[id].after, ()))
         return id
 
     def amend(self, text):
         self.execute(self.approve(self.propose("dev", {POLICY_FILE: text}), "cat"))
 
-    def state(self, id):
-        return state_at(self.book, self.book.proposals[id], self.now)
+    def state_of(self, id):
+        return state_at(self.state, self.state.proposals[id], self.now)
 
-    def standing(self, resource="stream/a", assess=all_low):
-        return resource_versions(self.book, self.now, assess)[resource]
+    def version(self, resource="stream/a", assess=all_low):
+        return resource_versions(self.state, self.now, assess)[resource]
 
 
 def refold(records, pin=None):
-    book = GovernanceState()
-    return book, [reading.fault for record in records if (reading := fold(book, record, pin)).fault]
+    state = GovernanceState()
+    return state, [reading.fault for record in records if (reading := fold(state, record, pin)).fault]

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.core.errors import InvalidFiles
-from headrace.governance.files import checked_out, read_tree, require_no_secrets
+from headrace.governance.files import read_tree, require_no_secrets, temporary_checkout
 from headrace.governance.resources import resources_of
 from tests.events import write_stream
 from tests.governance.driver import policy
@@ -21,7 +21,7 @@ def test_the_tree_is_what_resources_read_however_a_checkout_ends_its_lines(tmp_p
     tree = read_tree(tmp_path)
     assert list(resources_of(tree)) == ["connector/shop", "policy", "stream/events"]
     assert [tree.get(path) for path in more] == [*list(more.values())[:3], None]
-    with checked_out(tree) as copy:
+    with temporary_checkout(tree) as copy:
         assert (copy.names(), read_tree(copy.root)) == (["events"], tree)
 
 

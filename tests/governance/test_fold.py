@@ -28,21 +28,21 @@ def test_forged_and_junk_records_are_reported_change_nothing_and_wedge_nothing()
     ]
     junk = [b"", b"\xff", b"[]", b'{"x":' + b"[" * 100_000, driver.records[0].value]
     for request in forgeries:
-        assert driver.write(link(driver.book.head, request)).fault
+        assert driver.write(link(driver.state.head, request)).fault
     assert all(driver.write(value).fault for value in junk)
-    assert "LogAppendTime" in driver.write(link(driver.book.head, real), broker_time=False).fault
-    assert driver.state(id) == "PENDING_APPROVAL"
+    assert "LogAppendTime" in driver.write(link(driver.state.head, real), broker_time=False).fault
+    assert driver.state_of(id) == "PENDING_APPROVAL"
     driver.send(real)
     driver.execute(id)
-    book, faults = refold(driver.records, driver.book.pin)
-    assert (book, len(faults)) == (driver.book, len(forgeries) + len(junk) + 1)
-    assert msgspec.json.decode(msgspec.json.encode(book), type=GovernanceState) == book
+    state, faults = refold(driver.records, driver.state.pin)
+    assert (state, len(faults)) == (driver.state, len(forgeries) + len(junk) + 1)
+    assert msgspec.json.decode(msgspec.json.encode(state), type=GovernanceState) == state
 
 
 def test_an_edited_missing_or_reordered_event_is_found():
     driver = GovernanceDriver()
     for _ in range(4):
-        driver.say(None, note())
+        driver.submit(None, note())
     a, b, c, d, last = driver.records
     edited = c._replace(value=c.value.replace(b'"ann"', b'"bob"'))
     assert "edited" in refold([a, b, edited, d, last])[1][0]
@@ -53,23 +53,23 @@ def test_an_edited_missing_or_reordered_event_is_found():
 
 def test_truncation_and_a_full_rewrite_show_only_against_a_head_kept_elsewhere():
     driver = GovernanceDriver()
-    driver.say(None, note())
-    kept, rewritten = driver.book.head, GovernanceDriver()
-    rewritten.say(None, note())
+    driver.submit(None, note())
+    kept, rewritten = driver.state.head, GovernanceDriver()
+    rewritten.submit(None, note())
     for records in driver.records[:1], rewritten.records:
-        book, faults = refold(records)
-        assert (faults, book.extends(kept)) == ([], False)
-    driver.say(None, note())
-    assert driver.book.extends(kept)
-    assert not refold(rewritten.records, driver.book.pin)[0].governed
+        state, faults = refold(records)
+        assert (faults, state.extends(kept)) == ([], False)
+    driver.submit(None, note())
+    assert driver.state.extends(kept)
+    assert not refold(rewritten.records, driver.state.pin)[0].governed
 
 
 def test_a_signature_holds_only_on_the_history_that_its_signer_saw():
     driver = GovernanceDriver()
     id = driver.approve(driver.propose())
-    driver.say("bob", e.StreamPaused(stream="a", reason="incident"))
+    driver.submit("bob", e.StreamPaused(stream="a", reason="incident"))
     request = driver.sign("cat", e.LeaseTaken(proposal=id))
-    driver.book, _ = refold(driver.records[:-1])
+    driver.state, _ = refold(driver.records[:-1])
     with pytest.raises(EventSkipped, match="another history"):
         driver.send(request)
 

@@ -13,11 +13,13 @@ from headrace.core.clock import now_ms
 from headrace.core.errors import Refused
 from headrace.governance import actions
 from headrace.governance import events as e
+from headrace.governance.actions import init, propose
 from headrace.governance.approved import running_workspace
 from headrace.governance.audit_log import CONFIG, AuditLog, AuditNotes
-from headrace.governance.proposals import init, propose
 from headrace.governance.state import signed
 from headrace.kafka.cluster import Cluster
+from headrace.ops.risk import assess_risk
+from headrace.ops.rollout import BACKEND
 from headrace.ops.status.streams import join_status
 from tests.connectors.deployed import write_file
 from tests.events import avro, event, write_stream
@@ -113,7 +115,7 @@ def test_a_governed_environment_changes_only_by_signed_events_and_its_log_is_hel
     told = [(one["action"], one["by"], one["digest"]) for one in events]
     assert told[1] == ("change.approve", "bob", made["digest"])
     assert "verified" in headrace("audit", "verify")
-    topic = AuditNotes(deployment.cluster).topic
+    topic = AuditLog(deployment.cluster).topic
     with deployment.producer() as producer:
         producer.produce(topic, b"junk \x1b[2J", partition=0)
     AuditNotes(deployment.cluster).record("ack", "events")
@@ -134,7 +136,7 @@ def test_a_governed_environment_changes_only_by_signed_events_and_its_log_is_hel
 def test_writers_that_race_each_land_once_and_state_is_checked_under_the_lock(deployment):
     write_stream(deployment.root)
     write_policy(deployment, policy("rules: [{role: steward, approvals: 3}]"))
-    init(deployment.workspace, log := AuditLog(deployment.cluster), key("ann"))
+    init(deployment.workspace, log := AuditLog(deployment.cluster), key("ann"), backend=BACKEND)
 
     def apart():
         return AuditLog(Cluster(replace(deployment.env, cache=None)))
@@ -146,19 +148,23 @@ def test_writers_that_race_each_land_once_and_state_is_checked_under_the_lock(de
             return str(error)
 
     tighten(deployment, 1)
-    id = propose(deployment.workspace, log, key("dev"))
+    id = propose(deployment.workspace, log, key("dev"), backend=BACKEND)
     with ThreadPoolExecutor(4) as pool:
         noted = pool.submit(AuditNotes(deployment.cluster).record, "reveal", "events")
-        list(pool.map(lambda who: actions.approve(apart(), id, key(who)), ["ann", "bob", "cat"]))
+        list(
+            pool.map(
+                lambda who: actions.approve(apart(), id, key(who), assess=assess_risk), ["ann", "bob", "cat"]
+            )
+        )
         noted.result()
-        assert log.book().proposals[id].state == "APPROVED"
+        assert log.read().proposals[id].state == "APPROVED"
         requests = [
-            signed(log.book(), e.LeaseTaken(proposal=id), key(who), now_ms()) for who in ("ann", "bob")
+            signed(log.read(), e.LeaseTaken(proposal=id), key(who), now_ms()) for who in ("ann", "bob")
         ]
         answers = list(pool.map(lease, requests * 2))
     assert answers[:2] == answers[2:]
     assert sum("is executing" in answer for answer in answers) == 2
-    assert [(one.fault, one.repeat) for one in log.readings()] == [(None, False)] * 7
+    assert [(one.fault, one.repeat) for one in log.refold()] == [(None, False)] * 7
 
 
 def test_a_harmless_proposal_does_not_slip_in_a_change_that_no_one_approved(deployment, headrace):
@@ -177,7 +183,10 @@ def test_a_harmless_proposal_does_not_slip_in_a_change_that_no_one_approved(depl
     log.submit(e.RolloutFinished(**lease), key("dev"))
     deployment.delete_topic(deployment.topic("open"))
     assert "in doubt" in headrace("apply", status=1)
-    assert "minimum: 0" in (running_workspace(log, deployment.workspace).root / CONTRACT).read_text()
+    assert (
+        "minimum: 0"
+        in (running_workspace(log, deployment.workspace, assess_risk).root / CONTRACT).read_text()
+    )
 
     governed.edit("amount < 1000000", "amount < 2000000")
     shown = headrace("change", "propose", "--json", by="dev")

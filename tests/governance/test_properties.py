@@ -44,22 +44,22 @@ class Governance(RuleBasedStateMachine):
     @rule(people=st.lists(keys, min_size=1, max_size=4), which=picks, digest_of=st.none() | picks)
     def approve(self, people, which, digest_of):
         id = self.pick(which)
-        digest = self.driver.book.proposals[id if digest_of is None else self.pick(digest_of)].digest
+        digest = self.driver.state.proposals[id if digest_of is None else self.pick(digest_of)].digest
         for who in people:
             self.signed.append((HOLDERS[who], id, digest, self.driver.now))
             with suppress(EventSkipped):
-                self.driver.say(who, self.driver.approval(id, digest=digest))
+                self.driver.submit(who, self.driver.approval(id, digest=digest))
 
     @rule(who=keys, victim=keys, which=picks)
     def forge(self, who, victim, which):
         if who != victim:
             request = self.driver.sign(who, self.driver.approval(self.pick(which)))
-            self.driver.write(link(self.driver.book.head, request._replace(key=key(victim).key)))
+            self.driver.write(link(self.driver.state.head, request._replace(key=key(victim).key)))
 
     @rule(which=st.integers(0, 50))
     def send_again(self, which):
         old = self.driver.records[which % len(self.driver.records)].value
-        start = link(self.driver.book.head, self.driver.sign("ann", e.LeaseTaken(proposal="")))
+        start = link(self.driver.state.head, self.driver.sign("ann", e.LeaseTaken(proposal="")))
         self.driver.write(
             start.partition(b'"statement"')[0] + b'"statement"' + old.partition(b'"statement"')[2]
         )
@@ -67,7 +67,7 @@ class Governance(RuleBasedStateMachine):
     @rule(who=keys, which=picks)
     def revoke(self, who, which):
         with suppress(EventSkipped):
-            self.driver.say(who, e.ChangeRevoked(proposal=self.pick(which), reason=""))
+            self.driver.submit(who, e.ChangeRevoked(proposal=self.pick(which), reason=""))
             self.closed.add(self.pick(which))
 
     @rule(hours=st.sampled_from([1, 2, 48]))
@@ -87,7 +87,7 @@ class Governance(RuleBasedStateMachine):
 
     @invariant()
     def only_independent_approval_of_the_digest_leads_to_execution(self):
-        for id, proposal in self.driver.book.proposals.items():
+        for id, proposal in self.driver.state.proposals.items():
             if proposal.state in ("EXECUTING", "SUCCEEDED", "FAILED") and id not in self.began:
                 fresh = {
                     who

@@ -30,9 +30,9 @@ def test_an_edit_after_approval_is_a_new_digest_with_no_approvals():
     driver = GovernanceDriver()
     first, edited = driver.approve(driver.propose()), driver.propose()
     assert uuid.UUID(first).version == 7
-    assert (driver.state(first), driver.state(edited)) == ("APPROVED", "PENDING_APPROVAL")
+    assert (driver.state_of(first), driver.state_of(edited)) == ("APPROVED", "PENDING_APPROVAL")
     with refused("other content"):
-        driver.say("bob", driver.approval(edited, digest=driver.book.proposals[first].digest))
+        driver.submit("bob", driver.approval(edited, digest=driver.state.proposals[first].digest))
     with refused("still needs approval: 1 of the role steward"):
         driver.lease(edited)
 
@@ -50,13 +50,13 @@ def test_the_author_counts_under_no_role_key_or_later_name():
         driver.approve(id, "dev")
 
 
-def test_one_person_takes_one_seat_whatever_their_keys_and_roles():
+def test_one_person_counts_once_whatever_their_keys_and_roles():
     rules = "rules: [{role: steward}, {role: security, resource: a}]"
     driver = GovernanceDriver(policy(rules, {**STEWARDS, "bob": "steward, security"}, bob=["bob", "spare"]))
     id = driver.approve(driver.propose(), "bob", "spare")
-    assert driver.state(id) == "PENDING_APPROVAL"
-    assert driver.state(driver.approve(id, "cat")) == "APPROVED"
-    assert driver.state(driver.approve(driver.propose(changes=stream("b", "new")), "cat")) == "APPROVED"
+    assert driver.state_of(id) == "PENDING_APPROVAL"
+    assert driver.state_of(driver.approve(id, "cat")) == "APPROVED"
+    assert driver.state_of(driver.approve(driver.propose(changes=stream("b", "new")), "cat")) == "APPROVED"
 
 
 def test_a_name_that_is_a_wildcard_is_only_a_name():
@@ -98,17 +98,17 @@ def test_a_removed_approver_stops_counting_and_an_author_who_left_voids_nothing(
         driver.lease(by_bob)
     with refused("now lacks approval"):
         driver.step(running, e.StepBegun, step="canary")
-    assert driver.state(driver.execute(by_cat)) == "SUCCEEDED"
+    assert driver.state_of(driver.execute(by_cat)) == "SUCCEEDED"
 
 
 def test_the_policy_changes_only_by_its_own_rules_whatever_risk_is_claimed():
     driver = GovernanceDriver(policy(LOW_IS_FREE))
     id = driver.propose("dev", {POLICY_FILE: policy(people={"dev": "steward"})}, "low")
-    assert driver.state(id) == "PENDING_APPROVAL"
+    assert driver.state_of(id) == "PENDING_APPROVAL"
     with refused("approval of the policy itself"):
         driver.propose("dev", {POLICY_FILE: policy("rules: [{approvals: 0}]")})
     with refused("another first policy"):
-        driver.say("dev", e.GovernanceInitialised(files={POLICY_FILE: policy(people={"dev": "steward"})}))
+        driver.submit("dev", e.GovernanceInitialised(files={POLICY_FILE: policy(people={"dev": "steward"})}))
 
 
 def test_what_no_rule_covers_cannot_be_proposed():
@@ -128,7 +128,7 @@ def test_approvals_and_proposals_expire_by_the_brokers_clock_whatever_the_signer
         driver.send(held_back)
     with refused("still needs approval"):
         driver.lease(id)
-    assert driver.state(driver.approve(id)) == "APPROVED"
+    assert driver.state_of(driver.approve(id)) == "APPROVED"
     driver.now += 47 * HOUR
     with refused("is EXPIRED"):
         driver.approve(id)
@@ -141,21 +141,21 @@ def test_a_repeated_request_counts_once():
     id = driver.propose()
     request = driver.sign("bob", driver.approval(id))
     assert driver.send(request) == driver.send(request)
-    assert driver.state(id) == "PENDING_APPROVAL"
+    assert driver.state_of(id) == "PENDING_APPROVAL"
     pause = driver.sign("bob", e.StreamPaused(stream="a", reason="incident"))
     driver.send(pause)
-    driver.say("bob", e.StreamResumed(stream="a", reason="over"))
+    driver.submit("bob", e.StreamResumed(stream="a", reason="over"))
     driver.send(pause)
-    assert driver.standing().pause is None
+    assert driver.version().pause is None
 
 
 def test_a_rejection_is_final_and_an_outsider_cannot_revoke():
     driver = GovernanceDriver()
     id = driver.approve(driver.propose())
     with refused("has no say"):
-        driver.say("dev", e.ChangeRevoked(proposal=id, reason=""))
-    driver.say(
-        "cat", e.ChangeRejected(proposal=id, digest=driver.book.proposals[id].digest, reason="too strict")
+        driver.submit("dev", e.ChangeRevoked(proposal=id, reason=""))
+    driver.submit(
+        "cat", e.ChangeRejected(proposal=id, digest=driver.state.proposals[id].digest, reason="too strict")
     )
     with refused(r"REVOKED \(rejected: too strict"):
         driver.lease(id)
@@ -171,15 +171,15 @@ def test_of_two_proposals_for_one_resource_the_second_waits_and_is_then_sent_bac
     driver.execute(first)
     with refused("DRAFT .*moved its base"):
         driver.lease(second)
-    assert driver.state(other) == "APPROVED"
+    assert driver.state_of(other) == "APPROVED"
 
 
 def test_a_shared_file_cannot_change_under_a_stream_that_its_approvers_never_saw():
     driver = GovernanceDriver()
     schema = driver.approve(driver.propose(changes={"schemas/shared.avsc": "[]"}))
-    assert list(driver.book.proposals[schema].after) == ["stream/a", "stream/b"]
+    assert list(driver.state.proposals[schema].after) == ["stream/a", "stream/b"]
     driver.execute(driver.approve(driver.propose(changes=stream("c"))))
-    assert driver.state(schema) == "DRAFT"
+    assert driver.state_of(schema) == "DRAFT"
 
 
 @pytest.mark.parametrize("path", ["../outside", "/absolute", ".headrace/x", "unread.py"])
@@ -188,7 +188,7 @@ def test_a_proposal_holds_only_files_that_a_resource_reads_inside_the_workspace(
     pipeline = {} if path == "unread.py" else {"pipelines/a.yaml": f"contract: {path}\nschema: {CONTRACT}"}
     body = e.ChangeProposed(changes={path: "x", **pipeline}, base={}, risks={}, expires=driver.now + HOUR)
     with refused(r"cannot be governed|nothing reads"):
-        driver.say("ann", body)
+        driver.submit("ann", body)
 
 
 def test_a_risk_that_is_only_claimed_to_be_low_is_not_run_until_it_is_approved():
@@ -198,19 +198,19 @@ def test_a_risk_that_is_only_claimed_to_be_low_is_not_run_until_it_is_approved()
     driver = GovernanceDriver(policy(LOW_IS_FREE))
     lie = driver.lease(driver.propose(risk="low"))
     driver.step(lie, e.StepBegun, step="canary")
-    assert driver.standing().trial
-    standing = driver.standing(assess=assess)
-    assert (standing.trial, standing.files[CONTRACT], standing.doubts) == (None, "first", (lie,))
-    driver.judge(lie, "canary")
+    assert driver.version().canary
+    version = driver.version(assess=assess)
+    assert (version.canary, version.files[CONTRACT], version.doubts) == (None, "first", (lie,))
+    driver.evaluate(lie, "canary")
     driver.step(lie, e.StepBegun, step="all")
-    driver.judge(lie, "all")
+    driver.evaluate(lie, "all")
     driver.step(lie, e.RolloutConcluded, verified=True)
     driver.step(lie, e.RolloutFinished)
     driver.execute(driver.propose(changes={CONTRACT: "harmless"}, risk="low"))
-    standing = driver.standing(assess=assess)
-    assert (standing.files, standing.doubts) == ({}, (lie,))
+    version = driver.version(assess=assess)
+    assert (version.files, version.doubts) == ({}, (lie,))
     driver.approve(lie)
-    assert driver.standing(assess=assess).files[CONTRACT] == "harmless"
+    assert driver.version(assess=assess).files[CONTRACT] == "harmless"
 
 
 @pytest.mark.parametrize(

@@ -33,14 +33,14 @@ def in_canary(**more):
 
 def test_workers_are_told_the_verified_files_and_the_candidate_at_each_step():
     driver, id = in_canary()
-    now = driver.standing()
-    assert (now.files[CONTRACT], now.trial.files[CONTRACT], now.trial.partitions) == ("first", "new", (2,))
-    assert driver.standing("stream/b").trial is None
+    now = driver.version()
+    assert (now.files[CONTRACT], now.canary.files[CONTRACT], now.canary.partitions) == ("first", "new", (2,))
+    assert driver.version("stream/b").canary is None
     ack = e.WorkerAck(proposal=id, step="canary", resource="stream/a", worker="w")
-    driver.say(None, ack)
-    assert driver.book.proposals[id].rollout.acks == {}
+    driver.submit(None, ack)
+    assert driver.state.proposals[id].rollout.acks == {}
     with refused("not this executor's"):
-        driver.say("bob", e.AcksConfirmed(proposal=id, lease=driver.leases[id][1], acks=(ack,)))
+        driver.submit("bob", e.AcksConfirmed(proposal=id, lease=driver.leases[id][1], acks=(ack,)))
     with refused("not at the step all"):
         driver.step(
             id,
@@ -48,50 +48,55 @@ def test_workers_are_told_the_verified_files_and_the_candidate_at_each_step():
             acks=(ack, e.WorkerAck(proposal=id, step="all", resource="stream/a", worker="w")),
         )
     driver.step(id, e.AcksConfirmed, acks=(ack,))
-    assert list(driver.book.proposals[id].rollout.acks) == ["stream/a w"]
+    assert list(driver.state.proposals[id].rollout.acks) == ["stream/a w"]
     with refused("not due"):
         driver.step(id, e.StepBegun, step="all")
-    driver.judge(id, "canary")
+    driver.evaluate(id, "canary")
     driver.step(id, e.StepBegun, step="all")
-    assert (driver.standing().trial.step, driver.standing().trial.partitions) == ("all", None)
+    assert (driver.version().canary.step, driver.version().canary.partitions) == ("all", None)
     with refused("has not passed on all"):
         driver.step(id, e.RolloutConcluded, verified=True)
-    driver.judge(id, "all")
+    driver.evaluate(id, "all")
     driver.step(id, e.RolloutConcluded, verified=True)
-    now = driver.standing()
-    assert (now.version, now.files[CONTRACT], now.trial, driver.state(id)) == (2, "new", None, "EXECUTING")
+    now = driver.version()
+    assert (now.version, now.files[CONTRACT], now.canary, driver.state_of(id)) == (
+        2,
+        "new",
+        None,
+        "EXECUTING",
+    )
     driver.step(id, e.RolloutFinished)
-    assert driver.state(id) == "SUCCEEDED"
+    assert driver.state_of(id) == "SUCCEEDED"
 
 
 def test_a_canary_with_no_evidence_cannot_pass_and_waits_for_someone_other_than_the_author():
     driver, id = in_canary()
     with refused("0 records were judged"):
         driver.step(id, e.StepEvaluated, step="canary", verdict="passed")
-    driver.judge(id, "canary", "inconclusive", e.CanaryEvidence(3))
+    driver.evaluate(id, "canary", "inconclusive", e.CanaryEvidence(3))
     with refused("not due"):
         driver.step(id, e.StepBegun, step="all")
     go_on = e.RolloutDecided(proposal=id, proceed=True, step="canary", reason="a quiet night")
     for who, words in ("ann", "is the author"), ("dev", "`decide`"):
         with refused(words):
-            driver.say(who, go_on)
-    driver.say("bob", go_on)
+            driver.submit(who, go_on)
+    driver.submit("bob", go_on)
     driver.step(id, e.StepBegun, step="all")
-    driver.say("ann", e.RolloutDecided(proposal=id, proceed=False, reason="second thoughts"))
-    assert driver.standing().trial is None
+    driver.submit("ann", e.RolloutDecided(proposal=id, proceed=False, reason="second thoughts"))
+    assert driver.version().canary is None
 
 
 def test_a_rule_that_is_too_loose_fails_unless_the_signed_proposal_expects_it():
     loose = e.CanaryEvidence(1_000, looser=60)
     driver, id = in_canary()
     with refused("alone accepted 60 of 1,000"):
-        driver.judge(id, "canary", evidence=loose)
-    driver.judge(id, "canary", "failed", loose)
+        driver.evaluate(id, "canary", evidence=loose)
+    driver.evaluate(id, "canary", "failed", loose)
     driver.step(id, e.RolloutConcluded, verified=False, reason="too loose")
     driver.step(id, e.RolloutFinished)
-    assert (driver.state(id), driver.standing().files[CONTRACT]) == ("FAILED", "first")
+    assert (driver.state_of(id), driver.version().files[CONTRACT]) == ("FAILED", "first")
     driver, id = in_canary(expect=e.ExpectedDifference(looser=5))
-    driver.judge(id, "canary", evidence=loose)
+    driver.evaluate(id, "canary", evidence=loose)
 
 
 def test_a_lease_fences_its_last_holder_and_passes_to_another_only_once_it_has_run_out():
@@ -99,18 +104,18 @@ def test_a_lease_fences_its_last_holder_and_passes_to_another_only_once_it_has_r
     stale = e.LeaseRenewed(proposal=id, lease=driver.leases[id][1])
     with refused("cat is executing"):
         driver.lease(id, "dev")
-    lease = driver.say("cat", e.LeaseTaken(proposal=id, delegate=key("robot").key))
+    lease = driver.submit("cat", e.LeaseTaken(proposal=id, delegate=key("robot").key))
     with refused("has taken it"):
-        driver.say("cat", stale)
+        driver.submit("cat", stale)
     driver.now += 100_000
-    driver.say("robot", e.LeaseRenewed(proposal=id, lease=lease))
+    driver.submit("robot", e.LeaseRenewed(proposal=id, lease=lease))
     with refused("belongs to no one"):
-        driver.say("robot", e.StreamPaused(stream="a", reason="why not"))
+        driver.submit("robot", e.StreamPaused(stream="a", reason="why not"))
     driver.now += 100_000
     with refused("cat is executing"):
         driver.lease(id, "dev")
     driver.now += 20_000
-    driver.judge(driver.lease(id, "dev"), "canary")
+    driver.evaluate(driver.lease(id, "dev"), "canary")
 
 
 def test_a_target_runs_once_and_an_unknown_result_waits_for_a_person():
@@ -119,7 +124,7 @@ def test_a_target_runs_once_and_an_unknown_result_waits_for_a_person():
     driver.step(id, e.TargetRun, target="schema/a", status="unknown")
     with refused("a person decides"):
         driver.step(id, e.TargetRun, target="schema/a", status="begun")
-    driver.say("bob", e.RolloutDecided(proposal=id, target="schema/a", proceed=True, reason="it is there"))
+    driver.submit("bob", e.RolloutDecided(proposal=id, target="schema/a", proceed=True, reason="it is there"))
     with refused("done already"):
         driver.step(id, e.TargetRun, target="schema/a", status="begun")
 
@@ -133,24 +138,24 @@ def test_a_rollback_goes_one_step_back_to_a_new_version_where_old_approvals_are_
         with refused(words):
             driver.propose(who, {CONTRACT: text}, undoes=bad, reason="bad")
     back = driver.lease(
-        driver.propose("ann", rollback_changes(driver.book, bad), undoes=bad, reason="bad"), "ann"
+        driver.propose("ann", rollback_changes(driver.state, bad), undoes=bad, reason="bad"), "ann"
     )
     driver.step(back, e.RolloutConcluded, verified=True)
     with refused("must list the offsets"):
         driver.step(back, e.RolloutFinished)
     driver.step(back, e.RolloutFinished, accepted={"stream/a": (e.AcceptedRange("a.validated", 0, 5, 9),)})
-    now = driver.standing()
-    assert (now.version, now.files[CONTRACT], driver.state(waiting)) == (4, "second", "DRAFT")
+    now = driver.version()
+    assert (now.version, now.files[CONTRACT], driver.state_of(waiting)) == (4, "second", "DRAFT")
     for id in earlier, bad, back:
         with pytest.raises(Refused):
-            rollback_changes(driver.book, id)
+            rollback_changes(driver.state, id)
 
 
 def test_a_rollback_needs_approval_where_the_policy_says_so():
     driver = GovernanceDriver(policy(f"{ONE}\nrollback: {{role: steward}}"))
     bad = driver.execute(driver.approve(driver.propose()))
-    back = driver.propose("ann", rollback_changes(driver.book, bad), undoes=bad, reason="bad")
-    assert (driver.state(back), driver.state(driver.approve(back))) == ("PENDING_APPROVAL", "APPROVED")
+    back = driver.propose("ann", rollback_changes(driver.state, bad), undoes=bad, reason="bad")
+    assert (driver.state_of(back), driver.state_of(driver.approve(back))) == ("PENDING_APPROVAL", "APPROVED")
 
 
 def test_an_override_is_for_those_rules_people_and_hours_that_the_contract_allows():
@@ -158,18 +163,18 @@ def test_an_override_is_for_those_rules_people_and_hours_that_the_contract_allow
 
     def override(who="dev", rule="minimum", hours=1, evidence="INC-1"):
         terms = {"expires": driver.now + hours * HOUR, "reason": "refunds", "evidence": evidence}
-        return driver.say(who, e.RuleOverridden(stream="a", rule=rule, field=None, **terms))
+        return driver.submit(who, e.RuleOverridden(stream="a", rule=rule, field=None, **terms))
 
     for wrong in {"who": "ann"}, {"rule": "required"}, {"hours": 3}, {"evidence": " "}:
         with refused(r"does not let|at most|--evidence"):
             override(**wrong)
     short, long, lifted = override(), override(hours=2), override()
-    driver.say("bob", e.OverrideLifted(stream="a", override=lifted, reason=""))
-    assert [one.id for one in driver.standing().overrides] == [short, long]
+    driver.submit("bob", e.OverrideLifted(stream="a", override=lifted, reason=""))
+    assert [one.id for one in driver.version().overrides] == [short, long]
     driver.now += HOUR
-    assert [one.id for one in driver.standing().overrides] == [long]
+    assert [one.id for one in driver.version().overrides] == [long]
     driver.amend(policy(people={"cat": "steward"}))
-    assert not driver.standing().overrides
+    assert not driver.version().overrides
 
 
 def test_breaking_the_glass_takes_two_is_narrow_and_short_and_stays_flagged():
@@ -190,21 +195,21 @@ def test_breaking_the_glass_takes_two_is_narrow_and_short_and_stays_flagged():
             driver.approve(id, who)
     driver.execute(driver.approve(id, "dev"))
     with refused("helped to break"):
-        driver.say("ann", e.ChangeReviewed(proposal=id, reason="fine"))
-    assert driver.book.proposals[id].flagged
-    driver.say("cat", e.ChangeReviewed(proposal=id, reason="it was needed"))
-    assert not driver.book.proposals[id].flagged
+        driver.submit("ann", e.ChangeReviewed(proposal=id, reason="fine"))
+    assert driver.state.proposals[id].flagged
+    driver.submit("cat", e.ChangeReviewed(proposal=id, reason="it was needed"))
+    assert not driver.state.proposals[id].flagged
 
 
 def test_an_override_has_no_effect_while_the_change_that_allowed_it_is_in_doubt():
     driver = GovernanceDriver(policy(LOW_IS_FREE), contract="id: a")
     lie = driver.execute(driver.propose("dev", {CONTRACT: OVERRIDABLE}, risk="low"), "dev")
     terms = {"expires": driver.now + HOUR, "reason": "mine", "evidence": "none"}
-    driver.say("dev", e.RuleOverridden(stream="a", rule="minimum", field=None, **terms))
+    driver.submit("dev", e.RuleOverridden(stream="a", rule="minimum", field=None, **terms))
 
     def assess(*_):
         return {"stream/a": "high"}
 
-    assert not driver.standing(assess=assess).overrides
+    assert not driver.version(assess=assess).overrides
     driver.approve(lie)
-    assert driver.standing(assess=assess).overrides
+    assert driver.version(assess=assess).overrides

@@ -1,14 +1,8 @@
-"""What a reader of the audit topic keeps on its disk: the furthest head that it saw, and the book so far.
-
-The audit topic as a log: following it, and appending by compare-and-set.
-
-Notes in the audit topic: who did what, kept for ever. They hold no record's values.
-"""
+"""Reading and appending to the audit topic, and the cache of it that a reader keeps on disk."""
 
 import getpass
 import logging
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
@@ -22,7 +16,8 @@ from filelock import FileLock
 from headrace.config.settings import Environment
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, Refused, Unreachable
-from headrace.core.stored import load_json
+from headrace.core.retry import RetryPolicy
+from headrace.core.stored import StoredJson
 from headrace.governance.chain import AuditRecord, AuditRequest, ChainHead, link
 from headrace.governance.events import AuditEvent, AuditNote
 from headrace.governance.fold import FoldResult, admit, fold
@@ -34,121 +29,71 @@ from headrace.kafka.transactions import READ_MODIFY_WRITE_SECONDS, read_modify_w
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-#: Raise it when the same events come to give another book.
-_BOOK_VERSION = 2
-
-
-class AuditSnapshot(msgspec.Struct):
-    topic_id: str
-    start: int
-    offset: int
-    book: GovernanceState
-
-
-class _StoredHead(msgspec.Struct):
-    version: int
-    head: ChainHead
-
-
-class AuditCache:
-    def __init__(self, env: Environment) -> None:
-        self._folder = env.cache and env.cache / "audit" / f"{env.prefix}{env.name}"
-        self.file = self._folder and self._folder / "head.json"
-        # A book is only a cache, and is of use under the same pin and release alone.
-        self._book = f"book.{_BOOK_VERSION}.{version('headrace')}.{env.pin or 'unpinned'}"
-        self._head, self._warned = ChainHead(), False
-
-    def head(self) -> ChainHead:
-        if self.file and self.file.exists():
-            kept = load_json(self.file.read_bytes(), _StoredHead, VERSION, str(self.file)).head
-            return kept if kept.count > self._head.count else self._head
-        return self._head
-
-    def snapshot(self) -> AuditSnapshot | None:
-        try:
-            data = (self._folder / self._book).read_bytes() if self._folder else b""
-            return msgspec.json.decode(data, type=AuditSnapshot)
-        except (OSError, ValueError, RecursionError):
-            return None
-
-    def keep(self, read: AuditSnapshot) -> None:
-        """Only a governed log is held to its head. Any other may be deleted and made again."""
-        if read.book.governed:
-            self._head = read.book.head
-        if not (self._folder and self.file):
-            return
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "lock"):
-                _replace(self.file, msgspec.json.encode(_StoredHead(VERSION, self.head())))
-                _replace(self._folder / self._book, msgspec.json.encode(read))
-        except (OSError, RecursionError) as error:
-            if not self._warned:
-                log.warning("the audit's head will be forgotten when this process ends: %s", error)
-            self._warned = True
-
-
-def _replace(file: Path, data: bytes) -> None:
-    (new := file.with_name("new")).write_bytes(data)
-    new.replace(file)
-
-
 CONFIG = {
     "cleanup.policy": "delete",
     "retention.ms": "-1",
     "retention.bytes": "-1",
     "message.timestamp.type": "LogAppendTime",
 }
-
-#: A writer's own timestamp can be any number, and this is the last that has a date.
+#: Raise it when the same events come to fold into another state.
+_SNAPSHOT_VERSION = 2
+#: The last millisecond of the year 9999. A producer's own timestamp can be any number.
 _LAST_MS = 253_402_300_799_999
 
 
-class AuditLog:
-    """Threads may share it, if they hold `lock` while they look into the book."""
+class AuditSnapshot(msgspec.Struct):
+    topic_id: str
+    start: int
+    offset: int
+    state: GovernanceState = msgspec.field(name="book")
 
-    def __init__(self, cluster: Cluster, *, founding: str | None = None) -> None:
-        """`founding` is the digest of a first policy that is about to be appended."""
-        self.cluster, self._founding = cluster, founding
-        self.env = replace(cluster.env, pin=founding) if founding else cluster.env
+
+class AuditLog:
+    """Threads may share it, if they hold `lock` while they use the state: a read changes that in place."""
+
+    def __init__(self, cluster: Cluster, *, new_pin: str | None = None) -> None:
+        """`new_pin` is the digest of a first policy that is about to be appended."""
+        self.cluster, self._new_pin = cluster, new_pin
+        self.env = replace(cluster.env, pin=new_pin) if new_pin else cluster.env
         self.topic = f"{self.env.prefix}headrace.audit"
         self.lock = threading.RLock()
-        self.memory = AuditCache(self.env)
+        self.cache = AuditCache(self.env)
         self._partition = Partition(self.topic, 0)
-        self._read: AuditSnapshot | None = None
+        self._snapshot: AuditSnapshot | None = None
 
-    def book(self) -> GovernanceState:
-        """Reads what is new. Raises if the log lacks the pinned policy, or what was seen before."""
+    def read(self) -> GovernanceState:
+        """Folds the new records in. Raises if the log lacks the pinned policy, or events seen before."""
         with self.lock:
-            # In this order, since another process may read further and write both meanwhile.
-            seen, read = self.memory.head(), self._read or self.memory.snapshot()
+            # The head first, since another process may read further and write both meanwhile.
+            seen, read = self.cache.head(), self._snapshot or self.cache.snapshot()
             topic_id, span = self._extent()
             if not read or (read.topic_id, read.start) != (topic_id, span.start) or read.offset > span.stop:
                 read = AuditSnapshot(topic_id, span.start, span.start, GovernanceState())
-            self._read, offset = read, read.offset
+            self._snapshot, offset = read, read.offset
             for record in self._records(range(read.offset, span.stop)):
-                fold(read.book, record, self.env.pin)
+                fold(read.state, record, self.env.pin)
                 read.offset = record.offset + 1
             read.offset = max(read.offset, span.stop)
-            self._require_trust(read.book, seen)
+            self._require_trust(read.state, seen)
             if read.offset > offset:
-                self.memory.keep(read)
-            return read.book
+                self.cache.save(read)
+            return read.state
 
-    def readings(self, book: GovernanceState | None = None) -> Iterator[FoldResult]:
-        """Every record from the first, verified afresh into `book`."""
-        book = GovernanceState() if book is None else book
-        return (fold(book, record, self.env.pin) for record in self._records(self._extent()[1]))
+    book = read  # INTERIM
 
     def governed(self) -> GovernanceState:
-        book = self.book()
-        if not book.governed:
+        """As `read`, but raises ConfigError if the environment is not governed."""
+        if not (state := self.read()).governed:
             raise ConfigError(f"{self.env.name} is not governed; `headrace change init` makes it so")
-        return book
+        return state
+
+    def refold(self, state: GovernanceState | None = None) -> Iterator[FoldResult]:
+        """Verifies every record from the first into an empty `state`, without the cache."""
+        state = state or GovernanceState()
+        return (fold(state, record, self.env.pin) for record in self._records(self._extent()[1]))
 
     def submit(self, body: AuditEvent, signer: Signer) -> str:
-        """Signs and appends. Gives the request's id."""
+        """Signs and appends an event, and returns the request's id."""
         return self.append(signed(self.governed(), body, signer, now_ms()))
 
     def append(self, request: AuditRequest) -> str:
@@ -156,29 +101,25 @@ class AuditLog:
 
         After Unreachable it may or may not be in the log; the same request can safely be sent again.
         """
-        deadline = time.monotonic() + READ_MODIFY_WRITE_SECONDS
         self.cluster.topic(self.topic)
-        while value := read_modify_write(self.env, self.topic, None, lambda: self._next(request)):
-            self._require_effect(request, value)
-            if time.monotonic() > deadline and self._next(request):
-                raise Unreachable(f"cannot append to {self.topic}: other records keep coming between")
-        return request.read().id
+        for _ in RetryPolicy(0, timeout=READ_MODIFY_WRITE_SECONDS).attempts():
+            value = read_modify_write(self.env, self.topic, None, lambda: self._next_record(request))
+            if not (value and self._next_record(request)):
+                return request.read().id
+            # A record that was rejected by the broker's clock would be rejected again, and litter the log.
+            for result in self.refold():
+                if result.request and result.record.value == value and result.fault:
+                    raise Refused(f"{self.topic} passed the event over: {result.fault}")
+        raise Unreachable(f"cannot append to {self.topic}: other records keep coming between")
 
-    def _next(self, request: AuditRequest) -> bytes | None:
+    def _next_record(self, request: AuditRequest) -> bytes | None:
         """The record that would put the request at the end of the log; None if it is there."""
         with self.lock:
-            book = self.book()
-            if book.requests.get(request.read().id) == request.digest:
+            state = self.read()
+            if state.requests.get(request.read().id) == request.digest:
                 return None
-            admit(book, request, now_ms(), self.env.pin)
-            return link(book.head, request)
-
-    def _require_effect(self, request: AuditRequest, value: bytes) -> None:
-        """Writing it again would not mend a refusal by the broker's clock, and would litter the log."""
-        if self._next(request):
-            for reading in self.readings():
-                if reading.request and reading.record.value == value and reading.fault:
-                    raise Refused(f"{self.topic} passed the event over: {reading.fault}")
+            admit(state, request, now_ms(), self.env.pin)
+            return link(state.head, request)
 
     def _extent(self) -> tuple[str, range]:
         topic = self.cluster.topics([self.topic]).get(self.topic)
@@ -186,30 +127,74 @@ class AuditLog:
 
     def _records(self, span: range) -> Iterator[AuditRecord]:
         for message in self.cluster.read({self._partition: span}):
-            kind, at = message.timestamp()
-            yield AuditRecord(
-                offset_of(message),
-                min(max(at, 0), _LAST_MS),
-                message.value() or b"",
-                kind == TIMESTAMP_LOG_APPEND_TIME,
-            )
+            kind, time = message.timestamp()
+            time, by_broker = min(max(time, 0), _LAST_MS), kind == TIMESTAMP_LOG_APPEND_TIME
+            yield AuditRecord(offset_of(message), time, message.value() or b"", by_broker)
 
-    def _require_trust(self, book: GovernanceState, seen: ChainHead) -> None:
-        if not book.extends(seen):
+    def _require_trust(self, state: GovernanceState, seen: ChainHead) -> None:
+        if not state.extends(seen):
             raise Refused(
                 f"{self.topic} no longer holds event {seen.count} as it was read here before, so it was cut "
-                f"or rewritten. Run `headrace audit verify`; to trust it anyway, delete {self.memory.file}"
+                f"or rewritten. Run `headrace audit verify`; to trust it anyway, delete {self.cache.file}"
             )
-        if self.env.pin and not book.governed and not self._founding:
+        if self.env.pin and not state.governed and not self._new_pin:
             raise ConfigError(
                 f"headrace.toml pins {self.env.name} to a first policy that {self.topic} does not hold; "
                 "check the pin, and run `headrace audit verify`"
             )
-        if book.governed and book.environment != self.env.name:
+        if state.governed and state.environment != self.env.name:
             raise ConfigError(
-                f"{self.topic} governs the environment {book.environment}; call it that in headrace.toml, "
+                f"{self.topic} governs the environment {state.environment}; call it that in headrace.toml, "
                 f"or give {self.env.name} a prefix of its own"
             )
+
+
+class _StoredHead(StoredJson, frozen=True, kw_only=True):
+    head: ChainHead
+
+
+class AuditCache:
+    """The furthest head that was seen, which exposes a truncated log, and a snapshot of the state."""
+
+    def __init__(self, env: Environment) -> None:
+        self.file = env.cache and env.cache / "audit" / f"{env.prefix}{env.name}" / "head.json"
+        # A snapshot is valid only under the pin and release that made it.
+        self._snapshot_name = f"book.{_SNAPSHOT_VERSION}.{version('headrace')}.{env.pin or 'unpinned'}"
+        self._head, self._warned = ChainHead(), False
+
+    def head(self) -> ChainHead:
+        if self.file and self.file.exists():
+            stored = _StoredHead.load(self.file.read_bytes(), str(self.file)).head
+            return stored if stored.count > self._head.count else self._head
+        return self._head
+
+    def snapshot(self) -> AuditSnapshot | None:
+        try:
+            data = self.file.with_name(self._snapshot_name).read_bytes() if self.file else b""
+            return msgspec.json.decode(data, type=AuditSnapshot)
+        except (OSError, ValueError, RecursionError):
+            return None
+
+    def save(self, snapshot: AuditSnapshot) -> None:
+        """Only a governed log's head is remembered. Any other log may be deleted and made again."""
+        if snapshot.state.governed:
+            self._head = snapshot.state.head
+        if not self.file:
+            return
+        try:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.file.with_name("lock")):
+                _write_atomically(self.file, _StoredHead(head=self.head()).dump())
+                _write_atomically(self.file.with_name(self._snapshot_name), msgspec.json.encode(snapshot))
+        except (OSError, RecursionError) as error:
+            if not self._warned:
+                log.warning("the audit's head will be forgotten when this process ends: %s", error)
+            self._warned = True
+
+
+def _write_atomically(file: Path, data: bytes) -> None:
+    (new := file.with_name("new")).write_bytes(data)
+    new.replace(file)
 
 
 class NoteEntry(NamedTuple):
@@ -222,18 +207,19 @@ class NoteEntry(NamedTuple):
 
 
 class AuditNotes:
+    """The audit topic's unsigned notes: who did what, kept for ever. They must hold no record's values."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._log = AuditLog(cluster)
-        self.topic = self._log.topic
 
     def record(self, action: str, stream: str, *, by: str | None = None, **details: Any) -> None:
-        """Call it before the act, so that nothing is done unrecorded. Raises Unreachable."""
+        """Call it before the action, so that nothing is done unrecorded. Raises Unreachable."""
         note = AuditNote(action=action, stream=stream, by=by or getpass.getuser(), details=details)
         self._log.append(unsigned(note))
 
     def events(self) -> Iterator[NoteEntry]:
-        """The notes, oldest first."""
-        for reading in self._log.readings():
-            note = reading.statement and reading.statement.body
-            if isinstance(note, AuditNote) and not reading.fault and not reading.repeat:
-                yield NoteEntry(reading.record.time, note.by, note.action, note.stream, note.details)
+        """Oldest first."""
+        for result in self._log.refold():
+            note = result.statement and result.statement.body
+            if isinstance(note, AuditNote) and not result.fault and not result.repeat:
+                yield NoteEntry(result.record.time, note.by, note.action, note.stream, note.details)

@@ -1,4 +1,4 @@
-"""The records of the audit topic, and the hash chain through them."""
+"""The audit topic's record format: a signed statement, and the hash of the record before it."""
 
 import re
 from typing import NamedTuple, Self
@@ -24,7 +24,7 @@ class ChainHead(Struct, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Finds it in what `audit head` printed, as text or as JSON."""
+        """Reads the output of `audit head`, as text or as JSON. Raises ConfigError."""
         if not (match := re.search(r"\b(?:([1-9]\d{0,17}):([0-9a-f]{64})\b|0:(?!\w))", text.lower())):
             raise ConfigError("a head is COUNT:HASH as `headrace audit head` prints it, or a file with that")
         return cls(int(match[1] or 0), match[2] or "")
@@ -33,21 +33,21 @@ class ChainHead(Struct, frozen=True):
 class Statement(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What a signature covers."""
 
-    #: A repeat of the request counts once.
+    #: An idempotency key: a repeated request counts once.
     id: str
     body: AuditEvent
     environment: str = ""
     #: The digest of the statement that began governance.
     pin: str = ""
     policy: int = 0
-    #: What the signer had read. So a signature also vouches for the log up to there.
+    #: How far the signer had read, so the signature also covers the log up to there.
     seen: ChainHead = ChainHead()
     #: The broker must have stored it by then, so that one held back cannot be used later.
     deadline: int = 0
 
 
 class AuditRequest(NamedTuple):
-    """A statement's very bytes, with the public key that signed them."""
+    """A statement's exact bytes, with the public key that signed them."""
 
     statement: bytes
     key: str = ""
@@ -68,7 +68,7 @@ class AuditRecord(NamedTuple):
     offset: int
     time: int
     value: bytes
-    #: False if the time is the writer's.
+    #: False if `time` is the producer's, and not the broker's append time.
     broker_time: bool = True
 
     @property
@@ -95,6 +95,7 @@ def encode(statement: Statement) -> bytes:
 
 
 def link(previous: ChainHead, request: AuditRequest) -> bytes:
+    """The value of the record that appends `request` after `previous`."""
     return msgspec.json.encode(_ChainLink(VERSION, previous, Raw(request.statement), *request[1:]))
 
 

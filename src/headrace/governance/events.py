@@ -1,4 +1,7 @@
-"""Everything that the audit topic can say. Times are milliseconds since 1970."""
+"""The events of the audit topic. Times are milliseconds since 1970.
+
+Events are signed and hashed as JSON, so tags, field names and field order must never change.
+"""
 
 import hashlib
 import re
@@ -27,7 +30,7 @@ class _EventBase(Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unk
 
 
 class AuditNote(_EventBase, tag="note", frozen=True):
-    """Unsigned, and changes no state: a replay, a reveal, an ack. `by` is the writer's own word."""
+    """Records an action such as a replay or a reveal. It is unsigned, so `by` is not verified."""
 
     action: str
     stream: str
@@ -40,18 +43,18 @@ class GovernanceInitialised(_EventBase, tag="change.init", frozen=True):
 
 
 class ExpectedDifference(Struct, frozen=True):
-    """The percentage of records that a change means to refuse, or to accept, that the base does not."""
+    """The percentage of records that the change is meant to reject, or to accept, unlike its base."""
 
     stricter: float = 0.0
     looser: float = 0.0
 
 
 class ChangeProposed(_EventBase, tag="change.propose", frozen=True):
-    """Its id is that of its request, and its digest that of its whole statement."""
+    """The proposal takes its id from this request, and its digest from the whole statement."""
 
     changes: Changes
     base: dict[str, int]
-    #: The author's word. `standing` works it out again before anything runs on the strength of it.
+    #: As the author declares them. `versions` assesses them again before anything runs.
     risks: dict[str, Risk]
     expires: int
     reason: str = ""
@@ -88,14 +91,14 @@ class ChangeReviewed(ProposalEvent, tag="change.review", frozen=True):
 
 
 class LeaseTaken(ProposalEvent, tag="change.execute", frozen=True):
-    """Begins or resumes execution. The lease's id is that of this request."""
+    """Begins or resumes execution. The lease takes its id from this request."""
 
     #: A public key that may sign under this lease, so that a hardware key is touched once.
     delegate: str | None = None
 
 
 class LeaseEvent(ProposalEvent, frozen=True):
-    """Each of these renews the lease."""
+    """An executor's event. Each one renews its lease."""
 
     lease: str
 
@@ -107,9 +110,9 @@ class LeaseRenewed(LeaseEvent, tag="rollout.renew", frozen=True):
 
 class StepBegun(LeaseEvent, tag="rollout.begin", frozen=True):
     step: Step
-    #: By resource, the partitions on trial. Empty for the step `all`.
+    #: By resource, the partitions that run the candidate. Empty for the step `all`.
     partitions: dict[str, tuple[int, ...]] = {}
-    #: The executor's own, such as the ledger's totals, so that its successor judges from the same start.
+    #: Lags and quarantine offsets at the start, so that a resumed rollout measures from the same point.
     marks: dict[str, Any] = {}
 
 
@@ -134,7 +137,7 @@ class AcksConfirmed(LeaseEvent, tag="rollout.confirm", frozen=True):
 
 
 class CanaryEvidence(Struct, frozen=True):
-    """Records judged by both versions, and how many the candidate alone refused, or alone accepted."""
+    """Records that both versions validated, and how many only the candidate rejected, or accepted."""
 
     records: int
     stricter: int = 0
@@ -150,7 +153,7 @@ class StepEvaluated(LeaseEvent, tag="rollout.judge", frozen=True):
 
 
 class TargetRun(LeaseEvent, tag="rollout.target", frozen=True):
-    """One act outside the log, such as `schema/orders` or `replay/orders`: `begun`, then its result."""
+    """A side effect of a rollout, such as `apply` or `replay/orders`: `begun`, and later its result."""
 
     target: str
     status: Literal["begun", "done", "failed", "unknown"]
@@ -159,7 +162,7 @@ class TargetRun(LeaseEvent, tag="rollout.target", frozen=True):
 
 
 class RolloutDecided(ProposalEvent, tag="rollout.decide", frozen=True):
-    """A person's word on an inconclusive step, or on whether a target of unknown result was done.
+    """A person's decision on an inconclusive step, or on whether a target of unknown result was done.
 
     With no target, `proceed=False` stops a rollout at any point before its conclusion.
     """
@@ -185,7 +188,7 @@ class RolloutConcluded(LeaseEvent, tag="rollout.conclude", frozen=True):
 
 
 class RolloutFinished(LeaseEvent, tag="rollout.finish", frozen=True):
-    """After the replay."""
+    """Closes the proposal, after the replay."""
 
     #: For a rollback by hand: by stream, the offsets that the withdrawn version accepted.
     accepted: dict[str, tuple[AcceptedRange, ...]] = {}
@@ -218,7 +221,7 @@ class OverrideLifted(_EventBase, tag="override.lift", frozen=True):
 
 
 class PositionSteered(_EventBase, tag="steer", frozen=True):
-    """A move of where a stream, join or connector reads. It is recorded before it is made."""
+    """A seek of a stream, join or connector. It is recorded before it is made."""
 
     action: Literal["seek", "connector.skip", "connector.reset"]
     stream: str
@@ -226,30 +229,11 @@ class PositionSteered(_EventBase, tag="steer", frozen=True):
     details: dict[str, Any] = {}
 
 
-AuditEvent = (
-    (
-        AuditNote
-        | GovernanceInitialised
-        | ChangeProposed
-        | ChangeApproved
-        | ChangeRejected
-        | ChangeRevoked
-        | ChangeReviewed
-    )
-    | (
-        LeaseTaken
-        | LeaseRenewed
-        | StepBegun
-        | WorkerAck
-        | AcksConfirmed
-        | StepEvaluated
-        | TargetRun
-        | RolloutDecided
-        | RolloutConcluded
-        | RolloutFinished
-    )
-    | (StreamPaused | StreamResumed | RuleOverridden | OverrideLifted | PositionSteered)
-)
+_ChangeEvent = ChangeProposed | ChangeApproved | ChangeRejected | ChangeRevoked | ChangeReviewed
+_StepEvent = StepBegun | WorkerAck | AcksConfirmed | StepEvaluated | TargetRun
+_RolloutEvent = LeaseTaken | LeaseRenewed | RolloutDecided | RolloutConcluded | RolloutFinished
+_Intervention = StreamPaused | StreamResumed | RuleOverridden | OverrideLifted | PositionSteered
+AuditEvent = AuditNote | GovernanceInitialised | _ChangeEvent | _StepEvent | _RolloutEvent | _Intervention
 UNSIGNED = (AuditNote, WorkerAck)
 
 

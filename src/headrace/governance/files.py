@@ -1,9 +1,4 @@
-"""Between a workspace on disk and the governed tree of text.
-
-Keeping secrets out of the audit topic, from which nothing can be removed.
-
-Approved files on this machine's disk, from which they are loaded like any workspace.
-"""
+"""Governed files on disk: reading a workspace into a tree, screening it for secrets, and checking it out."""
 
 import re
 import tempfile
@@ -36,15 +31,15 @@ def read_tree(root: Path) -> Files:
     ]
     tree = {}
     for entry in sorted(filter(is_entry, [POLICY_FILE, *found])):
-        tree[entry] = _text(root, entry)
-        tree |= {path: _text(root, path) for path in describe(entry, tree[entry])[1]}
+        tree[entry] = _read_text(root, entry)
+        tree |= {path: _read_text(root, path) for path in describe(entry, tree[entry])[1]}
     resources = {describe(entry, tree[entry])[0] for entry in filter(is_entry, tree)}
     kept = (path.relative_to(root).as_posix() for path in root.glob("schemas/kept/**/*"))
-    return tree | {path: _text(root, path) for path in kept if kept_schema_owner(path) in resources}
+    return tree | {path: _read_text(root, path) for path in kept if kept_schema_owner(path) in resources}
 
 
-def write_tree(tree: Files, root: Path) -> Workspace:
-    """Into an empty folder. The fold has seen to it that no path leaves that."""
+def _write_tree(tree: Files, root: Path) -> Workspace:
+    """`root` must be empty. The fold has rejected every path that would leave it."""
     for path, text in tree.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         (root / path).write_text(text, encoding="utf-8")
@@ -52,13 +47,13 @@ def write_tree(tree: Files, root: Path) -> Workspace:
 
 
 @contextmanager
-def checked_out(tree: Files) -> Iterator[Workspace]:
+def temporary_checkout(tree: Files) -> Iterator[Workspace]:
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
-        yield write_tree(tree, Path(folder))
+        yield _write_tree(tree, Path(folder))
 
 
-def _text(root: Path, path: str) -> str:
-    """Line ends and a byte order mark are a checkout's own, and no change."""
+def _read_text(root: Path, path: str) -> str:
+    """Normalises line ends and a byte order mark, which differ between git checkouts."""
     try:
         if (root / path).stat().st_size > MAX_EVENT_BYTES:
             raise ConfigError(
@@ -83,12 +78,12 @@ _ADVICE = "this looks like a secret, and the audit keeps files for ever; take it
 
 
 def require_no_secrets(files: Mapping[str, str | None]) -> None:
-    """Raises InvalidFiles. It goes by names and shapes, so it cannot find every secret."""
-    if findings := [one for path, text in files.items() if text for one in _suspects(path, text)]:
+    """Raises InvalidFiles. It goes by names and patterns, so it cannot find every secret."""
+    if findings := [one for path, text in files.items() if text for one in _suspected_secrets(path, text)]:
         raise InvalidFiles(findings)
 
 
-def _suspects(path: str, text: str) -> Iterator[Finding]:
+def _suspected_secrets(path: str, text: str) -> Iterator[Finding]:
     patterns = (_LOGIN, _PRIVATE_KEY, _ASSIGNED) if path.endswith(".py") else (_LOGIN, _PRIVATE_KEY)
     for match in (match for pattern in patterns for match in pattern.finditer(text)):
         yield Finding(path, text.count("\n", 0, match.start()) + 1, _ADVICE)
@@ -97,25 +92,25 @@ def _suspects(path: str, text: str) -> Iterator[Finding]:
         data = document.data if isinstance(document.data, dict) else {}
         sent = {key: data.get(key) for key in ("query", "headers", "body", "options", "graphql")}
         sent["url"] = dict(parse_qsl(str(data.get("url")).partition("?")[2]))
-        yield from (document.finding(place, _ADVICE) for place in _literals(sent, []))
+        yield from (document.finding(place, _ADVICE) for place in _literal_secrets(sent, []))
 
 
-def _literals(value: Any, place: Location) -> Iterator[Location]:
+def _literal_secrets(value: Any, place: Location) -> Iterator[Location]:
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(inner, str) and inner and "${" not in inner and _SECRET_NAME.search(str(key)):
                 yield [*place, key]
-            yield from _literals(inner, [*place, key])
+            yield from _literal_secrets(inner, [*place, key])
 
 
 def checkout(env: Environment, tree: Files) -> Workspace:
-    """The same files always give the same workspace."""
-    place = _shelf(env.cache) / digest_of(msgspec.json.encode(tree, order="sorted"))[:32]
+    """Writes the tree to a folder named for its digest, so equal trees give equal workspaces."""
+    place = _checkouts_folder(env.cache) / digest_of(msgspec.json.encode(tree, order="sorted"))[:32]
     if not place.exists():
         try:
             with tempfile.TemporaryDirectory(dir=place.parent) as scratch:
                 (draft := Path(scratch, "draft")).mkdir()
-                write_tree(tree, draft)
+                _write_tree(tree, draft)
                 with suppress(OSError):  # Another process came first.
                     draft.rename(place)
         except OSError as error:
@@ -123,30 +118,34 @@ def checkout(env: Environment, tree: Files) -> Workspace:
     return Workspace(place)
 
 
-def require_trusted_policy(log: AuditLog, folder: Workspace) -> None:
-    """A connector runs code and sends secrets, so a first policy that anyone could have written won't do."""
-    if log.env.pin or not (book := log.book()).governed:
-        return
-    with suppress(OSError, ValueError, ConfigError):
-        known = parse_policy((folder.root / POLICY_FILE).read_text(encoding="utf-8-sig"), log.env.name)
-        founders = parse_policy(book.first[POLICY_FILE], log.env.name).people.values()
-        if all(known.owner(key) for person in founders for key in person.key):
-            return
-    raise ConfigError(
-        f"connectors of {log.env.name} run only under a pin; put the one that `change init` printed under "
-        f"[env.{log.env.name}] in headrace.toml"
-    )
-
-
-def _shelf(folder: Path | None) -> Path:
+def _checkouts_folder(folder: Path | None) -> Path:
     if folder:
         with suppress(OSError):
-            (shelf := data_directory(folder.parent) / "approved").mkdir(exist_ok=True)
-            return shelf
+            (checkouts := data_directory(folder.parent) / "approved").mkdir(exist_ok=True)
+            return checkouts
     return Path(_scratch().name)
 
 
 @cache
 def _scratch() -> "tempfile.TemporaryDirectory[str]":
-    """For a workspace that cannot be written to. It goes when the process ends."""
+    """For a read-only workspace. It is removed when the process ends."""
     return tempfile.TemporaryDirectory(prefix="headrace-")
+
+
+def require_trusted_policy(audit: AuditLog, folder: Workspace) -> None:
+    """Raises ConfigError unless the first policy is pinned, or the folder's policy has all its keys.
+
+    A connector runs code and sends secrets, so it must not run under a policy that anyone could have written.
+    """
+    env = audit.env
+    if env.pin or not (state := audit.read()).governed:
+        return
+    with suppress(OSError, ValueError, ConfigError):
+        known = parse_policy((folder.root / POLICY_FILE).read_text(encoding="utf-8-sig"), env.name)
+        first = parse_policy(state.first[POLICY_FILE], env.name)
+        if all(known.owner(key) for person in first.people.values() for key in person.key):
+            return
+    raise ConfigError(
+        f"connectors of {env.name} run only under a pin; put the one that `change init` printed under "
+        f"[env.{env.name}] in headrace.toml"
+    )

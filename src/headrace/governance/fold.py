@@ -1,4 +1,4 @@
-"""Reading the log into a book. The same records and pin give every reader the same book."""
+"""Applying audit records to the state. The same records and pin give every reader the same state."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,129 +22,115 @@ class FoldResult(NamedTuple):
     statement: Statement | None = None
     #: The person whose signature was verified.
     by: str = ""
-    #: Why it was passed over.
+    #: Why it was skipped.
     fault: str | None = None
     repeat: bool = False
 
 
-def fold(book: GovernanceState, record: AuditRecord, pin: str | None = None) -> FoldResult:
-    """A record joins the chain if it names the head; it takes effect only if the rules allow it.
+def fold(state: GovernanceState, record: AuditRecord, pin: str | None = None) -> FoldResult:
+    """Adds a record to the hash chain if it follows the head, and applies it if the rules allow it.
 
-    So the chain reads the same whatever the rules. Raises only if a signature cannot be checked, and
-    then leaves the book as it was.
+    So the chain does not depend on the rules. Raises only if a signature cannot be checked, and then
+    leaves the state as it was.
     """
     request = statement = None
     try:
-        request = unlink(record, book.head)
+        request = unlink(record, state.head)
         statement = request.read()
-        if book.requests.get(statement.id) == request.digest:
-            reading = FoldResult(record, request, statement, repeat=True)
+        if state.requests.get(statement.id) == request.digest:
+            result = FoldResult(record, request, statement, repeat=True)
         else:
-            if not record.broker_time and not isinstance(statement.body, e.UNSIGNED):
-                raise Refused(
-                    "its time is the writer's; the topic needs message.timestamp.type=LogAppendTime"
-                )
-            act, effect = _admit_or_refuse(book, request, record.time, pin)
-            _carry_out(book, act, statement, effect)
-            reading = FoldResult(record, request, statement, act.by)
+            result = FoldResult(record, request, statement, _apply(state, record, request, statement, pin))
     except Refused as error:
-        reading = FoldResult(record, request, statement, fault=str(error))
+        result = FoldResult(record, request, statement, fault=str(error))
     if request:
-        book.hashes.append(record.hash)
-    return reading
+        state.hashes.append(record.hash)
+    return result
 
 
-def _admit_or_refuse(
-    book: GovernanceState, request: AuditRequest, time: int, pin: str | None
-) -> tuple[EventContext, Transition]:
-    """Content that trips a parser would otherwise stop every reader at this record for ever."""
+def _apply(
+    state: GovernanceState, record: AuditRecord, request: AuditRequest, statement: Statement, pin: str | None
+) -> str:
+    """Returns the verified signer. Raises Refused."""
+    body = statement.body
+    if not record.broker_time and not isinstance(body, e.UNSIGNED):
+        raise Refused("its time is the writer's; the topic needs message.timestamp.type=LogAppendTime")
     try:
-        return admit(book, request, time, pin)
+        ctx, transition = admit(state, request, record.time, pin)
     except (InvalidFiles, InvalidTree) as error:
         raise Refused(str(error)) from None
     except (HeadraceError, OSError, MemoryError):
         raise
-    except Exception as error:
+    except Exception as error:  # Content that trips a parser must not stop every reader here for ever.
         raise Refused(f"its content cannot be read: {type(error).__name__}") from None
+    next(transition, None)
+    state.requests[ctx.id] = ctx.digest
+    if isinstance(body, e.LeaseEvent) and (rollout := state.proposals[body.proposal].rollout):
+        released = isinstance(body, e.LeaseRenewed) and body.release
+        rollout.lease.expires = ctx.time + (0 if released else milliseconds(state.policy.rollout.lease))
+    return ctx.by
 
 
 def admit(
-    book: GovernanceState, request: AuditRequest, time: int, pin: str | None = None
+    state: GovernanceState, request: AuditRequest, time: int, pin: str | None = None
 ) -> tuple[EventContext, Transition]:
-    """Raises unless the request would take effect at that time. Changes nothing."""
+    """Validates a request, for writers and readers alike. Raises unless it would take effect at `time`.
+
+    The state changes only when the returned transition is resumed.
+    """
     statement = request.read()
     if not e.is_id(statement.id):
         raise Refused("its id is not a UUIDv7")
-    if statement.id in book.requests:
+    if statement.id in state.requests:
         raise Refused(f"the id {statement.id} belongs to another request")
-    signed = not isinstance(statement.body, e.UNSIGNED)
-    by = _signer(book, request, statement, time, pin) if signed else ""
-    act = EventContext(statement.id, request.digest, by, request.key, time)
     body = statement.body
-    effect = (
-        _init(book, act, statement, body)
-        if isinstance(body, e.GovernanceInitialised)
-        else _RULES[type(body)](book, act, body)
-    )
-    next(effect)
-    return act, effect
+    by = "" if isinstance(body, e.UNSIGNED) else _verify_signer(state, request, statement, time, pin)
+    ctx = EventContext(statement.id, request.digest, by, request.key, time)
+    if isinstance(body, e.GovernanceInitialised):
+        transition = _init(state, ctx, body.files, statement.environment)
+    else:
+        transition = _RULES[type(body)](state, ctx, body)
+    next(transition)
+    return ctx, transition
 
 
-def _carry_out(book: GovernanceState, act: EventContext, statement: Statement, effect: Transition) -> None:
-    next(effect, None)
-    book.requests[act.id] = act.digest
-    body = statement.body
-    if isinstance(body, e.LeaseEvent) and (rollout := book.proposals[body.proposal].rollout):
-        released = isinstance(body, e.LeaseRenewed) and body.release
-        rollout.lease.expires = act.time + (0 if released else milliseconds(book.policy.rollout.lease))
-
-
-def _signer(
-    book: GovernanceState, request: AuditRequest, statement: Statement, time: int, pin: str | None
+def _verify_signer(
+    state: GovernanceState, request: AuditRequest, statement: Statement, time: int, pin: str | None
 ) -> str:
     body = statement.body
     if isinstance(body, e.GovernanceInitialised):
-        if book.governed or pin not in (None, request.digest):
+        if state.governed or pin not in (None, request.digest):
             raise Refused("the environment has another first policy")
         by = parse_policy(body.files.get(POLICY_FILE, ""), statement.environment).owner(request.key)
-    elif not book.governed or (statement.pin, statement.environment) != (book.pin, book.environment):
+    elif not state.governed or (statement.pin, statement.environment) != (state.pin, state.environment):
         raise Refused("it was signed for another environment")
     elif isinstance(body, e.LeaseEvent):
-        by = rollout_rules.lease_holder(book, body, request.key)
+        by = rollout_rules.lease_holder(state, body, request.key)
     else:
-        by = book.policy.owner(request.key)
+        by = state.policy.owner(request.key)
     if by is None:
         raise Refused("the key belongs to no one in the policy")
     if not verifies(request.key, request.signature, request.statement):
         raise Refused(f"the signature is not {by}'s")
-    if not book.extends(statement.seen):
+    if not state.extends(statement.seen):
         raise Refused("it was signed on another history than this log's")
     if time > statement.deadline:
         raise Refused("it reached the log too long after it was signed; check this machine's clock")
-    if (
-        isinstance(body, e.ChangeProposed | e.ChangeApproved | e.ChangeRejected)
-        and statement.policy != book.version()
-    ):
+    rests_on_policy = isinstance(body, e.ChangeProposed | e.ChangeApproved | e.ChangeRejected)
+    if rests_on_policy and statement.policy != state.version():
         raise Refused("the policy has changed since it was signed; do it again")
     return by
 
 
-def _init(
-    book: GovernanceState, act: EventContext, statement: Statement, body: e.GovernanceInitialised
-) -> Transition:
-    resources = resources_of(body.files)
+def _init(state: GovernanceState, ctx: EventContext, files: e.Files, environment: str) -> Transition:
+    resources = resources_of(files)
     yield
-    book.pin, book.environment, book.first, book.tree = (
-        act.digest,
-        statement.environment,
-        body.files,
-        body.files,
-    )
-    book.history = {name: [""] for name in resources}
-    book.note_people()
+    state.pin, state.environment, state.first, state.tree = ctx.digest, environment, files, files
+    state.history = {name: [""] for name in resources}
+    state.record_identities()
 
 
-def _note(book: GovernanceState, act: EventContext, body: e.AuditNote) -> Transition:
+def _note(state: GovernanceState, ctx: EventContext, body: e.AuditNote) -> Transition:
     if body.action.startswith(("change", "rollout", "override", "seek", "connector.")):
         raise Refused("an event of change control needs a signature")
     yield
@@ -156,7 +142,7 @@ _RULES: dict[type, Callable[[GovernanceState, EventContext, Any], Transition]] =
     e.ChangeApproved: proposal_rules.approve,
     e.ChangeRejected: proposal_rules.reject,
     e.ChangeRevoked: proposal_rules.revoke,
-    e.LeaseTaken: rollout_rules.lease,
+    e.LeaseTaken: rollout_rules.take_lease,
     e.RolloutConcluded: rollout_rules.conclude,
     e.RolloutFinished: rollout_rules.finish,
     e.LeaseRenewed: rollout_rules.renew,

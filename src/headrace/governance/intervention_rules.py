@@ -1,4 +1,4 @@
-"""The rules of pauses, seeks, overrides and the review of broken glass."""
+"""The fold's rules for pauses, seeks, overrides and break-glass reviews. Each is a `Transition`."""
 
 from headrace.config.documents import parse_document
 from headrace.config.units import milliseconds
@@ -14,94 +14,97 @@ from headrace.governance.state import (
     GovernanceState,
     ProposalState,
     RuleOverride,
-    SignedReason,
     Transition,
     require_reason,
 )
 
 
-def pause(book: GovernanceState, act: EventContext, body: e.StreamPaused) -> Transition:
-    book.require(act.by, "pause")
+def pause(state: GovernanceState, ctx: EventContext, body: e.StreamPaused) -> Transition:
+    state.require(ctx.by, "pause")
     require_reason(body.reason)
-    files_of(book, body.stream)
+    stream_files(state, body.stream)
     yield
-    book.pauses.setdefault(body.stream, SignedReason(act.by, act.time, body.reason))
+    state.pauses.setdefault(body.stream, ctx.because(body.reason))
 
 
-def resume(book: GovernanceState, act: EventContext, body: e.StreamResumed) -> Transition:
-    book.require(act.by, "resume")
+def resume(state: GovernanceState, ctx: EventContext, body: e.StreamResumed) -> Transition:
+    state.require(ctx.by, "resume")
     require_reason(body.reason)
     yield
-    book.pauses.pop(body.stream, None)
+    state.pauses.pop(body.stream, None)
 
 
-def steer(book: GovernanceState, act: EventContext, body: e.PositionSteered) -> Transition:
-    book.require(act.by, "steer")
+def steer(state: GovernanceState, ctx: EventContext, body: e.PositionSteered) -> Transition:
+    state.require(ctx.by, "steer")
     yield
 
 
-def override(book: GovernanceState, act: EventContext, body: e.RuleOverridden) -> Transition:
+def override(state: GovernanceState, ctx: EventContext, body: e.RuleOverridden) -> Transition:
     require_reason(body.reason)
     if not body.evidence.strip():
         raise Refused("an override needs --evidence, such as a link to the incident")
-    if not (allowed := allowed_to(book, act.by, body, files_of(book, body.stream))):
+    if not (allowed := _allowances(state, ctx.by, body, stream_files(state, body.stream))):
         raise Refused(
-            f"the running contract of {body.stream} does not let {act.by} override {body.rule} "
+            f"the running contract of {body.stream} does not let {ctx.by} override {body.rule} "
             f"{f'on {body.field}' if body.field else 'with no --field'}; see its custom property `overrides`"
         )
     longest = max(one.longest for one in allowed)
-    if not act.time < body.expires <= act.time + milliseconds(longest) + SKEW_MS:
+    if not ctx.time < body.expires <= ctx.time + milliseconds(longest) + SKEW_MS:
         raise Refused(f"{body.rule} may be overridden for at most {longest}")
     yield
-    book.overrides = {id: one for id, one in book.overrides.items() if one.terms.expires > act.time}
-    book.overrides[act.id] = RuleOverride(act.id, act.by, act.time, body)
+    state.overrides = {id: one for id, one in state.overrides.items() if one.terms.expires > ctx.time}
+    state.overrides[ctx.id] = RuleOverride(ctx.id, ctx.by, ctx.time, body)
 
 
-def lift(book: GovernanceState, act: EventContext, body: e.OverrideLifted) -> Transition:
+def lift(state: GovernanceState, ctx: EventContext, body: e.OverrideLifted) -> Transition:
     """Anyone in the policy may put a rule back in force."""
-    if body.override not in book.overrides or book.overrides[body.override].terms.stream != body.stream:
+    if body.override not in state.overrides or state.overrides[body.override].terms.stream != body.stream:
         raise Refused(f"{body.stream} has no override {body.override}")
     yield
-    del book.overrides[body.override]
+    del state.overrides[body.override]
 
 
-def live_overrides(book: GovernanceState, stream: str, now: int, files: e.Files) -> list[RuleOverride]:
-    """`files` are those that the stream runs. One ends early when its giver loses the right to it."""
+def live_overrides(state: GovernanceState, stream: str, now: int, files: e.Files) -> list[RuleOverride]:
+    """`files` are what the stream runs. An override ends early if its author loses the right to it."""
     return [
         one
-        for one in book.overrides.values()
+        for one in state.overrides.values()
         if one.terms.stream == stream
         and now < one.terms.expires
-        and any(now < one.time + milliseconds(a.longest) for a in allowed_to(book, one.by, one.terms, files))
+        and any(
+            now < one.time + milliseconds(a.longest) for a in _allowances(state, one.by, one.terms, files)
+        )
     ]
 
 
-def allowed_to(
-    book: GovernanceState, name: str, terms: e.RuleOverridden, files: e.Files
+def _allowances(
+    state: GovernanceState, name: str, terms: e.RuleOverridden, files: e.Files
 ) -> list[OverrideAllowance]:
     return [
         one
         for path, text in contract_of(files)
         for one in allowances(parse_document(text, path))
-        if one.rule == terms.rule and one.field in (None, terms.field) and book.policy.roles(name) & {*one.by}
+        if one.rule == terms.rule
+        and one.field in (None, terms.field)
+        and state.policy.roles(name) & {*one.by}
     ]
 
 
-def review(book: GovernanceState, act: EventContext, body: e.ChangeReviewed) -> Transition:
-    proposal = book.proposal(body.proposal)
-    book.require(act.by, "review")
+def review(state: GovernanceState, ctx: EventContext, body: e.ChangeReviewed) -> Transition:
+    proposal = state.proposal(body.proposal)
+    state.require(ctx.by, "review")
     require_reason(body.reason)
     if not proposal.flagged:
         raise Refused(f"{proposal.id} awaits no review")
-    if book.aliases(act.by) & {proposal.author, *proposal.approvals}:
-        raise Refused(f"{act.by} helped to break the glass; someone else must review it")
-    if state_at(book, proposal, act.time) in (*OPEN, ProposalState.EXECUTING):
+    if state.aliases(ctx.by) & {proposal.author, *proposal.approvals}:
+        raise Refused(f"{ctx.by} helped to break the glass; someone else must review it")
+    if state_at(state, proposal, ctx.time) in (*OPEN, ProposalState.EXECUTING):
         raise Refused(f"{proposal.id} can still take effect; review it afterwards")
     yield
-    proposal.review = SignedReason(act.by, act.time, body.reason)
+    proposal.review = ctx.because(body.reason)
 
 
-def files_of(book: GovernanceState, stream: str) -> e.Files:
-    if not (files := resources_of(book.tree).get(f"stream/{stream}")):
-        raise Refused(f"{book.environment} runs no stream {stream}")
+def stream_files(state: GovernanceState, stream: str) -> e.Files:
+    if not (files := resources_of(state.tree).get(f"stream/{stream}")):
+        raise Refused(f"{state.environment} runs no stream {stream}")
     return files

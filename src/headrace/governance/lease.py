@@ -1,4 +1,4 @@
-"""An executor's hold on one proposal, and what it says under that."""
+"""An executor's lease on one proposal, under which it appends the rollout's events."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from headrace.catalog.catalog import Catalog
 from headrace.config.units import milliseconds
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, HeadraceError, Refused
@@ -14,75 +13,71 @@ from headrace.governance import events as e
 from headrace.governance.acks import AckReader
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.signatures import Signer
-from headrace.governance.state import GovernanceState, Proposal, RolloutState
+from headrace.governance.state import Proposal, RolloutState
 
-_KEEP_MS = 500
+_HEARTBEAT_MS = 500
 _ACKS_PER_EVENT = 200
 
 
 class RolloutWaiting(HeadraceError):
-    """The rollout stands where it is until a person acts. The message says how."""
+    """The rollout cannot go on until a person acts. The message says how."""
 
 
 class ExecutorLease:
-    def __init__(self, log: AuditLog, proposal: str, id: str, delegate: Signer) -> None:
-        self.log, self.catalog = log, Catalog(log.cluster)
-        self.proposal_id, self._id, self._delegate = proposal, id, delegate
-        self.book: GovernanceState = log.governed()
-        self._kept = 0
-        self._acks = AckReader(log.cluster, proposal)
+    def __init__(self, log: AuditLog, proposal_id: str, id: str, delegate: Signer) -> None:
+        self.log, self.proposal_id, self._id, self._delegate = log, proposal_id, id, delegate
+        self.state, self._acks, self._last_heartbeat = log.governed(), AckReader(log.cluster, proposal_id), 0
 
     @property
     def proposal(self) -> Proposal:
-        return self.book.proposals[self.proposal_id]
+        return self.state.proposals[self.proposal_id]
 
     @property
     def rollout(self) -> RolloutState:
         assert self.proposal.rollout
         return self.proposal.rollout
 
-    def say(self, kind: Callable[..., e.AuditEvent], **fields: Any) -> None:
-        self.log.submit(kind(proposal=self.proposal_id, lease=self._id, **fields), self._delegate)
-        self.book = self.log.governed()
+    def submit(self, event: Callable[..., e.AuditEvent], **fields: Any) -> None:
+        self.log.submit(event(proposal=self.proposal_id, lease=self._id, **fields), self._delegate)
+        self.state = self.log.governed()
 
-    def keep(self) -> None:
-        """Reads what is new, and renews the lease in good time. Raises Refused once another has taken it."""
-        self.book = self.log.governed()
-        held, life = self.rollout.lease, milliseconds(self.book.policy.rollout.lease)
-        if held.id != self._id or held.expires - now_ms() < life / 2:
-            self.say(e.LeaseRenewed)
+    def refresh(self) -> None:
+        """Reads the log, and renews the lease at half its life. Raises Refused if another has taken it."""
+        self.state = self.log.governed()
+        current, life = self.rollout.lease, milliseconds(self.state.policy.rollout.lease)
+        if current.id != self._id or current.expires - now_ms() < life / 2:
+            self.submit(e.LeaseRenewed)
 
-    def keep_often(self, *_: object) -> None:
-        """As `keep`, for a caller that asks many times a second."""
-        if now_ms() - self._kept > _KEEP_MS:
-            self._kept = now_ms()
-            self.keep()
+    def heartbeat(self, *_: object) -> None:
+        """A throttled `refresh`, for a progress callback."""
+        if now_ms() - self._last_heartbeat > _HEARTBEAT_MS:
+            self._last_heartbeat = now_ms()
+            self.refresh()
 
     def confirm_acks(self) -> None:
-        """Copies workers' new acknowledgements of what is due into the audit, signed under this lease."""
-        rollout = self.rollout
-        known = set(rollout.acks.values())
-        due = [one for one in self._acks.latest() if one.step == rollout.due and one not in known]
-        new = [one for one in due if one.resource in self.proposal.after]
+        """Copies workers' new acknowledgements of the current stage into the audit topic, signed."""
+        due, known = self.rollout.due, set(self.rollout.acks.values())
+        current = (one for one in self._acks.latest() if one.step == due and one not in known)
+        new = [one for one in current if one.resource in self.proposal.after]
         for start in range(0, len(new), _ACKS_PER_EVENT):
-            self.say(e.AcksConfirmed, acks=tuple(new[start : start + _ACKS_PER_EVENT]))
+            self.submit(e.AcksConfirmed, acks=tuple(new[start : start + _ACKS_PER_EVENT]))
 
-    def run(self, target: str, act: Callable[[], dict[str, Any]]) -> None:
-        """Does it unless it is done. `act` must be safe to repeat: a kill leaves its result unknown."""
+    def run_target(self, target: str, action: Callable[[], dict[str, Any]]) -> None:
+        """Runs `action` unless the log shows it done. It must be idempotent: a crash runs it again."""
         if target in self.rollout.targets and self.rollout.targets[target].status == "done":
             return
-        self.say(e.TargetRun, target=target, status="begun")
+        self.submit(e.TargetRun, target=target, status="begun")
         try:
-            details = act()
+            details = action()
         except (Refused, ConfigError) as error:
-            self.say(e.TargetRun, target=target, status="failed", details={"error": str(error)})
+            self.submit(e.TargetRun, target=target, status="failed", details={"error": str(error)})
             raise Refused(f"{target} failed: {error}") from None
-        self.say(e.TargetRun, target=target, status="done", details=details)
+        self.submit(e.TargetRun, target=target, status="done", details=details)
 
 
 @contextmanager
 def leased(log: AuditLog, proposal: str, signer: Signer) -> Iterator[ExecutorLease]:
-    """The person signs once. A key that lives as long as this signs the rest."""
+    """The person signs once, and a temporary key signs the rest. RolloutWaiting releases the lease."""
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         delegate = Signer.generate(Path(folder, "delegate"))
         id = log.submit(e.LeaseTaken(proposal=proposal, delegate=delegate.key), signer)
@@ -91,5 +86,5 @@ def leased(log: AuditLog, proposal: str, signer: Signer) -> Iterator[ExecutorLea
             yield lease
         except RolloutWaiting:
             with suppress(HeadraceError):
-                lease.say(e.LeaseRenewed, release=True)
+                lease.submit(e.LeaseRenewed, release=True)
             raise

@@ -55,7 +55,7 @@ class ApprovalRule(ApprovalRequirement):
 class RolloutThresholds(Section):
     canary_percent: Percent = 25.0
     min_records: StrictInt = Field(default=100, ge=1)
-    #: Of records, beyond what the proposal expects.
+    #: The share of records whose verdict may differ, beyond what the proposal expects.
     differ_percent: Percent = 1.0
     max_lag: StrictInt = Field(default=100_000, ge=0)
     stall: Duration = timedelta(seconds=60)
@@ -88,7 +88,7 @@ class Policy(Section):
         return name in self.people and right != "breakGlass"
 
     def caution(self, environment: str) -> str | None:
-        """Said of a policy that could never be changed, since an author is no approver."""
+        """A warning if no change of this policy could ever be approved, given that authors cannot."""
         rules = [rule for rule in self.rules if rule.approvals and rule.covers(POLICY, environment, "high")]
         for author in (name for name in self.people if self.allows(name, "propose")):
             roles = [role for name in self.people if name != author for role in self.roles(name)]
@@ -109,10 +109,8 @@ class Policy(Section):
                 yield place, "say whose approvals count, with `role`"
             elif need.role and need.approvals > (count := roles.count(need.role)):
                 hint = "" if count else suggestion(need.role, roles)
-                yield (
-                    place,
-                    f"this needs {need.approvals} of the role {need.role}, and there are {count}{hint}",
-                )
+                wanted = f"{need.approvals} of the role {need.role}"
+                yield place, f"this needs {wanted}, and there are {count}{hint}"
         for right, named in self.may.items():
             for role in set(named) - set(roles):
                 yield ["may", right], f"no one has the role {role}{suggestion(role, roles)}"
@@ -125,9 +123,8 @@ def parse_policy(text: str, environment: str) -> Policy:
     policy = document.parse(Policy)
     faults = list(policy.faults())
     if not any(rule.approvals and rule.covers(POLICY, environment, "high") for rule in policy.rules):
-        faults.append(
-            (["rules"], f"no rule asks for approval of the policy itself in {environment}; add one")
-        )
+        message = f"no rule asks for approval of the policy itself in {environment}; add one"
+        faults.append((["rules"], message))
     if faults:
         raise InvalidFiles(document.finding(*fault) for fault in faults)
     return policy

@@ -1,4 +1,7 @@
-"""The governed tree, and its resources: `stream/NAME`, `join/NAME`, `connector/NAME` and `policy`."""
+"""The governed tree of files, and its resources: `stream/NAME`, `join/NAME`, `connector/NAME`, `policy`.
+
+A resource is one entry file (a pipeline, a connector or the policy) with the files that it names.
+"""
 
 import posixpath
 import re
@@ -10,9 +13,11 @@ from headrace.config.documents import parse_document
 from headrace.core.errors import ConfigError
 from headrace.governance.events import Changes, Files
 from headrace.governance.policy import POLICY, POLICY_FILE
+from headrace.schemas.supported import SCHEMA_SUFFIXES
 
 _ENTRY = re.compile(r"(pipelines|connectors)/([^./][^/]*)\.(?i:ya?ml)")
-_KEPT = re.compile(r"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*\.(?i:avsc)")
+_SCHEMA_SUFFIX = "|".join(map(re.escape, SCHEMA_SUFFIXES))
+_KEPT = re.compile(rf"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*(?i:{_SCHEMA_SUFFIX})")
 
 
 class InvalidTree(ConfigError):
@@ -20,19 +25,18 @@ class InvalidTree(ConfigError):
 
 
 def is_entry(path: str) -> bool:
-    """Whether the file makes a resource."""
     return path == POLICY_FILE or bool(_ENTRY.fullmatch(path))
 
 
 def kept_schema_owner(path: str) -> str | None:
-    """The stream whose earlier schema the file is. `check` holds changes to those too."""
+    """The stream that keeps this file as an earlier schema, against which `check` tests changes."""
     match = _KEPT.fullmatch(path)
     return f"stream/{match[1]}" if match and _inside(path, path) == path else None
 
 
 @lru_cache(maxsize=4096)
 def describe(path: str, text: str) -> tuple[str, tuple[str, ...]]:
-    """The resource that an entry makes, and the other files that it reads: a stream's contract first."""
+    """An entry file's resource, and the other files that it reads: a stream's contract first."""
     if not (match := _ENTRY.fullmatch(path)):
         return POLICY, ()
     data = parse_document(text, _inside(path, path)).data
@@ -48,7 +52,7 @@ def describe(path: str, text: str) -> tuple[str, tuple[str, ...]]:
 
 
 def resources_of(tree: Mapping[str, str]) -> dict[str, Files]:
-    """Each resource's files, its entry first. Raises Ungovernable for a file that is missing or unread."""
+    """Each resource's files, its entry first. Raises InvalidTree for a missing or unused file."""
     found: dict[str, Files] = {}
     for path in sorted(filter(is_entry, tree)):
         resource, reads = describe(path, tree[path])

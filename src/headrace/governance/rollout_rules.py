@@ -1,6 +1,6 @@
-"""Who may carry a proposal out, and what its conclusion does to the versions.
+"""The fold's rules for a rollout. Each function that takes an event is a `Transition`.
 
-The rules inside a rollout: its steps, their verdicts, its targets, and a person's decision.
+take_lease -> begin canary -> evaluate -> begin all -> evaluate -> run_target -> conclude -> finish
 """
 
 from msgspec.structs import replace
@@ -22,25 +22,22 @@ from headrace.governance.state import (
     Proposal,
     ProposalState,
     RolloutState,
-    SignedReason,
     Transition,
     require_reason,
 )
 
 
-def lease(book: GovernanceState, act: EventContext, body: e.LeaseTaken) -> Transition:
-    """Its holder may take it again at once, which fences the process that had it. Others wait."""
-    proposal = book.proposal(body.proposal)
-    book.require(act.by, "rollback" if proposal.content.undoes else "execute")
-    if proposal.state in OPEN and (lacking := missing_approvals(book, proposal, act.time)):
+def take_lease(state: GovernanceState, ctx: EventContext, body: e.LeaseTaken) -> Transition:
+    """The holder may take it again at once, which fences their earlier process. Others wait for expiry."""
+    proposal = state.proposal(body.proposal)
+    state.require(ctx.by, "rollback" if proposal.content.undoes else "execute")
+    if proposal.state in OPEN and (lacking := missing_approvals(state, proposal, ctx.time)):
         raise Refused(f"{proposal.id} still needs approval: {describe_approvals(lacking)}")
-    require_state(book, proposal, act.time, ProposalState.APPROVED, ProposalState.EXECUTING)
-    if (rollout := proposal.rollout) and rollout.lease.by != act.by and act.time < rollout.lease.expires:
-        until = show_time(rollout.lease.expires)
-        raise Refused(
-            f"{rollout.lease.by} is executing {proposal.id}, under a lease that lasts until {until}"
-        )
-    for other in book.proposals.values():
+    require_state(state, proposal, ctx.time, ProposalState.APPROVED, ProposalState.EXECUTING)
+    if (rollout := proposal.rollout) and rollout.lease.by != ctx.by and ctx.time < rollout.lease.expires:
+        holder, until = rollout.lease.by, show_time(rollout.lease.expires)
+        raise Refused(f"{holder} is executing {proposal.id}, under a lease that lasts until {until}")
+    for other in state.proposals.values():
         if other.state == ProposalState.EXECUTING and other is not proposal and _overlap(other, proposal):
             raise Refused(f"{other.id} is being executed on the same resource; finish that first")
     try:
@@ -48,14 +45,14 @@ def lease(book: GovernanceState, act: EventContext, body: e.LeaseTaken) -> Trans
     except ValueError:
         raise Refused("the lease's delegate is not a public key") from None
     yield
-    taken = Lease(act.id, act.by, act.key, delegate, act.time + milliseconds(book.policy.rollout.lease))
+    taken = Lease(ctx.id, ctx.by, ctx.key, delegate, ctx.time + milliseconds(state.policy.rollout.lease))
     if rollout:
         rollout.lease = taken
         return
-    refresh_state(book, proposal, act.time)
+    refresh_state(state, proposal, ctx.time)
     proposal.move(ProposalState.EXECUTING)
-    proposal.vouched = not missing_approvals(book, proposal, act.time, "high")
-    proposal.rollout = RolloutState(taken, act.time)
+    proposal.vouched = not missing_approvals(state, proposal, ctx.time, "high")
+    proposal.rollout = RolloutState(taken, ctx.time)
 
 
 def _overlap(first: Proposal, second: Proposal) -> bool:
@@ -67,106 +64,73 @@ def _overlap(first: Proposal, second: Proposal) -> bool:
     )
 
 
-def executing(book: GovernanceState, id: str) -> tuple[Proposal, RolloutState]:
-    proposal = book.proposal(id)
-    if proposal.state != ProposalState.EXECUTING or not proposal.rollout:
-        raise Refused(f"{id} is not being executed")
-    return proposal, proposal.rollout
+def renew(state: GovernanceState, ctx: EventContext, body: e.LeaseRenewed) -> Transition:
+    """Nothing to do: the fold renews the lease after every `LeaseEvent`."""
+    yield
 
 
-def lease_holder(book: GovernanceState, body: e.LeaseEvent, key: str) -> str:
-    """The person behind a key that signs under a lease. A lease that has run out holds until it is taken."""
-    held = executing(book, body.proposal)[1].lease
+def lease_holder(state: GovernanceState, body: e.LeaseEvent, key: str) -> str:
+    """The person behind a key that signs under a lease. An expired lease is valid until another is taken."""
+    held = _executing(state, body.proposal)[1].lease
     if body.lease != held.id or key not in (held.key, held.delegate):
         raise Refused(f"the lease on {body.proposal} is not this executor's; {held.by} has taken it")
-    if book.policy.owner(held.key) != held.by and book.verified[-1:] != [body.proposal]:
+    if state.policy.owner(held.key) != held.by and state.verified[-1:] != [body.proposal]:
         raise Refused(f"{held.by} is no longer in the policy; someone else must resume {body.proposal}")
     return held.by
 
 
-def require_rights(book: GovernanceState, proposal: Proposal, rollout: RolloutState) -> None:
-    """Approvals need only have been alive at the start, but their givers must still have their roles."""
-    book.require(rollout.lease.by, "rollback" if proposal.content.undoes else "execute")
-    if lacking := missing_approvals(book, proposal, rollout.began):
-        raise Refused(
-            f"the policy has changed, and {proposal.id} now lacks approval: {describe_approvals(lacking)}"
-        )
+def begin(state: GovernanceState, ctx: EventContext, body: e.StepBegun) -> Transition:
+    proposal, rollout = _executing(state, body.proposal)
+    _require_rights(state, proposal, rollout)
+    last = rollout.step_name, rollout.verdict
+    if rollout.outcome or last != ((None, None) if body.step == "canary" else ("canary", "passed")):
+        raise Refused(f"the step {body.step} of {proposal.id} is not due")
+    yield
+    rollout.step, rollout.since, rollout.verdict, rollout.acks = body, ctx.time, None, {}
 
 
-def canary_streams(book: GovernanceState, proposal: Proposal) -> list[str]:
-    """The streams that need evidence: those that it changes, and neither adds nor removes."""
+def acknowledge(state: GovernanceState, ctx: EventContext, body: e.WorkerAck) -> Transition:
+    """Anyone who may write the audit topic could have written it, so it changes nothing."""
+    _require_due(state, body.proposal, body)
+    yield
+
+
+def confirm(state: GovernanceState, ctx: EventContext, body: e.AcksConfirmed) -> Transition:
+    rollout = _executing(state, body.proposal)[1]
+    for ack in body.acks:
+        _require_due(state, body.proposal, ack)
+    yield
+    rollout.acks |= {f"{ack.resource} {ack.worker}": ack for ack in body.acks}
+
+
+def _require_due(state: GovernanceState, id: str, ack: e.WorkerAck) -> None:
+    proposal, rollout = _executing(state, id)
+    if (ack.proposal, ack.step) != (id, rollout.due) or ack.resource not in proposal.after:
+        raise Refused(f"{proposal.id} is not at the step {ack.step} for {ack.resource}")
+
+
+def evaluate(state: GovernanceState, ctx: EventContext, body: e.StepEvaluated) -> Transition:
+    """An inconclusive step may be evaluated again, once more records have come."""
+    proposal, rollout = _executing(state, body.proposal)
+    is_current = rollout.step_name == body.step and not rollout.outcome
+    if not is_current or rollout.verdict in ("passed", "failed"):
+        raise Refused(f"the step {body.step} of {proposal.id} awaits no verdict")
+    for stream in canary_streams(state, proposal) if body.verdict == "passed" else ():
+        evidence = body.evidence.get(stream, e.CanaryEvidence(0))
+        verdict, why = evaluate_evidence(evidence, proposal.content.expect, state.policy.rollout)
+        if verdict != "passed":
+            raise Refused(f"{stream} has not passed: {why}")
+    yield
+    rollout.verdict = body.verdict
+    rollout.judgements.append(body)
+
+
+def canary_streams(state: GovernanceState, proposal: Proposal) -> list[str]:
+    """The streams that need a canary: those that the proposal changes, and neither adds nor removes."""
     if proposal.content.undoes or proposal.content.break_glass:
         return []
-    running = resources_of(book.tree_at(proposal.at))
+    running = resources_of(state.tree_at(proposal.at))
     return [n for n, files in proposal.after.items() if n.startswith("stream/") and files and n in running]
-
-
-def conclude(book: GovernanceState, act: EventContext, body: e.RolloutConcluded) -> Transition:
-    proposal, rollout = executing(book, body.proposal)
-    if rollout.outcome:
-        raise Refused(f"{proposal.id} has been concluded already")
-    if body.verified:
-        require_rights(book, proposal, rollout)
-        step = rollout.step and rollout.step.step
-        if (step or rollout.verdict or canary_streams(book, proposal)) and (step, rollout.verdict) != (
-            "all",
-            "passed",
-        ):
-            raise Refused(f"{proposal.id} has not passed on all partitions")
-        if unsettled := [name for name, run in rollout.targets.items() if run.status != "done"]:
-            raise Refused(f"the target {unsettled[0]} is not done")
-        if _has_moved(book, proposal):
-            raise Refused(f"the base of {proposal.id} has moved")
-    yield
-    rollout.outcome, rollout.concluded, rollout.acks = (
-        "verified" if body.verified else "withdrawn",
-        act.time,
-        {},
-    )
-    if body.verified:
-        _adopt(book, act, proposal)
-    else:
-        proposal.closing = proposal.closing or SignedReason(act.by, act.time, body.reason)
-
-
-def _adopt(book: GovernanceState, act: EventContext, proposal: Proposal) -> None:
-    book.tree = with_changes(book.tree, proposal.content.changes)
-    book.verified.append(proposal.id)
-    for resource in proposal.after:
-        book.history.setdefault(resource, []).append(proposal.id)
-    if POLICY in proposal.after:
-        book.note_people()
-    for other in book.proposals.values():
-        refresh_state(book, other, act.time)
-        if other.state in OPEN and _has_moved(book, other):
-            other.closing = SignedReason(act.by, act.time, f"{proposal.id} moved its base; propose it again")
-            other.move(ProposalState.DRAFT)
-
-
-def _has_moved(book: GovernanceState, proposal: Proposal) -> bool:
-    """Also when a file that it shares has changed, or has gained a reader."""
-    if any(book.version(name) != version for name, version in proposal.content.base.items()):
-        return True
-    try:
-        return affected(book.tree, proposal.content.changes) != proposal.after
-    except ConfigError:
-        return True
-
-
-def finish(book: GovernanceState, act: EventContext, body: e.RolloutFinished) -> Transition:
-    proposal, rollout = executing(book, body.proposal)
-    if not rollout.outcome:
-        raise Refused(f"{proposal.id} has not been concluded")
-    if unsettled := [name for name, run in rollout.targets.items() if run.status in ("begun", "unknown")]:
-        raise Refused(f"the target {unsettled[0]} has no result")
-    withdrawn = proposal.after if proposal.content.undoes and rollout.outcome == "verified" else ()
-    if unlisted := [name for name in withdrawn if name.startswith("stream/") and name not in body.accepted]:
-        raise Refused(
-            f"a rollback must list the offsets that the withdrawn version of {unlisted[0]} accepted"
-        )
-    yield
-    rollout.accepted = body.accepted
-    proposal.move(ProposalState.SUCCEEDED if rollout.outcome == "verified" else ProposalState.FAILED)
 
 
 def evaluate_evidence(
@@ -186,58 +150,31 @@ def evaluate_evidence(
     return "passed", ""
 
 
-def renew(book: GovernanceState, act: EventContext, body: e.LeaseRenewed) -> Transition:
+def decide(state: GovernanceState, ctx: EventContext, body: e.RolloutDecided) -> Transition:
+    """The author may stop a rollout, but not let it proceed."""
+    proposal, rollout = _executing(state, body.proposal)
+    require_reason(body.reason)
+    if body.proceed and ctx.by in state.aliases(proposal.author):
+        raise Refused(f"{ctx.by} is the author of {proposal.id}; someone else must decide that it goes on")
+    if body.target or ctx.by != proposal.author:
+        state.require(ctx.by, "decide")
+    if body.target:
+        if not (run := rollout.targets.get(body.target)) or run.status != "unknown":
+            raise Refused(f"the target {body.target} awaits no decision")
+        yield
+        rollout.targets[body.target] = replace(run, status="done" if body.proceed else "failed")
+        return
+    waiting = rollout.verdict == "inconclusive" and rollout.step_name == body.step
+    if rollout.outcome or (body.proceed and not waiting):
+        raise Refused(f"{proposal.id} awaits no such decision")
     yield
+    rollout.verdict = "passed" if body.proceed else "failed"
+    if not body.proceed:
+        proposal.closing = proposal.closing or ctx.because(f"stopped: {body.reason}")
 
 
-def begin(book: GovernanceState, act: EventContext, body: e.StepBegun) -> Transition:
-    proposal, rollout = executing(book, body.proposal)
-    require_rights(book, proposal, rollout)
-    last = rollout.step and rollout.step.step, rollout.verdict
-    if rollout.outcome or last != ((None, None) if body.step == "canary" else ("canary", "passed")):
-        raise Refused(f"the step {body.step} of {proposal.id} is not due")
-    yield
-    rollout.step, rollout.since, rollout.verdict, rollout.acks = body, act.time, None, {}
-
-
-def acknowledge(book: GovernanceState, act: EventContext, body: e.WorkerAck) -> Transition:
-    """Anyone who may write the audit topic could have written it, so it changes nothing."""
-    _require_due(book, body.proposal, body)
-    yield
-
-
-def confirm(book: GovernanceState, act: EventContext, body: e.AcksConfirmed) -> Transition:
-    rollout = executing(book, body.proposal)[1]
-    for ack in body.acks:
-        _require_due(book, body.proposal, ack)
-    yield
-    rollout.acks |= {f"{ack.resource} {ack.worker}": ack for ack in body.acks}
-
-
-def _require_due(book: GovernanceState, id: str, ack: e.WorkerAck) -> None:
-    proposal, rollout = executing(book, id)
-    if (ack.proposal, ack.step) != (id, rollout.due) or ack.resource not in proposal.after:
-        raise Refused(f"{proposal.id} is not at the step {ack.step} for {ack.resource}")
-
-
-def evaluate(book: GovernanceState, act: EventContext, body: e.StepEvaluated) -> Transition:
-    """An inconclusive step may be judged again, once more records have come."""
-    proposal, rollout = executing(book, body.proposal)
-    in_hand = rollout.step and rollout.step.step == body.step and not rollout.outcome
-    if not in_hand or rollout.verdict in ("passed", "failed"):
-        raise Refused(f"the step {body.step} of {proposal.id} awaits no verdict")
-    for stream in canary_streams(book, proposal) if body.verdict == "passed" else ():
-        evidence = body.evidence.get(stream, e.CanaryEvidence(0))
-        verdict, why = evaluate_evidence(evidence, proposal.content.expect, book.policy.rollout)
-        if verdict != "passed":
-            raise Refused(f"{stream} has not passed: {why}")
-    yield
-    rollout.verdict = body.verdict
-    rollout.judgements.append(body)
-
-
-def run_target(book: GovernanceState, act: EventContext, body: e.TargetRun) -> Transition:
-    rollout = executing(book, body.proposal)[1]
+def run_target(state: GovernanceState, ctx: EventContext, body: e.TargetRun) -> Transition:
+    rollout = _executing(state, body.proposal)[1]
     last = rollout.targets.get(body.target)
     if last and last.status == "done":
         raise Refused(f"the target {body.target} is done already")
@@ -250,24 +187,78 @@ def run_target(book: GovernanceState, act: EventContext, body: e.TargetRun) -> T
     rollout.targets[body.target] = replace(body, repeatable=repeatable)
 
 
-def decide(book: GovernanceState, act: EventContext, body: e.RolloutDecided) -> Transition:
-    """The author may stop a rollout, but never wave it on."""
-    proposal, rollout = executing(book, body.proposal)
-    require_reason(body.reason)
-    if body.proceed and act.by in book.aliases(proposal.author):
-        raise Refused(f"{act.by} is the author of {proposal.id}; someone else must decide that it goes on")
-    if body.target or act.by != proposal.author:
-        book.require(act.by, "decide")
-    if body.target:
-        if not (run := rollout.targets.get(body.target)) or run.status != "unknown":
-            raise Refused(f"the target {body.target} awaits no decision")
-        yield
-        rollout.targets[body.target] = replace(run, status="done" if body.proceed else "failed")
-        return
-    waiting = rollout.verdict == "inconclusive" and rollout.step and rollout.step.step == body.step
-    if rollout.outcome or (body.proceed and not waiting):
-        raise Refused(f"{proposal.id} awaits no such decision")
+def conclude(state: GovernanceState, ctx: EventContext, body: e.RolloutConcluded) -> Transition:
+    proposal, rollout = _executing(state, body.proposal)
+    if rollout.outcome:
+        raise Refused(f"{proposal.id} has been concluded already")
+    if body.verified:
+        _require_rights(state, proposal, rollout)
+        has_steps = rollout.step or rollout.verdict or canary_streams(state, proposal)
+        if has_steps and (rollout.step_name, rollout.verdict) != ("all", "passed"):
+            raise Refused(f"{proposal.id} has not passed on all partitions")
+        if unsettled := [name for name, run in rollout.targets.items() if run.status != "done"]:
+            raise Refused(f"the target {unsettled[0]} is not done")
+        if _base_has_moved(state, proposal):
+            raise Refused(f"the base of {proposal.id} has moved")
     yield
-    rollout.verdict = "passed" if body.proceed else "failed"
-    if not body.proceed:
-        proposal.closing = proposal.closing or SignedReason(act.by, act.time, f"stopped: {body.reason}")
+    rollout.outcome = "verified" if body.verified else "withdrawn"
+    rollout.concluded, rollout.acks = ctx.time, {}
+    if body.verified:
+        _adopt(state, ctx, proposal)
+    else:
+        proposal.closing = proposal.closing or ctx.because(body.reason)
+
+
+def _adopt(state: GovernanceState, ctx: EventContext, proposal: Proposal) -> None:
+    state.tree = with_changes(state.tree, proposal.content.changes)
+    state.verified.append(proposal.id)
+    for resource in proposal.after:
+        state.history.setdefault(resource, []).append(proposal.id)
+    if POLICY in proposal.after:
+        state.record_identities()
+    for other in state.proposals.values():
+        refresh_state(state, other, ctx.time)
+        if other.state in OPEN and _base_has_moved(state, other):
+            other.closing = ctx.because(f"{proposal.id} moved its base; propose it again")
+            other.move(ProposalState.DRAFT)
+
+
+def _base_has_moved(state: GovernanceState, proposal: Proposal) -> bool:
+    """Whether the proposal's base has changed, counting a shared file that changed or gained a user."""
+    if any(state.version(name) != version for name, version in proposal.content.base.items()):
+        return True
+    try:
+        return affected(state.tree, proposal.content.changes) != proposal.after
+    except ConfigError:
+        return True
+
+
+def finish(state: GovernanceState, ctx: EventContext, body: e.RolloutFinished) -> Transition:
+    proposal, rollout = _executing(state, body.proposal)
+    if not rollout.outcome:
+        raise Refused(f"{proposal.id} has not been concluded")
+    if unsettled := [name for name, run in rollout.targets.items() if run.status in ("begun", "unknown")]:
+        raise Refused(f"the target {unsettled[0]} has no result")
+    withdrawn = proposal.after if proposal.content.undoes and rollout.outcome == "verified" else ()
+    if unlisted := [name for name in withdrawn if name.startswith("stream/") and name not in body.accepted]:
+        raise Refused(
+            f"a rollback must list the offsets that the withdrawn version of {unlisted[0]} accepted"
+        )
+    yield
+    rollout.accepted = body.accepted
+    proposal.move(ProposalState.SUCCEEDED if rollout.outcome == "verified" else ProposalState.FAILED)
+
+
+def _executing(state: GovernanceState, id: str) -> tuple[Proposal, RolloutState]:
+    proposal = state.proposal(id)
+    if proposal.state != ProposalState.EXECUTING or not proposal.rollout:
+        raise Refused(f"{id} is not being executed")
+    return proposal, proposal.rollout
+
+
+def _require_rights(state: GovernanceState, proposal: Proposal, rollout: RolloutState) -> None:
+    """Approvals may expire during a rollout, but the approvers must still have their roles."""
+    state.require(rollout.lease.by, "rollback" if proposal.content.undoes else "execute")
+    if lacking := missing_approvals(state, proposal, rollout.began):
+        needs = describe_approvals(lacking)
+        raise Refused(f"the policy has changed, and {proposal.id} now lacks approval: {needs}")

@@ -11,7 +11,7 @@ from typing import Self
 
 from headrace.core.errors import ConfigError, Unreachable
 
-#: A signature made for anything else, such as a git commit, is of no use here.
+#: Keeps a signature made for something else, such as a git commit, from verifying here.
 _NAMESPACE = "change@headrace"
 _KEY = re.compile(
     r"(ssh-ed25519|ssh-rsa|ecdsa-sha2-nistp\d{3}|sk-(?:ssh-ed25519|ecdsa-sha2-nistp256)@openssh\.com)"
@@ -20,7 +20,7 @@ _KEY = re.compile(
 
 
 def public_key(text: str) -> str:
-    """`TYPE BASE64`, in the one spelling by which keys are compared. Raises ValueError."""
+    """Normalises a .pub line to `TYPE BASE64`, by which keys are compared. Raises ValueError."""
     match = _KEY.fullmatch(text.strip())
     try:
         blob = base64.b64decode(match[2], validate=True) if match else b""
@@ -74,7 +74,7 @@ class Signer:
             raise ConfigError(f"{self.file} is not a kind of SSH key that can be used") from None
 
     def sign(self, data: bytes) -> str:
-        """May wait for a passphrase or a touch."""
+        """May block on a passphrase prompt, or on a hardware key's touch."""
         # From a file, since ssh-keygen asks for a passphrase only if standard input is the terminal.
         with tempfile.TemporaryDirectory() as folder:
             (message := Path(folder, "statement")).write_bytes(data)
@@ -84,14 +84,14 @@ class Signer:
 
 @lru_cache(maxsize=64)
 def verifies(key: str, signature: str, data: bytes) -> bool:
-    """`key` must have been through `public_key`. Raises if it cannot tell."""
+    """`key` must have been through `public_key`. Raises Unreachable if ssh-keygen gives no answer."""
     with tempfile.TemporaryDirectory() as folder:
         signers, file = Path(folder, "signers"), Path(folder, "signature")
         signers.write_text(f"signer {key}\n")
         file.write_bytes(signature.encode())
         options = "-n", _NAMESPACE, "-I", "signer", "-f", str(signers), "-s", str(file)
         done = _keygen("-Y", "verify", *options, data=data)
-    # Anything but a plain no, such as a kill, must not make this reader's state differ from another's.
+    # A killed ssh-keygen must not count as a bad signature, or readers' states would diverge.
     if done.returncode and b"Could not verify signature" not in done.stdout + done.stderr:
         raise Unreachable(f"ssh-keygen could not check a signature: {done.stderr.decode(errors='replace')}")
     return not done.returncode

@@ -1,12 +1,6 @@
-"""A proposal's states, and the one table that moves it.
+"""`GovernanceState`: what the audit topic's events add up to. Only the fold changes it.
 
-DRAFT -> PENDING_APPROVAL <-> APPROVED -> EXECUTING -> SUCCEEDED or FAILED
-
-Before EXECUTING it can be REVOKED, be EXPIRED, or go back to DRAFT when its base moves.
-
-The book: all that the audit topic adds up to. Only the fold writes to it.
-
-Putting an event into words, and signing them.
+Field names are stored in the snapshot on disk, and those of `RolloutState` are printed as JSON.
 """
 
 from collections.abc import Iterator
@@ -18,13 +12,23 @@ from msgspec import Struct, field
 from headrace.core.errors import Refused
 from headrace.governance import events as e
 from headrace.governance.chain import AuditRequest, ChainHead, Statement, encode
-from headrace.governance.events import AuditEvent, new_id
 from headrace.governance.policy import POLICY, POLICY_FILE, Policy, Right, parse_policy
 from headrace.governance.resources import with_changes
 from headrace.governance.signatures import Signer
 
+_SIGNATURE_VALID_MS = 900_000
+
+#: An event's rule is a generator: it validates (raising Refused), yields once, and then changes the state.
+#: A writer runs only the first half, so readers never reject what a writer accepted.
+Transition = Iterator[None]
+
 
 class ProposalState(StrEnum):
+    """DRAFT -> PENDING_APPROVAL <-> APPROVED -> EXECUTING -> SUCCEEDED or FAILED
+
+    Before EXECUTING a proposal can be REVOKED, be EXPIRED, or go back to DRAFT when its base moves.
+    """
+
     DRAFT = "DRAFT"
     PENDING_APPROVAL = "PENDING_APPROVAL"
     APPROVED = "APPROVED"
@@ -35,31 +39,25 @@ class ProposalState(StrEnum):
     EXPIRED = "EXPIRED"
 
 
-TRANSITIONS: dict[ProposalState, set[ProposalState]] = {
-    ProposalState.DRAFT: {ProposalState.PENDING_APPROVAL, ProposalState.REVOKED, ProposalState.EXPIRED},
-    ProposalState.PENDING_APPROVAL: {
-        ProposalState.APPROVED,
-        ProposalState.DRAFT,
-        ProposalState.REVOKED,
-        ProposalState.EXPIRED,
-    },
-    ProposalState.APPROVED: {
+OPEN = (ProposalState.PENDING_APPROVAL, ProposalState.APPROVED)
+_ABANDONED = (ProposalState.REVOKED, ProposalState.EXPIRED)
+_NEXT_STATES = {
+    ProposalState.DRAFT: (ProposalState.PENDING_APPROVAL, *_ABANDONED),
+    ProposalState.PENDING_APPROVAL: (ProposalState.APPROVED, ProposalState.DRAFT, *_ABANDONED),
+    ProposalState.APPROVED: (
         ProposalState.EXECUTING,
         ProposalState.PENDING_APPROVAL,
         ProposalState.DRAFT,
-        ProposalState.REVOKED,
-        ProposalState.EXPIRED,
-    },
-    ProposalState.EXECUTING: {ProposalState.SUCCEEDED, ProposalState.FAILED},
-    ProposalState.SUCCEEDED: set(),
-    ProposalState.FAILED: set(),
-    ProposalState.REVOKED: set(),
-    ProposalState.EXPIRED: set(),
+        *_ABANDONED,
+    ),
+    ProposalState.EXECUTING: (ProposalState.SUCCEEDED, ProposalState.FAILED),
 }
-OPEN = (ProposalState.PENDING_APPROVAL, ProposalState.APPROVED)
 
-#: What handles an event: it checks, yields once, and only then writes. So a check can be run alone.
-Transition = Iterator[None]
+
+class SignedReason(Struct, frozen=True):
+    by: str
+    time: int
+    reason: str
 
 
 class EventContext(NamedTuple):
@@ -71,6 +69,9 @@ class EventContext(NamedTuple):
     key: str
     time: int
 
+    def because(self, reason: str) -> SignedReason:
+        return SignedReason(self.by, self.time, reason)
+
 
 class Approval(Struct, frozen=True):
     by: str
@@ -79,13 +80,9 @@ class Approval(Struct, frozen=True):
     expires: int
 
 
-class SignedReason(Struct, frozen=True):
-    by: str
-    time: int
-    reason: str
-
-
 class Lease(Struct):
+    """One executor's exclusive right to roll a proposal out."""
+
     id: str
     by: str
     key: str
@@ -96,12 +93,12 @@ class Lease(Struct):
 class RolloutState(Struct):
     lease: Lease
     began: int
-    #: The step in hand, and when it began.
+    #: The current step, and when it began.
     step: e.StepBegun | None = None
     since: int = 0
     verdict: e.StepVerdict | None = None
     judgements: list[e.StepEvaluated] = []
-    #: Those that an executor has confirmed, of the step in hand or of the conclusion; by `RESOURCE WORKER`.
+    #: Confirmed acknowledgements of the current step or of the conclusion, by `RESOURCE WORKER`.
     acks: dict[str, e.WorkerAck] = {}
     targets: dict[str, e.TargetRun] = {}
     outcome: Literal["verified", "withdrawn"] | None = None
@@ -109,9 +106,13 @@ class RolloutState(Struct):
     accepted: dict[str, tuple[e.AcceptedRange, ...]] = {}
 
     @property
+    def step_name(self) -> e.Step | None:
+        return self.step.step if self.step else None
+
+    @property
     def due(self) -> e.Stage | None:
-        """What workers are to follow now."""
-        return "concluded" if self.outcome else self.step.step if self.step else None
+        """The stage that workers must switch to."""
+        return "concluded" if self.outcome else self.step_name
 
 
 class Proposal(Struct):
@@ -120,13 +121,13 @@ class Proposal(Struct):
     author: str
     time: int
     content: e.ChangeProposed
-    #: Each resource's files once it is carried out.
+    #: The files of each resource that it changes, with the change applied.
     after: dict[str, e.Files]
-    #: How many changes had been verified when it was made; see `Book.tree_at`.
+    #: How many changes had been verified when it was made; see `GovernanceState.tree_at`.
     at: int
     state: ProposalState = ProposalState.DRAFT
     approvals: dict[str, Approval] = {}
-    #: Whether it has had all the approval that a high risk needs.
+    #: Whether it has had all the approvals that a high risk needs.
     vouched: bool = False
     #: Why it was sent back, stopped or closed.
     closing: SignedReason | None = None
@@ -134,12 +135,13 @@ class Proposal(Struct):
     review: SignedReason | None = None
 
     def move(self, state: ProposalState) -> None:
-        if state not in TRANSITIONS[self.state]:
+        if state not in _NEXT_STATES.get(self.state, ()):
             raise Refused(f"{self.id} cannot go from {self.state} to {state}")
         self.state = state
 
     @property
     def flagged(self) -> bool:
+        """Whether it is a break-glass proposal that awaits review."""
         return self.content.break_glass and bool(self.approvals) and self.review is None
 
 
@@ -157,6 +159,7 @@ class GovernanceState(Struct):
     hashes: list[str] = []
     #: The digest of each request that took effect, by its id.
     requests: dict[str, str] = {}
+    #: The governed files at `change init`, and now.
     first: e.Files = {}
     tree: e.Files = {}
     #: The proposals that were verified, in order.
@@ -178,23 +181,29 @@ class GovernanceState(Struct):
         return ChainHead(len(self.hashes), self.hashes[-1]) if self.hashes else ChainHead()
 
     def extends(self, head: ChainHead) -> bool:
-        return head == ChainHead() or (
-            head.count > 0 and self.hashes[head.count - 1 : head.count] == [head.hash]
-        )
+        """Whether this chain contains `head`."""
+        if head.count <= 0:
+            return head == ChainHead()
+        return self.hashes[head.count - 1 : head.count] == [head.hash]
 
     @property
     def policy(self) -> Policy:
         return parse_policy(self.tree[POLICY_FILE], self.environment)
 
     def version(self, resource: str = POLICY) -> int:
-        """0 for one that never was. It only rises, through a rollback too."""
+        """0 for a resource that never existed. It only rises, through a rollback too."""
         return len(self.history.get(resource, ()))
 
     def tree_at(self, count: int) -> e.Files:
+        """The governed files after the first `count` verified changes."""
         tree = self.first
         for id in self.verified[:count]:
             tree = with_changes(tree, self.proposals[id].content.changes)
         return tree
+
+    def tree_before(self, id: str) -> e.Files:
+        """The governed files that a verified proposal replaced."""
+        return self.tree_at(self.verified.index(id))
 
     def proposal(self, id: str) -> Proposal:
         if id not in self.proposals:
@@ -205,7 +214,7 @@ class GovernanceState(Struct):
         if not self.policy.allows(name, right):
             raise Refused(f"the policy does not give {name} the right `{right}`; see `may` in {POLICY_FILE}")
 
-    def note_people(self) -> None:
+    def record_identities(self) -> None:
         self.identities |= {(name, key) for name, one in self.policy.people.items() for key in one.key}
 
     def aliases(self, name: str) -> set[str]:
@@ -218,29 +227,27 @@ class GovernanceState(Struct):
             names |= more
 
 
-def require_reason(reason: str) -> None:
-    if not reason.strip():
-        raise Refused("say why, with --reason; it goes into the audit")
-
-
-_VALID_MS = 900_000
-
-
 def signed(
-    book: GovernanceState, body: AuditEvent, signer: Signer, now: int, environment: str = ""
+    state: GovernanceState, body: e.AuditEvent, signer: Signer, now: int, environment: str = ""
 ) -> AuditRequest:
+    """Signs an event for this environment, policy version and history. It must be appended in 15 minutes."""
     statement = Statement(
-        id=new_id(),
+        id=e.new_id(),
         body=body,
-        environment=environment or book.environment,
-        pin=book.pin,
-        policy=book.version(),
-        seen=book.head,
-        deadline=now + _VALID_MS,
+        environment=environment or state.environment,
+        pin=state.pin,
+        policy=state.version(),
+        seen=state.head,
+        deadline=now + _SIGNATURE_VALID_MS,
     )
     data = encode(statement)
     return AuditRequest(data, signer.key, signer.sign(data))
 
 
-def unsigned(body: AuditEvent) -> AuditRequest:
-    return AuditRequest(encode(Statement(id=new_id(), body=body)))
+def unsigned(body: e.AuditEvent) -> AuditRequest:
+    return AuditRequest(encode(Statement(id=e.new_id(), body=body)))
+
+
+def require_reason(reason: str) -> None:
+    if not reason.strip():
+        raise Refused("say why, with --reason; it goes into the audit")

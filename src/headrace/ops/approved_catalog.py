@@ -1,4 +1,4 @@
-"""The catalog as approved files would have it. Anyone who can write to Kafka can write a manifest."""
+"""The catalog that the approved files imply. Stored manifests are unsigned, and so not trusted."""
 
 from functools import cache
 
@@ -26,15 +26,15 @@ from headrace.schemas.registry import Registry
 class ApprovedCatalog(Catalog):
     """Topics, keys and retention come from the files, and schema ids from the registry.
 
-    So a version also runs on while the executor applies the next one, or after it has failed to.
+    So a version keeps running while the executor applies the next one, or after it has failed to.
     """
 
     def __init__(
-        self, catalog: Catalog, workspace: Workspace, registry: Registry, *, trial: bool = False
+        self, catalog: Catalog, workspace: Workspace, registry: Registry, *, canary: bool = False
     ) -> None:
-        """On trial, a schema that is not registered yet has the id 0."""
+        """For a `canary`, a schema that is not registered yet has the id 0."""
         super().__init__(catalog.cluster)
-        self._stored, self._registry, self._trial = catalog, registry, trial
+        self._stored, self._registry, self._canary = catalog, registry, canary
         self._prefix = catalog.cluster.env.prefix
         self.stream, self.join = cache(workspace.stream), cache(workspace.join)
         self._ids: dict[tuple[str, str], int] = {}
@@ -67,7 +67,7 @@ class ApprovedCatalog(Catalog):
             major: replace(one, validated=StreamTopics.of(stream, self._prefix, one.since).validated)
             for major, one in planned_versions(stream, stored, self._prefix).items()
         }
-        editions |= {one.major: self._edition(editions[one.major], one) for one in stream.versions}
+        editions |= {one.major: self._output(editions[one.major], one) for one in stream.versions}
         kept = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
         topics = StreamTopics.of(stream, self._prefix)
         return replace(
@@ -81,23 +81,23 @@ class ApprovedCatalog(Catalog):
             retention_ms=milliseconds(kept) if kept else None,
         ).at(stream.major)
 
-    def _edition(self, edition: MajorVersionOutput, version: Stream) -> MajorVersionOutput:
-        masked, schema_id = None, self._id(edition.validated, version.schema)
-        if version.mask and (topic := masked_topic(version, self._prefix, edition.since)):
+    def _output(self, output: MajorVersionOutput, version: Stream) -> MajorVersionOutput:
+        masked, schema_id = None, self._id(output.validated, version.schema)
+        if version.mask and (topic := masked_topic(version, self._prefix, output.since)):
             masked = MaskedTopic(topic, self._id(topic, version.mask.schema), digest_of(version.mask.schema))
-        return replace(edition, schema_id=schema_id, schema_digest=digest_of(version.schema), masked=masked)
+        return replace(output, schema_id=schema_id, schema_digest=digest_of(version.schema), masked=masked)
 
     def _id(self, topic: str, schema: RecordSchema) -> int:
         if (key := (topic, schema.text)) not in self._ids:
             found = self._registry.find(f"{topic}-value", schema)
-            if found is None and not self._trial:
+            if found is None and not self._canary:
                 fix = "run `headrace apply --approved`" if topic.endswith(".masked") else "register it there"
                 raise Blocked(f"the subject {topic}-value lacks the approved schema; {fix}")
             self._ids[key] = found or 0
         return self._ids[key]
 
     def _slots(self, topics: StreamTopics) -> int:
-        """Our own topics were made with one partition a slot, and can only have grown."""
+        """The internal topics were made with one partition a slot, and can only have grown."""
         if topics.ledger not in self._partitions:
             self._partitions[topics.ledger] = min(self.cluster.topic(name).size for name in topics.internal)
         return self._partitions[topics.ledger]

@@ -1,4 +1,4 @@
-"""A change's risk, from its files and its day alone, so that whoever verifies it finds the same."""
+"""A change's risk, from its files and its date alone, so that everyone who verifies it finds the same."""
 
 from datetime import UTC, date, datetime
 from functools import lru_cache
@@ -7,28 +7,29 @@ from headrace.config.documents import parse_document
 from headrace.contracts.overrides import OverrideAllowance, allowances
 from headrace.core.errors import ConfigError
 from headrace.governance.events import Files, Risk
-from headrace.governance.files import checked_out
+from headrace.governance.files import temporary_checkout
 from headrace.governance.policy import POLICY
 from headrace.governance.resources import affected, changes_between, contract_of, resources_of
-from headrace.ops.check import check
 
-_Frozen = frozenset[tuple[str, str]]
+_FrozenFiles = frozenset[tuple[str, str]]
 
 
 def assess_risk(before: Files, after: Files, time: int) -> dict[str, Risk]:
-    """By resource. Whatever `check` refuses, or cannot judge, is high. Runs no code of the files'."""
+    """The `RiskAssessor`. Whatever `check` refuses, or cannot compare, is high. Runs no code of the files."""
     day = datetime.fromtimestamp(time / 1_000, UTC).date()
     return dict(_assess(frozenset(before.items()), frozenset(after.items()), day))
 
 
 @lru_cache(maxsize=256)
-def _assess(old: _Frozen, new: _Frozen, day: date) -> dict[str, Risk]:
+def _assess(old: _FrozenFiles, new: _FrozenFiles, day: date) -> dict[str, Risk]:
+    from headrace.ops.check import check  # It takes a second to load, and most commands never need it.
+
     before, after = dict(old), dict(new)
     touched, running = affected(before, changes_between(before, after)), resources_of(before)
     try:
-        with checked_out(before) as base, checked_out(after) as candidate:
+        with temporary_checkout(before) as base, temporary_checkout(after) as candidate:
             report = check(candidate, base.root, today=day)
-        high = {POLICY, *(f"{one.kind}/{one.name}" for one in report.changes if one.risk == "high")}
+        high = {POLICY, *report.high_risks}
         high |= {name for name, files in touched.items() if _grants(files) != _grants(running.get(name, {}))}
     except ConfigError:
         return dict.fromkeys(touched, "high")
@@ -36,5 +37,5 @@ def _assess(old: _Frozen, new: _Frozen, day: date) -> dict[str, Risk]:
 
 
 def _grants(files: Files) -> list[OverrideAllowance]:
-    """Who may override what changes no verdict, but hands out the power to."""
+    """Who may override which rule. That changes no verdict, but gives someone the power to."""
     return [one for path, text in contract_of(files) for one in allowances(parse_document(text, path))]

@@ -4,7 +4,7 @@ from tests.events import event
 from tests.pipelines.gate.stages.test_transitions import HOME, LIFETIME, life
 
 
-def test_a_sample_is_judged_as_the_gate_judges_it_also_once_a_state_is_forgotten(deployment):
+def test_a_sample_is_validated_as_in_the_gate_also_once_a_state_is_forgotten(deployment):
     raw = deployment.create_topic("theirs", 1)
     deployment.stream(f"topics: {{raw: {raw}}}", account=HOME, more=life())
     moves = [

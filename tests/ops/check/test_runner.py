@@ -132,7 +132,7 @@ def test_a_git_base_is_read_from_a_subfolder_and_a_ref_is_never_an_option(tmp_pa
         check(Workspace(tmp_path / "clone/data/gate"), "HEAD~1")
 
 
-def test_a_moved_workspace_is_judged_against_its_old_folder_and_annotated_from_the_top(tmp_path, monkeypatch):
+def test_a_moved_workspace_is_compared_with_its_old_folder_and_annotated_from_the_top(tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path.parent))
     git(tmp_path, "init", "-b", "main")
     example(tmp_path / "old")

@@ -56,9 +56,9 @@ def test_a_new_major_version_comes_beside_the_old_one_and_its_early_records_are_
         with governed.traffic(totals, "orders", headers=JSON) as sent:
             assert governed.execute(id, Watched(deployment.cluster)) == "SUCCEEDED"
         send([order("old", total_amount=119), order("new", net_amount=100)])
-        books = settled(deployment, total := len(sent) + len(early) + 2, "orders")
+        status = settled(deployment, total := len(sent) + len(early) + 2, "orders")
         olds, news = orders_in(1, OLD), orders_in(2, NEW)
-        assert (books["quarantine"]["open"], len(olds), len(set(olds))) == (0, total, total)
+        assert (status["quarantine"]["open"], len(olds), len(set(olds))) == (0, total, total)
         assert {"old", "new", *(one["order_id"] for one in early)} <= set(news)
         began = deployment.catalog.get("orders").began
         since = [one for one in deployment.read("raw", "orders") if one.timestamp()[1] >= began]
@@ -138,11 +138,11 @@ def test_a_new_limit_and_a_new_objective_hold_only_once_their_rollout_has_succee
     with deployment.running(only=["gate", "monitor"]):
         with governed.traffic(lambda number: [event(number, account="busy")]) as sent:
             assert governed.execute(id := governed.approved()) == "FAILED"
-        books = settled(deployment, len(sent))
+        status = settled(deployment, len(sent))
         assert "it alone refused" in governed.proposal(id).closing.reason
-        assert (books["quarantine"]["open"], books["replayed"]) == (
+        assert (status["quarantine"]["open"], status["replayed"]) == (
             0,
-            books["rules"]["rate_limit"]["quarantined"],
+            status["rules"]["rate_limit"]["quarantined"],
         )
         assert deployment.accepted_ids() == sorted(one["id"] for one in sent)
         assert eventually(objectives) == ["completeness"]
@@ -194,11 +194,11 @@ def test_the_command_is_killed_at_each_stage_and_the_next_one_resumes(deployment
             kill_once(lambda rollout: "apply" in rollout.targets)
             kill_once(lambda rollout: "replay/events" in rollout.targets)
             assert "is SUCCEEDED" in headrace("change", "execute", id, by="cat")
-        books = settled(deployment, len(sent))
+        status = settled(deployment, len(sent))
     held = deployment.read("quarantine")
     lost = [unframed(one.value())["id"] for one in held if h.text_of(one.headers(), h.REFUSED_BY)]
     before = {unframed(one.value())["id"] for one in held} - set(lost)
-    assert (books["replayed"], books["duplicates"]) == (len(lost), 0)
+    assert (status["replayed"], status["duplicates"]) == (len(lost), 0)
     assert lost
     assert deployment.accepted_ids() == sorted({one["id"] for one in sent} - before)
     headrace("audit", "verify")

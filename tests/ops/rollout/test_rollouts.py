@@ -13,7 +13,7 @@ from headrace.governance.chain import link
 from headrace.governance.state import signed
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
-from headrace.ops.rollout import StreamProgress
+from headrace.ops.rollout import read_progress
 from headrace.schemas.registry import Registry
 from tests.events import SCHEMA, event, unframed, write_stream
 from tests.governance.deployment import CONTRACT, GovernedDeployment, settled
@@ -84,7 +84,7 @@ def test_a_rule_that_is_too_strict_fails_in_canary_and_only_its_own_losses_are_r
         id = governed.approved()
         with governed.traffic(lambda number: order(number, 5 if number % 3 else 50)) as sent:
             state, steps = killed_at_each_step(governed, id)
-        books = settled(deployment, 2 + len(sent))
+        status = settled(deployment, 2 + len(sent))
     rollout = governed.proposal(id).rollout
     assert (state, len(steps), [one.step for one in rollout.judgements]) == ("FAILED", 6, ["canary"])
     assert "it alone refused" in governed.proposal(id).closing.reason
@@ -92,10 +92,10 @@ def test_a_rule_that_is_too_strict_fails_in_canary_and_only_its_own_losses_are_r
     held = deployment.read("quarantine")
     marked = {one.partition() for one in held if h.text_of(one.headers(), h.REFUSED_BY) == f"candidate:{id}"}
     assert marked == set(rollout.step.partitions["stream/events"])
-    assert (books["quarantine"]["open"], books["replayed"]) == (2, len(held) - 2)
+    assert (status["quarantine"]["open"], status["replayed"]) == (2, len(held) - 2)
 
 
-def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_old_one_refused(
+def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_old_one_rejected(
     deployment, headrace
 ):
     deployment.stream(**LIFE)
@@ -111,10 +111,7 @@ def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_ol
             assert (
                 deployment.status()["replayed"],
                 registry.latest(f"{deployment.topic('raw')}-value").version,
-            ) == (
-                0,
-                1,
-            )
+            ) == (0, 1)
             state, steps = killed_at_each_step(governed, id := governed.approved(looser=60))
         settled(deployment, len(sent))
         assert (state, len(steps), registry.latest(f"{deployment.topic('raw')}-value").version) == (
@@ -221,10 +218,10 @@ def test_write_access_to_kafka_does_not_change_what_a_worker_runs(deployment, he
             "risks": {"stream/events": "low"},
             "expires": now_ms() + 99_000,
         }
-        forged = signed(log.book(), e.StreamPaused(stream="events", reason="x"), key("stranger"), now_ms())
+        forged = signed(log.read(), e.StreamPaused(stream="events", reason="x"), key("stranger"), now_ms())
         with deployment.producer() as producer:
             producer.produce(
-                log.topic, link(log.book().head, forged._replace(key=key("ann").key)), partition=0
+                log.topic, link(log.read().head, forged._replace(key=key("ann").key)), partition=0
             )
         edition = replace(manifest.editions[1], validated=theirs, schema_id=999)
         topics = replace(manifest.topics, validated=theirs)
@@ -243,7 +240,11 @@ def test_write_access_to_kafka_does_not_change_what_a_worker_runs(deployment, he
                 key("dev"),
             )
         log.submit(e.RolloutConcluded(verified=True, **lease), key("dev"))
-        eventually(lambda: not StreamProgress.read(deployment.catalog, "events").behind(f"{lie}/concluded"))
+        eventually(
+            lambda: (
+                {slot.stage for slot in read_progress(deployment.catalog, "events")} == {f"{lie}/concluded"}
+            )
+        )
         sent.extend(records := [event("json"), event("negative", -1)])
         deployment.send(
             [json.dumps(one).encode() for one in records], headers=[(h.CONTENT_TYPE, b"application/json")]

@@ -1,153 +1,121 @@
-"""Each stream, join and connector against the base's."""
+"""Comparing each stream, join and connector with the base's, and rating the risk of the difference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import date
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, get_args
 
 from headrace.contracts.diff.model import CONSUMERS, ChangeRating, ContractChange
 from headrace.contracts.diff.pipelines import changed_keys, join_changes
 from headrace.contracts.diff.streams import kept_schema_changes, stream_changes, stream_removal
 from headrace.contracts.join import JoinPipeline
 from headrace.core.errors import ConfigError, Finding
-from headrace.ops.check.report import ResourceChange
+from headrace.ops.check.report import CheckFinding, CheckFindings, ResourceChange, ResourceKind
 from headrace.ops.check.workspace import CheckedWorkspace
 
-Kind = Literal["stream", "join", "connector"]
-Outcome = tuple[ResourceChange, list[ContractChange]]
-
 #: These set when and how patiently a connector asks, and not what it asks or whom.
-_PACING = ("interval", "retry", "limits", "budget")
+_PACING_KEYS = ("interval", "retry", "limits", "budget")
 
 
-class _ComparedResource(NamedTuple):
-    """One thing, and its file on each side that has it."""
+def compare(
+    base: CheckedWorkspace, files: CheckedWorkspace, today: date, findings: CheckFindings
+) -> Iterator[ResourceChange]:
+    """Adds a finding for each difference. A resource's most serious reasons come first."""
+    for kind in get_args(ResourceKind):
+        old, new = base.entries(kind), files.entries(kind)
+        for name in sorted(old.keys() | new.keys()):
+            resource = _ComparedResource(kind, name, base, files, old.get(name), new.get(name))
+            if changes := sorted(resource.changes(today), key=lambda one: -one.weight):
+                findings.extend(map(CheckFinding.of_change, changes))
+                how: Literal["added", "changed", "removed"] = (
+                    "added" if name not in old else "changed" if name in new else "removed"
+                )
+                reasons = tuple(dict.fromkeys(one.message for one in changes))
+                yield ResourceChange(kind, name, how, "high" if changes[0].weight else "low", reasons)
 
-    kind: Kind
+
+@dataclass(frozen=True)
+class _ComparedResource:
+    kind: ResourceKind
     name: str
+    base: CheckedWorkspace
+    files: CheckedWorkspace
+    #: Its pipeline or connector file in `base` and in `files`; None where it does not exist.
     old: str | None
     new: str | None
 
-    def change(
-        self, weight: ChangeRating, kind: str, what: str, fix: str = "", breaks: tuple[str, ...] = ()
-    ) -> ContractChange:
-        place = Finding(self.new or self.old or "", 1, "")
-        return ContractChange(weight, kind, place, f"the {self.kind} {self.name} {what}", fix, breaks)
+    def changes(self, today: date) -> list[ContractChange]:
+        if self._contents(self.base, self.old) == self._contents(self.files, self.new):
+            return []
+        try:
+            if self.kind == "stream":
+                return self._stream_changes(today)
+            return self._join_changes() if self.kind == "join" else self._connector_changes()
+        except ConfigError:
+            why = "cannot be compared with the base, as it is faulty there or here"
+            fix = "mend any fault here; if the fault was the base's, review the change by hand"
+            return self._whole("base", why, fix)
 
+    def _contents(self, files: CheckedWorkspace, entry: str | None) -> dict[str, bytes] | None:
+        if entry is None:
+            return None
+        if self.kind == "stream":
+            return files.contents(entry, *files.named_files(self.name), *files.kept(self.name))
+        return files.contents(entry, *files.scripts(entry))
 
-def compare(base: CheckedWorkspace, files: CheckedWorkspace, today: date) -> Iterator[Outcome]:
-    judges: dict[
-        Kind, Callable[[CheckedWorkspace, CheckedWorkspace, _ComparedResource], list[ContractChange]]
-    ] = {
-        "stream": partial(_stream, today=today),
-        "join": _join,
-        "connector": _connector,
-    }
-    for kind, judge in judges.items():
-        old, new = _listed(base, kind), _listed(files, kind)
-        for name in sorted(old.keys() | new.keys()):
-            sides = _ComparedResource(kind, name, old.get(name), new.get(name))
-            if _contents(base, kind, name, sides.old) != _contents(files, kind, name, sides.new):
-                try:
-                    changes = judge(base, files, sides)
-                except ConfigError:
-                    why = "cannot be compared with the base, as it is faulty there or here"
-                    fix = "mend any fault here; if the fault was the base's, review the change by hand"
-                    changes = [sides.change(ChangeRating.RISKY, "base", why, fix)]
-                if changes:
-                    yield _changed(sides, changes), changes
-
-
-def _listed(files: CheckedWorkspace, kind: Kind) -> dict[str, str]:
-    if kind == "connector":
-        return files.connectors
-    return {
-        name: files.pipelines[name] for name in (files.names() if kind == "stream" else files.join_names())
-    }
-
-
-def _contents(files: CheckedWorkspace, kind: Kind, name: str, file: str | None) -> dict[str, bytes] | None:
-    if file is None:
-        return None
-    return files.stream_contents(name) if kind == "stream" else files.contents(file, *files.scripts(file))
-
-
-def _changed(sides: _ComparedResource, changes: list[ContractChange]) -> ResourceChange:
-    """The weightiest reasons come first."""
-    reasons = tuple(dict.fromkeys(one.message for one in sorted(changes, key=lambda one: -one.weight)))
-    risky = any(one.weight for one in changes)
-    how: Literal["added", "changed", "removed"] = (
-        "changed" if sides.old and sides.new else "added" if sides.new else "removed"
-    )
-    return ResourceChange(sides.kind, sides.name, how, "high" if risky else "low", reasons)
-
-
-def _stream(
-    base: CheckedWorkspace, files: CheckedWorkspace, sides: _ComparedResource, today: date
-) -> list[ContractChange]:
-    if not sides.new:
-        return [stream_removal(base.edition(sides.name))]
-    new = files.edition(sides.name)
-    if sides.old:
-        return list(stream_changes(base.edition(sides.name), new, today))
-    if faults := list(kept_schema_changes(new)):
-        return faults
-    if new.pipeline.topics.validated or new.pipeline.topics.quarantine:
-        why = "is new, and writes to a topic that it names"
-        return [
-            sides.change(
-                ChangeRating.RISKY, "added", why, "make sure that its readers expect that", CONSUMERS
-            )
-        ]
-    if new.pipeline.topics.raw:
-        why, fix = "is new, and copies a topic that it names", "make sure that its personal fields are tagged"
-        return [sides.change(ChangeRating.RISKY, "added", why, fix)]
-    return [sides.change(ChangeRating.SAFE, "added", "is new")]
-
-
-def _join(base: CheckedWorkspace, files: CheckedWorkspace, sides: _ComparedResource) -> list[ContractChange]:
-    if not sides.new:
-        return [
-            sides.change(
-                ChangeRating.RISKY, "removed", "is removed", "make sure that nobody reads it", CONSUMERS
-            )
-        ]
-    new = files.join(sides.name)
-    if not sides.old:
-        return [sides.change(ChangeRating.SAFE, "added", "is new")]
-    old = base.document(sides.old).parse(JoinPipeline)
-    return list(join_changes(old, new.pipeline, files.document(sides.new)))
-
-
-def _connector(
-    base: CheckedWorkspace, files: CheckedWorkspace, sides: _ComparedResource
-) -> list[ContractChange]:
-    """Names keys and never their values, in which someone may have left a secret."""
-    from headrace.connectors.config.connector import parse_connector
-
-    fix = "see what it fetches, and where its secrets go"
-    if not sides.new:
-        return [
-            sides.change(
-                ChangeRating.RISKY,
-                "removed",
-                "is removed",
-                "make sure that nobody needs its items",
-                CONSUMERS,
-            )
-        ]
-    new = parse_connector(document := files.document(sides.new))
-    if not sides.old:
-        return [sides.change(ChangeRating.RISKY, "added", "is new", fix)]
-    changes = []
-    for key, *_ in changed_keys(parse_connector(base.document(sides.old)), new):
-        weight = ChangeRating.SAFE if key.split(".")[0] in _PACING else ChangeRating.RISKY
-        changes.append(
-            ContractChange(weight, "connector", document.finding(key.split("."), ""), f"{key} changes", fix)
+    def _whole(
+        self, kind: str, what: str, fix: str = "", breaks: tuple[str, ...] = ()
+    ) -> list[ContractChange]:
+        """A change of the resource as a whole. It is risky if it has a `fix`."""
+        rating, place = (
+            ChangeRating.RISKY if fix else ChangeRating.SAFE,
+            Finding(self.new or self.old or "", 1, ""),
         )
-    if _code(base, sides.old) != _code(files, sides.new):
-        changes.append(sides.change(ChangeRating.RISKY, "connector", "runs other code", fix))
-    return changes
+        return [ContractChange(rating, kind, place, f"the {self.kind} {self.name} {what}", fix, breaks)]
+
+    def _stream_changes(self, today: date) -> list[ContractChange]:
+        if not self.new:
+            return [stream_removal(self.base.compared(self.name))]
+        new = self.files.compared(self.name)
+        if self.old:
+            return list(stream_changes(self.base.compared(self.name), new, today))
+        if faults := list(kept_schema_changes(new)):
+            return faults
+        if new.pipeline.topics.validated or new.pipeline.topics.quarantine:
+            fix = "make sure that its readers expect that"
+            return self._whole("added", "is new, and writes to a topic that it names", fix, CONSUMERS)
+        if new.pipeline.topics.raw:
+            fix = "make sure that its personal fields are tagged"
+            return self._whole("added", "is new, and copies a topic that it names", fix)
+        return self._whole("added", "is new")
+
+    def _join_changes(self) -> list[ContractChange]:
+        if not self.new:
+            return self._whole("removed", "is removed", "make sure that nobody reads it", CONSUMERS)
+        new = self.files.join(self.name)
+        if not self.old:
+            return self._whole("added", "is new")
+        old = self.base.document(self.old).parse(JoinPipeline)
+        return list(join_changes(old, new.pipeline, self.files.document(self.new)))
+
+    def _connector_changes(self) -> list[ContractChange]:
+        """Names keys and never their values, in which someone may have left a secret."""
+        from headrace.connectors.config.connector import parse_connector
+
+        if not self.new:
+            return self._whole("removed", "is removed", "make sure that nobody needs its items", CONSUMERS)
+        new = parse_connector(document := self.files.document(self.new))
+        fix = "see what it fetches, and where its secrets go"
+        if not self.old:
+            return self._whole("added", "is new", fix)
+        changes = []
+        for key, *_ in changed_keys(parse_connector(self.base.document(self.old)), new):
+            rating = ChangeRating.SAFE if key.split(".")[0] in _PACING_KEYS else ChangeRating.RISKY
+            place = document.finding(key.split("."), "")
+            changes.append(ContractChange(rating, "connector", place, f"{key} changes", fix))
+        if _code(self.base, self.old) != _code(self.files, self.new):
+            changes += self._whole("connector", "runs other code", fix)
+        return changes
 
 
 def _code(files: CheckedWorkspace, connector: str) -> list[list[bytes]]:

@@ -1,5 +1,6 @@
 """Contract tests: records beside a contract, each with the verdict that it should get."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,8 @@ from headrace.config.documents import Document, Location, Section, suggestion
 from headrace.contracts.stream import Stream
 from headrace.core.clock import parse_time
 from headrace.core.errors import Finding
+from headrace.ops.check.report import CheckFindings
+from headrace.ops.check.workspace import YAML, CheckedWorkspace
 from headrace.schemas.model.types import Type, unrolled
 
 if TYPE_CHECKING:
@@ -46,58 +49,76 @@ class FixtureFile(Section):
     @field_validator("cases")
     @classmethod
     def _not_empty(cls, cases: tuple[FixtureCase, ...]) -> tuple[FixtureCase, ...]:
-        """Pydantic's own least length would also blame a list whose cases are all faulty."""
+        """Pydantic's `min_length` would also blame a list whose cases are all faulty."""
         if not cases:
             raise ValueError("there is none; add one, or remove the file")
         return cases
+
+
+def run_fixtures(files: CheckedWorkspace, findings: CheckFindings) -> int:
+    """Runs each fixtures file on the streams that have its contract. Returns how many cases ran."""
+    contracts = {posixpath.normpath(file) for name in files.names() for file, _ in files.pairs(name) if file}
+    folders = {"contracts", *(one for one in map(posixpath.dirname, contracts) if one and one[0] != "/")}
+    cases = 0
+    for file in {file for folder in folders for file in files.listed(folder, *YAML) if is_fixtures(file)}:
+        with findings.catching(file):
+            fixtures = (document := files.document(file)).parse(FixtureFile)
+            for version in (one for stream in files.valid_streams().values() for one in stream.versions):
+                if _is_beside(file, posixpath.normpath(version.pipeline.contract)):
+                    cases += len(fixtures.cases)
+                    for failure in _failures(document, fixtures, version):
+                        findings.add(failure, kind="fixture")
+        if not any(_is_beside(file, contract) for contract in contracts):
+            message = "no pipeline names a contract for these fixtures; name the file after its contract"
+            findings.add(Finding(file, 1, message), kind="fixture")
+    return cases
 
 
 def is_fixtures(file: str) -> bool:
     return bool(_ENDING.search(file))
 
 
-def is_beside(file: str, contract: str) -> bool:
+def _is_beside(file: str, contract: str) -> bool:
     return _ENDING.sub("", file) == re.sub(r"(\.odcs)?\.ya?ml$", "", contract, flags=re.IGNORECASE)
 
 
-def failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iterator[Finding]:
-    """Each case meets a gate that has seen nothing, and that enforces this one version."""
+def _failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iterator[Finding]:
+    """Each case gets a fresh gate that enforces this one version."""
     from headrace.pipelines.gate.offline import InMemoryGate
 
     alone = stream.pipeline.model_copy(update={"mode": "enforce", "previous": None, "masked": None})
     stream, root = replace(stream, pipeline=alone, previous=None), stream.schema.root
     defaults = _as_typed(document, ["defaults"], fixtures.defaults, [root])
-    yield from _unknown(document, ["defaults"], fixtures.defaults, stream)
+    yield from _misspelt(document, ["defaults"], fixtures.defaults, stream)
     for index, case in enumerate(fixtures.cases):
-        bench, at = InMemoryGate(stream), ("cases", index)
-        steps: list[tuple[Location, dict[str, Any]]] = [
-            ((*at, "after", n), one) for n, one in enumerate(case.after)
-        ]
-        for place, written in (*steps, ((*at, "record"), case.record)):
+        gate, at = InMemoryGate(stream), ("cases", index)
+        places: list[Location] = [*((*at, "after", n) for n in range(len(case.after))), (*at, "record")]
+        for place, written in zip(places, (*case.after, case.record), strict=True):
             record = defaults | _as_typed(document, place, written, [root])
-            verdict = bench.judge(record, key=case.key, at=case.at)
+            verdict = gate.judge(record, key=case.key, at=case.at)
             if "unknownFields" not in (case.rules or ()):
-                yield from _unknown(document, place, written, stream)
+                yield from _misspelt(document, place, written, stream)
             if place[2] == "after" and not verdict:
-                yield document.finding(place, f"{case.name}: an earlier record is {_told(verdict)}; {_FIX}")
-        if verdict.outcome != case.expect or case.rules not in (None, _broken(verdict)):
+                message = f"{case.name}: an earlier record is {_describe(verdict)}; {_FIX}"
+                yield document.finding(place, message)
+        if verdict.outcome != case.expect or case.rules not in (None, _rules_of(verdict)):
             by = f" with {', '.join(sorted(case.rules))}" if case.rules else ""
-            message = f"{case.name}: expected {case.expect}{by}, but it is {_told(verdict)}; {_FIX}"
+            message = f"{case.name}: expected {case.expect}{by}, but it is {_describe(verdict)}; {_FIX}"
             yield document.finding([*at, "expect"], message)
 
 
-def _broken(verdict: "Verdict") -> frozenset[str]:
+def _rules_of(verdict: "Verdict") -> frozenset[str]:
     return frozenset(verdict.rules or verdict.degraded)
 
 
-def _told(verdict: "Verdict") -> str:
+def _describe(verdict: "Verdict") -> str:
     reasons = [
         f"{one.rule} ({f'{one.field}: ' if one.field else ''}{one.message})" for one in verdict.violations
     ]
-    return verdict.outcome + (f" with {', '.join(reasons or verdict.degraded)}" if _broken(verdict) else "")
+    return verdict.outcome + (f" with {', '.join(reasons or verdict.degraded)}" if _rules_of(verdict) else "")
 
 
-def _unknown(
+def _misspelt(
     document: Document, place: Location, record: dict[str, Any], stream: Stream
 ) -> Iterator[Finding]:
     """A misspelt field would leave the case testing its default."""

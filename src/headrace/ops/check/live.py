@@ -1,106 +1,115 @@
-"""What only an environment can say: its registry's verdict, and who reads a stream. Writes nothing.
+"""The checks that need an environment: the registry's verdict, undeclared consumers, and a sample.
 
-A candidate tried on a stream's recent raw records. Only counts leave here, and no value.
+They write nothing, and report only counts of the sampled records, never a value.
 """
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import replace
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
-import numpy as np
 from confluent_kafka import Message
-from numpy.typing import NDArray
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import StreamTopics
+from headrace.config.settings import Environment
 from headrace.contracts.stream import Stream
 from headrace.core.errors import Refused
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.latest import last_records
 from headrace.kafka.records import offset_of, partition_of
-from headrace.kafka.scanner import Scanner
-from headrace.ops.check.report import CheckFinding, RuleImpact, SampleImpact
-from headrace.pipelines.gate.batch import ACCEPTED, Arrivals, BatchVerdicts, receive
-from headrace.pipelines.gate.offline import offline_gate
-from headrace.pipelines.gate.stages.dedupe import identify, machines_of
-from headrace.pipelines.gate.stages.transitions import BatchTransitions
+from headrace.ops.check.report import CheckFinding, CheckFindings, RuleImpact, SampleImpact
+from headrace.ops.check.workspace import CheckedWorkspace
+from headrace.pipelines.gate.offline import broken_rules
 from headrace.pipelines.processor.batch import RecordBatch
-from headrace.pipelines.state.changes import StateTransaction
-from headrace.schemas.model.violations import Violation
 from headrace.schemas.registry import Registry
 
+_PRODUCERS = ("producers",)
 
-def live_remarks(stream: Stream, catalog: Catalog, registry: Registry) -> Iterator[CheckFinding]:
-    env, manifest = catalog.cluster.env, catalog.find(stream.name)
-    topics, applied = StreamTopics.of(stream, env.prefix), manifest.editions if manifest else {}
-    # A new major version is expected not to fit, and `apply` makes room for it.
-    if not stream.previous or stream.major in applied:
-        yield from _verdict(stream, registry, f"{topics.raw}-value", env.name)
-    for version in stream.versions:
-        if edition := applied.get(version.major):
-            yield from _undeclared(version, catalog, edition.validated)
-        elif version is stream.versions[-1]:
-            yield from _undeclared(version, catalog, topics.validated)
+#: The rules that one record breaks, each with its field.
+_BrokenRules = frozenset[tuple[str, str]]
 
 
-def _verdict(stream: Stream, registry: Registry, subject: str, env: str) -> Iterator[CheckFinding]:
-    try:
-        fits = registry.find(subject, stream.schema) is not None or registry.compatible(
-            subject, stream.schema
-        )
-    except Refused:
-        fits = False
-    if not fits:
-        message = f"the registry of {env} finds the schema incompatible with the subject {subject}"
-        fix = "make the change compatible, or make it a new major version"
-        yield CheckFinding(
-            stream.pipeline.schema_file, 1, "error", "registry", message, fix, breaks=("producers",)
-        )
+def check_live(
+    env: Environment,
+    files: CheckedWorkspace,
+    base: CheckedWorkspace | None,
+    sample: int,
+    findings: CheckFindings,
+) -> tuple[dict[str, SampleImpact], set[str]]:
+    """Returns each stream's impact on `sample` recent records, and the streams that prove a high risk."""
+    catalog, registry = Catalog(cluster := Cluster(env)), Registry(env.registry)
+    before = base.valid_streams() if base and sample else {}
+    impacts, risky = {}, set()
+    for name, stream in files.valid_streams().items():
+        topics, pipeline = StreamTopics.of(stream, env.prefix), stream.pipeline
+        applied = manifest.editions if (manifest := catalog.find(name)) else {}
+        # A new major version is expected not to fit, and `apply` makes room for it.
+        must_fit, subject = not stream.previous or stream.major in applied, f"{topics.raw}-value"
+        if must_fit and not _registry_accepts(registry, subject, stream):
+            risky.add(name)
+            text = f"the registry of {env.name} finds the schema incompatible with the subject {subject}"
+            fix = "make the change compatible, or make it a new major version"
+            findings.append(
+                CheckFinding(pipeline.schema_file, 1, "error", "registry", text, fix, "", _PRODUCERS)
+            )
+        for version in stream.versions:
+            if version.major in applied:
+                findings.extend(_undeclared_consumers(version, cluster, applied[version.major].validated))
+            elif version is stream.versions[-1]:
+                findings.extend(_undeclared_consumers(version, cluster, topics.validated))
+        if sample:
+            found = impacts[name] = _impact(before.get(name), stream, cluster, registry, sample)
+            if found.more:
+                risky.add(name)
+                text = (
+                    f"{found.more:,} more of {found.sampled:,} recent records of {name} would be quarantined"
+                )
+                fix = "have producers mend them first, or give the rules severity: warning"
+                findings.append(
+                    CheckFinding(pipeline.contract, 1, "warning", "sample", text, fix, "", _PRODUCERS)
+                )
+    return impacts, risky
 
 
-def _undeclared(stream: Stream, catalog: Catalog, name: str) -> Iterator[CheckFinding]:
-    cluster, prefix = catalog.cluster, catalog.cluster.env.prefix
+def _registry_accepts(registry: Registry, subject: str, stream: Stream) -> bool:
+    with suppress(Refused):
+        is_registered = registry.find(subject, stream.schema) is not None
+        return is_registered or registry.compatible(subject, stream.schema)
+    return False
+
+
+def _undeclared_consumers(stream: Stream, cluster: Cluster, name: str) -> Iterator[CheckFinding]:
     known = ["headrace.*", *(group for one in stream.contract.consumers for group in one.groups)]
     place, topic = stream.contract.source["customProperties"].place, cluster.topics([name]).get(name)
     for group in sorted(cluster.group_offsets(topic)) if topic else ():
-        if not any(fnmatchcase(spelt, one) for one in known for spelt in (group, group.removeprefix(prefix))):
+        spellings = group, group.removeprefix(cluster.env.prefix)
+        if not any(fnmatchcase(one, pattern) for pattern in known for one in spellings):
             message = f"the consumer group {group} reads {name}, and nobody has declared it"
             yield CheckFinding(place.file, place.line, "warning", "consumer", message, "add it to consumers")
 
 
-#: The rules that one record breaks, each with its field.
-Broken = frozenset[tuple[str, str]]
-
-
 def recent(cluster: Cluster, name: str, count: int) -> list[Message]:
-    """The newest of a topic, oldest first. Empty if there is no such topic."""
-    if not (topic := cluster.topics([name]).get(name)):
-        return []
-    with closing(Scanner(cluster.env)) as scanner:
-        last = scanner.last(cluster.spans(topic.partitions), count, wait=False)
+    """A topic's newest records, oldest first. Empty if there is no such topic."""
+    last = last_records(cluster, cluster.topic_spans(name), count, wait=False)
     return sorted((one for found in last.values() for one in found), key=Message.timestamp)[-count:]
 
 
-def impact(old: Stream | None, new: Stream, catalog: Catalog, registry: Registry, count: int) -> SampleImpact:
-    """With no old version to judge by, what the gate has quarantined does not count as more."""
-    topics = StreamTopics.of(old or new, catalog.cluster.env.prefix)
-    messages = recent(catalog.cluster, topics.raw, count)
-    after = _judged(new, messages, registry)
-    if old and old.observes and not new.observes:
-        before = _judged(old, messages, registry, enforce=False)
-    elif old:
-        before = _judged(old, messages, registry)
+def _impact(
+    old: Stream | None, new: Stream, cluster: Cluster, registry: Registry, count: int
+) -> SampleImpact:
+    """With no old version to compare with, a record that is in quarantine already does not count as more."""
+    topics = StreamTopics.of(old or new, cluster.env.prefix)
+    messages = recent(cluster, topics.raw, count)
+    after = _validate(new, messages, registry, enforce=True)
+    if old:
+        before = _validate(old, messages, registry, enforce=new.observes or not old.observes)
     else:
-        held = h.read_headers(recent(catalog.cluster, topics.quarantine, 2 * count))[0]
-        sources = {h.text_of(headers, h.SOURCE) for headers in held}
+        quarantined = h.read_headers(recent(cluster, topics.quarantine, 2 * count))[0]
+        sources = {h.text_of(headers, h.SOURCE) for headers in quarantined}
         named = (f"{partition_of(one)}:{offset_of(one)}" for one in messages)
         before = [now if source in sources else frozenset() for source, now in zip(named, after, strict=True)]
-    return _difference(before, after)
-
-
-def _difference(before: list[Broken], after: list[Broken]) -> SampleImpact:
     more = [now for was, now in zip(before, after, strict=True) if now and not was]
     fewer = [was for was, now in zip(before, after, strict=True) if was and not now]
     gained, lost = (Counter(rule for broken in side for rule in broken) for side in (more, fewer))
@@ -108,49 +117,12 @@ def _difference(before: list[Broken], after: list[Broken]) -> SampleImpact:
     return SampleImpact(len(after), len(more), len(fewer), tuple(sorted(rules, key=lambda one: -one.more)))
 
 
-def _judged(
-    stream: Stream, messages: list[Message], registry: Registry, *, enforce: bool = True
-) -> list[Broken]:
-    """Of two versions, a record is taken for the one that it fits better."""
-    verdicts = (_broken(version, messages, registry, enforce) for version in stream.versions)
-    return [min(each, key=len) for each in zip(*verdicts, strict=True)] if messages else []
-
-
-def _broken(stream: Stream, messages: list[Message], registry: Registry, enforce: bool) -> list[Broken]:
-    """By the gate's own stages for this one version, with no state from before the sample."""
-    alone = stream.pipeline.model_copy(update={"previous": None, "masked": None})
-    gate = offline_gate(replace(stream, pipeline=alone, previous=None), registry.schema)
-    arrivals = receive(RecordBatch.of(messages), gate.manifest, {})
-    verdicts = _SampleVerdicts(arrivals.slots, observing=not enforce)
-    forms, homes = gate.screen(arrivals, verdicts)
-    if gate.stream.keeps_state:
-        for machine in machines_of(forms, verdicts):
-            verdicts.excused[machine.rule.name] = _first_moves(machine, arrivals, homes, verdicts)
-        identify(forms, arrivals, homes, {0: StateTransaction(lambda _: {})}, verdicts)
-    return [
-        frozenset((one.rule, one.field) for one in verdicts.violations.get(position, ()))
-        for position in range(len(messages))
-    ]
-
-
-class _SampleVerdicts(BatchVerdicts):
-    def __init__(self, slots: NDArray[np.intp], *, observing: bool) -> None:
-        super().__init__(slots, observing=observing)
-        #: By rule: the positions that pass it whatever the gate says.
-        self.excused: dict[str, set[int]] = {}
-
-    def breach(self, position: int, violations: list[Violation]) -> bool:
-        standing = [one for one in violations if position not in self.excused.get(one.rule, ())]
-        return not standing or super().breach(position, standing)
-
-
-def _first_moves(
-    machine: BatchTransitions, arrivals: Arrivals, homes: list[bytes | None], verdicts: BatchVerdicts
-) -> set[int]:
-    """Each key's first move, if it may follow a state from before the sample."""
-    firsts: dict[bytes | None, int] = {}
-    for position in verdicts.having(ACCEPTED).tolist():
-        if machine.codes[position] is not None or arrivals.batch.values[position] is None:
-            firsts.setdefault(homes[position], position)
-    last = arrivals.times.min() + machine.rule.lifetime_ms
-    return {position for position in firsts.values() if arrivals.times[position] <= last}
+def _validate(
+    stream: Stream, messages: list[Message], registry: Registry, enforce: bool
+) -> list[_BrokenRules]:
+    """Of two major versions, a record counts as the one whose rules it breaks less."""
+    if not messages:
+        return []
+    lookup = registry.schema
+    verdicts = [broken_rules(v, RecordBatch.of(messages), lookup, enforce=enforce) for v in stream.versions]
+    return [min(each, key=len) for each in zip(*verdicts, strict=True)]

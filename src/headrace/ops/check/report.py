@@ -1,21 +1,21 @@
-"""What a check found. `Report.as_json` is the form that commands print and that may be stored.
-
-A report for CI systems. Users' text stays text in each.
-"""
+"""What a check found, and its formats: JSON, JUnit XML and GitHub annotations."""
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 from xml.etree import ElementTree
+from xml.etree.ElementTree import SubElement
 
 from headrace.contracts.diff.model import ChangeRating, ContractChange
-from headrace.core.errors import Finding
+from headrace.core.errors import ConfigError, Finding, InvalidFiles
+from headrace.governance.events import Risk
 
 VERSION = 1
 
 Severity = Literal["error", "warning", "note"]
-Risk = Literal["low", "high"]
+ResourceKind = Literal["stream", "join", "connector"]
 
 _SEVERITIES: dict[ChangeRating, Severity] = {ChangeRating.SAFE: "note", ChangeRating.RISKY: "warning"}
 
@@ -33,8 +33,8 @@ class CheckFinding:
     consumers: tuple[str, ...] = ()
 
     @classmethod
-    def of_finding(cls, finding: Finding, kind: str = "lint", severity: Severity = "error") -> Self:
-        """A finding's message ends in its fix, after a semicolon, unless that goes without saying."""
+    def of_finding(cls, finding: Finding, kind: str, severity: Severity) -> Self:
+        """A finding's message ends in its fix, after a semicolon, unless the fix is obvious."""
         message, _, fix = finding.message.rpartition("; ")
         if not message:
             obvious = "add it" if fix.endswith("is missing") else "correct or remove it"
@@ -54,12 +54,37 @@ class CheckFinding:
         whom = f"; it {verb} {' and '.join(self.breaks)}{named}" if self.breaks else ""
         return f"{self.message}{whom}"
 
+    @property
+    def located(self) -> str:
+        return f"{self.file}:{self.line}: {self.severity}: {self}"
+
+
+class CheckFindings(list[CheckFinding]):
+    """The findings of a check that is under way."""
+
+    def add(self, *findings: Finding, kind: str = "lint", severity: Severity = "error") -> None:
+        self.extend(CheckFinding.of_finding(one, kind, severity) for one in findings)
+
+    def add_error(self, error: ConfigError, file: str) -> None:
+        whole = Finding(file, 1, str(error).removeprefix(f"{file}: "))
+        self.add(*(error.findings if isinstance(error, InvalidFiles) else [whole]))
+
+    @contextmanager
+    def catching(self, file: str) -> Iterator[None]:
+        """Turns a ConfigError or OSError into findings, about `file` unless it names another."""
+        try:
+            yield
+        except ConfigError as error:
+            self.add_error(error, file)
+        except OSError as error:
+            self.add(Finding(file, 1, f"cannot be read: {error.strerror}; check its permissions"))
+
 
 @dataclass(frozen=True)
 class ResourceChange:
     """A stream, join or connector that differs from the base in more than spelling."""
 
-    kind: Literal["stream", "join", "connector"]
+    kind: ResourceKind
     name: str
     change: Literal["added", "changed", "removed"]
     risk: Risk
@@ -90,7 +115,7 @@ class CheckReport:
     files: tuple[str, ...]
     findings: tuple[CheckFinding, ...]
     changes: tuple[ResourceChange, ...] = ()
-    #: How many fixture records were judged.
+    #: How many fixture records were validated.
     fixtures: int = 0
     #: By stream.
     impact: dict[str, SampleImpact] = field(default_factory=dict)
@@ -106,6 +131,11 @@ class CheckReport:
         risks = {one.risk for one in self.changes}
         return "high" if "high" in risks else "low" if risks else None
 
+    @property
+    def high_risks(self) -> set[str]:
+        """The resources, such as `stream/orders`, whose change is a high risk."""
+        return {f"{one.kind}/{one.name}" for one in self.changes if one.risk == "high"}
+
     def count(self, severity: Severity) -> int:
         return sum(one.severity == severity for one in self.findings)
 
@@ -113,27 +143,20 @@ class CheckReport:
         return {"version": VERSION, "ok": self.ok, "risk": self.risk, **asdict(self)}
 
 
-_DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
-_PROPERTY = _DATA | str.maketrans({":": "%3A", ",": "%2C"})
-_COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
-
-
 def junit(report: CheckReport) -> str:
     """One test case for each error, and one that passes for each file that has none."""
     suite = ElementTree.Element("testsuite", name="headrace check", errors="0")
     for file in sorted({*report.files, *(one.file for one in report.findings)}):
-        remarks, name = [one for one in report.findings if one.file == file], _shown(file)
-        errors = [one for one in remarks if one.severity == "error"]
+        findings, name = [one for one in report.findings if one.file == file], _escaped(file)
+        errors = [one for one in findings if one.severity == "error"]
         for one in errors:
-            title = _shown(f"line {one.line}: {one.message}")
-            case = ElementTree.SubElement(
-                suite, "testcase", classname=name, name=title, file=name, line=str(one.line)
-            )
-            ElementTree.SubElement(case, "failure", type=one.kind, message=_shown(str(one))).text = _line(one)
+            title = _escaped(f"line {one.line}: {one.message}")
+            case = SubElement(suite, "testcase", classname=name, name=title, file=name, line=str(one.line))
+            SubElement(case, "failure", type=one.kind, message=_escaped(str(one))).text = _line(one)
         if not errors:
-            case = ElementTree.SubElement(suite, "testcase", classname=name, name="check", file=name)
-        if others := [_line(one) for one in remarks if one.severity != "error"]:
-            ElementTree.SubElement(case, "system-out").text = "\n".join(others)
+            case = SubElement(suite, "testcase", classname=name, name="check", file=name)
+        if others := [_line(one) for one in findings if one.severity != "error"]:
+            SubElement(case, "system-out").text = "\n".join(others)
     suite.attrib |= {"tests": str(len(suite)), "failures": str(report.count("error"))}
     suites = ElementTree.Element("testsuites")
     suites.append(suite)
@@ -141,20 +164,24 @@ def junit(report: CheckReport) -> str:
     return str(ElementTree.tostring(suites, "us-ascii", xml_declaration=True), "ascii")
 
 
+_DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_PROPERTY = _DATA | str.maketrans({":": "%3A", ",": "%2C"})
+_COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
+
+
 def annotations(report: CheckReport, folder: str) -> Iterator[str]:
     """GitHub's workflow commands. `folder` is the workspace's place in the repository."""
     for one in report.findings:
-        file = _shown(posixpath.normpath(posixpath.join(folder, one.file))).translate(_PROPERTY)
-        text = "\n".join(map(_shown, [str(one), f"Fix: {one.fix}"] if one.fix else [str(one)]))
+        file = _escaped(posixpath.normpath(posixpath.join(folder, one.file))).translate(_PROPERTY)
+        text = "\n".join(map(_escaped, [str(one), f"Fix: {one.fix}"] if one.fix else [str(one)]))
         properties = f"file={file},line={one.line},title=headrace {one.kind}"
         yield f"::{_COMMANDS[one.severity]} {properties}::{text.translate(_DATA)}"
 
 
-def _line(remark: CheckFinding) -> str:
-    fix = f". Fix: {remark.fix}" if remark.fix else ""
-    return _shown(f"{remark.file}:{remark.line}: {remark.severity}: {remark}{fix}")
+def _line(finding: CheckFinding) -> str:
+    return _escaped(f"{finding.located}. Fix: {finding.fix}" if finding.fix else finding.located)
 
 
-def _shown(text: str) -> str:
+def _escaped(text: str) -> str:
     """XML has no way to write most control characters, and a log would act on them."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,7 +1,4 @@
-"""A workspace as a check reads it: each stream loaded once, and no fault hiding another.
-
-The workspace that a change is judged against: a folder, or a git ref.
-"""
+"""The workspaces that a check reads: the one to check, and its base, which is a folder or a git ref."""
 
 import os
 import posixpath
@@ -21,12 +18,15 @@ from headrace.contracts.diff.schemas import KEPT_SCHEMAS
 from headrace.contracts.stream import Stream
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
+from headrace.schemas.supported import SCHEMA_SUFFIXES
 
 YAML = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
 class CheckedWorkspace(Workspace):
+    """Loads each file and stream once, and can still list its files when some are faulty."""
+
     _streams: dict[str, Stream | ConfigError] = field(default_factory=dict, repr=False, compare=False)
     _documents: dict[str, Document] = field(default_factory=dict, repr=False, compare=False)
 
@@ -37,7 +37,7 @@ class CheckedWorkspace(Workspace):
 
     @cached_property
     def pipelines(self) -> dict[str, str]:
-        """Their files, by name. Whether the names are good ones is for `misnamed` to say."""
+        """The pipeline files by name, including those that `misnamed` reports."""
         return {Path(file).stem: file for file in self.listed("pipelines", *YAML, deep=False)}
 
     @cached_property
@@ -46,6 +46,12 @@ class CheckedWorkspace(Workspace):
 
     def pipeline_files(self) -> dict[str, str]:
         return self.pipelines
+
+    def entries(self, kind: str) -> dict[str, str]:
+        """The file of each `stream`, `join` or `connector`, by name."""
+        if kind == "connector":
+            return self.connectors
+        return {one: self.pipelines[one] for one in (self.names() if kind == "stream" else self.join_names())}
 
     def misnamed(self) -> ConfigError | None:
         try:
@@ -69,14 +75,14 @@ class CheckedWorkspace(Workspace):
             raise found
         return found
 
-    def sound_streams(self) -> dict[str, Stream]:
+    def valid_streams(self) -> dict[str, Stream]:
         found = {}
         for name in self.names():
             with suppress(ConfigError):
                 found[name] = self.stream(name)
         return found
 
-    def edition(self, name: str) -> ComparedStream:
+    def compared(self, name: str) -> ComparedStream:
         stream = self.stream(name)
         previous = self._with_kept(stream.previous) if stream.previous else None
         return ComparedStream(self.document(self.pipelines[name]), self._with_kept(stream), previous)
@@ -85,11 +91,12 @@ class CheckedWorkspace(Workspace):
         """The contract and schema of each version that a pipeline names, however faulty it is otherwise."""
         with suppress(ConfigError):
             data = self.document(self.pipelines[name]).data
-            holders = [data, data.get("previous")] if isinstance(data, dict) else []
-            return [
-                (_text(one, "contract"), _text(one, "schema")) for one in holders if isinstance(one, dict)
-            ]
+            versions = [data, data.get("previous")] if isinstance(data, dict) else []
+            return [(_text(v, "contract"), _text(v, "schema")) for v in versions if isinstance(v, dict)]
         return []
+
+    def named_files(self, name: str) -> list[str]:
+        return [file for pair in self.pairs(name) for file in pair if file]
 
     def scripts(self, *connectors: str) -> set[str]:
         """The Python files that these connector files name, or else that any does."""
@@ -101,18 +108,13 @@ class CheckedWorkspace(Workspace):
         return {module for name in found if (module := name.rpartition(":")[0]).endswith(".py")}
 
     def kept(self, name: str) -> list[str]:
-        return self.listed(f"{KEPT_SCHEMAS}/{name}", ".avsc")
+        return self.listed(f"{KEPT_SCHEMAS}/{name}", *SCHEMA_SUFFIXES)
 
-    def contents(self, *files: str | None) -> dict[str, bytes]:
-        paths = {file: self.root / file for file in files if file}
-        return {file: read_start(path) for file, path in paths.items() if os.path.isfile(path)}
-
-    def stream_contents(self, name: str) -> dict[str, bytes]:
-        named = (file for pair in self.pairs(name) for file in pair)
-        return self.contents(self.pipelines[name], *named, *self.kept(name))
+    def contents(self, *files: str) -> dict[str, bytes]:
+        return {file: read_start(self.root / file) for file in files if os.path.isfile(self.root / file)}
 
     def _with_kept(self, stream: Stream) -> ComparedVersion:
-        """A faulty kept schema is lint's to report."""
+        """The version with its kept schemas. A faulty one is left out, and `lint` reports it."""
         kept, own = {}, parse_version(stream.contract.version)
         for file in self.kept(stream.name):
             number = parse_version(Path(file).stem)
@@ -134,37 +136,31 @@ _PIPELINE = re.compile(r"(.*/|)pipelines/([^/]+)\.ya?ml", re.IGNORECASE)
 @contextmanager
 def open_base(root: Path, base: str | Path) -> Iterator[CheckedWorkspace]:
     """A ref's files are copied to a scratch folder; the repository is only read. Raises ConfigError."""
-    is_folder = isinstance(base, Path) or os.path.isdir(base)
-    if is_folder and not os.path.isdir(base):
+    is_folder = os.path.isdir(base)
+    if isinstance(base, Path) and not is_folder:
         raise ConfigError(f"there is no folder {base}; give the base as a folder or a git ref")
-    if isinstance(base, Path) or (
-        is_folder and (Path(base, "pipelines").is_dir() or not _commit(root, base))
-    ):
+    is_workspace = is_folder and Path(base, "pipelines").is_dir()
+    if isinstance(base, Path) or is_workspace or (is_folder and not _commit(root, base)):
         yield CheckedWorkspace(Path(base))
         return
     with TemporaryDirectory(prefix="headrace-base-") as scratch:
-        yield _copied(root, base, Path(scratch))
+        yield _export_ref(root, base, Path(scratch))
 
 
-def _copied(root: Path, ref: str, top: Path) -> CheckedWorkspace:
+def _export_ref(root: Path, ref: str, top: Path) -> CheckedWorkspace:
     folder, commit = folder_in_repository(root), _commit(root, ref)
     if folder is None:
-        raise ConfigError(
-            f"{ref} is no folder, and {root} is in no repository that git can read; give a folder"
-        )
+        why = f"{ref} is no folder, and {root} is in no repository that git can read"
+        raise ConfigError(f"{why}; give a folder")
     if commit is None and ref != "HEAD":  # HEAD is missing only before the first commit.
-        raise ConfigError(_unknown(root, ref))
+        raise ConfigError(_unknown_ref_message(root, ref))
     if commit:
-        if not _tree(root, commit, f"{folder}pipelines"):
+        if not _list_files(root, commit, f"{folder}pipelines"):
             folder = _moved_from(root, commit, folder)
-        _copy(
-            root,
-            commit,
-            top,
-            _tree(root, commit, *(folder + one for one in ("pipelines", "connectors", KEPT_SCHEMAS))),
-        )
+        folders = (folder + one for one in ("pipelines", "connectors", KEPT_SCHEMAS))
+        _copy(root, commit, top, _list_files(root, commit, *folders))
         files = CheckedWorkspace(top / folder)
-        named = {file for name in files.names() for pair in files.pairs(name) for file in pair if file}
+        named = {file for name in files.names() for file in files.named_files(name)}
         _copy(root, commit, top, [posixpath.join(folder, file) for file in named | files.scripts()])
     return CheckedWorkspace(top / folder)
 
@@ -175,17 +171,16 @@ def folder_in_repository(root: Path) -> str | None:
     return None if prefix is None else os.fsdecode(prefix).rstrip("\n")
 
 
-def _tree(root: Path, commit: str, *folders: str) -> list[str]:
-    listed = _git(
-        root, "--literal-pathspecs", "ls-tree", "-rz", "--full-tree", "--name-only", commit, *folders
-    )
+def _list_files(root: Path, commit: str, *folders: str) -> list[str]:
+    command = "--literal-pathspecs", "ls-tree", "-rz", "--full-tree", "--name-only"
+    listed = _git(root, *command, commit, *folders)
     return [os.fsdecode(file) for file in (listed or b"").split(b"\0") if file]
 
 
 def _moved_from(root: Path, commit: str, folder: str) -> str:
-    """The folder whose pipelines have gone from there and are here now, if there is just one."""
+    """Where a moved workspace was in `commit`: the one folder whose pipelines are now here instead."""
     names, checkout = CheckedWorkspace(root).pipelines, root / ("../" * folder.count("/"))
-    found = (match for file in _tree(root, commit) if (match := _PIPELINE.fullmatch(file)))
+    found = (match for file in _list_files(root, commit) if (match := _PIPELINE.fullmatch(file)))
     left = {one[1] for one in found if one[2] in names and not (checkout / one[0]).exists()}
     return left.pop() if len(left) == 1 else folder
 
@@ -195,7 +190,7 @@ def _commit(root: Path, ref: str) -> str | None:
     return found.decode().strip() if found and not found.startswith(b"^") else None
 
 
-def _unknown(root: Path, ref: str) -> str:
+def _unknown_ref_message(root: Path, ref: str) -> str:
     if _git(root, "rev-parse", "--is-shallow-repository") == b"true\n":
         return f"this clone is shallow, and lacks {ref}; fetch it first, or check out with fetch-depth: 0"
     remote = f"; did you mean origin/{ref}?" if _commit(root, f"origin/{ref}") else ""
@@ -203,7 +198,7 @@ def _unknown(root: Path, ref: str) -> str:
 
 
 def _copy(root: Path, commit: str, top: Path, files: Collection[str]) -> None:
-    """`files` start at the top of the repository. One that the commit lacks is passed over."""
+    """`files` start at the top of the repository. One that the commit lacks is skipped."""
     paths = [posixpath.normpath(file) for file in files if "\n" not in file]
     paths = [path for path in paths if not path.startswith(("/", "../"))]
     asked = b"".join(os.fsencode(f"{commit}:{path}\n") for path in paths)
@@ -220,7 +215,7 @@ def _copy(root: Path, commit: str, top: Path, files: Collection[str]) -> None:
 
 
 def _git(root: Path, *arguments: str, given: bytes = b"") -> bytes | None:
-    """None if it fails, or is not installed."""
+    """The output; None if git fails or is not installed."""
     variables = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
     try:
         done = subprocess.run(["git", *arguments], cwd=root, env=variables, input=given, capture_output=True)

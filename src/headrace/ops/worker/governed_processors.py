@@ -1,4 +1,4 @@
-"""Plans that follow the charter. They change between two batches, under a loop that keeps its slots."""
+"""Processors that follow the approved files. They switch version between two batches, with no rebalance."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -11,8 +11,8 @@ from headrace.catalog.pause import Pause
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError, Refused, Unreachable
 from headrace.governance.acks import AckWriter, fault_of
-from headrace.governance.approved_config import ApprovedConfig, ApprovedResource
-from headrace.governance.versions import ResourceVersion, canary_label
+from headrace.governance.approved import ApprovedConfig, ApprovedResource
+from headrace.governance.versions import CanarySpec, ResourceVersion, canary_label
 from headrace.ops.approved_catalog import ApprovedCatalog
 from headrace.ops.worker.context import WorkerContext
 from headrace.pipelines.gate.canary import CanaryStep, candidate_gate, candidate_of
@@ -26,115 +26,113 @@ from headrace.pipelines.state.changes import StateTransaction
 log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Processor)
+_States = Mapping[int, StateTransaction]
 
 
 @dataclass(frozen=True)
 class GovernedContext:
-    context: WorkerContext
-    charter: ApprovedConfig
+    worker: WorkerContext
+    config: ApprovedConfig
     acks: AckWriter
 
-    def catalog(self, workspace: Workspace, *, trial: bool = False) -> ApprovedCatalog:
-        return ApprovedCatalog(self.context.catalog, workspace, self.context.registry, trial=trial)
+    def catalog(self, workspace: Workspace, *, canary: bool = False) -> ApprovedCatalog:
+        return ApprovedCatalog(self.worker.catalog, workspace, self.worker.registry, canary=canary)
 
 
 class _GovernedProcessor(ABC, Generic[P]):
-    def __init__(self, resource: str, means: GovernedContext) -> None:
-        self._resource, self._name, self._means = resource, resource.partition("/")[2], means
-        self._terms: ApprovedResource | None = None
+    """Delegates to a processor of the approved version, and replaces that when another is approved."""
+
+    def __init__(self, resource: str, context: GovernedContext) -> None:
+        self._resource, self._name, self._context = resource, resource.partition("/")[2], context
+        self._approved: ApprovedResource | None = None
         self._settled = 0
-        self._follow()
+        self._refresh()
 
     def topology(self) -> Topology:
-        return self._plan.topology()
+        return self._inner.topology()
 
-    def process(self, batch: RecordBatch, states: Mapping[int, StateTransaction]) -> ProcessorResult:
+    def process(self, batch: RecordBatch, states: _States) -> ProcessorResult:
         try:
-            standing = self._follow(ahead=bool(batch.ahead))
+            version = self._refresh(ahead=bool(batch.ahead))
         except ConfigError as error:  # What it ran so far is no longer the approved version.
-            raise (Refused if self._means.context.drain else Unreachable)(str(error)) from None
-        result = self._process(batch, states, standing)
+            raise (Refused if self._context.worker.drain else Unreachable)(str(error)) from None
+        result = self._process(batch, states, version)
         if result.stage is None:
-            result.stage = (
-                canary_label(standing.executing, standing.due) if standing.executing and standing.due else ""
-            )
+            id, stage = version.executing, version.due
+            result.stage = canary_label(id, stage) if id and stage else ""
         return result
 
     def settle(self, time_ms: int) -> None:
         self._settled = time_ms
-        self._plan.settle(time_ms)
+        self._inner.settle(time_ms)
 
     def needed_since(self, state: StateTransaction) -> int:
-        return self._plan.needed_since(state)
+        return self._inner.needed_since(state)
 
-    def _follow(self, *, ahead: bool = False) -> ResourceVersion:
-        terms = self._means.charter.terms().get(self._resource)
-        if terms is None or terms.running is None:
+    def _refresh(self, *, ahead: bool = False) -> ResourceVersion:
+        old, new = self._approved, self._context.config.resources().get(self._resource)
+        if new is None or new.running is None:
             raise ConfigError(f"{self._name} has no approved version to run; see `headrace audit verify`")
-        if terms is not self._terms:
-            if ahead:  # A switch is acknowledged only once the old terms' last batch has committed.
+        if new is not old:
+            if ahead:  # A switch is acknowledged only once the old version's last batch has committed.
                 raise CannotProcessAhead
-            if not self._terms or terms.running != self._terms.running:
-                catalog = self._means.catalog(terms.running)
-                (plan := self._load(catalog)).topology()
-                self._plan, self._catalog = plan, catalog
-                if self._terms:
-                    log.info("%s: runs version %s", self._name, terms.standing.version)
-            self._take_on(terms)
-            self._terms = terms
-        return terms.standing
+            if not old or new.running != old.running:
+                catalog = self._context.catalog(new.running)
+                (inner := self._load(catalog)).topology()
+                self._inner, self._catalog = inner, catalog
+                if old:
+                    log.info("%s: runs version %s", self._name, new.version.version)
+            self._configure(old, new)
+            self._approved = new
+        return new.version
 
     @abstractmethod
     def _load(self, catalog: ApprovedCatalog) -> P: ...
 
-    def _take_on(self, terms: ApprovedResource) -> None:
-        """All but the running files."""
+    def _configure(self, old: ApprovedResource | None, new: ApprovedResource) -> None:
+        """Applies what can change without new files: the pause, overrides and the canary."""
 
-    def _process(
-        self, batch: RecordBatch, states: Mapping[int, StateTransaction], standing: ResourceVersion
-    ) -> ProcessorResult:
-        return self._plan.process(batch, states)
+    def _process(self, batch: RecordBatch, states: _States, version: ResourceVersion) -> ProcessorResult:
+        return self._inner.process(batch, states)
 
 
 class GovernedJoinProcessor(_GovernedProcessor[JoinProcessor]):
     def _load(self, catalog: ApprovedCatalog) -> JoinProcessor:
-        return JoinProcessor(catalog.join(self._name), catalog, self._means.context.registry)
+        return JoinProcessor(catalog.join(self._name), catalog, self._context.worker.registry)
 
 
 class GovernedGateProcessor(_GovernedProcessor[GateProcessor]):
-    _trial: CanaryStep | None = None
+    _canary: CanaryStep | None = None
 
     def needed_since(self, state: StateTransaction) -> int:
-        since, candidate = super().needed_since(state), self._trial and self._trial.candidate
+        since, candidate = super().needed_since(state), self._canary and self._canary.candidate
         return min(since, self._settled - candidate.gate.stream.lifetime_ms) if candidate else since
 
     def _load(self, catalog: ApprovedCatalog) -> GateProcessor:
-        context = self._means.context
-        return GateProcessor(catalog.stream(self._name), catalog, context.registry, drain=context.drain)
+        worker = self._context.worker
+        return GateProcessor(catalog.stream(self._name), catalog, worker.registry, drain=worker.drain)
 
-    def _take_on(self, terms: ApprovedResource) -> None:
-        standing, word = terms.standing, terms.standing.pause
-        waivers = frozenset((one.terms.rule, one.terms.field) for one in standing.overrides)
-        self._plan.set_approved(Pause(word.time, word.by, word.reason) if word else None, waivers)
-        if not (standing.trial and terms.candidate):
-            self._trial = None
-        elif not (self._trial and self._terms) or self._terms.standing.trial != standing.trial:
-            size, chosen = self._catalog.get(self._name).partitions, standing.trial.partitions
-            proposal, step = standing.trial.proposal, standing.trial.step
-            trial = CanaryStep(proposal, step, range(size) if chosen is None else chosen, size)
-            trial.fault = fault_of(partial(self._ready, trial, terms.candidate, proposal, step))
-            self._trial = trial
+    def _configure(self, old: ApprovedResource | None, new: ApprovedResource) -> None:
+        spec, pause = new.version.canary, new.version.pause
+        overridden = frozenset((one.terms.rule, one.terms.field) for one in new.version.overrides)
+        self._inner.set_approved(Pause(pause.time, pause.by, pause.reason) if pause else None, overridden)
+        if not (spec and new.candidate):
+            self._canary = None
+        elif not (self._canary and old) or old.version.canary != spec:
+            size = self._catalog.get(self._name).partitions
+            slots = range(size) if spec.partitions is None else spec.partitions
+            canary = CanaryStep(spec.proposal, spec.step, slots, size)
+            canary.fault = fault_of(partial(self._load_candidate, canary, new.candidate, spec))
+            self._canary = canary
 
-    def _ready(self, trial: CanaryStep, files: Workspace, proposal: str, step: str) -> None:
-        catalog, registry = self._means.catalog(files, trial=True), self._means.context.registry
-        gate_of = partial(candidate_gate, catalog=catalog, registry=registry, proposal=proposal)
-        running = self._catalog.stream(self._name)
-        trial.candidate = candidate_of(running, catalog.stream(self._name), proposal, step, gate_of)
+    def _load_candidate(self, canary: CanaryStep, files: Workspace, spec: CanarySpec) -> None:
+        catalog, registry = self._context.catalog(files, canary=True), self._context.worker.registry
+        gate_of = partial(candidate_gate, catalog=catalog, registry=registry, proposal=spec.proposal)
+        running, candidate = self._catalog.stream(self._name), catalog.stream(self._name)
+        canary.candidate = candidate_of(running, candidate, spec.proposal, spec.step, gate_of)
 
-    def _process(
-        self, batch: RecordBatch, states: Mapping[int, StateTransaction], standing: ResourceVersion
-    ) -> ProcessorResult:
-        trial = self._trial
-        result = trial.process(self._plan, batch, states) if trial else self._plan.process(batch, states)
-        self._means.acks.say(self._resource, standing, states, trial.fault if trial else None)
+    def _process(self, batch: RecordBatch, states: _States, version: ResourceVersion) -> ProcessorResult:
+        canary = self._canary
+        result = canary.process(self._inner, batch, states) if canary else self._inner.process(batch, states)
+        self._context.acks.acknowledge(self._resource, version, states, canary.fault if canary else None)
         return result
