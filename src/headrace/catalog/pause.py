@@ -8,7 +8,9 @@ from headrace.catalog.catalog import Catalog
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
 from headrace.core.stored import StoredJson
-from headrace.governance.audit_log import AuditNotes
+from headrace.governance.audit_log import AuditLog, AuditNotes
+from headrace.governance.events import StreamPaused, StreamResumed
+from headrace.governance.signatures import Signer
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -31,6 +33,27 @@ def read_pause_state(catalog: Catalog, stream: str) -> PauseState:
 
 def read_pause(catalog: Catalog, stream: str) -> Pause | None:
     return read_pause_state(catalog, stream).pause
+
+
+def set_paused(
+    catalog: Catalog,
+    stream: str,
+    paused: bool,
+    reason: str,
+    signer: Signer | None = None,
+    *,
+    by: str | None = None,
+) -> bool:
+    """A person's pause or resume. False if nothing changed. A governed environment needs a signer."""
+    log, action = AuditLog(catalog.cluster), "pause" if paused else "resume"
+    if not (state := log.read()).governed:
+        return change_pause(catalog, stream, action, reason, by or getpass.getuser())
+    if signer is None:
+        raise ConfigError(f"{log.env.name} is governed; give your SSH key with --key to {action} {stream}")
+    changed = paused != (stream in state.pauses)
+    log.submit((StreamPaused if paused else StreamResumed)(stream=stream, reason=reason), signer)
+    name = state.policy.owner(signer.key) or ""
+    return change_pause(catalog, stream, action, reason, name, signed=True) or changed
 
 
 def pause_stream(catalog: Catalog, stream: str, reason: str, *, by: str | None = None) -> bool:
