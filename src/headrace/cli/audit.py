@@ -52,7 +52,7 @@ def _describe(entry: dict[str, Any]) -> str:
 @audit.command()
 def head(call: Invocation) -> None:
     """Print the log's head. Keep it outside Kafka, for `audit verify --head`."""
-    found = call.audit_log.book().head
+    found = call.audit_log.read().head
     call.report({"head": str(found), "events": found.count}, str(found))
 
 

@@ -26,11 +26,12 @@ def change() -> None:
 @_key
 def init(call: Invocation, afresh: bool, signer: Any) -> None:
     """Apply the workspace, and put the environment under ops/policy.yaml."""
+    from headrace.governance.actions import init
     from headrace.governance.files import read_tree
     from headrace.governance.policy import POLICY_FILE, parse_policy
-    from headrace.governance.proposals import init
+    from headrace.ops.rollout import BACKEND
 
-    name, pin = call.env_name, init(call.workspace(), call.audit_log, signer, afresh=afresh)
+    name, pin = call.env_name, init(call.workspace(), call.audit_log, signer, backend=BACKEND, afresh=afresh)
     if caution := parse_policy(read_tree(call.folder.root)[POLICY_FILE], name).caution(name):
         echo(f"{POLICY_FILE}: warning: {caution}", err=True)
     advice = f"{name} is governed. Add this to [env.{name}] in headrace.toml:"
@@ -47,12 +48,12 @@ def init(call: Invocation, afresh: bool, signer: Any) -> None:
 @_key
 def propose(call: Invocation, stricter: float, looser: float, signer: Any, **terms: Any) -> None:
     """Propose the workspace as it stands."""
+    from headrace.governance.actions import propose
     from headrace.governance.events import ExpectedDifference
-    from headrace.governance.proposals import propose
+    from headrace.ops.rollout import BACKEND
 
-    id = propose(
-        call.workspace(), call.audit_log, signer, expect=ExpectedDifference(stricter, looser), **terms
-    )
+    expect = ExpectedDifference(stricter, looser)
+    id = propose(call.workspace(), call.audit_log, signer, backend=BACKEND, expect=expect, **terms)
     _print_proposal(call, id, whole=True)
 
 
@@ -83,8 +84,9 @@ def show(call: Invocation, id: str) -> None:
 def approve(call: Invocation, id: str, reason: str, signer: Any, digest: str | None) -> None:
     """Approve someone else's proposal."""
     from headrace.governance.actions import approve
+    from headrace.ops.risk import assess_risk
 
-    _print_proposal(call, approve(call.audit_log, id, signer, reason, digest))
+    _print_proposal(call, approve(call.audit_log, id, signer, reason, digest, assess=assess_risk))
 
 
 @change.command()
@@ -150,9 +152,12 @@ def rollback(call: Invocation, id: str, reason: str, signer: Any) -> None:
 def _execute(call: Invocation, id: str, signer: Any, expected_state: str) -> None:
     from headrace.governance.executor import execute
     from headrace.governance.lease import RolloutWaiting
+    from headrace.ops.rollout import BACKEND
 
     try:
-        state = execute(call.audit_log, id, signer, lambda news: echo(news, err=call.as_json))
+        state = execute(
+            call.audit_log, id, signer, lambda news: echo(news, err=call.as_json), backend=BACKEND
+        )
     except RolloutWaiting as waiting:
         _print_proposal(call, id, waiting=str(waiting))
         echo(f"headrace: {waiting}", err=True)
@@ -163,8 +168,9 @@ def _execute(call: Invocation, id: str, signer: Any, expected_state: str) -> Non
 
 def _print_proposal(call: Invocation, id: str, *, whole: bool = False, **more: str) -> None:
     from headrace.governance.reports import show_proposal
+    from headrace.ops.risk import assess_risk
 
-    shown = show_proposal(call.audit_log, id)
+    shown = show_proposal(call.audit_log, id, assess_risk)
     if call.as_json:
         return print_json(shown | more)
     echo(f"{shown['id']} is {_state(shown)}")

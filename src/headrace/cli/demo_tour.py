@@ -26,11 +26,10 @@ from headrace.connectors.runtime.handle import connector_statuses
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import Refused
 from headrace.demo import shop
-from headrace.governance.actions import approve
+from headrace.governance.actions import approve, init, propose
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.executor import execute
 from headrace.governance.policy import POLICY_FILE
-from headrace.governance.proposals import init, propose
 from headrace.governance.signatures import Signer
 from headrace.kafka.cluster import Cluster
 from headrace.ops.apply.workspace import apply
@@ -43,6 +42,8 @@ from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
 from headrace.ops.records.queries import nearby, tail
+from headrace.ops.risk import assess_risk
+from headrace.ops.rollout import BACKEND
 from headrace.ops.status.overview import Overview, overview
 from headrace.ops.status.streams import join_status, status
 from headrace.ops.worker.run import run
@@ -155,24 +156,25 @@ class DemoTour:
     def _roll_out_a_bad_rule(self) -> None:
         heading("Alice and Bob put the environment under change control, with their SSH keys")
         log, (alice, bob) = AuditLog(self._catalog.cluster), self._write_policy()
-        self._env = replace(self._env, pin=init(self._workspace, log, alice))
+        self._env = replace(self._env, pin=init(self._workspace, log, alice, backend=BACKEND))
         with (self._workspace.root / "headrace.toml").open("a") as settings:
             settings.write(f'[env.{self._env.name}]\npin = "{self._env.pin}"\n')
         before = quarantine_depth(self._catalog, "orders").open
         with self._trading() as sent:
             contract = self._workspace.root / self._orders.pipeline.contract
             contract.write_text((running := contract.read_text()).replace(_LOOSE, _STRICT))
-            id = propose(self._workspace, log, alice, reason="Surely no order is under 40 euros")
+            reason = "Surely no order is under 40 euros"
+            id = propose(self._workspace, log, alice, backend=BACKEND, reason=reason)
             contract.write_text(running)
             _say(f"alice proposes {_STRICT} for total_amount, which is too strict")
             try:
-                approve(log, id, alice)
+                approve(log, id, alice, assess=assess_risk)
             except Refused as refusal:
                 _say(click.style(str(refusal), fg="red"))
-            approve(log, id, bob)
+            approve(log, id, bob, assess=assess_risk)
             _say("bob approves it")
             heading("It runs on one partition first, while the shop goes on sending good orders")
-            _say(f"{id} is {execute(log, id, bob, _say)}")
+            _say(f"{id} is {execute(log, id, bob, _say, backend=BACKEND)}")
         self._drain("gate")
         left = quarantine_depth(self._catalog, "orders").open - before
         _say(f"{sum(sent):,} good events came meanwhile, and {left:,} of them are left in quarantine")

@@ -62,9 +62,10 @@ class Invocation:
     def running(self, *names: str) -> "Workspace":
         """As `workspace`, but in a governed environment it gives the approved files."""
         from headrace.governance.approved import running_workspace
+        from headrace.ops.risk import assess_risk
 
         try:
-            return _having(running_workspace(self.audit_log, self.folder), names)
+            return _having(running_workspace(self.audit_log, self.folder, assess_risk), names)
         except Unreachable:
             if Path("pipelines").exists() or not Path("headrace.toml").exists():
                 self.workspace(*names)  # A wrong folder or name is the more useful error.

@@ -31,6 +31,7 @@ from headrace.kafka.cluster import Cluster
 from headrace.ops.apply.join import JoinApplyPlan
 from headrace.ops.apply.stream import StreamApplyPlan
 from headrace.ops.monitor.sample_objectives import SampleEvaluator
+from headrace.ops.risk import assess_risk
 from headrace.schemas.registry import Registry
 
 Plan = TypeVar("Plan", StreamApplyPlan, JoinApplyPlan)
@@ -97,7 +98,7 @@ def apply(
         )
     for join in joins:
         planned(join.name, f"join/{join.name}", partial(JoinApplyPlan, join, catalog, registry))
-    if not (dry_run or approved) and (state := audit.book()).governed:
+    if not (dry_run or approved) and (state := audit.read()).governed:
         _require_approved_files(workspace, state)
         cluster.ensure(shared)
         return _GovernedRepair(workspace, state, catalog, registry).run(results)
@@ -220,7 +221,7 @@ class _GovernedRepair:
         return due
 
     def _begin(self, resource: str, changes: list[str]) -> None:
-        if doubts := doubts_of(self.state, [resource]):
+        if doubts := doubts_of(self.state, [resource], assess_risk):
             raise Refused(f"the files of {resource} are in doubt; have {doubts[0]} approved, or roll it back")
         for one in self.state.proposals.values():
             rollout = one.rollout if one.state == ProposalState.EXECUTING and resource in one.after else None

@@ -15,6 +15,7 @@ from headrace.ops.doctor import rights, services, topics
 from headrace.ops.doctor.acls import grants
 from headrace.ops.doctor.findings import Diagnosis, exit_status, or_else
 from headrace.ops.doctor.roles import rights_of
+from headrace.ops.risk import assess_risk
 
 Names = Collection[str]
 
@@ -82,7 +83,7 @@ def _no_kafka(error: Unreachable) -> Diagnosis:
 
 def _running(folder: Workspace, cluster: Cluster) -> tuple[Workspace, list[Diagnosis]]:
     try:
-        workspace = running_workspace(AuditLog(cluster), folder)
+        workspace = running_workspace(AuditLog(cluster), folder, assess_risk)
     except HeadraceError as error:
         fix = "check the login's right to read the audit topic, and run `headrace audit verify`"
         return folder, [Diagnosis("error", str(error), fix, "governance")]
