@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.ledger import OTHER, LedgerTotals, newest_key, processor_status
+from headrace.catalog.ledger import OTHER, WRITER, LedgerTotals, newest_key, processor_status
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.monitor import health_report
 from headrace.catalog.pause import read_pause
@@ -18,7 +18,6 @@ from headrace.core.clock import now_ms, show_time
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import last_record
 from headrace.kafka.records import offset_of
-from headrace.pipelines.gate.stages.count import WRITER
 from headrace.pipelines.join.repartition import NEEDED_GRACE
 
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
