@@ -1,11 +1,13 @@
-from contextlib import closing
+"""How many of a stream's quarantined records are open, from the headers of the open topic."""
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from confluent_kafka import Message
 
 from headrace.catalog.catalog import Catalog
 from headrace.kafka import headers as h
-from headrace.kafka.scanner import Scanner
+from headrace.kafka.latest import last_record
 
 
 class QuarantineDepth(NamedTuple):
@@ -13,20 +15,15 @@ class QuarantineDepth(NamedTuple):
     #: When the oldest open record was first quarantined, in milliseconds.
     oldest: int | None
 
+    @classmethod
+    def of(cls, heads: Iterable[Message]) -> "QuarantineDepth":
+        """From the last record of each partition of the open topic."""
+        slots = [(h.text_of(headers, h.DEPTH) or "0,0").split(",") for headers in h.read_headers(heads)[0]]
+        times = [int(oldest) for count, oldest in slots if int(count)]
+        return cls(sum(int(count) for count, _ in slots), min(times, default=None))
+
 
 def quarantine_depth(catalog: Catalog, name: str) -> QuarantineDepth:
-    """From each slot's last record, so it costs the same however much is open."""
-    cluster, topic = catalog.cluster, catalog.get(name).topics.open
-    spans = cluster.spans([p for found in cluster.topics([topic]).values() for p in found.partitions])
-    if not any(spans.values()):
-        return QuarantineDepth(0, None)
-    with closing(Scanner(cluster.env)) as scanner:
-        last = [message for found in scanner.last(spans, 1, wait=False).values() for message in found]
-    return depth_in(last)
-
-
-def depth_in(last: list[Message]) -> QuarantineDepth:
-    """From the last record of each slot."""
-    slots = [(h.text_of(headers, h.DEPTH) or "0,0").split(",") for headers in h.read_headers(last)[0]]
-    times = [int(oldest) for count, oldest in slots if int(count)]
-    return QuarantineDepth(sum(int(count) for count, _ in slots), min(times, default=None))
+    """It costs the same however many records are open."""
+    spans = catalog.cluster.topic_spans(catalog.get(name).topics.open)
+    return QuarantineDepth.of(last_record(catalog.cluster, spans, wait=False).values())

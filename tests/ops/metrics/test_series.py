@@ -2,7 +2,7 @@ from headrace.catalog.pause import pause_stream
 from headrace.core.clock import now_ms
 from headrace.ops.metrics.definitions import METRICS
 from headrace.ops.monitor.watch import judge_once
-from tests.ops.monitor.test_on_kafka import watch_of
+from tests.ops.monitor.test_on_kafka import monitor_of
 
 
 def series(deployment):
@@ -16,7 +16,7 @@ def test_unknown_fields_are_exported_and_a_paused_stream_s_old_results_are_not(d
     deployment.drain()
     deployment.books()
     pause_stream(deployment.catalog, "events", "an incident")
-    watch_of(deployment, lambda: now_ms() - 61_000).round()
+    monitor_of(deployment, lambda: now_ms() - 61_000).run_round()
     deployment.read_topic(f"{deployment.env.prefix}headrace.health")
     found = series(deployment)
     assert found["headrace_unknown_field_records_total"] == [("coupon", 1)]

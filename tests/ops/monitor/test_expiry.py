@@ -5,7 +5,7 @@ from headrace.catalog.retention import delete_expired
 from headrace.core.clock import now_ms
 from headrace.ops.metrics.definitions import METRICS
 from tests.events import event, write_stream
-from tests.ops.monitor.test_on_kafka import watch_of
+from tests.ops.monitor.test_on_kafka import monitor_of
 
 DAY = 86_400_000
 KEPT = "slaProperties: [{property: retention, value: 10, unit: d}]"
@@ -13,7 +13,7 @@ KEPT = "slaProperties: [{property: retention, value: 10, unit: d}]"
 
 def after(deployment, days, rule):
     """The result of a monitor that starts so many days from now."""
-    results = watch_of(deployment, lambda: now_ms() + int(days * DAY)).round().health.results
+    results = monitor_of(deployment, lambda: now_ms() + int(days * DAY)).run_round().health.results
     return next((one for one in results if one.rule == rule), None)
 
 
@@ -31,7 +31,7 @@ def test_unread_records_of_a_paused_stream_breach_at_half_of_the_retention(deplo
     resume_stream(deployment.catalog, "events", "mended")
     deployment.drain()
     deployment.books()
-    (alert,) = watch_of(deployment, lambda: now_ms() + 6 * DAY).round().alerts
+    (alert,) = monitor_of(deployment, lambda: now_ms() + 6 * DAY).run_round().alerts
     assert (alert.event, alert.breach.result.rule) == ("end", "unreadExpiry")
 
 

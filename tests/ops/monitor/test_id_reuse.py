@@ -10,7 +10,7 @@ from headrace.ops.monitor.id_reuse import IdReuseCheck, can_reuse_ids
 from headrace.ops.monitor.state import IdReuseState
 from headrace.ops.monitor.watch import judge_once
 from tests.events import event, write_stream
-from tests.ops.monitor.test_on_kafka import watch_of
+from tests.ops.monitor.test_on_kafka import monitor_of
 
 BY_ACCOUNT = "partitioned: true"
 
@@ -58,7 +58,7 @@ def test_a_reused_id_is_one_breach_through_restarts_and_shows_no_value(deploymen
 
     health, alerts = judge_once(deployment.workspace, deployment.env)["events"]
     assert (found(health), alerts) == ([("idReuse", 1)], [])
-    (alert,) = watch_of(deployment, lambda: now_ms() + HOUR_MS + 1).round().alerts
+    (alert,) = monitor_of(deployment, lambda: now_ms() + HOUR_MS + 1).run_round().alerts
     assert alert.event == "end"
 
 
@@ -84,10 +84,10 @@ def test_reading_waits_while_the_gate_writes_more_than_a_round_can_read(deployme
     deployment.stream("partitions: 1", account=BY_ACCOUNT)
     monkeypatch.setattr(id_reuse, "_ROUND_RECORDS", 3)
     search = IdReuseCheck(deployment.workspace.stream("events"), deployment.catalog, 1_000, IdReuseState())
-    search.judge(start := now_ms())
+    search.evaluate(start := now_ms())
     for round, (now, expected) in enumerate([(start + 3_000, 0), (start + 30_000, 5)]):
         passed(deployment, [event(n, account=f"a{round}") for n in range(5)], partition=0)
-        assert (search.judge(now).value, search.state.checked != {0: 0}) == (expected, bool(expected))
+        assert (search.evaluate(now).value, search.state.checked != {0: 0}) == (expected, bool(expected))
 
 
 def test_memory_and_each_round_are_bounded_and_what_is_skipped_is_said(deployment, monkeypatch):
@@ -100,11 +100,11 @@ def test_memory_and_each_round_are_bounded_and_what_is_skipped_is_said(deploymen
         search = IdReuseCheck(
             deployment.workspace.stream("events"), deployment.catalog, capacity, IdReuseState()
         )
-        every = [search.judge(now_ms())]
+        every = [search.evaluate(now_ms())]
         while search.behind:
-            every.append(search.judge(now_ms()))
+            every.append(search.evaluate(now_ms()))
         return every
 
     assert [one.value for one in readings(1_000)][:3] == [0, 0, 2]
     assert readings(200)[-1].value == 1
-    assert "offsets were skipped" in readings(100)[-1].words
+    assert "offsets were skipped" in readings(100)[-1].summary

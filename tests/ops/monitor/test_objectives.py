@@ -15,7 +15,7 @@ from headrace.ops.monitor.app import _RoundScheduler
 from headrace.ops.monitor.evidence import LedgerWindow, ObjectiveEvidence, result_of
 from headrace.ops.monitor.ledger_objectives import measure
 from headrace.ops.monitor.sample_objectives import reconcile, threshold
-from headrace.ops.monitor.state import MonitorState, with_observation, with_results
+from headrace.ops.monitor.state import MonitorState
 from tests.contracts.rules.test_objectives import contract, ours
 from tests.contracts.yaml_contracts import load
 
@@ -86,17 +86,17 @@ def test_a_pipeline_that_has_lost_its_event_time_is_fresh_by_arrival():
 
 
 def test_an_unexpected_error_in_a_round_ends_no_app_and_is_logged_without_its_text(caplog):
-    rounds = _RoundScheduler(SimpleNamespace(name="orders", round=lambda: int("planted")))
+    rounds = _RoundScheduler(SimpleNamespace(name="orders", run_round=lambda: int("planted")))
     with ThreadPoolExecutor() as threads:
-        rounds.tick(threads, speaks=True)
+        rounds.tick(threads, assigned=True)
     assert rounds.busy and "ValueError" in caplog.text and "'planted'" not in caplog.text
 
 
 def test_a_partition_that_stops_is_named_and_one_never_used_is_not():
     (objective,) = contract(quality=ours("silentPartition: {maxGap: 1h}")).objectives
     before = [entry(0, 10), entry(1, 10), entry(2, 0)]
-    reading = measure(objective, evidence([entry(0, 20), entry(1, 10, accepted=5), entry(2, 0)], before))
-    assert (reading.met, reading.partitions) == (False, (1,))
+    measured = measure(objective, evidence([entry(0, 20), entry(1, 10, accepted=5), entry(2, 0)], before))
+    assert (measured.met, measured.partitions) == (False, (1,))
     assert measure(objective, evidence([entry(0, 20), entry(1, 11), entry(2, 0)], before)).met
     assert measure(objective, evidence(before, before)).met is None
 
@@ -128,10 +128,10 @@ def test_availability_is_breached_once_outages_use_up_the_window_s_allowance():
     loaded = contract(quality=ours("availability: {minPercent: 99, window: 1h}"))
 
     def after(ups):
-        memory = MonitorState()
+        state = MonitorState()
         for number, up in enumerate(ups, 1 - len(ups)):
-            memory = with_observation(memory, loaded, NOW + number * 15_000, {}, up=up)
-        seen = evidence([], watched_ms=memory.watched_ms, outages=memory.outages)
+            state = state.with_observation(loaded, NOW + number * 15_000, {}, up=up)
+        seen = evidence([], watched_ms=state.watched_ms, outages=state.outages)
         return measure(loaded.objectives[0], seen).met
 
     assert after([True] * 240 + [False] * 2) is True
@@ -142,33 +142,33 @@ def test_availability_is_breached_once_outages_use_up_the_window_s_allowance():
 
 @pytest.mark.parametrize(("minutes", "rounds", "verdict"), [(3, 1, True), (50, 1, None), (50, 61, True)])
 def test_availability_is_unknown_while_time_without_a_monitor_could_breach_it(minutes, rounds, verdict):
-    loaded, memory = contract(quality=ours("availability: {minPercent: 90, window: 1h}")), MonitorState()
+    loaded, state = contract(quality=ours("availability: {minPercent: 90, window: 1h}")), MonitorState()
     back = 1 - rounds
     for minute in *range(back - minutes - 70, back - minutes + 1), *range(back, 1):
-        memory = with_observation(memory, loaded, NOW + minute * MINUTE, {}, up=True)
-    seen = evidence([], watched_ms=memory.watched_ms, unwatched=memory.unwatched)
+        state = state.with_observation(loaded, NOW + minute * MINUTE, {}, up=True)
+    seen = evidence([], watched_ms=state.watched_ms, unwatched=state.unwatched)
     assert measure(loaded.objectives[0], seen).met is verdict
 
 
 def test_a_window_longer_than_the_ledger_s_hour_starts_at_a_remembered_mark():
-    loaded, memory = contract(quality=ours("volume: {min: 1, window: 1d}")), MonitorState()
+    loaded, state = contract(quality=ours("volume: {min: 1, window: 1d}")), MonitorState()
     for hour in range(100):
         entries = {0: entry(accepted=10 * hour)}
-        memory = with_observation(memory, loaded, hour * HOUR_MS, entries, up=True)
-    assert memory.window(24 * HOUR_MS, 99 * HOUR_MS, entries).count("accepted") == 240
-    assert len(memory.marks[24 * HOUR_MS]) < 30
-    assert memory.window(24 * HOUR_MS, 200 * HOUR_MS, entries) is None
+        state = state.with_observation(loaded, hour * HOUR_MS, entries, up=True)
+    assert state.window(24 * HOUR_MS, 99 * HOUR_MS, entries).count("accepted") == 240
+    assert len(state.marks[24 * HOUR_MS]) < 30
+    assert state.window(24 * HOUR_MS, 200 * HOUR_MS, entries) is None
 
 
 def test_a_breach_alerts_once_and_again_at_its_end_and_scant_evidence_ends_nothing():
-    memory, states = MonitorState(), []
+    state, states = MonitorState(), []
     for now, (received, missing) in enumerate([(1_000, 6), (1_000, 9), (3, 0), (1_000, 0), (1_000, 0)]):
-        memory = with_results(
-            memory, "orders", COMPLETE, [completeness(received=received, incomplete=missing)], now
+        state = state.with_results(
+            "orders", COMPLETE, [completeness(received=received, incomplete=missing)], now
         )
-        states.append(Health(time=now, breaches=memory.breaches).at(now, paused=False).state)
+        states.append(Health(time=now, breaches=state.breaches).at(now, paused=False).state)
     assert states == ["degraded", "degraded", "degraded", "ok", "ok"]
-    began, ended = memory.outbox
+    began, ended = state.outbox
     assert (began.event, ended.event, began.breach.id) == ("breach", "end", ended.breach.id)
     assert "&lt;!channel&gt;" in payload("orders", began)["text"]
 
@@ -192,5 +192,5 @@ def test_a_threshold_of_the_standard_is_judged_on_the_sample():
 def test_the_sum_of_a_personal_field_is_compared_and_not_shown():
     rule = ours("reconciliation: {with: books, field: total, maxPercent: 1}")
     (objective,) = contract(quality=rule).objectives
-    reading = reconcile(objective, objective.counterpart, (100, 4_321), (100, 5_000), personal=True)
-    assert reading[:3] == (False, None, "the sum of total does not agree with books")
+    measured = reconcile(objective, objective.counterpart, (100, 4_321), (100, 5_000), personal=True)
+    assert measured[:3] == (False, None, "the sum of total does not agree with books")

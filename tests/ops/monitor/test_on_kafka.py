@@ -60,7 +60,7 @@ def rule(name, implementation, engine="headrace"):
     return f"      - {{id: {name}, type: custom, engine: {engine}, implementation: {{{implementation}}}}}\n"
 
 
-def watch_of(deployment, clock=now_ms):
+def monitor_of(deployment, clock=now_ms):
     streams = {one.name: one for one in deployment.workspace.streams()}
     return StreamMonitor(streams["events"], streams, Catalog(Cluster(deployment.env)), clock)
 
@@ -77,8 +77,8 @@ def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(deployment
     caplog.set_level(logging.DEBUG)
     break_a_producer(deployment)
     assert (deployment.status()["health"], hook.heard) == ("unknown", [])
-    hook.status, first = 500, watch_of(deployment)
-    assert first.round().health.undelivered == 1
+    hook.status, first = 500, monitor_of(deployment)
+    assert first.run_round().health.undelivered == 1
     hook.status = 200
     health, (alert,) = judge_once(deployment.workspace, deployment.env)["events"]
     assert (health.state, alert.breach.result.value, alert.breach.result.builds) == (
@@ -87,8 +87,8 @@ def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(deployment
         ("shop@7",),
     )
     with pytest.raises(Unreachable):  # The second monitor has fenced the first.
-        first.round()
-    assert first.round().alerts == []
+        first.run_round()
+    assert first.run_round().alerts == []
     heard = [(path, status, body["id"]) for path, status, body in hook.heard]
     assert heard == [("/t0ken/owner", 500, alert.id), ("/t0ken/owner", 200, alert.id)]
 
@@ -130,8 +130,8 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(de
     deployment.send([event(n, 2) for n in range(100, 194)], partition=lambda n: n % 3)
     deployment.drain()
     deployment.books()
-    watch = watch_of(deployment, lambda: times[-1])
-    health = watch.round().health
+    monitor = monitor_of(deployment, lambda: times[-1])
+    health = monitor.run_round().health
     found = {one.rule: (one.verdict, one.value) for one in health.results[:5] if one.rule != "fresh"}
     assert found == {
         "silent": ("breached", 1),
@@ -141,7 +141,7 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(de
     }
     assert (health.state, health.results[0].partitions) == ("degraded", (3,))
     times.append(times[0] + 15 * 60_000)
-    assert watch.round().health.state == "stale"
+    assert monitor.run_round().health.state == "stale"
 
     topic = deployment.topic("validated")
     reader = Consumer(
@@ -171,7 +171,7 @@ def test_a_backlog_or_a_younger_counterpart_is_no_breach(deployment):
     deployment.send([event(n) for n in range(100, 204)], "books")
 
     def verdicts():
-        return [one.verdict for one in watch_of(deployment, lambda: later).round().health.results[:3]]
+        return [one.verdict for one in monitor_of(deployment, lambda: later).run_round().health.results[:3]]
 
     assert verdicts() == ["met", "met", "unknown"]
     deployment.drain()

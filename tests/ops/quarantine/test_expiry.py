@@ -66,6 +66,7 @@ def test_old_records_get_notice_of_a_new_or_shorter_retention_and_then_workers_d
     deployment.stream(id="", more=RETENTION)
     later = now_ms() + 100 * DAY
     monkeypatch.setattr(quarantine_deletion, "now_ms", lambda: later)
+    monkeypatch.setattr("headrace.catalog.quarantine.now_ms", lambda: later)
     drain(deployment)
     manifest = deployment.catalog.get("events")
     assert held_ids(deployment) == ["1"]

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from headrace.catalog.quarantine_depth import quarantine_depth
 from headrace.core.errors import ConfigError, Refused, Unreachable
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka.cluster import Cluster
-from headrace.ops.quarantine import Quarantine, quarantine_depth
+from headrace.ops.quarantine import Quarantine
 from headrace.ops.quarantine.commands import classify_records, discard_records
 from headrace.ops.quarantine.erase import erase_records
 from headrace.ops.quarantine.export import EditedFile, export_records, show_record

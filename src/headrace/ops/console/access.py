@@ -1,7 +1,4 @@
-"""Where a worker listens.
-
-A console's two tokens, and the note from which `headrace console` tells them to the workspace's owner.
-"""
+"""Where a worker's console listens, its two tokens, and the file by which `headrace console` finds both."""
 
 import fcntl
 import os
@@ -20,9 +17,7 @@ import msgspec
 
 from headrace.config.stack_directory import HOST
 from headrace.core.errors import ConfigError
-from headrace.core.stored import load_json
-
-EVERYWHERE = ("0.0.0.0", "::")
+from headrace.core.stored import StoredJson
 
 
 class ListenAddress(NamedTuple):
@@ -52,8 +47,13 @@ class ListenAddress(NamedTuple):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return listener
 
-    def listen_nearby(self, purpose: str) -> socket.socket:
-        """On a free port, if another worker has this one."""
+    def url(self, listener: socket.socket) -> str:
+        """With the port that the listener got, and a host that a browser on this machine can reach."""
+        host = HOST if self.host in ("0.0.0.0", "::") else self.host
+        return f"http://{ListenAddress(host, listener.getsockname()[1])}/"
+
+    def listen_or_any_port(self, purpose: str) -> socket.socket:
+        """Takes a free port if another worker has this one."""
         try:
             return self.listen(purpose)
         except ConfigError:
@@ -64,11 +64,10 @@ class ListenAddress(NamedTuple):
 class WebConfig:
     console: ListenAddress = ListenAddress(HOST, 7420)  # noqa: RUF009
     metrics: ListenAddress | None = None
-    #: Is given the operators' link, token and all, once the console listens.
+    #: Is called with the operators' link, including its token, once the console listens.
     announce: Callable[[str], None] | None = None
 
 
-VERSION = 1
 ConsoleRole = Literal["viewer", "operator"]
 
 
@@ -78,7 +77,7 @@ class ConsoleTokens(msgspec.Struct, frozen=True):
 
     @classmethod
     def issue(cls) -> Self:
-        """New ones, unless variables fix them."""
+        """Random ones, unless environment variables set them."""
         tokens = cls(_token("HEADRACE_VIEWER_TOKEN"), _token("HEADRACE_OPERATOR_TOKEN"))
         if tokens.viewer == tokens.operator:
             raise ConfigError("HEADRACE_VIEWER_TOKEN and HEADRACE_OPERATOR_TOKEN must differ")
@@ -102,38 +101,36 @@ def _token(variable: str) -> str:
     return token
 
 
-class RunningConsole(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class RunningConsole(StoredJson, frozen=True, kw_only=True):
     worker: str
     url: str
     tokens: ConsoleTokens
 
     def link(self, role: ConsoleRole) -> str:
-        """A browser sends a fragment nowhere: in no request, and in no Referer."""
+        """The token is in the fragment, which a browser puts in no request and no Referer."""
         return f"{self.url}#token={getattr(self.tokens, role)}"
 
-
-@contextmanager
-def posted(note: RunningConsole, workers: Path) -> Iterator[None]:
-    """Only its owner can read the file. It is locked meanwhile, so one left by a crash is known as such."""
-    path = workers / f"{note.worker}.console"
-    with NamedTemporaryFile(dir=workers, delete=False) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(msgspec.json.encode(note))
-        file.flush()
-        os.replace(file.name, path)
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    @contextmanager
+    def published(self, workers: Path) -> Iterator[None]:
+        """Keeps it in a file that only the owner can read. A lock tells that from a file left by a crash."""
+        path = workers / f"{self.worker}.console"
+        with NamedTemporaryFile(dir=workers, delete=False) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(self.dump())
+            file.flush()
+            os.replace(file.name, path)
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
 
 
 def running_consoles(root: Path, env_name: str) -> list[RunningConsole]:
-    notes = []
+    consoles = []
     for path in sorted((root / ".headrace" / "workers" / env_name).glob("*.console")):
         with suppress(FileNotFoundError), path.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                notes.append(load_json(file.read(), RunningConsole, VERSION, str(path)))
-    return notes
+                consoles.append(RunningConsole.load(file.read(), str(path)))
+    return consoles

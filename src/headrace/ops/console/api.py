@@ -1,10 +1,11 @@
-"""What the console's API answers, by the functions that the command line calls."""
+"""The console's JSON API. It calls the same functions as the command line; `app.ROUTES` has its paths."""
 
 import getpass
 import threading
 from collections import deque
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 from cachetools import LRUCache, TTLCache, cached
 
 from headrace.catalog.monitor import acknowledge
@@ -14,80 +15,137 @@ from headrace.core.errors import Refused
 from headrace.governance import reports
 from headrace.governance.actions import find_proposal, overrides, set_paused
 from headrace.governance.reports import audit_entries
-from headrace.ops.console import forms
 from headrace.ops.console.charts import StreamHistory, recent_cells
-from headrace.ops.console.contract import described
-from headrace.ops.console.plans import QuarantinePlans
+from headrace.ops.console.contract import describe_contract
+from headrace.ops.console.plans import QuarantinePlan, QuarantinePlans
 from headrace.ops.metrics.endpoints import WorkerView
-from headrace.ops.quarantine import Quarantine
 from headrace.ops.quarantine.export import show_record
 from headrace.ops.quarantine.listing import list_quarantine
-from headrace.ops.quarantine.selection import RecordSelector
+from headrace.ops.quarantine.reader import Quarantine
+from headrace.ops.quarantine.selection import FrozenSelector, RecordSelector, Selection
 
 Json = dict[str, Any]
 
-_MOST_EVENTS = 200
+_MAX_EVENTS = 200
 _EXACT_IN_JAVASCRIPT = 2**53
 
 
+class _StrictForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A request's body or query. An unknown key is refused: a misspelt one could select every record."""
+
+
+class HistoryForm(_StrictForm, frozen=True):
+    minutes: Literal[5, 15, 60] = 60
+
+
+class SelectionForm(_StrictForm, frozen=True):
+    id: str | None = None
+    rule: str | None = None
+    field: str | None = None
+    producer: str | None = None
+    contract: str | None = None
+    where: str | None = None
+
+    def selection(self) -> Selection:
+        ids = () if self.id is None else [self.id]
+        return Selection(ids, self.rule, self.field, self.producer, self.contract, where=self.where)
+
+
+class RecordForm(SelectionForm, frozen=True):
+    #: How many older records of the selection to pass over.
+    skip: Annotated[int, msgspec.Meta(ge=0, lt=1_000)] = 0
+
+
+class PlanForm(_StrictForm, frozen=True):
+    action: Literal["replay", "discard"]
+    #: Empty for every open record.
+    select: SelectionForm
+    set: tuple[str, ...] = ()
+    version: int | None = None
+
+
+class RunForm(_StrictForm, frozen=True):
+    reason: str = ""
+    rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+
+class AckForm(_StrictForm, frozen=True):
+    breach: str | None = None
+
+
+class PauseForm(_StrictForm, frozen=True):
+    paused: bool
+    reason: str
+
+
+class AuditForm(_StrictForm, frozen=True):
+    proposal: str | None = None
+
+
 class ConsoleApi:
-    def __init__(self, readings: WorkerView) -> None:
-        self._readings, self._log, self._catalog = readings, readings.log, readings.catalog
+    """Its methods block, and are called from many threads. `pipeline_file` raises for an unknown stream."""
+
+    def __init__(self, view: WorkerView) -> None:
+        self._view, self._log, self._catalog = view, view.log, view.catalog
         self._by = f"console:{getpass.getuser()}"
         self._history, self._plans = StreamHistory(self._catalog), QuarantinePlans()
-        self._loaded = cached(TTLCache(256, 10), lock=threading.Lock())(Workspace.stream)
-        self._trail = cached(LRUCache(16), lock=threading.Lock())(self._read_trail)
+        self._load_stream = cached(TTLCache(256, 10), lock=threading.Lock())(Workspace.stream)
+        self._events = cached(LRUCache(16), lock=threading.Lock())(self._read_events)
 
     def overview(self) -> Json:
-        return self._readings.overview.get()
+        return self._view.overview.get()
 
-    def history(self, name: str, asked: forms.HistoryForm) -> Json:
-        return self._history.of(self._stream(name), asked.minutes)
+    def history(self, name: str, form: HistoryForm) -> Json:
+        return self._history.of(self._stream(name), form.minutes)
 
     def contract(self, name: str) -> Json:
         versions, manifest = self._stream(name).versions, self._catalog.find(name)
-        return {"versions": [described(version, manifest) for version in versions]}
+        return {"versions": [describe_contract(version, manifest) for version in versions]}
 
     def cells(self, name: str) -> Json:
         return recent_cells(self._stream(name), self._catalog)
 
     def quarantine(self, name: str) -> Json:
         majors = [version.major for version in self._stream(name).versions]
-        return list_quarantine(self._open(name)) | {"versions": majors, "plans": self._plans.begun(name)}
+        return list_quarantine(self._quarantine(name)) | {
+            "versions": majors,
+            "plans": self._plans.started(name),
+        }
 
-    def record(self, name: str, asked: forms.RecordForm) -> Json:
-        """As the major version that can read it does."""
-        for version in self._open(name).versions:
-            record = show_record(RecordSelector(version, asked.selection()), asked.skip)
+    def record(self, name: str, form: RecordForm) -> Json:
+        """Decoded by whichever major version can read it."""
+        for version in self._quarantine(name).versions:
+            record = show_record(RecordSelector(version, form.selection()), form.skip)
             if record["value"] is not None:
                 break
         return {key: _exact(value) for key, value in record.items()}
 
-    def draw_plan(self, name: str, asked: forms.PlanForm) -> Json:
-        return self._plans.draw(self._open(name, asked.version), asked).shown()
+    def create_plan(self, name: str, form: PlanForm) -> Json:
+        selector = FrozenSelector(self._quarantine(name, form.version), form.select.selection())
+        return self._plans.add(QuarantinePlan(form.action, selector, form.set)).status()
 
     def plan(self, id: str) -> Json:
-        return self._plans.get(id).shown()
+        return self._plans.get(id).status()
 
-    def run_plan(self, id: str, asked: forms.RunForm) -> Json:
-        return self._plans.run(id, asked).shown()
+    def run_plan(self, id: str, form: RunForm) -> Json:
+        return self._plans.run(id, form.reason, form.rate).status()
 
-    def acknowledge(self, name: str, asked: forms.AckForm) -> Json:
+    def acknowledge(self, name: str, form: AckForm) -> Json:
         self._workspace.pipeline_file(name)
-        acks = acknowledge(self._catalog, name, asked.breach, by=self._by)
-        self._readings.overview.forget()
+        acks = acknowledge(self._catalog, name, form.breach, by=self._by)
+        self._view.overview.invalidate()
         return {"acknowledged": acks}
 
-    def brake(self, name: str, asked: forms.PauseForm) -> Json:
+    def pause(self, name: str, form: PauseForm) -> Json:
         self._workspace.pipeline_file(name)
         if self._log.book().governed:
-            env, action = self._log.env.name, "pause" if asked.paused else "resume"
+            env, action = self._log.env.name, "pause" if form.paused else "resume"
             raise Refused(
                 f"{env} is governed; run `headrace {action} {name} --env {env} --reason TEXT --key KEY`"
             )
-        changed = set_paused(self._catalog, name, asked.paused, asked.reason, by=self._by)
-        self._readings.overview.forget()
-        return {"paused": asked.paused, "changed": changed}
+        changed = set_paused(self._catalog, name, form.paused, form.reason, by=self._by)
+        self._view.overview.invalidate()
+        return {"paused": form.paused, "changed": changed}
 
     def changes(self) -> Json:
         names = self._workspace.names()
@@ -101,32 +159,32 @@ class ConsoleApi:
     def change(self, id: str) -> Json:
         return reports.show_proposal(self._log, id)
 
-    def audit(self, asked: forms.AuditForm) -> Json:
+    def audit(self, form: AuditForm) -> Json:
         with self._log.lock:
             book = self._log.book()
-            proposal = find_proposal(book, asked.proposal).id if asked.proposal else None
+            proposal = find_proposal(book, form.proposal).id if form.proposal else None
         cluster = self._catalog.cluster
         end = sum(cluster.ends(cluster.topic(self._log.topic).partitions).values())
-        return {"events": self._trail(proposal, book.head, end)}
+        return {"events": self._events(proposal, book.head, end)}
 
-    def _read_trail(self, proposal: str | None, *_extent: object) -> list[Json]:
+    def _read_events(self, proposal: str | None, *_extent: object) -> list[Json]:
         """Newest first. Reading verifies every signature, so it is done again only once the log has grown."""
-        return list(deque(audit_entries(self._log, proposal=proposal), _MOST_EVENTS))[::-1]
+        return list(deque(audit_entries(self._log, proposal=proposal), _MAX_EVENTS))[::-1]
 
     @property
     def _workspace(self) -> Workspace:
-        return self._readings.workspace.get()
+        return self._view.workspace.get()
 
     def _stream(self, name: str) -> Stream:
-        return self._loaded(self._workspace, name)
+        return self._load_stream(self._workspace, name)
 
-    def _open(self, name: str, version: int | None = None) -> Quarantine:
+    def _quarantine(self, name: str, version: int | None = None) -> Quarantine:
         self._workspace.pipeline_file(name)
         return Quarantine(self._workspace, self._catalog, name, version, by=self._by)
 
 
 def _exact(value: Any) -> Any:
-    """A browser would round a long integer, so that goes as text."""
+    """A browser would round a long integer, so that is sent as text."""
     if isinstance(value, dict):
         return {key: _exact(one) for key, one in value.items()}
     if isinstance(value, list):

@@ -1,7 +1,4 @@
-"""Who may ask what. There is no cookie: a token goes in a header that no other site can have sent.
-
-The console's routes.
-"""
+"""The console as an ASGI app: its routes, and the guard that checks each request's host, origin and token."""
 
 import inspect
 import logging
@@ -28,7 +25,7 @@ from headrace.ops.metrics.endpoints import WorkerView, probe_routes
 
 log = logging.getLogger(__name__)
 
-LARGEST_BODY = 65_536
+_MAX_BODY_BYTES = 65_536
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _HEADERS = {
     "Content-Security-Policy": (
@@ -42,18 +39,90 @@ _HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+#: Each method and path under /api, and what answers it.
+ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
+    ("GET", "/overview"): ConsoleApi.overview,
+    ("GET", "/streams/{name}/history"): ConsoleApi.history,
+    ("GET", "/streams/{name}/contract"): ConsoleApi.contract,
+    ("GET", "/streams/{name}/cells"): ConsoleApi.cells,
+    ("GET", "/streams/{name}/quarantine"): ConsoleApi.quarantine,
+    ("GET", "/streams/{name}/record"): ConsoleApi.record,
+    ("POST", "/streams/{name}/plans"): ConsoleApi.create_plan,
+    ("GET", "/plans/{id}"): ConsoleApi.plan,
+    ("POST", "/plans/{id}/run"): ConsoleApi.run_plan,
+    ("POST", "/streams/{name}/ack"): ConsoleApi.acknowledge,
+    ("POST", "/streams/{name}/brake"): ConsoleApi.pause,
+    ("GET", "/changes"): ConsoleApi.changes,
+    ("GET", "/changes/{id}"): ConsoleApi.change,
+    ("GET", "/audit"): ConsoleApi.audit,
+}
+#: HTTP statuses, by an error's exit status.
+_STATUS = {1: 409, 2: 400, 3: 503}
 
 
-def refusal(status: int, words: str) -> Response:
-    return JSONResponse({"error": words}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+def console_app(view: WorkerView, running: RunningConsole) -> ASGIApp:
+    api = ConsoleApi(view)
+
+    def session(request: Request) -> Response:
+        env = view.catalog.cluster.env.name
+        return JSONResponse({"role": request.state.role, "env": env, "worker": running.worker})
+
+    calls = [Route(path, _endpoint(api, call), methods=[method]) for (method, path), call in ROUTES.items()]
+    routes = [
+        Mount("/api", routes=[Route("/session", session), *calls]),
+        *probe_routes(view),
+        Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
+    ]
+    handlers = dict.fromkeys((HeadraceError, HTTPException, Exception), _on_error)
+    return AccessGuard(Starlette(routes=routes, exception_handlers=handlers), running)
+
+
+def _endpoint(api: ConsoleApi, call: Callable[..., Any]) -> Callable[[Request], Any]:
+    """A method's `form` parameter, if it has one, is parsed from the body or the query by its annotation."""
+    model = inspect.get_annotations(call).get("form")
+
+    async def answer(request: Request) -> Response:
+        form = {"form": await _parse_form(request, model)} if model else {}
+        found = await run_in_threadpool(call, api, **request.path_params, **form)
+        return Response(msgspec.json.encode(found), media_type="application/json")
+
+    return answer
+
+
+async def _parse_form(request: Request, form: type) -> Any:
+    try:
+        if request.method != "POST":
+            return msgspec.convert(dict(request.query_params), form, strict=False)
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _MAX_BODY_BYTES:
+                raise HTTPException(413, f"a request may have {_MAX_BODY_BYTES:,} bytes at most")
+        return msgspec.json.decode(body or b"{}", type=form)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ConfigError(f"the request is faulty: {error}") from None
+
+
+def _on_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _error_response(error.status_code, error.detail)
+    return _error_response(
+        _STATUS[error.exit_status] if isinstance(error, HeadraceError) else 500, safe_message(error)
+    )
+
+
+def _error_response(status: int, message: str) -> Response:
+    return JSONResponse({"error": message}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
 
 
 class AccessGuard:
-    """Every method but GET and HEAD takes an operator, so no route can forget to ask."""
+    """Every method but GET and HEAD needs the operators' token, so no route can forget to check that.
 
-    def __init__(self, app: ASGIApp, note: RunningConsole) -> None:
-        self._app, self._tokens = app, note.tokens
-        self._hosts = {*_LOOPBACK, urlsplit(note.url).hostname}
+    There is no cookie. The token goes in a header, which a page of another site cannot send.
+    """
+
+    def __init__(self, app: ASGIApp, running: RunningConsole) -> None:
+        self._app, self._tokens = app, running.tokens
+        self._hosts = {*_LOOPBACK, urlsplit(running.url).hostname}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -61,32 +130,30 @@ class AccessGuard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        await (self._objection(Request(scope)) or self._app)(scope, receive, send_guarded)
+        await (self._refusal(Request(scope)) or self._app)(scope, receive, send_guarded)
 
-    def _objection(self, request: Request) -> Response | None:
+    def _refusal(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        if _name_in(host) not in self._hosts:
-            return refusal(421, "the console answers only to localhost, and to the host that --console names")
+        name, _, port = host.rpartition(":")
+        if (name if port.isdigit() else host).strip("[]") not in self._hosts:
+            return _error_response(
+                421, "the console answers only to localhost, and to the host that --console names"
+            )
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-            return refusal(403, "a page of another site may not call the console")
+            return _error_response(403, "a page of another site may not call the console")
         if not request.scope["path"].startswith("/api/"):
             return None
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         request.state.role = role = self._tokens.role_of(token) if scheme.lower() == "bearer" else None
         if role is None:
-            return refusal(401, "this needs a token; `headrace console` gives a link with one")
+            return _error_response(401, "this needs a token; `headrace console` gives a link with one")
         if request.method not in ("GET", "HEAD") and role != "operator":
-            return refusal(403, "this needs the operators' token")
+            return _error_response(403, "this needs the operators' token")
         return None
 
 
-def _name_in(host: str) -> str:
-    name, _, port = host.rpartition(":")
-    return (name if port.isdigit() else host).strip("[]")
-
-
 class ErrorLogger:
-    """Logs a fault of ours without its text, which may quote a record. The caller has had a 500 by then."""
+    """Logs an unexpected error without its text, which may quote a record. The client has had a 500."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -96,74 +163,3 @@ class ErrorLogger:
             await self._app(scope, receive, send)
         except Exception as error:
             log.error("the console failed: %s", safe_traceback(error))
-
-
-#: Each method and path under /api, and what answers it.
-ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
-    ("GET", "/overview"): ConsoleApi.overview,
-    ("GET", "/streams/{name}/history"): ConsoleApi.history,
-    ("GET", "/streams/{name}/contract"): ConsoleApi.contract,
-    ("GET", "/streams/{name}/cells"): ConsoleApi.cells,
-    ("GET", "/streams/{name}/quarantine"): ConsoleApi.quarantine,
-    ("GET", "/streams/{name}/record"): ConsoleApi.record,
-    ("POST", "/streams/{name}/plans"): ConsoleApi.draw_plan,
-    ("GET", "/plans/{id}"): ConsoleApi.plan,
-    ("POST", "/plans/{id}/run"): ConsoleApi.run_plan,
-    ("POST", "/streams/{name}/ack"): ConsoleApi.acknowledge,
-    ("POST", "/streams/{name}/brake"): ConsoleApi.brake,
-    ("GET", "/changes"): ConsoleApi.changes,
-    ("GET", "/changes/{id}"): ConsoleApi.change,
-    ("GET", "/audit"): ConsoleApi.audit,
-}
-#: By the command line's exit status.
-_STATUS = {1: 409, 2: 400, 3: 503}
-
-
-def console_app(readings: WorkerView, note: RunningConsole) -> ASGIApp:
-    api = ConsoleApi(readings)
-
-    def session(request: Request) -> Response:
-        env = readings.catalog.cluster.env.name
-        return JSONResponse({"role": request.state.role, "env": env, "worker": note.worker})
-
-    calls = [Route(path, _endpoint(api, call), methods=[method]) for (method, path), call in ROUTES.items()]
-    routes = [
-        Mount("/api", routes=[Route("/session", session), *calls]),
-        *probe_routes(readings),
-        Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),
-    ]
-    handlers = dict.fromkeys((HeadraceError, HTTPException, Exception), _explained)
-    return AccessGuard(Starlette(routes=routes, exception_handlers=handlers), note)
-
-
-def _endpoint(api: ConsoleApi, call: Callable[..., Any]) -> Callable[[Request], Any]:
-    """A call's parameter `asked`, if it has one, is read from the body or the query, by its type."""
-    form = inspect.get_annotations(call).get("asked")
-
-    async def answer(request: Request) -> Response:
-        asked = {"asked": await _asked(request, form)} if form else {}
-        found = await run_in_threadpool(call, api, **request.path_params, **asked)
-        return Response(msgspec.json.encode(found), media_type="application/json")
-
-    return answer
-
-
-async def _asked(request: Request, form: type) -> Any:
-    try:
-        if request.method != "POST":
-            return msgspec.convert(dict(request.query_params), form, strict=False)
-        body = b""
-        async for chunk in request.stream():
-            if len(body := body + chunk) > LARGEST_BODY:
-                raise HTTPException(413, f"a request may have {LARGEST_BODY:,} bytes at most")
-        return msgspec.json.decode(body or b"{}", type=form)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise ConfigError(f"the request is faulty: {error}") from None
-
-
-def _explained(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail)
-    return refusal(
-        _STATUS[error.exit_status] if isinstance(error, HeadraceError) else 500, safe_message(error)
-    )

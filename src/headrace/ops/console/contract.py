@@ -8,37 +8,38 @@ from headrace.contracts.contract import Contract
 from headrace.contracts.odcs.custom_properties import REMOVE_AFTER, custom_property
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.properties import Property
+from headrace.contracts.rules.objectives import Objective
 from headrace.contracts.stream import Stream
-from headrace.ops.console.charts import bounded
 
 _TERMS = ("metric", "arguments", "implementation", "query", "unit")
 
 
-def described(stream: Stream, manifest: Manifest | None) -> dict[str, Any]:
-    """Ready for JSON."""
-    contract = stream.contract
+def describe_contract(stream: Stream, manifest: Manifest | None) -> dict[str, Any]:
+    """For JSON."""
+    contract, about = stream.contract, stream.contract.source["description"]
     home = manifest.keys.updated(stream).partitioned if manifest else stream.home
     record, *fields = contract.layout.properties
     return {
         "label": contract.label,
         "version": contract.version,
         "mode": stream.pipeline.mode,
-        "about": {
-            key: text
-            for key in ("purpose", "usage", "limitations")
-            if (text := contract.source["description"][key].text)
-        },
+        "about": {key: about[key].text for key in ("purpose", "usage", "limitations") if about[key].text},
         "owner": contract.owner,
         "team": contract.source["team"]["name"].text or None,
         "fields": [_field(contract, home, one) for one in fields],
         "rules": [_rule(one) for one in record.part["quality"].entries()],
-        "objectives": [bounded(one) for one in contract.objectives],
+        "objectives": [describe_objective(one) for one in contract.objectives],
         "consumers": [
             {"name": one.name, "reads": sorted(one.reads - {""}), "groups": sorted(one.groups)}
             for one in contract.consumers
         ],
         "unenforced": list(map(str, contract.unenforced)),
     }
+
+
+def describe_objective(objective: Objective) -> dict[str, Any]:
+    about = {"name": objective.name, "kind": objective.kind, "bounds": dict(objective.bounds)}
+    return about | {"unit": objective.unit, "window_seconds": objective.window_ms // 1_000}
 
 
 def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[st
 def _rules(prop: Property) -> Iterator[dict[str, Any]]:
     if values := prop.part["enum"].entries():
         yield _plain("enum", ", ".join((one["value"] or one).text for one in values))
-    yield from (_plain(name, _words(prop.options[name])) for name in prop.options.value or ())
+    yield from (_plain(name, _as_text(prop.options[name])) for name in prop.options.value or ())
     yield from map(_rule, prop.part["quality"].entries())
 
 
@@ -74,7 +75,9 @@ def _plain(name: str, terms: str) -> dict[str, Any]:
 
 def _rule(rule: YamlNode) -> dict[str, Any]:
     keys = [key for key in rule.value if key in _TERMS or key.startswith("must")]
-    terms = [_words(rule[key]) if key == "implementation" else f"{key}: {_words(rule[key])}" for key in keys]
+    terms = [
+        _as_text(rule[key]) if key == "implementation" else f"{key}: {_as_text(rule[key])}" for key in keys
+    ]
     return {
         "name": (rule["id"] or rule["name"] or rule["metric"]).text or "check",
         "terms": "\n".join(terms),
@@ -83,11 +86,11 @@ def _rule(rule: YamlNode) -> dict[str, Any]:
     }
 
 
-def _words(part: YamlNode, indent: str = "") -> str:
-    """Much as the file has it."""
+def _as_text(part: YamlNode, indent: str = "") -> str:
+    """Laid out much as in the YAML file."""
     if isinstance(part.value, list):
-        return ", ".join(_words(one) for one in part.each())
+        return ", ".join(_as_text(one) for one in part.each())
     if not isinstance(part.value, dict):
         return part.text
     gaps = {key: "\n" if isinstance(value, dict) else " " for key, value in part.value.items()}
-    return "\n".join(f"{indent}{key}:{gap}{_words(part[key], indent + '  ')}" for key, gap in gaps.items())
+    return "\n".join(f"{indent}{key}:{gap}{_as_text(part[key], indent + '  ')}" for key, gap in gaps.items())

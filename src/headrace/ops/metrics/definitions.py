@@ -6,25 +6,26 @@ from typing import Any, Literal, get_args
 
 from headrace.catalog.health import HealthState
 from headrace.core.clock import parse_time
-from headrace.ops.metrics.heartbeat import State as JobState
+from headrace.ops.metrics.heartbeat import JobState
 
 #: What one set of series is about. `worker` and `job` differ between workers; all others come from Kafka.
 Subject = Literal["stream", "connector", "join", "job", "worker"]
 #: The values of a metric's own labels, and then its value. With a value of None there is no series.
 Sample = tuple[Any, ...]
+#: Takes one subject's status, as `headrace status --json` gives it.
+_Read = Callable[[Any], Iterable[Sample]]
 
-MOST_GROUPS = 64
+_MAX_GROUPS = 64
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
 _MARKS = ("degraded", "observed", "overridden")
 
 
 @dataclass(frozen=True)
 class MetricDefinition:
-    name: str
     subject: Subject
+    name: str
     help: str
-    #: Reads one subject's status.
-    read: Callable[[Any], Iterable[Sample]]
+    read: _Read
     own_labels: tuple[str, ...] = ()
 
     @property
@@ -43,7 +44,7 @@ class MetricDefinition:
         return ("env", *named, *self.own_labels)
 
 
-def _value(*path: str, convert: Callable[[Any], float] = float) -> Callable[[Any], Iterable[Sample]]:
+def _value(*path: str, convert: Callable[[Any], float] = float) -> _Read:
     def read(status: Any) -> Iterable[Sample]:
         for key in path:
             status = status.get(key) if status else None
@@ -52,19 +53,19 @@ def _value(*path: str, convert: Callable[[Any], float] = float) -> Callable[[Any
     return read
 
 
-def _time(*path: str) -> Callable[[Any], Iterable[Sample]]:
+def _time(*path: str) -> _Read:
     return _value(*path, convert=lambda text: parse_time(text) / 1_000)
 
 
-def _counts(*keys: str) -> Callable[[Any], Iterable[Sample]]:
+def _counts(*keys: str) -> _Read:
     return lambda status: [(key, status[key]) for key in keys]
 
 
-def _one_of(key: str, states: Sequence[str]) -> Callable[[Any], Iterable[Sample]]:
+def _one_of(key: str, states: Sequence[str]) -> _Read:
     return lambda status: [(state, status[key] == state) for state in states]
 
 
-def _by(dimension: str, keys: Sequence[str]) -> Callable[[Any], Iterable[Sample]]:
+def _by(dimension: str, keys: Sequence[str]) -> _Read:
     return lambda status: [
         (label, key, counts.get(key, 0)) for label, counts in status[dimension].items() for key in keys
     ]
@@ -76,16 +77,16 @@ def _unknown_fields(status: Any) -> Iterable[Sample]:
 
 def _consumer_lag(status: Any) -> Iterable[Sample]:
     lags = [(group, one["lag"]) for group, one in status["consumers"].items()]
-    return sorted(lags, key=lambda pair: -pair[1])[:MOST_GROUPS]
+    return sorted(lags, key=lambda pair: -pair[1])[:_MAX_GROUPS]
 
 
 def _breached(status: Any) -> Iterable[Sample]:
-    """The word of a monitor that has fallen silent is not repeated."""
+    """No series while the monitor is not running, since its last results may be out of date."""
     breached = {one["rule"] for one in status["breaches"]}
-    return [(one["rule"], one["kind"], one["rule"] in breached) for one in _judged(status)]
+    return [(one["rule"], one["kind"], one["rule"] in breached) for one in _objectives(status)]
 
 
-def _judged(status: Any) -> list[Any]:
+def _objectives(status: Any) -> list[Any]:
     return list(status["objectives"]) if status["monitored"] else []
 
 
@@ -93,76 +94,79 @@ _GATE = ("ok", "waiting", "unattended")
 _CONNECTOR = ("ok", "finished", "unattended", "waiting", "failed")
 
 # fmt: off
-METRICS = (
-    MetricDefinition("headrace_received_total", "stream", "Raw records read", _value("received")),
-    MetricDefinition("headrace_records_total", "stream", "Records by outcome", _counts(*_OUTCOMES), ("outcome",)),
-    MetricDefinition("headrace_incomplete_total", "stream", "Records that lacked a required field or did not decode",
-           _value("incomplete")),
-    MetricDefinition("headrace_marked_total", "stream", "Records accepted with a warning, by observing or by override",
-           _counts(*_MARKS), ("mark",)),
-    MetricDefinition("headrace_rule_breaks_total", "stream", "Records that broke a rule, by what came of it",
-           _by("rules", ("quarantined", *_MARKS)), ("rule", "effect")),
-    MetricDefinition("headrace_producer_records_total", "stream", "Records by producer and outcome",
-           _by("producers", _OUTCOMES), ("producer", "outcome")),
-    MetricDefinition("headrace_contract_records_total", "stream", "Records by contract version and outcome",
-           _by("contracts", _OUTCOMES), ("contract", "outcome")),
-    MetricDefinition("headrace_unknown_field_records_total", "stream",
-           "Accepted records with a field not in the schema", _unknown_fields, ("field",)),
-    MetricDefinition("headrace_replayed_total", "stream", "Records judged again from quarantine", _value("replayed")),
-    MetricDefinition("headrace_recovered_total", "stream", "Replayed records that were accepted", _value("recovered")),
-    MetricDefinition("headrace_discarded_total", "stream", "Quarantined records closed without a replay",
-           _value("discarded")),
-    MetricDefinition("headrace_expired_total", "stream", "Open quarantine records that the retention deleted",
-           _value("expired")),
-    MetricDefinition("headrace_lag_records", "stream", "Raw offsets not yet read", _value("lag")),
-    MetricDefinition("headrace_in_flight_records", "stream", "Records on their way home", _value("in_flight")),
-    MetricDefinition("headrace_workers", "stream", "Workers in the stream's group", _value("workers")),
-    MetricDefinition("headrace_gate_state", "stream", "1 for the gate's state", _one_of("gate", _GATE), ("state",)),
-    MetricDefinition("headrace_health_state", "stream", "1 for the stream's health",
-           _one_of("health", get_args(HealthState)), ("state",)),
-    MetricDefinition("headrace_monitored", "stream", "1 if a monitor has judged the stream in the last minute",
-           _value("monitored")),
-    MetricDefinition("headrace_newest_accepted_timestamp_seconds", "stream", "When the newest accepted record arrived",
-           _time("newest", "accepted")),
-    MetricDefinition("headrace_newest_event_timestamp_seconds", "stream", "The newest accepted event time",
-           _time("newest", "event")),
-    MetricDefinition("headrace_quarantine_open_records", "stream", "Open records in quarantine",
-           _value("quarantine", "open")),
-    MetricDefinition("headrace_quarantine_oldest_timestamp_seconds", "stream",
-           "When the oldest open record was quarantined", _time("quarantine", "oldest")),
-    MetricDefinition("headrace_objective_value", "stream", "The last reading, in seconds, percent or records",
-           lambda status: [(one["rule"], one["kind"], one["value"]) for one in _judged(status)],
-           ("objective", "kind")),
-    MetricDefinition("headrace_objective_breached", "stream", "1 while an objective is breached", _breached,
-           ("objective", "kind")),
-    MetricDefinition("headrace_unacknowledged_breaches", "stream", "Open breaches that no one has acknowledged",
-           lambda status: [(sum(not one["acknowledged"] for one in status["breaches"]),)]),
-    MetricDefinition("headrace_time_to_acknowledge_seconds", "stream", "The median of the last 100 acknowledgements",
-           _value("time_to_acknowledge", "median_seconds")),
-    MetricDefinition("headrace_undelivered_alerts", "stream", "Alerts that no webhook has taken yet",
-           _value("undelivered_alerts")),
-    MetricDefinition("headrace_consumer_lag_records", "stream", "Validated offsets that a group has yet to read",
-           _consumer_lag, ("group",)),
-    MetricDefinition("headrace_connector_state", "connector", "1 for the connector's health",
-           _one_of("health", _CONNECTOR), ("state",)),
-    MetricDefinition("headrace_connector_items_total", "connector", "Items delivered since the last reset",
-           _value("items")),
-    MetricDefinition("headrace_connector_gaps_total", "connector", "Gaps recorded since the last reset",
-           _value("gap_count")),
-    MetricDefinition("headrace_connector_finished_timestamp_seconds", "connector", "When the last pass ended",
-           _time("finished_at")),
-    MetricDefinition("headrace_join_state", "join", "1 for the join's state", _one_of("health", _GATE), ("state",)),
-    MetricDefinition("headrace_join_records_total", "join", "Records by outcome",
-           _counts("joined", "late", "set_aside"), ("outcome",)),
-    MetricDefinition("headrace_join_matches_total", "join", "Pairs written", _value("matches")),
-    MetricDefinition("headrace_join_lag_records", "join", "Offsets not yet read", _value("lag")),
-    MetricDefinition("headrace_task_state", "job", "1 for the state of a gate, join or connector on this worker",
-           _one_of("state", get_args(JobState)), ("state",)),
-    MetricDefinition("headrace_task_records_total", "job", "Records that this worker has handled", _value("records")),
-    MetricDefinition("headrace_task_setbacks_total", "job", "Steps that failed on this worker", _value("setbacks")),
-    MetricDefinition("headrace_task_step_timestamp_seconds", "job", "When its last step on this worker ended",
-           _value("stepped", convert=lambda time: time / 1_000)),
-    MetricDefinition("headrace_status_readable", "worker", "1 if this scrape could read the status from Kafka",
-           _value("readable")),
-)
+#: By subject: the name, help text and reader of each metric, and any labels of its own.
+_TABLE: dict[Subject, list[Any]] = {
+    "stream": [
+        ("headrace_received_total", "Raw records read", _value("received")),
+        ("headrace_records_total", "Records by outcome", _counts(*_OUTCOMES), ("outcome",)),
+        ("headrace_incomplete_total", "Records that lacked a required field or did not decode",
+         _value("incomplete")),
+        ("headrace_marked_total", "Records accepted with a warning, by observing or by override",
+         _counts(*_MARKS), ("mark",)),
+        ("headrace_rule_breaks_total", "Records that broke a rule, by what came of it",
+         _by("rules", ("quarantined", *_MARKS)), ("rule", "effect")),
+        ("headrace_producer_records_total", "Records by producer and outcome",
+         _by("producers", _OUTCOMES), ("producer", "outcome")),
+        ("headrace_contract_records_total", "Records by contract version and outcome",
+         _by("contracts", _OUTCOMES), ("contract", "outcome")),
+        ("headrace_unknown_field_records_total", "Accepted records with a field not in the schema",
+         _unknown_fields, ("field",)),
+        ("headrace_replayed_total", "Records judged again from quarantine", _value("replayed")),
+        ("headrace_recovered_total", "Replayed records that were accepted", _value("recovered")),
+        ("headrace_discarded_total", "Quarantined records closed without a replay", _value("discarded")),
+        ("headrace_expired_total", "Open quarantine records that the retention deleted", _value("expired")),
+        ("headrace_lag_records", "Raw offsets not yet read", _value("lag")),
+        ("headrace_in_flight_records", "Records on their way home", _value("in_flight")),
+        ("headrace_workers", "Workers in the stream's group", _value("workers")),
+        ("headrace_gate_state", "1 for the gate's state", _one_of("gate", _GATE), ("state",)),
+        ("headrace_health_state", "1 for the stream's health",
+         _one_of("health", get_args(HealthState)), ("state",)),
+        ("headrace_monitored", "1 if a monitor has judged the stream in the last minute",
+         _value("monitored")),
+        ("headrace_newest_accepted_timestamp_seconds", "When the newest accepted record arrived",
+         _time("newest", "accepted")),
+        ("headrace_newest_event_timestamp_seconds", "The newest accepted event time",
+         _time("newest", "event")),
+        ("headrace_quarantine_open_records", "Open records in quarantine", _value("quarantine", "open")),
+        ("headrace_quarantine_oldest_timestamp_seconds", "When the oldest open record was quarantined",
+         _time("quarantine", "oldest")),
+        ("headrace_objective_value", "The last reading, in seconds, percent or records",
+         lambda status: [(one["rule"], one["kind"], one["value"]) for one in _objectives(status)],
+         ("objective", "kind")),
+        ("headrace_objective_breached", "1 while an objective is breached", _breached, ("objective", "kind")),
+        ("headrace_unacknowledged_breaches", "Open breaches that no one has acknowledged",
+         lambda status: [(sum(not one["acknowledged"] for one in status["breaches"]),)]),
+        ("headrace_time_to_acknowledge_seconds", "The median of the last 100 acknowledgements",
+         _value("time_to_acknowledge", "median_seconds")),
+        ("headrace_undelivered_alerts", "Alerts that no webhook has taken yet", _value("undelivered_alerts")),
+        ("headrace_consumer_lag_records", "Validated offsets that a group has yet to read",
+         _consumer_lag, ("group",)),
+    ],
+    "connector": [
+        ("headrace_connector_state", "1 for the connector's health",
+         _one_of("health", _CONNECTOR), ("state",)),
+        ("headrace_connector_items_total", "Items delivered since the last reset", _value("items")),
+        ("headrace_connector_gaps_total", "Gaps recorded since the last reset", _value("gap_count")),
+        ("headrace_connector_finished_timestamp_seconds", "When the last pass ended", _time("finished_at")),
+    ],
+    "join": [
+        ("headrace_join_state", "1 for the join's state", _one_of("health", _GATE), ("state",)),
+        ("headrace_join_records_total", "Records by outcome",
+         _counts("joined", "late", "set_aside"), ("outcome",)),
+        ("headrace_join_matches_total", "Pairs written", _value("matches")),
+        ("headrace_join_lag_records", "Offsets not yet read", _value("lag")),
+    ],
+    "job": [
+        ("headrace_task_state", "1 for the state of a gate, join or connector on this worker",
+         _one_of("state", get_args(JobState)), ("state",)),
+        ("headrace_task_records_total", "Records that this worker has handled", _value("records")),
+        ("headrace_task_setbacks_total", "Steps that failed on this worker", _value("setbacks")),
+        ("headrace_task_step_timestamp_seconds", "When its last step on this worker ended",
+         _value("stepped", convert=lambda time: time / 1_000)),
+    ],
+    "worker": [
+        ("headrace_status_readable", "1 if this scrape could read the status from Kafka", _value("readable")),
+    ],
+}
 # fmt: on
+METRICS = [MetricDefinition(subject, *row) for subject, rows in _TABLE.items() for row in rows]

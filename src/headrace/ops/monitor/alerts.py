@@ -1,4 +1,4 @@
-"""Alerts as Slack's incoming webhooks take them, and their delivery."""
+"""Posting alerts to webhooks, in the form that Slack's incoming webhooks take."""
 
 import html
 import logging
@@ -34,7 +34,7 @@ def alert_text(stream: str, alert: Alert) -> str:
 
 
 def payload(stream: str, alert: Alert) -> dict[str, Any]:
-    """Slack reads `text` and passes over the rest. Even without markup it acts on `<`, `>` and `&`."""
+    """Slack reads `text` and ignores the rest. Even without markup it acts on `<`, `>` and `&`."""
     return {
         "text": html.escape(alert_text(stream, alert), quote=False),
         "mrkdwn": False,
@@ -49,21 +49,21 @@ def payload(stream: str, alert: Alert) -> dict[str, Any]:
 
 
 def deliver(stream: str, outbox: Sequence[Alert], hooks: AlertsTable) -> Iterator[Alert]:
-    """Yields each alert once it is taken. A webhook that refuses one gets no later one, so order holds."""
+    """Yields each alert once it is delivered. A webhook that fails gets no later alert, to keep the order."""
     refusing = set()
     for alert in outbox:
         url = hooks.owners.get(alert.breach.owner or "", hooks.webhook)
         if url in refusing:
             continue
-        if url and (trouble := _post(url, payload(stream, alert))):
-            log.warning("%s: the webhook did not take alert %s (%s); it is kept", stream, alert.id, trouble)
+        if url and (failure := _post(url, payload(stream, alert))):
+            log.warning("%s: the webhook did not take alert %s (%s); it is kept", stream, alert.id, failure)
             refusing.add(url)
         else:
             yield alert
 
 
 def _post(url: str, body: dict[str, Any]) -> str | None:
-    """What went wrong, in words that do not hold the URL. httpx would log it."""
+    """Returns what went wrong, if anything. The URL is a secret, so neither that nor httpx's log has it."""
     logging.getLogger("httpx").setLevel(logging.WARNING)
     try:
         answer = httpx.post(url, json=body, headers={"Idempotency-Key": body["id"]}, timeout=_TIMEOUT)

@@ -1,4 +1,4 @@
-"""The monitor as one Faust app. Whoever holds a ledger's first partition speaks for its stream."""
+"""The monitor as a Faust app. A stream belongs to the member that is assigned its ledger's partition 0."""
 
 import logging
 import time
@@ -20,12 +20,12 @@ from headrace.ops.monitor.watch import StreamMonitor
 
 log = logging.getLogger(__name__)
 
-#: Between rounds: while the ledger grows or alerts wait, and otherwise.
+#: The pause between two rounds: while the ledger grows or alerts wait, and otherwise.
 _BUSY_SECONDS, _QUIET_SECONDS = 3.0, 20.0
 
 
-def monitor_app(watches: Mapping[str, StreamMonitor], env: Environment, directory: Path) -> faust.App:
-    """`watches` are by ledger. An entry only calls a round, so a repeated or aborted one is harmless."""
+def monitor_app(monitors: Mapping[str, StreamMonitor], env: Environment, directory: Path) -> faust.App:
+    """`monitors` are by ledger topic. An entry only triggers a round, so a repeated one is harmless."""
     app = faust_app(
         f"{env.prefix}headrace-monitor",
         env,
@@ -35,25 +35,27 @@ def monitor_app(watches: Mapping[str, StreamMonitor], env: Environment, director
         broker_commit_interval=60,
         PartitionAssignor=LedgerAssignor,
     )
-    every, threads = (
-        {ledger: _RoundScheduler(watch) for ledger, watch in watches.items()},
+    schedulers, threads = (
+        {ledger: _RoundScheduler(monitor) for ledger, monitor in monitors.items()},
         ThreadPoolExecutor(),
     )
 
     async def follow(entries: faust.StreamT) -> None:
         events: AsyncIterable[Any] = entries.events()
         async for event in events:
-            every[event.message.topic].busy = True
+            schedulers[event.message.topic].busy = True
 
-    async def judge() -> None:
+    async def tick() -> None:
         if not app.rebalancing:
-            held = app.consumer.assignment()
-            for ledger, rounds in every.items():
-                rounds.tick(threads, speaks=TP(ledger, 0) in held)
+            assignment = app.consumer.assignment()
+            for ledger, scheduler in schedulers.items():
+                scheduler.tick(threads, assigned=TP(ledger, 0) in assignment)
 
-    if every:
-        app.agent(app.topic(*every, value_serializer="raw", key_serializer="raw"), name="ledgers")(follow)
-        app.timer(0.5)(judge)
+    if schedulers:
+        app.agent(app.topic(*schedulers, value_serializer="raw", key_serializer="raw"), name="ledgers")(
+            follow
+        )
+        app.timer(0.5)(tick)
     return app
 
 
@@ -68,29 +70,31 @@ class LedgerAssignor(PartitionAssignor):  # type: ignore[misc]
 
 
 class _RoundScheduler:
-    def __init__(self, watch: StreamMonitor) -> None:
+    """Runs one stream's rounds in a thread pool, one at a time, off Faust's event loop."""
+
+    def __init__(self, monitor: StreamMonitor) -> None:
         self.busy = True
-        self._watch, self._last, self._trouble = watch, -_QUIET_SECONDS, ""
+        self._monitor, self._last, self._last_error = monitor, -_QUIET_SECONDS, ""
         self._running: Future[None] | None = None
 
-    def tick(self, threads: Executor, *, speaks: bool) -> None:
+    def tick(self, threads: Executor, *, assigned: bool) -> None:
         if self._running and not self._running.done():
             return
-        if not speaks:
-            self._watch.fall_silent()
+        if not assigned:
+            self._monitor.release()
         elif time.monotonic() - self._last >= (_BUSY_SECONDS if self.busy else _QUIET_SECONDS):
-            self._running = threads.submit(self._take)
+            self._running = threads.submit(self._run_round)
 
-    def _take(self) -> None:
+    def _run_round(self) -> None:
         try:
             self.busy = False
             with allow_stale_reads():
-                if self._watch.round().health.undelivered or self._watch.behind:
+                if self._monitor.run_round().health.undelivered or self._monitor.behind:
                     self.busy = True
-            self._trouble = ""
-        except BaseException as error:  # Polars' panics too: one stream's fault must not silence the others.
-            told = str(error) if isinstance(error, HeadraceError) else safe_traceback(error)
-            if told != self._trouble:
-                log.warning("the monitor of %s is waiting: %s", self._watch.name, told)
-            self.busy, self._trouble = True, told
+            self._last_error = ""
+        except BaseException as error:  # Polars' panics too: one stream's fault must not stop the others.
+            message = str(error) if isinstance(error, HeadraceError) else safe_traceback(error)
+            if message != self._last_error:
+                log.warning("the monitor of %s is waiting: %s", self._monitor.name, message)
+            self.busy, self._last_error = True, message
         self._last = time.monotonic()

@@ -17,7 +17,7 @@ from headrace.contracts.odcs.properties import FrameField
 from headrace.contracts.rules.objectives import Objective
 from headrace.contracts.stream import Stream
 from headrace.core.errors import InvalidFiles
-from headrace.ops.monitor.evidence import Measurement
+from headrace.ops.monitor.evidence import Measurement, unknown
 from headrace.ops.monitor.ledger_objectives import too_few
 
 os.environ["GX_ANALYTICS_ENABLED"] = "false"
@@ -28,11 +28,11 @@ import great_expectations as gx  # noqa: E402
 from great_expectations.data_context.types import base  # noqa: E402
 from great_expectations.expectations import registry  # noqa: E402
 
-#: Its context is one for the whole process.
+#: Great Expectations has one context for the whole process.
 _LOCK = threading.Lock()
 
 
-def require_sound(stream: Stream, objective: Objective) -> None:
+def check_expectation(stream: Stream, objective: Objective) -> None:
     """Raises InvalidFiles for an expectation that cannot be built, or that names no column of the stream."""
     assert objective.expectation
     (kind, arguments), known = objective.expectation, registry.list_registered_expectation_implementations()
@@ -48,11 +48,11 @@ def require_sound(stream: Stream, objective: Objective) -> None:
         raise InvalidFiles([replace(objective.place, message=" ".join(str(error).split()))]) from None
 
 
-def expect(
+def run_expectations(
     objectives: Sequence[Objective], sample: pl.DataFrame, personal: Collection[str]
 ) -> dict[str, Measurement]:
-    """Runs them as one suite. By name."""
-    readings = {one.name: too_few(one, sample.height) for one in objectives}
+    """Runs them as one suite, and returns the measurements by objective."""
+    measured = {one.name: too_few(one, sample.height) for one in objectives}
     if ready := {one.name: one for one in objectives if sample.height >= one.least_records}:
         frame = sample.select(map(_column, _leaves(FrameField.record(sample.schema)))).to_pandas()
         with _LOCK:
@@ -61,30 +61,28 @@ def expect(
             outcomes = batch.validate(suite).results
         for outcome in outcomes:
             name = outcome.expectation_config.meta["rule"]
-            readings[name] = _reading(ready[name], outcome, sample.height, personal)
-    return readings
+            measured[name] = _measurement(ready[name], outcome, sample.height, personal)
+    return measured
 
 
-def _reading(objective: Objective, outcome: Any, records: int, personal: Collection[str]) -> Measurement:
-    """Only a number is ever taken from an outcome, and of a personal field only the share that failed."""
+def _measurement(objective: Objective, outcome: Any, records: int, personal: Collection[str]) -> Measurement:
+    """Takes only a number from the outcome, and for a personal field only the share that failed."""
     assert objective.expectation
     kind, arguments = objective.expectation
     # After an error this holds either the flag, or one entry for each metric that failed.
     if outcome.exception_info and outcome.exception_info.get("raised_exception", True):
-        return Measurement(None, None, f"{kind} cannot be computed on the sample; check the field's type")
+        return unknown(f"{kind} cannot be computed on the sample; check the field's type")
     if outcome.success and outcome.result.get("missing_count") == records:
-        return Measurement(
-            None, None, f"{kind} has nothing to judge: all {records:,} sampled values are null"
-        )
-    words = f"{kind} {'holds' if outcome.success else 'fails'} on {records:,} sampled records"
+        return unknown(f"{kind} has nothing to judge: all {records:,} sampled values are null")
+    summary = f"{kind} {'holds' if outcome.success else 'fails'} on {records:,} sampled records"
     share, seen = outcome.result.get("unexpected_percent"), outcome.result.get("observed_value")
     if share is not None:
-        return Measurement(bool(outcome.success), float(share), f"{words}: {share:.4g}% are unexpected")
+        return Measurement(bool(outcome.success), float(share), f"{summary}: {share:.4g}% are unexpected")
     hidden = set(re.findall(r"[\w.]+", str(arguments))) & set(personal)
     seen = seen.item() if hasattr(seen, "item") and getattr(seen, "size", 0) == 1 else seen
     if hidden or not isinstance(seen, int | float) or not math.isfinite(seen):
-        return Measurement(bool(outcome.success), None, words)
-    return Measurement(bool(outcome.success), float(seen), f"{words}: it is {seen:.6g}")
+        return Measurement(bool(outcome.success), None, summary)
+    return Measurement(bool(outcome.success), float(seen), f"{summary}: it is {seen:.6g}")
 
 
 def _built(objective: Objective) -> Any:
@@ -100,9 +98,9 @@ def _source() -> Any:
         progress_bars=base.ProgressBarsConfig(globally=False),
         analytics_enabled=False,
     )
-    context = gx.get_context(project_config=config, mode="ephemeral")
+    sources = gx.get_context(project_config=config, mode="ephemeral").data_sources
     return (
-        context.data_sources.add_pandas("samples")
+        sources.add_pandas("samples")
         .add_dataframe_asset("sample")
         .add_batch_definition_whole_dataframe("all")
     )

@@ -1,11 +1,12 @@
-"""Breaches that come before a retention deletes unread raw records or open quarantine records.
+"""Built-in checks that warn before a retention deletes unread raw records or open quarantine records.
 
-Each begins at half of the retention, which leaves the other half to act in.
+Each is breached at half of the retention, which leaves the other half to act in.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 
 from confluent_kafka import Message
 
@@ -13,49 +14,43 @@ from headrace.catalog.catalog import Catalog
 from headrace.catalog.ledger import last_entries, next_offsets
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.quarantine import deadlines
+from headrace.catalog.quarantine_depth import quarantine_depth
 from headrace.catalog.retention import read_marks
 from headrace.kafka.cluster import Cluster, Topic
 from headrace.kafka.headers import read_headers
-from headrace.kafka.records import Partition
+from headrace.kafka.records import Partition, spans_from
 from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import Entries, Measurement, ObjectiveEvidence
 from headrace.ops.monitor.ledger_objectives import show_length
-from headrace.ops.quarantine import quarantine_depth
 
-Offsets = Mapping[Partition, range]
-#: The unread offsets at risk, what threatens them, and how else than by reading them to end that.
-Risk = tuple[Offsets, str, str]
+_Spans = Mapping[Partition, range]
+#: The unread offsets at risk, what threatens them, and a remedy other than reading them.
+_Risk = tuple[_Spans, str, str]
 
-_SIZED_BY = 20
-#: What Kafka stores with a record besides its key, value and headers, at the least.
+#: How many records are read to estimate a partition's size.
+_PROBE_RECORDS = 20
+#: The least that Kafka stores with a record besides its key, value and headers.
 _OVERHEAD_BYTES = 7
 
 
 def unread_expiry(
-    catalog: Catalog, manifest: Manifest, evidence: ObjectiveEvidence, *, paused: bool
+    catalog: Catalog, manifest: Manifest, evidence: ObjectiveEvidence, paused: bool
 ) -> Measurement:
     """The value is the number of unread offsets that are at risk, or already deleted."""
     cluster, name = catalog.cluster, manifest.stream
     raw = cluster.topic(manifest.topics.raw)
     spans = cluster.spans(raw.partitions)
-    if _deleted(manifest, evidence.entries, spans):  # The gate may have read them since `evidence`.
+    if _deleted(manifest, evidence.entries, spans):  # The gate may have read them since the round began.
         entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions, wait=False)
         if lost := _deleted(manifest, entries, spans):
-            return _breach(
-                lost,
-                f"unread offsets of {raw.name} were deleted ({{}}). "
-                f"To go on without them, run `headrace seek {name} past-gap`",
-            )
-    places = next_offsets(manifest, evidence.entries, spans)
-    if unread := {
-        p: left for p, span in spans.items() if (left := range(max(places[p], span.start), span.stop))
-    }:
+            remedy = f"To go on without them, run `headrace seek {name} past-gap`"
+            return _breach(lost, f"unread offsets of {raw.name} were deleted ({{}}). {remedy}")
+    left = spans_from(spans, next_offsets(manifest, evidence.entries, spans))
+    if unread := {partition: span for partition, span in left.items() if span}:
         act = f"Run `headrace resume {name}`" if paused else "Get the gate running or add workers"
-        for check in _by_age, _by_size, _by_upstream:
-            for at_risk, danger, remedy in check(catalog, manifest, raw, unread, evidence.now):
-                return _breach(
-                    at_risk, f"{raw.name} has unread offsets ({{}}), and {danger}. {act}, or {remedy}"
-                )
+        backlog = _RawBacklog(catalog, manifest, raw, unread, evidence.now)
+        for at_risk, danger, remedy in chain(backlog.by_age(), backlog.by_size(), backlog.by_upstream()):
+            return _breach(at_risk, f"{raw.name} has unread offsets ({{}}), and {danger}. {act}, or {remedy}")
     return Measurement(True, 0, "no unread record is near deletion")
 
 
@@ -74,94 +69,91 @@ def quarantine_expiry(
     age = 0 if oldest is None else max(0, evidence.now - oldest)
     if oldest is None or age <= retention / 2:
         expired = sum(entry.totals.counts.get("expired", 0) for entry in evidence.entries.values())
-        words = "no open record is near deletion" + (f"; {expired:,} have expired so far" if expired else "")
-        return Measurement(True, age / 1_000, words)
+        so_far = f"; {expired:,} have expired so far" if expired else ""
+        return Measurement(True, age / 1_000, f"no open record is near deletion{so_far}")
     expiry = deadlines(catalog, manifest)
-    goes = expiry.of(oldest) if expiry else oldest + retention
-    return Measurement(
-        False,
-        age / 1_000,
-        f"{source} of {show_length(retention / 1_000)} deletes the oldest open quarantine record "
-        f"{_when(goes - evidence.now)}. See `headrace quarantine list {name}`, then replay or discard it",
-    )
+    when = _when((expiry.of(oldest) if expiry else oldest + retention) - evidence.now)
+    danger = f"{source} of {show_length(retention / 1_000)} deletes the oldest open quarantine record {when}"
+    remedy = f"See `headrace quarantine list {name}`, then replay or discard it"
+    return Measurement(False, age / 1_000, f"{danger}. {remedy}")
 
 
-def _by_age(catalog: Catalog, manifest: Manifest, raw: Topic, unread: Offsets, now: int) -> Iterator[Risk]:
-    """Kafka deletes from the start of a log, so one recent timestamp protects all that follows it."""
-    cluster = catalog.cluster
-    if (retention := _limit(cluster, raw.name, "retention.ms")) is None:
-        return
-    recent = cluster.offsets_at(list(unread), max(0, now - retention // 2))
-    old = {p: range(span.start, min(span.stop, recent[p])) for p, span in unread.items()}
-    if stamps := {p: first[0].timestamp()[1] for p, first in _first(cluster, old, 1)}:
-        if raw.name not in manifest.own_topics:
-            remedy = "raise the topic's retention.ms"
-        elif manifest.retention_ms is None:
-            remedy = "run `headrace apply` to keep unread records"
-        else:
-            remedy = "raise the contract's retention"
-        when, length = _when(min(stamps.values()) + retention - now), show_length(retention / 1_000)
-        yield (
-            {p: old[p] for p in stamps},
-            f"its retention of {length} can delete the oldest {when}",
-            remedy,
-        )
+@dataclass(frozen=True)
+class _RawBacklog:
+    """A raw topic's unread offsets. Each `by_` method yields one risk to them, or none."""
 
+    catalog: Catalog
+    manifest: Manifest
+    raw: Topic
+    unread: _Spans
+    now: int
 
-def _by_size(catalog: Catalog, _manifest: Manifest, raw: Topic, unread: Offsets, _now: int) -> Iterator[Risk]:
-    """The client cannot ask for a partition's size, so it is estimated from the first unread records."""
-    if (limit := _limit(catalog.cluster, raw.name, "retention.bytes")) is None:
-        return
-    firsts = _first(catalog.cluster, unread, _SIZED_BY)
-    sizes = {p: _stored_bytes(first) * len(unread[p]) // len(first) for p, first in firsts}
-    if full := {p: unread[p] for p, size in sizes.items() if size > limit / 2}:
-        yield (
-            full,
-            f"they take about {max(sizes.values()):,} bytes of one partition before compression; its "
-            f"retention.bytes deletes beyond {limit:,}",
-            "raise the topic's retention.bytes",
-        )
+    def by_age(self) -> Iterator[_Risk]:
+        """Kafka deletes from the start of a log, so one recent timestamp protects all that follows it."""
+        if (retention := _limit(self.catalog.cluster, self.raw.name, "retention.ms")) is None:
+            return
+        recent = self.catalog.cluster.offsets_at(list(self.unread), max(0, self.now - retention // 2))
+        old = {p: range(span.start, min(span.stop, recent[p])) for p, span in self.unread.items()}
+        if stamps := {p: first[0].timestamp()[1] for p, first in self._first_records(old, 1)}:
+            if self.raw.name not in self.manifest.own_topics:
+                remedy = "raise the topic's retention.ms"
+            elif self.manifest.retention_ms is None:
+                remedy = "run `headrace apply` to keep unread records"
+            else:
+                remedy = "raise the contract's retention"
+            when, length = _when(min(stamps.values()) + retention - self.now), show_length(retention / 1_000)
+            yield (
+                {p: old[p] for p in stamps},
+                f"its retention of {length} can delete the oldest {when}",
+                remedy,
+            )
 
+    def by_size(self) -> Iterator[_Risk]:
+        """The client cannot ask for a partition's size, so it is estimated from the first unread records."""
+        if (limit := _limit(self.catalog.cluster, self.raw.name, "retention.bytes")) is None:
+            return
+        firsts = self._first_records(self.unread, _PROBE_RECORDS)
+        sizes = {p: _stored_bytes(first) * len(self.unread[p]) // len(first) for p, first in firsts}
+        if full := {p: self.unread[p] for p, size in sizes.items() if size > limit / 2}:
+            size = f"they take about {max(sizes.values()):,} bytes of one partition before compression"
+            danger = f"{size}; its retention.bytes deletes beyond {limit:,}"
+            yield full, danger, "raise the topic's retention.bytes"
 
-def _by_upstream(
-    catalog: Catalog, _manifest: Manifest, raw: Topic, unread: Offsets, now: int
-) -> Iterator[Risk]:
-    """For another stream's validated topic, which that stream's workers trim by their marks."""
-    for writer in catalog.manifests():
-        if (retention := writer.retention_ms) and raw.name in writer.served & writer.own_topics:
-            times, old = [], {}
-            for mark in read_marks(catalog, raw):
-                ends = zip(raw.partitions, mark.ends, strict=False)
-                below = {p: span for p, end in ends if p in unread and (span := range(unread[p].start, end))}
-                if below and mark.time < now - retention / 2:
-                    times.append(mark.time)
-                    old = below
-            if old:
-                when = _when(times[0] + retention - now)
-                yield (
-                    old,
-                    f"the retention of {writer.stream} can delete the oldest {when}",
-                    "raise that retention",
+    def by_upstream(self) -> Iterator[_Risk]:
+        """If it is another stream's validated topic, that stream's workers trim it by their marks."""
+        for writer in self.catalog.manifests():
+            if (retention := writer.retention_ms) and self.raw.name in writer.served & writer.own_topics:
+                marks = (
+                    one for one in read_marks(self.catalog, self.raw) if one.time < self.now - retention / 2
                 )
+                if old := [(one.time, spans) for one in marks if (spans := self._unread_below(one.ends))]:
+                    when = _when(old[0][0] + retention - self.now)
+                    danger = f"the retention of {writer.stream} can delete the oldest {when}"
+                    yield old[-1][1], danger, "raise that retention"
+
+    def _unread_below(self, ends: Sequence[int]) -> _Spans:
+        below = {
+            p: range(span.start, ends[p.number]) for p, span in self.unread.items() if p.number < len(ends)
+        }
+        return {partition: span for partition, span in below.items() if span}
+
+    def _first_records(self, spans: _Spans, count: int) -> Iterator[tuple[Partition, list[Message]]]:
+        """The first committed records of each span that has any."""
+        if any(spans.values()):
+            with closing(Scanner(self.catalog.cluster.env)) as scanner:
+                for partition, span in spans.items():
+                    if first := list(islice(scanner.read({partition: span}, wait=False), count)):
+                        yield partition, first
 
 
-def _deleted(manifest: Manifest, entries: Entries, spans: Offsets) -> Offsets:
-    places = next_offsets(manifest, entries, spans).items()
-    return {p: gap for p, at in places if (gap := range(at, spans[p].start))}
+def _deleted(manifest: Manifest, entries: Entries, spans: _Spans) -> _Spans:
+    offsets = next_offsets(manifest, entries, spans)
+    return {p: gap for p, offset in offsets.items() if (gap := range(offset, spans[p].start))}
 
 
 def _limit(cluster: Cluster, topic: str, setting: str) -> int | None:
     config = cluster.config(topic)
     return limit if "delete" in config["cleanup.policy"] and (limit := int(config[setting])) >= 0 else None
-
-
-def _first(cluster: Cluster, spans: Offsets, count: int) -> Iterator[tuple[Partition, list[Message]]]:
-    """The first committed records of each span that has any."""
-    if any(spans.values()):
-        with closing(Scanner(cluster.env)) as scanner:
-            for partition, span in spans.items():
-                if first := list(islice(scanner.read({partition: span}, wait=False), count)):
-                    yield partition, first
 
 
 def _stored_bytes(records: list[Message]) -> int:
@@ -170,12 +162,10 @@ def _stored_bytes(records: list[Message]) -> int:
     return sum(len(part or b"") for part in parts) + _OVERHEAD_BYTES * len(records)
 
 
-def _breach(offsets: Offsets, words: str) -> Measurement:
-    """`words` has {} where the count goes."""
-    count = sum(map(len, offsets.values()))
-    return Measurement(
-        False, count, words.replace("{}", f"{count:,}", 1), tuple(sorted(p.number for p in offsets))
-    )
+def _breach(spans: _Spans, summary: str) -> Measurement:
+    """`summary` has {} where the number of offsets goes."""
+    count, partitions = sum(map(len, spans.values())), tuple(sorted(p.number for p in spans))
+    return Measurement(False, count, summary.replace("{}", f"{count:,}", 1), partitions)
 
 
 def _when(left_ms: int) -> str:

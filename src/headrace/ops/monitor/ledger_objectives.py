@@ -1,68 +1,66 @@
-"""The objectives that the ledger can answer. Plain functions: the time is part of the evidence."""
+"""Measuring the objectives that the ledger can answer. No function here does I/O or reads the clock."""
 
 from collections.abc import Callable
 
 from headrace.contracts.rules.objectives import AT_LEAST, OPERATORS, Objective
 from headrace.kafka.records import Partition
-from headrace.ops.monitor.evidence import Entries, LedgerWindow, Measurement, ObjectiveEvidence
+from headrace.ops.monitor.evidence import Entries, LedgerWindow, Measurement, ObjectiveEvidence, unknown
 
-NO_START = Measurement(None, None, "the monitor has not yet seen a whole window")
+NO_WHOLE_WINDOW = unknown("the monitor has not yet seen a whole window")
 
 
 def measure(objective: Objective, evidence: ObjectiveEvidence) -> Measurement:
     if objective.kind in _AT_AN_INSTANT:
         return _AT_AN_INSTANT[objective.kind](objective, evidence)
     window = evidence.windows.get(objective.window_ms)
-    return _OVER_A_WINDOW[objective.kind](objective, evidence, window) if window else NO_START
+    return _OVER_A_WINDOW[objective.kind](objective, evidence, window) if window else NO_WHOLE_WINDOW
 
 
 def compared(objective: Objective, value: float, what: str) -> Measurement:
-    """`what` has {} where the value goes."""
-    wanted = " and ".join(
+    """Compares the value with the objective's bounds. `what` describes it, with {} in its place."""
+    bounds = (
         f"{OPERATORS[name][1]} {_amount(limit, objective.unit)}" for name, limit in objective.bounds.items()
     )
-    words = what.replace("{}", _amount(value, objective.unit), 1)
-    return Measurement(objective.allows(value), value, f"{words}; it must be {wanted}")
+    what = what.replace("{}", _amount(value, objective.unit), 1)
+    return Measurement(objective.allows(value), value, f"{what}; it must be {' and '.join(bounds)}")
 
 
 def too_few(objective: Objective, records: int) -> Measurement:
-    return Measurement(
-        None, None, f"{records:,} records in the window; it takes {objective.least_records:,} to tell"
-    )
+    return unknown(f"{records:,} records in the window; it takes {objective.least_records:,} to tell")
 
 
 def show_length(seconds: float) -> str:
-    size, unit = next(
-        (pair for pair in ((86_400, "d"), (3_600, "h"), (60, "m")) if seconds >= pair[0]), (1, "s")
-    )
-    return f"{round(seconds / size, 1):g}{unit}"
+    for size, unit in (86_400, "d"), (3_600, "h"), (60, "m"):
+        if seconds >= size:
+            return f"{round(seconds / size, 1):g}{unit}"
+    return f"{round(seconds, 1):g}s"
 
 
 def _amount(value: float | list[float], unit: str) -> str:
     if isinstance(value, list):
         return " and ".join(_amount(one, unit) for one in value)
-    return (
-        show_length(value) if unit == "seconds" else f"{value:.6g}%" if unit == "percent" else f"{value:,.0f}"
-    )
+    if unit == "seconds":
+        return show_length(value)
+    return f"{value:.6g}%" if unit == "percent" else f"{value:,.0f}"
 
 
 def _age(objective: Objective, evidence: ObjectiveEvidence, time: int | None, what: str) -> Measurement:
-    """A stream that has had no record is late once it is older than the limit."""
+    """A stream that has had no record is late once the stream itself is older than the limit."""
     if time is not None:
         return compared(objective, max(0, evidence.now - time) / 1_000, what)
     empty = compared(objective, (evidence.now - evidence.since) / 1_000, "there has been no record in {}")
-    return Measurement(None, None, "there has been no record yet") if empty.met else empty
+    return unknown("there has been no record yet") if empty.met else empty
 
 
 def _freshness(objective: Objective, evidence: ObjectiveEvidence) -> Measurement:
     accepted = evidence.newest.get("accepted")
     event = evidence.newest.get("event") if evidence.has_event_time else accepted
-    reading = _age(
+    age = _age(
         objective, evidence, accepted if event is None else event, "the newest accepted record is {} old"
     )
-    if reading.met and event is None:
-        return Measurement(None, None, "no accepted record has had a value for the pipeline's eventTime")
-    return reading
+    if age.met and event is None:
+        return unknown("no accepted record has had a value for the pipeline's eventTime")
+    return age
 
 
 def _frequency(objective: Objective, evidence: ObjectiveEvidence) -> Measurement:
@@ -77,18 +75,18 @@ def _quarantine_age(objective: Objective, evidence: ObjectiveEvidence) -> Measur
 
 
 def _availability(objective: Objective, evidence: ObjectiveEvidence) -> Measurement:
-    """Breached once outages have used up what the window allows; unknown if unwatched time could have."""
+    """Breached once outages have used up the window's allowance; unknown if unmonitored time could have."""
     start, length = evidence.now - objective.window_ms, objective.window_ms
     down, unwatched = (
-        sum(end - max(begin, start) for begin, end in spans if end > start)
-        for spans in (evidence.outages, evidence.unwatched)
+        sum(end - max(begin, start) for begin, end in intervals if end > start)
+        for intervals in (evidence.outages, evidence.unwatched)
     )
-    reading = compared(objective, 100 * (length - down) / length, "the gate was up for {} of the window")
-    if reading.met and evidence.watched_ms < length:
-        return NO_START
-    if reading.met and not objective.allows(100 * (length - down - unwatched) / length):
-        return Measurement(None, None, f"no monitor ran for {show_length(unwatched / 1_000)} of the window")
-    return reading
+    measured = compared(objective, 100 * (length - down) / length, "the gate was up for {} of the window")
+    if measured.met and evidence.watched_ms < length:
+        return NO_WHOLE_WINDOW
+    if measured.met and not objective.allows(100 * (length - down - unwatched) / length):
+        return unknown(f"no monitor ran for {show_length(unwatched / 1_000)} of the window")
+    return measured
 
 
 def _completeness(objective: Objective, _: ObjectiveEvidence, window: LedgerWindow) -> Measurement:
@@ -98,12 +96,10 @@ def _completeness(objective: Objective, _: ObjectiveEvidence, window: LedgerWind
 
 
 def _violation_rate(objective: Objective, _: ObjectiveEvidence, window: LedgerWindow) -> Measurement:
-    received = window.count("received")
-    refused, waived = window.count("quarantined") - window.count("failed_again"), window.count("waived")
-    what = (
-        "were quarantined, or broke a rule that is observed or overridden" if waived else "were quarantined"
-    )
-    return _share(objective, min(received, refused + waived), received, what)
+    received, waived = window.count("received"), window.count("waived")
+    rejected = window.count("quarantined") - window.count("failed_again")
+    what = "were quarantined" + (", or broke a rule that is observed or overridden" if waived else "")
+    return _share(objective, min(received, rejected + waived), received, what)
 
 
 def _share(objective: Objective, part: int, whole: int, what: str) -> Measurement:
@@ -115,27 +111,26 @@ def _share(objective: Objective, part: int, whole: int, what: str) -> Measuremen
 def _volume(objective: Objective, evidence: ObjectiveEvidence, window: LedgerWindow) -> Measurement:
     """A stream younger than the window can have too many records, but not yet too few."""
     records = round(window.count("accepted") * objective.window_ms / (evidence.now - window.start))
-    what = f"{{}} records were accepted in {show_length(objective.window_ms / 1_000)}"
-    reading = compared(objective, records, what)
-    too_many = not reading.met and not objective.allows(float("inf")) and records > _highest(objective)
-    return NO_START if evidence.since > window.start and not too_many else reading
-
-
-def _highest(objective: Objective) -> float:
-    limits = [limit for name, limit in objective.bounds.items() if name != AT_LEAST]
-    return float(max(max(limit) if isinstance(limit, list) else limit for limit in limits))
+    measured = compared(
+        objective, records, f"{{}} records were accepted in {show_length(objective.window_ms / 1_000)}"
+    )
+    limits = (
+        max(v) if isinstance(v, list) else v for name, v in objective.bounds.items() if name != AT_LEAST
+    )
+    too_many = not measured.met and not objective.allows(float("inf")) and records > max(limits)
+    return NO_WHOLE_WINDOW if evidence.since > window.start and not too_many else measured
 
 
 def _silent_partition(objective: Objective, evidence: ObjectiveEvidence, window: LedgerWindow) -> Measurement:
-    """By raw offsets, since a slot also hears from other partitions. One never written to is not silent."""
+    """By raw offsets, since a slot also gets other partitions' records. An unused one is not silent."""
     before, after = _raw_offsets(window.before, evidence.raw), _raw_offsets(window.after, evidence.raw)
     still = {partition for partition, offset in after.items() if offset == before.get(partition, 0)}
     still -= {partition for partition, time in evidence.unread.items() if time >= window.start}
     if not before or still == set(after):
-        return Measurement(None, None, "too few partitions have had records to compare them")
+        return unknown("too few partitions have had records to compare them")
     silent = tuple(sorted(partition.number for partition in still if after[partition] > 0))
-    words = f"partitions with no record in {show_length(objective.window_ms / 1_000)} while others had some"
-    return Measurement(not silent, len(silent), f"{words}: {', '.join(map(str, silent)) or 'none'}", silent)
+    what = f"partitions with no record in {show_length(objective.window_ms / 1_000)} while others had some"
+    return Measurement(not silent, len(silent), f"{what}: {', '.join(map(str, silent)) or 'none'}", silent)
 
 
 def _raw_offsets(entries: Entries, raw: str) -> dict[Partition, int]:

@@ -1,32 +1,27 @@
-"""What the monitor remembers of a stream, and how one round of results changes that.
-
-The monitor's topics: `headrace.health` for everyone, and `headrace.monitor` for what it remembers.
-"""
+"""What the monitor keeps about a stream between rounds, how a round changes that, and where it is stored."""
 
 from collections.abc import Sequence
 from typing import Literal
 
-import msgspec
 import xxhash
-from confluent_kafka import KafkaException
 from msgspec import Struct
 from msgspec.structs import replace
 
-from headrace.catalog.health import HEALTH_TTL_MS, Breach, Health, ObjectiveResult, compacted, health_topic
+from headrace.catalog.health import HEALTH_TTL_MS, Breach, Health, ObjectiveResult, health_topic
 from headrace.catalog.ledger import LedgerEntry, LedgerTotals
 from headrace.catalog.monitor import monitor_state_topic
 from headrace.contracts.contract import Contract
 from headrace.contracts.rules.objectives import HOUR_MS
-from headrace.core.errors import Unreachable
-from headrace.core.stored import load_json
+from headrace.core.stored import StoredJson
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.latest import LatestByKey
 from headrace.kafka.records import OWN_TOPIC_MESSAGE_BYTES
-from headrace.ops.monitor.evidence import Entries, LedgerWindow, Spans
+from headrace.kafka.transactions import TransactionalProducer
+from headrace.ops.monitor.evidence import Entries, Intervals, LedgerWindow
 
-VERSION = 1
-_MARKS_A_WINDOW = 24
-_MOST_SPANS = 1_000
+_SNAPSHOTS_PER_WINDOW = 24
+_MAX_INTERVALS = 1_000
 
 
 class Alert(Struct, frozen=True):
@@ -40,7 +35,7 @@ class Alert(Struct, frozen=True):
 
 
 class LedgerSnapshot(Struct, frozen=True):
-    """The ledger's counts and offsets at one time, for windows that outlast its entries."""
+    """The ledger's counts and offsets at one time, for windows longer than the hour that the ledger keeps."""
 
     time: int
     entries: dict[int, LedgerEntry]
@@ -55,127 +50,120 @@ class IdReuseState(Struct, frozen=True):
     #: The newest timestamp among the records checked.
     newest: int = 0
     skipped: int = 0
-    #: How many in the open breach, when the last was found, and its `partition:offset`.
+    #: How many reuses the open breach has, when the last was found, and its `partition:offset`.
     found: int = 0
     found_at: int = 0
     place: str = ""
 
 
-class MonitorState(Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class MonitorState(StoredJson, frozen=True, kw_only=True):
     time: int = 0
     breaches: tuple[Breach, ...] = ()
     #: Alerts that no webhook has taken yet, oldest first.
     outbox: tuple[Alert, ...] = ()
     #: By the length of their window.
     marks: dict[int, tuple[LedgerSnapshot, ...]] = {}
+    #: For availability; see ObjectiveEvidence.
     watched_ms: int = 0
-    outages: Spans = ()
-    unwatched: Spans = ()
+    outages: Intervals = ()
+    unwatched: Intervals = ()
     reuse: IdReuseState = IdReuseState()
 
     def window(self, length: int, now: int, entries: Entries) -> LedgerWindow | None:
-        """From the mark nearest to the window's start, if one is near."""
+        """From the snapshot nearest to the window's start, if one is near enough."""
         start = now - length
-        near = [
-            mark for mark in self.marks.get(length, ()) if abs(mark.time - start) <= length / _MARKS_A_WINDOW
-        ]
-        mark = min(near, key=lambda mark: abs(mark.time - start), default=None)
-        return LedgerWindow(mark.time, mark.entries, entries) if mark else None
+        nearest = min(self.marks.get(length, ()), key=lambda one: abs(one.time - start), default=None)
+        if nearest and abs(nearest.time - start) <= length / _SNAPSHOTS_PER_WINDOW:
+            return LedgerWindow(nearest.time, nearest.entries, entries)
+        return None
+
+    def with_observation(self, contract: Contract, now: int, entries: Entries, *, up: bool) -> "MonitorState":
+        """Adds the ledger and whether the gate is `up`. Time without a monitor is neither up nor down."""
+        passed = now - self.time if 0 < now - self.time <= HEALTH_TTL_MS else 0
+        longest = max((one.window_ms for one in contract.objectives if one.kind == "availability"), default=0)
+        outages, unwatched = self.outages, self.unwatched
+        if passed and not up:
+            outages = _extended(outages, self.time, now)
+        elif not passed and 0 < self.time < now:
+            unwatched = _extended(unwatched, self.time, now)
+        lengths = {one.window_ms for one in contract.objectives if one.kind != "availability"}
+        return replace(
+            self,
+            time=now,
+            watched_ms=self.watched_ms + passed if longest else 0,
+            outages=tuple(one for one in outages if one[1] > now - longest),
+            unwatched=tuple(one for one in unwatched if one[1] > now - longest),
+            marks={length: self._snapshots(length, now, entries) for length in lengths if length > HOUR_MS},
+        )
+
+    def with_results(
+        self, stream: str, contract: Contract, results: Sequence[ObjectiveResult], now: int
+    ) -> "MonitorState":
+        """Opens and ends breaches, with an alert for each. An `unknown` result ends none."""
+        latest = {result.rule: result for result in results}
+        breaches, alerts = [], []
+        for breach in self.breaches:
+            removed = replace(breach.result, verdict="met", summary="the stream no longer has this objective")
+            result = latest.pop(breach.result.rule, removed)
+            if result.verdict == "met":
+                alerts.append(Alert("end", now, replace(breach, result=result)))
+            else:
+                breaches.append(replace(breach, result=result) if result.verdict == "breached" else breach)
+        for rule, result in latest.items():
+            if result.verdict == "breached":
+                id = xxhash.xxh3_64_hexdigest(f"{stream} {rule} {now}".encode())[:12]
+                breaches.append(
+                    Breach(id=id, since=now, owner=contract.responsible(rule).owner, result=result)
+                )
+                alerts.append(Alert("breach", now, breaches[-1]))
+        return replace(self, breaches=tuple(breaches), outbox=(*self.outbox, *alerts))
+
+    def _snapshots(self, length: int, now: int, entries: Entries) -> tuple[LedgerSnapshot, ...]:
+        kept, step = self.marks.get(length, ()), length / _SNAPSHOTS_PER_WINDOW
+        if kept and now - kept[-1].time < step:
+            return kept
+        slim = {
+            n: LedgerEntry(positions=e.positions, totals=LedgerTotals(e.totals.counts))
+            for n, e in entries.items()
+        }
+        return (*(one for one in kept if one.time >= now - length - step), LedgerSnapshot(now, slim))
 
 
-def with_observation(
-    memory: MonitorState, contract: Contract, now: int, entries: Entries, *, up: bool
-) -> MonitorState:
-    """Time in which no monitor ran counts neither for the gate nor against it."""
-    passed = now - memory.time if 0 < now - memory.time <= HEALTH_TTL_MS else 0
-    longest = max((one.window_ms for one in contract.objectives if one.kind == "availability"), default=0)
-    outages, unwatched = memory.outages, memory.unwatched
-    if passed and not up:
-        outages = _extended(outages, memory.time, now)
-    elif not passed and 0 < memory.time < now:
-        unwatched = _extended(unwatched, memory.time, now)
-    lengths = {one.window_ms for one in contract.objectives if one.kind != "availability"}
-    return replace(
-        memory,
-        time=now,
-        watched_ms=memory.watched_ms + passed if longest else 0,
-        outages=tuple(span for span in outages if span[1] > now - longest),
-        unwatched=tuple(span for span in unwatched if span[1] > now - longest),
-        marks={n: _marked(memory.marks.get(n, ()), n, now, entries) for n in lengths if n > HOUR_MS},
-    )
-
-
-def with_results(
-    memory: MonitorState, stream: str, contract: Contract, results: Sequence[ObjectiveResult], now: int
-) -> MonitorState:
-    """A breach ends when its objective is met or taken out, and not for want of evidence."""
-    latest = {result.rule: result for result in results}
-    breaches, alerts = [], []
-    for breach in memory.breaches:
-        gone = replace(breach.result, verdict="met", summary="the stream no longer has this objective")
-        result = latest.pop(breach.result.rule, gone)
-        if result.verdict == "met":
-            alerts.append(Alert("end", now, replace(breach, result=result)))
-        else:
-            breaches.append(replace(breach, result=result) if result.verdict == "breached" else breach)
-    for result in latest.values():
-        if result.verdict == "breached":
-            name = xxhash.xxh3_64_hexdigest(f"{stream} {result.rule} {now}".encode())[:12]
-            breaches.append(
-                Breach(id=name, since=now, owner=contract.responsible(result.rule).owner, result=result)
-            )
-            alerts.append(Alert("breach", now, breaches[-1]))
-    return replace(memory, breaches=tuple(breaches), outbox=(*memory.outbox, *alerts))
-
-
-def _extended(spans: Spans, start: int, end: int) -> Spans:
-    if spans and spans[-1][1] == start:
-        return (*spans[:-1], (spans[-1][0], end))
-    return (*spans, (start, end))[-_MOST_SPANS:]
-
-
-def _marked(
-    marks: tuple[LedgerSnapshot, ...], length: int, now: int, entries: Entries
-) -> tuple[LedgerSnapshot, ...]:
-    step = length / _MARKS_A_WINDOW
-    if marks and now - marks[-1].time < step:
-        return marks
-    slim = {
-        n: LedgerEntry(positions=one.positions, totals=LedgerTotals(one.totals.counts))
-        for n, one in entries.items()
-    }
-    return (*(mark for mark in marks if mark.time >= now - length - step), LedgerSnapshot(now, slim))
+def _extended(intervals: Intervals, start: int, end: int) -> Intervals:
+    if intervals and intervals[-1][1] == start:
+        return (*intervals[:-1], (intervals[-1][0], end))
+    return (*intervals, (start, end))[-_MAX_INTERVALS:]
 
 
 class MonitorStore:
-    """The right to speak for a stream. Taking it fences whoever had it. After Unreachable, take it anew."""
+    """Writes a stream's health and state in one transaction. Creating one fences the stream's last monitor.
+
+    After Unreachable it is unusable: create another.
+    """
 
     def __init__(self, cluster: Cluster, stream: str) -> None:
-        self._key, env = stream.encode(), cluster.env
+        self._key = key = stream.encode()
         self._topics = [
             cluster.topic(name).name for name in (health_topic(cluster), monitor_state_topic(cluster))
         ]
-        identity = f"{env.prefix}headrace.monitor.{stream}"
-        self._producer = clients.producer(
-            env, {"transactional.id": identity, "message.max.bytes": OWN_TOPIC_MESSAGE_BYTES}
+        self._producer = TransactionalProducer(
+            cluster.env,
+            f"headrace.monitor.{stream}",
+            OWN_TOPIC_MESSAGE_BYTES,
+            start_seconds=3 * clients.TIMEOUT,
         )
-        try:
-            self._producer.init_transactions(3 * clients.TIMEOUT)
-        except KafkaException as error:
-            raise Unreachable(f"the monitor cannot start to write: {error.args[0].str()}") from None
         topic = monitor_state_topic(cluster)
-        kept = [one.value() for one in compacted(cluster, topic, wait=True) if one.key() == self._key]
-        self.memory = (
-            load_json(kept[-1], MonitorState, VERSION, f"{stream} in {topic}") if kept else MonitorState()
+        last = LatestByKey(cluster, topic, accept=lambda one: one.key() == key).get(key)
+        self.state = (
+            MonitorState() if last is None else MonitorState.load(last.value(), f"{stream} in {topic}")
         )
 
-    def say(self, health: Health, memory: MonitorState) -> None:
-        try:
-            self._producer.begin_transaction()
-            for topic, record in zip(self._topics, (health, memory), strict=True):
-                self._producer.produce(topic, msgspec.json.encode(record), self._key, 0)
-            self._producer.commit_transaction(clients.TIMEOUT)
-        except KafkaException as error:
-            raise Unreachable(f"the monitor cannot write: {error.args[0].str()}") from None
-        self.memory = memory
+    def write(self, health: Health, state: MonitorState) -> Health:
+        """Returns the health as written, with the number of undelivered alerts."""
+        health = replace(health, undelivered=len(state.outbox))
+        self._producer.begin()
+        for topic, record in zip(self._topics, (health, state), strict=True):
+            self._producer.write(topic, [(record.dump(), self._key, 0, 0, [])])
+        self._producer.commit()
+        self.state = state
+        return health

@@ -1,6 +1,13 @@
-"""Looking into a stream's quarantine, and emptying it."""
+"""The `headrace quarantine` commands: inspecting and emptying a stream's dead-letter queue.
 
-from headrace.catalog.quarantine_depth import QuarantineDepth, quarantine_depth
+`record` and `reader` read the topics. `listing` groups the open records, and `selection` filters them.
+`export` shows them, `repair` changes their fields, and `replay` sends them to the gate again, helped by
+`spool` and `later_versions`. `commands` discards and classifies. `erase` deletes them for good.
+
+`list` must start quickly, so `record`, `reader` and `listing` must not import Polars.
+"""
+
+from headrace.catalog.quarantine_depth import quarantine_depth
 from headrace.ops.quarantine.reader import Quarantine
 
-__all__ = ["Quarantine", "QuarantineDepth", "quarantine_depth"]
+__all__ = ["Quarantine", "quarantine_depth"]

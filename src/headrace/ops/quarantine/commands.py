@@ -1,7 +1,4 @@
-"""Sending commands to the gate, and following them until they are carried out.
-
-Discarding and classing open records. The topic keeps them either way.
-"""
+"""Sending commands to the gate through the inbox, and waiting for them. Also `discard` and `classify`."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,20 +10,20 @@ from headrace.catalog.pause import read_pause
 from headrace.catalog.quarantine import CLASSES, CommandAction
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
+from headrace.core.retry import RetryPolicy
 from headrace.kafka import headers as h
 from headrace.kafka.open_transactions import OPEN_TRANSACTION
 from headrace.kafka.sender import Sender
 from headrace.ops.quarantine.reader import Quarantine
-from headrace.ops.quarantine.record import QuarantinedRecord
+from headrace.ops.quarantine.record import QuarantinedBatch
 from headrace.ops.quarantine.selection import RecordSelector
 from headrace.pipelines.processor.barrier import OffsetBarrier
 from headrace.pipelines.processor.topology import gate_topology
 
-#: Hears what is being done, how much of it is done, and how much there is if that is known.
+#: Takes the name of the step, how many records are done, and their total if that is known.
 ProgressCallback = Callable[[str, int, int | None], None]
 
-_LOOK_SECONDS = 0.1
-#: Reading the ledger takes a new consumer, and time from a worker on the same machine.
+#: Between two reads of the ledger. Each needs a new consumer, and takes time from a worker on this machine.
 _REPORT_SECONDS = 1.0
 
 
@@ -34,84 +31,18 @@ def no_progress(doing: str, done: int, total: int | None) -> None:
     """For a caller that shows no progress."""
 
 
-def inbox_sender(quarantine: Quarantine) -> Sender:
-    settings = {"message.max.bytes": quarantine.manifest.limits.inbox_bytes, "linger.ms": 50}
-    return Sender(quarantine.cluster.env, settings)
-
-
-def send_commands(
-    quarantine: Quarantine,
-    sender: Sender,
-    records: Sequence[QuarantinedRecord],
-    action: CommandAction,
-    cell: int = 0,
-) -> None:
-    """For the commands that need no record with them. The producer's name is for the ledger."""
-    now = now_ms()
-    for record in records:
-        named = [pair for pair in record.headers if pair[0] == h.PRODUCER]
-        command = record.command(action)
-        command.time, command.cell = now, cell
-        sender.send(quarantine.manifest.topics.inbox, record.slot, None, b"", [*named, command.header])
-
-
-class CommandTracker:
-    """Make it before sending. Its counts are the ledger's since then, so they include others' commands."""
-
-    def __init__(self, quarantine: Quarantine) -> None:
-        self._quarantine, self._cluster = quarantine, quarantine.cluster
-        self._wiring = replace(gate_topology(self._cluster, quarantine.manifest, 0), sources=())
-        self._before = _counts(self._entries(wait=False))
-
-    def wait(
-        self, counted: Sequence[str] = (), total: int = 0, progress: ProgressCallback = no_progress
-    ) -> dict[str, Any]:
-        """Gives the counts once all that was sent is done, or why that is `waiting`; it never just hangs."""
-        horizon, due = OffsetBarrier(self._cluster, [self._wiring]), 0.0
-        while not horizon.passed({}):
-            if time.monotonic() > due:
-                entries, due = self._entries(wait=False), time.monotonic() + _REPORT_SECONDS
-                if reason := self._obstacle(entries):
-                    return {"waiting": reason}
-                done = next(iter(self._gained(counted, entries).values()), 0)
-                progress("carried out", min(done, total), total)
-            time.sleep(_LOOK_SECONDS)
-        return {"waiting": None, **self._gained(counted, self._entries(wait=True))}
-
-    def _obstacle(self, entries: Sequence[LedgerEntry]) -> str | None:
-        name = self._quarantine.name
-        if read_pause(self._quarantine.catalog, name):
-            return f"{name} is paused; the gate will carry them out after `headrace resume`"
-        if not self._cluster.members(self._wiring.group):
-            return "no worker is running; `headrace run` will judge them"
-        reasons = [
-            one.waiting for one in entries if one.waiting and not one.waiting.startswith(OPEN_TRANSACTION)
-        ]
-        return f"the gate is waiting: {reasons[0]}" if reasons else None
-
-    def _gained(self, names: Sequence[str], entries: Sequence[LedgerEntry]) -> dict[str, int]:
-        now = _counts(entries)
-        return {name: now.get(name, 0) - self._before.get(name, 0) for name in names}
-
-    def _entries(self, *, wait: bool) -> list[LedgerEntry]:
-        return list(last_entries(self._cluster, self._wiring.ledger.partitions, wait=wait).values())
-
-
-def _counts(entries: Sequence[LedgerEntry]) -> dict[str, int]:
-    return LedgerTotals.of_all(entry.totals for entry in entries).counts
-
-
 def discard_records(
     selector: RecordSelector, reason: str, progress: ProgressCallback = no_progress
 ) -> dict[str, Any]:
+    """Closes the records without a replay. The topic keeps them."""
     require_reason(reason, "discard")
-    return _command(selector, "discard", None, reason, ["discarded"], progress)
+    return _run_command(selector, "discard", None, reason, progress)
 
 
 def classify_records(
     selector: RecordSelector, kind: str, reason: str = "", progress: ProgressCallback = no_progress
 ) -> dict[str, Any]:
-    return _command(selector, "classify", kind, reason, [], progress)
+    return _run_command(selector, "classify", kind, reason, progress)
 
 
 def require_reason(reason: str, action: str) -> None:
@@ -119,23 +50,76 @@ def require_reason(reason: str, action: str) -> None:
         raise ConfigError(f"say why you {action} these records with --reason; it goes into the audit")
 
 
-def _command(
-    selector: RecordSelector,
-    action: CommandAction,
-    kind: str | None,
-    reason: str,
-    counted: Sequence[str],
-    progress: ProgressCallback,
+def _run_command(
+    selector: RecordSelector, action: CommandAction, kind: str | None, reason: str, progress: ProgressCallback
 ) -> dict[str, Any]:
     quarantine, sent = selector.quarantine, 0
-    follower = CommandTracker(quarantine)
-    with inbox_sender(quarantine) as sender:
+    tracker, counted = CommandTracker(quarantine), ["discarded"] if action == "discard" else []
+    with InboxSender(quarantine) as sender:
         for records in selector.selected():
             if not sent:
                 quarantine.audit(
                     action, reason=reason, **selector.recorded(), **({"class": kind} if kind else {})
                 )
-            send_commands(quarantine, sender, records, action, CLASSES.index(kind))
+            sender.send_commands(records, action, CLASSES.index(kind))
             progress("sent", sent := sent + len(records), None)
-    done = follower.wait(counted, sent, progress) if sent else {"waiting": None, **dict.fromkeys(counted, 0)}
+    done = tracker.wait(counted, sent, progress) if sent else {"waiting": None, **dict.fromkeys(counted, 0)}
     return {"selected": sent, **done}
+
+
+class InboxSender(Sender):
+    def __init__(self, quarantine: Quarantine) -> None:
+        self.inbox, max_bytes = quarantine.manifest.topics.inbox, quarantine.manifest.limits.inbox_bytes
+        super().__init__(quarantine.cluster.env, {"message.max.bytes": max_bytes, "linger.ms": 50})
+
+    def send_commands(self, records: QuarantinedBatch, action: CommandAction, cell: int = 0) -> None:
+        """For every action but a replay. No key or value is sent, only the producer's name for the ledger."""
+        now = now_ms()
+        for record in records:
+            producer = [pair for pair in record.headers if pair[0] == h.PRODUCER]
+            command = record.command(action)
+            command.time, command.cell = now, cell
+            self.send(self.inbox, record.slot, None, b"", [*producer, command.header])
+
+
+class CommandTracker:
+    """Create it before sending. It reports the ledger's counts since then, which include others' commands."""
+
+    def __init__(self, quarantine: Quarantine) -> None:
+        self._quarantine, self._cluster = quarantine, quarantine.cluster
+        self._topology = replace(gate_topology(self._cluster, quarantine.manifest, 0), sources=())
+        self._before = LedgerTotals.of_all(entry.totals for entry in self._entries(wait=False)).counts
+
+    def wait(
+        self, counted: Sequence[str] = (), total: int = 0, progress: ProgressCallback = no_progress
+    ) -> dict[str, Any]:
+        """Blocks until the gate has read all that the inbox holds now, and returns the `counted` counts.
+
+        If the gate cannot get there, it returns at once with the reason under `waiting`.
+        """
+        barrier, report_at = OffsetBarrier(self._cluster, [self._topology]), 0.0
+        for _ in RetryPolicy(0.1).attempts():
+            if barrier.passed({}):
+                break
+            if time.monotonic() > report_at:
+                entries, report_at = self._entries(wait=False), time.monotonic() + _REPORT_SECONDS
+                if reason := self._obstacle(entries):
+                    return {"waiting": reason}
+                progress("carried out", min(sum(self._gained(counted[:1], entries).values()), total), total)
+        return {"waiting": None, **self._gained(counted, self._entries(wait=True))}
+
+    def _obstacle(self, entries: list[LedgerEntry]) -> str | None:
+        name = self._quarantine.name
+        if read_pause(self._quarantine.catalog, name):
+            return f"{name} is paused; the gate will carry them out after `headrace resume`"
+        if not self._cluster.members(self._topology.group):
+            return "no worker is running; `headrace run` will judge them"
+        reasons = [e.waiting for e in entries if e.waiting and not e.waiting.startswith(OPEN_TRANSACTION)]
+        return f"the gate is waiting: {reasons[0]}" if reasons else None
+
+    def _gained(self, names: Sequence[str], entries: list[LedgerEntry]) -> dict[str, int]:
+        counts = LedgerTotals.of_all(entry.totals for entry in entries).counts
+        return {name: counts.get(name, 0) - self._before.get(name, 0) for name in names}
+
+    def _entries(self, *, wait: bool) -> list[LedgerEntry]:
+        return list(last_entries(self._cluster, self._topology.ledger.partitions, wait=wait).values())

@@ -1,14 +1,12 @@
-"""Quarantined records as people read them.
-
-Repairing by hand: records go to a file, and come back with what was changed there.
-"""
+"""Quarantined records as JSON: `quarantine show`, `quarantine export`, and reading an edited export back."""
 
 import heapq
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,8 @@ from headrace.core.errors import ConfigError, Refused
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
 from headrace.ops.quarantine.reader import Quarantine
-from headrace.ops.quarantine.record import QuarantinedRecord
-from headrace.ops.quarantine.repair import FieldChanges, Unrepairable
+from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
+from headrace.ops.quarantine.repair import FieldChanges, Repair, Unrepairable
 from headrace.ops.quarantine.selection import RecordSelector, Selection
 from headrace.ops.records.display import RecordDisplay
 from headrace.schemas.decoder import DecodedBatch
@@ -28,47 +26,62 @@ from headrace.schemas.model.json_data import parse_object, too_deep
 from headrace.schemas.model.types import MAX_DEPTH, FieldError
 from headrace.schemas.model.violations import MASK
 
+_EXPORT_VERSION = 1
+_MAX_FILE_BYTES = 256 * 2**20
+_TOO_DEEP = f"the value is nested more than {MAX_DEPTH} levels deep"
+_DECODER = json.JSONDecoder(parse_float=Decimal)
+_NOT_BLANK = re.compile(r"\S")
+
 
 def show_record(selector: RecordSelector, skip: int = 0) -> dict[str, Any]:
-    """The oldest chosen record but `skip`, ready for JSON. A closed one is found by its id only."""
-    records = (
-        record
-        for portion in selector.selected(include_closed=bool(selector.selection.ids))
-        for record in portion
-    )
-    oldest = heapq.nsmallest(
-        skip + 1, records, key=lambda record: (record.arrived, record.source, -record.attempts)
-    )
+    """For JSON: the oldest selected record after `skip` others. A closed one is found only by its id."""
+    records = chain.from_iterable(selector.selected(include_closed=bool(selector.selection.ids)))
+    oldest = heapq.nsmallest(skip + 1, records, key=lambda one: (one.arrived, one.source, -one.attempts))
     if len(oldest) <= skip:
         raise Refused("no record matches; `headrace quarantine list` shows what is open")
     record = oldest[-1]
     if not (record.repaired or record.original):
         return _described(selector, record)
-    found = RecordSelector(selector.quarantine, Selection(ids=[record.id])).selected(include_closed=True)
-    attempts = [one for portion in found for one in portion]
+    by_id = RecordSelector(selector.quarantine, Selection(ids=[record.id]))
+    attempts = list(chain.from_iterable(by_id.selected(include_closed=True)))
     repair = next((one for one in attempts if (one.slot, one.number) == (record.slot, record.number)), record)
     original = next((_described(selector, one)["value"] for one in attempts if not one.repaired), None)
     return _described(selector, repair) | {"original": original}
 
 
-def values_of(
-    quarantine: Quarantine, records: Sequence[QuarantinedRecord], display: RecordDisplay
-) -> list[dict[str, Any] | None]:
-    """None for one that does not decode. A JSON value that does not fit its field is shown as it came."""
-    rows = {at: row for one in quarantine.versions for at, row in _rows(one, records, display).items()}
-    return [rows.get(position) for position in range(len(records))]
+def export_records(selector: RecordSelector, path: Path) -> int:
+    """Writes JSON Lines, and counts them. It never overwrites a file, which may hold someone's edits."""
+    try:
+        path.touch(0o600, exist_ok=False)
+    except OSError as error:
+        raise ConfigError(f"cannot make {path}: {error.strerror}; name a new file") from None
+    quarantine, display, written = selector.quarantine, selector.display, set[str]()
+    with path.open("w", encoding="utf-8") as file:
+        for records in selector.selected():
+            quarantine.load_referenced(records)
+            for record, value in zip(records, shown_values(quarantine, records, display), strict=True):
+                if record.id in written:
+                    continue
+                written.add(record.id)
+                line: dict[str, Any] = {"version": _EXPORT_VERSION, "id": record.id, "value": value}
+                if value is None:
+                    line["payload"] = display.payload(record.value)
+                line["violations"] = (record.original or record).shown_violations(display.personal)
+                print(json.dumps(line, ensure_ascii=False), file=file)
+    return len(written)
 
 
-def _rows(
-    quarantine: Quarantine, records: Sequence[QuarantinedRecord], display: RecordDisplay
-) -> dict[int, dict[str, Any]]:
-    decoded = quarantine.decode(records)
-    rows = dict(zip(decoded.rows.tolist(), display.rows(decoded.frame), strict=True))
-    for position in rows.keys() & decoded.violations.keys():
-        for misfit in decoded.violations[position]:
-            with suppress(FieldError, KeyError, TypeError):
-                _put_back(rows[position], parse_object(records[position].value or b""), misfit.field, display)
-    return rows
+def shown_values(quarantine: Quarantine, records: QuarantinedBatch, display: RecordDisplay) -> list[Any]:
+    """None for a record that does not decode. A JSON value of the wrong type is shown as it came."""
+    shown: dict[int, Any] = {}
+    for version in quarantine.versions:
+        rows = display.rows_by_position(decoded := version.decode(records))
+        for at in rows.keys() & decoded.violations.keys():
+            for violation in decoded.violations[at]:
+                with suppress(FieldError, KeyError, TypeError):
+                    _put_back(rows[at], parse_object(records[at].value or b""), violation.field, display)
+        shown |= rows
+    return [shown.get(at) for at in range(len(records))]
 
 
 def _put_back(row: Any, document: Any, path: str, display: RecordDisplay) -> None:
@@ -76,14 +89,14 @@ def _put_back(row: Any, document: Any, path: str, display: RecordDisplay) -> Non
     for step in outer:
         row, document = row[step], document[step]
     if (value := document[name]) is not None:
-        # What does not fit its field may have slipped from a personal one.
+        # A value of the wrong type may belong to another field, which may be personal.
         row[name] = MASK if display.personal else value if isinstance(value, str | int) else str(value)
 
 
 def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str, Any]:
     quarantine, display = selector.quarantine, selector.display
     quarantine.load_referenced([record])
-    (value,) = values_of(quarantine, [record], display)
+    (value,) = shown_values(quarantine, [record], display)
     return {
         "id": record.id,
         "open": bool(record.cell),
@@ -93,7 +106,7 @@ def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str,
         "source": record.text(h.SOURCE),
         "arrived": show_time(record.arrived),
         "quarantined": show_time(since_of(record.cell) or int(record.named[h.QUARANTINED])),
-        "violations": record.evidence(display.personal),
+        "violations": record.shown_violations(display.personal),
         "key": display.key(record.key),
         "headers": display.headers(record.headers),
         "value": value,
@@ -104,73 +117,40 @@ def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str,
     }
 
 
-_VERSION = 1
-_LARGEST = 256 * 2**20
-_TOO_DEEP = f"the value is nested more than {MAX_DEPTH} levels deep"
-_DECODER = json.JSONDecoder(parse_float=Decimal)
-_FILLED = re.compile(r"\S")
-
-
-def export_records(selector: RecordSelector, path: Path) -> int:
-    """Writes JSON Lines, and counts them. A file that is there may hold someone's edits, so it is kept."""
-    try:
-        path.touch(0o600, exist_ok=False)
-    except OSError as error:
-        raise ConfigError(f"cannot make {path}: {error.strerror}; name a new file") from None
-    written: set[str] = set()
-    with path.open("w", encoding="utf-8") as file:
-        for line in _lines(selector):
-            if line["id"] not in written:
-                written.add(line["id"])
-                print(json.dumps(line, ensure_ascii=False), file=file)
-    return len(written)
-
-
-def _lines(selector: RecordSelector) -> Iterator[dict[str, Any]]:
-    quarantine, display = selector.quarantine, selector.display
-    for records in selector.selected():
-        quarantine.load_referenced(records)
-        for record, value in zip(records, values_of(quarantine, records, display), strict=True):
-            payload = {"payload": display.payload(record.value)} if value is None else {}
-            violations = (record.original or record).evidence(display.personal)
-            yield {"version": _VERSION, "id": record.id, "value": value, **payload, "violations": violations}
-
-
-class EditedFile:
-    """Only what differs from a fresh, masked export is changed. Raises ConfigError for a faulty file."""
+class EditedFile(Repair):
+    """`replay --file`: changes only what differs from a fresh export. Raises ConfigError for a bad file."""
 
     def __init__(self, path: Path, selector: RecordSelector) -> None:
         self._quarantine = selector.quarantine
+        #: By id: the file and line, and the edited value.
         self._edits: dict[str, tuple[str, Any]] = {}
-        for place, line in _objects(path):
+        for place, line in _json_values(path):
             if not isinstance(line, dict) or not isinstance(line.get("id"), str) or "value" not in line:
                 raise ConfigError(f"{place}: each record needs the id and value that `export` wrote")
             if isinstance(line["value"], dict | list) and too_deep(line["value"]):
                 raise ConfigError(f"{place}: {_TOO_DEEP}")
-            require_version(line.get("version", _VERSION), _VERSION, place)
-            if (first := self._edits.setdefault(line["id"], (place, line["value"]))[0]) is not place:
-                raise ConfigError(f"{place}: this record is also at {first}; keep one")
-        self._unmet = set(self._edits)
-        self.recorded: dict[str, object] = {"file": len(self._edits)}
+            require_version(line.get("version", _EXPORT_VERSION), _EXPORT_VERSION, place)
+            if line["id"] in self._edits:
+                raise ConfigError(f"{place}: this record is also at {self._edits[line['id']][0]}; keep one")
+            self._edits[line["id"]] = place, line["value"]
+        self._unmatched, self.recorded = set(self._edits), {"file": len(self._edits)}
 
     def covers(self, record: QuarantinedRecord) -> bool:
-        self._unmet.discard(record.id)
+        self._unmatched.discard(record.id)
         return record.id in self._edits
 
-    def unmet(self) -> int:
-        return len(self._unmet)
+    def unmatched(self) -> int:
+        return len(self._unmatched)
 
-    def changes(
-        self, records: Sequence[QuarantinedRecord], decoded: DecodedBatch
-    ) -> list[FieldChanges | Unrepairable]:
-        stream = self._quarantine.loaded
-        masked, plain = (
-            _DECODER.decode(json.dumps(values_of(self._quarantine, records, RecordDisplay(stream, revealed))))
-            for revealed in (False, True)
+    def changes(self, records: QuarantinedBatch, decoded: DecodedBatch) -> list[FieldChanges | Unrepairable]:
+        displays = (RecordDisplay(self._quarantine.current, revealed) for revealed in (False, True))
+        # Through JSON text, so that numbers compare with the file's.
+        exports = (
+            _DECODER.decode(json.dumps(shown_values(self._quarantine, records, one))) for one in displays
         )
-        return list(map(self._changed, records, masked, plain))
+        return list(map(self._changes_of, records, *exports))
 
-    def _changed(self, record: QuarantinedRecord, masked: Any, plain: Any) -> FieldChanges | Unrepairable:
+    def _changes_of(self, record: QuarantinedRecord, masked: Any, plain: Any) -> FieldChanges:
         place, edited = self._edits[record.id]
         try:
             if edited != masked and not isinstance(edited, dict):
@@ -180,11 +160,11 @@ class EditedFile:
             raise ConfigError(f"{place}: {error}") from None
 
 
-def _objects(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each with its place. An editor may have spread a record over several lines."""
-    text, end, line, counted = read_text(path, str(path), _LARGEST), 0, 1, 0
+def _json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each top-level value, with its file and line. An editor may have spread one over several lines."""
+    text, end, line, counted = read_text(path, str(path), _MAX_FILE_BYTES), 0, 1, 0
     try:
-        while found := _FILLED.search(text, end):
+        while found := _NOT_BLANK.search(text, end):
             line, counted = line + text.count("\n", counted, found.start()), found.start()
             value, end = _DECODER.raw_decode(text, counted)
             yield f"{path}:{line}", value
@@ -197,7 +177,7 @@ def _objects(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """To Python, true is 1; to a schema it is not."""
+    """Equality in which `true` is not 1."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
     if isinstance(one, list) and isinstance(other, list):
@@ -206,6 +186,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _differences(path: str, edited: Any, masked: Any, plain: Any) -> Iterator[tuple[str, Any]]:
+    """The paths at which `edited` is neither the masked nor the revealed export, with their new values."""
     if _same(edited, masked) or _same(edited, plain):
         return
     if not (isinstance(edited, dict) and isinstance(masked, dict)):
@@ -221,7 +202,7 @@ def _differences(path: str, edited: Any, masked: Any, plain: Any) -> Iterator[tu
 
 
 def _unmasked(path: str, edited: Any, masked: Any, plain: Any) -> Any:
-    """A mask stands for the original only where it was, since one item's must not pass to another."""
+    """Puts the real values back for the masks. One that has moved is refused: it may be another item's."""
     if _same(edited, masked):
         return plain
     if f'"{MASK}"' not in json.dumps(edited, default=str):

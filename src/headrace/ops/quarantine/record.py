@@ -1,4 +1,4 @@
-"""A record as the quarantine topic holds it."""
+"""Parsing the records of the quarantine topic and of the inbox."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice, starmap
@@ -11,39 +11,51 @@ from headrace.catalog import quarantine
 from headrace.catalog.quarantine import HEADERS_VERSION, CommandAction, InboxCommand
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
-from headrace.pipelines.gate.quarantine_deletion import PORTION, message_portions
+from headrace.kafka.records import message_batches
 from headrace.schemas.model.types import overlaps
-from headrace.schemas.model.violations import MASK, Violation, personal_digest
+from headrace.schemas.model.violations import MASK, personal_digest
 
 T = TypeVar("T")
 
-#: A message has only the end of a longer path.
+#: A violation's message quotes only this many characters from the end of a path.
 _QUOTED_PATH = 40
 _FORMAT = b"%d" % HEADERS_VERSION
-_THEIRS = (h.PRODUCER, h.BUILD, h.VERSION, h.UNKNOWN_FIELDS)
 
 
-class _StoredViolation(msgspec.Struct):
+class StoredViolation(msgspec.Struct):
     rule: str
     field: str
     message: str
 
+    def may_quote(self, paths: Collection[str]) -> bool:
+        """A check's message quotes each field that it reads, as `path = value`."""
+        if not self.field or overlaps(self.field, paths):
+            return True
+        return any(f"{path[-_QUOTED_PATH:]} = " in self.message for path in paths)
+
+
+#: Takes the value of a record's violations header.
+parse_violations = msgspec.json.Decoder(list[StoredViolation]).decode
+
 
 class QuarantinedRecord(msgspec.Struct, gc=False):
+    """One attempt of a record. A replay that is rejected again adds another, with the same `id`."""
+
     slot: int
     offset: int
+    #: Its entry in the slot's open set.
     number: int
     key: bytes | None
     value: bytes | None
-    #: The producer's own.
+    #: Only the producer's headers.
     headers: h.Headers
-    #: All headers by name, the gate's evidence among them.
+    #: All headers by name, including those that the gate added.
     named: dict[str, Any]
-    #: False while the record is only a reference to its source.
+    #: False for a record that was too big to copy, until `Quarantine.load_referenced` has read its source.
     loaded: bool
-    #: What the open set has for it: 0 if it is closed.
+    #: Its cell in the open set, which is 0 once it is closed.
     cell: int = 0
-    #: Only where the last attempt was a repair that failed: the attempt whose contents stand in for it.
+    #: If this attempt is a failed repair: the earlier attempt whose key, value and headers replace its own.
     original: "QuarantinedRecord | None" = None
 
     @classmethod
@@ -51,15 +63,14 @@ class QuarantinedRecord(msgspec.Struct, gc=False):
         named: dict[str, Any] = dict(headers)
         if named[h.FORMAT] != _FORMAT:
             require_version(int(named[h.FORMAT]), HEADERS_VERSION, "a quarantined record")
-        # The gate's evidence follows the producer's headers, and starts with the violations.
+        # The gate's headers follow the producer's, and start with the violations.
         own = headers[: headers.index((h.VIOLATIONS, named[h.VIOLATIONS]))]
-        if h.VERSION in named:  # It is among the evidence, and a replay must name it.
+        if h.VERSION in named:  # The gate wrote it, but a replay must carry it.
             own.append((h.VERSION, named[h.VERSION]))
         return cls(slot, offset, int(named[h.ENTRY]), key, value, own, named, h.BY_REFERENCE not in named)
 
     @property
     def id(self) -> str:
-        """The same in every attempt."""
         return self.text(h.REPLAY_KEY)
 
     @property
@@ -75,94 +86,72 @@ class QuarantinedRecord(msgspec.Struct, gc=False):
         return int(self.named[h.ARRIVED])
 
     @property
+    def timestamp(self) -> int:
+        """The Kafka timestamp that it has at its source."""
+        return int(self.named[h.TIMESTAMP])
+
+    @property
     def source(self) -> tuple[str, int, int]:
         topic, partition, offset = self.named[h.SOURCE].decode().split(":")
         return topic, int(partition), int(offset)
 
     @property
-    def violations(self) -> list[Violation]:
+    def violations(self) -> list[StoredViolation]:
         return parse_violations(self.named[h.VIOLATIONS])
 
     def text(self, header: str) -> str:
         return str((self.named.get(header) or b"").decode(errors="replace"))
 
-    def evidence(self, hidden: Collection[str]) -> list[dict[str, str]]:
-        """A message that was written while other fields were personal may quote one that is personal now."""
-        stale = bool(hidden) and self.named.get(h.PERSONAL) != personal_digest(hidden)
-        return [
-            {
-                "rule": one.rule,
-                "field": one.field,
-                "message": MASK if stale and _may_quote(one, hidden) else one.message,
-            }
-            for one in self.violations
-        ]
+    def shown_violations(self, personal: Collection[str]) -> list[dict[str, str]]:
+        """For JSON. Masks a message that may quote a field which was marked personal after it was written."""
+        violations = self.violations
+        if personal and self.named.get(h.PERSONAL) != personal_digest(personal):
+            for one in violations:
+                one.message = MASK if one.may_quote(personal) else one.message
+        return [msgspec.structs.asdict(one) for one in violations]
 
     def command(self, action: CommandAction, repaired: bool = False) -> InboxCommand:
-        """Its time and route are for the sender to fill in."""
-        named = self.named
+        """The sender must fill in the command's time and route."""
         return InboxCommand(
             quarantine.COMMAND_VERSION,
             action,
             self.slot,
             self.number,
             self.source,
-            int(named[h.ARRIVED]),
-            int(named[h.TIMESTAMP]),
-            int(named.get(h.REPLAYED, 0)) + 1,
+            self.arrived,
+            self.timestamp,
+            self.attempts + 1,
             repaired or self.repaired,
-            named[h.CONTRACT].decode(errors="replace"),
+            self.text(h.CONTRACT),
         )
 
 
-def producer_headers(headers: h.Headers | None) -> h.Headers:
-    return [pair for pair in headers or () if not pair[0].startswith(h.PREFIX) or pair[0] in _THEIRS]
+QuarantinedBatch = list[QuarantinedRecord]
 
 
-def _may_quote(violation: Violation, hidden: Collection[str]) -> bool:
-    """A check quotes each field that it reads, as `path = value`."""
-    if not violation.field or overlaps(violation.field, hidden):
-        return True
-    return any(f"{path[-_QUOTED_PATH:]} = " in violation.message for path in hidden)
-
-
-def parse_violations(header: bytes) -> list[Violation]:
-    return [
-        Violation(one.rule, one.field, one.message)
-        for one in msgspec.json.decode(header, type=list[_StoredViolation])
-    ]
-
-
-def parse_quarantined(messages: Iterable[Message]) -> Iterator[list[QuarantinedRecord]]:
-    """A portion at a time. A topic that we did not make may hold others' records, which are left out."""
-    for portion in message_portions(messages):
-        headers = h.read_headers(portion)[0]
-        parts = (
-            map(part, portion) for part in (Message.partition, Message.offset, Message.key, Message.value)
-        )
-        rows: Iterable[Any] = zip(*parts, headers, strict=True)
+def parse_quarantined(messages: Iterable[Message]) -> Iterator[QuarantinedBatch]:
+    """Skips other programs' records, which a topic that Headrace did not create may hold."""
+    for batch in message_batches(messages):
+        parts = (map(part, batch) for part in (Message.partition, Message.offset, Message.key, Message.value))
+        rows: list[Any] = list(zip(*parts, h.read_headers(batch)[0], strict=True))
         try:
             records = list(starmap(QuarantinedRecord.read, rows))
         except (KeyError, TypeError):
-            records = [
-                QuarantinedRecord.read(one.partition() or 0, one.offset() or 0, one.key(), one.value(), own)
-                for one, own in zip(portion, headers, strict=True)
-                if own and h.text_of(own, h.ENTRY)
-            ]
+            records = [QuarantinedRecord.read(*row) for row in rows if h.text_of(row[-1], h.ENTRY)]
         yield records
 
 
 def parse_inbox(messages: Iterable[Message], slots: int) -> Iterator[tuple[str, str, InboxCommand | None]]:
     """For each record of the inbox: its source, its time of first arrival, and its command if it has one."""
-    for portion in message_portions(messages):
-        for headers in h.read_headers(portion)[0]:
+    for batch in message_batches(messages):
+        for headers in h.read_headers(batch)[0]:
             if command := quarantine.command_among(headers, slots):
                 yield ":".join(map(str, command.source)), str(command.arrived), command
             else:
                 yield h.text_of(headers, h.SOURCE) or "", h.text_of(headers, h.ARRIVED) or "", None
 
 
-def portions(items: Iterable[T]) -> Iterator[list[T]]:
+def batched(items: Iterable[T], size: int = 4_000) -> Iterator[list[T]]:
     pending = iter(items)
-    while portion := list(islice(pending, PORTION)):
-        yield portion
+    while batch := list(islice(pending, size)):
+        yield batch

@@ -1,7 +1,4 @@
-"""Writing a record again with other values in some fields, and all else as it was.
-
-Repairing in bulk: `field=EXPRESSION`.
-"""
+"""Changing fields of quarantined records before a replay: by `--set FIELD=EXPRESSION`, or from a file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, reduce
@@ -14,107 +11,165 @@ from headrace.contracts.sql.compiler import compile_expression
 from headrace.contracts.sql.terms import Term
 from headrace.kafka import headers as h
 from headrace.ops.quarantine.reader import Quarantine
-from headrace.ops.quarantine.record import QuarantinedRecord
+from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.selection import RecordSelector
-from headrace.schemas.avro.encoding import encoder
-from headrace.schemas.avro.reference import ReferenceReader
 from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.envelope import Framing, frame, group_by_framing
-from headrace.schemas.json.records import ConversionNotes, JsonConverter
+from headrace.schemas.envelope import SCHEMA_HEADER, Framing, frame, group_by_framing
+from headrace.schemas.format import JsonOptions
 from headrace.schemas.model.json_data import parse_object, to_json, unknown_values
-from headrace.schemas.model.resolution import resolver
 from headrace.schemas.model.types import Type, overlaps
 
-#: New values by path, as a JSON record would give them. The empty path is the whole record.
+#: New values by path, in their JSON form. The empty path stands for the whole record.
 FieldChanges = Mapping[str, Any]
 
 _JSON = msgspec.json.Encoder(decimal_format="number")
-_SCHEMA_HEADER = "__value_schema_id"
+_NO_ORIGINAL = "repaired before, and the topic no longer holds the original; use `quarantine export`"
 
 
 class Unrepairable(Exception):
-    """Why a record is left as it is, in words that hold none of its values."""
+    """Why a record is left out of a replay. The message must hold none of its values."""
+
+
+class Repair(Protocol):
+    #: For the audit topic: which fields are changed, but never to what.
+    recorded: dict[str, object]
+
+    def changes(
+        self, records: QuarantinedBatch, decoded: DecodedBatch
+    ) -> list[FieldChanges | Unrepairable]: ...
+
+    def covers(self, record: QuarantinedRecord) -> bool:
+        """Whether a selected record is to be replayed."""
+        return True
+
+    def unmatched(self) -> int:
+        """How many of the records that it names have not been passed to `covers`."""
+        return 0
+
+
+class Assignments(Repair):
+    """`--set`. Every expression reads the unchanged record. Raises ConfigError for an invalid one."""
+
+    def __init__(self, assignments: Sequence[str], selector: RecordSelector) -> None:
+        self._terms: dict[str, Term] = {}
+        self._read: set[str] = set()
+        for assignment in assignments:
+            with compiling("--set"):
+                self._compile(assignment, selector)
+        self.recorded = {"set": list(self._terms)}
+
+    def changes(self, records: QuarantinedBatch, decoded: DecodedBatch) -> list[FieldChanges | Unrepairable]:
+        columns = {path: evaluate(term, decoded.frame) for path, term in self._terms.items()}
+        undecoded = Unrepairable("there is no decoded value to set a field of")
+        found: list[FieldChanges | Unrepairable] = [undecoded] * len(records)
+        for row, at in enumerate(decoded.rows.tolist()):
+            new = {path: values[row] for path, values in columns.items()}
+            # A field of the wrong type reads as null, which would silently replace what it holds.
+            mistyped = [one.field for one in decoded.violations.get(at, ()) if one.rule != "required"]
+            if records[at].repaired:
+                found[at] = Unrepairable(_NO_ORIGINAL)
+            elif unreadable := next((path for path in mistyped if overlaps(path, self._read)), None):
+                found[at] = Unrepairable(f"{unreadable} does not fit its type, so SQL cannot read it")
+            elif failed := next((path for path, value in new.items() if isinstance(value, ValueError)), None):
+                found[at] = Unrepairable(f"the new value of {failed} cannot be computed")
+            else:
+                found[at] = new
+        return found
+
+    def _compile(self, assignment: str, selector: RecordSelector) -> None:
+        name, _, sql = assignment.partition("=")
+        if not sql.strip():
+            raise ValueError("write FIELD=EXPRESSION, such as total=ABS(total) or \"currency='EUR'\"")
+        stream = selector.quarantine.stream
+        fields, personal = FieldResolver(stream, selector.display.personal), stream.contract.personal
+        path, term = fields.path(name.strip()), compile_expression(sql, fields.resolve)
+        if overlaps(path, self._terms):
+            raise ValueError(f"{path} is set twice")
+        if path not in personal and any(overlaps(one, personal) for one in fields.read):
+            raise ValueError(f"{path} is not personal, so it may not be made from a field that is")
+        if term.kind not in SCALAR_KINDS:
+            raise ValueError(
+                f"{path} cannot be set to {term.kind}; use `quarantine export` and edit the file"
+            )
+        evaluate(term, stream.schema.empty_frame)
+        self._terms[path] = term
+        self._read |= fields.read
 
 
 class RecordRewriter:
+    """Encodes a record again with new values in some fields, and all else as it was."""
+
     def __init__(self, quarantine: Quarantine) -> None:
         self._quarantine, self._stream = quarantine, quarantine.stream
-        self._json = JsonConverter(self._stream.schema.root, {}, (), keep=True)
-        self._avro = cache(self._avro_rewriter)
-        self._setter = cache(self._field_setter)
+        self._schema = schema = quarantine.stream.schema
+        self._with_unknown = schema.format.json_converter(schema.root, JsonOptions(keep_unknown=True))
+        self._rewriter, self._setter = cache(self._framed_rewriter), cache(self._field_setter)
 
-    def rewrite(self, held: QuarantinedRecord, changes: FieldChanges, *, has_more: bool) -> None:
-        """JSON stays JSON. Avro takes the pipeline's schema, unless its own `has_more` fields than that."""
+    def rewrite(self, record: QuarantinedRecord, changes: FieldChanges, *, has_more: bool) -> None:
+        """Changes `record` in place, or raises Unrepairable. JSON stays JSON.
+
+        A framed record takes the pipeline's schema, unless its own `has_more` fields than that.
+        """
         if "" in changes:
-            held.value = _JSON.encode(changes[""])
-            held.headers = [
-                *_less(held.headers, h.CONTENT_TYPE, _SCHEMA_HEADER, h.VERSION),
-                h.version_header(self._stream.major),
-                (h.CONTENT_TYPE, b"application/json"),
-            ]
+            ours = h.version_header(self._stream.major), (h.CONTENT_TYPE, b"application/json")
+            record.value = _JSON.encode(changes[""])
+            record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *ours]
             return
-        value = held.value or b""
-        framings = (
-            [] if self._stream.pipeline.input == "json" else group_by_framing([value], [held.headers]).framed
-        )
-        if framings:
-            held.value = self._avro(framings[0][0], has_more)(value, changes)
-            held.headers = held.headers if has_more else _less(held.headers, _SCHEMA_HEADER)
+        value = record.value or b""
+        if self._stream.pipeline.input != "json" and (
+            framed := group_by_framing([value], [record.headers]).framed
+        ):
+            record.value = self._rewriter(framed[0][0], has_more)(value, changes)
+            record.headers = record.headers if has_more else _without(record.headers, SCHEMA_HEADER)
             return
         document = parse_object(value)
-        if replaced := self._unknown_within(document, changes):
-            held.headers = [*held.headers, (h.UNKNOWN_FIELDS, to_json(replaced))]
+        if replaced := self._replaced_unknown_keys(document, changes):
+            record.headers = [*record.headers, (h.UNKNOWN_FIELDS, to_json(replaced))]
         for path, new in changes.items():
             _assign(document, path, new)
-        held.value = _JSON.encode(document)
+        record.value = _JSON.encode(document)
 
-    def _unknown_within(self, document: dict[str, Any], changes: FieldChanges) -> dict[str, Any]:
-        """The unknown keys inside lists and objects that are replaced whole. Nobody was shown them."""
-        root, replaced = self._stream.schema.root, dict[str, Any]()
-        if self._stream.contract.drops_unknown or not any(
-            isinstance(_at(document, path), dict | list) for path in changes
-        ):
-            return replaced
-        unknown = unknown_values(root, root, self._json.convert(document, ConversionNotes()))
-        for path in changes:
-            if isinstance(_at(document, path), dict | list) and (inside := _at(unknown, path)):
-                *outer, name = path.split(".")
-                reduce(lambda holder, step: holder.setdefault(step, {}), outer, replaced)[name] = inside
+    def _replaced_unknown_keys(self, document: dict[str, Any], changes: FieldChanges) -> dict[str, Any]:
+        """The unknown keys inside lists and objects that are replaced whole. An export does not show them."""
+        root, replaced = self._schema.root, dict[str, Any]()
+        containers = [path for path in changes if isinstance(_value_at(document, path), dict | list)]
+        if containers and not self._stream.contract.drops_unknown:
+            unknown = unknown_values(root, root, self._with_unknown(document)[0])
+            for path in containers:
+                if inside := _value_at(unknown, path):
+                    *outer, name = path.split(".")
+                    reduce(lambda holder, step: holder.setdefault(step, {}), outer, replaced)[name] = inside
         return replaced
 
-    def _avro_rewriter(self, framing: Framing, has_more: bool) -> Callable[[bytes, FieldChanges], bytes]:
-        writer = self._quarantine.registry.schema(framing.ref).root
-        root = writer if has_more else self._stream.schema.root
-        read, resolve, encode = ReferenceReader(writer).read, resolver(writer, root), encoder(root)
-        ours = frame(self._quarantine.manifest.schema_id, b"")
+    def _framed_rewriter(self, framing: Framing, has_more: bool) -> Callable[[bytes, FieldChanges], bytes]:
+        writer = self._quarantine.registry.schema(framing.ref)
+        target, prefix = writer if has_more else self._schema, frame(self._quarantine.manifest.schema_id, b"")
+        codec = writer.format.codec(writer, target, framing.start)
 
         def rewrite(value: bytes, changes: FieldChanges) -> bytes:
-            record = resolve(read(value, framing.start))
+            record = codec.read(value)
             for path, new in changes.items():
-                self._setter(root, path)(record, new)
-            return (value[: framing.start] if has_more else ours) + encode(record)
+                self._setter(target.root, path)(record, new)
+            return (value[: framing.start] if has_more else prefix) + codec.write(record)
 
         return rewrite
 
     def _field_setter(self, root: Type, path: str) -> Callable[[Any, Any], None]:
-        node, contract = root, self._stream.contract
-        for name in path.split("."):
-            fields = (node.inner if node.kind == "optional" else node).fields
-            if not (found := [one.type for one in fields if one.name == name]):
-                raise Unrepairable(f"the record's own schema has no field {path} that can be set")
-            node = found[0]
-        convert = JsonConverter(node, contract.timezones, contract.personal).convert
+        if (node := root.at(path)) is None:
+            raise Unrepairable(f"the record's own schema has no field {path} that can be set")
+        contract = self._stream.contract
+        convert = self._schema.format.json_converter(node, JsonOptions(contract.timezones, contract.personal))
 
         def assign(record: Any, new: Any) -> None:
-            value = convert(new, notes := ConversionNotes())
-            if notes.violations or notes.unknown:
+            value, fits = convert(new)
+            if not fits:
                 raise Unrepairable(f"the new value of {path} does not fit its type, {node}")
             _assign(record, path, value)
 
         return assign
 
 
-def _at(value: Any, path: str) -> Any:
+def _value_at(value: Any, path: str) -> Any:
     for step in path.split("."):
         value = value.get(step) if isinstance(value, dict) else None
     return value
@@ -128,80 +183,5 @@ def _assign(record: Any, path: str, value: Any) -> None:
     record[name] = value
 
 
-def _less(headers: h.Headers, *names: str) -> h.Headers:
+def _without(headers: h.Headers, *names: str) -> h.Headers:
     return [pair for pair in headers if pair[0].lower() not in names]
-
-
-_NO_ORIGINAL = "repaired before, and the topic no longer holds the original; use `quarantine export`"
-
-
-class Repair(Protocol):
-    #: For the audit: what is changed, and never to what.
-    recorded: dict[str, object]
-
-    def covers(self, record: QuarantinedRecord) -> bool: ...
-
-    def changes(
-        self, records: Sequence[QuarantinedRecord], decoded: DecodedBatch
-    ) -> list[FieldChanges | Unrepairable]: ...
-
-    def unmet(self) -> int:
-        """How many records it names that were not among the chosen."""
-
-
-class Assignments:
-    """Every expression reads the record as it was. Raises ConfigError for one that cannot be used."""
-
-    def __init__(self, assignments: Sequence[str], selector: RecordSelector) -> None:
-        self._stream, self._hidden = selector.quarantine.stream, selector.display.personal
-        self._terms: dict[str, Term] = {}
-        self._read: set[str] = set()
-        for assignment in assignments:
-            with compiling("--set"):
-                self._compile(assignment)
-        self.recorded: dict[str, object] = {"set": list(self._terms)}
-
-    def covers(self, record: QuarantinedRecord) -> bool:
-        return True
-
-    def unmet(self) -> int:
-        return 0
-
-    def changes(
-        self, records: Sequence[QuarantinedRecord], decoded: DecodedBatch
-    ) -> list[FieldChanges | Unrepairable]:
-        columns = {path: evaluate(term, decoded.frame) for path, term in self._terms.items()}
-        found: list[FieldChanges | Unrepairable] = [
-            Unrepairable("there is no decoded value to set a field of")
-        ] * len(records)
-        for row, position in enumerate(decoded.rows.tolist()):
-            new = {path: values[row] for path, values in columns.items()}
-            # Such a field reads as null, which would silently replace what it holds.
-            misfits = [one.field for one in decoded.violations.get(position, ()) if one.rule != "required"]
-            if records[position].repaired:
-                found[position] = Unrepairable(_NO_ORIGINAL)
-            elif unfit := next((path for path in misfits if overlaps(path, self._read)), None):
-                found[position] = Unrepairable(f"{unfit} does not fit its type, so SQL cannot read it")
-            elif failed := next((path for path, value in new.items() if isinstance(value, ValueError)), None):
-                found[position] = Unrepairable(f"the new value of {failed} cannot be computed")
-            else:
-                found[position] = new
-        return found
-
-    def _compile(self, assignment: str) -> None:
-        name, _, sql = assignment.partition("=")
-        if not sql.strip():
-            raise ValueError("write FIELD=EXPRESSION, such as total=ABS(total) or \"currency='EUR'\"")
-        names, personal = FieldResolver(self._stream, self._hidden), self._stream.contract.personal
-        path, term = names.path(name.strip()), compile_expression(sql, names.resolve)
-        if overlaps(path, self._terms):
-            raise ValueError(f"{path} is set twice")
-        if path not in personal and any(overlaps(one, personal) for one in names.read):
-            raise ValueError(f"{path} is not personal, so it may not be made from a field that is")
-        if term.kind not in SCALAR_KINDS:
-            raise ValueError(
-                f"{path} cannot be set to {term.kind}; use `quarantine export` and edit the file"
-            )
-        evaluate(term, self._stream.schema.empty_frame)
-        self._terms[path] = term
-        self._read |= names.read

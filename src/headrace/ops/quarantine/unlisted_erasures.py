@@ -1,13 +1,13 @@
-"""Deducing which raw records were erased, where `erase` did not list them: it once did not.
+"""Deducing which raw records were erased by a release whose `erase` did not list them in the catalog.
 
 Such a record was read before the erasure, and has left no trace in quarantine or on the validated topic.
-The audit says how many were erased, which shows whether that description fits others too.
+The audit topic says how many were erased, which shows whether other records fit that description too.
 """
 
 import logging
 from array import array
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 
@@ -17,13 +17,12 @@ from headrace.catalog.ledger import last_entries
 from headrace.contracts.workspace import Workspace
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka import headers as h
-from headrace.kafka.records import OFFSET_BITS, Partition
+from headrace.kafka.records import OFFSET_BITS, Partition, message_batches
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import parse_quarantined
-from headrace.ops.quarantine.replay import dry_run_gate
+from headrace.ops.records.queries import ValidatedTopic
 from headrace.ops.seek import PAST_GAP
-from headrace.pipelines.gate.batch import QUARANTINED, BatchVerdicts, receive
-from headrace.pipelines.gate.quarantine_deletion import message_portions
+from headrace.pipelines.gate.offline import dry_run_gate
 from headrace.pipelines.processor.batch import RecordBatch
 
 log = logging.getLogger(__name__)
@@ -32,77 +31,73 @@ log = logging.getLogger(__name__)
 _SKEW_MS = 300_000
 
 
-class _UntracedRecord(NamedTuple):
-    source: ErasedSource
-    #: Whether it breaks the contract by itself.
-    refused: bool
-
-
 def prepare_seek(workspace: Workspace, catalog: Catalog, name: str, to: str) -> None:
-    """After such an erasure, the first seek that may go back reads the stream's topics whole."""
+    """Call it before a seek. After such an erasure, the first seek that may go back reads all the topics."""
     if to in ("latest", PAST_GAP) or catalog.find_join(name):
         return
-    quarantine, manifest, erasures = Quarantine(workspace, catalog, name), catalog.get(name), Erasures()
+    quarantine, erasures = Quarantine(workspace, catalog, name), Erasures()
     if not any(span.start for span in quarantine.spans().values()):
         return
-    unlisted = [
-        event
-        for event in AuditNotes(quarantine.cluster).events()
-        if (event.action, event.stream) == ("quarantine.erase", name) and "listed" not in event.details
-    ]
+    events = (one for one in AuditNotes(catalog.cluster).events() if one.action == "quarantine.erase")
+    unlisted = [one for one in events if one.stream == name and "listed" not in one.details]
     erasures.catch_up(catalog, name)
     if not unlisted or erasures.deduced > unlisted[-1].time:
         return
-    most = sum(event.details["records"] for event in unlisted)
-    sources = _deduce(quarantine, erasures, unlisted[-1].time + _SKEW_MS, most)
-    if len(sources) < most:
+    count = sum(event.details["records"] for event in unlisted)
+    sources = _deduce(quarantine, erasures, unlisted[-1].time + _SKEW_MS, count)
+    if len(sources) < count:
         log.warning(
             "%s: %d records were erased without being listed, and cannot be told from others that were "
             "skipped or have expired. If this seek reads them again, erase them again",
             name,
-            most - len(sources),
+            count - len(sources),
         )
-    erasures.add(catalog, manifest, sources, deduced=True)
+    erasures.add(catalog, catalog.get(name), sources, deduced=True)
 
 
-def _deduce(quarantine: Quarantine, known: Erasures, until: int, most: int) -> list[ErasedSource]:
-    """A valid record counts only if exactly as many fit as were erased, and no accepted one has expired.
+def _deduce(quarantine: Quarantine, known: Erasures, until: int, count: int) -> list[ErasedSource]:
+    """The gate drops a listed record for good, so a doubtful one is left out.
 
-    The gate drops what is listed for good, so where there is doubt a record is left out.
+    Valid records are included only if exactly `count` have no trace, and no accepted record has expired.
     """
-    cluster, manifest = quarantine.cluster, quarantine.manifest
-    every, refused = list[ErasedSource](), list[ErasedSource]()
-    for one in _traceless(quarantine, known, until):
-        if len(every) <= most:
-            every.append(one.source)
-        if one.refused:
-            refused.append(one.source)
-        if len(refused) > most:
+    topic = ValidatedTopic(quarantine.stream, quarantine.catalog, quarantine.registry)
+    every, invalid = list[ErasedSource](), list[ErasedSource]()
+    for source, rejected in _untraced(quarantine, topic, known, until):
+        if len(every) <= count:
+            every.append(source)
+        if rejected:
+            invalid.append(source)
+        if len(invalid) > count:
             return []
-    starts = cluster.starts(cluster.topic(manifest.topics.validated).partitions)
-    return every if len(every) == most and not (manifest.has_migrated or any(starts.values())) else refused
+    complete = not (quarantine.manifest.has_migrated or any(span.start for span in topic.spans().values()))
+    return every if len(every) == count and complete else invalid
 
 
-def _traceless(quarantine: Quarantine, known: Erasures, until: int) -> Iterator[_UntracedRecord]:
-    """Topics are read in the order that records travel, so one that moves on meanwhile is still found."""
-    manifest, gate, spans = quarantine.manifest, dry_run_gate(quarantine), _read_so_far(quarantine)
-    held = np.unique(np.fromiter(_held(quarantine), np.int64))
-    accepted, recovered = _validated(quarantine)
-    for portion in message_portions(quarantine.cluster.read(spans)):
-        batch = RecordBatch.of(portion)
-        arrivals = receive(batch, manifest, {})
-        verdicts = BatchVerdicts(arrivals.slots, observing=gate.stream.observes)
-        decoded = gate.screen(arrivals, verdicts)[0][0].decoded
-        refused = verdicts.outcomes == QUARANTINED
-        traced = ~refused  # A tombstone that passes has no fingerprint to look for.
+def _untraced(
+    quarantine: Quarantine, topic: ValidatedTopic, known: Erasures, until: int
+) -> Iterator[tuple[ErasedSource, bool]]:
+    """The raw records that no output has, and whether the stateless rules reject each.
+
+    Topics are read in the order that records travel, so one that moves on meanwhile is still found.
+    """
+    cluster, manifest, spans = quarantine.cluster, quarantine.manifest, _read_so_far(quarantine)
+    gate = dry_run_gate(quarantine.current, quarantine.catalog, quarantine.registry.schema)
+    sources = (one.source for one in chain.from_iterable(parse_quarantined(cluster.read(quarantine.spans()))))
+    origins = (part << OFFSET_BITS | offset for name, part, offset in sources if name == manifest.topics.raw)
+    quarantined = np.unique(np.fromiter(origins, np.int64))
+    accepted, recovered = _validated(topic)
+    for batch in map(RecordBatch.of, message_batches(cluster.read(spans))):
+        checked = gate.validate(batch)
+        decoded, rejected = checked.decoded, checked.rejected
+        traced = ~rejected  # A tombstone that passes has no fingerprint to look for.
         traced[decoded.rows] = _among(decoded.fingerprints().astype(np.uint64), accepted)
-        traced[[at for at in decoded.violations if refused[at]]] = False
+        traced[[at for at in decoded.violations if rejected[at]]] = False
         if recovered:
-            traced &= [arrivals.replay_key(at) not in recovered for at in range(len(batch))]
-        traced |= _among(origins := batch.origins, held) | (batch.stamped & (batch.stamps > until))
+            traced &= [checked.replay_key(at) not in recovered for at in range(len(batch))]
+        traced |= _among(places := batch.origins, quarantined) | (batch.stamped & (batch.stamps > until))
         traced[known.among(batch, manifest)] = True
         for at in np.flatnonzero(~traced).tolist():
-            yield _UntracedRecord((origins.item(at), batch.timestamps[at]), refused.item(at))
+            yield (places.item(at), batch.timestamps[at]), rejected.item(at)
 
 
 def _read_so_far(quarantine: Quarantine) -> dict[Partition, range]:
@@ -110,35 +105,20 @@ def _read_so_far(quarantine: Quarantine) -> dict[Partition, range]:
     cluster, manifest = quarantine.cluster, quarantine.manifest
     entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions).values()
     reached = {partition: offset for entry in entries for partition, offset in entry.offsets.items()}
-    places = [place for move in manifest.moves for place in move.places]
-    return {
-        partition: range(
-            max(span.start, max((one.offset for one in places if one[:2] == partition), default=0)),
-            min(span.stop, reached.get(partition, 0)),
-        )
-        for partition, span in cluster.spans(cluster.topic(manifest.topics.raw).partitions).items()
-    }
+    places, spans = [place for move in manifest.moves for place in move.places], {}
+    for p, span in cluster.spans(cluster.topic(manifest.topics.raw).partitions).items():
+        start = max([span.start, *(one.offset for one in places if one[:2] == p)])
+        spans[p] = range(start, min(span.stop, reached.get(p, 0)))
+    return spans
 
 
-def _held(quarantine: Quarantine) -> Iterator[int]:
-    for portion in parse_quarantined(quarantine.cluster.read(quarantine.spans())):
-        for topic, partition, offset in (held.source for held in portion):
-            if topic == quarantine.manifest.topics.raw:
-                yield partition << OFFSET_BITS | offset
-
-
-def _validated(quarantine: Quarantine) -> tuple[np.ndarray, set[bytes | None]]:
-    """The fingerprints, in order, and the replay keys of those that were recovered from quarantine."""
-    cluster, manifest = quarantine.cluster, quarantine.manifest
-    decoder = quarantine.stream.decoder(manifest.schema_id, quarantine.registry.schema, raw=False)
+def _validated(topic: ValidatedTopic) -> tuple[np.ndarray, set[bytes | None]]:
+    """The sorted fingerprints of all records, and the replay keys of those that came from quarantine."""
     fingerprints, recovered = array("Q"), set[bytes | None]()
-    spans = cluster.spans(cluster.topic(manifest.topics.validated).partitions)
-    for portion in message_portions(cluster.read(spans)):
-        headers = h.read_headers(portion)[0]
-        fingerprints.extend(
-            decoder.decode([one.value() or b"" for one in portion], headers).fingerprints().tolist()
-        )
-        recovered.update(value for own in headers for name, value in own or () if name == h.REPLAY_KEY)
+    for batch in message_batches(topic.cluster.read(topic.spans())):
+        fingerprints.extend(topic.decode(batch).fingerprints().tolist())
+        headers = chain.from_iterable(filter(None, h.read_headers(batch)[0]))
+        recovered.update(value for name, value in headers if name == h.REPLAY_KEY)
     return np.unique(fingerprints), recovered
 
 

@@ -1,1 +1,1 @@
-"""TODO: say what is here."""
+"""Reading records for people: `display` masks personal data, and `validated` reads a validated topic."""

@@ -1,4 +1,4 @@
-"""Records as plain JSON values for people to read: masked, unless a reveal has been recorded."""
+"""Records as JSON values for people to read. Personal data is masked, unless a reveal has been audited."""
 
 import base64
 import math
@@ -15,38 +15,43 @@ from headrace.core.errors import ConfigError
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
+from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.json_data import looks_personal
 from headrace.schemas.model.violations import MASK
 
 
 @dataclass(frozen=True)
 class RecordDisplay:
-    """`Display(stream)` masks. `reveal` gives one that does not."""
+    """Masks personal data. Get one that does not from `reveal`, which writes to the audit topic."""
 
     stream: Stream
     revealed: bool = False
 
     @property
     def personal(self) -> frozenset[str]:
-        """The paths that it hides."""
+        """The paths that it masks: those that any major version marks as personal."""
         versions = () if self.revealed else self.stream.versions
         return frozenset().union(*(one.contract.personal for one in versions))
 
     def rows(self, frame: pl.DataFrame) -> list[dict[str, Any]]:
         return plain_rows(frame, self.personal)
 
+    def rows_by_position(self, decoded: DecodedBatch) -> dict[int, dict[str, Any]]:
+        return dict(zip(decoded.rows.tolist(), self.rows(decoded.frame), strict=True))
+
     def key(self, key: bytes | None) -> str | None:
-        """A key can be anything, so where a record has personal fields it may be one of them."""
+        """Masked in a stream with any personal field, since the key may repeat that field."""
         if key is None:
             return None
         return MASK if self.personal else _text(key)
 
     def headers(self, headers: h.Headers | None) -> dict[str, str | None]:
         """Like a key, a producer's own header may hold anything."""
-        return {
-            MASK if self.personal and looks_personal(name) else name: value and self._header(name, value)
-            for name, value in _texts(headers).items()
-        }
+        shown = {}
+        for name, value in dict(headers or ()).items():
+            label = MASK if self.personal and looks_personal(name) else name
+            shown[label] = None if value is None else self._header(name, _text(value)) if value else ""
+        return shown
 
     def payload(self, value: bytes | None) -> str | None:
         """A value that does not decode. No contract says what is in it, so it is masked in any stream."""
@@ -63,15 +68,11 @@ class RecordDisplay:
 
 
 def reveal(cluster: Cluster, stream: Stream, command: str, reason: str, **details: Any) -> RecordDisplay:
-    """Records the act first. `details` must hold no key or value of a record."""
+    """Audits the reveal, and returns a display that masks nothing. `details` must hold no record's data."""
     if not reason.strip():
         raise ConfigError("revealing personal data is recorded; say why with --reason")
     AuditNotes(cluster).record("reveal", stream.name, command=command, reason=reason, **details)
     return RecordDisplay(stream, revealed=True)
-
-
-def _texts(headers: h.Headers | None) -> dict[str, str | None]:
-    return {name: None if value is None else _text(value) for name, value in headers or ()}
 
 
 def _text(data: bytes) -> str:
@@ -90,17 +91,11 @@ def _plain(value: Any, dtype: Any, path: str, personal: Collection[str]) -> Any:
         return MASK
     if isinstance(dtype, pl.Struct):
         stem = f"{path}." if path else ""
-        return {
-            one.name: _plain(value[one.name], one.dtype, stem + one.name, personal) for one in dtype.fields
-        }
+        return {f.name: _plain(value[f.name], f.dtype, stem + f.name, personal) for f in dtype.fields}
     if isinstance(dtype, pl.List):
         if any(hidden.startswith(f"{path}{{") for hidden in personal):
             return MASK
         return [_plain(item, dtype.inner, f"{path}[]", personal) for item in value]
-    return _scalar(value)
-
-
-def _scalar(value: Any) -> Any:
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, bytes):

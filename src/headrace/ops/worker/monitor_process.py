@@ -1,4 +1,4 @@
-"""The monitor's process."""
+"""The monitor's process. Its slow imports wait until `run_child` has lowered its priority."""
 
 import asyncio
 import threading
@@ -17,10 +17,8 @@ async def _serve(orphaned: threading.Event, root: Path, env: Any, directory: Pat
     from headrace.ops.monitor.watch import stream_monitors
 
     catalog = Catalog(Cluster(env))
-    ledgers = {
-        catalog.get(watch.name).topics.ledger: watch for watch in stream_monitors(Workspace(root), env)
-    }
-    app = monitor_app(ledgers, env, directory)
+    by_ledger = {catalog.get(one.name).topics.ledger: one for one in stream_monitors(Workspace(root), env)}
+    app = monitor_app(by_ledger, env, directory)
     await app.start()
     while not orphaned.is_set():
         if app.crash_reason:

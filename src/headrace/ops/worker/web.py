@@ -1,166 +1,73 @@
-"""The console and the metrics as a worker's duty. The worker holds the ports; a child process answers."""
+"""The worker's job that serves the console and the metrics. It holds the ports; a child process answers."""
 
 import logging
 import select
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
-
-import msgspec
 
 from headrace.config.settings import Environment
-from headrace.config.stack_directory import HOST
-from headrace.core.clock import now_ms
 from headrace.core.disk import unwritable_error
-from headrace.core.errors import HeadraceError, Unreachable
-from headrace.core.jobs import ChildProcessJob, Job, JobSpec
-from headrace.ops.console.access import (
-    EVERYWHERE,
-    ConsoleTokens,
-    ListenAddress,
-    RunningConsole,
-    WebConfig,
-    posted,
-)
-from headrace.ops.metrics.heartbeat import _EVERY_MS, JobStats, State, WorkerHeartbeat
+from headrace.core.jobs import ChildProcessJob, JobSpec
+from headrace.ops.console.access import ConsoleTokens, RunningConsole, WebConfig
+from headrace.ops.metrics.heartbeat import HeartbeatFile
 from headrace.ops.worker.context import WorkerIdentity
-
-
-class HeartbeatWriter:
-    def __init__(self, file: Path) -> None:
-        self.file, self._written = file, 0
-        self._jobs: dict[str, JobStats] = {}
-
-    def felt(self, specs: Mapping[str, JobSpec]) -> dict[str, JobSpec]:
-        """The same duties, whose jobs now leave their vitals here. Other jobs are forgotten."""
-        self._jobs = {
-            name: self._jobs.get(name) or JobStats() for name, spec in specs.items() if not spec.auxiliary
-        }
-        return dict(specs) | {
-            name: replace(specs[name], start=partial(_ReportingJob, specs[name].start, vitals))
-            for name, vitals in self._jobs.items()
-        }
-
-    def beat(self) -> None:
-        """Writes once a second at most."""
-        if abs((now := now_ms()) - self._written) >= _EVERY_MS:
-            draft, self._written = self.file.with_suffix(".draft"), now
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(msgspec.json.encode(WorkerHeartbeat(time=now, jobs=self._jobs)))
-            draft.replace(self.file)
-
-
-class _ReportingJob:
-    def __init__(self, start: Callable[[], Job], vitals: JobStats) -> None:
-        self._vitals = vitals
-        if vitals.state == "stopped":  # Its forerunner, under other files.
-            vitals.state = "starting"
-        try:
-            self._job = start()
-        except BaseException as error:
-            for_good = isinstance(error, HeadraceError) and not isinstance(error, Unreachable)
-            self._note("stopped" if for_good else "waiting")
-            raise
-
-    def step(self) -> int:
-        try:
-            records = self._job.step()
-        except BaseException:
-            self._note("waiting")
-            raise
-        self._vitals.records += records
-        self._note("running")
-        return records
-
-    def report_waiting(self, reason: str) -> None:
-        self._job.report_waiting(reason)
-
-    def drained(self) -> bool:
-        return self._job.drained()
-
-    def close(self) -> None:
-        self._vitals.state = "stopped"
-        self._job.close()
-
-    def _note(self, state: State) -> None:
-        self._vitals.state, self._vitals.stepped = state, now_ms()
-        self._vitals.setbacks += state != "running"
-
 
 log = logging.getLogger(__name__)
 
 
-class _WebPorts(NamedTuple):
-    console: socket.socket | None
-    metrics: socket.socket | None
-
-
 @contextmanager
 def open_web(
-    root: Path, env: Environment, identity: WorkerIdentity, web_config: WebConfig, *, console: bool
+    root: Path, env: Environment, identity: WorkerIdentity, config: WebConfig, *, console: bool
 ) -> Iterator[Callable[[Mapping[str, JobSpec]], Mapping[str, JobSpec]]]:
-    """Gives a function that adds one more to the worker's duties, if anything is to be served."""
-    if not (console or web_config.metrics):
+    """Opens the ports, and yields a function that adds the web job to a worker's jobs, if it needs one."""
+    if not (console or config.metrics):
         yield dict
         return
-    with ExitStack() as held:
-        metrics = web_config.metrics and held.enter_context(web_config.metrics.listen("metrics"))
-        ports = _WebPorts(
-            held.enter_context(web_config.console.listen_nearby("the console")) if console else None, metrics
-        )
-        note = None
-        if web_config.metrics and metrics:
-            log.info("metrics are at %smetrics", _url(web_config.metrics, metrics))
-        if ports.console:
-            note = RunningConsole(
-                worker=identity.name,
-                url=_url(web_config.console, ports.console),
-                tokens=ConsoleTokens.issue(),
-            )
-            held.enter_context(posted(note, identity.directory.parent))
-            log.info("the console is at %s; `headrace console` gives a link with its token", note.url)
-            if web_config.announce:
-                web_config.announce(note.link("operator"))
-        pulse = HeartbeatWriter(identity.directory / ".pulse")
-        start = partial(_WebJob, root.resolve(), env, pulse, ports, note)
+    with ExitStack() as stack:
+        running = console_port = metrics_port = None
+        if config.metrics:
+            metrics_port = stack.enter_context(config.metrics.listen("metrics"))
+            log.info("metrics are at %smetrics", config.metrics.url(metrics_port))
+        if console:
+            console_port = stack.enter_context(config.console.listen_or_any_port("the console"))
+            url = config.console.url(console_port)
+            running = RunningConsole(worker=identity.name, url=url, tokens=ConsoleTokens.issue())
+            stack.enter_context(running.published(identity.directory.parent))
+            log.info("the console is at %s; `headrace console` gives a link with its token", url)
+            if config.announce:
+                config.announce(running.link("operator"))
+        heartbeat = HeartbeatFile(identity.directory / ".pulse")
+        start = partial(_WebJob, heartbeat, console_port, metrics_port, root.resolve(), env, running)
         web = {"the console" if console else "the metrics": JobSpec(start, auxiliary=True)}
-        yield lambda specs: pulse.felt(specs) | web
-
-
-def _url(wanted: ListenAddress, listener: socket.socket) -> str:
-    return f"http://{ListenAddress(HOST if wanted.host in EVERYWHERE else wanted.host, listener.getsockname()[1])}/"
+        yield lambda specs: heartbeat.instrument(specs) | web
 
 
 class _WebJob(ChildProcessJob):
-    """A console that no one opens costs no process: the first caller waits while it starts."""
+    """Without metrics, the process starts at the first connection, so an unused console costs nothing."""
 
     def __init__(
         self,
-        root: Path,
-        env: Environment,
-        pulse: HeartbeatWriter,
-        ports: _WebPorts,
-        note: RunningConsole | None,
+        heartbeat: HeartbeatFile,
+        console: socket.socket | None,
+        metrics: socket.socket | None,
+        *more: object,
     ) -> None:
-        numbers = [port.fileno() if port else None for port in ports]
-        files = [number for number in numbers if number is not None]
-        super().__init__(
-            "headrace.ops.worker.web_process", root, env, pulse.file, note, *numbers, files=files
-        )
-        self._pulse, self._wanted, self._callers = pulse, ports.metrics is not None, select.poll()
-        for number in files:
-            self._callers.register(number, select.POLLIN)
+        ports = [port.fileno() if port else None for port in (console, metrics)]
+        files = [port for port in ports if port is not None]
+        super().__init__("headrace.ops.worker.web_process", heartbeat.path, *ports, *more, files=files)
+        self._heartbeat, self._wanted, self._connections = heartbeat, metrics is not None, select.poll()
+        for file in files:
+            self._connections.register(file, select.POLLIN)
 
     def step(self) -> int:
-        self._wanted = self._wanted or bool(self._callers.poll(100))
+        self._wanted = self._wanted or bool(self._connections.poll(100))
         if not self._wanted:
             return 0
         try:
-            self._pulse.beat()
+            self._heartbeat.write()
         except OSError as error:
-            raise unwritable_error(self._pulse.file.parent, error) from None
+            raise unwritable_error(self._heartbeat.path.parent, error) from None
         return super().step()

@@ -21,19 +21,19 @@ from headrace.ops.metrics.endpoints import WorkerView, probe_routes
 
 async def _serve(
     orphaned: threading.Event,
-    root: Path,
-    env: Environment,
-    pulse: Path,
-    note: RunningConsole | None,
+    heartbeat: Path,
     console: int | None,
     metrics: int | None,
+    root: Path,
+    env: Environment,
+    running: RunningConsole | None,
 ) -> None:
-    readings = WorkerView(Workspace(root), Catalog(Cluster(env)), pulse)
+    view = WorkerView(Workspace(root), Catalog(Cluster(env)), heartbeat)
     servers = []
-    if note and console is not None:
-        servers.append(_server(console_app(readings, note), console))
+    if running and console is not None:
+        servers.append(_server(console_app(view, running), console))
     if metrics is not None:
-        servers.append(_server(Starlette(routes=probe_routes(readings)), metrics))
+        servers.append(_server(Starlette(routes=probe_routes(view)), metrics))
     ends = [*servers, asyncio.create_task(asyncio.to_thread(orphaned.wait))]
     for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
         ended.result()

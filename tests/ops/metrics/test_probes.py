@@ -6,7 +6,7 @@ from headrace.config.settings import Environment, RegistrySettings
 from headrace.core.errors import Unreachable
 from headrace.core.jobs import JobSpec
 from headrace.ops.metrics.endpoints import WorkerView
-from headrace.ops.worker.web import HeartbeatWriter
+from headrace.ops.metrics.heartbeat import HeartbeatFile
 
 
 def down(*_):
@@ -14,13 +14,13 @@ def down(*_):
 
 
 def test_an_outage_makes_a_worker_unready_and_only_its_silence_makes_it_dead(tmp_path):
-    pulse = HeartbeatWriter(tmp_path / "pulse")
-    specs = pulse.felt({"orders": JobSpec(lambda: SimpleNamespace(step=down))})
+    heartbeat = HeartbeatFile(tmp_path / "heartbeat")
+    specs = heartbeat.instrument({"orders": JobSpec(lambda: SimpleNamespace(step=down))})
     cluster = SimpleNamespace(topic=down, env=Environment("test", "", RegistrySettings("")))
-    readings = WorkerView(None, SimpleNamespace(topic="catalog", cluster=cluster), pulse.file)
-    assert readings.against_life()
+    view = WorkerView(None, SimpleNamespace(topic="catalog", cluster=cluster), heartbeat.path)
+    assert view.liveness_problems()
     with pytest.raises(Unreachable):
         specs["orders"].start().step()
-    pulse.beat()
-    assert not readings.against_life()
-    assert readings.against_readiness() == ["orders is waiting", "Kafka does not answer, or has no catalog"]
+    heartbeat.write()
+    assert not view.liveness_problems()
+    assert view.readiness_problems() == ["orders is waiting", "Kafka does not answer, or has no catalog"]
