@@ -11,11 +11,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.demo.shop import made_up_order
 from headrace.governance import events as e
-from headrace.governance.actions import approve, override
+from headrace.governance.actions import approve, init, override, propose
 from headrace.governance.audit_log import AuditLog, AuditNotes
-from headrace.governance.proposals import init, propose
 from headrace.ops.console.access import ListenAddress
 from headrace.ops.metrics.definitions import METRICS
+from headrace.ops.risk import assess_risk
+from headrace.ops.rollout import BACKEND
 from tests.governance.driver import key, policy
 from tests.kafka_workspace import eventually
 
@@ -179,9 +180,9 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     (deployment.root / "ops/policy.yaml").write_text(policy())
     contract = deployment.root / "contracts/orders.odcs.yaml"
     contract.write_text(f"{contract.read_text()}  - {OVERRIDES}\n")
-    init(deployment.workspace, log, key("ann"))
+    init(deployment.workspace, log, key("ann"), backend=BACKEND)
     contract.write_text(contract.read_text().replace("minimum: 0", "minimum: 1000"))
-    id = propose(deployment.workspace, log, key("ann"), reason="No order under ten euros")
+    id = propose(deployment.workspace, log, key("ann"), backend=BACKEND, reason="No order under ten euros")
     assert (
         served.api.post("api/streams/drivers/brake", json={"paused": False, "reason": "x"}).status_code == 409
     )
@@ -196,7 +197,7 @@ def test_a_governed_change_is_shown_whole_and_signing_stays_on_the_command_line(
     page.get_by_role("link", name="No order under ten euros").click()
     expect(page.locator(".diff .good")).to_contain_text("minimum: 1000")
     expect(page.get_by_role("region", name="Approvals")).to_contain_text(f"change approve {id} --digest")
-    approve(log, id, key("bob"))
+    approve(log, id, key("bob"), assess=assess_risk)
     expect(page.get_by_role("region", name="Rollout")).to_contain_text(f"change execute {id}")
     lease = {"proposal": id, "lease": log.submit(e.LeaseTaken(proposal=id), key("cat"))}
     log.submit(e.StepBegun(step="canary", **lease), key("cat"))

@@ -23,6 +23,7 @@ from headrace.ops.quarantine.export import show_record
 from headrace.ops.quarantine.listing import list_quarantine
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.selection import FrozenSelector, RecordSelector, Selection
+from headrace.ops.risk import assess_risk
 
 Json = dict[str, Any]
 
@@ -138,7 +139,7 @@ class ConsoleApi:
 
     def pause(self, name: str, form: PauseForm) -> Json:
         self._workspace.pipeline_file(name)
-        if self._log.book().governed:
+        if self._log.read().governed:
             env, action = self._log.env.name, "pause" if form.paused else "resume"
             raise Refused(
                 f"{env} is governed; run `headrace {action} {name} --env {env} --reason TEXT --key KEY`"
@@ -150,22 +151,22 @@ class ConsoleApi:
     def changes(self) -> Json:
         names = self._workspace.names()
         with self._log.lock:
-            if not (book := self._log.book()).governed:
+            if not (state := self._log.read()).governed:
                 return {"governed": False, "proposals": [], "overrides": []}
-            waived = sorted({one.terms.stream for one in book.overrides.values()}.intersection(names))
+            waived = sorted({one.terms.stream for one in state.overrides.values()}.intersection(names))
         live = [one | {"stream": name} for name in waived for one in overrides(self._log, name)]
         return {"governed": True, "proposals": reports.list_proposals(self._log), "overrides": live}
 
     def change(self, id: str) -> Json:
-        return reports.show_proposal(self._log, id)
+        return reports.show_proposal(self._log, id, assess_risk)
 
     def audit(self, form: AuditForm) -> Json:
         with self._log.lock:
-            book = self._log.book()
-            proposal = find_proposal(book, form.proposal).id if form.proposal else None
+            state = self._log.read()
+            proposal = find_proposal(state, form.proposal).id if form.proposal else None
         cluster = self._catalog.cluster
         end = sum(cluster.ends(cluster.topic(self._log.topic).partitions).values())
-        return {"events": self._events(proposal, book.head, end)}
+        return {"events": self._events(proposal, state.head, end)}
 
     def _read_events(self, proposal: str | None, *_extent: object) -> list[Json]:
         """Newest first. Reading verifies every signature, so it is done again only once the log has grown."""

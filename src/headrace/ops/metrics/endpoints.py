@@ -23,6 +23,7 @@ from headrace.governance.approved import running_workspace
 from headrace.governance.audit_log import AuditLog
 from headrace.ops.metrics.definitions import METRICS
 from headrace.ops.metrics.heartbeat import HeartbeatFile
+from headrace.ops.risk import assess_risk
 from headrace.ops.status.overview import overview
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class WorkerView(Collector):
     def __init__(self, folder: Workspace, catalog: Catalog, heartbeat: Path) -> None:
         self.catalog, self.log, self._heartbeat = catalog, AuditLog(catalog.cluster), HeartbeatFile(heartbeat)
         #: In a governed environment the approved files, and else the folder's.
-        self.workspace = CachedCall(lambda: running_workspace(self.log, folder))
+        self.workspace = CachedCall(lambda: running_workspace(self.log, folder, assess_risk))
         self.overview = CachedCall(self._overview)
         self._kafka = CachedCall(lambda: catalog.cluster.topic(catalog.topic))
 
