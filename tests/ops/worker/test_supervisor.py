@@ -21,7 +21,7 @@ def test_a_waiting_job_logs_each_new_reason_and_does_not_repeat_itself(caplog):
     assert caplog.messages == ["orders: waiting: Redis is down", "orders: waiting: the disk is full"]
 
 
-def test_a_job_that_fails_while_stopping_is_closed_with_no_further_word_to_kafka():
+def test_a_job_that_fails_while_stopping_is_closed_without_reporting_to_kafka():
     stop, reasons, heard = threading.Event(), ["first", "second"], []
 
     def step():

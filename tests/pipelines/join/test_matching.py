@@ -109,7 +109,7 @@ def test_a_stream_joined_with_itself_gives_each_pair_once_and_no_record_with_its
     assert sorted(map(sorted, driver.pairs)) == [[str(a), str(b)] for a in range(5) for b in range(a + 1, 5)]
 
 
-def test_a_crowd_is_joined_over_several_transactions_each_of_bounded_size(tmp_path, monkeypatch):
+def test_many_near_records_are_joined_over_several_transactions_each_of_bounded_size(tmp_path, monkeypatch):
     monkeypatch.setattr(window_store, "MOST_CANDIDATES", 500)
     monkeypatch.setattr(window_store, "MOST_POINTS", 25)
     crowd = [spot(n) for n in range(60)]

@@ -100,7 +100,7 @@ def test_a_busy_side_that_runs_far_behind_the_other_is_waited_for(tmp_path):
     assert driver.pairs == brute_force(orders, drivers, 500, 1_000) != []
 
 
-def test_behind_a_gate_that_shuffles_records_go_once_what_they_overtook_has_been_joined(tmp_path):
+def test_behind_a_gate_that_reorders_records_expire_once_what_they_overtook_has_been_joined(tmp_path):
     driver, records = JoinDriver(tmp_path, within="5s", grace="1s", right="orders"), timeline(400, 1)
     driver.restart(in_order=False)
     driver.send("orders", records[200:]).drain(most=5).stages.time.settle(0)

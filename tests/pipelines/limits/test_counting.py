@@ -41,7 +41,7 @@ def test_unnamed_producers_share_a_bucket(limited):
     assert sorted(one["id"] for one in driver.accepted) == ["a0", "a1", "x", "y"]
 
 
-def test_invalid_and_refused_records_cost_nothing(limited):
+def test_invalid_and_over_limit_records_cost_nothing(limited):
     driver = limited("{per: stream, limit: 5, window: 1m}", THREE, id="")
     driver.send(
         *[event(n, -1, account="a") for n in range(9)], b"junk", *events(range(9)), *events(range(3), "b")
@@ -146,7 +146,7 @@ def test_a_batch_of_many_buckets_is_one_script(limited, server):
     assert server.client.info("commandstats")["cmdstat_eval"]["calls"] == 2
 
 
-def test_a_throttle_lets_so_many_leave_in_each_window_of_the_clock_and_refuses_none(limited):
+def test_a_throttle_lets_so_many_leave_in_each_window_of_the_clock_and_rejects_none(limited):
     driver = limited("{per: stream, limit: 10, window: 1s, action: throttle}")
     for n in range(35):
         driver.send(event(n), event(f"bad{n}", -1), partition=n % 4, at=NOW - 90 * MINUTE + n * MINUTE)

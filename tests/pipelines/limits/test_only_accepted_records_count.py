@@ -33,7 +33,7 @@ def test_a_storm_of_retries_takes_no_room_from_new_records(limited, most):
 
 
 @BATCHES
-def test_the_retry_of_a_refused_record_is_new_and_that_of_an_accepted_one_a_duplicate(limited, most):
+def test_the_retry_of_a_rejected_record_is_new_and_that_of_an_accepted_one_a_duplicate(limited, most):
     driver = limited(THREE, account=HOME).send(*(event(id, account="a") for id in "abcdda"))
     driver.send(event("d", account="a"), at=NOW + 60_000).drain(most=most)
     assert [one["id"] for one in driver.accepted] == list("abcd")

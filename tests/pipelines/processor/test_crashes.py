@@ -207,10 +207,10 @@ def test_a_crash_between_a_restore_and_the_first_commit_leaves_a_disk_that_can_b
     filled.send([event(n) for n in range(GOOD)])
     script = f"""
 import os, runpy
-from headrace.pipelines.engine.tasks import Tenure
+from headrace.pipelines.processor.tasks import ActiveTasks
 from headrace.pipelines.state import store
 store._CHECKPOINT_KEYS, store._SMALLEST = 1, 16
-Tenure.commit = lambda *_: os.kill(os.getpid(), 9)
+ActiveTasks.commit = lambda *_: os.kill(os.getpid(), 9)
 runpy.run_path({crashing_worker.__file__!r})["main"]("store", 9, ["gate"])
 """
     assert filled.spawn("-c", script).wait() == -9

@@ -1,4 +1,4 @@
-"""What the loop reads, and from where."""
+"""What a stream processor reads, and from where."""
 
 import json
 
@@ -67,7 +67,7 @@ def test_a_stream_begins_where_its_pipeline_says(deployment, start, first):
     assert deployment.accepted_ids() == sorted(map(str, range(first, 11)))
 
 
-def test_aborted_records_are_never_judged_and_a_drain_waits_for_an_open_transaction(deployment):
+def test_aborted_records_are_never_processed_and_a_drain_waits_for_an_open_transaction(deployment):
     deployment.stream()
     raw, schema_id = deployment.topic("raw"), deployment.catalog.get("events").schema_id
     with deployment.producer(**{"transactional.id": deployment.env.prefix + "shop"}) as shop:
