@@ -70,7 +70,7 @@ def run(
         context = WorkerContext(
             Catalog(cluster), Registry(env.registry), identity, stop, tuning, only, drain, with_web, budget
         )
-        if audit.book().governed or _run_until_governed(workspace, audit, context):
+        if audit.read().governed or _run_until_governed(workspace, audit, context):
             workspace = run_governed(workspace, audit, context)
     if drain and "monitor" in only and not stop.is_set():
         judge_once(workspace, env)
@@ -83,7 +83,7 @@ def _run_until_governed(workspace: Workspace, audit: AuditLog, context: WorkerCo
     def watch_audit() -> None:
         while not (context.stop.wait(_AUDIT_POLL_SECONDS) or halt.is_set()):
             with suppress(HeadraceError):
-                if audit.book().governed:
+                if audit.read().governed:
                     log.info("%s is governed now", audit.env.name)
                     governed.set()
                     break
