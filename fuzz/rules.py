@@ -8,7 +8,7 @@ from fuzz.target import Target
 from headrace.config.documents import Document, parse_document
 from headrace.contracts.loader import load_contract
 from headrace.contracts.overrides import allowances
-from headrace.contracts.rules.rule_set import RuleSet
+from headrace.contracts.rules.rule import RuleSet
 from headrace.schemas.decoder import Decoder
 
 _HEAD = {"apiVersion": "v3.2.0", "kind": "DataContract", "id": "orders", "version": "1.0.0"}
@@ -54,7 +54,7 @@ def _judge(document, index):
     reader = schema(index)
     contract = load_contract(document, reader.name, reader.columns, reader.recursions)
     allowances(document)
-    RuleSet(contract, reader.columns).validate(_frame(index))
+    RuleSet(contract.rules).validate(_frame(index))
     return True
 
 

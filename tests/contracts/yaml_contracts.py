@@ -7,7 +7,7 @@ import pytest
 
 from headrace.config.documents import parse_document
 from headrace.contracts.loader import load_contract
-from headrace.contracts.rules.rule_set import RuleSet
+from headrace.contracts.rules.rule import RuleSet
 from headrace.core.errors import InvalidFiles
 
 HEAD = "apiVersion: v3.2.0\nkind: DataContract\nid: orders\nversion: 1.0.0\n"
@@ -33,7 +33,7 @@ def findings(body, columns, loader=load):
 def validate(body, frame):
     contract = load(body, frame.schema)
     assert contract.unenforced == ()
-    return RuleSet(contract, frame.schema).validate(frame)
+    return RuleSet(contract.rules).validate(frame)
 
 
 def broken(body, frame):

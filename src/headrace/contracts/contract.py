@@ -1,4 +1,4 @@
-"""What a stream promises, as the gate holds it once the file has been read."""
+"""A contract once it is loaded: its keys, rules, objectives and owners. `loader` builds it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,33 +14,37 @@ from headrace.core.errors import Finding
 
 @dataclass(frozen=True)
 class Contract:
-    """Fields are named by their paths in the Avro schema, such as `customer.email` or `items[].sku`."""
+    """Fields are named by their paths in the schema, such as `customer.email` or `items[].sku`."""
 
     id: str
     version: str
-    label: str
+    #: The owner that `team` names. `responsible` also heeds the custom property `owner`.
     owner: str | None
     primary_key: tuple[str, ...]
     partitioned: tuple[str, ...]
     personal: frozenset[str]
     timezones: Mapping[str, str]
     forbids_unknown: bool
+    #: Whether a rewritten record loses the fields that the schema lacks. Otherwise a header keeps them.
+    drops_unknown: bool
+    rules: tuple[Rule, ...]
+    transitions: tuple[Transitions, ...]
+    objectives: tuple[Objective, ...]
+    retention: timedelta | None
+    consumers: tuple[DeclaredConsumer, ...]
+    #: By path: what a field's custom property `semantics` says, such as its unit.
+    semantics: Mapping[str, Mapping[str, object]]
+    #: By the name of a rule or objective. The contract's own is under the empty name.
+    owners: Mapping[str, Ownership]
     unenforced: tuple[Finding, ...]
-    #: The file and its properties as written, by which two contracts are compared.
+    #: The file and its properties as they were written, for the diff and the console.
     source: YamlNode = field(repr=False, compare=False)
     layout: RecordLayout = field(repr=False, compare=False)
-    #: Whether what the schema lacks is left out of a record that is rewritten, and not kept in a header.
-    drops_unknown: bool = False
-    consumers: tuple[DeclaredConsumer, ...] = ()
-    rules: tuple[Rule, ...] = ()
-    transitions: tuple[Transitions, ...] = ()
-    objectives: tuple[Objective, ...] = ()
-    retention: timedelta | None = None
-    #: By path: what a field's `semantics` custom property says, such as its unit.
-    semantics: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
-    #: By the name of a rule or objective; the contract's own under the empty name.
-    owners: Mapping[str, Ownership] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.id}@{self.version}"
 
     def responsible(self, rule: str) -> Ownership:
-        """The rule's owner and repair target, else the contract's, else the team and none."""
-        return self.owners.get(rule) or self.owners.get("") or Ownership(self.owner)
+        """The owner and repair target of a rule or objective, or else those of the contract."""
+        return self.owners.get(rule, self.owners[""])

@@ -1,17 +1,18 @@
-"""SQL that computes values from a stream's records: an operator's, or a migration's."""
+"""SQL over a stream's records, for quarantine selections, repairs and migrations."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Context, Decimal
 from typing import Any
 
 import polars as pl
 
-from headrace.config.documents import suggestion
+from headrace.contracts.sql.compiler import match_name
 from headrace.contracts.sql.exact import Ratio
 from headrace.contracts.sql.terms import Term
-from headrace.contracts.stream import Stream
+from headrace.contracts.stream import Stream, is_plain
 from headrace.core.errors import ConfigError
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps
@@ -23,46 +24,45 @@ SCALAR_KINDS = ("text", "boolean", "null", "float", "number", "timestamp", "date
 
 @contextmanager
 def compiling(option: str) -> Iterator[None]:
+    """Turn an error in SQL into a ConfigError that names the command's option."""
     try:
         yield
     except (ValueError, pl.exceptions.PolarsError) as error:
         raise ConfigError(f"{option} cannot be used: {str(error).splitlines()[0]}") from None
 
 
+@dataclass
 class FieldResolver:
-    """Finds fields by their names in the schema, and notes which were read."""
+    """Resolves names in SQL to the fields of a stream's schema that lie outside any array or map."""
 
-    def __init__(self, stream: Stream, hidden: Collection[str]) -> None:
-        self._stream, self._hidden = stream, hidden
-        self.read: set[str] = set()
+    stream: Stream
+    #: The personal paths, which the SQL may not read.
+    hidden: Collection[str]
+    #: The paths that `resolve` has been asked for.
+    read: set[str] = field(default_factory=set)
 
     def path(self, name: str) -> str:
-        """Case does not matter, unless two fields differ only by it. Raises ValueError."""
-        known = [path for path in self._stream.schema.paths if path and "[" not in path and "{" not in path]
-        alike = [path for path in known if path.lower() == name.lower()]
-        if name in known or len(alike) == 1:
-            return name if name in known else alike[0]
-        hint = suggestion(name, known) or "; if it is text, put it in single quotes"
-        raise ValueError(f"there is no field {name}{hint}")
+        """Raises ValueError."""
+        return match_name(name, {path: path for path in self.stream.schema.paths if is_plain(path)})
 
     def resolve(self, names: Sequence[str]) -> Term:
         path = self.path(".".join(names))
-        if overlaps(path, self._hidden):
+        if overlaps(path, self.hidden):
             raise ValueError(f"{path} is personal; add --reveal and --reason to read it")
         self.read.add(path)
-        dtype = self._stream.schema.empty_frame.select(column_at(path)).dtypes[0]
-        return Term.read(column_at(path), dtype, self._stream.contract.timezones.get(path, "UTC"))
+        zone = self.stream.contract.timezones.get(path, "UTC")
+        return Term.read(column_at(path), self.stream.dtype(path), zone)
 
 
 def evaluate(term: Term, frame: pl.DataFrame) -> list[Any]:
-    """For each row, the value as a JSON record would give it; or a ValueError, where there is none."""
+    """For each row, the value as a JSON record would give it, or a ValueError if it cannot be computed."""
 
     def column(expression: pl.Expr) -> list[Any]:
         return frame.with_columns(expression.alias("#"))["#"].to_list()
 
     if isinstance(term.value, Ratio):
         pairs = zip(column(term.value.top.column()), column(term.value.bottom.column()), strict=True)
-        values = [None if top is None else _spelled(term, int(top), int(bottom)) for top, bottom in pairs]
+        values = [None if top is None else _as_json(term, int(top), int(bottom)) for top, bottom in pairs]
     else:
         values = [_float(one) if isinstance(one, float) else one for one in column(term.value)]
     faults = [False] * len(values) if term.fault is None else column(term.fault)
@@ -74,7 +74,7 @@ def _float(number: float) -> Decimal | ValueError:
     return exact if exact.is_finite() else ValueError()
 
 
-def _spelled(term: Term, top: int, bottom: int) -> Any:
+def _as_json(term: Term, top: int, bottom: int) -> Any:
     if term.kind == "number":
         return top // bottom if top % bottom == 0 else _EXACT.divide(top, bottom)
     seconds, nanos = divmod(top * 10**9 // bottom, 10**9)
@@ -84,7 +84,6 @@ def _spelled(term: Term, top: int, bottom: int) -> Any:
         return ValueError()
     if term.kind == "date":
         return moment.date().isoformat()
-    text = (moment.time() if term.kind == "time" else moment).isoformat() + f".{nanos:09}".rstrip("0").rstrip(
-        "."
-    )
+    text = (moment.time() if term.kind == "time" else moment).isoformat()
+    text += f".{nanos:09}".rstrip("0").rstrip(".")
     return f"{text}Z" if term.is_instant else text

@@ -11,7 +11,6 @@ from pydantic import AfterValidator, Field, StrictInt
 from headrace.config.documents import Location, Section
 from headrace.config.units import Distance, Duration
 from headrace.contracts.stream import Stream
-from headrace.schemas.avro.derived import pair_schema
 from headrace.schemas.format import RecordSchema
 
 SIDES = ("left", "right")
@@ -45,13 +44,12 @@ class Join:
 
     @cached_property
     def schema(self) -> RecordSchema:
-        return pair_schema(self.name, *(side.schema for side in self.sides))
+        left, right = (side.schema for side in self.sides)
+        return left.format.pair_schema(self.name, left, right)
 
     def faults(self) -> Iterator[tuple[Location, str]]:
         for side, stream in zip(SIDES, self.sides, strict=True):
             for key, value in ("geohash", stream.pipeline.geohash), ("eventTime", stream.pipeline.event_time):
                 if value is None:
-                    yield (
-                        ["join", side],
-                        f"a join needs to know when and where: set `{key}` for {stream.name}",
-                    )
+                    fix = f"set `{key}` for {stream.name}"
+                    yield ["join", side], f"a join needs to know when and where: {fix}"

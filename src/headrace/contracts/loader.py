@@ -1,31 +1,37 @@
-"""Reads a contract in the Open Data Contract Standard, version 3.
-
-Lints a contract that has no Avro schema beside it, by the types that it gives its own fields.
-"""
+"""Builds a Contract from a file in the Open Data Contract Standard, version 3."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import polars as pl
 
 from headrace.config.documents import Document
 from headrace.contracts.contract import Contract
-from headrace.contracts.odcs.custom_properties import (
-    Ownership,
-    declared_consumers,
-    responsible,
-    unknown_fields,
-)
+from headrace.contracts.odcs import custom_properties as custom
 from headrace.contracts.odcs.node import ContractFindings, YamlNode
 from headrace.contracts.odcs.personal import personal_paths
-from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout, bind
+from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout, bind_properties
 from headrace.contracts.odcs.standard import conform
 from headrace.contracts.rules.compiler import Compiled, compile_rules
-from headrace.contracts.rules.objectives import Objective, retention, service_levels
+from headrace.contracts.rules.objectives import Objective, compile_service_levels, read_retention
 from headrace.contracts.rules.rule import Rule, Transitions
 from headrace.core.errors import InvalidFiles
+
+#: For a contract without a schema: the column type that stands for each logical type.
+_DTYPES: dict[str, pl.DataType] = {
+    "integer": pl.Int64(),
+    "number": pl.Float64(),
+    "boolean": pl.Boolean(),
+    "date": pl.Datetime("us", "UTC"),
+    "timestamp": pl.Datetime("us", "UTC"),
+    "time": pl.Time(),
+    "vector": pl.List(pl.Float64),
+}
+_NUMERIC_OPTIONS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+
+_Placed = tuple[Compiled, YamlNode | None]
 
 
 def load_contract(
@@ -35,94 +41,98 @@ def load_contract(
     recursions: Mapping[str, str] = {},
     personal: Collection[str] = (),
 ) -> Contract:
-    """The contract for the Avro record with that full name. Raises InvalidFiles with every fault."""
-    report = ContractFindings(document)
-    contract = conform(version_three(YamlNode(report, document.data)))
-    properties = bind(_schema_object(contract["schema"], record), FrameField.record(columns))
+    """The contract for the record with that full name. `personal` has the paths that its schema marks.
+
+    Raises InvalidFiles with every fault of the file.
+    """
+    contract = _open(document)
+    properties = bind_properties(_schema_object(contract["schema"], record), FrameField.record(columns))
     layout = RecordLayout(properties, personal_paths(contract, properties, recursions, personal))
-    placed = list(_told_apart([*service_levels(contract), *compile_rules(layout)]))
-    rules, unknown, kept = (
-        [rule for rule, _ in placed],
-        unknown_fields(contract, layout),
-        retention(contract),
-    )
-    whole = responsible(properties[0].part, owner_of(contract))
-    consumers = declared_consumers(contract, layout)
-    owners = {rule.name: responsible(part, whole) for rule, part in placed if part}
-    if report.faults:
-        raise InvalidFiles(finding for _, finding in report.faults)
+    placed = list(_with_unique_names([*compile_service_levels(contract), *compile_rules(layout)]))
+    unknown_fields, retention = custom.read_unknown_fields(contract, layout), read_retention(contract)
+    ownership = custom.read_ownership(properties[0].node, _ownership(contract))
+    consumers = custom.read_consumers(contract, layout)
+    owners = {rule.name: custom.read_ownership(entry, ownership) for rule, entry in placed if entry}
+    if contract.findings.faults:
+        raise InvalidFiles(finding for _, finding in contract.findings.faults)
     return Contract(
         id=contract["id"].text,
         version=contract["version"].text,
-        label=f"{contract['id'].text}@{contract['version'].text}",
-        owner=_owner(contract["team"]),
+        owner=_team_owner(contract["team"]),
         primary_key=layout.primary_key,
         partitioned=layout.partitioned,
         personal=layout.personal,
         timezones=layout.timezones,
-        forbids_unknown=unknown == "forbid",
-        drops_unknown=unknown == "drop",
-        unenforced=tuple(sorted(set(report.unenforced))),
-        source=contract,
-        layout=layout,
+        forbids_unknown=unknown_fields == "forbid",
+        drops_unknown=unknown_fields == "drop",
+        rules=tuple(rule for rule, _ in placed if isinstance(rule, Rule)),
+        transitions=tuple(rule for rule, _ in placed if isinstance(rule, Transitions)),
+        objectives=tuple(rule for rule, _ in placed if isinstance(rule, Objective)),
+        retention=retention,
         consumers=consumers,
-        rules=tuple(rule for rule in rules if isinstance(rule, Rule)),
-        transitions=tuple(rule for rule in rules if isinstance(rule, Transitions)),
-        objectives=tuple(rule for rule in rules if isinstance(rule, Objective)),
-        retention=kept,
         semantics={
             prop.field.path: said if isinstance(said := entry["value"].value, dict) else {"meaning": said}
             for prop in properties
-            for entry in prop.part["customProperties"].entries()
-            if entry["property"].value == "semantics"
+            for entry in prop.node["customProperties"].entries()
+            if entry["property"].value == custom.SEMANTICS
         },
-        owners={**owners, "": whole},
+        owners={**owners, "": ownership},
+        unenforced=tuple(sorted(set(contract.findings.unenforced))),
+        source=contract,
+        layout=layout,
     )
 
 
-def owner_of(contract: YamlNode) -> Ownership:
-    return responsible(contract, Ownership(_owner(contract["team"])))
+def lint_without_schema(document: Document) -> tuple[ContractFindings, str | None]:
+    """The findings and the owner of a contract, taking its fields to have the types that it gives them.
+
+    Raises InvalidFiles if it is not version 3 of the standard.
+    """
+    contract = _open(document)
+    faults, objects = contract.findings.faults, contract["schema"].entries()
+    list(compile_service_levels(contract))
+    read_retention(contract)
+    for whole in objects:
+        properties = bind_properties(whole, FrameField.record(pl.Schema(_declared_columns(whole))))
+        layout, before = RecordLayout(list(map(_without_object_key, properties)), frozenset()), len(faults)
+        list(compile_rules(layout))
+        if not all(prop.node["logicalType"] for prop in properties[1:]):
+            faults[before:] = [one for one in faults[before:] if not _depends_on_types(one[1].message)]
+        if len(objects) == 1:
+            custom.read_unknown_fields(contract, layout)
+            custom.read_consumers(contract, layout)
+    return contract.findings, _ownership(contract).owner
 
 
-def _told_apart(placed: list[tuple[Compiled, YamlNode | None]]) -> Iterator[tuple[Compiled, YamlNode | None]]:
-    """A breach goes by its objective's name, so a second `nullValues` becomes `nullValues-2`."""
-    seen: Counter[str] = Counter()
-    for rule, part in placed:
-        if isinstance(rule, Objective):
-            seen[rule.name] += 1
-            rule = replace(rule, name=f"{rule.name}-{seen[rule.name]}") if seen[rule.name] > 1 else rule
-        yield rule, part
-
-
-def version_three(contract: YamlNode) -> YamlNode:
-    """Another version has other keys, so nothing more is said of it."""
+def _open(document: Document) -> YamlNode:
+    """The parts of the file that fit the standard. Another major version has other keys, so it raises."""
+    contract = YamlNode(ContractFindings(document), document.data)
     version = contract["apiVersion"]
     if version and not re.fullmatch(r"v3\.\d+\.\d+", version.text):
         message = f"apiVersion {version.text} is not version 3 of the standard; write one like v3.2.0"
         if not version.text.lstrip("v").startswith("3"):
-            raise InvalidFiles([contract.report.document.finding(version.location, message)])
+            raise InvalidFiles([version.finding(message)])
         version.fault(message)
-    return contract
+    return conform(contract)
 
 
 def _schema_object(schema: YamlNode, record: str) -> YamlNode:
+    """The one that describes the record. Any other is reported as not enforced."""
     objects = schema.entries()
     chosen = objects if len(objects) == 1 else _named_for(objects, record)
-    if objects and len(chosen) != 1:
-        if not any(each["name"].is_faulty for each in objects):
-            count = "more than one" if chosen else "no"
-            schema.fault(
-                f"{count} schema object is named for the record {record}; give one that physicalName"
-            )
-        return schema.holding(None)
+    if len(chosen) != 1:
+        if objects and not any(each["name"].is_faulty for each in objects):
+            count, fix = "more than one" if chosen else "no", "give one that physicalName"
+            schema.fault(f"{count} schema object is named for the record {record}; {fix}")
+        return schema.with_value(None)
     for other in objects:
         if other is not chosen[0]:
             other.unenforced(f"{other['name'].text} describes another record than {record}")
-    return chosen[0] if chosen else schema.holding(None)
+    return chosen[0]
 
 
 def _named_for(objects: list[YamlNode], record: str) -> list[YamlNode]:
-    """By the full name if any has it, else by the short one."""
+    """By the record's full name if any has it, else by its short name."""
     for name in (record.lower(), record.rpartition(".")[2].lower()):
         for key in ("physicalName", "name"):
             if found := [each for each in objects if each[key] and each[key].text.lower() == name]:
@@ -130,79 +140,57 @@ def _named_for(objects: list[YamlNode], record: str) -> list[YamlNode]:
     return []
 
 
-def _owner(team: YamlNode) -> str | None:
-    """The member who is the owner now, else the team. In 3.0 a team is just the list of its members."""
+def _with_unique_names(placed: Iterable[_Placed]) -> Iterator[_Placed]:
+    """A breach is identified by its objective's name, so a second `nullValues` becomes `nullValues-2`."""
+    seen: Counter[str] = Counter()
+    for rule, entry in placed:
+        if isinstance(rule, Objective):
+            seen[rule.name] += 1
+            rule = replace(rule, name=f"{rule.name}-{seen[rule.name]}") if seen[rule.name] > 1 else rule
+        yield rule, entry
+
+
+def _ownership(contract: YamlNode) -> custom.Ownership:
+    return custom.read_ownership(contract, custom.Ownership(_team_owner(contract["team"])))
+
+
+def _team_owner(team: YamlNode) -> str | None:
+    """The current member whose role is owner, else the team's name. In 3.0 a team is a list of members."""
     members = (member for member in team.entries() or team["members"].entries() if not member["dateOut"])
     owners = (member["username"] for member in members if "owner" in member["role"].text.lower())
     owner: str | None = next(owners, team["name"]).value
     return owner
 
 
-_MOMENT = pl.Datetime("us", "UTC")
-_DTYPES: dict[str, pl.DataType] = {
-    "integer": pl.Int64(),
-    "number": pl.Float64(),
-    "boolean": pl.Boolean(),
-    "date": _MOMENT,
-    "timestamp": _MOMENT,
-    "time": pl.Time(),
-    "vector": pl.List(pl.Float64),
-}
-_NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_WHATEVER_THE_TYPES = ("not valid SQL", "only on its own record")
+def _declared_columns(holder: YamlNode) -> dict[str, pl.DataType]:
+    named = ((node["physicalName"] or node["name"], node) for node in holder["properties"].entries())
+    return {name.text: _declared_dtype(node) for name, node in named if name}
 
 
-def lint_without_schema(document: Document) -> tuple[ContractFindings, str | None]:
-    """Its faults and what is not enforced, and its owner. Raises InvalidFiles for another standard."""
-    report = ContractFindings(document)
-    contract = conform(version_three(YamlNode(report, document.data)))
-    list(service_levels(contract))
-    retention(contract)
-    objects = contract["schema"].entries()
-    for whole in objects:
-        properties = bind(whole, FrameField.record(pl.Schema(_columns(whole))))
-        layout, before = (
-            RecordLayout(list(map(_keyless_if_vague, properties)), frozenset()),
-            len(report.faults),
-        )
-        compile_rules(layout)
-        if not all(prop.part["logicalType"] for prop in properties[1:]):
-            report.faults[before:] = [one for one in report.faults[before:] if _is_sure(one[1].message)]
-        if len(objects) == 1:
-            unknown_fields(contract, layout)
-            declared_consumers(contract, layout)
-    return report, owner_of(contract).owner
-
-
-def _keyless_if_vague(prop: Property) -> Property:
-    """Tools that export a table call a column of a type they do not know an object, even a key."""
-    part = prop.part
-    if not (prop.field.children and part["primaryKey"].value) or part["properties"]:
-        return prop
-    part["primaryKey"].unenforced(f"{prop.field.path} is an object, and a key must be a single value")
-    return replace(prop, part=part.holding(part.value | {"primaryKey": False}))
-
-
-def _is_sure(message: str) -> bool:
-    """With a type left to the schema, a check that seems to misuse the field may be right."""
-    return not message.startswith("the check") or any(words in message for words in _WHATEVER_THE_TYPES)
-
-
-def _columns(holder: YamlNode) -> dict[str, pl.DataType]:
-    named = ((part["physicalName"] or part["name"], part) for part in holder["properties"].entries())
-    return {name.text: _dtype(part) for name, part in named if name}
-
-
-def _dtype(part: YamlNode) -> pl.DataType:
-    kind = part["logicalType"].text
-    if kind == "map" or part["map"]:
-        return pl.List(pl.Struct({side: _dtype(part["map"][side]) for side in ("key", "value")}))
-    if kind == "array" or (part["items"] and not kind):
-        return pl.List(_dtype(part["items"]))
-    if kind == "object" or (part["properties"] and not kind):
-        required = [name.text for name in part["logicalTypeOptions"]["required"].entries()]
-        return pl.Struct(_columns(part) or dict.fromkeys(required or [""], pl.String()))
-    bounds = [part["logicalTypeOptions"][key].value for key in _NUMERIC if part["logicalTypeOptions"][key]]
-    if bounds and not kind:
-        return _MOMENT if isinstance(bounds[0], str) else pl.Float64()
+def _declared_dtype(node: YamlNode) -> pl.DataType:
+    kind, options = node["logicalType"].text, node["logicalTypeOptions"]
+    if kind == "map" or node["map"]:
+        return pl.List(pl.Struct({side: _declared_dtype(node["map"][side]) for side in ("key", "value")}))
+    if kind == "array" or (node["items"] and not kind):
+        return pl.List(_declared_dtype(node["items"]))
+    if kind == "object" or (node["properties"] and not kind):
+        required = [name.text for name in options["required"].entries()]
+        return pl.Struct(_declared_columns(node) or dict.fromkeys(required or [""], pl.String()))
+    if not kind and (bounds := [options[key].value for key in _NUMERIC_OPTIONS if options[key]]):
+        kind = "timestamp" if isinstance(bounds[0], str) else "number"
     return _DTYPES.get(kind, pl.String())
+
+
+def _without_object_key(prop: Property) -> Property:
+    """Tools that export a table write `object` for a column type that they do not know, even for a key."""
+    node = prop.node
+    if not (prop.field.children and node["primaryKey"].value) or node["properties"]:
+        return prop
+    node["primaryKey"].unenforced(f"{prop.field.path} is an object, and a key must be a single value")
+    return replace(prop, node=node.with_value(node.value | {"primaryKey": False}))
+
+
+def _depends_on_types(message: str) -> bool:
+    """Whether a fault in a check might go away once the schema gives the types that the contract omits."""
+    is_certain = "not valid SQL" in message or "only on its own record" in message
+    return message.startswith("the check") and not is_certain

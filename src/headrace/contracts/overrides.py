@@ -1,4 +1,4 @@
-"""Our custom property that says who may suspend which rule, and for how long."""
+"""The custom property `overrides`: which roles may suspend which rule, and for how long."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -15,7 +15,7 @@ OVERRIDES = "overrides"
 class OverrideAllowance(Section):
     rule: str
     field: str | None = None
-    #: Roles of the policy.
+    #: Roles of the governance policy.
     by: Annotated[tuple[str, ...], BeforeValidator(lambda by: [by] if isinstance(by, str) else by)]
     longest: Duration = timedelta(hours=4)
 

@@ -1,90 +1,30 @@
-"""A pipeline's rate limits.
+"""A pipeline file, which says how one stream is run. docs/pipelines.md describes each key."""
 
-A pipeline file: how one stream is run.
-"""
-
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Set
 from contextlib import suppress
 from datetime import date, timedelta
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt
 
-from headrace.config.documents import Location, Section
+from headrace.config.documents import Section
 from headrace.config.units import Duration, milliseconds
 from headrace.core.clock import parse_time
 from headrace.schemas.model.resolution import CompatibilityLevel
 
-_WHOLES = ("stream", "producer")
-
-
-class RateLimit(Section):
-    """A field that is called `stream` or `producer` is told from `headrace.stream` by a dot before it."""
-
-    per: str = "headrace.stream"
-    limit: StrictInt = Field(ge=1, le=10**15)
-    window: Duration
-    action: Literal["quarantine", "throttle"] = "quarantine"
-    on_outage: Literal["wait", "allow"] = "wait"
-
-    @property
-    def path(self) -> str | None:
-        """The field whose values are counted apart, if it is one."""
-        return None if self.scope in _WHOLES else self.per.removeprefix(".")
-
-    @property
-    def scope(self) -> str:
-        """`stream`, `producer`, or a dot and a field's path."""
-        whole = self.per.removeprefix("headrace.")
-        return whole if whole in _WHOLES else f".{self.per.removeprefix('.')}"
-
-    @property
-    def window_ms(self) -> int:
-        return milliseconds(self.window)
-
-    @property
-    def throttles(self) -> bool:
-        return self.action == "throttle"
-
-    @property
-    def counter(self) -> str:
-        """What is counted. The number is no part of it, so counts outlast a change of that."""
-        return f"{self.action}:{self.scope}:{self.window_ms}"
-
-
-def limit_faults(limits: Sequence[RateLimit], paths: Collection[str]) -> Iterator[tuple[Location, str]]:
-    for index, limit in enumerate(limits):
-        for key, message in _faults(limit, limits[:index], paths):
-            yield ["rateLimits", index, key], message
-
-
-def _faults(
-    limit: RateLimit, above: Sequence[RateLimit], paths: Collection[str]
-) -> Iterator[tuple[str, str]]:
-    per = limit.per
-    if per in _WHOLES and per in paths:
-        yield "per", f"{per} is also a field; write .{per} for the field, or headrace.{per} for the {per}"
-    if limit.throttles and limit.scope != "stream":
-        yield "action", f"throttle would hold up every record for one {per}; use per: stream, or remove it"
-    if any(other.counter == limit.counter for other in above):
-        yield "window", "a limit above counts the same records over the same window; keep one"
-    if above and above[0].on_outage != limit.on_outage:
-        yield "onOutage", "one limit that waits holds up the whole stream; give all limits the same onOutage"
-
-
+#: What a rate limit may count by, besides a field.
+LIMIT_SCOPES = ("stream", "producer")
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
 def check_position(text: object) -> str:
     """Raises ValueError unless `text` names a place in a topic."""
-    if text not in ("earliest", "latest"):
-        try:
-            valid = isinstance(text, str) and "-" in text and parse_time(text) >= 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise ValueError(f"{text!r} is not earliest, latest or a time such as 2026-01-31T08:00:00Z")
-    return str(text)
+    if text in ("earliest", "latest"):
+        return str(text)
+    with suppress(ValueError):
+        if isinstance(text, str) and "-" in text and parse_time(text) >= 0:
+            return text
+    raise ValueError(f"{text!r} is not earliest, latest or a time such as 2026-01-31T08:00:00Z")
 
 
 class Dedupe(Section):
@@ -100,6 +40,40 @@ class Geohash(Section):
     precision: StrictInt = Field(7, ge=1, le=12)
 
 
+class RateLimit(Section):
+    """In `per`, a field that is called `stream` or `producer` needs a dot before it."""
+
+    per: str = "headrace.stream"
+    limit: StrictInt = Field(ge=1, le=10**15)
+    window: Duration
+    action: Literal["quarantine", "throttle"] = "quarantine"
+    on_outage: Literal["wait", "allow"] = "wait"
+
+    @property
+    def path(self) -> str | None:
+        """The field whose values are counted separately, or None."""
+        return None if self.scope in LIMIT_SCOPES else self.per.removeprefix(".")
+
+    @property
+    def scope(self) -> str:
+        """`stream`, `producer`, or a dot and a field's path."""
+        whole = self.per.removeprefix("headrace.")
+        return whole if whole in LIMIT_SCOPES else f".{self.per.removeprefix('.')}"
+
+    @property
+    def window_ms(self) -> int:
+        return milliseconds(self.window)
+
+    @property
+    def throttles(self) -> bool:
+        return self.action == "throttle"
+
+    @property
+    def counter(self) -> str:
+        """Names the counter. It leaves out `limit`, so that counts survive a change of the limit."""
+        return f"{self.action}:{self.scope}:{self.window_ms}"
+
+
 class AutoPause(Section):
     percent: float = Field(ge=1e-6, le=100, strict=True)
     min_records: StrictInt = Field(100, ge=1)
@@ -112,11 +86,12 @@ class Masking(Section):
 
 
 def _switch(value: object) -> object:
+    """`masked: true`, or the key alone, means the defaults."""
     return {} if value is True or value is None else None if value is False else value
 
 
 class TopicNames(Section):
-    """Topics that go by another name than the stream's own. They get no prefix."""
+    """Topic names in place of the default ones. They get no prefix."""
 
     raw: TopicName | None = None
     validated: TopicName | None = None
@@ -182,16 +157,20 @@ class Pipeline(Section):
     auto_pause: AutoPause | None = None
     masked: Annotated[Masking | None, BeforeValidator(_switch)] = None
 
+    @property
+    def home_paths(self) -> tuple[str, ...]:
+        """The fields that `home` lists by name."""
+        if self.home is None or self.home in ("key", "primaryKey"):
+            return ()
+        return (self.home,) if isinstance(self.home, str) else self.home
+
     def without(self, paths: Set[str]) -> "Pipeline":
-        """For one of two versions: less all that names fields which only the other has."""
+        """The pipeline for a previous version: without the settings that name fields which it lacks."""
         masked, place = self.masked, self.geohash
+        hashed = tuple(path for path in masked.hash if path not in paths) if masked else ()
         changes = {
             "event_time": None if self.event_time in paths else self.event_time,
             "geohash": None if place and {place.lat, place.lon} & paths else place,
-            "masked": masked and masked.model_copy(update={"hash": _less(masked.hash, paths)}),
+            "masked": masked and masked.model_copy(update={"hash": hashed}),
         }
         return self.model_copy(update=changes)
-
-
-def _less(names: tuple[str, ...], paths: Set[str]) -> tuple[str, ...]:
-    return tuple(name for name in names if name not in paths)

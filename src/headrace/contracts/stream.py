@@ -1,16 +1,10 @@
-"""Which fields make a stream's home key, as its pipeline and contract say.
-
-A stream: its pipeline, schema and contract, checked against one another.
-
-The other stream of a reconciliation, which only the whole workspace can vouch for.
-"""
+"""A stream: its pipeline, schema and contract, and the checks that they fit one another."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
-from uuid import UUID
 
 import polars as pl
 
@@ -18,61 +12,29 @@ from headrace.config.documents import Location, suggestion
 from headrace.config.units import milliseconds
 from headrace.contracts.contract import Contract
 from headrace.contracts.odcs.properties import Property
-from headrace.contracts.pipeline import Pipeline, limit_faults
+from headrace.contracts.pipeline import LIMIT_SCOPES, Pipeline
 from headrace.contracts.rules.objectives import Counterpart
-from headrace.contracts.rules.rule import Transitions
-from headrace.contracts.rules.rule_set import RuleSet
+from headrace.contracts.rules.rule import RuleSet
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.format import RecordSchema
+from headrace.schemas.format import RecordSchema, SchemaLookup
 from headrace.schemas.masks import Mask
 from headrace.schemas.model.keys import column_at
-from headrace.schemas.model.types import Type, overlaps, within
+from headrace.schemas.model.types import overlaps, within
+
+#: What is wrong with a pipeline file: for each fault, the path of its key and a message.
+PipelineFaults = Iterator[tuple[Location, str]]
 
 #: The usual names of time partitions that are stored as text or integers.
 _PERIOD = re.compile(
     r"((^|[._])(dt|ds|year|quarter|month|week|day|hour|yyyymm(dd)?)|(?<!up|li)(?<!candi)(?<!man)date)(_?key)?$"
 )
-
-
-def home_fields(pipeline: Pipeline, contract: Contract, schema: RecordSchema) -> tuple[str, ...]:
-    """Empty where the Kafka key is the home key."""
-    if pipeline.home is None:
-        differs_in_repeats = any(overlaps(path, pipeline.dedupe.ignore) for path in contract.partitioned)
-        return () if differs_in_repeats or is_storage_partitioning(contract, schema) else contract.partitioned
-    if pipeline.home in ("key", "primaryKey"):
-        return contract.primary_key if pipeline.home == "primaryKey" else ()
-    return named_fields(pipeline)
-
-
-def named_fields(pipeline: Pipeline) -> tuple[str, ...]:
-    """The fields that `home` names itself."""
-    if pipeline.home in (None, "key", "primaryKey"):
-        return ()
-    return (pipeline.home,) if isinstance(pipeline.home, str) else pipeline.home or ()
-
-
-def is_storage_partitioning(contract: Contract, schema: RecordSchema) -> bool:
-    """Whether `partitioned` groups records by time, or into a few classes, as a table's partitions do.
-
-    Such a home key would put most records on one partition.
-    """
-    fields = [one for one in contract.layout.properties if one.field.path in contract.partitioned]
-    if not fields or (contract.primary_key and set(contract.primary_key) <= set(contract.partitioned)):
-        return False
-    enums = {node.path for node in schema.root.walk() if node.kind == "enum"}
-    few = (one.field.path in enums or one.logical_type == "boolean" or one.part["enum"] for one in fields)
-    return any(map(_is_time, fields)) or all(few)
-
-
-def _is_time(prop: Property) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", prop.field.path).lower()
-    return (
-        prop.field.dtype.is_temporal()
-        or prop.logical_type in ("date", "timestamp", "time")
-        or prop.options["format"].text in ("date", "date-time")
-        or bool(_PERIOD.search(name))
-    )
+#: What a pipeline's key may require of the field that it names, in the words of the message.
+_FIELD_TYPES: dict[str, Callable[[pl.DataType], bool]] = {
+    "a timestamp or date": lambda dtype: dtype in (pl.Datetime, pl.Date),
+    "a single value": lambda dtype: not dtype.is_nested(),
+    "a number": lambda dtype: dtype.is_numeric(),
+}
 
 
 @dataclass(frozen=True)
@@ -85,8 +47,8 @@ class Stream:
     previous: "Stream | None" = None
 
     def __post_init__(self) -> None:
-        """Raises InvalidFiles for states of the contract that an enum of the schema lacks."""
-        if findings := [one for rule in self.contract.transitions for one in self._unknown_states(rule)]:
+        """Raises InvalidFiles if a transitions rule names a state that the schema's enum lacks."""
+        if findings := list(_unknown_states(self)):
             raise InvalidFiles(findings)
 
     @cached_property
@@ -100,7 +62,7 @@ class Stream:
         return (self, self.previous) if self.previous else (self,)
 
     def at(self, major: int | None) -> "Stream":
-        """The version with that major number; None stands for the current one."""
+        """The version with that major number, or for None the current one. Raises ConfigError."""
         for version in self.versions:
             if major in (None, version.major):
                 return version
@@ -113,7 +75,7 @@ class Stream:
 
     @cached_property
     def rules(self) -> RuleSet:
-        return RuleSet(self.contract, self.schema.columns)
+        return RuleSet(self.contract.rules)
 
     @cached_property
     def mask(self) -> Mask | None:
@@ -126,18 +88,25 @@ class Stream:
 
     @cached_property
     def home(self) -> tuple[str, ...]:
-        """The home key's fields by the files alone. For an applied stream, ask its manifest's `keys`."""
-        return home_fields(self.pipeline, self.contract, self.schema)
+        """The home key's fields as the files give them; empty for the Kafka key.
+
+        An applied stream may have another home key: ask its manifest's `keys`.
+        """
+        pipeline, contract = self.pipeline, self.contract
+        if pipeline.home is not None:
+            return contract.primary_key if pipeline.home == "primaryKey" else pipeline.home_paths
+        differs_in_repeats = any(overlaps(path, pipeline.dedupe.ignore) for path in contract.partitioned)
+        return () if differs_in_repeats or _is_storage_partitioning(self) else contract.partitioned
 
     @property
     def has_personal_position(self) -> bool:
-        """A previous version that lacks the position's fields cannot tell, and takes the safe side."""
+        """A previous version that lacks the geohash's fields cannot tell, so any personal field counts."""
         place = self.pipeline.geohash
         return bool({place.lat, place.lon} & self.contract.personal if place else self.contract.personal)
 
     @property
     def lifetime_ms(self) -> int:
-        """How long after an arrival its state can still decide a verdict."""
+        """How long after a record's arrival its state can still decide a verdict."""
         lifetimes = [rule.lifetime_ms for one in self.versions for rule in one.contract.transitions]
         if self.contract.primary_key or not lifetimes:
             lifetimes.append(milliseconds(self.pipeline.dedupe.window))
@@ -145,22 +114,22 @@ class Stream:
 
     @property
     def moves_within_primary_key(self) -> bool:
-        """Whether one primary key can be accepted in several states, and so can be a home key of use."""
+        """Whether records with one primary key can be accepted in several states of a transitions rule."""
         dedupe, contract = self.pipeline.dedupe, self.contract
         changes = bool(dedupe.version) or dedupe.updates == "accept"
         return changes and not any(rule.path in contract.primary_key for rule in contract.transitions)
 
     @cached_property
     def event_ms(self) -> pl.Expr:
-        """The event time in milliseconds; a local one is in its field's zone.
+        """The event time in milliseconds. A local time is read in its field's zone.
 
-        An hour that the clock repeats is taken the first time, and one that it skips as if it had not.
+        Around a change of the clocks, a repeated or skipped hour gets the offset from before the change.
         """
         path = self.pipeline.event_time
         if path is None:
             return pl.lit(None, pl.Int64)
         zone = self.contract.timezones.get(path)
-        if zone is None or getattr(self._dtype(path), "time_zone", None):
+        if zone is None or getattr(self.dtype(path), "time_zone", None):
             return column_at(path).dt.epoch("ms")
         wall = column_at(path).cast(pl.Datetime("ms"))
         return pl.coalesce(
@@ -171,10 +140,12 @@ class Stream:
             for back in (0, 24)
         )
 
-    def decoder(
-        self, schema_id: int, lookup: Callable[[int | UUID], RecordSchema], *, raw: bool = True
-    ) -> Decoder:
-        """For the stream's raw records, or else for its validated ones, which are always Avro."""
+    def dtype(self, path: str) -> pl.DataType:
+        """The column type of a field that lies outside any array or map."""
+        return self.schema.empty_frame.select(column_at(path)).dtypes[0]
+
+    def decoder(self, schema_id: int, lookup: SchemaLookup, *, raw: bool = True) -> Decoder:
+        """For the stream's raw records, or else for its validated ones, which are never plain JSON."""
         return Decoder(
             self.schema,
             schema_id,
@@ -186,135 +157,141 @@ class Stream:
             personal=self.contract.personal,
         )
 
-    def faults(self) -> Iterator[tuple[Location, str]]:
+    def faults(self) -> PipelineFaults:
         """What the pipeline asks for that the schema or the contract cannot give."""
-        pipeline, dedupe = self.pipeline, self.pipeline.dedupe
-        yield from self._need(["eventTime"], pipeline.event_time, "a timestamp or date", _is_moment)
-        yield from self._need(["dedupe", "version"], dedupe.version, "a single value", _is_scalar)
-        if pipeline.geohash:
-            yield from self._need(["geohash", "lat"], pipeline.geohash.lat, "a number", _is_number)
-            yield from self._need(["geohash", "lon"], pipeline.geohash.lon, "a number", _is_number)
-        for index, path in enumerate(dedupe.ignore):
-            if all(path not in one.schema.paths for one in self.versions):
-                yield ["dedupe", "ignore", index], self._unknown(path)
-        if "dedupe" in pipeline.model_fields_set and not self.contract.primary_key:
-            yield (
-                ["dedupe"],
-                f"dedupe needs a primary key: mark a field `primaryKey: true` in {pipeline.contract}",
-            )
-        yield from self._home_faults()
-        yield from self._mask_faults()
-        yield from limit_faults(pipeline.rate_limits, self.schema.paths)
-        for index, limit in enumerate(pipeline.rate_limits):
-            yield from self._need(["rateLimits", index, "per"], limit.path, "a single value", _is_scalar)
+        yield from _field_faults(self, ["eventTime"], self.pipeline.event_time, "a timestamp or date")
+        if place := self.pipeline.geohash:
+            yield from _field_faults(self, ["geohash", "lat"], place.lat, "a number")
+            yield from _field_faults(self, ["geohash", "lon"], place.lon, "a number")
+        for check in (_dedupe_faults, _home_faults, _mask_faults, _rate_limit_faults):
+            yield from check(self)
 
-    def _home_faults(self) -> Iterator[tuple[Location, str]]:
-        pipeline, contract = self.pipeline, self.contract
-        place: Location = ["home" if pipeline.home else "contract"]
-        for path in named_fields(pipeline):
-            yield from self._need(place, path, "a single value", _is_scalar)
-            if any(within(path, ignored) for ignored in pipeline.dedupe.ignore):
-                yield place, f"{path} is in dedupe.ignore, so a repeat could have another home; choose one"
-        if pipeline.home == "primaryKey" and not contract.primary_key:
-            yield place, f"there is no primary key: mark a field `primaryKey: true` in {pipeline.contract}"
-        if pipeline.tombstones == "pass" and self.home not in ((), contract.primary_key):
-            what = "home" if pipeline.home else f"the partitioned field of {pipeline.contract}"
-            yield (
-                ["tombstones"],
-                (
-                    "a tombstone has only its Kafka key to find its home by, so with `tombstones: pass` "
-                    f"{what} must be the primary key; or set `home: key`"
-                ),
-            )
-        if fixed := next((rule.path for rule in contract.transitions if rule.path in self.home), None):
-            yield place, f"{fixed} is part of the home key, so it never moves; set `home` to another field"
-        elif contract.transitions and self._home_is_primary_key() and not self.moves_within_primary_key:
-            yield (
-                place,
-                (
-                    "the home key is the primary key, so transitions would never see a second record; "
-                    "set `home` to the field that they share, or set dedupe.updates: accept"
-                ),
-            )
 
-    def _mask_faults(self) -> Iterator[tuple[Location, str]]:
-        if not (self.mask and self.pipeline.masked):
-            return
-        if not self.contract.personal:
-            yield ["masked"], f"there is nothing to mask: tag a field `pii` in {self.pipeline.contract}"
-        for index, path in enumerate(self.pipeline.masked.hash):
-            place: Location = ["masked", "hash", index]
-            if path not in self.schema.paths:
-                if not (self.previous and path in self.previous.contract.personal):
-                    yield place, self._unknown(path)
-            elif path not in self.contract.personal:
-                yield place, f"{path} is not personal; tag it `pii` in {self.pipeline.contract}"
-            elif path not in self.mask.reached:
-                yield (
-                    place,
-                    (
-                        "only a single value can be hashed, like customer.email or emails[], and none in a "
-                        "union of several types, a recursive type or a map with personal keys"
-                    ),
-                )
+def is_plain(path: str) -> bool:
+    """Whether a path lies outside any array or map."""
+    return "[" not in path and "{" not in path
 
-    def _home_is_primary_key(self) -> bool:
-        primary = set(self.contract.primary_key)
-        return bool(primary) and (primary <= set(self.home) or self.pipeline.tombstones == "pass")
 
-    def _unknown_states(self, rule: Transitions) -> Iterator[Finding]:
-        symbols = next((one.symbols for one in _enums(self.schema.root) if one.path == rule.path), None)
+def counterpart_fault(other: Counterpart, streams: Mapping[str, Stream]) -> str | None:
+    """What is wrong with the other stream of a reconciliation, given all streams of the workspace."""
+    if other.stream not in streams:
+        return f"there is no stream {other.stream}{suggestion(other.stream, streams)}"
+    if other.sums:
+        stream, path = streams[other.stream], other.sums[1]
+        if not (path in stream.schema.paths and is_plain(path) and stream.dtype(path).is_numeric()):
+            return f"{other.stream} has no number {path} outside any array or map; name one as theirField"
+    return None
+
+
+def _is_storage_partitioning(stream: Stream) -> bool:
+    """Whether `partitioned` groups records by time, or into a few classes, as a table's partitions do.
+
+    As a home key, that would put most records on one partition.
+    """
+    contract = stream.contract
+    fields = [one for one in contract.layout.properties if one.field.path in contract.partitioned]
+    if not fields or (contract.primary_key and set(contract.primary_key) <= set(contract.partitioned)):
+        return False
+    enums = {node.path for node in stream.schema.root.walk() if node.kind == "enum"}
+    few = (one.field.path in enums or one.logical_type == "boolean" or one.node["enum"] for one in fields)
+    return any(map(_is_time, fields)) or all(few)
+
+
+def _is_time(prop: Property) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", prop.field.path).lower()
+    return (
+        prop.field.dtype.is_temporal()
+        or prop.logical_type in ("date", "timestamp", "time")
+        or prop.options["format"].text in ("date", "date-time")
+        or bool(_PERIOD.search(name))
+    )
+
+
+def _unknown_states(stream: Stream) -> Iterator[Finding]:
+    for rule in stream.contract.transitions:
+        symbols = node.present.symbols if (node := stream.schema.root.at(rule.path)) else ()
         for state, place in rule.states.items():
             if symbols and state not in symbols:
                 hint = suggestion(state, symbols) or "; add it there, or remove it here"
                 yield replace(place, message=f"{state} is not in the Avro enum of {rule.path}{hint}")
 
-    def _need(
-        self, location: Location, path: str | None, kind: str, fits: Callable[[pl.DataType], bool]
-    ) -> Iterator[tuple[Location, str]]:
-        if path is None:
-            return
-        if path not in self.schema.paths:
-            yield location, self._unknown(path)
-        elif "[]" in path or "{}" in path or not fits(self._dtype(path)):
-            yield location, f"{path} must be {kind}, outside any array or map"
 
-    def _dtype(self, path: str) -> pl.DataType:
-        return pl.DataFrame(schema=self.schema.columns).select(column_at(path)).dtypes[0]
-
-    def _unknown(self, path: str) -> str:
-        return f"{self.pipeline.schema_file} has no field {path}{suggestion(path, self.schema.paths)}"
+def _dedupe_faults(stream: Stream) -> PipelineFaults:
+    pipeline = stream.pipeline
+    yield from _field_faults(stream, ["dedupe", "version"], pipeline.dedupe.version, "a single value")
+    for index, path in enumerate(pipeline.dedupe.ignore):
+        if all(path not in one.schema.paths for one in stream.versions):
+            yield ["dedupe", "ignore", index], _no_such_field(stream, path)
+    if "dedupe" in pipeline.model_fields_set and not stream.contract.primary_key:
+        fix = f"mark a field `primaryKey: true` in {pipeline.contract}"
+        yield ["dedupe"], f"dedupe needs a primary key: {fix}"
 
 
-def _enums(node: Type) -> Iterator[Type]:
-    node = node.inner if node.kind == "optional" else node
-    if node.kind == "enum":
-        yield node
-    for child in node.fields if node.kind == "record" else ():
-        yield from _enums(child.type)
+def _home_faults(stream: Stream) -> PipelineFaults:
+    pipeline, contract, primary = stream.pipeline, stream.contract, set(stream.contract.primary_key)
+    key: Location = ["home" if pipeline.home else "contract"]
+    for path in pipeline.home_paths:
+        yield from _field_faults(stream, key, path, "a single value")
+        if any(within(path, ignored) for ignored in pipeline.dedupe.ignore):
+            yield key, f"{path} is in dedupe.ignore, so a repeat could have another home; choose one"
+    if pipeline.home == "primaryKey" and not primary:
+        yield key, f"there is no primary key: mark a field `primaryKey: true` in {pipeline.contract}"
+    if pipeline.tombstones == "pass" and stream.home not in ((), contract.primary_key):
+        what = "home" if pipeline.home else f"the partitioned field of {pipeline.contract}"
+        reason = "a tombstone has only its Kafka key to find its home by, so with `tombstones: pass`"
+        yield ["tombstones"], f"{reason} {what} must be the primary key; or set `home: key`"
+    home_is_primary = primary and (primary <= set(stream.home) or pipeline.tombstones == "pass")
+    if fixed := next((rule.path for rule in contract.transitions if rule.path in stream.home), None):
+        yield key, f"{fixed} is part of the home key, so it never moves; set `home` to another field"
+    elif contract.transitions and home_is_primary and not stream.moves_within_primary_key:
+        fix = "set `home` to the field that they share, or set dedupe.updates: accept"
+        yield key, f"the home key is the primary key, so transitions would never see a second record; {fix}"
 
 
-def _is_moment(dtype: pl.DataType) -> bool:
-    return dtype in (pl.Datetime, pl.Date)
+def _mask_faults(stream: Stream) -> PipelineFaults:
+    pipeline, personal = stream.pipeline, stream.contract.personal
+    if not (stream.mask and pipeline.masked):
+        return
+    if not personal:
+        yield ["masked"], f"there is nothing to mask: tag a field `pii` in {pipeline.contract}"
+    for index, path in enumerate(pipeline.masked.hash):
+        key: Location = ["masked", "hash", index]
+        if path not in stream.schema.paths:
+            if not (stream.previous and path in stream.previous.contract.personal):
+                yield key, _no_such_field(stream, path)
+        elif path not in personal:
+            yield key, f"{path} is not personal; tag it `pii` in {pipeline.contract}"
+        elif path not in stream.mask.reached:
+            but = "none in a union of several types, a recursive type or a map with personal keys"
+            yield key, f"only a single value can be hashed, like customer.email or emails[], and {but}"
 
 
-def _is_scalar(dtype: pl.DataType) -> bool:
-    return not dtype.is_nested()
+def _rate_limit_faults(stream: Stream) -> PipelineFaults:
+    limits = stream.pipeline.rate_limits
+    for index, limit in enumerate(limits):
+        per, entry = limit.per, ("rateLimits", index)
+        yield from _field_faults(stream, [*entry, "per"], limit.path, "a single value")
+        if per in LIMIT_SCOPES and per in stream.schema.paths:
+            fix = f"write .{per} for the field, or headrace.{per} for the {per}"
+            yield [*entry, "per"], f"{per} is also a field; {fix}"
+        if limit.throttles and limit.scope != "stream":
+            fix = "use per: stream, or remove it"
+            yield [*entry, "action"], f"throttle would hold up every record for one {per}; {fix}"
+        if any(other.counter == limit.counter for other in limits[:index]):
+            yield [*entry, "window"], "a limit above counts the same records over the same window; keep one"
+        if limit.on_outage != limits[0].on_outage:
+            fix = "give all limits the same onOutage"
+            yield [*entry, "onOutage"], f"one limit that waits holds up the whole stream; {fix}"
 
 
-def _is_number(dtype: pl.DataType) -> bool:
-    return dtype.is_numeric()
+def _field_faults(stream: Stream, key: Location, path: str | None, wanted: str) -> PipelineFaults:
+    if path is None:
+        return
+    if path not in stream.schema.paths:
+        yield key, _no_such_field(stream, path)
+    elif not is_plain(path) or not _FIELD_TYPES[wanted](stream.dtype(path)):
+        yield key, f"{path} must be {wanted}, outside any array or map"
 
 
-def counterpart_fault(other: Counterpart, streams: Mapping[str, Stream]) -> str | None:
-    if other.stream not in streams:
-        return f"there is no stream {other.stream}{suggestion(other.stream, streams)}"
-    if other.sums:
-        schema, path = streams[other.stream].schema, other.sums[1]
-        plain = path in schema.paths and not set(path) & set("[{")
-        if (
-            not plain
-            or not pl.DataFrame(schema=schema.columns).select(column_at(path)).dtypes[0].is_numeric()
-        ):
-            return f"{other.stream} has no number {path} outside any array or map; name one as theirField"
-    return None
+def _no_such_field(stream: Stream, path: str) -> str:
+    return f"{stream.pipeline.schema_file} has no field {path}{suggestion(path, stream.schema.paths)}"

@@ -1,9 +1,10 @@
 """A workspace: the folder that holds a team's pipelines, contracts and schemas."""
 
-import json
+from __future__ import annotations
+
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from headrace.config.documents import Document, Location, read_document, read_text, suggestion
 from headrace.contracts.overrides import allowances
-from headrace.core.errors import ConfigError, Finding, InvalidFiles
+from headrace.core.errors import ConfigError, InvalidFiles
+from headrace.schemas.supported import format_of_file
 
-# Polars, Arrow and the SQL parser take a second to load, so they wait until a stream is.
+# Polars, Arrow and sqlglot take a second to import, so that waits until a stream is loaded.
 if TYPE_CHECKING:
     from headrace.contracts.join import Join
     from headrace.contracts.pipeline import Pipeline
@@ -27,40 +29,25 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Workspace:
+    """Every call reads the files again. A fault in them raises ConfigError, or its subclass InvalidFiles."""
+
     root: Path
 
     def names(self) -> list[str]:
-        """Of the streams."""
+        """The names of the streams."""
         return [name for name, file in self.pipeline_files().items() if not self._is_join(file)]
 
     def join_names(self) -> list[str]:
         return [name for name, file in self.pipeline_files().items() if self._is_join(file)]
 
-    def streams(self) -> list["Stream"]:
+    def streams(self) -> list[Stream]:
         """Every stream. Raises InvalidFiles with the faults of all of them."""
-        return _each(self.stream, self.names())
+        return _load_all(self.stream, self.names())
 
-    def joins(self) -> list["Join"]:
-        return _each(self.join, self.join_names())
+    def joins(self) -> list[Join]:
+        return _load_all(self.join, self.join_names())
 
-    def join(self, name: str) -> "Join":
-        from headrace.contracts.join import Join, JoinPipeline
-
-        document = self.document(self.pipeline_file(name))
-        pipeline, known = document.parse(JoinPipeline), self.names()
-        names = {"left": pipeline.join.left, "right": pipeline.join.right}
-        if unknown := {side: one for side, one in names.items() if one not in known}:
-            raise InvalidFiles(
-                document.finding(["join", side], f"there is no stream {one}{suggestion(one, known)}")
-                for side, one in unknown.items()
-            )
-        left, right = _each(self.stream, list(names.values()))
-        join = Join(name, pipeline, (left, right))
-        if findings := [document.finding(*fault) for fault in join.faults()]:
-            raise InvalidFiles(findings)
-        return join
-
-    def stream(self, name: str) -> "Stream":
+    def stream(self, name: str) -> Stream:
         from headrace.contracts.migration import Migration
         from headrace.contracts.pipeline import Pipeline
 
@@ -74,13 +61,30 @@ class Workspace:
             previous = self._version(name, pipeline.model_copy(update=own), document, ["previous"])
             lacking = stream.schema.paths - previous.schema.paths
             stream = replace(stream, previous=replace(previous, pipeline=previous.pipeline.without(lacking)))
-        faults = [*stream.faults(), *(Migration(stream).faults() if old else ())]
-        if findings := [document.finding(*fault) for fault in faults]:
-            raise InvalidFiles(findings)
+        _raise_faults(document, [*stream.faults(), *(Migration(stream).faults() if old else ())])
         return stream
+
+    def join(self, name: str) -> Join:
+        from headrace.contracts.join import Join, JoinPipeline
+
+        document = self.document(self.pipeline_file(name))
+        pipeline, known = document.parse(JoinPipeline), self.names()
+        names = {"left": pipeline.join.left, "right": pipeline.join.right}
+        unknown = {side: f"{one}{suggestion(one, known)}" for side, one in names.items() if one not in known}
+        _raise_faults(document, [(["join", side], f"there is no stream {unknown[side]}") for side in unknown])
+        left, right = _load_all(self.stream, list(names.values()))
+        join = Join(name, pipeline, (left, right))
+        _raise_faults(document, join.faults())
+        return join
 
     def document(self, file: str) -> Document:
         return read_document(self.root, file)
+
+    def schema(self, file: str) -> RecordSchema:
+        try:
+            return format_of_file(file).parse_file(file, read_text(self.root / file, file))
+        except OSError as error:
+            raise ConfigError(f"{file}: {error.strerror}") from None
 
     def pipeline_file(self, name: str) -> str:
         files = self.pipeline_files()
@@ -88,75 +92,54 @@ class Workspace:
             raise ConfigError(f"there is no stream {name}{suggestion(name, files) or '; see pipelines/'}")
         return files[name]
 
-    def _version(self, name: str, pipeline: "Pipeline", document: Document, place: Location) -> "Stream":
-        from headrace.contracts.loader import load_contract
-        from headrace.contracts.odcs.personal import labelled_in_schema
-        from headrace.contracts.stream import Stream
-
-        self._require_files(document, place, contract=pipeline.contract, schema=pipeline.schema_file)
-        schema = self.schema(pipeline.schema_file)
-        written = self.document(pipeline.contract)
-        contract = load_contract(
-            written, schema.name, schema.columns, schema.recursions, labelled_in_schema(schema)
-        )
-        allowances(written)
-        return Stream(name, pipeline, schema, contract)
-
     def pipeline_files(self) -> dict[str, str]:
+        """The file of each stream and join, by name."""
         files: dict[str, str] = {}
         for path in sorted((self.root / "pipelines").glob("[!.]*")):
             if path.suffix.lower() in (".yaml", ".yml"):
                 file = f"pipelines/{path.name}"
                 if not _NAME.fullmatch(path.stem):
-                    raise ConfigError(
-                        f"{file}: a stream's name takes letters, digits, `.`, `_` and `-`; rename it"
-                    )
+                    rule = "a stream's name takes letters, digits, `.`, `_` and `-`"
+                    raise ConfigError(f"{file}: {rule}; rename it")
                 if files.setdefault(path.stem, file) != file:
                     raise ConfigError(f"{file} and {files[path.stem]} name the same stream; remove one")
         if not files:
-            raise ConfigError(
-                f"{self.root} has no pipelines/*.yaml; go to a workspace, or `headrace init DIR`"
-            )
+            fix = "go to a workspace, or `headrace init DIR`"
+            raise ConfigError(f"{self.root} has no pipelines/*.yaml; {fix}")
         return files
 
+    def _version(self, name: str, pipeline: Pipeline, document: Document, place: Location) -> Stream:
+        """One major version, whose files the pipeline names under the key `place`."""
+        from headrace.contracts.loader import load_contract
+        from headrace.contracts.odcs.personal import has_personal_attribute
+        from headrace.contracts.stream import Stream
+
+        missing = [
+            ([*place, key], f"there is no file {file}; paths start at the workspace's root")
+            for key, file in (("contract", pipeline.contract), ("schema", pipeline.schema_file))
+            if not os.path.isfile(self.root / file)
+        ]
+        _raise_faults(document, missing)
+        schema, written = self.schema(pipeline.schema_file), self.document(pipeline.contract)
+        personal = schema.format.annotated_paths(schema, has_personal_attribute)
+        contract = load_contract(written, schema.name, schema.columns, schema.recursions, personal)
+        allowances(written)
+        return Stream(name, pipeline, schema, contract)
+
     def _is_join(self, file: str) -> bool:
-        """A file that cannot be read counts as a stream's, whose loading reports the fault."""
+        """A file that cannot be read counts as a stream's, so that loading the stream reports the fault."""
         with suppress(ConfigError):
             data = self.document(file).data
             return isinstance(data, dict) and "join" in data
         return False
 
-    def _require_files(self, document: Document, place: Location, **files: str) -> None:
-        missing = [
-            document.finding([*place, key], f"there is no file {file}; paths start at the workspace's root")
-            for key, file in files.items()
-            if not os.path.isfile(self.root / file)
-        ]
-        if missing:
-            raise InvalidFiles(missing)
 
-    def schema(self, file: str) -> "RecordSchema":
-        from headrace.schemas.format import RecordSchema
-
-        if file.endswith(".proto"):
-            raise InvalidFiles(
-                [Finding(file, 1, "Protobuf is not supported yet; give an Avro schema (.avsc)")]
-            )
-        try:
-            text = read_text(self.root / file, file)
-            json.loads(text)
-            return RecordSchema.parse(text)
-        except json.JSONDecodeError as error:
-            raise InvalidFiles([Finding(file, error.lineno, f"not valid JSON: {error.msg}")]) from None
-        except OSError as error:
-            raise ConfigError(f"{file}: {error.strerror}") from None
-        except RecursionError:
-            raise InvalidFiles([Finding(file, 1, "it is nested too deeply; flatten it")]) from None
-        except ValueError as error:
-            raise InvalidFiles([Finding(file, 1, str(error))]) from None
+def _raise_faults(document: Document, faults: Iterable[tuple[Location, str]]) -> None:
+    if findings := [document.finding(*fault) for fault in faults]:
+        raise InvalidFiles(findings)
 
 
-def _each(load: Callable[[str], T], names: list[str]) -> list[T]:
+def _load_all(load: Callable[[str], T], names: list[str]) -> list[T]:
     loaded, findings = [], []
     for name in names:
         try:

@@ -1,8 +1,7 @@
-"""What a rule asks, in a form that has no spelling, so that two rules can be ordered.
+"""Conditions: rules in a normal form, so that one can be shown to imply another however each is written.
 
-As in SQL, a record fails a condition only where that is false; null passes.
-
-A SQL check as a condition: the same for every spelling of it.
+As in SQL, a record fails a condition only where it is false; null passes. A `subject` is a field's path, or
+any hashable form of an expression.
 """
 
 from __future__ import annotations
@@ -19,6 +18,16 @@ from sqlglot import exp
 from headrace.contracts.odcs.properties import FrameField, RecordLayout
 from headrace.contracts.rules.check import field_named
 
+#: The sign of the bound that each puts on its left side, and whether it is strict.
+_ORDERS = {exp.GT: (1, True), exp.GTE: (1, False), exp.LT: (-1, True), exp.LTE: (-1, False)}
+_COMMUTATIVE = (exp.EQ, exp.NEQ, exp.Add, exp.Mul, exp.And, exp.Or, exp.NullSafeEQ, exp.NullSafeNEQ)
+#: These are null whenever an operand is.
+_PROPAGATE_NULL = (
+    *_ORDERS,
+    *(exp.EQ, exp.NEQ, exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod, exp.Neg, exp.Not, exp.Paren, exp.Abs),
+    *(exp.Round, exp.Length, exp.Lower, exp.Upper, exp.Trim, exp.Like, exp.ILike, exp.RegexpLike),
+)
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -28,6 +37,14 @@ class Bound:
     sign: int
     limit: Fraction
     strict: bool = False
+
+    @staticmethod
+    def of(subject: Hashable, sign: int, limit: Fraction, strict: bool, *, is_integer: bool) -> Bound:
+        """For integers, `> 0` becomes `>= 1`."""
+        if not is_integer:
+            return Bound(subject, sign, limit, strict)
+        least = math.floor(sign * limit) + 1 if strict else math.ceil(sign * limit)
+        return Bound(subject, sign, Fraction(sign * least))
 
 
 @dataclass(frozen=True)
@@ -50,10 +67,10 @@ class Present:
 
 @dataclass(frozen=True)
 class Opaque:
-    """Comparable only with its equal. It passes when any field of `excused_by` is null."""
+    """A condition that is comparable only with its equal. It passes where a `null_passes` field is null."""
 
     form: Hashable
-    excused_by: frozenset[str] = frozenset()
+    null_passes: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -67,15 +84,6 @@ class AnyOf:
 
 
 Condition = Bound | Among | Multiple | Present | Opaque | AllOf | AnyOf
-
-
-def bound(subject: Hashable, sign: int, limit: Fraction, strict: bool, *, whole: bool) -> Bound:
-    """For whole numbers, `> 0` is `>= 1`."""
-    if not whole:
-        return Bound(subject, sign, limit, strict)
-    return Bound(
-        subject, sign, Fraction(sign * (math.floor(sign * limit) + 1 if strict else math.ceil(sign * limit)))
-    )
 
 
 def all_of(parts: Iterable[Condition]) -> AllOf:
@@ -103,8 +111,8 @@ def implies(known: Condition, wanted: Condition) -> bool:
 
 def _follows(known: Condition, wanted: Condition) -> bool:
     match known, wanted:
-        case Present(subject, False), Opaque(_, excused_by):
-            return subject in excused_by
+        case Present(subject, False), Opaque(_, null_passes):
+            return subject in null_passes
         case Present(subject, False), Bound(other) | Among(other) | Multiple(other):
             return subject == other or (isinstance(other, tuple) and other[1:] == (subject,))
         case Bound(subject, sign, limit, strict), Bound() if (subject, sign) == (wanted.subject, wanted.sign):
@@ -118,19 +126,8 @@ def _follows(known: Condition, wanted: Condition) -> bool:
     return False
 
 
-#: The sign of the bound that each puts on its left side, and whether it is strict.
-_ORDERS = {exp.GT: (1, True), exp.GTE: (1, False), exp.LT: (-1, True), exp.LTE: (-1, False)}
-_EITHER_WAY = (exp.EQ, exp.NEQ, exp.Add, exp.Mul, exp.And, exp.Or, exp.NullSafeEQ, exp.NullSafeNEQ)
-#: These are null whenever an operand is.
-_PASS_NULL_ON = (
-    *_ORDERS,
-    *(exp.EQ, exp.NEQ, exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Mod, exp.Neg, exp.Not, exp.Paren, exp.Abs),
-    *(exp.Round, exp.Length, exp.Lower, exp.Upper, exp.Trim, exp.Like, exp.ILike, exp.RegexpLike),
-)
-
-
 class CheckNormalizer:
-    """Of a check that has compiled. `paths` gathers the fields that it reads."""
+    """Turns the SQL of a check, which must have compiled, into a Condition. `paths` collects its fields."""
 
     def __init__(self, field: FrameField, layout: RecordLayout) -> None:
         self._field, self._layout = field, layout
@@ -150,18 +147,18 @@ class CheckNormalizer:
             return all_of(self._order(node.this, sign, False, end) for sign, end in ends)
         if type(node) in _ORDERS:
             return self._order(node.this, *_ORDERS[type(node)], node.expression)
-        return self._presence(node) or self._among(node) or Opaque(self._form(node), self._excuses(node))
+        return self._presence(node) or self._among(node) or Opaque(self._form(node), self._null_sources(node))
 
     def _order(self, left: Any, sign: int, strict: bool, right: Any) -> Condition:
         for subject, way, other in (left, sign, right), (right, -sign, left):
             if isinstance(limit := _constant(other), Fraction):
-                whole = _is_column(subject) and self._named(subject).dtype.is_integer()
-                condition = bound(self._form(subject), way, limit, strict, whole=whole)
-                if _is_column(subject) or not (excuses := self._excuses(subject)):
+                is_integer = _is_column(subject) and self._named(subject).dtype.is_integer()
+                condition = Bound.of(self._form(subject), way, limit, strict, is_integer=is_integer)
+                if _is_column(subject) or not (sources := self._null_sources(subject)):
                     return condition
-                return AnyOf(frozenset([condition, *(Present(path, False) for path in excuses)]))
+                return AnyOf(frozenset([condition, *(Present(path, False) for path in sources)]))
         sides = (self._form(left), self._form(right))[::sign]
-        return Opaque(("above", strict, sides), self._excuses(left) | self._excuses(right))
+        return Opaque(("above", strict, sides), self._null_sources(left) | self._null_sources(right))
 
     def _presence(self, node: Any) -> Condition | None:
         negated = isinstance(node, exp.Not)
@@ -184,6 +181,7 @@ class CheckNormalizer:
         return None
 
     def _form(self, node: Any) -> Hashable:
+        """Equal for expressions that differ only in case, brackets and the order of operands."""
         if isinstance(node, list):
             return tuple(map(self._form, node))
         if not hasattr(node, "unnest"):
@@ -192,19 +190,20 @@ class CheckNormalizer:
             return self._named(node).path
         if (value := _constant(node)) is not None:
             return "constant", value, ""
-        if isinstance(node, _EITHER_WAY):
+        if isinstance(node, _COMMUTATIVE):
             return node.key, frozenset([self._form(node.this), self._form(node.expression)])
         if isinstance(node, exp.In):
             return node.key, self._form(node.this), frozenset(map(self._form, node.expressions))
         return node.key, frozenset((key, self._form(part)) for key, part in node.args.items() if part)
 
-    def _excuses(self, node: Any) -> frozenset[str]:
+    def _null_sources(self, node: Any) -> frozenset[str]:
+        """The fields that make the expression null when they are."""
         if _is_column(node):
             return frozenset([self._named(node).path])
         if isinstance(node, exp.In):
-            return self._excuses(node.this)
-        operands = node.iter_expressions() if isinstance(node, _PASS_NULL_ON) else ()
-        return frozenset().union(*map(self._excuses, operands))
+            return self._null_sources(node.this)
+        operands = node.iter_expressions() if isinstance(node, _PROPAGATE_NULL) else ()
+        return frozenset().union(*map(self._null_sources, operands))
 
     def _named(self, column: Any) -> FrameField:
         found = field_named([part.name for part in column.unnest().parts], self._field, self._layout)

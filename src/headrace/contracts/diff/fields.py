@@ -1,40 +1,38 @@
-"""Fields that came, went, were renamed or were deprecated.
+"""Compares fields: those added, removed, renamed or deprecated, and their meaning, keys and privacy."""
 
-Changes that leave the bytes as they were: what a field means, and what identifies a record.
-
-Personal data that would lose its protection.
-"""
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import date
 
 from headrace.contracts.diff.model import (
     BOTH,
     CONSUMERS,
-    ChangeRating,
+    Changes,
     ComparedVersion,
     ContractChange,
+    breaking,
     parent_of,
+    refused,
+    risky,
+    safe,
 )
-from headrace.contracts.odcs.custom_properties import (
-    SEMANTICS,
-    DeclaredConsumer,
-    custom_property,
-    removal_date,
-)
+from headrace.contracts.odcs.custom_properties import SEMANTICS, custom_property, removal_date
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.personal import is_personal_class, outermost
-from headrace.schemas.model.types import within
+
+_UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Zulu", "Universal")
+_USE_A_NEW_FIELD = "put the new meaning in a new field"
+_PEOPLE = ("data subjects",)
+_CLASSES = ("public", "internal", "confidential", "restricted")
 
 
 def only_in(one: ComparedVersion, other: ComparedVersion) -> list[str]:
-    """The outermost fields that `other` lacks."""
-    own = [path for path in one.fields if path not in other.fields]
-    return [path for path in own if not any(outer != path and within(path, outer) for outer in own)]
+    """The outermost fields of `one` that `other` lacks, in the schema's order."""
+    own = outermost(one.fields.keys() - other.fields.keys())
+    return [path for path in one.fields if path in own]
 
 
 def renames(old: ComparedVersion, new: ComparedVersion) -> dict[str, str]:
-    """By an alias or the contract's own name; else where just one field took the place of its like."""
+    """Old paths to new: by an alias or a name in the contract, or where one field replaced its like."""
     gone, added, found = only_in(old, new), only_in(new, old), {}
     for path in gone:
         siblings = [one for one in added if parent_of(one) == parent_of(path)]
@@ -45,30 +43,81 @@ def renames(old: ComparedVersion, new: ComparedVersion) -> dict[str, str]:
     return found
 
 
-def presence_changes(old: ComparedVersion, new: ComparedVersion, today: date) -> Iterator[ContractChange]:
-    """A consumer counts as the base declares it too, or a change could excuse itself."""
-    renamed, consumers = renames(old, new), (*old.contract.consumers, *new.contract.consumers)
+def presence_changes(
+    old: ComparedVersion, new: ComparedVersion, renamed: Mapping[str, str], today: date
+) -> Changes:
     for before, after in renamed.items():
-        message, fix = f"{before} is renamed to {after}", f"add {after} beside it, and deprecate {before}"
-        yield ContractChange(ChangeRating.BREAKING, "rename", new.place(after), message, fix, BOTH, before)
-    for path in only_in(old, new):
-        if path not in renamed:
-            yield _removed(old, new, path, today)
-    for path in only_in(new, old):
-        if path not in renamed.values():
-            yield _added(new, path, consumers)
+        fix = f"add {after} beside it, and deprecate {before}"
+        yield breaking("rename", new.place(after), f"{before} is renamed to {after}", fix, BOTH, before)
+    yield from (_removed(old, new, path, today) for path in only_in(old, new) if path not in renamed)
+    yield from (_added(old, new, path) for path in only_in(new, old) if path not in renamed.values())
     for path in sorted(new.properties.keys() & new.fields.keys()):
-        yield from _deprecation(old, new, path, today)
+        was, now, place = _last_day(old, path), _last_day(new, path), new.place(path)
+        if now and now < (was or today):
+            message = f"the deprecation window of {path} {'is cut short' if was else 'has already ended'}"
+            fix = f"give removeAfter as {was or today} or later"
+            yield refused("deprecation", place, message, fix, CONSUMERS, path)
+        elif was != now:
+            message = f"{path} may go after {now}" if now else f"{path} is no longer to be removed"
+            yield safe("deprecation", place, message, field=path)
 
 
-def _added(new: ComparedVersion, path: str, consumers: tuple[DeclaredConsumer, ...]) -> ContractChange:
+def meaning_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
+    """Changes that leave the bytes as they were: `semantics` and time zones."""
+    for path in sorted(old.types.keys() & new.types.keys()):
+        before, after, title = _semantics(old, path), _semantics(new, path), path or "the record"
+        for key, was in before.items():
+            now = after.get(key)
+            if now is None or _normalized(now.value) != _normalized(was.value):
+                place, stated = (now.place, now.text) if now else (new.place(path), "unstated")
+                message = f"the meaning of {title} changes: {key} goes from {was.text} to {stated}"
+                yield breaking("meaning", place, message, _USE_A_NEW_FIELD, BOTH, path)
+        for key in sorted(after.keys() - before.keys()):
+            yield safe("meaning", after[key].place, f"{title} now states its {key}", field=path)
+        if _zone(old, path) != _zone(new, path):
+            message = f"the time zone of {path} goes from {_zone(old, path)} to {_zone(new, path)}"
+            yield breaking("meaning", new.place(path), message, _USE_A_NEW_FIELD, BOTH, path)
+
+
+def key_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
+    # A stream's first `home` may only name the home key that the gate inferred. Only `apply` can tell.
+    is_first_home = new.stream.pipeline.home and not (old.stream.pipeline.home or old.stream.home)
+    for kind, title, before, after in (
+        ("identity", "primary key", old.contract.primary_key, new.contract.primary_key),
+        ("partitioning", "home key", old.stream.home, () if is_first_home else new.stream.home),
+    ):
+        if before != after:
+            message = f"the {title} goes from {', '.join(before) or 'none'} to {', '.join(after) or 'none'}"
+            place = new.place(next((path for path in after if path not in before), ""))
+            yield breaking(kind, place, message, "keep it, or start another stream", BOTH)
+    if old.contract.id != new.contract.id:
+        message, fix = f"the contract's id was {old.contract.id}", "keep the id, which labels records"
+        yield breaking("rename", new.key_place("id"), message, fix, CONSUMERS)
+
+
+def privacy_changes(old: ComparedVersion, new: ComparedVersion, renamed: Mapping[str, str]) -> Changes:
+    before, after = old.contract.personal, new.contract.personal
+    for path in outermost(({renamed.get(path, path) for path in before} - after) & new.types.keys()):
+        message = f"{path} is no longer personal, so its values would be shown"
+        yield refused("privacy", new.place(path), message, "keep its tag", _PEOPLE, path)
+    for path in outermost((after - before) & old.types.keys()):
+        rated = risky if new.stream.pipeline.masked else safe
+        yield rated("privacy", new.place(path), f"{path} is personal now", field=path)
+    for path in sorted(old.properties.keys() & new.types.keys()):
+        was, now = _class_rank(old, path), _class_rank(new, path)
+        if was and now is not None and now < was and (path in after) == (path in before):
+            message = f"{path} is no longer classified {_CLASSES[was]}"
+            yield breaking("privacy", new.place(path), message, "keep its classification", _PEOPLE, path)
+
+
+def _added(old: ComparedVersion, new: ComparedVersion, path: str) -> ContractChange:
+    """The base's consumers count too, so that one change cannot both declare tolerance and rely on it."""
+    consumers = (*old.contract.consumers, *new.contract.consumers)
     if strict := tuple(sorted({one.name for one in consumers if not one.tolerates_unknown})):
         message = f"{path} is new, and not every consumer tolerates unknown fields"
         fix = "first have each declare toleratesUnknown: true, in a change of its own"
-        return ContractChange(
-            ChangeRating.BREAKING, "added", new.place(path), message, fix, CONSUMERS, path, strict
-        )
-    return ContractChange(ChangeRating.SAFE, "added", new.place(path), f"{path} is new", field=path)
+        return breaking("added", new.place(path), message, fix, CONSUMERS, path, strict)
+    return safe("added", new.place(path), f"{path} is new", field=path)
 
 
 def _removed(old: ComparedVersion, new: ComparedVersion, path: str, today: date) -> ContractChange:
@@ -80,88 +129,21 @@ def _removed(old: ComparedVersion, new: ComparedVersion, path: str, today: date)
     elif any(one.sees(path) for one in old.contract.consumers):
         why, fix = "though a consumer reads it", "first take it out of their reads, in a change of its own"
     else:
-        return ContractChange(
-            ChangeRating.RISKY, "removed", place, f"{path} is removed after its deprecation", field=path
-        )
-    return ContractChange(
-        ChangeRating.BREAKING, "removed", place, f"{path} is removed, {why}", fix, CONSUMERS, path
-    )
-
-
-def _deprecation(
-    old: ComparedVersion, new: ComparedVersion, path: str, today: date
-) -> Iterator[ContractChange]:
-    before, after, place = _last_day(old, path), _last_day(new, path), new.place(path)
-    if after and after < (before or today):
-        message = f"the deprecation window of {path} " + ("is cut short" if before else "has already ended")
-        fix = f"give removeAfter as {before or today} or later"
-        yield ContractChange(ChangeRating.REFUSED, "deprecation", place, message, fix, CONSUMERS, path)
-    elif before != after:
-        message = f"{path} may go after {after}" if after else f"{path} is no longer to be removed"
-        yield ContractChange(ChangeRating.SAFE, "deprecation", place, message, field=path)
+        return risky("removed", place, f"{path} is removed after its deprecation", field=path)
+    return breaking("removed", place, f"{path} is removed, {why}", fix, CONSUMERS, path)
 
 
 def _last_day(version: ComparedVersion, path: str) -> date | None:
-    return removal_date(version.properties[path].part) if path and path in version.properties else None
+    return removal_date(version.properties[path].node) if path and path in version.properties else None
 
 
 def _names(version: ComparedVersion, path: str) -> set[str]:
     field, prop = version.fields[path], version.properties.get(path)
-    return {field.name, *field.aliases, *(prop.part[key].text for key in ("name", "id") if prop)} - {""}
+    return {field.name, *field.aliases, *(prop.node[key].text for key in ("name", "id") if prop)} - {""}
 
 
-_UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Zulu", "Universal")
-_NEW_FIELD = "put the new meaning in a new field"
-
-
-def meaning_changes(old: ComparedVersion, new: ComparedVersion) -> Iterator[ContractChange]:
-    for path in sorted(old.types.keys() & new.types.keys()):
-        yield from _semantics(old, new, path)
-        before, after = _zone(old, path), _zone(new, path)
-        if before != after:
-            message = f"the time zone of {path} goes from {before} to {after}"
-            yield ContractChange(
-                ChangeRating.BREAKING, "meaning", new.place(path), message, _NEW_FIELD, BOTH, path
-            )
-
-
-def key_changes(old: ComparedVersion, new: ComparedVersion) -> Iterator[ContractChange]:
-    # The first `home` of a stream may answer the gate's question. Only `apply` can tell.
-    answers = new.stream.pipeline.home and not (old.stream.pipeline.home or old.stream.home)
-    for kind, title, before, after in (
-        ("identity", "primary key", old.contract.primary_key, new.contract.primary_key),
-        ("partitioning", "home key", old.stream.home, () if answers else new.stream.home),
-    ):
-        if before != after:
-            message = f"the {title} goes from {', '.join(before) or 'none'} to {', '.join(after) or 'none'}"
-            place = new.place(next((path for path in after if path not in before), ""))
-            yield ContractChange(
-                ChangeRating.BREAKING, kind, place, message, "keep it, or start another stream", BOTH
-            )
-    if old.contract.id != new.contract.id:
-        message, place = f"the contract's id was {old.contract.id}", new.contract.source["id"].place
-        yield ContractChange(
-            ChangeRating.BREAKING, "rename", place, message, "keep the id, which labels records", CONSUMERS
-        )
-
-
-def _semantics(old: ComparedVersion, new: ComparedVersion, path: str) -> Iterator[ContractChange]:
-    before, after, title = _stated(old, path), _stated(new, path), path or "the record"
-    for key, was in before.items():
-        now = after.get(key)
-        if now is None or _plain(now.value) != _plain(was.value):
-            stated = now.text if now else "unstated"
-            message = f"the meaning of {title} changes: {key} goes from {was.text} to {stated}"
-            place = now.place if now else new.place(path)
-            yield ContractChange(ChangeRating.BREAKING, "meaning", place, message, _NEW_FIELD, BOTH, path)
-    for key in sorted(after.keys() - before.keys()):
-        yield ContractChange(
-            ChangeRating.SAFE, "meaning", after[key].place, f"{title} now states its {key}", field=path
-        )
-
-
-def _stated(version: ComparedVersion, path: str) -> dict[str, YamlNode]:
-    holders = [version.properties[path].part] if path in version.properties else []
+def _semantics(version: ComparedVersion, path: str) -> dict[str, YamlNode]:
+    holders = [version.properties[path].node] if path in version.properties else []
     stated: dict[str, YamlNode] = {}
     for holder in holders if path else [version.contract.source, *holders]:
         whole = custom_property(holder, SEMANTICS)
@@ -172,21 +154,21 @@ def _stated(version: ComparedVersion, path: str) -> dict[str, YamlNode]:
     return stated
 
 
-def _plain(value: object) -> object:
-    """Order counts, as in [lat, lon], and so does case in a unit's symbol: MiB/s is not Mib/s."""
+def _normalized(value: object) -> object:
+    """Without spacing and the case of words. Order counts, as in [lat, lon], and a unit's case: MiB, Mib."""
     if isinstance(value, dict):
-        return {str(key).casefold(): _plain(inner) for key, inner in value.items()}
+        return {str(key).casefold(): _normalized(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_plain(inner) for inner in value]
+        return [_normalized(inner) for inner in value]
     text = " ".join(str(value).split())
     return " ".join(word.casefold() if _is_word(word, text) else word for word in text.split())
 
 
 def _is_word(word: str, text: str) -> bool:
-    if not word.replace("_", "").replace("-", "").strip(".,").isalpha():
-        return False
-    one_case = word.islower() or word.isupper()
-    return (one_case and len(word) >= 3) or (word.istitle() and len(word) >= 3 and len(text) > 4)
+    """As opposed to the symbol of a unit."""
+    is_letters = word.replace("_", "").replace("-", "").strip(".,").isalpha()
+    has_plain_case = word.islower() or word.isupper() or (word.istitle() and len(text) > 4)
+    return is_letters and has_plain_case and len(word) >= 3
 
 
 def _zone(version: ComparedVersion, path: str) -> str:
@@ -194,39 +176,9 @@ def _zone(version: ComparedVersion, path: str) -> str:
     return "UTC" if zone in _UTC else zone
 
 
-_PEOPLE = ("data subjects",)
-_CLASSES = ("public", "internal", "confidential", "restricted")
-
-
-def privacy_changes(
-    old: ComparedVersion, new: ComparedVersion, renamed: Mapping[str, str]
-) -> Iterator[ContractChange]:
-    before, after = old.contract.personal, new.contract.personal
-    shed = [renamed.get(path, path) for path in before]
-    for path in outermost([path for path in shed if path in new.types and path not in after]):
-        message, fix = f"{path} is no longer personal, so its values would be shown", "keep its tag"
-        yield ContractChange(ChangeRating.REFUSED, "privacy", new.place(path), message, fix, _PEOPLE, path)
-    for path in outermost([path for path in after - before if path in old.types]):
-        weight = ChangeRating.RISKY if new.stream.pipeline.masked else ChangeRating.SAFE
-        yield ContractChange(weight, "privacy", new.place(path), f"{path} is personal now", field=path)
-    for path in sorted(old.properties.keys() & new.types.keys()):
-        was, now = _class(old, path), _class(new, path)
-        if was and now is not None and now < was and (path in after) == (path in before):
-            message = f"{path} is no longer classified {_CLASSES[was]}"
-            yield ContractChange(
-                ChangeRating.BREAKING,
-                "privacy",
-                new.place(path),
-                message,
-                "keep its classification",
-                _PEOPLE,
-                path,
-            )
-
-
-def _class(version: ComparedVersion, path: str) -> int | None:
-    """None for a personal classification of the user's own, whose rank is not known."""
-    written = version.properties[path].part["classification"].text if path in version.properties else ""
+def _class_rank(version: ComparedVersion, path: str) -> int | None:
+    """The index in _CLASSES. None for a personal classification of the user's own, whose rank is unknown."""
+    written = version.properties[path].node["classification"].text if path in version.properties else ""
     if written.lower() in _CLASSES:
         return _CLASSES.index(written.lower())
     return None if is_personal_class(written) else 0

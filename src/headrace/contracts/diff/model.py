@@ -1,13 +1,10 @@
-"""One difference between a base and a candidate.
-
-One version of a stream, with what it takes to point at its files.
-"""
+"""The two sides of a comparison, and the changes that it finds."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from headrace.config.documents import Document
@@ -20,34 +17,39 @@ from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.types import Field, Type
 
 PRODUCERS, CONSUMERS, BOTH = ("producers",), ("consumers",), ("producers", "consumers")
+_VERSION = re.compile(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?(?:[-+].*)?")
 
 
 class ChangeRating(IntEnum):
-    #: Passes, at a low risk.
-    SAFE = 0
-    #: Passes, at a high risk.
-    RISKY = 1
-    #: Passes only in a new major version that stands beside the old.
-    BREAKING = 2
-    #: Never passes.
-    REFUSED = 3
+    SAFE = 0  # passes, at a low risk
+    RISKY = 1  # passes, at a high risk
+    BREAKING = 2  # passes only in a new major version that runs beside the old
+    REFUSED = 3  # never passes
 
 
 @dataclass(frozen=True)
 class ContractChange:
+    """One difference between the base and the candidate."""
+
     weight: ChangeRating
     kind: str
     #: A file and line of the candidate.
     place: Finding
     message: str
     fix: str = ""
+    #: Whom it breaks or affects, such as PRODUCERS.
     breaks: tuple[str, ...] = ()
     field: str = ""
-    #: The declared consumers among those whom it breaks.
+    #: The declared consumers among them.
     consumers: tuple[str, ...] = ()
 
 
-_NUMBER = re.compile(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?(?:[-+].*)?")
+Changes = Iterator[ContractChange]
+
+safe = partial(ContractChange, ChangeRating.SAFE)
+risky = partial(ContractChange, ChangeRating.RISKY)
+breaking = partial(ContractChange, ChangeRating.BREAKING)
+refused = partial(ContractChange, ChangeRating.REFUSED)
 
 
 class SemanticVersion(NamedTuple):
@@ -56,18 +58,10 @@ class SemanticVersion(NamedTuple):
     patch: int
 
 
-def parse_version(text: str) -> SemanticVersion | None:
-    match = _NUMBER.fullmatch(text.strip())
-    return SemanticVersion(*map(int, match.groups("0"))) if match else None
-
-
-def parent_of(path: str) -> str:
-    """The record that holds a field. An element of an array or map stands by itself."""
-    return path if path.endswith(("]", "}")) else path.rpartition(".")[0]
-
-
 @dataclass(frozen=True)
 class ComparedVersion:
+    """One major version of a stream, indexed by field path."""
+
     stream: Stream
     schema_text: str
     #: The earlier schemas of this major version, by file.
@@ -78,12 +72,8 @@ class ComparedVersion:
         return self.stream.contract
 
     @property
-    def number(self) -> SemanticVersion | None:
-        return parse_version(self.contract.version)
-
-    @property
     def major(self) -> int | None:
-        return self.number.major if self.number else None
+        return number.major if (number := parse_version(self.contract.version)) else None
 
     @cached_property
     def properties(self) -> dict[str, Property]:
@@ -95,26 +85,31 @@ class ComparedVersion:
 
     @cached_property
     def types(self) -> dict[str, Type]:
-        """Of fields, items and map values, and of the record itself."""
+        """The types of fields, array items and map values, and of the record itself."""
         root = self.stream.schema.root
         inner = {node.inner.path: node.inner for node in root.walk() if node.kind in ("array", "map")}
         return {"": root} | {path: one.type for path, one in self.fields.items()} | inner
 
+    @property
+    def enums(self) -> list[Type]:
+        return [node for node in self.stream.schema.root.walk() if node.kind == "enum"]
+
     def place(self, path: str) -> Finding:
-        """In the contract if it lists the field, else in the schema."""
-        return self.properties[path].part.place if path in self.properties else self.schema_place(path)
+        """A field's line: in the contract if that lists it, else in the schema."""
+        return self.properties[path].node.place if path in self.properties else self.schema_place(path)
 
     def schema_place(self, path: str) -> Finding:
-        at = 0
-        for name in re.findall(r"\w+", path):
-            if found := re.compile(rf'"name"\s*:\s*"{name}"').search(self.schema_text, at):
-                at = found.end()
-        return Finding(self.stream.pipeline.schema_file, self.schema_text.count("\n", 0, at) + 1, "")
+        line = self.stream.schema.format.line_of(self.schema_text, path)
+        return Finding(self.stream.pipeline.schema_file, line, "")
+
+    def key_place(self, key: str) -> Finding:
+        """The line of one of the contract's top-level keys."""
+        return self.contract.source[key].place
 
 
 @dataclass(frozen=True)
 class ComparedStream:
-    """A stream as one workspace has it."""
+    """A stream as one workspace has it. `document` is its pipeline file."""
 
     document: Document
     current: ComparedVersion
@@ -131,3 +126,13 @@ class ComparedStream:
     @property
     def consumers(self) -> tuple[str, ...]:
         return tuple(sorted({one.name for version in self.versions for one in version.contract.consumers}))
+
+
+def parse_version(text: str) -> SemanticVersion | None:
+    match = _VERSION.fullmatch(text.strip())
+    return SemanticVersion(*map(int, match.groups("0"))) if match else None
+
+
+def parent_of(path: str) -> str:
+    """The path of the record that holds a field. An element of an array or map is its own parent."""
+    return path if path.endswith(("]", "}")) else path.rpartition(".")[0]

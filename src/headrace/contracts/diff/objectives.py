@@ -1,90 +1,64 @@
-"""Objectives that were relaxed or raised, and how long records are kept."""
+"""Compares objectives, retention and repair targets. To promise less breaks consumers."""
 
 from collections.abc import Hashable, Iterator
 from datetime import timedelta
 from fractions import Fraction
 
 from headrace.contracts.diff.conditions import Bound, Condition, Opaque, all_of, implies
-from headrace.contracts.diff.model import CONSUMERS, ChangeRating, ComparedVersion, ContractChange
-from headrace.contracts.diff.requirements import counted
+from headrace.contracts.diff.model import CONSUMERS, Changes, ComparedVersion, breaking, risky, safe
+from headrace.contracts.diff.requirements import metric_condition
 from headrace.contracts.rules.objectives import AT_LEAST, AT_MOST, Objective
 
+#: For the operators, and the arguments of Great Expectations, that are bounds: sign, and whether strict.
 _BOUNDS = {
-    AT_LEAST: (1, False),
-    AT_MOST: (-1, False),
+    **dict.fromkeys((AT_LEAST, "min_value", "mostly"), (1, False)),
+    **dict.fromkeys((AT_MOST, "max_value"), (-1, False)),
     "mustBeGreaterThan": (1, True),
     "mustBeLessThan": (-1, True),
-    "min_value": (1, False),
-    "max_value": (-1, False),
-    "mostly": (1, False),
 }
+_KEEP = "keep it as it was"
 
 
-def objective_changes(old: ComparedVersion, new: ComparedVersion) -> Iterator[ContractChange]:
+def objective_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
     before, after = _promises(old), _promises(new)
     was, now = all_of(before.values()), all_of(after.values())
     places = {one.name: one.place for one in after}
     relaxed = {one.name for one, promise in before.items() if not implies(now, promise)}
     for name in sorted(relaxed):
         what = "is relaxed, or measures something else" if name in places else "is gone"
-        place, message = (
-            places.get(name, new.contract.source["slaProperties"].place),
-            f"the objective {name} {what}",
-        )
-        yield ContractChange(
-            ChangeRating.BREAKING, "objective", place, message, "keep it as it was", CONSUMERS
-        )
+        place = places.get(name, new.key_place("slaProperties"))
+        yield breaking("objective", place, f"the objective {name} {what}", _KEEP, CONSUMERS)
     for one, promise in after.items():
         if one.name not in relaxed and not implies(was, promise):
-            yield ContractChange(
-                ChangeRating.SAFE, "objective", one.place, f"the objective {one.name} promises more"
-            )
-    yield from _retention(old, new)
-    yield from _repairs(old, new)
+            yield safe("objective", one.place, f"the objective {one.name} promises more")
+    yield from (*_retention_changes(old, new), *_repair_changes(old, new))
 
 
-def _repairs(old: ComparedVersion, new: ComparedVersion) -> Iterator[ContractChange]:
-    """The contract's own target, and that of each rule which both have."""
-    had, has = _rule_names(old), _rule_names(new)
-    place = new.contract.source["customProperties"].place
-    for name in sorted(had & has & {"", *old.contract.owners, *new.contract.owners}):
-        before, after = (
-            side.contract.responsible(name).repair_within or timedelta.max for side in (old, new)
-        )
+def _retention_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
+    before, after = (side.contract.retention or timedelta.max for side in (old, new))
+    place, fix = new.key_place("slaProperties"), "keep the retention as it was"
+    if after < before:
+        yield breaking("objective", place, "records are deleted sooner", fix, CONSUMERS)
+    elif after > before:
+        yield (risky if new.contract.personal else safe)("objective", place, "records are kept longer")
+
+
+def _repair_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
+    """The contract's own `repairWithin`, and that of each rule which both sides have."""
+    sides, place = (old.contract, new.contract), new.key_place("customProperties")
+    had, has = ({"", *(r.name for r in one.rules), *(r.name for r in one.transitions)} for one in sides)
+    for name in sorted(had & has & {*old.contract.owners, *new.contract.owners}):
+        before, after = (one.responsible(name).repair_within or timedelta.max for one in sides)
         title = f"repairWithin of {name or 'the contract'}"
         if after > before:
-            fix = "keep it as it was"
-            yield ContractChange(
-                ChangeRating.BREAKING, "objective", place, f"{title} is relaxed", fix, CONSUMERS
-            )
+            yield breaking("objective", place, f"{title} is relaxed", _KEEP, CONSUMERS)
         elif after < before:
-            yield ContractChange(ChangeRating.SAFE, "objective", place, f"{title} promises more")
-
-
-def _rule_names(version: ComparedVersion) -> set[str]:
-    contract = version.contract
-    return {"", *(one.name for one in contract.rules), *(one.name for one in contract.transitions)}
-
-
-def _retention(old: ComparedVersion, new: ComparedVersion) -> Iterator[ContractChange]:
-    before, after = (side.contract.retention or timedelta.max for side in (old, new))
-    place = new.contract.source["slaProperties"].place
-    if after < before:
-        message = "records are deleted sooner"
-        yield ContractChange(
-            ChangeRating.BREAKING, "objective", place, message, "keep the retention as it was", CONSUMERS
-        )
-    elif after > before:
-        weight = ChangeRating.RISKY if new.contract.personal else ChangeRating.SAFE
-        yield ContractChange(weight, "objective", place, "records are kept longer")
+            yield safe("objective", place, f"{title} promises more")
 
 
 def _promises(version: ComparedVersion) -> dict[Objective, Condition]:
-    metrics = {
-        rule.place: counted(rule, prop)
-        for prop in version.properties.values()
-        for rule in prop.part["quality"].entries()
-    }
+    entries = version.contract.layout.quality_rules()
+    metrics = {entry.place: metric_condition(entry, prop) for entry, prop in entries}
     return {
         one: all_of(_promise(one, metrics.get(one.place) if one.kind == "metric" else None))
         for one in version.contract.objectives
@@ -92,12 +66,11 @@ def _promises(version: ComparedVersion) -> dict[Objective, Condition]:
 
 
 def _promise(objective: Objective, metric: Condition | None) -> Iterator[Condition]:
-    """The window of an age is that age itself."""
-    window = 0 if objective.unit == "seconds" else objective.window_ms
+    """The objective as bounds on a `measure`. Only objectives with an equal measure can be compared."""
+    window = 0 if objective.unit == "seconds" else objective.window_ms  # An age's window is its own limit.
     kind, limits = objective.expectation or (objective.kind, objective.bounds)
-    fixed = frozenset(
-        (key, str(value)) for key, value in limits.items() if objective.expectation and key not in _BOUNDS
-    )
+    arguments = limits.items() if objective.expectation else ()
+    fixed = frozenset((key, str(value)) for key, value in arguments if key not in _BOUNDS)
     measure: Hashable = (kind, objective.unit, window, metric, objective.counterpart, fixed)
     yield Bound((measure, "least records"), -1, Fraction(objective.least_records))
     for key, limit in limits.items():

@@ -1,9 +1,12 @@
-"""All that a version asks of a record, from its contract and its schema alike."""
+"""Restates all that a version requires of a record, in its contract and in its schema, as conditions."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
+from itertools import product
 from typing import NamedTuple
+
+import polars as pl
 
 from headrace.contracts.diff.conditions import (
     Among,
@@ -14,21 +17,22 @@ from headrace.contracts.diff.conditions import (
     Opaque,
     Present,
     all_of,
-    bound,
     conjuncts,
 )
 from headrace.contracts.diff.model import ComparedVersion, parent_of
-from headrace.contracts.odcs.node import YamlNode, length_ms, unfolded
-from headrace.contracts.odcs.properties import Property, subject
-from headrace.contracts.rules.metrics import allows_none, metric_name
+from headrace.contracts.odcs.node import YamlNode
+from headrace.contracts.odcs.properties import Property, RecordLayout
+from headrace.contracts.rules.metrics import allows_only_zero, metric_name, missing_values, valid_values
+from headrace.contracts.rules.objectives import SETTINGS
 from headrace.contracts.rules.options import iso_bound, written_bounds
-from headrace.contracts.rules.string_formats import ANY_TEXT
-from headrace.contracts.sql import times
+from headrace.contracts.sql import patterns, times
 from headrace.core.errors import Finding
-from headrace.schemas.model.types import within
+from headrace.schemas.model.types import NO_DEFAULT, within
 
 _TIMES = ("date", "timestamp", "time")
-_SIZES = ("Length", "Items", "Properties")
+#: The suffix of `min` and `max` for the size of each type of value.
+_SIZES = {str: "Length", list: "Items", dict: "Properties"}
+#: The options of which one value is never stricter than another, only different.
 _UNORDERED = ("pattern", "format", "timezone", "uniqueItems", "dimensions", "elementType", "normalized")
 
 
@@ -38,16 +42,21 @@ class Requirement(NamedTuple):
     condition: Condition
     place: Finding
     #: False for a rule that only warns.
-    refuses: bool = True
-    #: Further fields that it reads.
+    rejects: bool = True
+    #: The other fields that it reads.
     reads: frozenset[str] = frozenset()
-    #: The record or element on which it is judged, if that is not the one that holds `path`.
+    #: The record or element on which it is validated, if that is not the one that holds `path`.
     on: str | None = None
 
     @property
+    def title(self) -> str:
+        return f"the rule {self.name}" + (f" on {self.path}" if self.path else "")
+
+    @property
     def scope(self) -> str:
-        """A limit on one field passes where that is null, so it is the same from any record above it."""
+        """The record whose presence makes it apply. Only requirements of one scope imply one another."""
         scope = parent_of(self.path) if self.on is None else self.on
+        # A limit on one field passes where that is null, so it is the same under any record above it.
         match self.condition:
             case Bound(str(field)) | Among(str(field)) if within(parent_of(field), scope):
                 return parent_of(field)
@@ -55,37 +64,64 @@ class Requirement(NamedTuple):
 
 
 def requirements_of(version: ComparedVersion, *, observed: bool) -> list[Requirement]:
-    """The contract's first, and none with an AND at its top. The schema's refuse even if `observed`."""
-    found = [one for prop in version.properties.values() for one in _of_property(prop, version)]
-    found = [one._replace(refuses=one.refuses and not observed) for one in (*found, *_of_whole(version))]
+    """The contract's and then the schema's, each AND split up. If `observed`, only the schema's reject."""
+    layout = version.contract.layout
+    found = [one for prop in version.properties.values() for one in _of_property(prop, layout)]
+    found = [one._replace(rejects=one.rejects and not observed) for one in (*found, *_of_record(version))]
     found += _of_schema(version)
     return [one._replace(condition=part) for one in found for part in conjuncts(one.condition)]
 
 
-def counted(rule: YamlNode, prop: Property) -> Condition:
+def metric_condition(entry: YamlNode, prop: Property) -> Condition:
     """What a record meets if a library metric does not count it."""
-    path, name, arguments = prop.field.path, metric_name(rule), rule["arguments"]
+    path, name = prop.field.path, metric_name(entry)
     if name == "invalidValues":
-        values, pattern = arguments["validValues"] or rule["validValues"], arguments["pattern"]
+        values, pattern = valid_values(entry), entry["arguments"]["pattern"]
         parts: list[Condition] = [_among(prop, values.entries())] if values else []
         return all_of([*parts, _unordered(path, "pattern", pattern.text)] if pattern else parts)
     if name == "missingValues":
-        listed = (arguments[name] or arguments.holding([None, ""])).each()
+        listed = missing_values(entry)
         return all_of(_unordered(path, "not", one.text) if one else Present(path) for one in listed)
     return Present(path) if name == "nullValues" else all_of([])
+
+
+def facts_of_default(new: ComparedVersion, path: str, rules: Iterable[Requirement]) -> Iterator[Condition]:
+    """What holds for an added field in the records of old producers, where it has its default."""
+    field, inside = new.fields[path], {one: node for one, node in new.types.items() if within(one, path)}
+    if (value := field.default) is None or (value is NO_DEFAULT and field.type.nullable):
+        yield from (Present(one, False) for one in inside)
+    elif value is not NO_DEFAULT:
+        yield from (Present(one) for one, node in inside.items() if one == path or not node.nullable)
+        if not any(one.logical or one.kind == "record" for one in field.type.branches):
+            yield from _facts_of_value(value, path, rules)
+
+
+def _facts_of_value(value: object, path: str, rules: Iterable[Requirement]) -> Iterator[Condition]:
+    if isinstance(value, str | list | dict):
+        yield from (Bound((_SIZES[type(value)], path), sign, Fraction(len(value))) for sign in (1, -1))
+    if isinstance(value, str):
+        yield Among(path, frozenset([value]))
+        for rule in rules:
+            match rule.condition:
+                case Opaque(("pattern", subject, str(pattern))) if subject == path:
+                    with suppress(patterns.Unenforceable):
+                        if pl.select(patterns.matches(pl.lit(value), pattern)).item():
+                            yield rule.condition
+    elif type(value) in (int, float):
+        with suppress(ValueError):  # It is not finite.
+            yield Among(path, frozenset([Fraction(str(value))]))
 
 
 def _of_schema(version: ComparedVersion) -> Iterator[Requirement]:
     for path, node in version.types.items():
         if path and not node.nullable:
             yield Requirement("required", path, Present(path), version.schema_place(path))
-    for node in version.stream.schema.root.walk():
-        if node.kind == "enum":
-            symbols = Among(node.path, frozenset(node.symbols))
-            yield Requirement("enum", node.path, symbols, version.schema_place(node.path))
+    for node in version.enums:
+        symbols = Among(node.path, frozenset(node.symbols))
+        yield Requirement("enum", node.path, symbols, version.schema_place(node.path))
 
 
-def _of_whole(version: ComparedVersion) -> Iterator[Requirement]:
+def _of_record(version: ComparedVersion) -> Iterator[Requirement]:
     if version.contract.forbids_unknown:
         yield Requirement("unknownFields", "", Opaque("unknownFields"), version.place(""))
     for rule in version.contract.transitions:
@@ -94,80 +130,89 @@ def _of_whole(version: ComparedVersion) -> Iterator[Requirement]:
             yield Requirement(rule.name, rule.path, condition, place, rule.severity == "error")
 
 
-def _of_property(prop: Property, version: ComparedVersion) -> Iterator[Requirement]:
-    path, part = prop.field.path, prop.part
-    if part["required"].value or part["primaryKey"].value or part["partitioned"].value:
-        yield Requirement("required", path, Present(path), part["required"].place)
+def _of_property(prop: Property, layout: RecordLayout) -> Iterator[Requirement]:
+    path, node = prop.field.path, prop.node
+    if node["required"].value or node["primaryKey"].value or node["partitioned"].value:
+        yield Requirement("required", path, Present(path), node["required"].place)
     for name in prop.options["required"].entries():
-        member = version.contract.layout.members(prop.field).get(name.text)
-        there = Present(member.path) if member else _unordered(path, "key", name.text)
-        yield Requirement("required", member.path if member else path, there, name.place)
-    if entries := part["enum"].entries():
-        yield Requirement(
-            "enum", path, _among(prop, (entry["value"] for entry in entries)), part["enum"].place
-        )
-    for option, condition in _options(prop):
+        if member := layout.members(prop.field).get(name.text):
+            yield Requirement("required", member.path, Present(member.path), name.place)
+        else:
+            yield Requirement("required", path, _unordered(path, "key", name.text), name.place)
+    if values := [entry["value"] for entry in node["enum"].entries()]:
+        yield Requirement("enum", path, _among(prop, values), node["enum"].place)
+    for option, condition in _of_options(prop):
         yield Requirement(option.key, path, condition, option.place)
-    for rule in part["quality"].entries():
-        yield from _of_quality(rule, prop, version)
+    for entry in node["quality"].entries():
+        yield from _of_quality_rule(entry, prop, layout)
 
 
-def _options(prop: Property) -> Iterator[tuple[YamlNode, Condition]]:
-    path, options, whole = prop.field.path, prop.options, prop.field.dtype.is_integer()
-    for name, part in written_bounds(options):
+def _of_options(prop: Property) -> Iterator[tuple[YamlNode, Condition]]:
+    path, options, is_integer = prop.field.path, prop.options, prop.field.dtype.is_integer()
+    for name, node in written_bounds(options):
         sign, strict = 1 if name.lower().endswith("minimum") else -1, name.startswith("exclusive")
         try:
-            yield part, bound(path, sign, _rank(prop, part), strict, whole=whole)
+            yield node, Bound.of(path, sign, _rank(prop, node), strict, is_integer=is_integer)
         except ValueError:
-            yield part, _unordered(path, name, part.text)
-    for size, (end, sign) in ((size, end) for size in _SIZES for end in (("min", 1), ("max", -1))):
-        if (part := options[end + size]) and (part.value or end == "max"):
-            yield part, Bound((size, path), sign, part.number)
-    if part := options["multipleOf"]:
-        yield part, Multiple(path, part.number)
-    for part in filter(None, map(options.__getitem__, _UNORDERED)):
-        is_idle = part.value is False or (part.key == "format" and part.value in (*ANY_TEXT, "f64"))
-        if part.key == "timezone" or not is_idle:
-            yield part, _unordered(path, part.key, part.value)
+            yield node, _unordered(path, name, node.text)
+    for size, (end, sign) in product(_SIZES.values(), (("min", 1), ("max", -1))):
+        if (node := options[end + size]) and (node.value or end == "max"):
+            yield node, Bound((size, path), sign, node.number)
+    if node := options["multipleOf"]:
+        yield node, Multiple(path, node.number)
+    for node in filter(None, map(options.__getitem__, _UNORDERED)):
+        allows_all = node.value is False or (
+            node.key == "format" and node.value in (*patterns.ANY_TEXT, "f64")
+        )
+        if node.key == "timezone" or not allows_all:
+            yield node, _unordered(path, node.key, node.value)
     if prop.logical_type in _TIMES and not prop.field.dtype.is_temporal() and not options["format"]:
-        yield prop.part["logicalType"], _unordered(path, "format", prop.logical_type)
+        yield prop.node["logicalType"], _unordered(path, "format", prop.logical_type)
 
 
-def _rank(prop: Property, part: YamlNode) -> Fraction:
+def _rank(prop: Property, bound: YamlNode) -> Fraction:
     if prop.logical_type not in _TIMES:
-        return part.number
-    text = iso_bound(prop, part)
+        return bound.number
+    text = iso_bound(prop, bound)
     return times.time_of_day(text) if prop.logical_type == "time" else times.instant(text, prop.zone or "UTC")
 
 
-def _of_quality(rule: YamlNode, prop: Property, version: ComparedVersion) -> Iterator[Requirement]:
-    path, layout = prop.field.path, version.contract.layout
-    name, refuses = rule["id"].text or rule["name"].text, rule["severity"].text.lower() in ("", "error")
-    if rule["engine"].text.lower() != "headrace":
-        if rule["type"].value in (None, "library") and allows_none(rule):
-            yield Requirement(name or metric_name(rule), path, counted(rule, prop), rule.place, refuses)
+def _of_quality_rule(entry: YamlNode, prop: Property, layout: RecordLayout) -> Iterator[Requirement]:
+    """Transitions and objectives are not read here: they are compared in their compiled form."""
+    path, name = prop.field.path, entry["id"].text or entry["name"].text
+    rejects = entry["severity"].text.lower() in ("", "error")
+    if entry["engine"].text.lower() != "headrace":
+        if entry["type"].value in (None, "library") and allows_only_zero(entry):
+            condition = metric_condition(entry, prop)
+            yield Requirement(name or metric_name(entry), path, condition, entry.place, rejects)
         return
-    settings = unfolded(rule["implementation"])
-    if sql := settings["check"]:
-        reading, on = CheckNormalizer(prop.field, layout), path if prop.field.children else None
-        condition = reading.condition(sql.text)
-        yield Requirement(name or "check", path, condition, sql.place, refuses, frozenset(reading.paths), on)
-    elif (arrival := settings["arrival"]) and (timed := subject(arrival, prop, layout)):
+    if not (implementation := entry["implementation"].as_yaml()):
+        return
+    (kind,) = implementation.value
+    name, settings = name or kind, implementation[kind]
+    if kind == "check":
+        check, on = CheckNormalizer(prop.field, layout), path if prop.field.children else None
+        condition = check.condition(settings.text)
+        yield Requirement(name, path, condition, settings.place, rejects, frozenset(check.paths), on)
+    elif kind == "arrival" and (timed := layout.subject(settings, prop)):
         for key in ("maxAge", "maxAhead"):
-            if length := length_ms(arrival[key]):
+            if length := settings[key].duration_ms():
                 limit = Bound((key, timed.field.path), -1, Fraction(length))
-                yield Requirement(name or "arrival", timed.field.path, limit, arrival[key].place, refuses)
+                yield Requirement(name, timed.field.path, limit, settings[key].place, rejects)
+    elif kind not in ("transitions", *SETTINGS):
+        # With no more known of a kind, any change to its settings counts as both stricter and looser.
+        yield Requirement(name, path, Opaque((kind, path, repr(settings.value))), settings.place, rejects)
 
 
 def _among(prop: Property, values: Iterable[YamlNode]) -> Among:
     return Among(prop.field.path, frozenset(_value(prop, one) for one in values if one))
 
 
-def _value(prop: Property, part: YamlNode) -> Fraction | str:
+def _value(prop: Property, node: YamlNode) -> Fraction | str:
     with suppress(ValueError):
         if prop.field.dtype.is_numeric():
-            return part.number
-    return part.text.lower() if prop.logical_type == "boolean" else part.text
+            return node.number
+    return node.text.lower() if prop.logical_type == "boolean" else node.text
 
 
 def _unordered(path: str, key: str, value: object) -> Opaque:

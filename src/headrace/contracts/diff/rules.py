@@ -1,159 +1,108 @@
-"""What a new field holds in the records of producers that know nothing of it.
-
-Rules that were tightened or loosened.
-"""
+"""Compares rules. A stricter one breaks producers, and a looser one breaks consumers."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from fractions import Fraction
+from collections.abc import Collection, Iterator
 
-import polars as pl
-
-from headrace.contracts.diff.conditions import Among, Bound, Condition, Opaque, Present, all_of, implies
+from headrace.contracts.diff.conditions import Among, Condition, all_of, implies
 from headrace.contracts.diff.model import (
     BOTH,
     CONSUMERS,
     PRODUCERS,
-    ChangeRating,
+    Changes,
     ComparedVersion,
     ContractChange,
+    breaking,
+    risky,
+    safe,
 )
-from headrace.contracts.diff.requirements import Requirement, requirements_of
-from headrace.contracts.sql.patterns import Unenforceable, matches
-from headrace.schemas.model.types import NO_DEFAULT, Field, within
-
-_SIZES = {str: "Length", list: "Items", dict: "Properties"}
-
-
-def holds_nothing(field: Field) -> bool:
-    """By default. A record's `{}` stands for the defaults of its own fields."""
-    is_record = any(one.kind == "record" for one in field.type.branches)
-    return field.default in (None, []) or (field.default == {} and not is_record)
-
-
-def as_old_producers_send(
-    new: ComparedVersion, path: str, demands: Iterable[Requirement]
-) -> Iterator[Condition]:
-    field, inside = new.fields[path], {one: node for one, node in new.types.items() if within(one, path)}
-    if field.default is None or (field.default is NO_DEFAULT and field.type.nullable):
-        yield from (Present(one, False) for one in inside)
-    elif field.default is not NO_DEFAULT:
-        yield from (Present(one) for one, node in inside.items() if one == path or not node.nullable)
-        if not any(one.logical or one.kind == "record" for one in field.type.branches):
-            yield from _met_by(field.default, path, demands)
-
-
-def _met_by(value: object, path: str, demands: Iterable[Requirement]) -> Iterator[Condition]:
-    if isinstance(value, str | list | dict):
-        yield from (Bound((_SIZES[type(value)], path), sign, Fraction(len(value))) for sign in (1, -1))
-    if isinstance(value, str):
-        yield Among(path, frozenset([value]))
-        yield from (one.condition for one in demands if _is_matched(one.condition, path, value))
-    elif type(value) in (int, float):
-        with suppress(ValueError):  # It is not finite.
-            yield Among(path, frozenset([Fraction(str(value))]))
-
-
-def _is_matched(condition: Condition, path: str, text: str) -> bool:
-    match condition:
-        case Opaque(("pattern", subject, str(pattern))) if subject == path:
-            with suppress(Unenforceable):
-                return bool(pl.select(matches(pl.lit(text), pattern)).item())
-    return False
-
+from headrace.contracts.diff.requirements import Requirement, facts_of_default, requirements_of
+from headrace.schemas.model.types import Field, within
+from headrace.schemas.supported import SCHEMA_SUFFIXES
 
 _VERBS = {"move": "move from", "start": "start as"}
 
 
 def rule_changes(
     old: ComparedVersion, new: ComparedVersion, added: Collection[str], gone: Collection[str]
-) -> Iterator[ContractChange]:
+) -> Changes:
     """`added` and `gone` are the outermost fields that only one side has."""
-    before, after = _demands(old, new, mode_of=new)
-    blank = [path for path in added if holds_nothing(new.fields[path])]
-    given = [fact for path in added for fact in as_old_producers_send(new, path, after)]
-    for demand in _unmet(after, before, given):
-        if not any(within(demand.scope, path) for path in blank):
-            yield _tightened(demand, before)
-    before, after = _demands(old, new, mode_of=old)
-    for demand in _unmet(before, after, []):
-        if not any(within(read, path) for read in (demand.path, *demand.reads) for path in gone):
-            yield _loosened(demand, after, new)
-    yield from _lifetimes(old, new)
+    # Both sides are read in one mode at a time, since a change of mode is rated with the pipeline.
+    before, after = (requirements_of(side, observed=new.stream.observes) for side in (old, new))
+    empty = [path for path in added if _is_empty_by_default(new.fields[path])]
+    facts = [fact for path in added for fact in facts_of_default(new, path, after)]
+    for rule in _not_implied(after, before, facts):
+        if not any(within(rule.scope, path) for path in empty):
+            yield _tightened(rule, before)
+    before, after = (requirements_of(side, observed=old.stream.observes) for side in (old, new))
+    for rule in _not_implied(before, after, []):
+        if not any(within(read, path) for read in (rule.path, *rule.reads) for path in gone):
+            yield _loosened(rule, after, new)
+    yield from _lifetime_changes(old, new)
 
 
-def _demands(
-    old: ComparedVersion, new: ComparedVersion, mode_of: ComparedVersion
-) -> tuple[list[Requirement], list[Requirement]]:
-    """Both in one mode, since a change of that is judged with the pipeline."""
-    observed = mode_of.stream.pipeline.mode == "observe"
-    return requirements_of(old, observed=observed), requirements_of(new, observed=observed)
+def _is_empty_by_default(field: Field) -> bool:
+    """A record's default of `{}` is not empty: it stands for the defaults of its own fields."""
+    is_record = any(one.kind == "record" for one in field.type.branches)
+    return field.default in (None, []) or (field.default == {} and not is_record)
 
 
-def _unmet(
-    wanted: list[Requirement], known: list[Requirement], given: list[Condition]
+def _not_implied(
+    wanted: list[Requirement], known: list[Requirement], facts: list[Condition]
 ) -> Iterator[Requirement]:
-    """Those of `wanted` that a record could fail though it passes `known`."""
+    """Those of `wanted` that a record could fail though it passes `known`, and `facts` hold for it."""
     groups: dict[tuple[str, bool], list[Condition]] = defaultdict(list)
-    for demand in known:
-        for refuses in {False, demand.refuses}:
-            groups[demand.scope, refuses].append(demand.condition)
-    premises = {key: all_of([*groups[key], *given]) for key in {(one.scope, one.refuses) for one in wanted}}
-    return (one for one in wanted if not implies(premises[one.scope, one.refuses], one.condition))
+    for rule in known:
+        for rejects in {False, rule.rejects}:
+            groups[rule.scope, rejects].append(rule.condition)
+    premises = {key: all_of([*groups[key], *facts]) for key in {(one.scope, one.rejects) for one in wanted}}
+    return (one for one in wanted if not implies(premises[one.scope, one.rejects], one.condition))
 
 
-def _tightened(demand: Requirement, before: list[Requirement]) -> ContractChange:
-    kind, twin = "tightened", _twin(demand, before)
-    message = f"{_title(demand)} is {'stricter, or cannot be shown not to be' if twin else 'new'}"
-    if twin and twin.refuses != demand.refuses and twin.condition == demand.condition:
-        message = f"{_title(demand)} now quarantines"
-    elif twin and (values := _further_values(twin, demand)):
-        message = f"{demand.path} may no longer {values}"
-    elif demand.name == "required":
-        message = f"{demand.path} is now required"
-    if not demand.refuses:
-        return ContractChange(
-            ChangeRating.SAFE, kind, demand.place, f"{message}, and only warns", field=demand.path
-        )
-    in_schema = demand.place.file.endswith(".avsc")
+def _tightened(rule: Requirement, before: list[Requirement]) -> ContractChange:
+    twin = _same_rule(rule, before)
+    message = f"{rule.title} is {'stricter, or cannot be shown not to be' if twin else 'new'}"
+    if twin and twin.rejects != rule.rejects and twin.condition == rule.condition:
+        message = f"{rule.title} now quarantines"
+    elif twin and (values := _further_values(twin, rule)):
+        message = f"{rule.path} may no longer {values}"
+    elif rule.name == "required":
+        message = f"{rule.path} is now required"
+    if not rule.rejects:
+        return safe("tightened", rule.place, f"{message}, and only warns", field=rule.path)
+    in_schema = rule.place.file.endswith(SCHEMA_SUFFIXES)
     fix = "keep the schema as it was" if in_schema else "try it as a rule with severity: warning"
-    return ContractChange(ChangeRating.BREAKING, kind, demand.place, message, fix, PRODUCERS, demand.path)
+    return breaking("tightened", rule.place, message, fix, PRODUCERS, rule.path)
 
 
-def _loosened(demand: Requirement, after: list[Requirement], new: ComparedVersion) -> ContractChange:
-    kind, twin = "loosened", _twin(demand, after)
-    message = f"{_title(demand)} is {'looser, or cannot be shown not to be' if twin else 'gone'}"
-    if twin and twin.refuses != demand.refuses and twin.condition == demand.condition:
-        message = f"{_title(demand)} now only warns"
-    elif twin and (values := _further_values(twin, demand)):
-        kind = "transition" if not values.startswith("be ") else "enum"
-        message = f"{demand.path} may now {values}"
-    elif demand.name == "required":
-        message = f"{demand.path} is no longer required"
-    place = twin.place if twin else new.place(demand.path)
-    if not demand.refuses:
-        return ContractChange(
-            ChangeRating.SAFE, kind, place, f"{message}, where it only warned", field=demand.path
-        )
-    path = demand.path or (min(demand.reads) if len(demand.reads) == 1 else "")
-    return ContractChange(
-        ChangeRating.BREAKING, kind, place, message, "keep the rule as it was", CONSUMERS, path
-    )
+def _loosened(rule: Requirement, after: list[Requirement], new: ComparedVersion) -> ContractChange:
+    kind, twin = "loosened", _same_rule(rule, after)
+    message = f"{rule.title} is {'looser, or cannot be shown not to be' if twin else 'gone'}"
+    if twin and twin.rejects != rule.rejects and twin.condition == rule.condition:
+        message = f"{rule.title} now only warns"
+    elif twin and (values := _further_values(twin, rule)):
+        kind, message = "enum" if values.startswith("be ") else "transition", f"{rule.path} may now {values}"
+    elif rule.name == "required":
+        message = f"{rule.path} is no longer required"
+    place = twin.place if twin else new.place(rule.path)
+    if not rule.rejects:
+        return safe(kind, place, f"{message}, where it only warned", field=rule.path)
+    path = rule.path or (min(rule.reads) if len(rule.reads) == 1 else "")
+    return breaking(kind, place, message, "keep the rule as it was", CONSUMERS, path)
 
 
-def _twin(demand: Requirement, others: list[Requirement]) -> Requirement | None:
-    """The same rule on the other side."""
-    twins = [one for one in others if (one.name, one.path) == (demand.name, demand.path)]
-    subject = getattr(demand.condition, "subject", None)
+def _same_rule(rule: Requirement, others: list[Requirement]) -> Requirement | None:
+    """The one with its name and field on the other side; of several, that with its subject and file."""
+    subject = getattr(rule.condition, "subject", None)
 
     def distance(one: Requirement) -> tuple[bool, bool]:
-        return getattr(one.condition, "subject", None) != subject, one.place.file != demand.place.file
+        return getattr(one.condition, "subject", None) != subject, one.place.file != rule.place.file
 
-    return min(twins, key=distance, default=None)
+    named = (one for one in others if (one.name, one.path) == (rule.name, rule.path))
+    return min(named, key=distance, default=None)
 
 
 def _further_values(wide: Requirement, narrow: Requirement) -> str:
+    """What only `wide` allows, in words such as `be A, B` or `move from A to B`."""
     match wide.condition, narrow.condition:
         case Among(subject, values), Among(other, fewer) if subject == other and values - fewer and wide.path:
             verb = _VERBS.get(subject[0], "be") if isinstance(subject, tuple) else "be"
@@ -162,20 +111,12 @@ def _further_values(wide: Requirement, narrow: Requirement) -> str:
     return ""
 
 
-def _title(demand: Requirement) -> str:
-    return f"the rule {demand.name}" + (f" on {demand.path}" if demand.path else "")
-
-
-def _lifetimes(old: ComparedVersion, new: ComparedVersion) -> Iterator[ContractChange]:
+def _lifetime_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
     lifetimes = {rule.path: rule.lifetime_ms for rule in old.contract.transitions}
     for rule in new.contract.transitions:
         place, before = min(rule.states.values()), lifetimes.get(rule.path, rule.lifetime_ms)
         if rule.lifetime_ms < before:
             message = f"the rule {rule.name} forgets a state sooner"
-            yield ContractChange(
-                ChangeRating.BREAKING, "transition", place, message, "keep its lifetime", BOTH, rule.path
-            )
+            yield breaking("transition", place, message, "keep its lifetime", BOTH, rule.path)
         elif rule.lifetime_ms > before:
-            yield ContractChange(
-                ChangeRating.RISKY, "transition", place, f"the rule {rule.name} remembers a state longer"
-            )
+            yield risky("transition", place, f"the rule {rule.name} remembers a state longer")

@@ -1,9 +1,12 @@
-"""A place in a contract file, which knows its line and collects what is wrong there."""
+"""A position in a contract file: its value, its line, and a way to report what is wrong there.
+
+Readers report a fault and carry on, so that one run lists all the faults of a file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -14,41 +17,56 @@ from headrace.contracts.sql.patterns import Unenforceable
 from headrace.contracts.sql.terms import parse_number
 from headrace.core.errors import Finding, InvalidFiles
 
-Steps = tuple[str | int, ...]
+_Location = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
 class ContractFindings:
+    """What was reported on one file. A fault stops it from loading; an unenforced part does not."""
+
     document: Document
-    faults: list[tuple[Steps, Finding]] = field(default_factory=list)
+    faults: list[tuple[_Location, Finding]] = field(default_factory=list)
     unenforced: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class YamlNode:
-    """`value` is None where the file has nothing."""
+    """`node["a"]["b"]` never raises: where the file has nothing, the node is falsy and `value` is None."""
 
-    report: ContractFindings
+    findings: ContractFindings
     value: Any
-    location: Steps = ()
+    location: _Location = ()
 
     def __getitem__(self, key: str) -> YamlNode:
         value = self.value.get(key) if isinstance(self.value, dict) else None
-        return YamlNode(self.report, value, (*self.location, key))
+        return YamlNode(self.findings, value, (*self.location, key))
 
     def __bool__(self) -> bool:
         return self.value is not None
 
+    def with_value(self, value: Any) -> YamlNode:
+        return replace(self, value=value)
+
     def each(self) -> list[YamlNode]:
+        """The items of a list, null ones included."""
         items = self.value if isinstance(self.value, list) else []
-        return [YamlNode(self.report, item, (*self.location, index)) for index, item in enumerate(items)]
+        return [YamlNode(self.findings, item, (*self.location, index)) for index, item in enumerate(items)]
 
     def entries(self) -> list[YamlNode]:
-        """The items of a list, less those that are empty or were found faulty."""
+        """The items of a list, without those that are null or were dropped as faulty."""
         return [item for item in self.each() if item]
 
-    def holding(self, value: Any) -> YamlNode:
-        return replace(self, value=value)
+    def as_list(self) -> list[YamlNode]:
+        """Like `each`, where a single item may be written without brackets."""
+        return self.each() if isinstance(self.value, list) or not self else [self]
+
+    def as_yaml(self) -> YamlNode:
+        """Parse a block of text that holds YAML, which the standard allows for `implementation`."""
+        if not isinstance(self.value, str):
+            return self
+        with suppress(InvalidFiles):
+            return self.with_value(parse_document(self.value, "").data or "")
+        return self.with_value("")
 
     @property
     def key(self) -> str:
@@ -56,67 +74,55 @@ class YamlNode:
 
     @property
     def place(self) -> Finding:
-        return self.report.document.finding(self.location, "")
-
-    @property
-    def line(self) -> int:
-        return self.place.line
+        """Its file and line, with no message."""
+        return self.finding("")
 
     @property
     def text(self) -> str:
-        """As it was typed: `1.10` and `007` keep their zeros."""
+        """The value as it was typed: `1.10` and `007` keep their zeros. Empty if there is none."""
         if self.value is None or isinstance(self.value, str):
             return self.value or ""
-        return self.report.document.written(self.location) or str(self.value)
+        return self.findings.document.written(self.location) or str(self.value)
 
     @property
     def number(self) -> Fraction:
-        """With every digit that was typed."""
+        """The exact value of the digits that were typed. Raises ValueError."""
         return Fraction(self.value) if type(self.value) is int else parse_number(self.text.replace("_", ""))
+
+    def duration_ms(self) -> int | None:
+        """A length of time such as `15m`. None if it is absent, or was reported as faulty."""
+        if self:
+            with self.reporting(f"{self.key}: "):
+                return milliseconds(parse_duration(self.text))
+        return None
+
+    def check_keys(self, known: Sequence[str]) -> list[str]:
+        """Report every key of this mapping that is not `known`, and return the others."""
+        keys = self.value if isinstance(self.value, dict) else {}
+        for key in keys.keys() - set(known):
+            self[key].fault(f"unknown key {key}{suggestion(str(key), known) or '; use ' + ', '.join(known)}")
+        return [key for key in keys if key in known]
 
     @property
     def is_faulty(self) -> bool:
-        """Whether something in it was already reported, so that what follows from that need not be."""
-        return any(where[: len(self.location)] == self.location for where, _ in self.report.faults)
+        """Whether a fault was reported at or under this node. Readers then skip errors that follow it."""
+        return any(where[: len(self.location)] == self.location for where, _ in self.findings.faults)
+
+    def finding(self, message: str) -> Finding:
+        return self.findings.document.finding(self.location, message)
 
     def fault(self, message: str) -> None:
-        self.report.faults.append((self.location, self.report.document.finding(self.location, message)))
+        self.findings.faults.append((self.location, self.finding(message)))
 
     def unenforced(self, message: str) -> None:
-        self.report.unenforced.append(self.report.document.finding(self.location, f"not enforced: {message}"))
+        self.findings.unenforced.append(self.finding(f"not enforced: {message}"))
 
     @contextmanager
-    def reporting(self, opening: str = "") -> Iterator[None]:
-        """Turns a ValueError into a finding here."""
+    def reporting(self, prefix: str = "") -> Iterator[None]:
+        """Catch a ValueError and report it here: as not enforced if it is Unenforceable, else as a fault."""
         try:
             yield
         except Unenforceable as reason:
-            self.unenforced(f"{opening}{reason}")
+            self.unenforced(f"{prefix}{reason}")
         except ValueError as reason:
-            self.fault(f"{opening}{reason}")
-
-
-def known_keys(part: YamlNode, known: Sequence[str]) -> list[str]:
-    """Those that the mapping has. Any other is reported."""
-    keys = part.value if isinstance(part.value, dict) else {}
-    for key in keys.keys() - set(known):
-        part[key].fault(f"unknown key {key}{suggestion(str(key), known) or '; use ' + ', '.join(known)}")
-    return [key for key in keys if key in known]
-
-
-def length_ms(part: YamlNode) -> int | None:
-    """None if it is absent, or was reported as faulty."""
-    if part:
-        with part.reporting(f"{part.key}: "):
-            return milliseconds(parse_duration(part.text))
-    return None
-
-
-def unfolded(implementation: YamlNode) -> YamlNode:
-    """The standard also allows a block of text, which then holds the same YAML."""
-    if not isinstance(implementation.value, str):
-        return implementation
-    try:
-        return implementation.holding(parse_document(implementation.value, "").data or "")
-    except InvalidFiles:
-        return implementation.holding("")
+            self.fault(f"{prefix}{reason}")

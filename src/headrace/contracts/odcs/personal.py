@@ -1,20 +1,16 @@
-"""Which classifications, tags and custom properties mark data as personal. What is in doubt is personal.
-
-Every path whose values are personal, from the places that a contract or its Avro schema marks.
+"""Finds the paths that hold personal data, from the classifications, tags and custom properties that a
+contract or its schema gives them. A label that is in doubt counts as personal.
 """
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import polars as pl
-
 from headrace.contracts.odcs.node import YamlNode
-from headrace.contracts.odcs.properties import FrameField, Property
-from headrace.schemas.format import RecordSchema
+from headrace.contracts.odcs.properties import FrameField, Property, described_elements, field_name
 from headrace.schemas.model.types import with_recursions, within
 
-# These patterns match text in lower case, with all but letters and digits taken out.
+# The first three patterns match text in lower case, with all but letters and digits taken out.
 _NOT_PERSONAL = re.compile(
     r"(public|internal|open|general|unclassified|unrestricted|anonymous|anonymi[sz]ed|none|no|false"
     r"|(no|non|not)(pii|personal|sensitive|confidential|restricted))(use|data)?(only)?"
@@ -26,37 +22,78 @@ _PRIVACY_TERM = re.compile(
     r"(data|info|information|relevant|fields?|type|category|level)?"
 )
 _CLASSIFICATION = re.compile(r"(data|security)?(classification|sensitivity|confidentiality)(level)?")
-_NESTED = ("type", "fields", "items", "values")
-_NEGATIONS = ("no", "non", "not")
 _DENIAL = re.compile(r"(.+)\W(false|no|none)", re.IGNORECASE)
 _CAMEL_CASE = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
-def says_personal(part: YamlNode) -> bool:
+def personal_paths(
+    contract: YamlNode, properties: Sequence[Property], recursions: Mapping[str, str], marked: Collection[str]
+) -> frozenset[str]:
+    """Every path at or under one that the contract labels, or that the schema has `marked`."""
+    whole, record = properties[0], properties[0].field
+    labelled = [*_labelled(whole.node, record), *_labelled_by_other_objects(contract, whole)]
+    in_schema = set(map(_as_map, marked))
+    labelled += [field for field in record.walk() if _as_map(field.path) in in_schema]
+    tagged = [record] if _has_personal_label(contract) else labelled
+    paths = _both_spellings(record, (inner.path for field in tagged for inner in field.walk()))
+    return _both_spellings(record, with_recursions(paths, recursions))
+
+
+def has_personal_attribute(attributes: Mapping[str, Any]) -> bool:
+    """Whether a field or type of a schema is marked, as by `confluent:tags`."""
+    lists = [attributes.get(key) or [] for key in ("tags", "confluent:tags")]
+    tags = (str(tag).strip() for one in lists for tag in (one if isinstance(one, list) else [one]))
+    named = (_is_privacy_property(name, str(value)) for name, value in attributes.items())
+    return any(map(_is_privacy_tag, tags)) or any(named)
+
+
+def outermost(paths: Collection[str]) -> list[str]:
+    """The paths that lie under no other of them, sorted."""
+    return sorted(path for path in paths if not any(path != other and within(path, other) for other in paths))
+
+
+def is_personal_class(classification: str) -> bool:
+    return bool(classification.strip()) and not _NOT_PERSONAL.fullmatch(_compact(classification))
+
+
+def _labelled(node: YamlNode, field: FrameField) -> Iterator[FrameField]:
+    """Walks the file and not the bound properties, which leave out a measure: its label counts too."""
+    if _has_personal_label(node):
+        yield field
+    for child in node["properties"].entries():
+        if name := field_name(child, field):
+            yield from _labelled(child, field.child(name))
+    for element_node, element in described_elements(node, field):
+        yield from _labelled(element_node, element)
+
+
+def _labelled_by_other_objects(contract: YamlNode, whole: Property) -> Iterator[FrameField]:
+    """Another schema object describes any nested record that has every property that it lists."""
+    for other in contract["schema"].entries():
+        if other.location != whole.node.location and (listed := other["properties"].entries()):
+            for field in whole.field.walk():
+                if field.path and all(field_name(child, field) for child in listed):
+                    yield from _labelled(other, field)
+
+
+def _both_spellings(record: FrameField, paths: Iterable[str]) -> frozenset[str]:
+    """A contract may describe a map as an array of entries, so `m{}` and `m[].value` are one field."""
+    wanted = set(map(_as_map, paths)) - {""}
+    return frozenset(field.path for field in record.walk() if _as_map(field.path) in wanted)
+
+
+def _as_map(path: str) -> str:
+    return path.replace("[].value", "{}").replace("[].key", "{key}")
+
+
+def _has_personal_label(node: YamlNode) -> bool:
     """For a contract, a schema object or a property."""
+    custom = (entry for entry in node["customProperties"].entries() if entry["value"].value is not False)
     return (
-        is_personal_class(part["classification"].text)
-        or any(_is_privacy_tag(tag.text.strip()) for tag in part["tags"].entries())
-        or any(
-            _is_privacy_property(entry["property"].text, entry["value"].text)
-            for entry in part["customProperties"].entries()
-            if entry["value"].value is not False
-        )
+        is_personal_class(node["classification"].text)
+        or any(_is_privacy_tag(tag.text.strip()) for tag in node["tags"].entries())
+        or any(_is_privacy_property(entry["property"].text, entry["value"].text) for entry in custom)
     )
-
-
-def attributes_say_personal(attributes: Mapping[str, Any]) -> bool:
-    """For a field or a type of an Avro schema."""
-    tags = [attributes.get(key) or [] for key in ("tags", "confluent:tags")]
-    return any(
-        _is_privacy_tag(str(tag).strip()) for one in tags for tag in (one if isinstance(one, list) else [one])
-    ) or any(
-        _is_privacy_property(name, str(value)) for name, value in attributes.items() if name not in _NESTED
-    )
-
-
-def is_personal_class(text: str) -> bool:
-    return bool(text.strip()) and not _NOT_PERSONAL.fullmatch(_compact(text))
 
 
 def _is_privacy_tag(tag: str) -> bool:
@@ -67,14 +104,14 @@ def _is_privacy_tag(tag: str) -> bool:
     if (denial := _DENIAL.fullmatch(tag)) and _PRIVACY_TERM.fullmatch(_compact(denial[1])):
         return False
     return bool(_PRIVACY_TERM.fullmatch(_compact(tag))) or any(
-        _PRIVACY_TERM.fullmatch(word.lower()) and before.lower() not in _NEGATIONS
+        _PRIVACY_TERM.fullmatch(word.lower()) and before.lower() not in ("no", "non", "not")
         for words in (re.findall("[A-Za-z]+", tag), _CAMEL_CASE.findall(tag))
         for before, word in zip(["", *words], words, strict=False)
     )
 
 
 def _is_privacy_property(name: str, value: str) -> bool:
-    """A name that only holds a term, such as `x-pii` or `privacyPolicy`, needs a plain yes."""
+    """A name that merely contains a term, such as `x-pii` or `privacyPolicy`, needs `true` or `yes`."""
     if _PRIVACY_TERM.fullmatch(_compact(name)) or _CLASSIFICATION.fullmatch(_compact(name)):
         return is_personal_class(value)
     return value.lower() in ("true", "yes") and _is_privacy_tag(name)
@@ -82,86 +119,3 @@ def _is_privacy_property(name: str, value: str) -> bool:
 
 def _compact(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
-
-
-def personal_paths(
-    contract: YamlNode,
-    properties: Sequence[Property],
-    recursions: Mapping[str, str],
-    in_schema: Collection[str] = (),
-) -> frozenset[str]:
-    whole, record = properties[0], properties[0].field
-    labelled = [*_labelled(whole.part, record), *_labelled_apart(contract, whole)]
-    places = set(map(_as_map, in_schema))
-    labelled += [field for field in record.beneath() if _as_map(field.path) in places]
-    tagged = [record] if says_personal(contract) else labelled
-    marked = _spellings(record, (inner.path for field in tagged for inner in field.beneath()))
-    return _spellings(record, with_recursions(marked, recursions))
-
-
-def labelled_in_schema(schema: RecordSchema) -> set[str]:
-    """The paths of the fields and named types that an attribute such as `confluent:tags` marks."""
-    labels, paths = set(_labelled_names(schema.parsed, ("", ""))), set()
-    for node in schema.root.walk():
-        if (node.name, "") in labels:
-            paths.add(node.path)
-        paths.update(field.type.path for field in node.fields if (node.name, field.name) in labels)
-    return paths
-
-
-def _labelled_names(schema: Any, holder: tuple[str, str]) -> Iterator[tuple[str, str]]:
-    """Pairs of a type's full name and a field's name, if any. A type with no name marks its field."""
-    if isinstance(schema, list):
-        for branch in schema:
-            yield from _labelled_names(branch, holder)
-    elif isinstance(schema, dict):
-        if attributes_say_personal(schema):
-            yield (schema["name"], "") if schema["type"] in ("record", "error", "enum", "fixed") else holder
-        yield from _labelled_names([schema.get("items"), schema.get("values")], holder)
-        for field in schema.get("fields", ()) if schema["type"] in ("record", "error") else ():
-            if attributes_say_personal(field):
-                yield schema["name"], field["name"]
-            yield from _labelled_names(field["type"], (schema["name"], field["name"]))
-
-
-def outermost(paths: Collection[str]) -> list[str]:
-    """Sorted, and without those that lie beneath another."""
-    return sorted(path for path in paths if not any(path != other and within(path, other) for other in paths))
-
-
-def _labelled(part: YamlNode, field: FrameField) -> Iterator[FrameField]:
-    """It goes by the file and not by the properties that have rules, since a measure's label counts too."""
-    if says_personal(part):
-        yield field
-    for child in part["properties"].entries():
-        if name := _name_in(field, child):
-            yield from _labelled(child, field.child(name))
-    if part["items"] and field.dtype == pl.List:
-        yield from _labelled(part["items"], field.item())
-    for side in ("key", "value"):
-        if part["map"][side] and field.is_map:
-            yield from _labelled(part["map"][side], field.entry(side))
-
-
-def _labelled_apart(contract: YamlNode, whole: Property) -> Iterator[FrameField]:
-    """Another schema object may describe a nested record: one that has every property that it lists."""
-    for other in contract["schema"].entries():
-        if other.location != whole.part.location and (listed := other["properties"].entries()):
-            for field in whole.field.beneath():
-                if field.path and all(_name_in(field, child) for child in listed):
-                    yield from _labelled(other, field)
-
-
-def _name_in(record: FrameField, part: YamlNode) -> str | None:
-    names = part["physicalName"].text, part["name"].text
-    return next((name for name in names if name in record.children), None)
-
-
-def _spellings(record: FrameField, paths: Iterable[str]) -> frozenset[str]:
-    """A contract may describe a map as an array of entries; what is personal as one is so as the other."""
-    wanted = set(map(_as_map, paths)) - {""}
-    return frozenset(field.path for field in record.beneath() if _as_map(field.path) in wanted)
-
-
-def _as_map(path: str) -> str:
-    return path.replace("[].value", "{}").replace("[].key", "{key}")

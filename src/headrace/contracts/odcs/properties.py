@@ -1,9 +1,4 @@
-"""The fields of a record as a tree, each with the expression that reads it.
-
-Pairs each property of a contract with its field in the Avro schema.
-
-What a contract says of its fields taken together: keys, personal data, time zones and names.
-"""
+"""Pairs each property of a contract with its field in the record's schema."""
 
 from __future__ import annotations
 
@@ -17,13 +12,30 @@ import polars as pl
 from headrace.config.documents import suggestion
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.standard import conform_options
+from headrace.contracts.sql.terms import Term
+
+# The logical types that may describe a column, the best first. The standard has no type for bytes, and
+# 3.0 has only `date` for all times.
+_LOGICAL_TYPES: dict[type, tuple[str, ...]] = {
+    pl.String: ("string", "date", "timestamp", "time"),
+    pl.Binary: ("string", "vector"),
+    **dict.fromkeys((pl.Int32, pl.Int64), ("integer", "number")),
+    **dict.fromkeys((pl.Float32, pl.Float64, pl.Decimal), ("number",)),
+    pl.Boolean: ("boolean",),
+    pl.Date: ("date",),
+    pl.Time: ("time", "date"),
+    pl.Datetime: ("timestamp", "date"),
+    pl.Struct: ("object",),
+    pl.List: ("array", "vector"),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class FrameField:
-    """The record itself, one of its fields at any depth, an array's item or a map's entry.
+    """The record, a field at any depth, an array's item or a map's entry, with the expression that reads it.
 
-    `column` reads the frame of `scope`: the batch, or else one row for each element of that array or map.
+    `scope` is the nearest array or map around it, or None. `column` reads that scope's frame: one row for
+    each of its elements, or else the batch itself.
     """
 
     path: str
@@ -51,11 +63,14 @@ class FrameField:
         return self.scope is not None and self.scope is self.parent
 
     @property
-    def expected(self) -> pl.Expr:
-        """Whether the record that would hold this field is there."""
-        if self.parent is None or self.is_element:
-            return pl.lit(True)
-        return self.parent.column.is_not_null()
+    def parent_present(self) -> pl.Expr:
+        """The rows in which the record that would hold this field is not null."""
+        return pl.lit(True) if self.parent is None or self.is_element else self.parent.column.is_not_null()
+
+    @property
+    def element_column(self) -> str:
+        """The name of the column that holds this array's or map's elements. No field has such a name."""
+        return f"{self.path}[]"
 
     def child(self, name: str) -> FrameField:
         if self.parent is None:
@@ -65,32 +80,16 @@ class FrameField:
 
     def item(self) -> FrameField:
         assert isinstance(self.dtype, pl.List)
-        return FrameField(
-            f"{self.path}[]", pl.Schema({"": self.dtype.inner})[""], pl.col(self.slot), self, self
-        )
+        dtype = pl.Schema({"": self.dtype.inner})[""]
+        return FrameField(f"{self.path}[]", dtype, pl.col(self.element_column), self, self)
 
     def entry(self, side: str) -> FrameField:
         """A map's `key` or `value`."""
-        part = self.item().child(side)
-        return FrameField(
-            self.path + ("{}" if side == "value" else "{key}"), part.dtype, part.column, self, self
-        )
+        part, suffix = self.item().child(side), "{}" if side == "value" else "{key}"
+        return FrameField(self.path + suffix, part.dtype, part.column, self, self)
 
-    @property
-    def slot(self) -> str:
-        """The column that holds the elements in this field's own scope. No Avro name looks like it."""
-        return f"{self.path}[]"
-
-    def blank(self) -> pl.DataFrame:
-        """One row of nulls in this field's scope, to try an expression on."""
-        record = self
-        while record.parent is not None:
-            record = record.parent
-        element = {self.scope.slot: self.scope.item().dtype} if self.scope else {}
-        return pl.DataFrame(schema=record.children | element).clear(1)
-
-    def beneath(self) -> Iterator[FrameField]:
-        """This field and all within it; what may be a map or an array comes in both spellings."""
+    def walk(self) -> Iterator[FrameField]:
+        """This field and all under it. A map comes both as a map and as an array of entries."""
         yield self
         inner = [self.child(name) for name in self.children]
         if isinstance(self.dtype, pl.List):
@@ -98,106 +97,73 @@ class FrameField:
         if self.is_map:
             inner += [self.entry("key"), self.entry("value")]
         for field in inner:
-            yield from field.beneath()
-
-
-# The logical types that may describe a column, the most fitting first. The standard has no type for
-# bytes, and 3.0 has only `date` for all times.
-_LOGICAL_TYPES: dict[type, tuple[str, ...]] = {
-    pl.String: ("string", "date", "timestamp", "time"),
-    pl.Binary: ("string", "vector"),
-    pl.Int32: ("integer", "number"),
-    pl.Int64: ("integer", "number"),
-    pl.Float32: ("number",),
-    pl.Float64: ("number",),
-    pl.Decimal: ("number",),
-    pl.Boolean: ("boolean",),
-    pl.Date: ("date",),
-    pl.Time: ("time", "date"),
-    pl.Datetime: ("timestamp", "date"),
-    pl.Struct: ("object",),
-    pl.List: ("array", "vector"),
-}
+            yield from field.walk()
 
 
 @dataclass(frozen=True, eq=False)
 class Property:
-    """The schema object, or one of its properties at any depth."""
+    """The contract's schema object, or one of its properties at any depth, with the field it describes."""
 
-    part: YamlNode
+    node: YamlNode
     field: FrameField
     logical_type: str
+    #: Its `logicalTypeOptions`.
     options: YamlNode
     zone: str | None = None
 
+    @property
+    def part(self) -> YamlNode:
+        return self.node
 
-def bind(schema_object: YamlNode, record: FrameField) -> list[Property]:
-    """In the file's order. A property that does not fit its field is reported, and its options dropped."""
+    @property
+    def term(self) -> Term:
+        """The field as a SQL value."""
+        return Term.read(self.field.column, self.field.dtype, self.zone or "UTC")
+
+
+class RecordLayout:
+    """A contract's properties, the schema object first, and what they say together. Reports faulty keys."""
+
+    def __init__(self, properties: Sequence[Property], personal: frozenset[str]) -> None:
+        self.properties, self.personal = properties, personal
+        self.primary_key = _key(properties, "primaryKey", "primaryKeyPosition")
+        self.partitioned = _key(properties, "partitioned", "partitionKeyPosition")
+        self.timezones = {prop.field.path: prop.zone for prop in properties if prop.zone}
+        self._names = {prop.field.path: prop.node["name"].text for prop in properties if prop.node["name"]}
+
+    def members(self, record: FrameField) -> dict[str, FrameField]:
+        """A record's fields by their names in the schema, and by the contract's names where those differ."""
+        fields = {name: record.child(name) for name in record.children}
+        return {self._names[one.path]: one for one in fields.values() if one.path in self._names} | fields
+
+    def quality_rules(self) -> Iterator[tuple[YamlNode, Property]]:
+        """Every entry of a `quality` list, with the property that it is written under."""
+        return ((rule, prop) for prop in self.properties for rule in prop.node["quality"].entries())
+
+    def subject(self, settings: YamlNode, holder: Property) -> Property | None:
+        """The property that a rule's `field` names, or else `holder`. None if a fault was reported."""
+        named = settings["field"]
+        by_path = {prop.field.path: prop for prop in self.properties if prop.field.path}
+        if not named:
+            if not holder.field.path:
+                settings.fault(f"{settings.key} needs a field; name one with field, or put the rule under it")
+            return by_path.get(holder.field.path)
+        known = {prop.node["name"].text: prop for path, prop in by_path.items() if path.isidentifier()}
+        known |= by_path
+        if named.text not in known:
+            hint = suggestion(named.text, known) or "; list it under properties"
+            named.fault(f"the contract has no field {named.text}{hint}")
+        return known.get(named.text)
+
+
+def bind_properties(schema_object: YamlNode, record: FrameField) -> list[Property]:
+    """In the file's order. A property that does not fit its field is reported, and loses its options."""
     whole = Property(schema_object, record, "object", schema_object["logicalTypeOptions"])
-    return [whole, *_fields(schema_object, record)]
-
-
-def _fields(holder: YamlNode, record: FrameField) -> Iterator[Property]:
-    seen: dict[str, YamlNode] = {}
-    for part in holder["properties"].entries():
-        if part["semanticType"].value == "measure":
-            part.unenforced(f"{part['name'].text} is a measure over many records")
-        elif (name := _avro_name(part, record)) in seen:
-            part.fault(
-                f"{record.child(name).path} is already described on line {seen[name].line}; merge the two"
-            )
-        elif name:
-            seen[name] = part
-            yield from _property(part, record.child(name))
-
-
-def _avro_name(part: YamlNode, record: FrameField) -> str:
-    names = [name for name in (part["physicalName"], part["name"]) if name]
-    found = next((name.text for name in names if name.text in record.children), "")
-    if names and not found and not part["physicalName"].is_faulty:
-        hint = (
-            suggestion(names[0].text, record.children)
-            or "; add it there, or give its name there as physicalName"
-        )
-        path = f"{record.path}.{names[0].text}".lstrip(".")
-        names[0].fault(f"the Avro schema has no field {path}{hint}")
-    return found
-
-
-def _property(part: YamlNode, field: FrameField) -> Iterator[Property]:
-    fitting, declared, options = fitting_types(field), part["logicalType"], part["logicalTypeOptions"]
-    if declared.is_faulty or (declared and declared.value not in fitting):
-        if declared:
-            declared.fault(
-                f"{field.path} is {declared.value} here but {fitting[0]} in the Avro schema; change one"
-            )
-        yield Property(part, field, fitting[0], options.holding(None))
-        if not field.dtype.is_nested():
-            return
-    else:
-        logical_type = declared.value or ("array" if part["items"] and "array" in fitting else fitting[0])
-        options = options if declared else conform_options(options, logical_type)
-        yield Property(part, field, logical_type, options, _zone(options["defaultTimezone"]))
-    yield from _nested(part, field)
-
-
-def _nested(part: YamlNode, field: FrameField) -> Iterator[Property]:
-    fits = {"properties": field.dtype == pl.Struct, "items": field.dtype == pl.List, "map": field.is_map}
-    for key in fits:
-        if part[key] and not fits[key]:
-            actual = fitting_types(field)[0]
-            fix = "describe it with logicalType: map" if field.is_map else "remove them"
-            part[key].fault(f"{field.path} is {actual} in the Avro schema, so it has no {key}; {fix}")
-    if fits["properties"]:
-        yield from _fields(part, field)
-    if fits["items"] and part["items"]:
-        yield from _property(part["items"], field.item())
-    for side in ("key", "value"):
-        if fits["map"] and part["map"][side]:
-            yield from _property(part["map"][side], field.entry(side))
+    return [whole, *_bind_fields(schema_object, record)]
 
 
 def fitting_types(field: FrameField) -> tuple[str, ...]:
+    """The values that the field's `logicalType` may have, the best first."""
     if field.is_map:
         return ("map", "object", "array")
     if isinstance(field.dtype, pl.Decimal) and field.dtype.scale == 0:
@@ -205,65 +171,95 @@ def fitting_types(field: FrameField) -> tuple[str, ...]:
     return _LOGICAL_TYPES.get(field.dtype.base_type(), ("null",))
 
 
-def _zone(part: YamlNode) -> str | None:
-    if not part:
+def field_name(node: YamlNode, record: FrameField) -> str:
+    """The name of the field of `record` that a property describes. Empty if there is none."""
+    names = (name.text for name in (node["physicalName"], node["name"]) if name)
+    return next((name for name in names if name in record.children), "")
+
+
+def _bind_fields(holder: YamlNode, record: FrameField) -> Iterator[Property]:
+    lines: dict[str, int] = {}
+    for node in holder["properties"].entries():
+        name, written = field_name(node, record), node["physicalName"] or node["name"]
+        if node["semanticType"].value == "measure":
+            node.unenforced(f"{node['name'].text} is a measure over many records")
+        elif name in lines:
+            node.fault(f"{record.child(name).path} is already described on line {lines[name]}; merge the two")
+        elif name:
+            lines[name] = node.place.line
+            yield from _bind(node, record.child(name))
+        elif written and not node["physicalName"].is_faulty:
+            path, hint = (
+                f"{record.path}.{written.text}".lstrip("."),
+                suggestion(written.text, record.children),
+            )
+            hint = hint or "; add it there, or give its name there as physicalName"
+            written.fault(f"the Avro schema has no field {path}{hint}")
+
+
+def _bind(node: YamlNode, field: FrameField) -> Iterator[Property]:
+    fitting, declared, options = fitting_types(field), node["logicalType"], node["logicalTypeOptions"]
+    if declared.is_faulty or (declared and declared.value not in fitting):
+        if declared:
+            conflict = f"{declared.value} here but {fitting[0]} in the Avro schema"
+            declared.fault(f"{field.path} is {conflict}; change one")
+        yield Property(node, field, fitting[0], options.with_value(None))
+        if not field.dtype.is_nested():
+            return
+    else:
+        logical_type = declared.value or ("array" if node["items"] and "array" in fitting else fitting[0])
+        options = options if declared else conform_options(options, logical_type)
+        yield Property(node, field, logical_type, options, _zone(options["defaultTimezone"]))
+    yield from _bind_nested(node, field)
+
+
+def _bind_nested(node: YamlNode, field: FrameField) -> Iterator[Property]:
+    fits = {"properties": field.dtype == pl.Struct, "items": field.dtype == pl.List, "map": field.is_map}
+    for key in fits:
+        if node[key] and not fits[key]:
+            actual = fitting_types(field)[0]
+            fix = "describe it with logicalType: map" if field.is_map else "remove them"
+            node[key].fault(f"{field.path} is {actual} in the Avro schema, so it has no {key}; {fix}")
+    if fits["properties"]:
+        yield from _bind_fields(node, field)
+    for element_node, element in described_elements(node, field):
+        yield from _bind(element_node, element)
+
+
+def described_elements(node: YamlNode, field: FrameField) -> Iterator[tuple[YamlNode, FrameField]]:
+    """Those of an array's items, a map's keys and a map's values that a property describes."""
+    if node["items"] and field.dtype == pl.List:
+        yield node["items"], field.item()
+    for side in ("key", "value"):
+        if node["map"][side] and field.is_map:
+            yield node["map"][side], field.entry(side)
+
+
+def _zone(node: YamlNode) -> str | None:
+    """The time zone, if both Python and Polars know it."""
+    if not node:
         return None
     try:
-        ZoneInfo(part.text)
-        pl.Series([0]).cast(pl.Datetime("ms", "UTC")).dt.convert_time_zone(part.text)
+        ZoneInfo(node.text)
+        pl.Series([0]).cast(pl.Datetime("ms", "UTC")).dt.convert_time_zone(node.text)
     except (ValueError, KeyError, OSError, pl.exceptions.PolarsError):
-        hint = suggestion(part.text, available_timezones()) or "; use a name like Europe/Paris"
-        part.fault(f"unknown time zone {part.text}{hint}")
+        hint = suggestion(node.text, available_timezones()) or "; use a name like Europe/Paris"
+        node.fault(f"unknown time zone {node.text}{hint}")
         return None
-    return part.text
-
-
-class RecordLayout:
-    def __init__(self, properties: Sequence[Property], personal: frozenset[str]) -> None:
-        self.properties = properties
-        self.primary_key = _key(properties, "primaryKey", "primaryKeyPosition")
-        self.partitioned = _key(properties, "partitioned", "partitionKeyPosition")
-        self.timezones = {prop.field.path: prop.zone for prop in properties if prop.zone}
-        self.personal = personal
-        self._names = {prop.field.path: prop.part["name"].text for prop in properties if prop.part["name"]}
-
-    def members(self, record: FrameField) -> dict[str, FrameField]:
-        """A record's fields by their Avro names, and by the contract's where those differ."""
-        fields = {name: record.child(name) for name in record.children}
-        return {
-            self._names[field.path]: field for field in fields.values() if field.path in self._names
-        } | fields
+    return node.text
 
 
 def _key(properties: Sequence[Property], flag: str, position: str) -> tuple[str, ...]:
-    places: dict[str, float] = {}
+    """The paths that have `flag` set, in the order of `position` and then of the file."""
+    order: dict[str, float] = {}
     for prop in properties:
-        path, place = prop.field.path, prop.part[position]
-        numbered = bool(place) and place.value > 0
-        if not prop.part[flag].value:
-            if numbered:
-                place.unenforced(f"{position} has no effect without {flag}: true")
+        path, marked, number = prop.field.path, prop.node[flag], prop.node[position]
+        is_numbered = bool(number) and number.value > 0
+        if not marked.value:
+            if is_numbered:
+                number.unenforced(f"{position} has no effect without {flag}: true")
         elif prop.field.scope or prop.field.dtype.is_nested():
-            prop.part[flag].fault(
-                f"{path} is not a single value, so it cannot take {flag}; choose a plain field"
-            )
+            marked.fault(f"{path} is not a single value, so it cannot take {flag}; choose a plain field")
         else:
-            places[path] = place.value if numbered else float("inf")
-    return tuple(sorted(places, key=places.__getitem__))
-
-
-def subject(settings: YamlNode, holder: Property, layout: RecordLayout) -> Property | None:
-    """The property that `field` names, or else the one that the rule stands under."""
-    named, listed = (
-        settings["field"],
-        {prop.field.path: prop for prop in layout.properties if prop.field.path},
-    )
-    if not named:
-        if not holder.field.path:
-            settings.fault(f"{settings.key} needs a field; name one with field, or put the rule under it")
-        return listed.get(holder.field.path)
-    listed = {prop.part["name"].text: prop for path, prop in listed.items() if path.isidentifier()} | listed
-    if named.text not in listed:
-        hint = suggestion(named.text, listed) or "; list it under properties"
-        named.fault(f"the contract has no field {named.text}{hint}")
-    return listed.get(named.text)
+            order[path] = number.value if is_numbered else float("inf")
+    return tuple(sorted(order, key=order.__getitem__))

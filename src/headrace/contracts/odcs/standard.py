@@ -1,4 +1,4 @@
-"""Holds a file to the standard's JSON Schema, with one plain finding for each fault.
+"""Checks a contract against the standard's JSON Schema, with one plain finding for each fault.
 
 A validator reports one misspelt key as a cascade up through every enclosing object, and takes time
 exponential in the nesting. So this walks the schema itself and hands the validator only the leaves.
@@ -34,24 +34,25 @@ _LIMITS = {
     "uniqueItems": "repeats an entry; remove one",
     "pattern": "may hold only letters, digits, _ and -",
 }
+_EXTRA_KEYS = ("additionalProperties", "unevaluatedProperties")
 _TYPES = Draft201909Validator.TYPE_CHECKER
 
 
 def conform(contract: YamlNode) -> YamlNode:
-    """Reports what does not fit, and returns the rest."""
-    return contract.holding(_check(contract, _standard()))
+    """Report what does not fit the standard, and return the contract without it."""
+    return contract.with_value(_check(contract, _standard()))
 
 
 def conform_options(options: YamlNode, logical_type: str) -> YamlNode:
-    """For a property that left its logicalType to the Avro schema."""
-    branches = _parts(_standard()["$defs"]["SchemaBaseProperty"], {"logicalType": logical_type})
+    """The same for the options of a property whose `logicalType` is taken from its field."""
+    branches = _applicable(_standard()["$defs"]["SchemaBaseProperty"], {"logicalType": logical_type})
     schema = _keys(list(branches))["logicalTypeOptions"]
-    return options.holding(_check(options, schema) if options else None)
+    return options.with_value(_check(options, schema) if options else None)
 
 
 @cache
 def _standard() -> _JsonSchema:
-    """The newest schema, eased to take the spellings of 3.0 too."""
+    """The standard's newest schema, relaxed to accept the spellings of 3.0 too."""
     package = find_spec("open_data_contract_standard")
     assert package is not None and package.origin is not None
     schema: _JsonSchema = json.loads(Path(package.origin).with_name("schema.json").read_bytes())
@@ -66,98 +67,96 @@ def _standard() -> _JsonSchema:
     return schema
 
 
-def _check(part: YamlNode, schema: _JsonSchema) -> Any:
-    parts = list(_parts(schema, part.value))
-    types = next((_listed(each["type"]) for each in parts if "type" in each), None)
-    if types and not any(_TYPES.is_type(part.value, name) for name in types):
-        if "string" not in types or not isinstance(part.value, int | float):
-            return _wrong_type(part, types)
-        part = part.holding(part.text)
-    for each in parts:
-        if complaint := _beyond_limits(part, each):
-            part.fault(f"{part.key} {complaint}")
+def _check(node: YamlNode, schema: _JsonSchema) -> Any:
+    """The node's value, with None in place of whatever was reported."""
+    schemas = list(_applicable(schema, node.value))
+    types = next((_listed(each["type"]) for each in schemas if "type" in each), None)
+    if types and not any(_TYPES.is_type(node.value, name) for name in types):
+        if "string" not in types or not isinstance(node.value, int | float):
+            return _wrong_type(node, types)
+        node = node.with_value(node.text)
+    for each in schemas:
+        if complaint := _beyond_limits(node, each):
+            node.fault(f"{node.key} {complaint}")
             return None
-    if isinstance(part.value, dict):
-        return _check_mapping(part, parts)
-    items = next((each["items"] for each in parts if "items" in each), None)
-    return [_check(item, items) for item in part.each()] if items and part.each() else part.value
+    if isinstance(node.value, dict):
+        return _check_mapping(node, schemas)
+    items = next((each["items"] for each in schemas if "items" in each), None)
+    return [_check(item, items) for item in node.each()] if items and node.each() else node.value
 
 
-def _wrong_type(part: YamlNode, types: list[str]) -> None:
-    if part.value is None and (part.key == "description" or types == ["array"]):
+def _wrong_type(node: YamlNode, types: list[str]) -> None:
+    if node.value is None and (node.key == "description" or types == ["array"]):
         return
-    subject = (
-        f"each entry of {part.key}" if part.location and isinstance(part.location[-1], int) else part.key
-    )
-    hint = f"; write {{value: {part.text}}}" if subject == "each entry of enum" else ""
-    if isinstance(part.value, str) and "number" in types:
+    is_entry = node.location and isinstance(node.location[-1], int)
+    subject = f"each entry of {node.key}" if is_entry else node.key
+    hint = f"; write {{value: {node.text}}}" if subject == "each entry of enum" else ""
+    if isinstance(node.value, str) and "number" in types:
         hint = ", without quotes or a unit"
-    part.fault(f"{subject} must be {' or '.join(_WORDS[name] for name in types)}{hint}")
+    node.fault(f"{subject} must be {' or '.join(_WORDS[name] for name in types)}{hint}")
 
 
-def _beyond_limits(part: YamlNode, schema: _JsonSchema) -> str | None:
-    if "enum" in schema and part.value not in schema["enum"]:
+def _beyond_limits(node: YamlNode, schema: _JsonSchema) -> str | None:
+    if "enum" in schema and node.value not in schema["enum"]:
         choices = schema["enum"]
-        return f"cannot be {part.text}{suggestion(part.text, choices) or '; use ' + ', '.join(choices)}"
+        return f"cannot be {node.text}{suggestion(node.text, choices) or '; use ' + ', '.join(choices)}"
     for key in _LIMITS.keys() & schema.keys():
-        if not Draft201909Validator({key: schema[key]}).is_valid(part.value):
+        if not Draft201909Validator({key: schema[key]}).is_valid(node.value):
             return _LIMITS[key].format(schema[key])
     return None
 
 
-def _check_mapping(part: YamlNode, parts: list[_JsonSchema]) -> dict[str, Any]:
-    keys = _keys(parts)
-    closed = any(
-        False in (each.get("additionalProperties"), each.get("unevaluatedProperties")) for each in parts
-    )
+def _check_mapping(node: YamlNode, schemas: list[_JsonSchema]) -> dict[str, Any]:
+    keys = _keys(schemas)
+    closed = any(each.get(key) is False for each in schemas for key in _EXTRA_KEYS)
     kept, hints = {}, []
-    for key, value in part.value.items():
+    for key, value in node.value.items():
         if key in keys:
-            kept[key] = _check(part[key], keys[key])
-        elif (hint := suggestion(str(key), keys.keys() - part.value.keys(), sure=not closed)) or closed:
+            kept[key] = _check(node[key], keys[key])
+        elif (hint := suggestion(str(key), keys.keys() - node.value.keys(), sure=not closed)) or closed:
             hints.append(hint)
-            part[str(key)].fault(f"unknown key {key}{hint or _what_fits(keys)}")
+            node[str(key)].fault(f"unknown key {key}{hint or _allowed_keys_hint(keys)}")
         else:
             kept[key] = value
-    for key in (key for each in parts for key in each.get("required", ())):
-        if key not in part.value and suggestion(key, [key]) not in hints:
-            part[key].fault(f"{key} is missing; add it")
+    for key in (key for each in schemas for key in each.get("required", ())):
+        if key not in node.value and suggestion(key, [key]) not in hints:
+            node[key].fault(f"{key} is missing; add it")
     return kept
 
 
-def _what_fits(keys: _JsonSchema) -> str:
+def _allowed_keys_hint(keys: _JsonSchema) -> str:
     if len(keys) <= 8:
         return f"; the keys here are {', '.join(keys)}"
     return "; check its indentation, or move it under customProperties"
 
 
-def _keys(parts: list[_JsonSchema]) -> _JsonSchema:
-    """The schema of each key. Parts that surely apply win, the later over the earlier."""
-    sure = {key: value for each in parts for key, value in each.get("properties", {}).items()}
-    return {key: value for each in parts for key, value in each.get("perhaps", {}).items()} | sure
+def _keys(schemas: list[_JsonSchema]) -> _JsonSchema:
+    """The schema of each key. One that surely applies overrides one that may, and a later an earlier."""
+    sure = {key: value for each in schemas for key, value in each.get("properties", {}).items()}
+    return {key: value for each in schemas for key, value in each.get("perhaps", {}).items()} | sure
 
 
-def _parts(schema: _JsonSchema, value: Any) -> Iterator[_JsonSchema]:
-    """The schema and all that it pulls in for this value; where that is open, all that it might."""
+def _applicable(schema: _JsonSchema, value: Any) -> Iterator[_JsonSchema]:
+    """The schema and all that it refers to for this value. Keys of undecided branches come as `perhaps`."""
     yield schema
     if "$ref" in schema:
-        yield from _parts(reduce(dict.__getitem__, schema["$ref"].split("/")[1:], _standard()), value)
+        yield from _applicable(reduce(dict.__getitem__, schema["$ref"].split("/")[1:], _standard()), value)
     conditional = [each for each in schema.get("allOf", ()) if "if" in each]
     met = [each["then"] for each in conditional if _meets(value, each["if"])]
     for each in [*(each for each in schema.get("allOf", ()) if "if" not in each), *met]:
-        yield from _parts(each, value)
+        yield from _applicable(each, value)
     choices = schema.get("oneOf") or schema.get("anyOf") or []
     if len(fitting := [each for each in choices if _has_type(each, value)]) == 1:
-        yield from _parts(fitting[0], value)
+        yield from _applicable(fitting[0], value)
     elif choices and not fitting:
         yield {"type": sorted({name for each in choices for name in _types(each)})}
     elif isinstance(value, dict):
         for each in fitting + ([] if met else [each["then"] for each in conditional]):
-            yield {"perhaps": _keys(list(_parts(each, value)))}
+            yield {"perhaps": _keys(list(_applicable(each, value)))}
 
 
 def _meets(value: Any, condition: _JsonSchema) -> bool:
-    """The standard's conditions also hold when their key is absent, which it does not mean."""
+    """Unlike in JSON Schema, a condition fails when its key is absent: that is what the standard means."""
     if "anyOf" in condition:
         return any(_meets(value, each) for each in condition["anyOf"])
     return isinstance(value, dict) and all(

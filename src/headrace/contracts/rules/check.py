@@ -1,25 +1,17 @@
-"""Our own quality rule: a SQL condition that each record must meet."""
+"""`check: total >= 0`: a SQL condition that each record must meet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from headrace.config.documents import suggestion
-from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.properties import FrameField, RecordLayout
-from headrace.contracts.rules.rule import about_check
-from headrace.contracts.sql.compiler import compile_condition
+from headrace.contracts.rules.rule import Rule, RuleDefinition, condition_message
+from headrace.contracts.sql.compiler import compile_condition, match_name
 from headrace.contracts.sql.terms import Term
 
 
-def check(sql: YamlNode, field: FrameField, layout: RecordLayout) -> tuple[pl.Expr, pl.Expr] | None:
-    """Where the rule is broken, and its message; None if it was reported as faulty."""
-    with sql.reporting("the check cannot be used: "):
-        return _compile(sql.text, field, layout)
-    return None
-
-
-def _compile(sql: str, field: FrameField, layout: RecordLayout) -> tuple[pl.Expr, pl.Expr]:
+def compile_check(rule: RuleDefinition) -> Iterator[Rule]:
+    sql, field, layout = rule.settings.text, rule.holder.field, rule.layout
     read: dict[str, FrameField] = {}
 
     def resolve(names: Sequence[str]) -> Term:
@@ -27,29 +19,35 @@ def _compile(sql: str, field: FrameField, layout: RecordLayout) -> tuple[pl.Expr
         read[found.path] = found
         return Term.read(found.column, found.dtype, layout.timezones.get(found.path, "UTC"))
 
-    try:
-        holds = compile_condition(sql, resolve)
-        field.blank().select(holds)
-    except pl.exceptions.PolarsError as error:
-        raise ValueError(str(error).splitlines()[0]) from None
-    if not read:
-        raise ValueError("it names no field, so it would judge every record alike")
-    applies = field.column.is_not_null() if field.children else field.expected
-    return applies & ~holds, about_check(sql, list(read.values()), layout.personal)
+    with rule.settings.reporting("the check cannot be used: "):
+        try:
+            holds = compile_condition(sql, resolve)
+            _null_row(field, layout).select(holds)
+        except pl.exceptions.PolarsError as error:
+            raise ValueError(str(error).splitlines()[0]) from None
+        if not read:
+            raise ValueError("it names no field, so it would judge every record alike")
+        applies = field.column.is_not_null() if field.children else field.parent_present
+        message = condition_message(sql, read.values(), layout.personal)
+        yield Rule(rule.name, field, applies & ~holds, message, rule.severity)
 
 
-def field_named(names: Sequence[str], field: FrameField, layout: RecordLayout) -> FrameField:
-    """What a dotted name means in a check that stands under `field`. Raises ValueError."""
-    found = _named(names[0], _visible(field, layout))
+def field_named(names: Sequence[str], holder: FrameField, layout: RecordLayout) -> FrameField:
+    """The field that a dotted name means in a check that is written under `holder`. Raises ValueError."""
+    found = _look_up(names[0], _visible(holder, layout))
     for name in names[1:]:
         if isinstance(found.dtype, pl.List):
             raise ValueError(f"{found.path} has many values; put the rule under its items")
-        found = _named(name, layout.members(found))
+        found = _look_up(name, layout.members(found))
     return found
 
 
+def _look_up(name: str, fields: dict[str, FrameField]) -> FrameField:
+    return fields[match_name(name, {known: field.path for known, field in fields.items()}, " here")]
+
+
 def _visible(field: FrameField, layout: RecordLayout) -> dict[str, FrameField]:
-    """The nearest name wins. Within an array's item, that is the item and the record's other fields."""
+    """The nearest name wins. An array's item sees its own fields and those of the whole record."""
     names = layout.members(field)
     if field.is_element:
         names.setdefault("value", field)
@@ -60,20 +58,17 @@ def _visible(field: FrameField, layout: RecordLayout) -> dict[str, FrameField]:
         if outer.scope is field.scope:
             names = layout.members(outer) | names
         elif outer.parent is None:
-            # An array would be copied for each item.
-            names = {name: each for name, each in layout.members(outer).items() if _is_flat(each)} | names
+            # An array of the record would be copied for each item.
+            names = {name: one for name, one in layout.members(outer).items() if _has_no_array(one)} | names
         outer = outer.parent
     return ({"value": field} if field.path else {}) | names
 
 
-def _is_flat(field: FrameField) -> bool:
-    return not any(isinstance(inner.dtype, pl.List) for inner in field.beneath())
+def _has_no_array(field: FrameField) -> bool:
+    return not any(isinstance(inner.dtype, pl.List) for inner in field.walk())
 
 
-def _named(name: str, fields: dict[str, FrameField]) -> FrameField:
-    """Case does not matter, as in SQL, unless two fields differ only by it."""
-    alike = {field.path: field for known, field in fields.items() if known.lower() == name.lower()}
-    if name in fields or len(alike) == 1:
-        return fields.get(name) or alike.popitem()[1]
-    hint = suggestion(name, fields) or "; if it is text, put it in single quotes"
-    raise ValueError(f"there is no field {name} here{hint}")
+def _null_row(field: FrameField, layout: RecordLayout) -> pl.DataFrame:
+    """One row of nulls in the field's scope, on which Polars reports an expression's type errors."""
+    element = {field.scope.element_column: field.scope.item().dtype} if field.scope else {}
+    return pl.DataFrame(schema=layout.properties[0].field.children | element).clear(1)

@@ -1,8 +1,7 @@
-"""What a stream promises over many records, or over time. The monitor judges these.
+"""Objectives: what a stream promises over many records or over time. The monitor evaluates them.
 
-The standard's `slaProperties`: objectives, and how long records are kept.
-
-Quality rules that are judged over a window: ours, and those for Great Expectations.
+They come from the standard's `slaProperties`, from quality rules such as `volume: {min: 100}`, and from
+rules for Great Expectations.
 """
 
 import operator
@@ -16,25 +15,12 @@ from pydantic.alias_generators import to_snake
 
 from headrace.config.documents import suggestion
 from headrace.config.units import milliseconds, parse_duration
-from headrace.contracts.odcs.node import YamlNode, known_keys, length_ms, unfolded
-from headrace.contracts.odcs.properties import Property, RecordLayout, subject
+from headrace.contracts.odcs.node import YamlNode
+from headrace.contracts.odcs.properties import Property
+from headrace.contracts.rules.rule import RuleDefinition
 from headrace.core.errors import Finding
 
 HOUR_MS = 3_600_000
-
-ObjectiveKind = Literal[
-    "freshness",
-    "frequency",
-    "completeness",
-    "violationRate",
-    "volume",
-    "availability",
-    "silentPartition",
-    "quarantineAge",
-    "reconciliation",
-    "metric",
-    "expectation",
-]
 
 #: The standard's operators, each with its test and its words.
 OPERATORS: dict[str, tuple[Any, str]] = {
@@ -49,9 +35,40 @@ OPERATORS: dict[str, tuple[Any, str]] = {
 }
 AT_LEAST, AT_MOST = "mustBeGreaterOrEqualTo", "mustBeLessOrEqualTo"
 
+_WINDOW = ("window", "minRecords")
+#: The kinds of objective under `engine: headrace`, each with its settings. The first holds its limit.
+SETTINGS = {
+    "freshness": ("maxAge",),
+    "frequency": ("maxGap",),
+    "completeness": ("minPercent", *_WINDOW),
+    "violationRate": ("maxPercent", *_WINDOW),
+    "volume": ("min", "max", "window"),
+    "availability": ("minPercent", "window"),
+    "silentPartition": ("maxGap",),
+    "quarantineAge": ("maxAge",),
+    "reconciliation": ("with", "maxPercent", "field", "theirField", "delay", *_WINDOW),
+}
+
+#: The kind of objective for each name of a service level, in lower case.
+_AGE_LEVELS = {"freshness": "freshness", "latency": "freshness", "frequency": "frequency"}
+_RATE_LEVELS = {"completeness": "completeness", "availability": "availability", "errorrate": "violationRate"}
+_ABBREVIATIONS = {"ly": "latency", "fy": "frequency", "av": "availability", "er": "errorrate"}
+_ABBREVIATIONS |= {"th": "throughput", "re": "retention"}
+_UNITS = {
+    "ms millisecond milliseconds": 0.001,
+    "s sec secs second seconds": 1,
+    "m min mins minute minutes": 60,
+    "h hr hrs hour hours": 3_600,
+    "d day days": 86_400,
+    "w wk week weeks": 7 * 86_400,
+    "mo month months": 30.4375 * 86_400,
+    "y yr yrs year years": 365.25 * 86_400,
+}
+_SECONDS = {spelling: seconds for spellings, seconds in _UNITS.items() for spelling in spellings.split()}
+
 
 class Counterpart(NamedTuple):
-    """The second stream of a reconciliation, and the fields to add up, if not a count."""
+    """The other stream of a reconciliation. `sums` has our field and theirs; without it, records count."""
 
     stream: str
     sums: tuple[str, str] | None
@@ -59,6 +76,8 @@ class Counterpart(NamedTuple):
 
 
 class ExpectationSpec(NamedTuple):
+    """An expectation of Great Expectations, in its own snake_case names."""
+
     type: str
     arguments: Mapping[str, Any]
 
@@ -66,16 +85,16 @@ class ExpectationSpec(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Objective:
     name: str
-    kind: ObjectiveKind
-    #: Where the contract says it.
+    #: A key of SETTINGS, `metric` or `expectation`.
+    kind: str
     place: Finding
-    #: By operator. Ages are in seconds.
+    #: By the name of an operator. Ages are in seconds.
     bounds: Mapping[str, Any]
     unit: Literal["seconds", "percent", "rows", ""]
     window_ms: int = HOUR_MS
-    #: With fewer records in the window, a share is neither met nor breached.
+    #: With fewer records in the window, a percentage is neither met nor breached.
     least_records: int = 100
-    #: For a metric: the rows that count against it.
+    #: For a metric: the rows that it counts.
     counted: pl.Expr | None = None
     counterpart: Counterpart | None = None
     expectation: ExpectationSpec | None = None
@@ -84,118 +103,144 @@ class Objective:
         return all(OPERATORS[name][0](value, limit) for name, limit in self.bounds.items())
 
 
-_AGES: dict[str, ObjectiveKind] = {"freshness": "freshness", "latency": "freshness", "frequency": "frequency"}
-_SHARES: dict[str, ObjectiveKind] = {
-    "completeness": "completeness",
-    "availability": "availability",
-    "errorrate": "violationRate",
-}
-_SHORT = {
-    "ly": "latency",
-    "fy": "frequency",
-    "av": "availability",
-    "er": "errorrate",
-    "th": "throughput",
-    "re": "retention",
-}
-_SECONDS = {
-    spelling: seconds
-    for spellings, seconds in {
-        "ms millisecond milliseconds": 0.001,
-        "s sec secs second seconds": 1,
-        "m min mins minute minutes": 60,
-        "h hr hrs hour hours": 3_600,
-        "d day days": 86_400,
-        "w wk week weeks": 7 * 86_400,
-        "mo month months": 30.4375 * 86_400,
-        "y yr yrs year years": 365.25 * 86_400,
-    }.items()
-    for spelling in spellings.split()
-}
-_LONGEST = 1_000 * _SECONDS["y"]
-_KNOWN = (*_AGES, *_SHARES, "throughput", "retention")
+def compile_objective(rule: RuleDefinition) -> Iterator[Objective]:
+    settings = rule.settings
+    settings.check_keys(SETTINGS[settings.key])
+    if not settings.is_faulty:
+        with settings.reporting(f"{settings.key}: "):
+            yield _with_window(_objective(rule), settings)
 
 
-def service_levels(contract: YamlNode) -> Iterator[tuple[Objective, YamlNode]]:
+def compile_expectation(name: str, entry: YamlNode, holder: Property) -> Iterator[Objective]:
+    """The arguments are not checked here, since only the monitor loads Great Expectations."""
+    settings = entry["implementation"].as_yaml()
+    settings.check_keys(("type", "kwargs", *_WINDOW))
+    if not settings["type"] or not isinstance(settings["kwargs"].value, dict | None):
+        settings.fault("write it like {type: expect_column_mean_to_be_between, kwargs: {min_value: 1}}")
+        return
+    kind, given = to_snake(settings["type"].text), settings["kwargs"].value or {}
+    # The standard's examples spell `min_value` as `minValue`.
+    arguments = {str(key) if "_" in str(key) else to_snake(str(key)): value for key, value in given.items()}
+    if holder.field.path and kind.startswith("expect_column_") and "_pair_" not in kind:
+        arguments.setdefault("column", holder.field.path)
+    objective = Objective(name or kind, "expectation", entry.place, {}, "")
+    with settings.reporting():
+        yield _with_window(replace(objective, expectation=ExpectationSpec(kind, arguments)), settings)
+
+
+def compile_service_levels(contract: YamlNode) -> Iterator[tuple[Objective, YamlNode]]:
+    """The objectives under `slaProperties`, each with its entry."""
     for level in contract["slaProperties"].entries():
-        if _name(level) != "retention" and not level.is_faulty:
+        if _level_name(level) != "retention" and not level.is_faulty:
             with level.reporting(f"{level['property'].text}: "):
                 yield from ((objective, level) for objective in _service_level(level))
 
 
-def retention(contract: YamlNode) -> timedelta | None:
-    """The longest, if there are several."""
+def read_retention(contract: YamlNode) -> timedelta | None:
+    """The service level `retention`: the longest, if there are several."""
     lengths = []
     for level in contract["slaProperties"].entries():
-        if _name(level) == "retention" and not level.is_faulty:
+        if _level_name(level) == "retention" and not level.is_faulty:
             with level.reporting("retention: "):
                 if level["unit"].text.lower() == "m":
                     raise ValueError("the unit m could be minutes or months; write one of those")
-                lengths.append(_length(level))
+                lengths.append(_level_duration(level))
     return max(lengths, default=None)
 
 
-def age_objective(name: str, kind: ObjectiveKind, part: YamlNode, limit: timedelta) -> Objective:
-    return Objective(name, kind, part.place, {AT_MOST: limit.total_seconds()}, "seconds", milliseconds(limit))
+def _objective(rule: RuleDefinition) -> Objective:
+    name, settings, kind = rule.name, rule.settings, rule.settings.key
+    limit = settings[SETTINGS[kind][0]]
+    if kind == "volume":
+        ends = {AT_LEAST: settings["min"], AT_MOST: settings["max"]}
+        bounds = {how: _count(end) for how, end in ends.items() if end}
+        if not bounds or bounds.get(AT_LEAST, 0) > bounds.get(AT_MOST, float("inf")):
+            raise ValueError("give min, max, or both with min no higher than max")
+        return Objective(name, kind, settings.place, bounds, "rows")
+    if not limit:
+        raise ValueError(f"{limit.key} is missing")
+    if kind == "reconciliation":
+        bound = {AT_MOST: _percent(settings["maxPercent"])}
+        return Objective(name, kind, settings.place, bound, "percent", counterpart=_counterpart(rule))
+    if limit.key.endswith("Percent"):
+        return _percent_objective(name, kind, settings.place, limit)
+    return _age_objective(name, kind, settings.place, parse_duration(limit.text))
 
 
-def share_objective(name: str, kind: ObjectiveKind, part: YamlNode, limit: YamlNode) -> Objective:
-    """Raises ValueError."""
-    bounds = {AT_MOST if kind == "violationRate" else AT_LEAST: percent(limit)}
-    return Objective(
-        name, kind, part.place, bounds, "percent", HOUR_MS * (24 if kind == "availability" else 1)
-    )
+def _counterpart(rule: RuleDefinition) -> Counterpart:
+    settings, sums = rule.settings, None
+    if (settings["field"] or settings["theirField"] or rule.holder.field.path) and (summed := rule.subject()):
+        if summed.field.scope or not summed.field.dtype.is_numeric():
+            raise ValueError(f"{summed.field.path} must be a number, outside any array or map")
+        sums = summed.field.path, settings["theirField"].text or summed.field.path
+    return Counterpart(settings["with"].text, sums, settings["delay"].duration_ms() or 60_000)
 
 
-def percent(part: YamlNode) -> float:
-    """Raises ValueError."""
-    if (value := _number(part.text.removesuffix("%"))) is None or not 0 <= value <= 100:
-        raise ValueError(f"{part.key} must be a percentage, such as 99.5")
-    return value
+def _with_window(objective: Objective, settings: YamlNode) -> Objective:
+    least = _count(settings["minRecords"]) if settings["minRecords"] else objective.least_records
+    window_ms = settings["window"].duration_ms() or objective.window_ms
+    return replace(objective, window_ms=window_ms, least_records=max(1, least))
 
 
-def _name(level: YamlNode) -> str:
-    name = level["property"].text.lower()
-    return _SHORT.get(name, name)
+def _age_objective(name: str, kind: str, place: Finding, limit: timedelta) -> Objective:
+    return Objective(name, kind, place, {AT_MOST: limit.total_seconds()}, "seconds", milliseconds(limit))
+
+
+def _percent_objective(name: str, kind: str, place: Finding, limit: YamlNode) -> Objective:
+    bounds = {AT_MOST if kind == "violationRate" else AT_LEAST: _percent(limit)}
+    return Objective(name, kind, place, bounds, "percent", HOUR_MS * (24 if kind == "availability" else 1))
 
 
 def _service_level(level: YamlNode) -> Iterator[Objective]:
-    name, written = _name(level), level["property"].text
-    title = level["id"].text or written
-    if name in _AGES:
-        yield age_objective(title, _AGES[name], level, _length(level))
-    elif name in _SHARES:
-        _require_percent(level)
-        yield share_objective(title, _SHARES[name], level, level["value"])
-    elif name == "throughput" and (hourly := _hourly(level)) is not None:
+    name, written, value = _level_name(level), level["property"].text, level["value"]
+    title, unit = level["id"].text or written, level["unit"].text.lower()
+    if name in _AGE_LEVELS:
+        yield _age_objective(title, _AGE_LEVELS[name], level.place, _level_duration(level))
+    elif name in _RATE_LEVELS:
+        could_be_a_fraction = not unit and 0 < (_number(value.text) or 0) <= 1
+        if could_be_a_fraction or unit not in ("", "%", "percent", "percentage", "pct"):
+            raise ValueError("give it as a percentage, with unit: percent")
+        yield _percent_objective(title, _RATE_LEVELS[name], level.place, value)
+    elif name != "throughput":
+        known = (*_AGE_LEVELS, *_RATE_LEVELS, "throughput", "retention")
+        level.unenforced(f"the service level {written}{suggestion(name, known, sure=True)}")
+    elif (hourly := _records_an_hour(_number(value.text), unit)) is not None:
         yield Objective(title, "volume", level.place, {AT_LEAST: hourly}, "rows")
     else:
-        hint = "; give it in records/s, records/m or records/h" if name == "throughput" else ""
-        level.unenforced(f"the service level {written}{hint or suggestion(name, _KNOWN, sure=True)}")
+        level.unenforced(f"the service level {written}; give it in records/s, records/m or records/h")
 
 
-def _require_percent(level: YamlNode) -> None:
-    unit, text = level["unit"].text.lower(), level["value"].text
-    could_be_a_fraction = not unit and not text.endswith("%") and 0 < (_number(text) or 0) <= 1
-    if could_be_a_fraction or unit not in ("", "%", "percent", "percentage", "pct"):
-        raise ValueError("give it as a percentage, with unit: percent")
+def _level_name(level: YamlNode) -> str:
+    name = level["property"].text.lower()
+    return _ABBREVIATIONS.get(name, name)
 
 
-def _length(level: YamlNode) -> timedelta:
+def _level_duration(level: YamlNode) -> timedelta:
     value, unit = _number(level["value"].text), level["unit"].text.lower()
     if value is None and not unit:
         return parse_duration(level["value"].text)
-    if value is None or unit not in _SECONDS or not 0.001 <= value * _SECONDS[unit] < _LONGEST:
+    if value is None or unit not in _SECONDS or not 0.001 <= value * _SECONDS[unit] < 1_000 * _SECONDS["y"]:
         raise ValueError("needs a positive value and a unit of time, such as value: 15, unit: minutes")
     return timedelta(seconds=value * _SECONDS[unit])
 
 
-def _hourly(level: YamlNode) -> float | None:
-    what, _, per = level["unit"].text.lower().replace(" per ", "/").partition("/")
-    value = _number(level["value"].text)
+def _records_an_hour(value: float | None, unit: str) -> float | None:
+    what, _, per = unit.replace(" per ", "/").partition("/")
     if value is None or what not in ("records", "rows", "messages", "events") or per not in _SECONDS:
         return None
     return value * 3_600 / _SECONDS[per]
+
+
+def _count(node: YamlNode) -> int:
+    if type(node.value) is not int or node.value < 0:
+        raise ValueError(f"{node.key} must be a whole number, 0 or more")
+    return node.value
+
+
+def _percent(node: YamlNode) -> float:
+    if (value := _number(node.text.removesuffix("%"))) is None or not 0 <= value <= 100:
+        raise ValueError(f"{node.key} must be a percentage, such as 99.5")
+    return value
 
 
 def _number(text: str) -> float | None:
@@ -203,97 +248,3 @@ def _number(text: str) -> float | None:
         return float(text)
     except ValueError:
         return None
-
-
-_WINDOW = ("window", "minRecords")
-_KEYS: dict[ObjectiveKind, tuple[str, ...]] = {
-    "freshness": ("maxAge",),
-    "frequency": ("maxGap",),
-    "silentPartition": ("maxGap",),
-    "quarantineAge": ("maxAge",),
-    "completeness": ("minPercent", *_WINDOW),
-    "violationRate": ("maxPercent", *_WINDOW),
-    "availability": ("minPercent", "window"),
-    "volume": ("min", "max", "window"),
-    "reconciliation": ("with", "maxPercent", "field", "theirField", "delay", *_WINDOW),
-}
-
-
-def window_rule(name: str, settings: YamlNode, holder: Property, layout: RecordLayout) -> Objective | None:
-    """None if it was reported as faulty."""
-    kind = next(kind for kind in _KEYS if kind == settings.key)
-    known_keys(settings, _KEYS[kind])
-    if not settings.is_faulty:
-        with settings.reporting(f"{kind}: "):
-            return _windowed(_objective(name, kind, settings, holder, layout), settings)
-    return None
-
-
-def expectation(name: str, rule: YamlNode, holder: Property) -> Objective | None:
-    """Only the monitor loads Great Expectations, so only it can tell whether the arguments fit."""
-    settings = unfolded(rule["implementation"])
-    known_keys(settings, ("type", "kwargs", *_WINDOW))
-    if not settings["type"] or not isinstance(settings["kwargs"].value, dict | None):
-        settings.fault("write it like {type: expect_column_mean_to_be_between, kwargs: {min_value: 1}}")
-        return None
-    kind = to_snake(settings["type"].text)
-    arguments = {_argument(key): value for key, value in (settings["kwargs"].value or {}).items()}
-    if holder.field.path and kind.startswith("expect_column_") and "_pair_" not in kind:
-        arguments.setdefault("column", holder.field.path)
-    wanted = ExpectationSpec(kind, arguments)
-    with settings.reporting():
-        return _windowed(
-            Objective(name or kind, "expectation", rule.place, {}, "", expectation=wanted), settings
-        )
-    return None
-
-
-def _argument(key: Any) -> str:
-    """The standard's examples spell `min_value` as `minValue`."""
-    return str(key) if "_" in str(key) else to_snake(str(key))
-
-
-def _objective(
-    name: str, kind: ObjectiveKind, settings: YamlNode, holder: Property, layout: RecordLayout
-) -> Objective:
-    first = _KEYS[kind][0]
-    if kind == "volume":
-        bounds = {
-            op: _count(settings[key]) for key, op in (("min", AT_LEAST), ("max", AT_MOST)) if settings[key]
-        }
-        if not bounds or bounds.get(AT_LEAST, 0) > bounds.get(AT_MOST, float("inf")):
-            raise ValueError("give min, max, or both with min no higher than max")
-        return Objective(name, kind, settings.place, bounds, "rows")
-    if not settings[first]:
-        raise ValueError(f"{first} is missing")
-    if kind == "reconciliation":
-        bound = {AT_MOST: percent(settings["maxPercent"])}
-        other = _counterpart(settings, holder, layout)
-        return Objective(name, kind, settings.place, bound, "percent", counterpart=other)
-    if first.endswith("Percent"):
-        return share_objective(name, kind, settings, settings[first])
-    limit: timedelta = parse_duration(settings[first].text)
-    return age_objective(name, kind, settings, limit)
-
-
-def _counterpart(settings: YamlNode, holder: Property, layout: RecordLayout) -> Counterpart:
-    sums = None
-    if (settings["field"] or settings["theirField"] or holder.field.path) and (
-        summed := subject(settings, holder, layout)
-    ):
-        if summed.field.scope or not summed.field.dtype.is_numeric():
-            raise ValueError(f"{summed.field.path} must be a number, outside any array or map")
-        sums = summed.field.path, settings["theirField"].text or summed.field.path
-    return Counterpart(settings["with"].text, sums, length_ms(settings["delay"]) or 60_000)
-
-
-def _windowed(objective: Objective, settings: YamlNode) -> Objective:
-    least = _count(settings["minRecords"]) if settings["minRecords"] else objective.least_records
-    window_ms = length_ms(settings["window"]) or objective.window_ms
-    return replace(objective, window_ms=window_ms, least_records=max(1, least))
-
-
-def _count(part: YamlNode) -> int:
-    if type(part.value) is not int or part.value < 0:
-        raise ValueError(f"{part.key} must be a whole number, 0 or more")
-    return part.value

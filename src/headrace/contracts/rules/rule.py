@@ -1,83 +1,48 @@
-"""Values as a violation's message shows them: short, printable, and never personal."""
+"""A rule as it is defined and as it is compiled, its messages, and the RuleSet that validates a batch."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import polars as pl
 
-from headrace.contracts.odcs.properties import FrameField
+from headrace.contracts.odcs.node import YamlNode
+from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout
 from headrace.contracts.sql.times import on_calendar
 from headrace.core.errors import Finding
-
-_VALUE_LENGTH = 40
-_TEXT_LENGTH = 120
-_VALUES_SHOWN = 4
-
-
-def brief(text: str) -> str:
-    """A contract's own words, on one line and cut to length."""
-    text = " ".join(text.split())
-    return text if len(text) <= _TEXT_LENGTH else text[: _TEXT_LENGTH - 1] + "…"
-
-
-def about(field: FrameField, personal: Collection[str], complaint: str) -> pl.Expr:
-    """`-3.50 is below the minimum 0`, or `the value is ...` where it may not be shown."""
-    if not _showable(field, personal):
-        return pl.lit(f"the value {brief(complaint)}")
-    return _shown(field) + pl.lit(f" {brief(complaint)}")
-
-
-def about_check(check: str, fields: Sequence[FrameField], personal: Collection[str]) -> pl.Expr:
-    """`a < b does not hold: a = 2, b = 1`. Beside a personal value, any other could give it away."""
-    opening = f"{brief(check)} does not hold"
-    if any(inner.path in personal for field in fields for inner in field.beneath()):
-        return pl.lit(opening)
-    showable = [field for field in fields if _showable(field, personal)][:_VALUES_SHOWN]
-    values = [pl.lit(f"{field.path[-_VALUE_LENGTH:]} = ") + _shown(field) for field in showable]
-    return pl.lit(f"{opening}: ") + pl.concat_str(values, separator=", ") if values else pl.lit(opening)
-
-
-def _showable(field: FrameField, personal: Collection[str]) -> bool:
-    """Records, arrays and bytes are never shown, so nothing personal leaves inside one."""
-    return field.path not in personal and not field.dtype.is_nested() and field.dtype != pl.Binary
-
-
-def _shown(field: FrameField) -> pl.Expr:
-    column = field.column
-    if field.dtype == pl.String:
-        start = column.str.head(_VALUE_LENGTH).str.replace_all(r"[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]", "\ufffd")
-        end = pl.when(column.str.len_chars() > _VALUE_LENGTH).then(pl.lit('…"')).otherwise(pl.lit('"'))
-        text = pl.lit('"') + start + end
-    elif field.dtype.is_temporal():
-        number = column.to_physical().cast(pl.String) + pl.lit(" (off the calendar)")
-        text = on_calendar(column, field.dtype).dt.to_string(_spelling(field.dtype)).fill_null(number)
-    else:
-        text = column.cast(pl.String)
-    return text.fill_null("null")
-
-
-def _spelling(dtype: pl.DataType) -> str:
-    if isinstance(dtype, pl.Datetime):
-        return "%Y-%m-%dT%H:%M:%S%.f" + ("Z" if dtype.time_zone else "")
-    return "%Y-%m-%d" if dtype == pl.Date else "%H:%M:%S%.f"
-
+from headrace.schemas.model.violations import Violation
 
 Severity = Literal["error", "warning", "info"]
 
 #: A column that rules may read beside the record's own: its first arrival, in milliseconds.
 ARRIVED = "#arrived"
+_ROW = "#row"
+_MAX_VALUE_LENGTH, _MAX_TEXT_LENGTH, _MAX_VALUES_SHOWN = 40, 120, 4
+
+
+@dataclass(frozen=True)
+class RuleDefinition:
+    """A `quality` entry under `engine: headrace`, as the compiler of its kind gets it."""
+
+    name: str
+    severity: Severity
+    #: What `implementation` has under the key that names the kind.
+    settings: YamlNode
+    #: The property that the rule is written under.
+    holder: Property
+    layout: RecordLayout
+
+    def subject(self) -> Property | None:
+        return self.layout.subject(self.settings, self.holder)
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """`broken` and `message` read the frame of `field.scope`, row by row, and raise for no value.
-
-    Where `broken` is null, the row passes.
-    """
+    """A compiled rule. Its expressions read the frame of `field.scope` row by row, and must never raise."""
 
     name: str
     field: FrameField
+    #: True in the rows that break the rule. Null passes.
     broken: pl.Expr
     message: pl.Expr
     severity: Severity = "error"
@@ -85,7 +50,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Transitions:
-    """The moves that one field may make within a home key. States are spelt as keys are."""
+    """The moves that one field may make between the records of a home key. A state is its key text."""
 
     name: str
     path: str
@@ -93,5 +58,117 @@ class Transitions:
     moves: frozenset[tuple[str, str]]
     lifetime_ms: int
     severity: Severity
-    #: Every state that it names, with the place where it first does.
+    #: Every state that the rule names, with the line where it first does.
     states: Mapping[str, Finding]
+
+
+class RuleViolations(NamedTuple):
+    """By frame row, for the rows that broke a rule. Each broken rule comes once."""
+
+    errors: dict[int, list[Violation]]
+    warnings: dict[int, list[Violation]]
+
+
+class RuleSet:
+    """Validates batches that have the columns for which the rules were compiled. Safe between threads."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        by_scope: dict[str, list[Rule]] = {}
+        for rule in rules:
+            by_scope.setdefault(rule.field.scope.path if rule.field.scope else "", []).append(rule)
+        self._scopes = [_ScopedRules(rules) for rules in by_scope.values()]
+
+    def validate(self, frame: pl.DataFrame) -> RuleViolations:
+        """A row's result depends on that row alone. An `arrival` rule needs the column ARRIVED."""
+        found = RuleViolations({}, {})
+        if frame.height:
+            frame = frame.with_row_index(_ROW)
+            for scope in self._scopes:
+                scope.validate(frame, found)
+        return found
+
+
+class _ScopedRules:
+    """The rules that read one frame: the batch, or the elements of one array or map."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._flags = [rule.broken.alias(str(index)) for index, rule in enumerate(rules)]
+        #: The arrays and maps to explode, the outermost first.
+        self._containers: list[FrameField] = []
+        field = rules[0].field
+        while field.scope:
+            self._containers.insert(0, field := field.scope)
+        expressions = (one for rule in rules for one in (rule.broken, rule.message))
+        self._read = {_ROW, *(name for one in expressions for name in one.meta.root_names())}
+
+    def validate(self, frame: pl.DataFrame, found: RuleViolations) -> None:
+        carried = [name for name in frame.columns if name in self._read] if self._containers else []
+        for container in self._containers:
+            frame = frame.select(*carried, container.column.alias(container.element_column))
+            frame = frame.explode(container.element_column, empty_as_null=False, keep_nulls=False)
+        if not frame.height:
+            return
+        for rule, broken in zip(self._rules, frame.select(_ROW, *self._flags).get_columns()[1:], strict=True):
+            if broken.any():
+                by_row = found.errors if rule.severity == "error" else found.warnings
+                failing = frame[[_ROW, *set(rule.message.meta.root_names())]].filter(broken)
+                for row, violation in self._violations(rule, failing):
+                    by_row.setdefault(row, []).append(violation)
+
+    def _violations(self, rule: Rule, failing: pl.DataFrame) -> Iterator[tuple[int, Violation]]:
+        """One for each record. In an array or map, it is about the first element that broke the rule."""
+        if self._containers:
+            failing = failing.filter(failing[_ROW].is_first_distinct())
+        rows, messages = (one.to_list() for one in failing.select(_ROW, rule.message.alias("#message")))
+        violations = {text: Violation(rule.name, rule.field.path, text) for text in set(messages)}
+        return zip(rows, map(violations.__getitem__, messages), strict=True)
+
+
+def brief(text: str) -> str:
+    """Text from a contract, on one line and short enough for a message."""
+    text = " ".join(text.split())
+    return text if len(text) <= _MAX_TEXT_LENGTH else text[: _MAX_TEXT_LENGTH - 1] + "…"
+
+
+def value_message(field: FrameField, personal: Collection[str], complaint: str) -> pl.Expr:
+    """`-3.50 is below the minimum 0`, or `the value is below ...` where the value may not be shown."""
+    if not _is_showable(field, personal):
+        return pl.lit(f"the value {brief(complaint)}")
+    return _shown(field) + pl.lit(f" {brief(complaint)}")
+
+
+def condition_message(sql: str, fields: Collection[FrameField], personal: Collection[str]) -> pl.Expr:
+    """`a < b does not hold: a = 2, b = 1`. If one field is personal none is shown, as any could reveal it."""
+    opening = f"{brief(sql)} does not hold"
+    if any(inner.path in personal for field in fields for inner in field.walk()):
+        return pl.lit(opening)
+    showable = [field for field in fields if _is_showable(field, personal)][:_MAX_VALUES_SHOWN]
+    values = [pl.lit(f"{field.path[-_MAX_VALUE_LENGTH:]} = ") + _shown(field) for field in showable]
+    return pl.lit(f"{opening}: ") + pl.concat_str(values, separator=", ") if values else pl.lit(opening)
+
+
+def _is_showable(field: FrameField, personal: Collection[str]) -> bool:
+    """Records, arrays and bytes are never shown, since they could hold something personal."""
+    return field.path not in personal and not field.dtype.is_nested() and field.dtype != pl.Binary
+
+
+def _shown(field: FrameField) -> pl.Expr:
+    """The value as short, printable text."""
+    column = field.column
+    if field.dtype == pl.String:
+        start = column.str.head(_MAX_VALUE_LENGTH).str.replace_all(r"[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]", "\ufffd")
+        end = pl.when(column.str.len_chars() > _MAX_VALUE_LENGTH).then(pl.lit('…"')).otherwise(pl.lit('"'))
+        text = pl.lit('"') + start + end
+    elif field.dtype.is_temporal():
+        number = column.to_physical().cast(pl.String) + pl.lit(" (off the calendar)")
+        text = on_calendar(column, field.dtype).dt.to_string(_time_format(field.dtype)).fill_null(number)
+    else:
+        text = column.cast(pl.String)
+    return text.fill_null("null")
+
+
+def _time_format(dtype: pl.DataType) -> str:
+    if isinstance(dtype, pl.Datetime):
+        return "%Y-%m-%dT%H:%M:%S%.f" + ("Z" if dtype.time_zone else "")
+    return "%Y-%m-%d" if dtype == pl.Date else "%H:%M:%S%.f"

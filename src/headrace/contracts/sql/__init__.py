@@ -1,1 +1,5 @@
-"""Row-wise SQL over a batch's columns: exact, and safe for every value."""
+"""Compiles row-wise SQL to Polars expressions that are exact and raise for no value.
+
+`compiler` walks sqlglot's tree, and `functions` has what each node does. Both work on the typed values of
+`terms`, with `operators`, `times` and the unbounded arithmetic of `exact`. `patterns` matches text.
+"""

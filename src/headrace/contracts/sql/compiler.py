@@ -1,8 +1,8 @@
 """SQL text to column expressions. Only what is listed compiles, so a result depends on its own row alone."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ import sqlglot
 from sqlglot import TokenType, exp
 from sqlglot.errors import ParseError
 
+from headrace.config.documents import suggestion
 from headrace.contracts.sql import functions, times
 from headrace.contracts.sql.functions import CALENDAR_PARTS, FUNCTIONS, boolean, like, subscript, truth
 from headrace.contracts.sql.operators import NULL, choose
@@ -18,9 +19,9 @@ from headrace.contracts.sql.terms import TOO_DEEP, Term, parse_number, require_s
 
 Resolve = Callable[[Sequence[str]], Term]
 
-_LONGEST = 20_000
+_MAX_LENGTH = 20_000
 #: The parser reads `DATE(` first as a type and then as a call, so nesting those takes exponential time.
-_DEEPEST_TYPES, _MOST_NODES = 5, 50_000
+_MAX_NESTED_TYPES, _MAX_NODES = 5, 50_000
 _CLOCK = ("current_", "localtime", "now", "today", "getdate", "rand", "uuid", "gen_random", "transaction_")
 _CAN_FAIL = (exp.Div, exp.Mod, exp.Cast, exp.Extract, exp.DayOfWeek, *CALENDAR_PARTS)
 # What the parser notes about the dialect, and that the functions already honour.
@@ -43,15 +44,25 @@ def compile_condition(sql: str, resolve: Resolve) -> pl.Expr:
     return term.column if term.fault is None else term.column & ~term.fault.fill_null(False)
 
 
+def match_name(name: str, paths: Mapping[str, str], where: str = "") -> str:
+    """The key of `paths` that a name in SQL means, ignoring case unless two fields differ only by it.
+
+    Raises ValueError.
+    """
+    alike = {path: known for known, path in paths.items() if known.lower() == name.lower()}
+    if name in paths or len(alike) == 1:
+        return name if name in paths else alike.popitem()[1]
+    hint = suggestion(name, paths) or "; if it is text, put it in single quotes"
+    raise ValueError(f"there is no field {name}{where}{hint}")
+
+
 def _parse(sql: str) -> Any:
-    if len(sql) > _LONGEST:
-        raise ValueError(f"it is longer than {_LONGEST:,} characters; split it into several")
+    if len(sql) > _MAX_LENGTH:
+        raise ValueError(f"it is longer than {_MAX_LENGTH:,} characters; split it into several")
     try:
-        if _nested_types(sql) > _DEEPEST_TYPES:
+        if _nested_types(sql) > _MAX_NESTED_TYPES:
             raise RecursionError("the parser's recursion would take too long")
-        trees = [
-            tree for tree in sqlglot.parse(sql, read="duckdb", max_nodes=_MOST_NODES) if tree is not None
-        ]
+        trees = list(filter(None, sqlglot.parse(sql, read="duckdb", max_nodes=_MAX_NODES)))
     except Exception as error:  # sqlglot's builders trip over arguments that they do not expect
         if "recursion" in str(error) or "AST nodes" in str(error):
             raise ValueError(TOO_DEEP) from None
@@ -60,10 +71,10 @@ def _parse(sql: str) -> Any:
     if len(trees) != 1:
         raise ValueError("write one condition, such as total >= 0")
     for node in trees[0].walk():
-        if reason := _beyond_the_row(node):
-            raise ValueError(f"{_spelled(node)} {reason}, and a verdict may depend only on its own record")
+        if reason := _why_not_row_wise(node):
+            raise ValueError(f"{_excerpt(node)} {reason}, and a verdict may depend only on its own record")
         if isinstance(node, exp.EQ | exp.NEQ) and exp.Null() in (node.this, node.expression):
-            raise ValueError(f"{_spelled(node)} is never true or false; write IS NULL or IS NOT NULL")
+            raise ValueError(f"{_excerpt(node)} is never true or false; write IS NULL or IS NOT NULL")
     return trees[0]
 
 
@@ -79,7 +90,7 @@ def _nested_types(sql: str) -> int:
     return deepest
 
 
-def _beyond_the_row(node: Any) -> str | None:
+def _why_not_row_wise(node: Any) -> str | None:
     if isinstance(node, exp.Query | exp.Exists):
         return "is a query"
     if isinstance(node, exp.AggFunc | exp.Window):
@@ -90,7 +101,7 @@ def _beyond_the_row(node: Any) -> str | None:
     return None
 
 
-def _spelled(node: Any) -> str:
+def _excerpt(node: Any) -> str:
     try:
         text: str = node.sql("duckdb")
     except Exception:  # sqlglot reads some calls that it cannot write
@@ -98,9 +109,9 @@ def _spelled(node: Any) -> str:
     return text if len(text) <= 60 else text[:59] + "…"
 
 
+@dataclass(frozen=True)
 class _SqlCompiler:
-    def __init__(self, resolve: Resolve) -> None:
-        self._resolve = resolve
+    resolve: Resolve
 
     def term(self, node: Any) -> Term:
         operands: list[Term] = []
@@ -121,7 +132,7 @@ class _SqlCompiler:
             case exp.Boolean():
                 return boolean(pl.lit(node.this))
             case exp.Column() | exp.Dot() if all(isinstance(part, exp.Identifier) for part in node.parts):
-                return self._resolve([part.name for part in node.parts])
+                return self.resolve([part.name for part in node.parts])
             case exp.Interval() if isinstance(node.this, exp.Literal):
                 return functions.interval(f"{node.this.name} {node.text('unit')}")
             case exp.Cast():
@@ -160,16 +171,14 @@ def _like(node: Any, operand: Callable[[Any], Term]) -> Term:
 
 
 def _call(node: Any, operand: Callable[[Any], Term]) -> Term:
-    given = {
-        key: value for key, value in node.args.items() if value and key not in (*_DIALECT_NOTES, "negate")
-    }
+    ignored = (*_DIALECT_NOTES, "negate")
+    given = {key: value for key, value in node.args.items() if value and key not in ignored}
     try:
         function = FUNCTIONS[type(node)]
         inspect.signature(function).bind(**given)
     except (KeyError, TypeError):
-        raise ValueError(
-            f"{_spelled(node)} is not supported; see the contract reference for what is"
-        ) from None
+        hint = "see the contract reference for what is"
+        raise ValueError(f"{_excerpt(node)} is not supported; {hint}") from None
 
     def argument(value: Any) -> Any:
         if isinstance(value, list):
@@ -180,7 +189,7 @@ def _call(node: Any, operand: Callable[[Any], Term]) -> Term:
 
 
 def _with_faults(term: Term, operands: Sequence[Term], *, can_fail: bool) -> Term:
-    """A fault lasts for as long as it keeps the result null: `n = 0 OR total / n < 9` has none."""
+    """A failed operand fails the result only where that is null: `n = 0 OR total / n < 9` never fails."""
     faults = [each.fault for each in operands if each.fault is not None]
     if can_fail and term.fixed is None:
         faults.append(pl.all_horizontal(each.column.is_not_null() for each in operands))

@@ -36,7 +36,7 @@ class BoundedInt:
         return cls(number, abs(number))
 
     def column(self, bound: int = 0) -> pl.Expr:
-        """In a type that also holds `bound`."""
+        """As a column, of a type that also holds `bound`."""
         bound = max(bound, self.bound)
         dtype = pl.Int64 if bound < 2**63 else pl.Int128 if bound < _NATIVE else pl.String
         if isinstance(self.value, int):
@@ -83,7 +83,7 @@ class BoundedInt:
 
 
 def _unbounded(how: Operator, left: BoundedInt, right: BoundedInt, dtype: pl.DataType) -> pl.Expr:
-    """Integers past 128 bits travel as text. Most batches hold none, and are spared the slow way."""
+    """Integers past 128 bits are held as text. Python computes only the batches that have such a value."""
 
     def apply(pairs: pl.Series) -> pl.Series:
         sides = pairs.struct.unnest()
@@ -106,7 +106,7 @@ def _has_room(how: Operator, *sides: pl.Series) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Ratio:
-    """A fraction. `bottom` is positive, and `top` is null wherever the fraction is."""
+    """The fraction `top / bottom`. `bottom` is positive, and `top` is null wherever the fraction is."""
 
     top: BoundedInt
     bottom: BoundedInt = BoundedInt(1, 1)
@@ -160,7 +160,7 @@ class Ratio:
         return left.compare(how, right)
 
     def _compare_top(self, how: Operator, limit: Fraction) -> pl.Expr:
-        """Moves all the arithmetic to the constant's side."""
+        """Compare the numerator with a constant, so that no arithmetic is done on the column."""
         beyond = self.top.bound + 1
         if how in (operator.eq, operator.ne) and limit.denominator != 1:
             return self.top.compare(how, BoundedInt.of(beyond))
@@ -169,7 +169,7 @@ class Ratio:
 
 
 def align(ratios: Sequence[Ratio]) -> tuple[list[BoundedInt], BoundedInt]:
-    """The tops over one bottom."""
+    """The numerators over a common denominator, and that denominator."""
     bottoms = [ratio.bottom.value for ratio in ratios if isinstance(ratio.bottom.value, int)]
     if len(bottoms) == len(ratios):
         common = math.lcm(*bottoms)

@@ -1,6 +1,6 @@
-"""CAST and INTERVAL. A value that cannot be cast becomes null.
+"""The operators and functions that SQL may use. FUNCTIONS lists them, and a new one needs only a line there.
 
-The functions that an expression may call. Each takes its arguments by sqlglot's names for them.
+Each takes its arguments by sqlglot's names for them, and raises ValueError for types that it does not take.
 """
 
 import operator
@@ -16,7 +16,6 @@ from sqlglot import exp
 from headrace.contracts.sql import patterns, times
 from headrace.contracts.sql.exact import BoundedInt, Operator, Ratio
 from headrace.contracts.sql.operators import NULL, among, choose, compare, compute
-from headrace.contracts.sql.patterns import matches
 from headrace.contracts.sql.terms import MOMENTS, NUMBERS, Term, in_numpy, parse_number
 
 _UNITS: dict[str, Fraction | int] = {
@@ -27,13 +26,43 @@ _UNITS: dict[str, Fraction | int] = {
     "day": 86_400,
     "week": 604_800,
 }
-_TIMES = {"DATE": "date", "TIME": "time"} | dict.fromkeys(
-    ("TIMESTAMP", "TIMESTAMPNTZ", "TIMESTAMPTZ", "DATETIME"), "timestamp"
-)
+_TIMES = {"DATE": "date", "TIME": "time"}
+_TIMES |= dict.fromkeys(("TIMESTAMP", "TIMESTAMPNTZ", "TIMESTAMPTZ", "DATETIME"), "timestamp")
+_MAX_INTEGER = 2**31
+
+
+def boolean(column: pl.Expr) -> Term:
+    return Term("boolean", column)
+
+
+def truth(term: Term) -> pl.Expr:
+    return term.need("boolean", "null").column.cast(pl.Boolean)
+
+
+def like(this: Term, pattern: Term, *, ignore_case: bool, escape: str | None) -> pl.Expr:
+    pieces = re.findall(f"{re.escape(escape)}.|." if escape else ".", _literal(pattern), re.DOTALL)
+    regex = "".join({"%": ".*", "_": "."}.get(piece) or pl.escape_regex(piece[-1]) for piece in pieces)
+    return _text(this).str.contains(f"(?s{'i' * ignore_case})^{regex}$")
+
+
+def subscript(this: Term, index: Term) -> Term:
+    """An array's item, counted from 1, or a map's value; null where there is none."""
+    inner = _item_type(this)
+    if index.literal is None:
+        position = _integer(index)
+        if position == 0:
+            raise ValueError("arrays count from 1")
+        return Term.read(this.column.list.get(position - (position > 0), null_on_oob=True), inner)
+    parts = pl.Schema(inner.to_schema() if isinstance(inner, pl.Struct) else {})
+    if parts.names() != ["key", "value"]:
+        raise ValueError("only a map takes a text index; reach into a record with a dot")
+    entry = pl.element().struct
+    found = this.column.list.filter(entry.field("key") == index.literal).list.last()
+    return Term.read(found.struct.field("value"), parts["value"])
 
 
 def interval(text: str) -> Term:
-    """Months and years have no fixed length, so they are refused."""
+    """Months and years have no fixed length, so they are an error."""
     words = text.lower().split()
     units = [unit.removesuffix("s") for unit in words[1::2]]
     if not units or len(words) % 2 or not set(units) <= set(_UNITS):
@@ -43,7 +72,7 @@ def interval(text: str) -> Term:
 
 
 def cast(term: Term, to: exp.DataType) -> Term:
-    """Integers and decimals take no limit from the named type: they hold 24 digits before the point."""
+    """A value that cannot be cast becomes null. Any integer or decimal holds 24 digits before the point."""
     name = to.this.name
     if name in _TIMES:
         return _to_time(term, _TIMES[name])
@@ -96,60 +125,31 @@ def _to_time(term: Term, kind: str) -> Term:
     if kind == "date":
         return times.date_of(term)
     if kind == "time" and term.kind != "time":
-        return Term(kind, times.on_the_wall(term.need(*MOMENTS)).exact - times.date_of(term).exact)
+        return Term(kind, times.to_wall_clock(term.need(*MOMENTS)).exact - times.date_of(term).exact)
     return Term(kind, term.need(kind, *MOMENTS).value, zone=term.zone, is_instant=term.is_instant)
-
-
-_MOST = 2**31
-
-
-def boolean(column: pl.Expr) -> Term:
-    return Term("boolean", column)
-
-
-def truth(term: Term) -> pl.Expr:
-    return term.need("boolean", "null").column.cast(pl.Boolean)
-
-
-def like(this: Term, pattern: Term, *, ignore_case: bool, escape: str | None) -> pl.Expr:
-    pieces = re.findall(f"{re.escape(escape)}.|." if escape else ".", _written(pattern), re.DOTALL)
-    regex = "".join({"%": ".*", "_": "."}.get(piece) or pl.escape_regex(piece[-1]) for piece in pieces)
-    return _text(this).str.contains(f"(?s{'i' * ignore_case})^{regex}$")
-
-
-def subscript(this: Term, index: Term) -> Term:
-    """An array's item, counted from 1, or a map's value; null where there is none."""
-    inner = _inner(this)
-    if index.literal is None:
-        position = _whole(index)
-        if position == 0:
-            raise ValueError("arrays count from 1")
-        return Term.read(this.column.list.get(position - (position > 0), null_on_oob=True), inner)
-    parts = pl.Schema(inner.to_schema() if isinstance(inner, pl.Struct) else {})
-    if parts.names() != ["key", "value"]:
-        raise ValueError("only a map takes a text index; reach into a record with a dot")
-    entry = pl.element().struct
-    found = this.column.list.filter(entry.field("key") == index.literal).list.last()
-    return Term.read(found.struct.field("value"), parts["value"])
 
 
 def _text(term: Term) -> pl.Expr:
     return term.need("text").column
 
 
-def _written(term: Term) -> str:
+def _float(term: Term) -> pl.Expr:
+    return term.need(*NUMBERS).floating()
+
+
+def _literal(term: Term) -> str:
     if term.literal is None:
         raise ValueError("expected text in quotes, not a computed value")
     return term.literal
 
 
-def _whole(term: Term, most: int = _MOST) -> int:
+def _integer(term: Term, most: int = _MAX_INTEGER) -> int:
     if term.fixed is None or term.fixed.denominator != 1 or abs(term.fixed) > most:
         raise ValueError(f"expected a whole number up to {most}, written out")
     return int(term.fixed)
 
 
-def _inner(term: Term) -> pl.DataType:
+def _item_type(term: Term) -> pl.DataType:
     dtype = term.need("array").dtype
     assert isinstance(dtype, pl.List)
     return pl.Schema({"": dtype.inner})[""]
@@ -175,7 +175,7 @@ def _negative(ratio: Ratio) -> Ratio:
 
 
 def _round(this: Term, decimals: Term | None = None) -> Term:
-    places = _whole(decimals, 38) if decimals else 0
+    places = _integer(decimals, 38) if decimals else 0
     if this.need(*NUMBERS).kind == "number":
         return Term("number", this.exact.rounded(places))
     scale = Term.constant(Fraction(10) ** places)
@@ -184,19 +184,16 @@ def _round(this: Term, decimals: Term | None = None) -> Term:
 
 
 def _power(this: Term, expression: Term) -> Term:
-    return Term(
-        "float", in_numpy(np.power, this.need(*NUMBERS).floating(), expression.need(*NUMBERS).floating())
-    )
+    return Term("float", in_numpy(np.power, _float(this), _float(expression)))
 
 
 def _coalesce(this: Term, expressions: Sequence[Term] = ()) -> Term:
-    return reduce(
-        lambda rest, term: choose(term.column.is_null(), rest, term), reversed([this, *expressions])
-    )
+    last_first = reversed([this, *expressions])
+    return reduce(lambda rest, term: choose(term.column.is_null(), rest, term), last_first)
 
 
 def _extreme(how: Operator, this: Term, expressions: Sequence[Term] = ()) -> Term:
-    """Nulls are passed over. Exact numbers go by halves, since each step repeats what came before it."""
+    """GREATEST or LEAST, skipping nulls. A long list is halved, since each step repeats those before it."""
     if len(expressions) > 2 and all(term.kind == "number" for term in (this, *expressions)):
         half = len(expressions) // 2
         rest = _extreme(how, expressions[half], expressions[half + 1 :])
@@ -205,7 +202,7 @@ def _extreme(how: Operator, this: Term, expressions: Sequence[Term] = ()) -> Ter
 
 
 def _substring(this: Term, start: Term, length: Term | None = None) -> Term:
-    first, count = _whole(start), _whole(length) if length else _MOST
+    first, count = _integer(start), _integer(length) if length else _MAX_INTEGER
     if first == 0 or count < 0:
         raise ValueError("SUBSTRING counts from 1, and its length cannot be negative")
     return Term("text", _text(this).str.slice(first - (first > 0), count))
@@ -213,28 +210,23 @@ def _substring(this: Term, start: Term, length: Term | None = None) -> Term:
 
 def _trim(this: Term, expression: Term | None = None, position: str = "BOTH") -> Term:
     text = _text(this).str
-    strip = {"LEADING": text.strip_chars_start, "TRAILING": text.strip_chars_end}.get(
-        position, text.strip_chars
-    )
-    return Term("text", strip(_written(expression) if expression else None))
+    ends = {"LEADING": text.strip_chars_start, "TRAILING": text.strip_chars_end}
+    return Term("text", ends.get(position, text.strip_chars)(_literal(expression) if expression else None))
 
 
 def _array_contains(this: Term, expression: Term) -> Term:
     if expression.literal is None and expression.fixed is None:
-        if expression.dtype != _inner(this) or isinstance(expression.value, Ratio):
+        if expression.dtype != _item_type(this) or isinstance(expression.value, Ratio):
             raise ValueError("ARRAY_CONTAINS looks for a constant, or for a text field among texts")
-        return boolean(
-            pl.when(expression.column.is_not_null()).then(this.column.list.contains(expression.column))
-        )
-    return boolean(
-        this.column.list.eval(among(Term.read(pl.element(), _inner(this)), [expression])).list.any()
-    )
+        found = this.column.list.contains(expression.column)
+        return boolean(pl.when(expression.column.is_not_null()).then(found))
+    item = Term.read(pl.element(), _item_type(this))
+    return boolean(this.column.list.eval(among(item, [expression])).list.any())
 
 
 def _replace(this: Term, expression: Term, replacement: Term) -> Term:
-    return Term(
-        "text", _text(this).str.replace_all(_written(expression), _written(replacement), literal=True)
-    )
+    replaced = _text(this).str.replace_all(_literal(expression), _literal(replacement), literal=True)
+    return Term("text", replaced)
 
 
 def _compared(how: Operator, this: Term, expression: Term) -> Term:
@@ -245,6 +237,10 @@ def _computed(sign: str, this: Term, expression: Term) -> Term:
     return compute(sign, this, expression)
 
 
+def _extract(part: str, this: Term) -> Term:
+    return times.extract(part, this)
+
+
 def _same(this: Term, expression: Term) -> Term:
     both_null = this.column.is_null() & expression.column.is_null()
     return boolean(compare(operator.eq, this, expression).fill_null(both_null))
@@ -252,10 +248,6 @@ def _same(this: Term, expression: Term) -> Term:
 
 def _between(this: Term, low: Term, high: Term) -> Term:
     return boolean(compare(operator.ge, this, low) & compare(operator.le, this, high))
-
-
-def _extract(part: str, this: Term) -> Term:
-    return times.extract(part, this)
 
 
 CALENDAR_PARTS = (exp.Year, exp.Quarter, exp.Month, exp.Day, exp.Hour, exp.Minute, exp.Second)
@@ -293,22 +285,22 @@ FUNCTIONS: dict[type, Callable[..., Term]] = {
     exp.Ceil: _numeric(lambda ratio: _negative(_negative(ratio).floor()), pl.Expr.ceil),
     exp.Round: _round,
     exp.Pow: _power,
-    exp.Sqrt: lambda this: Term("float", this.need(*NUMBERS).floating().sqrt()),
-    exp.IsNan: lambda this: boolean(this.need(*NUMBERS).floating().is_nan()),
-    exp.IsInf: lambda this: boolean(this.need(*NUMBERS).floating().is_infinite()),
+    exp.Sqrt: lambda this: Term("float", _float(this).sqrt()),
+    exp.IsNan: lambda this: boolean(_float(this).is_nan()),
+    exp.IsInf: lambda this: boolean(_float(this).is_infinite()),
     exp.Lower: lambda this: Term("text", _text(this).str.to_lowercase()),
     exp.Upper: lambda this: Term("text", _text(this).str.to_uppercase()),
     exp.Trim: _trim,
     exp.Substring: _substring,
-    exp.Left: lambda this, expression: Term("text", _text(this).str.head(_whole(expression))),
-    exp.Right: lambda this, expression: Term("text", _text(this).str.tail(_whole(expression))),
+    exp.Left: lambda this, expression: Term("text", _text(this).str.head(_integer(expression))),
+    exp.Right: lambda this, expression: Term("text", _text(this).str.tail(_integer(expression))),
     exp.Replace: _replace,
     exp.DPipe: lambda this, expression: Term("text", _text(this) + _text(expression)),
     exp.Concat: lambda expressions: Term("text", pl.concat_str(map(_text, expressions), ignore_nulls=True)),
     exp.StartsWith: lambda this, expression: boolean(_text(this).str.starts_with(_text(expression))),
     exp.EndsWith: lambda this, expression: boolean(_text(this).str.ends_with(_text(expression))),
     exp.Contains: lambda this, expression: boolean(_text(this).str.contains(_text(expression), literal=True)),
-    exp.RegexpLike: lambda this, expression: boolean(matches(_text(this), _written(expression))),
+    exp.RegexpLike: lambda this, expression: boolean(patterns.matches(_text(this), _literal(expression))),
     exp.ArrayContains: _array_contains,
     exp.Date: lambda this: times.date_of(this),
 }

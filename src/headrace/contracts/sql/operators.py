@@ -1,4 +1,4 @@
-"""Comparing, computing and choosing, for each kind of term."""
+"""Comparison, arithmetic and CASE on terms. Each raises ValueError for types that do not go together."""
 
 import operator
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def compare(how: Operator, left: Term, right: Term) -> pl.Expr:
         return pl.lit(None, pl.Boolean)
     if left.kind == "float" and right.kind == "number" and right.fixed is not None:
         return _compare_float(how, left.column, nearest_float(right.fixed, left.dtype))
-    left, right = _alike(left, right), _alike(right, left)
+    left, right = _coerced(left, right), _coerced(right, left)
     if _family(left) != _family(right) or left.kind in ("array", "record"):
         raise ValueError(f"cannot compare {left.kind} with {right.kind}; mend it or add a CAST")
     if isinstance(left.value, Ratio):
@@ -54,9 +54,7 @@ def among(term: Term, options: Sequence[Term]) -> pl.Expr:
     """SQL's IN. A long list of constants costs one look-up."""
     if term.kind == "text" and all(option.literal is not None for option in options):
         return term.column.is_in(pl.Series([option.literal for option in options], dtype=pl.String).implode())
-    if term.kind == "number" and all(
-        option.kind == "number" and option.fixed is not None for option in options
-    ):
+    if term.kind == "number" and all(one.kind == "number" and one.fixed is not None for one in options):
         top, bottom = term.exact.top, term.exact.bottom.value
         if isinstance(bottom, int) and top.bound < 2**127:
             scaled = [(option.fixed or Fraction()) * bottom for option in options]
@@ -66,14 +64,14 @@ def among(term: Term, options: Sequence[Term]) -> pl.Expr:
 
 
 def compute(sign: str, left: Term, right: Term) -> Term:
-    """Null where it divides by zero."""
+    """`left sign right`; null where it divides by zero."""
     if {left.kind, right.kind} <= set(NUMBERS) and "float" in (left.kind, right.kind):
         return Term("float", _compute_floats(sign, left.floating(), right.floating()))
     if sign == "+" and right.kind in MOMENTS:
         left, right = right, left
     if left.kind == "date" and right.kind == "number" and sign in "+-":
         return replace(compute(sign, left, Term("interval", right.exact * Ratio.of(DAY))), kind="date")
-    left, right = _alike(left, right), _alike(right, left)
+    left, right = _coerced(left, right), _coerced(right, left)
     kind = _RESULTS.get((left.kind, sign, right.kind))
     if kind is None:
         hint = "; write a length of time like INTERVAL '5 minutes'" if left.kind in MOMENTS else ""
@@ -85,18 +83,18 @@ def compute(sign: str, left: Term, right: Term) -> Term:
 
 
 def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
-    """A fault counts only on the side that was taken."""
+    """`yes` where the condition is true, else `no`. Only the branch that is taken can fail to compute."""
 
     def pick(left: pl.Expr | bool, right: pl.Expr | bool) -> pl.Expr:
         return pl.when(condition).then(left).otherwise(right)
 
-    def pick_whole(left: BoundedInt, right: BoundedInt) -> BoundedInt:
+    def pick_integer(left: BoundedInt, right: BoundedInt) -> BoundedInt:
         bound = max(left.bound, right.bound)
         return BoundedInt(pick(left.column(bound), right.column(bound)), bound)
 
     faults = [False if side.fault is None else side.fault for side in (yes, no)]
     fault = None if yes.fault is None and no.fault is None else pick(*faults)
-    yes, no = _alike(yes, no), _alike(no, yes)
+    yes, no = _coerced(yes, no), _coerced(no, yes)
     if _family(yes) != _family(no) or yes.kind in ("array", "record"):
         raise ValueError(f"cannot choose between {yes.kind} and {no.kind}; give every branch one type")
     value: pl.Expr | Ratio
@@ -104,19 +102,14 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
         value = pick(yes.column, no.column)
     elif all(isinstance(side.exact.bottom.value, int) for side in (yes, no)):
         tops, bottom = align([yes.exact, no.exact])
-        value = Ratio(pick_whole(*tops), bottom)
+        value = Ratio(pick_integer(*tops), bottom)
     else:
-        value = Ratio(pick_whole(yes.exact.top, no.exact.top), pick_whole(yes.exact.bottom, no.exact.bottom))
+        value = Ratio(
+            pick_integer(yes.exact.top, no.exact.top), pick_integer(yes.exact.bottom, no.exact.bottom)
+        )
     kind = yes.kind if yes.kind == no.kind else "timestamp"
-    chosen = replace(
-        yes,
-        kind=kind,
-        value=value,
-        dtype=yes.dtype if yes.dtype == no.dtype else None,
-        literal=None,
-        fault=fault,
-    )
-    return require_small(chosen)
+    dtype = yes.dtype if yes.dtype == no.dtype else None
+    return require_small(replace(yes, kind=kind, value=value, dtype=dtype, literal=None, fault=fault))
 
 
 def _compare_float(how: Operator, column: pl.Expr, limit: float) -> pl.Expr:
@@ -129,8 +122,8 @@ def _family(term: Term) -> str:
     return "timestamp" if term.kind in MOMENTS else term.kind
 
 
-def _alike(term: Term, other: Term) -> Term:
-    """`term` in the form in which it meets `other`."""
+def _coerced(term: Term, other: Term) -> Term:
+    """`term`, converted to the type of `other` where SQL does that implicitly."""
     if term.kind == "null":
         nothing = (
             Ratio(BoundedInt(pl.lit(None, pl.Int64), 0)) if isinstance(other.value, Ratio) else term.value

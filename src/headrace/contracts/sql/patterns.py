@@ -1,6 +1,7 @@
-"""The standard's regular expressions (ECMA-262), run in linear time so that no value can stall a batch.
+"""Matches a text column against a regular expression, a date format or a named format such as `email`.
 
-Dates and times that are kept as text, read by a pattern of Java's DateTimeFormatter.
+The standard's regular expressions are ECMA-262, and its date formats those of Java's DateTimeFormatter. Both
+are translated for Polars, whose matching takes linear time, so that no value can stall a batch.
 """
 
 import re
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 import polars as pl
 
+from headrace.config.documents import suggestion
+
 _TOKEN = re.compile(r"\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\{\d+,?\d*\}|.", re.DOTALL)
-_LONGEST, _MOST_LOOK_AHEADS = 20_000, 50
+_MAX_LENGTH, _MAX_LOOK_AHEADS = 20_000, 50
 _CLASSES = {
     r"\d": "[0-9]",
     r"\D": "[^0-9]",
@@ -20,6 +23,7 @@ _CLASSES = {
     r"\>": ">",
     r"\0": r"\x00",
 }
+# What to write for a token outside square brackets, and inside them.
 _OUTSIDE = _CLASSES | {
     r"\b": r"(?-u:\b)",
     r"\B": r"(?-u:\B)",
@@ -29,19 +33,104 @@ _OUTSIDE = _CLASSES | {
 }
 _INSIDE = _CLASSES | {"[": r"\[", "&": r"\&", "~": r"\~", r"\b": r"\x08"}
 
+_DATE_TOKEN = re.compile(r"'(?:[^']|'')*'|([A-Za-z])\1*|.", re.DOTALL)
+_SECTION = re.compile(r"\[([^\[\]]*)\]")
+_MAX_SECTIONS = 5
+_OFFSET = ("(?:Z|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)", "%#z")
+_TWO, _SHORT, _SIXTY = "[0-9]{2}", "[0-9]{1,2}", "[0-5][0-9]"
+# For each run of letters in a date format: a regex for its shape, and its strptime directive.
+# The standard itself writes YYYY and DD for the year and the day of the month, and T without quotes.
+_DATE_FIELDS = {
+    "yyyy uuuu YYYY y u": ("[0-9]{4}", "%Y"),
+    "yy uu YY": (_TWO, "%y"),
+    "MMMM": ("[A-Z][a-z]+", "%B"),
+    "MMM": ("[A-Z][a-z]{2}", "%b"),
+    "MM": (_TWO, "%m"),
+    "M": (_SHORT, "%m"),
+    "DDD": ("[0-9]{3}", "%j"),
+    "dd DD": (_TWO, "%d"),
+    "d": (_SHORT, "%d"),
+    "EEEE": ("[A-Z][a-z]+", "%A"),
+    "E EE EEE": ("[A-Z][a-z]{2}", "%a"),
+    "T": ("T", "T"),
+    "HH": (_TWO, "%H"),
+    "H": (_SHORT, "%H"),
+    "hh": (_TWO, "%I"),
+    "h": (_SHORT, "%I"),
+    "a": ("[AP]M", "%p"),
+    "mm": (_SIXTY, "%M"),
+    "m": ("[0-5]?[0-9]", "%M"),
+    "ss": (_SIXTY, "%S"),
+    "s": ("[0-5]?[0-9]", "%S"),
+    "SSS": ("[0-9]{3}", "%3f"),
+    ".F": (r"(?:\.[0-9]{1,9})?", "%.f"),
+    "X XX XXX x xx xxx Z ZZ ZZZ ZZZZZ": _OFFSET,
+    **{f".{'S' * digits}": (rf"\.[0-9]{{{digits}}}", "%.f") for digits in range(1, 10)},
+}
+_LETTERS = {letters: pair for spellings, pair in _DATE_FIELDS.items() for letters in spellings.split()}
+# `.F` is ours: a fraction of any length, or none.
+ISO = {"date": "yyyy-MM-dd", "time": "HH:mm[:ss.F][XXX]", "timestamp": "yyyy-MM-dd'T'HH:mm[:ss.F][XXX]"}
+
+_HEX = "[0-9A-Fa-f]"
+_LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
+_ATOM = "[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
+_URI_TEXT = rf"(?:[A-Za-z0-9._~:/?#\[\]@!$&'()*+,;=-]|%{_HEX}{{2}})"
+_SCHEME = "[A-Za-z][A-Za-z0-9+.-]*:"
+
+
+def _ipv6() -> str:
+    """Eight groups, or fewer around one `::`; the last two may be written as an IPv4 address."""
+    group = f"{_HEX}{{1,4}}"
+    last_two = f"(?:{group}:{group}|{_IPV4})"
+    tails = ["", group, *(f"(?:{group}:){{{count}}}{last_two}" for count in range(6))]
+    heads = [*(f"(?:{group}(?::{group}){{0,{more}}})?" for more in range(6, -1, -1)), ""]
+    shortened = (f"{head}::{tail}" for head, tail in zip(heads, tails, strict=True))
+    return "|".join([f"(?:{group}:){{6}}{last_two}", *shortened])
+
+
+_SHAPES = {
+    "email": rf"{_ATOM}(?:\.{_ATOM})*@{_LABEL}(?:\.{_LABEL})+",
+    "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": f"{_SCHEME}{_URI_TEXT}*",
+    "url": f"{_SCHEME}//{_URI_TEXT}+",
+    "uri-reference": f"{_URI_TEXT}*",
+    "hostname": rf"{_LABEL}(?:\.{_LABEL})*\.?",
+    "ipv4": _IPV4,
+    "ipv6": _ipv6(),
+    "byte": "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
+}
+_MAX_BYTES = {"hostname": 253, "email": 254}
+_TIME_FORMATS = {"date": "date", "time": "time", "date-time": "timestamp"}
+#: The named formats that any text has.
+ANY_TEXT = ("password", "binary")
+
 
 class Unenforceable(ValueError):
-    """The contract is valid, but the gate cannot hold records to this part of it."""
+    """The contract is valid, but the gate cannot enforce this part of it."""
+
+
+class ParsedTime(NamedTuple):
+    """Microseconds since 1970 or since midnight: `zoned` for text with an offset, `local` for the rest."""
+
+    zoned: pl.Expr
+    local: pl.Expr
+
+    @property
+    def readable(self) -> pl.Expr:
+        return self.zoned.is_not_null() | self.local.is_not_null()
 
 
 def matches(text: pl.Expr, pattern: str) -> pl.Expr:
-    """Whether `pattern` occurs in `text`. Raises ValueError if it is broken."""
-    if len(pattern) > _LONGEST:
-        raise ValueError(f"the pattern is longer than {_LONGEST:,} characters; shorten it")
+    """Whether `pattern` occurs in `text`. Raises ValueError if it is broken, or Unenforceable."""
+    if len(pattern) > _MAX_LENGTH:
+        raise ValueError(f"the pattern is longer than {_MAX_LENGTH:,} characters; shorten it")
     tokens = _TOKEN.findall(pattern)
-    if tokens.count("(?=") + tokens.count("(?!") > _MOST_LOOK_AHEADS:
-        raise ValueError(f"the pattern has more than {_MOST_LOOK_AHEADS} look-aheads; merge some")
+    if tokens.count("(?=") + tokens.count("(?!") > _MAX_LOOK_AHEADS:
+        raise ValueError(f"the pattern has more than {_MAX_LOOK_AHEADS} look-aheads; merge some")
     conditions = []
+    # Polars has no look-ahead, so each one at the start becomes a condition of its own.
     while tokens[:2] in (["^", "(?="], ["^", "(?!"]) and "|" not in dict(_top_level(tokens)).values():
         end = next((at for at, token in _top_level(tokens) if token == ")"), None)
         if end is None:
@@ -50,6 +139,33 @@ def matches(text: pl.Expr, pattern: str) -> pl.Expr:
         conditions.append(ahead if tokens[1] == "(?=" else ~ahead)
         tokens = ["^", *tokens[end + 1 :]]
     return pl.all_horizontal(*conditions, _contains(text, tokens)) if conditions else _contains(text, tokens)
+
+
+def has_format(text: pl.Expr, name: str) -> pl.Expr:
+    """Raises Unenforceable for an unknown name, since the standard allows any."""
+    if name in _TIME_FORMATS:
+        return text.is_null() | parse_time_column(text, ISO[_TIME_FORMATS[name]]).readable
+    if name not in _SHAPES:
+        known = [*_SHAPES, *_TIME_FORMATS, *ANY_TEXT]
+        raise Unenforceable(f"{name} is not a known format{suggestion(name, known) or '; use a pattern'}")
+    shaped = text.str.contains(f"^(?:{_SHAPES[name]})$")
+    return shaped & (text.str.len_bytes() <= _MAX_BYTES[name]) if name in _MAX_BYTES else shaped
+
+
+def parse_time_column(text: pl.Expr, pattern: str) -> ParsedTime:
+    """Text that does not fit the date format gives null. Raises Unenforceable for an unsupported one."""
+    if pattern.count("[") > _MAX_SECTIONS:
+        raise Unenforceable(f"the format has more than {_MAX_SECTIONS} optional sections")
+    nothing = [pl.lit(None, pl.Int64)]
+    found: dict[bool, list[pl.Expr]] = {True: [], False: []}
+    for variant in _variants(pattern):
+        regex, directives = _translate_date_format(variant)
+        try:
+            pl.select(_strptime(pl.lit(""), directives))
+        except pl.exceptions.PolarsError:
+            raise Unenforceable("the format mixes parts that Headrace cannot read together") from None
+        found["%#z" in directives].append(_strptime(pl.when(text.str.contains(regex)).then(text), directives))
+    return ParsedTime(pl.coalesce(found[True] or nothing), pl.coalesce(found[False] or nothing))
 
 
 def _top_level(tokens: list[str]) -> Iterator[tuple[int, str]]:
@@ -82,68 +198,6 @@ def _translate(token: str) -> str:
     return "[" + re.sub(r"\\.|.", lambda part: _INSIDE.get(part[0], part[0]), token[1:], flags=re.DOTALL)
 
 
-_DATE_TOKEN = re.compile(r"'(?:[^']|'')*'|([A-Za-z])\1*|.", re.DOTALL)
-_SECTION = re.compile(r"\[([^\[\]]*)\]")
-_MOST_SECTIONS = 5
-_OFFSET = ("(?:Z|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)", "%#z")
-_TWO, _SHORT, _SIXTY = "[0-9]{2}", "[0-9]{1,2}", "[0-5][0-9]"
-# The standard itself writes YYYY and DD for the year and the day of the month, and T without quotes.
-_READINGS = {
-    "yyyy uuuu YYYY y u": ("[0-9]{4}", "%Y"),
-    "yy uu YY": (_TWO, "%y"),
-    "MMMM": ("[A-Z][a-z]+", "%B"),
-    "MMM": ("[A-Z][a-z]{2}", "%b"),
-    "MM": (_TWO, "%m"),
-    "M": (_SHORT, "%m"),
-    "DDD": ("[0-9]{3}", "%j"),
-    "dd DD": (_TWO, "%d"),
-    "d": (_SHORT, "%d"),
-    "EEEE": ("[A-Z][a-z]+", "%A"),
-    "E EE EEE": ("[A-Z][a-z]{2}", "%a"),
-    "T": ("T", "T"),
-    "HH": (_TWO, "%H"),
-    "H": (_SHORT, "%H"),
-    "hh": (_TWO, "%I"),
-    "h": (_SHORT, "%I"),
-    "a": ("[AP]M", "%p"),
-    "mm": (_SIXTY, "%M"),
-    "m": ("[0-5]?[0-9]", "%M"),
-    "ss": (_SIXTY, "%S"),
-    "s": ("[0-5]?[0-9]", "%S"),
-    "SSS": ("[0-9]{3}", "%3f"),
-    ".F": (r"(?:\.[0-9]{1,9})?", "%.f"),
-    "X XX XXX x xx xxx Z ZZ ZZZ ZZZZZ": _OFFSET,
-    **{f".{'S' * digits}": (rf"\.[0-9]{{{digits}}}", "%.f") for digits in range(1, 10)},
-}
-_LETTERS = {letters: reading for spellings, reading in _READINGS.items() for letters in spellings.split()}
-# `.F` is ours: a fraction of any length, or none.
-ISO = {"date": "yyyy-MM-dd", "time": "HH:mm[:ss.F][XXX]", "timestamp": "yyyy-MM-dd'T'HH:mm[:ss.F][XXX]"}
-
-
-class ParsedTime(NamedTuple):
-    """Microseconds, since 1970 or since midnight; null where the text is not of that sort."""
-
-    zoned: pl.Expr
-    local: pl.Expr
-
-    @property
-    def readable(self) -> pl.Expr:
-        return self.zoned.is_not_null() | self.local.is_not_null()
-
-
-def parse_time_column(text: pl.Expr, pattern: str) -> ParsedTime:
-    """Raises Unenforceable for a pattern that we cannot follow."""
-    if pattern.count("[") > _MOST_SECTIONS:
-        raise Unenforceable(f"the format has more than {_MOST_SECTIONS} optional sections")
-    nothing = [pl.lit(None, pl.Int64)]
-    found: dict[bool, list[pl.Expr]] = {True: [], False: []}
-    for variant in _variants(pattern):
-        regex, spelling = _translate_date_format(variant)
-        _try(spelling)
-        found["%#z" in spelling].append(_parse(pl.when(text.str.contains(regex)).then(text), spelling))
-    return ParsedTime(pl.coalesce(found[True] or nothing), pl.coalesce(found[False] or nothing))
-
-
 def _variants(pattern: str) -> list[str]:
     """The pattern with and without each optional section."""
     section = _SECTION.search(pattern)
@@ -165,21 +219,14 @@ def _translate_date_format(pattern: str) -> tuple[str, str]:
         else:
             plain = token[1:-1].replace("''", "'") or "'" if token.startswith("'") else token
             parts.append((pl.escape_regex(plain), plain.replace("%", "%%")))
-    return f"^{''.join(regex for regex, _ in parts)}$", "".join(spelling for _, spelling in parts)
+    return f"^{''.join(regex for regex, _ in parts)}$", "".join(directive for _, directive in parts)
 
 
-def _try(spelling: str) -> None:
-    try:
-        pl.select(_parse(pl.lit(""), spelling))
-    except pl.exceptions.PolarsError:
-        raise Unenforceable("the format mixes parts that Headrace cannot read together") from None
-
-
-def _parse(text: pl.Expr, spelling: str) -> pl.Expr:
+def _strptime(text: pl.Expr, directives: str) -> pl.Expr:
     """Fills in what the format leaves out, as strptime needs a whole date and time."""
-    if "%I" in spelling and "%p" not in spelling:
+    if "%I" in directives and "%p" not in directives:
         raise Unenforceable("the format has the hour hh but no AM or PM; write HH for hours up to 23")
-    dated = re.search("%[YymbBdj]", spelling)
+    dated = re.search("%[YymbBdj]", directives)
     for given, directive, default in (
         ("Yy", "%Y", "2000" if dated else "1970"),
         ("mbBj", "%m", "01"),
@@ -187,6 +234,6 @@ def _parse(text: pl.Expr, spelling: str) -> pl.Expr:
         ("HI", "%H", "00"),
         ("M", "%M", "00"),
     ):
-        if not re.search(f"%[{given}]", spelling):
-            text, spelling = text + pl.lit(f" {default}"), f"{spelling} {directive}"
-    return text.str.to_datetime(spelling, time_unit="us", strict=False, cache=False).to_physical()
+        if not re.search(f"%[{given}]", directives):
+            text, directives = text + pl.lit(f" {default}"), f"{directives} {directive}"
+    return text.str.to_datetime(directives, time_unit="us", strict=False, cache=False).to_physical()

@@ -16,15 +16,6 @@ from headrace.contracts.sql.exact import BoundedInt, Ratio
 
 DAY = 86_400
 _TICKS = {"ms": 10**3, "us": 10**6, "ns": 10**9}
-
-
-def tick(dtype: pl.DataType) -> Fraction:
-    """The seconds that one unit of a temporal column stands for."""
-    if isinstance(dtype, pl.Datetime):
-        return Fraction(1, _TICKS[dtype.time_unit])
-    return Fraction(DAY) if dtype == pl.Date else Fraction(1, 10**9)
-
-
 NUMBERS = ("number", "float")
 MOMENTS = ("timestamp", "date")
 _KINDS = {
@@ -38,13 +29,13 @@ _KINDS = {
     pl.Time: "time",
 }
 TOO_DEEP = "it is nested too deeply; split it into several"
-_HEAVIEST = 200_000
+_MAX_EXPRESSION_SIZE = 200_000
 _NUMBER = re.compile(r"[+-]?(\d{1,200}\.?\d{0,200}|\.\d{1,200})([eE][+-]?\d{1,3})?")
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A `number` is exact; so are a `timestamp`, `date`, `time` and `interval`, which count seconds."""
+    """A value of SQL. A `number` is an exact Ratio, and so are times and intervals, which count seconds."""
 
     kind: str
     value: pl.Expr | Ratio
@@ -79,7 +70,7 @@ class Term:
 
     @property
     def column(self) -> pl.Expr:
-        """Of an exact term, this tells only where it is null."""
+        """For an exact term this is the numerator, which is good only to tell where the term is null."""
         return self.value.top.column() if isinstance(self.value, Ratio) else self.value
 
     @property
@@ -89,6 +80,7 @@ class Term:
 
     @property
     def fixed(self) -> Fraction | None:
+        """The value, if it is an exact constant."""
         return self.value.constant if isinstance(self.value, Ratio) else None
 
     def need(self, *kinds: str) -> Term:
@@ -105,9 +97,16 @@ class Term:
         return top if self.value.bottom.bound == 1 else in_numpy(np.divide, top, bottom)
 
 
+def tick(dtype: pl.DataType) -> Fraction:
+    """The seconds that one unit of a temporal column stands for."""
+    if isinstance(dtype, pl.Datetime):
+        return Fraction(1, _TICKS[dtype.time_unit])
+    return Fraction(DAY) if dtype == pl.Date else Fraction(1, 10**9)
+
+
 def require_small(term: Term) -> Term:
-    """An expression repeats its operands, so each step can multiply its size. Raises ValueError."""
-    if len(str(term.column)) > _HEAVIEST:
+    """Raises ValueError for a huge expression. Each step repeats its operands, so size can explode."""
+    if len(str(term.column)) > _MAX_EXPRESSION_SIZE:
         raise ValueError(TOO_DEEP)
     return term
 
@@ -127,7 +126,9 @@ def nearest_float(number: Fraction, dtype: pl.DataType | None = None) -> float:
 
 
 def in_numpy(function: Callable[[Any, Any], Any], left: pl.Expr, right: pl.Expr) -> pl.Expr:
-    """Polars divides by a lone value through its reciprocal, so a last digit would depend on the batch."""
+    """Compute floats in NumPy. Polars divides by a scalar through its reciprocal, so the last digit of a
+    result would depend on the size of the batch.
+    """
 
     def apply(pairs: pl.Series) -> pl.Series:
         a, b = pairs.struct.unnest().get_columns()

@@ -1,6 +1,6 @@
-"""Dates and times as exact seconds, which no value can overflow: since 1970, or since midnight.
+"""Dates and times in SQL. They are exact seconds, since 1970 or since midnight, so no value can overflow.
 
-Timestamps on the calendar of their field's time zone.
+An *instant* counts in UTC. Any other timestamp is *wall-clock* time: what a clock in its zone shows.
 """
 
 import re
@@ -11,17 +11,20 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from headrace.contracts.sql import terms
 from headrace.contracts.sql.exact import BoundedInt, Ratio
 from headrace.contracts.sql.terms import DAY, MOMENTS, Term, tick
 
 # From the year 1 to the year 9999, with room for any time zone.
 CALENDAR = (-719_162 * DAY, 2_932_897 * DAY - 1)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+#: For each part that EXTRACT knows, the method of Polars that gives it.
+_PARTS = {part.upper(): part for part in ("year", "quarter", "month", "week", "day")}
+_PARTS |= {"DOY": "ordinal_day", "DOW": "weekday", "ISODOW": "weekday"}
+_PARTS |= {part.upper(): part for part in ("hour", "minute", "second")}
 
 
 def on_calendar(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-    """Null for the values that Polars would panic on when it spells them."""
+    """The column, with null for values that are out of range: Polars panics when it formats those."""
     first, last = (0, DAY) if dtype == pl.Time else CALENDAR
     low, high = max(first // tick(dtype), -(2**63)), min((last + 1) // tick(dtype) - 1, 2**63 - 1)
     return pl.when(column.to_physical().cast(pl.Int64).is_between(low, high)).then(column)
@@ -31,9 +34,8 @@ def parse_moment(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text.strip())
     except ValueError:
-        raise ValueError(
-            f"{text!r} is not a date; write one like 2024-01-31 or 2024-01-31T09:30:00Z"
-        ) from None
+        hint = "write one like 2024-01-31 or 2024-01-31T09:30:00Z"
+        raise ValueError(f"{text!r} is not a date; {hint}") from None
 
 
 def instant(text: str, zone: str) -> Fraction:
@@ -52,7 +54,7 @@ def wall_clock(text: str, zone: str) -> Fraction:
     return _seconds(moment.replace(tzinfo=UTC)) + _nanoseconds(text)
 
 
-def localize(seconds: Fraction, zone: str) -> Fraction:
+def _to_instant(seconds: Fraction, zone: str) -> Fraction:
     """The instant at which a clock in `zone` shows `seconds`."""
     shown = _EPOCH + timedelta(seconds=min(max(int(seconds), CALENDAR[0]), CALENDAR[1]))
     offset = shown.replace(tzinfo=ZoneInfo(zone)).utcoffset() or timedelta()
@@ -79,23 +81,8 @@ def _nanoseconds(text: str) -> Fraction:
     return Fraction(f"0.000000{match[1]}") if match else Fraction()
 
 
-_PARTS = {
-    "YEAR": lambda at: at.year(),
-    "QUARTER": lambda at: at.quarter(),
-    "MONTH": lambda at: at.month(),
-    "WEEK": lambda at: at.week(),
-    "DAY": lambda at: at.day(),
-    "DOY": lambda at: at.ordinal_day(),
-    "DOW": lambda at: at.weekday() % 7,
-    "ISODOW": lambda at: at.weekday(),
-    "HOUR": lambda at: at.hour(),
-    "MINUTE": lambda at: at.minute(),
-    "SECOND": lambda at: at.second(),
-}
-
-
 def read_like(text: str, like: Term) -> Term:
-    """Constant text as a time of the same sort as `like`."""
+    """Parse constant text as the same sort of time as `like`. Raises ValueError."""
     if like.kind == "time":
         return Term.constant(time_of_day(text), "time")
     seconds = (instant if like.is_instant else wall_clock)(text, like.zone)
@@ -108,24 +95,24 @@ def same_clock(term: Term, other: Term) -> Term:
         return term
     if term.is_instant:
         local = term if term.fixed is None else replace(term, zone=other.zone)
-        return term if other.fixed is not None else on_the_wall(local)
+        return term if other.fixed is not None else to_wall_clock(local)
     if term.fixed is None:
         return term
-    return Term("timestamp", Ratio.of(localize(term.fixed, other.zone)), is_instant=True)
+    return Term("timestamp", Ratio.of(_to_instant(term.fixed, other.zone)), is_instant=True)
 
 
-def on_the_wall(term: Term) -> Term:
-    """What a clock in the term's zone shows. Off the calendar there are no offsets."""
+def to_wall_clock(term: Term) -> Term:
+    """The term as wall-clock time in its zone. A value outside CALENDAR gets no offset."""
     if not term.is_instant or term.zone == "UTC":
         return replace(term, is_instant=False)
     local = _calendar(term).dt.replace_time_zone("UTC").dt.convert_time_zone(term.zone).dt
     offset = (local.base_utc_offset() + local.dst_offset()).dt.total_seconds().fill_null(0)
-    return replace(term, value=term.exact + Ratio(BoundedInt(offset, terms.DAY)), is_instant=False)
+    return replace(term, value=term.exact + Ratio(BoundedInt(offset, DAY)), is_instant=False)
 
 
 def date_of(term: Term) -> Term:
-    day = Ratio.of(terms.DAY)
-    return Term("date", (on_the_wall(term.need(*MOMENTS)).exact / day).floor() * day, zone=term.zone)
+    day = Ratio.of(DAY)
+    return Term("date", (to_wall_clock(term.need(*MOMENTS)).exact / day).floor() * day, zone=term.zone)
 
 
 def extract(part: str, term: Term) -> Term:
@@ -133,8 +120,9 @@ def extract(part: str, term: Term) -> Term:
         return Term("number", term.need(*MOMENTS, "time", "interval").exact)
     if part not in _PARTS:
         raise ValueError(f"{part} is not a part of a date; use EPOCH, {', '.join(_PARTS)}")
-    at = _calendar(on_the_wall(term.need(*MOMENTS, "time")))
-    return Term("number", Ratio(BoundedInt(_PARTS[part](at.dt), 10_000)))
+    at = _calendar(to_wall_clock(term.need(*MOMENTS, "time")))
+    number = getattr(at.dt, _PARTS[part])()
+    return Term("number", Ratio(BoundedInt(number % 7 if part == "DOW" else number, 10_000)))
 
 
 def _calendar(term: Term) -> pl.Expr:

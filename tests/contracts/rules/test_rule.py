@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.contracts.rules.rule_set import RuleSet
+from headrace.contracts.rules.rule import RuleSet
 from headrace.schemas.model.violations import Violation
 from tests.contracts.yaml_contracts import UTC_MS, broken, check, load, validate
 
@@ -90,8 +90,8 @@ def test_an_empty_batch_and_an_empty_contract_break_nothing():
     ],
 )
 def test_only_errors_stop_a_record(severity, counts):
-    judged = validate(check("x > 0", severity), pl.DataFrame({"x": [1, 0]}))
-    assert (len(judged.errors), len(judged.warnings)) == counts
+    found = validate(check("x > 0", severity), pl.DataFrame({"x": [1, 0]}))
+    assert (len(found.errors), len(found.warnings)) == counts
 
 
 def test_a_record_lists_every_rule_that_it_broke_with_the_value():
@@ -179,7 +179,7 @@ VALUES = {
 
 @pytest.fixture(scope="module")
 def wild_rules():
-    return RuleSet(load(WILD_BODY, WILD), WILD)
+    return RuleSet(load(WILD_BODY, WILD).rules)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=20)
