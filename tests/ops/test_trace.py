@@ -33,8 +33,15 @@ def test_each_record_of_a_key_is_accounted_for_and_nothing_is_guessed(deployment
     deployment.send([b"junk"], partition=away, key=lambda _: b"ann")
     deployment.drain(only=["gate"])
     deployment.send([event(5, **ann)], partition=away)
-    accepted, held, unread = ("accepted", None), ("quarantined", True), ("not yet read", None)
-    assert outcomes(deployment, b"ann") == [accepted, ("duplicate", None), held, accepted, held, unread]
+    accepted, quarantined, unread = ("accepted", None), ("quarantined", True), ("not yet read", None)
+    assert outcomes(deployment, b"ann") == [
+        accepted,
+        ("duplicate", None),
+        quarantined,
+        accepted,
+        quarantined,
+        unread,
+    ]
     records = traced(deployment, b"ann")["records"]
     places = [
         f"{one.topic()}:{home}:{one.offset()}"
@@ -77,3 +84,13 @@ def test_without_a_reveal_only_a_home_key_that_is_not_personal_is_searched(deplo
     deployment.stream(account="partitioned: true, tags: [pii]")
     with pytest.raises(Refused, match="is a reveal"):
         traced(deployment, b"ann")
+
+
+def test_a_duplicate_is_named_though_the_trimmed_quarantine_starts_with_an_empty_record(deployment):
+    deployment.stream("partitions: 1", account="partitioned: true")
+    deployment.send([b"junk", b""], partition=0)
+    deployment.drain(only=["gate"])
+    deployment.cluster.trim({(deployment.topic("quarantine"), 0): 1})
+    deployment.send([event(1, account="ann")] * 2, partition=0)
+    deployment.drain(only=["gate"])
+    assert outcomes(deployment, b"ann") == [("accepted", None), ("duplicate", None)]

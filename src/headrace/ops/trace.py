@@ -35,6 +35,7 @@ MAX_RECORDS = 1_000
 _SKEW_MS = 300_000
 
 _Outcome = dict[str, Any]
+_Outcomes = Iterator[tuple["TracedRecord", _Outcome]]
 #: A validated record does not name its source. It is matched by partition, key, timestamp and fingerprint.
 _Signature = tuple[int, bytes | None, int, int | None]
 
@@ -96,12 +97,8 @@ def _search(
     key: bytes, version: Quarantine, display: RecordDisplay, spans: Mapping[Partition, range], since: int
 ) -> Iterator[TracedRecord]:
     """The key's records of one major version. One of no known version is traced in the current."""
-    stream, slots, home_key = (
-        version.stream,
-        version.manifest.partitions,
-        home_of(version.catalog, version.manifest),
-    )
-    by_kafka_key = not display.personal
+    stream, slots = version.stream, version.manifest.partitions
+    home_key, by_kafka_key = home_of(version.catalog, version.manifest), not display.personal
     messages = (one for one in version.cluster.read(spans) if not since or one.timestamp()[1] >= since)
     for batch in message_batches(messages):
         values, headers = list(map(Message.value, batch)), h.read_headers(batch)[0]
@@ -116,16 +113,12 @@ def _search(
         ]
         prints = _fingerprints(decoded) if found else {}
         for at in found:
-            partition, offset, (clock, timestamp) = (
-                partition_of(batch[at]),
-                offset_of(batch[at]),
-                batch[at].timestamp(),
-            )
+            partition, (clock, timestamp) = partition_of(batch[at]), batch[at].timestamp()
             (home,) = home_partitions([homes[at] if stream.keeps_state else None], slots)
             yield TracedRecord(
-                source=f"{partition}:{offset}",
+                source=_place(batch[at]),
                 partition=partition.number,
-                offset=offset,
+                offset=offset_of(batch[at]),
                 timestamp=timestamp,
                 stamped=clock == TIMESTAMP_LOG_APPEND_TIME,
                 key=keys[at],
@@ -155,9 +148,7 @@ class _OutcomeFinder:
         by_source = {one.source: one for one in records}
         inbox = cluster.spans(cluster.topic(manifest.topics.inbox).partitions)
         unread = cluster.read(spans_from(inbox, {p: self._next_offset(p) for p in inbox}))
-        self._in_inbox = {
-            source for source, _, _ in parse_inbox(unread, manifest.partitions) if source in by_source
-        }
+        self._in_inbox = {one[0] for one in parse_inbox(unread, manifest.partitions) if one[0] in by_source}
         self._attempts = self._latest_attempts(by_source)
         closed = [one for one in self._attempts.values() if not one.cell]
         self._close_reasons = quarantine.close_reasons({(one.slot, one.number) for one in closed})
@@ -165,7 +156,7 @@ class _OutcomeFinder:
         self._accepted, self._recovered = defaultdict[_Signature, list[str]](list), dict[str, str]()
         self._read_validated({one.id for one in closed})
 
-    def outcomes(self) -> Iterator[tuple[TracedRecord, _Outcome]]:
+    def outcomes(self) -> _Outcomes:
         equal = defaultdict[_Signature, list[TracedRecord]](list)
         for one in self._records:
             if one in self._attempts:
@@ -175,9 +166,7 @@ class _OutcomeFinder:
         for signature, records in equal.items():
             yield from self._of_equal(records, self._accepted[signature])
 
-    def _of_equal(
-        self, records: list[TracedRecord], places: list[str]
-    ) -> Iterator[tuple[TracedRecord, _Outcome]]:
+    def _of_equal(self, records: list[TracedRecord], places: list[str]) -> _Outcomes:
         """Of equal records in one raw partition, the first are the accepted ones."""
         done = [one for one in records if not self._pending(one)]
         unordered = len({one.partition for one in done}) > 1 or any(map(self._maybe_skipped, done))
@@ -213,12 +202,8 @@ class _OutcomeFinder:
         history = {"violations": attempt.shown_violations(self._personal), "id": attempt.id}
         if place := self._recovered.get(attempt.id):
             return {"outcome": "accepted", "at": place, "why": "on a replay", **history}
-        outcome = {
-            "outcome": "quarantined",
-            "open": bool(attempt.cell),
-            "attempts": attempt.attempts,
-            **history,
-        }
+        state = {"open": bool(attempt.cell), "attempts": attempt.attempts}
+        outcome = {"outcome": "quarantined", **state, **history}
         if attempt.cell:
             return outcome
         reason = self._close_reasons.get((attempt.slot, attempt.number))
@@ -233,23 +218,19 @@ class _OutcomeFinder:
         return outcome | {"why": "no topic says how; an erasure may be under way"}
 
     def _maybe_skipped(self, one: TracedRecord) -> bool:
-        here = self._manifest.topics.raw, one.partition
-        return any(
-            p[:2] == here and p.offset > one.offset for move in self._manifest.moves for p in move.places
-        )
+        here, moves = (self._manifest.topics.raw, one.partition), self._manifest.moves
+        return any(place[:2] == here and place.offset > one.offset for move in moves for place in move.places)
 
     def _maybe_expired(self, one: TracedRecord) -> bool:
         """Whether its validated partition may have lost records that were written after it arrived."""
-        start = self._validated_starts[one.home]
+        start = self._validated_spans[Partition(self._validated.topic.name, one.home)].start
         marks = read_marks(self._quarantine.catalog, self._validated.topic) if start and one.stamped else ()
         before = (mark.ends for mark in marks if mark.time + _SKEW_MS < one.timestamp)
         return start > 0 and not any(ends[one.home] >= start for ends in before if one.home < len(ends))
 
     @cached_property
-    def _validated_starts(self) -> dict[int, int]:
-        return {
-            p.number: start for p, start in self._cluster.starts(self._validated.topic.partitions).items()
-        }
+    def _validated_spans(self) -> dict[Partition, range]:
+        return self._validated.spans()
 
     @cached_property
     def _quarantine_starts(self) -> dict[int, float]:
@@ -268,11 +249,9 @@ class _OutcomeFinder:
         latest: dict[TracedRecord, QuarantinedRecord] = {}
         for attempt in chain.from_iterable(parse_quarantined(self._cluster.read(self._quarantine.spans()))):
             one = by_source.get(attempt.text(h.SOURCE))
-            if (
-                one
-                and attempt.timestamp == one.timestamp
-                and latest.get(one, attempt).attempts <= attempt.attempts
-            ):
+            if not one or attempt.timestamp != one.timestamp:
+                continue
+            if latest.get(one, attempt).attempts <= attempt.attempts:
                 latest[one] = replace(attempt, value=None)
         self._quarantine.open_set().mark(latest.values())
         return latest
@@ -287,13 +266,10 @@ class _OutcomeFinder:
         for batch in message_batches(self._cluster.read(spans)):
             candidates = []
             for message, headers in zip(batch, h.read_headers(batch)[0], strict=True):
-                if (replay_key := h.text_of(headers, h.REPLAY_KEY)) in closed_ids:
+                replay_key, converted = h.text_of(headers, h.REPLAY_KEY), h.text_of(headers, h.CONVERTED)
+                if replay_key in closed_ids:
                     self._recovered[replay_key] = _place(message)
-                elif (
-                    replay_key is None
-                    and h.text_of(headers, h.CONVERTED) is None
-                    and self._prefix(message) in prefixes
-                ):
+                elif replay_key is None and converted is None and self._prefix(message) in prefixes:
                     candidates.append(message)
             prints = _fingerprints(self._validated.decode(candidates)) if candidates else {}
             for at, message in enumerate(candidates):

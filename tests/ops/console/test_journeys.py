@@ -1,4 +1,4 @@
-"""One incident, from the alert to a governed change. The tests share a site, and run in this order."""
+"""One incident, from the alert to a governed change. The tests share a deployment, and run in this order."""
 
 import json
 import random
@@ -24,7 +24,7 @@ MARKUP = "<img src=x onerror=alert(1)>\N{RIGHT-TO-LEFT OVERRIDE}"
 OVERRIDES = "{property: overrides, value: [{rule: enum, by: [steward]}]}"
 
 
-def refuse_one(deployment, number, currency):
+def reject_one(deployment, number, currency):
     before = deployment.status("orders")["quarantined"]
     order = json.dumps(
         made_up_order(number, random.Random(number)) | {"currency": currency},
@@ -107,7 +107,7 @@ def test_a_replay_takes_only_what_its_dry_run_tried_and_updates_leave_the_form_a
     expect(page.locator("dialog table").last).to_contain_text(re.compile(r'currency"([a-z]{3})""[A-Z]{3}"'))
     page.get_by_label("Reason").fill("build 1.1")
     look("replay")
-    refuse_one(served.deployment, 90_001, "gbp")
+    reject_one(served.deployment, 90_001, "gbp")
     expect(page.locator("main tbody tr").first).to_contain_text("214")
     expect(page.get_by_label("Reason")).to_be_focused()
     page.keyboard.press("Enter")
@@ -125,7 +125,7 @@ def test_a_replay_takes_only_what_its_dry_run_tried_and_updates_leave_the_form_a
 
 
 def test_a_viewer_signs_in_reads_markup_as_text_and_is_offered_no_action(served, page, look):
-    refuse_one(served.deployment, 90_002, MARKUP)
+    reject_one(served.deployment, 90_002, MARKUP)
     page.goto(f"{served.note.url}#/quarantine/orders")
     page.get_by_label("token").fill(served.note.tokens.viewer)
     look("sign-in")

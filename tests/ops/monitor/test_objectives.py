@@ -150,7 +150,7 @@ def test_availability_is_unknown_while_time_without_a_monitor_could_breach_it(mi
     assert measure(loaded.objectives[0], seen).met is verdict
 
 
-def test_a_window_longer_than_the_ledger_s_hour_starts_at_a_remembered_mark():
+def test_a_window_longer_than_the_ledger_s_hour_starts_at_a_stored_snapshot():
     loaded, state = contract(quality=ours("volume: {min: 1, window: 1d}")), MonitorState()
     for hour in range(100):
         entries = {0: entry(accepted=10 * hour)}
@@ -173,12 +173,12 @@ def test_a_breach_alerts_once_and_again_at_its_end_and_scant_evidence_ends_nothi
     assert "&lt;!channel&gt;" in payload("orders", began)["text"]
 
 
-def test_a_silent_monitor_s_word_lapses_and_the_brake_still_counts():
+def test_health_expires_without_a_monitor_and_a_pause_still_counts():
     said, later = Health(state="ok", time=NOW), NOW + HEALTH_TTL_MS + 1
     assert (said.at(later, paused=False).state, said.at(later, paused=True).state) == ("unknown", "paused")
 
 
-def test_a_threshold_of_the_standard_is_judged_on_the_sample():
+def test_a_threshold_of_the_standard_is_evaluated_on_the_sample():
     sample = pl.DataFrame({"note": [None] * 3 + ["x"] * 197})
     rules = (
         "[{metric: nullValues, mustBeLessThan: 1, unit: percent}, {metric: nullValues, mustBeLessThan: 9}]"

@@ -43,7 +43,7 @@ class Hook(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hook(deployment, monkeypatch):
-    """Named in the site's headrace.toml, by a variable."""
+    """Named in the workspace's headrace.toml, by a variable."""
     server = HTTPServer(("127.0.0.1", 0), Hook)
     server.heard, server.status = [], 200
     threading.Thread(target=server.serve_forever, args=(0.02,)).start()
@@ -247,7 +247,7 @@ def test_expectations_show_no_personal_value_and_leave_no_file_behind(
     assert (list(outside.iterdir()), set(deployment.root.iterdir())) == ([], before)
 
 
-def test_of_two_monitors_over_sasl_one_speaks_and_each_dies_with_its_worker(
+def test_of_two_monitors_over_sasl_one_is_active_and_each_dies_with_its_worker(
     deployment, hook, secured, monkeypatch
 ):
     break_a_producer(deployment)
@@ -281,7 +281,7 @@ def test_a_worker_imports_neither_faust_nor_great_expectations(deployment):
     assert deployment.spawn("-c", code).wait(100) == 0
 
 
-def test_monitors_of_different_streams_leave_each_stream_one_speaker(deployment, tmp_path_factory):
+def test_monitors_of_different_streams_leave_each_stream_one_monitor(deployment, tmp_path_factory):
     other = tmp_path_factory.mktemp("other")
     shutil.copy(deployment.root / "headrace.toml", other)
     for root, own in (deployment.root, "ours"), (other, "theirs"):
@@ -318,7 +318,7 @@ def test_monitors_of_different_streams_leave_each_stream_one_speaker(deployment,
     assert "Traceback" not in workers[1].communicate(timeout=60)[1]
 
 
-def test_a_ledger_that_the_leading_monitor_may_not_see_still_gets_its_speaker(deployment, tmp_path):
+def test_a_ledger_that_the_leading_monitor_may_not_see_still_gets_its_monitor(deployment, tmp_path):
     assignor = monitor_app({}, deployment.env, tmp_path / "faust").assignor
     cluster = SimpleNamespace(partitions_for_topic={"ours": {0, 1}}.get, unauthorized_topics={"theirs"})
     given = assignor.assign(cluster, {name: assignor.metadata({name}) for name in ("ours", "theirs")})

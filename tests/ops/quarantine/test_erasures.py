@@ -17,7 +17,7 @@ from tests.gate_driver import NOW, GateDriver
 from tests.ops.quarantine.test_on_kafka import choose, drain
 
 
-def held_ids(deployment):
+def quarantined_ids(deployment):
     return sorted(unframed(one.value())["id"] for one in deployment.read("quarantine"))
 
 
@@ -56,7 +56,7 @@ def test_an_erased_record_is_neither_quarantined_nor_passed_after_a_seek(deploym
     prepare_seek(deployment.workspace, deployment.catalog, "events", "earliest")
     seek(deployment.catalog, "events", "earliest")
     drain(deployment)
-    assert (held_ids(deployment), deployment.accepted_ids()) == (["kept", "kept"], ["ok", "ok"])
+    assert (quarantined_ids(deployment), deployment.accepted_ids()) == (["kept", "kept"], ["ok", "ok"])
     assert deployment.books() == (10, 2, 4, 4)
 
 
@@ -73,7 +73,7 @@ def test_a_deletion_fails_if_another_has_moved_its_records(deployment):
         second.cut(cuts, lambda _: False)
         with pytest.raises(Unreachable):
             first.cut(cuts, lambda _: True)
-    assert held_ids(deployment) == ["1"]
+    assert quarantined_ids(deployment) == ["1"]
 
 
 def test_a_record_that_was_skipped_is_not_taken_for_an_erased_one(deployment, monkeypatch, caplog):
@@ -94,5 +94,5 @@ def test_a_record_that_was_skipped_is_not_taken_for_an_erased_one(deployment, mo
     prepare_seek(deployment.workspace, deployment.catalog, "events", "earliest")
     seek(deployment.catalog, "events", "earliest")
     drain(deployment)
-    assert sorted(held_ids(deployment) + deployment.accepted_ids()) == ["later", "skipped"]
+    assert sorted(quarantined_ids(deployment) + deployment.accepted_ids()) == ["later", "skipped"]
     assert "1 records were erased without being listed" in caplog.text

@@ -10,7 +10,7 @@ from headrace.ops.quarantine.erase import erase_records
 from headrace.pipelines.gate import quarantine_deletion
 from headrace.pipelines.gate.quarantine_deletion import expire
 from tests.events import event
-from tests.ops.quarantine.test_erasures import held_ids
+from tests.ops.quarantine.test_erasures import quarantined_ids
 from tests.ops.quarantine.test_on_kafka import choose, drain, listing, replay
 
 DAY = 86_400_000
@@ -39,10 +39,10 @@ def test_every_attempt_goes_by_the_first_quarantine_and_open_records_are_counted
 
     manifest = deployment.catalog.get("events")
     expire(deployment.catalog, manifest, between + 29 * DAY)
-    assert len(held_ids(deployment)) == 7
+    assert len(quarantined_ids(deployment)) == 7
     expire(deployment.catalog, manifest, between + 30 * DAY)
     drain(deployment)
-    assert held_ids(deployment) == ["young"]
+    assert quarantined_ids(deployment) == ["young"]
     assert deployment.books() == (6, 0, 8, 0)
     status, listed = deployment.status(), listing(deployment)
     assert (status["expired"], status["quarantine"]["open"], listed["open"], listed["missing"]) == (
@@ -69,14 +69,18 @@ def test_old_records_get_notice_of_a_new_or_shorter_retention_and_then_workers_d
     monkeypatch.setattr("headrace.catalog.quarantine.now_ms", lambda: later)
     drain(deployment)
     manifest = deployment.catalog.get("events")
-    assert held_ids(deployment) == ["1"]
+    assert quarantined_ids(deployment) == ["1"]
     assert abs(parse_time(deployment.status()["quarantine"]["expires"]) - (later + 7 * DAY)) < 1_000
     later += 7 * DAY
     assert deadlines(deployment.catalog, replace(manifest, retention_ms=2 * DAY)) == QuarantineDeadlines(
         retention_ms=2 * DAY, not_before=later + DAY
     )
     drain(deployment)
-    assert (held_ids(deployment), deployment.books(), deployment.status()["expired"]) == ([], (1, 0, 1, 0), 1)
+    assert (quarantined_ids(deployment), deployment.books(), deployment.status()["expired"]) == (
+        [],
+        (1, 0, 1, 0),
+        1,
+    )
 
 
 def test_a_topic_that_is_not_ours_is_left_alone(deployment):
@@ -84,4 +88,4 @@ def test_a_topic_that_is_not_ours_is_left_alone(deployment):
     deployment.send([event(1, -1)])
     drain(deployment)
     expire(deployment.catalog, deployment.catalog.get("events"), now_ms() + 100 * DAY)
-    assert (held_ids(deployment), deployment.status()["quarantine"]["expires"]) == (["1"], None)
+    assert (quarantined_ids(deployment), deployment.status()["quarantine"]["expires"]) == (["1"], None)

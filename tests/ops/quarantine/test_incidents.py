@@ -117,3 +117,14 @@ def test_a_warm_list_compiles_no_contract_yet_follows_an_edit_of_it(deployment):
     contract.write_text(edited.replace("name: note,", "name: note, tags: [pii],"))
     (group,) = listing(deployment)["groups"]
     assert (group["owner"], group["example"]) == ("heir@example.com", "***")
+
+
+def test_a_list_needs_no_disk_for_its_caches(deployment, monkeypatch):
+    def read_only(root):
+        raise PermissionError(root)
+
+    deployment.stream()
+    deployment.send([event(1, -1)])
+    drain(deployment)
+    monkeypatch.setattr("headrace.ops.quarantine.listing.data_directory", read_only)
+    assert listing(deployment)["open"] == 1

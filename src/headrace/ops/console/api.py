@@ -108,10 +108,8 @@ class ConsoleApi:
 
     def quarantine(self, name: str) -> Json:
         majors = [version.major for version in self._stream(name).versions]
-        return list_quarantine(self._quarantine(name)) | {
-            "versions": majors,
-            "plans": self._plans.started(name),
-        }
+        listing = list_quarantine(self._quarantine(name))
+        return listing | {"versions": majors, "plans": self._plans.started(name)}
 
     def record(self, name: str, form: RecordForm) -> Json:
         """Decoded by whichever major version can read it."""

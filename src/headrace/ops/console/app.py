@@ -105,9 +105,8 @@ async def _parse_form(request: Request, form: type) -> Any:
 def _on_error(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _error_response(error.status_code, error.detail)
-    return _error_response(
-        _STATUS[error.exit_status] if isinstance(error, HeadraceError) else 500, safe_message(error)
-    )
+    status = _STATUS[error.exit_status] if isinstance(error, HeadraceError) else 500
+    return _error_response(status, safe_message(error))
 
 
 def _error_response(status: int, message: str) -> Response:

@@ -89,9 +89,8 @@ def _snapshots(cluster: Cluster, manifest: Manifest, times: Sequence[int]) -> It
                 if last and partition.topic == topics.open:
                     heads[partition.number] = last[0]
                 elif last:
-                    entries[partition.number] = LedgerEntry.load(
-                        last[0].value(), f"an entry of {topics.ledger}"
-                    )
+                    what = f"an entry of {topics.ledger}"
+                    entries[partition.number] = LedgerEntry.load(last[0].value(), what)
             moves = tuple(move for move in manifest.moves if move.time <= time)
             offsets = next_offsets(replace(manifest, moves=moves), entries, {p: spans[p] for p in raw})
             totals = [entry.totals for entry in entries.values()]
@@ -111,10 +110,8 @@ def _snapshots(cluster: Cluster, manifest: Manifest, times: Sequence[int]) -> It
 def _point(before: StreamSnapshot, after: StreamSnapshot, fresh_by: str) -> dict[str, Any]:
     """Shares are computed as the monitor computes them, but over this one step."""
     gained, depth = after.counts - before.counts, after.depth
-    received, violating = (
-        gained["received"],
-        gained["quarantined"] - gained["failed_again"] + gained["waived"],
-    )
+    received = gained["received"]
+    violating = gained["quarantined"] - gained["failed_again"] + gained["waived"]
     return {
         "from": before.time,
         "time": after.time,

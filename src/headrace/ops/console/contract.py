@@ -75,9 +75,7 @@ def _plain(name: str, terms: str) -> dict[str, Any]:
 
 def _rule(rule: YamlNode) -> dict[str, Any]:
     keys = [key for key in rule.value if key in _TERMS or key.startswith("must")]
-    terms = [
-        _as_text(rule[key]) if key == "implementation" else f"{key}: {_as_text(rule[key])}" for key in keys
-    ]
+    terms = [("" if key == "implementation" else f"{key}: ") + _as_text(rule[key]) for key in keys]
     return {
         "name": (rule["id"] or rule["name"] or rule["metric"]).text or "check",
         "terms": "\n".join(terms),

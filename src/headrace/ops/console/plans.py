@@ -35,12 +35,8 @@ class QuarantinePlan:
         self._repair = Assignments(sets, selector) if sets else None
         self.id, self.stream = secrets.token_hex(8), selector.quarantine.name
         # It leaves out the condition and the repair, which may spell out a record's values.
-        self._status: dict[str, Any] = {
-            "id": self.id,
-            "stream": self.stream,
-            "action": action,
-            "state": "trying",
-        }
+        self._status: dict[str, Any] = {"id": self.id, "stream": self.stream, "action": action}
+        self._status["state"] = "trying"
         self._status |= dict.fromkeys(("dry_run", "began", "progress", "result", "error"))
 
     @property

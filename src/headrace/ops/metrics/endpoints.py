@@ -62,12 +62,8 @@ class WorkerView(Collector):
 
     def readiness_problems(self) -> list[str]:
         """Connectors are left out, since one partner's outage should not hold up a deployment."""
-        jobs = {
-            name: one
-            for name, one in self._heartbeat.read().jobs.items()
-            if not name.startswith("connector ")
-        }
-        problems = [f"{name} is {one.state}" for name, one in jobs.items() if one.state != "running"]
+        jobs = (job for job in self._heartbeat.read().jobs.items() if not job[0].startswith("connector "))
+        problems = [f"{name} is {stats.state}" for name, stats in jobs if stats.state != "running"]
         try:
             self._kafka.get(timeout=2)
         except HeadraceError:
@@ -87,11 +83,10 @@ class WorkerView(Collector):
             kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
             family = kind(metric.name, metric.help, labels=metric.labels)
             for name, one in subjects[metric.subject].items():
+                common = [self.catalog.cluster.env.name, *filter(None, [name])]
                 for *labels, value in metric.read(one):
                     if value is not None:
-                        family.add_metric(
-                            [self.catalog.cluster.env.name, *[name] * bool(name), *labels], value
-                        )
+                        family.add_metric(common + labels, value)
             yield family
 
     def _overview(self) -> dict[str, Any]:
@@ -106,14 +101,8 @@ class WorkerView(Collector):
                 faults[name] = str(error)
         applied = [name for name in (*streams, *joins) if name not in faults]
         found = overview(workspace, self.catalog, applied if faults else ()) if applied else {}
-        return {
-            "streams": {},
-            "connectors": {},
-            "joins": {},
-            **found,
-            "faults": faults,
-            "time": show_time(now_ms()),
-        }
+        empty: dict[str, Any] = {"streams": {}, "connectors": {}, "joins": {}}
+        return empty | found | {"faults": faults, "time": show_time(now_ms())}
 
 
 class CachedCall(Generic[T]):
@@ -122,14 +111,12 @@ class CachedCall(Generic[T]):
     def __init__(self, call: Callable[[], T]) -> None:
         self._call, self._lock, self._thread = call, threading.Lock(), ThreadPoolExecutor(1)
         self._result: Future[T] | None = None
-        self._finished = 0.0
+        self._expires = 0.0
 
     def get(self, timeout: float | None = None) -> T:
         """Raises what the call raised, or Unreachable after `timeout` seconds."""
         with self._lock:
-            if not self._result or (
-                self._result.done() and time.monotonic() - self._finished > _CACHE_SECONDS
-            ):
+            if not self._result or (self._result.done() and time.monotonic() > self._expires):
                 self._result = self._thread.submit(self._timed)
             result = self._result
         try:
@@ -145,4 +132,4 @@ class CachedCall(Generic[T]):
         try:
             return self._call()
         finally:
-            self._finished = time.monotonic()
+            self._expires = time.monotonic() + _CACHE_SECONDS

@@ -35,10 +35,8 @@ def monitor_app(monitors: Mapping[str, StreamMonitor], env: Environment, directo
         broker_commit_interval=60,
         PartitionAssignor=LedgerAssignor,
     )
-    schedulers, threads = (
-        {ledger: _RoundScheduler(monitor) for ledger, monitor in monitors.items()},
-        ThreadPoolExecutor(),
-    )
+    schedulers = {ledger: _RoundScheduler(monitor) for ledger, monitor in monitors.items()}
+    threads = ThreadPoolExecutor()
 
     async def follow(entries: faust.StreamT) -> None:
         events: AsyncIterable[Any] = entries.events()
@@ -52,9 +50,8 @@ def monitor_app(monitors: Mapping[str, StreamMonitor], env: Environment, directo
                 scheduler.tick(threads, assigned=TP(ledger, 0) in assignment)
 
     if schedulers:
-        app.agent(app.topic(*schedulers, value_serializer="raw", key_serializer="raw"), name="ledgers")(
-            follow
-        )
+        ledgers = app.topic(*schedulers, value_serializer="raw", key_serializer="raw")
+        app.agent(ledgers, name="ledgers")(follow)
         app.timer(0.5)(tick)
     return app
 

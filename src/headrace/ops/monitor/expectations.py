@@ -99,11 +99,8 @@ def _source() -> Any:
         analytics_enabled=False,
     )
     sources = gx.get_context(project_config=config, mode="ephemeral").data_sources
-    return (
-        sources.add_pandas("samples")
-        .add_dataframe_asset("sample")
-        .add_batch_definition_whole_dataframe("all")
-    )
+    asset = sources.add_pandas("samples").add_dataframe_asset("sample")
+    return asset.add_batch_definition_whole_dataframe("all")
 
 
 def _leaves(record: FrameField) -> Iterator[FrameField]:

@@ -102,11 +102,8 @@ class _RawBacklog:
             else:
                 remedy = "raise the contract's retention"
             when, length = _when(min(stamps.values()) + retention - self.now), show_length(retention / 1_000)
-            yield (
-                {p: old[p] for p in stamps},
-                f"its retention of {length} can delete the oldest {when}",
-                remedy,
-            )
+            danger = f"its retention of {length} can delete the oldest {when}"
+            yield {p: old[p] for p in stamps}, danger, remedy
 
     def by_size(self) -> Iterator[_Risk]:
         """The client cannot ask for a partition's size, so it is estimated from the first unread records."""
@@ -123,18 +120,14 @@ class _RawBacklog:
         """If it is another stream's validated topic, that stream's workers trim it by their marks."""
         for writer in self.catalog.manifests():
             if (retention := writer.retention_ms) and self.raw.name in writer.served & writer.own_topics:
-                marks = (
-                    one for one in read_marks(self.catalog, self.raw) if one.time < self.now - retention / 2
-                )
+                marks = (m for m in read_marks(self.catalog, self.raw) if m.time < self.now - retention / 2)
                 if old := [(one.time, spans) for one in marks if (spans := self._unread_below(one.ends))]:
                     when = _when(old[0][0] + retention - self.now)
                     danger = f"the retention of {writer.stream} can delete the oldest {when}"
                     yield old[-1][1], danger, "raise that retention"
 
     def _unread_below(self, ends: Sequence[int]) -> _Spans:
-        below = {
-            p: range(span.start, ends[p.number]) for p, span in self.unread.items() if p.number < len(ends)
-        }
+        below = {p: range(s.start, ends[p.number]) for p, s in self.unread.items() if p.number < len(ends)}
         return {partition: span for partition, span in below.items() if span}
 
     def _first_records(self, spans: _Spans, count: int) -> Iterator[tuple[Partition, list[Message]]]:

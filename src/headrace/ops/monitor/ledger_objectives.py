@@ -18,10 +18,9 @@ def measure(objective: Objective, evidence: ObjectiveEvidence) -> Measurement:
 
 def compared(objective: Objective, value: float, what: str) -> Measurement:
     """Compares the value with the objective's bounds. `what` describes it, with {} in its place."""
-    bounds = (
-        f"{OPERATORS[name][1]} {_amount(limit, objective.unit)}" for name, limit in objective.bounds.items()
-    )
-    what = what.replace("{}", _amount(value, objective.unit), 1)
+    unit = objective.unit
+    bounds = (f"{OPERATORS[name][1]} {_amount(limit, unit)}" for name, limit in objective.bounds.items())
+    what = what.replace("{}", _amount(value, unit), 1)
     return Measurement(objective.allows(value), value, f"{what}; it must be {' and '.join(bounds)}")
 
 
@@ -55,9 +54,8 @@ def _age(objective: Objective, evidence: ObjectiveEvidence, time: int | None, wh
 def _freshness(objective: Objective, evidence: ObjectiveEvidence) -> Measurement:
     accepted = evidence.newest.get("accepted")
     event = evidence.newest.get("event") if evidence.has_event_time else accepted
-    age = _age(
-        objective, evidence, accepted if event is None else event, "the newest accepted record is {} old"
-    )
+    newest = accepted if event is None else event
+    age = _age(objective, evidence, newest, "the newest accepted record is {} old")
     if age.met and event is None:
         return unknown("no accepted record has had a value for the pipeline's eventTime")
     return age
@@ -111,12 +109,9 @@ def _share(objective: Objective, part: int, whole: int, what: str) -> Measuremen
 def _volume(objective: Objective, evidence: ObjectiveEvidence, window: LedgerWindow) -> Measurement:
     """A stream younger than the window can have too many records, but not yet too few."""
     records = round(window.count("accepted") * objective.window_ms / (evidence.now - window.start))
-    measured = compared(
-        objective, records, f"{{}} records were accepted in {show_length(objective.window_ms / 1_000)}"
-    )
-    limits = (
-        max(v) if isinstance(v, list) else v for name, v in objective.bounds.items() if name != AT_LEAST
-    )
+    what = f"{{}} records were accepted in {show_length(objective.window_ms / 1_000)}"
+    measured, bounds = compared(objective, records, what), objective.bounds
+    limits = (max(one) if isinstance(one, list) else one for name, one in bounds.items() if name != AT_LEAST)
     too_many = not measured.met and not objective.allows(float("inf")) and records > max(limits)
     return NO_WHOLE_WINDOW if evidence.since > window.start and not too_many else measured
 

@@ -52,9 +52,8 @@ class SampleEvaluator:
         try:
             for length in {one.window_ms for one in self._objectives if not one.counterpart}:
                 if window := evidence.windows.get(length):
-                    measured |= self._on_sample(
-                        [o for o in self._objectives if o.window_ms == length], window
-                    )
+                    due = [one for one in self._objectives if one.window_ms == length]
+                    measured |= self._on_sample(due, window)
             for one in self._objectives:
                 if one.counterpart:
                     measured[one.name] = self._reconciled(one, one.counterpart, evidence.now)

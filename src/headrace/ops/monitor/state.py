@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace.catalog.health import HEALTH_TTL_MS, Breach, Health, ObjectiveResult, health_topic
@@ -62,7 +62,7 @@ class MonitorState(StoredJson, frozen=True, kw_only=True):
     #: Alerts that no webhook has taken yet, oldest first.
     outbox: tuple[Alert, ...] = ()
     #: By the length of their window.
-    marks: dict[int, tuple[LedgerSnapshot, ...]] = {}
+    marks: dict[int, tuple[LedgerSnapshot, ...]] = field(default_factory=dict)
     #: For availability; see ObjectiveEvidence.
     watched_ms: int = 0
     outages: Intervals = ()
@@ -112,9 +112,8 @@ class MonitorState(StoredJson, frozen=True, kw_only=True):
         for rule, result in latest.items():
             if result.verdict == "breached":
                 id = xxhash.xxh3_64_hexdigest(f"{stream} {rule} {now}".encode())[:12]
-                breaches.append(
-                    Breach(id=id, since=now, owner=contract.responsible(rule).owner, result=result)
-                )
+                owner = contract.responsible(rule).owner
+                breaches.append(Breach(id=id, since=now, owner=owner, result=result))
                 alerts.append(Alert("breach", now, breaches[-1]))
         return replace(self, breaches=tuple(breaches), outbox=(*self.outbox, *alerts))
 
@@ -142,21 +141,13 @@ class MonitorStore:
     """
 
     def __init__(self, cluster: Cluster, stream: str) -> None:
-        self._key = key = stream.encode()
-        self._topics = [
-            cluster.topic(name).name for name in (health_topic(cluster), monitor_state_topic(cluster))
-        ]
-        self._producer = TransactionalProducer(
-            cluster.env,
-            f"headrace.monitor.{stream}",
-            OWN_TOPIC_MESSAGE_BYTES,
-            start_seconds=3 * clients.TIMEOUT,
-        )
-        topic = monitor_state_topic(cluster)
+        key, topic = stream.encode(), monitor_state_topic(cluster)
+        self._topics = [cluster.topic(name).name for name in (health_topic(cluster), topic)]
+        id, wait = f"headrace.monitor.{stream}", 3 * clients.TIMEOUT
+        self._producer = TransactionalProducer(cluster.env, id, OWN_TOPIC_MESSAGE_BYTES, start_seconds=wait)
+        self._key, what = key, f"{stream} in {topic}"
         last = LatestByKey(cluster, topic, accept=lambda one: one.key() == key).get(key)
-        self.state = (
-            MonitorState() if last is None else MonitorState.load(last.value(), f"{stream} in {topic}")
-        )
+        self.state = MonitorState() if last is None else MonitorState.load(last.value(), what)
 
     def write(self, health: Health, state: MonitorState) -> Health:
         """Returns the health as written, with the number of undelivered alerts."""

@@ -65,11 +65,8 @@ class StreamMonitor:
         #: The ledger's id and end offsets, and its entries as read at those.
         self._ledger: tuple[object, Entries] = None, {}
         #: The costly measurements, and when they were taken.
-        self._sampled, self._expiry, self._measured_at = (
-            dict[str, Measurement](),
-            dict[str, Measurement | None](),
-            0,
-        )
+        self._sampled, self._expiry = dict[str, Measurement](), dict[str, Measurement | None]()
+        self._measured_at = 0
 
     def run_round(self) -> MonitorRound:
         """Blocks. An alert is stored before it is sent, and removed after. After any error, call it again."""
@@ -123,9 +120,8 @@ class StreamMonitor:
             if length > HOUR_MS:
                 return state.window(length, now, entries)
             idle = all(entry.time < start for entry in entries.values())
-            return LedgerWindow(
-                start, entries if idle else entries_at(cluster, ledger.partitions, start), entries
-            )
+            before = entries if idle else entries_at(cluster, ledger.partitions, start)
+            return LedgerWindow(start, before, entries)
 
         lengths = {length for one in contract.objectives for length in (one.window_ms, HOUR_MS)}
         oldest = quarantine_depth(self._catalog, self.name).oldest if "quarantineAge" in kinds else None
@@ -156,9 +152,7 @@ class StreamMonitor:
             }
             self._sampled, self._measured_at = self._samples.evaluate(evidence), now
         built_in = self._expiry | {"idReuse": self._reuse and _or_unknown(self._reuse.evaluate, now)}
-        measured = (
-            (one, self._sampled.get(one.name) or measure(one, evidence)) for one in contract.objectives
-        )
+        measured = ((o, self._sampled.get(o.name) or measure(o, evidence)) for o in contract.objectives)
         return (
             *(ev.result_of(objective, contract.label, one, evidence) for objective, one in measured),
             *(ev.built_in_result(kind, contract, one, now) for kind, one in built_in.items() if one),

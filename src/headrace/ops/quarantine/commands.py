@@ -58,9 +58,8 @@ def _run_command(
     with InboxSender(quarantine) as sender:
         for records in selector.selected():
             if not sent:
-                quarantine.audit(
-                    action, reason=reason, **selector.recorded(), **({"class": kind} if kind else {})
-                )
+                details = selector.recorded() | ({"class": kind} if kind else {})
+                quarantine.audit(action, reason=reason, **details)
             sender.send_commands(records, action, CLASSES.index(kind))
             progress("sent", sent := sent + len(records), None)
     done = tracker.wait(counted, sent, progress) if sent else {"waiting": None, **dict.fromkeys(counted, 0)}

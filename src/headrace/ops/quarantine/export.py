@@ -145,10 +145,8 @@ class EditedFile(Repair):
     def changes(self, records: QuarantinedBatch, decoded: DecodedBatch) -> list[FieldChanges | Unrepairable]:
         displays = (RecordDisplay(self._quarantine.current, revealed) for revealed in (False, True))
         # Through JSON text, so that numbers compare with the file's.
-        exports = (
-            _DECODER.decode(json.dumps(shown_values(self._quarantine, records, one))) for one in displays
-        )
-        return list(map(self._changes_of, records, *exports))
+        texts = (json.dumps(shown_values(self._quarantine, records, one)) for one in displays)
+        return list(map(self._changes_of, records, *map(_DECODER.decode, texts)))
 
     def _changes_of(self, record: QuarantinedRecord, masked: Any, plain: Any) -> FieldChanges:
         place, edited = self._edits[record.id]

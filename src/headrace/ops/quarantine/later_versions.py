@@ -16,14 +16,7 @@ from headrace.catalog.quarantine import Superseded
 from headrace.config.units import milliseconds
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
-from headrace.kafka.records import (
-    OFFSET_BITS,
-    Partition,
-    message_batches,
-    offset_of,
-    partition_of,
-    spans_from,
-)
+from headrace.kafka.records import OFFSET_BITS, Partition, message_batches, spans_from
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch
 from headrace.ops.quarantine.spool import PendingReplay
@@ -137,9 +130,7 @@ class LaterVersions:
         manifest, cluster, versions = self._manifest, self._cluster, self._quarantine.versions
         compacted = manifest.limits.needs_key and self._stream.pipeline.tombstones == "pass"
         since = max(0, self._first_arrival - self._window) if self._broker_stamps and not compacted else 0
-        partitions = [
-            Partition(one.manifest.topics.validated, slot) for one in versions for slot in self._slots
-        ]
+        partitions = [Partition(v.manifest.topics.validated, slot) for v in versions for slot in self._slots]
         partitions += cluster.topic(manifest.topics.raw).partitions
         self._read_to = cluster.offsets_at(partitions, since) if since else cluster.starts(partitions)
         self._complete_since = {s: min(_complete_since(one, s) for one in versions) for s in self._slots}
@@ -172,9 +163,9 @@ class LaterVersions:
                     yield row, _RowVersion(self._arrival(messages[at], headers[at]), fingerprint)
 
     def _arrival(self, message: Message, headers: h.Headers | None) -> RowArrival:
-        origin = _NO_ORIGIN
-        if message.topic() == self._manifest.topics.raw:
-            origin = self._origin(*partition_of(message), offset_of(message))
+        origin, raw = _NO_ORIGIN, self._manifest.topics.raw
+        if message.topic() == raw:
+            origin = self._origin(raw, message.partition() or 0, message.offset() or 0)
         elif source := h.text_of(headers, h.SOURCE):
             topic, partition, offset = source.split(":")
             origin = self._origin(topic, int(partition), int(offset))

@@ -65,9 +65,7 @@ def list_quarantine(quarantine: Quarantine) -> dict[str, Any]:
             span = {Partition(quarantine.topic.name, slot): range(offset, offset + 1)}
             for (record,) in parse_quarantined(scanner.read(span)):
                 shown = record.shown_violations(outline.hidden)
-                group.example = next(
-                    one["message"] for one in shown if (one["rule"], one["field"]) == key[1:3]
-                )
+                group.example = next(v["message"] for v in shown if (v["rule"], v["field"]) == key[1:3])
     expiry = deadlines(quarantine.catalog, quarantine.catalog.get(quarantine.name))
     described = [_described(outline, key, group, expiry) for key, group in ranked]
     return {"open": found, "missing": missing, "groups": described}
@@ -163,13 +161,9 @@ class QuarantineIndex(msgspec.Struct):
                 chunk, cell = divmod(record.number, CHUNK)
                 if may_be_open(record.slot, chunk):
                     broken = tuple((one.rule, one.field) for one in record.violations)
-                    kind = FailureKind(
-                        record.text(h.CONTRACT), label_of(record.named.get(h.PRODUCER)), broken
-                    )
-                    self._rows(record.slot, chunk)[cell] = (
-                        numbers.setdefault(kind, len(numbers) + 1),
-                        record.offset,
-                    )
+                    contract, producer = record.text(h.CONTRACT), label_of(record.named.get(h.PRODUCER))
+                    number = numbers.setdefault(FailureKind(contract, producer, broken), len(numbers) + 1)
+                    self._rows(record.slot, chunk)[cell] = number, record.offset
         self.kinds, self.read_to = list(numbers), {p.number: span.stop for p, span in spans.items()}
         self.blocks = {place: block for place, block in self.blocks.items() if may_be_open(*place)}
         return any(unread.values())

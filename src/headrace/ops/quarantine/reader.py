@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -33,25 +34,25 @@ _SKEW_MS = 86_400_000
 #: The headers with our prefix that a producer may set.
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.VERSION, h.UNKNOWN_FIELDS)
 
+_Values = Sequence[bytes | None]
 _cached_chunk = lru_cache(maxsize=128)(unpack_chunk)
 
 
+@dataclass(eq=False)
 class Quarantine:
     """One stream's quarantine. The contract and the registry are loaded at first use, since that is slow."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        catalog: Catalog,
-        name: str,
-        version: int | None = None,
-        *,
-        by: str | None = None,
-    ) -> None:
-        """Values are decoded, searched and repaired in one major version: the current one, or `version`."""
-        self.workspace, self.catalog, self.cluster = workspace, catalog, catalog.cluster
-        self.name, self._version, self._by = name, version, by
-        self._applied = applied = catalog.get(name)
+    workspace: Workspace
+    catalog: Catalog
+    name: str
+    #: The major version in which values are decoded, searched and repaired. None for the current one.
+    version: int | None = None
+    #: Whom the audit topic names as acting. None for this process's user.
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        self.cluster = self.catalog.cluster
+        self._applied = applied = self.catalog.get(self.name)
         names = applied.topics.quarantine, applied.topics.open
         self.topic, self.open_topic = applied_topics(self.cluster, applied.topic_ids, *names)
 
@@ -62,7 +63,7 @@ class Quarantine:
 
     @cached_property
     def stream(self) -> Stream:
-        return self.current.at(self._version)
+        return self.current.at(self.version)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -77,13 +78,10 @@ class Quarantine:
     @cached_property
     def versions(self) -> list[Quarantine]:
         """This quarantine as each major version reads it, the current one first."""
-        return [
-            self if one is self.stream else Quarantine(self.workspace, self.catalog, one.name, one.major)
-            for one in self.current.versions
-        ]
+        return [self if v is self.stream else replace(self, version=v.major) for v in self.current.versions]
 
     def audit(self, action: str, **details: object) -> None:
-        AuditNotes(self.cluster).record(f"quarantine.{action}", self.name, by=self._by, **details)
+        AuditNotes(self.cluster).record(f"quarantine.{action}", self.name, by=self.by, **details)
 
     def open_set(self) -> OpenSetSnapshot:
         open_set = OpenSetSnapshot()
@@ -96,9 +94,7 @@ class Quarantine:
         for message in self.cluster.read(self.cluster.spans(self.open_topic.partitions)) if entries else ():
             reason, listed, _ = (message.key() or b"").partition(b":")
             if listed:
-                reasons |= {
-                    entry: reason for entry in unpack_entries(message.value() or b"") if entry in entries
-                }
+                reasons |= {one: reason for one in unpack_entries(message.value() or b"") if one in entries}
         return reasons
 
     def spans(self, open_set: OpenSetSnapshot | None = None) -> dict[Partition, range]:
@@ -108,9 +104,8 @@ class Quarantine:
             return spans
         oldest = {slot: head.summary.oldest for slot, head in open_set.heads().items() if head.live}
         spans = {partition: span for partition, span in spans.items() if partition.number in oldest}
-        return spans_from(
-            spans, self.cluster.offsets_at(list(spans), min(oldest.values(), default=0) - _SKEW_MS)
-        )
+        since = min(oldest.values(), default=0) - _SKEW_MS
+        return spans_from(spans, self.cluster.offsets_at(list(spans), since))
 
     def read(self, open_set: OpenSetSnapshot, spans: Mapping[Partition, range]) -> Iterator[QuarantinedBatch]:
         """Open and closed records, each with its `cell`. One that `erase` is moving may come twice."""
@@ -140,23 +135,18 @@ class Quarantine:
         """A record of another major version gets no row."""
         return self.decode_raw([one.value for one in records], [one.headers for one in records])
 
-    def decode_raw(self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]) -> DecodedBatch:
+    def decode_raw(self, values: _Values, headers: Sequence[h.Headers | None]) -> DecodedBatch:
         own, present = self.own_positions(values, headers), [value or b"" for value in values]
         if len(own) == len(values):
             return self._decoder.decode(present, headers)
         return self._decoder.decode_among(present, headers, own)
 
-    def own_positions(
-        self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]
-    ) -> Sequence[int]:
+    def own_positions(self, values: _Values, headers: Sequence[h.Headers | None]) -> Sequence[int]:
         """Which raw records are of this major version. One of an unclear or retired version is of none."""
         if not self.manifest.has_migrated:
             return range(len(values))
-        return [
-            at
-            for at, major in enumerate(self._detector.detect(values, headers))
-            if major == self.stream.major
-        ]
+        majors = self._detector.detect(values, headers)
+        return [at for at, major in enumerate(majors) if major == self.stream.major]
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -212,6 +202,4 @@ class OpenSetSnapshot(msgspec.Struct):
 
 
 def _producer_headers(headers: h.Headers | None) -> h.Headers:
-    return [
-        pair for pair in headers or () if not pair[0].startswith(h.PREFIX) or pair[0] in _PRODUCER_HEADERS
-    ]
+    return [one for one in headers or () if not one[0].startswith(h.PREFIX) or one[0] in _PRODUCER_HEADERS]

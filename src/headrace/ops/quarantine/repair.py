@@ -116,9 +116,8 @@ class RecordRewriter:
             record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *ours]
             return
         value = record.value or b""
-        if self._stream.pipeline.input != "json" and (
-            framed := group_by_framing([value], [record.headers]).framed
-        ):
+        always_json = self._stream.pipeline.input == "json"
+        if not always_json and (framed := group_by_framing([value], [record.headers]).framed):
             record.value = self._rewriter(framed[0][0], has_more)(value, changes)
             record.headers = record.headers if has_more else _without(record.headers, SCHEMA_HEADER)
             return

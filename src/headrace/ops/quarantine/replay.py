@@ -69,7 +69,11 @@ def replay_records(
         quarantine.audit("replay", records=total, reason=reason, **selector.recorded(), **repairs)
         tracker = CommandTracker(quarantine)
         with InboxSender(quarantine) as sender:
-            _send(sender, builder.replays(), total, rate, progress)
+            replays = builder.replays()
+            for sent, size in _paced(total, rate):
+                progress("sent", sent, total)
+                batch = map(PendingReplay.addressed, islice(replays, size), repeat(now_ms()))
+                sender.send_all(sender.inbox, batch)
     done = tracker.wait(_COUNTED, total, progress)
     if not done["waiting"]:
         done["duplicates"] = max(0, done["replayed"] - done["recovered"] - done["failed_again"])
@@ -115,16 +119,9 @@ class _ReplayBuilder:
     """Reads the selected records, repairs them, and fills the spool with their replays."""
 
     def __init__(self, selector: RecordSelector, repair: Repair | None, spool: ReplaySpool) -> None:
-        self._selector, self._quarantine, self._repair, self._spool = (
-            selector,
-            selector.quarantine,
-            repair,
-            spool,
-        )
-        self._rewriter, self._later_versions = (
-            RecordRewriter(self._quarantine),
-            LaterVersions(self._quarantine),
-        )
+        self._selector, self._repair, self._spool = selector, repair, spool
+        self._quarantine = quarantine = selector.quarantine
+        self._rewriter, self._later_versions = RecordRewriter(quarantine), LaterVersions(quarantine)
         self._skipped, self._notes = Counter[str](), {"older_than_window": 0, "repaired_before": 0}
         #: The first few repaired records, each before and after.
         self._sample: list[QuarantinedBatch] = []
@@ -147,10 +144,8 @@ class _ReplayBuilder:
 
     def sample(self) -> list[dict[str, Any]]:
         """It includes unchanged records, so it does not give away whether a masked value was changed."""
-        shown = (
-            (pair[0].id, *shown_values(self._quarantine, pair, self._selector.display))
-            for pair in self._sample
-        )
+        display = self._selector.display
+        shown = ((pair[0].id, *shown_values(self._quarantine, pair, display)) for pair in self._sample)
         return [{"id": id, "before": before, "after": after} for id, before, after in shown]
 
     def _add(self, records: QuarantinedBatch) -> None:
@@ -186,9 +181,8 @@ class _ReplayBuilder:
         values, headers = [one.value for one in records], [one.headers for one in records]
         others = [one for one in self._quarantine.versions if one is not self._quarantine]
         theirs = {at for version in others for at in version.own_positions(values, headers)}
-        records = self._keep(
-            [one for at, one in enumerate(records) if at not in theirs], records, _OTHER_VERSION
-        )
+        ours = [one for at, one in enumerate(records) if at not in theirs]
+        records = self._keep(ours, records, _OTHER_VERSION)
         decoded, repaired = self._quarantine.decode(records), []
         for at, (record, changes) in enumerate(zip(records, repair.changes(records, decoded), strict=True)):
             if isinstance(changes, Unrepairable):
@@ -208,22 +202,18 @@ class _ReplayBuilder:
         return repaired
 
 
-def _send(
-    sender: InboxSender,
-    replays: Iterator[PendingReplay],
-    total: int,
-    rate: float | None,
-    progress: ProgressCallback,
-) -> None:
-    """Under a rate, it sends a hundredth of a second's worth at a time, and never bursts after a stall."""
+def _paced(total: int, rate: float | None) -> Iterator[tuple[int, int]]:
+    """Yields how many records have been sent, and how many to send now.
+
+    Under a rate that is a hundredth of a second's worth, after a sleep. No burst makes up for a stall.
+    """
     size, due = min(_MAX_SEND_RECORDS, max(1, int(rate / 100))) if rate else _MAX_SEND_RECORDS, 0.0
     for sent in range(0, total, size):
         if rate:
             if due > (now := time.monotonic()):
                 time.sleep(due - now)
             due = max(due, now - 0.01) + size / rate
-        progress("sent", sent, total)
-        sender.send_all(sender.inbox, map(PendingReplay.addressed, islice(replays, size), repeat(now_ms())))
+        yield sent, size
 
 
 def _dry_run(quarantine: Quarantine, replays: Iterator[PendingReplay]) -> Iterator[ProcessorResult]:

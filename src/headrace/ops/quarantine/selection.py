@@ -112,14 +112,12 @@ class RecordSelector:
         if self._condition is not None:
             found = set(compress(decoded.rows.tolist(), decoded.frame.with_columns(self._condition)["#"]))
         if self._keys:
-            keyed = {
-                at for at, one in enumerate(records) if not self.display.personal and one.key in self._keys
-            }
+            kafka_keys = () if self.display.personal else self._keys
+            keyed = {at for at, one in enumerate(records) if one.key in kafka_keys}
             for version, paths in product(self.quarantine.versions, self._key_paths):
                 own = decoded if version is self.quarantine else version.decode(records)
-                keyed.update(
-                    compress(own.rows.tolist(), (key in self._keys for key in key_of(own.frame, paths)))
-                )
+                matches = (key in self._keys for key in key_of(own.frame, paths))
+                keyed.update(compress(own.rows.tolist(), matches))
             found &= keyed
         return [records[at] for at in sorted(found)]
 
@@ -154,9 +152,7 @@ class FrozenSelector(RecordSelector):
                 for one in batch:
                     found[one.slot, one.number // CHUNK] |= 1 << one.number % CHUNK
             else:
-                batch = [
-                    one for one in batch if frozen[one.slot, one.number // CHUNK] >> one.number % CHUNK & 1
-                ]
+                batch = [r for r in batch if frozen[r.slot, r.number // CHUNK] >> r.number % CHUNK & 1]
             if batch:
                 yield batch
         if frozen is None:

@@ -79,9 +79,8 @@ class ReplaySpool:
         partitions = sorted(self._db.execute("SELECT DISTINCT topic, part FROM blocks"))
         for _, _, one in heapq.merge(*(self._read(rank, *place) for rank, place in enumerate(partitions))):
             if one.contents:
-                key, value, headers = _unpack_contents(
-                    *self._db.execute(_CONTENTS, (one.contents,)).fetchone()
-                )
+                (packed,) = self._db.execute(_CONTENTS, (one.contents,)).fetchone()
+                key, value, headers = _unpack_contents(packed)
                 one = msgspec.structs.replace(one, key=key, value=value, headers=headers)
             yield one
 
@@ -92,11 +91,8 @@ class ReplaySpool:
         """One raw partition's replays by offset, each after a sort key that never decreases."""
         latest = 0
         for _, rows in groupby(self._db.execute(_BLOCKS, (topic, part)), itemgetter(0)):
-            replays = {
-                (one.command.source[2], one.command.slot, one.command.number): one
-                for _, block in rows
-                for one in _unpack_block(block)
-            }
+            added = (one for _, block in rows for one in _unpack_block(block))
+            replays = {(one.command.source[2], one.command.slot, one.command.number): one for one in added}
             self._route(list(replays.values()))
             for one in map(replays.__getitem__, sorted(replays)):
                 if one.command.arrived > latest:

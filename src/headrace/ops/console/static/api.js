@@ -32,7 +32,7 @@ export const post = (path, body) => call(path, { method: "POST", body: JSON.stri
 const kept = new Map();
 
 // For what is costly to ask and slow to change.
-export async function getSeldom(path, seconds) {
+export async function getCached(path, seconds) {
   if (!(Date.now() - kept.get(path)?.time < seconds * 1000)) {
     kept.set(path, { answer: await get(path), time: Date.now() });
   }

@@ -10,23 +10,23 @@ import { signIn } from "./pages/sign-in.js";
 import { stream } from "./pages/stream.js";
 import { bar } from "./parts/bar.js";
 import { empty, notice } from "./parts/blocks.js";
-import { clock } from "./words.js";
+import { clock } from "./format.js";
 
 const EVERY_MS = 3000, LATE_MS = 7000;
 const PAGES = { overview, stream, quarantine, changes: (id) => (id ? change(id) : changes()) };
-const [top, trouble, main] = ["bar", "trouble", "page"].map((id) => document.getElementById(id));
+const [top, banner, main] = ["bar", "banner", "page"].map((id) => document.getElementById(id));
 let turn = 0, timer, drawn = null;
 
-function place() {
+function route() {
   const [page, name = ""] = location.hash.slice(2).split("/");
   return { page: Object.hasOwn(PAGES, page) ? page : "overview", name: name.replace(/[^\w.-]/g, "") };
 }
 
 async function draw() {
-  const mine = ++turn, { page, name } = place();
+  const mine = ++turn, { page, name } = route();
   clearTimeout(timer);
   // A service that hangs gives no error for a while, and old figures must not pass for live ones.
-  const late = setTimeout(() => mine === turn && drawn && lose(page, name, new Error("The worker has not answered yet.")), LATE_MS);
+  const late = setTimeout(() => mine === turn && drawn && showError(page, name, new Error("The worker has not answered yet.")), LATE_MS);
   try {
     Object.assign(session, await get("session"));
     if (!drawn && mine === turn) show(top, bar(page, name, "Loading"));
@@ -34,21 +34,21 @@ async function draw() {
     if (mine !== turn) return;
     drawn = Date.now();
     show(main, content);
-    show(trouble, []);
+    show(banner, []);
     show(top, bar(page, name, "Live"));
   } catch (error) {
     if (mine !== turn) return;
     if (error.status === 401) return askForToken();
-    lose(page, name, error);
+    showError(page, name, error);
   } finally {
     clearTimeout(late);
   }
   timer = setTimeout(() => document.hidden || draw(), EVERY_MS);
 }
 
-function lose(page, name, error) {
+function showError(page, name, error) {
   show(top, bar(page, name, "Not live"));
-  if (drawn) show(trouble, notice("bad", `What you see is from ${clock(drawn)}`, error.message));
+  if (drawn) show(banner, notice("bad", `What you see is from ${clock(drawn)}`, error.message));
   else show(main, empty("This page cannot be shown", error.message, "The console keeps trying."));
 }
 
@@ -57,16 +57,16 @@ function askForToken() {
   dropToken();
   [drawn, session.role] = [null, null];
   show(top, bar());
-  show(trouble, []);
+  show(banner, []);
   show(main, signIn(refused));
 }
 
-function arrive(event) {
+function navigate(event) {
   if (location.hash.startsWith("#token=")) {
     keepToken(location.hash.slice("#token=".length));
     history.replaceState(null, "", "#/overview");
   }
-  const { page, name } = place();
+  const { page, name } = route();
   document.title = [name, page[0].toUpperCase() + page.slice(1), "Headrace"].filter(Boolean).join(" · ");
   document.querySelector("dialog")?.close();
   // Choosing another stream's charts is no new page.
@@ -80,8 +80,8 @@ function arrive(event) {
   draw();
 }
 
-addEventListener("hashchange", arrive);
+addEventListener("hashchange", navigate);
 addEventListener("refresh", draw);
 document.addEventListener("visibilitychange", () => document.hidden || draw());
 document.getElementById("skip").onclick = () => main.focus();
-arrive();
+navigate();

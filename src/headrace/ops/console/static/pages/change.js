@@ -2,8 +2,8 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import { badge, card, code, empty, facts, heading, muted, notice, notices, signing, table, toneOf, when } from "../parts/blocks.js";
 import { rolloutCard } from "../parts/rollout.js";
-import { trailCard } from "../parts/trail.js";
-import { count, moment, percent } from "../words.js";
+import { auditCard } from "../parts/audit.js";
+import { count, moment, percent } from "../format.js";
 import { risks } from "./changes.js";
 
 const OPEN = ["PENDING_APPROVAL", "APPROVED", "DRAFT"];
@@ -25,7 +25,7 @@ export async function change(id) {
     card("Diff", h("div.diff", one.diff.map(line))),
     h("div.columns", impactCard(one), approvalsCard(one)),
     rolloutCard(one),
-    trailCard(events),
+    auditCard(events),
   ];
 }
 

@@ -1,7 +1,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import { badge, card, code, empty, heading, muted, signing, table, when } from "../parts/blocks.js";
-import { trailCard } from "../parts/trail.js";
+import { auditCard } from "../parts/audit.js";
 
 export const risks = (resources) =>
   h("div.tags", Object.entries(resources).map(([name, risk]) => h("span", code(name), " ", badge(risk, `${risk} risk`))));
@@ -17,7 +17,7 @@ export async function changes() {
         ? empty("No proposals yet", "Edit the workspace, and then:", signing('change propose --reason "WHY"'))
         : empty("This environment is not governed", "Files take effect without approval. To require it, write ops/policy.yaml and run:",
           signing("change init"))),
-    trailCard(events),
+    auditCard(events),
   ];
 }
 

@@ -1,26 +1,26 @@
 import { get, refresh } from "../api.js";
 import { h, svg } from "../dom.js";
-import { alarms, stuck } from "../parts/alarms.js";
+import { alerts, stuck } from "../parts/alerts.js";
 import { badge, empty, facts, heading, notice, notices } from "../parts/blocks.js";
 import { charts, OUTCOMES } from "../parts/charts.js";
-import { chosenStream } from "../parts/choosing.js";
-import { connectorsCard, joinsCard } from "../parts/feeds.js";
-import { underway } from "../parts/underway.js";
-import { count, plural } from "../words.js";
+import { currentStream } from "../parts/current-stream.js";
+import { connectorsCard, joinsCard } from "../parts/connectors.js";
+import { activeChanges } from "../parts/active-changes.js";
+import { count, plural } from "../format.js";
 
-const REACHES = { 5: "5 min", 15: "15 min", 60: "1 hour" };
+const RANGES = { 5: "5 min", 15: "15 min", 60: "1 hour" };
 let picked = null;
 
 export async function overview(wanted) {
   const all = await get("overview"), streams = Object.entries(all.streams);
-  const name = chosenStream("overview", wanted, all), status = all.streams[name];
+  const name = currentStream("overview", wanted, all), status = all.streams[name];
   const age = (Date.now() - new Date(status.moves[0].time)) / 60000;
-  const minutes = picked ?? Object.keys(REACHES).find((reach) => age < reach) ?? "60";
+  const minutes = picked ?? Object.keys(RANGES).find((range) => age < range) ?? "60";
   const [drawn, changes] = await Promise.all([
     get(`streams/${name}/history`, { minutes }).then(
       (history) => charts(history, status),
       (error) => empty("The charts cannot be drawn", error.message)),
-    underway(),
+    activeChanges(),
   ]);
   const others = [
     ...Object.entries(all.faults).map(([faulty, why]) => notice("warn", `${faulty} cannot run`, why)),
@@ -29,12 +29,12 @@ export async function overview(wanted) {
   ];
   return [
     heading("Overview", summary(streams.map(([, one]) => one), others.length)),
-    notices(streams.map((pair) => alarms(...pair)), others, changes),
+    notices(streams.map((pair) => alerts(...pair)), others, changes),
     h("div.tiles", { "data-key": "tiles" }, streams.map(([one, its]) => tile(one, its, one === name))),
-    h("div.heading.minor", { "data-key": "reach" },
+    h("div.heading.minor", { "data-key": "range" },
       h("div.actions", h("h2", name), h("a", { href: `#/stream/${name}` }, "Contract"), h("a", { href: `#/quarantine/${name}` }, "Quarantine")),
-      h("div.segments", { role: "group", "aria-label": "Time shown" }, Object.entries(REACHES).map(([reach, title]) =>
-        h("button", { "aria-pressed": String(reach === minutes), onclick: () => ((picked = reach), refresh()) }, title)))),
+      h("div.segments", { role: "group", "aria-label": "Time shown" }, Object.entries(RANGES).map(([range, title]) =>
+        h("button", { "aria-pressed": String(range === minutes), onclick: () => ((picked = range), refresh()) }, title)))),
     drawn,
     connectorsCard(Object.entries(all.connectors)),
     joinsCard(Object.entries(all.joins)),

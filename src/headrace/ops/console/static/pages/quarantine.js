@@ -1,17 +1,17 @@
 import { get, isOperator } from "../api.js";
 import { h } from "../dom.js";
 import { badge, card, code, empty, facts, heading, muted, notice, notices, streamPicker, table, when } from "../parts/blocks.js";
-import { chosenStream } from "../parts/choosing.js";
+import { currentStream } from "../parts/current-stream.js";
 import { outcome } from "../parts/outcome.js";
 import { openPlan } from "../parts/plan.js";
 import { openRecord } from "../parts/record.js";
-import { count, length, moment, percent, plural } from "../words.js";
+import { count, length, moment, percent, plural } from "../format.js";
 
 const MOST_GROUPS = 200;
 const choiceOf = ({ rule, field, producer, contract }) => ({ rule, field, producer, contract });
 
 export async function quarantine(wanted) {
-  const all = await get("overview"), name = chosenStream("quarantine", wanted, all), status = all.streams[name];
+  const all = await get("overview"), name = currentStream("quarantine", wanted, all), status = all.streams[name];
   const { open, missing, groups, plans, versions } = await get(`streams/${name}/quarantine`);
   const plan = (action, select) => () => openPlan({ name, versions, action, select });
   const shown = groups.slice(0, MOST_GROUPS);

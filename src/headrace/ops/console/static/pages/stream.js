@@ -1,26 +1,26 @@
-import { get, getSeldom } from "../api.js";
+import { get, getCached } from "../api.js";
 import { h } from "../dom.js";
-import { alarms, brakeButton } from "../parts/alarms.js";
+import { alerts, pauseButton } from "../parts/alerts.js";
 import { badge, card, code, empty, facts, heading, muted, notices, streamPicker, table, when } from "../parts/blocks.js";
-import { chosenStream } from "../parts/choosing.js";
+import { currentStream } from "../parts/current-stream.js";
 import { consumersCard, contractCard, objectivesCard } from "../parts/contract.js";
-import { connectorsCard } from "../parts/feeds.js";
+import { connectorsCard } from "../parts/connectors.js";
 import { mapCard } from "../parts/map.js";
-import { underway } from "../parts/underway.js";
-import { count } from "../words.js";
+import { activeChanges } from "../parts/active-changes.js";
+import { count } from "../format.js";
 
 export async function stream(wanted) {
-  const all = await get("overview"), name = chosenStream("stream", wanted, all), status = all.streams[name];
+  const all = await get("overview"), name = currentStream("stream", wanted, all), status = all.streams[name];
   const [{ versions }, cells, changes] = await Promise.all([
-    getSeldom(`streams/${name}/contract`, 10),
-    getSeldom(`streams/${name}/cells`, 15).catch((error) => ({ error })),
-    underway(name),
+    getCached(`streams/${name}/contract`, 10),
+    getCached(`streams/${name}/cells`, 15).catch((error) => ({ error })),
+    activeChanges(name),
   ]);
   const [contract, previous] = versions;
   return [
     heading([name, " ", badge(status.health)], contract.about.purpose,
-      streamPicker("stream", Object.keys(all.streams), name), brakeButton(name, status)),
-    notices(alarms(name, status), changes),
+      streamPicker("stream", Object.keys(all.streams), name), pauseButton(name, status)),
+    notices(alerts(name, status), changes),
     h("div.card.strip", facts([
       ["Contract", [contract.label, contract.mode === "observe" && [" ", badge("warning", "observing")]]],
       ["Owner", [contract.owner ?? muted("none named"), contract.team && muted(` · ${contract.team}`)]],

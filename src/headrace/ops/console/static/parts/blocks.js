@@ -2,7 +2,7 @@
 
 import { session } from "../api.js";
 import { h } from "../dom.js";
-import { ago, moment, spaced } from "../words.js";
+import { ago, moment, spaced } from "../format.js";
 
 const TONES = {
   good: "ok met finished done passed succeeded approved low verified",

@@ -1,7 +1,7 @@
 // A small chart over time. The plot stretches to its box, so labels are HTML and keep their size.
 
 import { h, svg } from "../dom.js";
-import { bounds, clock, length } from "../words.js";
+import { bounds, clock, length } from "../format.js";
 
 const WIDTH = 600, HEIGHT = 100;
 
@@ -11,7 +11,7 @@ export function chart(history, { title, value, series, format, bars, objective, 
   const known = points.filter((point) => point[series[0][0]] != null);
   const limits = Object.values(objective?.bounds ?? {}).flat();
   const [low, high] = extent([...known.map(total), ...limits], full, format);
-  // A stream younger than the chart's reach fills it all the same, down to a dozen steps.
+  // A stream younger than the chart's range fills it all the same, down to a dozen steps.
   const steps = Math.max(12, history.points.length), start = history.start + (60 - steps) * history.step;
   const x = (time) => (WIDTH * (time - start)) / (steps * history.step);
   const y = (number) => HEIGHT - (HEIGHT * (number - low)) / (high - low);

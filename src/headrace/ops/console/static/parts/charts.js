@@ -1,7 +1,7 @@
 // A stream's charts. Beside an objective, the large figure is the monitor's, over the objective's window.
 
 import { h } from "../dom.js";
-import { amount, count, length, percent, short } from "../words.js";
+import { amount, count, length, percent, short } from "../format.js";
 import { badge, muted } from "./blocks.js";
 import { chart } from "./chart.js";
 

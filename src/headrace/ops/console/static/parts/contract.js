@@ -1,7 +1,7 @@
 // A contract as documentation.
 
 import { h } from "../dom.js";
-import { amount, bounds, count } from "../words.js";
+import { amount, bounds, count } from "../format.js";
 import { badge, card, code, empty, muted, table, tag } from "./blocks.js";
 
 const rule = ({ name, terms, severity, description }) =>

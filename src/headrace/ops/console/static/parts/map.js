@@ -1,7 +1,7 @@
 // Geohash cells on a grid of latitude and longitude. It needs no tiles.
 
 import { h, svg } from "../dom.js";
-import { plural } from "../words.js";
+import { plural } from "../format.js";
 import { card, empty, muted } from "./blocks.js";
 
 const WIDTH = 560, HEIGHT = 440, KM_PER_DEGREE = 111.2;

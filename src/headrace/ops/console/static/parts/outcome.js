@@ -1,7 +1,7 @@
 // What a dry run found, and how far a replay or discard has come.
 
 import { h } from "../dom.js";
-import { count, plural, spaced } from "../words.js";
+import { count, plural, spaced } from "../format.js";
 import { code, facts, notice, table } from "./blocks.js";
 import { flattened } from "./record.js";
 

@@ -2,7 +2,7 @@
 
 import { get, post, refresh } from "../api.js";
 import { h, show } from "../dom.js";
-import { plural } from "../words.js";
+import { plural } from "../format.js";
 import { notice, tag } from "./blocks.js";
 import { field, form, openDialog } from "./dialog.js";
 import { dryRun, outcome } from "./outcome.js";

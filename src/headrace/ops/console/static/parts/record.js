@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h, show } from "../dom.js";
-import { count, moment } from "../words.js";
+import { count, moment } from "../format.js";
 import { code, facts, muted, notice } from "./blocks.js";
 import { openDialog } from "./dialog.js";
 

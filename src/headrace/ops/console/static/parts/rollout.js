@@ -1,19 +1,19 @@
 // A rollout's steps, and the commands that move it on.
 
 import { h } from "../dom.js";
-import { count, plural } from "../words.js";
+import { count, plural } from "../format.js";
 import { badge, card, code, signing, table, toneOf } from "./blocks.js";
 
 const STEPS = { canary: "Canary partitions", all: "All partitions" };
 const WHY = '--reason "WHY"';
 
 const isUndecided = (rollout) => rollout.verdict === "inconclusive" && !rollout.outcome;
-export const isLeft = (rollout) => isUndecided(rollout) || rollout.lease.expires < Date.now();
+export const isAbandoned = (rollout) => isUndecided(rollout) || rollout.lease.expires < Date.now();
 
-export function standing(rollout) {
+export function progressText(rollout) {
   const place = rollout.outcome ?? (rollout.step ? `on trial on ${STEPS[rollout.step.step].toLowerCase()}` : "beginning");
   if (isUndecided(rollout)) return `${place}, with too few records to tell; it waits for a person`;
-  return isLeft(rollout) ? `${place}; its executor has gone, so it waits for a person` : place;
+  return isAbandoned(rollout) ? `${place}; its executor has gone, so it waits for a person` : place;
 }
 
 export function rolloutCard(one) {
@@ -37,7 +37,7 @@ function nextCommands({ id, state, rollout, undoes, resources }) {
   if (state !== "EXECUTING") return [];
   return [
     isUndecided(rollout) && ["The evidence is too thin. Someone other than the author may let it go on:", `change decide ${id} proceed ${WHY}`],
-    isLeft(rollout) && ["No one is executing it now. This resumes it:", execute],
+    isAbandoned(rollout) && ["No one is executing it now. This resumes it:", execute],
     !rollout.outcome && ["This stops it, and goes back to the running version:", back],
   ].filter(Boolean);
 }

@@ -2,12 +2,12 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { moment, plural } from "../words.js";
+import { moment, plural } from "../format.js";
 import { notice } from "./blocks.js";
-import { isLeft, standing } from "./rollout.js";
+import { isAbandoned, progressText } from "./rollout.js";
 
 // With a stream's name, only what touches that one.
-export async function underway(stream) {
+export async function activeChanges(stream) {
   const { proposals, overrides } = await get("changes");
   const own = proposals.filter((one) => !stream || `stream/${stream}` in one.resources);
   const inState = (state) => own.filter((one) => one.state === state);
@@ -26,8 +26,8 @@ export async function underway(stream) {
 const link = (id) => h("a", { href: `#/changes/${id}` }, "See the change");
 
 const rollingOut = ({ id, resources, reason, rollout }) =>
-  notice(isLeft(rollout) ? "warn" : "info", `A change of ${Object.keys(resources).join(", ")} is rolling out`,
-    [reason, standing(rollout)].filter(Boolean).join(" · "), link(id), id);
+  notice(isAbandoned(rollout) ? "warn" : "info", `A change of ${Object.keys(resources).join(", ")} is rolling out`,
+    [reason, progressText(rollout)].filter(Boolean).join(" · "), link(id), id);
 
 const overridden = ({ id, stream, rule, field, by, expires, reason }) =>
   notice("warn", `${stream}: ${rule}${field ? ` on ${field}` : ""} is overridden`,

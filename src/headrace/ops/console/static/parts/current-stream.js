@@ -5,7 +5,7 @@ import { Failure } from "../api.js";
 const WORST_FIRST = ["stale", "degraded", "paused"];
 
 // Without a name, the one that most needs a look. The address then keeps it, so it does not change underfoot.
-export function chosenStream(page, name, { streams, faults }) {
+export function currentStream(page, name, { streams, faults }) {
   if (name && !Object.hasOwn(streams, name)) throw new Failure(404, faults[name] ?? `There is no stream ${name}.`);
   if (name) return name;
   const rank = (one) => (WORST_FIRST.indexOf(one.health) + 4) % 4;

@@ -1,7 +1,7 @@
 // Connectors and joins.
 
 import { h } from "../dom.js";
-import { count } from "../words.js";
+import { count } from "../format.js";
 import { badge, card, muted, table, when } from "./blocks.js";
 
 const state = (health, reasons) => [badge(health), reasons.map((reason) => reason && h("p.muted", reason))];

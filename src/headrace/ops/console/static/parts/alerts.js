@@ -2,11 +2,11 @@
 
 import { get, isOperator, post, refresh } from "../api.js";
 import { h } from "../dom.js";
-import { ago, length, plural } from "../words.js";
+import { ago, length, plural } from "../format.js";
 import { muted, notice, signing } from "./blocks.js";
 import { field, form, openDialog } from "./dialog.js";
 
-export function alarms(name, { paused, waiting, gate, breaches, undelivered_alerts: undelivered }) {
+export function alerts(name, { paused, waiting, gate, breaches, undelivered_alerts: undelivered }) {
   const about = (tone, title, text, action, key = title) => notice(tone, title, text, action, `${name} ${key}`);
   return [
     paused && about("info", `${name} is paused`, `${paused.by}, ${ago(paused.time)}: ${paused.reason}`),
@@ -38,7 +38,7 @@ function answer(name, { id, acknowledged }) {
 
 const failed = (error) => openDialog("That did not work", h("p", error.message));
 
-export function brakeButton(name, status) {
+export function pauseButton(name, status) {
   const verb = status.paused ? "Resume" : "Pause";
   const onclick = () => get("changes").then(({ governed }) => (governed ? signed : unsigned)(name, verb), failed);
   return isOperator() && h("button", { onclick }, `${verb}…`);
