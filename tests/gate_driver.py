@@ -1,24 +1,24 @@
 """The gate's stages with no broker: partitions are lists, and state is a dict."""
 
-import json
 from collections import defaultdict, deque
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from headrace.catalog import topic_configs
 from headrace.catalog.ledger import LedgerTotals
-from headrace.catalog.manifest import Manifest, OffsetMove, StreamKeys, StreamTopics
+from headrace.catalog.manifest import OffsetMove, StreamTopics
 from headrace.contracts.workspace import Workspace
 from headrace.ops.quarantine.record import QuarantinedRecord
+from headrace.pipelines.gate.offline import transaction_over, unapplied_manifest
 from headrace.pipelines.gate.pipeline import Gate
 from headrace.pipelines.limits.limiter import RateLimiter
 from headrace.pipelines.processor.batch import RecordBatch
-from headrace.pipelines.state.changes import StateTransaction
-from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
 from tests.events import avro, unframed, write_stream
+from tests.schemas.wire import parse
 
 NOW = 1_800_000_000_000
 
@@ -36,15 +36,15 @@ class GateDriver:
         write_stream(root, pipeline=pipeline, **contract)
         stream = Workspace(root).stream("events")
         self.schemas = {1: stream.schema}
-        manifest = Manifest(
-            stream="events",
+        manifest = msgspec.structs.replace(
+            unapplied_manifest(stream),
             partitions=4,
             topics=StreamTopics(**{role: role for role in StreamTopics.__struct_fields__}),
-            keys=StreamKeys.of(stream),
             moves=(OffsetMove(0, "", "start", ()),),
+            schema_id=1,
             limits=limits or topic_configs.limits_of(topic_configs.configs_by_role(2**20)),
         )
-        self.gate = Gate(stream, manifest, stream.decoder(1, self._schema))
+        self.gate = Gate.create(stream, manifest, self._schema)
         self.clear()
 
     def clear(self):
@@ -61,7 +61,7 @@ class GateDriver:
         return self
 
     def register(self, schema):
-        self.schemas[len(self.schemas) + 1] = RecordSchema.parse(json.dumps(schema))
+        self.schemas[len(self.schemas) + 1] = parse(schema)
         return len(self.schemas)
 
     def send(self, *records, key=None, partition=0, at=NOW, headers=None):
@@ -72,12 +72,12 @@ class GateDriver:
 
     def command(self, record, action="replay", *, value=None, via=None, cell=0):
         """Sends the command for a record of `self.quarantine`, to its own slot or else along `via`."""
-        held = QuarantinedRecord.read(record.partition, 0, record.key, record.value, record.headers)
-        first, *route = via or [held.slot]
-        command = held.command(action, repaired=value is not None)
+        quarantined = QuarantinedRecord.read(record.partition, 0, record.key, record.value, record.headers)
+        first, *route = via or [quarantined.slot]
+        command = quarantined.command(action, repaired=value is not None)
         command.time, command.route, command.cell = self.now, tuple(route), cell
         value = record.value if value is None else avro(value, 1)
-        headers = [*held.headers, command.header]
+        headers = [*quarantined.headers, command.header]
         self.queues["inbox", first].append(DriverRecord(value, record.key, first, self.now, headers))
         return self
 
@@ -99,7 +99,7 @@ class GateDriver:
             stamped=np.full(len(taken), stamped),
             time=self.now,
         )
-        states, left = self.overlays(), range(len(taken))
+        states, left = self.transactions(), range(len(taken))
         try:
             result, _ = self.gate.process(batch, states)
             left = result.deferred if commit else left
@@ -111,15 +111,12 @@ class GateDriver:
             self.keep(states)
             self._write(result)
 
-    def overlays(self):
-        return {
-            slot: StateTransaction(lambda keys, s=s: {k: s[k] for k in keys if k in s})
-            for slot, s in self.state.items()
-        }
+    def transactions(self):
+        return {slot: transaction_over(state) for slot, state in self.state.items()}
 
     def keep(self, states):
-        for slot, overlay in states.items():
-            self.state[slot] |= overlay.changes
+        for slot, transaction in states.items():
+            self.state[slot] |= transaction.changes
 
     def _write(self, result):
         for tally in result.tallies.values():

@@ -7,26 +7,32 @@ each one was and its timestamp.
 import zlib
 from collections.abc import Iterable
 from functools import partial
+from typing import Protocol
 
-import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest
 from headrace.core.clock import now_ms
-from headrace.core.stored import load_json
-from headrace.pipelines.processor.batch import RecordBatch
+from headrace.core.stored import StoredJson
 
-VERSION = 1
 #: So many fit a catalog record of 1 MB even if they do not compress.
 _PER_RECORD = 30_000
 
-#: A raw record's partition and offset, as in `Batch.origins`, and its timestamp.
+#: A raw record's partition and offset as one number, as in `RecordBatch.origins`, and its timestamp.
 ErasedSource = tuple[int, int]
 
 
-class _StoredErasures(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
+class _ConsumedRecords(Protocol):
+    topics: list[str]
+    timestamps: list[int]
+
+    @property
+    def origins(self) -> NDArray[np.int64]: ...
+
+
+class _StoredErasures(StoredJson, frozen=True, kw_only=True):
     time: int
     #: Of the raw topic. Offsets mean nothing in another.
     topic_id: str
@@ -37,18 +43,18 @@ class _StoredErasures(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Erasures:
-    """One stream's, as far as the catalog has been read."""
+    """One stream's erased records, as far as the catalog has been read."""
 
     def __init__(self) -> None:
         #: When the records of unlisted erasures were last deduced.
         self.deduced = 0
         self._read = 0
-        #: By the raw topic's id, in order.
+        #: By the raw topic's id, and sorted.
         self._sources: dict[str, np.ndarray] = {}
 
     def catch_up(self, catalog: Catalog, name: str) -> None:
-        while record := catalog.record(key := _key(name, self._read)):
-            self.take_in(load_json(record, _StoredErasures, VERSION, f"{key} in {catalog.topic}"))
+        while stored := catalog.load(_key(name, self._read), _StoredErasures):
+            self.take_in(stored)
 
     def take_in(self, stored: _StoredErasures) -> None:
         new = np.frombuffer(zlib.decompress(stored.sources), "<i8").reshape(-1, 2).cumsum(axis=0)
@@ -60,23 +66,17 @@ class Erasures:
     def add(
         self, catalog: Catalog, manifest: Manifest, sources: Iterable[ErasedSource], *, deduced: bool = False
     ) -> None:
-        ordered = sorted(sources)
+        """Stores them under the first free keys, for which other writers may compete."""
+        ordered, name = sorted(sources), manifest.stream
         for first in range(0, len(ordered) or deduced, _PER_RECORD):
-            self._append(
-                catalog,
-                manifest.stream,
-                pack(manifest, ordered[first : first + _PER_RECORD], deduced=deduced),
-            )
+            record, stored = pack(manifest, ordered[first : first + _PER_RECORD], deduced=deduced), False
+            while not stored:
+                self.catch_up(catalog, name)
+                stored = catalog.update(
+                    key := _key(name, self._read), partial(_if_free, catalog, key, record)
+                )
 
-    def _append(self, catalog: Catalog, name: str, record: _StoredErasures) -> None:
-        """Under the first key that is free. Another writer may take that first."""
-        while True:
-            self.catch_up(catalog, name)
-            key = _key(name, self._read)
-            if catalog.update(key, partial(_if_free, catalog, key, record)):
-                return
-
-    def among(self, batch: RecordBatch, manifest: Manifest) -> list[int]:
+    def among(self, batch: _ConsumedRecords, manifest: Manifest) -> list[int]:
         """The positions of the erased records."""
         raw = manifest.topics.raw
         sources = self._sources.get(manifest.topic_ids.get(raw, ""))

@@ -1,8 +1,8 @@
-"""What an operator asks of a quarantined record, as it travels through the inbox.
+"""What is stored about a stream's quarantine: commands in the inbox, open sets, and retention deadlines.
 
-The stored form of a slot's open set: a head, and chunks that hold a cell for each quarantined record.
-
-A cell is 0 once its record is closed. Until then it holds the time of the first quarantine, and the class.
+Each quarantined record has an entry, a number in its slot's open set. The set is stored as a head, and chunks
+that hold a cell for each entry. A cell is 0 once its entry is closed. Until then it holds the time of the
+record's first quarantine, and its class.
 """
 
 import zlib
@@ -16,11 +16,24 @@ import numpy as np
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest
 from headrace.core.clock import now_ms
-from headrace.core.stored import load_json, require_version
+from headrace.core.stored import StoredJson, require_version
 from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS
 
-COMMAND_VERSION = 2
+#: The format versions of the gate's headers in the inbox and in quarantine, of commands, and of open sets.
+HEADERS_VERSION, COMMAND_VERSION, OPEN_SET_VERSION = 1, 2, 1
+
+#: Entries in a chunk.
+CHUNK = 4096
+#: On the open topic, the key of a head. A chunk's key is its index.
+HEAD = b"head"
+#: The ways to close an entry that leave no record in any other topic. On the open topic, keys that start with
+#: one of these and a colon list such entries.
+DISCARDED, DUPLICATED = b"discarded", b"duplicate"
+CLASSES = (None, "producer-bug", "contract-defect", "expected-exception")
+
+DAY_MS = 86_400_000
+_LONGEST_NOTICE_MS = 7 * DAY_MS
 
 CommandAction = Literal["replay", "discard", "erase", "expire", "classify"]
 Superseded = Literal["", "yes", "unknown"]
@@ -30,25 +43,17 @@ _Partition = Annotated[int, msgspec.Meta(ge=0, lt=2 ** (62 - OFFSET_BITS))]
 _Offset = Annotated[int, msgspec.Meta(ge=0, lt=2**OFFSET_BITS)]
 
 
-class QuarantineEvent(NamedTuple):
-    """What happened to a quarantined record, in the ledger's word, and whose record it was."""
-
-    name: str
-    producer: bytes | None
-    contract: str
-
-
 class ReplayStage(IntEnum):
     #: It has yet to reach the slot that holds its entry, and counts nowhere.
     SENT = 0
     #: Its entry is closed, so it is owed an outcome.
     TAKEN = 1
-    #: It has met the rules and paid the limits, and is on its way home.
+    #: It has passed the rules, and is being forwarded to its home slot.
     ADMITTED = 2
 
 
 class InboxCommand(msgspec.Struct, array_like=True, gc=False):
-    """A replay comes with the record. It is judged in the last slot of its route."""
+    """The last header of an inbox record. A replay has the record too; the last slot of its route gets it."""
 
     version: int
     action: CommandAction
@@ -64,12 +69,12 @@ class InboxCommand(msgspec.Struct, array_like=True, gc=False):
     repaired: bool
     #: The contract that quarantined the record, which may no longer be the current one.
     contract: str
-    #: When it was given.
+    #: When the command was given.
     time: _Long = 0
     #: The slots that it has yet to visit. Commands that take one route stay in order.
     route: tuple[int, ...] = ()
     stage: ReplayStage = ReplayStage.SENT
-    #: What its entry held. To classify, the class alone.
+    #: The cell that its entry held. In a `classify` command, the class alone.
     cell: _Long = 0
     #: Whether the sender found a later version of the record's row. Empty if it found that there is none.
     superseded: Superseded = ""
@@ -83,7 +88,7 @@ _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(InboxComm
 
 
 def command_among(headers: h.Headers | None, slots: int) -> InboxCommand | None:
-    """The command is the last header. Only those of the inbox may be asked: others are anyone's."""
+    """The command, if it is valid. Use this on the inbox only: on the raw topic, anyone can set it."""
     if not headers or headers[-1][0] != h.COMMAND:
         return None
     try:
@@ -93,17 +98,6 @@ def command_among(headers: h.Headers | None, slots: int) -> InboxCommand | None:
     if command.version != COMMAND_VERSION:
         require_version(command.version, COMMAND_VERSION, "a command in the inbox")
     return None if command.route and not 0 <= min(command.route) <= max(command.route) < slots else command
-
-
-OPEN_SET_VERSION = 1
-CHUNK = 4096
-#: On the open topic, the key of a head. A chunk's key is its index.
-HEAD = b"head"
-#: The ends of an entry that leave no record in any other topic. On the open topic, keys that start with one
-#: of these and a colon list such entries.
-DISCARDED, DUPLICATED = b"discarded", b"duplicate"
-
-CLASSES = (None, "producer-bug", "contract-defect", "expected-exception")
 
 
 def cell_of(since: int, kind: int = 0) -> int:
@@ -124,7 +118,7 @@ class OpenSetSummary(NamedTuple):
 
 
 class OpenSetHead(msgspec.Struct, array_like=True):
-    #: The ids of the quarantine topic whose records these are, and of the open topic that was told of them.
+    #: The ids of the quarantine topic whose records these are, and of the open topic that has the copy.
     of: str
     told: str
     #: The number that the next record gets.
@@ -158,7 +152,7 @@ def unpack_chunk(packed: bytes | None) -> "array[int]":
 
 
 def pack_entries(entries: list[tuple[int, int]]) -> bytes:
-    """Slots and numbers."""
+    """Each entry is a slot and a number."""
     return bytes([OPEN_SET_VERSION]) + zlib.compress(msgspec.msgpack.encode(entries), 1)
 
 
@@ -173,21 +167,12 @@ def summarise(cells: "array[int]") -> OpenSetSummary | None:
     return OpenSetSummary(len(values), since_of(int(values.min()))) if len(values) else None
 
 
-#: Of the headers that we add in the inbox and in quarantine.
-HEADERS_VERSION = 1
+class QuarantineDeadlines(StoredJson, frozen=True, kw_only=True):
+    """When quarantined records expire. The catalog keeps this under `expiry/STREAM`."""
 
-DEADLINES_VERSION = 1
-DAY_MS = 86_400_000
-_LONGEST_NOTICE_MS = 7 * DAY_MS
-
-
-class QuarantineDeadlines(msgspec.Struct, frozen=True, kw_only=True):
-    """As the catalog keeps them, under `expiry/STREAM`."""
-
-    version: int = DEADLINES_VERSION
-    #: 0 once the contract has none.
+    #: 0 once the contract has no retention.
     retention_ms: int
-    #: Nothing goes before this time, so that people have notice of a new or shorter retention.
+    #: Nothing expires before this time, so that people have notice of a new or shorter retention.
     not_before: int
 
     def of(self, first_quarantined: int) -> int:
@@ -196,28 +181,31 @@ class QuarantineDeadlines(msgspec.Struct, frozen=True, kw_only=True):
 
 def deadlines(catalog: Catalog, manifest: Manifest) -> QuarantineDeadlines | None:
     """None if nothing expires. Until a worker has seen the retention, the notice counts from now."""
-    if not (retention := quarantine_retention(manifest)):
+    if not (retention := retention_of(manifest)):
         return None
-    stored = stored_deadlines(catalog, manifest)
+    stored = catalog.load(_deadlines_key(manifest), QuarantineDeadlines)
     not_before = stored.not_before if stored else 0
     if not (stored and 0 < stored.retention_ms <= retention):
         not_before = max(not_before, now_ms() + min(retention // 2, _LONGEST_NOTICE_MS))
     return QuarantineDeadlines(retention_ms=retention, not_before=not_before)
 
 
-def quarantine_retention(manifest: Manifest) -> int | None:
-    """A topic that we did not make is its owner's to set."""
+def store_deadlines(catalog: Catalog, manifest: Manifest) -> None:
+    """Fixes the notice for the manifest's retention, unless that is stored already."""
+
+    def changed() -> QuarantineDeadlines | None:
+        wanted, stored = deadlines(catalog, manifest), catalog.load(key, QuarantineDeadlines)
+        if wanted is None and stored and stored.retention_ms:
+            return QuarantineDeadlines(retention_ms=0, not_before=0)
+        return None if wanted == stored else wanted
+
+    catalog.update(key := _deadlines_key(manifest), changed)
+
+
+def retention_of(manifest: Manifest) -> int | None:
+    """None too for a topic that Headrace did not create, whose retention is its owner's to set."""
     return manifest.retention_ms if manifest.topics.quarantine in manifest.own_topics else None
 
 
-def stored_deadlines(catalog: Catalog, manifest: Manifest) -> QuarantineDeadlines | None:
-    record = catalog.record(key := deadlines_key(manifest))
-    return (
-        load_json(record, QuarantineDeadlines, DEADLINES_VERSION, f"{key} in {catalog.topic}")
-        if record
-        else None
-    )
-
-
-def deadlines_key(manifest: Manifest) -> str:
+def _deadlines_key(manifest: Manifest) -> str:
     return f"expiry/{manifest.stream}"

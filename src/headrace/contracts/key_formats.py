@@ -19,8 +19,8 @@ LITERAL = "literal"
 #: The registry's framing: a zero byte and a schema id.
 _FRAME = 5
 #: Between binary fields there is at most a union's index, or Protobuf's message index and tag.
-_MOST_PADDING = 2
-_MOST_FIELDS, _MOST_MATCHES, _MOST_FORMATS = 4, 24, 64
+_MAX_PADDING = 2
+_MAX_FIELDS, _MAX_MATCHES, _MAX_FORMATS = 4, 24, 64
 _ESCAPED = ("json", "ascii_json")
 
 
@@ -76,20 +76,20 @@ def formats_of(key: bytes, row: pl.DataFrame) -> list[KeyFormat]:
     spans = {(one.start, one.end) for one in matches}
     plain = {one[:2] for one in matches if one.part.encoding == "text"}
     matches = [one for one in matches if not (one.part.encoding in _ESCAPED and one[:2] in plain)]
-    telling = [one for one in matches if not _is_chance(key, one, spans)]
-    longest = sorted(sorted(telling, key=lambda one: one.start - one.end)[:_MOST_MATCHES])
+    significant = [one for one in matches if not _is_chance(key, one, spans)]
+    longest = sorted(sorted(significant, key=lambda one: one.start - one.end)[:_MAX_MATCHES])
     choices = [
         chosen
-        for size in range(1, _MOST_FIELDS + 1)
+        for size in range(1, _MAX_FIELDS + 1)
         for chosen in combinations(longest, size)
         if all(left.end <= right.start for left, right in pairwise(chosen)) and _is_plausible(key, chosen)
     ]
     choices.sort(key=lambda chosen: sum(one.start - one.end for one in chosen))
-    return [tuple(_parts(key, chosen)) for chosen in choices[:_MOST_FORMATS]]
+    return [tuple(_parts(key, chosen)) for chosen in choices[:_MAX_FORMATS]]
 
 
 def _is_chance(key: bytes, match: _FieldMatch, spans: set[tuple[int, int]]) -> bool:
-    """A zero in the framing, or a match inside a longer one. Every batch would have to check it."""
+    """Whether it is a zero in the framing, or lies in a longer match. Every batch would have to check it."""
     if match.end <= _FRAME < len(key) and not any(key[: match.end]):
         return True
     return any(start <= match.start and match.end <= end for start, end in spans - {match[:2]})
@@ -110,12 +110,12 @@ def _parts(key: bytes, chosen: tuple[_FieldMatch, ...]) -> Iterator[KeyPart]:
 
 
 def _is_plausible(key: bytes, chosen: tuple[_FieldMatch, ...]) -> bool:
-    """A short value turns up in a random key by chance, but not with such surroundings."""
+    """A short value turns up in a random key by chance, so the rest of the key must look like separators."""
     literals = _literals(key, chosen)
     if key[0] == 0 and len(literals[0]) >= _FRAME:
         literals[0] = literals[0][_FRAME:]
     if any(one.part.encoding not in ("text", "iso", *_ESCAPED) for one in chosen):
-        return max(map(len, literals)) <= _MOST_PADDING
+        return max(map(len, literals)) <= _MAX_PADDING
     text = b"".join(literals)
     edges = [one[-1:] for one in literals[:-1]] + [one[:1] for one in literals[1:]]
     inside_a_word = any(map(bytes.isalnum, edges)) and re.search(rb"\d", text)
@@ -123,7 +123,7 @@ def _is_plausible(key: bytes, chosen: tuple[_FieldMatch, ...]) -> bool:
 
 
 def scalars(frame: pl.DataFrame) -> Iterator[tuple[str, pl.DataType]]:
-    """By path, through records."""
+    """The path and type of each field that is a single value, also in nested records."""
     pending = list(frame.schema.items())
     for path, dtype in pending:
         if isinstance(dtype, pl.Struct):

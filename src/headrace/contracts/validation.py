@@ -67,7 +67,7 @@ class Validator:
         result = ValidationResult(decoded, {}, {}, home.keys(decoded, keys) if home else [])
         found = [(decoded.violations, ViolationsByPosition())]
         if not schema_only:
-            found += [check_rules(stream, decoded), (check_position(stream.pipeline.geohash, decoded), {})]
+            found += [check_rules(stream, decoded), (check_coordinates(stream.pipeline.geohash, decoded), {})]
             found += [check_keys(stream, home, decoded, keys, result.homes)] if home else []
         for errors, warnings in found:
             for merged, more in (result.errors, errors), (result.warnings, warnings):
@@ -118,7 +118,7 @@ def _by_position(by_row: dict[int, list[Violation]], decoded: DecodedBatch) -> V
     return found
 
 
-def check_position(geohash: Geohash | None, decoded: DecodedBatch) -> ViolationsByPosition:
+def check_coordinates(geohash: Geohash | None, decoded: DecodedBatch) -> ViolationsByPosition:
     """Errors for a latitude or longitude that is out of range."""
     errors: ViolationsByPosition = defaultdict(list)
     axes = ((geohash.lat, "latitude", 90), (geohash.lon, "longitude", 180)) if geohash else ()

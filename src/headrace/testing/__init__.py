@@ -1,1 +1,1 @@
-"""Judging records in tests, with no broker."""
+"""For users' tests: `plugin` is the pytest plugin, whose fixture validates records with no broker."""

@@ -23,25 +23,27 @@ def life(moves):
 
 
 def try_on(driver, root, pipeline="", *, edit=("", ""), slots=range(4), charge=None, **contract):
-    """Puts the desk's stream on trial against the same with those other files."""
+    """Runs a canary of the driver's stream with those other files."""
     write_stream(root := root / "candidate", pipeline=pipeline, **contract)
     (file := root / "contracts/events.odcs.yaml").write_text(file.read_text().replace(*edit))
-    running, trial = driver.gate, CanaryStep("p", "canary", slots, 4)
+    running, canary_step = driver.gate, CanaryStep("p", "canary", slots, 4)
 
     def gate_of(stream):
         manifest = msgspec.structs.replace(running.manifest, keys=running.manifest.keys.updated(stream))
-        return Gate(stream, manifest, stream.decoder(1, driver.schemas.get), charge)
+        return Gate.create(stream, manifest, driver.schemas.get, charge=charge)
 
-    def process(batch, states, candidate=None):
-        return running.judge(batch, states, candidate)[0] if batch else running.idle(states, batch.time)
+    def process(batch, states, canary=None):
+        return running.process(batch, states, canary)[0] if batch else running.idle(states, batch.time)
 
-    def judge(batch, states):
-        result = trial.process(SimpleNamespace(process=process), batch, states)
+    def process_step(batch, states):
+        result = canary_step.process(SimpleNamespace(process=process), batch, states)
         return replace(result, outputs=defaultdict(list, result.outputs)), []
 
-    trial.candidate = candidate_of(running.stream, Workspace(root).stream("events"), "p", "canary", gate_of)
-    driver.gate = SimpleNamespace(judge=judge)
-    return trial
+    canary_step.candidate = candidate_of(
+        running.stream, Workspace(root).stream("events"), "p", "canary", gate_of
+    )
+    driver.gate = SimpleNamespace(process=process_step)
+    return canary_step
 
 
 def refusals(driver):
@@ -52,7 +54,7 @@ def counts(driver):
     return driver.totals.by["trial"]["p/canary"]
 
 
-def test_a_record_passes_only_if_both_versions_accept_it_and_a_lone_refusal_is_marked(tmp_path):
+def test_a_record_passes_only_if_both_versions_accept_it_and_a_lone_rejection_is_marked(tmp_path):
     driver = GateDriver(tmp_path, id="")
     try_on(driver, tmp_path, id="", edit=("minimum: 0", "minimum: -5, maximum: 9"), slots=[1])
     for partition in 0, 1:
@@ -69,7 +71,7 @@ def test_a_record_passes_only_if_both_versions_accept_it_and_a_lone_refusal_is_m
     assert counts(driver) == {"records": 4, "stricter": 1, "looser": 1}
 
 
-def test_a_forwarded_record_is_judged_and_counted_by_what_holds_at_its_home(tmp_path):
+def test_a_forwarded_record_is_validated_and_counted_by_what_holds_at_its_home(tmp_path):
     driver = GateDriver(tmp_path)
     records = [event(number, 10) for number in range(40)]
     homes = {
@@ -84,7 +86,7 @@ def test_a_forwarded_record_is_judged_and_counted_by_what_holds_at_its_home(tmp_
     assert counts(driver) == {"records": at_home, "stricter": at_home}
 
 
-def test_a_move_needs_both_versions_and_one_that_is_refused_leaves_no_state(tmp_path):
+def test_a_move_needs_both_versions_and_one_that_is_rejected_leaves_no_state(tmp_path):
     driver = GateDriver(
         tmp_path, account=BY_ACCOUNT, note=life("{new: [paid, void], paid: [sent], void: [sent]}")
     )
@@ -99,7 +101,7 @@ def test_a_move_needs_both_versions_and_one_that_is_refused_leaves_no_state(tmp_
     ("running", "candidate", "mark"),
     [("mode: observe", "", "candidate:p"), ("", "mode: observe", "running:p")],
 )
-def test_a_version_that_enforces_is_obeyed_beside_one_that_observes(tmp_path, running, candidate, mark):
+def test_a_version_that_enforces_still_rejects_beside_one_that_observes(tmp_path, running, candidate, mark):
     contract = {"account": BY_ACCOUNT, "note": life("{new: [paid]}")}
     driver = GateDriver(tmp_path, running, **contract)
     try_on(driver, tmp_path, candidate, **contract)
@@ -133,21 +135,23 @@ def test_the_running_dedupe_holds_and_a_conflict_differs_only_if_the_candidate_s
 
 def test_a_candidate_that_raises_is_dropped_and_the_stream_goes_on(tmp_path):
     driver = GateDriver(tmp_path)
-    trial = try_on(driver, tmp_path, "rateLimits: [{limit: 1, window: 1h}]", charge=lambda *claims: 1 / 0)
+    canary_step = try_on(
+        driver, tmp_path, "rateLimits: [{limit: 1, window: 1h}]", charge=lambda *claims: 1 / 0
+    )
     driver.send(*map(event, range(9))).drain()
-    assert (driver.books, trial.candidate, counts(driver).keys()) == ((9, 9, 0, 0), None, {"broken"})
-    assert "ZeroDivisionError" in trial.fault
+    assert (driver.books, canary_step.candidate, counts(driver).keys()) == ((9, 9, 0, 0), None, {"broken"})
+    assert "ZeroDivisionError" in canary_step.fault
 
 
-def test_what_only_the_candidate_refuses_does_not_pull_the_brake(tmp_path):
-    driver, watch = (
+def test_what_only_the_candidate_rejects_does_not_pause_the_stream(tmp_path):
+    driver, rate = (
         GateDriver(tmp_path),
         RejectionRate(AutoPause.model_validate({"percent": 10, "minRecords": 5})),
     )
-    driver.gate = replace(driver.gate, watch=watch)
+    driver.gate = replace(driver.gate, rejection_rate=rate)
     try_on(driver, tmp_path, edit=("minimum: 0", "minimum: 5"))
     driver.send(*map(event, range(9))).drain()
-    assert (len(driver.quarantine), watch.alarm()) == (9, None)
+    assert (len(driver.quarantine), rate.alarm()) == (9, None)
 
 
 def test_an_override_lets_through_and_marks_only_what_breaks_its_rule(tmp_path):

@@ -18,23 +18,23 @@ def events(prefix, count, amount=1):
 
 def test_the_alarm_needs_enough_records_within_the_window_and_since_the_resume(tmp_path):
     driver, now = GateDriver(tmp_path, "autoPause: {percent: 50, minRecords: 10, window: 1m}"), [0.0]
-    watch = RejectionRate(driver.gate.stream.pipeline.auto_pause, lambda: now[0])
-    driver.gate = replace(driver.gate, watch=watch)
+    rate = RejectionRate(driver.gate.stream.pipeline.auto_pause, lambda: now[0])
+    driver.gate = replace(driver.gate, rejection_rate=rate)
     driver.send(*events("a", 9, -1)).drain()
-    assert watch.alarm() is None
+    assert rate.alarm() is None
     now[0] = 61
     driver.send(*events("b", 5), *events("c", 4, -1)).drain()
-    assert watch.alarm() is None
+    assert rate.alarm() is None
     for held in list(driver.quarantine):
         driver.command(held).drain()
-    assert (len(driver.quarantine), watch.alarm()) == (26, None)
+    assert (len(driver.quarantine), rate.alarm()) == (26, None)
     driver.send(*events("d", 1, -1)).drain()
-    assert watch.alarm().startswith("5 of 10 records")
-    watch.follow(PauseState(time=1, backlog=(39, 0, 0, 0)))
+    assert rate.alarm().startswith("5 of 10 records")
+    rate.follow(PauseState(time=1, backlog=(39, 0, 0, 0)))
     driver.send(*events("e", 29, -1)).drain()
-    assert watch.alarm() is None
+    assert rate.alarm() is None
     driver.send(*events("f", 1, -1)).drain()
-    assert watch.alarm().startswith("10 of 10 records")
+    assert rate.alarm().startswith("10 of 10 records")
 
 
 def test_a_pause_outlasts_apply_ends_a_drain_and_holds_a_starting_worker(deployment):

@@ -5,6 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.catalog import topic_configs
+from headrace.contracts.home_key import HomeKeyExtractor
+from headrace.contracts.validation import Validator
 from tests.events import SCHEMA, avro, event, rules_of
 from tests.gate_driver import NOW, GateDriver
 
@@ -239,3 +241,16 @@ def test_what_cannot_be_decoded_is_still_quarantined(tmp_path):
         json.dumps(event(1, "many")).encode(), headers=[("content-type", b"application/json")]
     ).drain()
     assert [rules_of(one.headers) for one in driver.quarantine] == [[("framing", "")], [("type", "amount")]]
+
+
+def test_the_validator_finds_what_the_stateless_stages_find(tmp_path):
+    driver = GateDriver(tmp_path, GEOHASH)
+    records = event(1), event(2, -1, lat=91.0, lon=0.0), event(3, 10**6), event(4, "many"), {"amount": 1}
+    values = [json.dumps(record).encode() for record in records]
+    validator = Validator(driver.gate.stream, home=HomeKeyExtractor.of(driver.gate.manifest.keys))
+    result = validator.validate(values, [None] * len(values))
+    driver.send(*values, headers=JSON).drain()
+    errors = [[one[:2] for one in result.errors[position]] for position in sorted(result.errors)]
+    assert errors == [rules_of(record.headers) for record in driver.quarantine]
+    assert (sorted(result.errors), list(result.warnings), len(driver.validated)) == ([1, 3, 4], [2], 2)
+    assert sorted(validator.validate(values, [None] * len(values), schema_only=True).errors) == [3, 4]

@@ -95,12 +95,12 @@ def test_a_key_keeps_its_order_across_slots_and_its_state_lives_on_from_the_repl
 
 def test_the_open_set_is_renewed_so_that_it_neither_expires_nor_holds_other_state(tmp_path):
     driver = GateDriver(tmp_path).send(event(1, -1)).drain()
-    assert still_needed(driver.overlays()[0], NOW + DAY) == NOW
-    states = driver.overlays()
+    assert still_needed(driver.transactions()[0], NOW + DAY) == NOW
+    states = driver.transactions()
     (head,) = [out[0] for out in driver.gate.idle(states, NOW + 2 * DAY).outputs["open"] if out[1] == HEAD]
     assert OpenSetHead.unpack(head).summary == (1, NOW)
     driver.state[0] = states[0].changes  # All that was written before has expired.
-    assert still_needed(driver.overlays()[0], NOW + DAY) == NOW + DAY
+    assert still_needed(driver.transactions()[0], NOW + DAY) == NOW + DAY
     assert driver.command(driver.quarantine[0], value=event(1)).drain().books == (1, 1, 1, 0)
 
 

@@ -1,13 +1,11 @@
-"""What has been decided so far about each record of a batch.
-
-Stage: see raw and inbox records alike, as their producers sent them.
-"""
+"""A batch on its way through the gate's stages. A *position* is a record's index in it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from operator import itemgetter
+from operator import countOf, itemgetter
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -15,70 +13,100 @@ from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.quarantine import HEADERS_VERSION, InboxCommand, ReplayStage
+from headrace.contracts.stream import Stream
+from headrace.contracts.validation import ViolationsByPosition
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS
+from headrace.pipelines.gate.quarantine_commands import OpenSet
+from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
+from headrace.pipelines.state.changes import StateTransaction
+from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation
 
+#: A forwarded record gets its final outcome at its home slot, and a deferred one in a later batch.
 ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED, DEFERRED = range(5)
 
-#: The ledger's name for each outcome. A forwarded record gets its final one at home.
-OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
-
-#: Rules that are overridden, each with its field, or with None for every field.
+SlotStates = Mapping[int, StateTransaction]
+#: Overridden rules, each with its field, or with None for every field.
 Waivers = frozenset[tuple[str, str | None]]
-
-#: The last check of a record that would be accepted, by position. It refuses the record if it gives False.
+#: The last check on the record at a position. If it gives False, it has rejected the record.
 Admit = Callable[[int], bool]
+
+#: The only headers of ours that a producer may set.
+_PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
+#: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
+_INBOX_ORIGIN = 1 << 62
+_ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
+
+
+@dataclass
+class VersionRecords:
+    """The batch's records in one major version, and where that version's outputs go."""
+
+    stream: Stream
+    manifest: Manifest
+    #: Records converted from the other version are in `decoded.encoded`.
+    decoded: DecodedBatch
+    #: By position: the headers that label a conversion.
+    converted: dict[int, h.Headers] = field(default_factory=dict)
+    #: The positions that do not go to this version's topics, because it had retired when they arrived.
+    absent: frozenset[int] = frozenset()
+    #: By position: the value for the masked topic.
+    masked: dict[int, bytes] = field(default_factory=dict)
 
 
 class BatchVerdicts:
-    """By position in the batch. A record is accepted unless a stage says otherwise."""
+    """What has been decided so far, by position. A record is accepted unless a stage says otherwise."""
 
-    def __init__(
-        self, slots: NDArray[np.intp], *, observing: bool = False, waivers: Waivers = frozenset()
-    ) -> None:
+    def __init__(self, slots: NDArray[np.intp], observing: bool, waivers: Waivers = frozenset()) -> None:
         self.observing, self.waivers = observing, waivers
         #: Whether a record can pass with a rule broken, and so with a null key.
         self.lenient = observing or bool(waivers)
         self.outcomes = np.full(len(slots), ACCEPTED, dtype=np.uint8)
         #: The partition on which each record leaves.
         self.partitions = slots.copy()
-        self.violations: defaultdict[int, list[Violation]] = defaultdict(list)
-        self.warnings: defaultdict[int, list[Violation]] = defaultdict(list)
-        #: What a record would have been refused for, had the stream not been observing.
-        self.observed: defaultdict[int, list[Violation]] = defaultdict(list)
-        self.overridden: defaultdict[int, list[Violation]] = defaultdict(list)
-        #: On trial, the side that alone refused a record, and the proposal.
-        self.alone: dict[int, tuple[str, str]] = {}
-        #: Under two versions, the contract that each record was written for.
-        self.labels: dict[int, str] = {}
-        self.cells: list[bytes | None] = [None] * len(slots)
+        self.violations: ViolationsByPosition = defaultdict(list)
+        self.warnings: ViolationsByPosition = defaultdict(list)
+        #: Errors that were let through, by `mode: observe` and by an override.
+        self.observed: ViolationsByPosition = defaultdict(list)
+        self.overridden: ViolationsByPosition = defaultdict(list)
+        #: In a canary, where only one version rejected the record: which, and the proposal.
+        self.rejected_by: dict[int, tuple[str, str]] = {}
+
+    def having(self, outcome: int) -> NDArray[np.intp]:
+        return np.flatnonzero(self.outcomes == outcome)
 
     def reject(self, position: int, violations: Iterable[Violation]) -> None:
+        """Quarantines the record, whatever the stream's mode and overrides."""
         self.outcomes[position] = QUARANTINED
         self.violations[position] += violations
 
-    def reject_all(self, violations: Mapping[int, Iterable[Violation]]) -> None:
-        for position, broken in violations.items():
-            self.reject(position, broken)
+    def reject_each(self, positions: Iterable[int], violation: Violation) -> None:
+        for position in positions:
+            self.reject(position, (violation,))
 
-    def breach(self, position: int, violations: list[Violation]) -> bool:
-        """For a rule of the contract, which an override or an observing stream only marks. True if so."""
-        if self.waivers and not (violations := self._unwaived(position, violations)):
-            return True
+    def break_rules(self, position: int, violations: list[Violation]) -> bool:
+        """As `reject`, but an override or `mode: observe` only marks the record. True if it passes so."""
+        if self.waivers:
+            waived = [one for one in violations if not self.waivers.isdisjoint([one[:2], (one.rule, None)])]
+            if waived:
+                self.overridden[position] += waived
+            if not (violations := [one for one in violations if one not in waived]):
+                return True
         if self.observing:
             self.observed[position] += violations
         else:
             self.reject(position, violations)
         return self.observing
 
-    def note(self, errors: Mapping[int, list[Violation]], warnings: Mapping[int, list[Violation]]) -> None:
-        for position, broken in errors.items():
-            self.breach(position, broken)
-        for position, broken in warnings.items():
-            self.warnings[position] += broken
+    def add(self, errors: ViolationsByPosition, warnings: ViolationsByPosition) -> None:
+        """Takes the result of a check in `contracts.validation`."""
+        for position, violations in errors.items():
+            self.break_rules(position, violations)
+        for position, violations in warnings.items():
+            self.warnings[position] += violations
 
     def defer_from(self, first: int) -> None:
         """Leaves this record and all after it for a later batch, as if they had not been seen."""
@@ -86,11 +114,15 @@ class BatchVerdicts:
         for position in [position for position in self.violations if position >= first]:
             del self.violations[position]
 
+    @property
+    def first_deferred(self) -> int | None:
+        return deferred.item(0) if len(deferred := self.having(DEFERRED)) else None
+
     def checkpoint(self) -> Callable[[], None]:
         """Gives a function, to be called once at most, that undoes the verdicts made since."""
         outcomes = self.outcomes.copy()
         marks = [
-            defaultdict(list, {position: list(broken) for position, broken in one.items()})
+            defaultdict(list, {position: list(violations) for position, violations in one.items()})
             for one in (self.violations, self.warnings, self.observed, self.overridden)
         ]
 
@@ -100,148 +132,160 @@ class BatchVerdicts:
 
         return restore
 
-    def having(self, outcome: int) -> NDArray[np.intp]:
-        return np.flatnonzero(self.outcomes == outcome)
-
-    def _unwaived(self, position: int, violations: list[Violation]) -> list[Violation]:
-        standing = [one for one in violations if self.waivers.isdisjoint([one[:2], (one.rule, None)])]
-        if len(standing) < len(violations):
-            self.overridden[position] += [one for one in violations if one not in standing]
-        return standing
-
-
-_FORMAT_HEADER = h.FORMAT, b"%d" % HEADERS_VERSION
-_TRACKED = [(h.TRACKED, b"true")]
-_KEPT = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
-_ADMITTED = ReplayStage.ADMITTED
-
 
 @dataclass
-class Arrivals:
-    batch: RecordBatch
+class GateBatch:
+    """Records from the raw topic and the inbox, seen alike: as their producers sent them."""
+
+    stream: Stream
+    manifest: Manifest
+    records: RecordBatch
+    verdicts: BatchVerdicts
     slots: NDArray[np.intp]
     from_inbox: NDArray[np.bool_]
-    #: When each record reached the raw topic, as far as can be known.
+    #: When each record reached the raw topic, as far as can be known. Rules go by this.
     times: NDArray[np.int64]
-    #: Its time in dedupe windows, rate limits and transitions' lifetimes; rules go by `times`. For a replay
-    #: that is the time of the replay: it leaves then, and the state of its first arrival may be gone.
-    placed: NDArray[np.int64]
-    #: Whether it owes the rate limits nothing: it was sent home with no mark that says it does.
+    #: Its time for dedupe windows, rate limits and transitions. For a replay that is the time of the replay:
+    #: it leaves then, and the state from its first arrival may have expired.
+    window_times: NDArray[np.int64]
+    #: Whether it has been charged to the rate limits already.
     paid: NDArray[np.bool_]
-    #: The partition and offset at which it first came in, as one number.
+    #: The partition and offset at which it first arrived, as one number.
     origins: NDArray[np.int64]
-    #: Without those of ours that a producer may not set.
+    #: Without the headers of ours that a producer may not set.
     headers: list[h.Headers | None]
     replays: Mapping[int, InboxCommand]
+    #: `topic:partition:offset` of the first arrival, for records from the inbox.
     forwarded_from: dict[int, str] = field(default_factory=dict)
-    #: The positions that have yet to be charged to the rate limits, when they get home.
+    #: The positions that are to be charged to the rate limits at their home slot.
     uncounted: set[int] = field(default_factory=set)
-    #: The positions that are checked here at an earlier home, and get their verdict at the present one.
-    in_transit: set[int] = field(default_factory=set)
-    #: Under two versions, the major version of each record that decoded.
-    majors: dict[int, int] = field(default_factory=dict)
-    #: Whether the records are versions of rows.
-    rows_change: bool = False
+    #: Empty when only the stateless stages run.
+    states: SlotStates = field(default_factory=dict)
+    open_sets: Mapping[int, OpenSet] = field(default_factory=dict)
+
+    # The stages fill in the rest.
+    #: The current major version first. After `convert`, every valid record has a row in that one.
+    versions: list[VersionRecords] = field(default_factory=list, init=False)
+    #: With two versions: the contract that each record was written for, and its major version if it decoded.
+    contracts: dict[int, str] = field(default_factory=dict, init=False)
+    majors: dict[int, int] = field(default_factory=dict, init=False)
+    #: Empty if the stream has no geohash.
+    geohashes: list[bytes | None] = field(default_factory=list, init=False)
+    homes: list[bytes | None] = field(default_factory=list, init=False)
+    #: The positions that are only checked here, at an earlier home, and then go on to the present one.
+    in_transit: set[int] = field(default_factory=set, init=False)
+    result: ProcessorResult = field(default_factory=ProcessorResult, init=False)
+
+    @classmethod
+    def receive(
+        cls,
+        stream: Stream,
+        manifest: Manifest,
+        records: RecordBatch,
+        replays: Mapping[int, InboxCommand] = {},
+        waivers: Waivers = frozenset(),
+    ) -> Self:
+        """Restores where and when each record from the inbox first arrived."""
+        inbox, slots, times = manifest.topics.inbox, records.numbers % manifest.partitions, records.arrivals
+        from_inbox = np.zeros(len(records), bool)
+        if inbox in records.topics:
+            from_inbox = np.fromiter(map(inbox.__eq__, records.topics), bool)
+        verdicts, headers = BatchVerdicts(slots, stream.observes, waivers), _producer_headers(records.headers)
+        batch = cls(
+            stream=stream,
+            manifest=manifest,
+            records=records,
+            verdicts=verdicts,
+            slots=slots,
+            from_inbox=from_inbox,
+            times=times,
+            window_times=times,
+            paid=from_inbox,
+            origins=records.origins,
+            headers=headers,
+            replays=replays,
+        )
+        for position in np.flatnonzero(from_inbox & ~batch._restore_replays()).tolist():
+            batch._restore_forwarded(position)
+        batch.window_times, batch.paid = times.copy(), from_inbox.copy()
+        if positions := list(replays):
+            batch.window_times[positions] = np.minimum([one.time for one in replays.values()], records.time)
+            batch.paid[positions] = [one.stage is _ADMITTED for one in replays.values()]
+        batch.paid[list(batch.uncounted)] = False
+        return batch
+
+    def for_candidate(self, stream: Stream, manifest: Manifest) -> Self:
+        """The same records, not yet validated and charged to no limit, for a canary's version to validate."""
+        verdicts = BatchVerdicts(self.slots, stream.observes, self.verdicts.waivers)
+        unpaid = np.zeros_like(self.paid)
+        return replace(
+            self, stream=stream, manifest=manifest, verdicts=verdicts, paid=unpaid, uncounted=set()
+        )
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    @property
+    def decoded(self) -> DecodedBatch:
+        """In the current major version."""
+        return self.versions[0].decoded
+
+    @property
+    def rejected(self) -> NDArray[np.bool_]:
+        return np.equal(self.verdicts.outcomes, QUARANTINED)
+
+    def count_headers(self, name: str) -> int:
+        """Runs no Python for each record."""
+        return countOf(map(itemgetter(0), chain.from_iterable(filter(None, self.headers))), name)
 
     def source(self, position: int) -> str:
-        return self.forwarded_from.get(position) or self.batch.source(position)
+        """`topic:partition:offset` of the record's first arrival."""
+        return self.forwarded_from.get(position) or self.records.source(position)
 
     def sources(self) -> list[bytes]:
         """`source` for every record, encoded."""
-        batch = self.batch
-        own = map("%s:%d:%d".__mod__, zip(batch.topics, batch.partitions, batch.offsets, strict=True))
-        return list(map(str.encode, map(self.forwarded_from.get, range(len(batch)), own)))
+        records = self.records
+        own = map("%s:%d:%d".__mod__, zip(records.topics, records.partitions, records.offsets, strict=True))
+        return list(map(str.encode, map(self.forwarded_from.get, range(len(records)), own)))
 
     def replay_key(self, position: int) -> bytes:
-        """A name for the first arrival, which every replay keeps."""
+        """An id for the record's first arrival, which every replay of it keeps."""
         arrival = f"{self.source(position)}@{self.times.item(position)}"
         return xxhash.xxh3_128_hexdigest(arrival.encode()).encode()
 
+    def _restore_replays(self) -> NDArray[np.bool_]:
+        """Until a replay is forwarded, its command holds its origin and no header does. Marks those."""
+        restored, inbox = np.zeros(len(self), dtype=bool), self.manifest.topics.inbox
+        if replays := {at: one for at, one in self.replays.items() if one.stage is not _ADMITTED}:
+            positions, sources = np.array(list(replays)), [one.source for one in replays.values()]
+            restored[positions], self.times[positions] = True, [one.arrived for one in replays.values()]
+            self.origins[positions] = [
+                (topic == inbox) * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
+                for topic, partition, offset in sources
+            ]
+            self.forwarded_from.update(zip(replays, map("%s:%d:%d".__mod__, sources), strict=True))
+        return restored
 
-def receive(batch: RecordBatch, manifest: Manifest, replays: Mapping[int, InboxCommand]) -> Arrivals:
-    inbox, times = manifest.topics.inbox, batch.arrivals
-    arrivals = Arrivals(
-        batch,
-        slots=batch.numbers % manifest.partitions,
-        from_inbox=np.fromiter(map(inbox.__eq__, batch.topics), bool)
-        if inbox in batch.topics
-        else np.zeros(len(batch), bool),
-        times=times,
-        placed=times.copy(),
-        paid=np.zeros(len(batch), dtype=bool),
-        origins=batch.origins,
-        headers=_theirs(batch.headers),
-        replays=replays,
-    )
-    for position in np.flatnonzero(arrivals.from_inbox & ~_recall(arrivals, inbox)).tolist():
-        _unwrap(arrivals, position, inbox)
-    arrivals.placed[:], arrivals.paid[:] = arrivals.times, arrivals.from_inbox
-    if places := list(replays):
-        given = np.minimum([command.time for command in replays.values()], batch.time)
-        arrivals.placed[places] = given
-        arrivals.paid[places] = [command.stage is _ADMITTED for command in replays.values()]
-    arrivals.paid[list(arrivals.uncounted)] = False
-    return arrivals
+    def _restore_forwarded(self, position: int) -> None:
+        """A record without the origin headers was produced straight to the inbox, and counts as raw."""
+        named, inbox = dict(self.records.headers[position] or ()), self.manifest.topics.inbox
+        try:
+            require_version(int(named[h.FORMAT] or b""), HEADERS_VERSION, "a record of the inbox")
+            topic, partition, offset = (source := (named[h.SOURCE] or b"").decode()).split(":")
+            origin = int(partition) << OFFSET_BITS | int(offset)
+            self.times[position] = int(named[h.ARRIVED] or b"")
+            self.origins[position], self.forwarded_from[position] = origin, source
+        except (KeyError, ValueError, OverflowError):
+            self.from_inbox[position], topic = False, inbox
+        if topic == inbox:
+            self.origins[position] |= _INBOX_ORIGIN
+        if h.UNCOUNTED in named:
+            self.uncounted.add(position)
 
 
-def _theirs(headers: list[h.Headers | None]) -> list[h.Headers | None]:
-    """A batch has few names, so each is judged once."""
+def _producer_headers(headers: list[h.Headers | None]) -> list[h.Headers | None]:
+    """A batch has few header names, so each is looked at once."""
     names = set(map(itemgetter(0), chain.from_iterable(filter(None, headers))))
-    if ours := {name for name in names if name.startswith(h.PREFIX) and name not in _KEPT}:
+    if ours := {name for name in names if name.startswith(h.PREFIX) and name not in _PRODUCER_HEADERS}:
         return [own and [pair for pair in own if pair[0] not in ours] for own in headers]
     return list(headers)
-
-
-def envelope(arrivals: Arrivals, position: int) -> h.Headers:
-    """The headers with which a record remembers, on another topic, where and when it first arrived."""
-    return [
-        _FORMAT_HEADER,
-        (h.SOURCE, arrivals.source(position).encode()),
-        (h.ARRIVED, b"%d" % arrivals.times.item(position)),
-        *_version(arrivals, position),
-        *(_TRACKED if arrivals.rows_change else ()),
-    ]
-
-
-def _version(arrivals: Arrivals, position: int) -> h.Headers:
-    if position in arrivals.majors:
-        return [h.version_header(arrivals.majors[position])]
-    named = h.text_of(headers, h.VERSION) if (headers := arrivals.batch.headers[position]) else None
-    return [] if named is None else [(h.VERSION, named[:32].encode())]
-
-
-def replay_marks(command: InboxCommand) -> h.Headers:
-    attempts = h.REPLAYED, b"%d" % command.attempts
-    return [attempts, (h.REPAIRED, b"true")] if command.repaired else [attempts]
-
-
-def _recall(arrivals: Arrivals, inbox: str) -> NDArray[np.bool_]:
-    """A replay has no envelope until it is sent home, and its command says as much. Marks those."""
-    recalled = np.zeros(len(arrivals.batch), dtype=bool)
-    if replays := {at: one for at, one in arrivals.replays.items() if one.stage is not _ADMITTED}:
-        places, sources = np.array(list(replays)), [one.source for one in replays.values()]
-        recalled[places], arrivals.times[places] = True, [one.arrived for one in replays.values()]
-        arrivals.origins[places] = [
-            (topic == inbox) << 62 | partition << OFFSET_BITS | offset for topic, partition, offset in sources
-        ]
-        arrivals.forwarded_from.update(zip(replays, map("%s:%d:%d".__mod__, sources), strict=True))
-    return recalled
-
-
-def _unwrap(arrivals: Arrivals, position: int, inbox: str) -> None:
-    """A record with no envelope was written straight to the inbox, and is a raw record like any other."""
-    ours = dict(arrivals.batch.headers[position] or ())
-    try:
-        require_version(int(ours[h.FORMAT] or b""), HEADERS_VERSION, "a record of the inbox")
-        topic, partition, offset = (source := (ours[h.SOURCE] or b"").decode()).split(":")
-        origin, arrivals.times[position] = (
-            int(partition) << OFFSET_BITS | int(offset),
-            int(ours[h.ARRIVED] or b""),
-        )
-        arrivals.origins[position], arrivals.forwarded_from[position] = origin, source
-    except (KeyError, ValueError, OverflowError):
-        arrivals.from_inbox[position], topic = False, inbox
-    if topic == inbox:  # Its partitions are not those of the raw topic.
-        arrivals.origins[position] |= 1 << 62
-    if h.UNCOUNTED in ours:
-        arrivals.uncounted.add(position)

@@ -1,4 +1,4 @@
-"""The gate's own stages over one partition, with its state in a dict."""
+"""The gate with no worker: for tests, for `check` and for dry runs. It counts no rate limits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.catalog import topic_configs
 from headrace.catalog.catalog import Catalog
@@ -17,20 +16,21 @@ from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER, as_json, no_schema_lookup
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
-from headrace.pipelines.gate.batch import ACCEPTED, Arrivals, BatchVerdicts, receive
-from headrace.pipelines.gate.pipeline import Gate
-from headrace.pipelines.gate.stages.convert import versions_of
-from headrace.pipelines.gate.stages.dedupe import identify, machines_of
-from headrace.pipelines.gate.stages.forms import Lookup
+from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch
+from headrace.pipelines.gate.pipeline import Gate, run_stages
+from headrace.pipelines.gate.stages.dedupe import dedupe
 from headrace.pipelines.gate.stages.route import HomeInference
-from headrace.pipelines.gate.stages.transitions import BatchTransitions
+from headrace.pipelines.gate.stages.transitions import BatchTransitions, transitions_of
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
+from headrace.schemas.format import SchemaLookup
 from headrace.schemas.model.violations import Violation
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """True if the record is accepted."""
+
     outcome: Literal["accepted", "quarantined", "duplicate"]
     violations: tuple[Violation, ...] = ()
     #: The warning rules that it broke.
@@ -47,21 +47,11 @@ class Verdict:
         return {one.rule for one in self.violations}
 
 
-def offline_gate(stream: Stream, lookup: Lookup) -> Gate:
-    """A gate with one partition and no rate limits, for a stream that need not be applied."""
-    topics, limits = StreamTopics.of(stream, ""), topic_configs.limits_of(topic_configs.configs_by_role(0))
-    manifest = Manifest(
-        stream=stream.name, partitions=1, topics=topics, keys=StreamKeys.of(stream), limits=limits
-    )
-    return Gate(stream, manifest, stream.decoder(0, lookup))
-
-
 class InMemoryGate:
-    """Remembers what it accepts, so it finds duplicates and illegal moves. It counts no rate limits."""
+    """A gate of one slot that remembers what it accepts, so it finds duplicates and illegal transitions."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._topics = stream, StreamTopics.of(stream, "")
-        self._gate = offline_gate(stream, no_schema_lookup)
+        self._gate = Gate.create(stream, unapplied_manifest(stream), no_schema_lookup)
         self._state: dict[bytes, bytes] = {}
         self._offsets = count()
 
@@ -69,86 +59,87 @@ class InMemoryGate:
         self, record: Mapping[str, Any] | None, *, key: str | bytes | None = None, at: datetime | None = None
     ) -> Verdict:
         """None is a tombstone. `at` is when the record arrives; the default is now."""
-        value, faults = (None, []) if record is None else as_json(self._stream.schema.root, record)
-        if faults:
-            return Verdict("quarantined", tuple(faults))
-        batch = self._batch(key.encode() if isinstance(key, str) else key, value, at)
-        state = StateTransaction(lambda keys: {key: self._state[key] for key in keys if key in self._state})
-        outputs = self._gate.process(batch, {0: state})[0].outputs
-        self._state |= state.changes
-        for *_, headers in outputs[self._topics.validated]:
-            return Verdict(
-                "accepted", (), _names(headers), h.text_of(headers, h.GEOHASH), _names(headers, h.OBSERVED)
-            )
-        for *_, headers in outputs[self._topics.quarantine]:
-            listed = msgspec.json.decode(h.text_of(headers, h.VIOLATIONS) or "[]")
-            violations = tuple(Violation(one["rule"], one["field"], one["message"]) for one in listed)
-            return Verdict("quarantined", violations, _names(headers))
-        return Verdict("duplicate")
-
-    def _batch(self, key: bytes | None, value: bytes | None, at: datetime | None) -> RecordBatch:
-        time = round(at.timestamp() * 1000) if at else now_ms()
-        return RecordBatch(
-            topics=[self._topics.raw],
+        value, errors = (None, []) if record is None else as_json(self._gate.stream.schema.root, record)
+        if errors:
+            return Verdict("quarantined", tuple(errors))
+        topics, time = self._gate.manifest.topics, round(at.timestamp() * 1000) if at else now_ms()
+        batch = RecordBatch(
+            topics=[topics.raw],
             partitions=[0],
             offsets=[next(self._offsets)],
-            keys=[key],
+            keys=[key.encode() if isinstance(key, str) else key],
             values=[value],
             headers=[[JSON_HEADER]],
             timestamps=[time],
             stamped=np.ones(1, dtype=bool),
             time=time,
         )
+        state = transaction_over(self._state)
+        outputs = self._gate.process(batch, {0: state})[0].outputs
+        self._state |= state.changes
+        for *_, headers in outputs[topics.validated]:
+            geohash = h.text_of(headers, h.GEOHASH)
+            return Verdict("accepted", (), _names(headers, h.DEGRADED), geohash, _names(headers, h.OBSERVED))
+        for *_, headers in outputs[topics.quarantine]:
+            listed = msgspec.json.decode(h.text_of(headers, h.VIOLATIONS) or "[]")
+            violations = tuple(Violation(**one) for one in listed)
+            return Verdict("quarantined", violations, _names(headers, h.DEGRADED))
+        return Verdict("duplicate")
 
 
-def _names(headers: h.Headers, name: str = h.DEGRADED) -> tuple[str, ...]:
+def _names(headers: h.Headers, name: str) -> tuple[str, ...]:
     return tuple(filter(None, (h.text_of(headers, name) or "").split(",")))
 
 
-def dry_run_gate(stream: Stream, catalog: Catalog, lookup: Lookup) -> Gate:
-    """The gate of an applied stream, with no rate limits and no mask. It writes nothing to the catalog."""
-    manifest, inference = catalog.applied_manifest(stream), HomeInference(stream, catalog, dry_run=True)
-    decoder, versions = stream.decoder(manifest.schema_id, lookup), versions_of(stream, manifest, lookup)
-    return Gate(stream, manifest, decoder, versions=versions, inference=inference)
+def unapplied_manifest(stream: Stream) -> Manifest:
+    """One slot and default topic limits, for a stream that need not be applied."""
+    topics, keys = StreamTopics.of(stream, ""), StreamKeys.of(stream)
+    limits = topic_configs.limits_of(topic_configs.configs_by_role(0))
+    return Manifest(stream=stream.name, partitions=1, topics=topics, keys=keys, limits=limits)
+
+
+def transaction_over(state: Mapping[bytes, bytes]) -> StateTransaction:
+    """To commit it, add its `changes` to `state`."""
+    return StateTransaction(lambda keys: {key: state[key] for key in keys if key in state})
+
+
+def dry_run_gate(stream: Stream, catalog: Catalog, lookup: SchemaLookup) -> Gate:
+    """The gate of an applied stream, with no mask. It writes nothing to the catalog."""
+    inference = HomeInference(stream, catalog, dry_run=True)
+    return Gate.create(stream, catalog.applied_manifest(stream), lookup, inference=inference)
 
 
 def broken_rules(
-    stream: Stream, batch: RecordBatch, lookup: Lookup, *, enforce: bool = True
+    stream: Stream, sample: RecordBatch, lookup: SchemaLookup, *, enforce: bool = True
 ) -> list[frozenset[tuple[str, str]]]:
-    """By the gate's own stages for this one version, with no state from before the sample."""
+    """The rules and fields that each record breaks, in this one major version, with no earlier state."""
     alone = stream.pipeline.model_copy(update={"previous": None, "masked": None})
-    gate = offline_gate(replace(stream, pipeline=alone, previous=None), lookup)
-    arrivals = receive(batch, gate.manifest, {})
-    verdicts = _SampleVerdicts(arrivals.slots, observing=not enforce)
-    forms, homes = gate.screen(arrivals, verdicts)
-    if gate.stream.keeps_state:
-        for machine in machines_of(forms, verdicts):
-            verdicts.excused[machine.rule.name] = _first_moves(machine, arrivals, homes, verdicts)
-        identify(forms, arrivals, homes, {0: StateTransaction(lambda _: {})}, verdicts)
-    return [
-        frozenset((one.rule, one.field) for one in verdicts.violations.get(position, ()))
-        for position in range(len(batch))
-    ]
+    stream = replace(stream, pipeline=alone, previous=None)
+    gate = Gate.create(stream, unapplied_manifest(stream), lookup)
+    batch = GateBatch.receive(stream, gate.manifest, sample)
+    verdicts = batch.verdicts = _SampleVerdicts(batch.slots, observing=not enforce)
+    run_stages(gate, batch, stateless=True)
+    if stream.keeps_state:
+        verdicts.excused = {one.rule.name: _first_transitions(one) for one in transitions_of(batch)}
+        batch.states = {0: transaction_over({})}
+        dedupe(batch)
+    return [frozenset(one[:2] for one in verdicts.violations.get(at, ())) for at in range(len(batch))]
 
 
 class _SampleVerdicts(BatchVerdicts):
-    def __init__(self, slots: NDArray[np.intp], *, observing: bool) -> None:
-        super().__init__(slots, observing=observing)
-        #: By rule: the positions that pass it whatever the gate says.
-        self.excused: dict[str, set[int]] = {}
+    #: By rule: the positions that pass it whatever the gate finds.
+    excused: Mapping[str, set[int]] = {}
 
-    def breach(self, position: int, violations: list[Violation]) -> bool:
+    def break_rules(self, position: int, violations: list[Violation]) -> bool:
         standing = [one for one in violations if position not in self.excused.get(one.rule, ())]
-        return not standing or super().breach(position, standing)
+        return not standing or super().break_rules(position, standing)
 
 
-def _first_moves(
-    machine: BatchTransitions, arrivals: Arrivals, homes: list[bytes | None], verdicts: BatchVerdicts
-) -> set[int]:
-    """Each key's first move, if it may follow a state from before the sample."""
-    firsts: dict[bytes | None, int] = {}
-    for position in verdicts.having(ACCEPTED).tolist():
-        if machine.codes[position] is not None or arrivals.batch.values[position] is None:
-            firsts.setdefault(homes[position], position)
-    last = arrivals.times.min() + machine.rule.lifetime_ms
-    return {position for position in firsts.values() if arrivals.times[position] <= last}
+def _first_transitions(transitions: BatchTransitions) -> set[int]:
+    """The position of each key's first transition, if that may follow a state from before the sample."""
+    batch, firsts = transitions.batch, dict[bytes | None, int]()
+    for position in batch.verdicts.having(ACCEPTED).tolist():
+        if transitions.codes[position] is not None or batch.records.values[position] is None:
+            firsts.setdefault(batch.homes[position], position)
+    last = batch.times.min() + transitions.rule.lifetime_ms
+    return {position for position in firsts.values() if batch.times[position] <= last}

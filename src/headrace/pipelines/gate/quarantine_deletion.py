@@ -1,18 +1,13 @@
-"""Deleting records from the middle of a quarantine topic.
+"""Deleting records from a quarantine topic, for the contract's retention and for `erase`.
 
-Kafka deletes only from the front of a partition, so the records there that are to stay are first written
-again at its end.
-
-The contract's retention in quarantine: every attempt of a record goes, by when it was first quarantined.
-
-The worker that holds slot 0 reads the topic from time to time. It sends an `expire` command for each attempt
-that is due, which closes and counts the open ones, and only then deletes them. A pass that is cut short is
-made up for by the next.
+Retention counts from a record's first quarantine, and takes all of its attempts. The worker that holds slot 0
+reads the topic from time to time. It sends an `expire` command for each attempt that is due, which closes and
+counts the open ones, and only then deletes them. The next pass makes up for one that is cut short.
 """
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -21,40 +16,35 @@ from confluent_kafka import Message, TopicPartition
 from headrace.catalog import quarantine
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest
-from headrace.catalog.quarantine import (
-    DAY_MS,
-    HEADERS_VERSION,
-    QuarantineDeadlines,
-    deadlines,
-    deadlines_key,
-    quarantine_retention,
-    stored_deadlines,
-)
+from headrace.catalog.quarantine import COMMAND_VERSION, DAY_MS, HEADERS_VERSION, InboxCommand
 from headrace.core.clock import now_ms, show_time
 from headrace.core.errors import HeadraceError
 from headrace.core.stored import require_version
-from headrace.kafka import clients
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster, applied_topics
-from headrace.kafka.records import OutputRecord, Partition, offset_of, partition_of
+from headrace.kafka.records import OutputRecord, Partition, message_batches, offset_of, partition_of
 from headrace.kafka.sender import Sender
-from headrace.kafka.transactions import TransactionalProducer
+from headrace.kafka.transactions import TransactionalProducer, memberless_group
 
-PORTION = 4_000
-_PORTION_BYTES = 16 * 2**20
+log = logging.getLogger(__name__)
+
+#: How many passes are made in one retention. Each may have to copy the records that stay.
+_PASSES = 20
+_RETRY_MS = 60_000
 
 
 class QuarantineDeleter:
-    """A newer one fences this one off, and goes on from the offsets that were committed with the copies.
+    """Kafka deletes only from the front of a partition, so the records that stay are first copied to its end.
 
-    So no record is copied twice, and none that one deletion has passed over is brought back by another.
+    A new deleter fences the one before, and goes on from the offsets that were committed with the copies. So
+    no record is copied twice, and none that one deletion has dropped is brought back by another.
     """
 
     def __init__(self, cluster: Cluster, manifest: Manifest) -> None:
         self._cluster, self._topic = cluster, manifest.topics.quarantine
         self._group, most = f"{manifest.group}:erase", manifest.limits.quarantine_bytes
-        self._writer = TransactionalProducer(cluster.env, self._group, most, most)
-        self._member = clients.consumer(cluster.env, self._group)
+        self._metadata = memberless_group(cluster.env, self._group)
+        self._producer = TransactionalProducer(cluster.env, self._group, most, most)
 
     def cut(
         self,
@@ -63,55 +53,34 @@ class QuarantineDeleter:
         tick: Callable[[], None] | None = None,
     ) -> None:
         """Below each offset, deletes the records whose headers satisfy `goes`. `tick` may raise to stop."""
-        committed = self._cluster.committed(
-            self._group, self._cluster.topic(self._topic).partitions, stable=True
-        )
-        moved = {p: one.offset for p, one in committed.items()}
-        for partition, start in self._cluster.starts(cuts).items():
-            span = range(max(start, moved.get(partition, 0)), cuts[partition])
-            if not span:  # A newer mover may have copied what was to go. If so, this fails.
+        cluster = self._cluster
+        committed = cluster.committed(self._group, cluster.topic(self._topic).partitions, stable=True)
+        copied = {partition: one.offset for partition, one in committed.items()}
+        for partition, start in cluster.starts(cuts).items():
+            span = range(max(start, copied.get(partition, 0)), cuts[partition])
+            if not span:  # A newer deleter may have copied what was to go. If so, this fails.
                 self._commit([], TopicPartition(*partition, span.start))
-            for portion in message_portions(self._cluster.read({partition: span}, tick)):
+            for messages in message_batches(cluster.read({partition: span}, tick)):
                 copies: list[OutputRecord] = [
-                    (one.value(), one.key(), partition.number, 0, _marked(headers or []))
-                    for one, headers in zip(portion, h.read_headers(portion)[0], strict=True)
+                    (one.value(), one.key(), partition.number, 0, _marked_as_moved(headers or []))
+                    for one, headers in zip(messages, h.read_headers(messages)[0], strict=True)
                     if not goes(dict(headers or ()))
                 ]
-                self._commit(copies, TopicPartition(*partition, offset_of(portion[-1]) + 1))
-        self._cluster.trim({p: max(cuts.get(p, 0), moved.get(p, 0)) for p in {*cuts, *moved}})
+                self._commit(copies, TopicPartition(*partition, offset_of(messages[-1]) + 1))
+        cluster.trim({p: max(cuts.get(p, 0), copied.get(p, 0)) for p in {*cuts, *copied}})
 
     def close(self) -> None:
-        self._writer.close()
-        self._member.close()
+        self._producer.close()
 
     def _commit(self, copies: list[OutputRecord], reached: TopicPartition) -> None:
-        self._writer.begin()
-        self._writer.write(self._topic, copies)
-        self._writer.send_offsets([reached], self._member.consumer_group_metadata())
-        self._writer.commit()
+        self._producer.begin()
+        self._producer.write(self._topic, copies)
+        self._producer.send_offsets([reached], self._metadata)
+        self._producer.commit()
 
 
-def message_portions(messages: Iterable[Message]) -> Iterator[list[Message]]:
-    portion: list[Message] = []
-    size = 0
-    for message in messages:
-        portion.append(message)
-        size += len(message)
-        if len(portion) == PORTION or size > _PORTION_BYTES:
-            yield portion
-            portion, size = [], 0
-    if portion:
-        yield portion
-
-
-def _marked(headers: h.Headers) -> h.Headers:
+def _marked_as_moved(headers: h.Headers) -> h.Headers:
     return [*(pair for pair in headers if pair[0] != h.MOVED), (h.MOVED, b"true")]
-
-
-log = logging.getLogger(__name__)
-#: In one retention. Each pass may have to copy the records that stay.
-_PASSES = 20
-_RETRY_MS = 60_000
 
 
 class QuarantineExpiry:
@@ -124,10 +93,8 @@ class QuarantineExpiry:
         self._due: tuple[int, int | None] = 0, None
 
     def run_if_due(self, manifest: Manifest) -> None:
-        due, retention = self._due
-        if (now_ms() < due and retention == quarantine_retention(manifest)) or (
-            self._thread and self._thread.is_alive()
-        ):
+        (due, retention), running = self._due, self._thread and self._thread.is_alive()
+        if running or (now_ms() < due and retention == quarantine.retention_of(manifest)):
             return
         self._thread = threading.Thread(target=self._run, args=(manifest,), name=f"{manifest.stream} expiry")
         self._thread.start()
@@ -135,7 +102,7 @@ class QuarantineExpiry:
             self._thread.join()
 
     def _run(self, manifest: Manifest) -> None:
-        retention = quarantine_retention(manifest)
+        retention = quarantine.retention_of(manifest)
         self._due = now_ms() + _RETRY_MS, retention
         try:
             with suppress(_ProcessExiting):
@@ -145,18 +112,9 @@ class QuarantineExpiry:
 
 
 def expire(catalog: Catalog, manifest: Manifest, now: int) -> int:
-    """Makes one pass, and says when the next is due."""
-
-    def changed() -> QuarantineDeadlines | None:
-        wanted, stored = deadlines(catalog, manifest), stored_deadlines(catalog, manifest)
-        if wanted is None:
-            return (
-                QuarantineDeadlines(retention_ms=0, not_before=0) if stored and stored.retention_ms else None
-            )
-        return None if wanted == stored else wanted
-
-    catalog.update(deadlines_key(manifest), changed)
-    if (current := deadlines(catalog, manifest)) is None:
+    """Makes one pass, and gives the time when the next is due."""
+    quarantine.store_deadlines(catalog, manifest)
+    if (current := quarantine.deadlines(catalog, manifest)) is None:
         return now + DAY_MS
     if now < current.not_before:
         when = show_time(current.not_before)
@@ -167,7 +125,7 @@ def expire(catalog: Catalog, manifest: Manifest, now: int) -> int:
 
 
 class _ProcessExiting(Exception):
-    """The process is about to exit."""
+    """Ends a pass, so that its thread does not keep the process alive."""
 
 
 class _ExpiryPass:
@@ -175,7 +133,7 @@ class _ExpiryPass:
         self._cluster, self._manifest, self._cutoff = cluster, manifest, cutoff
         (topic,) = applied_topics(cluster, manifest.topic_ids, manifest.topics.quarantine)
         self._spans = cluster.spans(topic.partitions)
-        #: By replay key, the first quarantine of records whose later attempts lack the header that says it.
+        #: By replay key: the first quarantine of records whose later attempts lack the header for it.
         self._firsts: dict[bytes, int] = {}
 
     def run(self) -> None:
@@ -186,8 +144,8 @@ class _ExpiryPass:
                     self._firsts[id] = min(self._firsts[id], int(named[h.QUARANTINED]))
             cuts, must_copy = self._close_entries()
         if must_copy:
-            with closing(QuarantineDeleter(self._cluster, self._manifest)) as mover:
-                mover.cut(cuts, self._is_due, _require_running)
+            with closing(QuarantineDeleter(self._cluster, self._manifest)) as deleter:
+                deleter.cut(cuts, self._is_due, _require_running)
         elif cuts:
             self._cluster.trim(cuts)
 
@@ -201,15 +159,15 @@ class _ExpiryPass:
                     self._firsts.setdefault(named[h.REPLAY_KEY], int(named[h.QUARANTINED]))
                 if self._is_due(named):
                     cuts[partition], must_copy = offset_of(message) + 1, must_copy or partition in staying
-                    headers = _command(partition.number, named)
+                    headers = _expire_command(partition.number, named)
                     sender.send(self._manifest.topics.inbox, partition.number, None, b"", headers)
                 else:
                     staying.add(partition)
         return cuts, must_copy
 
     def _attempts(self) -> Iterator[tuple[Message, dict[str, Any]]]:
-        for portion in message_portions(self._cluster.read(self._spans, _require_running)):
-            for message, headers in zip(portion, h.read_headers(portion)[0], strict=True):
+        for messages in message_batches(self._cluster.read(self._spans, _require_running)):
+            for message, headers in zip(messages, h.read_headers(messages)[0], strict=True):
                 if h.ENTRY in (named := dict(headers or ())):
                     require_version(int(named[h.FORMAT] or b""), HEADERS_VERSION, "a quarantined record")
                     yield message, named
@@ -221,12 +179,10 @@ class _ExpiryPass:
         return int(first) <= self._cutoff
 
 
-def _command(slot: int, named: Mapping[str, Any]) -> h.Headers:
+def _expire_command(slot: int, named: Mapping[str, Any]) -> h.Headers:
     """The producer and the contract are for the ledger."""
-    contract = named[h.CONTRACT].decode(errors="replace")
-    command = quarantine.InboxCommand(
-        quarantine.COMMAND_VERSION, "expire", slot, int(named[h.ENTRY]), ("", 0, 0), 0, 0, 0, False, contract
-    )
+    entry, contract = int(named[h.ENTRY]), named[h.CONTRACT].decode(errors="replace")
+    command = InboxCommand(COMMAND_VERSION, "expire", slot, entry, ("", 0, 0), 0, 0, 0, False, contract)
     return [(h.PRODUCER, named.get(h.PRODUCER)), command.header]
 
 

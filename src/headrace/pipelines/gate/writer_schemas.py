@@ -1,4 +1,4 @@
-"""The schemas that producers write with: looking them up, and sharing them with consumers."""
+"""Producers' schemas: bounded look-ups in the registry, and registration for the validated topic."""
 
 import time
 from collections.abc import Sequence
@@ -8,13 +8,14 @@ from uuid import UUID
 from headrace.catalog.manifest import Manifest
 from headrace.core.errors import Blocked, Refused
 from headrace.kafka.records import OutputRecord
+from headrace.pipelines.gate.batch import VersionRecords
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.schemas.envelope import group_by_framing
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
 
-#: Junk can name a new schema id in every record. A batch must not take so long that its worker is given up.
+#: Junk can name a new schema id in every record. A batch must not outlast the consumer's poll interval.
 MOST_LOOKUPS = 100
 _SLOWED = (
     "records name ever new schema ids, and each costs a request to the registry. A producer probably "
@@ -23,16 +24,16 @@ _SLOWED = (
 
 
 class TooManySchemas(Exception):
-    """Judge only the batch's `manageable` records."""
+    """Process only the batch's `manageable` records."""
 
 
 class WriterSchemas:
     def __init__(self, registry: Registry, manifest: Manifest) -> None:
         self._registry, self._ours = registry, manifest.own_subjects
         #: By subject.
-        self._shared: dict[str, set[int | UUID]] = {}
+        self._registered: dict[str, set[int | UUID]] = {}
         self._own_id, self._asked = manifest.schema_id, 0
-        #: When the batch in hand had been read, and whether it is about to be judged again in part.
+        #: When the batch in hand had been read, and whether it is about to be processed again in part.
         self._read, self._again = time.monotonic(), False
 
     def begin_batch(self) -> None:
@@ -40,7 +41,7 @@ class WriterSchemas:
         self._asked, self._again = 0, False
 
     def lookup(self, ref: int | UUID) -> RecordSchema:
-        """No record is refused on an answer that is older than its batch."""
+        """May ask the registry: no record is rejected on an answer that is older than its batch."""
         if known := self._registry.cached(ref, self._read):
             return known
         self._asked += 1
@@ -59,19 +60,16 @@ class WriterSchemas:
         groups = group_by_framing([value or b"" for value in batch.values], batch.headers).framed
         return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
 
-    def share(
-        self, manifest: Manifest, used: frozenset[int | UUID], accepted: Sequence[OutputRecord]
-    ) -> None:
-        """Stock consumers look a record's schema up under the subject of the topic that they read."""
+    def register(self, version: VersionRecords, accepted: Sequence[OutputRecord]) -> None:
+        """Adds writers' schemas to the validated topic's subject, where stock consumers look them up."""
+        manifest, used = version.manifest, version.decoded.writers
         subject = f"{manifest.topics.validated}-value"
-        shared = self._shared.setdefault(subject, {manifest.schema_id})
-        if subject in self._ours and used - shared:
-            groups = group_by_framing(
-                [one[0] or b"" for one in accepted], [one[4] for one in accepted]
-            ).framed
-            for ref in used.intersection(framing.ref for framing, _ in groups) - shared:
+        registered = self._registered.setdefault(subject, {manifest.schema_id})
+        if subject in self._ours and used - registered:
+            groups = group_by_framing([one[0] or b"" for one in accepted], [one[4] for one in accepted])
+            for ref in used.intersection(framing.ref for framing, _ in groups.framed) - registered:
                 try:
                     self._registry.adopt(subject, ref)
                 except Refused as error:
                     raise Blocked(f"{error} Set the compatibility of {subject} to NONE.") from None
-                shared.add(ref)
+                registered.add(ref)

@@ -1,5 +1,6 @@
 import json
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,11 +12,11 @@ from headrace.core.clock import parse_time
 from headrace.kafka import headers as h
 from headrace.pipelines.gate.canary import candidate_of
 from headrace.pipelines.gate.pipeline import Gate
-from headrace.pipelines.gate.stages.convert import versions_of
-from headrace.schemas.format import RecordSchema
 from tests.events import avro, rules_of, unframed
 from tests.gate_driver import DriverRecord, GateDriver
 from tests.migrating import NEW, OLD, PREVIOUS, SOURCES, new, old, order, write_orders
+from tests.pipelines.gate.stages.test_superseded import seek_to_start
+from tests.schemas.wire import parse
 
 JSON = ("content-type", b"application/json")
 EDITIONS = {
@@ -39,13 +40,10 @@ class TwoVersionDriver(GateDriver):
 
     def load(self, schema=NEW):
         stream = Workspace(self.root).stream("orders")
-        self.schemas = {at: RecordSchema.parse(json.dumps(one)) for at, one in ((1, OLD), (2, schema))}
+        self.schemas = {at: parse(one) for at, one in ((1, OLD), (2, schema))}
         editions = {major: one for major, one in EDITIONS.items() if major <= stream.major}
         manifest = replace(self.gate.manifest, editions=editions, keys=StreamKeys.of(stream)).at(stream.major)
-        versions = versions_of(stream, manifest, self._schema)
-        self.gate = Gate(
-            stream, manifest, stream.decoder(manifest.schema_id, self._schema), versions=versions
-        )
+        self.gate = Gate.create(stream, manifest, self._schema)
         return self
 
     def in_both(self, before, after):
@@ -66,7 +64,7 @@ class TwoVersionDriver(GateDriver):
         )
 
     @property
-    def refusals(self):
+    def rejections(self):
         return [rule for one in self.quarantine for rule in rules_of(one.headers)]
 
     def send_json(self, *headers, **amounts):
@@ -118,7 +116,7 @@ def test_both_topics_hold_the_same_records_in_the_same_order_whatever_the_batche
 def test_a_record_whose_conversion_fails_reaches_neither_topic_and_a_replay_reaches_both(driver):
     driver.run(edits=[("{minimum: 0}", "{minimum: 10}")]).send(old("a", 5), old("b", -1), new("c", 2**63 - 1))
     driver.drain()
-    assert driver.refusals == [
+    assert driver.rejections == [
         ("minimum", "net_amount"),
         ("minimum", "total_amount"),
         ("migration", "total_amount"),
@@ -134,9 +132,9 @@ def test_state_holds_for_a_key_while_the_pipeline_gains_a_version_and_loses_the_
         old("a", 119), new("a", 100), new("b", 119), new("b", 1, "SHIPPED"), new("b", 1, "PAID")
     )
     driver.drain().send(old("c", 103), new("c", 87)).drain()
-    assert driver.refusals == [("id_conflict", "event_id"), ("order_life", "status")]
+    assert driver.rejections == [("id_conflict", "event_id"), ("order_life", "status")]
     driver.run(SOURCES[2]).send(new("b", 1, "PAID"), new("b", 1, "SHIPPED"), old("d")).drain()
-    assert driver.refusals[2:] == [("retired_version", "")]
+    assert driver.rejections[2:] == [("retired_version", "")]
     assert driver.books == (12, 5, 3, 4)
 
 
@@ -144,7 +142,7 @@ def test_a_repeat_in_the_new_version_is_still_a_duplicate_once_the_old_is_remove
     driver.run().send(old("a", 103), old("a", 104), old("b", 119)).drain()
     assert driver.books == (3, 2, 1, 0)
     driver.run(SOURCES[2]).send(new("a", 87), new("b", 100), new("b", 101)).drain()
-    assert (driver.books, driver.refusals) == ((6, 2, 2, 2), [("id_conflict", "event_id")] * 2)
+    assert (driver.books, driver.rejections) == ((6, 2, 2, 2), [("id_conflict", "event_id")] * 2)
 
 
 def test_a_record_is_counted_and_closed_under_the_contract_that_it_was_written_for(driver):
@@ -179,11 +177,11 @@ def test_a_lossy_conversion_does_not_make_an_update_look_like_a_repeat(driver):
     assert driver.amounts == ([103, 104], [87, 87])
 
 
-def test_retirement_goes_by_arrival_and_a_later_date_recovers_what_it_refused(driver):
+def test_retirement_goes_by_arrival_and_a_later_date_recovers_what_it_rejected(driver):
     driver.now = RETIRED + 10**6
     driver.run().send(old("a"), new("a", 1, "PAID"), at=RETIRED - 1)
     driver.send(old("b", 238), new("a", 2, "SHIPPED"), at=RETIRED).drain()
-    assert (driver.amounts, driver.refusals) == (([119, 1], [100, 1, 2]), [("retired_version", "")])
+    assert (driver.amounts, driver.rejections) == (([119, 1], [100, 1, 2]), [("retired_version", "")])
     driver.run(SOURCES[2] + PREVIOUS.replace("06-30", "07-01")).command(driver.quarantine[0]).drain()
     assert driver.amounts == ([119, 1, 238], [100, 1, 2, 200])
 
@@ -196,7 +194,7 @@ def test_json_and_unapplied_schemas_are_told_by_their_fields_and_never_guessed(d
     driver.send(avro(order("w", total_amount=476, gift=True), driver.register(wider), wider), b"junk").drain()
     assert driver.amounts == ([119, 238, 357, 476], [100, 200, 300, 400])
     assert marks(driver.v2[-1])["lossy"] == "*"
-    assert driver.refusals == [("version", ""), ("version", ""), ("framing", "")]
+    assert driver.rejections == [("version", ""), ("version", ""), ("framing", "")]
 
 
 def test_the_same_number_under_the_same_name_is_another_record_in_another_version(driver):
@@ -204,7 +202,7 @@ def test_the_same_number_under_the_same_name_is_another_record_in_another_versio
     driver.run(SOURCES[2] + previous, OLD, edits=[("net_amount", "total_amount")]).send(old("a", 119))
     driver.send(old("a", 119), old("a", 100), old("b", 200), headers=[("headrace.version", b"2")]).drain()
     assert (sorted(driver.amounts[0]), sorted(driver.amounts[1])) == ([119, 238], [100, 200])
-    assert (driver.refusals, driver.books) == ([("id_conflict", "event_id")], (4, 2, 1, 1))
+    assert (driver.rejections, driver.books) == ([("id_conflict", "event_id")], (4, 2, 1, 1))
 
 
 def test_a_tombstone_reaches_both_topics(driver, tmp_path):
@@ -218,14 +216,23 @@ def test_a_tombstone_reaches_both_topics(driver, tmp_path):
 
 
 @pytest.mark.parametrize("unmarked", ["previous", "current"])
-def test_on_trial_a_record_of_the_new_version_is_held_though_it_fits_the_old_schema(tmp_path, unmarked):
+def test_in_a_canary_a_record_of_the_new_version_is_held_though_it_fits_the_old_schema(tmp_path, unmarked):
     driver = TwoVersionDriver(tmp_path)
     pipeline = SOURCES[2] + PREVIOUS.replace("net_amount", "total_amount") + f"  unmarked: {unmarked}\n"
     running = driver.run(SOURCES[1]).gate
     coming = driver.run(pipeline, OLD, edits=[("net_amount", "total_amount")]).gate
     candidate = candidate_of(running.stream, coming.stream, "p", "all", lambda _: coming)
-    driver.gate = SimpleNamespace(judge=lambda batch, states: running.judge(batch, states, candidate))
+    driver.gate = SimpleNamespace(process=partial(running.process, canary=candidate.run_stages))
     driver.send_json(total_amount=119).send_json((h.VERSION, b"1"), total_amount=238)
     driver.send_json((h.VERSION, b"2"), total_amount=100)
-    assert (driver.amounts[0], driver.refusals) == ([119, 238], [("version", "")])
+    assert (driver.amounts[0], driver.rejections) == ([119, 238], [("version", "")])
     assert h.text_of(driver.quarantine[0].headers, h.REFUSED_BY) == "running:p"
+
+
+def test_a_running_gate_with_two_versions_keeps_rows_in_order_after_a_seek(driver):
+    """The second reading has 238 for -238, as if the contract had been loosened."""
+    driver.run(SOURCES[2] + PREVIOUS + "dedupe: {updates: accept}\n")
+    driver.in_both("CREATED: [", "CREATED: [CREATED, ")
+    driver.send(old("a", 119), old("a", -238), old("a", 357)).drain()
+    seek_to_start(driver).send(old("a", 119), old("a", 238), old("a", 357)).drain()
+    assert driver.amounts == ([119, 357], [100, 300])

@@ -1,4 +1,4 @@
-"""The rules judge what a consumer will read, and a record that is rewritten loses nothing."""
+"""The rules check what a consumer will read, and a record that is rewritten loses nothing."""
 
 import json
 from decimal import Decimal
@@ -37,7 +37,7 @@ def counted(driver):
     ("check", "passes"),
     [("kind IN ('SALE', 'OTHER')", False), ("kind <> 'OTHER'", False), ("kind <> 'SALE'", True)],
 )
-def test_a_rule_judges_the_writers_symbol_and_the_default_that_replaces_it(tmp_path, check, passes, count):
+def test_a_rule_checks_the_writers_symbol_and_the_default_that_replaces_it(tmp_path, check, passes, count):
     driver = GateDriver(tmp_path, schema=kind(), more=checking(check))
     for id in range(count):
         send(driver, WIDE, id, kind="REFUND")

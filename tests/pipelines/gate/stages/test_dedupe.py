@@ -111,7 +111,7 @@ def test_a_tombstone_that_passes_goes_home_and_clears_every_version_of_its_key(t
         assert driver.books == (9, 7, 0, 2)
 
 
-def test_with_tombstones_a_key_that_is_not_the_primary_key_is_refused(tmp_path):
+def test_with_tombstones_a_key_that_is_not_the_primary_key_is_rejected(tmp_path):
     driver = GateDriver(tmp_path, "tombstones: pass", id="primaryKey: true, partitioned: true")
     driver.send(event(1), key=b"other").send(None).drain()
     assert [rules_of(record.headers) for record in driver.quarantine] == [

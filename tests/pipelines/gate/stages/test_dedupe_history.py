@@ -43,7 +43,7 @@ def send(driver, writer, id=1, at=NOW, **fields):
 
 
 def upgraded(driver, root, pipeline="", **files):
-    """A desk with other files, and the same state and counts."""
+    """A driver with other files, and the same state and counts."""
     later = GateDriver(root, pipeline, **files)
     later.state, later.totals, later.offsets = driver.drain().state, driver.totals, driver.offsets
     return later

@@ -8,9 +8,9 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
-from headrace.schemas.format import RecordSchema
 from headrace.schemas.registry import Registry
 from tests.events import SCHEMA, avro, event, write_stream
+from tests.schemas.wire import parse
 
 MAIL, SECRET = "ada@planted.example", "0123456789abcdef"
 WIDER = {**SCHEMA, "fields": [*SCHEMA["fields"], {"name": "extra", "type": "string", "default": MAIL}]}
@@ -39,9 +39,7 @@ def test_a_stock_consumer_reads_the_masked_topic_and_finds_nothing_personal(depl
         deployment.drain(only=["gate"])
     deployment.apply()
     assert deployment.apply()["events"].changes == []
-    wider = Registry(deployment.env.registry).register(
-        f"{deployment.env.prefix}wider", RecordSchema.parse(json.dumps(WIDER))
-    )
+    wider = Registry(deployment.env.registry).register(f"{deployment.env.prefix}wider", parse(WIDER))
     personal = {"account": MAIL, "note": MAIL, "lat": 52.5, "lon": 13.4}
     records = [
         event(1, **personal),

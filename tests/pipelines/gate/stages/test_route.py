@@ -12,6 +12,7 @@ from confluent_kafka import murmur2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.catalog.catalog import Catalog
 from headrace.catalog.inferred_home import require_usable_home
 from headrace.catalog.manifest import StreamKeys
 from headrace.contracts.workspace import Workspace
@@ -30,16 +31,17 @@ LIFE = """\
 
 
 class Records:
-    """The catalog as a dict, like the desk's state."""
+    """The catalog as a dict, like the driver's state."""
 
     topic = "catalog"
+    load = Catalog.load
 
     def __init__(self, driver):
-        self._desk, self._records = driver, {}
+        self._driver, self._records = driver, {}
         self.record = self._records.get
 
     def get(self, name):
-        return self._desk.gate.manifest
+        return self._driver.gate.manifest
 
     def update(self, key, change):
         if record := change():
@@ -188,7 +190,7 @@ def test_a_record_whose_old_and_new_home_are_one_passes_once_after_the_answer(tm
     assert driver.say("primaryKey").drain().books == (4, 3, 0, 1)
 
 
-def test_a_worker_that_has_not_heard_the_answer_waits_and_loses_nothing(tmp_path):
+def test_a_worker_that_has_not_read_the_new_home_waits_and_loses_nothing(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1))).drain()
     driver.send(order(2), key=b"stray").question()
     outdated, home = driver.gate, murmur2(by_account(order(3)), 4)
@@ -252,7 +254,7 @@ def test_the_key_s_field_may_be_renamed(tmp_path):
         text = file.read_text().replace('"account"', '"customer", "aliases": ["account"]')
         file.write_text(text.replace("name: account", "name: customer"))
     stream = Workspace(tmp_path).stream("events")
-    driver.gate = replace(driver.gate, stream=stream, decoder=stream.decoder(2, driver.schemas.get))
+    driver.gate = replace(driver.gate, stream=stream, decoders=[stream.decoder(2, driver.schemas.get)])
     driver.restart().send(order(2), key=by_account(order(2))).drain()
     assert driver.send(order(2)).drain().books == (3, 2, 0, 1)
 

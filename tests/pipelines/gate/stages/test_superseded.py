@@ -24,7 +24,7 @@ def amounts(driver):
     return [one and one["amount"] for one in driver.accepted]
 
 
-def last_refusal(driver):
+def last_rejection(driver):
     return rules_of(driver.quarantine[-1].headers)
 
 
@@ -40,7 +40,7 @@ def test_an_old_version_stays_in_quarantine(tmp_path, later, partition, most):
     before = amounts(driver)
     for _ in range(2):
         driver.command(driver.quarantine[-1], value=row(2)).drain(most=most)
-        assert (amounts(driver), last_refusal(driver)) == (before, [("superseded", "")])
+        assert (amounts(driver), last_rejection(driver)) == (before, [("superseded", "")])
 
 
 @BATCHES
@@ -65,14 +65,14 @@ def test_a_replayed_tombstone_does_not_delete_a_later_version(tmp_path, most):
     driver.gate = GateDriver(tmp_path, TABLE).gate
     tombstone, later = driver.quarantine
     driver.command(later, value=row(3)).command(tombstone).drain(most=most)
-    assert (amounts(driver), last_refusal(driver)) == ([1, 3], [("superseded", "")])
+    assert (amounts(driver), last_rejection(driver)) == ([1, 3], [("superseded", "")])
 
 
 def test_a_lagging_partition_does_not_hide_the_newest_version(tmp_path):
     driver = GateDriver(tmp_path, TABLE).send(row(3), key=b"A", partition=0, at=NOW).drain()
     driver.send(row(-2), key=b"A", partition=1, at=NOW - 1).send(row(1), key=b"A", partition=2, at=NOW - 2)
     driver.drain().command(driver.quarantine[0], value=row(2)).drain()
-    assert last_refusal(driver) == [("superseded", "")]
+    assert last_rejection(driver) == [("superseded", "")]
 
 
 @pytest.mark.parametrize(("revision", "passed"), [(3, [1, 3]), (1, [1, 2])], ids=["newer", "retry"])

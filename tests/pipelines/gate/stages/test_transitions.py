@@ -103,7 +103,7 @@ def test_transitions_fix_the_home_key_and_keep_state_for_their_lifetime(tmp_path
     )
 
 
-def test_lateness_is_judged_against_first_arrival_also_at_home(tmp_path):
+def test_lateness_is_validated_against_first_arrival_also_at_home(tmp_path):
     driver = GateDriver(tmp_path)
     contract = tmp_path / "contracts/events.odcs.yaml"
     text = contract.read_text().replace("note, logicalType: string", "note, logicalType: timestamp")
@@ -122,7 +122,7 @@ def test_lateness_is_judged_against_first_arrival_also_at_home(tmp_path):
 
 
 class DiskGateDriver(GateDriver):
-    """State goes through journal records into real stores, and expires as the loop would have it."""
+    """State goes through journal records into real stores, and expires as in a worker."""
 
     def begin(self, folder):
         self.clear()
@@ -148,7 +148,7 @@ class DiskGateDriver(GateDriver):
                 self.starts[slot] = offset
                 store.drop_below(offset)
 
-    def overlays(self):
+    def transactions(self):
         return {slot: StateTransaction(store.get) for slot, store in self.stores.items()}
 
     def keep(self, states):

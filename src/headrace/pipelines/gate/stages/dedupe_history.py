@@ -1,22 +1,15 @@
-"""What is remembered of one identity, and how the next record of it is judged.
+"""For the dedupe stage: what is stored about one identity, and whether a further record of it is a duplicate.
 
-Taken in order of arrival, a sighting opens a window unless it repeats, within the window, the values of the
-one that opened the last. Records need not be judged in that order, since partitions lag. So a record is a
-duplicate when adding it opens no further window: equal records then give the same count in any order.
-
-Knowing a record again when it is repeated under another schema, or in another major version.
-
-A record is remembered by its fingerprint under its own schema, and each slot stores the bases of the
-fingerprints that it holds. A record that does not match its identity's history is tried under each of those.
-
-Across major versions, a lossy conversion could make two records look alike. So a repeat takes on the stored
-fingerprint only if either record converts into the other.
+A history is a run of entries, each the time, fingerprint and origin of one arrival. In order of arrival, an
+entry opens a window unless it repeats, within the window, the values of the entry that opened the last.
+Records may be processed in another order, since partitions lag. So a record is a duplicate when adding it
+opens no further window: equal records then give the same count in any order.
 """
 
 import zlib
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from functools import lru_cache
 from operator import attrgetter
@@ -27,25 +20,24 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.contracts.pipeline import Dedupe
+from headrace.config.units import milliseconds
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS
-from headrace.pipelines.gate.stages.forms import VersionRecords
+from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.schemas.fingerprints import FingerprintArray, FingerprintBasis, Fingerprinter
 
-_PACKED = Struct("<qQq")
+_ENTRY = Struct("<qQq")
+#: How many entries of one identity are kept: those that opened a window, and those that did not.
+_MAX_OPENERS, _MAX_REPEATS = 64, 32
 
-#: How many sightings of one identity are kept: those that opened a window, and those that did not.
-_MOST_OPENERS = 64
-_MOST_REPEATS = 32
-
-
-class _HistoryEntry(NamedTuple):
-    time: int
-    fingerprint: int
-    origin: int
+# No UTF-8 text holds this byte, so no home key gives such a state key.
+_CONVERTED = b"\xfc"
+_BASES_KEY = state_key(b"\xfcbases")
+_BASES_VERSION = 1
+#: How many bases a slot keeps. The least recently used goes first.
+_MAX_BASES = 32
 
 
 class DedupeOutcome(Enum):
@@ -54,56 +46,51 @@ class DedupeOutcome(Enum):
     CONFLICT = auto()
 
 
+class _HistoryEntry(NamedTuple):
+    time: int
+    fingerprint: int
+    origin: int
+
+
 def pack_each(
     times: NDArray[np.int64], fingerprints: NDArray[np.uint64], origins: NDArray[np.int64]
 ) -> list[bytes]:
-    """The history that each record would have as the first of its identity."""
+    """Each record's entry, which is also its history if it is the first of its identity."""
     rows = np.column_stack([times, fingerprints.view(np.int64), origins]).astype("<i8")
-    packed: list[bytes] = rows.view(f"V{_PACKED.size}").ravel().tolist()
+    packed: list[bytes] = rows.view(f"V{_ENTRY.size}").ravel().tolist()
     return packed
 
 
-def fingerprint_of(sighting: bytes) -> bytes:
-    return sighting[8:16]
-
-
-def fingerprints_in(history: bytes) -> list[bytes]:
-    """The newest first."""
-    return [history[at + 8 : at + 16] for at in reversed(range(0, len(history), _PACKED.size))]
-
-
-def with_fingerprint(sighting: bytes, fingerprint: bytes) -> bytes:
-    return sighting[:8] + fingerprint + sighting[16:]
-
-
 def add_to_history(
-    history: bytes, sighting: bytes, window_ms: int, updates: bool
+    history: bytes, entry: bytes, window_ms: int, updates: bool
 ) -> tuple[DedupeOutcome, bytes]:
-    """Gives the history as it stands afterwards, too. A conflict leaves no trace in it."""
-    seen = list(map(_HistoryEntry._make, _PACKED.iter_unpack(history)))
-    new = _in_turn(_HistoryEntry._make(_PACKED.unpack(sighting)), seen)
-    place = bisect_right(seen, new.time, key=attrgetter("time"))
+    """The outcome, and the history afterwards. A conflict leaves the history as it was."""
+    seen = list(map(_HistoryEntry._make, _ENTRY.iter_unpack(history)))
+    new = _HistoryEntry._make(_ENTRY.unpack(entry))
+    # Within a raw partition, offsets say which came first, whatever producers' clocks say.
+    start = new.origin >> OFFSET_BITS << OFFSET_BITS
+    new = new._replace(time=max([new.time, *(one.time for one in seen if start <= one.origin < new.origin)]))
+    index = bisect_right(seen, new.time, key=attrgetter("time"))
     read_before = any(one[1:] == new[1:] for one in seen)
-    if read_before or (place and seen[place - 1][:2] == new[:2]):
+    if read_before or (index and seen[index - 1][:2] == new[:2]):
         return DedupeOutcome.DUPLICATE, history
-    before = [seen[index] for index in _openers(seen, window_ms)]
+    before = [seen[at] for at in _openers(seen, window_ms)]
     near = [one for one in before if abs(one.time - new.time) <= window_ms]
     # The window that it falls in decides; failing that, one that opens after it.
     if not updates and near and near[0].fingerprint != new.fingerprint:
         return DedupeOutcome.CONFLICT, history
-    seen.insert(place, new)
-    after = _openers(seen, window_ms)
-    judgement = DedupeOutcome.NEW if len(after) > len(before) else DedupeOutcome.DUPLICATE
-    return judgement, b"".join(_PACKED.pack(*one) for one in _bounded(seen, after))
-
-
-def _in_turn(new: _HistoryEntry, seen: list[_HistoryEntry]) -> _HistoryEntry:
-    """Within a raw partition, offsets say which came first, whatever producers' clocks say."""
-    start = new.origin >> OFFSET_BITS << OFFSET_BITS
-    return new._replace(time=max([new.time, *(one.time for one in seen if start <= one.origin < new.origin)]))
+    seen.insert(index, new)
+    openers = _openers(seen, window_ms)
+    outcome = DedupeOutcome.NEW if len(openers) > len(before) else DedupeOutcome.DUPLICATE
+    if len(seen) > _MAX_REPEATS:
+        openers = openers[-_MAX_OPENERS:]
+        repeats = sorted(set(range(openers[0], len(seen))).difference(openers))[-_MAX_REPEATS:]
+        seen = [seen[at] for at in sorted(openers + repeats)]
+    return outcome, b"".join(_ENTRY.pack(*one) for one in seen)
 
 
 def _openers(seen: list[_HistoryEntry], window_ms: int) -> list[int]:
+    """The indices of the entries that open a window."""
     openers: list[int] = []
     closes, values = 0, None
     for index, (time, fingerprint, _) in enumerate(seen):
@@ -113,113 +100,114 @@ def _openers(seen: list[_HistoryEntry], window_ms: int) -> list[int]:
     return openers
 
 
-def _bounded(seen: list[_HistoryEntry], openers: list[int]) -> list[_HistoryEntry]:
-    if len(seen) <= _MOST_REPEATS:
-        return seen
-    openers = openers[-_MOST_OPENERS:]
-    repeats = sorted(set(range(openers[0], len(seen))).difference(openers))[-_MOST_REPEATS:]
-    return [seen[index] for index in sorted(openers + repeats)]
-
-
-# No UTF-8 text holds this byte, so these keys are no other state's.
-_CONVERTED = b"\xfc"
-_BASES = state_key(b"\xfcbases")
-_BASES_VERSION = 1
-#: How many bases a slot keeps. The one that was used longest ago goes first.
-_MOST_BASES = 32
-
-
 class DedupeHistory:
-    def __init__(self, forms: Sequence[VersionRecords], dedupe: Dedupe, size: int) -> None:
-        #: By position.
-        self.own: NDArray[np.uint64] = np.zeros(size, dtype=np.uint64)
+    """Matches one batch against histories, also where a record is repeated under another schema or version.
+
+    A record is stored with its fingerprint under its own schema, and each slot stores the bases of the
+    fingerprints that it holds. A record that does not match its history is tried under each of those.
+
+    Across major versions, a lossy conversion could make two records look alike. So a record takes on a stored
+    fingerprint only if either record converts into the other.
+    """
+
+    def __init__(self, batch: GateBatch) -> None:
+        settings = batch.stream.pipeline.dedupe
+        self._batch, self._window_ms = batch, milliseconds(settings.window)
+        self._versions = [(one, Fingerprinter(one.decoded, settings.ignore)) for one in batch.versions]
+        self._migrated = any(one.manifest.since for one in batch.versions)
+        #: By position: the fingerprint in the record's own major version, and in the other.
+        self._own: NDArray[np.uint64] = np.zeros(len(batch), dtype=np.uint64)
         self._converted: dict[int, bytes] = {}
-        #: Conversions that do not show a repeat: one that lost something may have lost an update.
-        self._doubtful: set[int] = set()
-        self._forms = [(form, Fingerprinter(form.decoded, dedupe.ignore)) for form in forms]
+        #: The positions whose conversion proves no repeat: what it lost may have been an update.
+        self._lossy: set[int] = set()
         self._in_use: dict[FingerprintBasis, None] = {}
-        #: For the slot in hand: its state, and the bases in it. None stands for version 1.
+        #: For the slot in hand: its state, and the bases in it. None stands for journal format 1.
         self._state = StateTransaction(lambda _: {})
         self._bases: tuple[FingerprintBasis | None, ...] = ()
-        self._others: dict[tuple[FingerprintBasis | None, ...], dict[int, list[bytes]]] = {}
+        self._under_bases: dict[tuple[FingerprintBasis | None, ...], dict[int, list[bytes]]] = {}
         #: By position: the stored fingerprint that a duplicate matched under another basis.
         self._matched: dict[int, bytes] = {}
-        self._migrated = any(form.version.manifest.since for form in forms)
-        for form, printer in self._forms:
+        for version, printer in self._versions:
             for part, basis, prints in printer.own():
                 self._in_use[basis] = None
-                rows, prints = part.positions, _in_version(form, prints)
-                if form.converted:
-                    made = np.isin(rows, list(form.converted))
+                rows, prints = part.positions, _in_version(version, prints)
+                if version.converted:
+                    made = np.isin(rows, list(version.converted))
                     self._converted |= zip(rows[made].tolist(), _packed(prints[made]), strict=True)
                     rows, prints = rows[~made], prints[~made]
-                self.own[rows] = prints
-            if dedupe.updates == "accept":
-                self._doubtful |= {at for at, labels in form.converted.items() if h.LOSSY in dict(labels)}
+                self._own[rows] = prints
+            if settings.updates == "accept":
+                self._lossy |= {at for at, labels in version.converted.items() if h.LOSSY in dict(labels)}
 
-    def enter(self, state: StateTransaction) -> None:
-        """Call before judging a slot's records. The bases are written each time, to outlast the records."""
-        stored = _unpack(state.read([_BASES]).get(_BASES))
+    def start_slot(
+        self, positions: NDArray[np.intp], keys: list[bytes], state: StateTransaction
+    ) -> Iterable[bytes]:
+        """The entries of one slot's records. Unless it gives a list, process each before taking the next."""
+        stored = _unpack_bases(state.read([_BASES_KEY]).get(_BASES_KEY))
         bases = (*(basis for basis in stored if basis not in self._in_use), *self._in_use)
-        state.changes[_BASES] = _pack(bases[-_MOST_BASES:])
-        self._state, self._bases = state, (None, *bases)
+        state.changes[_BASES_KEY] = _pack_bases(bases[-_MAX_BASES:])  # Each time, to outlast the records.
+        self._state, self._bases, batch = state, (None, *bases), self._batch
+        entries = pack_each(batch.window_times[positions], self._own[positions], batch.origins[positions])
+        migrated = batch.versions[0].manifest.since
+        return self._aligned(positions.tolist(), keys, entries) if migrated else entries
 
-    def judge(
-        self, position: int, key: bytes, history: bytes, sighting: bytes, window_ms: int, updates: bool
+    def add(
+        self, position: int, key: bytes, history: bytes, entry: bytes, updates: bool
     ) -> tuple[DedupeOutcome, bytes]:
-        """As `sightings.judge`. A record that passes keeps its own fingerprint wherever it can."""
-        verdict = add_to_history(history, sighting, window_ms, updates)
-        if verdict[0] is DedupeOutcome.DUPLICATE:
-            return verdict
-        for other in filter(history.__contains__, self._under_other_bases(position, key)):
-            found = add_to_history(history, with_fingerprint(sighting, other), window_ms, updates)
+        """As `add_to_history`. A record that passes keeps its own fingerprint wherever it can."""
+        result = add_to_history(history, entry, self._window_ms, updates)
+        if result[0] is DedupeOutcome.DUPLICATE:
+            return result
+        for other in filter(history.__contains__, self._other_fingerprints(position, key)):
+            found = add_to_history(history, _with_fingerprint(entry, other), self._window_ms, updates)
             if found[0] is DedupeOutcome.DUPLICATE:
                 self._matched[position] = other
                 return found
-            if verdict[0] is DedupeOutcome.CONFLICT:
-                verdict = found
-        return verdict
+            if result[0] is DedupeOutcome.CONFLICT:
+                result = found
+        return result
 
-    def aligned(
-        self, positions: list[int], keys: list[bytes], firsts: list[bytes], state: StateTransaction
-    ) -> Iterator[bytes]:
-        """Each sighting, as its identity's history knows it. Judge one before taking the next."""
-        owns, stored, changes = list(map(fingerprint_of, firsts)), state.read(keys), state.changes
+    def _aligned(self, positions: list[int], keys: list[bytes], entries: list[bytes]) -> Iterator[bytes]:
+        """Each entry with the fingerprint that its history has for that record, in either major version."""
+        state, owns = self._state, [entry[8:16] for entry in entries]
+        stored, changes = state.read(keys), state.changes
         stored |= state.read([_alias(key, own) for key, own in zip(keys, owns, strict=True) if key in stored])
-        for position, key, sighting, own in zip(positions, keys, firsts, owns, strict=True):
+        for position, key, entry, own in zip(positions, keys, entries, owns, strict=True):
             converted, found = self._converted.get(position), own
             if history := changes.get(key) or stored.get(key):
-                alias, trusted = _alias(key, own), None if position in self._doubtful else converted
+                alias, trusted = _alias(key, own), None if position in self._lossy else converted
                 alike = (own, changes.get(alias) or stored.get(alias), trusted)
-                found = next((one for one in fingerprints_in(history) if one in alike), own)
-            yield with_fingerprint(sighting, found)
-            # Written along with the history, so it lasts as long, and a refused record leaves none.
+                starts = reversed(range(0, len(history), _ENTRY.size))
+                newest_first = (history[at + 8 : at + 16] for at in starts)
+                found = next(filter(alike.__contains__, newest_first), own)
+            yield _with_fingerprint(entry, found)
+            # Written along with the history, so it lasts as long, and a rejected record leaves none.
             if (other := converted if found == own else own) and changes.get(key, history) != history:
                 changes[_alias(key, other)] = self._matched.get(position, found)
 
-    def _under_other_bases(self, position: int, key: bytes) -> list[bytes]:
-        if self._bases not in self._others:
-            self._others[self._bases] = self._all_under(self._bases)
-        others = self._others[self._bases].get(position, [])
+    def _other_fingerprints(self, position: int, key: bytes) -> list[bytes]:
+        """The record's fingerprints under the slot's bases, computed for the whole batch on first need."""
+        if self._bases not in self._under_bases:
+            found = self._under_bases[self._bases] = defaultdict(list)
+            for version, printer in self._versions:
+                for part, prints in (each for basis in self._bases for each in printer.under(basis)):
+                    packed = _packed(_in_version(version, prints))
+                    for at, other in zip(part.positions.tolist(), packed, strict=True):
+                        if not (at in self._lossy and at in version.converted):
+                            found[at].append(other)
+        others = self._under_bases[self._bases].get(position, [])
         if self._migrated:
             return [*others, *self._state.read([_alias(key, other) for other in others]).values()]
         return others
 
-    def _all_under(self, bases: Sequence[FingerprintBasis | None]) -> dict[int, list[bytes]]:
-        found = defaultdict(list)
-        for form, printer in self._forms:
-            for part, prints in (each for basis in bases for each in printer.under(basis)):
-                for at, other in zip(
-                    part.positions.tolist(), _packed(_in_version(form, prints)), strict=True
-                ):
-                    if not (at in self._doubtful and at in form.converted):
-                        found[at].append(other)
-        return found
+
+def _with_fingerprint(entry: bytes, fingerprint: bytes) -> bytes:
+    return entry[:8] + fingerprint + entry[16:]
 
 
-def _in_version(form: VersionRecords, prints: FingerprintArray) -> FingerprintArray:
-    """The same numbers may mean something else in another version."""
-    return prints ^ np.uint64(form.version.manifest.since)
+def _in_version(version: VersionRecords, prints: FingerprintArray) -> FingerprintArray:
+    """The same values may mean something else in another major version."""
+    return prints ^ np.uint64(version.manifest.since)
 
 
 def _packed(prints: FingerprintArray) -> list[bytes]:
@@ -228,18 +216,18 @@ def _packed(prints: FingerprintArray) -> list[bytes]:
 
 
 def _alias(key: bytes, fingerprint: bytes) -> bytes:
-    """Under this lies the fingerprint of the record that has that one in the other version."""
+    """The state key of the stored fingerprint of the record that has this one in the other major version."""
     return state_key(_CONVERTED + key + fingerprint)
 
 
 @lru_cache(maxsize=64)
-def _pack(bases: tuple[FingerprintBasis, ...]) -> bytes:
+def _pack_bases(bases: tuple[FingerprintBasis, ...]) -> bytes:
     """A version byte, then MessagePack under zlib."""
     return bytes([_BASES_VERSION]) + zlib.compress(msgspec.msgpack.encode(bases))
 
 
 @lru_cache(maxsize=64)
-def _unpack(packed: bytes | None) -> tuple[FingerprintBasis, ...]:
+def _unpack_bases(packed: bytes | None) -> tuple[FingerprintBasis, ...]:
     if packed is None:
         return ()
     require_version(packed[0], _BASES_VERSION, "the list of fingerprint bases")

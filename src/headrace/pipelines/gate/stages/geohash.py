@@ -4,14 +4,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from headrace.contracts.pipeline import Geohash
-from headrace.contracts.validation import check_position
-from headrace.pipelines.gate.batch import BatchVerdicts
-from headrace.schemas.decoder import DecodedBatch
+from headrace.contracts.validation import check_coordinates
+from headrace.pipelines.gate.batch import GateBatch
 from headrace.schemas.model.keys import column_at
 
 _ALPHABET = np.frombuffer(b"0123456789bcdefghjkmnpqrstuvwxyz", np.uint8)
-#: Of each coordinate, in the longest geohash.
+#: The bits of each coordinate, in the longest geohash.
 _BITS = 30
 _SPREADS = (
     (16, 0x0000FFFF0000FFFF),
@@ -22,20 +20,18 @@ _SPREADS = (
 )
 
 
-def locate(geohash: Geohash | None, decoded: DecodedBatch, verdicts: BatchVerdicts) -> None:
-    """A position with a null in it has no cell. One that is not on Earth is a violation."""
-    if geohash is None:
+def locate(batch: GateBatch) -> None:
+    """Fills `batch.geohashes`. A position with a null has no cell, and one out of range is a violation."""
+    if (geohash := batch.stream.pipeline.geohash) is None:
         return
-    degrees = decoded.frame.select(
-        lat=column_at(geohash.lat).cast(pl.Float64), lon=column_at(geohash.lon).cast(pl.Float64)
-    )
-    lats, lons = (column.to_numpy() for column in degrees)
-    possible = (np.abs(lats) <= 90) & (np.abs(lons) <= 180)  # A null has become NaN.
-    if not possible.all():
-        verdicts.note(check_position(geohash, decoded), {})
-    cells = np.full(len(verdicts.cells), None, dtype=object)
-    cells[decoded.rows[possible]] = cells_of(lats[possible], lons[possible], geohash.precision)
-    verdicts.cells = cells.tolist()
+    lat, lon = (column_at(path).cast(pl.Float64) for path in (geohash.lat, geohash.lon))
+    lats, lons = (column.to_numpy() for column in batch.decoded.frame.select(lat=lat, lon=lon))
+    in_range = (np.abs(lats) <= 90) & (np.abs(lons) <= 180)  # A null has become NaN.
+    if not in_range.all():
+        batch.verdicts.add(check_coordinates(geohash, batch.decoded), {})
+    cells = np.full(len(batch), None, dtype=object)
+    cells[batch.decoded.rows[in_range]] = cells_of(lats[in_range], lons[in_range], geohash.precision)
+    batch.geohashes = cells.tolist()
 
 
 def cells_of(lats: NDArray[np.float64], lons: NDArray[np.float64], precision: int) -> NDArray[np.bytes_]:
@@ -46,7 +42,7 @@ def cells_of(lats: NDArray[np.float64], lons: NDArray[np.float64], precision: in
 
 
 def _steps(degrees: NDArray[np.float64], bound: int) -> NDArray[np.int64]:
-    """Division may round up across an edge. The edges themselves are exact, so comparing sets it right."""
+    """Division may round up across a cell's edge. Edges are exact, so a comparison corrects that."""
     width = 2 * bound / 2**_BITS
     steps = np.floor((degrees + bound) / width)
     steps -= degrees < steps * width - bound
@@ -54,7 +50,7 @@ def _steps(degrees: NDArray[np.float64], bound: int) -> NDArray[np.int64]:
 
 
 def _spread(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-    """With a zero before each bit."""
+    """Inserts a zero before each bit."""
     for shift, mask in _SPREADS:
         numbers = (numbers | numbers << shift) & mask
     return numbers

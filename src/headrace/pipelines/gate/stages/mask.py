@@ -1,9 +1,7 @@
-"""Stage: a copy of each accepted record with nothing personal in it, for the masked topic."""
+"""Stage: make a copy of each valid record with no personal data in it, for the masked topic."""
 
 import hmac
-from collections.abc import Callable
-from functools import cache
-from uuid import UUID
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -11,69 +9,50 @@ from headrace.catalog.manifest import MaskedTopic
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
 from headrace.kafka.records import OutputRecord, usable_bytes
-from headrace.pipelines.gate.batch import ACCEPTED, Arrivals, BatchVerdicts
-from headrace.schemas.avro.encoding import encoder
-from headrace.schemas.avro.reference import ReferenceReader
+from headrace.pipelines.gate.batch import ACCEPTED, GateBatch
 from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.envelope import Framing, frame, group_by_framing
-from headrace.schemas.format import RecordSchema
-from headrace.schemas.model.resolution import resolver
+from headrace.schemas.format import SchemaLookup
 from headrace.schemas.model.violations import Violation
+from headrace.schemas.records import RecordReader, record_writer
 
-#: Room for the key and the headers.
-_BESIDE = 64 * 1024
+_KEY_AND_HEADER_BYTES = 64 * 1024
 _TOO_BIG = Violation("size", "", "with its personal fields hashed, it is too big for the masked topic")
 
 
+def mask(batch: GateBatch, maskers: Mapping[int, "Masker"]) -> None:
+    """Fills each version's `masked`, and rejects records that hashing makes too big. May ask the registry."""
+    for version in batch.versions:
+        if masker := maskers.get(version.stream.major):
+            version.masked = masker.values(batch, version.decoded)
+            most = usable_bytes(batch.manifest.limits.inbox_bytes) - _KEY_AND_HEADER_BYTES
+            too_big = [position for position, value in version.masked.items() if len(value) > most]
+            batch.verdicts.reject_each(too_big, _TOO_BIG)
+
+
 class Masker:
-    def __init__(
-        self, stream: Stream, masked: MaskedTopic, secret: bytes, lookup: Callable[[int | UUID], RecordSchema]
-    ) -> None:
+    """Masks the records of one major version."""
+
+    def __init__(self, stream: Stream, masked: MaskedTopic, secret: bytes, lookup: SchemaLookup) -> None:
         assert stream.mask is not None
         self.topic, self._secret = masked.topic, secret
         self._shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.OVERRIDDEN, h.CONVERTED, h.LOSSY, h.REPLAYED}
         self._shown |= set() if stream.has_personal_position else {h.GEOHASH}
-        prefix, encode = frame(masked.schema_id, b""), encoder(stream.mask.schema.root)
-        convert, reader = stream.mask.converter(self._digest), stream.schema.root
+        self._reader, self._convert = RecordReader(stream.schema, lookup), stream.mask.converter(self._digest)
+        self._write = record_writer(stream.mask.schema, masked.schema_id)
 
-        @cache
-        def rewriter(framing: Framing | None) -> Callable[[bytes], bytes]:
-            """None stands for a record that the gate has rewritten."""
-            writer, start = (lookup(framing.ref).root, framing.start) if framing else (reader, len(prefix))
-            read, resolve = ReferenceReader(writer).read, resolver(writer, reader)
-            return lambda value: prefix + encode(convert(resolve(read(value, start))))
-
-        self._rewriter = rewriter
-
-    def mask(
-        self, limit: int, arrivals: Arrivals, decoded: DecodedBatch, verdicts: BatchVerdicts
-    ) -> dict[int, bytes]:
-        """The masked values of the records that are valid so far. Refuses those that have grown too big."""
-        values, accepted = arrivals.batch.values, verdicts.having(ACCEPTED)
+    def values(self, batch: GateBatch, decoded: DecodedBatch) -> dict[int, bytes]:
+        """By position, for the records that are valid so far."""
+        accepted = batch.verdicts.having(ACCEPTED)
         valid = accepted[np.isin(accepted, decoded.rows)].tolist()
-        masked = {at: self._rewriter(None)(decoded.encoded[at]) for at in valid if at in decoded.encoded}
-        rest = [at for at in valid if at not in masked]
-        written = [values[at] or b"" for at in rest]
-        for framing, indices in group_by_framing(written, [arrivals.headers[at] for at in rest]).framed:
-            masked |= {rest[index]: self._rewriter(framing)(written[index]) for index in indices.tolist()}
-        most = usable_bytes(limit) - _BESIDE
-        verdicts.reject_all({at: (_TOO_BIG,) for at, value in masked.items() if len(value) > most})
-        return masked
+        records = self._reader.read(valid, batch.records.values, batch.headers, decoded.encoded)
+        return {position: self._write(self._convert(record)) for position, record in records}
 
-    def outputs(
-        self, masked: dict[int, bytes], validated: list[OutputRecord], positions: list[int]
-    ) -> list[OutputRecord]:
+    def outputs(self, values: Iterable[bytes | None], validated: list[OutputRecord]) -> list[OutputRecord]:
         """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
-        accepted = zip(positions, validated, strict=True)
+        digest, shown = self._digest, self._shown
         return [
-            (
-                masked.get(at),
-                None if key is None else self._digest(key).encode(),
-                partition,
-                0,
-                [pair for pair in headers if pair[0] in self._shown],
-            )
-            for at, (_, key, partition, _, headers) in accepted
+            (value, None if key is None else digest(key).encode(), slot, 0, [p for p in own if p[0] in shown])
+            for value, (_, key, slot, _, own) in zip(values, validated, strict=True)
         ]
 
     def _digest(self, data: bytes) -> str:

@@ -1,10 +1,8 @@
-"""Keeps repeats together in a stream whose files name no home.
+"""Stages: find the slot that holds each record's state, its home, and forward the record there.
 
-A repeat is found only at its first copy's home. So the gate accepts records only while one key format gives
-all of their Kafka keys: the home key then follows from a record's values, also for one sent with no key.
-When no format does, the gate stops and asks for `home`.
-
-Stage: send each valid record to the partition that holds its state.
+A duplicate is found only at the home of its first copy. So where the files name no home, the gate accepts
+records only while one key format gives all of their Kafka keys: the home key then follows from a record's
+values, also for one sent with no key. When no format does, the gate stops and asks for `home`.
 """
 
 from collections.abc import Sequence
@@ -18,116 +16,134 @@ from numpy.typing import NDArray
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.inferred_home import InferredHome, inferred_home_key, read_inferred_home, state_can_move
-from headrace.catalog.manifest import Manifest
 from headrace.contracts.home_key import HomeKeyExtractor, home_partitions, key_of
 from headrace.contracts.key_formats import KeyFormat, fields_of, formats_of, has_fields, scalars
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_keys
 from headrace.core.errors import Blocked, Unreachable
 from headrace.kafka import headers as h
-from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, Arrivals, BatchVerdicts
-from headrace.schemas.decoder import DecodedBatch
+from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, GateBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps
 
-#: In the inbox: the record repeats nothing at its inferred home, and is on its way to the one that was said.
+#: In the inbox: the record is no duplicate at its inferred home, and is on its way to the declared one.
 _CHECKED = f"{h.PREFIX}checked", b"true"
-#: For workers to hear of `apply`, and for clocks that disagree.
+#: For workers to learn of `apply`, and for clocks that disagree.
 _MARGIN_MS = 300_000
-#: More than these, and the keys are taken to hold something that is not in the record.
-_MOST_SPELLINGS = 8
+#: With more than these, the keys are taken to hold something that is not in the record.
+_MAX_SPELLINGS = 8
 _OUTDATED = "`home` has been applied, and this worker has yet to read it"
 
 
+def find_homes(batch: GateBatch, inference: "HomeInference | None") -> None:
+    """Fills `batch.homes`, and sets each valid record's partition. May read and write the catalog."""
+    keys, verdicts = batch.records.keys, batch.verdicts
+    if not batch.stream.keeps_state:
+        batch.homes = keys  # With tombstones and no primary key, the Kafka key names the row.
+        return
+    extractor = HomeKeyExtractor.of(batch.manifest.keys)
+    batch.homes = extractor.keys(batch.decoded, keys)
+    verdicts.add(*check_keys(batch.stream, extractor, batch.decoded, keys, batch.homes))
+    if inference:
+        batch.homes = inference.homes(batch)
+    valid = accepted_with_home(batch)
+    partitions = np.fromiter(home_partitions(batch.homes, batch.manifest.partitions), np.intp, len(batch))
+    verdicts.partitions[valid] = partitions[valid]
+
+
+def forward(batch: GateBatch) -> None:
+    """Marks the valid records whose home is another slot."""
+    verdicts = batch.verdicts
+    verdicts.outcomes[(verdicts.outcomes == ACCEPTED) & (verdicts.partitions != batch.slots)] = FORWARDED
+
+
+def forward_checked(batch: GateBatch) -> None:
+    """Forwards what has passed at its inferred home to the declared one, where it is validated again."""
+    verdicts = batch.verdicts
+    if passed := [position for position in batch.in_transit if verdicts.outcomes[position] == ACCEPTED]:
+        homes = HomeKeyExtractor.of(batch.manifest.keys).keys(batch.decoded, batch.records.keys)
+        partitions = np.array(home_partitions(homes, batch.manifest.partitions))[passed]
+        verdicts.partitions[passed] = np.where(partitions < 0, batch.slots[passed], partitions)
+        verdicts.outcomes[passed] = FORWARDED
+        batch.uncounted.difference_update(passed)
+        for position in passed:
+            batch.headers[position] = [*(batch.headers[position] or ()), _CHECKED]
+
+
+def accepted_with_home(batch: GateBatch) -> NDArray[np.intp]:
+    """The positions of the accepted records that have a home key, as all do under an enforced primary key."""
+    valid, homes = batch.verdicts.having(ACCEPTED), batch.homes
+    if batch.stream.contract.primary_key and not batch.verdicts.lenient:
+        return valid
+    return np.array([position for position in valid.tolist() if homes[position] is not None], dtype=np.intp)
+
+
 class HomeInference:
-    """One for each gate. It asks the catalog only when a batch shows something new."""
+    """Learns how a stream's Kafka keys are made. It asks the catalog when a batch shows something new."""
 
     def __init__(self, stream: Stream, catalog: Catalog, *, dry_run: bool = False) -> None:
         self._stream, self._catalog, self._dry_run = stream, catalog, dry_run
-        self._primary = stream.contract.primary_key
-        self._known = InferredHome()
+        self._primary, self._known = stream.contract.primary_key, InferredHome()
 
-    def homes(
-        self,
-        manifest: Manifest,
-        arrivals: Arrivals,
-        decoded: DecodedBatch,
-        verdicts: BatchVerdicts,
-        homes: list[bytes | None],
-    ) -> list[bytes | None]:
-        """Corrects the home keys that the manifest alone gives. Raises Blocked to ask for `home`."""
-        keys, applied = arrivals.batch.keys, manifest.keys
+    def homes(self, batch: GateBatch) -> list[bytes | None]:
+        """Corrects `batch.homes`, which go by the manifest alone. Raises Blocked to ask for `home`."""
+        records, applied, homes = batch.records, batch.manifest.keys, batch.homes
+
+        def under(inferred: InferredHome, overrules_keys: bool = True) -> list[bytes | None]:
+            extractor = inferred.home(self._primary, overrules_keys=overrules_keys)
+            return extractor.keys(batch.decoded, records.keys)
+
         if applied.infers_home and not self._dry_run:
-            if _CHECKED in chain.from_iterable(
-                filter(None, compress(arrivals.batch.headers, arrivals.from_inbox))
-            ):
-                raise Unreachable(_OUTDATED)  # Another worker has heard of it first.
-            batch = _BatchKeys(self._stream, arrivals, decoded, verdicts)
-            self._learn(batch)
-            if batch.needs_other_homes(self._known):
-                return self._known.home(self._primary, overrules_keys=True).keys(decoded, keys)
+            if _CHECKED in chain.from_iterable(filter(None, compress(records.headers, batch.from_inbox))):
+                raise Unreachable(_OUTDATED)  # Another worker has learned of it first.
+            self._learn(keys := _BatchKeys(batch))
+            if keys.needs_other_homes(self._known):
+                return under(self._known)
         elif (applied.infers_home or applied.inferred_until) and not applied.partitioned:
             if self._final.formats:
-                return self._final.home(self._primary, overrules_keys=applied.infers_home).keys(decoded, keys)
-        elif (unchecked := self._unchecked(manifest, arrivals)).any():
-            olds = self._final.home(self._primary, overrules_keys=True).keys(decoded, keys)
-            # Where the two homes are one, a second look would find the record itself.
-            arrivals.in_transit.update(
-                at for at in np.flatnonzero(unchecked).tolist() if olds[at] != homes[at]
-            )
-            return [olds[at] if at in arrivals.in_transit else home for at, home in enumerate(homes)]
+                return under(self._final, applied.infers_home)
+        elif unchecked := self._unchecked(batch):
+            olds = under(self._final)
+            # Where the two homes are the same, a second look would find the record itself.
+            batch.in_transit.update(at for at in unchecked if olds[at] != homes[at])
+            return [olds[at] if at in batch.in_transit else home for at, home in enumerate(homes)]
         return homes
-
-    def send_on(
-        self, manifest: Manifest, arrivals: Arrivals, decoded: DecodedBatch, verdicts: BatchVerdicts
-    ) -> None:
-        """Forwards what has passed at its inferred home to the home that was said, to be judged again."""
-        if passed := [
-            position for position in arrivals.in_transit if verdicts.outcomes[position] == ACCEPTED
-        ]:
-            homes = HomeKeyExtractor.of(manifest.keys).keys(decoded, arrivals.batch.keys)
-            partitions = np.array(home_partitions(homes, manifest.partitions))[passed]
-            verdicts.partitions[passed] = np.where(partitions < 0, arrivals.slots[passed], partitions)
-            verdicts.outcomes[passed] = FORWARDED
-            arrivals.uncounted.difference_update(passed)
-            for position in passed:
-                arrivals.headers[position] = [*(arrivals.headers[position] or ()), _CHECKED]
 
     @cached_property
     def _final(self) -> InferredHome:
         """For a gate that learns no more."""
         return read_inferred_home(self._catalog, self._stream.name)
 
-    def _unchecked(self, manifest: Manifest, arrivals: Arrivals) -> NDArray[np.bool_]:
-        """Records that may repeat one from before `home` was said, and have yet to visit its home."""
-        keys = manifest.keys
+    def _unchecked(self, batch: GateBatch) -> list[int]:
+        """Records that may repeat one from before `home` was declared, and have yet to visit its home."""
+        keys = batch.manifest.keys
         moved = keys.inferred_until and self._final.moves_state(keys.partitioned, keys.primary)
         if self._dry_run or not moved:
-            return np.zeros(len(arrivals.slots), dtype=bool)
-        unchecked = arrivals.times < keys.inferred_until + self._stream.lifetime_ms + _MARGIN_MS
-        for position in np.flatnonzero(unchecked & arrivals.from_inbox).tolist():
-            unchecked[position] = _CHECKED not in (arrivals.batch.headers[position] or ())
-        return unchecked
+            return []
+        unchecked = batch.times < keys.inferred_until + self._stream.lifetime_ms + _MARGIN_MS
+        for position in np.flatnonzero(unchecked & batch.from_inbox).tolist():
+            unchecked[position] = _CHECKED not in (batch.records.headers[position] or ())
+        return np.flatnonzero(unchecked).tolist()
 
-    def _learn(self, batch: "_BatchKeys") -> None:
-        """Other workers learn too, so what is new is settled in the catalog before it is relied on."""
-        while batch.fitted(self._known) != self._known:
-            self._catalog.update(inferred_home_key(self._stream.name), partial(self._changed, batch))
+    def _learn(self, keys: "_BatchKeys") -> None:
+        """Other workers learn too, so what is new is stored in the catalog before it is relied on."""
+        while keys.fitted(self._known) != self._known:
+            self._catalog.update(inferred_home_key(self._stream.name), partial(self._changed, keys))
             self._known = read_inferred_home(self._catalog, self._stream.name)
-            if batch.fitted(self._known) is None:
-                raise Blocked(self._question(batch))
+            if keys.fitted(self._known) is None:
+                raise Blocked(self._blocked_reason(keys))
 
-    def _changed(self, batch: "_BatchKeys") -> InferredHome | None:
-        """Nothing changes once `home` is said, so that all workers go by the same formats."""
+    def _changed(self, keys: "_BatchKeys") -> InferredHome | None:
+        """Nothing changes once `home` is declared, so that all workers go by the same formats."""
         stored = read_inferred_home(self._catalog, self._stream.name)
-        changed = batch.fitted(stored) or msgspec.structs.replace(stored, asked=True)
+        changed = keys.fitted(stored) or msgspec.structs.replace(stored, asked=True)
         if changed == stored:
             return None
         if not self._catalog.get(self._stream.name).keys.infers_home:
             raise Unreachable(_OUTDATED)
         return changed
 
-    def _question(self, batch: "_BatchKeys") -> str:
+    def _blocked_reason(self, keys: "_BatchKeys") -> str:
         stream, known = self._stream, self._known
         if known.formats:
             fields = ", ".join(dict.fromkeys(fields_of(known.formats[0]) or self._primary))
@@ -139,12 +155,10 @@ class HomeInference:
         answers = "`home: key` to keep order for each Kafka key"
         if state_can_move(stream) or not known.moves_state(*[stream.contract.primary_key] * 2):
             shared = stream.contract.transitions and not stream.moves_within_primary_key
-            other = (
-                "`home: FIELD`, with the field that transitions go by," if shared else "`home: primaryKey`"
-            )
-            answers += f", or {other} to drop repeats under any key"
+            by_field = "`home: FIELD`, with the field that transitions go by,"
+            answers += f", or {by_field if shared else '`home: primaryKey`'} to drop repeats under any key"
         return (
-            f"the Kafka key of {batch.first_misfit(known)} {what}, so a repeat under another key would pass "
+            f"the Kafka key of {keys.first_mismatch(known)} {what}, so a repeat under another key would pass "
             f"twice. In the pipeline of {stream.name}, set {answers}; then run `headrace apply`"
         )
 
@@ -154,22 +168,21 @@ def _ignored_fields(stream: Stream, key_format: KeyFormat) -> list[str]:
 
 
 class _BatchKeys:
-    """The Kafka keys of a batch's valid records, beside their values."""
+    """The Kafka keys of a batch's valid records, beside their values. `rows` are masks over those records."""
 
-    def __init__(
-        self, stream: Stream, arrivals: Arrivals, decoded: DecodedBatch, verdicts: BatchVerdicts
-    ) -> None:
-        self._stream, self._arrivals, self._primary = stream, arrivals, stream.contract.primary_key
-        valid = verdicts.outcomes[decoded.rows] == ACCEPTED
-        if verdicts.lenient:  # With a null primary key, a record repeats nothing.
+    def __init__(self, batch: GateBatch) -> None:
+        self._batch, self._stream, self._primary = batch, batch.stream, batch.stream.contract.primary_key
+        decoded = batch.decoded
+        valid = batch.verdicts.outcomes[decoded.rows] == ACCEPTED
+        if batch.verdicts.lenient:  # With a null primary key, a record repeats nothing.
             valid &= key_of(decoded.frame, self._primary).is_not_null().to_numpy()
         self._frame = decoded.frame if valid.all() else decoded.frame.filter(valid)
         self._positions = decoded.rows[valid]
-        keys = pl.Series(arrivals.batch.keys, dtype=pl.Binary)
+        keys = pl.Series(batch.records.keys, dtype=pl.Binary)
         self._any_unkeyed, self._keys = keys.has_nulls(), keys.gather(self._positions)
         self._keyed = self._keys.is_not_null().to_numpy()
         self._formats: dict[int, list[KeyFormat]] = {}
-        self._misfits: dict[KeyFormat, NDArray[np.bool_]] = {}
+        self._mismatches: dict[KeyFormat, NDArray[np.bool_]] = {}
 
     def fitted(self, known: InferredHome) -> InferredHome | None:
         """What is known once these records are accepted too. None if no format fits them all."""
@@ -188,26 +201,25 @@ class _BatchKeys:
 
     def needs_other_homes(self, known: InferredHome) -> bool:
         """Whether any record's home key is neither its Kafka key nor, without one, its primary key."""
-        if not known.formats:
-            return False
-        return bool(known.formats[0] and self._any_unkeyed) or bool(self._misfit(known.formats[0]).any())
+        formats = known.formats
+        return bool(formats and ((formats[0] and self._any_unkeyed) or self._mismatch(formats[0]).any()))
 
-    def first_misfit(self, known: InferredHome) -> str:
-        """Its place, and not its key, which may be personal."""
+    def first_mismatch(self, known: InferredHome) -> str:
+        """The source of the first record that fits no format. Its key may be personal, and is not shown."""
         chosen = self._without(known.spellings, self._keyed) & ~self._not_chosen
-        misfits = [chosen & self._misfit(one) for one in self._candidates(known, chosen)]
-        return self._arrivals.source(int(self._positions[max((one.argmax() for one in misfits), default=0)]))
+        mismatches = [chosen & self._mismatch(one) for one in self._candidates(known, chosen)]
+        return self._batch.source(int(self._positions[max((one.argmax() for one in mismatches), default=0)]))
 
     @cached_property
     def _not_chosen(self) -> NDArray[np.bool_]:
         """Keys that say nothing of order: those that our clients fill in, and those of repaired records."""
-        arrivals, filled = self._arrivals, self._keyed & ~self._misfit(())
-        ours = [at for at in self._positions[filled].tolist() if h.text_of(arrivals.headers[at], h.PRODUCER)]
-        return np.isin(self._positions, ours + [at for at, one in arrivals.replays.items() if one.repaired])
+        batch, filled = self._batch, self._keyed & ~self._mismatch(())
+        ours = [at for at in self._positions[filled].tolist() if h.text_of(batch.headers[at], h.PRODUCER)]
+        return np.isin(self._positions, ours + [at for at, one in batch.replays.items() if one.repaired])
 
     def _without(self, formats: Sequence[KeyFormat], rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Those of the rows whose key none of the formats gives."""
-        return np.logical_and.reduce([rows, *map(self._misfit, formats)]) if formats else rows
+        return np.logical_and.reduce([rows, *map(self._mismatch, formats)]) if formats else rows
 
     def _respelled(self, known: InferredHome, rows: NDArray[np.bool_]) -> InferredHome | None:
         """A key that holds the home key's fields in another form can take that home and keep its order."""
@@ -217,9 +229,9 @@ class _BatchKeys:
             fields, spellings = set(fields_of(home) or self._primary), known.spellings
             while (left := self._without((home, *spellings), rows)).any():
                 found = [one for one in self._formats_at(int(left.argmax())) if fields <= set(fields_of(one))]
-                if not found or len(spellings) == _MOST_SPELLINGS:
+                if not found or len(spellings) == _MAX_SPELLINGS:
                     break
-                spellings += (min(found, key=lambda one: (self._misfit(one)[left].sum(), len(one))),)
+                spellings += (min(found, key=lambda one: (self._mismatch(one)[left].sum(), len(one))),)
             else:
                 return InferredHome((home,), spellings, asked=known.asked)
         return None
@@ -233,7 +245,7 @@ class _BatchKeys:
         return not _ignored_fields(self._stream, key_format) and has_fields(self._frame, key_format)
 
     def _fitting(self, known: InferredHome, rows: NDArray[np.bool_]) -> tuple[KeyFormat, ...]:
-        fitting = [one for one in self._candidates(known, rows) if not self._misfit(one)[rows].any()]
+        fitting = [one for one in self._candidates(known, rows) if not self._mismatch(one)[rows].any()]
         if () in fitting:  # It needs no second spelling, which each batch would have to check.
             fitting = [one for one in fitting if not (one and set(fields_of(one)) <= set(self._primary))]
         return tuple(fitting)
@@ -243,58 +255,24 @@ class _BatchKeys:
         usable = list(filter(self._is_usable, known.formats))
         if known.spellings or (known.formats and _ignored_fields(self._stream, known.formats[0])):
             return usable
-        if usable and not (known.always_null and self._misfit(())[rows].any()):
+        if usable and not (known.always_null and self._mismatch(())[rows].any()):
             return usable
         if not rows.any():
             return [] if known.formats else [()]
-        others = rows & self._misfit(())
+        others = rows & self._mismatch(())
         found = self._formats_at(int((others if others.any() else rows).argmax()))
         return [()] + [one for one in found if not (usable and known.always_null.isdisjoint(fields_of(one)))]
 
-    def _misfit(self, key_format: KeyFormat) -> NDArray[np.bool_]:
+    def _mismatch(self, key_format: KeyFormat) -> NDArray[np.bool_]:
         """Marks the records that have another Kafka key than the format gives them."""
         if not self._keyed.any():
             return self._keyed
-        if key_format not in self._misfits:
+        if key_format not in self._mismatches:
             owns = HomeKeyExtractor((), self._primary, key_format).own_keys(self._frame)
-            self._misfits[key_format] = self._keyed & owns.ne_missing(self._keys).to_numpy()
-        return self._misfits[key_format]
+            self._mismatches[key_format] = self._keyed & owns.ne_missing(self._keys).to_numpy()
+        return self._mismatches[key_format]
 
     def _always_null(self, known: InferredHome) -> frozenset[str]:
         paths = {path for path, _ in scalars(self._frame) if path in known.always_null or not known.formats}
         nulls = self._frame.select(column_at(path).is_null().all().alias(path) for path in paths)
         return frozenset(path for path in paths if nulls[path].item())
-
-
-def assign_homes(
-    stream: Stream,
-    manifest: Manifest,
-    inference: HomeInference | None,
-    arrivals: Arrivals,
-    decoded: DecodedBatch,
-    verdicts: BatchVerdicts,
-) -> list[bytes | None]:
-    """Gives the home key of every record that decoded, and of every tombstone. Nothing has left yet."""
-    if not stream.keeps_state:
-        return []
-    home, keys = HomeKeyExtractor.of(manifest.keys), arrivals.batch.keys
-    homes = home.keys(decoded, keys)
-    verdicts.note(*check_keys(stream, home, decoded, keys, homes))
-    if inference:
-        homes = inference.homes(manifest, arrivals, decoded, verdicts, homes)
-    valid = housed(stream, homes, verdicts)
-    partitions = np.fromiter(home_partitions(homes, manifest.partitions), np.intp, len(homes))
-    verdicts.partitions[valid] = partitions[valid]
-    return homes
-
-
-def housed(stream: Stream, homes: list[bytes | None], verdicts: BatchVerdicts) -> NDArray[np.intp]:
-    """The accepted records that have a home key, as all do where a primary key is enforced."""
-    valid = verdicts.having(ACCEPTED)
-    if stream.contract.primary_key and not verdicts.lenient:
-        return valid
-    return np.array([position for position in valid.tolist() if homes[position] is not None], dtype=np.intp)
-
-
-def go_home(arrivals: Arrivals, verdicts: BatchVerdicts) -> None:
-    verdicts.outcomes[(verdicts.outcomes == ACCEPTED) & (verdicts.partitions != arrivals.slots)] = FORWARDED

@@ -1,12 +1,12 @@
-"""Stage: where rows change, keep an old version from following a later one, or a delete.
+"""Stage: where rows change, keep an old version of a row from following a later one, or a delete.
 
-A replay can bring one, and so can a seek, after which the later version is dropped as a duplicate.
-The state holds when each row's newest version arrived, for as long as the dedupe window. For older records,
-the replay command searches the topics (ops/quarantine/later_versions.py), and tells the gate what it found.
+A replay can bring an old version back. So can a seek, as the later version is then dropped as a duplicate.
+The state holds when each row's newest version arrived, for as long as the dedupe window, and the dedupe stage
+checks that with `NewestVersions`. For older records, the replay command searches the topics, and puts what it
+found in the command.
 """
 
 from bisect import bisect
-from collections.abc import Sequence
 from itertools import compress
 from struct import Struct
 from typing import NamedTuple
@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.home_key import key_of
 from headrace.contracts.stream import Stream
+from headrace.contracts.validation import KafkaKeys
 from headrace.kafka.records import OFFSET_BITS
-from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, Arrivals, BatchVerdicts
-from headrace.pipelines.gate.stages.forms import ServedVersion
+from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation
@@ -36,9 +36,16 @@ SUPERSEDED = {
     ),
 }
 
-# No UTF-8 text holds this byte, so these keys are no other state's.
+# No UTF-8 text holds this byte, so no home key gives such a state key.
 _ROW = b"\xfarow"
 _PACKED = Struct("<qq")
+
+
+def reject_superseded(batch: GateBatch) -> None:
+    """Rejects the replays for which the replay command found a later version."""
+    for position, command in batch.replays.items():
+        if command.superseded and batch.verdicts.outcomes[position] == ACCEPTED:
+            batch.verdicts.reject(position, [SUPERSEDED[command.superseded]])
 
 
 class RowArrival(NamedTuple):
@@ -51,7 +58,7 @@ class RowArrival(NamedTuple):
 
 
 class ArrivalOrder:
-    """Offsets decide within a raw partition, and else times. A raw topic that is made again starts at 0."""
+    """Orders by offset within a raw partition, and else by time. A recreated raw topic restarts at 0."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._moves = [move.time for move in manifest.moves[1:]]
@@ -65,10 +72,8 @@ class ArrivalOrder:
 
 def rows_change(stream: Stream) -> bool:
     """Whether records with one key are versions of a row, of which consumers keep the last."""
-    pipeline = stream.pipeline
-    return (
-        pipeline.tombstones == "pass" or pipeline.dedupe.updates == "accept" or bool(pipeline.dedupe.version)
-    )
+    dedupe = stream.pipeline.dedupe
+    return stream.pipeline.tombstones == "pass" or dedupe.updates == "accept" or bool(dedupe.version)
 
 
 def repeats_supersede(stream: Stream) -> bool:
@@ -76,8 +81,8 @@ def repeats_supersede(stream: Stream) -> bool:
     return stream.pipeline.dedupe.updates == "accept" and not stream.pipeline.dedupe.version
 
 
-def row_keys(stream: Stream, decoded: DecodedBatch, homes: Sequence[bytes | None]) -> list[bytes | None]:
-    """By position: what names each record's row. With tombstones, the home key alone does."""
+def row_keys(stream: Stream, decoded: DecodedBatch, homes: KafkaKeys) -> list[bytes | None]:
+    """By position: the key of each record's row. With tombstones, that is the home key alone."""
     if stream.pipeline.tombstones == "pass":
         return list(homes)
     rows: list[bytes | None] = [None] * len(homes)
@@ -88,48 +93,34 @@ def row_keys(stream: Stream, decoded: DecodedBatch, homes: Sequence[bytes | None
     return rows
 
 
-def reject_superseded(arrivals: Arrivals, verdicts: BatchVerdicts) -> None:
-    """The replays for which the command found a later version."""
-    for position, command in arrivals.replays.items():
-        if command.superseded and verdicts.outcomes[position] == ACCEPTED:
-            verdicts.reject(position, [SUPERSEDED[command.superseded]])
-
-
 class NewestVersions:
-    """For one slot's valid records, which stand at `places`."""
+    """When the newest version of each row arrived, for one slot's valid records at `positions`."""
 
     def __init__(
-        self,
-        version: ServedVersion,
-        arrivals: Arrivals,
-        places: NDArray[np.intp],
-        rows: Sequence[bytes | None],
-        state: StateTransaction,
-        verdicts: BatchVerdicts,
+        self, batch: GateBatch, positions: NDArray[np.intp], rows: KafkaKeys, state: StateTransaction
     ) -> None:
-        self._order, self._replays = ArrivalOrder(version.manifest), arrivals.replays
-        self._places, self._state, self._verdicts = places, state, verdicts
-        self._counted = (ACCEPTED, DUPLICATE) if repeats_supersede(version.stream) else (ACCEPTED,)
-        self._keys = [state_key((rows[position] or b"") + _ROW) for position in places.tolist()]
-        pairs = np.column_stack([arrivals.times[places], arrivals.origins[places]]).astype("<i8")
+        self._order, self._replays, moves = ArrivalOrder(batch.manifest), batch.replays, batch.manifest.moves
+        self._positions, self._state, self._verdicts = positions, state, batch.verdicts
+        self._counted = (ACCEPTED, DUPLICATE) if repeats_supersede(batch.stream) else (ACCEPTED,)
+        self._keys = [state_key((rows[position] or b"") + _ROW) for position in positions.tolist()]
+        pairs = np.column_stack([batch.times[positions], batch.origins[positions]]).astype("<i8")
         self._arrivals: list[bytes] = pairs.view(f"V{_PACKED.size}").ravel().tolist()
         self._stored = state.read(self._keys)
-        moves = version.manifest.moves
         # With no primary key nothing is a duplicate, so after a seek the later version passes again too.
-        rereads = len(moves) > 1 and self._stored and version.stream.contract.primary_key
-        self._outdated = self._read_again(arrivals.times[places] <= moves[-1].time) if rereads else set()
+        rereads = len(moves) > 1 and self._stored and batch.stream.contract.primary_key
+        self._outdated = self._read_again(batch.times[positions] <= moves[-1].time) if rereads else set()
 
     def guard(self, admit: Admit | None) -> Admit | None:
         """`admit`, preceded by a check for a later version. Ask it of positions in ascending order."""
         if not (self._replays or self._outdated):
             return admit
-        newest, places, folded = dict(self._stored), self._places.tolist(), 0
+        newest, positions, folded = dict(self._stored), self._positions.tolist(), 0
 
         def guarded(position: int) -> bool:
             nonlocal folded
             if position in self._replays or position in self._outdated:
-                while places[folded] < position:
-                    if self._verdicts.outcomes[places[folded]] in self._counted:
+                while positions[folded] < position:
+                    if self._verdicts.outcomes[positions[folded]] in self._counted:
                         self._keep_newer(newest, self._keys[folded], self._arrivals[folded])
                     folded += 1
                 if self._is_newer(newest.get(self._keys[folded]), self._arrivals[folded]):
@@ -140,8 +131,8 @@ class NewestVersions:
         return guarded
 
     def remember(self) -> None:
-        """Call it once the records have their verdicts."""
-        counted = np.isin(self._verdicts.outcomes[self._places], self._counted).tolist()
+        """Stores each row's newest arrival. Call it once the records have their verdicts."""
+        counted = np.isin(self._verdicts.outcomes[self._positions], self._counted).tolist()
         pairs = list(compress(zip(self._keys, self._arrivals, strict=True), counted))
         newest = dict(pairs)
         if len(newest) < len(pairs) or self._stored:
@@ -157,7 +148,7 @@ class NewestVersions:
             if stored := self._stored.get(self._keys[index]):
                 newest, own = _unpack(stored), _unpack(self._arrivals[index])
                 if newest.shares_partition(own) and newest.origin > own.origin and newest.time >= own.time:
-                    found.add(self._places.item(index))
+                    found.add(self._positions.item(index))
         return found
 
     def _keep_newer(self, newest: dict[bytes, bytes], key: bytes, arrival: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The state that each home key is in, and whether a record may move it on."""
+"""For the dedupe stage: the state that each home key is in, and whether a record may move it on."""
 
 from collections.abc import Sequence
 from struct import Struct
@@ -10,38 +10,42 @@ from xxhash import xxh3_64_digest
 
 from headrace.contracts.home_key import key_of
 from headrace.contracts.rules.rule import Transitions, brief
-from headrace.pipelines.gate.batch import BatchVerdicts
+from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.pipelines.state.changes import StateTransaction, state_key
-from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation
 
-#: What is stored: the arrival time, and a hash of the state.
-_STANDING = Struct("<q8s")
-# No UTF-8 text holds this byte, so it parts a home key from the field's path.
+#: What is stored for a key and rule: the arrival time, and a hash of the state.
+_STORED = Struct("<q8s")
+# No UTF-8 text holds this byte, so it separates a home key from the field's path.
 _STATE = b"\xfd"
 
 
-class BatchTransitions:
-    """One rule over one batch. What it objects to goes into the verdicts of its own contract."""
+def transitions_of(batch: GateBatch) -> list["BatchTransitions"]:
+    return [
+        BatchTransitions(batch, one, rule)
+        for one in batch.versions
+        for rule in one.stream.contract.transitions
+    ]
 
-    def __init__(
-        self, rule: Transitions, personal: bool, decoded: DecodedBatch, verdicts: BatchVerdicts
-    ) -> None:
-        self.rule, self._personal, self.verdicts = rule, personal, verdicts
+
+class BatchTransitions:
+    """One rule over one batch, whose verdicts get its violations."""
+
+    def __init__(self, batch: GateBatch, version: VersionRecords, rule: Transitions) -> None:
+        self.batch, self.rule, self._personal = batch, rule, rule.path in version.stream.contract.personal
         self._names = {_code(state): brief(state) for state in rule.states}
         #: A key with no state comes from None.
         self.allowed: set[tuple[bytes | None, bytes]] = {(None, _code(state)) for state in rule.first}
         self.allowed |= {(_code(before), _code(after)) for before, after in rule.moves}
-        states = key_of(decoded.frame, [rule.path]).cast(pl.String).to_list()
+        states = key_of(version.decoded.frame, [rule.path]).cast(pl.String).to_list()
         codes = {state: _code(state) for state in set(states) - {None}}
-        #: By position: the state that the record asks for, or None.
-        self.codes = np.full(len(verdicts.outcomes), None, dtype=object)
-        self.codes[decoded.rows] = np.array(list(map(codes.get, states)), dtype=object)
+        #: By position: the hash of the record's state, or None.
+        self.codes = np.full(len(batch), None, dtype=object)
+        self.codes[version.decoded.rows] = np.array(list(map(codes.get, states)), dtype=object)
 
     def violation(self, before: bytes | None, after: bytes) -> Violation:
-        old, new = (
-            self._names.get(code or b"", "a state that the rule does not name") for code in (before, after)
-        )
+        unnamed = "a state that the rule does not name"
+        old, new = self._names.get(before or b"", unnamed), self._names.get(after, unnamed)
         if self._personal:
             message = "the move is not allowed" if before else "the value may not come first"
         elif before:
@@ -52,40 +56,43 @@ class BatchTransitions:
 
 
 class SlotTransitions:
-    """One rule over one slot's records, which are named by their index and taken in order."""
+    """One rule over one slot's records. Take them in order, by their index in `positions`."""
 
     def __init__(
         self,
-        machine: BatchTransitions,
-        places: NDArray[np.intp],
+        of: BatchTransitions,
+        positions: NDArray[np.intp],
         owners: Sequence[bytes],
-        times: list[int],
         state: StateTransaction,
     ) -> None:
-        suffix = _STATE + machine.rule.path.encode()
-        self.refuses, self.verdicts = machine.rule.severity == "error", machine.verdicts
-        self._machine, self._times, self._changes = machine, times, state.changes
-        self._codes: list[bytes | None] = machine.codes[places].tolist()
+        self._of, self._changes, suffix = of, state.changes, _STATE + of.rule.path.encode()
+        self._times: list[int] = of.batch.window_times[positions].tolist()
+        self._codes: list[bytes | None] = of.codes[positions].tolist()
         self._keys = [state_key(owner + suffix) for owner in owners]
-        self._standings = {key: _STANDING.unpack(value) for key, value in state.read(self._keys).items()}
+        self._current = {key: _STORED.unpack(value) for key, value in state.read(self._keys).items()}
 
-    def objection(self, index: int) -> Violation | None:
-        """A null is no move. A state is forgotten by arrival times, whatever the store still holds."""
-        machine, after = self._machine, self._codes[index]
+    def allows(self, index: int, position: int) -> bool:
+        """Reports any violation. A null is no transition. A state expires by arrival times alone."""
+        of, after = self._of, self._codes[index]
         if after is None:
-            return None
-        since, before = self._standings.get(self._keys[index], (0, None))
-        if self._times[index] - since > machine.rule.lifetime_ms:
+            return True
+        since, before = self._current.get(self._keys[index], (0, None))
+        if self._times[index] - since > of.rule.lifetime_ms:
             before = None
-        return None if (before, after) in machine.allowed else machine.violation(before, after)
+        if (before, after) in of.allowed:
+            return True
+        if of.rule.severity == "error":
+            return of.batch.verdicts.break_rules(position, [of.violation(before, after)])
+        of.batch.verdicts.warnings[position].append(of.violation(before, after))
+        return True
 
     def make(self, index: int) -> None:
         if (after := self._codes[index]) is not None:
             key, time = self._keys[index], self._times[index]
-            if (old := self._standings.get(key)) and old[0] > time:
+            if (old := self._current.get(key)) and old[0] > time:
                 time = old[0]
-            self._standings[key] = time, after
-            self._changes[key] = _STANDING.pack(time, after)
+            self._current[key] = time, after
+            self._changes[key] = _STORED.pack(time, after)
 
 
 def _code(state: str) -> bytes:
