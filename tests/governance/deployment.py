@@ -1,10 +1,14 @@
 """A governed deployment, with people who act on it."""
 
 import itertools
+import json
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
+from click.testing import CliRunner
+
+from headrace.cli.main import main
 from headrace.governance.actions import approve, init, propose
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.events import ExpectedDifference
@@ -24,6 +28,19 @@ def settled(deployment, received, name="events"):
         return now if now["received"] == received and not now["in_flight"] else None
 
     return eventually(status)
+
+
+def cli(deployment, monkeypatch):
+    """Runs commands in the deployment's folder, signed with the key of `by`."""
+    monkeypatch.chdir(deployment.root)
+
+    def invoke(*arguments, by=None, status=0):
+        options = ["--env", "test", *(["--key", str(key(by).file)] if by else [])]
+        result = CliRunner().invoke(main, [*arguments, *options], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.output
+
+    return invoke
 
 
 class GovernedDeployment:

@@ -1,13 +1,10 @@
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
 
 from headrace.catalog.pause import read_pause
-from headrace.cli.main import main
 from headrace.connectors.runtime.cursor_store import CursorStore
 from headrace.core.clock import now_ms
 from headrace.core.errors import Refused
@@ -23,7 +20,7 @@ from headrace.ops.rollout import BACKEND
 from headrace.ops.status.streams import join_status
 from tests.connectors.deployed import write_file
 from tests.events import avro, event, write_stream
-from tests.governance.deployment import CONTRACT, GovernedDeployment
+from tests.governance.deployment import CONTRACT, GovernedDeployment, cli
 from tests.governance.driver import LOW_IS_FREE, key, policy
 from tests.pipelines.join.driver import PIPELINE, PLACED, spot, write_join
 
@@ -33,15 +30,7 @@ OVERRIDES = "customProperties: [{property: overrides, value: [{rule: minimum, by
 
 @pytest.fixture
 def headrace(deployment, monkeypatch):
-    monkeypatch.chdir(deployment.root)
-
-    def invoke(*arguments, by=None, status=0):
-        options = ["--env", "test", *(["--key", str(key(by).file)] if by else [])]
-        result = CliRunner().invoke(main, [*arguments, *options], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return json.loads(result.stdout) if "--json" in arguments else result.output
-
-    return invoke
+    return cli(deployment, monkeypatch)
 
 
 def write_policy(deployment, text):

@@ -20,7 +20,6 @@ from headrace.governance.audit_log import CONFIG, AuditLog
 from headrace.governance.backend import ChangeReview, GovernanceBackend
 from headrace.governance.files import read_tree, require_no_secrets, temporary_checkout
 from headrace.governance.fold import admit
-from headrace.governance.interim import INTERIM
 from headrace.governance.intervention_rules import live_overrides, stream_files
 from headrace.governance.policy import POLICY_FILE, parse_policy
 from headrace.governance.proposal_rules import rollback_changes
@@ -36,12 +35,7 @@ _NO_DIFFERENCE = e.ExpectedDifference()
 
 
 def init(
-    workspace: Workspace,
-    log: AuditLog,
-    signer: Signer,
-    *,
-    backend: GovernanceBackend = INTERIM,
-    afresh: bool = False,
+    workspace: Workspace, log: AuditLog, signer: Signer, *, backend: GovernanceBackend, afresh: bool = False
 ) -> str:
     """Applies the workspace and records it as the first governed tree. Returns the digest to pin.
 
@@ -71,7 +65,7 @@ def propose(
     log: AuditLog,
     signer: Signer,
     *,
-    backend: GovernanceBackend = INTERIM,
+    backend: GovernanceBackend,
     reason: str = "",
     expect: e.ExpectedDifference = _NO_DIFFERENCE,
     break_glass: bool = False,
@@ -137,7 +131,7 @@ def approve(
     reason: str = "",
     digest: str | None = None,
     *,
-    assess: RiskAssessor = INTERIM,
+    assess: RiskAssessor,
 ) -> str:
     """With `digest`, it signs only if that is the proposal's."""
     proposal = find_proposal(state := log.governed(), name)
@@ -256,7 +250,7 @@ def set_paused(  # INTERIM
 ) -> bool:
     """False if it stood so already. A governed environment needs a signer."""
     log, action = AuditLog(catalog.cluster), "pause" if paused else "resume"
-    if not (book := log.book()).governed:
+    if not (book := log.read()).governed:
         return (pause.pause_stream if paused else pause.resume_stream)(catalog, stream, reason, by=by)
     if signer is None:
         raise ConfigError(f"{log.env.name} is governed; give your SSH key with --key to {action} {stream}")

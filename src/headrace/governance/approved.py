@@ -17,7 +17,6 @@ from headrace.governance.audit_log import AuditLog
 from headrace.governance.chain import ChainHead
 from headrace.governance.events import Files
 from headrace.governance.files import checkout
-from headrace.governance.interim import INTERIM
 from headrace.governance.policy import POLICY
 from headrace.governance.resources import resources_of
 from headrace.governance.versions import ResourceVersion, RiskAssessor, doubts_of, resource_versions
@@ -128,7 +127,7 @@ def _streams_named(files: Files) -> list[object]:
     return [name for name in (keys.get("stream"), sides.get("left"), sides.get("right")) if name]
 
 
-def running_workspace(audit: AuditLog, folder: Workspace, assess: RiskAssessor = INTERIM) -> Workspace:
+def running_workspace(audit: AuditLog, folder: Workspace, assess: RiskAssessor) -> Workspace:
     """The files that workers run: the approved ones in a governed environment, and else the folder's."""
     with audit.lock:
         if not (state := audit.read()).governed:

@@ -79,8 +79,6 @@ class AuditLog:
                 self.cache.save(read)
             return read.state
 
-    book = read  # INTERIM
-
     def governed(self) -> GovernanceState:
         """As `read`, but raises ConfigError if the environment is not governed."""
         if not (state := self.read()).governed:

@@ -18,7 +18,6 @@ from headrace.governance.actions import decide, find_proposal, propose_rollback
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.backend import GovernanceBackend, ProposedChange, end_offsets
 from headrace.governance.canary import StepEvaluator, busiest_slots
-from headrace.governance.interim import INTERIM
 from headrace.governance.lease import ExecutorLease, RolloutWaiting, leased
 from headrace.governance.policy import POLICY
 from headrace.governance.quorum import missing_approvals, state_at
@@ -42,7 +41,7 @@ def execute(
     signer: Signer,
     report: ProgressReporter = lambda _: None,
     *,
-    backend: GovernanceBackend = INTERIM,
+    backend: GovernanceBackend,
 ) -> ProposalState:
     """Blocks until the proposal has SUCCEEDED or FAILED. Raises RolloutWaiting if a person must act first."""
     proposal = find_proposal(state := log.governed(), name)

@@ -26,9 +26,7 @@ from headrace.governance.resources import describe, is_entry, kept_schema_owner
 
 def read_tree(root: Path) -> Files:
     """The policy, pipelines and connectors, with the files that they name and no others."""
-    found = [
-        f"{folder}/{path.name}" for folder in ("pipelines", "connectors") for path in root.glob(f"{folder}/*")
-    ]
+    found = [f"{top}/{path.name}" for top in ("pipelines", "connectors") for path in root.glob(f"{top}/*")]
     tree = {}
     for entry in sorted(filter(is_entry, [POLICY_FILE, *found])):
         tree[entry] = _read_text(root, entry)

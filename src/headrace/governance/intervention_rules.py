@@ -1,13 +1,14 @@
 """The fold's rules for pauses, seeks, overrides and break-glass reviews. Each is a `Transition`."""
 
-from headrace.config.documents import parse_document
+from collections.abc import Iterator
+from datetime import timedelta
+
 from headrace.config.units import milliseconds
-from headrace.contracts.overrides import OverrideAllowance, allowances
 from headrace.core.errors import Refused
 from headrace.governance import events as e
 from headrace.governance.proposal_rules import SKEW_MS
 from headrace.governance.quorum import state_at
-from headrace.governance.resources import contract_of, resources_of
+from headrace.governance.resources import override_allowances, resources_of
 from headrace.governance.state import (
     OPEN,
     EventContext,
@@ -43,12 +44,11 @@ def override(state: GovernanceState, ctx: EventContext, body: e.RuleOverridden) 
     require_reason(body.reason)
     if not body.evidence.strip():
         raise Refused("an override needs --evidence, such as a link to the incident")
-    if not (allowed := _allowances(state, ctx.by, body, stream_files(state, body.stream))):
+    if (longest := _longest_allowed(state, ctx.by, body, stream_files(state, body.stream))) is None:
         raise Refused(
             f"the running contract of {body.stream} does not let {ctx.by} override {body.rule} "
             f"{f'on {body.field}' if body.field else 'with no --field'}; see its custom property `overrides`"
         )
-    longest = max(one.longest for one in allowed)
     if not ctx.time < body.expires <= ctx.time + milliseconds(longest) + SKEW_MS:
         raise Refused(f"{body.rule} may be overridden for at most {longest}")
     yield
@@ -64,30 +64,22 @@ def lift(state: GovernanceState, ctx: EventContext, body: e.OverrideLifted) -> T
     del state.overrides[body.override]
 
 
-def live_overrides(state: GovernanceState, stream: str, now: int, files: e.Files) -> list[RuleOverride]:
+def live_overrides(state: GovernanceState, stream: str, now: int, files: e.Files) -> Iterator[RuleOverride]:
     """`files` are what the stream runs. An override ends early if its author loses the right to it."""
-    return [
-        one
-        for one in state.overrides.values()
-        if one.terms.stream == stream
-        and now < one.terms.expires
-        and any(
-            now < one.time + milliseconds(a.longest) for a in _allowances(state, one.by, one.terms, files)
-        )
-    ]
+    for one in state.overrides.values():
+        if one.terms.stream == stream and now < one.terms.expires:
+            longest = _longest_allowed(state, one.by, one.terms, files)
+            if longest is not None and now < one.time + milliseconds(longest):
+                yield one
 
 
-def _allowances(
-    state: GovernanceState, name: str, terms: e.RuleOverridden, files: e.Files
-) -> list[OverrideAllowance]:
-    return [
-        one
-        for path, text in contract_of(files)
-        for one in allowances(parse_document(text, path))
-        if one.rule == terms.rule
-        and one.field in (None, terms.field)
-        and state.policy.roles(name) & {*one.by}
-    ]
+def _longest_allowed(
+    state: GovernanceState, by: str, terms: e.RuleOverridden, files: e.Files
+) -> timedelta | None:
+    """None if the contract does not let that person override the rule."""
+    roles, on_rule = state.policy.roles(by), (a for a in override_allowances(files) if a.rule == terms.rule)
+    allowed = (one for one in on_rule if one.field in (None, terms.field) and roles & {*one.by})
+    return max((one.longest for one in allowed), default=None)
 
 
 def review(state: GovernanceState, ctx: EventContext, body: e.ChangeReviewed) -> Transition:

@@ -13,7 +13,6 @@ from headrace.governance.actions import find_proposal
 from headrace.governance.audit_log import CONFIG, AuditLog
 from headrace.governance.chain import ChainHead
 from headrace.governance.fold import FoldResult
-from headrace.governance.interim import INTERIM
 from headrace.governance.quorum import describe_approvals, missing_approvals, state_at
 from headrace.governance.resources import changes_between, resources_of
 from headrace.governance.state import GovernanceState, Proposal, ProposalState
@@ -27,7 +26,7 @@ def list_proposals(log: AuditLog) -> list[dict[str, Any]]:
         return [_summary(state, one) for one in state.proposals.values()]
 
 
-def show_proposal(log: AuditLog, name: str, assess: RiskAssessor = INTERIM) -> dict[str, Any]:
+def show_proposal(log: AuditLog, name: str, assess: RiskAssessor) -> dict[str, Any]:
     with log.lock:
         proposal = find_proposal(state := log.governed(), name)
         content, carried = proposal.content, carried_by(state, proposal, assess)
@@ -49,6 +48,7 @@ def show_proposal(log: AuditLog, name: str, assess: RiskAssessor = INTERIM) -> d
 
 def _summary(state: GovernanceState, proposal: Proposal) -> dict[str, Any]:
     content, current = proposal.content, state_at(state, proposal, now := now_ms())
+    missing = missing_approvals(state, proposal, now) if current == ProposalState.PENDING_APPROVAL else []
     return {
         "id": proposal.id,
         "state": current.value,
@@ -58,9 +58,7 @@ def _summary(state: GovernanceState, proposal: Proposal) -> dict[str, Any]:
         "expires": show_time(content.expires),
         "resources": content.risks,
         "reason": content.reason,
-        "needs": describe_approvals(missing_approvals(state, proposal, now))
-        if current == ProposalState.PENDING_APPROVAL
-        else "",
+        "needs": describe_approvals(missing),
         "undoes": content.undoes,
         "break_glass": content.break_glass,
         "flagged": proposal.flagged,
@@ -141,9 +139,7 @@ def verify(
         faults.append("the log does not hold the first policy that headrace.toml pins")
     if state.governed:
         found = log.cluster.config(log.topic)
-        faults += [
-            f"{log.topic} must have {key}={value}" for key, value in CONFIG.items() if found[key] != value
-        ]
+        faults += [f"{log.topic} must have {k}={value}" for k, value in CONFIG.items() if found[k] != value]
     doubts = doubts_of(state, state.history, assess)
     faults += [f"{id} passed as a low risk, and is a high one; have it approved" for id in sorted(doubts)]
     return AuditVerification(state.head, faults, [one.id for one in state.proposals.values() if one.flagged])

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 
 from headrace.config.documents import parse_document
+from headrace.contracts.overrides import OverrideAllowance, allowances
 from headrace.core.errors import ConfigError
 from headrace.governance.events import Changes, Files
 from headrace.governance.policy import POLICY, POLICY_FILE
@@ -85,12 +86,12 @@ def affected(tree: Files, changes: Changes) -> dict[str, Files]:
     return {name: new.get(name, {}) for name in sorted({*old, *new}) if old.get(name) != new.get(name)}
 
 
-def contract_of(files: Files) -> Iterator[tuple[str, str]]:
-    """The path and text of the contract among one stream's files."""
+def override_allowances(files: Files) -> Iterator[OverrideAllowance]:
+    """Who may override which rule, by the contract among one stream's files."""
     for path in filter(is_entry, files):
         resource, reads = describe(path, files[path])
         if resource.startswith("stream/"):
-            yield reads[0], files[reads[0]]
+            yield from allowances(parse_document(files[reads[0]], reads[0]))
 
 
 def _inside(path: str, entry: str) -> str:

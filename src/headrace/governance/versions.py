@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from headrace.governance.events import Files, Risk, Stage, Step
-from headrace.governance.interim import INTERIM
 from headrace.governance.intervention_rules import live_overrides
 from headrace.governance.resources import resources_of, with_changes
 from headrace.governance.state import (
@@ -125,7 +124,7 @@ def doubts_about(state: GovernanceState, resource: str, assess: RiskAssessor) ->
             yield id
 
 
-def doubts_of(state: GovernanceState, resources: Iterable[str], assess: RiskAssessor = INTERIM) -> list[str]:
+def doubts_of(state: GovernanceState, resources: Iterable[str], assess: RiskAssessor) -> list[str]:
     """The proposals in doubt for any of these resources, oldest first."""
     found = {id for name in resources for id in doubts_about(state, name, assess)}
     return [id for id in state.verified if id in found]

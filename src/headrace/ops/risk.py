@@ -3,13 +3,11 @@
 from datetime import UTC, date, datetime
 from functools import lru_cache
 
-from headrace.config.documents import parse_document
-from headrace.contracts.overrides import OverrideAllowance, allowances
 from headrace.core.errors import ConfigError
 from headrace.governance.events import Files, Risk
 from headrace.governance.files import temporary_checkout
 from headrace.governance.policy import POLICY
-from headrace.governance.resources import affected, changes_between, contract_of, resources_of
+from headrace.governance.resources import affected, changes_between, override_allowances, resources_of
 
 _FrozenFiles = frozenset[tuple[str, str]]
 
@@ -30,12 +28,9 @@ def _assess(old: _FrozenFiles, new: _FrozenFiles, day: date) -> dict[str, Risk]:
         with temporary_checkout(before) as base, temporary_checkout(after) as candidate:
             report = check(candidate, base.root, today=day)
         high = {POLICY, *report.high_risks}
-        high |= {name for name, files in touched.items() if _grants(files) != _grants(running.get(name, {}))}
+        for name, files in touched.items():  # An allowance changes no verdict, but gives the power to.
+            if [*override_allowances(files)] != [*override_allowances(running.get(name, {}))]:
+                high.add(name)
     except ConfigError:
         return dict.fromkeys(touched, "high")
     return {name: "low" if report.ok and name not in high else "high" for name in touched}
-
-
-def _grants(files: Files) -> list[OverrideAllowance]:
-    """Who may override which rule. That changes no verdict, but gives someone the power to."""
-    return [one for path, text in contract_of(files) for one in allowances(parse_document(text, path))]
