@@ -137,13 +137,6 @@ class RecordSchema:
     #: Whatever else the format keeps from parsing. Only the format reads it.
     parsed: Any = field(repr=False, compare=False)
 
-    @staticmethod
-    def parse(text: str) -> RecordSchema:
-        """Goes once its callers use `Format.parse`."""
-        from headrace.schemas.supported import formats
-
-        return formats()[0].parse(text)
-
     def codec(self, start: int = 0) -> Codec:
         """A codec with this schema as both writer and reader."""
         return self.format.codec(self, self, start)

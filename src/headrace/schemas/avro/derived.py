@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.schemas.avro.parsing import NAMED, PRIMITIVES, qualified
-from headrace.schemas.format import MaskAction, RecordSchema
+from headrace.schemas.format import MaskAction
 from headrace.schemas.model.types import NO_DEFAULT, Field, Type
 
 #: The type of every masked field: null if it is redacted, else its hash.
@@ -93,8 +93,3 @@ def _renamed(schema: Any, stem: str, namespace: str) -> Any:
     if "fields" in schema:
         new["fields"] = [{**one, "type": _renamed(one["type"], stem, namespace)} for one in schema["fields"]]
     return new | {key: _renamed(schema[key], stem, namespace) for key in ("items", "values") if key in schema}
-
-
-def pair_schema(name: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
-    """Goes once its callers use `Format.pair_schema`."""
-    return left.format.pair_schema(name, left, right)

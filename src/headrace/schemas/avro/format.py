@@ -99,7 +99,7 @@ class AvroFormat(Format):
         return JsonDecoder(reader, prefix, options)
 
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
-        return JsonConverter(node, *options).checked
+        return JsonConverter(node, options).checked
 
 
 AVRO = AvroFormat()

@@ -32,7 +32,7 @@ class ConvertedColumns(NamedTuple):
 class JsonDecoder(GroupDecoder):
     def __init__(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> None:
         self._root, self._codec, self._prefix = reader.root, reader.codec(), prefix
-        self._converter, self._keep_unknown = JsonConverter(reader.root, *options), options.keep_unknown
+        self._converter, self._keep_unknown = JsonConverter(reader.root, options), options.keep_unknown
         self._columnar = ColumnarJson(reader.root, self._converter) if _has_fast_path(reader.root) else None
 
     def decode(

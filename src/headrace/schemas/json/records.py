@@ -1,11 +1,12 @@
 """Converts a parsed JSON value to a decoded value of a type, and notes each field that does not fit."""
 
-from collections.abc import Callable, Collection, Mapping
-from datetime import UTC, tzinfo
+from collections.abc import Callable, Collection
+from datetime import UTC
 from decimal import Decimal
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from headrace.schemas.format import JsonOptions
 from headrace.schemas.json.scalars import scalar_converter, too_fine
 from headrace.schemas.model.columns import branch_columns
 from headrace.schemas.model.json_data import looks_personal, shown, to_json
@@ -65,13 +66,10 @@ _Convert = Callable[[Any, ConversionNotes], Any]
 
 
 class JsonConverter:
-    def __init__(
-        self, reader: Type, timezones: Mapping[str, str], personal: Collection[str], keep: bool = False
-    ) -> None:
-        """The arguments are those of `JsonOptions`. With `keep`, unknown keys go under `UNKNOWN_KEYS`."""
-        self._keep = keep
-        self._zones: dict[str, tzinfo] = {path: ZoneInfo(name) for path, name in timezones.items()}
-        self._personal = personal
+    def __init__(self, reader: Type, options: JsonOptions) -> None:
+        """With `keep_unknown`, a decoded record holds its unknown keys under `UNKNOWN_KEYS`."""
+        self._keep, self._personal = options.keep_unknown, options.personal
+        self._zones = {path: ZoneInfo(name) for path, name in options.timezones.items()}
         self._records: dict[Type, _Convert] = {}
         #: Gives the decoded record, with None for each field that does not fit.
         self.convert = self.compile(reader)
