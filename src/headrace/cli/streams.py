@@ -78,7 +78,7 @@ def resume(call: Invocation, name: str, reason: str, signer: Any) -> None:
 
 def _set_paused(call: Invocation, name: str, paused: bool, reason: str, signer: Any, *words: str) -> None:
     """`words` are for a change, and for none."""
-    from headrace.governance.actions import set_paused
+    from headrace.catalog.pause import set_paused
 
     call.running(name)
     changed = set_paused(call.catalog, name, paused, reason, signer)
