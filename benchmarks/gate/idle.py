@@ -12,10 +12,11 @@ from benchmarks.programs import Program, cpu_seconds, running
 from benchmarks.report import mebibytes, print_table, verdict
 from benchmarks.timing import Progress, commits
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.health import compacted, health_topic
+from headrace.catalog.health import health_topic
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.workspace import Workspace
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.latest import LatestByKey
 from headrace.ops.apply.workspace import apply
 
 CONTENDERS = ("headrace",)
@@ -71,8 +72,9 @@ def _applied(lane: Lane) -> list[Manifest]:
 
 
 def _await_monitor(program: Program, cluster: Cluster) -> None:
+    health = LatestByKey(cluster, health_topic(cluster), wait=False)
     deadline = time.monotonic() + _PATIENCE
-    while len({message.key() for message in compacted(cluster, health_topic(cluster))}) < STREAMS:
+    while len(health.snapshot()) < STREAMS:
         if time.monotonic() > deadline:
             raise program.failure("has a monitor that is silent about some streams")
         time.sleep(1)
