@@ -9,11 +9,12 @@ import msgspec
 from cachetools import LRUCache, TTLCache, cached
 
 from headrace.catalog.monitor import acknowledge
+from headrace.catalog.pause import set_paused
 from headrace.contracts.stream import Stream
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import Refused
 from headrace.governance import reports
-from headrace.governance.actions import find_proposal, overrides, set_paused
+from headrace.governance.actions import find_proposal, overrides
 from headrace.governance.reports import audit_entries
 from headrace.ops.console.charts import StreamHistory, recent_cells
 from headrace.ops.console.contract import describe_contract
