@@ -1,4 +1,4 @@
-"""Targets for contracts and SQL checks. What loads must also judge records without an error."""
+"""Targets for contracts and SQL checks. What loads must also validate records without an error."""
 
 from functools import cache
 
@@ -50,7 +50,7 @@ def _frame(index):
     return Decoder(schema(index), 1, schema, always_json=True).decode(values, [None, None]).frame
 
 
-def _judge(document, index):
+def _validate(document, index):
     reader = schema(index)
     contract = load_contract(document, reader.name, reader.columns, reader.recursions)
     allowances(document)
@@ -59,7 +59,7 @@ def _judge(document, index):
 
 
 def _contract(data):
-    return _judge(parse_document(data, "contract.yaml"), 0 if b"event_" in data else 2)
+    return _validate(parse_document(data, "contract.yaml"), 0 if b"event_" in data else 2)
 
 
 def _with(**keys):
@@ -88,7 +88,7 @@ def _contract_seeds():
 
 
 def _sql(data):
-    return _judge(Document("contract.yaml", _checking(data.decode(errors="replace")), None), 2)
+    return _validate(Document("contract.yaml", _checking(data.decode(errors="replace")), None), 2)
 
 
 CONTRACT = Target(_contract, _contract_seeds, of_json)

@@ -178,7 +178,7 @@ def test_the_spellings_of_version_3_0_load():
     assert (loaded.version, loaded.owner) == ("1.10", "shop")
 
 
-def test_service_levels_that_nothing_judges_are_listed():
+def test_service_levels_that_nothing_evaluates_are_listed():
     loaded = contract("""
     slaProperties:
       - {property: freshness, value: 15, unit: m}
@@ -198,7 +198,7 @@ def test_of_several_schema_objects_the_records_own_is_used(naming):
     assert [each.line for each in loaded.unenforced] == [6]
 
 
-def test_rules_speak_of_the_physical_name_and_checks_may_use_either():
+def test_violations_give_the_physical_name_and_checks_may_use_either():
     body = (
         f"properties: [{{name: Amount, physicalName: total, required: true}}]\n{check('amount + total > 0')}"
     )

@@ -160,7 +160,7 @@ def test_a_check_tells_a_good_record_from_a_bad_one(sql, good, bad):
 
 
 @pytest.mark.parametrize(("sql", "reason"), REFUSED, ids=[case[0][:40] for case in REFUSED])
-def test_a_check_that_cannot_be_judged_on_one_record_is_refused_at_load(sql, reason):
+def test_a_check_that_cannot_run_on_one_record_fails_to_load(sql, reason):
     [(line, message)] = findings(check(sql), COLUMNS)
     assert line == 7
     assert reason in message

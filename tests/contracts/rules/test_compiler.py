@@ -23,9 +23,8 @@ def prefix_kind(monkeypatch):
 
 
 def prefix(text):
-    return (
-        f"{{type: custom, engine: headrace, implementation: {{prefix: {{field: order_id, text: {text}}}}}}}"
-    )
+    settings = f"{{field: order_id, text: {text}}}"
+    return f"{{type: custom, engine: headrace, implementation: {{prefix: {settings}}}}}"
 
 
 def test_a_new_kind_of_rule_validates_records():

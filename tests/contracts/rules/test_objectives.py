@@ -54,7 +54,7 @@ def test_retention_is_a_length_of_time():
         ("customProperties: [{property: repairWithin, value: soon}]", "", "not a length of time"),
     ],
 )
-def test_an_objective_that_is_wrong_or_ambiguous_is_refused(more, quality, words):
+def test_an_objective_that_is_wrong_or_ambiguous_fails_to_load(more, quality, words):
     ((_, message),) = findings(more, quality, contract)
     assert words in message
 

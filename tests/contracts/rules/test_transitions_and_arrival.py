@@ -58,7 +58,7 @@ def test_states_may_be_numbers_and_any_may_come_first_unless_listed():
     assert (rule.moves, rule.first) == ({("1", "2"), ("1", "3")}, {"1", "2", "3"})
 
 
-def test_states_are_held_against_the_avro_enum(tmp_path):
+def test_states_are_checked_against_the_avro_enum(tmp_path):
     enum = {"name": "note", "type": ["null", {"type": "enum", "name": "Note", "symbols": ["NEW", "PAID"]}]}
     schema = SCHEMA | {"fields": [enum if one["name"] == "note" else one for one in SCHEMA["fields"]]}
     rule = "{type: custom, engine: headrace, implementation: {transitions: {moves: {NEW: PAYD}}}}"
@@ -82,7 +82,7 @@ def test_states_are_held_against_the_avro_enum(tmp_path):
         (pl.Date, [20_000], [19_999, 20_001, 2**31 - 1]),
     ],
 )
-def test_an_event_is_held_against_arrival_on_its_own_clock(dtype, timely, untimely):
+def test_an_event_is_compared_with_its_arrival_on_its_own_clock(dtype, timely, untimely):
     frame = pl.DataFrame({"it": pl.Series(timely + untimely).cast(dtype), ARRIVED: NOON})
     zone = "" if dtype == pl.Date else "logicalTypeOptions: {defaultTimezone: Asia/Tokyo}"
     rule = body("arrival: {maxAge: 2h, maxAhead: 1h}", zone)
