@@ -1,18 +1,14 @@
-"""What the gate has found out about the Kafka keys of a stream whose files name no home."""
-
-from msgspec import Struct
+"""The inferred home: how a stream's Kafka keys are made from its records, where no file names a home."""
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest, home_is_fixed
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.key_formats import KeyFormat, KeyPart
 from headrace.contracts.stream import Stream
-from headrace.core.stored import load_json
-
-VERSION = 1
+from headrace.core.stored import StoredJson
 
 
-class InferredHome(Struct, frozen=True):
+class InferredHome(StoredJson, frozen=True):
     """Kept in the catalog, and written before any record that depends on it is accepted."""
 
     #: Each gives the home key of every record accepted so far. The empty format is the primary key as
@@ -25,7 +21,6 @@ class InferredHome(Struct, frozen=True):
     always_null: frozenset[str] = frozenset()
     #: Whether the gate has stopped to ask for `home`.
     asked: bool = False
-    version: int = VERSION
 
     def home(self, primary_key: tuple[str, ...], *, overrules_keys: bool) -> HomeKeyExtractor:
         return HomeKeyExtractor((), primary_key, self.formats[0], overrules_keys, self.spellings)
@@ -42,8 +37,7 @@ def inferred_home_key(stream: str) -> str:
 
 
 def read_inferred_home(catalog: Catalog, stream: str) -> InferredHome:
-    record = catalog.record(key := inferred_home_key(stream))
-    return load_json(record, InferredHome, VERSION, f"{key} in {catalog.topic}") if record else InferredHome()
+    return catalog.load(inferred_home_key(stream), InferredHome) or InferredHome()
 
 
 def home_of(catalog: Catalog, manifest: Manifest) -> HomeKeyExtractor:
@@ -56,7 +50,7 @@ def home_of(catalog: Catalog, manifest: Manifest) -> HomeKeyExtractor:
 
 
 def state_can_move(stream: Stream) -> bool:
-    """Repeats can be looked up under two homes in turn. Transitions and tombstones need a single one."""
+    """Whether the home may change: duplicates can be looked up under two, transitions and tombstones not."""
     has_transitions = any(one.contract.transitions for one in stream.versions)
     return not has_transitions and stream.pipeline.tombstones != "pass"
 
