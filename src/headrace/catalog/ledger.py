@@ -16,8 +16,6 @@ from headrace.kafka.cluster import Cluster, applied_topics
 from headrace.kafka.latest import last_record
 from headrace.kafka.records import Partition, offset_of
 
-VERSION = 1
-
 #: Labels kept for each dimension. Those seen longest ago are folded into `other`.
 MOST_LABELS = 64
 OTHER = "other"

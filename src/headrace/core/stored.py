@@ -1,13 +1,11 @@
 """Format versions: all that Headrace stores carries one, and a release refuses one that it does not know."""
 
 from functools import cache
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
 from headrace.core.errors import ConfigError
-
-StoredT = TypeVar("StoredT")
 
 
 class StoredJson(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,7 +19,12 @@ class StoredJson(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def load(cls, data: bytes | None, what: str) -> Self:
         """Raises ConfigError, naming the record as `what`, for another version or for foreign bytes."""
-        return load_json(data, cls, _current_version(cls), what)
+        try:
+            found = msgspec.json.decode(data or b"", type=_FormatVersion).version
+            require_version(found, _current_version(cls), what)
+            return msgspec.json.decode(data or b"", type=cls)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{what} was not written by Headrace: {error}") from None
 
     def dump(self) -> bytes:
         return msgspec.json.encode(self)
@@ -37,14 +40,6 @@ def require_version(found: int, known: int, what: str) -> None:
         raise ConfigError(
             f"{what} has format version {found}, and this release reads {known}; upgrade Headrace"
         )
-
-
-def load_json(data: bytes | None, model: type[StoredT], known: int, what: str) -> StoredT:
-    try:
-        require_version(msgspec.json.decode(data or b"", type=_FormatVersion).version, known, what)
-        return msgspec.json.decode(data or b"", type=model)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{what} was not written by Headrace: {error}") from None
 
 
 @cache
