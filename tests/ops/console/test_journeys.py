@@ -156,7 +156,7 @@ def test_the_api_refuses_strangers_other_sites_and_a_viewers_acts_and_no_token_i
     assert tokens.viewer not in (log := str(served.log())) and tokens.operator not in log
     assert served.deployment.json("console", "--viewer")["consoles"][0]["link"] == served.note.link("viewer")
     taken = ListenAddress("127.0.0.1", api.base_url.port)
-    with taken.listen_nearby("a second console") as second:
+    with taken.listen_or_any_port("a second console") as second:
         assert second.getsockname()[1] != taken.port
 
 
