@@ -27,7 +27,7 @@ def describe_contract(stream: Stream, manifest: Manifest | None) -> dict[str, An
         "owner": contract.owner,
         "team": contract.source["team"]["name"].text or None,
         "fields": [_field(contract, home, one) for one in fields],
-        "rules": [_rule(one) for one in record.part["quality"].entries()],
+        "rules": [_rule(one) for one in record.node["quality"].entries()],
         "objectives": [describe_objective(one) for one in contract.objectives],
         "consumers": [
             {"name": one.name, "reads": sorted(one.reads - {""}), "groups": sorted(one.groups)}
@@ -43,7 +43,7 @@ def describe_objective(objective: Objective) -> dict[str, Any]:
 
 
 def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[str, Any]:
-    path, part = prop.field.path, prop.part
+    path, part = prop.field.path, prop.node
     marks = {
         "required": part["required"].value,
         "primary key": path in contract.primary_key,
@@ -63,10 +63,10 @@ def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[st
 
 
 def _rules(prop: Property) -> Iterator[dict[str, Any]]:
-    if values := prop.part["enum"].entries():
+    if values := prop.node["enum"].entries():
         yield _plain("enum", ", ".join((one["value"] or one).text for one in values))
     yield from (_plain(name, _as_text(prop.options[name])) for name in prop.options.value or ())
-    yield from map(_rule, prop.part["quality"].entries())
+    yield from map(_rule, prop.node["quality"].entries())
 
 
 def _plain(name: str, terms: str) -> dict[str, Any]:
