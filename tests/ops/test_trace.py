@@ -4,7 +4,7 @@ import pytest
 from confluent_kafka import murmur2
 
 from headrace.core.errors import Refused
-from headrace.ops.quarantine import Quarantine
+from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection

@@ -1,5 +1,3 @@
-"""How many of a stream's quarantined records are open, from the headers of the open topic."""
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -24,6 +22,6 @@ class QuarantineDepth(NamedTuple):
 
 
 def quarantine_depth(catalog: Catalog, name: str) -> QuarantineDepth:
-    """It costs the same however many records are open."""
+    """How many quarantined records are open, at a cost that does not grow with their number."""
     spans = catalog.cluster.topic_spans(catalog.get(name).topics.open)
     return QuarantineDepth.of(last_record(catalog.cluster, spans, wait=False).values())

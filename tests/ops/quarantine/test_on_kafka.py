@@ -9,11 +9,11 @@ from headrace.catalog.quarantine_depth import quarantine_depth
 from headrace.core.errors import ConfigError, Refused, Unreachable
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka.cluster import Cluster
-from headrace.ops.quarantine import Quarantine
 from headrace.ops.quarantine.commands import classify_records, discard_records
 from headrace.ops.quarantine.erase import erase_records
 from headrace.ops.quarantine.export import EditedFile, export_records, show_record
 from headrace.ops.quarantine.listing import list_quarantine
+from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection

@@ -43,20 +43,20 @@ def describe_objective(objective: Objective) -> dict[str, Any]:
 
 
 def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[str, Any]:
-    path, part = prop.field.path, prop.node
+    path, node = prop.field.path, prop.node
     marks = {
-        "required": part["required"].value,
+        "required": node["required"].value,
         "primary key": path in contract.primary_key,
         "home key": path in home,
         "personal": path in contract.personal,
-        "deprecated": part["deprecated"].value,
+        "deprecated": node["deprecated"].value,
     }
     return {
         "path": path,
         "type": prop.logical_type,
-        "description": part["description"].text,
+        "description": node["description"].text,
         "marks": [mark for mark, holds in marks.items() if holds],
-        "remove_after": custom_property(part, REMOVE_AFTER).text or None,
+        "remove_after": custom_property(node, REMOVE_AFTER).text or None,
         "semantics": {key: str(value) for key, value in contract.semantics.get(path, {}).items()},
         "rules": list(_rules(prop)),
     }
@@ -84,11 +84,11 @@ def _rule(rule: YamlNode) -> dict[str, Any]:
     }
 
 
-def _as_text(part: YamlNode, indent: str = "") -> str:
+def _as_text(node: YamlNode, indent: str = "") -> str:
     """Laid out much as in the YAML file."""
-    if isinstance(part.value, list):
-        return ", ".join(_as_text(one) for one in part.each())
-    if not isinstance(part.value, dict):
-        return part.text
-    gaps = {key: "\n" if isinstance(value, dict) else " " for key, value in part.value.items()}
-    return "\n".join(f"{indent}{key}:{gap}{_as_text(part[key], indent + '  ')}" for key, gap in gaps.items())
+    if isinstance(node.value, list):
+        return ", ".join(_as_text(one) for one in node.each())
+    if not isinstance(node.value, dict):
+        return node.text
+    gaps = {key: "\n" if isinstance(value, dict) else " " for key, value in node.value.items()}
+    return "\n".join(f"{indent}{key}:{gap}{_as_text(node[key], indent + '  ')}" for key, gap in gaps.items())
