@@ -10,7 +10,7 @@ from headrace.client import Producer
 from headrace.contracts.odcs import personal
 from headrace.core.errors import NEEDS_A_PERSON, Blocked, ConfigError
 from headrace.ops.publish.publisher import publish
-from headrace.ops.quarantine import Quarantine
+from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.trace import trace
 from headrace.pipelines.gate.processor import AppliedVersions
 from tests.events import event

@@ -12,9 +12,9 @@ from headrace.cli.status import print_status
 from headrace.client import Consumer, Producer
 from headrace.core.errors import ConfigError, Refused, Unreachable
 from headrace.ops.connectors import try_connector
-from headrace.ops.quarantine import Quarantine
 from headrace.ops.quarantine.export import show_record
 from headrace.ops.quarantine.listing import ContractOutline, list_quarantine
+from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
