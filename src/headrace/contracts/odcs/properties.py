@@ -112,10 +112,6 @@ class Property:
     zone: str | None = None
 
     @property
-    def part(self) -> YamlNode:
-        return self.node
-
-    @property
     def term(self) -> Term:
         """The field as a SQL value."""
         return Term.read(self.field.column, self.field.dtype, self.zone or "UTC")
