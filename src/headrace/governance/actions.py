@@ -8,8 +8,6 @@ import getpass
 from datetime import timedelta
 from typing import Any, Literal
 
-from headrace.catalog import pause
-from headrace.catalog.catalog import Catalog
 from headrace.config.documents import suggestion
 from headrace.config.units import milliseconds
 from headrace.contracts.workspace import Workspace
@@ -237,26 +235,3 @@ def authorise(
         raise ConfigError(f"{log.env.name} is governed; give your SSH key with --key")
     log.submit(e.PositionSteered(action=action, stream=stream, reason=reason, details=details), signer)
     return state.policy.owner(signer.key) or ""
-
-
-def set_paused(  # INTERIM
-    catalog: Catalog,
-    stream: str,
-    paused: bool,
-    reason: str,
-    signer: Signer | None = None,
-    *,
-    by: str | None = None,
-) -> bool:
-    """False if it stood so already. A governed environment needs a signer."""
-    log, action = AuditLog(catalog.cluster), "pause" if paused else "resume"
-    if not (book := log.read()).governed:
-        return (pause.pause_stream if paused else pause.resume_stream)(catalog, stream, reason, by=by)
-    if signer is None:
-        raise ConfigError(f"{log.env.name} is governed; give your SSH key with --key to {action} {stream}")
-    changes = paused != (stream in book.pauses)
-    log.submit((e.StreamPaused if paused else e.StreamResumed)(stream=stream, reason=reason), signer)
-    return (
-        pause.change_pause(catalog, stream, action, reason, book.policy.owner(signer.key) or "", signed=True)
-        or changes
-    )

@@ -117,9 +117,9 @@ class StepBegun(LeaseEvent, tag="rollout.begin", frozen=True):
 
 
 class WorkerAck(ProposalEvent, tag="rollout.acknowledge", frozen=True):
-    """A worker's report on a step. It is evidence only where there is no ledger to judge by.
+    """A worker's report on a step. It is evidence only for a resource that has no canary.
 
-    It counts only inside `Confirmed`. Older logs hold it as an unsigned event, which has no effect.
+    It counts only inside `AcksConfirmed`. Older logs hold it as an unsigned event, which has no effect.
     """
 
     step: Stage
