@@ -6,8 +6,3 @@
 
 `list` must start quickly, so `record`, `reader` and `listing` must not import Polars.
 """
-
-from headrace.catalog.quarantine_depth import quarantine_depth
-from headrace.ops.quarantine.reader import Quarantine
-
-__all__ = ["Quarantine", "quarantine_depth"]
