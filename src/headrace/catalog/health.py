@@ -1,10 +1,7 @@
 """A stream's health, as the monitor last wrote it to the compacted topic `headrace.health`."""
 
-from collections.abc import Iterator
-from contextlib import closing
 from typing import Literal
 
-from confluent_kafka import Message
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -14,7 +11,6 @@ from headrace.core.clock import now_ms
 from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import LatestByKey
-from headrace.kafka.scanner import Scanner
 
 #: Short segments, so that a reader finds only a few minutes of records that are out of date.
 CONFIG = {"cleanup.policy": "compact", "segment.ms": "600000", "min.cleanable.dirty.ratio": "0.1"}
@@ -82,11 +78,3 @@ def read_health(cluster: Cluster, stream: str, catalog: Catalog | None = None) -
     message = LatestByKey(cluster, topic, wait=False, accept=lambda one: one.key() == key).get(key)
     health = Health() if message is None else Health.load(message.value(), f"{stream} in {topic}")
     return health.at(now_ms(), paused=read_pause(catalog or Catalog(cluster), stream) is not None)
-
-
-def compacted(cluster: Cluster, name: str, *, wait: bool = False) -> Iterator[Message]:
-    """All that a topic of the monitor's holds; without `wait`, up to any open transaction."""
-    topic = cluster.topics([name]).get(name)
-    if topic and any((spans := cluster.spans(topic.partitions)).values()):
-        with closing(Scanner(cluster.env)) as scanner:
-            yield from scanner.read(spans, wait=wait)

@@ -47,26 +47,26 @@ def set_paused(
     """A person's pause or resume. False if nothing changed. A governed environment needs a signer."""
     log, action = AuditLog(catalog.cluster), "pause" if paused else "resume"
     if not (state := log.read()).governed:
-        return change_pause(catalog, stream, action, reason, by or getpass.getuser())
+        return _change_pause(catalog, stream, action, reason, by or getpass.getuser())
     if signer is None:
         raise ConfigError(f"{log.env.name} is governed; give your SSH key with --key to {action} {stream}")
     changed = paused != (stream in state.pauses)
     log.submit((StreamPaused if paused else StreamResumed)(stream=stream, reason=reason), signer)
     name = state.policy.owner(signer.key) or ""
-    return change_pause(catalog, stream, action, reason, name, signed=True) or changed
+    return _change_pause(catalog, stream, action, reason, name, signed=True) or changed
 
 
 def pause_stream(catalog: Catalog, stream: str, reason: str, *, by: str | None = None) -> bool:
     """False if the stream was paused already; the first reason then stands."""
-    return change_pause(catalog, stream, "pause", reason, by or getpass.getuser())
+    return _change_pause(catalog, stream, "pause", reason, by or getpass.getuser())
 
 
 def resume_stream(catalog: Catalog, stream: str, reason: str, *, by: str | None = None) -> bool:
     """False if the stream was not paused."""
-    return change_pause(catalog, stream, "resume", reason, by or getpass.getuser())
+    return _change_pause(catalog, stream, "resume", reason, by or getpass.getuser())
 
 
-def change_pause(
+def _change_pause(
     catalog: Catalog, stream: str, action: str, reason: str, by: str, *, signed: bool = False
 ) -> bool:
     """`action` is `pause` or `resume`. With `signed`, the audit topic has the event already."""
