@@ -22,7 +22,7 @@ from headrace.contracts.workspace import Workspace
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
 from headrace.ops.apply.workspace import apply
-from headrace.ops.status.streams import status
+from headrace.ops.status import status
 from headrace.pipelines.processor.budget import DEFAULT_BYTES
 from headrace.schemas.avro.encoding import sized, varint
 from headrace.schemas.envelope import frame

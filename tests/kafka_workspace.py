@@ -18,13 +18,13 @@ from headrace.config.settings import load_environment
 from headrace.contracts.workspace import Workspace
 from headrace.kafka.cluster import Cluster
 from headrace.ops.apply.workspace import apply
-from headrace.ops.status.streams import status
+from headrace.ops.status import status
 from headrace.ops.worker.run import run
 from headrace.pipelines.processor.stream_processor import ProcessorTuning
 from tests.events import avro, unframed, write_stream
 
 REPOSITORY = Path(__file__).parents[1]
-QUICK = ProcessorTuning(rewire_seconds=0.2)
+QUICK = ProcessorTuning(refresh_seconds=0.2)
 
 TOML = """\
 [env.test]

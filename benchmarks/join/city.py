@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.catalog.catalog import Catalog
-from headrace.kafka.sender import Sender
+from headrace.kafka.clients import Sender
 from headrace.schemas.avro.encoding import sized, varint
 from headrace.schemas.envelope import frame
 

@@ -14,7 +14,7 @@ from benchmarks.gate.inputs import WORKSPACE, fill
 from benchmarks.gate.outputs import require_output
 from benchmarks.programs import running
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.catalog.quarantine import quarantine_depth
 from headrace.kafka.cluster import Cluster
 
 CONTENDERS = ("headrace",)

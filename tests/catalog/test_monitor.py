@@ -2,7 +2,7 @@ import pytest
 
 from headrace.catalog.monitor import acks_topic, read_acks
 from headrace.core.errors import ConfigError
-from headrace.kafka.sender import Sender
+from headrace.kafka.clients import Sender
 
 ACK = b'{"version":1,"acks":[{"breach":"b","rule":"r","by":"ann","time":1,"seconds":2}]}'
 

@@ -5,10 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
-
-import pytest
 from collections import Counter
 
+import pytest
 from confluent_kafka import Consumer
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer

@@ -17,7 +17,7 @@ from headrace.governance.state import signed
 from headrace.kafka.cluster import Cluster
 from headrace.ops.risk import assess_risk
 from headrace.ops.rollout import BACKEND
-from headrace.ops.status.streams import join_status
+from headrace.ops.status import join_status
 from tests.connectors.deployed import write_file
 from tests.events import avro, event, write_stream
 from tests.governance.deployment import CONTRACT, GovernedDeployment, cli

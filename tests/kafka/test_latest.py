@@ -1,8 +1,8 @@
 from contextlib import closing
 
+from headrace.kafka.clients import Sender
 from headrace.kafka.latest import LatestByKey, last_record, last_records
 from headrace.kafka.records import Partition
-from headrace.kafka.sender import Sender
 from headrace.kafka.transactions import TransactionalProducer
 from tests.kafka_workspace import eventually
 

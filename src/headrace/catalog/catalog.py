@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from headrace.catalog.join_manifest import JoinManifest
-from headrace.catalog.manifest import Manifest
+from headrace.catalog.manifest import JoinManifest, Manifest
 from headrace.core.errors import ConfigError, Refused
 from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster

@@ -13,9 +13,9 @@ from headrace.core.clock import now_ms, show_time
 from headrace.core.errors import Refused
 from headrace.core.stored import StoredJson, require_version
 from headrace.governance.audit_log import AuditNotes
+from headrace.kafka.clients import Sender
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import OWN_TOPIC_MESSAGE_BYTES
-from headrace.kafka.sender import Sender
 
 log = logging.getLogger(__name__)
 

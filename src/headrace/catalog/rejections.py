@@ -11,9 +11,9 @@ from confluent_kafka import Message
 
 from headrace.catalog.manifest import Manifest
 from headrace.core.stored import StoredJson
+from headrace.kafka.clients import Sender
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition, offset_of
-from headrace.kafka.sender import Sender
 
 CONFIG = {
     "cleanup.policy": "delete",

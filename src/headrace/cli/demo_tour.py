@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.catalog.quarantine import quarantine_depth
 from headrace.cli.quarantine import print_dry_run, print_quarantine
 from headrace.cli.status import print_status
 from headrace.cli.worker import prepare_process
@@ -41,11 +41,10 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
-from headrace.ops.records.queries import nearby, tail
+from headrace.ops.records.validated import nearby, tail
 from headrace.ops.risk import assess_risk
 from headrace.ops.rollout import BACKEND
-from headrace.ops.status.overview import Overview, overview
-from headrace.ops.status.streams import join_status, status
+from headrace.ops.status import Overview, join_status, overview, status
 from headrace.ops.worker.run import run
 
 _LOOSE, _STRICT = "{minimum: 0}", "{minimum: 4000}"

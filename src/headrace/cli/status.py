@@ -16,7 +16,7 @@ _JOIN_COLUMNS = "health received joined late matches held lag workers"
 @streams_argument
 def status(call: Invocation, names: tuple[str, ...]) -> None:
     """Show the counts and health of streams, connectors and joins."""
-    from headrace.ops.status.overview import overview
+    from headrace.ops.status import overview
 
     print_status(overview(call.running(*names), call.catalog, names), call.as_json)
 

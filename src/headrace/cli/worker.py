@@ -61,7 +61,7 @@ _LISTEN = {"metavar": "HOST:PORT", "type": _address}
 def run(call: Invocation, drain: bool, only: str | None, name: str | None, **given: Any) -> None:
     """Run gates, connectors, joins, monitor and console until stopped. Start it again to scale out."""
     from headrace.ops.console.access import WebConfig
-    from headrace.ops.status.overview import overview
+    from headrace.ops.status import overview
     from headrace.ops.worker.run import PARTS, run
     from headrace.pipelines.processor.stream_processor import ProcessorTuning
 

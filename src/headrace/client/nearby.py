@@ -1,5 +1,5 @@
 """Public API: the recent records near a position."""
 
-from headrace.ops.records.queries import nearby
+from headrace.ops.records.validated import nearby
 
 __all__ = ["nearby"]

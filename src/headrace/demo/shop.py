@@ -20,7 +20,7 @@ from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER
 from headrace.core.errors import HeadraceError
 from headrace.kafka import headers as h
-from headrace.kafka.sender import Sender
+from headrace.kafka.clients import Sender
 
 Order = dict[str, Any]
 

@@ -16,10 +16,10 @@ from headrace.core.errors import ConfigError, HeadraceError, Unreachable, safe_m
 from headrace.core.stored import StoredJson
 from headrace.governance.events import WorkerAck
 from headrace.governance.versions import ResourceVersion
+from headrace.kafka.clients import Sender
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import LatestByKey
 from headrace.kafka.records import offset_of
-from headrace.kafka.sender import Sender
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -14,7 +14,7 @@ from headrace.core.errors import Blocked, Unreachable
 from headrace.core.retry import RetryPolicy
 from headrace.kafka import clients
 from headrace.kafka.errors import translate_error
-from headrace.kafka.records import OutputRecord, record_bytes
+from headrace.kafka.records import OutputRecord, Partition, record_bytes
 
 #: The largest record that `read_modify_write` sends: an audit event of 4 MiB, and its framing.
 AUDIT_MESSAGE_BYTES = 4 * 2**20 + 2**16
@@ -245,3 +245,53 @@ def _await_answer(
             silent = "a partition's leader" if delivering else "a coordinator"
             return KafkaError(KafkaError._TIMED_OUT, f"{silent} is silent")
         delivering = producer.flush(0) > 0
+
+
+#: How the reason for such a wait begins. Other partitions go on meanwhile.
+OPEN_TRANSACTION = "a producer's transaction has been open"
+
+#: Brokers look for transactions that have timed out every 10 s.
+_ABORT_SECONDS = 15.0
+_DETECT_SECONDS = 1.0
+
+
+def seconds_until_aborted(env: Environment) -> float:
+    """The seconds after which Kafka has ended the transaction of any worker that died."""
+    return clients.transaction_timeout(env) / 1000 + _ABORT_SECONDS
+
+
+def describe_open_transaction(partition: Partition, offset: int, seconds: float) -> str:
+    return (
+        f"{OPEN_TRANSACTION} for over {seconds:g} s, and hides {partition} from offset {offset} "
+        f"until it ends; `kafka-transactions describe-producers --topic {partition.topic} "
+        f"--partition {partition.number}` names it"
+    )
+
+
+class OpenTransactionDetector:
+    """Finds a producer's transaction that stays open, and so hides the records behind it from a consumer.
+
+    A consumer meets a partition's end below the high watermark only at an open transaction.
+    """
+
+    def __init__(self, env: Environment) -> None:
+        self.reason: str | None = None
+        self._limit, self._checked = seconds_until_aborted(env), 0.0
+        self._ends: dict[Partition, int] = {}
+        self._since: dict[tuple[Partition, int], float] = {}
+
+    def observe(
+        self, offsets: Mapping[Partition, int], ended: Iterable[Partition], high: Callable[[Partition], int]
+    ) -> None:
+        """`offsets` are the consumer's positions, and `ended` the partitions whose end it has just met."""
+        self._ends |= {p: offsets[p] for p in ended if p in offsets}
+        if (now := time.monotonic()) - self._checked < _DETECT_SECONDS:
+            return
+        self._checked = now
+        self._since = {
+            (p, end): self._since.get((p, end), now)
+            for p, end in self._ends.items()
+            if offsets.get(p) == end and ((p, end) in self._since or end < high(p))
+        }
+        overdue = [place for place, since in self._since.items() if now - since > self._limit]
+        self.reason = describe_open_transaction(*min(overdue), self._limit) if overdue else None

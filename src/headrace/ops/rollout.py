@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from headrace.catalog.approved import ApprovedCatalog
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.ledger import LedgerEntry, last_entries, next_offsets
 from headrace.catalog.manifest import Manifest
@@ -32,7 +33,6 @@ from headrace.governance.versions import CANARY_DIMENSION, CANDIDATE, RUNNING
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
 from headrace.ops.apply.workspace import apply
-from headrace.ops.approved_catalog import ApprovedCatalog
 from headrace.ops.check import check
 from headrace.ops.quarantine.reader import OpenSetSnapshot, Quarantine
 from headrace.ops.quarantine.record import QuarantinedRecord

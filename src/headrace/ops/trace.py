@@ -27,7 +27,7 @@ from headrace.kafka.records import Partition, message_batches, offset_of, partit
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedRecord, parse_inbox, parse_quarantined
 from headrace.ops.records.display import RecordDisplay
-from headrace.ops.records.queries import ValidatedTopic
+from headrace.ops.records.validated import ValidatedTopic
 from headrace.schemas.decoder import DecodedBatch
 
 MAX_RECORDS = 1_000

@@ -11,8 +11,8 @@ from headrace.connectors import Api, Reader
 from headrace.connectors.runtime.handle import connector_statuses, skip_connector_page
 from headrace.connectors.runtime.task import ApiRetriesExhausted
 from headrace.core.errors import Blocked, Refused
+from headrace.kafka.clients import Sender
 from headrace.kafka.cluster import Cluster
-from headrace.kafka.sender import Sender
 from headrace.ops.worker import supervisor
 from headrace.ops.worker.run import run
 from tests.connectors.deployed import (

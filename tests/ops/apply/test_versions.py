@@ -18,8 +18,8 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
-from headrace.ops.records.queries import tail
-from headrace.ops.status.overview import overview
+from headrace.ops.records.validated import tail
+from headrace.ops.status import overview
 from headrace.ops.trace import trace
 from headrace.pipelines.gate.processor import AppliedVersions
 from headrace.schemas.registry import Registry
@@ -83,7 +83,7 @@ def test_a_total_with_tax_becomes_a_net_amount_under_old_and_new_programs_and_no
 
     with ThreadPoolExecutor() as pool:
         old_consumer = pool.submit(consume, stale, "billing", "total_amount", 3 * EACH + 1)
-        with deployment.running(only=["gate"], rewire_seconds=600):
+        with deployment.running(only=["gate"], refresh_seconds=600):
             stock_send(deployment, OLD, totals("CREATED"), "checkout")
             accepted(EACH)
             write_orders(deployment.root, SOURCES[2] + REST + PREVIOUS)

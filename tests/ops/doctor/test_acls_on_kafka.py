@@ -24,7 +24,7 @@ from headrace.core.clock import now_ms
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
 from headrace.ops.doctor.roles import ROLES
-from headrace.ops.status.streams import join_status
+from headrace.ops.status import join_status
 from tests.conftest import KAFKA_PASSWORD, USERNAME
 from tests.connectors.deployed import pages, write_connector
 from tests.connectors.loopback import Loopback

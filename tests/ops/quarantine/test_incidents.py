@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.catalog.quarantine_depth import quarantine_depth
-from headrace.kafka.sender import Sender
+from headrace.catalog.quarantine import quarantine_depth
+from headrace.kafka.clients import Sender
 from headrace.ops.quarantine import replay as replaying
 from headrace.ops.quarantine.erase import erase_records
 from headrace.ops.quarantine.export import EditedFile, export_records

@@ -23,7 +23,7 @@ def expire_state(deployment):
     """Until the journal has lost all that it holds now. The open set is written again, further on."""
     partitions = deployment.cluster.topic(deployment.topic("journal")).partitions
     ends = deployment.cluster.ends(partitions)
-    with deployment.running(only=["gate"], tidy_seconds=0.2, skew_ms=0):
+    with deployment.running(only=["gate"], cleanup_seconds=0.2, skew_ms=0):
         eventually(lambda: all(at >= ends[p] - 1 for p, at in deployment.cluster.starts(partitions).items()))
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.catalog.quarantine import quarantine_depth
 from headrace.core.errors import ConfigError, Refused, Unreachable
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka.cluster import Cluster

@@ -12,7 +12,7 @@ from headrace.governance.events import WorkerAck
 from headrace.governance.lease import RolloutWaiting
 from headrace.governance.state import unsigned
 from headrace.governance.versions import CANARY_DIMENSION, canary_label
-from headrace.kafka.sender import Sender
+from headrace.kafka.clients import Sender
 from tests.events import write_stream
 from tests.governance.deployment import GovernedDeployment
 from tests.kafka_workspace import eventually

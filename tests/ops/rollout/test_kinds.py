@@ -7,7 +7,7 @@ from headrace.governance.acks import AckReader
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.events import LeaseTaken
 from headrace.kafka import headers as h
-from headrace.ops.status.streams import join_status
+from headrace.ops.status import join_status
 from headrace.schemas.registry import Registry
 from tests.connectors.deployed import events, pages, write_connector
 from tests.connectors.loopback import Answer, Loopback

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace.core.errors import Refused
-from headrace.kafka import open_transactions
+from headrace.kafka import transactions
 from headrace.kafka.records import Partition
 from headrace.ops.worker import supervisor
 from headrace.pipelines.processor import barrier
@@ -42,7 +42,7 @@ def test_a_topic_that_refuses_writes_ends_a_drain_whichever_worker_meets_it(depl
 
 
 def test_an_open_transaction_ends_a_drain_once_the_records_before_it_are_done(deployment, monkeypatch):
-    monkeypatch.setattr(open_transactions, "_ABORT_SECONDS", -7)
+    monkeypatch.setattr(transactions, "_ABORT_SECONDS", -7)
     deployment.stream("partitions: 1")
     deployment.send([event("before")], partition=0)
     with deployment.producer(**{"transactional.id": f"{deployment.env.prefix}stranger"}) as stranger:

@@ -6,7 +6,7 @@ import pytest
 
 from headrace.catalog.quarantine import HEAD, OpenSetHead
 from headrace.contracts.home_key import home_partitions
-from headrace.ops.status.streams import _quarantine_by
+from headrace.ops.status import _quarantine_by
 from headrace.pipelines.gate.quarantine_commands import still_needed
 from tests.events import event, rules_of
 from tests.gate_driver import NOW, GateDriver

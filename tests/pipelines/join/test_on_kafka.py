@@ -14,8 +14,8 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from headrace.cli.main import main
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, Refused
-from headrace.ops.records.queries import nearby
-from headrace.ops.status.streams import join_status
+from headrace.ops.records.validated import nearby
+from headrace.ops.status import join_status
 from tests.events import avro, write_stream
 from tests.kafka_workspace import eventually
 from tests.pipelines.join.driver import PIPELINE, PLACED, brute_force, metres, spot, write_join
@@ -91,7 +91,7 @@ def test_a_join_lets_go_of_what_it_holds_and_keeps_what_comes_late(deployment):
     write_join(deployment.root, within="1s", grace="1s")
     deployment.apply()
     journal = deployment.cluster.topic(deployment.catalog.get_join("near").topics.journal).partitions
-    with deployment.running(tidy_seconds=0.1, skew_ms=0):
+    with deployment.running(cleanup_seconds=0.1, skew_ms=0):
 
         def trimmed():
             send(deployment, "orders", [spot(now_ms(), now_ms())])

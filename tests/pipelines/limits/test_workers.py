@@ -64,7 +64,7 @@ def test_a_stream_says_that_it_waits_for_redis_and_drops_its_keys_behind_it(depl
     deployment.stream("rateLimits: [{limit: 50, window: 1s}]")
     deployment.send([event(n) for n in range(20)])
     server.stop()
-    with deployment.running(replace(deployment.env, redis=server.url), tidy_seconds=0.2, skew_ms=0):
+    with deployment.running(replace(deployment.env, redis=server.url), cleanup_seconds=0.2, skew_ms=0):
         eventually(lambda: "which holds the rate limits" in str(deployment.status()))
         assert deployment.books() == (0, 0, 0, 0)
         server.start()

@@ -30,21 +30,21 @@ def test_a_partition_that_lags_by_more_than_the_window_still_has_its_duplicates_
                 consumer, {p: at[p] for p in at if p != (deployment.topic("raw"), 3)}
             ),
         )
-        with deployment.running(tidy_seconds=0.1, skew_ms=0):
+        with deployment.running(cleanup_seconds=0.1, skew_ms=0):
             eventually(lambda: deployment.status()["duplicates"] == 100)
             time.sleep(3)
             deployment.send([event("late")], partition=0)
             eventually(lambda: deployment.status()["accepted"] == 51)
             time.sleep(1)
     assert not trimmed(deployment, "journal")
-    deployment.drain(tidy_seconds=0.1, skew_ms=0)
+    deployment.drain(cleanup_seconds=0.1, skew_ms=0)
     assert deployment.books() == (201, 51, 0, 150)
 
 
 def test_state_and_inbox_are_trimmed_once_every_partition_has_passed_the_window(deployment):
     deployment.stream("dedupe: {window: 1s}")
     deployment.send([event(n) for n in range(20)])
-    with deployment.running(tidy_seconds=0.1, skew_ms=0):
+    with deployment.running(cleanup_seconds=0.1, skew_ms=0):
         eventually(lambda: trimmed(deployment, "journal") and trimmed(deployment, "inbox"))
         eventually(lambda: not any((deployment.root / ".headrace").glob("workers/test/*/events/*/*/*")))
         deployment.send([event(n) for n in range(20)] * 2)
@@ -85,7 +85,7 @@ def test_wild_timestamps_are_kept_and_purge_nothing(deployment):
     )
     deployment.stream(f"topics: {{raw: {raw}}}")
     stamps = {"old": 1_000_000_000_000, "now": now_ms(), "wild": 2**60}
-    with deployment.running(tidy_seconds=0.1, skew_ms=0):
+    with deployment.running(cleanup_seconds=0.1, skew_ms=0):
         for round in 1, 2:
             for id, stamp in stamps.items():
                 deployment.send([event(id)] * 4, timestamp=stamp)

@@ -70,8 +70,8 @@ def test_the_newest_value_wins_as_segments_grow(tmp_path, monkeypatch):
 
 def test_state_expires_by_segment_and_what_was_written_again_lives(tmp_path):
     store = filled(tmp_path, (0, [1, 2]), (DAY, [2, 3]))
-    assert store.dead_below(0) is None
-    assert store.dead_below(DAY) == 1
+    assert store.expired_offset(0) is None
+    assert store.expired_offset(DAY) == 1
     store.drop_below(1)
     assert set(store.get(keys([1, 2, 3]))) == set(keys([2, 3]))
 

@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.join_manifest import JoinManifest, JoinShape, JoinTopics, as_first_applied
-from headrace.catalog.manifest import OLDEST, TopicOffset, digest_of
+from headrace.catalog.manifest import (
+    OLDEST,
+    JoinManifest,
+    JoinShape,
+    JoinTopics,
+    TopicOffset,
+    as_first_applied,
+    digest_of,
+)
 from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES, configs_by_role
 from headrace.catalog.versions import planned_versions
 from headrace.contracts.join import Join

@@ -10,8 +10,7 @@ from confluent_kafka import TopicCollection
 from headrace.catalog import catalog as catalog_topic
 from headrace.catalog import rejections, topic_configs
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.join_manifest import JoinManifest
-from headrace.catalog.manifest import Manifest
+from headrace.catalog.manifest import JoinManifest, Manifest
 from headrace.catalog.monitor import monitor_topics
 from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES
 from headrace.connectors.config.files import load_connectors

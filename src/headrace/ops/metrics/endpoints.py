@@ -24,7 +24,7 @@ from headrace.governance.audit_log import AuditLog
 from headrace.ops.metrics.definitions import METRICS
 from headrace.ops.metrics.heartbeat import HeartbeatFile
 from headrace.ops.risk import assess_risk
-from headrace.ops.status.overview import overview
+from headrace.ops.status import overview
 
 T = TypeVar("T")
 

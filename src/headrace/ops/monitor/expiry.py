@@ -13,8 +13,7 @@ from confluent_kafka import Message
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.ledger import last_entries, next_offsets
 from headrace.catalog.manifest import Manifest
-from headrace.catalog.quarantine import deadlines
-from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.catalog.quarantine import deadlines, quarantine_depth
 from headrace.catalog.retention import read_marks
 from headrace.kafka.cluster import Cluster, Topic
 from headrace.kafka.headers import read_headers

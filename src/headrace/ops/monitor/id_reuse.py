@@ -20,7 +20,7 @@ from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import Measurement
 from headrace.ops.monitor.sample_objectives import BATCH_LIMITS
 from headrace.ops.monitor.state import IdReuseState
-from headrace.ops.records.queries import ValidatedTopic
+from headrace.ops.records.validated import ValidatedTopic
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.registry import Registry
 

@@ -16,7 +16,7 @@ from headrace.kafka.records import message_batches
 from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import LedgerWindow, Measurement, ObjectiveEvidence, last_unread, unknown
 from headrace.ops.monitor.ledger_objectives import NO_WHOLE_WINDOW, compared, too_few
-from headrace.ops.records.queries import ValidatedTopic
+from headrace.ops.records.validated import ValidatedTopic
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.registry import Registry
 

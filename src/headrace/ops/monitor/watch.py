@@ -12,7 +12,7 @@ from headrace.catalog.health import Health, ObjectiveResult
 from headrace.catalog.ledger import entries_at, last_entries, processor_status
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.pause import read_pause
-from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.catalog.quarantine import quarantine_depth
 from headrace.config.settings import Environment
 from headrace.contracts.rules.objectives import HOUR_MS
 from headrace.contracts.stream import Stream

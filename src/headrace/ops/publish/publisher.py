@@ -10,8 +10,8 @@ from headrace.catalog.partitioner import HomePartitioner
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
+from headrace.kafka.clients import Sender
 from headrace.kafka.records import record_bytes, usable_bytes
-from headrace.kafka.sender import Sender
 from headrace.ops.publish import FileOptions, FileRow, read_rows
 from headrace.schemas.model.types import NO_DEFAULT
 

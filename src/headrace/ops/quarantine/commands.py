@@ -12,13 +12,13 @@ from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
 from headrace.core.retry import RetryPolicy
 from headrace.kafka import headers as h
-from headrace.kafka.open_transactions import OPEN_TRANSACTION
-from headrace.kafka.sender import Sender
+from headrace.kafka.clients import Sender
+from headrace.kafka.transactions import OPEN_TRANSACTION
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch
 from headrace.ops.quarantine.selection import RecordSelector
+from headrace.pipelines.processor.api import gate_topology
 from headrace.pipelines.processor.barrier import OffsetBarrier
-from headrace.pipelines.processor.topology import gate_topology
 
 #: Takes the name of the step, how many records are done, and their total if that is known.
 ProgressCallback = Callable[[str, int, int | None], None]

@@ -32,10 +32,9 @@ from headrace.ops.quarantine.repair import RecordRewriter, Repair, Unrepairable
 from headrace.ops.quarantine.selection import RecordSelector
 from headrace.ops.quarantine.spool import PendingReplay, ReplaySpool
 from headrace.pipelines.gate.offline import dry_run_gate
-from headrace.pipelines.processor.api import ProcessorResult
+from headrace.pipelines.processor.api import ProcessorResult, gate_topology
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.processor.stores import StateStores
-from headrace.pipelines.processor.topology import gate_topology
 from headrace.pipelines.state.changes import StateChanges
 
 _COUNTED = ("replayed", "recovered", "failed_again")

@@ -20,7 +20,7 @@ from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS, Partition, message_batches
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import parse_quarantined
-from headrace.ops.records.queries import ValidatedTopic
+from headrace.ops.records.validated import ValidatedTopic
 from headrace.ops.seek import PAST_GAP
 from headrace.pipelines.gate.offline import dry_run_gate
 from headrace.pipelines.processor.batch import RecordBatch

@@ -60,7 +60,7 @@ class WorkerContext:
     def monitors(self) -> bool:
         return "monitor" in self.only and not self.drain
 
-    def loop(self, name: str, processor: Processor) -> StreamProcessor:
+    def start_processor(self, name: str, processor: Processor) -> StreamProcessor:
         cluster, (worker, folder) = self.catalog.cluster, self.identity
         return StreamProcessor(cluster, processor, worker, folder / name, self.stop, self.tuning, self.budget)
 

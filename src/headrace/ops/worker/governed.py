@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
+from headrace.catalog.approved import ApprovedCatalog
 from headrace.catalog.pause import Pause
 from headrace.connectors import Reader
 from headrace.connectors.runtime.handle import ConnectorHandle, open_connector
@@ -23,7 +24,6 @@ from headrace.governance.approved import ApprovedConfig, ApprovedResource
 from headrace.governance.audit_log import AuditLog
 from headrace.governance.files import require_trusted_policy
 from headrace.governance.versions import CanarySpec, ResourceVersion, canary_label
-from headrace.ops.approved_catalog import ApprovedCatalog
 from headrace.ops.risk import assess_risk
 from headrace.ops.worker.connectors import connector_jobs
 from headrace.ops.worker.context import MONITOR, WorkerContext, in_drain_order
@@ -31,9 +31,8 @@ from headrace.ops.worker.supervisor import run_changing_jobs, run_jobs
 from headrace.pipelines.gate.canary import CanaryStep, candidate_gate, candidate_of
 from headrace.pipelines.gate.processor import GateProcessor, redis_for, secret_in
 from headrace.pipelines.join.processor import JoinProcessor
-from headrace.pipelines.processor.api import CannotProcessAhead, Processor, ProcessorResult
+from headrace.pipelines.processor.api import CannotProcessAhead, Processor, ProcessorResult, Topology
 from headrace.pipelines.processor.batch import RecordBatch
-from headrace.pipelines.processor.topology import Topology
 from headrace.pipelines.state.changes import StateTransaction
 
 log = logging.getLogger(__name__)
@@ -118,7 +117,7 @@ class _GovernedJobs:
     def _start_processor(self, resource: str) -> Job:
         kind, _, name = resource.partition("/")
         processor = _GovernedGateProcessor if kind == "stream" else _GovernedJoinProcessor
-        return self._worker.loop(name, processor(resource, self._context))
+        return self._worker.start_processor(name, processor(resource, self._context))
 
     def _start_connector(self, name: str, files: Workspace) -> Job:
         require_trusted_policy(self._audit, self._folder)

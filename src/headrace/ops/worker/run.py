@@ -107,7 +107,10 @@ def _run_files(workspace: Workspace, context: WorkerContext) -> None:
     processors |= {join.name: JoinProcessor(join, catalog, registry) for join in joins}
     for finding in sorted({finding for stream in streams for finding in stream.contract.unenforced}):
         log.warning("%s", finding)
-    specs = {name: JobSpec(partial(context.loop, name, processor)) for name, processor in processors.items()}
+    specs = {
+        name: JobSpec(partial(context.start_processor, name, processor))
+        for name, processor in processors.items()
+    }
     if "connectors" in context.only:
         specs |= connector_jobs(
             workspace, catalog, streams, context.identity.name, drain=drain, budget=context.budget

@@ -26,9 +26,8 @@ from headrace.pipelines.gate.stages.mask import Masker
 from headrace.pipelines.gate.stages.route import HomeInference
 from headrace.pipelines.gate.writer_schemas import TooManySchemas, WriterSchemas
 from headrace.pipelines.limits.limiter import RateLimiter
-from headrace.pipelines.processor.api import CannotProcessAhead, ProcessorResult
+from headrace.pipelines.processor.api import CannotProcessAhead, ProcessorResult, Topology, gate_topology
 from headrace.pipelines.processor.batch import MemoryFootprint, RecordBatch
-from headrace.pipelines.processor.topology import Topology, gate_topology
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.registry import Registry
 

@@ -21,9 +21,9 @@ from headrace.core.clock import now_ms, show_time
 from headrace.core.errors import HeadraceError
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
+from headrace.kafka.clients import Sender
 from headrace.kafka.cluster import Cluster, applied_topics
 from headrace.kafka.records import OutputRecord, Partition, message_batches, offset_of, partition_of
-from headrace.kafka.sender import Sender
 from headrace.kafka.transactions import TransactionalProducer, memberless_group
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.join_manifest import JoinManifest, as_first_applied
-from headrace.catalog.manifest import Manifest
+from headrace.catalog.manifest import JoinManifest, Manifest, as_first_applied
 from headrace.catalog.retention import RetentionSchedule
 from headrace.config.units import milliseconds
 from headrace.contracts.join import Join
@@ -17,9 +16,8 @@ from headrace.pipelines.join.points import LEFT, RIGHT, JoinSource
 from headrace.pipelines.join.repartition import JoinRepartitioner
 from headrace.pipelines.join.stream_time import JoinSlotState, StreamTime
 from headrace.pipelines.join.window_store import JoinMatcher, JoinWindowStore, matches_bytes, oldest_write
-from headrace.pipelines.processor.api import CannotProcessAhead, ProcessorResult
+from headrace.pipelines.processor.api import CannotProcessAhead, ProcessorResult, Topology, gate_topology
 from headrace.pipelines.processor.batch import MemoryFootprint, RecordBatch
-from headrace.pipelines.processor.topology import Topology, gate_topology
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.format import SchemaLookup
 from headrace.schemas.registry import Registry

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.catalog.join_manifest import JoinTopics
+from headrace.catalog.join_manifest import NEEDED_GRACE
+from headrace.catalog.manifest import JoinTopics
 from headrace.kafka.headers import SOURCE, Headers
 from headrace.kafka.records import OutputRecord, Partition
 from headrace.pipelines.join.index import ROWS_TOUCHED, Cells, GeoGrid
@@ -22,8 +23,6 @@ from headrace.pipelines.processor.batch import RecordBatch
 
 #: A header on the late topic: `late`, `size` or `unreadable`.
 REASON = "headrace.reason"
-#: Among the ledger's maxima: the grace, in milliseconds, under which no record would have been late.
-NEEDED_GRACE = "needed_grace"
 #: A slot sends new watermarks to all slots this often at most.
 _WATERMARK_MS = 500
 #: Cells for routing are this many bits coarser each way, so that most circles lie within one.

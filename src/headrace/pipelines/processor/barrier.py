@@ -12,13 +12,12 @@ from typing import NamedTuple
 from headrace.catalog.ledger import last_entries
 from headrace.core.clock import now_ms
 from headrace.core.errors import NEEDS_A_PERSON, Refused, Unreachable
-from headrace.kafka import open_transactions
+from headrace.kafka import transactions
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition
-from headrace.pipelines.processor.api import Processor
+from headrace.pipelines.processor.api import Processor, Topology
 from headrace.pipelines.processor.stores import StateStores
 from headrace.pipelines.processor.tasks import ActiveTasks, Offsets, trusted_offsets
-from headrace.pipelines.processor.topology import Topology
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +110,7 @@ class DrainCheck:
     """Tells when a drain is over, or why it cannot end although none of its own steps fails."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._timeout = cluster, open_transactions.patience(cluster.env)
+        self._cluster, self._timeout = cluster, transactions.seconds_until_aborted(cluster.env)
         self._barrier: OffsetBarrier | None = None
         self._lag: BarrierLag | None = None
         self._asked_at = self._progressed_at = self._inspected_at = self._lagged_at = 0.0
@@ -153,5 +152,5 @@ class DrainCheck:
     def _require_no_open_transaction(self, lag: BarrierLag) -> None:
         for partition, stable in sorted(self._cluster.stable_ends(lag.ends).items()):
             if stable < lag.ends[partition]:
-                reason = open_transactions.describe_open_transaction(partition, stable, self._timeout)
+                reason = transactions.describe_open_transaction(partition, stable, self._timeout)
                 raise Refused(f"cannot drain {partition.topic}: {reason}")

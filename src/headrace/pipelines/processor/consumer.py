@@ -14,8 +14,8 @@ from headrace.core.clock import now_ms
 from headrace.kafka import clients
 from headrace.kafka.errors import translate_error
 from headrace.kafka.fetch_limits import FetchLimits
-from headrace.kafka.open_transactions import OpenTransactionDetector
 from headrace.kafka.records import Partition, offset_of, partition_of
+from headrace.kafka.transactions import OpenTransactionDetector
 from headrace.pipelines.processor.batch import RecordBatch
 
 #: How long a poll waits for its first record, how long when dormant, and how long for further records.

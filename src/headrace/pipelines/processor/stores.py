@@ -11,7 +11,7 @@ from headrace.core.disk import LEAST_FREE_BYTES, require_free, require_room
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition, offset_of, partition_of
 from headrace.kafka.scanner import Scanner
-from headrace.pipelines.processor.topology import Topology
+from headrace.pipelines.processor.api import Topology
 from headrace.pipelines.state.bloom import StateMemory
 from headrace.pipelines.state.changes import StateChanges, StateTransaction
 from headrace.pipelines.state.store import StateStore
@@ -84,7 +84,7 @@ class StateStores:
     def expire(self, topology: Topology, before_ms: Callable[[StateTransaction], int]) -> None:
         """Deletes the segments written wholly before each slot's time, from the journal first."""
         for slot, store in self._open.items():
-            if offset := store.dead_below(before_ms(StateTransaction(store.get))):
+            if offset := store.expired_offset(before_ms(StateTransaction(store.get))):
                 self.cluster.trim({Partition(topology.journal.name, slot): offset})
                 store.drop_below(offset)
 

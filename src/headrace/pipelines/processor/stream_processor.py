@@ -74,8 +74,8 @@ class ProcessorTuning:
     most_records: int = 40_000
     memory_bytes: int = DEFAULT_BYTES
     #: How often the topology is refreshed, and how often old state is deleted.
-    rewire_seconds: float = 3.0
-    tidy_seconds: float = 30.0
+    refresh_seconds: float = 3.0
+    cleanup_seconds: float = 30.0
     #: How far the clocks of workers and brokers may disagree. State is kept this much longer.
     skew_ms: int = 300_000
 
@@ -141,7 +141,7 @@ class StreamProcessor:
             self._renew_allowance()
             if not ((tasks := self._assigned_tasks()) and self._restore(tasks)):
                 return 0
-            if time.monotonic() - self._cleaner.ran_at > self._tuning.tidy_seconds:
+            if time.monotonic() - self._cleaner.ran_at > self._tuning.cleanup_seconds:
                 self._cleaner.run(tasks)
             return self._run_batch(tasks, ahead)
         except (StateCorrupted, DiskUnwritable) as fault:
@@ -289,7 +289,7 @@ class StreamProcessor:
     # Between batches: topology, memory and tasks.
 
     def _refresh_topology(self) -> None:
-        interval = self._tuning.rewire_seconds * (_ASLEEP_FACTOR if self._asleep else 1)
+        interval = self._tuning.refresh_seconds * (_ASLEEP_FACTOR if self._asleep else 1)
         if time.monotonic() - self._refreshed_at > interval:
             self._topology = self._processor.topology()
             self._refreshed_at = time.monotonic()

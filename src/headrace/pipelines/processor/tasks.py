@@ -18,9 +18,8 @@ from headrace.kafka.cluster import Cluster, CommittedOffset
 from headrace.kafka.membership import SlotAssignment
 from headrace.kafka.records import OutputRecord, Partition
 from headrace.kafka.transactions import TransactionalProducer
-from headrace.pipelines.processor.api import ProcessorResult
+from headrace.pipelines.processor.api import ProcessorResult, Topology
 from headrace.pipelines.processor.stores import StateStores
-from headrace.pipelines.processor.topology import Topology
 from headrace.pipelines.state.changes import StateChanges
 
 log = logging.getLogger(__name__)

@@ -89,7 +89,7 @@ class StateStore:
         if segment.unsaved >= max(_CHECKPOINT_KEYS, extent.capacity // 16):
             segment.checkpoint()
 
-    def dead_below(self, before_ms: int) -> int | None:
+    def expired_offset(self, before_ms: int) -> int | None:
         """The journal offset up to which every segment is wholly older than the time, if any is."""
         expired = list(takewhile(lambda segment: segment.extent.newest < before_ms, self._segments))
         return expired[-1].extent.next if expired else None

@@ -144,7 +144,7 @@ class DiskGateDriver(GateDriver):
 
     def expire(self, settled):
         for slot, store in self.stores.items():
-            if offset := store.dead_below(settled - self.gate.stream.lifetime_ms):
+            if offset := store.expired_offset(settled - self.gate.stream.lifetime_ms):
                 self.starts[slot] = offset
                 store.drop_below(offset)
 

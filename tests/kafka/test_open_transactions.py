@@ -1,12 +1,12 @@
 """A stream that waits behind a producer's open transaction says so."""
 
-from headrace.kafka import open_transactions
+from headrace.kafka import transactions
 from tests.events import event
 from tests.kafka_workspace import eventually
 
 
 def test_status_names_the_transaction_until_it_ends_and_other_partitions_go_on(deployment, monkeypatch):
-    monkeypatch.setattr(open_transactions, "patience", lambda env: 1)
+    monkeypatch.setattr(transactions, "seconds_until_aborted", lambda env: 1)
     deployment.stream("partitions: 2")
     with (
         deployment.running(),

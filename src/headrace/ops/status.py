@@ -1,24 +1,25 @@
-"""The status of streams and joins, as plain JSON values. The cost does not grow with the ledger."""
+"""`status`: streams, joins and connectors as plain JSON values. The cost does not grow with the ledger."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from headrace.catalog.catalog import Catalog
+from headrace.catalog.join_manifest import NEEDED_GRACE
 from headrace.catalog.ledger import OTHER, WRITER, LedgerTotals, newest_key, processor_status
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.monitor import health_report
 from headrace.catalog.pause import read_pause
-from headrace.catalog.quarantine import deadlines
-from headrace.catalog.quarantine_depth import quarantine_depth
+from headrace.catalog.quarantine import deadlines, quarantine_depth
 from headrace.catalog.rejections import read_rejections
+from headrace.connectors.runtime.handle import connector_statuses
 from headrace.contracts.pipeline import end_of
+from headrace.contracts.workspace import Workspace
 from headrace.core.clock import now_ms, show_time
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import last_record
 from headrace.kafka.records import offset_of
-from headrace.pipelines.join.repartition import NEEDED_GRACE
 
 _OUTCOMES = ("accepted", "quarantined", "duplicates")
 _CLOSINGS = ("discarded", "erased", "expired")
@@ -133,4 +134,19 @@ def join_status(catalog: Catalog, name: str) -> dict[str, Any]:
         **state,
         "needed_grace_seconds": -(-totals.newest.get(NEEDED_GRACE, 0) // 1000),
         "streams": totals.by.get("stream", {}),
+    }
+
+
+Overview = dict[str, dict[str, dict[str, Any]]]
+
+
+def overview(workspace: Workspace, catalog: Catalog, names: Sequence[str] = ()) -> Overview:
+    """With `names`, only those streams and joins, and the connectors of those streams."""
+    streams = [name for name in workspace.names() if not names or name in names]
+    joins = [name for name in workspace.join_names() if not names or name in names]
+    connectors = connector_statuses(workspace, catalog).items()
+    return {
+        "streams": {name: status(catalog, name) for name in streams},
+        "connectors": {name: one for name, one in connectors if not names or one.get("stream") in streams},
+        "joins": {name: join_status(catalog, name) for name in joins},
     }
