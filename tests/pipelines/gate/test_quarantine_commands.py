@@ -124,7 +124,7 @@ def test_a_record_is_closed_under_the_contract_version_that_quarantined_it(tmp_p
     driver = GateDriver(tmp_path).send(event(1, -1), event(2, -1), event(3, -1)).drain()
     stream = driver.gate.stream
     driver.gate = replace(
-        driver.gate, stream=replace(stream, contract=replace(stream.contract, label="events@2.0.0"))
+        driver.gate, stream=replace(stream, contract=replace(stream.contract, version="2.0.0"))
     )
     mended, unmended, dropped = driver.quarantine
     driver.command(mended, value=event(1)).command(unmended).command(dropped, "discard").drain()
