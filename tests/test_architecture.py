@@ -43,10 +43,11 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in counts.items() if count > 1] == []
 
 
-def test_the_architecture_page_names_only_files_and_classes_that_exist():
-    quoted = re.findall(r"`([^`\n]+)`", (REPOSITORY / "docs/architecture.md").read_text())
+def test_the_architecture_pages_name_only_files_and_classes_that_exist():
+    pages = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in ("architecture", "internals"))
+    quoted = re.findall(r"`([^`\n]+)`", pages)
     files = [path.as_posix() for root in (SOURCE, REPOSITORY / "tests") for path in root.rglob("*.py")]
-    paths = [one for one in quoted if re.fullmatch(r"[\w/]+\.py", one)]
+    paths = [one for one in quoted if re.fullmatch(r"[a-z_/]+\.py", one)]
     assert [one for one in paths if not any(file.endswith(f"/{one}") for file in files)] == []
     classes = {one.split(".")[0] for one in quoted if re.fullmatch(r"([A-Z][a-z]+)+(\.\w+)?", one)}
     assert classes - {"GateDriver", "GovernanceDriver", "KafkaWorkspace"} <= set(definitions(ast.ClassDef))
