@@ -363,3 +363,7 @@ def as_first_applied(join: "Join", applied: JoinManifest, topic_of: Callable[["S
 
     applied.require_fixed_parts(join)
     return dataclasses.replace(join, sides=(version(join.sides[0]), version(join.sides[1])))
+
+
+#: Among the ledger's maxima: the grace, in milliseconds, under which no record would have been late.
+NEEDED_GRACE = "needed_grace"

@@ -21,6 +21,7 @@ from headrace.catalog.quarantine import quarantine_depth
 from headrace.cli.quarantine import print_dry_run, print_quarantine
 from headrace.cli.status import print_status
 from headrace.cli.worker import prepare_process
+from headrace.client.nearby import nearby
 from headrace.config.settings import Environment
 from headrace.connectors.runtime.handle import connector_statuses
 from headrace.contracts.workspace import Workspace
@@ -41,7 +42,7 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
-from headrace.ops.records.validated import nearby, tail
+from headrace.ops.records import tail
 from headrace.ops.risk import assess_risk
 from headrace.ops.rollout import BACKEND
 from headrace.ops.status import Overview, join_status, overview, status

@@ -14,10 +14,10 @@ from headrace.core.errors import Unreachable
 if TYPE_CHECKING:
     from headrace.catalog.catalog import Catalog
     from headrace.config.settings import Environment
+    from headrace.contracts.display import RecordDisplay
     from headrace.contracts.stream import Stream
     from headrace.contracts.workspace import Workspace
     from headrace.governance.audit_log import AuditLog
-    from headrace.ops.records.display import RecordDisplay
 
 Decorator = Callable[[Any], Any]
 
@@ -73,10 +73,11 @@ class Invocation:
 
     def display(self, stream: "Stream", command: str, reveal: bool, reason: str) -> "RecordDisplay":
         """For a command with `reveal_options`. A reveal is in the audit log before this returns."""
-        from headrace.ops.records import display
+        from headrace.contracts import display
+        from headrace.ops import records
 
         if reveal:
-            return display.reveal(self.catalog.cluster, stream, command, reason)
+            return records.reveal(self.catalog.cluster, stream, command, reason)
         return display.RecordDisplay(stream)
 
     def report(self, value: object, *lines: str) -> None:

@@ -57,9 +57,9 @@ def _selecting(command: Callable[..., None]) -> Any:
 
     @wraps(command)
     def selected(call: Invocation, name: str, all: bool, reveal: bool, reason: str, **given: Any) -> None:
+        from headrace.ops import records
         from headrace.ops.quarantine.reader import Quarantine
         from headrace.ops.quarantine.selection import RecordSelector, Selection
-        from headrace.ops.records import display
 
         action, selection = command.__name__, Selection(**{key: given.pop(key) for key in _CRITERIA})
         if given.get("sets") and given.get("file"):
@@ -71,7 +71,7 @@ def _selecting(command: Callable[..., None]) -> Any:
         opened, shown = Quarantine(call.running(name), call.catalog, name, given.pop("version")), None
         if reveal:
             what = f"quarantine {action}"
-            shown = display.reveal(
+            shown = records.reveal(
                 opened.cluster, opened.stream, what, reason, selection=selection.recorded()
             )
         command(call, RecordSelector(opened, selection, shown), reason, **given)

@@ -64,7 +64,7 @@ def tail(
 
     With --json, each line also has the record's partition, offset, timestamp, key and headers.
     """
-    from headrace.ops.records.validated import tail
+    from headrace.ops.records import tail
 
     stream = call.running().stream(name).at(version)
     display = call.display(stream, "tail", **reveal)
@@ -125,7 +125,7 @@ def _metres(text: str) -> float:
 @reveal_options
 def nearby(call: Invocation, name: str, lat: float, lon: float, radius: float, **given: Any) -> None:
     """Rank a stream's recent validated records by their distance from a position."""
-    from headrace.ops.records.validated import nearby
+    from headrace.client.nearby import nearby
 
     stream = call.running().stream(name)
     display = call.display(stream, "nearby", given.pop("reveal"), given.pop("reason"))

@@ -1,4 +1,4 @@
-"""What producers and consumers import: `producer`, `consumer`, and `agents` for Faust.
+"""What producers and consumers import: `producer`, `consumer`, `agents` for Faust, and `nearby`.
 
 Each name is loaded at its first use, so importing the package is cheap.
 """

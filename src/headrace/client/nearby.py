@@ -1,5 +1,68 @@
-"""Public API: the recent records near a position."""
+"""`nearby`: a stream's recent validated records, ranked by their distance from a position."""
 
-from headrace.ops.records.validated import nearby
+import heapq
+from datetime import timedelta
+from operator import itemgetter
+from typing import Any
 
-__all__ = ["nearby"]
+import numpy as np
+import polars as pl
+
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.validated import ValidatedTopic, location_of
+from headrace.config.units import milliseconds
+from headrace.contracts.display import RecordDisplay
+from headrace.contracts.pipeline import Geohash
+from headrace.contracts.stream import Stream
+from headrace.core.clock import now_ms
+from headrace.core.errors import ConfigError, Refused
+from headrace.core.geo import haversine
+from headrace.kafka.records import message_batches
+from headrace.schemas.model.keys import column_at
+
+
+def nearby(
+    stream: Stream,
+    catalog: Catalog,
+    lat: float,
+    lon: float,
+    radius: float,
+    *,
+    since: timedelta | int = timedelta(hours=1),
+    limit: int = 10,
+    display: RecordDisplay | None = None,
+) -> list[dict[str, Any]]:
+    """Validated records within `radius` metres, nearest first, with personal fields masked.
+
+    `since` is how far back to look by the records' timestamps, or a time in milliseconds.
+    """
+    display = display or RecordDisplay(stream)
+    place, topic = _position_fields(display, lat, lon), ValidatedTopic(stream, catalog)
+    start = since if isinstance(since, int) else max(0, now_ms() - milliseconds(since))
+    messages = (one for one in catalog.cluster.read(topic.spans(start)) if one.timestamp()[1] >= start)
+    nearest: list[dict[str, Any]] = []
+    for batch in message_batches(messages):
+        decoded = topic.decode(batch)
+        lats, lons = decoded.frame.select(lat=column_at(place.lat), lon=column_at(place.lon)).cast(pl.Float64)
+        metres = haversine(lat, lon, lats.to_numpy(), lons.to_numpy())
+        rows = np.argsort(metres, kind="stable")[: min(limit, int((metres <= radius).sum()))]
+        nearest += [
+            {"distance_m": metres.item(row), **location_of(batch[decoded.rows[row]]), "value": value}
+            for row, value in zip(rows, display.rows(decoded.frame[rows]), strict=True)
+        ]
+        nearest = heapq.nsmallest(limit, nearest, key=itemgetter("distance_m"))
+    return nearest
+
+
+def _position_fields(display: RecordDisplay, lat: float, lon: float) -> Geohash:
+    """Raises unless the stream may be searched around this point."""
+    name, place = display.stream.name, display.stream.pipeline.geohash
+    if place is None:
+        raise ConfigError(f"{name} has no position: set `geohash` in its pipeline")
+    if not (abs(lat) <= 90 and abs(lon) <= 180):
+        raise ConfigError("a latitude lies between -90 and 90, and a longitude between -180 and 180")
+    if {place.lat, place.lon} & display.personal:
+        raise Refused(
+            f"the positions of {name} are personal, and distances would give them away; pass --reveal"
+        )
+    return place

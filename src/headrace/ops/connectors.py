@@ -7,10 +7,10 @@ import msgspec
 
 from headrace.connectors import Api, Batch, Item, Reader, guarantee
 from headrace.connectors.config.files import connector_warnings, load_connector, target_stream
+from headrace.contracts.display import RecordDisplay
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import Validator
 from headrace.contracts.workspace import Workspace
-from headrace.ops.records.display import RecordDisplay
 from headrace.schemas.model.violations import Violation
 
 _MAX_EMPTY_PAGES = 10

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.join_manifest import NEEDED_GRACE
 from headrace.catalog.ledger import OTHER, WRITER, LedgerTotals, newest_key, processor_status
-from headrace.catalog.manifest import Manifest
+from headrace.catalog.manifest import NEEDED_GRACE, Manifest
 from headrace.catalog.monitor import health_report
 from headrace.catalog.pause import read_pause
 from headrace.catalog.quarantine import deadlines, quarantine_depth

@@ -19,6 +19,8 @@ from headrace.catalog.inferred_home import home_of
 from headrace.catalog.ledger import LedgerEntry, last_entries
 from headrace.catalog.quarantine import DISCARDED, DUPLICATED
 from headrace.catalog.retention import read_marks
+from headrace.catalog.validated import ValidatedTopic
+from headrace.contracts.display import RecordDisplay
 from headrace.contracts.home_key import home_partitions
 from headrace.core.clock import show_time
 from headrace.core.errors import Refused
@@ -26,8 +28,6 @@ from headrace.kafka import headers as h
 from headrace.kafka.records import Partition, message_batches, offset_of, partition_of, spans_from
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedRecord, parse_inbox, parse_quarantined
-from headrace.ops.records.display import RecordDisplay
-from headrace.ops.records.validated import ValidatedTopic
 from headrace.schemas.decoder import DecodedBatch
 
 MAX_RECORDS = 1_000

@@ -18,7 +18,7 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
-from headrace.ops.records.validated import tail
+from headrace.ops.records import tail
 from headrace.ops.status import overview
 from headrace.ops.trace import trace
 from headrace.pipelines.gate.processor import AppliedVersions

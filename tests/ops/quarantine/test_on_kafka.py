@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from headrace.catalog.quarantine import quarantine_depth
+from headrace.contracts.display import RecordDisplay
 from headrace.core.errors import ConfigError, Refused, Unreachable
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka.cluster import Cluster
@@ -17,7 +18,6 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
-from headrace.ops.records.display import RecordDisplay
 from tests.events import event
 from tests.kafka_workspace import eventually
 from tests.pipelines.gate.stages.test_transitions import HOME, life, step

@@ -12,9 +12,9 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.cli.main import main
+from headrace.client.nearby import nearby
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, Refused
-from headrace.ops.records.validated import nearby
 from headrace.ops.status import join_status
 from tests.events import avro, write_stream
 from tests.kafka_workspace import eventually

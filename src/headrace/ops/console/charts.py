@@ -21,6 +21,7 @@ from headrace.catalog.ledger import LedgerEntry, next_offsets
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.monitor import read_acks
 from headrace.catalog.quarantine import QuarantineDepth
+from headrace.catalog.validated import ValidatedTopic
 from headrace.contracts.stream import Stream
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
@@ -29,7 +30,6 @@ from headrace.kafka.latest import last_records
 from headrace.kafka.records import Partition
 from headrace.kafka.scanner import Scanner
 from headrace.ops.console.contract import describe_objective
-from headrace.ops.records.validated import ValidatedTopic
 
 _STEPS = 60
 #: A snapshot this old is cached, since as a rule every transaction before it has ended.

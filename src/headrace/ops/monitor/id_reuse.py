@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.inferred_home import home_of
+from headrace.catalog.validated import ValidatedTopic
 from headrace.config.units import milliseconds
 from headrace.contracts.home_key import HomeKeyExtractor, key_of
 from headrace.contracts.key_formats import fields_of
@@ -20,7 +21,6 @@ from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import Measurement
 from headrace.ops.monitor.sample_objectives import BATCH_LIMITS
 from headrace.ops.monitor.state import IdReuseState
-from headrace.ops.records.validated import ValidatedTopic
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.registry import Registry
 

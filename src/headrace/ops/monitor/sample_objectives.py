@@ -9,6 +9,7 @@ from confluent_kafka import Message
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.ledger import last_entries
+from headrace.catalog.validated import ValidatedTopic
 from headrace.contracts.rules.objectives import Counterpart, Objective
 from headrace.contracts.stream import Stream, counterpart_fault
 from headrace.core.errors import InvalidFiles, Unreachable
@@ -16,7 +17,6 @@ from headrace.kafka.records import message_batches
 from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import LedgerWindow, Measurement, ObjectiveEvidence, last_unread, unknown
 from headrace.ops.monitor.ledger_objectives import NO_WHOLE_WINDOW, compared, too_few
-from headrace.ops.records.validated import ValidatedTopic
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.registry import Registry
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from headrace.catalog.quarantine import class_of, since_of
 from headrace.config.documents import read_text
+from headrace.contracts.display import RecordDisplay
 from headrace.core.clock import show_time
 from headrace.core.errors import ConfigError, Refused
 from headrace.core.stored import require_version
@@ -20,7 +21,6 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.repair import FieldChanges, Repair, Unrepairable
 from headrace.ops.quarantine.selection import RecordSelector, Selection
-from headrace.ops.records.display import RecordDisplay
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.json_data import parse_object, too_deep
 from headrace.schemas.model.types import MAX_DEPTH, FieldError

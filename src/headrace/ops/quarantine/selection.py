@@ -13,6 +13,7 @@ import polars as pl
 
 from headrace.catalog.ledger import label_of
 from headrace.catalog.quarantine import CHUNK, class_of
+from headrace.contracts.display import RecordDisplay
 from headrace.contracts.expressions import FieldResolver, compiling
 from headrace.contracts.home_key import key_of
 from headrace.contracts.sql.compiler import compile_condition
@@ -21,7 +22,6 @@ from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord, batched
-from headrace.ops.records.display import RecordDisplay
 
 _unpack = msgspec.msgpack.Decoder(QuarantinedRecord).decode
 

@@ -14,13 +14,13 @@ import numpy as np
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.erasures import ErasedSource, Erasures
 from headrace.catalog.ledger import last_entries
+from headrace.catalog.validated import ValidatedTopic
 from headrace.contracts.workspace import Workspace
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS, Partition, message_batches
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import parse_quarantined
-from headrace.ops.records.validated import ValidatedTopic
 from headrace.ops.seek import PAST_GAP
 from headrace.pipelines.gate.offline import dry_run_gate
 from headrace.pipelines.processor.batch import RecordBatch

@@ -11,7 +11,7 @@ import pytest
 from headrace.client import Consumer
 from headrace.ops.quarantine.export import EditedFile, export_records
 from headrace.ops.quarantine.replay import replay_records
-from headrace.ops.records.validated import tail
+from headrace.ops.records import tail
 from headrace.schemas.registry import Registry
 from tests.events import avro, event
 from tests.gate_driver import GateDriver

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from headrace.catalog import topic_configs
-from headrace.ops.records.display import RecordDisplay
+from headrace.contracts.display import RecordDisplay
 from headrace.schemas.envelope import SCHEMA_HEADER, frame
 from tests.events import SCHEMA, avro, event, rules_of, unframed
 from tests.gate_driver import GateDriver

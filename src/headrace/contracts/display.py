@@ -11,10 +11,7 @@ from typing import Any
 import polars as pl
 
 from headrace.contracts.stream import Stream
-from headrace.core.errors import ConfigError
-from headrace.governance.audit_log import AuditNotes
 from headrace.kafka import headers as h
-from headrace.kafka.cluster import Cluster
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.json_data import looks_personal
 from headrace.schemas.model.violations import MASK
@@ -22,7 +19,7 @@ from headrace.schemas.model.violations import MASK
 
 @dataclass(frozen=True)
 class RecordDisplay:
-    """Masks personal data. Get one that does not from `reveal`, which writes to the audit topic."""
+    """Masks personal data. Get one that does not from `ops.records.reveal`, which is audited."""
 
     stream: Stream
     revealed: bool = False
@@ -65,14 +62,6 @@ class RecordDisplay:
         if name == h.GEOHASH:
             return MASK if self.personal and self.stream.has_personal_position else value
         return MASK if self.personal and not name.startswith(h.PREFIX) and name != h.ORIGIN else value
-
-
-def reveal(cluster: Cluster, stream: Stream, command: str, reason: str, **details: Any) -> RecordDisplay:
-    """Audits the reveal, and returns a display that masks nothing. `details` must hold no record's data."""
-    if not reason.strip():
-        raise ConfigError("revealing personal data is recorded; say why with --reason")
-    AuditNotes(cluster).record("reveal", stream.name, command=command, reason=reason, **details)
-    return RecordDisplay(stream, revealed=True)
 
 
 def _text(data: bytes) -> str:

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from headrace.contracts.display import plain_rows
 from headrace.contracts.workspace import Workspace
-from headrace.ops.records.display import plain_rows
 from headrace.schemas.model.violations import MASK
 from tests.schemas.wire import DATE, JSON, array, mapping, record
 

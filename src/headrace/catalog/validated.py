@@ -1,0 +1,42 @@
+"""Reading a stream's validated topic outside any consumer group."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from confluent_kafka import Message
+
+from headrace.catalog.catalog import Catalog
+from headrace.contracts.stream import Stream
+from headrace.kafka import headers as h
+from headrace.kafka.records import Partition, offset_of, partition_of
+from headrace.schemas.decoder import DecodedBatch, Decoder
+from headrace.schemas.registry import Registry
+
+
+class ValidatedTopic:
+    """The validated topic of one major version of a stream. Every method may raise Unreachable."""
+
+    def __init__(self, stream: Stream, catalog: Catalog, registry: Registry | None = None) -> None:
+        """Pass a `registry` that is at hand, since it caches schemas."""
+        self.stream, self.cluster, self._registry = stream, catalog.cluster, registry
+        self.manifest = catalog.version_manifest(stream)
+        self.topic = self.cluster.topic(self.manifest.topics.validated)
+
+    def spans(self, since: int = 0) -> dict[Partition, range]:
+        """The offsets that it holds now; with `since`, from the first record stamped then or later."""
+        partitions = self.topic.partitions
+        return self.cluster.spans_since(partitions, since) if since else self.cluster.spans(partitions)
+
+    def decode(self, messages: Sequence[Message]) -> DecodedBatch:
+        return self.decoder.decode([one.value() or b"" for one in messages], h.read_headers(messages)[0])
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        registry = self._registry or Registry(self.cluster.env.registry)
+        return self.stream.decoder(self.manifest.schema_id, registry.schema, raw=False)
+
+
+def location_of(message: Message) -> dict[str, Any]:
+    partition = partition_of(message).number
+    return {"partition": partition, "offset": offset_of(message), "timestamp": message.timestamp()[1]}

@@ -1,0 +1,65 @@
+"""Showing records to operators: `tail`, and the audited `--reveal` of personal data."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from confluent_kafka import Message
+
+from headrace.catalog.catalog import Catalog
+from headrace.catalog.validated import ValidatedTopic, location_of
+from headrace.contracts.display import RecordDisplay
+from headrace.contracts.stream import Stream
+from headrace.core.errors import ConfigError
+from headrace.governance.audit_log import AuditNotes
+from headrace.kafka import headers as h
+from headrace.kafka.cluster import Cluster
+from headrace.kafka.records import message_batches
+from headrace.kafka.scanner import Scanner
+
+
+def tail(
+    stream: Stream,
+    catalog: Catalog,
+    count: int | None = 10,
+    *,
+    follow: bool = False,
+    display: RecordDisplay | None = None,
+) -> Iterator[dict[str, Any]]:
+    """The last `count` committed records, or all with None; then, with `follow`, each new one for ever."""
+    display, topic = display or RecordDisplay(stream), ValidatedTopic(stream, catalog)
+    spans = topic.spans()
+    with closing(Scanner(catalog.cluster.env)) as scanner:
+        if count is None:
+            yield from _shown(display, topic, scanner.read(spans))
+        elif count:
+            last = [message for messages in scanner.last(spans, count).values() for message in messages]
+            yield from _shown(display, topic, sorted(last, key=Message.timestamp)[-count:])
+        while follow:
+            time.sleep(0.2)
+            spans = {p: range(spans[p].stop, end) for p, end in catalog.cluster.ends(spans).items()}
+            yield from _shown(display, topic, scanner.read(spans))
+
+
+def _shown(
+    display: RecordDisplay, topic: ValidatedTopic, messages: Iterable[Message]
+) -> Iterator[dict[str, Any]]:
+    for batch in message_batches(messages, 500):
+        headers = h.read_headers(batch)[0]
+        decoded = topic.decoder.decode([one.value() or b"" for one in batch], headers)
+        values = display.rows_by_position(decoded)
+        for at, message in enumerate(batch):
+            ours = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
+            shown = {"key": display.key(message.key()), "headers": ours, "value": values.get(at)}
+            if message.value() is not None and at in decoded.violations:
+                shown["unreadable"] = decoded.violations[at][0].message
+            yield location_of(message) | shown
+
+
+def reveal(cluster: Cluster, stream: Stream, command: str, reason: str, **details: Any) -> RecordDisplay:
+    """Audits the reveal, and returns a display that masks nothing. `details` must hold no record's data."""
+    if not reason.strip():
+        raise ConfigError("revealing personal data is recorded; say why with --reason")
+    AuditNotes(cluster).record("reveal", stream.name, command=command, reason=reason, **details)
+    return RecordDisplay(stream, revealed=True)

@@ -1,1 +1,0 @@
-"""Reading records for people: `display` masks personal data, and `validated` reads a validated topic."""
