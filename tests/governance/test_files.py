@@ -2,7 +2,8 @@ import pytest
 
 from headrace.core.errors import InvalidFiles
 from headrace.governance.files import read_tree, require_no_secrets, temporary_checkout
-from headrace.governance.resources import resources_of
+from headrace.governance.resources import InvalidTree, kept_schema_owner, resources_of
+from headrace.schemas.supported import SCHEMA_SUFFIXES
 from tests.events import write_stream
 from tests.governance.driver import policy
 
@@ -23,6 +24,23 @@ def test_the_tree_is_what_resources_read_however_a_checkout_ends_its_lines(tmp_p
     assert [tree.get(path) for path in more] == [*list(more.values())[:3], None]
     with temporary_checkout(tree) as copy:
         assert (copy.names(), read_tree(copy.root)) == (["events"], tree)
+
+
+@pytest.mark.parametrize("suffix", SCHEMA_SUFFIXES)
+def test_kept_schemas_of_every_format_are_governed(suffix):
+    """If this fails for a new format, read the comment on `resources._KEPT` before changing that."""
+    assert kept_schema_owner(f"schemas/kept/events/1.0.0{suffix}") == "stream/events"
+
+
+@pytest.mark.parametrize("suffix", [".json", ".proto"])
+def test_stored_trees_are_valid_with_kept_avro_schemas_and_no_others(tmp_path, suffix):
+    write_stream(tmp_path)
+    (tmp_path / "ops").mkdir(exist_ok=True)
+    (tmp_path / "ops/policy.yaml").write_text(policy())
+    tree, kept = read_tree(tmp_path), "schemas/kept/events/1.0.0"
+    assert f"{kept}.AVSC" in resources_of(tree | {f"{kept}.AVSC": "{}"})["stream/events"]
+    with pytest.raises(InvalidTree, match="nothing reads"):
+        resources_of(tree | {kept + suffix: "{}"})
 
 
 @pytest.mark.parametrize(

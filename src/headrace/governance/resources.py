@@ -14,11 +14,11 @@ from headrace.contracts.overrides import OverrideAllowance, allowances
 from headrace.core.errors import ConfigError
 from headrace.governance.events import Changes, Files
 from headrace.governance.policy import POLICY, POLICY_FILE
-from headrace.schemas.supported import SCHEMA_SUFFIXES
 
 _ENTRY = re.compile(r"(pipelines|connectors)/([^./][^/]*)\.(?i:ya?ml)")
-_SCHEMA_SUFFIX = "|".join(map(re.escape, SCHEMA_SUFFIXES))
-_KEPT = re.compile(rf"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*(?i:{_SCHEMA_SUFFIX})")
+#: It decides which stored events are valid, so it must not follow `SCHEMA_SUFFIXES`. Another suffix may count
+#: only for events that declare it, or a proposal that every reader has skipped would take effect.
+_KEPT = re.compile(r"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*\.(?i:avsc)")
 
 
 class InvalidTree(ConfigError):
