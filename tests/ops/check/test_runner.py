@@ -97,6 +97,21 @@ schema:
     assert check(Workspace(edited(tmp_path, ("contracts/spare.yaml", "", spare), shared))).ok
 
 
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ('{"type": "array", "items": "top level must be a record"}', 1),
+        ('{"type":\n"enum",}', 2),
+        ("[" * 5_000, 1),
+    ],
+    ids=["unknown type", "not JSON", "too deep"],
+)
+def test_a_faulty_schema_that_no_pipeline_names_is_an_error_whatever_its_message(tmp_path, text, line):
+    write_workspace(tmp_path)
+    report = check(Workspace(edited(tmp_path, ("schemas/spare.avsc", "", text))))
+    assert [(one.file, one.line) for one in errors(report)] == [("schemas/spare.avsc", line)]
+
+
 def test_a_fixture_whose_verdict_changes_fails_at_its_line_with_no_personal_value(tmp_path):
     write_workspace(tmp_path)
     cases = (

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from headrace.config.documents import Document, parse_document
+from headrace.config.documents import Document, parse_document, read_text
 from headrace.contracts.diff.model import parse_version
 from headrace.contracts.diff.streams import kept_schema_changes
 from headrace.contracts.loader import lint_without_schema, load_contract
@@ -17,8 +17,8 @@ from headrace.core.errors import ConfigError
 from headrace.ops.check.fixtures import is_fixtures
 from headrace.ops.check.report import CheckFinding, CheckFindings, Severity
 from headrace.ops.check.workspace import YAML, CheckedWorkspace
-from headrace.schemas.format import RecordSchema
-from headrace.schemas.supported import SCHEMA_SUFFIXES
+from headrace.schemas.format import NotARecord, RecordSchema
+from headrace.schemas.supported import SCHEMA_SUFFIXES, format_of_file
 
 _NO_OWNER = "the contract has no owner; add a team with a name, or a member whose role is owner"
 _EMPTY_CONTRACT = "{apiVersion: v3.2.0, kind: DataContract, id: empty, version: 0.0.0}"
@@ -44,10 +44,18 @@ def lint(files: CheckedWorkspace, findings: CheckFindings) -> None:
                 message, fix = "no pipeline names this contract", "write one to enforce it"
                 findings.append(CheckFinding(file, 1, "note", "unenforced", message, fix))
     for file in set(files.listed("schemas", *SCHEMA_SUFFIXES)) - named:
-        with (faults := CheckFindings()).catching(file):
-            files.schema(file)
-        # A schema that other programs share, such as an enum, is valid though no stream could have it.
-        findings.extend(one for one in faults if "top level must be a record" not in one.message)
+        with findings.catching(file):
+            _lint_unused_schema(files, file)
+
+
+def _lint_unused_schema(files: CheckedWorkspace, file: str) -> None:
+    """A schema that other programs share, such as an enum, is valid though no stream could have it."""
+    try:
+        format_of_file(file).parse(read_text(files.root / file, file))
+    except NotARecord:
+        return
+    except (ValueError, RecursionError, OSError):
+        files.schema(file)  # Raises the same fault, with its file and line.
 
 
 def _lint_stream(files: CheckedWorkspace, name: str, findings: CheckFindings) -> None:
@@ -94,6 +102,8 @@ def _lint_files_separately(files: CheckedWorkspace, name: str, findings: CheckFi
 
 def _lint_field_names(name: str, document: Document, schema: RecordSchema, findings: CheckFindings) -> None:
     """Reports the fields that a pipeline's valid keys name and its schema lacks, whatever its contract."""
+    if document.data.get("previous"):  # A field may be the previous version's.
+        return
     data = {**document.data, "contract": "", "previous": None}
     try:
         Pipeline.model_validate(data)
@@ -104,14 +114,12 @@ def _lint_field_names(name: str, document: Document, schema: RecordSchema, findi
         empty = load_contract(parse_document(_EMPTY_CONTRACT, ""), schema.name, schema.columns)
         pipeline = Pipeline.model_validate(data)
         for location, message in Stream(name, pipeline, schema, empty).faults():
-            if message.startswith(f"{pipeline.schema_file} has no field") and not document.data.get(
-                "previous"
-            ):
+            if message.startswith(f"{pipeline.schema_file} has no field"):
                 findings.add(document.finding(location, message))
 
 
 def _lint_contract(document: Document, findings: CheckFindings, *, no_owner: Severity) -> None:
-    """For a contract that has no schema to be held against."""
+    """For a contract that has no schema to check it against."""
     report, owner = lint_without_schema(document)
     findings.add(*(finding for _, finding in report.faults))
     findings.add(*report.unenforced, kind="unenforced", severity="note")
