@@ -43,9 +43,7 @@ def tighten(deployment, least):
     contract.write_text(contract.read_text().replace("minimum: ", f"minimum: {least}"))
 
 
-def test_a_governed_environment_changes_only_by_signed_events_and_its_log_is_held_to_account(
-    deployment, headrace
-):
+def test_a_governed_environment_changes_only_by_signed_events_and_its_log_is_verified(deployment, headrace):
     deployment.stream(more=OVERRIDES)
     AuditNotes(deployment.cluster).record("quarantine.replay", "events", records=1)
     assert "is not governed" in headrace("change", "list", status=2)

@@ -88,10 +88,10 @@ def test_a_removed_approver_stops_counting_and_an_author_who_left_voids_nothing(
     driver = GovernanceDriver()
     by_bob, by_cat = driver.approve(driver.propose(), "bob"), driver.approve(driver.propose(), "cat")
     running = driver.lease(driver.approve(driver.propose(changes=stream("b", "new")), "bob"))
-    held_back = driver.sign("cat", driver.approval(by_bob))
+    delayed = driver.sign("cat", driver.approval(by_bob))
     driver.amend(policy(people={"cat": "steward", "dev": ""}))
     with refused("policy has changed since"):
-        driver.send(held_back)
+        driver.send(delayed)
     with refused("belongs to no one"):
         driver.approve(by_bob, "bob")
     with refused("still needs approval"):
@@ -122,10 +122,10 @@ def test_what_no_rule_covers_cannot_be_proposed():
 def test_approvals_and_proposals_expire_by_the_brokers_clock_whatever_the_signer_says():
     driver = GovernanceDriver(policy("rules: [{role: steward, lifetime: 1h}]"))
     id = driver.approve(driver.propose())
-    held_back = driver.sign("cat", e.LeaseTaken(proposal=id))
+    delayed = driver.sign("cat", e.LeaseTaken(proposal=id))
     driver.now += HOUR
     with refused("too long after"):
-        driver.send(held_back)
+        driver.send(delayed)
     with refused("still needs approval"):
         driver.lease(id)
     assert driver.state_of(driver.approve(id)) == "APPROVED"

@@ -53,23 +53,23 @@ class ApprovedCatalog(Catalog):
         if not (stored := super().find_join(name)):
             return None
         join, topics = self.join(name), JoinTopics.of(name, self._prefix)
-        editions = {side.name: self.get(side.name).editions for side in join.sides}
-        join = as_first_applied(join, stored, lambda side, major: editions[side.name][major].validated)
+        outputs = {side.name: self.get(side.name).editions for side in join.sides}
+        join = as_first_applied(join, stored, lambda side, major: outputs[side.name][major].validated)
         return replace(
             stored,
             join=name,
             topics=topics,
-            sources=tuple(dict.fromkeys(editions[side.name][side.major].validated for side in join.sides)),
+            sources=tuple(dict.fromkeys(outputs[side.name][side.major].validated for side in join.sides)),
             schema_id=self._id(topics.matches, join.schema),
             schema_digest=digest_of(join.schema),
         )
 
     def _derived(self, stored: Manifest, stream: Stream) -> Manifest:
-        editions = {
+        outputs = {
             major: replace(one, validated=StreamTopics.of(stream, self._prefix, one.since).validated)
             for major, one in planned_versions(stream, stored, self._prefix).items()
         }
-        editions |= {one.major: self._output(editions[one.major], one) for one in stream.versions}
+        outputs |= {one.major: self._output(outputs[one.major], one) for one in stream.versions}
         kept = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
         topics = StreamTopics.of(stream, self._prefix)
         return replace(
@@ -78,7 +78,7 @@ class ApprovedCatalog(Catalog):
             partitions=stream.pipeline.partitions or self._slots(topics),
             topics=topics,
             keys=stored.keys.updated(stream),
-            editions=editions,
+            editions=outputs,
             previous=retiring_version(stream),
             retention_ms=milliseconds(kept) if kept else None,
         ).at(stream.major)

@@ -12,6 +12,7 @@ from headrace.catalog.health import CONFIG, HEALTH_TTL_MS, Breach, ObjectiveResu
 from headrace.core.clock import now_ms, show_time
 from headrace.core.errors import Refused
 from headrace.core.stored import StoredJson, require_version
+from headrace.governance.acks import monitor_state_topic
 from headrace.governance.audit_log import AuditNotes
 from headrace.kafka.clients import Sender
 from headrace.kafka.cluster import Cluster
@@ -37,10 +38,6 @@ class _StoredBreachAcks(StoredJson, frozen=True, kw_only=True):
 
 def acks_topic(cluster: Cluster) -> str:
     return f"{cluster.env.prefix}headrace.acks"
-
-
-def monitor_state_topic(cluster: Cluster) -> str:
-    return f"{cluster.env.prefix}headrace.monitor"
 
 
 def monitor_topics(cluster: Cluster) -> list[tuple[str, int, dict[str, str]]]:

@@ -33,7 +33,8 @@ class _StoredAck(StoredJson, frozen=True, kw_only=True):
     ack: WorkerAck
 
 
-def _topic(cluster: Cluster) -> str:
+def monitor_state_topic(cluster: Cluster) -> str:
+    """It holds the monitor's state, and the acknowledgements."""
     return f"{cluster.env.prefix}headrace.monitor"
 
 
@@ -41,17 +42,17 @@ def write_ack(cluster: Cluster, ack: WorkerAck) -> None:
     """Compaction keeps the last one of each resource and worker."""
     key = _KEY_PREFIX + f"{ack.resource}/{ack.worker}".encode()
     with Sender(cluster.env) as sender:
-        sender.send(cluster.topic(_topic(cluster)).name, 0, key, _StoredAck(ack=ack).dump())
+        sender.send(cluster.topic(monitor_state_topic(cluster)).name, 0, key, _StoredAck(ack=ack).dump())
 
 
 class AckReader:
     def __init__(self, cluster: Cluster, proposal: str) -> None:
-        self._cluster, self._proposal = cluster, proposal
-        self._table = LatestByKey(cluster, _topic(cluster), accept=self._accepts)
+        self._cluster, self._topic, self._proposal = cluster, monitor_state_topic(cluster), proposal
+        self._table = LatestByKey(cluster, self._topic, accept=self._accepts)
 
     def latest(self) -> list[WorkerAck]:
         """The last one of each resource and worker. Raises if the topic is missing."""
-        self._cluster.topic(_topic(self._cluster))
+        self._cluster.topic(self._topic)
         return [self._parse(message) for message in self._table.snapshot().values()]
 
     def _accepts(self, message: Message) -> bool:

@@ -64,9 +64,8 @@ class StepEvaluator:
         if switching or (age < _ACK_MS and silent):
             return None
         # An acknowledgement is the only evidence that a join or a connector can run.
-        if unproven := [
-            one for one in silent if not one.startswith("stream/") and self._change.resources[one]
-        ]:
+        unproven = [one for one in silent if not one.startswith("stream/") and self._change.resources[one]]
+        if unproven:
             why, wait = f"{unproven[0]}: no worker has said that it can run it", limits.stall
         elif not (lacking := [f"{name}: {why}" for name, (_, why) in verdicts.items() if why]):
             return StepResult("passed", "", evidence)

@@ -181,7 +181,7 @@ class AcceptedRange(Struct, frozen=True):
 
 
 class RolloutConcluded(LeaseEvent, tag="rollout.conclude", frozen=True):
-    """Says which version has won. Workers run that one alone from here on."""
+    """Records which version has won. Workers run that one alone from here on."""
 
     verified: bool
     reason: str = ""

@@ -55,7 +55,7 @@ def execute(
         commands = f"`headrace change approve {id}`, and then `change execute {id}`"
         raise RolloutWaiting(f"the rollback needs {commands}")
     elif stopped and now_ms() < stopped.expires and stopped.by != state.policy.owner(signer.key):
-        # Whoever has stopped a rollout must hear that it is stopped, and not only that the lease is taken.
+        # Whoever has stopped a rollout must be told that it is stopped, and not only that the lease is taken.
         raise RolloutWaiting(
             f"the rollout is stopped, and workers run the last verified version. {stopped.by} holds the "
             f"lease until {show_time(stopped.expires)}; if it has not ended by then, run "
@@ -191,6 +191,7 @@ class _RolloutExecutor:
             self._restore()
         for name in change.running if verified or lease.rollout.step else ():
             self._await_switch(name)
+            # A new major version's topic gets every record only from the switch on, which is after `apply`.
             if verified and (majors := change.added_majors(name)):
                 lease.run_target(f"serve/{name}", partial(self._backend.begin_serving, name, majors))
         for name in change.canaries if lease.rollout.step else ():
@@ -206,7 +207,10 @@ class _RolloutExecutor:
         lease.submit(e.RolloutFinished, accepted=accepted)
 
     def _restore(self) -> None:
-        """Applies the old files again. Workers go by the approved files, so a failure is only audited."""
+        """Applies the old files again. New topics and registered schemas stay, unused.
+
+        Workers go by the approved files, so a failure is only audited.
+        """
         if self._lease.rollout.targets[_APPLY].status == "begun":
             self._lease.submit(e.TargetRun, target=_APPLY, status="failed")
         with suppress(Refused):

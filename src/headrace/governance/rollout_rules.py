@@ -71,12 +71,12 @@ def renew(state: GovernanceState, ctx: EventContext, body: e.LeaseRenewed) -> Tr
 
 def lease_holder(state: GovernanceState, body: e.LeaseEvent, key: str) -> str:
     """The person behind a key that signs under a lease. An expired lease is valid until another is taken."""
-    held = _executing(state, body.proposal)[1].lease
-    if body.lease != held.id or key not in (held.key, held.delegate):
-        raise Refused(f"the lease on {body.proposal} is not this executor's; {held.by} has taken it")
-    if state.policy.owner(held.key) != held.by and state.verified[-1:] != [body.proposal]:
-        raise Refused(f"{held.by} is no longer in the policy; someone else must resume {body.proposal}")
-    return held.by
+    lease = _executing(state, body.proposal)[1].lease
+    if body.lease != lease.id or key not in (lease.key, lease.delegate):
+        raise Refused(f"the lease on {body.proposal} is not this executor's; {lease.by} has taken it")
+    if state.policy.owner(lease.key) != lease.by and state.verified[-1:] != [body.proposal]:
+        raise Refused(f"{lease.by} is no longer in the policy; someone else must resume {body.proposal}")
+    return lease.by
 
 
 def begin(state: GovernanceState, ctx: EventContext, body: e.StepBegun) -> Transition:

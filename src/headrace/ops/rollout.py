@@ -110,8 +110,8 @@ class _OpsRolloutBackend:
 
         def updated() -> Manifest | None:
             old = self._catalog.get(stream)
-            editions = old.editions | {major: replace(old.editions[major], began=now) for major in majors}
-            return None if editions == old.editions else replace(old, editions=editions)
+            outputs = old.editions | {major: replace(old.editions[major], began=now) for major in majors}
+            return None if outputs == old.editions else replace(old, editions=outputs)
 
         self._catalog.update(stream, updated)
         return {"topics": [self._catalog.get(stream).editions[major].validated for major in majors]}

@@ -294,7 +294,7 @@ def test_monitors_of_different_streams_leave_each_stream_one_monitor(deployment,
         for root in (deployment.root, other)
     ]
 
-    def held():
+    def assigned():
         group = f"{deployment.env.prefix}headrace-monitor"
         members = deployment.admin.describe_consumer_groups([group])[group].result().members
         places = [place for member in members for place in member.assignment.topic_partitions]
@@ -306,14 +306,14 @@ def test_monitors_of_different_streams_leave_each_stream_one_monitor(deployment,
             read_health(deployment.cluster, "ours").time and read_health(deployment.cluster, "theirs").time
         )
     )
-    eventually(lambda: held() == (2, [deployment.topic("ledger", name) for name in names]))
+    eventually(lambda: assigned() == (2, [deployment.topic("ledger", name) for name in names]))
     workers[0].terminate()
     assert "Traceback" not in workers[0].communicate(timeout=60)[1]
     left = now_ms()
     deployment.send([event(1)])
     deployment.drain()
     eventually(lambda: read_health(deployment.cluster, "events").time > left)
-    eventually(lambda: held() == (1, [deployment.topic("ledger", name) for name in ("events", "theirs")]))
+    eventually(lambda: assigned() == (1, [deployment.topic("ledger", name) for name in ("events", "theirs")]))
     workers[1].terminate()
     assert "Traceback" not in workers[1].communicate(timeout=60)[1]
 

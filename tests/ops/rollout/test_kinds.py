@@ -195,9 +195,9 @@ def test_the_command_is_killed_at_each_stage_and_the_next_one_resumes(deployment
             kill_once(lambda rollout: "replay/events" in rollout.targets)
             assert "is SUCCEEDED" in headrace("change", "execute", id, by="cat")
         status = settled(deployment, len(sent))
-    held = deployment.read("quarantine")
-    lost = [unframed(one.value())["id"] for one in held if h.text_of(one.headers(), h.REFUSED_BY)]
-    before = {unframed(one.value())["id"] for one in held} - set(lost)
+    quarantined = deployment.read("quarantine")
+    lost = [unframed(one.value())["id"] for one in quarantined if h.text_of(one.headers(), h.REFUSED_BY)]
+    before = {unframed(one.value())["id"] for one in quarantined} - set(lost)
     assert (status["replayed"], status["duplicates"]) == (len(lost), 0)
     assert lost
     assert deployment.accepted_ids() == sorted({one["id"] for one in sent} - before)

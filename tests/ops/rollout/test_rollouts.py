@@ -89,10 +89,12 @@ def test_a_rule_that_is_too_strict_fails_in_canary_and_only_its_own_losses_are_r
     assert (state, len(steps), [one.step for one in rollout.judgements]) == ("FAILED", 6, ["canary"])
     assert "it alone refused" in governed.proposal(id).closing.reason
     assert deployment.accepted_ids() == sorted(one["id"] for one in sent)
-    held = deployment.read("quarantine")
-    marked = {one.partition() for one in held if h.text_of(one.headers(), h.REFUSED_BY) == f"candidate:{id}"}
+    quarantined = deployment.read("quarantine")
+    marked = {
+        one.partition() for one in quarantined if h.text_of(one.headers(), h.REFUSED_BY) == f"candidate:{id}"
+    }
     assert marked == set(rollout.step.partitions["stream/events"])
-    assert (status["quarantine"]["open"], status["replayed"]) == (2, len(held) - 2)
+    assert (status["quarantine"]["open"], status["replayed"]) == (2, len(quarantined) - 2)
 
 
 def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_old_one_rejected(
@@ -119,13 +121,13 @@ def test_a_looser_rule_fails_unless_it_is_expected_and_then_recovers_what_the_ol
             10,
             2,
         )
-        held, accepted = deployment.read("quarantine"), set(deployment.accepted_ids())
+        quarantined, accepted = deployment.read("quarantine"), set(deployment.accepted_ids())
         lost = {
             unframed(m.value())["account"]
-            for m in held
+            for m in quarantined
             if h.text_of(m.headers(), h.REFUSED_BY) == f"running:{id}"
         }
-        others = {unframed(message.value())["account"] for message in held} - lost
+        others = {unframed(message.value())["account"] for message in quarantined} - lost
         assert lost
         assert {f"{account}{step}" for account in lost for step in "np"} <= accepted
         assert others
@@ -223,10 +225,10 @@ def test_write_access_to_kafka_does_not_change_what_a_worker_runs(deployment, he
             producer.produce(
                 log.topic, link(log.read().head, forged._replace(key=key("ann").key)), partition=0
             )
-        edition = replace(manifest.editions[1], validated=theirs, schema_id=999)
+        output = replace(manifest.editions[1], validated=theirs, schema_id=999)
         topics = replace(manifest.topics, validated=theirs)
         deployment.catalog.compare_and_set(
-            manifest, replace(manifest, topics=topics, editions={1: edition}, schema_id=999)
+            manifest, replace(manifest, topics=topics, editions={1: output}, schema_id=999)
         )
         lie = log.submit(e.ChangeProposed(changes=loose, **terms), key("dev"))
         assert "is a high one" in headrace("change", "execute", lie, by="dev", status=1)

@@ -67,10 +67,8 @@ class _ComparedResource:
         self, kind: str, what: str, fix: str = "", breaks: tuple[str, ...] = ()
     ) -> list[ContractChange]:
         """A change of the resource as a whole. It is risky if it has a `fix`."""
-        rating, place = (
-            ChangeRating.RISKY if fix else ChangeRating.SAFE,
-            Finding(self.new or self.old or "", 1, ""),
-        )
+        rating = ChangeRating.RISKY if fix else ChangeRating.SAFE
+        place = Finding(self.new or self.old or "", 1, "")
         return [ContractChange(rating, kind, place, f"the {self.kind} {self.name} {what}", fix, breaks)]
 
     def _stream_changes(self, today: date) -> list[ContractChange]:

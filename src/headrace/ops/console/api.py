@@ -152,8 +152,8 @@ class ConsoleApi:
         with self._log.lock:
             if not (state := self._log.read()).governed:
                 return {"governed": False, "proposals": [], "overrides": []}
-            waived = sorted({one.terms.stream for one in state.overrides.values()}.intersection(names))
-        live = [one | {"stream": name} for name in waived for one in overrides(self._log, name)]
+            overridden = sorted({one.terms.stream for one in state.overrides.values()}.intersection(names))
+        live = [one | {"stream": name} for name in overridden for one in overrides(self._log, name)]
         return {"governed": True, "proposals": reports.list_proposals(self._log), "overrides": live}
 
     def change(self, id: str) -> Json:

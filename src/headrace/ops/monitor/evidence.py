@@ -31,7 +31,7 @@ _MAX_BUILDS = 5
 
 
 class Measurement(NamedTuple):
-    #: None if there is too little to tell by.
+    #: None if there is too little evidence.
     met: bool | None
     value: float | None
     #: For people. It must hold no personal value.

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from headrace.catalog.health import HEALTH_TTL_MS, Breach, Health, ObjectiveResult, health_topic
 from headrace.catalog.ledger import LedgerEntry, LedgerTotals
-from headrace.catalog.monitor import monitor_state_topic
 from headrace.contracts.contract import Contract
 from headrace.contracts.rules.objectives import HOUR_MS
 from headrace.core.stored import StoredJson
+from headrace.governance.acks import monitor_state_topic
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import LatestByKey
