@@ -72,9 +72,8 @@ class Erasures:
             record, stored = pack(manifest, ordered[first : first + _PER_RECORD], deduced=deduced), False
             while not stored:
                 self.catch_up(catalog, name)
-                stored = catalog.update(
-                    key := _key(name, self._read), partial(_if_free, catalog, key, record)
-                )
+                key = _key(name, self._read)
+                stored = catalog.update(key, partial(_if_free, catalog, key, record))
 
     def among(self, batch: _ConsumedRecords, manifest: Manifest) -> list[int]:
         """The positions of the erased records."""

@@ -58,7 +58,7 @@ def test_a_drain_gives_up_where_only_a_person_can_help_and_still_drains_the_rest
     assert delayed.heard == ["down"] * 3
 
 
-def test_a_drain_outlasts_a_topic_that_the_brokers_hear_of_a_moment_late():
+def test_a_drain_outlasts_a_topic_that_the_brokers_learn_of_a_moment_late():
     job = failing(Blocked("the topic is missing"))
     run_jobs({"orders": JobSpec(lambda: job)}, threading.Event(), drain=True)
     assert len(job.heard) == 1

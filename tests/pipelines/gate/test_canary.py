@@ -22,7 +22,7 @@ def life(moves):
     return f"quality: [{{id: life, type: custom, engine: headrace, implementation: {rule}}}]"
 
 
-def try_on(driver, root, pipeline="", *, edit=("", ""), slots=range(4), charge=None, **contract):
+def start_canary(driver, root, pipeline="", *, edit=("", ""), slots=range(4), charge=None, **contract):
     """Runs a canary of the driver's stream with those other files."""
     write_stream(root := root / "candidate", pipeline=pipeline, **contract)
     (file := root / "contracts/events.odcs.yaml").write_text(file.read_text().replace(*edit))
@@ -56,7 +56,7 @@ def counts(driver):
 
 def test_a_record_passes_only_if_both_versions_accept_it_and_a_lone_rejection_is_marked(tmp_path):
     driver = GateDriver(tmp_path, id="")
-    try_on(driver, tmp_path, id="", edit=("minimum: 0", "minimum: -5, maximum: 9"), slots=[1])
+    start_canary(driver, tmp_path, id="", edit=("minimum: 0", "minimum: -5, maximum: 9"), slots=[1])
     for partition in 0, 1:
         driver.send(*(event(amount, amount) for amount in (1, 10, -1, -6)), partition=partition)
     driver.drain()
@@ -79,7 +79,7 @@ def test_a_forwarded_record_is_validated_and_counted_by_what_holds_at_its_home(t
         for one, r in zip(driver.send(*records).drain().validated, driver.accepted, strict=True)
     }
     driver.clear()
-    try_on(driver, tmp_path, edit=("minimum: 0", "maximum: 9"), slots=[1])
+    start_canary(driver, tmp_path, edit=("minimum: 0", "maximum: 9"), slots=[1])
     driver.send(*records[:20], partition=1).send(*records[20:], partition=2).drain()
     assert {one["id"] for one in driver.accepted} == {id for id, home in homes.items() if home != 1}
     at_home = list(homes.values()).count(1)
@@ -90,7 +90,9 @@ def test_a_move_needs_both_versions_and_one_that_is_rejected_leaves_no_state(tmp
     driver = GateDriver(
         tmp_path, account=BY_ACCOUNT, note=life("{new: [paid, void], paid: [sent], void: [sent]}")
     )
-    try_on(driver, tmp_path, account=BY_ACCOUNT, note=life("{new: [paid, free], paid: [sent], free: [sent]}"))
+    start_canary(
+        driver, tmp_path, account=BY_ACCOUNT, note=life("{new: [paid, free], paid: [sent], free: [sent]}")
+    )
     states = "new", "void", "free", "sent", "paid", "sent"
     driver.send(*(event(number, account="a", note=state) for number, state in enumerate(states))).drain()
     assert [one["note"] for one in driver.accepted] == ["new", "paid", "sent"]
@@ -104,7 +106,7 @@ def test_a_move_needs_both_versions_and_one_that_is_rejected_leaves_no_state(tmp
 def test_a_version_that_enforces_still_rejects_beside_one_that_observes(tmp_path, running, candidate, mark):
     contract = {"account": BY_ACCOUNT, "note": life("{new: [paid]}")}
     driver = GateDriver(tmp_path, running, **contract)
-    try_on(driver, tmp_path, candidate, **contract)
+    start_canary(driver, tmp_path, candidate, **contract)
     driver.send(
         event(1, -1, account="a"), event(2, account="a", note="paid"), event(3, account="a", note="new")
     )
@@ -114,7 +116,7 @@ def test_a_version_that_enforces_still_rejects_beside_one_that_observes(tmp_path
 
 def test_transitions_are_tried_on_a_stream_that_kept_no_state(tmp_path):
     driver = GateDriver(tmp_path, id="")
-    try_on(driver, tmp_path, id="", account=BY_ACCOUNT, note=life("{new: [paid]}"))
+    start_canary(driver, tmp_path, id="", account=BY_ACCOUNT, note=life("{new: [paid]}"))
     for partition, state in enumerate(["paid", "new", "paid"]):
         driver.send(event(partition, account="a", note=state), partition=partition).drain()
     assert ([one["id"] for one in driver.accepted], refusals(driver)) == (
@@ -128,14 +130,14 @@ def test_the_running_dedupe_holds_and_a_conflict_differs_only_if_the_candidate_s
     tmp_path, pipeline, mark
 ):
     driver = GateDriver(tmp_path)
-    try_on(driver, tmp_path, pipeline)
+    start_canary(driver, tmp_path, pipeline)
     driver.send(event(1), event(1), event(1, 2)).drain()
     assert (driver.books, refusals(driver)) == ((3, 1, 1, 1), [("id_conflict", mark)])
 
 
 def test_a_candidate_that_raises_is_dropped_and_the_stream_goes_on(tmp_path):
     driver = GateDriver(tmp_path)
-    canary_step = try_on(
+    canary_step = start_canary(
         driver, tmp_path, "rateLimits: [{limit: 1, window: 1h}]", charge=lambda *claims: 1 / 0
     )
     driver.send(*map(event, range(9))).drain()
@@ -149,7 +151,7 @@ def test_what_only_the_candidate_rejects_does_not_pause_the_stream(tmp_path):
         RejectionRate(AutoPause.model_validate({"percent": 10, "minRecords": 5})),
     )
     driver.gate = replace(driver.gate, rejection_rate=rate)
-    try_on(driver, tmp_path, edit=("minimum: 0", "minimum: 5"))
+    start_canary(driver, tmp_path, edit=("minimum: 0", "minimum: 5"))
     driver.send(*map(event, range(9))).drain()
     assert (len(driver.quarantine), rate.alarm()) == (9, None)
 

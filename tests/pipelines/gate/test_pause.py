@@ -25,8 +25,8 @@ def test_the_alarm_needs_enough_records_within_the_window_and_since_the_resume(t
     now[0] = 61
     driver.send(*events("b", 5), *events("c", 4, -1)).drain()
     assert rate.alarm() is None
-    for held in list(driver.quarantine):
-        driver.command(held).drain()
+    for record in list(driver.quarantine):
+        driver.command(record).drain()
     assert (len(driver.quarantine), rate.alarm()) == (26, None)
     driver.send(*events("d", 1, -1)).drain()
     assert rate.alarm().startswith("5 of 10 records")

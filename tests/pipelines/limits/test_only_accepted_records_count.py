@@ -12,7 +12,7 @@ from headrace.pipelines.limits.limiter import RateLimiter
 from tests.events import event, rules_of
 from tests.gate_driver import NOW
 from tests.pipelines.gate.stages.test_transitions import HOME, MOVES, life, step
-from tests.pipelines.gate.test_canary import refusals, try_on
+from tests.pipelines.gate.test_canary import refusals, start_canary
 
 THREE = "{limit: 3, window: 1m}"
 BATCHES = pytest.mark.parametrize("most", [1, 4, 1000])
@@ -110,11 +110,11 @@ def test_a_limit_of_both_versions_is_no_difference_and_one_of_the_candidate_alon
     both, own = "{per: account, limit: 2, window: 1h}", "{limit: 4, window: 1d}"
     driver = limited(both, account=HOME)
     manifest = driver.gate.manifest
-    trial = try_on(driver, tmp_path, f"rateLimits: [{both}, {own}]", account=HOME)
-    limits = trial.candidate.gate.stream.pipeline.rate_limits
+    canary = start_canary(driver, tmp_path, f"rateLimits: [{both}, {own}]", account=HOME)
+    limits = canary.candidate.gate.stream.pipeline.rate_limits
     assert limits == Workspace(tmp_path / "candidate").stream("events").pipeline.rate_limits[1:]
     charge = RateLimiter(limits, server.url, driver.prefix, manifest, lambda: NOW, "p").charge
-    trial.candidate = replace(trial.candidate, gate=replace(trial.candidate.gate, charge=charge))
+    canary.candidate = replace(canary.candidate, gate=replace(canary.candidate.gate, charge=charge))
     driver.send(*(event(id, account="a") for id in (1, 1, 1, 1, 2, 3))).drain()
     driver.send(event(4, account="b"), event(5, account="b")).drain()
     assert refusals(driver) == [("rate_limit", None), ("rate_limit", "candidate:p")]

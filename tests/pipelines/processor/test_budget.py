@@ -141,12 +141,12 @@ def test_starved_partitions_get_turns_until_all_have_been_read(monkeypatch):
     assert read == list("abcabc")
 
 
-@pytest.mark.parametrize(("heard", "ended"), [("", ""), ("b", "b")])
-def test_a_turn_ends_when_the_starved_partitions_have_no_more(monkeypatch, heard, ended):
+@pytest.mark.parametrize(("read", "ended"), [("", ""), ("b", "b")])
+def test_a_turn_ends_when_the_starved_partitions_have_no_more(monkeypatch, read, ended):
     turns = PartitionRotation()
     with monkeypatch.context() as patch:
         patch.setattr(consumer, "_TURN_SECONDS", -1)
         turns.observe("a", (), lambda: set("ab"))
     assert turns.skipped == {"a"}
-    turns.observe(heard, ended, set)
+    turns.observe(read, ended, set)
     assert not turns.skipped

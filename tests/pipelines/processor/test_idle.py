@@ -33,7 +33,7 @@ def test_a_consumer_reads_each_record_once_as_it_goes_dormant_and_wakes(deployme
     assert sorted(read) == [(partition, offset) for partition in range(4) for offset in range(4)]
 
 
-def test_a_dormant_stream_hears_of_records_new_partitions_and_a_pause(deployment, monkeypatch):
+def test_a_dormant_stream_notices_records_new_partitions_and_a_pause(deployment, monkeypatch):
     monkeypatch.setattr(consumer, "_DORMANT_AFTER_SECONDS", 0.3)
     deployment.stream()
     with deployment.running():

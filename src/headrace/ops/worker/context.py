@@ -93,10 +93,10 @@ def claim_identity(root: Path, env_name: str, name: str | None = None) -> Iterat
     require_room(workers)
     for candidate in [name] if name else (f"{stem}-{number}" for number in itertools.count(1)):
         try:
-            held = FileLock(workers / f"{candidate}.lock").acquire(blocking=False)
+            lock = FileLock(workers / f"{candidate}.lock").acquire(blocking=False)
         except Timeout:
             continue
-        with held:
+        with lock:
             yield WorkerIdentity(candidate, workers / candidate)
         return
     raise ConfigError(f"a worker named {name} is running here already")

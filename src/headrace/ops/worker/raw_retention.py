@@ -133,6 +133,6 @@ def _referenced(cluster: Cluster, stream: Manifest) -> Iterator[tuple[Partition,
     open_set.catch_up(cluster, cluster.topic(stream.topics.open), quarantine.id)
     slots = {slot for slot, head in open_set.heads().items() if head.live}
     spans = cluster.spans([partition for partition in quarantine.partitions if partition.number in slots])
-    for portion in parse_quarantined(cluster.read(spans)):
-        open_set.mark(references := [held for held in portion if not held.loaded or TRACKED in held.named])
-        yield from ((Partition(*held.source[:2]), held.source[2]) for held in references if held.cell)
+    for records in parse_quarantined(cluster.read(spans)):
+        open_set.mark(references := [one for one in records if not one.loaded or TRACKED in one.named])
+        yield from ((Partition(*one.source[:2]), one.source[2]) for one in references if one.cell)

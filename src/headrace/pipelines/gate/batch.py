@@ -34,7 +34,7 @@ Waivers = frozenset[tuple[str, str | None]]
 #: The last check on the record at a position. If it gives False, it has rejected the record.
 Admit = Callable[[int], bool]
 
-#: The only headers of ours that a producer may set.
+#: The only `headrace.` headers that a producer may set.
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
 #: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
 _INBOX_ORIGIN = 1 << 62
@@ -152,7 +152,7 @@ class GateBatch:
     paid: NDArray[np.bool_]
     #: The partition and offset at which it first arrived, as one number.
     origins: NDArray[np.int64]
-    #: Without the headers of ours that a producer may not set.
+    #: Without the `headrace.` headers that a producer may not set.
     headers: list[h.Headers | None]
     replays: Mapping[int, InboxCommand]
     #: `topic:partition:offset` of the first arrival, for records from the inbox.
@@ -286,6 +286,6 @@ class GateBatch:
 def _producer_headers(headers: list[h.Headers | None]) -> list[h.Headers | None]:
     """A batch has few header names, so each is looked at once."""
     names = set(map(itemgetter(0), chain.from_iterable(filter(None, headers))))
-    if ours := {name for name in names if name.startswith(h.PREFIX) and name not in _PRODUCER_HEADERS}:
-        return [own and [pair for pair in own if pair[0] not in ours] for own in headers]
+    if reserved := {name for name in names if name.startswith(h.PREFIX) and name not in _PRODUCER_HEADERS}:
+        return [own and [pair for pair in own if pair[0] not in reserved] for own in headers]
     return list(headers)

@@ -137,11 +137,11 @@ class CanaryRun:
         """Adds the candidate's violations to the batch's, and counts where the two versions differ."""
         running, tallies = batch.verdicts, batch.result.tallies
         decided = ~np.isin(running.outcomes, (FORWARDED, DEFERRED))
-        theirs = {at: each for at, each in proposed.verdicts.violations.items() if decided[at]}
+        rejected = {at: each for at, each in proposed.verdicts.violations.items() if decided[at]}
         for position, violations in running.violations.items():
-            if position not in theirs and self.agreed.isdisjoint(violations):
+            if position not in rejected and self.agreed.isdisjoint(violations):
                 running.rejected_by[position] = RUNNING, self.proposal
-        for position, violations in theirs.items():
+        for position, violations in rejected.items():
             if position not in running.violations:
                 running.rejected_by[position] = CANDIDATE, self.proposal
             running.reject(position, [one._replace(message=f"on trial: {one.message}") for one in violations])
@@ -188,15 +188,15 @@ def candidate_of(
     running: Stream, stream: Stream, proposal: str, step: str, gate_of: Callable[[Stream], Gate]
 ) -> CanaryRun:
     """A limit that both versions have is charged once, to the counters that all slots share."""
-    ours, theirs = running.pipeline.rate_limits, stream.pipeline.rate_limits
-    kept = [one for one in ours if any(o.counter == one.counter and o.limit <= one.limit for o in theirs)]
+    before, after = running.pipeline.rate_limits, stream.pipeline.rate_limits
+    kept = [one for one in before if any(o.counter == one.counter and o.limit <= one.limit for o in after)]
     agreed = {*map(over_limit, kept), *SUPERSEDED.values()}
     old, new = running.pipeline.dedupe, stream.pipeline.dedupe
     dedupes_alike = (old.version, old.updates) == (new.version, new.updates)
     if dedupes_alike and stream.contract.primary_key and not stream.observes:
         agreed.add(conflict(running))
-    own = stream.pipeline.model_copy(update={"rate_limits": tuple(one for one in theirs if one not in ours)})
-    gate = gate_of(replace(stream, pipeline=own))
+    added = tuple(one for one in after if one not in before)
+    gate = gate_of(replace(stream, pipeline=stream.pipeline.model_copy(update={"rate_limits": added})))
     return CanaryRun(gate, proposal, step, frozenset(agreed), _new_major(running, stream))
 
 

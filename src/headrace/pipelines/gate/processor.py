@@ -206,8 +206,9 @@ def secret_in(variable: str, stream: str) -> bytes:
 
 def limiter_of(stream: Stream, manifest: Manifest, env: Environment, canary: str = "") -> RateLimiter | None:
     """A `canary`'s proposal gets counters of its own."""
-    limits = stream.pipeline.rate_limits
-    return RateLimiter(limits, redis_for(stream, env), env.prefix, manifest, trial=canary) if limits else None
+    if limits := stream.pipeline.rate_limits:
+        return RateLimiter(limits, redis_for(stream, env), env.prefix, manifest, canary=canary)
+    return None
 
 
 def redis_for(stream: Stream, env: Environment) -> str:

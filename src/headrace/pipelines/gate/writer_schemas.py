@@ -29,23 +29,23 @@ class TooManySchemas(Exception):
 
 class WriterSchemas:
     def __init__(self, registry: Registry, manifest: Manifest) -> None:
-        self._registry, self._ours = registry, manifest.own_subjects
+        self._registry, self._own_subjects = registry, manifest.own_subjects
         #: By subject.
         self._registered: dict[str, set[int | UUID]] = {}
-        self._own_id, self._asked = manifest.schema_id, 0
+        self._own_id, self._lookups = manifest.schema_id, 0
         #: When the batch in hand had been read, and whether it is about to be processed again in part.
         self._read, self._again = time.monotonic(), False
 
     def begin_batch(self) -> None:
         self._read = self._read if self._again else time.monotonic()
-        self._asked, self._again = 0, False
+        self._lookups, self._again = 0, False
 
     def lookup(self, ref: int | UUID) -> RecordSchema:
         """May ask the registry: no record is rejected on an answer that is older than its batch."""
         if known := self._registry.cached(ref, self._read):
             return known
-        self._asked += 1
-        if self._asked > MOST_LOOKUPS:
+        self._lookups += 1
+        if self._lookups > MOST_LOOKUPS:
             raise TooManySchemas(_SLOWED)
         try:
             return self._registry.schema(ref, self._read)
@@ -65,7 +65,7 @@ class WriterSchemas:
         manifest, used = version.manifest, version.decoded.writers
         subject = f"{manifest.topics.validated}-value"
         registered = self._registered.setdefault(subject, {manifest.schema_id})
-        if subject in self._ours and used - registered:
+        if subject in self._own_subjects and used - registered:
             groups = group_by_framing([one[0] or b"" for one in accepted], [one[4] for one in accepted])
             for ref in used.intersection(framing.ref for framing, _ in groups.framed) - registered:
                 try:

@@ -123,7 +123,7 @@ def _slot(rows: Cells, columns: Cells, slots: int) -> Cells:
 
 
 def _late_record(batch: RecordBatch, position: int, slot: int, reason: str) -> OutputRecord:
-    ours: Headers = [(REASON, reason.encode()), (SOURCE, batch.source(position).encode())]
+    added: Headers = [(REASON, reason.encode()), (SOURCE, batch.source(position).encode())]
     if reason == "size":
-        return None, None, slot, 0, ours
-    return batch.values[position], batch.keys[position], slot, 0, (batch.headers[position] or []) + ours
+        return None, None, slot, 0, added
+    return batch.values[position], batch.keys[position], slot, 0, (batch.headers[position] or []) + added

@@ -43,18 +43,13 @@ class RateLimiter:
         prefix: str,
         manifest: Manifest,
         clock: Callable[[], int] = now_ms,
-        trial: str = "",
+        canary: str = "",
     ) -> None:
-        """A canary version's limits are counted apart, under its name."""
-        self._trial = trial
+        """A `canary`'s limits are counted apart, under the name of its proposal."""
         #: Until when a throttle is known to have no room.
         self.closed_until = 0
-        self._limits, self._redis, self._clock, self._name = (
-            limits,
-            RedisConnection(url),
-            clock,
-            manifest.stream,
-        )
+        self._limits, self._clock, self._canary = limits, clock, canary
+        self._redis, self._name = RedisConnection(url), manifest.stream
         # Environments with one Redis and one prefix must not drop each other's windows.
         cluster = blake2s(manifest.secret.encode(), digest_size=4).hexdigest()
         self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:{cluster}:"
@@ -65,7 +60,7 @@ class RateLimiter:
     def follow(self, manifest: Manifest) -> None:
         """Counting begins anew at each seek, after which an offset may recur, or be another record's."""
         self._secret, self._began = manifest.secret.encode(), manifest.moves[-1].time
-        epoch = f"{len(manifest.moves)}:{manifest.secret}{self._trial}"
+        epoch = f"{len(manifest.moves)}:{manifest.secret}{self._canary}"
         self._epoch = f"{self._stem}{blake2s(epoch.encode(), digest_size=6).hexdigest()}:"
 
     def charge(self, claims: LimitClaims, passing: NDArray[np.bool_]) -> ChargeOutcome | LimitShortage:

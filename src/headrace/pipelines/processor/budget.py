@@ -77,7 +77,7 @@ class MemoryBudget:
             least = pool // (2 * jobs)
             wanting = [one for one in self._granted if one.behind] or list(self._granted)
             fair = least + (pool - jobs * least) // len(wanting) if allowance in wanting else least
-            others = sum(max(least, held) for one, held in self._granted.items() if one is not allowance)
+            others = sum(max(least, size) for one, size in self._granted.items() if one is not allowance)
             self._granted[allowance] = granted = max(least, min(fair, pool - others))
         return granted
 

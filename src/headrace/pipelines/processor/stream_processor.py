@@ -124,6 +124,7 @@ class StreamProcessor:
         self.state = UNASSIGNED
         self._tasks: ActiveTasks | None = None
         #: Records that were read and not committed, and their outcome if they were processed ahead.
+        #: There are none while SEEKING, so the next batch always comes through `_poll`, which rewinds.
         self._polled: PolledBatch | None = None
         self._ahead: _ProcessedBatch | None = None
         #: Whether the last batch was cut to fit in memory, and whether the processor made no progress on it.

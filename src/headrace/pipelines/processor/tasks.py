@@ -173,9 +173,9 @@ def _resume(
     """The slot's last entry, with any later seeks applied, and with a position for every input."""
     inputs = topology.inputs(slot)
     if entry is None:
-        ours = {p: group[p] for p in inputs if p in group and _moves(group[p]) >= 0}
-        moves = min(map(_moves, ours.values()), default=0)
-        entry = _with_offsets(LedgerEntry(moves=moves), {p: one.offset for p, one in ours.items()})
+        marked = {p: group[p] for p in inputs if p in group and _moves(group[p]) >= 0}
+        moves = min(map(_moves, marked.values()), default=0)
+        entry = _with_offsets(LedgerEntry(moves=moves), {p: one.offset for p, one in marked.items()})
     offsets = entry.offsets
     for p in inputs:
         if p in group and offsets.get(p) not in (None, group[p].offset):

@@ -57,11 +57,11 @@ class StateStore:
 
     def catch_up_from(self, journal: range) -> int:
         """The offset to restore from, given the journal's offsets. A store that does not fit is wiped."""
-        held = self._offsets
-        if held is None or not held.start <= journal.start <= held.stop <= journal.stop:
+        stored = self._offsets
+        if stored is None or not stored.start <= journal.start <= stored.stop <= journal.stop:
             self.wipe()
-            self._offsets = held = range(journal.start, journal.start)
-        return held.stop
+            self._offsets = stored = range(journal.start, journal.start)
+        return stored.stop
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """The values of those of `keys` that have one. A filter only spares a look-up; RocksDB decides."""
@@ -142,10 +142,8 @@ class StateStore:
             capacity = max(capacity, min(most, newest.extent.count * (4 if full else 2)))
         path = self._path / f"{first:020}"
         shutil.rmtree(path, ignore_errors=True)
-        db, extent = (
-            _open_db(path, self._memory),
-            SegmentExtent(first, first, changes.time, changes.time, capacity),
-        )
+        db = _open_db(path, self._memory)
+        extent = SegmentExtent(first, first, changes.time, changes.time, capacity)
         self._segments.append(Segment(path, db, extent, self._memory.new_filter(capacity)))
         return self._segments[-1]
 
@@ -209,10 +207,9 @@ class Segment:
 
     def checkpoint(self) -> None:
         if self.unsaved:
+            saved = msgspec.msgpack.encode((self.extent, self.bloom.dump()))
             with disk_faults(self.path):
-                self.db.put(
-                    _CHECKPOINT, msgspec.msgpack.encode((self.extent, self.bloom.dump())), _without_log()
-                )
+                self.db.put(_CHECKPOINT, saved, _without_log())
             self.flush()
             self.unsaved = 0
 

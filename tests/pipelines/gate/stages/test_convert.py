@@ -19,7 +19,7 @@ from tests.pipelines.gate.stages.test_superseded import seek_to_start
 from tests.schemas.wire import parse
 
 JSON = ("content-type", b"application/json")
-EDITIONS = {
+MAJOR_VERSIONS = {
     1: MajorVersionOutput(0, "validated", 1, schema_ids=frozenset([1])),
     2: MajorVersionOutput(2, "v2", 2, schema_ids=frozenset([2])),
 }
@@ -41,7 +41,7 @@ class TwoVersionDriver(GateDriver):
     def load(self, schema=NEW):
         stream = Workspace(self.root).stream("orders")
         self.schemas = {at: parse(one) for at, one in ((1, OLD), (2, schema))}
-        editions = {major: one for major, one in EDITIONS.items() if major <= stream.major}
+        editions = {major: one for major, one in MAJOR_VERSIONS.items() if major <= stream.major}
         manifest = replace(self.gate.manifest, editions=editions, keys=StreamKeys.of(stream)).at(stream.major)
         self.gate = Gate.create(stream, manifest, self._schema)
         return self
@@ -158,7 +158,7 @@ def test_a_record_is_counted_and_closed_under_the_contract_that_it_was_written_f
     }
 
 
-def test_a_replay_keeps_the_version_that_only_its_header_told(driver):
+def test_a_replay_keeps_the_version_that_only_its_header_named(driver):
     driver.run(edits=[("{minimum: 0}", "{minimum: 200}")])
     driver.send_json(("headrace.version", b"1"), total_amount=119, net_amount=1)
     assert driver.run().command(driver.quarantine[0]).drain().amounts == ([119], [100])
@@ -186,7 +186,7 @@ def test_retirement_goes_by_arrival_and_a_later_date_recovers_what_it_rejected(d
     assert driver.amounts == ([119, 1, 238], [100, 1, 2, 200])
 
 
-def test_json_and_unapplied_schemas_are_told_by_their_fields_and_never_guessed(driver):
+def test_json_and_unapplied_schemas_are_detected_by_their_fields_and_never_guessed(driver):
     driver.run().send_json(total_amount=119).send_json(net_amount=200).send_json(total_amount=1, net_amount=1)
     driver.send_json(("headrace.version", b"1"), total_amount=357, net_amount=1)
     driver.send_json(("headrace.version", b"7"), total_amount=1)
@@ -216,7 +216,7 @@ def test_a_tombstone_reaches_both_topics(driver, tmp_path):
 
 
 @pytest.mark.parametrize("unmarked", ["previous", "current"])
-def test_in_a_canary_a_record_of_the_new_version_is_held_though_it_fits_the_old_schema(tmp_path, unmarked):
+def test_in_a_canary_a_record_of_the_new_version_is_quarantined_though_it_fits_the_old_schema(tmp_path, unmarked):
     driver = TwoVersionDriver(tmp_path)
     pipeline = SOURCES[2] + PREVIOUS.replace("net_amount", "total_amount") + f"  unmarked: {unmarked}\n"
     running = driver.run(SOURCES[1]).gate

@@ -50,14 +50,14 @@ def test_a_rule_checks_the_writers_symbol_and_the_default_that_replaces_it(tmp_p
 def test_the_last_schema_id_header_decides_and_alone_leaves(tmp_path):
     driver, swapped = GateDriver(tmp_path), {**SCHEMA, "fields": [*SCHEMA["fields"]]}
     swapped["fields"][2:4] = field("revision", "int"), field("amount", "long")
-    ours, other = ((SCHEMA_HEADER, frame(id, b"")) for id in (1, driver.register(swapped)))
+    own, other = ((SCHEMA_HEADER, frame(id, b"")) for id in (1, driver.register(swapped)))
     value = avro(event(1, amount=5, revision=-5), 1)[5:]
 
-    driver.send(value, headers=[ours, other]).send(value, headers=[other, ("a", b"b"), ours]).drain()
+    driver.send(value, headers=[own, other]).send(value, headers=[other, ("a", b"b"), own]).drain()
 
     assert [rules_of(one.headers) for one in driver.quarantine] == [[("minimum", "amount")]]
     [passed] = driver.validated
-    assert (passed.value, passed.headers[:3]) == (value, [("a", b"b"), ours, (REWRITTEN, b"headers")])
+    assert (passed.value, passed.headers[:3]) == (value, [("a", b"b"), own, (REWRITTEN, b"headers")])
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from headrace.pipelines.gate.stages.route import HomeInference
 from tests.events import event, rules_of, write_stream
 from tests.gate_driver import GateDriver
 
-OURS = [("headrace.producer", b"headrace-publish")]
+FROM_PUBLISH = [("headrace.producer", b"headrace-publish")]
 LIFE = """\
       - id: life
         type: custom
@@ -286,7 +286,8 @@ def test_the_gate_asks_once_the_key_s_field_comes_to_be_ignored(tmp_path):
 
 @pytest.mark.parametrize("answer", ["key", "primaryKey"])
 def test_a_producer_may_serialize_the_primary_key_after_a_publish(tmp_path, answer):
-    driver, key = InferringDriver(tmp_path).send(order(0), key=b"e0", headers=OURS).drain(), KEYS["Avro text"]
+    driver = InferringDriver(tmp_path).send(order(0), key=b"e0", headers=FROM_PUBLISH).drain()
+    key = KEYS["Avro text"]
     for number in range(4):
         driver.send(order(number), key=key(order(number))).drain()
     assert driver.books == (5, 4, 0, 1)
@@ -329,7 +330,7 @@ def test_under_tombstones_a_key_in_a_second_form_is_asked_about(tmp_path):
 
 def test_the_key_that_our_clients_fill_in_counts_as_none(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1))).drain()
-    assert driver.send(order(1), key=b"e1", headers=OURS).drain().books == (2, 1, 0, 1)
+    assert driver.send(order(1), key=b"e1", headers=FROM_PUBLISH).drain().books == (2, 1, 0, 1)
 
 
 def test_an_invalid_record_stops_nothing_and_its_repair_goes_by_its_values(tmp_path):

@@ -20,7 +20,7 @@ from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError
 from headrace.schemas.model.violations import Violation
 from headrace.schemas.records import RecordReader, record_writer
 
-#: Within the room that every record has for our headers.
+#: Within the room that every record has for the gate's headers.
 _MAX_LOSSY_BYTES = 300
 
 

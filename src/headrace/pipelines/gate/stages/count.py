@@ -70,12 +70,8 @@ def _count_producers(batch: GateBatch) -> None:
 
 def _count_rules(batch: GateBatch) -> None:
     """`missing` feeds completeness, a share of what was received. A replay is not received again."""
-    verdicts, tallies, slot_of, replays = (
-        batch.verdicts,
-        batch.result.tallies,
-        batch.slots.item,
-        batch.replays,
-    )
+    verdicts, tallies = batch.verdicts, batch.result.tallies
+    slot_of, replays = batch.slots.item, batch.replays
     alike = Counter((slot_of(at), at in replays, tuple(each)) for at, each in verdicts.violations.items())
     for (slot, replayed, violations), records in alike.items():
         missing = {one.field for one in violations if one.rule == "required" and not replayed}

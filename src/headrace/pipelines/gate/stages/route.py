@@ -212,10 +212,10 @@ class _BatchKeys:
 
     @cached_property
     def _not_chosen(self) -> NDArray[np.bool_]:
-        """Keys that say nothing of order: those that our clients fill in, and those of repaired records."""
+        """Keys that say nothing of order: filled in by Headrace's clients, or of repaired records."""
         batch, filled = self._batch, self._keyed & ~self._mismatch(())
-        ours = [at for at in self._positions[filled].tolist() if h.text_of(batch.headers[at], h.PRODUCER)]
-        return np.isin(self._positions, ours + [at for at, one in batch.replays.items() if one.repaired])
+        named = [at for at in self._positions[filled].tolist() if h.text_of(batch.headers[at], h.PRODUCER)]
+        return np.isin(self._positions, named + [at for at, one in batch.replays.items() if one.repaired])
 
     def _without(self, formats: Sequence[KeyFormat], rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Those of the rows whose key none of the formats gives."""

@@ -21,11 +21,8 @@ _STATE = b"\xfd"
 
 
 def transitions_of(batch: GateBatch) -> list["BatchTransitions"]:
-    return [
-        BatchTransitions(batch, one, rule)
-        for one in batch.versions
-        for rule in one.stream.contract.transitions
-    ]
+    rules = ((version, rule) for version in batch.versions for rule in version.stream.contract.transitions)
+    return [BatchTransitions(batch, version, rule) for version, rule in rules]
 
 
 class BatchTransitions:

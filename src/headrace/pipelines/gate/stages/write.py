@@ -54,22 +54,22 @@ def _validated(batch: GateBatch, version: VersionRecords, leaving: list[bool]) -
     records, encoded = batch.records, version.decoded.encoded
     values = list(map(encoded.get, range(len(records)), records.values)) if encoded else records.values
     stamps = records.stamps.clip(0).tolist() if (records.stamps < 0).any() else records.timestamps
-    headers = _our_headers(batch, version)
+    headers = _added_headers(batch, version)
     by_header = batch.count_headers(SCHEMA_HEADER) > 1
     drops = version.stream.contract.drops_unknown and batch.count_headers(h.UNKNOWN_FIELDS)
-    for position, theirs in compress(enumerate(batch.headers), batch.headers):
+    for position, original in compress(enumerate(batch.headers), batch.headers):
         if position in encoded:
-            theirs = [pair for pair in theirs or () if pair[0].lower() not in _OF_THE_ORIGINAL]
-        elif by_header and theirs and len(theirs) > 1:
-            theirs = _with_one_schema_id(theirs)
+            original = [pair for pair in original or () if pair[0].lower() not in _OF_THE_ORIGINAL]
+        elif by_header and original and len(original) > 1:
+            original = _with_one_schema_id(original)
         if drops:
-            theirs = [pair for pair in theirs or () if pair[0] != h.UNKNOWN_FIELDS]
-        headers[position][:0] = theirs or ()
+            original = [pair for pair in original or () if pair[0] != h.UNKNOWN_FIELDS]
+        headers[position][:0] = original or ()
     outputs = zip(values, records.keys, batch.verdicts.partitions.tolist(), stamps, headers, strict=True)
     return list(compress(outputs, leaving))
 
 
-def _our_headers(batch: GateBatch, version: VersionRecords) -> list[h.Headers]:
+def _added_headers(batch: GateBatch, version: VersionRecords) -> list[h.Headers]:
     """What the gate adds to each validated record. Each kind visits only the records that get it."""
     verdicts, decoded = batch.verdicts, version.decoded
     contract, name = (h.CONTRACT, version.stream.contract.label.encode()), h.GEOHASH
@@ -127,9 +127,9 @@ def _quarantined(batch: GateBatch) -> list[OutputRecord]:
     personal_header: h.Headers = [(h.PERSONAL, personal_digest(personal))] if personal else []
     outputs, listed = list[OutputRecord](), cache(_violations_json)
     for at in verdicts.having(QUARANTINED).tolist():
-        key, value, theirs = records.keys[at], records.values[at], batch.headers[at] or []
-        origin = h.text_of(theirs, h.ORIGIN)
-        ours: h.Headers = [
+        key, value, original = records.keys[at], records.values[at], batch.headers[at] or []
+        origin = h.text_of(original, h.ORIGIN)
+        added: h.Headers = [
             (h.VIOLATIONS, listed(tuple(verdicts.violations[at]), f" ({origin[-120:]})" if origin else "")),
             (h.CONTRACT, batch.contracts.get(at, label).encode()),
             (h.REPLAY_KEY, batch.replay_key(at)),
@@ -137,12 +137,12 @@ def _quarantined(batch: GateBatch) -> list[OutputRecord]:
             *_origin_headers(batch, at, tracked),
         ]
         if at in verdicts.warnings:
-            ours.append((h.DEGRADED, _rule_names(verdicts.warnings[at])))
+            added.append((h.DEGRADED, _rule_names(verdicts.warnings[at])))
         if at in verdicts.rejected_by:
-            ours.append((h.REFUSED_BY, ":".join(verdicts.rejected_by[at]).encode()))
-        ours += personal_header + _open_entry(batch, at)
-        if record_bytes(key, value, headers := theirs + ours) > most:
-            headers = [*ours, (h.BY_REFERENCE, b"%d" % record_bytes(key, value, theirs))]
+            added.append((h.REFUSED_BY, ":".join(verdicts.rejected_by[at]).encode()))
+        added += personal_header + _open_entry(batch, at)
+        if record_bytes(key, value, headers := original + added) > most:
+            headers = [*added, (h.BY_REFERENCE, b"%d" % record_bytes(key, value, original))]
             key = value = None
         outputs.append((value, key, batch.slots.item(at), 0, headers))
     return outputs
