@@ -216,7 +216,7 @@ def test_a_tombstone_reaches_both_topics(driver, tmp_path):
 
 
 @pytest.mark.parametrize("unmarked", ["previous", "current"])
-def test_in_a_canary_a_record_of_the_new_version_is_quarantined_though_it_fits_the_old_schema(tmp_path, unmarked):
+def test_in_a_canary_a_new_versions_record_is_quarantined_though_it_fits_the_old_schema(tmp_path, unmarked):
     driver = TwoVersionDriver(tmp_path)
     pipeline = SOURCES[2] + PREVIOUS.replace("net_amount", "total_amount") + f"  unmarked: {unmarked}\n"
     running = driver.run(SOURCES[1]).gate
