@@ -1,4 +1,4 @@
-"""Loading a contract: what it says, what is wrong with it, and what cannot be enforced."""
+"""Loading a contract: what it declares, what is wrong with it, and what cannot be enforced."""
 
 import textwrap
 from pathlib import Path
@@ -92,18 +92,18 @@ def contract(text):
     return load_file(HEAD + textwrap.dedent(text).lstrip("\n"), COLUMNS)
 
 
-@pytest.mark.parametrize(("properties", "words"), FAULTS, ids=[case[0] for case in FAULTS])
-def test_one_fault_gives_one_finding_in_plain_words(properties, words):
+@pytest.mark.parametrize(("properties", "expected"), FAULTS, ids=[case[0] for case in FAULTS])
+def test_one_fault_gives_one_finding_with_a_plain_message(properties, expected):
     [(line, message)] = findings(f"properties: [{properties}]", COLUMNS)
     assert line == 7
-    assert words in message
+    assert expected in message
 
 
-@pytest.mark.parametrize(("properties", "words"), UNENFORCED, ids=[case[0] for case in UNENFORCED])
-def test_what_cannot_be_enforced_is_listed(properties, words):
+@pytest.mark.parametrize(("properties", "expected"), UNENFORCED, ids=[case[0] for case in UNENFORCED])
+def test_what_cannot_be_enforced_is_listed(properties, expected):
     [finding] = load(f"properties: [{properties}]", COLUMNS).unenforced
     assert (finding.file, finding.line) == ("orders.yaml", 7)
-    assert words in finding.message
+    assert expected in finding.message
 
 
 def test_all_faults_come_at_once_each_on_its_line():
@@ -126,7 +126,7 @@ def test_all_faults_come_at_once_each_on_its_line():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "expected"),
     [
         ("", "the contract must be a mapping"),
         ("- a", "the contract must be a mapping"),
@@ -144,12 +144,12 @@ def test_all_faults_come_at_once_each_on_its_line():
         (HEAD + "customProperties: [{property: unknownFields, value: forbidden}]", "did you mean forbid?"),
     ],
 )
-def test_a_fault_outside_the_properties_gives_one_finding(text, words):
+def test_a_fault_outside_the_properties_gives_one_finding(text, expected):
     [(_, message)] = findings(text, COLUMNS, load_file)
-    assert words in message
+    assert expected in message
 
 
-def test_a_contract_tells_its_keys_owner_and_personal_fields():
+def test_a_contract_has_its_keys_owner_and_personal_fields():
     loaded = contract("""
     team:
       name: shop

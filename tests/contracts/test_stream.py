@@ -41,7 +41,7 @@ def stream_with(root, name, kind, terms="", pipeline=""):
         ("customer_id", "long", "", True),
     ],
 )
-def test_a_storage_partition_is_no_home_and_apply_says_so(tmp_path, name, kind, terms, is_home):
+def test_a_storage_partition_is_not_a_home_key_and_apply_reports_that(tmp_path, name, kind, terms, is_home):
     stream = stream_with(tmp_path, name, kind, terms)
     keys = StreamKeys.of(stream)
     assert (keys.partitioned, keys.infers_home) == (((name,), False) if is_home else ((), True))
@@ -89,5 +89,5 @@ def test_a_home_that_cannot_work_is_reported_by_line(tmp_path, lines, id, compla
         ([c("partitioned: true", "")], [c("partitioned: true", ""), p("home: order_id\n")], set()),
     ],
 )
-def test_check_fails_a_change_of_home_but_not_the_first_saying_of_it(tmp_path, before, after, kinds):
+def test_check_fails_a_change_of_home_but_not_its_first_declaration(tmp_path, before, after, kinds):
     assert {one.kind for one in errors(judged(tmp_path, after, before=before))} - {"version"} == kinds

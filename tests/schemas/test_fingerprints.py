@@ -150,7 +150,7 @@ def test_ignored_paths_do_not_count_and_their_neighbours_do():
     assert len({of(), of(at=1), of(by=1)}) == 3
 
 
-def test_an_unknown_key_within_a_recursive_type_is_no_part_of_what_leaves():
+def test_an_unknown_key_within_a_recursive_type_is_not_in_the_output_fingerprint():
     kids = {"name": "kids", "type": {"type": "array", "items": "Tree"}}
     tree = AVRO.parse(json.dumps({"type": "record", "name": "Tree", "fields": [kids]}))
     values = [json.dumps({"kids": [{"kids": [{"kids": [], **more}]}]}).encode() for more in ({}, {"x": 1})]

@@ -56,7 +56,7 @@ def test_personal_values_go_at_any_depth_and_a_type_that_is_used_twice_is_masked
     }
     convert = mask.converter(lambda text: f"#{text.decode()}")
     written = encoder(mask.schema.root)(convert({**person, "boss": person}))
-    assert mask.reached == hashed
+    assert mask.hashable == hashed
     assert fastavro.schemaless_reader(io.BytesIO(written), json.loads(mask.schema.text)) == person | {
         "home": {"street": None, "kind": "A"},
         "age": None,

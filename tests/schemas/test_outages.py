@@ -1,4 +1,4 @@
-"""How the registry's failures are sorted, against a loopback server that answers as it is told."""
+"""How the registry's failures are classified, against a loopback server with scripted responses."""
 
 import json
 import socket

@@ -49,7 +49,9 @@ def serving(ids, tells_highest):
 @pytest.mark.parametrize(
     ("schema", "gift", "tells_highest"), [(OTHER, False, True), (ORDER, False, False), (ORDER, True, False)]
 )
-def test_it_costs_few_requests_and_a_new_schema_among_it_is_found(server, schema, gift, tells_highest):
+def test_unframed_data_costs_few_requests_and_a_new_schema_among_it_is_found(
+    server, schema, gift, tells_highest
+):
     ids, junk, good = {OWN_ID}, unframed(schema, gift), frame(8, unframed(ORDER, True, 1)[0])
     gate, server.answer = Gate(registry_at(server.server_port)), serving(ids, tells_highest)
     assert broken(gate.decode([*junk, good])) == {at: [("unknown_schema", "")] for at in range(301)}
@@ -60,7 +62,7 @@ def test_it_costs_few_requests_and_a_new_schema_among_it_is_found(server, schema
     assert server.asked <= 10
 
 
-def test_the_local_registry_tells_its_highest_id(env):
+def test_the_local_registry_reports_its_highest_id(env):
     registry, subject = Registry(env.registry), f"{env.prefix}orders-value"
     gate = Gate(Registry(env.registry), registry.register(subject, parse(ORDER)))
     assert len(gate.decode(unframed(OTHER, False)).violations) == 300

@@ -18,7 +18,7 @@ class Contract:
 
     id: str
     version: str
-    #: The owner that `team` names. `responsible` also heeds the custom property `owner`.
+    #: The owner that `team` names. In `responsible`, the custom property `owner` overrides it.
     owner: str | None
     primary_key: tuple[str, ...]
     partitioned: tuple[str, ...]
@@ -32,7 +32,7 @@ class Contract:
     objectives: tuple[Objective, ...]
     retention: timedelta | None
     consumers: tuple[DeclaredConsumer, ...]
-    #: By path: what a field's custom property `semantics` says, such as its unit.
+    #: By path: the field's custom property `semantics`, such as its unit.
     semantics: Mapping[str, Mapping[str, object]]
     #: By the name of a rule or objective. The contract's own is under the empty name.
     owners: Mapping[str, Ownership]

@@ -38,11 +38,11 @@ class FieldResolver:
     stream: Stream
     #: The personal paths, which the SQL may not read.
     hidden: Collection[str]
-    #: The paths that `resolve` has been asked for.
+    #: The paths that `resolve` has returned, which are those that the SQL reads.
     read: set[str] = field(default_factory=set)
 
     def path(self, name: str) -> str:
-        """Raises ValueError."""
+        """The field that a name in SQL means. Raises ValueError."""
         return match_name(name, {path: path for path in self.stream.schema.paths if is_plain(path)})
 
     def resolve(self, names: Sequence[str]) -> Term:

@@ -31,7 +31,8 @@ _DTYPES: dict[str, pl.DataType] = {
 }
 _NUMERIC_OPTIONS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
-_Placed = tuple[Compiled, YamlNode | None]
+#: A compiled rule and its entry in the file. A rule that comes from a property's own keys has none.
+_RuleEntry = tuple[Compiled, YamlNode | None]
 
 
 def load_contract(
@@ -48,11 +49,11 @@ def load_contract(
     contract = _open(document)
     properties = bind_properties(_schema_object(contract["schema"], record), FrameField.record(columns))
     layout = RecordLayout(properties, personal_paths(contract, properties, recursions, personal))
-    placed = list(_with_unique_names([*compile_service_levels(contract), *compile_rules(layout)]))
+    compiled = list(_with_unique_names([*compile_service_levels(contract), *compile_rules(layout)]))
     unknown_fields, retention = custom.read_unknown_fields(contract, layout), read_retention(contract)
     ownership = custom.read_ownership(properties[0].node, _ownership(contract))
     consumers = custom.read_consumers(contract, layout)
-    owners = {rule.name: custom.read_ownership(entry, ownership) for rule, entry in placed if entry}
+    owners = {rule.name: custom.read_ownership(entry, ownership) for rule, entry in compiled if entry}
     if contract.findings.faults:
         raise InvalidFiles(finding for _, finding in contract.findings.faults)
     return Contract(
@@ -65,13 +66,13 @@ def load_contract(
         timezones=layout.timezones,
         forbids_unknown=unknown_fields == "forbid",
         drops_unknown=unknown_fields == "drop",
-        rules=tuple(rule for rule, _ in placed if isinstance(rule, Rule)),
-        transitions=tuple(rule for rule, _ in placed if isinstance(rule, Transitions)),
-        objectives=tuple(rule for rule, _ in placed if isinstance(rule, Objective)),
+        rules=tuple(rule for rule, _ in compiled if isinstance(rule, Rule)),
+        transitions=tuple(rule for rule, _ in compiled if isinstance(rule, Transitions)),
+        objectives=tuple(rule for rule, _ in compiled if isinstance(rule, Objective)),
         retention=retention,
         consumers=consumers,
         semantics={
-            prop.field.path: said if isinstance(said := entry["value"].value, dict) else {"meaning": said}
+            prop.field.path: value if isinstance(value := entry["value"].value, dict) else {"meaning": value}
             for prop in properties
             for entry in prop.node["customProperties"].entries()
             if entry["property"].value == custom.SEMANTICS
@@ -117,7 +118,7 @@ def _open(document: Document) -> YamlNode:
 
 
 def _schema_object(schema: YamlNode, record: str) -> YamlNode:
-    """The one that describes the record. Any other is reported as not enforced."""
+    """The schema object that describes the record. Any other is reported as not enforced."""
     objects = schema.entries()
     chosen = objects if len(objects) == 1 else _named_for(objects, record)
     if len(chosen) != 1:
@@ -132,7 +133,7 @@ def _schema_object(schema: YamlNode, record: str) -> YamlNode:
 
 
 def _named_for(objects: list[YamlNode], record: str) -> list[YamlNode]:
-    """By the record's full name if any has it, else by its short name."""
+    """The schema objects with the record's full name, or else those with its short name."""
     for name in (record.lower(), record.rpartition(".")[2].lower()):
         for key in ("physicalName", "name"):
             if found := [each for each in objects if each[key] and each[key].text.lower() == name]:
@@ -140,10 +141,10 @@ def _named_for(objects: list[YamlNode], record: str) -> list[YamlNode]:
     return []
 
 
-def _with_unique_names(placed: Iterable[_Placed]) -> Iterator[_Placed]:
+def _with_unique_names(compiled: Iterable[_RuleEntry]) -> Iterator[_RuleEntry]:
     """A breach is identified by its objective's name, so a second `nullValues` becomes `nullValues-2`."""
     seen: Counter[str] = Counter()
-    for rule, entry in placed:
+    for rule, entry in compiled:
         if isinstance(rule, Objective):
             seen[rule.name] += 1
             rule = replace(rule, name=f"{rule.name}-{seen[rule.name]}") if seen[rule.name] > 1 else rule

@@ -87,19 +87,19 @@ class Conversion:
     from its default.
     """
 
-    def __init__(self, way: str, source: Stream, target: Stream, expressions: Mapping[str, str]) -> None:
-        self._way, self._source, self._target = way, source, target
+    def __init__(self, direction: str, source: Stream, target: Stream, sql: Mapping[str, str]) -> None:
+        self._direction, self._source, self._target = direction, source, target
         self.faults: list[tuple[Location, str]] = []
         #: For each field that an expression gives, the fields that the expression reads.
         self.reads: dict[str, set[str]] = {}
         self._terms: dict[str, Term] = {}
         self._builders: dict[str, _Builder] = {}
-        for name, sql in expressions.items():
+        for name, expression in sql.items():
             try:
-                self._compile(name, sql)
+                self._compile(name, expression)
             except (ValueError, pl.exceptions.PolarsError) as error:
-                reason = str(error).splitlines()[0]
-                self.faults.append((["previous", way, name], f"{way}.{name} cannot be used: {reason}"))
+                message = f"{direction}.{name} cannot be used: {str(error).splitlines()[0]}"
+                self.faults.append((["previous", direction, name], message))
         self._build = self._record(target.schema.root)
 
     def convert(self, records: Sequence[Any], frame: pl.DataFrame) -> Iterator[Any]:
@@ -143,7 +143,7 @@ class Conversion:
                 raise FieldError(path, f"gets a value that does not fit {node}")
             return value
 
-        # A trial on a row of nulls finds type errors, and tells whether a constant fits.
+        # Evaluating a row of nulls finds type errors, and shows whether a constant fits.
         (constant,) = evaluate(term, self._source.schema.empty_frame.clear(1))
         if not read:
             try:
@@ -171,8 +171,9 @@ class Conversion:
                 raise ValueError(f"{path} of {self._target.pipeline.schema_file} has no source")
             return lambda record, computed: field.default
         except ValueError as error:
-            hint = "" if "`pii`" in str(error) else f"; give it an expression under previous.{self._way}"
-            self.faults.append((["previous", self._way], f"{error}{hint}"))
+            fix = f"; give it an expression under previous.{self._direction}"
+            hint = "" if "`pii`" in str(error) else fix
+            self.faults.append((["previous", self._direction], f"{error}{hint}"))
             return _faulty
 
     def _partly_computed(self, source: Type | None, node: Type) -> _Builder:

@@ -21,12 +21,12 @@ class OverrideAllowance(Section):
 
 
 def allowances(contract: Document) -> list[OverrideAllowance]:
-    """Raises InvalidFiles."""
+    """The entries of the contract's `overrides`. Raises InvalidFiles."""
     entries = contract.data.get("customProperties") if isinstance(contract.data, dict) else None
     found = []
     for number, entry in enumerate(entries if isinstance(entries, list) else ()):
-        ours = isinstance(entry, dict) and str(entry.get("vendor") or "headrace").lower() == "headrace"
-        if ours and entry.get("property") == OVERRIDES:
+        is_own = isinstance(entry, dict) and str(entry.get("vendor") or "headrace").lower() == "headrace"
+        if is_own and entry.get("property") == OVERRIDES:
             values = entry["value"] if isinstance(entry.get("value"), list) else [entry.get("value")]
             for index, value in enumerate(values):
                 try:

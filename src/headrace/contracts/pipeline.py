@@ -1,4 +1,4 @@
-"""A pipeline file, which says how one stream is run. docs/pipelines.md describes each key."""
+"""A pipeline file: the settings of one stream. docs/pipelines.md describes each key."""
 
 from collections.abc import Set
 from contextlib import suppress
@@ -18,7 +18,7 @@ TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
 def check_position(text: object) -> str:
-    """Raises ValueError unless `text` names a place in a topic."""
+    """Raises ValueError unless `text` is a start position: `earliest`, `latest` or a time."""
     if text in ("earliest", "latest"):
         return str(text)
     with suppress(ValueError):
@@ -85,7 +85,7 @@ class Masking(Section):
     key_variable: str = Field("HEADRACE_MASK_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
 
 
-def _switch(value: object) -> object:
+def _bool_as_section(value: object) -> object:
     """`masked: true`, or the key alone, means the defaults."""
     return {} if value is True or value is None else None if value is False else value
 
@@ -106,12 +106,12 @@ def _day(text: object) -> date:
 
 
 def end_of(day: date) -> int:
-    """The first millisecond after it, in UTC."""
+    """The first millisecond after the day, in UTC."""
     return ((day - date(1970, 1, 1)).days + 1) * 86_400_000
 
 
 def _sql(value: object) -> object:
-    """YAML makes values of `0`, `true` and `null`, which are SQL too."""
+    """YAML parses `0`, `true` and `null`, which are also valid SQL, so turn them back into text."""
     return "NULL" if value is None else str(value) if isinstance(value, int | float) else value
 
 
@@ -155,7 +155,7 @@ class Pipeline(Section):
     geohash: Geohash | None = None
     rate_limits: tuple[RateLimit, ...] = ()
     auto_pause: AutoPause | None = None
-    masked: Annotated[Masking | None, BeforeValidator(_switch)] = None
+    masked: Annotated[Masking | None, BeforeValidator(_bool_as_section)] = None
 
     @property
     def home_paths(self) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ PipelineFaults = Iterator[tuple[Location, str]]
 _PERIOD = re.compile(
     r"((^|[._])(dt|ds|year|quarter|month|week|day|hour|yyyymm(dd)?)|(?<!up|li)(?<!candi)(?<!man)date)(_?key)?$"
 )
-#: What a pipeline's key may require of the field that it names, in the words of the message.
+#: What a pipeline's key may require of the field that it names, by its text in the error message.
 _FIELD_TYPES: dict[str, Callable[[pl.DataType], bool]] = {
     "a timestamp or date": lambda dtype: dtype in (pl.Datetime, pl.Date),
     "a single value": lambda dtype: not dtype.is_nested(),
@@ -58,7 +58,7 @@ class Stream:
 
     @property
     def versions(self) -> tuple["Stream", ...]:
-        """This one, and then any previous."""
+        """The current major version, and then the previous one, if any."""
         return (self, self.previous) if self.previous else (self,)
 
     def at(self, major: int | None) -> "Stream":
@@ -90,7 +90,7 @@ class Stream:
     def home(self) -> tuple[str, ...]:
         """The home key's fields as the files give them; empty for the Kafka key.
 
-        An applied stream may have another home key: ask its manifest's `keys`.
+        An applied stream may have another home key: see its manifest's `keys`.
         """
         pipeline, contract = self.pipeline, self.contract
         if pipeline.home is not None:
@@ -100,7 +100,7 @@ class Stream:
 
     @property
     def has_personal_position(self) -> bool:
-        """A previous version that lacks the geohash's fields cannot tell, so any personal field counts."""
+        """Whether the geohash is personal. In a version without its fields, any personal field counts."""
         place = self.pipeline.geohash
         return bool({place.lat, place.lon} & self.contract.personal if place else self.contract.personal)
 
@@ -145,7 +145,7 @@ class Stream:
         return self.schema.empty_frame.select(column_at(path)).dtypes[0]
 
     def decoder(self, schema_id: int, lookup: SchemaLookup, *, raw: bool = True) -> Decoder:
-        """For the stream's raw records, or else for its validated ones, which are never plain JSON."""
+        """A decoder for the raw topic, or else for the validated one, which never holds plain JSON."""
         return Decoder(
             self.schema,
             schema_id,
@@ -261,7 +261,7 @@ def _mask_faults(stream: Stream) -> PipelineFaults:
                 yield key, _no_such_field(stream, path)
         elif path not in personal:
             yield key, f"{path} is not personal; tag it `pii` in {pipeline.contract}"
-        elif path not in stream.mask.reached:
+        elif path not in stream.mask.hashable:
             but = "none in a union of several types, a recursive type or a map with personal keys"
             yield key, f"only a single value can be hashed, like customer.email or emails[], and {but}"
 

@@ -41,7 +41,7 @@ def frame(schema_id: int, payload: bytes) -> bytes:
 
 
 def group_by_framing(values: Sequence[bytes], headers: Sequence[Headers]) -> FramingGroups:
-    """Runs no Python for a record that has an id as its prefix, and no headers."""
+    """Groups a batch by writer. No Python runs per record for those with an id prefix and no headers."""
     json, named = _by_header(headers)
     groups = FramingGroups([], json, {})
     rest = np.ones(len(values), bool)
@@ -66,19 +66,19 @@ def _by_header(headers: Sequence[Headers]) -> tuple[list[int], dict[bytes, list[
         for position, each in enumerate(headers):
             if not each:
                 continue
-            if types and _says_json(each, types):
+            if types and _has_json_content_type(each, types):
                 json.append(position)
             elif (header := _schema_header(each)) is not None:
                 named[header].append(position)
     return json, named
 
 
-def _says_json(headers: list[tuple[str, bytes | None]], names: set[str]) -> bool:
+def _has_json_content_type(headers: list[tuple[str, bytes | None]], names: set[str]) -> bool:
     return any(name in names and value and _JSON_TYPE.match(value) for name, value in headers)
 
 
 def _schema_header(headers: list[tuple[str, bytes | None]]) -> bytes | None:
-    """The last one counts, as in Java's deserializer."""
+    """The last schema header counts, as in Java's deserializer."""
     for name, value in reversed(headers):
         if name == SCHEMA_HEADER:
             return value

@@ -1,8 +1,8 @@
 """The interface between Headrace and a record format.
 
 A `Format` parses schemas into the type model, and makes a `Codec` for each pair of writer and reader. A codec
-takes and gives *decoded values*, which `model.types` defines. It never parses the envelope: it is only told
-where in a Kafka value the record starts. tests/schemas/test_formats.py holds every format to this interface.
+takes and gives *decoded values*, which `model.types` defines. It never parses the envelope: it is given the
+position at which the record starts. tests/schemas/test_formats.py tests every format against this interface.
 """
 
 from __future__ import annotations
@@ -29,16 +29,16 @@ MaskAction = Literal["keep", "redact", "hash", "descend"]
 class Format(ABC):
     """One serialization format. It has no state, and does no I/O."""
 
-    #: As messages name it.
+    #: Its name in messages.
     name: str
     #: The registry's `schemaType`.
     registry_type: str
-    #: Of its schema files.
+    #: The extension of its schema files.
     suffix: str
 
     @abstractmethod
     def parse(self, text: str, references: Sequence[str] = ()) -> RecordSchema:
-        """`references` are the schemas that it names, in any order. Raises ValueError, saying why."""
+        """`references` are the schemas that it names, in any order. Raises ValueError with the cause."""
 
     @abstractmethod
     def parse_file(self, file: str, text: str) -> RecordSchema:
@@ -171,7 +171,7 @@ SchemaLookup = Callable[[int | UUID], RecordSchema]
 
 
 class JsonOptions(NamedTuple):
-    """What a contract says about converting JSON."""
+    """The contract's settings for converting JSON."""
 
     #: By path, the zone of timestamps that have no offset.
     timezones: Mapping[str, str] = {}

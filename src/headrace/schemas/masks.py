@@ -17,8 +17,8 @@ class Mask:
 
     def __init__(self, schema: RecordSchema, personal: Collection[str], hashed: Collection[str]) -> None:
         self._root, self._personal, self._hashed = schema.root, personal, hashed
-        #: Those of `hashed` that can be: single values, in no union, recursion or map with personal keys.
-        self.reached = set(self._hashed_paths(schema.root))
+        #: The paths that can be hashed: single values, in no union, recursion or map with personal keys.
+        self.hashable = set(self._hashed_paths(schema.root))
         self.schema = schema.format.masked_schema(schema, self._action)
 
     def converter(self, digest: Hash) -> Convert:
@@ -26,11 +26,11 @@ class Mask:
         return self._converter(self._root, digest)
 
     def _action(self, node: Type) -> MaskAction:
-        path, held = node.path, node.present
+        path, kind = node.path, node.present.kind
         if not holds_personal(path, self._personal) or node.kind == "null":
             return "keep"
-        if held.kind not in _CONTAINERS:
-            return "hash" if path in self._hashed and held.kind not in ("union", "recursion") else "redact"
+        if kind not in _CONTAINERS:
+            return "hash" if path in self._hashed and kind not in ("union", "recursion") else "redact"
         whole = path in self._personal and not holds_personal(path, set(self._hashed) - {path})
         return "redact" if whole or f"{path}{{key}}" in self._personal else "descend"
 

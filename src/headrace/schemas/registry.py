@@ -58,7 +58,7 @@ class Registry:
             reason = "its url must start with http:// or https://" if "Invalid url" in str(error) else error
             raise ConfigError(f"The schema registry's settings are wrong: {reason}") from None
         self._schemas: dict[int | UUID, RecordSchema] = {}
-        #: Each answer that can go out of date is kept with the time at which it was asked for.
+        #: Each response that can go out of date is kept with the time of its request.
         self._missing: LRUCache[int | UUID, tuple[float, str, str]] = LRUCache(_MISSING_IDS)
         self._misses = deque([-math.inf] * _MISSES, _MISSES)
         self._highest_id = -math.inf, _LARGEST_ID
@@ -66,7 +66,7 @@ class Registry:
         self._lock = threading.Lock()
 
     def schema(self, ref: int | UUID, since: float | None = None) -> RecordSchema:
-        """Cached. Raises UnknownSchema only on an answer that was asked for after the monotonic time `since`.
+        """Cached. Raises UnknownSchema only if a request made after the monotonic time `since` found none.
 
         A producer registers a schema before it writes. So if `since` is after the record was read, a schema
         that has just been registered is always found.
@@ -82,7 +82,7 @@ class Registry:
                 self._missing[ref] = asked, str(error), error.rule
                 self._misses.append(asked)
             if isinstance(ref, int) and self._highest_id[0] < since <= self._misses[0]:
-                self._highest_id = time.monotonic(), self._ask_highest_id()
+                self._highest_id = time.monotonic(), self._fetch_highest_id()
             raise
         except Refused:  # The id may be the first bytes of a value with no framing, so it is not shown.
             raise self._outage("it refuses to give the schema that a record names") from None
@@ -105,13 +105,13 @@ class Registry:
         return None
 
     def latest(self, subject: str) -> LatestSchema | None:
-        found: Any = self._ask(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
+        found: Any = self._call(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
         kind = found and (found.schema.schema_type or DEFAULT_REGISTRY_TYPE)
         return found and LatestSchema(found.schema_id, found.version, kind)
 
     def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
-        found = self._ask(
+        found = self._call(
             lambda: self._client.lookup_schema(subject, _as_sent(schema)), _NO_SUBJECT, _NO_SCHEMA
         )
         return found.schema_id if found else None
@@ -119,7 +119,7 @@ class Registry:
     def compatible(self, subject: str, schema: RecordSchema) -> bool:
         """Whether the subject's own compatibility level would take the schema. Writes nothing."""
         test = self._client.test_compatibility_all_versions
-        return self._ask(lambda: test(subject, _as_sent(schema)), _NO_SUBJECT, _NO_VERSION) is not False
+        return self._call(lambda: test(subject, _as_sent(schema)), _NO_SUBJECT, _NO_VERSION) is not False
 
     def register(self, subject: str, schema: RecordSchema) -> int:
         """Raises Refused if the subject will not take it."""
@@ -131,21 +131,21 @@ class Registry:
 
     def accept_any(self, subject: str) -> None:
         """Turns off the subject's compatibility check."""
-        self._ask(lambda: self._client.set_compatibility(subject, "NONE"))
+        self._call(lambda: self._client.set_compatibility(subject, "NONE"))
 
     def level(self, subject: str) -> str:
         """The subject's own compatibility level; empty if it follows the registry's."""
-        return self._ask(lambda: self._client.get_compatibility(subject), _NO_SUBJECT, _NO_LEVEL) or ""
+        return self._call(lambda: self._client.get_compatibility(subject), _NO_SUBJECT, _NO_LEVEL) or ""
 
     def set_level(self, subject: str, level: str) -> None:
         if level:
-            self._ask(lambda: self._client.set_compatibility(subject, level))
+            self._call(lambda: self._client.set_compatibility(subject, level))
         else:
-            self._ask(lambda: self._client.delete_config(subject), _NO_SUBJECT, _NO_LEVEL)
+            self._call(lambda: self._client.delete_config(subject), _NO_SUBJECT, _NO_LEVEL)
 
     def _register(self, subject: str, schema: Schema) -> int:
         try:
-            schema_id = self._ask(lambda: self._client.register_schema(subject, schema))
+            schema_id = self._call(lambda: self._client.register_schema(subject, schema))
         except Refused as error:
             raise Refused(f"Cannot register a schema under {subject}. {error}") from None
         if schema_id is None:
@@ -162,13 +162,13 @@ class Registry:
         return found
 
     def _by_id(self, schema_id: int) -> Schema | None:
-        return self._ask(lambda: self._client.get_schema(schema_id), _NO_SCHEMA)
+        return self._call(lambda: self._client.get_schema(schema_id), _NO_SCHEMA)
 
-    def _ask_highest_id(self) -> int:
+    def _fetch_highest_id(self) -> int:
         """Confluent's registry and Karapace add it to any schema on request. Others leave it out."""
         known = next((ref for ref in list(self._schemas) if isinstance(ref, int)), 1)
         get = self._client._rest_client.get
-        answer = self._ask(lambda: get(f"schemas/ids/{known}", {"fetchMaxId": "true"}), _NO_SCHEMA)
+        answer = self._call(lambda: get(f"schemas/ids/{known}", {"fetchMaxId": "true"}), _NO_SCHEMA)
         highest = answer.get("maxId") if isinstance(answer, dict) else None
         return highest if isinstance(highest, int) and highest >= known else _LARGEST_ID
 
@@ -177,9 +177,9 @@ class Registry:
         asked = time.monotonic()
         for _ in range(2):
             try:
-                return self._ask(lambda: self._client.get_schema_by_guid(str(guid)), _NO_SCHEMA)
+                return self._call(lambda: self._client.get_schema_by_guid(str(guid)), _NO_SCHEMA)
             except _NoSuchRoute:
-                self._ask(lambda: self._client.get_subjects(limit=1))
+                self._call(lambda: self._client.get_subjects(limit=1))
         self._lacked_guids = asked
         return None
 
@@ -204,11 +204,11 @@ class Registry:
         return texts
 
     def _referenced(self, subject: Any, version: Any) -> Schema:
-        found = self._ask(lambda: self._client.get_version(subject, version, deleted=True))
+        found = self._call(lambda: self._client.get_version(subject, version, deleted=True))
         assert found is not None
         return found.schema
 
-    def _ask(self, request: Callable[[], T], *absent: int) -> T | None:
+    def _call(self, request: Callable[[], T], *absent: int) -> T | None:
         """None for a 404 with an `absent` code. The client's errors may hold secrets, so are not quoted."""
         from confluent_kafka.schema_registry.error import SchemaRegistryError
 

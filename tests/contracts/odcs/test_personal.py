@@ -73,7 +73,7 @@ def test_other_labels_do_not(tmp_path, label):
         ("{name: id}", "", "%s", ["buyer", "id", "phones"]),
     ],
 )
-def test_a_label_counts_wherever_it_stands(tmp_path, label, properties, whole, top, fields):
+def test_a_label_counts_at_any_place_in_the_contract(tmp_path, label, properties, whole, top, fields):
     assert personal(tmp_path, *(text.replace("%s", label) for text in (properties, whole, top))) == fields
 
 

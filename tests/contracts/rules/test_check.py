@@ -155,7 +155,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("sql", "good", "bad"), TWINS, ids=[case[0] for case in TWINS])
-def test_a_check_tells_a_good_record_from_a_bad_one(sql, good, bad):
+def test_a_check_passes_a_good_record_and_rejects_a_bad_one(sql, good, bad):
     assert passes(sql, good, bad) == [True, False]
 
 

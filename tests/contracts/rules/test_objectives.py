@@ -13,7 +13,7 @@ def contract(more="", quality="", columns=COLUMNS):
     return load_file(f"{HEAD}schema:\n  - name: Order\n{fields}    quality: [{quality}]\n{more}", columns)
 
 
-def ours(implementation, more=""):
+def headrace_rule(implementation, more=""):
     return f"{{id: r, type: custom, engine: headrace, implementation: {{{implementation}}}{more}}}"
 
 
@@ -42,25 +42,25 @@ def test_retention_is_a_length_of_time():
 
 
 @pytest.mark.parametrize(
-    ("more", "quality", "words"),
+    ("more", "quality", "expected"),
     [
         ("slaProperties: [{property: retention, value: 6, unit: m}]", "", "minutes or months"),
         ("slaProperties: [{property: completeness, value: 0.995}]", "", "unit: percent"),
         ("slaProperties: [{property: freshness, value: 15}]", "", "a unit of time"),
-        ("", ours("volume: {min: 5, windw: 1h}"), "did you mean window?"),
-        ("", ours("volume: {min: 5, max: 1}"), "no higher than max"),
-        ("", ours("completeness: {minPercent: 995}"), "must be a percentage"),
-        ("", ours("reconciliation: {with: other, maxPercent: 1, field: note}"), "must be a number"),
+        ("", headrace_rule("volume: {min: 5, windw: 1h}"), "did you mean window?"),
+        ("", headrace_rule("volume: {min: 5, max: 1}"), "no higher than max"),
+        ("", headrace_rule("completeness: {minPercent: 995}"), "must be a percentage"),
+        ("", headrace_rule("reconciliation: {with: other, maxPercent: 1, field: note}"), "must be a number"),
         ("customProperties: [{property: repairWithin, value: soon}]", "", "not a length of time"),
     ],
 )
-def test_an_objective_that_is_wrong_or_ambiguous_fails_to_load(more, quality, words):
+def test_an_objective_that_is_wrong_or_ambiguous_fails_to_load(more, quality, expected):
     ((_, message),) = findings(more, quality, contract)
-    assert words in message
+    assert expected in message
 
 
 def test_a_rule_s_owner_and_repair_target_fall_back_on_the_contract_and_then_the_team():
-    rule = ours("check: total > 0", ", customProperties: [{property: owner, value: billing}]")
+    rule = headrace_rule("check: total > 0", ", customProperties: [{property: owner, value: billing}]")
     loaded = contract("team: {name: shop}\ncustomProperties: [{property: repairWithin, value: 4h}]", rule)
     assert loaded.responsible("r") == ("billing", timedelta(hours=4))
     assert loaded.responsible("required") == ("shop", timedelta(hours=4))

@@ -82,8 +82,8 @@ def test_fastavro_reads_all_that_passes_and_finds_the_same_values():
 
         assert rows[:10] == list(range(10)), seed
         for payload in (payloads[at] for at in rows):
-            source, ours = io.BytesIO(payload), io.BytesIO(encode(reference.read(payload, 0)))
-            read = [repr(fastavro.schemaless_reader(each, schema.parsed)) for each in (source, ours)]
+            source, rewritten = io.BytesIO(payload), io.BytesIO(encode(reference.read(payload, 0)))
+            read = [repr(fastavro.schemaless_reader(each, schema.parsed)) for each in (source, rewritten)]
             assert read[0].lower() == read[1].lower(), seed
             assert source.read() == b""
 

@@ -16,7 +16,7 @@ def tree(schema):
     return Type("union", "") if schema == [] else parse_type(schema)
 
 
-def test_our_verdicts_agree_with_every_case_of_the_tables_in_the_avro_wheel(monkeypatch):
+def test_compatibility_agrees_with_every_case_of_the_tables_in_the_avro_wheel(monkeypatch):
     cases = []
 
     class Outermost:

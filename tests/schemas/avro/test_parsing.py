@@ -68,7 +68,7 @@ def doubling(levels):
 
 
 @pytest.mark.parametrize(
-    ("schema", "words"),
+    ("schema", "expected"),
     [
         ("string", "must be a record"),
         ({"type": "record", "fields": []}, "lacks 'name'"),
@@ -82,8 +82,8 @@ def doubling(levels):
         (doubling(40), "over 50,000 types"),
     ],
 )
-def test_a_bad_schema_is_refused_with_its_cause(schema, words):
-    with pytest.raises(ValueError, match=words):
+def test_a_bad_schema_is_refused_with_its_cause(schema, expected):
+    with pytest.raises(ValueError, match=expected):
         parse(schema)
 
 

@@ -17,7 +17,7 @@ def test_a_branch_is_a_step_of_the_path_and_each_path_reads_its_column():
     assert [schema.empty_frame.select(column_at(path)).width for path in schema.paths] == [1] * 7
 
 
-def test_branches_of_one_name_are_told_apart_by_their_namespaces():
+def test_branches_of_one_name_are_distinguished_by_their_namespaces():
     schema = parse(record(who=[record("shop.Person", a="int"), record("crm.Person", a="int")]))
     assert {"who.shop_Person.a", "who.crm_Person.a"} <= schema.paths
 

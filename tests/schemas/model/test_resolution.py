@@ -136,7 +136,7 @@ def test_resolution_reaches_into_a_recursive_type(read):
 
 @pytest.mark.parametrize("count", [1, MANY])
 @pytest.mark.parametrize(
-    ("holder", "held"),
+    ("holder", "wrap"),
     [
         (lambda kind: kind, lambda symbol: symbol),
         (lambda kind: ["null", kind], lambda symbol: symbol),
@@ -145,10 +145,10 @@ def test_resolution_reaches_into_a_recursive_type(read):
         (lambda kind: record("Node", k=kind, next=["null", "Node"]), lambda s: {"k": "A", "next": {"k": s}}),
     ],
 )
-def test_a_symbol_that_the_reader_lacks_is_seen_as_written_and_as_resolved(holder, held, count):
+def test_a_symbol_that_the_reader_lacks_is_seen_as_written_and_as_resolved(holder, wrap, count):
     writer, reader = record(v=holder(enum("A", "B", "Z"))), record(v=holder(enum("A", "Z", default="Z")))
-    decoded = from_avro(reader, [{"v": held("A")}, {"v": held("B")}] * count, writer)
+    decoded = from_avro(reader, [{"v": wrap("A")}, {"v": wrap("B")}] * count, writer)
 
     for frame, symbol in (decoded.frame, "B"), (decoded.resolved, "Z"):
-        assert frame.equals(from_avro(writer, [{"v": held("A")}, {"v": held(symbol)}] * count).frame)
+        assert frame.equals(from_avro(writer, [{"v": wrap("A")}, {"v": wrap(symbol)}] * count).frame)
     assert decoded.defaulted == set(range(1, 2 * count, 2))

@@ -95,7 +95,7 @@ def conjuncts(condition: Condition) -> Collection[Condition]:
 
 
 def implies(known: Condition, wanted: Condition) -> bool:
-    """Whether all that passes `known` is sure to pass `wanted`. False also where that cannot be told."""
+    """Whether all that passes `known` is sure to pass `wanted`. False also where that cannot be proved."""
     if known == wanted or (isinstance(known, AllOf) and wanted in known.parts):
         return True
     if isinstance(wanted, AllOf):

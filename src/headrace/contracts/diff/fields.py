@@ -32,13 +32,13 @@ def only_in(one: ComparedVersion, other: ComparedVersion) -> list[str]:
 
 
 def renames(old: ComparedVersion, new: ComparedVersion) -> dict[str, str]:
-    """Old paths to new: by an alias or a name in the contract, or where one field replaced its like."""
+    """Old paths to new: by an alias or a name in the contract, or where one replaced another of its type."""
     gone, added, found = only_in(old, new), only_in(new, old), {}
     for path in gone:
         siblings = [one for one in added if parent_of(one) == parent_of(path)]
         named = [one for one in siblings if _names(old, path) & _names(new, one)]
         alike = [one for one in siblings if str(new.types[one]) == str(old.types[path])]
-        if named or (len(gone) == len(siblings) == len(alike) == 1 and not _last_day(old, path)):
+        if named or (len(gone) == len(siblings) == len(alike) == 1 and not _removal_date(old, path)):
             found[path] = (named or alike)[0]
     return found
 
@@ -52,7 +52,7 @@ def presence_changes(
     yield from (_removed(old, new, path, today) for path in only_in(old, new) if path not in renamed)
     yield from (_added(old, new, path) for path in only_in(new, old) if path not in renamed.values())
     for path in sorted(new.properties.keys() & new.fields.keys()):
-        was, now, place = _last_day(old, path), _last_day(new, path), new.place(path)
+        was, now, place = _removal_date(old, path), _removal_date(new, path), new.place(path)
         if now and now < (was or today):
             message = f"the deprecation window of {path} {'is cut short' if was else 'has already ended'}"
             fix = f"give removeAfter as {was or today} or later"
@@ -80,7 +80,7 @@ def meaning_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
 
 
 def key_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
-    # A stream's first `home` may only name the home key that the gate inferred. Only `apply` can tell.
+    # A stream's first `home` may only name the home key that the gate inferred. Only `apply` can check that.
     is_first_home = new.stream.pipeline.home and not (old.stream.pipeline.home or old.stream.home)
     for kind, title, before, after in (
         ("identity", "primary key", old.contract.primary_key, new.contract.primary_key),
@@ -121,7 +121,7 @@ def _added(old: ComparedVersion, new: ComparedVersion, path: str) -> ContractCha
 
 
 def _removed(old: ComparedVersion, new: ComparedVersion, path: str, today: date) -> ContractChange:
-    place, last = new.place(parent_of(path)), _last_day(old, path)
+    place, last = new.place(parent_of(path)), _removal_date(old, path)
     if last is None:
         why, fix = "with no deprecation window", "keep it, with deprecated: true and a removeAfter date"
     elif today <= last:
@@ -133,7 +133,7 @@ def _removed(old: ComparedVersion, new: ComparedVersion, path: str, today: date)
     return breaking("removed", place, f"{path} is removed, {why}", fix, CONSUMERS, path)
 
 
-def _last_day(version: ComparedVersion, path: str) -> date | None:
+def _removal_date(version: ComparedVersion, path: str) -> date | None:
     return removal_date(version.properties[path].node) if path and path in version.properties else None
 
 
@@ -165,7 +165,7 @@ def _normalized(value: object) -> object:
 
 
 def _is_word(word: str, text: str) -> bool:
-    """As opposed to the symbol of a unit."""
+    """Whether it is an ordinary word, and not the symbol of a unit, whose case matters."""
     is_letters = word.replace("_", "").replace("-", "").strip(".,").isalpha()
     has_plain_case = word.islower() or word.isupper() or (word.istitle() and len(text) > 4)
     return is_letters and has_plain_case and len(word) >= 3

@@ -29,7 +29,7 @@ def pipeline_changes(old: Pipeline, new: Pipeline, document: Document, *, has_co
     for key, before, after in changed_keys(old, new):
         steps = key.split(".")
         if steps[0] not in _COMPARED_ELSEWHERE:
-            rating, fix = _rate(key, before, after, has_consumers)
+            rating, fix = _rating(key, before, after, has_consumers)
             breaks = _AFFECTS.get(steps[0], PRODUCERS if after == "enforce" else CONSUMERS) if rating else ()
             kind, place = "identity" if key == "dedupe.version" else "pipeline", document.finding(steps, "")
             yield ContractChange(rating, kind, place, _describe(key, before, after), fix, breaks)
@@ -39,9 +39,8 @@ def pipeline_changes(old: Pipeline, new: Pipeline, document: Document, *, has_co
 def join_changes(old: JoinPipeline, new: JoinPipeline, document: Document) -> Changes:
     for key, before, after in changed_keys(old, new):
         rated, fix = (risky, "tell its consumers") if key == "join.grace" else (refused, _IMMUTABLE)
-        yield rated(
-            "join", document.finding(key.split("."), ""), _describe(key, before, after), fix, CONSUMERS
-        )
+        place = document.finding(key.split("."), "")
+        yield rated("join", place, _describe(key, before, after), fix, CONSUMERS)
 
 
 def changed_keys(old: Section, new: Section, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -54,15 +53,13 @@ def changed_keys(old: Section, new: Section, prefix: str = "") -> Iterator[tuple
             yield key, before, after
 
 
-def _rate(key: str, before: Any, after: Any, has_consumers: bool) -> tuple[ChangeRating, str]:
+def _rating(key: str, before: Any, after: Any, has_consumers: bool) -> tuple[ChangeRating, str]:
     """The rating of a change to one key, and its fix."""
     if key.startswith("topics.") or (key == "partitions" and before and after):
         return ChangeRating.REFUSED, _IMMUTABLE
     if key == "dedupe.version":
-        return (
-            ChangeRating.REFUSED,
-            "it is part of a record's identity, so undo this, or start another stream",
-        )
+        fix = "it is part of a record's identity, so undo this, or start another stream"
+        return ChangeRating.REFUSED, fix
     if key == "mode" and after == "observe" and has_consumers:
         fix = "declared consumers rely on the rules, so give new ones severity: warning instead"
         return ChangeRating.REFUSED, fix

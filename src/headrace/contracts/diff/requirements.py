@@ -200,7 +200,7 @@ def _of_quality_rule(entry: YamlNode, prop: Property, layout: RecordLayout) -> I
                 limit = Bound((key, timed.field.path), -1, Fraction(length))
                 yield Requirement(name, timed.field.path, limit, settings[key].place, rejects)
     elif kind not in ("transitions", *SETTINGS):
-        # With no more known of a kind, any change to its settings counts as both stricter and looser.
+        # For any other kind of rule, a change to its settings counts as both stricter and looser.
         yield Requirement(name, path, Opaque((kind, path, repr(settings.value))), settings.place, rejects)
 
 

@@ -59,11 +59,11 @@ def _not_implied(
 
 
 def _tightened(rule: Requirement, before: list[Requirement]) -> ContractChange:
-    twin = _same_rule(rule, before)
-    message = f"{rule.title} is {'stricter, or cannot be shown not to be' if twin else 'new'}"
-    if twin and twin.rejects != rule.rejects and twin.condition == rule.condition:
+    peer = _same_rule(rule, before)
+    message = f"{rule.title} is {'stricter, or cannot be shown not to be' if peer else 'new'}"
+    if peer and peer.rejects != rule.rejects and peer.condition == rule.condition:
         message = f"{rule.title} now quarantines"
-    elif twin and (values := _further_values(twin, rule)):
+    elif peer and (values := _further_values(peer, rule)):
         message = f"{rule.path} may no longer {values}"
     elif rule.name == "required":
         message = f"{rule.path} is now required"
@@ -75,15 +75,15 @@ def _tightened(rule: Requirement, before: list[Requirement]) -> ContractChange:
 
 
 def _loosened(rule: Requirement, after: list[Requirement], new: ComparedVersion) -> ContractChange:
-    kind, twin = "loosened", _same_rule(rule, after)
-    message = f"{rule.title} is {'looser, or cannot be shown not to be' if twin else 'gone'}"
-    if twin and twin.rejects != rule.rejects and twin.condition == rule.condition:
+    kind, peer = "loosened", _same_rule(rule, after)
+    message = f"{rule.title} is {'looser, or cannot be shown not to be' if peer else 'gone'}"
+    if peer and peer.rejects != rule.rejects and peer.condition == rule.condition:
         message = f"{rule.title} now only warns"
-    elif twin and (values := _further_values(twin, rule)):
+    elif peer and (values := _further_values(peer, rule)):
         kind, message = "enum" if values.startswith("be ") else "transition", f"{rule.path} may now {values}"
     elif rule.name == "required":
         message = f"{rule.path} is no longer required"
-    place = twin.place if twin else new.place(rule.path)
+    place = peer.place if peer else new.place(rule.path)
     if not rule.rejects:
         return safe(kind, place, f"{message}, where it only warned", field=rule.path)
     path = rule.path or (min(rule.reads) if len(rule.reads) == 1 else "")
@@ -91,7 +91,7 @@ def _loosened(rule: Requirement, after: list[Requirement], new: ComparedVersion)
 
 
 def _same_rule(rule: Requirement, others: list[Requirement]) -> Requirement | None:
-    """The one with its name and field on the other side; of several, that with its subject and file."""
+    """The requirement of that name and field in `others`; of several, that with its subject and file."""
     subject = getattr(rule.condition, "subject", None)
 
     def distance(one: Requirement) -> tuple[bool, bool]:
@@ -102,7 +102,7 @@ def _same_rule(rule: Requirement, others: list[Requirement]) -> Requirement | No
 
 
 def _further_values(wide: Requirement, narrow: Requirement) -> str:
-    """What only `wide` allows, in words such as `be A, B` or `move from A to B`."""
+    """What only `wide` allows, as a phrase such as `be A, B` or `move from A to B`."""
     match wide.condition, narrow.condition:
         case Among(subject, values), Among(other, fewer) if subject == other and values - fewer and wide.path:
             verb = _VERBS.get(subject[0], "be") if isinstance(subject, tuple) else "be"

@@ -35,9 +35,8 @@ def incompatibilities(old: RecordSchema, new: ComparedVersion, level: Collection
         if one.cause == "logical":
             misread.add(one.path)
             message = f"{one.path} is {one.written} in {name} and {one.read} now"
-            yield breaking(
-                "meaning", place, f"{message}, so its values would be misread", fix, BOTH, one.path
-            )
+            message += ", so its values would be misread"
+            yield breaking("meaning", place, message, fix, BOTH, one.path)
         elif "BACKWARD" in level:
             message = f"not BACKWARD compatible with {name}: {_reason(one, 'that', 'this')}"
             yield breaking("compatibility", place, message, fix, PRODUCERS, one.path)
@@ -54,9 +53,8 @@ def history_changes(old: ComparedVersion, new: ComparedVersion, level: Collectio
     if _shape(old.stream.schema) not in (_shape(new.stream.schema), *kept):
         message = f"the schema of {old.contract.version} is not kept, so later ones could not be held to it"
         target = f"{KEPT_SCHEMAS}/{new.stream.name}/{old.contract.version}{old.stream.schema.format.suffix}"
-        yield refused(
-            "kept", place, message, f"save the base's {old.stream.pipeline.schema_file} as {target}"
-        )
+        fix = f"save the base's {old.stream.pipeline.schema_file} as {target}"
+        yield refused("kept", place, message, fix)
     is_checked_anyway = "TRANSITIVE" in level_checks(new.stream.pipeline.compatibility)
     for file, schema in old.kept.items():
         if not (stays := _shape(schema) in kept):

@@ -32,11 +32,12 @@ def stream_changes(old: ComparedStream, new: ComparedStream, today: date) -> Cha
     by_major = {version.major: version for version in reversed(new.versions)}
     for version in old.versions:
         if version is old.previous and version.major not in by_major:
-            yield _retirement(old, new, today)
+            yield _retirement_change(old, new, today)
             continue
         successor = by_major.get(version.major, new.current)
         changes = _versioned_changes(version, successor, level, today)
-        yield from (*changes, *_numbering(version, successor, changes), *_declarations(version, successor))
+        yield from (*changes, *_misnumbering(version, successor, changes))
+        yield from _metadata_changes(version, successor)
         if "TRANSITIVE" in level and version.major == successor.major:
             yield from schemas.history_changes(version, successor, level)
     yield from kept_schema_changes(new)
@@ -97,7 +98,7 @@ def _with_consumers(change: ContractChange, old: ComparedVersion, new: ComparedV
     return replace(change, consumers=tuple(sorted({one.name for one in consumers if one.sees(change.field)})))
 
 
-def _numbering(old: ComparedVersion, new: ComparedVersion, changes: list[ContractChange]) -> Changes:
+def _misnumbering(old: ComparedVersion, new: ComparedVersion, changes: list[ContractChange]) -> Changes:
     """Refuses a version number that does not fit the changes."""
     was, now = old.contract.version, new.contract.version
     before, after = parse_version(was), parse_version(now)
@@ -121,7 +122,7 @@ def _numbering(old: ComparedVersion, new: ComparedVersion, changes: list[Contrac
         yield misnumbered(f"the change from {was} needs a new minor version", next_minor)
 
 
-def _declarations(old: ComparedVersion, new: ComparedVersion) -> Changes:
+def _metadata_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
     """Consumers, owner and status, which may change under the same version number."""
     now = {one.name: one for one in new.contract.consumers}
     for before in old.contract.consumers:
@@ -147,7 +148,7 @@ def _declarations(old: ComparedVersion, new: ComparedVersion) -> Changes:
         yield safe("version", new.key_place("version"), message)
 
 
-def _retirement(old: ComparedStream, new: ComparedStream, today: date) -> ContractChange:
+def _retirement_change(old: ComparedStream, new: ComparedStream, today: date) -> ContractChange:
     """The base's previous version is gone."""
     assert old.previous and old.pipeline.previous
     last, contract = old.pipeline.previous.retires, old.previous.contract

@@ -24,7 +24,7 @@ _CONSUMER_HINT = "write it like [{name: billing, reads: [order_id], toleratesUnk
 
 
 class Ownership(NamedTuple):
-    """Who answers for a rule, and how soon the records that break it should be repaired."""
+    """Who owns a rule, and how soon the records that break it should be repaired."""
 
     owner: str | None = None
     repair_within: timedelta | None = None
@@ -56,7 +56,7 @@ def removal_date(prop: YamlNode) -> date | None:
 
 
 def read_ownership(holder: YamlNode, inherited: Ownership) -> Ownership:
-    """What a contract, rule or service level says itself, and for the rest what it inherits."""
+    """The ownership of a contract, rule or service level. What it does not set is `inherited`."""
     owner, within = inherited
     for entry in _own_entries(holder):
         name, value = entry["property"], entry["value"]
@@ -73,7 +73,7 @@ def read_ownership(holder: YamlNode, inherited: Ownership) -> Ownership:
 
 
 def read_consumers(contract: YamlNode, layout: RecordLayout) -> tuple[DeclaredConsumer, ...]:
-    """Also reports a `semantics` or `removeAfter` that is misplaced or faulty."""
+    """The declared consumers. Also reports a `semantics` or `removeAfter` that is misplaced or faulty."""
     whole, *fields = (prop.node for prop in layout.properties)
     for holder in (contract, whole):
         _check_placement(holder, (CONSUMERS, SEMANTICS), "belongs on a field")
@@ -158,7 +158,7 @@ def _consumer(entry: YamlNode, layout: RecordLayout) -> DeclaredConsumer:
 
 
 def _unknown_fields_values(holder: YamlNode) -> list[YamlNode]:
-    """Also reports a property of ours whose name is none that we know."""
+    """The valid `unknownFields` settings here. Also reports unknown custom properties of Headrace's."""
     found = []
     for entry in _own_entries(holder):
         name, value = entry["property"], entry["value"]

@@ -87,7 +87,7 @@ def _as_map(path: str) -> str:
 
 
 def _has_personal_label(node: YamlNode) -> bool:
-    """For a contract, a schema object or a property."""
+    """Whether a contract, a schema object or a property is labelled as personal."""
     custom = (entry for entry in node["customProperties"].entries() if entry["value"].value is not False)
     return (
         is_personal_class(node["classification"].text)

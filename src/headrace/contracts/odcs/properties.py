@@ -118,7 +118,7 @@ class Property:
 
 
 class RecordLayout:
-    """A contract's properties, the schema object first, and what they say together. Reports faulty keys."""
+    """A contract's properties, the schema object first, with its keys and zones. Reports faulty keys."""
 
     def __init__(self, properties: Sequence[Property], personal: frozenset[str]) -> None:
         self.properties, self.personal = properties, personal
@@ -153,7 +153,7 @@ class RecordLayout:
 
 
 def bind_properties(schema_object: YamlNode, record: FrameField) -> list[Property]:
-    """In the file's order. A property that does not fit its field is reported, and loses its options."""
+    """All properties, in file order. One that does not fit its field is reported, and loses its options."""
     whole = Property(schema_object, record, "object", schema_object["logicalTypeOptions"])
     return [whole, *_bind_fields(schema_object, record)]
 
@@ -185,10 +185,8 @@ def _bind_fields(holder: YamlNode, record: FrameField) -> Iterator[Property]:
             lines[name] = node.place.line
             yield from _bind(node, record.child(name))
         elif written and not node["physicalName"].is_faulty:
-            path, hint = (
-                f"{record.path}.{written.text}".lstrip("."),
-                suggestion(written.text, record.children),
-            )
+            path = f"{record.path}.{written.text}".lstrip(".")
+            hint = suggestion(written.text, record.children)
             hint = hint or "; add it there, or give its name there as physicalName"
             written.fault(f"the Avro schema has no field {path}{hint}")
 

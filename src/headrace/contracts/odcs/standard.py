@@ -17,7 +17,7 @@ from headrace.config.documents import suggestion
 from headrace.contracts.odcs.node import YamlNode
 
 _JsonSchema = dict[str, Any]
-_WORDS = {
+_TYPE_NAMES = {
     "string": "text",
     "number": "a number",
     "integer": "a whole number",
@@ -44,7 +44,7 @@ def conform(contract: YamlNode) -> YamlNode:
 
 
 def conform_options(options: YamlNode, logical_type: str) -> YamlNode:
-    """The same for the options of a property whose `logicalType` is taken from its field."""
+    """As `conform`, for the options of a property whose `logicalType` is taken from its field."""
     branches = _applicable(_standard()["$defs"]["SchemaBaseProperty"], {"logicalType": logical_type})
     schema = _keys(list(branches))["logicalTypeOptions"]
     return options.with_value(_check(options, schema) if options else None)
@@ -70,8 +70,8 @@ def _standard() -> _JsonSchema:
 def _check(node: YamlNode, schema: _JsonSchema) -> Any:
     """The node's value, with None in place of whatever was reported."""
     schemas = list(_applicable(schema, node.value))
-    types = next((_listed(each["type"]) for each in schemas if "type" in each), None)
-    if types and not any(_TYPES.is_type(node.value, name) for name in types):
+    types = next((_types(each) for each in schemas if "type" in each), [])
+    if not _has_type(node.value, types):
         if "string" not in types or not isinstance(node.value, int | float):
             return _wrong_type(node, types)
         node = node.with_value(node.text)
@@ -93,7 +93,7 @@ def _wrong_type(node: YamlNode, types: list[str]) -> None:
     hint = f"; write {{value: {node.text}}}" if subject == "each entry of enum" else ""
     if isinstance(node.value, str) and "number" in types:
         hint = ", without quotes or a unit"
-    node.fault(f"{subject} must be {' or '.join(_WORDS[name] for name in types)}{hint}")
+    node.fault(f"{subject} must be {' or '.join(_TYPE_NAMES[name] for name in types)}{hint}")
 
 
 def _beyond_limits(node: YamlNode, schema: _JsonSchema) -> str | None:
@@ -146,7 +146,7 @@ def _applicable(schema: _JsonSchema, value: Any) -> Iterator[_JsonSchema]:
     for each in [*(each for each in schema.get("allOf", ()) if "if" not in each), *met]:
         yield from _applicable(each, value)
     choices = schema.get("oneOf") or schema.get("anyOf") or []
-    if len(fitting := [each for each in choices if _has_type(each, value)]) == 1:
+    if len(fitting := [each for each in choices if _has_type(value, _types(each))]) == 1:
         yield from _applicable(fitting[0], value)
     elif choices and not fitting:
         yield {"type": sorted({name for each in choices for name in _types(each)})}
@@ -165,16 +165,12 @@ def _meets(value: Any, condition: _JsonSchema) -> bool:
     )
 
 
-def _has_type(schema: _JsonSchema, value: Any) -> bool:
-    types = _types(schema)
+def _has_type(value: Any, types: list[str]) -> bool:
     return not types or any(_TYPES.is_type(value, name) for name in types)
 
 
 def _types(schema: _JsonSchema) -> list[str]:
     if "$ref" in schema:
         return _types(_standard()["$defs"][schema["$ref"].rpartition("/")[2]])
-    return _listed(schema.get("type", []))
-
-
-def _listed(types: str | list[str]) -> list[str]:
+    types: str | list[str] = schema.get("type", [])
     return [types] if isinstance(types, str) else types

@@ -107,9 +107,8 @@ def _over_a_window(name: str, entry: YamlNode, counted: pl.Expr | None) -> Itera
     if not numbers or any(type(one) not in (int, float) for one in numbers):
         entry.fault(f"{metric_name(entry)} needs a number to be compared with, without quotes or a unit")
     elif key := next((key for key, (low, high) in ranges.items() if low >= high), None):
-        entry[key].fault(
-            f"no value lies between the bounds of {key}; give the lower first, then a higher one"
-        )
+        fix = "give the lower first, then a higher one"
+        entry[key].fault(f"no value lies between the bounds of {key}; {fix}")
     elif unit in _ROWS:
         kind = "volume" if counted is None else "metric"
         yield Objective(name, kind, entry.place, bounds, "rows", counted=counted)

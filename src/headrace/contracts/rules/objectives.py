@@ -22,7 +22,7 @@ from headrace.core.errors import Finding
 
 HOUR_MS = 3_600_000
 
-#: The standard's operators, each with its test and its words.
+#: The standard's operators, each with its test and its text in messages.
 OPERATORS: dict[str, tuple[Any, str]] = {
     "mustBe": (operator.eq, "exactly"),
     "mustNotBe": (operator.ne, "other than"),
@@ -68,7 +68,7 @@ _SECONDS = {spelling: seconds for spellings, seconds in _UNITS.items() for spell
 
 
 class Counterpart(NamedTuple):
-    """The other stream of a reconciliation. `sums` has our field and theirs; without it, records count."""
+    """The other stream of a reconciliation. It sums `sums`, a field of each side, or else counts records."""
 
     stream: str
     sums: tuple[str, str] | None

@@ -43,7 +43,7 @@ class Constraint(NamedTuple):
 
 
 def constraints(prop: Property) -> Iterator[Constraint]:
-    """Reports the options that are faulty or cannot be enforced."""
+    """A property's constraints. Reports the options that are faulty or cannot be enforced."""
     if entries := prop.node["enum"].entries():
         yield one_of(prop, [entry["value"] for entry in entries])
     match prop.logical_type:
@@ -64,7 +64,7 @@ def constraints(prop: Property) -> Iterator[Constraint]:
 
 
 def one_of(prop: Property, values: Sequence[YamlNode]) -> Constraint:
-    """Reports those of `values` that the field cannot hold."""
+    """The field must have one of `values`. Reports those that its type cannot hold."""
     term, allowed = prop.term, []
     for value in filter(None, values):
         with value.reporting():
@@ -126,10 +126,10 @@ def _size_bounds(options: YamlNode, suffix: str, size: pl.Expr, unit: str) -> It
     lower, upper = options[f"min{suffix}"], options[f"max{suffix}"]
     if lower and upper and lower.value > upper.value:
         lower.fault(f"no value fits both {lower.key} {lower.text} and {upper.key} {upper.text}; change one")
-    for node, how, words in ((lower, operator.ge, "fewer"), (upper, operator.le, "more")):
+    for node, how, comparative in ((lower, operator.ge, "fewer"), (upper, operator.le, "more")):
         if node:
             holds = how(size.cast(pl.Int64), int(min(node.value, 2**62)))
-            yield Constraint(node.key, holds, f"has {words} than {node.text} {unit}")
+            yield Constraint(node.key, holds, f"has {comparative} than {node.text} {unit}")
 
 
 def _strings(prop: Property) -> Iterator[Constraint]:

@@ -63,7 +63,7 @@ class Transitions:
 
 
 class RuleViolations(NamedTuple):
-    """By frame row, for the rows that broke a rule. Each broken rule comes once."""
+    """The violations by frame row, for the rows that have any. A row has at most one for each rule."""
 
     errors: dict[int, list[Violation]]
     warnings: dict[int, list[Violation]]

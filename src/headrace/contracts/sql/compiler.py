@@ -29,7 +29,7 @@ _DIALECT_NOTES = ("typed", "safe", "coalesce", "ignore_nulls", "source_offset", 
 
 
 def compile_expression(sql: str, resolve: Resolve) -> Term:
-    """`resolve` gives the term for a dotted name. Raises ValueError, in words for the SQL's author."""
+    """`resolve` gives the term for a dotted name. Raises ValueError with a message for the SQL's author."""
     try:
         return _SqlCompiler(resolve).term(_parse(sql))
     except RecursionError:

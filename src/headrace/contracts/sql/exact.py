@@ -83,7 +83,7 @@ class BoundedInt:
 
 
 def _unbounded(how: Operator, left: BoundedInt, right: BoundedInt, dtype: pl.DataType) -> pl.Expr:
-    """Integers past 128 bits are held as text. Python computes only the batches that have such a value."""
+    """Integers past 128 bits are stored as text. Python computes only the batches that have such a value."""
 
     def apply(pairs: pl.Series) -> pl.Series:
         sides = pairs.struct.unnest()
@@ -98,9 +98,9 @@ def _unbounded(how: Operator, left: BoundedInt, right: BoundedInt, dtype: pl.Dat
 
 
 def _has_room(how: Operator, *sides: pl.Series) -> bool:
-    a, b = (
-        max(abs(end) if isinstance(end, int) else 0 for end in (side.min(), side.max())) for side in sides
-    )
+    """Whether the operation surely stays within 128 bits for these values."""
+    ends = ((side.min(), side.max()) for side in sides)
+    a, b = (max(abs(end) if isinstance(end, int) else 0 for end in pair) for pair in ends)
     return (a * b if how is operator.mul else a + b) < _NATIVE
 
 

@@ -119,9 +119,8 @@ def _to_time(term: Term, kind: str) -> Term:
         term = Term("timestamp", Ratio.of(times.instant(term.literal, "UTC")), is_instant=zoned)
     elif term.kind == "text":
         micros = pl.coalesce(patterns.parse_time_column(term.column, patterns.ISO[kind]))
-        return Term(
-            kind, Ratio(BoundedInt(micros, 2**62), BoundedInt.of(10**6)), is_instant=kind == "timestamp"
-        )
+        seconds = Ratio(BoundedInt(micros, 2**62), BoundedInt.of(10**6))
+        return Term(kind, seconds, is_instant=kind == "timestamp")
     if kind == "date":
         return times.date_of(term)
     if kind == "time" and term.kind != "time":
@@ -237,10 +236,6 @@ def _computed(sign: str, this: Term, expression: Term) -> Term:
     return compute(sign, this, expression)
 
 
-def _extract(part: str, this: Term) -> Term:
-    return times.extract(part, this)
-
-
 def _same(this: Term, expression: Term) -> Term:
     both_null = this.column.is_null() & expression.column.is_null()
     return boolean(compare(operator.eq, this, expression).fill_null(both_null))
@@ -263,7 +258,7 @@ _ARITHMETIC = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: 
 FUNCTIONS: dict[type, Callable[..., Term]] = {
     **{node: partial(_compared, how) for node, how in _COMPARISONS.items()},
     **{node: partial(_computed, sign) for node, sign in _ARITHMETIC.items()},
-    **{node: partial(_extract, node.__name__.upper()) for node in CALENDAR_PARTS},
+    **{node: partial(times.extract, node.__name__.upper()) for node in CALENDAR_PARTS},
     **dict.fromkeys((exp.Length, exp.ArraySize, exp.Cardinality), _length),
     exp.Paren: lambda this: this,
     exp.Null: lambda: NULL,

@@ -13,6 +13,7 @@ from headrace.contracts.sql.terms import DAY, MOMENTS, NUMBERS, Term, in_numpy, 
 from headrace.contracts.sql.times import read_like, same_clock
 
 NULL = Term("null", pl.lit(None))
+_EXACT_NULL = Ratio(BoundedInt(pl.lit(None, pl.Int64), 0))
 _SIGNS: dict[str, Operator] = {
     "+": operator.add,
     "-": operator.sub,
@@ -58,8 +59,8 @@ def among(term: Term, options: Sequence[Term]) -> pl.Expr:
         top, bottom = term.exact.top, term.exact.bottom.value
         if isinstance(bottom, int) and top.bound < 2**127:
             scaled = [(option.fixed or Fraction()) * bottom for option in options]
-            held = [int(number) for number in scaled if number.denominator == 1 and abs(number) <= top.bound]
-            return top.column(2**63).is_in(pl.Series(held, dtype=pl.Int128).implode())
+            possible = [int(one) for one in scaled if one.denominator == 1 and abs(one) <= top.bound]
+            return top.column(2**63).is_in(pl.Series(possible, dtype=pl.Int128).implode())
     return pl.any_horizontal(pl.lit(False), *(compare(operator.eq, term, option) for option in options))
 
 
@@ -104,9 +105,8 @@ def choose(condition: pl.Expr, yes: Term, no: Term) -> Term:
         tops, bottom = align([yes.exact, no.exact])
         value = Ratio(pick_integer(*tops), bottom)
     else:
-        value = Ratio(
-            pick_integer(yes.exact.top, no.exact.top), pick_integer(yes.exact.bottom, no.exact.bottom)
-        )
+        top = pick_integer(yes.exact.top, no.exact.top)
+        value = Ratio(top, pick_integer(yes.exact.bottom, no.exact.bottom))
     kind = yes.kind if yes.kind == no.kind else "timestamp"
     dtype = yes.dtype if yes.dtype == no.dtype else None
     return require_small(replace(yes, kind=kind, value=value, dtype=dtype, literal=None, fault=fault))
@@ -125,10 +125,7 @@ def _family(term: Term) -> str:
 def _coerced(term: Term, other: Term) -> Term:
     """`term`, converted to the type of `other` where SQL does that implicitly."""
     if term.kind == "null":
-        nothing = (
-            Ratio(BoundedInt(pl.lit(None, pl.Int64), 0)) if isinstance(other.value, Ratio) else term.value
-        )
-        return replace(other, value=nothing)
+        return replace(other, value=_EXACT_NULL if isinstance(other.value, Ratio) else term.value)
     if term.literal is not None and other.kind in (*MOMENTS, "time"):
         return read_like(term.literal, other)
     if term.kind in MOMENTS and other.kind in MOMENTS:

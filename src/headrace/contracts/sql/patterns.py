@@ -68,7 +68,7 @@ _DATE_FIELDS = {
     **{f".{'S' * digits}": (rf"\.[0-9]{{{digits}}}", "%.f") for digits in range(1, 10)},
 }
 _LETTERS = {letters: pair for spellings, pair in _DATE_FIELDS.items() for letters in spellings.split()}
-# `.F` is ours: a fraction of any length, or none.
+# `.F` is Headrace's own addition: a fraction of any length, or none.
 ISO = {"date": "yyyy-MM-dd", "time": "HH:mm[:ss.F][XXX]", "timestamp": "yyyy-MM-dd'T'HH:mm[:ss.F][XXX]"}
 
 _HEX = "[0-9A-Fa-f]"

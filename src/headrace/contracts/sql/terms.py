@@ -70,7 +70,7 @@ class Term:
 
     @property
     def column(self) -> pl.Expr:
-        """For an exact term this is the numerator, which is good only to tell where the term is null."""
+        """For an exact term this is the numerator, which shows only where the term is null."""
         return self.value.top.column() if isinstance(self.value, Ratio) else self.value
 
     @property

@@ -115,12 +115,12 @@ def date_of(term: Term) -> Term:
     return Term("date", (to_wall_clock(term.need(*MOMENTS)).exact / day).floor() * day, zone=term.zone)
 
 
-def extract(part: str, term: Term) -> Term:
+def extract(part: str, this: Term) -> Term:
     if part == "EPOCH":
-        return Term("number", term.need(*MOMENTS, "time", "interval").exact)
+        return Term("number", this.need(*MOMENTS, "time", "interval").exact)
     if part not in _PARTS:
         raise ValueError(f"{part} is not a part of a date; use EPOCH, {', '.join(_PARTS)}")
-    at = _calendar(to_wall_clock(term.need(*MOMENTS, "time")))
+    at = _calendar(to_wall_clock(this.need(*MOMENTS, "time")))
     number = getattr(at.dt, _PARTS[part])()
     return Term("number", Ratio(BoundedInt(number % 7 if part == "DOW" else number, 10_000)))
 

@@ -54,7 +54,7 @@ def parse_type(schema: Any) -> Type:
     builder = _TypeBuilder(definitions)
     root = builder.build(schema, "", "", 0)
     for field, default in builder.defaults:
-        # Registries hold defaults such as "" for a UUID. Such a field has no default that we could write.
+        # Registries hold defaults such as "" for a UUID. Such a field has no default that can be written.
         with suppress(FieldError):
             field.default = default_value(field.type, default)
     return root
@@ -210,7 +210,7 @@ def _branch_name(schema: Any, namespace: str, path: str) -> str:
 
 
 def _labels(names: list[str]) -> list[str]:
-    """A step of a path holds no dot, so a namespace is left out unless it tells two branches apart."""
+    """A step of a path holds no dot, so a namespace is left out unless two branches differ only in it."""
     shorts = [name.rpartition(".")[2] for name in names]
     uses = Counter([*shorts, "null"])
     pairs = zip(names, shorts, strict=True)

@@ -85,11 +85,9 @@ def _items(node: Type, values: Sequence[Any]) -> Array:
 
 def _decimals(node: Type, values: Sequence[int | None]) -> Array:
     if node.precision > COLUMN_DIGITS:
-        return pa.array(
-            [None if value is None else decimal_text(value, node.scale) for value in values], TEXT
-        )
-    words = [None if value is None else value.to_bytes(16, "little", signed=True) for value in values]
-    return pa.array(words, pa.binary(16)).view(stored_type(node))
+        return pa.array([None if one is None else decimal_text(one, node.scale) for one in values], TEXT)
+    packed = [None if value is None else value.to_bytes(16, "little", signed=True) for value in values]
+    return pa.array(packed, pa.binary(16)).view(stored_type(node))
 
 
 def stored_type(scalar: Type) -> Any:
@@ -117,9 +115,9 @@ def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -
         case "optional":
             return visible(reader.inner, stored.inner, array, fallbacks)
         case "record":
-            held = zip(reader.fields, stored.fields, array.flatten(), strict=False)
+            fields = zip(reader.fields, stored.fields, array.flatten(), strict=False)
             children = {
-                field.name: visible(field.type, wide.type, child, fallbacks) for field, wide, child in held
+                field.name: visible(field.type, wide.type, child, fallbacks) for field, wide, child in fields
             }
             return struct_of(children, len(array), nulls_of(array))
         case "union":
@@ -130,9 +128,8 @@ def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -
         case "array" | "map":
             offsets, items = items_of(array)
             if reader.kind == "array":
-                return list_of(
-                    offsets, visible(reader.inner, stored.inner, items, fallbacks), nulls_of(array)
-                )
+                items = visible(reader.inner, stored.inner, items, fallbacks)
+                return list_of(offsets, items, nulls_of(array))
             entries = children_of(items)
             entries["value"] = visible(reader.inner, stored.inner, entries["value"], fallbacks)
             return list_of(offsets, struct_of(entries, len(items)), nulls_of(array))

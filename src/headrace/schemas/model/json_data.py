@@ -61,7 +61,7 @@ def from_json(text: bytes) -> Any:
 
 
 def shown(value: Any) -> str:
-    """A JSON value in a few words, for a message."""
+    """A JSON value, shortened for a message."""
     if isinstance(value, dict | list):
         return "an object" if isinstance(value, dict) else "a list"
     text = str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False)

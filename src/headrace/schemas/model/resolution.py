@@ -50,7 +50,7 @@ def level_checks(level: CompatibilityLevel) -> frozenset[str]:
 
 
 def resolver(writer: Type, reader: Type) -> Convert:
-    """Raises FieldError if no value could be resolved. The function raises it for a value that cannot."""
+    """Raises FieldError if no value can be resolved. The converter raises it for each value that cannot."""
     return _Resolution().convert(writer, reader)
 
 

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 #: How deep records, arrays and maps may lie within one another.
@@ -221,11 +221,5 @@ def decimal_text(unscaled: int, scale: int) -> str:
 
 def deferred(build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
     """The function that `build` returns, built at its first call, so that a recursive type compiles."""
-    built: list[Callable[..., Any]] = []
-
-    def call(*arguments: Any) -> Any:
-        if not built:
-            built.append(build())
-        return built[0](*arguments)
-
-    return call
+    built = cache(build)
+    return lambda *arguments: built()(*arguments)

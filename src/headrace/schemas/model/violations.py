@@ -1,4 +1,4 @@
-"""Why a record is rejected, in words that quote no personal value."""
+"""Why a record is rejected, in a message that quotes no personal value."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -37,5 +37,5 @@ class UnknownSchema(HeadraceError):
 
 
 def personal_digest(personal: Collection[str]) -> bytes:
-    """Stored with a violation's message, to tell later whether the personal fields have changed since."""
+    """Stored with a violation's message, to detect later whether the personal fields have changed since."""
     return xxhash.xxh3_64_hexdigest("\n".join(sorted(personal)).encode()).encode()
