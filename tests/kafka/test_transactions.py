@@ -3,11 +3,13 @@ from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 
 from headrace.config.settings import Environment, RegistrySettings
-from headrace.core.errors import Blocked
+from headrace.core.errors import Blocked, Unreachable
+from headrace.core.retry import RetryPolicy
 from headrace.governance.chain import MAX_EVENT_BYTES
-from headrace.kafka import clients
+from headrace.kafka import clients, transactions
 from headrace.kafka.latest import LatestByKey
 from headrace.kafka.transactions import (
     AUDIT_MESSAGE_BYTES,
@@ -26,6 +28,27 @@ def test_a_commit_is_awaited_for_as_long_as_its_transaction_may_live(monkeypatch
         Environment("test", "", RegistrySettings(""), producer=settings), "w", 1_000, 1_000
     ).commit()
     clients.producer().commit_transaction.assert_called_once_with(seconds)
+
+
+def test_a_caller_may_wait_less_for_a_commit(monkeypatch):
+    monkeypatch.setattr(clients, "producer", Mock())
+    TransactionalProducer(Environment("test", "", RegistrySettings("")), "w").commit(10)
+    clients.producer().commit_transaction.assert_called_once_with(10)
+
+
+@pytest.mark.parametrize(
+    ("code", "attempts", "advice"),
+    [(KafkaError.TOPIC_AUTHORIZATION_FAILED, 1, "headrace acls"), (KafkaError._FENCED, 2, "cannot write")],
+)
+def test_a_write_is_tried_again_unless_an_acl_forbids_it(monkeypatch, code, attempts, advice):
+    monkeypatch.setattr(transactions, "RetryPolicy", lambda *_, **__: RetryPolicy(0, max_attempts=2))
+    monkeypatch.setattr(clients, "producer", Mock())
+    client = clients.producer()
+    client.cause_of.side_effect = lambda error: error
+    client.commit_transaction.side_effect = KafkaException(KafkaError(code))
+    with pytest.raises(Unreachable, match=advice):
+        read_modify_write(Environment("test", "", RegistrySettings("")), "names", None, lambda: b"name")
+    assert client.abort_transaction.call_count == client.commit_transaction.call_count == attempts
 
 
 def test_a_fenced_producer_needs_a_restart_and_its_records_are_aborted(deployment):

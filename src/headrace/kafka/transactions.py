@@ -37,7 +37,7 @@ class ProducerRestartNeeded(Unreachable):
 
 
 class ProducerFixNeeded(ProducerRestartNeeded, Blocked):
-    """A new producer would fail in the same way until a person mends a right, a topic or a setting."""
+    """A new producer would fail in the same way until a person fixes an ACL, a topic or a setting."""
 
 
 class TransactionalProducer:
@@ -116,9 +116,10 @@ class TransactionalProducer:
         with self._failing_as("cannot commit offsets"):
             _send_offsets(self._producer, offsets, group_metadata, self._timeout)
 
-    def commit(self) -> None:
+    def commit(self, seconds: float | None = None) -> None:
+        """Waits for that long, or else for as long as the transaction may live."""
         with self._failing_as("cannot commit"):
-            self._producer.commit_transaction(self._timeout)
+            self._producer.commit_transaction(seconds or self._timeout)
 
     def close(self) -> None:
         """Aborts if it can, so that readers need not wait for the transaction to time out."""
@@ -197,12 +198,9 @@ def read_modify_write(
 def _write_once(
     env: Environment, topic: str, key: bytes | None, next_value: Callable[[], bytes | None]
 ) -> bytes | None:
-    settings = {"linger.ms": 0, "transaction.timeout.ms": 10_000}
-    with closing(
-        TransactionalProducer(
-            env, "headrace.audit", AUDIT_MESSAGE_BYTES, settings=settings, first_topic=topic
-        )
-    ) as producer:
+    name, settings = "headrace.audit", {"linger.ms": 0, "transaction.timeout.ms": 10_000}
+    producer = TransactionalProducer(env, name, AUDIT_MESSAGE_BYTES, settings=settings, first_topic=topic)
+    with closing(producer):
         if value := next_value():
             producer.begin()
             producer.write(topic, [(value, key, 0, 0, [])])
@@ -247,7 +245,7 @@ def _await_answer(
         delivering = producer.flush(0) > 0
 
 
-#: How the reason for such a wait begins. Other partitions go on meanwhile.
+#: How the reason begins while an open transaction hides a partition. Other partitions go on meanwhile.
 OPEN_TRANSACTION = "a producer's transaction has been open"
 
 #: Brokers look for transactions that have timed out every 10 s.
