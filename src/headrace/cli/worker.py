@@ -70,6 +70,7 @@ def run(call: Invocation, drain: bool, only: str | None, name: str | None, **giv
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
     click.get_current_context().meta["log_format"] = given["log_format"]
     call.running()
+    del call.audit_log  # Its state would otherwise stay in memory for the worker's life, beside its own copy.
     stop = prepare_process(given["log_format"])
     web = WebConfig(given["console"] or WebConfig.console, given["metrics"], _announce)
     tuning = ProcessorTuning(given["batch"] or ProcessorTuning.most_records, given["memory"])
