@@ -155,15 +155,15 @@ def test_wrong_usage_and_a_stack_that_is_down_have_their_own_status(
 
 
 @pytest.mark.broker
-def test_the_demo_balances_its_books_ends_at_a_console_and_leaves_nothing_behind(tmp_path, monkeypatch):
+def test_the_demo_counts_every_record_ends_at_a_console_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     command = [sys.executable, "-m", "headrace", "demo", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as demo:
         try:
-            story = ""
+            printed = ""
             while (line := demo.stderr.readline()) and not line.startswith("Open the console"):
-                story += line
-            assert line, story
+                printed += line
+            assert line, printed
             url, token = line.split()[-1].split("#token=")
             headers = {"Authorization": f"Bearer {token}"}
             changes = httpx.get(f"{url}api/changes", headers=headers, timeout=60, trust_env=False).json()
@@ -173,7 +173,7 @@ def test_the_demo_balances_its_books_ends_at_a_console_and_leaves_nothing_behind
     assert (demo.returncode, [one["state"] for one in changes["proposals"]]) == (0, ["FAILED"])
     orders = json.loads(printed)["streams"]["orders"]
     for line in "cannot approve it", "canary: failed", "is FAILED", " 0 of them are left in quarantine":
-        assert line in story
+        assert line in printed
     outcomes = [orders[count] for count in ("accepted", "quarantined", "duplicates")]
     assert min(outcomes) > 0
     assert orders["received"] + orders["replayed"] == sum(outcomes)

@@ -25,13 +25,13 @@ def headrace(deployment, monkeypatch):
     monkeypatch.setattr("sys.excepthook", None)  # The command sets its own.
 
     def invoke(*arguments):
-        invoke.said += (
-            said := CliRunner().invoke(main, [*arguments, "--env", "test"], catch_exceptions=False).output
+        invoke.printed += (
+            printed := CliRunner().invoke(main, [*arguments, "--env", "test"], catch_exceptions=False).output
         )
-        assert "Usage:" not in said
-        return said
+        assert "Usage:" not in printed
+        return printed
 
-    invoke.said = ""
+    invoke.printed = ""
     return invoke
 
 
@@ -54,7 +54,7 @@ def plant(deployment, headrace):
     headrace("publish", "events", "rows.csv")
     with Producer("events", name="shop", env="test") as producer, pytest.raises(Rejected) as rejected:
         producer.send(event(9, MAIL, note=MAIL * 2), key=MAIL)
-    headrace.said += str(rejected.value)
+    headrace.printed += str(rejected.value)
 
 
 def test_a_planted_address_appears_only_after_a_recorded_reveal(deployment, headrace, caplog):
@@ -72,13 +72,13 @@ def test_a_planted_address_appears_only_after_a_recorded_reveal(deployment, head
         for form in (), ("--json",):
             for command in *looks, ("status",), ("apply",), ("quarantine", "list", "events"):
                 headrace(*command, *form)
-            for held in deployment.read("quarantine"):
+            for record in deployment.read("quarantine"):
                 headrace(
                     "quarantine",
                     "show",
                     "events",
                     "--id",
-                    dict(held.headers())["headrace.replay-key"].decode(),
+                    dict(record.headers())["headrace.replay-key"].decode(),
                     *form,
                 )
             for options in (
@@ -93,9 +93,9 @@ def test_a_planted_address_appears_only_after_a_recorded_reveal(deployment, head
         headrace("quarantine", "classify", "events", "--all", "--as", "producer-bug")
         headrace("ack", "events")
         assert "say why" in headrace("tail", "events", "--reveal")
-        masked = headrace.said + "".join(path.read_text() for path in deployment.root.glob("held.jsonl"))
+        masked = headrace.printed + "".join(path.read_text() for path in deployment.root.glob("held.jsonl"))
         assert all(MAIL in headrace(*command, "--reveal", *WHY) for command in looks[:3])
-        headrace.said = ""
+        headrace.printed = ""
         headrace("quarantine", "discard", "events", "--key", MAIL, "--reveal", *WHY)
         headrace("quarantine", "erase", "events", "--all", *WHY)
     audit = list(AuditNotes(deployment.cluster).events())
@@ -109,7 +109,7 @@ def test_a_planted_address_appears_only_after_a_recorded_reveal(deployment, head
     )
     stored = msgspec.json.encode(audit) + b"".join(one.value() for one in kept)
     assert "***" in masked
-    for text in masked, headrace.said, caplog.text, stored.decode():
+    for text in masked, headrace.printed, caplog.text, stored.decode():
         assert [line for line in text.splitlines() if "planted" in line] == []
 
 
@@ -124,9 +124,9 @@ def test_an_unexpected_error_is_logged_without_its_text(deployment, monkeypatch,
         eventually(lambda: "ValueError" in caplog.text)
     with pytest.raises(ValueError) as failure:
         deployment.drain(only=["gate"])
-    told = caplog.text + safe_traceback(failure.value) + json.dumps(deployment.status())
-    assert "in fail" in told
-    assert MAIL not in told
+    logged = caplog.text + safe_traceback(failure.value) + json.dumps(deployment.status())
+    assert "in fail" in logged
+    assert MAIL not in logged
 
 
 SHORT = "logicalTypeOptions: {maxLength: 3}"

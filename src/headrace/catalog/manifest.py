@@ -26,6 +26,9 @@ OLDEST = -2
 #: A worker validates no batch with a manifest that it read longer ago than this.
 MANIFEST_MAX_AGE_SECONDS = 1.0
 
+#: A key of a join's `LedgerTotals.newest`: the grace, in milliseconds, under which no record was late.
+NEEDED_GRACE = "needed_grace"
+
 
 class ProcessorTopics(Struct, frozen=True, kw_only=True):
     """The internal topics of a stream processor, whether it runs a gate or a join."""
@@ -53,8 +56,7 @@ class StreamTopics(ProcessorTopics, frozen=True):
         """`since` is that of a MajorVersionOutput."""
         named = stream.pipeline.topics.model_dump(exclude_none=True)
         named |= {"validated": f"{prefix}{stream.name}.v{since}.validated"} if since else {}
-        defaults = {role: f"{prefix}{stream.name}.{role}" for role in cls.__struct_fields__}
-        return cls(**{role: named.get(role, default) for role, default in defaults.items()})
+        return cls(**{one: named.get(one, f"{prefix}{stream.name}.{one}") for one in cls.__struct_fields__})
 
 
 class StreamKeys(Struct, frozen=True):
@@ -78,12 +80,12 @@ class StreamKeys(Struct, frozen=True):
         return cls(stream.home, primary, keeps_state=stream.keeps_state, infers_home=infers)
 
     def updated(self, stream: "Stream") -> Self:
-        """What these applied keys become under the stream's files."""
+        """The keys after the stream's current files are applied over these."""
         keys, explicit = self.of(stream), stream.pipeline.home
         if keys.keeps_state and not self.keeps_state:
             return keys
         if not explicit and self.partitioned == stream.contract.partitioned:
-            keys = replace(keys, partitioned=self.partitioned)  # Even a date, once state goes by it.
+            keys = replace(keys, partitioned=self.partitioned)  # Even a date: the state is keyed by it.
         return replace(
             keys,
             infers_home=self.infers_home and keys.infers_home,
@@ -111,7 +113,7 @@ class MaskedTopic(Struct, frozen=True):
 
 
 class MajorVersionOutput(Struct, frozen=True):
-    """The output topics of one major version. One that came with no migration took over the last's."""
+    """The output topics of one major version. One applied with no `previous` keeps its predecessor's."""
 
     #: The major version that began its topics; 0 for the stream's first.
     since: int
@@ -159,7 +161,7 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
     schema_digest: str = ""
     limits: TopicLimits = TopicLimits()
     masked: MaskedTopic | None = None
-    #: Every major version that was applied. The validated topic, schema and mask above are those of `major`.
+    #: By major version, all that were applied. The validated topic, schema and mask above are `major`'s.
     editions: dict[int, MajorVersionOutput] = field(default_factory=dict)
     major: int = 0
     previous: RetiringVersion | None = None
@@ -363,7 +365,3 @@ def as_first_applied(join: "Join", applied: JoinManifest, topic_of: Callable[["S
 
     applied.require_fixed_parts(join)
     return dataclasses.replace(join, sides=(version(join.sides[0]), version(join.sides[1])))
-
-
-#: Among the ledger's maxima: the grace, in milliseconds, under which no record would have been late.
-NEEDED_GRACE = "needed_grace"

@@ -11,7 +11,8 @@ from headrace.kafka.records import CLIENT_MESSAGE_BYTES, OWN_TOPIC_MESSAGE_BYTES
 
 TopicConfig = Mapping[str, str]
 
-INTERNAL = ("inbox", "journal", "ledger", "open")
+#: A join's topics get the settings of these roles of a stream.
+JOIN_TOPIC_ROLES = {"matches": "validated", "late": "quarantine"}
 FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1"}
 
 _NO_LIMIT = 2**63 - 1
@@ -67,7 +68,7 @@ def retention_config(retention_ms: int | None) -> dict[str, str | None]:
 
 def limits_of(by_role: Mapping[str, TopicConfig]) -> TopicLimits:
     validated = by_role["validated"]
-    judged = validated["message.timestamp.type"] == "CreateTime"
+    checks_time = validated["message.timestamp.type"] == "CreateTime"
     either_way = validated.get("message.timestamp.difference.max.ms", _NO_LIMIT)  # Before Kafka 3.6.
     ahead, behind = (
         int(validated.get(f"message.timestamp.{side}.max.ms", either_way)) for side in ("after", "before")
@@ -76,8 +77,8 @@ def limits_of(by_role: Mapping[str, TopicConfig]) -> TopicLimits:
         validated_bytes=max_message_bytes(validated),
         inbox_bytes=max_message_bytes(by_role["inbox"]),
         quarantine_bytes=max_message_bytes(by_role["quarantine"]),
-        ahead_ms=ahead if judged else _NO_LIMIT,
-        behind_ms=behind if judged else _NO_LIMIT,
+        ahead_ms=ahead if checks_time else _NO_LIMIT,
+        behind_ms=behind if checks_time else _NO_LIMIT,
         needs_key="compact" in validated["cleanup.policy"],
     )
 
@@ -92,7 +93,7 @@ def common_limits(topics: Iterable[tuple[str, TopicConfig]]) -> TopicLimits:
 
 def require_usable_topic(role: str, topic: Topic, config: TopicConfig, partitions: int) -> None:
     """Raises ConfigError if a topic that someone else made, and that is never altered, does not fit."""
-    if role in (*INTERNAL, "masked"):
+    if role in ("inbox", "journal", "ledger", "open", "masked"):
         raise ConfigError(f"{topic.name} exists, and the catalog does not know it as ours; rename the stream")
     if role == "raw":
         return
@@ -125,7 +126,3 @@ def foreign_topic_warnings(role: str, name: str, config: TopicConfig) -> Iterato
         yield f"{name} deletes by size, so quarantined records may be lost; set its retention.bytes to -1"
     if role == "quarantine" and expires:
         yield f"{name} deletes by time, so quarantined records will expire; set its retention.ms to -1"
-
-
-#: A join's topics get the settings of these roles of a stream.
-JOIN_TOPIC_ROLES = {"matches": "validated", "late": "quarantine"}

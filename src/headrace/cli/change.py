@@ -204,6 +204,6 @@ def _facts(shown: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for span in (span for spans in rollout["accepted"].values() for span in spans):
             where = f"{span['topic']}:{span['partition']}, offsets {span['start']} to {span['stop'] - 1}"
             yield "accepted", f"under the withdrawn version: {where}"
-    for title, word in ("closed", shown["closing"]), ("reviewed", shown["review"]):
-        if word:
-            yield title, f"{word['reason']} ({word['by']})"
+    for title, event in ("closed", shown["closing"]), ("reviewed", shown["review"]):
+        if event:
+            yield title, f"{event['reason']} ({event['by']})"

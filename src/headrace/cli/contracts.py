@@ -85,8 +85,8 @@ def _print_report(report: "CheckReport", directory: Path) -> None:
 def _summary(report: "CheckReport") -> str:
     counts = {"file": len(report.files), "fixture": report.fixtures}
     counts |= {"error": report.count("error"), "warning": report.count("warning")}
-    told = [f"{count:,} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items()]
-    return f"{'Passed' if report.ok else 'Failed'}: {', '.join(told)}."
+    parts = [f"{count:,} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items()]
+    return f"{'Passed' if report.ok else 'Failed'}: {', '.join(parts)}."
 
 
 @click.group(cls=options.EnvGroup)

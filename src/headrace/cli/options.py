@@ -96,8 +96,8 @@ class EnvCommand(click.Command):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        words = "An environment of headrace.toml. The default is the local stack."
-        env = click.option("--env", metavar="NAME", default="local", envvar="HEADRACE_ENV", help=words)
+        text = "An environment of headrace.toml. The default is the local stack."
+        env = click.option("--env", metavar="NAME", default="local", envvar="HEADRACE_ENV", help=text)
         json_option(env(self))
 
     def invoke(self, ctx: click.Context) -> Any:

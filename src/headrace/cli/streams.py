@@ -26,9 +26,8 @@ def apply(call: Invocation, names: tuple[str, ...], dry_run: bool, approved: boo
     workspace = call.running(*names) if approved else call.workspace(*names)
     results = apply(workspace, call.env, names, dry_run=dry_run)
     if call.as_json:
-        return print_json(
-            {"dry_run": dry_run, "streams": {name: asdict(one) for name, one in results.items()}}
-        )
+        streams = {name: asdict(one) for name, one in results.items()}
+        return print_json({"dry_run": dry_run, "streams": streams})
     for name, result in results.items():
         lines = [f"would {change}" if dry_run else change for change in result.changes] or ["up to date"]
         if result.personal is not None:
@@ -76,13 +75,13 @@ def resume(call: Invocation, name: str, reason: str, signer: Any) -> None:
     _set_paused(call, name, False, reason, signer, "goes on", "was not paused")
 
 
-def _set_paused(call: Invocation, name: str, paused: bool, reason: str, signer: Any, *words: str) -> None:
-    """`words` are for a change, and for none."""
+def _set_paused(call: Invocation, name: str, paused: bool, reason: str, signer: Any, *outcomes: str) -> None:
+    """`outcomes` are what to print if that changed the stream, and if not."""
     from headrace.catalog.pause import set_paused
 
     call.running(name)
     changed = set_paused(call.catalog, name, paused, reason, signer)
-    call.report({"stream": name, "paused": paused, "changed": changed}, f"{name} {words[not changed]}.")
+    call.report({"stream": name, "paused": paused, "changed": changed}, f"{name} {outcomes[not changed]}.")
 
 
 @command

@@ -84,7 +84,7 @@ def masked_after_sending(deployment):
     return [one.value() for one in deployment.read_topic(deployment.catalog.get("events").masked.topic)]
 
 
-def test_no_worker_judges_by_the_narrower_mask(deployment, narrow):
+def test_no_worker_validates_with_the_narrower_mask(deployment, narrow):
     with pytest.raises(ConfigError, match="what it masks has changed; run `headrace apply`"):
         deployment.drain(only=["gate"])
     applied = deployment.apply()["events"]

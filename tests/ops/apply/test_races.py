@@ -116,8 +116,8 @@ def test_the_id_that_the_registry_gave_is_stored_though_look_ups_lag(deployment,
 def test_apply_corrects_a_stored_id_of_zero(deployment):
     deployment.stream("partitions: 1")
     right = deployment.catalog.get("events")
-    edition = msgspec.structs.replace(right.editions[1], schema_id=0, schema_ids=frozenset([0]))
-    deployment.catalog.compare_and_set(right, msgspec.structs.replace(right, editions={1: edition}).at(1))
+    output = msgspec.structs.replace(right.editions[1], schema_id=0, schema_ids=frozenset([0]))
+    deployment.catalog.compare_and_set(right, msgspec.structs.replace(right, editions={1: output}).at(1))
     with pytest.raises(ConfigError, match="its schema id is stored as 0"):
         deployment.drain(only=["gate"])
     assert deployment.apply()["events"].changes == [

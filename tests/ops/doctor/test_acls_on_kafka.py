@@ -79,7 +79,7 @@ def bindings(line):
 
 
 class Staff:
-    """The site's own clients stay anonymous, which is a super user."""
+    """The deployment's own clients stay anonymous, which is a super user."""
 
     def __init__(self, deployment, port, monkeypatch):
         self.deployment, self._monkeypatch = deployment, monkeypatch

@@ -40,13 +40,13 @@ def deaf():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
-def said(findings, level):
+def messages(findings, level):
     return "\n".join(one["message"] for one in findings if one["level"] == level)
 
 
 def test_doctor_changes_nothing_and_finds_what_would_lose_data(deployment, doctor, monkeypatch):
     write_stream(deployment.root, pipeline="partitions: 1")
-    assert "events has not been applied" in said(doctor(status=1), "error")
+    assert "events has not been applied" in messages(doctor(status=1), "error")
     assert not [
         name for name in deployment.admin.list_topics().topics if name.startswith(deployment.env.prefix)
     ]
@@ -86,9 +86,9 @@ def test_doctor_changes_nothing_and_finds_what_would_lose_data(deployment, docto
         "events.open is missing",
         "events.quarantine was deleted and made again",
     ):
-        assert fault in said(findings, "error")
-    assert "the clock of Redis is 600 s ahead of this machine" in said(findings, "warning")
-    assert "the clock of Kafka is" in said(findings, "warning")
+        assert fault in messages(findings, "error")
+    assert "the clock of Redis is 600 s ahead of this machine" in messages(findings, "warning")
+    assert "the clock of Kafka is" in messages(findings, "warning")
     assert any(one["fix"].endswith("events.journal --add-config retention.ms=-1") for one in findings)
 
 

@@ -19,7 +19,7 @@ DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "604800000", "max.messag
         (ReplicaCounts(1, 0, 1), 1, [("warning", "replication 1"), ("error", "0 of 1")]),
     ],
 )
-def test_replication_is_judged_by_what_the_cluster_allows(copies, brokers, expected):
+def test_replication_is_checked_against_what_the_cluster_allows(copies, brokers, expected):
     notes = list(check_replication({"a": copies, "b": copies}, brokers))
     assert [note.level for note in notes] == [level for level, _ in expected]
     for note, (_, words) in zip(notes, expected, strict=True):

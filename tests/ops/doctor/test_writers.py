@@ -25,7 +25,7 @@ WORKER = [
 ]
 
 
-def judged(acls):
+def diagnosed(acls):
     return list(check_writer_acls(acls, ["a.ledger", "headrace.monitor"], ["headrace.a"]))
 
 
@@ -35,7 +35,7 @@ def test_no_other_role_may_write_what_decides_a_rollout():
 
 
 @pytest.mark.parametrize(
-    ("more", "said"),
+    ("more", "message"),
     [
         ([acl("ann", "headrace.monitor")], "User:ann is no worker and may write headrace.monitor,"),
         ([acl("ann", "a.", "ALL", pattern="PREFIXED")], "User:ann is no worker and may write a.ledger,"),
@@ -45,10 +45,10 @@ def test_no_other_role_may_write_what_decides_a_rollout():
         ([acl("ann", "*"), acl("ann", "*", permission="DENY", host="127.0.0.1")], "User:ann is no worker"),
     ],
 )
-def test_a_writer_who_is_no_worker_is_named(more, said):
-    (note,) = judged(WORKER + more)
+def test_a_writer_who_is_no_worker_is_named(more, message):
+    (note,) = diagnosed(WORKER + more)
     assert note.level == "error"
-    assert said in note.message
+    assert message in note.message
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,10 @@ def test_a_writer_who_is_no_worker_is_named(more, said):
     ],
 )
 def test_workers_alone_are_listed(more):
-    (note,) = judged(WORKER + more)
+    (note,) = diagnosed(WORKER + more)
     assert (note.level, note.message.partition(": ")[2]) == ("ok", "User:gate, super users")
 
 
 def test_a_topic_with_no_acl_is_not_taken_for_safe():
-    (note,) = judged(WORKER[1:])
+    (note,) = diagnosed(WORKER[1:])
     assert (note.level, note.message.partition(";")[0]) == ("warning", "no ACL covers a.ledger")

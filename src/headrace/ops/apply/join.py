@@ -90,21 +90,19 @@ class JoinApplyPlan:
         self._catalog.compare_and_set(self._old, self._with_topics())
 
     def _with_topics(self) -> JoinManifest:
-        """Creates the missing topics, and returns the manifest with their found and starting offsets."""
+        """Creates the missing topics, and returns the manifest with their ids and starting offsets."""
         manifest, cluster, configs = self._manifest, self._catalog.cluster, configs_by_role(0)
         wanted = [
             (name, manifest.partitions, configs[JOIN_TOPIC_ROLES.get(role, role)])
             for role, name in self._missing.items()
         ]
         cluster.ensure(wanted)
-        found = {
-            name: cluster.topic(name) for name in (*manifest.topics.by_role().values(), *manifest.sources)
-        }
+        names = *manifest.topics.by_role().values(), *manifest.sources
+        found = {name: cluster.topic(name) for name in names}
         moves = tuple(
             move_of(f"start of {name}", [TopicOffset(*one, OLDEST) for one in found[name].partitions])
             for name in (*manifest.sources, manifest.topics.inbox)
             if found[name].id != manifest.topic_ids.get(name)
         )
-        return replace(
-            manifest, topic_ids={n: one.id for n, one in found.items()}, moves=manifest.moves + moves
-        )
+        ids = {name: topic.id for name, topic in found.items()}
+        return replace(manifest, topic_ids=ids, moves=manifest.moves + moves)

@@ -49,9 +49,8 @@ class StreamApplyPlan:
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
         self.stream, self._catalog, self._cluster = stream, catalog, catalog.cluster
         prefix, self._old = self._cluster.env.prefix, catalog.find(stream.name)
-        self._versions = planned_versions(
-            stream, self._old if self._old and self._old.applied else None, prefix
-        )
+        applied = self._old if self._old and self._old.applied else None
+        self._versions = planned_versions(stream, applied, prefix)
         names = m.StreamTopics.of(stream, prefix, self._versions[stream.major].since)
         roles, self._masked = [*names.by_role().items()], dict[int, MaskedSubject]()
         for version in stream.versions:
@@ -186,12 +185,8 @@ class StreamApplyPlan:
         self._catalog.compare_and_set(manifest, done.at(done.major))
 
     def _starting_manifest(self, names: m.StreamTopics) -> m.Manifest:
-        stream, old, raw, prefix = (
-            self.stream,
-            self._old,
-            self._found.get(names.raw),
-            self._cluster.env.prefix,
-        )
+        stream, old, prefix = self.stream, self._old, self._cluster.env.prefix
+        raw = self._found.get(names.raw)
         if stream.pipeline.topics.raw and raw is None:
             raise ConfigError(f"{stream.name}: topics.raw names {names.raw}, and there is no such topic")
         if old and (old.applied or old.own_topics & self._found.keys()):
@@ -217,6 +212,7 @@ class StreamApplyPlan:
         return self._found | self._cluster.ensure(missing)
 
     def _loss(self, topic: _PlannedTopic) -> str | None:
+        """The change to report if the topic was deleted after it was applied."""
         if (known := self._manifest.topic_ids.get(topic.name)) and topic.name in self.missing:
             return f"create topic {topic.name}, which was deleted with all that it held"
         if known and known != self._found[topic.name].id:
@@ -228,14 +224,13 @@ class StreamApplyPlan:
         raw = found[manifest.topics.raw]
         if not manifest.applied:
             from_zero = self._raw.ours and start == "earliest"
-            yield move_of(
-                f"start: {start}", () if from_zero else places_at(self._cluster, raw.partitions, start)
-            )
-        for topic in (raw, found[manifest.topics.inbox]) if manifest.applied else ():
+            offsets = [] if from_zero else places_at(self._cluster, raw.partitions, start)
+            yield move_of(f"start: {start}", offsets)
+            return
+        for topic in raw, found[manifest.topics.inbox]:
             if topic.id != manifest.topic_ids[topic.name]:
-                yield move_of(
-                    f"{topic.name} was made again", [m.TopicOffset(*p, 0) for p in topic.partitions]
-                )
+                offsets = [m.TopicOffset(*partition, 0) for partition in topic.partitions]
+                yield move_of(f"{topic.name} was made again", offsets)
 
     def _schema_corrections(self) -> Iterator[str]:
         for subject in self._unregistered:
@@ -282,8 +277,8 @@ class StreamApplyPlan:
         if self._retention_ms != self._manifest.retention_ms:
             return ours
         wanted = {**configs.FOR_EVER, "retention.ms": str(self._retention_ms or -1)}.items()
-        held_to = ("raw", "masked") if self._retention_ms else ("raw",)
-        return [t for t in ours if t.role in held_to and not wanted <= (t.config or configs.FOR_EVER).items()]
+        roles = ("raw", "masked") if self._retention_ms else ("raw",)
+        return [t for t in ours if t.role in roles and not wanted <= (t.config or configs.FOR_EVER).items()]
 
     def _set_retention(self, among: list[_PlannedTopic]) -> None:
         for topic in self._wrong_retention():

@@ -81,7 +81,7 @@ class SubjectsPlan:
         self.lacking += [(subject, version) for subject in lacking if subject in self.own]
 
     def _check_evolution(self, version: Stream, exists: bool) -> None:
-        """The registry cannot check several major versions in a subject: each is held to its own last."""
+        """The registry cannot check several major versions in a subject: each must read its own last."""
         last, file = self._manifest.editions[version.major], version.pipeline.schema_file
         if version.previous and not last.schema_digest:
             self._forced.add(version.major)

@@ -25,7 +25,7 @@ def run_checks(
 ) -> list[Diagnosis]:
     """`names` and `groups` are those of `grants`. Raises only for faults in the workspace's files.
 
-    In a governed environment it goes by the approved files, as workers do.
+    In a governed environment it uses the approved files, as workers do.
     """
     env, (brokers, reached) = cluster.env, _brokers(cluster)
     may_look = not exit_status(reached) and ("Read", "audit") in rights_of(role)

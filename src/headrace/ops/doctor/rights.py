@@ -30,11 +30,19 @@ from headrace.ops.doctor.findings import Diagnoses, Diagnosis, some
 
 _DENIED = KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED
 _ABSENT = KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.GROUP_ID_NOT_FOUND
-_ASKING: dict[str, Any] = {"include_authorized_operations": True}
+_EVERYONE = "User:*"
+_HARM = "and so pass or fail a rollout"
+_REMOVE = "take that right away with `kafka-acls --remove`; only the role `worker` needs it"
+#: A transaction.timeout.ms that every broker refuses.
+_NEVER_GRANTED = 2**31 - 1
+_LOG_FIX = (
+    "see the brokers' logs; transaction.state.log.replication.factor and transaction.state.log.min.isr "
+    "must not exceed the number of brokers"
+)
 
 
 def check_rights(cluster: Cluster, needed: Grants, fix: str) -> Diagnoses:
-    """Of a topic that is not there yet, Kafka tells only Describe and Create."""
+    """For a topic that does not exist yet, only Describe and Create can be checked."""
     for resource, lacking in cluster.ask(lambda admin: list(_lacking(admin, needed))):
         if lacking:
             message = f"the login lacks {', '.join(sorted(lacking))} on the {resource.type} {resource.name}"
@@ -44,8 +52,8 @@ def check_rights(cluster: Cluster, needed: Grants, fix: str) -> Diagnoses:
 def _lacking(admin: AdminClient, needed: Grants) -> Iterator[tuple[AclResource, set[str]]]:
     topics, groups = ([one.name for one in needed if one.type == kind] for kind in ("topic", "group"))
     answers = {
-        "topic": admin.describe_topics(TopicCollection(topics), request_timeout=clients.TIMEOUT, **_ASKING),
-        "group": admin.describe_consumer_groups(groups, request_timeout=clients.TIMEOUT, **_ASKING),
+        "topic": admin.describe_topics(TopicCollection(topics), **_with_operations()),
+        "group": admin.describe_consumer_groups(groups, **_with_operations()),
     }
     for resource, operations in needed.items():
         if resource.type in answers:
@@ -53,11 +61,16 @@ def _lacking(admin: AdminClient, needed: Grants) -> Iterator[tuple[AclResource, 
             if _code(answer) in _DENIED:
                 yield resource, operations
             elif _code(answer) not in _ABSENT:
-                told = answer.result().authorized_operations or ()
-                allowed = {one.name.title().replace("_", "") for one in told}
-                yield resource, operations - allowed if told else set()
+                reported = answer.result().authorized_operations or ()
+                allowed = {one.name.title().replace("_", "") for one in reported}
+                yield resource, operations - allowed if reported else set()
             elif "Create" in operations and not _may_create(admin, resource.name):
                 yield resource, {"Create"}
+
+
+def _with_operations() -> dict[str, Any]:
+    """The options that make a describe request return the operations that this login may perform."""
+    return {"include_authorized_operations": True, "request_timeout": clients.TIMEOUT}
 
 
 def _may_create(admin: AdminClient, name: str) -> bool:
@@ -70,21 +83,12 @@ def _code(answer: Any) -> int | None:
     return failure and failure.args[0].code()  # type: ignore[no-any-return]
 
 
-_EVERYONE = "User:*"
-_HARM = "and so pass or fail a rollout"
-_REMOVE = "take that right away with `kafka-acls --remove`; only the role `worker` needs it"
-
-
 def check_writers(cluster: Cluster, workspace: Workspace, role: str) -> Diagnoses:
     """Checks this login by asking the broker, and all others by the ACLs if it may list those."""
     named = list(resources(workspace, cluster.env.prefix))
     topics = [one.name for kind, one in named if kind in ("ledger", "monitor")]
     groups = [one.name for kind, one in named if kind == "processor-group"]
-    described = cluster.ask(
-        lambda admin: admin.describe_cluster(
-            include_authorized_operations=True, request_timeout=clients.TIMEOUT
-        ).result()
-    )
+    described = cluster.ask(lambda admin: admin.describe_cluster(**_with_operations()).result())
     rights, broker = described.authorized_operations or (), described.nodes[0].id
     settings = _broker_settings(cluster, broker) if AclOperation.DESCRIBE_CONFIGS in rights else {}
     if "authorizer.class.name" in settings and not settings["authorizer.class.name"]:
@@ -111,8 +115,8 @@ def check_writer_acls(acls: list[AclBinding], topics: list[str], groups: list[st
     workers = {one for name in groups for one in _allowed(acls, ResourceType.GROUP, name, AclOperation.READ)}
     writers = {name: _allowed(acls, ResourceType.TOPIC, name, AclOperation.WRITE) for name in topics}
     everyone = sorted({one for ones in writers.values() for one in ones})
-    strangers = [one for one in everyone if one == _EVERYONE or one not in workers]
-    for principal in strangers:
+    others = [one for one in everyone if one == _EVERYONE or one not in workers]
+    for principal in others:
         theirs = [name for name in topics if principal in writers[name]]
         yield Diagnosis("error", f"{principal} is no worker and may write {some(theirs)}, {_HARM}", _REMOVE)
     if bare := [name for name in topics if not _matching(acls, ResourceType.TOPIC, name)]:
@@ -121,7 +125,7 @@ def check_writer_acls(acls: list[AclBinding], topics: list[str], groups: list[st
             f"no ACL covers {some(bare)}; under allow.everyone.if.no.acl.found anyone may write there",
             "grant what `headrace acls worker --principal User:NAME` prints",
         )
-    elif not strangers:
+    elif not others:
         who = ", ".join([*everyone, "super users"])
         yield Diagnosis("ok", f"only these may write ledgers and acknowledgements: {who}")
 
@@ -143,12 +147,9 @@ def _list_acls(admin: AdminClient) -> list[AclBinding]:
 
 
 def _writable(admin: AdminClient, topics: list[str]) -> list[str]:
-    answers = admin.describe_topics(
-        TopicCollection(topics), include_authorized_operations=True, request_timeout=clients.TIMEOUT
-    )
     return [
         name
-        for name, answer in answers.items()
+        for name, answer in admin.describe_topics(TopicCollection(topics), **_with_operations()).items()
         if not answer.exception() and AclOperation.WRITE in (answer.result().authorized_operations or ())
     ]
 
@@ -171,13 +172,6 @@ def _allowed(acls: Iterable[AclBinding], kind: ResourceType, name: str, operatio
     return set() if _EVERYONE in denied else allowed - denied
 
 
-_NEVER_GRANTED = 2**31 - 1
-_FIX = (
-    "see the brokers' logs; transaction.state.log.replication.factor and transaction.state.log.min.isr "
-    "must not exceed the number of brokers"
-)
-
-
 def check_transactions(cluster: Cluster, needed: Grants, broker: int, fix: str) -> Diagnoses:
     """Taking a transactional id fences its holder, so this asks with a timeout that no broker grants.
 
@@ -197,7 +191,7 @@ def check_transactions(cluster: Cluster, needed: Grants, broker: int, fix: str) 
             for name, refusal in zip(ids, pool.map(lambda name: _refusal(cluster, name), ids), strict=True):
                 if refusal and refusal.code() != KafkaError.INVALID_TRANSACTION_TIMEOUT:
                     yield _fault(name, refusal, fix)
-    yield from _timeout(cluster, broker)
+    yield from _check_timeout(cluster, broker)
 
 
 def _refusal(cluster: Cluster, name: str) -> KafkaError | None:
@@ -214,10 +208,10 @@ def _refusal(cluster: Cluster, name: str) -> KafkaError | None:
 def _fault(name: str, error: KafkaError, fix: str) -> Diagnosis:
     if error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
         return Diagnosis("error", f"the login lacks Write on the transactional id {name}", fix)
-    return Diagnosis("error", f"no coordinator serves the transactional id {name}: {error.str()}", _FIX)
+    return Diagnosis("error", f"no coordinator serves the transactional id {name}: {error.str()}", _LOG_FIX)
 
 
-def _timeout(cluster: Cluster, broker: int) -> Diagnoses:
+def _check_timeout(cluster: Cluster, broker: int) -> Diagnoses:
     """Silent unless the login may read a broker's settings, which no role needs."""
     ours = clients.transaction_timeout(cluster.env)
     with suppress(Unreachable, KeyError):

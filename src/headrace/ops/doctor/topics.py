@@ -8,13 +8,13 @@ from typing import NamedTuple
 from confluent_kafka import TopicCollection
 
 from headrace.catalog import catalog as catalog_topic
-from headrace.catalog import rejections, topic_configs
+from headrace.catalog import rejections
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import JoinManifest, Manifest
 from headrace.catalog.monitor import monitor_topics
-from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES
+from headrace.catalog.topic_configs import FOR_EVER, JOIN_TOPIC_ROLES, configs_by_role
 from headrace.connectors.config.files import load_connectors
-from headrace.connectors.runtime import cursor_store
+from headrace.connectors.runtime.cursor_store import CURSOR_TOPIC_CONFIG, CursorStore
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError, Unreachable
 from headrace.governance import audit_log
@@ -44,6 +44,8 @@ class TopicUse(NamedTuple):
 
 
 class TopicInventory:
+    """The topics that the applied manifests name. `notes` are the faults met while listing them."""
+
     def __init__(self, workspace: Workspace, catalog: Catalog, names: Collection[str]) -> None:
         self.topics: dict[str, TopicUse] = {}
         self.manifests: dict[str, Manifest | JoinManifest] = {}
@@ -73,18 +75,12 @@ class TopicInventory:
         roles = {topic: role for role, topic in manifest.topics.by_role().items()}
         roles |= dict.fromkeys(manifest.served, "validated")
         served = [one for one in manifest.editions.values() if one.validated in manifest.served]
-        roles |= {
-            one.masked.topic: "masked"
-            for one in served
-            if one.masked and one.masked.topic in manifest.topic_ids
-        }
+        masked = [one.masked.topic for one in served if one.masked]
+        roles |= {topic: "masked" for topic in masked if topic in manifest.topic_ids}
         for topic, role in roles.items():
             ours, least = topic in manifest.own_topics, getattr(manifest.limits, f"{role}_bytes", 0)
             expires = manifest.retention_ms is not None and role in ("raw", "masked")
-            wanted = {
-                **topic_configs.configs_by_role(0)[role],
-                **(topic_configs.FOR_EVER if ours and role == "raw" else {}),
-            }
+            wanted = {**configs_by_role(0)[role], **(FOR_EVER if ours and role == "raw" else {})}
             use = TopicUse(role, wanted, ours, manifest.topic_ids.get(topic), least, expires)
             if role != "raw" or topic not in self.topics:  # One stream's raw topic may be another's output.
                 self.topics[topic] = use
@@ -95,9 +91,7 @@ class TopicInventory:
         manifest = self.manifests[name] = self._catalog.get_join(name)
         for role, topic in manifest.topics.by_role().items():
             like = JOIN_TOPIC_ROLES.get(role, role)
-            self.topics[topic] = TopicUse(
-                like, topic_configs.configs_by_role(0)[like], id=manifest.topic_ids.get(topic)
-            )
+            self.topics[topic] = TopicUse(like, configs_by_role(0)[like], id=manifest.topic_ids.get(topic))
 
     def _add_shared(self) -> None:
         cluster = self._catalog.cluster
@@ -106,13 +100,12 @@ class TopicInventory:
         self.topics |= {name: TopicUse("monitor", config) for name, _, config in monitor_topics(cluster)}
         for name, connector in load_connectors(self._workspace).items():
             if connector.stream in self.manifests:
-                self.topics[cursor_store.CursorStore(cluster, name).partition.topic] = TopicUse(
-                    "cursor", cursor_store.CURSOR_TOPIC_CONFIG
-                )
+                topic = CursorStore(cluster, name).partition.topic
+                self.topics[topic] = TopicUse("cursor", CURSOR_TOPIC_CONFIG)
 
 
 _DAY_MS = 86_400_000
-_HOLDS = {
+_CONTENTS = {
     "raw": "records that the gate has not read",
     "validated": "records that consumers have not read",
     "masked": "records that consumers have not read",
@@ -126,15 +119,14 @@ _HOLDS = {
     "monitor": "health, alerts and acknowledgements",
     "cursor": "a connector's place",
 }
-#: How long these keep what they have passed on is their owner's choice.
+#: For these roles, retention is the owner's choice, so another setting is only a warning.
 _PASSING = ("raw", "validated", "masked")
 
 
 def check_identity(name: str, use: TopicUse, found: Topic | None) -> Diagnoses:
     if found is None:
-        yield Diagnosis(
-            "error", f"{name} is missing", f"{APPLY}, which makes it empty" if use.ours else "create it"
-        )
+        fix = f"{APPLY}, which makes it empty" if use.ours else "create it"
+        yield Diagnosis("error", f"{name} is missing", fix)
     elif use.id not in (None, found.id):
         yield Diagnosis("error", f"{name} was deleted and made again", f"{APPLY} to take it on")
 
@@ -146,17 +138,17 @@ def check_settings(name: str, use: TopicUse, config: Mapping[str, str]) -> Diagn
         )
         return Diagnosis(level, f"{name} has {key}={config[key]}, which {harm}", command)
 
-    loses, policy = f"can lose {_HOLDS.get(use.role)}", set(config["cleanup.policy"].split(","))
-    grave: Level = "error" if use.ours else "warning"
+    loses, policy = f"can lose {_CONTENTS.get(use.role)}", set(config["cleanup.policy"].split(","))
+    severity: Level = "error" if use.ours else "warning"
     for key, wanted in use.wanted.items():
         if config.get(key, wanted) == wanted:
             continue
         if key == "cleanup.policy" and (use.ours or use.role != "validated"):
-            yield note(grave, key, wanted, loses)
+            yield note(severity, key, wanted, loses)
         elif key.startswith("retention.") and "delete" in policy and not use.expires:
-            yield note("warning" if use.role in _PASSING else grave, key, wanted, loses)
+            yield note("warning" if use.role in _PASSING else severity, key, wanted, loses)
         elif key == "message.timestamp.type":
-            level: Level = "warning" if use.role in _PASSING else grave
+            level: Level = "warning" if use.role in _PASSING else severity
             yield note(level, key, wanted, "gives its records other times than Headrace counts on")
         elif key.startswith("message.timestamp.") and use.ours:
             yield note("error", key, wanted, "stops the stream at a record with a wild timestamp")
@@ -165,7 +157,7 @@ def check_settings(name: str, use: TopicUse, config: Mapping[str, str]) -> Diagn
     if max_message_bytes(config) < use.least_bytes:
         yield note("error", "max.message.bytes", use.least_bytes, "stops the stream at a large record")
     if config.get("unclean.leader.election.enable") == "true":
-        yield note(grave, "unclean.leader.election.enable", "false", "can lose committed records")
+        yield note(severity, "unclean.leader.election.enable", "false", "can lose committed records")
 
 
 _KAFKAS_OWN = ("__consumer_offsets", "__transaction_state")
@@ -183,14 +175,14 @@ class ReplicaCounts(NamedTuple):
 
 def read_replicas(cluster: Cluster, configs: Mapping[str, Mapping[str, str]]) -> dict[str, ReplicaCounts]:
     """Of the topics in `configs`, and of Kafka's own where the login may see them."""
-    found = {name: _copies(cluster, name, config) for name, config in configs.items()}
+    found = {name: _replica_counts(cluster, name, config) for name, config in configs.items()}
     for name in _KAFKAS_OWN:
         with suppress(Unreachable):
-            found[name] = _copies(cluster, name, cluster.config(name))
+            found[name] = _replica_counts(cluster, name, cluster.config(name))
     return found
 
 
-def _copies(cluster: Cluster, name: str, config: Mapping[str, str]) -> ReplicaCounts:
+def _replica_counts(cluster: Cluster, name: str, config: Mapping[str, str]) -> ReplicaCounts:
     names = TopicCollection([name])
     topic = cluster.ask(
         lambda admin: admin.describe_topics(names, request_timeout=clients.TIMEOUT)[name].result()
@@ -202,17 +194,17 @@ def _copies(cluster: Cluster, name: str, config: Mapping[str, str]) -> ReplicaCo
     )
 
 
-def check_replication(copies: Mapping[str, ReplicaCounts], brokers: int) -> Diagnoses:
+def check_replication(counts: Mapping[str, ReplicaCounts], brokers: int) -> Diagnoses:
     alike = defaultdict(list)
-    for name, one in copies.items():
+    for name, one in counts.items():
         for fault in _faults(one, brokers):
             alike[fault].append(name)
     for (level, what, fix), names in alike.items():
         yield Diagnosis(level, f"{some(names)}: {what}", fix)
 
 
-def _faults(copies: ReplicaCounts, brokers: int) -> Iterator[tuple[Level, str, str]]:
-    replicas, in_sync, needed = copies
+def _faults(counts: ReplicaCounts, brokers: int) -> Iterator[tuple[Level, str, str]]:
+    replicas, in_sync, needed = counts
     if replicas < REPLICAS <= brokers:
         fix = f"give each partition {REPLICAS} replicas with kafka-reassign-partitions"
         yield "error", f"replication {replicas}, though the cluster has {brokers} brokers", fix
