@@ -68,18 +68,15 @@ def test_replays_queued_with_no_worker_recover_each_key_in_order(deployment):
     assert (listing(deployment)["open"], quarantine_depth(deployment.catalog, "events")) == (0, (0, None))
 
 
-def test_records_are_grouped_classed_discarded_and_accepted_once_from_two_terminals(deployment):
+def test_records_are_grouped_classified_discarded_and_accepted_once_from_two_terminals(deployment):
     deployment.stream(id="")
     deployment.send([event(n, -n) for n in range(1, 41)], headers=[("headrace.producer", b"till")])
     deployment.send([b"junk"])
     with deployment.running():
         eventually(lambda: listing(deployment)["open"] == 41)
         first = listing(deployment)["groups"][0]
-        assert (first["count"], first["field"], first["producer"]) == (
-            40,
-            "amount",
-            "till",
-        )  # Forty messages.
+        # Each record has a message of its own, yet they are one group.
+        assert (first["count"], first["field"], first["producer"]) == (40, "amount", "till")
         classify_records(choose(deployment, producer="till"), "producer-bug")
         assert replay(deployment, where="amount > -11")["failed_again"] == 10
         again = listing(deployment)["groups"][0]
@@ -130,8 +127,8 @@ def test_masked_values_are_not_found_shown_or_lost_in_a_repair_by_hand(deploymen
 
     file = deployment.root / "fix.jsonl"
     assert export_records(selector, file) == 3
-    told = file.read_text() + deployment.command("quarantine", "show", "events", "--key", "1").stdout
-    assert '"two"' not in told  # What does not fit its field may have slipped from a personal one.
+    output = file.read_text() + deployment.command("quarantine", "show", "events", "--key", "1").stdout
+    assert '"two"' not in output  # A value of the wrong type may belong to a personal field.
     edited = file.read_text().replace('"amount": -1', '"amount": 7').replace('"amount": "***"', '"amount": 2')
     file.write_text(edited.replace('"amount": 7', '"amuont": 7'))
     with pytest.raises(ConfigError, match=r"fix.jsonl:\d: amount is missing"):
@@ -141,11 +138,29 @@ def test_masked_values_are_not_found_shown_or_lost_in_a_repair_by_hand(deploymen
     replay_records(revealed)
     drain(deployment)
     assert sorted((one["amount"], one["note"]) for one in deployment.accepted()) == [(2, SECRET), (7, SECRET)]
-    told += str(listing(deployment)) + str(list(AuditNotes(deployment.cluster).events()))
-    assert SECRET not in told
+    output += str(listing(deployment)) + str(list(AuditNotes(deployment.cluster).events()))
+    assert SECRET not in output
     assert all(
         SECRET.encode() not in one.read_bytes() for one in deployment.root.glob(".headrace/quarantine/*")
     )
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"id": "primaryKey: true, tags: [pii]"},
+        {"id": "", "account": "partitioned: true, tags: [pii]"},
+        {"id": "", "note": "tags: [pii]"},
+    ],
+    ids=["primary key", "home key", "only a Kafka key"],
+)
+def test_a_key_that_may_be_personal_is_searched_only_with_a_reveal(deployment, fields):
+    deployment.stream(**fields)
+    with pytest.raises(ConfigError, match="keys may hold personal data"):
+        choose(deployment, keys=[SECRET])
+    quarantine = choose(deployment).quarantine
+    revealed = RecordSelector(quarantine, Selection(keys=[SECRET]), RecordDisplay(quarantine.current, True))
+    assert list(revealed.selected()) == []
 
 
 def test_a_record_quarantined_by_reference_is_read_from_its_source(deployment):

@@ -2,12 +2,23 @@
 
 import json
 
+import pytest
+
+from headrace.core.errors import ConfigError
 from headrace.ops.quarantine.export import EditedFile, export_records, show_record
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.replay import dry_run_replay, replay_records
-from tests.events import event
+from tests.events import SCHEMA, event, unframed
 from tests.kafka_workspace import eventually
-from tests.ops.quarantine.test_on_kafka import SECRET, choose, drain, listing, replay
+from tests.ops.quarantine.test_on_kafka import JSON, SECRET, choose, drain, listing, replay
+
+GUESTS = """\
+      - name: guests
+        logicalType: array
+        items:
+          logicalType: object
+          properties: [{name: seat, logicalType: string}, {name: email, logicalType: string, tags: [pii]}]
+"""
 
 
 def test_a_failed_repair_is_left_out_of_every_later_replay(deployment):
@@ -67,3 +78,36 @@ def test_an_expression_is_not_applied_to_a_repair_whose_original_is_gone(deploym
     assert done["selected"] == 0
     assert "no longer holds the original" in str(done["skipped"])
     assert show_record(choose(deployment))["value"]["amount"] == -100
+
+
+def test_an_edited_file_keeps_masked_items_in_place_and_refuses_a_moved_mask(deployment):
+    fields = [{"name": name, "type": "string"} for name in ("seat", "email")]
+    item = {"type": "record", "name": "Guest", "fields": fields}
+    guests = {"name": "guests", "type": {"type": "array", "items": item}}
+    schema = SCHEMA | {"fields": [*SCHEMA["fields"], guests]}
+    deployment.stream(schema=schema)
+    contract = deployment.root / "contracts/events.odcs.yaml"
+    contract.write_text(contract.read_text().replace("    quality:", GUESTS + "    quality:", 1))
+    deployment.apply()
+    sent = [{"seat": "a", "email": SECRET}, {"seat": "b", "email": "bob@example.com"}]
+    deployment.send([json.dumps(event(1, -1, guests=sent))], headers=JSON)
+    drain(deployment)
+    file, selector = deployment.root / "fix.jsonl", choose(deployment)
+    export_records(selector, file)
+    with pytest.raises(ConfigError, match="name a new file"):
+        export_records(selector, file)
+    line = json.loads(file.read_text())
+    first, second = line["value"]["guests"]
+    assert (first["email"], second["email"]) == ("***", "***")
+
+    def replay_with(*guests):
+        file.write_text(json.dumps(line | {"value": line["value"] | {"amount": 1, "guests": guests}}))
+        return replay_records(selector, EditedFile(file, selector))
+
+    for guests in (second, first), (first, first), (second,):
+        with pytest.raises(ConfigError, match="masked value in guests was moved or copied"):
+            replay_with(*guests)
+    replay_with(first | {"seat": "c"}, second)
+    drain(deployment)
+    (accepted,) = deployment.read("validated")
+    assert unframed(accepted.value(), schema)["guests"] == [sent[0] | {"seat": "c"}, sent[1]]
