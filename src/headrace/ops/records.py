@@ -50,8 +50,8 @@ def _shown(
         decoded = topic.decoder.decode([one.value() or b"" for one in batch], headers)
         values = display.rows_by_position(decoded)
         for at, message in enumerate(batch):
-            ours = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
-            shown = {"key": display.key(message.key()), "headers": ours, "value": values.get(at)}
+            added = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
+            shown = {"key": display.key(message.key()), "headers": added, "value": values.get(at)}
             if message.value() is not None and at in decoded.violations:
                 shown["unreadable"] = decoded.violations[at][0].message
             yield location_of(message) | shown

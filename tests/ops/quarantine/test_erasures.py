@@ -22,9 +22,9 @@ def quarantined_ids(deployment):
 
 
 def unlist(patch):
-    """Has `erase` leave no list of its records."""
+    """Makes `erase` act as the releases that did not list erased records in the catalog."""
     record = AuditNotes.record
-    patch.setattr(erase, "_list", lambda *_: None)
+    patch.setattr(erase, "_publish_erasures", lambda *_: None)
     patch.setattr(AuditNotes, "record", lambda *given, listed, **details: record(*given, **details))
 
 

@@ -50,7 +50,7 @@ def test_a_replay_keeps_to_its_rate_and_cannot_bring_back_what_is_erased_meanwhi
     def sleep(seconds):
         clock.now += seconds
 
-    def noting(sender, topic, records):
+    def timed_send_all(sender, topic, records):
         if len(sent) == 10:
             assert erase_records(choose(deployment, where="id = '15'"), "asked to")["erased"] == 1
         records = list(records)
@@ -58,7 +58,7 @@ def test_a_replay_keeps_to_its_rate_and_cannot_bring_back_what_is_erased_meanwhi
         send_all(sender, topic, records)
 
     monkeypatch.setattr(replaying, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
-    monkeypatch.setattr(Sender, "send_all", noting)
+    monkeypatch.setattr(Sender, "send_all", timed_send_all)
     selector = choose(deployment)
     with deployment.running():
         eventually(lambda: deployment.cluster.members(selector.quarantine.manifest.group))

@@ -37,16 +37,16 @@ def erase_records(selector: RecordSelector, reason: str) -> dict[str, Any]:
         if not erased:
             return {"erased": 0, "waiting": None}
         quarantine.audit("erase", records=len(erased), listed=True, reason=reason, **selector.recorded())
-        _list(quarantine, sources)
+        _publish_erasures(quarantine, sources)
         cuts, waiting = _close_entries(quarantine, erased)
         deleter.cut(cuts, lambda named: _identity(named) in erased)
     return {"erased": len(erased), "waiting": waiting}
 
 
-def _list(quarantine: Quarantine, sources: set[ErasedSource]) -> None:
-    """Lists the raw records in the catalog. After a seek the gate may be rereading them, so wait for it."""
+def _publish_erasures(quarantine: Quarantine, sources: set[ErasedSource]) -> None:
+    """Lists the raw records in the catalog. After a seek, blocks until the gate has seen the list."""
     Erasures().add(quarantine.catalog, quarantine.manifest, sources)
-    if len(quarantine.catalog.get(quarantine.name).moves) > 1:
+    if len(quarantine.catalog.get(quarantine.name).moves) > 1:  # It may be reading those records again.
         time.sleep(2 * MANIFEST_MAX_AGE_SECONDS)
 
 

@@ -29,6 +29,7 @@ from headrace.schemas.model.violations import MASK
 _EXPORT_VERSION = 1
 _MAX_FILE_BYTES = 256 * 2**20
 _TOO_DEEP = f"the value is nested more than {MAX_DEPTH} levels deep"
+_GONE = "it was quarantined by reference, and its source no longer holds it"
 _DECODER = json.JSONDecoder(parse_float=Decimal)
 _NOT_BLANK = re.compile(r"\S")
 
@@ -85,6 +86,7 @@ def shown_values(quarantine: Quarantine, records: QuarantinedBatch, display: Rec
 
 
 def _put_back(row: Any, document: Any, path: str, display: RecordDisplay) -> None:
+    """Replaces the null that a JSON value of the wrong type decodes to."""
     *outer, name = path.split(".")
     for step in outer:
         row, document = row[step], document[step]
@@ -111,9 +113,7 @@ def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str,
         "headers": display.headers(record.headers),
         "value": value,
         "payload": display.payload(record.value) if value is None else None,
-        "note": None
-        if record.loaded
-        else "it was quarantined by reference, and its source no longer holds it",
+        "note": None if record.loaded else _GONE,
     }
 
 

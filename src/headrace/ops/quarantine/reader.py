@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 #: How far a worker's clock may be ahead of the brokers'.
 _SKEW_MS = 86_400_000
-#: The headers with our prefix that a producer may set.
+#: The `headrace.` headers that a producer may set.
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.VERSION, h.UNKNOWN_FIELDS)
 
 _Values = Sequence[bytes | None]
@@ -118,8 +118,8 @@ class Quarantine:
         if not (wanted := [record for record in records if not record.loaded]):
             return
         topics = self.cluster.topics({record.source[0] for record in wanted}).values()
-        ours = [topic for topic in topics if topic.id == self.manifest.topic_ids.get(topic.name)]
-        spans = self.cluster.spans([partition for topic in ours for partition in topic.partitions])
+        applied = [topic for topic in topics if topic.id == self.manifest.topic_ids.get(topic.name)]
+        spans = self.cluster.spans([partition for topic in applied for partition in topic.partitions])
         with closing(Scanner(self.cluster.env)) as scanner:
             for record in wanted:
                 partition, offset = Partition(*record.source[:2]), record.source[2]

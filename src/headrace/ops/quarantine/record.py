@@ -11,7 +11,7 @@ from headrace.catalog import quarantine
 from headrace.catalog.quarantine import HEADERS_VERSION, CommandAction, InboxCommand
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
-from headrace.kafka.records import message_batches
+from headrace.kafka.records import BATCH_RECORDS, message_batches
 from headrace.schemas.model.types import overlaps
 from headrace.schemas.model.violations import MASK, personal_digest
 
@@ -151,7 +151,7 @@ def parse_inbox(messages: Iterable[Message], slots: int) -> Iterator[tuple[str, 
                 yield h.text_of(headers, h.SOURCE) or "", h.text_of(headers, h.ARRIVED) or "", None
 
 
-def batched(items: Iterable[T], size: int = 4_000) -> Iterator[list[T]]:
+def batched(items: Iterable[T]) -> Iterator[list[T]]:
     pending = iter(items)
-    while batch := list(islice(pending, size)):
+    while batch := list(islice(pending, BATCH_RECORDS)):
         yield batch

@@ -108,12 +108,13 @@ class RecordRewriter:
     def rewrite(self, record: QuarantinedRecord, changes: FieldChanges, *, has_more: bool) -> None:
         """Changes `record` in place, or raises Unrepairable. JSON stays JSON.
 
-        A framed record takes the pipeline's schema, unless its own `has_more` fields than that.
+        A framed record is written with the pipeline's schema. With `has_more` it has fields which that
+        schema lacks, so it keeps its own.
         """
         if "" in changes:
-            ours = h.version_header(self._stream.major), (h.CONTENT_TYPE, b"application/json")
+            added = h.version_header(self._stream.major), (h.CONTENT_TYPE, b"application/json")
             record.value = _JSON.encode(changes[""])
-            record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *ours]
+            record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *added]
             return
         value = record.value or b""
         always_json = self._stream.pipeline.input == "json"

@@ -105,6 +105,7 @@ def dry_run_replay(selector: RecordSelector, repair: Repair | None = None) -> di
 
 
 def home_keys(quarantine: Quarantine, records: QuarantinedBatch) -> list[bytes | None]:
+    """None for a record that has none, and for all in a stream that keeps no state."""
     if not (records and quarantine.stream.keeps_state):
         return [None] * len(records)
     home, keys = home_of(quarantine.catalog, quarantine.manifest), [record.key for record in records]
@@ -179,9 +180,9 @@ class _ReplayBuilder:
         """Changes the records in place, and returns those that could be repaired."""
         values, headers = [one.value for one in records], [one.headers for one in records]
         others = [one for one in self._quarantine.versions if one is not self._quarantine]
-        theirs = {at for version in others for at in version.own_positions(values, headers)}
-        ours = [one for at, one in enumerate(records) if at not in theirs]
-        records = self._keep(ours, records, _OTHER_VERSION)
+        of_others = {at for version in others for at in version.own_positions(values, headers)}
+        same_version = [one for at, one in enumerate(records) if at not in of_others]
+        records = self._keep(same_version, records, _OTHER_VERSION)
         decoded, repaired = self._quarantine.decode(records), []
         for at, (record, changes) in enumerate(zip(records, repair.changes(records, decoded), strict=True)):
             if isinstance(changes, Unrepairable):
