@@ -43,7 +43,7 @@ class Consumer:
         self._current: Record | None = None
         self._health: tuple[float, Health] | None = None
         self._assigned_at = math.inf
-        # It commits by itself, but only the offsets that we store.
+        # It commits by itself, but only the offsets that `_mark_handled` stores.
         self._consumer = clients.consumer(self._cluster.env, group, {"enable.auto.commit": True})
         self._consumer.subscribe([self._deserializer.topic], on_assign=self._assigned)
 

@@ -21,14 +21,7 @@ from headrace.connectors.config.connector import Connector
 from headrace.connectors.config.secrets import Secrets
 from headrace.connectors.config.sections import BudgetSection
 from headrace.connectors.config.urls import expanded_url
-from headrace.connectors.errors import (
-    ApiUnavailable,
-    BadReply,
-    Closed,
-    PermanentError,
-    TransientError,
-    one_line,
-)
+from headrace.connectors.errors import BadReply, Closed, PermanentError, TransientError, one_line
 from headrace.connectors.http.source import HttpSource
 from headrace.connectors.items import Item, ItemMapper, encode
 from headrace.connectors.source import PageRequest, PageSource, PythonSource
@@ -137,7 +130,8 @@ class Api:
                 pause += min(outcome.retry_after or 0, MAX_RETRY_AFTER)
                 if attempt == attempts:
                     self._not_before = (time.monotonic() + pause, str(outcome))
-                    raise ApiUnavailable(f"{outcome}; gave up after attempt {attempt}, so try again later")
+                    advice = f"gave up after attempt {attempt}, so try again later"
+                    raise errors.ApiUnavailable(f"{outcome}; {advice}")
                 attempt += 1
                 log.warning("%s; attempt %d of %d follows in %.1fs", outcome, attempt, attempts, pause)
                 self._wait(pause, str(outcome))
@@ -157,6 +151,11 @@ class Api:
         if (text := one_line(self._secrets.redact(text))) not in self.notes:
             self.notes.append(text)
             log.warning("%s: %s", self._name, text)
+
+    def require_open(self, seconds: float = 0) -> None:
+        """Sleeps for `seconds`. Raises Closed as soon as `close` has been called."""
+        if self.closed.wait(seconds) if seconds > 0 else self.closed.is_set():
+            raise Closed
 
     def close(self) -> None:
         """May be called from any thread."""
@@ -192,8 +191,7 @@ class Api:
 
     def _wait(self, seconds: float, reason: str) -> None:
         self._waiting = reason
-        if self.closed.wait(seconds):
-            raise Closed
+        self.require_open(seconds)
 
 
 class RequestBudget:

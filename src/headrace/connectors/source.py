@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import httpx
 
@@ -37,9 +37,10 @@ class Page:
     snapshot: Any = None
 
 
-class PageSource(Protocol):
+class PageSource:
     def fetch(self, request: PageRequest) -> Page:
         """One attempt. May block. Raises TransientError or a PermanentError."""
+        raise NotImplementedError
 
     def token_after(self, token: Any) -> Any:
         """The next page's token if it can be computed without a request, else None."""
@@ -48,8 +49,8 @@ class PageSource(Protocol):
         """May be called from any thread, and ends a `fetch` where it can."""
 
 
-class PythonSource:
-    """Calls the function that `python` names, with a PageRequest. It must return a Page."""
+class PythonSource(PageSource):
+    """Calls the function that `python` names. `close` cannot stop a call, whose Page is then dropped."""
 
     def __init__(
         self, connector: Connector, secrets: Secrets, throttle: Callable[[], None], root: Path
@@ -71,12 +72,6 @@ class PythonSource:
             raise TransientError(_describe(error)) from None
         except (Exception, SystemExit) as error:
             raise PermanentError(_describe(error)) from None
-
-    def token_after(self, token: Any) -> Any:
-        return None
-
-    def close(self) -> None:
-        """A function cannot be stopped; its answer is dropped."""
 
     def _checked(self, page: object) -> Page:
         if not isinstance(page, Page) or not isinstance(page.items, list | tuple):

@@ -100,7 +100,7 @@ def test_an_ambiguous_column_is_refused_with_its_line_value_and_option(reader, d
     assert option in message
 
 
-def test_an_option_settles_a_column_and_makes_other_spellings_misfits(values):
+def test_an_option_resolves_a_column_and_leaves_other_spellings_as_text(values):
     assert values(pl.Date, "01/02/2024", "02/13/2024", dates="dmy") == ["2024-02-01", "02/13/2024"]
     assert values(INSTANT, "45322.5", dates="serial") == ["2024-01-31T12:00:00"]
     assert values(MONEY, "1,234", decimal=".") == [1234]

@@ -39,8 +39,8 @@ def parse(reply: HttpReply, secrets: Secrets) -> Any:
             ) from None
         # Quote only an HTML page, since anything else may hold items.
         is_html = reply.body.lstrip().lower().startswith((b"<!doctype html", b"<html"))
-        said = f": {_shown(_excerpt(reply.body, secrets, 60), secrets)}" if is_html else ""
-        raise TransientError(f"the reply is not JSON ({error}){said}") from None
+        quoted = f": {_shown(_excerpt(reply.body, secrets, 60), secrets)}" if is_html else ""
+        raise TransientError(f"the reply is not JSON ({error}){quoted}") from None
 
 
 def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secrets: Secrets) -> None:
@@ -54,9 +54,9 @@ def check_success(body: Any, expect: Mapping[str, Any] | None, items: str, secre
     else:
         return
     if failures:
-        said = _excerpt(msgspec.json.encode(failures), secrets)
-        shown = _shown(said, secrets)
-        if _RATE_LIMITED.search(said):
+        quoted = _excerpt(msgspec.json.encode(failures), secrets)
+        shown = _shown(quoted, secrets)
+        if _RATE_LIMITED.search(quoted):
             raise TransientError(f"the API limits the rate: {shown}")
         raise RequestRefused(f"the reply reports a failure: {shown}; check the request, or set expect")
 
@@ -69,18 +69,18 @@ def _excerpt(body: bytes, secrets: Secrets, length: int = 300) -> str:
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds to wait, by Retry-After or X-RateLimit-Reset. None if neither can be read."""
-    said = headers.get("retry-after", "")
-    if (seconds := _number(said)) is not None:
+    value = headers.get("retry-after", "")
+    if (seconds := _number(value)) is not None:
         return seconds
-    if (date := _date(said)) is not None:
+    if (date := _date(value)) is not None:
         return max(date - _server_time(headers), 0)
     if _quota_is_spent(headers) and (reset := _number(headers.get("x-ratelimit-reset", ""))) is not None:
         return max(reset - _server_time(headers), 0) if reset > 1e9 else reset
     return None
 
 
-def _shown(said: str, secrets: Secrets) -> str:
-    return "***, which `headrace connector test --reveal` shows" if secrets.personal else said
+def _shown(quoted: str, secrets: Secrets) -> str:
+    return "***, which `headrace connector test --reveal` shows" if secrets.personal else quoted
 
 
 def _holds_nan(text: bytes) -> bool:
@@ -96,9 +96,9 @@ def _well_formed(text: bytes) -> bytes:
 
 
 def _failure(reply: HttpReply, secrets: Secrets) -> Exception:
-    status, said = reply.status, _excerpt(reply.body, secrets)
-    message = f"HTTP {status} ({_shown(said, secrets)})" if said else f"HTTP {status}"
-    limited = "retry-after" in reply.headers or _quota_is_spent(reply.headers) or _RATE_LIMITED.search(said)
+    status, quoted = reply.status, _excerpt(reply.body, secrets)
+    message = f"HTTP {status} ({_shown(quoted, secrets)})" if quoted else f"HTTP {status}"
+    limited = "retry-after" in reply.headers or _quota_is_spent(reply.headers) or _RATE_LIMITED.search(quoted)
     server_error = status >= 500 and status not in _NOT_SUPPORTED
     if status in (408, 425, 429) or server_error or (status == 403 and limited):
         return TransientError(message, retry_after(reply.headers))

@@ -17,13 +17,13 @@ from headrace.connectors.http.auth import credentials
 from headrace.connectors.http.pagers import PAGERS, LinkPager, PageNumberPager, PositionalPager, token_in
 from headrace.connectors.http.transport import HttpReply, HttpTransport
 from headrace.connectors.items import as_text, encode
-from headrace.connectors.source import Page, PageRequest
+from headrace.connectors.source import Page, PageRequest, PageSource
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 5
 
 
-class HttpSource:
+class HttpSource(PageSource):
     def __init__(
         self,
         connector: Connector,

@@ -79,7 +79,7 @@ class ItemIterator:
     def next_page(self, timeout: float | None = None) -> list[Item] | None:
         """Delivers the rest of one page, which may be nothing. None if no page came within `timeout`."""
         with self._lock:
-            self._check_open()
+            self._api.require_open()
             if self._needs_page() and not self._load(timeout):
                 return None
             return self._position.take()
@@ -100,7 +100,7 @@ class ItemIterator:
     def skip(self, reason: str, *, to: Any = None, rest: bool = False) -> Gap:
         """Records a gap, and leaves out the rest of this page, all before the token `to`, or the `rest`."""
         with self._lock:
-            self._check_open()
+            self._api.require_open()
             if self.finished:
                 raise Refused("the walk has finished, so there is no page to skip")
             token = None if rest else self._token_after() if to is None else self._api.storable(to)
@@ -120,7 +120,7 @@ class ItemIterator:
         self.close()
 
     def _fill(self) -> bool:
-        self._check_open()
+        self._api.require_open()
         while self._needs_page():
             self._load(None)
         return self._position.page is not None
@@ -138,7 +138,7 @@ class ItemIterator:
         if not ahead.wait(timeout):
             return False
         self._ahead = None
-        self._check_open()
+        self._api.require_open()
         position.load(page := ahead.result())
         if token is None:
             self._width = len(page.items)
@@ -169,10 +169,6 @@ class ItemIterator:
             ) from None
         finally:
             self._ahead = None
-
-    def _check_open(self) -> None:
-        if self._api.closed.is_set():
-            raise Closed
 
 
 def _start(saved: str | bytes | Checkpoint | None, query: str) -> Checkpoint:

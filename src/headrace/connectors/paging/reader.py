@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from headrace.connectors.api import Api
-from headrace.connectors.errors import CheckpointExpired, Closed, ResultsCapped, TokenExpired
+from headrace.connectors.errors import CheckpointExpired, ResultsCapped, TokenExpired
 from headrace.connectors.items import Item
 from headrace.connectors.paging.caps import LARGEST_CAP, CapCheck, MarksById, NextQuery, marks_of
 from headrace.connectors.paging.cursor import Checkpoint, Cursor, Gap
@@ -61,8 +61,7 @@ class Reader:
         only once the pages before the failure have been returned.
         """
         with self._lock:
-            if self._api.closed.is_set():
-                raise Closed
+            self._api.require_open()
             if failure := self._failure:
                 self._failure = None
                 raise failure
@@ -109,8 +108,7 @@ class Reader:
         left = (cursor.finished_at or 0) + interval.total_seconds() - time.time()
         if left > interval.total_seconds():  # The cursor was written by a clock that is ahead.
             return True
-        if self._api.closed.wait(max(min(left, wait), 0)):
-            raise Closed
+        self._api.require_open(min(left, wait))
         return left <= wait
 
     def _gather(self, enough: int, max_bytes: int, deadline: float) -> Batch | None:

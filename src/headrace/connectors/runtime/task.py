@@ -100,7 +100,7 @@ class ConnectorTask:
         if store.cluster.topic(raw.name).id != raw.id:
             return True
         before, self._cursor_end, offset = self._cursor_end, store.end(), self._writer.offset
-        if self._cursor_end == before or self._cursor_end - 2 == offset:  # Our record and its commit marker.
+        if self._cursor_end == before or self._cursor_end - 2 == offset:  # Own record and commit marker.
             return False
         return store.latest(raw.id).offset != offset
 
@@ -199,8 +199,8 @@ class ConnectorJob:
             return False
         if (trouble := state.trouble) and trouble.kind != "slowed":
             lasting = time.monotonic() - self._trouble_at > _STALE_SECONDS
-            # Our own task is retrying what needs a person, and its steps fail if the trouble has not gone.
-            if not trouble.blocked if self._task else lasting:
+            # This worker's task retries what needs a person, and its steps fail if the trouble has not gone.
+            if (self._task and not trouble.blocked) or (not self._task and lasting):
                 error = Refused if trouble.kind == "failed" or trouble.blocked else ApiRetriesExhausted
                 raise error(f"connector {self.handle.name}: {trouble.reason}")
         polls = self.handle.connector.interval is not None
@@ -223,12 +223,8 @@ class ConnectorJob:
             return None
         state = self.handle.state(wait=False)
         self._count_passes(state)
-        if (
-            self.handle.connector.interval
-            and state.finished
-            and state.passes == self._passes
-            and not state.due
-        ):
+        between_passes = self.handle.connector.interval and state.finished
+        if between_passes and state.passes == self._passes and not state.due:
             self.handle.update(lambda latest: replace(latest, due=latest.finished))
         self._polled_at = time.monotonic()
         if state.trouble != self._trouble:

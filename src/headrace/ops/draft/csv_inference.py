@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,10 @@ def _moments(text: str) -> list[str]:
     return list(literals.read_moment(text).values())
 
 
+def _has_unzoned(times: Iterable[str]) -> bool:
+    return not all(map(_ZONED.search, times))
+
+
 def _logical(kind: str, name: str) -> dict[str, str]:
     return {"type": kind, "logicalType": name}
 
@@ -55,15 +59,9 @@ _KINDS: list[tuple[Any, Callable[[str], object]]] = [
     ("long", _WHOLE.fullmatch),
     ("double", lambda text: not _NO_QUANTITY.fullmatch(text) and read_number(text)),
     (_logical("int", "date"), lambda text: ":" not in text and any(map(literals.whole_day, _moments(text)))),
-    (
-        _logical("long", "local-timestamp-micros"),
-        lambda text: any(not _ZONED.search(one) for one in _moments(text)),
-    ),
+    (_logical("long", "local-timestamp-micros"), lambda text: _has_unzoned(_moments(text))),
     (_logical("long", "timestamp-micros"), _moments),
-    (
-        _logical("long", "time-micros"),
-        lambda text: any(not _ZONED.search(one) for one in literals.read_time(text).values()),
-    ),
+    (_logical("long", "time-micros"), lambda text: _has_unzoned(literals.read_time(text).values())),
 ]
 
 
@@ -121,10 +119,10 @@ def infer_from_csv(source: TextFile, stream: str, options: FileOptions, header: 
     """Reads the whole file. Raises ConfigError."""
     top, written_names = _header(source, options)
     names = field_names(written_names)
-    aliases, columns = dict(names), {name: _CsvColumn() for name in names.values()}
+    columns = {name: _CsvColumn() for name in names.values()}
 
     def rows(dtypes: pl.Schema) -> Iterator[FileRow]:
-        return read_rows(source.path, dtypes, options, lambda _: None, aliases=aliases)
+        return read_rows(source.path, dtypes, options, lambda _: None, aliases=names)
 
     records = 0
     for line, value in rows(pl.Schema(dict.fromkeys(columns, pl.String))):

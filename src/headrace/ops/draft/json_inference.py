@@ -18,7 +18,7 @@ from headrace.schemas.model.json_data import parse_object
 from headrace.schemas.model.types import FieldError, Type
 
 _NAME = re.compile(r"(?!.*\d{4})[@$#_]?[^\W\d][\w .()%/-]{0,80}")
-_MOST_KEYS = 1_000
+_MAX_KEYS = 1_000
 _TIMES = [
     Type("int", "", logical="date"),
     Type("long", "", logical="local-timestamp-micros"),
@@ -69,7 +69,7 @@ class _JsonShape:
         """Whether the keys look like data, which a draft must not copy: unlike names, or seldom repeated."""
         once = sum(one.values <= 1 for one in self.members.values())
         rare = len(self.members) > 8 and 2 * once > len(self.members)
-        odd = not self.members or len(self.members) > _MOST_KEYS or not all(map(_is_name, self.members))
+        odd = not self.members or len(self.members) > _MAX_KEYS or not all(map(_is_name, self.members))
         return odd or (rare and self.objects > 3)
 
 
@@ -80,9 +80,9 @@ def infer_from_json(values: Iterable[bytes], stream: str) -> RecordSchema:
         with suppress(FieldError):
             whole.add(parse_object(value))
     whole.members = {key: shape for key, shape in whole.members.items() if _is_name(key)}
-    if not 0 < len(whole.members) <= _MOST_KEYS:
+    if not 0 < len(whole.members) <= _MAX_KEYS:
         raise ConfigError(
-            f"the records are not JSON objects with 1 to {_MOST_KEYS:,} named fields; draft from a schema"
+            f"the records are not JSON objects with 1 to {_MAX_KEYS:,} named fields; draft from a schema"
         )
     try:
         return AVRO.parse(json.dumps(_record(whole, type_name(stream), set())))

@@ -45,7 +45,12 @@ def profile_of(source: DraftSource) -> SampleProfile:
         if source.keys and not profile.records:
             profile.keys = _key_fields(source, decoded)
         for node, _ in _scalars(root):
-            _count_values(profile, decoded, node.path)
+            profile.nulls[node.path] += decoded.frame.select(column_at(node.path)).to_series().null_count()
+            if not profile.records:
+                texts = key_of(decoded.frame, [node.path])
+                profile.distinct[node.path] = texts.n_unique()
+                if profile.distinct[node.path] == len(texts):
+                    profile.unique.add(node.path)
         profile.records += len({*decoded.rows.tolist(), *decoded.violations})
     return profile
 
@@ -89,15 +94,6 @@ def key_candidate(source: DraftSource, profile: SampleProfile) -> str | None:
 def _reason(violation: Violation) -> str:
     """Only a message about the whole record is sure to quote no value."""
     return f"{violation.rule} in {violation.field}" if violation.field else violation.message
-
-
-def _count_values(profile: SampleProfile, decoded: DecodedBatch, path: str) -> None:
-    texts = key_of(decoded.frame, [path]) if not profile.records else None
-    profile.nulls[path] += decoded.frame.select(column_at(path)).to_series().null_count()
-    if texts is not None:
-        profile.distinct[path] = texts.n_unique()
-        if profile.distinct[path] == len(texts):
-            profile.unique.add(path)
 
 
 def _key_fields(source: DraftSource, decoded: DecodedBatch) -> set[str]:

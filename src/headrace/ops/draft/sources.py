@@ -19,7 +19,7 @@ from headrace.ops.draft.json_inference import infer_from_json
 from headrace.ops.publish import FileOptions, read_rows
 from headrace.ops.publish.json_file import ROOT, read_items
 from headrace.ops.publish.rows import format_of
-from headrace.ops.publish.source import SURVEY, TextFile, open_text_file
+from headrace.ops.publish.source import PASS_1, TextFile, open_text_file
 from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.envelope import FramingGroups, group_by_framing
 from headrace.schemas.format import RecordSchema
@@ -86,11 +86,9 @@ def from_topic(env: Environment, topic: str, stream: str, count: int) -> DraftSo
         for schema in schemas or [infer_from_json(values, stream)]
     ]
     schema, decoded = min(readings, key=lambda one: (len(one[1].violations), len(one[1].unknown)))
-    notes = ["the topic has tombstones, which are quarantined unless the pipeline says `tombstones: pass`"]
-    keys = [one.key() for one in filled]
-    return DraftSource(
-        schema, [decoded], None, topic, keys, is_json, notes if len(filled) < len(messages) else []
-    )
+    note = "the topic has tombstones, which are quarantined unless the pipeline says `tombstones: pass`"
+    keys, notes = [one.key() for one in filled], [note] if len(filled) < len(messages) else []
+    return DraftSource(schema, [decoded], topic=topic, keys=keys, is_json=is_json, notes=notes)
 
 
 def _writers(batch: FramingGroups, registry: Registry) -> Iterator[RecordSchema]:
@@ -108,7 +106,7 @@ def _infer_from_json_file(source: TextFile, stream: str, options: FileOptions, f
     if form == "jsonl" and not options.items:
         texts = source.lines(None)
     else:
-        texts = (text for _, text in read_items(source, options.items or ROOT, SURVEY))
+        texts = (text for _, text in read_items(source, options.items or ROOT, PASS_1))
     schema = infer_from_json((text.encode() for text in texts), stream)
     rows = read_rows(source.path, schema.columns, options, lambda _: None)
     return schema, (row.value for row in rows if row.value), notes
@@ -116,7 +114,7 @@ def _infer_from_json_file(source: TextFile, stream: str, options: FileOptions, f
 
 def _items_key(source: TextFile) -> str | None:
     """The key of the longest list of objects, if the file is one object that has such a list."""
-    documents = read_items(source, ROOT, SURVEY)
+    documents = read_items(source, ROOT, PASS_1)
     _, text = next(documents, (0, ""))
     if next(documents, None) or not text.startswith("{"):
         return None

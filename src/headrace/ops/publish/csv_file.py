@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from headrace.ops.publish.fields import FieldPath, SchemaFields, encode, listed, normalized_name
-from headrace.ops.publish.source import LONGEST, SENDING, SURVEY, TOO_LONG, FileRow, ProgressSpan, TextFile
+from headrace.ops.publish.source import LONGEST, PASS_1, PASS_2, TOO_LONG, FileRow, ProgressSpan, TextFile
 from headrace.schemas.model.json_data import STRAY_QUOTE, TOTALS, bad_row, wrong_cell_count
 
 _HEADER_SEARCH_LINES = 100
@@ -115,27 +115,27 @@ class CsvTable:
 
     def rows(self) -> Iterator[FileRow]:
         """A row whose cells are ambiguous is sent as a `bad_row`, which the gate quarantines."""
-        self._survey()
-        for line, text, cells in self._body(SENDING):
+        self._inspect()
+        for line, text, cells in self._body(PASS_2):
             fault = self._fault(line, cells)
             value = bad_row(fault, text.rstrip("\r\n")) if fault else self._object(cells or [])
             yield FileRow(line, encode(value))
 
-    def _survey(self) -> None:
-        """Reads the whole table, to settle each column's convention. Raises ConfigError."""
+    def _inspect(self) -> None:
+        """Reads the whole table, to resolve each column's convention. Raises ConfigError."""
         self._check_titles()
         shapes: Counter[tuple[int, bool]] = Counter()
-        for line, _, cells in self._body(SURVEY):
+        for line, _, cells in self._body(PASS_1):
             if cells and self._fills_columns(cells):
                 shapes[len(cells), not cells[self._width - 1].strip()] += 1
                 self._totals_line = line if _is_totals(cells) else 0
                 for column, cell in zip(self._columns, cells, strict=False):
-                    column.survey(line, cell)
+                    column.inspect(line, cell)
         # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator.
         plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
         self._suspect_padding = any(empty for _, empty in plain) and 2 * sum(plain.values()) >= shapes.total()
         for column in self._columns:
-            column.settle(self._source, self._fields.notice)
+            column.resolve(self._source, self._fields.notice)
         unknown = [path[0] for path in self._paths if path not in self._fields.dtypes]
         self._fields.compare({path[0] for path in self._paths}, unknown)
 

@@ -21,7 +21,7 @@ BOOLEANS = {
     **dict.fromkeys(("false", "f", "no", "n", "0", "falsch", "faux", "falso"), False),
 }
 FieldPath = tuple[str, ...]
-MOST_NAMES = 20
+MAX_NAMES = 20
 
 
 @lru_cache(maxsize=1024)
@@ -32,7 +32,7 @@ def normalized_name(name: str) -> str:
 
 def listed(names: Iterable[str]) -> str:
     shown = [repr(name[:60]) for name in names]
-    return ", ".join(shown[:MOST_NAMES]) + (" and more" if len(shown) > MOST_NAMES else "")
+    return ", ".join(shown[:MAX_NAMES]) + (" and more" if len(shown) > MAX_NAMES else "")
 
 
 class SchemaFields:
@@ -97,7 +97,7 @@ class _CellType:
 class ColumnParser:
     """Converts cells by the one convention that the whole column allows, such as its decimal mark.
 
-    Give every cell to `survey`, call `settle`, and only then ask for values.
+    Give every cell to `inspect`, call `resolve`, and only then ask for values.
     """
 
     def __init__(self, name: str, dtype: pl.DataType, options: FileOptions) -> None:
@@ -121,7 +121,7 @@ class ColumnParser:
     def fits(self, cell: str) -> bool:
         return bool(self._type and cell.strip() and self._type.read(cell.strip()))
 
-    def survey(self, line: int, cell: str) -> None:
+    def inspect(self, line: int, cell: str) -> None:
         if self._type is None or (text := cell.strip()).lower() in MISSING:
             return
         if self._takes_currency:
@@ -136,7 +136,7 @@ class ColumnParser:
             if not self._ambiguous and len(set(readings.values())) > 1:
                 self._ambiguous = (line, text)
 
-    def settle(self, source: TextFile, notice: Callable[[str], None]) -> None:
+    def resolve(self, source: TextFile, notice: Callable[[str], None]) -> None:
         """Raises ConfigError if a cell has two meanings and the others don't say which."""
         if self._type and self._unreadable and not self._any_read:
             line, text = self._unreadable

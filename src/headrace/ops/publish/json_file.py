@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from headrace.core.errors import ConfigError
-from headrace.ops.publish.fields import MOST_NAMES, SchemaFields, encode, listed
-from headrace.ops.publish.source import LONGEST, TOO_LONG, FileRow, ProgressSpan, TextFile
+from headrace.ops.publish.fields import MAX_NAMES, SchemaFields, encode, listed
+from headrace.ops.publish.source import LONGEST, PASS_2, TOO_LONG, FileRow, ProgressSpan, TextFile
 
 #: The `--items` path of the whole document.
 ROOT = "."
+#: The line and text of each record.
+_Texts = Iterator[tuple[int, str]]
 _MAX_DEPTH = 8
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff]")
 _AHEAD = 1 << 16
@@ -37,10 +39,10 @@ class JsonRecords:
         temporal = [name for name in schema.names if schema.dtypes[name,].is_temporal()]
         self._dates = {name: schema.column(name, (name,)) for name in temporal}
 
-    def rows(self, first: Iterable[tuple[int, str]], second: Iterable[tuple[int, str]]) -> Iterator[FileRow]:
-        """Takes two passes over the line and text of every record. The first is only surveyed."""
-        self._survey(first)
-        for line, text in second:
+    def rows(self, read: Callable[[ProgressSpan], _Texts], first_pass: ProgressSpan) -> Iterator[FileRow]:
+        """Calls `read` twice: to resolve the keys and date conventions, and then for the rows."""
+        self._inspect(read(first_pass))
+        for line, text in read(PASS_2):
             written = members(text) or {}
             record = self._renamed(line, written)
             cells = self._date_cells(record)
@@ -48,16 +50,16 @@ class JsonRecords:
             changed = dates or record.keys() != written.keys()
             yield FileRow(line, encode(record | dates) if changed else text.encode())
 
-    def _survey(self, records: Iterable[tuple[int, str]]) -> None:
+    def _inspect(self, records: _Texts) -> None:
         present: set[str] = set()
         unknown: set[str] = set()
         for line, text in records:
             record = self._renamed(line, members(text) or {})
             present |= record.keys() & self._names
-            if len(unknown) <= MOST_NAMES:
+            if len(unknown) <= MAX_NAMES:
                 unknown |= record.keys() - self._names
             for name, cell in self._date_cells(record):
-                self._dates[name].survey(line, cell)
+                self._dates[name].inspect(line, cell)
         if unknown and not present:
             raise self._source.error(
                 1,
@@ -65,7 +67,7 @@ class JsonRecords:
                 f"{listed(sorted(unknown))}. Rename them, or give the path to the records with --items.",
             )
         for column in self._dates.values():
-            column.settle(self._source, self._schema.notice)
+            column.resolve(self._source, self._schema.notice)
         if present:
             self._schema.compare(present, sorted(unknown))
 
@@ -156,11 +158,11 @@ class JsonScanner:
         self._at = end
 
     def _fill(self) -> bool:
-        """Reads as much again as is held, so that a long value is scanned only a few times."""
-        held = len(self._text) - self._at
-        if held > LONGEST:
+        """Doubles the buffer, so that a long value is scanned only a few times."""
+        buffered = len(self._text) - self._at
+        if buffered > LONGEST:
             raise self._source.error(self.line, TOO_LONG)
-        more, wanted = [], min(max(held, _AHEAD), LONGEST + 1 - held)
+        more, wanted = [], min(max(buffered, _AHEAD), LONGEST + 1 - buffered)
         while wanted > 0 and (piece := next(self._pieces, "")):
             more.append(piece)
             wanted -= len(piece)
@@ -177,13 +179,13 @@ class JsonScanner:
         )
 
 
-def read_lines(source: TextFile, span: ProgressSpan) -> Iterator[tuple[int, str]]:
-    """The line and text of each record of a JSON Lines file."""
+def read_lines(source: TextFile, span: ProgressSpan) -> _Texts:
+    """The records of a JSON Lines file."""
     return ((number, text) for number, line in enumerate(source.lines(span), 1) if (text := line.strip()))
 
 
-def read_items(source: TextFile, items: str, span: ProgressSpan) -> Iterator[tuple[int, str]]:
-    """The line and text of each record at a path. Documents may follow one another."""
+def read_items(source: TextFile, items: str, span: ProgressSpan) -> _Texts:
+    """The records at a path. Documents may follow one another."""
     scanner, found = JsonScanner(source, span), False
     while scanner.peek():
         for _ in _visit(scanner, ROOT, items):
@@ -246,7 +248,7 @@ def _places(scanner: JsonScanner, schema: SchemaFields) -> tuple[set[str], dict[
             own.update(filter(None, [schema.field(key)]))
             for path in _visit(scanner, key, None):
                 fields = _fields_in_list(scanner, schema)
-                if fields is not None and (path in lists or len(lists) <= MOST_NAMES * (1 + bool(fields))):
+                if fields is not None and (path in lists or len(lists) <= MAX_NAMES * (1 + bool(fields))):
                     lists.setdefault(path, set()).update(fields)
     return own, lists
 

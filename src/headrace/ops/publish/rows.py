@@ -1,7 +1,8 @@
-"""Reads a file twice: a survey that resolves its format and conventions, and then its rows."""
+"""Reads a file twice: first to resolve its format and conventions, and then for its rows."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -10,7 +11,7 @@ from headrace.core.errors import ConfigError
 from headrace.ops.publish.csv_file import CsvTable
 from headrace.ops.publish.fields import SchemaFields
 from headrace.ops.publish.json_file import ROOT, JsonRecords, locate_items, members, read_items, read_lines
-from headrace.ops.publish.source import SENDING, SURVEY, FileOptions, FileRow, TextFile, open_text_file
+from headrace.ops.publish.source import PASS_1, FileOptions, FileRow, TextFile, open_text_file
 
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*[{\]]')
 _DOCUMENT_START = re.compile(r"\{[ \t]*[\r\n]|\[\s*\{")
@@ -37,17 +38,15 @@ def read_rows(
         start, form = _start(source), format_of(source, options)
         if form == "csv":
             yield from CsvTable(source, fields).rows()
-        elif options.items or not (form == "jsonl" or _is_lines(start, fields)):
-            items, survey = options.items or ROOT, SURVEY
+        elif not options.items and (form == "jsonl" or _is_lines(start, fields)):
+            yield from JsonRecords(source, fields).rows(partial(read_lines, source), PASS_1)
+        else:
+            items, first_pass = options.items or ROOT, PASS_1
             if not options.items and start.startswith("{"):
-                items, survey = locate_items(source, fields, (0, 0.5)), (0.5, 1)
+                items, first_pass = locate_items(source, fields, (0, 0.5)), (0.5, 1)
                 if items != ROOT:
                     notice(f"Took the records at {items!r}; the rest of the document is not sent.")
-            passes = read_items(source, items, survey), read_items(source, items, SENDING)
-            yield from JsonRecords(source, fields).rows(*passes)
-        else:
-            passes = read_lines(source, SURVEY), read_lines(source, SENDING)
-            yield from JsonRecords(source, fields).rows(*passes)
+            yield from JsonRecords(source, fields).rows(partial(read_items, source, items), first_pass)
 
 
 def format_of(source: TextFile, options: FileOptions) -> str:

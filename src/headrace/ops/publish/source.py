@@ -18,8 +18,8 @@ TOO_LONG = f"this record is longer than {LONGEST:,} characters, which is the lim
 
 #: The range of progress that one pass over the file reports, in multiples of the file's size.
 ProgressSpan = tuple[float, float]
-SURVEY: ProgressSpan = (0, 1)
-SENDING: ProgressSpan = (1, 2)
+PASS_1: ProgressSpan = (0, 1)
+PASS_2: ProgressSpan = (1, 2)
 
 _PIECE = 1 << 16
 _BINARY = {
