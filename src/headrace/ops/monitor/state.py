@@ -155,6 +155,6 @@ class MonitorStore:
         self._producer.begin()
         for topic, record in zip(self._topics, (health, state), strict=True):
             self._producer.write(topic, [(record.dump(), self._key, 0, 0, [])])
-        self._producer.commit()
+        self._producer.commit(clients.TIMEOUT)
         self.state = state
         return health
