@@ -57,6 +57,7 @@ class Gate:
         with closing(clients.consumer(cluster.env, self.group)) as consumer:
             self._proof = consumer.consumer_group_metadata()
         self.writer = TransactionalProducer(cluster.env, self.group, 1_000_000, 1_000_000)
+        self.producer = self.writer
 
     def commit(self, value):
         self.writer.begin()
@@ -71,6 +72,7 @@ class Connector:
         cluster.ensure([(store.partition.topic, 1, CURSOR_TOPIC_CONFIG)])
         self.group, self._saved = store.group, ConnectorState(topic_id=topic.id)
         self.writer = CursorWriter(store, topic)
+        self.producer = self.writer._producer
 
     def commit(self, value):
         self.writer.commit(self._saved, [(value, None, 0, 0, [])])
@@ -101,7 +103,7 @@ def test_a_commit_does_not_wait_for_a_coordinator_that_has_left(services, cluste
             first.commit(b"meanwhile")
 
     with without(services, coordinator(cluster, first.group)):
-        first.writer._producer.list_topics(topic.name, 30)  # It learns that the broker has left.
+        first.producer._producer.list_topics(topic.name, 30)  # It learns that the broker has left.
         time.sleep(1)  # A connection that opens would wake the request.
         (committing := threading.Thread(target=commit, daemon=True)).start()
         committing.join(90)
