@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from headrace.contracts.home_key import HomeKeyExtractor, key_of
 from headrace.contracts.pipeline import Geohash
-from headrace.contracts.rules.rule import ARRIVED
+from headrace.contracts.rules.rule import ARRIVED, merge_violations
 from headrace.contracts.stream import Stream
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
@@ -65,14 +65,13 @@ class Validator:
         """With `schema_only`, as under `mode: observe`, only a record that does not decode has errors."""
         stream, home, decoded = self._stream, self._home, self.decode(values)
         result = ValidationResult(decoded, {}, {}, home.keys(decoded, keys) if home else [])
-        found = [(decoded.violations, ViolationsByPosition())]
+        found = [({at: [*each] for at, each in decoded.violations.items()}, ViolationsByPosition())]
         if not schema_only:
             found += [check_rules(stream, decoded), (check_coordinates(stream.pipeline.geohash, decoded), {})]
             found += [check_keys(stream, home, decoded, keys, result.homes)] if home else []
         for errors, warnings in found:
-            for merged, more in (result.errors, errors), (result.warnings, warnings):
-                for position, violations in more.items():
-                    merged.setdefault(position, []).extend(violations)
+            merge_violations(result.errors, errors)
+            merge_violations(result.warnings, warnings)
         return result
 
 
@@ -88,8 +87,8 @@ def check_rules(
     arrived = np.full(len(decoded.rows), now_ms()) if times is None else times[decoded.rows]
 
     def violations_in(frame: pl.DataFrame) -> list[ViolationsByPosition]:
-        by_row = stream.rules.validate(frame.hstack([pl.Series(ARRIVED, arrived)]))
-        return [_by_position(violations, decoded) for violations in by_row]
+        found = stream.rules.validate(frame.hstack([pl.Series(ARRIVED, arrived)]), decoded.rows)
+        return [_without_reported(violations, decoded) for violations in found]
 
     errors, warnings = violations_in(decoded.frame)
     if decoded.defaulted:  # A consumer with the pipeline's schema reads an enum's default instead.
@@ -104,17 +103,17 @@ def check_rules(
     return errors, warnings
 
 
-def _by_position(by_row: dict[int, list[Violation]], decoded: DecodedBatch) -> ViolationsByPosition:
+def _without_reported(found: dict[int, list[Violation]], decoded: DecodedBatch) -> ViolationsByPosition:
     """Leaves out rules on a field that did not decode: it is null in the frame, and is reported already."""
-    found = {}
-    for row, violations in by_row.items():
-        position = int(decoded.rows[row])
-        if undecoded := decoded.violations.get(position):
-            fields = {one.field for one in undecoded if "[]" not in one.field}
-            reported = {one[:2] for one in undecoded}
-            violations = [one for one in violations if one.field not in fields and one[:2] not in reported]
-        if violations:
-            found[position] = violations
+    for position in found.keys() & decoded.violations.keys():
+        undecoded = decoded.violations[position]
+        fields = {one.field for one in undecoded if "[]" not in one.field}
+        reported = {one[:2] for one in undecoded}
+        found[position] = [
+            one for one in found[position] if one.field not in fields and one[:2] not in reported
+        ]
+        if not found[position]:
+            del found[position]
     return found
 
 

@@ -18,6 +18,8 @@ OWN_TOPIC_MESSAGE_BYTES = 8 * 2**20
 CLIENT_MESSAGE_BYTES = 10**9
 #: The default length of `message_batches`.
 BATCH_RECORDS = 4_000
+#: The most that Kafka's framing adds to a header.
+HEADER_BYTES = 10
 #: Room for Kafka's framing and for the headers that the gate adds, the names of warnings aside.
 _OVERHEAD_BYTES = 1024
 
@@ -62,7 +64,7 @@ def message_batches(
 def record_bytes(key: bytes | None, value: bytes | None, headers: Headers | None) -> int:
     size = len(key or b"") + len(value or b"")
     if headers:
-        size += sum(len(name.encode()) + len(text or b"") + 10 for name, text in headers)
+        size += sum(len(name.encode()) + len(text or b"") + HEADER_BYTES for name, text in headers)
     return size
 
 

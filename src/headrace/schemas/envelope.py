@@ -12,6 +12,8 @@ from uuid import UUID
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.kafka.header_table import HeaderTable
+
 SCHEMA_HEADER = "__value_schema_id"
 Headers = list[tuple[str, bytes | None]] | None
 Positions = NDArray[np.intp]
@@ -41,7 +43,7 @@ def frame(schema_id: int, payload: bytes) -> bytes:
 
 
 def group_by_framing(values: Sequence[bytes], headers: Sequence[Headers]) -> FramingGroups:
-    """Groups a batch by writer. No Python runs per record for those with an id prefix and no headers."""
+    """Groups a batch by writer. No Python runs per record for those with an id prefix or a header."""
     json, named = _by_header(headers)
     groups = FramingGroups([], json, {})
     rest = np.ones(len(values), bool)
@@ -49,40 +51,33 @@ def group_by_framing(values: Sequence[bytes], headers: Sequence[Headers]) -> Fra
     for header, positions in named.items():
         rest[positions] = False
         if framing := _framing(header):
-            groups.framed.append((Framing(framing.ref, 0), np.array(positions)))
+            groups.framed.append((Framing(framing.ref, 0), positions))
         else:
-            groups.unframed.update(dict.fromkeys(positions, f"the {SCHEMA_HEADER} header holds no schema id"))
+            groups.unframed.update(
+                dict.fromkeys(positions.tolist(), f"the {SCHEMA_HEADER} header holds no schema id")
+            )
     if rest.any():
         _by_prefix(values, rest, groups)
     return groups
 
 
-def _by_header(headers: Sequence[Headers]) -> tuple[list[int], dict[bytes, list[int]]]:
-    json: list[int] = []
-    named: dict[bytes, list[int]] = defaultdict(list)
-    names = {name for each in headers if each for name, _ in each} if any(headers) else ()
-    types = {name for name in names if name.lower() == "content-type"}
-    if types or SCHEMA_HEADER in names:
-        for position, each in enumerate(headers):
-            if not each:
-                continue
-            if types and _has_json_content_type(each, types):
-                json.append(position)
-            elif (header := _schema_header(each)) is not None:
-                named[header].append(position)
-    return json, named
-
-
-def _has_json_content_type(headers: list[tuple[str, bytes | None]], names: set[str]) -> bool:
-    return any(name in names and value and _JSON_TYPE.match(value) for name, value in headers)
-
-
-def _schema_header(headers: list[tuple[str, bytes | None]]) -> bytes | None:
-    """The last schema header counts, as in Java's deserializer."""
-    for name, value in reversed(headers):
-        if name == SCHEMA_HEADER:
-            return value
-    return None
+def _by_header(headers: Sequence[Headers]) -> tuple[list[int], dict[bytes, Positions]]:
+    """The JSON records, and the others by their schema header. The last counts, as in Java's deserializer."""
+    table, is_json = HeaderTable.of(headers), np.zeros(len(headers), bool)
+    if types := {name for name in table.names if name.lower() == "content-type"}:
+        positions, values = table.every(types)
+        coded = values.fill_null(b"").dictionary_encode()
+        matches = np.array([bool(_JSON_TYPE.match(one)) for one in coded.dictionary.to_pylist()])
+        is_json[positions[matches[np.asarray(coded.indices)]]] = True
+    named: dict[bytes, Positions] = {}
+    if SCHEMA_HEADER in table.names:
+        ids = table.last(SCHEMA_HEADER, for_null=None)
+        positions = np.flatnonzero(np.asarray(ids.is_valid()) & ~is_json)
+        coded = ids.take(positions).dictionary_encode()
+        codes = np.asarray(coded.indices)
+        groups = np.split(positions[np.argsort(codes, kind="stable")], np.bincount(codes).cumsum())
+        named = dict(zip(coded.dictionary.to_pylist(), groups, strict=False))
+    return np.flatnonzero(is_json).tolist(), named
 
 
 def _by_prefix(values: Sequence[bytes], rest: NDArray[np.bool_], groups: FramingGroups) -> None:

@@ -1,10 +1,13 @@
 """A rule as it is defined and as it is compiled, its messages, and the RuleSet that validates a batch."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Literal, NamedTuple
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout
@@ -78,11 +81,14 @@ class RuleSet:
             by_scope.setdefault(rule.field.scope.path if rule.field.scope else "", []).append(rule)
         self._scopes = [_ScopedRules(rules) for rules in by_scope.values()]
 
-    def validate(self, frame: pl.DataFrame) -> RuleViolations:
-        """A row's result depends on that row alone. An `arrival` rule needs the column ARRIVED."""
+    def validate(self, frame: pl.DataFrame, numbers: NDArray[np.intp] | None = None) -> RuleViolations:
+        """A row's result depends on that row alone. An `arrival` rule needs the column ARRIVED.
+
+        `numbers` are the rows' keys in the result, in place of their indices.
+        """
         found = RuleViolations({}, {})
         if frame.height:
-            frame = frame.with_row_index(_ROW)
+            frame = frame.hstack([pl.Series(_ROW, np.arange(frame.height) if numbers is None else numbers)])
             for scope in self._scopes:
                 scope.validate(frame, found)
         return found
@@ -113,16 +119,25 @@ class _ScopedRules:
             if broken.any():
                 by_row = found.errors if rule.severity == "error" else found.warnings
                 failing = frame[[_ROW, *set(rule.message.meta.root_names())]].filter(broken)
-                for row, violation in self._violations(rule, failing):
-                    by_row.setdefault(row, []).append(violation)
+                merge_violations(by_row, self._violations(rule, failing))
 
-    def _violations(self, rule: Rule, failing: pl.DataFrame) -> Iterator[tuple[int, Violation]]:
+    def _violations(self, rule: Rule, failing: pl.DataFrame) -> dict[int, list[Violation]]:
         """One for each record. In an array or map, it is about the first element that broke the rule."""
         if self._containers:
             failing = failing.filter(failing[_ROW].is_first_distinct())
         rows, messages = (one.to_list() for one in failing.select(_ROW, rule.message.alias("#message")))
-        violations = {text: Violation(rule.name, rule.field.path, text) for text in set(messages)}
-        return zip(rows, map(violations.__getitem__, messages), strict=True)
+        # `Violation(...)` would run Python for each.
+        made = map(
+            tuple.__new__, repeat(Violation), zip(repeat(rule.name), repeat(rule.field.path), messages)
+        )
+        return {row: [violation] for row, violation in zip(rows, made, strict=True)}
+
+
+def merge_violations(into: dict[int, list[Violation]], more: Mapping[int, list[Violation]]) -> None:
+    """Adds each record's violations to those that it has. `into` takes over the lists of `more`."""
+    both = {at: into[at] + more[at] for at in into.keys() & more.keys()}
+    into.update(more)
+    into.update(both)
 
 
 def brief(text: str) -> str:

@@ -1,32 +1,40 @@
 """A batch on its way through the gate's stages. A *position* is a record's index in it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from operator import countOf, itemgetter
-from typing import Self
+from functools import cached_property
+from operator import length_hint
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.quarantine import HEADERS_VERSION, InboxCommand, ReplayStage
+from headrace.contracts.rules.rule import merge_violations
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import ViolationsByPosition
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import OFFSET_BITS
 from headrace.pipelines.gate.quarantine_commands import OpenSet
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.model.columns import BINARY, TEXT, Array
 from headrace.schemas.model.violations import Violation
 
 #: A forwarded record gets its final outcome at its home slot, and a deferred one in a later batch.
 ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED, DEFERRED = range(5)
+
+_Item = TypeVar("_Item")
 
 SlotStates = Mapping[int, StateTransaction]
 #: Overridden rules, each with its field, or with None for every field.
@@ -38,6 +46,10 @@ Admit = Callable[[int], bool]
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
 #: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
 _INBOX_ORIGIN = 1 << 62
+#: An inbox record's arrival time and source, joined by a colon. Each number fits its place in 64 bits.
+_ARRIVAL = r"^-?\d{1,18}:[ -9;-~]*:\d{1,5}:\d{1,18}$"
+#: In `GateBatch.majors`: the record did not decode, or the stream has only ever had one version.
+NO_MAJOR = -1
 _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
 
 
@@ -102,11 +114,14 @@ class BatchVerdicts:
         return self.observing
 
     def add(self, errors: ViolationsByPosition, warnings: ViolationsByPosition) -> None:
-        """Takes the result of a check in `contracts.validation`."""
-        for position, violations in errors.items():
-            self.break_rules(position, violations)
-        for position, violations in warnings.items():
-            self.warnings[position] += violations
+        """Takes the result of a check in `contracts.validation`, and keeps its lists."""
+        if self.lenient:
+            for position, violations in errors.items():
+                self.break_rules(position, violations)
+        elif errors:
+            self.outcomes[list(errors)] = QUARANTINED
+            merge_violations(self.violations, errors)
+        merge_violations(self.warnings, warnings)
 
     def defer_from(self, first: int) -> None:
         """Leaves this record and all after it for a later batch, as if they had not been seen."""
@@ -153,10 +168,10 @@ class GateBatch:
     #: The partition and offset at which it first arrived, as one number.
     origins: NDArray[np.int64]
     #: Without the `headrace.` headers that a producer may not set.
-    headers: list[h.Headers | None]
+    headers: HeaderTable
     replays: Mapping[int, InboxCommand]
     #: `topic:partition:offset` of the first arrival, for records from the inbox.
-    forwarded_from: dict[int, str] = field(default_factory=dict)
+    forwarded_from: dict[int, bytes] = field(default_factory=dict)
     #: The positions that are to be charged to the rate limits at their home slot.
     uncounted: set[int] = field(default_factory=set)
     #: Empty when only the stateless stages run.
@@ -166,15 +181,18 @@ class GateBatch:
     # The stages fill in the rest.
     #: The current major version first. After `convert`, every valid record has a row in that one.
     versions: list[VersionRecords] = field(default_factory=list, init=False)
-    #: With two versions: the contract that each record was written for, and its major version if it decoded.
-    contracts: dict[int, str] = field(default_factory=dict, init=False)
-    majors: dict[int, int] = field(default_factory=dict, init=False)
+    #: The index in `versions` of the one that each record was written for, and its major if it decoded.
+    written_for: NDArray[np.intp] = field(init=False)
+    majors: NDArray[np.int64] = field(init=False)
     #: Empty if the stream has no geohash.
     geohashes: list[bytes | None] = field(default_factory=list, init=False)
     homes: list[bytes | None] = field(default_factory=list, init=False)
     #: The positions that are only checked here, at an earlier home, and then go on to the present one.
     in_transit: set[int] = field(default_factory=set, init=False)
     result: ProcessorResult = field(default_factory=ProcessorResult, init=False)
+
+    def __post_init__(self) -> None:
+        self.written_for, self.majors = np.zeros(len(self), np.intp), np.full(len(self), NO_MAJOR)
 
     @classmethod
     def receive(
@@ -190,23 +208,24 @@ class GateBatch:
         from_inbox = np.zeros(len(records), bool)
         if inbox in records.topics:
             from_inbox = np.fromiter(map(inbox.__eq__, records.topics), bool)
-        verdicts, headers = BatchVerdicts(slots, stream.observes, waivers), _producer_headers(records.headers)
+        sent = records.headers = HeaderTable.of(records.headers)
+        reserved = {name for name in sent.names if name.startswith(h.PREFIX)}.difference(_PRODUCER_HEADERS)
         batch = cls(
             stream=stream,
             manifest=manifest,
             records=records,
-            verdicts=verdicts,
+            verdicts=BatchVerdicts(slots, stream.observes, waivers),
             slots=slots,
             from_inbox=from_inbox,
             times=times,
             window_times=times,
             paid=from_inbox,
             origins=records.origins,
-            headers=headers,
+            headers=sent.without(reserved),
             replays=replays,
         )
-        for position in np.flatnonzero(from_inbox & ~batch._restore_replays()).tolist():
-            batch._restore_forwarded(position)
+        if len(forwarded := np.flatnonzero(from_inbox & ~batch._restore_replays())):
+            batch._restore_forwarded(forwarded)
         batch.window_times, batch.paid = times.copy(), from_inbox.copy()
         if positions := list(replays):
             batch.window_times[positions] = np.minimum([one.time for one in replays.values()], records.time)
@@ -234,24 +253,35 @@ class GateBatch:
     def rejected(self) -> NDArray[np.bool_]:
         return np.equal(self.verdicts.outcomes, QUARANTINED)
 
-    def count_headers(self, name: str) -> int:
-        """Runs no Python for each record."""
-        return countOf(map(itemgetter(0), chain.from_iterable(filter(None, self.headers))), name)
+    @property
+    def sent_headers(self) -> HeaderTable:
+        """With every `headrace.` header."""
+        return HeaderTable.of(self.records.headers)
+
+    @cached_property
+    def value_sizes(self) -> NDArray[np.int64]:
+        return lengths(self.records.values)
+
+    @cached_property
+    def other_sizes(self) -> NDArray[np.int64]:
+        """The bytes of each record's key and `headers`."""
+        return lengths(self.records.keys) + self.headers.sizes
 
     def source(self, position: int) -> str:
         """`topic:partition:offset` of the record's first arrival."""
-        return self.forwarded_from.get(position) or self.records.source(position)
+        return self.forwarded_from.get(position, b"").decode() or self.records.source(position)
 
-    def sources(self) -> list[bytes]:
-        """`source` for every record, encoded."""
-        records = self.records
-        own = map("%s:%d:%d".__mod__, zip(records.topics, records.partitions, records.offsets, strict=True))
-        return list(map(str.encode, map(self.forwarded_from.get, range(len(records)), own)))
+    def sources(self, positions: list[int]) -> list[bytes]:
+        """`source` for each of those records, encoded."""
+        records, forwarded_from = self.records, self.forwarded_from
+        topics = pa.array(picked(records.topics, positions), TEXT).view(BINARY)
+        numbers = (digits(picked(one, positions)) for one in (records.partitions, records.offsets))
+        own: list[bytes] = joined(":", topics, *numbers).to_pylist()
+        return list(map(forwarded_from.get, positions, own)) if forwarded_from else own
 
     def replay_key(self, position: int) -> bytes:
         """An id for the record's first arrival, which every replay of it keeps."""
-        arrival = f"{self.source(position)}@{self.times.item(position)}"
-        return xxhash.xxh3_128_hexdigest(arrival.encode()).encode()
+        return replay_keys([self.source(position).encode()], [b"%d" % self.times.item(position)])[0]
 
     def _restore_replays(self) -> NDArray[np.bool_]:
         """Until a replay is forwarded, its command holds its origin and no header does. Marks those."""
@@ -263,29 +293,63 @@ class GateBatch:
                 (topic == inbox) * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
                 for topic, partition, offset in sources
             ]
-            self.forwarded_from.update(zip(replays, map("%s:%d:%d".__mod__, sources), strict=True))
+            self.forwarded_from.update(
+                zip(replays, map(str.encode, map("%s:%d:%d".__mod__, sources)), strict=True)
+            )
         return restored
 
-    def _restore_forwarded(self, position: int) -> None:
+    def _restore_forwarded(self, positions: NDArray[np.intp]) -> None:
         """A record without the origin headers was produced straight to the inbox, and counts as raw."""
-        named, inbox = dict(self.records.headers[position] or ()), self.manifest.topics.inbox
-        try:
-            require_version(int(named[h.FORMAT] or b""), HEADERS_VERSION, "a record of the inbox")
-            topic, partition, offset = (source := (named[h.SOURCE] or b"").decode()).split(":")
-            origin = int(partition) << OFFSET_BITS | int(offset)
-            self.times[position] = int(named[h.ARRIVED] or b"")
-            self.origins[position], self.forwarded_from[position] = origin, source
-        except (KeyError, ValueError, OverflowError):
-            self.from_inbox[position], topic = False, inbox
-        if topic == inbox:
-            self.origins[position] |= _INBOX_ORIGIN
-        if h.UNCOUNTED in named:
-            self.uncounted.add(position)
+        formats, times, sources = (
+            self.sent_headers.last(name).take(positions) for name in (h.FORMAT, h.ARRIVED, h.SOURCE)
+        )
+        known = pc.is_in(
+            formats, pa.array(filter(_is_format, formats.unique().drop_null().to_pylist()), BINARY)
+        )
+        arrivals = joined(":", times, sources)
+        valid = np.asarray(pc.and_(known, pc.match_substring_regex(arrivals, _ARRIVAL)).fill_null(False))
+        parts = pc.split_pattern(arrivals.filter(valid), ":")
+        time, topic, partition, offset = (pc.list_element(parts, index) for index in range(4))
+        time, partition, offset = (np.asarray(one.cast(pa.int64())) for one in (time, partition, offset))
+        in_inbox = np.asarray(pc.equal(topic, self.manifest.topics.inbox.encode()))
+        restored, raw = positions[valid], positions[~valid]
+        self.times[restored] = time
+        self.origins[restored] = in_inbox * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
+        self.forwarded_from.update(zip(restored.tolist(), sources.filter(valid).to_pylist(), strict=True))
+        self.from_inbox[raw] = False
+        self.origins[raw] |= _INBOX_ORIGIN
+        uncounted = self.sent_headers.every([h.UNCOUNTED])[0]
+        self.uncounted.update(uncounted[np.isin(uncounted, positions)].tolist())
 
 
-def _producer_headers(headers: list[h.Headers | None]) -> list[h.Headers | None]:
-    """A batch has few header names, so each is looked at once."""
-    names = set(map(itemgetter(0), chain.from_iterable(filter(None, headers))))
-    if reserved := {name for name in names if name.startswith(h.PREFIX) and name not in _PRODUCER_HEADERS}:
-        return [own and [pair for pair in own if pair[0] not in reserved] for own in headers]
-    return list(headers)
+def _is_format(header: bytes) -> bool:
+    """Whether it is a number. Raises if that is the format of a later release."""
+    with suppress(ValueError):
+        require_version(int(header), HEADERS_VERSION, "a record of the inbox")
+        return True
+    return False
+
+
+def replay_keys(sources: Iterable[bytes], times: Iterable[bytes]) -> list[bytes]:
+    """`GateBatch.replay_key`, from the text of each source and arrival time."""
+    arrivals = map(b"@".join, zip(sources, times, strict=True))
+    return list(map(str.encode, map(xxhash.xxh3_128_hexdigest, arrivals)))
+
+
+def picked(items: list[_Item], positions: list[int]) -> list[_Item]:
+    """The items at these ascending positions. The result may be `items` itself."""
+    return items if len(positions) == len(items) else [items[at] for at in positions]
+
+
+def lengths(parts: Collection[bytes | None]) -> NDArray[np.int64]:
+    """`length_hint` is `len`, but gives 0 for None."""
+    return np.fromiter(map(length_hint, parts), np.int64, len(parts))
+
+
+def digits(numbers: Any) -> Array:
+    """A list or an array of integers as decimal text, in a binary column."""
+    return pa.array(numbers, pa.int64()).cast(TEXT).view(BINARY)
+
+
+def joined(separator: str, *columns: Array) -> Array:
+    return pc.binary_join_element_wise(*columns, pa.scalar(separator, BINARY))

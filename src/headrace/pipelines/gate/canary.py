@@ -127,9 +127,8 @@ class CanaryRun:
         settings = self.gate.stream.pipeline.previous
         by_default = settings is not None and settings.unmarked == "current"
         early = Violation("version", "", f"version {self.new_major} is still on trial")
-        for position, major in proposed.majors.items():
-            if major != self.new_major or batch.verdicts.outcomes[position] != ACCEPTED:
-                continue
+        passing = (proposed.majors == self.new_major) & (batch.verdicts.outcomes == ACCEPTED)
+        for position in np.flatnonzero(passing).tolist():
             if not by_default or h.text_of(batch.records.headers[position], h.VERSION):
                 batch.verdicts.reject(position, [early])
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from headrace.catalog.erasures import Erasures
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.stream import Stream
+from headrace.kafka.header_table import HeaderTable
 from headrace.pipelines.gate.batch import GateBatch, SlotStates, VersionRecords, Waivers
 from headrace.pipelines.gate.pause import RejectionRate
 from headrace.pipelines.gate.quarantine_commands import OpenSets, QuarantineCommands
@@ -91,6 +92,7 @@ class Gate:
     ) -> tuple[ProcessorResult, list[VersionRecords]]:
         """Runs the stages on the records of a batch, and carries out the quarantine commands among them."""
         stream, manifest = self.stream, self.manifest
+        records.headers = HeaderTable.of(records.headers)  # Its columns are then made only once.
         open_sets = OpenSets(states, manifest, records.time)
         commands = QuarantineCommands(records, manifest, open_sets, self.erasures.among(records, manifest))
         batch = GateBatch.receive(stream, manifest, commands.records, commands.replays, self.waivers)

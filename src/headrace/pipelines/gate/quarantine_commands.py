@@ -14,6 +14,7 @@ from headrace.catalog.ledger import Tally, label_of
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.quarantine import CHUNK, HEAD, InboxCommand, OpenSetHead, ReplayStage
 from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import OutputRecord
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
@@ -77,7 +78,7 @@ class QuarantineCommands:
 
     def _parse(self) -> dict[int, InboxCommand]:
         consumed, inbox, slots = self._consumed, self._manifest.topics.inbox, self._manifest.partitions
-        if inbox not in consumed.topics:
+        if h.COMMAND not in HeaderTable.of(consumed.headers).names:
             return {}
         return {
             position: command
@@ -152,13 +153,18 @@ class OpenSet:
     def __getitem__(self, number: int) -> int:
         return (self._chunks.get(number // CHUNK) or self._chunk(number // CHUNK))[number % CHUNK]
 
-    def add(self, cell: int) -> int:
-        """Opens an entry, and gives its number."""
-        number = self._head.next
-        self._chunk(number // CHUNK)[number % CHUNK] = cell
-        self._changed.add(number // CHUNK)
-        self._head.next += 1
-        return number
+    def add(self, cells: list[int]) -> range:
+        """Opens an entry for each cell, and gives their numbers."""
+        first, stop = self._head.next, self._head.next + len(cells)
+        for index in range(first // CHUNK, -(-stop // CHUNK)):
+            start, own = (
+                max(0, first - index * CHUNK),
+                cells[max(0, index * CHUNK - first) : (index + 1) * CHUNK - first],
+            )
+            self._chunk(index)[start : start + len(own)] = array("q", own)
+            self._changed.add(index)
+        self._head.next = stop
+        return range(first, stop)
 
     def update(self, cells: Mapping[int, int]) -> None:
         chunks = {index: self._chunk(index) for index in {number // CHUNK for number in cells}}

@@ -32,7 +32,7 @@ def convert(batch: GateBatch, converters: Sequence["VersionConverter"]) -> None:
     old.absent = frozenset(np.flatnonzero(batch.times >= end_of(settings.retires)).tolist())
     major, day = old.stream.major, settings.retires
     retired = Violation(RETIRED, "", f"version {major} retired on {day}, before the record arrived")
-    batch.verdicts.reject_each((at for at in old.absent if batch.majors.get(at) == major), retired)
+    batch.verdicts.reject_each((at for at in old.absent if batch.majors[at] == major), retired)
     for converter, source, target in (up, old.decoded, new), (down, new.decoded, old):
         converted = converter.convert(batch, source, target)
         lead = f"converted to {target.stream.contract.label}: "

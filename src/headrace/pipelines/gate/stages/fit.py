@@ -1,14 +1,12 @@
 """Stage: reject what the output topics would refuse, so that no record can stop a partition."""
 
-from collections.abc import Collection
 from itertools import chain
-from operator import length_hint
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.kafka.records import record_bytes, usable_bytes
-from headrace.pipelines.gate.batch import GateBatch
+from headrace.kafka.records import usable_bytes
+from headrace.pipelines.gate.batch import GateBatch, lengths
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation
 
@@ -38,17 +36,10 @@ def check_fit(batch: GateBatch) -> None:
 
 def _sizes(batch: GateBatch, decoded: DecodedBatch) -> NDArray[np.int64]:
     """Of each record as it came or as it leaves, whichever is larger."""
-    records, verdicts = batch.records, batch.verdicts
-    sizes = _lengths(records.values)
-    if decoded.encoded:
-        positions = np.fromiter(decoded.encoded, np.intp)
-        sizes[positions] = np.maximum(sizes[positions], _lengths(decoded.encoded.values()))
-    if kept := decoded.kept:
-        values, encoded = records.values, decoded.encoded
-        sizes[list(kept)] = [max(len(values[at] or b""), len(encoded[at]) + len(kept[at])) for at in kept]
-    sizes += _lengths(records.keys)
-    if any(batch.headers):
-        sizes += [record_bytes(None, None, headers) for headers in batch.headers]
+    verdicts, sizes = batch.verdicts, np.zeros(len(batch), np.int64)
+    for written in decoded.encoded, decoded.kept:
+        sizes[np.fromiter(written, np.intp, len(written))] += lengths(written.values())
+    sizes = np.maximum(sizes, batch.value_sizes) + batch.other_sizes
     for at, marks in chain(verdicts.warnings.items(), verdicts.observed.items(), verdicts.overridden.items()):
         sizes[at] += _names_bytes([one.rule for one in marks])
     return sizes
@@ -56,8 +47,3 @@ def _sizes(batch: GateBatch, decoded: DecodedBatch) -> NDArray[np.int64]:
 
 def _names_bytes(rules: list[str]) -> int:
     return sum(len(name.encode()) + 1 for name in rules)
-
-
-def _lengths(parts: Collection[bytes | None]) -> NDArray[np.int64]:
-    """`length_hint` is `len`, but gives 0 for None."""
-    return np.fromiter(map(length_hint, parts), np.int64, len(parts))

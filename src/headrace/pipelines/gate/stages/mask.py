@@ -1,14 +1,14 @@
 """Stage: make a copy of each valid record with no personal data in it, for the masked topic."""
 
 import hmac
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from headrace.catalog.manifest import MaskedTopic
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
-from headrace.kafka.records import OutputRecord, usable_bytes
+from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, GateBatch
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.format import SchemaLookup
@@ -35,8 +35,9 @@ class Masker:
     def __init__(self, stream: Stream, masked: MaskedTopic, secret: bytes, lookup: SchemaLookup) -> None:
         assert stream.mask is not None
         self.topic, self._secret = masked.topic, secret
-        self._shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.OVERRIDDEN, h.CONVERTED, h.LOSSY, h.REPLAYED}
-        self._shown |= set() if stream.has_personal_position else {h.GEOHASH}
+        #: The headers that the masked topic gets. A producer's may hold anything.
+        self.shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.OVERRIDDEN, h.CONVERTED, h.LOSSY, h.REPLAYED}
+        self.shown |= set() if stream.has_personal_position else {h.GEOHASH}
         self._reader, self._convert = RecordReader(stream.schema, lookup), stream.mask.converter(self._digest)
         self._write = record_writer(stream.mask.schema, masked.schema_id)
 
@@ -47,13 +48,9 @@ class Masker:
         records = self._reader.read(valid, batch.records.values, batch.headers, decoded.encoded)
         return {position: self._write(self._convert(record)) for position, record in records}
 
-    def outputs(self, values: Iterable[bytes | None], validated: list[OutputRecord]) -> list[OutputRecord]:
-        """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
-        digest, shown = self._digest, self._shown
-        return [
-            (value, None if key is None else digest(key).encode(), slot, 0, [p for p in own if p[0] in shown])
-            for value, (_, key, slot, _, own) in zip(values, validated, strict=True)
-        ]
+    def keys(self, keys: list[bytes | None]) -> list[bytes | None]:
+        """A key may hold anything, so each is hashed."""
+        return [None if key is None else self._digest(key).encode() for key in keys]
 
     def _digest(self, data: bytes) -> str:
         return hmac.digest(self._secret, data, "sha256").hex()

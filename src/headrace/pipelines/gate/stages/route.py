@@ -7,7 +7,6 @@ values, also for one sent with no key. When no format does, the gate stops and a
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import chain, compress
 
 import msgspec
 import numpy as np
@@ -22,6 +21,7 @@ from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_keys
 from headrace.core.errors import Blocked, Unreachable
 from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
 from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, GateBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps
@@ -66,8 +66,8 @@ def forward_checked(batch: GateBatch) -> None:
         verdicts.partitions[passed] = np.where(partitions < 0, batch.slots[passed], partitions)
         verdicts.outcomes[passed] = FORWARDED
         batch.uncounted.difference_update(passed)
-        for position in passed:
-            batch.headers[position] = [*(batch.headers[position] or ()), _CHECKED]
+        marked = {at: [*(batch.headers[at] or ()), _CHECKED] for at in passed}
+        batch.headers = HeaderTable(map(marked.get, range(len(batch)), batch.headers))
 
 
 def accepted_with_home(batch: GateBatch) -> NDArray[np.intp]:
@@ -94,7 +94,7 @@ class HomeInference:
             return extractor.keys(batch.decoded, records.keys)
 
         if applied.infers_home and not self._dry_run:
-            if _CHECKED in chain.from_iterable(filter(None, compress(records.headers, batch.from_inbox))):
+            if _checked(batch).any():
                 raise Unreachable(_OUTDATED)  # Another worker has learned of it first.
             self._learn(keys := _BatchKeys(batch))
             if keys.needs_other_homes(self._known):
@@ -121,9 +121,7 @@ class HomeInference:
         if self._dry_run or not moved:
             return []
         unchecked = batch.times < keys.inferred_until + self._stream.lifetime_ms + _MARGIN_MS
-        for position in np.flatnonzero(unchecked & batch.from_inbox).tolist():
-            unchecked[position] = _CHECKED not in (batch.records.headers[position] or ())
-        return np.flatnonzero(unchecked).tolist()
+        return np.flatnonzero(unchecked & ~_checked(batch)).tolist()
 
     def _learn(self, keys: "_BatchKeys") -> None:
         """Other workers learn too, so what is new is stored in the catalog before it is relied on."""
@@ -161,6 +159,14 @@ class HomeInference:
             f"the Kafka key of {keys.first_mismatch(known)} {what}, so a repeat under another key would pass "
             f"twice. In the pipeline of {stream.name}, set {answers}; then run `headrace apply`"
         )
+
+
+def _checked(batch: GateBatch) -> NDArray[np.bool_]:
+    """Marks the records that are on their way from their inferred home to the declared one."""
+    (name, value), marked = _CHECKED, np.zeros(len(batch), bool)
+    positions, values = batch.sent_headers.every([name])
+    marked[positions[[one == value for one in values.to_pylist()]]] = True
+    return marked & batch.from_inbox
 
 
 def _ignored_fields(stream: Stream, key_format: KeyFormat) -> list[str]:
@@ -214,8 +220,9 @@ class _BatchKeys:
     def _not_chosen(self) -> NDArray[np.bool_]:
         """Keys that say nothing of order: filled in by Headrace's clients, or of repaired records."""
         batch, filled = self._batch, self._keyed & ~self._mismatch(())
-        named = [at for at in self._positions[filled].tolist() if h.text_of(batch.headers[at], h.PRODUCER)]
-        return np.isin(self._positions, named + [at for at, one in batch.replays.items() if one.repaired])
+        named = pl.Series(batch.headers.last(h.PRODUCER)).fill_null(b"").bin.size().to_numpy() > 0
+        repaired = np.isin(self._positions, [at for at, one in batch.replays.items() if one.repaired])
+        return np.asarray((filled & named[self._positions]) | repaired)
 
     def _without(self, formats: Sequence[KeyFormat], rows: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Those of the rows whose key none of the formats gives."""

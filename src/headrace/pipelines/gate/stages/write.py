@@ -1,23 +1,29 @@
 """Stage: turn each record into the outputs that its verdict calls for. The processor produces them."""
 
-from collections.abc import Mapping
-from functools import cache
-from itertools import compress
+from collections.abc import Collection, Iterable, Mapping
+from itertools import repeat
+from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from headrace.catalog import quarantine as stored
+from headrace.contracts.validation import ViolationsByPosition
 from headrace.kafka import headers as h
-from headrace.kafka.records import OutputRecord, record_bytes, usable_bytes
+from headrace.kafka.records import HEADER_BYTES, OutputRecord, record_bytes, usable_bytes
 from headrace.pipelines.gate.batch import (
     ACCEPTED,
     DUPLICATE,
     FORWARDED,
+    NO_MAJOR,
     QUARANTINED,
     GateBatch,
     VersionRecords,
+    digits,
+    picked,
+    replay_keys,
 )
 from headrace.pipelines.gate.stages.mask import Masker
 from headrace.pipelines.gate.stages.superseded import rows_change
@@ -26,10 +32,9 @@ from headrace.schemas.model.violations import Violation, personal_digest
 
 #: These describe the value as it came, and would mislead about one that the gate has rewritten.
 _OF_THE_ORIGINAL = (h.CONTENT_TYPE, SCHEMA_HEADER)
-_FORMAT_HEADER = h.FORMAT, b"%d" % stored.HEADERS_VERSION
-_FROM_JSON = h.REWRITTEN, b"json"
 _MAX_MESSAGE_CHARS = 400
 _MAX_VIOLATIONS_BYTES = 64 * 1024
+_encode = msgspec.json.Encoder().encode
 
 
 def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
@@ -38,10 +43,10 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
     for version in batch.versions:
         leaving = verdicts.outcomes == ACCEPTED
         leaving[list(version.absent)] = False
-        validated = outputs[version.manifest.topics.validated] = _validated(batch, version, leaving.tolist())
+        positions = np.flatnonzero(leaving)
+        outputs[version.manifest.topics.validated] = _validated(batch, version, positions)
         if masker := maskers.get(version.stream.major):
-            masked = map(version.masked.get, np.flatnonzero(leaving).tolist())
-            outputs[masker.topic] = masker.outputs(masked, validated)
+            outputs[masker.topic] = _masked(batch, version, positions, masker)
     outputs[topics.quarantine], outputs[topics.inbox] = _quarantined(batch), _forwarded(batch)
     if batch.replays:
         for position in verdicts.having(DUPLICATE).tolist():
@@ -50,50 +55,118 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
                 open_set.note_end(stored.DUPLICATED, replay.slot, replay.number)
 
 
-def _validated(batch: GateBatch, version: VersionRecords, leaving: list[bool]) -> list[OutputRecord]:
-    records, encoded = batch.records, version.decoded.encoded
-    values = list(map(encoded.get, range(len(records)), records.values)) if encoded else records.values
-    stamps = records.stamps.clip(0).tolist() if (records.stamps < 0).any() else records.timestamps
-    headers = _added_headers(batch, version)
-    by_header = batch.count_headers(SCHEMA_HEADER) > 1
-    drops = version.stream.contract.drops_unknown and batch.count_headers(h.UNKNOWN_FIELDS)
-    for position, original in compress(enumerate(batch.headers), batch.headers):
-        if position in encoded:
-            original = [pair for pair in original or () if pair[0].lower() not in _OF_THE_ORIGINAL]
-        elif by_header and original and len(original) > 1:
-            original = _with_one_schema_id(original)
-        if drops:
-            original = [pair for pair in original or () if pair[0] != h.UNKNOWN_FIELDS]
-        headers[position][:0] = original or ()
-    outputs = zip(values, records.keys, batch.verdicts.partitions.tolist(), stamps, headers, strict=True)
-    return list(compress(outputs, leaving))
+class _OutputHeaders:
+    """The headers of the records at some positions, which are added a column at a time and in order."""
+
+    def __init__(
+        self,
+        positions: NDArray[np.intp],
+        own: list[h.Headers | None] | None,
+        only: Collection[str] | None = None,
+    ) -> None:
+        """`own` are the batch's headers, which come first. `only` leaves out all other names."""
+        self.positions: list[int] = positions.tolist()
+        #: Each name that was added, with its one value or with those of the records that have it.
+        self.added: list[tuple[str, Collection[bytes]]] = []
+        self._lists: Any = picked(own, self.positions) if own and any(own) else None
+        self._pending: list[Iterable[tuple[str, bytes]]] = []
+        self._only = only
+
+    def add(self, name: str, values: bytes | list[bytes]) -> None:
+        """One value for all of the records, or one for each."""
+        if self._only is not None and name not in self._only:
+            return
+        if isinstance(values, bytes):
+            self.added.append((name, [values]))
+            self._pending.append(repeat((name, values), len(self.positions)))
+        else:
+            self.added.append((name, values))
+            self._pending.append(zip(repeat(name), values))
+
+    def add_some(self, name: str, values: Mapping[int, bytes]) -> None:
+        """For the records whose position in the batch has a value."""
+        if values and (self._only is None or name in self._only):
+            self.added.append((name, values.values()))
+            for own, value in zip(self.lists(), map(values.get, self.positions), strict=True):
+                if value is not None:
+                    own.append((name, value))
+
+    def lists(self) -> list[h.Headers]:
+        """Call `add` first: until then, the lists are still the batch's."""
+        if self._pending:
+            rows, self._pending = zip(*self._pending, strict=True), []
+            if self._lists is None:
+                self._lists = list(map(list, rows))
+            else:
+                self._lists = [
+                    [*own, *row] if own else [*row] for own, row in zip(self._lists, rows, strict=True)
+                ]
+        return self._lists  # type: ignore[no-any-return]
 
 
-def _added_headers(batch: GateBatch, version: VersionRecords) -> list[h.Headers]:
-    """What the gate adds to each validated record. Each kind visits only the records that get it."""
-    verdicts, decoded = batch.verdicts, version.decoded
-    contract, name = (h.CONTRACT, version.stream.contract.label.encode()), h.GEOHASH
-    cells = batch.geohashes or [None] * len(batch)
-    headers: list[h.Headers] = [[contract, (name, cell)] if cell else [contract] for cell in cells]
+def _validated(batch: GateBatch, version: VersionRecords, positions: NDArray[np.intp]) -> list[OutputRecord]:
+    records, encoded, own = batch.records, version.decoded.encoded, batch.headers
+    schema_ids = own.every([SCHEMA_HEADER])[0]
+    repeated = set(schema_ids[1:][np.diff(schema_ids) == 0].tolist()).difference(encoded)
+    if encoded:
+        own = own.without([name for name in own.names if name.lower() in _OF_THE_ORIGINAL], list(encoded))
+    if version.stream.contract.drops_unknown:
+        own = own.without([h.UNKNOWN_FIELDS])
+    mended = {at: _with_one_schema_id(own[at] or []) for at in repeated}
+    headers = _OutputHeaders(positions, list(map(mended.get, range(len(own)), own)) if mended else own)
+    _add_validated_headers(batch, version, headers)
+    values, keys = picked(records.values, headers.positions), picked(records.keys, headers.positions)
+    if encoded:
+        values = list(map(encoded.get, headers.positions, values))
+    return _outputs(values, keys, batch.verdicts.partitions[positions], records.stamps[positions], headers)
+
+
+def _masked(
+    batch: GateBatch, version: VersionRecords, positions: NDArray[np.intp], masker: Masker
+) -> list[OutputRecord]:
+    """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
+    headers = _OutputHeaders(positions, None, masker.shown)
+    _add_validated_headers(batch, version, headers)
+    values, keys = map(version.masked.get, headers.positions), picked(batch.records.keys, headers.positions)
+    return _outputs(values, masker.keys(keys), batch.verdicts.partitions[positions], None, headers)
+
+
+def _outputs(
+    values: Iterable[bytes | None],
+    keys: Iterable[bytes | None],
+    partitions: NDArray[np.intp],
+    timestamps: NDArray[np.int64] | None,
+    headers: _OutputHeaders,
+) -> list[OutputRecord]:
+    """With no `timestamps`, each gets the time at which it is produced."""
+    stamps = repeat(0, len(partitions)) if timestamps is None else timestamps.clip(0).tolist()
+    return list(zip(values, keys, partitions.tolist(), stamps, headers.lists(), strict=True))
+
+
+def _add_validated_headers(batch: GateBatch, version: VersionRecords, headers: _OutputHeaders) -> None:
+    verdicts, decoded, converted = batch.verdicts, version.decoded, version.converted
+    headers.add(h.CONTRACT, version.stream.contract.label.encode())
+    if batch.geohashes and all(cells := picked(batch.geohashes, headers.positions)):
+        headers.add(h.GEOHASH, cells)  # type: ignore[arg-type]
+    else:
+        headers.add_some(h.GEOHASH, {at: cell for at, cell in enumerate(batch.geohashes) if cell})
     if rows_change(batch.stream):
-        for own, source in zip(headers, batch.sources(), strict=True):
-            own.append((h.SOURCE, source))
-    for position, warnings in verdicts.warnings.items():
-        headers[position].append((h.DEGRADED, _rule_names(warnings)))
-    for position, command in batch.replays.items():
-        headers[position] += [*_replay_headers(command), (h.REPLAY_KEY, batch.replay_key(position))]
-    framed = {at for part in decoded.parts if part.rewritten for at in part.positions.tolist()}
-    as_framed = h.REWRITTEN, decoded.reader.format.name.lower().encode()
-    for position in decoded.encoded.keys() - version.converted.keys():
-        headers[position].append(as_framed if position in framed else _FROM_JSON)
-    for position, kept in decoded.kept.items():
-        headers[position].append((h.UNKNOWN_FIELDS, kept))
-    for position, labels in version.converted.items():
-        headers[position] += labels
-    for name, marks in (h.OBSERVED, verdicts.observed), (h.OVERRIDDEN, verdicts.overridden):
-        for position, violations in marks.items():
-            headers[position].append((name, _rule_names(violations)))
-    return headers
+        headers.add(h.SOURCE, batch.sources(headers.positions))
+    headers.add_some(h.DEGRADED, _rule_names(verdicts.warnings))
+    _add_replay_headers(batch, headers)
+    headers.add_some(h.REPLAY_KEY, {at: batch.replay_key(at) for at in batch.replays})
+    rewritten = dict.fromkeys(decoded.encoded.keys() - converted.keys(), b"json")
+    for part in decoded.parts:
+        if part.rewritten:
+            rewritten |= dict.fromkeys(part.positions.tolist(), decoded.reader.format.name.lower().encode())
+    headers.add_some(h.REWRITTEN, rewritten)
+    headers.add_some(h.UNKNOWN_FIELDS, decoded.kept)
+    headers.add_some(h.CONVERTED, {at: labels[0][1] or b"" for at, labels in converted.items()})
+    headers.add_some(
+        h.LOSSY, {at: labels[1][1] or b"" for at, labels in converted.items() if len(labels) > 1}
+    )
+    headers.add_some(h.OBSERVED, _rule_names(verdicts.observed))
+    headers.add_some(h.OVERRIDDEN, _rule_names(verdicts.overridden))
 
 
 def _with_one_schema_id(headers: h.Headers) -> h.Headers:
@@ -106,90 +179,129 @@ def _with_one_schema_id(headers: h.Headers) -> h.Headers:
 
 def _forwarded(batch: GateBatch) -> list[OutputRecord]:
     """A record goes to its home slot as it came, and is validated again by the contract in force there."""
-    records, partitions = batch.records, batch.verdicts.partitions.tolist()
-    outputs, tracked = [], rows_change(batch.stream)
-    for at in batch.verdicts.having(FORWARDED).tolist():
-        headers = (batch.headers[at] or []) + _origin_headers(batch, at, tracked)
-        if at in batch.uncounted:
-            headers.append((h.UNCOUNTED, b"true"))
-        if at in batch.replays:
-            headers.append(replace(batch.replays[at], stage=stored.ReplayStage.ADMITTED).header)
-        timestamp = max(0, records.timestamps[at])
-        outputs.append((records.values[at], records.keys[at], partitions[at], timestamp, headers))
-    return outputs
+    records, positions = batch.records, batch.verdicts.having(FORWARDED)
+    if not len(positions):
+        return []
+    headers = _OutputHeaders(positions, batch.headers)
+    _add_origin_headers(
+        batch, headers, batch.sources(headers.positions), digits(batch.times[positions]).to_pylist()
+    )
+    headers.add_some(h.UNCOUNTED, dict.fromkeys(batch.uncounted, b"true"))
+    replays = (
+        {at: batch.replays[at] for at in batch.replays.keys() & headers.positions} if batch.replays else {}
+    )
+    admitted = {at: replace(one, stage=stored.ReplayStage.ADMITTED).header[1] for at, one in replays.items()}
+    headers.add_some(h.COMMAND, admitted)
+    values, keys = picked(records.values, headers.positions), picked(records.keys, headers.positions)
+    return _outputs(values, keys, batch.verdicts.partitions[positions], records.stamps[positions], headers)
 
 
 def _quarantined(batch: GateBatch) -> list[OutputRecord]:
     """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
-    records, verdicts, tracked = batch.records, batch.verdicts, rows_change(batch.stream)
-    label, most = batch.stream.contract.label, usable_bytes(batch.manifest.limits.quarantine_bytes)
-    personal = {path for version in batch.stream.versions for path in version.contract.personal}
-    personal_header: h.Headers = [(h.PERSONAL, personal_digest(personal))] if personal else []
-    outputs, listed = list[OutputRecord](), cache(_violations_json)
-    for at in verdicts.having(QUARANTINED).tolist():
-        key, value, original = records.keys[at], records.values[at], batch.headers[at] or []
-        origin = h.text_of(original, h.ORIGIN)
-        added: h.Headers = [
-            (h.VIOLATIONS, listed(tuple(verdicts.violations[at]), f" ({origin[-120:]})" if origin else "")),
-            (h.CONTRACT, batch.contracts.get(at, label).encode()),
-            (h.REPLAY_KEY, batch.replay_key(at)),
-            (h.TIMESTAMP, b"%d" % records.timestamps[at]),
-            *_origin_headers(batch, at, tracked),
-        ]
-        if at in verdicts.warnings:
-            added.append((h.DEGRADED, _rule_names(verdicts.warnings[at])))
-        if at in verdicts.rejected_by:
-            added.append((h.REFUSED_BY, ":".join(verdicts.rejected_by[at]).encode()))
-        added += personal_header + _open_entry(batch, at)
-        if record_bytes(key, value, headers := original + added) > most:
-            headers = [*added, (h.BY_REFERENCE, b"%d" % record_bytes(key, value, original))]
-            key = value = None
-        outputs.append((value, key, batch.slots.item(at), 0, headers))
+    records, verdicts, positions = batch.records, batch.verdicts, batch.verdicts.having(QUARANTINED)
+    if not len(positions):
+        return []
+    headers = _OutputHeaders(positions, batch.headers)
+    sources, times = batch.sources(headers.positions), digits(batch.times[positions]).to_pylist()
+    origins = batch.headers.last(h.ORIGIN).take(positions).to_pylist()
+    headers.add(
+        h.VIOLATIONS,
+        list(map(_violations_json, map(verdicts.violations.__getitem__, headers.positions), origins)),
+    )
+    labels = [version.stream.contract.label.encode() for version in batch.versions]
+    written_for = batch.written_for[positions]
+    headers.add(
+        h.CONTRACT, [labels[index] for index in written_for.tolist()] if written_for.any() else labels[0]
+    )
+    headers.add(h.REPLAY_KEY, replay_keys(sources, times))
+    headers.add(h.TIMESTAMP, digits(records.stamps[positions]).to_pylist())
+    _add_origin_headers(batch, headers, sources, times)
+    headers.add_some(h.DEGRADED, _rule_names(verdicts.warnings))
+    headers.add_some(h.REFUSED_BY, {at: ":".join(by).encode() for at, by in verdicts.rejected_by.items()})
+    if personal := {path for version in batch.stream.versions for path in version.contract.personal}:
+        headers.add(h.PERSONAL, personal_digest(personal))
+    headers.add(h.ENTRY, digits(_open_entries(batch, positions)).to_pylist())
+    headers.add(h.QUARANTINED, b"%d" % records.time)
+    headers.add_some(
+        h.FIRST_QUARANTINED, {at: b"%d" % stored.since_of(one.cell) for at, one in batch.replays.items()}
+    )
+    _add_replay_headers(batch, headers)
+    values, keys = picked(records.values, headers.positions), picked(records.keys, headers.positions)
+    outputs = _outputs(values, keys, batch.slots[positions], None, headers)
+    most = usable_bytes(batch.manifest.limits.quarantine_bytes)
+    sizes = (batch.value_sizes + batch.other_sizes)[positions]
+    room = most - sum(len(name) + HEADER_BYTES + max(map(len, each)) for name, each in headers.added)
+    for row in np.flatnonzero(sizes > room).tolist():
+        value, key, slot, _, own = outputs[row]
+        if record_bytes(key, value, own) > most:
+            added = own[len(batch.headers[headers.positions[row]] or ()) :]
+            outputs[row] = None, None, slot, 0, [*added, (h.BY_REFERENCE, b"%d" % sizes[row])]
     return outputs
 
 
-def _open_entry(batch: GateBatch, position: int) -> h.Headers:
+def _open_entries(batch: GateBatch, positions: NDArray[np.intp]) -> NDArray[np.int64]:
     """A replay that fails again keeps its age and class under a new number, which no old command names."""
-    now, replay = batch.records.time, batch.replays.get(position)
-    number = batch.open_sets[batch.slots.item(position)].add(replay.cell if replay else stored.cell_of(now))
-    headers: h.Headers = [(h.ENTRY, b"%d" % number), (h.QUARANTINED, b"%d" % now)]
-    if replay:
-        headers += [(h.FIRST_QUARANTINED, b"%d" % stored.since_of(replay.cell)), *_replay_headers(replay)]
-    return headers
+    cells, numbers = (
+        np.full(len(batch), stored.cell_of(batch.records.time)),
+        np.empty(len(positions), np.int64),
+    )
+    cells[list(batch.replays)] = [one.cell for one in batch.replays.values()]
+    slots = batch.slots[positions]
+    for slot in np.flatnonzero(np.bincount(slots)).tolist():
+        opened = batch.open_sets[slot].add(cells[positions[slots == slot]].tolist())
+        numbers[slots == slot] = np.arange(opened.start, opened.stop)
+    return numbers
 
 
-def _origin_headers(batch: GateBatch, position: int, tracked: bool) -> h.Headers:
+def _add_origin_headers(
+    batch: GateBatch, headers: _OutputHeaders, sources: list[bytes], times: list[bytes]
+) -> None:
     """In the inbox and in quarantine: where and when the record first arrived, and in which version."""
-    source, arrived = batch.source(position).encode(), b"%d" % batch.times.item(position)
-    headers: h.Headers = [_FORMAT_HEADER, (h.SOURCE, source), (h.ARRIVED, arrived)]
-    if position in batch.majors:
-        headers.append(h.version_header(batch.majors[position]))
-    elif (own := batch.records.headers[position]) and (named := h.text_of(own, h.VERSION)) is not None:
-        headers.append((h.VERSION, named[:32].encode()))
-    if tracked:
-        headers.append((h.TRACKED, b"true"))
-    return headers
+    headers.add(h.FORMAT, b"%d" % stored.HEADERS_VERSION)
+    headers.add(h.SOURCE, sources)
+    headers.add(h.ARRIVED, times)
+    versions = {}
+    if h.VERSION in batch.sent_headers.names:
+        named = batch.sent_headers.last(h.VERSION).to_pylist()
+        cut = {text: text.decode(errors="replace")[:32].encode() for text in set(named) - {None}}
+        versions = {at: cut[named[at]] for at in headers.positions if named[at] is not None}
+    decoded = np.flatnonzero(batch.majors != NO_MAJOR)
+    if len(decoded):
+        versions.update(zip(decoded.tolist(), digits(batch.majors[decoded]).to_pylist(), strict=True))
+    headers.add_some(h.VERSION, versions)
+    if rows_change(batch.stream):
+        headers.add(h.TRACKED, b"true")
 
 
-def _replay_headers(command: stored.InboxCommand) -> h.Headers:
-    attempts = h.REPLAYED, b"%d" % command.attempts
-    return [attempts, (h.REPAIRED, b"true")] if command.repaired else [attempts]
+def _add_replay_headers(batch: GateBatch, headers: _OutputHeaders) -> None:
+    headers.add_some(h.REPLAYED, {at: b"%d" % one.attempts for at, one in batch.replays.items()})
+    headers.add_some(h.REPAIRED, {at: b"true" for at, one in batch.replays.items() if one.repaired})
 
 
-def _rule_names(violations: list[Violation]) -> bytes:
-    """Separated by commas. A comma within a name becomes a semicolon."""
-    return ",".join(dict.fromkeys(one.rule.replace(",", ";") for one in violations)).encode()
+def _rule_names(marks: ViolationsByPosition) -> dict[int, bytes]:
+    """By position, separated by commas. A comma within a name becomes a semicolon."""
+    rules = [tuple([one.rule for one in each]) for each in marks.values()]
+    names = {
+        own: ",".join(dict.fromkeys(one.replace(",", ";") for one in own)).encode() for own in set(rules)
+    }
+    return dict(zip(marks, map(names.__getitem__, rules), strict=True))
 
 
-def _violations_json(violations: tuple[Violation, ...], suffix: str) -> bytes:
+class _ListedViolation(msgspec.Struct, gc=False):
+    rule: str
+    field: str
+    message: str
+
+
+def _violations_json(violations: list[Violation], origin: bytes | None) -> bytes:
     """One entry for each rule and field. If that is too long, messages go first, and only then entries."""
-    firsts = {(one.rule, one.field): one.message for one in reversed(violations)}
-    entries = [
-        {"rule": rule, "field": field, "message": firsts[rule, field][:_MAX_MESSAGE_CHARS] + suffix}
-        for rule, field in dict.fromkeys((one.rule, one.field) for one in violations)
-    ]
-    if len(listed := msgspec.json.encode(entries)) > _MAX_VIOLATIONS_BYTES:
-        entries = [{**entry, "message": ""} for entry in entries]
-        while len(listed := msgspec.json.encode(entries)) > _MAX_VIOLATIONS_BYTES:
+    suffix = f" ({origin.decode(errors='replace')[-120:]})" if origin else ""
+    firsts = {}
+    for rule, field, message in violations:
+        if (rule, field) not in firsts:
+            firsts[rule, field] = _ListedViolation(rule, field, message[:_MAX_MESSAGE_CHARS] + suffix)
+    if len(listed := _encode([*firsts.values()])) > _MAX_VIOLATIONS_BYTES:
+        entries = [_ListedViolation(rule, field, "") for rule, field in firsts]
+        while len(listed := _encode(entries)) > _MAX_VIOLATIONS_BYTES:
             del entries[len(entries) * 9 // 10 :]
     return listed
