@@ -7,7 +7,9 @@ one by one, with conversion between major versions and size checks in between.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from decimal import Decimal
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
@@ -120,14 +122,18 @@ def _without_reported(found: dict[int, list[Violation]], decoded: DecodedBatch) 
 def check_coordinates(geohash: Geohash | None, decoded: DecodedBatch) -> ViolationsByPosition:
     """Errors for a latitude or longitude that is out of range."""
     errors: ViolationsByPosition = defaultdict(list)
-    axes = ((geohash.lat, "latitude", 90), (geohash.lon, "longitude", 180)) if geohash else ()
-    for path, name, bound in axes:
-        degrees = decoded.frame.select(column_at(path)).to_series().cast(pl.Float64)
-        outside = ~degrees.is_between(-bound, bound).fill_null(True)
-        violation = Violation("geohash", path, f"a {name} lies between -{bound} and {bound}")
-        for position in decoded.rows[outside.to_numpy()].tolist():
+    for violation, outside in coordinate_rules(geohash):
+        for position in decoded.rows[decoded.frame.select(outside).to_series().to_numpy()].tolist():
             errors[position].append(violation)
     return errors
+
+
+def coordinate_rules(geohash: Geohash | None) -> Iterator[tuple[Violation, pl.Expr]]:
+    """For each axis, its violation and the rows that have it."""
+    axes = ((geohash.lat, "latitude", 90.0), (geohash.lon, "longitude", 180.0)) if geohash else ()
+    for path, name, bound in axes:
+        outside = (column_at(path).cast(pl.Float64).abs() > bound).fill_null(False)
+        yield Violation("geohash", path, f"a {name} lies between -{bound:g} and {bound:g}"), outside
 
 
 def check_keys(
@@ -157,12 +163,19 @@ def check_keys(
 
 def as_json(root: Type, record: object) -> tuple[bytes, list[Violation]]:
     """A record of Python values as JSON, empty if it has none, and the errors that the JSON would hide."""
+    errors: dict[Violation, None] = {}
     try:
-        return _ENCODER.encode(record), list(dict.fromkeys(_hidden_errors([root], record, 0)))
+        text = _ENCODER.encode(record)
+        _expected_types(root).check(record, 0, errors)
+        return text, list(errors)
     except (UnicodeEncodeError, RecursionError):
         return b"", [Violation("type", "", "the record holds itself, or text that is not Unicode")]
     except TypeError as error:
         return b"", [Violation("type", "", str(error))]
+    except ValueError:
+        return b"", [
+            Violation("type", "", "the record holds a Decimal that is not finite, or too long a number")
+        ]
 
 
 def _builtin(value: object) -> object:
@@ -176,32 +189,52 @@ def _builtin(value: object) -> object:
 _ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=_builtin)
 
 
-def _hidden_errors(nodes: list[Type], value: Any, depth: int) -> Iterator[Violation]:
-    """JSON has null for NaN, and text for bytes. `nodes` are the types that the value may be meant for."""
-    if not nodes or depth > MAX_DEPTH:
-        return
-    types = [unrolled(branch) for node in nodes for branch in node.branches]
-    if isinstance(value, Mapping):
-        map_values = [one.inner for one in types if one.kind == "map"]
-        for key, item in value.items():
-            fields = [f.type for one in types for f in one.fields if key == f.name or key in f.aliases]
-            yield from _hidden_errors(fields + map_values, item, depth + 1)
-    elif isinstance(value, list | tuple | set):
-        items = [one.inner for one in types if one.kind == "array"]
-        for item in value:
-            yield from _hidden_errors(items, item, depth + 1)
-    elif message := _scalar_error(types, value):
-        yield Violation("type", nodes[0].path, message)
+class _ExpectedTypes:
+    """The types that a value may be meant for. JSON would hide a NaN as null, and bytes as text."""
+
+    def __init__(self, *nodes: Type) -> None:
+        self._path = nodes[0].path if nodes else None
+        self._types = types = [unrolled(branch) for node in nodes for branch in node.branches]
+        binary = [one.kind in ("bytes", "fixed") and not one.logical for one in types if one.kind != "null"]
+        self._takes_text = not (binary and all(binary))
+        self._takes_bytes = any(binary) and not any(one.kind == "string" and not one.logical for one in types)
+
+    def check(self, value: Any, depth: int, errors: dict[Violation, None]) -> None:
+        if self._path is None or depth > MAX_DEPTH:
+            return
+        if isinstance(value, (float, np.floating, Decimal)):
+            if not math.isfinite(value):
+                message = "the value is not a finite number; send None for one that is missing"
+                errors[Violation("type", self._path, message)] = None
+        elif isinstance(value, (dict, Mapping)):
+            fields, map_values = self._members
+            for key, item in value.items():
+                kind, expected = type(item), fields.get(key, map_values)
+                if not (expected._takes_text if kind is str else kind in _NEVER_HIDDEN):
+                    expected.check(item, depth + 1, errors)
+        elif isinstance(value, list | tuple | set):
+            for item in value:
+                self._items.check(item, depth + 1, errors)
+        elif isinstance(value, str) and not self._takes_text:
+            errors[Violation("type", self._path, "the value is text, and the field takes bytes")] = None
+        elif isinstance(value, bytes | bytearray) and not self._takes_bytes:
+            message = "the value is bytes, which would be read as text; decode it"
+            errors[Violation("type", self._path, message)] = None
+
+    @cached_property
+    def _members(self) -> tuple[dict[str, "_ExpectedTypes"], "_ExpectedTypes"]:
+        """For each name or alias of a field, and for any other key."""
+        map_values, by_name = [one.inner for one in self._types if one.kind == "map"], defaultdict(list)
+        for field in (field for one in self._types for field in one.fields):
+            for name in {field.name, *field.aliases}:
+                by_name[name].append(field.type)
+        fields = {name: _expected_types(*nodes, *map_values) for name, nodes in by_name.items()}
+        return fields, _expected_types(*map_values)
+
+    @cached_property
+    def _items(self) -> "_ExpectedTypes":
+        return _expected_types(*(one.inner for one in self._types if one.kind == "array"))
 
 
-def _scalar_error(types: list[Type], value: object) -> str | None:
-    if isinstance(value, float | np.floating | Decimal) and not math.isfinite(value):
-        return "the value is not a finite number; send None for one that is missing"
-    if not isinstance(value, bytes | bytearray | str):
-        return None
-    binary = [one.kind in ("bytes", "fixed") and not one.logical for one in types if one.kind != "null"]
-    if isinstance(value, str):
-        return "the value is text, and the field takes bytes" if binary and all(binary) else None
-    if any(one.kind == "string" and not one.logical for one in types) or not any(binary):
-        return "the value is bytes, which would be read as text; decode it"
-    return None
+_NEVER_HIDDEN = frozenset({int, bool, type(None), datetime})
+_expected_types = lru_cache(maxsize=4096)(_ExpectedTypes)
