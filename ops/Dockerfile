@@ -5,6 +5,8 @@ WORKDIR /source
 COPY . .
 RUN python -m venv /opt/headrace \
     && /opt/headrace/bin/pip install --no-cache-dir --constraint constraints.txt .
+# Kernels are compiled here, for any processor of this architecture, so a container starts without compiling.
+RUN NUMBA_CPU_NAME=generic /opt/headrace/bin/python -c "from headrace.core.kernels import compile_all; compile_all()"
 
 # Headrace with an empty workspace, to build on.
 FROM python:3.11-slim-bookworm AS program
@@ -17,6 +19,7 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace \
     && install --directory --owner 10001 --group 10001 --mode 700 /workspace/.headrace
 COPY --from=build /opt/headrace /opt/headrace
 ENV PATH=/opt/headrace/bin:$PATH HEADRACE_METRICS=0.0.0.0:9464
+ENV NUMBA_CPU_NAME=generic NUMBA_CACHE_LOCATOR_CLASSES=headrace.core.kernel_compiler.ReadOnlyLocator
 WORKDIR /workspace
 USER 10001:10001
 EXPOSE 9464

@@ -10,7 +10,7 @@ the caller passes every output. Numba checks no index: a kernel must check each 
 
 import importlib
 from collections.abc import Callable
-from functools import cached_property, update_wrapper
+from functools import cache, wraps
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
@@ -26,18 +26,34 @@ Table = Annotated[NDArray[np.int64], "2d"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PACKAGE = Path(__file__).parents[1]
-_KERNELS: list["Kernel"] = []
+#: What loads each kernel.
+_LOADERS: list[Callable[[], Any]] = []
+#: What a kernel may call, each with the function to compile for it, until Numba has been told.
+_CALLEES: list[tuple[Any, Any]] = []
 
 
 def kernel(function: _Function) -> _Function:
     """The first call blocks while its machine code is read from the cache, or for seconds to compile it."""
-    _KERNELS.append(Kernel(function))
-    return cast(_Function, _KERNELS[-1])
+
+    @cache
+    def load() -> Any:
+        from headrace.core.kernel_compiler import compiled
+
+        return compiled(function, _CALLEES)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        return load()(*arguments)
+
+    _LOADERS.append(load)
+    _CALLEES.append((call, function))
+    return cast(_Function, call)
 
 
 def subroutine(function: _Function) -> _Function:
     """A function that kernels call. It is compiled into each of them, for the types that they pass."""
-    return cast(_Function, Kernel(function))
+    _CALLEES.append((function, function))
+    return function
 
 
 def compile_all() -> None:
@@ -45,27 +61,5 @@ def compile_all() -> None:
     for file in sorted(_PACKAGE.rglob("*.py")):
         if b"\n@kernel\n" in file.read_bytes():
             importlib.import_module(".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts))
-    for each in _KERNELS:
-        _ = each.compiled
-
-
-class Kernel:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        update_wrapper(self, function)
-        self.function = function
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.compiled(*arguments)
-
-    @cached_property
-    def compiled(self) -> Any:
-        from headrace.core.kernel_compiler import compiled
-
-        return compiled(self.function)
-
-    @cached_property
-    def _numba_type_(self) -> Any:
-        """Numba asks for this when a kernel calls this one."""
-        from headrace.core.kernel_compiler import callee_type
-
-        return callee_type(self.function)
+    for load in _LOADERS:
+        load()
