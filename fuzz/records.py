@@ -4,15 +4,17 @@ import io
 import json
 import struct
 from functools import cache
+from unittest.mock import patch
 
 import fastavro
+import numpy as np
 from confluent_kafka.schema_registry.serde import SchemaId
 from confluent_kafka.serialization import SerializationError
 
 from fuzz.examples import as_json, files, samples, schema
 from fuzz.mutations import of_json
 from fuzz.target import Target
-from headrace.schemas.avro.codec import COLUMNAR_FROM
+from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.format import AVRO as AVRO_FORMAT
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import SCHEMA_HEADER, frame, group_by_framing
@@ -69,19 +71,23 @@ def _framing_seeds():
 
 
 def _avro(data):
-    """The first byte picks the schema. The record is read alone, and then among enough for the fast path."""
+    """The first byte picks the schema. The record is read by the kernel, and by the reference alone."""
     index = sum(data[:1]) % len(samples())
     decoder, value, sound = _decoder(index), frame(1, data[1:]), _sound(index)
-    alone = decoder.decode([sound, value, sound], [None] * 3)
-    if not alone.violations:
+    values, headers = [sound, value, sound, value], [None] * 4
+    got = decoder.decode(values, headers)
+    with patch.object(ColumnarReader, "read", lambda *_: (np.empty(0, np.intp), None)):
+        expected = decoder.decode(values, headers)
+    assert got.violations == expected.violations, "the kernel and the reference agree"
+    assert got.frame.equals(expected.frame), "they give the same columns"
+    assert (got.fingerprints() == expected.fingerprints()).all(), "and the same digests"
+    codec = schema(index).codec(5)
+    for part in got.parts:
+        written = [codec.write(codec.read(values[at])) for at in part.positions]
+        assert codec.write_columns(b"", part.records, part.type) == written, "and the same bytes"
+    if not got.violations:
         _read_by_fastavro(value, schema(index))
-    if schema(index).recursions:  # which the fast path never takes
-        return not alone.violations
-    among = decoder.decode([sound, value, *[sound] * COLUMNAR_FROM], [None] * (COLUMNAR_FROM + 2))
-    assert among.violations == alone.violations, "the fast path and the reference agree"
-    assert among.frame.head(len(alone.rows)).equals(alone.frame), "they give the same columns"
-    assert (among.fingerprints()[: len(alone.rows)] == alone.fingerprints()).all(), "and the same digests"
-    return not alone.violations
+    return not got.violations
 
 
 def _read_by_fastavro(value, writer):
@@ -115,7 +121,7 @@ def _schema(data):
     assert AVRO_FORMAT.parse(parsed.text).outline == parsed.outline
     for reader in (parsed, schema(0)):
         decoder = Decoder(reader, 1, lambda ref: parsed)
-        values = [frame(1, bytes(size)) for size in range(COLUMNAR_FROM)]
+        values = [frame(1, bytes(size)) for size in range(40)]
         decoder.decode([*values, b"{}"], [*[None] * len(values), _JSON]).fingerprints()
     return True
 

@@ -1,5 +1,6 @@
 """Fuzzes one target in this process: `python -m fuzz.session TARGET FOLDER [libFuzzer's flags]`."""
 
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -9,6 +10,7 @@ import atheris
 
 
 def main(name, folder, flags):
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"
     with atheris.instrument_imports(include=["headrace"], enable_loader_override=False):
         from fuzz.targets import TARGETS
 

@@ -13,6 +13,8 @@ TIMES = ["time-millis", "time-micros", "local-timestamp-millis", "timestamp-nano
 LOGICAL = [UUID, DATE, MILLIS, MICROS, decimal(4, 2), decimal(38, 9), *map(logical, TIMES)]
 PROMOTED = {"int": ["long", "float", MILLIS], "long": ["float", "double"], "float": ["double"]}
 PROMOTED |= {"string": ["bytes", UUID], "bytes": ["string"]}
+RESCALED = {"timestamp-millis": "timestamp-nanos", "timestamp-micros": "timestamp-millis"}
+RESCALED |= {"time-millis": "time-micros", "time-micros": "time-millis"}
 RANGES = {
     "int": (-(2**31), 2**31 - 1),
     "long": (-(2**63), 2**63 - 1),
@@ -29,12 +31,15 @@ class Generator(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.names = (f"n{number}" for number in itertools.count())
-        #: Whether to make types that only the reference decoder takes.
+        #: Whether to make unions of several types, recursions, bare nulls and decimals too wide for a column.
         self.exotic = False
+        self.records, self.enclosing = {}, []
 
     def record(self, depth=0):
+        self.enclosing.append(name := next(self.names))
         fields = [{"name": next(self.names), "type": self.type(depth + 1)} for _ in range(self.randint(1, 4))]
-        return {"type": "record", "name": next(self.names), "fields": fields}
+        self.records[self.enclosing.pop()] = {"type": "record", "name": name, "fields": fields}
+        return self.records[name]
 
     def type(self, depth):
         makers = [self.scalar] * 4
@@ -44,8 +49,11 @@ class Generator(random.Random):
         if self.exotic and depth < 4:
             makers += [
                 lambda: ["int", "null", "string", self.record(depth)],
-                lambda: decimal(50, 3),
-                lambda: "null",
+                lambda: self.choice([decimal(50, 3), "null", ["long", DATE, "float", "bytes"]]),
+                lambda: ["null", self.choice(self.enclosing)],
+                lambda: self.choice([array, mapping, lambda name: ["int", name]])(
+                    self.choice(self.enclosing)
+                ),
             ]
         return self.choice(makers)()
 
@@ -71,6 +79,10 @@ class Generator(random.Random):
         if isinstance(schema, str):
             return self.choice([schema, *PROMOTED.get(schema, [])])
         schema = copy.copy(schema)
+        if unit := RESCALED.get(schema.get("logicalType")):
+            return self.choice([schema, logical(unit)])
+        if schema["type"] == "bytes" and self.random() < 0.5:
+            return decimal(self.choice([12, 38, 40]), self.choice([1, 2, 9, 11]))
         for key in {"items", "values"} & set(schema):
             schema[key] = self.evolved(schema[key])
         if schema["type"] == "enum":
@@ -87,19 +99,22 @@ class Generator(random.Random):
         optional = self.random() < 0.2 and changed != "null" and not isinstance(changed, list)
         return field | renamed | {"type": ["null", changed] if optional else changed}
 
-    def bytes_of(self, schema):
+    def bytes_of(self, schema, depth=0):
+        """A recursion is never a union's first branch, and ends within a few levels."""
         if isinstance(schema, list):
-            index = self.randrange(len(schema))
-            return long(index) + self.bytes_of(schema[index])
-        schema = {"type": schema} if isinstance(schema, str) else schema
+            index = self.randrange(len(schema)) if depth < 6 else 0
+            return long(index) + self.bytes_of(schema[index], depth + 1)
+        schema = self.records.get(schema, {"type": schema}) if isinstance(schema, str) else schema
         match schema["type"]:
             case "record":
-                return b"".join(self.bytes_of(field["type"]) for field in schema["fields"])
+                return b"".join(self.bytes_of(field["type"], depth + 1) for field in schema["fields"])
+            case "array" | "map" if depth >= 6:
+                return b"\0"
             case "array":
-                return self.blocks(lambda: self.bytes_of(schema["items"]))
+                return self.blocks(lambda: self.bytes_of(schema["items"], depth + 1))
             case "map":
                 return self.blocks(
-                    lambda: sized(b"%d" % self.randrange(60)) + self.bytes_of(schema["values"])
+                    lambda: sized(b"%d" % self.randrange(60)) + self.bytes_of(schema["values"], depth + 1)
                 )
             case "enum":
                 return long(self.randrange(len(schema["symbols"])))
@@ -113,7 +128,9 @@ class Generator(random.Random):
         return self.content(schema) if schema["type"] == "fixed" else sized(self.content(schema))
 
     def number(self, low, high):
-        return self.choice([low, high, self.randint(0, 99), self.randint(low, high) >> self.randrange(64)])
+        edge = max(low, min(high, self.choice([-1, 1]) << self.randrange(127)))
+        wide = self.randint(low, high) >> self.randrange(64)
+        return self.choice([low, high, edge, self.randint(0, 99), min(high, self.randint(0, 9) * 1000), wide])
 
     def content(self, schema):
         if schema.get("logicalType") == "decimal":

@@ -5,7 +5,6 @@ import json
 
 import fastavro
 
-from headrace.schemas.avro.codec import COLUMNAR_FROM
 from headrace.schemas.avro.format import AVRO
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import frame
@@ -13,8 +12,7 @@ from headrace.schemas.model.violations import UnknownSchema
 
 READER_ID, WRITER_ID = 1, 2
 JSON = [("content-type", b"application/json")]
-#: Enough records of one writer to take the fast path.
-MANY = 2 * COLUMNAR_FROM
+MANY = 80
 UUID = {"type": "string", "logicalType": "uuid"}
 DATE = {"type": "int", "logicalType": "date"}
 

@@ -115,10 +115,11 @@ class Codec(GroupDecoder):
         """A decoded value of the reader's type as an unframed record. The value is not checked."""
 
     @abstractmethod
-    def write_columns(
-        self, prefix: bytes, columns: Mapping[str, Array], values: Mapping[str, Sequence[Any]]
-    ) -> list[bytes]:
-        """As `write` for each row, after `prefix`. Each field is given as a stored column and as values."""
+    def write_columns(self, prefix: bytes, records: Array, stored: Type | None = None) -> list[bytes]:
+        """As `write` for each row of a stored column, after `prefix`.
+
+        `stored` is the column's type, if that is the reader's widened. What only the writer has is left out.
+        """
 
 
 class NotARecord(ValueError):

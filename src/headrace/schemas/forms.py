@@ -27,7 +27,6 @@ import math
 import struct
 from decimal import Decimal
 from functools import lru_cache
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,26 +35,40 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from headrace.schemas.model import serializer as s
 from headrace.schemas.model.columns import (
     BINARY,
     Array,
     branch_columns,
-    children_of,
+    is_pooled,
     items_of,
     list_of,
-    nulls_of,
     owners,
-    raw,
-    recurring,
+    pool_name,
+    values_of,
     with_fallback,
 )
 from headrace.schemas.model.json_data import from_json
-from headrace.schemas.model.types import COLUMN_DIGITS, UNKNOWN_KEYS, Field, Type, child_path, decimal_text
+from headrace.schemas.model.types import (
+    COLUMN_DIGITS,
+    UNKNOWN_KEYS,
+    Field,
+    Type,
+    child_path,
+    decimal_text,
+    within,
+)
 
-NAN_BITS = 0x7FF8 << 48
 #: Stands for the value of a union's branch that is left out as a whole.
 IGNORED_BRANCH = b"{}"
 _UNTYPED = Type("", "")
+#: The path inside a recursion, beneath which nothing is ignored. No field has this name.
+_ANYWHERE = "\0"
+_TAGS = {
+    **dict.fromkeys(("int", "long"), (b"I", s.INT64)),
+    **dict.fromkeys(("float", "double"), (b"F", s.FLOAT64)),
+    "boolean": (b"B", s.AS_STORED),
+}
 
 
 class FormOptions(NamedTuple):
@@ -162,7 +175,7 @@ def _scalar(node: Type, value: Any) -> bytes:
             return b"I" + struct.pack("<q", value)
         case float():
             return b"F" + (
-                struct.pack("<Q", NAN_BITS) if math.isnan(value) else struct.pack("<d", value + 0.0)
+                struct.pack("<Q", s.NAN_BITS) if math.isnan(value) else struct.pack("<d", value + 0.0)
             )
         case str():
             return _text(value.lower() if node.logical == "uuid" else value)
@@ -177,142 +190,107 @@ def _sized(tag: bytes, data: bytes) -> bytes:
     return tag + struct.pack("<I", len(data)) + data
 
 
-#: Columns and constants which, joined row by row, give a canonical form. A null piece makes the value null.
-#: A column of one width and with no nulls is NumPy's, and any other is Arrow's.
-_Pieces = list[Any]
-
-
 def digests(record: Type, records: Array, options: FormOptions) -> NDArray[np.uint64]:
     """The digest of each record in a stored column."""
-    forms = _join(_pieces(record, records, "", options)).to_numpy(zero_copy_only=False)
-    return np.fromiter(map(xxh3_64_intdigest, forms), np.uint64, len(forms))
+    _describe(out := s.Serializer(), record, records, "", options)
+    return np.fromiter(map(xxh3_64_intdigest, out.rows(len(records))), np.uint64, len(records))
 
 
-@lru_cache(maxsize=4096)
-def _constant(data: bytes) -> Any:
-    return pa.scalar(data, BINARY)
-
-
-def _join(pieces: _Pieces) -> Array:
-    """Arrow pays for each piece of each row, so neighbours of fixed width are made one first."""
-    parts: list[Array] = []
-    for fixed, run in groupby(pieces, lambda piece: isinstance(piece, bytes | np.ndarray)):
-        neighbours = list(run)
-        parts += [_side_by_side(neighbours)] if fixed else neighbours
-    return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, _constant(b""))
-
-
-def _side_by_side(pieces: _Pieces, valid: Any = None) -> Array:
-    if all(isinstance(piece, bytes) for piece in pieces):
-        return _constant(b"".join(pieces))
-    size = next(len(piece) for piece in pieces if not isinstance(piece, bytes))
-    columns = [np.void(piece) if isinstance(piece, bytes) else piece for piece in pieces]
-    rows = np.empty(size, [(str(place), column.dtype) for place, column in enumerate(columns)])
-    for place, column in enumerate(columns):
-        rows[str(place)] = column
-    offsets = np.arange(0, rows.nbytes + 1, rows.itemsize, dtype=np.int64)
-    return pa.Array.from_buffers(BINARY, size, [valid, pa.py_buffer(offsets), pa.py_buffer(rows.view("u1"))])
-
-
-def _forms(node: Type, array: Array, path: str, options: FormOptions) -> Array:
-    """The form of each value, nulls included."""
-    return pc.coalesce(_join(_pieces(node, array, path, options)), _constant(b"N"))
-
-
-def _pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
+def _describe(
+    out: s.Serializer,
+    node: Type,
+    array: Array,
+    path: str,
+    options: FormOptions,
+    label: bytes = b"",
+    null: bytes = b"N",
+) -> None:
+    """Has `out` write the label and the form of each value; or only `null`."""
     if array.null_count == len(array):
-        return [pa.nulls(len(array), BINARY)]
-    if node.kind == "optional":
-        node = node.inner
-    if node.kind == "recursion":
-        # Such a value is kept whole, but no other column holds unknown keys.
-        values, options = recurring(array), options._replace(unknown_keys=False)
-        return [pa.array([None if v is None else form(node, v, path, options) for v in values], BINARY)]
-    match node.kind:
-        case "record":
-            return _record_pieces(node, array, path, options)
-        case "union":
-            return _union_pieces(node, array, path, options)
-        case "array" | "map":
-            return _collection_pieces(node, array, path, options)
-    return _scalar_pieces(node, array if options.added_symbols else with_fallback(node, array))
+        return out.constant(null)
+    node = node.present
+    with out.unless_null(array, null):
+        out.constant(label)
+        match node.kind:
+            case "record":
+                _describe_record(out, node, array, path, options)
+            case "union":
+                _describe_union(out, node, array, path, options)
+            case "array" | "map":
+                _describe_collection(out, node, array, path, options)
+            case "recursion":
+                _describe_recursion(out, node, array, path, options)
+            case _:
+                _describe_scalar(out, node, array if options.added_symbols else with_fallback(node, array))
 
 
-def _record_pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
-    pieces = _bare(b"{", array)
-    for field, child in sorted(zip(node.fields, array.flatten(), strict=True), key=lambda pair: pair[0].name):
-        inside = child_path(path, field.name)
-        if inside not in options.ignore:
-            pieces += _field_pieces(field, child, inside, options)
-    return [*pieces, b"}"]
+def _describe_record(out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions) -> None:
+    out.constant(b"{")
+    for index, field in sorted(enumerate(node.fields), key=lambda pair: pair[1].name):
+        if (inside := child_path(path, field.name)) in options.ignore:
+            continue
+        label, blank = f"{field.name}=".encode(), blank_form(field, inside, options)
+        if blank == b"N":
+            _describe(out, field.type, array.field(index), inside, options, label, b"")
+        else:
+            with out.omitting(label + blank):
+                _describe(out, field.type, array.field(index), inside, options, label, label + b"N")
+    out.constant(b"}")
 
 
-def _field_pieces(field: Field, array: Array, path: str, options: FormOptions) -> _Pieces:
-    label, blank = f"{field.name}=".encode(), blank_form(field, path, options)
-    if blank == b"N":
-        pieces = [label, *_pieces(field.type, array, path, options)]
-        return [pc.coalesce(_join(pieces), _constant(b""))] if array.null_count else pieces
-    forms = _forms(field.type, array, path, options)
-    at_default = pc.equal(forms, _constant(blank))
-    return [pc.if_else(at_default, _constant(b""), _join([label, forms]))]
+def _describe_union(out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions) -> None:
+    for name, (_, branch) in branch_columns(node).items():
+        inside, label = child_path(path, name), branch_label(node, branch, options)
+        if inside in options.ignore:
+            with out.unless_null(array.field(name)):
+                out.constant(label + IGNORED_BRANCH)
+        else:
+            _describe(out, branch, array.field(name), inside, options, label, b"")
 
 
-def _union_pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
-    children, forms = children_of(array), []
-    for label, (_, branch) in branch_columns(node).items():
-        inside, child = child_path(path, label), children[label]
-        pieces = (
-            _bare(IGNORED_BRANCH, child)
-            if inside in options.ignore
-            else _pieces(branch, child, inside, options)
-        )
-        forms.append(_join([branch_label(node, branch, options), *pieces]))
-    return [pc.coalesce(*forms)]
+def _describe_collection(
+    out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions
+) -> None:
+    opening, closing, inside = (b"[", b"]", "[]") if node.kind == "array" else (b"<", b">", "{}")
+    out.constant(opening)
+    if path + inside not in options.ignore:
+        array = array if node.kind == "array" else _by_key(array)
+        with out.each_item(array):
+            if node.kind == "map":
+                out.constant(b"S")
+                out.value(s.SIZED_BY_UINT32, array.values.field(0))
+            items = array.values if node.kind == "array" else array.values.field(1)
+            _describe(out, node.inner, items, path + inside, options)
+    out.constant(closing)
 
 
-def _collection_pieces(node: Type, array: Array, path: str, options: FormOptions) -> _Pieces:
-    offsets, items = items_of(array)
-    opening, closing, inside = (
-        (b"[", b"]", f"{path}[]") if node.kind == "array" else (b"<", b">", path + "{}")
+def _by_key(maps: Array) -> Array:
+    offsets, entries = items_of(maps)
+    order = pa.table({"map": owners(offsets), "key": entries.field(0)})
+    return list_of(
+        offsets, entries.take(pc.sort_indices(order, [("map", "ascending"), ("key", "ascending")])), None
     )
-    if inside in options.ignore or not len(items):
-        return _bare(opening + closing, array)
-    if node.kind == "array":
-        forms = _forms(node.inner, items, inside, options)
-    else:
-        keys, values = items.flatten()
-        order = pa.table({"map": owners(offsets), "key": keys})
-        entries = _join([*_sized_pieces(b"S", keys), _forms(node.inner, values, inside, options)])
-        forms = entries.take(pc.sort_indices(order, [("map", "ascending"), ("key", "ascending")]))
-    return [opening, pc.binary_join(list_of(offsets, forms, nulls_of(array)), _constant(b"")), closing]
 
 
-def _scalar_pieces(node: Type, array: Array) -> _Pieces:
+def _describe_recursion(out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions) -> None:
+    if is_pooled(array):
+        name = pool_name(node.inner)
+        path = path if any(within(ignored, path) for ignored in options.ignore) else _ANYWHERE
+        out.recursion(
+            array, (name, path), lambda pool: _describe(out, node.inner, pool.field(name), path, options)
+        )
+    else:  # Such a value is kept whole, but no other column holds unknown keys.
+        options = options._replace(unknown_keys=False)
+        forms = [form(node, value, path, options) for value in values_of(node, array)]
+        out.value(s.AS_STORED, pa.array(forms, BINARY))
+
+
+def _describe_scalar(out: s.Serializer, node: Type, array: Array) -> None:
     if pa.types.is_decimal(array.type):
-        return [*_fixed_width(b"D", raw(array, "V16"), array), bytes([node.scale])]
-    if node.kind == "boolean":
-        return _fixed_width(b"B", raw(array.cast(pa.uint8()), "u1"), array)
-    if node.kind in ("int", "long"):
-        return _fixed_width(b"I", raw(array, "i4" if node.kind == "int" else "i8").astype("<i8"), array)
-    if node.kind in ("float", "double"):
-        with np.errstate(invalid="ignore"):
-            numbers = raw(array, "f4" if node.kind == "float" else "f8").astype("<f8") + 0.0
-        numbers.view("<u8")[np.isnan(numbers)] = NAN_BITS
-        return _fixed_width(b"F", numbers, array)
-    if array.type == BINARY:
-        return _sized_pieces(b"Y", array)
-    return _sized_pieces(b"S", pc.ascii_lower(array) if node.logical == "uuid" else array)
-
-
-def _sized_pieces(tag: bytes, array: Array) -> _Pieces:
-    return [*_fixed_width(tag, raw(pc.binary_length(array), "i8").astype("<u4"), array), array.view(BINARY)]
-
-
-def _bare(tag: bytes, source: Array) -> _Pieces:
-    return _fixed_width(tag, np.empty(len(source), "V0"), source)
-
-
-def _fixed_width(tag: bytes, contents: NDArray[Any], source: Array) -> _Pieces:
-    """The tag before each of the contents; null where `source` is."""
-    pieces = [tag, contents]
-    return [_side_by_side(pieces, source.is_valid().buffers()[1])] if source.null_count else pieces
+        out.constant(b"D")
+        out.value(s.AS_STORED, array)
+        out.constant(bytes([node.scale]))
+    else:
+        tag, how = _TAGS.get(node.kind) or (b"Y" if array.type == BINARY else b"S", s.SIZED_BY_UINT32)
+        out.constant(tag)
+        out.value(how, pc.ascii_lower(array) if node.logical == "uuid" else array)

@@ -1,71 +1,84 @@
-"""The fast path against the reference decoder, and both against fastavro, on generated input."""
+"""The kernels against the reference decoder, and both against fastavro, on generated input."""
 
 import io
+import os
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import fastavro
+import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 from xxhash import xxh3_64_intdigest
 
-from headrace.schemas.avro import codec
-from headrace.schemas.avro.columnar import ColumnarReader, NativeReader
+from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.encoding import encoder
 from headrace.schemas.avro.reference import ReferenceReader
+from headrace.schemas.envelope import frame
 from headrace.schemas.forms import FormOptions, form
+from headrace.schemas.model.columns import build, values_of
 from tests.schemas.generated import Generator
-from tests.schemas.wire import from_avro, parse
+from tests.schemas.wire import WRITER_ID, decoder, from_avro, parse
 
 SEEDS = range(250)
 
 
-@pytest.fixture
-def fast(monkeypatch):
-    """Counts the records that the fast path takes, and fails if the scan passes what polars-avro refuses."""
-    counts, read, native = Counter(), ColumnarReader.read, NativeReader.read
+def decoded_with(read, reader, payloads, writer):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ColumnarReader, "read", read)
+        values = [frame(WRITER_ID, each) for each in payloads]
+        return decoder(reader, writer, rewrites=True).decode(values, [None] * len(values))
+
+
+@pytest.mark.parametrize("evolve", [False, True], ids=["same schema", "later schema"])
+def test_the_kernel_and_the_reference_decoder_agree_on_valid_and_damaged_records(evolve, capfd):
+    counts, read = Counter(), ColumnarReader.read
 
     def counted(self, values):
         taken, records = read(self, values)
         counts["taken"] += len(taken)
         return taken, records
 
-    def insisting(self, data, count):
-        written = native(self, data, count)
-        assert written is not None
-        return written
-
-    monkeypatch.setattr(ColumnarReader, "read", counted)
-    monkeypatch.setattr(NativeReader, "read", insisting)
-    return counts
-
-
-def by_reference(reader, payloads, writer):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(codec, "COLUMNAR_FROM", len(payloads) + 1)
-        return from_avro(reader, payloads, writer)
-
-
-@pytest.mark.parametrize("evolve", [False, True], ids=["same schema", "later schema"])
-def test_the_fast_and_the_reference_decoder_agree_on_valid_and_damaged_records(evolve, fast, capfd):
-    decoded = refused = 0
     for seed in SEEDS:
         make = Generator(seed)
+        make.exotic = seed % 2 == 0
         writer = make.record()
         reader = make.evolved(writer) if evolve else writer
         payloads = [make.bytes_of(writer) for _ in range(100)]
         payloads = [make.damaged(each) if make.random() < 0.5 else each for each in payloads]
 
-        got, expected = from_avro(reader, payloads, writer), by_reference(reader, payloads, writer)
+        got = decoded_with(counted, reader, payloads, writer)
+        expected = decoded_with(lambda *_: (np.empty(0, np.intp), None), reader, payloads, writer)
 
-        assert (got.violations, got.unknown) == (expected.violations, expected.unknown), seed
+        for findings in "violations", "unknown", "encoded", "kept", "marks", "defaulted":
+            assert getattr(got, findings) == getattr(expected, findings), seed
         assert got.rows.tolist() == [at for at in range(100) if at not in got.violations], seed
         assert got.frame.schema == parse(reader).columns, seed
         assert_frame_equal(got.frame, expected.frame, check_exact=True)
         assert got.fingerprints().tolist() == expected.fingerprints().tolist(), seed
-        decoded, refused = decoded + len(got.rows), refused + len(got.violations)
-    assert fast["taken"] > 0.85 * decoded > 10_000
-    assert refused > 5_000
+        for part in got.parts:
+            part.records.validate(full=True)
+        counts.update(decoded=len(got.rows), refused=len(got.violations))
+    assert counts["taken"] > 0.9 * counts["decoded"] > 9_000
+    assert counts["refused"] > 5_000
     assert capfd.readouterr().err == ""
+
+
+def test_columns_give_back_their_values_and_are_written_as_those_would_be():
+    for seed in SEEDS:
+        make = Generator(seed)
+        make.exotic = seed % 2 == 0
+        writer = make.record()
+        codec, payloads = parse(writer).codec(), [make.bytes_of(writer) for _ in range(20)]
+        for part in from_avro(writer, payloads).parts:
+            values = [codec.read(payloads[at]) for at in part.positions][1:]
+            written = [b"id" + codec.write(value) for value in values]
+
+            for column in part.records[1:], build(part.type, values):
+                assert repr(values_of(part.type, column)) == repr(values), seed
+                assert codec.write_columns(b"id", column, part.type) == written, seed
 
 
 def test_fastavro_reads_all_that_passes_and_finds_the_same_values():
@@ -102,3 +115,12 @@ def test_digests_made_by_the_column_are_those_of_the_form_of_each_value():
         assert from_avro(writer, payloads).fingerprints(ignore).tolist() == [
             *map(xxh3_64_intdigest, forms)
         ], seed
+
+
+@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="this is the run with bounds checks")
+def test_no_kernel_goes_outside_an_array():
+    """Runs this folder's tests again, with kernels that raise IndexError."""
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", Path(__file__).parent]
+    run = subprocess.run(command, env=checked, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout

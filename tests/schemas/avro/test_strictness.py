@@ -13,6 +13,7 @@ from tests.schemas.wire import (
     array,
     broken,
     decimal,
+    default,
     enum,
     from_avro,
     from_json,
@@ -57,6 +58,13 @@ REFUSED = {
     "a negative length": ("bytes", ZERO, long(-1)),
     "invalid UTF-8": ("string", sized("é".encode()), sized(b"\xc3")),
     "a surrogate in UTF-8": ("string", ZERO, sized(b"\xed\xa0\x80")),
+    "an overlong character": ("string", sized(b"\xe0\xa0\x80"), sized(b"\xe0\x9f\xbf")),
+    "an overlong NUL": ("string", sized(b"\xc2\x80"), sized(b"\xc0\x80")),
+    "an overlong emoji": ("string", sized(b"\xf0\x90\x80\x80"), sized(b"\xf0\x8f\xbf\xbf")),
+    "a character past U+10FFFF": ("string", sized(b"\xf4\x8f\xbf\xbf"), sized(b"\xf4\x90\x80\x80")),
+    "one under the least decimal": (decimal(4, 2), sized(b"\xd8\xf1"), sized(b"\xd8\xf0")),
+    "a decimal of 129 bits": (decimal(38, 0), sized(b"\xff" * 17), sized(b"\1" + bytes(16))),
+    "one null too many": (array("null"), long(MAX_EMPTY_ITEMS + 3) + ZERO, long(MAX_EMPTY_ITEMS + 4) + ZERO),
     "a map key that is not UTF-8": (mapping("int"), ZERO, long(1) + sized(b"\xff") + ZERO + ZERO),
     "a bad UUID": (UUID, AN_ID, sized(b"not-a-uuid")),
     "a UUID with a G": (UUID, AN_ID, AN_ID[:-1] + b"G"),
@@ -100,7 +108,7 @@ def test_halves_of_a_character_in_neighbours_are_not_text():
     assert len(decoded.violations) == 2 * MANY
 
 
-def test_only_the_bad_records_of_a_batch_leave_the_fast_path(monkeypatch):
+def test_only_the_bad_records_of_a_batch_reach_the_reference_decoder(monkeypatch):
     slow, read = [], ReferenceReader.read
     monkeypatch.setattr(
         ReferenceReader, "read", lambda self, *given: slow.append(given) or read(self, *given)
@@ -111,6 +119,28 @@ def test_only_the_bad_records_of_a_batch_leave_the_fast_path(monkeypatch):
     decoded = from_avro(record(id="string", tags=array("string"), at=MILLIS), ([sound] * 96 + bad) * 10)
 
     assert (decoded.frame.height, len(decoded.violations), len(slow)) == (960, 40, 40)
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "value"),
+    [
+        (["null", "int", "string"], ["string", "long", "null"], "a"),
+        (record("Node", next=["null", "Node"]), None, {"next": {"next": {"next": None}}}),
+        (
+            record("Tree", kids=array("Tree"), name="string"),
+            None,
+            {"kids": [{"kids": [], "name": "b"}], "name": "a"},
+        ),
+        (mapping(mapping("int")), None, {"a": {"a": 1, "b": 2}, "b": {"a": 3}}),
+        (record("Item", a="int", b="int"), record("Item", c=default("int", 1), a="double"), {"a": 1, "b": 2}),
+        (logical("timestamp-micros"), MILLIS, 5_000),
+        (decimal(4, 1), decimal(9, 3), Decimal("-1.5")),
+        (record("Empty", nothing="null"), None, {"nothing": None}),
+    ],
+)
+def test_one_sound_record_of_any_shape_needs_no_reference_decoder(written, read, value, monkeypatch):
+    monkeypatch.delattr(ReferenceReader, "read")
+    assert from_avro(record(v=read or written), [{"v": value}], record(v=written)).frame.height == 1
 
 
 def test_odd_but_legal_spellings_pass():

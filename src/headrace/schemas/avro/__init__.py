@@ -3,9 +3,9 @@
 format      `AvroFormat`, and Avro's rules of compatibility
 parsing     a schema's JSON to the type model
 derived     masked and pair schemas
-codec       `AvroCodec`, which chooses between the two decoders
-reference   the strict decoder, one record at a time
-columnar    the fast decoder, many records at a time
-layout      finds the records that are safe to give to the fast decoder
+codec       `AvroCodec`, which joins the rest
+columnar    decodes a batch: makes the kernel's table from two schemas, and Arrow columns of its output
+walk        the kernel, which checks and reads records by that table
+reference   decodes one record, and says what is wrong with a bad one
 encoding    values and columns to Avro bytes
 """

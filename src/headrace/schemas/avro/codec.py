@@ -1,28 +1,25 @@
-"""Avro's `Codec`. A batch goes through the columnar decoder, and what that leaves through the reference."""
+"""Avro's `Codec`. A batch goes through the kernel, and the records that it rejects through the reference."""
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import fastavro
 import numpy as np
-import pyarrow as pa
 
-from headrace.schemas.avro.columnar import ColumnarReader, NotColumnar
-from headrace.schemas.avro.encoding import Encode, encoder, encodes_as_column, joined, pieces_of
+from headrace.schemas.avro.columnar import ColumnarReader
+from headrace.schemas.avro.encoding import Encode, describe, encoder
 from headrace.schemas.avro.reference import ReferenceReader
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
-from headrace.schemas.model.columns import BINARY, Array, build
+from headrace.schemas.model.columns import Array, build
 from headrace.schemas.model.json_data import to_json, unknown_values
 from headrace.schemas.model.resolution import Convert, added_paths, matched, resolver, widened
+from headrace.schemas.model.serializer import Serializer
 from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.model.violations import violation_of
-
-#: Fewer records than this are decoded faster one by one.
-COLUMNAR_FROM = 40
 
 
 class AvroCodec(Codec):
@@ -43,14 +40,15 @@ class AvroCodec(Codec):
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
-        groups = []
-        if len(positions) >= COLUMNAR_FROM and self._columnar:
-            values = batch if len(positions) == len(batch) else [batch[at] for at in positions.tolist()]
-            taken, records = self._columnar.read(values)
-            groups.append(DecodedGroup(positions[taken], self._wide, records, self._writer))
-            positions = np.delete(positions, taken)
-        if len(positions):
-            groups.append(self._one_by_one(batch, positions, findings))
+        values = batch if len(positions) == len(batch) else [batch[at] for at in positions.tolist()]
+        taken, records = self._columnar.read(values)
+        groups = [
+            DecodedGroup(positions[taken], self._wide, records, self._writer, bool(self._rewrite_prefix))
+        ]
+        if self._rewrite_prefix and len(taken):
+            self._rewrite(self._rewrite_prefix, batch, groups[0], findings)
+        if len(taken) < len(positions):
+            groups.append(self._one_by_one(batch, np.delete(positions, taken), findings))
         for group in groups if self._unknown else ():
             findings.unknown.update(dict.fromkeys(group.positions.tolist(), self._unknown))
         return [group for group in groups if len(group.positions)]
@@ -64,17 +62,28 @@ class AvroCodec(Codec):
     def write(self, record: Any) -> bytes:
         return self._encode(record)
 
-    def write_columns(
-        self, prefix: bytes, columns: Mapping[str, Array], values: Mapping[str, Sequence[Any]]
-    ) -> list[bytes]:
-        pieces = [pa.scalar(prefix, BINARY)]
-        for field in self._reader.fields:
-            if encode := self._field_encoders.get(field.name):
-                pieces.append(pa.array(list(map(encode, values[field.name])), BINARY))
-            else:
-                pieces += pieces_of(field.type, columns[field.name])
-        written: list[bytes] = joined(pieces).to_numpy(zero_copy_only=False).tolist()
-        return written
+    def write_columns(self, prefix: bytes, records: Array, stored: Type | None = None) -> list[bytes]:
+        out = Serializer()
+        out.constant(prefix)
+        describe(out, self._reader, stored or self._reader, records)
+        return list(out.rows(len(records)))
+
+    def _rewrite(
+        self, prefix: bytes, batch: Sequence[bytes], group: DecodedGroup, findings: DecodeFindings
+    ) -> None:
+        positions = group.positions.tolist()
+        findings.encoded.update(
+            zip(positions, self.write_columns(prefix, group.records, self._wide), strict=True)
+        )
+        if self._unknown or any(node.added_symbols for node in self._wide.walk()):
+            for position in positions:
+                self._keep(
+                    self._to_wide(self._reference.read(batch[position], self._start)), position, findings
+                )
+
+    def _keep(self, record: Any, position: int, findings: DecodeFindings) -> None:
+        if kept := unknown_values(self._reader, self._wide, record):
+            findings.kept[position] = to_json(kept)
 
     def _one_by_one(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
@@ -94,19 +103,15 @@ class AvroCodec(Codec):
                 findings.marks[position] = names.encode()
             if prefix:
                 findings.encoded[position] = prefix + self._encode(self._to_reader(written))
-                if kept := unknown_values(self._reader, self._wide, records[position]):
-                    findings.kept[position] = to_json(kept)
+                self._keep(records[position], position, findings)
         stored = build(self._wide, list(records.values())) if records else None
         return DecodedGroup(np.array(list(records), np.intp), self._wide, stored, self._writer, bool(prefix))
 
     # Most codecs are used in only one way, so each of these is built at its first use.
 
     @cached_property
-    def _columnar(self) -> ColumnarReader | None:
-        try:
-            return ColumnarReader(self._writer, self._wide, self._start)
-        except NotColumnar:
-            return None
+    def _columnar(self) -> ColumnarReader:
+        return ColumnarReader(self._writer, self._wide, self._start, self._merged)
 
     @cached_property
     def _to_reader(self) -> Convert:
@@ -115,10 +120,6 @@ class AvroCodec(Codec):
     @cached_property
     def _encode(self) -> Encode:
         return encoder(self._reader)
-
-    @cached_property
-    def _field_encoders(self) -> dict[str, Encode]:
-        return {f.name: encoder(f.type) for f in self._reader.fields if not encodes_as_column(f.type)}
 
 
 def _other_unit(written: Type, read: Type) -> bool:

@@ -1,316 +1,335 @@
-"""The fast decoder: many records of one writer at once. What it cannot vouch for goes to the reference.
+"""Reads many records of one writer straight into the reader's stored columns, with the kernel in `avro.walk`.
 
-`LayoutScanner` picks the well-formed records, polars-avro reads them, and an adapter checks each column and
-resolves it to the reader's type. polars-avro is used through a private API, so its version is pinned.
+A pair of schemas becomes a table of steps and a tree of columns, so nothing is compiled for a schema. The
+kernel says only whether it took a record. The reference decoder says what is wrong with one that it did not.
 """
 
-import io
-import itertools
-import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from decimal import Decimal
-from functools import partial
-from itertools import compress
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
-from polars_avro._avro_rs import AvroError, AvroSource
 
-from headrace.schemas.avro.encoding import sized, varint
-from headrace.schemas.avro.layout import LayoutScanner, fixed_width
-from headrace.schemas.avro.reference import item_weight
+from headrace.schemas.avro import walk as w
+from headrace.schemas.avro.parsing import MAX_TYPES
+from headrace.schemas.avro.reference import COLUMNS_AN_ITEM, empty_fields, item_weight
 from headrace.schemas.envelope import Positions
-from headrace.schemas.model.columns import (
-    BINARY,
-    TEXT,
-    Array,
-    build,
-    items_of,
-    list_of,
-    nulls_of,
-    owners,
-    raw,
-    stored_type,
-    struct_of,
-)
+from headrace.schemas.model.columns import BINARY, TEXT, Array, branch_columns, build, pool_name, stored_type
 from headrace.schemas.model.resolution import best_branch, sources
-from headrace.schemas.model.types import COLUMN_DIGITS, NO_DEFAULT, Field, Type
+from headrace.schemas.model.types import COLUMN_DIGITS, NO_DEFAULT, Type
 
-_SYNC = bytes(16)
-#: Takes a column as the native reader gives it, and adds to the list the rows that it cannot vouch for.
-Adapt = Callable[[Array, list[Positions]], Array]
-_UUID_SHAPE = b"00000000-0000-0000-0000-000000000000"
-_HEX_AS_ZERO = bytes.maketrans(b"123456789abcdefABCDEF", b"0" * 21)
-#: The native reader reserves a fixed's whole size even for a null.
-_LARGEST_FIXED = 64
-#: The native reader's offsets are 32-bit.
-_LARGEST_BATCH = 2**30
-#: The native reader's JSON parser refuses a schema that nests much deeper, and Arrow's C interface a column.
-_DEEPEST = 20
+#: The first two steps of every table, and the first two columns: those that only count rows.
+_RETURN, _REJECT = 0, 1
+_POOL, _BATCH = w.POOL, 1
+_NUMBERS = {"int": w.INT32, "long": w.INT64, "float": w.FLOAT32, "double": w.FLOAT64}
+_ALIGNMENT = 16
+_NO_OUTPUT = np.empty(0, np.uint8), np.empty(0, np.int32), np.empty(0, np.int64)
 
 
-class NotColumnar(Exception):
-    """This pair of schemas is left to the reference decoder."""
+class _LeftToReference(Exception):
+    """The value cannot be resolved, or needs more than a column can hold."""
+
+
+@dataclass(eq=False)
+class _Column:
+    index: int
+    #: The index of the column whose `USED` is this one's number of rows.
+    rows: int
+    node: Type
+    children: dict[str, "_Column"] = field(default_factory=dict)
+    #: One row, if the writer lacks the field.
+    default: Array | None = None
+    #: A struct's or list's Arrow type, once it has been built.
+    nested: Any = None
+
+    @cached_property
+    def scalar(self) -> Any:
+        """Its Arrow type; None for a struct or a list."""
+        if self.node.kind == "recursion":
+            return pa.int64()
+        return None if self.node.kind in ("record", "union", "array", "map") else stored_type(self.node)
+
+    @cached_property
+    def is_list(self) -> bool:
+        return self.node.kind in ("array", "map")
+
+    @cached_property
+    def has_text(self) -> bool:
+        return self.scalar in (TEXT, BINARY)
+
+    @property
+    def width(self) -> int:
+        """The bytes that a row takes in its second buffer, at most."""
+        if self.is_list or self.has_text:
+            return 8
+        return 0 if self.scalar in (None, pa.null()) else -(-self.scalar.bit_width // 8)
 
 
 class ColumnarReader:
-    def __init__(self, writer: Type, reader: Type, start: int) -> None:
-        """`start` is where in each value the record begins. Raises NotColumnar."""
-        if not all(map(_supported, writer.walk())):
-            raise NotColumnar
-        self._adapt = adapter(writer, reader)
-        self._layout, self._native, self._start = LayoutScanner(writer), NativeReader(writer, start), start
+    def __init__(self, writer: Type, stored: Type, start: int, left_out: Collection[Type] = ()) -> None:
+        """`start` is where in each value the record begins. It takes none that holds a `left_out` type."""
+        self._start, self._table = start, _StepTable(writer, stored, left_out)
+        self._steps, self._choices = np.array(self._table.steps), np.array(self._table.choices, np.int64)
+        self._symbols = np.frombuffer(bytes(self._table.symbols), np.uint8)
+        self._has_maps = any(node.kind == "map" for node in writer.walk())
+        self._rows, self._widths, self._has_text, self._has_offsets = np.array(
+            [(c.rows, c.width, c.has_text, c.has_text or c.is_list) for c in self._table.columns]
+        ).T
 
     def read(self, values: Sequence[bytes]) -> tuple[Positions, Array | None]:
         """The positions of the records that it took, and their stored column, if there are any."""
-        sizes = np.fromiter(map(len, values), np.int64, len(values))
-        ends = np.cumsum(sizes)
-        if ends[-1] > _LARGEST_BATCH:
-            return np.empty(0, np.intp), None
-        data = b"".join([*values, LayoutScanner.PADDING])
-        sound = self._layout.sound(data, ends - sizes + self._start, ends)
-        taken = np.flatnonzero(sound)
+        data, sizes = np.frombuffer(b"".join(values), np.uint8), np.fromiter(map(len, values), np.int64)
+        jobs, columns = np.empty((len(values), 3), np.int64), np.zeros((len(self._rows), 5), np.int64)
+        jobs[:, w.END] = ends = sizes.cumsum()
+        jobs[:, w.BEGIN], jobs[:, w.ENTRY] = ends - sizes + self._start, self._table.entry
+        keys = np.empty(len(data) if self._has_maps else 0, np.int64)
+        tables = self._start, self._steps, self._choices, self._symbols, columns
+        scratch = np.empty(w.STACK_SHAPE, np.int64), keys
+        if count := w.walk(data, jobs, len(jobs), *tables, *scratch, _NO_OUTPUT, False):
+            keys = keys[:count]
+            keys.sort()
+            jobs[keys[1:][keys[1:] == keys[:-1]] & 0xFFFFFFFF, w.ENTRY] = -1
+        taken = np.flatnonzero(jobs[:, w.ENTRY] >= 0)
         if not len(taken):
             return taken, None
-        whole = len(taken) == len(values)
-        body = memoryview(data)[: ends[-1]] if whole else b"".join(compress(values, sound.tolist()))
-        written = self._native.read(body, len(taken))
-        return (taken[:0], None) if written is None else self._checked(taken, written)
-
-    def _checked(self, taken: Positions, written: Array) -> tuple[Positions, Array]:
-        doubts: list[Positions] = []
-        records = self._adapt(written, doubts)
-        if not any(map(len, doubts)):
-            return taken, records
-        sure = np.ones(len(taken), bool)
-        sure[np.concatenate(doubts)] = False
-        return taken[sure], records.filter(sure)
-
-
-def _supported(node: Type) -> bool:
-    if sum(map(node.path.count, ".[{")) > _DEEPEST:
-        return False
-    match node.kind:
-        case "union" | "recursion":
-            return False
-        case "optional":
-            return len(node.members) == 2
-        case "record":
-            return fixed_width(node) != 0 and all(field.type.kind != "null" for field in node.fields)
-        case "array" | "map":
-            return fixed_width(node.inner) != 0 and item_weight(node) == 1
-        case "fixed":
-            return 0 < node.size <= (16 if node.logical else _LARGEST_FIXED)
-    return True
-
-
-class NativeReader:
-    """Reads text as bytes, times as numbers and decimals unscaled, so that no value can fail a batch."""
-
-    def __init__(self, writer: Type, start: int) -> None:
-        names = (f"n{number}" for number in itertools.count())
-        prefix = [Type("fixed", "", size=start)] if start else []
-        schema = _native_record([*prefix, writer], names)
-        metadata = varint(1) + sized(b"avro.schema") + sized(json.dumps(schema).encode()) + varint(0)
-        self._header = b"Obj\x01" + metadata + _SYNC
-
-    def read(self, data: bytes | memoryview, count: int) -> Array | None:
-        """None if the library refuses them.
-
-        `data` must be exactly `count` well-formed records: other bytes can make the library panic or spin.
-        """
-        file = b"".join([self._header, varint(count), varint(len(data)), data, _SYNC])
-        source = AvroSource([lambda: nullcontext(io.BytesIO(file))], False, False)
-        try:
-            # The iterator needs a name: dropped while an error is in flight, it erases that error.
-            batches = source.batch_iter(count, None)
-            return pa.record_batch(next(batches)).columns[-1]
-        except AvroError:
-            return None
-
-
-def _native_record(types: list[Type], names: Iterator[str]) -> Any:
-    fields = [{"name": next(names), "type": _native_schema(each, names)} for each in types]
-    return {"type": "record", "name": next(names), "fields": fields}
-
-
-def _native_schema(node: Type, names: Iterator[str]) -> Any:
-    decimal = {"logicalType": "decimal", "precision": node.precision, "scale": 0}
-    match node.kind:
-        case "record":
-            return _native_record([field.type for field in node.fields], names)
-        case "optional":
-            return [_native_schema(branch, names) for branch in node.members]
-        case "array":
-            return {"type": "array", "items": _native_schema(node.inner, names)}
-        case "map":
-            return {"type": "array", "items": _native_record([Type("bytes", ""), node.inner], names)}
-        case "fixed":
-            plain = {"type": "fixed", "name": next(names), "size": node.size}
-            return plain | decimal if node.logical == "decimal" else plain
-        case "bytes" if node.logical:
-            return {"type": "bytes", **decimal}
-    return {"string": "bytes", "enum": "int"}.get(node.kind, node.kind)
-
-
-def adapter(writer: Type, reader: Type) -> Adapt:
-    if writer.kind == "optional":
-        present = adapter(writer.inner, reader)
-        return present if reader.nullable else partial(_never_null, present)
-    index = best_branch(writer, reader)
-    if index is None or reader.kind == "union" or reader.branches[index].kind == "recursion":
-        raise NotColumnar
-    reader = reader.branches[index]
-    if reader.kind == "record":
-        return _record(writer, reader)
-    if reader.kind == "array":
-        return partial(_list, adapter(writer.inner, reader.inner), False)
-    if reader.kind == "map":
-        return partial(_list, partial(_entries, adapter(writer.inner, reader.inner)), True)
-    return _scalar(writer, reader)
-
-
-def _doubt(wrong: Array, doubts: list[Positions]) -> None:
-    if wrong.true_count:
-        doubts.append(pc.indices_nonzero(wrong).to_numpy().astype(np.intp))
-
-
-def _never_null(present: Adapt, array: Array, doubts: list[Positions]) -> Array:
-    _doubt(array.is_null(), doubts)
-    return present(array, doubts)
-
-
-def _record(writer: Type, reader: Type) -> Adapt:
-    fields = {
-        field.name: (writer.fields.index(source), adapter(source.type, field.type))
-        if source
-        else (0, _default(field))
-        for field, source in zip(reader.fields, sources(writer, reader), strict=True)
-    }
-
-    def adapt(array: Array, doubts: list[Positions]) -> Array:
-        written = array.flatten()
-        children = {name: each(written[index], doubts) for name, (index, each) in fields.items()}
-        return struct_of(children, len(array), nulls_of(array))
-
-    return adapt
-
-
-def _default(field: Field) -> Adapt:
-    if field.default is NO_DEFAULT:
-        raise NotColumnar
-    default = build(field.type, [field.default])
-    return lambda array, doubts: default.take(np.zeros(len(array), np.int32))
-
-
-def _list(item: Adapt, keyed: bool, array: Array, doubts: list[Positions]) -> Array:
-    offsets, written = items_of(array)
-    doubted: list[Positions] = []
-    items = item(written, doubted)
-    if keyed and len(items):
-        keys = (
-            owners(offsets) * len(items) + items.field("key").dictionary_encode("encode").indices.to_numpy()
+        jobs = np.concatenate([jobs[taken], np.empty((columns[_POOL, w.USED], 3), np.int64)])
+        output = self._lay_out(columns, len(taken))
+        w.walk(
+            data, jobs, len(taken), *tables, *scratch, (output, output.view("i4"), output.view("i8")), True
         )
-        keys.sort()
-        doubts.append(keys[1:][keys[1:] == keys[:-1]] // len(items))
-    doubts += [np.searchsorted(offsets, each, "right") - 1 for each in doubted]
-    return list_of(offsets, items, nulls_of(array))
+        return taken, _ArrayBuilder(self._table.pool, columns.tolist(), output).array(self._table.root)
+
+    def _lay_out(self, columns: Any, records: int) -> Any:
+        """One zeroed buffer, with room for all that the first walk measured."""
+        columns[_BATCH, w.USED] = records
+        rows = columns[self._rows, w.USED] + 1
+        sizes = np.array([rows // 8 + 1, rows * self._widths, columns[:, w.USED] * self._has_text]).T.ravel()
+        sizes = sizes + _ALIGNMENT - 1 & -_ALIGNMENT
+        ends = sizes.cumsum()
+        columns[:, : w.USED] = (ends - sizes).reshape(-1, 3)
+        columns[:, w.USED], columns[:, w.OFFSETS] = 0, rows * self._has_offsets
+        columns[_BATCH, w.USED] = records
+        return np.zeros(ends[-1], np.uint8)
 
 
-def _entries(value: Adapt, array: Array, doubts: list[Positions]) -> Array:
-    keys, values = array.flatten()
-    return struct_of({"key": _text(keys, doubts), "value": value(values, doubts)}, len(array))
+class _ArrayBuilder:
+    """Makes Arrow arrays of the filled columns, without copying."""
+
+    def __init__(self, pool: _Column, layout: list[list[int]], output: Any) -> None:
+        self._layout, self._slice = layout, pa.py_buffer(output).slice
+        self._pool: Array | None = None
+        if pool.children:
+            self._pool = self.array(pool)
+
+    def array(self, column: _Column) -> Array:
+        validity, values, text, used, _ = self._layout[column.index]
+        rows = self._layout[column.rows][w.USED]
+        if column.default is not None:
+            return column.default.take(np.zeros(rows, np.int32))
+        if column.node.kind == "null":
+            return pa.nulls(rows)
+        buffers = [self._slice(validity, values - validity), self._slice(values, text - values)]
+        if column.scalar is None:
+            children = [self.array(child) for child in column.children.values()]
+            if column.nested is None:
+                types = {name: child.type for name, child in zip(column.children, children, strict=True)}
+                column.nested = pa.large_list(types["item"]) if column.is_list else pa.struct(types)
+            return pa.Array.from_buffers(
+                column.nested, rows, buffers[: 1 + column.is_list], children=children
+            )
+        if column.has_text:
+            buffers.append(self._slice(text, used))
+        array = pa.Array.from_buffers(column.scalar, rows, buffers)
+        if column.node.kind == "recursion" and self._pool is not None:
+            return pa.DictionaryArray.from_arrays(array, self._pool, safe=False)
+        return array
 
 
-def _scalar(writer: Type, reader: Type) -> Adapt:
-    if reader.kind == "enum":
-        known = {*reader.symbols, *reader.added_symbols}
-        symbols = [symbol if symbol in known else reader.fallback for symbol in writer.symbols]
-        return partial(_symbols, pa.array(symbols, TEXT))
-    if reader.logical == "decimal":
-        return _decimal(writer, reader)
-    if reader.kind in ("int", "long") and (writer.logical or reader.logical):
-        if writer.logical and reader.logical and writer.ticks != reader.ticks:
-            raise NotColumnar
-        return partial(_bounded, (writer if writer.logical else reader).bounds, stored_type(reader))
-    if "uuid" in (writer.logical, reader.logical):
-        return _uuid(writer, reader)
-    if "string" in (writer.kind, reader.kind):
-        return _text if reader.kind == "string" else lambda array, doubts: _text(array, doubts).view(BINARY)
-    stored = stored_type(reader)
-    if reader.kind == "float" and writer.kind != "float":
-        return lambda array, doubts: array.cast(pa.float64(), safe=False).cast(stored)
-    return lambda array, doubts: array if array.type == stored else array.cast(stored, safe=False)
+class _StepTable:
+    """Each method adds the steps for one value, which go on to step `then`, and returns the first of them."""
+
+    def __init__(self, writer: Type, stored: Type, left_out: Collection[Type]) -> None:
+        self.steps: list[list[int]] = []
+        self.choices, self.symbols = [0, 0], bytearray()
+        self.columns: list[_Column] = []
+        self._left_out = left_out
+        #: For each record of the stored type, the writer's that is read into it.
+        self._writers: dict[Type, Type] = {}
+        #: Each CALL step, with the writer's and the stored record that it repeats.
+        self._calls: list[tuple[int, Type, Type]] = []
+        self._add(w.RETURN, _RETURN), self._add(w.REJECT, _REJECT)
+        self.pool, _ = (self._column(Type("record", ""), rows) for rows in (_POOL, _BATCH))
+        self.root = self._column(stored, _BATCH)
+        self.entry = self._or_reject(writer, stored, self.root, 0, _RETURN)
+        self._link_calls()
+
+    def _link_calls(self) -> None:
+        """A recursion's records go to the pool, which has a struct for each type that recurs."""
+        entries: dict[Type, int] = {}
+        outside = len(self.columns)
+        for _, writer, stored in self._calls:  # The list grows.
+            if stored not in entries:
+                column = self.pool.children[pool_name(stored)] = self._column(stored, _POOL)
+                mark = self._add(w.RECORD, _RETURN, self.pool)
+                entries[stored] = self._or_reject(writer, stored, column, 0, mark)
+            if len(self._calls) * (len(self.columns) - outside) > MAX_TYPES:
+                entries.clear()  # Whatever reads a recursion's column walks the whole pool.
+                break
+        for step, _, stored in self._calls:
+            self.steps[step][w.TARGET] = entries.get(stored, _REJECT)
+            self.steps[step][w.SIZE] = (len(self.columns) - outside) // COLUMNS_AN_ITEM
+
+    def _column(self, node: Type, rows: int) -> _Column:
+        column = _Column(len(self.columns), rows, node := node.present)
+        self.columns.append(column)
+        if column.is_list:
+            column.children["item"] = items = self._column(
+                node.inner if node.kind == "array" else Type("record", ""), column.index
+            )
+            if node.kind == "map":
+                pair = {"key": Type("string", ""), "value": node.inner}
+                items.children = {name: self._column(each, column.index) for name, each in pair.items()}
+        elif node.kind == "union":
+            column.children = {name: self._column(b, rows) for name, (_, b) in branch_columns(node).items()}
+        else:
+            column.children = {each.name: self._column(each.type, rows) for each in node.fields}
+        return column
+
+    def _add(
+        self,
+        action: int,
+        then: int,
+        column: _Column | None = None,
+        *,
+        mode: int = 0,
+        size: int = 0,
+        low: int = 0,
+        high: int = 0,
+        times: int = 0,
+        per: int = 1,
+    ) -> int:
+        index = column.index if column else _BATCH
+        self.steps.append([action, then, index, mode, size, low, high, times, per])
+        return len(self.steps) - 1
+
+    def _listed(self, choices: list[int]) -> int:
+        self.choices += choices
+        return len(self.choices) - len(choices)
+
+    def _or_reject(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
+        try:
+            return self._value(writer, stored, column, level, then)
+        except _LeftToReference:
+            return _REJECT
+
+    def _value(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
+        """As in `resolution.resolver`, what cannot be resolved fails the nearest branch of a union."""
+        if writer.kind in ("optional", "union"):
+            branches = [self._or_reject(branch, stored, column, level, then) for branch in writer.members]
+            if set(branches) == {_REJECT}:
+                raise _LeftToReference
+            return self._add(w.BRANCH, then, size=len(branches), high=self._listed(branches))
+        if (index := best_branch(writer, stored)) is None or writer in self._left_out:
+            raise _LeftToReference
+        if writer.kind == "null":
+            return then
+        if stored.kind != "union":
+            return self._matched(writer, stored.branches[index], column, level, then)
+        branch = stored.members[index]
+        return self._add(
+            w.RECORD, self._matched(writer, branch, column.children[branch.step], level, then), column
+        )
+
+    def _matched(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
+        if "recursion" in (writer.kind, stored.kind):
+            if writer.kind != stored.kind or writer.inner not in (
+                stored.inner,
+                self._writers.get(stored.inner),
+            ):
+                raise _LeftToReference
+            self._calls.append((self._add(w.CALL, then, column, low=level), writer.inner, stored.inner))
+            return self._calls[-1][0]
+        if stored.kind == "record":
+            return self._record(writer, stored, column, level + 1, then)
+        if column.is_list:
+            return self._list(writer, stored, column, level + 1, then)
+        if stored.kind == "enum":
+            return self._enum(writer, stored, column, then)
+        if stored.kind in _NUMBERS:
+            return self._number(writer, stored, column, then)
+        if stored.kind == "boolean":
+            return self._add(w.BOOLEAN, then, column)
+        size = writer.size if writer.kind == "fixed" else -1
+        if stored.logical != "decimal":
+            return self._add(w.SIZED, then, column, size=size, mode=_content(writer, stored))
+        zeros = stored.scale - writer.scale
+        if zeros < 0 or stored.precision > COLUMN_DIGITS:
+            raise _LeftToReference
+        high, low = divmod(min(writer.bounds[1], stored.bounds[1] // 10**zeros), 2**64)
+        return self._add(
+            w.DECIMAL, then, column, size=size, low=low - (low >> 63 << 64), high=high, times=zeros
+        )
+
+    def _record(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
+        if self._writers.setdefault(stored, writer) is not writer:
+            raise _LeftToReference
+        targets = {}
+        for each, source in zip(stored.fields, sources(writer, stored), strict=True):
+            if source:
+                targets[source] = each
+            elif each.default is NO_DEFAULT:
+                raise _LeftToReference
+            else:
+                column.children[each.name].default = build(each.type, [each.default])
+        if len(targets) < len(writer.fields):
+            raise _LeftToReference
+        for source in reversed(writer.fields):
+            target = targets[source]
+            then = self._value(source.type, target.type, column.children[target.name], level, then)
+        return self._add(w.RECORD, then, column, size=empty_fields(writer), low=level)
+
+    def _list(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
+        step, items = self._add(w.ITEM, then, column, size=item_weight(writer)), column.children["item"]
+        if stored.kind == "array":
+            first = self._value(writer.inner, stored.inner, items, level, step)
+        else:
+            value = self._value(writer.inner, stored.inner, items.children["value"], level, step)
+            key = self._add(w.SIZED, value, items.children["key"], size=-1, mode=w.MAP_KEY)
+            first = self._add(w.RECORD, key, items)
+        self.steps[step][w.TARGET] = first
+        return self._add(w.LIST, step, column, low=level)
+
+    def _enum(self, writer: Type, stored: Type, column: _Column, then: int) -> int:
+        known, spans = {*stored.symbols, *stored.added_symbols}, []
+        for symbol in writer.symbols:
+            begin, text = len(self.symbols), symbol if symbol in known else stored.fallback
+            self.symbols += (text or "").encode()
+            spans += [-1 if text is None else begin, len(self.symbols)]
+        return self._add(w.ENUM, then, column, size=len(writer.symbols), high=self._listed(spans or [-1, -1]))
+
+    def _number(self, writer: Type, stored: Type, column: _Column, then: int) -> int:
+        mode = _NUMBERS[stored.kind]
+        if writer.kind in ("float", "double"):
+            return self._add(w.FLOAT, then, column, mode=mode, size=4 if writer.kind == "float" else 8)
+        (low, high), times, per = writer.bounds, 1, 1
+        if stored.logical:
+            if writer.logical:
+                times, per = stored.ticks // writer.ticks or 1, writer.ticks // stored.ticks or 1
+            low, high = (
+                max(low, -(-stored.bounds[0] * per // times)),
+                min(high, stored.bounds[1] * per // times),
+            )
+        size = 5 if writer.kind == "int" else 10
+        return self._add(
+            w.INTEGER, then, column, mode=mode, size=size, low=low, high=high, times=times, per=per
+        )
 
 
-def _symbols(symbols: Array, array: Array, doubts: list[Positions]) -> Array:
-    texts = symbols.take(array)
-    if symbols.null_count:
-        _doubt(pc.and_(texts.is_null(), array.is_valid()), doubts)
-    return texts
-
-
-def _bounded(bounds: tuple[int, int], stored: object, array: Array, doubts: list[Positions]) -> Array:
-    array = array if array.type == stored else array.cast(stored)
-    numbers = raw(array, f"i{array.type.byte_width}")
-    doubts.append(np.flatnonzero((numbers < bounds[0]) | (numbers > bounds[1])))
-    return array
-
-
-def _decimal(writer: Type, reader: Type) -> Adapt:
-    if writer.scale != reader.scale or max(writer.precision, reader.precision) > COLUMN_DIGITS:
-        raise NotColumnar
-    most, stored = min(writer.bounds[1], reader.bounds[1]), stored_type(reader)
-    low, high = (pa.scalar(Decimal(bound), pa.decimal128(COLUMN_DIGITS)) for bound in (-most, most))
-
-    def adapt(array: Array, doubts: list[Positions]) -> Array:
-        unscaled = array.view(low.type)
-        _doubt(pc.or_(pc.less(unscaled, low), pc.greater(unscaled, high)), doubts)
-        return array.view(stored)
-
-    return adapt
-
-
-def _text(array: Array, doubts: list[Positions]) -> Array:
-    try:
-        return array.cast(TEXT)
-    except pa.ArrowInvalid:
-        values = array.to_pylist()
-        wrong = [row for row, v in enumerate(values) if v and not v.isascii() and not _is_utf8(v)]
-    doubts.append(np.array(wrong, np.intp))
-    for row in wrong:
-        values[row] = b""
-    return pa.array(values, BINARY).view(TEXT)
-
-
-def _is_utf8(data: bytes) -> bool:
-    return data.decode(errors="ignore").encode() == data
-
-
-def _uuid(writer: Type, reader: Type) -> Adapt:
-    if writer.kind == "fixed" and reader.logical:
-        return _uuid_of_bytes
-    if reader.kind != "string":
-        raise NotColumnar
-    return _uuid_text
-
-
-def _uuid_text(array: Array, doubts: list[Positions]) -> Array:
-    """A regular expression would be compiled anew for each batch, which would double a small batch's cost."""
-    texts = _text(array, doubts)
-    whole = pc.equal(pc.binary_length(texts), len(_UUID_SHAPE))
-    _doubt(pc.invert(whole), doubts)
-    shapes = raw(texts.filter(whole).cast(pa.binary(36)), "V36").tobytes().translate(_HEX_AS_ZERO)
-    if shapes != _UUID_SHAPE * whole.true_count:
-        wrong = np.frombuffer(shapes, "S36") != _UUID_SHAPE
-        doubts.append(pc.indices_nonzero(whole).to_numpy()[wrong].astype(np.intp))
-    return texts
-
-
-def _uuid_of_bytes(array: Array, doubts: list[Positions]) -> Array:
-    digits = pl.Series(array.cast(BINARY)).bin.encode("hex")
-    return digits.str.replace("^(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-").to_arrow().cast(TEXT)
+def _content(writer: Type, stored: Type) -> int:
+    if stored.kind == "fixed":
+        return w.BINARY_UUID if stored.logical else w.ANY
+    if "uuid" in (writer.logical, stored.logical):
+        return w.UUID
+    return w.UTF8 if "string" in (writer.kind, stored.kind) else w.ANY

@@ -2,20 +2,30 @@
 
 import struct
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from headrace.schemas.model.columns import BINARY, TEXT, Array, raw
-from headrace.schemas.model.types import Type, deferred
+from headrace.schemas.model import serializer as s
+from headrace.schemas.model.columns import (
+    BINARY,
+    TEXT,
+    Array,
+    branch_columns,
+    is_pooled,
+    pool_name,
+    values_of,
+    with_fallback,
+)
+from headrace.schemas.model.resolution import resolver
+from headrace.schemas.model.types import COLUMN_DIGITS, Type, deferred
 
 Encode = Callable[[Any], bytes]
 _ONE_BYTE = [bytes([number]) for number in range(128)]
-_NOTHING = pa.scalar(b"", BINARY)
+_WRITTEN_AS = {"int": s.VARINT, "long": s.VARINT, "string": s.SIZED_BY_VARINT, "bytes": s.SIZED_BY_VARINT}
 
 
 def encoder(node: Type, records: dict[Type, Encode] | None = None) -> Encode:
@@ -26,7 +36,7 @@ def encoder(node: Type, records: dict[Type, Encode] | None = None) -> Encode:
             known[node] = lambda record: b"".join([field(record[name]) for name, field in fields])
             return known[node]
         case "recursion":
-            return deferred(lambda: known[node.inner])
+            return deferred(lambda: known.get(node.inner) or encoder(node.inner, known))
         case "optional" | "union":
             return _union(node, [encoder(branch, known) for branch in node.members])
         case "array":
@@ -63,8 +73,12 @@ def _block(items: list[bytes]) -> bytes:
     return b"".join([varint(len(items)), *items, b"\0"]) if items else b"\0"
 
 
+def _null(union: Type) -> bytes:
+    return b"".join(varint(index) for index, branch in enumerate(union.members) if branch.kind == "null")
+
+
 def _union(node: Type, branches: list[Encode]) -> Encode:
-    null = b"".join(varint(index) for index, branch in enumerate(node.members) if branch.kind == "null")
+    null = _null(node)
     if node.kind == "union":
         return lambda value: null if value is None else varint(value[0]) + branches[value[0]](value[1])
     index = node.members.index(node.inner)
@@ -95,46 +109,62 @@ def _scalar(node: Type) -> Encode:
     return sized if node.kind == "bytes" else bytes
 
 
-def encodes_as_column(node: Type) -> bool:
-    if node.kind == "optional":
-        return node.nullable and encodes_as_column(node.inner)
-    return node.kind in ("string", "enum", "boolean", "int", "long", "float", "double")
-
-
-def pieces_of(node: Type, column: Array) -> list[Any]:
-    """Columns and constants which, joined row by row, encode the values."""
+def describe(out: s.Serializer, node: Type, stored: Type, array: Array) -> None:
+    """Has `out` write each value of a column as a `node`. `stored` is that type, perhaps widened."""
+    if node.kind in ("optional", "union"):
+        return _describe_union(out, node, stored, array)
+    if array.null_count == len(array):
+        return None
     match node.kind:
-        case "optional":
-            index = node.members.index(node.inner)
-            present = [pa.scalar(varint(index), BINARY), *pieces_of(node.inner, column)]
-            if column.null_count:
-                return [pc.if_else(column.is_valid(), joined(present), pa.scalar(varint(1 - index), BINARY))]
-            return present
-        case "string":
-            return [_varints(raw(pc.binary_length(column), "i8")), column.view(BINARY)]
-        case "enum":
-            return [_varints(raw(pc.index_in(column, pa.array(node.symbols, TEXT)), "i4"))]
-        case "int" | "long":
-            return [_varints(raw(column, f"i{column.type.byte_width}"))]
-    numbers = column.cast(pa.uint8()) if node.kind == "boolean" else column
-    width = numbers.type.byte_width
-    return [_binary(raw(numbers, f"V{width}").view(np.uint8), np.full(len(column), width))]
+        case "record":
+            for index, (field, wide) in enumerate(zip(node.fields, stored.fields, strict=False)):
+                describe(out, field.type, wide.type, array.field(index))
+        case "array" | "map":
+            out.value(s.ITEM_COUNT, array)
+            with out.each_item(array):
+                if node.kind == "map":
+                    out.value(s.SIZED_BY_VARINT, array.values.field(0))
+                items = array.values if node.kind == "array" else array.values.field(1)
+                describe(out, node.inner, stored.inner, items)
+            out.constant(b"\0")
+        case "recursion" if is_pooled(array):
+            name = pool_name(stored.inner)
+            out.recursion(array, name, lambda pool: describe(out, node.inner, stored.inner, pool.field(name)))
+        case "recursion":
+            narrow = resolver(stored, node)
+            _describe_values(out, node, [value and narrow(value) for value in values_of(stored, array)])
+        case _:
+            _describe_scalar(out, node, with_fallback(stored, array))
 
 
-def joined(pieces: Sequence[Any]) -> Array:
-    return pc.binary_join_element_wise(*pieces, _NOTHING)
+def _describe_union(out: s.Serializer, node: Type, stored: Type, array: Array) -> None:
+    null = _null(node)
+    if array.null_count == len(array):
+        return out.constant(null)
+    with out.unless_null(array, null):
+        if node.kind == "optional":
+            out.constant(varint(node.members.index(node.inner)))
+            return describe(out, node.inner, stored.inner, array)
+        for label, (index, branch) in branch_columns(node).items():
+            with out.unless_null(child := array.field(label)):
+                out.constant(varint(index))
+                describe(out, branch, stored.members[index], child)
 
 
-def _varints(numbers: NDArray[Any]) -> Array:
-    numbers = numbers.astype(np.int64)
-    zigzag = ((numbers << 1) ^ (numbers >> 63)).view(np.uint64)
-    rests = zigzag[:, None] >> np.arange(0, int(zigzag.max()).bit_length() or 1, 7, dtype=np.uint64)
-    used = rests > 0
-    used[:, 0] = True
-    digits = rests.astype(np.uint8) & 127 | (rests > 127).view(np.uint8) << 7
-    return _binary(digits[used], used.sum(axis=1))
+def _describe_values(out: s.Serializer, node: Type, values: list[Any]) -> None:
+    encode = encoder(node)
+    out.value(s.AS_STORED, pa.array([None if value is None else encode(value) for value in values], BINARY))
 
 
-def _binary(data: NDArray[np.uint8], sizes: NDArray[Any]) -> Array:
-    offsets = np.concatenate([[0], np.cumsum(sizes)], dtype=np.int64)
-    return pa.Array.from_buffers(BINARY, len(sizes), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+def _describe_scalar(out: s.Serializer, node: Type, array: Array) -> None:
+    if node.precision > COLUMN_DIGITS:
+        _describe_values(out, node, values_of(node, array))
+    elif node.logical == "decimal":
+        out.value(s.BIG_ENDIAN, array, node.size or -1)
+    elif node.kind == "enum":
+        out.value(s.VARINT, pc.index_in(array, pa.array(node.symbols, TEXT)))
+    elif node.kind == "fixed" and node.logical:
+        digits = pl.Series(array).str.replace_all("-", "", literal=True)
+        out.value(s.AS_STORED, digits.str.decode("hex").to_arrow().cast(BINARY))
+    else:
+        out.value(_WRITTEN_AS.get(node.kind, s.AS_STORED), array)

@@ -1,5 +1,6 @@
 """The reference decoder: one record at a time, any schema. It gives every `decode` violation.
 
+It reads single records, and those of a batch that the kernel does not take. The tests hold the kernel to it.
 It is our own because fastavro accepts bytes that other readers refuse, and bounds neither time nor memory.
 """
 
@@ -8,22 +9,30 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from headrace.schemas.avro.layout import fixed_width
 from headrace.schemas.avro.parsing import MAX_TYPES
 from headrace.schemas.model.types import MAX_DEPTH, FieldError, Type, bounded, deferred, utf8, uuid_text
 
 #: How many more array items than bytes a record may hold. Only nulls and empty records take no bytes.
 MAX_EMPTY_ITEMS = 1000
-_COLUMNS_AN_ITEM = 64
+COLUMNS_AN_ITEM = 64
 #: How many fields that take no bytes a record may hold for each byte, beyond those of the widest schema.
-_EMPTY_FIELDS_A_BYTE = 8
+EMPTY_FIELDS_A_BYTE = 8
 _SHORT = "runs past the end of the record"
 
 
 def item_weight(collection: Type) -> int:
     """How many items each of its own counts as: even a null item takes room in all of its columns."""
     columns = sum(not each.members and each.kind != "null" for each in collection.inner.walk())
-    return max(1, columns // _COLUMNS_AN_ITEM)
+    return max(1, columns // COLUMNS_AN_ITEM)
+
+
+def empty_fields(record: Type) -> int:
+    """How many of its fields take no bytes."""
+    return sum(map(_is_empty, record.children))
+
+
+def _is_empty(node: Type) -> bool:
+    return node.kind in ("null", "fixed", "record") and not node.size and all(map(_is_empty, node.children))
 
 
 class _RecordCursor:
@@ -103,11 +112,11 @@ def _record(node: Type, fields: list[tuple[str, _Read]]) -> _Read:
 
     def read_counting(cursor: _RecordCursor) -> Any:
         cursor.empty_fields += empty
-        if cursor.empty_fields > MAX_TYPES + _EMPTY_FIELDS_A_BYTE * len(cursor.data):
+        if cursor.empty_fields > MAX_TYPES + EMPTY_FIELDS_A_BYTE * len(cursor.data):
             raise FieldError(node.path, "claims more empty fields than the record can hold")
         return read(cursor)
 
-    empty = sum(fixed_width(field.type) == 0 for field in node.fields)
+    empty = empty_fields(node)
     return read_counting if empty else read
 
 

@@ -56,11 +56,11 @@ class JsonDecoder(GroupDecoder):
     def _write_columns(self, converted: ConvertedColumns, findings: DecodeFindings) -> DecodedGroup:
         positions, values, cut = converted
         columns = {field.name: build(field.type, values[field.name]) for field in self._root.fields}
-        written = self._codec.write_columns(self._prefix, columns, values)
-        findings.encoded.update(zip(positions, written, strict=True))
+        records = struct_of(columns, len(positions))
+        findings.encoded.update(zip(positions, self._codec.write_columns(self._prefix, records), strict=True))
         findings.cut.update(cut)
         findings.kept.update({at: to_json(cut_times(times)) for at, times in cut.items()})
-        return DecodedGroup(np.array(positions, np.intp), self._root, struct_of(columns, len(positions)))
+        return DecodedGroup(np.array(positions, np.intp), self._root, records)
 
     def _convert(self, document: dict[str, Any], position: int, findings: DecodeFindings) -> Any:
         notes = ConversionNotes()
