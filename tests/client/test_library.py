@@ -91,6 +91,8 @@ def test_python_values_arrive_unchanged_at_home_and_bad_ones_are_all_named_and_c
         with pytest.raises(Rejected) as rejected:
             producer.send_all({**one, "account": "a"} for one in mixed)
         assert producer.send_all([]) == []
+        with pytest.raises(Rejected, match="not finite"):
+            producer.send(event("nan", account="a", price=Decimal("NaN")))
     broken = {at: {(one.rule, one.field) for one in found} for at, found in rejected.value.by_record.items()}
     assert broken == {
         1: {("minimum", "amount"), ("geohash", "lat"), ("unknownFields", "")}
@@ -100,7 +102,7 @@ def test_python_values_arrive_unchanged_at_home_and_bad_ones_are_all_named_and_c
     }
     counted = read_rejections(deployment.cluster, deployment.catalog.get("events"))
     assert counted == {
-        "shop": {"records": 3, "minimum": 1, "geohash": 1, "unknownFields": 1, "type": 2, "size": 1}
+        "shop": {"records": 4, "minimum": 1, "geohash": 1, "unknownFields": 1, "type": 3, "size": 1}
     }
     raw = deployment.read("raw")
     assert len(raw) == 8

@@ -1,18 +1,17 @@
 """Chooses a record's key and partition on the raw topic, so that the gate need not forward it to its home."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import repeat
+
+from confluent_kafka import murmur2
 
 from headrace.catalog.catalog import Catalog
-from headrace.contracts.home_key import HomeKeyExtractor, home_partitions
+from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import KafkaKeys, Validator
 from headrace.kafka.records import max_message_bytes
 
-
-class KeyAndPartition(NamedTuple):
-    key: bytes | None
-    partition: int
+KeyAndPartition = tuple[bytes | None, int]
 
 
 class HomePartitioner:
@@ -37,8 +36,9 @@ class HomePartitioner:
 def assign_partitions(
     keys: KafkaKeys, homes: KafkaKeys, slots: int, partitions: int
 ) -> list[KeyAndPartition]:
+    return list(map(assign_partition, keys, homes, repeat(slots), repeat(partitions)))
+
+
+def assign_partition(key: bytes | None, home: bytes | None, slots: int, partitions: int) -> KeyAndPartition:
     """A record with no key of its own gets its home key. One that has none either may go anywhere."""
-    return [
-        KeyAndPartition(home if key is None else key, slot if home is None else slot % partitions)
-        for key, home, slot in zip(keys, homes, home_partitions(homes, slots), strict=True)
-    ]
+    return home if key is None else key, -1 if home is None else murmur2(home, slots) % partitions

@@ -1,23 +1,25 @@
 """A producer that validates each record against the stream's contract before it sends it."""
 
 import logging
-import secrets
+import os
 import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
-from uuid import UUID
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from headrace.catalog.partitioner import KeyAndPartition, assign_partitions
+from headrace.catalog.partitioner import KeyAndPartition, assign_partition, assign_partitions
 from headrace.catalog.rejections import RECORDS, report_rejections
 from headrace.client.streams import open_stream
 from headrace.contracts.home_key import HomeKeyExtractor
+from headrace.contracts.precheck import Precheck
+from headrace.contracts.rules.interpreter import NeedsPolars
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator, ViolationsByPosition, as_json
 from headrace.core.clock import now_ms
@@ -32,6 +34,9 @@ log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 5.0
 _RECORDS_IN_MESSAGE = 10
+
+#: Where each record goes, and its serialized value.
+_Outgoing = list[tuple[KeyAndPartition, bytes]]
 
 
 class Rejected(Refused):
@@ -75,11 +80,15 @@ class Producer:
         limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
         self._slots, self._partitions, self._max_bytes = manifest.partitions, raw.size, usable_bytes(limit)
         self._validator = Validator(self._stream, manifest.schema_id, home)
+        self._precheck: Precheck | None = None
+        with suppress(NeedsPolars):
+            self._precheck = Precheck(self._stream, manifest.schema_id, home)
         self._id = _generated_id_field(self._stream, home)
         self._sends_json = self._stream.pipeline.input == "json"
         self._headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
         self._headers += [(h.BUILD, build.encode())] if build else []
         self._headers += [JSON_HEADER] if self._sends_json else []
+        self._room = self._max_bytes - record_bytes(None, None, self._headers)
         self._queue = DeliveryQueue(cluster, raw.name, limit)
         self._reporter = RejectionReporter(cluster, stream, name)
         # Also when the producer is dropped or the program ends, so that a forgotten close loses nothing.
@@ -93,21 +102,19 @@ class Producer:
 
     def send(self, record: Mapping[str, Any], *, key: str | bytes | None = None) -> dict[str, Any]:
         """Returns the record with its id. Raises Rejected, or Undelivered for earlier records."""
-        return self.send_all([record], keys=[key])[0]
+        filled = self._filled(record)
+        self._send([filled], [_key_bytes(key)])
+        return filled
 
     def send_all(
         self, records: Iterable[Mapping[str, Any]], *, keys: Iterable[str | bytes | None] | None = None
     ) -> list[dict[str, Any]]:
-        """Validates them as one batch. If it raises, it has sent none of them."""
-        if not self._finish.alive:
-            raise ConfigError(f"this producer of {self._stream.name} is closed; open another")
+        """If it raises, it has sent none of them."""
         filled = list(map(self._filled, records))
         given = [None] * len(filled) if keys is None else list(map(_key_bytes, keys))
         if len(given) != len(filled):
             raise ConfigError(f"there are {len(filled):,} records and {len(given):,} keys; give one for each")
-        self._queue.raise_failures()
-        for record, (place, value) in zip(filled, self._validated(filled, given), strict=True):
-            self._queue.put(record, place, value, self._headers)
+        self._send(filled, given)
         return filled
 
     def flush(self) -> None:
@@ -120,12 +127,34 @@ class Producer:
 
     def _filled(self, record: Mapping[str, Any]) -> dict[str, Any]:
         missing = self._id and record.get(self._id) is None
-        return {**record, self._id: str(_uuid7())} if missing else dict(record)
+        return {**record, self._id: _uuid7()} if missing else dict(record)
 
-    def _validated(
-        self, records: list[dict[str, Any]], keys: KafkaKeys
-    ) -> list[tuple[KeyAndPartition, bytes]]:
-        """Where each record goes, and its serialized value. Raises Rejected."""
+    def _send(self, records: list[dict[str, Any]], keys: KafkaKeys) -> None:
+        if not self._finish.alive:
+            raise ConfigError(f"this producer of {self._stream.name} is closed; open another")
+        self._queue.raise_failures()
+        outgoing = self._prechecked(records, keys) or self._validated(records, keys)
+        for record, (place, value) in zip(records, outgoing, strict=True):
+            self._queue.put(record, place, value, self._headers)
+
+    def _prechecked(self, records: list[dict[str, Any]], keys: KafkaKeys) -> _Outgoing | None:
+        """What `_validated` would return, at a fraction of its cost for a call. None if in any doubt."""
+        if not self._precheck:
+            return None
+        outgoing = []
+        for record, key in zip(records, keys, strict=True):
+            text, unwritable = as_json(self._stream.schema.root, record)
+            if unwritable or not (passed := self._precheck.passed(text, key)):
+                return None
+            value, home = passed
+            place = assign_partition(key, home, self._slots, self._partitions)
+            if record_bytes(place[0], value, None) > self._room:
+                return None
+            outgoing.append((place, value))
+        return outgoing
+
+    def _validated(self, records: list[dict[str, Any]], keys: KafkaKeys) -> _Outgoing:
+        """Validates them as one batch. Raises Rejected."""
         stream, texts = self._stream, [as_json(self._stream.schema.root, record) for record in records]
         values = [text for text, _ in texts]
         decoded, errors, _, homes = self._validator.validate(values, keys, schema_only=stream.observes)
@@ -137,8 +166,8 @@ class Producer:
             for at, paths in decoded.unknown.items():
                 message = f"the schema has no place for {', '.join(paths)}"
                 errors.setdefault(at, []).append(Violation("unknownFields", "", message))
-        for at, (place, value) in enumerate(outgoing):
-            if (size := record_bytes(place.key, value, self._headers)) > self._max_bytes:
+        for at, ((key, _), value) in enumerate(outgoing):
+            if (size := record_bytes(key, value, self._headers)) > self._max_bytes:
                 message = f"{size:,} bytes is more than the topic's {self._max_bytes:,}"
                 errors.setdefault(at, []).append(Violation("size", "", message))
         for at, (_, unwritable) in enumerate(texts):
@@ -164,14 +193,12 @@ class DeliveryQueue:
         #: Why the last producer was replaced. Its records' own reports say only that they were purged.
         self._fatal = ""
 
-    def put(
-        self, record: Mapping[str, Any], place: KeyAndPartition, value: bytes, headers: h.Headers
-    ) -> None:
+    def put(self, record: Mapping[str, Any], place: KeyAndPartition, value: bytes, headers: Any) -> None:
         """Blocks while the queue is full. A failure is kept for `raise_failures`."""
-        on_delivery, sent = partial(self._on_delivery, record), list[Any](headers)
+        on_delivery = partial(self._on_delivery, record)
         while True:
             try:
-                self._producer.produce(self._topic, value, *place, on_delivery=on_delivery, headers=sent)
+                self._producer.produce(self._topic, value, *place, on_delivery=on_delivery, headers=headers)
                 return
             except BufferError:
                 self._serve(lambda producer: producer.poll(0.1))
@@ -181,7 +208,7 @@ class DeliveryQueue:
     def raise_failures(self) -> None:
         """Each failure is raised once."""
         self._serve(lambda producer: producer.poll(0))
-        if failures := [self._failures.popleft() for _ in range(len(self._failures))]:
+        if self._failures and (failures := [self._failures.popleft() for _ in range(len(self._failures))]):
             reason, self._fatal = self._fatal or failures[0][1], ""
             message = f"{self._topic} did not confirm {len(failures):,} records: {reason}"
             raise Undelivered(message, [record for record, _ in failures])
@@ -261,6 +288,7 @@ def _generated_id_field(stream: Stream, home: HomeKeyExtractor) -> str:
     return ""
 
 
-def _uuid7() -> UUID:
+def _uuid7() -> str:
     """RFC 9562: the time in milliseconds, the version, 12 random bits, the variant, and 62 more."""
-    return UUID(int=now_ms() << 80 | 7 << 76 | secrets.randbits(12) << 64 | 2 << 62 | secrets.randbits(62))
+    time, random = now_ms().to_bytes(6).hex(), os.urandom(10).hex()
+    return f"{time[:8]}-{time[8:]}-7{random[:3]}-{'89ab'[int(random[3], 16) & 3]}{random[4:7]}-{random[8:]}"
