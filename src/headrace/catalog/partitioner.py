@@ -1,8 +1,11 @@
 """Chooses a record's key and partition on the raw topic, so that the gate need not forward it to its home."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import repeat
+from typing import Annotated, Any
 
+import msgspec
 from confluent_kafka import murmur2
 
 from headrace.catalog.catalog import Catalog
@@ -10,6 +13,7 @@ from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import KafkaKeys, Validator
 from headrace.kafka.records import max_message_bytes
+from headrace.schemas.model.types import Type
 
 KeyAndPartition = tuple[bytes | None, int]
 
@@ -26,11 +30,29 @@ class HomePartitioner:
         self.limit = max_message_bytes(catalog.cluster.config(manifest.topics.raw))
         self.home, self.slots = HomeKeyExtractor.of(manifest.keys), manifest.partitions
         self._decode = Validator(stream, manifest.schema_id).decode
+        self._read_home = _home_reader(stream.schema.root, self.home.fields or self.home.primary_key)
 
     def assign(self, values: Sequence[bytes], keys: KafkaKeys = ()) -> list[KeyAndPartition]:
         keys = keys or [None] * len(values)
-        homes = self.home.keys(self._decode(values), keys) if self.home.reads_values(keys) else keys
+        homes = self._homes(values, keys) if values and self.home.reads_values(keys) else keys
         return assign_partitions(keys, homes, self.slots, self.topic.size)
+
+    def _homes(self, values: Sequence[bytes], keys: KafkaKeys) -> KafkaKeys:
+        """Decoding whole records would take most of a sender's time, so it is avoided where it can be."""
+        if self._read_home and (self.home.fields or keys.count(None) == len(keys)):
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                return [str(one.home).encode() for one in map(self._read_home, values)]
+        return self.home.keys(self._decode(values), keys)
+
+
+def _home_reader(root: Type, paths: Sequence[str]) -> Callable[[bytes], Any] | None:
+    """Parses only the home field, as `home`, if that is one plain string or integer."""
+    node = next((field.type.present for field in root.fields if (field.name,) == paths), None)
+    if node is None or node.logical or node.kind not in ("string", "int", "long"):
+        return None
+    in_range = Annotated[int, msgspec.Meta(ge=node.bounds[0], le=node.bounds[1])]
+    kind: Any = str | int if node.kind == "string" else in_range
+    return msgspec.json.Decoder(msgspec.defstruct("Home", [("home", kind)], rename={"home": paths[0]})).decode
 
 
 def assign_partitions(

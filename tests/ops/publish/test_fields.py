@@ -1,7 +1,11 @@
+import random
+import re
 from decimal import Decimal
 
 import polars as pl
 import pytest
+
+from headrace.core.errors import ConfigError
 
 MONEY = pl.Decimal(38, 2)
 INSTANT = pl.Datetime("ms", "UTC")
@@ -104,3 +108,31 @@ def test_an_option_resolves_a_column_and_leaves_other_spellings_as_text(values):
     assert values(pl.Date, "01/02/2024", "02/13/2024", dates="dmy") == ["2024-02-01", "02/13/2024"]
     assert values(INSTANT, "45322.5", dates="serial") == ["2024-01-31T12:00:00"]
     assert values(MONEY, "1,234", decimal=".") == [1234]
+
+
+@pytest.mark.parametrize("dtype", [pl.Int64, pl.Decimal(20, 9), pl.Datetime("ms", "UTC")], ids=str)
+def test_a_column_is_read_as_its_cells_are_one_by_one(reader, monkeypatch, dtype):
+    """A space keeps a cell from being taken as it is, and a chunk of one from being like another."""
+    pick = random.Random(1).choice
+    shapes = ["#", "-##", "#.###", "##,###", "#.#", "#,##", "0.000000#", "#" * 19]
+    if dtype == pl.Datetime:
+        days = "2024-0#-1#", "0#/0#/2024", "2#.0#.24"
+        shapes = [
+            day + clock for day in days for clock in ("", " 2#:##:0#", "T0#:00:##.#Z", " 1#:30:00+0#:00")
+        ]
+
+    def outcome(cells, pad):
+        text = "id;x\n" + "".join(f"a;{cell}{pad}\n" for cell in cells)
+        try:
+            rows = reader.rows(text, columns={"id": pl.String, "x": dtype}, required=())
+        except ConfigError as error:
+            return str(error)
+        return [row.value.replace(b' "}', b'"}') for row in rows]
+
+    for _ in range(100):
+        usual = pick(shapes), pick(shapes)
+        cells = [re.sub("#", lambda _: pick("00123579"), pick(usual)) for _ in range(6)]
+        together = outcome(cells, "")
+        with monkeypatch.context() as patch:
+            patch.setattr("headrace.ops.publish.source._CHUNK_RECORDS", 1)
+            assert outcome(cells, " ") == together

@@ -1,10 +1,9 @@
 """Converts a batch of items to records for the stream's raw topic, and handles items that are too big."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
@@ -12,13 +11,10 @@ from headrace.catalog.catalog import Catalog
 from headrace.catalog.partitioner import HomePartitioner
 from headrace.connectors import Batch, Connector, Cursor, Gap, Item
 from headrace.connectors.errors import PermanentError, one_line
-from headrace.contracts.home_key import home_partitions
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
 from headrace.kafka.records import OutputRecord, record_bytes, usable_bytes
-
-_PLAIN_TYPES: dict[str, Any] = {"string": str | int, "int": int, "long": int}
 
 
 class ItemsTooBig(PermanentError):
@@ -29,7 +25,7 @@ class ItemsTooBig(PermanentError):
 
 class ItemConverter:
     def __init__(self, name: str, connector: Connector, stream: Stream, catalog: Catalog) -> None:
-        self._name, self.partitioner = name, ItemPartitioner(stream, catalog)
+        self._name, self.partitioner = name, HomePartitioner(stream, catalog)
         self._headers: h.Headers = [JSON_HEADER, (h.PRODUCER, name.encode()), h.version_header(stream.major)]
         self._room = usable_bytes(self.partitioner.limit) - record_bytes(None, None, self._headers)
         sources = dict(_source_paths(connector.fields or {}))
@@ -39,7 +35,7 @@ class ItemConverter:
         """The cursor gets a gap for each item that is too big. Raises ItemsTooBig unless all are excused."""
         records: list[OutputRecord] = []
         too_big, headers, room = [], self._headers, self._room
-        places = self.partitioner.assign_items(batch.items)
+        places = self.partitioner.assign([one.value for one in batch.items], [one.key for one in batch.items])
         for item, (key, partition) in zip(batch.items, places, strict=True):
             if len(item.value) + len(key or b"") > room:
                 too_big.append(item)
@@ -60,38 +56,6 @@ class ItemConverter:
     def _describe(self, item: Item) -> str:
         which = f"item {one_line(item.id.decode()[:100])}" if item.id and not self._personal_id else "an item"
         return f"{which} ({len(item.value):,} bytes)"
-
-
-class ItemPartitioner(HomePartitioner):
-    """Reads only the home field, if it is one plain string or integer.
-
-    Decoding whole items to find their partitions would take most of a walk's time.
-    """
-
-    def __init__(self, stream: Stream, catalog: Catalog) -> None:
-        super().__init__(stream, catalog)
-        self._home_decoder: msgspec.json.Decoder[Any] | None = None
-        for field in stream.schema.root.fields:
-            node = field.type.inner if field.type.kind == "optional" else field.type
-            is_home = (self.home.fields or self.home.primary_key) == (field.name,)
-            if is_home and (kind := _PLAIN_TYPES.get(node.kind)) and not node.logical:
-                shape = msgspec.defstruct("Home", [("home", kind)], rename={"home": field.name})
-                self._home_decoder = msgspec.json.Decoder(shape)
-
-    def assign_items(self, items: Sequence[Item]) -> Sequence[tuple[bytes | None, int]]:
-        values, keys = [item.value for item in items], [item.key for item in items]
-        if (homes := self._plain_homes(values, keys)) is None:
-            return self.assign(values, keys) if items else []
-        size, rows = self.topic.size, zip(keys, homes, home_partitions(homes, self.slots), strict=True)
-        return [(home if key is None else key, slot % size) for key, home, slot in rows]
-
-    def _plain_homes(self, values: list[bytes], keys: list[bytes | None]) -> list[bytes] | None:
-        if self._home_decoder is None or not (self.home.fields or keys.count(None) == len(keys)):
-            return None
-        try:
-            return [str(one.home).encode() for one in map(self._home_decoder.decode, values)]
-        except (msgspec.DecodeError, RecursionError):
-            return None
 
 
 def _hash(item: Item) -> str:

@@ -3,13 +3,22 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, repeat
+from typing import Any
 
-from headrace.ops.publish.fields import FieldPath, SchemaFields, encode, listed, normalized_name
-from headrace.ops.publish.source import LONGEST, PASS_1, PASS_2, TOO_LONG, FileRow, ProgressSpan, TextFile
+from headrace.ops.publish.fields import ColumnParser, FieldPath, SchemaFields, encode, listed, normalized_name
+from headrace.ops.publish.source import (
+    LONGEST,
+    PASS_1,
+    PASS_2,
+    TOO_LONG,
+    FileRow,
+    ProgressSpan,
+    TextFile,
+    chunks,
+)
 from headrace.schemas.model.json_data import STRAY_QUOTE, TOTALS, bad_row, wrong_cell_count
 
 _HEADER_SEARCH_LINES = 100
@@ -94,11 +103,8 @@ def _match_columns(source: TextFile, fields: SchemaFields, header: CsvHeader) ->
     return list(taken)
 
 
-class _CsvRecord(NamedTuple):
-    line: int
-    text: str
-    #: None if stray quotes make the cells ambiguous.
-    cells: list[str] | None
+#: Its line, its text, and its cells. It has none if stray quotes make them ambiguous.
+_CsvRecord = tuple[int, str, list[str]]
 
 
 class CsvTable:
@@ -116,21 +122,27 @@ class CsvTable:
     def rows(self) -> Iterator[FileRow]:
         """A row whose cells are ambiguous is sent as a `bad_row`, which the gate quarantines."""
         self._inspect()
-        for line, text, cells in self._body(PASS_2):
-            fault = self._fault(line, cells)
-            value = bad_row(fault, text.rstrip("\r\n")) if fault else self._object(cells or [])
-            yield FileRow(line, encode(value))
+        for chunk in self._body(PASS_2):
+            faults = {
+                line: bad_row(fault, text.rstrip("\r\n"))
+                for line, text, cells in chunk
+                if (len(cells) != self._width or line == self._totals_line)
+                and (fault := self._fault(line, cells))
+            }
+            objects = iter(self._objects([cells for line, _, cells in chunk if line not in faults]))
+            yield from [FileRow(line, encode(faults.get(line) or next(objects))) for line, _, _ in chunk]
 
     def _inspect(self) -> None:
         """Reads the whole table, to resolve each column's convention. Raises ConfigError."""
         self._check_titles()
-        shapes: Counter[tuple[int, bool]] = Counter()
-        for line, _, cells in self._body(PASS_1):
-            if cells and self._fills_columns(cells):
-                shapes[len(cells), not cells[self._width - 1].strip()] += 1
-                self._totals_line = line if _is_totals(cells) else 0
-                for column, cell in zip(self._columns, cells, strict=False):
-                    column.inspect(line, cell)
+        shapes, width = Counter[tuple[int, bool]](), self._width
+        for chunk in self._body(PASS_1):
+            if full := [one for one in chunk if len(one[2]) == width or self._fills_columns(one[2])]:
+                lines, _, rows = zip(*full, strict=True)
+                shapes.update([(len(cells), not cells[width - 1].strip()) for cells in rows])
+                self._totals_line = lines[-1] if _is_totals(rows[-1]) else 0
+                for column, cells in zip(self._columns, zip(*rows, strict=False), strict=False):
+                    column.inspect(lines, cells)
         # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator.
         plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
         self._suspect_padding = any(empty for _, empty in plain) and 2 * sum(plain.values()) >= shapes.total()
@@ -139,8 +151,8 @@ class CsvTable:
         unknown = [path[0] for path in self._paths if path not in self._fields.dtypes]
         self._fields.compare({path[0] for path in self._paths}, unknown)
 
-    def _fault(self, line: int, cells: list[str] | None) -> str | None:
-        if cells is None:
+    def _fault(self, line: int, cells: list[str]) -> str | None:
+        if not cells:
             return STRAY_QUOTE
         if not self._fills_columns(cells) or (self._suspect_padding and len(cells) > len(self._header.cells)):
             return wrong_cell_count(len(cells), self._width)
@@ -149,16 +161,15 @@ class CsvTable:
     def _fills_columns(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not any(map(str.strip, cells[self._width :]))
 
-    def _object(self, cells: list[str]) -> dict[str, Any]:
-        record: dict[str, Any] = {}
-        for path, column, cell in zip(self._paths, self._columns, cells, strict=False):
-            if not column.name and not cell.strip():
-                continue
-            parent = record
-            for name in path[:-1]:
-                parent = parent.setdefault(name, {})
-            parent[path[-1]] = column.value(cell)
-        return _pruned(record, self._fields.required)
+    def _objects(self, rows: list[list[str]]) -> list[dict[str, Any]]:
+        by_column = list(zip(*rows, strict=False))
+        values = list(map(ColumnParser.values, self._columns, by_column))
+        records = _nested(list(zip(self._paths, values, strict=False)), self._fields.required)
+        for path, column, cells in zip(self._paths, self._columns, by_column, strict=False):
+            for record, cell in () if column.name else zip(records, cells, strict=True):
+                if not cell.strip():
+                    del record[path[0]]
+        return records
 
     def _check_titles(self) -> None:
         for line, cells in self._header.above:
@@ -169,13 +180,23 @@ class CsvTable:
         if titles := [" ".join(cells).strip() for _, cells in self._header.above]:
             self._fields.notice(f"Skipped above the header on line {self._header.line}: {listed(titles)}.")
 
-    def _body(self, span: ProgressSpan) -> Iterator[_CsvRecord]:
-        for record in _records(self._source, self._header, span):
-            if record.cells is None or (any(map(str.strip, record.cells)) and not self._is_header(record)):
-                yield record
+    def _body(self, span: ProgressSpan) -> Iterator[list[_CsvRecord]]:
+        """Without blank rows and repeated headers, whose first cell is blank or a column's name."""
+        suspect = {"", *self._names}
+        for chunk in chunks(_records(self._source, self._header, span)):
+            starts = [cells[0][:200] if cells else "" for _, _, cells in chunk]
+            joined = normalized_name("\0".join(starts)).split("\0")
+            names = joined if len(joined) == len(starts) else map(normalized_name, starts)
+            yield [
+                one
+                for one, name in zip(chunk, names, strict=True)
+                if name not in suspect or self._is_data(*one)
+            ]
 
-    def _is_header(self, record: _CsvRecord) -> bool:
-        cells = record.cells or [""]
+    def _is_data(self, line: int, _: str, cells: list[str]) -> bool:
+        return not cells or (any(map(str.strip, cells)) and not self._is_header(line, cells))
+
+    def _is_header(self, line: int, cells: list[str]) -> bool:
         if self._width == 1 or normalized_name(cells[0][:200]) not in self._names:
             return False
         names = [normalized_name(cell[:200]) for cell in cells]
@@ -184,7 +205,7 @@ class CsvTable:
         if 2 * len(set(names) & set(self._names) - {""}) > self._width:
             first = self._header.line
             message = f"a second header names other columns than line {first}, or in another order."
-            raise self._source.error(record.line, f"{message} Publish each table as its own file.")
+            raise self._source.error(line, f"{message} Publish each table as its own file.")
         return False
 
 
@@ -211,9 +232,10 @@ def _records(source: TextFile, header: CsvHeader, span: ProgressSpan) -> Iterato
                 message = f"a quote is never closed in {pending[0].strip()[:80]!r}."
                 remedy = 'Close it, and write "" for a quote inside quotes.'
                 raise source.error(line, f"{message} {remedy}") from None
-            yield _CsvRecord(line, pending[0], None)
+            yield line, pending[0], []
         else:
-            yield _CsvRecord(line, "".join(pending), cells)
+            if cells:
+                yield line, "".join(pending), cells
         line, size = line + len(pending), 0
         pending.clear()
 
@@ -225,9 +247,18 @@ def _is_totals(cells: list[str]) -> bool:
     return any(map(str.isdigit, rest)) and not any(map(str.isalpha, rest))
 
 
-def _pruned(record: dict[str, Any], kept: Collection[str] = ()) -> dict[str, Any]:
-    """A nested record whose cells are all empty is itself missing."""
-    for name, value in record.items():
-        if isinstance(value, dict) and all(v is None for v in _pruned(value).values()) and name not in kept:
-            record[name] = None
-    return record
+def _nested(
+    columns: Sequence[tuple[FieldPath, list[Any]]], kept: Collection[str] = ()
+) -> list[dict[str, Any]]:
+    """Columns as records. A nested record whose cells are all empty is itself missing, unless `kept`."""
+    fields: dict[str, list[Any]] = {}
+    for (name, *inner), values in columns:
+        if not inner:
+            fields[name] = values
+        elif name not in fields:
+            records = _nested([(path[1:], each) for path, each in columns if path[0] == name])
+            fields[name] = [
+                one if name in kept or any(value is not None for value in one.values()) else None
+                for one in records
+            ]
+    return list(map(dict, map(zip, repeat(list(fields)), zip(*fields.values(), strict=True))))

@@ -1,9 +1,9 @@
 """Matches a file's names to the schema's fields, and converts each column's cells to its field's type."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -22,12 +22,13 @@ BOOLEANS = {
 }
 FieldPath = tuple[str, ...]
 MAX_NAMES = 20
+_SPACES = filter(str.isspace, map(chr, range(0x3001)))
+_IGNORED_IN_NAMES = dict.fromkeys(map(ord, [*_SPACES, *"_.-\ufeff\u200b"]))
 
 
-@lru_cache(maxsize=1024)
 def normalized_name(name: str) -> str:
     """The same for `Total Amount`, `total_amount` and `totalAmount`."""
-    return re.sub(r"[\s_.\-\ufeff\u200b]", "", name).casefold()
+    return name.translate(_IGNORED_IN_NAMES).casefold()
 
 
 def listed(names: Iterable[str]) -> str:
@@ -92,6 +93,8 @@ class _CellType:
     narrow: Callable[[Any], object] = lambda value: value
     #: The option that names the convention.
     option: str = ""
+    #: For each text, something that is equal only among texts which tell the same about the convention.
+    shapes: Callable[[Sequence[str]], Sequence[object]] = lambda texts: texts
 
 
 class ColumnParser:
@@ -101,7 +104,7 @@ class ColumnParser:
     """
 
     def __init__(self, name: str, dtype: pl.DataType, options: FileOptions) -> None:
-        self.name = name
+        self.name, self._dtype = name, dtype
         self._type = _cell_type(dtype, options)
         option = self._type.option if self._type else ""
         self._convention: str | None = getattr(options, option, None)
@@ -121,7 +124,13 @@ class ColumnParser:
     def fits(self, cell: str) -> bool:
         return bool(self._type and cell.strip() and self._type.read(cell.strip()))
 
-    def inspect(self, line: int, cell: str) -> None:
+    def inspect(self, lines: Sequence[int], cells: Sequence[str]) -> None:
+        if self._type:
+            last_first = reversed(self._type.shapes(cells)), reversed(range(len(cells)))
+            for first in sorted(dict(zip(*last_first, strict=True)).values()):
+                self._inspect(lines[first], cells[first])
+
+    def _inspect(self, line: int, cell: str) -> None:
         if self._type is None or (text := cell.strip()).lower() in MISSING:
             return
         if self._takes_currency:
@@ -149,11 +158,25 @@ class ColumnParser:
                 raise source.error(self._ambiguous[0], self._ambiguity(self._type, self._ambiguous[1]))
             (self._convention,) = self._possible
 
-    def value(self, cell: str) -> object:
+    def values(self, cells: Sequence[str]) -> list[Any]:
         """A cell that doesn't fit stays the text that it is, for the gate to quarantine."""
         if self._type is None:
-            return cell or None
-        if (text := cell.strip()).lower() in MISSING:
+            return [cell or None for cell in cells]
+        read = cache(self._value)
+        if self._dtype.is_integer():
+            return [int(cell) if literals.PLAIN_INTEGER.fullmatch(cell) else read(cell) for cell in cells]
+        if self._dtype.is_numeric():
+            is_plain = literals.PLAIN_NUMBERS[self._convention or max(self._possible or ".")].fullmatch
+            return [Decimal(cell.replace(",", ".")) if is_plain(cell) else read(cell) for cell in cells]
+        if self._dtype == pl.Datetime:
+            return [
+                day[:11] + plain[2] if plain and (day := read(plain[1])) != plain[1] else read(cell)
+                for cell, plain in zip(cells, map(literals.PLAIN_MOMENT.fullmatch, cells), strict=True)
+            ]
+        return list(map(read, cells))
+
+    def _value(self, cell: str) -> Any:
+        if self._type is None or (text := cell.strip()).lower() in MISSING:
             return None
         if len(self._currencies) == 1:
             text, _ = split_currency(text)
@@ -170,9 +193,9 @@ class ColumnParser:
 
 def _cell_type(dtype: pl.DataType, options: FileOptions) -> _CellType | None:
     if dtype.is_integer():
-        return _CellType("a number", read_number, whole_number, "decimal")
+        return _CellType("a number", read_number, whole_number, "decimal", literals.number_shapes)
     if dtype.is_numeric():
-        return _CellType("a number", read_number, option="decimal")
+        return _CellType("a number", read_number, option="decimal", shapes=literals.number_shapes)
     if dtype.is_temporal():
         return _temporal(dtype, options)
     if dtype.is_nested():
@@ -190,7 +213,8 @@ def _temporal(dtype: pl.DataType, options: FileOptions) -> _CellType:
         return literals.read_serial(text) or spelled(text)
 
     read = serial_or_spelled if options.dates == "serial" else spelled
-    return _CellType("a date", read, literals.whole_day if dtype == pl.Date else str, "dates")
+    narrow = literals.whole_day if dtype == pl.Date else str
+    return _CellType("a date", read, narrow, "dates", literals.moment_shapes)
 
 
 def _read_boolean(text: str) -> dict[str, bool]:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
 
 from headrace.core.errors import ConfigError
 from headrace.ops.publish.fields import MAX_NAMES, SchemaFields, encode, listed
-from headrace.ops.publish.source import LONGEST, PASS_2, TOO_LONG, FileRow, ProgressSpan, TextFile
+from headrace.ops.publish.source import LONGEST, PASS_2, TOO_LONG, FileRow, ProgressSpan, TextFile, chunks
 
 #: The `--items` path of the whole document.
 ROOT = "."
@@ -20,6 +22,7 @@ _AHEAD = 1 << 16
 # Only the extent of a value matters here: the gate validates its numbers and its text.
 _scan = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_text = msgspec.json.Decoder(str).decode
 
 
 def members(text: str) -> dict[str, msgspec.Raw] | None:
@@ -42,24 +45,33 @@ class JsonRecords:
     def rows(self, read: Callable[[ProgressSpan], _Texts], first_pass: ProgressSpan) -> Iterator[FileRow]:
         """Calls `read` twice: to resolve the keys and date conventions, and then for the rows."""
         self._inspect(read(first_pass))
-        for line, text in read(PASS_2):
-            written = members(text) or {}
-            record = self._renamed(line, written)
-            cells = self._date_cells(record)
-            dates = {name: value for name, cell in cells if (value := self._dates[name].value(cell)) != cell}
-            changed = dates or record.keys() != written.keys()
-            yield FileRow(line, encode(record | dates) if changed else text.encode())
+        for chunk in chunks(read(PASS_2)):
+            written = [members(text) or {} for _, text in chunk]
+            records = [self._renamed(line, one) for (line, _), one in zip(chunk, written, strict=True)]
+            dates = defaultdict[int, dict[str, Any]](dict)
+            for name, column in self._dates.items():
+                cells = _texts_under(name, records)
+                for (at, cell), value in zip(cells.items(), column.values([*cells.values()]), strict=True):
+                    if value != cell:
+                        dates[at][name] = value
+            for at, (line, text) in enumerate(chunk):
+                changed = at in dates or (
+                    records[at] is not written[at] and records[at].keys() != written[at].keys()
+                )
+                yield FileRow(line, encode(records[at] | dates[at]) if changed else text.encode())
 
-    def _inspect(self, records: _Texts) -> None:
+    def _inspect(self, texts: _Texts) -> None:
         present: set[str] = set()
         unknown: set[str] = set()
-        for line, text in records:
-            record = self._renamed(line, members(text) or {})
-            present |= record.keys() & self._names
-            if len(unknown) <= MAX_NAMES:
-                unknown |= record.keys() - self._names
-            for name, cell in self._date_cells(record):
-                self._dates[name].inspect(line, cell)
+        for chunk in chunks(texts):
+            records = [self._renamed(line, members(text) or {}) for line, text in chunk]
+            for keys in dict.fromkeys(map(tuple, records)):
+                present |= self._names.intersection(keys)
+                if len(unknown) <= MAX_NAMES:
+                    unknown |= set(keys) - self._names
+            for name, column in self._dates.items():
+                cells = _texts_under(name, records)
+                column.inspect([chunk[at][0] for at in cells], [*cells.values()])
         if unknown and not present:
             raise self._source.error(
                 1,
@@ -83,12 +95,16 @@ class JsonRecords:
                 raise self._source.error(line, f"{message} Remove or rename one.")
         return {name: record[key] for name, key in keys.items()}
 
-    def _date_cells(self, record: dict[str, msgspec.Raw]) -> Iterator[tuple[str, str]]:
-        for name in self._dates.keys() & record.keys():
-            try:
-                yield name, msgspec.json.decode(record[name], type=str)
-            except ValueError:
-                continue
+
+def _texts_under(name: str, records: list[dict[str, msgspec.Raw]]) -> dict[int, str]:
+    """By the record's index, for those in which that key has text."""
+    texts = {}
+    for at, record in enumerate(records):
+        try:
+            texts[at] = _decode_text(record[name])
+        except (KeyError, ValueError):
+            continue
+    return texts
 
 
 class JsonScanner:

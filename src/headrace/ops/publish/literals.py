@@ -5,6 +5,7 @@ an order of day, month and year.
 """
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -31,6 +32,16 @@ _MOMENT = re.compile(rf"(?P<day>.+?)(?:T|,? at |,? +){_CLOCK}", re.IGNORECASE | 
 _COMPACT = re.compile(r"((?:19|2\d)\d\d)(\d\d)(\d\d)")
 _EPOCH = re.compile(r"(\d{10})(\d{3}|\d{6}|\d{9})?", re.ASCII)
 _LONGEST = 80
+_ONES, _LEADING_ZERO = str.maketrans("23456789", "1" * 8), re.compile(r"0(?<!\d0)")
+
+# Spellings that need no reading: Python takes these numbers as they are, and this clock is ISO 8601.
+PLAIN_INTEGER = re.compile("-?[0-9]{1,18}")
+PLAIN_NUMBERS = {mark: re.compile(f"-?[0-9]+(?:[{mark}][0-9]+)?") for mark in ".,"}
+PLAIN_MOMENT = re.compile(
+    r"(\d{1,4}[./-]\d\d?[./-]\d{1,4})[ T]"
+    r"((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)?)",
+    re.ASCII,
+)
 
 
 def _number_pattern(point: str, thousands: str) -> re.Pattern[str]:
@@ -51,6 +62,17 @@ def read_number(text: str) -> dict[str, Decimal]:
     if text.endswith((")", "-")) and (negative := _NEGATIVE.fullmatch(text)):
         text = "-" + (negative[1] or negative[2])
     return {mark: _decimal(match) for mark, form in _NUMBERS.items() if (match := form.fullmatch(text))}
+
+
+def number_shapes(texts: Sequence[str]) -> Sequence[object]:
+    """Equal for texts that differ only in digits, and so can be read under the same conventions."""
+    shapes = _LEADING_ZERO.sub("2", "\0".join(texts).translate(_ONES)).replace("0", "1").split("\0")
+    return shapes if len(shapes) == len(texts) else texts
+
+
+def moment_shapes(texts: Sequence[str]) -> Sequence[object]:
+    """As `number_shapes`, for texts that differ only in their time of day."""
+    return [(plain[1],) if (plain := PLAIN_MOMENT.fullmatch(text)) else text for text in texts]
 
 
 def split_currency(text: str) -> tuple[str, str]:

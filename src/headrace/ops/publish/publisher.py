@@ -1,8 +1,7 @@
 """Sending a file to a stream's raw topic."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 
 from headrace.catalog.catalog import Catalog
@@ -12,10 +11,9 @@ from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
 from headrace.kafka.clients import Sender
 from headrace.kafka.records import record_bytes, usable_bytes
-from headrace.ops.publish import FileOptions, FileRow, read_rows
+from headrace.ops.publish import FileOptions, read_rows
+from headrace.ops.publish.source import chunks
 from headrace.schemas.model.types import NO_DEFAULT
-
-_CHUNK_ROWS, _CHUNK_BYTES = 2_000, 4 * 2**20
 
 
 @dataclass
@@ -45,26 +43,22 @@ def publish(
     result, limit = PublishResult(partitioner.topic.name), partitioner.limit
     sent_by, version = (h.PRODUCER, producer.encode()), h.version_header(stream.major)
     settings = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2)}
+    shared: h.Headers = [JSON_HEADER, sent_by, (h.ORIGIN, b""), version]
+    room, place = (
+        usable_bytes(limit) - record_bytes(None, None, shared),
+        f"{path.name}, line ".encode(errors="replace"),
+    )
     with Sender(catalog.cluster.env, settings) as sender:
-        for chunk in _chunks(rows):
-            places = partitioner.assign([row.value for row in chunk])
+        for chunk in chunks(rows):
+            places, records = partitioner.assign([value for _, value in chunk]), []
             for (line, value), (key, partition) in zip(chunk, places, strict=True):
-                origin = f"{path.name}, line {line}".encode(errors="replace")
-                headers: h.Headers = [JSON_HEADER, sent_by, (h.ORIGIN, origin), version]
-                if record_bytes(key, value, headers) > usable_bytes(limit):
+                origin = b"%b%d" % (place, line)
+                if len(key or b"") + len(value) + len(origin) > room:
                     result.too_big.append(line)
                 else:
-                    sender.send(result.topic, partition, key, value, headers)
-                    result.sent += 1
+                    records.append(
+                        (partition, key, value, [JSON_HEADER, sent_by, (h.ORIGIN, origin), version])
+                    )
+            sender.send_all(result.topic, records)
+            result.sent += len(records)
     return result
-
-
-def _chunks(rows: Iterator[FileRow]) -> Iterator[list[FileRow]]:
-    for first in rows:
-        chunk, size = [], 0
-        for row in chain([first], rows):
-            chunk.append(row)
-            size += len(row.value)
-            if len(chunk) == _CHUNK_ROWS or size > _CHUNK_BYTES:
-                break
-        yield chunk

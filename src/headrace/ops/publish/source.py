@@ -3,12 +3,12 @@
 import io
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from headrace.core.errors import ConfigError
 
@@ -21,7 +21,9 @@ ProgressSpan = tuple[float, float]
 PASS_1: ProgressSpan = (0, 1)
 PASS_2: ProgressSpan = (1, 2)
 
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
 _PIECE = 1 << 16
+_CHUNK_RECORDS, _CHUNK_SIZE = 500, 1 << 20
 _BINARY = {
     b"PK\x03\x04": "a spreadsheet or a ZIP archive",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -111,30 +113,44 @@ class TextFile:
     def pieces(self, span: ProgressSpan | None, size: int = _PIECE) -> Iterator[str]:
         """The text from its start, cut at line ends and after `size` characters."""
         self._text.seek(0)
-        line, unreported = 1, 0
-        while piece := self._read(size, line):
-            yield piece
-            line += piece[-1] in "\r\n"
-            if (unreported := unreported + len(piece)) >= _PIECE:
-                unreported = 0
-                self._report(span, self._text.buffer.tell())
+        line, unreported, read = 1, 0, self._text.readline
+        try:
+            while piece := read(size):
+                yield piece
+                line += piece[-1] in "\r\n"
+                if (unreported := unreported + len(piece)) >= _PIECE:
+                    unreported = 0
+                    self._report(span, self._text.buffer.tell())
+        except UnicodeError as error:
+            raise self._undecodable(error, line) from None
         self._report(span, self._size)
 
     def _report(self, span: ProgressSpan | None, position: int) -> None:
         if span:
             self._progress(int(span[0] * self._size + (span[1] - span[0]) * position))
 
-    def _read(self, size: int, line: int) -> str:
+    def _undecodable(self, error: UnicodeError, line: int) -> ConfigError:
         remedy = "Save it as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16."
-        encoding = self._codec.upper().removesuffix("-SIG")
-        try:
-            return self._text.readline(size)
-        except UnicodeDecodeError as error:
+        encoding, cause = self._codec.upper().removesuffix("-SIG"), str(error)
+        if isinstance(error, UnicodeDecodeError):
             line += error.object.count(b"\n", 0, error.start)
-            byte = error.object[error.start]
-            raise self.error(line, f"the file is not {encoding} (byte 0x{byte:02X}). {remedy}") from None
-        except UnicodeError as error:
-            raise self.error(line, f"the file is not {encoding} ({error}). {remedy}") from None
+            cause = f"byte 0x{error.object[error.start]:02X}"
+        return self.error(line, f"the file is not {encoding} ({cause}). {remedy}")
+
+
+def chunks(records: Iterable[_Record]) -> Iterator[list[_Record]]:
+    """Each record starts with its line and its text. Those before a ConfigError come before it is raised."""
+    chunk, size = list[_Record](), 0
+    try:
+        for record in records:
+            chunk.append(record)
+            if (size := size + len(record[1])) > _CHUNK_SIZE or len(chunk) == _CHUNK_RECORDS:
+                yield chunk
+                chunk, size = [], 0
+    except ConfigError:
+        yield from filter(None, [chunk])
+        raise
+    yield from filter(None, [chunk])
 
 
 @contextmanager

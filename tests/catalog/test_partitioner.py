@@ -1,8 +1,7 @@
 import json
 
-from headrace.catalog.partitioner import HomePartitioner
-from headrace.connectors import Item
-from headrace.connectors.runtime.records import ItemPartitioner
+from headrace.catalog.partitioner import HomePartitioner, assign_partitions
+from headrace.contracts.validation import Validator
 from tests.events import event, write_stream
 
 
@@ -12,9 +11,10 @@ def test_reading_only_the_home_field_agrees_with_decoding_whole_items(deployment
     plain = [event("é|x", account="k"), {**event(0), "id": 7, "account": 12}]
     odd = [event("a", account=None), {"id": True, "account": {"string": "k"}}, {"id": 1.5}, [1]]
     for stream in deployment.workspace.streams():
-        fast, full = ItemPartitioner(stream, deployment.catalog), HomePartitioner(stream, deployment.catalog)
+        partitioner, decode = HomePartitioner(stream, deployment.catalog), Validator(stream).decode
         for rows in plain, *([*plain, one] for one in odd):
             for key in None, b"own":
                 values = [json.dumps(row).encode() for row in rows]
-                items = [Item(key, value, None, None, 0) for value in values]
-                assert fast.assign_items(items) == full.assign(values, [key] * len(rows))
+                keys = [key] * len(rows)
+                homes = partitioner.home.keys(decode(values), keys)
+                assert partitioner.assign(values, keys) == assign_partitions(keys, homes, 3, 3)
