@@ -12,6 +12,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from headrace.config.settings import load_environment
+from headrace.core.kernels import compile_all
 from headrace.local.process import free_port
 from headrace.local.stack import RegistryLogin, Stack
 from headrace.ops.doctor.roles import ROLES
@@ -29,6 +30,11 @@ _AUTHORIZER = {
     "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
     "super.users": f"User:ANONYMOUS;User:{USERNAME}",
 }
+
+
+def pytest_sessionstart():
+    """No test then waits for the compiler against a deadline."""
+    compile_all()
 
 
 @pytest.hookimpl(tryfirst=True)
