@@ -14,7 +14,7 @@ from chaos.workers import Worker
 
 _GROUP = "headrace.orders"
 _WRITERS = (f"{_GROUP}.", f"{_GROUP}.", "headrace.drivers.", "headrace.near.", "headrace-connector.")
-#: Less than the options file that RocksDB writes on opening.
+#: Less than the file with which a worker tries its disk before a restore.
 _FULL_BYTES = 4096
 _DISK_FAULT = "waiting: a person must act: the state disk is full"
 

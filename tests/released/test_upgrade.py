@@ -77,7 +77,7 @@ def send_json(site, stream, id, **fields):
 
 
 def databases(site):
-    """RocksDB gives each new database a random identity."""
+    """The release kept its state in RocksDB, which gives each database a random identity."""
     return {file.read_text() for file in (site.root / "plain/.headrace/workers").rglob("IDENTITY")}
 
 
@@ -222,9 +222,9 @@ def test_the_join_pairs_with_held_records_and_those_on_their_way(restored, upgra
     ]
 
 
-def test_the_disk_is_reused(upgrade):
+def test_the_disk_is_built_again_in_todays_layout(upgrade):
     assert len(upgrade.databases) >= 18
-    assert upgrade.databases <= upgrade.databases_after
+    assert not upgrade.databases_after
 
 
 def test_a_breach_stays_the_same_breach_and_acknowledged(restored, upgrade):

@@ -100,7 +100,7 @@ def prepare_process(log_format: str | None = None) -> threading.Event:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stopping)
     start_logging(log_format)
-    # Every segment of every partition's state holds some files open.
+    # Every run of every partition's state is an open file.
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if most == resource.RLIM_INFINITY else most, most))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from headrace.core.errors import Blocked, Unreachable
 
-#: With less free space than this, RocksDB cannot even open a store.
+#: With less free space than this, the disk counts as full.
 LEAST_FREE_BYTES = 2**20
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -30,7 +30,7 @@ def disk_faults(path: Path) -> Iterator[None]:
     """Turns any error into DiskUnwritable or StateCorrupted."""
     try:
         yield
-    except Exception as error:  # rocksdict raises no more specific class.
+    except Exception as error:
         if any(text in str(error) for text in _NO_ROOM + _NOT_PERMITTED):
             raise unwritable_error(path, error) from None
         raise StateCorrupted(f"cannot use the state in {path}: {error}") from None

@@ -11,6 +11,7 @@ from headrace.kafka.transactions import TransactionalProducer
 from headrace.ops.worker.run import run
 from headrace.pipelines.processor.stream_processor import ProcessorTuning
 from headrace.pipelines.processor.tasks import ActiveTasks
+from headrace.pipelines.state import store
 from headrace.pipelines.state.store import StateStore
 
 STEPS = {
@@ -41,6 +42,7 @@ def main(step, signal, only):
         return result
 
     ActiveTasks.commit = counting
+    store._BUFFER_BYTES = 500  # So that runs are being written and merged when the signal comes.
     setattr(owner, method, signalling)
     root = Path.cwd()
     run(

@@ -11,8 +11,6 @@ from headrace.pipelines.processor.batch import FootprintUnderestimated, MemoryFo
 from headrace.pipelines.processor.budget import MIB, MemoryBudget
 from headrace.pipelines.processor.consumer import PartitionRotation
 from headrace.pipelines.processor.stream_processor import ProcessorTuning
-from headrace.pipelines.state.bloom import BloomProbes, StateMemory
-from headrace.pipelines.state.changes import state_key
 from tests.events import SCHEMA
 from tests.schemas.wire import parse
 
@@ -118,18 +116,6 @@ def test_a_writers_costlier_schema_has_the_batch_sized_again_once():
         lookup(2)
     lookup(2)
     assert footprint.per_byte > 10 * flat
-
-
-def test_bloom_filters_keep_to_their_room_and_give_it_back():
-    memory, probes = StateMemory(0, 100_000), BloomProbes([state_key(b"%d" % n) for n in range(1_000)])
-    filters = [memory.new_filter(40_000) for _ in range(30)]
-    for bloom in filters:
-        bloom.add(probes)
-    filters.append(memory.saved_filter(filters[0].dump()))
-    assert all(bloom.may_hold(probes).all() for bloom in filters)
-    assert 90_000 < memory.used_bytes < 101_000
-    del filters, bloom
-    assert memory.used_bytes == 0
 
 
 def test_starved_partitions_get_turns_until_all_have_been_read(monkeypatch):

@@ -6,15 +6,17 @@ import shutil
 import signal
 import threading
 
+import numpy as np
 import pytest
 
 from headrace.core.disk import StateCorrupted
 from headrace.core.errors import Unreachable
 from headrace.kafka.transactions import TransactionalProducer
 from headrace.pipelines.gate.processor import GateProcessor
+from headrace.pipelines.processor.budget import MemoryAllowance
 from headrace.pipelines.processor.consumer import BatchConsumer
-from headrace.pipelines.state.bloom import BloomFilter
-from headrace.pipelines.state.store import Segment, StateStore
+from headrace.pipelines.state import runs
+from headrace.pipelines.state.store import StateStore, WriteBuffer
 from tests.events import event
 from tests.kafka_workspace import eventually
 from tests.pipelines.processor import crashing_worker
@@ -136,7 +138,7 @@ def test_partitions_that_move_away_and_back_bring_their_state_along(filled):
     with filled.running(name="a"):
         eventually(lambda: filled.status()["accepted"] == GOOD)
         with filled.running(name="b"):
-            eventually(lambda: any((filled.root / ".headrace").glob("workers/test/b/events/*/*/*")))
+            eventually(lambda: any((filled.root / ".headrace").glob("workers/test/b/events/*/*")))
             filled.send([event(f"new-{n}") for n in range(100)])
             eventually(lambda: filled.status()["accepted"] == GOOD + 100)
             assert filled.status()["workers"] == 2
@@ -169,22 +171,23 @@ def test_a_rebalance_during_a_restore_is_answered(filled, monkeypatch):
 
 
 def test_a_disk_that_fails_after_a_commit_is_built_again(filled, monkeypatch):
-    put, calls = Segment.put, []
+    add, calls = WriteBuffer.add, []
 
-    def failing(segment, values):
+    def failing(buffer, entries):
         calls.append(1)
         if len(calls) in (5, 7):
             raise StateCorrupted("a block is corrupt")
-        put(segment, values)
+        add(buffer, entries)
 
-    monkeypatch.setattr(Segment, "put", failing)
+    monkeypatch.setattr(WriteBuffer, "add", failing)
     filled.drain(most_records=100)
     assert len(calls) > 7
     assert_one_outcome_each(filled)
 
 
 def test_a_saturated_bloom_filter_loses_nothing(filled, monkeypatch):
-    monkeypatch.setattr(BloomFilter, "sized_for", lambda capacity: BloomFilter.load(b"\xff" * 8))
+    monkeypatch.setattr(runs, "_empty_bloom", lambda keys: np.full(1, -1))
+    monkeypatch.setattr(MemoryAllowance, "write_buffer_bytes", 100)
     filled.drain(most_records=100)
     assert_one_outcome_each(filled)
 
@@ -209,7 +212,7 @@ def test_a_crash_between_a_restore_and_the_first_commit_leaves_a_disk_that_can_b
 import os, runpy
 from headrace.pipelines.processor.tasks import ActiveTasks
 from headrace.pipelines.state import store
-store._CHECKPOINT_KEYS, store._SMALLEST = 1, 16
+store._BUFFER_BYTES = 1
 ActiveTasks.commit = lambda *_: os.kill(os.getpid(), 9)
 runpy.run_path({crashing_worker.__file__!r})["main"]("store", 9, ["gate"])
 """

@@ -1,5 +1,6 @@
 """A worker that is short of memory or of disk space."""
 
+import errno
 import os
 import time
 from contextlib import closing
@@ -14,7 +15,7 @@ from headrace.ops.worker.context import claim_identity
 from headrace.pipelines.gate.processor import GateProcessor
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.budget import MemoryAllowance, MemoryBudget
-from headrace.pipelines.state.store import Segment, StateStore
+from headrace.pipelines.state.store import StateStore, WriteBuffer
 from headrace.schemas.registry import Registry
 from tests.events import avro, event
 from tests.kafka_workspace import eventually
@@ -95,19 +96,19 @@ def test_records_with_large_headers_are_queued_a_portion_at_a_time(deployment):
     assert max(queued) < 15
 
 
-@pytest.mark.parametrize("rocksdb_fails", [False, True])
+@pytest.mark.parametrize("write_fails", [False, True])
 def test_a_full_disk_keeps_the_state_and_the_stream_waiting_until_there_is_room(
-    deployment, disk, monkeypatch, rocksdb_fails
+    deployment, disk, monkeypatch, write_fails
 ):
-    put, wipe, wiped = Segment.put, StateStore.wipe, []
+    add, wipe, wiped = WriteBuffer.add, StateStore.wipe, []
 
-    def failing(segment, values):
-        if rocksdb_fails and not disk.f_bavail:
+    def failing(buffer, entries):
+        if write_fails and not disk.f_bavail:
             with disk_faults(deployment.root):
-                raise Exception("IO error: No space left on device: While appending to file")
-        put(segment, values)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        add(buffer, entries)
 
-    monkeypatch.setattr(Segment, "put", failing)
+    monkeypatch.setattr(WriteBuffer, "add", failing)
     deployment.stream()
     with deployment.running():
         deployment.send([event(n) for n in range(40)], key=lambda record: record["id"])

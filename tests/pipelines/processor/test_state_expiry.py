@@ -41,7 +41,8 @@ def test_a_partition_that_lags_by_more_than_the_window_still_has_its_duplicates_
     assert deployment.books() == (201, 51, 0, 150)
 
 
-def test_state_and_inbox_are_trimmed_once_every_partition_has_passed_the_window(deployment):
+def test_state_and_inbox_are_trimmed_once_every_partition_has_passed_the_window(deployment, monkeypatch):
+    monkeypatch.setattr("headrace.pipelines.state.store._BUFFER_BYTES", 1)
     deployment.stream("dedupe: {window: 1s}")
     deployment.send([event(n) for n in range(20)])
     with deployment.running(cleanup_seconds=0.1, skew_ms=0):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from headrace.core.errors import ConfigError
 from headrace.core.jobs import resident_bytes
-from headrace.pipelines.state.bloom import StateMemory
+from headrace.pipelines.state.runs import StateMemory
 
 MIB = 2**20
 DEFAULT_BYTES = 1024 * MIB
@@ -35,7 +35,7 @@ class MemoryBudget:
         self._total, self._children = total, children
         self._reserved = MONITOR_BYTES if monitor else 0
         spare = max(_LEAST_POOL_BYTES, total - _PROCESS_BYTES - self._reserved)
-        self.state = StateMemory(cache_bytes=spare // 8, filter_bytes=spare // 4)
+        self.state = StateMemory(work_bytes=spare // 16, index_bytes=spare * 5 // 16)
         #: Held while a record is processed that alone exceeds its job's allowance.
         self.oversized = threading.Lock()
         self._lock = threading.Lock()

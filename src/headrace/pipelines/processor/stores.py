@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition, offset_of, partition_of
 from headrace.kafka.scanner import Scanner
 from headrace.pipelines.processor.api import Topology
-from headrace.pipelines.state.bloom import StateMemory
 from headrace.pipelines.state.changes import StateChanges, StateTransaction
+from headrace.pipelines.state.runs import StateMemory
 from headrace.pipelines.state.store import StateStore
 
 
@@ -61,14 +62,15 @@ class StateStores:
 
     def transactions(self, pending: Mapping[int, StateChanges]) -> dict[int, StateTransaction]:
         """A transaction for each slot, on the state as it will be once `pending` is stored."""
-        reads = {slot: store.get for slot, store in self._open.items()}
-        reads |= {
-            slot: StateTransaction(reads[slot], changes.values).read for slot, changes in pending.items()
+        newer = {slot: [changes.entries.table] for slot, changes in pending.items()}
+        return {
+            slot: StateTransaction(partial(store.get, newer=newer.get(slot, ())))
+            for slot, store in self._open.items()
         }
-        return {slot: StateTransaction(read) for slot, read in reads.items()}
 
     def restore(self, topology: Topology, slots: Iterable[int], tick: Callable[[], None]) -> None:
         """Opens the slots' stores and replays their journals' tails. `tick` may raise to interrupt."""
+        require_room(self.directory)  # A store would not notice until its first flush.
         self._open_only(topology.journal.id, set(slots))
         spans = self.cluster.spans([Partition(topology.journal.name, slot) for slot in self._open])
         tails = {p: range(self._open[p.number].catch_up_from(span), span.stop) for p, span in spans.items()}
@@ -82,7 +84,7 @@ class StateStores:
                 tick()
 
     def expire(self, topology: Topology, before_ms: Callable[[StateTransaction], int]) -> None:
-        """Deletes the segments written wholly before each slot's time, from the journal first."""
+        """Deletes the runs written wholly before each slot's time, from the journal first."""
         for slot, store in self._open.items():
             if offset := store.expired_offset(before_ms(StateTransaction(store.get))):
                 self.cluster.trim({Partition(topology.journal.name, slot): offset})

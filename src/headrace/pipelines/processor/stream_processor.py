@@ -235,7 +235,7 @@ class StreamProcessor:
         """Processes as many records as fit in memory, and at least one. The rest are deferred."""
         memory = self._allowance.batch_bytes
         states = self._stores.transactions(pending.changes if pending else {})
-        batch = replace(polled.batch, ahead=pending.offsets if pending else None, memory=memory)
+        batch = polled.batch.changed(ahead=pending.offsets if pending else None, memory=memory)
         fitting = self._topology.footprint.fitting(polled.batch, memory)
         rest = range(max(1, fitting), len(batch))
         self._cut = bool(rest)
@@ -251,7 +251,8 @@ class StreamProcessor:
         except Unreachable:
             self._stalled = True
             raise
-        changes = {slot: StateChanges(now_ms(), one.changes) for slot, one in states.items() if one.changes}
+        written = {slot: state.written() for slot, state in states.items()}
+        changes = {slot: StateChanges(now_ms(), entries) for slot, entries in written.items() if entries}
         self._stalled = 0 < len(batch) == len(result.deferred) and not changes
         if rest:
             result.deferred = [*result.deferred, *rest]

@@ -1,4 +1,5 @@
 """A slot's key-value state. Its journal (a changelog topic) is the truth, and the local disk is a cache.
 
-`changes` is what a batch reads and writes, `store` keeps it in RocksDB, and `bloom` spares it look-ups.
+`entries` holds keys and values in arrays, `changes` is what a batch reads and writes, and `store` keeps it in
+the sorted files of `runs`.
 """

@@ -8,12 +8,13 @@ from typing import Self
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from headrace.core.stored import require_version
+from headrace.pipelines.state.entries import KEY_BYTES, NO_ENTRIES, Entries, as_list, key_array, look_up
 
 #: Keys are stored hashed. XXH3's output is fixed by its specification, whatever the library's version.
 state_key = xxhash.xxh3_128_digest
-KEY_BYTES = 16
 
 #: Version 1 has the same layout but other fingerprints, so its workers must reject today's records.
 VERSION = 2
@@ -23,17 +24,40 @@ _RECORD_BYTES = 768 * 1024
 
 @dataclass(eq=False)
 class StateTransaction:
-    """Write to `changes`, and `read` sees it. Nothing reaches the store unless the batch commits."""
+    """Write to `changes` or `insert`, and `read` sees it. Nothing is stored unless the batch commits."""
 
     _stored: Callable[[Sequence[bytes]], Mapping[bytes, bytes]]
     changes: dict[bytes, bytes] = field(default_factory=dict, repr=False)
+    _inserted: Entries = NO_ENTRIES
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         """The values of those of `keys` that have one."""
         found = dict(self._stored(keys))
+        if self._inserted:
+            found |= look_up(keys, [self._inserted.table])
         if self.changes:
             found.update((key, self.changes[key]) for key in self.changes.keys() & keys)
         return found
+
+    def insert(self, entries: Entries) -> None:
+        """Writes keys that are not in `changes`, with no Python for each."""
+        self.changes.update(entries.as_dict())
+
+    def written(self) -> Entries:
+        changed = Entries.of_mapping(self.changes) if self.changes else NO_ENTRIES
+        return Entries.joined([self._inserted, changed])
+
+    def clear(self) -> None:
+        self.changes, self._inserted = {}, NO_ENTRIES
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function, to be called once at most, that undoes the writes made since."""
+        before = dict(self.changes), self._inserted
+
+        def restore() -> None:
+            self.changes, self._inserted = before
+
+        return restore
 
 
 @dataclass(frozen=True)
@@ -41,24 +65,36 @@ class StateChanges:
     """New values for keys. Their lifetime runs from `time`, when the batch was processed."""
 
     time: int
-    values: dict[bytes, bytes]
+    entries: Entries
+
+    def __post_init__(self) -> None:
+        if isinstance(given := vars(self)["entries"], dict):
+            vars(self)["entries"] = Entries.of_mapping(given)
+
+    @classmethod
+    def of(cls, time: int, values: Mapping[bytes, bytes]) -> Self:
+        return cls(time, Entries.of_mapping(values))
 
     def pack(self) -> Iterator[bytes]:
         """Journal records: one version byte, then MessagePack of the time, the joined keys and the values."""
-        keys, values = list(self.values), list(self.values.values())
-        for part in slices_by_size(values, KEY_BYTES, _RECORD_BYTES) if keys else ():
-            yield bytes([VERSION]) + msgspec.msgpack.encode((self.time, b"".join(keys[part]), values[part]))
+        keys, packed, bounds = self.entries.packed()
+        for part in _slices(np.diff(bounds) + KEY_BYTES, _RECORD_BYTES) if self.entries else ():
+            values = as_list(packed[bounds[part.start] : bounds[part.stop]], part.stop - part.start)
+            yield bytes([VERSION]) + msgspec.msgpack.encode((self.time, keys[part].data, msgspec.Raw(values)))
 
     @classmethod
     def unpack(cls, record: bytes, source: str) -> Self:
         if record[0] != 1:
             require_version(record[0], VERSION, source)
         time, keys, values = msgspec.msgpack.decode(record[1:], type=tuple[int, bytes, list[bytes]])
-        return cls(time, dict(zip(np.frombuffer(keys, f"V{KEY_BYTES}").tolist(), values, strict=True)))
+        return cls(time, Entries.of(key_array([keys]), values))
 
 
 def slices_by_size(values: Sequence[bytes], overhead: int, size: int) -> list[slice]:
     """Cuts values, each with its overhead, into one or more slices of about `size` bytes."""
-    ends = np.cumsum(np.fromiter(map(len, values), np.int64, len(values)) + overhead)
-    cuts = [0, *(np.flatnonzero(np.diff(ends // size)) + 1).tolist(), len(values)]
+    return _slices(np.fromiter(map(len, values), np.int64, len(values)) + overhead, size)
+
+
+def _slices(lengths: NDArray[np.int64], size: int) -> list[slice]:
+    cuts = [0, *(np.flatnonzero(np.diff(np.cumsum(lengths) // size)) + 1).tolist(), len(lengths)]
     return [slice(start, stop) for start, stop in pairwise(cuts)]

@@ -1,259 +1,219 @@
-"""One slot's state on disk: a cache of its journal, in segments that expire whole."""
+"""One slot's state on disk: a cache of its journal, as a log-structured merge tree whose old runs expire."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
-from typing import Self
-
-import msgspec
-import numpy as np
-import rocksdict
 
 from headrace.core.disk import DiskUnwritable, StateCorrupted, disk_faults
-from headrace.pipelines.state.bloom import BloomFilter, BloomProbes, StateMemory
-from headrace.pipelines.state.changes import KEY_BYTES, StateChanges
+from headrace.pipelines.state.changes import StateChanges
+from headrace.pipelines.state.entries import Entries, EntrySource, EntryTable, look_up
+from headrace.pipelines.state.runs import RunExtent, SortedRun, StateMemory, merged
 
-#: A segment's capacity in keys: the least, the most whatever the store's size, and the most of all.
-_SMALLEST, _ROOMY, _LARGEST = 2**16, 2**22, 2**24
 _SHORTEST_SEGMENT_MS = 1_000
-_CHECKPOINT_KEYS = 250_000
-#: The key of a segment's checkpoint, which holds its extent and its Bloom filter.
-_CHECKPOINT = b"saved/1"
-#: What a key takes in a write buffer, besides its value.
-_ENTRY_BYTES = KEY_BYTES + 24
+#: A write buffer is flushed at this size, and so a crash leaves about twice that to read from the journal.
+_BUFFER_BYTES = 12 * 2**20
+#: A run of this size is merged no more, which bounds the time and the disk space that a merge takes.
+_FINAL_BYTES = 192 * 2**20
+#: The fewest runs that are merged while their segment grows, and how many may be due before writes wait.
+_FEWEST_MERGED, _MOST_DUE = 4, 12
+
+#: For all stores of the process. A flush frees memory, so it must not wait behind a merge.
+_FLUSHES, _MERGES = ThreadPoolExecutor(1, "flush"), ThreadPoolExecutor(1, "merge")
+
+
+class WriteBuffer(EntryTable):
+    def __init__(self, extent: RunExtent) -> None:
+        super().__init__()
+        self.extent = extent
 
 
 class StateStore:
-    """Writes go to the newest segment, and reads try the newest first. May raise either disk fault."""
+    """For one thread. Any method but `close` may raise either disk fault, also for work in the background.
+
+    There is no write-ahead log, since the journal is one. Each run names the stretch of the journal that it
+    holds, so after a crash the runs that are whole say where to read on.
+    """
 
     def __init__(self, path: Path, memory: StateMemory | None = None) -> None:
         self._path, self._memory = path, memory or StateMemory()
-        #: Oldest first.
-        self._segments: list[Segment] = []
+        #: Oldest first: the runs, any buffer that is being flushed, and `_buffer`. Replaced under the lock.
+        self._layers: tuple[SortedRun | WriteBuffer, ...] = ()
+        self._buffer: WriteBuffer | None = None
         #: The journal offsets that it holds.
         self._offsets: range | None = None
-        try:
-            self._load()
-        except DiskUnwritable:
-            self._close_segments()
-            raise
+        self._flushing: Future[None] | None = None
+        self._merging: Future[None] | None = None
+        self._lock, self._interrupted = threading.Lock(), False
+        self._load()
 
     @property
     def buffered(self) -> int:
-        """The bytes in write buffers. Only the newest segment has any."""
-        return sum(segment.buffered for segment in self._segments[-1:])
+        """The bytes that `flush` would free."""
+        return self._buffer.nbytes if self._buffer else 0
 
     @property
     def needed_bytes(self) -> int:
-        """The free disk space that it takes to flush the newest segment, and then to compact it."""
-        return sum(segment.buffered + segment.file_bytes() for segment in self._segments[-1:])
-
-    def flush(self) -> None:
-        for segment in self._segments[-1:]:
-            segment.flush()
+        """The free disk space that it takes to flush, and then to make the next merge."""
+        buffers = [one for one in self._layers if isinstance(one, WriteBuffer)]
+        return sum(one.nbytes for one in buffers) + sum(run.nbytes for run in self._due_for_merge())
 
     def catch_up_from(self, journal: range) -> int:
         """The offset to restore from, given the journal's offsets. A store that does not fit is wiped."""
-        stored = self._offsets
-        if stored is None or not stored.start <= journal.start <= stored.stop <= journal.stop:
+        held = self._offsets
+        if held is None or not held.start <= journal.start <= held.stop <= journal.stop:
             self.wipe()
-            self._offsets = stored = range(journal.start, journal.start)
-        return stored.stop
+            self._offsets = held = range(journal.start, journal.start)
+        with disk_faults(self._path):
+            self._path.mkdir(parents=True, exist_ok=True)
+        return held.stop
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        """The values of those of `keys` that have one. A filter only spares a look-up; RocksDB decides."""
-        if len(keys) == 1:  # One look-up is quicker than preparing its probe.
-            stored = (segment.get([keys[0]])[0] for segment in reversed(self._segments))
-            return next(({keys[0]: value} for value in stored if value is not None), {})
-        found: dict[bytes, bytes] = {}
-        probes, missing = BloomProbes(keys), np.ones(len(keys), dtype=bool)
-        for segment in reversed(self._segments):
-            places = np.flatnonzero(missing & segment.bloom.may_hold(probes)).tolist()
-            values = segment.get([keys[place] for place in places]) if places else []
-            for place, value in zip(places, values, strict=True):
-                if value is not None:
-                    found[keys[place]], missing[place] = value, False
-        return found
+    def get(self, keys: Sequence[bytes], newer: Sequence[EntrySource] = ()) -> dict[bytes, bytes]:
+        """The values of those of `keys` that have one, as if `newer` had been stored."""
+        return look_up(keys, (*newer, *reversed(self._layers)))
 
     def apply(self, changes: StateChanges, offset: int, lifetime_ms: int) -> None:
         """Stores the journal's next committed changes, whose last record is at `offset`."""
         assert self._offsets is not None, "catch up first"
-        segment = self._segment_for(changes, self._offsets.stop, lifetime_ms)
-        segment.put(changes.values)
-        extent = segment.extent
-        extent.next, extent.newest = offset + 1, max(extent.newest, changes.time)
-        self._offsets = range(self._offsets.start, extent.next)
-        if segment.unsaved >= max(_CHECKPOINT_KEYS, extent.capacity // 16):
-            segment.checkpoint()
+        segment = self._segment_at(changes.time, lifetime_ms)
+        if self._buffer and self._buffer.extent.segment != segment:
+            self.flush()
+        if not self._buffer:
+            self._buffer = WriteBuffer(RunExtent(self._offsets.stop, offset + 1, changes.time, segment))
+            with self._lock:
+                self._layers += (self._buffer,)
+        self._buffer.add(changes.entries)
+        extent = self._buffer.extent
+        self._buffer.extent = extent._replace(next=offset + 1, newest=max(extent.newest, changes.time))
+        self._offsets = range(self._offsets.start, offset + 1)
+        if self.buffered >= _BUFFER_BYTES:
+            self.flush()
+        self._tend()
+
+    def flush(self) -> None:
+        """Starts to write the buffer to a run, once the last flush has ended."""
+        if self._flushing:
+            self._flushing.result()
+        if self._buffer:
+            self._flushing, self._buffer = _FLUSHES.submit(self._flush, self._buffer), None
 
     def expired_offset(self, before_ms: int) -> int | None:
-        """The journal offset up to which every segment is wholly older than the time, if any is."""
-        expired = list(takewhile(lambda segment: segment.extent.newest < before_ms, self._segments))
+        """The journal offset up to which every run is wholly older than the time, if any is."""
+        expired = list(takewhile(lambda layer: layer.extent.newest < before_ms, self._layers))
         return expired[-1].extent.next if expired else None
 
     def drop_below(self, offset: int) -> None:
-        while self._segments and self._segments[0].extent.next <= offset:
-            self._segments.pop(0).destroy()
+        self._stop_background_work()
+        dropped = [layer for layer in self._layers if layer.extent.next <= offset]
+        self._replace(dropped)
+        self._buffer = None if self._buffer in dropped else self._buffer
 
     def wipe(self) -> None:
-        self._close_segments()
+        self._forget()
         shutil.rmtree(self._path, ignore_errors=True)
-        self._offsets = None
 
     def close(self) -> None:
         with suppress(StateCorrupted, DiskUnwritable):
-            for segment in self._segments:
-                segment.checkpoint()
-        self._close_segments()
-
-    def _close_segments(self) -> None:
-        while self._segments:
-            with suppress(StateCorrupted, DiskUnwritable):
-                self._segments.pop().close()
+            self.flush()
+        self._forget()
 
     def _load(self) -> None:
-        """Keeps segments for as long as each begins where the last one ends."""
-        for path in sorted(self._path.glob("*")):
-            segment = Segment.open(path, self._memory)
-            if segment is None:
-                shutil.rmtree(path, ignore_errors=True)
-            elif self._offsets is None or self._offsets.stop == segment.extent.first:
-                self._segments.append(segment)
-                self._offsets = range(self._segments[0].extent.first, segment.extent.next)
-            else:
-                segment.destroy()
+        """Keeps runs for as long as each begins where the last one ends, and deletes all else.
 
-    def _segment_for(self, changes: StateChanges, first: int, lifetime_ms: int) -> "Segment":
-        """The newest segment, or a new one if that is full or has covered a quarter of the lifetime."""
-        capacity = max(_SMALLEST, len(changes.values))
-        if self._segments:
-            newest, age = self._segments[-1], changes.time - self._segments[0].extent.oldest
-            # Segments get longer while nothing can expire, so that a long backlog leaves few of them.
-            length_ms = max(_SHORTEST_SEGMENT_MS, lifetime_ms // 4, age // 8)
-            full = newest.extent.count + len(changes.values) > newest.extent.capacity
-            if not full and changes.time - newest.extent.oldest < length_ms:
-                return newest
-            newest.checkpoint()
-            # A filter takes all its memory at once, so a large store grows by no more than half.
-            most = min(_LARGEST, max(_ROOMY, sum(one.extent.count for one in self._segments) // 2))
-            capacity = max(capacity, min(most, newest.extent.count * (4 if full else 2)))
-        path = self._path / f"{first:020}"
-        shutil.rmtree(path, ignore_errors=True)
-        db = _open_db(path, self._memory)
-        extent = SegmentExtent(first, first, changes.time, changes.time, capacity)
-        self._segments.append(Segment(path, db, extent, self._memory.new_filter(capacity)))
-        return self._segments[-1]
-
-
-class SegmentExtent(msgspec.Struct):
-    """A segment holds the journal offsets from `first` up to `next`, written from `oldest` to `newest`."""
-
-    first: int
-    next: int
-    oldest: int
-    newest: int
-    #: In keys.
-    capacity: int
-    count: int = 0
-
-
-@dataclass
-class Segment:
-    """The state from one stretch of the journal, in a RocksDB of its own, with no write-ahead log.
-
-    RocksDB flushes writes in order, so whatever survives a crash includes all that came before the last
-    checkpoint that survives. Replaying the journal from there writes the rest again.
-    """
-
-    path: Path
-    db: rocksdict.Rdict
-    extent: SegmentExtent
-    bloom: BloomFilter
-    #: The keys written since the last checkpoint, and the bytes that may still be in the write buffer.
-    unsaved: int = 0
-    buffered: int = 0
-
-    @classmethod
-    def open(cls, path: Path, memory: StateMemory) -> Self | None:
-        """None unless `path` holds a readable segment with a checkpoint. Raises DiskUnwritable."""
-        with suppress(StateCorrupted):
-            db = _open_db(path, memory)
+        A crash may leave a merged run beside its inputs. The merged one is tried first.
+        """
+        runs: list[SortedRun] = []
+        by_last = sorted(self._path.glob("*"), reverse=True)
+        for path in sorted(by_last, key=lambda path: path.name.partition("-")[0]):
+            with suppress(StateCorrupted):
+                run = SortedRun(path)
+                if not runs or runs[-1].extent.next == run.extent.first:
+                    self._memory.replace((), [run])
+                    runs.append(run)
+                    continue
             with disk_faults(path):
-                if saved := db.get(_CHECKPOINT):
-                    extent, bloom = msgspec.msgpack.decode(saved, type=tuple[SegmentExtent, bytes])
-                    return cls(path, db, extent, memory.saved_filter(bloom))
-                db.close()
-        return None
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self._layers = tuple(runs)
+        self._offsets = range(runs[0].extent.first, runs[-1].extent.next) if runs else None
 
-    def get(self, keys: list[bytes]) -> list[bytes | None]:
-        with disk_faults(self.path):
-            return self.db.get(keys)  # type: ignore[arg-type, return-value]
+    def _forget(self) -> None:
+        self._stop_background_work()
+        self._memory.replace(self._layers)
+        self._layers, self._buffer, self._offsets, self._flushing, self._merging = (), None, None, None, None
 
-    def put(self, values: Mapping[bytes, bytes]) -> None:
-        keys, contents = list(values), list(values.values())
-        self.bloom.add(probes := BloomProbes(keys))
-        batch = rocksdict.WriteBatch(raw_mode=True)
-        put = batch.put
-        for place in probes.order():  # RocksDB takes them much faster in order.
-            put(keys[place], contents[place])
-        with disk_faults(self.path):
-            self.db.write(batch, _without_log())
-        self.extent.count += len(keys)
-        self.unsaved += len(keys)
-        self.buffered += len(keys) * _ENTRY_BYTES + sum(map(len, contents))
+    def _segment_at(self, time: int, lifetime_ms: int) -> int:
+        """A segment covers a quarter of the lifetime, or more while nothing can expire behind a backlog."""
+        if not (layers := self._layers):
+            return time
+        length_ms = max(_SHORTEST_SEGMENT_MS, lifetime_ms // 4, (time - layers[0].extent.segment) // 8)
+        return began if time - (began := layers[-1].extent.segment) < length_ms else time
 
-    def checkpoint(self) -> None:
-        if self.unsaved:
-            saved = msgspec.msgpack.encode((self.extent, self.bloom.dump()))
-            with disk_faults(self.path):
-                self.db.put(_CHECKPOINT, saved, _without_log())
-            self.flush()
-            self.unsaved = 0
+    # In the background: flushes and merges.
 
-    def flush(self) -> None:
-        with disk_faults(self.path):
-            self.db.flush(wait=False)
-        self.buffered = 0
+    def _tend(self) -> None:
+        """Raises what work in the background has raised, and starts the next merge that is due."""
+        if self._flushing and self._flushing.done():
+            self._flushing.result()
+        if self._merging and (self._merging.done() or len(self._due_for_merge()) > _MOST_DUE):
+            self._merging.result()
+            self._merging = None
+        if not self._merging and (runs := self._due_for_merge()):
+            self._merging = _MERGES.submit(self._merge, runs)
 
-    def file_bytes(self) -> int:
-        return self.db.property_int_value("rocksdb.total-sst-files-size") or 0
+    def _due_for_merge(self) -> list[SortedRun]:
+        """The runs of a past segment. In the present one, a run waits until later ones are twice its size."""
+        layers = self._layers
+        runs = [one for one in layers if isinstance(one, SortedRun)]
+        for (segment, final), group in groupby(
+            runs, lambda one: (one.extent.segment, one.nbytes >= _FINAL_BYTES)
+        ):
+            due = [] if final else list(group)
+            if segment == layers[-1].extent.segment:
+                while due and (
+                    len(due) < _FEWEST_MERGED or 3 * due[0].nbytes > sum(one.nbytes for one in due)
+                ):
+                    del due[0]
+            if len(due) > 1:
+                return due
+        return []
 
-    def close(self) -> None:
-        with disk_faults(self.path):
-            self.db.close()
+    def _flush(self, buffer: WriteBuffer) -> None:
+        entries = buffer.sorted()
+        self._replace([buffer], SortedRun.write(self._path, buffer.extent, [entries], entries.count))
 
-    def destroy(self) -> None:
-        try:
-            self.close()
-        finally:
-            shutil.rmtree(self.path, ignore_errors=True)
+    def _merge(self, runs: list[SortedRun]) -> None:
+        def pieces() -> Iterator[Entries]:
+            for piece in merged(runs):
+                if self._interrupted:
+                    raise _MergeInterrupted
+                yield piece
+
+        newest = max(run.extent.newest for run in runs)
+        extent = runs[0].extent._replace(next=runs[-1].extent.next, newest=newest)
+        with suppress(_MergeInterrupted):
+            self._replace(runs, SortedRun.write(self._path, extent, pieces(), sum(run.count for run in runs)))
+
+    def _replace(self, old: Sequence[SortedRun | WriteBuffer], *new: SortedRun) -> None:
+        self._memory.replace(old, new)
+        with self._lock:
+            kept = [layer for layer in self._layers if layer not in old]
+            self._layers = tuple(sorted([*kept, *new], key=lambda layer: layer.extent.first))
+        with disk_faults(self._path):
+            for layer in old:
+                if isinstance(layer, SortedRun):
+                    layer.path.unlink(missing_ok=True)
+
+    def _stop_background_work(self) -> None:
+        """Lets a flush end, and gives up a merge. Their errors are left for `_tend`."""
+        if self._merging and self._merging.cancel():
+            self._merging = None
+        self._interrupted = True
+        wait([one for one in (self._flushing, self._merging) if one])
+        self._interrupted = False
 
 
-def _open_db(path: Path, memory: StateMemory) -> rocksdict.Rdict:
-    table = rocksdict.BlockBasedOptions()
-    table.set_block_cache(memory.cache)
-    # Such an index is read through the cache. A plain one stays in memory, and grows with the state.
-    table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
-    options = rocksdict.Options(raw_mode=True)
-    options.set_block_based_table_factory(table)
-    # Keys are hashes, which do not compress. FIFO compaction would be cheaper still, but it drops live keys.
-    options.set_compression_type(rocksdict.DBCompressionType.none())
-    options.set_compaction_style(rocksdict.DBCompactionStyle.universal())
-    options.set_level_zero_file_num_compaction_trigger(8)
-    options.set_write_buffer_size(2**25)
-    options.set_arena_block_size(2**18)
-    options.set_keep_log_file_num(1)
-    options.set_manifest_preallocation_size(2**14)
-    with disk_faults(path):
-        path.mkdir(parents=True, exist_ok=True)
-        return rocksdict.Rdict(str(path), options)
-
-
-def _without_log() -> rocksdict.WriteOptions:
-    options = rocksdict.WriteOptions()
-    options.disable_wal = True  # type: ignore[method-assign, assignment]
-    options.memtable_insert_hint_per_batch = True
-    return options
+class _MergeInterrupted(BaseException):
+    """Not an Exception, which would count as a fault of the disk."""

@@ -153,9 +153,9 @@ class DiskGateDriver(GateDriver):
 
     def keep(self, states):
         for slot, state in states.items():
-            if state.changes:
+            if written := state.written():
                 first = len(self.journals[slot])
-                self.journals[slot] += StateChanges(self.now, state.changes).pack()
+                self.journals[slot] += StateChanges(self.now, written).pack()
                 self._apply(slot, first)
 
     def _apply(self, slot, first):

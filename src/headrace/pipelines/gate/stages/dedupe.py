@@ -4,10 +4,9 @@ It is one pass over each slot's records in order, because a record that one chec
 for another. `dedupe_history`, `transitions` and `superseded` hold the state of each check.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
-from operator import is_not
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +19,7 @@ from headrace.pipelines.gate.stages.route import accepted_with_home
 from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, rows_change
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotTransitions, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
+from headrace.pipelines.state.entries import Entries, key_array
 from headrace.schemas.model.violations import Violation
 
 # No UTF-8 text holds these bytes, so they separate a home key from what follows it without ambiguity.
@@ -84,13 +84,14 @@ def _drop_repeats(
 ) -> None:
     """Only a new record is put to `accept`, and only one that passes is remembered."""
     verdicts, updates = batch.verdicts, batch.stream.pipeline.dedupe.updates == "accept"
-    positions, entries = slot_positions.tolist(), histories.start_slot(slot_positions, keys, state)
     stored, changes = state.read(keys), state.changes
-    pending: Iterable[tuple[int, bytes]] = enumerate(entries)
-    if not accept and isinstance(entries, list):
-        pending = _remember_new(keys, entries, stored, changes)
-    for index, entry in pending:
-        position, key = positions[index], keys[index]
+    rows, indices = histories.start_slot(slot_positions, state), np.arange(len(keys))
+    if not (accept or histories.migrated or batch.in_transit):
+        indices = _remember_new(keys, rows, stored, state)
+        keys = list(map(keys.__getitem__, indices.tolist()))
+    positions = slot_positions[indices].tolist()
+    entries = histories.entries(positions, keys, rows[indices], stored)
+    for index, position, key, entry in zip(indices.tolist(), positions, keys, entries, strict=True):
         history = changes.get(key) or stored.get(key)
         if history is None:
             if not accept or accept(index, position):
@@ -115,16 +116,20 @@ def _drop_repeats(
 
 
 def _remember_new(
-    keys: list[bytes], entries: list[bytes], stored: Mapping[bytes, bytes], changes: dict[bytes, bytes]
-) -> list[tuple[int, bytes]]:
-    """Remembers the first record of each new identity, running no Python for it. Gives the rest by index."""
-    placeholders = dict.fromkeys(stored.keys() - changes.keys(), b"")
-    changes |= placeholders
-    known = map(is_not, map(changes.setdefault, keys, entries), entries)
-    rest = list(compress(enumerate(entries), known))
-    for key in placeholders:
-        del changes[key]
-    return rest
+    keys: list[bytes], rows: NDArray[np.int64], known: Iterable[bytes], state: StateTransaction
+) -> NDArray[np.intp]:
+    """Remembers each new identity that occurs once, running no Python for it. Gives the indices of the rest.
+
+    Half a key is compared, which may only leave a record to the caller that could have been taken here.
+    """
+    array = key_array(keys)
+    halves = np.concatenate([array[:, 0], key_array(known)[:, 0]])
+    order, new = np.argsort(halves), np.ones(len(halves), dtype=bool)
+    equal = np.flatnonzero(np.diff(halves[order]) == 0)
+    new[order[equal]] = new[order[equal + 1]] = False
+    new = new[: len(keys)]
+    state.insert(Entries.of_rows(array.compress(new, axis=0), rows.compress(new, axis=0)))
+    return np.flatnonzero(~new)
 
 
 def _accept(

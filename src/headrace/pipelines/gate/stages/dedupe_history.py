@@ -9,7 +9,7 @@ opens no further window: equal records then give the same count in any order.
 import zlib
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from functools import lru_cache
 from operator import attrgetter
@@ -52,11 +52,20 @@ class _HistoryEntry(NamedTuple):
     origin: int
 
 
+def entry_rows(
+    times: NDArray[np.int64], fingerprints: NDArray[np.uint64], origins: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Each record's entry, which is also its history if it is the first of its identity."""
+    return np.column_stack([times, fingerprints.view(np.int64), origins]).astype("<i8", copy=False)
+
+
 def pack_each(
     times: NDArray[np.int64], fingerprints: NDArray[np.uint64], origins: NDArray[np.int64]
 ) -> list[bytes]:
-    """Each record's entry, which is also its history if it is the first of its identity."""
-    rows = np.column_stack([times, fingerprints.view(np.int64), origins]).astype("<i8")
+    return _pack_rows(entry_rows(times, fingerprints, origins))
+
+
+def _pack_rows(rows: NDArray[np.int64]) -> list[bytes]:
     packed: list[bytes] = rows.view(f"V{_ENTRY.size}").ravel().tolist()
     return packed
 
@@ -114,7 +123,7 @@ class DedupeHistory:
         settings = batch.stream.pipeline.dedupe
         self._batch, self._window_ms = batch, milliseconds(settings.window)
         self._versions = [(one, Fingerprinter(one.decoded, settings.ignore)) for one in batch.versions]
-        self._migrated = any(one.manifest.since for one in batch.versions)
+        self.migrated = any(one.manifest.since for one in batch.versions)
         #: By position: the fingerprint in the record's own major version, and in the other.
         self._own: NDArray[np.uint64] = np.zeros(len(batch), dtype=np.uint64)
         self._converted: dict[int, bytes] = {}
@@ -139,17 +148,19 @@ class DedupeHistory:
             if settings.updates == "accept":
                 self._lossy |= {at for at, labels in version.converted.items() if h.LOSSY in dict(labels)}
 
-    def start_slot(
-        self, positions: NDArray[np.intp], keys: list[bytes], state: StateTransaction
-    ) -> Iterable[bytes]:
-        """The entries of one slot's records. Unless it gives a list, process each before taking the next."""
+    def start_slot(self, positions: NDArray[np.intp], state: StateTransaction) -> NDArray[np.int64]:
+        """Gives the `entry_rows` of one slot's records."""
         stored = _unpack_bases(state.read([_BASES_KEY]).get(_BASES_KEY))
         bases = (*(basis for basis in stored if basis not in self._in_use), *self._in_use)
         state.changes[_BASES_KEY] = _pack_bases(bases[-_MAX_BASES:])  # Each time, to outlast the records.
         self._state, self._bases, batch = state, (None, *bases), self._batch
-        entries = pack_each(batch.window_times[positions], self._own[positions], batch.origins[positions])
-        migrated = batch.versions[0].manifest.since
-        return self._aligned(positions.tolist(), keys, entries) if migrated else entries
+        return entry_rows(batch.window_times[positions], self._own[positions], batch.origins[positions])
+
+    def entries(
+        self, positions: list[int], keys: list[bytes], rows: NDArray[np.int64], stored: Mapping[bytes, bytes]
+    ) -> Iterable[bytes]:
+        """The rows as entries. `stored` are the keys' histories. Process each before taking the next."""
+        return self._aligned(positions, keys, _pack_rows(rows), stored) if self.migrated else _pack_rows(rows)
 
     def add(
         self, position: int, key: bytes, history: bytes, entry: bytes, updates: bool
@@ -167,10 +178,12 @@ class DedupeHistory:
                 result = found
         return result
 
-    def _aligned(self, positions: list[int], keys: list[bytes], entries: list[bytes]) -> Iterator[bytes]:
+    def _aligned(
+        self, positions: list[int], keys: list[bytes], entries: list[bytes], histories: Mapping[bytes, bytes]
+    ) -> Iterator[bytes]:
         """Each entry with the fingerprint that its history has for that record, in either major version."""
         state, owns = self._state, [entry[8:16] for entry in entries]
-        stored, changes = state.read(keys), state.changes
+        stored, changes = dict(histories), state.changes
         stored |= state.read([_alias(key, own) for key, own in zip(keys, owns, strict=True) if key in stored])
         for position, key, entry, own in zip(positions, keys, entries, owns, strict=True):
             converted, found = self._converted.get(position), own
@@ -196,7 +209,7 @@ class DedupeHistory:
                         if not (at in self._lossy and at in version.converted):
                             found[at].append(other)
         others = self._under_bases[self._bases].get(position, [])
-        if self._migrated:
+        if self.migrated:
             return [*others, *self._state.read([_alias(key, other) for other in others]).values()]
         return others
 

@@ -52,15 +52,13 @@ def charge_quotas(
     tries = 0
     while True:
         undo = [one.checkpoint() for one in (batch.verdicts, *others)]
-        changes = [(state, dict(state.changes)) for state in batch.states.values()]
+        undo += [state.checkpoint() for state in batch.states.values()]
         offered = _offer(batch, quotas, dedupe)
         waiting = [position for quota in quotas for position in quota.throttled(offered)]
         if not waiting and all(quota.charge(offered) for quota in quotas):
             break
         for restore in undo:
             restore()
-        for state, before in changes:
-            state.changes = before
         tries += not waiting
         if not waiting and tries > _FULL_TRIES and offered.sum() > 1:
             waiting = [int(np.flatnonzero(offered)[offered.sum() // 2])]

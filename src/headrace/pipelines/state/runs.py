@@ -1,0 +1,293 @@
+"""Sorted runs: files of entries that are written once, and the memory that their indexes share.
+
+A file holds its entries in the order of their keys, a fence for each block of entries, a Bloom filter, and a
+trailer. Fences and filter stay in memory. Blocks are read with `pread`, since mapped pages would count as the
+worker's memory, and each is checked against its checksum.
+"""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from headrace.core.disk import disk_faults
+from headrace.core.kernels import Int64s, Table, kernel, subroutine
+from headrace.pipelines.state.entries import Entries, Flags, copy, entry_size
+
+log = logging.getLogger(__name__)
+
+#: A file with another is deleted, and its entries are read from the journal again.
+_LAYOUT = 1
+#: A fence is a block's first key word, its place in the file in words, and the checksum of all before it.
+#: The last fence marks the end of the entries.
+_KEY, _PLACE, _SUM = range(3)
+#: The layout, the extent, the counts of entries, fences and filter words, and the checksum of the index.
+_TRAILER_WORDS = 9
+_BLOCK_WORDS = 512
+#: Each key sets five bits of one word of the filter. At four keys a word, one look-up in 200 is in vain.
+_KEYS_A_WORD = 4
+#: About how much a merge reads at a time.
+_MERGE_BYTES = 2**22
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_DAMAGED = "a block is cut short, or does not match its checksum"
+
+
+class RunExtent(NamedTuple):
+    """The journal offsets from `first` up to `next`, and the time of the newest change among them."""
+
+    first: int
+    next: int
+    newest: int
+    #: When its segment began. Only the runs of one segment are merged, so that old state can expire.
+    segment: int
+
+
+class StateMemory:
+    """What all of a worker's stores share: room for flushes and merges, and a limit for the runs' indexes.
+
+    Over the limit, the largest index is made coarser. That costs reads, and changes no answer. Thread-safe.
+    """
+
+    def __init__(self, work_bytes: int = 2**25, index_bytes: int = 2**27) -> None:
+        self._work_bytes, self._limit = work_bytes, index_bytes
+        self._runs: weakref.WeakSet[SortedRun] = weakref.WeakSet()
+        self._indexes, self._warned, self._lock = 0, False, threading.Lock()
+
+    @property
+    def used_bytes(self) -> int:
+        return self._work_bytes + self._indexes
+
+    def replace(self, old: Iterable[object], new: Iterable["SortedRun"] = ()) -> None:
+        with self._lock:
+            self._runs = weakref.WeakSet({*self._runs, *new}.difference(old))
+            self._indexes = sum(run.index_bytes for run in self._runs)
+            while self._indexes > self._limit:
+                if not (freed := max(self._runs, key=lambda run: run.index_bytes).coarsen()):
+                    break
+                if not self._warned:
+                    log.warning(
+                        "the state has outgrown its Bloom filters, so look-ups are slower; raise --memory"
+                    )
+                self._indexes, self._warned = self._indexes - freed, True
+
+
+class SortedRun:
+    """Thread-safe. The file stays open, and so readable even if deleted, until the last reference goes."""
+
+    def __init__(self, path: Path) -> None:
+        """Reads the index. Raises StateCorrupted unless the file is a whole run, or DiskUnwritable."""
+        self.path = path
+        with disk_faults(path):
+            self._file = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._file)
+            self.nbytes = os.fstat(self._file).st_size
+            trailer = np.frombuffer(
+                os.pread(self._file, 8 * _TRAILER_WORDS, self.nbytes - 8 * _TRAILER_WORDS), np.int64
+            )
+            layout, *extent, self.count, fences, bloom, checksum = trailer.tolist()
+            size = 3 * fences + bloom + _TRAILER_WORDS
+            if layout != _LAYOUT or not 0 < 8 * size <= self.nbytes:
+                raise ValueError("it is not a sorted run")
+            if not _read(
+                self._file, index := np.empty(size - 1, np.int64), self.nbytes // 8 - size, checksum
+            ):
+                raise ValueError(_DAMAGED)
+        self.extent = RunExtent(*extent)
+        self._fences, self._bloom = (
+            index[: 3 * fences].reshape(-1, 3).copy(),
+            index[3 * fences :][:bloom].copy(),
+        )
+
+    @classmethod
+    def write(cls, directory: Path, extent: RunExtent, pieces: Iterable[Entries], most: int) -> Self:
+        """`pieces` hold up to `most` entries, in order. After a disk fault it leaves no file."""
+        path, bloom = directory / f"{extent.first:020}-{extent.next:020}.run", _empty_bloom(most)
+        blocks, end, count = [], np.array([[_HIGHEST, 0, 0]]), 0
+        try:
+            with disk_faults(path), path.open("wb") as file:
+                for piece in pieces:
+                    fences = np.empty((len(piece.words) // _BLOCK_WORDS + 1, 3), np.int64)
+                    blocks.append(fences[: _add_to_index(piece.words, fences, end, bloom)])
+                    file.write(piece.words.data)
+                    count += piece.count
+                fences = np.concatenate([*blocks, end])
+                index = np.concatenate(
+                    [fences.ravel(), bloom, [_LAYOUT, *extent, count, len(fences), len(bloom), 0]]
+                )
+                index[-1] = _checksum(index[:-1], end.item(_PLACE), 0)
+                file.write(index.data)
+                file.flush()
+                os.fsync(file.fileno())
+            del index, bloom
+            return cls(path)
+        except BaseException:
+            with disk_faults(path):
+                path.unlink(missing_ok=True)
+            raise
+
+    @property
+    def index_bytes(self) -> int:
+        return self._fences.nbytes + self._bloom.nbytes
+
+    def coarsen(self) -> int:
+        """Halves the filter or the fences, whichever is larger. Gives the bytes that this frees."""
+        before, bloom, fences = self.index_bytes, self._bloom, self._fences
+        if bloom.nbytes > fences.nbytes:
+            odd = len(bloom) % 2
+            self._bloom = np.bitwise_or.reduce(bloom, keepdims=True) if odd else bloom[::2] | bloom[1::2]
+        else:
+            self._fences = np.concatenate([fences[:-1:2], fences[-1:]])
+        return before - self.index_bytes
+
+    def find(self, keys: Table, missing: Flags) -> Entries:
+        """The filter only spares a read; the file decides. Raises StateCorrupted."""
+        found, row, room = [], 0, 0
+        while row < len(keys):
+            words = np.empty(room + 64 * _BLOCK_WORDS, np.int64)
+            row, count, used, room = _search(self._file, self._bloom, self._fences, keys, missing, row, words)
+            if room < 0:
+                with disk_faults(self.path):
+                    raise ValueError(_DAMAGED)
+            found.append(Entries(words[:used], count))
+        return Entries.joined(found)
+
+
+def merged(runs: Sequence[SortedRun]) -> Iterator[Entries]:
+    """Their entries, in pieces and in order. Where several have a key, the last run's entry counts."""
+    indexes = [run._fences for run in runs]
+    firsts = np.sort(np.concatenate([fences[:-1, _KEY] for fences in indexes]))
+    step = len(firsts) * _MERGE_BYTES // sum(run.nbytes for run in runs) + 1
+    for below, highest in pairwise(sorted({_LOWEST - 1, *firsts[step::step].tolist(), _HIGHEST})):
+        cuts = [np.searchsorted(fences[:-1, _KEY], [below + 1, highest], "right") for fences in indexes]
+        spans = [
+            fences[[max(0, start - 1), stop]] for fences, (start, stop) in zip(indexes, cuts, strict=True)
+        ]
+        bounds = np.cumsum([0, *(stop[_PLACE] - start[_PLACE] for start, stop in spans)])
+        words, result = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
+        for run, span, part in zip(runs, spans, np.split(words, bounds[1:-1]), strict=True):
+            if not _read(run._file, part, span[0, _PLACE], span[0, _SUM] ^ span[1, _SUM]):
+                raise ValueError(_DAMAGED)
+        count, used = _merge(words, bounds[:-1].copy(), bounds[1:], below + 1, highest, result)
+        yield Entries(result[:used], count)
+
+
+def _empty_bloom(keys: int) -> Int64s:
+    """Its length is a small multiple of a power of two, so that it can be halved many times."""
+    words = keys // _KEYS_A_WORD + 1
+    unit = 1 << max(0, words.bit_length() - 5)
+    return np.zeros(-(-words // unit) * unit, np.int64)
+
+
+class _Pread:
+    """libc's `pread`, for kernels. Python's would take the GIL again after every block."""
+
+    @property
+    def _numba_type_(self) -> Any:
+        from numba import types
+
+        return types.ExternalFunction(
+            "pread", types.int64(types.int32, types.uintp, types.int64, types.int64)
+        )
+
+
+_pread: Any = _Pread()
+
+
+@subroutine
+def _bloom_probe(bloom: Int64s, first: int, second: int) -> tuple[int, int]:
+    """A word's index and a mask. The index rises with the key, so two neighbours can be joined into one."""
+    mask = 0
+    for shift in range(0, 30, 6):
+        mask |= 1 << ((second >> shift) & 63)
+    return (((first >> 32) + 2**31) * len(bloom)) >> 32, mask
+
+
+@kernel
+def _checksum(words: Int64s, place: int, before: int) -> int:
+    """Each word is mixed with its place in the file and combined by XOR, so any stretch can be checked."""
+    total = np.uint64(before)
+    for index in range(len(words)):
+        mixed = np.uint64(words[index]) + np.uint64(place + index + 1) * np.uint64(0x1E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x3F58476D1CE4E5B9)
+        total ^= mixed ^ (mixed >> np.uint64(29))
+    return np.int64(total)  # type: ignore[return-value]
+
+
+@kernel
+def _read(file: int, words: Int64s, place: int, checksum: int) -> bool:
+    size = 8 * len(words)
+    return _pread(file, words.ctypes.data, size, 8 * place) == size and _checksum(words, place, checksum) == 0
+
+
+@kernel
+def _add_to_index(words: Int64s, fences: Table, end: Table, bloom: Int64s) -> int:
+    """Adds the keys to the filter, gives the number of fences, and moves the last fence, `end`, past them."""
+    at = count = 0
+    while at < len(words):
+        start, last = at, words[at]
+        fences[count, _KEY], fences[count, _PLACE], fences[count, _SUM] = last, end[0, _PLACE], end[0, _SUM]
+        # Keys with the same first word share a block, since a fence could not tell them apart.
+        while at < len(words) and (at - start < _BLOCK_WORDS or words[at] == last):
+            word, mask = _bloom_probe(bloom, words[at], words[at + 1])
+            bloom[word] |= mask
+            last, at = words[at], at + entry_size(words, at)
+        end[0, _SUM] = _checksum(words[start:at], end[0, _PLACE], end[0, _SUM])
+        end[0, _PLACE] += at - start
+        count += 1
+    return count
+
+
+@kernel
+def _search(
+    file: int, bloom: Int64s, fences: Table, keys: Table, missing: Flags, first_row: int, found: Int64s
+) -> tuple[int, int, int, int]:
+    """Gives the next row, the entries and words found, and the room that row needs: -1 if it is damaged."""
+    count = used = 0
+    for row in range(first_row, len(keys)):
+        word, mask = _bloom_probe(bloom, keys[row, 0], keys[row, 1])
+        if bloom[word] & mask != mask or not missing[row]:
+            continue
+        low, high = 0, len(fences) - 1
+        while high - low > 1:
+            middle = (low + high) >> 1
+            low, high = (middle, high) if fences[middle, _KEY] <= keys[row, 0] else (low, middle)
+        size = fences[high, _PLACE] - fences[low, _PLACE]
+        if size > len(found) - used:
+            return row, count, used, size
+        at, stop = used, used + size
+        if not _read(file, found[at:stop], fences[low, _PLACE], fences[low, _SUM] ^ fences[high, _SUM]):
+            return row, count, used, -1
+        while at < stop and (found[at] != keys[row, 0] or found[at + 1] != keys[row, 1]):
+            at += entry_size(found, at)
+        if at < stop:
+            size = entry_size(found, at)
+            copy(found, at, found, used, size)
+            count, used, missing[row] = count + 1, used + size, False
+    return len(keys), count, used, 0
+
+
+@kernel
+def _merge(
+    words: Int64s, heads: Int64s, ends: Int64s, lowest: int, highest: int, result: Int64s
+) -> tuple[int, int]:
+    """Merges the stretches of `words`, keeping the keys within the bounds. Gives the entries and words."""
+    count = used = last = 0
+    while True:
+        best, first, second = -1, _HIGHEST, _HIGHEST
+        for run in range(len(heads)):
+            at = heads[run]
+            if at < ends[run] and (words[at] < first or (words[at] == first and words[at + 1] <= second)):
+                best, first, second = run, words[at], words[at + 1]
+        if best < 0 or first > highest:
+            return count, used
+        size = entry_size(words, heads[best])
+        if first >= lowest and not (count and result[last] == first and result[last + 1] == second):
+            copy(words, heads[best], result, used, size)
+            count, last, used = count + 1, used, used + size
+        heads[best] += size
