@@ -1,0 +1,35 @@
+import random
+
+import pytest
+
+from headrace.kafka.header_table import HeaderTable
+from headrace.kafka.records import record_bytes
+
+NAMES, VALUES = ("a", "b", "é", ""), (b"", b"1", b"\xff\x00", None)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_columns_say_what_each_records_own_list_does(seed):
+    chance = random.Random(seed)
+    lists = [
+        [(chance.choice(NAMES), chance.choice(VALUES)) for _ in range(chance.randrange(seed % 5 + 1))]
+        for _ in range(chance.choice([0, 1, 2, 20]))
+    ]
+    table = HeaderTable(own or chance.choice([None, []]) for own in lists)
+    assert set(table.names) == {name for own in lists for name, _ in own}
+    assert table.sizes.tolist() == [record_bytes(None, None, own) for own in lists]
+    for name in NAMES:
+        assert table.last(name, for_null=None).to_pylist() == [dict(own).get(name) for own in lists]
+        assert table.last(name).to_pylist() == [
+            dict(own)[name] or b"" if name in dict(own) else None for own in lists
+        ]
+    names = chance.sample(NAMES, chance.randrange(5))
+    positions, values = table.every(names)
+    assert list(zip(positions.tolist(), values.to_pylist(), strict=True)) == [
+        (at, value) for at, own in enumerate(lists) for name, value in own if name in names
+    ]
+    for among in None, [], [at for at in range(len(lists)) if chance.random() < 0.5]:
+        assert [own or [] for own in table.without(names, among)] == [
+            [pair for pair in own if pair[0] not in names or (among is not None and at not in among)]
+            for at, own in enumerate(lists)
+        ]
