@@ -169,9 +169,9 @@ def test_the_demo_counts_every_record_ends_at_a_console_and_leaves_nothing_behin
             changes = httpx.get(f"{url}api/changes", headers=headers, timeout=60, trust_env=False).json()
         finally:
             demo.terminate()
-            printed = demo.communicate()[0]
+            status = demo.communicate()[0]
     assert (demo.returncode, [one["state"] for one in changes["proposals"]]) == (0, ["FAILED"])
-    orders = json.loads(printed)["streams"]["orders"]
+    orders = json.loads(status)["streams"]["orders"]
     for line in "cannot approve it", "canary: failed", "is FAILED", " 0 of them are left in quarantine":
         assert line in printed
     outcomes = [orders[count] for count in ("accepted", "quarantined", "duplicates")]
