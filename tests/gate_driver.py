@@ -116,7 +116,7 @@ class GateDriver:
 
     def keep(self, states):
         for slot, transaction in states.items():
-            self.state[slot] |= transaction.changes
+            self.state[slot] |= transaction.written().as_dict()
 
     def _write(self, result):
         for tally in result.tallies.values():

@@ -82,7 +82,7 @@ class CanaryStep:
             except _CandidateError as error:
                 self.candidate, self.fault = None, str(error)
                 for state in states.values():
-                    state.changes.clear()
+                    state.clear()
         result = processor.process(batch, states)
         for tally in result.tallies.values():
             tally.labelled[CANARY_DIMENSION, canary_label(self.proposal, self.step)][BROKEN] += 1

@@ -76,7 +76,7 @@ class InMemoryGate:
         )
         state = transaction_over(self._state)
         outputs = self._gate.process(batch, {0: state})[0].outputs
-        self._state |= state.changes
+        self._state |= state.written().as_dict()
         for *_, headers in outputs[topics.validated]:
             geohash = h.text_of(headers, h.GEOHASH)
             return Verdict("accepted", (), _names(headers, h.DEGRADED), geohash, _names(headers, h.OBSERVED))
@@ -99,7 +99,7 @@ def unapplied_manifest(stream: Stream) -> Manifest:
 
 
 def transaction_over(state: Mapping[bytes, bytes]) -> StateTransaction:
-    """To commit it, add its `changes` to `state`."""
+    """To commit it, add what it has `written` to `state`."""
     return StateTransaction(lambda keys: {key: state[key] for key in keys if key in state})
 
 
