@@ -105,7 +105,16 @@ class RecordRewriter:
         self._with_unknown = schema.format.json_converter(schema.root, JsonOptions(keep_unknown=True))
         self._rewriter, self._setter = cache(self._framed_rewriter), cache(self._field_setter)
 
-    def rewrite(self, record: QuarantinedRecord, changes: FieldChanges, *, has_more: bool) -> None:
+    def framings(self, records: QuarantinedBatch) -> dict[int, Framing]:
+        """By position, for the records that are not JSON."""
+        if self._stream.pipeline.input == "json":
+            return {}
+        groups = group_by_framing([one.value or b"" for one in records], [one.headers for one in records])
+        return {at: framing for framing, positions in groups.framed for at in positions.tolist()}
+
+    def rewrite(
+        self, record: QuarantinedRecord, changes: FieldChanges, framing: Framing | None, *, has_more: bool
+    ) -> None:
         """Changes `record` in place, or raises Unrepairable. JSON stays JSON.
 
         A framed record is written with the pipeline's schema. With `has_more` it has fields which that
@@ -117,9 +126,8 @@ class RecordRewriter:
             record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *added]
             return
         value = record.value or b""
-        always_json = self._stream.pipeline.input == "json"
-        if not always_json and (framed := group_by_framing([value], [record.headers]).framed):
-            record.value = self._rewriter(framed[0][0], has_more)(value, changes)
+        if framing:
+            record.value = self._rewriter(framing, has_more)(value, changes)
             record.headers = record.headers if has_more else _without(record.headers, SCHEMA_HEADER)
             return
         document = parse_object(value)

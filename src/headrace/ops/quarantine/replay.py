@@ -184,6 +184,7 @@ class _ReplayBuilder:
         same_version = [one for at, one in enumerate(records) if at not in of_others]
         records = self._keep(same_version, records, _OTHER_VERSION)
         decoded, repaired = self._quarantine.decode(records), []
+        framings = self._rewriter.framings(records)
         for at, (record, changes) in enumerate(zip(records, repair.changes(records, decoded), strict=True)):
             if isinstance(changes, Unrepairable):
                 self._skipped[str(changes)] += 1
@@ -191,7 +192,7 @@ class _ReplayBuilder:
             before = replace(record) if len(self._sample) < _SAMPLE_RECORDS else None
             if changes:
                 try:
-                    self._rewriter.rewrite(record, changes, has_more=decoded.has_more(at))
+                    self._rewriter.rewrite(record, changes, framings.get(at), has_more=decoded.has_more(at))
                 except Unrepairable as reason:
                     self._skipped[str(reason)] += 1
                     continue
