@@ -9,7 +9,7 @@ from confluent_kafka import Message
 from headrace.catalog.catalog import Catalog
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
-from headrace.kafka.records import Partition, offset_of, partition_of
+from headrace.kafka.records import Partition
 from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.registry import Registry
 
@@ -38,5 +38,4 @@ class ValidatedTopic:
 
 
 def location_of(message: Message) -> dict[str, Any]:
-    partition = partition_of(message).number
-    return {"partition": partition, "offset": offset_of(message), "timestamp": message.timestamp()[1]}
+    return {"partition": message.partition(), "offset": message.offset(), "timestamp": message.timestamp()[1]}

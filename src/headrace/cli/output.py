@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
 
 def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def printable_json(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    if (text := _to_json(value)).isprintable():
+        return text
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 

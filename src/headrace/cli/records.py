@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from headrace.cli import options
 from headrace.cli.options import Invocation, command, reveal_options, stream_argument, version_option
 from headrace.cli.output import echo, print_json, printable, printable_json
 from headrace.core.clock import now_ms, parse_time
+
+_LINES_A_WRITE = 50
 
 
 @command
@@ -68,9 +71,13 @@ def tail(
 
     stream = call.running().stream(name).at(version)
     display = call.display(stream, "tail", **reveal)
-    for record in tail(stream, call.catalog, None if all else count, follow=follow, display=display):
-        plain = not call.as_json and record["value"] is not None
-        click.echo(printable_json(record["value"]) if plain else json.dumps(record))
+    records = tail(stream, call.catalog, None if all else count, follow=follow, display=display)
+    lines = (
+        json.dumps(record) if call.as_json or record["value"] is None else printable_json(record["value"])
+        for record in records
+    )
+    while text := "\n".join(islice(lines, 1 if follow else _LINES_A_WRITE)):
+        click.echo(text)
 
 
 def _since(text: str) -> int:

@@ -2,10 +2,11 @@
 
 import base64
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from datetime import date, time
-from decimal import Decimal
+from functools import cached_property, lru_cache
+from itertools import islice, repeat
+from operator import methodcaller
 from typing import Any
 
 import polars as pl
@@ -16,6 +17,8 @@ from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.json_data import looks_personal
 from headrace.schemas.model.violations import MASK
 
+_is_personal_name = lru_cache(maxsize=256)(looks_personal)
+
 
 @dataclass(frozen=True)
 class RecordDisplay:
@@ -24,7 +27,7 @@ class RecordDisplay:
     stream: Stream
     revealed: bool = False
 
-    @property
+    @cached_property
     def personal(self) -> frozenset[str]:
         """The paths that it masks: those that any major version marks as personal."""
         versions = () if self.revealed else self.stream.versions
@@ -46,7 +49,7 @@ class RecordDisplay:
         """Like a key, a producer's own header may hold anything."""
         shown = {}
         for name, value in dict(headers or ()).items():
-            label = MASK if self.personal and looks_personal(name) else name
+            label = MASK if self.personal and _is_personal_name(name) else name
             shown[label] = None if value is None else self._header(name, _text(value)) if value else ""
         return shown
 
@@ -69,26 +72,34 @@ def _text(data: bytes) -> str:
 
 
 def plain_rows(frame: pl.DataFrame, personal: Collection[str]) -> list[dict[str, Any]]:
-    row = pl.Struct(frame.schema)
-    return [_plain(values, row, "", personal) for values in frame.to_dicts()]
+    return _records(frame, "", personal)
 
 
-def _plain(value: Any, dtype: Any, path: str, personal: Collection[str]) -> Any:
-    if value is None:
-        return None
-    if path in personal:
-        return MASK
+def _records(frame: pl.DataFrame, stem: str, personal: Collection[str]) -> list[dict[str, Any]]:
+    columns = [_plain(column, stem + column.name, personal) for column in frame.get_columns()]
+    return list(map(dict, map(zip, repeat(frame.columns), zip(*columns, strict=True))))
+
+
+def _plain(column: pl.Series, path: str, personal: Collection[str]) -> list[Any]:
+    if column.null_count():
+        present = iter(_plain(column.drop_nulls(), path, personal))
+        return [None if absent else next(present) for absent in column.is_null().to_list()]
+    dtype = column.dtype
+    if path in personal or (dtype == pl.List and any(one.startswith(f"{path}{{") for one in personal)):
+        return [MASK] * len(column)
     if isinstance(dtype, pl.Struct):
-        stem = f"{path}." if path else ""
-        return {f.name: _plain(value[f.name], f.dtype, stem + f.name, personal) for f in dtype.fields}
-    if isinstance(dtype, pl.List):
-        if any(hidden.startswith(f"{path}{{") for hidden in personal):
-            return MASK
-        return [_plain(item, dtype.inner, f"{path}[]", personal) for item in value]
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return _records(column.struct.unnest(), f"{path}.", personal) if dtype.fields else column.to_list()
+    if dtype == pl.List:
+        items = iter(_plain(column.explode(empty_as_null=False), f"{path}[]", personal))
+        return [list(islice(items, length)) for length in column.list.len().to_list()]
+    if dtype.is_float():
+        return [number if math.isfinite(number) else str(number) for number in column.to_list()]
+    spell = _SPELLINGS.get(dtype.base_type())
+    return list(map(spell, column.to_list())) if spell else column.to_list()
+
+
+_SPELLINGS: dict[type, Callable[[Any], str]] = {
+    **dict.fromkeys((pl.Date, pl.Time, pl.Datetime), methodcaller("isoformat")),
+    pl.Binary: lambda data: base64.b64encode(data).decode(),
+    pl.Decimal: "{:f}".format,
+}

@@ -45,7 +45,7 @@ def tail(
 def _shown(
     display: RecordDisplay, topic: ValidatedTopic, messages: Iterable[Message]
 ) -> Iterator[dict[str, Any]]:
-    for batch in message_batches(messages, 500):
+    for batch in message_batches(messages, 2_000):
         headers = h.read_headers(batch)[0]
         decoded = topic.decoder.decode([one.value() or b"" for one in batch], headers)
         values = display.rows_by_position(decoded)
