@@ -227,8 +227,8 @@ def _dry_run(quarantine: Quarantine, replays: Iterator[PendingReplay]) -> Iterat
             states = stores.transactions({})
             yield gate.process(_inbox_batch(batch, gate.manifest.topics.inbox), states)[0]
             for slot, state in states.items():
-                if state.changes:
-                    stores.apply(slot, StateChanges(now_ms(), state.changes), offset, topology.lifetime_ms)
+                if written := state.written():
+                    stores.apply(slot, StateChanges(now_ms(), written), offset, topology.lifetime_ms)
 
 
 def _inbox_batch(replays: list[PendingReplay], inbox: str) -> RecordBatch:
