@@ -157,3 +157,4 @@ def test_an_unknown_key_within_a_recursive_type_is_not_in_the_output_fingerprint
     decoded = Decoder(tree, 1, lambda _: tree, always_json=True).decode(values, [None, None])
     assert len(set(decoded.fingerprints().tolist())) == 1
     assert list(decoded.kept) == list(decoded.whole) == [1]
+    assert decoded.frame.row(0) == decoded.frame.row(1)

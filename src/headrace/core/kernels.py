@@ -23,6 +23,8 @@ ReadOnlyBytes = Annotated[NDArray[np.uint8], "readonly"]
 Int64s = NDArray[np.int64]
 UInt64s = NDArray[np.uint64]
 Table = Annotated[NDArray[np.int64], "2d"]
+#: One buffer, as bytes and as integers of 32 and 64 bits.
+Views = tuple[Bytes, NDArray[np.int32], Int64s]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PACKAGE = Path(__file__).parents[1]
@@ -54,6 +56,10 @@ def subroutine(function: _Function) -> _Function:
     """A function that kernels call. It is compiled into each of them, for the types that they pass."""
     _CALLEES.append((function, function))
     return function
+
+
+def views(buffer: Bytes) -> Views:
+    return buffer, buffer.view(np.int32), buffer.view(np.int64)
 
 
 def compile_all() -> None:

@@ -39,7 +39,7 @@ class Fingerprinter:
     def __init__(self, decoded: DecodedBatch, ignore: Collection[str]) -> None:
         self._decoded, self._options = decoded, FormOptions(frozenset(ignore))
         self._bases = [_basis(part.type, part.writer, self._options) for part in decoded.parts]
-        self._digests: dict[tuple[int, FormOptions], FingerprintArray] = {}
+        self._digests: dict[tuple[int, FormOptions, bool], FingerprintArray] = {}
         counts = cache(lambda path: not any(within(path, ignored) for ignored in ignore))
         #: By position: a hash of the JSON times that were truncated in the columns.
         self._cut = {
@@ -66,7 +66,8 @@ class Fingerprinter:
 
     def _whole(self, index: int, options: FormOptions) -> FingerprintArray:
         """The digests, including what the columns do not hold: unknown keys, marks and truncated times."""
-        decoded, part, found = self._decoded, self._decoded.parts[index], self._digest(index, options)
+        decoded, part = self._decoded, self._decoded.parts[index]
+        found = self._digest(index, options, with_unknown_keys=bool(decoded.beside))
         if decoded.whole or decoded.marks:
             found = found.copy()
             for row, position in enumerate(part.positions.tolist()):
@@ -78,11 +79,12 @@ class Fingerprinter:
             found = found ^ np.array([self._cut.get(at, 0) for at in part.positions.tolist()], np.uint64)
         return found
 
-    def _digest(self, index: int, options: FormOptions) -> FingerprintArray:
-        if (index, options) not in self._digests:
+    def _digest(self, index: int, options: FormOptions, with_unknown_keys: bool = False) -> FingerprintArray:
+        if (key := (index, options, with_unknown_keys)) not in self._digests:
             part = self._decoded.parts[index]
-            self._digests[index, options] = digests(part.type, part.records, options)
-        return self._digests[index, options]
+            beside = list(map(self._decoded.beside.get, part.positions.tolist())) if with_unknown_keys else []
+            self._digests[key] = digests(part.type, part.records, options, beside)
+        return self._digests[key]
 
 
 @lru_cache(maxsize=1024)

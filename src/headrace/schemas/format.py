@@ -212,5 +212,7 @@ class DecodeFindings:
     cut: dict[int, list[tuple[str, str]]] = field(default_factory=dict, repr=False)
     #: For fingerprints: the decoded value of a JSON record, with its unknown keys.
     whole: dict[int, Any] = field(default_factory=dict, repr=False)
+    #: For fingerprints, in place of `whole` if all of its unknown keys are at the top level: those keys.
+    beside: dict[int, dict[str, Any]] = field(default_factory=dict, repr=False)
     #: For fingerprints: any other bytes that distinguish the record, and that the columns do not hold.
     marks: dict[int, bytes] = field(default_factory=dict, repr=False)

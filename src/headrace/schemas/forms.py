@@ -25,8 +25,12 @@ for a whole column at once.
 
 import math
 import struct
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -190,107 +194,111 @@ def _sized(tag: bytes, data: bytes) -> bytes:
     return tag + struct.pack("<I", len(data)) + data
 
 
-def digests(record: Type, records: Array, options: FormOptions) -> NDArray[np.uint64]:
-    """The digest of each record in a stored column."""
-    _describe(out := s.Serializer(), record, records, "", options)
+def digests(
+    record: Type, records: Array, options: FormOptions, unknown_keys: Sequence[dict[str, Any] | None] = ()
+) -> NDArray[np.uint64]:
+    """The digest of each record in a stored column. Each may have top-level JSON keys that its type lacks."""
+    out = _FormSerializer(options)
+    out.record(record, records, "", _between(record, unknown_keys))
     return np.fromiter(map(xxh3_64_intdigest, out.rows(len(records))), np.uint64, len(records))
 
 
-def _describe(
-    out: s.Serializer,
-    node: Type,
-    array: Array,
-    path: str,
-    options: FormOptions,
-    label: bytes = b"",
-    null: bytes = b"N",
-) -> None:
-    """Has `out` write the label and the form of each value; or only `null`."""
-    if array.null_count == len(array):
-        return out.constant(null)
-    node = node.present
-    with out.unless_null(array, null):
-        out.constant(label)
-        match node.kind:
-            case "record":
-                _describe_record(out, node, array, path, options)
-            case "union":
-                _describe_union(out, node, array, path, options)
-            case "array" | "map":
-                _describe_collection(out, node, array, path, options)
-            case "recursion":
-                _describe_recursion(out, node, array, path, options)
-            case _:
-                _describe_scalar(out, node, array if options.added_symbols else with_fallback(node, array))
+def _between(record: Type, unknown_keys: Sequence[dict[str, Any] | None]) -> dict[int, Array]:
+    """The forms of each row's unknown keys, by how many of the record's fields come before them."""
+    names = sorted(field.name for field in record.fields)
+    forms: dict[int, list[bytes]] = defaultdict(lambda: [b""] * len(unknown_keys))
+    for row, keys in enumerate(unknown_keys):
+        for place, fields in groupby(sorted(_json_fields(keys or {})), lambda pair: bisect(names, pair[0])):
+            forms[place][row] = b"".join([content for _, content in fields])
+    return {place: pa.array(column, BINARY) for place, column in forms.items()}
 
 
-def _describe_record(out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions) -> None:
-    out.constant(b"{")
-    for index, field in sorted(enumerate(node.fields), key=lambda pair: pair[1].name):
-        if (inside := child_path(path, field.name)) in options.ignore:
-            continue
-        label, blank = f"{field.name}=".encode(), blank_form(field, inside, options)
-        if blank == b"N":
-            _describe(out, field.type, array.field(index), inside, options, label, b"")
+class _FormSerializer(s.Serializer):
+    def __init__(self, options: FormOptions) -> None:
+        super().__init__()
+        self.options = options
+
+    def describe(self, node: Type, array: Array, path: str, label: bytes = b"", null: bytes = b"N") -> None:
+        """The label and the form of each value; or only `null`."""
+        if array.null_count == len(array):
+            return self.constant(null)
+        node = node.present
+        with self.unless_null(array, null):
+            self.constant(label)
+            match node.kind:
+                case "record":
+                    self.record(node, array, path)
+                case "union":
+                    self.union(node, array, path)
+                case "array" | "map":
+                    self.collection(node, array, path)
+                case "recursion":
+                    self.repeated(node, array, path)
+                case _:
+                    self.scalar(node, array if self.options.added_symbols else with_fallback(node, array))
+
+    def record(self, node: Type, array: Array, path: str, between: Mapping[int, Array] = {}) -> None:
+        self.constant(b"{")
+        for place, (index, field) in enumerate(sorted(enumerate(node.fields), key=lambda pair: pair[1].name)):
+            if place in between:
+                self.value(s.AS_STORED, between[place])
+            if (inside := child_path(path, field.name)) in self.options.ignore:
+                continue
+            label, blank = f"{field.name}=".encode(), blank_form(field, inside, self.options)
+            if blank == b"N":
+                self.describe(field.type, array.field(index), inside, label, b"")
+            else:
+                with self.omitting(label + blank):
+                    self.describe(field.type, array.field(index), inside, label, label + b"N")
+        if len(node.fields) in between:
+            self.value(s.AS_STORED, between[len(node.fields)])
+        self.constant(b"}")
+
+    def union(self, node: Type, array: Array, path: str) -> None:
+        for name, (_, branch) in branch_columns(node).items():
+            inside, label = child_path(path, name), branch_label(node, branch, self.options)
+            if inside in self.options.ignore:
+                with self.unless_null(array.field(name)):
+                    self.constant(label + IGNORED_BRANCH)
+            else:
+                self.describe(branch, array.field(name), inside, label, b"")
+
+    def collection(self, node: Type, array: Array, path: str) -> None:
+        opening, closing, inside = (b"[", b"]", "[]") if node.kind == "array" else (b"<", b">", "{}")
+        self.constant(opening)
+        if path + inside not in self.options.ignore:
+            array = array if node.kind == "array" else _by_key(array)
+            with self.each_item(array):
+                if node.kind == "map":
+                    self.constant(b"S")
+                    self.value(s.SIZED_BY_UINT32, array.values.field(0))
+                items = array.values if node.kind == "array" else array.values.field(1)
+                self.describe(node.inner, items, path + inside)
+        self.constant(closing)
+
+    def repeated(self, node: Type, array: Array, path: str) -> None:
+        if is_pooled(array):
+            record, name = node.inner, pool_name(node.inner)
+            path = path if any(within(ignored, path) for ignored in self.options.ignore) else _ANYWHERE
+            self.recursion(array, (name, path), lambda pool: self.describe(record, pool.field(name), path))
+        else:  # Such a value is kept whole, but no other column holds unknown keys.
+            whole = self.options._replace(unknown_keys=False)
+            forms = [form(node, value, path, whole) for value in values_of(node, array)]
+            self.value(s.AS_STORED, pa.array(forms, BINARY))
+
+    def scalar(self, node: Type, array: Array) -> None:
+        if pa.types.is_decimal(array.type):
+            self.constant(b"D")
+            self.value(s.AS_STORED, array)
+            self.constant(bytes([node.scale]))
         else:
-            with out.omitting(label + blank):
-                _describe(out, field.type, array.field(index), inside, options, label, label + b"N")
-    out.constant(b"}")
-
-
-def _describe_union(out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions) -> None:
-    for name, (_, branch) in branch_columns(node).items():
-        inside, label = child_path(path, name), branch_label(node, branch, options)
-        if inside in options.ignore:
-            with out.unless_null(array.field(name)):
-                out.constant(label + IGNORED_BRANCH)
-        else:
-            _describe(out, branch, array.field(name), inside, options, label, b"")
-
-
-def _describe_collection(
-    out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions
-) -> None:
-    opening, closing, inside = (b"[", b"]", "[]") if node.kind == "array" else (b"<", b">", "{}")
-    out.constant(opening)
-    if path + inside not in options.ignore:
-        array = array if node.kind == "array" else _by_key(array)
-        with out.each_item(array):
-            if node.kind == "map":
-                out.constant(b"S")
-                out.value(s.SIZED_BY_UINT32, array.values.field(0))
-            items = array.values if node.kind == "array" else array.values.field(1)
-            _describe(out, node.inner, items, path + inside, options)
-    out.constant(closing)
+            tag, how = _TAGS.get(node.kind) or (b"Y" if array.type == BINARY else b"S", s.SIZED_BY_UINT32)
+            self.constant(tag)
+            self.value(how, pc.ascii_lower(array) if node.logical == "uuid" else array)
 
 
 def _by_key(maps: Array) -> Array:
     offsets, entries = items_of(maps)
     order = pa.table({"map": owners(offsets), "key": entries.field(0)})
-    return list_of(
-        offsets, entries.take(pc.sort_indices(order, [("map", "ascending"), ("key", "ascending")])), None
-    )
-
-
-def _describe_recursion(out: s.Serializer, node: Type, array: Array, path: str, options: FormOptions) -> None:
-    if is_pooled(array):
-        name = pool_name(node.inner)
-        path = path if any(within(ignored, path) for ignored in options.ignore) else _ANYWHERE
-        out.recursion(
-            array, (name, path), lambda pool: _describe(out, node.inner, pool.field(name), path, options)
-        )
-    else:  # Such a value is kept whole, but no other column holds unknown keys.
-        options = options._replace(unknown_keys=False)
-        forms = [form(node, value, path, options) for value in values_of(node, array)]
-        out.value(s.AS_STORED, pa.array(forms, BINARY))
-
-
-def _describe_scalar(out: s.Serializer, node: Type, array: Array) -> None:
-    if pa.types.is_decimal(array.type):
-        out.constant(b"D")
-        out.value(s.AS_STORED, array)
-        out.constant(bytes([node.scale]))
-    else:
-        tag, how = _TAGS.get(node.kind) or (b"Y" if array.type == BINARY else b"S", s.SIZED_BY_UINT32)
-        out.constant(tag)
-        out.value(how, pc.ascii_lower(array) if node.logical == "uuid" else array)
+    ascending = [("map", "ascending"), ("key", "ascending")]
+    return list_of(offsets, entries.take(pc.sort_indices(order, ascending)), None)

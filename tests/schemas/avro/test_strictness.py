@@ -4,6 +4,7 @@ from decimal import Decimal
 import pytest
 
 from headrace.schemas.avro.reference import MAX_EMPTY_ITEMS, ReferenceReader
+from headrace.schemas.model.columns import is_pooled
 from headrace.schemas.model.types import MAX_DEPTH
 from tests.schemas.wire import (
     DATE,
@@ -20,6 +21,7 @@ from tests.schemas.wire import (
     logical,
     long,
     mapping,
+    parse,
     record,
     sized,
 )
@@ -153,6 +155,20 @@ def test_odd_but_legal_spellings_pass():
 def test_a_long_array_among_short_ones_passes():
     records = [{"items": ["a"] * (50_000 if at == 3 else 2)} for at in range(MANY)]
     assert from_avro(record(items=array("string")), records).frame.to_dicts() == records
+
+
+def test_values_larger_than_a_run_of_output_are_written_whole():
+    schema = record(text="string", total={**decimal(9, 0), "type": "fixed", "name": "Huge", "size": 200_000})
+    payloads = [sized(b"a" * size) + b"\xff" * 200_000 for size in (1, 2**17, 2**21, 1)]
+    [part] = from_avro(schema, payloads).parts
+    assert parse(schema).codec().write_columns(b"", part.records) == payloads
+
+
+def test_a_recursion_of_many_small_records_with_wide_types_gets_no_columns():
+    schema = record("Tree", kids=array("Tree"), wide=["null", WIDE])
+    few, many = (long(count) + ZERO * 2 * count + ZERO + ZERO for count in (10, 10_000))
+    parts = from_avro(schema, [few, many]).parts
+    assert [is_pooled(part.records.field("kids").values) for part in parts] == [True, False]
 
 
 def test_seconds_in_timestamp_millis_are_an_instant_in_1970():

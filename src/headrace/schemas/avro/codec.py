@@ -14,7 +14,7 @@ from headrace.schemas.avro.encoding import Encode, describe, encoder
 from headrace.schemas.avro.reference import ReferenceReader
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
-from headrace.schemas.model.columns import Array, build
+from headrace.schemas.model.columns import Array, build, values_of
 from headrace.schemas.model.json_data import to_json, unknown_values
 from headrace.schemas.model.resolution import Convert, added_paths, matched, resolver, widened
 from headrace.schemas.model.serializer import Serializer
@@ -36,22 +36,30 @@ class AvroCodec(Codec):
         #: The writer's named types that resolve to one type of the reader, so the columns cannot tell which.
         self._merged = {written for written, read in pairs if takes[read] > 1}
         self._unknown = tuple(dict.fromkeys(added_paths(reader.root, self._wide)))
+        self._has_more = bool(self._unknown) or any(node.added_symbols for node in self._wide.walk())
 
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
         values = batch if len(positions) == len(batch) else [batch[at] for at in positions.tolist()]
-        taken, records = self._columnar.read(values)
-        groups = [
-            DecodedGroup(positions[taken], self._wide, records, self._writer, bool(self._rewrite_prefix))
+        taken, column = self._columnar.read(values)
+        found = [(positions[taken], column)] if len(taken) else []
+        rest = np.delete(positions, taken).tolist() if len(taken) < len(positions) else []
+        if records := self._one_by_one(batch, rest, findings):
+            found.append((np.array(list(records), np.intp), build(self._wide, list(records.values()))))
+        for part, column in found:
+            if self._unknown:
+                findings.unknown.update(dict.fromkeys(part.tolist(), self._unknown))
+            if prefix := self._rewrite_prefix:
+                written = self.write_columns(prefix, column, self._wide)
+                findings.encoded.update(zip(part.tolist(), written, strict=True))
+            if prefix and self._has_more:
+                for at, record in zip(part.tolist(), values_of(self._wide, column), strict=True):
+                    if kept := unknown_values(self._reader, self._wide, records.get(at, record)):
+                        findings.kept[at] = to_json(kept)
+        return [
+            DecodedGroup(at, self._wide, one, self._writer, bool(self._rewrite_prefix)) for at, one in found
         ]
-        if self._rewrite_prefix and len(taken):
-            self._rewrite(self._rewrite_prefix, batch, groups[0], findings)
-        if len(taken) < len(positions):
-            groups.append(self._one_by_one(batch, np.delete(positions, taken), findings))
-        for group in groups if self._unknown else ():
-            findings.unknown.update(dict.fromkeys(group.positions.tolist(), self._unknown))
-        return [group for group in groups if len(group.positions)]
 
     def read(self, value: bytes) -> Any:
         return self._to_reader(self._reference.read(value, self._start))
@@ -68,29 +76,12 @@ class AvroCodec(Codec):
         describe(out, self._reader, stored or self._reader, records)
         return list(out.rows(len(records)))
 
-    def _rewrite(
-        self, prefix: bytes, batch: Sequence[bytes], group: DecodedGroup, findings: DecodeFindings
-    ) -> None:
-        positions = group.positions.tolist()
-        findings.encoded.update(
-            zip(positions, self.write_columns(prefix, group.records, self._wide), strict=True)
-        )
-        if self._unknown or any(node.added_symbols for node in self._wide.walk()):
-            for position in positions:
-                self._keep(
-                    self._to_wide(self._reference.read(batch[position], self._start)), position, findings
-                )
-
-    def _keep(self, record: Any, position: int, findings: DecodeFindings) -> None:
-        if kept := unknown_values(self._reader, self._wide, record):
-            findings.kept[position] = to_json(kept)
-
     def _one_by_one(
-        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
-    ) -> DecodedGroup:
-        records: dict[int, Any] = {}
-        prefix = self._rewrite_prefix
-        for position in positions.tolist():
+        self, batch: Sequence[bytes], rest: list[int], findings: DecodeFindings
+    ) -> dict[int, Any]:
+        """The decoded values of those that are valid after all."""
+        records = {}
+        for position in rest:
             rule = "decode"
             try:
                 written = self._reference.read(batch[position], self._start)
@@ -101,11 +92,7 @@ class AvroCodec(Codec):
                 continue
             if self._merged and (names := " ".join(_type_names(self._writer, written, self._merged))):
                 findings.marks[position] = names.encode()
-            if prefix:
-                findings.encoded[position] = prefix + self._encode(self._to_reader(written))
-                self._keep(records[position], position, findings)
-        stored = build(self._wide, list(records.values())) if records else None
-        return DecodedGroup(np.array(list(records), np.intp), self._wide, stored, self._writer, bool(prefix))
+        return records
 
     # Most codecs are used in only one way, so each of these is built at its first use.
 

@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from headrace.core.kernels import views
 from headrace.schemas.avro import walk as w
 from headrace.schemas.avro.parsing import MAX_TYPES
 from headrace.schemas.avro.reference import COLUMNS_AN_ITEM, empty_fields, item_weight
 from headrace.schemas.envelope import Positions
 from headrace.schemas.model.columns import BINARY, TEXT, Array, branch_columns, build, pool_name, stored_type
 from headrace.schemas.model.resolution import best_branch, sources
-from headrace.schemas.model.types import COLUMN_DIGITS, NO_DEFAULT, Type
+from headrace.schemas.model.types import COLUMN_DIGITS, NO_DEFAULT, Field, Type, unrolled
 
 #: The first two steps of every table, and the first two columns: those that only count rows.
 _RETURN, _REJECT = 0, 1
 _POOL, _BATCH = w.POOL, 1
 _NUMBERS = {"int": w.INT32, "long": w.INT64, "float": w.FLOAT32, "double": w.FLOAT64}
 _ALIGNMENT = 16
-_NO_OUTPUT = np.empty(0, np.uint8), np.empty(0, np.int32), np.empty(0, np.int64)
+_NO_OUTPUT = views(np.empty(0, np.uint8))
 
 
 class _LeftToReference(Exception):
@@ -96,9 +97,7 @@ class ColumnarReader:
             return taken, None
         jobs = np.concatenate([jobs[taken], np.empty((columns[_POOL, w.USED], 3), np.int64)])
         output = self._lay_out(columns, len(taken))
-        w.walk(
-            data, jobs, len(taken), *tables, *scratch, (output, output.view("i4"), output.view("i8")), True
-        )
+        w.walk(data, jobs, len(taken), *tables, *scratch, views(output), True)
         return taken, _ArrayBuilder(self._table.pool, columns.tolist(), output).array(self._table.root)
 
     def _lay_out(self, columns: Any, records: int) -> Any:
@@ -185,33 +184,19 @@ class _StepTable:
         column = _Column(len(self.columns), rows, node := node.present)
         self.columns.append(column)
         if column.is_list:
-            column.children["item"] = items = self._column(
-                node.inner if node.kind == "array" else Type("record", ""), column.index
+            entry = Type("record", "", fields=(Field("key", Type("string", "")), Field("value", node.inner)))
+            column.children["item"] = self._column(
+                node.inner if node.kind == "array" else entry, column.index
             )
-            if node.kind == "map":
-                pair = {"key": Type("string", ""), "value": node.inner}
-                items.children = {name: self._column(each, column.index) for name, each in pair.items()}
         elif node.kind == "union":
             column.children = {name: self._column(b, rows) for name, (_, b) in branch_columns(node).items()}
         else:
             column.children = {each.name: self._column(each.type, rows) for each in node.fields}
         return column
 
-    def _add(
-        self,
-        action: int,
-        then: int,
-        column: _Column | None = None,
-        *,
-        mode: int = 0,
-        size: int = 0,
-        low: int = 0,
-        high: int = 0,
-        times: int = 0,
-        per: int = 1,
-    ) -> int:
-        index = column.index if column else _BATCH
-        self.steps.append([action, then, index, mode, size, low, high, times, per])
+    def _add(self, action: int, then: int, column: _Column | None = None, **members: int) -> int:
+        given = {"mode": 0, "size": 0, "low": 0, "high": 0, "times": 0, "per": 1} | members
+        self.steps.append([action, then, column.index if column else _BATCH, *given.values()])
         return len(self.steps) - 1
 
     def _listed(self, choices: list[int]) -> int:
@@ -238,16 +223,13 @@ class _StepTable:
         if stored.kind != "union":
             return self._matched(writer, stored.branches[index], column, level, then)
         branch = stored.members[index]
-        return self._add(
-            w.RECORD, self._matched(writer, branch, column.children[branch.step], level, then), column
-        )
+        first = self._matched(writer, branch, column.children[branch.step], level, then)
+        return self._add(w.RECORD, first, column)
 
     def _matched(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
         if "recursion" in (writer.kind, stored.kind):
-            if writer.kind != stored.kind or writer.inner not in (
-                stored.inner,
-                self._writers.get(stored.inner),
-            ):
+            repeated = stored.target, self._writers.get(unrolled(stored))
+            if writer.kind != stored.kind or writer.target not in repeated:
                 raise _LeftToReference
             self._calls.append((self._add(w.CALL, then, column, low=level), writer.inner, stored.inner))
             return self._calls[-1][0]
@@ -268,9 +250,8 @@ class _StepTable:
         if zeros < 0 or stored.precision > COLUMN_DIGITS:
             raise _LeftToReference
         high, low = divmod(min(writer.bounds[1], stored.bounds[1] // 10**zeros), 2**64)
-        return self._add(
-            w.DECIMAL, then, column, size=size, low=low - (low >> 63 << 64), high=high, times=zeros
-        )
+        low -= 2**64 * (low >> 63)
+        return self._add(w.DECIMAL, then, column, size=size, low=low, high=high, times=zeros)
 
     def _record(self, writer: Type, stored: Type, column: _Column, level: int, then: int) -> int:
         if self._writers.setdefault(stored, writer) is not writer:
@@ -317,14 +298,10 @@ class _StepTable:
         if stored.logical:
             if writer.logical:
                 times, per = stored.ticks // writer.ticks or 1, writer.ticks // stored.ticks or 1
-            low, high = (
-                max(low, -(-stored.bounds[0] * per // times)),
-                min(high, stored.bounds[1] * per // times),
-            )
-        size = 5 if writer.kind == "int" else 10
-        return self._add(
-            w.INTEGER, then, column, mode=mode, size=size, low=low, high=high, times=times, per=per
-        )
+            low = max(low, -(-stored.bounds[0] * per // times))
+            high = min(high, stored.bounds[1] * per // times)
+        size, scaling = 5 if writer.kind == "int" else 10, {"times": times, "per": per}
+        return self._add(w.INTEGER, then, column, mode=mode, size=size, low=low, high=high, **scaling)
 
 
 def _content(writer: Type, stored: Type) -> int:

@@ -5,9 +5,8 @@ walk takes only the records that passed the first, so it needs no room that was 
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headrace.core.kernels import Bytes, Int64s, ReadOnlyBytes, Table, kernel, subroutine
+from headrace.core.kernels import Int64s, ReadOnlyBytes, Table, Views, kernel, subroutine
 from headrace.schemas.avro.parsing import MAX_TYPES
 from headrace.schemas.avro.reference import EMPTY_FIELDS_A_BYTE, MAX_EMPTY_ITEMS
 from headrace.schemas.model.types import MAX_DEPTH
@@ -48,9 +47,8 @@ _RETURN_STEP, _RETURN_DEPTH = _LEFT, _BLOCK_END
 STACK_SHAPE = MAX_DEPTH + 2, 4
 _NO_LIMIT = 2**40
 _UUID_CHARACTERS = 36
-
-#: One buffer, as bytes and as integers of 32 and 64 bits.
-Output = tuple[Bytes, NDArray[np.int32], Int64s]
+#: Where a value goes: the output, the column and the row; and whether to write it, or only to measure it.
+_Cell = tuple[Views, Int64s, int, bool]
 
 
 @kernel
@@ -65,7 +63,7 @@ def walk(
     columns: Table,
     stack: Table,
     keys: Int64s,
-    output: Output,
+    output: Views,
     filling: bool,
 ) -> int:
     """The first walk returns how many `keys` it wrote. With maps, it needs room for one a byte.
@@ -84,7 +82,7 @@ def walk(
             step = steps[np.uint64(next_step)]
             action, next_step, column = step[ACTION], step[NEXT], columns[np.uint64(step[COLUMN])]
             writing = filling and calls == 0
-            counting = writing or not filling
+            counting, cell = writing or not filling, (output, column, row, writing)
             if action == BRANCH:
                 index, at = _index(data, at, end, step[SIZE])
                 next_step = choices[step[TARGET] + index]
@@ -98,11 +96,11 @@ def walk(
                     break
                 begin, at = at, at + size
                 if action == DECIMAL:
-                    at = at if _decimal(data, begin, at, step, output, column, row, writing) else -1
+                    at = at if _decimal(data, begin, at, step, cell) else -1
                 elif not filling and not _is_valid(data, begin, at, step[MODE]):
                     at = -1
                 elif counting:
-                    _append(data, begin, at, step[MODE] == BINARY_UUID, output, column, row, writing)
+                    _append(data, begin, at, step[MODE] == BINARY_UUID, cell)
                     if step[MODE] == MAP_KEY and not filling:
                         keys[key_count] = _hash(data, begin, at, stack[top, _OPENED_AT]) << 32 | job
                         key_count += 1
@@ -127,7 +125,7 @@ def walk(
                 if begin < 0:
                     at = -1
                 elif counting:
-                    _append(symbols, begin, stop, False, output, column, row, writing)
+                    _append(symbols, begin, stop, False, cell)
             elif action in (RECORD, LIST):
                 empty_left -= step[SIZE]
                 if depth + step[LEVEL] > MAX_DEPTH or empty_left < 0:
@@ -262,16 +260,8 @@ def _hash(data: ReadOnlyBytes, begin: int, end: int, seed: int) -> int:
 
 
 @subroutine
-def _append(
-    data: ReadOnlyBytes,
-    begin: int,
-    end: int,
-    as_uuid: bool,
-    output: Output,
-    column: Int64s,
-    row: int,
-    writing: bool,
-) -> None:
+def _append(data: ReadOnlyBytes, begin: int, end: int, as_uuid: bool, cell: _Cell) -> None:
+    output, column, row, writing = cell
     out, at = output[0], column[TEXT] + column[USED]
     column[USED] += _UUID_CHARACTERS if as_uuid else end - begin
     if not writing:
@@ -291,16 +281,7 @@ def _append(
 
 
 @subroutine
-def _decimal(
-    data: ReadOnlyBytes,
-    begin: int,
-    end: int,
-    step: Int64s,
-    output: Output,
-    column: Int64s,
-    row: int,
-    writing: bool,
-) -> bool:
+def _decimal(data: ReadOnlyBytes, begin: int, end: int, step: Int64s, cell: _Cell) -> bool:
     """Whether it is within the limit. It is kept as the two halves of a 128-bit integer."""
     if begin == end:
         return False
@@ -313,6 +294,7 @@ def _decimal(
     size, limit = (high ^ sign, np.uint64(low ^ sign)), (step[HIGH], np.uint64(step[LOW]))
     if size > limit or (sign and size == limit):
         return False
+    output, column, row, writing = cell
     if writing:
         for _ in range(step[TIMES]):
             carry = (low >> 32 & 0xFFFFFFFF) * 10 + ((low & 0xFFFFFFFF) * 10 >> 32) >> 32
@@ -342,7 +324,7 @@ def _float_bits(data: ReadOnlyBytes, end: int, size: int, mode: int) -> int:
 
 
 @subroutine
-def _store(bits: int, mode: int, output: Output, column: Int64s, row: int) -> None:
+def _store(bits: int, mode: int, output: Views, column: Int64s, row: int) -> None:
     if mode in (INT32, FLOAT32):
         output[1][np.uint64((column[VALUES] >> 2) + row)] = bits
     else:

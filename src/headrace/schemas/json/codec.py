@@ -1,9 +1,9 @@
 """Decodes a batch of JSON records, and writes the valid ones in the format of the reader's schema."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import cache, partial
 from itertools import compress, filterfalse
-from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -11,9 +11,9 @@ import numpy as np
 
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import DecodedGroup, DecodeFindings, GroupDecoder, JsonOptions, RecordSchema
-from headrace.schemas.json.records import ConversionNotes, JsonConverter
+from headrace.schemas.json.records import ConversionNotes, JsonConverter, unknown_paths
 from headrace.schemas.model.columns import build, struct_of
-from headrace.schemas.model.json_data import cut_times, parse_object, to_json, unknown_values
+from headrace.schemas.model.json_data import cut_times, from_json, parse_object, to_json, unknown_values
 from headrace.schemas.model.types import MAX_DEPTH, NO_DEFAULT, Field, FieldError, Type
 from headrace.schemas.model.violations import violation_of
 
@@ -27,12 +27,15 @@ class ConvertedColumns(NamedTuple):
     #: The decoded values of each field.
     values: dict[str, list[Any]]
     cut: _CutTimes
+    #: By position, the top-level keys that no field takes.
+    unknown: dict[int, dict[str, Any]]
 
 
 class JsonDecoder(GroupDecoder):
     def __init__(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> None:
         self._root, self._codec, self._prefix = reader.root, reader.codec(), prefix
         self._converter, self._keep_unknown = JsonConverter(reader.root, options), options.keep_unknown
+        self._personal = options.personal
         self._columnar = ColumnarJson(reader.root, self._converter) if _has_fast_path(reader.root) else None
 
     def decode(
@@ -54,12 +57,19 @@ class JsonDecoder(GroupDecoder):
         return groups
 
     def _write_columns(self, converted: ConvertedColumns, findings: DecodeFindings) -> DecodedGroup:
-        positions, values, cut = converted
+        positions, values, cut, unknown = converted
         columns = {field.name: build(field.type, values[field.name]) for field in self._root.fields}
         records = struct_of(columns, len(positions))
         findings.encoded.update(zip(positions, self._codec.write_columns(self._prefix, records), strict=True))
         findings.cut.update(cut)
-        findings.kept.update({at: to_json(cut_times(times)) for at, times in cut.items()})
+        kept = {at: cut_times(times) for at, times in cut.items()}
+        paths = cache(partial(unknown_paths, self._root, personal=self._personal))
+        for at, keys in unknown.items():
+            findings.unknown[at] = paths(tuple(keys))
+            if self._keep_unknown:
+                findings.beside[at] = stored = from_json(to_json(keys))
+                kept[at] = kept[at] | stored if at in kept else stored
+        findings.kept.update(zip(kept, map(to_json, kept.values()), strict=True))
         return DecodedGroup(np.array(positions, np.intp), self._root, records)
 
     def _convert(self, document: dict[str, Any], position: int, findings: DecodeFindings) -> Any:
@@ -83,7 +93,7 @@ class JsonDecoder(GroupDecoder):
 
 
 class ColumnarJson:
-    """The fast path: converts, a column at a time, the objects that have only known keys and no fault.
+    """The fast path: converts, a column at a time, the objects with no fault, alias or nested unknown key.
 
     msgspec checks text, numbers and symbols as it parses; other fields go through `JsonConverter`. A record
     that fails either is left to the slow path, which gives the violations.
@@ -91,27 +101,29 @@ class ColumnarJson:
 
     def __init__(self, reader: Type, converter: JsonConverter) -> None:
         self._fields = {f"f{index}": field for index, field in enumerate(reader.fields)}
+        self._parse, self._parse_known = self._parser(strict=True), self._parser(strict=False)
+        self._names = {field.name for field in reader.fields}
+        self._aliases = {alias for field in reader.fields for alias in field.aliases}
+        self._converters = {f: converter.compile(f.type) for f in reader.fields if _checked_as(f.type) is Any}
+
+    def _parser(self, strict: bool) -> Callable[[bytes], Any]:
         shape = msgspec.defstruct(
             "Record",
             [_struct_field(slot, field) for slot, field in self._fields.items()],
             rename={slot: field.name for slot, field in self._fields.items()},
             kw_only=True,
-            forbid_unknown_fields=True,
+            forbid_unknown_fields=strict,
             gc=False,
         )
-        self._parse = msgspec.json.Decoder(shape, float_hook=Decimal).decode
-        self._converters = {f: converter.compile(f.type) for f in reader.fields if _checked_as(f.type) is Any}
+        return msgspec.json.Decoder(shape, float_hook=Decimal).decode
 
     def read(self, batch: Sequence[bytes], positions: list[int]) -> ConvertedColumns | None:
         """Those of the records that it can take; None if there are none."""
-        parse, documents, taken = self._parse, [], []
-        for position in positions:
-            try:
-                documents.append(parse(batch[position]))
-            except (msgspec.DecodeError, UnicodeDecodeError, ArithmeticError, RecursionError):
-                continue
-            taken.append(position)
-        columns = {field.name: list(map(attrgetter(slot), documents)) for slot, field in self._fields.items()}
+        taken, documents, unknown = self._parsed(batch, positions)
+        if not taken:
+            return None
+        values = map(list, zip(*map(msgspec.structs.astuple, documents), strict=True))
+        columns = {field.name: column for field, column in zip(self._fields.values(), values, strict=True)}
         valid, cut_by_row = [True] * len(taken), _CutTimes()
         for field in self._converters:
             self._convert(field, columns[field.name], valid, cut_by_row)
@@ -119,7 +131,28 @@ class ColumnarJson:
         if not all(valid):
             taken = list(compress(taken, valid))
             columns = {name: list(compress(column, valid)) for name, column in columns.items()}
-        return ConvertedColumns(taken, columns, cut) if taken else None
+            unknown = {at: unknown[at] for at in taken if at in unknown}
+        return ConvertedColumns(taken, columns, cut, unknown) if taken else None
+
+    def _parsed(
+        self, batch: Sequence[bytes], positions: list[int]
+    ) -> tuple[list[int], list[Any], dict[int, dict[str, Any]]]:
+        parse, names, taken, documents, unknown = self._parse, self._names, [], [], {}
+        for position in positions:
+            try:
+                try:
+                    document = parse(batch[position])
+                except msgspec.ValidationError:
+                    document, given = self._parse_known(batch[position]), parse_object(batch[position])
+                    keys = {key: given[key] for key in filterfalse(names.__contains__, given)}
+                    if not self._aliases.isdisjoint(keys):
+                        continue
+                    unknown[position] = keys
+            except (msgspec.DecodeError, FieldError, UnicodeDecodeError, ArithmeticError, RecursionError):
+                continue
+            taken.append(position)
+            documents.append(document)
+        return taken, documents, unknown
 
     def _convert(self, field: Field, column: list[Any], valid: list[bool], cut: _CutTimes) -> None:
         convert, notes = self._converters[field], ConversionNotes()

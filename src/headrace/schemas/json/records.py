@@ -1,6 +1,6 @@
 """Converts a parsed JSON value to a decoded value of a type, and notes each field that does not fit."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from datetime import UTC
 from decimal import Decimal
 from typing import Any
@@ -267,6 +267,12 @@ def _unknown(given: dict[str, Any], names: set[str], aliased: list[Field]) -> di
             if given[key] == given[keys[0]]:
                 unknown.pop(key, None)
     return unknown
+
+
+def unknown_paths(record: Type, keys: Iterable[str], personal: Collection[str]) -> tuple[str, ...]:
+    """How a message or the ledger may name these unknown keys of the record."""
+    mask = _mask(record, personal)
+    return tuple(dict.fromkeys(dict(_named(record, key[:_KEY_LENGTH], mask) for key in keys).values()))
 
 
 def _named(record: Type, key: str, mask: str | None) -> tuple[str, str]:

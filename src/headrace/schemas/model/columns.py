@@ -12,6 +12,7 @@ recursion is a row number. A pooled column can be sliced and filtered, but not c
 import marshal
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -23,7 +24,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from headrace.schemas.model.json_data import plain
-from headrace.schemas.model.serializer import AS_STORED, Serializer
 from headrace.schemas.model.types import COLUMN_DIGITS, Field, Type, decimal_text
 
 #: An Arrow array. pyarrow has no type annotations.
@@ -41,7 +41,6 @@ _STORED = {
     "bytes": BINARY,
     "fixed": BINARY,
 }
-_JSON_LINES = msgspec.json.Encoder().encode_lines
 _UNITS = {"millis": "ms", "micros": "us", "nanos": "ns"}
 _TEMPORAL = {
     "date": pa.date32(),
@@ -139,15 +138,15 @@ def values_of(node: Type, array: Array, pooled: Sequence[Any] = ()) -> list[Any]
         case "array" | "map":
             offsets, column = items_of(array)
             items = values_of(node.inner, column if node.kind == "array" else column.field(1), pooled)
-            items = (
-                items if node.kind == "array" else list(zip(column.field(0).to_pylist(), items, strict=True))
-            )
+            if node.kind == "map":
+                items = list(zip(column.field(0).to_pylist(), items, strict=True))
             values = [items[begin:end] for begin, end in pairwise(offsets.tolist())]
             values = values if node.kind == "array" else list(map(dict, values))
         case "recursion":
-            return _recurring(node.inner, array, pooled)
+            return _recurring(node, array, pooled)
         case _ if node.logical == "decimal":
-            return [text and int(text.replace(".", "")) for text in _decimal_texts(array)]
+            texts = (f"{each:f}" if isinstance(each, Decimal) else each for each in array.to_pylist())
+            return [text and int(text.replace(".", "")) for text in texts]
         case _:
             return list(array.to_pylist())
     for row in pc.indices_nonzero(array.is_null()).to_pylist() if array.null_count else ():
@@ -155,24 +154,26 @@ def values_of(node: Type, array: Array, pooled: Sequence[Any] = ()) -> list[Any]
     return values
 
 
-def _recurring(record: Type, array: Array, pooled: Sequence[Any]) -> list[Any]:
+def _recurring(node: Type, array: Array, pooled: Sequence[Any]) -> list[Any]:
     if not is_pooled(array):
         return [value and marshal.loads(value) for value in array.to_pylist()]
     if pa.types.is_dictionary(array.type):
-        pool, array, records = array.dictionary, array.indices, [record]
-        pooled = [{} for _ in range(len(pool))]
-        for each in records:  # The list grows.
-            records += {node.inner for node in each.walk() if node.target}.difference(records)
-            if pool_name(each) in pool.type.names:
-                for row, value in zip(
-                    pooled, values_of(each, pool.field(pool_name(each)), pooled), strict=True
-                ):
-                    row.update(value or {})
+        pooled = [{} for _ in range(len(array.dictionary))]
+        pool, array = children_of(array.dictionary), array.indices
+        for record in _repeated(node):
+            values = values_of(record, pool.get(pool_name(record), pa.nulls(0)), pooled)
+            for row, value in zip(pooled, values, strict=False):
+                row.update(value or {})
     return [None if row is None else pooled[row] for row in array.to_pylist()]
 
 
-def _decimal_texts(array: Array) -> list[str | None]:
-    return [f"{each:f}" if isinstance(each, Decimal) else each for each in array.to_pylist()]
+@lru_cache(maxsize=1024)
+def _repeated(recursion: Type) -> list[Type]:
+    """The records that it repeats, itself or by further recursions."""
+    records = [recursion.inner]
+    for record in records:  # The list grows.
+        records += dict.fromkeys(n.inner for n in record.walk() if n.target and n.inner not in records)
+    return records
 
 
 def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -> Array:
@@ -202,13 +203,10 @@ def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -
             entries = children_of(items)
             entries["value"] = visible(reader.inner, stored.inner, entries["value"], fallbacks)
             return list_of(offsets, struct_of(entries, len(items)), nulls_of(array))
-        case "recursion" if is_pooled(array):
-            _describe_json(out := Serializer(), reader, stored, array, fallbacks)
-            out.trim(b",")
-            texts = pa.array(list(out.rows(len(array))), BINARY).view(TEXT)
-            return pc.if_else(array.is_valid(), texts, pa.scalar(None, TEXT))
         case "recursion":
-            values = (plain(reader, value, fallbacks) for value in values_of(stored, array))
+            values = values_of(stored, array)
+            if not (is_pooled(array) and _is_plain(reader, stored)):
+                values = [plain(reader, value, fallbacks) for value in values]
             return pa.array([None if value is None else msgspec.json.encode(value) for value in values], TEXT)
         case "enum" if fallbacks:
             return with_fallback(stored, array)
@@ -217,54 +215,12 @@ def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -
     return array.view(_TEMPORAL[reader.logical]) if reader.logical in _TEMPORAL else array
 
 
-def _describe_json(out: Serializer, reader: Type, stored: Type, array: Array, fallbacks: bool) -> None:
-    """Has `out` write each value as JSON of `json_data.plain`, followed by a comma."""
-    if array.null_count == len(array):
-        return out.constant(b"null,")
-    reader, stored = reader.present, stored.present
-    with out.unless_null(array, b"null,"):
-        if reader.kind == "recursion":
-            name, types = pool_name(stored.inner), (reader.inner, stored.inner)
-            out.recursion(array, name, lambda pool: _describe_json(out, *types, pool.field(name), fallbacks))
-        elif reader.kind == "union":
-            for label, (index, branch) in branch_columns(reader).items():
-                with out.unless_null(child := array.field(label)):
-                    _describe_json(out, branch, stored.members[index], child, fallbacks)
-        elif reader.kind in ("record", "array", "map"):
-            out.constant(b"[" if reader.kind == "array" else b"{")
-            _describe_json_members(out, reader, stored, array, fallbacks)
-            out.trim(b",")
-            out.constant(b"]," if reader.kind == "array" else b"},")
-        elif reader.logical == "decimal":
-            out.value(AS_STORED, _json_texts(_decimal_texts(array), b","))
-        else:
-            array = pc.ascii_lower(array) if reader.logical == "uuid" else array
-            out.value(
-                AS_STORED,
-                _json_texts((with_fallback(stored, array) if fallbacks else array).to_pylist(), b","),
-            )
-
-
-def _describe_json_members(
-    out: Serializer, reader: Type, stored: Type, array: Array, fallbacks: bool
-) -> None:
-    if reader.kind == "record":
-        for index, (field, wide) in enumerate(zip(reader.fields, stored.fields, strict=False)):
-            out.constant(msgspec.json.encode(field.name) + b":")
-            _describe_json(out, field.type, wide.type, array.field(index), fallbacks)
-        return
-    with out.each_item(array):
-        if reader.kind == "map":
-            out.value(AS_STORED, _json_texts(array.values.field(0).to_pylist(), b":"))
-        items = array.values if reader.kind == "array" else array.values.field(1)
-        _describe_json(out, reader.inner, stored.inner, items, fallbacks)
-
-
-def _json_texts(values: list[Any], after: bytes) -> Array:
-    lines = _JSON_LINES(values)
-    offsets = np.flatnonzero(np.frombuffer(b"\n" + lines, np.uint8) == ord("\n"))
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(lines.replace(b"\n", after))]
-    return pa.Array.from_buffers(BINARY, len(values), buffers)
+@lru_cache(maxsize=1024)
+def _is_plain(reader: Type, stored: Type) -> bool:
+    """Whether `json_data.plain` would leave every value of a pooled recursion as it is."""
+    own, wide = ([node for record in _repeated(each) for node in record.walk()] for each in (reader, stored))
+    changed = (n.added_symbols or n.kind == "union" or n.logical in ("uuid", "decimal") for n in wide)
+    return len(own) == len(wide) and not any(changed)
 
 
 def with_fallback(enum: Type, array: Array) -> Array:

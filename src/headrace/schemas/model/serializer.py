@@ -1,4 +1,4 @@
-"""Turns each row of some Arrow columns into bytes: a canonical form, a record of a format, or JSON text.
+"""Turns each row of some Arrow columns into bytes: a canonical form, or a record of a format.
 
 The caller walks its type and says what a row consists of. That becomes a table of steps, which a kernel runs
 for every row. The kernel trusts Arrow's offsets, and checks the room that is left for its output.
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.core.kernels import Bytes, Int64s, ReadOnlyBytes, Table, kernel, subroutine
+from headrace.core.kernels import Bytes, Int64s, ReadOnlyBytes, Table, Views, kernel, subroutine, views
 from headrace.schemas.model.types import MAX_DEPTH
 
 NAN_BITS = 0x7FF8 << 48
@@ -28,7 +28,7 @@ NAN_BITS = 0x7FF8 << 48
     BIG_ENDIAN,  # A decimal in `size` bytes, or with -1 in as few as it needs after a VARINT of how many.
     ITEM_COUNT,  # A VARINT of a list's length, unless it is empty.
 ) = range(8)
-_BOOLEAN, _BYTES, _JUMP, _IF_NULL, _OPEN, _ITEM, _MARK, _OMIT, _TRIM, _CALL, _RETURN = range(8, 19)
+_BOOLEAN, _BYTES, _JUMP, _IF_NULL, _OPEN, _ITEM, _MARK, _OMIT, _CALL, _RETURN = range(8, 18)
 #: The members of a step. It writes its constant, and then does its action. Row 0 is at `_VALUES`.
 _ACTION, _CONSTANT, _CONSTANT_SIZE, _VALUES, _WIDTH, _OPERAND = range(6)
 _TEXTS = pa.large_string(), pa.large_binary()
@@ -61,10 +61,6 @@ class Serializer:
         else:
             width = 8 if how in (ITEM_COUNT, _OPEN) else kind.byte_width
             self._add(how, self._place(values) // width + array.offset, width, size)
-
-    def trim(self, byte: bytes) -> None:
-        """Takes back the last byte that was written, if it is this one."""
-        self._add(_TRIM, operand=ord(byte))
 
     @contextmanager
     def unless_null(self, array: Any, otherwise: bytes = b"") -> Iterator[None]:
@@ -112,14 +108,14 @@ class Serializer:
                 describe(pool)
                 self._add(_RETURN)
             step[_OPERAND] = entries[id(pool), key]
+        self._calls.clear()  # They refer to this object, whose buffers must not wait for the collector.
         return chain.from_iterable(self._runs(count))
 
     def _runs(self, count: int) -> Iterator[NDArray[Any]]:
         data = np.empty(self._size, np.uint8)
-        view = data.data
         for at, buffer in self._buffers:
-            view[at : at + len(buffer)] = buffer
-        inputs = np.array(self._steps), data, data.view("i4"), data.view("i8")
+            data.data[at : at + len(buffer)] = buffer
+        inputs = np.array(self._steps), views(data)
         stack, offsets = np.empty((4 * MAX_DEPTH, 3), np.int64), np.zeros(count + 1, np.int64)
         done, out = 0, np.empty(_RUN_BYTES, np.uint8)
         while done < count:
@@ -152,18 +148,10 @@ class Serializer:
 
 @kernel
 def _serialize(
-    steps: Table,
-    data: ReadOnlyBytes,
-    ints: NDArray[np.int32],
-    words: Int64s,
-    stack: Table,
-    first: int,
-    count: int,
-    out: Bytes,
-    offsets: Int64s,
+    steps: Table, inputs: Views, stack: Table, first: int, count: int, out: Bytes, offsets: Int64s
 ) -> int:
-    """Writes the rows from `first` on, and returns how many fitted. `ints` and `words` view `data`."""
-    at = 0
+    """Writes the rows from `first` on, and returns how many fitted."""
+    (data, ints, words), at = inputs, 0
     for done in range(count - first):
         row, next_step, top = first + done, 0, 0
         while True:
@@ -218,8 +206,6 @@ def _serialize(
                 mark, top = stack[top, 0], top - 1
                 if at - mark == width and _equal(data, step[_VALUES], out, mark, width):
                     at = mark
-            elif action == _TRIM:
-                at -= at > offsets[done] and out[at - 1] == operand
             elif action == _CALL:
                 top += 1
                 stack[top, 0], stack[top, 1] = row, next_step
