@@ -1,6 +1,6 @@
 import json
 
-from headrace.catalog.partitioner import HomePartitioner, assign_partitions
+from headrace.catalog.partitioner import HomePartitioner, assign_partition
 from headrace.contracts.validation import Validator
 from tests.events import event, write_stream
 
@@ -17,4 +17,6 @@ def test_reading_only_the_home_field_agrees_with_decoding_whole_items(deployment
                 values = [json.dumps(row).encode() for row in rows]
                 keys = [key] * len(rows)
                 homes = partitioner.home.keys(decode(values), keys)
-                assert partitioner.assign(values, keys) == assign_partitions(keys, homes, 3, 3)
+                assert partitioner.assign(values, keys) == [
+                    assign_partition(3, 3, key, home) for home in homes
+                ]

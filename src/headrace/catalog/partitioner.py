@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import repeat
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -35,7 +35,7 @@ class HomePartitioner:
     def assign(self, values: Sequence[bytes], keys: KafkaKeys = ()) -> list[KeyAndPartition]:
         keys = keys or [None] * len(values)
         homes = self._homes(values, keys) if values and self.home.reads_values(keys) else keys
-        return assign_partitions(keys, homes, self.slots, self.topic.size)
+        return list(map(partial(assign_partition, self.slots, self.topic.size), keys, homes))
 
     def _homes(self, values: Sequence[bytes], keys: KafkaKeys) -> KafkaKeys:
         """Decoding whole records would take most of a sender's time, so it is avoided where it can be."""
@@ -55,12 +55,6 @@ def _home_reader(root: Type, paths: Sequence[str]) -> Callable[[bytes], Any] | N
     return msgspec.json.Decoder(msgspec.defstruct("Home", [("home", kind)], rename={"home": paths[0]})).decode
 
 
-def assign_partitions(
-    keys: KafkaKeys, homes: KafkaKeys, slots: int, partitions: int
-) -> list[KeyAndPartition]:
-    return list(map(assign_partition, keys, homes, repeat(slots), repeat(partitions)))
-
-
-def assign_partition(key: bytes | None, home: bytes | None, slots: int, partitions: int) -> KeyAndPartition:
+def assign_partition(slots: int, partitions: int, key: bytes | None, home: bytes | None) -> KeyAndPartition:
     """A record with no key of its own gets its home key. One that has none either may go anywhere."""
     return home if key is None else key, -1 if home is None else murmur2(home, slots) % partitions

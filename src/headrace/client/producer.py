@@ -14,7 +14,7 @@ from typing import Any, Self
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
 
-from headrace.catalog.partitioner import KeyAndPartition, assign_partition, assign_partitions
+from headrace.catalog.partitioner import KeyAndPartition, assign_partition
 from headrace.catalog.rejections import RECORDS, report_rejections
 from headrace.client.streams import open_stream
 from headrace.contracts.home_key import HomeKeyExtractor
@@ -78,7 +78,10 @@ class Producer:
         manifest, cluster = catalog.applied_manifest(self._stream), catalog.cluster
         raw = cluster.topic(manifest.topics.raw)
         limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
-        self._slots, self._partitions, self._max_bytes = manifest.partitions, raw.size, usable_bytes(limit)
+        self._place, self._max_bytes = (
+            partial(assign_partition, manifest.partitions, raw.size),
+            usable_bytes(limit),
+        )
         self._validator = Validator(self._stream, manifest.schema_id, home)
         self._precheck: Precheck | None = None
         with suppress(NeedsPolars):
@@ -147,7 +150,7 @@ class Producer:
             if unwritable or not (passed := self._precheck.passed(text, key)):
                 return None
             value, home = passed
-            place = assign_partition(key, home, self._slots, self._partitions)
+            place = self._place(key, home)
             if record_bytes(place[0], value, None) > self._room:
                 return None
             outgoing.append((place, value))
@@ -160,8 +163,7 @@ class Producer:
         decoded, errors, _, homes = self._validator.validate(values, keys, schema_only=stream.observes)
         if not self._sends_json:
             values = [decoded.encoded.get(at, b"") for at in range(len(values))]
-        places = assign_partitions(keys, homes, self._slots, self._partitions)
-        outgoing = list(zip(places, values, strict=True))
+        outgoing = list(zip(map(self._place, keys, homes), values, strict=True))
         if stream.observes or not stream.contract.forbids_unknown:  # Else the rules have reported them.
             for at, paths in decoded.unknown.items():
                 message = f"the schema has no place for {', '.join(paths)}"

@@ -71,11 +71,7 @@ def _text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
 
-def plain_rows(frame: pl.DataFrame, personal: Collection[str]) -> list[dict[str, Any]]:
-    return _records(frame, "", personal)
-
-
-def _records(frame: pl.DataFrame, stem: str, personal: Collection[str]) -> list[dict[str, Any]]:
+def plain_rows(frame: pl.DataFrame, personal: Collection[str], stem: str = "") -> list[dict[str, Any]]:
     columns = [_plain(column, stem + column.name, personal) for column in frame.get_columns()]
     return list(map(dict, map(zip, repeat(frame.columns), zip(*columns, strict=True))))
 
@@ -88,7 +84,7 @@ def _plain(column: pl.Series, path: str, personal: Collection[str]) -> list[Any]
     if path in personal or (dtype == pl.List and any(one.startswith(f"{path}{{") for one in personal)):
         return [MASK] * len(column)
     if isinstance(dtype, pl.Struct):
-        return _records(column.struct.unnest(), f"{path}.", personal) if dtype.fields else column.to_list()
+        return plain_rows(column.struct.unnest(), personal, f"{path}.") if dtype.fields else column.to_list()
     if dtype == pl.List:
         items = iter(_plain(column.explode(empty_as_null=False), f"{path}[]", personal))
         return [list(islice(items, length)) for length in column.list.len().to_list()]

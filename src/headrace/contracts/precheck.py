@@ -1,13 +1,15 @@
 """Passes a valid JSON record without making a frame of it, for a producer that sends one record a call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from headrace.contracts.home_key import HomeKeyExtractor
-from headrace.contracts.rules.interpreter import NeedsPolars, Row, interpret, interpret_key_text
+from headrace.contracts.rules.interpreter import NeedsPolars, RowFunction, interpret
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import coordinate_rules
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.model.json_data import parse_object
+from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.records import record_writer
 
@@ -51,16 +53,18 @@ class Precheck:
         return self._write(record) if self._write else text, home
 
 
-def _key_function(root: Type, paths: Sequence[str]) -> Callable[[Row], bytes | None]:
-    """As `home_key.key_of`, for one record. It leaves a key with a null to that."""
-    parts = [interpret_key_text(root, path) for path in paths]
+def _key_function(root: Type, paths: Sequence[str]) -> RowFunction:
+    """As `home_key.key_of`, for text and integers. It leaves a key with a null or an escape to that."""
+    nodes = (root.at(path) for path in paths)
+    if not all(one and one.present.kind in ("string", "enum", "int", "long") for one in nodes):
+        raise NeedsPolars
+    parts = [interpret(root, column_at(path)) for path in paths]
 
-    def key_of(record: Row) -> bytes | None:
-        texts = [part(record) for part in parts]
-        if None in texts:
+    def key_of(record: Mapping[str, Any]) -> bytes | None:
+        values = [part(record) for part in parts]
+        text = "|".join(map(str, values))
+        if None in values or (len(parts) > 1 and ("\\" in text or text.count("|") >= len(parts))):
             raise NeedsPolars
-        if len(texts) > 1:
-            texts = [text.replace("\\", "\\\\").replace("|", "\\|") for text in texts]
-        return "|".join(texts).encode() if texts else None
+        return text.encode() if parts else None
 
     return key_of
