@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import connectors, join, memory, quarantine
+from benchmarks import client, connectors, join, memory, quarantine, shapes
 from benchmarks.bench import Bench, Options, open_bench
 from benchmarks.gate import dirty, idle, json_input, latency, rates, remembering
 from benchmarks.report import hardware
@@ -17,12 +17,14 @@ SUITES = {
     "gate": rates,
     "dirty": dirty,
     "json": json_input,
+    "shapes": shapes,
     "latency": latency,
     "state": remembering,
     "idle": idle,
     "connectors": connectors,
     "join": join,
     "quarantine": quarantine,
+    "client": client,
     "memory": memory,
 }
 CONTENDERS = sorted({name for suite in SUITES.values() for name in suite.CONTENDERS})

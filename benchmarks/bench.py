@@ -66,9 +66,11 @@ class Bench:
         name = f"{self._mark}{next(self._numbers)}"
         lane = Lane(self._root / name, replace(self.env, prefix=f"{name}."))
         lane.folder.mkdir()
-        yield lane
-        shutil.rmtree(lane.folder)
-        self._delete_topics(lane.env.prefix)
+        try:
+            yield lane
+        finally:
+            shutil.rmtree(lane.folder)
+            self._delete_topics(lane.env.prefix)
 
     def _delete_topics(self, mark: str) -> None:
         admin = clients.admin_client(self.env)

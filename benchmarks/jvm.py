@@ -1,4 +1,4 @@
-"""The JVM peer: its jars, each checked against a pinned SHA-256, and its compiled class."""
+"""The JVM peers: their jars, each checked against a pinned SHA-256, and their compiled classes."""
 
 import hashlib
 import os
@@ -11,28 +11,33 @@ from benchmarks.programs import Command
 from benchmarks.venvs import PEERS
 from headrace.local.downloads import Jar, cached, download, java
 
-_SOURCE, _PINS = PEERS / "StreamsGate.java", PEERS / "kafka-streams.txt"
 # The collector with the highest throughput, and a heap that need not grow.
 _OPTIONS = ("-XX:+UseParallelGC", "-Xms1g", "-Xmx1g")
 
 
-def streams_gate() -> Command:
-    """Downloads and compiles on first use, and again after a change."""
-    jars = cached(_named("kafka-streams", _PINS), _download) / "*"
-    classes = cached(_named("streams-gate", _SOURCE), lambda folder: _compile(jars, folder))
-    return [java(), *_OPTIONS, "-cp", f"{classes}{os.pathsep}{jars}", _SOURCE.stem]
+def jvm_peer(main: str, libraries: str) -> Command:
+    """Runs `peers/MAIN.java` on the jars of `peers/LIBRARIES.txt`.
+
+    Downloads and compiles on first use, and again after a change.
+    """
+    pins = PEERS / f"{libraries}.txt"
+    jars = cached(_named(libraries, pins), lambda folder: _download(pins, folder)) / "*"
+    sources = sorted(PEERS.glob("*.java"))
+    classes = cached(_named(main, *sources), lambda folder: _compile(PEERS / f"{main}.java", jars, folder))
+    return [java(), *_OPTIONS, "-cp", f"{classes}{os.pathsep}{jars}", main]
 
 
-def _named(stem: str, file: Path) -> str:
-    return f"{stem}-{hashlib.sha256(file.read_bytes()).hexdigest()[:8]}"
+def _named(stem: str, *files: Path) -> str:
+    return f"{stem}-{hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:8]}"
 
 
-def _download(folder: Path) -> None:
-    lines = [line for line in _PINS.read_text().splitlines() if not line.startswith("#")]
-    download([Jar(*line.replace(":", " ").split()) for line in lines], folder, "Kafka Streams")
+def _download(pins: Path, folder: Path) -> None:
+    lines = [line for line in pins.read_text().splitlines() if not line.startswith("#")]
+    download([Jar(*line.replace(":", " ").split()) for line in lines], folder, pins.stem)
 
 
-def _compile(jars: Path, folder: Path) -> None:
+def _compile(source: Path, jars: Path, folder: Path) -> None:
     javac = java().resolve().with_name("javac")
-    if not javac.exists() or subprocess.run([javac, "-cp", jars, "-d", folder, _SOURCE]).returncode:
-        raise ClickException(f"{javac} could not compile {_SOURCE}; install a JDK, or use --only")
+    command = [javac, "-cp", jars, "-sourcepath", PEERS, "-d", folder, source]
+    if not javac.exists() or subprocess.run(command).returncode:
+        raise ClickException(f"{javac} could not compile {source}; install a JDK, or use --only")

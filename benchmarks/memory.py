@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,7 @@ import xxhash
 
 from benchmarks import join
 from benchmarks.bench import Bench, Lane, Options
+from benchmarks.gate.contenders import WORKER
 from benchmarks.join import city
 from benchmarks.programs import Program, running
 from benchmarks.report import mebibytes, print_table, verdict
@@ -29,7 +29,6 @@ from headrace.schemas.envelope import frame
 
 MOST_RATIO = 1.25
 
-_WORKER = [sys.executable, "-m", "headrace", "run", "--env", "bench"]
 _CONTRACT = """\
 apiVersion: v3.2.0
 kind: DataContract
@@ -80,7 +79,7 @@ def _gates(backlog: Backlog, lane: Lane, records: int) -> tuple[int, float]:
     catalog = Catalog(Cluster(lane.env))
     sent = {name: _send(catalog, name, backlog.body, each) for name in names}
     began = time.monotonic()
-    with running(_WORKER, lane.folder) as worker:
+    with running(WORKER, lane.folder) as worker:
         peak, seconds = _until_accepted(worker, catalog, names, each), time.monotonic() - began
     for name in names:
         validated = catalog.cluster.topic(catalog.get(name).topics.validated).partitions
@@ -102,7 +101,7 @@ def _join(lane: Lane, records: int) -> tuple[int, float]:
     for name, places in zip(names, sides, strict=True):
         city.send(catalog, name, places, astray=True)
     manifest, began = catalog.get_join("near"), time.monotonic()
-    with running(_WORKER, lane.folder) as worker:
+    with running(WORKER, lane.folder) as worker:
         peak = _until_accepted(worker, catalog, names, records // 2)
         peak, seconds = max(peak, join.follow(worker, catalog.cluster, manifest)[1]), time.monotonic() - began
     expected = city.distances(*sides)

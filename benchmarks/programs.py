@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -64,6 +65,10 @@ class Program:
             with suppress(psutil.NoSuchProcess):
                 found.append(measure(process))
         return found
+
+
+def headrace_command(*arguments: str) -> Command:
+    return [sys.executable, "-m", "headrace", *arguments, "--env", "bench"]
 
 
 def cpu_seconds(process: psutil.Process) -> float:

@@ -9,8 +9,8 @@ from benchmarks.bench import Lane
 from benchmarks.gate.inputs import WORKSPACE, Input
 from benchmarks.gate.orders import PARTITIONS
 from benchmarks.gate.outputs import Tally, require_output
-from benchmarks.jvm import streams_gate
-from benchmarks.programs import Command
+from benchmarks.jvm import jvm_peer
+from benchmarks.programs import Command, headrace_command
 from benchmarks.timing import Progress
 from benchmarks.venvs import PEERS, python_for
 from headrace.catalog.catalog import Catalog
@@ -18,7 +18,7 @@ from headrace.contracts.workspace import Workspace
 from headrace.kafka.cluster import Cluster
 from headrace.ops.apply.workspace import apply
 
-WORKER = (sys.executable, "-m", "headrace", "run", "--env", "bench")
+WORKER = headrace_command("run")
 
 # Nearly every record of a batch has a bucket of its own, and every accepted one makes a move. An order may
 # skip a step, as it must where that step was quarantined, so the outputs are those of the plain gate.
@@ -51,27 +51,42 @@ def guarded(lane: Lane, source: Input) -> Job:
 
 
 def headrace(lane: Lane, source: Input, limits: str = "", rules: str = "") -> Job:
+    write_workspace(lane, source, limits, rules)
+    return applied(lane, source)
+
+
+def write_workspace(lane: Lane, source: Input, settings: str = "", rules: str = "") -> None:
     shutil.copytree(WORKSPACE, lane.folder, dirs_exist_ok=True)
     with (lane.folder / "contracts" / "orders.odcs.yaml").open("a") as contract:
         contract.write(rules)
     lane.write_environment()
     with (lane.folder / "pipelines" / "orders.yaml").open("a") as pipeline:
-        pipeline.write(f"topics: {{raw: {source.topic}}}\n{limits}{'input: json' * source.mix.json}")
+        pipeline.write(f"topics: {{raw: {source.topic}}}\n{settings}{'input: json' * source.mix.json}")
+
+
+def applied(lane: Lane, source: Input) -> Job:
+    """Headrace, on the workspace in the lane's folder."""
     apply(Workspace(lane.folder), lane.env)
     manifest = Catalog(Cluster(lane.env)).get("orders")
     outputs = {manifest.topics.validated: source.accepted, manifest.topics.quarantine: source.quarantined}
     inbox = None if source.mix.keyed else manifest.topics.inbox
-    return Job(WORKER, Progress(lane.env.prefix + manifest.group, source.topic, inbox), outputs)
+    return Job(
+        WORKER, Progress(lane.env.prefix + manifest.group, source.topic, inbox, tuple(outputs)), outputs
+    )
 
 
 def copy(lane: Lane, source: Input) -> Job:
-    group, outputs = f"{lane.env.prefix}copy", _create(lane, copied=source.everything)
+    group, outputs = f"{lane.env.prefix}copy", create_outputs(lane, copied=source.everything)
     program = [sys.executable, PEERS / "transactional_copy.py", lane.env.bootstrap, group]
     return Job([*program, source.topic, *outputs], Progress(group, source.topic), outputs)
 
 
 def kafka_streams(lane: Lane, source: Input) -> Job:
-    return _peer(lane, source, streams_gate())
+    return _peer(lane, source, jvm_peer("StreamsGate", "kafka-streams"))
+
+
+def flink(lane: Lane, source: Input) -> Job:
+    return _peer(lane, source, jvm_peer("FlinkGate", "flink"))
 
 
 def quix(lane: Lane, source: Input) -> Job:
@@ -86,12 +101,12 @@ def faust(lane: Lane, source: Input) -> Job:
 
 def _peer(lane: Lane, source: Input, program: Command, *own: int) -> Job:
     env, group = lane.env, f"{lane.env.prefix}peer"
-    outputs = _create(lane, validated=source.accepted, quarantine=source.quarantined)
+    outputs = create_outputs(lane, validated=source.accepted, quarantine=source.quarantined)
     command = [*program, env.bootstrap, env.registry.url, group, *map(str, own), source.topic, *outputs]
     return Job(command, Progress(group, source.topic), outputs)
 
 
-def _create(lane: Lane, **expected: Tally) -> dict[str, Tally]:
+def create_outputs(lane: Lane, **expected: Tally) -> dict[str, Tally]:
     outputs = {lane.env.prefix + name: tally for name, tally in expected.items()}
     Cluster(lane.env).ensure([(topic, PARTITIONS, {}) for topic in outputs])
     return outputs

@@ -14,6 +14,6 @@ CONTENDERS = {
     "undecodable": _headrace("1% undecodable", mix=Mix(undecodable=True)),
     "unkeyed": _headrace("Unkeyed producers", mix=Mix(keyed=False), warm_up=0),
 }
-TARGETS = {("violations", "headrace"): 0.7, ("undecodable", "headrace"): 0.4, ("unkeyed", "headrace"): 0.4}
+TARGETS = {("violations", "headrace"): 0.7, ("undecodable", "headrace"): 0.4, ("unkeyed", "headrace"): 0.55}
 
 run = partial(race, contenders=CONTENDERS, targets=TARGETS)

@@ -9,7 +9,8 @@ import polars as pl
 STATUSES = ("CREATED", "PAID", "SHIPPED")
 
 _SMALL = {number: bytes([2 * number]) for number in range(64)}
-_SHIFTS = np.arange(0, 49, 7)
+_LENGTHS = _SMALL | {64: b"\x80\x01"}
+_SHIFTS = np.arange(0, 56, 7)
 
 
 def as_json(orders: pl.DataFrame) -> pl.Series:
@@ -39,7 +40,7 @@ def binary(rows: np.ndarray) -> pl.Series:
 
 
 def _text(name: str) -> pl.Expr:
-    return pl.col(name).str.len_bytes().replace_strict(_SMALL) + pl.col(name).cast(pl.Binary)
+    return pl.col(name).str.len_bytes().replace_strict(_LENGTHS) + pl.col(name).cast(pl.Binary)
 
 
 def _optional(value: pl.Expr) -> pl.Expr:

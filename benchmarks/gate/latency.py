@@ -20,7 +20,7 @@ CONTENDERS = ("headrace",)
 PER_SECOND = 2_000
 #: Of each run. One worker serves all runs, after a warm-up of the same length.
 RECORDS = 16_000
-MOST_P99_MS = 100
+MOST_P99_MS = 50
 
 _PATIENCE = 30
 _FIGURES = {"p50 ms": 50, "p90 ms": 90, "p99 ms": 99, "Most ms": 100}

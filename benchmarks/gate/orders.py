@@ -12,6 +12,7 @@ from benchmarks.gate.encoding import STATUSES, as_avro, as_json, binary
 
 PARTITIONS = 4
 ONE_REASON = b"1"
+REPEAT_ONE_IN = 100
 
 _SEED = 1
 #: Each breaks one rule.
@@ -39,11 +40,12 @@ class Mix(NamedTuple):
 def records(count: int, mix: Mix, schema_id: int) -> pl.DataFrame:
     """What is sent (`partition`, `key`, `value`), its `fate`, and if accepted its `home`, `avro` and `cell`.
 
-    A repeat may be of any age, so that a cache of recent ids cannot stand in for a store.
+    `order` holds its fields. A repeat may be of any age, so that a cache of recent ids cannot stand in for
+    a store.
     """
     chance, numbers = np.random.default_rng(_SEED), np.arange(count)
-    broken, cut = numbers % mix.broken_one_in == 7, (numbers % 100 == 73) & mix.undecodable
-    repeats = numbers % 100 == 99
+    broken, cut = (numbers - 7) % mix.broken_one_in == 0, (numbers % 100 == 73) & mix.undecodable
+    repeats = numbers % REPEAT_ONE_IN == REPEAT_ONE_IN - 1
     orders = _with_faults(_orders(numbers, chance), np.where(broken, np.cumsum(broken) % len(_FAULTS), -1))
     avro, keys = as_avro(orders, schema_id), orders["order_id"].cast(pl.Binary)
     values = as_json(orders) if mix.json else avro.clone()
@@ -57,10 +59,11 @@ def records(count: int, mix: Mix, schema_id: int) -> pl.DataFrame:
             "avro": avro,
             "home": list(map(murmur2, keys.to_list(), repeat(PARTITIONS))),
             "cell": pl.Series(list(cells)).cast(pl.Binary),
+            "order": orders.to_struct(),
         }
     )
-    sent = made[np.where(repeats, chance.integers(0, numbers // 20 + 1) * 20, numbers)]
-    fates = pl.Series(["accepted", "quarantined", "repeat"])[(broken | cut) + 2 * repeats]
+    sent = made[chosen := np.where(repeats, chance.integers(0, numbers // 20 + 1) * 20, numbers)]
+    fates = pl.Series(["accepted", "repeat", "quarantined"])[np.where((broken | cut)[chosen], 2, repeats)]
     unkeyed = {"key": pl.lit(None, pl.Binary), "partition": pl.Series(numbers // _STICKY % PARTITIONS)}
     return sent.with_columns(fate=fates, **({"partition": "home"} if mix.keyed else unkeyed))
 

@@ -11,7 +11,15 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
-from headrace.kafka.headers import GEOHASH, VIOLATIONS
+from headrace.kafka.headers import GEOHASH, UNKNOWN_FIELDS, VIOLATIONS
+
+PRODUCER_HEADERS = [
+    ("trace-id", b"4bf92f3577b34da6a3ce929d0e0e4736"),
+    ("source", b"checkout"),
+    ("tenant", b"shop"),
+    ("app-version", b"2.4.1"),
+    ("sent-at", b"1750000000000"),
+]
 
 _COLUMNS = {"partition": pl.Int64, "key": pl.Binary, "value": pl.Binary, "note": pl.Binary}
 
@@ -59,8 +67,11 @@ def _committed(cluster: Cluster, topic: str) -> Iterator[list[Message]]:
 
 
 def _note(message: Message) -> bytes:
-    """What the headers say: how many rules the record broke, or else its geohash."""
+    """What the headers say: how many rules the record broke, or else its geohash and what it came with."""
     headers = dict(message.headers() or ())
     if VIOLATIONS in headers:
         return b"%d" % len(json.loads(headers[VIOLATIONS]))
-    return headers.get(GEOHASH, b"")
+    note = headers.get(GEOHASH, b"") + headers.get(UNKNOWN_FIELDS, b"")
+    if len(headers) > len(PRODUCER_HEADERS):
+        note += b"".join([headers.get(name, b"") for name, _ in PRODUCER_HEADERS])
+    return note

@@ -1,5 +1,6 @@
 """Contenders in turn, each on a backlog, with their outputs checked and their medians compared."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from benchmarks.gate.inputs import Input, fill
 from benchmarks.gate.orders import Mix
 from benchmarks.programs import running
 from benchmarks.report import Result, print_results, verdict
-from benchmarks.timing import Timing, commits, timing
+from benchmarks.timing import Commit, Timing, commits, partitions_of, timing
 
 
 class Contender(NamedTuple):
@@ -45,18 +46,27 @@ def race(bench: Bench, options: Options, contenders: Mapping[str, Contender], ta
             click.echo(f"Run {number}, {name}: {last.per_second:,.0f} records/s, checked", err=True)
     print_results(results, "headrace")
     judged = {pair: least for pair, least in targets.items() if results.keys() >= set(pair)}
-    verdicts = [_meets(results[ours], results[peer], least) for (ours, peer), least in judged.items()]
+    verdicts = [meets(results[ours], results[peer], least) for (ours, peer), least in judged.items()]
     return all(verdicts)
 
 
 def _run(bench: Bench, contender: Contender) -> Timing:
     source = _shared(bench, contender.records, contender.mix)
     with bench.lane() as lane:
-        job = contender.prepare(lane, source)
-        with running(job.command, lane.folder) as program:
-            seen = list(commits(program, bench, job.progress, range(contender.records)))
-        job.require_outputs(bench.cluster, contender.title)
+        seen = run_checked(bench, lane, contender.prepare(lane, source), contender.title, contender.records)
     return timing(seen, contender.warm_up * contender.records)
+
+
+def run_checked(bench: Bench, lane: Lane, job: Job, title: str, records: int) -> list[Commit]:
+    """Runs the job to the end of its input. Raises if an output is wrong."""
+    outputs = partitions_of(job.outputs)
+    with running(job.command, lane.folder) as program:
+        seen = list(commits(program, bench, job.progress, range(records)))
+        # Flink commits its group's offsets and its transaction apart, in either order.
+        while bench.cluster.stable_ends(outputs) != bench.cluster.ends(outputs) and program.resident_bytes():
+            time.sleep(0.1)
+    job.require_outputs(bench.cluster, title)
+    return seen
 
 
 @cache
@@ -64,6 +74,6 @@ def _shared(bench: Bench, count: int, mix: Mix) -> Input:
     return fill(bench.shared, count, mix)
 
 
-def _meets(ours: Result, peer: Result, least: float) -> bool:
+def meets(ours: Result, peer: Result, least: float) -> bool:
     ratio = ours.per_second / peer.per_second
-    return verdict(f"{ours.title}, at least {least:g} times {peer.title}", f"{ratio:.2f}", ratio >= least)
+    return verdict(f"{ours.title}, at least {least:.2g} times {peer.title}", f"{ratio:.2f}", ratio >= least)

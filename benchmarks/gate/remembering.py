@@ -1,4 +1,4 @@
-"""A worker that remembers 20 million ids: its rate beside one with a tenth, and its restarts.
+"""A worker that remembers 100 million ids: its rate beside one with a tenth, and its restarts.
 
 Both read one raw topic, which grows before each run. Repeats reach back to its first record, so the outputs
 are right only if every restart brought the whole state back.
@@ -25,15 +25,16 @@ from headrace.kafka.cluster import Cluster
 
 CONTENDERS = ("headrace",)
 #: `--records` replaces it.
-IDS = 20_000_000
+IDS = 100_000_000
 #: For every record that a run judges. A run must last much longer than one compaction.
 _IDS_A_RECORD = 20
-_LEAST_RECORDS = 120_000
+_LEAST_RECORDS, _MOST_RECORDS = 120_000, 2_000_000
 _WARM_UP = 0.25
 
 LEAST_SHARE = 0.7
 MOST_BYTES = 2**30
-MOST_SECONDS = {"After `kill -9`": 10, "From an empty disk": 60}
+#: A restore may take 3 seconds for each million ids.
+MOST_SECONDS = {"After `kill -9`": 10, "From an empty disk": 3 * IDS // 10**6}
 
 
 class _Worker(NamedTuple):
@@ -71,7 +72,7 @@ class _Worker(NamedTuple):
 
 def run(bench: Bench, options: Options) -> bool:
     ids = options.records or IDS
-    size = max(_LEAST_RECORDS, ids // _IDS_A_RECORD)
+    size = min(_MOST_RECORDS, max(_LEAST_RECORDS, ids // _IDS_A_RECORD))
     turn = size + _LEAST_RECORDS
     few, many = (Result(f"{count:,} ids", size, []) for count in (ids // 10, ids))
     restarts: dict[str, list[float]] = {name: [] for name in MOST_SECONDS}

@@ -1,26 +1,7 @@
-import ch.hsr.geohash.GeoHash;
-import com.fasterxml.jackson.databind.ObjectMapper;
-import java.io.IOException;
-import java.io.UncheckedIOException;
-import java.net.URI;
-import java.nio.ByteBuffer;
-import java.nio.charset.StandardCharsets;
 import java.time.Duration;
-import java.util.Arrays;
-import java.util.HashMap;
 import java.util.Map;
 import java.util.Properties;
-import java.util.Set;
-import java.util.StringJoiner;
-import java.util.regex.Matcher;
-import java.util.regex.Pattern;
-import org.apache.avro.Schema;
-import org.apache.avro.generic.GenericData;
 import org.apache.avro.generic.GenericRecord;
-import org.apache.avro.io.BinaryDecoder;
-import org.apache.avro.io.DatumReader;
-import org.apache.avro.io.DecoderFactory;
-import org.apache.avro.util.Utf8;
 import org.apache.kafka.common.serialization.Serdes;
 import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.StreamsConfig;
@@ -40,24 +21,19 @@ import org.rocksdb.Options;
  *
  * <p>Arguments: bootstrap servers, registry, application id, then the input, validated and quarantine topics.
  *
- * <p>Where there is a choice, it takes the faster way. It calls Avro's fast reader itself, with one decoder and
- * one record for all, and passes the bytes on. Its ids never expire, and it does not compare a repeat with the
- * first record. The store has no cache, which only pays when keys are written more than once.
+ * <p>Where there is a choice, it takes the faster way. It calls Avro itself, and passes the bytes on. Its ids never
+ * expire, and it does not compare a repeat with the first record. The store has no cache, which only pays when keys
+ * are written more than once.
  */
 public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
-    private static final byte[] SEEN = {1};
-    private static final Set<Utf8> CURRENCIES = Set.of(new Utf8("EUR"), new Utf8("GBP"), new Utf8("USD"));
+    static final byte[] SEEN = {1};
 
-    private final String registry;
-    private final Map<Integer, DatumReader<GenericRecord>> readers = new HashMap<>();
-    private final Matcher email = Pattern.compile("^[^@ ]+@[^@ ]+$").matcher("");
-    private BinaryDecoder decoder;
-    private GenericRecord order;
+    private final OrderReader orders;
     private ProcessorContext<byte[], byte[]> context;
     private KeyValueStore<byte[], byte[]> ids;
 
     StreamsGate(String registry) {
-        this.registry = registry;
+        orders = new OrderReader(registry, null);
     }
 
     @Override
@@ -68,53 +44,18 @@ public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
 
     @Override
     public void process(Record<byte[], byte[]> record) {
-        decode(record.value());
-        StringJoiner broken = brokenRules();
-        if (broken.length() > 2) {
-            send(record, "headrace.violations", broken.toString(), "quarantine");
-            return;
-        }
-        Utf8 event = (Utf8) order.get("event_id");
-        if (ids.putIfAbsent(Arrays.copyOf(event.getBytes(), event.getByteLength()), SEEN) == null) {
-            double lat = (Double) order.get("lat"), lon = (Double) order.get("lon");
-            send(record, "headrace.geohash", GeoHash.geoHashStringWithCharacterPrecision(lat, lon, 7), "validated");
+        GenericRecord order = orders.read(record.value());
+        byte[] broken = orders.brokenRules(order, "total_amount");
+        if (broken != null) {
+            send(record, OrderReader.VIOLATIONS, broken, "quarantine");
+        } else if (ids.putIfAbsent(OrderReader.bytes(order, "event_id"), SEEN) == null) {
+            send(record, OrderReader.GEOHASH, OrderReader.cell(order), "validated");
         }
     }
 
-    private void send(Record<byte[], byte[]> record, String header, String text, String sink) {
-        record.headers().add(header, text.getBytes(StandardCharsets.UTF_8));
+    private void send(Record<byte[], byte[]> record, String header, byte[] text, String sink) {
+        record.headers().add(header, text);
         context.forward(record, sink);
-    }
-
-    private void decode(byte[] value) {
-        decoder = DecoderFactory.get().binaryDecoder(value, 5, value.length - 5, decoder);
-        try {
-            order = readers.computeIfAbsent(ByteBuffer.wrap(value).getInt(1), this::reader).read(order, decoder);
-        } catch (IOException error) {
-            throw new UncheckedIOException(error);
-        }
-    }
-
-    @SuppressWarnings("unchecked")
-    private DatumReader<GenericRecord> reader(int id) {
-        try (var reply = URI.create(registry + "/schemas/ids/" + id).toURL().openStream()) {
-            Schema schema = new Schema.Parser().parse(new ObjectMapper().readTree(reply).get("schema").asText());
-            return new GenericData().setFastReaderEnabled(true).createDatumReader(schema);
-        } catch (IOException error) {
-            throw new UncheckedIOException(error);
-        }
-    }
-
-    private StringJoiner brokenRules() {
-        StringJoiner broken = new StringJoiner(",", "[", "]");
-        Object address = order.get("customer_email");
-        long amount = (Long) order.get("total_amount");
-        if (order.get("customer_id") == null) broken.add("{\"rule\":\"customer_id\"}");
-        if (address != null && !email.reset(address.toString()).matches()) broken.add("{\"rule\":\"email\"}");
-        if (amount < 0) broken.add("{\"rule\":\"total_amount\"}");
-        if (!CURRENCIES.contains(order.get("currency"))) broken.add("{\"rule\":\"currency\"}");
-        if (amount == 0 && order.get("status").toString().equals("PAID")) broken.add("{\"rule\":\"paid\"}");
-        return broken;
     }
 
     /** Nearly every look-up is a miss, so both the files and the memtable have Bloom filters. */
@@ -134,7 +75,7 @@ public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
         }
     }
 
-    private static Properties settings(String bootstrap, String application) {
+    static Properties settings(String bootstrap, String application) {
         Properties settings = new Properties();
         settings.put(StreamsConfig.BOOTSTRAP_SERVERS_CONFIG, bootstrap);
         settings.put(StreamsConfig.APPLICATION_ID_CONFIG, application);
@@ -154,16 +95,12 @@ public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
         return settings;
     }
 
-    public static void main(String[] arguments) {
-        Topology topology = new Topology()
-            .addSource("raw", arguments[3])
-            .addProcessor("gate", () -> new StreamsGate(arguments[1]), "raw")
-            .addStateStore(
-                Stores.keyValueStoreBuilder(Stores.persistentKeyValueStore("ids"), Serdes.ByteArray(), Serdes.ByteArray()),
-                "gate")
-            .addSink("validated", arguments[4], "gate")
-            .addSink("quarantine", arguments[5], "gate");
-        KafkaStreams streams = new KafkaStreams(topology, settings(arguments[0], arguments[2]));
+    /** Gives the processor named `gate` its store, and runs until the process is told to end. */
+    static void start(Topology topology, Properties settings) {
+        topology.addStateStore(
+            Stores.keyValueStoreBuilder(Stores.persistentKeyValueStore("ids"), Serdes.ByteArray(), Serdes.ByteArray()),
+            "gate");
+        KafkaStreams streams = new KafkaStreams(topology, settings);
         streams.setUncaughtExceptionHandler(error -> {
             error.printStackTrace();
             Runtime.getRuntime().halt(1);
@@ -171,5 +108,14 @@ public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
         });
         Runtime.getRuntime().addShutdownHook(new Thread(() -> streams.close(Duration.ofSeconds(5))));
         streams.start();
+    }
+
+    public static void main(String[] arguments) {
+        Topology topology = new Topology()
+            .addSource("raw", arguments[3])
+            .addProcessor("gate", () -> new StreamsGate(arguments[1]), "raw")
+            .addSink("validated", arguments[4], "gate")
+            .addSink("quarantine", arguments[5], "gate");
+        start(topology, settings(arguments[0], arguments[2]));
     }
 }

@@ -1,8 +1,9 @@
 """A faulty contract refuses every order. They are listed, the contract is mended, and all are replayed."""
 
 import shutil
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import click
 from benchmarks.bench import Bench, Lane, Options
 from benchmarks.gate.inputs import WORKSPACE, fill
 from benchmarks.gate.outputs import require_output
-from benchmarks.programs import running
+from benchmarks.programs import headrace_command, running
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.quarantine import quarantine_depth
 from headrace.kafka.cluster import Cluster
@@ -55,13 +56,10 @@ def run(bench: Bench, options: Options) -> bool:
 def _measure(bench: Bench, records: int, runs: int) -> Figures:
     with bench.lane() as lane:
         source, catalog = fill(lane.env, records), Catalog(Cluster(lane.env))
-        _quarantine_all(lane, source.topic)
+        quarantine_all(lane, source.topic)
         _require_open(catalog, records)
         cold, *warm = (_timed(lane, "quarantine", "list", "orders").seconds for _ in range(runs + 1))
-        shutil.copytree(WORKSPACE / "contracts", lane.folder / "contracts", dirs_exist_ok=True)
-        with running(_headrace("run", "--only", "gate"), lane.folder) as worker:
-            while worker.resident_bytes() and not bench.cluster.members(lane.env.prefix + "headrace.orders"):
-                time.sleep(0.1)
+        with mended_worker(lane):
             replay = _timed(lane, "quarantine", "replay", "orders", "--all")
         _require_open(catalog, source.quarantined.count)
         require_output(bench.cluster, "The replay", catalog.get("orders").topics.validated, source.accepted)
@@ -73,7 +71,7 @@ def _measure(bench: Bench, records: int, runs: int) -> Figures:
     return Figures(cold, median(warm), replay)
 
 
-def _quarantine_all(lane: Lane, raw: str) -> None:
+def quarantine_all(lane: Lane, raw: str) -> None:
     shutil.copytree(WORKSPACE, lane.folder, dirs_exist_ok=True)
     lane.write_environment()
     _append(lane.folder / "contracts" / "orders.odcs.yaml", _FAULT)
@@ -82,10 +80,21 @@ def _quarantine_all(lane: Lane, raw: str) -> None:
     _timed(lane, "run", "--only", "gate", "--drain")
 
 
+@contextmanager
+def mended_worker(lane: Lane) -> Iterator[None]:
+    """Takes the fault out of the contract, and runs a gate that has joined its group."""
+    shutil.copytree(WORKSPACE / "contracts", lane.folder / "contracts", dirs_exist_ok=True)
+    cluster = Cluster(lane.env)
+    with running(headrace_command("run", "--only", "gate"), lane.folder) as worker:
+        while worker.resident_bytes() and not cluster.members("headrace.orders"):
+            time.sleep(0.1)
+        yield
+
+
 def _timed(lane: Lane, *arguments: str) -> Run:
     """The whole command, from the start of its process to the end."""
     began, peak = time.monotonic(), 0
-    with running(_headrace(*arguments), lane.folder) as program:
+    with running(headrace_command(*arguments), lane.folder) as program:
         while resident := program.resident_bytes_until_done():
             peak = max(peak, resident)
             time.sleep(0.02)
@@ -100,7 +109,3 @@ def _require_open(catalog: Catalog, expected: int) -> None:
 
 def _append(file: Path, text: str) -> None:
     file.write_text(file.read_text() + text)
-
-
-def _headrace(*arguments: str) -> list[str]:
-    return [sys.executable, "-m", "headrace", *arguments, "--env", "bench"]
