@@ -8,9 +8,10 @@ import numpy as np
 from headrace.catalog.catalog import Catalog
 from headrace.core.clock import now_ms
 from headrace.kafka.transactions import TransactionalProducer
-from headrace.pipelines.gate.stages.dedupe_history import pack_each
+from headrace.pipelines.gate.stages.dedupe_history import entry_rows
 from headrace.pipelines.processor.stream_processor import ProcessorTuning
-from headrace.pipelines.state.changes import KEY_BYTES, StateChanges
+from headrace.pipelines.state.changes import StateChanges
+from headrace.pipelines.state.entries import Entries
 
 _A_TRANSACTION = 400_000
 
@@ -33,7 +34,5 @@ def remember(catalog: Catalog, stream: str, count: int) -> None:
 
 def _changes(offsets: np.ndarray, chance: np.random.Generator) -> StateChanges:
     now, hashes = now_ms(), chance.integers(0, 2**64, (3, len(offsets)), np.uint64)
-    keys = hashes[:2].ravel().view(f"V{KEY_BYTES}").tolist()
-    return StateChanges(
-        now, dict(zip(keys, pack_each(np.full(len(keys), now), hashes[2], offsets), strict=True))
-    )
+    keys, rows = hashes[:2].view(np.int64).T, entry_rows(np.full(len(offsets), now), hashes[2], offsets)
+    return StateChanges(now, Entries.of_rows(keys, rows))
