@@ -34,6 +34,11 @@ def _decoder(index):
 
 
 @cache
+def _codec(index):
+    return schema(index).codec(5)
+
+
+@cache
 def _sound(index):
     return _decoder(index).decode(as_json(samples()[index][1]), [_JSON]).encoded[0]
 
@@ -81,7 +86,7 @@ def _avro(data):
     assert got.violations == expected.violations, "the kernel and the reference agree"
     assert got.frame.equals(expected.frame), "they give the same columns"
     assert (got.fingerprints() == expected.fingerprints()).all(), "and the same digests"
-    codec = schema(index).codec(5)
+    codec = _codec(index)
     for part in got.parts:
         written = [codec.write(codec.read(values[at])) for at in part.positions]
         assert codec.write_columns(b"", part.records, part.type) == written, "and the same bytes"

@@ -8,11 +8,15 @@ from random import Random
 
 import atheris
 
+from headrace.core.kernels import compile_all, kernel_modules
+
 
 def main(name, folder, flags):
     os.environ["NUMBA_BOUNDSCHECK"] = "1"
-    with atheris.instrument_imports(include=["headrace"], enable_loader_override=False):
+    # Numba cannot compile instrumented code, so kernels are fuzzed without coverage of their own.
+    with atheris.instrument_imports(["headrace"], exclude=kernel_modules(), enable_loader_override=False):
         from fuzz.targets import TARGETS
+    compile_all()
 
     target, corpus = TARGETS[name], folder / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)

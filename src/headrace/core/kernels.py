@@ -62,10 +62,14 @@ def views(buffer: Bytes) -> Views:
     return buffer, buffer.view(np.int32), buffer.view(np.int64)
 
 
+def kernel_modules() -> list[str]:
+    files = (file for file in sorted(_PACKAGE.rglob("*.py")) if b"\n@kernel\n" in file.read_bytes())
+    return [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files]
+
+
 def compile_all() -> None:
     """Loads every kernel, and so compiles and caches those that are not cached yet."""
-    for file in sorted(_PACKAGE.rglob("*.py")):
-        if b"\n@kernel\n" in file.read_bytes():
-            importlib.import_module(".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts))
+    for name in kernel_modules():
+        importlib.import_module(name)
     for load in _LOADERS:
         load()
