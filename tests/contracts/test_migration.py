@@ -5,7 +5,7 @@ import pytest
 from headrace.contracts.migration import Migration
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
-from headrace.schemas.model.columns import build, to_frame, visible
+from headrace.schemas.model.columns import build, to_frame, values_of, visible
 from tests.migrating import NEW, OLD, PREVIOUS, SOURCES, write_orders
 
 UP, DOWN = 'net_amount: "ROUND(total_amount / 1.19)"', 'total_amount: "ROUND(net_amount * 1.19)"'
@@ -68,9 +68,10 @@ def test_fields_are_copied_moved_computed_and_defaulted_at_any_depth(tmp_path):
     stream = Workspace(tmp_path).stream("orders")
     root = stream.previous.schema.root
     records = [{"tags": ["a"], "item": {"sku": "s", "cents": 1999}}, {"tags": [], "item": None}]
-    assert list(
-        Migration(stream).up.convert(records, to_frame(visible(root, root, build(root, records))))
-    ) == [
+    column = build(root, records)
+    converted, errors = Migration(stream).up.convert(column, to_frame(visible(root, root, column)))
+    assert not errors
+    assert values_of(stream.schema.root, converted) == [
         {"labels": ["a"], "item": {"sku": "s", "price": 1999}, "channel": "web"},
         {"labels": [], "item": None, "channel": "web"},
     ]

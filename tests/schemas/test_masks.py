@@ -3,9 +3,9 @@ import json
 
 import fastavro
 
-from headrace.schemas.avro.encoding import encoder
 from headrace.schemas.avro.format import AVRO
 from headrace.schemas.masks import Mask
+from headrace.schemas.model.columns import build
 
 
 def record(name, **fields):
@@ -41,7 +41,8 @@ def test_personal_values_go_at_any_depth_and_a_type_that_is_used_twice_is_masked
         "boss",
     }
     hashed = {"number", "mails[]", "phones{}"}
-    mask = Mask(AVRO.parse(json.dumps(schema)), personal, hashed | {"either.string", "scores{}"})
+    parsed = AVRO.parse(json.dumps(schema))
+    mask = Mask(parsed, personal, hashed | {"either.string", "scores{}"})
     person = {
         "home": {"street": "secret", "kind": "A"},
         "shop": {"street": "High St", "kind": "A"},
@@ -54,8 +55,8 @@ def test_personal_values_go_at_any_depth_and_a_type_that_is_used_twice_is_masked
         "boss": None,
         "chain": {"next": {"next": None}},
     }
-    convert = mask.converter(lambda text: f"#{text.decode()}")
-    written = encoder(mask.schema.root)(convert({**person, "boss": person}))
+    column = mask.masked(build(parsed.root, [{**person, "boss": person}]), lambda text: f"#{text.decode()}")
+    (written,) = mask.schema.codec().write_columns(b"", column)
     assert mask.hashable == hashed
     assert fastavro.schemaless_reader(io.BytesIO(written), json.loads(mask.schema.text)) == person | {
         "home": {"street": None, "kind": "A"},

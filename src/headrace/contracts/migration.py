@@ -1,9 +1,11 @@
 """The migration between a stream's two major versions: records converted up and down, and its checks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NoReturn
 
+import numpy as np
 import polars as pl
+import pyarrow.compute as pc
 
 from headrace.config.documents import Location
 from headrace.contracts.expressions import SCALAR_KINDS, FieldResolver, evaluate
@@ -11,11 +13,13 @@ from headrace.contracts.sql.compiler import compile_expression
 from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import PipelineFaults, Stream
 from headrace.schemas.format import JsonOptions
+from headrace.schemas.model.column_resolution import PartialColumn, resolved
+from headrace.schemas.model.columns import Array, build, nulls_of, struct_of
 from headrace.schemas.model.resolution import resolver
 from headrace.schemas.model.types import NO_DEFAULT, Field, FieldError, Type, overlaps, within
 
-#: Builds one value from the source record and, by path, the values of the SQL. Raises FieldError.
-_Builder = Callable[[Any, Mapping[str, Any]], Any]
+#: Builds one column from the source's records, which it gets as a stored column and as a frame.
+_Builder = Callable[[Array, pl.DataFrame], PartialColumn]
 
 _NUMBERS = ("int", "long", "float", "double", "decimal")
 #: For each kind of SQL value, the types that can take it.
@@ -92,7 +96,6 @@ class Conversion:
         self.faults: list[tuple[Location, str]] = []
         #: For each field that an expression gives, the fields that the expression reads.
         self.reads: dict[str, set[str]] = {}
-        self._terms: dict[str, Term] = {}
         self._builders: dict[str, _Builder] = {}
         for name, expression in sql.items():
             try:
@@ -100,16 +103,8 @@ class Conversion:
             except (ValueError, pl.exceptions.PolarsError) as error:
                 message = f"{direction}.{name} cannot be used: {str(error).splitlines()[0]}"
                 self.faults.append((["previous", direction, name], message))
-        self._build = self._record(target.schema.root)
-
-    def convert(self, records: Sequence[Any], frame: pl.DataFrame) -> Iterator[Any]:
-        """Takes the records as decoded values and as a frame. Yields each one converted, or a FieldError."""
-        columns = {path: evaluate(term, frame) for path, term in self._terms.items()}
-        for row, record in enumerate(records):
-            try:
-                yield self._build(record, {path: values[row] for path, values in columns.items()})
-            except FieldError as error:
-                yield error
+        #: Takes the source's records as a stored column and as a frame, and gives the target's.
+        self.convert = self._record(target.schema.root)
 
     def _compile(self, name: str, sql: str) -> None:
         path, fields = FieldResolver(self._target, ()).path(name), FieldResolver(self._source, ())
@@ -119,7 +114,7 @@ class Conversion:
         self.reads[path] = fields.read
         term = compile_expression(sql, fields.resolve)
         if term.kind in SCALAR_KINDS:
-            self._terms[path], self._builders[path] = term, self._computed(term, node, fields.read)
+            self._builders[path] = self._computed(term, node, fields.read)
         elif moved := self._source.schema.root.at(sql.strip().replace('"', "")):
             self._builders[path] = self._copied(moved, node)
         else:
@@ -134,27 +129,39 @@ class Conversion:
                 self._require_personal(one, path)
         options = JsonOptions(contract.timezones, contract.personal)
         convert = self._target.schema.format.json_converter(node, options)
+        least, most = node.present.bounds if str(node.present) in ("int", "long") else (0, -1)
+        unfit = f"gets a value that does not fit {node}"
 
-        def build(record: Any, computed: Mapping[str, Any]) -> Any:
-            if isinstance(computed[path], ValueError):
-                raise FieldError(path, "cannot be computed")
-            value, fits = convert(computed[path])
-            if not fits:
-                raise FieldError(path, f"gets a value that does not fit {node}")
-            return value
+        def compute(records: Array, frame: pl.DataFrame) -> PartialColumn:
+            values, errors = evaluate(term, frame), {}
+            for row, value in enumerate(values):
+                if isinstance(value, ValueError):
+                    values[row], errors[row] = None, FieldError(path, "cannot be computed")
+                elif not (type(value) is int and least <= value <= most):
+                    values[row], fits = convert(value)
+                    if not fits:
+                        values[row], errors[row] = None, FieldError(path, unfit)
+            return build(node, values), errors
 
         # Evaluating a row of nulls finds type errors, and shows whether a constant fits.
-        (constant,) = evaluate(term, self._source.schema.empty_frame.clear(1))
-        if not read:
-            try:
-                build(None, {path: constant})
-            except FieldError as error:
-                raise ValueError(f"{path} {error}") from None
-        return build
+        _, errors = compute(None, self._source.schema.empty_frame.clear(1))
+        if errors and not read:
+            raise ValueError(f"{path} {errors[0]}")
+        return compute
 
-    def _record(self, node: Type) -> _Builder:
-        fields = [(field.name, self._field(field)) for field in node.fields]
-        return lambda record, computed: {name: build(record, computed) for name, build in fields}
+    def _record(self, node: Type, unless_null: Type | None = None) -> _Builder:
+        """The record is null where the source's field `unless_null` is."""
+        builders = {field.name: self._field(field) for field in node.fields}
+
+        def assemble(records: Array, frame: pl.DataFrame) -> PartialColumn:
+            nulls, children = unless_null and nulls_of(_column_of(records, unless_null)), {}
+            errors: dict[int, FieldError] = {}
+            for name, builder in builders.items():
+                children[name], more = builder(records, frame)
+                errors = {row: more[row] for row in more if not (nulls and nulls[row].as_py())} | errors
+            return struct_of(children, len(records), nulls), errors
+
+        return assemble
 
     def _field(self, field: Field) -> _Builder:
         node, path = field.type, field.type.path
@@ -162,27 +169,20 @@ class Conversion:
             return self._builders.get(path, _faulty)
         source = self._source.schema.root.at(path)
         if overlaps(path, self.reads):
-            return self._partly_computed(source, node)
+            # A record with expressions for some of its fields. One that was null stays null.
+            return self._record(node.present, source if node.nullable else None)
         try:
             if source:
                 self._require_same_meaning(path)
                 return self._copied(source, node)
             if field.default is NO_DEFAULT:
                 raise ValueError(f"{path} of {self._target.pipeline.schema_file} has no source")
-            return lambda record, computed: field.default
+            return lambda records, frame: (build(node, [field.default]).take(np.zeros(len(records), int)), {})
         except ValueError as error:
             fix = f"; give it an expression under previous.{self._direction}"
             hint = "" if "`pii`" in str(error) else fix
             self.faults.append((["previous", self._direction], f"{error}{hint}"))
             return _faulty
-
-    def _partly_computed(self, source: Type | None, node: Type) -> _Builder:
-        """A record with expressions for some of its fields. One that was null stays null."""
-        build = self._record(node.present)
-        if not (source and node.nullable):
-            return build
-        steps = source.path.split(".")
-        return lambda record, computed: None if _value(record, steps) is None else build(record, computed)
 
     def _copied(self, source: Type, node: Type) -> _Builder:
         fields = [field for one in node.walk() for field in one.fields]
@@ -192,18 +192,18 @@ class Conversion:
             if moved := moved if moved in self._target.schema.paths else aliases.get(path.split(".")[-1], ""):
                 self._require_personal(path, moved)
         try:
-            convert, steps = resolver(source, node), source.path.split(".")
+            resolver(source, node)
         except FieldError as error:
             raise ValueError(f"{error.path} {error}") from None
 
-        def build(record: Any, computed: Mapping[str, Any]) -> Any:
-            if (value := _value(record, steps)) is None and not node.nullable:
-                raise FieldError(node.path, "is null")
-            return value if value is None else convert(value)
+        def copy(records: Array, frame: pl.DataFrame) -> PartialColumn:
+            column, errors = resolved(source, node, original := _column_of(records, source))
+            if original.null_count and not node.nullable:
+                nulls = pc.indices_nonzero(original.is_null()).to_pylist()
+                errors |= dict.fromkeys(nulls, FieldError(node.path, "is null"))
+            return column, errors
 
-        if len(steps) == 1 and not source.nullable:
-            return lambda record, computed: convert(record[steps[0]])
-        return build
+        return copy
 
     def _require_personal(self, source: str, path: str) -> None:
         if path not in self._target.contract.personal:
@@ -224,11 +224,11 @@ class Conversion:
                     raise ValueError(f"{path} would be copied as it is, though {conflict}")
 
 
-def _value(record: Any, steps: list[str]) -> Any:
-    for name in steps:
-        record = None if record is None else record[name]
-    return record
+def _column_of(records: Array, field: Type) -> Array:
+    """It is null wherever a record around it is."""
+    return pc.struct_field(records, field.path.split("."))
 
 
-def _faulty(record: Any, computed: Mapping[str, Any]) -> None:
+def _faulty(records: Array, frame: pl.DataFrame) -> NoReturn:
     """The builder of a field whose fault was reported."""
+    raise AssertionError("a conversion with faults was used")

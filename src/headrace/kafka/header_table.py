@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import chain, compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +16,6 @@ from headrace.kafka.records import HEADER_BYTES
 _LISTS = pa.large_list(pa.struct([("name", pa.large_string()), ("value", pa.large_binary())]))
 
 
-class _HeaderColumns(NamedTuple):
-    """One row for each header."""
-
-    #: The position of its record, ascending.
-    owners: NDArray[np.int64]
-    #: The index of its name among the batch's `names`.
-    codes: NDArray[np.int32]
-    names: list[str]
-    values: Any
-
-
 class HeaderTable(list[Headers | None]):
     """Each record's headers, by position. The columns are made at first use, so never change the lists."""
 
@@ -37,29 +26,29 @@ class HeaderTable(list[Headers | None]):
     @cached_property
     def names(self) -> list[str]:
         """The distinct names."""
-        return self._columns.names if any(self) else []
+        return self._columns[1].dictionary.to_pylist() if any(self) else []
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
         """The bytes of each record's headers, as `record_bytes` counts them."""
         if not self.names:
             return np.zeros(len(self), np.int64)
-        owners, codes, names, values = self._columns
-        sizes = np.array([len(name.encode()) + HEADER_BYTES for name in names])[codes]
-        sizes += np.asarray(pc.binary_length(values).fill_null(0))
-        return np.bincount(owners, sizes, len(self)).astype(np.int64)
+        owners, names, values = self._columns
+        sizes = np.array([len(name.encode()) + HEADER_BYTES for name in self.names])[names.indices]
+        return np.bincount(owners, sizes + pc.binary_length(values).fill_null(0), len(self)).astype(np.int64)
 
     def every(self, names: Collection[str]) -> tuple[NDArray[np.int64], Any]:
         """Every header with one of the names, in order: its record's position, and its value in Arrow."""
-        if not any(name in names for name in self.names):
+        if set(names).isdisjoint(self.names):
             return np.empty(0, np.int64), pa.nulls(0, pa.large_binary())
-        rows = np.flatnonzero(self._named(names))
-        return self._columns.owners[rows], self._columns.values.take(rows)
+        (owners, _, values), rows = self._columns, np.flatnonzero(self._named(names))
+        return owners[rows], values.take(rows)
+
+    def has(self, name: str) -> NDArray[np.bool_]:
+        return np.bincount(self.every([name])[0], minlength=len(self)) > 0
 
     def last(self, name: str, for_null: bytes | None = b"") -> Any:
         """Each record's last value under the name, in Arrow; null if it has none."""
-        if name not in self.names:
-            return pa.nulls(len(self), pa.large_binary())
         owners, values = self.every([name])
         rows = np.full(len(self), -1)
         np.maximum.at(rows, owners, np.arange(len(owners)))
@@ -67,11 +56,11 @@ class HeaderTable(list[Headers | None]):
 
     def without(self, names: Collection[str], among: list[int] | None = None) -> "HeaderTable":
         """Without the headers of those names: in the records at the positions `among`, or in all."""
-        if not any(name in names for name in self.names):
+        if set(names).isdisjoint(self.names):
             return self
-        owners, kept = self._columns.owners, ~self._named(names)
+        owners, kept = self._columns[0], ~self._named(names)
         if among is not None:
-            kept |= ~np.isin(owners, among, kind="table" if among else None)
+            kept |= ~np.isin(owners, among)
         if not kept.any():
             return HeaderTable([None] * len(self))
         pairs = list(compress(chain.from_iterable(filter(None, self)), kept.tolist()))
@@ -79,11 +68,12 @@ class HeaderTable(list[Headers | None]):
         return HeaderTable([pairs[start:end] for start, end in zip([0, *ends], ends, strict=False)])
 
     def _named(self, names: Collection[str]) -> NDArray[np.bool_]:
-        return np.array([name in names for name in self.names])[self._columns.codes]
+        named: NDArray[np.bool_] = np.fromiter(map(set(names).__contains__, self.names), bool)
+        return named.take(self._columns[1].indices.to_numpy())
 
     @cached_property
-    def _columns(self) -> _HeaderColumns:
+    def _columns(self) -> tuple[NDArray[np.int64], Any, Any]:
+        """For each header: the position of its record, its name in a dictionary array, and its value."""
         lists = pa.array(self, _LISTS)
         names, values = lists.values.flatten()
-        coded, owners = names.dictionary_encode(), np.asarray(lists.value_parent_indices())
-        return _HeaderColumns(owners, np.asarray(coded.indices), coded.dictionary.to_pylist(), values)
+        return np.asarray(lists.value_parent_indices()), names.dictionary_encode(), values

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import pyarrow as pa
+
 from headrace.schemas.format import MaskAction, RecordSchema
-from headrace.schemas.model.resolution import Convert
+from headrace.schemas.model import columns
+from headrace.schemas.model.columns import TEXT, Array
 from headrace.schemas.model.types import Type, decimal_text, holds_personal
 
 Hash = Callable[[bytes], str]
@@ -19,11 +22,26 @@ class Mask:
         self._root, self._personal, self._hashed = schema.root, personal, hashed
         #: The paths that can be hashed: single values, in no union, recursion or map with personal keys.
         self.hashable = set(self._hashed_paths(schema.root))
+        self._actions = {node: self._action(node) for node in schema.root.walk()}
         self.schema = schema.format.masked_schema(schema, self._action)
 
-    def converter(self, digest: Hash) -> Convert:
-        """A function from a decoded record to a decoded record of the masked schema."""
-        return self._converter(self._root, digest)
+    def masked(self, column: Array, digest: Hash, node: Type | None = None) -> Array:
+        """A stored column of the schema's records, or of a type in them, as one of the masked schema's."""
+        action, node = self._actions[node or self._root], (node or self._root).present
+        if action in ("keep", "redact"):
+            return column if action == "keep" else pa.nulls(len(column), TEXT)
+        if action == "hash":
+            values = columns.values_of(node, column)
+            return pa.array([None if v is None else digest(_text(node, v).encode()) for v in values], TEXT)
+        if node.kind == "record":
+            fields = zip(node.fields, column.flatten(), strict=True)
+            children = {field.name: self.masked(child, digest, field.type) for field, child in fields}
+            return columns.struct_of(children, len(column), columns.nulls_of(column))
+        offsets, items = columns.items_of(column)
+        inner = self.masked(items if node.kind == "array" else items.field("value"), digest, node.inner)
+        if node.kind == "map":
+            inner = columns.struct_of({"key": items.field("key"), "value": inner}, len(items))
+        return columns.list_of(offsets, inner, columns.nulls_of(column))
 
     def _action(self, node: Type) -> MaskAction:
         path, kind = node.path, node.present.kind
@@ -40,25 +58,6 @@ class Mask:
         elif action == "descend":
             for child in node.children:
                 yield from self._hashed_paths(child)
-
-    def _converter(self, node: Type, digest: Hash) -> Convert:
-        match self._action(node), node.kind:
-            case "keep", _:
-                return lambda value: value
-            case "redact", _:
-                return lambda value: None
-            case "hash", _:
-                scalar = node.present
-                return lambda value: None if value is None else digest(_text(scalar, value).encode())
-            case _, "record":
-                fields = [(field.name, self._converter(field.type, digest)) for field in node.fields]
-                return lambda record: {name: convert(record[name]) for name, convert in fields}
-        inner = self._converter(node.inner, digest)
-        if node.kind == "array":
-            return lambda items: list(map(inner, items))
-        if node.kind == "map":
-            return lambda items: {key: inner(item) for key, item in items.items()}
-        return lambda value: None if value is None else inner(value)
 
 
 def _text(node: Type, value: Any) -> str:

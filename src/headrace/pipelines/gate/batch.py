@@ -1,12 +1,11 @@
 """A batch on its way through the gate's stages. A *position* is a record's index in it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import lru_cache
 from operator import length_hint
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,13 +27,13 @@ from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.model.columns import BINARY, TEXT, Array
+from headrace.schemas.model.column_resolution import resolved
+from headrace.schemas.model.columns import BINARY, TEXT, Array, build, struct_of
+from headrace.schemas.model.resolution import widened
 from headrace.schemas.model.violations import Violation
 
-#: A forwarded record gets its final outcome at its home slot, and a deferred one in a later batch.
+#: Those below FORWARDED are final. A forwarded record gets one at its home slot, and a deferred one later.
 ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED, DEFERRED = range(5)
-
-_Item = TypeVar("_Item")
 
 SlotStates = Mapping[int, StateTransaction]
 #: Overridden rules, each with its field, or with None for every field.
@@ -46,10 +45,9 @@ Admit = Callable[[int], bool]
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
 #: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
 _INBOX_ORIGIN = 1 << 62
-#: An inbox record's arrival time and source, joined by a colon. Each number fits its place in 64 bits.
-_ARRIVAL = r"^-?\d{1,18}:[ -9;-~]*:\d{1,5}:\d{1,18}$"
-#: In `GateBatch.majors`: the record did not decode, or the stream has only ever had one version.
-NO_MAJOR = -1
+#: An inbox record's format, arrival time and source, joined by colons. The numbers fit an origin.
+_ARRIVAL = r"^\d+:-?\d{1,18}:[ -9;-~]*:\d{1,5}:\d{1,18}$"
+_widened = lru_cache(maxsize=256)(widened)
 _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
 
 
@@ -171,7 +169,7 @@ class GateBatch:
     headers: HeaderTable
     replays: Mapping[int, InboxCommand]
     #: `topic:partition:offset` of the first arrival, for records from the inbox.
-    forwarded_from: dict[int, bytes] = field(default_factory=dict)
+    forwarded_from: dict[int, str] = field(default_factory=dict)
     #: The positions that are to be charged to the rate limits at their home slot.
     uncounted: set[int] = field(default_factory=set)
     #: Empty when only the stateless stages run.
@@ -181,8 +179,8 @@ class GateBatch:
     # The stages fill in the rest.
     #: The current major version first. After `convert`, every valid record has a row in that one.
     versions: list[VersionRecords] = field(default_factory=list, init=False)
-    #: The index in `versions` of the one that each record was written for, and its major if it decoded.
-    written_for: NDArray[np.intp] = field(init=False)
+    #: Whether it was written for the previous version; and with two, its major if it decoded, or else -1.
+    of_old: NDArray[np.bool_] = field(init=False)
     majors: NDArray[np.int64] = field(init=False)
     #: Empty if the stream has no geohash.
     geohashes: list[bytes | None] = field(default_factory=list, init=False)
@@ -192,7 +190,7 @@ class GateBatch:
     result: ProcessorResult = field(default_factory=ProcessorResult, init=False)
 
     def __post_init__(self) -> None:
-        self.written_for, self.majors = np.zeros(len(self), np.intp), np.full(len(self), NO_MAJOR)
+        self.of_old, self.majors = np.zeros(len(self), bool), np.full(len(self), -1)
 
     @classmethod
     def receive(
@@ -258,30 +256,20 @@ class GateBatch:
         """With every `headrace.` header."""
         return HeaderTable.of(self.records.headers)
 
-    @cached_property
-    def value_sizes(self) -> NDArray[np.int64]:
-        return lengths(self.records.values)
-
-    @cached_property
-    def other_sizes(self) -> NDArray[np.int64]:
-        """The bytes of each record's key and `headers`."""
-        return lengths(self.records.keys) + self.headers.sizes
-
     def source(self, position: int) -> str:
         """`topic:partition:offset` of the record's first arrival."""
-        return self.forwarded_from.get(position, b"").decode() or self.records.source(position)
+        return self.forwarded_from.get(position) or self.records.source(position)
 
-    def sources(self, positions: list[int]) -> list[bytes]:
+    def sources(self, positions: Sequence[int]) -> list[bytes]:
         """`source` for each of those records, encoded."""
-        records, forwarded_from = self.records, self.forwarded_from
-        topics = pa.array(picked(records.topics, positions), TEXT).view(BINARY)
-        numbers = (digits(picked(one, positions)) for one in (records.partitions, records.offsets))
-        own: list[bytes] = joined(":", topics, *numbers).to_pylist()
-        return list(map(forwarded_from.get, positions, own)) if forwarded_from else own
+        topics, partitions, offsets = self.records.topics, self.records.partitions, self.records.offsets
+        first = self.forwarded_from.get
+        return [(first(at) or f"{topics[at]}:{partitions[at]}:{offsets[at]}").encode() for at in positions]
 
-    def replay_key(self, position: int) -> bytes:
+    def replay_key(self, position: int, source: bytes | None = None) -> bytes:
         """An id for the record's first arrival, which every replay of it keeps."""
-        return replay_keys([self.source(position).encode()], [b"%d" % self.times.item(position)])[0]
+        arrival = b"%s@%d" % (source or self.source(position).encode(), self.times.item(position))
+        return xxhash.xxh3_128_hexdigest(arrival).encode()
 
     def _restore_replays(self) -> NDArray[np.bool_]:
         """Until a replay is forwarded, its command holds its origin and no header does. Marks those."""
@@ -293,63 +281,42 @@ class GateBatch:
                 (topic == inbox) * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
                 for topic, partition, offset in sources
             ]
-            self.forwarded_from.update(
-                zip(replays, map(str.encode, map("%s:%d:%d".__mod__, sources)), strict=True)
-            )
+            self.forwarded_from.update(zip(replays, map("%s:%d:%d".__mod__, sources), strict=True))
         return restored
 
     def _restore_forwarded(self, positions: NDArray[np.intp]) -> None:
         """A record without the origin headers was produced straight to the inbox, and counts as raw."""
-        formats, times, sources = (
-            self.sent_headers.last(name).take(positions) for name in (h.FORMAT, h.ARRIVED, h.SOURCE)
-        )
-        known = pc.is_in(
-            formats, pa.array(filter(_is_format, formats.unique().drop_null().to_pylist()), BINARY)
-        )
-        arrivals = joined(":", times, sources)
-        valid = np.asarray(pc.and_(known, pc.match_substring_regex(arrivals, _ARRIVAL)).fill_null(False))
+        names = h.FORMAT, h.ARRIVED, h.SOURCE
+        formats, times, sources = (self.sent_headers.last(name).take(positions) for name in names)
+        for version in filter(bytes.isdigit, formats.unique().drop_null().to_pylist()):
+            require_version(int(version[:18]), HEADERS_VERSION, "a record of the inbox")
+        arrivals = pc.binary_join_element_wise(formats, times, sources, pa.scalar(b":", BINARY))
+        valid = np.asarray(pc.match_substring_regex(arrivals, _ARRIVAL).fill_null(False))
         parts = pc.split_pattern(arrivals.filter(valid), ":")
-        time, topic, partition, offset = (pc.list_element(parts, index) for index in range(4))
-        time, partition, offset = (np.asarray(one.cast(pa.int64())) for one in (time, partition, offset))
-        in_inbox = np.asarray(pc.equal(topic, self.manifest.topics.inbox.encode()))
+        time, partition, offset = (np.asarray(pc.list_element(parts, at).cast("int64")) for at in (1, 3, 4))
+        in_inbox = np.asarray(pc.equal(pc.list_element(parts, 2), self.manifest.topics.inbox.encode()))
         restored, raw = positions[valid], positions[~valid]
-        self.times[restored] = time
+        self.times[restored], self.from_inbox[raw] = time, False
         self.origins[restored] = in_inbox * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
-        self.forwarded_from.update(zip(restored.tolist(), sources.filter(valid).to_pylist(), strict=True))
-        self.from_inbox[raw] = False
         self.origins[raw] |= _INBOX_ORIGIN
-        uncounted = self.sent_headers.every([h.UNCOUNTED])[0]
-        self.uncounted.update(uncounted[np.isin(uncounted, positions)].tolist())
+        texts = sources.filter(valid).view(TEXT).to_pylist()
+        self.forwarded_from.update(zip(restored.tolist(), texts, strict=True))
+        self.uncounted.update(positions[self.sent_headers.has(h.UNCOUNTED)[positions]].tolist())
 
 
-def _is_format(header: bytes) -> bool:
-    """Whether it is a number. Raises if that is the format of a later release."""
-    with suppress(ValueError):
-        require_version(int(header), HEADERS_VERSION, "a record of the inbox")
-        return True
-    return False
-
-
-def replay_keys(sources: Iterable[bytes], times: Iterable[bytes]) -> list[bytes]:
-    """`GateBatch.replay_key`, from the text of each source and arrival time."""
-    arrivals = map(b"@".join, zip(sources, times, strict=True))
-    return list(map(str.encode, map(xxhash.xxh3_128_hexdigest, arrivals)))
-
-
-def picked(items: list[_Item], positions: list[int]) -> list[_Item]:
-    """The items at these ascending positions. The result may be `items` itself."""
-    return items if len(positions) == len(items) else [items[at] for at in positions]
+def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Array]:
+    """The valid records at the `wanted` positions, as the reader's type has them, and those positions."""
+    reader = _widened(decoded.reader.root, decoded.reader.root)  # A copy, so JSON's unknown keys go too.
+    positions, columns = [decoded.rows[:0]], [build(reader, [])]
+    for part in decoded.parts:
+        positions.append(part.positions[own := wanted[part.positions]])
+        fields = zip(reader.fields, part.type.fields, part.records.filter(own).flatten(), strict=False)
+        children = {one.name: resolved(wide.type, one.type, child)[0] for one, wide, child in fields}
+        columns.append(struct_of(children, len(positions[-1])))
+    order = np.argsort(found := np.concatenate(positions), kind="stable")
+    return found[order], pa.concat_arrays(columns).take(order)
 
 
 def lengths(parts: Collection[bytes | None]) -> NDArray[np.int64]:
     """`length_hint` is `len`, but gives 0 for None."""
     return np.fromiter(map(length_hint, parts), np.int64, len(parts))
-
-
-def digits(numbers: Any) -> Array:
-    """A list or an array of integers as decimal text, in a binary column."""
-    return pa.array(numbers, pa.int64()).cast(TEXT).view(BINARY)
-
-
-def joined(separator: str, *columns: Array) -> Array:
-    return pc.binary_join_element_wise(*columns, pa.scalar(separator, BINARY))

@@ -85,7 +85,7 @@ class Gate:
         served = served_versions(stream, manifest)
         decoders = [version.decoder(own.schema_id, lookup) for version, own in served]
         detector = MajorVersionDetector(stream, manifest, lookup) if manifest.has_migrated else None
-        return cls(stream, manifest, decoders, detector, converters_of(served, lookup), **options)
+        return cls(stream, manifest, decoders, detector, converters_of(served), **options)
 
     def process(
         self, records: RecordBatch, states: SlotStates, canary: CanaryStages | None = None

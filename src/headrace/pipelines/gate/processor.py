@@ -49,7 +49,7 @@ class GateProcessor:
             stream,
             manifest,
             self._footprint.watching(self._writers.lookup),
-            maskers=maskers_of(stream, manifest, catalog, registry),
+            maskers=maskers_of(stream, manifest, catalog),
             charge=self._limiter and self._limiter.charge,
             inference=HomeInference(stream, catalog),
             rejection_rate=self._pause.rejection_rate,
@@ -166,13 +166,13 @@ class AppliedVersions:
                 self._outdated = True
 
 
-def maskers_of(stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry) -> dict[int, Masker]:
+def maskers_of(stream: Stream, manifest: Manifest, catalog: Catalog) -> dict[int, Masker]:
     """By major version. Raises ConfigError unless this worker has the stream's secret."""
     maskers = {}
     for version, own in served_versions(stream, manifest):
         if version.pipeline.masked and own.masked:
             secret = _shared_secret(version.pipeline.masked.key_variable, catalog, own)
-            maskers[version.major] = Masker(version, own.masked, secret, registry.schema)
+            maskers[version.major] = Masker(version, own.masked, secret)
     return maskers
 
 

@@ -155,16 +155,10 @@ class OpenSet:
 
     def add(self, cells: list[int]) -> range:
         """Opens an entry for each cell, and gives their numbers."""
-        first, stop = self._head.next, self._head.next + len(cells)
-        for index in range(first // CHUNK, -(-stop // CHUNK)):
-            start, own = (
-                max(0, first - index * CHUNK),
-                cells[max(0, index * CHUNK - first) : (index + 1) * CHUNK - first],
-            )
-            self._chunk(index)[start : start + len(own)] = array("q", own)
-            self._changed.add(index)
-        self._head.next = stop
-        return range(first, stop)
+        numbers = range(self._head.next, self._head.next + len(cells))
+        self.update(dict(zip(numbers, cells, strict=True)))
+        self._head.next = numbers.stop
+        return numbers
 
     def update(self, cells: Mapping[int, int]) -> None:
         chunks = {index: self._chunk(index) for index in {number // CHUNK for number in cells}}

@@ -1,5 +1,6 @@
 import hmac
 import json
+from types import SimpleNamespace
 
 import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient
@@ -8,6 +9,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
+from headrace.pipelines.gate.stages.mask import Masker
 from headrace.schemas.registry import Registry
 from tests.events import SCHEMA, avro, event, write_stream
 from tests.schemas.wire import parse
@@ -28,6 +30,14 @@ def test_a_mask_that_would_not_do_what_it_says_is_refused(tmp_path, pipeline, no
     write_stream(tmp_path, pipeline=pipeline, note=note)
     with pytest.raises(ConfigError, match=complaint):
         Workspace(tmp_path).streams()
+
+
+@pytest.mark.parametrize("size", [16, 63, 64, 65, 200])
+def test_a_hash_is_the_standard_hmac_whatever_the_length_of_the_secret(tmp_path, size):
+    write_stream(tmp_path, pipeline="masked: {hash: [account]}", account="tags: [pii]")
+    secret, texts = bytes(range(size)), [b"", b"a", b"\xff" * 300]
+    masker = Masker(Workspace(tmp_path).stream("events"), SimpleNamespace(topic="t", schema_id=1), secret)
+    assert list(map(masker.digest, texts)) == [hmac.digest(secret, text, "sha256").hex() for text in texts]
 
 
 def test_a_stock_consumer_reads_the_masked_topic_and_finds_nothing_personal(deployment, monkeypatch):

@@ -11,17 +11,8 @@ from numpy.typing import NDArray
 
 from headrace.catalog.ledger import MOST_LABELS, UNNAMED, WRITER, label_of, newest_key
 from headrace.kafka import headers as h
-from headrace.pipelines.gate.batch import (
-    ACCEPTED,
-    DEFERRED,
-    DUPLICATE,
-    FORWARDED,
-    NO_MAJOR,
-    QUARANTINED,
-    GateBatch,
-)
+from headrace.pipelines.gate.batch import ACCEPTED, DEFERRED, DUPLICATE, FORWARDED, QUARANTINED, GateBatch
 from headrace.pipelines.gate.quarantine_commands import count_event
-from headrace.schemas.model.violations import Violation
 
 #: The ledger's names, by outcome.
 _OUTCOMES = ("accepted", "quarantined", "duplicates", "forwarded")
@@ -66,9 +57,7 @@ def _count_producers(batch: GateBatch) -> None:
     if {h.PRODUCER, h.BUILD}.isdisjoint(batch.headers.names):
         return
     outcomes = batch.verdicts.outcomes
-    for slot, outcome, producer, build, records, _ in _groups(
-        batch, _decided(batch), outcomes, *_writers(batch)
-    ):
+    for slot, producer, build, outcome, records, _ in _by_writer(batch, outcomes < FORWARDED, outcomes):
         labelled, name = batch.result.tallies[slot].labelled, _OUTCOMES[outcome]
         labelled["producer", UNNAMED][name] -= records
         labelled["producer", label_of(producer)][name] += records
@@ -79,40 +68,27 @@ def _count_producers(batch: GateBatch) -> None:
 def _count_rules(batch: GateBatch) -> None:
     """`missing` feeds completeness, a share of what was received. A replay is not received again."""
     verdicts, tallies = batch.verdicts, batch.result.tallies
-    kinds = {
-        "quarantined": verdicts.violations,
+    slot_of, replays = batch.slots.item, batch.replays
+    alike = Counter((slot_of(at), at in replays, tuple(each)) for at, each in verdicts.violations.items())
+    for (slot, replayed, violations), records in alike.items():
+        missing = {one.field for one in violations if one.rule == "required" and not replayed}
+        for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
+            tallies[slot].labelled[label]["quarantined"] += records
+    passing = {
         "degraded": verdicts.warnings,
         "observed": verdicts.observed,
         "overridden": verdicts.overridden,
     }
-    for name, marks in kinds.items():
-        if marks and name != "quarantined":
-            marks = {at: each for at, each in marks.items() if verdicts.outcomes.item(at) == ACCEPTED}
-            for slot, records in Counter(batch.slots[list(marks)].tolist()).items():
-                tallies[slot].counts[name] += records
-        if not marks:
-            continue
-        slots, replays = batch.slots.tolist(), batch.replays
-        alike = Counter(
-            [
-                (slots[at], at in replays, each[0][:2] if len(each) == 1 else _rules_and_fields(each))
-                for at, each in marks.items()
-            ]
-        )
-        for (slot, replayed, broken), records in alike.items():
-            rules, paths = broken[::2], broken[1::2]
-            labels = {("rule", rule) for rule in rules}
-            if name != "degraded" and not replayed:
-                labels |= {
-                    ("missing", path) for rule, path in zip(rules, paths, strict=True) if rule == "required"
-                }
-            for label in labels:
-                tallies[slot].labelled[label][name] += records
-
-
-def _rules_and_fields(violations: list[Violation]) -> tuple[str, ...]:
-    """Each rule, followed by its field. Messages quote values, and so would differ in every record."""
-    return tuple([part for one in violations for part in one[:2]])
+    for name, marks in passing.items():
+        for position, broken in marks.items():
+            if verdicts.outcomes[position] == ACCEPTED:
+                tally = tallies[slot_of(position)]
+                tally.counts[name] += 1
+                for rule in {one.rule for one in broken}:
+                    tally.labelled["rule", rule][name] += 1
+                if name != "degraded" and position not in replays:
+                    for path in {one.field for one in broken if one.rule == "required"}:
+                        tally.labelled["missing", path][name] += 1
 
 
 def _count_quality(batch: GateBatch) -> None:
@@ -126,7 +102,7 @@ def _count_quality(batch: GateBatch) -> None:
     waived[[*verdicts.observed, *verdicts.overridden]] = True
     # Incomplete: it decoded under no version, or a required field is missing or has the wrong JSON type.
     lacking = rejected.copy()
-    lacking[decoded.rows] = lacking[batch.majors != NO_MAJOR] = False
+    lacking[decoded.rows] = lacking[batch.majors >= 0] = False
     marked = chain(verdicts.violations.items(), verdicts.observed.items(), verdicts.overridden.items())
     lacking[[at for at, each in marked for one in each if one.rule == "required"]] = True
     required = {rule.field.path for rule in batch.stream.contract.rules if rule.name == "required"}
@@ -139,7 +115,7 @@ def _count_quality(batch: GateBatch) -> None:
 def _count_old_writers(batch: GateBatch, major: int) -> None:
     """Who writes the previous version, and when they last did. Each record counts once, as it comes in."""
     coming = ~batch.from_inbox & (batch.verdicts.outcomes != DEFERRED) & (batch.majors == major)
-    for slot, producer, build, records, latest in _groups(batch, coming, *_writers(batch)):
+    for slot, producer, build, records, latest in _by_writer(batch, coming):
         label = msgspec.json.encode([major, label_of(producer), label_of(build) if build else None]).decode()
         tally, key = batch.result.tallies[slot], newest_key(WRITER, label)
         tally.labelled[WRITER, label]["received"] += records
@@ -148,11 +124,11 @@ def _count_old_writers(batch: GateBatch, major: int) -> None:
 
 def _count_versions(batch: GateBatch) -> None:
     """Moves each record to the contract that it was written for, under which its quarantine entry closes."""
-    moved = _decided(batch) & (batch.written_for > 0)
-    for slot, outcome, index, records, _ in _groups(batch, moved, batch.verdicts.outcomes, batch.written_for):
+    outcomes, old = batch.verdicts.outcomes, batch.versions[-1].stream.contract.label
+    for slot, _, _, outcome, records, _ in _by_writer(batch, batch.of_old & (outcomes < FORWARDED), outcomes):
         labelled = batch.result.tallies[slot].labelled
         labelled["contract", batch.stream.contract.label][_OUTCOMES[outcome]] -= records
-        labelled["contract", batch.versions[index].stream.contract.label][_OUTCOMES[outcome]] += records
+        labelled["contract", old][_OUTCOMES[outcome]] += records
 
 
 def _count_replays(batch: GateBatch) -> None:
@@ -181,19 +157,9 @@ def _count_unknown_fields(batch: GateBatch) -> None:
             batch.result.tallies[slot].labelled["unknown_field", label]["accepted"] += records
 
 
-def _groups(batch: GateBatch, among: NDArray[np.bool_], *columns: Any) -> list[tuple[Any, ...]]:
-    """Those records by slot and by the columns' values, in the order in which the groups first occur.
-
-    Gives each group's slot and values, how many records it has, and when the last of them arrived.
-    """
-    keys = {str(index): pl.Series(column) for index, column in enumerate((batch.slots, *columns))}
+def _by_writer(batch: GateBatch, among: NDArray[np.bool_], *more: NDArray[Any]) -> list[tuple[Any, ...]]:
+    """Those records by slot, producer, build and `more`: how many they are, and when the last arrived."""
+    columns = batch.slots, batch.headers.last(h.PRODUCER), batch.headers.last(h.BUILD), *more
+    keys = {str(index): pl.Series(column) for index, column in enumerate(columns)}
     frame = pl.DataFrame({**keys, "time": batch.times}).filter(pl.Series(among))
     return frame.group_by(*keys, maintain_order=True).agg(pl.len(), pl.col("time").max()).rows()
-
-
-def _writers(batch: GateBatch) -> tuple[Any, Any]:
-    return batch.headers.last(h.PRODUCER), batch.headers.last(h.BUILD)
-
-
-def _decided(batch: GateBatch) -> NDArray[np.bool_]:
-    return ~np.isin(batch.verdicts.outcomes, (FORWARDED, DEFERRED))

@@ -1,20 +1,14 @@
 """Stages: decode each record with its writer's schema, and apply the rules of its own major version."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import repeat
-from operator import is_not
 from typing import Any, cast
 from uuid import UUID
-
-import numpy as np
-from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_rules
 from headrace.kafka import headers as h
-from headrace.kafka.header_table import HeaderTable
 from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.envelope import group_by_framing
@@ -42,15 +36,16 @@ def decode(batch: GateBatch, decoders: Sequence[Decoder], detector: "MajorVersio
         decoded = _decode(batch, batch.stream, decoders[0])
         batch.versions.append(VersionRecords(batch.stream, batch.manifest, decoded))
         return
-    detected = detector.detect(batch.records.values, batch.sent_headers)
-    served, of_none = served_versions(batch.stream, batch.manifest), np.ones(len(batch), bool)
-    among = [np.flatnonzero(detected == stream.major) for stream, _ in served]
-    of_none[np.concatenate(among)] = False
-    for position in np.flatnonzero(of_none).tolist():
-        batch.verdicts.reject(position, [detected[position]])
-    for index, ((stream, manifest), decoder) in enumerate(zip(served, decoders, strict=True)):
-        decoded = _decode(batch, stream, decoder, among[index].tolist())
-        batch.written_for[among[index]], batch.majors[decoded.rows] = index, stream.major
+    detected = detector.detect(batch.records.values, batch.records.headers)
+    for position, found in enumerate(detected):
+        if isinstance(found, Violation):
+            batch.verdicts.reject(position, [found])
+    served = served_versions(batch.stream, batch.manifest)
+    for (stream, manifest), decoder in zip(served, decoders, strict=True):
+        major = stream.major
+        among = [position for position, found in enumerate(detected) if found == major]
+        decoded = _decode(batch, stream, decoder, among)
+        batch.of_old[among], batch.majors[decoded.rows] = major != batch.stream.major, major
         batch.versions.append(VersionRecords(stream, manifest, decoded))
 
 
@@ -71,10 +66,8 @@ def _decode(
 ) -> DecodedBatch:
     records, verdicts = batch.records, batch.verdicts
     values, headers = cast(list[bytes], records.values), batch.headers
-    if not batch.value_sizes.all():  # An empty value with no header to name its schema is sure not to decode.
-        headers = HeaderTable(
-            None if value is None else own for value, own in zip(records.values, headers, strict=True)
-        )
+    if not all(values):  # An empty value with no header to name its schema is sure not to decode.
+        headers = headers.without(headers.names, [at for at, value in enumerate(values) if value is None])
         values = [value or b"" for value in records.values]
     decoded = (
         decoder.decode(values, headers) if among is None else decoder.decode_among(values, headers, among)
@@ -127,43 +120,37 @@ class MajorVersionDetector:
 
     def detect(
         self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]
-    ) -> NDArray[np.object_]:
+    ) -> list[DetectedVersion]:
         """The current version gets tombstones, and unreadable records for its decoder to reject."""
-        detected = np.full(len(values), self._stream.major, object)
-        rest = np.fromiter(map(is_not, values, repeat(None)), bool, len(values))
-        named = HeaderTable.of(headers).last(h.VERSION).dictionary_encode()
-        marked = rest & np.asarray(named.is_valid())
-        by_name = np.fromiter(map(self._version_named, named.dictionary.to_pylist()), object)
-        detected[marked] = by_name[np.asarray(named.indices.filter(marked))]
-        positions = np.flatnonzero(rest & ~marked)
-        if len(positions) < len(values):
-            values, headers = ([each[at] for at in positions.tolist()] for each in (values, headers))  # type: ignore[assignment]
-        for indices, found in self._unmarked(cast(list[bytes], values), headers):
-            detected[positions[indices]] = np.fromiter(found, object)
+        detected: list[DetectedVersion] = [self._stream.major] * len(values)
+        rest = []
+        for position, (value, own) in enumerate(zip(values, headers, strict=True)):
+            if value is None:
+                continue
+            if (named := h.text_of(own, h.VERSION)) is None:
+                rest.append(position)
+            else:
+                major = named.strip().lstrip("vV").partition(".")[0]
+                detected[position] = self._by_header.get(major, _UNKNOWN)
+        for index, found in self._unmarked([values[at] or b"" for at in rest], [headers[at] for at in rest]):
+            detected[rest[index]] = found
         return detected
 
-    def _version_named(self, header: bytes) -> DetectedVersion:
-        major = header.decode(errors="replace").strip().lstrip("vV").partition(".")[0]
-        return self._by_header.get(major, _UNKNOWN)
-
     def _unmarked(
-        self, values: list[bytes], headers: Sequence[h.Headers | None]
-    ) -> Iterator[tuple[Any, Iterable[DetectedVersion]]]:
-        """Groups of indices, with a version for each index or one for all."""
-        json = list(range(len(values)))
+        self, values: list[bytes], headers: list[h.Headers | None]
+    ) -> Iterator[tuple[int, DetectedVersion]]:
+        json: Sequence[int] = range(len(values))
         if self._stream.pipeline.input != "json":
             framed, json, _ = group_by_framing(values, headers)
             for framing, indices in framed:
                 with suppress(UnknownSchema):
                     if framing.ref not in self._by_writer:
                         self._by_writer[framing.ref] = self._version_of_writer(framing.ref)
-                    yield indices, [self._by_writer[framing.ref]]
+                    yield from dict.fromkeys(indices.tolist(), self._by_writer[framing.ref]).items()
         if self._fields:
-            documents = {}
             for index in json:
                 with suppress(FieldError):
-                    documents[index] = self._fields.of_document(parse_object(values[index]))
-            yield list(documents), documents.values()
+                    yield index, self._fields.of_document(parse_object(values[index]))
 
     def _version_of_writer(self, ref: int | UUID) -> DetectedVersion:
         writer, applied = self._lookup(ref), self._applied_ids.get(ref, set())

@@ -39,7 +39,9 @@ def _sizes(batch: GateBatch, decoded: DecodedBatch) -> NDArray[np.int64]:
     verdicts, sizes = batch.verdicts, np.zeros(len(batch), np.int64)
     for written in decoded.encoded, decoded.kept:
         sizes[np.fromiter(written, np.intp, len(written))] += lengths(written.values())
-    sizes = np.maximum(sizes, batch.value_sizes) + batch.other_sizes
+    sizes = (
+        np.maximum(sizes, lengths(batch.records.values)) + lengths(batch.records.keys) + batch.headers.sizes
+    )
     for at, marks in chain(verdicts.warnings.items(), verdicts.observed.items(), verdicts.overridden.items()):
         sizes[at] += _names_bytes([one.rule for one in marks])
     return sizes

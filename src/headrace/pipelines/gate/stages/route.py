@@ -94,7 +94,7 @@ class HomeInference:
             return extractor.keys(batch.decoded, records.keys)
 
         if applied.infers_home and not self._dry_run:
-            if _checked(batch).any():
+            if (batch.from_inbox & batch.sent_headers.has(_CHECKED[0])).any():
                 raise Unreachable(_OUTDATED)  # Another worker has learned of it first.
             self._learn(keys := _BatchKeys(batch))
             if keys.needs_other_homes(self._known):
@@ -121,7 +121,7 @@ class HomeInference:
         if self._dry_run or not moved:
             return []
         unchecked = batch.times < keys.inferred_until + self._stream.lifetime_ms + _MARGIN_MS
-        return np.flatnonzero(unchecked & ~_checked(batch)).tolist()
+        return np.flatnonzero(unchecked & ~(batch.from_inbox & batch.sent_headers.has(_CHECKED[0]))).tolist()
 
     def _learn(self, keys: "_BatchKeys") -> None:
         """Other workers learn too, so what is new is stored in the catalog before it is relied on."""
@@ -159,14 +159,6 @@ class HomeInference:
             f"the Kafka key of {keys.first_mismatch(known)} {what}, so a repeat under another key would pass "
             f"twice. In the pipeline of {stream.name}, set {answers}; then run `headrace apply`"
         )
-
-
-def _checked(batch: GateBatch) -> NDArray[np.bool_]:
-    """Marks the records that are on their way from their inferred home to the declared one."""
-    (name, value), marked = _CHECKED, np.zeros(len(batch), bool)
-    positions, values = batch.sent_headers.every([name])
-    marked[positions[[one == value for one in values.to_pylist()]]] = True
-    return marked & batch.from_inbox
 
 
 def _ignored_fields(stream: Stream, key_format: KeyFormat) -> list[str]:
