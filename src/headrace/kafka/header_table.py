@@ -68,8 +68,8 @@ class HeaderTable(list[Headers | None]):
         return HeaderTable([pairs[start:end] for start, end in zip([0, *ends], ends, strict=False)])
 
     def _named(self, names: Collection[str]) -> NDArray[np.bool_]:
-        named: NDArray[np.bool_] = np.fromiter(map(set(names).__contains__, self.names), bool)
-        return named.take(self._columns[1].indices.to_numpy())
+        named = np.fromiter(map(set(names).__contains__, self.names), bool)
+        return np.asarray(named[self._columns[1].indices])
 
     @cached_property
     def _columns(self) -> tuple[NDArray[np.int64], Any, Any]:
