@@ -19,8 +19,9 @@ from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import PREFIX_BYTES, SCHEMA_HEADER, frame
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.masks import Mask
+from headrace.schemas.model.columns import build
 from headrace.schemas.model.types import FieldError
-from headrace.schemas.records import RecordReader, Transcoder, record_writer
+from headrace.schemas.records import Transcoder, record_writer
 from tests.schemas.avro import samples as avro
 from tests.schemas.wire import JSON, MANY, broken
 
@@ -58,7 +59,8 @@ class FormatDriver:
         return self.samples.deserialize(schema.text, value[PREFIX_BYTES:])
 
     def read(self, value):
-        return dict(RecordReader(self.order, self.lookup).read([0], [value], [None], {}))[0]
+        writer = self.lookup(int.from_bytes(value[1:PREFIX_BYTES]))
+        return self.format.codec(writer, self.order, PREFIX_BYTES).read(value)
 
 
 @pytest.fixture(params=supported.formats(), ids=lambda each: each.name)
@@ -183,8 +185,9 @@ def test_a_record_of_another_writer_is_transcoded_and_one_of_the_same_is_untouch
 
 def test_a_masked_record_is_readable_and_has_no_personal_value(driver):
     mask = Mask(driver.order, {"customer.email", "customer.age"}, {"customer.email"})
-    masked = mask.converter(lambda text: f"#{len(text)}")(driver.read(driver.value()))
-    value = record_writer(mask.schema, 9)(masked)
+    column = build(driver.order.root, [driver.read(driver.value())])
+    masked = mask.masked(column, lambda text: f"#{len(text)}")
+    (value,) = mask.schema.codec().write_columns(frame(9, b""), masked)
     assert driver.deserialize(mask.schema, value) == RECORD | {"customer": {"email": "#15", "age": None}}
 
 

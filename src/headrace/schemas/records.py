@@ -1,41 +1,11 @@
 """Records that have passed the decoder, read one at a time and written again under one schema."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from headrace.schemas.envelope import PREFIX_BYTES, Framing, Headers, frame, group_by_framing
 from headrace.schemas.format import Codec, RecordSchema, SchemaLookup
-
-
-class RecordReader:
-    """Reads the records of any writer as decoded values of `schema`. Fields that it lacks are left out."""
-
-    def __init__(self, schema: RecordSchema, lookup: SchemaLookup) -> None:
-        self._own = schema.codec(PREFIX_BYTES)
-
-        @cache
-        def codec(framing: Framing) -> Codec:
-            writer = lookup(framing.ref)
-            return writer.format.codec(schema if writer == schema else writer, schema, framing.start)
-
-        #: Does I/O, through `lookup`, the first time for each writer.
-        self.codec = codec
-
-    def read(
-        self,
-        positions: Sequence[int],
-        values: Sequence[bytes | None],
-        headers: Sequence[Headers],
-        encoded: Mapping[int, bytes],
-    ) -> Iterator[tuple[int, Any]]:
-        """Each position with its record, in any order. `encoded` is the `DecodedBatch`'s, and wins."""
-        yield from ((at, self._own.read(encoded[at])) for at in positions if at in encoded)
-        rest = [at for at in positions if at not in encoded]
-        written = [values[at] or b"" for at in rest]
-        for framing, indices in group_by_framing(written, [headers[at] for at in rest]).framed:
-            read = self.codec(framing).read
-            yield from ((rest[index], read(written[index])) for index in indices.tolist())
 
 
 def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes]:
@@ -49,7 +19,8 @@ class Transcoder:
 
     def __init__(self, schema: RecordSchema, schema_id: int, lookup: SchemaLookup) -> None:
         self.schema, self._own_framing = schema, Framing(schema_id, PREFIX_BYTES)
-        self._reader, self._write = RecordReader(schema, lookup), record_writer(schema, schema_id)
+        self._lookup, self._write = lookup, record_writer(schema, schema_id)
+        self._codec = cache(self._codec_for)
         self._to_python = schema.codec(PREFIX_BYTES).to_python
 
     def transcode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[bytes]:
@@ -57,7 +28,7 @@ class Transcoder:
         written = list(values)
         for framing, positions in group_by_framing(values, headers).framed:
             if framing != self._own_framing:
-                read = self._reader.codec(framing).read
+                read = self._codec(framing).read
                 for position in positions.tolist():
                     written[position] = self._write(read(values[position]))
         return written
@@ -65,3 +36,7 @@ class Transcoder:
     def to_python(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[Any]:
         """Each record as an application gets it from a stock deserializer of the schema."""
         return list(map(self._to_python, self.transcode(values, headers)))
+
+    def _codec_for(self, framing: Framing) -> Codec:
+        writer, schema = self._lookup(framing.ref), self.schema
+        return writer.format.codec(schema if writer == schema else writer, schema, framing.start)
