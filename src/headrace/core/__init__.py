@@ -1,1 +1,1 @@
-"""What every package may use: errors, time, the retry policy, stored-format versions, kernels, jobs and logs."""
+"""What every package may use: errors, time, retries, stored-format versions, kernels, jobs and logs."""
