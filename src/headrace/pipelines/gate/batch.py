@@ -1,7 +1,7 @@
 """A batch on its way through the gate's stages. A *position* is a record's index in it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import length_hint
@@ -317,6 +317,6 @@ def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[ND
     return found[order], pa.concat_arrays(columns).take(order)
 
 
-def lengths(parts: Collection[bytes | None]) -> NDArray[np.int64]:
+def lengths(parts: Collection[Sized | None]) -> NDArray[np.int64]:
     """`length_hint` is `len`, but gives 0 for None."""
     return np.fromiter(map(length_hint, parts), np.int64, len(parts))

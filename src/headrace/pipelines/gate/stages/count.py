@@ -68,27 +68,21 @@ def _count_producers(batch: GateBatch) -> None:
 def _count_rules(batch: GateBatch) -> None:
     """`missing` feeds completeness, a share of what was received. A replay is not received again."""
     verdicts, tallies = batch.verdicts, batch.result.tallies
-    slot_of, replays = batch.slots.item, batch.replays
-    alike = Counter((slot_of(at), at in replays, tuple(each)) for at, each in verdicts.violations.items())
-    for (slot, replayed, violations), records in alike.items():
-        missing = {one.field for one in violations if one.rule == "required" and not replayed}
-        for label in {("rule", one.rule) for one in violations} | {("missing", path) for path in missing}:
-            tallies[slot].labelled[label]["quarantined"] += records
-    passing = {
-        "degraded": verdicts.warnings,
-        "observed": verdicts.observed,
-        "overridden": verdicts.overridden,
-    }
-    for name, marks in passing.items():
-        for position, broken in marks.items():
-            if verdicts.outcomes[position] == ACCEPTED:
-                tally = tallies[slot_of(position)]
-                tally.counts[name] += 1
-                for rule in {one.rule for one in broken}:
-                    tally.labelled["rule", rule][name] += 1
-                if name != "degraded" and position not in replays:
-                    for path in {one.field for one in broken if one.rule == "required"}:
-                        tally.labelled["missing", path][name] += 1
+    slots, accepted = batch.slots.tolist(), (verdicts.outcomes == ACCEPTED).tolist()
+    kinds = verdicts.violations, verdicts.warnings, verdicts.observed, verdicts.overridden
+    for name, marks in zip(("quarantined", "degraded", "observed", "overridden"), kinds, strict=True):
+        if name != "quarantined":
+            marks = {at: each for at, each in marks.items() if accepted[at]}
+            for slot, records in Counter(map(slots.__getitem__, marks)).items():
+                tallies[slot].counts[name] += records
+        labels = {"rule": [(at, one.rule) for at, each in marks.items() for one in each]}
+        if name != "degraded":
+            fields = ((at, one.field) for at, each in marks.items() for one in each if one.rule == "required")
+            labels["missing"] = [pair for pair in fields if pair[0] not in batch.replays]
+        for dimension, pairs in labels.items():
+            counts = Counter([(slots[at], label) for at, label in dict.fromkeys(pairs)])
+            for (slot, label), records in counts.items():
+                tallies[slot].labelled[dimension, label][name] += records
 
 
 def _count_quality(batch: GateBatch) -> None:

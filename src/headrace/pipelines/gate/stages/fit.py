@@ -1,7 +1,5 @@
 """Stage: reject what the output topics would refuse, so that no record can stop a partition."""
 
-from itertools import chain
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,8 +18,10 @@ _TIMESTAMP = Violation("timestamp", "", "the validated topic refuses a timestamp
 def check_fit(batch: GateBatch) -> None:
     limits, verdicts, stamps = batch.manifest.limits, batch.verdicts, batch.records.stamps
     # A transition with the severity `warning` may yet add its name to a header.
-    later = [rule.name for version in batch.stream.versions for rule in version.contract.transitions]
-    most = usable_bytes(min(limits.validated_bytes, limits.inbox_bytes)) - _names_bytes(later)
+    later = [
+        len(rule.name.encode()) + 1 for one in batch.stream.versions for rule in one.contract.transitions
+    ]
+    most = usable_bytes(min(limits.validated_bytes, limits.inbox_bytes)) - sum(later)
     ahead = stamps - batch.records.time
     too_far = (stamps > 0) & ((ahead > limits.ahead_ms) | (_MARGIN_MS - ahead > limits.behind_ms))
     for version in batch.versions:
@@ -42,10 +42,7 @@ def _sizes(batch: GateBatch, decoded: DecodedBatch) -> NDArray[np.int64]:
     sizes = (
         np.maximum(sizes, lengths(batch.records.values)) + lengths(batch.records.keys) + batch.headers.sizes
     )
-    for at, marks in chain(verdicts.warnings.items(), verdicts.observed.items(), verdicts.overridden.items()):
-        sizes[at] += _names_bytes([one.rule for one in marks])
+    for marks in verdicts.warnings, verdicts.observed, verdicts.overridden:
+        names = [len(one.rule.encode()) + 1 for each in marks.values() for one in each]
+        np.add.at(sizes, np.fromiter(marks, np.intp).repeat(lengths(marks.values())), np.array(names, int))
     return sizes
-
-
-def _names_bytes(rules: list[str]) -> int:
-    return sum(len(name.encode()) + 1 for name in rules)

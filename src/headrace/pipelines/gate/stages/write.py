@@ -1,7 +1,9 @@
 """Stage: turn each record into the outputs that its verdict calls for. The processor produces them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -34,7 +36,7 @@ _Own = Sequence[h.Headers | None]
 _OF_THE_ORIGINAL = (h.CONTENT_TYPE, SCHEMA_HEADER)
 _MAX_MESSAGE_CHARS = 400
 _MAX_VIOLATIONS_BYTES = 64 * 1024
-_encode = msgspec.json.Encoder().encode
+_RULE, _encode = attrgetter("rule"), msgspec.json.Encoder().encode
 
 
 def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
@@ -74,12 +76,12 @@ def _outputs(
         elif isinstance(texts, list):
             columns.append(zip(repeat(name), texts))
         elif texts:
-            sparse = True
             columns.append([None if text is None else (name, text) for text in map(texts.get, positions)])
+            sparse = sparse or not all(columns[-1])
     rows: Iterable[Any] = zip(*columns, strict=True)
-    headers = list(map(list, map(filter, repeat(None), rows) if sparse else rows))
-    if any(own):
-        headers = [(own[position] or []) + more for position, more in zip(positions, headers, strict=True)]
+    rows = map(filter, repeat(None), rows) if sparse else rows
+    firsts = map(own.__getitem__, positions) if any(own) else repeat(None)
+    headers = [[*first, *row] if first else [*row] for first, row in zip(firsts, rows, strict=False)]
     sent, keys = ([column[position] for position in positions] for column in (records.values, records.keys))
     partitions, stamps = batch.verdicts.partitions[at].tolist(), records.stamps[at].clip(0).tolist()
     written = map(values.get, positions, sent) if values else sent
@@ -218,8 +220,8 @@ def _replay_headers(batch: GateBatch) -> _Added:
 
 def _rule_names(marks: ViolationsByPosition) -> dict[int, bytes]:
     """By position, separated by commas. A comma within a name becomes a semicolon."""
-    names = ({one.rule.replace(",", ";"): None for one in each} for each in marks.values())
-    return dict(zip(marks, map(str.encode, map(",".join, names)), strict=True))
+    joined = cache(lambda *rules: ",".join(dict.fromkeys(one.replace(",", ";") for one in rules)).encode())
+    return {at: joined(*map(_RULE, each)) for at, each in marks.items()}
 
 
 def _violations_json(violations: list[Violation], origin: bytes | None) -> bytes:
