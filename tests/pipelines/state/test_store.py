@@ -25,12 +25,16 @@ def keys(numbers):
     return [state_key(b"%d" % number) for number in numbers]
 
 
+def changes_of(time, values):
+    return StateChanges(time, Entries.of_mapping(values))
+
+
 def filled(path, *batches, memory=None):
     """Each batch is a time and the numbers of its keys."""
     store = StateStore(path, memory)
     store.catch_up_from(range(0))
     for offset, (time, numbers) in enumerate(batches):
-        store.apply(StateChanges.of(time, dict.fromkeys(keys(numbers), b"%d" % offset)), offset, DAY)
+        store.apply(changes_of(time, dict.fromkeys(keys(numbers), b"%d" % offset)), offset, DAY)
     return store
 
 
@@ -52,7 +56,7 @@ def test_the_hash_of_stored_keys_never_changes():
 def test_the_journals_format_is_pinned():
     record = b"\x02\x93\x07\xc4\x10" + b"k" * 15 + b"\0" + b"\x91\xc4\x01v"
     values = {b"k" * 15 + b"\0": b"v"}
-    assert list(StateChanges.of(7, values).pack()) == [record]
+    assert list(changes_of(7, values).pack()) == [record]
     for version in b"\x01", b"\x02":
         changes = StateChanges.unpack(version + record[1:], "journal")
         assert (changes.time, changes.entries.as_dict()) == (7, values)
@@ -66,12 +70,12 @@ def test_the_journals_format_is_pinned():
 def test_a_journal_record_is_what_the_library_would_write(sizes):
     values = dict(zip(keys(range(len(sizes))), map(random.Random(1).randbytes, sizes), strict=True))
     expected = b"\x02" + msgspec.msgpack.encode((5, b"".join(values), list(values.values())))
-    assert list(StateChanges.of(5, values).pack()) == [expected]
+    assert list(changes_of(5, values).pack()) == [expected]
 
 
 def test_big_changes_are_split_over_records_that_a_topic_takes():
     values, found = dict.fromkeys(keys(range(3_000)), b"v" * 1_000), {}
-    for record in StateChanges.of(1, values).pack():
+    for record in changes_of(1, values).pack():
         assert len(record) < 2**20
         found |= StateChanges.unpack(record, "").entries.as_dict()
     assert found == values
@@ -105,7 +109,7 @@ def test_a_store_is_a_dictionary_through_flushes_merges_and_restarts(tmp_path, m
     for offset in range(120):
         sizes = draw.choices([0, 1, 8, 24, 255, 300, 5_000, 300_000], [9, 9, 9, 200, 5, 5, 1, 0.02], k=200)
         values = {draw.choice(pool): draw.randbytes(size) for size in sizes[: draw.choice([1, 10, 200])]}
-        store.apply(StateChanges.of(offset * DAY // 200, values), offset, DAY)
+        store.apply(changes_of(offset * DAY // 200, values), offset, DAY)
         model |= values
         if draw.random() < 0.05:
             store.close()
@@ -216,7 +220,7 @@ def test_a_merge_does_not_pass_damage_on(tmp_path):
     store = StateStore(tmp_path)
     with pytest.raises(StateCorrupted, match="checksum"):
         for offset, time in (1, 1), (2, DAY):
-            store.apply(StateChanges.of(time, {state_key(b"new"): b""}), offset, DAY)
+            store.apply(changes_of(time, {state_key(b"new"): b""}), offset, DAY)
             settle(store)
 
 
@@ -251,7 +255,7 @@ def test_what_expires_during_a_merge_stays_gone(tmp_path, monkeypatch):
 
 def test_a_flush_that_finds_no_room_says_so_and_leaves_the_rest(tmp_path):
     store, limits = settle(filled(tmp_path, (0, [0]))), resource.getrlimit(resource.RLIMIT_FSIZE)
-    store.apply(StateChanges.of(0, {state_key(b"large"): bytes(2**23)}), 1, DAY)
+    store.apply(changes_of(0, {state_key(b"large"): bytes(2**23)}), 1, DAY)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
     try:
         with pytest.raises(DiskUnwritable, match="full"):

@@ -110,7 +110,8 @@ class PointMessage(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def pack(cls, sender: int, marks: Watermarks, points: Points, payloads: list[bytes]) -> Iterator[bytes]:
         """As many messages as the points need, and at least one. The last has the watermarks."""
-        for part in slices_by_size(payloads, POINT.itemsize, _MESSAGE_BYTES):
+        lengths = np.fromiter(map(len, payloads), np.int64, len(payloads))
+        for part in slices_by_size(lengths + POINT.itemsize, _MESSAGE_BYTES):
             message = cls(
                 sender, marks if part.stop == len(payloads) else None, points[part].tobytes(), payloads[part]
             )

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import struct
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from copy import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -67,38 +65,26 @@ class RecordBatch:
 
     @classmethod
     def of(cls, messages: list[Message]) -> Self:
-        return cls.of_chunks([messages])
-
-    @classmethod
-    def of_chunks(cls, chunks: Iterable[list[Message]]) -> Self:
-        """A small chunk stays in the CPU's cache while it is taken apart, and the next reuses its memory."""
-        batch, size = cls([], [], [], [], [], [], [], np.empty(0, bool), 0), 0
-        stamps: list[NDArray[np.int64]] = [_int64s([])]
-        for messages in chunks:
-            topics: list[Any] = list(map(Message.topic, messages))
-            keys, values = list(map(Message.key, messages)), list(map(Message.value, messages))
-            headers, unreadable = read_headers(messages)
-            timestamps = list(chain.from_iterable(map(Message.timestamp, messages)))
-            batch.unreadable += [len(batch) + position for position in unreadable]
-            same = list(map(sys.intern, topics[:1])) * len(topics)  # One object is quicker to compare.
-            batch.topics += same if same == topics else topics
-            batch.partitions += map(Message.partition, messages)  # type: ignore[arg-type]
-            batch.offsets += map(Message.offset, messages)  # type: ignore[arg-type]
-            batch.keys += keys
-            batch.values += values
-            batch.headers += headers
-            batch.timestamps += timestamps[1::2]
-            stamps.append(_int64s(timestamps))
-            size += _size(keys, values, headers)
-        kinds, times = np.concatenate(stamps).reshape(-1, 2).T
-        batch.stamped, batch.stamps, batch.size = kinds == TIMESTAMP_LOG_APPEND_TIME, times.copy(), size
-        batch.time = now_ms()
-        return batch
+        stamps = list(chain.from_iterable(map(Message.timestamp, messages)))
+        headers, unreadable = read_headers(messages)
+        return cls(
+            topics=list(map(Message.topic, messages)),  # type: ignore[arg-type]
+            partitions=list(map(Message.partition, messages)),  # type: ignore[arg-type]
+            offsets=list(map(Message.offset, messages)),  # type: ignore[arg-type]
+            keys=list(map(Message.key, messages)),
+            values=list(map(Message.value, messages)),
+            headers=headers,
+            timestamps=stamps[1::2],
+            stamped=_int64s(stamps[::2]) == TIMESTAMP_LOG_APPEND_TIME,
+            time=now_ms(),
+            unreadable=unreadable,
+        )
 
     @cached_property
     def size(self) -> int:
         """The bytes of its keys, values and headers."""
-        return _size(self.keys, self.values, self.headers)
+        headers = chain.from_iterable(chain.from_iterable(filter(None, self.headers)))
+        return sum(map(len, filter(None, chain(self.keys, self.values, headers))))
 
     @cached_property
     def stamps(self) -> NDArray[np.int64]:
@@ -115,20 +101,10 @@ class RecordBatch:
         times = self.stamps
         return np.where(self.stamped | ((times > 0) & (times <= self.time)), times, self.time)
 
-    @cached_property
-    def places(self) -> NDArray[np.int64]:
-        """`offsets` as an array."""
-        return _int64s(self.offsets)
-
-    def changed(self, **fields: Any) -> Self:
-        """As `dataclasses.replace`, for fields other than the records. It keeps the arrays made so far."""
-        (changed := copy(self)).__dict__.update(fields)
-        return changed
-
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        return self.numbers << OFFSET_BITS | self.places
+        return self.numbers << OFFSET_BITS | _int64s(self.offsets)
 
     def only(self, positions: Sequence[int]) -> Self:
         """The records at these positions, in that order."""
@@ -139,16 +115,6 @@ class RecordBatch:
 
     def source(self, position: int) -> str:
         return f"{self.topics[position]}:{self.partitions[position]}:{self.offsets[position]}"
-
-
-def _int64s(numbers: list[int]) -> NDArray[np.int64]:
-    """Several times as fast as NumPy's own conversion."""
-    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
-
-
-def _size(keys: list[bytes | None], values: list[bytes | None], headers: list[Headers | None]) -> int:
-    names_and_values = chain.from_iterable(chain.from_iterable(filter(None, headers)))
-    return sum(map(len, filter(None, chain(keys, values, names_and_values))))
 
 
 class FootprintUnderestimated(Exception):
@@ -196,6 +162,11 @@ class MemoryFootprint:
         fields = _decoded_bytes(schema.root, value + _VIOLATION_BYTES)
         self.per_record = max(self.per_record, _RECORD_BYTES + fields)
         self.per_byte = max(self.per_byte, _COPIES + expansion)
+
+
+def _int64s(numbers: list[int]) -> NDArray[np.int64]:
+    """Twice as fast as NumPy's own conversion."""
+    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
 
 
 def _decoded_bytes(node: Type, value_bytes: int) -> int:

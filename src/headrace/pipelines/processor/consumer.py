@@ -2,13 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
-from operator import ne
 from typing import NamedTuple
 
-import numpy as np
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from headrace.config.settings import Environment
@@ -23,7 +21,6 @@ from headrace.pipelines.processor.batch import RecordBatch
 #: How long a poll waits for its first record, how long when dormant, and how long for further records.
 _POLL_SECONDS, _DORMANT_POLL_SECONDS, _LINGER_SECONDS = 0.2, 1.0, 0.005
 _DORMANT_AFTER_SECONDS = 5.0
-_CHUNK_RECORDS = 1_000
 #: What was fetched of a skipped partition is fetched again, so turns must not be short.
 _TURN_SECONDS = 2.0
 
@@ -97,9 +94,13 @@ class BatchConsumer:
 
     def poll(self, most: int, *, wait: bool = True) -> PolledBatch:
         """With `wait`, blocks briefly for a first record. After Unreachable, records are lost: `rewind`."""
-        timeout, events = _DORMANT_POLL_SECONDS if self.dormant else _POLL_SECONDS, list[Message]()
-        batch = RecordBatch.of_chunks(self._consume(most, timeout if wait else 0, events))
-        self.full = len(batch) + len(events) >= most
+        timeout = _DORMANT_POLL_SECONDS if self.dormant else _POLL_SECONDS
+        messages = self._consumer.consume(1, timeout if wait else 0)
+        if messages and most > 1:
+            messages += self._consumer.consume(most - 1, _LINGER_SECONDS)
+        events = list(filter(Message.error, messages))
+        batch = RecordBatch.of(list(filterfalse(Message.error, messages)) if events else messages)
+        self.full = len(messages) >= most
         self.limits.observe(len(batch), batch.size)
         reached = _offsets_after(batch)
         self._silent_since = math.inf if batch else min(self._silent_since, time.monotonic())
@@ -116,19 +117,6 @@ class BatchConsumer:
 
     def close(self) -> None:
         self._consumer.close()
-
-    def _consume(self, most: int, timeout: float, events: list[Message]) -> Iterator[list[Message]]:
-        """The records, in chunks. Errors and ends of partitions go to `events`, and count towards `most`."""
-        messages, asked = self._consumer.consume(1, timeout), 1
-        deadline = time.monotonic() + _LINGER_SECONDS
-        while messages:
-            events += (found := list(filter(Message.error, messages)))
-            yield list(filterfalse(Message.error, messages)) if found else messages
-            most -= len(messages)
-            if len(messages) < asked or not most:
-                return
-            asked = min(most, _CHUNK_RECORDS)
-            messages = self._consumer.consume(asked, max(0, deadline - time.monotonic()))
 
     def _lagging(self) -> set[Partition]:
         """No partition is starved unless there is a backlog."""
@@ -173,9 +161,8 @@ class PartitionRotation:
 
 
 def _offsets_after(batch: RecordBatch) -> dict[Partition, int]:
-    """Records come in long stretches of one partition, and only the last of each is looked at."""
-    topics, ends = batch.topics, np.diff(batch.numbers, append=-1) != 0
-    if batch and topics.count(topics[0]) < len(topics):
-        ends[:-1] |= np.fromiter(map(ne, topics, topics[1:]), bool)
-    last = np.flatnonzero(ends).tolist()
-    return {Partition(topics[at], batch.partitions[at]): batch.offsets[at] + 1 for at in last}
+    if batch and batch.topics.count(topic := batch.topics[0]) == len(batch):  # One topic needs no tuples.
+        ends = dict(zip(batch.partitions, batch.offsets, strict=True))
+        return {Partition(topic, number): offset + 1 for number, offset in ends.items()}
+    last = dict(zip(zip(batch.topics, batch.partitions, strict=True), batch.offsets, strict=True))
+    return {Partition(*partition): offset + 1 for partition, offset in last.items()}

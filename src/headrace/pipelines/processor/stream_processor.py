@@ -235,7 +235,7 @@ class StreamProcessor:
         """Processes as many records as fit in memory, and at least one. The rest are deferred."""
         memory = self._allowance.batch_bytes
         states = self._stores.transactions(pending.changes if pending else {})
-        batch = polled.batch.changed(ahead=pending.offsets if pending else None, memory=memory)
+        batch = replace(polled.batch, ahead=pending.offsets if pending else None, memory=memory)
         fitting = self._topology.footprint.fitting(polled.batch, memory)
         rest = range(max(1, fitting), len(batch))
         self._cut = bool(rest)

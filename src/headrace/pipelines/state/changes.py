@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Self
 
@@ -41,23 +42,17 @@ class StateTransaction:
 
     def insert(self, entries: Entries) -> None:
         """Writes keys that are not in `changes`, with no Python for each."""
-        self.changes.update(entries.as_dict())
+        self._inserted = Entries.joined([self._inserted, entries])
 
     def written(self) -> Entries:
-        changed = Entries.of_mapping(self.changes) if self.changes else NO_ENTRIES
-        return Entries.joined([self._inserted, changed])
+        return Entries.joined([self._inserted, Entries.of_mapping(self.changes)])
 
     def clear(self) -> None:
         self.changes, self._inserted = {}, NO_ENTRIES
 
     def checkpoint(self) -> Callable[[], None]:
         """Gives a function, to be called once at most, that undoes the writes made since."""
-        before = dict(self.changes), self._inserted
-
-        def restore() -> None:
-            self.changes, self._inserted = before
-
-        return restore
+        return partial(vars(self).update, changes=dict(self.changes), _inserted=self._inserted)
 
 
 @dataclass(frozen=True)
@@ -67,18 +62,10 @@ class StateChanges:
     time: int
     entries: Entries
 
-    def __post_init__(self) -> None:
-        if isinstance(given := vars(self)["entries"], dict):
-            vars(self)["entries"] = Entries.of_mapping(given)
-
-    @classmethod
-    def of(cls, time: int, values: Mapping[bytes, bytes]) -> Self:
-        return cls(time, Entries.of_mapping(values))
-
     def pack(self) -> Iterator[bytes]:
         """Journal records: one version byte, then MessagePack of the time, the joined keys and the values."""
         keys, packed, bounds = self.entries.packed()
-        for part in _slices(np.diff(bounds) + KEY_BYTES, _RECORD_BYTES) if self.entries else ():
+        for part in slices_by_size(np.diff(bounds) + KEY_BYTES, _RECORD_BYTES) if self.entries else ():
             values = as_list(packed[bounds[part.start] : bounds[part.stop]], part.stop - part.start)
             yield bytes([VERSION]) + msgspec.msgpack.encode((self.time, keys[part].data, msgspec.Raw(values)))
 
@@ -90,11 +77,7 @@ class StateChanges:
         return cls(time, Entries.of(key_array([keys]), values))
 
 
-def slices_by_size(values: Sequence[bytes], overhead: int, size: int) -> list[slice]:
-    """Cuts values, each with its overhead, into one or more slices of about `size` bytes."""
-    return _slices(np.fromiter(map(len, values), np.int64, len(values)) + overhead, size)
-
-
-def _slices(lengths: NDArray[np.int64], size: int) -> list[slice]:
+def slices_by_size(lengths: NDArray[np.int64], size: int) -> list[slice]:
+    """Cuts values of these lengths into one or more slices of about `size` bytes."""
     cuts = [0, *(np.flatnonzero(np.diff(np.cumsum(lengths) // size)) + 1).tolist(), len(lengths)]
     return [slice(start, stop) for start, stop in pairwise(cuts)]

@@ -50,14 +50,13 @@ class Entries:
 
     @classmethod
     def of_mapping(cls, values: Mapping[bytes, bytes]) -> Self:
-        return cls.of(key_array(values), list(values.values()))
+        return cls.of(key_array(values), list(values.values())) if values else cls(NO_ENTRIES.words, 0)
 
     @classmethod
     def of_rows(cls, keys: Table, values: Table) -> Self:
         """Each value is a row of words."""
-        return cls(
-            np.column_stack([keys, np.full(len(keys), 8 * values.shape[1]), values]).ravel(), len(keys)
-        )
+        lengths = np.full(len(keys), 8 * values.shape[1])
+        return cls(np.column_stack([keys, lengths, values]).ravel(), len(keys))
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
@@ -137,13 +136,13 @@ class EntryTable:
         count = _probe(self._words, self._slots, self._multiplier, keys, missing, starts)
         return self._entries_at(starts[:count]) if count else NO_ENTRIES
 
-    def sorted(self) -> Entries:
-        """One entry a key, in the order of the keys' words."""
-        starts = self._slots[self._slots >= 0].astype(np.int64)
+    def sorted(self, lowest: int = -(2**63), highest: int = 2**63 - 1) -> Entries:
+        """One entry for each key whose first word is within the bounds, in the order of the keys' words."""
+        starts = self._slots.compress(self._slots >= 0).astype(np.int64)
         order = np.argsort(firsts := self._words[starts])
-        if not np.diff(firsts[order]).all():
-            order = np.lexsort([self._words[starts + 1], firsts])
-        return self._entries_at(starts[order])
+        if not np.diff(firsts := firsts[order]).all():
+            order = np.lexsort([self._words[starts + 1], self._words[starts]])
+        return self._entries_at(starts[order[(lowest <= firsts) & (firsts <= highest)]])
 
     def _entries_at(self, starts: Int64s) -> Entries:
         words = np.empty(_gather(self._words, starts, NO_ENTRIES.words), np.int64)
@@ -152,8 +151,7 @@ class EntryTable:
 
 
 @subroutine
-def entry_size(words: Int64s, at: int) -> int:
-    """In words."""
+def entry_words(words: Int64s, at: int) -> int:
     return HEAD + ((words[at + 2] + 7) >> 3)  # type: ignore[no-any-return]
 
 
@@ -170,7 +168,7 @@ def _encode(keys: Table, lengths: Int64s, data: ReadOnlyBytes, words: Int64s, as
     for row in range(len(keys)):
         words[at], words[at + 1], words[at + 2] = keys[row, 0], keys[row, 1], lengths[row]
         copy(data, read, as_bytes, 8 * (at + HEAD), lengths[row])
-        at, read = at + entry_size(words, at), read + lengths[row]
+        at, read = at + entry_words(words, at), read + lengths[row]
     return at
 
 
@@ -184,7 +182,7 @@ def _pack(words: Int64s, as_bytes: Bytes, keys: Table, packed: Bytes, bounds: In
         for index in range(width):
             packed[to + width - index] = (length >> 8 * index) & 0xFF
         copy(as_bytes, 8 * (at + HEAD), packed, to + 1 + width, length)
-        at, bounds[row + 1] = at + entry_size(words, at), to + 1 + width + length
+        at, bounds[row + 1] = at + entry_words(words, at), to + 1 + width + length
 
 
 @subroutine
@@ -201,7 +199,7 @@ def _slot_of(words: Int64s, slots: _Slots, multiplier: int, first: int, second: 
 def _index(words: Int64s, at: int, slots: _Slots, multiplier: int) -> None:
     while at < len(words):
         slots[_slot_of(words, slots, multiplier, words[at], words[at + 1])] = at
-        at += entry_size(words, at)
+        at += entry_words(words, at)
 
 
 @kernel
@@ -221,6 +219,6 @@ def _gather(words: Int64s, starts: Int64s, gathered: Int64s) -> int:
     used = 0
     for at in starts:
         if len(gathered):
-            copy(words, at, gathered, used, entry_size(words, at))
-        used += entry_size(words, at)
+            copy(words, at, gathered, used, entry_words(words, at))
+        used += entry_words(words, at)
     return used

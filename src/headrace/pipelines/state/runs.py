@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from headrace.core.disk import disk_faults
+from headrace.core.disk import StateCorrupted, disk_faults
 from headrace.core.kernels import Int64s, Table, kernel, subroutine
-from headrace.pipelines.state.entries import Entries, Flags, copy, entry_size
+from headrace.pipelines.state.entries import HEAD, Entries, EntryTable, Flags, copy, entry_words
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ _KEYS_A_WORD = 4
 #: About how much a merge reads at a time.
 _MERGE_BYTES = 2**22
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_OUTGROWN = "the state has outgrown its Bloom filters, so look-ups are slower; raise --memory"
 _DAMAGED = "a block is cut short, or does not match its checksum"
 
 
@@ -71,9 +72,7 @@ class StateMemory:
                 if not (freed := max(self._runs, key=lambda run: run.index_bytes).coarsen()):
                     break
                 if not self._warned:
-                    log.warning(
-                        "the state has outgrown its Bloom filters, so look-ups are slower; raise --memory"
-                    )
+                    log.warning(_OUTGROWN)
                 self._indexes, self._warned = self._indexes - freed, True
 
 
@@ -87,22 +86,16 @@ class SortedRun:
             self._file = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._file)
             self.nbytes = os.fstat(self._file).st_size
-            trailer = np.frombuffer(
-                os.pread(self._file, 8 * _TRAILER_WORDS, self.nbytes - 8 * _TRAILER_WORDS), np.int64
-            )
-            layout, *extent, self.count, fences, bloom, checksum = trailer.tolist()
+            trailer = os.pread(self._file, 8 * _TRAILER_WORDS, self.nbytes - 8 * _TRAILER_WORDS)
+            layout, *extent, self.count, fences, bloom, checksum = np.frombuffer(trailer, np.int64).tolist()
             size = 3 * fences + bloom + _TRAILER_WORDS
             if layout != _LAYOUT or not 0 < 8 * size <= self.nbytes:
                 raise ValueError("it is not a sorted run")
-            if not _read(
-                self._file, index := np.empty(size - 1, np.int64), self.nbytes // 8 - size, checksum
-            ):
+            index = np.empty(size - 1, np.int64)
+            if not _read(self._file, index, self.nbytes // 8 - size, checksum):
                 raise ValueError(_DAMAGED)
-        self.extent = RunExtent(*extent)
-        self._fences, self._bloom = (
-            index[: 3 * fences].reshape(-1, 3).copy(),
-            index[3 * fences :][:bloom].copy(),
-        )
+        self.extent, self._fences = RunExtent(*extent), index[: 3 * fences].reshape(-1, 3).copy()
+        self._bloom = index[3 * fences :][:bloom].copy()
 
     @classmethod
     def write(cls, directory: Path, extent: RunExtent, pieces: Iterable[Entries], most: int) -> Self:
@@ -117,9 +110,8 @@ class SortedRun:
                     file.write(piece.words.data)
                     count += piece.count
                 fences = np.concatenate([*blocks, end])
-                index = np.concatenate(
-                    [fences.ravel(), bloom, [_LAYOUT, *extent, count, len(fences), len(bloom), 0]]
-                )
+                trailer = [_LAYOUT, *extent, count, len(fences), len(bloom), 0]
+                index = np.concatenate([fences.ravel(), bloom, trailer])
                 index[-1] = _checksum(index[:-1], end.item(_PLACE), 0)
                 file.write(index.data)
                 file.flush()
@@ -152,8 +144,7 @@ class SortedRun:
             words = np.empty(room + 64 * _BLOCK_WORDS, np.int64)
             row, count, used, room = _search(self._file, self._bloom, self._fences, keys, missing, row, words)
             if room < 0:
-                with disk_faults(self.path):
-                    raise ValueError(_DAMAGED)
+                raise StateCorrupted(f"cannot use the state in {self.path}: {_DAMAGED}")
             found.append(Entries(words[:used], count))
         return Entries.joined(found)
 
@@ -164,17 +155,15 @@ def merged(runs: Sequence[SortedRun]) -> Iterator[Entries]:
     firsts = np.sort(np.concatenate([fences[:-1, _KEY] for fences in indexes]))
     step = len(firsts) * _MERGE_BYTES // sum(run.nbytes for run in runs) + 1
     for below, highest in pairwise(sorted({_LOWEST - 1, *firsts[step::step].tolist(), _HIGHEST})):
-        cuts = [np.searchsorted(fences[:-1, _KEY], [below + 1, highest], "right") for fences in indexes]
-        spans = [
-            fences[[max(0, start - 1), stop]] for fences, (start, stop) in zip(indexes, cuts, strict=True)
-        ]
-        bounds = np.cumsum([0, *(stop[_PLACE] - start[_PLACE] for start, stop in spans)])
-        words, result = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
-        for run, span, part in zip(runs, spans, np.split(words, bounds[1:-1]), strict=True):
-            if not _read(run._file, part, span[0, _PLACE], span[0, _SUM] ^ span[1, _SUM]):
+        table = EntryTable()
+        for run, fences in zip(runs, indexes, strict=True):
+            after, stop = np.searchsorted(fences[:-1, _KEY], [below + 1, highest], "right")
+            start, end = fences[max(0, after - 1)], fences[stop]
+            words = np.empty(end[_PLACE] - start[_PLACE], np.int64)
+            if not _read(run._file, words, start[_PLACE], start[_SUM] ^ end[_SUM]):
                 raise ValueError(_DAMAGED)
-        count, used = _merge(words, bounds[:-1].copy(), bounds[1:], below + 1, highest, result)
-        yield Entries(result[:used], count)
+            table.add(Entries(words, len(words) // HEAD))  # The count only sizes the table.
+        yield table.sorted(below + 1, highest)
 
 
 def _empty_bloom(keys: int) -> Int64s:
@@ -236,7 +225,7 @@ def _add_to_index(words: Int64s, fences: Table, end: Table, bloom: Int64s) -> in
         while at < len(words) and (at - start < _BLOCK_WORDS or words[at] == last):
             word, mask = _bloom_probe(bloom, words[at], words[at + 1])
             bloom[word] |= mask
-            last, at = words[at], at + entry_size(words, at)
+            last, at = words[at], at + entry_words(words, at)
         end[0, _SUM] = _checksum(words[start:at], end[0, _PLACE], end[0, _SUM])
         end[0, _PLACE] += at - start
         count += 1
@@ -264,30 +253,9 @@ def _search(
         if not _read(file, found[at:stop], fences[low, _PLACE], fences[low, _SUM] ^ fences[high, _SUM]):
             return row, count, used, -1
         while at < stop and (found[at] != keys[row, 0] or found[at + 1] != keys[row, 1]):
-            at += entry_size(found, at)
+            at += entry_words(found, at)
         if at < stop:
-            size = entry_size(found, at)
+            size = entry_words(found, at)
             copy(found, at, found, used, size)
             count, used, missing[row] = count + 1, used + size, False
     return len(keys), count, used, 0
-
-
-@kernel
-def _merge(
-    words: Int64s, heads: Int64s, ends: Int64s, lowest: int, highest: int, result: Int64s
-) -> tuple[int, int]:
-    """Merges the stretches of `words`, keeping the keys within the bounds. Gives the entries and words."""
-    count = used = last = 0
-    while True:
-        best, first, second = -1, _HIGHEST, _HIGHEST
-        for run in range(len(heads)):
-            at = heads[run]
-            if at < ends[run] and (words[at] < first or (words[at] == first and words[at + 1] <= second)):
-                best, first, second = run, words[at], words[at + 1]
-        if best < 0 or first > highest:
-            return count, used
-        size = entry_size(words, heads[best])
-        if first >= lowest and not (count and result[last] == first and result[last + 1] == second):
-            copy(words, heads[best], result, used, size)
-            count, last, used = count + 1, used, used + size
-        heads[best] += size

@@ -167,16 +167,12 @@ class StateStore:
         """The runs of a past segment. In the present one, a run waits until later ones are twice its size."""
         layers = self._layers
         runs = [one for one in layers if isinstance(one, SortedRun)]
-        for (segment, final), group in groupby(
-            runs, lambda one: (one.extent.segment, one.nbytes >= _FINAL_BYTES)
-        ):
-            due = [] if final else list(group)
-            if segment == layers[-1].extent.segment:
-                while due and (
-                    len(due) < _FEWEST_MERGED or 3 * due[0].nbytes > sum(one.nbytes for one in due)
-                ):
-                    del due[0]
-            if len(due) > 1:
+        groups = groupby(runs, lambda run: (run.extent.segment, run.nbytes >= _FINAL_BYTES))
+        for (segment, final), group in groups:
+            due, growing = [] if final else list(group), segment == layers[-1].extent.segment
+            while growing and due and 3 * due[0].nbytes > sum(run.nbytes for run in due):
+                del due[0]
+            if len(due) >= (_FEWEST_MERGED if growing else 2):
                 return due
         return []
 

@@ -59,17 +59,6 @@ def entry_rows(
     return np.column_stack([times, fingerprints.view(np.int64), origins]).astype("<i8", copy=False)
 
 
-def pack_each(
-    times: NDArray[np.int64], fingerprints: NDArray[np.uint64], origins: NDArray[np.int64]
-) -> list[bytes]:
-    return _pack_rows(entry_rows(times, fingerprints, origins))
-
-
-def _pack_rows(rows: NDArray[np.int64]) -> list[bytes]:
-    packed: list[bytes] = rows.view(f"V{_ENTRY.size}").ravel().tolist()
-    return packed
-
-
 def add_to_history(
     history: bytes, entry: bytes, window_ms: int, updates: bool
 ) -> tuple[DedupeOutcome, bytes]:
@@ -160,7 +149,8 @@ class DedupeHistory:
         self, positions: list[int], keys: list[bytes], rows: NDArray[np.int64], stored: Mapping[bytes, bytes]
     ) -> Iterable[bytes]:
         """The rows as entries. `stored` are the keys' histories. Process each before taking the next."""
-        return self._aligned(positions, keys, _pack_rows(rows), stored) if self.migrated else _pack_rows(rows)
+        entries: list[bytes] = rows.view(f"V{_ENTRY.size}").ravel().tolist()
+        return self._aligned(positions, keys, entries, dict(stored)) if self.migrated else entries
 
     def add(
         self, position: int, key: bytes, history: bytes, entry: bytes, updates: bool
@@ -179,11 +169,10 @@ class DedupeHistory:
         return result
 
     def _aligned(
-        self, positions: list[int], keys: list[bytes], entries: list[bytes], histories: Mapping[bytes, bytes]
+        self, positions: list[int], keys: list[bytes], entries: list[bytes], stored: dict[bytes, bytes]
     ) -> Iterator[bytes]:
         """Each entry with the fingerprint that its history has for that record, in either major version."""
-        state, owns = self._state, [entry[8:16] for entry in entries]
-        stored, changes = dict(histories), state.changes
+        state, changes, owns = self._state, self._state.changes, [entry[8:16] for entry in entries]
         stored |= state.read([_alias(key, own) for key, own in zip(keys, owns, strict=True) if key in stored])
         for position, key, entry, own in zip(positions, keys, entries, owns, strict=True):
             converted, found = self._converted.get(position), own
