@@ -97,7 +97,7 @@ class PointPairs(NamedTuple):
         return PointPairs(self.left[keep], self.right[keep], self.metres[keep])
 
 
-class _SortedRun(NamedTuple):
+class _PointRun(NamedTuple):
     """Points of one side, sorted by period, row and column."""
 
     keys: Cells
@@ -121,7 +121,7 @@ class _CandidateRanges(NamedTuple):
     """Ranges of a run, each to be tested against its owner, which is one of the new points."""
 
     side: int
-    run: _SortedRun
+    run: _PointRun
     owners: Numbers
     starts: Numbers
     counts: Numbers
@@ -136,7 +136,7 @@ class ProximityIndex:
     def __init__(self, radius: float, within_ms: int, self_join: bool) -> None:
         self._radius, self._within, self._self_join = radius, within_ms, self_join
         self._grid = GeoGrid.for_radius(radius)
-        self._runs: tuple[list[_SortedRun], list[_SortedRun]] = [], []
+        self._runs: tuple[list[_PointRun], list[_PointRun]] = [], []
         self._evicted: tuple[list[_EvictedRun], list[_EvictedRun]] = [], []
         self._forgotten = [-1, -1]
 
@@ -199,10 +199,10 @@ class ProximityIndex:
                         timely = np.flatnonzero(np.isin(held["time"] // self._within, near))
                         yield _look_up(other, self._run(held.take(timely), numbers[timely]), *ranges)
 
-    def _run(self, points: Points, numbers: Numbers, chunks: range = range(0)) -> _SortedRun:
+    def _run(self, points: Points, numbers: Numbers, chunks: range = range(0)) -> _PointRun:
         keys = self._key(points["time"], self._grid.row(points["lat"])) + self._grid.column(points["lon"])
         order = np.argsort(keys)
-        return _SortedRun(
+        return _PointRun(
             keys[order], numbers[order], points.take(order), int(numbers.max(initial=-1)), chunks
         )
 
@@ -245,15 +245,15 @@ class ProximityIndex:
         return PointPairs(left[near], right[near], metres[near])
 
 
-def _merged(runs: list[_SortedRun], forgotten: int) -> _SortedRun:
+def _merged(runs: list[_PointRun], forgotten: int) -> _PointRun:
     keys, numbers, points = (np.concatenate([run[column] for run in runs]) for column in range(3))
     live = np.flatnonzero(numbers > forgotten)
     order = live[np.argsort(keys[live], kind="stable")]
     chunks = range(runs[0].chunks.start, runs[-1].chunks.stop)
-    return _SortedRun(keys[order], numbers[order], points.take(order), runs[-1].last, chunks)
+    return _PointRun(keys[order], numbers[order], points.take(order), runs[-1].last, chunks)
 
 
-def _look_up(side: int, run: _SortedRun, owners: Numbers, starts: Cells, stops: Cells) -> _CandidateRanges:
+def _look_up(side: int, run: _PointRun, owners: Numbers, starts: Cells, stops: Cells) -> _CandidateRanges:
     begins = np.searchsorted(run.keys, starts)
     counts = np.searchsorted(run.keys, stops) - begins
     return _CandidateRanges(side, run, owners[counts > 0], begins[counts > 0], counts[counts > 0])
