@@ -68,7 +68,7 @@ def _outputs(
     batch: GateBatch, positions: list[int], own: _Own, added: _Added, values: Mapping[int, bytes] = {}
 ) -> list[OutputRecord]:
     """Each has its `own` headers and then the `added` ones. Any of `values` takes the place of its own."""
-    records, at = batch.records, np.array(positions, np.intp)
+    records, at = batch.records, np.fromiter(positions, np.intp, len(positions))
     columns, sparse = list[Iterable[Any]](), False
     for name, texts in added.items():
         if isinstance(texts, bytes):
@@ -80,8 +80,10 @@ def _outputs(
             sparse = sparse or not all(columns[-1])
     rows: Iterable[Any] = zip(*columns, strict=True)
     rows = map(filter, repeat(None), rows) if sparse else rows
-    firsts = map(own.__getitem__, positions) if any(own) else repeat(None)
-    headers = [[*first, *row] if first else [*row] for first, row in zip(firsts, rows, strict=False)]
+    if any(own):
+        headers = [[*(own[position] or ()), *row] for position, row in zip(positions, rows, strict=True)]
+    else:
+        headers = list(map(list, rows))
     sent, keys = ([column[position] for position in positions] for column in (records.values, records.keys))
     partitions, stamps = batch.verdicts.partitions[at].tolist(), records.stamps[at].clip(0).tolist()
     written = map(values.get, positions, sent) if values else sent
