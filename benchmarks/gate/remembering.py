@@ -28,7 +28,7 @@ CONTENDERS = ("headrace",)
 IDS = 100_000_000
 #: For every record that a run judges. A run must last much longer than one compaction.
 _IDS_A_RECORD = 20
-_LEAST_RECORDS, _MOST_RECORDS = 120_000, 2_000_000
+_LEAST_RECORDS, _MOST_RECORDS = 400_000, 2_000_000
 _WARM_UP = 0.25
 
 LEAST_SHARE = 0.7
