@@ -144,6 +144,15 @@ def test_indexes_keep_to_their_room_and_give_it_back(tmp_path, caplog):
     assert memory.used_bytes == 0
 
 
+def test_no_filter_is_halved_twice_while_halving_others_once_would_do(tmp_path):
+    memory = StateMemory(0, 100_000)
+    stores = [
+        settle(filled(tmp_path / str(n), (0, range(count)), memory=memory))
+        for n, count in enumerate([30_000] + [6_000] * 6)
+    ]
+    assert 7 < max(run.count / len(run._bloom) for store in stores for run in store._layers) <= 8
+
+
 def test_the_newest_value_wins_and_few_files_are_open_as_runs_are_merged(tmp_path, monkeypatch):
     monkeypatch.setattr(store_module, "_BUFFER_BYTES", 1)
     store = settle(filled(tmp_path, *((1, range(n, n + 6)) for n in range(0, 200, 4))))

@@ -35,7 +35,7 @@ class MemoryBudget:
         self._total, self._children = total, children
         self._reserved = MONITOR_BYTES if monitor else 0
         spare = max(_LEAST_POOL_BYTES, total - _PROCESS_BYTES - self._reserved)
-        self.state = StateMemory(work_bytes=spare // 16, index_bytes=spare * 5 // 16)
+        self.state = StateMemory(work_bytes=spare // 16, index_bytes=spare * 7 // 16)
         #: Held while a record is processed that alone exceeds its job's allowance.
         self.oversized = threading.Lock()
         self._lock = threading.Lock()

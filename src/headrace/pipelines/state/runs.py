@@ -52,7 +52,7 @@ class RunExtent(NamedTuple):
 class StateMemory:
     """What all of a worker's stores share: room for flushes and merges, and a limit for the runs' indexes.
 
-    Over the limit, the largest index is made coarser. That costs reads, and changes no answer. Thread-safe.
+    Over the limit, indexes are made coarser. That costs reads, and changes no answer. Thread-safe.
     """
 
     def __init__(self, work_bytes: int = 2**25, index_bytes: int = 2**27) -> None:
@@ -69,7 +69,8 @@ class StateMemory:
             self._runs = weakref.WeakSet({*self._runs, *new}.difference(old))
             self._indexes = sum(run.index_bytes for run in self._runs)
             while self._indexes > self._limit:
-                if not (freed := max(self._runs, key=lambda run: run.index_bytes).coarsen()):
+                runs = sorted(self._runs, key=SortedRun.gain_of_coarsening, reverse=True)
+                if not (freed := next(filter(None, map(SortedRun.coarsen, runs)), 0)):
                     break
                 if not self._warned:
                     log.warning(_OUTGROWN)
@@ -126,6 +127,10 @@ class SortedRun:
     @property
     def index_bytes(self) -> int:
         return self._fences.nbytes + self._bloom.nbytes
+
+    def gain_of_coarsening(self) -> float:
+        """Bytes for each further read. False positives rise about as the cube of a filter's load."""
+        return float(self.index_bytes * (len(self._bloom) / max(1, self.count)) ** 3)
 
     def coarsen(self) -> int:
         """Halves the filter or the fences, whichever is larger. Gives the bytes that this frees."""
