@@ -1,5 +1,6 @@
 import hmac
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,11 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
+from headrace.pipelines.gate.stages import mask
 from headrace.pipelines.gate.stages.mask import Masker
 from headrace.schemas.registry import Registry
-from tests.events import SCHEMA, avro, event, write_stream
+from tests.events import SCHEMA, avro, event, unframed, write_stream
+from tests.gate_driver import GateDriver
 from tests.schemas.wire import parse
 
 MAIL, SECRET = "ada@planted.example", "0123456789abcdef"
@@ -38,6 +41,39 @@ def test_a_hash_is_the_standard_hmac_whatever_the_length_of_the_secret(tmp_path,
     secret, texts = bytes(range(size)), [b"", b"a", b"\xff" * 300]
     masker = Masker(Workspace(tmp_path).stream("events"), SimpleNamespace(topic="t", schema_id=1), secret)
     assert list(map(masker.digest, texts)) == [hmac.digest(secret, text, "sha256").hex() for text in texts]
+
+
+def masked_values(root, records, schema=SCHEMA):
+    driver = GateDriver(root, "masked: {hash: [account]}", account="tags: [pii]", schema=schema)
+    masker = Masker(driver.gate.stream, SimpleNamespace(topic="masked", schema_id=1), SECRET.encode())
+    driver.gate, values = replace(driver.gate, maskers={1: masker}), []
+    driver._write = lambda result: values.extend(value for value, *_ in result.outputs["masked"])
+    driver.send(*(avro(one, 1, schema) for one in records), key=b"21").drain()
+    return values
+
+
+@pytest.mark.parametrize(("size", "most"), [(1, 1), (200, 12), (10**6, 30)])
+def test_a_batch_is_masked_a_slice_at_a_time(tmp_path, monkeypatch, size, most):
+    tags = {"name": "tags", "type": ["null", {"type": "array", "items": "string"}], "default": None}
+    schema, counts, values = {**SCHEMA, "fields": [*SCHEMA["fields"], tags]}, [], Masker.values
+    monkeypatch.setattr(mask, "_SLICE_BYTES", size)
+    monkeypatch.setattr(Masker, "values", lambda self, some: counts.append(len(some)) or values(self, some))
+    records = [
+        event(at, -1 if at % 4 == 0 else 1, account=f"user-{at}", tags=["t"] * (at % 3) or None)
+        for at in range(40)
+    ]
+    found = [unframed(value, schema) for value in masked_values(tmp_path, records, schema)]
+    assert [(one["id"], one["account"], one["tags"]) for one in found] == [
+        (one["id"], hmac.digest(SECRET.encode(), one["account"].encode(), "sha256").hex(), one["tags"])
+        for one in records
+        if one["amount"] > 0
+    ]
+    assert max(counts) <= most
+
+
+def test_a_record_with_no_masked_copy_never_passes_as_it_came(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.pipelines.gate.pipeline.mask", lambda batch, maskers: None)
+    assert masked_values(tmp_path, [event(1, account=MAIL)]) == [None]
 
 
 def test_a_stock_consumer_reads_the_masked_topic_and_finds_nothing_personal(deployment, monkeypatch):

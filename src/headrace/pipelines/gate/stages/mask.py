@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Mapping
 
+import numpy as np
+
 from headrace.catalog.manifest import MaskedTopic
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
@@ -13,6 +15,8 @@ from headrace.schemas.model.columns import Array
 from headrace.schemas.model.violations import Violation
 
 _KEY_AND_HEADER_BYTES = 64 * 1024
+#: A value of one byte becomes a hash of 64, in several copies, so only this much is masked at a time.
+_SLICE_BYTES = 2**18
 _TOO_BIG = Violation("size", "", "with its personal fields hashed, it is too big for the masked topic")
 
 
@@ -21,7 +25,10 @@ def mask(batch: GateBatch, maskers: Mapping[int, "Masker"]) -> None:
     for version in batch.versions:
         if masker := maskers.get(version.stream.major):
             positions, records = stored_records(version.decoded, batch.verdicts.outcomes == ACCEPTED)
-            values = masker.values(records)
+            slices = lengths(batch.records.values)[positions].cumsum() // _SLICE_BYTES
+            values: list[bytes] = []
+            for count in np.unique(slices, return_counts=True)[1].tolist():
+                values += masker.values(records.slice(len(values), count))
             version.masked = dict(zip(positions.tolist(), values, strict=True))
             most = usable_bytes(batch.manifest.limits.inbox_bytes) - _KEY_AND_HEADER_BYTES
             batch.verdicts.reject_each(positions[lengths(values) > most].tolist(), _TOO_BIG)

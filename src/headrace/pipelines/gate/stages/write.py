@@ -52,9 +52,10 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
         if masker := maskers.get(version.stream.major):
             # A key, a timestamp or a producer's header may hold anything, so none passes as it is.
             shown, digest = {name: added[name] for name in added if name in masker.shown}, masker.digest
+            made = zip(map(version.masked.get, positions), _outputs(batch, positions, [], shown), strict=True)
             outputs[masker.topic] = [
                 (value, None if key is None else digest(key).encode(), slot, 0, headers)
-                for value, key, slot, _, headers in _outputs(batch, positions, [], shown, version.masked)
+                for value, (_, key, slot, _, headers) in made
             ]
     outputs[topics.quarantine], outputs[topics.inbox] = _quarantined(batch), _forwarded(batch)
     if batch.replays:
