@@ -8,7 +8,7 @@ from headrace.catalog import topic_configs
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.validation import Validator
 from tests.events import SCHEMA, avro, event, rules_of
-from tests.gate_driver import NOW, GateDriver
+from tests.gate_driver import NOW, DriverRecord, GateDriver
 
 JSON = [("content-type", b"application/json")]
 GEOHASH = "geohash: {lat: lat, lon: lon, precision: 6}"
@@ -55,6 +55,24 @@ def test_a_producer_cannot_forge_the_gates_headers(tmp_path):
         b"raw:0:1"
     ]
     assert driver.books == (2, 1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("arrived", "source", "kept"),
+    [
+        (b"5", b"t" * 249 + b":1:2", True),
+        (b"5", b"t" * 10**6 + b":1:2", False),
+        (b"5:raw", b"1:2", False),
+        (b"5:", b":1:2", False),
+    ],
+    ids=["longest topic", "too long", "topic in the time", "no topic"],
+)
+def test_an_inbox_record_with_an_impossible_origin_counts_as_raw(tmp_path, arrived, source, kept):
+    driver = GateDriver(tmp_path)
+    headers = [("headrace.format", b"1"), ("headrace.arrived", arrived), ("headrace.source", source)]
+    driver.queues["inbox", 0].append(DriverRecord(b"junk", None, 0, NOW, headers))
+    (record,) = driver.drain().quarantine
+    assert dict(record.headers)["headrace.source"] == (source if kept else b"inbox:0:0")
 
 
 def test_json_leaves_as_avro_and_no_longer_says_that_it_is_json(tmp_path):

@@ -45,8 +45,8 @@ Admit = Callable[[int], bool]
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
 #: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
 _INBOX_ORIGIN = 1 << 62
-#: An inbox record's format, arrival time and source, joined by colons. The numbers fit an origin.
-_ARRIVAL = r"^\d+:-?\d{1,18}:[ -9;-~]*:\d{1,5}:\d{1,18}$"
+#: An inbox record's format, arrival time and source, joined by `::`. The numbers fit an origin.
+_ARRIVAL = r"^\d+::-?\d{1,18}::[ -9;-~]{1,249}:\d{1,5}:\d{1,18}$"
 _widened = lru_cache(maxsize=256)(widened)
 _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
 
@@ -290,11 +290,11 @@ class GateBatch:
         formats, times, sources = (self.sent_headers.last(name).take(positions) for name in names)
         for version in filter(bytes.isdigit, formats.unique().drop_null().to_pylist()):
             require_version(int(version[:18]), HEADERS_VERSION, "a record of the inbox")
-        arrivals = pc.binary_join_element_wise(formats, times, sources, pa.scalar(b":", BINARY))
+        arrivals = pc.binary_join_element_wise(formats, times, sources, pa.scalar(b"::", BINARY))
         valid = np.asarray(pc.match_substring_regex(arrivals, _ARRIVAL).fill_null(False))
         parts = pc.split_pattern(arrivals.filter(valid), ":")
-        time, partition, offset = (np.asarray(pc.list_element(parts, at).cast("int64")) for at in (1, 3, 4))
-        in_inbox = np.asarray(pc.equal(pc.list_element(parts, 2), self.manifest.topics.inbox.encode()))
+        time, partition, offset = (np.asarray(pc.list_element(parts, at).cast("int64")) for at in (2, 5, 6))
+        in_inbox = np.asarray(pc.equal(pc.list_element(parts, 4), self.manifest.topics.inbox.encode()))
         restored, raw = positions[valid], positions[~valid]
         self.times[restored], self.from_inbox[raw] = time, False
         self.origins[restored] = in_inbox * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
