@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -126,11 +125,8 @@ class _ScopedRules:
         if self._containers:
             failing = failing.filter(failing[_ROW].is_first_distinct())
         rows, messages = (one.to_list() for one in failing.select(_ROW, rule.message.alias("#message")))
-        # `Violation(...)` would run Python for each.
-        made = map(
-            tuple.__new__, repeat(Violation), zip(repeat(rule.name), repeat(rule.field.path), messages)
-        )
-        return {row: [violation] for row, violation in zip(rows, made, strict=True)}
+        name, path = rule.name, rule.field.path
+        return {row: [Violation(name, path, text)] for row, text in zip(rows, messages, strict=True)}
 
 
 def merge_violations(into: dict[int, list[Violation]], more: Mapping[int, list[Violation]]) -> None:
