@@ -157,6 +157,13 @@ def test_the_interpreter_gives_the_verdicts_of_polars(tmp_path):
         assert decided > len(records) / 2, one.broken
 
 
+def test_a_list_of_allowed_values_may_be_longer_than_the_stack_is_deep(tmp_path):
+    stream = stream_with(tmp_path, [{"name": "f", "enum": [{"value": n + 0.5} for n in range(1_100)]}])
+    precheck = Precheck(stream, 1, HomeKeyExtractor((), ()))
+    assert precheck.passed(b'{"f": 1099.5}', None)
+    assert not precheck.passed(b'{"f": 1100.5}', None)
+
+
 @pytest.mark.parametrize("sql", POLARS_CHECKS)
 def test_a_rule_that_python_might_compute_otherwise_is_left_to_polars(tmp_path, sql):
     with pytest.raises(NeedsPolars):

@@ -9,7 +9,6 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
 from typing import Annotated, Any, NamedTuple
 
 import polars as pl
@@ -100,7 +99,7 @@ def _call(name: str, operands: list[_Value]) -> _Value:
         case "Boolean IsNotNull":
             return _Value("bool", lambda row: of(row) is not None)
         case "And" | "Or" | "Boolean AllHorizontal" | "Boolean AnyHorizontal" if _sort(operands) == "bool":
-            return reduce(partial(_kleene, name in ("Or", "Boolean AnyHorizontal")), operands)
+            return _kleene(name in ("Or", "Boolean AnyHorizontal"), operands)
         case "Ternary":
             return _Value(_sort(operands[1:]), lambda row: operands[1].of(row) if of(row) else last(row))
         case "FillNull":
@@ -159,18 +158,19 @@ def _strict(sort: str, function: Callable[..., Any], left: _Value, right: _Value
     )
 
 
-def _kleene(decisive: bool, left: _Value, right: _Value) -> _Value:
-    """SQL's OR, if True is decisive, or its AND."""
-    first, second = left.of, right.of
-    if left.is_constant and first({}) is (not decisive):
-        return right._replace(sort="bool")
+def _kleene(decisive: bool, operands: Sequence[_Value]) -> _Value:
+    """SQL's OR, if True is decisive, or its AND. A list of allowed values can make thousands of operands."""
+    parts = [one.of for one in operands if not (one.is_constant and one.of({}) is (not decisive))]
 
     def combined(row: Mapping[str, Any]) -> Any:
-        if (one := first(row)) is decisive or (other := second(row)) is decisive:
-            return decisive
-        return None if one is None or other is None else not decisive
+        result: bool | None = not decisive
+        for part in parts:
+            if (value := part(row)) is decisive:
+                return decisive
+            result = None if value is None else result
+        return result
 
-    return _Value("bool", combined)
+    return _Value("bool", parts[0] if len(parts) == 1 else combined)
 
 
 def _finite(number: float) -> float:
