@@ -94,6 +94,10 @@ def test_a_personal_map_value_is_hidden_also_when_the_map_is_described_by_its_it
     assert "secret" not in message
 
 
+def test_a_record_with_no_fields_is_shown(read):
+    assert read(record(), "", {})[0] == {}
+
+
 def test_a_tag_at_the_top_of_a_contract_makes_everything_personal(read):
     document = {"a": "secret", "n": "secret", "secret": 1}
     found = read(record(a="string", n="int"), "{name: a}", document, top="tags: [pii]")

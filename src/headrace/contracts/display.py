@@ -73,7 +73,8 @@ def _text(data: bytes) -> str:
 
 def plain_rows(frame: pl.DataFrame, personal: Collection[str], stem: str = "") -> list[dict[str, Any]]:
     columns = [_plain(column, stem + column.name, personal) for column in frame.get_columns()]
-    return list(map(dict, map(zip, repeat(frame.columns), zip(*columns, strict=True))))
+    rows = zip(*columns, strict=True) if columns else repeat((), frame.height)
+    return list(map(dict, map(zip, repeat(frame.columns), rows)))
 
 
 def _plain(column: pl.Series, path: str, personal: Collection[str]) -> list[Any]:
