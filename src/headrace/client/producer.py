@@ -78,10 +78,8 @@ class Producer:
         manifest, cluster = catalog.applied_manifest(self._stream), catalog.cluster
         raw = cluster.topic(manifest.topics.raw)
         limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
-        self._place, self._max_bytes = (
-            partial(assign_partition, manifest.partitions, raw.size),
-            usable_bytes(limit),
-        )
+        self._place = partial(assign_partition, manifest.partitions, raw.size)
+        self._max_bytes = usable_bytes(limit)
         self._validator = Validator(self._stream, manifest.schema_id, home)
         self._precheck: Precheck | None = None
         with suppress(NeedsPolars):

@@ -55,9 +55,7 @@ class JsonRecords:
                     if value != cell:
                         dates[at][name] = value
             for at, (line, text) in enumerate(chunk):
-                changed = at in dates or (
-                    records[at] is not written[at] and records[at].keys() != written[at].keys()
-                )
+                changed = at in dates or records[at].keys() != written[at].keys()
                 yield FileRow(line, encode(records[at] | dates[at]) if changed else text.encode())
 
     def _inspect(self, texts: _Texts) -> None:

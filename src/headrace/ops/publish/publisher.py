@@ -43,11 +43,8 @@ def publish(
     result, limit = PublishResult(partitioner.topic.name), partitioner.limit
     sent_by, version = (h.PRODUCER, producer.encode()), h.version_header(stream.major)
     settings = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2)}
-    shared: h.Headers = [JSON_HEADER, sent_by, (h.ORIGIN, b""), version]
-    room, place = (
-        usable_bytes(limit) - record_bytes(None, None, shared),
-        f"{path.name}, line ".encode(errors="replace"),
-    )
+    room = usable_bytes(limit) - record_bytes(None, None, [JSON_HEADER, sent_by, (h.ORIGIN, b""), version])
+    place = f"{path.name}, line ".encode(errors="replace")
     with Sender(catalog.cluster.env, settings) as sender:
         for chunk in chunks(rows):
             places, records = partitioner.assign([value for _, value in chunk]), []
@@ -56,9 +53,8 @@ def publish(
                 if len(key or b"") + len(value) + len(origin) > room:
                     result.too_big.append(line)
                 else:
-                    records.append(
-                        (partition, key, value, [JSON_HEADER, sent_by, (h.ORIGIN, origin), version])
-                    )
+                    headers = [JSON_HEADER, sent_by, (h.ORIGIN, origin), version]
+                    records.append((partition, key, value, headers))
             sender.send_all(result.topic, records)
             result.sent += len(records)
     return result
