@@ -95,7 +95,10 @@ class ColumnarReader:
         taken = np.flatnonzero(jobs[:, w.ENTRY] >= 0)
         if not len(taken):
             return taken, None
-        jobs = np.concatenate([jobs[taken], np.empty((columns[_POOL, w.USED], 3), np.int64)])
+        if len(taken) < len(jobs):  # Measures again, since a bad record may have claimed any amount of room.
+            jobs, columns[:] = jobs[taken], 0
+            w.walk(data, jobs, len(jobs), *tables, *scratch, _NO_OUTPUT, False)
+        jobs = np.concatenate([jobs, np.empty((columns[_POOL, w.USED], 3), np.int64)])
         output = self._lay_out(columns, len(taken))
         w.walk(data, jobs, len(taken), *tables, *scratch, views(output), True)
         return taken, _ArrayBuilder(self._table.pool, columns.tolist(), output).array(self._table.root)

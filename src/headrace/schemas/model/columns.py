@@ -264,9 +264,3 @@ def items_of(lists: Array) -> tuple[NDArray[np.int64], Array]:
 def owners(offsets: NDArray[np.int64]) -> NDArray[np.intp]:
     """For each item, the list that holds it."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-
-
-def raw(array: Array, dtype: str) -> NDArray[Any]:
-    """The memory of a fixed-width array. What lies under a null is arbitrary."""
-    width = np.dtype(dtype).itemsize
-    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * width)

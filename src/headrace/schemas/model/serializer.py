@@ -46,7 +46,7 @@ class Serializer:
         self._buffers: list[Any] = []
         self._size, self._constant = 0, b""
         self._pool: Any = None
-        self._calls: list[tuple[list[int], Any, Hashable, Callable[[Any], None]]] = []
+        self._calls: list[tuple[list[int], Hashable, Callable[[Any], None]]] = []
 
     def constant(self, data: bytes) -> None:
         self._constant += data
@@ -92,22 +92,21 @@ class Serializer:
         self._add(_OMIT, self._place(data), len(data))
 
     def recursion(self, array: Any, key: Hashable, describe: Callable[[Any], None]) -> None:
-        """For a pooled column. `describe` is given the pool, once for each `key`, to describe its rows."""
+        """For a pooled column; all must share one pool. `describe` is given that, once for each `key`."""
         if pa.types.is_dictionary(array.type):
             self._pool, array = array.dictionary, array.indices
         self.value(_CALL, array)
-        self._calls.append((self._steps[-1], self._pool, key, describe))
+        self._calls.append((self._steps[-1], key, describe))
 
     def rows(self, count: int) -> Iterator[bytes]:
         self._add(_RETURN)
         entries: dict[Hashable, int] = {}
-        for step, pool, key, describe in self._calls:  # The list grows.
-            self._pool = pool
-            if (id(pool), key) not in entries:
-                entries[id(pool), key] = len(self._steps)
-                describe(pool)
+        for step, key, describe in self._calls:  # The list grows.
+            if key not in entries:
+                entries[key] = len(self._steps)
+                describe(self._pool)
                 self._add(_RETURN)
-            step[_OPERAND] = entries[id(pool), key]
+            step[_OPERAND] = entries[key]
         self._calls.clear()  # They refer to this object, whose buffers must not wait for the collector.
         return chain.from_iterable(self._runs(count))
 
