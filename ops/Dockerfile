@@ -19,7 +19,8 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace \
     && install --directory --owner 10001 --group 10001 --mode 700 /workspace/.headrace
 COPY --from=build /opt/headrace /opt/headrace
 ENV PATH=/opt/headrace/bin:$PATH HEADRACE_METRICS=0.0.0.0:9464
-ENV NUMBA_CPU_NAME=generic NUMBA_CACHE_LOCATOR_CLASSES=headrace.core.kernel_compiler.ReadOnlyLocator
+ENV NUMBA_CPU_NAME=generic
+ENV NUMBA_CACHE_LOCATOR_CLASSES=UserProvidedCacheLocator,headrace.core.kernel_compiler.ReadOnlyLocator
 WORKDIR /workspace
 USER 10001:10001
 EXPOSE 9464

@@ -7,9 +7,11 @@ import fcntl
 import inspect
 import logging
 import os
+import pickle
 import threading
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -28,14 +30,21 @@ def compiled(function: Callable[..., Any], callees: list[tuple[Any, Any]]) -> An
     """Empties `callees`. Of several processes that need one kernel, one compiles it and the others wait."""
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
-    # The name is the cache's key. Numba's own notices neither bounds checks nor a change in another file.
-    inputs = repr([os.environ.get("NUMBA_BOUNDSCHECK"), _OPTIONS, *_compiled_in(function)])
+    # The name is the cache's key. Numba's own notices neither bounds checks nor a change in another file,
+    # and after a save that failed half way it takes the earlier code of that name for the new.
+    settings = os.environ.get("NUMBA_BOUNDSCHECK"), numba.__version__, _OPTIONS
+    inputs = repr([settings, *_compiled_in(function)])
     function.__qualname__ = f"{function.__name__}_{zlib.crc32(inputs.encode()):08x}"
     with _LOCK, open(inspect.getfile(function)) as source, event.install_listener("numba:compile", _Notice()):
-        fcntl.flock(source, fcntl.LOCK_EX)
+        with suppress(OSError):  # NFS locks only a file that is open for writing.
+            fcntl.flock(source, fcntl.LOCK_EX)
         while callees:
             _declare(*callees.pop())
         try:
+            with suppress(EOFError, pickle.UnpicklingError):
+                return numba.njit(signature, cache=True, **_OPTIONS)(function)
+            # A power cut can leave the cache's files empty.
+            caching.FunctionCache(function).flush()  # type: ignore[no-untyped-call]
             return numba.njit(signature, cache=True, **_OPTIONS)(function)
         except (OSError, RuntimeError):
             _warn_once(
@@ -79,9 +88,10 @@ def _numba_type(hint: Any) -> Any:
 
 
 def _compiled_in(function: Callable[..., Any]) -> Iterator[Any]:
-    """The constants that the function names, and the code of its subroutines."""
+    """The code of the function and of its subroutines, and the constants that they name."""
+    yield inspect.getsource(function)
     for value in map(function.__globals__.get, function.__code__.co_names):
         if isinstance(value, int | float | np.number):
             yield value
         elif inspect.isfunction(value):
-            yield from (inspect.getsource(value), *_compiled_in(inspect.unwrap(value)))
+            yield from _compiled_in(inspect.unwrap(value))
