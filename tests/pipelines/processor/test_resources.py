@@ -15,11 +15,13 @@ from headrace.ops.worker.context import claim_identity
 from headrace.pipelines.gate.processor import GateProcessor
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.budget import MemoryAllowance, MemoryBudget
+from headrace.pipelines.processor.stores import StateStores
 from headrace.pipelines.state.store import StateStore, WriteBuffer
 from headrace.schemas.registry import Registry
 from tests.events import avro, event
 from tests.kafka_workspace import eventually
 from tests.pipelines.processor.test_budget import UNIONS
+from tests.pipelines.state.test_store import filled
 from tests.schemas.wire import parse
 
 
@@ -126,6 +128,17 @@ def test_a_full_disk_keeps_the_state_and_the_stream_waiting_until_there_is_room(
         disk.f_bavail = 2**40
         eventually(lambda: deployment.books() == (91, 50, 0, 41) and deployment.status()["gate"] == "ok")
     assert not wiped
+
+
+def test_a_disk_that_is_full_at_the_first_restore_keeps_the_state_of_the_assigned_slots(tmp_path, disk):
+    for slot in "01":
+        filled(tmp_path / "id" / slot, (0, [0])).close()
+    stores = StateStores(SimpleNamespace(spans=lambda asked: dict.fromkeys(asked, range(1))), tmp_path)
+    disk.f_bavail = 0
+    with pytest.raises(DiskUnwritable):
+        stores.restore(SimpleNamespace(journal=SimpleNamespace(id="id", name="journal")), [1], lambda: None)
+    stores.suspend(wipe=False)
+    assert [path.parent.name for path in tmp_path.rglob("*.run")] == ["1"]
 
 
 def test_a_start_on_a_full_disk_says_so(tmp_path, disk):

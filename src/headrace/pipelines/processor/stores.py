@@ -70,10 +70,11 @@ class StateStores:
 
     def restore(self, topology: Topology, slots: Iterable[int], tick: Callable[[], None]) -> None:
         """Opens the slots' stores and replays their journals' tails. `tick` may raise to interrupt."""
-        require_room(self.directory)  # A store would not notice until its first flush.
         self._open_only(topology.journal.id, set(slots))
         spans = self.cluster.spans([Partition(topology.journal.name, slot) for slot in self._open])
         tails = {p: range(self._open[p.number].catch_up_from(span), span.stop) for p, span in spans.items()}
+        # A store would not notice until its first flush. `suspend` must know the slots by now.
+        require_room(self.directory)
         if not any(tails.values()):
             return
         with closing(Scanner(self.cluster.env, min(self._buffer_bytes, Scanner.QUEUE_BYTES))) as scanner:
