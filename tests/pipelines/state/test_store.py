@@ -1,6 +1,7 @@
 import os
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -297,3 +298,33 @@ os.kill(os.getpid(), 9)
     claimed = store.catch_up_from(range(62))
     assert 0 < claimed < 62
     assert len(store.get(keys(range(claimed * 1_000)))) == claimed * 1_000
+
+
+def test_a_run_that_was_not_synced_does_not_take_the_place_of_its_inputs(tmp_path, monkeypatch):
+    """A power loss may keep the end of such a file, with its index, and lose the entries."""
+    live, left = tmp_path / "live", tmp_path / "left"
+    store = filled(live)
+    for offset, time in enumerate([0, 1, DAY]):
+        settle(store).apply(changes_of(time, dict.fromkeys(keys([offset]), b"v")), offset, DAY)
+        if offset == 1:
+            settle(store)
+            synced = {path.name for path in live.iterdir()}
+            monkeypatch.setattr(os, "fsync", lambda _: left.exists() or shutil.copytree(live, left))
+    store._merging.result()
+    store.close()
+    (torn,) = (path for path in left.iterdir() if path.name not in synced)
+    torn.write_bytes(bytes(32) + torn.read_bytes()[32:])
+    store = StateStore(left)
+    assert store.catch_up_from(range(3)) == len(store.get(keys(range(3)))) == 2
+    assert not torn.exists()
+
+
+def test_a_run_stays_readable_while_the_interpreter_exits(tmp_path):
+    """A job's thread may still read then, and would take a closed file for damage and wipe the store."""
+    script = """
+import atexit, sys, pathlib
+atexit.register(lambda: print(len(store.get(keys([0])))))
+from tests.pipelines.state.test_store import filled, keys, settle
+store = settle(filled(pathlib.Path(sys.argv[1]), (0, [0])))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path]) == b"1\n"

@@ -85,12 +85,12 @@ class SortedRun:
         self.path = path
         with disk_faults(path):
             self._file = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._file)
+            weakref.finalize(self, os.close, self._file).atexit = False  # A job may still be reading then.
             self.nbytes = os.fstat(self._file).st_size
             trailer = os.pread(self._file, 8 * _TRAILER_WORDS, self.nbytes - 8 * _TRAILER_WORDS)
             layout, *extent, self.count, fences, bloom, checksum = np.frombuffer(trailer, np.int64).tolist()
             size = 3 * fences + bloom + _TRAILER_WORDS
-            if layout != _LAYOUT or not 0 < 8 * size <= self.nbytes:
+            if layout != _LAYOUT or path.suffix != ".run" or not 0 < 8 * size <= self.nbytes:
                 raise ValueError("it is not a sorted run")
             index = np.empty(size - 1, np.int64)
             if not _read(self._file, index, self.nbytes // 8 - size, checksum):
@@ -100,8 +100,8 @@ class SortedRun:
 
     @classmethod
     def write(cls, directory: Path, extent: RunExtent, pieces: Iterable[Entries], most: int) -> Self:
-        """`pieces` hold up to `most` entries, in order. After a disk fault it leaves no file."""
-        path, bloom = directory / f"{extent.first:020}-{extent.next:020}.run", _empty_bloom(most)
+        """`pieces` hold up to `most` entries, in order. The file takes its name once it is synced."""
+        path, bloom = directory / f"{extent.first:020}-{extent.next:020}.part", _empty_bloom(most)
         blocks, end, count = [], np.array([[_HIGHEST, 0, 0]]), 0
         try:
             with disk_faults(path), path.open("wb") as file:
@@ -118,11 +118,12 @@ class SortedRun:
                 file.flush()
                 os.fsync(file.fileno())
             del index, bloom
-            return cls(path)
-        except BaseException:
+            with disk_faults(path):
+                whole = path.rename(path.with_suffix(".run"))
+            return cls(whole)
+        finally:
             with disk_faults(path):
                 path.unlink(missing_ok=True)
-            raise
 
     @property
     def index_bytes(self) -> int:
