@@ -13,8 +13,8 @@ from headrace.core.errors import Blocked, Unreachable
 #: With less free space than this, the disk counts as full.
 LEAST_FREE_BYTES = 2**20
 
-_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-_NOT_PERMITTED = [os.strerror(number) for number in (errno.EACCES, errno.EPERM, errno.EROFS)]
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_NOT_PERMITTED = {errno.EACCES, errno.EPERM, errno.EROFS}
 
 
 class StateCorrupted(Unreachable):
@@ -31,7 +31,7 @@ def disk_faults(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if any(text in str(error) for text in _NO_ROOM + _NOT_PERMITTED):
+        if isinstance(error, OSError) and error.errno in _NO_ROOM | _NOT_PERMITTED:
             raise unwritable_error(path, error) from None
         raise StateCorrupted(f"cannot use the state in {path}: {error}") from None
 
@@ -55,11 +55,12 @@ def require_room(directory: Path, needed: int = LEAST_FREE_BYTES) -> None:
         raise unwritable_error(directory, error, needed) from None
 
 
-def unwritable_error(directory: Path, error: Exception, needed: int = LEAST_FREE_BYTES) -> DiskUnwritable:
-    if any(text in str(error) for text in _NO_ROOM):
+def unwritable_error(directory: Path, error: OSError, needed: int = LEAST_FREE_BYTES) -> DiskUnwritable:
+    if error.errno in _NO_ROOM:
         return _full(directory, needed)
-    reason = error.strerror if isinstance(error, OSError) else error
-    return DiskUnwritable(f"cannot write the state in {directory}: {reason}; make that folder writable")
+    return DiskUnwritable(
+        f"cannot write the state in {directory}: {error.strerror}; make that folder writable"
+    )
 
 
 def _full(directory: Path, needed: int) -> DiskUnwritable:
