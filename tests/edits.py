@@ -30,7 +30,7 @@ def edited(root, *edits):
     return root
 
 
-def judged(folder, edits, shared=(), before=()):
+def checked(folder, edits, shared=(), before=()):
     """`shared` edits are made to both sides, and `before` to the base alone."""
     base = example(folder / "base", *shared, *before)
     return check(Workspace(example(folder / "new", *shared, *edits)), base, today=TODAY)

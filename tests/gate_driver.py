@@ -140,7 +140,7 @@ class GateDriver:
         return [record.value and unframed(record.value) for record in self.validated]
 
     @property
-    def books(self):
+    def outcome_counts(self):
         return tuple(
             self.totals.counts.get(name, 0) for name in ("received", "accepted", "quarantined", "duplicates")
         )

@@ -146,7 +146,7 @@ class KafkaWorkspace:
     def status(self, name="events"):
         return status(self.catalog, name)
 
-    def books(self, name="events"):
+    def outcome_counts(self, name="events"):
         """Received, accepted, quarantined, duplicates."""
         self.read("ledger", name)  # Waits for the last transaction's markers.
         now = self.status(name)

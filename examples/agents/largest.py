@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from headrace.client.agents import faust_app, validated_topic
-from headrace.settings import load_environment
+from headrace.config.settings import load_environment
 
 env = load_environment(Path(), os.environ.get("HEADRACE_ENV", "local"))
 app = faust_app(f"{env.prefix}largest-orders", env, datadir=".headrace/largest-orders")

@@ -185,4 +185,4 @@ def test_publish_puts_no_json_into_an_existing_topic_of_avro(deployment, headrac
     (deployment.root / "a.csv").write_text("id,amount\n1,1\n1,1\n2,-1\n")
     headrace("publish", "events", "a.csv")
     deployment.drain()
-    assert (deployment.read("raw"), deployment.books()) == ([], (3, 1, 1, 1))
+    assert (deployment.read("raw"), deployment.outcome_counts()) == ([], (3, 1, 1, 1))

@@ -68,7 +68,7 @@ def test_a_planted_address_appears_only_after_a_recorded_reveal(deployment, head
         ("quarantine", "show", "events", "--all"),
     ]
     with deployment.running():
-        eventually(lambda: deployment.books() == (12, 2, 10, 0))
+        eventually(lambda: deployment.outcome_counts() == (12, 2, 10, 0))
         for form in (), ("--json",):
             for command in *looks, ("status",), ("apply",), ("quarantine", "list", "events"):
                 headrace(*command, *form)

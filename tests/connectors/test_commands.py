@@ -112,7 +112,7 @@ def test_every_order_of_the_demos_misbehaving_api_is_accepted_once(deployment, h
         headrace("apply")
         deployment.drain()
     assert len(partner.faults) == 4
-    assert deployment.books("orders") == (ORDERS, ORDERS, 0, 0)
+    assert deployment.outcome_counts("orders") == (ORDERS, ORDERS, 0, 0)
 
 
 def test_connector_test_shows_wrong_paging(tmp_path, serve, headrace):

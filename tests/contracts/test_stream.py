@@ -5,7 +5,7 @@ from headrace.catalog.manifest import Manifest, StreamKeys, StreamTopics
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
 from headrace.ops.apply.stream import _home_notes
-from tests.edits import c, errors, judged, p
+from tests.edits import c, checked, errors, p
 from tests.events import SCHEMA, write_stream
 
 DATE = {"type": "int", "logicalType": "date"}
@@ -90,4 +90,4 @@ def test_a_home_that_cannot_work_is_reported_by_line(tmp_path, lines, id, compla
     ],
 )
 def test_check_fails_a_change_of_home_but_not_its_first_declaration(tmp_path, before, after, kinds):
-    assert {one.kind for one in errors(judged(tmp_path, after, before=before))} - {"version"} == kinds
+    assert {one.kind for one in errors(checked(tmp_path, after, before=before))} - {"version"} == kinds

@@ -6,7 +6,7 @@ import pytest
 from headrace.contracts.rules.compiler import KINDS
 from headrace.contracts.rules.rule import Rule, value_message
 from tests.contracts.yaml_contracts import broken
-from tests.edits import MINOR, c, errors, judged
+from tests.edits import MINOR, c, checked, errors
 
 
 def compile_prefix(rule):
@@ -34,5 +34,5 @@ def test_a_new_kind_of_rule_validates_records():
 
 def test_a_change_to_a_new_kind_of_rule_is_breaking(tmp_path):
     shared = [c("      - id: plaus", f"      - {prefix('A')}\n      - id: plaus")]
-    report = judged(tmp_path, [c("text: A", "text: B"), MINOR], shared)
+    report = checked(tmp_path, [c("text: A", "text: B"), MINOR], shared)
     assert {one.kind for one in errors(report)} == {"tightened", "loosened", "version"}

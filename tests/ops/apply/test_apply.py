@@ -111,7 +111,7 @@ def test_a_changed_schema_needs_an_apply_and_must_be_compatible(deployment):
         deployment.drain()
     deployment.apply()
     deployment.drain()
-    assert deployment.books() == (1, 1, 0, 0)
+    assert deployment.outcome_counts() == (1, 1, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_raw_topic_with_no_real_limit_on_size_works(deployment):
     deployment.stream()
     deployment.send([event(1)])
     deployment.drain()
-    assert deployment.books() == (1, 1, 0, 0)
+    assert deployment.outcome_counts() == (1, 1, 0, 0)
 
 
 def test_an_objective_that_would_stop_the_monitor_is_refused(deployment, registry):

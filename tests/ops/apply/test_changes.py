@@ -28,9 +28,9 @@ def test_a_worker_asks_for_the_home_and_goes_on_with_the_answer_and_its_memory(d
     records = [event(number, account=f"customer-{number % 3}") for number in range(12)]
     with deployment.running(only=["gate"]):
         deployment.send(records, key=lambda record: record["account"])
-        eventually(lambda: deployment.books() == (12, 12, 0, 0))
+        eventually(lambda: deployment.outcome_counts() == (12, 12, 0, 0))
         deployment.send(records)
-        eventually(lambda: deployment.books() == (24, 12, 0, 12))
+        eventually(lambda: deployment.outcome_counts() == (24, 12, 0, 12))
         assert outcomes(deployment, b"customer-1") == ["accepted"] * 4 + ["duplicate"] * 4
         with pytest.raises(ConfigError, match="fixed the home as the Kafka key"):
             deployment.stream("home: primaryKey")
@@ -38,9 +38,9 @@ def test_a_worker_asks_for_the_home_and_goes_on_with_the_answer_and_its_memory(d
         deployment.send([*records, event(12), event(12)], partition=0, key=lambda _: b"stray")
         waiting = eventually(lambda: str(deployment.status()["waiting"] or ""))
         assert NEEDS_A_PERSON in waiting and "`home: primaryKey`" in waiting
-        assert deployment.books() == (24, 12, 0, 12)
+        assert deployment.outcome_counts() == (24, 12, 0, 12)
         assert deployment.apply()["events"].changes == ["set the home to id"]
-        eventually(lambda: deployment.books() == (38, 13, 0, 25))
+        eventually(lambda: deployment.outcome_counts() == (38, 13, 0, 25))
     assert deployment.accepted_ids() == sorted(map(str, range(13)))
     assert outcomes(deployment, b"3") == ["accepted", "duplicate", "duplicate"]
     with pytest.raises(ConfigError, match="fixed the home as id"):

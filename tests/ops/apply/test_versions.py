@@ -136,7 +136,12 @@ def test_a_total_with_tax_becomes_a_net_amount_under_old_and_new_programs_and_no
         assert sorted(records) == sorted(all_of_them) == stock_read(deployment, f"{lead}.validated", field)
         assert stock_read(deployment, f"{lead}.masked", field) == sorted(all_of_them)
         assert [one for one in records if one[0][:2] == "3-"] == [o for o in all_of_them if o[0][:2] == "3-"]
-    assert deployment.books("orders") == (4 * EACH + EACH // 2 + 1, 3 * EACH + 1, 1, EACH + EACH // 2)
+    assert deployment.outcome_counts("orders") == (
+        4 * EACH + EACH // 2 + 1,
+        3 * EACH + 1,
+        1,
+        EACH + EACH // 2,
+    )
     outcomes = [one["outcome"] for one in trace(current.quarantine, b"3")["records"]]
     assert sorted(outcomes) == ["accepted"] * 3 + ["duplicate"]
 

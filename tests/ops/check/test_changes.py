@@ -10,11 +10,11 @@ from tests.edits import (
     SCHEMA,
     TRANSITIVE,
     c,
+    checked,
     errors,
     example,
     field,
     going,
-    judged,
     p,
     rule,
     s,
@@ -22,7 +22,7 @@ from tests.edits import (
 
 
 def test_a_check_that_cannot_be_ordered_is_both_tightened_and_loosened(tmp_path):
-    report = judged(tmp_path, [rule("lat * 2 > lon"), MINOR], before=[rule("lat > lon")])
+    report = checked(tmp_path, [rule("lat * 2 > lon"), MINOR], before=[rule("lat > lon")])
     assert {one.kind for one in errors(report)} == {"tightened", "loosened", "version"}
 
 
@@ -41,13 +41,13 @@ def test_a_check_that_cannot_be_ordered_is_both_tightened_and_loosened(tmp_path)
     ],
 )
 def test_checks_are_compared_by_what_they_ask(tmp_path, before, after, kinds):
-    report = judged(tmp_path, [rule(after), MINOR], before=[rule(before)])
+    report = checked(tmp_path, [rule(after), MINOR], before=[rule(before)])
     assert {one.kind for one in errors(report)} - {"version"} == kinds
 
 
 def test_rules_are_free_to_change_while_a_stream_is_observed(tmp_path):
     unread = c("property: consumers", "property: others")
-    report = judged(tmp_path, [c("minimum: 0", "maximum: 9"), MINOR], [unread, p("mode: observe\n")])
+    report = checked(tmp_path, [c("minimum: 0", "maximum: 9"), MINOR], [unread, p("mode: observe\n")])
     assert (report.ok, report.risk) == (True, "low")
 
 
@@ -59,7 +59,7 @@ def test_spelling_alone_is_no_change_and_needs_no_version(tmp_path):
         s('"type": "string"}', '"type": {"type": "string"}, "doc": "Its id."}'),
         p("1d", "24h"),
     ]
-    report = judged(tmp_path, edits, before=[rule("lat + lon > 0 and currency IN ('EUR', 'USD')")])
+    report = checked(tmp_path, edits, before=[rule("lat + lon > 0 and currency IN ('EUR', 'USD')")])
     assert (report.findings, report.changes, report.risk) == ((), (), None)
 
 
@@ -68,29 +68,29 @@ def test_spelling_alone_is_no_change_and_needs_no_version(tmp_path):
     [("1.0.0", False), ("1.0.1", False), ("1.1.0", True), ("2.0.0", False), ("0.9.0", False)],
 )
 def test_a_safe_addition_takes_a_minor_version_and_no_ceremony(tmp_path, version, passes):
-    report = judged(tmp_path, [NOTE, c("1.0.0", version)])
+    report = checked(tmp_path, [NOTE, c("1.0.0", version)])
     assert [one.kind for one in errors(report)] == ([] if passes else ["version"])
     assert report.risk == ("low" if passes else "high")
 
 
 def test_a_deprecated_field_goes_after_its_window_once_nobody_reads_it(tmp_path):
     deprecated, read = [NOTE, going("2027-01-14")], c("reads: [order_id, status,", "reads: [note,")
-    assert errors(judged(tmp_path / "unread", [MINOR], before=deprecated)) == []
-    report = judged(tmp_path / "read", [MINOR], before=[*deprecated, read])
+    assert errors(checked(tmp_path / "unread", [MINOR], before=deprecated)) == []
+    report = checked(tmp_path / "read", [MINOR], before=[*deprecated, read])
     assert [one.consumers for one in errors(report) if one.kind == "removed"] == [("billing",)]
 
 
 def test_a_transitive_level_needs_its_predecessor_kept_and_holds_to_every_kept_schema(tmp_path):
     first = (example(tmp_path / "first") / SCHEMA).read_text()
     kept = "schemas/kept/orders/1.0.0.avsc", "", first
-    (unkept,) = errors(judged(tmp_path / "unkept", [NOTE, MINOR], [TRANSITIVE]))
+    (unkept,) = errors(checked(tmp_path / "unkept", [NOTE, MINOR], [TRANSITIVE]))
     assert unkept.kind == "kept" and kept[0] in unkept.fix
-    assert errors(judged(tmp_path / "kept", [NOTE, MINOR, kept], [TRANSITIVE])) == []
+    assert errors(checked(tmp_path / "kept", [NOTE, MINOR, kept], [TRANSITIVE])) == []
 
     older = "schemas/kept/orders/1.0.0-rc1.avsc", "", first.replace(*COUNT[1:])
     again = [field('{"name": "count", "type": ["null", "string"], "default": null}'), MINOR, kept]
-    assert errors(judged(tmp_path / "plain", again, [older])) == []
-    (clash,) = errors(judged(tmp_path / "transitive", again, [older, TRANSITIVE]))
+    assert errors(checked(tmp_path / "plain", again, [older])) == []
+    (clash,) = errors(checked(tmp_path / "transitive", again, [older, TRANSITIVE]))
     assert older[0] in clash.message
 
 
@@ -115,11 +115,11 @@ def second(tmp_path, retires="2027-06-30", *more):
 
 
 def test_a_breaking_change_passes_only_as_a_new_major_version_beside_the_old(tmp_path):
-    beside = judged(tmp_path / "beside", second(tmp_path))
+    beside = checked(tmp_path / "beside", second(tmp_path))
     assert (errors(beside), beside.risk) == ([], "high")
-    assert "version" in {one.kind for one in errors(judged(tmp_path / "instead", second(tmp_path, None)))}
-    assert not judged(tmp_path / "in place", [c("included", "excluded"), MAJOR]).ok
-    altered = judged(tmp_path / "altered", second(tmp_path, "2027-06-30", c("minimum: 0", "minimum: 1")))
+    assert "version" in {one.kind for one in errors(checked(tmp_path / "instead", second(tmp_path, None)))}
+    assert not checked(tmp_path / "in place", [c("included", "excluded"), MAJOR]).ok
+    altered = checked(tmp_path / "altered", second(tmp_path, "2027-06-30", c("minimum: 0", "minimum: 1")))
     assert "tightened" in {one.kind for one in errors(altered)}
 
 
@@ -133,21 +133,21 @@ def test_a_breaking_change_passes_only_as_a_new_major_version_beside_the_old(tmp
     ],
 )
 def test_the_old_version_stays_until_the_day_that_was_promised(tmp_path, before, after, passes):
-    report = judged(tmp_path, second(tmp_path, after), before=second(tmp_path, before))
+    report = checked(tmp_path, second(tmp_path, after), before=second(tmp_path, before))
     assert [one.kind for one in errors(report)] == ([] if passes else ["retirement"])
 
 
 def test_a_privacy_tag_cannot_be_shed_through_a_migration(tmp_path):
     shed = "contracts/v2.odcs.yaml", "tags: [pii]", "tags: []"
-    (error,) = errors(judged(tmp_path, second(tmp_path, "2027-06-30", shed)))
+    (error,) = errors(checked(tmp_path, second(tmp_path, "2027-06-30", shed)))
     assert "customer_email" in error.message and "pii" in error.fix
 
 
 def test_a_stream_with_declared_consumers_cannot_just_vanish(tmp_path):
     gone = PIPELINE, "", None
-    (error,) = errors(judged(tmp_path / "read", [gone]))
+    (error,) = errors(checked(tmp_path / "read", [gone]))
     assert error.consumers == ("billing", "fulfilment")
-    unread = judged(tmp_path / "unread", [gone], [c("property: consumers", "property: others")])
+    unread = checked(tmp_path / "unread", [gone], [c("property: consumers", "property: others")])
     assert (unread.ok, unread.risk) == (True, "high")
 
 
@@ -196,11 +196,11 @@ def join(more=""):
     ],
 )
 def test_changes_to_pipelines_limits_joins_and_connectors_get_a_risk(tmp_path, before, after, name, risk):
-    report = judged(tmp_path, after, before=before)
+    report = checked(tmp_path, after, before=before)
     assert report.ok and [(one.name, one.risk) for one in report.changes] == [(name, risk)]
 
 
 @pytest.mark.parametrize(("more", "files"), [("", ["connectors/shop.yaml"]), ("version: 1", [])])
 def test_under_two_versions_a_connector_must_name_one(tmp_path, more, files):
-    report = judged(tmp_path / "beside", second(tmp_path, "2027-06-30", connector(more)))
+    report = checked(tmp_path / "beside", second(tmp_path, "2027-06-30", connector(more)))
     assert [one.file for one in errors(report)] == files

@@ -12,10 +12,10 @@ from tests.edits import (
     NOTE,
     STRICT,
     c,
+    checked,
     errors,
     field,
     going,
-    judged,
     p,
     prop,
     rule,
@@ -347,7 +347,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_fails_and_says_whom_it_breaks_and_its_near_twin_passes(tmp_path, name):
     before, failing, kind, whom, twin = CASES[name]
-    report = judged(tmp_path / "failing", [*failing, MINOR], before=before)
+    report = checked(tmp_path / "failing", [*failing, MINOR], before=before)
     assert {(one.kind, one.breaks) for one in errors(report) if one.kind != "version"} == {(kind, whom)}
     assert all(one.fix and one.line for one in errors(report)) and report.risk == "high"
-    assert errors(judged(tmp_path / "twin", [*twin, MINOR], before=before)) == []
+    assert errors(checked(tmp_path / "twin", [*twin, MINOR], before=before)) == []

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.contracts.workspace import Workspace
-from tests.edits import COUNT, MINOR, SCHEMA, TRANSITIVE, c, errors, example, field, judged
+from tests.edits import COUNT, MINOR, SCHEMA, TRANSITIVE, c, checked, errors, example, field
 
 
 def rows(bounds):
@@ -13,8 +13,8 @@ def test_a_schema_that_cannot_read_an_earlier_one_is_a_high_risk_under_a_transit
     older = "schemas/kept/orders/1.0.0-rc1.avsc", "", first.replace(*COUNT[1:])
     again = field('{"name": "count", "type": ["null", "string"], "default": null}')
     edits = [again, MINOR, ("schemas/kept/orders/1.0.0.avsc", "", first)]
-    assert judged(tmp_path / "plain", edits, [older]).risk == "low"
-    (change,) = judged(tmp_path / "transitive", edits, [older, TRANSITIVE]).changes
+    assert checked(tmp_path / "plain", edits, [older]).risk == "low"
+    (change,) = checked(tmp_path / "transitive", edits, [older, TRANSITIVE]).changes
     assert change.risk == "high" and older[0] in change.reasons[0]
 
 
@@ -29,11 +29,11 @@ def test_between_excludes_its_bounds(tmp_path, operator, allowed):
 
 def test_the_diff_takes_between_for_above_and_below(tmp_path):
     before = [rows("mustBeBetween: [1, 9]")]
-    same = judged(tmp_path / "same", [rows("mustBeGreaterThan: 1, mustBeLessThan: 9")], before=before)
+    same = checked(tmp_path / "same", [rows("mustBeGreaterThan: 1, mustBeLessThan: 9")], before=before)
     assert same.ok and not same.changes
     wider = rows("mustBeGreaterOrEqualTo: 1, mustBeLessOrEqualTo: 9")
-    assert "objective" in {one.kind for one in errors(judged(tmp_path / "wider", [wider], before=before))}
+    assert "objective" in {one.kind for one in errors(checked(tmp_path / "wider", [wider], before=before))}
 
 
 def test_bounds_with_nothing_between_them_are_refused(tmp_path):
-    assert "no value lies between" in errors(judged(tmp_path, [rows("mustBeBetween: [9, 1]")]))[0].message
+    assert "no value lies between" in errors(checked(tmp_path, [rows("mustBeBetween: [9, 1]")]))[0].message

@@ -157,7 +157,8 @@ def test_each_role_does_its_job_with_its_own_list(deployment, staff, api, monkey
     worker = deployment.spawn("-m", "headrace", "run", "--only", "gate,connectors,joins,monitor")
     eventually(
         lambda: (
-            deployment.books()[1:3] == (2, 103) and join_status(deployment.catalog, "near")["matches"] == 1
+            deployment.outcome_counts()[1:3] == (2, 103)
+            and join_status(deployment.catalog, "near")["matches"] == 1
         ),
         40,
     )

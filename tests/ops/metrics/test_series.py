@@ -14,7 +14,7 @@ def test_unknown_fields_are_exported_and_a_paused_stream_s_old_results_are_not(d
     deployment.stream("input: json")
     deployment.send([b'{"id": "1", "amount": 1, "coupon": 5}'])
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     pause_stream(deployment.catalog, "events", "an incident")
     monitor_of(deployment, lambda: now_ms() - 61_000).run_round()
     deployment.read_topic(f"{deployment.env.prefix}headrace.health")

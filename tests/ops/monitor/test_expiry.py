@@ -30,7 +30,7 @@ def test_unread_records_of_a_paused_stream_breach_at_half_of_the_retention(deplo
 
     resume_stream(deployment.catalog, "events", "mended")
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     (alert,) = monitor_of(deployment, lambda: now_ms() + 6 * DAY).run_round().alerts
     assert (alert.event, alert.breach.result.rule) == ("end", "unreadExpiry")
 
@@ -40,7 +40,7 @@ def test_an_existing_topic_breaches_by_its_own_retention_and_stays_so_once_recor
     deployment.stream(f"topics: {{raw: {raw}}}")
     deployment.send([event(0)], partition=0)
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     deployment.send([event(1)], partition=0)
     deployment.send([event(2)], partition=0, timestamp=1)  # Kafka keeps it as long as the one before.
     assert after(deployment, 0, "unreadExpiry").verdict == "met"
@@ -66,7 +66,7 @@ def test_another_stream_s_validated_topic_breaches_by_that_stream_s_retention(de
     validated = deployment.topic("validated", "first")
     deployment.send([event(1)], "first")
     deployment.drain()
-    deployment.books("first")
+    deployment.outcome_counts("first")
     write_stream(deployment.root, pipeline=f"topics: {{raw: {validated}}}")
     deployment.apply()
     delete_expired(deployment.catalog, validated, 10 * DAY, now_ms() + DAY)
@@ -80,7 +80,7 @@ def test_open_quarantine_records_breach_at_half_of_the_retention(deployment):
     deployment.stream()
     deployment.send([event(1, -1)])
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     assert after(deployment, 6, "quarantineExpiry") is None
     deployment.stream(more=KEPT)
     assert after(deployment, 4.9, "quarantineExpiry").verdict == "met"

@@ -18,7 +18,7 @@ BY_ACCOUNT = "partitioned: true"
 def passed(deployment, records, **options):
     deployment.send(records, **options)
     deployment.drain()
-    return deployment.books()
+    return deployment.outcome_counts()
 
 
 def found(health):

@@ -70,7 +70,7 @@ def break_a_producer(deployment):
     names = [("headrace.producer", "shop"), ("headrace.build", "7")]
     deployment.send([event(n, account=None if n < 6 else "a") for n in range(1_000)], headers=names)
     deployment.drain()
-    assert deployment.books() == (1_000, 994, 6, 0)
+    assert deployment.outcome_counts() == (1_000, 994, 6, 0)
 
 
 def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(deployment, hook, caplog):
@@ -104,7 +104,7 @@ def test_an_alert_outlives_a_restart_and_a_repeat_carries_the_same_id(deployment
 
     deployment.send([event(n, account="a") for n in range(1_000, 1_300)])
     deployment.drain(only=["gate"])
-    deployment.books()
+    deployment.outcome_counts()
     deployment.drain(only=["monitor"])
     assert [(body["event"], body["breach"]["id"]) for *_, body in hook.heard[2:]] == [("end", ack.breach)]
     eventually(lambda: deployment.status()["health"] == "ok")
@@ -125,11 +125,11 @@ def test_a_stopped_partition_missing_rows_and_a_stopped_producer_are_breaches(de
     deployment.send([event(n, 2) for n in range(200)], "books")
     deployment.send([event(n, 2) for n in range(100)])
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     times = [now_ms() + 30 * 60_000]
     deployment.send([event(n, 2) for n in range(100, 194)], partition=lambda n: n % 3)
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     monitor = monitor_of(deployment, lambda: times[-1])
     health = monitor.run_round().health
     found = {one.rule: (one.verdict, one.value) for one in health.results[:5] if one.rule != "fresh"}
@@ -165,7 +165,7 @@ def test_a_backlog_or_a_younger_counterpart_is_no_breach(deployment):
     )
     deployment.send([event(n) for n in range(100, 200)], partition=0)
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     later = now_ms() + 30 * 60_000
     deployment.send([event(n) for n in range(200, 204)])
     deployment.send([event(n) for n in range(100, 204)], "books")
@@ -175,7 +175,7 @@ def test_a_backlog_or_a_younger_counterpart_is_no_breach(deployment):
 
     assert verdicts() == ["met", "met", "unknown"]
     deployment.drain()
-    assert (deployment.books()[1], deployment.books("books")[1]) == (204, 104)
+    assert (deployment.outcome_counts()[1], deployment.outcome_counts("books")[1]) == (204, 104)
     assert verdicts() == ["met"] * 3
 
 
@@ -190,7 +190,7 @@ def test_no_alert_holds_a_planted_address(deployment, hook, caplog):
     records = [*(event(n, note=EMAIL) for n in range(100)), EMAIL.encode()]
     deployment.send(records, key=lambda _: EMAIL, headers=[("from", EMAIL)])
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     health = judge_once(deployment.workspace, deployment.env)["events"].health
     assert {body["breach"]["result"]["rule"] for *_, body in hook.heard} == {
         "refused",
@@ -220,7 +220,7 @@ def test_expectations_show_no_personal_value_and_leave_no_file_behind(
     file.write_text(file.read_text().replace("name: lat,", "name: lat, tags: [pii],"))
     deployment.send([event(n, 9, note=EMAIL, lat=48.85661) for n in range(120)])
     deployment.drain()
-    deployment.books()
+    deployment.outcome_counts()
     outside = tmp_path_factory.mktemp("outside")
     monkeypatch.setenv("HOME", str(outside))
     monkeypatch.setenv("TMPDIR", str(outside))

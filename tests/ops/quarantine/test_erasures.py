@@ -34,7 +34,7 @@ def test_only_the_very_record_is_dropped_and_it_counts_as_a_duplicate(tmp_path, 
     driver.gate.erasures.take_in(pack(driver.gate.manifest, [(0, NOW), (1, NOW), (2, NOW - 1)]))
     driver.send(event(0, -1), event(1), event(2), event(3)).send(event(4), partition=1).drain(most=most)
     assert sorted(one["id"] for one in driver.accepted) == ["2", "3", "4"]
-    assert driver.books == (5, 3, 0, 2)
+    assert driver.outcome_counts == (5, 3, 0, 2)
     assert driver.totals.by["contract"]["events@1.0.0"] == {"accepted": 3, "duplicates": 2}
 
 
@@ -57,7 +57,7 @@ def test_an_erased_record_is_neither_quarantined_nor_passed_after_a_seek(deploym
     seek(deployment.catalog, "events", "earliest")
     drain(deployment)
     assert (quarantined_ids(deployment), deployment.accepted_ids()) == (["kept", "kept"], ["ok", "ok"])
-    assert deployment.books() == (10, 2, 4, 4)
+    assert deployment.outcome_counts() == (10, 2, 4, 4)
 
 
 def test_a_deletion_fails_if_another_has_moved_its_records(deployment):

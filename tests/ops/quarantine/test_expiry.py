@@ -43,7 +43,7 @@ def test_every_attempt_goes_by_the_first_quarantine_and_open_records_are_counted
     expire(deployment.catalog, manifest, between + 30 * DAY)
     drain(deployment)
     assert quarantined_ids(deployment) == ["young"]
-    assert deployment.books() == (6, 0, 8, 0)
+    assert deployment.outcome_counts() == (6, 0, 8, 0)
     status, listed = deployment.status(), listing(deployment)
     assert (status["expired"], status["quarantine"]["open"], listed["open"], listed["missing"]) == (
         3,
@@ -76,7 +76,7 @@ def test_old_records_get_notice_of_a_new_or_shorter_retention_and_then_workers_d
         retention_ms=2 * DAY, not_before=later + DAY
     )
     drain(deployment)
-    assert (quarantined_ids(deployment), deployment.books(), deployment.status()["expired"]) == (
+    assert (quarantined_ids(deployment), deployment.outcome_counts(), deployment.status()["expired"]) == (
         [],
         (1, 0, 1, 0),
         1,

@@ -34,7 +34,7 @@ def test_with_no_primary_key_each_record_is_accepted_once_and_in_order_through_k
     with deployment.running():
         assert replay(deployment, "amount=1")["selected"]
     drain(deployment)
-    assert deployment.books() == (4_000, 4_000, 4_000, 0)
+    assert deployment.outcome_counts() == (4_000, 4_000, 4_000, 0)
     accepted = [int(one["id"]) for one in deployment.accepted()]
     for partition in range(4):
         assert [n for n in accepted if n % 4 == partition] == list(range(partition, 4_000, 4))

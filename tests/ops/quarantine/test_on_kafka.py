@@ -63,7 +63,7 @@ def test_replays_queued_with_no_worker_recover_each_key_in_order(deployment):
             "PAID",
             "SENT",
         ]
-    assert deployment.books() == (18, 18, 18, 0)
+    assert deployment.outcome_counts() == (18, 18, 18, 0)
     assert deployment.status()["replayed"] == 18
     assert (listing(deployment)["open"], quarantine_depth(deployment.catalog, "events")) == (0, (0, None))
 

@@ -132,7 +132,7 @@ def test_the_running_dedupe_holds_and_a_conflict_differs_only_if_the_candidate_s
     driver = GateDriver(tmp_path)
     start_canary(driver, tmp_path, pipeline)
     driver.send(event(1), event(1), event(1, 2)).drain()
-    assert (driver.books, refusals(driver)) == ((3, 1, 1, 1), [("id_conflict", mark)])
+    assert (driver.outcome_counts, refusals(driver)) == ((3, 1, 1, 1), [("id_conflict", mark)])
 
 
 def test_a_candidate_that_raises_is_dropped_and_the_stream_goes_on(tmp_path):
@@ -141,7 +141,11 @@ def test_a_candidate_that_raises_is_dropped_and_the_stream_goes_on(tmp_path):
         driver, tmp_path, "rateLimits: [{limit: 1, window: 1h}]", charge=lambda *claims: 1 / 0
     )
     driver.send(*map(event, range(9))).drain()
-    assert (driver.books, canary_step.candidate, counts(driver).keys()) == ((9, 9, 0, 0), None, {"broken"})
+    assert (driver.outcome_counts, canary_step.candidate, counts(driver).keys()) == (
+        (9, 9, 0, 0),
+        None,
+        {"broken"},
+    )
     assert "ZeroDivisionError" in canary_step.fault
 
 

@@ -50,10 +50,10 @@ def test_a_pause_outlasts_apply_ends_a_drain_and_holds_a_starting_worker(deploym
     with deployment.running():
         eventually(lambda: deployment.read("ledger"))
         time.sleep(1)
-        assert deployment.books() == (0, 0, 0, 0)
+        assert deployment.outcome_counts() == (0, 0, 0, 0)
         assert resume_stream(deployment.catalog, "events", "over")
         assert not resume_stream(deployment.catalog, "events", "again")
-        eventually(lambda: deployment.books() == (8, 8, 0, 0))
+        eventually(lambda: deployment.outcome_counts() == (8, 8, 0, 0))
     told = [(one.action, one.details["reason"]) for one in AuditNotes(deployment.cluster).events()]
     assert told == [("pause", "incident"), ("resume", "over")]
 
@@ -65,8 +65,8 @@ def test_a_stream_pauses_itself_and_its_backlog_does_not_pause_it_again(deployme
         assert eventually(lambda: read_pause(deployment.catalog, "events")).by == "autoPause"
         deployment.send(events("b", 30, -1))
         time.sleep(1)
-        assert deployment.books()[0] <= 12
+        assert deployment.outcome_counts()[0] <= 12
         resume_stream(deployment.catalog, "events", "the producer is fixed")
         deployment.send(events("c", 20))
-        eventually(lambda: deployment.books() == (62, 20, 42, 0))
+        eventually(lambda: deployment.outcome_counts() == (62, 20, 42, 0))
         assert read_pause(deployment.catalog, "events") is None

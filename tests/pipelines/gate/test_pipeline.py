@@ -54,7 +54,7 @@ def test_a_producer_cannot_forge_the_gates_headers(tmp_path):
     assert [value for name, value in driver.quarantine[0].headers if name == "headrace.source"] == [
         b"raw:0:1"
     ]
-    assert driver.books == (2, 1, 1, 0)
+    assert driver.outcome_counts == (2, 1, 1, 0)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,9 @@ def test_json_leaves_as_avro_and_no_longer_says_that_it_is_json(tmp_path):
 
 
 def test_under_input_json_no_header_is_needed(tmp_path):
-    assert GateDriver(tmp_path, "input: json").send(b'{"id": "1", "amount": 7}', b"{").drain().books == (
+    assert GateDriver(tmp_path, "input: json").send(
+        b'{"id": "1", "amount": 7}', b"{"
+    ).drain().outcome_counts == (
         2,
         1,
         1,
@@ -135,13 +137,16 @@ def test_a_warning_passes_the_record_marked_and_counted(tmp_path):
 
 def test_unknown_fields_pass_unless_the_contract_forbids_them(tmp_path):
     newer = {**SCHEMA, "fields": [*SCHEMA["fields"], {"name": "tag", "type": "string"}]}
-    for more, books in (
+    for more, outcome_counts in (
         ("", (3, 3, 0, 0)),
         ("customProperties: [{property: unknownFields, value: forbid}]", (3, 1, 2, 0)),
     ):
         driver = GateDriver(tmp_path, more=more)
         driver.send(event(1), avro(event(2, tag="x"), driver.register(newer), newer))
-        assert driver.send(b'{"id": "3", "amount": 1, "tag": "x"}', headers=JSON).drain().books == books
+        assert (
+            driver.send(b'{"id": "3", "amount": 1, "tag": "x"}', headers=JSON).drain().outcome_counts
+            == outcome_counts
+        )
 
 
 def test_a_position_gets_its_cell_and_a_null_one_gets_none(tmp_path):
@@ -175,7 +180,7 @@ def test_a_record_too_big_to_write_again_is_quarantined_by_reference_and_not_rem
     (record,) = driver.quarantine
     assert (record.value, rules_of(record.headers)) == (None, [("size", "")])
     assert int(dict(record.headers)["headrace.by-reference"]) > 9_000_000
-    assert driver.books == (2, 1, 1, 0)
+    assert driver.outcome_counts == (2, 1, 1, 0)
 
 
 def test_what_someone_elses_validated_topic_would_refuse_is_quarantined(tmp_path):
@@ -235,7 +240,7 @@ def test_what_breaks_a_rule_passes_marked_and_counted_apart_from_warnings(tmp_pa
     driver.send(*(one | {"account": "a"} for one in sent)).drain()
     assert marks(driver) == ["minimum", "", "life", "", "geohash"]
     assert marks(driver, "headrace.degraded") == ["", "modest", "", "", ""]
-    assert (driver.books, driver.totals.counts["observed"]) == ((5, 5, 0, 0), 3)
+    assert (driver.outcome_counts, driver.totals.counts["observed"]) == ((5, 5, 0, 0), 3)
     assert driver.totals.by["rule"]["minimum"] == {"observed": 1}
     assert driver.totals.by["rule"]["modest"] == {"degraded": 1}
 
@@ -244,7 +249,7 @@ def test_a_conflict_passes_and_its_repeat_is_a_duplicate(tmp_path):
     driver = (
         GateDriver(tmp_path, "mode: observe").send(event(1, 1), event(1, 1), event(1, 2), event(1, 2)).drain()
     )
-    assert (marks(driver), driver.books) == (["", "id_conflict"], (4, 2, 0, 2))
+    assert (marks(driver), driver.outcome_counts) == (["", "id_conflict"], (4, 2, 0, 2))
 
 
 def test_records_with_a_null_key_pass_and_repeat_nothing(tmp_path):

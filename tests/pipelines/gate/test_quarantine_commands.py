@@ -101,7 +101,7 @@ def test_the_open_set_is_renewed_so_that_it_neither_expires_nor_holds_other_stat
     assert OpenSetHead.unpack(head).summary == (1, NOW)
     driver.state[0] = states[0].changes  # All that was written before has expired.
     assert still_needed(driver.transactions()[0], NOW + DAY) == NOW + DAY
-    assert driver.command(driver.quarantine[0], value=event(1)).drain().books == (1, 1, 1, 0)
+    assert driver.command(driver.quarantine[0], value=event(1)).drain().outcome_counts == (1, 1, 1, 0)
 
 
 @pytest.mark.parametrize(("over", "expected"), [("quarantine", (4, 2, 2)), ("throttle", (4, 4, 0))])

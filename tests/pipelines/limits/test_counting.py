@@ -28,7 +28,7 @@ def test_each_value_has_its_own_allowance_over_all_partitions(limited):
         driver.send(*(event(f"{n}{a}", account=a) for a in ("a", "", None)), partition=n % 4)
     driver.drain(most=2)
     assert Counter(one["account"] for one in driver.accepted) == {"a": 3, "": 3, None: 3}
-    assert driver.books == (24, 9, 15, 0)
+    assert driver.outcome_counts == (24, 9, 15, 0)
     assert json.loads(dict(driver.quarantine[0].headers)["headrace.violations"]) == [
         {"rule": "rate_limit", "field": "account", "message": "over the limit of 3 in 1m for this account"}
     ]
@@ -54,14 +54,14 @@ def test_an_hours_backlog_that_kept_to_the_limit_passes_whole(limited):
     driver = limited(THREE)
     for n in range(180):
         driver.send(*events([n]), partition=n % 4, at=NOW - 60 * MINUTE + n * 20_000)
-    assert driver.drain().books == (180, 180, 0, 0)
+    assert driver.drain().outcome_counts == (180, 180, 0, 0)
 
 
 def test_a_lagging_partition_gets_no_fresh_allowance(limited):
     driver = limited(THREE).send(*events(range(3))).send(*events(range(3, 6)), at=NOW + 90 * MINUTE).drain()
     driver.now += 90 * MINUTE
     driver.limiter.settle(NOW + MINUTE - 1)
-    assert driver.send(*events([6]), partition=1).drain().books == (7, 6, 1, 0)
+    assert driver.send(*events([6]), partition=1).drain().outcome_counts == (7, 6, 1, 0)
 
 
 @settings(
@@ -84,7 +84,7 @@ def test_a_worker_that_lost_its_partition_charges_nothing_twice(limited):
     driver = limited(THREE, id="").send(*events(range(2))).drain(most=1)
     driver.offsets.clear()
     driver.send(*events(range(2))).step(driver.waiting, commit=False)
-    assert driver.send(*events([2, 3])).drain().books[2] == 1
+    assert driver.send(*events([2, 3])).drain().outcome_counts[2] == 1
 
 
 def test_a_changed_limit_keeps_the_counts(limited, server, tmp_path):
@@ -93,7 +93,7 @@ def test_a_changed_limit_keeps_the_counts(limited, server, tmp_path):
     driver.step(driver.waiting, commit=False)
     raised = GateDriver(tmp_path, "rateLimits: [{per: account, limit: 5, window: 1m}]", id="")
     driver.gate = replace(driver.gate, stream=raised.gate.stream)
-    assert driver.limit_through(server.url, driver.prefix).drain().books == (9, 5, 4, 0)
+    assert driver.limit_through(server.url, driver.prefix).drain().outcome_counts == (9, 5, 4, 0)
 
 
 def test_after_a_move_the_same_offsets_are_counted_afresh_in_their_own_windows(limited):
@@ -107,7 +107,7 @@ def test_after_a_move_the_same_offsets_are_counted_afresh_in_their_own_windows(l
     driver.send(*events(range(2), "b")).drain()
     driver.limiter.settle(NOW + 15 * MINUTE)
     driver.send(*events(range(2, 5), "b")).send(*events(range(5, 8), "b"), at=NOW + MINUTE).drain()
-    assert driver.books == (8, 6, 2, 0)
+    assert driver.outcome_counts == (8, 6, 2, 0)
 
 
 def test_a_timestamp_in_a_dropped_window_or_the_future_counts_as_now(limited, server):
@@ -116,7 +116,7 @@ def test_a_timestamp_in_a_dropped_window_or_the_future_counts_as_now(limited, se
     driver.limit_through(server.url, driver.prefix)
     for n, at in enumerate([1, 10**12, NOW - 6 * MINUTE, NOW + 10**9, 2**62, -1]):
         driver.send(*events([n]), at=at)
-    assert driver.drain(stamped=False).books[1] == 3
+    assert driver.drain(stamped=False).outcome_counts[1] == 3
 
 
 def test_keys_are_prefixed_hold_no_values_and_go_once_settled(limited, server):
@@ -142,7 +142,7 @@ def test_a_batch_of_many_buckets_is_one_script(limited, server):
     driver = limited("{per: account, limit: 1, window: 1m}", "{limit: 9999, window: 1h}", id="")
     for _ in range(2):
         driver.send(*[event(n, account=str(n)) for n in range(9_000)]).drain()
-    assert driver.books == (18_000, 9_000, 9_000, 0)
+    assert driver.outcome_counts == (18_000, 9_000, 9_000, 0)
     assert server.client.info("commandstats")["cmdstat_eval"]["calls"] == 2
 
 
@@ -158,7 +158,7 @@ def test_a_throttle_lets_so_many_leave_in_each_window_of_the_clock_and_rejects_n
         left.append(len(driver.validated))
         driver.now += 1000
     assert left[:3] == [10, 20, 30]
-    assert driver.books == (70, 35, 35, 0)
+    assert driver.outcome_counts == (70, 35, 35, 0)
     assert driver.totals.by["rule"] == {"minimum": {"quarantined": 35}}
     assert driver.totals.by["producer"] == {"unnamed": {"accepted": 35, "quarantined": 35}}
 
@@ -175,6 +175,6 @@ def test_limits_hold_on_a_cluster_whose_first_node_has_none_of_the_slots(limited
         eventually(lambda node=node: node.client.cluster("info")["cluster_state"] == "ok")
     for node in nodes:
         driver = limited(THREE, "{limit: 4, window: 1h}", url=node.url)
-        assert driver.send(*events(range(5)), *events(range(5), "b")).drain().books == (10, 4, 6, 0)
+        assert driver.send(*events(range(5)), *events(range(5), "b")).drain().outcome_counts == (10, 4, 6, 0)
         driver.limiter.settle(NOW + 61 * MINUTE)
         assert len(owner.client.keys(f"{driver.prefix}*")) == 1

@@ -29,7 +29,7 @@ def test_a_storm_of_retries_takes_no_room_from_new_records(limited, most):
         driver.send(*[event("a")] * 10, partition=partition)
     driver.drain(most=most).send(event("a", 2), event("b"), event("b"), event("c")).drain(most=most)
     assert sorted(one["id"] for one in driver.accepted) == ["a", "b", "c"]
-    assert (driver.books, refused(driver)) == ((44, 3, 1, 40), {"id_conflict": 1})
+    assert (driver.outcome_counts, refused(driver)) == ((44, 3, 1, 40), {"id_conflict": 1})
 
 
 @BATCHES
@@ -37,7 +37,7 @@ def test_the_retry_of_a_rejected_record_is_new_and_that_of_an_accepted_one_a_dup
     driver = limited(THREE, account=HOME).send(*(event(id, account="a") for id in "abcdda"))
     driver.send(event("d", account="a"), at=NOW + 60_000).drain(most=most)
     assert [one["id"] for one in driver.accepted] == list("abcd")
-    assert (driver.books, refused(driver)) == ((7, 4, 2, 1), {"rate_limit": 2})
+    assert (driver.outcome_counts, refused(driver)) == ((7, 4, 2, 1), {"rate_limit": 2})
 
 
 @BATCHES
@@ -46,15 +46,15 @@ def test_duplicates_do_not_use_up_a_throttle(limited, most):
     driver.send(*(event(id, account="a") for id in "aaaabbbbccccd"))
     for _ in range(15):
         driver.step(driver.waiting, most)
-    assert driver.books == (12, 3, 0, 9)
+    assert driver.outcome_counts == (12, 3, 0, 9)
     driver.now += 60_000
-    assert driver.drain().books == (13, 4, 0, 9)
+    assert driver.drain().outcome_counts == (13, 4, 0, 9)
 
 
 def test_a_tombstone_that_is_over_the_limit_forgets_nothing(limited):
     driver = limited("{limit: 1, window: 1m}", pipeline="tombstones: pass")
     driver.send(event("a"), None, key=b"a").send(event("a"), key=b"a", at=NOW + 60_000).drain(most=1)
-    assert (driver.books, refused(driver)) == ((3, 1, 1, 1), {"rate_limit": 1})
+    assert (driver.outcome_counts, refused(driver)) == ((3, 1, 1, 1), {"rate_limit": 1})
 
 
 @settings(
@@ -83,7 +83,7 @@ def test_verdicts_are_those_of_one_record_at_a_time(limited, records, most):
             used[window] += 1
     driver.drain(most=most)
     assert [(int(one["id"]), one["note"]) for one in driver.accepted] == list(known.items())
-    assert refused(driver) + Counter(duplicate=driver.books[3]) == expected
+    assert refused(driver) + Counter(duplicate=driver.outcome_counts[3]) == expected
 
 
 def test_a_worker_that_is_overtaken_again_and_again_still_fills_the_window_exactly(limited, server):
@@ -100,8 +100,8 @@ def test_a_worker_that_is_overtaken_again_and_again_still_fills_the_window_exact
     taken = []
     driver.step(driver.waiting, 1)
     driver.gate = replace(driver.gate, charge=overtaken)
-    assert driver.drain().books[1] + sum(taken) == 20
-    assert sum(taken) > 3 and driver.books[1] > 1
+    assert driver.drain().outcome_counts[1] + sum(taken) == 20
+    assert sum(taken) > 3 and driver.outcome_counts[1] > 1
 
 
 def test_a_limit_of_both_versions_is_no_difference_and_one_of_the_candidate_alone_is(
@@ -118,4 +118,4 @@ def test_a_limit_of_both_versions_is_no_difference_and_one_of_the_candidate_alon
     driver.send(*(event(id, account="a") for id in (1, 1, 1, 1, 2, 3))).drain()
     driver.send(event(4, account="b"), event(5, account="b")).drain()
     assert refusals(driver) == [("rate_limit", None), ("rate_limit", "candidate:p")]
-    assert driver.books == (8, 3, 2, 3)
+    assert driver.outcome_counts == (8, 3, 2, 3)

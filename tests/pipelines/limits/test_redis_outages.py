@@ -30,9 +30,9 @@ def test_an_unwilling_redis_decides_nothing_and_charges_nothing(limited, server,
     server.client.execute_command(*harm.format(port=free_port()).split())
     with pytest.raises(Unreachable, match=words):
         driver.drain()
-    assert (driver.books, server.client.keys()) == ((0, 0, 0, 0), [])
+    assert (driver.outcome_counts, server.client.keys()) == ((0, 0, 0, 0), [])
     server.client.execute_command(*cure.split())
-    assert driver.drain().books == (5, 3, 2, 0)
+    assert driver.drain().outcome_counts == (5, 3, 2, 0)
 
 
 def test_a_full_redis_can_still_drop_windows(limited, server):
@@ -49,7 +49,7 @@ def test_a_dead_redis_is_waited_for_and_an_emptied_one_loses_no_record(limited, 
         driver.send(*map(event, range(2, 7))).drain()
     assert server.password not in str(caught.value)
     server.start()
-    assert driver.drain().books == (7, 5, 2, 0)
+    assert driver.drain().outcome_counts == (7, 5, 2, 0)
 
 
 def test_allowed_records_are_marked_and_the_limit_holds_again_afterwards(limited, server):

@@ -32,7 +32,7 @@ def test_four_workers_with_kills_admit_exactly_the_limit(deployment):
     workers = [deployment.spawn("-m", "headrace", "run", "--drain") for _ in range(4)]
     assert [worker.wait(120) for worker in workers] == [0] * 4
     assert Counter(one["account"] == "hot" for one in deployment.accepted()) == {True: 700, False: 400}
-    assert deployment.books() == (2_000, 1_100, 900, 0)
+    assert deployment.outcome_counts() == (2_000, 1_100, 900, 0)
 
 
 def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(deployment, monkeypatch):
@@ -47,7 +47,7 @@ def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(deploym
 
     monkeypatch.setattr(TransactionalProducer, "commit", failing)
     deployment.drain(most_records=20)
-    assert deployment.books() == (200, 50, 150, 0)
+    assert deployment.outcome_counts() == (200, 50, 150, 0)
 
 
 def test_a_throttle_slows_a_backlog_and_quarantines_nothing(deployment):
@@ -56,7 +56,7 @@ def test_a_throttle_slows_a_backlog_and_quarantines_nothing(deployment):
     began = now_ms()
     deployment.drain()
     assert now_ms() // 1000 - began // 1000 >= 3
-    assert deployment.books() == (1_300, 1_300, 0, 0)
+    assert deployment.outcome_counts() == (1_300, 1_300, 0, 0)
     assert len(set(deployment.accepted_ids())) == 1_300
 
 
@@ -66,7 +66,7 @@ def test_a_stream_says_that_it_waits_for_redis_and_drops_its_keys_behind_it(depl
     server.stop()
     with deployment.running(replace(deployment.env, redis=server.url), cleanup_seconds=0.2, skew_ms=0):
         eventually(lambda: "which holds the rate limits" in str(deployment.status()))
-        assert deployment.books() == (0, 0, 0, 0)
+        assert deployment.outcome_counts() == (0, 0, 0, 0)
         server.start()
         eventually(lambda: deployment.status()["accepted"] == 20)
         eventually(lambda: [key[-7:] for key in server.client.keys("*")] == [b"settled"])

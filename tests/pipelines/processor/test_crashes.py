@@ -38,7 +38,7 @@ def assert_one_outcome_each(deployment, sent_again=0):
     assert deployment.accepted_ids() == sorted(map(str, range(GOOD)))
     sources = [dict(message.headers())["headrace.source"] for message in deployment.read("quarantine")]
     assert len(sources) == len(set(sources)) == BAD
-    assert deployment.books() == (2 * GOOD + BAD + sent_again, GOOD, BAD, GOOD + sent_again)
+    assert deployment.outcome_counts() == (2 * GOOD + BAD + sent_again, GOOD, BAD, GOOD + sent_again)
 
 
 @pytest.mark.parametrize("step", crashing_worker.STEPS)
@@ -131,7 +131,7 @@ def test_verdicts_reached_during_a_commit_stand_or_fall_with_it(deployment, monk
     deployment.drain(most_records=40)
     assert len(ahead) > 6
     assert [record["id"] for record in deployment.accepted()] == list(map(str, range(400)))
-    assert deployment.books() == (800, 400, 0, 400)
+    assert deployment.outcome_counts() == (800, 400, 0, 400)
 
 
 def test_partitions_that_move_away_and_back_bring_their_state_along(filled):

@@ -50,7 +50,7 @@ def test_a_dormant_stream_notices_records_new_partitions_and_a_pause(deployment,
         assert deployment.status()["accepted"] == 2
         resume_stream(deployment.catalog, "events", "it is over")
         eventually(lambda: deployment.status()["accepted"] == 3)
-    assert deployment.books() == (3, 3, 0, 0)
+    assert deployment.outcome_counts() == (3, 3, 0, 0)
 
 
 def test_only_a_look_up_that_allows_it_goes_by_an_earlier_answer(deployment):

@@ -48,7 +48,7 @@ def test_an_existing_filled_topic_works_also_after_it_gains_partitions(deploymen
         deployment.grow(raw, 5)
         deployment.send([event(n) for n in range(60)], partition=lambda n: n % 5, timestamp=stamp)
         eventually(lambda: (deployment.status()["accepted"], deployment.status()["duplicates"]) == (60, 40))
-    assert deployment.books() == (100, 60, 0, 40)
+    assert deployment.outcome_counts() == (100, 60, 0, 40)
     placed = {
         (m.partition() == murmur2(unframed(m.value())["id"].encode(), 2), m.timestamp()[1])
         for m in deployment.read("validated")
@@ -140,7 +140,7 @@ def test_a_running_worker_follows_a_seek(deployment):
         eventually(lambda: deployment.status()["duplicates"] == 1)
         seek(deployment.catalog, "events", "earliest")
         eventually(lambda: deployment.status()["duplicates"] == 9)
-    assert deployment.books() == (17, 8, 0, 9)
+    assert deployment.outcome_counts() == (17, 8, 0, 9)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_a_stream_whose_topics_were_all_deleted_starts_afresh_whatever_is_on_dis
     assert all("deleted" in change for change in deployment.apply()["events"].changes)
     deployment.send([event(n) for n in range(30)])
     deployment.drain()
-    assert deployment.books() == (30, 30, 0, 0)
+    assert deployment.outcome_counts() == (30, 30, 0, 0)
 
 
 def test_a_raw_topic_that_was_made_again_is_not_read_at_the_old_offsets(deployment, caplog):

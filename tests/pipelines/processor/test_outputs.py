@@ -113,7 +113,7 @@ def test_a_topic_that_refuses_writes_makes_the_stream_wait_and_say_so(deployment
         waiting = eventually(lambda: deployment.status()["waiting"])
         assert validated in waiting[0]
         assert deployment.status()["gate"] == "waiting"
-        assert deployment.books() == (0, 0, 0, 0)
+        assert deployment.outcome_counts() == (0, 0, 0, 0)
         deployment.apply()
         eventually(lambda: deployment.status()["accepted"] == 1)
         eventually(lambda: deployment.status()["gate"] == "ok")
@@ -142,12 +142,12 @@ def test_a_registry_outage_holds_up_only_the_stream_that_needs_it(deployment, st
             assert "registry" in eventually(lambda: deployment.status()["waiting"])[0]
             deployment.send([b'{"id": "1", "amount": 1}'], "other")
             eventually(lambda: deployment.status("other")["accepted"] == 1)
-            assert deployment.books() == (0, 0, 0, 0)
+            assert deployment.outcome_counts() == (0, 0, 0, 0)
             stack.start("registry")
             eventually(lambda: deployment.status()["accepted"] == 1)
     finally:
         stack.start("registry")
-    assert deployment.books() == (1, 1, 0, 0)
+    assert deployment.outcome_counts() == (1, 1, 0, 0)
 
 
 def test_junk_that_names_a_new_schema_in_every_record_is_taken_a_little_at_a_time(deployment, monkeypatch):
@@ -155,7 +155,7 @@ def test_junk_that_names_a_new_schema_in_every_record_is_taken_a_little_at_a_tim
     deployment.send([*(b"\1" + n.to_bytes(16) for n in range(50)), event("good")], partition=0)
     monkeypatch.setattr(writer_schemas, "MOST_LOOKUPS", 10)
     deployment.drain()
-    assert deployment.books() == (51, 1, 50, 0)
+    assert deployment.outcome_counts() == (51, 1, 50, 0)
     entries = [json.loads(entry.value()) for entry in deployment.read("ledger")]
     slowed = [one for one in entries if "no framing" in (one.get("waiting") or "")]
     assert {10, 20, 30, 40} <= {one["totals"]["counts"].get("received", 0) for one in slowed}
@@ -185,7 +185,7 @@ def test_a_stream_that_reads_anothers_output_is_applied_and_drained_after_it(dep
     deployment.stream()
     deployment.send([event(n) for n in range(200)])
     deployment.drain(most_records=20)
-    assert deployment.books("a-second") == (200, 200, 0, 0)
+    assert deployment.outcome_counts("a-second") == (200, 200, 0, 0)
 
 
 def test_status_names_a_missing_topic_that_keeps_a_worker_from_saying_so(deployment):

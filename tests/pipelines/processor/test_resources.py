@@ -52,7 +52,7 @@ def test_batches_are_cut_to_their_decoded_size_and_a_larger_record_still_passes(
     deployment.send(values * 2)
     deployment.drain()
     assert sorted(message.value() for message in deployment.read("validated")) == sorted(values)
-    assert deployment.books() == (120, 60, 0, 60)
+    assert deployment.outcome_counts() == (120, 60, 0, 60)
     assert max(size for records, size in sizes if records > 1) < 2**22 / 100
 
 
@@ -77,7 +77,7 @@ def test_a_stream_that_waits_with_an_oversized_record_lets_others_decode_theirs(
     deployment.stream()
     deployment.send([event(0), event(1)], key=lambda record: record["id"])
     deployment.drain()
-    assert deployment.books() == (2, 2, 0, 0)
+    assert deployment.outcome_counts() == (2, 2, 0, 0)
     assert locked[:5] == [True, False, False, False, True]
 
 
@@ -126,7 +126,9 @@ def test_a_full_disk_keeps_the_state_and_the_stream_waiting_until_there_is_room(
             assert "the state disk is full; free at least 2 MiB" in reason
             assert status["accepted"] <= 41
         disk.f_bavail = 2**40
-        eventually(lambda: deployment.books() == (91, 50, 0, 41) and deployment.status()["gate"] == "ok")
+        eventually(
+            lambda: deployment.outcome_counts() == (91, 50, 0, 41) and deployment.status()["gate"] == "ok"
+        )
     assert not wiped
 
 

@@ -38,7 +38,7 @@ def test_a_partition_that_lags_by_more_than_the_window_still_has_its_duplicates_
             time.sleep(1)
     assert not trimmed(deployment, "journal")
     deployment.drain(cleanup_seconds=0.1, skew_ms=0)
-    assert deployment.books() == (201, 51, 0, 150)
+    assert deployment.outcome_counts() == (201, 51, 0, 150)
 
 
 def test_state_and_inbox_are_trimmed_once_every_partition_has_passed_the_window(deployment, monkeypatch):
@@ -50,7 +50,7 @@ def test_state_and_inbox_are_trimmed_once_every_partition_has_passed_the_window(
         eventually(lambda: not any((deployment.root / ".headrace").glob("workers/test/*/events/*/*/*")))
         deployment.send([event(n) for n in range(20)] * 2)
         eventually(lambda: deployment.status()["duplicates"] == 20)
-    assert deployment.books() == (60, 40, 0, 20)
+    assert deployment.outcome_counts() == (60, 40, 0, 20)
 
 
 def test_even_a_short_drain_trims_what_it_has_passed(deployment):
@@ -77,7 +77,7 @@ def test_a_disk_from_before_the_journals_start_is_not_trusted(deployment):
     shutil.move(deployment.root / "old", deployment.root / ".headrace")
     deployment.send([event(n) for n in range(60)])
     deployment.drain()
-    assert deployment.books() == (120, 100, 0, 20)
+    assert deployment.outcome_counts() == (120, 100, 0, 20)
 
 
 def test_wild_timestamps_are_kept_and_purge_nothing(deployment):

@@ -36,4 +36,4 @@ def test_a_failed_commit_takes_the_path_of_a_restart(deployment, monkeypatch):
     deployment.drain()
     path = [name for name, _ in groupby(name for name in states if name != "IDLE")]
     assert path == [*["RESTORING", "SEEKING", "RUNNING", "UNASSIGNED"] * 2, "CLOSED"]
-    assert deployment.books() == (1, 1, 0, 0)
+    assert deployment.outcome_counts() == (1, 1, 0, 0)

@@ -31,7 +31,7 @@ class ChangeRating(IntEnum):
 class ContractChange:
     """One difference between the base and the candidate."""
 
-    weight: ChangeRating
+    rating: ChangeRating
     kind: str
     #: A file and line of the candidate.
     place: Finding

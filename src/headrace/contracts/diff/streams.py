@@ -73,7 +73,7 @@ def _versioned_changes(
         if change.field not in renamed.values()
         and not (change.field in reported and change.place.file == new.stream.pipeline.schema_file)
     ]
-    reported |= {change.field for change in rules if change.weight >= ChangeRating.BREAKING and change.field}
+    reported |= {change.field for change in rules if change.rating >= ChangeRating.BREAKING and change.field}
     changes = [
         *broken,
         *(change for change in schemas.type_changes(old, new) if change.field not in reported),
@@ -110,7 +110,7 @@ def _misnumbering(old: ComparedVersion, new: ComparedVersion, changes: list[Cont
     next_minor = f"make it {before.major}.{before.minor + 1}.0"
     if after < before:
         yield misnumbered(f"the version goes back from {was} to {now}", f"make it {was} or later")
-    elif any(change.weight == ChangeRating.BREAKING for change in changes):
+    elif any(change.rating == ChangeRating.BREAKING for change in changes):
         fix = f"undo the change, or make it {before.major + 1}.0.0 in files of its own"
         fix += f", and name those of {was} under `previous` in the pipeline"
         yield misnumbered(f"a breaking change takes the place of {was}", fix)
@@ -180,4 +180,4 @@ def _previous_version_changes(old: ComparedStream, new: ComparedStream, today: d
     yield risky("version", place, f"{message}, which retires on {after.retires}", fix)
     for change in _versioned_changes(new.previous, new.current, (), today):
         message = f"in the new major version, {change.message}"
-        yield replace(change, weight=ChangeRating.SAFE, message=message)
+        yield replace(change, rating=ChangeRating.SAFE, message=message)

@@ -25,13 +25,13 @@ def compare(
         old, new = base.entries(kind), files.entries(kind)
         for name in sorted(old.keys() | new.keys()):
             resource = _ComparedResource(kind, name, base, files, old.get(name), new.get(name))
-            if changes := sorted(resource.changes(today), key=lambda one: -one.weight):
+            if changes := sorted(resource.changes(today), key=lambda one: -one.rating):
                 findings.extend(map(CheckFinding.of_change, changes))
                 how: Literal["added", "changed", "removed"] = (
                     "added" if name not in old else "changed" if name in new else "removed"
                 )
                 reasons = tuple(dict.fromkeys(one.message for one in changes))
-                yield ResourceChange(kind, name, how, "high" if changes[0].weight else "low", reasons)
+                yield ResourceChange(kind, name, how, "high" if changes[0].rating else "low", reasons)
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,8 @@ class CheckFinding:
 
     @classmethod
     def of_change(cls, change: ContractChange) -> Self:
-        severity, place = _SEVERITIES.get(change.weight, "error"), change.place
-        fix = change.fix or "make sure that it is meant" if change.weight else ""
+        severity, place = _SEVERITIES.get(change.rating, "error"), change.place
+        fix = change.fix or "make sure that it is meant" if change.rating else ""
         said = change.kind, change.message, fix, change.field, change.breaks, change.consumers
         return cls(place.file, place.line, severity, *said)
 

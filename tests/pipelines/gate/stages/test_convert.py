@@ -93,7 +93,7 @@ def test_a_record_passes_as_it_came_and_is_converted_for_the_other_topic(driver)
     assert marks(driver.v2[0]) == converted | {"lossy": "total_amount"}
     assert marks(driver.v2[2]) == converted
     assert marks(driver.validated[0]) == {"trace": "t", "contract": "orders@1.0.0"}
-    assert driver.books == (3, 3, 0, 0)
+    assert driver.outcome_counts == (3, 3, 0, 0)
 
 
 @pytest.mark.parametrize("most", [1, 7, 1000])
@@ -110,7 +110,7 @@ def test_both_topics_hold_the_same_records_in_the_same_order_whatever_the_batche
         for topic, schema in ((driver.validated, OLD), (driver.v2, NEW))
     ]
     assert events[0] == events[1]
-    assert driver.books == (6 * count, 3 * count, 0, 3 * count)
+    assert driver.outcome_counts == (6 * count, 3 * count, 0, 3 * count)
 
 
 def test_a_record_whose_conversion_fails_reaches_neither_topic_and_a_replay_reaches_both(driver):
@@ -122,7 +122,7 @@ def test_a_record_whose_conversion_fails_reaches_neither_topic_and_a_replay_reac
         ("migration", "total_amount"),
     ]
     assert [marks(one)["contract"][-5:] for one in driver.quarantine] == ["1.0.0", "1.0.0", "2.0.0"]
-    assert (driver.amounts, driver.books) == (([], []), (3, 0, 3, 0))
+    assert (driver.amounts, driver.outcome_counts) == (([], []), (3, 0, 3, 0))
     assert driver.run().command(driver.quarantine[0]).drain().amounts == ([5], [4])
 
 
@@ -135,14 +135,14 @@ def test_state_holds_for_a_key_while_the_pipeline_gains_a_version_and_loses_the_
     assert driver.rejections == [("id_conflict", "event_id"), ("order_life", "status")]
     driver.run(SOURCES[2]).send(new("b", 1, "PAID"), new("b", 1, "SHIPPED"), old("d")).drain()
     assert driver.rejections[2:] == [("retired_version", "")]
-    assert driver.books == (12, 5, 3, 4)
+    assert driver.outcome_counts == (12, 5, 3, 4)
 
 
 def test_a_repeat_in_the_new_version_is_still_a_duplicate_once_the_old_is_removed(driver):
     driver.run().send(old("a", 103), old("a", 104), old("b", 119)).drain()
-    assert driver.books == (3, 2, 1, 0)
+    assert driver.outcome_counts == (3, 2, 1, 0)
     driver.run(SOURCES[2]).send(new("a", 87), new("b", 100), new("b", 101)).drain()
-    assert (driver.books, driver.rejections) == ((6, 2, 2, 2), [("id_conflict", "event_id")] * 2)
+    assert (driver.outcome_counts, driver.rejections) == ((6, 2, 2, 2), [("id_conflict", "event_id")] * 2)
 
 
 def test_a_record_is_counted_and_closed_under_the_contract_that_it_was_written_for(driver):
@@ -168,7 +168,7 @@ def test_under_observation_a_broken_record_is_marked_on_both_topics(driver):
     driver.run(SOURCES[2] + PREVIOUS + "mode: observe").send(old("a", -119), new("b", -200)).drain()
     assert [sorted(amounts) for amounts in driver.amounts] == [[-238, -119], [-200, -100]]
     assert [marks(one)["observed"] for one in driver.validated + driver.v2] == ["minimum"] * 4
-    assert (driver.books, driver.totals.counts["observed"]) == ((2, 2, 0, 0), 2)
+    assert (driver.outcome_counts, driver.totals.counts["observed"]) == ((2, 2, 0, 0), 2)
 
 
 def test_a_lossy_conversion_does_not_make_an_update_look_like_a_repeat(driver):
@@ -202,7 +202,7 @@ def test_the_same_number_under_the_same_name_is_another_record_in_another_versio
     driver.run(SOURCES[2] + previous, OLD, edits=[("net_amount", "total_amount")]).send(old("a", 119))
     driver.send(old("a", 119), old("a", 100), old("b", 200), headers=[("headrace.version", b"2")]).drain()
     assert (sorted(driver.amounts[0]), sorted(driver.amounts[1])) == ([119, 238], [100, 200])
-    assert (driver.rejections, driver.books) == ([("id_conflict", "event_id")], (4, 2, 1, 1))
+    assert (driver.rejections, driver.outcome_counts) == ([("id_conflict", "event_id")], (4, 2, 1, 1))
 
 
 def test_a_tombstone_reaches_both_topics(driver, tmp_path):

@@ -55,7 +55,7 @@ def test_an_observed_record_counts_once_wherever_it_arrives_and_as_a_duplicate_t
     driver = GateDriver(tmp_path, "mode: observe", account="required: true")
     for partition in range(4):
         driver.send(event(1), event(2, -1, account="a"), event(3, account="a"), partition=partition)
-    assert (counts(driver.drain()), driver.books) == ((12, 4, 8), (12, 3, 0, 9))
+    assert (counts(driver.drain()), driver.outcome_counts) == ((12, 4, 8), (12, 3, 0, 9))
 
 
 MAIL = "ann@example.com"

@@ -165,10 +165,10 @@ def test_a_header_whose_name_is_data_is_not_named_where_records_are_personal(tmp
 
 
 @pytest.mark.parametrize(("again", "books"), [({"coupon": "A"}, (2, 1, 0, 1)), ({}, (2, 1, 1, 0))])
-def test_unknown_keys_go_to_both_major_versions_and_count_across_them(tmp_path, again, books):
+def test_unknown_keys_go_to_both_major_versions_and_count_across_them(tmp_path, again, outcome_counts):
     driver = TwoVersionDriver(tmp_path).run()
     for sent in order("a", total_amount=119) | {"coupon": "A"}, order("a", net_amount=100) | again:
         driver.send(json.dumps(sent).encode(), headers=JSON).drain()
-    assert driver.books == books
+    assert driver.outcome_counts == outcome_counts
     assert [dict(one.headers)[UNKNOWN] for one in driver.validated + driver.v2] == [b'{"coupon":"A"}'] * 2
     assert counted(driver) == {"coupon": 1}

@@ -12,19 +12,19 @@ JSON = [("content-type", b"application/json")]
 
 def test_a_repeat_is_a_duplicate_within_a_batch_and_across_batches(tmp_path):
     driver = GateDriver(tmp_path).send(event(1), event(1)).drain().send(event(1)).drain()
-    assert driver.books == (3, 1, 0, 2)
+    assert driver.outcome_counts == (3, 1, 0, 2)
 
 
 def test_the_default_window_is_a_day(tmp_path):
     driver = GateDriver(tmp_path)
     for hours in 0, 24, 25:
         driver.send(event(1), at=NOW - 30 * HOUR + hours * HOUR).drain()
-    assert driver.books == (3, 2, 0, 1)
+    assert driver.outcome_counts == (3, 2, 0, 1)
 
 
 def test_the_same_id_with_other_values_is_a_conflict_and_leaves_no_trace(tmp_path):
     driver = GateDriver(tmp_path).send(event(1, 5), event(1, 6), event(1, 6), event(1, 5)).drain()
-    assert driver.books == (4, 1, 2, 1)
+    assert driver.outcome_counts == (4, 1, 2, 1)
     assert rules_of(driver.quarantine[0].headers) == [("id_conflict", "id")]
 
 
@@ -54,14 +54,14 @@ def test_the_version_field_is_part_of_identity(tmp_path):
     driver.send(
         event(1, 1, revision=1), event(1, 2, revision=2), event(1, 1, revision=1), event(1, 3, revision=2)
     )
-    assert driver.drain().books == (4, 2, 1, 1)
+    assert driver.drain().outcome_counts == (4, 2, 1, 1)
 
 
 def test_ignored_fields_do_not_make_a_conflict(tmp_path):
     driver = GateDriver(tmp_path, "dedupe: {ignore: [note]}").send(
         event(1, note="first"), event(1, note="retry")
     )
-    assert driver.drain().books == (2, 1, 0, 1)
+    assert driver.drain().outcome_counts == (2, 1, 0, 1)
 
 
 def test_identity_is_within_a_home_key(tmp_path):
@@ -69,7 +69,7 @@ def test_identity_is_within_a_home_key(tmp_path):
     driver.send(
         event("b", account="a"), event("b", account="c"), event("ab", account=""), event("b", account="a")
     )
-    assert driver.drain().books == (4, 3, 0, 1)
+    assert driver.drain().outcome_counts == (4, 3, 0, 1)
 
 
 def test_a_record_is_the_same_as_json_and_under_a_newer_schema(tmp_path):
@@ -81,7 +81,7 @@ def test_a_record_is_the_same_as_json_and_under_a_newer_schema(tmp_path):
     schema_id = driver.register(newer)
     driver.send(event(1), avro(event(1), schema_id, newer)).send(json.dumps(event(1)).encode(), headers=JSON)
     driver.send(avro(event(1, tag="more"), schema_id, newer))
-    assert driver.drain().books == (4, 1, 1, 2)
+    assert driver.drain().outcome_counts == (4, 1, 1, 2)
 
 
 def test_a_stream_without_a_primary_key_keeps_every_record_on_its_partition(tmp_path):
@@ -108,7 +108,7 @@ def test_a_tombstone_that_passes_goes_home_and_clears_every_version_of_its_key(t
         driver.send(*rows, None, *rows, *rows, None, rows[0], key=b"1", partition=1).drain(most=most)
         assert [row and row["revision"] for row in driver.accepted] == [1, 2, None, 1, 2, None, 1]
         assert len({record.partition for record in driver.validated}) == 1
-        assert driver.books == (9, 7, 0, 2)
+        assert driver.outcome_counts == (9, 7, 0, 2)
 
 
 def test_with_tombstones_a_key_that_is_not_the_primary_key_is_rejected(tmp_path):
@@ -124,7 +124,7 @@ def test_what_is_kept_of_one_identity_is_bounded(tmp_path):
     driver = GateDriver(tmp_path)
     for moment in range(500):
         driver.send(event(1), at=NOW - 500 + moment)
-    assert driver.drain().books == (500, 1, 0, 499)
+    assert driver.drain().outcome_counts == (500, 1, 0, 499)
     assert sum(len(value) for state in driver.state.values() for value in state.values()) < 1_000
 
 
@@ -145,7 +145,7 @@ def test_counts_do_not_depend_on_partitioner_batch_size_or_lag(tmp_path):
                 opened[id], accepted = time, accepted + 1
         while driver.waiting:
             driver.step([chance.choice(driver.waiting)], most=chance.choice([1, 3, 100]))
-        assert driver.books == (len(sends), accepted, 0, len(sends) - accepted)
+        assert driver.outcome_counts == (len(sends), accepted, 0, len(sends) - accepted)
 
     check()
 
@@ -154,7 +154,7 @@ def test_a_wild_timestamp_counts_as_now(tmp_path):
     driver = (
         GateDriver(tmp_path).send(event(1), at=NOW + 10**13).send(event(1), at=NOW - 5).send(event(1), at=-1)
     )
-    assert driver.drain(stamped=False).books == (3, 1, 0, 2)
+    assert driver.drain(stamped=False).outcome_counts == (3, 1, 0, 2)
     assert driver.totals.newest["arrival"] == NOW
 
 
@@ -168,11 +168,11 @@ def test_within_a_partition_offsets_say_which_row_is_newer_whatever_producers_cl
 def test_rows_that_are_read_again_are_duplicates_even_where_updates_pass(tmp_path):
     driver = GateDriver(tmp_path, "dedupe: {updates: accept}").send(event(1, 1), event(1, 2)).drain()
     driver.offsets["raw", 0] = 0
-    assert driver.send(event(1, 1), event(1, 2)).drain().books == (4, 2, 0, 2)
+    assert driver.send(event(1, 1), event(1, 2)).drain().outcome_counts == (4, 2, 0, 2)
 
 
 def test_a_lagging_conflict_does_not_let_a_duplicate_through(tmp_path):
     driver = GateDriver(tmp_path, "dedupe: {window: 10ms}")
     for partition, (amount, at) in enumerate([(1, 0), (2, 11), (2, 5), (1, 7)]):
         driver.send(event(1, amount), at=NOW - 100 + at, partition=partition).drain()
-    assert driver.books == (4, 2, 1, 1)
+    assert driver.outcome_counts == (4, 2, 1, 1)

@@ -90,16 +90,16 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_two_records_are_duplicates_only_if_they_say_the_same(tmp_path, name):
-    reader, one, first, other, second, books = PAIRS[name]
+    reader, one, first, other, second, outcome_counts = PAIRS[name]
     driver = GateDriver(tmp_path, schema=reader)
-    assert send(send(driver, one, **first), other, **second).drain().books == books
+    assert send(send(driver, one, **first), other, **second).drain().outcome_counts == outcome_counts
 
     driver.clear()  # By the columnar path, and in separate batches.
     for writer, fields in (one, first), (other, second):
         for id in range(4 * MANY):
             send(driver, writer, id, **fields)
         driver.drain()
-    assert driver.books == tuple(4 * MANY * count for count in books)
+    assert driver.outcome_counts == tuple(4 * MANY * count for count in outcome_counts)
 
 
 @pytest.mark.parametrize(
@@ -110,26 +110,33 @@ def test_two_records_are_duplicates_only_if_they_say_the_same(tmp_path, name):
         (SCHEMA, SCHEMA, DUPLICATE),
     ],
 )
-def test_a_record_is_compared_by_its_values_when_the_readers_default_changes(tmp_path, first, second, books):
+def test_a_record_is_compared_by_its_values_when_the_readers_default_changes(
+    tmp_path, first, second, outcome_counts
+):
     driver = send(GateDriver(tmp_path, schema=currency("EUR")), first)
-    assert send(upgraded(driver, tmp_path, schema=currency("USD")), second).drain().books == books
+    assert (
+        send(upgraded(driver, tmp_path, schema=currency("USD")), second).drain().outcome_counts
+        == outcome_counts
+    )
 
 
 def test_a_repeat_is_known_after_the_schema_has_gained_its_unknown_key(tmp_path):
     driver = send(GateDriver(tmp_path), None, coupon="A")
-    assert send(upgraded(driver, tmp_path, schema=COUPON), None, coupon="A").drain().books == DUPLICATE
+    assert (
+        send(upgraded(driver, tmp_path, schema=COUPON), None, coupon="A").drain().outcome_counts == DUPLICATE
+    )
 
 
 def test_an_unknown_key_may_hold_a_number_that_is_too_long_for_an_integer(tmp_path):
     value = b'{"id": "1", "amount": 1, "x": %be0}' % (b"1" * 5_000)
     driver = GateDriver(tmp_path).send(value, value, headers=JSON).drain()
-    assert driver.books == DUPLICATE
+    assert driver.outcome_counts == DUPLICATE
     assert dict(driver.validated[0].headers)["headrace.unknown-fields"] == b'{"x":%b}' % (b"1" * 5_000)
 
 
 def test_keys_that_the_contract_drops_do_not_count(tmp_path):
     driver = GateDriver(tmp_path, more="customProperties: [{property: unknownFields, value: drop}]")
-    assert send(send(driver, None, trace="A"), None, trace="B").drain().books == DUPLICATE
+    assert send(send(driver, None, trace="A"), None, trace="B").drain().outcome_counts == DUPLICATE
 
 
 def test_a_version_1_fingerprint_is_honoured_but_not_handed_on(tmp_path, monkeypatch):
@@ -146,10 +153,10 @@ def test_a_version_1_fingerprint_is_honoured_but_not_handed_on(tmp_path, monkeyp
         )
         send(driver, WIDE, kind="GIFT").drain()
 
-    assert send(driver, WIDE, at=NOW + 1, kind="GIFT").drain().books == DUPLICATE
+    assert send(driver, WIDE, at=NOW + 1, kind="GIFT").drain().outcome_counts == DUPLICATE
     for later, symbol in enumerate(["SALE", "GIFT", "REFUND"], 2):
         send(driver, WIDE, at=NOW + later, kind=symbol).drain()
-    assert driver.books == (5, 4, 0, 1)
+    assert driver.outcome_counts == (5, 4, 0, 1)
 
 
 TIMED = schema(
@@ -195,17 +202,17 @@ def test_it_is_kept_where_a_type_recurs(tmp_path):
         ("dedupe: {ignore: [at]}", "allow", LATE, DUPLICATE),
     ],
 )
-def test_it_tells_two_records_apart(tmp_path, reader, pipeline, unknown, second, books):
+def test_it_tells_two_records_apart(tmp_path, reader, pipeline, unknown, second, outcome_counts):
     more = f"customProperties: [{{property: unknownFields, value: {unknown}}}]"
     driver = GateDriver(tmp_path, pipeline, schema=reader, more=more)
-    assert timed(timed(driver, at=EARLY), at=second).drain().books == books
+    assert timed(timed(driver, at=EARLY), at=second).drain().outcome_counts == outcome_counts
     assert kept(driver) == [{} if unknown == "drop" else {"at": EARLY}]
 
 
 @pytest.mark.parametrize(("pipeline", "books"), [("", CONFLICT), ("dedupe: {ignore: [at]}", DUPLICATE)])
-def test_the_next_stream_compares_it_unless_it_ignores_the_field(tmp_path, pipeline, books):
+def test_the_next_stream_compares_it_unless_it_ignores_the_field(tmp_path, pipeline, outcome_counts):
     first = timed(timed(GateDriver(tmp_path, schema=FLAT, id=""), at=EARLY), at=LATE).drain()
     second = GateDriver(tmp_path, pipeline, schema=FLAT)
     for one in first.validated:
         second.send(one.value, headers=one.headers)
-    assert second.drain().books == books
+    assert second.drain().outcome_counts == outcome_counts

@@ -129,7 +129,7 @@ def test_a_key_from_the_record_keeps_its_order_and_a_retry_without_it_is_caught(
         for record in records:
             driver.send(record, key=key(record), partition=1)
         driver.drain(most=most).restart().send(*records, partition=2).drain()
-        assert driver.books == (24, 12, 0, 12)
+        assert driver.outcome_counts == (24, 12, 0, 12)
         for partition in range(4):
             assert [one.key for one in driver.validated if one.partition == partition] == [
                 key(one) for one in records if murmur2(key(one), 4) == partition
@@ -143,25 +143,25 @@ def test_random_keys_stop_the_gate_before_anything_passes(tmp_path):
         for key in noise.bytes, str(noise).encode():
             driver.clear()
             question = driver.send(event(1), key=key, partition=2).question()
-            assert driver.books == (0, 0, 0, 0)
+            assert driver.outcome_counts == (0, 0, 0, 0)
     assert all(words in question for words in ("raw:2:0", "`home: key`", "`home: primaryKey`"))
     assert str(noise) not in question
 
 
 @pytest.mark.parametrize(("home", "books"), [("primaryKey", (3, 1, 0, 2)), ("key", (3, 2, 0, 1))])
-def test_either_answer_lets_the_stream_go_on(tmp_path, home, books):
+def test_either_answer_lets_the_stream_go_on(tmp_path, home, outcome_counts):
     driver = InferringDriver(tmp_path).send(order(1), order(1), key=b"x").send(order(1), key=b"y")
     driver.question()
-    assert driver.say(home).drain().books == books
+    assert driver.say(home).drain().outcome_counts == outcome_counts
 
 
 def test_a_keyed_retry_of_an_unkeyed_record_is_caught_in_its_batch_and_else_asks(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1)).send(order(1), key=by_account(order(1)), partition=3)
-    assert driver.drain().books == (2, 1, 0, 1)
+    assert driver.drain().outcome_counts == (2, 1, 0, 1)
     driver.clear()
     driver.send(order(1)).drain().send(order(1), key=by_account(order(1)), partition=3)
     assert "raw:3:0 is not made from id" in driver.question()
-    assert driver.say("primaryKey").drain().books == (2, 1, 0, 1)
+    assert driver.say("primaryKey").drain().outcome_counts == (2, 1, 0, 1)
 
 
 def test_what_was_accepted_under_another_field_is_still_known_after_the_answer(tmp_path):
@@ -170,7 +170,7 @@ def test_what_was_accepted_under_another_field_is_still_known_after_the_answer(t
         driver.send(record, key=by_account(record))
     driver.drain().send(*records, order(8), order(8), key=b"stray", partition=1).question()
     driver.say("primaryKey").send(order(0, note="other"), order(8, account="other")).drain()
-    assert driver.books == (20, 9, 2, 9)
+    assert driver.outcome_counts == (20, 9, 2, 9)
     assert [(one.partition, one.headers) for one in driver.validated[8:]] == [
         (murmur2(b"e8", 4), [("headrace.contract", b"events@1.0.0")])
     ]
@@ -187,7 +187,7 @@ def test_a_record_whose_old_and_new_home_are_one_passes_once_after_the_answer(tm
     driver.send(
         order(2, account=None), order(2, account=None), order(3, account="e3"), key=b"stray"
     ).question()
-    assert driver.say("primaryKey").drain().books == (4, 3, 0, 1)
+    assert driver.say("primaryKey").drain().outcome_counts == (4, 3, 0, 1)
 
 
 def test_a_worker_that_has_not_read_the_new_home_waits_and_loses_nothing(tmp_path):
@@ -201,13 +201,13 @@ def test_a_worker_that_has_not_read_the_new_home_waits_and_loses_nothing(tmp_pat
     with pytest.raises(Unreachable, match="has yet to read it"):
         driver.drain()
     driver.gate = current
-    assert driver.drain().books == (3, 3, 0, 0)
+    assert driver.drain().outcome_counts == (3, 3, 0, 0)
 
 
 def test_under_home_key_an_unkeyed_retry_still_finds_the_inferred_home(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1))).drain()
     driver.send(order(2), key=b"stray").send(order(1)).question()
-    assert driver.say("key").drain().books == (3, 2, 0, 1)
+    assert driver.say("key").drain().outcome_counts == (3, 2, 0, 1)
 
 
 def test_no_repeat_passes_whatever_the_keys_partitions_batches_and_lag(tmp_path):
@@ -230,7 +230,7 @@ def test_no_repeat_passes_whatever_the_keys_partitions_batches_and_lag(tmp_path)
                 workers = [driver.say("primaryKey").gate.inference]
         ids = {f"e{number}" for number, _, _ in sends}
         assert Counter(one["id"] for one in driver.accepted) == Counter(ids)
-        assert driver.books == (len(sends), len(ids), 0, len(sends) - len(ids))
+        assert driver.outcome_counts == (len(sends), len(ids), 0, len(sends) - len(ids))
 
     check()
 
@@ -238,14 +238,14 @@ def test_no_repeat_passes_whatever_the_keys_partitions_batches_and_lag(tmp_path)
 def test_a_key_field_may_be_null_in_the_first_records(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1, account=None)).drain()
     driver.send(order(2), key=by_account(order(2))).drain().send(order(1, account=None), order(2)).drain()
-    assert driver.books == (4, 2, 0, 2)
+    assert driver.outcome_counts == (4, 2, 0, 2)
 
 
 def test_a_field_that_equals_the_first_key_by_chance_is_not_taken_for_its_source(tmp_path):
     driver = InferringDriver(tmp_path)
     for record in event(1, 1, account="1"), event(2, 1, account="2"), event(3, 3, account="2"):
         driver.send(record, key=by_account(record)).drain()
-    assert driver.send(event(3, 3, account="2")).drain().books == (4, 3, 0, 1)
+    assert driver.send(event(3, 3, account="2")).drain().outcome_counts == (4, 3, 0, 1)
 
 
 def test_the_key_s_field_may_be_renamed(tmp_path):
@@ -256,7 +256,7 @@ def test_the_key_s_field_may_be_renamed(tmp_path):
     stream = Workspace(tmp_path).stream("events")
     driver.gate = replace(driver.gate, stream=stream, decoders=[stream.decoder(2, driver.schemas.get)])
     driver.restart().send(order(2), key=by_account(order(2))).drain()
-    assert driver.send(order(2)).drain().books == (3, 2, 0, 1)
+    assert driver.send(order(2)).drain().outcome_counts == (3, 2, 0, 1)
 
 
 def test_a_key_from_an_ignored_field_is_not_from_the_record(tmp_path):
@@ -268,7 +268,12 @@ def test_a_key_from_an_ignored_field_is_not_from_the_record(tmp_path):
 
 def test_a_repeat_is_caught_though_it_differs_in_a_partitioned_field_that_is_ignored(tmp_path):
     driver = InferringDriver(tmp_path, "dedupe: {ignore: [note]}", note="partitioned: true")
-    assert driver.send(order(1, note="host-a"), order(1, note="host-b")).drain().books == (2, 1, 0, 1)
+    assert driver.send(order(1, note="host-a"), order(1, note="host-b")).drain().outcome_counts == (
+        2,
+        1,
+        0,
+        1,
+    )
 
 
 def test_the_gate_asks_once_the_key_s_field_comes_to_be_ignored(tmp_path):
@@ -281,7 +286,7 @@ def test_the_gate_asks_once_the_key_s_field_comes_to_be_ignored(tmp_path):
     for note in "send-b", "send-c":
         driver.send(order(2, note=note), key=note.encode())
     assert "note, which is in dedupe.ignore" in driver.restart().question()
-    assert driver.say("primaryKey").drain().books == (3, 2, 0, 1)
+    assert driver.say("primaryKey").drain().outcome_counts == (3, 2, 0, 1)
 
 
 @pytest.mark.parametrize("answer", ["key", "primaryKey"])
@@ -290,12 +295,12 @@ def test_a_producer_may_serialize_the_primary_key_after_a_publish(tmp_path, answ
     key = KEYS["Avro text"]
     for number in range(4):
         driver.send(order(number), key=key(order(number))).drain()
-    assert driver.books == (5, 4, 0, 1)
+    assert driver.outcome_counts == (5, 4, 0, 1)
     driver.send(order(4), key=b"stray").question()
     driver.say(answer)
     for number in range(4):
         driver.send(order(number), key=key(order(number)))
-    assert driver.drain().books == (10, 5, 0, 5)
+    assert driver.drain().outcome_counts == (10, 5, 0, 5)
 
 
 @pytest.mark.parametrize(
@@ -315,7 +320,7 @@ def test_keys_that_write_one_field_in_several_forms_keep_their_order_and_their_r
         driver.clear()
         for record in records:
             driver.send(record, key=key(record))
-        assert driver.drain(most=most).restart().send(*records).drain().books == (18, 9, 0, 9)
+        assert driver.drain(most=most).restart().send(*records).drain().outcome_counts == (18, 9, 0, 9)
         homes = {
             (one["account"], sent.partition)
             for one, sent in zip(driver.accepted, driver.validated, strict=True)
@@ -330,13 +335,13 @@ def test_under_tombstones_a_key_in_a_second_form_is_asked_about(tmp_path):
 
 def test_the_key_that_our_clients_fill_in_counts_as_none(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1))).drain()
-    assert driver.send(order(1), key=b"e1", headers=FROM_PUBLISH).drain().books == (2, 1, 0, 1)
+    assert driver.send(order(1), key=b"e1", headers=FROM_PUBLISH).drain().outcome_counts == (2, 1, 0, 1)
 
 
 def test_an_invalid_record_stops_nothing_and_its_repair_goes_by_its_values(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1)))
     driver.send(order(1, amount=-1), key=b"stray").drain()
-    assert driver.command(driver.quarantine[0], value=order(1)).drain().books == (2, 1, 1, 1)
+    assert driver.command(driver.quarantine[0], value=order(1)).drain().outcome_counts == (2, 1, 1, 1)
 
 
 def test_a_stream_applied_before_homes_were_inferred_never_asks(tmp_path):
@@ -346,14 +351,14 @@ def test_a_stream_applied_before_homes_were_inferred_never_asks(tmp_path):
     )
     assert keys.updated(driver.gate.stream) == keys
     driver.gate = replace(driver.gate, manifest=msgspec.structs.replace(driver.gate.manifest, keys=keys))
-    assert driver.send(order(1), key=b"x").send(order(1), key=b"y").drain().books == (2, 2, 0, 0)
+    assert driver.send(order(1), key=b"x").send(order(1), key=b"y").drain().outcome_counts == (2, 2, 0, 0)
 
 
 def test_an_inferred_home_with_state_changes_only_in_answer_to_the_question(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1))).drain()
     with pytest.raises(ConfigError, match="fixed the home as the Kafka key, and the files now say id"):
         driver.say("primaryKey")
-    assert driver.say("account").send(order(1), key=b"stray").drain().books == (2, 1, 0, 1)
+    assert driver.say("account").send(order(1), key=b"stray").drain().outcome_counts == (2, 1, 0, 1)
 
 
 def test_transitions_are_offered_only_the_home_that_keeps_their_state(tmp_path):
@@ -362,7 +367,7 @@ def test_transitions_are_offered_only_the_home_that_keeps_their_state(tmp_path):
     assert "primaryKey" not in driver.send(order(2, note="NEW"), key=b"stray").question()
     with pytest.raises(ConfigError, match="set `home: key`"):
         driver.say("primaryKey")
-    assert driver.say("key").drain().books == (2, 2, 0, 0)
+    assert driver.say("key").drain().outcome_counts == (2, 2, 0, 0)
 
 
 @pytest.mark.parametrize(

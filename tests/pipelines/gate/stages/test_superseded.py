@@ -84,7 +84,7 @@ def test_with_a_version_field_a_retry_is_no_later_version(tmp_path, revision, pa
 
 def test_a_copy_that_passed_since_makes_the_replay_a_duplicate(tmp_path):
     driver = GateDriver(tmp_path, TABLE).send(row(-2), row(2), key=b"A").drain()
-    assert driver.command(driver.quarantine[0], value=row(2)).drain().books == (2, 1, 1, 1)
+    assert driver.command(driver.quarantine[0], value=row(2)).drain().outcome_counts == (2, 1, 1, 1)
 
 
 def seek_to_start(driver):

@@ -47,7 +47,7 @@ def messages(driver):
 def test_a_skipped_state_is_quarantined_with_both_states_and_may_come_again(tmp_path):
     driver = GateDriver(tmp_path, account=HOME, more=life())
     driver.send(step(1, "NEW"), step(3, "SENT"), step(2, "PAID"), step(2, "PAID"), step(3, "SENT")).drain()
-    assert driver.books == (5, 3, 1, 1)
+    assert driver.outcome_counts == (5, 3, 1, 1)
     assert rules_of(driver.quarantine[0].headers) == [("transitions", "note")]
     assert messages(driver) == ["the move from NEW to SENT is not allowed"]
 
@@ -81,7 +81,7 @@ def test_a_record_needs_a_home_key_that_others_can_share(tmp_path, id):
     driver = GateDriver(tmp_path, id=id, more=life()).send(step(1, "NEW"))
     driver.send(step(2, "NEW"), step(3, "PAID"), key=b"order").drain()
     assert [rules_of(one.headers) for one in driver.quarantine] == [[("home_key", "")]]
-    assert driver.books == (3, 2, 1, 0)
+    assert driver.outcome_counts == (3, 2, 1, 0)
     warned = GateDriver(tmp_path, id=id, more=life("warning")).send(step(1, "NEW"), partition=2).drain()
     assert dict(warned.validated[0].headers)["headrace.degraded"] == b"home_key"
 
@@ -114,7 +114,7 @@ def test_lateness_is_validated_against_first_arrival_also_at_home(tmp_path):
         driver.send(
             event(n, note=datetime.fromtimestamp(arrived // 1000 + shift, UTC).isoformat()), at=arrived
         )
-    assert driver.drain().books == (13, 11, 2, 0)
+    assert driver.drain().outcome_counts == (13, 11, 2, 0)
     assert [text.partition(" is ")[2] for text in messages(driver)] == [
         "more than 1h before the record's arrival",
         "more than 1m after the record's arrival",
@@ -224,7 +224,7 @@ def test_transitions_agree_with_a_model_across_batch_sizes_and_restarts(tmp_path
         accepted, duplicates = reference(timed, window)
         found = [(one["account"], one["id"], one["note"]) for one in driver.accepted]
         assert sorted(found, key=itemgetter(0)) == sorted(accepted, key=itemgetter(0))
-        assert driver.books == (
+        assert driver.outcome_counts == (
             len(timed),
             len(accepted),
             len(timed) - len(accepted) - duplicates,
