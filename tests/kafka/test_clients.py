@@ -1,7 +1,6 @@
 import pytest
 from confluent_kafka import KafkaError, KafkaException
 
-from headrace.catalog.partitioner import KeyAndPartition
 from headrace.client.producer import DeliveryQueue, Undelivered
 from headrace.kafka import clients
 
@@ -32,10 +31,10 @@ def test_a_flush_that_meets_a_fatal_error_raises_that_and_loses_no_report(deploy
 def test_after_a_fatal_error_the_client_gives_the_records_back_and_can_send_them_again(deployment):
     outbox = DeliveryQueue(deployment.cluster, topic := deployment.create_topic("rows", 1), 1_000_000)
     outbox._producer = fenced(deployment.env, topic)
-    outbox.put({"id": 1}, KeyAndPartition(None, 0), b"row", [])
+    outbox.put({"id": 1}, (None, 0), b"row", [])
     with pytest.raises(Undelivered, match=r"epoch|fenced") as raised:
         outbox.flush()
     assert raised.value.records == [{"id": 1}]
-    outbox.put({"id": 1}, KeyAndPartition(None, 0), b"row", [])
+    outbox.put({"id": 1}, (None, 0), b"row", [])
     outbox.flush()
     assert [message.value() for message in deployment.read_topic(topic)] == [b"row"]

@@ -5,7 +5,6 @@ from threading import Event
 
 import pytest
 
-from headrace.catalog.partitioner import KeyAndPartition
 from headrace.client.producer import DeliveryQueue
 from headrace.connectors import Api, Reader
 from headrace.connectors.runtime.handle import connector_statuses, skip_connector_page
@@ -84,7 +83,7 @@ def test_a_queue_that_is_set_smaller_than_a_record_still_takes_it(deployment, se
     run(deployment.workspace, cramped, Event(), drain=True, only=["connectors"])
     assert raw_ids(deployment) == ids_of(table)
     queue = DeliveryQueue(Cluster(cramped), topic, 1_000_000)
-    queue.put({}, KeyAndPartition(None, 0), b"x" * 5_000, [])
+    queue.put({}, (None, 0), b"x" * 5_000, [])
     queue.flush()
     with Sender(deployment.env, {"queue.buffering.max.kbytes": 1}) as sender:
         sender.send(topic, 0, None, b"x" * 5_000)

@@ -16,7 +16,7 @@ from headrace.ops.monitor.evidence import LedgerWindow, ObjectiveEvidence, resul
 from headrace.ops.monitor.ledger_objectives import measure
 from headrace.ops.monitor.sample_objectives import reconcile, threshold
 from headrace.ops.monitor.state import MonitorState
-from tests.contracts.rules.test_objectives import contract, ours
+from tests.contracts.rules.test_objectives import contract, headrace_rule
 from tests.contracts.yaml_contracts import load
 
 NOW, MINUTE = 1_000 * HOUR_MS, 60_000
@@ -34,7 +34,7 @@ def evidence(after, before=None, since=0, **more):
 
 
 def met(rule, seen):
-    return measure(contract(quality=ours(rule)).objectives[0], seen).met
+    return measure(contract(quality=headrace_rule(rule)).objectives[0], seen).met
 
 
 def completeness(**counts):
@@ -93,7 +93,7 @@ def test_an_unexpected_error_in_a_round_ends_no_app_and_is_logged_without_its_te
 
 
 def test_a_partition_that_stops_is_named_and_one_never_used_is_not():
-    (objective,) = contract(quality=ours("silentPartition: {maxGap: 1h}")).objectives
+    (objective,) = contract(quality=headrace_rule("silentPartition: {maxGap: 1h}")).objectives
     before = [entry(0, 10), entry(1, 10), entry(2, 0)]
     measured = measure(objective, evidence([entry(0, 20), entry(1, 10, accepted=5), entry(2, 0)], before))
     assert (measured.met, measured.partitions) == (False, (1,))
@@ -125,7 +125,7 @@ def test_quarantine_age_is_that_of_the_oldest_open_record():
 
 
 def test_availability_is_breached_once_outages_use_up_the_window_s_allowance():
-    loaded = contract(quality=ours("availability: {minPercent: 99, window: 1h}"))
+    loaded = contract(quality=headrace_rule("availability: {minPercent: 99, window: 1h}"))
 
     def after(ups):
         state = MonitorState()
@@ -142,7 +142,10 @@ def test_availability_is_breached_once_outages_use_up_the_window_s_allowance():
 
 @pytest.mark.parametrize(("minutes", "rounds", "verdict"), [(3, 1, True), (50, 1, None), (50, 61, True)])
 def test_availability_is_unknown_while_time_without_a_monitor_could_breach_it(minutes, rounds, verdict):
-    loaded, state = contract(quality=ours("availability: {minPercent: 90, window: 1h}")), MonitorState()
+    loaded, state = (
+        contract(quality=headrace_rule("availability: {minPercent: 90, window: 1h}")),
+        MonitorState(),
+    )
     back = 1 - rounds
     for minute in *range(back - minutes - 70, back - minutes + 1), *range(back, 1):
         state = state.with_observation(loaded, NOW + minute * MINUTE, {}, up=True)
@@ -151,7 +154,7 @@ def test_availability_is_unknown_while_time_without_a_monitor_could_breach_it(mi
 
 
 def test_a_window_longer_than_the_ledger_s_hour_starts_at_a_stored_snapshot():
-    loaded, state = contract(quality=ours("volume: {min: 1, window: 1d}")), MonitorState()
+    loaded, state = contract(quality=headrace_rule("volume: {min: 1, window: 1d}")), MonitorState()
     for hour in range(100):
         entries = {0: entry(accepted=10 * hour)}
         state = state.with_observation(loaded, hour * HOUR_MS, entries, up=True)
@@ -190,7 +193,7 @@ def test_a_threshold_of_the_standard_is_evaluated_on_the_sample():
 
 
 def test_the_sum_of_a_personal_field_is_compared_and_not_shown():
-    rule = ours("reconciliation: {with: books, field: total, maxPercent: 1}")
+    rule = headrace_rule("reconciliation: {with: books, field: total, maxPercent: 1}")
     (objective,) = contract(quality=rule).objectives
     measured = reconcile(objective, objective.counterpart, (100, 4_321), (100, 5_000), personal=True)
     assert measured[:3] == (False, None, "the sum of total does not agree with books")

@@ -164,7 +164,7 @@ def test_a_header_whose_name_is_data_is_not_named_where_records_are_personal(tmp
     assert display.headers([("ann@example.com", b"1"), ("trace", b"1")]) == {"***": "***", "trace": "***"}
 
 
-@pytest.mark.parametrize(("again", "books"), [({"coupon": "A"}, (2, 1, 0, 1)), ({}, (2, 1, 1, 0))])
+@pytest.mark.parametrize(("again", "outcome_counts"), [({"coupon": "A"}, (2, 1, 0, 1)), ({}, (2, 1, 1, 0))])
 def test_unknown_keys_go_to_both_major_versions_and_count_across_them(tmp_path, again, outcome_counts):
     driver = TwoVersionDriver(tmp_path).run()
     for sent in order("a", total_amount=119) | {"coupon": "A"}, order("a", net_amount=100) | again:

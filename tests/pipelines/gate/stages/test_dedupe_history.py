@@ -103,7 +103,7 @@ def test_two_records_are_duplicates_only_if_they_say_the_same(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "books"),
+    ("first", "second", "outcome_counts"),
     [
         (currency("EUR"), currency("USD"), CONFLICT),
         (currency("EUR"), currency("EUR"), DUPLICATE),
@@ -193,7 +193,7 @@ def test_it_is_kept_where_a_type_recurs(tmp_path):
 
 @pytest.mark.parametrize("reader", [FLAT, TIMED])
 @pytest.mark.parametrize(
-    ("pipeline", "unknown", "second", "books"),
+    ("pipeline", "unknown", "second", "outcome_counts"),
     [
         ("", "allow", EARLY, DUPLICATE),
         ("", "allow", LATE, CONFLICT),
@@ -209,7 +209,9 @@ def test_it_tells_two_records_apart(tmp_path, reader, pipeline, unknown, second,
     assert kept(driver) == [{} if unknown == "drop" else {"at": EARLY}]
 
 
-@pytest.mark.parametrize(("pipeline", "books"), [("", CONFLICT), ("dedupe: {ignore: [at]}", DUPLICATE)])
+@pytest.mark.parametrize(
+    ("pipeline", "outcome_counts"), [("", CONFLICT), ("dedupe: {ignore: [at]}", DUPLICATE)]
+)
 def test_the_next_stream_compares_it_unless_it_ignores_the_field(tmp_path, pipeline, outcome_counts):
     first = timed(timed(GateDriver(tmp_path, schema=FLAT, id=""), at=EARLY), at=LATE).drain()
     second = GateDriver(tmp_path, pipeline, schema=FLAT)

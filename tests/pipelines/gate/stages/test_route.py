@@ -148,7 +148,7 @@ def test_random_keys_stop_the_gate_before_anything_passes(tmp_path):
     assert str(noise) not in question
 
 
-@pytest.mark.parametrize(("home", "books"), [("primaryKey", (3, 1, 0, 2)), ("key", (3, 2, 0, 1))])
+@pytest.mark.parametrize(("home", "outcome_counts"), [("primaryKey", (3, 1, 0, 2)), ("key", (3, 2, 0, 1))])
 def test_either_answer_lets_the_stream_go_on(tmp_path, home, outcome_counts):
     driver = InferringDriver(tmp_path).send(order(1), order(1), key=b"x").send(order(1), key=b"y")
     driver.question()
