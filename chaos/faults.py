@@ -41,7 +41,13 @@ class WorkerFaults:
         return f"the proxy held the reply to a commit; {_killed(status)}"
 
     def lost_disk(self, draw: random.Random) -> str:
-        expect("it to have state", 20, lambda: any(self._worker.state.rglob("CURRENT")), 0.5)
+        """A small state reaches the disk only when its store is closed, so it may take a restart first."""
+        if not any(self._worker.state.rglob("*.run")):
+            self._await_slots()
+            pause(2)
+            self._worker.stop(signal.SIGTERM)
+            self._worker.start()
+        expect("it to have state", 10, lambda: any(self._worker.state.rglob("*.run")), 0.5)
         status, files = self._worker.stop(signal.SIGKILL), self._worker.lose_disk()
         self._worker.start()
         return f"{_killed(status)}, and {files} files of state were deleted"
