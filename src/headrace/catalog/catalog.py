@@ -12,6 +12,7 @@ import msgspec
 
 from headrace.catalog.manifest import JoinManifest, Manifest
 from headrace.core.errors import ConfigError, Refused
+from headrace.core.retry import RetryPolicy
 from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.latest import LatestByKey
@@ -24,7 +25,7 @@ CONFIG = {"cleanup.policy": "compact"}
 
 _max_age = ContextVar("max_age", default=0.0)
 
-_RETRIES = 10
+_ON_CONFLICT = RetryPolicy(0, max_attempts=10)
 
 T = TypeVar("T")
 StoredT = TypeVar("StoredT", bound=StoredJson)
@@ -105,7 +106,7 @@ class Catalog:
 
     def retrying(self, key: str, act: Callable[[], T]) -> T:
         """Calls `act` again if it failed while the record under `key` changed: it may have used the old."""
-        for _ in range(_RETRIES):
+        for _ in _ON_CONFLICT.attempts():
             before = self.record(key)
             try:
                 return act()
