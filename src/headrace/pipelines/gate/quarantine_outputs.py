@@ -1,0 +1,116 @@
+"""The outputs for the quarantine topic and for the inbox, whose headers say where a record first arrived."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from headrace.catalog import quarantine as stored
+from headrace.kafka import headers as h
+from headrace.kafka.records import HEADER_BYTES, OutputRecord, record_bytes, usable_bytes
+from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch
+from headrace.pipelines.gate.outputs import AddedHeaders, outputs_of, replay_headers, rule_names
+from headrace.pipelines.gate.stages.superseded import rows_change
+from headrace.schemas.model.violations import Violation, personal_digest
+
+_MAX_MESSAGE_CHARS = 400
+_MAX_VIOLATIONS_BYTES = 64 * 1024
+_encode = msgspec.json.Encoder().encode
+
+
+def inbox_outputs(batch: GateBatch) -> list[OutputRecord]:
+    """A record goes to its home slot as it came, and is validated again by the contract in force there."""
+    if not (positions := batch.verdicts.having(FORWARDED).tolist()):
+        return []
+    added = _origin_headers(batch, positions, batch.sources(positions))
+    added[h.UNCOUNTED] = dict.fromkeys(batch.uncounted, b"true")
+    commands = {at: replace(one, stage=stored.ReplayStage.ADMITTED) for at, one in batch.replays.items()}
+    added[h.COMMAND] = {at: one.header[1] for at, one in commands.items()}
+    return outputs_of(batch, positions, batch.headers, added)
+
+
+def quarantine_outputs(batch: GateBatch) -> list[OutputRecord]:
+    """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
+    records, verdicts, own = batch.records, batch.verdicts, batch.headers
+    if not (positions := verdicts.having(QUARANTINED).tolist()):
+        return []
+    personal = {path for version in batch.stream.versions for path in version.contract.personal}
+    labels = [batch.versions[index].stream.contract.label.encode() for index in (0, -1)]
+    sources, lines = batch.sources(positions), own.last(h.ORIGIN).take(positions).to_pylist()
+    added: AddedHeaders = {
+        h.VIOLATIONS: list(map(_violations_json, map(verdicts.violations.__getitem__, positions), lines)),
+        h.CONTRACT: [labels[old] for old in batch.of_old[positions].tolist()],
+        h.REPLAY_KEY: list(map(batch.replay_key, positions, sources)),
+        h.TIMESTAMP: _digits(records.stamps[positions]),
+        **_origin_headers(batch, positions, sources),
+        h.DEGRADED: rule_names(verdicts.warnings),
+        h.REFUSED_BY: {at: ":".join(by).encode() for at, by in verdicts.rejected_by.items()},
+        h.PERSONAL: personal_digest(personal) if personal else {},
+        h.ENTRY: _digits(_open_entries(batch)[positions]),
+        h.QUARANTINED: b"%d" % records.time,
+        h.FIRST_QUARANTINED: {at: b"%d" % stored.since_of(one.cell) for at, one in batch.replays.items()},
+        **replay_headers(batch),
+    }
+    most, outputs = usable_bytes(batch.manifest.limits.quarantine_bytes), list[OutputRecord]()
+    room = most - own.sizes.max() - sum(len(name) + HEADER_BYTES + _longest(added[name]) for name in added)
+    made = zip(
+        positions, batch.slots[positions].tolist(), outputs_of(batch, positions, own, added), strict=True
+    )
+    for at, slot, (value, key, _, _, headers) in made:
+        if len(key or b"") + len(value or b"") > room and record_bytes(key, value, headers) > most:
+            reference = h.BY_REFERENCE, b"%d" % record_bytes(key, value, own[at])
+            value, key, headers = None, None, [*headers[len(own[at] or ()) :], reference]
+        outputs.append((value, key, slot, 0, headers))
+    return outputs
+
+
+def _longest(texts: Any) -> int:
+    each = texts.values() if isinstance(texts, dict) else texts
+    return len(texts) if isinstance(texts, bytes) else max(map(len, each), default=0)
+
+
+def _digits(numbers: NDArray[np.int64]) -> list[bytes]:
+    return _encode(numbers.tolist())[1:-1].split(b",")
+
+
+def _open_entries(batch: GateBatch) -> NDArray[np.int64]:
+    """A replay that fails again keeps its age and class under a new number, which no old command names."""
+    numbers, rejected = np.zeros(len(batch), np.int64), batch.rejected
+    cells = np.full(len(batch), stored.cell_of(batch.records.time))
+    cells[list(batch.replays)] = [one.cell for one in batch.replays.values()]
+    for slot in np.unique(batch.slots[rejected]).tolist():
+        here = rejected & (batch.slots == slot)
+        numbers[here] = batch.open_sets[slot].add(cells[here].tolist())
+    return numbers
+
+
+def _origin_headers(batch: GateBatch, positions: list[int], sources: list[bytes]) -> AddedHeaders:
+    """In the inbox and in quarantine: where and when the record first arrived, and in which version."""
+    named, values = batch.sent_headers.every([h.VERSION])
+    texts = ((text or b"").decode(errors="replace")[:32].encode() for text in values.to_pylist())
+    versions = dict(zip(named.tolist(), texts, strict=True))
+    decoded = np.flatnonzero(batch.majors >= 0)
+    return {
+        h.FORMAT: b"%d" % stored.HEADERS_VERSION,
+        h.SOURCE: sources,
+        h.ARRIVED: _digits(batch.times[positions]),
+        h.VERSION: versions | dict(zip(decoded.tolist(), _digits(batch.majors[decoded]), strict=False)),
+        h.TRACKED: b"true" if rows_change(batch.stream) else {},
+    }
+
+
+def _violations_json(violations: list[Violation], origin: bytes | None) -> bytes:
+    """One entry for each rule and field. If that is too long, messages go first, and only then entries."""
+    suffix = f" ({origin.decode(errors='replace')[-120:]})" if origin else ""
+    firsts = {}
+    for rule, field, message in violations:
+        if (rule, field) not in firsts:
+            text = message[:_MAX_MESSAGE_CHARS]
+            firsts[rule, field] = {"rule": rule, "field": field, "message": text + suffix}
+    if len(listed := _encode([*firsts.values()])) > _MAX_VIOLATIONS_BYTES:
+        entries = [{**entry, "message": ""} for entry in firsts.values()]
+        while len(listed := _encode(entries)) > _MAX_VIOLATIONS_BYTES:
+            del entries[len(entries) * 9 // 10 :]
+    return listed
