@@ -61,6 +61,10 @@ class VersionRecords:
     decoded: DecodedBatch
     #: By position: the headers that label a conversion.
     converted: dict[int, h.Headers] = field(default_factory=dict)
+    #: The positions of the records that were converted from the other version.
+    conversions: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))
+    #: By position: the fields that a conversion lost, as the header names them.
+    lossy: dict[int, bytes] = field(default_factory=dict)
     #: The positions that do not go to this version's topics, because it had retired when they arrived.
     absent: frozenset[int] = frozenset()
     #: By position: the value for the masked topic.
