@@ -39,12 +39,15 @@ class Tally:
     labelled: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     #: The latest time of each kind of event, and of labels; see `newest_key`.
     newest: dict[str, int] = field(default_factory=dict)
+    partial_pack: tuple[int, int] | None = None
 
 
 class LedgerTotals(Struct, frozen=True):
     counts: Counts = {}
     by: dict[str, dict[str, Counts]] = {}
     newest: dict[str, int] = {}
+    #: The last pack of the inbox that a batch ended in: its offset, and how many records had an outcome.
+    partial_pack: tuple[int, int] = (0, 0)
 
     def plus(self, tally: Tally) -> "LedgerTotals":
         by = {dimension: dict(labels) for dimension, labels in self.by.items()}
@@ -59,7 +62,9 @@ class LedgerTotals(Struct, frozen=True):
         newest = self.newest | {key: max(at, self.newest.get(key, at)) for key, at in tally.newest.items()}
         for key in folded:
             newest.pop(key, None)
-        return LedgerTotals(_add(self.counts, tally.counts), by, newest)
+        return LedgerTotals(
+            _add(self.counts, tally.counts), by, newest, tally.partial_pack or self.partial_pack
+        )
 
     @classmethod
     def of_all(cls, parts: Iterable["LedgerTotals"]) -> "LedgerTotals":

@@ -23,7 +23,7 @@ from headrace.kafka import headers as h
 from headrace.kafka.latest import last_record
 from headrace.kafka.records import OFFSET_BITS
 
-#: The format versions of the gate's headers in the inbox and in quarantine, of commands, and of open sets.
+#: The format versions of the gate's headers in quarantine, of commands, and of open sets.
 HEADERS_VERSION, COMMAND_VERSION, OPEN_SET_VERSION = 1, 2, 1
 
 #: Entries in a chunk.

@@ -15,6 +15,7 @@ from typing import Any
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from msgspec.structs import replace
 
+from headrace.catalog.inbox import unread_inbox
 from headrace.catalog.inferred_home import home_of
 from headrace.catalog.ledger import LedgerEntry, last_entries
 from headrace.catalog.quarantine import DISCARDED, DUPLICATED
@@ -27,7 +28,7 @@ from headrace.core.errors import Refused
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition, message_batches, offset_of, partition_of, spans_from
 from headrace.ops.quarantine.reader import Quarantine
-from headrace.ops.quarantine.record import QuarantinedRecord, parse_inbox, parse_quarantined
+from headrace.ops.quarantine.record import QuarantinedRecord, parse_quarantined
 from headrace.schemas.decoder import DecodedBatch
 
 MAX_RECORDS = 1_000
@@ -147,8 +148,9 @@ class _OutcomeFinder:
         self._entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions)
         by_source = {one.source: one for one in records}
         inbox = cluster.spans(cluster.topic(manifest.topics.inbox).partitions)
-        unread = cluster.read(spans_from(inbox, {p: self._next_offset(p) for p in inbox}))
-        self._in_inbox = {one[0] for one in parse_inbox(unread, manifest.partitions) if one[0] in by_source}
+        unread = spans_from(inbox, {p: self._next_offset(p) for p in inbox})
+        waiting = unread_inbox(cluster, unread, self._entries, manifest.partitions)
+        self._in_inbox = {source for source, _, _ in waiting if source in by_source}
         self._attempts = self._latest_attempts(by_source)
         closed = [one for one in self._attempts.values() if not one.cell]
         self._close_reasons = quarantine.close_reasons({(one.slot, one.number) for one in closed})
