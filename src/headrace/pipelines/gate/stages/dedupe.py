@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from headrace.contracts.home_key import key_of
 from headrace.contracts.stream import Stream
+from headrace.core.kernels import Table
 from headrace.pipelines.gate.batch import DUPLICATE, QUARANTINED, Admit, BatchVerdicts, GateBatch
 from headrace.pipelines.gate.stages.dedupe_history import DedupeHistory, DedupeOutcome
 from headrace.pipelines.gate.stages.route import accepted_with_home
 from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, rows_change
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotTransitions, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
-from headrace.pipelines.state.entries import Entries, key_array
+from headrace.pipelines.state.entries import Flags, key_array
 from headrace.schemas.model.violations import Violation
 
 # No UTF-8 text holds these bytes, so they separate a home key from what follows it without ambiguity.
@@ -86,8 +87,10 @@ def _drop_repeats(
     verdicts, updates = batch.verdicts, batch.stream.pipeline.dedupe.updates == "accept"
     stored, changes = state.read(keys), state.changes
     rows, indices = histories.start_slot(slot_positions, state), np.arange(len(keys))
-    if not (accept or histories.migrated or batch.in_transit):
-        indices = _remember_new(keys, rows, stored, state)
+    if not (accept or batch.in_transit):
+        new = _occur_once(array := key_array(keys), stored)
+        histories.remember_new(slot_positions[new], array.compress(new, axis=0), rows.compress(new, axis=0))
+        indices = np.flatnonzero(~new)
         keys = list(map(keys.__getitem__, indices.tolist()))
     positions = slot_positions[indices].tolist()
     entries = histories.entries(positions, keys, rows[indices], stored)
@@ -115,21 +118,13 @@ def _drop_repeats(
             changes.pop(key, None)
 
 
-def _remember_new(
-    keys: list[bytes], rows: NDArray[np.int64], known: Iterable[bytes], state: StateTransaction
-) -> NDArray[np.intp]:
-    """Remembers each new identity that occurs once, running no Python for it. Gives the indices of the rest.
-
-    Half a key is compared, which may only leave a record to the caller that could have been taken here.
-    """
-    array = key_array(keys)
-    halves = np.concatenate([array[:, 0], key_array(known)[:, 0]])
+def _occur_once(keys: Table, known: Iterable[bytes]) -> Flags:
+    """Marks new identities that occur once. Half a key is compared, which may only leave one unmarked."""
+    halves = np.concatenate([keys[:, 0], key_array(known)[:, 0]])
     order, new = np.argsort(halves), np.ones(len(halves), dtype=bool)
     equal = np.flatnonzero(np.diff(halves[order]) == 0)
     new[order[equal]] = new[order[equal + 1]] = False
-    new = new[: len(keys)]
-    state.insert(Entries.of_rows(array.compress(new, axis=0), rows.compress(new, axis=0)))
-    return np.flatnonzero(~new)
+    return new[: len(keys)]
 
 
 def _accept(

@@ -8,26 +8,28 @@ opens no further window: equal records then give the same count in any order.
 
 import zlib
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from functools import lru_cache
-from operator import attrgetter
+from itertools import product, starmap
+from operator import itemgetter
 from struct import Struct
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.config.units import milliseconds
+from headrace.core.kernels import Table
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS
 from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.pipelines.state.changes import StateTransaction, state_key
+from headrace.pipelines.state.entries import Entries, Flags, key_array
 from headrace.schemas.fingerprints import FingerprintArray, FingerprintBasis, Fingerprinter
 
+#: The time, fingerprint and origin.
 _ENTRY = Struct("<qQq")
 #: How many entries of one identity are kept: those that opened a window, and those that did not.
 _MAX_OPENERS, _MAX_REPEATS = 64, 32
@@ -39,6 +41,9 @@ _BASES_VERSION = 1
 #: How many bases a slot keeps. The least recently used goes first.
 _MAX_BASES = 32
 
+#: For each position a fingerprint, and whether it has one.
+_ByPosition = tuple[FingerprintArray, Flags]
+
 
 class DedupeOutcome(Enum):
     NEW = auto()
@@ -46,10 +51,7 @@ class DedupeOutcome(Enum):
     CONFLICT = auto()
 
 
-class _HistoryEntry(NamedTuple):
-    time: int
-    fingerprint: int
-    origin: int
+_NEW, _DUPLICATE, _CONFLICT = DedupeOutcome  # Looking up a member of an enum is slow.
 
 
 def entry_rows(
@@ -63,31 +65,33 @@ def add_to_history(
     history: bytes, entry: bytes, window_ms: int, updates: bool
 ) -> tuple[DedupeOutcome, bytes]:
     """The outcome, and the history afterwards. A conflict leaves the history as it was."""
-    seen = list(map(_HistoryEntry._make, _ENTRY.iter_unpack(history)))
-    new = _HistoryEntry._make(_ENTRY.unpack(entry))
-    # Within a raw partition, offsets say which came first, whatever producers' clocks say.
-    start = new.origin >> OFFSET_BITS << OFFSET_BITS
-    new = new._replace(time=max([new.time, *(one.time for one in seen if start <= one.origin < new.origin)]))
-    index = bisect_right(seen, new.time, key=attrgetter("time"))
-    read_before = any(one[1:] == new[1:] for one in seen)
-    if read_before or (index and seen[index - 1][:2] == new[:2]):
-        return DedupeOutcome.DUPLICATE, history
-    before = [seen[at] for at in _openers(seen, window_ms)]
-    near = [one for one in before if abs(one.time - new.time) <= window_ms]
+    seen = list(_ENTRY.iter_unpack(history))
+    time, fingerprint, origin = _ENTRY.unpack(entry)
+    for other_time, other_fingerprint, other in seen:
+        if other == origin and other_fingerprint == fingerprint:  # It has been read before.
+            return _DUPLICATE, history
+        # Within a raw partition, offsets say which came first, whatever producers' clocks say.
+        if other_time > time and other < origin and other >> OFFSET_BITS == origin >> OFFSET_BITS:
+            time = other_time
+    index = bisect_right(seen, time, key=itemgetter(0))
+    if index and seen[index - 1][:2] == (time, fingerprint):
+        return _DUPLICATE, history
+    before = _openers(seen, window_ms)
+    near = [seen[at][1] for at in before if abs(seen[at][0] - time) <= window_ms]
     # The window that it falls in decides; failing that, one that opens after it.
-    if not updates and near and near[0].fingerprint != new.fingerprint:
-        return DedupeOutcome.CONFLICT, history
-    seen.insert(index, new)
+    if not updates and near and near[0] != fingerprint:
+        return _CONFLICT, history
+    seen.insert(index, (time, fingerprint, origin))
     openers = _openers(seen, window_ms)
-    outcome = DedupeOutcome.NEW if len(openers) > len(before) else DedupeOutcome.DUPLICATE
+    outcome = _NEW if len(openers) > len(before) else _DUPLICATE
     if len(seen) > _MAX_REPEATS:
         openers = openers[-_MAX_OPENERS:]
         repeats = sorted(set(range(openers[0], len(seen))).difference(openers))[-_MAX_REPEATS:]
         seen = [seen[at] for at in sorted(openers + repeats)]
-    return outcome, b"".join(_ENTRY.pack(*one) for one in seen)
+    return outcome, b"".join(starmap(_ENTRY.pack, seen))
 
 
-def _openers(seen: list[_HistoryEntry], window_ms: int) -> list[int]:
+def _openers(seen: list[tuple[int, int, int]], window_ms: int) -> list[int]:
     """The indices of the entries that open a window."""
     openers: list[int] = []
     closes, values = 0, None
@@ -113,16 +117,16 @@ class DedupeHistory:
         self._batch, self._window_ms = batch, milliseconds(settings.window)
         self._versions = [(one, Fingerprinter(one.decoded, settings.ignore)) for one in batch.versions]
         self.migrated = any(one.manifest.since for one in batch.versions)
-        #: By position: the fingerprint in the record's own major version, and in the other.
-        self._own: NDArray[np.uint64] = np.zeros(len(batch), dtype=np.uint64)
-        self._converted: dict[int, bytes] = {}
+        #: By position: the fingerprint in the record's own major version, and in the other if it has one.
+        self._own, self._converted = np.zeros((2, len(batch)), np.uint64)
+        self._is_converted = np.zeros(len(batch), bool)
         #: The positions whose conversion proves no repeat: what it lost may have been an update.
         self._lossy: set[int] = set()
         self._in_use: dict[FingerprintBasis, None] = {}
         #: For the slot in hand: its state, and the bases in it. None stands for journal format 1.
         self._state = StateTransaction(lambda _: {})
         self._bases: tuple[FingerprintBasis | None, ...] = ()
-        self._under_bases: dict[tuple[FingerprintBasis | None, ...], dict[int, list[bytes]]] = {}
+        self._under_bases: dict[tuple[FingerprintBasis | None, ...], list[_ByPosition]] = {}
         #: By position: the stored fingerprint that a duplicate matched under another basis.
         self._matched: dict[int, bytes] = {}
         for version, printer in self._versions:
@@ -131,7 +135,7 @@ class DedupeHistory:
                 rows, prints = part.positions, _in_version(version, prints)
                 if version.converted:
                     made = np.isin(rows, list(version.converted))
-                    self._converted |= zip(rows[made].tolist(), _packed(prints[made]), strict=True)
+                    self._converted[rows[made]], self._is_converted[rows[made]] = prints[made], True
                     rows, prints = rows[~made], prints[~made]
                 self._own[rows] = prints
             if settings.updates == "accept":
@@ -145,6 +149,16 @@ class DedupeHistory:
         self._state, self._bases, batch = state, (None, *bases), self._batch
         return entry_rows(batch.window_times[positions], self._own[positions], batch.origins[positions])
 
+    def remember_new(self, positions: NDArray[np.intp], keys: Table, rows: Table) -> None:
+        """Stores the first records of these identities, as `entries` would, with no Python for each."""
+        self._state.insert(Entries.of_rows(keys, rows))
+        if self.migrated and (converted := self._is_converted[positions]).any():
+            pairs = np.column_stack([keys, self._converted[positions].astype("<u8").view(np.int64)])[
+                converted
+            ]
+            aliases = map(state_key, map(_CONVERTED.__add__, pairs.view("V24").ravel().tolist()))
+            self._state.insert(Entries.of_rows(key_array(aliases), rows[converted, 1:2]))
+
     def entries(
         self, positions: list[int], keys: list[bytes], rows: NDArray[np.int64], stored: Mapping[bytes, bytes]
     ) -> Iterable[bytes]:
@@ -157,14 +171,14 @@ class DedupeHistory:
     ) -> tuple[DedupeOutcome, bytes]:
         """As `add_to_history`. A record that passes keeps its own fingerprint wherever it can."""
         result = add_to_history(history, entry, self._window_ms, updates)
-        if result[0] is DedupeOutcome.DUPLICATE:
+        if result[0] is _DUPLICATE:
             return result
         for other in filter(history.__contains__, self._other_fingerprints(position, key)):
             found = add_to_history(history, _with_fingerprint(entry, other), self._window_ms, updates)
-            if found[0] is DedupeOutcome.DUPLICATE:
+            if found[0] is _DUPLICATE:
                 self._matched[position] = other
                 return found
-            if result[0] is DedupeOutcome.CONFLICT:
+            if result[0] is _CONFLICT:
                 result = found
         return result
 
@@ -175,7 +189,7 @@ class DedupeHistory:
         state, changes, owns = self._state, self._state.changes, [entry[8:16] for entry in entries]
         stored |= state.read([_alias(key, own) for key, own in zip(keys, owns, strict=True) if key in stored])
         for position, key, entry, own in zip(positions, keys, entries, owns, strict=True):
-            converted, found = self._converted.get(position), own
+            converted, found = _packed(self._converted, self._is_converted, position), own
             if history := changes.get(key) or stored.get(key):
                 alias, trusted = _alias(key, own), None if position in self._lossy else converted
                 alike = (own, changes.get(alias) or stored.get(alias), trusted)
@@ -190,17 +204,19 @@ class DedupeHistory:
     def _other_fingerprints(self, position: int, key: bytes) -> list[bytes]:
         """The record's fingerprints under the slot's bases, computed for the whole batch on first need."""
         if self._bases not in self._under_bases:
-            found = self._under_bases[self._bases] = defaultdict(list)
-            for version, printer in self._versions:
-                for part, prints in (each for basis in self._bases for each in printer.under(basis)):
-                    packed = _packed(_in_version(version, prints))
-                    for at, other in zip(part.positions.tolist(), packed, strict=True):
-                        if not (at in self._lossy and at in version.converted):
-                            found[at].append(other)
-        others = self._under_bases[self._bases].get(position, [])
+            self._under_bases[self._bases] = list(self._under(self._bases))
+        others = list(filter(None, (_packed(*one, position) for one in self._under_bases[self._bases])))
         if self.migrated:
             return [*others, *self._state.read([_alias(key, other) for other in others]).values()]
         return others
+
+    def _under(self, bases: Iterable[FingerprintBasis | None]) -> Iterator[_ByPosition]:
+        for (version, printer), basis in product(self._versions, bases):
+            found, given = np.zeros_like(self._own), np.zeros_like(self._is_converted)
+            for part, prints in printer.under(basis):
+                found[part.positions], given[part.positions] = _in_version(version, prints), True
+            given[list(filter(version.converted.__contains__, self._lossy))] = False
+            yield found, given
 
 
 def _with_fingerprint(entry: bytes, fingerprint: bytes) -> bytes:
@@ -212,9 +228,8 @@ def _in_version(version: VersionRecords, prints: FingerprintArray) -> Fingerprin
     return prints ^ np.uint64(version.manifest.since)
 
 
-def _packed(prints: FingerprintArray) -> list[bytes]:
-    packed: list[bytes] = prints.astype("<u8").view("V8").tolist()
-    return packed
+def _packed(prints: FingerprintArray, given: Flags, position: int) -> bytes | None:
+    return prints.item(position).to_bytes(8, "little") if given.item(position) else None
 
 
 def _alias(key: bytes, fingerprint: bytes) -> bytes:
