@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -20,8 +21,8 @@ from headrace.kafka.records import OutputRecord, Partition, record_bytes
 AUDIT_MESSAGE_BYTES = 4 * 2**20 + 2**16
 READ_MODIFY_WRITE_SECONDS = 60.0
 
-#: How many records of a write are measured to estimate the size of all.
-_SAMPLED = 8
+#: One record of a write in this many, or more often for large ones, is measured to estimate the size of all.
+_SAMPLED = 256
 _FORBIDDEN = KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED
 
 
@@ -88,17 +89,19 @@ class TransactionalProducer:
         with self._failing_as("cannot begin a transaction"):
             self._producer.begin_transaction()
 
-    def write(self, topic: str, records: Sequence[OutputRecord]) -> None:
+    def write(self, topic: str, records: Iterable[OutputRecord]) -> None:
         """Waits for delivery after each `queue_bytes`: librdkafka's own limit leaves out keys and headers."""
-        sample = records[:: len(records) // _SAMPLED + 1]
-        each = max((record_bytes(key, value, headers) for value, key, _, _, headers in sample), default=0)
-        portion = max(1, self.queue_bytes // max(1, each))
         # A delivery report for every record is slow. One is enough to learn that the topic is missing.
-        self._produce(topic, records[:1], self._on_delivery([]))
-        for start in range(1, len(records), portion):
-            if start > 1:
+        self._produce(topic, islice(pending := iter(records), 1), self._on_delivery([]))
+        queued = 0
+        for first in pending:
+            if queued > self.queue_bytes:
                 self.flush(topic)
-            self._produce(topic, records[start : start + portion], None)
+                queued = 0
+            each = 1 + record_bytes(first[1], first[0], first[4])
+            more = min(_SAMPLED, self.queue_bytes // 8 // each)
+            self._produce(topic, chain([first], islice(pending, more)), None)
+            queued += each * (1 + more)
 
     def write_noting_offsets(self, topic: str, records: Sequence[OutputRecord]) -> list[int]:
         """The list that is returned holds the records' offsets after `flush` or `commit`."""
@@ -129,7 +132,7 @@ class TransactionalProducer:
             self._producer.purge(blocking=False)
             self._producer.poll(0)
 
-    def _produce(self, topic: str, records: Sequence[OutputRecord], on_delivery: Any) -> None:
+    def _produce(self, topic: str, records: Iterable[OutputRecord], on_delivery: Any) -> None:
         """Fails if `produce` refuses a record, since the transaction would still commit, without it."""
         produce: Any = self._producer.produce
         with self._failing_as(f"{topic} refuses a record"):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -14,8 +15,9 @@ from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from numpy.typing import NDArray
 
 from headrace.core.clock import now_ms
+from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.headers import Headers, read_headers
-from headrace.kafka.records import OFFSET_BITS, Partition, record_bytes
+from headrace.kafka.records import OFFSET_BITS, Partition
 
 if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars to load.
     from headrace.schemas.format import RecordSchema
@@ -73,7 +75,7 @@ class RecordBatch:
             offsets=list(map(Message.offset, messages)),  # type: ignore[arg-type]
             keys=list(map(Message.key, messages)),
             values=list(map(Message.value, messages)),
-            headers=headers,
+            headers=HeaderTable(headers),
             timestamps=stamps[1::2],
             stamped=_int64s(stamps[::2]) == TIMESTAMP_LOG_APPEND_TIME,
             time=now_ms(),
@@ -81,10 +83,21 @@ class RecordBatch:
         )
 
     @cached_property
+    def key_sizes(self) -> NDArray[np.int64]:
+        return _int64s([*map(length_hint, self.keys)])
+
+    @cached_property
+    def value_sizes(self) -> NDArray[np.int64]:
+        return _int64s([*map(length_hint, self.values)])
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        """The bytes of each record's key, value and headers."""
+        return self.key_sizes + self.value_sizes + HeaderTable.of(self.headers).sizes
+
+    @property
     def size(self) -> int:
-        """The bytes of its keys, values and headers."""
-        headers = chain.from_iterable(chain.from_iterable(filter(None, self.headers)))
-        return sum(map(len, filter(None, chain(self.keys, self.values, headers))))
+        return int(self.sizes.sum())
 
     @cached_property
     def stamps(self) -> NDArray[np.int64]:
@@ -136,8 +149,8 @@ class MemoryFootprint:
         """How many of the batch's first records can be processed in that much memory. It may be none."""
         if self.of(len(batch), batch.size) <= memory * _TOLERANCE:
             return len(batch)
-        sizes = np.fromiter(map(record_bytes, batch.keys, batch.values, batch.headers), np.int64, len(batch))
-        return int(np.searchsorted(np.cumsum(sizes * self.per_byte + self.per_record), memory, side="right"))
+        needed = np.cumsum(batch.sizes * self.per_byte + self.per_record)
+        return int(np.searchsorted(needed, memory, side="right"))
 
     def watching(self, lookup: Callable[[Ref], RecordSchema]) -> Callable[[Ref], RecordSchema]:
         """Wraps `lookup` to raise FootprintUnderestimated, once, for a schema that is far costlier."""
