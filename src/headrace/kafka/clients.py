@@ -37,7 +37,11 @@ _STEP_SECONDS = 0.1
 
 
 def admin_client(env: Environment, **required: Any) -> AdminClient:
-    return AdminClient({**_NO_REBOOTSTRAP, **_base(env), **_NO_NEW_TOPICS, **required})
+    return AdminClient({**admin_settings(env), **required})
+
+
+def admin_settings(env: Environment) -> dict[str, Any]:
+    return {**_NO_REBOOTSTRAP, **_base(env), **_NO_NEW_TOPICS}
 
 
 def consumer(env: Environment, group: str, required: dict[str, Any] | None = None) -> Consumer:
