@@ -17,6 +17,8 @@ from typing import Annotated, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.core.words import BLOCK_BYTES, copy_block
+
 Bytes = NDArray[np.uint8]
 #: Also takes a writable array.
 ReadOnlyBytes = Annotated[NDArray[np.uint8], "readonly"]
@@ -56,6 +58,17 @@ def subroutine(function: _Function) -> _Function:
     """A function that kernels call. It is compiled into each of them, for the types that they pass."""
     _CALLEES.append((function, function))
     return function
+
+
+@subroutine
+def copy_bytes(data: ReadOnlyBytes, begin: int, size: int, out: Bytes, at: int) -> int:
+    """Returns where the copy ends. It copies whole blocks, so both arrays need BLOCK_BYTES to spare."""
+    done = 0
+    while True:
+        copy_block(data, begin + done, out, at + done)
+        done += BLOCK_BYTES
+        if done >= size:
+            return at + size
 
 
 def views(buffer: Bytes) -> Views:
