@@ -3,9 +3,9 @@
 The decoder takes the envelope off, looks up each writer's schema, and hands each group to its codec.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import filterfalse
 from typing import Any
 from uuid import UUID
@@ -28,7 +28,7 @@ from headrace.schemas.format import (
 from headrace.schemas.forms import FormOptions, digests
 from headrace.schemas.model.columns import to_frame, visible
 from headrace.schemas.model.resolution import added_paths
-from headrace.schemas.model.types import FieldError
+from headrace.schemas.model.types import FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
 
 #: A registry gives ids in sequence. A larger "id" is more likely a value's own first bytes, which may be
@@ -49,6 +49,11 @@ class DecodedBatch(DecodeFindings):
     #: The ids of the writers' schemas, for the framed records that were decoded.
     writers: frozenset[int | UUID]
     parts: Sequence[DecodedGroup] = field(repr=False)
+
+    def columns(self, paths: Iterable[str]) -> pl.DataFrame:
+        """Only the top-level fields that hold these paths. A path that the reader lacks gives none."""
+        names = _fields_holding(self.reader.root, tuple(paths))
+        return pl.DataFrame(list(map(self.frame.get_column, names)) or None, height=len(self.rows))
 
     @cached_property
     def resolved(self) -> pl.DataFrame:
@@ -210,6 +215,11 @@ class Decoder:
                 message = f"under schema {framing.ref}, the {'field' if error.path else 'record'} {error}"
                 self._codecs[framing] = Violation("wrong_schema", error.path, message)
         return self._codecs[framing]
+
+
+@lru_cache(maxsize=1024)
+def _fields_holding(root: Type, paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(one.name for one in root.fields if any(within(path, one.name) for path in paths))
 
 
 def _in_order(

@@ -223,7 +223,7 @@ def _is_valid(data: ReadOnlyBytes, begin: int, end: int, mode: int) -> bool:
     seen = np.uint8(0)
     for at in range(begin, end if mode in (UTF8, MAP_KEY) else begin):
         seen |= data[np.uint64(at)]
-    return bool(seen < 128) or _is_utf8(data, begin, end)
+    return bool(seen < 128) or is_utf8(data, begin, end)
 
 
 @subroutine
@@ -232,7 +232,7 @@ def _is_hyphen(place: int) -> bool:
 
 
 @subroutine
-def _is_utf8(data: ReadOnlyBytes, at: int, end: int) -> bool:
+def is_utf8(data: ReadOnlyBytes, at: int, end: int) -> bool:
     """As table 3-7 of the Unicode standard has it: no overlong form, no surrogate, nothing past U+10FFFF."""
     while at < end:
         lead, at = data[np.uint64(at)], at + 1
