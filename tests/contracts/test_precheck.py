@@ -1,9 +1,10 @@
 """The precheck and its interpreter, against the validator and Polars."""
 
 import json
+import math
 import random
 from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
 
@@ -126,13 +127,13 @@ def stream_with(root, properties=(), quality=(), pipeline=""):
     return Workspace(root).stream("all")
 
 
-def texts_of(stream, count, strays=()):
-    """Seeded records as JSON. Each of `strays` is merged into some."""
+def records_of(count, strays=()):
+    """Seeded records. Each of `strays` is merged into some."""
     pick = random.Random(1).choice
     records = [
         {name: pick([None, *values * 2]) for name, (_, values) in FIELDS.items()} for _ in range(count)
     ]
-    return [as_json(stream.schema.root, one | pick([{}] * 20 + [*strays]))[0] for one in records]
+    return [one | pick([{}] * 20 + [*strays]) for one in records]
 
 
 def test_the_interpreter_gives_the_verdicts_of_polars(tmp_path):
@@ -141,7 +142,8 @@ def test_the_interpreter_gives_the_verdicts_of_polars(tmp_path):
     arrival = {"name": "t", "quality": [rule("timely", arrival={"maxAge": "1d", "maxAhead": "1d"})]}
     checks = [rule(f"c{n}", check=sql) for n, sql in enumerate(CHECKS)]
     stream = stream_with(tmp_path, [*PROPERTIES, items, arrival], checks)
-    root, texts = stream.schema.root, texts_of(stream, 1_000)
+    root = stream.schema.root
+    texts = [as_json(root, one)[0] for one in records_of(1_000)]
     decoded = Validator(stream).decode(texts)
     assert not decoded.violations
     errors = check_rules(stream, decoded)[0]
@@ -160,8 +162,8 @@ def test_the_interpreter_gives_the_verdicts_of_polars(tmp_path):
 def test_a_list_of_allowed_values_may_be_longer_than_the_stack_is_deep(tmp_path):
     stream = stream_with(tmp_path, [{"name": "f", "enum": [{"value": n + 0.5} for n in range(1_100)]}])
     precheck = Precheck(stream, 1, HomeKeyExtractor((), ()))
-    assert precheck.passed(b'{"f": 1099.5}', None)
-    assert not precheck.passed(b'{"f": 1100.5}', None)
+    assert precheck.passed({"f": 1099.5}, None)
+    assert not precheck.passed({"f": 1100.5}, None)
 
 
 @pytest.mark.parametrize("sql", POLARS_CHECKS)
@@ -192,7 +194,8 @@ def test_what_passes_the_precheck_gets_the_value_and_home_of_the_validator(
     ] * moves
     quality = [rule("c", check="b <> 7"), rule("w", check="f / g > 1") | {"severity": "warning"}]
     stream = stream_with(tmp_path, properties, quality, pipeline)
-    texts = texts_of(stream, 600, [{"other": 1}, {"a": "x"}, {"e": "C"}, {"buyer": {}}, {"i": "7"}])
+    records = records_of(600, [{"other": 1}, {"a": "x"}, {"e": "C"}, {"buyer": {}}, {"i": "7"}])
+    texts = [as_json(stream.schema.root, one)[0] for one in records]
     keys = random.Random(2).choices([None, None, b"a", b"ab"], k=len(texts))
     decoded, errors, _, homes = Validator(stream, 1, extractor).validate(
         texts, keys, schema_only=stream.observes
@@ -200,10 +203,36 @@ def test_what_passes_the_precheck_gets_the_value_and_home_of_the_validator(
     precheck = Precheck(stream, 1, extractor)
     passed = {
         at: found
-        for at, pair in enumerate(zip(texts, keys, strict=True))
+        for at, pair in enumerate(zip(records, keys, strict=True))
         if (found := precheck.passed(*pair))
     }
     values = texts if stream.pipeline.input == "json" else decoded.encoded
     valid = {at: (values[at], homes[at]) for at in range(len(texts)) if at not in errors | decoded.unknown}
     assert passed.items() <= valid.items()
     assert len(passed) > len(valid) / 2 > 20
+
+
+def test_any_python_value_in_any_field_passes_only_as_the_validator_would_write_it(tmp_path):
+    stream = stream_with(tmp_path)
+    root, precheck = stream.schema.root, Precheck(stream, 1, HomeKeyExtractor((), ()))
+    values = [
+        *(value for _, usual in FIELDS.values() for value in usual[-3:]),
+        2**63,
+        2**31,
+        "\ud800",
+        ("a",),
+    ]
+    values += [math.nan, math.inf, datetime.min.replace(tzinfo=UTC), datetime(1969, 1, 1, 0, 0, 0, 999, UTC)]
+    values += [
+        NOW.astimezone(timezone(timedelta(seconds=45))),
+        {"codes": []},
+        {"n": 1},
+        {"string": "a"},
+        object(),
+    ]
+    records = [{name: value} for name in FIELDS for value in values]
+    texts, unwritable = zip(*(as_json(root, one) for one in records), strict=True)
+    decoded = Validator(stream, 1).decode(texts)
+    for at, record in enumerate(records):
+        valid = not (unwritable[at] or at in decoded.violations or at in decoded.unknown)
+        assert precheck.passed(record, None) == ((decoded.encoded[at], None) if valid else None), record

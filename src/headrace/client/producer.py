@@ -103,8 +103,7 @@ class Producer:
 
     def send(self, record: Mapping[str, Any], *, key: str | bytes | None = None) -> dict[str, Any]:
         """Returns the record with its id. Raises Rejected, or Undelivered for earlier records."""
-        filled = self._filled(record)
-        self._send([filled], [_key_bytes(key)])
+        self._send([filled := self._filled(record)], [_key_bytes(key)])
         return filled
 
     def send_all(
@@ -144,8 +143,7 @@ class Producer:
             return None
         outgoing = []
         for record, key in zip(records, keys, strict=True):
-            text, unwritable = as_json(self._stream.schema.root, record)
-            if unwritable or not (passed := self._precheck.passed(text, key)):
+            if not (passed := self._precheck.passed(record, key)):
                 return None
             value, home = passed
             place = self._place(key, home)
