@@ -45,7 +45,7 @@ def drafted(root, name, text, **options):
     stream = Workspace(root).stream("things")
     aliases = {alias: one.name for one in stream.schema.root.fields for alias in one.aliases}
     rows = read_rows(path, stream.schema.columns, FileOptions(**options), lambda _: None, aliases=aliases)
-    values = [row.value for row in rows]
+    values = [value for _, value in rows]
     decoded = stream.decoder(0, no_schema_lookup).decode(values, [[JSON_HEADER]] * len(values))
     assert (decoded.violations, decoded.unknown, check_rules(stream, decoded)) == ({}, {}, ({}, {}))
     written = "".join((root / file).read_text() for file in done.files)

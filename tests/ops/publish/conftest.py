@@ -1,4 +1,5 @@
 import json
+from collections import namedtuple
 from decimal import Decimal
 
 import polars as pl
@@ -15,6 +16,7 @@ ORDERS = {
     "items": pl.List(pl.Struct({"id": pl.String})),
     "note": pl.String,
 }
+Row = namedtuple("Row", "line value")
 
 
 class Reader:
@@ -39,10 +41,10 @@ class Reader:
         )
 
     def rows(self, *args, **kwargs):
-        return list(self.start(*args, **kwargs))
+        return list(map(Row._make, self.start(*args, **kwargs)))
 
     def records(self, *args, **kwargs):
-        return [json.loads(row.value, parse_float=Decimal) for row in self.start(*args, **kwargs)]
+        return [json.loads(row.value, parse_float=Decimal) for row in self.rows(*args, **kwargs)]
 
     def refusal(self, *args, **kwargs):
         """The message, which must come before the first row."""

@@ -118,8 +118,10 @@ def test_a_column_is_read_as_its_cells_are_one_by_one(reader, monkeypatch, dtype
     if dtype == pl.Datetime:
         days = "2024-0#-1#", "0#/0#/2024", "2#.0#.24"
         shapes = [
-            day + clock for day in days for clock in ("", " 2#:##:0#", "T0#:00:##.#Z", " 1#:30:00+0#:00")
-        ]
+            day + clock
+            for day in days
+            for clock in ("", " 2#:##:0#", "T0#:00:##.#Z", " 1#:30:00+0#:00", " 2#:##", " #:0# PM")
+        ] + ["#" * digits for digits in (10, 12, 13)]
 
     def outcome(cells, pad):
         text = "id;x\n" + "".join(f"a;{cell}{pad}\n" for cell in cells)

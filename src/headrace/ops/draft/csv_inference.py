@@ -146,7 +146,7 @@ def infer_from_csv(source: TextFile, stream: str, options: FileOptions, header: 
         for name, column in columns.items()
         if column.text_line and column.mostly_typed and not is_identifier(name)
     ]
-    return schema, (row.value for row in rows(schema.columns)), notes
+    return schema, (value for _, value in rows(schema.columns)), notes
 
 
 def _serial_dates(columns: dict[str, _CsvColumn], *, wanted: bool) -> Iterator[str]:

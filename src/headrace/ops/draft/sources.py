@@ -109,7 +109,7 @@ def _infer_from_json_file(source: TextFile, stream: str, options: FileOptions, f
         texts = (text for _, text in read_items(source, options.items or ROOT, PASS_1))
     schema = infer_from_json((text.encode() for text in texts), stream)
     rows = read_rows(source.path, schema.columns, options, lambda _: None)
-    return schema, (row.value for row in rows if row.value), notes
+    return schema, (value for _, value in rows if value), notes
 
 
 def _items_key(source: TextFile) -> str | None:

@@ -129,8 +129,9 @@ class CsvTable:
                 if (len(cells) != self._width or line == self._totals_line)
                 and (fault := self._fault(line, cells))
             }
+            lines = [line for line, _, _ in chunk]
             objects = iter(self._objects([cells for line, _, cells in chunk if line not in faults]))
-            yield from [FileRow(line, encode(faults.get(line) or next(objects))) for line, _, _ in chunk]
+            yield from zip(lines, [encode(faults.get(line) or next(objects)) for line in lines], strict=True)
 
     def _inspect(self) -> None:
         """Reads the whole table, to resolve each column's convention. Raises ConfigError."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -168,11 +169,9 @@ class ColumnParser:
         if self._dtype.is_numeric():
             is_plain = literals.PLAIN_NUMBERS[self._convention or max(self._possible or ".")].fullmatch
             return [Decimal(cell.replace(",", ".")) if is_plain(cell) else read(cell) for cell in cells]
-        if self._dtype == pl.Datetime:
-            return [
-                day[:11] + plain[2] if plain and (day := read(plain[1])) != plain[1] else read(cell)
-                for cell, plain in zip(cells, map(literals.PLAIN_MOMENT.fullmatch, cells), strict=True)
-            ]
+        if isinstance(self._dtype, pl.Datetime):
+            instants = map(literals.unix_time, cells) if self._dtype.time_zone else repeat(None)
+            return [one or _moment(cell, read) for cell, one in zip(cells, instants, strict=False)]
         return list(map(read, cells))
 
     def _value(self, cell: str) -> Any:
@@ -189,6 +188,12 @@ class ColumnParser:
         ways = [f"--{kind.option} {key!r} for {meaning}" for key, meaning in kind.read(text).items()]
         cause = "nothing in the column settles it" if self._possible else "the column mixes spellings"
         return f"{text!r} in {self.name!r} is ambiguous, and {cause}. Pass {', or '.join(ways)}."
+
+
+def _moment(cell: str, read: Callable[[str], Any]) -> Any:
+    """Reads the day by itself, since few of a column's days differ."""
+    day, clock = literals.split_moment(cell)
+    return midnight[:11] + clock if clock and (midnight := read(day)) != day else read(cell)
 
 
 def _cell_type(dtype: pl.DataType, options: FileOptions) -> _CellType | None:

@@ -4,6 +4,8 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -16,16 +18,17 @@ from headrace.ops.publish.source import LONGEST, PASS_2, TOO_LONG, FileRow, Prog
 ROOT = "."
 #: The line and text of each record.
 _Texts = Iterator[tuple[int, str]]
+_Members = dict[str, msgspec.Raw]
 _MAX_DEPTH = 8
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff]")
 _AHEAD = 1 << 16
 # Only the extent of a value matters here: the gate validates its numbers and its text.
 _scan = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
-_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_text = msgspec.json.Decoder(str).decode
+_decode_members = msgspec.json.Decoder(_Members).decode
+_decode = msgspec.json.Decoder().decode
 
 
-def members(text: str) -> dict[str, msgspec.Raw] | None:
+def members(text: str) -> _Members | None:
     """None for anything but a valid JSON object."""
     try:
         return _decode_members(text)
@@ -38,31 +41,44 @@ class JsonRecords:
 
     def __init__(self, source: TextFile, schema: SchemaFields) -> None:
         self._source, self._schema = source, schema
-        self._names = frozenset(schema.names)
+        self._names, self._field = frozenset(schema.names), lru_cache(maxsize=4096)(schema.field)
         temporal = [name for name in schema.names if schema.dtypes[name,].is_temporal()]
         self._dates = {name: schema.column(name, (name,)) for name in temporal}
 
     def rows(self, read: Callable[[ProgressSpan], _Texts], first_pass: ProgressSpan) -> Iterator[FileRow]:
         """Calls `read` twice: to resolve the keys and date conventions, and then for the rows."""
-        self._inspect(read(first_pass))
+        respelled = self._inspect(read(first_pass))
         for chunk in chunks(read(PASS_2)):
-            written = [members(text) or {} for _, text in chunk]
-            records = [self._renamed(line, one) for (line, _), one in zip(chunk, written, strict=True)]
-            dates = defaultdict[int, dict[str, Any]](dict)
-            for name, column in self._dates.items():
-                cells = _texts_under(name, records)
-                for (at, cell), value in zip(cells.items(), column.values([*cells.values()]), strict=True):
-                    if value != cell:
-                        dates[at][name] = value
-            for at, (line, text) in enumerate(chunk):
-                changed = at in dates or records[at].keys() != written[at].keys()
-                yield FileRow(line, encode(records[at] | dates[at]) if changed else text.encode())
+            changed = self._respelled(*self._parsed(chunk)) if respelled else {}
+            yield from [(line, changed.get(at) or text.encode()) for at, (line, text) in enumerate(chunk)]
 
-    def _inspect(self, texts: _Texts) -> None:
-        present: set[str] = set()
-        unknown: set[str] = set()
+    def _parsed(self, chunk: list[tuple[int, str]]) -> tuple[list[_Members], list[_Members]]:
+        """Each record as it is written, and with the names of the schema."""
+        written = [members(text) or {} for _, text in chunk]
+        if self._names.issuperset(chain.from_iterable(written)):
+            return written, written
+        return written, [self._renamed(line, one) for (line, _), one in zip(chunk, written, strict=True)]
+
+    def _respelled(self, written: list[_Members], records: list[_Members]) -> dict[int, bytes]:
+        """By index, the records in which a key or a date changes."""
+        changes = defaultdict[int, dict[str, Any]](dict)
+        for name, column in self._dates.items():
+            cells = _texts_under(name, records)
+            for (at, cell), value in zip(cells.items(), column.values([*cells.values()]), strict=True):
+                if value != cell:
+                    changes[at][name] = value
+        return {
+            at: encode(one | changes[at])
+            for at, one in enumerate(records)
+            if at in changes or (one is not written[at] and one.keys() != written[at].keys())
+        }
+
+    def _inspect(self, texts: _Texts) -> bool:
+        """Returns whether any record must be respelled."""
+        present, unknown, respelled = set[str](), set[str](), False
         for chunk in chunks(texts):
-            records = [self._renamed(line, members(text) or {}) for line, text in chunk]
+            written, records = self._parsed(chunk)
+            respelled = respelled or bool(self._respelled(written, records))
             for keys in dict.fromkeys(map(tuple, records)):
                 present |= self._names.intersection(keys)
                 if len(unknown) <= MAX_NAMES:
@@ -80,13 +96,12 @@ class JsonRecords:
             column.resolve(self._source, self._schema.notice)
         if present:
             self._schema.compare(present, sorted(unknown))
+        return respelled
 
-    def _renamed(self, line: int, record: dict[str, msgspec.Raw]) -> dict[str, msgspec.Raw]:
-        if record.keys() <= self._names:
-            return record
+    def _renamed(self, line: int, record: _Members) -> _Members:
         keys: dict[str, str] = {}
         for key in record:
-            field = self._schema.field(key)
+            field = self._field(key)
             name = field if field and field not in record else key
             if keys.setdefault(name, key) != key:
                 message = f"keys {keys[name]!r} and {key!r} are both for the field {name!r}."
@@ -94,13 +109,14 @@ class JsonRecords:
         return {name: record[key] for name, key in keys.items()}
 
 
-def _texts_under(name: str, records: list[dict[str, msgspec.Raw]]) -> dict[int, str]:
+def _texts_under(name: str, records: list[_Members]) -> dict[int, str]:
     """By the record's index, for those in which that key has text."""
     texts = {}
     for at, record in enumerate(records):
         try:
-            texts[at] = _decode_text(record[name])
-        except (KeyError, ValueError):
+            if name in record and type(value := _decode(record[name])) is str:
+                texts[at] = value
+        except (ValueError, RecursionError):
             continue
     return texts
 

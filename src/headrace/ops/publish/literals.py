@@ -6,7 +6,7 @@ an order of day, month and year.
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 
@@ -31,15 +31,16 @@ _TIME = re.compile(_CLOCK, re.IGNORECASE | re.ASCII)
 _MOMENT = re.compile(rf"(?P<day>.+?)(?:T|,? at |,? +){_CLOCK}", re.IGNORECASE | re.ASCII)
 _COMPACT = re.compile(r"((?:19|2\d)\d\d)(\d\d)(\d\d)")
 _EPOCH = re.compile(r"(\d{10})(\d{3}|\d{6}|\d{9})?", re.ASCII)
+_UNIX_START, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
 _LONGEST = 80
 _ONES, _LEADING_ZERO = str.maketrans("23456789", "1" * 8), re.compile(r"0(?<!\d0)")
 
 # Spellings that need no reading: Python takes these numbers as they are, and this clock is ISO 8601.
 PLAIN_INTEGER = re.compile("-?[0-9]{1,18}")
 PLAIN_NUMBERS = {mark: re.compile(f"-?[0-9]+(?:[{mark}][0-9]+)?") for mark in ".,"}
-PLAIN_MOMENT = re.compile(
-    r"(\d{1,4}[./-]\d\d?[./-]\d{1,4})[ T]"
-    r"((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)?)",
+_DAY_AND_CLOCK = re.compile(
+    r"(?P<day>\d{1,4}[./-]\d\d?[./-]\d{1,4})[ T]"
+    r"(?:(?P<iso>(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)?)|(?P<clock>\d.{1,40}\S))",
     re.ASCII,
 )
 
@@ -72,7 +73,17 @@ def number_shapes(texts: Sequence[str]) -> Sequence[object]:
 
 def moment_shapes(texts: Sequence[str]) -> Sequence[object]:
     """As `number_shapes`, for texts that differ only in their time of day."""
-    return [(plain[1],) if (plain := PLAIN_MOMENT.fullmatch(text)) else text for text in texts]
+    return [
+        (day,) if clock else len(text) if _EPOCH.fullmatch(text) else text
+        for text, (day, clock) in zip(texts, map(split_moment, texts), strict=True)
+    ]
+
+
+def split_moment(text: str) -> tuple[str, str | None]:
+    """A day in digits as it is written, and the time after it in ISO 8601. None for any other text."""
+    if not (match := _DAY_AND_CLOCK.fullmatch(text)):
+        return text, None
+    return match[1], match[2] or read_time(match[3]).get(ANY)
 
 
 def split_currency(text: str) -> tuple[str, str]:
@@ -108,10 +119,14 @@ def read_moment(text: str) -> dict[str, str]:
 
 def read_instant(text: str) -> dict[str, str]:
     """As `read_moment`, and also Unix time, whose unit shows in its length."""
+    return {ANY: instant} if (instant := unix_time(text)) else read_moment(text)
+
+
+def unix_time(text: str) -> str | None:
     if not (match := _EPOCH.fullmatch(text)):
-        return read_moment(text)
-    seconds = datetime.fromtimestamp(int(match[1]), UTC)
-    return {ANY: f"{seconds:%Y-%m-%dT%H:%M:%S}{'.' + match[2] if match[2] else ''}Z"}
+        return None
+    seconds = (_UNIX_START + int(match[1]) * _SECOND).isoformat()
+    return f"{seconds}.{match[2]}Z" if match[2] else f"{seconds}Z"
 
 
 def read_serial(text: str) -> dict[str, str]:
@@ -122,6 +137,7 @@ def read_serial(text: str) -> dict[str, str]:
     return {ANY: (datetime(1899, 12, 30) + timedelta(seconds=seconds)).isoformat()}
 
 
+@lru_cache(maxsize=4096)
 def read_time(text: str) -> dict[str, str]:
     match = len(text) <= _LONGEST and _TIME.fullmatch(" ".join(text.split()))
     return {ANY: clock} if match and (clock := _clock(match)) else {}

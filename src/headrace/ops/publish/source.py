@@ -6,9 +6,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import islice, repeat
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from headrace.core.errors import ConfigError
 
@@ -21,6 +22,8 @@ ProgressSpan = tuple[float, float]
 PASS_1: ProgressSpan = (0, 1)
 PASS_2: ProgressSpan = (1, 2)
 
+#: The line where a record starts in the file, and the record as JSON.
+FileRow = tuple[int, bytes]
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
 _PIECE = 1 << 16
 _CHUNK_RECORDS, _CHUNK_SIZE = 500, 1 << 20
@@ -71,13 +74,6 @@ class FileOptions:
         return self.encoding or "utf-8-sig"
 
 
-class FileRow(NamedTuple):
-    """One record as JSON, and the line where it starts in the file."""
-
-    line: int
-    value: bytes
-
-
 class TextFile:
     """Holds one position in the file, so passes must follow one another."""
 
@@ -105,22 +101,21 @@ class TextFile:
 
     def lines(self, span: ProgressSpan | None) -> Iterator[str]:
         """Whole lines with their ends, without the byte-order marks that joining files leaves."""
-        for number, line in enumerate(self.pieces(span, LONGEST + 1), 1):
-            if len(line) > LONGEST:
-                raise self.error(number, TOO_LONG)
-            yield line.removeprefix("\ufeff")
+        return map(str.removeprefix, self.pieces(span, LONGEST + 1), repeat("\ufeff"))
 
     def pieces(self, span: ProgressSpan | None, size: int = _PIECE) -> Iterator[str]:
         """The text from its start, cut at line ends and after `size` characters."""
         self._text.seek(0)
-        line, unreported, read = 1, 0, self._text.readline
+        line, unreported = 1, 0
         try:
-            while piece := read(size):
-                yield piece
-                line += piece[-1] in "\r\n"
+            for piece in iter(partial(self._text.readline, size), ""):
                 if (unreported := unreported + len(piece)) >= _PIECE:
-                    unreported = 0
+                    if len(piece) > LONGEST:
+                        raise self.error(line, TOO_LONG)
+                    line, unreported = line - (piece[-1] not in "\r\n"), 0
                     self._report(span, self._text.buffer.tell())
+                yield piece
+                line += 1
         except UnicodeError as error:
             raise self._undecodable(error, line) from None
         self._report(span, self._size)
