@@ -71,7 +71,14 @@ def tail(
 
     stream = call.running().stream(name).at(version)
     display = call.display(stream, "tail", **reveal)
-    records = tail(stream, call.catalog, None if all else count, follow=follow, display=display)
+    records = tail(
+        stream,
+        call.catalog,
+        None if all else count,
+        follow=follow,
+        display=display,
+        values_only=not call.as_json,
+    )
     lines = (
         json.dumps(record) if call.as_json or record["value"] is None else printable_json(record["value"])
         for record in records

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from confluent_kafka import Message
@@ -26,30 +27,37 @@ def tail(
     *,
     follow: bool = False,
     display: RecordDisplay | None = None,
+    values_only: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """The last `count` committed records, or all with None; then, with `follow`, each new one for ever."""
-    display, topic = display or RecordDisplay(stream), ValidatedTopic(stream, catalog)
-    spans = topic.spans()
+    """The last `count` committed records, or all with None; then, with `follow`, each new one for ever.
+
+    With `values_only`, a record that has a value comes without its place, key and headers.
+    """
+    topic = ValidatedTopic(stream, catalog)
+    spans, shown = topic.spans(), partial(_shown, display or RecordDisplay(stream), topic, values_only)
     with closing(Scanner(catalog.cluster.env)) as scanner:
         if count is None:
-            yield from _shown(display, topic, scanner.read(spans))
+            yield from shown(scanner.read(spans))
         elif count:
             last = [message for messages in scanner.last(spans, count).values() for message in messages]
-            yield from _shown(display, topic, sorted(last, key=Message.timestamp)[-count:])
+            yield from shown(sorted(last, key=Message.timestamp)[-count:])
         while follow:
             time.sleep(0.2)
             spans = {p: range(spans[p].stop, end) for p, end in catalog.cluster.ends(spans).items()}
-            yield from _shown(display, topic, scanner.read(spans))
+            yield from shown(scanner.read(spans))
 
 
 def _shown(
-    display: RecordDisplay, topic: ValidatedTopic, messages: Iterable[Message]
+    display: RecordDisplay, topic: ValidatedTopic, values_only: bool, messages: Iterable[Message]
 ) -> Iterator[dict[str, Any]]:
     for batch in message_batches(messages, 2_000):
         headers = h.read_headers(batch)[0]
         decoded = topic.decoder.decode([one.value() or b"" for one in batch], headers)
         values = display.rows_by_position(decoded)
         for at, message in enumerate(batch):
+            if values_only and at in values:
+                yield {"value": values[at]}
+                continue
             added = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
             shown = {"key": display.key(message.key()), "headers": added, "value": values.get(at)}
             if message.value() is not None and at in decoded.violations:
