@@ -7,13 +7,14 @@ from itertools import chain
 from typing import Any
 
 from headrace.catalog.erasures import ErasedSource, Erasures
+from headrace.catalog.inbox import unread_inbox
+from headrace.catalog.ledger import last_entries
 from headrace.catalog.manifest import MANIFEST_MAX_AGE_SECONDS
 from headrace.core.errors import Refused
 from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS, Partition, spans_from
 from headrace.ops.quarantine.commands import CommandTracker, InboxSender, require_reason
 from headrace.ops.quarantine.reader import Quarantine
-from headrace.ops.quarantine.record import parse_inbox
 from headrace.ops.quarantine.selection import RecordSelector
 from headrace.pipelines.gate.quarantine_deletion import QuarantineDeleter
 
@@ -80,7 +81,8 @@ def _any_in_inbox(quarantine: Quarantine, erased: set[_Identity]) -> bool:
     cluster, manifest = quarantine.cluster, quarantine.manifest
     spans = cluster.spans(cluster.topic(manifest.topics.inbox).partitions)
     committed = {partition: one.offset for partition, one in cluster.committed(manifest.group, spans).items()}
-    unread = parse_inbox(cluster.read(spans_from(spans, committed)), manifest.partitions)
+    entries = last_entries(cluster, cluster.topic(manifest.topics.ledger).partitions, wait=False)
+    unread = unread_inbox(cluster, spans_from(spans, committed), entries, manifest.partitions)
     return any(
         (source.encode(), arrived.encode()) in erased and (command is None or command.action == "replay")
         for source, arrived, command in unread

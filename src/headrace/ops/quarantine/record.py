@@ -1,4 +1,4 @@
-"""Parsing the records of the quarantine topic and of the inbox."""
+"""Parsing the records of the quarantine topic."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice, starmap
@@ -139,16 +139,6 @@ def parse_quarantined(messages: Iterable[Message]) -> Iterator[QuarantinedBatch]
         except (KeyError, TypeError):
             records = [QuarantinedRecord.read(*row) for row in rows if h.text_of(row[-1], h.ENTRY)]
         yield records
-
-
-def parse_inbox(messages: Iterable[Message], slots: int) -> Iterator[tuple[str, str, InboxCommand | None]]:
-    """For each record of the inbox: its source, its time of first arrival, and its command if it has one."""
-    for batch in message_batches(messages):
-        for headers in h.read_headers(batch)[0]:
-            if command := quarantine.command_among(headers, slots):
-                yield ":".join(map(str, command.source)), str(command.arrived), command
-            else:
-                yield h.text_of(headers, h.SOURCE) or "", h.text_of(headers, h.ARRIVED) or "", None
 
 
 def batched(items: Iterable[T]) -> Iterator[list[T]]:
