@@ -1,15 +1,17 @@
 """The command line. A suite is a module with `run(bench, options)`, which says whether it met its targets."""
 
+import logging
 import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
 from benchmarks import client, connectors, join, memory, quarantine, shapes
 from benchmarks.bench import Bench, Options, open_bench
-from benchmarks.gate import dirty, idle, json_input, latency, rates, remembering
+from benchmarks.gate import dirty, idle, json_input, latency, rates, remembering, start
 from benchmarks.report import hardware
 from headrace.core.errors import HeadraceError
 
@@ -20,6 +22,7 @@ SUITES = {
     "shapes": shapes,
     "latency": latency,
     "state": remembering,
+    "start": start,
     "idle": idle,
     "connectors": connectors,
     "join": join,
@@ -29,27 +32,28 @@ SUITES = {
 }
 CONTENDERS = sorted({name for suite in SUITES.values() for name in suite.CONTENDERS})
 
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
 @click.option("--records", type=click.IntRange(10_000), help="Size of the input.  [default: each suite's]")
 @click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Runs of each contender.")
 @click.option("--only", multiple=True, type=click.Choice(CONTENDERS), help="This contender; may be repeated.")
-@click.option(
-    "--stack",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="Use this workspace's local stack, and leave it up.",
-)
-def main(
-    suites: tuple[str, ...], records: int | None, runs: int, only: tuple[str, ...], stack: Path | None
-) -> None:
+@click.option("--stack", type=_FOLDER, help="Use this workspace's local stack, and leave it up.")
+@click.option("--baseline", type=_FOLDER, help="Another checkout of Headrace, for `start` to compare with.")
+@click.option("--verbose", is_flag=True, help="Print the rate of each commit.")
+def main(suites: tuple[str, ...], stack: Path | None, verbose: bool, **options: Any) -> None:
     """Run the named suites, or all. Exits with 1 if an output is wrong or a target is missed."""
+    if verbose:
+        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+        logging.getLogger("benchmarks").setLevel(logging.INFO)
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.default_int_handler)  # So that the stack is stopped after these too.
     click.echo(hardware())
     try:
         with open_bench(stack) as bench:
-            met = [_run(name, bench, Options(records, runs, only)) for name in suites or SUITES]
+            met = [_run(name, bench, Options(**options)) for name in suites or SUITES]
     except HeadraceError as error:
         raise click.ClickException(str(error)) from None
     sys.exit(0 if all(met) else 1)

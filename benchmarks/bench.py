@@ -35,6 +35,8 @@ class Options(NamedTuple):
     runs: int
     #: The contenders to run; empty means all.
     only: tuple[str, ...]
+    #: Another checkout of Headrace.
+    baseline: Path | None
 
 
 class Lane(NamedTuple):

@@ -1,6 +1,7 @@
 """Running a contender as a process of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -41,9 +42,22 @@ class Program:
 
     def kill(self) -> None:
         """As `kill -9` does, and its children with it."""
-        self._looked = 0.0
-        self._each(lambda process: process.kill() or 0)
+        self._send(signal.SIGKILL)
         self._process.wait()
+
+    def suspend(self) -> None:
+        self._send(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._send(signal.SIGCONT)
+
+    def stop(self) -> None:
+        """Politely at first, so that no open transaction holds up whoever reads the output."""
+        if self._process.poll() is None:
+            self.resume()
+            self._process.terminate()
+            if psutil.wait_procs([self._process], timeout=20)[1]:
+                self.kill()
 
     def resident_bytes_until_done(self) -> int:
         """0 once the program has ended."""
@@ -56,6 +70,10 @@ class Program:
     def failure(self, what: str) -> ClickException:
         command = " ".join(map(str, self._process.args))
         return ClickException(f"`{command}` {what}. Its last output:\n{self._log.read_text()[-3000:]}")
+
+    def _send(self, number: signal.Signals) -> None:
+        self._looked = 0.0
+        self._each(lambda process: process.send_signal(number) or 0)
 
     def _each(self, measure: Callable[[psutil.Process], float]) -> list[float]:
         if time.monotonic() - self._looked > _LOOK_SECONDS:  # Finding them reads every process.
@@ -80,21 +98,13 @@ def running(command: Command, folder: Path) -> Iterator[Program]:
     log = folder / "output.log"
     with log.open("w") as output:
         process = psutil.Popen(command, cwd=folder, env=_variables(), stdout=output, stderr=subprocess.STDOUT)
+    program = Program(process, log)
     try:
-        yield Program(process, log)
+        yield program
     finally:
-        _stop(process)
+        program.stop()
 
 
 def _variables() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.lower().startswith(_FOREIGN)}
     return {**kept, "no_proxy": "*", "NO_PROXY": "*"}
-
-
-def _stop(process: psutil.Popen) -> None:
-    """Politely at first, so that no open transaction holds up whoever reads the output."""
-    if process.poll() is None:
-        process.terminate()
-        if psutil.wait_procs([process], timeout=20)[1]:
-            process.kill()
-            process.wait()

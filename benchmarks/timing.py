@@ -1,7 +1,9 @@
 """Timing any contender from outside, by the offsets that its group has committed."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from click import ClickException
@@ -11,6 +13,8 @@ from benchmarks.gate.orders import PARTITIONS, REPEAT_ONE_IN
 from benchmarks.programs import Program, cpu_seconds
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.025
 #: Longer than the largest restore may take.
@@ -43,13 +47,12 @@ class Progress(NamedTuple):
         """How many records have been read, and how many have an outcome."""
         committed = {where: at.offset for where, at in cluster.committed(self.group, self.partitions).items()}
         read = sum(offset for where, offset in committed.items() if where.topic == self.topic)
-        if not self.inbox:
+        ends = cluster.ends(partitions_of([self.inbox])) if self.inbox else {}
+        if all(committed.get(where, 0) >= end for where, end in ends.items()):
             return read, read
-        ends = cluster.ends(partitions_of([self.inbox]))
-        waiting = sum(end - committed.get(where, 0) for where, end in ends.items() if end)
-        # One inbox record may hold many, so the outputs bound the count too. Repeats leave none.
-        written = sum(cluster.stable_ends(partitions_of(self.outputs)).values()) if waiting else read
-        return read, min(read - waiting, written + read // REPEAT_ONE_IN)
+        # One inbox record may hold many, so the count goes by the outputs. Repeats leave none.
+        written = sum(cluster.stable_ends(partitions_of(self.outputs)).values())
+        return read, min(read - 1, written + read // REPEAT_ONE_IN)
 
 
 def partitions_of(topics: Iterable[str]) -> list[Partition]:
@@ -63,6 +66,11 @@ class Commit(NamedTuple):
     peak_bytes: int
     own_seconds: float
     broker_seconds: float
+
+    @property
+    def records(self) -> float:
+        """One that waits in the inbox has had one of its two passes, and counts as half."""
+        return (self.read + self.settled) / 2
 
 
 def commits(program: Program, bench: Bench, progress: Progress, span: range) -> Iterator[Commit]:
@@ -85,12 +93,14 @@ def timing(seen: list[Commit], warm_up: float = 0, untimed: int = 2) -> Timing:
     The last may wait for a timer. It is also short, so where a contender works ahead of its commits,
     the one before it holds less work.
     """
-    timed = [commit for commit in seen if commit.settled >= warm_up][:-untimed]
+    timed = [commit for commit in seen[: len(seen) - untimed] if commit.settled >= warm_up]
     if len(timed) < 2:
         raise ClickException("the run had too few commits to be timed; raise --records")
     first, last = timed[0], timed[-1]
-    # A record that waits in the inbox has had one of its two passes, and counts as half.
-    records = (last.read + last.settled - first.read - first.settled) / 2
+    records = last.records - first.records
+    rates = ((new.records - old.records) / (new.time - old.time) for old, new in pairwise(seen))
+    log.info("Records/s of each commit: %s", " ".join(f"{rate:,.0f}" for rate in rates))
+    log.info("Timed: the %d from number %d on", len(timed) - 1, seen.index(first) + 1)
     return Timing(
         records / (last.time - first.time),
         seen[-1].peak_bytes,

@@ -67,6 +67,11 @@ def write_workspace(lane: Lane, source: Input, settings: str = "", rules: str = 
 def applied(lane: Lane, source: Input) -> Job:
     """Headrace, on the workspace in the lane's folder."""
     apply(Workspace(lane.folder), lane.env)
+    return job_of(lane, source)
+
+
+def job_of(lane: Lane, source: Input) -> Job:
+    """Headrace, on the stream that has been applied in the lane."""
     manifest = Catalog(Cluster(lane.env)).get("orders")
     outputs = {manifest.topics.validated: source.accepted, manifest.topics.quarantine: source.quarantined}
     inbox = None if source.mix.keyed else manifest.topics.inbox

@@ -7,7 +7,7 @@ import polars as pl
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 from benchmarks.gate.orders import ONE_REASON, PARTITIONS, Mix, records
-from benchmarks.gate.outputs import Tally
+from benchmarks.gate.outputs import Tally, no_collection
 from headrace.config.settings import Environment
 from headrace.kafka import clients
 from headrace.kafka.cluster import Cluster
@@ -58,6 +58,7 @@ def create_input(env: Environment, topic: str, mix: Mix, sent: pl.DataFrame) -> 
     )
 
 
+@no_collection()
 def send(env: Environment, sent: pl.DataFrame, *topics: str, headers: Headers | None = None) -> None:
     producer = clients.producer(env, _BULK)
     for topic in topics:

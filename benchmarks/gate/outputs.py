@@ -1,8 +1,10 @@
 """Checking what a contender wrote against what the generator knows, in constant memory."""
 
+import gc
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import polars as pl
@@ -42,6 +44,17 @@ class Tally(NamedTuple):
         return type(self)(self.count + more.count, (self.digest + more.digest) % 2**64)
 
 
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """The garbage collector would take most of the time. The `client` suite measures with it on."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@no_collection()
 def require_output(cluster: Cluster, contender: str, topic: str, expected: Tally) -> None:
     found = Tally()
     for messages in _committed(cluster, topic):
@@ -59,19 +72,24 @@ def _committed(cluster: Cluster, topic: str) -> Iterator[list[Message]]:
         consumer.assign([TopicPartition(topic, number, 0) for number in left])
         while left:
             messages = consumer.consume(50_000, 0.1)
-            for event in filter(Message.error, messages):
+            for event in (events := list(filter(Message.error, messages))):
                 if event.error().code() != KafkaError._PARTITION_EOF:
                     raise KafkaException(event.error())
                 left.discard(event.partition())
-            yield [message for message in messages if not message.error()]
+            yield [message for message in messages if not message.error()] if events else messages
 
 
 def _note(message: Message) -> bytes:
     """What the headers say: how many rules the record broke, or else its geohash and what it came with."""
     headers = dict(message.headers() or ())
     if VIOLATIONS in headers:
-        return b"%d" % len(json.loads(headers[VIOLATIONS]))
+        return _count_of(headers[VIOLATIONS])
     note = headers.get(GEOHASH, b"") + headers.get(UNKNOWN_FIELDS, b"")
     if len(headers) > len(PRODUCER_HEADERS):
         note += b"".join([headers.get(name, b"") for name, _ in PRODUCER_HEADERS])
     return note
+
+
+@lru_cache(maxsize=1024)
+def _count_of(violations: bytes) -> bytes:
+    return b"%d" % len(json.loads(violations))

@@ -53,11 +53,11 @@ def race(bench: Bench, options: Options, contenders: Mapping[str, Contender], ta
 def _run(bench: Bench, contender: Contender) -> Timing:
     source = _shared(bench, contender.records, contender.mix)
     with bench.lane() as lane:
-        seen = run_checked(bench, lane, contender.prepare(lane, source), contender.title, contender.records)
+        seen = _run_checked(bench, lane, contender.prepare(lane, source), contender.title, contender.records)
     return timing(seen, contender.warm_up * contender.records)
 
 
-def run_checked(bench: Bench, lane: Lane, job: Job, title: str, records: int) -> list[Commit]:
+def _run_checked(bench: Bench, lane: Lane, job: Job, title: str, records: int) -> list[Commit]:
     """Runs the job to the end of its input. Raises if an output is wrong."""
     outputs = partitions_of(job.outputs)
     with running(job.command, lane.folder) as program:

@@ -89,6 +89,7 @@ public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
         settings.put(StreamsConfig.ROCKSDB_CONFIG_SETTER_CLASS_CONFIG, Tuned.class);
         settings.put(StreamsConfig.ENABLE_METRICS_PUSH_CONFIG, false);
         settings.put(StreamsConfig.consumerPrefix("max.poll.records"), 5_000);
+        settings.put(StreamsConfig.producerPrefix("transaction.timeout.ms"), 60_000);
         settings.put(StreamsConfig.producerPrefix("batch.size"), 512 * 1024);
         settings.put(StreamsConfig.producerPrefix("linger.ms"), 100);
         settings.put(StreamsConfig.producerPrefix("compression.type"), "lz4");

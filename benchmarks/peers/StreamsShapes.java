@@ -39,11 +39,11 @@ import org.apache.kafka.streams.state.KeyValueStore;
  * StreamsGate for any schema that holds an order's fields, with the same settings and store.
  *
  * <p>Arguments: bootstrap servers, registry, application id, the input topic, then NAME=VALUE for each of: `schema`
- * (the stream's id), `partitions`, and the topics `validated` and `quarantine`. Optional: `input=json`; an `inbox`
- * topic, for records that are not on their home partition; a `masked` topic with its `secret`; a `converted` topic
- * with the id of its `next` schema.
+ * (the stream's id), `read` (the id of a schema with the fields that the job needs), `partitions`, and the topics
+ * `validated` and `quarantine`. Optional: `input=json`; an `inbox` topic, for records that are not on their home
+ * partition; a `masked` topic with its `secret`; a `converted` topic with the id of its `next` schema.
  *
- * <p>A record is read whole into a GenericRecord, and its bytes are passed on wherever the gate passes them on.
+ * <p>Avro's reader skips the other fields, and a record's bytes are passed on wherever the gate passes them on.
  */
 public class StreamsShapes implements Processor<byte[], byte[], byte[], byte[]> {
     private static final ObjectMapper JSON =
@@ -95,7 +95,7 @@ public class StreamsShapes implements Processor<byte[], byte[], byte[], byte[]> 
         own = new Writer(registry, Integer.parseInt(options.get("schema")));
         next = options.containsKey("next") ? new Writer(registry, Integer.parseInt(options.get("next"))) : null;
         mac = options.containsKey("secret") ? hmac(options.get("secret")) : null;
-        orders = new OrderReader(registry, own.schema);
+        orders = new OrderReader(registry, OrderReader.fetch(registry, Integer.parseInt(options.get("read"))));
     }
 
     @Override

@@ -1,6 +1,12 @@
-"""Headrace beside one generic Kafka Streams peer, on each shape of input."""
+"""Headrace beside one generic Kafka Streams peer, on each shape of input.
 
-from collections.abc import Callable, Collection, Iterator
+Each is started and warmed up once for a shape. They then take turns on one backlog, each suspended while the
+other runs, so no run pays for a start or for the JVM's compiler.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
@@ -8,22 +14,24 @@ import click
 
 from benchmarks.bench import Bench, Lane, Options
 from benchmarks.gate.contenders import Job
-from benchmarks.gate.race import meets, run_checked
+from benchmarks.gate.race import meets
+from benchmarks.programs import running
 from benchmarks.report import Result, mebibytes, print_table
 from benchmarks.shapes import contenders
 from benchmarks.shapes.definitions import SHAPES, Shape
 from benchmarks.shapes.inputs import ShapedInput, fill
-from benchmarks.timing import timing
+from benchmarks.timing import Timing, commits, timing
 
 LEAST_RATIO = 2.0
 
-_WARM_UP = 0.4
+#: As a multiple of a run's records.
+_WARM_UP = 1.5
 
 
 class _Engine(NamedTuple):
     title: str
     prepare: Callable[[Lane, ShapedInput], Job]
-    #: How many of its last commits are not timed. Kafka Streams does no work ahead of a commit.
+    #: How many commits at the end of the input are not timed. Kafka Streams does no work ahead of a commit.
     untimed: int
 
 
@@ -61,22 +69,47 @@ def _measure(bench: Bench, name: str, options: Options) -> _Outcome:
     shape = SHAPES[name]._replace(records=options.records or SHAPES[name].records)
     engines = {key: _ENGINES[key] for key in _chosen(_ENGINES, options)}
     results = {key: Result(f"{shape.title} ({one.title})", shape.records, []) for key, one in engines.items()}
-    with bench.lane() as shared:
-        shaped = fill(shared.env, shape)
-        for number in range(1, options.runs + 1):
-            for key, engine in engines.items():
-                with bench.lane() as lane:
-                    seen = run_checked(bench, lane, engine.prepare(lane, shaped), engine.title, shape.records)
-                results[key].timings.append(last := timing(seen, _WARM_UP * shape.records, engine.untimed))
-                click.echo(
-                    f"Run {number}, {name}, {key}: {last.per_second:,.0f} records/s, checked", err=True
-                )
+    marks = [round((_WARM_UP + number) * shape.records) for number in range(options.runs + 1)]
+    with ExitStack() as afterwards:
+        shaped = fill(afterwards.enter_context(bench.lane()).env, shape, marks[-1])
+        lanes = {key: afterwards.enter_context(bench.lane()) for key in engines}
+        jobs = {key: engines[key].prepare(lane, shaped) for key, lane in lanes.items()}
+        for key, last in _take_turns(bench, lanes, jobs, marks):
+            (timings := results[key].timings).append(last)
+            click.echo(f"Run {len(timings)}, {name}, {key}: {last.per_second:,.0f} records/s", err=True)
+        for key, job in jobs.items():
+            job.require_outputs(bench.cluster, engines[key].title)
+    click.echo(f"{name}: checked", err=True)
     return _Outcome(shape, shaped.mean_bytes, results)
+
+
+def _take_turns(
+    bench: Bench, lanes: Mapping[str, Lane], jobs: Mapping[str, Job], marks: list[int]
+) -> Iterator[tuple[str, Timing]]:
+    """A turn ends at the first commit past the next mark. The turn to the first mark is the warm-up."""
+    keys = list(reversed(jobs))  # Headrace's session would not outlast the start and warm-up of a JVM.
+    with ExitStack() as afterwards:
+        programs = {}
+        for key in keys:
+            program = programs[key] = afterwards.enter_context(running(jobs[key].command, lanes[key].folder))
+            list(commits(program, bench, jobs[key].progress, range(marks[0])))
+            program.suspend()
+        for mark, key in product(marks[1:], keys):
+            program, progress = programs[key], jobs[key].progress
+            done = progress.counts(bench.cluster)[1]  # A commit may have overtaken the signal.
+            program.resume()
+            seen = list(commits(program, bench, progress, range(done, mark)))
+            if mark < marks[-1]:
+                program.suspend()
+                yield key, timing(seen, untimed=0)
+            else:
+                program.stop()
+                yield key, timing(seen, untimed=_ENGINES[key].untimed)
 
 
 def _row(outcome: _Outcome) -> dict[str, str]:
     shape, results = outcome.shape, outcome.results
-    row = {"Shape": shape.title, "Bytes": f"{outcome.mean_bytes:,.0f}", "Records": f"{shape.records:,}"}
+    row = {"Shape": shape.title, "Bytes": f"{outcome.mean_bytes:,.0f}", "Records a run": f"{shape.records:,}"}
     for key, result in results.items():
         title = _ENGINES[key].title
         row[f"{title}, records/s"] = f"{result.per_second:,.0f}"

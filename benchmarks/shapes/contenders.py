@@ -2,7 +2,7 @@
 
 from benchmarks.bench import Lane
 from benchmarks.gate.contenders import Job, applied, create_outputs, write_workspace
-from benchmarks.gate.inputs import register
+from benchmarks.gate.inputs import SCHEMA, register
 from benchmarks.gate.orders import PARTITIONS
 from benchmarks.jvm import jvm_peer
 from benchmarks.shapes.inputs import SECRET, ShapedInput, next_version
@@ -54,7 +54,8 @@ def _add_version(lane: Lane) -> None:
 def kafka_streams(lane: Lane, shaped: ShapedInput) -> Job:
     env, shape, source = lane.env, shaped.shape, shaped.source
     group, inbox = f"{env.prefix}peer", None if shape.mix.keyed else f"{env.prefix}inbox"
-    options: dict[str, object] = {"schema": shaped.schema_id, "partitions": PARTITIONS}
+    needed = register(env, f"{env.prefix}needed-value", SCHEMA.read_text())
+    options: dict[str, object] = {"schema": shaped.schema_id, "read": needed, "partitions": PARTITIONS}
     expected = {"validated": source.accepted, "quarantine": source.quarantined}
     if shape.mix.json:
         options["input"] = "json"

@@ -15,7 +15,8 @@ class Shape(NamedTuple):
     fields: Fields = []  # noqa: RUF012
     #: The same for the stream's schema, if that differs.
     read_fields: Fields | None = None
-    records: int = 1_000_000
+    #: Of one run: what Kafka Streams does in about four of its commits.
+    records: int = 500_000
     mix: Mix = Mix()
     headers: bool = False
     micros: bool = False
@@ -87,14 +88,14 @@ SHAPES = {
     "writer": Shape("Another writer's version", _flat(11), _flat(10) + _NOTE, keeps=_PLAIN),
     "nested": Shape("Nested records", _NESTED + _ITEMS, length=3),
     "micros": Shape("Another time unit", micros=True),
+    "masked": Shape("A masked topic", masked=True, keeps=("clean", 0.4)),
+    "versions": Shape("Two versions", two_versions=True, keeps=("clean", 0.4)),
     "unkeyed": Shape("Unkeyed producers", mix=Mix(keyed=False), keeps=("clean", 0.55)),
-    "half-failing": Shape("Half failing", records=1_200_000, mix=Mix(broken_one_in=2), keeps=("clean", 0.5)),
-    "all-failing": Shape("All failing", records=2_000_000, mix=Mix(broken_one_in=1)),
-    "masked": Shape("A masked topic", records=750_000, masked=True, keeps=("clean", 0.4)),
-    "versions": Shape("Two versions", records=750_000, two_versions=True, keeps=("clean", 0.4)),
-    "wide": Shape("200 fields", _flat(190), records=300_000),
-    "wide-union": Shape("200 fields with a union", _flat(189) + _UNION, records=300_000),
-    "arrays": Shape("Arrays of 200 records", _ITEMS, records=200_000, length=200),
-    "json-unknown": Shape("JSON with an unknown key", records=750_000, mix=Mix(json=True), unknown_key=True),
-    "json-wide": Shape("JSON of 200 fields", _flat(190), records=150_000, mix=Mix(json=True)),
+    "half-failing": Shape("Half failing", records=750_000, mix=Mix(broken_one_in=2), keeps=("clean", 0.5)),
+    "all-failing": Shape("All failing", records=1_500_000, mix=Mix(broken_one_in=1)),
+    "wide": Shape("200 fields", _flat(190), records=220_000),
+    "wide-union": Shape("200 fields with a union", _flat(189) + _UNION, records=220_000),
+    "arrays": Shape("Arrays of 200 records", _ITEMS, records=150_000, length=200),
+    "json-unknown": Shape("JSON with an unknown key", records=400_000, mix=Mix(json=True), unknown_key=True),
+    "json-wide": Shape("JSON of 200 fields", _flat(190), records=120_000, mix=Mix(json=True)),
 }

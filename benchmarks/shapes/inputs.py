@@ -39,14 +39,14 @@ class ShapedInput(NamedTuple):
     second_output: Callable[[int], Tally]
 
 
-def fill(env: Environment, shape: Shape) -> ShapedInput:
+def fill(env: Environment, shape: Shape, count: int) -> ShapedInput:
     topic = f"{env.prefix}shaped"
     schema = _schema(shape.fields if shape.read_fields is None else shape.read_fields)
     writer = _schema(shape.fields).replace(
         "timestamp-millis", "timestamp-micros" if shape.micros else "timestamp-millis"
     )
     schema_id, writer_id = register(env, f"{topic}-stream", schema), register(env, f"{topic}-value", writer)
-    sent = _shaped(_orders(shape.records, shape.mix, 0), shape, writer_id, schema_id)
+    sent = _shaped(_orders(count, shape.mix, 0), shape, writer_id, schema_id)
     source = create_input(env, topic, shape.mix, sent)
     send(env, sent, topic, headers=PRODUCER_HEADERS if shape.headers else None)
     second = _second_output(shape, sent) if shape.masked or shape.two_versions else lambda _: Tally()
