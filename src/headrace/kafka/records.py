@@ -1,6 +1,7 @@
 """Where a record is in Kafka, how large it is, and how large it may be."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from confluent_kafka import Message
@@ -30,6 +31,20 @@ class Partition(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.topic}:{self.number}"
+
+
+@dataclass(frozen=True)
+class LazyRecords:
+    """Records that are made as they are read. Each is then freed while it is still in the CPU's cache."""
+
+    count: int
+    make: Callable[[], Iterator[OutputRecord]]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[OutputRecord]:
+        return self.make()
 
 
 def partition_of(message: Message) -> Partition:

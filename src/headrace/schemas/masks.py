@@ -1,13 +1,13 @@
 """A schema with its personal values hashed or redacted, and the conversion of records to it."""
 
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from headrace.schemas.format import MaskAction, RecordSchema
 from headrace.schemas.model import columns
-from headrace.schemas.model.columns import TEXT, Array
+from headrace.schemas.model.columns import BINARY, TEXT, Array
 from headrace.schemas.model.types import Type, decimal_text, holds_personal
 
 Hash = Callable[[bytes], str]
@@ -31,8 +31,8 @@ class Mask:
         if action in ("keep", "redact"):
             return column if action == "keep" else pa.nulls(len(column), TEXT)
         if action == "hash":
-            values = columns.values_of(node, column)
-            return pa.array([None if v is None else digest(_text(node, v).encode()) for v in values], TEXT)
+            coded = column.dictionary_encode()
+            return pa.array(list(map(digest, _texts(node, coded.dictionary))), TEXT).take(coded.indices)
         if node.kind == "record":
             fields = zip(node.fields, column.flatten(), strict=True)
             children = {field.name: self.masked(child, digest, field.type) for field, child in fields}
@@ -60,10 +60,13 @@ class Mask:
                 yield from self._hashed_paths(child)
 
 
-def _text(node: Type, value: Any) -> str:
-    """The text that is hashed. Users join on the hashes, so it must never change."""
+def _texts(node: Type, column: Array) -> list[bytes]:
+    """What is hashed, for a column with no null. Users join on the hashes, so it must never change."""
     if node.logical == "decimal":
-        return decimal_text(value, node.scale)
-    if isinstance(value, bytes):
-        return value.hex()
-    return str(value).lower() if node.logical == "uuid" or isinstance(value, bool) else str(value)
+        return [decimal_text(value, node.scale).encode() for value in columns.values_of(node, column)]
+    if column.type == BINARY or node.kind in ("float", "double"):
+        return [
+            text.encode() for text in map(bytes.hex if column.type == BINARY else str, column.to_pylist())
+        ]
+    texts = pc.ascii_lower(column) if node.logical == "uuid" else column.cast(TEXT)
+    return list(texts.view(BINARY).to_numpy(zero_copy_only=False))

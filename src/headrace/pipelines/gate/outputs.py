@@ -1,34 +1,47 @@
 """The records that the gate produces, from a batch's columns and the headers that it adds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import repeat
-from operator import attrgetter
-from typing import Any
+from itertools import compress, repeat
+from operator import add, attrgetter
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.contracts.validation import ViolationsByPosition
 from headrace.kafka import headers as h
-from headrace.kafka.records import OutputRecord
+from headrace.kafka.records import LazyRecords, OutputRecord
 from headrace.pipelines.gate.batch import GateBatch
 
 #: Headers by name, in order: a value for all records, a list with one for each, or those of some by position.
-AddedHeaders = dict[str, bytes | list[bytes] | Mapping[int, bytes | None]]
+AddedHeaders = dict[str, bytes | list[bytes] | Mapping[int, bytes]]
 OwnHeaders = Sequence[h.Headers | None]
 
+_Item = TypeVar("_Item")
 _RULE = attrgetter("rule")
 
 
 def outputs_of(
     batch: GateBatch,
-    positions: list[int],
+    positions: Sequence[int] | NDArray[np.intp],
     own: OwnHeaders,
     added: AddedHeaders,
     values: Mapping[int, bytes] = {},
-) -> list[OutputRecord]:
+) -> LazyRecords:
     """Each has its `own` headers and then the `added` ones. Any of `values` takes the place of its own."""
-    records, at = batch.records, np.fromiter(positions, np.intp, len(positions))
+    at, sent, keys = np.asarray(positions, np.intp), batch.records.values, batch.records.keys
+    partitions, stamps = batch.verdicts.partitions[at], batch.records.stamps[at].clip(0)
+
+    def make() -> Iterator[OutputRecord]:
+        written = map(values.get, at.data, taken(sent, at)) if values else taken(sent, at)
+        headers = header_lists(at, own, added)
+        return zip(written, taken(keys, at), partitions.data, stamps.data, headers, strict=True)
+
+    return LazyRecords(len(at), make)
+
+
+def header_lists(positions: NDArray[np.intp], own: OwnHeaders, added: AddedHeaders) -> Iterator[h.Headers]:
     columns, sparse = list[Iterable[Any]](), False
     for name, texts in added.items():
         if isinstance(texts, bytes):
@@ -36,18 +49,21 @@ def outputs_of(
         elif isinstance(texts, list):
             columns.append(zip(repeat(name), texts))
         elif texts:
-            columns.append([None if text is None else (name, text) for text in map(texts.get, positions)])
-            sparse = sparse or not all(columns[-1])
+            pairs = dict(zip(texts, zip(repeat(name), texts.values()), strict=True))
+            columns.append(map(pairs.get, positions.data))
+            sparse = True
     rows: Iterable[Any] = zip(*columns, strict=True)
-    rows = map(filter, repeat(None), rows) if sparse else rows
-    if any(own):
-        headers = [[*(own[position] or ()), *row] for position, row in zip(positions, rows, strict=True)]
-    else:
-        headers = list(map(list, rows))
-    sent, keys = ([column[position] for position in positions] for column in (records.values, records.keys))
-    partitions, stamps = batch.verdicts.partitions[at].tolist(), records.stamps[at].clip(0).tolist()
-    written = map(values.get, positions, sent) if values else sent
-    return list(zip(written, keys, partitions, stamps, headers, strict=True))
+    lists = map(list, map(filter, repeat(None), rows) if sparse else rows)
+    if not any(own):
+        return lists
+    return map(add, taken(own if all(own) else [one or [] for one in own], positions), lists)
+
+
+def taken(column: Sequence[_Item], positions: NDArray[np.intp]) -> Iterator[_Item]:
+    """The items at those positions, which must ascend."""
+    chosen = np.zeros(len(column), bool)
+    chosen[positions] = True
+    return compress(column, chosen.tobytes())
 
 
 def replay_headers(batch: GateBatch) -> AddedHeaders:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from headrace.catalog.ledger import Tally
 from headrace.catalog.manifest import Manifest, OffsetMove
 from headrace.kafka.cluster import Cluster, Topic, applied_topics
-from headrace.kafka.records import OutputRecord, Partition
+from headrace.kafka.records import Partition
 from headrace.pipelines.processor.batch import MemoryFootprint, RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 
@@ -73,8 +73,8 @@ def gate_topology(cluster: Cluster, manifest: Manifest, lifetime_ms: int, *, idl
 class ProcessorResult:
     """What to commit for one batch, besides its state changes."""
 
-    #: By topic.
-    outputs: dict[str, list[OutputRecord]] = field(default_factory=dict)
+    #: By topic: a list of OutputRecord, or LazyRecords where nothing is added later.
+    outputs: dict[str, Any] = field(default_factory=dict)
     #: By slot, what to add to the ledger's totals.
     tallies: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
     #: Positions left unprocessed: in each partition, none, or all from some record on. They come back as the

@@ -1,25 +1,24 @@
 """Stage: during a migration, convert each record to the other major version, whose rules it must meet too."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress, count
-from operator import ne
 
 import numpy as np
+import polars as pl
+from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.migration import Conversion, Migration
 from headrace.contracts.pipeline import end_of
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_rules
-from headrace.kafka import headers as h
-from headrace.pipelines.gate.batch import ACCEPTED, GateBatch, VersionRecords, stored_records
+from headrace.kafka.headers import LOSSY
+from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch, VersionRecords, stored_records
 from headrace.pipelines.gate.stages.decode import RETIRED
 from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.envelope import frame
+from headrace.schemas.envelope import Positions, frame
 from headrace.schemas.model.columns import Array, values_of
 from headrace.schemas.model.json_data import from_json, to_json
-from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError
+from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError, Type
 from headrace.schemas.model.violations import Violation
 
 #: Within the room that every record has for the gate's headers.
@@ -36,7 +35,11 @@ def convert(batch: GateBatch, converters: Sequence["VersionConverter"]) -> None:
     retired = Violation(RETIRED, "", f"version {major} retired on {day}, before the record arrived")
     batch.verdicts.reject_each((at for at in old.absent if batch.majors[at] == major), retired)
     for converter, source, target in (up, old.decoded, new), (down, new.decoded, old):
-        converted = converter.convert(batch, source, target)
+        wanted = batch.verdicts.outcomes == ACCEPTED
+        wanted[list(target.absent)] = False
+        if not wanted[source.rows].any():
+            continue
+        converted = converter.convert(batch.verdicts, source, wanted, target)
         lead = f"converted to {target.stream.contract.label}: "
         errors, warnings = (
             {at: [one._replace(message=lead + one.message) for one in each] for at, each in found.items()}
@@ -65,15 +68,14 @@ class VersionConverter:
         self, source: Stream, target: Stream, schema_id: int, there: Conversion, back: Conversion
     ) -> None:
         self._there, self._back, self._fields = there, back, source.schema.root.fields
-        self._label = h.CONVERTED, source.contract.label.encode()
         self._prefix, self._codec = frame(schema_id, b""), target.schema.codec()
         self._decoder = target.decoder(schema_id, lambda _: target.schema, raw=False)
 
-    def convert(self, batch: GateBatch, source: DecodedBatch, target: VersionRecords) -> DecodedBatch:
-        """Converts the records that are valid so far, and labels each in `target.converted`."""
-        verdicts, contract = batch.verdicts, target.stream.contract
-        wanted = verdicts.outcomes == ACCEPTED
-        wanted[list(target.absent)] = False
+    def convert(
+        self, verdicts: BatchVerdicts, source: DecodedBatch, wanted: NDArray[np.bool_], target: VersionRecords
+    ) -> DecodedBatch:
+        """Converts the records at the `wanted` positions, and notes them and their losses in `target`."""
+        contract = target.stream.contract
         positions, originals = stored_records(source, wanted)
         made, errors = self._there.convert(originals, source.resolved.filter(wanted[source.rows]))
         for row, error in sorted(errors.items()):
@@ -84,12 +86,14 @@ class VersionConverter:
         decoded = self._decoder.decode(values, [None] * len(values))
         if len(decoded.rows) < len(positions):
             originals, made = (column.take(rows[decoded.rows]) for column in (originals, made))
-        decoded = decoded.placed(written := positions[rows].tolist())
+        decoded = decoded.placed(written := positions[rows].data)
         for position, violations in decoded.violations.items():
             verdicts.reject(position, violations)
         decoded.encoded.update(zip(written, values, strict=True))
-        done = decoded.rows.tolist()
-        decoded.marks.update({at: source.marks[at] for at in done if at in source.marks})
+        target.conversions, done = decoded.rows, decoded.rows.data
+        decoded.marks.update(
+            {at: source.marks[at] for at in done if at in source.marks} if source.marks else {}
+        )
         if source.kept and not contract.drops_unknown:
             decoded.kept.update({at: source.kept[at] for at in done if at in source.kept})
             decoded.cut.update({at: source.cut[at] for at in done if at in source.cut})
@@ -98,25 +102,36 @@ class VersionConverter:
                 times = dict(source.cut.get(at, ()))
                 keys = {key: value for key, value in from_json(kept).items() if key not in times}
                 decoded.whole[at] = records[at] | {UNKNOWN_KEYS: to_json(keys)}
-        lost = self._lost(done, originals, *self._back.convert(made, decoded.frame))
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
-        for at in ((source.unknown.keys() | source.defaulted) - source.encoded.keys()).intersection(done):
-            lost[at].append("*")
-        target.converted |= dict.fromkeys(done, [self._label])  # noqa: RUF024
-        for at, paths in lost.items():
-            names = ",".join(paths).encode()
-            target.converted[at] = [self._label, (h.LOSSY, names if len(names) <= _MAX_LOSSY_BYTES else b"*")]
+        more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
+        target.lossy = self._lost(decoded.rows, originals, *self._back.convert(made, decoded.frame), more)
+        target.converted = {at: [(LOSSY, target.lossy[at])] if at in target.lossy else [] for at in done}
         return decoded
 
     def _lost(
-        self, positions: list[int], originals: Array, back: Array, errors: dict[int, FieldError]
-    ) -> defaultdict[int, list[str]]:
-        """By position: the fields that did not come back as they were."""
-        lost = defaultdict(list)
-        for field, *columns in zip(self._fields, originals.flatten(), back.flatten(), strict=True):
+        self,
+        positions: Positions,
+        was: Array,
+        now: Array,
+        errors: dict[int, FieldError],
+        more: NDArray[np.bool_],
+    ) -> dict[int, bytes]:
+        """By position: the names of the fields that did not come back as they were."""
+        names = np.full(len(positions), b"", object)
+        for field, *columns in zip(self._fields, was.flatten(), now.flatten(), strict=True):
             if not columns[0].equals(columns[1]):
-                was, now = (values_of(field.type, column) for column in columns)
-                for row in compress(count(), map(ne, was, now)):
-                    if repr(was[row]) != repr(now[row]):  # NaN differs from itself.
-                        lost[positions[row]].append(field.name)
-        return lost | {positions[row]: [error.path] for row, error in errors.items()}
+                names[_differing(field.type, *columns)] += f"{field.name},".encode()
+        for row, error in errors.items():
+            names[row] = f"{error.path},".encode()
+        names[more] += b"*,"
+        lossy = names.astype(bool)
+        pairs = zip(positions[lossy].tolist(), names[lossy].tolist(), strict=True)
+        return {at: text[:-1] if len(text) <= _MAX_LOSSY_BYTES + 1 else b"*" for at, text in pairs}
+
+
+def _differing(node: Type, *columns: Array) -> NDArray[np.bool_]:
+    """NaN equals itself, and the order of a map's entries does not count."""
+    if any(one.kind in ("map", "recursion") for one in node.walk()):
+        pairs = zip(*(values_of(node, column) for column in columns), strict=True)
+        return np.array([was != now and repr(was) != repr(now) for was, now in pairs])
+    return pl.Series(columns[0]).ne_missing(pl.Series(columns[1])).to_numpy()

@@ -1,17 +1,22 @@
 """Stages: decode each record with its writer's schema, and apply the rules of its own major version."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, cast
 from uuid import UUID
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_rules
 from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
 from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.schemas.decoder import DecodedBatch, Decoder
-from headrace.schemas.envelope import group_by_framing
+from headrace.schemas.envelope import Positions, group_by_framing
 from headrace.schemas.format import SchemaLookup
 from headrace.schemas.model.json_data import parse_object, to_json
 from headrace.schemas.model.types import NO_DEFAULT, FieldError, Type, child_path, within
@@ -36,15 +41,12 @@ def decode(batch: GateBatch, decoders: Sequence[Decoder], detector: "MajorVersio
         decoded = _decode(batch, batch.stream, decoders[0])
         batch.versions.append(VersionRecords(batch.stream, batch.manifest, decoded))
         return
-    detected = detector.detect(batch.records.values, batch.records.headers)
-    for position, found in enumerate(detected):
-        if isinstance(found, Violation):
-            batch.verdicts.reject(position, [found])
+    majors = detector.detect(batch.records.values, batch.records.headers, batch.verdicts.reject_each)
     served = served_versions(batch.stream, batch.manifest)
     for (stream, manifest), decoder in zip(served, decoders, strict=True):
         major = stream.major
-        among = [position for position, found in enumerate(detected) if found == major]
-        decoded = _decode(batch, stream, decoder, among)
+        among = np.flatnonzero(majors == major)
+        decoded = _decode(batch, stream, decoder, among.data if len(among) < len(batch) else None)
         batch.of_old[among], batch.majors[decoded.rows] = major != batch.stream.major, major
         batch.versions.append(VersionRecords(stream, manifest, decoded))
 
@@ -62,7 +64,7 @@ def served_versions(stream: Stream, manifest: Manifest) -> list[tuple[Stream, Ma
 
 
 def _decode(
-    batch: GateBatch, stream: Stream, decoder: Decoder, among: list[int] | None = None
+    batch: GateBatch, stream: Stream, decoder: Decoder, among: Sequence[int] | None = None
 ) -> DecodedBatch:
     records, verdicts = batch.records, batch.verdicts
     values, headers = cast(list[bytes], records.values), batch.headers
@@ -119,26 +121,42 @@ class MajorVersionDetector:
         self._fields = _DistinguishingFields(stream, stream.previous) if stream.previous else None
 
     def detect(
-        self, values: Sequence[bytes | None], headers: Sequence[h.Headers | None]
-    ) -> list[DetectedVersion]:
-        """The current version gets tombstones, and unreadable records for its decoder to reject."""
-        detected: list[DetectedVersion] = [self._stream.major] * len(values)
-        rest = []
-        for position, (value, own) in enumerate(zip(values, headers, strict=True)):
-            if value is None:
-                continue
-            if (named := h.text_of(own, h.VERSION)) is None:
-                rest.append(position)
-            else:
-                major = named.strip().lstrip("vV").partition(".")[0]
-                detected[position] = self._by_header.get(major, _UNKNOWN)
-        for index, found in self._unmarked([values[at] or b"" for at in rest], [headers[at] for at in rest]):
-            detected[rest[index]] = found
-        return detected
+        self,
+        values: Sequence[bytes | None],
+        headers: Sequence[h.Headers | None],
+        reject: Callable[[list[int], Violation], None] = lambda positions, why: None,
+    ) -> NDArray[np.int64]:
+        """Each record's major version, or -1 for those that are passed to `reject`.
+
+        The current version gets tombstones, and unreadable records for its decoder to reject.
+        """
+        majors = np.full(len(values), self._stream.major)
+        for found, positions in self._groups(values, HeaderTable.of(headers)):
+            if isinstance(found, Violation):
+                reject(positions.tolist(), found)
+            majors[positions] = -1 if isinstance(found, Violation) else found
+        return majors
+
+    def _groups(
+        self, values: Sequence[Any], headers: HeaderTable
+    ) -> Iterator[tuple[DetectedVersion, Positions]]:
+        named, present = headers.last(h.VERSION).dictionary_encode(), np.ones(len(values), bool)
+        if not all(values):
+            present[:] = [value is not None for value in values]
+        texts = (text.decode(errors="replace").strip() for text in named.dictionary.to_pylist())
+        meant = [self._by_header.get(text.lstrip("vV").partition(".")[0], _UNKNOWN) for text in texts]
+        codes = np.asarray(named.indices.fill_null(len(meant)))
+        for found in set(meant):
+            yield found, np.flatnonzero(present & np.array([one == found for one in (*meant, None)])[codes])
+        rest = np.flatnonzero(present & (codes == len(meant)))
+        if len(rest) < len(values):
+            values, headers = [values[at] for at in rest.data], HeaderTable(headers[at] for at in rest.data)
+        for found, indices in self._unmarked(values, headers):
+            yield found, rest[indices]
 
     def _unmarked(
-        self, values: list[bytes], headers: list[h.Headers | None]
-    ) -> Iterator[tuple[int, DetectedVersion]]:
+        self, values: Sequence[bytes], headers: HeaderTable
+    ) -> Iterator[tuple[DetectedVersion, Any]]:
         json: Sequence[int] = range(len(values))
         if self._stream.pipeline.input != "json":
             framed, json, _ = group_by_framing(values, headers)
@@ -146,11 +164,14 @@ class MajorVersionDetector:
                 with suppress(UnknownSchema):
                     if framing.ref not in self._by_writer:
                         self._by_writer[framing.ref] = self._version_of_writer(framing.ref)
-                    yield from dict.fromkeys(indices.tolist(), self._by_writer[framing.ref]).items()
+                    yield self._by_writer[framing.ref], indices
         if self._fields:
+            by_version = defaultdict(list)
             for index in json:
                 with suppress(FieldError):
-                    yield index, self._fields.of_document(parse_object(values[index]))
+                    found = self._fields.of_document(parse_object(values[index]))
+                    by_version[found].append(index)
+            yield from by_version.items()
 
     def _version_of_writer(self, ref: int | UUID) -> DetectedVersion:
         writer, applied = self._lookup(ref), self._applied_ids.get(ref, set())

@@ -39,9 +39,7 @@ def _sizes(batch: GateBatch, decoded: DecodedBatch) -> NDArray[np.int64]:
     verdicts, sizes = batch.verdicts, np.zeros(len(batch), np.int64)
     for written in decoded.encoded, decoded.kept:
         sizes[np.fromiter(written, np.intp, len(written))] += lengths(written.values())
-    sizes = (
-        np.maximum(sizes, lengths(batch.records.values)) + lengths(batch.records.keys) + batch.headers.sizes
-    )
+    sizes = np.maximum(sizes, batch.records.value_sizes) + batch.records.key_sizes + batch.headers.sizes
     for marks in verdicts.warnings, verdicts.observed, verdicts.overridden:
         names = [len(one.rule.encode()) + 1 for each in marks.values() for one in each]
         np.add.at(sizes, np.fromiter(marks, np.intp).repeat(lengths(marks.values())), np.array(names, int))

@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.catalog.manifest import MaskedTopic
-from headrace.contracts.stream import Stream
+from headrace.contracts.stream import Stream, is_plain
 from headrace.kafka import headers as h
 from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, GateBatch, lengths, stored_records
@@ -15,8 +16,9 @@ from headrace.schemas.model.columns import Array
 from headrace.schemas.model.violations import Violation
 
 _KEY_AND_HEADER_BYTES = 64 * 1024
-#: A value of one byte becomes a hash of 64, in several copies, so only this much is masked at a time.
-_SLICE_BYTES = 2**18
+#: Masking makes several copies, so only about this many masked bytes are made at a time.
+_SLICE_BYTES = 2**22
+_HASH_BYTES = 64
 _TOO_BIG = Violation("size", "", "with its personal fields hashed, it is too big for the masked topic")
 
 
@@ -25,7 +27,7 @@ def mask(batch: GateBatch, maskers: Mapping[int, "Masker"]) -> None:
     for version in batch.versions:
         if masker := maskers.get(version.stream.major):
             positions, records = stored_records(version.decoded, batch.verdicts.outcomes == ACCEPTED)
-            slices = lengths(batch.records.values)[positions].cumsum() // _SLICE_BYTES
+            slices = masker.most_bytes(batch.records.value_sizes[positions]).cumsum() // _SLICE_BYTES
             values: list[bytes] = []
             for count in np.unique(slices, return_counts=True)[1].tolist():
                 values += masker.values(records.slice(len(values), count))
@@ -47,6 +49,15 @@ class Masker:
         # HMAC by RFC 2104. Hashing the padded key only once takes a third of the time of `hmac.digest`.
         key = (secret if len(secret) <= 64 else hashlib.sha256(secret).digest()).ljust(64, b"\0")
         self._inner, self._outer = (hashlib.sha256(bytes(byte ^ pad for byte in key)) for pad in (0x36, 0x5C))
+
+    def most_bytes(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What records of those sizes may grow to. In an array or a map, each byte may become a hash."""
+        paths = self._mask.hashable
+        return sizes + _HASH_BYTES * (len(paths) if all(map(is_plain, paths)) else sizes)
+
+    def keys(self, keys: list[bytes | None]) -> list[bytes | None]:
+        digests = {key: None if key is None else self.digest(key).encode() for key in set(keys)}
+        return list(map(digests.__getitem__, keys))
 
     def values(self, records: Array) -> list[bytes]:
         return self._codec.write_columns(self._prefix, self._mask.masked(records, self.digest))

@@ -1,18 +1,28 @@
 """Stage: turn each record into the outputs that its verdict calls for. The processor produces them."""
 
 from collections.abc import Mapping
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
 from headrace.catalog import quarantine as stored
 from headrace.kafka import headers as h
+from headrace.kafka.records import LazyRecords
 from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, GateBatch, VersionRecords
-from headrace.pipelines.gate.outputs import AddedHeaders, OwnHeaders, outputs_of, replay_headers, rule_names
+from headrace.pipelines.gate.outputs import (
+    AddedHeaders,
+    OwnHeaders,
+    header_lists,
+    outputs_of,
+    replay_headers,
+    rule_names,
+    taken,
+)
 from headrace.pipelines.gate.quarantine_outputs import inbox_outputs, quarantine_outputs
 from headrace.pipelines.gate.stages.mask import Masker
 from headrace.pipelines.gate.stages.superseded import rows_change
-from headrace.schemas.envelope import SCHEMA_HEADER
+from headrace.schemas.envelope import SCHEMA_HEADER, Positions
 
 #: These describe the value as it came, and would mislead about one that the gate has rewritten.
 _OF_THE_ORIGINAL = (h.CONTENT_TYPE, SCHEMA_HEADER)
@@ -24,19 +34,13 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
     for version in batch.versions:
         leaving = verdicts.outcomes == ACCEPTED
         leaving[list(version.absent)] = False
-        positions = np.flatnonzero(leaving).tolist()
-        added, values = _validated_headers(batch, version, positions), version.decoded.encoded
-        validated = outputs_of(batch, positions, _passed_headers(batch, version), added, values)
+        positions = np.flatnonzero(leaving)
+        own, added = _passed_headers(batch, version), _validated_headers(batch, version, positions)
+        validated = outputs_of(batch, positions, own, added, version.decoded.encoded)
         outputs[version.manifest.topics.validated] = validated
         if masker := maskers.get(version.stream.major):
-            # A key, a timestamp or a producer's header may hold anything, so none passes as it is.
-            shown, digest = {name: added[name] for name in added if name in masker.shown}, masker.digest
-            made = zip(map(version.masked.get, positions), outputs_of(batch, positions, [], shown), strict=True)
-            outputs[masker.topic] = [
-                (value, None if key is None else digest(key).encode(), slot, 0, headers)
-                for value, (_, key, slot, _, headers) in made
-            ]
-    outputs[topics.quarantine], outputs[topics.inbox] = quarantine_outputs(batch), inbox_outputs(batch)
+            outputs[masker.topic] = _masked(batch, positions, version.masked, added, masker)
+    outputs[topics.quarantine], outputs[topics.inbox] = quarantine_outputs(batch), list(inbox_outputs(batch))
     if batch.replays:
         for position in verdicts.having(DUPLICATE).tolist():
             if replay := batch.replays.get(position):
@@ -44,40 +48,60 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
                 open_set.note_end(stored.DUPLICATED, replay.slot, replay.number)
 
 
+def _masked(
+    batch: GateBatch, at: Positions, values: Mapping[int, bytes], added: AddedHeaders, masker: Masker
+) -> LazyRecords:
+    """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
+    shown = {name: added[name] for name in added if name in masker.shown}
+    keys, slots = masker.keys(list(taken(batch.records.keys, at))), batch.verdicts.partitions[at].data
+    return LazyRecords(
+        len(at), lambda: zip(map(values.get, at.data), keys, slots, repeat(0), header_lists(at, [], shown))
+    )
+
+
 def _passed_headers(batch: GateBatch, version: VersionRecords) -> OwnHeaders:
     """Those of each record's own headers that go on with it to the validated topic."""
     own, encoded = batch.headers, version.decoded.encoded
     schema_ids = own.every([SCHEMA_HEADER])[0]
-    repeated = set(schema_ids[1:][np.diff(schema_ids) == 0].tolist()).difference(encoded)
+    repeated = [at for at in schema_ids[1:][np.diff(schema_ids) == 0].tolist() if at not in encoded]
     if encoded:
-        own = own.without([name for name in own.names if name.lower() in _OF_THE_ORIGINAL], list(encoded))
+        own = own.without([name for name in own.names if name.lower() in _OF_THE_ORIGINAL], encoded)
     if version.stream.contract.drops_unknown:
         own = own.without([h.UNKNOWN_FIELDS])
-    mended = {at: _with_one_schema_id(own[at] or []) for at in repeated}
+    mended = {at: _with_one_schema_id(own[at] or []) for at in set(repeated)}
     return list(map(mended.get, range(len(own)), own)) if mended else own
 
 
-def _validated_headers(batch: GateBatch, version: VersionRecords, positions: list[int]) -> AddedHeaders:
-    verdicts, decoded, converted = batch.verdicts, version.decoded, version.converted
-    cells: Any = [batch.geohashes[at] for at in positions] if batch.geohashes else {}
-    rewritten = dict.fromkeys(decoded.encoded.keys() - converted.keys(), b"json")
-    for part in decoded.parts:
-        if part.rewritten:
-            rewritten |= dict.fromkeys(part.positions.tolist(), decoded.reader.format.name.lower().encode())
+def _validated_headers(batch: GateBatch, version: VersionRecords, positions: Positions) -> AddedHeaders:
+    verdicts, decoded = batch.verdicts, version.decoded
+    cells: Any = list(taken(batch.geohashes, positions)) if batch.geohashes else {}
+    name = decoded.reader.format.name.lower().encode()
+    rewritten = [part for part in decoded.parts if part.rewritten or not part.writer]
+    others = [one.stream.contract.label.encode() for one in batch.versions if one is not version]
     return {
         h.CONTRACT: version.stream.contract.label.encode(),
-        h.GEOHASH: cells if all(cells) else dict(zip(positions, cells, strict=True)),
-        h.SOURCE: batch.sources(positions) if rows_change(batch.stream) else {},
+        h.GEOHASH: cells if all(cells) else dict(compress(zip(positions.data, cells, strict=True), cells)),
+        h.SOURCE: batch.sources(positions.tolist()) if rows_change(batch.stream) else {},
         h.DEGRADED: rule_names(verdicts.warnings),
         **replay_headers(batch),
         h.REPLAY_KEY: {at: batch.replay_key(at) for at in batch.replays},
-        h.REWRITTEN: rewritten,
+        h.REWRITTEN: _labels(
+            positions, [(name if one.writer else b"json", one.positions) for one in rewritten]
+        ),
         h.UNKNOWN_FIELDS: decoded.kept,
-        h.CONVERTED: {at: labels[0][1] for at, labels in converted.items()},
-        h.LOSSY: {at: labels[1][1] for at, labels in converted.items() if len(labels) > 1},
+        h.CONVERTED: _labels(positions, [(label, version.conversions) for label in others]),
+        h.LOSSY: version.lossy,
         h.OBSERVED: rule_names(verdicts.observed),
         h.OVERRIDDEN: rule_names(verdicts.overridden),
     }
+
+
+def _labels(positions: Positions, groups: list[tuple[bytes, Positions]]) -> bytes | dict[int, bytes]:
+    """Each group's text by position, or just the text if one group has all the `positions`."""
+    for text, own in groups:
+        if len(own) >= len(positions) and np.isin(positions, own).all():
+            return text
+    return {at: text for text, own in groups for at in own.tolist()}
 
 
 def _with_one_schema_id(headers: h.Headers) -> h.Headers:
