@@ -5,15 +5,17 @@ from typing import NoReturn
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.config.documents import Location
 from headrace.contracts.expressions import SCALAR_KINDS, FieldResolver, evaluate
 from headrace.contracts.sql.compiler import compile_expression
+from headrace.contracts.sql.fitting import fitted
 from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import PipelineFaults, Stream
 from headrace.schemas.format import JsonOptions
-from headrace.schemas.model.column_resolution import PartialColumn, resolved
+from headrace.schemas.model.column_resolution import PartialColumn, repeated, resolved
 from headrace.schemas.model.columns import Array, build, nulls_of, struct_of
 from headrace.schemas.model.resolution import resolver
 from headrace.schemas.model.types import NO_DEFAULT, Field, FieldError, Type, overlaps, within
@@ -129,19 +131,21 @@ class Conversion:
                 self._require_personal(one, path)
         options = JsonOptions(contract.timezones, contract.personal)
         convert = self._target.schema.format.json_converter(node, options)
-        least, most = node.present.bounds if str(node.present) in ("int", "long") else (0, -1)
         unfit = f"gets a value that does not fit {node}"
 
         def compute(records: Array, frame: pl.DataFrame) -> PartialColumn:
-            values, errors = evaluate(term, frame), {}
-            for row, value in enumerate(values):
-                if isinstance(value, ValueError):
-                    values[row], errors[row] = None, FieldError(path, "cannot be computed")
-                elif not (type(value) is int and least <= value <= most):
-                    values[row], fits = convert(value)
-                    if not fits:
-                        values[row], errors[row] = None, FieldError(path, unfit)
-            return build(node, values), errors
+            column, rows = fitted(term, node, frame)
+            if not len(rows):
+                return column, {}
+            values, errors = [], {}
+            for row, value in zip(rows.tolist(), evaluate(term, frame[rows]), strict=True):
+                value, fits = (None, False) if (faulty := isinstance(value, ValueError)) else convert(value)
+                values.append(value if fits else None)
+                if not fits:
+                    errors[row] = FieldError(path, "cannot be computed" if faulty else unfit)
+            order = np.arange(len(frame))
+            order[rows] = len(frame) + np.arange(len(rows))
+            return pa.concat_arrays([column, build(node, values)]).take(order), errors
 
         # Evaluating a row of nulls finds type errors, and shows whether a constant fits.
         _, errors = compute(None, self._source.schema.empty_frame.clear(1))
@@ -177,7 +181,7 @@ class Conversion:
                 return self._copied(source, node)
             if field.default is NO_DEFAULT:
                 raise ValueError(f"{path} of {self._target.pipeline.schema_file} has no source")
-            return lambda records, frame: (build(node, [field.default]).take(np.zeros(len(records), int)), {})
+            return lambda records, frame: (repeated(node, field.default, len(records)), {})
         except ValueError as error:
             fix = f"; give it an expression under previous.{self._direction}"
             hint = "" if "`pii`" in str(error) else fix
