@@ -12,6 +12,7 @@ from headrace.catalog.ledger import LedgerTotals
 from headrace.catalog.manifest import OffsetMove, StreamTopics
 from headrace.contracts.workspace import Workspace
 from headrace.ops.quarantine.record import QuarantinedRecord
+from headrace.pipelines.gate.inbox import InboxUnpacker
 from headrace.pipelines.gate.offline import transaction_over, unapplied_manifest
 from headrace.pipelines.gate.pipeline import Gate
 from headrace.pipelines.limits.limiter import RateLimiter
@@ -82,7 +83,7 @@ class GateDriver:
         return self
 
     def step(self, queues, most=10**9, stamped=True, commit=True):
-        """What is deferred, or not committed, goes back to its queue."""
+        """Takes `most` records of each queue. What is deferred, or not committed, goes back."""
         taken = [
             (queue[0], self._take(queue))
             for queue in queues
@@ -101,7 +102,12 @@ class GateDriver:
         )
         states, left = self.transactions(), range(len(taken))
         try:
-            result, _ = self.gate.process(batch, states)
+            inbox = InboxUnpacker(batch, states, self.gate.manifest, 10**9)
+            records, stop = inbox.records, most * len(queues)  # So `most` can end a batch inside a pack.
+            result, _ = self.gate.process(
+                records.only(range(stop)) if stop < len(records) else records, states
+            )
+            result = inbox.complete(replace(result, deferred=[*result.deferred, *range(stop, len(records))]))
             left = result.deferred if commit else left
         finally:
             for topic, (offset, record) in map(taken.__getitem__, reversed(left)):

@@ -10,6 +10,7 @@ from headrace.ops.quarantine.replay import replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
 from headrace.ops.trace import trace
 from tests.events import event
+from tests.kafka_workspace import eventually
 
 
 def traced(deployment, key, **options):
@@ -94,3 +95,18 @@ def test_a_duplicate_is_named_though_the_trimmed_quarantine_starts_with_an_empty
     deployment.send([event(1, account="ann")] * 2, partition=0)
     deployment.drain(only=["gate"])
     assert outcomes(deployment, b"ann") == [("accepted", None), ("duplicate", None)]
+
+
+def test_a_throttle_that_stops_inside_a_pack_is_traced_and_another_worker_goes_on_from_there(deployment):
+    deployment.stream(
+        "rateLimits: [{limit: 3, window: 5200w, action: throttle}]", account="partitioned: true"
+    )
+    deployment.send([event(n, account="ann") for n in range(5)], partition=(murmur2(b"ann", 4) + 1) % 4)
+    with deployment.running(name="first"):
+        eventually(lambda: deployment.status()["accepted"] == 3)
+    assert deployment.status()["in_flight"] == 2
+    assert outcomes(deployment, b"ann") == [("accepted", None)] * 3 + [("not yet read", None)] * 2
+    deployment.stream(account="partitioned: true")
+    deployment.drain(only=["gate"])
+    assert [one["id"] for one in deployment.accepted()] == list("01234")
+    assert deployment.outcome_counts() == (5, 5, 0, 0)

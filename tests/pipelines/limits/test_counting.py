@@ -178,3 +178,13 @@ def test_limits_hold_on_a_cluster_whose_first_node_has_none_of_the_slots(limited
         assert driver.send(*events(range(5)), *events(range(5), "b")).drain().outcome_counts == (10, 4, 6, 0)
         driver.limiter.settle(NOW + 61 * MINUTE)
         assert len(owner.client.keys(f"{driver.prefix}*")) == 1
+
+
+def test_each_record_of_a_pack_is_charged_once_however_the_pack_is_cut_and_repeated(limited, server):
+    driver = limited("{per: stream, limit: 7, window: 1m}")
+    driver.send(*events(range(10)), key=b"abc").step([("raw", 0)])
+    while driver.waiting:
+        driver.step(driver.waiting, most=4, commit=False)
+        driver.limit_through(server.url, driver.prefix).step(driver.waiting, most=3)
+    assert [one["id"] for one in driver.accepted] == [f"a{n}" for n in range(7)]
+    assert driver.outcome_counts == (10, 7, 3, 0)

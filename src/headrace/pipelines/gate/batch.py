@@ -1,5 +1,6 @@
 """A batch on its way through the gate's stages. A *position* is a record's index in it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
@@ -9,12 +10,12 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from headrace.catalog.inbox import ARRIVED, INBOX_ORIGIN, ORIGIN, PACK_VERSION, UNCOUNTED, place_of
 from headrace.catalog.manifest import Manifest
-from headrace.catalog.quarantine import HEADERS_VERSION, InboxCommand, ReplayStage
+from headrace.catalog.quarantine import InboxCommand, ReplayStage
 from headrace.contracts.rules.rule import merge_violations
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import ViolationsByPosition
@@ -22,13 +23,14 @@ from headrace.core.stored import require_version
 from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import OFFSET_BITS
+from headrace.pipelines.gate.inbox import UnpackedBatch
 from headrace.pipelines.gate.quarantine_commands import OpenSet
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.column_resolution import resolved
-from headrace.schemas.model.columns import BINARY, TEXT, Array, build, struct_of
+from headrace.schemas.model.columns import Array, build, struct_of
 from headrace.schemas.model.resolution import widened
 from headrace.schemas.model.violations import Violation
 
@@ -43,10 +45,8 @@ Admit = Callable[[int], bool]
 
 #: The only `headrace.` headers that a producer may set.
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
-#: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
-_INBOX_ORIGIN = 1 << 62
-#: An inbox record's format, arrival time and source, joined by `::`. The numbers fit an origin.
-_ARRIVAL = r"^\d+::-?\d{1,18}::[ -9;-~]{1,249}:\d{1,5}:\d{1,18}$"
+#: The headers of an inbox record in format 1: that number, its arrival time and its source, joined by `::`.
+_ARRIVAL = re.compile(rb"1::(-?\d{1,18})::([ -9;-~]{1,249}):(\d{1,5}):(\d{1,13})")
 _widened = lru_cache(maxsize=256)(widened)
 _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
 
@@ -167,15 +167,14 @@ class GateBatch:
     window_times: NDArray[np.int64]
     #: Whether it has been charged to the rate limits already.
     paid: NDArray[np.bool_]
-    #: The partition and offset at which it first arrived, as one number.
+    #: Whether it is to be charged to them at its home slot.
+    uncounted: NDArray[np.bool_]
+    #: The topic in which it first arrived; and the partition and offset, as one number.
+    first_topics: NDArray[np.object_]
     origins: NDArray[np.int64]
     #: Without the `headrace.` headers that a producer may not set.
     headers: HeaderTable
     replays: Mapping[int, InboxCommand]
-    #: `topic:partition:offset` of the first arrival, for records from the inbox.
-    forwarded_from: dict[int, str] = field(default_factory=dict)
-    #: The positions that are to be charged to the rate limits at their home slot.
-    uncounted: set[int] = field(default_factory=set)
     #: Empty when only the stateless stages run.
     states: SlotStates = field(default_factory=dict)
     open_sets: Mapping[int, OpenSet] = field(default_factory=dict)
@@ -222,17 +221,19 @@ class GateBatch:
             times=times,
             window_times=times,
             paid=from_inbox,
-            origins=records.origins,
+            uncounted=np.zeros_like(from_inbox),
+            first_topics=np.array([manifest.topics.raw, inbox], object)[from_inbox.view(np.uint8)],
+            origins=records.origins | from_inbox * INBOX_ORIGIN,
             headers=sent.without(reserved),
             replays=replays,
         )
-        if len(forwarded := np.flatnonzero(from_inbox & ~batch._restore_replays())):
-            batch._restore_forwarded(forwarded)
+        if from_inbox.any():
+            batch._restore_arrivals()
         batch.window_times, batch.paid = times.copy(), from_inbox.copy()
         if positions := list(replays):
             batch.window_times[positions] = np.minimum([one.time for one in replays.values()], records.time)
             batch.paid[positions] = [one.stage is _ADMITTED for one in replays.values()]
-        batch.paid[list(batch.uncounted)] = False
+        batch.paid &= ~batch.uncounted
         return batch
 
     def for_candidate(self, stream: Stream, manifest: Manifest) -> Self:
@@ -240,7 +241,7 @@ class GateBatch:
         verdicts = BatchVerdicts(self.slots, stream.observes, self.verdicts.waivers)
         unpaid = np.zeros_like(self.paid)
         return replace(
-            self, stream=stream, manifest=manifest, verdicts=verdicts, paid=unpaid, uncounted=set()
+            self, stream=stream, manifest=manifest, verdicts=verdicts, paid=unpaid, uncounted=unpaid.copy()
         )
 
     def __len__(self) -> int:
@@ -262,50 +263,53 @@ class GateBatch:
 
     def source(self, position: int) -> str:
         """`topic:partition:offset` of the record's first arrival."""
-        return self.forwarded_from.get(position) or self.records.source(position)
+        return self.sources([position])[0].decode()
 
-    def sources(self, positions: Sequence[int]) -> list[bytes]:
+    def sources(self, positions: Sequence[int] | NDArray[np.intp]) -> list[bytes]:
         """`source` for each of those records, encoded."""
-        topics, partitions, offsets = self.records.topics, self.records.partitions, self.records.offsets
-        first = self.forwarded_from.get
-        return [(first(at) or f"{topics[at]}:{partitions[at]}:{offsets[at]}").encode() for at in positions]
+        partitions, offsets = place_of(self.origins[positions])
+        places = zip(
+            self.first_topics[positions].tolist(), partitions.tolist(), offsets.tolist(), strict=True
+        )
+        return [f"{topic}:{partition}:{offset}".encode() for topic, partition, offset in places]
 
     def replay_key(self, position: int, source: bytes | None = None) -> bytes:
         """An id for the record's first arrival, which every replay of it keeps."""
         arrival = b"%s@%d" % (source or self.source(position).encode(), self.times.item(position))
         return xxhash.xxh3_128_hexdigest(arrival).encode()
 
-    def _restore_replays(self) -> NDArray[np.bool_]:
-        """Until a replay is forwarded, its command holds its origin and no header does. Marks those."""
-        restored, inbox = np.zeros(len(self), dtype=bool), self.manifest.topics.inbox
-        if replays := {at: one for at, one in self.replays.items() if one.stage is not _ADMITTED}:
-            positions, sources = np.array(list(replays)), [one.source for one in replays.values()]
-            restored[positions], self.times[positions] = True, [one.arrived for one in replays.values()]
-            self.origins[positions] = [
-                (topic == inbox) * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
-                for topic, partition, offset in sources
-            ]
-            self.forwarded_from.update(zip(replays, map("%s:%d:%d".__mod__, sources), strict=True))
-        return restored
+    def _restore_arrivals(self) -> None:
+        """A record with no first arrival was produced straight to the inbox, and counts as raw."""
+        records, inbox = self.records, self.manifest.topics.inbox
+        restored = np.zeros(len(self), bool)
+        if isinstance(records, UnpackedBatch):
+            restored = records.indexes >= 0
+            np.copyto(self.first_topics, records.first_topics, where=restored)
+            np.copyto(self.times, records.table[ARRIVED], where=restored)
+            np.copyto(self.origins, records.table[ORIGIN], where=restored)
+            self.uncounted = records.table[UNCOUNTED] > 0
+        # Until a replay is forwarded, its command holds its first arrival.
+        firsts = {
+            at: (one.arrived, *one.source) for at, one in self.replays.items() if one.stage is not _ADMITTED
+        }
+        for at in np.flatnonzero(self.from_inbox & ~restored & self.sent_headers.has(h.FORMAT)).tolist():
+            if at not in firsts and (first := _arrival_in(named := dict(records.headers[at] or ()))):
+                firsts[at], self.uncounted[at] = first, h.UNCOUNTED in named
+        if positions := list(firsts):
+            self.times[positions], topics, partitions, offsets = zip(*firsts.values(), strict=True)
+            restored[positions], self.first_topics[positions] = True, topics
+            in_inbox = self.first_topics[positions] == inbox
+            self.origins[positions] = in_inbox * INBOX_ORIGIN | np.array(partitions) << OFFSET_BITS | offsets
+        self.from_inbox &= restored
 
-    def _restore_forwarded(self, positions: NDArray[np.intp]) -> None:
-        """A record without the origin headers was produced straight to the inbox, and counts as raw."""
-        names = h.FORMAT, h.ARRIVED, h.SOURCE
-        formats, times, sources = (self.sent_headers.last(name).take(positions) for name in names)
-        for version in filter(bytes.isdigit, formats.unique().drop_null().to_pylist()):
-            require_version(int(version[:18]), HEADERS_VERSION, "a record of the inbox")
-        arrivals = pc.binary_join_element_wise(formats, times, sources, pa.scalar(b"::", BINARY))
-        valid = np.asarray(pc.match_substring_regex(arrivals, _ARRIVAL).fill_null(False))
-        parts = pc.split_pattern(arrivals.filter(valid), ":")
-        time, partition, offset = (np.asarray(pc.list_element(parts, at).cast("int64")) for at in (2, 5, 6))
-        in_inbox = np.asarray(pc.equal(pc.list_element(parts, 4), self.manifest.topics.inbox.encode()))
-        restored, raw = positions[valid], positions[~valid]
-        self.times[restored], self.from_inbox[raw] = time, False
-        self.origins[restored] = in_inbox * _INBOX_ORIGIN | partition << OFFSET_BITS | offset
-        self.origins[raw] |= _INBOX_ORIGIN
-        texts = sources.filter(valid).view(TEXT).to_pylist()
-        self.forwarded_from.update(zip(restored.tolist(), texts, strict=True))
-        self.uncounted.update(positions[self.sent_headers.has(h.UNCOUNTED)[positions]].tolist())
+
+def _arrival_in(headers: Mapping[str, bytes | None]) -> tuple[int, str, int, int] | None:
+    """The time, topic, partition and offset that an inbox record in format 1 names."""
+    texts = [headers.get(name) or b"" for name in (h.FORMAT, h.ARRIVED, h.SOURCE)]
+    if texts[0].isdigit() and texts[0] != b"1":
+        require_version(int(texts[0][:18]), PACK_VERSION, "a record of the inbox")
+    found = _ARRIVAL.fullmatch(b"::".join(texts))
+    return found and (int(found[1]), found[2].decode(), int(found[3]), int(found[4]))
 
 
 def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Array]:

@@ -3,6 +3,7 @@
 import hmac
 import math
 import os
+import sys
 import time
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from headrace.core.errors import Blocked, ConfigError
 from headrace.core.stored import StoredJson
 from headrace.kafka.records import Partition
 from headrace.pipelines.gate.batch import SlotStates, Waivers
+from headrace.pipelines.gate.inbox import InboxUnpacker
 from headrace.pipelines.gate.pause import GatePause
 from headrace.pipelines.gate.pipeline import CanaryStages, Gate
 from headrace.pipelines.gate.quarantine_commands import still_needed
@@ -91,12 +93,19 @@ class GateProcessor:
         if self._limiter and (wait_ms := self._limiter.closed_until - now_ms()) > 0:
             time.sleep(min(wait_ms, _LONGEST_SLEEP_MS) / 1000)
             return ProcessorResult(deferred=range(len(batch)))
-        most = max(self._throttle, _MIN_THROTTLED_RECORDS) if self._throttle else len(batch)
+        most = max(self._throttle, _MIN_THROTTLED_RECORDS) if self._throttle else sys.maxsize
+        inbox = InboxUnpacker(
+            batch, states, self._gate.manifest, min(most, batch.memory // self._footprint.per_record + 1)
+        )
+        if (records := inbox.records) is not batch:  # The processor has counted a pack as one record.
+            most = min(most, max(1, self._footprint.fitting(records, batch.memory)))
         try:
-            return self._process_first(most, batch, states, canary)
+            return inbox.complete(self._process_first(most, records, states, canary))
         except TooManySchemas as reason:
-            result = self._process_first(min(most, self._writers.manageable(batch)), batch, states, canary)
-            return replace(result, waiting=str(reason))
+            result = self._process_first(
+                min(most, self._writers.manageable(records)), records, states, canary
+            )
+            return inbox.complete(replace(result, waiting=str(reason)))
 
     def settle(self, time_ms: int) -> None:
         self._settled = time_ms

@@ -1,5 +1,6 @@
-"""The outputs for the quarantine topic and for the inbox, whose headers say where a record first arrived."""
+"""The outputs for the quarantine topic and for the inbox, which say where each record first arrived."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -8,27 +9,56 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from headrace.catalog import quarantine as stored
+from headrace.catalog.inbox import PACK_HEADERS, PACK_RECORDS, InboxPack
 from headrace.kafka import headers as h
 from headrace.kafka.records import HEADER_BYTES, OutputRecord, record_bytes, usable_bytes
-from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch
+from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch, lengths
 from headrace.pipelines.gate.outputs import AddedHeaders, outputs_of, replay_headers, rule_names
 from headrace.pipelines.gate.stages.superseded import rows_change
 from headrace.schemas.model.violations import Violation, personal_digest
 
 _MAX_MESSAGE_CHARS = 400
 _MAX_VIOLATIONS_BYTES = 64 * 1024
+_PACK_BYTES = 256 * 1024
+#: The most that a pack adds to a record, and to a replay besides.
+_PACKING_BYTES, _COMMAND_BYTES = 176, 1024
 _encode = msgspec.json.Encoder().encode
 
 
 def inbox_outputs(batch: GateBatch) -> list[OutputRecord]:
-    """A record goes to its home slot as it came, and is validated again by the contract in force there."""
-    if not (positions := batch.verdicts.having(FORWARDED).tolist()):
+    """A record goes to its home slot as it came, in a pack, and is validated again by the contract there."""
+    records, positions = batch.records, batch.verdicts.having(FORWARDED)
+    if not len(positions):
         return []
-    added = _origin_headers(batch, positions, batch.sources(positions))
-    added[h.UNCOUNTED] = dict.fromkeys(batch.uncounted, b"true")
-    commands = {at: replace(one, stage=stored.ReplayStage.ADMITTED) for at, one in batch.replays.items()}
-    added[h.COMMAND] = {at: one.header[1] for at, one in commands.items()}
-    return outputs_of(batch, positions, batch.headers, added)
+    headers = list(batch.headers)
+    for at, version in _versions(batch).items():
+        headers[at] = [*(headers[at] or ()), (h.VERSION, version)]
+    for at, command in batch.replays.items():
+        headers[at] = [*(headers[at] or ()), replace(command, stage=stored.ReplayStage.ADMITTED).header]
+    sizes = lengths(records.keys) + lengths(records.values) + batch.headers.sizes + _PACKING_BYTES
+    sizes[list(batch.replays)] += _COMMAND_BYTES
+    positions = positions[np.argsort(batch.verdicts.partitions[positions], kind="stable")]
+    slots, topics = batch.verdicts.partitions[positions], batch.first_topics[positions]
+    table = np.array([records.stamps, batch.times, batch.origins, batch.uncounted], "<i8")[:, positions]
+    order = positions.tolist()
+    columns: list[Any] = [[one[at] for at in order] for one in (records.keys, records.values, headers)]
+    breaks = np.flatnonzero((slots[1:] != slots[:-1]) | (topics[1:] != topics[:-1])) + 1
+    most, outputs = min(_PACK_BYTES, usable_bytes(batch.manifest.limits.inbox_bytes)), list[OutputRecord]()
+    for part in _packs(sizes[positions], breaks.tolist(), most):
+        keys, values, own = (column[part] for column in columns)
+        pack = InboxPack(topics[part.start], keys, values, own, table[:, part].tobytes())
+        outputs.append((msgspec.msgpack.encode(pack), None, slots.item(part.start), 0, PACK_HEADERS))
+    return outputs
+
+
+def _packs(sizes: NDArray[np.int64], breaks: list[int], most: int) -> Iterator[slice]:
+    """One begins at each of the `breaks`. It has at most `most` bytes, unless it is a single record."""
+    start, before = 0, np.append(0, sizes.cumsum())
+    for end in (*breaks, len(sizes)):
+        while start < end:
+            fitting = int(before.searchsorted(before[start] + most, "right")) - 1
+            stop = min(end, start + PACK_RECORDS, max(start + 1, fitting))
+            yield slice(start, start := stop)
 
 
 def quarantine_outputs(batch: GateBatch) -> list[OutputRecord]:
@@ -44,7 +74,11 @@ def quarantine_outputs(batch: GateBatch) -> list[OutputRecord]:
         h.CONTRACT: [labels[old] for old in batch.of_old[positions].tolist()],
         h.REPLAY_KEY: list(map(batch.replay_key, positions, sources)),
         h.TIMESTAMP: _digits(records.stamps[positions]),
-        **_origin_headers(batch, positions, sources),
+        h.FORMAT: b"%d" % stored.HEADERS_VERSION,
+        h.SOURCE: sources,
+        h.ARRIVED: _digits(batch.times[positions]),
+        h.VERSION: _versions(batch),
+        h.TRACKED: b"true" if rows_change(batch.stream) else {},
         h.DEGRADED: rule_names(verdicts.warnings),
         h.REFUSED_BY: {at: ":".join(by).encode() for at, by in verdicts.rejected_by.items()},
         h.PERSONAL: personal_digest(personal) if personal else {},
@@ -86,19 +120,13 @@ def _open_entries(batch: GateBatch) -> NDArray[np.int64]:
     return numbers
 
 
-def _origin_headers(batch: GateBatch, positions: list[int], sources: list[bytes]) -> AddedHeaders:
-    """In the inbox and in quarantine: where and when the record first arrived, and in which version."""
+def _versions(batch: GateBatch) -> dict[int, bytes]:
+    """By position: the major version that a record decoded under, or else that it names."""
     named, values = batch.sent_headers.every([h.VERSION])
     texts = ((text or b"").decode(errors="replace")[:32].encode() for text in values.to_pylist())
     versions = dict(zip(named.tolist(), texts, strict=True))
     decoded = np.flatnonzero(batch.majors >= 0)
-    return {
-        h.FORMAT: b"%d" % stored.HEADERS_VERSION,
-        h.SOURCE: sources,
-        h.ARRIVED: _digits(batch.times[positions]),
-        h.VERSION: versions | dict(zip(decoded.tolist(), _digits(batch.majors[decoded]), strict=False)),
-        h.TRACKED: b"true" if rows_change(batch.stream) else {},
-    }
+    return versions | dict(zip(decoded.tolist(), _digits(batch.majors[decoded]), strict=False))
 
 
 def _violations_json(violations: list[Violation], origin: bytes | None) -> bytes:

@@ -12,11 +12,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.catalog.inbox import PACK_RECORDS
 from headrace.contracts.home_key import key_of
 from headrace.contracts.pipeline import RateLimit
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
 from headrace.pipelines.gate.batch import ACCEPTED, QUARANTINED, Admit, BatchVerdicts, GateBatch
+from headrace.pipelines.gate.inbox import UnpackedBatch
 from headrace.pipelines.limits.claims import Charge, ChargeOutcome, LimitClaims, LimitShortage
 from headrace.schemas.model.violations import Violation
 
@@ -39,7 +41,7 @@ def quotas_of(batch: GateBatch, charge: Charge | None, so_far: BatchVerdicts) ->
     """One for the records that `so_far` accepts, if any. A forwarded record pays at its home slot."""
     if charge is None:
         return []
-    batch.uncounted.update(np.flatnonzero(~batch.paid).tolist())
+    batch.uncounted |= ~batch.paid
     return [BatchQuota(batch, charge, positions)] if len(positions := so_far.having(ACCEPTED)) else []
 
 
@@ -168,13 +170,25 @@ class BatchQuota:
 
 
 def _claims(batch: GateBatch, positions: NDArray[np.intp]) -> LimitClaims:
-    records, known = batch.records, dict[tuple[str, int], int]()
-    partitions = zip(records.topics, records.partitions, strict=True)
-    owners = np.array([known.setdefault(partition, len(known)) for partition in partitions], np.intp)
-    offsets = np.array(records.offsets, dtype=np.int64)
-    firsts = offsets[np.unique(owners, return_index=True)[1]].tolist()
-    committed = [records.ahead[Partition(*one)] for one in known] if records.ahead else firsts
-    sources = [(f"{topic}:{number}", at) for (topic, number), at in zip(known, committed, strict=True)]
+    """Records of a pack share its offset, so they are numbered apart from the rest of their partition."""
+    records, offsets = batch.records, np.array(batch.records.offsets, dtype=np.int64)
+    indexes = records.indexes if isinstance(records, UnpackedBatch) else np.full(len(batch), -1)
+    packed, in_inbox = (
+        indexes >= 0,
+        np.fromiter(map(batch.manifest.topics.inbox.__eq__, records.topics), bool),
+    )
+    offsets = np.where(packed, offsets * PACK_RECORDS + indexes, offsets)
+    _, firsts, owners = np.unique(
+        records.numbers * 3 + in_inbox + packed, return_index=True, return_inverse=True
+    )
+    sources = []
+    for at in firsts.tolist():
+        partition, scale = (
+            Partition(records.topics[at], records.partitions[at]),
+            PACK_RECORDS if packed[at] else 1,
+        )
+        committed = records.ahead[partition] * scale if records.ahead else offsets.item(at)
+        sources.append((f"{partition}:packs" if packed[at] else str(partition), committed))
     buckets = [_buckets(batch, limit)[positions].tolist() for limit in batch.stream.pipeline.rate_limits]
     return LimitClaims(sources, owners[positions], offsets[positions], batch.window_times[positions], buckets)
 

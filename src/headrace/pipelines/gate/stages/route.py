@@ -65,7 +65,7 @@ def forward_checked(batch: GateBatch) -> None:
         partitions = np.array(home_partitions(homes, batch.manifest.partitions))[passed]
         verdicts.partitions[passed] = np.where(partitions < 0, batch.slots[passed], partitions)
         verdicts.outcomes[passed] = FORWARDED
-        batch.uncounted.difference_update(passed)
+        batch.uncounted[passed] = False
         marked = {at: [*(batch.headers[at] or ()), _CHECKED] for at in passed}
         batch.headers = HeaderTable(map(marked.get, range(len(batch)), batch.headers))
 

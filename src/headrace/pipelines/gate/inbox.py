@@ -1,0 +1,121 @@
+"""Unpacking the inbox's packs, so that the stages get each forwarded record in the place of its pack.
+
+A batch may end inside a pack. The pack is then deferred, so its offset is not committed, and the slot's state
+says how many of its records have an outcome.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, count
+from struct import Struct
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.catalog.inbox import PACK_HEADERS, TIMESTAMP, InboxPack
+from headrace.catalog.manifest import Manifest
+from headrace.pipelines.processor.api import ProcessorResult
+from headrace.pipelines.processor.batch import RecordBatch
+from headrace.pipelines.state.changes import StateTransaction, state_key
+
+#: A pack's offset, and how many of its records have an outcome.
+_PARTIAL = Struct("<qq")
+
+
+@dataclass(kw_only=True)
+class UnpackedBatch(RecordBatch):
+    """A record from a pack has the topic, partition and offset of its pack."""
+
+    #: Each record's index in its pack, or -1. Only those from a pack have the other two.
+    indexes: NDArray[np.int64]
+    first_topics: NDArray[np.object_]
+    table: NDArray[np.int64]
+
+    def only(self, positions: Sequence[int]) -> Self:
+        chosen, at = super().only(positions), np.asarray(positions, np.intp)
+        return replace(
+            chosen, indexes=self.indexes[at], first_topics=self.first_topics[at], table=self.table[:, at]
+        )
+
+
+class InboxUnpacker:
+    def __init__(
+        self, consumed: RecordBatch, states: Mapping[int, StateTransaction], manifest: Manifest, most: int
+    ) -> None:
+        """`records` ends before the first pack that would begin behind `most` records."""
+        self._consumed, self._states, self._stop, inbox = (
+            consumed,
+            states,
+            len(consumed),
+            manifest.topics.inbox,
+        )
+        # No UTF-8 text holds this byte, so no home key gives such a state key.
+        self._key = state_key(b"\xf9" + manifest.topic_ids.get(inbox, "").encode())
+        #: By position: each pack, and the index of its first record that has no outcome.
+        self._packs: dict[int, tuple[InboxPack, int]] = {}
+        partial, more = dict[int, tuple[int, int]](), 0
+        for at in compress(count(), map(inbox.__eq__, consumed.topics)) if inbox in consumed.topics else ():
+            if at + more >= most and consumed.headers[at] == PACK_HEADERS:
+                self._stop = at
+                break
+            if pack := InboxPack.load(consumed.values[at], consumed.headers[at]):
+                if (slot := consumed.partitions[at]) not in partial:
+                    partial[slot] = _PARTIAL.unpack(states[slot].read([self._key]).get(self._key, bytes(16)))
+                done = partial[slot][1] if partial[slot][0] == consumed.offsets[at] else 0
+                self._packs[at], more = (pack, done), more + len(pack.values) - done - 1
+        self.records = self._unpacked() if self._packs or self._stop < len(consumed) else consumed
+
+    def complete(self, result: ProcessorResult) -> ProcessorResult:
+        """Takes the result for `records`, and gives that for the consumed batch."""
+        if not isinstance(records := self.records, UnpackedBatch):
+            return result
+        stop = self._stop
+        if result.deferred:
+            stop, done = self._messages.item(result.deferred[0]), records.indexes.item(result.deferred[0])
+            if stop in self._packs and done > self._packs[stop][1]:
+                slot, partial = self._consumed.partitions[stop], (self._consumed.offsets[stop], done)
+                self._states[slot].changes[self._key] = _PARTIAL.pack(*partial)
+                result.tallies[slot].partial_pack = partial
+        return replace(result, deferred=range(stop, len(self._consumed)))
+
+    def _unpacked(self) -> UnpackedBatch:
+        consumed, counts = self._consumed, np.ones(self._stop, np.intp)
+        counts[list(self._packs)] = [len(pack.values) - done for pack, done in self._packs.values()]
+        #: For each record, the position of the consumed one that brought it.
+        self._messages = messages = np.arange(self._stop).repeat(counts)
+        starts, size = counts.cumsum() - counts, len(messages)
+        indexes, topics, table = np.full(size, -1), np.empty(size, object), np.zeros((4, size), np.int64)
+        for at, (pack, done) in self._packs.items():
+            own = slice(starts[at], starts[at] + counts[at])
+            indexes[own], topics[own] = np.arange(done, len(pack.values)), pack.topic
+            table[:, own] = pack.table[:, done:]
+
+        def spliced(name: str, of_pack: Callable[[InboxPack, Any], list[Any]]) -> list[Any]:
+            column, whole, start = getattr(consumed, name), [], 0
+            for at, (pack, done) in self._packs.items():
+                whole += column[start:at]
+                whole += of_pack(pack, column[at])[done:]
+                start = at + 1
+            return whole + column[start : self._stop]  # type: ignore[no-any-return]
+
+        def repeated(pack: InboxPack, own: Any) -> list[Any]:
+            return [own] * len(pack.values)
+
+        return UnpackedBatch(
+            topics=spliced("topics", repeated),
+            partitions=spliced("partitions", repeated),
+            offsets=spliced("offsets", repeated),
+            keys=spliced("keys", lambda pack, _: pack.keys),
+            values=spliced("values", lambda pack, _: pack.values),
+            headers=spliced("headers", lambda pack, _: pack.headers),
+            timestamps=spliced("timestamps", lambda pack, _: pack.table[TIMESTAMP].tolist()),
+            stamped=consumed.stamped[messages],
+            time=consumed.time,
+            unreadable=[starts.item(at) for at in consumed.unreadable if at < self._stop],
+            ahead=consumed.ahead,
+            memory=consumed.memory,
+            indexes=indexes,
+            first_topics=topics,
+            table=table,
+        )
