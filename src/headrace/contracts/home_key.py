@@ -5,12 +5,13 @@ The partition is the one that Java's default partitioner gives. Stored state dep
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Protocol, Self
 
 import polars as pl
 from confluent_kafka import murmur2
 
-from headrace.contracts.key_formats import KeyFormat, has_fields, render
+from headrace.contracts.key_formats import KeyFormat, fields_of, has_fields, render
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at, key_text
 
@@ -57,6 +58,11 @@ class HomeKeyExtractor:
         """Ignores what the gate has inferred. That is enough to choose a partition to produce to."""
         return cls(keys.partitioned, keys.primary, overrules_keys=bool(keys.partitioned))
 
+    @property
+    def paths(self) -> list[str]:
+        """The fields that it may read."""
+        return [*self.fields, *self.primary_key, *fields_of(sum(self.spellings, self.key_format))]
+
     def reads_values(self, keys: Sequence[bytes | None]) -> bool:
         """False where the Kafka keys are the home keys, so that nothing needs decoding."""
         return self.overrules_keys or bool(self.spellings) or (bool(self.primary_key) and None in keys)
@@ -65,14 +71,14 @@ class HomeKeyExtractor:
         """Each record's home key. A tombstone, or a record that did not decode, has its Kafka key."""
         if not self.reads_values(keys):
             return list(keys)
-        owns = self.own_keys(decoded.frame)
-        overrules = self.overrules_keys and has_fields(decoded.frame, self.key_format)
+        owns = self.own_keys(frame := decoded.columns(self.paths))
+        overrules = self.overrules_keys and has_fields(frame, self.key_format)
         if len(owns) == len(keys) and (overrules or keys.count(None) == len(keys)):
             return owns.to_list()
         homes = list(keys)
         for spelling in self.spellings:
             given = pl.Series(keys, dtype=pl.Binary).gather(decoded.rows)
-            for position in decoded.rows[(render(spelling, decoded.frame) == given).arg_true()].tolist():
+            for position in decoded.rows[(render(spelling, frame) == given).arg_true()].tolist():
                 homes[position] = None
         for position, own in zip(decoded.rows.tolist(), owns.to_list(), strict=True):
             if overrules or homes[position] is None:
@@ -92,4 +98,6 @@ class HomeKeyExtractor:
 
 def home_partitions(homes: Sequence[bytes | None], partitions: int) -> list[int]:
     """The partition of each home key; -1, which lets the producer choose, where there is none."""
+    if all(homes):
+        return list(map(murmur2, homes, repeat(partitions)))  # type: ignore[arg-type]
     return [-1 if home is None else murmur2(home, partitions) for home in homes]

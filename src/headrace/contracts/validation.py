@@ -92,7 +92,7 @@ def check_rules(
         found = stream.rules.validate(frame.hstack([pl.Series(ARRIVED, arrived)]), decoded.rows)
         return [_without_reported(violations, decoded) for violations in found]
 
-    errors, warnings = violations_in(decoded.frame)
+    errors, warnings = violations_in(decoded.columns(stream.rules.columns))
     if decoded.defaulted:  # A consumer with the pipeline's schema reads an enum's default instead.
         for known, more in zip((errors, warnings), violations_in(decoded.resolved), strict=True):
             for position, violations in more.items():
@@ -123,7 +123,8 @@ def check_coordinates(geohash: Geohash | None, decoded: DecodedBatch) -> Violati
     """Errors for a latitude or longitude that is out of range."""
     errors: ViolationsByPosition = defaultdict(list)
     for violation, outside in coordinate_rules(geohash):
-        for position in decoded.rows[decoded.frame.select(outside).to_series().to_numpy()].tolist():
+        column = decoded.columns([violation.field])
+        for position in decoded.rows[column.select(outside).to_series().to_numpy()].tolist():
             errors[position].append(violation)
     return errors
 
@@ -155,7 +156,7 @@ def check_keys(
     # A home key that no other record can have is as useless as none.
     unshared: list[bytes | None] = [None] * len(decoded.rows)
     if contract.primary_key and not stream.moves_within_primary_key:
-        unshared = key_of(decoded.frame, contract.primary_key).to_list()
+        unshared = key_of(decoded.columns(contract.primary_key), contract.primary_key).to_list()
     rows = zip(decoded.rows.tolist(), unshared, strict=True)
     found = {position: [violation] for position, own in rows if homes[position] in (None, own)}
     return (found, {}) if any(rule.severity == "error" for rule in contract.transitions) else ({}, found)

@@ -79,6 +79,8 @@ class RuleSet:
         for rule in rules:
             by_scope.setdefault(rule.field.scope.path if rule.field.scope else "", []).append(rule)
         self._scopes = [_ScopedRules(rules) for rules in by_scope.values()]
+        #: The columns that `validate` reads.
+        self.columns = sorted({name for scope in self._scopes for name in scope.read})
 
     def validate(self, frame: pl.DataFrame, numbers: NDArray[np.intp] | None = None) -> RuleViolations:
         """A row's result depends on that row alone. An `arrival` rule needs the column ARRIVED.
@@ -104,11 +106,12 @@ class _ScopedRules:
         field = rules[0].field
         while field.scope:
             self._containers.insert(0, field := field.scope)
-        expressions = (one for rule in rules for one in (rule.broken, rule.message))
-        self._read = {_ROW, *(name for one in expressions for name in one.meta.root_names())}
+        expressions = [one for rule in rules for one in (rule.broken, rule.message)]
+        expressions += [one.column for one in self._containers]
+        self.read = {_ROW, *(name for one in expressions for name in one.meta.root_names())}
 
     def validate(self, frame: pl.DataFrame, found: RuleViolations) -> None:
-        carried = [name for name in frame.columns if name in self._read] if self._containers else []
+        carried = [name for name in frame.columns if name in self.read] if self._containers else []
         for container in self._containers:
             frame = frame.select(*carried, container.column.alias(container.element_column))
             frame = frame.explode(container.element_column, empty_as_null=False, keep_nulls=False)

@@ -12,7 +12,7 @@ from headrace.catalog import quarantine as stored
 from headrace.catalog.inbox import PACK_HEADERS, PACK_RECORDS, InboxPack
 from headrace.kafka import headers as h
 from headrace.kafka.records import HEADER_BYTES, OutputRecord, record_bytes, usable_bytes
-from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch, lengths
+from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch
 from headrace.pipelines.gate.outputs import AddedHeaders, outputs_of, replay_headers, rule_names
 from headrace.pipelines.gate.stages.superseded import rows_change
 from headrace.schemas.model.violations import Violation, personal_digest
@@ -35,7 +35,7 @@ def inbox_outputs(batch: GateBatch) -> list[OutputRecord]:
         headers[at] = [*(headers[at] or ()), (h.VERSION, version)]
     for at, command in batch.replays.items():
         headers[at] = [*(headers[at] or ()), replace(command, stage=stored.ReplayStage.ADMITTED).header]
-    sizes = lengths(records.keys) + lengths(records.values) + batch.headers.sizes + _PACKING_BYTES
+    sizes = records.key_sizes + records.value_sizes + batch.headers.sizes + _PACKING_BYTES
     sizes[list(batch.replays)] += _COMMAND_BYTES
     positions = positions[np.argsort(batch.verdicts.partitions[positions], kind="stable")]
     slots, topics = batch.verdicts.partitions[positions], batch.first_topics[positions]

@@ -37,7 +37,8 @@ def _count_outcomes(batch: GateBatch) -> None:
     """Counts every record for the current contract and no producer. The functions below move exceptions."""
     stream, outcomes, events = batch.stream, batch.verdicts.outcomes, np.full(len(batch), _NEVER)
     if stream.pipeline.event_time:
-        moments = batch.decoded.frame.select(stream.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
+        column = batch.decoded.columns([stream.pipeline.event_time])
+        moments = column.select(stream.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
         events[batch.decoded.rows] = moments.to_series().to_numpy()
     events = events.clip(max=batch.times)  # Or one record from the future would keep a stream fresh for ever.
     handled = outcomes != DEFERRED

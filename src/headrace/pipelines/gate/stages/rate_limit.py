@@ -197,7 +197,7 @@ def _buckets(batch: GateBatch, limit: RateLimit) -> NDArray[np.object_]:
     """What each record is counted under. None if it has paid, or is a tombstone under a field's limit."""
     buckets = np.full(len(batch), None, dtype=object)
     if limit.path:
-        values = key_of(batch.decoded.frame, [limit.path]).fill_null(_NULL)
+        values = key_of(batch.decoded.columns([limit.path]), [limit.path]).fill_null(_NULL)
         buckets[batch.decoded.rows] = np.array(values.to_list(), object)
     elif limit.scope == "producer":
         buckets[:] = np.array([dict(own or ()).get(h.PRODUCER) or b"" for own in batch.headers], object)

@@ -173,9 +173,8 @@ class _BatchKeys:
         decoded = batch.decoded
         valid = batch.verdicts.outcomes[decoded.rows] == ACCEPTED
         if batch.verdicts.lenient:  # With a null primary key, a record repeats nothing.
-            valid &= key_of(decoded.frame, self._primary).is_not_null().to_numpy()
-        self._frame = decoded.frame if valid.all() else decoded.frame.filter(valid)
-        self._positions = decoded.rows[valid]
+            valid &= key_of(decoded.columns(self._primary), self._primary).is_not_null().to_numpy()
+        self._valid, self._positions = valid, decoded.rows[valid]
         keys = pl.Series(batch.records.keys, dtype=pl.Binary)
         self._any_unkeyed, self._keys = keys.has_nulls(), keys.gather(self._positions)
         self._keyed = self._keys.is_not_null().to_numpy()
@@ -237,11 +236,13 @@ class _BatchKeys:
 
     def _formats_at(self, row: int) -> list[KeyFormat]:
         if row not in self._formats:
-            self._formats[row] = list(filter(self._is_usable, formats_of(self._keys[row], self._frame[row])))
+            values = self._batch.decoded.frame[int(np.flatnonzero(self._valid)[row])]
+            self._formats[row] = list(filter(self._is_usable, formats_of(self._keys[row], values)))
         return self._formats[row]
 
     def _is_usable(self, key_format: KeyFormat) -> bool:
-        return not _ignored_fields(self._stream, key_format) and has_fields(self._frame, key_format)
+        columns = self._batch.decoded.columns(fields_of(key_format))
+        return not _ignored_fields(self._stream, key_format) and has_fields(columns, key_format)
 
     def _fitting(self, known: InferredHome, rows: NDArray[np.bool_]) -> tuple[KeyFormat, ...]:
         fitting = [one for one in self._candidates(known, rows) if not self._mismatch(one)[rows].any()]
@@ -267,11 +268,16 @@ class _BatchKeys:
         if not self._keyed.any():
             return self._keyed
         if key_format not in self._mismatches:
-            owns = HomeKeyExtractor((), self._primary, key_format).own_keys(self._frame)
+            extractor = HomeKeyExtractor((), self._primary, key_format)
+            owns = extractor.own_keys(self._batch.decoded.columns(extractor.paths)).filter(self._valid)
             self._mismatches[key_format] = self._keyed & owns.ne_missing(self._keys).to_numpy()
         return self._mismatches[key_format]
 
     def _always_null(self, known: InferredHome) -> frozenset[str]:
-        paths = {path for path, _ in scalars(self._frame) if path in known.always_null or not known.formats}
-        nulls = self._frame.select(column_at(path).is_null().all().alias(path) for path in paths)
+        decoded = self._batch.decoded
+        frame = (decoded.columns(sorted(known.always_null)) if known.formats else decoded.frame).filter(
+            self._valid
+        )
+        paths = {path for path, _ in scalars(frame) if path in known.always_null or not known.formats}
+        nulls = frame.select(column_at(path).is_null().all().alias(path) for path in paths)
         return frozenset(path for path in paths if nulls[path].item())

@@ -86,7 +86,7 @@ def row_keys(stream: Stream, decoded: DecodedBatch, homes: KafkaKeys) -> list[by
     if stream.pipeline.tombstones == "pass":
         return list(homes)
     rows: list[bytes | None] = [None] * len(homes)
-    keys = key_of(decoded.frame, stream.contract.primary_key).to_list()
+    keys = key_of(decoded.columns(stream.contract.primary_key), stream.contract.primary_key).to_list()
     for position, key in zip(decoded.rows.tolist(), keys, strict=True):
         if key is not None and (home := homes[position]) is not None:
             rows[position] = home + _ROW + key

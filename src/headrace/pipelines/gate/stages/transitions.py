@@ -34,7 +34,7 @@ class BatchTransitions:
         #: A key with no state comes from None.
         self.allowed: set[tuple[bytes | None, bytes]] = {(None, _code(state)) for state in rule.first}
         self.allowed |= {(_code(before), _code(after)) for before, after in rule.moves}
-        states = key_of(version.decoded.frame, [rule.path]).cast(pl.String).to_list()
+        states = key_of(version.decoded.columns([rule.path]), [rule.path]).cast(pl.String).to_list()
         codes = {state: _code(state) for state in set(states) - {None}}
         #: By position: the hash of the record's state, or None.
         self.codes = np.full(len(batch), None, dtype=object)
