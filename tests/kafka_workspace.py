@@ -149,7 +149,7 @@ class KafkaWorkspace:
     def outcome_counts(self, name="events"):
         """Received, accepted, quarantined, duplicates."""
         self.read("ledger", name)  # Waits for the last transaction's markers.
-        now = self.status(name)
+        now = status(self.catalog, name, offsets={})
         return now["received"], now["accepted"], now["quarantined"], now["duplicates"]
 
     def drain(self, only=None, **tuning):

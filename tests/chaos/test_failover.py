@@ -1,12 +1,15 @@
 """Clients that outlive a broker, on the campaign's three."""
 
+import struct
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import KafkaError, TopicPartition
 
+from chaos import proxy
 from chaos.services import BROKERS, Services
 from chaos.waiting import expect
 from headrace.config.settings import Environment, RegistrySettings
@@ -22,6 +25,8 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.transactions import TransactionalProducer
 
 pytestmark = pytest.mark.broker
+
+OFFSET_FETCH = struct.pack(">h", 9)
 
 
 @pytest.fixture(scope="module")
@@ -121,3 +126,29 @@ def test_leaders_are_found_after_a_broker_has_left_and_after_it_has_returned(ser
         assert during.ends(topic.partitions) == zeros
         trimming.trim(zeros)
     assert after.ends(topic.partitions) == zeros
+
+
+@pytest.mark.parametrize("error", [KafkaError.NOT_COORDINATOR, KafkaError.COORDINATOR_LOAD_IN_PROGRESS])
+def test_a_group_whose_coordinator_moves_is_not_left_out_and_crashes_nothing(
+    services, cluster, monkeypatch, error
+):
+    (topic,) = cluster.ensure([("read", 1, {})]).values()
+    with closing(clients.consumer(cluster.env, "billing")) as consumer:
+        consumer.commit(offsets=[TopicPartition(topic.name, 0, 7)], asynchronous=False)
+    refusals, asked = [error], set()
+    request, reply = proxy._Client._request, proxy._Client._reply
+
+    def note(client, frame):
+        if frame[4:6] == OFFSET_FETCH and b"billing" in frame:
+            asked.add((client, frame[8:12]))
+        request(client, frame)
+
+    def refuse(client, frame):
+        if refusals and (client, frame[4:8]) in asked:  # It ends with the error, and two counts of tags.
+            frame = frame[:-4] + struct.pack(">h", refusals.pop()) + frame[-2:]
+        reply(client, frame)
+
+    monkeypatch.setattr(proxy._Client, "_request", note)
+    monkeypatch.setattr(proxy._Client, "_reply", refuse)
+    offsets = Cluster(replace(cluster.env, bootstrap=services.proxied)).group_offsets()
+    assert offsets[topic.name] == {"billing": {0: 7}} and not refusals

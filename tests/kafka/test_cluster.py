@@ -12,31 +12,50 @@ from confluent_kafka import OFFSET_INVALID, KafkaError, KafkaException, TopicPar
 
 from headrace.config.settings import Environment, RegistrySettings
 from headrace.kafka import clients
+from headrace.kafka.admin import describe_groups
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import Partition
 
 OFFSET_FETCH = 9
 
 
+class MockBrokers:
+    """Two of librdkafka's mock brokers. `mock("topic_create", ...)` calls `rd_kafka_mock_topic_create`."""
+
+    def __init__(self):
+        self.library = library = ctypes.CDLL(cimpl.__file__)
+        library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = ctypes.c_void_p
+        library.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
+        self.client = ctypes.c_void_p(library.rd_kafka_new(0, None, None, ctypes.c_size_t(0)))
+        self._cluster = ctypes.c_void_p(library.rd_kafka_mock_cluster_new(self.client, 2))
+        first = self("cluster_bootstraps").decode().split(",")[0]
+        self.env = Environment("test", first, RegistrySettings(""))
+
+    def __call__(self, name, *arguments):
+        return getattr(self.library, f"rd_kafka_mock_{name}")(self._cluster, *arguments)
+
+
 @pytest.fixture
-def former_coordinator():
-    """The address of librdkafka's mock broker, which denies once that it is the coordinator."""
-    library, pointer = ctypes.CDLL(cimpl.__file__), ctypes.c_void_p
-    library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = pointer
-    library.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
-    client = pointer(library.rd_kafka_new(0, None, None, ctypes.c_size_t(0)))
-    mock = pointer(library.rd_kafka_mock_cluster_new(client, 1))
-    library.rd_kafka_mock_topic_create(mock, b"raw", 1, 1)
+def mock():
+    yield (mock := MockBrokers())
+    mock("cluster_destroy")
+    mock.library.rd_kafka_destroy(mock.client)
+
+
+def test_a_coordinator_that_has_moved_does_not_crash_the_process(mock):
+    mock("topic_create", b"raw", 1, 1)
     errors = (ctypes.c_int * 1)(KafkaError.NOT_COORDINATOR)
-    library.rd_kafka_mock_push_request_errors_array(mock, OFFSET_FETCH, ctypes.c_size_t(1), errors)
-    yield library.rd_kafka_mock_cluster_bootstraps(mock).decode()
-    library.rd_kafka_mock_cluster_destroy(mock)
-    library.rd_kafka_destroy(client)
+    mock("push_request_errors_array", OFFSET_FETCH, ctypes.c_size_t(1), errors)
+    assert Cluster(mock.env).committed("group", [Partition("raw", 0)], stable=True) == {}
 
 
-def test_a_coordinator_that_has_moved_does_not_crash_the_process(former_coordinator):
-    cluster = Cluster(Environment("test", former_coordinator, RegistrySettings("")))
-    assert cluster.committed("group", [Partition("raw", 0)], stable=True) == {}
+def test_a_coordinator_that_connects_after_the_timeout_does_not_crash_the_process(mock):
+    mock("coordinator_set", b"group", b"late", 2)
+    mock("broker_set_rtt", 2, 200)
+    client = clients.admin_client(mock.env)
+    with pytest.raises(KafkaException, match="silent"):
+        describe_groups(client, ["late"], 0.1)
+    assert describe_groups(client, ["late"], 30)["late"].done()
 
 
 def test_offsets_are_asked_for_again_while_leaders_change_or_are_silent(monkeypatch):

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from concurrent.futures import wait
+from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
@@ -14,6 +15,8 @@ from headrace.kafka import clients, errors
 
 #: A client younger than this knows the cluster as well as a new one would.
 _FRESH_SECONDS = 1.0
+#: The longest timeout that librdkafka takes for a request.
+_LONGEST_SECONDS = 3_600
 
 T = TypeVar("T")
 
@@ -75,3 +78,15 @@ class RetryingAdmin:
             error = used.last_error[0] if used.last_error else error
             self._replace(used)
         return errors.translate_error(f"Kafka at {self._env.bootstrap} cannot answer", error)
+
+
+def describe_groups(client: AdminClient, groups: list[str], seconds: float, **options: Any) -> dict[str, Any]:
+    """Each group's finished future. After a KafkaException, drop the client.
+
+    The timeout is not left to librdkafka. It would free the request and go on waiting for the coordinator,
+    and so crash the process when that connects.
+    """
+    answers = client.describe_consumer_groups(groups, request_timeout=_LONGEST_SECONDS, **options)
+    if wait(answers.values(), seconds).not_done:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "a group's coordinator is silent"))
+    return answers

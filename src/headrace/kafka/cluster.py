@@ -15,7 +15,8 @@ from headrace.config.settings import Environment
 from headrace.core.errors import Blocked, Unreachable
 from headrace.core.retry import RetryPolicy
 from headrace.kafka import clients
-from headrace.kafka.admin import AdminAttempt, RetryingAdmin
+from headrace.kafka.admin import AdminAttempt, RetryingAdmin, describe_groups
+from headrace.kafka.group_offsets import GroupOffsets, read_group_offsets
 from headrace.kafka.records import Partition
 from headrace.kafka.scanner import Scanner
 
@@ -183,8 +184,7 @@ class Cluster:
     ) -> dict[Partition, CommittedOffset]:
         """With `stable`, waits until no open transaction holds any of the partitions.
 
-        It asks through a consumer. librdkafka's admin client crashes the process when this request reaches a
-        broker that is no longer the group's coordinator.
+        It asks through a consumer. The admin client can crash on this request; see `kafka.group_offsets`.
         """
         # Taken out while in use, so that no two threads share it and one that has failed is not used again.
         reader = None if stable else self._offset_readers.pop(group, None)
@@ -203,27 +203,14 @@ class Cluster:
         return {Partition(r.topic, r.partition): CommittedOffset(r.offset, _metadata_of(r)) for r in known}
 
     @_retried
-    def group_offsets(self, _: AdminAttempt, topic: Topic) -> dict[str, dict[Partition, int]]:
-        """Each group's committed offsets in the topic. Groups that we may not ask about are left out."""
-        client = clients.admin_client(self.env)  # A new one knows no former coordinator; see `committed`.
-        groups = client.list_consumer_groups(request_timeout=clients.TIMEOUT).result().valid
-        places, found = [TopicPartition(*partition) for partition in topic.partitions], {}
-        answers: dict[str, Any] = {}
-        for group in groups:
-            request = confluent_kafka.ConsumerGroupTopicPartitions(group.group_id, places)
-            answers |= client.list_consumer_group_offsets([request], request_timeout=clients.TIMEOUT)
-        for name, answer in answers.items():
-            rows = [] if answer.exception() else answer.result().topic_partitions
-            if offsets := {Partition(r.topic, r.partition): r.offset for r in rows if r.offset >= 0}:
-                found[name] = offsets
-        return found
+    def group_offsets(self, attempt: AdminAttempt) -> GroupOffsets:
+        """Of all groups that we may ask about. It starts a process, so ask once for all topics."""
+        return read_group_offsets(clients.admin_settings(self.env), attempt.seconds)
 
     @_retried
     def members(self, attempt: AdminAttempt, group: str) -> int:
         """How many consumers the group has. `group` is without the environment's prefix."""
-        # No short attempt: librdkafka uses freed memory if a coordinator connects just after the timeout.
-        name = self.env.prefix + group
-        answer = attempt.client.describe_consumer_groups([name], request_timeout=clients.TIMEOUT)[name]
+        (answer,) = describe_groups(attempt.client, [self.env.prefix + group], attempt.seconds).values()
         return 0 if _failed_with(answer, KafkaError.GROUP_ID_NOT_FOUND) else len(answer.result().members)
 
     @_retried

@@ -17,6 +17,7 @@ from headrace.contracts.pipeline import end_of
 from headrace.contracts.workspace import Workspace
 from headrace.core.clock import now_ms, show_time
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.group_offsets import GroupOffsets
 from headrace.kafka.latest import last_record
 from headrace.kafka.records import offset_of
 
@@ -35,8 +36,10 @@ _DIMENSIONS = {
 }
 
 
-def status(catalog: Catalog, name: str) -> dict[str, Any]:
+def status(catalog: Catalog, name: str, offsets: GroupOffsets | None = None) -> dict[str, Any]:
+    """Several calls can share one reading of the groups' `offsets`."""
     cluster, manifest = catalog.cluster, catalog.get(name)
+    offsets = cluster.group_offsets() if offsets is None else offsets
     totals, state = processor_status(cluster, manifest)
     depth, pause = quarantine_depth(catalog, name), read_pause(catalog, name)
     expiry = deadlines(catalog, manifest)
@@ -50,9 +53,9 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
         **health_report(catalog, name),
         **state,
         "paused": pause and {"time": show_time(pause.time), "by": pause.by, "reason": pause.reason},
-        "consumers": _consumers(cluster, manifest.topics.validated),
+        "consumers": _consumers(cluster, offsets, manifest.topics.validated),
         "topic": manifest.topics.validated,
-        "previous": _previous(cluster, manifest, totals),
+        "previous": _previous(cluster, offsets, manifest, totals),
         "quarantine": {
             "open": depth.open,
             "oldest": show_time(depth.oldest) if depth.oldest else None,
@@ -66,7 +69,9 @@ def status(catalog: Catalog, name: str) -> dict[str, Any]:
     }
 
 
-def _previous(cluster: Cluster, manifest: Manifest, totals: LedgerTotals) -> dict[str, Any] | None:
+def _previous(
+    cluster: Cluster, offsets: GroupOffsets, manifest: Manifest, totals: LedgerTotals
+) -> dict[str, Any] | None:
     """Who still writes or reads the previous major version. The latest writer comes first."""
     if (old := manifest.previous) is None:
         return None
@@ -76,7 +81,7 @@ def _previous(cluster: Cluster, manifest: Manifest, totals: LedgerTotals) -> dic
         "retired": now_ms() >= end_of(old.retires),
         "topic": (topic := manifest.editions[old.major].validated),
         "writers": sorted(_writers(old.major, totals), key=lambda one: one["last"], reverse=True),
-        "consumers": _consumers(cluster, topic),
+        "consumers": _consumers(cluster, offsets, topic),
     }
 
 
@@ -89,19 +94,17 @@ def _writers(major: int, totals: LedgerTotals) -> Iterator[dict[str, Any]]:
                 yield {"producer": producer, "build": build, "records": counts["received"], "last": last}
 
 
-def _consumers(cluster: Cluster, name: str) -> dict[str, dict[str, int]]:
+def _consumers(cluster: Cluster, offsets: GroupOffsets, name: str) -> dict[str, dict[str, int]]:
     """Each group's lag, up to the last record: the transaction marker after it does not count."""
-    topic = cluster.topics([name]).get(name)
-    if not topic or not (groups := cluster.group_offsets(topic)):
+    if name not in offsets or not (spans := cluster.topic_spans(name)):
         return {}
-    spans = cluster.spans(topic.partitions)
     if cluster.may_read(name):
         ends = {p: offset_of(last) + 1 for p, last in last_record(cluster, spans, wait=False).items()}
     else:  # A viewer sees no records, and takes each partition to end with one marker.
         ends = {p: span.stop - 1 for p, span in spans.items() if span}
     return {
-        group: {"lag": sum(max(0, end - max(at.get(p, 0), spans[p].start)) for p, end in ends.items())}
-        for group, at in sorted(groups.items())
+        group: {"lag": sum(max(0, end - max(at.get(p.number, 0), spans[p].start)) for p, end in ends.items())}
+        for group, at in sorted(offsets[name].items())
     }
 
 
@@ -144,8 +147,9 @@ def overview(workspace: Workspace, catalog: Catalog, names: Sequence[str] = ()) 
     streams = [name for name in workspace.names() if not names or name in names]
     joins = [name for name in workspace.join_names() if not names or name in names]
     connectors = connector_statuses(workspace, catalog).items()
+    offsets = catalog.cluster.group_offsets() if streams else {}
     return {
-        "streams": {name: status(catalog, name) for name in streams},
+        "streams": {name: status(catalog, name, offsets) for name in streams},
         "connectors": {name: one for name, one in connectors if not names or one.get("stream") in streams},
         "joins": {name: join_status(catalog, name) for name in joins},
     }

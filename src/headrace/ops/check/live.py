@@ -17,6 +17,7 @@ from headrace.contracts.stream import Stream
 from headrace.core.errors import Refused
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.group_offsets import GroupOffsets
 from headrace.kafka.latest import last_records
 from headrace.kafka.records import offset_of, partition_of
 from headrace.ops.check.report import CheckFinding, CheckFindings, RuleImpact, SampleImpact
@@ -41,7 +42,7 @@ def check_live(
     """Returns each stream's impact on `sample` recent records, and the streams that prove a high risk."""
     catalog, registry = Catalog(cluster := Cluster(env)), Registry(env.registry)
     before = base.valid_streams() if base and sample else {}
-    impacts, risky = {}, set()
+    impacts, risky, groups = {}, set(), cluster.group_offsets()
     for name, stream in files.valid_streams().items():
         topics, pipeline = StreamTopics.of(stream, env.prefix), stream.pipeline
         applied = manifest.editions if (manifest := catalog.find(name)) else {}
@@ -56,9 +57,9 @@ def check_live(
             )
         for version in stream.versions:
             if version.major in applied:
-                findings.extend(_undeclared_consumers(version, cluster, applied[version.major].validated))
+                findings.extend(_undeclared_consumers(version, env, groups, applied[version.major].validated))
             elif version is stream.versions[-1]:
-                findings.extend(_undeclared_consumers(version, cluster, topics.validated))
+                findings.extend(_undeclared_consumers(version, env, groups, topics.validated))
         if sample:
             found = impacts[name] = _impact(before.get(name), stream, cluster, registry, sample)
             if found.more:
@@ -80,11 +81,13 @@ def _registry_accepts(registry: Registry, subject: str, stream: Stream) -> bool:
     return False
 
 
-def _undeclared_consumers(stream: Stream, cluster: Cluster, name: str) -> Iterator[CheckFinding]:
+def _undeclared_consumers(
+    stream: Stream, env: Environment, groups: GroupOffsets, name: str
+) -> Iterator[CheckFinding]:
     known = ["headrace.*", *(group for one in stream.contract.consumers for group in one.groups)]
-    place, topic = stream.contract.source["customProperties"].place, cluster.topics([name]).get(name)
-    for group in sorted(cluster.group_offsets(topic)) if topic else ():
-        spellings = group, group.removeprefix(cluster.env.prefix)
+    place = stream.contract.source["customProperties"].place
+    for group in sorted(groups.get(name, ())):
+        spellings = group, group.removeprefix(env.prefix)
         if not any(fnmatchcase(one, pattern) for pattern in known for one in spellings):
             message = f"the consumer group {group} reads {name}, and nobody has declared it"
             yield CheckFinding(place.file, place.line, "warning", "consumer", message, "add it to consumers")

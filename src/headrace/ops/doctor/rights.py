@@ -23,6 +23,7 @@ from headrace.catalog.catalog import Catalog
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import Unreachable
 from headrace.kafka import clients
+from headrace.kafka.admin import describe_groups
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.transactions import ProducerRestartNeeded, TransactionalProducer
 from headrace.ops.doctor.acls import PROBE_ID, AclResource, Grants, resources
@@ -53,7 +54,7 @@ def _lacking(admin: AdminClient, needed: Grants) -> Iterator[tuple[AclResource, 
     topics, groups = ([one.name for one in needed if one.type == kind] for kind in ("topic", "group"))
     answers = {
         "topic": admin.describe_topics(TopicCollection(topics), **_with_operations()),
-        "group": admin.describe_consumer_groups(groups, **_with_operations()),
+        "group": describe_groups(admin, groups, clients.TIMEOUT, include_authorized_operations=True),
     }
     for resource, operations in needed.items():
         if resource.type in answers:

@@ -100,8 +100,8 @@ def _trim(catalog: Catalog, name: str, streams: list[Manifest], retention: int, 
     needed = [
         *(place for one in streams for place in _referenced(cluster, one)),
         *(
-            (partition, offsets.get(partition, 0))
-            for group, offsets in cluster.group_offsets(topic).items()
+            (partition, offsets.get(partition.number, 0))
+            for group, offsets in cluster.group_offsets().get(name, {}).items()
             if group not in own_groups
             for partition in below
         ),

@@ -1,0 +1,75 @@
+"""Every consumer group's committed offsets, read by a child process.
+
+librdkafka's admin client follows a null pointer when OffsetFetch is answered with NOT_COORDINATOR, as it can
+be whenever a leader moves. A consumer does not, but it serves only one group, with its own connections, and a
+cluster may have thousands. So the admin client runs where its crash is only a failed request.
+"""
+
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient
+
+from headrace.kafka.errors import TRANSIENT
+
+_START_SECONDS = 30
+
+#: By topic, then by group, then by the partition's number.
+GroupOffsets = dict[str, dict[str, dict[int, int]]]
+
+
+def read_group_offsets(settings: dict[str, Any], seconds: float) -> GroupOffsets:
+    """Leaves out the groups that we may not ask about. Raises KafkaException if any other may be missing."""
+    # The settings hold passwords, so they go by pipe. With -P, no file in the workspace is imported.
+    command, request = [sys.executable, "-P", "-m", __name__], pickle.dumps((settings, seconds))
+    try:
+        reply = subprocess.check_output(command, input=request, timeout=2 * seconds + _START_SECONDS)
+    except subprocess.SubprocessError as failure:
+        raise KafkaException(KafkaError(KafkaError._TRANSPORT, str(failure))) from None
+    answer: GroupOffsets | tuple[int, str] = pickle.loads(reply)
+    if isinstance(answer, tuple):
+        raise KafkaException(KafkaError(*answer))
+    return answer
+
+
+def _ask(settings: dict[str, Any], seconds: float) -> GroupOffsets:
+    client = AdminClient(settings)
+    listed = client.list_consumer_groups(request_timeout=seconds).result()
+    _raise_transient(listed.errors)
+    answers: dict[str, Any] = {}
+    for group in listed.valid:
+        request = ConsumerGroupTopicPartitions(group.group_id)
+        answers |= client.list_consumer_group_offsets([request], request_timeout=seconds)
+    _raise_transient(answer.exception().args[0] for answer in answers.values() if answer.exception())
+    found: GroupOffsets = {}
+    for name, answer in answers.items():
+        for row in [] if answer.exception() else answer.result().topic_partitions:
+            if row.offset >= 0:
+                found.setdefault(row.topic, {}).setdefault(name, {})[row.partition] = row.offset
+    return found
+
+
+def _raise_transient(errors: Iterable[KafkaError]) -> None:
+    if error := next((error for error in errors if error.code() in TRANSIENT), None):
+        raise KafkaException(error)
+
+
+def _main() -> None:
+    import resource  # Windows lacks it, and the client library imports this module.
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The parent gets Ctrl-C too, and reports it.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold the passwords.
+    try:
+        answer: object = _ask(*pickle.load(sys.stdin.buffer))
+    except KafkaException as failure:
+        answer = failure.args[0].code(), failure.args[0].str()
+    pickle.dump(answer, sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    _main()
