@@ -3,6 +3,7 @@
 import gc
 import logging
 import pickle
+import resource
 import shutil
 import signal
 import sys
@@ -83,6 +84,8 @@ def _prepare_process(folder: Path) -> None:
     shown.setFormatter(logging.Formatter("%(asctime)s %(message).140s", "%X"))
     logging.basicConfig(format="%(asctime)s %(message)s", handlers=[shown, kept])
     logging.getLogger("chaos").setLevel(logging.DEBUG)
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    resource.setrlimit(resource.RLIMIT_CORE, (most, most))  # For every process that it starts.
     gc.set_threshold(1_000_000)  # The checker holds millions of records.
 
 

@@ -16,6 +16,7 @@ from chaos.waiting import expect, pause
 from headrace.config.settings import Environment, RegistrySettings
 from headrace.config.stack_directory import HOST, StackDirectory
 from headrace.kafka import clients
+from headrace.kafka.admin import describe_groups
 from headrace.kafka.cluster import Cluster
 from headrace.local import broker
 from headrace.local.downloads import java, kafka_jars, redis_server
@@ -108,9 +109,8 @@ class Services:
 
     def members(self, group: str) -> dict[str, list[int]] | None:
         """Each member's slots. None during a rebalance, or if the cluster does not say."""
-        admin = self._admin
         try:
-            found = admin.describe_consumer_groups([group], request_timeout=2)[group].result()
+            found = describe_groups(self._admin, [group], 2)[group].result()
         except KafkaException:
             self._admin = clients.admin_client(self._env)
             return None
@@ -163,7 +163,14 @@ def variables() -> dict[str, str]:
         **kept,
         "PYTHONPATH": path,
         "HEADRACE_ENV": "chaos",
-        "PYTHONFAULTHANDLER": "1",
         "no_proxy": "*",
         "NO_PROXY": "*",
     }
+
+
+def crash_report(printed: str) -> str:
+    """The stacks that a process printed as a signal ended it."""
+    _, fatal, stacks = printed.rpartition("Fatal Python error")
+    if not fatal:
+        return f"no stacks, as after a crash on a thread of librdkafka; see its core file. {printed[-500:]}"
+    return fatal + stacks.partition("Extension modules")[0]

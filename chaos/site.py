@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from chaos.services import Services, variables
+from chaos.services import Services, crash_report, variables
 from chaos.waiting import Overdue, pause, within
 
 log = logging.getLogger(__name__)
@@ -75,9 +75,8 @@ class Site:
         if not ended:
             raise Overdue(f"waited {seconds:.0f} s for `{named}`")
         if status:
-            raise CommandFailed(
-                f"`{named}` exited with {status}: {complaint[-500:].strip()}", status, printed
-            )
+            cause = crash_report(complaint) if status < 0 else complaint[-500:].strip()
+            raise CommandFailed(f"`{named}` exited with {status}: {cause}", status, printed)
         return json.loads(printed)
 
     def insist(self, *arguments: str, seconds: float = 180, root: Path | None = None) -> Any:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from chaos.services import variables
+from chaos.services import crash_report, variables
 from chaos.waiting import expect, pause, within
 
 _OUT_OF_REACH = 3
@@ -56,13 +56,13 @@ class Worker:
         if (process := self._process) is None:
             return None
         if process.poll() is not None and not signalled:
-            self._mishaps.append(f"ended by itself, with {process.returncode}")
+            self._mishaps.append(f"ended by itself, with {self._ending(process)}")
             self._process = None
             return process.returncode
         process.send_signal(how)
         try:
             if process.wait(45) not in (0, -how, -signal.SIGKILL):
-                self._mishaps.append(f"ended with {process.returncode} at {how.name}")
+                self._mishaps.append(f"ended at {how.name} with {self._ending(process)}")
         except subprocess.TimeoutExpired:
             self._mishaps.append(f"did not end at {how.name}")
             process.send_signal(signal.SIGABRT)
@@ -92,6 +92,12 @@ class Worker:
         logged = filter(None, (self.said(words, 0) for words in ("Traceback", ": stopped:", '  File "')))
         return [f"{self.name} {what}" for what in (*self._mishaps, *(f"logged `{line}`" for line in logged))]
 
+    def _ending(self, process: subprocess.Popen[str]) -> str:
+        if process.returncode >= 0:
+            return str(process.returncode)
+        self._listener.join(5)
+        return f"{process.returncode}: {crash_report(''.join(self.lines[self._launched :]))}"
+
     def _launch(self) -> None:
         pause(0)
         # Under a limit, Python can leave a cut bytecode file behind.
@@ -107,7 +113,9 @@ class Worker:
             errors="replace",
             start_new_session=True,
         )
-        threading.Thread(target=self._listen, args=[self._process], daemon=True).start()
+        self._launched = len(self.lines)
+        self._listener = threading.Thread(target=self._listen, args=[self._process], daemon=True)
+        self._listener.start()
 
     def _listen(self, process: subprocess.Popen[str]) -> None:
         with process.stdout as output, self._log.open("a", buffering=1) as log:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from chaos.services import crash_report
 from tests.connectors.deployed import write_file
 from tests.events import event, write_stream
 from tests.kafka_workspace import REPOSITORY
@@ -72,3 +73,20 @@ with exit_without_teardown():
 def test_success_hides_neither_the_status_of_a_calling_program_nor_lost_output(program, status):
     env = {**os.environ, "PYTHONUNBUFFERED": "", "PYTHONPATH": str(REPOSITORY / "src")}
     assert subprocess.run([sys.executable, "-c", program], env=env, capture_output=True).returncode == status
+
+
+CRASHER = """
+import os, resource, signal, sys
+from headrace.cli.main import main
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+main.get_command = lambda *_: os.kill(os.getpid(), signal.SIGSEGV)
+sys.argv = ["headrace", "status"]
+main()
+"""
+
+
+def test_a_crash_leaves_the_stacks_for_the_campaign_to_show():
+    env = {**os.environ, "PYTHONFAULTHANDLER": "", "PYTHONPATH": str(REPOSITORY / "src")}
+    done = subprocess.run([sys.executable, "-c", CRASHER], env=env, capture_output=True, text=True)
+    shown = crash_report(done.stderr)
+    assert shown.startswith("Fatal Python error: Segmentation fault") and "cli/main.py" in shown

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 import click
 
-from headrace.core.errors import HeadraceError, safe_traceback
+from headrace.core.errors import HeadraceError, report_crashes, safe_traceback
 
 
 @contextmanager
@@ -88,6 +88,7 @@ class _Headrace(click.Group):
         """As the program of a process, which it makes quick to start and to end."""
         if args or "args" in kwargs:  # Called by another program, whose exit is its own.
             return super().__call__(*args, **kwargs)
+        report_crashes()
         # Modules and records make next to no garbage that only the collector can find.
         gc.set_threshold(500_000)
         if _HOSTS.isdisjoint(sys.argv):

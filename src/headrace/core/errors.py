@@ -1,5 +1,7 @@
 """The errors that users meet, named for the remedy. Each carries the command line's exit status."""
 
+import faulthandler
+import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,6 +46,15 @@ def safe_message(error: BaseException) -> str:
 
 def safe_traceback(error: BaseException) -> str:
     return "".join(["Traceback:\n", *traceback.format_tb(error.__traceback__), safe_message(error)])
+
+
+def report_crashes() -> None:
+    """Has a crash in compiled code print each thread's files and lines, which hold no values.
+
+    A segmentation fault on one of librdkafka's threads still prints nothing: they block every signal.
+    """
+    if sys.__stderr__:  # None in a process that was started without it.
+        faulthandler.enable(sys.__stderr__)
 
 
 @dataclass(frozen=True, order=True)

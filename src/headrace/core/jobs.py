@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from headrace.core.errors import ConfigError, HeadraceError, Unreachable, safe_traceback
+from headrace.core.errors import ConfigError, HeadraceError, Unreachable, report_crashes, safe_traceback
 from headrace.core.logs import start_logging
 
 log = logging.getLogger(__name__)
@@ -118,6 +118,7 @@ def run_child(serve: Callable[..., Coroutine[Any, Any, None]]) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and decides when to end.
     os.nice(5)
+    report_crashes()
     start_logging(others=logging.CRITICAL)
     arguments, orphaned = pickle.load(sys.stdin.buffer), threading.Event()
     threading.Thread(target=await_parent, daemon=True).start()

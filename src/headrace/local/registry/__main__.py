@@ -25,6 +25,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.config.settings import Environment, RegistrySettings
 from headrace.config.stack_directory import HOST
+from headrace.core.errors import report_crashes
 from headrace.local.registry.endpoints import ROUTES, RestCall
 from headrace.local.registry.model import RestCode, RestError
 from headrace.local.registry.subjects import SchemaLog, SubjectStore
@@ -92,5 +93,6 @@ def _listener(port: int) -> socket.socket:
 
 
 if __name__ == "__main__":
+    report_crashes()
     guarded, _, login = os.environ.get("HEADRACE_REGISTRY_LOGIN", "").partition(":")
     serve(sys.argv[1], int(sys.argv[2]), {int(guarded): login} if login else {})
