@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
-from operator import length_hint
+from itertools import chain, islice
+from operator import length_hint, ne
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -35,20 +37,22 @@ _COPIES = 8
 _COLUMN_BYTES, _OBJECT_BYTES = 32, 128
 #: The estimates are generous, and cutting a little off a batch would cost a whole transaction.
 _TOLERANCE = 1.3
+#: Messages are read this many at a time, and freed while they are still in the CPU's cache.
+CHUNK_RECORDS = 1_000
 _LEAST_ENCODED = {"null": 0, "float": 4, "double": 8}
 
 
 @dataclass
 class RecordBatch:
-    """Parallel lists. A record's *position* is its index in them."""
+    """Parallel columns. A record's *position* is its index in them."""
 
     topics: list[str]
-    partitions: list[int]
-    offsets: list[int]
+    partitions: Sequence[int]
+    offsets: Sequence[int]
     keys: list[bytes | None]
     values: list[bytes | None]
     headers: list[Headers | None]
-    timestamps: list[int]
+    timestamps: Sequence[int]
     #: True where the broker set the timestamp, and not a producer.
     stamped: NDArray[np.bool_]
     #: When the batch was read, in epoch milliseconds.
@@ -66,29 +70,36 @@ class RecordBatch:
         return len(self.values)
 
     @classmethod
-    def of(cls, messages: list[Message]) -> Self:
-        stamps = list(chain.from_iterable(map(Message.timestamp, messages)))
-        headers, unreadable = read_headers(messages)
-        return cls(
-            topics=list(map(Message.topic, messages)),  # type: ignore[arg-type]
-            partitions=list(map(Message.partition, messages)),  # type: ignore[arg-type]
-            offsets=list(map(Message.offset, messages)),  # type: ignore[arg-type]
-            keys=list(map(Message.key, messages)),
-            values=list(map(Message.value, messages)),
-            headers=HeaderTable(headers),
-            timestamps=stamps[1::2],
-            stamped=_int64s(stamps[::2]) == TIMESTAMP_LOG_APPEND_TIME,
-            time=now_ms(),
-            unreadable=unreadable,
-        )
+    def of(cls, messages: Iterable[Message]) -> Self:
+        """Of a record's Python objects only those are kept that `produce` needs: key, value and headers."""
+        partitions, offsets, stamps, key_sizes, value_sizes = (array("q") for _ in range(5))
+        batch = cls([], partitions, offsets, [], [], HeaderTable(), [], np.empty(0, bool), 0)
+        pending = iter(messages)
+        while chunk := list(islice(pending, CHUNK_RECORDS)):
+            topics: list[Any] = list(map(Message.topic, chunk))
+            batch.topics += [sys.intern(topics[0])] * len(chunk) if _all_equal(topics) else topics
+            headers, unreadable = read_headers(chunk)
+            batch.unreadable += [len(batch) + at for at in unreadable]
+            batch.headers += headers
+            batch.keys += (keys := list(map(Message.key, chunk)))
+            batch.values += map(Message.value, chunk)
+            partitions += _int64s(map(Message.partition, chunk))
+            offsets += _int64s(map(Message.offset, chunk))
+            stamps += _int64s(chain.from_iterable(map(Message.timestamp, chunk)))
+            key_sizes += _lengths(keys)
+            value_sizes += _int64s(map(len, chunk))
+        batch.timestamps, batch.stamped = stamps[1::2], np.asarray(stamps)[::2] == TIMESTAMP_LOG_APPEND_TIME
+        batch.key_sizes, batch.value_sizes = np.asarray(key_sizes), np.asarray(value_sizes)
+        batch.time = now_ms()
+        return batch
 
     @cached_property
     def key_sizes(self) -> NDArray[np.int64]:
-        return _int64s([*map(length_hint, self.keys)])
+        return np.asarray(_lengths(self.keys))
 
     @cached_property
     def value_sizes(self) -> NDArray[np.int64]:
-        return _int64s([*map(length_hint, self.values)])
+        return np.asarray(_lengths(self.values))
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
@@ -101,12 +112,12 @@ class RecordBatch:
 
     @cached_property
     def stamps(self) -> NDArray[np.int64]:
-        return _int64s(self.timestamps)
+        return np.asarray(self.timestamps, np.int64)
 
     @cached_property
     def numbers(self) -> NDArray[np.int64]:
         """`partitions` as an array."""
-        return _int64s(self.partitions)
+        return np.asarray(self.partitions, np.int64)
 
     @property
     def arrivals(self) -> NDArray[np.int64]:
@@ -117,14 +128,27 @@ class RecordBatch:
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        return self.numbers << OFFSET_BITS | _int64s(self.offsets)
+        return self.numbers << OFFSET_BITS | np.asarray(self.offsets, np.int64)
+
+    @property
+    def next_offsets(self) -> dict[Partition, int]:
+        """The offset after each partition's last record."""
+        topics, last = self.topics, np.diff(self.numbers, append=-1) != 0
+        if topics and not _all_equal(topics):
+            last[:-1] |= np.fromiter(map(ne, topics, topics[1:]), bool)
+        ends = np.flatnonzero(last).tolist()
+        return {Partition(topics[at], self.partitions[at]): self.offsets[at] + 1 for at in ends}
 
     def only(self, positions: Sequence[int]) -> Self:
         """The records at these positions, in that order."""
-        lists = ("topics", "partitions", "offsets", "keys", "values", "headers", "timestamps")
-        chosen: Any = {name: list(map(getattr(self, name).__getitem__, positions)) for name in lists}
-        unreadable = [new for new, old in enumerate(positions) if old in self.unreadable]
-        return replace(self, **chosen, stamped=self.stamped[list(positions)], unreadable=unreadable)
+        at, unreadable = np.fromiter(positions, np.intp, len(positions)), self.unreadable
+        chosen: dict[str, Any] = {}
+        for name in "topics", "keys", "values", "headers":
+            chosen[name] = list(map(getattr(self, name).__getitem__, positions))
+        for name in "partitions", "offsets", "timestamps":
+            chosen[name] = array("q", np.asarray(getattr(self, name), np.int64)[at].tobytes())
+        unreadable = np.flatnonzero(np.isin(at, unreadable)).tolist() if unreadable else []
+        return replace(self, **chosen, stamped=self.stamped[at], unreadable=unreadable)
 
     def source(self, position: int) -> str:
         return f"{self.topics[position]}:{self.partitions[position]}:{self.offsets[position]}"
@@ -177,9 +201,18 @@ class MemoryFootprint:
         self.per_byte = max(self.per_byte, _COPIES + expansion)
 
 
-def _int64s(numbers: list[int]) -> NDArray[np.int64]:
-    """Twice as fast as NumPy's own conversion."""
-    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
+def _all_equal(names: list[str]) -> bool:
+    return names.count(names[0]) == len(names)
+
+
+def _int64s(numbers: Iterable[int | None]) -> array[int]:
+    """Twice as fast as the array's own conversion."""
+    listed = tuple(numbers)
+    return array("q", struct.Struct(f"{len(listed)}q").pack(*listed))
+
+
+def _lengths(parts: list[bytes | None]) -> array[int]:
+    return _int64s(map(len if all(parts) else length_hint, parts))
 
 
 def _decoded_bytes(node: Type, value_bytes: int) -> int:

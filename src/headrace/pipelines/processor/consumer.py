@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
@@ -16,7 +16,7 @@ from headrace.kafka.errors import translate_error
 from headrace.kafka.fetch_limits import FetchLimits
 from headrace.kafka.records import Partition, offset_of, partition_of
 from headrace.kafka.transactions import OpenTransactionDetector
-from headrace.pipelines.processor.batch import RecordBatch
+from headrace.pipelines.processor.batch import CHUNK_RECORDS, RecordBatch
 
 #: How long a poll waits for its first record, how long when dormant, and how long for further records.
 _POLL_SECONDS, _DORMANT_POLL_SECONDS, _LINGER_SECONDS = 0.2, 1.0, 0.005
@@ -94,15 +94,11 @@ class BatchConsumer:
 
     def poll(self, most: int, *, wait: bool = True) -> PolledBatch:
         """With `wait`, blocks briefly for a first record. After Unreachable, records are lost: `rewind`."""
-        timeout = _DORMANT_POLL_SECONDS if self.dormant else _POLL_SECONDS
-        messages = self._consumer.consume(1, timeout if wait else 0)
-        if messages and most > 1:
-            messages += self._consumer.consume(most - 1, _LINGER_SECONDS)
-        events = list(filter(Message.error, messages))
-        batch = RecordBatch.of(list(filterfalse(Message.error, messages)) if events else messages)
-        self.full = len(messages) >= most
+        timeout, events = _DORMANT_POLL_SECONDS if self.dormant else _POLL_SECONDS, list[Message]()
+        batch = RecordBatch.of(chain.from_iterable(self._consume(most, timeout if wait else 0, events)))
+        self.full = len(batch) + len(events) >= most
         self.limits.observe(len(batch), batch.size)
-        reached = _offsets_after(batch)
+        reached = batch.next_offsets
         self._silent_since = math.inf if batch else min(self._silent_since, time.monotonic())
         for event in events:
             if (error := event.error()) and error.code() != KafkaError._PARTITION_EOF:
@@ -117,6 +113,17 @@ class BatchConsumer:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _consume(self, most: int, timeout: float, events: list[Message]) -> Iterator[Iterable[Message]]:
+        """The records, a chunk at a time. Errors and ends of partitions are added to `events`."""
+        wanted, deadline = 1, math.inf
+        while wanted:
+            messages = self._consumer.consume(wanted, timeout)
+            events += (found := list(filter(Message.error, messages)))
+            yield filterfalse(Message.error, messages) if found else messages
+            deadline, most = min(deadline, time.monotonic() + _LINGER_SECONDS), most - len(messages)
+            wanted = min(most, CHUNK_RECORDS) if len(messages) == wanted else 0
+            timeout = max(0, deadline - time.monotonic())
 
     def _lagging(self) -> set[Partition]:
         """No partition is starved unless there is a backlog."""
@@ -158,11 +165,3 @@ class PartitionRotation:
     def _begin_turn(self, starved: set[Partition]) -> None:
         self.skipped = self.skipped | self._read if starved else frozenset()
         self._read, self._starved, self._began = set(), starved, time.monotonic()
-
-
-def _offsets_after(batch: RecordBatch) -> dict[Partition, int]:
-    if batch and batch.topics.count(topic := batch.topics[0]) == len(batch):  # One topic needs no tuples.
-        ends = dict(zip(batch.partitions, batch.offsets, strict=True))
-        return {Partition(topic, number): offset + 1 for number, offset in ends.items()}
-    last = dict(zip(zip(batch.topics, batch.partitions, strict=True), batch.offsets, strict=True))
-    return {Partition(*partition): offset + 1 for partition, offset in last.items()}

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
@@ -235,8 +236,9 @@ class StreamProcessor:
         """Processes as many records as fit in memory, and at least one. The rest are deferred."""
         memory = self._allowance.batch_bytes
         states = self._stores.transactions(pending.changes if pending else {})
-        batch = replace(polled.batch, ahead=pending.offsets if pending else None, memory=memory)
-        fitting = self._topology.footprint.fitting(polled.batch, memory)
+        batch = copy(polled.batch)  # `replace` would lose its cached columns.
+        batch.ahead, batch.memory = pending.offsets if pending else None, memory
+        fitting = self._topology.footprint.fitting(batch, memory)
         rest = range(max(1, fitting), len(batch))
         self._cut = bool(rest)
         if rest:

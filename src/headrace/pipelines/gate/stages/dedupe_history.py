@@ -153,9 +153,8 @@ class DedupeHistory:
         """Stores the first records of these identities, as `entries` would, with no Python for each."""
         self._state.insert(Entries.of_rows(keys, rows))
         if self.migrated and (converted := self._is_converted[positions]).any():
-            pairs = np.column_stack([keys, self._converted[positions].astype("<u8").view(np.int64)])[
-                converted
-            ]
+            others = self._converted[positions].astype("<u8").view(np.int64)
+            pairs = np.column_stack([keys, others])[converted]
             aliases = map(state_key, map(_CONVERTED.__add__, pairs.view("V24").ravel().tolist()))
             self._state.insert(Entries.of_rows(key_array(aliases), rows[converted, 1:2]))
 
