@@ -7,6 +7,7 @@
 The rest are not stages:
 
     processor            runs the gate in a worker, and keeps it to the versions that are applied
+    inbox                unpacks the records that other slots have forwarded
     canary               runs a proposed version beside the running one
     offline              runs the gate with no worker: for tests, `check` and dry runs
     pause                `pause` and `autoPause`
@@ -14,5 +15,5 @@ The rest are not stages:
     quarantine_deletion  retention in quarantine, and deletion from the middle of its topic
     writer_schemas       bounded look-ups of producers' schemas
 
-What the gate stores for others to read is in `catalog.quarantine` and `catalog.erasures`.
+What the gate stores for others to read is in `catalog.inbox`, `catalog.quarantine` and `catalog.erasures`.
 """
