@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from headrace.config.units import milliseconds
 from headrace.core.kernels import Table
 from headrace.core.stored import require_version
-from headrace.kafka import headers as h
 from headrace.kafka.records import OFFSET_BITS
 from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.pipelines.state.changes import StateTransaction, state_key
@@ -133,13 +132,13 @@ class DedupeHistory:
             for part, basis, prints in printer.own():
                 self._in_use[basis] = None
                 rows, prints = part.positions, _in_version(version, prints)
-                if version.converted:
-                    made = np.isin(rows, list(version.converted))
+                if len(version.conversions):
+                    made = np.isin(rows, version.conversions)
                     self._converted[rows[made]], self._is_converted[rows[made]] = prints[made], True
                     rows, prints = rows[~made], prints[~made]
                 self._own[rows] = prints
             if settings.updates == "accept":
-                self._lossy |= {at for at, labels in version.converted.items() if h.LOSSY in dict(labels)}
+                self._lossy |= version.lossy.keys()
 
     def start_slot(self, positions: NDArray[np.intp], state: StateTransaction) -> NDArray[np.int64]:
         """Gives the `entry_rows` of one slot's records."""
@@ -214,7 +213,7 @@ class DedupeHistory:
             found, given = np.zeros_like(self._own), np.zeros_like(self._is_converted)
             for part, prints in printer.under(basis):
                 found[part.positions], given[part.positions] = _in_version(version, prints), True
-            given[list(filter(version.converted.__contains__, self._lossy))] = False
+            given[list(self._lossy.intersection(version.lossy))] = False
             yield found, given
 
 
