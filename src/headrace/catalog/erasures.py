@@ -26,7 +26,7 @@ ErasedSource = tuple[int, int]
 
 class _ConsumedRecords(Protocol):
     topics: list[str]
-    timestamps: list[int]
+    timestamps: Sequence[int]
 
     @property
     def origins(self) -> NDArray[np.int64]: ...

@@ -128,7 +128,7 @@ class RecordBatch:
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        return self.numbers << OFFSET_BITS | np.asarray(self.offsets, np.int64)
+        return np.left_shift(self.numbers, OFFSET_BITS) | np.asarray(self.offsets, np.int64)
 
     @property
     def next_offsets(self) -> dict[Partition, int]:
@@ -211,7 +211,7 @@ def _int64s(numbers: Iterable[int | None]) -> array[int]:
     return array("q", struct.Struct(f"{len(listed)}q").pack(*listed))
 
 
-def _lengths(parts: list[bytes | None]) -> array[int]:
+def _lengths(parts: list[Any]) -> array[int]:
     return _int64s(map(len if all(parts) else length_hint, parts))
 
 
