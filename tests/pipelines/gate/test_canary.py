@@ -42,7 +42,7 @@ def start_canary(driver, root, pipeline="", *, edit=("", ""), slots=range(4), ch
     canary_step.candidate = candidate_of(
         running.stream, Workspace(root).stream("events"), "p", "canary", gate_of
     )
-    driver.gate = SimpleNamespace(process=process_step)
+    driver.gate = SimpleNamespace(manifest=running.manifest, process=process_step)
     return canary_step
 
 
