@@ -62,7 +62,8 @@ def _raise_transient(errors: Iterable[KafkaError]) -> None:
 def _main() -> None:
     import resource  # Windows lacks it, and the client library imports this module.
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The parent gets Ctrl-C too, and reports it.
+    for ending in signal.SIGINT, signal.SIGPIPE:  # Ctrl-C and the parent's end are worth no traceback.
+        signal.signal(ending, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold the passwords.
     try:
         answer: object = _ask(*pickle.load(sys.stdin.buffer))
