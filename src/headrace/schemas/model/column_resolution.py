@@ -61,7 +61,7 @@ def _items(writer: Type, reader: Type, column: Array) -> PartialColumn:
 @lru_cache(maxsize=4096)
 def _is_by_parts(writer: Type, reader: Type) -> bool:
     """Not if a part may be null where the reader's may not: `resolved` lets a null pass."""
-    if writer.kind != reader.kind or reader.kind not in ("record", "array") or _recurs(reader):
+    if writer.kind != reader.kind or reader.kind not in ("record", "array"):
         return False
     try:
         resolver(writer, reader)
@@ -77,12 +77,9 @@ def _is_by_parts(writer: Type, reader: Type) -> bool:
 @lru_cache(maxsize=4096)
 def _resolver(writer: Type, reader: Type) -> Convert | None:
     """A recursion's column is tied to its own type, so it is always made again."""
-    differs = _recurs(reader) or _layout(writer.present) != _layout(reader.present)
+    recurs = any(node.target for node in reader.walk())
+    differs = recurs or _layout(writer.present) != _layout(reader.present)
     return resolver(writer, reader) if differs else None
-
-
-def _recurs(root: Type) -> bool:
-    return any(node.target for node in root.walk())
 
 
 def _layout(root: Type) -> list[Any]:

@@ -13,7 +13,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.core.kernels import Bytes, Int64s, ReadOnlyBytes, Table, Views, kernel, subroutine, views
+from headrace.core.kernels import (
+    Bytes,
+    Int64s,
+    ReadOnlyBytes,
+    Table,
+    Views,
+    copy_bytes,
+    kernel,
+    subroutine,
+    views,
+)
+from headrace.core.words import BLOCK_BYTES
 from headrace.schemas.model.types import MAX_DEPTH
 
 NAN_BITS = 0x7FF8 << 48
@@ -34,8 +45,8 @@ _ACTION, _CONSTANT, _CONSTANT_SIZE, _VALUES, _WIDTH, _OPERAND = range(6)
 _TEXTS = pa.large_string(), pa.large_binary()
 #: Rows are written in runs of this size, which stay in the processor's cache.
 _RUN_BYTES = 2**17
-#: The most that a step writes besides its constant and its text.
-_NUMBER_BYTES = 24
+#: The most that a step writes besides its constant and its text: a number, and the rest of a copied block.
+_SPARE_BYTES = 24 + BLOCK_BYTES
 
 
 class Serializer:
@@ -111,7 +122,7 @@ class Serializer:
         return chain.from_iterable(self._runs(count))
 
     def _runs(self, count: int) -> Iterator[NDArray[Any]]:
-        data = np.empty(self._size, np.uint8)
+        data = np.empty(self._size + BLOCK_BYTES, np.uint8)
         for at, buffer in self._buffers:
             data.data[at : at + len(buffer)] = buffer
         inputs = np.array(self._steps), views(data)
@@ -156,19 +167,19 @@ def _serialize(
         while True:
             step, next_step = steps[np.uint64(next_step)], next_step + 1
             action, width, operand, place = step[_ACTION], step[_WIDTH], step[_OPERAND], step[_VALUES] + row
-            if at + step[_CONSTANT_SIZE] + _NUMBER_BYTES > len(out):
+            if at + step[_CONSTANT_SIZE] + _SPARE_BYTES > len(out):
                 return done
             if top + 1 == len(stack):
                 raise OverflowError("a value is nested too deeply")
-            at = _copy(data, step[_CONSTANT], step[_CONSTANT_SIZE], out, at)
+            at = copy_bytes(data, step[_CONSTANT], step[_CONSTANT_SIZE], out, at)
             if action in (SIZED_BY_UINT32, SIZED_BY_VARINT, _BYTES):
                 begin = words[np.uint64(place)]
                 size = words[np.uint64(place + 1)] - begin
-                if at + size + _NUMBER_BYTES > len(out):
+                if at + size + _SPARE_BYTES > len(out):
                     return done
                 if action != _BYTES:
                     at = _varint(size, out, at) if action == SIZED_BY_VARINT else _number(size, 4, out, at)
-                at = _copy(data, operand + begin, size, out, at)
+                at = copy_bytes(data, operand + begin, size, out, at)
             elif action in (INT64, VARINT, FLOAT64):
                 number = int(ints[np.uint64(place)] if width == 4 else words[np.uint64(place)])
                 number = _double(number, width) if action == FLOAT64 else number
@@ -182,7 +193,7 @@ def _serialize(
             elif action == _JUMP:
                 next_step = operand
             elif action == AS_STORED:
-                at = _copy(data, place * width, width, out, at)
+                at = copy_bytes(data, place * width, width, out, at)
             elif action == BIG_ENDIAN:
                 if at + operand > len(out):
                     return done
@@ -215,13 +226,6 @@ def _serialize(
                 break
         offsets[done + 1] = at
     return count - first
-
-
-@subroutine
-def _copy(data: ReadOnlyBytes, begin: int, size: int, out: Bytes, at: int) -> int:
-    for place in range(size):
-        out[np.uint64(at + place)] = data[np.uint64(begin + place)]
-    return at + size
 
 
 @subroutine

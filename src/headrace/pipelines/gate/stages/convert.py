@@ -11,7 +11,6 @@ from headrace.contracts.migration import Conversion, Migration
 from headrace.contracts.pipeline import end_of
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_rules
-from headrace.kafka.headers import LOSSY
 from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch, VersionRecords, stored_records
 from headrace.pipelines.gate.stages.decode import RETIRED
 from headrace.schemas.decoder import DecodedBatch
@@ -105,7 +104,6 @@ class VersionConverter:
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
         more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
         target.lossy = self._lost(decoded.rows, originals, *self._back.convert(made, decoded.frame), more)
-        target.converted = {at: [(LOSSY, target.lossy[at])] if at in target.lossy else [] for at in done}
         return decoded
 
     def _lost(
