@@ -1,16 +1,20 @@
 """A schema with its personal values hashed or redacted, and the conversion of records to it."""
 
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
+import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.schemas.format import MaskAction, RecordSchema
 from headrace.schemas.model import columns
 from headrace.schemas.model.columns import BINARY, TEXT, Array
-from headrace.schemas.model.types import Type, decimal_text, holds_personal
+from headrace.schemas.model.types import Type, holds_personal
 
-Hash = Callable[[bytes], str]
+#: Takes a column of bytes, and gives one of text, with the same nulls.
+Hash = Callable[[Array], Array]
 
 _CONTAINERS = ("record", "array", "map", "optional")
 
@@ -31,8 +35,7 @@ class Mask:
         if action in ("keep", "redact"):
             return column if action == "keep" else pa.nulls(len(column), TEXT)
         if action == "hash":
-            coded = column.dictionary_encode()
-            return pa.array(list(map(digest, _texts(node, coded.dictionary))), TEXT).take(coded.indices)
+            return digest(_texts(node, column).view(BINARY))
         if node.kind == "record":
             fields = zip(node.fields, column.flatten(), strict=True)
             children = {field.name: self.masked(child, digest, field.type) for field, child in fields}
@@ -42,6 +45,17 @@ class Mask:
         if node.kind == "map":
             inner = columns.struct_of({"key": items.field("key"), "value": inner}, len(items))
         return columns.list_of(offsets, inner, columns.nulls_of(column))
+
+    def hashes(self, column: Array, node: Type | None = None) -> Any:
+        """At most how many values are hashed in each row, as an array or as one number for all."""
+        action, node = self._actions[node or self._root], (node or self._root).present
+        if action != "descend":
+            return int(action == "hash")
+        if node.kind == "record":
+            return sum(self.hashes(column.field(index), one.type) for index, one in enumerate(node.fields))
+        offsets, items = columns.items_of(column)
+        each = self.hashes(items if node.kind == "array" else items.field("value"), node.inner)
+        return np.diff(np.append(0, np.broadcast_to(each, len(items)).cumsum())[offsets])
 
     def _action(self, node: Type) -> MaskAction:
         path, kind = node.path, node.present.kind
@@ -60,13 +74,12 @@ class Mask:
                 yield from self._hashed_paths(child)
 
 
-def _texts(node: Type, column: Array) -> list[bytes]:
-    """What is hashed, for a column with no null. Users join on the hashes, so it must never change."""
-    if node.logical == "decimal":
-        return [decimal_text(value, node.scale).encode() for value in columns.values_of(node, column)]
-    if column.type == BINARY or node.kind in ("float", "double"):
-        return [
-            text.encode() for text in map(bytes.hex if column.type == BINARY else str, column.to_pylist())
-        ]
-    texts = pc.ascii_lower(column) if node.logical == "uuid" else column.cast(TEXT)
-    return list(texts.view(BINARY).to_numpy(zero_copy_only=False))
+def _texts(node: Type, column: Array) -> Array:
+    """The text that is hashed. Users join on the hashes, so it must never change."""
+    if node.kind in ("float", "double"):
+        return pa.array([None if one is None else str(one) for one in column.to_pylist()], TEXT)
+    if column.type == BINARY:
+        return pl.Series(column).bin.encode("hex").to_arrow()
+    if node.logical == "decimal":  # Arrow would write a small one with an exponent.
+        return pl.Series(column).cast(pl.String).to_arrow()
+    return pc.ascii_lower(column) if node.logical == "uuid" else column.cast(TEXT)

@@ -38,9 +38,13 @@ def test_a_mask_that_would_not_do_what_it_says_is_refused(tmp_path, pipeline, no
 @pytest.mark.parametrize("size", [16, 63, 64, 65, 200])
 def test_a_hash_is_the_standard_hmac_whatever_the_length_of_the_secret(tmp_path, size):
     write_stream(tmp_path, pipeline="masked: {hash: [account]}", account="tags: [pii]")
-    secret, texts = bytes(range(size)), [b"", b"a", b"\xff" * 300]
+    secret, texts = bytes(range(size)), [None, *(bytes([255 - n % 256]) * (n * 37 % 301) for n in range(301))]
     masker = Masker(Workspace(tmp_path).stream("events"), SimpleNamespace(topic="t", schema_id=1), secret)
-    assert list(map(masker.digest, texts)) == [hmac.digest(secret, text, "sha256").hex() for text in texts]
+    for some in texts, texts[:2], texts[:1], []:
+        expected = [
+            None if one is None else hmac.digest(secret, one, "sha256").hex().encode() for one in some
+        ]
+        assert masker.keys(some) == expected
 
 
 def masked_values(root, records, schema=SCHEMA):
