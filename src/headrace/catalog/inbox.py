@@ -4,7 +4,7 @@ Format 1 had a Kafka record for each, with its first arrival in headers. That is
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
@@ -57,9 +57,9 @@ class InboxPack(msgspec.Struct, array_like=True):
         return np.frombuffer(self.numbers, "<i8").reshape(len(_NUMBERS), -1)
 
 
-def place_of(origins: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Their partitions and offsets."""
-    return np.divmod(origins & ~INBOX_ORIGIN, 1 << OFFSET_BITS)
+def place_of(origin: Any) -> tuple[Any, Any]:
+    """The partition and offset of an origin, or of each in an array."""
+    return (origin & ~INBOX_ORIGIN) >> OFFSET_BITS, origin % (1 << OFFSET_BITS)
 
 
 def unread_inbox(

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from typing import Any, NamedTuple, NoReturn
 
 import msgspec
@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from headrace.contracts.home_key import HomeKeyExtractor, key_of
 from headrace.contracts.pipeline import Geohash
-from headrace.contracts.rules.rule import ARRIVED, merge_violations
+from headrace.contracts.rules.rule import ARRIVED, RuleViolations
+from headrace.contracts.rules.violation_table import Violations, ViolationTable
 from headrace.contracts.stream import Stream
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
@@ -66,15 +67,15 @@ class Validator:
     ) -> ValidationResult:
         """With `schema_only`, as under `mode: observe`, only a record that does not decode has errors."""
         stream, home, decoded = self._stream, self._home, self.decode(values)
-        result = ValidationResult(decoded, {}, {}, home.keys(decoded, keys) if home else [])
-        found = [({at: [*each] for at, each in decoded.violations.items()}, ViolationsByPosition())]
+        homes = home.keys(decoded, keys) if home else []
+        found: list[tuple[Violations, ...]] = [(decoded.violations, {})]
         if not schema_only:
             found += [check_rules(stream, decoded), (check_coordinates(stream.pipeline.geohash, decoded), {})]
-            found += [check_keys(stream, home, decoded, keys, result.homes)] if home else []
-        for errors, warnings in found:
-            merge_violations(result.errors, errors)
-            merge_violations(result.warnings, warnings)
-        return result
+            found += [check_keys(stream, home, decoded, keys, homes)] if home else []
+        errors, warnings = (
+            reduce(ViolationTable.extend, each, ViolationTable()) for each in zip(*found, strict=True)
+        )
+        return ValidationResult(decoded, dict(errors.items()), dict(warnings.items()), homes)
 
 
 def no_schema_lookup(ref: object) -> NoReturn:
@@ -84,39 +85,33 @@ def no_schema_lookup(ref: object) -> NoReturn:
 
 def check_rules(
     stream: Stream, decoded: DecodedBatch, times: NDArray[np.int64] | None = None
-) -> tuple[ViolationsByPosition, ViolationsByPosition]:
+) -> RuleViolations:
     """The contract's errors and warnings. `times` are the arrival times by position; the default is now."""
     arrived = np.full(len(decoded.rows), now_ms()) if times is None else times[decoded.rows]
 
-    def violations_in(frame: pl.DataFrame) -> list[ViolationsByPosition]:
+    def violations_in(frame: pl.DataFrame) -> list[ViolationTable]:
         found = stream.rules.validate(frame.hstack([pl.Series(ARRIVED, arrived)]), decoded.rows)
         return [_without_reported(violations, decoded) for violations in found]
 
     errors, warnings = violations_in(decoded.columns(stream.rules.columns))
     if decoded.defaulted:  # A consumer with the pipeline's schema reads an enum's default instead.
         for known, more in zip((errors, warnings), violations_in(decoded.resolved), strict=True):
-            for position, violations in more.items():
-                reported = {one[:2] for one in known.setdefault(position, [])}
-                known[position] += [one for one in violations if one[:2] not in reported]
+            known.extend(more.without(known, lambda one, kind: one[:2] == kind))
     if stream.contract.forbids_unknown:
         for position, paths in decoded.unknown.items():
             message = f"the contract forbids fields that it does not list: {', '.join(paths)}"
-            errors.setdefault(position, []).append(Violation("unknownFields", "", message))
-    return errors, warnings
+            errors.append(position, [Violation("unknownFields", "", message)])
+    return RuleViolations(errors, warnings)
 
 
-def _without_reported(found: dict[int, list[Violation]], decoded: DecodedBatch) -> ViolationsByPosition:
+def _without_reported(found: ViolationTable, decoded: DecodedBatch) -> ViolationTable:
     """Leaves out rules on a field that did not decode: it is null in the frame, and is reported already."""
-    for position in found.keys() & decoded.violations.keys():
-        undecoded = decoded.violations[position]
-        fields = {one.field for one in undecoded if "[]" not in one.field}
-        reported = {one[:2] for one in undecoded}
-        found[position] = [
-            one for one in found[position] if one.field not in fields and one[:2] not in reported
-        ]
-        if not found[position]:
-            del found[position]
-    return found
+    if not (found and decoded.violations):
+        return found
+    return found.without(
+        decoded.violations,
+        lambda one, kind: one.field == kind[1] and (one.rule == kind[0] or "[]" not in one.field),
+    )
 
 
 def check_coordinates(geohash: Geohash | None, decoded: DecodedBatch) -> ViolationsByPosition:

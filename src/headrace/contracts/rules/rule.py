@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout
+from headrace.contracts.rules.violation_table import ViolationTable
 from headrace.contracts.sql.times import on_calendar
 from headrace.core.errors import Finding
-from headrace.schemas.model.violations import Violation
 
 Severity = Literal["error", "warning", "info"]
 
@@ -67,8 +67,8 @@ class Transitions:
 class RuleViolations(NamedTuple):
     """The violations by frame row, for the rows that have any. A row has at most one for each rule."""
 
-    errors: dict[int, list[Violation]]
-    warnings: dict[int, list[Violation]]
+    errors: ViolationTable
+    warnings: ViolationTable
 
 
 class RuleSet:
@@ -87,7 +87,7 @@ class RuleSet:
 
         `numbers` are the rows' keys in the result, in place of their indices.
         """
-        found = RuleViolations({}, {})
+        found = RuleViolations(ViolationTable(), ViolationTable())
         if frame.height:
             frame = frame.hstack([pl.Series(_ROW, np.arange(frame.height) if numbers is None else numbers)])
             for scope in self._scopes:
@@ -121,22 +121,10 @@ class _ScopedRules:
             if broken.any():
                 by_row = found.errors if rule.severity == "error" else found.warnings
                 failing = frame[[_ROW, *set(rule.message.meta.root_names())]].filter(broken)
-                merge_violations(by_row, self._violations(rule, failing))
-
-    def _violations(self, rule: Rule, failing: pl.DataFrame) -> dict[int, list[Violation]]:
-        """One for each record. In an array or map, it is about the first element that broke the rule."""
-        if self._containers:
-            failing = failing.filter(failing[_ROW].is_first_distinct())
-        rows, messages = (one.to_list() for one in failing.select(_ROW, rule.message.alias("#message")))
-        name, path = rule.name, rule.field.path
-        return {row: [Violation(name, path, text)] for row, text in zip(rows, messages, strict=True)}
-
-
-def merge_violations(into: dict[int, list[Violation]], more: Mapping[int, list[Violation]]) -> None:
-    """Adds each record's violations to those that it has. `into` takes over the lists of `more`."""
-    both = {at: into[at] + more[at] for at in into.keys() & more.keys()}
-    into.update(more)
-    into.update(both)
+                if self._containers:  # A record's violation is about the first element that broke the rule.
+                    failing = failing.filter(failing[_ROW].is_first_distinct())
+                rows, messages = failing.select(_ROW, rule.message.alias("#message"))
+                by_row.add_rule(rule.name, rule.field.path, rows.to_numpy(), messages.to_list())
 
 
 def brief(text: str) -> str:

@@ -1,13 +1,14 @@
 """A batch on its way through the gate's stages. A *position* is a record's index in it."""
 
 import re
-from collections import defaultdict
+from binascii import hexlify
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import length_hint
 from typing import Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -16,9 +17,8 @@ from numpy.typing import NDArray
 from headrace.catalog.inbox import ARRIVED, INBOX_ORIGIN, ORIGIN, PACK_VERSION, UNCOUNTED, place_of
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.quarantine import InboxCommand, ReplayStage
-from headrace.contracts.rules.rule import merge_violations
+from headrace.contracts.rules.violation_table import Violations, ViolationTable
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import ViolationsByPosition
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
@@ -81,11 +81,9 @@ class BatchVerdicts:
         self.outcomes = np.full(len(slots), ACCEPTED, dtype=np.uint8)
         #: The partition on which each record leaves.
         self.partitions = slots.copy()
-        self.violations: ViolationsByPosition = defaultdict(list)
-        self.warnings: ViolationsByPosition = defaultdict(list)
+        self.violations, self.warnings = ViolationTable(), ViolationTable()
         #: Errors that were let through, by `mode: observe` and by an override.
-        self.observed: ViolationsByPosition = defaultdict(list)
-        self.overridden: ViolationsByPosition = defaultdict(list)
+        self.observed, self.overridden = ViolationTable(), ViolationTable()
         #: In a canary, where only one version rejected the record: which, and the proposal.
         self.rejected_by: dict[int, tuple[str, str]] = {}
 
@@ -95,7 +93,7 @@ class BatchVerdicts:
     def reject(self, position: int, violations: Iterable[Violation]) -> None:
         """Quarantines the record, whatever the stream's mode and overrides."""
         self.outcomes[position] = QUARANTINED
-        self.violations[position] += violations
+        self.violations.append(position, violations)
 
     def reject_each(self, positions: Iterable[int], violation: Violation) -> None:
         for position in positions:
@@ -105,31 +103,30 @@ class BatchVerdicts:
         """As `reject`, but an override or `mode: observe` only marks the record. True if it passes so."""
         if self.waivers:
             waived = [one for one in violations if not self.waivers.isdisjoint([one[:2], (one.rule, None)])]
-            if waived:
-                self.overridden[position] += waived
+            self.overridden.append(position, waived)
             if not (violations := [one for one in violations if one not in waived]):
                 return True
         if self.observing:
-            self.observed[position] += violations
+            self.observed.append(position, violations)
         else:
             self.reject(position, violations)
         return self.observing
 
-    def add(self, errors: ViolationsByPosition, warnings: ViolationsByPosition) -> None:
-        """Takes the result of a check in `contracts.validation`, and keeps its lists."""
-        if self.lenient:
+    def add(self, errors: Violations, warnings: Violations) -> None:
+        """Takes the result of a check in `contracts.validation`."""
+        if self.waivers:
             for position, violations in errors.items():
                 self.break_rules(position, violations)
+        elif self.observing:
+            self.observed.extend(errors)
         elif errors:
-            self.outcomes[list(errors)] = QUARANTINED
-            merge_violations(self.violations, errors)
-        merge_violations(self.warnings, warnings)
+            self.outcomes[self.violations.extend(errors).positions] = QUARANTINED
+        self.warnings.extend(warnings)
 
     def defer_from(self, first: int) -> None:
         """Leaves this record and all after it for a later batch, as if they had not been seen."""
         self.outcomes[first:] = DEFERRED
-        for position in [position for position in self.violations if position >= first]:
-            del self.violations[position]
+        self.violations = self.violations.filter(self.violations.positions < first)
 
     @property
     def first_deferred(self) -> int | None:
@@ -139,7 +136,7 @@ class BatchVerdicts:
         """Gives a function, to be called once at most, that undoes the verdicts made since."""
         outcomes = self.outcomes.copy()
         marks = [
-            defaultdict(list, {position: list(violations) for position, violations in one.items()})
+            ViolationTable().extend(one)
             for one in (self.violations, self.warnings, self.observed, self.overridden)
         ]
 
@@ -263,20 +260,22 @@ class GateBatch:
 
     def source(self, position: int) -> str:
         """`topic:partition:offset` of the record's first arrival."""
-        return self.sources([position])[0].decode()
+        partition, offset = place_of(self.origins.item(position))
+        return f"{self.first_topics[position]}:{partition}:{offset}"
 
     def sources(self, positions: Sequence[int] | NDArray[np.intp]) -> list[bytes]:
         """`source` for each of those records, encoded."""
         partitions, offsets = place_of(self.origins[positions])
-        places = zip(
-            self.first_topics[positions].tolist(), partitions.tolist(), offsets.tolist(), strict=True
-        )
-        return [f"{topic}:{partition}:{offset}".encode() for topic, partition, offset in places]
+        topics = map(str.encode, self.first_topics[positions].tolist())
+        return list(map(b":".join, zip(topics, digits(partitions), digits(offsets), strict=True)))
 
-    def replay_key(self, position: int, source: bytes | None = None) -> bytes:
-        """An id for the record's first arrival, which every replay of it keeps."""
-        arrival = b"%s@%d" % (source or self.source(position).encode(), self.times.item(position))
-        return xxhash.xxh3_128_hexdigest(arrival).encode()
+    def replay_keys(self, positions: Sequence[int] | NDArray[np.intp], sources: list[bytes]) -> list[bytes]:
+        """For each, an id of its first arrival, which every replay of it keeps."""
+        arrivals = map(b"@".join, zip(sources, digits(self.times[positions]), strict=True))
+        return np.frombuffer(hexlify(b"".join(map(xxhash.xxh3_128_digest, arrivals))), "V32").tolist()
+
+    def replay_key(self, position: int) -> bytes:
+        return self.replay_keys([position], [self.source(position).encode()])[0]
 
     def _restore_arrivals(self) -> None:
         """A record with no first arrival was produced straight to the inbox, and counts as raw."""
@@ -323,6 +322,10 @@ def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[ND
         columns.append(struct_of(children, len(positions[-1])))
     order = np.argsort(found := np.concatenate(positions), kind="stable")
     return found[order], pa.concat_arrays(columns).take(order)
+
+
+def digits(numbers: NDArray[np.int64]) -> list[bytes]:
+    return msgspec.json.encode(numbers.tolist())[1:-1].split(b",") if len(numbers) else []
 
 
 def lengths(parts: Collection[Sized | None]) -> NDArray[np.int64]:

@@ -137,11 +137,12 @@ class CanaryRun:
         running, tallies = batch.verdicts, batch.result.tallies
         decided = ~np.isin(running.outcomes, (FORWARDED, DEFERRED))
         rejected = {at: each for at, each in proposed.verdicts.violations.items() if decided[at]}
-        for position, violations in running.violations.items():
+        own = dict(running.violations.items())
+        for position, violations in own.items():
             if position not in rejected and self.agreed.isdisjoint(violations):
                 running.rejected_by[position] = RUNNING, self.proposal
         for position, violations in rejected.items():
-            if position not in running.violations:
+            if position not in own:
                 running.rejected_by[position] = CANDIDATE, self.proposal
             running.reject(position, [one._replace(message=f"on trial: {one.message}") for one in violations])
         label = CANARY_DIMENSION, canary_label(self.proposal, self.step)

@@ -88,8 +88,8 @@ class RejectionRate:
         counted[list(batch.replays)] = False
         counted[[at for at, (side, _) in verdicts.rejected_by.items() if side == CANDIDATE]] = False
         passed = int((counted & np.isin(verdicts.outcomes, (ACCEPTED, DUPLICATE))).sum())
-        broken = (violations for at, violations in verdicts.violations.items() if counted[at])
-        rejected = sum(any(one.rule != rate_limit.RULE for one in violations) for violations in broken)
+        broken = verdicts.violations.by(lambda rule, _: rule != rate_limit.RULE or None)
+        rejected = int(counted[broken.positions].sum())
         self._forget(self._clock() - self._rule.window.total_seconds())
         self._batches.append((self._clock(), passed + rejected, rejected))
         self._total, self._rejected = self._total + passed + rejected, self._rejected + rejected

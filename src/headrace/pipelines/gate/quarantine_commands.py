@@ -9,6 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from headrace.catalog import quarantine as stored
 from headrace.catalog.ledger import Tally, label_of
 from headrace.catalog.manifest import Manifest
@@ -153,12 +156,14 @@ class OpenSet:
     def __getitem__(self, number: int) -> int:
         return (self._chunks.get(number // CHUNK) or self._chunk(number // CHUNK))[number % CHUNK]
 
-    def add(self, cells: list[int]) -> range:
+    def add(self, cells: NDArray[np.int64]) -> NDArray[np.int64]:
         """Opens an entry for each cell, and gives their numbers."""
-        numbers = range(self._head.next, self._head.next + len(cells))
-        self.update(dict(zip(numbers, cells, strict=True)))
-        self._head.next = numbers.stop
-        return numbers
+        first, self._head.next = self._head.next, self._head.next + len(cells)
+        for index in range(first // CHUNK, (self._head.next - 1) // CHUNK + 1):
+            own = cells[max(0, index * CHUNK - first) : (index + 1) * CHUNK - first]
+            np.asarray(self._chunk(index))[max(0, first - index * CHUNK) :][: len(own)] = own
+            self._changed.add(index)
+        return np.arange(first, self._head.next)
 
     def update(self, cells: Mapping[int, int]) -> None:
         chunks = {index: self._chunk(index) for index in {number // CHUNK for number in cells}}

@@ -1,6 +1,8 @@
 """The outputs for the quarantine topic and for the inbox, which say where each record first arrived."""
 
 from collections.abc import Iterator
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -11,18 +13,17 @@ from numpy.typing import NDArray
 from headrace.catalog import quarantine as stored
 from headrace.catalog.inbox import PACK_HEADERS, PACK_RECORDS, InboxPack
 from headrace.kafka import headers as h
-from headrace.kafka.records import HEADER_BYTES, OutputRecord, record_bytes, usable_bytes
-from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch
-from headrace.pipelines.gate.outputs import AddedHeaders, outputs_of, replay_headers, rule_names
+from headrace.kafka.records import HEADER_BYTES, LazyRecords, OutputRecord, record_bytes, usable_bytes
+from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch, digits
+from headrace.pipelines.gate.outputs import AddedHeaders, header_lists, replay_headers, rule_names, taken
 from headrace.pipelines.gate.stages.superseded import rows_change
-from headrace.schemas.model.violations import Violation, personal_digest
+from headrace.schemas.model.violations import personal_digest
 
 _MAX_MESSAGE_CHARS = 400
 _MAX_VIOLATIONS_BYTES = 64 * 1024
 _PACK_BYTES = 256 * 1024
 #: The most that a pack adds to a record, and to a replay besides.
 _PACKING_BYTES, _COMMAND_BYTES = 176, 1024
-_encode = msgspec.json.Encoder().encode
 
 
 def inbox_outputs(batch: GateBatch) -> list[OutputRecord]:
@@ -61,52 +62,52 @@ def _packs(sizes: NDArray[np.int64], breaks: list[int], most: int) -> Iterator[s
             yield slice(start, start := stop)
 
 
-def quarantine_outputs(batch: GateBatch) -> list[OutputRecord]:
+def quarantine_outputs(batch: GateBatch) -> LazyRecords | list[OutputRecord]:
     """Each is stamped with the time of its quarantine; its own timestamp goes into a header."""
     records, verdicts, own = batch.records, batch.verdicts, batch.headers
-    if not (positions := verdicts.having(QUARANTINED).tolist()):
+    if not len(positions := verdicts.having(QUARANTINED)):
         return []
     personal = {path for version in batch.stream.versions for path in version.contract.personal}
-    labels = [batch.versions[index].stream.contract.label.encode() for index in (0, -1)]
-    sources, lines = batch.sources(positions), own.last(h.ORIGIN).take(positions).to_pylist()
+    labels = np.array([batch.versions[index].stream.contract.label.encode() for index in (0, -1)], object)
+    sources, of_old = batch.sources(positions), batch.of_old[positions]
     added: AddedHeaders = {
-        h.VIOLATIONS: list(map(_violations_json, map(verdicts.violations.__getitem__, positions), lines)),
-        h.CONTRACT: [labels[old] for old in batch.of_old[positions].tolist()],
-        h.REPLAY_KEY: list(map(batch.replay_key, positions, sources)),
-        h.TIMESTAMP: _digits(records.stamps[positions]),
+        h.VIOLATIONS: _violations_json(batch, positions),
+        h.CONTRACT: labels[of_old.view(np.uint8)].tolist() if of_old.any() else labels[0],
+        h.REPLAY_KEY: batch.replay_keys(positions, sources),
+        h.TIMESTAMP: digits(records.stamps[positions]),
         h.FORMAT: b"%d" % stored.HEADERS_VERSION,
         h.SOURCE: sources,
-        h.ARRIVED: _digits(batch.times[positions]),
+        h.ARRIVED: digits(batch.times[positions]),
         h.VERSION: _versions(batch),
         h.TRACKED: b"true" if rows_change(batch.stream) else {},
         h.DEGRADED: rule_names(verdicts.warnings),
         h.REFUSED_BY: {at: ":".join(by).encode() for at, by in verdicts.rejected_by.items()},
         h.PERSONAL: personal_digest(personal) if personal else {},
-        h.ENTRY: _digits(_open_entries(batch)[positions]),
+        h.ENTRY: digits(_open_entries(batch)[positions]),
         h.QUARANTINED: b"%d" % records.time,
         h.FIRST_QUARANTINED: {at: b"%d" % stored.since_of(one.cell) for at, one in batch.replays.items()},
         **replay_headers(batch),
     }
-    most, outputs = usable_bytes(batch.manifest.limits.quarantine_bytes), list[OutputRecord]()
-    room = most - own.sizes.max() - sum(len(name) + HEADER_BYTES + _longest(added[name]) for name in added)
-    made = zip(
-        positions, batch.slots[positions].tolist(), outputs_of(batch, positions, own, added), strict=True
-    )
-    for at, slot, (value, key, _, _, headers) in made:
-        if len(key or b"") + len(value or b"") > room and record_bytes(key, value, headers) > most:
-            reference = h.BY_REFERENCE, b"%d" % record_bytes(key, value, own[at])
-            value, key, headers = None, None, [*headers[len(own[at] or ()) :], reference]
-        outputs.append((value, key, slot, 0, headers))
-    return outputs
+    keys, values, headers = records.keys, records.values, list(own)
+    most, sizes = usable_bytes(batch.manifest.limits.quarantine_bytes), records.sizes[positions]
+    if sizes.max() + sum(len(name) + HEADER_BYTES + _longest(added[name]) for name in added) > most:
+        keys, values, references = list(keys), list(values), {}
+        for at, whole in zip(positions.tolist(), header_lists(positions, own, added), strict=True):
+            if record_bytes(keys[at], values[at], whole) > most:
+                references[at] = b"%d" % record_bytes(keys[at], values[at], own[at])
+                keys[at] = values[at] = headers[at] = None
+        added[h.BY_REFERENCE] = references
+
+    def make() -> Iterator[OutputRecord]:
+        sent, slots = (taken(column, positions) for column in (values, keys)), batch.slots[positions].data
+        return zip(*sent, slots, repeat(0), header_lists(positions, headers, added))
+
+    return LazyRecords(len(positions), make)
 
 
 def _longest(texts: Any) -> int:
     each = texts.values() if isinstance(texts, dict) else texts
     return len(texts) if isinstance(texts, bytes) else max(map(len, each), default=0)
-
-
-def _digits(numbers: NDArray[np.int64]) -> list[bytes]:
-    return _encode(numbers.tolist())[1:-1].split(b",")
 
 
 def _open_entries(batch: GateBatch) -> NDArray[np.int64]:
@@ -116,7 +117,7 @@ def _open_entries(batch: GateBatch) -> NDArray[np.int64]:
     cells[list(batch.replays)] = [one.cell for one in batch.replays.values()]
     for slot in np.unique(batch.slots[rejected]).tolist():
         here = rejected & (batch.slots == slot)
-        numbers[here] = batch.open_sets[slot].add(cells[here].tolist())
+        numbers[here] = batch.open_sets[slot].add(cells[here])
     return numbers
 
 
@@ -126,19 +127,33 @@ def _versions(batch: GateBatch) -> dict[int, bytes]:
     texts = ((text or b"").decode(errors="replace")[:32].encode() for text in values.to_pylist())
     versions = dict(zip(named.tolist(), texts, strict=True))
     decoded = np.flatnonzero(batch.majors >= 0)
-    return versions | dict(zip(decoded.tolist(), _digits(batch.majors[decoded]), strict=False))
+    return versions | dict(zip(decoded.tolist(), digits(batch.majors[decoded]), strict=True))
 
 
-def _violations_json(violations: list[Violation], origin: bytes | None) -> bytes:
-    """One entry for each rule and field. If that is too long, messages go first, and only then entries."""
-    suffix = f" ({origin.decode(errors='replace')[-120:]})" if origin else ""
-    firsts = {}
-    for rule, field, message in violations:
-        if (rule, field) not in firsts:
-            text = message[:_MAX_MESSAGE_CHARS]
-            firsts[rule, field] = {"rule": rule, "field": field, "message": text + suffix}
-    if len(listed := _encode([*firsts.values()])) > _MAX_VIOLATIONS_BYTES:
-        entries = [{**entry, "message": ""} for entry in firsts.values()]
-        while len(listed := _encode(entries)) > _MAX_VIOLATIONS_BYTES:
-            del entries[len(entries) * 9 // 10 :]
+def _violations_json(batch: GateBatch, positions: NDArray[np.intp]) -> list[bytes]:
+    """For each record, one entry for each rule and field."""
+    found, encoder = batch.verdicts.violations.by(lambda *kind: kind), msgspec.json.Encoder()
+    messages = list(map(itemgetter(slice(_MAX_MESSAGE_CHARS)), found.messages.tolist()))
+    if h.ORIGIN in batch.headers.names:
+        lines = zip(messages, batch.headers.last(h.ORIGIN).take(found.positions).to_pylist(), strict=True)
+        messages = [
+            f"{text} ({line.decode(errors='replace')[-120:]})" if line else text for text, line in lines
+        ]
+    heads = [
+        encoder.encode({"rule": rule, "field": field})[:-1] + b',"message":' for rule, field in found.labels
+    ]
+    entries = found.joined(
+        np.array(heads, object)[found.codes], encoder.encode_lines(messages).splitlines(), b"}"
+    )
+    listed = list(map(b"[%b]".__mod__, map(entries.get, positions.tolist(), repeat(b""))))
+    if max(map(len, listed)) > _MAX_VIOLATIONS_BYTES:
+        return [_shortened(one) if len(one) > _MAX_VIOLATIONS_BYTES else one for one in listed]
+    return listed
+
+
+def _shortened(listed: bytes) -> bytes:
+    """Messages go first, and only then entries."""
+    entries = [{**entry, "message": ""} for entry in msgspec.json.decode(listed)]
+    while len(listed := msgspec.json.encode(entries)) > _MAX_VIOLATIONS_BYTES:
+        del entries[len(entries) * 9 // 10 :]
     return listed

@@ -222,7 +222,9 @@ def test_in_a_canary_a_new_versions_record_is_quarantined_though_it_fits_the_old
     running = driver.run(SOURCES[1]).gate
     coming = driver.run(pipeline, OLD, edits=[("net_amount", "total_amount")]).gate
     candidate = candidate_of(running.stream, coming.stream, "p", "all", lambda _: coming)
-    driver.gate = SimpleNamespace(process=partial(running.process, canary=candidate.run_stages))
+    driver.gate = SimpleNamespace(
+        manifest=running.manifest, process=partial(running.process, canary=candidate.run_stages)
+    )
     driver.send_json(total_amount=119).send_json((h.VERSION, b"1"), total_amount=238)
     driver.send_json((h.VERSION, b"2"), total_amount=100)
     assert (driver.amounts[0], driver.rejections) == ([119, 238], [("version", "")])

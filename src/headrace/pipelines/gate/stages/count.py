@@ -1,7 +1,6 @@
 """Stage: count what became of the records, for each slot's ledger entry."""
 
 from collections import Counter
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -10,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from headrace.catalog.ledger import MOST_LABELS, UNNAMED, WRITER, label_of, newest_key
+from headrace.contracts.rules.violation_table import LabelledViolations
 from headrace.kafka import headers as h
 from headrace.pipelines.gate.batch import ACCEPTED, DEFERRED, DUPLICATE, FORWARDED, QUARANTINED, GateBatch
 from headrace.pipelines.gate.quarantine_commands import count_event
@@ -68,22 +68,28 @@ def _count_producers(batch: GateBatch) -> None:
 
 def _count_rules(batch: GateBatch) -> None:
     """`missing` feeds completeness, a share of what was received. A replay is not received again."""
-    verdicts, tallies = batch.verdicts, batch.result.tallies
-    slots, accepted = batch.slots.tolist(), (verdicts.outcomes == ACCEPTED).tolist()
+    verdicts = batch.verdicts
     kinds = verdicts.violations, verdicts.warnings, verdicts.observed, verdicts.overridden
     for name, marks in zip(("quarantined", "degraded", "observed", "overridden"), kinds, strict=True):
+        if not marks:
+            continue
+        counted = batch.rejected if name == "quarantined" else verdicts.outcomes == ACCEPTED
         if name != "quarantined":
-            marks = {at: each for at, each in marks.items() if accepted[at]}
-            for slot, records in Counter(map(slots.__getitem__, marks)).items():
-                tallies[slot].counts[name] += records
-        labels = {"rule": [(at, one.rule) for at, each in marks.items() for one in each]}
+            _count_by_slot(batch, name, counted & (np.bincount(marks.positions, minlength=len(batch)) > 0))
+        _count_labels(batch, "rule", name, marks.by(lambda rule, _: rule), counted)
         if name != "degraded":
-            fields = ((at, one.field) for at, each in marks.items() for one in each if one.rule == "required")
-            labels["missing"] = [pair for pair in fields if pair[0] not in batch.replays]
-        for dimension, pairs in labels.items():
-            counts = Counter([(slots[at], label) for at, label in dict.fromkeys(pairs)])
-            for (slot, label), records in counts.items():
-                tallies[slot].labelled[dimension, label][name] += records
+            counted[list(batch.replays)] = False
+            missing = marks.by(lambda rule, field: field if rule == "required" else None)
+            _count_labels(batch, "missing", name, missing, counted)
+
+
+def _count_labels(
+    batch: GateBatch, dimension: str, name: str, found: LabelledViolations, among: NDArray[np.bool_]
+) -> None:
+    cells = (batch.slots[found.positions] * len(found.labels) + found.codes)[among[found.positions]]
+    for cell in np.flatnonzero(counts := np.bincount(cells)).tolist():
+        slot, code = divmod(cell, len(found.labels))
+        batch.result.tallies[slot].labelled[dimension, found.labels[code]][name] += counts.item(cell)
 
 
 def _count_quality(batch: GateBatch) -> None:
@@ -94,17 +100,22 @@ def _count_quality(batch: GateBatch) -> None:
     passed, rejected = np.isin(verdicts.outcomes, (ACCEPTED, DUPLICATE)), batch.rejected
     passed[list(batch.replays)] = rejected[list(batch.replays)] = False
     waived = np.zeros_like(passed)
-    waived[[*verdicts.observed, *verdicts.overridden]] = True
+    waived[verdicts.observed.positions] = waived[verdicts.overridden.positions] = True
     # Incomplete: it decoded under no version, or a required field is missing or has the wrong JSON type.
     lacking = rejected.copy()
     lacking[decoded.rows] = lacking[batch.majors >= 0] = False
-    marked = chain(verdicts.violations.items(), verdicts.observed.items(), verdicts.overridden.items())
-    lacking[[at for at, each in marked for one in each if one.rule == "required"]] = True
+    for marks in filter(None, (verdicts.violations, verdicts.observed, verdicts.overridden)):
+        lacking[marks.by(lambda rule, _: rule == "required" or None).positions] = True
     required = {rule.field.path for rule in batch.stream.contract.rules if rule.name == "required"}
     lacking[[at for at, each in decoded.violations.items() for one in each if one.field in required]] = True
-    for name, counted in ("incomplete", lacking & (passed | rejected)), ("waived", waived & passed):
-        for slot, records in zip(*np.unique(batch.slots[counted], return_counts=True), strict=True):
-            batch.result.tallies[int(slot)].counts[name] += int(records)
+    _count_by_slot(batch, "incomplete", lacking & (passed | rejected))
+    _count_by_slot(batch, "waived", waived & passed)
+
+
+def _count_by_slot(batch: GateBatch, name: str, counted: NDArray[np.bool_]) -> None:
+    for slot, records in enumerate(np.bincount(batch.slots[counted]).tolist()):
+        if records:
+            batch.result.tallies[slot].counts[name] += records
 
 
 def _count_old_writers(batch: GateBatch, major: int) -> None:

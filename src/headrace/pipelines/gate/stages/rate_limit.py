@@ -157,7 +157,7 @@ class BatchQuota:
     def warn_if_uncounted(self) -> None:
         for position in self._positions.tolist() if self._uncounted else ():
             if self._verdicts.outcomes[position] == ACCEPTED:
-                self._verdicts.warnings[position].append(_UNCOUNTED)
+                self._verdicts.warnings.append(position, [_UNCOUNTED])
 
     def _passing(self, offered: NDArray[np.bool_]) -> NDArray[np.bool_]:
         return offered[self._positions] & ~np.isin(self._positions, self._rejected)

@@ -80,7 +80,7 @@ class SlotTransitions:
             return True
         if of.rule.severity == "error":
             return of.batch.verdicts.break_rules(position, [of.violation(before, after)])
-        of.batch.verdicts.warnings[position].append(of.violation(before, after))
+        of.batch.verdicts.warnings.append(position, [of.violation(before, after)])
         return True
 
     def make(self, index: int) -> None:
