@@ -30,7 +30,7 @@ from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.column_resolution import resolved
-from headrace.schemas.model.columns import Array, build, struct_of
+from headrace.schemas.model.columns import Array, build
 from headrace.schemas.model.resolution import widened
 from headrace.schemas.model.violations import Violation
 
@@ -59,8 +59,6 @@ class VersionRecords:
     manifest: Manifest
     #: Records converted from the other version are in `decoded.encoded`.
     decoded: DecodedBatch
-    #: By position: the headers that label a conversion.
-    converted: dict[int, h.Headers] = field(default_factory=dict)
     #: The positions of the records that were converted from the other version.
     conversions: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))
     #: By position: the fields that a conversion lost, as the header names them.
@@ -314,12 +312,13 @@ def _arrival_in(headers: Mapping[str, bytes | None]) -> tuple[int, str, int, int
 def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Array]:
     """The valid records at the `wanted` positions, as the reader's type has them, and those positions."""
     reader = _widened(decoded.reader.root, decoded.reader.root)  # A copy, so JSON's unknown keys go too.
-    positions, columns = [decoded.rows[:0]], [build(reader, [])]
+    positions, columns = [], []
     for part in decoded.parts:
-        positions.append(part.positions[own := wanted[part.positions]])
-        fields = zip(reader.fields, part.type.fields, part.records.filter(own).flatten(), strict=False)
-        children = {one.name: resolved(wide.type, one.type, child)[0] for one, wide, child in fields}
-        columns.append(struct_of(children, len(positions[-1])))
+        if (own := wanted[part.positions]).any():
+            positions.append(part.positions[own])
+            columns.append(resolved(part.type, reader, part.records.filter(own))[0])
+    if len(columns) < 2:
+        return (positions[0], columns[0]) if columns else (decoded.rows[:0], build(reader, []))
     order = np.argsort(found := np.concatenate(positions), kind="stable")
     return found[order], pa.concat_arrays(columns).take(order)
 
