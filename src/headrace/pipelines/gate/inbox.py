@@ -4,7 +4,7 @@ A batch may end inside a pack. The pack is then deferred, so its offset is not c
 says how many of its records have an outcome.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, count
 from struct import Struct
@@ -44,12 +44,8 @@ class InboxUnpacker:
         self, consumed: RecordBatch, states: Mapping[int, StateTransaction], manifest: Manifest, most: int
     ) -> None:
         """`records` ends before the first pack that would begin behind `most` records."""
-        self._consumed, self._states, self._stop, inbox = (
-            consumed,
-            states,
-            len(consumed),
-            manifest.topics.inbox,
-        )
+        self._consumed, self._states, self._stop = consumed, states, len(consumed)
+        self._inbox = inbox = manifest.topics.inbox
         # No UTF-8 text holds this byte, so no home key gives such a state key.
         self._key = state_key(b"\xf9" + manifest.topic_ids.get(inbox, "").encode())
         #: By position: each pack, and the index of its first record that has no outcome.
@@ -91,25 +87,24 @@ class InboxUnpacker:
             indexes[own], topics[own] = np.arange(done, len(pack.values)), pack.topic
             table[:, own] = pack.table[:, done:]
 
-        def spliced(name: str, of_pack: Callable[[InboxPack, Any], list[Any]]) -> list[Any]:
-            column, whole, start = getattr(consumed, name), [], 0
-            for at, (pack, done) in self._packs.items():
+        def spliced(column: list[Any], packed: Iterable[list[Any]]) -> list[Any]:
+            whole, start = [], 0
+            for (at, (_, done)), own in zip(self._packs.items(), packed, strict=True):
                 whole += column[start:at]
-                whole += of_pack(pack, column[at])[done:]
+                whole += own[done:]
                 start = at + 1
-            return whole + column[start : self._stop]  # type: ignore[no-any-return]
+            whole += column[start : self._stop]
+            return whole
 
-        def repeated(pack: InboxPack, own: Any) -> list[Any]:
-            return [own] * len(pack.values)
-
+        packs = [pack for pack, _ in self._packs.values()]
         return UnpackedBatch(
-            topics=spliced("topics", repeated),
-            partitions=spliced("partitions", repeated),
-            offsets=spliced("offsets", repeated),
-            keys=spliced("keys", lambda pack, _: pack.keys),
-            values=spliced("values", lambda pack, _: pack.values),
-            headers=spliced("headers", lambda pack, _: pack.headers),
-            timestamps=spliced("timestamps", lambda pack, _: pack.table[TIMESTAMP].tolist()),
+            topics=spliced(consumed.topics, ([self._inbox] * len(one.values) for one in packs)),
+            partitions=consumed.numbers[messages].data,
+            offsets=np.asarray(consumed.offsets)[messages].data,
+            keys=spliced(consumed.keys, (one.keys for one in packs)),
+            values=spliced(consumed.values, (one.values for one in packs)),
+            headers=spliced(consumed.headers, (one.headers for one in packs)),
+            timestamps=np.where(indexes < 0, consumed.stamps[messages], table[TIMESTAMP]).data,
             stamped=consumed.stamped[messages],
             time=consumed.time,
             unreadable=[starts.item(at) for at in consumed.unreadable if at < self._stop],
