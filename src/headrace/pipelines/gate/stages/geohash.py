@@ -5,6 +5,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from headrace.contracts.validation import check_coordinates
+from headrace.core.kernels import Bytes, ReadOnlyBytes, kernel, subroutine
 from headrace.pipelines.gate.batch import GateBatch
 from headrace.schemas.model.keys import column_at
 
@@ -21,36 +22,45 @@ _SPREADS = (
 
 
 def locate(batch: GateBatch) -> None:
-    """Fills `batch.geohashes`. A position with a null has no cell, and one out of range is a violation."""
+    """Fills `batch.geohashes`. A position with a null has an empty cell, and one out of range is a violation."""
     if (geohash := batch.stream.pipeline.geohash) is None:
         return
-    lat, lon = (column_at(path).cast(pl.Float64) for path in (geohash.lat, geohash.lon))
-    lats, lons = (column.to_numpy() for column in batch.decoded.frame.select(lat=lat, lon=lon))
+    paths, rows = (geohash.lat, geohash.lon), batch.decoded.rows
+    lat, lon = (column_at(path).cast(pl.Float64) for path in paths)
+    lats, lons = (column.to_numpy() for column in batch.decoded.columns(paths).select(lat=lat, lon=lon))
     in_range = (np.abs(lats) <= 90) & (np.abs(lons) <= 180)  # A null has become NaN.
     if not in_range.all():
         batch.verdicts.add(check_coordinates(geohash, batch.decoded), {})
-    cells = np.full(len(batch), None, dtype=object)
-    cells[batch.decoded.rows[in_range]] = cells_of(lats[in_range], lons[in_range], geohash.precision)
+    cells, rows = np.zeros(len(batch), f"S{geohash.precision}"), rows[in_range]
+    cells[rows] = cells_of(lats[in_range], lons[in_range], geohash.precision)
     batch.geohashes = cells.tolist()
 
 
 def cells_of(lats: NDArray[np.float64], lons: NDArray[np.float64], precision: int) -> NDArray[np.bytes_]:
-    """As pygeohash gives them, a column at a time. The bits of the two alternate, longitude first."""
-    bits = _spread(_steps(lons, 180)) << 1 | _spread(_steps(lats, 90))
-    digits = bits[:, None] >> 2 * _BITS - 5 * np.arange(1, precision + 1) & 31
-    return np.frombuffer(_ALPHABET[digits].tobytes(), f"S{precision}")
+    """As pygeohash gives them, a column at a time."""
+    cells = np.empty(len(lats), f"S{precision}")
+    _encode(lats, lons, precision, _ALPHABET, cells.view(np.uint8))
+    return cells
 
 
-def _steps(degrees: NDArray[np.float64], bound: int) -> NDArray[np.int64]:
-    """Division may round up across a cell's edge. Edges are exact, so a comparison corrects that."""
+@subroutine
+def _spread_steps(degrees: float, bound: int) -> int:
+    """The number of the finest cell, with a zero inserted before each bit."""
     width = 2 * bound / 2**_BITS
     steps = np.floor((degrees + bound) / width)
-    steps -= degrees < steps * width - bound
-    return np.asarray(np.minimum(steps, 2**_BITS - 1), dtype=np.int64)
-
-
-def _spread(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Inserts a zero before each bit."""
+    # Division may round up across a cell's edge. Edges are exact, so a comparison corrects that.
+    bits = min(int(steps) - (degrees < steps * width - bound), 2**_BITS - 1)
     for shift, mask in _SPREADS:
-        numbers = (numbers | numbers << shift) & mask
-    return numbers
+        bits = (bits | bits << shift) & mask
+    return bits  # type: ignore[no-any-return]
+
+
+@kernel
+def _encode(
+    lats: NDArray[np.float64], lons: NDArray[np.float64], precision: int, alphabet: ReadOnlyBytes, out: Bytes
+) -> None:
+    """The bits of the two coordinates alternate, longitude first."""
+    for row in range(len(lats)):
+        bits = _spread_steps(lons[row], 180) << 1 | _spread_steps(lats[row], 90)
+        for digit in range(precision):
+            out[row * precision + digit] = alphabet[bits >> 2 * _BITS - 5 * (digit + 1) & 31]
