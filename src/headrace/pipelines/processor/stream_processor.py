@@ -128,7 +128,7 @@ class StreamProcessor:
         #: There are none while SEEKING, so the next batch always comes through `_poll`, which rewinds.
         self._polled: PolledBatch | None = None
         self._ahead: _ProcessedBatch | None = None
-        #: Whether the last batch was cut to fit in memory, and whether the processor made no progress on it.
+        #: Whether the last batch was cut short, and whether the processor made no progress on it.
         self._cut = self._stalled = False
         #: The reason for waiting that goes into the ledger.
         self._waiting: str | None = None
@@ -207,7 +207,8 @@ class StreamProcessor:
         if batch or time.monotonic() - self._failed_at > _REFETCH_SECONDS:
             self._waiting = result.waiting
 
-        overlap = self._consumer.full and self._consumer.steady and not (self._polled or result.paused)
+        more = self._cut if self._polled else self._consumer.full and self._consumer.steady
+        overlap = more and not (self._stalled or result.paused)
         meanwhile = partial(self._work_ahead, _PendingCommit(tasks.offsets, changes)) if overlap else None
         self._commit(tasks, result, changes, reached, meanwhile)
         self._consumer.paused = result.paused
@@ -256,6 +257,7 @@ class StreamProcessor:
         written = {slot: state.written() for slot, state in states.items()}
         changes = {slot: StateChanges(now_ms(), entries) for slot, entries in written.items() if entries}
         self._stalled = 0 < len(batch) == len(result.deferred) and not changes
+        self._cut |= bool(result.deferred) and not self._stalled
         if rest:
             result.deferred = [*result.deferred, *rest]
         return _ProcessedBatch(polled, result, changes)
@@ -279,7 +281,7 @@ class StreamProcessor:
     def _work_ahead(self, pending: _PendingCommit) -> None:
         """Reads and processes the next batch during a commit. Writes nothing; a failed commit discards it."""
         try:
-            self._polled = self._consumer.poll(self._most_records(), wait=False)
+            self._polled = self._polled or self._consumer.poll(self._most_records(), wait=False)
         except Unreachable:
             self._move_to(SEEKING)  # If the fault lasts, the next step meets it and reports it.
         if self._polled and self._polled.batch:

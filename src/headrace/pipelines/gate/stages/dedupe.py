@@ -9,6 +9,7 @@ from functools import partial
 from itertools import compress
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from headrace.contracts.home_key import key_of
@@ -38,20 +39,18 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
     stream, verdicts = batch.stream, batch.verdicts
     if not (stream.keeps_state or rows_change(stream)):
         return
-    primary_key, version = stream.contract.primary_key, stream.pipeline.dedupe.version
-    valid, ids = accepted_with_home(batch), np.full(len(batch), None, dtype=object)
-    if primary_key:
-        paths = primary_key + ((version,) if version else ())
-        ids[batch.decoded.rows] = key_of(batch.decoded.frame, paths).to_list()
+    valid, primary_key = accepted_with_home(batch), stream.contract.primary_key
+    ids = _ids(batch) if primary_key else pl.Series()
     if primary_key and verdicts.lenient:  # With a null key, a record repeats nothing.
-        known = [ids[at] is not None or batch.records.values[at] is None for at in valid.tolist()]
-        valid = valid[np.array(known, dtype=bool)]
+        nulls = valid[ids.is_null().to_numpy()[valid]].tolist()
+        valid = valid[~np.isin(valid, [at for at in nulls if batch.records.values[at] is not None])]
     history = DedupeHistory(batch) if primary_key else None
     transitions, homes = [*transitions_of(batch), *canary], batch.homes
     rows = row_keys(stream, batch.decoded, homes) if rows_change(stream) else None
-    for slot in np.unique(batch.slots[valid]).tolist():
-        positions, state = valid[batch.slots[valid] == slot], batch.states[slot]
-        owners: list[bytes] = [homes[position] for position in positions.tolist()]
+    slots = batch.slots[valid]
+    for slot in np.flatnonzero(np.bincount(slots)).tolist():
+        positions, state = valid[slots == slot], batch.states[slot]
+        owners: list[bytes] = [homes[position] for position in positions.data]
         newest = NewestVersions(batch, positions, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
@@ -60,7 +59,7 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
         last_check = newest.guard(admit) if newest else admit
         accept = partial(_accept, rules, last_check, verdicts) if rules or last_check else None
         if history:
-            identities = map(_IDENTITY.join, zip(owners, ids[positions].tolist(), strict=True))
+            identities = map(_IDENTITY.join, zip(owners, ids.gather(positions).to_list(), strict=True))
             keys = list(map(state_key, identities))
             _drop_repeats(batch, history, positions, keys, state, accept)
         elif accept:
@@ -73,6 +72,15 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
 def conflict(stream: Stream) -> Violation:
     message = "a record with this primary key and other values was accepted within the dedupe window"
     return Violation("id_conflict", ",".join(stream.contract.primary_key), message)
+
+
+def _ids(batch: GateBatch) -> pl.Series:
+    """By position: the primary key with any version, or null."""
+    version, decoded = batch.stream.pipeline.dedupe.version, batch.decoded
+    paths = batch.stream.contract.primary_key + ((version,) if version else ())
+    ids, rows = key_of(decoded.columns(paths), paths), np.full(len(batch), len(decoded.rows))
+    rows[decoded.rows] = np.arange(len(ids))
+    return ids if len(ids) == len(batch) else ids.extend_constant(None, 1).gather(rows)
 
 
 def _drop_repeats(
