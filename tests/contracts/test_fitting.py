@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+import polars as pl
 import pytest
 
 from headrace.contracts.expressions import evaluate
@@ -62,3 +64,10 @@ def test_each_row_that_fits_has_its_converted_value(sql):
 def test_ordinary_values_and_nulls_need_no_python(sql, kind):
     node = parse(record(v=["null", kind])).root.at("v")
     assert not len(fitted(term_of(sql), node, FRAME[[0, -1]])[1])
+
+
+@pytest.mark.parametrize("kind", ["long", UUID])
+def test_a_constant_needs_no_column(kind):
+    frame = pl.DataFrame(height=3).filter(np.array([True, False, True]))
+    column, rest = fitted(term := term_of("12"), parse(record(v=kind)).root.at("v"), frame)
+    assert (len(column), evaluate(term, frame[rest])) == (2, [12] * len(rest))

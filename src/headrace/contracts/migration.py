@@ -105,7 +105,8 @@ class Conversion:
             except (ValueError, pl.exceptions.PolarsError) as error:
                 message = f"{direction}.{name} cannot be used: {str(error).splitlines()[0]}"
                 self.faults.append((["previous", direction, name], message))
-        #: Takes the source's records as a stored column and as a frame, and gives the target's.
+        self.inputs = sorted(set().union(*self.reads.values()))
+        #: From the source's records, as a stored column and as a frame with the `inputs`, to the target's.
         self.convert = self._record(target.schema.root)
 
     def _compile(self, name: str, sql: str) -> None:
@@ -230,7 +231,8 @@ class Conversion:
 
 def _column_of(records: Array, field: Type) -> Array:
     """It is null wherever a record around it is."""
-    return pc.struct_field(records, field.path.split("."))
+    first, *rest = field.path.split(".")
+    return pc.struct_field(records.field(first), rest) if rest else records.field(first)
 
 
 def _faulty(records: Array, frame: pl.DataFrame) -> NoReturn:

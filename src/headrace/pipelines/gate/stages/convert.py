@@ -76,7 +76,8 @@ class VersionConverter:
         """Converts the records at the `wanted` positions, and notes them and their losses in `target`."""
         contract = target.stream.contract
         positions, originals = stored_records(source, wanted)
-        made, errors = self._there.convert(originals, source.resolved.filter(wanted[source.rows]))
+        inputs = source.resolved if source.defaulted else source.columns(self._there.inputs)
+        made, errors = self._there.convert(originals, inputs.filter(wanted[source.rows]))
         for row, error in sorted(errors.items()):
             message = f"converted to {contract.label}, the field {error}"
             verdicts.reject(positions.item(row), [Violation("migration", error.path, message)])
@@ -103,7 +104,8 @@ class VersionConverter:
                 decoded.whole[at] = records[at] | {UNKNOWN_KEYS: to_json(keys)}
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
         more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
-        target.lossy = self._lost(decoded.rows, originals, *self._back.convert(made, decoded.frame), more)
+        back = self._back.convert(made, decoded.columns(self._back.inputs))
+        target.lossy = self._lost(decoded.rows, originals, *back, more)
         return decoded
 
     def _lost(
