@@ -1,15 +1,14 @@
 """The records that the gate produces, from a batch's columns and the headers that it adds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from itertools import compress, repeat
-from operator import add, attrgetter
+from operator import add
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.contracts.validation import ViolationsByPosition
+from headrace.contracts.rules.violation_table import ViolationTable
 from headrace.kafka import headers as h
 from headrace.kafka.records import LazyRecords, OutputRecord
 from headrace.pipelines.gate.batch import GateBatch
@@ -19,7 +18,6 @@ AddedHeaders = dict[str, bytes | list[bytes] | Mapping[int, bytes]]
 OwnHeaders = Sequence[h.Headers | None]
 
 _Item = TypeVar("_Item")
-_RULE = attrgetter("rule")
 
 
 def outputs_of(
@@ -71,7 +69,9 @@ def replay_headers(batch: GateBatch) -> AddedHeaders:
     return {h.REPLAYED: attempts, h.REPAIRED: {at: b"true" for at in attempts if batch.replays[at].repaired}}
 
 
-def rule_names(marks: ViolationsByPosition) -> dict[int, bytes]:
+def rule_names(marks: ViolationTable) -> dict[int, bytes]:
     """By position, separated by commas. A comma within a name becomes a semicolon."""
-    joined = cache(lambda *rules: ",".join(dict.fromkeys(one.replace(",", ";") for one in rules)).encode())
-    return {at: joined(*map(_RULE, each)) for at, each in marks.items()}
+    if not marks:
+        return {}
+    found = marks.by(lambda rule, _: rule.replace(",", ";").encode())
+    return found.joined(np.array(found.labels, object)[found.codes])

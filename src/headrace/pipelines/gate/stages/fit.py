@@ -40,7 +40,6 @@ def _sizes(batch: GateBatch, decoded: DecodedBatch) -> NDArray[np.int64]:
     for written in decoded.encoded, decoded.kept:
         sizes[np.fromiter(written, np.intp, len(written))] += lengths(written.values())
     sizes = np.maximum(sizes, batch.records.value_sizes) + batch.records.key_sizes + batch.headers.sizes
-    for marks in verdicts.warnings, verdicts.observed, verdicts.overridden:
-        names = [len(one.rule.encode()) + 1 for each in marks.values() for one in each]
-        np.add.at(sizes, np.fromiter(marks, np.intp).repeat(lengths(marks.values())), np.array(names, int))
+    for marks in filter(None, (verdicts.warnings, verdicts.observed, verdicts.overridden)):
+        np.add.at(sizes, marks.positions, marks.rule_bytes + 1)
     return sizes

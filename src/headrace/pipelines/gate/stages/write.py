@@ -78,13 +78,14 @@ def _validated_headers(batch: GateBatch, version: VersionRecords, positions: Pos
     name = decoded.reader.format.name.lower().encode()
     rewritten = [part for part in decoded.parts if part.rewritten or not part.writer]
     others = [one.stream.contract.label.encode() for one in batch.versions if one is not version]
+    replays = list(batch.replays)
     return {
         h.CONTRACT: version.stream.contract.label.encode(),
         h.GEOHASH: cells if all(cells) else dict(compress(zip(positions.data, cells, strict=True), cells)),
         h.SOURCE: batch.sources(positions.tolist()) if rows_change(batch.stream) else {},
         h.DEGRADED: rule_names(verdicts.warnings),
         **replay_headers(batch),
-        h.REPLAY_KEY: {at: batch.replay_key(at) for at in batch.replays},
+        h.REPLAY_KEY: dict(zip(replays, batch.replay_keys(replays, batch.sources(replays)), strict=True)),
         h.REWRITTEN: _labels(
             positions, [(name if one.writer else b"json", one.positions) for one in rewritten]
         ),
