@@ -42,7 +42,8 @@ def truth(term: Term) -> pl.Expr:
 def like(this: Term, pattern: Term, *, ignore_case: bool, escape: str | None) -> pl.Expr:
     pieces = re.findall(f"{re.escape(escape)}.|." if escape else ".", _literal(pattern), re.DOTALL)
     regex = "".join({"%": ".*", "_": "."}.get(piece) or pl.escape_regex(piece[-1]) for piece in pieces)
-    return _text(this).str.contains(f"(?s{'i' * ignore_case})^{regex}$")
+    regex = f"^{regex}$".removeprefix("^.*").removesuffix(".*$")  # So the engine searches for the literal.
+    return _text(this).str.contains(f"(?s{'i' * ignore_case}){regex}")
 
 
 def subscript(this: Term, index: Term) -> Term:
