@@ -98,12 +98,16 @@ def timing(seen: list[Commit], warm_up: float = 0, untimed: int = 2) -> Timing:
         raise ClickException("the run had too few commits to be timed; raise --records")
     first, last = timed[0], timed[-1]
     records = last.records - first.records
-    rates = ((new.records - old.records) / (new.time - old.time) for old, new in pairwise(seen))
-    log.info("Records/s of each commit: %s", " ".join(f"{rate:,.0f}" for rate in rates))
-    log.info("Timed: the %d from number %d on", len(timed) - 1, seen.index(first) + 1)
+    log_rates(seen[: seen.index(first) + 1], "Warm-up")
+    log_rates(timed, "Timed")
     return Timing(
         records / (last.time - first.time),
         seen[-1].peak_bytes,
         1e6 * (last.own_seconds - first.own_seconds) / records,
         1e6 * (last.broker_seconds - first.broker_seconds) / records,
     )
+
+
+def log_rates(seen: list[Commit], title: str) -> None:
+    if rates := [(new.records - old.records) / (new.time - old.time) for old, new in pairwise(seen)]:
+        log.info("%s, records/s of each commit: %s", title, " ".join(f"{rate:,.0f}" for rate in rates))

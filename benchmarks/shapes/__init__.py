@@ -20,7 +20,7 @@ from benchmarks.report import Result, mebibytes, print_table
 from benchmarks.shapes import contenders
 from benchmarks.shapes.definitions import SHAPES, Shape
 from benchmarks.shapes.inputs import ShapedInput, fill
-from benchmarks.timing import Timing, commits, timing
+from benchmarks.timing import Timing, commits, log_rates, timing
 
 LEAST_RATIO = 2.0
 
@@ -92,7 +92,7 @@ def _take_turns(
         programs = {}
         for key in keys:
             program = programs[key] = afterwards.enter_context(running(jobs[key].command, lanes[key].folder))
-            list(commits(program, bench, jobs[key].progress, range(marks[0])))
+            log_rates(list(commits(program, bench, jobs[key].progress, range(marks[0]))), "Warm-up")
             program.suspend()
         for mark, key in product(marks[1:], keys):
             program, progress = programs[key], jobs[key].progress

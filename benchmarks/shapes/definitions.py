@@ -95,7 +95,7 @@ SHAPES = {
     "all-failing": Shape("All failing", records=1_500_000, mix=Mix(broken_one_in=1)),
     "wide": Shape("200 fields", _flat(190), records=220_000),
     "wide-union": Shape("200 fields with a union", _flat(189) + _UNION, records=220_000),
-    "arrays": Shape("Arrays of 200 records", _ITEMS, records=150_000, length=200),
+    "arrays": Shape("Arrays of 200 records", _ITEMS, records=170_000, length=200),
     "json-unknown": Shape("JSON with an unknown key", records=400_000, mix=Mix(json=True), unknown_key=True),
     "json-wide": Shape("JSON of 200 fields", _flat(190), records=120_000, mix=Mix(json=True)),
 }

@@ -65,21 +65,22 @@ def _schema(more: Fields) -> str:
 
 def _shaped(sent: pl.DataFrame, shape: Shape, writer_id: int, schema_id: int) -> pl.DataFrame:
     more_avro, more_json = _further_fields(shape, sent["order"].struct["event_id"])
-    body, cell = sent["avro"].bin.slice(_PREFIX_BYTES) + more_avro, pl.col("cell")
-    value = avro = _prefix(writer_id) + body
+    body, cell = sent["avro"].bin.slice(_PREFIX_BYTES), pl.col("cell")
+    avro = _prefix(schema_id if shape.micros else writer_id) + body + more_avro
+    value = pl.col("avro")
     if shape.mix.json:
-        value = sent["value"].bin.head(-1) + more_json + pl.lit((b"," + _UNKNOWN) * shape.unknown_key + b"}")
+        value = sent["value"].bin.head(-1) + more_json
         cell += pl.lit(b"{%s}" % _UNKNOWN * shape.unknown_key)
     if shape.micros:
         in_micros = sent["order"].struct.unnest().with_columns(pl.col("event_time") * 1_000)
-        value, avro = as_avro(in_micros, writer_id), _prefix(schema_id) + body
+        value = as_avro(in_micros, writer_id)
     if shape.headers:
         cell += pl.lit(b"".join(text for _, text in PRODUCER_HEADERS))
-    return sent.with_columns(value=value, avro=avro, cell=cell)
+    return sent.with_columns(avro=avro, cell=cell).with_columns(value=value)
 
 
 def _further_fields(shape: Shape, ids: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """As Avro, and as JSON's members. They are chosen by the id, so that a repeat has the same."""
+    """As Avro, and as the end of a JSON object. They are chosen by the id, so that a repeat has the same."""
     chance, schema = (
         Random(1),
         fastavro.parse_schema({"type": "record", "name": "More", "fields": shape.fields}),
@@ -91,7 +92,8 @@ def _further_fields(shape: Shape, ids: pl.Series) -> tuple[pl.Series, pl.Series]
         return written.getvalue()
 
     def members(values: dict[str, Any]) -> bytes:
-        return b"," + json.dumps(values, separators=(",", ":"))[1:-1].encode() if values else b""
+        further = b"," + json.dumps(values, separators=(",", ":"))[1:-1].encode() if values else b""
+        return further + (b"," + _UNKNOWN) * shape.unknown_key + b"}"
 
     chosen = ids.hash() % _SAMPLES
     return pl.Series(map(avro, samples))[chosen], pl.Series(map(members, samples))[chosen]
