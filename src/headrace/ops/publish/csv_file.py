@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import chain, repeat
+from operator import not_
 from typing import Any
 
 from headrace.ops.publish.fields import ColumnParser, FieldPath, SchemaFields, encode, listed, normalized_name
@@ -123,15 +124,16 @@ class CsvTable:
         """A row whose cells are ambiguous is sent as a `bad_row`, which the gate quarantines."""
         self._inspect()
         for chunk in self._body(PASS_2):
+            lines, _, rows = zip(*chunk, strict=True)
+            doubtful = set(map(len, rows)) != {self._width} or self._totals_line in lines
             faults = {
                 line: bad_row(fault, text.rstrip("\r\n"))
-                for line, text, cells in chunk
-                if (len(cells) != self._width or line == self._totals_line)
-                and (fault := self._fault(line, cells))
+                for line, text, cells in (chunk if doubtful else ())
+                if (fault := self._fault(line, cells))
             }
-            lines = [line for line, _, _ in chunk]
             objects = iter(self._objects([cells for line, _, cells in chunk if line not in faults]))
-            yield from zip(lines, [encode(faults.get(line) or next(objects)) for line in lines], strict=True)
+            records = [faults.get(line) or next(objects) for line in lines] if faults else objects
+            yield from zip(lines, map(encode, records), strict=True)
 
     def _inspect(self) -> None:
         """Reads the whole table, to resolve each column's convention. Raises ConfigError."""
@@ -140,9 +142,12 @@ class CsvTable:
         for chunk in self._body(PASS_1):
             if full := [one for one in chunk if len(one[2]) == width or self._fills_columns(one[2])]:
                 lines, _, rows = zip(*full, strict=True)
-                shapes.update([(len(cells), not cells[width - 1].strip()) for cells in rows])
+                by_column = list(zip(*rows, strict=False))
+                shapes.update(
+                    zip(map(len, rows), map(not_, map(str.strip, by_column[width - 1])), strict=True)
+                )
                 self._totals_line = lines[-1] if _is_totals(rows[-1]) else 0
-                for column, cells in zip(self._columns, zip(*rows, strict=False), strict=False):
+                for column, cells in zip(self._columns, by_column, strict=False):
                     column.inspect(lines, cells)
         # Where rows may end in an empty cell, a rare spare one may come from an unquoted separator.
         plain = {shape: count for shape, count in shapes.items() if shape[0] <= len(self._header.cells)}
@@ -188,11 +193,12 @@ class CsvTable:
             starts = [cells[0][:200] if cells else "" for _, _, cells in chunk]
             joined = normalized_name("\0".join(starts)).split("\0")
             names = joined if len(joined) == len(starts) else map(normalized_name, starts)
-            yield [
+            if data := [
                 one
                 for one, name in zip(chunk, names, strict=True)
                 if name not in suspect or self._is_data(*one)
-            ]
+            ]:
+                yield data
 
     def _is_data(self, line: int, _: str, cells: list[str]) -> bool:
         return not cells or (any(map(str.strip, cells)) and not self._is_header(line, cells))
@@ -211,34 +217,43 @@ class CsvTable:
 
 
 def _records(source: TextFile, header: CsvHeader, span: ProgressSpan) -> Iterator[_CsvRecord]:
-    line, size = header.last_line + 1, 0
-    pending: list[str] = []
+    #: The lines that no record has taken yet, and the number of the first.
+    pending, line = deque[str](), header.last_line + 1
 
-    def lines() -> Iterator[str]:
-        nonlocal size
-        for text in islice(source.lines(span), header.last_line, None):
-            pending.append(text)
-            if (size := size + len(text)) > LONGEST:
-                raise source.error(line, f"{TOO_LONG} Look for a quote that is never closed.")
-            yield text
+    def check_size(size: int) -> None:
+        if size > LONGEST:
+            raise source.error(line, f"{TOO_LONG} Look for a quote that is never closed.")
 
-    reader = csv.reader(lines(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+    def blocks() -> Iterator[list[str]]:
+        size = 0
+        for block in source.blocks(span, header.last_line):
+            pending.extend(block)
+            yield block
+            check_size(
+                size := size + sum(map(len, block)) if len(pending) > len(block) else sum(map(len, pending))
+            )
+
+    lines, first = chain.from_iterable(blocks()), line
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
     while True:
         try:
-            cells = next(reader)
-        except StopIteration:
+            for cells in reader:
+                text, following = pending.popleft(), first + reader.line_num
+                if following > line + 1:
+                    check_size(
+                        len(text := text + "".join(pending.popleft() for _ in range(line + 1, following)))
+                    )
+                if cells:
+                    yield line, text, cells
+                line = following
             return
         except csv.Error as error:
-            if len(pending) > 1 or "end of data" in str(error):
+            if first + reader.line_num > line + 1 or "end of data" in str(error):
                 message = f"a quote is never closed in {pending[0].strip()[:80]!r}."
                 remedy = 'Close it, and write "" for a quote inside quotes.'
                 raise source.error(line, f"{message} {remedy}") from None
-            yield line, pending[0], []
-        else:
-            if cells:
-                yield line, "".join(pending), cells
-        line, size = line + len(pending), 0
-        pending.clear()
+            yield line, pending.popleft(), []
+            line += 1
 
 
 def _is_totals(cells: list[str]) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import cache
 from itertools import repeat
 from typing import Any
@@ -168,7 +167,7 @@ class ColumnParser:
             return [int(cell) if literals.PLAIN_INTEGER.fullmatch(cell) else read(cell) for cell in cells]
         if self._dtype.is_numeric():
             is_plain = literals.PLAIN_NUMBERS[self._convention or max(self._possible or ".")].fullmatch
-            return [Decimal(cell.replace(",", ".")) if is_plain(cell) else read(cell) for cell in cells]
+            return [msgspec.Raw(cell.replace(",", ".")) if is_plain(cell) else read(cell) for cell in cells]
         if isinstance(self._dtype, pl.Datetime):
             instants = map(literals.unix_time, cells) if self._dtype.time_zone else repeat(None)
             return [one or _moment(cell, read) for cell, one in zip(cells, instants, strict=False)]

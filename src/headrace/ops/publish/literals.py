@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from dateutil.parser import parserinfo
 
@@ -31,13 +31,14 @@ _TIME = re.compile(_CLOCK, re.IGNORECASE | re.ASCII)
 _MOMENT = re.compile(rf"(?P<day>.+?)(?:T|,? at |,? +){_CLOCK}", re.IGNORECASE | re.ASCII)
 _COMPACT = re.compile(r"((?:19|2\d)\d\d)(\d\d)(\d\d)")
 _EPOCH = re.compile(r"(\d{10})(\d{3}|\d{6}|\d{9})?", re.ASCII)
-_UNIX_START, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
 _LONGEST = 80
 _ONES, _LEADING_ZERO = str.maketrans("23456789", "1" * 8), re.compile(r"0(?<!\d0)")
 
-# Spellings that need no reading: Python takes these numbers as they are, and this clock is ISO 8601.
+# Spellings that need no reading: Python or JSON takes these numbers as they are, and `iso` is ISO 8601.
 PLAIN_INTEGER = re.compile("-?[0-9]{1,18}")
-PLAIN_NUMBERS = {mark: re.compile(f"-?[0-9]+(?:[{mark}][0-9]+)?") for mark in ".,"}
+PLAIN_NUMBERS = {
+    mark: re.compile(f"-?(?:[1-9][0-9]*|0(?![{mark}]000000))(?:[{mark}][0-9]+)?") for mark in ".,"
+}
 _DAY_AND_CLOCK = re.compile(
     r"(?P<day>\d{1,4}[./-]\d\d?[./-]\d{1,4})[ T]"
     r"(?:(?P<iso>(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)?)|(?P<clock>\d.{1,40}\S))",
@@ -74,8 +75,8 @@ def number_shapes(texts: Sequence[str]) -> Sequence[object]:
 def moment_shapes(texts: Sequence[str]) -> Sequence[object]:
     """As `number_shapes`, for texts that differ only in their time of day."""
     return [
-        (day,) if clock else len(text) if _EPOCH.fullmatch(text) else text
-        for text, (day, clock) in zip(texts, map(split_moment, texts), strict=True)
+        len(text) if _EPOCH.fullmatch(text) else split[:1] if (split := split_moment(text))[1] else text
+        for text in texts
     ]
 
 
@@ -125,8 +126,18 @@ def read_instant(text: str) -> dict[str, str]:
 def unix_time(text: str) -> str | None:
     if not (match := _EPOCH.fullmatch(text)):
         return None
-    seconds = (_UNIX_START + int(match[1]) * _SECOND).isoformat()
-    return f"{seconds}.{match[2]}Z" if match[2] else f"{seconds}Z"
+    (days, seconds), fraction = divmod(int(match[1]), 86_400), match[2]
+    return f"{_unix_day(days)}T{_clock_at(seconds)}{'.' + fraction if fraction else ''}Z"
+
+
+@lru_cache(maxsize=4096)
+def _unix_day(days: int) -> str:
+    return str(date(1970, 1, 1) + timedelta(days))
+
+
+@cache
+def _clock_at(seconds: int) -> str:
+    return str(timedelta(seconds=seconds)).zfill(8)
 
 
 def read_serial(text: str) -> dict[str, str]:

@@ -6,8 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -100,36 +99,42 @@ class TextFile:
         return lines
 
     def lines(self, span: ProgressSpan | None) -> Iterator[str]:
-        """Whole lines with their ends, without the byte-order marks that joining files leaves."""
-        return map(str.removeprefix, self.pieces(span, LONGEST + 1), repeat("\ufeff"))
+        return chain.from_iterable(self.blocks(span))
 
-    def pieces(self, span: ProgressSpan | None, size: int = _PIECE) -> Iterator[str]:
-        """The text from its start, cut at line ends and after `size` characters."""
+    def blocks(self, span: ProgressSpan | None, after: int = 0) -> Iterator[list[str]]:
+        """The lines after that one, with their ends. Drops the byte-order marks that joining files leaves."""
+        last = 0
+        for piece in self.pieces(span, rest_of_line=LONGEST + 1):
+            block = io.StringIO(piece, newline="").readlines()
+            if len(block[-1]) > LONGEST:
+                raise self.error(last + len(block), TOO_LONG)
+            yield list(map(str.removeprefix, block[max(0, after - last) :], repeat("\ufeff")))
+            last += len(block)
+
+    def pieces(self, span: ProgressSpan | None, size: int = _PIECE, rest_of_line: int = 0) -> Iterator[str]:
+        """The text from its start, `size` characters at a time, and that many more to reach a line's end."""
         self._text.seek(0)
-        line, unreported = 1, 0
         try:
-            for piece in iter(partial(self._text.readline, size), ""):
-                if (unreported := unreported + len(piece)) >= _PIECE:
-                    if len(piece) > LONGEST:
-                        raise self.error(line, TOO_LONG)
-                    line, unreported = line - (piece[-1] not in "\r\n"), 0
-                    self._report(span, self._text.buffer.tell())
+            while piece := self._text.read(size) + self._text.readline(rest_of_line):
                 yield piece
-                line += 1
+                if span:
+                    self._progress(int(span[0] * self._size + (span[1] - span[0]) * self._text.buffer.tell()))
         except UnicodeError as error:
-            raise self._undecodable(error, line) from None
-        self._report(span, self._size)
+            raise self._undecodable(str(error)) from None
 
-    def _report(self, span: ProgressSpan | None, position: int) -> None:
-        if span:
-            self._progress(int(span[0] * self._size + (span[1] - span[0]) * position))
-
-    def _undecodable(self, error: UnicodeError, line: int) -> ConfigError:
+    def _undecodable(self, cause: str) -> ConfigError:
+        """Reads the file again, a line at a time, to find the place."""
+        self._text.seek(0)
+        line = 1
+        try:
+            while piece := self._text.readline(_PIECE):
+                line += piece[-1] in "\r\n"
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object.count(b"\n", 0, error.start)
+                cause = f"byte 0x{error.object[error.start]:02X}"
         remedy = "Save it as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16."
-        encoding, cause = self._codec.upper().removesuffix("-SIG"), str(error)
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object.count(b"\n", 0, error.start)
-            cause = f"byte 0x{error.object[error.start]:02X}"
+        encoding = self._codec.upper().removesuffix("-SIG")
         return self.error(line, f"the file is not {encoding} ({cause}). {remedy}")
 
 
