@@ -1,7 +1,10 @@
 """Changing fields of quarantined records before a replay: by `--set FIELD=EXPRESSION`, or from a file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, reduce
+from itertools import compress, repeat
+from operator import not_
 from typing import Any, Protocol
 
 import msgspec
@@ -9,20 +12,23 @@ import msgspec
 from headrace.contracts.expressions import SCALAR_KINDS, FieldResolver, compiling, evaluate
 from headrace.contracts.sql.compiler import compile_expression
 from headrace.contracts.sql.terms import Term
+from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.selection import RecordSelector
-from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.envelope import SCHEMA_HEADER, Framing, frame, group_by_framing
 from headrace.schemas.format import JsonOptions
+from headrace.schemas.model.columns import Array, build, children_of, nulls_of, struct_of
 from headrace.schemas.model.json_data import parse_object, to_json, unknown_values
-from headrace.schemas.model.types import Type, overlaps
+from headrace.schemas.model.types import overlaps
 
 #: New values by path, in their JSON form. The empty path stands for the whole record.
 FieldChanges = Mapping[str, Any]
 
 _JSON = msgspec.json.Encoder(decimal_format="number")
+_NOT_THERE = "{} cannot be set, since {} is not there"
 _NO_ORIGINAL = "repaired before, and the topic no longer holds the original; use `quarantine export`"
 
 
@@ -62,18 +68,21 @@ class Assignments(Repair):
         columns = {path: evaluate(term, decoded.frame) for path, term in self._terms.items()}
         undecoded = Unrepairable("there is no decoded value to set a field of")
         found: list[FieldChanges | Unrepairable] = [undecoded] * len(records)
-        for row, at in enumerate(decoded.rows.tolist()):
-            new = {path: values[row] for path, values in columns.items()}
-            # A field of the wrong type reads as null, which would silently replace what it holds.
-            mistyped = [one.field for one in decoded.violations.get(at, ()) if one.rule != "required"]
-            if records[at].repaired:
+        rows = decoded.rows.tolist()
+        for at, new in zip(rows, zip(*columns.values(), strict=True), strict=True):
+            found[at] = dict(zip(columns, new, strict=True))
+        # Of several reasons, the last one here is given.
+        for path, values in reversed(columns.items()):
+            for at in compress(rows, map(isinstance, values, repeat(ValueError))):
+                found[at] = Unrepairable(f"the new value of {path} cannot be computed")
+        for at in decoded.violations.keys() & rows:
+            for one in reversed(decoded.violations[at]):
+                # A field of the wrong type reads as null, which would silently replace what it holds.
+                if one.rule != "required" and overlaps(one.field, self._read):
+                    found[at] = Unrepairable(f"{one.field} does not fit its type, so SQL cannot read it")
+        for at in rows:
+            if h.REPAIRED in records[at].named:
                 found[at] = Unrepairable(_NO_ORIGINAL)
-            elif unreadable := next((path for path in mistyped if overlaps(path, self._read)), None):
-                found[at] = Unrepairable(f"{unreadable} does not fit its type, so SQL cannot read it")
-            elif failed := next((path for path, value in new.items() if isinstance(value, ValueError)), None):
-                found[at] = Unrepairable(f"the new value of {failed} cannot be computed")
-            else:
-                found[at] = new
         return found
 
     def _compile(self, assignment: str, selector: RecordSelector) -> None:
@@ -97,40 +106,83 @@ class Assignments(Repair):
 
 
 class RecordRewriter:
-    """Encodes a record again with new values in some fields, and all else as it was."""
+    """Encodes records again with new values in some fields, and all else as it was. JSON stays JSON."""
 
     def __init__(self, quarantine: Quarantine) -> None:
         self._quarantine, self._stream = quarantine, quarantine.stream
-        self._schema = schema = quarantine.stream.schema
-        self._with_unknown = schema.format.json_converter(schema.root, JsonOptions(keep_unknown=True))
-        self._rewriter, self._setter = cache(self._framed_rewriter), cache(self._field_setter)
-
-    def framings(self, records: QuarantinedBatch) -> dict[int, Framing]:
-        """By position, for the records that are not JSON."""
-        if self._stream.pipeline.input == "json":
-            return {}
-        groups = group_by_framing([one.value or b"" for one in records], [one.headers for one in records])
-        return {at: framing for framing, positions in groups.framed for at in positions.tolist()}
+        self._schema, lookup = quarantine.stream.schema, quarantine.registry.schema
+        self._with_unknown = self._schema.format.json_converter(
+            self._schema.root, JsonOptions(keep_unknown=True)
+        )
+        self._decoder = cache(lambda target: Decoder(target, 0, lookup))
 
     def rewrite(
-        self, record: QuarantinedRecord, changes: FieldChanges, framing: Framing | None, *, has_more: bool
-    ) -> None:
-        """Changes `record` in place, or raises Unrepairable. JSON stays JSON.
+        self, records: QuarantinedBatch, decoded: DecodedBatch, changes: Sequence[FieldChanges | Unrepairable]
+    ) -> dict[int, str]:
+        """Changes the records in place. Returns the positions of those that must be left out, and why.
 
-        A framed record is written with the pipeline's schema. With `has_more` it has fields which that
-        schema lacks, so it keeps its own.
+        A framed record is written with the pipeline's schema, or with its own if it has more fields.
         """
+        groups = group_by_framing([one.value or b"" for one in records], [one.headers for one in records])
+        framed = () if self._stream.pipeline.input == "json" else groups.framed
+        framings = {at: framing for framing, positions in framed for at in positions.tolist()}
+        failed, alike = {}, defaultdict[tuple[Any, ...], dict[int, FieldChanges]](dict)
+        for at, new in enumerate(changes):
+            if isinstance(new, Unrepairable):
+                failed[at] = str(new)
+            elif new:
+                records[at].named[h.REPAIRED] = b"true"
+                if at in framings and "" not in new:
+                    alike[framings[at] if decoded.has_more(at) else None, *new][at] = new
+                    continue
+                try:
+                    self._rewrite_json(records[at], new)
+                except Unrepairable as reason:
+                    failed[at] = str(reason)
+        for (own, *_), group in alike.items():
+            positions = list(group)
+            for row, why in self._rewrite_framed([records[at] for at in group], own, [*group.values()]):
+                failed.setdefault(positions[row], why)
+        return failed
+
+    def _rewrite_framed(
+        self, records: QuarantinedBatch, own: Framing | None, changes: list[FieldChanges]
+    ) -> Iterator[tuple[int, str]]:
+        """All `changes` have the same paths. Yields the index of each record that fails, and why."""
+        target = self._quarantine.registry.schema(own.ref) if own else self._schema
+        values, contract = [one.value or b"" for one in records], self._stream.contract
+        prefix = values[0][: own.start] if own else frame(self._quarantine.manifest.schema_id, b"")
+        for part in self._decoder(target).decode(values, [one.headers for one in records]).parts:
+            rows, stored = part.positions.tolist(), part.records
+            for path in changes[0]:
+                if (node := target.root.at(path)) is None:
+                    yield from zip(
+                        rows, repeat(f"the record's own schema has no field {path} that can be set")
+                    )
+                    continue
+                convert = target.format.json_converter(
+                    node, JsonOptions(contract.timezones, contract.personal)
+                )
+                new, fits = zip(*[convert(changes[row][path]) for row in rows], strict=True)
+                unfit = compress(rows, map(not_, fits))
+                yield from zip(unfit, repeat(f"the new value of {path} does not fit its type, {node}"))
+                holder = stored
+                for step in path.split(".")[:-1]:
+                    absent = (holder := holder.field(step)).is_null().to_pylist()
+                    yield from zip(compress(rows, absent), repeat(_NOT_THERE.format(path, step)))
+                stored = _with_column(stored, path, build(node, new))
+            for row, value in zip(rows, target.codec().write_columns(prefix, stored, part.type), strict=True):
+                (record := records[row]).value = value
+                if record.headers and not own:
+                    record.headers = _without(record.headers, SCHEMA_HEADER)
+
+    def _rewrite_json(self, record: QuarantinedRecord, changes: FieldChanges) -> None:
         if "" in changes:
-            added = h.version_header(self._stream.major), (h.CONTENT_TYPE, b"application/json")
+            added = h.version_header(self._stream.major), JSON_HEADER
             record.value = _JSON.encode(changes[""])
             record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *added]
             return
-        value = record.value or b""
-        if framing:
-            record.value = self._rewriter(framing, has_more)(value, changes)
-            record.headers = record.headers if has_more else _without(record.headers, SCHEMA_HEADER)
-            return
-        document = parse_object(value)
+        document = parse_object(record.value or b"")
         if replaced := self._replaced_unknown_keys(document, changes):
             record.headers = [*record.headers, (h.UNKNOWN_FIELDS, to_json(replaced))]
         for path, new in changes.items():
@@ -149,32 +201,11 @@ class RecordRewriter:
                     reduce(lambda holder, step: holder.setdefault(step, {}), outer, replaced)[name] = inside
         return replaced
 
-    def _framed_rewriter(self, framing: Framing, has_more: bool) -> Callable[[bytes, FieldChanges], bytes]:
-        writer = self._quarantine.registry.schema(framing.ref)
-        target, prefix = writer if has_more else self._schema, frame(self._quarantine.manifest.schema_id, b"")
-        codec = writer.format.codec(writer, target, framing.start)
 
-        def rewrite(value: bytes, changes: FieldChanges) -> bytes:
-            record = codec.read(value)
-            for path, new in changes.items():
-                self._setter(target.root, path)(record, new)
-            return (value[: framing.start] if has_more else prefix) + codec.write(record)
-
-        return rewrite
-
-    def _field_setter(self, root: Type, path: str) -> Callable[[Any, Any], None]:
-        if (node := root.at(path)) is None:
-            raise Unrepairable(f"the record's own schema has no field {path} that can be set")
-        contract = self._stream.contract
-        convert = self._schema.format.json_converter(node, JsonOptions(contract.timezones, contract.personal))
-
-        def assign(record: Any, new: Any) -> None:
-            value, fits = convert(new)
-            if not fits:
-                raise Unrepairable(f"the new value of {path} does not fit its type, {node}")
-            _assign(record, path, value)
-
-        return assign
+def _with_column(records: Array, path: str, column: Array) -> Array:
+    (name, _, rest), children = path.partition("."), children_of(records)
+    children[name] = _with_column(children[name], rest, column) if rest else column
+    return struct_of(children, len(records), nulls_of(records))
 
 
 def _value_at(value: Any, path: str) -> Any:
@@ -187,7 +218,7 @@ def _assign(record: Any, path: str, value: Any) -> None:
     *outer, name = path.split(".")
     for step in outer:
         if not isinstance(record := record.get(step), dict):
-            raise Unrepairable(f"{path} cannot be set, since {step} is not there")
+            raise Unrepairable(_NOT_THERE.format(path, step))
     record[name] = value
 
 

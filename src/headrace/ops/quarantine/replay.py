@@ -28,7 +28,7 @@ from headrace.ops.quarantine.export import shown_values
 from headrace.ops.quarantine.later_versions import LaterVersions
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, batched, parse_violations
-from headrace.ops.quarantine.repair import RecordRewriter, Repair, Unrepairable
+from headrace.ops.quarantine.repair import RecordRewriter, Repair
 from headrace.ops.quarantine.selection import RecordSelector
 from headrace.ops.quarantine.spool import PendingReplay, ReplaySpool
 from headrace.pipelines.gate.offline import dry_run_gate
@@ -183,24 +183,14 @@ class _ReplayBuilder:
         of_others = {at for version in others for at in version.own_positions(values, headers)}
         same_version = [one for at, one in enumerate(records) if at not in of_others]
         records = self._keep(same_version, records, _OTHER_VERSION)
-        decoded, repaired = self._quarantine.decode(records), []
-        framings = self._rewriter.framings(records)
-        for at, (record, changes) in enumerate(zip(records, repair.changes(records, decoded), strict=True)):
-            if isinstance(changes, Unrepairable):
-                self._skipped[str(changes)] += 1
-                continue
-            before = replace(record) if len(self._sample) < _SAMPLE_RECORDS else None
-            if changes:
-                try:
-                    self._rewriter.rewrite(record, changes, framings.get(at), has_more=decoded.has_more(at))
-                except Unrepairable as reason:
-                    self._skipped[str(reason)] += 1
-                    continue
-                record.named[h.REPAIRED] = b"true"
-            repaired.append(record)
-            if before:
-                self._sample.append([before, record])
-        return repaired
+        decoded = self._quarantine.decode(records)
+        changes = repair.changes(records, decoded)
+        before = list(map(replace, records)) if len(self._sample) < _SAMPLE_RECORDS else []
+        failed = self._rewriter.rewrite(records, decoded, changes)
+        self._skipped.update(failed[at] for at in sorted(failed))
+        pairs = ([one, records[at]] for at, one in enumerate(before) if at not in failed)
+        self._sample += islice(pairs, _SAMPLE_RECORDS - len(self._sample))
+        return [one for at, one in enumerate(records) if at not in failed]
 
 
 def _paced(total: int, rate: float | None) -> Iterator[tuple[int, int]]:
