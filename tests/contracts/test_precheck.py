@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
 
+import polars as pl
 import pytest
 
 from headrace.contracts.home_key import HomeKeyExtractor
@@ -17,6 +18,7 @@ from headrace.contracts.validation import Validator, as_json, check_rules
 from headrace.contracts.workspace import Workspace
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.model.json_data import parse_object
+from headrace.schemas.model.types import Field, Type
 
 NOW = datetime.now(UTC)
 TEXTS = [
@@ -82,13 +84,16 @@ CHECKS = [
     *("a IS NULL OR s IS NOT NULL", "a IS DISTINCT FROM b", "coalesce(a, b, 0) > 0", "nullif(s, '') IS NULL"),
     *("CASE WHEN ok THEN a WHEN e = 'A' THEN 1 END > 0", "greatest(a, b, i) > 2", "isnan(f)"),
     *("length(s) = 1", "length(blob) < 2", "s LIKE 'a%'", "s ILIKE '_b'", "starts_with(s, r)"),
+    *("lower(s) = r", "upper(s) <> upper(r)", "ends_with(s, r)", "contains(s, r)", "s || r = 'ab'", "-f > g"),
+    *("trim(s) = 'a'", "ltrim(s, 'aA') = r", "rtrim(s) = r", "trim(s, '') = s"),
+    *(f"{end}(s, {count}) = r" for end in ("left", "right") for count in (-1, 0, 1, 9)),
     f"ref = '{UUID(int=10)}'",
     *("t > u", "t < '2000-01-01'", "t - u < INTERVAL '1 day'", "day <= t"),
     *("len(tags) < 2", "cardinality(attrs) = 1", "buyer.n >= 18", "buyer IS NULL"),
 ]
 #: The interpreter lacks these, and must say so.
 POLARS_CHECKS = ["f / g > 1", "year(t) > 2000", "a * a * a * a > b", "tags[1] = 'a'", "CAST(g AS TEXT) = s"]
-POLARS_CHECKS += ["lower(s) = r", "clock <= '09:30:00'", "either.long > 0"]
+POLARS_CHECKS += ["replace(s, 'a', 'b') = r", "clock <= '09:30:00'", "either.long > 0"]
 PROPERTIES = [
     {
         "name": "s",
@@ -157,6 +162,17 @@ def test_the_interpreter_gives_the_verdicts_of_polars(tmp_path):
                 assert bool(broken(record)) == expected, (one.broken, record)
                 decided += 1
         assert decided > len(records) / 2, one.broken
+
+
+@pytest.mark.parametrize(
+    "change", [pl.col("s").str.to_lowercase(), pl.col("s").str.to_uppercase(), pl.col("s").str.strip_chars()]
+)
+def test_a_character_s_case_and_white_space_are_those_of_polars(change):
+    texts = list(map(chr, range(0x3100)))
+    changed = interpret(Type("record", "", fields=(Field("s", Type("string", "s")),)), change)
+    for text, expected in zip(texts, pl.DataFrame({"s": texts}).select(change)["s"], strict=True):
+        with suppress(NeedsPolars):
+            assert changed({"s": text}) == expected
 
 
 def test_a_list_of_allowed_values_may_be_longer_than_the_stack_is_deep(tmp_path):
@@ -229,6 +245,11 @@ def test_any_python_value_in_any_field_passes_only_as_the_validator_would_write_
         {"n": 1},
         {"string": "a"},
         object(),
+    ]
+    values += [
+        NOW.astimezone(timezone(timedelta(hours=-5))),
+        date.max,
+        *map(Decimal, ["NaN", "1e6", "1.005", "-0E+9"]),
     ]
     records = [{name: value} for name in FIELDS for value in values]
     texts, unwritable = zip(*(as_json(root, one) for one in records), strict=True)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.rules.interpreter import NeedsPolars, RowFunction, interpret
@@ -12,12 +14,12 @@ from headrace.contracts.validation import as_json, coordinate_rules
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.model.json_data import from_json, parse_object
 from headrace.schemas.model.keys import column_at
-from headrace.schemas.model.types import MAX_DEPTH, NO_DEFAULT, FieldError, Type, deferred
+from headrace.schemas.model.types import COLUMN_DIGITS, MAX_DEPTH, NO_DEFAULT, FieldError, Type, deferred
 from headrace.schemas.records import record_writer
 
 #: From an application's value to the decoded value that its JSON would give. Raises NeedsPolars if none.
 _Convert = Callable[[Any], Any]
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Precheck:
@@ -81,22 +83,22 @@ def _converter(node: Type, through_json: Callable[[Type], _Convert]) -> _Convert
     other = (lambda value: None if value is None else as_text(value)) if node.nullable else as_text
     match held.kind, held.meaning:
         case "string" | "boolean", "":
-            own = str if held.kind == "string" else bool
+            own: type = str if held.kind == "string" else bool
             return lambda value: value if type(value) is own else other(value)
         case "enum", _:
             return lambda value: value if type(value) is str and value in held.symbols else other(value)
         case "double", _:
             return lambda value: value if type(value) is float and math.isfinite(value) else other(value)
-        case "int" | "long", meaning:
-            (low, high), ticks = held.bounds, held.ticks
+        case "string", "uuid":
+            return lambda value: str(value) if type(value) is UUID else other(value)
+        case ("int" | "long", _) | (_, "decimal"):
+            (low, high), (cls, number) = held.bounds, _NUMBERS.get(held.meaning, (Decimal, _unscaled))
 
-            def number(value: Any) -> Any:
-                found = value
-                if type(value) is datetime and value.tzinfo is UTC and meaning == "timestamp":
-                    found = (value - _EPOCH) // _MICROSECOND * ticks // 10**6
+            def bounded(value: Any) -> Any:
+                found = number(held, value) if type(value) is cls else None if held.scale else value
                 return found if type(found) is int and low <= found <= high else other(value)
 
-            return number
+            return bounded
         case "array", _:
             item = _converter(held.inner, through_json)
             return lambda value: list(map(item, value)) if type(value) is list else other(value)
@@ -110,6 +112,31 @@ def _converter(node: Type, through_json: Callable[[Type], _Convert]) -> _Convert
                 else other(value)
             )
     return other
+
+
+def _instant(node: Type, moment: datetime) -> int | None:
+    """None if the contract must give the zone, or if JSON would round the offset to whole minutes."""
+    if moment.utcoffset() is None:
+        return None
+    since, ticks = moment - _EPOCH, node.ticks
+    if since.seconds % 60 != moment.second or since.microseconds != moment.microsecond:
+        return None
+    return (since.days * 86_400 + since.seconds) * ticks + since.microseconds * ticks // 10**6
+
+
+def _unscaled(node: Type, number: Decimal) -> int | None:
+    if not number.is_finite() or abs(number.adjusted()) > COLUMN_DIGITS:
+        return None
+    top, bottom = number.as_integer_ratio()
+    unscaled, rest = divmod(top * int(10**node.scale), bottom)
+    return None if rest else unscaled
+
+
+#: By a type's meaning: the Python class of its values, and how to get their number. Others take a Decimal.
+_NUMBERS: dict[str, tuple[type, Callable[[Type, Any], int | None]]] = {
+    "timestamp": (datetime, _instant),
+    "date": (date, lambda _, day: day.toordinal() - _EPOCH.toordinal()),
+}
 
 
 def _key_function(root: Type, paths: Sequence[str]) -> RowFunction:

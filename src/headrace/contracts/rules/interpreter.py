@@ -108,6 +108,9 @@ def _call(name: str, operands: list[_Value]) -> _Value:
             # Pydantic has Rust's engine, as Polars does. Python's has another syntax, and can backtrack.
             matching = TypeAdapter[str](Annotated[str, StringConstraints(pattern=last({}))])
             return _strict("bool", matching.validator.isinstance_python, first)
+        case _ if name in _STRIPS and sorts in ("text null", "text text") and operands[1].is_constant:
+            characters = _WHITE_SPACE if last({}) is None else last({})
+            return _strict("text", operator.methodcaller(_STRIPS[name], characters), first)
     raise NeedsPolars
 
 
@@ -180,6 +183,18 @@ def _finite(number: float) -> float:
     return number
 
 
+def _settled(text: str) -> str:
+    """Python and Polars may know different versions of Unicode, so they agree on case only in old scripts."""
+    if not text.isascii() and re.search("[^\0-\u017f\u0400-\u045f\u3040-\u9fff]", text):
+        raise NeedsPolars
+    return text
+
+
+#: Unicode's, which lacks four controls that Python's has.
+_WHITE_SPACE = "".join(set(filter(str.isspace, map(chr, range(0x3001)))) - set("\x1c\x1d\x1e\x1f"))
+_STRIPS = {
+    f"StringExpr StripChars{end}": f"{side}strip" for end, side in (("", ""), ("Start", "l"), ("End", "r"))
+}
 _PLAIN = {"int", "float", "text", "bool"}
 #: By the name of a schema's type or of Polars' type.
 _SORTS = {"int": "int", "long": "int", "float": "float", "double": "float", "boolean": "bool"}
@@ -208,6 +223,7 @@ _STRICT: dict[tuple[str, str], tuple[str, Callable[..., Any] | None]] = {
     ("Plus", "float float"): ("float", lambda a, b: _finite(a + b)),
     ("Minus", "float float"): ("float", lambda a, b: _finite(a - b)),
     ("Multiply", "float float"): ("float", lambda a, b: _finite(a * b)),
+    ("Negate", "float"): ("float", operator.neg),
     ("Abs", "float"): ("float", abs),
     ("Boolean IsNan", "float"): ("bool", math.isnan),
     ("Boolean IsNotNan", "float"): ("bool", math.isfinite),
@@ -215,6 +231,13 @@ _STRICT: dict[tuple[str, str], tuple[str, Callable[..., Any] | None]] = {
     ("StringExpr LenChars", "text"): ("int", len),
     ("StringExpr LenBytes", "text"): ("int", lambda text: len(text.encode())),
     ("StringExpr StartsWith", "text text"): ("bool", str.startswith),
+    ("StringExpr EndsWith", "text text"): ("bool", str.endswith),
+    ("StringExpr Contains literal True strict False", "text text"): ("bool", operator.contains),
+    ("StringExpr Lowercase", "text"): ("text", lambda text: _settled(text).lower()),
+    ("StringExpr Uppercase", "text"): ("text", lambda text: _settled(text).upper()),
+    ("StringExpr Head", "text int"): ("text", lambda text, count: text[:count]),
+    ("StringExpr Tail", "text int"): ("text", lambda text, count: text[-count:] if count else ""),
+    ("Plus", "text text"): ("text", operator.add),
     ("BinaryExpr Size", "bytes"): ("int", len),
     ("ListExpr Length", "array"): ("int", len),
     ("ListExpr Length", "map"): ("int", len),
