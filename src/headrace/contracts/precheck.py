@@ -80,7 +80,7 @@ class Precheck:
 def _converter(node: Type, through_json: Callable[[Type], _Convert]) -> _Convert:
     """Takes a value of its type's own Python class as it is, and any other by way of JSON."""
     held, as_text = node.present, through_json(node)
-    other = (lambda value: None if value is None else as_text(value)) if node.nullable else as_text
+    other: _Convert = (lambda value: None if value is None else as_text(value)) if node.nullable else as_text
     match held.kind, held.meaning:
         case "string" | "boolean", "":
             own: type = str if held.kind == "string" else bool

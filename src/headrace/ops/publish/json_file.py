@@ -20,7 +20,8 @@ ROOT = "."
 _Texts = Iterator[tuple[int, str]]
 _Members = dict[str, msgspec.Raw]
 _MAX_DEPTH = 8
-_TOKEN = re.compile(r"[^ \t\r\n\ufeff]")
+_BLANK = " \t\r\n\ufeff"
+_TOKEN = re.compile(f"[^{_BLANK}]")
 _AHEAD = 1 << 16
 # Only the extent of a value matters here: the gate validates its numbers and its text.
 _scan = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).raw_decode
@@ -130,6 +131,8 @@ class JsonScanner:
 
     def peek(self) -> str:
         """The first character of what comes next, or nothing at the end."""
+        if (first := self._text[self._at : self._at + 1]) not in _BLANK:
+            return first
         while not (token := _TOKEN.search(self._text, self._at)):
             self._advance(len(self._text.removesuffix("\r")))
             if not self._fill():
@@ -184,7 +187,7 @@ class JsonScanner:
 
     def _advance(self, end: int) -> None:
         passed = self._text[self._at : end]
-        self.line += passed.count("\n") + passed.count("\r") - passed.count("\r\n")
+        self.line += passed.count("\n") + (passed.count("\r") - passed.count("\r\n") if "\r" in passed else 0)
         self._at = end
 
     def _fill(self) -> bool:
