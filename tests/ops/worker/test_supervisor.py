@@ -1,3 +1,4 @@
+import signal
 import threading
 from types import SimpleNamespace
 
@@ -70,3 +71,21 @@ def test_a_drain_outlasts_two_such_moments_with_an_outage_between(monkeypatch):
     job = failing(Blocked("unknown topic"), *[Unreachable("down")] * 2, Blocked("unknown topic"))
     run_jobs({"orders": JobSpec(lambda: job)}, threading.Event(), drain=True)
     assert len(job.heard) == 4
+
+
+def test_a_signal_that_a_jobs_thread_takes_stops_the_worker():
+    stop, heard = threading.Event(), []
+
+    def step():
+        threading.Event().wait(0.05)  # The main thread is asleep by then.
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        heard.append(stop.wait(20))
+        stop.set()
+        return 0
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: stop.set())
+    try:
+        run_jobs({"orders": JobSpec(lambda: SimpleNamespace(step=step, close=int))}, stop, drain=False)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert heard == [True]

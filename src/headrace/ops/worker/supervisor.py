@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from headrace.core import errors
@@ -31,12 +31,10 @@ def run_jobs(specs: Mapping[str, JobSpec], stop: threading.Event, *, drain: bool
         thread.feeders = [threads[name] for name in thread.spec.after if name in threads]
         thread.start()
     essential = [thread for thread in threads.values() if not thread.spec.auxiliary]
-    for thread in essential:
-        thread.join()
+    _join_all(essential)
     if len(essential) < len(threads) and any(thread.failure for thread in essential):
         stop.set()
-    for thread in threads.values():
-        thread.join()
+    _join_all(threads.values())
     for thread in threads.values():
         if thread.failure:
             raise thread.failure
@@ -65,8 +63,14 @@ def run_changing_jobs(latest: Callable[[], Mapping[str, JobSpec]], stop: threadi
 def _stop_all(threads: "list[_JobThread]") -> None:
     for thread in threads:
         thread.stop.set()
+    _join_all(threads)
+
+
+def _join_all(threads: Iterable[threading.Thread]) -> None:
+    """Python handles a signal that another thread took only once the main thread wakes."""
     for thread in threads:
-        thread.join()
+        while thread.is_alive():
+            thread.join(_REFRESH_SECONDS)
 
 
 class _JobThread(threading.Thread):
