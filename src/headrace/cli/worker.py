@@ -60,6 +60,7 @@ _LISTEN = {"metavar": "HOST:PORT", "type": _address}
 @_setting("log-format", "LOG_FORMAT", "The default is text.", type=click.Choice(["text", "json"]))
 def run(call: Invocation, drain: bool, only: str | None, name: str | None, **given: Any) -> None:
     """Run gates, connectors, joins, monitor and console until stopped. Start it again to scale out."""
+    from headrace.core.pandas_import import hide_pandas_from_arrow
     from headrace.ops.console.access import WebConfig
     from headrace.ops.status import overview
     from headrace.ops.worker.run import PARTS, run
@@ -69,6 +70,7 @@ def run(call: Invocation, drain: bool, only: str | None, name: str | None, **giv
     if unknown := sorted(set(parts or ()) - set(PARTS)):
         raise click.BadParameter(f"{', '.join(unknown)}: choose from {', '.join(PARTS)}", param_hint="--only")
     click.get_current_context().meta["log_format"] = given["log_format"]
+    hide_pandas_from_arrow()
     call.running()
     del call.audit_log  # Its state would otherwise stay in memory for the worker's life, beside its own copy.
     stop = prepare_process(given["log_format"])

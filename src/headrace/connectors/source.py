@@ -15,6 +15,7 @@ from headrace.connectors.config.secrets import Secrets
 from headrace.connectors.errors import BadReply, PermanentError, ReplyTooLarge, TransientError
 from headrace.connectors.items import encode
 from headrace.core.errors import ConfigError
+from headrace.core.pandas_import import show_pandas_to_arrow
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class PythonSource(PageSource):
 
     def _load(self, root: Path) -> Callable[[PageRequest], object]:
         module, _, name = self._name.rpartition(":")
+        show_pandas_to_arrow()
         try:
             is_file = module.endswith(".py")
             names = runpy.run_path(str(root / module)) if is_file else vars(importlib.import_module(module))

@@ -21,6 +21,7 @@ from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import Measurement
 from headrace.ops.monitor.sample_objectives import BATCH_LIMITS
 from headrace.ops.monitor.state import IdReuseState
+from headrace.pipelines.processor.budget import release_freed
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.registry import Registry
 
@@ -81,6 +82,7 @@ class IdReuseCheck:
         elif ends != self._read_to:
             with _READING:
                 self._read(validated, self._unread(ends), home, now)
+                release_freed()
             self._read_to, self._read_at = {} if self.behind else ends, now
         return self._measurement(topic.name)
 
