@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, S
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import length_hint
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -40,8 +40,6 @@ ACCEPTED, QUARANTINED, DUPLICATE, FORWARDED, DEFERRED = range(5)
 SlotStates = Mapping[int, StateTransaction]
 #: Overridden rules, each with its field, or with None for every field.
 Waivers = frozenset[tuple[str, str | None]]
-#: The last check on the record at a position. If it gives False, it has rejected the record.
-Admit = Callable[[int], bool]
 
 #: The only `headrace.` headers that a producer may set.
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
@@ -49,6 +47,14 @@ _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
 _ARRIVAL = re.compile(rb"1::(-?\d{1,18})::([ -9;-~]{1,249}):(\d{1,5}):(\d{1,13})")
 _widened = lru_cache(maxsize=256)(widened)
 _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
+
+
+class Admit(NamedTuple):
+    """The last check on a record. If `ask` gives False for its position, it has rejected the record."""
+
+    ask: Callable[[int], bool]
+    #: By position. The other records are sure to pass it.
+    doubtful: NDArray[np.bool_]
 
 
 @dataclass

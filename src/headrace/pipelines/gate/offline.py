@@ -139,7 +139,7 @@ def _first_transitions(transitions: BatchTransitions) -> set[int]:
     """The position of each key's first transition, if that may follow a state from before the sample."""
     batch, firsts = transitions.batch, dict[bytes | None, int]()
     for position in batch.verdicts.having(ACCEPTED).tolist():
-        if transitions.codes[position] is not None or batch.records.values[position] is None:
+        if transitions.codes[position] or batch.records.values[position] is None:
             firsts.setdefault(batch.homes[position], position)
     last = batch.times.min() + transitions.rule.lifetime_ms
     return {position for position in firsts.values() if batch.times[position] <= last}

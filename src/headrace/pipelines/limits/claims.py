@@ -1,10 +1,11 @@
 """What the gate asks of a rate limiter, and the answers. It does not import Redis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 
@@ -18,8 +19,8 @@ class LimitClaims(NamedTuple):
     offsets: NDArray[np.int64]
     #: For each record, the time that decides its window.
     times: NDArray[np.int64]
-    #: For each limit and record, what it is counted under. None where the limit does not apply.
-    buckets: list[Sequence[bytes | None]]
+    #: For each limit and record, what it is counted under. Null where the limit does not apply.
+    buckets: list[pl.Series]
 
 
 class ChargeOutcome(Enum):

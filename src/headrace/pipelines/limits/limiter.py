@@ -1,7 +1,8 @@
 """A stream's rate limits, counted in Redis by one atomic script for a batch that fits.
 
 A *cell* is one bucket's count in one window. *Receipts* are the uncommitted offsets that have been charged,
-so that a batch that is processed again costs nothing. The key `index` lists all keys by when they are due to
+so that a batch that is processed again costs nothing. The worker works them out from those that it last saw,
+and the script goes on only if those are still stored. The key `index` lists all keys by when they are due to
 be dropped, and `settled` holds the time up to which they have been.
 """
 
@@ -10,10 +11,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2s
-from typing import Any
 
 import msgspec
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
@@ -55,6 +56,8 @@ class RateLimiter:
         self._stem = f"{prefix}headrace:limits:{VERSION}:{{{prefix}{manifest.stream}}}:{cluster}:"
         self._shared = f"{self._stem}settled", f"{self._stem}index"
         self._settled = self._bypass_until = 0
+        #: By input partition, as last seen in Redis.
+        self._receipts: dict[str, bytes] = {}
         self.follow(manifest)
 
     def follow(self, manifest: Manifest) -> None:
@@ -94,22 +97,29 @@ class RateLimiter:
     def _run_charge(
         self, claims: LimitClaims, passing: NDArray[np.bool_]
     ) -> ChargeOutcome | LimitShortage | None:
-        """None if another worker has dropped one of the windows. The next call allows for that."""
-        now = self._clock()
+        """None if another worker has dropped a window or changed a receipt. The next call allows for that."""
+        now, names = self._clock(), [name for name, _ in claims.sources]
+        seen = [self._receipts.get(name, b"") for name in names]
+        receipts, free = _with_receipts(seen, claims, passing)
         cells = CounterCells(self._secret, self._began, self._settled, now)
         for limit, buckets in zip(self._limits, claims.buckets, strict=True):
             cells.add(limit, claims.times, buckets)
         keys = [*self._shared, *(self._epoch + name for name in ("receipts", *cells.names))]
-        records = claims.sources, (claims.owners + 1).tolist(), claims.offsets.tolist(), passing.tolist()
-        request = msgspec.msgpack.encode((now, cells.windows, cells.buckets, cells.limits, *records))
-        reply = self._redis.call("EVAL", CHARGE, len(keys), *keys, request)
-        settled, counts, free = msgspec.msgpack.decode(reply, type=tuple[int, list[int], list[int]])
+        added = np.bincount(
+            np.concatenate([own[passing & ~free] for own in cells.of_claims]),
+            minlength=len(cells.buckets) + 1,
+        )
+        request = msgspec.msgpack.encode((now, cells.windows, cells.buckets, added[1:].tolist(), names))
+        reply = self._redis.call("EVAL", CHARGE, len(keys), *keys, request, *seen, *receipts)
+        settled, counts, *stored = reply
         self._settled = max(self._settled, settled)
-        if any(window["due"] <= settled for window in cells.windows):
+        self._receipts.update(zip(names, stored, strict=False))
+        if stored or any(window["due"] <= settled for window in cells.windows):
             return None
         if not counts:
+            self._receipts.update(zip(names, receipts, strict=True))
             return ChargeOutcome.CHARGED
-        shortage = cells.shortage(counts, free)
+        shortage = cells.shortage(msgspec.msgpack.decode(counts), free)
         for limit, own in zip(self._limits, shortage.cells, strict=True):
             if limit.throttles and shortage.room[own].min() == 0:
                 self.closed_until = max(self.closed_until, (now // limit.window_ms + 1) * limit.window_ms)
@@ -124,6 +134,26 @@ class RateLimiter:
         if not self._bypass_until:
             log.warning("%s: records pass uncounted, marked degraded: %s", self._name, error)
         self._bypass_until = self._clock() + max(_SHORTEST_BYPASS_MS, int(seconds * 1000 * _BYPASS_FACTOR))
+
+
+def _with_receipts(
+    seen: list[bytes], claims: LimitClaims, passing: NDArray[np.bool_]
+) -> tuple[list[bytes], NDArray[np.bool_]]:
+    """Each partition's receipts once the passing claims are charged, and the claims that were charged before.
+
+    A receipt is MessagePack: the offset below which all is committed, and those from there on that passed.
+    """
+    receipts, free = [], np.zeros_like(passing)
+    for owner, (packed, (_, committed)) in enumerate(zip(seen, claims.sources, strict=True)):
+        start, listed = msgspec.msgpack.decode(packed) if packed else (0, [])
+        start, paid, own = max(start, committed), np.array(listed, np.int64), claims.owners == owner
+        paid, offsets = paid[paid >= start], claims.offsets[own]
+        # Only a worker that has lost its partition asks below `start`, and it cannot commit.
+        free[own] = before = (offsets < start) | np.isin(offsets, paid)
+        receipts.append(
+            msgspec.msgpack.encode((start, [*paid.tolist(), *offsets[passing[own] & ~before].tolist()]))
+        )
+    return receipts, free
 
 
 @dataclass
@@ -144,31 +174,31 @@ class CounterCells:
     #: By cell.
     buckets: list[str] = field(default_factory=list)
     _mosts: list[int] = field(default_factory=list)
-    limits: list[dict[str, Any]] = field(default_factory=list)
+    #: By limit: each claim's cell.
+    of_claims: list[NDArray[np.intp]] = field(default_factory=list)
 
-    def add(self, limit: RateLimit, times: NDArray[np.int64], buckets: Sequence[bytes | None]) -> None:
-        known: dict[bytes | None, int] = {None: 0}
-        codes = np.array([known.setdefault(bucket, len(known)) for bucket in buckets])
-        hashes = [blake2s(self.secret + (one or b""), digest_size=10).hexdigest() for one in known]
-        applies = codes > 0
+    def add(self, limit: RateLimit, times: NDArray[np.int64], buckets: pl.Series) -> None:
+        known, applies = buckets.drop_nulls().to_arrow().dictionary_encode(), buckets.is_not_null().to_numpy()
+        size, secret = len(known.dictionary), self.secret
         ends, windows = np.unique(self._window_ends(limit, times[applies]), return_inverse=True)
-        pairs, places = np.unique(windows * len(known) + codes[applies], return_inverse=True)
+        pairs, places = np.unique(windows * size + known.indices, return_inverse=True)
         first = len(self.buckets) + 1
-        edges = (first + np.searchsorted(pairs, np.arange(len(ends) + 1) * len(known))).tolist()
+        edges = (first + np.searchsorted(pairs, np.arange(len(ends) + 1) * size)).tolist()
         for end, start, stop in zip(ends.tolist(), edges, edges[1:], strict=False):
             self.names.append(f"{limit.counter}:{end}")
-            self.windows.append({"due": max(end, self.began), "first": start, "last": stop - 1})
-        self.buckets += map(hashes.__getitem__, (pairs % len(known)).tolist())
-        codes[applies] = first + places
+            self.windows.append(
+                {"due": max(end, self.began), "first": start, "last": stop - 1, "most": limit.limit}
+            )
+        texts = pl.Series(known.dictionary).gather(pairs % size).to_list()
+        self.buckets += [blake2s(secret + text, digest_size=10).hexdigest() for text in texts]
         self._mosts += [limit.limit] * len(pairs)
-        self.limits.append({"most": limit.limit, "cells": codes.tolist()})
+        self.of_claims.append(np.zeros(len(buckets), np.intp))
+        self.of_claims[-1][applies] = first + places
 
-    def shortage(self, counts: list[int], free: list[int]) -> LimitShortage:
-        """From the script's reply: each cell's count, and the claims that were charged before."""
-        cells = [np.array(limit["cells"], np.intp) for limit in self.limits]
-        for own in cells:
-            own[free] = 0
-        return LimitShortage(cells, np.append(len(cells[0]), np.subtract(self._mosts, counts).clip(0)))
+    def shortage(self, counts: list[int], free: NDArray[np.bool_]) -> LimitShortage:
+        """From each cell's count, and the claims that were charged before."""
+        cells = [np.where(free, 0, own) for own in self.of_claims]
+        return LimitShortage(cells, np.append(len(free), np.subtract(self._mosts, counts).clip(0)))
 
     def _window_ends(self, limit: RateLimit, times: NDArray[np.int64]) -> NDArray[np.int64]:
         """A throttle, and a time whose window has been dropped, count in the present window."""
@@ -179,62 +209,43 @@ class CounterCells:
 
 
 #: KEYS: `settled`, `index`, the receipts, and a hash for each window. The cells of a window lie together.
-#: Nothing is written unless every passing record fits. The reply is `settled` and, if they do not fit, each
-#: cell's count and the records that were charged before.
+#: ARGV: the request, each partition's receipts as last seen, and then as they are to be. Nothing is written
+#: unless every cell has room. The reply is `settled`, each cell's count if one has no room, and the stored
+#: receipts if they are not those that were seen.
 CHARGE = """
-local now, windows, buckets, limits, sources, owners, offsets, passing = unpack(cmsgpack.unpack(ARGV[1]))
+local now, windows, buckets, added, sources = unpack(cmsgpack.unpack(ARGV[1]))
 local CHUNK = 1000
 
 local settled = tonumber(redis.call('GET', KEYS[1])) or 0
 for _, window in ipairs(windows) do
-  if window.due <= settled then return cmsgpack.pack({settled, {}, {}}) end
+  if window.due <= settled then return {settled, ''} end
 end
 
-local counts, added = {}, {}
+local reply, changed = {settled, ''}, false
+for s, source in ipairs(sources) do
+  reply[2 + s] = redis.call('HGET', KEYS[3], source) or ''
+  changed = changed or reply[2 + s] ~= ARGV[1 + s]
+end
+if changed then return reply end
+
+local counts, short = {}, false
 for w, window in ipairs(windows) do
   for from = window.first, window.last, CHUNK do
     local to = math.min(from + CHUNK - 1, window.last)
     local found = redis.call('HMGET', KEYS[3 + w], unpack(buckets, from, to))
-    for i = 1, #found do
-      counts[from + i - 1], added[from + i - 1] = tonumber(found[i]) or 0, 0
+    for cell = from, to do
+      local count = found[cell - from + 1]
+      count = count and count + 0 or 0
+      counts[cell] = count
+      if count + added[cell] > window.most and added[cell] > 0 then short = true end
     end
   end
 end
-
--- A partition's receipts: the offset below which all is committed, and the offsets from there on that passed.
-local receipts = {}
-for s, source in ipairs(sources) do
-  local stored = redis.call('HGET', KEYS[3], source[1])
-  local old = stored and cmsgpack.unpack(stored) or {0, {}}
-  local own = {from = math.max(old[1], source[2]), list = {}, paid = {}}
-  for _, offset in ipairs(old[2]) do
-    if offset >= own.from then own.list[#own.list + 1], own.paid[offset] = offset, true end
-  end
-  receipts[s] = own
-end
-
-local free, short = {}, false
-for record = 1, #offsets do
-  local own, offset = receipts[owners[record]], offsets[record]
-  -- Only a worker that has lost its partition asks below `from`, and it cannot commit.
-  if offset < own.from or own.paid[offset] then
-    free[#free + 1] = record - 1
-  elseif passing[record] then
-    for l = 1, #limits do
-      local cell = limits[l].cells[record]
-      if cell > 0 then
-        added[cell] = added[cell] + 1
-        short = short or counts[cell] + added[cell] > limits[l].most
-      end
-    end
-    own.list[#own.list + 1] = offset
-  end
-end
-if short then return cmsgpack.pack({settled, counts, free}) end
+if short then return {settled, cmsgpack.pack(counts)} end
 
 redis.call('ZADD', KEYS[2], now, KEYS[3])
-for s, own in ipairs(receipts) do
-  redis.call('HSET', KEYS[3], sources[s][1], cmsgpack.pack({own.from, own.list}))
+for s, source in ipairs(sources) do
+  redis.call('HSET', KEYS[3], source, ARGV[1 + #sources + s])
 end
 local texts = {}
 for w, window in ipairs(windows) do
@@ -251,7 +262,7 @@ for w, window in ipairs(windows) do
     if size > 0 then redis.call('HSET', KEYS[3 + w], unpack(changes)) end
   end
 end
-return cmsgpack.pack({settled, {}, {}})
+return {settled, ''}
 """
 
 #: KEYS: `settled`, `index`, and those that seemed due. It deletes first, because a Redis that is out of

@@ -4,8 +4,7 @@ It is one pass over each slot's records in order, because a record that one chec
 for another. `dedupe_history`, `transitions` and `superseded` hold the state of each check.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 import numpy as np
@@ -15,20 +14,17 @@ from numpy.typing import NDArray
 from headrace.contracts.home_key import key_of
 from headrace.contracts.stream import Stream
 from headrace.core.kernels import Table
-from headrace.pipelines.gate.batch import DUPLICATE, QUARANTINED, Admit, BatchVerdicts, GateBatch
+from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch
 from headrace.pipelines.gate.stages.dedupe_history import DedupeHistory, DedupeOutcome
 from headrace.pipelines.gate.stages.route import accepted_with_home
 from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, rows_change
-from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotTransitions, transitions_of
+from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Flags, key_array
 from headrace.schemas.model.violations import Violation
 
 # No UTF-8 text holds these bytes, so they separate a home key from what follows it without ambiguity.
 _IDENTITY, _LIFE = b"\xff", b"\xfe"
-
-#: The remaining checks on a new record, by its index among the slot's records and its position.
-_Accept = Callable[[int, int], bool]
 
 
 def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchTransitions] = ()) -> None:
@@ -55,16 +51,14 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
             positions, owners = _apply_tombstones(batch, positions, owners, state, last_check)
-        rules = [SlotTransitions(one, positions, owners, state) for one in transitions]
         last_check = newest.guard(admit) if newest else admit
-        accept = partial(_accept, rules, last_check, verdicts) if rules or last_check else None
+        checks = SlotChecks(batch, transitions, positions, owners, state, last_check)
         if history:
             identities = map(_IDENTITY.join, zip(owners, ids.gather(positions).to_list(), strict=True))
-            keys = list(map(state_key, identities))
-            _drop_repeats(batch, history, positions, keys, state, accept)
-        elif accept:
-            for index, position in enumerate(positions.tolist()):
-                accept(index, position)
+            _drop_repeats(batch, history, positions, list(map(state_key, identities)), state, checks)
+        else:
+            checks.queue(np.ones(len(positions), bool))
+            checks.finish()
         if newest:
             newest.remember()
 
@@ -89,23 +83,21 @@ def _drop_repeats(
     slot_positions: NDArray[np.intp],
     keys: list[bytes],
     state: StateTransaction,
-    accept: _Accept | None,
+    checks: SlotChecks,
 ) -> None:
-    """Only a new record is put to `accept`, and only one that passes is remembered."""
+    """Only a new record is put to the `checks`, and only one that passes is remembered."""
     verdicts, updates = batch.verdicts, batch.stream.pipeline.dedupe.updates == "accept"
     stored, changes = state.read(keys), state.changes
-    rows, indices = histories.start_slot(slot_positions, state), np.arange(len(keys))
-    if not (accept or batch.in_transit):
-        new = _occur_once(array := key_array(keys), stored)
-        histories.remember_new(slot_positions[new], array.compress(new, axis=0), rows.compress(new, axis=0))
-        indices = np.flatnonzero(~new)
-        keys = list(map(keys.__getitem__, indices.tolist()))
+    rows, array = histories.start_slot(slot_positions, state), key_array(keys)
+    checks.queue(new := _occur_once(array, stored) & (not batch.in_transit))
+    indices = np.flatnonzero(~new)
+    keys = list(map(keys.__getitem__, indices.tolist()))
     positions = slot_positions[indices].tolist()
     entries = histories.entries(positions, keys, rows[indices], stored)
     for index, position, key, entry in zip(indices.tolist(), positions, keys, entries, strict=True):
         history = changes.get(key) or stored.get(key)
         if history is None:
-            if not accept or accept(index, position):
+            if checks.accept(index):
                 changes[key] = entry
             continue
         outcome, after = histories.add(position, key, history, entry, updates)
@@ -116,10 +108,13 @@ def _drop_repeats(
             verdicts.outcomes[position] = DUPLICATE
         elif outcome is DedupeOutcome.CONFLICT:
             verdicts.reject(position, [conflict(batch.stream)])
-        elif accept and not accept(index, position):
+        elif not checks.accept(index):
             continue
         if after != history:
             changes[key] = after
+    checks.finish()
+    new &= verdicts.outcomes[slot_positions] == ACCEPTED
+    histories.remember_new(slot_positions[new], array.compress(new, axis=0), rows.compress(new, axis=0))
     if batch.in_transit and not (updates or verdicts.observing):
         # They may yet be conflicts at their next home, and only accepted records are remembered.
         for key in compress(keys, map(batch.in_transit.__contains__, positions)):
@@ -133,21 +128,6 @@ def _occur_once(keys: Table, known: Iterable[bytes]) -> Flags:
     equal = np.flatnonzero(np.diff(halves[order]) == 0)
     new[order[equal]] = new[order[equal + 1]] = False
     return new[: len(keys)]
-
-
-def _accept(
-    rules: list[SlotTransitions], admit: Admit | None, verdicts: BatchVerdicts, index: int, position: int
-) -> bool:
-    """Makes the record's transition under every rule, or else rejects it and makes none."""
-    allowed = True
-    for rule in rules:
-        allowed &= rule.allows(index, position)
-    if not allowed or (admit and not admit(position)):
-        verdicts.outcomes[position] = QUARANTINED  # Its violations may be in the canary's verdicts.
-        return False
-    for rule in rules:
-        rule.make(index)
-    return True
 
 
 def _apply_tombstones(
@@ -165,7 +145,7 @@ def _apply_tombstones(
     lives, records, owners = state.read(keys), [], []
     for position, home, key in zip(positions.tolist(), homes, keys, strict=True):
         if values[position] is None:
-            if admit and not admit(position):
+            if admit and not admit.ask(position):
                 continue
             lives[key] = state_key(f"{batch.source(position)}@{batch.times[position]}".encode())
         else:

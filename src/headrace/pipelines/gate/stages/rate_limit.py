@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from headrace.catalog.inbox import PACK_RECORDS
@@ -82,12 +83,11 @@ def over_limit(limit: RateLimit) -> Violation:
 def _offer(batch: GateBatch, quotas: Sequence["BatchQuota"], dedupe: _Dedupe) -> NDArray[np.bool_]:
     """Runs `dedupe`, and marks the records that passed all but perhaps a rate limit."""
     offered, verdicts = np.zeros(len(batch), dtype=bool), batch.verdicts
-    if any(quota.shortage for quota in quotas):
-        dedupe(batch, admit := partial(_admit, quotas, offered, verdicts))
-        for position in np.flatnonzero((verdicts.outcomes == ACCEPTED) & ~offered).tolist():
-            admit(position)  # It has no identity and no state, so `dedupe` did not ask.
-    else:
-        dedupe(batch, None)
+    doubtful = np.zeros_like(offered)
+    doubtful[[position for quota in quotas for position in quota.contested]] = True
+    dedupe(batch, admit := Admit(partial(_admit, quotas, offered, verdicts), doubtful))
+    for position in np.flatnonzero((verdicts.outcomes == ACCEPTED) & doubtful & ~offered).tolist():
+        admit.ask(position)  # It has no identity and no state, so `dedupe` did not ask.
     return np.asarray(offered | (verdicts.outcomes == ACCEPTED))
 
 
@@ -118,15 +118,15 @@ class BatchQuota:
         self._rejected: list[int] = []
         self._room = self.shortage.room.tolist() if self.shortage else []
         #: By position: each counter cell that may run out, with the violation for going over it.
-        self._contested: dict[int, list[tuple[int, Violation]]] = {}
+        self.contested: dict[int, list[tuple[int, Violation]]] = {}
         for limit, cells, room in self._cells(throttles=False):
             short, violation = (np.bincount(cells, minlength=len(room)) > room)[cells], over_limit(limit)
             for position, cell in zip(self._positions[short].tolist(), cells[short].tolist(), strict=True):
-                self._contested.setdefault(position, []).append((cell, violation))
+                self.contested.setdefault(position, []).append((cell, violation))
 
     def take(self, position: int) -> bool:
         """Reserves room for a record under every limit, or rejects it and reserves none."""
-        cells, room = self._contested.get(position, ()), self._room
+        cells, room = self.contested.get(position, ()), self._room
         for cell, violation in cells:
             if room[cell] <= 0:
                 self._rejected.append(position)
@@ -189,20 +189,23 @@ def _claims(batch: GateBatch, positions: NDArray[np.intp]) -> LimitClaims:
         )
         committed = records.ahead[partition] * scale if records.ahead else offsets.item(at)
         sources.append((f"{partition}:packs" if packed[at] else str(partition), committed))
-    buckets = [_buckets(batch, limit)[positions].tolist() for limit in batch.stream.pipeline.rate_limits]
+    buckets = [_buckets(batch, limit).gather(positions) for limit in batch.stream.pipeline.rate_limits]
     return LimitClaims(sources, owners[positions], offsets[positions], batch.window_times[positions], buckets)
 
 
-def _buckets(batch: GateBatch, limit: RateLimit) -> NDArray[np.object_]:
-    """What each record is counted under. None if it has paid, or is a tombstone under a field's limit."""
-    buckets = np.full(len(batch), None, dtype=object)
+def _buckets(batch: GateBatch, limit: RateLimit) -> pl.Series:
+    """What each record is counted under. Null if it has paid, or is a tombstone under a field's limit."""
+    rows = np.arange(len(batch))
     if limit.path:
-        values = key_of(batch.decoded.columns([limit.path]), [limit.path]).fill_null(_NULL)
-        buckets[batch.decoded.rows] = np.array(values.to_list(), object)
+        buckets, rows = (
+            key_of(batch.decoded.columns([limit.path]), [limit.path]).fill_null(_NULL),
+            np.full(len(batch), -1),
+        )
+        rows[batch.decoded.rows] = np.arange(len(buckets))
     elif limit.scope == "producer":
-        buckets[:] = np.array([dict(own or ()).get(h.PRODUCER) or b"" for own in batch.headers], object)
+        buckets = pl.Series(batch.headers.last(h.PRODUCER)).fill_null(b"")
     else:
-        buckets.fill(b"")
+        buckets, rows = pl.Series([b""]), np.zeros_like(rows)
     if not limit.throttles:
-        buckets[batch.paid] = None
-    return buckets
+        rows[batch.paid] = -1
+    return buckets.extend_constant(None, 1).gather(rows)

@@ -126,9 +126,11 @@ class NewestVersions:
                 if self._is_newer(newest.get(self._keys[folded]), self._arrivals[folded]):
                     self._verdicts.reject(position, [SUPERSEDED["yes"]])
                     return False
-            return not admit or admit(position)
+            return not admit or admit.ask(position)
 
-        return guarded
+        doubtful = admit.doubtful.copy() if admit else np.zeros(len(self._verdicts.outcomes), bool)
+        doubtful[[*self._replays, *self._outdated]] = True
+        return Admit(guarded, doubtful)
 
     def remember(self) -> None:
         """Stores each row's newest arrival. Call it once the records have their verdicts."""

@@ -1,23 +1,34 @@
 """For the dedupe stage: the state that each home key is in, and whether a record may move it on."""
 
 from collections.abc import Sequence
-from struct import Struct
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
 from headrace.contracts.home_key import key_of
 from headrace.contracts.rules.rule import Transitions, brief
-from headrace.pipelines.gate.batch import GateBatch, VersionRecords
+from headrace.core.kernels import Bytes, Int64s, Table, kernel, subroutine
+from headrace.pipelines.gate.batch import QUARANTINED, Admit, GateBatch, VersionRecords
 from headrace.pipelines.state.changes import StateTransaction, state_key
+from headrace.pipelines.state.entries import Entries, key_array
+from headrace.schemas.model.columns import BINARY
 from headrace.schemas.model.violations import Violation
 
-#: What is stored for a key and rule: the arrival time, and a hash of the state.
-_STORED = Struct("<q8s")
 # No UTF-8 text holds this byte, so it separates a home key from the field's path.
 _STATE = b"\xfd"
+#: For a key and rule. The first two are stored: an arrival time, and the code of a state, or 0 for none.
+_SINCE, _CODE, _CHANGED = range(3)
+#: For a rule: its lifetime; and whether the record at which the kernel stopped broke it, from what state.
+_LIFETIME, _BROKEN, _BEFORE = range(3)
+#: For a record, followed by its code under each rule.
+_KEY, _TIME, _CODES = range(3)
+#: What the kernel does with a record: nothing; make its moves if they are legal; stop; make them anyway.
+_SKIP, _CHECK, _ASK, _MAKE = range(4)
 
 
 def transitions_of(batch: GateBatch) -> list["BatchTransitions"]:
@@ -31,66 +42,139 @@ class BatchTransitions:
     def __init__(self, batch: GateBatch, version: VersionRecords, rule: Transitions) -> None:
         self.batch, self.rule, self._personal = batch, rule, rule.path in version.stream.contract.personal
         self._names = {_code(state): brief(state) for state in rule.states}
-        #: A key with no state comes from None.
-        self.allowed: set[tuple[bytes | None, bytes]] = {(None, _code(state)) for state in rule.first}
-        self.allowed |= {(_code(before), _code(after)) for before, after in rule.moves}
-        states = key_of(version.decoded.columns([rule.path]), [rule.path]).cast(pl.String).to_list()
-        codes = {state: _code(state) for state in set(states) - {None}}
-        #: By position: the hash of the record's state, or None.
-        self.codes = np.full(len(batch), None, dtype=object)
-        self.codes[version.decoded.rows] = np.array(list(map(codes.get, states)), dtype=object)
+        moves = [*((0, _code(one)) for one in rule.first), *(tuple(map(_code, one)) for one in rule.moves)]
+        self.allowed = np.array(moves, np.int64).reshape(-1, 2).T
+        states = (
+            key_of(version.decoded.columns([rule.path]), [rule.path])
+            .cast(pl.String)
+            .to_arrow()
+            .dictionary_encode()
+        )
+        codes = np.array([*map(_code, states.dictionary.to_pylist()), 0])
+        #: By position: the code of the record's state. A null is no transition, and has 0.
+        self.codes = np.zeros(len(batch), np.int64)
+        self.codes[version.decoded.rows] = codes[states.indices.fill_null(-1)]
 
-    def violation(self, before: bytes | None, after: bytes) -> Violation:
-        unnamed = "a state that the rule does not name"
-        old, new = self._names.get(before or b"", unnamed), self._names.get(after, unnamed)
+    def report(self, position: int, before: int) -> bool:
+        """Marks an illegal move. True if the record passes all the same."""
+        unnamed, rule = "a state that the rule does not name", self.rule
+        old, new = self._names.get(before, unnamed), self._names.get(self.codes.item(position), unnamed)
         if self._personal:
             message = "the move is not allowed" if before else "the value may not come first"
         elif before:
             message = f"the move from {old} to {new} is not allowed"
         else:
             message = f"{new} may not come first, and no earlier state of this key is remembered"
-        return Violation(self.rule.name, self.rule.path, message)
+        if rule.severity == "error":
+            return self.batch.verdicts.break_rules(position, [Violation(rule.name, rule.path, message)])
+        self.batch.verdicts.warnings.append(position, [Violation(rule.name, rule.path, message)])
+        return True
 
 
-class SlotTransitions:
-    """One rule over one slot's records. Take them in order, by their index in `positions`."""
+class SlotChecks:
+    """Puts one slot's new records to the transitions and then to `admit`, in order, by index in `positions`.
+
+    A record makes its moves under all rules, or is rejected and makes none.
+    """
 
     def __init__(
         self,
-        of: BatchTransitions,
+        batch: GateBatch,
+        rules: Sequence[BatchTransitions],
         positions: NDArray[np.intp],
         owners: Sequence[bytes],
         state: StateTransaction,
+        admit: Admit | None,
     ) -> None:
-        self._of, self._changes, suffix = of, state.changes, _STATE + of.rule.path.encode()
-        self._times: list[int] = of.batch.window_times[positions].tolist()
-        self._codes: list[bytes | None] = of.codes[positions].tolist()
-        self._keys = [state_key(owner + suffix) for owner in owners]
-        self._current = {key: _STORED.unpack(value) for key, value in state.read(self._keys).items()}
+        self._batch, self._rules, self._positions, self._state = batch, rules, positions, state
+        self._admit, self._next, self._actions = admit, 0, np.full(len(positions), _SKIP, np.uint8)
+        self._asked = admit.doubtful[positions] if admit else np.zeros(len(positions), bool)
+        self._needed = bool(rules) or self._asked.any()
+        if not self._needed:
+            return
+        homes = pa.array(owners, BINARY).dictionary_encode()
+        distinct = pl.Series(homes.dictionary)
+        names = ((distinct + pl.Series([_STATE + one.rule.path.encode()])).to_list() for one in rules)
+        self._keys = list(map(state_key, chain.from_iterable(names)))
+        stored = b"".join(map(state.read(self._keys).get, self._keys, repeat(bytes(16))))
+        #: A row for each rule and key.
+        self._current = np.zeros((len(self._keys), 3), np.int64)
+        self._current[:, :_CHANGED] = np.frombuffer(stored, "<i8").reshape(-1, 2)
+        codes = (one.codes[positions] for one in rules)
+        self._records = np.column_stack([homes.indices, batch.window_times[positions], *codes])
+        self._checks = np.array([(one.rule.lifetime_ms, 0, 0) for one in rules], np.int64).reshape(-1, 3)
+        moves = (_move(*one.allowed, at) for at, one in enumerate(rules))
+        self._allowed = np.sort(np.concatenate([np.empty(0, np.int64), *moves]))
 
-    def allows(self, index: int, position: int) -> bool:
-        """Reports any violation. A null is no transition. A state expires by arrival times alone."""
-        of, after = self._of, self._codes[index]
-        if after is None:
+    def queue(self, indices: NDArray[np.bool_]) -> None:
+        """For records that repeat no other. A kernel takes each in its turn."""
+        self._actions[indices] = _CHECK + self._asked[indices]
+
+    def accept(self, index: int) -> bool:
+        """Takes this record, after the queued ones before it."""
+        if not self._needed:
             return True
-        since, before = self._current.get(self._keys[index], (0, None))
-        if self._times[index] - since > of.rule.lifetime_ms:
-            before = None
-        if (before, after) in of.allowed:
-            return True
-        if of.rule.severity == "error":
-            return of.batch.verdicts.break_rules(position, [of.violation(before, after)])
-        of.batch.verdicts.warnings.append(position, [of.violation(before, after)])
-        return True
+        self._actions[index] = _CHECK + self._asked.item(index)
+        self._take(index + 1)
+        return bool(self._actions[index])
 
-    def make(self, index: int) -> None:
-        if (after := self._codes[index]) is not None:
-            key, time = self._keys[index], self._times[index]
-            if (old := self._current.get(key)) and old[0] > time:
-                time = old[0]
-            self._current[key] = time, after
-            self._changes[key] = _STORED.pack(time, after)
+    def finish(self) -> None:
+        """Takes the queued records that are left, and stores the keys' states."""
+        if self._needed:
+            self._take(len(self._positions))
+            changed = self._current[:, _CHANGED] > 0
+            self._state.insert(
+                Entries.of_rows(key_array(self._keys)[changed], self._current[changed, :_CHANGED])
+            )
+
+    def _take(self, stop: int) -> None:
+        tables = self._records, self._actions, self._allowed, self._checks, self._current
+        while (index := _make_moves(*tables, self._next, stop)) < stop:
+            position, checks = (
+                self._positions.item(index),
+                zip(self._rules, self._checks.tolist(), strict=True),
+            )
+            reports = [rule.report(position, before) for rule, (_, broken, before) in checks if broken]
+            passes = all(reports)
+            if passes and self._admit and self._asked[index]:
+                passes = self._admit.ask(position)
+            if not passes:  # Its violations may be in the canary's verdicts.
+                self._batch.verdicts.outcomes[position] = QUARANTINED
+            self._actions[index], self._next = _MAKE if passes else _SKIP, index
+        self._next = stop
 
 
-def _code(state: str) -> bytes:
-    return xxh3_64_digest(state.encode())
+@subroutine
+def _move(before: Any, after: Any, rule: int) -> Any:
+    """One number for a move under a rule. Codes are hashes, so it is as unlikely to collide as they are."""
+    return before * 0x2545F4914F6CDD1D + after + rule
+
+
+@kernel
+def _make_moves(
+    records: Table, actions: Bytes, allowed: Int64s, checks: Table, current: Table, start: int, stop: int
+) -> int:
+    """Gives the index of the first record that it must leave to the caller, or `stop`."""
+    keys = len(current) // max(1, len(checks))
+    for index in range(start, stop):
+        if actions[index] == _SKIP:
+            continue
+        key, time, legal = records[index, _KEY], records[index, _TIME], actions[index] == _CHECK
+        for rule in range(len(checks)):
+            own, after = current[rule * keys + key], records[index, _CODES + rule]
+            before = own[_CODE] if time - own[_SINCE] <= checks[rule, _LIFETIME] else 0
+            move = _move(before, after, rule)
+            broken = after != 0 and allowed[min(np.searchsorted(allowed, move), len(allowed) - 1)] != move
+            checks[rule, _BROKEN], checks[rule, _BEFORE], legal = broken, before, legal and not broken
+        if not (legal or actions[index] == _MAKE):
+            return index
+        for rule in range(len(checks)):
+            own, after = current[rule * keys + key], records[index, _CODES + rule]
+            if after:
+                own[_SINCE] = max(time, own[_SINCE]) if own[_CODE] else time
+                own[_CODE], own[_CHANGED] = after, 1
+    return stop
+
+
+def _code(state: str) -> int:
+    return int.from_bytes(xxh3_64_digest(state.encode()), "little", signed=True)
