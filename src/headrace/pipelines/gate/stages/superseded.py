@@ -39,6 +39,8 @@ SUPERSEDED = {
 # No UTF-8 text holds this byte, so no home key gives such a state key.
 _ROW = b"\xfarow"
 _PACKED = Struct("<qq")
+#: Two origins are of one partition if they differ only in the bits below this.
+_OFFSETS = 1 << OFFSET_BITS
 
 
 def reject_superseded(batch: GateBatch) -> None:
@@ -53,9 +55,6 @@ class RowArrival(NamedTuple):
     #: The raw partition and offset, as one number.
     origin: int
 
-    def shares_partition(self, other: "RowArrival") -> bool:
-        return 0 < self.origin ^ other.origin < 1 << OFFSET_BITS
-
 
 class ArrivalOrder:
     """Orders by offset within a raw partition, and else by time. A recreated raw topic restarts at 0."""
@@ -63,11 +62,12 @@ class ArrivalOrder:
     def __init__(self, manifest: Manifest) -> None:
         self._moves = [move.time for move in manifest.moves[1:]]
 
-    def follows(self, later: RowArrival, earlier: RowArrival) -> bool:
-        same_topic = bisect(self._moves, later.time) == bisect(self._moves, earlier.time)
-        if same_topic and later.shares_partition(earlier):
-            return later.origin > earlier.origin
-        return later.time > earlier.time
+    def follows(self, later: tuple[int, int], earlier: tuple[int, int]) -> bool:
+        """Each is a RowArrival, or a plain pair, which is faster to make."""
+        (time, origin), (other_time, other), moves = later, earlier, self._moves
+        if 0 < origin ^ other < _OFFSETS and bisect(moves, time) == bisect(moves, other_time):
+            return origin > other
+        return time > other_time
 
 
 def rows_change(stream: Stream) -> bool:
@@ -148,8 +148,8 @@ class NewestVersions:
         found = set()
         for index in np.flatnonzero(before_seek).tolist():
             if stored := self._stored.get(self._keys[index]):
-                newest, own = _unpack(stored), _unpack(self._arrivals[index])
-                if newest.shares_partition(own) and newest.origin > own.origin and newest.time >= own.time:
+                (time, origin), (own_time, own) = map(_PACKED.unpack, (stored, self._arrivals[index]))
+                if origin ^ own < _OFFSETS and origin > own and time >= own_time:
                     found.add(self._positions.item(index))
         return found
 
@@ -158,8 +158,4 @@ class NewestVersions:
             newest[key] = arrival
 
     def _is_newer(self, one: bytes | None, other: bytes) -> bool:
-        return one is not None and self._order.follows(_unpack(one), _unpack(other))
-
-
-def _unpack(packed: bytes) -> RowArrival:
-    return RowArrival._make(_PACKED.unpack(packed))
+        return one is not None and self._order.follows(_PACKED.unpack(one), _PACKED.unpack(other))
