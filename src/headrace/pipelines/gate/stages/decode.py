@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, cast
 from uuid import UUID
 
@@ -19,11 +20,13 @@ from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.envelope import Positions, group_by_framing
 from headrace.schemas.format import SchemaLookup
 from headrace.schemas.model.json_data import parse_object, to_json
-from headrace.schemas.model.types import NO_DEFAULT, FieldError, Type, child_path, within
+from headrace.schemas.model.types import NO_DEFAULT, FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
 
 #: A major version that the stream serves, or why the record is of none.
 DetectedVersion = int | Violation
+#: Keys of JSON objects, and None for any item of an array.
+_Steps = tuple[str | None, ...]
 
 RETIRED = "retired_version"
 _TOMBSTONE = Violation("tombstone", "", "the value is null; set `tombstones: pass` if that means a deletion")
@@ -189,11 +192,15 @@ class _DistinguishingFields:
     def __init__(self, new: Stream, old: Stream) -> None:
         settings = new.pipeline.previous
         assert settings
-        self._roots = new.schema.root, old.schema.root
         self._own = {
             one.major: one.schema.paths - other.schema.paths for one, other in ((new, old), (old, new))
         }
         self._needed = {one.major: self._own[one.major] & _mandatory(one.schema.root) for one in (new, old)}
+        telling = self._own[new.major] | self._own[old.major]
+        self._routes = {
+            route for one in (new, old) for route in _routes(one.schema.root) if route[0] in telling
+        }
+        self._of_found = lru_cache(maxsize=1024)(self.of_paths)
         computed = {path.lower() for path in (*settings.up, *settings.down)}
         #: If a name has another meaning in each version, a wrong guess would give a wrong value.
         self._risky = any(path.lower() in computed for path in new.schema.paths & old.schema.paths)
@@ -203,7 +210,7 @@ class _DistinguishingFields:
         self._otherwise = stated.get(settings.unmarked, _AMBIGUOUS if differ else new.major)
 
     def of_document(self, document: dict[str, Any]) -> DetectedVersion:
-        return self.of_paths({path for root in self._roots for path in _paths_in(root, document)})
+        return self._of_found(tuple([path for path, steps in self._routes if _has(document, steps)]))
 
     def of_paths(self, paths: Collection[str]) -> DetectedVersion:
         found = [major for major, own in self._own.items() if not own.isdisjoint(paths)]
@@ -215,15 +222,16 @@ def _mandatory(root: Type) -> set[str]:
     return {one.name for one in root.fields if one.default is NO_DEFAULT and not one.type.nullable}
 
 
-def _paths_in(node: Type, value: Any) -> Iterator[str]:
-    """The paths of those fields of the type that a JSON value has."""
-    node = node.inner if node.kind == "optional" else node
-    if node.kind == "record" and type(value) is dict:
-        for field in node.fields:
-            if field.name in value:
-                yield child_path(node.path, field.name)
-                if field.type.fields or field.type.members:
-                    yield from _paths_in(field.type, value[field.name])
-    elif node.kind == "array" and type(value) is list:
-        for item in value:
-            yield from _paths_in(node.inner, item)
+def _routes(node: Type, steps: _Steps = ()) -> Iterator[tuple[str, _Steps]]:
+    """Each field that records and arrays lead to: its path, and the steps to it in a JSON value."""
+    if node.present.kind == "array":
+        yield from _routes(node.present.inner, (*steps, None))
+    for field in node.present.fields:
+        yield field.type.path, (*steps, field.name)
+        yield from _routes(field.type, (*steps, field.name))
+
+
+def _has(value: Any, steps: _Steps) -> bool:
+    if steps[0] is None:
+        return type(value) is list and any(_has(item, steps[1:]) for item in value)
+    return type(value) is dict and steps[0] in value and (len(steps) == 1 or _has(value[steps[0]], steps[1:]))
