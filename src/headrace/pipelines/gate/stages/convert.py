@@ -90,18 +90,11 @@ class VersionConverter:
         for position, violations in decoded.violations.items():
             verdicts.reject(position, violations)
         decoded.encoded.update(zip(written, values, strict=True))
-        target.conversions, done = decoded.rows, decoded.rows.data
-        decoded.marks.update(
-            {at: source.marks[at] for at in done if at in source.marks} if source.marks else {}
-        )
+        target.conversions = decoded.rows
+        if source.marks:
+            decoded.marks.update({at: source.marks[at] for at in decoded.rows.data if at in source.marks})
         if source.kept and not contract.drops_unknown:
-            decoded.kept.update({at: source.kept[at] for at in done if at in source.kept})
-            decoded.cut.update({at: source.cut[at] for at in done if at in source.cut})
-            records = dict(zip(done, values_of(target.stream.schema.root, made), strict=True))
-            for at, kept in decoded.kept.items():
-                times = dict(source.cut.get(at, ()))
-                keys = {key: value for key, value in from_json(kept).items() if key not in times}
-                decoded.whole[at] = records[at] | {UNKNOWN_KEYS: to_json(keys)}
+            _keep_unknown(source, decoded, made)
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
         more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
         back = self._back.convert(made, decoded.columns(self._back.inputs))
@@ -127,6 +120,24 @@ class VersionConverter:
         lossy = names.astype(bool)
         pairs = zip(positions[lossy].tolist(), names[lossy].tolist(), strict=True)
         return {at: text[:-1] if len(text) <= _MAX_LOSSY_BYTES + 1 else b"*" for at, text in pairs}
+
+
+def _keep_unknown(source: DecodedBatch, converted: DecodedBatch, records: Array) -> None:
+    """What JSON had besides its fields goes on with the converted record, and counts in its fingerprint."""
+    root, nested = converted.reader.root, {}
+    names = {field.name for field in root.fields}
+    for row, at in enumerate(converted.rows.data):
+        if kept := source.kept.get(at):
+            converted.kept[at], keys = kept, from_json(kept)
+            if times := source.cut.get(at):
+                converted.cut[at] = times
+                keys = {key: value for key, value in keys.items() if key not in dict(times)}
+            if names.isdisjoint(keys):
+                converted.beside[at] = keys
+            else:
+                nested[row] = {UNKNOWN_KEYS: to_json(keys)}
+    for row, record in zip(nested, values_of(root, records.take(np.array([*nested], int))), strict=True):
+        converted.whole[converted.rows.item(row)] = record | nested[row]
 
 
 def _differing(node: Type, *columns: Array) -> NDArray[np.bool_]:
