@@ -100,6 +100,8 @@ def timing(seen: list[Commit], warm_up: float = 0, untimed: int = 2) -> Timing:
     records = last.records - first.records
     log_rates(seen[: seen.index(first) + 1], "Warm-up")
     log_rates(timed, "Timed")
+    if waiting := max(commit.read - commit.settled for commit in timed):
+        log.info("At most %s records waited in the inbox", f"{waiting:,}")
     return Timing(
         records / (last.time - first.time),
         seen[-1].peak_bytes,

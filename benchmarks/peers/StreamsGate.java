@@ -58,13 +58,14 @@ public class StreamsGate implements Processor<byte[], byte[], byte[], byte[]> {
         context.forward(record, sink);
     }
 
-    /** Nearly every look-up is a miss, so both the files and the memtable have Bloom filters. */
+    /** Nearly every look-up is a miss, so the files are few, and both they and the memtable have Bloom filters. */
     public static class Tuned implements RocksDBConfigSetter {
         private final BloomFilter filter = new BloomFilter(10);
 
         @Override
         public void setConfig(String store, Options options, Map<String, Object> configs) {
             options.setTableFormatConfig(((BlockBasedTableConfig) options.tableFormatConfig()).setFilterPolicy(filter));
+            options.setWriteBufferSize(64 << 20);
             options.setMemtablePrefixBloomSizeRatio(0.05);
             options.setMemtableWholeKeyFiltering(true);
         }

@@ -24,9 +24,6 @@ from benchmarks.timing import Timing, commits, log_rates, timing
 
 LEAST_RATIO = 2.0
 
-#: As a multiple of a run's records.
-_WARM_UP = 1.5
-
 
 class _Engine(NamedTuple):
     title: str
@@ -69,7 +66,7 @@ def _measure(bench: Bench, name: str, options: Options) -> _Outcome:
     shape = SHAPES[name]._replace(records=options.records or SHAPES[name].records)
     engines = {key: _ENGINES[key] for key in _chosen(_ENGINES, options)}
     results = {key: Result(f"{shape.title} ({one.title})", shape.records, []) for key, one in engines.items()}
-    marks = [round((_WARM_UP + number) * shape.records) for number in range(options.runs + 1)]
+    marks = [(1 + number) * shape.records for number in range(options.runs + 1)]
     with ExitStack() as afterwards:
         shaped = fill(afterwards.enter_context(bench.lane()).env, shape, marks[-1])
         lanes = {key: afterwards.enter_context(bench.lane()) for key in engines}

@@ -15,7 +15,7 @@ class Shape(NamedTuple):
     fields: Fields = []  # noqa: RUF012
     #: The same for the stream's schema, if that differs.
     read_fields: Fields | None = None
-    #: Of one run: what Kafka Streams does in about four of its commits.
+    #: Of the warm-up, and of each run: what Kafka Streams does in three or four of its commits.
     records: int = 500_000
     mix: Mix = Mix()
     headers: bool = False
