@@ -4,20 +4,18 @@ import io
 import json
 import struct
 from functools import cache
-from unittest.mock import patch
 
 import fastavro
-import numpy as np
 from confluent_kafka.schema_registry.serde import SchemaId
 from confluent_kafka.serialization import SerializationError
 
 from fuzz.examples import as_json, files, samples, schema
 from fuzz.mutations import of_json
 from fuzz.target import Target
-from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.format import AVRO as AVRO_FORMAT
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import SCHEMA_HEADER, frame, group_by_framing
+from tests.schemas.avro.reference import in_place_of_the_kernel
 
 _JSON = [("content-type", b"application/json")]
 _HEADERS = [None, SCHEMA_HEADER, "Content-Type", "other"]
@@ -81,7 +79,7 @@ def _avro(data):
     decoder, value, sound = _decoder(index), frame(1, data[1:]), _sound(index)
     values, headers = [sound, value, sound, value], [None] * 4
     got = decoder.decode(values, headers)
-    with patch.object(ColumnarReader, "read", lambda *_: (np.empty(0, np.intp), None)):
+    with in_place_of_the_kernel():
         expected = decoder.decode(values, headers)
     assert got.violations == expected.violations, "the kernel and the reference agree"
     assert got.frame.equals(expected.frame), "they give the same columns"

@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 #: `_nrt` is private. With that runtime, reference counting makes the Avro decoder seven times slower.
 _OPTIONS: Any = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _LOCK = threading.Lock()
+#: Numba's means of generating code have no annotations.
+_lower: Any = lower_builtin
+_cgutils: Any = cgutils
 _ARRAY, _INT, _VOID = numba.types.Array, numba.types.int64, numba.types.void
 
 
@@ -106,30 +109,30 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: i
     """A pointer to `size` bytes. With bounds checks on, the first and the last of them are checked."""
     fields = context.make_array(kind)(context, builder, array)
     for index in (at, builder.add(at, at.type(size - 1))) if context.enable_boundscheck else ():
-        cgutils.do_boundscheck(context, builder, index, fields.nitems)
+        _cgutils.do_boundscheck(context, builder, index, fields.nitems)
     return builder.bitcast(builder.gep(fields.data, [at]), at.type.as_pointer())
 
 
-@lower_builtin(load_word, _ARRAY, _INT)
 def _load_word(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     data, at = arguments
     return builder.load(_address(context, builder, signature.args[0], data, at, 8), align=1)
 
 
-@lower_builtin(store_word, _ARRAY, _INT, _INT)
 def _store_word(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     out, at, word = arguments
     builder.store(word, _address(context, builder, signature.args[0], out, at, 8), align=1)
 
 
-@lower_builtin(copy_block, _ARRAY, _INT, _ARRAY, _INT)
 def _copy_block(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     data, begin, out, at = arguments
     source = _address(context, builder, signature.args[0], data, begin, BLOCK_BYTES)
     target = _address(context, builder, signature.args[2], out, at, BLOCK_BYTES)
-    cgutils.raw_memmove(builder, target, source, at.type(BLOCK_BYTES), 1)
+    _cgutils.raw_memmove(builder, target, source, at.type(BLOCK_BYTES), 1)
 
 
 type_callable(load_word)(lambda _: lambda data, at: _INT(data, _INT))
 type_callable(store_word)(lambda _: lambda out, at, word: _VOID(out, _INT, _INT))
 type_callable(copy_block)(lambda _: lambda data, begin, out, at: _VOID(data, _INT, out, _INT))
+_lower(load_word, _ARRAY, _INT)(_load_word)
+_lower(store_word, _ARRAY, _INT, _INT)(_store_word)
+_lower(copy_block, _ARRAY, _INT, _ARRAY, _INT)(_copy_block)

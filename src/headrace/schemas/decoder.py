@@ -6,7 +6,6 @@ The decoder takes the envelope off, looks up each writer's schema, and hands eac
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache
-from itertools import filterfalse
 from typing import Any
 from uuid import UUID
 
@@ -15,7 +14,15 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.schemas.envelope import Framing, FramingGroups, Headers, Positions, frame, group_by_framing
+from headrace.schemas.envelope import (
+    Framing,
+    FramingGroups,
+    Headers,
+    PackedValues,
+    Positions,
+    frame,
+    group_by_framing,
+)
 from headrace.schemas.format import (
     Codec,
     DecodedGroup,
@@ -25,10 +32,10 @@ from headrace.schemas.format import (
     RecordSchema,
     SchemaLookup,
 )
-from headrace.schemas.forms import FormOptions, digests
-from headrace.schemas.model.columns import to_frame, visible
+from headrace.schemas.forms import FormOptions
+from headrace.schemas.model.columns import Array, struct_of, to_frame, visible
 from headrace.schemas.model.resolution import added_paths
-from headrace.schemas.model.types import FieldError, Type, within
+from headrace.schemas.model.types import Field, FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
 
 #: A registry gives ids in sequence. A larger "id" is more likely a value's own first bytes, which may be
@@ -42,33 +49,49 @@ _FINDINGS = [each.name for each in fields(DecodeFindings)]
 @dataclass(frozen=True, kw_only=True)
 class DecodedBatch(DecodeFindings):
     reader: RecordSchema
-    #: The positions in the batch that have a row in `frame`, ascending.
-    rows: Positions
-    #: An enum has the symbol that was written, even one that the reader lacks.
-    frame: pl.DataFrame
     #: The ids of the writers' schemas, for the framed records that were decoded.
     writers: frozenset[int | UUID]
     parts: Sequence[DecodedGroup] = field(repr=False)
+    _columns: dict[str, pl.Series] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def rows(self) -> Positions:
+        """The positions in the batch that have a row in the frames, ascending."""
+        positions = np.concatenate([np.empty(0, np.intp), *(part.positions for part in self.parts)])
+        return np.sort(positions, kind="stable") if len(self.parts) > 1 else positions
 
     def columns(self, paths: Iterable[str]) -> pl.DataFrame:
-        """Only the top-level fields that hold these paths. A path that the reader lacks gives none."""
-        names = _fields_holding(self.reader.root, tuple(paths))
-        return pl.DataFrame(list(map(self.frame.get_column, names)) or None, height=len(self.rows))
+        """Only the top-level fields of `frame` that hold these paths. One that the reader lacks gives none.
+
+        The decoder takes these fields out of later batches in its first pass, and no others.
+        """
+        fields = _fields_holding(self.reader.root, tuple(paths))
+        if missing := {at: one for at, one in fields.items() if one.name not in self._columns}:
+            self._columns.update(self._some(missing).to_dict())
+        return pl.DataFrame(
+            [self._columns[one.name] for one in fields.values()] or None, height=len(self.rows)
+        )
+
+    @cached_property
+    def frame(self) -> pl.DataFrame:
+        """All fields. An enum has the symbol that was written, even one that the reader lacks."""
+        frame = self._whole()
+        self._columns.update(frame.to_dict())
+        return frame
 
     @cached_property
     def resolved(self) -> pl.DataFrame:
         """The frame as a stock reader sees it: with an enum's default for a symbol that the reader lacks."""
-        if any(node.added_symbols for part in self.parts for node in part.type.walk()):
-            frame = _in_order(self.reader, self.parts, fallbacks=True)[1]
-            return self.frame if frame.equals(self.frame) else frame
-        return self.frame
+        return self._whole(fallbacks=True) if self.defaulted else self.frame
 
     @cached_property
     def defaulted(self) -> frozenset[int]:
         """The positions with a symbol that the reader lacks."""
-        if self.resolved is self.frame:
+        own = self.reader.root.fields
+        fields = {at: own[at] for part in self.parts for at in _with_symbols(part.type) if at < len(own)}
+        if not fields:
             return frozenset()
-        differs = self.frame.to_struct().ne_missing(self.resolved.to_struct())
+        differs = self._some(fields).to_struct().ne_missing(self._some(fields, fallbacks=True).to_struct())
         return frozenset(self.rows[differs.to_numpy()].tolist())
 
     def has_more(self, position: int) -> bool:
@@ -81,7 +104,7 @@ class DecodedBatch(DecodeFindings):
         for part in self.parts:
             added = added_paths(self.reader.root, part.type) if part.rewritten else ()
             options = FormOptions(frozenset([*ignore, *added]), added_symbols=not part.rewritten)
-            result[part.positions] = digests(part.type, part.records, options)
+            result[part.positions] = part.stored.digests(options)
         return result[self.rows]
 
     def placed(self, positions: Sequence[int]) -> "DecodedBatch":
@@ -91,20 +114,42 @@ class DecodedBatch(DecodeFindings):
             name: {positions[index]: one for index, one in getattr(self, name).items()} for name in _FINDINGS
         }
         parts = [part._replace(positions=at[part.positions]) for part in self.parts]
-        return replace(self, rows=at[self.rows], parts=parts, **moved)
+        return replace(self, parts=parts, **moved)
 
     def merged(self, other: "DecodedBatch") -> "DecodedBatch":
         """These and other records of the same batch, which must have the same reader."""
-        rows = np.concatenate([self.rows, other.rows])
-        order = np.argsort(rows)
         return replace(
             self,
-            rows=rows[order],
-            frame=pl.concat([self.frame, other.frame])[order],
             writers=self.writers | other.writers,
             parts=[*self.parts, *other.parts],
             **{name: getattr(self, name) | getattr(other, name) for name in _FINDINGS},
         )
+
+    def _whole(self, fallbacks: bool = False) -> pl.DataFrame:
+        if not self.parts:
+            return self.reader.empty_frame.clone()
+        return self._in_order(
+            [visible(self.reader.root, one.type, one.records, fallbacks) for one in self.parts]
+        )
+
+    def _some(self, fields: dict[int, Field], fallbacks: bool = False) -> pl.DataFrame:
+        names, records = [one.name for one in fields.values()], []
+        if not self.parts:
+            return self.reader.empty_frame[names]
+        for part in self.parts:
+            columns = {
+                one.name: visible(one.type, part.type.fields[at].type, column, fallbacks)
+                for (at, one), column in zip(fields.items(), part.stored.fields(names), strict=True)
+            }
+            records.append(struct_of(columns, len(part.positions)))
+        return self._in_order(records)
+
+    def _in_order(self, records: list[Array]) -> pl.DataFrame:
+        """The groups' rows, in the order of the batch."""
+        if len(records) == 1:
+            return to_frame(records[0])
+        order = np.argsort(np.concatenate([part.positions for part in self.parts]), kind="stable")
+        return to_frame(pa.concat_arrays(records).take(order))
 
 
 class Decoder:
@@ -136,31 +181,24 @@ class Decoder:
 
     def decode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> DecodedBatch:
         """Blocks on `lookup` for a new writer, and raises only what that does on an outage."""
+        packed = PackedValues.of(values)
         if self._always_json:
             groups = FramingGroups([], list(range(len(values))), {})
         else:
-            groups = group_by_framing(values, headers)
+            groups = group_by_framing(packed, headers)
         findings = DecodeFindings(
             violations={at: [Violation("framing", "", why)] for at, why in groups.unframed.items()}
         )
         parts, writers = [], set()
         for framing, positions in groups.framed:
-            if decoded := self._decode_framed(framing, values, positions, findings):
+            if decoded := self._decode_framed(framing, packed, positions, findings):
                 parts += decoded
                 writers.add(framing.ref)
         if groups.json:
             parts += self._json.decode(values, np.array(groups.json, np.intp), findings)
         if self._drops_unknown:
             findings.kept.clear()
-        rows, records = _in_order(self._reader, parts)
-        return DecodedBatch(
-            reader=self._reader,
-            rows=rows,
-            frame=records,
-            writers=frozenset(writers),
-            parts=parts,
-            **vars(findings),
-        )
+        return DecodedBatch(reader=self._reader, writers=frozenset(writers), parts=parts, **vars(findings))
 
     def decode_among(
         self, values: Sequence[bytes], headers: Sequence[Headers], positions: Sequence[int]
@@ -177,11 +215,10 @@ class Decoder:
         self, framing: Framing, values: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
         if self._is_unlikely(framing):  # A value that is plainly unframed costs no request.
-            for at in positions.tolist():
-                if self._is_record(values[at], 0) and not self._is_record(values[at], framing.start):
-                    findings.violations[at] = [self._no_such_schema]
-            rest = filterfalse(findings.violations.__contains__, positions.tolist())
-            if not len(positions := np.fromiter(rest, np.intp)):
+            whole = np.setdiff1d(positions, self._no_records(values, positions, 0))
+            unframed = self._no_records(values, whole, framing.start)
+            findings.violations.update({at: [self._no_such_schema] for at in unframed.tolist()})
+            if not len(positions := np.setdiff1d(positions, unframed)):
                 return []
         codec = self._codec(framing)
         if isinstance(codec, Violation):
@@ -194,12 +231,9 @@ class Decoder:
         near = isinstance(framing.ref, int) and framing.ref < self._reader_id + _ID_RANGE
         return self._raw and framing.start > 0 and not near
 
-    def _is_record(self, value: bytes, start: int) -> bool:
-        try:
-            self._own_codec(start).read(value)
-        except FieldError:
-            return False
-        return True
+    def _no_records(self, values: Sequence[bytes], positions: Positions, start: int) -> Positions:
+        """Those that are not a record of the reader from `start` on."""
+        return np.fromiter(self._own_codec(start).faults(values, positions), np.intp)
 
     def _codec(self, framing: Framing) -> Codec | Violation:
         """An unknown schema is not remembered, since it may be registered later."""
@@ -218,19 +252,12 @@ class Decoder:
 
 
 @lru_cache(maxsize=1024)
-def _fields_holding(root: Type, paths: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(one.name for one in root.fields if any(within(path, one.name) for path in paths))
+def _fields_holding(root: Type, paths: tuple[str, ...]) -> dict[int, Field]:
+    return {at: one for at, one in enumerate(root.fields) if any(within(path, one.name) for path in paths)}
 
 
-def _in_order(
-    reader: RecordSchema, parts: Sequence[DecodedGroup], fallbacks: bool = False
-) -> tuple[Positions, pl.DataFrame]:
-    """The groups' positions and rows, in the order of the batch."""
-    if not parts:
-        return np.empty(0, np.intp), reader.empty_frame.clone()
-    columns = [visible(reader.root, part.type, part.records, fallbacks) for part in parts]
-    if len(parts) == 1:
-        return parts[0].positions, to_frame(columns[0])
-    positions = np.concatenate([part.positions for part in parts])
-    order = np.argsort(positions, kind="stable")
-    return positions[order], to_frame(pa.concat_arrays(columns).take(order))
+@lru_cache(maxsize=1024)
+def _with_symbols(stored: Type) -> list[int]:
+    """The top-level fields that may hold a symbol which only the writer has."""
+    fields = enumerate(stored.fields) if any(node.added_symbols for node in stored.walk()) else ()
+    return [at for at, one in fields if any(node.added_symbols or node.target for node in one.type.walk())]

@@ -6,7 +6,9 @@ It is the same for every format: byte 0 and an id, or byte 1 and a GUID, as the 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
@@ -38,6 +40,35 @@ class FramingGroups(NamedTuple):
     unframed: dict[int, str]
 
 
+class PackedValues(Sequence[bytes]):
+    """A batch's values, which are also in one buffer for whatever reads them all."""
+
+    #: The zeros after the last value, so that a reader can load whole words.
+    _PADDING = bytes(64)
+
+    def __init__(self, values: Sequence[bytes]) -> None:
+        self._values = values
+
+    @classmethod
+    def of(cls, values: Sequence[bytes]) -> "PackedValues":
+        return values if isinstance(values, PackedValues) else cls(values)
+
+    @cached_property
+    def data(self) -> NDArray[np.uint8]:
+        return np.frombuffer(b"".join([*self._values, self._PADDING]), np.uint8)
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each value starts in `data`, and where the last one ends."""
+        return np.fromiter(chain([0], map(len, self._values)), np.int64, len(self) + 1).cumsum()
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._values[position]
+
+
 def frame(schema_id: int, payload: bytes) -> bytes:
     return b"\0" + schema_id.to_bytes(4) + payload
 
@@ -57,7 +88,7 @@ def group_by_framing(values: Sequence[bytes], headers: Sequence[Headers]) -> Fra
                 dict.fromkeys(positions.tolist(), f"the {SCHEMA_HEADER} header holds no schema id")
             )
     if rest.any():
-        _by_prefix(values, rest, groups)
+        _by_prefix(PackedValues.of(values), rest, groups)
     return groups
 
 
@@ -80,13 +111,13 @@ def _by_header(headers: Sequence[Headers]) -> tuple[list[int], dict[bytes, Posit
     return np.flatnonzero(is_json).tolist(), named
 
 
-def _by_prefix(values: Sequence[bytes], rest: NDArray[np.bool_], groups: FramingGroups) -> None:
-    prefixes = np.array(values, f"S{PREFIX_BYTES}").view([("magic", "u1"), ("id", ">u4")])
-    sizes = np.fromiter(map(len, values), np.intp, len(values))
-    usual = rest & (prefixes["magic"] == 0) & (sizes >= PREFIX_BYTES)
-    positions = np.flatnonzero(usual)
-    if len(positions):
-        ids = prefixes["id"][positions].astype(np.int64)
+def _by_prefix(values: PackedValues, rest: NDArray[np.bool_], groups: FramingGroups) -> None:
+    words = np.ndarray(len(values.data) - 7, ">i8", values.data, strides=(1,))
+    # With byte 0 first, a prefix is its id.
+    prefixes = words[values.offsets[:-1]] >> 8 * (8 - PREFIX_BYTES)
+    usual = rest & (prefixes >> 32 == 0) & (np.diff(values.offsets) >= PREFIX_BYTES)
+    if len(positions := np.flatnonzero(usual)):
+        ids = prefixes[positions]
         order = np.argsort(ids, kind="stable")
         for group in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
             groups.framed.append((Framing(int(ids[group[0]]), PREFIX_BYTES), positions[group]))

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.format import DecodedGroup
-from headrace.schemas.forms import FormOptions, blank_form, digests, form
+from headrace.schemas.forms import FormOptions, blank_form, digest, unknown_forms
 from headrace.schemas.model.resolution import matched, sources
 from headrace.schemas.model.types import Type, within
 
@@ -72,7 +72,7 @@ class Fingerprinter:
             found = found.copy()
             for row, position in enumerate(part.positions.tolist()):
                 if position in decoded.whole:
-                    found[row] = xxh3_64_intdigest(form(part.type, decoded.whole[position], "", options))
+                    found[row] = digest(part.type, decoded.whole[position], options)
                 if position in decoded.marks:
                     found[row] ^= np.uint64(xxh3_64_intdigest(decoded.marks[position]))
         if self._cut:
@@ -83,7 +83,9 @@ class Fingerprinter:
         if (key := (index, options, with_unknown_keys)) not in self._digests:
             part = self._decoded.parts[index]
             beside = list(map(self._decoded.beside.get, part.positions.tolist())) if with_unknown_keys else []
-            self._digests[key] = digests(part.type, part.records, options, beside)
+            self._digests[key] = part.stored.digests(
+                options, unknown_forms(part.type, beside) if beside else None
+            )
         return self._digests[key]
 
 

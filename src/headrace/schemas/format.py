@@ -19,8 +19,9 @@ import polars as pl
 from headrace.schemas.envelope import Positions
 from headrace.schemas.model.columns import Array, build, to_frame, visible
 from headrace.schemas.model.resolution import Incompatibility
-from headrace.schemas.model.types import Type
+from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.model.violations import Violation
+from headrace.schemas.stored import StoredRecords
 
 #: What masking does with a value. `descend` means that it holds personal values further down.
 MaskAction = Literal["keep", "redact", "hash", "descend"]
@@ -103,8 +104,15 @@ class Codec(GroupDecoder):
     """Reads the records of one writer's schema, and writes those of one reader's."""
 
     @abstractmethod
+    def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
+        """By position, why a value is not a record of the writer's schema."""
+
+    @abstractmethod
+    def read_all(self, values: Sequence[bytes]) -> list[Any]:
+        """Each record as a decoded value of the reader's type. Raises FieldError."""
+
     def read(self, value: bytes) -> Any:
-        """One record as a decoded value of the reader's type. Raises FieldError."""
+        return self.read_all([value])[0]
 
     @abstractmethod
     def to_python(self, value: bytes) -> Any:
@@ -188,12 +196,16 @@ class DecodedGroup(NamedTuple):
     positions: Positions
     #: The reader's type, widened by any fields that only the writer has.
     type: Type
-    #: A stored column of `type`, as `model.columns.build` makes it.
-    records: Array
+    stored: StoredRecords
     #: None for JSON.
     writer: Type | None = None
     #: Whether they came framed, and are written again under the reader's schema.
     rewritten: bool = False
+
+    @property
+    def records(self) -> Array:
+        """A stored column of `type`, as `model.columns.build` makes it."""
+        return self.stored.whole()
 
 
 @dataclass(frozen=True, kw_only=True)

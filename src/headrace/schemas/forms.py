@@ -19,39 +19,22 @@ Every value is a tag and then its content; numbers are little-endian, and no val
 
 A JSON key that the schema lacks is a field of its record, and an object there is a record.
 
-A record's digest is XXH3-64 of its form. `form` builds the form of one value; `digests` builds the same bytes
-for a whole column at once.
+A record's digest is XXH3-64 of its form. This module builds the form of a decoded value. A format's kernel
+writes the same bytes straight from its records, with `model.form_writer`.
 """
 
 import math
 import struct
 from bisect import bisect
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64
 
-from headrace.schemas.model import serializer as s
-from headrace.schemas.model.columns import (
-    BINARY,
-    Array,
-    branch_columns,
-    is_pooled,
-    items_of,
-    list_of,
-    owners,
-    pool_name,
-    values_of,
-    with_fallback,
-)
+from headrace.schemas.model.form_writer import NAN_BITS
 from headrace.schemas.model.json_data import from_json
 from headrace.schemas.model.types import (
     COLUMN_DIGITS,
@@ -68,11 +51,6 @@ IGNORED_BRANCH = b"{}"
 _UNTYPED = Type("", "")
 #: The path inside a recursion, beneath which nothing is ignored. No field has this name.
 _ANYWHERE = "\0"
-_TAGS = {
-    **dict.fromkeys(("int", "long"), (b"I", s.INT64)),
-    **dict.fromkeys(("float", "double"), (b"F", s.FLOAT64)),
-    "boolean": (b"B", s.AS_STORED),
-}
 
 
 class FormOptions(NamedTuple):
@@ -88,32 +66,76 @@ class FormOptions(NamedTuple):
     unknown_keys: bool = True
 
 
+class UnknownForms(NamedTuple):
+    """The forms of JSON keys that the schema lacks. Each member but the last is integers, or one for all."""
+
+    rows: Any
+    #: How many bytes of the row's value follow the record that holds the keys.
+    tails: Any
+    #: How deep that record lies: 1 at the top, and one more within each record, array or map.
+    levels: Any
+    #: How many of that record's field names sort before the keys.
+    places: Any
+    forms: Sequence[bytes]
+
+
 def form(node: Type, value: Any, path: str, options: FormOptions) -> bytes:
+    return b"".join(_pieces(node, value, path, options))
+
+
+def digest(record: Type, value: Any, options: FormOptions) -> int:
+    """It never holds the whole form, in which a long name or symbol comes again for each item."""
+    state = xxh3_64()
+    for piece in _pieces(record, value, "", options):
+        state.update(piece)
+    return state.intdigest()
+
+
+def _pieces(node: Type, value: Any, path: str, options: FormOptions) -> list[bytes]:
     if value is None:
-        return b"N"
+        return [b"N"]
     match node.kind:
-        case "optional" | "recursion":
-            return form(node.inner, value, path, options)
+        case "optional":
+            return _pieces(node.inner, value, path, options)
+        case "recursion":
+            return _pieces(node.inner, value, path_in_recursion(path, options), options)
         case "union":
             branch = node.members[value[0]]
-            inside = child_path(path, branch.step)
-            content = IGNORED_BRANCH if inside in options.ignore else form(branch, value[1], inside, options)
-            return branch_label(node, branch, options) + content
+            inside, label = child_path(path, branch.step), branch_label(node, branch, options)
+            if inside in options.ignore:
+                return [label, IGNORED_BRANCH]
+            return [label, *_pieces(branch, value[1], inside, options)]
         case "record":
             fields = [(f.name, _field(f, value, child_path(path, f.name), options)) for f in node.fields]
             if options.unknown_keys and UNKNOWN_KEYS in value:
-                fields += _json_fields(from_json(value[UNKNOWN_KEYS]))
-            return _record(fields)
-        case "enum" if not options.added_symbols and value in node.added_symbols:
-            value = node.fallback
+                joined = [(name, b"".join(pieces)) for name, pieces in fields]
+                return [_record(joined + _json_fields(from_json(value[UNKNOWN_KEYS])))]
+            return [b"{", *chain.from_iterable(pieces for _, pieces in sorted(fields)), b"}"]
+        case "enum":
+            return [
+                _symbol(value if options.added_symbols or value not in node.added_symbols else node.fallback)
+            ]
         case "array":
-            items = () if f"{path}[]" in options.ignore else value
-            return b"[%b]" % b"".join([form(node.inner, item, f"{path}[]", options) for item in items])
+            items = () if (inside := f"{path}[]") in options.ignore else value
+            return [
+                b"[",
+                *chain.from_iterable(_pieces(node.inner, one, inside, options) for one in items),
+                b"]",
+            ]
         case "map":
-            keys = () if path + "{}" in options.ignore else sorted(value)
-            entries = [_text(key) + form(node.inner, value[key], path + "{}", options) for key in keys]
-            return b"<%b>" % b"".join(entries)
-    return _scalar(node, value)
+            keys = () if (inside := path + "{}") in options.ignore else sorted(value)
+            entries = ([_text(key), *_pieces(node.inner, value[key], inside, options)] for key in keys)
+            return [b"<", *chain.from_iterable(entries), b">"]
+    return [_scalar(node, value)]
+
+
+def path_in_recursion(path: str, options: FormOptions) -> str:
+    return path if any(within(ignored, path) for ignored in options.ignore) else _ANYWHERE
+
+
+@lru_cache(maxsize=4096)
+def field_label(field: Field) -> bytes:
+    return f"{field.name}=".encode()
 
 
 @lru_cache(maxsize=4096)
@@ -135,11 +157,12 @@ def _record(fields: list[tuple[str, bytes]]) -> bytes:
     return b"{%b}" % b"".join([content for _, content in sorted(fields)])
 
 
-def _field(field: Field, record: dict[str, Any], path: str, options: FormOptions) -> bytes:
+def _field(field: Field, record: dict[str, Any], path: str, options: FormOptions) -> list[bytes]:
     if path in options.ignore or field.name not in record:
-        return b""
-    content = form(field.type, record[field.name], path, options)
-    return b"" if content == blank_form(field, path, options) else f"{field.name}=".encode() + content
+        return []
+    pieces, blank = _pieces(field.type, record[field.name], path, options), blank_form(field, path, options)
+    is_blank = sum(map(len, pieces)) == len(blank) and b"".join(pieces) == blank
+    return [] if is_blank else [field_label(field), *pieces]
 
 
 def _json_fields(members: dict[str, Any]) -> list[tuple[str, bytes]]:
@@ -179,7 +202,7 @@ def _scalar(node: Type, value: Any) -> bytes:
             return b"I" + struct.pack("<q", value)
         case float():
             return b"F" + (
-                struct.pack("<Q", s.NAN_BITS) if math.isnan(value) else struct.pack("<d", value + 0.0)
+                struct.pack("<Q", NAN_BITS) if math.isnan(value) else struct.pack("<d", value + 0.0)
             )
         case str():
             return _text(value.lower() if node.logical == "uuid" else value)
@@ -194,111 +217,18 @@ def _sized(tag: bytes, data: bytes) -> bytes:
     return tag + struct.pack("<I", len(data)) + data
 
 
-def digests(
-    record: Type, records: Array, options: FormOptions, unknown_keys: Sequence[dict[str, Any] | None] = ()
-) -> NDArray[np.uint64]:
-    """The digest of each record in a stored column. Each may have top-level JSON keys that its type lacks."""
-    out = _FormSerializer(options)
-    out.record(record, records, "", _between(record, unknown_keys))
-    return np.fromiter(map(xxh3_64_intdigest, out.rows(len(records))), np.uint64, len(records))
+_symbol = lru_cache(maxsize=4096)(_text)
 
 
-def _between(record: Type, unknown_keys: Sequence[dict[str, Any] | None]) -> dict[int, Array]:
-    """The forms of each row's unknown keys, by how many of the record's fields come before them."""
+def unknown_forms(record: Type, unknown_keys: Sequence[dict[str, Any] | None]) -> UnknownForms | None:
+    """Of each row's top-level keys. None if there are none."""
     names = sorted(field.name for field in record.fields)
-    forms: dict[int, list[bytes]] = defaultdict(lambda: [b""] * len(unknown_keys))
-    for row, keys in enumerate(unknown_keys):
-        for place, fields in groupby(sorted(_json_fields(keys or {})), lambda pair: bisect(names, pair[0])):
-            forms[place][row] = b"".join([content for _, content in fields])
-    return {place: pa.array(column, BINARY) for place, column in forms.items()}
-
-
-class _FormSerializer(s.Serializer):
-    def __init__(self, options: FormOptions) -> None:
-        super().__init__()
-        self.options = options
-
-    def describe(self, node: Type, array: Array, path: str, label: bytes = b"", null: bytes = b"N") -> None:
-        """The label and the form of each value; or only `null`."""
-        if array.null_count == len(array):
-            return self.constant(null)
-        node = node.present
-        with self.unless_null(array, null):
-            self.constant(label)
-            match node.kind:
-                case "record":
-                    self.record(node, array, path)
-                case "union":
-                    self.union(node, array, path)
-                case "array" | "map":
-                    self.collection(node, array, path)
-                case "recursion":
-                    self.repeated(node, array, path)
-                case _:
-                    self.scalar(node, array if self.options.added_symbols else with_fallback(node, array))
-
-    def record(self, node: Type, array: Array, path: str, between: Mapping[int, Array] = {}) -> None:
-        self.constant(b"{")
-        for place, (index, field) in enumerate(sorted(enumerate(node.fields), key=lambda pair: pair[1].name)):
-            if place in between:
-                self.value(s.AS_STORED, between[place])
-            if (inside := child_path(path, field.name)) in self.options.ignore:
-                continue
-            label, blank = f"{field.name}=".encode(), blank_form(field, inside, self.options)
-            if blank == b"N":
-                self.describe(field.type, array.field(index), inside, label, b"")
-            else:
-                with self.omitting(label + blank):
-                    self.describe(field.type, array.field(index), inside, label, label + b"N")
-        if len(node.fields) in between:
-            self.value(s.AS_STORED, between[len(node.fields)])
-        self.constant(b"}")
-
-    def union(self, node: Type, array: Array, path: str) -> None:
-        for name, (_, branch) in branch_columns(node).items():
-            inside, label = child_path(path, name), branch_label(node, branch, self.options)
-            if inside in self.options.ignore:
-                with self.unless_null(array.field(name)):
-                    self.constant(label + IGNORED_BRANCH)
-            else:
-                self.describe(branch, array.field(name), inside, label, b"")
-
-    def collection(self, node: Type, array: Array, path: str) -> None:
-        opening, closing, inside = (b"[", b"]", "[]") if node.kind == "array" else (b"<", b">", "{}")
-        self.constant(opening)
-        if path + inside not in self.options.ignore:
-            array = array if node.kind == "array" else _by_key(array)
-            with self.each_item(array):
-                if node.kind == "map":
-                    self.constant(b"S")
-                    self.value(s.SIZED_BY_UINT32, array.values.field(0))
-                items = array.values if node.kind == "array" else array.values.field(1)
-                self.describe(node.inner, items, path + inside)
-        self.constant(closing)
-
-    def repeated(self, node: Type, array: Array, path: str) -> None:
-        if is_pooled(array):
-            record, name = node.inner, pool_name(node.inner)
-            path = path if any(within(ignored, path) for ignored in self.options.ignore) else _ANYWHERE
-            self.recursion(array, (name, path), lambda pool: self.describe(record, pool.field(name), path))
-        else:  # Such a value is kept whole, but no other column holds unknown keys.
-            whole = self.options._replace(unknown_keys=False)
-            forms = [form(node, value, path, whole) for value in values_of(node, array)]
-            self.value(s.AS_STORED, pa.array(forms, BINARY))
-
-    def scalar(self, node: Type, array: Array) -> None:
-        if pa.types.is_decimal(array.type):
-            self.constant(b"D")
-            self.value(s.AS_STORED, array)
-            self.constant(bytes([node.scale]))
-        else:
-            tag, how = _TAGS.get(node.kind) or (b"Y" if array.type == BINARY else b"S", s.SIZED_BY_UINT32)
-            self.constant(tag)
-            self.value(how, pc.ascii_lower(array) if node.logical == "uuid" else array)
-
-
-def _by_key(maps: Array) -> Array:
-    offsets, entries = items_of(maps)
-    order = pa.table({"map": owners(offsets), "key": entries.field(0)})
-    ascending = [("map", "ascending"), ("key", "ascending")]
-    return list_of(offsets, entries.take(pc.sort_indices(order, ascending)), None)
+    found = [
+        (row, place, b"".join([content for _, content in fields]))
+        for row, keys in enumerate(unknown_keys)
+        for place, fields in groupby(sorted(_json_fields(keys or {})), lambda pair: bisect(names, pair[0]))
+    ]
+    if not found:
+        return None
+    rows, places, forms = map(list, zip(*found, strict=True))
+    return UnknownForms(rows, 0, 1, places, forms)

@@ -28,9 +28,9 @@ class Transcoder:
         written = list(values)
         for framing, positions in group_by_framing(values, headers).framed:
             if framing != self._own_framing:
-                read = self._codec(framing).read
-                for position in positions.tolist():
-                    written[position] = self._write(read(values[position]))
+                records = self._codec(framing).read_all([values[at] for at in positions.tolist()])
+                for position, record in zip(positions.tolist(), records, strict=True):
+                    written[position] = self._write(record)
         return written
 
     def to_python(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[Any]:

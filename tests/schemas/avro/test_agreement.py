@@ -8,50 +8,53 @@ from collections import Counter
 from pathlib import Path
 
 import fastavro
-import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 from xxhash import xxh3_64_intdigest
 
-from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.encoding import encoder
-from headrace.schemas.avro.reference import ReferenceReader
 from headrace.schemas.envelope import frame
 from headrace.schemas.forms import FormOptions, form
 from headrace.schemas.model.columns import build, values_of
+from headrace.schemas.model.types import overlaps
+from headrace.schemas.stored import ValueRecords
+from tests.schemas.avro.reference import ReferenceReader, in_place_of_the_kernel
 from tests.schemas.generated import Generator
 from tests.schemas.wire import WRITER_ID, decoder, from_avro, parse
 
 SEEDS = range(250)
 
 
-def decoded_with(read, reader, payloads, writer):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ColumnarReader, "read", read)
-        values = [frame(WRITER_ID, each) for each in payloads]
-        return decoder(reader, writer, rewrites=True).decode(values, [None] * len(values))
+def decoded(by, payloads):
+    return by.decode([frame(WRITER_ID, each) for each in payloads], [None] * len(payloads))
+
+
+def mixed(make, writer, count):
+    payloads = [make.bytes_of(writer) for _ in range(count)]
+    return [make.damaged(each) if make.random() < 0.5 else each for each in payloads]
 
 
 @pytest.mark.parametrize("evolve", [False, True], ids=["same schema", "later schema"])
 def test_the_kernel_and_the_reference_decoder_agree_on_valid_and_damaged_records(evolve, capfd):
-    counts, read = Counter(), ColumnarReader.read
-
-    def counted(self, values):
-        taken, records = read(self, values)
-        counts["taken"] += len(taken)
-        return taken, records
-
+    counts = Counter()
     for seed in SEEDS:
         make = Generator(seed)
         make.exotic = seed % 2 == 0
         writer = make.record()
         reader = make.evolved(writer) if evolve else writer
-        payloads = [make.bytes_of(writer) for _ in range(100)]
-        payloads = [make.damaged(each) if make.random() < 0.5 else each for each in payloads]
+        payloads, by = mixed(make, writer, 100), decoder(reader, writer, rewrites=True)
+        asked, ignore = ([at for at in sorted(parse(reader).paths) if make.random() < 0.2] for _ in range(2))
+        with in_place_of_the_kernel():
+            expected = decoded(decoder(reader, writer, rewrites=True), payloads)
 
-        got = decoded_with(counted, reader, payloads, writer)
-        expected = decoded_with(lambda *_: (np.empty(0, np.intp), None), reader, payloads, writer)
+        # An earlier batch teaches the decoder what to take out in its one pass, and how much room that needs.
+        for some in payloads[: make.choice([1, 30])], payloads:
+            got = decoded(by, some)
+            projected, prints = got.columns(asked), got.fingerprints(ignore)
 
+        assert projected.columns == [one for one in expected.frame.columns if overlaps(one, asked)], seed
+        assert_frame_equal(projected, expected.columns(asked), check_exact=True)
+        assert prints.tolist() == expected.fingerprints(ignore).tolist(), seed
         for findings in "violations", "unknown", "encoded", "kept", "marks", "defaulted":
             assert getattr(got, findings) == getattr(expected, findings), seed
         assert got.rows.tolist() == [at for at in range(100) if at not in got.violations], seed
@@ -60,6 +63,7 @@ def test_the_kernel_and_the_reference_decoder_agree_on_valid_and_damaged_records
         assert got.fingerprints().tolist() == expected.fingerprints().tolist(), seed
         for part in got.parts:
             part.records.validate(full=True)
+            counts["taken"] += 0 if isinstance(part.stored, ValueRecords) else len(part.positions)
         counts.update(decoded=len(got.rows), refused=len(got.violations))
     assert counts["taken"] > 0.9 * counts["decoded"] > 9_000
     assert counts["refused"] > 5_000
@@ -101,7 +105,7 @@ def test_fastavro_reads_all_that_passes_and_finds_the_same_values():
             assert source.read() == b""
 
 
-def test_digests_made_by_the_column_are_those_of_the_form_of_each_value():
+def test_digests_made_by_the_kernel_are_those_of_the_form_of_each_value():
     for seed in SEEDS:
         make = Generator(seed)
         make.exotic = seed % 2 == 0

@@ -2,9 +2,14 @@
 
 import tracemalloc
 
-from tests.schemas.wire import array, enum, from_avro, long, record, sized
+import pytest
+
+from headrace.schemas.avro import columnar
+from headrace.schemas.envelope import frame
+from tests.schemas.wire import WRITER_ID, array, decoder, default, enum, from_avro, long, record, sized
 
 READER = record(id="int")
+LONG = "n" * 100_000
 
 
 def rows_and_peak(writer, payloads):
@@ -12,7 +17,7 @@ def rows_and_peak(writer, payloads):
     tracemalloc.start()
     try:
         decoded = from_avro(READER, payloads, writer)
-        decoded.fingerprints()
+        decoded.fingerprints(), decoded.columns(["id"])
         return decoded.rows.tolist(), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -34,3 +39,35 @@ def test_the_pool_is_copied_once_however_many_fields_recur():
     rows, peak = rows_and_peak(writer, [b"\0\0" + b"".join(children)])
 
     assert rows == [0] and peak < 5_000_000
+
+
+@pytest.mark.parametrize("item", [record("Item", **{LONG: "int"}), enum(LONG)], ids=["field", "symbol"])
+def test_a_long_name_is_not_held_once_for_each_item(item):
+    writer, items = record(id="int", items=array(item)), long(2_000) + bytes(2_001)
+
+    rows, peak = rows_and_peak(writer, [b"\0" + items])
+
+    assert rows == [0] and peak < 60_000_000
+
+
+def test_a_form_too_large_to_hold_has_the_same_digest(monkeypatch):
+    schema = record(items=array(record("Item", **{LONG: "int"})))
+    payloads = [long(count) + bytes(count + 1) for count in (1, 20, 2)]
+    held = from_avro(schema, payloads).fingerprints().tolist()
+
+    monkeypatch.setattr(columnar, "_MOST_FORM_BYTES", 0)
+    by = decoder(schema)
+
+    for _ in "asked for late", "made in the first pass":
+        decoded = by.decode([frame(WRITER_ID, each) for each in payloads], [None] * 3)
+        assert decoded.fingerprints().tolist() == held
+
+
+def test_a_default_takes_no_room_under_a_null_item():
+    writer = record(items=array(["null", record("Item", n="int")]))
+    reader = record(items=array(["null", record("Item", n="int", note=default("string", LONG))]))
+
+    [part] = from_avro(reader, [long(2_001) + bytes(2_000) + b"\2\0\0"], writer).parts
+
+    assert part.records.nbytes < 2 * len(LONG)
+    assert part.records.field("items").values[-1].as_py() == {"n": 0, "note": LONG}

@@ -3,9 +3,11 @@ from decimal import Decimal
 
 import pytest
 
-from headrace.schemas.avro.reference import MAX_EMPTY_ITEMS, ReferenceReader
+from headrace.schemas.avro.columnar import ColumnarReader
+from headrace.schemas.avro.walk import MAX_EMPTY_ITEMS
 from headrace.schemas.model.columns import is_pooled
 from headrace.schemas.model.types import MAX_DEPTH
+from tests.schemas.avro.reference import in_place_of_the_kernel
 from tests.schemas.wire import (
     DATE,
     MANY,
@@ -86,6 +88,8 @@ def test_what_a_strict_reader_refuses_is_rejected_wherever_it_stands(avro_type, 
     schema = record(value=avro_type)
 
     alone = from_avro(schema, [bad])
+    with in_place_of_the_kernel():
+        assert alone.violations == from_avro(schema, [bad]).violations
     among = from_avro(schema, [bad, *[sound] * MANY, bad, sound, bad])
 
     [violation] = alone.violations[0]
@@ -110,17 +114,14 @@ def test_halves_of_a_character_in_neighbours_are_not_text():
     assert len(decoded.violations) == 2 * MANY
 
 
-def test_only_the_bad_records_of_a_batch_reach_the_reference_decoder(monkeypatch):
-    slow, read = [], ReferenceReader.read
-    monkeypatch.setattr(
-        ReferenceReader, "read", lambda self, *given: slow.append(given) or read(self, *given)
-    )
+def test_no_bad_record_has_others_read_one_by_one(monkeypatch):
+    monkeypatch.delattr(ColumnarReader, "value")
     sound = sized(b"ok") + long(2) + sized(b"a") + sized(b"b") + ZERO + long(5)
     bad = [sound[:-1], sound + ZERO, sound.replace(b"a", b"\xff"), sound[:-1] + long(2**60)]
 
     decoded = from_avro(record(id="string", tags=array("string"), at=MILLIS), ([sound] * 96 + bad) * 10)
 
-    assert (decoded.frame.height, len(decoded.violations), len(slow)) == (960, 40, 40)
+    assert (decoded.frame.height, len(decoded.violations)) == (960, 40)
 
 
 @pytest.mark.parametrize(
@@ -137,11 +138,12 @@ def test_only_the_bad_records_of_a_batch_reach_the_reference_decoder(monkeypatch
         (record("Item", a="int", b="int"), record("Item", c=default("int", 1), a="double"), {"a": 1, "b": 2}),
         (logical("timestamp-micros"), MILLIS, 5_000),
         (decimal(4, 1), decimal(9, 3), Decimal("-1.5")),
+        (decimal(9, 3), decimal(4, 1), Decimal("-1.500")),
         (record("Empty", nothing="null"), None, {"nothing": None}),
     ],
 )
-def test_one_sound_record_of_any_shape_needs_no_reference_decoder(written, read, value, monkeypatch):
-    monkeypatch.delattr(ReferenceReader, "read")
+def test_one_sound_record_of_any_shape_is_read_into_columns(written, read, value, monkeypatch):
+    monkeypatch.delattr(ColumnarReader, "value")
     assert from_avro(record(v=read or written), [{"v": value}], record(v=written)).frame.height == 1
 
 

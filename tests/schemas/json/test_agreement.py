@@ -5,9 +5,9 @@ import json
 import pytest
 from polars.testing import assert_frame_equal
 
-from headrace.schemas.avro.reference import ReferenceReader
 from headrace.schemas.fingerprints import Fingerprinter
 from headrace.schemas.json.codec import ColumnarJson
+from tests.schemas.avro.reference import ReferenceReader
 from tests.schemas.generated import Generator
 from tests.schemas.wire import MILLIS, default, enum, from_json, parse, record
 

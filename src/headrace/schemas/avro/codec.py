@@ -1,9 +1,10 @@
-"""Avro's `Codec`. A batch goes through the kernel, and the records that it rejects through the reference."""
+"""Avro's `Codec`. The kernel checks every record, and reads nearly all into columns."""
 
 import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import filterfalse
 from typing import Any
 
 import fastavro
@@ -11,15 +12,15 @@ import numpy as np
 
 from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.encoding import Encode, describe, encoder
-from headrace.schemas.avro.reference import ReferenceReader
-from headrace.schemas.envelope import Positions
+from headrace.schemas.envelope import PackedValues, Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
-from headrace.schemas.model.columns import Array, build, values_of
+from headrace.schemas.model.columns import Array, values_of
 from headrace.schemas.model.json_data import to_json, unknown_values
 from headrace.schemas.model.resolution import Convert, added_paths, matched, resolver, widened
 from headrace.schemas.model.serializer import Serializer
 from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.model.violations import violation_of
+from headrace.schemas.stored import ValueRecords
 
 
 class AvroCodec(Codec):
@@ -28,41 +29,48 @@ class AvroCodec(Codec):
     ) -> None:
         self._writer, self._reader, self._parsed, self._start = writer.root, reader.root, reader.parsed, start
         self._wide = widened(writer.root, reader.root)
-        self._to_wide = resolver(writer.root, self._wide)
-        self._reference = ReferenceReader(writer.root)
         pairs = list(matched(writer.root, reader.root))
         self._rewrite_prefix = rewrite_prefix if any(_other_unit(*pair) for pair in pairs) else None
         takes = Counter(read for written, read in pairs if written.name)
         #: The writer's named types that resolve to one type of the reader, so the columns cannot tell which.
         self._merged = {written for written, read in pairs if takes[read] > 1}
+        self._columnar = ColumnarReader(writer.root, self._wide, start, self._merged)
         self._unknown = tuple(dict.fromkeys(added_paths(reader.root, self._wide)))
         self._has_more = bool(self._unknown) or any(node.added_symbols for node in self._wide.walk())
 
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
-        values = batch if len(positions) == len(batch) else [batch[at] for at in positions.tolist()]
-        taken, column = self._columnar.read(values)
-        found = [(positions[taken], column)] if len(taken) else []
-        rest = np.delete(positions, taken).tolist() if len(taken) < len(positions) else []
-        if records := self._one_by_one(batch, rest, findings):
-            found.append((np.array(list(records), np.intp), build(self._wide, list(records.values()))))
-        for part, column in found:
+        values, records = PackedValues.of(batch), {}
+        found = [self._columnar.read(values, positions)]
+        if len(taken := found[0][0]) < len(positions):
+            records = self._one_by_one(values, np.setdiff1d(positions, taken, assume_unique=True), findings)
+            found.append((np.array(list(records), np.intp), ValueRecords(self._wide, list(records.values()))))
+        prefix = self._rewrite_prefix
+        parts = [
+            DecodedGroup(at, self._wide, one, self._writer, bool(prefix)) for at, one in found if len(at)
+        ]
+        for part in parts:
             if self._unknown:
-                findings.unknown.update(dict.fromkeys(part.tolist(), self._unknown))
-            if prefix := self._rewrite_prefix:
-                written = self.write_columns(prefix, column, self._wide)
-                findings.encoded.update(zip(part.tolist(), written, strict=True))
+                findings.unknown.update(dict.fromkeys(part.positions.tolist(), self._unknown))
+            if prefix:
+                written = self.write_columns(prefix, part.records, self._wide)
+                findings.encoded.update(zip(part.positions.tolist(), written, strict=True))
             if prefix and self._has_more:
-                for at, record in zip(part.tolist(), values_of(self._wide, column), strict=True):
+                for at, record in zip(
+                    part.positions.tolist(), values_of(self._wide, part.records), strict=True
+                ):
                     if kept := unknown_values(self._reader, self._wide, records.get(at, record)):
                         findings.kept[at] = to_json(kept)
-        return [
-            DecodedGroup(at, self._wide, one, self._writer, bool(self._rewrite_prefix)) for at, one in found
-        ]
+        return parts
 
-    def read(self, value: bytes) -> Any:
-        return self._to_reader(self._reference.read(value, self._start))
+    def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
+        return self._columnar.faults(batch, positions)
+
+    def read_all(self, values: Sequence[bytes]) -> list[Any]:
+        for error in self.faults(values, np.arange(len(values))).values():
+            raise error
+        return list(map(self._to_reader, map(self._columnar.value, values)))
 
     def to_python(self, value: bytes) -> Any:
         return fastavro.schemaless_reader(io.BytesIO(value[self._start :]), self._parsed, None)
@@ -76,29 +84,22 @@ class AvroCodec(Codec):
         describe(out, self._reader, stored or self._reader, records)
         return list(out.rows(len(records)))
 
-    def _one_by_one(
-        self, batch: Sequence[bytes], rest: list[int], findings: DecodeFindings
-    ) -> dict[int, Any]:
-        """The decoded values of those that are valid after all."""
-        records = {}
-        for position in rest:
-            rule = "decode"
+    def _one_by_one(self, batch: PackedValues, rest: Positions, findings: DecodeFindings) -> dict[int, Any]:
+        """The decoded values of those that are valid, though the kernel has no columns for them."""
+        records, faults = {}, self.faults(batch, rest)
+        violation = cache(partial(violation_of, "decode"))
+        findings.violations.update({at: [violation(error)] for at, error in faults.items()})
+        for position in filterfalse(faults.__contains__, rest.tolist()):
             try:
-                written = self._reference.read(batch[position], self._start)
-                rule = "wrong_schema"
-                records[position] = self._to_wide(written)
+                records[position] = self._columnar.resolve(written := self._columnar.value(batch[position]))
             except FieldError as error:
-                findings.violations[position] = [violation_of(rule, error)]
+                findings.violations[position] = [violation_of("wrong_schema", error)]
                 continue
             if self._merged and (names := " ".join(_type_names(self._writer, written, self._merged))):
                 findings.marks[position] = names.encode()
         return records
 
     # Most codecs are used in only one way, so each of these is built at its first use.
-
-    @cached_property
-    def _columnar(self) -> ColumnarReader:
-        return ColumnarReader(self._writer, self._wide, self._start, self._merged)
 
     @cached_property
     def _to_reader(self) -> Convert:

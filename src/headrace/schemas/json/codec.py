@@ -16,6 +16,7 @@ from headrace.schemas.model.columns import build, struct_of
 from headrace.schemas.model.json_data import cut_times, from_json, parse_object, to_json, unknown_values
 from headrace.schemas.model.types import MAX_DEPTH, NO_DEFAULT, Field, FieldError, Type
 from headrace.schemas.model.violations import violation_of
+from headrace.schemas.stored import ValueRecords
 
 _ABSENT = msgspec.UNSET
 #: As `DecodeFindings.cut`.
@@ -33,7 +34,7 @@ class ConvertedColumns(NamedTuple):
 
 class JsonDecoder(GroupDecoder):
     def __init__(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> None:
-        self._root, self._codec, self._prefix = reader.root, reader.codec(), prefix
+        self._root, self._codec, self._prefix = reader.root, reader.codec(len(prefix)), prefix
         self._converter, self._keep_unknown = JsonConverter(reader.root, options), options.keep_unknown
         self._personal = options.personal
         self._columnar = ColumnarJson(reader.root, self._converter) if _has_fast_path(reader.root) else None
@@ -43,7 +44,7 @@ class JsonDecoder(GroupDecoder):
     ) -> list[DecodedGroup]:
         groups, rest = [], positions.tolist()
         if self._columnar and (converted := self._columnar.read(batch, rest)):
-            groups.append(self._write_columns(converted, findings))
+            groups += self._write_columns(converted, findings)
             rest = list(filterfalse(findings.encoded.__contains__, rest))
         records: dict[int, Any] = {}
         for position in rest:
@@ -52,15 +53,22 @@ class JsonDecoder(GroupDecoder):
             except FieldError as error:
                 findings.violations[position] = [violation_of("json", error)]
         if records:
-            stored = build(self._root, list(records.values()))
+            stored = ValueRecords(self._root, list(records.values()))
             groups.append(DecodedGroup(np.array(list(records), np.intp), self._root, stored))
         return groups
 
-    def _write_columns(self, converted: ConvertedColumns, findings: DecodeFindings) -> DecodedGroup:
+    def _write_columns(self, converted: ConvertedColumns, findings: DecodeFindings) -> list[DecodedGroup]:
+        """The codec reads them back. What it reads one by one is left to the slow path."""
         positions, values, cut, unknown = converted
         columns = {field.name: build(field.type, values[field.name]) for field in self._root.fields}
-        records = struct_of(columns, len(positions))
-        findings.encoded.update(zip(positions, self._codec.write_columns(self._prefix, records), strict=True))
+        written = self._codec.write_columns(self._prefix, struct_of(columns, len(positions)))
+        parts = self._codec.decode(written, np.arange(len(written)), DecodeFindings())
+        parts = [part for part in parts if not isinstance(part.stored, ValueRecords)]
+        rows = [row for part in parts for row in part.positions.tolist()]
+        encoded = findings.encoded
+        encoded.update({positions[row]: written[row] for row in rows})
+        cut = {at: times for at, times in cut.items() if at in encoded}
+        unknown = {at: keys for at, keys in unknown.items() if at in encoded}
         findings.cut.update(cut)
         kept = {at: cut_times(times) for at, times in cut.items()}
         paths = cache(partial(unknown_paths, self._root, personal=self._personal))
@@ -70,7 +78,7 @@ class JsonDecoder(GroupDecoder):
                 findings.beside[at] = stored = from_json(to_json(keys))
                 kept[at] = kept[at] | stored if at in kept else stored
         findings.kept.update(zip(kept, map(to_json, kept.values()), strict=True))
-        return DecodedGroup(np.array(positions, np.intp), self._root, records)
+        return [one._replace(positions=np.array(positions)[one.positions], writer=None) for one in parts]
 
     def _convert(self, document: dict[str, Any], position: int, findings: DecodeFindings) -> Any:
         notes = ConversionNotes()

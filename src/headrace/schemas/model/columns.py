@@ -57,7 +57,7 @@ def build(node: Type, values: Sequence[Any]) -> Array:
         case "optional":
             return build(node.inner, values)
         case "record":
-            children = {f.name: build(f.type, _field_values(f, values)) for f in node.fields}
+            children = {f.name: build(f.type, field_values(f, values)) for f in node.fields}
             return struct_of(children, len(values), _nones(values))
         case "union":
             children = {
@@ -73,7 +73,7 @@ def build(node: Type, values: Sequence[Any]) -> Array:
     return _decimals(node, values) if node.logical == "decimal" else pa.array(values, stored_type(node))
 
 
-def _field_values(field: Field, records: Sequence[Any]) -> list[Any]:
+def field_values(field: Field, records: Sequence[Any]) -> list[Any]:
     """A record that came from the reader's default lacks the fields that only the writer has."""
     name, blank = field.name, field.blank
     return [None if record is None else record.get(name, blank) for record in records]
@@ -160,7 +160,7 @@ def _recurring(node: Type, array: Array, pooled: Sequence[Any]) -> list[Any]:
     if pa.types.is_dictionary(array.type):
         pooled = [{} for _ in range(len(array.dictionary))]
         pool, array = children_of(array.dictionary), array.indices
-        for record in _repeated(node):
+        for record in repeated_records(node):
             values = values_of(record, pool.get(pool_name(record), pa.nulls(0)), pooled)
             for row, value in zip(pooled, values, strict=False):
                 row.update(value or {})
@@ -168,9 +168,9 @@ def _recurring(node: Type, array: Array, pooled: Sequence[Any]) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _repeated(recursion: Type) -> list[Type]:
-    """The records that it repeats, itself or by further recursions."""
-    records = [recursion.inner]
+def repeated_records(*recursions: Type) -> list[Type]:
+    """The records that they repeat, themselves or by further recursions."""
+    records = list(dict.fromkeys(each.inner for each in recursions))
     for record in records:  # The list grows.
         records += dict.fromkeys(n.inner for n in record.walk() if n.target and n.inner not in records)
     return records
@@ -218,7 +218,9 @@ def visible(reader: Type, stored: Type, array: Array, fallbacks: bool = False) -
 @lru_cache(maxsize=1024)
 def _is_plain(reader: Type, stored: Type) -> bool:
     """Whether `json_data.plain` would leave every value of a pooled recursion as it is."""
-    own, wide = ([node for record in _repeated(each) for node in record.walk()] for each in (reader, stored))
+    own, wide = (
+        [node for record in repeated_records(each) for node in record.walk()] for each in (reader, stored)
+    )
     changed = (n.added_symbols or n.kind == "union" or n.logical in ("uuid", "decimal") for n in wide)
     return len(own) == len(wide) and not any(changed)
 

@@ -9,7 +9,7 @@ import pytest
 
 from headrace.kafka import headers as h
 from headrace.schemas import fingerprints
-from headrace.schemas.forms import FormOptions, digests
+from headrace.schemas.forms import FormOptions
 from tests.events import SCHEMA, avro, event
 from tests.gate_driver import NOW, GateDriver
 from tests.schemas.wire import DATE, JSON, MANY, MILLIS, array, enum, record
@@ -147,7 +147,7 @@ def test_a_version_1_fingerprint_is_honoured_but_not_handed_on(tmp_path, monkeyp
             fingerprints.Fingerprinter,
             "own",
             lambda self: (
-                (part, basis, digests(part.type, part.records, version_1))
+                (part, basis, part.stored.digests(version_1))
                 for part, basis in zip(self._decoded.parts, self._bases, strict=True)
             ),
         )

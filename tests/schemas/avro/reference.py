@@ -1,29 +1,28 @@
-"""The reference decoder: one record at a time, any schema. It gives every `decode` violation.
+"""The reference decoder, to which the tests hold the kernel: one record at a time, in plain Python.
 
-It reads single records, and those of a batch that the kernel does not take. The tests hold the kernel to it.
-It is our own because fastavro accepts bytes that other readers refuse, and bounds neither time nor memory.
+fastavro cannot serve, since it accepts bytes that other readers refuse, and bounds neither time nor memory.
 """
 
 import struct
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
+from unittest.mock import patch
 
+from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.parsing import MAX_TYPES
+from headrace.schemas.avro.walk import EMPTY_FIELDS_A_BYTE, MAX_EMPTY_ITEMS
 from headrace.schemas.model.types import MAX_DEPTH, FieldError, Type, bounded, deferred, utf8, uuid_text
 
-#: How many more array items than bytes a record may hold. Only nulls and empty records take no bytes.
-MAX_EMPTY_ITEMS = 1000
-COLUMNS_AN_ITEM = 64
-#: How many fields that take no bytes a record may hold for each byte, beyond those of the widest schema.
-EMPTY_FIELDS_A_BYTE = 8
 _SHORT = "runs past the end of the record"
 
 
 def item_weight(collection: Type) -> int:
     """How many items each of its own counts as: even a null item takes room in all of its columns."""
     columns = sum(not each.members and each.kind != "null" for each in collection.inner.walk())
-    return max(1, columns // COLUMNS_AN_ITEM)
+    return max(1, columns // 64)
 
 
 def empty_fields(record: Type) -> int:
@@ -199,3 +198,24 @@ def _decimal(node: Type, data: bytes) -> int:
     if not data:
         raise FieldError(node.path, "is a decimal of no bytes")
     return bounded(node, int.from_bytes(data, signed=True))
+
+
+@contextmanager
+def in_place_of_the_kernel() -> Iterator[None]:
+    """Within it, each Avro record is read by the reference, and its columns and form are made in Python."""
+    references = cache(ReferenceReader)
+
+    def value(reader, data):
+        return references(reader._writer).read(data, reader._start)
+
+    def faults(reader, values, positions):
+        errors = {}
+        for at in positions.tolist():
+            try:
+                value(reader, values[at])
+            except FieldError as error:
+                errors[at] = error
+        return errors
+
+    with patch.multiple(ColumnarReader, read=lambda _, __, at: (at[:0], None), faults=faults, value=value):
+        yield

@@ -1,0 +1,61 @@
+"""Decoded records, whose columns and digests are made when something asks for them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.schemas.forms import FormOptions, UnknownForms, digest
+from headrace.schemas.model.columns import Array, build, field_values, struct_of
+from headrace.schemas.model.types import Type
+
+
+class StoredRecords(ABC):
+    def __init__(self, record: Type, count: int) -> None:
+        self._type, self._count = record, count
+        self._fields: dict[str, Array] = {}
+
+    @property
+    def taken(self) -> Collection[str]:
+        """The top-level fields whose columns have been made."""
+        return self._fields.keys()
+
+    def fields(self, names: Collection[str]) -> list[Array]:
+        """The stored columns of these top-level fields."""
+        return self._kept(names)
+
+    def whole(self) -> Array:
+        """The stored column of the records."""
+        names = [each.name for each in self._type.fields]
+        return struct_of(dict(zip(names, self._kept(names), strict=True)), self._count)
+
+    @abstractmethod
+    def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
+        """Do not change the result. `unknown` is only for records that a codec's kernel has taken."""
+
+    def _kept(self, names: Collection[str]) -> list[Array]:
+        if missing := frozenset(names).difference(self._fields):
+            self._fields |= self._columns(missing)
+        return [self._fields[name] for name in names]
+
+    @abstractmethod
+    def _columns(self, names: frozenset[str]) -> dict[str, Array]: ...
+
+
+class ValueRecords(StoredRecords):
+    """Records that were read one by one, as decoded values."""
+
+    def __init__(self, record: Type, values: Sequence[Any]) -> None:
+        super().__init__(record, len(values))
+        self._values = values
+
+    def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
+        assert unknown is None
+        options = options._replace(unknown_keys=False)
+        return np.array([digest(self._type, value, options) for value in self._values], np.uint64)
+
+    def _columns(self, names: frozenset[str]) -> dict[str, Array]:
+        asked = (each for each in self._type.fields if each.name in names)
+        return {each.name: build(each.type, field_values(each, self._values)) for each in asked}
