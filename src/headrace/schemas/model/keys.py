@@ -28,8 +28,6 @@ def key_text(column: pl.Series) -> pl.Series:
         return column.to_physical().cast(pl.String)
     if dtype == pl.Binary:
         return column.bin.encode("hex")
-    if dtype.is_decimal():
-        return _each(column, lambda number: format(number, "f"))
     if dtype == pl.Float64:  # In this range, Polars writes the same shortest digits as Java does.
         others = (~column.abs().is_between(1e-3, 1e7, closed="left")).arg_true()
         return column.cast(pl.String).scatter(others, _each(column[others], lambda x: _float_text(x, False)))
