@@ -11,6 +11,7 @@ import json
 import random
 from datetime import UTC, datetime
 
+import pyarrow as pa
 import pytest
 
 from headrace.core.errors import InvalidFiles
@@ -19,7 +20,7 @@ from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import PREFIX_BYTES, SCHEMA_HEADER, frame
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.masks import Mask
-from headrace.schemas.model.columns import build
+from headrace.schemas.model.columns import TEXT, build
 from headrace.schemas.model.types import FieldError
 from headrace.schemas.records import Transcoder, record_writer
 from tests.schemas.avro import samples as avro
@@ -186,7 +187,7 @@ def test_a_record_of_another_writer_is_transcoded_and_one_of_the_same_is_untouch
 def test_a_masked_record_is_readable_and_has_no_personal_value(driver):
     mask = Mask(driver.order, {"customer.email", "customer.age"}, {"customer.email"})
     column = build(driver.order.root, [driver.read(driver.value())])
-    masked = mask.masked(column, lambda text: f"#{len(text)}")
+    masked = mask.masked(column, lambda texts: pa.array([f"#{len(texts[0].as_py())}"], TEXT))
     (value,) = mask.schema.codec().write_columns(frame(9, b""), masked)
     assert driver.deserialize(mask.schema, value) == RECORD | {"customer": {"email": "#15", "age": None}}
 
