@@ -98,8 +98,11 @@ def quarantine_outputs(batch: GateBatch) -> LazyRecords | list[OutputRecord]:
                 keys[at] = values[at] = headers[at] = None
         added[h.BY_REFERENCE] = references
 
+    slots = batch.slots[positions].data
+
     def make() -> Iterator[OutputRecord]:
-        sent, slots = (taken(column, positions) for column in (values, keys)), batch.slots[positions].data
+        """It must not hold the batch, which holds it: only the cycle collector would free the two."""
+        sent = (taken(column, positions) for column in (values, keys))
         return zip(*sent, slots, repeat(0), header_lists(positions, headers, added))
 
     return LazyRecords(len(positions), make)
