@@ -112,7 +112,7 @@ class ColumnParser:
         #: The line and text of the first cell with several meanings, and of the first with none.
         self._ambiguous: tuple[int, str] | None = None
         self._unreadable: tuple[int, str] | None = None
-        self._any_read = False
+        self._any_read, self._last_shapes = False, set[object]()
         # An integer may count cents, so $12 is not 12 there.
         self._takes_currency = dtype.is_numeric() and not dtype.is_integer()
         self._currencies: set[str] = set()
@@ -125,9 +125,12 @@ class ColumnParser:
         return bool(self._type and cell.strip() and self._type.read(cell.strip()))
 
     def inspect(self, lines: Sequence[int], cells: Sequence[str]) -> None:
-        if self._type:
-            last_first = reversed(self._type.shapes(cells)), reversed(range(len(cells)))
-            for first in sorted(dict(zip(*last_first, strict=True)).values()):
+        shapes, seen = self._type.shapes(cells) if self._type else (), self._last_shapes
+        self._last_shapes = set(shapes)
+        if not self._last_shapes <= seen:
+            for first in sorted(
+                dict(zip(reversed(shapes), reversed(range(len(cells))), strict=True)).values()
+            ):
                 self._inspect(lines[first], cells[first])
 
     def _inspect(self, line: int, cell: str) -> None:
@@ -161,7 +164,7 @@ class ColumnParser:
     def values(self, cells: Sequence[str]) -> list[Any]:
         """A cell that doesn't fit stays the text that it is, for the gate to quarantine."""
         if self._type is None:
-            return [cell or None for cell in cells]
+            return list(cells) if all(cells) else [cell or None for cell in cells]
         read = cache(self._value)
         if self._dtype.is_integer():
             return [int(cell) if literals.PLAIN_INTEGER.fullmatch(cell) else read(cell) for cell in cells]

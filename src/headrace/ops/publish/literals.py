@@ -69,7 +69,7 @@ def read_number(text: str) -> dict[str, Decimal]:
 def number_shapes(texts: Sequence[str]) -> Sequence[object]:
     """Equal for texts that differ only in digits, and so can be read under the same conventions."""
     shapes = _LEADING_ZERO.sub("2", "\0".join(texts).translate(_ONES)).replace("0", "1").split("\0")
-    return shapes if len(shapes) == len(texts) else texts
+    return shapes if len(shapes) == len(texts) else list(zip(texts))
 
 
 def moment_shapes(texts: Sequence[str]) -> Sequence[object]:

@@ -80,8 +80,8 @@ class LaterVersions:
         """Sets `superseded` in each command. Take a replay only when it is about to be sent."""
         lifetime, searched = self._stream.lifetime_ms, -_MAX_SEARCH_AGE_SECONDS
         for replay in replays:
-            in_state = self._all_tracked and now_ms() - replay.command.arrived < lifetime / 2
-            if replay.row and not in_state:
+            # The gate's state has each tracked record for that long.
+            if replay.row and not (self._all_tracked and now_ms() - replay.command.arrived < lifetime / 2):
                 if time.monotonic() - searched > _MAX_SEARCH_AGE_SECONDS:
                     self._search()
                     searched = time.monotonic()

@@ -171,7 +171,7 @@ class _FailedRepairs:
         rows = [(record.id, msgspec.msgpack.encode(record)) for record in records if record.repaired]
         self._db.executemany("INSERT INTO repairs VALUES (?, ?)", rows)
         self.count += len(rows)
-        return [record for record in records if not record.repaired]
+        return [record for record in records if not record.repaired] if rows else records
 
     def restored(self, topic: Iterable[QuarantinedBatch]) -> Iterator[QuarantinedBatch]:
         """Each with its original's contents. One whose original has left the topic stays `repaired`."""
