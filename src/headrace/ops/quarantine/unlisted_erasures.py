@@ -93,7 +93,8 @@ def _untraced(
         traced[decoded.rows] = _among(decoded.fingerprints().astype(np.uint64), accepted)
         traced[[at for at in decoded.violations if rejected[at]]] = False
         if recovered:
-            traced &= [checked.replay_key(at) not in recovered for at in range(len(batch))]
+            every = np.arange(len(batch))
+            traced &= [key not in recovered for key in checked.replay_keys(every, checked.sources(every))]
         traced |= _among(places := batch.origins, quarantined) | (batch.stamped & (batch.stamps > until))
         traced[known.among(batch, manifest)] = True
         for at in np.flatnonzero(~traced).tolist():
