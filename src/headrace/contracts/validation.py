@@ -149,11 +149,11 @@ def check_keys(
     if home.fields:
         violation = Violation("home_key", home.fields[0], "transitions go by this field, and it is null")
     # A home key that no other record can have is as useless as none.
-    unshared: list[bytes | None] = [None] * len(decoded.rows)
-    if contract.primary_key and not stream.moves_within_primary_key:
-        unshared = key_of(decoded.columns(contract.primary_key), contract.primary_key).to_list()
-    rows = zip(decoded.rows.tolist(), unshared, strict=True)
-    found = {position: [violation] for position, own in rows if homes[position] in (None, own)}
+    owns, primary = pl.Series(homes, dtype=pl.Binary).gather(decoded.rows), contract.primary_key
+    useless = owns.is_null()
+    if primary and not stream.moves_within_primary_key:
+        useless |= owns.eq_missing(key_of(decoded.columns(primary), primary))
+    found = {position: [violation] for position in decoded.rows[useless.to_numpy()].tolist()}
     return (found, {}) if any(rule.severity == "error" for rule in contract.transitions) else ({}, found)
 
 

@@ -3,10 +3,14 @@
 import msgspec
 import numpy as np
 import pytest
+from confluent_kafka import Message
 
 from headrace.catalog import topic_configs
 from headrace.catalog.inbox import PACK_HEADERS, PACK_RECORDS, InboxPack
 from headrace.core.errors import ConfigError
+from headrace.pipelines.gate.inbox import InboxUnpacker
+from headrace.pipelines.processor.api import ProcessorResult
+from headrace.pipelines.processor.batch import RecordBatch
 from tests.events import avro, event
 from tests.gate_driver import NOW, DriverRecord, GateDriver
 
@@ -30,6 +34,18 @@ def test_records_keep_their_order_wherever_a_batch_ends_and_whatever_is_aborted(
     assert [one["amount"] for one in driver.accepted] == list(range(count))
     assert driver.outcome_counts == (count, count, 0, 0)
     assert driver.totals.partial_pack == ((0, 800) if most == 400 else (0, 0))
+
+
+def test_no_more_packs_are_unpacked_than_the_batch_has_room_for(tmp_path):
+    driver = GateDriver(tmp_path)
+    forwarded(driver, event(1), event(2))
+    pack = driver.queues[HOME][0]
+    batch = RecordBatch.of(
+        Message("inbox", 3, offset, None, pack.value, pack.headers, timestamp=(1, NOW)) for offset in range(9)
+    )
+    inbox = InboxUnpacker(batch, driver.transactions(), driver.gate.manifest, 3)
+    assert list(inbox.records.offsets) == [0, 0, 1, 1]
+    assert inbox.complete(ProcessorResult()).deferred == range(2, 9)
 
 
 def test_progress_in_a_pack_does_not_count_for_an_inbox_that_was_made_again(tmp_path):

@@ -1,11 +1,14 @@
-"""The violations header, which is made a column at a time."""
+"""Quarantine records, which are made a column at a time."""
 
+import gc
+import weakref
 from functools import partial
 from random import Random
 from types import SimpleNamespace
 
 import msgspec
 
+from headrace.pipelines.gate.batch import GateBatch
 from headrace.schemas.model.violations import Violation
 from tests.events import event
 from tests.gate_driver import GateDriver
@@ -36,3 +39,16 @@ def test_it_is_the_json_of_each_records_first_violation_of_each_rule_and_field(t
     assert [dict(one.headers)["headrace.violations"] for one in driver.quarantine] == [
         msgspec.json.encode([*expected[position].values()]) for position in sorted(expected)
     ]
+
+
+def test_a_batch_with_every_kind_of_output_is_freed_without_the_cycle_collector(tmp_path, monkeypatch):
+    driver, batches, original = GateDriver(tmp_path), [], GateBatch.__post_init__
+    monkeypatch.setattr(
+        GateBatch, "__post_init__", lambda one: (batches.append(weakref.ref(one)), original(one))
+    )
+    gc.disable()
+    try:
+        driver.send(*(event(n, n - 3) for n in range(20))).drain()
+        assert [one() for one in batches] == [None, None]
+    finally:
+        gc.enable()

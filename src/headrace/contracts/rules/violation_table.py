@@ -47,7 +47,7 @@ class ViolationTable(Violations):
     @property
     def rule_bytes(self) -> NDArray[np.int64]:
         """The length of each row's rule."""
-        return np.array([len(rule.encode()) for rule, _ in self._kinds], np.int64)[np.array(self._codes)]
+        return np.array([len(rule.encode()) for rule, _ in self._kinds], np.int64).take(self._codes)
 
     def add_rule(self, rule: str, field: str, positions: NDArray[np.int64], messages: Sequence[str]) -> None:
         self._add([(rule, field)], positions, np.zeros(len(positions), np.int64), messages)

@@ -276,7 +276,7 @@ class GateBatch:
     def replay_keys(self, positions: Sequence[int] | NDArray[np.intp], sources: list[bytes]) -> list[bytes]:
         """For each, an id of its first arrival, which every replay of it keeps."""
         arrivals = map(b"@".join, zip(sources, digits(self.times[positions]), strict=True))
-        return np.frombuffer(hexlify(b"".join(map(xxhash.xxh3_128_digest, arrivals))), "V32").tolist()
+        return list(map(hexlify, map(xxhash.xxh3_128_digest, arrivals)))
 
     def replay_key(self, position: int) -> bytes:
         return self.replay_keys([position], [self.source(position).encode()])[0]

@@ -44,12 +44,8 @@ class BatchTransitions:
         self._names = {_code(state): brief(state) for state in rule.states}
         moves = [*((0, _code(one)) for one in rule.first), *(tuple(map(_code, one)) for one in rule.moves)]
         self.allowed = np.array(moves, np.int64).reshape(-1, 2).T
-        states = (
-            key_of(version.decoded.columns([rule.path]), [rule.path])
-            .cast(pl.String)
-            .to_arrow()
-            .dictionary_encode()
-        )
+        texts = key_of(version.decoded.columns([rule.path]), [rule.path]).cast(pl.String)
+        states = texts.to_arrow().dictionary_encode()
         codes = np.array([*map(_code, states.dictionary.to_pylist()), 0])
         #: By position: the code of the record's state. A null is no transition, and has 0.
         self.codes = np.zeros(len(batch), np.int64)
@@ -103,7 +99,7 @@ class SlotChecks:
         codes = (one.codes[positions] for one in rules)
         self._records = np.column_stack([homes.indices, batch.window_times[positions], *codes])
         self._checks = np.array([(one.rule.lifetime_ms, 0, 0) for one in rules], np.int64).reshape(-1, 3)
-        moves = (_move(*one.allowed, at) for at, one in enumerate(rules))
+        moves = (_move(one.allowed[0], one.allowed[1], at) for at, one in enumerate(rules))
         self._allowed = np.sort(np.concatenate([np.empty(0, np.int64), *moves]))
 
     def queue(self, indices: NDArray[np.bool_]) -> None:
@@ -123,19 +119,15 @@ class SlotChecks:
         if self._needed:
             self._take(len(self._positions))
             changed = self._current[:, _CHANGED] > 0
-            self._state.insert(
-                Entries.of_rows(key_array(self._keys)[changed], self._current[changed, :_CHANGED])
-            )
+            keys, values = key_array(self._keys)[changed], self._current[changed, :_CHANGED]
+            self._state.insert(Entries.of_rows(keys, values))
 
     def _take(self, stop: int) -> None:
         tables = self._records, self._actions, self._allowed, self._checks, self._current
         while (index := _make_moves(*tables, self._next, stop)) < stop:
-            position, checks = (
-                self._positions.item(index),
-                zip(self._rules, self._checks.tolist(), strict=True),
-            )
-            reports = [rule.report(position, before) for rule, (_, broken, before) in checks if broken]
-            passes = all(reports)
+            position, passes = self._positions.item(index), True
+            for rule, (_, broken, before) in zip(self._rules, self._checks.tolist(), strict=True):
+                passes &= not broken or rule.report(position, before)
             if passes and self._admit and self._asked[index]:
                 passes = self._admit.ask(position)
             if not passes:  # Its violations may be in the canary's verdicts.
