@@ -24,7 +24,7 @@ from headrace.core.words import BLOCK_BYTES, copy_block, load_word, store_word
 
 log = logging.getLogger(__name__)
 #: `_nrt` is private. With that runtime, reference counting makes the Avro decoder seven times slower.
-_OPTIONS: Any = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS: Any = {"error_model": "numpy", "_nrt": False}
 _LOCK = threading.Lock()
 #: Numba's means of generating code have no annotations.
 _lower: Any = lower_builtin
@@ -32,13 +32,14 @@ _cgutils: Any = cgutils
 _ARRAY, _INT, _VOID = numba.types.Array, numba.types.int64, numba.types.void
 
 
-def compiled(function: Callable[..., Any], callees: list[tuple[Any, Any]]) -> Any:
+def compiled(function: Callable[..., Any], callees: list[tuple[Any, Any]], nogil: bool) -> Any:
     """Empties `callees`. Of several processes that need one kernel, one compiles it and the others wait."""
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
     # The name is the cache's key. Numba's own notices neither bounds checks nor a change in another file,
     # and after a save that failed half way it takes the earlier code of that name for the new.
-    settings = os.environ.get("NUMBA_BOUNDSCHECK"), numba.__version__, _OPTIONS
+    options = {"nogil": nogil, **_OPTIONS}
+    settings = os.environ.get("NUMBA_BOUNDSCHECK"), numba.__version__, options
     inputs = repr([settings, *_compiled_in(function)])
     function.__qualname__ = f"{function.__name__}_{zlib.crc32(inputs.encode()):08x}"
     with _LOCK, open(inspect.getfile(function)) as source, event.install_listener("numba:compile", _Notice()):
@@ -48,15 +49,15 @@ def compiled(function: Callable[..., Any], callees: list[tuple[Any, Any]]) -> An
             _declare(*callees.pop())
         try:
             with suppress(EOFError, pickle.UnpicklingError):
-                return numba.njit(signature, cache=True, **_OPTIONS)(function)
+                return numba.njit(signature, cache=True, **options)(function)
             # A power cut can leave the cache's files empty.
             caching.FunctionCache(function).flush()  # type: ignore[no-untyped-call]
-            return numba.njit(signature, cache=True, **_OPTIONS)(function)
+            return numba.njit(signature, cache=True, **options)(function)
         except (OSError, RuntimeError):
             _warn_once(
                 "Compiled kernels cannot be saved; set NUMBA_CACHE_DIR to a folder that can be written"
             )
-            return numba.njit(signature, **_OPTIONS)(function)
+            return numba.njit(signature, **options)(function)
 
 
 class ReadOnlyLocator(caching.InTreeCacheLocator):

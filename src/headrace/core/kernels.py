@@ -9,6 +9,7 @@ the caller passes every output. Numba checks no index: a kernel must check each 
 """
 
 import importlib
+import re
 from collections.abc import Callable
 from functools import cache, wraps
 from pathlib import Path
@@ -36,14 +37,14 @@ _LOADERS: list[Callable[[], Any]] = []
 _CALLEES: list[tuple[Any, Any]] = []
 
 
-def kernel(function: _Function) -> _Function:
+def kernel(function: _Function, nogil: bool = True) -> _Function:
     """The first call blocks while its machine code is read from the cache, or for seconds to compile it."""
 
     @cache
     def load() -> Any:
         from headrace.core.kernel_compiler import compiled
 
-        return compiled(function, _CALLEES)
+        return compiled(function, _CALLEES, nogil)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
@@ -52,6 +53,11 @@ def kernel(function: _Function) -> _Function:
     _LOADERS.append(load)
     _CALLEES.append((call, function))
     return cast(_Function, call)
+
+
+def brief_kernel(function: _Function) -> _Function:
+    """One that may be called for each record. It keeps the GIL, which can take 5 ms to get back."""
+    return kernel(function, nogil=False)
 
 
 def subroutine(function: _Function) -> _Function:
@@ -76,7 +82,9 @@ def views(buffer: Bytes) -> Views:
 
 
 def kernel_modules() -> list[str]:
-    files = (file for file in sorted(_PACKAGE.rglob("*.py")) if b"\n@kernel\n" in file.read_bytes())
+    files = (
+        file for file in sorted(_PACKAGE.rglob("*.py")) if re.search(rb"\n@\w*kernel\n", file.read_bytes())
+    )
     return [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files]
 
 
