@@ -104,15 +104,17 @@ class Campaign:
         others = [self._spawn("replays", keep_replaying, self._site, storm.calm)]
         if not options.breakages:
             others.append(self._spawn("rollouts", self.rollouts.roll, options.seconds / 8))
-        within(
-            max(options.seconds + _OVERTIME, _LEAST_LIMIT), lambda: self.troubles or not self._lacking(), 0.5
-        )
-        self.troubles += [] if self.troubles else [f"the campaign lacks {what}" for what in self._lacking()]
+        limit = max(options.seconds + _OVERTIME, _LEAST_LIMIT)
+        if not within(limit, lambda: self._has_failed() or not self._lacking(), 0.5):
+            self.troubles += [f"the campaign lacks {what}" for what in self._lacking()]
         storm.calm.set()
         self._await(lanes, 150)
         self.healed_ms = now_ms()
         enough.set()
         self._await([sender, *others], 120)
+
+    def _has_failed(self) -> bool:
+        return bool(self.troubles) or any(worker.troubles() for worker in self._workers)
 
     def _lacking(self) -> list[str]:
         options, whole = self.options, not self.options.breakages
