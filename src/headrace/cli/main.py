@@ -14,6 +14,7 @@ from typing import Any, TextIO
 import click
 
 from headrace.core.errors import HeadraceError, report_crashes, safe_traceback
+from headrace.core.pandas_import import NoPandas
 
 
 @contextmanager
@@ -75,14 +76,6 @@ _COMMANDS = {
 _HOSTS = {"demo", "run", "connector"}
 
 
-class _NoPandas:
-    """Arrow loads all of pandas if it can, only to ask whether a list is a Series."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("this command does without pandas", name=name)
-
-
 class _Headrace(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """As the program of a process, which it makes quick to start and to end."""
@@ -92,7 +85,7 @@ class _Headrace(click.Group):
         # Modules and records make next to no garbage that only the collector can find.
         gc.set_threshold(500_000)
         if _HOSTS.isdisjoint(sys.argv):
-            sys.meta_path.insert(0, _NoPandas())
+            sys.meta_path.insert(0, NoPandas())
         with exit_without_teardown():
             return super().__call__(**kwargs)
 

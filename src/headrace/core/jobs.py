@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _RESTART_SECONDS, _MEASURE_SECONDS = 10.0, 2.0
 #: How long a child may take to end, once its parent has closed the pipe.
 _GRACE_SECONDS = 3.0
+#: A child does little, and each thread or arena would hold memory of its own.
+_CHILD_VARIABLES = {"MALLOC_ARENA_MAX": "1", "POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _child_memory: "dict[ChildProcessJob, int]" = {}
 
@@ -99,8 +101,10 @@ class ChildProcessJob:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         """The arguments hold passwords, so they go by pipe. With -P, no file in the workspace is imported."""
-        command = [sys.executable, "-P", "-m", self._module]
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=self._files)
+        command, variables = [sys.executable, "-P", "-m", self._module], os.environ | _CHILD_VARIABLES
+        child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=self._files, env=variables
+        )
         assert child.stdin
         child.stdin.write(self._arguments)
         child.stdin.flush()
