@@ -7,6 +7,7 @@ envelope      the registry's framing, which is taken off before a codec sees a r
 decoder       a batch of Kafka values to columns and violations
 records       single records read and written again, for masking, conversion, joins and consumers
 masks         a schema and its records with the personal values removed
+stored        decoded records, which give columns and digests on demand
 forms         the canonical bytes of a value, and their digest
 fingerprints  digests that can be compared across schema versions, for dedupe
 registry      the Schema Registry client

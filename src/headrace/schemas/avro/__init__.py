@@ -4,8 +4,9 @@ format      `AvroFormat`, and Avro's rules of compatibility
 parsing     a schema's JSON to the type model
 derived     masked and pair schemas
 codec       `AvroCodec`, which joins the rest
-columnar    decodes a batch: makes the kernel's table from two schemas, and Arrow columns of its output
+columnar    decodes a batch: runs the kernel, and makes Arrow columns, digests and faults of its output
+steps       makes the kernel's table from two schemas
 walk        the kernel, which checks and reads records by that table
-reference   decodes one record, and says what is wrong with a bad one
+values      reads a record that the kernel has checked, as a Python value
 encoding    values and columns to Avro bytes
 """

@@ -1,7 +1,7 @@
 """Decoded values as columns.
 
 A codec gives a *stored column*: Arrow, with times as numbers, and with any fields that only the writer has.
-Digests are made from that. `visible` turns it into the reader's columns, which rules see as a Polars frame.
+`visible` turns it into the reader's columns, which rules see as a Polars frame.
 
 An Arrow type cannot hold itself, so a recursion's column has one of two layouts. `build` keeps each value
 whole, as bytes. A codec may give a *pooled* column instead: a dictionary array, whose dictionary is the pool.

@@ -58,7 +58,9 @@ def close_record(
     """Returns where the form ends, which is past `limit` if it does not fit."""
     (marks, first, count, entries, first_entry, entry_count, constants), (keys, texts) = fields, unknown
     marks[np.uint64(first + count)] = marks[np.uint64(first + count + 1)] = end
-    forms[np.uint64(end)], to = 123, end + 1
+    # A block that is read soon after a write to its bytes stalls the processor, so this leaves a gap.
+    start = end + 2 * BLOCK_BYTES
+    forms[np.uint64(start)], to = 123, start + 1
     key = _first_key(keys, record)
     for entry in range(first_entry, first_entry + ENTRY_SIZE * entry_count, ENTRY_SIZE):
         while key < len(keys) and keys[key, 0] <= record + entries[entry + PLACE]:
@@ -74,8 +76,9 @@ def close_record(
         if to + label_size + size > limit:
             return limit + 1
         to = copy_bytes(constants, entries[np.uint64(entry + LABEL)], label_size, forms, to)
-        to = copy_bytes(forms, begin, size, forms, to)
-    return copy_bytes(forms, end, to - end, forms, marks[np.uint64(first)])
+        if size:
+            to = copy_bytes(forms, begin, size, forms, to)
+    return copy_bytes(forms, start, to - start, forms, marks[np.uint64(first)])
 
 
 @subroutine
