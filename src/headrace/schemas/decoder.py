@@ -195,7 +195,7 @@ class Decoder:
                 parts += decoded
                 writers.add(framing.ref)
         if groups.json:
-            parts += self._json.decode(values, np.array(groups.json, np.intp), findings)
+            parts += self._json.decode(packed, np.array(groups.json, np.intp), findings)
         if self._drops_unknown:
             findings.kept.clear()
         return DecodedBatch(reader=self._reader, writers=frozenset(writers), parts=parts, **vars(findings))

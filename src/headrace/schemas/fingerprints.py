@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.format import DecodedGroup
-from headrace.schemas.forms import FormOptions, blank_form, digest, unknown_forms
+from headrace.schemas.forms import FormOptions, blank_form, digest
 from headrace.schemas.model.resolution import matched, sources
 from headrace.schemas.model.types import Type, within
 
@@ -67,7 +67,7 @@ class Fingerprinter:
     def _whole(self, index: int, options: FormOptions) -> FingerprintArray:
         """The digests, including what the columns do not hold: unknown keys, marks and truncated times."""
         decoded, part = self._decoded, self._decoded.parts[index]
-        found = self._digest(index, options, with_unknown_keys=bool(decoded.beside))
+        found = self._digest(index, options, with_unknown_keys=part.unknown is not None)
         if decoded.whole or decoded.marks:
             found = found.copy()
             for row, position in enumerate(part.positions.tolist()):
@@ -82,10 +82,7 @@ class Fingerprinter:
     def _digest(self, index: int, options: FormOptions, with_unknown_keys: bool = False) -> FingerprintArray:
         if (key := (index, options, with_unknown_keys)) not in self._digests:
             part = self._decoded.parts[index]
-            beside = list(map(self._decoded.beside.get, part.positions.tolist())) if with_unknown_keys else []
-            self._digests[key] = part.stored.digests(
-                options, unknown_forms(part.type, beside) if beside else None
-            )
+            self._digests[key] = part.stored.digests(options, part.unknown if with_unknown_keys else None)
         return self._digests[key]
 
 

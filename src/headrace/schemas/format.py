@@ -17,6 +17,7 @@ from uuid import UUID
 import polars as pl
 
 from headrace.schemas.envelope import Positions
+from headrace.schemas.forms import UnknownForms
 from headrace.schemas.model.columns import Array, build, to_frame, visible
 from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import FieldError, Type
@@ -201,6 +202,8 @@ class DecodedGroup(NamedTuple):
     writer: Type | None = None
     #: Whether they came framed, and are written again under the reader's schema.
     rewritten: bool = False
+    #: For fingerprints: the JSON keys that the type lacks, unless they are in `DecodeFindings.whole`.
+    unknown: UnknownForms | None = None
 
     @property
     def records(self) -> Array:
@@ -224,7 +227,5 @@ class DecodeFindings:
     cut: dict[int, list[tuple[str, str]]] = field(default_factory=dict, repr=False)
     #: For fingerprints: the decoded value of a JSON record, with its unknown keys.
     whole: dict[int, Any] = field(default_factory=dict, repr=False)
-    #: For fingerprints, in place of `whole` if all of its unknown keys are at the top level: those keys.
-    beside: dict[int, dict[str, Any]] = field(default_factory=dict, repr=False)
     #: For fingerprints: any other bytes that distinguish the record, and that the columns do not hold.
     marks: dict[int, bytes] = field(default_factory=dict, repr=False)

@@ -28,7 +28,7 @@ import struct
 from bisect import bisect
 from collections.abc import Sequence
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -166,28 +166,30 @@ def _field(field: Field, record: dict[str, Any], path: str, options: FormOptions
 
 
 def _json_fields(members: dict[str, Any]) -> list[tuple[str, bytes]]:
+    return [(key, _key_label(key) + _json(value)) for key, value in members.items() if value is not None]
+
+
+def _key_label(key: str) -> bytes:
     """A key that is not an identifier could hold `=`, so it is written with its size."""
-    return [
-        (key, (key.encode() if key.isidentifier() else b"#" + _text(key)) + b"=" + _json(value))
-        for key, value in members.items()
-        if value is not None
-    ]
+    return (key.encode() if key.isidentifier() else b"#" + _text(key)) + b"="
 
 
 def _json(value: Any) -> bytes:
     """The form that the value would have in a field of its most natural type."""
+    if type(value) is str:
+        return _text(value)
     match value:
         case None:
             return b"N"
+        case int() if -(2**63) <= value < 2**63:
+            return _scalar(_UNTYPED, value)
         case dict():
             return _record(_json_fields(value))
         case list():
             return b"[%b]" % b"".join(map(_json, value))
         case Decimal() if Decimal(repr(float(value))) == value:
             return _scalar(_UNTYPED, float(value))
-        case Decimal() | int() if isinstance(value, Decimal) or not -(2**63) <= value < 2**63:
-            return _sized(b"J", str(Decimal(value)).encode())
-    return _scalar(_UNTYPED, value)
+    return _sized(b"J", str(Decimal(value)).encode())
 
 
 def _scalar(node: Type, value: Any) -> bytes:
@@ -220,15 +222,15 @@ def _sized(tag: bytes, data: bytes) -> bytes:
 _symbol = lru_cache(maxsize=4096)(_text)
 
 
-def unknown_forms(record: Type, unknown_keys: Sequence[dict[str, Any] | None]) -> UnknownForms | None:
-    """Of each row's top-level keys. None if there are none."""
-    names = sorted(field.name for field in record.fields)
-    found = [
-        (row, place, b"".join([content for _, content in fields]))
-        for row, keys in enumerate(unknown_keys)
-        for place, fields in groupby(sorted(_json_fields(keys or {})), lambda pair: bisect(names, pair[0]))
-    ]
-    if not found:
-        return None
-    rows, places, forms = map(list, zip(*found, strict=True))
-    return UnknownForms(rows, 0, 1, places, forms)
+def unknown_forms(record: Type, keys: dict[str, Any]) -> list[int | bytes]:
+    """For a record's JSON keys that its type lacks: each of `UnknownForms.places`, and the forms there."""
+    found: list[int | bytes] = []
+    for place, labels in _places(record, tuple(keys)):
+        found += place, b"".join([label + _json(keys[key]) for key, label in labels if keys[key] is not None])
+    return found
+
+
+@lru_cache(maxsize=256)
+def _places(record: Type, keys: tuple[str, ...]) -> list[tuple[int, list[tuple[str, bytes]]]]:
+    groups = groupby(sorted(keys), partial(bisect, sorted(field.name for field in record.fields)))
+    return [(place, [(key, _key_label(key)) for key in group]) for place, group in groups]

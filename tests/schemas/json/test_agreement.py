@@ -1,15 +1,31 @@
 """JSON's fast path against the converters alone, on generated schemas and on edge values."""
 
 import json
+from datetime import datetime, timedelta
 
 import pytest
 from polars.testing import assert_frame_equal
 
+from headrace.schemas.avro.from_json import JsonTranscoder
 from headrace.schemas.fingerprints import Fingerprinter
-from headrace.schemas.json.codec import ColumnarJson
+from headrace.schemas.json.codec import JsonDecoder
 from tests.schemas.avro.reference import ReferenceReader
-from tests.schemas.generated import Generator
-from tests.schemas.wire import MILLIS, default, enum, from_json, parse, record
+from tests.schemas.generated import TIMES, Generator
+from tests.schemas.json.documents import DocumentGenerator
+from tests.schemas.wire import (
+    DATE,
+    MILLIS,
+    UUID,
+    array,
+    broken,
+    default,
+    enum,
+    from_json,
+    logical,
+    mapping,
+    parse,
+    record,
+)
 
 NUMBERS = "0 -0 -0.0 1 -64 64 1.0 1.5 1e3 0.1 2147483648 9007199254740993 9223372036854775807 1e999 1e-400"
 EDGES = [
@@ -26,12 +42,12 @@ def stored_fingerprints(decoded):
 
 
 def agreed(schema, documents, **options):
-    """How many records the fast path took, having compared everything with and without it."""
-    taken, read = [], ColumnarJson.read
+    """How many valid records the fast path took, having compared everything with and without it."""
+    taken, read = [], JsonTranscoder.decode
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ColumnarJson, "read", lambda *given: taken.append(read(*given)) or taken[-1])
+        patch.setattr(JsonTranscoder, "decode", lambda *given: taken.extend(groups := read(*given)) or groups)
         got = from_json(schema, documents, **options)
-        patch.setattr(ColumnarJson, "read", lambda *given: None)
+        patch.setattr(JsonTranscoder, "decode", lambda *given: [])
         expected = from_json(schema, documents, **options)
     assert (got.violations, got.unknown, got.encoded) == (
         expected.violations,
@@ -46,7 +62,7 @@ def agreed(schema, documents, **options):
     assert got.rows.tolist() == expected.rows.tolist()
     assert_frame_equal(got.frame, expected.frame, check_exact=True)
     assert got.fingerprints().tolist() == expected.fingerprints().tolist()
-    return sum(len(one.positions) for one in taken if one)
+    return sum(at in got.encoded for one in taken for at in one.positions)
 
 
 @pytest.mark.parametrize(
@@ -88,3 +104,72 @@ def test_generated_records_give_the_same_result_on_both_paths():
         documents = [json.dumps(value, default=lambda _: "YWJj").encode() for value in values]
         taken += agreed(schema, documents + [make.damaged(each) for each in documents])
     assert taken > 1_000
+
+
+def test_every_spelling_gives_the_same_result_on_both_paths_and_takes_the_fast_one():
+    valid = taken = 0
+    for seed in range(60):
+        make = DocumentGenerator(seed)
+        make.exotic = seed % 2 == 0
+        schema = make.record()
+        root = parse(schema).root
+        paths = [node.path for node in root.walk()][1:]
+        options = make.choice(
+            [
+                {},
+                {"drops_unknown": True},
+                {"personal": paths[-1:]},
+                {"timezones": dict.fromkeys(paths, "Europe/Rome")},
+            ]
+        )
+        documents = [make.document(root).encode() for _ in range(20)]
+        valid += len(from_json(schema, documents, **options).encoded)
+        taken += agreed(schema, documents, **options)
+        make.faults = 0.05
+        agreed(
+            schema,
+            [*map(make.mistyped, documents), *(make.document(root).encode() for _ in documents)],
+            **options,
+        )
+    assert taken > 0.9 * valid > 900
+
+
+@pytest.mark.parametrize("kind", ["float", "double"])
+def test_a_number_is_rounded_exactly(kind):
+    make = DocumentGenerator(kind)
+    assert agreed(
+        record(v=array(kind)), [f'{{"v": [{",".join(make.real(kind) for _ in range(3_000))}]}}'.encode()]
+    )
+
+
+@pytest.mark.parametrize("kind", [MILLIS, DATE, *map(logical, TIMES)], ids=str)
+def test_a_mistyped_time_gives_the_same_result_on_both_paths(kind):
+    make, node = DocumentGenerator(1), parse(record(v=kind)).root.at("v")
+    assert agreed(
+        record(v=kind), [b'{"v": "%b"}' % make.mistyped(make.time(node).encode()) for _ in range(500)]
+    )
+
+
+def test_invalid_fields_are_worded_without_converting_the_record(monkeypatch):
+    monkeypatch.delattr(JsonDecoder, "_convert")
+    schema = record(
+        id=UUID, n="int", gone="int", either=["int", "string"], items=array(record("Item", q="int"))
+    )
+    decoded = from_json(schema, [{"id": "x", "n": None, "either": True, "items": [{"q": 0.5, "x": 1}, 7]}])
+    assert [path for _, path in broken(decoded)[0]] == ["id", "n", "gone", "either", "items[].q", "items[]"]
+
+
+def test_repeated_keys_and_rival_branches_give_the_same_result_on_both_paths():
+    one, other = record("One", a="int"), record("Other", a=default("int", 0), b="int")
+    schema = record(m=default(mapping("int"), {}), u=["null", one, other], n=("int", {"aliases": ["old"]}))
+    sound = ['"u": {"a": 1, "x": 2}', '"u": {"a": 1, "b": 2}', '"u": {"One": {"a": 1, "b": 2}}', '"old": 1']
+    odd = ['"m": {"a": 1, "a": 2}', '"m": {"a": "x", "a": 2}', '"u": {"a": 1, "b": 2, "x": 3}', '"n": 2']
+    odd += ['"u": {"One": {"a": 1}, "One": {"a": 2}}']
+    assert agreed(schema, [f'{{"n": 1, {text}}}'.encode() for text in sound + odd]) == len(sound)
+
+
+def test_times_around_a_change_of_the_clock_give_the_same_result_on_both_paths():
+    days = "2024-03-10", "2024-03-31", "2024-04-06", "2024-09-07", "2024-10-26", "2024-11-02", "1999-12-31"
+    times = [datetime.fromisoformat(day) + timedelta(minutes=30 * n) for day in days for n in range(-2, 60)]
+    for zone in "America/Santiago", "America/Havana", "Europe/Rome":
+        assert agreed(record(v=MILLIS), [{"v": one.isoformat()} for one in times], timezones={"v": zone})

@@ -13,6 +13,7 @@ from headrace.config.documents import MAX_FILE_BYTES
 from headrace.core.errors import Finding, InvalidFiles
 from headrace.schemas.avro.codec import AvroCodec
 from headrace.schemas.avro.derived import MaskedSchemaWriter, pair_declaration
+from headrace.schemas.avro.from_json import JsonTranscoder
 from headrace.schemas.avro.parsing import NAMED, parse_type, self_contained
 from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema
 from headrace.schemas.json.codec import JsonDecoder
@@ -96,7 +97,10 @@ class AvroFormat(Format):
         return AvroCodec(writer, reader, start, rewrite_prefix)
 
     def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> JsonDecoder:
-        return JsonDecoder(reader, prefix, options)
+        modes = [False] if reader.recursions else [False, True]
+        return JsonDecoder(
+            reader, prefix, options, [JsonTranscoder(reader.root, prefix, options, one) for one in modes]
+        )
 
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
         return JsonConverter(node, options).checked

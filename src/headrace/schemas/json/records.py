@@ -1,7 +1,7 @@
 """Converts a parsed JSON value to a decoded value of a type, and notes each field that does not fit."""
 
 from collections.abc import Callable, Collection, Iterable
-from datetime import UTC
+from datetime import UTC, tzinfo
 from decimal import Decimal
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -23,10 +23,11 @@ from headrace.schemas.model.types import (
 )
 from headrace.schemas.model.violations import Violation
 
+MISSING = "is missing"
 _KEY_LENGTH = 100
 _HIDDEN_KEY = "*"
 #: The most fields in all the items at one path of a record: an empty `{}` expands to all its fields.
-_MOST_FIELDS = 2_000_000
+MOST_FIELDS = 2_000_000
 _TIMES = ("date", "time", "timestamp", "local-timestamp")
 _PREFERRED: dict[type, tuple[str, ...]] = {
     bool: ("boolean",),
@@ -94,6 +95,9 @@ class JsonConverter:
                 return self._collection(node)
         return self._scalar(node)
 
+    def zone(self, node: Type) -> tzinfo:
+        return self._zones.get(node.path, self._zones.get(node.path.rstrip("[]{}"), UTC))
+
     def _reporter(self, node: Type) -> Callable[[Any, ConversionNotes, str], None]:
         # An invalid value may have been meant for a personal field, as when a CSV's columns shift.
         hidden = bool(self._personal)
@@ -109,8 +113,7 @@ class JsonConverter:
         return note
 
     def _scalar(self, node: Type) -> _Convert:
-        zone = self._zones.get(node.path, self._zones.get(node.path.rstrip("[]{}"), UTC))
-        scalar, report = scalar_converter(node, zone), self._reporter(node)
+        scalar, report = scalar_converter(node, self.zone(node)), self._reporter(node)
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             try:
@@ -162,17 +165,17 @@ class JsonConverter:
         def convert_counting(value: Any, notes: ConversionNotes) -> Any:
             if type(value) in (list, dict):
                 count = notes.tried[0, node] = notes.tried.get((0, node), 0) + len(value) * width
-                if count > _MOST_FIELDS:
+                if count > MOST_FIELDS:
                     return report(
-                        value, notes, f"has over {_MOST_FIELDS:,} fields in its items, absent ones too"
+                        value, notes, f"has over {MOST_FIELDS:,} fields in its items, absent ones too"
                     )
             return convert(value, notes)
 
-        width = sum(len((each.target or each).fields) for each in node.inner.walk())
+        width = item_width(node)
         return convert_counting if width > 1 else convert
 
     def _optional(self, node: Type) -> _Convert:
-        present, keys, nullable = self.compile(node.inner), _wrappers(node), node.nullable
+        present, keys, nullable = self.compile(node.inner), wrappers(node), node.nullable
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             if value is None and nullable:
@@ -184,7 +187,7 @@ class JsonConverter:
 
     def _union(self, node: Type) -> _Convert:
         branches = [self.compile(branch) for branch in node.members]
-        order, keys, report = _candidates(node), _wrappers(node), self._reporter(node)
+        order, keys, report = candidates(node), wrappers(node), self._reporter(node)
 
         def convert(value: Any, notes: ConversionNotes) -> Any:
             wrapped = _unwrapped(value, keys)
@@ -204,7 +207,11 @@ class JsonConverter:
         return convert
 
 
-def _candidates(union: Type) -> dict[type, list[int]]:
+def item_width(collection: Type) -> int:
+    return sum(len(unrolled(each).fields) for each in collection.inner.walk())
+
+
+def candidates(union: Type) -> dict[type, list[int]]:
     """The indices of the branches that may take a JSON value, best first, by the value's Python type."""
     sorts = [branch.meaning or branch.kind for branch in map(unrolled, union.members)]
     return {
@@ -213,7 +220,7 @@ def _candidates(union: Type) -> dict[type, list[int]]:
     }
 
 
-def _wrappers(union: Type) -> dict[str, int]:
+def wrappers(union: Type) -> dict[str, int]:
     """The keys that select a branch, as in `{"string": "a"}`, without any that could be a field's name."""
     branches = [unrolled(branch) for branch in union.members]
     if any(branch.kind == "map" for branch in branches):
@@ -253,7 +260,7 @@ def _absent(
     if field.default is not NO_DEFAULT:
         return field.default
     if not field.type.nullable:
-        notes.add("required", field.type.path, "is missing")
+        notes.add("required", field.type.path, MISSING)
     return None
 
 
@@ -269,10 +276,15 @@ def _unknown(given: dict[str, Any], names: set[str], aliased: list[Field]) -> di
     return unknown
 
 
-def unknown_paths(record: Type, keys: Iterable[str], personal: Collection[str]) -> tuple[str, ...]:
-    """How a message or the ledger may name these unknown keys of the record."""
-    mask = _mask(record, personal)
-    return tuple(dict.fromkeys(dict(_named(record, key[:_KEY_LENGTH], mask) for key in keys).values()))
+def unknown_paths(keys: Iterable[tuple[Type, str]], personal: Collection[str]) -> tuple[str, ...]:
+    """How a message or the ledger may name these unknown keys, each of its record."""
+    named = dict(_named(record, key[:_KEY_LENGTH], _mask(record, personal)) for record, key in keys)
+    return tuple(dict.fromkeys(named.values()))
+
+
+def hides_keys(node: Type, personal: Collection[str]) -> bool:
+    """Whether it is a recursion beneath which all unknown keys have one name."""
+    return bool(node.target and _mask(node, personal))
 
 
 def _named(record: Type, key: str, mask: str | None) -> tuple[str, str]:

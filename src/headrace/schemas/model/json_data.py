@@ -60,6 +60,14 @@ def from_json(text: bytes) -> Any:
         return json.loads(text, parse_int=Decimal, parse_float=Decimal)
 
 
+def _number_as_kept(text: str) -> Any:
+    return from_json(to_json(Decimal(text))) if "e" in text or "E" in text else Decimal(text)
+
+
+#: As `from_json`, but gives what it would after `to_json`, which writes 1e0 as an integer.
+as_kept = msgspec.json.Decoder(float_hook=_number_as_kept).decode
+
+
 def shown(value: Any) -> str:
     """A JSON value, shortened for a message."""
     if isinstance(value, dict | list):

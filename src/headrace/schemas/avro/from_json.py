@@ -1,0 +1,208 @@
+"""Writes a batch of JSON records as Avro with the kernel in `avro.json_walk`, and reads that back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.core.kernels import Bytes, Int64s, Table
+from headrace.schemas.avro import json_walk as w
+from headrace.schemas.avro.columnar import ColumnarReader
+from headrace.schemas.avro.json_steps import JsonStepTable, with_nulls
+from headrace.schemas.envelope import PackedValues, Positions
+from headrace.schemas.format import DecodedGroup, DecodeFindings, GroupDecoder, JsonOptions
+from headrace.schemas.forms import UnknownForms, unknown_forms
+from headrace.schemas.json import tokens as t
+from headrace.schemas.json.records import MISSING, ConversionNotes, JsonConverter, hides_keys, unknown_paths
+from headrace.schemas.model.columns import BINARY
+from headrace.schemas.model.json_data import as_kept, cut_times, from_json, to_json
+from headrace.schemas.model.types import MAX_DEPTH, Type, unrolled
+
+#: The most tokens in a record, and the most frames. It bounds the kernel's memory.
+_ROOM = 2**17
+
+
+class _Transcoded:
+    """The kernel's output. A *job* is the index of a record among those that it was given."""
+
+    def __init__(self, rows: Bytes, sizes: Table) -> None:
+        self.rows, self.sizes = (
+            [row[:size] for row, size in zip(rows, sizes[:, -1].tolist(), strict=True)],
+            sizes,
+        )
+        self.taken, self._places, self._added = np.diff(sizes[w.AVRO]) > 0, sizes[0, :0], sizes[0, :1]
+        self.avro: Any = self.rows[w.AVRO]
+
+    def insert(self, places: Int64s, pieces: list[bytes]) -> None:
+        """Puts each piece in the place of the byte that ends there."""
+        parts = _split(
+            self.avro, np.concatenate([[0], (places[:, None] - (1, 0)).ravel(), [len(self.avro)]])
+        ).tolist()
+        parts[1::2], self._places = pieces, places
+        self.avro, self._added = (
+            b"".join([*parts, bytes(t.PADDING)]),
+            np.cumsum([0, *(len(one) - 1 for one in pieces)]),
+        )
+
+    def moved(self, ends: Int64s) -> Int64s:
+        return ends + self._added[self._places.searchsorted(ends, "right")]
+
+    def jobs_at(self, ends: Int64s) -> Int64s:
+        return self.sizes[w.AVRO].searchsorted(ends) - 1
+
+    def texts(self, row: int, jobs: Positions) -> list[bytes]:
+        return list(_split(self.rows[row], self.sizes[row])[jobs].tolist())
+
+    def table(self, row: int, width: int) -> Table:
+        return self.rows[row].view(np.int64).reshape(-1, width).T
+
+
+class JsonTranscoder(GroupDecoder):
+    """Takes the valid records that it can, or if `lenient` the invalid. It has no finding about any other."""
+
+    def __init__(self, reader: Type, prefix: bytes, options: JsonOptions, lenient: bool = False) -> None:
+        self._root, self._prefix, self._options, self._lenient = reader, prefix, options, lenient
+        self._converter = JsonConverter(reader, options)
+        self._value = cache(self._value_converter)
+        self._paths = lru_cache(256)(self._paths_of)
+        # A path beneath such a recursion depends on the way there, and a record of no bytes has no place.
+        self._only_top_keys = any(
+            hides_keys(node, options.personal) or _is_empty(node) for node in reader.walk()
+        )
+
+    def decode(
+        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
+    ) -> list[DecodedGroup]:
+        out = self._transcode(PackedValues.of(batch), positions)
+        notes = self._convert_noted(out)
+        if self._only_top_keys:
+            _, levels, _, _, ends = out.table(w.OWNERS, 5)
+            out.taken[out.jobs_at(ends[levels > 1])] = False
+        values = _split(out.avro, out.moved(out.sizes[w.AVRO])).tolist()
+        jobs, stored = self._columnar.read(values, np.flatnonzero(out.taken))
+        group, keep = DecodedGroup(positions[jobs], self._root, stored), self._options.keep_unknown
+        listed = list(zip(group.positions.tolist(), jobs.tolist(), strict=True)) if notes else []
+        if self._lenient:
+            findings.violations.update({at: list(notes[job].violations.values()) for at, job in listed})
+        else:
+            written = values if len(jobs) == len(values) else map(values.__getitem__, jobs.tolist())
+            findings.encoded.update(zip(group.positions.tolist(), written, strict=True))
+        if len(more := jobs[np.diff(out.sizes[w.KEYS])[jobs] > 0]):
+            at = positions[more].tolist()
+            findings.unknown.update(zip(at, map(self._paths, out.texts(w.KEYS, more)), strict=True))
+            if keep and not self._lenient:
+                findings.kept.update(zip(at, _each_once(_headers, out.texts(w.KEPT, more)), strict=True))
+                group = group._replace(unknown=self._forms(out, jobs))
+        for position, job in listed if keep and not self._lenient else ():
+            if cut := job in notes and notes[job].cut:
+                kept = findings.kept.get(position)
+                findings.cut[position] = cut
+                findings.kept[position] = to_json(
+                    cut_times(cut) | from_json(kept) if kept else cut_times(cut)
+                )
+        return [group] if len(jobs) else []
+
+    @cached_property
+    def _table(self) -> JsonStepTable:
+        return JsonStepTable(self._root, self._prefix, self._converter, self._lenient)
+
+    @cached_property
+    def _columnar(self) -> ColumnarReader:
+        written = with_nulls(self._root) if self._lenient else self._root
+        return ColumnarReader(written, written, len(self._prefix))
+
+    def _transcode(self, values: PackedValues, positions: Positions) -> _Transcoded:
+        table, spans = self._table, values.offsets[positions[:, None] + (0, 1)]
+        longest, room = (lengths := spans[:, 1] - spans[:, 0]).max(), lengths.sum() + len(self._prefix)
+        text = np.frombuffer(table.text + bytes(2 * longest + 2 * t.PADDING), np.uint8)
+        tokens = np.empty((min(longest + 1, _ROOM), t.TOKEN_SIZE), np.int64)
+        stack = np.empty((min(longest + MAX_DEPTH * len(table.nodes), _ROOM), w.FRAME_SIZE), np.int64)
+        given, sizes = (text, *table.arrays, tokens, stack), np.zeros((w.ROWS, len(spans) + 1), np.int64)
+        while True:
+            output = np.empty((w.ROWS, room + t.PADDING), np.uint8), np.zeros(w.ROWS, np.int64)
+            w.transcode(values.data, spans, given, len(table.text), self._lenient, output, sizes)
+            if output[1].max() <= room:
+                return _Transcoded(output[0], sizes)
+            room = output[1].max()
+
+    def _convert_noted(self, out: _Transcoded) -> dict[int, ConversionNotes]:
+        """Inserts the deferred values. Gives up the records that they make unfit for this mode."""
+        (reasons, steps, places), nodes = out.table(w.NOTES, 3), self._table.nodes
+        notes, pieces = defaultdict[int, ConversionNotes](ConversionNotes), []
+        values = iter(from_json(_array(out.rows[w.NOTED].tobytes())))
+        for job, reason, step in zip(
+            *(one.tolist() for one in (out.jobs_at(places), reasons, steps)), strict=True
+        ):
+            if reason == w.CUT:
+                notes[job].cut.append((nodes[step].path, next(values)))
+                continue
+            convert, encode = self._value(step)
+            if reason == w.MISSING:
+                notes[job].add("required", nodes[step].path, MISSING)
+            value = None if reason == w.MISSING else convert(next(values), notes[job])
+            pieces.append(encode(value) if self._lenient or value is not None else b"")
+        if pieces:
+            out.insert(places[reasons != w.CUT], pieces)
+        invalid = np.zeros_like(out.taken)
+        invalid[[job for job, found in notes.items() if found.violations]] = True
+        out.taken &= invalid == self._lenient
+        out.taken[[job for job, found in notes.items() if found.unknown]] = False
+        return notes
+
+    def _value_converter(self, step: int) -> tuple[Callable[..., Any], Callable[[Any], bytes]]:
+        return self._converter.compile(node := self._table.nodes[step]), self._table.encoder(node)
+
+    def _paths_of(self, keys: bytes) -> tuple[str, ...]:
+        listed = from_json(_array(keys))
+        records = (unrolled(self._table.nodes[int(step)]) for step in listed[::2])
+        return unknown_paths(zip(records, listed[1::2], strict=True), self._options.personal)
+
+    def _forms(self, out: _Transcoded, jobs: Positions) -> UnknownForms:
+        def forms(owners: list[tuple[int, bytes]]) -> list[list[int | bytes]]:
+            keys = as_kept(b"[{%b}]" % b"},{".join([text for _, text in owners]))
+            return list(map(unknown_forms, [unrolled(self._table.nodes[step]) for step, _ in owners], keys))
+
+        table, rows = out.table(w.OWNERS, 5), np.full(len(out.taken), -1)
+        rows[jobs] = np.arange(len(jobs))
+        steps, levels, begins, stops, ends = table[:, rows[out.jobs_at(table[-1])] >= 0]
+        texts = map(out.rows[w.KEPT].tobytes().__getitem__, map(slice, begins.tolist(), (stops - 1).tolist()))
+        pieces = _each_once(forms, list(zip(steps.tolist(), texts, strict=True)))
+        owners, counts = out.jobs_at(ends), np.fromiter(map(len, pieces), np.intp, len(pieces)) // 2
+        tails = out.moved(out.sizes[w.AVRO, owners + 1]) - out.moved(ends)
+        flat = list(chain.from_iterable(pieces))
+        return UnknownForms(
+            *np.repeat([rows[owners], tails, levels], counts, 1), np.array(flat[::2]), flat[1::2]
+        )
+
+
+def _each_once(convert: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+    """Converts them all in one call, without repeats: unknown keys often have few values."""
+    distinct = list(dict.fromkeys(items))
+    if len(distinct) == len(items):
+        return convert(items)
+    return list(map(dict(zip(distinct, convert(distinct), strict=True)).__getitem__, items))
+
+
+def _headers(texts: list[bytes]) -> list[bytes]:
+    return list(map(to_json, as_kept(_array(b"".join(texts)))))
+
+
+def _is_empty(node: Type) -> bool:
+    """Whether it is a record that takes no bytes, and holds no other."""
+    return node.kind == "record" and all(
+        one.kind == "null" or (one.kind == "fixed" and not one.size) for one in node.children
+    )
+
+
+def _split(data: Any, ends: Int64s) -> Any:
+    """A NumPy array of `bytes`."""
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(data)]
+    return pa.Array.from_buffers(BINARY, len(ends) - 1, buffers).to_numpy(zero_copy_only=False)
+
+
+def _array(parts: bytes) -> bytes:
+    return b"[%b]" % parts[:-1]
