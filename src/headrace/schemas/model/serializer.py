@@ -1,4 +1,4 @@
-"""Turns each row of some Arrow columns into bytes: a canonical form, or a record of a format.
+"""Turns each row of some Arrow columns into the bytes of a record.
 
 The caller walks its type and says what a row consists of. That becomes a table of steps, which a kernel runs
 for every row. The kernel trusts Arrow's offsets, and checks the room that is left for its output.
@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from headrace.core.kernels import (
     Bytes,
     Int64s,
-    ReadOnlyBytes,
     Table,
     Views,
     copy_bytes,
@@ -27,19 +26,15 @@ from headrace.core.kernels import (
 from headrace.core.words import BLOCK_BYTES
 from headrace.schemas.model.types import MAX_DEPTH
 
-NAN_BITS = 0x7FF8 << 48
 #: How a value is written. Numbers are little-endian unless it says otherwise.
 (
     AS_STORED,  # A boolean as one byte, and text or bytes with no size.
-    INT64,
-    FLOAT64,  # With one NaN and one zero.
     VARINT,  # In zigzag form.
-    SIZED_BY_UINT32,
     SIZED_BY_VARINT,
     BIG_ENDIAN,  # A decimal in `size` bytes, or with -1 in as few as it needs after a VARINT of how many.
     ITEM_COUNT,  # A VARINT of a list's length, unless it is empty.
-) = range(8)
-_BOOLEAN, _BYTES, _JUMP, _IF_NULL, _OPEN, _ITEM, _MARK, _OMIT, _CALL, _RETURN = range(8, 18)
+) = range(5)
+_BOOLEAN, _BYTES, _JUMP, _IF_NULL, _OPEN, _ITEM, _CALL, _RETURN = range(5, 13)
 #: The members of a step. It writes its constant, and then does its action. Row 0 is at `_VALUES`.
 _ACTION, _CONSTANT, _CONSTANT_SIZE, _VALUES, _WIDTH, _OPERAND = range(6)
 _TEXTS = pa.large_string(), pa.large_binary()
@@ -94,13 +89,6 @@ class Serializer:
         yield
         self._add(_JUMP, operand=loop)
         step[_OPERAND] = len(self._steps)
-
-    @contextmanager
-    def omitting(self, data: bytes) -> Iterator[None]:
-        """What is written within it is taken back if it equals `data`."""
-        self._add(_MARK)
-        yield
-        self._add(_OMIT, self._place(data), len(data))
 
     def recursion(self, array: Any, key: Hashable, describe: Callable[[Any], None]) -> None:
         """For a pooled column; all must share one pool. `describe` is given that, once for each `key`."""
@@ -172,22 +160,20 @@ def _serialize(
             if top + 1 == len(stack):
                 raise OverflowError("a value is nested too deeply")
             at = copy_bytes(data, step[_CONSTANT], step[_CONSTANT_SIZE], out, at)
-            if action in (SIZED_BY_UINT32, SIZED_BY_VARINT, _BYTES):
+            if action in (SIZED_BY_VARINT, _BYTES):
                 begin = words[np.uint64(place)]
                 size = words[np.uint64(place + 1)] - begin
                 if at + size + _SPARE_BYTES > len(out):
                     return done
                 if action != _BYTES:
-                    at = _varint(size, out, at) if action == SIZED_BY_VARINT else _number(size, 4, out, at)
+                    at = _varint(size, out, at)
                 at = copy_bytes(data, operand + begin, size, out, at)
-            elif action in (INT64, VARINT, FLOAT64):
-                number = int(ints[np.uint64(place)] if width == 4 else words[np.uint64(place)])
-                number = _double(number, width) if action == FLOAT64 else number
-                at = _varint(number, out, at) if action == VARINT else _number(number, 8, out, at)
+            elif action == VARINT:
+                at = _varint(int(ints[np.uint64(place)] if width == 4 else words[np.uint64(place)]), out, at)
             elif action in (_IF_NULL, _BOOLEAN):
                 bit = np.int64(data[np.uint64(place >> 3)]) >> (place & 7) & 1
                 if action == _BOOLEAN:
-                    at = _number(bit, 1, out, at)
+                    out[at], at = bit, at + 1
                 elif not bit:
                     next_step = operand
             elif action == _JUMP:
@@ -209,13 +195,6 @@ def _serialize(
                 stack[top, 1] += 1
                 if row == stack[top, 2]:
                     row, top, next_step = stack[top, 0], top - 1, operand
-            elif action == _MARK:
-                top += 1
-                stack[top, 0] = at
-            elif action == _OMIT:
-                mark, top = stack[top, 0], top - 1
-                if at - mark == width and _equal(data, step[_VALUES], out, mark, width):
-                    at = mark
             elif action == _CALL:
                 top += 1
                 stack[top, 0], stack[top, 1] = row, next_step
@@ -229,33 +208,13 @@ def _serialize(
 
 
 @subroutine
-def _equal(data: ReadOnlyBytes, begin: int, out: Bytes, at: int, size: int) -> bool:
-    place = 0
-    while place < size and out[at + place] == data[begin + place]:
-        place += 1
-    return place == size
-
-
-@subroutine
-def _number(number: int, size: int, out: Bytes, at: int) -> int:
-    for place in range(size):
-        out[np.uint64(at + place)] = number >> 8 * place
-    return at + size
-
-
-@subroutine
 def _varint(number: int, out: Bytes, at: int) -> int:
     rest = number << 1 ^ number >> 63
     while rest >> 7:
         out[np.uint64(at)] = rest | 128
         rest, at = rest >> 7 & 2**57 - 1, at + 1
-    return _number(rest, 1, out, at)
-
-
-@subroutine
-def _double(bits: int, width: int) -> int:
-    number = np.float64(np.int32(bits).view(np.float32)) if width == 4 else np.int64(bits).view(np.float64)
-    return NAN_BITS if number != number else 0 if number == 0 else int(np.float64(number).view(np.int64))
+    out[np.uint64(at)] = rest
+    return at + 1
 
 
 @subroutine
