@@ -7,6 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from headrace.schemas.avro.format import AVRO
 from headrace.schemas.decoder import Decoder
+from headrace.schemas.fingerprints import Fingerprinter
 from tests.schemas.wire import (
     MANY,
     MICROS,
@@ -156,5 +157,6 @@ def test_an_unknown_key_within_a_recursive_type_is_not_in_the_output_fingerprint
     values = [json.dumps({"kids": [{"kids": [{"kids": [], **more}]}]}).encode() for more in ({}, {"x": 1})]
     decoded = Decoder(tree, 1, lambda _: tree, always_json=True).decode(values, [None, None])
     assert len(set(decoded.fingerprints().tolist())) == 1
-    assert list(decoded.kept) == list(decoded.whole) == [1]
+    assert list(decoded.kept) == [1]
+    assert len({one for _, _, prints in Fingerprinter(decoded, ()).own() for one in prints}) == 2
     assert decoded.frame.row(0) == decoded.frame.row(1)

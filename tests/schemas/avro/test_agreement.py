@@ -123,8 +123,9 @@ def test_digests_made_by_the_kernel_are_those_of_the_form_of_each_value():
 
 @pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="this is the run with bounds checks")
 def test_no_kernel_goes_outside_an_array():
-    """Runs this folder's tests again, with kernels that raise IndexError."""
+    """Runs this folder's tests and JSON's agreement again, with kernels that raise IndexError."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", Path(__file__).parent]
+    command.append(Path(__file__).parents[1] / "json" / "test_agreement.py")
     run = subprocess.run(command, env=checked, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
