@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from headrace.schemas.format import DecodedGroup, DecodeFindings, GroupDecoder, 
 from headrace.schemas.forms import UnknownForms, unknown_forms
 from headrace.schemas.json import tokens as t
 from headrace.schemas.json.records import MISSING, ConversionNotes, JsonConverter, hides_keys, unknown_paths
-from headrace.schemas.model.columns import BINARY
+from headrace.schemas.model.columns import BINARY, Array
 from headrace.schemas.model.json_data import as_kept, cut_times, from_json, to_json
 from headrace.schemas.model.types import MAX_DEPTH, Type, unrolled
 
@@ -30,35 +30,34 @@ class _Transcoded:
     """The kernel's output. A *job* is the index of a record among those that it was given."""
 
     def __init__(self, rows: Bytes, sizes: Table) -> None:
-        self.rows, self.sizes = (
-            [row[:size] for row, size in zip(rows, sizes[:, -1].tolist(), strict=True)],
-            sizes,
-        )
-        self.taken, self._places, self._added = np.diff(sizes[w.AVRO]) > 0, sizes[0, :0], sizes[0, :1]
-        self.avro: Any = self.rows[w.AVRO]
+        self.rows = [row[:size] for row, size in zip(rows, sizes[:, -1].tolist(), strict=True)]
+        self.sizes, self.taken = sizes, np.diff(sizes[w.AVRO]) > 0
+        #: With padding after it.
+        self.avro: Bytes = rows[w.AVRO]
+        self._places, self._added = np.zeros(0, np.int64), np.zeros(1, np.int64)
 
     def insert(self, places: Int64s, pieces: list[bytes]) -> None:
         """Puts each piece in the place of the byte that ends there."""
-        parts = _split(
-            self.avro, np.concatenate([[0], (places[:, None] - (1, 0)).ravel(), [len(self.avro)]])
-        ).tolist()
+        ends = np.concatenate([[0], (places[:, None] - (1, 0)).ravel(), self.sizes[w.AVRO, -1:]])
+        parts = _listed(_split(self.avro, ends))
         parts[1::2], self._places = pieces, places
-        self.avro, self._added = (
-            b"".join([*parts, bytes(t.PADDING)]),
-            np.cumsum([0, *(len(one) - 1 for one in pieces)]),
-        )
+        self._added = np.cumsum([0, *(len(one) - 1 for one in pieces)])
+        self.avro = np.frombuffer(b"".join([*parts, bytes(t.PADDING)]), np.uint8)
 
     def moved(self, ends: Int64s) -> Int64s:
-        return ends + self._added[self._places.searchsorted(ends, "right")]
+        return np.asarray(ends + self._added[self._places.searchsorted(ends, "right")])
 
     def jobs_at(self, ends: Int64s) -> Int64s:
         return self.sizes[w.AVRO].searchsorted(ends) - 1
 
-    def texts(self, row: int, jobs: Positions) -> list[bytes]:
-        return list(_split(self.rows[row], self.sizes[row])[jobs].tolist())
+    def each_once(self, row: int, jobs: Positions, convert: Callable[[list[bytes]], list[Any]]) -> list[Any]:
+        """Converts their texts in one call, without repeats: unknown keys often have few values."""
+        texts = _split(self.rows[row], self.sizes[row]).take(jobs).dictionary_encode()
+        found = np.fromiter(convert(_listed(texts.dictionary)), object)
+        return list(found[texts.indices.to_numpy()].tolist())
 
     def table(self, row: int, width: int) -> Table:
-        return self.rows[row].view(np.int64).reshape(-1, width).T
+        return self.rows[row].view(np.int64).reshape(-1, width).transpose()
 
 
 class JsonTranscoder(GroupDecoder):
@@ -68,7 +67,6 @@ class JsonTranscoder(GroupDecoder):
         self._root, self._prefix, self._options, self._lenient = reader, prefix, options, lenient
         self._converter = JsonConverter(reader, options)
         self._value = cache(self._value_converter)
-        self._paths = lru_cache(256)(self._paths_of)
         # A path beneath such a recursion depends on the way there, and a record of no bytes has no place.
         self._only_top_keys = any(
             hides_keys(node, options.personal) or _is_empty(node) for node in reader.walk()
@@ -82,8 +80,10 @@ class JsonTranscoder(GroupDecoder):
         if self._only_top_keys:
             _, levels, _, _, ends = out.table(w.OWNERS, 5)
             out.taken[out.jobs_at(ends[levels > 1])] = False
-        values = _split(out.avro, out.moved(out.sizes[w.AVRO])).tolist()
-        jobs, stored = self._columnar.read(values, np.flatnonzero(out.taken))
+        values = _listed(_split(out.avro, ends := out.moved(out.sizes[w.AVRO])))
+        packed = PackedValues(values)
+        packed.data, packed.offsets = out.avro, ends
+        jobs, stored = self._columnar.read(packed, np.flatnonzero(out.taken))
         group, keep = DecodedGroup(positions[jobs], self._root, stored), self._options.keep_unknown
         listed = list(zip(group.positions.tolist(), jobs.tolist(), strict=True)) if notes else []
         if self._lenient:
@@ -93,9 +93,9 @@ class JsonTranscoder(GroupDecoder):
             findings.encoded.update(zip(group.positions.tolist(), written, strict=True))
         if len(more := jobs[np.diff(out.sizes[w.KEYS])[jobs] > 0]):
             at = positions[more].tolist()
-            findings.unknown.update(zip(at, map(self._paths, out.texts(w.KEYS, more)), strict=True))
+            findings.unknown.update(zip(at, out.each_once(w.KEYS, more, self._paths), strict=True))
             if keep and not self._lenient:
-                findings.kept.update(zip(at, _each_once(_headers, out.texts(w.KEPT, more)), strict=True))
+                findings.kept.update(zip(at, out.each_once(w.KEPT, more, _headers), strict=True))
                 group = group._replace(unknown=self._forms(out, jobs))
         for position, job in listed if keep and not self._lenient else ():
             if cut := job in notes and notes[job].cut:
@@ -156,35 +156,34 @@ class JsonTranscoder(GroupDecoder):
     def _value_converter(self, step: int) -> tuple[Callable[..., Any], Callable[[Any], bytes]]:
         return self._converter.compile(node := self._table.nodes[step]), self._table.encoder(node)
 
-    def _paths_of(self, keys: bytes) -> tuple[str, ...]:
-        listed = from_json(_array(keys))
-        records = (unrolled(self._table.nodes[int(step)]) for step in listed[::2])
-        return unknown_paths(zip(records, listed[1::2], strict=True), self._options.personal)
+    def _paths(self, texts: list[bytes]) -> list[tuple[str, ...]]:
+        nodes, personal = self._table.nodes, self._options.personal
+        return [
+            unknown_paths(
+                zip((unrolled(nodes[int(step)]) for step in one[::2]), one[1::2], strict=True), personal
+            )
+            for one in map(from_json, map(_array, texts))
+        ]
 
     def _forms(self, out: _Transcoded, jobs: Positions) -> UnknownForms:
-        def forms(owners: list[tuple[int, bytes]]) -> list[list[int | bytes]]:
-            keys = as_kept(b"[{%b}]" % b"},{".join([text for _, text in owners]))
-            return list(map(unknown_forms, [unrolled(self._table.nodes[step]) for step, _ in owners], keys))
-
-        table, rows = out.table(w.OWNERS, 5), np.full(len(out.taken), -1)
+        """Made once for each distinct pair of a step and its keys' text."""
+        table, rows, nodes = out.table(w.OWNERS, 5), np.full(len(out.taken), -1), self._table.nodes
         rows[jobs] = np.arange(len(jobs))
+        table = table[:, np.argsort(table[2], kind="stable")]
         steps, levels, begins, stops, ends = table[:, rows[out.jobs_at(table[-1])] >= 0]
-        texts = map(out.rows[w.KEPT].tobytes().__getitem__, map(slice, begins.tolist(), (stops - 1).tolist()))
-        pieces = _each_once(forms, list(zip(steps.tolist(), texts, strict=True)))
-        owners, counts = out.jobs_at(ends), np.fromiter(map(len, pieces), np.intp, len(pieces)) // 2
-        tails = out.moved(out.sizes[w.AVRO, owners + 1]) - out.moved(ends)
-        flat = list(chain.from_iterable(pieces))
-        return UnknownForms(
-            *np.repeat([rows[owners], tails, levels], counts, 1), np.array(flat[::2]), flat[1::2]
-        )
-
-
-def _each_once(convert: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
-    """Converts them all in one call, without repeats: unknown keys often have few values."""
-    distinct = list(dict.fromkeys(items))
-    if len(distinct) == len(items):
-        return convert(items)
-    return list(map(dict(zip(distinct, convert(distinct), strict=True)).__getitem__, items))
+        spans = _split(out.rows[w.KEPT], np.column_stack([begins, stops - 1]).ravel())
+        texts = spans.take(np.arange(0, len(spans), 2)).dictionary_encode()
+        keys = as_kept(b"[{%b}]" % b"},{".join(_listed(texts.dictionary)))
+        pairs = pa.array(texts.indices.to_numpy().astype(np.int64) * len(nodes) + steps).dictionary_encode()
+        distinct = (divmod(pair, len(nodes)) for pair in _listed(pairs.dictionary))
+        pieces = [unknown_forms(unrolled(nodes[step]), keys[text]) for text, step in distinct]
+        flat, offsets = list(chain.from_iterable(pieces)), np.cumsum([0, *map(len, pieces)]) // 2
+        lists = pa.LargeListArray.from_arrays(offsets, np.arange(offsets[-1])).take(pairs.indices)
+        chosen, owner = lists.flatten().to_numpy(), lists.value_parent_indices().to_numpy()
+        held = out.jobs_at(ends)
+        tails = out.moved(out.sizes[w.AVRO, held + 1]) - out.moved(ends)
+        places, forms = np.array(flat[::2])[chosen], np.array(flat[1::2], object)[chosen].tolist()
+        return UnknownForms(rows[held][owner], tails[owner], levels[owner], places, forms)
 
 
 def _headers(texts: list[bytes]) -> list[bytes]:
@@ -198,10 +197,12 @@ def _is_empty(node: Type) -> bool:
     )
 
 
-def _split(data: Any, ends: Int64s) -> Any:
-    """A NumPy array of `bytes`."""
-    buffers = [None, pa.py_buffer(ends), pa.py_buffer(data)]
-    return pa.Array.from_buffers(BINARY, len(ends) - 1, buffers).to_numpy(zero_copy_only=False)
+def _split(data: Bytes, ends: Int64s) -> Array:
+    return pa.Array.from_buffers(BINARY, len(ends) - 1, [None, pa.py_buffer(ends), pa.py_buffer(data)])
+
+
+def _listed(array: Array) -> list[Any]:
+    return cast(list[Any], array.to_numpy(zero_copy_only=False).tolist())
 
 
 def _array(parts: bytes) -> bytes:

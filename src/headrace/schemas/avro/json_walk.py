@@ -202,12 +202,17 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
             inner = 0 if is_map and not place & 1 else step[CHILDREN]
             _push(stack, last - place, _VALUE, inner, child, -child if is_map else place)
             child = tokens[child, t.NEXT]
-        return last + 1
+        return int(last + 1)
     for place in range(count):
         _push(stack, last - place, _VALUE, step[CHILDREN] + place, -1, 0)
+    place = -1
     for _ in range(tokens[at, t.COUNT] >> 1):
         key, value = tokens[np.uint64(child)], tokens[np.uint64(child + 1)]
-        place = _meaning(data, key, names, step)
+        field = steps[np.uint64(step[CHILDREN] + place + 1 if place + 1 < count else 0)]
+        if _equal(data, key[t.BEGIN], key[t.END], field[NAME], field[NAME_END]):  # Most keys come in order.
+            place += 1
+        else:
+            place = _meaning(data, key, names, step)
         frame = stack[np.uint64(last - place)]
         if place == UNKNOWN:
             _numeral(index, t.COMMA, output, KEYS)
@@ -226,7 +231,7 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
             if not _equal(data, value[t.BEGIN], value[t.END], other[t.BEGIN], other[t.END]):
                 return -1
         child = value[t.NEXT]
-    return last + 1
+    return int(last + 1)
 
 
 @subroutine
@@ -356,11 +361,14 @@ def _bytes(bits: int, size: int, output: _Output, row: int) -> None:
 
 @subroutine
 def _varint(number: int, output: _Output) -> None:
-    rest = number << 1 ^ number >> 63
-    while rest >> 7:
-        _bytes(rest | 128, 1, output, AVRO)
-        rest = rest >> 7 & 2**57 - 1
-    _bytes(rest, 1, output, AVRO)
+    rest, out, at = number << 1 ^ number >> 63, output[0][AVRO], output[1][AVRO]
+    while True:
+        more = rest >> 7 & 2**57 - 1
+        out[np.uint64(min(at, len(out) - 1))] = rest & 127 | 128 * (more > 0)
+        rest, at = more, at + 1
+        if not more:
+            break
+    output[1][AVRO] = at
 
 
 @subroutine

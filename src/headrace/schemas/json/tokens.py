@@ -25,7 +25,9 @@ _OPEN_BRACKET, _BACKSLASH, _SPACE, _E, _T, _U, _Z = b"[\\ etuz"
 _NULL, _TRUE, _FALS, _BOM = np.frombuffer(b"nulltruefals\xef\xbb\xbf\0", "<u4").tolist()
 #: Python's parser limits the digits and the exponent of a number, so it is left to judge a large one.
 _LONGEST_NUMBER, _MOST_EXPONENT = 1_000, 9_999
-_ONES, _TWOS, _PAST_SPACES, _BACKSLASHES, _TOP_BITS = np.repeat(np.uint8([1, 2, 33, 92, 128]), 8).view("u8")
+_ONES, _TWOS, _PAST_SPACES, _BACKSLASHES, _TOP_BITS = np.uint64(2**64 // 255) * np.array(
+    [1, 2, 33, 92, 128], "u8"
+)
 _ESCAPED, _HEX = np.full((2, 256), -1)
 _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX[list(b"0123456789abcdef")] = _HEX[list(b"0123456789ABCDEF")] = range(16)
@@ -195,7 +197,7 @@ def _string(data: Bytes, begin: int, spare: int, token: Int64s) -> tuple[int, in
         at += 8
         word = np.uint64(load_word(data, at))
         marks = ((word ^ _TWOS) - _PAST_SPACES | (word ^ _BACKSLASHES) - _ONES) & ~word & _TOP_BITS
-    at += (np.int64(marks - np.uint64(1) & ~marks) >> 7 & np.int64(_ONES)) * np.int64(_ONES) >> 56
+    at += int(np.int64(((marks - np.uint64(1) & ~marks) >> np.uint64(7) & _ONES) * _ONES) >> 56)
     token[TEXT_BEGIN], token[TEXT_END] = begin, at
     if byte(data, at) == QUOTE:
         return at + 1, spare
