@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.schemas.forms import FormOptions, UnknownForms, digest
-from headrace.schemas.model.columns import Array, build, field_values, struct_of
+from headrace.schemas.model.columns import Array, build, struct_of, values_of
 from headrace.schemas.model.types import Type
 
 
@@ -31,6 +31,10 @@ class StoredRecords(ABC):
         names = [each.name for each in self._type.fields]
         return struct_of(dict(zip(names, self._kept(names), strict=True)), self._count)
 
+    def values(self) -> Sequence[Any]:
+        """The records as decoded values."""
+        return values_of(self._type, self.whole())
+
     @abstractmethod
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         """Do not change the result. `unknown` is only for records that a codec's kernel has taken."""
@@ -51,11 +55,15 @@ class ValueRecords(StoredRecords):
         super().__init__(record, len(values))
         self._values = values
 
+    def values(self) -> Sequence[Any]:
+        return self._values
+
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         assert unknown is None
         options = options._replace(unknown_keys=False)
         return np.array([digest(self._type, value, options) for value in self._values], np.uint64)
 
     def _columns(self, names: frozenset[str]) -> dict[str, Array]:
-        asked = (each for each in self._type.fields if each.name in names)
-        return {each.name: build(each.type, field_values(each, self._values)) for each in asked}
+        asked = [each for each in self._type.fields if each.name in names]
+        rows = [[value.get(each.name, each.blank) for each in asked] for value in self._values]
+        return {each.name: build(each.type, [row[at] for row in rows]) for at, each in enumerate(asked)}

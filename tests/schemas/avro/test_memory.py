@@ -6,7 +6,18 @@ import pytest
 
 from headrace.schemas.avro import columnar
 from headrace.schemas.envelope import frame
-from tests.schemas.wire import WRITER_ID, array, decoder, default, enum, from_avro, long, record, sized
+from tests.schemas.wire import (
+    WRITER_ID,
+    array,
+    decoder,
+    default,
+    enum,
+    from_avro,
+    long,
+    mapping,
+    record,
+    sized,
+)
 
 READER = record(id="int")
 LONG = "n" * 100_000
@@ -71,3 +82,12 @@ def test_a_default_takes_no_room_under_a_null_item():
 
     assert part.records.nbytes < 2 * len(LONG)
     assert part.records.field("items").values[-1].as_py() == {"n": 0, "note": LONG}
+
+
+def test_records_that_are_read_one_by_one_are_not_held_as_values():
+    writer = record(id="int", tags=mapping("int"), items=array(record("Item", n="int")))
+    with_a_key_twice = b"\0" + long(2) + bytes(5) + long(200) + bytes(201)
+
+    rows, peak = rows_and_peak(writer, [with_a_key_twice] * 50)
+
+    assert len(rows) == 50 and peak < 1_500_000

@@ -6,7 +6,7 @@ import pytest
 from headrace.schemas.avro.columnar import ColumnarReader
 from headrace.schemas.avro.walk import MAX_EMPTY_ITEMS
 from headrace.schemas.model.columns import is_pooled
-from headrace.schemas.model.types import MAX_DEPTH
+from headrace.schemas.model.types import MAX_DEPTH, decimal_text
 from tests.schemas.avro.reference import in_place_of_the_kernel
 from tests.schemas.wire import (
     DATE,
@@ -139,12 +139,26 @@ def test_no_bad_record_has_others_read_one_by_one(monkeypatch):
         (logical("timestamp-micros"), MILLIS, 5_000),
         (decimal(4, 1), decimal(9, 3), Decimal("-1.5")),
         (decimal(9, 3), decimal(4, 1), Decimal("-1.500")),
+        (decimal(76, 38), None, Decimal("-0.05")),
         (record("Empty", nothing="null"), None, {"nothing": None}),
     ],
 )
 def test_one_sound_record_of_any_shape_is_read_into_columns(written, read, value, monkeypatch):
     monkeypatch.delattr(ColumnarReader, "value")
     assert from_avro(record(v=read or written), [{"v": value}], record(v=written)).frame.height == 1
+
+
+@pytest.mark.parametrize(
+    ("precision", "scale", "zeros"), [(39, 0, 0), (76, 38, 3), (1000, 1000, 0), (900, 0, 100)]
+)
+def test_a_decimal_too_wide_for_a_column_is_its_plain_text(precision, scale, zeros):
+    numbers = [sign * each for each in (0, 1, 128, 256, 2**64, 10**precision - 1) for sign in (1, -1)]
+    payloads = [sized(each.to_bytes(each.bit_length() // 8 + 2, signed=True)) for each in numbers]
+    reader = record(v=decimal(precision + zeros, scale + zeros))
+
+    decoded = from_avro(reader, payloads, record(v=decimal(precision, scale)))
+
+    assert decoded.frame["v"].to_list() == [decimal_text(each * 10**zeros, scale + zeros) for each in numbers]
 
 
 def test_odd_but_legal_spellings_pass():

@@ -10,11 +10,11 @@ from typing import Any
 import fastavro
 import numpy as np
 
-from headrace.schemas.avro.columnar import ColumnarReader
+from headrace.schemas.avro.columnar import ColumnarReader, RereadValues
 from headrace.schemas.avro.encoding import Encode, describe, encoder
 from headrace.schemas.envelope import PackedValues, Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
-from headrace.schemas.model.columns import Array, values_of
+from headrace.schemas.model.columns import Array
 from headrace.schemas.model.json_data import to_json, unknown_values
 from headrace.schemas.model.resolution import Convert, added_paths, matched, resolver, widened
 from headrace.schemas.model.serializer import Serializer
@@ -41,11 +41,12 @@ class AvroCodec(Codec):
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
-        values, records = PackedValues.of(batch), {}
+        values = PackedValues.of(batch)
         found = [self._columnar.read(values, positions)]
         if len(taken := found[0][0]) < len(positions):
-            records = self._one_by_one(values, np.setdiff1d(positions, taken, assume_unique=True), findings)
-            found.append((np.array(list(records), np.intp), ValueRecords(self._wide, list(records.values()))))
+            rest = self._one_by_one(values, np.setdiff1d(positions, taken, assume_unique=True), findings)
+            stored = ValueRecords(self._wide, RereadValues(self._columnar, values, rest))
+            found.append((np.array(rest, np.intp), stored))
         prefix = self._rewrite_prefix
         parts = [
             DecodedGroup(at, self._wide, one, self._writer, bool(prefix)) for at, one in found if len(at)
@@ -57,10 +58,8 @@ class AvroCodec(Codec):
                 written = self.write_columns(prefix, part.records, self._wide)
                 findings.encoded.update(zip(part.positions.tolist(), written, strict=True))
             if prefix and self._has_more:
-                for at, record in zip(
-                    part.positions.tolist(), values_of(self._wide, part.records), strict=True
-                ):
-                    if kept := unknown_values(self._reader, self._wide, records.get(at, record)):
+                for at, record in zip(part.positions.tolist(), part.stored.values(), strict=True):
+                    if kept := unknown_values(self._reader, self._wide, record):
                         findings.kept[at] = to_json(kept)
         return parts
 
@@ -84,20 +83,21 @@ class AvroCodec(Codec):
         describe(out, self._reader, stored or self._reader, records)
         return list(out.rows(len(records)))
 
-    def _one_by_one(self, batch: PackedValues, rest: Positions, findings: DecodeFindings) -> dict[int, Any]:
-        """The decoded values of those that are valid, though the kernel has no columns for them."""
-        records, faults = {}, self.faults(batch, rest)
+    def _one_by_one(self, batch: PackedValues, rest: Positions, findings: DecodeFindings) -> list[int]:
+        """Those that are valid, though the kernel has no columns for them."""
+        valid, faults = [], self.faults(batch, rest)
         violation = cache(partial(violation_of, "decode"))
         findings.violations.update({at: [violation(error)] for at, error in faults.items()})
         for position in filterfalse(faults.__contains__, rest.tolist()):
             try:
-                records[position] = self._columnar.resolve(written := self._columnar.value(batch[position]))
+                self._columnar.resolve(written := self._columnar.value(batch[position]))
             except FieldError as error:
                 findings.violations[position] = [violation_of("wrong_schema", error)]
                 continue
+            valid.append(position)
             if self._merged and (names := " ".join(_type_names(self._writer, written, self._merged))):
                 findings.marks[position] = names.encode()
-        return records
+        return valid
 
     # Most codecs are used in only one way, so each of these is built at its first use.
 

@@ -190,6 +190,19 @@ class ColumnarReader:
         return columns, output, digests
 
 
+class RereadValues(Sequence[Any]):
+    """Valid records as decoded values of the stored type. Those are large, so each use reads again."""
+
+    def __init__(self, reader: ColumnarReader, values: Sequence[bytes], positions: list[int]) -> None:
+        self._reader, self._values, self._positions = reader, values, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._reader.resolve(self._reader.value(self._values[self._positions[row]]))
+
+
 class _WalkedRecords(StoredRecords):
     """Tells its reader what it is asked for."""
 
@@ -223,9 +236,7 @@ class _WalkedRecords(StoredRecords):
         digests = np.empty(len(taken), np.uint64)
         digests[taken] = found
         if not taken.all():  # Their forms are too large to be held.
-            large = [
-                reader.resolve(reader.value(self._values[at])) for at in self._positions[~taken].tolist()
-            ]
+            large = RereadValues(reader, self._values, self._positions[~taken].tolist())
             digests[~taken] = ValueRecords(self._type, large).digests(options)
         return digests
 

@@ -153,6 +153,7 @@ class StepTable:
         self._link_calls(0 if self._checks_only else _call_weight(stored))
         constants = np.frombuffer(bytes(self._constants + bytes(w.SPARE_BYTES)), np.uint8)
         self.arrays = np.array(self._steps), np.array(self._choices, np.int64), constants
+        del self._steps, self._choices, self._constants, self._places  # A reader keeps several tables.
         self._rows, self._widths, self._has_text, self._has_offsets = np.array(
             [(c.rows, c.width, c.has_text, c.has_text or c.is_list) for c in self.columns]
         ).T
@@ -274,7 +275,9 @@ class StepTable:
                 "mode": _content(writer, stored),
             }
             if stored.logical == "decimal":
-                action, tag, members = w.DECIMAL, "D", members | self._decimal(writer, stored)
+                members |= self._decimal(writer, stored)
+                as_text = stored.precision > COLUMN_DIGITS and not self._checks_only
+                action, tag = (w.DECIMAL_TEXT, "S") if as_text else (w.DECIMAL, "D")
         return self._add(action, writer, then, place.column, tag=place.tag(tag), **members)
 
     def _record(self, writer: Type, stored: Type, place: _Place, then: int) -> int:
@@ -348,7 +351,7 @@ class StepTable:
 
     def _decimal(self, writer: Type, stored: Type) -> dict[str, int]:
         times, per = max(stored.scale - writer.scale, 0), 10 ** max(writer.scale - stored.scale, 0)
-        if not self._checks_only and (stored.precision > COLUMN_DIGITS or per > 10**_INT64_DIGITS):
+        if per > (1 if stored.precision > COLUMN_DIGITS else 10**_INT64_DIGITS):
             raise _Unresolved
         most = min(writer.bounds[1], stored.bounds[1] * per // 10**times)
         most = min(most, 2**63 - 1) if per > 1 else most

@@ -36,6 +36,7 @@ ACTION, NEXT, COLUMN, TAG, MARK, MODE, SIZE, LOW, HIGH, TIMES, PER = range(11)
     ENUM,  # `choices` has, from TARGET on, each of the SIZE symbols as a constant for column and for form.
     SIZED,  # SIZE bytes, or as many as a prefix says if SIZE is -1. MODE says what they must be.
     DECIMAL,  # Sized likewise, within two constants of HIGH bytes at LOW. It gains TIMES zeros, or loses PER.
+    DECIMAL_TEXT,  # The same, but stored as text. In both, MODE is the scale.
     LABEL,  # Adds the constant of SIZE bytes at LOW to the form.
     RECORD,  # At depth LEVEL, with SIZE fields that take no bytes.
     CLOSE,  # Orders the last SIZE fields of the form, by the TIMES entries of `choices` from TARGET on.
@@ -44,7 +45,7 @@ ACTION, NEXT, COLUMN, TAG, MARK, MODE, SIZE, LOW, HIGH, TIMES, PER = range(11)
     CALL,  # A recursion at depth LEVEL, which counts as SIZE items. Its record is step TARGET.
     RETURN,
     REJECT,
-) = range(15)
+) = range(16)
 LEVEL, TARGET = LOW, HIGH
 #: The modes of a number.
 INT32, INT64, FLOAT32, FLOAT64 = range(4)
@@ -92,6 +93,8 @@ RUN_BYTES = 2**18
 #: What a step may write beyond a form's limit, and read beyond the data or the constants.
 SPARE_BYTES = 128
 _UUID_CHARACTERS = 36
+#: Room for the text of the widest decimal, and as much for its digits.
+_DECIMAL_BYTES = 1024
 #: Where a value goes: the output, the column and the row; and whether to write it, or only to measure it.
 _Cell = tuple[Bytes, Int64s, int, bool]
 
@@ -224,15 +227,23 @@ def walk(
                     filling = _append(constants, choices[symbol], choices[symbol + 1], cell)
                 if tag:
                     to = write_sized(constants, choices[symbol + 2], choices[symbol + 3], forms, to)
-            elif action == DECIMAL:
+            elif action in (DECIMAL, DECIMAL_TEXT):
                 begin, at = _span(data, at, end, step[SIZE])
                 if at >= 0:
                     at = _decimal(data, begin, at, step, constants, forms, to + 1)
-                if kept and filling:
-                    store_word(output, column[VALUES] + 16 * row, load_word(forms, to + 1))
-                    store_word(output, column[VALUES] + 16 * row + 8, load_word(forms, to + 9))
-                forms[np.uint64(to + 17)] = mode
-                to += 18 * (tag > 0)
+                if action == DECIMAL:
+                    if kept and filling:
+                        store_word(output, column[VALUES] + 16 * row, load_word(forms, to + 1))
+                        store_word(output, column[VALUES] + 16 * row + 8, load_word(forms, to + 9))
+                    forms[np.uint64(to + 17)], size = mode, 18
+                elif at >= 0 and to + 2 * _DECIMAL_BYTES <= limit:
+                    size = _write_decimal(data, begin, at, step[TIMES], mode, forms, to + SIZED_PREFIX)
+                    if kept:
+                        filling = _append(forms, to + SIZED_PREFIX, size, (output, column, row, filling))
+                    size += SIZED_PREFIX
+                else:
+                    at, size = at if at < 0 else NO_ROOM, 0
+                to += size if tag else 0
             elif action in (RECORD, LIST):
                 empty_left -= step[SIZE]
                 if empty_left < 0 or depth + step[LEVEL] > MAX_DEPTH:
@@ -412,6 +423,26 @@ def _decimal(
     store_word(out, to, low)
     store_word(out, to + 8, high)
     return end
+
+
+@subroutine
+def _write_decimal(
+    data: ReadOnlyBytes, begin: int, end: int, zeros: int, scale: int, out: Bytes, at: int
+) -> int:
+    """As `types.decimal_text` gives it, after its size, which it returns. It must be within its limits."""
+    sign, digits, count = 255 if data[begin] > 127 else 0, at + _DECIMAL_BYTES, 0
+    for place in range(begin, end):  # The digits of its magnitude, from the lowest.
+        carry, digit = (int(np.int64(data[place])) ^ sign) + (sign > 0 and place == end - 1), 0
+        while digit < count or carry:
+            carry += 256 * int(np.int64(out[digits + digit])) if digit < count else 0
+            out[digits + digit], carry, digit = carry % 10, carry // 10, digit + 1
+        count = digit
+    out[at], to = 45, at + (sign > 0)
+    for place in range(max(count + zeros if count else 0, scale + 1) - 1, -1, -1):
+        out[to], out[to + 1] = 48 + (out[digits + place - zeros] if 0 <= place - zeros < count else 0), 46
+        to += 2 if 0 < place == scale else 1
+    store_word(out, at - 4, load_word(out, at - 4) & -(2**32) | to - at)
+    return to - at
 
 
 @subroutine

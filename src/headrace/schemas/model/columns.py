@@ -57,7 +57,7 @@ def build(node: Type, values: Sequence[Any]) -> Array:
         case "optional":
             return build(node.inner, values)
         case "record":
-            children = {f.name: build(f.type, field_values(f, values)) for f in node.fields}
+            children = {f.name: build(f.type, _field_values(f, values)) for f in node.fields}
             return struct_of(children, len(values), _nones(values))
         case "union":
             children = {
@@ -73,7 +73,7 @@ def build(node: Type, values: Sequence[Any]) -> Array:
     return _decimals(node, values) if node.logical == "decimal" else pa.array(values, stored_type(node))
 
 
-def field_values(field: Field, records: Sequence[Any]) -> list[Any]:
+def _field_values(field: Field, records: Sequence[Any]) -> list[Any]:
     """A record that came from the reader's default lacks the fields that only the writer has."""
     name, blank = field.name, field.blank
     return [None if record is None else record.get(name, blank) for record in records]
