@@ -9,4 +9,7 @@ steps       makes the kernel's table from two schemas
 walk        the kernel, which checks and reads records by that table
 values      reads a record that the kernel has checked, as a Python value
 encoding    values and columns to Avro bytes
+from_json   writes a batch of JSON as Avro: runs the kernel, and completes and decodes its output
+json_steps  makes that kernel's tables from a schema
+json_walk   the kernel, which writes JSON as Avro by those tables
 """
