@@ -11,7 +11,8 @@ from functools import cache
 from typing import Any
 from unittest.mock import patch
 
-from headrace.schemas.avro.columnar import ColumnarReader
+from headrace.schemas.avro import codec
+from headrace.schemas.avro.columnar import ColumnarReader, RereadValues
 from headrace.schemas.avro.parsing import MAX_TYPES
 from headrace.schemas.avro.walk import EMPTY_FIELDS_A_BYTE, MAX_EMPTY_ITEMS
 from headrace.schemas.model.types import MAX_DEPTH, FieldError, Type, bounded, deferred, utf8, uuid_text
@@ -217,5 +218,8 @@ def in_place_of_the_kernel() -> Iterator[None]:
                 errors[at] = error
         return errors
 
-    with patch.multiple(ColumnarReader, read=lambda _, __, at: (at[:0], None), faults=faults, value=value):
+    with (
+        patch.multiple(ColumnarReader, read=lambda _, __, at: (at[:0], None), faults=faults, value=value),
+        patch.object(codec, "RereadValues", lambda *given: list(RereadValues(*given))),
+    ):
         yield
