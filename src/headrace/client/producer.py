@@ -139,14 +139,11 @@ class Producer:
 
     def _prechecked(self, records: list[dict[str, Any]], keys: KafkaKeys) -> _Outgoing | None:
         """What `_validated` would return, at a fraction of its cost for a call. None if in any doubt."""
-        if not self._precheck:
-            return None
         outgoing = []
         for record, key in zip(records, keys, strict=True):
-            if not (passed := self._precheck.passed(record, key)):
+            if not (passed := self._precheck and self._precheck.passed(record, key)):
                 return None
-            value, home = passed
-            place = self._place(key, home)
+            value, place = passed[0], self._place(key, passed[1])
             if record_bytes(place[0], value, None) > self._room:
                 return None
             outgoing.append((place, value))

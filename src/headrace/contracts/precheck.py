@@ -54,9 +54,8 @@ class Precheck:
         self._own_key = _key_function(root, home.fields or home.primary_key)
         self._overrules_keys = home.overrules_keys
         self._key_is_home = stream.pipeline.tombstones == "pass" and bool(home.fields)
-        self._needs_home = not stream.observes and any(
-            one.severity == "error" for one in contract.transitions
-        )
+        enforced = any(one.severity == "error" for one in contract.transitions)
+        self._needs_home = enforced and not stream.observes
         unshared = self._needs_home and not stream.moves_within_primary_key
         self._unshared_key = _key_function(root, contract.primary_key if unshared else ())
 

@@ -26,6 +26,7 @@ from headrace.schemas.model.types import overlaps
 
 #: New values by path, in their JSON form. The empty path stands for the whole record.
 FieldChanges = Mapping[str, Any]
+_ByPosition = dict[int, FieldChanges]
 
 _JSON = msgspec.json.Encoder(decimal_format="number")
 _NOT_THERE = "{} cannot be set, since {} is not there"
@@ -65,7 +66,8 @@ class Assignments(Repair):
         self.recorded = {"set": list(self._terms)}
 
     def changes(self, records: QuarantinedBatch, decoded: DecodedBatch) -> list[FieldChanges | Unrepairable]:
-        columns = {path: evaluate(term, decoded.frame) for path, term in self._terms.items()}
+        read = decoded.columns(self._read)
+        columns = {path: evaluate(term, read) for path, term in self._terms.items()}
         undecoded = Unrepairable("there is no decoded value to set a field of")
         found: list[FieldChanges | Unrepairable] = [undecoded] * len(records)
         rows = decoded.rows.tolist()
@@ -110,11 +112,13 @@ class RecordRewriter:
 
     def __init__(self, quarantine: Quarantine) -> None:
         self._quarantine, self._stream = quarantine, quarantine.stream
-        self._schema, lookup = quarantine.stream.schema, quarantine.registry.schema
-        self._with_unknown = self._schema.format.json_converter(
-            self._schema.root, JsonOptions(keep_unknown=True)
+        self._schema, contract = quarantine.stream.schema, quarantine.stream.contract
+        convert = self._schema.format.json_converter
+        self._with_unknown = convert(self._schema.root, JsonOptions(keep_unknown=True))
+        self._converter = cache(
+            lambda node: convert(node, JsonOptions(contract.timezones, contract.personal))
         )
-        self._decoder = cache(lambda target: Decoder(target, 0, lookup))
+        self._decoder = cache(lambda target: Decoder(target, 0, quarantine.registry.schema))
 
     def rewrite(
         self, records: QuarantinedBatch, decoded: DecodedBatch, changes: Sequence[FieldChanges | Unrepairable]
@@ -126,7 +130,7 @@ class RecordRewriter:
         groups = group_by_framing([one.value or b"" for one in records], [one.headers for one in records])
         framed = () if self._stream.pipeline.input == "json" else groups.framed
         framings = {at: framing for framing, positions in framed for at in positions.tolist()}
-        failed, alike = {}, defaultdict[tuple[Any, ...], dict[int, FieldChanges]](dict)
+        failed, alike = {}, defaultdict[tuple[Any, ...], _ByPosition](dict)
         for at, new in enumerate(changes):
             if isinstance(new, Unrepairable):
                 failed[at] = str(new)
@@ -139,42 +143,36 @@ class RecordRewriter:
                     self._rewrite_json(records[at], new)
                 except Unrepairable as reason:
                     failed[at] = str(reason)
-        for (own, *_), group in alike.items():
-            positions = list(group)
-            for row, why in self._rewrite_framed([records[at] for at in group], own, [*group.values()]):
-                failed.setdefault(positions[row], why)
+        for (own, *paths), group in alike.items():
+            for at, why in self._rewrite_framed(records, own, paths, group):
+                failed.setdefault(at, why)
         return failed
 
     def _rewrite_framed(
-        self, records: QuarantinedBatch, own: Framing | None, changes: list[FieldChanges]
+        self, records: QuarantinedBatch, own: Framing | None, paths: list[str], changes: _ByPosition
     ) -> Iterator[tuple[int, str]]:
-        """All `changes` have the same paths. Yields the index of each record that fails, and why."""
+        """With `own`, under that framing and its schema. Yields the position of each that fails, and why."""
         target = self._quarantine.registry.schema(own.ref) if own else self._schema
-        values, contract = [one.value or b"" for one in records], self._stream.contract
-        prefix = values[0][: own.start] if own else frame(self._quarantine.manifest.schema_id, b"")
-        for part in self._decoder(target).decode(values, [one.headers for one in records]).parts:
+        values, headers = [one.value or b"" for one in records], [one.headers for one in records]
+        prefix = values[min(changes)][: own.start] if own else frame(self._quarantine.manifest.schema_id, b"")
+        for part in self._decoder(target).decode_among(values, headers, list(changes)).parts:
             rows, stored = part.positions.tolist(), part.records
-            for path in changes[0]:
+            for path in paths:
                 if (node := target.root.at(path)) is None:
-                    yield from zip(
-                        rows, repeat(f"the record's own schema has no field {path} that can be set")
-                    )
+                    why = f"the record's own schema has no field {path} that can be set"
+                    yield from zip(rows, repeat(why))
                     continue
-                convert = target.format.json_converter(
-                    node, JsonOptions(contract.timezones, contract.personal)
-                )
-                new, fits = zip(*[convert(changes[row][path]) for row in rows], strict=True)
-                unfit = compress(rows, map(not_, fits))
-                yield from zip(unfit, repeat(f"the new value of {path} does not fit its type, {node}"))
-                holder = stored
+                new, fits = zip(*map(self._converter(node), [changes[at][path] for at in rows]), strict=True)
+                why, holder = f"the new value of {path} does not fit its type, {node}", stored
+                yield from zip(compress(rows, map(not_, fits)), repeat(why))
                 for step in path.split(".")[:-1]:
                     absent = (holder := holder.field(step)).is_null().to_pylist()
                     yield from zip(compress(rows, absent), repeat(_NOT_THERE.format(path, step)))
                 stored = _with_column(stored, path, build(node, new))
-            for row, value in zip(rows, target.codec().write_columns(prefix, stored, part.type), strict=True):
-                (record := records[row]).value = value
-                if record.headers and not own:
-                    record.headers = _without(record.headers, SCHEMA_HEADER)
+            for at, value in zip(rows, target.codec().write_columns(prefix, stored, part.type), strict=True):
+                records[at].value = value
+                if headers[at] and not own:
+                    records[at].headers = _without(headers[at], SCHEMA_HEADER)
 
     def _rewrite_json(self, record: QuarantinedRecord, changes: FieldChanges) -> None:
         if "" in changes:
