@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout
 from headrace.contracts.rules.violation_table import ViolationTable
+from headrace.contracts.sql.sharing import shared
 from headrace.contracts.sql.times import on_calendar
 from headrace.core.errors import Finding
 
@@ -100,23 +102,25 @@ class _ScopedRules:
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
-        self._flags = [rule.broken.alias(str(index)) for index, rule in enumerate(rules)]
+        self._steps, self._flags = shared([rule.broken.alias(str(at)) for at, rule in enumerate(rules)])
         #: The arrays and maps to explode, the outermost first.
         self._containers: list[FrameField] = []
         field = rules[0].field
         while field.scope:
             self._containers.insert(0, field := field.scope)
         expressions = [one for rule in rules for one in (rule.broken, rule.message)]
-        expressions += [one.column for one in self._containers]
-        self.read = {_ROW, *(name for one in expressions for name in one.meta.root_names())}
+        #: What is copied for each element. The array itself would take the square of its length.
+        self._carried = {_ROW, *(name for one in expressions for name in one.meta.root_names())}
+        self.read = self._carried.union(*(one.column.meta.root_names() for one in self._containers))
 
     def validate(self, frame: pl.DataFrame, found: RuleViolations) -> None:
-        carried = [name for name in frame.columns if name in self.read] if self._containers else []
+        carried = [name for name in frame.columns if name in self._carried] if self._containers else []
         for container in self._containers:
             frame = frame.select(*carried, container.column.alias(container.element_column))
             frame = frame.explode(container.element_column, empty_as_null=False, keep_nulls=False)
         if not frame.height:
             return
+        frame = reduce(pl.DataFrame.with_columns, self._steps, frame)
         for rule, broken in zip(self._rules, frame.select(_ROW, *self._flags).get_columns()[1:], strict=True):
             if broken.any():
                 by_row = found.errors if rule.severity == "error" else found.warnings
