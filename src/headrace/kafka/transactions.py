@@ -23,6 +23,7 @@ READ_MODIFY_WRITE_SECONDS = 60.0
 
 #: One record of a write in this many, or more often for large ones, is measured to estimate the size of all.
 _SAMPLED = 256
+_FLUSH_SECONDS = 0.05
 _FORBIDDEN = KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED, KafkaError.TOPIC_AUTHORIZATION_FAILED
 
 
@@ -237,15 +238,14 @@ def _send_offsets(producer: Producer, offsets: list[TopicPartition], group: Any,
 def _await_answer(
     answers: SimpleQueue[KafkaError | None], producer: Producer, deadline: float
 ) -> KafkaError | None:
-    """The request may be queued behind records, so silence counts only once those are delivered."""
-    delivering = True
-    while True:
-        with suppress(Empty):
-            return answers.get(timeout=clients.TIMEOUT / 2)
-        if not delivering or time.monotonic() > deadline:
-            silent = "a partition's leader" if delivering else "a coordinator"
-            return KafkaError(KafkaError._TIMED_OUT, f"{silent} is silent")
-        delivering = producer.flush(0) > 0
+    """Flushes meanwhile, so that no record lingers. Silence counts only once the records are delivered."""
+    while (delivering := producer.flush(_FLUSH_SECONDS)) and answers.empty() and time.monotonic() < deadline:
+        pass
+    try:
+        return answers.get(timeout=0 if delivering else clients.TIMEOUT)
+    except Empty:
+        silent = "a partition's leader" if delivering else "a coordinator"
+        return KafkaError(KafkaError._TIMED_OUT, f"{silent} is silent")
 
 
 #: How the reason begins while an open transaction hides a partition. Other partitions go on meanwhile.

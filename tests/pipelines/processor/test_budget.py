@@ -1,13 +1,16 @@
 """How a worker's memory budget is shared, and how batches are sized by it."""
 
+from types import SimpleNamespace
+
 import pytest
 from click.testing import CliRunner
+from confluent_kafka import Message
 
 from headrace.cli.worker import _size, run
 from headrace.core.errors import ConfigError
 from headrace.pipelines.processor import budget as budget_module
 from headrace.pipelines.processor import consumer
-from headrace.pipelines.processor.batch import FootprintUnderestimated, MemoryFootprint
+from headrace.pipelines.processor.batch import FootprintUnderestimated, MemoryFootprint, RecordBatch
 from headrace.pipelines.processor.budget import MIB, MemoryBudget
 from headrace.pipelines.processor.consumer import PartitionRotation
 from headrace.pipelines.processor.stream_processor import ProcessorTuning
@@ -116,6 +119,31 @@ def test_a_writers_costlier_schema_has_the_batch_sized_again_once():
         lookup(2)
     lookup(2)
     assert footprint.per_byte > 10 * flat
+
+
+def test_fields_that_no_stage_reads_cost_only_their_bytes_until_a_record_may_need_them():
+    stamp = with_field({"type": "long", "logicalType": "timestamp-millis"})
+    items = {"name": "items", "type": {"type": "array", "items": "long"}}
+    wide = {**stamp, "fields": [*stamp["fields"], items]}
+    micros = parse(with_field({"type": "long", "logicalType": "timestamp-micros"}))
+    as_json = RecordBatch.of([Message("raw", 0, 0, None, b"{}", [("Content-Type", b"application/json")])])
+
+    def observed(schema, *taken):
+        footprint = MemoryFootprint(reader := parse(schema))
+        footprint.observe([SimpleNamespace(stored=SimpleNamespace(taken=taken), writer=reader.root)])
+        return footprint
+
+    whole = MemoryFootprint(parse(wide)).per_byte
+    assert observed(wide, "id").per_byte < whole / 5 < observed(wide, "items").per_byte
+    (footprint := observed(wide, "id")).fitting(as_json, MIB)
+    assert footprint.per_byte == whole
+    with pytest.raises(FootprintUnderestimated):
+        observed(wide, "id").watching({1: micros}.get)(1)
+
+
+def test_a_value_of_one_byte_that_is_masked_counts_as_a_whole_hash():
+    schema = parse(with_field({"type": "array", "items": "string"}))
+    assert MemoryFootprint(schema, hashed=["more[]"]).per_byte > MemoryFootprint(schema).per_byte + 2 * 64
 
 
 def test_starved_partitions_get_turns_until_all_have_been_read(monkeypatch):

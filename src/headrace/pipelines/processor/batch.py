@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from headrace.core.clock import now_ms
 from headrace.kafka.header_table import HeaderTable
-from headrace.kafka.headers import Headers, read_headers
+from headrace.kafka.headers import CONTENT_TYPE, Headers, read_headers
 from headrace.kafka.records import OFFSET_BITS, Partition
 
 if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars to load.
-    from headrace.schemas.format import RecordSchema
+    from headrace.schemas.format import DecodedGroup, RecordSchema
     from headrace.schemas.model.types import Type
 
 Ref = TypeVar("Ref")
@@ -31,10 +31,12 @@ Ref = TypeVar("Ref")
 _RECORD_BYTES = 800
 #: Each of its fields may also break a rule.
 _VIOLATION_BYTES = 40
-#: Copies of each byte: as read, as decoded, as hashed, and in the producer's queue.
-_COPIES = 8
-#: One value in a column, and one that is decoded to a Python object first.
+#: Copies of each byte: as read, joined, in columns and in the producer's queue; twice that to write it again.
+_COPIES = 4
+#: One value in a column, and one that may be decoded to a Python object.
 _COLUMN_BYTES, _OBJECT_BYTES = 32, 128
+#: The hash of a personal value, in the masked record and in the producer's queue.
+_HASH_BYTES = 130
 #: The estimates are generous, and cutting a little off a batch would cost a whole transaction.
 _TOLERANCE = 1.3
 #: Messages are read this many at a time, and freed while they are still in the CPU's cache.
@@ -159,46 +161,82 @@ class FootprintUnderestimated(Exception):
 
 
 class MemoryFootprint:
-    """An upper estimate of the memory that processing takes, for the costliest schema seen so far."""
+    """An upper estimate of the memory that processing takes, for the costliest schema seen so far.
 
-    def __init__(self, *schemas: RecordSchema) -> None:
-        self.per_record, self.per_byte = _RECORD_BYTES, _COPIES
-        for schema in schemas:
-            self._include(schema)
+    It counts a column for every field, until `observe` has shown which fields no stage reads.
+    """
+
+    def __init__(self, *readers: RecordSchema, hashed: Collection[str] = ()) -> None:
+        """`hashed` are the paths whose values a mask may replace by a hash."""
+        self._roots, self._hashed = {one.root for one in readers}, hashed
+        self._units = {one.path: (one.logical, one.scale) for root in self._roots for one in root.walk()}
+        #: The readers' top-level fields that have never been a column, and whether that may be relied on.
+        self._unread = {one.name for root in self._roots for one in root.fields}
+        self._observed = False
+        self._estimate()
 
     def of(self, records: int, size: float) -> int:
         return int(records * self.per_record + size * self.per_byte)
 
     def fitting(self, batch: RecordBatch, memory: int) -> int:
         """How many of the batch's first records can be processed in that much memory. It may be none."""
+        if self._unread and CONTENT_TYPE in map(str.lower, HeaderTable.of(batch.headers).names):
+            self._estimate(self._unread)  # JSON is parsed whole.
         if self.of(len(batch), batch.size) <= memory * _TOLERANCE:
             return len(batch)
         needed = np.cumsum(batch.sizes * self.per_byte + self.per_record)
         return int(np.searchsorted(needed, memory, side="right"))
+
+    def observe(self, parts: Iterable[DecodedGroup]) -> None:
+        """Takes the decoded records of a batch that has been through every stage."""
+        for part in parts:
+            read = part.stored.taken if part.writer else self._unread
+            if not (self._observed and self._unread.isdisjoint(read)):
+                self._observed = True
+                self._estimate(read)
 
     def watching(self, lookup: Callable[[Ref], RecordSchema]) -> Callable[[Ref], RecordSchema]:
         """Wraps `lookup` to raise FootprintUnderestimated, once, for a schema that is far costlier."""
 
         def watched(ref: Ref) -> RecordSchema:
             per_record, per_byte = self.per_record, self.per_byte
-            self._include(schema := lookup(ref))
+            self._roots.add((schema := lookup(ref)).root)
+            self._estimate()
             if self.per_record > 1.5 * per_record or self.per_byte > 1.5 * per_byte:
                 raise FootprintUnderestimated
             return schema
 
         return watched
 
-    def _include(self, schema: RecordSchema) -> None:
+    def _estimate(self, read: Collection[str] = ()) -> None:
         """Array and map items expand the most: a one-byte item still takes a value in each column."""
-        nodes = list(schema.root.walk())
-        value = _OBJECT_BYTES if any(one.kind in ("union", "recursion") for one in nodes) else _COLUMN_BYTES
-        items = [one.inner for one in nodes if one.kind in ("array", "map", "recursion")]
-        expansion = max(
-            (_decoded_bytes(one, value) // max(1, _least_encoded(one)) for one in items), default=0
+        whole = any(self._has_other_unit(one) for root in self._roots for one in root.walk())
+        self._unread = set() if whole else self._unread.difference(read)
+        unread, most_fields, expansion = self._unread if self._observed else (), 0, 0
+        for root in self._roots:
+            types = [one.type for one in root.fields if one.name not in unread]
+            most_fields = max(most_fields, sum(self._decoded_bytes(one, _VIOLATION_BYTES) for one in types))
+            for node in chain.from_iterable(one.walk() for one in types):
+                if node.kind in ("array", "map", "recursion"):
+                    item = self._decoded_bytes(node.inner, _OBJECT_BYTES * (node.kind == "recursion"))
+                    expansion = max(expansion, item // max(1, _least_encoded(node.inner)))
+        self.per_record = _RECORD_BYTES + most_fields
+        self.per_byte = (_COPIES if unread else 2 * _COPIES) + expansion
+
+    def _has_other_unit(self, node: Type) -> bool:
+        """A record with such a value is written again, from all of its columns."""
+        unit = node.logical, node.scale
+        return bool(node.logical) and self._units.get(node.path, unit) != unit
+
+    def _decoded_bytes(self, node: Type, more: int = 0) -> int:
+        """The bytes of one value, without the items of its arrays and maps."""
+        return sum(
+            (_OBJECT_BYTES if one.kind in ("union", "recursion") else _COLUMN_BYTES)
+            + max(map(len, one.symbols), default=0)
+            + _HASH_BYTES * (one.path in self._hashed)
+            + more
+            for one in _columns(node)
         )
-        fields = _decoded_bytes(schema.root, value + _VIOLATION_BYTES)
-        self.per_record = max(self.per_record, _RECORD_BYTES + fields)
-        self.per_byte = max(self.per_byte, _COPIES + expansion)
 
 
 def _all_equal(names: list[str]) -> bool:
@@ -213,11 +251,6 @@ def _int64s(numbers: Iterable[int | None]) -> array[int]:
 
 def _lengths(parts: list[Any]) -> array[int]:
     return _int64s(map(len if all(parts) else length_hint, parts))
-
-
-def _decoded_bytes(node: Type, value_bytes: int) -> int:
-    """The bytes of one value, without the items of its arrays and maps."""
-    return sum(value_bytes + max(map(len, one.symbols), default=0) for one in _columns(node))
 
 
 def _columns(node: Type) -> Iterator[Type]:

@@ -1,6 +1,7 @@
 """A worker's memory budget, and each job's share of it."""
 
 import ctypes
+import gc
 import math
 import platform
 import threading
@@ -16,6 +17,8 @@ DEFAULT_BYTES = 1024 * MIB
 
 #: What the interpreter and its libraries take, and the Kafka clients and threads of each job.
 _PROCESS_BYTES, _JOB_BYTES = 240 * MIB, 6 * MIB
+#: What Numba adds to that, once a gate or join has called a kernel.
+_KERNEL_BYTES = 88 * MIB
 #: What is set aside for the monitor's process, unless it is seen to take more.
 MONITOR_BYTES = 256 * MIB
 _LEAST_POOL_BYTES = 64 * MIB
@@ -23,6 +26,7 @@ _BEHIND_SECONDS = 5.0
 _MEASURE_SECONDS = 2.0
 #: Of the budget. Past the first, freed memory is given back to the system; past the second, the pool shrinks.
 _RELEASE_AT, _SHRINK_AT = 0.95, 1.1
+_GLIBC, _M_MXFAST = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None, 1
 
 
 class MemoryBudget:
@@ -72,8 +76,8 @@ class MemoryBudget:
             if time.monotonic() - self._measured > _MEASURE_SECONDS:
                 self._measure(children)
             jobs = max(1, len(self._granted))
-            taken = _PROCESS_BYTES + children + jobs * _JOB_BYTES + self.state.used_bytes + self._excess
-            pool = max(_LEAST_POOL_BYTES // 2, self._total - taken)
+            fixed = _PROCESS_BYTES + _KERNEL_BYTES + children + jobs * _JOB_BYTES
+            pool = max(_LEAST_POOL_BYTES // 2, self._total - fixed - self.state.used_bytes - self._excess)
             least = pool // (2 * jobs)
             wanting = [one for one in self._granted if one.behind] or list(self._granted)
             fair = least + (pool - jobs * least) // len(wanting) if allowance in wanting else least
@@ -86,6 +90,8 @@ class MemoryBudget:
         if resident_bytes() + others > _RELEASE_AT * self._total:
             release_freed()
         over = int(resident_bytes() + others - _SHRINK_AT * self._total)
+        if over > 0:
+            gc.collect()  # It seldom runs by itself, and one cycle can hold a whole batch.
         self._excess = min(self._total // 2, max(0, self._excess + over // 2))
         self._measured = time.monotonic()
 
@@ -126,5 +132,11 @@ class MemoryAllowance:
 
 def release_freed() -> None:
     """Returns freed memory to the system. glibc would keep it for the one job whose thread freed it."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def tune_malloc() -> None:
+    """Turns off glibc's fast bins. librdkafka's records would wait in them, and be merged once cold."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MXFAST, 0)

@@ -19,7 +19,9 @@ from headrace.kafka.transactions import OpenTransactionDetector
 from headrace.pipelines.processor.batch import CHUNK_RECORDS, RecordBatch
 
 #: How long a poll waits for its first record, how long when dormant, and how long for further records.
-_POLL_SECONDS, _DORMANT_POLL_SECONDS, _LINGER_SECONDS = 0.2, 1.0, 0.005
+_POLL_SECONDS, _DORMANT_POLL_SECONDS, _LINGER_SECONDS = 0.2, 1.0, 0.002
+#: The wait for a first record during a commit. It is enough for one fetch after a change of partitions.
+_AHEAD_SECONDS = 0.02
 _DORMANT_AFTER_SECONDS = 5.0
 #: What was fetched of a skipped partition is fetched again, so turns must not be short.
 _TURN_SECONDS = 2.0
@@ -54,19 +56,14 @@ class BatchConsumer:
         self.dormant = False
         #: Whether the last poll got as many records as it asked for.
         self.full = False
-        #: The partitions for `assign` to leave out, and those that it last left out, paused or skipped.
-        self.paused = self._excluded = frozenset[Partition]()
+        #: The partitions for `assign` to leave out.
+        self.paused = frozenset[Partition]()
         #: The time of the first empty poll in a row, so that a slow batch does not count as silence.
         self._silent_since = math.inf
         #: The next offset of each assigned partition.
         self._positions: dict[Partition, int] = {}
         self._rotation = PartitionRotation()
         self._consumer = self._connect()
-
-    @property
-    def steady(self) -> bool:
-        """Whether it can be polled again without a call of `assign`."""
-        return not self.limits.outdated and self._excluded == self._rotation.skipped
 
     def rewind(self, offsets: Mapping[Partition, int]) -> None:
         """Reads these partitions from these offsets, and discards whatever was fetched."""
@@ -75,8 +72,8 @@ class BatchConsumer:
 
     def assign(self, offsets: Mapping[Partition, int]) -> None:
         """Reads just these partitions, and may reconnect. Each offset must lie just past what was polled."""
-        self._excluded = self._rotation.skipped | self.paused
-        offsets = {p: offset for p, offset in offsets.items() if p not in self._excluded}
+        excluded = self._rotation.skipped | self.paused
+        offsets = {p: offset for p, offset in offsets.items() if p not in excluded}
         if offsets.keys() - self._positions:
             self._silent_since = math.inf
         dormant = time.monotonic() - self._silent_since > _DORMANT_AFTER_SECONDS
@@ -93,9 +90,11 @@ class BatchConsumer:
         self._positions = offsets
 
     def poll(self, most: int, *, wait: bool = True) -> PolledBatch:
-        """With `wait`, blocks briefly for a first record. After Unreachable, records are lost: `rewind`."""
+        """Without `wait`, it hardly blocks. After Unreachable, records are lost: `rewind`."""
         timeout, events = _DORMANT_POLL_SECONDS if self.dormant else _POLL_SECONDS, list[Message]()
-        batch = RecordBatch.of(chain.from_iterable(self._consume(most, timeout if wait else 0, events)))
+        batch = RecordBatch.of(
+            chain.from_iterable(self._consume(most, timeout if wait else _AHEAD_SECONDS, events))
+        )
         self.full = len(batch) + len(events) >= most
         self.limits.observe(len(batch), batch.size)
         reached = batch.next_offsets

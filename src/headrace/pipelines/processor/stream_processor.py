@@ -92,9 +92,10 @@ class _ProcessedBatch(NamedTuple):
 
 
 class _PendingCommit(NamedTuple):
-    """A commit in flight: the offsets from before it, and its state changes."""
+    """A commit in flight: the offsets from before it, those that it moves, and its state changes."""
 
     offsets: Offsets
+    reached: Offsets
     changes: dict[int, StateChanges]
 
 
@@ -207,11 +208,11 @@ class StreamProcessor:
         if batch or time.monotonic() - self._failed_at > _REFETCH_SECONDS:
             self._waiting = result.waiting
 
-        more = self._cut if self._polled else self._consumer.full and self._consumer.steady
-        overlap = more and not (self._stalled or result.paused)
-        meanwhile = partial(self._work_ahead, _PendingCommit(tasks.offsets, changes)) if overlap else None
-        self._commit(tasks, result, changes, reached, meanwhile)
-        self._consumer.paused = result.paused
+        self._consumer.paused, pending = result.paused, _PendingCommit(tasks.offsets, reached, changes)
+        overlap = (self._cut if self._polled else self._consumer.full) and not (
+            self._stalled or result.paused
+        )
+        self._commit(tasks, result, changes, reached, partial(self._work_ahead, pending) if overlap else None)
 
         # A processor that reports a stage takes part in rollouts, whose steps must not wait for it to wake.
         busy = batch or changes or result.paused or result.stage is not None or any(result.outputs.values())
@@ -281,7 +282,10 @@ class StreamProcessor:
     def _work_ahead(self, pending: _PendingCommit) -> None:
         """Reads and processes the next batch during a commit. Writes nothing; a failed commit discards it."""
         try:
-            self._polled = self._polled or self._consumer.poll(self._most_records(), wait=False)
+            if not self._polled:
+                after = {p: max(at, pending.reached.get(p, 0)) for p, at in pending.offsets.items()}
+                self._consumer.assign(after)
+                self._polled = self._consumer.poll(self._most_records(), wait=False)
         except Unreachable:
             self._move_to(SEEKING)  # If the fault lasts, the next step meets it and reports it.
         if self._polled and self._polled.batch:

@@ -30,8 +30,8 @@ _KEY, _PLACE, _SUM = range(3)
 #: The layout, the extent, the counts of entries, fences and filter words, and the checksum of the index.
 _TRAILER_WORDS = 9
 _BLOCK_WORDS = 512
-#: Each key sets five bits of one word of the filter. At four keys a word, one look-up in 200 is in vain.
-_KEYS_A_WORD = 4
+#: Each key sets five bits of one word of the filter. At five keys a word, one look-up in 100 is in vain.
+_KEYS_A_WORD = 5
 #: About how much a merge reads at a time.
 _MERGE_BYTES = 2**22
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1

@@ -36,6 +36,8 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
     if not (stream.keeps_state or rows_change(stream)):
         return
     valid, primary_key = accepted_with_home(batch), stream.contract.primary_key
+    if not len(valid):
+        return
     ids = _ids(batch) if primary_key else pl.Series()
     if primary_key and verdicts.lenient:  # With a null key, a record repeats nothing.
         nulls = valid[ids.is_null().to_numpy()[valid]].tolist()

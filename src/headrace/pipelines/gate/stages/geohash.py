@@ -22,7 +22,7 @@ _SPREADS = (
 
 
 def locate(batch: GateBatch) -> None:
-    """Fills `batch.geohashes`. A position with a null has an empty cell, and one out of range is a violation."""
+    """Fills `batch.geohashes`. A null gives an empty cell, and a position out of range a violation."""
     if (geohash := batch.stream.pipeline.geohash) is None:
         return
     paths, rows = (geohash.lat, geohash.lon), batch.decoded.rows
