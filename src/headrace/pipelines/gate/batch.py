@@ -278,9 +278,6 @@ class GateBatch:
         arrivals = map(b"@".join, zip(sources, digits(self.times[positions]), strict=True))
         return list(map(hexlify, map(xxhash.xxh3_128_digest, arrivals)))
 
-    def replay_key(self, position: int) -> bytes:
-        return self.replay_keys([position], [self.source(position).encode()])[0]
-
     def _restore_arrivals(self) -> None:
         """A record with no first arrival was produced straight to the inbox, and counts as raw."""
         records, inbox = self.records, self.manifest.topics.inbox

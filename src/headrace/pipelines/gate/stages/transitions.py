@@ -12,7 +12,7 @@ from xxhash import xxh3_64_digest
 
 from headrace.contracts.home_key import key_of
 from headrace.contracts.rules.rule import Transitions, brief
-from headrace.core.kernels import Bytes, Int64s, Table, kernel, subroutine
+from headrace.core.kernels import Bytes, Int64s, Table, brief_kernel, subroutine
 from headrace.pipelines.gate.batch import QUARANTINED, Admit, GateBatch, VersionRecords
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Entries, key_array
@@ -142,7 +142,7 @@ def _move(before: Any, after: Any, rule: int) -> Any:
     return before * 0x2545F4914F6CDD1D + after + rule
 
 
-@kernel
+@brief_kernel
 def _make_moves(
     records: Table, actions: Bytes, allowed: Int64s, checks: Table, current: Table, start: int, stop: int
 ) -> int:
