@@ -33,7 +33,7 @@ from headrace.schemas.format import (
     SchemaLookup,
 )
 from headrace.schemas.forms import FormOptions
-from headrace.schemas.model.columns import Array, struct_of, to_frame, visible
+from headrace.schemas.model.columns import struct_of, to_frame, visible
 from headrace.schemas.model.resolution import added_paths
 from headrace.schemas.model.types import Field, FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
@@ -67,7 +67,7 @@ class DecodedBatch(DecodeFindings):
         """
         fields = _fields_holding(self.reader.root, tuple(paths))
         if missing := {at: one for at, one in fields.items() if one.name not in self._columns}:
-            self._columns.update(self._some(missing).to_dict())
+            self._columns.update(self._frame(missing).to_dict())
         return pl.DataFrame(
             [self._columns[one.name] for one in fields.values()] or None, height=len(self.rows)
         )
@@ -75,14 +75,15 @@ class DecodedBatch(DecodeFindings):
     @cached_property
     def frame(self) -> pl.DataFrame:
         """All fields. An enum has the symbol that was written, even one that the reader lacks."""
-        frame = self._whole()
+        frame = self._frame(dict(enumerate(self.reader.root.fields)), always=False)
         self._columns.update(frame.to_dict())
         return frame
 
     @cached_property
     def resolved(self) -> pl.DataFrame:
         """The frame as a stock reader sees it: with an enum's default for a symbol that the reader lacks."""
-        return self._whole(fallbacks=True) if self.defaulted else self.frame
+        fields = dict(enumerate(self.reader.root.fields))
+        return self._frame(fields, fallbacks=True, always=False) if self.defaulted else self.frame
 
     @cached_property
     def defaulted(self) -> frozenset[int]:
@@ -91,7 +92,7 @@ class DecodedBatch(DecodeFindings):
         fields = {at: own[at] for part in self.parts for at in _with_symbols(part.type) if at < len(own)}
         if not fields:
             return frozenset()
-        differs = self._some(fields).to_struct().ne_missing(self._some(fields, fallbacks=True).to_struct())
+        differs = self._frame(fields).to_struct().ne_missing(self._frame(fields, fallbacks=True).to_struct())
         return frozenset(self.rows[differs.to_numpy()].tolist())
 
     def has_more(self, position: int) -> bool:
@@ -125,27 +126,17 @@ class DecodedBatch(DecodeFindings):
             **{name: getattr(self, name) | getattr(other, name) for name in _FINDINGS},
         )
 
-    def _whole(self, fallbacks: bool = False) -> pl.DataFrame:
-        if not self.parts:
-            return self.reader.empty_frame.clone()
-        return self._in_order(
-            [visible(self.reader.root, one.type, one.records, fallbacks) for one in self.parts]
-        )
-
-    def _some(self, fields: dict[int, Field], fallbacks: bool = False) -> pl.DataFrame:
+    def _frame(self, fields: dict[int, Field], fallbacks: bool = False, always: bool = True) -> pl.DataFrame:
+        """Those of the reader's fields, by index, with the groups' rows in the order of the batch."""
         names, records = [one.name for one in fields.values()], []
         if not self.parts:
-            return self.reader.empty_frame[names]
+            return pl.DataFrame(list(map(self.reader.empty_frame.get_column, names)))
         for part in self.parts:
             columns = {
                 one.name: visible(one.type, part.type.fields[at].type, column, fallbacks)
-                for (at, one), column in zip(fields.items(), part.stored.fields(names), strict=True)
+                for (at, one), column in zip(fields.items(), part.stored.fields(names, always), strict=True)
             }
             records.append(struct_of(columns, len(part.positions)))
-        return self._in_order(records)
-
-    def _in_order(self, records: list[Array]) -> pl.DataFrame:
-        """The groups' rows, in the order of the batch."""
         if len(records) == 1:
             return to_frame(records[0])
         order = np.argsort(np.concatenate([part.positions for part in self.parts]), kind="stable")

@@ -22,14 +22,19 @@ class StoredRecords(ABC):
         """The top-level fields whose columns have been made."""
         return self._fields.keys()
 
-    def fields(self, names: Collection[str]) -> list[Array]:
-        """The stored columns of these top-level fields."""
-        return self._kept(names)
+    def fields(self, names: Collection[str], always: bool = True) -> list[Array]:
+        """The stored columns of these top-level fields.
+
+        A codec takes them out in its first pass from then on; without `always`, only of the next batch.
+        """
+        if missing := frozenset(names).difference(self._fields):
+            self._fields |= self._columns(missing)
+        return [self._fields[name] for name in names]
 
     def whole(self) -> Array:
         """The stored column of the records."""
         names = [each.name for each in self._type.fields]
-        return struct_of(dict(zip(names, self._kept(names), strict=True)), self._count)
+        return struct_of(dict(zip(names, self.fields(names, always=False), strict=True)), self._count)
 
     def values(self) -> Sequence[Any]:
         """The records as decoded values."""
@@ -38,11 +43,6 @@ class StoredRecords(ABC):
     @abstractmethod
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         """Do not change the result. `unknown` is only for records that a codec's kernel has taken."""
-
-    def _kept(self, names: Collection[str]) -> list[Array]:
-        if missing := frozenset(names).difference(self._fields):
-            self._fields |= self._columns(missing)
-        return [self._fields[name] for name in names]
 
     @abstractmethod
     def _columns(self, names: frozenset[str]) -> dict[str, Array]: ...

@@ -60,9 +60,9 @@ class ColumnarReader:
         #: From a decoded value of the writer's type to one of the stored type.
         self.resolve = resolver(writer, stored)
         self._table = lru_cache(8)(lambda names, options: StepTable(writer, stored, names, options, left_out))
-        self._all_names = frozenset(each.name for each in stored.fields)
-        #: The fields that any batch was asked for; whether the last was asked for all, and for which digests.
-        self.names, self.whole = frozenset[str](), False
+        #: The fields that the next batch's first pass takes out, by whether all later ones do too.
+        self.names = dict.fromkeys((True, False), frozenset[str]())
+        #: For the digests that the last batch was asked for first.
         self.options: FormOptions | None = None
         #: For some fields, what each of their columns took for a byte of the last batch.
         self._shares: tuple[frozenset[str], Any] = frozenset(), 0
@@ -70,8 +70,8 @@ class ColumnarReader:
 
     def read(self, values: Sequence[bytes], positions: Positions) -> tuple[Positions, StoredRecords]:
         """Those of the positions that it took, and their records. `faults` tells which others are valid."""
-        values, names = PackedValues.of(values), self._all_names if self.whole else self.names
-        options, self.options, self.whole = self.options, None, False
+        values, names, options = PackedValues.of(values), self.names[True] | self.names[False], self.options
+        self.names[False], self.options = frozenset(), None
         taken, fields, digests = self.walk(values, positions, names, options)
         positions = positions[taken]
         return positions, _WalkedRecords(self, values, positions, fields, {options: digests})
@@ -167,13 +167,8 @@ class ColumnarReader:
         if table.pool.children:
             jobs, given = np.concatenate([jobs, np.empty((columns[w.POOL, w.ROOM], 4), np.int64)]), jobs
         forms, offsets = np.empty(w.RUN_BYTES + self._form_bytes, np.uint8), np.zeros(count + 1, np.int64)
-        scratch = (
-            np.empty(w.STACK_SHAPE, np.int64),
-            np.empty(self._form_bytes // 16, np.int64),
-            forms,
-            offsets,
-        )
-        arguments = count, self._start, *table.arrays, columns, output, *scratch, keys
+        stack, marks = np.empty(w.STACK_SHAPE, np.int64), np.empty(self._form_bytes // 16, np.int64)
+        arguments = count, self._start, *table.arrays, columns, output, stack, marks, forms, offsets, keys
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(forms)]
 
         def runs() -> Iterator[Any]:
@@ -218,13 +213,9 @@ class _WalkedRecords(StoredRecords):
         self._reader, self._values, self._positions = reader, values, positions
         self._fields, self._digests = fields, digests
 
-    def fields(self, names: Collection[str]) -> list[Array]:
-        self._reader.names = self._reader.names.union(names)
+    def fields(self, names: Collection[str], always: bool = True) -> list[Array]:
+        self._reader.names[always] |= frozenset(names)
         return super().fields(names)
-
-    def whole(self) -> Array:
-        self._reader.whole = True
-        return super().whole()
 
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         reader = self._reader
