@@ -31,6 +31,7 @@ Views = tuple[Bytes, NDArray[np.int32], Int64s]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PACKAGE = Path(__file__).parents[1]
+_COMPILED = re.compile(rb"\n@(\w*kernel|subroutine)\n")
 #: What loads each kernel.
 _LOADERS: list[Callable[[], Any]] = []
 #: What a kernel may call, each with the function to compile for it, until Numba has been told.
@@ -82,9 +83,8 @@ def views(buffer: Bytes) -> Views:
 
 
 def kernel_modules() -> list[str]:
-    files = (
-        file for file in sorted(_PACKAGE.rglob("*.py")) if re.search(rb"\n@\w*kernel\n", file.read_bytes())
-    )
+    """Those that hold a kernel or a subroutine."""
+    files = (file for file in sorted(_PACKAGE.rglob("*.py")) if _COMPILED.search(file.read_bytes()))
     return [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files]
 
 
