@@ -1,8 +1,8 @@
-"""The records that the gate produces, from a batch's columns and the headers that it adds."""
+"""The headers that the gate produces. Each record's list is made only as it is produced."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
-from operator import add
+from operator import add, iadd
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from headrace.contracts.rules.violation_table import ViolationTable
 from headrace.kafka import headers as h
-from headrace.kafka.records import LazyRecords, OutputRecord
 from headrace.pipelines.gate.batch import GateBatch
 
 #: Headers by name, in order: a value for all records, a list with one for each, or those of some by position.
@@ -20,38 +19,25 @@ OwnHeaders = Sequence[h.Headers | None]
 _Item = TypeVar("_Item")
 
 
-def outputs_of(
-    batch: GateBatch,
-    positions: Sequence[int] | NDArray[np.intp],
-    own: OwnHeaders,
-    added: AddedHeaders,
-    values: Mapping[int, bytes] = {},
-) -> LazyRecords:
-    """Each has its `own` headers and then the `added` ones. Any of `values` takes the place of its own."""
-    at, sent, keys = np.asarray(positions, np.intp), batch.records.values, batch.records.keys
-    partitions, stamps = batch.verdicts.partitions[at], batch.records.stamps[at].clip(0)
-
-    def make() -> Iterator[OutputRecord]:
-        written = map(values.get, at.data, taken(sent, at)) if values else taken(sent, at)
-        headers = header_lists(at, own, added)
-        return zip(written, taken(keys, at), partitions.data, stamps.data, headers, strict=True)
-
-    return LazyRecords(len(at), make)
-
-
 def header_lists(positions: NDArray[np.intp], own: OwnHeaders, added: AddedHeaders) -> Iterator[h.Headers]:
-    columns, sparse = list[Iterable[Any]](), False
+    """Each has its `own` headers and then the `added` ones."""
+    parts, dense = list[Iterable[Any]](), list[Iterable[Any]]()  # A part gives a tuple of headers for each.
     for name, texts in added.items():
         if isinstance(texts, bytes):
-            columns.append(repeat((name, texts), len(positions)))
+            dense.append(repeat((name, texts), len(positions)))
         elif isinstance(texts, list):
-            columns.append(zip(repeat(name), texts))
+            dense.append(zip(repeat(name), texts))
+        elif len(texts) >= len(positions) and all(each := list(map(texts.get, positions.data))):
+            dense.append(zip(repeat(name), each))
         elif texts:
-            pairs = dict(zip(texts, zip(repeat(name), texts.values()), strict=True))
-            columns.append(map(pairs.get, positions.data))
-            sparse = True
-    rows: Iterable[Any] = zip(*columns, strict=True)
-    lists = map(list, map(filter, repeat(None), rows) if sparse else rows)
+            parts += [zip(*dense, strict=True)] if dense else []
+            singles = dict(zip(texts, zip(zip(repeat(name), texts.values())), strict=True))
+            parts.append(map(singles.get, positions.data, repeat(())))
+            dense = []
+    parts += [zip(*dense, strict=True)] if dense else []
+    lists: Iterator[Any] = map(list, parts[0])
+    for part in parts[1:]:
+        lists = map(iadd, lists, part)
     if not any(own):
         return lists
     return map(add, taken(own if all(own) else [one or [] for one in own], positions), lists)

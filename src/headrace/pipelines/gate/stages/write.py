@@ -1,6 +1,6 @@
 """Stage: turn each record into the outputs that its verdict calls for. The processor produces them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import compress, repeat
 from typing import Any
 
@@ -8,13 +8,12 @@ import numpy as np
 
 from headrace.catalog import quarantine as stored
 from headrace.kafka import headers as h
-from headrace.kafka.records import LazyRecords
+from headrace.kafka.records import LazyRecords, OutputRecord
 from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, GateBatch, VersionRecords
 from headrace.pipelines.gate.outputs import (
     AddedHeaders,
     OwnHeaders,
     header_lists,
-    outputs_of,
     replay_headers,
     rule_names,
     taken,
@@ -35,17 +34,33 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
         leaving = verdicts.outcomes == ACCEPTED
         leaving[list(version.absent)] = False
         positions = np.flatnonzero(leaving)
-        own, added = _passed_headers(batch, version), _validated_headers(batch, version, positions)
-        validated = outputs_of(batch, positions, own, added, version.decoded.encoded)
-        outputs[version.manifest.topics.validated] = validated
+        added = _validated_headers(batch, version, positions)
+        outputs[version.manifest.topics.validated] = _validated(batch, version, positions, added)
         if masker := maskers.get(version.stream.major):
             outputs[masker.topic] = _masked(batch, positions, version.masked, added, masker)
-    outputs[topics.quarantine], outputs[topics.inbox] = quarantine_outputs(batch), list(inbox_outputs(batch))
+    outputs[topics.quarantine], outputs[topics.inbox] = quarantine_outputs(batch), inbox_outputs(batch)
     if batch.replays:
         for position in verdicts.having(DUPLICATE).tolist():
             if replay := batch.replays.get(position):
                 open_set = batch.open_sets[batch.slots.item(position)]
                 open_set.note_end(stored.DUPLICATED, replay.slot, replay.number)
+
+
+def _validated(batch: GateBatch, version: VersionRecords, at: Positions, added: AddedHeaders) -> LazyRecords:
+    sent, keys, encoded = batch.records.values, batch.records.keys, version.decoded.encoded
+    own, slots, stamps = (
+        _passed_headers(batch, version),
+        batch.verdicts.partitions[at],
+        batch.records.stamps[at].clip(0),
+    )
+
+    def make() -> Iterator[OutputRecord]:
+        values = map(encoded.get, at.data, taken(sent, at)) if encoded else taken(sent, at)
+        return zip(
+            values, taken(keys, at), slots.data, stamps.data, header_lists(at, own, added), strict=True
+        )
+
+    return LazyRecords(len(at), make)
 
 
 def _masked(
