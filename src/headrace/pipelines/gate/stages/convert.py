@@ -1,6 +1,8 @@
 """Stage: during a migration, convert each record to the other major version, whose rules it must meet too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,10 +17,13 @@ from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch, Ve
 from headrace.pipelines.gate.stages.decode import RETIRED
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.envelope import Positions, frame
+from headrace.schemas.format import DecodedGroup
+from headrace.schemas.forms import UnknownForms, unknown_forms
 from headrace.schemas.model.columns import Array, values_of
 from headrace.schemas.model.json_data import from_json, to_json
 from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError, Type
 from headrace.schemas.model.violations import Violation
+from headrace.schemas.stored import ValueRecords
 
 #: Within the room that every record has for the gate's headers.
 _MAX_LOSSY_BYTES = 300
@@ -94,7 +99,7 @@ class VersionConverter:
         if source.marks:
             decoded.marks.update({at: source.marks[at] for at in decoded.rows.data if at in source.marks})
         if source.kept and not contract.drops_unknown:
-            _keep_unknown(source, decoded, made)
+            decoded = replace(decoded, parts=[_with_unknown(source, decoded, one) for one in decoded.parts])
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
         more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
         back = self._back.convert(made, decoded.columns(self._back.inputs))
@@ -122,22 +127,25 @@ class VersionConverter:
         return {at: text[:-1] if len(text) <= _MAX_LOSSY_BYTES + 1 else b"*" for at, text in pairs}
 
 
-def _keep_unknown(source: DecodedBatch, converted: DecodedBatch, records: Array) -> None:
+def _with_unknown(source: DecodedBatch, converted: DecodedBatch, part: DecodedGroup) -> DecodedGroup:
     """What JSON had besides its fields goes on with the converted record, and counts in its fingerprint."""
-    root, nested = converted.reader.root, {}
-    names = {field.name for field in root.fields}
-    for row, at in enumerate(converted.rows.data):
+    names, rows, pieces, whole = {field.name for field in part.type.fields}, list[int](), list[Any](), {}
+    for row, at in enumerate(part.positions.data):
         if kept := source.kept.get(at):
             converted.kept[at], keys = kept, from_json(kept)
             if times := source.cut.get(at):
                 converted.cut[at] = times
                 keys = {key: value for key, value in keys.items() if key not in dict(times)}
-            if names.isdisjoint(keys):
-                converted.beside[at] = keys
+            if isinstance(part.stored, ValueRecords) or not names.isdisjoint(keys):
+                whole[row] = {UNKNOWN_KEYS: to_json(keys)}
             else:
-                nested[row] = {UNKNOWN_KEYS: to_json(keys)}
-    for row, record in zip(nested, values_of(root, records.take(np.array([*nested], int))), strict=True):
-        converted.whole[converted.rows.item(row)] = record | nested[row]
+                pieces += (own := unknown_forms(part.type, keys))
+                rows += [row] * (len(own) // 2)
+    for row, record in zip(
+        whole, values_of(part.type, part.records.take([*whole])) if whole else (), strict=True
+    ):
+        converted.whole[part.positions.item(row)] = record | whole[row]
+    return part._replace(unknown=UnknownForms(rows, 0, 1, pieces[::2], pieces[1::2])) if rows else part
 
 
 def _differing(node: Type, *columns: Array) -> NDArray[np.bool_]:
