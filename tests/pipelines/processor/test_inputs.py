@@ -1,6 +1,7 @@
 """What a stream processor reads, and from where."""
 
 import json
+from contextlib import closing
 
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition, murmur2
@@ -8,8 +9,11 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 
 from headrace.core.clock import now_ms, show_time
 from headrace.core.errors import ConfigError, Refused
+from headrace.kafka.clients import Sender
 from headrace.kafka.records import Partition
 from headrace.ops.seek import seek
+from headrace.pipelines.processor.batch import CHUNK_RECORDS
+from headrace.pipelines.processor.consumer import BatchConsumer
 from tests.events import SCHEMA, avro, event, unframed
 from tests.kafka_workspace import eventually
 
@@ -181,3 +185,18 @@ def test_a_raw_topic_that_was_made_again_is_not_read_at_the_old_offsets(deployme
         eventually(lambda: "deleted and made again" in caplog.text)
         deployment.apply()
         eventually(lambda: deployment.status()["accepted"] == 20)
+
+
+def test_a_poll_ends_at_a_queues_worth_of_bytes_and_loses_no_record(deployment):
+    topic, values = deployment.create_topic("large", 1), [b"%0500d" % n for n in range(3_500)]
+    with Sender(deployment.env) as sender:
+        sender.send_all(topic, [(0, None, value, None) for value in values])
+    with closing(BatchConsumer(deployment.env, "large", 100_000)) as consumer:
+        consumer.rewind({Partition(topic, 0): 0})
+        read = []
+        while len(read) < len(values):
+            batch, reached = consumer.poll(10_000)
+            read += batch.values
+            assert len(batch) <= CHUNK_RECORDS + 200
+            assert not batch or reached[Partition(topic, 0)] == len(read)
+    assert read == values

@@ -54,7 +54,7 @@ class BatchConsumer:
         self._env, self._group = env, group
         self.limits, self.open_transactions = FetchLimits(queue_bytes), OpenTransactionDetector(env)
         self.dormant = False
-        #: Whether the last poll got as many records as it asked for.
+        #: Whether the last poll got as many records as it asked for, or a queue's worth of bytes.
         self.full = False
         #: The partitions for `assign` to leave out.
         self.paused = frozenset[Partition]()
@@ -95,7 +95,6 @@ class BatchConsumer:
         batch = RecordBatch.of(
             chain.from_iterable(self._consume(most, timeout if wait else _AHEAD_SECONDS, events))
         )
-        self.full = len(batch) + len(events) >= most
         self.limits.observe(len(batch), batch.size)
         reached = batch.next_offsets
         self._silent_since = math.inf if batch else min(self._silent_since, time.monotonic())
@@ -115,13 +114,15 @@ class BatchConsumer:
 
     def _consume(self, most: int, timeout: float, events: list[Message]) -> Iterator[Iterable[Message]]:
         """The records, a chunk at a time. Errors and ends of partitions are added to `events`."""
-        wanted, deadline = 1, math.inf
+        wanted, deadline, room = 1, math.inf, self.limits.queue_bytes
         while wanted:
             messages = self._consumer.consume(wanted, timeout)
             events += (found := list(filter(Message.error, messages)))
             yield filterfalse(Message.error, messages) if found else messages
             deadline, most = min(deadline, time.monotonic() + _LINGER_SECONDS), most - len(messages)
-            wanted = min(most, CHUNK_RECORDS) if len(messages) == wanted else 0
+            room -= sum(map(len, messages))  # They may be far larger than those that `most` was chosen for.
+            self.full = not most or room <= 0
+            wanted = min(most, CHUNK_RECORDS) if len(messages) == wanted and not self.full else 0
             timeout = max(0, deadline - time.monotonic())
 
     def _lagging(self) -> set[Partition]:
