@@ -53,8 +53,8 @@ def _made(term: Term, target: Type) -> pl.Expr | None:
             exact = (in_numpy(np.divide, whole, unit) == value) & (whole.abs() < 10**_FLOAT_DIGITS)
             return _bounded(pl.when(exact).then(whole).cast(pl.Int128), target)
         case "number", _ if is_exact:
-            whole = term.exact.bottom.bound == 1
-            return _bounded(top if whole else pl.when(top % bottom == 0).then(top // bottom), target)
+            is_whole = term.exact.bottom.bound == 1
+            return _bounded(top if is_whole else pl.when(top % bottom == 0).then(top // bottom), target)
         case _, meaning if meaning == moment and isinstance(term.value, Ratio):
             return _bounded(top // bottom // (DAY if moment == "date" else 1), target)
     return None

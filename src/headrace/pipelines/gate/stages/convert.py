@@ -34,10 +34,10 @@ def convert(batch: GateBatch, converters: Sequence["VersionConverter"]) -> None:
     if not (converters and (settings := batch.stream.pipeline.previous)):
         return
     (new, old), (up, down) = batch.versions, converters
-    old.absent = frozenset(np.flatnonzero(batch.times >= end_of(settings.retires)).tolist())
+    old.absent = frozenset(np.flatnonzero(late := batch.times >= end_of(settings.retires)).tolist())
     major, day = old.stream.major, settings.retires
     retired = Violation(RETIRED, "", f"version {major} retired on {day}, before the record arrived")
-    batch.verdicts.reject_each((at for at in old.absent if batch.majors[at] == major), retired)
+    batch.verdicts.reject_each(np.flatnonzero(late & (batch.majors == major)).tolist(), retired)
     for converter, source, target in (up, old.decoded, new), (down, new.decoded, old):
         wanted = batch.verdicts.outcomes == ACCEPTED
         wanted[list(target.absent)] = False
