@@ -130,7 +130,7 @@ class RecordBatch:
     @property
     def origins(self) -> NDArray[np.int64]:
         """Each record's partition and offset, as one number."""
-        return np.left_shift(self.numbers, OFFSET_BITS) | np.asarray(self.offsets, np.int64)
+        return self.numbers * (1 << OFFSET_BITS) + np.asarray(self.offsets, np.int64)
 
     @property
     def next_offsets(self) -> dict[Partition, int]:
