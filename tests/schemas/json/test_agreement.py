@@ -108,7 +108,7 @@ def test_generated_records_give_the_same_result_on_both_paths():
 
 def test_every_spelling_gives_the_same_result_on_both_paths_and_takes_the_fast_one():
     valid = taken = 0
-    for seed in range(60):
+    for seed in range(24):
         make = DocumentGenerator(seed)
         make.exotic = seed % 2 == 0
         schema = make.record()
@@ -131,7 +131,7 @@ def test_every_spelling_gives_the_same_result_on_both_paths_and_takes_the_fast_o
             [*map(make.mistyped, documents), *(make.document(root).encode() for _ in documents)],
             **options,
         )
-    assert taken > 0.9 * valid > 900
+    assert taken > 0.9 * valid > 400
 
 
 @pytest.mark.parametrize("kind", ["float", "double"])

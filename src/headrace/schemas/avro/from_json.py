@@ -48,7 +48,7 @@ class _Transcoded:
         return np.asarray(ends + self._added[self._places.searchsorted(ends, "right")])
 
     def jobs_at(self, ends: Int64s) -> Int64s:
-        return self.sizes[w.AVRO].searchsorted(ends) - 1
+        return np.asarray(self.sizes[w.AVRO].searchsorted(ends) - 1)
 
     def each_once(self, row: int, jobs: Positions, convert: Callable[[list[bytes]], list[Any]]) -> list[Any]:
         """Converts their texts in one call, without repeats: unknown keys often have few values."""
@@ -57,7 +57,7 @@ class _Transcoded:
         return list(found[texts.indices.to_numpy()].tolist())
 
     def table(self, row: int, width: int) -> Table:
-        return self.rows[row].view(np.int64).reshape(-1, width).transpose()
+        return np.frombuffer(self.rows[row].data, np.int64).reshape(-1, width).T
 
 
 class JsonTranscoder(GroupDecoder):
