@@ -45,7 +45,8 @@ class GateProcessor:
         self._applied = AppliedVersions(stream, catalog)
         self._catalog, self._writers = catalog, WriterSchemas(registry, manifest)
         self._limiter = limiter_of(stream, manifest, catalog.cluster.env)
-        self._footprint = MemoryFootprint(stream.schema)
+        hashed = {path for one in stream.versions if one.mask for path in one.mask.hashable}
+        self._footprint = MemoryFootprint(*(one.schema for one in stream.versions), hashed=hashed)
         self._pause = GatePause(catalog, stream.name, stream.pipeline.auto_pause, drain=drain)
         self._gate = Gate.create(
             stream,
@@ -129,6 +130,7 @@ class GateProcessor:
         first = batch.only(range(most)) if most < len(batch) else batch
         result, versions = self._gate.process(first, states, canary)
         for version in versions:
+            self._footprint.observe(version.decoded.parts)
             self._writers.register(version, result.outputs[version.manifest.topics.validated])
         self._pause.pause_if_alarmed()
         return replace(result, deferred=[*result.deferred, *range(most, len(batch))])
