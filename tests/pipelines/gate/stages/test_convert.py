@@ -96,6 +96,17 @@ def test_a_record_passes_as_it_came_and_is_converted_for_the_other_topic(driver)
     assert driver.outcome_counts == (3, 3, 0, 0)
 
 
+def test_unknown_keys_go_on_with_a_converted_record_and_count_in_its_fingerprint(driver):
+    for amount, coupon in (
+        ({"total_amount": 119}, "A"),
+        ({"net_amount": 100}, "A"),
+        ({"net_amount": 100}, "B"),
+    ):
+        driver.send(json.dumps(order("a", **amount, coupon=coupon, zone=1)).encode(), headers=[JSON])
+    assert driver.run().drain().outcome_counts == (3, 1, 1, 1)
+    assert marks(driver.v2[0])["unknown-fields"] == '{"coupon":"A","zone":1}'
+
+
 @pytest.mark.parametrize("most", [1, 7, 1000])
 def test_both_topics_hold_the_same_records_in_the_same_order_whatever_the_batches(driver, most):
     chance, states = random.Random(5), ("CREATED", "PAID", "SHIPPED")
