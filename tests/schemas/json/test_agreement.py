@@ -3,11 +3,13 @@
 import json
 from datetime import datetime, timedelta
 
+import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
 from headrace.schemas.avro.from_json import JsonTranscoder
 from headrace.schemas.fingerprints import Fingerprinter
+from headrace.schemas.format import DecodeFindings, JsonOptions
 from headrace.schemas.json.codec import JsonDecoder
 from tests.schemas.avro.reference import ReferenceReader
 from tests.schemas.generated import TIMES, Generator
@@ -173,3 +175,11 @@ def test_times_around_a_change_of_the_clock_give_the_same_result_on_both_paths()
     times = [datetime.fromisoformat(day) + timedelta(minutes=30 * n) for day in days for n in range(-2, 60)]
     for zone in "America/Santiago", "America/Havana", "Europe/Rome":
         assert agreed(record(v=MILLIS), [{"v": one.isoformat()} for one in times], timezones={"v": zone})
+
+
+def test_the_kernel_leaves_a_record_that_is_small_for_its_faults():
+    """Python would hold a note for each missing field of each item of the whole batch."""
+    root = parse(record(items=array(record("Item", **dict.fromkeys("abcdefgh", "int"))))).root
+    values = [json.dumps({"items": [{}] * count}).encode() for count in (1, 100)]
+    lenient = JsonTranscoder(root, b"id", JsonOptions(), lenient=True)
+    assert lenient.decode(values, np.arange(2), DecodeFindings())[0].positions.tolist() == [0]

@@ -97,8 +97,10 @@ def _convert(given: _Input, lenient: bool, output: _Output) -> bool:
     """After a value that does not fit, frames are dropped down to the last choice between branches."""
     (data, steps, choices, _, tokens, stack), used, top, level, fits = given, output[1], 1, 0, True
     # Nested unions could take exponential time, and the converter is to judge a record of too many fields.
-    work = min(MOST_FIELDS, tokens[0, t.NEXT] * (2 * len(steps) + 64) + tokens[0, t.END] - tokens[0, t.BEGIN])
-    while top > 0 and work > 0:
+    size = tokens[0, t.END] - tokens[0, t.BEGIN]
+    work = min(MOST_FIELDS, tokens[0, t.NEXT] * (2 * len(steps) + 64) + size)
+    notes_left = 16 + size // 16  # Each takes some hundred bytes in Python, and a missing field has none.
+    while top > 0 and work > 0 and notes_left >= 0:
         top, work = top - 1, work - 1
         frame = stack[np.uint64(top)]
         task, index, at, start = frame[_TASK], frame[_STEP], frame[_TOKEN], used[AVRO]
@@ -137,7 +139,7 @@ def _convert(given: _Input, lenient: bool, output: _Output) -> bool:
             index, at, used[AVRO] = frame[_STEP], frame[_TOKEN], start
             found = DEFERRED if at >= 0 else MISSING
         if found >= CUT:
-            used[AVRO] += found != CUT
+            used[AVRO], notes_left = used[AVRO] + (found != CUT), notes_left - 1
             for word in (found, index, used[AVRO]):
                 _bytes(word, 8, output, NOTES)
             if at >= 0:
