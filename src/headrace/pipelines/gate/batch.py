@@ -312,6 +312,12 @@ def _arrival_in(headers: Mapping[str, bytes | None]) -> tuple[int, str, int, int
     return found and (int(found[1]), found[2].decode(), int(found[3]), int(found[4]))
 
 
+def rows_change(stream: Stream) -> bool:
+    """Whether records with one key are versions of a row, of which consumers keep the last."""
+    dedupe = stream.pipeline.dedupe
+    return stream.pipeline.tombstones == "pass" or dedupe.updates == "accept" or bool(dedupe.version)
+
+
 def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Array]:
     """The valid records at the `wanted` positions, as the reader's type has them, and those positions."""
     reader = _widened(decoded.reader.root, decoded.reader.root)  # A copy, so JSON's unknown keys go too.

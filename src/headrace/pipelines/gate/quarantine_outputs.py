@@ -14,9 +14,8 @@ from headrace.catalog import quarantine as stored
 from headrace.catalog.inbox import PACK_HEADERS, PACK_RECORDS, InboxPack
 from headrace.kafka import headers as h
 from headrace.kafka.records import HEADER_BYTES, LazyRecords, OutputRecord, record_bytes, usable_bytes
-from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch, digits
+from headrace.pipelines.gate.batch import FORWARDED, QUARANTINED, GateBatch, digits, rows_change
 from headrace.pipelines.gate.outputs import AddedHeaders, header_lists, replay_headers, rule_names, taken
-from headrace.pipelines.gate.stages.superseded import rows_change
 from headrace.schemas.model.violations import personal_digest
 
 _MAX_MESSAGE_CHARS = 400

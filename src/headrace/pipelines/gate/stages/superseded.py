@@ -20,6 +20,7 @@ from headrace.contracts.stream import Stream
 from headrace.contracts.validation import KafkaKeys
 from headrace.kafka.records import OFFSET_BITS
 from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch
+from headrace.pipelines.gate.batch import rows_change as rows_change
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation
@@ -68,12 +69,6 @@ class ArrivalOrder:
         if 0 < origin ^ other < _OFFSETS and bisect(moves, time) == bisect(moves, other_time):
             return origin > other
         return time > other_time
-
-
-def rows_change(stream: Stream) -> bool:
-    """Whether records with one key are versions of a row, of which consumers keep the last."""
-    dedupe = stream.pipeline.dedupe
-    return stream.pipeline.tombstones == "pass" or dedupe.updates == "accept" or bool(dedupe.version)
 
 
 def repeats_supersede(stream: Stream) -> bool:
