@@ -77,7 +77,8 @@ class JsonStepTable:
                 default = self._span(self.encoder(node)(field.blank))
         children, deferred = self._children[unrolled(node)], self._lenient and node.kind == "union"
         for text, meaning in () if deferred else _meanings(node, children).items():
-            self._names.append([children, *self._span(text.encode()), meaning])
+            # An alias may hold half of a surrogate pair, which then matches no key.
+            self._names.append([children, *self._span(text.encode(errors="surrogatepass")), meaning])
         node, zone = unrolled(node), -1
         action, size, scale = _ACTIONS[node.kind], node.size or len(node.fields), node.scale
         if node.logical == "decimal":
