@@ -92,6 +92,7 @@ def _announce(link: str) -> None:
 def prepare_process(log_format: str | None = None) -> threading.Event:
     """Sets this process up as a worker. The first signal sets the event; a second one kills."""
     from headrace.core.logs import start_logging
+    from headrace.pipelines.processor.budget import tune_malloc
 
     stop = threading.Event()
 
@@ -109,6 +110,7 @@ def prepare_process(log_format: str | None = None) -> threading.Event:
     # A batch is a hundred thousand short-lived tuples, which the collector would walk again and again.
     gc.freeze()
     gc.set_threshold(500_000)
+    tune_malloc()
     return stop
 
 
