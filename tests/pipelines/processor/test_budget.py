@@ -146,6 +146,13 @@ def test_a_value_of_one_byte_that_is_masked_counts_as_a_whole_hash():
     assert MemoryFootprint(schema, hashed=["more[]"]).per_byte > MemoryFootprint(schema).per_byte + 2 * 64
 
 
+def test_a_long_default_counts_for_every_record_and_item():
+    long = {"name": "note", "type": "string", "default": "x" * 10_000}
+    items = with_field({"type": "array", "items": {"type": "record", "name": "Item", "fields": [long]}})
+    assert MemoryFootprint(parse({**SCHEMA, "fields": [long]})).per_record > 10_000
+    assert MemoryFootprint(parse(items)).per_byte > 10_000
+
+
 def test_starved_partitions_get_turns_until_all_have_been_read(monkeypatch):
     monkeypatch.setattr(consumer, "_TURN_SECONDS", -1)
     turns, backlog, read = PartitionRotation(), set("abc"), []

@@ -23,7 +23,7 @@ from headrace.kafka.records import OFFSET_BITS, Partition
 
 if TYPE_CHECKING:  # Commands that only read the ledger must not wait for Polars to load.
     from headrace.schemas.format import DecodedGroup, RecordSchema
-    from headrace.schemas.model.types import Type
+    from headrace.schemas.model.types import Field, Type
 
 Ref = TypeVar("Ref")
 
@@ -214,9 +214,10 @@ class MemoryFootprint:
         self._unread = set() if whole else self._unread.difference(read)
         unread, most_fields, expansion = self._unread if self._observed else (), 0, 0
         for root in self._roots:
-            types = [one.type for one in root.fields if one.name not in unread]
-            most_fields = max(most_fields, sum(self._decoded_bytes(one, _VIOLATION_BYTES) for one in types))
-            for node in chain.from_iterable(one.walk() for one in types):
+            fields = [one for one in root.fields if one.name not in unread]
+            columns = sum(self._decoded_bytes(one.type, _VIOLATION_BYTES) for one in fields)
+            most_fields = max(most_fields, columns + _default_bytes(fields))
+            for node in chain.from_iterable(one.type.walk() for one in fields):
                 if node.kind in ("array", "map", "recursion"):
                     item = self._decoded_bytes(node.inner, _OBJECT_BYTES * (node.kind == "recursion"))
                     expansion = max(expansion, item // max(1, _least_encoded(node.inner)))
@@ -234,6 +235,7 @@ class MemoryFootprint:
             (_OBJECT_BYTES if one.kind in ("union", "recursion") else _COLUMN_BYTES)
             + max(map(len, one.symbols), default=0)
             + _HASH_BYTES * (one.path in self._hashed)
+            + _default_bytes(one.fields)
             + more
             for one in _columns(node)
         )
@@ -251,6 +253,11 @@ def _int64s(numbers: Iterable[int | None]) -> array[int]:
 
 def _lengths(parts: list[Any]) -> array[int]:
     return _int64s(map(len if all(parts) else length_hint, parts))
+
+
+def _default_bytes(fields: Iterable[Field]) -> int:
+    """A field that a writer lacks takes its default in every row."""
+    return sum(len(str(one.blank or "")) for one in fields)
 
 
 def _columns(node: Type) -> Iterator[Type]:
