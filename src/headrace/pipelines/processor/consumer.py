@@ -7,13 +7,18 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, filterfalse
 from typing import NamedTuple
 
+import numpy as np
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+from numpy.typing import NDArray
 
+from headrace.catalog.inbox import PACK_HEADERS
 from headrace.config.settings import Environment
 from headrace.core.clock import now_ms
 from headrace.kafka import clients
 from headrace.kafka.errors import translate_error
 from headrace.kafka.fetch_limits import FetchLimits
+from headrace.kafka.header_table import HeaderTable
+from headrace.kafka.headers import FORMAT
 from headrace.kafka.records import Partition, offset_of, partition_of
 from headrace.kafka.transactions import OpenTransactionDetector
 from headrace.pipelines.processor.batch import CHUNK_RECORDS, RecordBatch
@@ -50,8 +55,8 @@ class BatchConsumer:
     brings back an ordinary consumer.
     """
 
-    def __init__(self, env: Environment, group: str, queue_bytes: int) -> None:
-        self._env, self._group = env, group
+    def __init__(self, env: Environment, group: str, queue_bytes: int, inbox: str = "") -> None:
+        self._env, self._group, self._inbox = env, group, inbox
         self.limits, self.open_transactions = FetchLimits(queue_bytes), OpenTransactionDetector(env)
         self.dormant = False
         #: Whether the last poll got as many records as it asked for, or a queue's worth of bytes.
@@ -95,7 +100,8 @@ class BatchConsumer:
         batch = RecordBatch.of(
             chain.from_iterable(self._consume(most, timeout if wait else _AHEAD_SECONDS, events))
         )
-        self.limits.observe(len(batch), batch.size)
+        sizes = sizes_without_packs(batch, self._inbox)
+        self.limits.observe(len(sizes), int(sizes.sum()))
         reached = batch.next_offsets
         self._silent_since = math.inf if batch else min(self._silent_since, time.monotonic())
         for event in events:
@@ -136,6 +142,13 @@ class BatchConsumer:
     def _connect(self) -> Consumer:
         required = {"enable.partition.eof": True, **({"fetch.wait.max.ms": 2_000} if self.dormant else {})}
         return clients.consumer(self.limits.applied_to(self._env), self._group, required)
+
+
+def sizes_without_packs(batch: RecordBatch, inbox: str) -> NDArray[np.int64]:
+    """A pack says nothing of how large records are. The queue's limit in bytes bounds packs."""
+    marked = np.flatnonzero(HeaderTable.of(batch.headers).has(FORMAT)).tolist()
+    packs = [at for at in marked if batch.topics[at] == inbox and batch.headers[at] == PACK_HEADERS]
+    return np.delete(batch.sizes, packs)
 
 
 @dataclass

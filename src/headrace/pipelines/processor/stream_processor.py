@@ -118,7 +118,9 @@ class StreamProcessor:
         self._membership = GroupMembership(cluster.env, topology.group, topology.inbox.name, worker)
         self._allowance = budget.join()
         self._allowance.renew()
-        self._consumer = BatchConsumer(cluster.env, topology.group, self._allowance.fetch_bytes)
+        self._consumer = BatchConsumer(
+            cluster.env, topology.group, self._allowance.fetch_bytes, topology.inbox.name
+        )
         self._stores = StateStores(cluster, directory, budget.state)
         self._cleaner = StateCleaner(cluster, processor, self._stores, tuning.skew_ms)
         self._drain = DrainCheck(cluster)
