@@ -192,3 +192,16 @@ def test_no_value_raises_and_no_verdict_depends_on_the_batch(wild_rules, rows):
     mirrored = wild_rules.validate(pl.concat([backwards, frame], rechunk=False)).errors
     assert together == {len(rows) - 1 - row: found for row, found in mirrored.items() if row < len(rows)}
     assert wild_rules.validate(frame.slice(1, 1)).errors.get(0) == together.get(1)
+
+
+def test_an_array_is_not_copied_for_each_of_its_items(monkeypatch):
+    sizes, explode = [], pl.DataFrame.explode
+
+    def measured(*arguments, **options):
+        sizes.append((frame := explode(*arguments, **options)).estimated_size())
+        return frame
+
+    monkeypatch.setattr(pl.DataFrame, "explode", measured)
+    frame = orders(*[{"limit_": 1, "items": [{"sku": "a", "qty": 1, "tags": ["b"]}] * 300}] * 2)
+    assert broken(NESTED, frame) == [[], []]
+    assert max(sizes) < 10 * frame.estimated_size()
