@@ -69,7 +69,7 @@ class Commit(NamedTuple):
 
     @property
     def records(self) -> float:
-        """One that waits in the inbox has had one of its two passes, and counts as half."""
+        """One that waits in the inbox counts as half. That is rough, so few may wait where a timing ends."""
         return (self.read + self.settled) / 2
 
 
@@ -81,8 +81,11 @@ def commits(program: Program, bench: Bench, progress: Progress, span: range) -> 
         peak = max(peak, program.resident_bytes())
         read, settled = progress.counts(bench.cluster)
         if settled > done:
-            done, moved = settled, time.monotonic()
-            yield Commit(moved, read, settled, peak, program.cpu_seconds(), cpu_seconds(bench.broker))
+            moved, spent = time.monotonic(), (program.cpu_seconds(), cpu_seconds(bench.broker))
+            if progress.inbox:  # The offsets and the outputs of one commit do not show at the same moment.
+                time.sleep(_POLL_SECONDS / 2)
+                read, settled = progress.counts(bench.cluster)
+            yield Commit(moved, read, done := settled, peak, *spent)
         elif time.monotonic() - moved > _STALL_SECONDS:
             raise program.failure(f"stalled after {done:,} of {span.stop:,} records")
 
@@ -93,7 +96,7 @@ def timing(seen: list[Commit], warm_up: float = 0, untimed: int = 2) -> Timing:
     The last may wait for a timer. It is also short, so where a contender works ahead of its commits,
     the one before it holds less work.
     """
-    timed = [commit for commit in seen[: len(seen) - untimed] if commit.settled >= warm_up]
+    timed = [commit for commit in seen[: len(seen) - untimed] if commit.read >= warm_up]
     if len(timed) < 2:
         raise ClickException("the run had too few commits to be timed; raise --records")
     first, last = timed[0], timed[-1]

@@ -12,7 +12,7 @@ CONTENDERS = {
     "headrace": _headrace("Clean input"),
     "violations": _headrace("10% rule violations", mix=Mix(broken_one_in=10)),
     "undecodable": _headrace("1% undecodable", mix=Mix(undecodable=True)),
-    "unkeyed": _headrace("Unkeyed producers", mix=Mix(keyed=False)),
+    "unkeyed": _headrace("Unkeyed producers", mix=Mix(keyed=False), warm_up=0.05),
 }
 TARGETS = {("violations", "headrace"): 0.7, ("undecodable", "headrace"): 0.4, ("unkeyed", "headrace"): 0.55}
 

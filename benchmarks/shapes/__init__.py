@@ -6,7 +6,7 @@ other runs, so no run pays for a start or for the JVM's compiler.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
-from itertools import product
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -19,10 +19,13 @@ from benchmarks.programs import running
 from benchmarks.report import Result, mebibytes, print_table
 from benchmarks.shapes import contenders
 from benchmarks.shapes.definitions import SHAPES, Shape
-from benchmarks.shapes.inputs import ShapedInput, fill
+from benchmarks.shapes.inputs import ShapedInput, plan
 from benchmarks.timing import Timing, commits, log_rates, timing
 
 LEAST_RATIO = 2.0
+
+#: The share of a new backlog that is not timed, in which a contender that was idle gets going.
+_LEAD_IN = 0.1
 
 
 class _Engine(NamedTuple):
@@ -68,10 +71,10 @@ def _measure(bench: Bench, name: str, options: Options) -> _Outcome:
     results = {key: Result(f"{shape.title} ({one.title})", shape.records, []) for key, one in engines.items()}
     marks = [(1 + number) * shape.records for number in range(options.runs + 1)]
     with ExitStack() as afterwards:
-        shaped = fill(afterwards.enter_context(bench.lane()).env, shape, marks[-1])
+        shaped = plan(afterwards.enter_context(bench.lane()).env, shape, marks[-1])
         lanes = {key: afterwards.enter_context(bench.lane()) for key in engines}
         jobs = {key: engines[key].prepare(lane, shaped) for key, lane in lanes.items()}
-        for key, last in _take_turns(bench, lanes, jobs, marks):
+        for key, last in _take_turns(bench, shaped, lanes, jobs, marks):
             (timings := results[key].timings).append(last)
             click.echo(f"Run {len(timings)}, {name}, {key}: {last.per_second:,.0f} records/s", err=True)
         for key, job in jobs.items():
@@ -81,27 +84,31 @@ def _measure(bench: Bench, name: str, options: Options) -> _Outcome:
 
 
 def _take_turns(
-    bench: Bench, lanes: Mapping[str, Lane], jobs: Mapping[str, Job], marks: list[int]
+    bench: Bench, shaped: ShapedInput, lanes: Mapping[str, Lane], jobs: Mapping[str, Job], marks: list[int]
 ) -> Iterator[tuple[str, Timing]]:
-    """A turn ends at the first commit past the next mark. The turn to the first mark is the warm-up."""
+    """A turn ends at the first commit past the next mark. The turn to the first mark is the warm-up.
+
+    With an inbox, each turn gets a backlog of its own. Or a contender could leave second passes to the next.
+    """
     keys = list(reversed(jobs))  # Headrace's session would not outlast the start and warm-up of a JVM.
+    apart, programs = not shaped.shape.mix.keyed, {}
+    shaped.send(0, marks[0 if apart else -1])
     with ExitStack() as afterwards:
-        programs = {}
         for key in keys:
             program = programs[key] = afterwards.enter_context(running(jobs[key].command, lanes[key].folder))
             log_rates(list(commits(program, bench, jobs[key].progress, range(marks[0]))), "Warm-up")
             program.suspend()
-        for mark, key in product(marks[1:], keys):
-            program, progress = programs[key], jobs[key].progress
-            done = progress.counts(bench.cluster)[1]  # A commit may have overtaken the signal.
-            program.resume()
-            seen = list(commits(program, bench, progress, range(done, mark)))
-            if mark < marks[-1]:
-                program.suspend()
-                yield key, timing(seen, untimed=0)
-            else:
-                program.stop()
-                yield key, timing(seen, untimed=_ENGINES[key].untimed)
+        for start, mark in pairwise(marks):
+            if apart:
+                shaped.send(start, mark)
+            for key in keys:
+                program, progress, is_last = programs[key], jobs[key].progress, mark == marks[-1]
+                done = progress.counts(bench.cluster)[1]  # A commit may have overtaken the signal.
+                program.resume()
+                seen = list(commits(program, bench, progress, range(done, mark)))
+                (program.stop if is_last else program.suspend)()
+                lead_in = start + _LEAD_IN * (mark - start) if apart else 0
+                yield key, timing(seen, lead_in, _ENGINES[key].untimed if apart or is_last else 0)
 
 
 def _row(outcome: _Outcome) -> dict[str, str]:

@@ -37,9 +37,12 @@ class ShapedInput(NamedTuple):
     mean_bytes: float
     #: What the masked topic or the second version's must hold, given its schema's id.
     second_output: Callable[[int], Tally]
+    #: Sends the records from one number up to another.
+    send: Callable[[int, int], None]
 
 
-def fill(env: Environment, shape: Shape, count: int) -> ShapedInput:
+def plan(env: Environment, shape: Shape, count: int) -> ShapedInput:
+    """The topic is left empty."""
     topic = f"{env.prefix}shaped"
     schema = _schema(shape.fields if shape.read_fields is None else shape.read_fields)
     writer = _schema(shape.fields).replace(
@@ -48,9 +51,12 @@ def fill(env: Environment, shape: Shape, count: int) -> ShapedInput:
     schema_id, writer_id = register(env, f"{topic}-stream", schema), register(env, f"{topic}-value", writer)
     sent = _shaped(_orders(count, shape.mix, 0), shape, writer_id, schema_id)
     source = create_input(env, topic, shape.mix, sent)
-    send(env, sent, topic, headers=PRODUCER_HEADERS if shape.headers else None)
     second = _second_output(shape, sent) if shape.masked or shape.two_versions else lambda _: Tally()
-    return ShapedInput(shape, source, schema, schema_id, sent["value"].bin.size().mean(), second)
+
+    def send_part(start: int, stop: int) -> None:
+        send(env, sent[start:stop], topic, headers=PRODUCER_HEADERS if shape.headers else None)
+
+    return ShapedInput(shape, source, schema, schema_id, sent["value"].bin.size().mean(), second, send_part)
 
 
 def next_version(text: str) -> str:
