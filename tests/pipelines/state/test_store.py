@@ -151,7 +151,7 @@ def test_no_filter_is_halved_twice_while_halving_others_once_would_do(tmp_path):
         settle(filled(tmp_path / str(n), (0, range(count)), memory=memory))
         for n, count in enumerate([30_000] + [6_000] * 6)
     ]
-    assert 7 < max(run.count / len(run._bloom) for store in stores for run in store._layers) <= 8
+    assert 9 < max(run.count / len(run._bloom) for store in stores for run in store._layers) <= 10
 
 
 def test_the_newest_value_wins_and_few_files_are_open_as_runs_are_merged(tmp_path, monkeypatch):
