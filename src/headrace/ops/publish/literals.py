@@ -126,8 +126,8 @@ def read_instant(text: str) -> dict[str, str]:
 def unix_time(text: str) -> str | None:
     if not (match := _EPOCH.fullmatch(text)):
         return None
-    (days, seconds), fraction = divmod(int(match[1]), 86_400), match[2]
-    return f"{_unix_day(days)}T{_clock_at(seconds)}{'.' + fraction if fraction else ''}Z"
+    day, clock = _unix_day((seconds := int(match[1])) // 86_400), _clock_at(seconds % 86_400)
+    return f"{day}T{clock}.{match[2]}Z" if match[2] else f"{day}T{clock}Z"
 
 
 @lru_cache(maxsize=4096)

@@ -42,7 +42,7 @@ def publish(
     rows = read_rows(path, columns, options, progress, required=required, aliases=aliases, notice=notice)
     result, limit = PublishResult(partitioner.topic.name), partitioner.limit
     sent_by, version = (h.PRODUCER, producer.encode()), h.version_header(stream.major)
-    settings = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2), "linger.ms": 50}
+    settings = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2), "linger.ms": 100}
     room = usable_bytes(limit) - record_bytes(None, None, [JSON_HEADER, sent_by, (h.ORIGIN, b""), version])
     place = f"{path.name}, line ".encode(errors="replace")
     with Sender(catalog.cluster.env, settings) as sender:
