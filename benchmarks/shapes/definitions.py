@@ -90,7 +90,7 @@ SHAPES = {
     "micros": Shape("Another time unit", micros=True),
     "masked": Shape("A masked topic", masked=True, keeps=("clean", 0.4)),
     "versions": Shape("Two versions", two_versions=True, keeps=("clean", 0.4)),
-    "unkeyed": Shape("Unkeyed producers", mix=Mix(keyed=False), keeps=("clean", 0.55)),
+    "unkeyed": Shape("Unkeyed producers", records=600_000, mix=Mix(keyed=False), keeps=("clean", 0.55)),
     "half-failing": Shape("Half failing", records=750_000, mix=Mix(broken_one_in=2), keeps=("clean", 0.5)),
     "all-failing": Shape("All failing", records=1_500_000, mix=Mix(broken_one_in=1)),
     "wide": Shape("200 fields", _flat(190), records=220_000),
