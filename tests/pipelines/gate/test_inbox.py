@@ -11,6 +11,7 @@ from headrace.core.errors import ConfigError
 from headrace.pipelines.gate.inbox import InboxUnpacker
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
+from headrace.pipelines.processor.consumer import sizes_without_packs
 from tests.events import avro, event
 from tests.gate_driver import NOW, DriverRecord, GateDriver
 
@@ -43,6 +44,7 @@ def test_no_more_packs_are_unpacked_than_the_batch_has_room_for(tmp_path):
     batch = RecordBatch.of(
         Message("inbox", 3, offset, None, pack.value, pack.headers, timestamp=(1, NOW)) for offset in range(9)
     )
+    assert [len(sizes_without_packs(batch, inbox)) for inbox in ("inbox", "another")] == [0, 9]
     inbox = InboxUnpacker(batch, driver.transactions(), driver.gate.manifest, 3)
     assert list(inbox.records.offsets) == [0, 0, 1, 1]
     assert inbox.complete(ProcessorResult()).deferred == range(2, 9)
