@@ -18,7 +18,7 @@ DEFAULT_BYTES = 1024 * MIB
 #: What the interpreter and its libraries take, and the Kafka clients and threads of each job.
 _PROCESS_BYTES, _JOB_BYTES = 240 * MIB, 6 * MIB
 #: What Numba adds to that, once a gate or join has called a kernel.
-_KERNEL_BYTES = 88 * MIB
+_KERNEL_BYTES = 104 * MIB
 #: What is set aside for the monitor's process, unless it is seen to take more.
 MONITOR_BYTES = 256 * MIB
 _LEAST_POOL_BYTES = 64 * MIB
