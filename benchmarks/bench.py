@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from confluent_kafka import KafkaError
 
 from headrace.config.settings import Environment
 from headrace.config.stack_directory import SERVICES, StackDirectory
@@ -78,7 +79,9 @@ class Bench:
         admin = clients.admin_client(self.env)
         if names := [name for name in admin.list_topics(timeout=clients.TIMEOUT).topics if mark in name]:
             for answer in admin.delete_topics(names).values():
-                answer.result()
+                # One that has just been deleted may still be listed.
+                if (error := answer.exception()) and error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise error
 
 
 @contextmanager

@@ -70,6 +70,7 @@ def _measure(bench: Bench, name: str, options: Options) -> _Outcome:
     engines = {key: _ENGINES[key] for key in _chosen(_ENGINES, options)}
     results = {key: Result(f"{shape.title} ({one.title})", shape.records, []) for key, one in engines.items()}
     marks = [(1 + number) * shape.records for number in range(options.runs + 1)]
+    marks[-1] += shape.records // 3  # For the commits at the end, which are not timed.
     with ExitStack() as afterwards:
         shaped = plan(afterwards.enter_context(bench.lane()).env, shape, marks[-1])
         lanes = {key: afterwards.enter_context(bench.lane()) for key in engines}
