@@ -1,5 +1,6 @@
 """Stage: make a copy of each valid record with no personal data in it, for the masked topic."""
 
+import hashlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,12 +8,11 @@ import pyarrow as pa
 
 from headrace.catalog.manifest import MaskedTopic
 from headrace.contracts.stream import Stream
-from headrace.core.hmac_sha256 import ColumnHmac
 from headrace.kafka import headers as h
 from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, GateBatch, lengths, stored_records
 from headrace.schemas.envelope import frame
-from headrace.schemas.model.columns import BINARY, Array
+from headrace.schemas.model.columns import BINARY, TEXT, Array
 from headrace.schemas.model.violations import Violation
 
 _KEY_AND_HEADER_BYTES = 64 * 1024
@@ -46,10 +46,23 @@ class Masker:
         #: The headers that the masked topic gets. A producer's may hold anything.
         self.shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.OVERRIDDEN, h.CONVERTED, h.LOSSY, h.REPLAYED}
         self.shown |= set() if stream.has_personal_position else {h.GEOHASH}
-        self._digests = ColumnHmac(secret).hexdigests
+        # HMAC by RFC 2104. Hashing the padded key only once takes a third of the time of `hmac.digest`.
+        key = (secret if len(secret) <= 64 else hashlib.sha256(secret).digest()).ljust(64, b"\0")
+        self._inner, self._outer = (hashlib.sha256(bytes(byte ^ pad for byte in key)) for pad in (0x36, 0x5C))
 
     def values(self, records: Array) -> list[bytes]:
         return self._codec.write_columns(self._prefix, self.mask.masked(records, self._digests))
 
     def keys(self, keys: list[bytes | None]) -> list[bytes | None]:
         return list(self._digests(pa.array(keys, BINARY)).view(BINARY).to_numpy(zero_copy_only=False))
+
+    def _digests(self, texts: Array) -> Array:
+        """Each distinct text is hashed once. A null stays null."""
+        distinct, digests = texts.dictionary_encode(), []
+        new_inner, new_outer = self._inner.copy, self._outer.copy
+        for text in distinct.dictionary.to_numpy(zero_copy_only=False):
+            inner, outer = new_inner(), new_outer()
+            inner.update(text)
+            outer.update(inner.digest())
+            digests.append(outer.hexdigest())
+        return pa.array(digests, TEXT).take(distinct.indices)
