@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
@@ -14,6 +15,7 @@ from headrace.config.settings import Environment, RegistrySettings
 from headrace.kafka import clients
 from headrace.kafka.admin import describe_groups
 from headrace.kafka.cluster import Cluster
+from headrace.kafka.group_offsets import read_group_offsets
 from headrace.kafka.records import Partition
 
 OFFSET_FETCH = 9
@@ -109,3 +111,18 @@ def test_clients_that_an_outage_has_replaced_are_freed_without_the_collector(mon
     finally:
         gc.enable()
     assert made == [0, 1, 1, 1, 1]
+
+
+def test_offsets_are_read_by_an_interpreter_that_prints_as_it_starts(deployment, tmp_path, monkeypatch):
+    topic = deployment.create_topic("read", 1)
+    with closing(clients.consumer(deployment.env, "billing")) as consumer:
+        consumer.commit(offsets=[TopicPartition(topic, 0, 7)], asynchronous=False)
+    (tmp_path / "sitecustomize.py").write_text("print('started', flush=True); print('buffered')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert deployment.cluster.group_offsets()[topic] == {deployment.env.prefix + "billing": {0: 7}}
+
+
+def test_a_process_that_cannot_be_started_is_a_failed_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
+    with pytest.raises(KafkaException, match="No such file"):
+        read_group_offsets({}, 1)

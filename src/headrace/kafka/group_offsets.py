@@ -18,6 +18,8 @@ from confluent_kafka.admin import AdminClient
 from headrace.kafka.errors import TRANSIENT
 
 _START_SECONDS = 30
+#: The answer follows this. An interpreter may print as it starts, as one with a monitoring agent does.
+_ANSWER = b"\0answer\0"
 
 #: By topic, then by group, then by the partition's number.
 GroupOffsets = dict[str, dict[str, dict[int, int]]]
@@ -29,9 +31,9 @@ def read_group_offsets(settings: dict[str, Any], seconds: float) -> GroupOffsets
     command, request = [sys.executable, "-P", "-m", __name__], pickle.dumps((settings, seconds))
     try:
         reply = subprocess.check_output(command, input=request, timeout=2 * seconds + _START_SECONDS)
-    except subprocess.SubprocessError as failure:
+    except (subprocess.SubprocessError, OSError) as failure:
         raise KafkaException(KafkaError(KafkaError._TRANSPORT, str(failure))) from None
-    answer: GroupOffsets | tuple[int, str] = pickle.loads(reply)
+    answer: GroupOffsets | tuple[int, str] = pickle.loads(reply.partition(_ANSWER)[2])
     if isinstance(answer, tuple):
         raise KafkaException(KafkaError(*answer))
     return answer
@@ -69,7 +71,7 @@ def _main() -> None:
         answer: object = _ask(*pickle.load(sys.stdin.buffer))
     except KafkaException as failure:
         answer = failure.args[0].code(), failure.args[0].str()
-    pickle.dump(answer, sys.stdout.buffer)
+    sys.stdout.buffer.write(_ANSWER + pickle.dumps(answer))
 
 
 if __name__ == "__main__":
