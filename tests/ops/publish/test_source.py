@@ -62,3 +62,8 @@ def test_progress_rises_to_twice_the_size(reader, text):
 def test_a_wrong_option_is_refused_by_name(option):
     with pytest.raises(ConfigError, match=f"--{option} takes .* not 'hex'"):
         FileOptions(**{option: "hex"})
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_a_byte_of_another_encoding_is_found_whatever_ends_the_lines(reader, end):
+    assert ":5002: the file is not UTF-8" in reader.refusal(ROWS.replace("\n", end).encode("mac-roman"))

@@ -131,7 +131,8 @@ class TextFile:
                 line += piece[-1] in "\r\n"
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
-                line += error.object.count(b"\n", 0, error.start)
+                before = error.object[: error.start].decode(error.encoding, "ignore")
+                line += before.count("\n") + before.count("\r") - before.count("\r\n")
                 cause = f"byte 0x{error.object[error.start]:02X}"
         remedy = "Save it as UTF-8, or name its encoding, such as --encoding cp1252 or --encoding utf-16."
         encoding = self._codec.upper().removesuffix("-SIG")
