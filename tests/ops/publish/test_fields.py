@@ -1,11 +1,13 @@
 import random
 import re
+import sys
 from decimal import Decimal
 
 import polars as pl
 import pytest
 
 from headrace.core.errors import ConfigError
+from headrace.ops.publish.literals import read_time
 
 MONEY = pl.Decimal(38, 2)
 INSTANT = pl.Datetime("ms", "UTC")
@@ -138,3 +140,10 @@ def test_a_column_is_read_as_its_cells_are_one_by_one(reader, monkeypatch, dtype
         with monkeypatch.context() as patch:
             patch.setattr("headrace.ops.publish.source._CHUNK_RECORDS", 1)
             assert outcome(cells, " ") == together
+
+
+def test_a_cell_too_long_to_be_a_time_is_not_remembered():
+    cell = "9:30" * 1_000
+    held = sys.getrefcount(cell)
+    assert not read_time(cell)
+    assert sys.getrefcount(cell) == held

@@ -84,7 +84,7 @@ def split_moment(text: str) -> tuple[str, str | None]:
     """A day in digits as it is written, and the time after it in ISO 8601. None for any other text."""
     if not (match := _DAY_AND_CLOCK.fullmatch(text)):
         return text, None
-    return match[1], match[2] or read_time(match[3]).get(ANY)
+    return match[1], match[2] or _time_of_day(match[3])
 
 
 def split_currency(text: str) -> tuple[str, str]:
@@ -148,10 +148,13 @@ def read_serial(text: str) -> dict[str, str]:
     return {ANY: (datetime(1899, 12, 30) + timedelta(seconds=seconds)).isoformat()}
 
 
-@lru_cache(maxsize=4096)
 def read_time(text: str) -> dict[str, str]:
-    match = len(text) <= _LONGEST and _TIME.fullmatch(" ".join(text.split()))
-    return {ANY: clock} if match and (clock := _clock(match)) else {}
+    return {ANY: clock} if len(text) <= _LONGEST and (clock := _time_of_day(text)) else {}
+
+
+@lru_cache(maxsize=4096)
+def _time_of_day(text: str) -> str | None:
+    return _clock(match) if (match := _TIME.fullmatch(" ".join(text.split()))) else None
 
 
 def whole_day(moment: str) -> str | None:
