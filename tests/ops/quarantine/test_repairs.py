@@ -107,6 +107,8 @@ def test_an_edited_file_keeps_masked_items_in_place_and_refuses_a_moved_mask(dep
     for guests in (second, first), (first, first), (second,):
         with pytest.raises(ConfigError, match="masked value in guests was moved or copied"):
             replay_with(*guests)
+    with pytest.raises(ConfigError, match=r"fix\.jsonl:1: .* half of a character"):
+        replay_with(first | {"seat": "\ud83d"}, second)
     replay_with(first | {"seat": "c"}, second)
     drain(deployment)
     (accepted,) = deployment.read("validated")

@@ -153,7 +153,11 @@ class EditedFile(Repair):
         try:
             if edited != masked and not isinstance(edited, dict):
                 raise ValueError("the value must be an object")
-            return dict(_differences("", edited, masked, plain))
+            changes = dict(_differences("", edited, masked, plain))
+            json.dumps(changes, ensure_ascii=False, default=str).encode()
+            return changes
+        except UnicodeEncodeError:
+            raise ConfigError(f"{place}: a \\u escape is only half of a character") from None
         except ValueError as error:
             raise ConfigError(f"{place}: {error}") from None
 
