@@ -5,7 +5,7 @@ import pytest
 
 from headrace.schemas.avro import walk
 from headrace.schemas.envelope import frame
-from tests.schemas.wire import WRITER_ID, array, decoder, record, write
+from tests.schemas.wire import WRITER_ID, array, decoder, from_avro, parse, record, write
 
 SCHEMA = record(id="string", buyer=record("Buyer", name="string"), tags=array("string"))
 VALUE = frame(WRITER_ID, write(SCHEMA, {"id": "a", "buyer": {"name": "b"}, "tags": ["c"]}))
@@ -47,3 +47,15 @@ def test_all_fields_are_taken_out_only_while_batches_are_asked_for_all():
     taken = [set(decoded(by).parts[0].stored.taken) for _ in range(2)]
 
     assert taken == [{"id", "buyer", "tags"}, {"id"}]
+
+
+def test_recursive_fields_that_were_taken_out_in_different_passes_are_written_as_they_came():
+    schema = record(n="int", left=["null", "Order"], right=["null", "Order"])
+    trees = [{"n": 1, "left": {"n": 2, "left": {"n": 3}}, "right": {"n": 4}}, {"n": 5, "left": {"n": 6}}]
+    batch = from_avro(schema, trees)
+
+    batch.columns(["left"])
+
+    [part] = batch.parts
+    written = parse(schema).codec().write_columns(b"", part.records, part.type)
+    assert written == [write(schema, tree) for tree in trees]

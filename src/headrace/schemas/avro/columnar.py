@@ -232,7 +232,8 @@ class _WalkedRecords(StoredRecords):
         return digests
 
     def _columns(self, names: frozenset[str]) -> dict[str, Array]:
-        taken, fields, _ = self._reader.walk(self._values, self._positions, names, None)
+        """Also those that it has already: a recursion's columns must share one pool, and so one pass."""
+        taken, fields, _ = self._reader.walk(self._values, self._positions, names.union(self.taken), None)
         assert taken.all()
         return fields
 
