@@ -7,8 +7,11 @@ import pytest
 from headrace.schemas.avro import columnar
 from headrace.schemas.envelope import frame
 from tests.schemas.wire import (
+    MICROS,
+    MILLIS,
     WRITER_ID,
     array,
+    broken,
     decoder,
     default,
     enum,
@@ -59,6 +62,24 @@ def test_a_long_name_is_not_held_once_for_each_item(item):
     rows, peak = rows_and_peak(writer, [b"\0" + items])
 
     assert rows == [0] and peak < 60_000_000
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "unit"),
+    [
+        (record("Item"), lambda name: record("Item", **{name: "int"}), MILLIS),
+        (record("Item"), lambda name: record("Item", kind=enum(name)), MILLIS),
+        (record("Item"), lambda name: [record(f"{name[5:]}.Item"), record("Item")], MICROS),
+        (enum("A", default="A"), enum, MICROS),
+    ],
+    ids=["unknown field", "unknown field's symbol", "merged type", "added symbol"],
+)
+def test_a_writer_is_refused_if_its_long_name_would_be_held_for_each_item(read, written, unit):
+    reader, value = record(at=MICROS, items=array(read)), frame(WRITER_ID, b"\0\2\0\0")
+
+    for size, expected in (255, {}), (256, {0: [("wrong_schema", "")]}):
+        by = decoder(reader, record(at=unit, items=array(written("n" * size))), rewrites=True)
+        assert broken(by.decode([value], [None])) == expected
 
 
 def test_a_form_too_large_to_hold_has_the_same_digest(monkeypatch):

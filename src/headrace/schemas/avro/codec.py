@@ -4,7 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Any
 
 import fastavro
@@ -22,6 +22,9 @@ from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.model.violations import violation_of
 from headrace.schemas.stored import ValueRecords
 
+#: A name or symbol of the writer's that is written out again for each item may have this many characters.
+_LONGEST_NAME = 255
+
 
 class AvroCodec(Codec):
     def __init__(
@@ -36,7 +39,11 @@ class AvroCodec(Codec):
         self._merged = {written for written, read in pairs if takes[read] > 1}
         self._columnar = ColumnarReader(writer.root, self._wide, start, self._merged)
         self._unknown = tuple(dict.fromkeys(added_paths(reader.root, self._wide)))
-        self._has_more = bool(self._unknown) or any(node.added_symbols for node in self._wide.walk())
+        adds_symbols = any(node.added_symbols for node in self._wide.walk())
+        self._has_more = bool(self._unknown) or adds_symbols
+        repeats_names = self._rewrite_prefix or self._merged or adds_symbols
+        if repeats_names and _long_names(writer.root) - _long_names(reader.root):
+            raise FieldError("", f"has a name of over {_LONGEST_NAME} characters that the reader lacks")
 
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
@@ -114,6 +121,11 @@ def _other_unit(written: Type, read: Type) -> bool:
     """Whether a stock reader would get a wrong number: Avro's own resolution ignores logical types."""
     units = {(each.scale, each.ticks) for each in (written, read)}
     return bool(written.logical and read.logical) and len(units) > 1
+
+
+def _long_names(root: Type) -> set[str]:
+    names = ((node.name, *node.symbols, *(each.name for each in node.fields)) for node in root.walk())
+    return {name for name in chain.from_iterable(names) if len(name) > _LONGEST_NAME}
 
 
 def _type_names(node: Type, value: Any, among: set[Type]) -> Iterator[str]:
