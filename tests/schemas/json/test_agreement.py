@@ -183,3 +183,18 @@ def test_the_kernel_leaves_a_record_that_is_small_for_its_faults():
     values = [json.dumps({"items": [{}] * count}).encode() for count in (1, 100)]
     lenient = JsonTranscoder(root, b"id", JsonOptions(), lenient=True)
     assert lenient.decode(values, np.arange(2), DecodeFindings())[0].positions.tolist() == [0]
+
+
+def test_an_alias_in_one_branch_does_not_rename_the_key_for_the_next():
+    inner = record("Inner", q=default("int", 0))
+    aliased = record("Aliased", new=(inner, {"aliases": ["old"]}), needed="int")
+    for rival in record("Rival", new=(["null", mapping("int")], {})), mapping(record("Entry", q="int")):
+        documents = [{"u": {"old": {"q": 1, "x": 2}} | more} for more in ({}, {"needed": 1})]
+        assert agreed(record(u=[aliased, rival]), documents[:1]) == 1
+        agreed(record(u=[aliased, rival]), documents)
+
+
+def test_a_number_in_an_escaped_string_ends_with_that_string():
+    """To read on through all later ones would take quadratic time, and defer each."""
+    document = b'{"v": [%b]}' % b",".join([rb'"\u0031"'] * 200)
+    assert agreed(record(v=array("long")), [document]) == 1

@@ -49,9 +49,11 @@ UNKNOWN, AMBIGUOUS = -1, -2
 ) = range(ROWS := 6)
 #: What came of a value. The last three are noted. A CUT time is written, but was finer than its unit.
 _MISFIT, _FITS, CUT, DEFERRED, MISSING = range(5)
-#: The members of a frame on the stack. LABEL is an item's index, or its key's token inverted. A choice has
-#: its place in `choices` as its STEP, the branch that fits but for unknown keys, and the sizes to go back to.
+#: The members of a frame on the stack. A choice has its place in `choices` as its STEP, the branch that fits
+#: but for unknown keys, and the sizes to go back to.
 _TASK, _STEP, _TOKEN, _LABEL, _FALLBACK, _SIZES = range(6)
+#: A LABEL names a value in KEPT: an item's index, a map key's token inverted, or this plus a field's step.
+_FIELD = 2**32
 #: A frame that closes a value has the sizes of KEPT before its label, after that, and after its unknown keys.
 _BEFORE, _OPENED, _OWN_END = _TOKEN, _LABEL, _FALLBACK
 FRAME_SIZE = _SIZES + ROWS
@@ -191,6 +193,9 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
         return -1
     if label < 0:
         _quote(data, tokens[~label], t.COLON, output, KEPT)
+    elif label >= _FIELD:  # By its name, though the key may be an alias.
+        _copy(data, steps[label - _FIELD, NAME], steps[label - _FIELD, NAME_END], output, KEPT)
+        _bytes(t.COLON, 1, output, KEPT)
     elif at:
         _numeral(label, t.COLON, output, KEPT)
     _bytes(t.OPEN_BRACE, 1, output, KEPT)
@@ -206,7 +211,7 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
             child = tokens[child, t.NEXT]
         return int(last + 1)
     for place in range(count):
-        _push(stack, last - place, _VALUE, step[CHILDREN] + place, -1, 0)
+        _push(stack, last - place, _VALUE, step[CHILDREN] + place, -1, _FIELD + step[CHILDREN] + place)
     place = -1
     for _ in range(tokens[at, t.COUNT] >> 1):
         key, value = tokens[np.uint64(child)], tokens[np.uint64(child + 1)]
@@ -225,9 +230,7 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
         elif place == AMBIGUOUS:
             return -1
         elif frame[_TOKEN] < 0:
-            frame[_TOKEN], frame[_LABEL] = child + 1, ~child
-            field = steps[np.uint64(step[CHILDREN] + place)]
-            key[t.BEGIN], key[t.END] = field[NAME], field[NAME_END]  # It may have been an alias.
+            frame[_TOKEN] = child + 1
         else:
             other = tokens[frame[_TOKEN]]
             if not _equal(data, value[t.BEGIN], value[t.END], other[t.BEGIN], other[t.END]):

@@ -217,8 +217,8 @@ def _string(data: Bytes, begin: int, spare: int, token: Int64s) -> tuple[int, in
         for place in range(1, more + 1):
             data[spare + place] = 0x80 | code >> 6 * (more - place) & 63
         spare += more + 1
-    token[TEXT_END] = spare
-    return at + 1, spare
+    token[TEXT_END], data[spare] = spare, 0  # Or a number in it would be read on into the next such string.
+    return at + 1, spare + 1
 
 
 @subroutine
