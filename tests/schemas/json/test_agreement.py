@@ -1,6 +1,7 @@
 """JSON's fast path against the converters alone, on generated schemas and on edge values."""
 
 import json
+import tracemalloc
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -198,3 +199,16 @@ def test_a_number_in_an_escaped_string_ends_with_that_string():
     """To read on through all later ones would take quadratic time, and defer each."""
     document = b'{"v": [%b]}' % b",".join([rb'"\u0031"'] * 200)
     assert agreed(record(v=array("long")), [document]) == 1
+
+
+@pytest.mark.parametrize("template", [b'{"v": %b}', b'{"v": 1, "x": %b}', b'{"u": %b}'])
+def test_a_batch_is_never_held_as_parsed_json(template):
+    schema = record(v="int", u=default(["null", "int", array("double")], None))
+    documents = [template % (b"[%d%b]" % (n, b",0.1" * 200)) for n in range(100)]
+    from_json(schema, documents[:1])
+    tracemalloc.start()
+    try:
+        from_json(schema, documents)
+        assert tracemalloc.get_traced_memory()[1] < 28 * sum(map(len, documents))
+    finally:
+        tracemalloc.stop()

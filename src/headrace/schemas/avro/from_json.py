@@ -1,6 +1,5 @@
 """Writes a batch of JSON records as Avro with the kernel in `avro.json_walk`, and reads that back."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import chain
@@ -50,10 +49,10 @@ class _Transcoded:
     def jobs_at(self, ends: Int64s) -> Int64s:
         return np.asarray(self.sizes[w.AVRO].searchsorted(ends) - 1)
 
-    def each_once(self, row: int, jobs: Positions, convert: Callable[[list[bytes]], list[Any]]) -> list[Any]:
-        """Converts their texts in one call, without repeats: unknown keys often have few values."""
+    def each_once(self, row: int, jobs: Positions, convert: Callable[[bytes], Any]) -> list[Any]:
+        """Converts each distinct text of theirs once: unknown keys often have few values."""
         texts = _split(self.rows[row], self.sizes[row]).take(jobs).dictionary_encode()
-        found = np.fromiter(convert(_listed(texts.dictionary)), object)
+        found = np.fromiter(map(convert, _listed(texts.dictionary)), object)
         return list(found[texts.indices.to_numpy()].tolist())
 
     def table(self, row: int, width: int) -> Table:
@@ -95,7 +94,7 @@ class JsonTranscoder(GroupDecoder):
             at = positions[more].tolist()
             findings.unknown.update(zip(at, out.each_once(w.KEYS, more, self._paths), strict=True))
             if keep and not self._lenient:
-                findings.kept.update(zip(at, out.each_once(w.KEPT, more, _headers), strict=True))
+                findings.kept.update(zip(at, out.each_once(w.KEPT, more, _header), strict=True))
                 group = group._replace(unknown=self._forms(out, jobs))
         for position, job in listed if keep and not self._lenient else ():
             if cut := job in notes and notes[job].cut:
@@ -130,13 +129,20 @@ class JsonTranscoder(GroupDecoder):
             room = output[1].max()
 
     def _convert_noted(self, out: _Transcoded) -> dict[int, ConversionNotes]:
-        """Inserts the deferred values. Gives up the records that they make unfit for this mode."""
+        """Inserts the deferred values. Gives up the records that they make unfit for this mode.
+
+        Parsed JSON can take thirty times its text, so only one record's values are held at a time.
+        """
         (reasons, steps, places), nodes = out.table(w.NOTES, 3), self._table.nodes
-        notes, pieces = defaultdict[int, ConversionNotes](ConversionNotes), []
-        values = iter(from_json(_array(out.rows[w.NOTED].tobytes())))
+        notes, pieces = dict[int, ConversionNotes](), []
+        text, ends, tried = out.rows[w.NOTED].tobytes(), out.sizes[w.NOTED].tolist(), dict[Any, Any]()
         for job, reason, step in zip(
             *(one.tolist() for one in (out.jobs_at(places), reasons, steps)), strict=True
         ):
+            if job not in notes:
+                tried.clear()
+                values = iter(from_json(_array(text[ends[job] : ends[job + 1]])))
+                notes[job] = ConversionNotes(tried)
             if reason == w.CUT:
                 notes[job].cut.append((nodes[step].path, next(values)))
                 continue
@@ -156,14 +162,10 @@ class JsonTranscoder(GroupDecoder):
     def _value_converter(self, step: int) -> tuple[Callable[..., Any], Callable[[Any], bytes]]:
         return self._converter.compile(node := self._table.nodes[step]), self._table.encoder(node)
 
-    def _paths(self, texts: list[bytes]) -> list[tuple[str, ...]]:
-        nodes, personal = self._table.nodes, self._options.personal
-        return [
-            unknown_paths(
-                zip((unrolled(nodes[int(step)]) for step in one[::2]), one[1::2], strict=True), personal
-            )
-            for one in map(from_json, map(_array, texts))
-        ]
+    def _paths(self, text: bytes) -> tuple[str, ...]:
+        parts = from_json(_array(text))
+        records = (unrolled(self._table.nodes[int(step)]) for step in parts[::2])
+        return unknown_paths(zip(records, parts[1::2], strict=True), self._options.personal)
 
     def _forms(self, out: _Transcoded, jobs: Positions) -> UnknownForms:
         """Made once for each distinct pair of a step and its keys' text."""
@@ -173,10 +175,12 @@ class JsonTranscoder(GroupDecoder):
         steps, levels, begins, stops, ends = table[:, rows[out.jobs_at(table[-1])] >= 0]
         spans = _split(out.rows[w.KEPT], np.column_stack([begins, stops - 1]).ravel())
         texts = spans.take(np.arange(0, len(spans), 2)).dictionary_encode()
-        keys = as_kept(b"[{%b}]" % b"},{".join(_listed(texts.dictionary)))
+        keys = _listed(texts.dictionary)
         pairs = pa.array(texts.indices.to_numpy().astype(np.int64) * len(nodes) + steps).dictionary_encode()
         distinct = (divmod(pair, len(nodes)) for pair in _listed(pairs.dictionary))
-        pieces = [unknown_forms(unrolled(nodes[step]), keys[text]) for text, step in distinct]
+        pieces = [
+            unknown_forms(unrolled(nodes[step]), as_kept(b"{%b}" % keys[text])) for text, step in distinct
+        ]
         flat, offsets = list(chain.from_iterable(pieces)), np.cumsum([0, *map(len, pieces)]) // 2
         lists = pa.LargeListArray.from_arrays(offsets, np.arange(offsets[-1])).take(pairs.indices)
         chosen, owner = lists.flatten().to_numpy(), lists.value_parent_indices().to_numpy()
@@ -186,8 +190,8 @@ class JsonTranscoder(GroupDecoder):
         return UnknownForms(rows[held][owner], tails[owner], levels[owner], places, forms)
 
 
-def _headers(texts: list[bytes]) -> list[bytes]:
-    return list(map(to_json, as_kept(_array(b"".join(texts)))))
+def _header(text: bytes) -> bytes:
+    return to_json(as_kept(text[:-1]))
 
 
 def _is_empty(node: Type) -> bool:
