@@ -10,6 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from headrace.schemas.envelope import frame
+from headrace.schemas.format import JsonOptions
 from tests.schemas.wire import (
     DATE,
     MICROS,
@@ -266,3 +267,10 @@ def test_under_always_json_no_header_is_needed_and_avro_is_rejected():
     )
     assert (decoded.frame.schema, decoded.frame.item()) == (parse(schema).columns, 1)
     assert broken(decoded) == {1: [("json", "")]}
+
+
+def test_a_field_of_its_own_record_s_type_is_converted_alone():
+    schema = parse(record("Node", n="int", next=["null", "Node"]))
+    convert = schema.format.json_converter(schema.root.at("next"), JsonOptions())
+    assert convert({"n": 1, "next": {"n": 2}}) == ({"n": 1, "next": {"n": 2, "next": None}}, True)
+    assert not convert({"n": "x"})[1]

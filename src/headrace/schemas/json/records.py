@@ -86,7 +86,9 @@ class JsonConverter:
                 self._records[node] = self._record(node)
                 return self._records[node]
             case "recursion":
-                return _recursion(node, deferred(lambda: self._records[node.inner]), self._personal)
+                # A converter of one field may not have met the record that holds it.
+                target = deferred(lambda: self._records.get(node.inner) or self.compile(node.inner))
+                return _recursion(node, target, self._personal)
             case "optional":
                 return self._optional(node)
             case "union":
