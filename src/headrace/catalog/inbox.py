@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from headrace.catalog.ledger import LedgerEntry
@@ -19,6 +20,8 @@ from headrace.kafka.records import OFFSET_BITS, Partition, message_batches, offs
 PACK_VERSION = 2
 PACK_HEADERS: h.Headers = [(h.FORMAT, b"%d" % PACK_VERSION)]
 PACK_RECORDS = 1024
+#: A source is `topic:partition:offset`, so its topic has no colon.
+TOPIC_PATTERN = "[ -9;-~]{1,249}"
 #: Set in an origin that is in the inbox, whose partitions are not those of the raw topic.
 INBOX_ORIGIN = 1 << 62
 #: What each record has in `numbers`: its own timestamp, when and where it first arrived, and whether it has
@@ -32,7 +35,7 @@ class InboxPack(msgspec.Struct, array_like=True):
     """The value of an inbox record that has just `PACK_HEADERS`, as MessagePack."""
 
     #: Where its records first arrived.
-    topic: Annotated[str, msgspec.Meta(min_length=1, max_length=249)]
+    topic: Annotated[str, msgspec.Meta(pattern=rf"\A{TOPIC_PATTERN}\Z")]
     keys: _Column
     values: _Column
     headers: Annotated[list[h.Headers | None], msgspec.Meta(max_length=PACK_RECORDS)]
@@ -56,6 +59,10 @@ class InboxPack(msgspec.Struct, array_like=True):
         """`numbers`, with a column for each record."""
         return np.frombuffer(self.numbers, "<i8").reshape(len(_NUMBERS), -1)
 
+    def id_at(self, offset: int) -> int:
+        """The offset alone would not do: after a partition is truncated, another pack may have it."""
+        return xxhash.xxh3_64_intdigest(self.numbers, seed=offset) >> 1
+
 
 def place_of(origin: Any) -> tuple[Any, Any]:
     """The partition and offset of an origin, or of each in an array."""
@@ -72,9 +79,9 @@ def unread_inbox(
     for batch in message_batches(cluster.read(spans)):
         for message, headers in zip(batch, h.read_headers(batch)[0], strict=True):
             if pack := InboxPack.load(message.value(), headers):
-                offset, done = entries.get(partition_of(message).number, LedgerEntry()).totals.partial_pack
+                partial, done = entries.get(partition_of(message).number, LedgerEntry()).totals.partial_pack
                 places = np.transpose([*place_of(pack.table[ORIGIN]), pack.table[ARRIVED]]).tolist()
-                for at in range(done if offset == offset_of(message) else 0, len(places)):
+                for at in range(done if partial == pack.id_at(offset_of(message)) else 0, len(places)):
                     source = f"{pack.topic}:{places[at][0]}:{places[at][1]}"
                     yield source, str(places[at][2]), command_among(pack.headers[at], slots)
             elif command := command_among(headers, slots):

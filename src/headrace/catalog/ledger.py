@@ -46,7 +46,7 @@ class LedgerTotals(Struct, frozen=True):
     counts: Counts = {}
     by: dict[str, dict[str, Counts]] = {}
     newest: dict[str, int] = {}
-    #: The last pack of the inbox that a batch ended in: its offset, and how many records had an outcome.
+    #: The last pack of the inbox that a batch ended in: its id, and how many records had an outcome.
     partial_pack: tuple[int, int] = (0, 0)
 
     def plus(self, tally: Tally) -> "LedgerTotals":

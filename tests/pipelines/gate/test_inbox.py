@@ -6,7 +6,7 @@ import pytest
 from confluent_kafka import Message
 
 from headrace.catalog import topic_configs
-from headrace.catalog.inbox import PACK_HEADERS, PACK_RECORDS, InboxPack
+from headrace.catalog.inbox import ARRIVED, PACK_HEADERS, PACK_RECORDS, InboxPack
 from headrace.core.errors import ConfigError
 from headrace.pipelines.gate.inbox import InboxUnpacker
 from headrace.pipelines.processor.api import ProcessorResult
@@ -34,7 +34,7 @@ def test_records_keep_their_order_wherever_a_batch_ends_and_whatever_is_aborted(
         driver.step([HOME], most)
     assert [one["amount"] for one in driver.accepted] == list(range(count))
     assert driver.outcome_counts == (count, count, 0, 0)
-    assert driver.totals.partial_pack == ((0, 800) if most == 400 else (0, 0))
+    assert driver.totals.partial_pack == ((packs[0].id_at(0), 800) if most == 400 else (0, 0))
 
 
 def test_no_more_packs_are_unpacked_than_the_batch_has_room_for(tmp_path):
@@ -56,6 +56,16 @@ def test_progress_in_a_pack_does_not_count_for_an_inbox_that_was_made_again(tmp_
     driver.step([HOME], 1)
     driver.gate.manifest.topic_ids["inbox"] = "another"
     assert driver.drain().outcome_counts == (2, 2, 0, 1)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_progress_in_a_pack_does_not_count_for_another_at_its_offset(tmp_path, count):
+    driver = GateDriver(tmp_path)
+    forwarded(driver, *map(event, range(5)))
+    driver.step([HOME], 3)
+    driver.drain().offsets[HOME] = 0  # The partition was truncated.
+    forwarded(driver, *map(event, range(5, 5 + count)))
+    assert driver.drain().outcome_counts == (5 + count, 5 + count, 0, 0)
 
 
 def test_no_pack_is_larger_than_the_inbox_takes(tmp_path):
@@ -85,6 +95,7 @@ def test_records_of_both_formats_and_of_both_topics_keep_their_order_and_their_s
         {"keys": []},
         {"keys": [None, None]},
         {"topic": ""},
+        {"topic": "a:b"},
         {"numbers": np.full(4, -1).tobytes()},
         {"headers": [1]},
     ],
@@ -96,6 +107,17 @@ def test_what_is_no_valid_pack_counts_as_raw(tmp_path, change):
     assert [one.value for one in driver.drain().quarantine] == [value]
 
 
+@pytest.mark.parametrize("arrived", [-(2**63), 10**17])
+def test_an_arrival_that_is_no_date_counts_as_now(tmp_path, arrived):
+    driver = GateDriver(tmp_path)
+    table = (pack := forwarded(driver, event(1))[0]).table.copy()
+    table[ARRIVED] = arrived
+    pack.numbers = table.tobytes()
+    driver.queues[HOME][0] = DriverRecord(msgspec.msgpack.encode(pack), None, 3, NOW, PACK_HEADERS)
+    assert driver.drain().outcome_counts == (1, 1, 0, 0)
+    assert driver.totals.newest == {"arrival": NOW, "accepted": NOW}
+
+
 def test_a_pack_in_the_raw_topic_is_not_unpacked(tmp_path):
     driver = GateDriver(tmp_path)
     forwarded(driver, event(1))
@@ -103,8 +125,11 @@ def test_a_pack_in_the_raw_topic_is_not_unpacked(tmp_path):
     assert driver.drain().outcome_counts == (2, 0, 1, 0)
 
 
-def test_a_later_format_is_refused(tmp_path):
+def test_only_a_later_format_is_refused(tmp_path):
     driver = GateDriver(tmp_path)
+    for version in b"0", b"01":
+        driver.queues[HOME].append(DriverRecord(b"", None, 3, NOW, [("headrace.format", version)]))
+    assert driver.drain().outcome_counts == (2, 0, 2, 0)
     driver.queues[HOME].append(DriverRecord(b"", None, 3, NOW, [("headrace.format", b"3")]))
     with pytest.raises(ConfigError, match="format version 3"):
         driver.drain()

@@ -14,7 +14,15 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from headrace.catalog.inbox import ARRIVED, INBOX_ORIGIN, ORIGIN, PACK_VERSION, UNCOUNTED, place_of
+from headrace.catalog.inbox import (
+    ARRIVED,
+    INBOX_ORIGIN,
+    ORIGIN,
+    PACK_VERSION,
+    TOPIC_PATTERN,
+    UNCOUNTED,
+    place_of,
+)
 from headrace.catalog.manifest import Manifest
 from headrace.catalog.quarantine import InboxCommand, ReplayStage
 from headrace.contracts.rules.violation_table import Violations, ViolationTable
@@ -44,7 +52,9 @@ Waivers = frozenset[tuple[str, str | None]]
 #: The only `headrace.` headers that a producer may set.
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
 #: The headers of an inbox record in format 1: that number, its arrival time and its source, joined by `::`.
-_ARRIVAL = re.compile(rb"1::(-?\d{1,18})::([ -9;-~]{1,249}):(\d{1,5}):(\d{1,13})")
+_ARRIVAL = re.compile(rb"1::(-?\d{1,18})::(%b):(\d{1,5}):(\d{1,13})" % TOPIC_PATTERN.encode())
+#: Over a thousand years. No record arrived so far from 1970, and no date could show much more.
+_MAX_TIME_MS = 2**45
 _widened = lru_cache(maxsize=256)(widened)
 _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
 
@@ -300,13 +310,14 @@ class GateBatch:
             restored[positions], self.first_topics[positions] = True, topics
             in_inbox = self.first_topics[positions] == inbox
             self.origins[positions] = in_inbox * INBOX_ORIGIN | np.array(partitions) << OFFSET_BITS | offsets
+        self.times[restored & ((self.times < -_MAX_TIME_MS) | (self.times > _MAX_TIME_MS))] = records.time
         self.from_inbox &= restored
 
 
 def _arrival_in(headers: Mapping[str, bytes | None]) -> tuple[int, str, int, int] | None:
     """The time, topic, partition and offset that an inbox record in format 1 names."""
     texts = [headers.get(name) or b"" for name in (h.FORMAT, h.ARRIVED, h.SOURCE)]
-    if texts[0].isdigit() and texts[0] != b"1":
+    if texts[0].isdigit() and int(texts[0][:18]) > PACK_VERSION:
         require_version(int(texts[0][:18]), PACK_VERSION, "a record of the inbox")
     found = _ARRIVAL.fullmatch(b"::".join(texts))
     return found and (int(found[1]), found[2].decode(), int(found[3]), int(found[4]))

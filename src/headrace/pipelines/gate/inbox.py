@@ -19,7 +19,7 @@ from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction, state_key
 
-#: A pack's offset, and how many of its records have an outcome.
+#: A pack's id, and how many of its records have an outcome.
 _PARTIAL = Struct("<qq")
 
 
@@ -58,7 +58,7 @@ class InboxUnpacker:
             if pack := InboxPack.load(consumed.values[at], consumed.headers[at]):
                 if (slot := consumed.partitions[at]) not in partial:
                     partial[slot] = _PARTIAL.unpack(states[slot].read([self._key]).get(self._key, bytes(16)))
-                done = partial[slot][1] if partial[slot][0] == consumed.offsets[at] else 0
+                done = partial[slot][1] if partial[slot][0] == pack.id_at(consumed.offsets[at]) else 0
                 self._packs[at], more = (pack, done), more + len(pack.values) - done - 1
         self.records = self._unpacked() if self._packs or self._stop < len(consumed) else consumed
 
@@ -70,7 +70,8 @@ class InboxUnpacker:
         if result.deferred:
             stop, done = self._messages.item(result.deferred[0]), records.indexes.item(result.deferred[0])
             if stop in self._packs and done > self._packs[stop][1]:
-                slot, partial = self._consumed.partitions[stop], (self._consumed.offsets[stop], done)
+                slot, offset = self._consumed.partitions[stop], self._consumed.offsets[stop]
+                partial = self._packs[stop][0].id_at(offset), done
                 self._states[slot].changes[self._key] = _PARTIAL.pack(*partial)
                 result.tallies[slot].partial_pack = partial
         return replace(result, deferred=range(stop, len(self._consumed)))
