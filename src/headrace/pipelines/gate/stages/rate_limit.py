@@ -173,22 +173,17 @@ def _claims(batch: GateBatch, positions: NDArray[np.intp]) -> LimitClaims:
     """Records of a pack share its offset, so they are numbered apart from the rest of their partition."""
     records, offsets = batch.records, np.array(batch.records.offsets, dtype=np.int64)
     indexes = records.indexes if isinstance(records, UnpackedBatch) else np.full(len(batch), -1)
-    packed, in_inbox = (
-        indexes >= 0,
-        np.fromiter(map(batch.manifest.topics.inbox.__eq__, records.topics), bool),
-    )
+    packed = indexes >= 0
     offsets = np.where(packed, offsets * PACK_RECORDS + indexes, offsets)
-    _, firsts, owners = np.unique(
-        records.numbers * 3 + in_inbox + packed, return_index=True, return_inverse=True
-    )
+    in_inbox = np.fromiter(map(batch.manifest.topics.inbox.__eq__, records.topics), bool)
+    kinds = records.numbers * 3 + in_inbox + packed  # For each partition: raw, inbox, and packs.
+    _, firsts, owners = np.unique(kinds, return_index=True, return_inverse=True)
     sources = []
     for at in firsts.tolist():
-        partition, scale = (
-            Partition(records.topics[at], records.partitions[at]),
-            PACK_RECORDS if packed[at] else 1,
-        )
+        partition = Partition(records.topics[at], records.partitions[at])
+        name, scale = (f"{partition}:packs", PACK_RECORDS) if packed[at] else (str(partition), 1)
         committed = records.ahead[partition] * scale if records.ahead else offsets.item(at)
-        sources.append((f"{partition}:packs" if packed[at] else str(partition), committed))
+        sources.append((name, committed))
     buckets = [_buckets(batch, limit).gather(positions) for limit in batch.stream.pipeline.rate_limits]
     return LimitClaims(sources, owners[positions], offsets[positions], batch.window_times[positions], buckets)
 
@@ -197,10 +192,8 @@ def _buckets(batch: GateBatch, limit: RateLimit) -> pl.Series:
     """What each record is counted under. Null if it has paid, or is a tombstone under a field's limit."""
     rows = np.arange(len(batch))
     if limit.path:
-        buckets, rows = (
-            key_of(batch.decoded.columns([limit.path]), [limit.path]).fill_null(_NULL),
-            np.full(len(batch), -1),
-        )
+        buckets = key_of(batch.decoded.columns([limit.path]), [limit.path]).fill_null(_NULL)
+        rows = np.full(len(batch), -1)
         rows[batch.decoded.rows] = np.arange(len(buckets))
     elif limit.scope == "producer":
         buckets = pl.Series(batch.headers.last(h.PRODUCER)).fill_null(b"")
