@@ -8,6 +8,7 @@ from itertools import count
 
 import pytest
 
+from headrace.contracts.home_key import home_partitions
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, Unreachable
 from headrace.kafka.transactions import TransactionalProducer
@@ -58,6 +59,30 @@ def test_a_throttle_slows_a_backlog_and_quarantines_nothing(deployment):
     assert now_ms() // 1000 - began // 1000 >= 3
     assert deployment.outcome_counts() == (1_300, 1_300, 0, 0)
     assert len(set(deployment.accepted_ids())) == 1_300
+
+
+def test_workers_on_new_disks_go_on_inside_a_pack_whatever_commits_fail(deployment, monkeypatch):
+    """With no primary key to drop a repeat by, and all records of one home."""
+    pipeline = "home: account\nrateLimits: [{limit: 100, window: 500ms, action: throttle}]"
+    moves = "{transitions: {field: note, moves: {NEW: NEW}}}"
+    deployment.stream(
+        pipeline, id="", more=f"      - {{type: custom, engine: headrace, implementation: {moves}}}"
+    )
+    away = (home_partitions([b"a"], 4)[0] + 1) % 4
+    deployment.send([event(n, n, account="a") for n in range(900)], partition=away)
+    commit, calls = TransactionalProducer.commit, count()
+
+    def failing(writer):
+        if next(calls) % 4 == 3:
+            raise Unreachable("the commit failed")
+        commit(writer)
+
+    monkeypatch.setattr(TransactionalProducer, "commit", failing)
+    with deployment.running(name="first"):
+        eventually(lambda: deployment.status()["accepted"])
+    deployment.drain()
+    assert [one["amount"] for one in deployment.accepted()] == list(range(900))
+    assert deployment.outcome_counts() == (900, 900, 0, 0)
 
 
 def test_a_stream_says_that_it_waits_for_redis_and_drops_its_keys_behind_it(deployment, server):
