@@ -5,14 +5,18 @@ import random
 import shutil
 import signal
 import threading
+from itertools import count
 
 import numpy as np
 import pytest
+from confluent_kafka import KafkaError, Message
 
 from headrace.core.disk import StateCorrupted
 from headrace.core.errors import Unreachable
 from headrace.kafka.transactions import TransactionalProducer
 from headrace.pipelines.gate.processor import GateProcessor
+from headrace.pipelines.processor import consumer
+from headrace.pipelines.processor.batch import MemoryFootprint
 from headrace.pipelines.processor.budget import MemoryAllowance
 from headrace.pipelines.processor.consumer import BatchConsumer
 from headrace.pipelines.state import runs
@@ -96,6 +100,32 @@ def test_records_lost_in_a_failed_read_ahead_are_read_again(filled, monkeypatch)
     monkeypatch.setattr(BatchConsumer, "poll", failing)
     filled.drain(most_records=40)
     assert len(ahead) > 3
+    assert_one_outcome_each(filled)
+
+
+def test_commits_and_reads_that_fail_amid_cut_batches_and_turns_change_no_outcome(filled, monkeypatch):
+    commit, consume, commits, chunks = TransactionalProducer.commit, BatchConsumer._consume, count(), count()
+    error = Message(error=KafkaError(KafkaError._TRANSPORT))
+
+    def unsure(producer):
+        if (nth := next(commits)) not in (5, 19):
+            commit(producer)
+        if nth in (5, 12, 19):
+            raise Unreachable("the reply was lost")
+
+    def failing(reader, most, timeout, events):
+        for chunk in consume(reader, most, timeout, events):
+            if (chunk := list(chunk)) and next(chunks) in (2, 30, 60):
+                events.append(error)
+            yield chunk
+
+    monkeypatch.setattr(TransactionalProducer, "commit", unsure)
+    monkeypatch.setattr(BatchConsumer, "_consume", failing)
+    monkeypatch.setattr(MemoryFootprint, "fitting", lambda _, batch, memory: min(len(batch), 37))
+    monkeypatch.setattr(consumer, "CHUNK_RECORDS", 7)
+    monkeypatch.setattr(consumer, "_TURN_SECONDS", 0.05)
+    filled.drain(most_records=90)
+    assert next(commits) > 19 and next(chunks) > 60
     assert_one_outcome_each(filled)
 
 
