@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
 from operator import length_hint, ne
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
@@ -160,6 +160,13 @@ class FootprintUnderestimated(Exception):
     """A schema was met that takes more memory than the batch was sized for. Size the batch again."""
 
 
+class _ColumnCost(NamedTuple):
+    """The bytes that the columns of some fields take: for each record, and for each byte of it."""
+
+    per_record: int = 0
+    per_byte: int = 0
+
+
 class MemoryFootprint:
     """An upper estimate of the memory that processing takes, for the costliest schema seen so far.
 
@@ -168,12 +175,13 @@ class MemoryFootprint:
 
     def __init__(self, *readers: RecordSchema, hashed: Collection[str] = ()) -> None:
         """`hashed` are the paths whose values a mask may replace by a hash."""
-        self._roots, self._hashed = {one.root for one in readers}, hashed
-        self._units = {one.path: (one.logical, one.scale) for root in self._roots for one in root.walk()}
-        #: The readers' top-level fields that have never been a column, and whether that may be relied on.
-        self._unread = {one.name for root in self._roots for one in root.fields}
-        self._observed = False
-        self._estimate()
+        self._hashed, self._observed = hashed, False
+        self._units = {node.path: (node.logical, node.scale) for one in readers for node in one.root.walk()}
+        #: The cost of each of the readers' top-level fields that has never been a column, and of all others.
+        self._unread = {field.name: _ColumnCost() for one in readers for field in one.root.fields}
+        self._read = _ColumnCost()
+        for one in readers:
+            self._include(one.root)
 
     def of(self, records: int, size: float) -> int:
         return int(records * self.per_record + size * self.per_byte)
@@ -191,7 +199,7 @@ class MemoryFootprint:
         """Takes the decoded records of a batch that has been through every stage."""
         for part in parts:
             read = part.stored.taken if part.writer else self._unread
-            if not (self._observed and self._unread.isdisjoint(read)):
+            if not (self._observed and self._unread.keys().isdisjoint(read)):
                 self._observed = True
                 self._estimate(read)
 
@@ -200,29 +208,39 @@ class MemoryFootprint:
 
         def watched(ref: Ref) -> RecordSchema:
             per_record, per_byte = self.per_record, self.per_byte
-            self._roots.add((schema := lookup(ref)).root)
-            self._estimate()
+            self._include((schema := lookup(ref)).root)
             if self.per_record > 1.5 * per_record or self.per_byte > 1.5 * per_byte:
                 raise FootprintUnderestimated
             return schema
 
         return watched
 
-    def _estimate(self, read: Collection[str] = ()) -> None:
+    def _include(self, root: Type) -> None:
+        """Keeps only its costs, since producers may name any number of schemas."""
+        others = []
+        for one in root.fields:
+            if one.name in self._unread:
+                self._unread[one.name] = _costlier(self._unread[one.name], self._cost(one))
+            else:
+                others.append(self._cost(one))
+        self._read = _costlier(self._read, _together(others))
+        self._estimate(self._unread if any(map(self._has_other_unit, root.walk())) else ())
+
+    def _estimate(self, read: Collection[str]) -> None:
+        """From now on, those fields count as columns."""
+        self._read = _together([self._read, *map(self._unread.pop, self._unread.keys() & read)])
+        cost = self._read if self._observed else _together([self._read, *self._unread.values()])
+        self.per_record = _RECORD_BYTES + cost.per_record
+        self.per_byte = (_COPIES if self._observed and self._unread else 2 * _COPIES) + cost.per_byte
+
+    def _cost(self, one: Field) -> _ColumnCost:
         """Array and map items expand the most: a one-byte item still takes a value in each column."""
-        whole = any(self._has_other_unit(one) for root in self._roots for one in root.walk())
-        self._unread = set() if whole else self._unread.difference(read)
-        unread, most_fields, expansion = self._unread if self._observed else (), 0, 0
-        for root in self._roots:
-            fields = [one for one in root.fields if one.name not in unread]
-            columns = sum(self._decoded_bytes(one.type, _VIOLATION_BYTES) for one in fields)
-            most_fields = max(most_fields, columns + _default_bytes(fields))
-            for node in chain.from_iterable(one.type.walk() for one in fields):
-                if node.kind in ("array", "map", "recursion"):
-                    item = self._decoded_bytes(node.inner, _OBJECT_BYTES * (node.kind == "recursion"))
-                    expansion = max(expansion, item // max(1, _least_encoded(node.inner)))
-        self.per_record = _RECORD_BYTES + most_fields
-        self.per_byte = (_COPIES if unread else 2 * _COPIES) + expansion
+        expansion = 0
+        for node in one.type.walk():
+            if node.kind in ("array", "map", "recursion"):
+                item = self._decoded_bytes(node.inner, _OBJECT_BYTES * (node.kind == "recursion"))
+                expansion = max(expansion, item // max(1, _least_encoded(node.inner)))
+        return _ColumnCost(self._decoded_bytes(one.type, _VIOLATION_BYTES) + _default_bytes([one]), expansion)
 
     def _has_other_unit(self, node: Type) -> bool:
         """A record with such a value is written again, from all of its columns."""
@@ -239,6 +257,15 @@ class MemoryFootprint:
             + more
             for one in _columns(node)
         )
+
+
+def _costlier(one: _ColumnCost, other: _ColumnCost) -> _ColumnCost:
+    return _ColumnCost(*map(max, one, other))
+
+
+def _together(costs: list[_ColumnCost]) -> _ColumnCost:
+    """A record has all of the fields, but each of its bytes is in only one."""
+    return _ColumnCost(sum(one.per_record for one in costs), max((one.per_byte for one in costs), default=0))
 
 
 def _all_equal(names: list[str]) -> bool:
