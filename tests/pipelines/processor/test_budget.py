@@ -1,6 +1,8 @@
 """How a worker's memory budget is shared, and how batches are sized by it."""
 
+import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -121,6 +123,16 @@ def test_a_writers_costlier_schema_has_the_batch_sized_again_once():
     assert footprint.per_byte > 10 * flat
 
 
+def test_a_writers_schema_still_counts_once_it_has_been_freed():
+    footprint, schemas = MemoryFootprint(parse(with_field("long"))), [parse(UNIONS)]
+    root = weakref.ref(schemas[0].root)
+    footprint.observe([SimpleNamespace(stored=SimpleNamespace(taken=["id"]), writer=True)])
+    footprint.watching(schemas.pop)(0)
+    assert root() is None
+    footprint.observe([SimpleNamespace(stored=SimpleNamespace(taken=["more"]), writer=True)])
+    assert footprint.per_byte > MemoryFootprint(parse(UNIONS)).per_byte * 0.9
+
+
 def test_fields_that_no_stage_reads_cost_only_their_bytes_until_a_record_may_need_them():
     stamp = with_field({"type": "long", "logicalType": "timestamp-millis"})
     items = {"name": "items", "type": {"type": "array", "items": "long"}}
@@ -171,3 +183,14 @@ def test_a_turn_ends_when_the_starved_partitions_have_no_more(monkeypatch, read,
     assert turns.skipped == {"a"}
     turns.observe(read, ended, set)
     assert not turns.skipped
+
+
+def test_a_turn_outlasts_a_poll_during_a_commit_that_a_slow_fetch_leaves_empty(monkeypatch):
+    monkeypatch.setattr(consumer.BatchConsumer, "_connect", lambda _: SimpleNamespace(consume=lambda *_: []))
+    monkeypatch.setattr(consumer, "OpenTransactionDetector", Mock())
+    reader = consumer.BatchConsumer(None, "group", MIB)
+    reader._rotation = PartitionRotation(skipped=frozenset("a"), _starved={"b"})
+    reader.poll(10, wait=False)
+    assert reader._rotation.skipped == {"a"}
+    reader.poll(10)
+    assert not reader._rotation.skipped

@@ -25,7 +25,7 @@ from headrace.pipelines.processor.batch import CHUNK_RECORDS, RecordBatch
 
 #: How long a poll waits for its first record, how long when dormant, and how long for further records.
 _POLL_SECONDS, _DORMANT_POLL_SECONDS, _LINGER_SECONDS = 0.2, 1.0, 0.002
-#: The wait for a first record during a commit. It is enough for one fetch after a change of partitions.
+#: The wait for a first record during a commit. A near broker answers a new assignment's fetch in it.
 _AHEAD_SECONDS = 0.02
 _DORMANT_AFTER_SECONDS = 5.0
 #: What was fetched of a skipped partition is fetched again, so turns must not be short.
@@ -111,7 +111,8 @@ class BatchConsumer:
             reached[partition_of(event)] = max(offset_of(event), reached.get(partition_of(event), 0))
         batch.ended = frozenset(partition_of(e) for e in events if offset_of(e) == reached[partition_of(e)])
         self._positions |= {p: offset for p, offset in reached.items() if p in self._positions}
-        self._rotation.observe(reached, batch.ended, self._lagging)
+        if wait or reached:  # Else the first fetch of a turn may just be slow, and must not end the turn.
+            self._rotation.observe(reached, batch.ended, self._lagging)
         self.open_transactions.observe(self._positions, batch.ended, self._high_watermark)
         return PolledBatch(batch, reached)
 
