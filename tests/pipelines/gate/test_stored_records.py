@@ -11,7 +11,7 @@ from headrace.schemas.model.columns import build, values_of
 from headrace.schemas.model.resolution import resolver
 from headrace.schemas.model.types import FieldError
 from tests.schemas.generated import Generator
-from tests.schemas.wire import parse
+from tests.schemas.wire import decimal, parse, record
 
 
 def pairs(seed):
@@ -55,3 +55,12 @@ def test_the_wanted_records_of_several_writers_come_in_order_and_as_the_reader_h
         assert positions.tolist() == [at for at in decoded.rows if at % 4]
         read = writer.format.codec(writer, reader).read
         assert repr(values_of(reader.root, column)) == repr([read(written[at]) for at in positions])
+
+
+@pytest.mark.parametrize(("precision", "scale"), [(38, 10), (38, 38), (20, 3), (38, 0)])
+def test_a_decimal_that_does_not_fit_its_new_scale_is_an_error_and_never_another_number(precision, scale):
+    writer, reader = (parse(record(v=one)).root for one in (decimal(38, 1), decimal(precision, scale)))
+    for number in 0, 120, *(sign * 7**power for power in range(45) for sign in (1, -1)):
+        column, errors = resolved(writer, reader, build(writer, [{"v": number}]))
+        found = (errors[0].path, str(errors[0])) if errors else repr(values_of(reader, column)[0])
+        assert found == outcome(resolver(writer, reader), {"v": number})

@@ -26,7 +26,9 @@ def resolved(writer: Type, reader: Type, column: Array) -> PartialColumn:
     decimals = all(0 < one.precision <= COLUMN_DIGITS for one in (written, read))
     if decimals or (str(written), str(read)) in (("int", "long"), ("long", "double"), ("float", "double")):
         with suppress(pa.ArrowInvalid):  # A value would change.
-            return column.cast(columns.stored_type(read)), {}
+            # Arrow misses an overflow when it rescales a decimal, so that is done where there is room.
+            wide = column.cast(pa.decimal256(2 * COLUMN_DIGITS, read.scale)) if decimals else column
+            return wide.cast(columns.stored_type(read)), {}
     values, errors = values_of(writer, column), {}
     for row, value in enumerate(values):
         try:
