@@ -149,8 +149,9 @@ def _with_unknown(source: DecodedBatch, converted: DecodedBatch, part: DecodedGr
 
 
 def _differing(node: Type, *columns: Array) -> NDArray[np.bool_]:
-    """NaN equals itself, and the order of a map's entries does not count."""
-    if any(one.kind in ("map", "recursion") for one in node.walk()):
+    """NaN equals itself. The order of a map's entries and the sign of a zero count only beside a NaN."""
+    nests_nan = node.present.children and not columns[0].equals(columns[0])
+    if nests_nan or any(one.kind in ("map", "recursion") for one in node.walk()):
         pairs = zip(*(values_of(node, column) for column in columns), strict=True)
         return np.array([was != now and repr(was) != repr(now) for was, now in pairs])
     return pl.Series(columns[0]).ne_missing(pl.Series(columns[1])).to_numpy()
