@@ -80,6 +80,8 @@ class ProcessorResult:
     #: Positions left unprocessed: in each partition, none, or all from some record on. They come back as the
     #: next batch. A processor that defers everything should sleep briefly, or the loop spins.
     deferred: Sequence[int] = ()
+    #: How many more records were handled than consumed, since a pack of the inbox holds many.
+    unpacked: int = 0
     #: The inputs that are not to be read until a later result leaves them out.
     paused: frozenset[Partition] = frozenset()
     #: The rollout stage for every slot's ledger entry. None leaves it unchanged.
