@@ -47,7 +47,9 @@ def test_no_more_packs_are_unpacked_than_the_batch_has_room_for(tmp_path):
     assert [len(sizes_without_packs(batch, inbox)) for inbox in ("inbox", "another")] == [0, 9]
     inbox = InboxUnpacker(batch, driver.transactions(), driver.gate.manifest, 3)
     assert list(inbox.records.offsets) == [0, 0, 1, 1]
-    assert inbox.complete(ProcessorResult()).deferred == range(2, 9)
+    for left, consumed, handled in (0, 2, 4), (1, 1, 3), (3, 0, 1), (4, 0, 0):
+        result = inbox.complete(ProcessorResult(deferred=range(4 - left, 4)))
+        assert (result.deferred, consumed + result.unpacked) == (range(consumed, 9), handled)
 
 
 def test_progress_in_a_pack_does_not_count_for_an_inbox_that_was_made_again(tmp_path):

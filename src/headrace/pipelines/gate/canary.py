@@ -65,6 +65,7 @@ class CanaryStep:
                 for topic, outputs in result.outputs.items():
                     whole.outputs.setdefault(topic, []).extend(outputs)
                 whole.tallies |= result.tallies
+                whole.unpacked += result.unpacked
                 whole.paused |= result.paused
                 deferred += map(positions.__getitem__, result.deferred)
         if deferred and len(deferred) == len(batch):

@@ -74,7 +74,8 @@ class InboxUnpacker:
                 partial = self._packs[stop][0].id_at(offset), done
                 self._states[slot].changes[self._key] = _PARTIAL.pack(*partial)
                 result.tallies[slot].partial_pack = partial
-        return replace(result, deferred=range(stop, len(self._consumed)))
+        unpacked = len(records) - len(result.deferred) - stop
+        return replace(result, deferred=range(stop, len(self._consumed)), unpacked=unpacked)
 
     def _unpacked(self) -> UnpackedBatch:
         consumed, counts = self._consumed, np.ones(self._stop, np.intp)
