@@ -14,40 +14,24 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from headrace.core.kernels import Bytes, Int64s, Table
-from headrace.core.words import BLOCK_BYTES
+from headrace.schemas.avro import faults
 from headrace.schemas.avro import walk as w
-from headrace.schemas.avro.steps import BATCH, Column, StepTable
+from headrace.schemas.avro.column_writer import NO_COLUMN, POOL, ROOM, USED
+from headrace.schemas.avro.steps import StepTable
 from headrace.schemas.avro.values import value_reader
 from headrace.schemas.envelope import PackedValues, Positions
 from headrace.schemas.forms import FormOptions, UnknownForms
 from headrace.schemas.model.columns import BINARY, Array
 from headrace.schemas.model.form_writer import UnknownKeys, key_table
 from headrace.schemas.model.resolution import resolver
-from headrace.schemas.model.types import MAX_DEPTH, FieldError, Type, out_of_range
+from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.stored import StoredRecords, ValueRecords
 
-_ALIGNMENT = 16
 #: The room for one record's form. It grows when a valid record needs more.
 _LEAST_FORM_BYTES, _MOST_FORM_BYTES = 2**18, 2**25
 #: Columns that seem to need more than this for each byte are measured before they get room.
 _MOST_EXPANSION = 32
 _NO_KEYS = key_table(np.empty(0, np.int64), 0, 0, [])
-_FAULTS = {
-    w.SHORT: "runs past the end of the record",
-    w.OVER_32_BITS: "holds a number of more than 32 bits",
-    w.OVER_64_BITS: "holds a number of more than 64 bits",
-    w.NEGATIVE_LENGTH: "has a negative length",
-    w.NO_SUCH_BRANCH: "names a branch that its union does not have",
-    w.NO_SUCH_VALUE: "is not a value of {node}",
-    w.NOT_UTF8: "is not UTF-8 text",
-    w.NOT_UUID: "is not a UUID of 8-4-4-4-12 hexadecimal digits",
-    w.EMPTY_DECIMAL: "is a decimal of no bytes",
-    w.TOO_DEEP: f"is nested more than {MAX_DEPTH} levels deep",
-    w.TOO_MANY_ITEMS: "claims more items than the record can hold",
-    w.TOO_MANY_EMPTY_FIELDS: "claims more empty fields than the record can hold",
-    w.WRONG_BLOCK_SIZE: "has a block that is not of its stated size",
-    w.TRAILING_BYTES: "is followed by {left} more bytes",
-}
 
 
 class ColumnarReader:
@@ -106,7 +90,7 @@ class ColumnarReader:
         room = self._guess(table, names, size)
         columns, output, digests = self._run(table, values, jobs, room, options is not None, keys)
         if not (taken := jobs[:, w.ENTRY] >= 0).all():
-            large = positions[jobs[:, w.ENTRY] == w.NO_ROOM]
+            large = positions[jobs[:, w.ENTRY] == faults.NO_ROOM]
             may_grow = unknown or self._form_bytes < _MOST_FORM_BYTES
             if len(large) and may_grow and len(self.faults(values, large)) < len(large):
                 self._form_bytes *= 2
@@ -114,16 +98,15 @@ class ColumnarReader:
             digests = digests if options is None else digests[taken]
         if not names or not taken.any():
             return taken, {}, digests
-        filled = columns[w.NO_COLUMN, w.ROOM]
+        filled = columns[NO_COLUMN, ROOM]
         if not (filled and taken.all()):
             table = self._table(names, None)
             jobs = self._jobs(values, positions[taken], table)
-            if not filled and (table.pool.children or not taken.all()):
+            if not filled and (table.columns.pool.children or not taken.all()):
                 columns = self._run(table, values, jobs, 0)[0]  # A bad record may have claimed any amount.
-            columns, output, _ = self._run(table, values, jobs, columns[:, w.USED])
-        self._shares = names, columns[:, w.USED] / size
-        builder = _ArrayBuilder(table.pool, columns.tolist(), output)
-        return taken, {name: builder.array(column) for name, column in table.fields.items()}, digests
+            columns, output, _ = self._run(table, values, jobs, columns[:, USED])
+        self._shares = names, columns[:, USED] / size
+        return taken, table.columns.arrays(columns, output), digests
 
     @cached_property
     def _checks(self) -> StepTable:
@@ -134,10 +117,7 @@ class ColumnarReader:
         return value_reader(self._writer)
 
     def _error(self, step: int, fault: int, left: int) -> FieldError:
-        node = self._checks.nodes[step]
-        if fault == w.OUT_OF_RANGE:
-            return out_of_range(node)
-        return FieldError(node.path, _FAULTS[fault].format(node=node, left=left))
+        return faults.error(fault, self._checks.nodes[step], left)
 
     def _jobs(self, values: PackedValues, positions: Positions, table: StepTable) -> Table:
         jobs = np.empty((len(positions), 4), np.int64)
@@ -151,7 +131,7 @@ class ColumnarReader:
         if self._shares[0] != names or not names:
             return 0
         room: Int64s = (self._shares[1] * (1.25 * size)).astype(np.int64) + (64 + size // 1024)
-        return room if table.buffer_sizes(room).sum() < _MOST_EXPANSION * size + 2**20 else 0
+        return room if table.columns.buffer_sizes(room).sum() < _MOST_EXPANSION * size + 2**20 else 0
 
     def _run(
         self,
@@ -163,9 +143,9 @@ class ColumnarReader:
         keys: UnknownKeys = _NO_KEYS,
     ) -> tuple[Table, Bytes, NDArray[np.uint64]]:
         """One pass: the table of columns, their buffer, and the digests. It marks the jobs that fail."""
-        count, (columns, output) = len(jobs), _lay_out(table, room, len(jobs))
-        if table.pool.children:
-            jobs, given = np.concatenate([jobs, np.empty((columns[w.POOL, w.ROOM], 4), np.int64)]), jobs
+        count, (columns, output) = len(jobs), table.columns.lay_out(room, len(jobs))
+        if table.columns.pool.children:
+            jobs, given = np.concatenate([jobs, np.empty((columns[POOL, ROOM], 4), np.int64)]), jobs
         forms, offsets = np.empty(w.RUN_BYTES + self._form_bytes, np.uint8), np.zeros(count + 1, np.int64)
         stack, marks = np.empty(w.STACK_SHAPE, np.int64), np.empty(self._form_bytes // 16, np.int64)
         arguments = count, self._start, *table.arrays, columns, output, stack, marks, forms, offsets, keys
@@ -180,7 +160,7 @@ class ColumnarReader:
                     yield pa.Array.from_buffers(BINARY, done, buffers).to_numpy(zero_copy_only=False)
 
         digests = np.fromiter(map(xxh3_64_intdigest, chain.from_iterable(runs())), np.uint64)
-        if table.pool.children:
+        if table.columns.pool.children:
             given[:] = jobs[:count]
         return columns, output, digests
 
@@ -236,51 +216,3 @@ class _WalkedRecords(StoredRecords):
         taken, fields, _ = self._reader.walk(self._values, self._positions, names.union(self.taken), None)
         assert taken.all()
         return fields
-
-
-def _lay_out(table: StepTable, room: Int64s | int, records: int) -> tuple[Table, Bytes]:
-    """The table of columns, and one zeroed buffer for them all."""
-    columns = np.zeros((len(table.columns), 6), np.int64)
-    columns[:, w.ROOM] = room
-    columns[w.NO_COLUMN, w.ROOM], columns[BATCH, w.ROOM], columns[BATCH, w.USED] = 1, records, records
-    sizes = table.buffer_sizes(columns[:, w.ROOM]) + BLOCK_BYTES + _ALIGNMENT - 1 & -_ALIGNMENT
-    ends = sizes.cumsum()
-    columns[:, : w.USED], columns[:, w.OFFSETS] = (
-        (ends - sizes).reshape(-1, 3),
-        table.offsets(columns[:, w.ROOM]),
-    )
-    return columns, np.zeros(ends[-1], np.uint8)
-
-
-class _ArrayBuilder:
-    """Makes Arrow arrays of the filled columns, without copying."""
-
-    def __init__(self, pool: Column, layout: list[list[int]], output: Bytes) -> None:
-        self._layout, self._slice = layout, pa.py_buffer(output).slice
-        self._pool: Array | None = None
-        if pool.children:
-            self._pool = self.array(pool)
-
-    def array(self, column: Column, parent_validity: Any = None) -> Array:
-        validity, values, text, used, *_ = self._layout[column.index]
-        rows = self._layout[column.rows][w.USED]
-        if column.default is not None:  # Under a null parent it takes no room.
-            firsts = [parent_validity, pa.py_buffer(bytes(rows))]
-            return column.default.take(pa.Array.from_buffers(pa.int8(), rows, firsts))
-        if column.node.kind == "null":
-            return pa.nulls(rows)
-        buffers = [self._slice(validity, values - validity), self._slice(values, text - values)]
-        if column.scalar is None:
-            children = [self.array(child, buffers[0]) for child in column.children.values()]
-            if column.nested is None:
-                types = {name: child.type for name, child in zip(column.children, children, strict=True)}
-                column.nested = pa.large_list(types["item"]) if column.is_list else pa.struct(types)
-            return pa.Array.from_buffers(
-                column.nested, rows, buffers[: 1 + column.is_list], children=children
-            )
-        if column.has_text:
-            buffers.append(self._slice(text, used))
-        array = pa.Array.from_buffers(column.scalar, rows, buffers)
-        if column.node.kind == "recursion" and self._pool is not None:
-            return pa.DictionaryArray.from_arrays(array, self._pool, safe=False)
-        return array

@@ -1,16 +1,15 @@
-"""Turns a pair of schemas into the table of steps and the tree of columns by which `avro.walk` reads."""
+"""Turns a pair of schemas into the table of steps by which `avro.walk` reads."""
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from headrace.core.kernels import Int64s
+from headrace.schemas.avro import primitives as p
 from headrace.schemas.avro import walk as w
+from headrace.schemas.avro.column_tree import Column, ColumnTree
+from headrace.schemas.avro.column_writer import POOL
 from headrace.schemas.avro.parsing import MAX_TYPES
 from headrace.schemas.forms import (
     IGNORED_BRANCH,
@@ -21,16 +20,7 @@ from headrace.schemas.forms import (
     form,
     path_in_recursion,
 )
-from headrace.schemas.model.columns import (
-    BINARY,
-    TEXT,
-    Array,
-    branch_columns,
-    build,
-    pool_name,
-    repeated_records,
-    stored_type,
-)
+from headrace.schemas.model.columns import BINARY, build, pool_name, repeated_records, stored_type
 from headrace.schemas.model.form_writer import ENTRY_SIZE
 from headrace.schemas.model.resolution import best_branch, sources
 from headrace.schemas.model.types import (
@@ -44,11 +34,9 @@ from headrace.schemas.model.types import (
 )
 
 COLUMNS_AN_ITEM = 64
-#: The column that counts the batch's rows.
-BATCH = 2
 #: The first two steps of every table.
 _RETURN, _REJECT = 0, 1
-_NUMBERS = {"int": w.INT32, "long": w.INT64, "float": w.FLOAT32, "double": w.FLOAT64}
+_NUMBERS = {"int": p.INT32, "long": p.INT64, "float": p.FLOAT32, "double": p.FLOAT64}
 _MEMBERS = {"tag": 0, "mark": 0, "mode": 0, "size": 0, "low": 0, "high": 0, "times": 1, "per": 1}
 _INT64_DIGITS = 18
 
@@ -66,41 +54,6 @@ def is_empty(node: Type) -> bool:
 
 class _Unresolved(Exception):
     """The value cannot be resolved, or needs more than a column can hold."""
-
-
-@dataclass(eq=False)
-class Column:
-    index: int
-    #: The index of the column whose `USED` is this one's number of rows.
-    rows: int
-    node: Type
-    children: dict[str, "Column"] = field(default_factory=dict)
-    #: One row, if the writer lacks the field.
-    default: Array | None = None
-    #: A struct's or list's Arrow type, once it has been built.
-    nested: Any = None
-
-    @cached_property
-    def scalar(self) -> Any:
-        """Its Arrow type; None for a struct or a list."""
-        if self.node.kind == "recursion":
-            return pa.int64()
-        return None if self.node.kind in ("record", "union", "array", "map") else stored_type(self.node)
-
-    @cached_property
-    def is_list(self) -> bool:
-        return self.node.kind in ("array", "map")
-
-    @cached_property
-    def has_text(self) -> bool:
-        return self.scalar in (TEXT, BINARY)
-
-    @property
-    def width(self) -> int:
-        """The bytes that a row takes in its second buffer, at most."""
-        if self.is_list or self.has_text:
-            return 8
-        return 0 if self.scalar in (None, pa.null()) else -(-self.scalar.bit_width // 8)
 
 
 class _Place(NamedTuple):
@@ -136,7 +89,6 @@ class StepTable:
         self._steps: list[list[int]] = []
         #: For each step, the writer's type that it reads.
         self.nodes: list[Type] = []
-        self.columns: list[Column] = []
         self._choices, self._constants, self._places = [0], bytearray(), dict[bytes, int]()
         self._checks_only, stored = stored is None, stored or writer
         self._options, self._left_out = options or FormOptions(), left_out
@@ -146,27 +98,13 @@ class StepTable:
         #: Each CALL step, with the writer's and the stored record that it repeats.
         self._calls: list[tuple[int, Type, Type, _Place]] = []
         self._add(w.RETURN, writer, _RETURN), self._add(w.REJECT, writer, _REJECT)
-        _, self.pool, _ = (self._column(Type("record", ""), rows) for rows in (w.NO_COLUMN, w.POOL, BATCH))
-        self.fields = {f.name: self._column(f.type, BATCH) for f in stored.fields if f.name in names}
-        root = Column(w.NO_COLUMN, BATCH, stored, self.fields)
-        self.entry = self._or_reject(writer, stored, _Place(root, None if options is None else ""), _RETURN)
+        self.columns = ColumnTree(stored, names)
+        root = _Place(self.columns.root, None if options is None else "")
+        self.entry = self._or_reject(writer, stored, root, _RETURN)
         self._link_calls(0 if self._checks_only else _call_weight(stored))
         constants = np.frombuffer(bytes(self._constants + bytes(w.SPARE_BYTES)), np.uint8)
         self.arrays = np.array(self._steps), np.array(self._choices, np.int64), constants
         del self._steps, self._choices, self._constants, self._places  # A reader keeps several tables.
-        self._rows, self._widths, self._has_text, self._has_offsets = np.array(
-            [(c.rows, c.width, c.has_text, c.has_text or c.is_list) for c in self.columns]
-        ).T
-
-    def buffer_sizes(self, room: Int64s) -> Int64s:
-        """The bytes of each column's three buffers, given its room."""
-        rows = room[self._rows] + 1
-        return np.array([rows // 8 + 1, rows * self._widths, room * self._has_text]).T.ravel()
-
-    def offsets(self, room: Int64s) -> Int64s:
-        """How many each column has."""
-        counts: Int64s = (room[self._rows] + 1) * self._has_offsets
-        return counts
 
     def _link_calls(self, weight: int | None) -> None:
         """A recursion's records go to the pool, which has a struct for each type that recurs."""
@@ -176,25 +114,11 @@ class StepTable:
             if (key := (stored, not place.column, path)) not in entries and weight is not None:
                 column, last = None, _RETURN
                 if place.column:
-                    name, pooled = pool_name(stored), self.pool.children
-                    column = pooled[name] = pooled.get(name) or self._column(stored, w.POOL)
-                    last = self._label(b"", writer, self.pool, _RETURN)
+                    name, pooled = pool_name(stored), self.columns.pool.children
+                    column = pooled[name] = pooled.get(name) or self.columns.add(stored, POOL)
+                    last = self._label(b"", writer, self.columns.pool, _RETURN)
                 entries[key] = self._or_reject(writer, stored, _Place(column, path), last)
             self._steps[step][w.TARGET], self._steps[step][w.SIZE] = entries.get(key, _REJECT), weight or 0
-
-    def _column(self, node: Type, rows: int) -> Column:
-        column = Column(len(self.columns), rows, node := node.present)
-        self.columns.append(column)
-        if column.is_list:
-            entry = Type("record", "", fields=(Field("key", Type("string", "")), Field("value", node.inner)))
-            column.children["item"] = self._column(
-                node.inner if node.kind == "array" else entry, column.index
-            )
-        elif node.kind == "union":
-            column.children = {name: self._column(b, rows) for name, (_, b) in branch_columns(node).items()}
-        else:
-            column.children = {each.name: self._column(each.type, rows) for each in node.fields}
-        return column
 
     def _add(self, action: int, node: Type, then: int, column: Column | None = None, **members: int) -> int:
         self._steps.append([action, then, column.index if column else 0, *(_MEMBERS | members).values()])
@@ -335,7 +259,7 @@ class StepTable:
             first = self._value(writer.inner, stored.inner, items, step)
         else:
             first = self._value(writer.inner, stored.inner, self._inside(items, "value", items.path), step)
-            members = {"tag": ord("S") * sorts, "mark": sorts, "mode": w.UTF8, "size": -1}
+            members = {"tag": ord("S") * sorts, "mark": sorts, "mode": p.UTF8, "size": -1}
             first = self._add(w.SIZED, writer, first, self._inside(items, "key", None).column, **members)
             first = self._label(b"", writer, items.column, first)
         self._steps[step][w.TARGET] = first
@@ -392,7 +316,7 @@ def _number(writer: Type, stored: Type) -> tuple[int, dict[str, int]]:
 
 def _content(writer: Type, stored: Type) -> int:
     if stored.kind == "fixed":
-        return w.BINARY_UUID if stored.logical == "uuid" else w.ANY
+        return p.BINARY_UUID if stored.logical == "uuid" else p.ANY
     if "uuid" in (writer.logical, stored.logical):
-        return w.UUID if stored.logical else w.UUID_AS_TEXT
-    return w.UTF8 if "string" in (writer.kind, stored.kind) else w.ANY
+        return p.UUID if stored.logical else p.UUID_AS_TEXT
+    return p.UTF8 if "string" in (writer.kind, stored.kind) else p.ANY

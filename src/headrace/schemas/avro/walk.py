@@ -7,7 +7,40 @@ import numpy as np
 
 from headrace.core.kernels import Bytes, Int64s, ReadOnlyBytes, Table, copy_bytes, kernel, subroutine
 from headrace.core.words import load_word, store_word
+from headrace.schemas.avro import faults
+from headrace.schemas.avro.column_writer import (
+    NO_COLUMN,
+    POOL,
+    ROOM,
+    USED,
+    VALIDITY,
+    VALUES,
+    Cell,
+    append_text,
+    claim,
+    close_offsets,
+)
 from headrace.schemas.avro.parsing import MAX_TYPES
+from headrace.schemas.avro.primitives import (
+    BINARY_UUID,
+    DECIMAL_BYTES,
+    FLOAT32,
+    INT32,
+    INT64,
+    UUID,
+    UUID_CHARACTERS,
+    check_text,
+    float_bits,
+    integer_bits,
+    read_decimal,
+    read_index,
+    read_span,
+    read_varint,
+    widened_bits,
+    write_decimal,
+    write_uuid,
+)
+from headrace.schemas.avro.primitives import is_utf8 as is_utf8
 from headrace.schemas.model.form_writer import (
     SIZED_PREFIX,
     UnknownKeys,
@@ -47,40 +80,9 @@ ACTION, NEXT, COLUMN, TAG, MARK, MODE, SIZE, LOW, HIGH, TIMES, PER = range(11)
     REJECT,
 ) = range(16)
 LEVEL, TARGET = LOW, HIGH
-#: The modes of a number.
-INT32, INT64, FLOAT32, FLOAT64 = range(4)
-#: The modes of sized bytes. A UUID is in lower case in the form; BINARY_UUID is stored as text.
-ANY, UTF8, UUID_AS_TEXT, UUID, BINARY_UUID = range(5)
 #: The modes of an ITEM. A map's keys are sorted in the form to find any repeat, and KEYS then drops them.
 UNSORTED, SORTED, KEYS = range(3)
 
-#: Why the walk of a record ended early. Each takes the place of a position.
-(
-    SHORT,
-    OVER_32_BITS,
-    OVER_64_BITS,
-    NEGATIVE_LENGTH,
-    NO_SUCH_BRANCH,
-    NO_SUCH_VALUE,
-    OUT_OF_RANGE,
-    NOT_UTF8,
-    NOT_UUID,
-    EMPTY_DECIMAL,
-    TOO_DEEP,
-    TOO_MANY_ITEMS,
-    TOO_MANY_EMPTY_FIELDS,
-    WRONG_BLOCK_SIZE,
-    TRAILING_BYTES,
-    UNRESOLVED,
-    NO_ROOM,
-) = range(-17, 0)
-
-#: The members of a column: where its three buffers start in the output, how many bytes or items it has so
-#: far and has room for, and how many offsets it has.
-VALIDITY, VALUES, TEXT, USED, ROOM, OFFSETS = range(6)
-#: The ROOM of NO_COLUMN is 1 until a column overflows; the walk then only measures. POOL counts the records
-#: inside recursions.
-NO_COLUMN, POOL = range(2)
 #: The members of a job, which is a record to walk. One that fails gets the reason as its ENTRY, the step as
 #: its BEGIN, and as its END how many bytes were left over.
 BEGIN, END, ENTRY, BYTES = range(4)
@@ -92,11 +94,6 @@ STACK_SHAPE = MAX_DEPTH + 2, 4
 RUN_BYTES = 2**18
 #: What a step may write beyond a form's limit, and read beyond the data or the constants.
 SPARE_BYTES = 128
-_UUID_CHARACTERS = 36
-#: Room for the text of the widest decimal, and as much for its digits.
-_DECIMAL_BYTES = 1024
-#: Where a value goes: the output, the column and the row; and whether to write it, or only to measure it.
-_Cell = tuple[Bytes, Int64s, int, bool]
 
 
 @kernel
@@ -133,46 +130,46 @@ def walk(
             action, next_step, tag, mode = step[ACTION], step[NEXT], step[TAG], step[MODE]
             column, kept = columns[np.uint64(step[COLUMN])], step[COLUMN] > 0 and not (calls and filling)
             if to > limit or 2 * marked + 4 > len(marks):
-                at = NO_ROOM
+                at = faults.NO_ROOM
                 break
             marks[np.uint64(marked)], forms[np.uint64(to)] = to, tag
             marked += step[MARK]
             if action == SIZED:
-                begin, at = _span(data, at, end, step[SIZE])
+                begin, at = read_span(data, at, end, step[SIZE])
                 size = at - begin
-                at = _checked(data, begin, at, mode) if to + size <= limit or not tag else NO_ROOM
+                at = check_text(data, begin, at, mode) if to + size <= limit or not tag else faults.NO_ROOM
                 if at < 0:
                     break
                 if mode == BINARY_UUID:
-                    _write_uuid(data, begin, forms, to + SIZED_PREFIX)
+                    write_uuid(data, begin, forms, to + SIZED_PREFIX)
                     if kept:
                         cell = output, column, row, filling
-                        filling = _append(forms, to + SIZED_PREFIX, _UUID_CHARACTERS, cell)
+                        filling = append_text(forms, to + SIZED_PREFIX, UUID_CHARACTERS, cell)
                     if tag:
-                        to += SIZED_PREFIX + _UUID_CHARACTERS
+                        to += SIZED_PREFIX + UUID_CHARACTERS
                 else:
                     if kept:
-                        filling = _append(data, begin, size, (output, column, row, filling))
+                        filling = append_text(data, begin, size, (output, column, row, filling))
                     if tag:
                         to = write_sized(data, begin, size, forms, to)
                     if tag and mode == UUID:
-                        for place in range(to - _UUID_CHARACTERS, to, 8):
+                        for place in range(to - UUID_CHARACTERS, to, 8):
                             store_word(forms, place, load_word(forms, place) | 0x2020202020202020)
             elif action == INTEGER:
-                number, at = _varint(data, at, end, step[SIZE])
+                number, at = read_varint(data, at, end, step[SIZE])
                 if at >= 0 and not step[LOW] <= number <= step[HIGH]:
-                    at = OUT_OF_RANGE
+                    at = faults.OUT_OF_RANGE
                 if step[PER] > 1:
-                    number, at = number // step[PER], UNRESOLVED if number % step[PER] else at
-                bits = _integer_bits(number * step[TIMES], mode)
+                    number, at = number // step[PER], faults.UNRESOLVED if number % step[PER] else at
+                bits = integer_bits(number * step[TIMES], mode)
                 to = _put_number(bits, mode, tag, forms, to, (output, column, row, kept and filling))
             elif action == BRANCH:
-                index, at = _index(data, at, end, step[SIZE], NO_SUCH_BRANCH)
+                index, at = read_index(data, at, end, step[SIZE], faults.NO_SUCH_BRANCH)
                 next_step = choices[np.uint64(step[TARGET] + index)]
                 continue
             elif action == FLOAT:
-                bits = _float_bits(load_word(data, at), step[SIZE], mode)
-                at = at + step[SIZE] if step[SIZE] <= end - at else SHORT
+                bits = float_bits(load_word(data, at), step[SIZE], mode)
+                at = at + step[SIZE] if step[SIZE] <= end - at else faults.SHORT
                 to = _put_number(bits, mode, tag, forms, to, (output, column, row, kept and filling))
             elif action == CLOSE:
                 marked -= step[SIZE]
@@ -188,7 +185,7 @@ def walk(
                     frame[_LEFT] -= 1
                     row, next_step = column[USED], step[TARGET]
                     if kept:
-                        filling = _claim(column, 1, filling)
+                        filling = claim(column, 1, filling)
                     continue
                 row, top = frame[_ROW], top - 1
                 if kept and filling:
@@ -196,86 +193,80 @@ def walk(
                 if mode != UNSORTED and at >= 0:
                     count, marked = marked - frame[_MARKED], frame[_MARKED]
                     if 2 * to - marks[marked] > limit:
-                        at = NO_ROOM
+                        at = faults.NO_ROOM
                     elif not sort_entries(forms, marks, marked, count):
-                        at = UNRESOLVED
+                        at = faults.UNRESOLVED
                     to = marks[marked] if mode == KEYS else to
                 forms[np.uint64(to)] = tag
                 to += tag > 0
                 continue
             elif action == LABEL:
                 if to + step[SIZE] > limit:
-                    at = NO_ROOM
+                    at = faults.NO_ROOM
                     break
                 to = copy_bytes(constants, step[LOW], step[SIZE], forms, to)
             elif action == BOOLEAN:
                 byte = np.int64(data[np.uint64(at)])
-                at = SHORT if at >= end else NO_SUCH_VALUE if byte > 1 else at + 1
+                at = faults.SHORT if at >= end else faults.NO_SUCH_VALUE if byte > 1 else at + 1
                 forms[np.uint64(to + 1)] = byte
                 to += 2 * (tag > 0)
                 if kept and filling:
                     output[np.uint64(column[VALUES] + (row >> 3))] |= byte << (row & 7)
             elif action == ENUM:
-                index, at = _index(data, at, end, step[SIZE], NO_SUCH_VALUE)
+                index, at = read_index(data, at, end, step[SIZE], faults.NO_SUCH_VALUE)
                 symbol = step[TARGET] + 4 * index
                 if at >= 0 and (choices[symbol] < 0 or (tag and to + choices[symbol + 3] > limit)):
-                    at = UNRESOLVED if choices[symbol] < 0 else NO_ROOM
+                    at = faults.UNRESOLVED if choices[symbol] < 0 else faults.NO_ROOM
                 if at < 0:
                     break
                 if kept:
                     cell = output, column, row, filling
-                    filling = _append(constants, choices[symbol], choices[symbol + 1], cell)
+                    filling = append_text(constants, choices[symbol], choices[symbol + 1], cell)
                 if tag:
                     to = write_sized(constants, choices[symbol + 2], choices[symbol + 3], forms, to)
             elif action in (DECIMAL, DECIMAL_TEXT):
-                begin, at = _span(data, at, end, step[SIZE])
+                begin, at = read_span(data, at, end, step[SIZE])
                 if at >= 0:
-                    at = _decimal(data, begin, at, step, constants, forms, to + 1)
+                    target = constants, step[LOW], step[HIGH], step[TIMES], step[PER]
+                    at = read_decimal(data, begin, at, target, forms, to + 1)
                 if action == DECIMAL:
                     if kept and filling:
                         store_word(output, column[VALUES] + 16 * row, load_word(forms, to + 1))
                         store_word(output, column[VALUES] + 16 * row + 8, load_word(forms, to + 9))
                     forms[np.uint64(to + 17)], size = mode, 18
-                elif at >= 0 and to + 2 * _DECIMAL_BYTES <= limit:
-                    size = _write_decimal(data, begin, at, step[TIMES], mode, forms, to + SIZED_PREFIX)
+                elif at >= 0 and to + 2 * DECIMAL_BYTES <= limit:
+                    size = write_decimal(data, begin, at, step[TIMES], mode, forms, to + SIZED_PREFIX)
                     if kept:
-                        filling = _append(forms, to + SIZED_PREFIX, size, (output, column, row, filling))
+                        filling = append_text(forms, to + SIZED_PREFIX, size, (output, column, row, filling))
                     size += SIZED_PREFIX
                 else:
-                    at, size = at if at < 0 else NO_ROOM, 0
+                    at, size = at if at < 0 else faults.NO_ROOM, 0
                 to += size if tag else 0
             elif action in (RECORD, LIST):
                 empty_left -= step[SIZE]
                 if empty_left < 0 or depth + step[LEVEL] > MAX_DEPTH:
-                    at = TOO_MANY_EMPTY_FIELDS if empty_left < 0 else TOO_DEEP
+                    at = faults.TOO_MANY_EMPTY_FIELDS if empty_left < 0 else faults.TOO_DEEP
                 elif action == LIST:
                     top, to = top + 1, to + (tag > 0)
                     frame = stack[np.uint64(top)]
                     frame[_ROW], frame[_LEFT], frame[_BLOCK_END], frame[_MARKED] = row, 0, -1, marked
             elif action == CALL:
                 if kept:
-                    filling = _claim(columns[POOL], 1, filling)
+                    filling = claim(columns[POOL], 1, filling)
                 if kept and filling:
                     store_word(output, column[VALUES] + 8 * row, columns[POOL, USED] - 1)
                     added = jobs[records + columns[POOL, USED] - 1]
-                    added[BEGIN], added[END], added[ENTRY], added[BYTES] = (
-                        at,
-                        end,
-                        step[TARGET],
-                        jobs[job, BYTES],
-                    )
+                    added[BEGIN], added[END] = at, end
+                    added[ENTRY], added[BYTES] = step[TARGET], jobs[job, BYTES]
                 top, calls, items_left = top + 1, calls + 1, items_left - step[SIZE]
                 stack[top, _RETURN_STEP], stack[top, _RETURN_DEPTH] = next_step, depth
-                next_step, depth, at = (
-                    step[TARGET],
-                    depth + step[LEVEL],
-                    at if items_left >= 0 else UNRESOLVED,
-                )
+                next_step, depth = step[TARGET], depth + step[LEVEL]
+                at = at if items_left >= 0 else faults.UNRESOLVED
             elif action == RETURN and calls:
                 next_step, depth = stack[top, _RETURN_STEP], stack[top, _RETURN_DEPTH]
                 top, calls = top - 1, calls - 1
             else:
-                at = at if action == RETURN else UNRESOLVED
+                at = at if action == RETURN else faults.UNRESOLVED
                 break
             if kept and filling:
                 output[np.uint64(column[VALIDITY] + (row >> 3))] |= 1 << (row & 7)
@@ -284,190 +275,35 @@ def walk(
                 written = to
             else:
                 jobs[job, BEGIN], jobs[job, END] = here, end - at if at >= 0 else 0
-                jobs[job, ENTRY] = TRAILING_BYTES if at >= 0 else at
+                jobs[job, ENTRY] = faults.TRAILING_BYTES if at >= 0 else at
             offsets[job - first + 1] = written
         job += 1
     columns[NO_COLUMN, ROOM] = filling
     if job < records + (columns[POOL, USED] if filling else 0):
         return job
     if filling:
-        _close_offsets(columns, output)
+        close_offsets(columns, output)
     return -1
-
-
-@subroutine
-def _varint(data: ReadOnlyBytes, at: int, end: int, bits: int) -> tuple[int, int]:
-    """The number and where it ends; or 0 and a fault."""
-    zigzag = shift = 0
-    while at < end:
-        byte, at = int(np.int64(data[np.uint64(at)])), at + 1
-        if shift + 7 > bits and (shift >= bits or (byte < 128 and byte >> bits - shift)):
-            return 0, OVER_32_BITS if bits == 32 else OVER_64_BITS
-        zigzag |= (byte & 127) << shift
-        if byte < 128:
-            return (zigzag >> 1 & 2**63 - 1) ^ -(zigzag & 1), at
-        shift += 7
-    return 0, SHORT
-
-
-@subroutine
-def _index(data: ReadOnlyBytes, at: int, end: int, count: int, fault: int) -> tuple[int, int]:
-    index, at = _varint(data, at, end, 32)
-    return (index, at) if at < 0 or 0 <= index < count else (0, fault)
-
-
-@subroutine
-def _span(data: ReadOnlyBytes, at: int, end: int, size: int) -> tuple[int, int]:
-    """Where the bytes begin and end. For a fault, both are that."""
-    if size < 0:
-        size, at = _varint(data, at, end, 64)
-    if not 0 <= size <= end - at:
-        size, at = 0, NEGATIVE_LENGTH if size < 0 else SHORT
-    return at, at + size
 
 
 @subroutine
 def _next_block(data: ReadOnlyBytes, at: int, end: int, frame: Int64s, most_items: int) -> int:
     """Ends a block and puts the next in the frame. A negative count of items is followed by their size."""
     if frame[_BLOCK_END] >= 0 and frame[_BLOCK_END] != at:
-        return WRONG_BLOCK_SIZE
-    count, at = _varint(data, at, end, 64)
+        return faults.WRONG_BLOCK_SIZE
+    count, at = read_varint(data, at, end, 64)
     frame[_BLOCK_END] = -1
     if count < 0:
-        size, at = _varint(data, at, end, 64)
+        size, at = read_varint(data, at, end, 64)
         frame[_BLOCK_END] = at + size if 0 <= size <= end else end + 1
     if at < 0 or not -most_items <= count <= most_items:
-        return at if at < 0 else TOO_MANY_ITEMS
+        return at if at < 0 else faults.TOO_MANY_ITEMS
     frame[_LEFT] = abs(count)
     return at
 
 
 @subroutine
-def _checked(data: ReadOnlyBytes, begin: int, end: int, mode: int) -> int:
-    """`end` if the bytes are what the mode asks for, or else a fault."""
-    if end < 0 or mode in (ANY, BINARY_UUID):
-        return end
-    seen, at = 0, begin
-    while at + 8 <= end:
-        seen, at = seen | load_word(data, at), at + 8
-    seen |= load_word(data, at) & (1 << 8 * (end - at)) - 1
-    if seen & ~0x7F7F7F7F7F7F7F7F and not is_utf8(data, begin, end):
-        return NOT_UTF8
-    if mode == UTF8:
-        return end
-    sound = end - begin == _UUID_CHARACTERS
-    for place in range(_UUID_CHARACTERS if sound else 0):
-        byte = data[np.uint64(begin + place)]
-        sound &= byte == 45 if _is_hyphen(place) else (48 <= byte <= 57) | (97 <= byte | 32 <= 102)
-    return end if sound else NOT_UUID
-
-
-@subroutine
-def _is_hyphen(place: int) -> bool:
-    return (1 << 8 | 1 << 13 | 1 << 18 | 1 << 23) >> place & 1 == 1
-
-
-@subroutine
-def is_utf8(data: ReadOnlyBytes, at: int, end: int) -> bool:
-    """As table 3-7 of the Unicode standard has it: no overlong form, no surrogate, nothing past U+10FFFF."""
-    while at < end:
-        lead, at = data[np.uint64(at)], at + 1
-        if lead < 0x80:
-            continue
-        more = 1 if lead < 0xE0 else 2 if lead < 0xF0 else 3
-        if not 0xC2 <= lead <= 0xF4 or more > end - at:
-            return False
-        low = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
-        high = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
-        for _ in range(more):
-            if not low <= data[np.uint64(at)] <= high:
-                return False
-            at, low, high = at + 1, 0x80, 0xBF
-    return True
-
-
-@subroutine
-def _write_uuid(data: ReadOnlyBytes, begin: int, out: Bytes, at: int) -> None:
-    """As text, after its size."""
-    store_word(out, at - 4, _UUID_CHARACTERS)
-    half = 2 * begin
-    for place in range(_UUID_CHARACTERS):
-        if _is_hyphen(place):
-            out[at + place] = 45
-        else:
-            digit, half = data[half >> 1] >> (0 if half & 1 else 4) & 15, half + 1
-            out[at + place] = digit + (48 if digit < 10 else 87)
-
-
-@subroutine
-def _decimal(
-    data: ReadOnlyBytes, begin: int, end: int, step: Int64s, limits: ReadOnlyBytes, out: Bytes, to: int
-) -> int:
-    """`end`, or a fault. It writes the number as a 128-bit integer."""
-    if begin == end:
-        return EMPTY_DECIMAL
-    low = high = sign = -1 if data[begin] > 127 else 0
-    limit_end, order = step[LOW] + step[HIGH] * (1 - sign), 0
-    for left in range(end - begin, 0, -1):
-        byte = int(np.int64(data[np.uint64(end - left)]))
-        high, low = high << 8 | low >> 56 & 255, low << 8 | byte
-        if order == 0 and end - begin >= step[HIGH]:
-            order = byte - (int(np.int64(limits[limit_end - left])) if left <= step[HIGH] else sign & 255)
-    if order < 0 if sign else order > 0:
-        return OUT_OF_RANGE
-    if step[PER] > 1:  # The limits are then those of 64 bits.
-        low, end = low // step[PER], UNRESOLVED if low % step[PER] else end
-    for _ in range(step[TIMES]):
-        carry = (low >> 32 & 0xFFFFFFFF) * 10 + ((low & 0xFFFFFFFF) * 10 >> 32) >> 32
-        high, low = high * 10 + carry, low * 10
-    store_word(out, to, low)
-    store_word(out, to + 8, high)
-    return end
-
-
-@subroutine
-def _write_decimal(
-    data: ReadOnlyBytes, begin: int, end: int, zeros: int, scale: int, out: Bytes, at: int
-) -> int:
-    """As `types.decimal_text` gives it, after its size, which it returns. It must be within its limits."""
-    sign, digits, count = 255 if data[begin] > 127 else 0, at + _DECIMAL_BYTES, 0
-    for place in range(begin, end):  # The digits of its magnitude, from the lowest.
-        carry, digit = (int(np.int64(data[place])) ^ sign) + (sign > 0 and place == end - 1), 0
-        while digit < count or carry:
-            carry += 256 * int(np.int64(out[digits + digit])) if digit < count else 0
-            out[digits + digit], carry, digit = carry % 10, carry // 10, digit + 1
-        count = digit
-    out[at], to = 45, at + (sign > 0)
-    for place in range(max(count + zeros if count else 0, scale + 1) - 1, -1, -1):
-        out[to], out[to + 1] = 48 + (out[digits + place - zeros] if 0 <= place - zeros < count else 0), 46
-        to += 2 if 0 < place == scale else 1
-    store_word(out, at - 4, load_word(out, at - 4) & -(2**32) | to - at)
-    return to - at
-
-
-@subroutine
-def _integer_bits(number: int, mode: int) -> int:
-    if mode == FLOAT32:
-        return int(np.float32(np.float64(number)).view(np.int32))
-    return int(np.float64(number).view(np.int64)) if mode == FLOAT64 else number
-
-
-@subroutine
-def _float_bits(bits: int, size: int, mode: int) -> int:
-    if size == 8:
-        return bits
-    if bits & 0x7FFFFFFF > 0x7F800000:
-        bits |= 0x400000  # A NaN becomes quiet, as it does in a Python float.
-    return bits if mode == FLOAT32 else _widened(bits)
-
-
-@subroutine
-def _widened(single: int) -> int:
-    return int(np.float64(np.int32(single).view(np.float32)).view(np.int64))
-
-
-@subroutine
-def _put_number(bits: int, mode: int, tag: int, forms: Bytes, to: int, cell: _Cell) -> int:
+def _put_number(bits: int, mode: int, tag: int, forms: Bytes, to: int, cell: Cell) -> int:
     """Into its column and the form. A number of 32 bits also clears the next row, which comes later."""
     output, column, row, writing = cell
     if writing and mode in (INT32, FLOAT32):
@@ -477,32 +313,5 @@ def _put_number(bits: int, mode: int, tag: int, forms: Bytes, to: int, cell: _Ce
     if mode in (INT32, INT64):
         store_word(forms, to + 1, bits)
     else:
-        write_double(_widened(bits) if mode == FLOAT32 else bits, forms, to + 1)
+        write_double(widened_bits(bits) if mode == FLOAT32 else bits, forms, to + 1)
     return to + 9 if tag else to
-
-
-@subroutine
-def _claim(column: Int64s, size: int, filling: bool) -> bool:
-    """Whether the columns are still being filled."""
-    column[USED] += size
-    return filling and bool(column[USED] <= column[ROOM])
-
-
-@subroutine
-def _append(data: ReadOnlyBytes, begin: int, size: int, cell: _Cell) -> bool:
-    output, column, row, filling = cell
-    if not _claim(column, size, filling):
-        return False
-    copy_bytes(data, begin, size, output, column[TEXT] + column[USED] - size)
-    store_word(output, column[VALUES] + 8 * row + 8, column[USED])
-    return True
-
-
-@subroutine
-def _close_offsets(columns: Table, output: Bytes) -> None:
-    """A null row was never visited, so it is made to end where the row before it does."""
-    for index in range(len(columns)):
-        first, last = columns[index, VALUES], 0
-        for at in range(first, first + 8 * columns[index, OFFSETS], 8):
-            last = max(last, load_word(output, at))
-            store_word(output, at, last)
