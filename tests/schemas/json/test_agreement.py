@@ -212,3 +212,8 @@ def test_a_batch_is_never_held_as_parsed_json(template):
         assert tracemalloc.get_traced_memory()[1] < 28 * sum(map(len, documents))
     finally:
         tracemalloc.stop()
+
+
+def test_a_short_fraction_is_never_too_near_a_tie_for_the_kernel(monkeypatch):
+    monkeypatch.setattr(JsonTranscoder, "_value_converter", lambda *_: pytest.fail("deferred"))
+    assert agreed(record(v=array("double")), [{"v": [number / 10**6 for number in range(5_000)]}])

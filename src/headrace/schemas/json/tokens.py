@@ -40,6 +40,7 @@ _MOST_POWER = 280
 _POWERS = [(10**power << 1024) // 10**_MOST_POWER for power in range(2 * _MOST_POWER + 1)]
 _POWER_BITS = np.array([power >> power.bit_length() - 64 for power in _POWERS], np.uint64)
 _POWER_SIZES = np.array([power.bit_length() - 1024 for power in _POWERS])
+_EXACT_POWERS = np.array([float(10**power) for power in range(23)])
 
 
 @subroutine
@@ -117,17 +118,22 @@ def real_bits(value: int, exponent: int, size: int) -> int:
 
     The product with the power of ten lies less than 4 above `low`. If both ends round alike, so does it.
     """
-    if not value or abs(exponent) > _MOST_POWER:
+    if value <= 2**53 and -len(_EXACT_POWERS) < exponent <= 0:  # Both are doubles, so it is rounded once.
+        bits = np.float64(value / _EXACT_POWERS[-exponent]).view(np.int64)
+    elif not value or abs(exponent) > _MOST_POWER:
         return -1 if value else 0
-    shift, half = 1086 - (np.float64(value).view(np.int64) >> 52), np.uint64(32)
-    one, other = np.uint64(value << shift), _POWER_BITS[_MOST_POWER + exponent]
-    crossed = ((one >> half) * np.uint32(other) >> half) + ((other >> half) * np.uint32(one) >> half)
-    low = (one >> half) * (other >> half) + crossed
-    bits = np.float64(low).view(np.int64) + (_POWER_SIZES[_MOST_POWER + exponent] - shift << 52)
+    else:
+        shift, half = 1086 - (np.float64(value).view(np.int64) >> 52), np.uint64(32)
+        one, other = np.uint64(value << shift), _POWER_BITS[_MOST_POWER + exponent]
+        crossed = ((one >> half) * np.uint32(other) >> half) + ((other >> half) * np.uint32(one) >> half)
+        low = (one >> half) * (other >> half) + crossed
+        if np.float64(low) != np.float64(low + np.uint64(4)):
+            return -1
+        bits = np.float64(low).view(np.int64) + (_POWER_SIZES[_MOST_POWER + exponent] - shift << 52)
+    if size == 8:
+        return int(bits)
     single = np.float32(np.int64(bits).view(np.float64))
-    if np.float64(low) != np.float64(low + np.uint64(4)) or (size == 4 and single == np.inf):
-        return -1
-    return int(np.float32(single).view(np.int32) if size == 4 else bits)
+    return -1 if single == np.inf else int(np.float32(single).view(np.int32))
 
 
 @subroutine
