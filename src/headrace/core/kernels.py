@@ -24,7 +24,6 @@ Bytes = NDArray[np.uint8]
 #: Also takes a writable array.
 ReadOnlyBytes = Annotated[NDArray[np.uint8], "readonly"]
 Int64s = NDArray[np.int64]
-UInt64s = NDArray[np.uint64]
 Table = Annotated[NDArray[np.int64], "2d"]
 #: One buffer, as bytes and as integers of 32 and 64 bits.
 Views = tuple[Bytes, NDArray[np.int32], Int64s]
