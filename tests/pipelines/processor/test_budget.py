@@ -151,6 +151,10 @@ def test_fields_that_no_stage_reads_cost_only_their_bytes_until_a_record_may_nee
     assert footprint.per_byte == whole
     with pytest.raises(FootprintUnderestimated):
         observed(wide, "id").watching({1: micros}.get)(1)
+    with pytest.raises(FootprintUnderestimated):
+        (footprint := observed(wide, "id")).count_every_field()
+    footprint.count_every_field()
+    assert footprint.per_byte == whole
 
 
 def test_a_value_of_one_byte_that_is_masked_counts_as_a_whole_hash():

@@ -157,7 +157,7 @@ class RecordBatch:
 
 
 class FootprintUnderestimated(Exception):
-    """A schema was met that takes more memory than the batch was sized for. Size the batch again."""
+    """A schema or a canary takes more memory than the batch was sized for. Size the batch again."""
 
 
 class _ColumnCost(NamedTuple):
@@ -202,6 +202,13 @@ class MemoryFootprint:
             if not (self._observed and self._unread.keys().isdisjoint(read)):
                 self._observed = True
                 self._estimate(read)
+
+    def count_every_field(self) -> None:
+        """For stages that are not observed. Raises FootprintUnderestimated if fields had been left out."""
+        if self._unread:
+            self._estimate(self._unread)
+            if self._observed:
+                raise FootprintUnderestimated
 
     def watching(self, lookup: Callable[[Ref], RecordSchema]) -> Callable[[Ref], RecordSchema]:
         """Wraps `lookup` to raise FootprintUnderestimated, once, for a schema that is far costlier."""
