@@ -220,7 +220,7 @@ class StreamProcessor:
         busy = batch or changes or result.paused or result.stage is not None or any(result.outputs.values())
         if not busy and self.state is RUNNING:
             self._move_to(IDLE)
-        return len(batch) - len(result.deferred)
+        return len(batch) - len(result.deferred) + result.unpacked
 
     def _poll(self, tasks: ActiveTasks) -> PolledBatch:
         if self.state is SEEKING:
