@@ -82,6 +82,8 @@ class GateProcessor:
     ) -> ProcessorResult:
         if batch.ahead and (self._pause.rejection_rate or canary):
             raise CannotProcessAhead  # Verdicts that pause the stream, or fail a rollout, must commit.
+        if canary:  # It decodes the records again, and its rules may read any field.
+            self._footprint.count_every_field()
         self._idle = not batch
         self._applied.require_current(idle=self._idle)
         if 0 in states:
