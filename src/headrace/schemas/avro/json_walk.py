@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.core.kernels import Bytes, Int64s, ReadOnlyBytes, Table, copy_bytes, kernel, subroutine
 from headrace.core.words import BLOCK_BYTES, load_word, store_word
-from headrace.schemas.avro.walk import is_utf8
+from headrace.schemas.avro.primitives import is_utf8
 from headrace.schemas.json import tokens as t
 from headrace.schemas.json.records import MOST_FIELDS
 
