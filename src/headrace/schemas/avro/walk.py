@@ -40,7 +40,6 @@ from headrace.schemas.avro.primitives import (
     write_decimal,
     write_uuid,
 )
-from headrace.schemas.avro.primitives import is_utf8 as is_utf8
 from headrace.schemas.model.form_writer import (
     SIZED_PREFIX,
     UnknownKeys,
