@@ -19,7 +19,7 @@ test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 test-fast: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not broker" $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not broker and not slow" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

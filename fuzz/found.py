@@ -6,7 +6,6 @@ FOUND = {
     "schema": as_json(
         {**record("Order"), "fields": [{"name": "s", "type": "string", "aliases": [["null"]]}]},
         {**record("Order"), "fields": [{"name": "s", "type": "string", "default": "\ud800"}]},
-        {**record("Order"), "fields": [{"name": "s", "type": "string", "aliases": ["\ud800"]}]},
         *(record("Order", **{name: "string"}) for name in ("\ud800", "\0", '"')),
     ),
     "cursor": [

@@ -21,3 +21,8 @@ def test_a_target_takes_its_seeds_and_answers_damaged_ones_with_a_result_or_a_re
 @pytest.mark.parametrize(("name", "data"), [(name, data) for name in FOUND for data in FOUND[name]])
 def test_what_fuzzing_found_is_refused(name, data):
     assert not TARGETS[name].accepts(data)
+
+
+def test_a_schema_whose_alias_is_not_unicode_can_be_used():
+    field = rb'{"name": "s", "type": "string", "aliases": ["\ud800"]}'
+    assert TARGETS["schema"].accepts(b'{"type": "record", "name": "Order", "fields": [%b]}' % field)

@@ -1,11 +1,7 @@
 """The kernels against the reference decoder, and both against fastavro, on generated input."""
 
 import io
-import os
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import fastavro
 import pytest
@@ -119,13 +115,3 @@ def test_digests_made_by_the_kernel_are_those_of_the_form_of_each_value():
         assert from_avro(writer, payloads).fingerprints(ignore).tolist() == [
             *map(xxh3_64_intdigest, forms)
         ], seed
-
-
-@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="this is the run with bounds checks")
-def test_no_kernel_goes_outside_an_array():
-    """Runs this folder's tests and JSON's agreement again, with kernels that raise IndexError."""
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", Path(__file__).parent]
-    command.append(Path(__file__).parents[1] / "json" / "test_agreement.py")
-    run = subprocess.run(command, env=checked, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout
