@@ -11,6 +11,7 @@ from typing import NamedTuple
 from confluent_kafka import Message
 
 from headrace.catalog.catalog import allow_stale_reads
+from headrace.catalog.inbox import INBOX_ORIGIN
 from headrace.catalog.inferred_home import home_of
 from headrace.catalog.quarantine import Superseded
 from headrace.config.units import milliseconds
@@ -20,6 +21,7 @@ from headrace.kafka.records import OFFSET_BITS, Partition, message_batches, span
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch
 from headrace.ops.quarantine.spool import PendingReplay
+from headrace.pipelines.gate.batch import rows_change
 from headrace.pipelines.gate.stages import superseded
 from headrace.pipelines.gate.stages.superseded import ArrivalOrder, RowArrival
 from headrace.schemas.decoder import DecodedBatch
@@ -63,7 +65,7 @@ class LaterVersions:
 
     def add(self, records: QuarantinedBatch, replays: Sequence[PendingReplay]) -> None:
         """Also sets the `row` of each record's replay."""
-        if not (records and superseded.rows_change(self._stream)):
+        if not (records and rows_change(self._stream)):
             return
         keys = [record.key for record in records]
         for version in self._quarantine.versions:
@@ -172,7 +174,7 @@ class LaterVersions:
         return RowArrival(min(message.timestamp()[1], now_ms()), origin)
 
     def _origin(self, topic: str, partition: int, offset: int) -> int:
-        return (topic == self._manifest.topics.inbox) << 62 | partition << OFFSET_BITS | offset
+        return (topic == self._manifest.topics.inbox) * INBOX_ORIGIN | partition << OFFSET_BITS | offset
 
 
 def _row_keys(version: Quarantine, decoded: DecodedBatch, keys: Sequence[bytes | None]) -> list[bytes | None]:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from headrace.contracts.home_key import key_of
 from headrace.contracts.stream import Stream
 from headrace.core.kernels import Table
-from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch
+from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch, rows_change
 from headrace.pipelines.gate.stages.dedupe_history import DedupeHistory, DedupeOutcome
 from headrace.pipelines.gate.stages.route import accepted_with_home
-from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, rows_change
+from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Flags, key_array

@@ -20,7 +20,6 @@ from headrace.contracts.stream import Stream
 from headrace.contracts.validation import KafkaKeys
 from headrace.kafka.records import OFFSET_BITS
 from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch
-from headrace.pipelines.gate.batch import rows_change as rows_change
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation

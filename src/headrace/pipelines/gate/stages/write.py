@@ -9,7 +9,7 @@ import numpy as np
 from headrace.catalog import quarantine as stored
 from headrace.kafka import headers as h
 from headrace.kafka.records import LazyRecords, OutputRecord
-from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, GateBatch, VersionRecords
+from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, GateBatch, VersionRecords, rows_change
 from headrace.pipelines.gate.outputs import (
     AddedHeaders,
     OwnHeaders,
@@ -20,7 +20,6 @@ from headrace.pipelines.gate.outputs import (
 )
 from headrace.pipelines.gate.quarantine_outputs import inbox_outputs, quarantine_outputs
 from headrace.pipelines.gate.stages.mask import Masker
-from headrace.pipelines.gate.stages.superseded import rows_change
 from headrace.schemas.envelope import SCHEMA_HEADER, Positions
 
 #: These describe the value as it came, and would mislead about one that the gate has rewritten.
