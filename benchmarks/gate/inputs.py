@@ -65,5 +65,4 @@ def send(env: Environment, sent: pl.DataFrame, *topics: str, headers: Headers | 
         for chunk in sent.select("value", "key", "partition").iter_slices(50_000):
             for value, key, partition in chunk.rows():
                 producer.produce(topic, value, key, partition, headers=headers)
-            producer.poll(0)
-    producer.flush()
+            producer.flush()  # Large records would fill its queue.
