@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 
@@ -12,7 +12,8 @@ def _rewrite(topic: str, change: Callable[[list[Any]], list[Any]]) -> None:
 
     write, batches = TransactionalProducer.write, itertools.count()
 
-    def broken(writer: TransactionalProducer, name: str, outputs: list[Any]) -> None:
+    def broken(writer: TransactionalProducer, name: str, records: Iterable[Any]) -> None:
+        outputs = list(records)
         write(
             writer, name, change(outputs) if name == topic and outputs and next(batches) % 5 == 0 else outputs
         )
