@@ -36,17 +36,21 @@ def test_four_workers_with_kills_admit_exactly_the_limit(deployment):
     assert deployment.outcome_counts() == (2_000, 1_100, 900, 0)
 
 
-def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(deployment, monkeypatch):
-    deployment.stream("partitions: 1\nrateLimits: [{limit: 50, window: 5200w}]")
-    deployment.send([event(n) for n in range(200)], partition=0)
+def fail_commits(monkeypatch, every):
     commit, calls = TransactionalProducer.commit, count()
 
     def failing(writer):
-        if next(calls) % 3 == 2:
+        if next(calls) % every == every - 1:
             raise Unreachable("the commit failed")
         commit(writer)
 
     monkeypatch.setattr(TransactionalProducer, "commit", failing)
+
+
+def test_a_batch_charged_during_a_commit_that_fails_lets_no_more_through(deployment, monkeypatch):
+    deployment.stream("partitions: 1\nrateLimits: [{limit: 50, window: 5200w}]")
+    deployment.send([event(n) for n in range(200)], partition=0)
+    fail_commits(monkeypatch, every=3)
     deployment.drain(most_records=20)
     assert deployment.outcome_counts() == (200, 50, 150, 0)
 
@@ -70,14 +74,7 @@ def test_workers_on_new_disks_go_on_inside_a_pack_whatever_commits_fail(deployme
     )
     away = (home_partitions([b"a"], 4)[0] + 1) % 4
     deployment.send([event(n, n, account="a") for n in range(900)], partition=away)
-    commit, calls = TransactionalProducer.commit, count()
-
-    def failing(writer):
-        if next(calls) % 4 == 3:
-            raise Unreachable("the commit failed")
-        commit(writer)
-
-    monkeypatch.setattr(TransactionalProducer, "commit", failing)
+    fail_commits(monkeypatch, every=4)
     with deployment.running(name="first"):
         eventually(lambda: deployment.status()["accepted"])
     deployment.drain()
