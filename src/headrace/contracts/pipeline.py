@@ -148,7 +148,7 @@ class Pipeline(Section):
     home: Annotated[str | tuple[str, ...] | None, BeforeValidator(_home)] = None
     topics: TopicNames = TopicNames()
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
-    input: Literal["avro", "json"] = "avro"
+    input: Literal["framed", "avro", "json", "unframed"] = "framed"
     tombstones: Literal["quarantine", "pass"] = "quarantine"
     event_time: str | None = None
     dedupe: Dedupe = Dedupe()

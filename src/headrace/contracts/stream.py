@@ -144,13 +144,24 @@ class Stream:
         """The column type of a field that lies outside any array or map."""
         return self.schema.empty_frame.select(column_at(path)).dtypes[0]
 
+    @property
+    def is_unframed(self) -> bool:
+        """Whether its valid records have no framing: they leave as they came."""
+        given = self.pipeline.input
+        return given == "unframed" or (given == "json" and self.schema.format.is_json)
+
+    def prefix(self, schema_id: int) -> bytes:
+        """What stands before a record that is written for this stream."""
+        return b"" if self.is_unframed else self.schema.prefix(schema_id)
+
     def decoder(self, schema_id: int, lookup: SchemaLookup, *, raw: bool = True) -> Decoder:
-        """A decoder for the raw topic, or else for the validated one, which never holds plain JSON."""
+        """A decoder for the raw topic, or else for the validated one, which holds no JSON to convert."""
         return Decoder(
             self.schema,
             schema_id,
             lookup,
-            always_json=raw and self.pipeline.input == "json",
+            always_json=self.pipeline.input == "json" and (raw or self.is_unframed),
+            unframed=self.is_unframed,
             rewrites=raw,
             drops_unknown=self.contract.drops_unknown,
             timezones=self.contract.timezones,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from headrace.config.documents import Document, Location, read_document, read_text, suggestion
 from headrace.contracts.overrides import allowances
+from headrace.contracts.schema_files import SchemaFiles
 from headrace.core.errors import ConfigError, InvalidFiles
 from headrace.schemas.supported import format_of_file
 
@@ -81,8 +82,10 @@ class Workspace:
         return read_document(self.root, file)
 
     def schema(self, file: str) -> RecordSchema:
+        """The file's first record type."""
+        files = SchemaFiles(self.root)
         try:
-            return format_of_file(file).parse_file(file, read_text(self.root / file, file))
+            return format_of_file(file).parse_file(file, read_text(self.root / file, file), files)
         except OSError as error:
             raise ConfigError(f"{file}: {error.strerror}") from None
 

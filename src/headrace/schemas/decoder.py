@@ -20,7 +20,6 @@ from headrace.schemas.envelope import (
     Headers,
     PackedValues,
     Positions,
-    frame,
     group_by_framing,
 )
 from headrace.schemas.format import (
@@ -31,6 +30,7 @@ from headrace.schemas.format import (
     JsonOptions,
     RecordSchema,
     SchemaLookup,
+    WriterGroup,
 )
 from headrace.schemas.forms import FormOptions
 from headrace.schemas.model.columns import struct_of, to_frame, visible
@@ -151,23 +151,29 @@ class Decoder:
         lookup: SchemaLookup,
         *,
         always_json: bool = False,
+        unframed: bool = False,
         rewrites: bool = False,
         drops_unknown: bool = False,
         timezones: Mapping[str, str] = {},
         personal: Collection[str] = (),
     ) -> None:
-        """`rewrites` is for raw topics: a record in another time unit or decimal scale is written again."""
+        """`rewrites` is for raw topics: a record in another time unit or decimal scale is written again.
+
+        With `unframed`, a value that is not JSON is a bare record of the reader, as is each that is written.
+        """
         self._reader, self._reader_id, self._lookup = reader, reader_id, lookup
         self._always_json, self._raw, self._drops_unknown = always_json, rewrites, drops_unknown
         self._json_options = JsonOptions(timezones, personal, keep_unknown=not drops_unknown)
-        self._prefix, self._own_codec = frame(reader_id, b""), cache(reader.codec)
+        self._prefix, self._unframed = b"" if unframed else reader.prefix(reader_id), unframed
+        self._own_codec = cache(reader.codec)
+        self._known: dict[int | UUID, RecordSchema] = {}
         #: For a writer that can never be read, the reason.
-        self._codecs: dict[Framing, Codec | Violation] = {}
+        self._codecs: dict[tuple[int | UUID, RecordSchema, int], Codec | Violation] = {}
         self._no_such_schema = Violation(
             "unknown_schema",
             "",
             f"the value starts like a schema id, but the registry has no {reader.format.name} schema of that "
-            "id; write it with a Schema Registry serializer",
+            "id; write it with a Schema Registry serializer, or set `input: unframed`",
         )
 
     def decode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> DecodedBatch:
@@ -176,7 +182,7 @@ class Decoder:
         if self._always_json:
             groups = FramingGroups([], list(range(len(values))), {})
         else:
-            groups = group_by_framing(packed, headers)
+            groups = group_by_framing(packed, headers, self._reader_id if self._unframed else None)
         findings = DecodeFindings(
             violations={at: [Violation("framing", "", why)] for at, why in groups.unframed.items()}
         )
@@ -203,7 +209,7 @@ class Decoder:
         return self._reader.format.json_decoder(self._reader, self._prefix, self._json_options)
 
     def _decode_framed(
-        self, framing: Framing, values: Sequence[bytes], positions: Positions, findings: DecodeFindings
+        self, framing: Framing, values: PackedValues, positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
         if self._is_unlikely(framing):  # A value that is plainly unframed costs no request.
             whole = np.setdiff1d(positions, self._no_records(values, positions, 0))
@@ -211,11 +217,14 @@ class Decoder:
             findings.violations.update({at: [self._no_such_schema] for at in unframed.tolist()})
             if not len(positions := np.setdiff1d(positions, unframed)):
                 return []
-        codec = self._codec(framing)
-        if isinstance(codec, Violation):
-            findings.violations.update({position: [codec] for position in positions.tolist()})
-            return []
-        return codec.decode(values, positions, findings)
+        parts = []
+        for writer, start, own in self._writers(framing, values, positions):
+            codec = writer if isinstance(writer, Violation) else self._codec(framing.ref, writer, start)
+            if isinstance(codec, Violation):
+                findings.violations.update({position: [codec] for position in own.tolist()})
+            else:
+                parts += codec.decode(values, own, findings)
+        return parts
 
     def _is_unlikely(self, framing: Framing) -> bool:
         """Whether no serializer would write that prefix: GUIDs go in headers, and ids are close together."""
@@ -226,20 +235,33 @@ class Decoder:
         """Those that are not a record of the reader from `start` on."""
         return np.fromiter(self._own_codec(start).faults(values, positions), np.intp)
 
-    def _codec(self, framing: Framing) -> Codec | Violation:
+    def _writers(self, framing: Framing, values: PackedValues, positions: Positions) -> Iterable[WriterGroup]:
         """An unknown schema is not remembered, since it may be registered later."""
-        if framing not in self._codecs:
+        reader = self._reader
+        try:
+            writer = reader if self._unframed else self._known.get(framing.ref) or self._lookup(framing.ref)
+        except UnknownSchema as error:
+            shown = not framing.start or (isinstance(framing.ref, int) and framing.ref < _LIKELY_IDS)
+            hidden = error.rule == self._no_such_schema.rule and not shown
+            why = self._no_such_schema if hidden else Violation(error.rule, "", str(error))
+            return [WriterGroup(why, 0, positions)]
+        self._known[framing.ref] = writer
+        if writer.format is not reader.format:
+            message = (
+                f"schema {framing.ref} is {writer.format.name}, and the pipeline's is {reader.format.name}"
+            )
+            return [WriterGroup(Violation("wrong_schema", "", message), 0, positions)]
+        return writer.format.by_record(writer, framing, values, positions, [reader])
+
+    def _codec(self, ref: int | UUID, writer: RecordSchema, start: int) -> Codec | Violation:
+        if (key := (ref, writer, start)) not in self._codecs:
             try:
-                writer, prefix = self._lookup(framing.ref), self._prefix if self._raw else None
-                self._codecs[framing] = writer.format.codec(writer, self._reader, framing.start, prefix)
-            except UnknownSchema as error:
-                shown = not framing.start or (isinstance(framing.ref, int) and framing.ref < _LIKELY_IDS)
-                hidden = error.rule == self._no_such_schema.rule and not shown
-                return self._no_such_schema if hidden else Violation(error.rule, "", str(error))
+                prefix = self._prefix if self._raw else None
+                self._codecs[key] = writer.format.codec(writer, self._reader, start, prefix)
             except FieldError as error:
-                message = f"under schema {framing.ref}, the {'field' if error.path else 'record'} {error}"
-                self._codecs[framing] = Violation("wrong_schema", error.path, message)
-        return self._codecs[framing]
+                message = f"under schema {ref}, the {'field' if error.path else 'record'} {error}"
+                self._codecs[key] = Violation("wrong_schema", error.path, message)
+        return self._codecs[key]
 
 
 @lru_cache(maxsize=1024)

@@ -29,6 +29,8 @@ class Framing(NamedTuple):
     ref: int | UUID
     #: Where in the value the record starts: 0 if a header names the schema.
     start: int
+    #: What that header holds after the id, such as Protobuf's message indexes.
+    rest: bytes = b""
 
 
 class FramingGroups(NamedTuple):
@@ -73,16 +75,24 @@ def frame(schema_id: int, payload: bytes) -> bytes:
     return b"\0" + schema_id.to_bytes(4) + payload
 
 
-def group_by_framing(values: Sequence[bytes], headers: Sequence[Headers]) -> FramingGroups:
-    """Groups a batch by writer. No Python runs per record for those with an id prefix or a header."""
+def group_by_framing(
+    values: Sequence[bytes], headers: Sequence[Headers], unframed_id: int | None = None
+) -> FramingGroups:
+    """Groups a batch by writer. No Python runs per record for those with an id prefix or a header.
+
+    With `unframed_id`, each value that is not JSON is taken to be a bare record of that schema.
+    """
     json, named = _by_header(headers)
     groups = FramingGroups([], json, {})
     rest = np.ones(len(values), bool)
     rest[json] = False
+    if unframed_id is not None:
+        groups.framed.extend([(Framing(unframed_id, 0), np.flatnonzero(rest))] if rest.any() else [])
+        return groups
     for header, positions in named.items():
         rest[positions] = False
         if framing := _framing(header):
-            groups.framed.append((Framing(framing.ref, 0), positions))
+            groups.framed.append((Framing(framing.ref, 0, header[framing.start :]), positions))
         else:
             groups.unframed.update(
                 dict.fromkeys(positions.tolist(), f"the {SCHEMA_HEADER} header holds no schema id")

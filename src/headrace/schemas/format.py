@@ -8,7 +8,7 @@ position at which the record starts. tests/schemas/test_formats.py tests every f
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,7 @@ from uuid import UUID
 
 import polars as pl
 
-from headrace.schemas.envelope import Positions
+from headrace.schemas.envelope import Framing, PackedValues, Positions, frame
 from headrace.schemas.forms import UnknownForms
 from headrace.schemas.model.columns import Array, build, to_frame, visible
 from headrace.schemas.model.resolution import Incompatibility
@@ -37,14 +37,37 @@ class Format(ABC):
     registry_type: str
     #: The extension of its schema files.
     suffix: str
+    #: Whether its records are JSON, so that plain JSON input needs no conversion.
+    is_json = False
 
     @abstractmethod
-    def parse(self, text: str, references: Sequence[str] = ()) -> RecordSchema:
-        """`references` are the schemas that it names, in any order. Raises ValueError with the cause."""
+    def parse(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
+        """The first of the schema's `records`. Raises ValueError with the cause.
+
+        `references` has each schema that it refers to, directly or not, by the name under which it does.
+        """
 
     @abstractmethod
-    def parse_file(self, file: str, text: str) -> RecordSchema:
-        """As `parse`, but raises InvalidFiles, with the file and the line."""
+    def parse_file(self, file: str, text: str, files: Mapping[str, str] = {}) -> RecordSchema:
+        """As `parse`, but raises InvalidFiles, with the file and the line.
+
+        `files` has the workspace's other files by path, in which it finds what the schema refers to.
+        """
+
+    def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
+        """Each record type that can be written under the schema's id: its messages, or a union's members."""
+        return (schema,)
+
+    def by_record(
+        self,
+        writer: RecordSchema,
+        framing: Framing,
+        batch: PackedValues,
+        positions: Positions,
+        readers: Sequence[RecordSchema],
+    ) -> Iterator[WriterGroup]:
+        """Splits values that name one schema by which of its `records` they are, with no Python for each."""
+        yield WriterGroup(writer, framing.start, positions)
 
     @abstractmethod
     def line_of(self, text: str, path: str) -> int:
@@ -57,6 +80,10 @@ class Format(ABC):
     @abstractmethod
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
         """Empty if the reader can read every record of the writer, with the same meaning."""
+
+    def declare(self, root: Type) -> RecordSchema:
+        """A schema, laid out for people, for a record type of any format. Raises ValueError if it has none."""
+        raise NotImplementedError
 
     @abstractmethod
     def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
@@ -81,11 +108,19 @@ class Format(ABC):
 
     @abstractmethod
     def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> GroupDecoder:
-        """For plain JSON input. A record that it converts is written after `prefix`."""
+        """For plain JSON input. A record that it converts is written after `prefix`, which may be empty."""
 
     @abstractmethod
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
         """A function from parsed JSON to a decoded value of that type, and whether all of it fitted."""
+
+
+class WriterGroup(NamedTuple):
+    #: The record type that these values hold, or why they hold none.
+    writer: RecordSchema | Violation
+    #: Where in each value the codec starts.
+    start: int
+    positions: Positions
 
 
 class GroupDecoder(ABC):
@@ -135,17 +170,36 @@ class NotARecord(ValueError):
     """A valid schema whose top level is not a record."""
 
 
+class SchemaReference(NamedTuple):
+    """A schema that another imports, and that must be registered before it."""
+
+    name: str
+    text: str
+    references: tuple[SchemaReference, ...] = ()
+
+
 @dataclass(frozen=True)
 class RecordSchema:
-    """A parsed schema in any format, with its references resolved. Its top level is a record."""
+    """One record type of a parsed schema in any format, with its references resolved."""
 
     format: Format = field(repr=False)
-    #: Self-contained, so it can be registered.
+    #: The whole schema as it is registered. It needs nothing but `references`.
     text: str = field(repr=False)
     name: str
     root: Type = field(repr=False, compare=False)
     #: Whatever else the format keeps from parsing. Only the format reads it.
     parsed: Any = field(repr=False, compare=False)
+    references: tuple[SchemaReference, ...] = field(default=(), repr=False)
+    #: The workspace's other files that it was read from.
+    imports: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    #: What follows the id in the framing, to say which of the schema's records this is: message indexes.
+    selector: bytes = b""
+    #: Whether it is a member of a top-level union. Its codec then reads and writes the union's tag too.
+    in_union: bool = False
+
+    def prefix(self, schema_id: int) -> bytes:
+        """The framing before each of its records."""
+        return frame(schema_id, self.selector)
 
     def codec(self, start: int = 0) -> Codec:
         """A codec with this schema as both writer and reader."""
@@ -176,7 +230,8 @@ class RecordSchema:
         return {node.path: node.target.path for node in self.root.walk() if node.target}
 
 
-#: Gives the registered schema with an id or GUID. May block; raises UnknownSchema, or an outage.
+#: Gives the first record type of the schema with an id or GUID.
+#: May block; raises UnknownSchema, or an outage.
 SchemaLookup = Callable[[int | UUID], RecordSchema]
 
 
@@ -198,7 +253,7 @@ class DecodedGroup(NamedTuple):
     #: The reader's type, widened by any fields that only the writer has.
     type: Type
     stored: StoredRecords
-    #: None for JSON.
+    #: None for JSON that the gate converts or frames.
     writer: Type | None = None
     #: Whether they came framed, and are written again under the reader's schema.
     rewritten: bool = False

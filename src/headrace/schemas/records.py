@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from headrace.schemas.envelope import PREFIX_BYTES, Framing, Headers, frame, group_by_framing
+from headrace.schemas.envelope import PREFIX_BYTES, Framing, Headers, group_by_framing
 from headrace.schemas.format import Codec, RecordSchema, SchemaLookup
 
 
 def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes]:
     """A function from a decoded value to a Kafka value, framed with that id."""
-    prefix, write = frame(schema_id, b""), schema.codec().write
+    prefix, write = schema.prefix(schema_id), schema.codec().write
     return lambda record: prefix + write(record)
 
 

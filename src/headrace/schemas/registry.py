@@ -189,17 +189,16 @@ class Registry:
             raise UnknownSchema(f"schema {ref} is {kind}, and only {format_names()} is supported")
         references = self._references(schema, {})
         try:
-            return schema_format.parse(schema.schema_str or "", list(references.values()))
+            return schema_format.parse(schema.schema_str or "", references)
         except ValueError as error:
             rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
             raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
 
-    def _references(self, schema: Schema, texts: dict[tuple[Any, Any], str]) -> dict[tuple[Any, Any], str]:
+    def _references(self, schema: Schema, texts: dict[str, str]) -> dict[str, str]:
         for reference in schema.references or ():
-            key = reference.subject, reference.version
-            if key not in texts:
-                found = self._referenced(*key)
-                texts[key] = found.schema_str or ""
+            if (name := reference.name or "") not in texts:
+                found = self._referenced(reference.subject, reference.version)
+                texts[name] = found.schema_str or ""
                 self._references(found, texts)
         return texts
 

@@ -53,7 +53,9 @@ def test_a_diamond_of_references_gives_text_that_stands_alone():
     sides = [record("shop.Price", net="shared.Money"), record("shared.Tax", due=array("Money"))]
     top = record("shop.Order", price="Price", tax=["null", "shared.Tax"], tip="shared.Money")
 
-    schema = AVRO.parse(json.dumps(top), [json.dumps(each) for each in (*sides, money, money)])
+    schema = AVRO.parse(
+        json.dumps(top), dict(zip("abcd", map(json.dumps, (*sides, money, money)), strict=True))
+    )
 
     assert (schema.name, schema.text.count("Minor units.")) == ("shop.Order", 1)
     assert {"price.net.cents", "tax.due[].cents", "tip.cents"} <= schema.paths

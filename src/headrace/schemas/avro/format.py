@@ -3,7 +3,7 @@
 import json
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import fastavro
@@ -31,11 +31,11 @@ _DOUBLE = struct.Struct("<d").pack
 class AvroFormat(Format):
     name, registry_type, suffix = "Avro", "AVRO", ".avsc"
 
-    def parse(self, text: str, references: Sequence[str] = ()) -> RecordSchema:
-        if len(text) + sum(map(len, references)) > MAX_FILE_BYTES:
+    def parse(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
+        if len(text) + sum(map(len, references.values())) > MAX_FILE_BYTES:
             raise ValueError(f"the schema is larger than {MAX_FILE_BYTES // 2**20} MiB; make it smaller")
         try:
-            schema = self_contained(json.loads(text), map(json.loads, references))
+            schema = self_contained(json.loads(text), map(json.loads, references.values()))
             parsed, root = fastavro.parse_schema(schema), parse_type(schema)
         except json.JSONDecodeError as error:
             raise ValueError(f"the schema is not JSON: {error}") from None
@@ -49,7 +49,7 @@ class AvroFormat(Format):
             raise NotARecord(f"the schema's top level must be a record, not {root}")
         return RecordSchema(self, json.dumps(schema, separators=(",", ":")), root.name, root, parsed)
 
-    def parse_file(self, file: str, text: str) -> RecordSchema:
+    def parse_file(self, file: str, text: str, files: Mapping[str, str] = {}) -> RecordSchema:
         try:
             json.loads(text)
             return self.parse(text)
