@@ -138,6 +138,11 @@ def _home(value: object) -> object:
     return value
 
 
+def _input(value: object) -> object:
+    """`avro` is another word for `framed`."""
+    return "framed" if value == "avro" else value
+
+
 class Pipeline(Section):
     contract: str
     schema_file: str = Field(alias="schema")
@@ -148,7 +153,7 @@ class Pipeline(Section):
     home: Annotated[str | tuple[str, ...] | None, BeforeValidator(_home)] = None
     topics: TopicNames = TopicNames()
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
-    input: Literal["framed", "avro", "json", "unframed"] = "framed"
+    input: Annotated[Literal["framed", "json", "unframed"], BeforeValidator(_input)] = "framed"
     tombstones: Literal["quarantine", "pass"] = "quarantine"
     event_time: str | None = None
     dedupe: Dedupe = Dedupe()

@@ -82,7 +82,7 @@ class Format(ABC):
         """Empty if the reader can read every record of the writer, with the same meaning."""
 
     def declare(self, root: Type) -> RecordSchema:
-        """A schema, laid out for people, for a record type of any format. Raises ValueError if it has none."""
+        """A schema, laid out for people, for a record type of any format. May raise ValueError."""
         raise NotImplementedError
 
     @abstractmethod
