@@ -12,6 +12,7 @@ import numpy as np
 
 from headrace.schemas.avro.columnar import ColumnarReader, RereadValues
 from headrace.schemas.avro.encoding import Encode, describe, encoder
+from headrace.schemas.avro.unions import tag_of
 from headrace.schemas.envelope import PackedValues, Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
 from headrace.schemas.model.columns import Array
@@ -30,14 +31,15 @@ class AvroCodec(Codec):
     def __init__(
         self, writer: RecordSchema, reader: RecordSchema, start: int, rewrite_prefix: bytes | None
     ) -> None:
-        self._writer, self._reader, self._parsed, self._start = writer.root, reader.root, reader.parsed, start
+        self._writer, self._reader, self._parsed = writer.root, reader.root, reader.parsed
+        self._start, self._tag = start + len(tag_of(writer)), tag_of(reader)
         self._wide = widened(writer.root, reader.root)
         pairs = list(matched(writer.root, reader.root))
         self._rewrite_prefix = rewrite_prefix if any(_other_unit(*pair) for pair in pairs) else None
         takes = Counter(read for written, read in pairs if written.name)
         #: The writer's named types that resolve to one type of the reader, so the columns cannot tell which.
         self._merged = {written for written, read in pairs if takes[read] > 1}
-        self._columnar = ColumnarReader(writer.root, self._wide, start, self._merged)
+        self._columnar = ColumnarReader(writer.root, self._wide, self._start, self._merged)
         self._unknown = tuple(dict.fromkeys(added_paths(reader.root, self._wide)))
         adds_symbols = any(node.added_symbols for node in self._wide.walk())
         self._has_more = bool(self._unknown) or adds_symbols
@@ -82,11 +84,11 @@ class AvroCodec(Codec):
         return fastavro.schemaless_reader(io.BytesIO(value[self._start :]), self._parsed, None)
 
     def write(self, record: Any) -> bytes:
-        return self._encode(record)
+        return self._tag + self._encode(record)
 
     def write_columns(self, prefix: bytes, records: Array, stored: Type | None = None) -> list[bytes]:
         out = Serializer()
-        out.constant(prefix)
+        out.constant(prefix + self._tag)
         describe(out, self._reader, stored or self._reader, records)
         return list(out.rows(len(records)))
 

@@ -3,7 +3,11 @@
 import json
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from posixpath import dirname
 from typing import Any
 
 import fastavro
@@ -14,8 +18,10 @@ from headrace.core.errors import Finding, InvalidFiles
 from headrace.schemas.avro.codec import AvroCodec
 from headrace.schemas.avro.derived import MaskedSchemaWriter, pair_declaration
 from headrace.schemas.avro.from_json import JsonTranscoder
-from headrace.schemas.avro.parsing import NAMED, parse_type, self_contained
-from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema
+from headrace.schemas.avro.parsing import NAMED, parse_type, qualified, self_contained
+from headrace.schemas.avro.unions import by_member, tag_of
+from headrace.schemas.envelope import Framing, PackedValues, Positions
+from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema, WriterGroup
 from headrace.schemas.json.codec import JsonDecoder
 from headrace.schemas.json.records import JsonConverter
 from headrace.schemas.model.resolution import Incompatibility, same_storage, sources
@@ -36,29 +42,51 @@ class AvroFormat(Format):
             raise ValueError(f"the schema is larger than {MAX_FILE_BYTES // 2**20} MiB; make it smaller")
         try:
             schema = self_contained(json.loads(text), map(json.loads, references.values()))
-            parsed, root = fastavro.parse_schema(schema), parse_type(schema)
+            return _records(json.dumps(schema, separators=(",", ":")))[0]
         except json.JSONDecodeError as error:
             raise ValueError(f"the schema is not JSON: {error}") from None
         except UnknownType as error:
-            raise ValueError(f"the schema is not complete: {error}") from None
+            raise _Undefined(f"the schema is not complete: {error}", str(error.name)) from None
         except KeyError as error:
             raise ValueError(f"the schema is not valid Avro: a type or field lacks {error}") from None
+        except NotARecord:
+            raise
         except _INVALID as error:
             raise ValueError(f"the schema is not valid Avro: {error}") from None
-        if root.kind != "record":
-            raise NotARecord(f"the schema's top level must be a record, not {root}")
-        return RecordSchema(self, json.dumps(schema, separators=(",", ":")), root.name, root, parsed)
 
     def parse_file(self, file: str, text: str, files: Mapping[str, str] = {}) -> RecordSchema:
+        imports: dict[str, str] = {}
         try:
             json.loads(text)
-            return self.parse(text)
+            while True:
+                try:
+                    return replace(self.parse(text, imports), imports=tuple(imports))
+                except _Undefined as error:
+                    if not (found := _file_defining(error.name, file, files)) or found in imports:
+                        raise
+                    imports[found] = files[found]
         except json.JSONDecodeError as error:
             raise InvalidFiles([Finding(file, error.lineno, f"not valid JSON: {error.msg}")]) from None
         except RecursionError:
             raise InvalidFiles([Finding(file, 1, "it is nested too deeply; flatten it")]) from None
         except ValueError as error:
             raise InvalidFiles([Finding(file, 1, str(error))]) from None
+
+    def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
+        members = _records(schema.text) if schema.in_union else (schema,)
+        return tuple(replace(one, imports=schema.imports) for one in members) if schema.imports else members
+
+    def by_record(
+        self,
+        writer: RecordSchema,
+        framing: Framing,
+        batch: PackedValues,
+        positions: Positions,
+        readers: Sequence[RecordSchema],
+    ) -> Iterator[WriterGroup]:
+        if writer.in_union:
+            return by_member(self.records(writer), framing.start, batch, positions)
+        return super().by_record(writer, framing, batch, positions, readers)
 
     def line_of(self, text: str, path: str) -> int:
         at = 0
@@ -97,9 +125,9 @@ class AvroFormat(Format):
         return AvroCodec(writer, reader, start, rewrite_prefix)
 
     def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> JsonDecoder:
-        modes = [False] if reader.recursions else [False, True]
+        tagged, modes = prefix + tag_of(reader), [False] if reader.recursions else [False, True]
         return JsonDecoder(
-            reader, prefix, options, [JsonTranscoder(reader.root, prefix, options, one) for one in modes]
+            reader, prefix, options, [JsonTranscoder(reader.root, tagged, options, one) for one in modes]
         )
 
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
@@ -107,6 +135,42 @@ class AvroFormat(Format):
 
 
 AVRO = AvroFormat()
+
+
+class _Undefined(ValueError):
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+@lru_cache(maxsize=64)
+def _records(text: str) -> tuple[RecordSchema, ...]:
+    """The record types of a self-contained schema: itself, or those among the branches of a union."""
+    parsed, root = fastavro.parse_schema(schema := json.loads(text)), parse_type(schema)
+    if root.kind == "record":
+        return (RecordSchema(AVRO, text, root.name, root, parsed),)
+    members = []
+    for branch in schema if isinstance(schema, list) else ():
+        if (member := parse_type(own := self_contained(branch, [schema]))).kind == "record":
+            members.append(
+                RecordSchema(AVRO, text, member.name, member, fastavro.parse_schema(own), in_union=True)
+            )
+    if not members:
+        raise NotARecord(f"the schema's top level must be a record, or a union of records, not {root}")
+    return tuple(members)
+
+
+def _file_defining(name: str, file: str, files: Mapping[str, str]) -> str | None:
+    """The schema file with that type at its top level. Those in the folder of `file` come first."""
+    found = []
+    for other in (one for one in files if one.endswith(AVRO.suffix) and one != file):
+        with suppress(KeyError, InvalidFiles, *_INVALID):
+            top = json.loads(files[other])
+            found += [other] if qualified(top["name"], top.get("namespace")) == name else []
+    found = [one for one in found if dirname(one) == dirname(file)] or found
+    if len(found) > 1:
+        raise ValueError(f"both {found[0]} and {found[1]} define {name}; keep only one beside this file")
+    return found[0] if found else None
 
 
 def _declarations(schema: Any, owner: tuple[str, str]) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
