@@ -15,13 +15,13 @@ from cachetools import LRUCache
 
 from headrace.config.settings import RegistrySettings
 from headrace.core.errors import Blocked, ConfigError, Refused, Unreachable
-from headrace.schemas.format import NotARecord, RecordSchema
+from headrace.schemas.format import NotARecord, RecordSchema, SchemaReference
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.supported import DEFAULT_REGISTRY_TYPE, format_in_registry, format_names
 
 # Confluent's client takes a third of a second to import, so the first Registry imports it.
 if TYPE_CHECKING:
-    from confluent_kafka.schema_registry import Schema
+    from confluent_kafka.schema_registry import RegisteredSchema, Schema
 
 T = TypeVar("T")
 
@@ -43,6 +43,8 @@ class LatestSchema(NamedTuple):
     version: int
     #: AVRO, PROTOBUF or JSON.
     kind: str
+    #: The names of the rules in its rule set. The gate runs none of them.
+    rules: tuple[str, ...] = ()
 
 
 class Registry:
@@ -106,24 +108,37 @@ class Registry:
 
     def latest(self, subject: str) -> LatestSchema | None:
         found: Any = self._call(lambda: self._client.get_version(subject, "latest"), _NO_SUBJECT, _NO_VERSION)
-        kind = found and (found.schema.schema_type or DEFAULT_REGISTRY_TYPE)
-        return found and LatestSchema(found.schema_id, found.version, kind)
+        if not found:
+            return None
+        rule_set = found.schema.rule_set.to_dict() if found.schema.rule_set else {}
+        rules = [str(one.get("name")) for kind in rule_set.values() if isinstance(kind, list) for one in kind]
+        kind = found.schema.schema_type or DEFAULT_REGISTRY_TYPE
+        return LatestSchema(found.schema_id, found.version, kind, tuple(rules))
 
     def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
-        found = self._call(
-            lambda: self._client.lookup_schema(subject, _as_sent(schema)), _NO_SUBJECT, _NO_SCHEMA
-        )
+        found = self._lookup(subject, self._as_sent(schema))
         return found.schema_id if found else None
 
     def compatible(self, subject: str, schema: RecordSchema) -> bool:
         """Whether the subject's own compatibility level would take the schema. Writes nothing."""
-        test = self._client.test_compatibility_all_versions
-        return self._call(lambda: test(subject, _as_sent(schema)), _NO_SUBJECT, _NO_VERSION) is not False
+        if sent := self._as_sent(schema):
+            test = self._client.test_compatibility_all_versions
+            return self._call(lambda: test(subject, sent), _NO_SUBJECT, _NO_VERSION) is not False
+        # No registry judges a schema whose imports it lacks, so apply its default rule here.
+        if not (latest := self.latest(subject)) or self.level(subject) == "NONE":
+            return True
+        writer = self.schema(latest.id)
+        namesakes = (one for one in writer.format.records(writer) if one.name == schema.name)
+        return writer.format is schema.format and not schema.format.incompatibilities(
+            schema, next(namesakes, writer)
+        )
 
     def register(self, subject: str, schema: RecordSchema) -> int:
-        """Raises Refused if the subject will not take it."""
-        return self._register(subject, _as_sent(schema))
+        """Registers what it imports too. Raises Refused if the subject will not take it."""
+        if not (sent := self._as_sent(schema, register=True)):
+            raise self._outage("it does not give back an import that it has just taken")
+        return self._register(subject, sent)
 
     def adopt(self, subject: str, ref: int | UUID) -> None:
         """Registers the schema with that id under this subject too, with the same id. Raises Refused."""
@@ -142,6 +157,37 @@ class Registry:
             self._call(lambda: self._client.set_compatibility(subject, level))
         else:
             self._call(lambda: self._client.delete_config(subject), _NO_SUBJECT, _NO_LEVEL)
+
+    def _as_sent(self, schema: RecordSchema, register: bool = False) -> Schema | None:
+        """None if it imports a schema that is not registered.
+
+        An import goes under its name, as a stock serializer puts it. Where that subject exists with other
+        versions, it is someone else's, so the import goes under a subject of our own.
+        """
+        from confluent_kafka import schema_registry as stock
+
+        known: dict[str, stock.SchemaReference] = {}
+
+        def with_references(source: RecordSchema | SchemaReference) -> Schema | None:
+            for imported in (one for one in source.references if one.name not in known):
+                sent, own = with_references(imported), f"headrace.{imported.name}"
+                found = self._lookup(own, sent) or self._lookup(imported.name, sent)
+                if sent and register and not found:
+                    if (subject := own if self.latest(imported.name) else imported.name) == own:
+                        self.accept_any(own)
+                    self._register(subject, sent)
+                    found = self._lookup(subject, sent)
+                if not found:
+                    return None
+                known[imported.name] = stock.SchemaReference(imported.name, found.subject, found.version)
+            references = [known[one.name] for one in source.references]
+            return stock.Schema(source.text, schema.format.registry_type, references)
+
+        return with_references(schema)
+
+    def _lookup(self, subject: str, schema: Schema | None) -> RegisteredSchema | None:
+        look_up = self._client.lookup_schema
+        return self._call(lambda: look_up(subject, schema), _NO_SUBJECT, _NO_SCHEMA) if schema else None
 
     def _register(self, subject: str, schema: Schema) -> int:
         try:
@@ -231,9 +277,3 @@ class Registry:
 
 def _not_registered(ref: int | UUID) -> UnknownSchema:
     return UnknownSchema(f"schema {ref} is not in the registry")
-
-
-def _as_sent(schema: RecordSchema) -> Schema:
-    from confluent_kafka.schema_registry import Schema
-
-    return Schema(schema.text, schema.format.registry_type)
