@@ -1,11 +1,14 @@
+import json
+
 import pytest
 
 from headrace.core.errors import InvalidFiles
 from headrace.governance.files import read_tree, require_no_secrets, temporary_checkout
-from headrace.governance.resources import InvalidTree, kept_schema_owner, resources_of
+from headrace.governance.resources import InvalidTree, affected, resources_of, with_changes
 from headrace.schemas.supported import SCHEMA_SUFFIXES
 from tests.events import write_stream
 from tests.governance.driver import policy
+from tests.schemas.wire import record
 
 
 def test_the_tree_is_what_resources_read_however_a_checkout_ends_its_lines(tmp_path):
@@ -26,10 +29,46 @@ def test_the_tree_is_what_resources_read_however_a_checkout_ends_its_lines(tmp_p
         assert (copy.names(), read_tree(copy.root)) == (["events"], tree)
 
 
+def governed(root, files):
+    write_stream(root)
+    for path, text in {"ops/policy.yaml": policy(), **files}.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text)
+    return read_tree(root)
+
+
 @pytest.mark.parametrize("suffix", SCHEMA_SUFFIXES)
-def test_kept_schemas_of_every_format_are_governed(suffix):
-    """If this fails for a new format, read the comment on `resources._KEPT` before changing that."""
-    assert kept_schema_owner(f"schemas/kept/events/1.0.0{suffix}") == "stream/events"
+def test_kept_schemas_of_every_format_are_governed(tmp_path, suffix):
+    kept = f"schemas/kept/events/1.0.0{suffix}"
+    assert kept in resources_of(governed(tmp_path, {kept: "{}"}))["stream/events"]
+
+
+def test_a_change_to_an_imported_file_is_a_change_to_the_stream(tmp_path):
+    files = {
+        "pipelines/events.yaml": "contract: c.yaml\nschema: [schemas/a.avsc, schemas/b.avsc]\n",
+        "c.yaml": "",
+        "schemas/a.avsc": json.dumps(record("A", price="Money")),
+        "schemas/b.avsc": json.dumps(record("B", n="int")),
+        "schemas/shared/money.avsc": json.dumps(record("Money", cents="long")),
+    }
+    tree = governed(tmp_path, files | {"schemas/other.avsc": json.dumps(record("Other", n="int"))})
+    assert resources_of(tree)["stream/events"].keys() == {*files, ".reads/stream/events"}
+    assert list(affected(tree, {"schemas/shared/money.avsc": "{}"})) == ["stream/events"]
+    with temporary_checkout(tree) as copy:
+        assert read_tree(copy.root) == tree
+
+
+def test_a_stream_with_no_schema_is_valid_only_in_a_tree_that_says_so(tmp_path):
+    tree = governed(tmp_path, {"pipelines/events.yaml": "contract: c.yaml\n", "c.yaml": ""})
+    assert "c.yaml" in resources_of(tree)["stream/events"]
+    with pytest.raises(InvalidTree, match="missing"):
+        resources_of(with_changes(tree, {".reads/stream/events": None}))
+
+
+@pytest.mark.parametrize("line", ["../outside.proto", "/etc/passwd", ".reads/stream/other"])
+def test_a_listing_names_no_file_outside_the_workspace(tmp_path, line):
+    with pytest.raises(InvalidTree, match="outside the workspace"):
+        resources_of(governed(tmp_path, {}) | {".reads/stream/events": line, line: ""})
 
 
 @pytest.mark.parametrize("suffix", [".json", ".proto"])

@@ -1,5 +1,6 @@
 """Governed files on disk: reading a workspace into a tree, screening it for secrets, and checking it out."""
 
+import glob
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,8 @@ from headrace.governance.audit_log import AuditLog
 from headrace.governance.chain import MAX_EVENT_BYTES
 from headrace.governance.events import Files, digest_of
 from headrace.governance.policy import POLICY_FILE, parse_policy
-from headrace.governance.resources import describe, is_entry, kept_schema_owner
+from headrace.governance.resources import describe_in, is_entry, kept_schema_owner, listing_path, versions_in
+from headrace.schemas.supported import SCHEMA_SUFFIXES
 
 
 def read_tree(root: Path) -> Files:
@@ -30,10 +32,32 @@ def read_tree(root: Path) -> Files:
     tree = {}
     for entry in sorted(filter(is_entry, [POLICY_FILE, *found])):
         tree[entry] = _read_text(root, entry)
-        tree |= {path: _read_text(root, path) for path in describe(entry, tree[entry])[1]}
-    resources = {describe(entry, tree[entry])[0] for entry in filter(is_entry, tree)}
+        tree |= _listing(root, entry, tree[entry])
+        tree |= {path: _read_text(root, path) for path in describe_in(tree, entry)[1] if path not in tree}
+    resources = {describe_in(tree, entry)[0] for entry in filter(is_entry, tree)}
     kept = (path.relative_to(root).as_posix() for path in root.glob("schemas/kept/**/*"))
     return tree | {path: _read_text(root, path) for path in kept if kept_schema_owner(path) in resources}
+
+
+def _listing(root: Path, entry: str, text: str) -> Files:
+    """Empty unless the entry is a stream's that needs one."""
+    keys = parse_document(text, entry).data if entry.startswith("pipelines/") else None
+    if not isinstance(keys, dict) or "join" in keys:
+        return {}
+    name, given = Path(entry).stem, [one.get("schema") for one in versions_in(keys)]
+    schemas = [str(file) for one in given if one for file in (one if isinstance(one, list) else [one])]
+    kept = [
+        path
+        for one in root.glob(f"schemas/kept/{glob.escape(name)}/**/*")
+        if one.suffix.lower() in SCHEMA_SUFFIXES and "/." not in (path := one.relative_to(root).as_posix())
+    ]
+    others = {path for path in kept if not kept_schema_owner(path)}
+    for file in (*schemas, *kept):
+        with suppress(ConfigError):  # Loading the stream reports it.
+            others.update(Workspace(root).schema(file).imports)
+    if schemas == given and not others:
+        return {}
+    return {listing_path(f"stream/{name}"): "".join(f"{one}\n" for one in sorted({*schemas, *others}))}
 
 
 def _write_tree(tree: Files, root: Path) -> Workspace:

@@ -1,6 +1,8 @@
 """The governed tree of files, and its resources: `stream/NAME`, `join/NAME`, `connector/NAME`, `policy`.
 
-A resource is one entry file (a pipeline, a connector or the policy) with the files that it names.
+A resource is one entry file (a pipeline, a connector or the policy) with the files that it names. A stream
+that reads more or less than one schema for each contract has a *listing* in the tree, a path on each line.
+So no reader parses a schema to tell which events are valid.
 """
 
 import posixpath
@@ -8,6 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import PurePosixPath
+from typing import Any
 
 from headrace.config.documents import parse_document
 from headrace.contracts.overrides import OverrideAllowance, allowances
@@ -16,8 +19,8 @@ from headrace.governance.events import Changes, Files
 from headrace.governance.policy import POLICY, POLICY_FILE
 
 _ENTRY = re.compile(r"(pipelines|connectors)/([^./][^/]*)\.(?i:ya?ml)")
-#: It decides which stored events are valid, so it must not follow `SCHEMA_SUFFIXES`. Another suffix may count
-#: only for events that declare it, or a proposal that every reader has skipped would take effect.
+#: It decides which stored events are valid, so it must not follow `SCHEMA_SUFFIXES`: a proposal that every
+#: reader has skipped would take effect. Kept schemas of other formats are in the stream's listing.
 _KEPT = re.compile(r"schemas/kept/([^/]+)/(?:[^./][^/]*/)*[^./][^/]*\.(?i:avsc)")
 
 
@@ -35,8 +38,13 @@ def kept_schema_owner(path: str) -> str | None:
     return f"stream/{match[1]}" if match and _inside(path, path) == path else None
 
 
+def listing_path(resource: str) -> str:
+    """It is hidden, so no file of a workspace can be in its place."""
+    return f".reads/{resource}"
+
+
 @lru_cache(maxsize=4096)
-def describe(path: str, text: str) -> tuple[str, tuple[str, ...]]:
+def describe(path: str, text: str, listing: str | None = None) -> tuple[str, tuple[str, ...]]:
     """An entry file's resource, and the other files that it reads: a stream's contract first."""
     if not (match := _ENTRY.fullmatch(path)):
         return POLICY, ()
@@ -47,16 +55,29 @@ def describe(path: str, text: str) -> tuple[str, tuple[str, ...]]:
         return f"connector/{match[2]}", (_inside(module, path),) if module.endswith(".py") else ()
     if "join" in keys:
         return f"join/{match[2]}", ()
-    versions = [keys, previous] if isinstance(previous := keys.get("previous"), dict) else [keys]
-    reads = [_inside(str(one.get(key)), path) for one in versions for key in ("contract", "schema")]
-    return f"stream/{match[2]}", tuple(reads)
+    resource, versions = f"stream/{match[2]}", versions_in(keys)
+    if listing is None:
+        named = [str(one.get(key)) for one in versions for key in ("contract", "schema")]
+        return resource, tuple(_inside(one, path) for one in named)
+    named = [*(str(one.get("contract")) for one in versions), *listing.splitlines()]
+    return resource, (*(_inside(one, path) for one in named), listing_path(resource))
+
+
+def versions_in(pipeline: dict[str, Any]) -> list[dict[str, Any]]:
+    """The sections of a pipeline file that name a contract and its schema."""
+    return [pipeline, previous] if isinstance(previous := pipeline.get("previous"), dict) else [pipeline]
+
+
+def describe_in(tree: Mapping[str, str], path: str) -> tuple[str, tuple[str, ...]]:
+    match = _ENTRY.fullmatch(path)
+    return describe(path, tree[path], tree.get(listing_path(f"stream/{match[2]}")) if match else None)
 
 
 def resources_of(tree: Mapping[str, str]) -> dict[str, Files]:
     """Each resource's files, its entry first. Raises InvalidTree for a missing or unused file."""
     found: dict[str, Files] = {}
     for path in sorted(filter(is_entry, tree)):
-        resource, reads = describe(path, tree[path])
+        resource, reads = describe_in(tree, path)
         if missing := [one for one in reads if one not in tree]:
             raise InvalidTree(f"{path} reads {missing[0]}, which is missing")
         if resource in found:
@@ -89,7 +110,7 @@ def affected(tree: Files, changes: Changes) -> dict[str, Files]:
 def override_allowances(files: Files) -> Iterator[OverrideAllowance]:
     """Who may override which rule, by the contract among one stream's files."""
     for path in filter(is_entry, files):
-        resource, reads = describe(path, files[path])
+        resource, reads = describe_in(files, path)
         if resource.startswith("stream/"):
             yield from allowances(parse_document(files[reads[0]], reads[0]))
 
