@@ -81,8 +81,11 @@ class Format(ABC):
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
         """Empty if the reader can read every record of the writer, with the same meaning."""
 
-    def declare(self, root: Type) -> RecordSchema:
-        """A schema, laid out for people, for a record type of any format. May raise ValueError."""
+    def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
+        """A schema, laid out for people, for record types of any format. May raise ValueError.
+
+        What records depend on besides names and types, such as field numbers, stays as in `earlier`.
+        """
         raise NotImplementedError
 
     @abstractmethod
