@@ -63,7 +63,13 @@ class Type:
     precision: int = 0
     scale: int = 0
     size: int = 0
+    #: The least and greatest number, where the type holds fewer than its kind does: an unsigned integer.
+    limits: tuple[int, int] | None = None
     symbols: tuple[str, ...] = ()
+    #: The number of each symbol, in a format that numbers them. Of symbols with one number, the first is read.
+    numbers: tuple[int, ...] = ()
+    #: Whether such an enum also takes any other 32-bit number. Its decoded value is then that number as text.
+    is_open: bool = False
     #: An enum's default symbol.
     fallback: str | None = None
     #: In a type from `resolution.widened`: the writer's symbols for which a reader would take the `fallback`.
@@ -73,6 +79,9 @@ class Type:
     members: tuple[Type, ...] = ()
     #: The enclosing record that a `recursion` stands for.
     target: Type | None = field(default=None, repr=False)
+    #: For `Format.declare`: the description and tags of the root, or of the field that has this type.
+    doc: str = ""
+    tags: tuple[str, ...] = ()
 
     @cached_property
     def inner(self) -> Type:
@@ -110,6 +119,8 @@ class Type:
     @cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and greatest number of an integer, time or decimal that consumers can read."""
+        if self.limits:
+            return self.limits
         if self.logical == "decimal":
             return 1 - 10**self.precision, 10**self.precision - 1
         if self.logical == "date":

@@ -1,0 +1,138 @@
+"""Protobuf as a `Format`.
+
+`RecordSchema.parsed` is the message's `Descriptor`. For a member of a union, which is a message that holds
+only a `oneof` of messages, it is that member's `FieldDescriptor`.
+"""
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import PurePosixPath
+from typing import Any
+
+from google.protobuf.descriptor import Descriptor
+
+from headrace.core.errors import Finding, InvalidFiles
+from headrace.schemas.format import Format, NotARecord, RecordSchema
+from headrace.schemas.protobuf import source
+from headrace.schemas.protobuf.compiler import compiled
+from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError
+from headrace.schemas.protobuf.parsing import MessageTypes, confluent_meta
+
+#: The most fields and characters in all the messages of a file, written out. Later messages are left out.
+_MAX_FIELDS, _MAX_TEXT = 250_000, 64_000_000
+
+
+class ProtobufFormat(Format):
+    name, registry_type, suffix = "Protobuf", "PROTOBUF", ".proto"
+
+    def parse(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
+        try:
+            return self._parse(text, lambda name, _: references.get(name))
+        except SchemaError as error:
+            where = f"line {error.line}" + ("" if error.file == MAIN else f" of {error.file}")
+            raise ValueError(f"the schema is not valid Protobuf at {where}: {error}") from None
+
+    def parse_file(self, file: str, text: str, files: Mapping[str, str] = {}) -> RecordSchema:
+        paths = {MAIN: file}
+
+        def find(name: str, importer: str) -> str | None:
+            """In the importing file's folder, else in the nearest above it."""
+            for folder in PurePosixPath(paths.get(importer, file)).parents:
+                path = posixpath.normpath(folder / name)
+                if path != paths.get(importer) and (found := files.get(path)) is not None:
+                    if files[paths.setdefault(name, path)] != found:
+                        raise SchemaError(f"{name} is the name of both {paths[name]} and {path}", importer)
+                    return found
+            return files[paths[name]] if name in paths else None
+
+        try:
+            schema = self._parse(text, find)
+        except SchemaError as error:
+            raise InvalidFiles([Finding(paths.get(error.file, file), error.line, str(error))]) from None
+        except ValueError as error:
+            raise InvalidFiles([Finding(file, 1, str(error))]) from None
+        return replace(schema, imports=tuple(sorted(set(paths.values()) - {file})))
+
+    def _parse(self, text: str, find: Callable[[str, str], str | None]) -> RecordSchema:
+        imported = ImportedFiles(find)
+        main = imported.add(MAIN, text)
+        file = compiled(tuple(imported.texts.items()))
+        if not (first := next(iter(file.message_types_by_name.values()), None)):
+            raise NotARecord("the schema declares no message")
+        root = MessageTypes().record(first)
+        return RecordSchema(self, main.text, first.full_name, root, first, main.references, selector=b"\0")
+
+    def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
+        """Every message in the file's order, each before those inside it; then the members of unions."""
+        found = _records(schema.parsed.file)
+        return tuple(schema if each["parsed"] is schema.parsed else replace(schema, **each) for each in found)
+
+    def line_of(self, text: str, path: str) -> int:
+        return source.line_of(text, path)
+
+    def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
+        """`debug_redact` counts as the tag `PII`."""
+
+        def is_marked(declared: Any) -> bool:
+            meta = confluent_meta(declared)
+            redacted = ["PII"] if getattr(declared.GetOptions(), "debug_redact", False) else []
+            tags = [*(meta.tags if meta else ()), *redacted]
+            return matches({**(meta.params if meta else {}), "confluent:tags": tags})
+
+        paths = set()
+        for node in schema.root.walk():
+            if node.kind in ("record", "recursion"):
+                message = schema.parsed.file.pool.FindMessageTypeByName(node.name)
+                paths |= {node.path} if is_marked(message) else set()
+                paths |= {one.type.path for one in node.fields if is_marked(message.fields_by_name[one.name])}
+        return paths
+
+
+PROTOBUF = ProtobufFormat()
+
+
+@lru_cache(maxsize=256)
+def _records(file: Any) -> list[dict[str, Any]]:
+    """What tells each `RecordSchema` of the file from the others."""
+    messages = list(_indexed(file.message_types_by_name.values(), ()))
+    members = [(at, each) for at, message in messages if _is_union(message) for each in message.fields]
+    records, fields, text = [], 0, 0
+    for indexes, parsed in (*messages, *members):
+        if fields > _MAX_FIELDS or text > _MAX_TEXT:
+            break
+        types, in_union = MessageTypes(), not isinstance(parsed, Descriptor)
+        with suppress(ValueError):  # One message that is too large does not stop the use of the others.
+            root = types.record(parsed.message_type if in_union else parsed)
+            own = {"name": root.name, "root": root, "parsed": parsed}
+            records.append({**own, "selector": _selector(indexes), "in_union": in_union})
+        fields, text = fields + types.count + 1, text + types.text
+    return records
+
+
+def _indexed(messages: Iterable[Any], outer: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """A map's entry has an index too, but is no record."""
+    for index, message in enumerate(messages):
+        if not message.GetOptions().map_entry:
+            yield (*outer, index), message
+            yield from _indexed(message.nested_types, (*outer, index))
+
+
+def _is_union(message: Any) -> bool:
+    """Members are told apart by their types, so each must have one of its own."""
+    types = {each.message_type for each in message.fields if each.containing_oneof} - {None, message}
+    return len(message.oneofs) == 1 and len(types) == len(message.fields) and message.oneofs[0].name[0] != "_"
+
+
+def _selector(indexes: tuple[int, ...]) -> bytes:
+    """Their count and each of them, as zigzag varints; for the first message, a zero alone."""
+    encoded = bytearray()
+    for number in (0,) if indexes == (0,) else (len(indexes), *indexes):
+        rest = number * 2
+        while rest > 127:
+            encoded.append(rest & 127 | 128)
+            rest >>= 7
+        encoded.append(rest)
+    return bytes(encoded)
