@@ -41,8 +41,8 @@ def plan(env: Environment, count: int, mix: Mix = Mix()) -> tuple[Input, pl.Data
     return create_input(env, topic, mix, sent), sent
 
 
-def register(env: Environment, subject: str, schema: str) -> int:
-    return SchemaRegistryClient({"url": env.registry.url}).register_schema(subject, Schema(schema, "AVRO"))
+def register(env: Environment, subject: str, schema: str, kind: str = "AVRO") -> int:
+    return SchemaRegistryClient({"url": env.registry.url}).register_schema(subject, Schema(schema, kind))
 
 
 def create_input(env: Environment, topic: str, mix: Mix, sent: pl.DataFrame) -> Input:

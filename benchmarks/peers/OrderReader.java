@@ -76,8 +76,12 @@ class OrderReader {
     }
 
     static Schema fetch(String registry, int id) {
+        return new Schema.Parser().parse(fetchText(registry, id));
+    }
+
+    static String fetchText(String registry, int id) {
         try (var reply = URI.create(registry + "/schemas/ids/" + id).toURL().openStream()) {
-            return new Schema.Parser().parse(new ObjectMapper().readTree(reply).get("schema").asText());
+            return new ObjectMapper().readTree(reply).get("schema").asText();
         } catch (IOException error) {
             throw new UncheckedIOException(error);
         }

@@ -40,7 +40,8 @@ import org.apache.kafka.streams.state.KeyValueStore;
  *
  * <p>Arguments: bootstrap servers, registry, application id, the input topic, then NAME=VALUE for each of: `schema`
  * (the stream's id), `read` (the id of a schema with the fields that the job needs), `partitions`, and the topics
- * `validated` and `quarantine`. Optional: `input=json`; an `inbox` topic, for records that are not on their home
+ * `validated` and `quarantine`. Optional: `input=json`; a `format` besides Avro, with the id of its `writer`;
+ * an `inbox` topic, for records that are not on their home
  * partition; a `masked` topic with its `secret`; a `converted` topic with the id of its `next` schema.
  *
  * <p>Avro's reader skips the other fields, and a record's bytes are passed on wherever the gate passes them on.
@@ -57,6 +58,7 @@ public class StreamsShapes implements Processor<byte[], byte[], byte[], byte[]> 
     private final Writer own, next;
     private final Mac mac;
     private final OrderReader orders;
+    private final OrderFormats format;
     private final Map<Integer, Boolean> inMicros = new HashMap<>();
     private ObjectNode unknown;
     private ProcessorContext<byte[], byte[]> context;
@@ -95,6 +97,9 @@ public class StreamsShapes implements Processor<byte[], byte[], byte[], byte[]> 
         own = new Writer(registry, Integer.parseInt(options.get("schema")));
         next = options.containsKey("next") ? new Writer(registry, Integer.parseInt(options.get("next"))) : null;
         mac = options.containsKey("secret") ? hmac(options.get("secret")) : null;
+        format = options.containsKey("format")
+            ? OrderFormats.of(options.get("format"), OrderReader.fetchText(registry, Integer.parseInt(options.get("writer"))))
+            : null;
         orders = new OrderReader(registry, OrderReader.fetch(registry, Integer.parseInt(options.get("read"))));
     }
 
@@ -116,7 +121,8 @@ public class StreamsShapes implements Processor<byte[], byte[], byte[], byte[]> 
     private void route(Record<byte[], byte[]> record) throws IOException {
         int here = context.taskId().partition();
         partition = Optional.of(Set.of(here));
-        GenericRecord order = json ? parse(record.value()) : orders.read(record.value());
+        if (format != null) format.read(record.value(), own.scratch);
+        GenericRecord order = format != null ? own.scratch : json ? parse(record.value()) : orders.read(record.value());
         byte[] broken = orders.brokenRules(order, "total_amount");
         if (broken == null && next != null) broken = orders.brokenRules(convert(order), "net_amount");
         if (broken != null) {
@@ -136,7 +142,7 @@ public class StreamsShapes implements Processor<byte[], byte[], byte[], byte[]> 
     private void accept(Record<byte[], byte[]> record, GenericRecord order) throws IOException {
         record.headers().add(OrderReader.GEOHASH, OrderReader.cell(order));
         if (unknown != null) record.headers().add("headrace.unknown-fields", JSON.writeValueAsBytes(unknown));
-        boolean micros = !json && inMicros.computeIfAbsent(OrderReader.schemaId(record.value()), this::hasMicros);
+        boolean micros = !json && format == null && inMicros.computeIfAbsent(OrderReader.schemaId(record.value()), this::hasMicros);
         if (micros) order.put("event_time", (Long) order.get("event_time") / 1_000);
         context.forward(json || micros ? record.withValue(own.write(order)) : record, "validated");
         if (next != null) context.forward(record.withValue(next.write(next.scratch)), "converted");

@@ -26,6 +26,9 @@ def headrace(lane: Lane, shaped: ShapedInput) -> Job:
     shape, folder = shaped.shape, lane.folder
     write_workspace(lane, shaped.source, "masked: {hash: [customer_email]}\n" * shape.masked)
     (folder / _SCHEMA).write_text(shaped.schema)
+    if shape.format:
+        pipeline = folder / _PIPELINE
+        pipeline.write_text(pipeline.read_text().replace(".avsc", shape.format.schema.suffix))
     if shape.masked:
         contract = folder / _CONTRACT
         contract.write_text(contract.read_text().replace(_EMAIL, f"{_EMAIL}        classification: pii\n"))
@@ -59,6 +62,8 @@ def kafka_streams(lane: Lane, shaped: ShapedInput) -> Job:
     expected = {"validated": source.accepted, "quarantine": source.quarantined}
     if shape.mix.json:
         options["input"] = "json"
+    if shape.format:
+        options |= {"format": shape.format.registry_type, "writer": shaped.writer_id}
     if inbox:
         Cluster(env).ensure([(inbox, PARTITIONS, {})])
         options["inbox"] = inbox

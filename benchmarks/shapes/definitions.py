@@ -5,6 +5,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from benchmarks.gate.orders import Mix
+from benchmarks.shapes.formats import JSON_SCHEMA, PROTOBUF, OrderFormat
 
 Fields = list[dict[str, Any]]
 
@@ -18,6 +19,8 @@ class Shape(NamedTuple):
     #: Of the warm-up, and of each run: what Kafka Streams does in three or four of its commits.
     records: int = 500_000
     mix: Mix = Mix()
+    #: None for Avro.
+    format: OrderFormat | None = None
     headers: bool = False
     micros: bool = False
     unknown_key: bool = False
@@ -80,6 +83,8 @@ _PLAIN = "flat", 1 / 1.5
 
 SHAPES = {
     "clean": Shape("The orders as they are"),
+    "protobuf": Shape("The orders in Protobuf", format=PROTOBUF),
+    "json-schema": Shape("The orders under a JSON Schema", records=400_000, format=JSON_SCHEMA),
     "flat": Shape("Eleven more plain fields", _flat(11)),
     "headers": Shape("Five producer headers", headers=True, keeps=_PLAIN),
     "union": Shape("A union of several types", _flat(10) + _UNION, keeps=_PLAIN),

@@ -34,6 +34,7 @@ class ShapedInput(NamedTuple):
     #: The stream's.
     schema: str
     schema_id: int
+    writer_id: int
     mean_bytes: float
     #: What the masked topic or the second version's must hold, given its schema's id.
     second_output: Callable[[int], Tally]
@@ -48,15 +49,23 @@ def plan(env: Environment, shape: Shape, count: int) -> ShapedInput:
     writer = _schema(shape.fields).replace(
         "timestamp-millis", "timestamp-micros" if shape.micros else "timestamp-millis"
     )
-    schema_id, writer_id = register(env, f"{topic}-stream", schema), register(env, f"{topic}-value", writer)
-    sent = _shaped(_orders(count, shape.mix, 0), shape, writer_id, schema_id)
+    schema_id, sent = register(env, f"{topic}-stream", schema), _orders(count, shape.mix, 0)
+    if other := shape.format:
+        writer_id = register(env, f"{topic}-value", other.schema.read_text(), other.registry_type)
+        value = _prefix(writer_id) + other.encode(sent["order"].struct.unnest())
+        sent = sent.with_columns(value=value, avro=value)
+    else:
+        writer_id = register(env, f"{topic}-value", writer)
+        sent = _shaped(sent, shape, writer_id, schema_id)
     source = create_input(env, topic, shape.mix, sent)
     second = _second_output(shape, sent) if shape.masked or shape.two_versions else lambda _: Tally()
 
     def send_part(start: int, stop: int) -> None:
         send(env, sent[start:stop], topic, headers=PRODUCER_HEADERS if shape.headers else None)
 
-    return ShapedInput(shape, source, schema, schema_id, sent["value"].bin.size().mean(), second, send_part)
+    return ShapedInput(
+        shape, source, schema, schema_id, writer_id, sent["value"].bin.size().mean(), second, send_part
+    )
 
 
 def next_version(text: str) -> str:
