@@ -26,6 +26,7 @@ from headrace.schemas.stored import StoredRecords
 
 #: What masking does with a value. `descend` means that it holds personal values further down.
 MaskAction = Literal["keep", "redact", "hash", "descend"]
+BARE_KEY = "_headrace_key"
 
 
 class Format(ABC):
@@ -53,6 +54,10 @@ class Format(ABC):
 
         `files` has the workspace's other files by path, in which it finds what the schema refers to.
         """
+
+    def parse_key(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
+        """As `parse`, for a Kafka key. A bare value becomes a record whose only field is `BARE_KEY`."""
+        return self.parse('{"type": "object"}') if self.is_json else self.parse(text, references)
 
     def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
         """Each record type that can be written under the schema's id: its messages, or a union's members."""

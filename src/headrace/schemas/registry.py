@@ -50,9 +50,11 @@ class LatestSchema(NamedTuple):
 class Registry:
     """Thread-safe. Every method may block for some seconds, and raises Unreachable on an outage."""
 
-    def __init__(self, settings: RegistrySettings) -> None:
+    def __init__(self, settings: RegistrySettings, *, for_keys: bool = False) -> None:
+        """With `for_keys`, `schema` gives each as `Format.parse_key` does."""
         from confluent_kafka.schema_registry import SchemaRegistryClient
 
+        self._for_keys = for_keys
         self._address = re.sub(r"(?<=//).*@|\?.*", "", settings.url)
         try:
             self._client = SchemaRegistryClient({**_CLIENT, **settings.options, "url": settings.url})
@@ -114,6 +116,11 @@ class Registry:
         rules = [str(one.get("name")) for kind in rule_set.values() if isinstance(kind, list) for one in kind]
         kind = found.schema.schema_type or DEFAULT_REGISTRY_TYPE
         return LatestSchema(found.schema_id, found.version, kind, tuple(rules))
+
+    def ids(self, subject: str) -> set[int | None]:
+        """The schema id of each of the subject's versions, also of deleted ones."""
+        versions = self._call(lambda: self._client.get_versions(subject, deleted=True), _NO_SUBJECT)
+        return {self._version(subject, version).schema_id for version in versions or ()}
 
     def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
@@ -235,7 +242,8 @@ class Registry:
             raise UnknownSchema(f"schema {ref} is {kind}, and only {format_names()} is supported")
         references = self._references(schema, {})
         try:
-            return schema_format.parse(schema.schema_str or "", references)
+            parse = schema_format.parse_key if self._for_keys else schema_format.parse
+            return parse(schema.schema_str or "", references)
         except ValueError as error:
             rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
             raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
@@ -243,15 +251,15 @@ class Registry:
     def _references(self, schema: Schema, texts: dict[str, str]) -> dict[str, str]:
         for reference in schema.references or ():
             if (name := reference.name or "") not in texts:
-                found = self._referenced(reference.subject, reference.version)
+                found = self._version(reference.subject, reference.version).schema
                 texts[name] = found.schema_str or ""
                 self._references(found, texts)
         return texts
 
-    def _referenced(self, subject: Any, version: Any) -> Schema:
+    def _version(self, subject: Any, version: Any) -> RegisteredSchema:
         found = self._call(lambda: self._client.get_version(subject, version, deleted=True))
         assert found is not None
-        return found.schema
+        return found
 
     def _call(self, request: Callable[[], T], *absent: int) -> T | None:
         """None for a 404 with an `absent` code. The client's errors may hold secrets, so are not quoted."""

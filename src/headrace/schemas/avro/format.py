@@ -21,7 +21,15 @@ from headrace.schemas.avro.from_json import JsonTranscoder
 from headrace.schemas.avro.parsing import NAMED, parse_type, qualified, self_contained
 from headrace.schemas.avro.unions import by_member, tag_of
 from headrace.schemas.envelope import Framing, PackedValues, Positions
-from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema, WriterGroup
+from headrace.schemas.format import (
+    BARE_KEY,
+    Format,
+    JsonOptions,
+    MaskAction,
+    NotARecord,
+    RecordSchema,
+    WriterGroup,
+)
 from headrace.schemas.json.codec import JsonDecoder
 from headrace.schemas.json.records import JsonConverter
 from headrace.schemas.model.resolution import Incompatibility, same_storage, sources
@@ -71,6 +79,13 @@ class AvroFormat(Format):
             raise InvalidFiles([Finding(file, 1, "it is nested too deeply; flatten it")]) from None
         except ValueError as error:
             raise InvalidFiles([Finding(file, 1, str(error))]) from None
+
+    def parse_key(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
+        """A record of one field has that field's bytes."""
+        with suppress(NotARecord):
+            return self.parse(text, references)
+        fields = [{"name": BARE_KEY, "type": json.loads(text)}]
+        return self.parse(json.dumps({"type": "record", "name": BARE_KEY, "fields": fields}), references)
 
     def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
         members = _records(schema.text) if schema.in_union else (schema,)
