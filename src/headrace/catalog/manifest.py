@@ -2,13 +2,14 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date
+from itertools import product
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import xxhash
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from headrace.config.units import milliseconds
 from headrace.core.clock import now_ms
@@ -17,8 +18,8 @@ from headrace.core.stored import StoredJson
 
 if TYPE_CHECKING:
     from headrace.contracts.join import Join
-    from headrace.contracts.stream import Stream
-    from headrace.schemas.format import RecordSchema
+    from headrace.contracts.stream import SchemaIds, Stream
+    from headrace.schemas.format import RecordSchema, SchemaReference
 
 #: As the offset in an OffsetMove: the oldest record that the partition holds when the gate first reads it.
 OLDEST = -2
@@ -59,6 +60,13 @@ class StreamTopics(ProcessorTopics, frozen=True):
         return cls(**{one: named.get(one, f"{prefix}{stream.name}.{one}") for one in cls.__struct_fields__})
 
 
+class TypeKeys(Struct, frozen=True):
+    #: Of its schema object, and of its record.
+    name: str
+    record: str
+    primary: tuple[str, ...]
+
+
 class StreamKeys(Struct, frozen=True):
     """What decides a record's partition and identity. `encoding` is the version of the home key's rules."""
 
@@ -71,13 +79,22 @@ class StreamKeys(Struct, frozen=True):
     infers_home: bool = False
     #: When `home` was set for a stream that had inferred it until then; else 0.
     inferred_until: int = 0
+    #: Every type that was applied, once the stream has had several. The first may have been the only one.
+    types: tuple[TypeKeys, ...] = ()
 
     @classmethod
     def of(cls, stream: "Stream") -> Self:
         """For a stream that has not been applied."""
         primary = stream.contract.primary_key
-        infers = bool(primary) and not (stream.pipeline.home or stream.home)
-        return cls(stream.home, primary, keeps_state=stream.keeps_state, infers_home=infers)
+        keyed = any(one.contract.primary_key for one in stream.types)
+        infers = keyed and not (stream.pipeline.home or stream.home)
+        types = _type_keys(stream) if stream.members else ()
+        return cls(stream.home, primary, keeps_state=stream.keeps_state, infers_home=infers, types=types)
+
+    def state_prefix(self, own: "Stream") -> bytes:
+        """Keeps a type's state apart from the others'. The first has none, as when it was the only one."""
+        is_first = not self.types or self.types[0].name == own.type_name
+        return b"" if is_first else own.type_name.encode() + b"\xfb"  # No UTF-8 text holds that byte.
 
     def updated(self, stream: "Stream") -> Self:
         """The keys after the stream's current files are applied over these."""
@@ -86,11 +103,17 @@ class StreamKeys(Struct, frozen=True):
             return keys
         if not explicit and self.partitioned == stream.contract.partitioned:
             keys = replace(keys, partitioned=self.partitioned)  # Even a date: the state is keyed by it.
+        types = (*self.types, *_type_keys(stream)) if self.types else keys.types
         return replace(
             keys,
+            types=tuple({one.name: one for one in types}.values()),
             infers_home=self.infers_home and keys.infers_home,
             inferred_until=now_ms() if self.infers_home and explicit else self.inferred_until,
         )
+
+
+def _type_keys(stream: "Stream") -> tuple[TypeKeys, ...]:
+    return tuple(TypeKeys(one.type_name, one.schema.name, one.contract.primary_key) for one in stream.types)
 
 
 class TopicLimits(Struct, frozen=True):
@@ -112,6 +135,14 @@ class MaskedTopic(Struct, frozen=True):
     personal: frozenset[str] = frozenset()
 
 
+class TypeOutput(Struct, frozen=True):
+    """The schemas of one of several record types."""
+
+    schema_id: int
+    schema_digest: str
+    masked: MaskedTopic | None = None
+
+
 class MajorVersionOutput(Struct, frozen=True):
     """The output topics of one major version. One applied with no `previous` keeps its predecessor's."""
 
@@ -125,6 +156,23 @@ class MajorVersionOutput(Struct, frozen=True):
     schema_ids: frozenset[int] = frozenset()
     #: From when its topics hold every record, if they began later than the stream.
     began: int = 0
+    #: By name, if it has several types. The ids above are then the first type's, and the digests cover all.
+    types: dict[str, TypeOutput] = field(default_factory=dict)
+
+    def with_schemas(
+        self, version: "Stream", ids: Sequence[int], masked: Sequence[MaskedTopic | None]
+    ) -> Self:
+        """With the schema id and the masked schema of each of the version's `types`."""
+        own = zip(version.types, ids, masked, strict=True)
+        types = {one.type_name: TypeOutput(id_, digest_of(one.schema), mask) for one, id_, mask in own}
+        personal = frozenset().union(*(one.personal for one in masked if one))
+        return replace(
+            self,
+            schema_id=ids[0],
+            schema_digest=digest_of(version.schema),
+            masked=masked[0] and replace(masked[0], schema_digest=_masked_digest(version), personal=personal),
+            types=types if version.members else {},
+        )
 
 
 class RetiringVersion(Struct, frozen=True):
@@ -161,6 +209,8 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
     schema_digest: str = ""
     limits: TopicLimits = TopicLimits()
     masked: MaskedTopic | None = None
+    #: As in MajorVersionOutput. Use `of`.
+    types: dict[str, TypeOutput] = field(default_factory=dict)
     #: By major version, all that were applied. The validated topic, schema and mask above are `major`'s.
     editions: dict[int, MajorVersionOutput] = field(default_factory=dict)
     major: int = 0
@@ -178,6 +228,11 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
     def applied(self) -> bool:
         """False until the first `apply` has finished."""
         return bool(self.moves)
+
+    @property
+    def ids(self) -> "SchemaIds":
+        """For `Stream.decoder`: the schema id, or that of each type."""
+        return {name: one.schema_id for name, one in self.types.items()} or self.schema_id
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -217,15 +272,21 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
             schema_id=output.schema_id,
             schema_digest=output.schema_digest,
             masked=output.masked,
+            types=output.types,
         )
 
     def of(self, stream: "Stream") -> Self:
-        """As `at`, for the stream's major version. Raises ConfigError if that has no topic yet."""
-        if stream.major in self.editions:
-            return self.at(stream.major)
-        if stream.previous:
+        """As `at`, for the stream's major version; and for one of several types, with its own schemas.
+
+        Raises ConfigError if the version has no topic yet. A type that is new has the id 0.
+        """
+        if stream.previous and stream.major not in self.editions:
             raise ConfigError(f"{stream.name}: version {stream.major} is new; run `headrace apply`")
-        return self
+        whole = self.at(stream.major) if stream.major in self.editions else self
+        if not stream.is_member:
+            return whole
+        own = whole.types.get(stream.type_name, TypeOutput(0, ""))
+        return replace(whole, **asdict(own), types={})
 
     def require_fixed_parts(self, stream: "Stream", prefix: str) -> None:
         """Raises ConfigError if the stream's files change what cannot change."""
@@ -234,7 +295,7 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
         for what, applied, wanted in (
             ("partitions", self.partitions, stream.pipeline.partitions or self.partitions),
             ("topics", first.topics.by_role(), StreamTopics.of(stream, prefix).by_role()),
-            ("primary key", self.keys.primary or keys.primary, keys.primary),
+            *self._primary_keys(stream),
         ):
             if applied != wanted:
                 raise ConfigError(
@@ -246,15 +307,32 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
         if self.keys.keeps_state and self.keys.partitioned != keys.partitioned and not replaces_inferred:
             raise home_is_fixed(stream, self.keys.partitioned)
 
+    def _primary_keys(self, stream: "Stream") -> Iterator[tuple[str, object, object]]:
+        """Each type's, as applied and as wanted. Raises ConfigError if a type would lose its state."""
+        if not self.keys.types:
+            first = stream.types[0]
+            same = self.schema_digest in ("", *(digest_of(one.schema) for one in first.versions))
+            if stream.members and self.keys.keeps_state and not same:
+                raise ConfigError(
+                    f"{stream.name} runs with one record type, whose state must carry over. In the apply "
+                    "that adds types, leave its schema file as it is, and keep its schema object first"
+                )
+            yield "primary key", self.keys.primary or first.contract.primary_key, first.contract.primary_key
+        for old, new in product(self.keys.types, _type_keys(stream)):
+            if old.name == new.name:
+                yield f"primary key of {new.name}", old.primary or new.primary, new.primary
+            elif old.record == new.record and self.keys.keeps_state:
+                yield f"name of the schema object for {new.record}", old.name, new.name
+
     def require_applied(self, stream: "Stream", prefix: str) -> None:
         """Raises ConfigError if the stream's files differ from what was applied."""
         self.require_fixed_parts(stream, prefix)
         other_keys = self.of(stream).major == self.major and self.keys != self.keys.updated(stream)
         for version in stream.versions:
-            own, mask = self.of(version), version.mask
+            own = self.of(version)
             if own.schema_digest != digest_of(version.schema) or other_keys:
                 raise ConfigError(f"{stream.name}: its schema or keys have changed; run `headrace apply`")
-            if (own.masked and own.masked.schema_digest) != (mask and digest_of(mask.schema)):
+            if (own.masked.schema_digest if own.masked else "") != _masked_digest(version):
                 raise ConfigError(f"{stream.name}: what it masks has changed; run `headrace apply`")
 
 
@@ -274,7 +352,23 @@ def retiring_version(stream: "Stream") -> RetiringVersion | None:
 
 
 def digest_of(schema: "RecordSchema") -> str:
-    return xxhash.xxh3_128_hexdigest(schema.text.encode())
+    """Of its text, and where they apply, of its references and of which of its records it is."""
+    chosen = [schema.name] if schema.in_union or schema.selector not in (b"", b"\0") else []
+    return xxhash.xxh3_128_hexdigest("\0".join([schema.text, *_texts(schema.references), *chosen]).encode())
+
+
+def _texts(references: "Sequence[SchemaReference]") -> list[str]:
+    """Each once, since many schemas may import the same one."""
+    found, pending = {}, list(references)
+    while pending:
+        if (one := pending.pop()).name not in found:
+            found[one.name] = one.text
+            pending += one.references
+    return [part for pair in sorted(found.items()) for part in pair]
+
+
+def _masked_digest(version: "Stream") -> str:
+    return "".join(digest_of(one.mask.schema) for one in version.types if one.mask)
 
 
 def _show(value: object) -> str:

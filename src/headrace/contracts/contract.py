@@ -17,6 +17,8 @@ class Contract:
     """Fields are named by their paths in the schema, such as `customer.email` or `items[].sku`."""
 
     id: str
+    #: The name of the schema object that describes the record.
+    type_name: str
     version: str
     #: The owner that `team` names. In `responsible`, the custom property `owner` overrides it.
     owner: str | None

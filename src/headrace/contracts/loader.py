@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from operator import itemgetter
 
 import polars as pl
 
@@ -41,13 +42,17 @@ def load_contract(
     columns: pl.Schema,
     recursions: Mapping[str, str] = {},
     personal: Collection[str] = (),
+    records: Collection[str] = (),
 ) -> Contract:
     """The contract for the record with that full name. `personal` has the paths that its schema marks.
 
+    `records` are all the stream's types, if it has several.
     Raises InvalidFiles with every fault of the file.
     """
     contract = _open(document)
-    properties = bind_properties(_schema_object(contract["schema"], record), FrameField.record(columns))
+    properties = bind_properties(
+        _schema_object(contract["schema"], record, records), FrameField.record(columns)
+    )
     layout = RecordLayout(properties, personal_paths(contract, properties, recursions, personal))
     compiled = list(_with_unique_names([*compile_service_levels(contract), *compile_rules(layout)]))
     unknown_fields, retention = custom.read_unknown_fields(contract, layout), read_retention(contract)
@@ -58,6 +63,7 @@ def load_contract(
         raise InvalidFiles(finding for _, finding in contract.findings.faults)
     return Contract(
         id=contract["id"].text,
+        type_name=properties[0].node["name"].text or record,
         version=contract["version"].text,
         owner=_team_owner(contract["team"]),
         primary_key=layout.primary_key,
@@ -117,19 +123,42 @@ def _open(document: Document) -> YamlNode:
     return conform(contract)
 
 
-def _schema_object(schema: YamlNode, record: str) -> YamlNode:
-    """The schema object that describes the record. Any other is reported as not enforced."""
+def described_records(document: Document, records: Collection[str]) -> list[str]:
+    """Those of the records that a schema object is named for, in the contract's order."""
+    objects = _open(document)["schema"].entries()
+    named = {record: _objects_of(objects, record, records) for record in records}
+    return sorted(filter(named.__getitem__, records), key=lambda record: objects.index(named[record][0]))
+
+
+def _schema_object(schema: YamlNode, record: str, records: Collection[str]) -> YamlNode:
+    """The schema object that describes the record. One that describes no type is reported as not enforced."""
     objects = schema.entries()
-    chosen = objects if len(objects) == 1 else _named_for(objects, record)
+    chosen = objects if len(objects) == 1 and not records else _objects_of(objects, record, records)
     if len(chosen) != 1:
-        if objects and not any(each["name"].is_faulty for each in objects):
+        if (objects or records) and not any(each["name"].is_faulty for each in objects):
             count, fix = "more than one" if chosen else "no", "give one that physicalName"
             schema.fault(f"{count} schema object is named for the record {record}; {fix}")
         return schema.with_value(None)
-    for other in objects:
-        if other is not chosen[0]:
-            other.unenforced(f"{other['name'].text} describes another record than {record}")
+    others = {other: _objects_of(objects, other, records) for other in records if other != record}
+    for other, (found, *_) in filter(itemgetter(1), others.items()):
+        if found is chosen[0]:
+            found.fault(
+                f"it could describe {' or '.join(sorted([record, other]))}; give one as its physicalName"
+            )
+        elif found["name"].text.lower() == chosen[0]["name"].text.lower():
+            found["name"].fault(f"two schema objects are named {found['name'].text}; rename one")
+    for each in objects:
+        if not any(each in found for found in (chosen, *others.values())):
+            each.unenforced(
+                f"{each['name'].text} describes another record than {', '.join(records or [record])}"
+            )
     return chosen[0]
+
+
+def _objects_of(objects: list[YamlNode], record: str, records: Collection[str]) -> list[YamlNode]:
+    """Those named for the record, unless their physicalName is that of another of the `records`."""
+    taken = {other.lower() for other in records if other != record}
+    return _named_for([each for each in objects if each["physicalName"].text.lower() not in taken], record)
 
 
 def _named_for(objects: list[YamlNode], record: str) -> list[YamlNode]:

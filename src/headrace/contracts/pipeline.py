@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
 from headrace.config.documents import Section
 from headrace.config.units import Duration, milliseconds
@@ -118,11 +118,33 @@ def _sql(value: object) -> object:
 Expressions = dict[str, Annotated[str, BeforeValidator(_sql)]]
 
 
-class Previous(Section):
-    """The major version before the pipeline's own, and the migration between the two."""
+def _files(value: object) -> object:
+    files = value if isinstance(value, list | tuple) else [value]
+    if not (files and all(file and isinstance(file, str) for file in files)):
+        raise ValueError("schema must be a file, or a list of files")
+    return tuple(dict.fromkeys(files))
+
+
+class VersionFiles(Section):
+    """The files of one major version."""
 
     contract: str
-    schema_file: str = Field(alias="schema")
+    #: Empty where the contract's own types serve.
+    schema_files: Annotated[tuple[str, ...], BeforeValidator(_files)] = Field((), alias="schema")
+
+    @property
+    def has_schema(self) -> bool:
+        return bool(self.schema_files)
+
+    @property
+    def schema_file(self) -> str:
+        """The file that declares the record. For a stream of several types, ask each of its `types`."""
+        return self.schema_files[0] if self.schema_files else self.contract
+
+
+class Previous(VersionFiles):
+    """The major version before the pipeline's own, and the migration between the two."""
+
     #: The last day, in UTC, on which its records may arrive.
     retires: Annotated[date, BeforeValidator(_day)]
     up: Expressions = Field(default_factory=dict)
@@ -143,9 +165,7 @@ def _input(value: object) -> object:
     return "framed" if value == "avro" else value
 
 
-class Pipeline(Section):
-    contract: str
-    schema_file: str = Field(alias="schema")
+class Pipeline(VersionFiles):
     previous: Previous | None = None
     mode: Literal["enforce", "observe"] = "enforce"
     compatibility: CompatibilityLevel = "BACKWARD"
@@ -155,12 +175,18 @@ class Pipeline(Section):
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
     input: Annotated[Literal["framed", "json", "unframed"], BeforeValidator(_input)] = "framed"
     tombstones: Literal["quarantine", "pass"] = "quarantine"
+    other_types: Literal["quarantine", "pass"] = "quarantine"
     event_time: str | None = None
     dedupe: Dedupe = Dedupe()
     geohash: Geohash | None = None
     rate_limits: tuple[RateLimit, ...] = ()
     auto_pause: AutoPause | None = None
     masked: Annotated[Masking | None, BeforeValidator(_bool_as_section)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _json_with_no_schema(cls, data: object) -> object:
+        return {"input": "json", **data} if isinstance(data, dict) and "schema" not in data else data
 
     @property
     def home_paths(self) -> tuple[str, ...]:
@@ -170,12 +196,13 @@ class Pipeline(Section):
         return (self.home,) if isinstance(self.home, str) else self.home
 
     def without(self, paths: Set[str]) -> "Pipeline":
-        """The pipeline for a previous version: without the settings that name fields which it lacks."""
-        masked, place = self.masked, self.geohash
+        """The pipeline for one version or type: without the settings that name fields which it lacks."""
+        masked, place, dedupe = self.masked, self.geohash, self.dedupe
         hashed = tuple(path for path in masked.hash if path not in paths) if masked else ()
         changes = {
             "event_time": None if self.event_time in paths else self.event_time,
             "geohash": None if place and {place.lat, place.lon} & paths else place,
+            "dedupe": dedupe.model_copy(update={"version": None}) if dedupe.version in paths else dedupe,
             "masked": masked and masked.model_copy(update={"hash": hashed}),
         }
         return self.model_copy(update=changes)

@@ -17,13 +17,17 @@ from headrace.contracts.rules.objectives import Counterpart
 from headrace.contracts.rules.rule import RuleSet
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
 from headrace.schemas.decoder import Decoder
-from headrace.schemas.format import RecordSchema, SchemaLookup
+from headrace.schemas.format import JsonOptions, RecordSchema, SchemaLookup
 from headrace.schemas.masks import Mask
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps, within
+from headrace.schemas.reader_types import ReaderType, typed_rule
 
 #: What is wrong with a pipeline file: for each fault, the path of its key and a message.
 PipelineFaults = Iterator[tuple[Location, str]]
+
+#: The id of a stream's schema, or of each type's by its name. A manifest's `ids` is one.
+SchemaIds = int | Mapping[str, int]
 
 #: The usual names of time partitions that are stored as text or integers.
 _PERIOD = re.compile(
@@ -45,11 +49,29 @@ class Stream:
     contract: Contract
     #: The major version before this one, as a stream of its own, while the pipeline names one.
     previous: "Stream | None" = None
+    #: With several record types, a stream for each. `schema` and `contract` are then their merged views.
+    members: tuple["Stream", ...] = ()
+    #: Whether it is one of another stream's `members`.
+    is_member: bool = False
 
     def __post_init__(self) -> None:
         """Raises InvalidFiles if a transitions rule names a state that the schema's enum lacks."""
-        if findings := list(_unknown_states(self)):
+        if not self.members and (findings := list(_unknown_states(self))):
             raise InvalidFiles(findings)
+
+    @property
+    def types(self) -> tuple["Stream", ...]:
+        """A stream for each record type, with its own schema, contract and mask, in the contract's order."""
+        return self.members or (self,)
+
+    @property
+    def type_name(self) -> str:
+        """Of one of `types`: the name of its schema object. Headers, rules and transitions go by it."""
+        return self.contract.type_name
+
+    def rule_name(self, rule: str) -> str:
+        """As violations have it: `paid/required` for one of several types."""
+        return typed_rule(self.type_name, rule) if self.is_member else rule
 
     @cached_property
     def major(self) -> int:
@@ -75,7 +97,7 @@ class Stream:
 
     @cached_property
     def rules(self) -> RuleSet:
-        return RuleSet(self.contract.rules)
+        return RuleSet(replace(rule, name=self.rule_name(rule.name)) for rule in self.contract.rules)
 
     @cached_property
     def mask(self) -> Mask | None:
@@ -84,7 +106,8 @@ class Stream:
 
     @property
     def keeps_state(self) -> bool:
-        return any(one.contract.primary_key or one.contract.transitions for one in self.versions)
+        contracts = (one.contract for version in self.versions for one in version.types)
+        return any(contract.primary_key or contract.transitions for contract in contracts)
 
     @cached_property
     def home(self) -> tuple[str, ...]:
@@ -154,18 +177,26 @@ class Stream:
         """What stands before a record that is written for this stream."""
         return b"" if self.is_unframed else self.schema.prefix(schema_id)
 
-    def decoder(self, schema_id: int, lookup: SchemaLookup, *, raw: bool = True) -> Decoder:
+    def decoder(self, schema_id: SchemaIds, lookup: SchemaLookup, *, raw: bool = True) -> Decoder:
         """A decoder for the raw topic, or else for the validated one, which holds no JSON to convert."""
+        types = [
+            ReaderType(
+                one.type_name,
+                one.schema,
+                schema_id if isinstance(schema_id, int) else schema_id.get(one.type_name, 0),
+                JsonOptions(one.contract.timezones, one.contract.personal, not one.contract.drops_unknown),
+            )
+            for one in self.types
+        ]
         return Decoder(
             self.schema,
-            schema_id,
+            max(one.schema_id for one in types),
             lookup,
             always_json=self.pipeline.input == "json" and (raw or self.is_unframed),
             unframed=self.is_unframed,
             rewrites=raw,
-            drops_unknown=self.contract.drops_unknown,
-            timezones=self.contract.timezones,
-            personal=self.contract.personal,
+            types=types,
+            passes_others=self.pipeline.other_types == "pass",
         )
 
     def faults(self) -> PipelineFaults:

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -51,6 +52,7 @@ class Workspace:
     def stream(self, name: str) -> Stream:
         from headrace.contracts.migration import Migration
         from headrace.contracts.pipeline import Pipeline
+        from headrace.contracts.record_types import with_previous
 
         document = self.document(self.pipeline_file(name))
         if self._is_join(document.file):
@@ -58,10 +60,9 @@ class Workspace:
         pipeline = document.parse(Pipeline)
         stream = self._version(name, pipeline, document, [])
         if old := pipeline.previous:
-            own = {"contract": old.contract, "schema_file": old.schema_file, "previous": None}
+            own = {"contract": old.contract, "schema_files": old.schema_files, "previous": None}
             previous = self._version(name, pipeline.model_copy(update=own), document, ["previous"])
-            lacking = stream.schema.paths - previous.schema.paths
-            stream = replace(stream, previous=replace(previous, pipeline=previous.pipeline.without(lacking)))
+            stream = with_previous(stream, previous)
         _raise_faults(document, [*stream.faults(), *(Migration(stream).faults() if old else ())])
         return stream
 
@@ -113,21 +114,22 @@ class Workspace:
 
     def _version(self, name: str, pipeline: Pipeline, document: Document, place: Location) -> Stream:
         """One major version, whose files the pipeline names under the key `place`."""
-        from headrace.contracts.loader import load_contract
-        from headrace.contracts.odcs.personal import has_personal_attribute
-        from headrace.contracts.stream import Stream
+        from headrace.contracts.record_types import stream_of
 
         missing = [
             ([*place, key], f"there is no file {file}; paths start at the workspace's root")
-            for key, file in (("contract", pipeline.contract), ("schema", pipeline.schema_file))
+            for key, file in (("contract", pipeline.contract), *product(["schema"], pipeline.schema_files))
             if not os.path.isfile(self.root / file)
         ]
-        _raise_faults(document, missing)
-        schema, written = self.schema(pipeline.schema_file), self.document(pipeline.contract)
-        personal = schema.format.annotated_paths(schema, has_personal_attribute)
-        contract = load_contract(written, schema.name, schema.columns, schema.recursions, personal)
+        _raise_faults(document, missing if pipeline.has_schema else [(place, "schema is missing")])
+        schemas = {file: self.schema(file) for file in pipeline.schema_files}
+        if len(formats := {one.format.name: file for file, one in schemas.items()}) > 1:
+            mixed = " and ".join(f"{file} is {kind}" for kind, file in formats.items())
+            _raise_faults(document, [([*place, "schema"], f"{mixed}; a stream's types share one format")])
+        written = self.document(pipeline.contract)
+        stream = stream_of(name, pipeline, schemas, written)
         allowances(written)
-        return Stream(name, pipeline, schema, contract)
+        return stream
 
     def _is_join(self, file: str) -> bool:
         """A file that cannot be read counts as a stream's, so that loading the stream reports the fault."""

@@ -62,6 +62,8 @@ PRODUCER = "headrace.producer"
 BUILD = "headrace.build"
 #: The major version that a producer writes. It follows the record to the inbox and to quarantine.
 VERSION = "headrace.version"
+#: Which of a stream's record types it is. Validated records have it too, where there are several.
+TYPE = "headrace.type"
 
 CONTENT_TYPE = "content-type"
 #: Where `publish` found a record: `trips.csv, line 17`.

@@ -1,12 +1,13 @@
 """Decodes a batch of Kafka values into a frame of the reader's columns, and a violation for each bad record.
 
-The decoder takes the envelope off, looks up each writer's schema, and hands each group to its codec.
+The decoder takes the envelope off, finds each record's writer and type, and hands each group to its codec.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
@@ -14,6 +15,8 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.envelope import (
     Framing,
     FramingGroups,
@@ -30,20 +33,21 @@ from headrace.schemas.format import (
     JsonOptions,
     RecordSchema,
     SchemaLookup,
-    WriterGroup,
 )
 from headrace.schemas.forms import FormOptions
 from headrace.schemas.model.columns import struct_of, to_frame, visible
+from headrace.schemas.model.merged import conformed
 from headrace.schemas.model.resolution import added_paths
 from headrace.schemas.model.types import Field, FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
+from headrace.schemas.reader_types import UNKNOWN_TYPE, ReaderType, by_type_header, type_of_writer, typed_rule
 
 #: A registry gives ids in sequence. A larger "id" is more likely a value's own first bytes, which may be
 #: personal, so no message shows it.
 _LIKELY_IDS = 2**20
 #: A registry's ids lie closer together than this.
 _ID_RANGE = 2**24
-_FINDINGS = [each.name for each in fields(DecodeFindings)]
+_FINDINGS = [*(each.name for each in fields(DecodeFindings)), "others"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,10 @@ class DecodedBatch(DecodeFindings):
     #: The ids of the writers' schemas, for the framed records that were decoded.
     writers: frozenset[int | UUID]
     parts: Sequence[DecodedGroup] = field(repr=False)
+    #: The name of its record type. Empty for a batch of several.
+    name: str = ""
+    #: By position: the name of a type that the reader does not list. Unless those pass, it has a violation.
+    others: dict[int, str] = field(default_factory=dict)
     _columns: dict[str, pl.Series] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -59,6 +67,34 @@ class DecodedBatch(DecodeFindings):
         """The positions in the batch that have a row in the frames, ascending."""
         positions = np.concatenate([np.empty(0, np.intp), *(part.positions for part in self.parts)])
         return np.sort(positions, kind="stable") if len(self.parts) > 1 else positions
+
+    @property
+    def types(self) -> tuple["DecodedBatch", ...]:
+        """The records of each of the reader's types, at their positions in the whole batch."""
+        return (self,)
+
+    @cached_property
+    def row_types(self) -> NDArray[np.intp]:
+        """For each row, the index of its type."""
+        return self.by_row(
+            [pl.Series(np.full(len(one.rows), at)) for at, one in enumerate(self.types)]
+        ).to_numpy()
+
+    def by_row(self, columns: Sequence[pl.Series]) -> pl.Series:
+        """One column with a value for each row, from such a column for each of `types`."""
+        return columns[0]
+
+    def type_at(self, position: int) -> int | None:
+        """The index of a record's type, if that is known. With one type, a bad record counts as of it."""
+        for index, own in enumerate(self.types):
+            row = own.rows.searchsorted(position)
+            if position in own.violations or position in own.rows[row : row + 1]:
+                return index
+        return None
+
+    def with_types(self, types: Sequence["DecodedBatch"]) -> "DecodedBatch":
+        """This batch with other `types`."""
+        return types[0]
 
     def columns(self, paths: Iterable[str]) -> pl.DataFrame:
         """Only the top-level fields of `frame` that hold these paths. One that the reader lacks gives none.
@@ -143,6 +179,77 @@ class DecodedBatch(DecodeFindings):
         return to_frame(pa.concat_arrays(records).take(order))
 
 
+@dataclass(frozen=True, kw_only=True)
+class MixedBatch(DecodedBatch):
+    """Records of several types. Its reader is their merged view, in which what a type lacks is null."""
+
+    members: tuple[DecodedBatch, ...]
+    #: What was found about the records of no listed type. It has no rows.
+    rest: DecodedBatch
+
+    @classmethod
+    def of(cls, rest: DecodedBatch, types: Sequence[DecodedBatch]) -> "MixedBatch":
+        found: dict[str, Any] = {name: {} for name in _FINDINGS}
+        for own in (rest, *types):
+            for name in _FINDINGS:
+                found[name].update(getattr(own, name))
+        return cls(
+            reader=rest.reader,
+            writers=rest.writers.union(*(own.writers for own in types)),
+            parts=[part for own in types for part in own.parts],
+            members=tuple(types),
+            rest=rest,
+            **found,
+        )
+
+    @property
+    def types(self) -> tuple[DecodedBatch, ...]:
+        return self.members
+
+    def by_row(self, columns: Sequence[pl.Series]) -> pl.Series:
+        return pl.concat(columns).gather(self._order)
+
+    def with_types(self, types: Sequence[DecodedBatch]) -> DecodedBatch:
+        return self.of(self.rest, types)
+
+    @cached_property
+    def defaulted(self) -> frozenset[int]:
+        return frozenset().union(*(own.defaulted for own in self.types))
+
+    def fingerprints(self, ignore: Collection[str] = ()) -> NDArray[np.uint64]:
+        return np.concatenate([own.fingerprints(ignore) for own in self.types])[self._order]
+
+    def placed(self, positions: Sequence[int]) -> DecodedBatch:
+        return self.of(self.rest.placed(positions), [own.placed(positions) for own in self.types])
+
+    def merged(self, other: DecodedBatch) -> DecodedBatch:
+        assert isinstance(other, MixedBatch)
+        pairs = zip(self.types, other.types, strict=True)
+        return self.of(self.rest.merged(other.rest), [own.merged(more) for own, more in pairs])
+
+    @cached_property
+    def _order(self) -> Positions:
+        return np.argsort(np.concatenate([own.rows for own in self.types]), kind="stable")
+
+    def _frame(self, fields: dict[int, Field], fallbacks: bool = False, always: bool = True) -> pl.DataFrame:
+        dtypes, frames = {one.name: self.reader.columns[one.name] for one in fields.values()}, []
+        for own in self.types:
+            frame = own.resolved if fallbacks else own.columns(dtypes) if always else own.frame
+            has = frame.schema
+            columns = {name: conformed(pl.col(name), has.get(name), dtypes[name]) for name in dtypes}
+            frames.append(frame.with_row_index("#").with_columns(**columns)[["#", *dtypes]])
+        return pl.concat(frames)[self._order].drop("#")
+
+
+class _TypedGroup(NamedTuple):
+    #: The index of the records' type; the name of one that is not listed; or why they have none.
+    type: int | str | Violation
+    positions: Positions
+    #: None for plain JSON.
+    writer: RecordSchema | None = None
+    framing: Framing = Framing(0, 0)
+
+
 class Decoder:
     def __init__(
         self,
@@ -156,16 +263,21 @@ class Decoder:
         drops_unknown: bool = False,
         timezones: Mapping[str, str] = {},
         personal: Collection[str] = (),
+        types: Sequence[ReaderType] = (),
+        passes_others: bool = False,
     ) -> None:
         """`rewrites` is for raw topics: a record in another time unit or decimal scale is written again.
 
         With `unframed`, a value that is not JSON is a bare record of the reader, as is each that is written.
+        `types` have their own ids and options for JSON, and `reader` is then their merged view.
         """
+        options = JsonOptions(timezones, personal, keep_unknown=not drops_unknown)
+        self._types = types or [ReaderType(reader.name, reader, reader_id, options)]
         self._reader, self._reader_id, self._lookup = reader, reader_id, lookup
-        self._always_json, self._raw, self._drops_unknown = always_json, rewrites, drops_unknown
-        self._json_options = JsonOptions(timezones, personal, keep_unknown=not drops_unknown)
-        self._prefix, self._unframed = b"" if unframed else reader.prefix(reader_id), unframed
-        self._own_codec = cache(reader.codec)
+        self._always_json, self._raw, self._unframed = always_json, rewrites, unframed
+        self._passes_others, self._several = passes_others, len(self._types) > 1
+        self._prefixes = [b"" if unframed else one.schema.prefix(one.schema_id) for one in self._types]
+        self._own_codec, self._json = cache(RecordSchema.codec), cache(self._json_decoder)
         self._known: dict[int | UUID, RecordSchema] = {}
         #: For a writer that can never be read, the reason.
         self._codecs: dict[tuple[int | UUID, RecordSchema, int], Codec | Violation] = {}
@@ -178,24 +290,26 @@ class Decoder:
 
     def decode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> DecodedBatch:
         """Blocks on `lookup` for a new writer, and raises only what that does on an outage."""
-        packed = PackedValues.of(values)
-        if self._always_json:
-            groups = FramingGroups([], list(range(len(values))), {})
-        else:
-            groups = group_by_framing(packed, headers, self._reader_id if self._unframed else None)
-        findings = DecodeFindings(
-            violations={at: [Violation("framing", "", why)] for at, why in groups.unframed.items()}
+        packed, rest = (
+            PackedValues.of(values),
+            DecodedBatch(reader=self._reader, writers=frozenset(), parts=[]),
         )
-        parts, writers = [], set()
-        for framing, positions in groups.framed:
-            if decoded := self._decode_framed(framing, packed, positions, findings):
-                parts += decoded
-                writers.add(framing.ref)
-        if groups.json:
-            parts += self._json.decode(packed, np.array(groups.json, np.intp), findings)
-        if self._drops_unknown:
-            findings.kept.clear()
-        return DecodedBatch(reader=self._reader, writers=frozenset(writers), parts=parts, **vars(findings))
+        found = [DecodeFindings() for _ in self._types]
+        parts: list[list[DecodedGroup]] = [[] for _ in found]
+        writers: list[set[int | UUID]] = [set() for _ in found]
+        for group in self._groups(packed, HeaderTable.of(headers)):
+            if not isinstance(index := group.type, int):
+                rest = self._with_untyped(rest, index, group)
+            elif isinstance(decoder := self._decoder_of(index, group), Violation):
+                found[index].violations.update({at: [decoder] for at in group.positions.tolist()})
+            elif decoded := decoder.decode(packed, group.positions, found[index]):
+                parts[index] += decoded
+                writers[index].update([group.framing.ref] if group.writer else ())
+        types = list(map(self._batch_of, self._types, found, parts, writers))
+        if self._several:
+            return MixedBatch.of(rest, types)
+        types[0].violations.update(rest.violations)
+        return replace(types[0], writers=types[0].writers | rest.writers, others=rest.others)
 
     def decode_among(
         self, values: Sequence[bytes], headers: Sequence[Headers], positions: Sequence[int]
@@ -204,64 +318,165 @@ class Decoder:
         decoded = self.decode([values[at] for at in positions], [headers[at] for at in positions])
         return decoded.placed(positions)
 
-    @cached_property
-    def _json(self) -> GroupDecoder:
-        return self._reader.format.json_decoder(self._reader, self._prefix, self._json_options)
+    def _batch_of(
+        self, own: ReaderType, found: DecodeFindings, parts: list[DecodedGroup], writers: set[int | UUID]
+    ) -> DecodedBatch:
+        if not own.options.keep_unknown:
+            found.kept.clear()
+        for at, each in found.violations.items() if self._several else ():
+            found.violations[at] = [one._replace(rule=typed_rule(own.name, one.rule)) for one in each]
+        return DecodedBatch(
+            reader=own.schema, name=own.name, writers=frozenset(writers), parts=parts, **vars(found)
+        )
 
-    def _decode_framed(
-        self, framing: Framing, values: PackedValues, positions: Positions, findings: DecodeFindings
-    ) -> list[DecodedGroup]:
-        if self._is_unlikely(framing):  # A value that is plainly unframed costs no request.
-            whole = np.setdiff1d(positions, self._no_records(values, positions, 0))
-            unframed = self._no_records(values, whole, framing.start)
-            findings.violations.update({at: [self._no_such_schema] for at in unframed.tolist()})
-            if not len(positions := np.setdiff1d(positions, unframed)):
-                return []
-        parts = []
-        for writer, start, own in self._writers(framing, values, positions):
-            codec = writer if isinstance(writer, Violation) else self._codec(framing.ref, writer, start)
-            if isinstance(codec, Violation):
-                findings.violations.update({position: [codec] for position in own.tolist()})
+    def _with_untyped(self, rest: DecodedBatch, why: str | Violation, group: _TypedGroup) -> DecodedBatch:
+        positions = group.positions.tolist()
+        if isinstance(why, str):
+            rest.others.update(dict.fromkeys(positions, why))
+            # JSON that would have to be converted cannot pass as it is.
+            is_json = self._always_json and self._unframed
+            if self._passes_others and group.writer and not self._unframed:
+                return replace(rest, writers=rest.writers | {group.framing.ref})
+            if self._passes_others and (group.writer or is_json):
+                return rest
+            named = f"the type {why[:100]}" if group.framing.ref else f"the type in the header {h.TYPE}"
+            why = Violation(UNKNOWN_TYPE, "", f"{named} is not one of the pipeline's: {self._names}")
+        rest.violations.update({at: [why] for at in positions})
+        return rest
+
+    @property
+    def _names(self) -> str:
+        return ", ".join(one.name for one in self._types)
+
+    def _groups(self, values: PackedValues, headers: HeaderTable) -> Iterator[_TypedGroup]:
+        if self._always_json:
+            groups = FramingGroups([], list(range(len(values))), {})
+        else:
+            groups = group_by_framing(values, headers, self._reader_id if self._unframed else None)
+        by_reason = defaultdict(list)
+        for position, why in groups.unframed.items():
+            by_reason[why].append(position)
+        yield from (_TypedGroup(Violation("framing", "", why), np.array(by_reason[why])) for why in by_reason)
+        for framing, positions in groups.framed:
+            if self._unframed:
+                yield from self._bare_groups(framing, values, headers, positions)
             else:
-                parts += codec.decode(values, own, findings)
-        return parts
+                yield from self._framed_groups(framing, values, positions)
+        if groups.json:
+            for named, positions in by_type_header(self._types, headers, np.array(groups.json, np.intp)):
+                yield from (
+                    self._by_fit(values, positions) if named is None else [_TypedGroup(named, positions)]
+                )
+
+    def _by_fit(self, values: PackedValues, positions: Positions) -> Iterator[_TypedGroup]:
+        """JSON with no header is of the one type whose schema it meets."""
+        if not self._several:
+            yield _TypedGroup(0, positions)
+            return
+        fits = np.array([_fits(self._json(at), values, positions) for at in range(len(self._types))])
+        count, fix = fits.sum(axis=0), f"name one in the header {h.TYPE}: {self._names}"
+        groups = [
+            *(_TypedGroup(at, positions[own & (count == 1)]) for at, own in enumerate(fits)),
+            _TypedGroup(
+                Violation(UNKNOWN_TYPE, "", f"the record fits no type; {fix}"), positions[count == 0]
+            ),
+            _TypedGroup(
+                Violation(UNKNOWN_TYPE, "", f"the record fits several types; {fix}"), positions[count > 1]
+            ),
+        ]
+        yield from (group for group in groups if len(group.positions))
+
+    def _bare_groups(
+        self, framing: Framing, values: PackedValues, headers: HeaderTable, positions: Positions
+    ) -> Iterator[_TypedGroup]:
+        """A record with no framing tells its type by a union's tag, or else by its header."""
+        first = self._types[0].schema
+        if all(one.schema.in_union and one.schema.text == first.text for one in self._types):
+            yield from self._by_record(first, framing, values, positions)
+            return
+        for named, own in by_type_header(self._types, headers, positions):
+            if named is None and self._several:
+                message = f"a record with no framing must name its type in the header {h.TYPE}: {self._names}"
+                yield _TypedGroup(Violation(UNKNOWN_TYPE, "", message), own)
+            elif isinstance(named, str):
+                yield _TypedGroup(named, own, first)
+            else:
+                yield _TypedGroup(named or 0, own, self._types[named or 0].schema, framing)
+
+    def _framed_groups(
+        self, framing: Framing, values: PackedValues, positions: Positions
+    ) -> Iterator[_TypedGroup]:
+        for own in self._types if self._is_unlikely(framing) else ():
+            # A value that is plainly unframed costs no request.
+            whole = np.setdiff1d(positions, self._no_records(own.schema, values, positions, 0))
+            unframed = self._no_records(own.schema, values, whole, framing.start)
+            yield _TypedGroup(self._no_such_schema, unframed)
+            if not len(positions := np.setdiff1d(positions, unframed)):
+                return
+        if isinstance(writer := self._writer(framing), Violation):
+            yield _TypedGroup(writer, positions)
+        else:
+            yield from self._by_record(writer, framing, values, positions)
+
+    def _by_record(
+        self, schema: RecordSchema, framing: Framing, values: PackedValues, positions: Positions
+    ) -> Iterator[_TypedGroup]:
+        readers = [one.schema for one in self._types]
+        for writer, start, own in schema.format.by_record(schema, framing, values, positions, readers):
+            if isinstance(writer, Violation):
+                yield _TypedGroup(writer, own)
+                continue
+            # With one type and nothing to pass, its codec says why another writer will not do.
+            index = type_of_writer(self._types, writer) if self._several or self._passes_others else 0
+            yield _TypedGroup(
+                writer.name if index is None else index, own, writer, framing._replace(start=start)
+            )
 
     def _is_unlikely(self, framing: Framing) -> bool:
         """Whether no serializer would write that prefix: GUIDs go in headers, and ids are close together."""
         near = isinstance(framing.ref, int) and framing.ref < self._reader_id + _ID_RANGE
         return self._raw and framing.start > 0 and not near
 
-    def _no_records(self, values: Sequence[bytes], positions: Positions, start: int) -> Positions:
-        """Those that are not a record of the reader from `start` on."""
-        return np.fromiter(self._own_codec(start).faults(values, positions), np.intp)
+    def _no_records(
+        self, schema: RecordSchema, values: Sequence[bytes], positions: Positions, start: int
+    ) -> Positions:
+        """Those that are not a record of that schema from `start` on."""
+        return np.fromiter(self._own_codec(schema, start).faults(values, positions), np.intp)
 
-    def _writers(self, framing: Framing, values: PackedValues, positions: Positions) -> Iterable[WriterGroup]:
+    def _writer(self, framing: Framing) -> RecordSchema | Violation:
         """An unknown schema is not remembered, since it may be registered later."""
-        reader = self._reader
         try:
-            writer = reader if self._unframed else self._known.get(framing.ref) or self._lookup(framing.ref)
+            writer = self._known[framing.ref] = self._known.get(framing.ref) or self._lookup(framing.ref)
         except UnknownSchema as error:
             shown = not framing.start or (isinstance(framing.ref, int) and framing.ref < _LIKELY_IDS)
             hidden = error.rule == self._no_such_schema.rule and not shown
-            why = self._no_such_schema if hidden else Violation(error.rule, "", str(error))
-            return [WriterGroup(why, 0, positions)]
-        self._known[framing.ref] = writer
-        if writer.format is not reader.format:
-            message = (
-                f"schema {framing.ref} is {writer.format.name}, and the pipeline's is {reader.format.name}"
-            )
-            return [WriterGroup(Violation("wrong_schema", "", message), 0, positions)]
-        return writer.format.by_record(writer, framing, values, positions, [reader])
+            return self._no_such_schema if hidden else Violation(error.rule, "", str(error))
+        if writer.format is not (own := self._reader.format):
+            message = f"schema {framing.ref} is {writer.format.name}, and the pipeline's is {own.name}"
+            return Violation("wrong_schema", "", message)
+        return writer
 
-    def _codec(self, ref: int | UUID, writer: RecordSchema, start: int) -> Codec | Violation:
+    def _json_decoder(self, index: int) -> GroupDecoder:
+        own = self._types[index]
+        return own.schema.format.json_decoder(own.schema, self._prefixes[index], own.options)
+
+    def _decoder_of(self, index: int, group: _TypedGroup) -> GroupDecoder | Violation:
+        (ref, start, _), writer = group.framing, group.writer
+        if writer is None:
+            return self._json(index)
         if (key := (ref, writer, start)) not in self._codecs:
             try:
-                prefix = self._prefix if self._raw else None
-                self._codecs[key] = writer.format.codec(writer, self._reader, start, prefix)
+                prefix = self._prefixes[index] if self._raw else None
+                self._codecs[key] = writer.format.codec(writer, self._types[index].schema, start, prefix)
             except FieldError as error:
                 message = f"under schema {ref}, the {'field' if error.path else 'record'} {error}"
                 self._codecs[key] = Violation("wrong_schema", error.path, message)
         return self._codecs[key]
+
+
+def _fits(decoder: GroupDecoder, values: PackedValues, positions: Positions) -> NDArray[np.bool_]:
+    decoder.decode(values, positions, findings := DecodeFindings())
+    return ~np.isin(positions, list(findings.violations))
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """A schema with its personal values hashed or redacted, and the conversion of records to it."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,15 @@ class Mask:
     """`hashed` are the personal paths that are hashed. All other personal paths are redacted to null."""
 
     def __init__(self, schema: RecordSchema, personal: Collection[str], hashed: Collection[str]) -> None:
-        self._root, self._personal, self._hashed = schema.root, personal, hashed
+        self._source, self._root, self._personal, self._hashed = schema, schema.root, personal, hashed
         #: The paths that can be hashed: single values, in no union, recursion or map with personal keys.
         self.hashable = set(self._hashed_paths(schema.root))
         self._actions = {node: self._action(node) for node in schema.root.walk()}
-        self.schema = schema.format.masked_schema(schema, self._action)
+
+    @cached_property
+    def schema(self) -> RecordSchema:
+        """Only for one record type."""
+        return self._source.format.masked_schema(self._source, self._action)
 
     def masked(self, column: Array, digest: Hash, node: Type | None = None) -> Array:
         """A stored column of the schema's records, or of a type in them, as one of the masked schema's."""

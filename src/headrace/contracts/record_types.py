@@ -1,0 +1,114 @@
+"""Builds a stream from its record types: which they are, a stream for each, and the view over all of them."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+
+from headrace.config.documents import Document
+from headrace.contracts.contract import Contract
+from headrace.contracts.loader import described_records, load_contract
+from headrace.contracts.odcs.personal import has_personal_attribute
+from headrace.contracts.pipeline import Pipeline
+from headrace.contracts.stream import Stream
+from headrace.core.errors import InvalidFiles
+from headrace.schemas.format import RecordSchema, SchemaReference
+from headrace.schemas.model.merged import merged_record
+
+#: A record type and the files that `schema` names for it: one, or none for a contract alone.
+_FileRecord = tuple[tuple[str, ...], RecordSchema]
+
+
+def stream_of(
+    name: str, pipeline: Pipeline, schemas: Mapping[str, RecordSchema], written: Document
+) -> Stream:
+    """`schemas` has the first record of each of the pipeline's files. Raises InvalidFiles."""
+    chosen, types, faults = _chosen(schemas, written), [], []
+    names = [schema.name for _, schema in chosen] if len(chosen) > 1 else []
+    for files, schema in chosen:
+        own = pipeline.model_copy(update={"schema_files": files})
+        personal = schema.format.annotated_paths(schema, has_personal_attribute)
+        try:
+            contract = load_contract(written, schema.name, schema.columns, schema.recursions, personal, names)
+            types.append(Stream(name, own, schema, contract, is_member=bool(names)))
+        except InvalidFiles as error:
+            faults += error.findings
+    if faults:
+        raise InvalidFiles(dict.fromkeys(faults))
+    if not names:
+        return types[0]
+    whole = Stream(name, pipeline, _merged_schema(types), _merged_contract(types), members=tuple(types))
+    return _without(whole, _paths(whole))
+
+
+def with_previous(stream: Stream, previous: Stream) -> Stream:
+    """Pairs each type with the one of its name in the previous version. Two lone types need no like names."""
+    previous = _without(previous, _paths(stream))
+    members = (replace(one, previous=_counterpart(one, previous)) for one in stream.members)
+    return replace(stream, previous=previous, members=tuple(members))
+
+
+def _counterpart(own: Stream, other: Stream) -> Stream | None:
+    return next((one for one in other.types if one.type_name == own.type_name), None)
+
+
+def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_FileRecord]:
+    """Of a file with several records, those that a schema object is named for. In the contract's order."""
+    by_file = {file: first.format.records(first) for file, first in schemas.items()}
+    if len(by_file) == 1 and len(first := next(iter(by_file.values()))) == 1:
+        return [(tuple(by_file), first[0])]
+    names = [one.name for records in by_file.values() for one in records]
+    described, chosen = described_records(written, dict.fromkeys(names)), dict[str, _FileRecord]()
+    for file, records in by_file.items():
+        if not (own := [one for one in records if one.name in described]):
+            fix = f"give one a physicalName of {' or '.join(one.name for one in records[:8])}"
+            raise InvalidFiles([written.finding(["schema"], f"no schema object is named for {file}; {fix}")])
+        for one in own:
+            if one.name in chosen:
+                message = f"{chosen[one.name][0][0]} and {file} both have the record {one.name}; list one"
+                raise InvalidFiles([written.finding(["schema"], message)])
+            chosen[one.name] = (file,), one
+    return [chosen[name] for name in described]
+
+
+def _paths(stream: Stream) -> set[str]:
+    return {path for one in stream.types for path in one.schema.paths}
+
+
+def _without(stream: Stream, paths: Set[str]) -> Stream:
+    """Takes from the pipeline of each type the settings that name those of the `paths` which it lacks."""
+    pipeline = stream.pipeline.without(paths - _paths(stream))
+    return replace(stream, pipeline=pipeline, members=tuple(_without(one, paths) for one in stream.members))
+
+
+def _merged_schema(types: Sequence[Stream]) -> RecordSchema:
+    """No format can read or write it. It refers to each type, so that its digest covers them all."""
+    schemas = {one.type_name: one.schema for one in types}
+    references = (SchemaReference(f"#{name}", one.text, one.references) for name, one in schemas.items())
+    name, root = (
+        ", ".join(one.name for one in schemas.values()),
+        merged_record([one.schema.root for one in types]),
+    )
+    imports = tuple(dict.fromkeys(file for one in types for file in one.schema.imports))
+    return RecordSchema(types[0].schema.format, name, name, root, None, tuple(references), imports)
+
+
+def _merged_contract(types: Sequence[Stream]) -> Contract:
+    """A key counts if all types have the same. A field is personal if it is in any type."""
+    contracts = [one.contract for one in types]
+    first = contracts[0]
+    return replace(
+        first,
+        type_name="",
+        primary_key=_shared(one.primary_key for one in contracts),
+        partitioned=_shared(one.partitioned for one in contracts),
+        personal=frozenset().union(*(one.personal for one in contracts)),
+        timezones={path: zone for one in contracts for path, zone in one.timezones.items()},
+        forbids_unknown=all(one.forbids_unknown for one in contracts),
+        drops_unknown=all(one.drops_unknown for one in contracts),
+        rules=tuple(replace(r, name=one.rule_name(r.name)) for one in types for r in one.contract.rules),
+        transitions=tuple(rule for one in contracts for rule in one.transitions),
+        unenforced=tuple(sorted({finding for one in contracts for finding in one.unenforced})),
+    )
+
+
+def _shared(keys: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return distinct.pop() if len(distinct := set(keys)) == 1 else ()

@@ -1,0 +1,63 @@
+"""The record types that a decoder reads, and which of them a writer's schema or a header names."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
+from headrace.schemas.envelope import Positions
+from headrace.schemas.format import JsonOptions, RecordSchema
+
+UNKNOWN_TYPE = "unknown_type"
+
+
+class ReaderType(NamedTuple):
+    #: The name of its schema object in the contract.
+    name: str
+    schema: RecordSchema
+    schema_id: int
+    options: JsonOptions
+
+
+def typed_rule(type_name: str, rule: str) -> str:
+    """A rule's name in a stream of several types."""
+    return f"{type_name}/{rule}"
+
+
+def short_name(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def type_of_writer(types: Sequence[ReaderType], writer: RecordSchema) -> int | None:
+    """The one with the writer's name; else, as Avro resolves, with its short name or that as an alias."""
+    exact = [at for at, one in enumerate(types) if one.schema.name == writer.name]
+    names = ({*map(short_name, (one.schema.name, *one.schema.root.aliases))} for one in types)
+    found = exact or [at for at, own in enumerate(names) if short_name(writer.name) in own]
+    return found[0] if len(found) == 1 else None
+
+
+def by_type_header(
+    types: Sequence[ReaderType], headers: HeaderTable, positions: Positions
+) -> Iterator[tuple[int | str | None, Positions]]:
+    """Groups records by their header: the index of a type, the name of another, or None with no header."""
+    if h.TYPE not in headers.names:
+        yield None, positions
+        return
+    named = headers.last(h.TYPE).take(positions).dictionary_encode()
+    texts = [text.decode(errors="replace").strip() for text in named.dictionary.to_pylist()]
+    meant = [*(_named(types, text) if text else None for text in texts), None]
+    distinct = {one: code for code, one in enumerate(dict.fromkeys(meant))}
+    codes = np.array([distinct[one] for one in meant])[np.asarray(named.indices.fill_null(len(texts)))]
+    groups = np.split(positions[np.argsort(codes, kind="stable")], np.bincount(codes).cumsum())
+    yield from ((one, group) for one, group in zip(distinct, groups, strict=False) if len(group))
+
+
+def _named(types: Sequence[ReaderType], text: str) -> int | str:
+    """In any case: a type's name, else its record's, with or without the namespace."""
+    names = [(one.name, one.schema.name, short_name(one.schema.name)) for one in types]
+    for spellings in zip(*names, strict=True):
+        if len(found := [at for at, name in enumerate(spellings) if name.lower() == text.lower()]) == 1:
+            return found[0]
+    return text
