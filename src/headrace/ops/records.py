@@ -18,6 +18,7 @@ from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import message_batches
 from headrace.kafka.scanner import Scanner
+from headrace.ops.keys import KeyDisplay
 
 
 def tail(
@@ -33,8 +34,9 @@ def tail(
 
     With `values_only`, a record that has a value comes without its place, key and headers.
     """
-    topic = ValidatedTopic(stream, catalog)
-    spans, shown = topic.spans(), partial(_shown, display or RecordDisplay(stream), topic, values_only)
+    topic, display = ValidatedTopic(stream, catalog), display or RecordDisplay(stream)
+    keys = KeyDisplay(display, catalog.cluster.env.registry, topic.manifest.topics.raw)
+    spans, shown = topic.spans(), partial(_shown, display, keys, topic, values_only)
     with closing(Scanner(catalog.cluster.env)) as scanner:
         if count is None:
             yield from shown(scanner.read(spans))
@@ -48,18 +50,24 @@ def tail(
 
 
 def _shown(
-    display: RecordDisplay, topic: ValidatedTopic, values_only: bool, messages: Iterable[Message]
+    display: RecordDisplay,
+    keys: KeyDisplay,
+    topic: ValidatedTopic,
+    values_only: bool,
+    messages: Iterable[Message],
 ) -> Iterator[dict[str, Any]]:
     for batch in message_batches(messages, 2_000):
         headers = h.read_headers(batch)[0]
         decoded = topic.decoder.decode([one.value() or b"" for one in batch], headers)
         values = display.rows_by_position(decoded)
+        keyed = [at for at in range(len(batch)) if not (values_only and at in values)]
+        texts = iter(keys.shown([batch[at].key() for at in keyed], [headers[at] for at in keyed]))
         for at, message in enumerate(batch):
             if values_only and at in values:
                 yield {"value": values[at]}
                 continue
             added = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
-            shown = {"key": display.key(message.key()), "headers": added, "value": values.get(at)}
+            shown = {"key": next(texts), "headers": added, "value": values.get(at)}
             if message.value() is not None and at in decoded.violations:
                 shown["unreadable"] = decoded.violations[at][0].message
             yield location_of(message) | shown

@@ -27,6 +27,7 @@ from headrace.core.clock import show_time
 from headrace.core.errors import Refused
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition, message_batches, offset_of, partition_of, spans_from
+from headrace.ops.keys import KeyDisplay
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedRecord, parse_quarantined
 from headrace.schemas.decoder import DecodedBatch
@@ -100,16 +101,18 @@ def _search(
     """The key's records of one major version. One of no known version is traced in the current."""
     stream, slots = version.stream, version.manifest.partitions
     home_key, by_kafka_key = home_of(version.catalog, version.manifest), not display.personal
+    kafka_keys = KeyDisplay(display, version.cluster.env.registry, version.manifest.topics.raw)
     messages = (one for one in version.cluster.read(spans) if not since or one.timestamp()[1] >= since)
     for batch in message_batches(messages):
         values, headers = list(map(Message.value, batch)), h.read_headers(batch)[0]
         decoded, keys = version.decode_raw(values, headers), list(map(Message.key, batch))
         previous = {at for one in version.versions[1:] for at in one.own_positions(values, headers)}
         homes, rows = home_key.keys(decoded, keys), {at: row for row, at in enumerate(decoded.rows.tolist())}
+        keyed = kafka_keys.matching([key], keys, headers)
         found = [
             at
             for at, home in enumerate(homes)
-            if (key in (home, keys[at]) if by_kafka_key else home == key and at in rows)
+            if (at in keyed or (home == key and (by_kafka_key or at in rows)))
             and (at in previous) != (stream is version.current)
         ]
         prints = _fingerprints(decoded) if found else {}

@@ -60,11 +60,19 @@ def export_records(selector: RecordSelector, path: Path) -> int:
     with path.open("w", encoding="utf-8") as file:
         for records in selector.selected():
             quarantine.load_referenced(records)
-            for record, value in zip(records, shown_values(quarantine, records, display), strict=True):
+            keys = selector.keys.shown([one.key for one in records], [one.headers for one in records])
+            for record, key, value in zip(
+                records, keys, shown_values(quarantine, records, display), strict=True
+            ):
                 if record.id in written:
                     continue
                 written.add(record.id)
-                line: dict[str, Any] = {"version": _EXPORT_VERSION, "id": record.id, "value": value}
+                line: dict[str, Any] = {
+                    "version": _EXPORT_VERSION,
+                    "id": record.id,
+                    "key": key,
+                    "value": value,
+                }
                 if value is None:
                     line["payload"] = display.payload(record.value)
                 line["violations"] = (record.original or record).shown_violations(display.personal)
@@ -109,7 +117,7 @@ def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str,
         "arrived": show_time(record.arrived),
         "quarantined": show_time(since_of(record.cell) or int(record.named[h.QUARANTINED])),
         "violations": record.shown_violations(display.personal),
-        "key": display.key(record.key),
+        "key": selector.keys.shown([record.key], [record.headers])[0],
         "headers": display.headers(record.headers),
         "value": value,
         "payload": display.payload(record.value) if value is None else None,

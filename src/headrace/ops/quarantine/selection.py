@@ -20,6 +20,7 @@ from headrace.contracts.sql.compiler import compile_condition
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
+from headrace.ops.keys import KeyDisplay
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord, batched
 
@@ -72,6 +73,7 @@ class RecordSelector:
     ) -> None:
         self.quarantine, self.selection = quarantine, selection
         self.display = display or RecordDisplay(quarantine.current)
+        self.keys = KeyDisplay(self.display, quarantine.cluster.env.registry, quarantine.manifest.topics.raw)
         #: The offsets that the last search covered.
         self.spans: Mapping[Partition, range] = {}
         self._condition = None if selection.where is None else self._compile(selection.where)
@@ -112,8 +114,7 @@ class RecordSelector:
         if self._condition is not None:
             found = set(compress(decoded.rows.tolist(), decoded.frame.with_columns(self._condition)["#"]))
         if self._keys:
-            kafka_keys = () if self.display.personal else self._keys
-            keyed = {at for at, one in enumerate(records) if one.key in kafka_keys}
+            keyed = self.keys.matching(self._keys, [r.key for r in records], [r.headers for r in records])
             for version, paths in product(self.quarantine.versions, self._key_paths):
                 own = decoded if version is self.quarantine else version.decode(records)
                 matches = (key in self._keys for key in key_of(own.frame, paths))
