@@ -5,19 +5,23 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto, FileDescriptorSet
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 
 from headrace.core.errors import Unreachable
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
 
+META_FILE = "confluent/meta.proto"
 #: Its limit is on CPU time, so that a busy machine refuses no schema.
 _PROGRAM = """
 import resource, sys
@@ -54,6 +58,19 @@ def compiled(files: tuple[tuple[str, str], ...]) -> FileDescriptor:
     except (TypeError, DecodeError) as error:
         raise SchemaError(str(error)) from None
     return pool.FindFileByName(MAIN)
+
+
+def has_file(pool: Any, name: str) -> bool:
+    with suppress(KeyError):
+        return bool(pool.FindFileByName(name))
+    return False
+
+
+def with_extensions(options: Any, pool: Any) -> Any:
+    """The options, with those that the pool declares as fields."""
+    if not (has_file(pool, options.DESCRIPTOR.file.name) and (data := options.SerializeToString())):
+        return options
+    return GetMessageClass(pool.FindMessageTypeByName(options.DESCRIPTOR.full_name)).FromString(data)
 
 
 def messages_in(file: FileDescriptorProto) -> Iterator[tuple[str, DescriptorProto]]:

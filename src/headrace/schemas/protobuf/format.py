@@ -5,7 +5,7 @@ only a `oneof` of messages, it is that member's `FieldDescriptor`.
 """
 
 import posixpath
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -15,9 +15,23 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 
 from headrace.core.errors import Finding, InvalidFiles
-from headrace.schemas.format import Format, NotARecord, RecordSchema
+from headrace.schemas.envelope import Framing, PackedValues, Positions
+from headrace.schemas.format import (
+    Codec,
+    Format,
+    GroupDecoder,
+    JsonOptions,
+    MaskAction,
+    NotARecord,
+    RecordSchema,
+    WriterGroup,
+)
+from headrace.schemas.model.resolution import Incompatibility
+from headrace.schemas.model.types import Type
 from headrace.schemas.protobuf import source
 from headrace.schemas.protobuf.compiler import compiled
+from headrace.schemas.protobuf.declaration import ProtoDeclaration
+from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError
 from headrace.schemas.protobuf.parsing import MessageTypes, confluent_meta
 
@@ -89,6 +103,60 @@ class ProtobufFormat(Format):
                 paths |= {node.path} if is_marked(message) else set()
                 paths |= {one.type.path for one in node.fields if is_marked(message.fields_by_name[one.name])}
         return paths
+
+    def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
+        from headrace.schemas.protobuf.compatibility import incompatibilities
+
+        return incompatibilities(
+            *(one.parsed.message_type if one.in_union else one.parsed for one in (reader, writer))
+        )
+
+    def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
+        return self.parse(ProtoDeclaration(roots, earlier).text())
+
+    def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
+        files = MaskedFiles(schema, action)
+        masked = self.records(self.parse(files.text(MAIN), files.references))
+        return next(each for each in masked if each.parsed.full_name == schema.parsed.full_name)
+
+    def pair_schema(self, join: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
+        return self.parse(*pair_files(join, left, right))
+
+    # The modules that these import load Numba.
+
+    def by_record(
+        self,
+        writer: RecordSchema,
+        framing: Framing,
+        batch: PackedValues,
+        positions: Positions,
+        readers: Sequence[RecordSchema],
+    ) -> Iterator[WriterGroup]:
+        from headrace.schemas.protobuf.indexes import by_record
+
+        return by_record(writer, framing, batch, positions, readers)
+
+    def write_pairs(self, prefix: bytes, pairs: Iterable[tuple[bytes, bytes, float]]) -> list[bytes]:
+        from headrace.schemas.protobuf.codec import write_pairs
+
+        return write_pairs(prefix, pairs)
+
+    def codec(
+        self, writer: RecordSchema, reader: RecordSchema, start: int = 0, rewrite_prefix: bytes | None = None
+    ) -> Codec:
+        from headrace.schemas.protobuf.codec import ProtobufCodec
+
+        return ProtobufCodec(writer, reader, start)
+
+    def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> GroupDecoder:
+        from headrace.schemas.protobuf.from_json import json_decoder
+
+        return json_decoder(reader, prefix, options)
+
+    def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
+        from headrace.schemas.protobuf.from_json import json_converter
+
+        return json_converter(node, options)
 
 
 PROTOBUF = ProtobufFormat()

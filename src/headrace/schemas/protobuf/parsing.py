@@ -3,9 +3,9 @@
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
-from google.protobuf.message_factory import GetMessageClass
 
 from headrace.schemas.model.types import COLUMN_DIGITS, MAX_DEPTH, NO_DEFAULT, Field, Type, child_path
+from headrace.schemas.protobuf.compiler import with_extensions
 
 _MAX_TYPES, _MAX_TEXT = 50_000, 16_000_000
 _UINT32: dict[str, Any] = {"kind": "long", "limits": (0, 2**32 - 1)}
@@ -36,15 +36,13 @@ def is_map(field: FieldDescriptor) -> bool:
 def confluent_meta(declared: Descriptor | FieldDescriptor) -> Any:
     """Its `confluent.message_meta` or `confluent.field_meta`, or None."""
     name = "confluent.field_meta" if isinstance(declared, FieldDescriptor) else "confluent.message_meta"
-    options, pool = declared.GetOptions(), declared.file.pool
-    try:
-        pool.FindFileByName("confluent/meta.proto")
-    except KeyError:
-        return None
-    extension = pool.FindExtensionByName(name)
-    GetMessageClass(extension.message_type)
-    known = GetMessageClass(extension.containing_type).FromString(options.SerializeToString())
-    return known.Extensions[extension]
+    options = with_extensions(declared.GetOptions(), declared.file.pool)
+    return next((value for option, value in options.ListFields() if option.full_name == name), None)
+
+
+def file_of(message: str) -> str:
+    """The bundled file that declares one of `SCALAR_MESSAGES`, or `DECIMAL`."""
+    return f"{message.replace('.', '/').lower()}.proto"
 
 
 class MessageTypes:
@@ -108,7 +106,7 @@ class MessageTypes:
             return Type(path=path, **_SCALARS.get(field.cpp_type, text))
         self.text += len(message.full_name)
         # A schema may declare a message of its own under one of these names.
-        if message.file.name.lower() == f"{message.full_name.replace('.', '/').lower()}.proto":
+        if message.file.name == file_of(message.full_name):
             if message.full_name in SCALAR_MESSAGES:
                 return Type(path=path, **SCALAR_MESSAGES[message.full_name])
             if message.full_name == DECIMAL and (decimal := _decimal(field, path)):
