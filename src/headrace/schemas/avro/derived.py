@@ -1,9 +1,8 @@
-"""The Avro schemas that Headrace derives from a stream's: for its masked topic, and for a join's matches."""
+"""The Avro schemas that Headrace writes: from the type model, for a masked topic, and for a join's matches."""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.schemas.avro.parsing import NAMED, PRIMITIVES, qualified
@@ -16,17 +15,13 @@ _MASKED = ["null", "string"]
 _PLAIN = ("boolean", "int", "long", "float", "double", "string", "enum")
 
 
-@dataclass
-class MaskedSchemaWriter:
-    """Writes the JSON of one masked schema."""
+class SchemaWriter:
+    """Writes the JSON of one schema from the type model."""
 
-    root: Type
-    action: Callable[[Type], MaskAction]
-    _defined: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self._defined: set[str] = set()
 
     def declaration(self, node: Type) -> Any:
-        if self.action(node) in ("hash", "redact"):
-            return _MASKED
         match node.kind:
             case "optional" | "union":
                 return [self.declaration(branch) for branch in node.members]
@@ -37,17 +32,16 @@ class MaskedSchemaWriter:
                 return self._definition(node)
         return {"type": node.kind, **_logical(node)} if node.logical else node.kind
 
+    def _name(self, node: Type) -> str:
+        return node.name
+
     def _definition(self, node: Type) -> Any:
-        """One type may be masked in one place and not in another, so a masked one is named for its place."""
-        name = f"masked.{node.name}"
-        if node.path and self.action(node) == "descend":
-            place = re.sub(r"[\[\]{}]", "", node.path)
-            name = f"masked.{self.root.name}.{place}.{node.name.rpartition('.')[2]}"
-        if name in self._defined:
+        if (name := self._name(node)) in self._defined:
             return name
         self._defined.add(name)
         if node.kind == "record":
-            return {"type": "record", "name": name, "fields": list(map(self._field, node.fields))}
+            notes = {} if node.path else _notes(node)
+            return {"type": "record", "name": name, **notes, "fields": list(map(self._field, node.fields))}
         if node.kind == "fixed":
             return {"type": "fixed", "name": name, "size": node.size, **_logical(node)}
         fallback = {"default": node.fallback} if node.fallback else {}
@@ -55,10 +49,31 @@ class MaskedSchemaWriter:
 
     def _field(self, field: Field) -> dict[str, Any]:
         declared = self.declaration(field.type)
+        entry = {"name": field.name, **_notes(field.type), "type": declared}
         if isinstance(declared, list) and declared[0] == "null":
-            return {"name": field.name, "type": declared, "default": None}
+            return entry | {"default": None}
         keeps = field.default is not NO_DEFAULT and field.type.kind in _PLAIN
-        return {"name": field.name, "type": declared, **({"default": field.default} if keeps else {})}
+        return entry | ({"default": field.default} if keeps else {})
+
+
+class MaskedSchemaWriter(SchemaWriter):
+    def __init__(self, root: Type, action: Callable[[Type], MaskAction]) -> None:
+        super().__init__()
+        self._root, self._action = root, action
+
+    def declaration(self, node: Type) -> Any:
+        return _MASKED if self._action(node) in ("hash", "redact") else super().declaration(node)
+
+    def _name(self, node: Type) -> str:
+        """One type may be masked in one place and not in another, so a masked one is named for its place."""
+        if node.path and self._action(node) == "descend":
+            place = re.sub(r"[\[\]{}]", "", node.path)
+            return f"masked.{self._root.name}.{place}.{node.name.rpartition('.')[2]}"
+        return f"masked.{node.name}"
+
+
+def _notes(node: Type) -> dict[str, Any]:
+    return {key: value for key, value in (("doc", node.doc), ("confluent:tags", node.tags)) if value}
 
 
 def _logical(node: Type) -> dict[str, Any]:
