@@ -16,7 +16,7 @@ from fastavro.schema import SchemaParseException, UnknownType
 from headrace.config.documents import MAX_FILE_BYTES
 from headrace.core.errors import Finding, InvalidFiles
 from headrace.schemas.avro.codec import AvroCodec
-from headrace.schemas.avro.derived import MaskedSchemaWriter, pair_declaration
+from headrace.schemas.avro.derived import MaskedSchemaWriter, SchemaWriter, pair_declaration
 from headrace.schemas.avro.from_json import JsonTranscoder
 from headrace.schemas.avro.parsing import NAMED, parse_type, qualified, self_contained
 from headrace.schemas.avro.unions import by_member, tag_of
@@ -123,6 +123,11 @@ class AvroFormat(Format):
 
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
         return mismatches(reader.root, writer.root)
+
+    def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
+        records = list(map(SchemaWriter().declaration, roots))
+        text = json.dumps(records if len(records) > 1 else records[0], indent=2, ensure_ascii=False)
+        return replace(self.parse(text), text=text + "\n")
 
     def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
         return self.parse(json.dumps(MaskedSchemaWriter(schema.root, action).declaration(schema.root)))
