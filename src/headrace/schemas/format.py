@@ -14,7 +14,9 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from headrace.schemas.envelope import Framing, PackedValues, Positions, frame
 from headrace.schemas.forms import UnknownForms
@@ -142,6 +144,11 @@ class GroupDecoder(ABC):
 
         No record's result may depend on another record.
         """
+
+    def fits(self, batch: Sequence[bytes], positions: Positions) -> NDArray[np.bool_]:
+        """Marks those that `decode` would find no fault in. Override it with no Python for a misfit."""
+        self.decode(batch, positions, findings := DecodeFindings())
+        return ~np.isin(positions, list(findings.violations))
 
 
 class Codec(GroupDecoder):
