@@ -15,7 +15,7 @@ from headrace.contracts.diff.model import (
     safe,
 )
 from headrace.schemas.format import RecordSchema
-from headrace.schemas.model.resolution import Incompatibility, level_checks
+from headrace.schemas.model.resolution import level_checks
 from headrace.schemas.model.types import NO_DEFAULT, Field, Type
 
 #: The folder in which a stream with a transitive level keeps its earlier schemas.
@@ -38,11 +38,11 @@ def incompatibilities(old: RecordSchema, new: ComparedVersion, level: Collection
             message += ", so its values would be misread"
             yield breaking("meaning", place, message, fix, BOTH, one.path)
         elif "BACKWARD" in level:
-            message = f"not BACKWARD compatible with {name}: {_reason(one, 'that', 'this')}"
+            message = f"not BACKWARD compatible with {name}: {one.reason('that', 'this')}"
             yield breaking("compatibility", place, message, fix, PRODUCERS, one.path)
     for one in old.format.incompatibilities(old, schema) if "FORWARD" in level else ():
         if one.path not in misread:
-            message = f"not FORWARD compatible with {name}: {_reason(one, 'this', 'that')}"
+            message = f"not FORWARD compatible with {name}: {one.reason('this', 'that')}"
             fix = "keep the field" if one.cause == "default" else _FIXES[one.cause]
             yield breaking("compatibility", new.schema_place(one.path), message, fix, CONSUMERS, one.path)
 
@@ -140,10 +140,3 @@ def _signature(node: Type) -> frozenset[object]:
         (one.kind, one.name, one.logical, one.precision, one.scale, one.size) for one in node.branches
     )
     return frozenset(branches)
-
-
-def _reason(found: Incompatibility, writer: str, reader: str) -> str:
-    path = found.path or "the record"
-    if found.cause == "default":
-        return f"{writer} schema lacks {path}, and {reader} one has no default for it"
-    return f"{writer} schema writes {path} as {found.written}, which {reader} one's {found.read} cannot read"

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import msgspec
+from starlette.datastructures import QueryParams
 
 from headrace.local.registry.compatibility import conflicts, validate, versions_to_check
 from headrace.local.registry.model import TYPES, RegisteredVersion, RegistryState, RestCode, SubmittedSchema
+from headrace.local.registry.schema_types import is_serialized, spelt
 from headrace.local.registry.subjects import SubjectStore
 
 T = TypeVar("T")
@@ -17,7 +20,7 @@ T = TypeVar("T")
 class RestCall:
     subjects: SubjectStore
     path: Mapping[str, str]
-    query: Mapping[str, str]
+    query: QueryParams
     body: bytes
 
     @property
@@ -55,6 +58,11 @@ class RestCall:
         ref = self.path["ref"]
         return self.state.uses(int(ref) if _is_number(ref) else ref.lower())
 
+    def schema_of(self, version: RegisteredVersion, sent: SubmittedSchema | None = None) -> SubmittedSchema:
+        """In the spelling that was asked for, or sent: a client caches the answer for its deserializer."""
+        serialized = self.query.get("format") == "serialized" or (sent is not None and is_serialized(sent))
+        return spelt(self.state, version.schema, serialized=serialized)
+
     def listed(self, versions: list[RegisteredVersion]) -> list[RegisteredVersion]:
         if self.flag("deletedOnly") or self.flag("deleted_only"):
             return [version for version in versions if version.deleted]
@@ -69,15 +77,17 @@ def _is_number(text: str) -> bool:
     return text.isdecimal() and len(text) < 20
 
 
-def _described(version: RegisteredVersion) -> dict[str, Any]:
+def _described(
+    call: RestCall, version: RegisteredVersion, sent: SubmittedSchema | None = None
+) -> dict[str, Any]:
     place = {"subject": version.subject, "version": version.number, "id": version.id, "guid": version.guid}
-    return {**place, **version.schema.fields()}
+    return {**place, **call.schema_of(version, sent).fields()}
 
 
 def _schema(call: RestCall) -> dict[str, Any]:
     version = call.uses()[0]
     highest = {"maxId": call.state.highest_id} if call.flag("fetchMaxId") else {}
-    return {"id": version.id, "guid": version.guid, **version.schema.fields(), **highest}
+    return {"id": version.id, "guid": version.guid, **call.schema_of(version).fields(), **highest}
 
 
 def _names(call: RestCall, versions: list[RegisteredVersion]) -> list[str]:
@@ -96,7 +106,30 @@ def _numbers(call: RestCall) -> list[int]:
 
 def _look_up(call: RestCall) -> dict[str, Any]:
     schema = call.sent(SubmittedSchema)
-    return _described(call.subjects.look_up(call.subject, schema, deleted=call.flag("deleted")))
+    deleted, normalize = call.flag("deleted"), call.flag("normalize")
+    return _described(
+        call, call.subjects.look_up(call.subject, schema, deleted=deleted, normalize=normalize), schema
+    )
+
+
+def _register(call: RestCall) -> dict[str, Any]:
+    schema = call.sent(SubmittedSchema)
+    return _described(
+        call, call.subjects.register(call.subject, schema, normalize=call.flag("normalize")), schema
+    )
+
+
+def _latest_with_metadata(call: RestCall) -> dict[str, Any]:
+    """The stock Python client quotes each key and value twice."""
+    wanted = list(zip(call.query.getlist("key"), call.query.getlist("value"), strict=False))
+    for version in reversed(call.state.versions(call.subject, deleted=call.flag("deleted"))):
+        stated = (version.schema.metadata or {}).get("properties")
+        if isinstance(stated, dict) and all(
+            (key, value) in stated.items() or (unquote(key), unquote(value)) in stated.items()
+            for key, value in wanted
+        ):
+            return _described(call, version)
+    raise RestCode.NO_SCHEMA.error("Schema not found")
 
 
 def _compatibility(call: RestCall) -> dict[str, Any]:
@@ -137,7 +170,7 @@ ROUTES: Mapping[str, Callable[[RestCall], object]] = {
     "GET /schemas/types": lambda call: TYPES,
     "GET /schemas/ids/{ref}": _schema,
     "GET /schemas/guids/{ref}": _schema,
-    "GET /schemas/ids/{ref}/schema": lambda call: call.uses()[0].schema.schema.encode(),
+    "GET /schemas/ids/{ref}/schema": lambda call: call.schema_of(call.uses()[0]).schema.encode(),
     "GET /schemas/ids/{ref}/subjects": lambda call: _names(call, call.uses()),
     "GET /schemas/ids/{ref}/versions": _subject_versions,
     "GET /subjects": lambda call: _names(call, call.state.everything(deleted=True)),
@@ -146,14 +179,15 @@ ROUTES: Mapping[str, Callable[[RestCall], object]] = {
         call.subject, permanent=call.flag("permanent")
     ),
     "GET /subjects/{subject}/versions": _numbers,
-    "POST /subjects/{subject}/versions": lambda call: _described(
-        call.subjects.register(call.subject, call.sent(SubmittedSchema))
-    ),
-    "GET /subjects/{subject}/versions/{version}": lambda call: _described(call.version()),
+    "POST /subjects/{subject}/versions": _register,
+    "GET /subjects/{subject}/metadata": _latest_with_metadata,
+    "GET /subjects/{subject}/versions/{version}": lambda call: _described(call, call.version()),
     "DELETE /subjects/{subject}/versions/{version}": lambda call: call.subjects.delete_version(
         call.subject, call.number(), permanent=call.flag("permanent")
     ),
-    "GET /subjects/{subject}/versions/{version}/schema": lambda call: call.version().schema.schema.encode(),
+    "GET /subjects/{subject}/versions/{version}/schema": lambda call: call.schema_of(
+        call.version()
+    ).schema.encode(),
     "GET /subjects/{subject}/versions/{version}/referencedby": lambda call: call.page(
         call.state.referrers(call.version())
     ),

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -51,7 +52,7 @@ class SubjectReference(msgspec.Struct, frozen=True):
 
 
 class SubmittedSchema(msgspec.Struct, frozen=True, rename="camel"):
-    schema: str
+    schema: str = ""
     schema_type: str | None = None
     references: list[SubjectReference] | None = None
     metadata: dict[str, Any] | None = None
@@ -166,6 +167,27 @@ class RegistryState:
         if uses := [one for one in self.everything(deleted=True) if ref in (one.id, one.guid)]:
             return uses
         raise RestCode.NO_SCHEMA.error(f"Schema {ref} not found")
+
+    def referred(self, reference: SubjectReference, *, deleted: bool) -> RegisteredVersion:
+        try:
+            return self.version(reference.subject, reference.version, deleted=deleted)
+        except RestError as fault:
+            message = f"Invalid schema: reference {reference.name}: {fault}"
+            raise RestCode.INVALID_SCHEMA.error(message) from None
+
+    def dependencies(
+        self, schema: SubmittedSchema, seen: set[tuple[str, int]]
+    ) -> Iterator[tuple[str, SubmittedSchema]]:
+        """Each once under each name, and after those that it needs."""
+        for reference in schema.references or ():
+            version = self.referred(reference, deleted=True)
+            if (reference.name, version.id) not in seen:
+                seen.add((reference.name, version.id))
+                yield from self.dependencies(version.schema, seen)
+                yield reference.name, version.schema
+
+    def has(self, guid: str) -> bool:
+        return guid in self._first
 
     def referrers(self, target: RegisteredVersion) -> list[int]:
         ids = {

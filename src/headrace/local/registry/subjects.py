@@ -15,6 +15,7 @@ from headrace.kafka.records import offset_of
 from headrace.local.registry import model
 from headrace.local.registry.compatibility import LEVELS, conflicts, validate, versions_to_check
 from headrace.local.registry.model import RegisteredVersion, RegistryChange, RestCode, SubmittedSchema
+from headrace.local.registry.schema_types import guid_of
 
 TOPIC = "_headrace_schemas"
 
@@ -86,21 +87,30 @@ class SubjectStore:
         self._log = log
         self._writing = threading.Lock()
 
-    def look_up(self, subject: str, schema: SubmittedSchema, *, deleted: bool = False) -> RegisteredVersion:
+    def look_up(
+        self, subject: str, schema: SubmittedSchema, *, deleted: bool = False, normalize: bool = False
+    ) -> RegisteredVersion:
         self.state.versions(subject, deleted=deleted)
-        if version := self.state.find(subject, self._pinned(schema).guid(), deleted=deleted):
+        if version := self._find(subject, self._pinned(schema), deleted, normalize):
             return version
         raise RestCode.NO_SCHEMA.error("Schema not found")
 
-    def register(self, subject: str, schema: SubmittedSchema) -> RegisteredVersion:
+    def register(
+        self, subject: str, schema: SubmittedSchema, *, normalize: bool = False
+    ) -> RegisteredVersion:
         if not subject or not subject.isprintable():
             raise RestCode.INVALID_SUBJECT.error(f"The subject {subject!r} is not valid")
+        schema = schema if schema.schema else self._inherited(subject, schema)
         validate(self.state, schema)
         schema = self._pinned(schema)
         with self._writing:
-            if not self.state.find(subject, schema.guid()):
-                self._require_compatible(subject, schema)
-                self._log.append(model.SchemaRegistered(subject, schema.guid(), schema))
+            if version := self._find(subject, schema, False, normalize):
+                return version
+            schema = self._inherited(subject, schema)
+            self._require_compatible(subject, schema)
+            # Earlier releases made a GUID of the text as it came, and such a schema keeps its id.
+            guid = schema.guid() if self.state.has(schema.guid()) else guid_of(self.state, schema)
+            self._log.append(model.SchemaRegistered(subject, guid, schema))
             return self.look_up(subject, schema)
 
     def delete_subject(self, subject: str, *, permanent: bool) -> list[int]:
@@ -129,6 +139,28 @@ class SubjectStore:
             raise RestCode.INVALID_LEVEL.error(f"Invalid compatibility level. Valid are: {', '.join(LEVELS)}")
         with self._writing:
             self._log.append(model.LevelConfigured(subject, level))
+
+    def _find(
+        self, subject: str, sent: SubmittedSchema, deleted: bool, normalize: bool
+    ) -> RegisteredVersion | None:
+        history = self.state.history(subject, deleted=deleted)[::-1]
+        for schema in (sent, self._inherited(subject, sent)):
+            if found := self.state.find(subject, guid_of(self.state, schema), deleted=deleted):
+                return found
+            guid = guid_of(self.state, schema, normalize=normalize)
+            for version in (one for one in history if one.schema.kind == schema.kind != "AVRO"):
+                if guid_of(self.state, version.schema, normalize=normalize) == guid:
+                    return version
+        return None
+
+    def _inherited(self, subject: str, schema: SubmittedSchema) -> SubmittedSchema:
+        """With the latest version's metadata, rule set and schema, where it leaves those out."""
+        if not (history := self.state.history(subject)):
+            return schema
+        latest = history[-1].schema
+        metadata = latest.metadata if schema.metadata is None else schema.metadata
+        rule_set = latest.rule_set if schema.rule_set is None else schema.rule_set
+        return replace(schema if schema.schema else latest, metadata=metadata, rule_set=rule_set)
 
     def _pinned(self, schema: SubmittedSchema) -> SubmittedSchema:
         """A reference to version -1 means the one that is the latest now."""

@@ -38,10 +38,28 @@ CompatibilityLevel = Literal[
 class Incompatibility(NamedTuple):
     """Why a reader cannot read a writer. `path` is the reader's; `written` and `read` are for messages."""
 
-    cause: Literal["type", "logical", "symbols", "default"]
+    #: `logical`: values would be misread. `name`: a field is the same on the wire, under another name.
+    #: `limit`: the reader allows fewer values. `declaration`: any other rule of the format.
+    cause: Literal["type", "logical", "symbols", "default", "name", "limit", "declaration"]
     path: str
     written: str
     read: str
+    #: What to do if the reader is the new schema, and if the writer is, where the cause does not say.
+    fixes: tuple[str, str] | None = None
+    #: Whether a registry takes the schema all the same.
+    tolerated: bool = False
+
+    def reason(self, writer: str, reader: str) -> str:
+        """`writer` and `reader` are the words for the two schemas, such as `that` and `this`."""
+        path = self.path or "the record"
+        if self.cause == "default":
+            return f"{writer} schema lacks {path}, and {reader} one has no default for it"
+        if self.cause in ("limit", "declaration"):
+            subject = f"for {path}, " if self.path else ""
+            return f"{subject}{writer} schema has {self.written}, and {reader} one has {self.read}"
+        return (
+            f"{writer} schema writes {path} as {self.written}, which {reader} one's {self.read} cannot read"
+        )
 
 
 def level_checks(level: CompatibilityLevel) -> frozenset[str]:
