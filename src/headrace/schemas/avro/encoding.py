@@ -1,4 +1,7 @@
-"""Writes Avro, from decoded values or from stored columns. The values are trusted, and are not checked."""
+"""Writes Avro, from decoded values or from stored columns. The values are trusted, and are not checked.
+
+An enum with `numbers`, which no Avro schema has, is text in a row: its value may be any number.
+"""
 
 import struct
 import uuid
@@ -96,9 +99,9 @@ def _scalar(node: Type) -> Encode:
             return varint
         case "float" | "double", _:
             return struct.Struct("<f" if node.kind == "float" else "<d").pack
-        case "enum", _:
+        case "enum", _ if not node.numbers:
             return {symbol: varint(index) for index, symbol in enumerate(node.symbols)}.__getitem__
-        case "string", _:
+        case "string" | "enum", _:
             return _string
         case "bytes", "decimal":
             return lambda number: sized(number.to_bytes(number.bit_length() // 8 + 1, signed=True))
@@ -113,7 +116,7 @@ def describe(out: s.Serializer, node: Type, stored: Type, array: Array) -> None:
     """Has `out` write each value of a column as a `node`. `stored` is that type, perhaps widened."""
     if node.kind in ("optional", "union"):
         return _describe_union(out, node, stored, array)
-    if array.null_count == len(array):
+    if array.null_count == len(array) and node.kind != "string":  # A null there is written as no text.
         return None
     match node.kind:
         case "record":
@@ -161,6 +164,8 @@ def _describe_scalar(out: s.Serializer, node: Type, array: Array) -> None:
         _describe_values(out, node, values_of(node, array))
     elif node.logical == "decimal":
         out.value(s.BIG_ENDIAN, array, node.size or -1)
+    elif node.kind == "enum" and node.numbers:
+        out.value(s.SIZED_BY_VARINT, array)
     elif node.kind == "enum":
         out.value(s.VARINT, pc.index_in(array, pa.array(node.symbols, TEXT)))
     elif node.kind == "fixed" and node.logical:

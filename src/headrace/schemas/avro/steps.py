@@ -185,7 +185,7 @@ class StepTable:
         if stored.kind in ("record", "array", "map"):
             nested = self._record if stored.kind == "record" else self._list
             return nested(writer, stored, place._replace(level=place.level + 1), then)
-        if stored.kind == "enum":
+        if stored.kind == "enum" and not writer.numbers:
             action, tag, members = w.ENUM, "S", self._enum(writer, stored)
         elif stored.kind == "boolean":
             action, tag, members = w.BOOLEAN, "B", {}

@@ -41,7 +41,7 @@ def _schema(node: Type) -> Any:
         case "array" | "map":
             return {"type": node.kind, "items" if node.kind == "array" else "values": _schema(node.inner)}
         case "enum":
-            return named | {"symbols": list(node.symbols)}
+            return "string" if node.numbers else named | {"symbols": list(node.symbols)}
     plain = named | {"size": node.size} if node.kind == "fixed" else {"type": node.kind}
     if node.logical == "decimal":
         return _converted(plain, lambda data: int.from_bytes(data, signed=True))
