@@ -1,67 +1,25 @@
-"""What every format must do. A new one joins by adding a module to SAMPLES, with these names:
-
-ORDER        a schema for RECORD, over several lines, with `customer.email` tagged `confluent:tags: [PII]`
-WIDER        the same with an optional text field `coupon`
-RETYPED      the same with `quantity` as text
-serialize    (schema text, record) to unframed bytes, by the format's stock library
-deserialize  the reverse
-"""
+"""What every format must do. `tests/schemas/formats.py` has the samples."""
 
 import json
 import random
-from datetime import UTC, datetime
+from datetime import datetime
 
 import pyarrow as pa
 import pytest
 
 from headrace.core.errors import InvalidFiles
 from headrace.schemas import supported
-from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import PREFIX_BYTES, SCHEMA_HEADER, frame
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.masks import Mask
 from headrace.schemas.model.columns import TEXT, build
 from headrace.schemas.model.types import FieldError
 from headrace.schemas.records import Transcoder, record_writer
-from tests.schemas.avro import samples as avro
+from tests.schemas.formats import ORDER, RECORD, RETYPED, WIDER, FormatDriver
 from tests.schemas.wire import JSON, MANY, broken
 
-SAMPLES = {"Avro": avro}
-ORDER, WIDER, RETYPED = 1, 2, 3
-RECORD = {
-    "id": "é-1",
-    "quantity": 2**40,
-    "price": 9.5,
-    "paid": True,
-    "at": datetime(2024, 3, 1, 14, 30, tzinfo=UTC),
-    "status": "SENT",
-    "tags": ["a", "b"],
-    "customer": {"email": "ann@example.com", "age": 40},
-    "note": None,
-}
-#: Fingerprints are stored, and depend on the values alone.
-FINGERPRINT = 0x43F49DA54B3BBB0C
-
-
-class FormatDriver:
-    def __init__(self, schema_format):
-        self.format, self.samples = schema_format, SAMPLES[schema_format.name]
-        texts = {ORDER: self.samples.ORDER, WIDER: self.samples.WIDER, RETYPED: self.samples.RETYPED}
-        self.schemas = {schema_id: schema_format.parse(text) for schema_id, text in texts.items()}
-        self.order, self.lookup = self.schemas[ORDER], self.schemas.__getitem__
-
-    def value(self, writer=ORDER, **changes):
-        return frame(writer, self.samples.serialize(self.schemas[writer].text, RECORD | changes))
-
-    def decode(self, values, reader=ORDER, headers=None):
-        return Decoder(self.schemas[reader], reader, self.lookup).decode(values, [headers] * len(values))
-
-    def deserialize(self, schema, value):
-        return self.samples.deserialize(schema.text, value[PREFIX_BYTES:])
-
-    def read(self, value):
-        writer = self.lookup(int.from_bytes(value[1:PREFIX_BYTES]))
-        return self.format.codec(writer, self.order, PREFIX_BYTES).read(value)
+#: Fingerprints are stored, and depend on the values alone. `at` is a number, so its unit counts.
+FINGERPRINTS = {"timestamp-millis": 0x43F49DA54B3BBB0C, "timestamp-micros": 0xE51A3BEB4F45C8E8}
 
 
 @pytest.fixture(params=supported.formats(), ids=lambda each: each.name)
@@ -69,10 +27,20 @@ def driver(request):
     return FormatDriver(request.param)
 
 
+def fingerprint_in(driver):
+    return FINGERPRINTS[driver.order.root.at("at").present.logical]
+
+
+def rows_without_violations(driver, decoded):
+    """Invalid JSON has a row too, so that the contract's rules can judge the rest of it."""
+    return [at for at in decoded.rows.tolist() if not (driver.format.is_json and at in decoded.violations)]
+
+
 def test_a_format_is_found_by_its_files_and_by_its_registry_type(driver):
     assert supported.format_of_file(f"schemas/order{driver.format.suffix}") is driver.format
     assert supported.format_in_registry(driver.format.registry_type) is driver.format
     assert driver.format.suffix in supported.SCHEMA_SUFFIXES
+    assert driver.format.name in supported.format_names()
 
 
 def test_a_schema_has_its_paths_and_parses_again_from_its_own_text(driver):
@@ -126,7 +94,8 @@ def test_a_field_that_only_the_writer_has_is_reported_as_unknown(driver, count):
 
 def test_a_writer_that_cannot_be_resolved_fails_only_its_own_records(driver):
     decoded = driver.decode([driver.value(RETYPED, quantity="two"), driver.value()])
-    assert (broken(decoded), decoded.rows.tolist()) == ({0: [("wrong_schema", "quantity")]}, [1])
+    rule = getattr(driver.samples, "RETYPED_RULE", "wrong_schema")
+    assert (broken(decoded), rows_without_violations(driver, decoded)) == ({0: [(rule, "quantity")]}, [1])
 
 
 def test_damaged_bytes_get_the_same_verdict_alone_and_in_a_batch_and_a_stock_reader_takes_the_rest(driver):
@@ -138,7 +107,9 @@ def test_damaged_bytes_get_the_same_verdict_alone_and_in_a_batch_and_a_stock_rea
     decoded = driver.decode(values)
 
     assert decoded.violations and len(decoded.rows)
-    assert sorted([*decoded.violations, *decoded.rows.tolist()]) == list(range(len(values)))
+    assert sorted([*decoded.violations, *rows_without_violations(driver, decoded)]) == list(
+        range(len(values))
+    )
     for at, each in enumerate(values):
         assert driver.decode([each]).violations.get(0) == decoded.violations.get(at)
         if at in decoded.violations:
@@ -152,17 +123,27 @@ def test_a_fingerprint_depends_on_the_values_and_not_on_the_format_or_the_writer
     values = [driver.value(), driver.value(WIDER), driver.value(quantity=1), driver.value(WIDER, coupon="x")]
     decoded = driver.decode(values)
     same, wider, *others = decoded.fingerprints().tolist()
-    assert same == wider == FINGERPRINT
+    assert same == wider == fingerprint_in(driver)
     assert len({same, *others}) == 3
     assert len(set(decoded.fingerprints(["quantity", "coupon"]))) == 1
 
 
+@pytest.mark.parametrize("unit", FINGERPRINTS)
+def test_each_known_fingerprint_is_the_one_that_avro_gives(unit):
+    avro = FormatDriver(supported.format_in_registry("AVRO"))
+    avro.schemas[ORDER] = avro.format.parse(avro.order.text.replace("timestamp-millis", unit))
+    assert avro.decode([avro.value()]).fingerprints().tolist() == [FINGERPRINTS[unit]]
+
+
 @pytest.mark.parametrize("extra", [{}, {"coupon": None}], ids=["known keys", "an unknown key"])
 def test_json_input_means_the_same_as_a_record_of_the_format(driver, extra):
-    decoded = driver.decode([json.dumps(RECORD | extra, default=str).encode()] * 2, headers=JSON)
+    decoded = driver.decode(
+        [json.dumps(RECORD | extra, default=datetime.isoformat).encode()] * 2, headers=JSON
+    )
     assert decoded.frame.to_dicts() == [RECORD] * 2
-    assert decoded.fingerprints().tolist() == [FINGERPRINT] * 2
-    assert [driver.deserialize(driver.order, decoded.encoded[at]) for at in (0, 1)] == [RECORD] * 2
+    assert decoded.fingerprints().tolist() == [fingerprint_in(driver)] * 2
+    leaving = RECORD | extra if driver.format.is_json else RECORD
+    assert [driver.deserialize(driver.order, decoded.encoded[at]) for at in (0, 1)] == [leaving] * 2
 
 
 def test_a_repaired_record_has_the_new_value_and_all_the_others(driver):
@@ -181,7 +162,7 @@ def test_a_record_of_another_writer_is_transcoded_and_one_of_the_same_is_untouch
     own, other = transcoder.transcode(values, [None] * 2)
     assert own is values[0] and other.startswith(frame(ORDER, b""))
     assert driver.deserialize(driver.order, other) == RECORD
-    assert transcoder.to_python(values, [None] * 2) == [RECORD] * 2
+    assert transcoder.to_python(values, [None] * 2) == [driver.in_python(RECORD)] * 2
 
 
 def test_a_masked_record_is_readable_and_has_no_personal_value(driver):

@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from headrace.core.errors import Finding, InvalidFiles
 
 if TYPE_CHECKING:
     from headrace.schemas.format import Format
 
-#: The `suffix` of each format, for code that lists schema files without parsing them.
-SCHEMA_SUFFIXES = (".avsc",)
+
+class _Listed(NamedTuple):
+    """The first three are the format's own."""
+
+    name: str
+    registry_type: str
+    suffix: str
+    #: Its folder. The module `format` there has the format under that name, in capitals.
+    folder: str
+
+    def load(self) -> Format:
+        module = import_module(f"headrace.schemas.{self.folder}.format")
+        return cast("Format", getattr(module, self.folder.upper()))
+
+
+_FORMATS = _Listed("Avro", "AVRO", ".avsc", "avro"), _Listed("JSON Schema", "JSON", ".json", "json_schema")
+#: For code that lists schema files without parsing them.
+SCHEMA_SUFFIXES = tuple(each.suffix for each in _FORMATS)
 #: The registry leaves out the type of an Avro schema.
 DEFAULT_REGISTRY_TYPE = "AVRO"
 
 
 def formats() -> tuple[Format, ...]:
-    """The first is the default."""
-    from headrace.schemas.avro.format import AVRO
-
-    return (AVRO,)
+    """Loads them all. The first is the default."""
+    return tuple(each.load() for each in _FORMATS)
 
 
 def format_names() -> str:
-    return " or ".join(each.name for each in formats())
+    return " or ".join(each.name for each in _FORMATS)
 
 
 def format_in_registry(registry_type: str) -> Format | None:
-    return next((each for each in formats() if each.registry_type == registry_type), None)
+    return next((each.load() for each in _FORMATS if each.registry_type == registry_type), None)
 
 
 def format_of_file(file: str) -> Format:
     """By its suffix; an unknown one gets the default format. Raises InvalidFiles for Protobuf."""
     if file.endswith(".proto"):
         raise InvalidFiles([Finding(file, 1, "Protobuf is not supported yet; give an Avro schema (.avsc)")])
-    return next((each for each in formats() if file.endswith(each.suffix)), formats()[0])
+    return next((each for each in _FORMATS if file.endswith(each.suffix)), _FORMATS[0]).load()

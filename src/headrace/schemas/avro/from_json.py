@@ -25,7 +25,7 @@ from headrace.schemas.model.types import MAX_DEPTH, Type, unrolled
 _ROOM = 2**17
 
 
-class _Transcoded:
+class Transcoded:
     """The kernel's output. A *job* is the index of a record among those that it was given."""
 
     def __init__(self, rows: Bytes, sizes: Table) -> None:
@@ -38,7 +38,7 @@ class _Transcoded:
     def insert(self, places: Int64s, pieces: list[bytes]) -> None:
         """Puts each piece in the place of the byte that ends there."""
         ends = np.concatenate([[0], (places[:, None] - (1, 0)).ravel(), self.sizes[w.AVRO, -1:]])
-        parts = _listed(_split(self.avro, ends))
+        parts = listed(split(self.avro, ends))
         parts[1::2], self._places = pieces, places
         self._added = np.cumsum([0, *(len(one) - 1 for one in pieces)])
         self.avro = np.frombuffer(b"".join([*parts, bytes(t.PADDING)]), np.uint8)
@@ -51,12 +51,29 @@ class _Transcoded:
 
     def each_once(self, row: int, jobs: Positions, convert: Callable[[bytes], Any]) -> list[Any]:
         """Converts each distinct text of theirs once: unknown keys often have few values."""
-        texts = _split(self.rows[row], self.sizes[row]).take(jobs).dictionary_encode()
-        found = np.fromiter(map(convert, _listed(texts.dictionary)), object)
+        texts = split(self.rows[row], self.sizes[row]).take(jobs).dictionary_encode()
+        found = np.fromiter(map(convert, listed(texts.dictionary)), object)
         return list(found[texts.indices.to_numpy()].tolist())
 
     def table(self, row: int, width: int) -> Table:
         return np.frombuffer(self.rows[row].data, np.int64).reshape(-1, width).T
+
+
+def transcoded(
+    kernel: Callable[..., None], table: JsonStepTable, values: PackedValues, spans: Table, own: Any, most: int
+) -> Transcoded:
+    """Runs `json_walk.transcode`, or a kernel that takes the same but for its `own` argument."""
+    longest, room = (lengths := spans[:, 1] - spans[:, 0]).max(), lengths.sum() + t.PADDING
+    text = np.frombuffer(table.text + bytes(2 * longest + 2 * t.PADDING), np.uint8)
+    tokens = np.empty((min(longest + 1, most), t.TOKEN_SIZE), np.int64)
+    stack = np.empty((min(longest + MAX_DEPTH * len(table.nodes), most), w.FRAME_SIZE), np.int64)
+    given, sizes = (text, *table.arrays, tokens, stack), np.zeros((w.ROWS, len(spans) + 1), np.int64)
+    while True:
+        output = np.empty((w.ROWS, room + t.PADDING), np.uint8), np.zeros(w.ROWS, np.int64)
+        kernel(values.data, spans, given, len(table.text), own, output, sizes)
+        if output[1].max() <= room:
+            return Transcoded(output[0], sizes)
+        room = output[1].max()
 
 
 class JsonTranscoder(GroupDecoder):
@@ -74,19 +91,21 @@ class JsonTranscoder(GroupDecoder):
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
-        out = self._transcode(PackedValues.of(batch), positions)
+        given = PackedValues.of(batch)
+        spans = given.offsets[positions[:, None] + (0, 1)]
+        out = transcoded(w.transcode, self._table, given, spans, self._lenient, _ROOM)
         notes = self._convert_noted(out)
         if self._only_top_keys:
             _, levels, _, _, ends = out.table(w.OWNERS, 5)
             out.taken[out.jobs_at(ends[levels > 1])] = False
-        values = _listed(_split(out.avro, ends := out.moved(out.sizes[w.AVRO])))
+        values = listed(split(out.avro, ends := out.moved(out.sizes[w.AVRO])))
         packed = PackedValues(values)
         packed.data, packed.offsets = out.avro, ends
         jobs, stored = self._columnar.read(packed, np.flatnonzero(out.taken))
         group, keep = DecodedGroup(positions[jobs], self._root, stored), self._options.keep_unknown
-        listed = list(zip(group.positions.tolist(), jobs.tolist(), strict=True)) if notes else []
+        noted = list(zip(group.positions.tolist(), jobs.tolist(), strict=True)) if notes else []
         if self._lenient:
-            findings.violations.update({at: list(notes[job].violations.values()) for at, job in listed})
+            findings.violations.update({at: list(notes[job].violations.values()) for at, job in noted})
         else:
             written = values if len(jobs) == len(values) else map(values.__getitem__, jobs.tolist())
             findings.encoded.update(zip(group.positions.tolist(), written, strict=True))
@@ -96,7 +115,7 @@ class JsonTranscoder(GroupDecoder):
             if keep and not self._lenient:
                 findings.kept.update(zip(at, out.each_once(w.KEPT, more, _header), strict=True))
                 group = group._replace(unknown=self._forms(out, jobs))
-        for position, job in listed if keep and not self._lenient else ():
+        for position, job in noted if keep and not self._lenient else ():
             if cut := job in notes and notes[job].cut:
                 kept = findings.kept.get(position)
                 findings.cut[position] = cut
@@ -114,21 +133,7 @@ class JsonTranscoder(GroupDecoder):
         written = with_nulls(self._root) if self._lenient else self._root
         return ColumnarReader(written, written, len(self._prefix))
 
-    def _transcode(self, values: PackedValues, positions: Positions) -> _Transcoded:
-        table, spans = self._table, values.offsets[positions[:, None] + (0, 1)]
-        longest, room = (lengths := spans[:, 1] - spans[:, 0]).max(), lengths.sum() + len(self._prefix)
-        text = np.frombuffer(table.text + bytes(2 * longest + 2 * t.PADDING), np.uint8)
-        tokens = np.empty((min(longest + 1, _ROOM), t.TOKEN_SIZE), np.int64)
-        stack = np.empty((min(longest + MAX_DEPTH * len(table.nodes), _ROOM), w.FRAME_SIZE), np.int64)
-        given, sizes = (text, *table.arrays, tokens, stack), np.zeros((w.ROWS, len(spans) + 1), np.int64)
-        while True:
-            output = np.empty((w.ROWS, room + t.PADDING), np.uint8), np.zeros(w.ROWS, np.int64)
-            w.transcode(values.data, spans, given, len(table.text), self._lenient, output, sizes)
-            if output[1].max() <= room:
-                return _Transcoded(output[0], sizes)
-            room = output[1].max()
-
-    def _convert_noted(self, out: _Transcoded) -> dict[int, ConversionNotes]:
+    def _convert_noted(self, out: Transcoded) -> dict[int, ConversionNotes]:
         """Inserts the deferred values. Gives up the records that they make unfit for this mode.
 
         Parsed JSON can take thirty times its text, so only one record's values are held at a time.
@@ -167,17 +172,17 @@ class JsonTranscoder(GroupDecoder):
         records = (unrolled(self._table.nodes[int(step)]) for step in parts[::2])
         return unknown_paths(zip(records, parts[1::2], strict=True), self._options.personal)
 
-    def _forms(self, out: _Transcoded, jobs: Positions) -> UnknownForms:
+    def _forms(self, out: Transcoded, jobs: Positions) -> UnknownForms:
         """Made once for each distinct pair of a step and its keys' text."""
         table, rows, nodes = out.table(w.OWNERS, 5), np.full(len(out.taken), -1), self._table.nodes
         rows[jobs] = np.arange(len(jobs))
         table = table[:, np.argsort(table[2], kind="stable")]
         steps, levels, begins, stops, ends = table[:, rows[out.jobs_at(table[-1])] >= 0]
-        spans = _split(out.rows[w.KEPT], np.column_stack([begins, stops - 1]).ravel())
+        spans = split(out.rows[w.KEPT], np.column_stack([begins, stops - 1]).ravel())
         texts = spans.take(np.arange(0, len(spans), 2)).dictionary_encode()
-        keys = _listed(texts.dictionary)
+        keys = listed(texts.dictionary)
         pairs = pa.array(texts.indices.to_numpy().astype(np.int64) * len(nodes) + steps).dictionary_encode()
-        distinct = (divmod(pair, len(nodes)) for pair in _listed(pairs.dictionary))
+        distinct = (divmod(pair, len(nodes)) for pair in listed(pairs.dictionary))
         pieces = [
             unknown_forms(unrolled(nodes[step]), as_kept(b"{%b}" % keys[text])) for text, step in distinct
         ]
@@ -201,11 +206,11 @@ def _is_empty(node: Type) -> bool:
     )
 
 
-def _split(data: Bytes, ends: Int64s) -> Array:
+def split(data: Bytes, ends: Int64s) -> Array:
     return pa.Array.from_buffers(BINARY, len(ends) - 1, [None, pa.py_buffer(ends), pa.py_buffer(data)])
 
 
-def _listed(array: Array) -> list[Any]:
+def listed(array: Array) -> list[Any]:
     return cast(list[Any], array.to_numpy(zero_copy_only=False).tolist())
 
 

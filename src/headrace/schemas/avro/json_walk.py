@@ -35,6 +35,8 @@ ACTION, TAG, CHILDREN, SIZE, SCALE, ZONE, LOW, HIGH, NAME, NAME_END, DEFAULT, DE
 ROOT = 1
 #: From a ZONE other than -1 on, `choices` has the UTC offset on each of these days, or DAY if it changes.
 FIRST_DAY, LAST_DAY = 10_957, 29_219  # The years 2000 to 2049.
+#: The ZONE of a time that must have its offset.
+NO_ZONE = -2
 #: The members of a name: the CHILDREN of the step that knows it, its span in the text, and its meaning there.
 _OWNER, _NAME, _NAME_END, _MEANING = range(4)
 UNKNOWN, AMBIGUOUS = -1, -2
@@ -48,7 +50,7 @@ UNKNOWN, AMBIGUOUS = -1, -2
     NOTED,  # JSON: those values, if not missing.
 ) = range(ROWS := 6)
 #: What came of a value. The last three are noted. A CUT time is written, but was finer than its unit.
-_MISFIT, _FITS, CUT, DEFERRED, MISSING = range(5)
+MISFIT, FITS, CUT, DEFERRED, MISSING = range(5)
 #: The members of a frame on the stack. A choice has its place in `choices` as its STEP, the branch that fits
 #: but for unknown keys, and the sizes to go back to.
 _TASK, _STEP, _TOKEN, _LABEL, _FALLBACK, _SIZES = range(6)
@@ -60,19 +62,19 @@ FRAME_SIZE = _SIZES + ROWS
 _VALUE, _CHOICE, _CLOSE = range(3)
 
 #: The rows, and how long each is so far. What does not fit is counted, and not written.
-_Output = tuple[Annotated[Bytes, "2d"], Int64s]
+Output = tuple[Annotated[Bytes, "2d"], Int64s]
 #: The text, the steps, the choices, the names, and room for tokens and frames.
-_Input = tuple[Bytes, Table, Int64s, Table, Table, Table]
+Input = tuple[Bytes, Table, Int64s, Table, Table, Table]
 
 
 @kernel
 def transcode(
     values: ReadOnlyBytes,
     spans: Table,
-    given: _Input,
+    given: Input,
     room: int,
     lenient: bool,
-    output: _Output,
+    output: Output,
     sizes: Table,
 ) -> None:
     """Copies each record to the `room` in the text, which must hold it twice, and `tokens.PADDING` more.
@@ -80,22 +82,28 @@ def transcode(
     One that is not taken adds nothing to the running `sizes` of the rows. If `lenient`, what does not fit its
     type is deferred. The default of step ROOT is the prefix of each Avro value.
     """
-    data, steps, _, _, tokens, stack = given
     for job in range(len(spans)):
-        end, seen = copy_bytes(values, spans[job, 0], spans[job, 1] - spans[job, 0], data, room), 0
-        store_word(data, end, 0)
-        for at in range(room, end, 8):
-            seen |= load_word(data, at) & -0x7F7F7F7F7F7F7F80
-        _copy(data, steps[ROOT, DEFAULT], steps[ROOT, DEFAULT_END], output, AVRO)
-        _push(stack, 0, _VALUE, ROOT, 0, 0)
-        taken = (not seen or is_utf8(data, room, end)) and t.tokenize(data, room, end, end + 1, tokens)
-        taken = taken and tokens[0, t.KIND] == t.OBJECT and _convert(given, lenient, output)
+        push(given[5], 0, _VALUE, ROOT, 0, 0)
+        taken = load(values, spans[job], given, room, output) and _convert(given, lenient, output)
         for row in range(ROWS):
             sizes[row, job + 1] = output[1][row] = output[1][row] if taken else sizes[row, job]
 
 
 @subroutine
-def _convert(given: _Input, lenient: bool, output: _Output) -> bool:
+def load(values: ReadOnlyBytes, span: Int64s, given: Input, room: int, output: Output) -> bool:
+    """Lists a record's tokens, and starts its Avro. Returns whether it is a JSON object."""
+    data, steps, _, _, tokens, _ = given
+    end, seen = copy_bytes(values, span[0], span[1] - span[0], data, room), 0
+    store_word(data, end, 0)
+    for at in range(room, end, 8):
+        seen |= load_word(data, at) & -0x7F7F7F7F7F7F7F80
+    write_span(data, steps[ROOT, DEFAULT], steps[ROOT, DEFAULT_END], output, AVRO)
+    is_json = (not seen or is_utf8(data, room, end)) and t.tokenize(data, room, end, end + 1, tokens)
+    return is_json and bool(tokens[0, t.KIND] == t.OBJECT)
+
+
+@subroutine
+def _convert(given: Input, lenient: bool, output: Output) -> bool:
     """After a value that does not fit, frames are dropped down to the last choice between branches."""
     (data, steps, choices, _, tokens, stack), used, top, level, fits = given, output[1], 1, 0, True
     # Nested unions could take exponential time, and the converter is to judge a record of too many fields.
@@ -124,40 +132,40 @@ def _convert(given: _Input, lenient: bool, output: _Output) -> bool:
             continue
         elif at >= 0 and steps[np.uint64(index), ACTION] == UNION:
             index, at, top = _branch(given, top, used)
-        step, token, found = steps[np.uint64(max(index, 0))], tokens[np.uint64(max(at, 0))], _MISFIT
+        step, token, found = steps[np.uint64(max(index, 0))], tokens[np.uint64(max(at, 0))], MISFIT
         if at < 0 and step[DEFAULT] >= 0:
-            _copy(data, step[DEFAULT], step[DEFAULT_END], output, AVRO)
+            write_span(data, step[DEFAULT], step[DEFAULT_END], output, AVRO)
             continue
         if index >= 0 and at >= 0:
             work -= token[t.END] - token[t.BEGIN] >> 8
             if step[TAG] >= 0:
-                _varint(step[TAG], output)
+                write_varint(step[TAG], output)
             if step[ACTION] > MAP:
-                found = _scalar(given, token, step, output)
+                found = write_scalar(given, token, step, output)
             elif token[t.KIND] == (t.ARRAY if step[ACTION] == ARRAY else t.OBJECT):
                 work -= 0 if step[ACTION] == RECORD else step[SIZE] * token[t.COUNT]
-                top, level, found = _open(given, top, index, at, frame[_LABEL], output), level + 1, _FITS
-        if lenient and found in (_MISFIT, DEFERRED):
+                top, level, found = _open(given, top, index, at, frame[_LABEL], output), level + 1, FITS
+        if lenient and found in (MISFIT, DEFERRED):
             index, at, used[AVRO] = frame[_STEP], frame[_TOKEN], start
             found = DEFERRED if at >= 0 else MISSING
         if found >= CUT:
             used[AVRO], notes_left = used[AVRO] + (found != CUT), notes_left - 1
             for word in (found, index, used[AVRO]):
-                _bytes(word, 8, output, NOTES)
+                write_word(word, 8, output, NOTES)
             if at >= 0:
-                _quote(data, tokens[at], t.COMMA, output, NOTED)
-        fits = found != _MISFIT
+                write_token(data, tokens[at], t.COMMA, output, NOTED)
+        fits = found != MISFIT
     return fits and top == 0
 
 
 @subroutine
-def _branch(given: _Input, top: int, used: Int64s) -> tuple[int, int, int]:
+def _branch(given: Input, top: int, used: Int64s) -> tuple[int, int, int]:
     """For the union in frame `top`: the first branch to try, or -1; its token; and a top, as `_open`."""
     data, steps, choices, names, tokens, stack = given
     frame = stack[np.uint64(top)]
     step, at = steps[np.uint64(frame[_STEP])], frame[_TOKEN]
     kind, count = tokens[np.uint64(at), t.KIND], tokens[np.uint64(at), t.COUNT]
-    named = _meaning(data, tokens[at + 1], names, step) if kind == t.OBJECT and count else UNKNOWN
+    named = meaning(data, tokens[at + 1], names, step) if kind == t.OBJECT and count else UNKNOWN
     if named >= 0 and count > 2:  # The other keys may repeat the branch's name.
         return -1, at, -1
     if named >= 0 and tokens[at + 2, t.KIND] != t.NULL:
@@ -172,18 +180,18 @@ def _branch(given: _Input, top: int, used: Int64s) -> tuple[int, int, int]:
 
 
 @subroutine
-def _close(frame: Int64s, step: Int64s, level: int, output: _Output) -> None:
+def _close(frame: Int64s, step: Int64s, level: int, output: Output) -> None:
     used = output[1]
-    _bytes(0, step[ACTION] != RECORD, output, AVRO)
+    write_word(0, step[ACTION] != RECORD, output, AVRO)
     if frame[_OWN_END] > frame[_OPENED]:
         for word in (frame[_STEP], level, frame[_OPENED], frame[_OWN_END], used[AVRO]):
-            _bytes(word, 8, output, OWNERS)
+            write_word(word, 8, output, OWNERS)
     used[KEPT] = frame[_BEFORE] if used[KEPT] == frame[_OPENED] else used[KEPT] - 1
-    _bytes(t.CLOSE_BRACE | t.COMMA << 8, 2 * (used[KEPT] > frame[_BEFORE]), output, KEPT)
+    write_word(t.CLOSE_BRACE | t.COMMA << 8, 2 * (used[KEPT] > frame[_BEFORE]), output, KEPT)
 
 
 @subroutine
-def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Output) -> int:
+def _open(given: Input, top: int, index: int, at: int, label: int, output: Output) -> int:
     """Adds a frame for each part of a record, array or map. Returns the new top, or -1 to give up."""
     (data, steps, _, names, tokens, stack), used = given, output[1]
     step, before, child = steps[index], used[KEPT], at + 1
@@ -192,40 +200,40 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
     if last + 2 >= len(stack):
         return -1
     if label < 0:
-        _quote(data, tokens[~label], t.COLON, output, KEPT)
+        write_token(data, tokens[~label], t.COLON, output, KEPT)
     elif label >= _FIELD:  # By its name, though the key may be an alias.
-        _copy(data, steps[label - _FIELD, NAME], steps[label - _FIELD, NAME_END], output, KEPT)
-        _bytes(t.COLON, 1, output, KEPT)
+        write_span(data, steps[label - _FIELD, NAME], steps[label - _FIELD, NAME_END], output, KEPT)
+        write_word(t.COLON, 1, output, KEPT)
     elif at:
-        _numeral(label, t.COLON, output, KEPT)
-    _bytes(t.OPEN_BRACE, 1, output, KEPT)
-    _push(stack, top, _CLOSE, index, before, used[KEPT])
+        write_numeral(label, t.COLON, output, KEPT)
+    write_word(t.OPEN_BRACE, 1, output, KEPT)
+    push(stack, top, _CLOSE, index, before, used[KEPT])
     stack[top, _OWN_END] = 0
     if step[ACTION] != RECORD:
         is_map = step[ACTION] == MAP
         if count:
-            _varint(count >> is_map, output)
+            write_varint(count >> is_map, output)
         for place in range(count):
             inner = 0 if is_map and not place & 1 else step[CHILDREN]
-            _push(stack, last - place, _VALUE, inner, child, -child if is_map else place)
+            push(stack, last - place, _VALUE, inner, child, -child if is_map else place)
             child = tokens[child, t.NEXT]
         return int(last + 1)
     for place in range(count):
-        _push(stack, last - place, _VALUE, step[CHILDREN] + place, -1, _FIELD + step[CHILDREN] + place)
+        push(stack, last - place, _VALUE, step[CHILDREN] + place, -1, _FIELD + step[CHILDREN] + place)
     place = -1
     for _ in range(tokens[at, t.COUNT] >> 1):
         key, value = tokens[np.uint64(child)], tokens[np.uint64(child + 1)]
         field = steps[np.uint64(step[CHILDREN] + place + 1 if place + 1 < count else 0)]
-        if _equal(data, key[t.BEGIN], key[t.END], field[NAME], field[NAME_END]):  # Most keys come in order.
+        if equal(data, key[t.BEGIN], key[t.END], field[NAME], field[NAME_END]):  # Most keys come in order.
             place += 1
         else:
-            place = _meaning(data, key, names, step)
+            place = meaning(data, key, names, step)
         frame = stack[np.uint64(last - place)]
         if place == UNKNOWN:
-            _numeral(index, t.COMMA, output, KEYS)
-            _quote(data, key, t.COMMA, output, KEYS)
-            _quote(data, key, t.COLON, output, KEPT)
-            _quote(data, value, t.COMMA, output, KEPT)
+            write_numeral(index, t.COMMA, output, KEYS)
+            write_token(data, key, t.COMMA, output, KEYS)
+            write_token(data, key, t.COLON, output, KEPT)
+            write_token(data, value, t.COMMA, output, KEPT)
             stack[top, _OWN_END] = used[KEPT]
         elif place == AMBIGUOUS:
             return -1
@@ -233,34 +241,34 @@ def _open(given: _Input, top: int, index: int, at: int, label: int, output: _Out
             frame[_TOKEN] = child + 1
         else:
             other = tokens[frame[_TOKEN]]
-            if not _equal(data, value[t.BEGIN], value[t.END], other[t.BEGIN], other[t.END]):
+            if not equal(data, value[t.BEGIN], value[t.END], other[t.BEGIN], other[t.END]):
                 return -1
         child = value[t.NEXT]
     return int(last + 1)
 
 
 @subroutine
-def _scalar(given: _Input, token: Int64s, step: Int64s, output: _Output) -> int:
+def write_scalar(given: Input, token: Int64s, step: Int64s, output: Output) -> int:
     data, action, kind, begin, end = given[0], step[ACTION], token[t.KIND], token[t.BEGIN], token[t.END]
     if kind == t.STRING:
         begin, end = token[t.TEXT_BEGIN], token[t.TEXT_END]
     if action == STRING and kind in (t.STRING, t.INTEGER):
-        _varint(end - begin, output)
-        _copy(data, begin, end, output, AVRO)
-        return _FITS
+        write_varint(end - begin, output)
+        write_span(data, begin, end, output, AVRO)
+        return FITS
     if action in (NULL, BOOLEAN):
-        _bytes(end - begin == len("true"), action == BOOLEAN, output, AVRO)
-        return _FITS if kind == (t.NULL if action == NULL else t.BOOLEAN) else _MISFIT
+        write_word(end - begin == len("true"), action == BOOLEAN, output, AVRO)
+        return FITS if kind == (t.NULL if action == NULL else t.BOOLEAN) else MISFIT
     if kind == t.STRING and action == ENUM:
-        place = _meaning(data, token, given[3], step)
-        _varint(place, output)
-        return _FITS if place >= 0 else _MISFIT
+        place = meaning(data, token, given[3], step)
+        write_varint(place, output)
+        return FITS if place >= 0 else MISFIT
     if action < REAL or kind not in (t.INTEGER, t.FRACTION, t.STRING):
-        return DEFERRED if kind == t.STRING and action == OTHER_TEXT else _MISFIT
+        return DEFERRED if kind == t.STRING and action == OTHER_TEXT else MISFIT
     digits, exponent = token[t.DIGITS], token[t.EXPONENT]
     if kind == t.STRING:
         if not (begin < end and t.PLUS <= data[begin] <= t.ZERO + 9):
-            return _MISFIT
+            return MISFIT
         if action == TIME:
             return _time(data, begin, end, step, given[2], output)
         at, _, digits, exponent = t.number(data, begin)
@@ -269,24 +277,26 @@ def _scalar(given: _Input, token: Int64s, step: Int64s, output: _Output) -> int:
 
 
 @subroutine
-def _time(data: Bytes, begin: int, end: int, step: Int64s, choices: Int64s, output: _Output) -> int:
+def _time(data: Bytes, begin: int, end: int, step: Int64s, choices: Int64s, output: Output) -> int:
     at, seconds, nanos, has_offset = t.moment(data, begin, step[SIZE])
     day, offset, unit = seconds // t.DAY, 0, 10 ** (9 - step[SCALE])
     if step[ZONE] >= 0 and not has_offset:
         offset = choices[step[ZONE] + day - FIRST_DAY] if FIRST_DAY <= day <= LAST_DAY else t.DAY
-    if at != end or offset == t.DAY:
+    if at != end or offset == t.DAY or (step[ZONE] == NO_ZONE and not has_offset):
         return DEFERRED
-    _varint(day if step[SIZE] == t.DATE else (seconds - offset) * 10 ** step[SCALE] + nanos // unit, output)
-    return CUT if nanos % unit else _FITS
+    write_varint(
+        day if step[SIZE] == t.DATE else (seconds - offset) * 10 ** step[SCALE] + nanos // unit, output
+    )
+    return CUT if nanos % unit else FITS
 
 
 @subroutine
-def _number(negative: bool, digits: int, exponent: int, step: Int64s, output: _Output) -> int:
+def _number(negative: bool, digits: int, exponent: int, step: Int64s, output: Output) -> int:
     action, size = step[ACTION], step[SIZE]
     if action == REAL:
         bits = t.real_bits(digits, exponent, size)
-        _bytes(bits | negative << 8 * size - 1, size * (bits >= 0), output, AVRO)
-        return _FITS if bits >= 0 else DEFERRED
+        write_word(bits | negative << 8 * size - 1, size * (bits >= 0), output, AVRO)
+        return FITS if bits >= 0 else DEFERRED
     exponent = (exponent + step[SCALE] * (action == DECIMAL)) * (digits != 0)
     while exponent < 0 and digits % 10 == 0:
         digits, exponent = digits // 10, exponent + 1
@@ -300,10 +310,10 @@ def _number(negative: bool, digits: int, exponent: int, step: Int64s, output: _O
         while digits >> 8 * size - 1:
             size += 1
     if action != DECIMAL or not step[SIZE]:
-        _varint(size if action == DECIMAL else number, output)
+        write_varint(size if action == DECIMAL else number, output)
     for place in range(size - 1 if action == DECIMAL else -1, -1, -1):
-        _bytes(number >> min(8 * place, 63), 1, output, AVRO)
-    return _FITS if exponent == 0 and step[LOW] <= number <= step[HIGH] else _MISFIT
+        write_word(number >> min(8 * place, 63), 1, output, AVRO)
+    return FITS if exponent == 0 and step[LOW] <= number <= step[HIGH] else MISFIT
 
 
 @subroutine
@@ -318,20 +328,20 @@ def first_slot(data: Bytes, begin: int, end: int, owner: int, slots: int) -> int
 
 
 @subroutine
-def _meaning(data: Bytes, text: Int64s, names: Table, step: Int64s) -> int:
+def meaning(data: Bytes, text: Int64s, names: Table, step: Int64s) -> int:
     begin, end = text[t.TEXT_BEGIN], text[t.TEXT_END]
     slot = first_slot(data, begin, end, step[CHILDREN], len(names))
     while True:
         name = names[np.uint64(slot)]
         if name[_MEANING] == UNKNOWN or (
-            name[_OWNER] == step[CHILDREN] and _equal(data, begin, end, name[_NAME], name[_NAME_END])
+            name[_OWNER] == step[CHILDREN] and equal(data, begin, end, name[_NAME], name[_NAME_END])
         ):
             return int(name[_MEANING])
         slot = slot + 1 if slot + 1 < len(names) else 0
 
 
 @subroutine
-def _equal(data: Bytes, begin: int, end: int, other: int, other_end: int) -> bool:
+def equal(data: Bytes, begin: int, end: int, other: int, other_end: int) -> bool:
     if end - begin != other_end - other:
         return False
     while begin < end and not (load_word(data, begin) ^ load_word(data, other)) << 8 * max(
@@ -342,13 +352,13 @@ def _equal(data: Bytes, begin: int, end: int, other: int, other_end: int) -> boo
 
 
 @subroutine
-def _push(stack: Table, top: int, task: int, step: int, token: int, label: int) -> None:
+def push(stack: Table, top: int, task: int, step: int, token: int, label: int) -> None:
     frame = stack[np.uint64(top)]
     frame[_TASK], frame[_STEP], frame[_TOKEN], frame[_LABEL] = task, step, token, label
 
 
 @subroutine
-def _copy(data: Bytes, begin: int, end: int, output: _Output, row: int) -> None:
+def write_span(data: Bytes, begin: int, end: int, output: Output, row: int) -> None:
     out, at = output[0][row], output[1][row]
     output[1][row] += end - begin
     if at + end - begin + BLOCK_BYTES <= len(out):
@@ -356,7 +366,7 @@ def _copy(data: Bytes, begin: int, end: int, output: _Output, row: int) -> None:
 
 
 @subroutine
-def _bytes(bits: int, size: int, output: _Output, row: int) -> None:
+def write_word(bits: int, size: int, output: Output, row: int) -> None:
     """The lowest `size` bytes. All eight are stored, which is one instruction."""
     out, at = output[0][row], output[1][row]
     output[1][row] += size
@@ -365,7 +375,7 @@ def _bytes(bits: int, size: int, output: _Output, row: int) -> None:
 
 
 @subroutine
-def _varint(number: int, output: _Output) -> None:
+def write_varint(number: int, output: Output) -> None:
     rest, out, at = number << 1 ^ number >> 63, output[0][AVRO], output[1][AVRO]
     while True:
         more = rest >> 7 & 2**57 - 1
@@ -377,18 +387,18 @@ def _varint(number: int, output: _Output) -> None:
 
 
 @subroutine
-def _quote(data: Bytes, token: Int64s, then: int, output: _Output, row: int) -> None:
-    _copy(data, token[t.BEGIN], token[t.END], output, row)
-    _bytes(then, 1, output, row)
+def write_token(data: Bytes, token: Int64s, then: int, output: Output, row: int) -> None:
+    write_span(data, token[t.BEGIN], token[t.END], output, row)
+    write_word(then, 1, output, row)
 
 
 @subroutine
-def _numeral(number: int, then: int, output: _Output, row: int) -> None:
+def write_numeral(number: int, then: int, output: Output, row: int) -> None:
     unit = 1
     while unit * 10 <= number:
         unit *= 10
-    _bytes(t.QUOTE, 1, output, row)
+    write_word(t.QUOTE, 1, output, row)
     while unit:
-        _bytes(t.ZERO + number // unit % 10, 1, output, row)
+        write_word(t.ZERO + number // unit % 10, 1, output, row)
         unit //= 10
-    _bytes(t.QUOTE | then << 8, 2, output, row)
+    write_word(t.QUOTE | then << 8, 2, output, row)

@@ -31,8 +31,8 @@ _ONES, _TWOS, _PAST_SPACES, _BACKSLASHES, _TOP_BITS = np.uint64(2**64 // 255) * 
 _ESCAPED, _HEX = np.full((2, 256), -1)
 _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX[list(b"0123456789abcdef")] = _HEX[list(b"0123456789ABCDEF")] = range(16)
-#: The forms of a time.
-DATE, CLOCK, LOCAL, INSTANT = range(4)
+#: The forms of a time. The last two may have an offset.
+DATE, CLOCK, LOCAL, INSTANT, ANY_CLOCK = range(5)
 DAY, _FIRST_YEAR = 86_400, 1900
 _MONTHS = np.arange(f"{_FIRST_YEAR}-01", "2200-02", dtype="M8[M]").astype("M8[D]").astype(np.int64)
 #: For each power of ten: its first 64 bits, and how many it has before the point.
@@ -140,7 +140,7 @@ def real_bits(value: int, exponent: int, size: int) -> int:
 def moment(data: Bytes, at: int, form: int) -> tuple[int, int, int, bool]:
     """Where a time in a usual spelling ends, or -1; its seconds and nanoseconds; and if it has an offset."""
     seconds = nanos = 0
-    if form != CLOCK:
+    if form not in (CLOCK, ANY_CLOCK):
         year, month = _pair(data, at, 99) * 100 + _pair(data, at + 2, 99), _pair(data, at + 5, 12)
         index, day = (year - _FIRST_YEAR) * 12 + month - 1, _pair(data, at + 8, 31)
         sound = data[at + 4] == data[at + 7] == MINUS and month > 0 and 0 <= index < len(_MONTHS) - 1
@@ -156,14 +156,14 @@ def moment(data: Bytes, at: int, form: int) -> tuple[int, int, int, bool]:
         at, nanos = _digits(data, first, 0)
         sound, nanos = first < at <= first + 9, nanos * 10 ** max(first + 9 - at, 0)
     bare = at
-    if form == INSTANT and data[at] in (PLUS, MINUS):
+    if form >= INSTANT and data[at] in (PLUS, MINUS):
         minutes = at + 3 + (data[at + 3] == COLON)
         offset = _pair(data, at + 1, 23) * 3_600 + _pair(data, minutes, 59) * 60
         clock += offset if data[at] == MINUS else -offset
         at, sound = minutes + 2, sound and offset >= 0
-    elif form == INSTANT and data[at] | 32 == _Z:
+    elif form >= INSTANT and data[at] | 32 == _Z:
         at += 1
-    return at if sound else -1, seconds + clock, nanos, at > bare
+    return at if sound else -1, clock % DAY if form == ANY_CLOCK else seconds + clock, nanos, at > bare
 
 
 @subroutine

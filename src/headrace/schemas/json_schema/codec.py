@@ -1,0 +1,279 @@
+"""JSON Schema's `Codec`. jsonschema-rs judges each record's bytes, and the kernel in `rows` reads them."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from headrace.core.kernels import Int64s
+from headrace.schemas.avro import json_walk as w
+from headrace.schemas.avro.columnar import ColumnarReader
+from headrace.schemas.avro.from_json import Transcoded, listed, split, transcoded
+from headrace.schemas.envelope import PackedValues, Positions
+from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, JsonOptions, RecordSchema
+from headrace.schemas.forms import FormOptions, UnknownForms
+from headrace.schemas.json.records import MOST_FIELDS, JsonConverter, hides_keys, unknown_paths
+from headrace.schemas.json_schema import rows
+from headrace.schemas.json_schema.documents import SchemaDocument, encode
+from headrace.schemas.json_schema.errors import violations_of
+from headrace.schemas.json_schema.shapes import with_nulls
+from headrace.schemas.json_schema.values import REPEATED, decoded, parse_record, written
+from headrace.schemas.json_schema.writing import json_texts
+from headrace.schemas.model.columns import BINARY, Array
+from headrace.schemas.model.json_data import from_json, parse_object
+from headrace.schemas.model.types import FieldError, Type, child_path, overlaps, unrolled, within
+from headrace.schemas.model.violations import Violation, violation_of
+from headrace.schemas.stored import StoredRecords
+
+#: The most keys and values in a record. It bounds the kernel's memory.
+_MOST_TOKENS = 2**20
+_PAST_LIMITS = (
+    f"has over {_MOST_TOKENS:,} keys and values, or a number of 1,000 digits or with an exponent of five"
+)
+
+
+class ParsedSchema(NamedTuple):
+    """`RecordSchema.parsed`."""
+
+    document: SchemaDocument
+    #: For a member of a top-level union, where it is in the document.
+    member: str = ""
+
+
+class JsonSchemaCodec(Codec):
+    def __init__(
+        self,
+        writer: RecordSchema,
+        reader: RecordSchema,
+        start: int,
+        options: JsonOptions,
+        prefix: bytes = b"",
+    ) -> None:
+        """A valid record is written again after a `prefix` that is not empty."""
+        self._writer, self._reader, self._root = writer, reader, reader.root
+        self._start, self._options, self._prefix = start, options, prefix
+        self._converter, self._paths = (
+            JsonConverter(Type("null", ""), options),
+            lru_cache(1024)(self._unknown),
+        )
+
+    def with_options(self, options: JsonOptions) -> "JsonSchemaCodec":
+        return JsonSchemaCodec(self._writer, self._reader, self._start, options, self._prefix)
+
+    def decode(
+        self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
+    ) -> list[DecodedGroup]:
+        values, violations = PackedValues.of(batch), findings.violations
+        out, texts, refused = self.parsed(values, positions)
+        violations.update({at: [violation] for at, violation in refused.items()})
+        if not len(jobs := np.flatnonzero(out.taken)):
+            return []
+        taken, invalid = positions[jobs], set[int]()
+        for validator in self._validators:
+            for row in np.flatnonzero(~verdicts(validator, texts)).tolist():
+                if (at := taken.item(row)) not in invalid:
+                    invalid.add(at)
+                    violations[at] = violations_of(
+                        self._root, validator.iter_errors(texts[row]), self._options.personal
+                    )
+        for job, violation in self._unheld(out):
+            known = violations.setdefault(positions.item(job), [])
+            if all(one.field != violation.field for one in known):
+                known.append(violation)
+        if len(more := np.flatnonzero(np.diff(out.sizes[w.KEYS]))):
+            findings.unknown.update(
+                zip(positions[more].tolist(), out.each_once(w.KEYS, more, self._paths), strict=True)
+            )
+        if self._prefix:
+            framed = zip(taken.tolist(), map(self._prefix.__add__, texts), strict=True)
+            findings.encoded.update(pair for pair in framed if pair[0] not in violations)
+        packed = PackedValues(split(out.avro, ends := out.moved(out.sizes[w.AVRO])))
+        packed.data, packed.offsets = out.avro, ends
+        read, stored = self._columnar.read(packed, jobs)
+        if len(read) < len(jobs):
+            too_large = [Violation("json", "", "the record is too large to be read as columns")]
+            violations.update(dict.fromkeys(positions[np.setdiff1d(jobs, read)].tolist(), too_large))
+        records = _WithExtras(self._root, stored, self._table.nodes, out, read)
+        return [DecodedGroup(positions[read], self._root, records, None if self._prefix else self._root)]
+
+    def parsed(
+        self, values: PackedValues, positions: Positions
+    ) -> tuple[Transcoded, list[bytes], dict[int, Violation]]:
+        """The kernel's output, the texts that it took, and by position why it did not take the others."""
+        spans, faults = values.offsets[positions[:, None] + (0, 1)], np.empty(len(positions), np.int64)
+        spans[:, 0] = np.minimum(spans[:, 0] + self._start, spans[:, 1])
+        out = transcoded(rows.write_rows, self._table, values, spans, faults, _MOST_TOKENS)
+        texts = listed(split(values.data, spans.ravel()).take(np.arange(0, spans.size, 2)))
+        bad = np.flatnonzero(faults).tolist()
+        refused = {positions.item(job): self._refusal(texts[job], faults.item(job)) for job in bad}
+        return out, list(compress(texts, out.taken.tolist())) if bad else texts, refused
+
+    def fits(self, batch: Sequence[bytes], positions: Positions) -> NDArray[np.bool_]:
+        out, texts, _ = self.parsed(PackedValues.of(batch), positions)
+        out.taken[out.taken] = np.all([verdicts(one, texts) for one in self._validators], axis=0)
+        return out.taken
+
+    def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
+        if len(positions):
+            self.decode(batch, positions, findings := DecodeFindings())
+            return {
+                at: FieldError(found[0].field, found[0].message) for at, found in findings.violations.items()
+            }
+        return {}
+
+    def read_all(self, values: Sequence[bytes]) -> list[Any]:
+        return list(map(self.read, values))
+
+    def read(self, value: bytes) -> Any:
+        """Needs no kernel. Also raises for a valid value that its column cannot hold."""
+        record = parse_record(text := value[self._start :])
+        for validator in self._validators:
+            if not validator.is_valid(text):
+                _, path, message = violations_of(self._root, validator.iter_errors(text), ("",))[0]
+                raise FieldError(path, message.removeprefix("the value "))
+        return decoded(self._root, record, self._converter.zone)
+
+    def to_python(self, value: bytes) -> Any:
+        return json.loads(value[self._start :])
+
+    def write(self, record: Any) -> bytes:
+        return encode(written(self._root, record))
+
+    def write_columns(self, prefix: bytes, records: Array, stored: Type | None = None) -> list[bytes]:
+        texts = json_texts(self._root, records).view(BINARY)
+        return listed(pc.binary_join_element_wise(pa.scalar(prefix, BINARY), texts, pa.scalar(b"", BINARY)))
+
+    @cached_property
+    def _validators(self) -> list[Any]:
+        """The reader's first, since a violation is best worded by the schema that the pipeline names."""
+        parsed: list[ParsedSchema] = [self._reader.parsed, self._writer.parsed]
+        wanted = {(one.document.text, uri): one.document for one in parsed for uri in (one.member, "")}
+        return [one.validator(uri, bool(self._options.timezones)) for (_, uri), one in wanted.items()]
+
+    @cached_property
+    def _table(self) -> rows.RowStepTable:
+        return rows.RowStepTable(self._root, self._converter)
+
+    @cached_property
+    def _columnar(self) -> ColumnarReader:
+        row = self._root if self._reader.recursions else with_nulls(self._root)
+        return ColumnarReader(row, row, 1)
+
+    def _refusal(self, text: bytes, fault: int) -> Violation:
+        try:
+            parse_object(text)
+        except FieldError as error:
+            return violation_of("json", error)
+        if fault > 0:
+            return violation_of("json", FieldError(self._table.nodes[fault].path, REPEATED))
+        why = _PAST_LIMITS if fault == rows.NOT_JSON else f"has over {MOST_FIELDS:,} fields, absent ones too"
+        return violation_of("json", FieldError("", why))
+
+    def _unheld(self, out: Transcoded) -> Iterator[tuple[int, Violation]]:
+        """Inserts the deferred values. Yields the job of each value that has no place in a column in use."""
+        nodes, (_, steps, places), pieces = self._table.nodes, out.table(w.NOTES, 3), []
+        values = from_json(b"[%b]" % out.rows[w.NOTED][:-1].tobytes())
+        for job, step, value in zip(out.jobs_at(places).tolist(), steps.tolist(), values, strict=True):
+            try:
+                pieces.append(self._encoder(step)(decoded(nodes[step], value, self._converter.zone)))
+            except FieldError as error:
+                pieces.append(b"\0")
+                if isinstance(value, str):
+                    yield job, violation_of("format", FieldError(nodes[step].path, str(error)))
+                else:
+                    yield from self._if_read(job, step)
+        if pieces:
+            out.insert(places, pieces)
+        steps, fits, _, _ = out.table(rows.EXTRAS, 4)
+        misfits = np.flatnonzero(fits == 0)
+        for job, step in dict.fromkeys(
+            zip(_extra_jobs(out)[misfits].tolist(), steps[misfits].tolist(), strict=True)
+        ):
+            yield from self._if_read(job, step)
+
+    def _if_read(self, job: int, step: int) -> Iterator[tuple[int, Violation]]:
+        if overlaps((node := self._table.nodes[step]).path, ("",)):
+            message = f"the value is not a {node.members[1]}, as which the pipeline reads this field"
+            yield job, Violation("column", node.path, message)
+
+    @cached_property
+    def _encoder(self) -> Any:
+        return lru_cache(None)(lambda step: self._table.encoder(self._table.nodes[step]))
+
+    def _unknown(self, text: bytes) -> tuple[str, ...]:
+        parts, personal = from_json(b"[%b]" % text[:-1]), self._options.personal
+        records = [unrolled(self._table.nodes[int(step)]) for step in parts[::2]]
+        if self._hides_keys:
+            return tuple(dict.fromkeys(child_path(one.path, "*") for one in records))
+        return unknown_paths(zip(records, parts[1::2], strict=True), personal)
+
+    @cached_property
+    def _hides_keys(self) -> bool:
+        """Beneath a recursion, a record has the steps of the one it repeats, which may not be personal."""
+        return any(hides_keys(node, self._options.personal) for node in self._root.walk())
+
+
+def verdicts(validator: Any, texts: list[bytes]) -> NDArray[np.bool_]:
+    """Which of the texts, which must all be JSON, are valid."""
+    return np.fromiter(map(validator.is_valid, texts), bool, len(texts))
+
+
+def _extra_jobs(out: Transcoded) -> Int64s:
+    return np.repeat(np.arange(len(out.taken)), np.diff(out.sizes[rows.EXTRAS]) // 32)
+
+
+class _WithExtras(StoredRecords):
+    """Rows whose digests also count what the rows do not hold."""
+
+    def __init__(
+        self, root: Type, stored: StoredRecords, nodes: list[Type], out: Transcoded, jobs: Positions
+    ) -> None:
+        super().__init__(root, len(jobs))
+        self._stored, self._nodes, self._jobs, self._all = stored, nodes, jobs, len(out.taken)
+        self._owners, self._extras, self._keys = (
+            _extra_jobs(out),
+            out.table(rows.EXTRAS, 4).copy(),
+            out.rows[w.KEYS].copy(),
+        )
+
+    @property
+    def taken(self) -> Collection[str]:
+        return self._stored.taken
+
+    def fields(self, names: Collection[str], always: bool = True) -> list[Array]:
+        return self._stored.fields(names, always)
+
+    def _columns(self, names: frozenset[str]) -> dict[str, Array]:
+        return dict(zip(names, self.fields(names), strict=True))
+
+    def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
+        found, (steps, _, digests, ends) = self._stored.digests(options, unknown), self._extras
+        if not len(steps):
+            return found
+        if options.ignore:
+            ignored, keys = _ignored(tuple(self._nodes), options.ignore)
+            named = pc.is_in(split(self._keys, np.append(0, ends)), keys).to_numpy(zero_copy_only=False)
+            digests = digests * ~(ignored[steps] | named)
+        sums = np.zeros(self._all, np.int64)
+        np.add.at(sums, self._owners, digests)
+        return found ^ sums[self._jobs].view(np.uint64)
+
+
+@lru_cache(maxsize=256)
+def _ignored(nodes: tuple[Type, ...], paths: frozenset[str]) -> tuple[NDArray[np.bool_], Array]:
+    """Which steps lie within the paths, and how the row KEYS would name each path if it were undeclared."""
+    steps = np.array([any(within(node.path, path) for path in paths) for node in nodes])
+    named = [path.rpartition(".") for path in paths]
+    keys = [
+        b'"%d",%b,' % (step, encode(key))
+        for step, node in enumerate(nodes)
+        for outer, _, key in named
+        if node.path == outer
+    ]
+    return steps, pa.array(keys, BINARY)

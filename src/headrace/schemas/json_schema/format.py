@@ -1,0 +1,197 @@
+"""JSON Schema as a `Format`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+import numpy as np
+
+from headrace.core.errors import Finding, InvalidFiles
+from headrace.schemas.avro.format import mismatches
+from headrace.schemas.envelope import Framing, PackedValues, Positions
+from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema, WriterGroup
+from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema, verdicts
+from headrace.schemas.json_schema.derived import SchemaWriter
+from headrace.schemas.json_schema.documents import WORKSPACE, SchemaDocument, Subschema, encode
+from headrace.schemas.json_schema.errors import meant
+from headrace.schemas.json_schema.shapes import JsonType, is_object, record_type, shape_of
+from headrace.schemas.json_schema.values import JsonSchemaConverter
+from headrace.schemas.model.resolution import Incompatibility
+from headrace.schemas.model.types import Type
+from headrace.schemas.model.violations import Violation
+
+_BOM = b"\xef\xbb\xbf"
+
+
+class JsonSchemaFormat(Format):
+    name, registry_type, suffix, is_json = "JSON Schema", "JSON", ".json", True
+
+    def parse(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
+        return _records(SchemaDocument(text, references))[0]
+
+    def parse_file(self, file: str, text: str, files: Mapping[str, str] = {}) -> RecordSchema:
+        try:
+            document = SchemaDocument(text, files, file)
+            return replace(_records(document)[0], imports=tuple(document.imports))
+        except ValueError as error:
+            where = re.search(r"valid at #(\S+):", str(error))
+            line = getattr(error.__cause__, "lineno", _line(text, where[1].split("/") if where else []))
+            raise InvalidFiles([Finding(file, line, str(error))]) from None
+
+    def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
+        return _records(schema.parsed.document) if schema.in_union else (schema,)
+
+    def by_record(
+        self,
+        writer: RecordSchema,
+        framing: Framing,
+        batch: PackedValues,
+        positions: Positions,
+        readers: Sequence[RecordSchema],
+    ) -> Iterator[WriterGroup]:
+        if not writer.in_union:
+            yield WriterGroup(writer, framing.start, positions)
+            return
+        members, validators = self.records(writer), _member_validators(writer.parsed.document)
+        out, texts, refused = _syntax(framing.start).parsed(batch, positions)
+        yield from (WriterGroup(why, 0, np.array([at])) for at, why in refused.items())
+        fits = np.array([verdicts(one, texts) for one in validators])
+        counts, chosen = fits.sum(0), fits.argmax(0)
+        chosen[counts != 1] = len(members) + (counts[counts != 1] > 1)
+        for row in np.flatnonzero(counts == 0).tolist():
+            nearest = meant([list(one.iter_errors(texts[row])) for one in validators], 0)
+            chosen[row] = chosen[row] if nearest is None else nearest
+        whys = [
+            Violation("oneOf", "", f"the record fits {one} of the schema's types")
+            for one in ("none", "several")
+        ]
+        for index in np.unique(chosen).tolist():
+            yield WriterGroup([*members, *whys][index], framing.start, positions[out.taken][chosen == index])
+
+    def line_of(self, text: str, path: str) -> int:
+        return _line(text, re.split(r"[.\[\]{}]", path), r"\s*[{tf]")
+
+    def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
+        """A value that is held as JSON text has the tags of all that is in it."""
+        nodes = (node for node in schema.root.walk() if isinstance(node, JsonType))
+        return {
+            node.path
+            for node in nodes
+            if any(
+                matches(one.written) for one in (_reachable(node.sources) if node.is_text else node.sources)
+            )
+        }
+
+    def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
+        return mismatches(reader.root, writer.root)
+
+    def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
+        schema = self.parse(encode(SchemaWriter(*roots).document()).decode())
+        return replace(schema, text=msgspec.json.format(schema.text) + "\n")
+
+    def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
+        return self.parse(encode(SchemaWriter(schema.root, action=action).document()).decode())
+
+    def pair_schema(self, join: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
+        """Each side is a resource of its own, with its own draft and references."""
+        sides = {"left": left.parsed.document.with_draft, "right": right.parsed.document.with_draft}
+        properties = {side: {"$ref": f"{WORKSPACE}{side}"} for side in sides} | {
+            "distance_m": {"type": "number"}
+        }
+        pair = {
+            "title": f"{join}-match",
+            "type": "object",
+            "properties": properties,
+            "required": [*properties],
+        }
+        texts = {side: encode(contents).decode() for side, contents in sides.items()}
+        return self.parse(json.dumps({"$schema": sides["left"]["$schema"], **pair}), texts)
+
+    def write_pairs(self, prefix: bytes, pairs: Iterable[tuple[bytes, bytes, float]]) -> list[bytes]:
+        layout = b'%b{"left":%b,"right":%b,"distance_m":%r}'
+        return [
+            layout % (prefix, a.removeprefix(_BOM), b.removeprefix(_BOM), float(far)) for a, b, far in pairs
+        ]
+
+    def codec(
+        self, writer: RecordSchema, reader: RecordSchema, start: int = 0, rewrite_prefix: bytes | None = None
+    ) -> JsonSchemaCodec:
+        return JsonSchemaCodec(writer, reader, start, JsonOptions())
+
+    def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> JsonSchemaCodec:
+        return JsonSchemaCodec(reader, reader, 0, options, prefix)
+
+    def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
+        return JsonSchemaConverter(node, options).checked
+
+
+JSON_SCHEMA = JsonSchemaFormat()
+
+
+@lru_cache(maxsize=256)
+def _records(document: SchemaDocument) -> tuple[RecordSchema, ...]:
+    root = document.root
+    if not is_object(shape := shape_of(root)):
+        raise NotARecord("the schema's top level must be an object")
+    choices = [root.under(keyword) for keyword in ("oneOf", "anyOf") if keyword in root.children]
+    members = [one for branch in (choices[0] if len(choices) == 1 else ()) for one in branch.under("$ref")]
+    if len(members) < 2 or len(members) < len(choices[0]) or not all(is_object(shape_of(m)) for m in members):
+        named = record_type(shape, _name(root) or "Record")
+        return (RecordSchema(JSON_SCHEMA, document.text, named.name, named, ParsedSchema(document)),)
+    shared = tuple(part for part in shape if isinstance(part, Subschema))
+    names = [_name(one) for one in members]
+    names = [name if names.count(name) == 1 else f"{name}{at}" for at, name in enumerate(names, 1)]
+    return tuple(
+        RecordSchema(
+            JSON_SCHEMA,
+            document.text,
+            name,
+            record_type(shared + shape_of(one), name),
+            ParsedSchema(document, one.uri),
+            in_union=True,
+        )
+        for one, name in zip(members, names, strict=True)
+    )
+
+
+def _name(one: Subschema) -> str:
+    """Its title, else that of what it refers to, else the end of its `$id` or of the reference to it."""
+    if isinstance(title := one.written.get("title"), str) and title.strip():
+        return title.strip()
+    own = one.uri if "#" in one.uri else str(one.written.get("$id", "")).removesuffix("#")
+    last = re.sub(r"(\.schema)?\.json$", "", unquote(re.split("[/:#]", own)[-1]))
+    return next(map(_name, one.under("$ref")), last)
+
+
+@lru_cache(maxsize=256)
+def _member_validators(document: SchemaDocument) -> list[Any]:
+    return [document.validator(one.parsed.member, zoneless=True) for one in _records(document)]
+
+
+@lru_cache(maxsize=8)
+def _syntax(start: int) -> JsonSchemaCodec:
+    anything = JSON_SCHEMA.parse("{}")
+    return JSON_SCHEMA.codec(anything, anything, start)
+
+
+def _reachable(sources: Iterable[Subschema]) -> list[Subschema]:
+    found = list(seen := set(sources))
+    for one in found:  # The list grows.
+        found += (more := set(one.under(*one.children)) - seen)
+        seen |= more
+    return found
+
+
+def _line(text: str, keys: list[str], then: str = "") -> int:
+    """Of the last of these keys, each after the one before it if it can be. `_` stands for any character."""
+    at = 0
+    for key in filter(None, keys):
+        pattern = re.compile(f'"{re.escape(key).replace("_", ".")}"\\s*:{then}')
+        found = pattern.search(text, at) or pattern.search(text)
+        at = found.start() + 1 if found else at
+    return text.count("\n", 0, at) + 1
