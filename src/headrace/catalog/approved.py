@@ -84,13 +84,18 @@ class ApprovedCatalog(Catalog):
         ).at(stream.major)
 
     def _output(self, output: MajorVersionOutput, version: Stream) -> MajorVersionOutput:
-        masked, schema_id = None, self._id(output.validated, version.schema)
-        if version.mask and (topic := masked_topic(version, self._prefix, output.since)):
-            masked = MaskedTopic(topic, self._id(topic, version.mask.schema), digest_of(version.mask.schema))
-        return replace(output, schema_id=schema_id, schema_digest=digest_of(version.schema), masked=masked)
+        topic = masked_topic(version, self._prefix, output.since)
+        masks = [own.mask and own.mask.schema for own in version.types]
+        masked = [
+            MaskedTopic(topic, self._id(topic, one), digest_of(one)) if topic and one else None
+            for one in masks
+        ]
+        return output.with_schemas(
+            version, [self._id(output.validated, own.schema) for own in version.types], masked
+        )
 
     def _id(self, topic: str, schema: RecordSchema) -> int:
-        if (key := (topic, schema.text)) not in self._ids:
+        if (key := (topic, digest_of(schema))) not in self._ids:
             found = self._registry.find(f"{topic}-value", schema)
             if found is None and not self._canary:
                 fix = "run `headrace apply --approved`" if topic.endswith(".masked") else "register it there"

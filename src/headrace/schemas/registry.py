@@ -117,10 +117,10 @@ class Registry:
         kind = found.schema.schema_type or DEFAULT_REGISTRY_TYPE
         return LatestSchema(found.schema_id, found.version, kind, tuple(rules))
 
-    def ids(self, subject: str) -> set[int | None]:
+    def ids(self, subject: str) -> set[int]:
         """The schema id of each of the subject's versions, also of deleted ones."""
         versions = self._call(lambda: self._client.get_versions(subject, deleted=True), _NO_SUBJECT)
-        return {self._version(subject, version).schema_id for version in versions or ()}
+        return {self._version(subject, version).schema_id or 0 for version in versions or ()}
 
     def find(self, subject: str, schema: RecordSchema) -> int | None:
         """The schema's id under that subject. Writes nothing."""
@@ -137,9 +137,9 @@ class Registry:
             return True
         writer = self.schema(latest.id)
         namesakes = (one for one in writer.format.records(writer) if one.name == schema.name)
-        return writer.format is schema.format and not schema.format.incompatibilities(
-            schema, next(namesakes, writer)
-        )
+        if writer.format is not schema.format:
+            return False
+        return all(one.tolerated for one in schema.format.incompatibilities(schema, next(namesakes, writer)))
 
     def register(self, subject: str, schema: RecordSchema) -> int:
         """Registers what it imports too. Raises Refused if the subject will not take it."""

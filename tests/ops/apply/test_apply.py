@@ -91,12 +91,12 @@ def test_someone_elses_validated_subject_must_hold_the_schema_already(deployment
         ("JSON", '{"type": "object"}', "JSON Schema"),
     ],
 )
-def test_protobuf_and_json_schema_subjects_are_refused_before_anything_is_made(
+def test_a_subject_of_another_format_is_refused_before_anything_is_made(
     deployment, registry, kind, text, name
 ):
     registry.register_schema(f"{deployment.env.prefix}events.raw-value", Schema(text, kind))
     write_stream(deployment.root, "a-fine-one")
-    with pytest.raises(ConfigError, match=f"{name}, which is not supported yet"):
+    with pytest.raises(Refused, match=f"it is {name}, and not Avro"):
         deployment.stream()
     assert made(deployment, registry) == ["events.raw-value"]
 
@@ -136,7 +136,7 @@ def test_an_interrupted_apply_is_finished_by_the_next(deployment, monkeypatch, o
 
     def interrupted(*arguments):
         result = original(*arguments)
-        if owner is Cluster or arguments[0].lacking:
+        if owner is Cluster or any(arguments[0].changes()):
             raise Unreachable("cut off")
         return result
 

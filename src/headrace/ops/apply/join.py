@@ -20,6 +20,7 @@ from headrace.contracts.join import Join
 from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError, Refused
 from headrace.ops.seek import move_of
+from headrace.schemas.output_subjects import OutputSubjects
 from headrace.schemas.registry import Registry
 
 
@@ -46,12 +47,20 @@ class JoinApplyPlan:
         self._missing = {role: name for role, name in topics.by_role().items() if name not in found}
         self._subject = f"{topics.matches}-value"
         exists = registry.latest(self._subject) is not None
+        self._keys = OutputSubjects(registry, self._manifest.sources[0], topics.matches)
         if self._old is None and (taken := [*found, *[self._subject] * exists]):
             raise ConfigError(
                 f"{taken[0]} exists, and the catalog does not know it as this join's; rename the join"
             )
         self._lacking = not exists or registry.find(self._subject, join.schema) is None
-        if self._lacking and exists and not registry.compatible(self._subject, join.schema):
+        # It follows its sides, which were checked, and to a registry any new JSON property is breaking.
+        self._unchecked = join.schema.format.is_json
+        if (
+            self._lacking
+            and exists
+            and not self._unchecked
+            and not registry.compatible(self._subject, join.schema)
+        ):
             raise Refused(
                 f"the registry finds the sides' new schemas incompatible with the subject {self._subject}"
             )
@@ -60,6 +69,8 @@ class JoinApplyPlan:
         yield from (f"create topic {name}" for name in self._missing.values())
         if self._lacking:
             yield f"register the schema of its matches under {self._subject}"
+        if self._keys.lacking_keys():
+            yield f"register the left side's key schemas under {self._keys.key_subject}"
 
     def notes(self) -> Iterator[str]:
         for name in sorted(self._behind):
@@ -71,11 +82,14 @@ class JoinApplyPlan:
     def execute(self) -> None:
         """Call it after the plans of the streams that the join reads."""
         self._catalog.compare_and_set(self._old, self._manifest)
+        if self._lacking and self._unchecked:
+            self._registry.accept_any(self._subject)
         done = replace(
             self._with_topics(),
             schema_id=self._registry.register(self._subject, self._join.schema),
             schema_digest=digest_of(self._join.schema),
         )
+        self._keys.add_keys(self._keys.lacking_keys())
         self._catalog.compare_and_set(self._manifest, done)
 
     def repairs(self) -> Iterator[str]:

@@ -54,13 +54,11 @@ class StreamApplyPlan:
         names = m.StreamTopics.of(stream, prefix, self._versions[stream.major].since)
         roles, self._masked = [*names.by_role().items()], dict[int, MaskedSubject]()
         for version in stream.versions:
-            output, mask = self._versions[version.major], version.mask
+            output = self._versions[version.major]
             roles += [("validated", output.validated)] if version is not stream else []
-            if mask and (topic := masked_topic(version, prefix, output.since)):
+            if topic := masked_topic(version, prefix, output.since):
                 roles.append(("masked", topic))
-                self._masked[version.major] = MaskedSubject(
-                    registry, topic, mask.schema, version.contract.personal
-                )
+                self._masked[version.major] = MaskedSubject(registry, topic, version)
         self._found = self._cluster.topics([name for _, name in roles])
         self.missing = {name for _, name in roles} - self._found.keys()
         manifest = self._starting_manifest(names)
@@ -84,8 +82,7 @@ class StreamApplyPlan:
                 yield f"create topic {topic.name}"
             if topic.raised_limit:
                 yield f"raise {_MAX_BYTES} of {topic.name} to {topic.wanted[_MAX_BYTES]}"
-        for subject, version in self._subjects.lacking:
-            yield f"register {version.pipeline.schema_file} under {subject}"
+        yield from self._subjects.changes()
         yield from self._schema_corrections()
         if manifest.keys.infers_home and not (keys := manifest.keys.updated(stream)).infers_home:
             yield f"set the home to {', '.join(keys.partitioned) or 'the Kafka key'}"
@@ -171,8 +168,10 @@ class StreamApplyPlan:
         versions = dict(manifest.editions)
         for major, subject in self._masked.items():
             if major in versions and versions[major].masked:
-                versions[major] = replace(versions[major], masked=subject.register())
-        versions |= {major: self._registered(self.stream.at(major)) for major in self._wrong_ids()}
+                ids = [self._planned.of(own).schema_id for own in subject.version.types]
+                made = versions[major].with_schemas(subject.version, ids, subject.register())
+                versions[major] = replace(versions[major], masked=made.masked, types=made.types)
+        versions |= {own.major: self._registered(self.stream.at(own.major)) for own in self._wrong_ids()}
         done = replace(
             manifest,
             editions=versions,
@@ -237,36 +236,33 @@ class StreamApplyPlan:
             yield f"register the masked schema under {subject}"
         for topic, fields in self._newly_masked().items():
             yield f"mask {', '.join(fields)} in {topic}"
-        for major in self._wrong_ids():
-            file = self.stream.at(major).pipeline.schema_file
-            yield f"correct the schema id of {file} to {self._subjects.ids[major]}"
+        for own in self._wrong_ids():
+            right = self._subjects.ids[own.major, own.type_name]
+            yield f"correct the schema id of {own.pipeline.schema_file} to {right}"
 
     def _newly_masked(self) -> dict[str, list[str]]:
         """By topic, the fields that it has not masked so far."""
         found = {one.topic: one.newly_masked(self._versions[n].masked) for n, one in self._masked.items()}
         return {topic: fields for topic, fields in found.items() if fields}
 
-    def _wrong_ids(self) -> dict[int, set[int]]:
-        """By major version: a stored id that is not the registry's for the very same schema."""
-        return {
-            major: {output.schema_id}
-            for major, schema_id in self._subjects.ids.items()
-            if (output := self._versions[major]).schema_id != schema_id
-            and output.schema_digest == m.digest_of(self.stream.at(major).schema)
-        }
+    def _wrong_ids(self) -> list[Stream]:
+        """The types whose stored id is not the registry's for the very same schema."""
+        types = ((own, self._planned.of(own)) for version in self.stream.versions for own in version.types)
+        return [
+            own
+            for own, stored in types
+            if self._subjects.ids.get((own.major, own.type_name), stored.schema_id) != stored.schema_id
+            and stored.schema_digest == m.digest_of(own.schema)
+        ]
 
     def _registered(self, version: Stream) -> m.MajorVersionOutput:
         output, masked = self._versions[version.major], self._masked.get(version.major)
-        schema_id = self._subjects.ids[version.major]
+        ids = [self._subjects.ids[version.major, own.type_name] for own in version.types]
+        wrong = {self._planned.of(own).schema_id for own in self._wrong_ids() if own.major == version.major}
         if self._manifest.applied and output.validated not in self._manifest.served:
             output = replace(output, began=now_ms() + int(m.MANIFEST_MAX_AGE_SECONDS * 1000))
-        return replace(
-            output,
-            schema_id=schema_id,
-            schema_digest=m.digest_of(version.schema),
-            masked=masked.register() if masked else None,
-            schema_ids=output.schema_ids - self._wrong_ids().get(version.major, set()) | {schema_id},
-        )
+        output = replace(output, schema_ids=output.schema_ids.difference(wrong).union(ids))
+        return output.with_schemas(version, ids, masked.register() if masked else [None] * len(ids))
 
     def _wrong_retention(self) -> list[_PlannedTopic]:
         """Our own topics whose retention is not yet the contract's.

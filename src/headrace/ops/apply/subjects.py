@@ -1,135 +1,197 @@
-"""The registry subjects of a stream's raw, validated and masked topics."""
+"""The registry subjects of a stream's raw, validated and masked topics.
+
+A subject is named by topic (`TOPIC-value`), by record (`RECORD`) or by both (`TOPIC-RECORD`). The outputs get
+the first, and the last too where the raw topic has it or there are several types. The second has no topic.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from headrace.catalog.manifest import Manifest, MaskedTopic, digest_of
 from headrace.contracts.odcs.personal import outermost
 from headrace.contracts.stream import Stream
-from headrace.core.errors import ConfigError, Refused
+from headrace.core.errors import Refused
 from headrace.schemas.format import RecordSchema
-from headrace.schemas.model.resolution import resolver
 from headrace.schemas.model.types import FieldError
 from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.output_subjects import OutputSubjects
 from headrace.schemas.registry import Registry
-from headrace.schemas.supported import format_in_registry, format_names
 
-_KINDS = {"PROTOBUF": "Protobuf", "JSON": "JSON Schema"}
+
+def producers_subject(registry: Registry, topic: str, version: Stream, own: Stream, ours: bool) -> str | None:
+    """The raw topic's subject that guards one type's evolution; None if producers frame nothing with it."""
+    if version.is_unframed or not version.pipeline.has_schema:
+        return None
+    by_topic, by_both = f"{topic}-value", f"{topic}-{own.schema.name}"
+    one_schema = len({one.schema.text for one in version.types}) == 1
+    usual = [by_topic, by_both] if one_schema else [by_both]
+    return (
+        usual[0]
+        if ours or version.pipeline.input == "json"
+        else next(filter(registry.latest, [*usual, own.schema.name]), None)
+    )
+
+
+def unenforced_rules(registry: Registry, subject: str) -> Iterator[str]:
+    if (latest := registry.latest(subject)) and latest.rules:
+        yield f"the rule set of the subject {subject} is not enforced: {', '.join(latest.rules)}"
 
 
 class SubjectsPlan:
     """Creating one writes nothing. Only subjects that `apply` created are ours, and ever altered."""
 
     def __init__(self, stream: Stream, registry: Registry, manifest: Manifest) -> None:
-        self._stream, self._registry, self._manifest = stream, registry, manifest
-        self._raw = f"{manifest.topics.raw}-value"
+        self._registry, self._manifest, self._latest = registry, manifest, cache(registry.latest)
+        self._stream, self._raw = stream, f"{manifest.topics.raw}-value"
         self.own = manifest.own_subjects
-        #: Each of `own` that lacks a version's schema, the older version first.
-        self.lacking: list[tuple[str, Stream]] = []
+        #: Each of `own` that lacks a type's schema, the older version first.
+        self._lacking: list[tuple[str, Stream]] = []
+        #: The raw topic's key schemas that a validated topic lacks.
+        self._keys: dict[OutputSubjects, list[int]] = {}
+        #: The subjects in which the registry checks producers' schemas.
+        self._guards: set[str] = set()
         #: The major versions whose schemas the raw subject takes only with its check turned off.
         self._forced: set[int] = set()
-        #: By major version: the id of its JSON and converted records. Complete after `register`.
-        self.ids: dict[int, int] = {}
+        self._notes: list[str] = []
+        #: By major version and type: the id of its JSON and converted records. Complete after `register`.
+        self.ids: dict[tuple[int, str], int] = {}
+        self._require_readable()
         for version in reversed(stream.versions):
-            self._plan(version)
+            for own in version.types:
+                self._plan_raw(version, own)
+                self._plan_validated(version, own)
+            self._plan_keys(version)
         #: The raw subject's level, if `register` must put it back. Store it before that is called.
         self.raw_level = manifest.raw_level
         if self._forced and self.raw_level is None:
             self.raw_level = registry.level(self._raw)
 
+    def changes(self) -> Iterator[str]:
+        lacking = (f"register {own.pipeline.schema_file} under {subject}" for subject, own in self._lacking)
+        yield from dict.fromkeys(lacking)
+        yield from (f"register the raw topic's key schemas under {one.key_subject}" for one in self._keys)
+
     def notes(self) -> Iterator[str]:
-        stream, raw = self._stream, self._raw
-        if stream.previous and raw not in self.own and self._registry.find(raw, stream.schema) is None:
-            yield (
-                f"the subject {raw} is not ours, and lacks {stream.pipeline.schema_file}. If it refuses "
-                "that, have its owner set its compatibility to NONE, register it and set the level back; "
-                "or let new producers use another subject"
-            )
+        yield from dict.fromkeys(self._notes)
 
     def register(self) -> None:
         try:
-            for subject, version in self.lacking:
+            for subject, own in self._lacking:
                 # A validated subject collects whatever producers use, in any order; raw guards evolution.
-                if subject != self._raw or version.major in self._forced:
+                if subject not in self._guards or (subject == self._raw and own.major in self._forced):
                     self._registry.accept_any(subject)
-                schema_id = self._registry.register(subject, version.schema)
-                if subject != self._raw:
-                    self.ids[version.major] = schema_id
+                schema_id = self._registry.register(subject, own.schema)
+                if subject == f"{self._manifest.of(own).topics.validated}-value":
+                    self.ids[own.major, own.type_name] = schema_id
         finally:
             if self.raw_level is not None:
                 self._registry.set_level(self._raw, self.raw_level)
+        for subjects, ids in self._keys.items():
+            subjects.add_keys(ids)
 
-    def _plan(self, version: Stream) -> None:
-        registry, topic, schema = self._registry, self._manifest.topics.raw, version.schema
-        raw, validated = self._raw, f"{self._manifest.of(version).topics.validated}-value"
-        existing = _existing_subjects(registry, raw, validated, schema.name, f"{topic}-{schema.name}")
-        if raw in existing and raw not in self.own and version.pipeline.input != "json":
-            self._require_readable()
-        wanted = [raw, validated] if topic in self._manifest.own_topics else [validated]
-        self.own |= set(wanted) - existing
-        ids = {one: registry.find(one, schema) if one in existing else None for one in wanted}
-        lacking = [one for one in wanted if ids[one] is None]
-        if (schema_id := ids[validated]) is not None:
-            self.ids[version.major] = schema_id
-        if validated in lacking and validated not in self.own:
-            raise Refused(
-                f"the subject {validated} is not ours to alter, and lacks {version.pipeline.schema_file}; "
-                "register it there"
+    def _claim(self, subject: str) -> bool:
+        """Whether it is ours, as it becomes if it does not exist."""
+        if not self._latest(subject):
+            self.own |= {subject}
+        return subject in self.own
+
+    def _find(self, subject: str, own: Stream) -> int | None:
+        return self._registry.find(subject, own.schema) if self._latest(subject) else None
+
+    def _plan_raw(self, version: Stream, own: Stream) -> None:
+        topic = self._manifest.topics.raw
+        ours = topic in self._manifest.own_topics
+        if not (subject := producers_subject(self._registry, topic, version, own, ours)):
+            return
+        self._guards.add(subject)
+        self._notes += unenforced_rules(self._registry, subject)
+        if self._find(subject, own) is not None:
+            return
+        if ours and self._claim(subject) and self._takes(subject, version, own):
+            self._lacking.append((subject, own))
+        elif version.previous:
+            self._notes.append(
+                f"the subject {subject} {'' if subject in self.own else 'is not ours, and '}lacks "
+                f"{own.pipeline.schema_file}. If it refuses that, have its owner set its compatibility to "
+                "NONE, register it and set the level back; or let new producers use another subject"
             )
-        if raw in lacking and raw in self.own:
-            self._check_evolution(version, raw in existing)
-        self.lacking += [(subject, version) for subject in lacking if subject in self.own]
 
-    def _check_evolution(self, version: Stream, exists: bool) -> None:
+    def _plan_validated(self, version: Stream, own: Stream) -> None:
+        topics, record = self._manifest.of(own).topics, own.schema.name
+        if (schema_id := self._find(subject := f"{topics.validated}-value", own)) is not None:
+            self.ids[own.major, own.type_name] = schema_id
+        elif self._claim(subject):
+            self._lacking.append((subject, own))
+        else:
+            file = own.pipeline.schema_file
+            raise Refused(f"the subject {subject} is not ours to alter, and lacks {file}; register it there")
+        if not version.is_unframed and (version.members or self._latest(f"{topics.raw}-{record}")):
+            subject = f"{topics.validated}-{record}"
+            self._lacking += [(subject, own)] * (self._claim(subject) and self._find(subject, own) is None)
+
+    def _plan_keys(self, version: Stream) -> None:
+        topics = self._manifest.of(version).topics
+        subjects = OutputSubjects(self._registry, topics.raw, topics.validated)
+        if f"{topics.validated}-value" in self.own and (lacking := subjects.lacking_keys()):
+            self._keys[subjects] = lacking
+
+    def _takes(self, subject: str, version: Stream, own: Stream) -> bool:
         """The registry cannot check several major versions in a subject: each must read its own last."""
-        last, file = self._manifest.editions[version.major], version.pipeline.schema_file
-        if version.previous and not last.schema_digest:
-            self._forced.add(version.major)
-        elif last.schema_digest and self._manifest.has_migrated:
-            if why := self._unreadable(last.schema_id, version):
-                raise Refused(f"{file} cannot read the last schema of version {version.major}: {why}")
-            self._forced.add(version.major)
-        elif exists and not self._registry.compatible(self._raw, version.schema):
-            raise Refused(
-                f"the registry finds {file} incompatible with the subject {self._raw}; "
-                "a breaking change needs a new major version, with the old one under `previous`"
-            )
+        applied, file = self._manifest.editions[version.major].schema_digest, own.pipeline.schema_file
+        if not (self._manifest.has_migrated if applied else version.previous):
+            if self._latest(subject) and not self._registry.compatible(subject, own.schema):
+                raise Refused(
+                    f"the registry finds {file} incompatible with the subject {subject}; "
+                    "a breaking change needs a new major version, with the old one under `previous`"
+                )
+            return True
+        if applied and (last := self._manifest.of(own).schema_id) and (why := self._unreadable(last, own)):
+            raise Refused(f"{file} cannot read the last schema of version {version.major}: {why}")
+        if subject != self._raw:
+            return self._registry.compatible(subject, own.schema)
+        self._forced.add(version.major)
+        return True
 
     def _require_readable(self) -> None:
         """Otherwise every record that the raw subject's producers write would be quarantined."""
-        if latest := self._registry.latest(self._raw):
-            reasons = [self._unreadable(latest.id, version) for version in self._stream.versions]
-            if all(reasons):
-                raise Refused(
-                    f"{self._stream.pipeline.schema_file} cannot read the latest schema of the subject "
-                    f"{self._raw}: {reasons[0]}"
-                )
+        stream, pipeline = self._stream, self._stream.pipeline
+        if self._raw in self.own or pipeline.input != "framed" or not (latest := self._latest(self._raw)):
+            return
+        readers = [own for version in stream.versions for own in version.types]
+        may_be_unlisted = stream.members or pipeline.other_types == "pass"
+        if may_be_unlisted and any(own.schema.format.registry_type == latest.kind for own in readers):
+            return
+        if all(reasons := [self._unreadable(latest.id, own) for own in readers]):
+            raise Refused(
+                f"{pipeline.schema_file} cannot read the latest schema of the subject {self._raw}: "
+                f"{reasons[0]}"
+            )
 
-    def _unreadable(self, schema_id: int, version: Stream) -> str | None:
+    def _unreadable(self, schema_id: int, own: Stream) -> str | None:
+        """Why the type can read none of that schema's records."""
         try:
-            resolver(self._registry.schema(schema_id).root, version.schema.root)
-        except FieldError as error:
-            return f"the field {error.path} {error}" if error.path else str(error)
+            writer = self._registry.schema(schema_id)
         except UnknownSchema as error:
             return str(error)
-        return None
-
-
-def _existing_subjects(registry: Registry, *subjects: str) -> set[str]:
-    latest = {subject: found for subject in subjects if (found := registry.latest(subject))}
-    for subject, found in latest.items():
-        if not format_in_registry(found.kind):
-            kind, known = _KINDS.get(found.kind, found.kind), format_names()
-            raise ConfigError(f"the subject {subject} is {kind}, which is not supported yet; only {known} is")
-    return set(latest)
+        if writer.format is not own.schema.format:
+            return f"it is {writer.format.name}, and not {own.schema.format.name}"
+        reasons = []
+        for record in sorted(writer.format.records(writer), key=lambda one: one.name != own.schema.name):
+            try:
+                writer.format.codec(record, own.schema)
+            except FieldError as error:
+                reasons.append(f"the field {error.path} {error}" if error.path else str(error))
+            else:
+                return None
+        return reasons[0]
 
 
 @dataclass(frozen=True)
 class MaskedSubject:
     registry: Registry
     topic: str
-    schema: RecordSchema
-    personal: frozenset[str]
+    version: Stream
 
     @property
     def name(self) -> str:
@@ -138,15 +200,21 @@ class MaskedSubject:
     def lacks_schema(self, manifest: Manifest) -> bool:
         if self.name not in manifest.own_subjects and self.registry.latest(self.name):
             raise Refused(f"the subject {self.name} is not ours to alter; delete it, or rename the stream")
-        return self.registry.find(self.name, self.schema) is None
+        masks = (own.mask for own in self.version.types if own.mask)
+        return any(self.registry.find(self.name, mask.schema) is None for mask in masks)
 
     def newly_masked(self, applied: MaskedTopic | None) -> list[str]:
         """The fields that the topic is not known to have masked so far."""
-        return outermost(self.personal - applied.personal) if applied else []
+        return outermost(self.version.contract.personal - applied.personal) if applied else []
 
-    def register(self) -> MaskedTopic:
+    def register(self) -> list[MaskedTopic | None]:
+        """For each of the version's types."""
+        types = self.version.types
+        return [self._register(own.mask.schema, own.contract.personal) if own.mask else None for own in types]
+
+    def _register(self, schema: RecordSchema, personal: frozenset[str]) -> MaskedTopic:
         """A newly tagged field changes its type, and no compatibility level may hold that up."""
-        if (schema_id := self.registry.find(self.name, self.schema)) is None:
+        if (schema_id := self.registry.find(self.name, schema)) is None:
             self.registry.accept_any(self.name)
-            schema_id = self.registry.register(self.name, self.schema)
-        return MaskedTopic(self.topic, schema_id, digest_of(self.schema), self.personal)
+            schema_id = self.registry.register(self.name, schema)
+        return MaskedTopic(self.topic, schema_id, digest_of(schema), personal)

@@ -20,6 +20,7 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.group_offsets import GroupOffsets
 from headrace.kafka.latest import last_records
 from headrace.kafka.records import offset_of, partition_of
+from headrace.ops.apply.subjects import producers_subject, unenforced_rules
 from headrace.ops.check.report import CheckFinding, CheckFindings, RuleImpact, SampleImpact
 from headrace.ops.check.workspace import CheckedWorkspace
 from headrace.pipelines.gate.offline import broken_rules
@@ -47,14 +48,12 @@ def check_live(
         topics, pipeline = StreamTopics.of(stream, env.prefix), stream.pipeline
         applied = manifest.editions if (manifest := catalog.find(name)) else {}
         # A new major version is expected not to fit, and `apply` makes room for it.
-        must_fit, subject = not stream.previous or stream.major in applied, f"{topics.raw}-value"
-        if must_fit and not _registry_accepts(registry, subject, stream):
+        must_fit = not stream.previous or stream.major in applied
+        ours = topics.raw in manifest.own_topics if manifest else not pipeline.topics.raw
+        verdicts = list(_registry_findings(registry, env, topics.raw, stream, ours))
+        findings.extend(one for one in verdicts if must_fit or one.severity != "error")
+        if must_fit and any(one.severity == "error" for one in verdicts):
             risky.add(name)
-            text = f"the registry of {env.name} finds the schema incompatible with the subject {subject}"
-            fix = "make the change compatible, or make it a new major version"
-            findings.append(
-                CheckFinding(pipeline.schema_file, 1, "error", "registry", text, fix, "", _PRODUCERS)
-            )
         for version in stream.versions:
             if version.major in applied:
                 findings.extend(_undeclared_consumers(version, env, groups, applied[version.major].validated))
@@ -72,6 +71,21 @@ def check_live(
                     CheckFinding(pipeline.contract, 1, "warning", "sample", text, fix, "", _PRODUCERS)
                 )
     return impacts, risky
+
+
+def _registry_findings(
+    registry: Registry, env: Environment, topic: str, stream: Stream, ours: bool
+) -> Iterator[CheckFinding]:
+    subjects = {producers_subject(registry, topic, stream, own, ours): own for own in stream.types}
+    for subject, own in subjects.items():
+        if not subject:
+            continue
+        for text in unenforced_rules(registry, subject):
+            yield CheckFinding(own.pipeline.schema_file, 1, "note", "unenforced", text, "")
+        if not _registry_accepts(registry, subject, own):
+            text = f"the registry of {env.name} finds the schema incompatible with the subject {subject}"
+            fix = "make the change compatible, or make it a new major version"
+            yield CheckFinding(own.pipeline.schema_file, 1, "error", "registry", text, fix, "", _PRODUCERS)
 
 
 def _registry_accepts(registry: Registry, subject: str, stream: Stream) -> bool:

@@ -65,7 +65,9 @@ class TopicInventory:
         registry = Registry(self._catalog.cluster.env.registry)
         for name, manifest in self.manifests.items():
             try:
-                registry.schema(manifest.schema_id)
+                types = manifest.types.values() if isinstance(manifest, Manifest) else ()
+                for one in types or [manifest]:
+                    registry.schema(one.schema_id)
             except UnknownSchema as error:
                 fix = "restore the registry's data, or name the registry that was applied to in headrace.toml"
                 yield Diagnosis("error", f"{name} was applied with a schema that is lost: {error}", fix)

@@ -133,7 +133,7 @@ class GateProcessor:
         result, versions = self._gate.process(first, states, canary)
         for version in versions:
             self._footprint.observe(version.decoded.parts)
-            self._writers.register(version, result.outputs[version.manifest.topics.validated])
+            self._writers.register(version, first, result.outputs[version.manifest.topics.validated])
         self._pause.pause_if_alarmed()
         return replace(result, deferred=[*result.deferred, *range(most, len(batch))])
 

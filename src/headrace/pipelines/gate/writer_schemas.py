@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache, partial
 from uuid import UUID
 
 from headrace.catalog.manifest import Manifest
@@ -13,13 +14,14 @@ from headrace.pipelines.processor.batch import RecordBatch
 from headrace.schemas.envelope import group_by_framing
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
+from headrace.schemas.output_subjects import OutputSubjects
 from headrace.schemas.registry import Registry
 
 #: Junk can name a new schema id in every record. A batch must not outlast the consumer's poll interval.
 MOST_LOOKUPS = 100
 _SLOWED = (
     "records name ever new schema ids, and each costs a request to the registry. A producer probably "
-    "sends Avro with no framing: find it in quarantine, under unknown_schema"
+    "sends records with no framing: find it in quarantine, under unknown_schema"
 )
 
 
@@ -32,6 +34,7 @@ class WriterSchemas:
         self._registry, self._own_subjects = registry, manifest.own_subjects
         #: By subject.
         self._registered: dict[str, set[int | UUID]] = {}
+        self._others = cache(partial(OutputSubjects, registry))
         self._own_id, self._lookups = manifest.schema_id, 0
         #: When the batch in hand had been read, and whether it is about to be processed again in part.
         self._read, self._again = time.monotonic(), False
@@ -60,16 +63,21 @@ class WriterSchemas:
         groups = group_by_framing([value or b"" for value in batch.values], batch.headers).framed
         return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
 
-    def register(self, version: VersionRecords, accepted: Sequence[OutputRecord]) -> None:
-        """Adds writers' schemas to the validated topic's subject, where stock consumers look them up."""
+    def register(self, version: VersionRecords, read: RecordBatch, accepted: Sequence[OutputRecord]) -> None:
+        """Adds writers' schemas to the validated topic's subjects, where stock consumers look them up."""
         manifest, used = version.manifest, version.decoded.writers
         subject = f"{manifest.topics.validated}-value"
-        registered = self._registered.setdefault(subject, {manifest.schema_id})
-        if subject in self._own_subjects and used - registered:
+        if subject not in self._own_subjects:
+            return
+        others = self._others(manifest.topics.raw, manifest.topics.validated)
+        others.follow_keys(read.keys, read.headers)
+        own = [manifest.of(one).schema_id for one in version.stream.types]
+        if used - (registered := self._registered.setdefault(subject, {*own})):
             groups = group_by_framing([one[0] or b"" for one in accepted], [one[4] for one in accepted])
             for ref in used.intersection(framing.ref for framing, _ in groups.framed) - registered:
                 try:
                     self._registry.adopt(subject, ref)
                 except Refused as error:
                     raise Blocked(f"{error} Set the compatibility of {subject} to NONE.") from None
+                others.add_by_record(ref)
                 registered.add(ref)
