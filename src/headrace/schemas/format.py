@@ -154,6 +154,10 @@ class GroupDecoder(ABC):
 class Codec(GroupDecoder):
     """Reads the records of one writer's schema, and writes those of one reader's."""
 
+    def with_options(self, options: JsonOptions) -> Codec:
+        """This codec under the contract's settings, which matter where framed records are JSON."""
+        return self
+
     @abstractmethod
     def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
         """By position, why a value is not a record of the writer's schema."""
@@ -259,6 +263,8 @@ class JsonOptions(NamedTuple):
     personal: Collection[str] = ()
     #: Whether unknown keys, and the text of truncated times, are kept.
     keep_unknown: bool = False
+    #: The paths whose columns are used. A valid value there that its column cannot hold is a violation.
+    read: Collection[str] = ()
 
 
 class DecodedGroup(NamedTuple):
