@@ -18,6 +18,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from headrace.core.errors import Finding
 from headrace.schemas.envelope import Framing, PackedValues, Positions, frame
 from headrace.schemas.forms import UnknownForms
 from headrace.schemas.model.columns import Array, build, to_frame, visible
@@ -215,6 +216,8 @@ class RecordSchema:
     selector: bytes = b""
     #: Whether it is a member of a top-level union. Its codec then reads and writes the union's tag too.
     in_union: bool = False
+    #: The rules in its files that the gate does not run, such as protovalidate's options.
+    unenforced: tuple[Finding, ...] = field(default=(), repr=False, compare=False)
 
     def prefix(self, schema_id: int) -> bytes:
         """The framing before each of its records."""
