@@ -43,6 +43,8 @@ class Format(ABC):
     suffix: str
     #: Whether its records are JSON, so that plain JSON input needs no conversion.
     is_json = False
+    #: Whether a record's bytes can be read only with its writer's schema, since they do not name its fields.
+    needs_writer = False
 
     @abstractmethod
     def parse(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
@@ -76,6 +78,10 @@ class Format(ABC):
     ) -> Iterator[WriterGroup]:
         """Splits values that name one schema by which of its `records` they are, with no Python for each."""
         yield WriterGroup(writer, framing.start, positions)
+
+    def as_record(self, message: object) -> tuple[str, dict[str, Any]] | None:
+        """The name and the fields of an object of the format's generated classes. None for any other."""
+        return None
 
     @abstractmethod
     def line_of(self, text: str, path: str) -> int:

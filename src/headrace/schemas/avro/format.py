@@ -44,6 +44,7 @@ _DOUBLE = struct.Struct("<d").pack
 
 class AvroFormat(Format):
     name, registry_type, suffix = "Avro", "AVRO", ".avsc"
+    needs_writer = True
 
     def parse(self, text: str, references: Mapping[str, str] = {}) -> RecordSchema:
         if len(text) + sum(map(len, references.values())) > MAX_FILE_BYTES:
