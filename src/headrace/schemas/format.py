@@ -87,6 +87,11 @@ class Format(ABC):
     def line_of(self, text: str, path: str) -> int:
         """The line of a schema file that declares the field, or the nearest that can be found."""
 
+    def locate(self, schema: RecordSchema, path: str, texts: Mapping[str, str]) -> tuple[str, int]:
+        """As `line_of`, with the file. `texts` has the schema's own file first, and then its `imports`."""
+        file, text = next(iter(texts.items()))
+        return file, self.line_of(text, path)
+
     @abstractmethod
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
         """The paths of the fields and types whose attributes, such as `confluent:tags`, match."""

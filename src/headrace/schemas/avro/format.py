@@ -33,7 +33,7 @@ from headrace.schemas.format import (
 from headrace.schemas.json.codec import JsonDecoder
 from headrace.schemas.json.records import JsonConverter
 from headrace.schemas.model.resolution import Incompatibility, same_storage, sources
-from headrace.schemas.model.types import NO_DEFAULT, Type, unrolled
+from headrace.schemas.model.types import NO_DEFAULT, Type, unrolled, within
 
 #: What parsing a schema of the wrong shape can raise, here or in fastavro.
 _INVALID = (SchemaParseException, ValueError, TypeError, AttributeError, RecursionError, OverflowError)
@@ -110,6 +110,16 @@ class AvroFormat(Format):
             if found := re.compile(rf'"name"\s*:\s*"{name}"').search(text, at):
                 at = found.end()
         return text.count("\n", 0, at) + 1
+
+    def locate(self, schema: RecordSchema, path: str, texts: Mapping[str, str]) -> tuple[str, int]:
+        holders = [one for one in schema.root.walk() if one.kind == "record" and within(path, one.path)]
+        for holder in reversed(holders) if schema.imports or schema.in_union else ():
+            declared = re.compile(rf'"name"\s*:\s*"([\w.]+\.)?{re.escape(holder.name.rpartition(".")[2])}"')
+            for file, text in texts.items():
+                if holder.path != (path or None) and (found := declared.search(text)):
+                    inside = self.line_of(text[found.start() :], path.removeprefix(holder.path))
+                    return file, text.count("\n", 0, found.start()) + inside
+        return super().locate(schema, path, texts)
 
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
         marked = {
