@@ -1,7 +1,7 @@
 """The inferred home: how a stream's Kafka keys are made from its records, where no file names a home."""
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.manifest import Manifest, home_is_fixed
+from headrace.catalog.manifest import Manifest, StreamKeys, home_is_fixed
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.key_formats import KeyFormat, KeyPart
 from headrace.contracts.stream import Stream
@@ -22,8 +22,9 @@ class InferredHome(StoredJson, frozen=True):
     #: Whether the gate has stopped to ask for `home`.
     asked: bool = False
 
-    def home(self, primary_key: tuple[str, ...], *, overrules_keys: bool) -> HomeKeyExtractor:
-        return HomeKeyExtractor((), primary_key, self.formats[0], overrules_keys, self.spellings)
+    def home(self, keys: StreamKeys, *, overrules_keys: bool) -> HomeKeyExtractor:
+        formats = self.formats[0], overrules_keys, self.spellings
+        return HomeKeyExtractor((), keys.primary, *formats, keys.primary_by_type)
 
     def moves_state(self, fields: tuple[str, ...], primary_key: tuple[str, ...]) -> bool:
         """Whether accepted records would have another home key under a home of these fields."""
@@ -45,7 +46,7 @@ def home_of(catalog: Catalog, manifest: Manifest) -> HomeKeyExtractor:
     keys = manifest.keys
     was_inferred = (keys.infers_home or keys.inferred_until) and not keys.partitioned
     if was_inferred and (inferred := read_inferred_home(catalog, manifest.stream)).formats:
-        return inferred.home(keys.primary, overrules_keys=keys.infers_home)
+        return inferred.home(keys, overrules_keys=keys.infers_home)
     return HomeKeyExtractor.of(keys)
 
 

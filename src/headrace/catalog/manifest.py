@@ -91,6 +91,10 @@ class StreamKeys(Struct, frozen=True):
         types = _type_keys(stream) if stream.members else ()
         return cls(stream.home, primary, keeps_state=stream.keeps_state, infers_home=infers, types=types)
 
+    @property
+    def primary_by_type(self) -> dict[str, tuple[str, ...]]:
+        return {one.name: one.primary for one in self.types}
+
     def state_prefix(self, own: "Stream") -> bytes:
         """Keeps a type's state apart from the others'. The first has none, as when it was the only one."""
         is_first = not self.types or self.types[0].name == own.type_name

@@ -48,5 +48,6 @@ class Contract:
         return f"{self.id}@{self.version}"
 
     def responsible(self, rule: str) -> Ownership:
-        """The owner and repair target of a rule or objective, or else those of the contract."""
-        return self.owners.get(rule, self.owners[""])
+        """The owner and repair target of a rule or objective, or else those of its type or the contract."""
+        of_type = self.owners.get(rule.partition("/")[0] + "/", self.owners[""])
+        return self.owners.get(rule, of_type)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from operator import methodcaller
 from typing import Any
 
@@ -37,7 +37,16 @@ class RecordDisplay:
         return plain_rows(frame, self.personal)
 
     def rows_by_position(self, decoded: DecodedBatch) -> dict[int, dict[str, Any]]:
-        return dict(zip(decoded.rows.tolist(), self.rows(decoded.frame), strict=True))
+        """Each record has the fields of its own type."""
+        rows = (zip(own.rows.tolist(), self.rows(own.frame), strict=True) for own in decoded.types)
+        return dict(chain.from_iterable(rows))
+
+    def types(self, decoded: DecodedBatch) -> dict[int, str]:
+        """By position: the type of each record, where there are several, or where its own is not listed."""
+        names = {at: self._type(name) for at, name in decoded.others.items()}
+        for own in decoded.types if len(decoded.types) > 1 else ():
+            names |= dict.fromkeys([*own.rows.tolist(), *own.violations], own.name)
+        return names
 
     def key(self, key: bytes | None) -> str | None:
         """Masked in a stream with any personal field, since the key may repeat that field."""
@@ -59,9 +68,15 @@ class RecordDisplay:
             return None
         return _text(value) if self.revealed else f"{MASK} ({len(value):,} bytes)"
 
+    def _type(self, name: str) -> str:
+        """A producer may write anything into the header that names it."""
+        return MASK if self.personal and _is_personal_name(name) else name
+
     def _header(self, name: str, value: str) -> str:
         if name == h.UNKNOWN_FIELDS:  # No contract says what is in it.
             return value if self.revealed else MASK
+        if name == h.TYPE:
+            return self._type(value)
         if name == h.GEOHASH:
             return MASK if self.personal and self.stream.has_personal_position else value
         return MASK if self.personal and not name.startswith(h.PREFIX) and name != h.ORIGIN else value

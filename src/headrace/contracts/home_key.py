@@ -3,8 +3,8 @@
 The partition is the one that Java's default partitioner gives. Stored state depends on all rules here.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Protocol, Self
 
@@ -29,6 +29,16 @@ def key_of(frame: pl.DataFrame, paths: Sequence[str]) -> pl.Series:
     return pl.select(pl.concat_str(escaped, separator="|")).to_series().cast(pl.Binary)
 
 
+def keys_by_type(decoded: DecodedBatch, paths: Sequence[Sequence[str]]) -> pl.Series:
+    """`key_of` for each row, with the `paths` of its own type. Null for a type that has none."""
+    return decoded.by_row(
+        [
+            key_of(own.columns(key), key) if key else pl.Series(dtype=pl.Binary).clear(len(own.rows))
+            for own, key in zip(decoded.types, paths, strict=True)
+        ]
+    )
+
+
 class _AppliedKeys(Protocol):
     """A manifest's `keys`."""
 
@@ -37,6 +47,9 @@ class _AppliedKeys(Protocol):
 
     @property
     def primary(self) -> tuple[str, ...]: ...
+
+    @property
+    def primary_by_type(self) -> Mapping[str, tuple[str, ...]]: ...
 
 
 @dataclass(frozen=True)
@@ -52,26 +65,35 @@ class HomeKeyExtractor:
     overrules_keys: bool = False
     #: A Kafka key in one of these formats counts as none.
     spellings: tuple[KeyFormat, ...] = ()
+    #: With several record types: the primary key of each, by its name.
+    primary_by_type: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, keys: _AppliedKeys) -> Self:
         """Ignores what the gate has inferred. That is enough to choose a partition to produce to."""
-        return cls(keys.partitioned, keys.primary, overrules_keys=bool(keys.partitioned))
+        return cls(
+            keys.partitioned,
+            keys.primary,
+            overrules_keys=bool(keys.partitioned),
+            primary_by_type=keys.primary_by_type,
+        )
 
     @property
     def paths(self) -> list[str]:
         """The fields that it may read."""
-        return [*self.fields, *self.primary_key, *fields_of(sum(self.spellings, self.key_format))]
+        primary = sum(self.primary_by_type.values(), self.primary_key)
+        return [*self.fields, *primary, *fields_of(sum(self.spellings, self.key_format))]
 
     def reads_values(self, keys: Sequence[bytes | None]) -> bool:
         """False where the Kafka keys are the home keys, so that nothing needs decoding."""
-        return self.overrules_keys or bool(self.spellings) or (bool(self.primary_key) and None in keys)
+        return self.overrules_keys or bool(self.spellings) or (self._has_primary and None in keys)
 
     def keys(self, decoded: DecodedBatch, keys: Sequence[bytes | None]) -> list[bytes | None]:
         """Each record's home key. A tombstone, or a record that did not decode, has its Kafka key."""
         if not self.reads_values(keys):
             return list(keys)
-        owns = self.own_keys(frame := decoded.columns(self.paths))
+        frame = decoded.columns(fields_of(sum(self.spellings, self.key_format)))
+        owns = self.own_keys(decoded)
         overrules = self.overrules_keys and has_fields(frame, self.key_format)
         if len(owns) == len(keys) and (overrules or keys.count(None) == len(keys)):
             return owns.to_list()
@@ -85,15 +107,20 @@ class HomeKeyExtractor:
                 homes[position] = own
         return homes
 
-    def own_keys(self, frame: pl.DataFrame) -> pl.Series:
+    def own_keys(self, decoded: DecodedBatch) -> pl.Series:
         """The home key that each row's values give. Where they give none, it is the primary key."""
+        primary = [self.primary_by_type.get(own.name, self.primary_key) for own in decoded.types]
         if self.key_format:
-            owns = render(self.key_format, frame)
+            owns = render(self.key_format, decoded.columns(self.paths))
         else:
-            owns = key_of(frame, self.fields or self.primary_key)
-        if owns.null_count() and self.primary_key:
-            return owns.fill_null(key_of(frame, self.primary_key))
+            owns = keys_by_type(decoded, [self.fields or key for key in primary])
+        if owns.null_count() and self._has_primary:
+            return owns.fill_null(keys_by_type(decoded, primary))
         return owns
+
+    @property
+    def _has_primary(self) -> bool:
+        return bool(self.primary_key) or any(self.primary_by_type.values())
 
 
 def home_partitions(homes: Sequence[bytes | None], partitions: int) -> list[int]:

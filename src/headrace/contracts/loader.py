@@ -42,14 +42,15 @@ def load_contract(
     columns: pl.Schema,
     recursions: Mapping[str, str] = {},
     personal: Collection[str] = (),
-    records: Collection[str] = (),
+    records: Mapping[str, Collection[str]] = {},
+    format_name: str = "Avro",
 ) -> Contract:
     """The contract for the record with that full name. `personal` has the paths that its schema marks.
 
-    `records` are all the stream's types, if it has several.
+    `records` has the paths of each of the stream's types, if it has several.
     Raises InvalidFiles with every fault of the file.
     """
-    contract = _open(document)
+    contract = _open(document, format_name)
     properties = bind_properties(
         _schema_object(contract["schema"], record, records), FrameField.record(columns)
     )
@@ -57,7 +58,7 @@ def load_contract(
     compiled = list(_with_unique_names([*compile_service_levels(contract), *compile_rules(layout)]))
     unknown_fields, retention = custom.read_unknown_fields(contract, layout), read_retention(contract)
     ownership = custom.read_ownership(properties[0].node, _ownership(contract))
-    consumers = custom.read_consumers(contract, layout)
+    consumers = custom.read_consumers(contract, layout, set().union(*records.values()))
     owners = {rule.name: custom.read_ownership(entry, ownership) for rule, entry in compiled if entry}
     if contract.findings.faults:
         raise InvalidFiles(finding for _, finding in contract.findings.faults)
@@ -111,9 +112,10 @@ def lint_without_schema(document: Document) -> tuple[ContractFindings, str | Non
     return contract.findings, _ownership(contract).owner
 
 
-def _open(document: Document) -> YamlNode:
+def _open(document: Document, format_name: str = "") -> YamlNode:
     """The parts of the file that fit the standard. Another major version has other keys, so it raises."""
-    contract = YamlNode(ContractFindings(document), document.data)
+    schema = format_name if format_name.endswith("Schema") else f"{format_name} schema".lstrip()
+    contract = YamlNode(ContractFindings(document, schema=schema), document.data)
     version = contract["apiVersion"]
     if version and not re.fullmatch(r"v3\.\d+\.\d+", version.text):
         message = f"apiVersion {version.text} is not version 3 of the standard; write one like v3.2.0"

@@ -37,14 +37,52 @@ _TARGET_TYPES = {
 }
 
 
+def migration_faults(stream: Stream) -> PipelineFaults:
+    """For a stream that has a previous version, of any number of types."""
+    settings = stream.pipeline.previous
+    assert stream.previous and settings
+    paired = [one for one in stream.types if one.previous]
+    if stream.previous.members or stream.members:
+        for name in sorted(
+            {one.type_name for one in stream.previous.types} - {one.type_name for one in stream.types}
+        ):
+            why = f"{stream.contract.label} has no schema object {name} for its records to be converted to"
+            yield ["previous", "contract"], f"{why}; keep that type under its name until the version retires"
+            return
+    for direction, sql in ("up", settings.up), ("down", settings.down):
+        used = {key for one in paired for key in expressions_of(one, direction)}
+        for key in sql.keys() - used:
+            message = f"{direction}.{key} names no field of a type that both versions have"
+            yield ["previous", direction, key], message
+    for own in paired:
+        lead = f"{own.type_name}: " if own.is_member else ""
+        yield from ((place, lead + message) for place, message in Migration(own).faults())
+
+
+def expressions_of(own: Stream, direction: str) -> dict[str, tuple[str, str]]:
+    """Those of `up` or `down` that hold for one type: by their key, the field and the SQL.
+
+    With several types, `paid/total` is for that type, and `total` for each that gets such a field.
+    """
+    settings = own.pipeline.previous
+    assert own.previous and settings
+    sql, target = (settings.up, own) if direction == "up" else (settings.down, own.previous)
+    paths, found = {path.lower() for path in target.paths}, {}
+    for key, expression in sorted(sql.items(), key=lambda pair: own.is_member and "/" in pair[0]):
+        name = key.removeprefix(own.rule_name(""))
+        if not own.is_member or name != key or name.lower() in paths:
+            found[key] = name, expression
+    return found
+
+
 class Migration:
-    """Both conversions of a stream that has a previous version."""
+    """Both conversions of one record type that has a previous version."""
 
     def __init__(self, stream: Stream) -> None:
         assert stream.previous and stream.pipeline.previous
         self._new, self._old, self._settings = stream, stream.previous, stream.pipeline.previous
-        self.up = Conversion("up", self._old, stream, self._settings.up)
-        self.down = Conversion("down", stream, self._old, self._settings.down)
+        self.up = Conversion("up", self._old, stream, dict(expressions_of(stream, "up").values()))
+        self.down = Conversion("down", stream, self._old, dict(expressions_of(stream, "down").values()))
 
     def faults(self) -> PipelineFaults:
         old, new = self._old, self._new

@@ -1,6 +1,6 @@
 """Builds a stream from its record types: which they are, a stream for each, and the view over all of them."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from headrace.config.documents import Document
@@ -8,8 +8,9 @@ from headrace.contracts.contract import Contract
 from headrace.contracts.loader import described_records, load_contract
 from headrace.contracts.odcs.personal import has_personal_attribute
 from headrace.contracts.pipeline import Pipeline
+from headrace.contracts.rules.objectives import Objective
 from headrace.contracts.stream import Stream
-from headrace.core.errors import InvalidFiles
+from headrace.core.errors import Finding, InvalidFiles
 from headrace.schemas.format import RecordSchema, SchemaReference
 from headrace.schemas.model.merged import merged_record
 
@@ -22,12 +23,14 @@ def stream_of(
 ) -> Stream:
     """`schemas` has the first record of each of the pipeline's files. Raises InvalidFiles."""
     chosen, types, faults = _chosen(schemas, written), [], []
-    names = [schema.name for _, schema in chosen] if len(chosen) > 1 else []
+    names = {schema.name: schema.paths for _, schema in chosen} if len(chosen) > 1 else {}
     for files, schema in chosen:
         own = pipeline.model_copy(update={"schema_files": files})
         personal = schema.format.annotated_paths(schema, has_personal_attribute)
         try:
-            contract = load_contract(written, schema.name, schema.columns, schema.recursions, personal, names)
+            contract = load_contract(
+                written, schema.name, schema.columns, schema.recursions, personal, names, schema.format.name
+            )
             types.append(Stream(name, own, schema, contract, is_member=bool(names)))
         except InvalidFiles as error:
             faults += error.findings
@@ -35,19 +38,17 @@ def stream_of(
         raise InvalidFiles(dict.fromkeys(faults))
     if not names:
         return types[0]
+    types = _sharing_transitions(types)
     whole = Stream(name, pipeline, _merged_schema(types), _merged_contract(types), members=tuple(types))
-    return _without(whole, _paths(whole))
+    return _without(whole, whole.paths)
 
 
 def with_previous(stream: Stream, previous: Stream) -> Stream:
-    """Pairs each type with the one of its name in the previous version. Two lone types need no like names."""
-    previous = _without(previous, _paths(stream))
-    members = (replace(one, previous=_counterpart(one, previous)) for one in stream.members)
+    """Pairs each type with the one of its name in the previous version."""
+    previous = _without(previous, stream.paths)
+    by_name = {one.type_name: one for one in previous.types}
+    members = (replace(one, previous=by_name.get(one.type_name)) for one in stream.members)
     return replace(stream, previous=previous, members=tuple(members))
-
-
-def _counterpart(own: Stream, other: Stream) -> Stream | None:
-    return next((one for one in other.types if one.type_name == own.type_name), None)
 
 
 def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_FileRecord]:
@@ -69,14 +70,24 @@ def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_Fil
     return [chosen[name] for name in described]
 
 
-def _paths(stream: Stream) -> set[str]:
-    return {path for one in stream.types for path in one.schema.paths}
-
-
 def _without(stream: Stream, paths: Set[str]) -> Stream:
     """Takes from the pipeline of each type the settings that name those of the `paths` which it lacks."""
-    pipeline = stream.pipeline.without(paths - _paths(stream))
+    pipeline = stream.pipeline.without(paths - stream.paths)
     return replace(stream, pipeline=pipeline, members=tuple(_without(one, paths) for one in stream.members))
+
+
+def _sharing_transitions(types: Sequence[Stream]) -> list[Stream]:
+    """A rule over the types is written under one schema object, and holds for each type that it names."""
+    rules = [rule for one in types for rule in one.contract.transitions if rule.is_over_types]
+    if len(rules) > 1:
+        message = f"{rules[0].name} already runs over the types, and a key has one state; merge the two rules"
+        raise InvalidFiles([replace(next(iter(rules[1].states.values())), message=message)])
+
+    def shared(own: Stream) -> Stream:
+        more = [one for one in rules if own.type_name in one.states and one not in own.contract.transitions]
+        return replace(own, contract=replace(own.contract, transitions=(*own.contract.transitions, *more)))
+
+    return list(map(shared, types))
 
 
 def _merged_schema(types: Sequence[Stream]) -> RecordSchema:
@@ -94,7 +105,19 @@ def _merged_schema(types: Sequence[Stream]) -> RecordSchema:
 def _merged_contract(types: Sequence[Stream]) -> Contract:
     """A key counts if all types have the same. A field is personal if it is in any type."""
     contracts = [one.contract for one in types]
-    first = contracts[0]
+    first, objectives = contracts[0], dict(_objectives(types))
+    transitions = {
+        (name, rule.path): replace(rule, name=name)
+        for one in types
+        for rule in one.contract.transitions
+        for name in [rule.name if rule.is_over_types else one.rule_name(rule.name)]
+    }
+    owners = {
+        name: owner
+        for one in reversed(types)
+        for rule, owner in one.contract.owners.items()
+        for name in (rule, one.rule_name(rule))
+    }
     return replace(
         first,
         type_name="",
@@ -105,9 +128,24 @@ def _merged_contract(types: Sequence[Stream]) -> Contract:
         forbids_unknown=all(one.forbids_unknown for one in contracts),
         drops_unknown=all(one.drops_unknown for one in contracts),
         rules=tuple(replace(r, name=one.rule_name(r.name)) for one in types for r in one.contract.rules),
-        transitions=tuple(rule for one in contracts for rule in one.transitions),
+        transitions=tuple(transitions.values()),
+        objectives=tuple(replace(objective, name=name) for name, objective in objectives.items()),
+        consumers=tuple({each.name: each for one in contracts for each in one.consumers}.values()),
+        owners=owners,
         unenforced=tuple(sorted({finding for one in contracts for finding in one.unenforced})),
     )
+
+
+def _objectives(types: Sequence[Stream]) -> Iterator[tuple[str, Objective]]:
+    """By a name of its own. Each type's contract has the service levels, which then come to one."""
+    places: dict[str, Finding] = {}
+    for own in types:
+        for one in own.contract.objectives:
+            if one.reads_fields:
+                yield own.rule_name(one.name), replace(one, type_name=own.type_name)
+            else:
+                is_first = places.setdefault(one.name, one.place) == one.place
+                yield one.name if is_first else own.rule_name(one.name), one
 
 
 def _shared(keys: Iterable[tuple[str, ...]]) -> tuple[str, ...]:

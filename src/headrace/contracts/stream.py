@@ -16,11 +16,12 @@ from headrace.contracts.pipeline import LIMIT_SCOPES, Pipeline
 from headrace.contracts.rules.objectives import Counterpart
 from headrace.contracts.rules.rule import RuleSet
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
-from headrace.schemas.decoder import Decoder
+from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.format import JsonOptions, RecordSchema, SchemaLookup
 from headrace.schemas.masks import Mask
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps, within
+from headrace.schemas.model.violations import Violation
 from headrace.schemas.reader_types import ReaderType, typed_rule
 
 #: What is wrong with a pipeline file: for each fault, the path of its key and a message.
@@ -55,8 +56,8 @@ class Stream:
     is_member: bool = False
 
     def __post_init__(self) -> None:
-        """Raises InvalidFiles if a transitions rule names a state that the schema's enum lacks."""
-        if not self.members and (findings := list(_unknown_states(self))):
+        """Raises InvalidFiles if a transitions rule names a state that no record can have."""
+        if findings := list(_unknown_states(self)):
             raise InvalidFiles(findings)
 
     @property
@@ -72,6 +73,18 @@ class Stream:
     def rule_name(self, rule: str) -> str:
         """As violations have it: `paid/required` for one of several types."""
         return typed_rule(self.type_name, rule) if self.is_member else rule
+
+    def typed(self, decoded: DecodedBatch, found: dict[int, list[Violation]]) -> dict[int, list[Violation]]:
+        """The violations of a batch, each under its `rule_name` for the type of its record."""
+        for position, each in found.items() if self.members else ():
+            if (index := decoded.type_at(position)) is not None:
+                found[position] = [one._replace(rule=self.types[index].rule_name(one.rule)) for one in each]
+        return found
+
+    @property
+    def has_primary_key(self) -> bool:
+        """Whether any of its types has one."""
+        return any(one.contract.primary_key for one in self.types)
 
     @cached_property
     def major(self) -> int:
@@ -106,8 +119,7 @@ class Stream:
 
     @property
     def keeps_state(self) -> bool:
-        contracts = (one.contract for version in self.versions for one in version.types)
-        return any(contract.primary_key or contract.transitions for contract in contracts)
+        return any(one.has_primary_key or one.contract.transitions for one in self.versions)
 
     @cached_property
     def home(self) -> tuple[str, ...]:
@@ -118,6 +130,8 @@ class Stream:
         pipeline, contract = self.pipeline, self.contract
         if pipeline.home is not None:
             return contract.primary_key if pipeline.home == "primaryKey" else pipeline.home_paths
+        if self.members:
+            return next(filter(None, (one.home for one in self.members)), ())
         differs_in_repeats = any(overlaps(path, pipeline.dedupe.ignore) for path in contract.partitioned)
         return () if differs_in_repeats or _is_storage_partitioning(self) else contract.partitioned
 
@@ -131,7 +145,7 @@ class Stream:
     def lifetime_ms(self) -> int:
         """How long after a record's arrival its state can still decide a verdict."""
         lifetimes = [rule.lifetime_ms for one in self.versions for rule in one.contract.transitions]
-        if self.contract.primary_key or not lifetimes:
+        if self.has_primary_key or not lifetimes:
             lifetimes.append(milliseconds(self.pipeline.dedupe.window))
         return max(lifetimes)
 
@@ -139,6 +153,8 @@ class Stream:
     def moves_within_primary_key(self) -> bool:
         """Whether records with one primary key can be accepted in several states of a transitions rule."""
         dedupe, contract = self.pipeline.dedupe, self.contract
+        if contract.transitions and all(rule.is_over_types for rule in contract.transitions):
+            return True
         changes = bool(dedupe.version) or dedupe.updates == "accept"
         return changes and not any(rule.path in contract.primary_key for rule in contract.transitions)
 
@@ -162,6 +178,11 @@ class Stream:
             + back * 3_600_000
             for back in (0, 24)
         )
+
+    @cached_property
+    def paths(self) -> frozenset[str]:
+        """Those of all its types, even where they differ too much for the merged `schema`."""
+        return frozenset().union(*(one.schema.paths for one in self.types))
 
     def dtype(self, path: str) -> pl.DataType:
         """The column type of a field that lies outside any array or map."""
@@ -205,6 +226,8 @@ class Stream:
         if place := self.pipeline.geohash:
             yield from _field_faults(self, ["geohash", "lat"], place.lat, "a number")
             yield from _field_faults(self, ["geohash", "lon"], place.lon, "a number")
+        if not self.pipeline.has_schema and self.pipeline.input != "json":
+            yield ["input"], "with no `schema`, the input is JSON; remove `input`, or name a schema"
         for check in (_dedupe_faults, _home_faults, _mask_faults, _rate_limit_faults):
             yield from check(self)
 
@@ -251,20 +274,25 @@ def _is_time(prop: Property) -> bool:
 
 def _unknown_states(stream: Stream) -> Iterator[Finding]:
     for rule in stream.contract.transitions:
+        if stream.is_member if rule.is_over_types else stream.members:
+            continue  # The whole stream knows the types, and each type its own enums.
         symbols = node.present.symbols if (node := stream.schema.root.at(rule.path)) else ()
+        what = f"in the {stream.schema.format.name} enum of {rule.path}"
+        if rule.is_over_types:
+            symbols, what = tuple(one.type_name for one in stream.types), "the name of a type's schema object"
         for state, place in rule.states.items():
             if symbols and state not in symbols:
                 hint = suggestion(state, symbols) or "; add it there, or remove it here"
-                yield replace(place, message=f"{state} is not in the Avro enum of {rule.path}{hint}")
+                yield replace(place, message=f"{state} is not {what}{hint}")
 
 
 def _dedupe_faults(stream: Stream) -> PipelineFaults:
     pipeline = stream.pipeline
     yield from _field_faults(stream, ["dedupe", "version"], pipeline.dedupe.version, "a single value")
     for index, path in enumerate(pipeline.dedupe.ignore):
-        if all(path not in one.schema.paths for one in stream.versions):
+        if all(path not in one.paths for one in stream.versions):
             yield ["dedupe", "ignore", index], _no_such_field(stream, path)
-    if "dedupe" in pipeline.model_fields_set and not stream.contract.primary_key:
+    if "dedupe" in pipeline.model_fields_set and not stream.has_primary_key:
         fix = f"mark a field `primaryKey: true` in {pipeline.contract}"
         yield ["dedupe"], f"dedupe needs a primary key: {fix}"
 
@@ -277,15 +305,25 @@ def _home_faults(stream: Stream) -> PipelineFaults:
         if any(within(path, ignored) for ignored in pipeline.dedupe.ignore):
             yield key, f"{path} is in dedupe.ignore, so a repeat could have another home; choose one"
     if pipeline.home == "primaryKey" and not primary:
-        yield key, f"there is no primary key: mark a field `primaryKey: true` in {pipeline.contract}"
+        if stream.has_primary_key:
+            yield key, "the types have different primary keys; set `home` to a field that they share"
+        else:
+            yield key, f"there is no primary key: mark a field `primaryKey: true` in {pipeline.contract}"
+    for own in stream.members:
+        if lacking := [path for path in stream.home if path in stream.paths - own.paths]:
+            fix = "set `home` to a field that all types have, or to `key`"
+            yield key, f"{own.type_name} has no field {lacking[0]}, and all types need one home; {fix}"
+        elif own.home not in ((), stream.home) and not pipeline.home:
+            yield key, "the types mark different fields as `partitioned`; set `home` to the one that counts"
     if pipeline.tombstones == "pass" and stream.home not in ((), contract.primary_key):
         what = "home" if pipeline.home else f"the partitioned field of {pipeline.contract}"
         reason = "a tombstone has only its Kafka key to find its home by, so with `tombstones: pass`"
         yield ["tombstones"], f"{reason} {what} must be the primary key; or set `home: key`"
     home_is_primary = primary and (primary <= set(stream.home) or pipeline.tombstones == "pass")
+    over_fields = any(not rule.is_over_types for rule in contract.transitions)
     if fixed := next((rule.path for rule in contract.transitions if rule.path in stream.home), None):
         yield key, f"{fixed} is part of the home key, so it never moves; set `home` to another field"
-    elif contract.transitions and home_is_primary and not stream.moves_within_primary_key:
+    elif over_fields and home_is_primary and not stream.moves_within_primary_key:
         fix = "set `home` to the field that they share, or set dedupe.updates: accept"
         yield key, f"the home key is the primary key, so transitions would never see a second record; {fix}"
 
@@ -298,14 +336,15 @@ def _mask_faults(stream: Stream) -> PipelineFaults:
         yield ["masked"], f"there is nothing to mask: tag a field `pii` in {pipeline.contract}"
     for index, path in enumerate(pipeline.masked.hash):
         key: Location = ["masked", "hash", index]
-        if path not in stream.schema.paths:
-            if not (stream.previous and path in stream.previous.contract.personal):
-                yield key, _no_such_field(stream, path)
-        elif path not in personal:
-            yield key, f"{path} is not personal; tag it `pii` in {pipeline.contract}"
-        elif path not in stream.mask.hashable:
-            but = "none in a union of several types, a recursive type or a map with personal keys"
-            yield key, f"only a single value can be hashed, like customer.email or emails[], and {but}"
+        if path not in stream.paths and not (stream.previous and path in stream.previous.contract.personal):
+            yield key, _no_such_field(stream, path)
+        for own in (one for one in stream.types if path in one.paths):
+            if path not in own.contract.personal:
+                where = f" in {own.type_name}" if own.is_member else ""
+                yield key, f"{path} is not personal{where}; tag it `pii` in {pipeline.contract}"
+            elif own.mask and path not in own.mask.hashable:
+                but = "none in a union of several types, a recursive type or a map with personal keys"
+                yield key, f"only a single value can be hashed, like customer.email or emails[], and {but}"
 
 
 def _rate_limit_faults(stream: Stream) -> PipelineFaults:
@@ -329,11 +368,15 @@ def _rate_limit_faults(stream: Stream) -> PipelineFaults:
 def _field_faults(stream: Stream, key: Location, path: str | None, wanted: str) -> PipelineFaults:
     if path is None:
         return
-    if path not in stream.schema.paths:
+    if path not in stream.paths:
         yield key, _no_such_field(stream, path)
+    elif path not in stream.schema.paths:
+        names = ", ".join(one.type_name for one in stream.types if path in one.paths)
+        yield key, f"{path} must be of one kind in all the types that have it: {names}"
     elif not is_plain(path) or not _FIELD_TYPES[wanted](stream.dtype(path)):
         yield key, f"{path} must be {wanted}, outside any array or map"
 
 
 def _no_such_field(stream: Stream, path: str) -> str:
-    return f"{stream.pipeline.schema_file} has no field {path}{suggestion(path, stream.schema.paths)}"
+    lead = "no type has the" if stream.members else f"{stream.pipeline.schema_file} has no"
+    return f"{lead} field {path}{suggestion(path, stream.paths)}"

@@ -50,7 +50,7 @@ class Workspace:
         return _load_all(self.join, self.join_names())
 
     def stream(self, name: str) -> Stream:
-        from headrace.contracts.migration import Migration
+        from headrace.contracts.migration import migration_faults
         from headrace.contracts.pipeline import Pipeline
         from headrace.contracts.record_types import with_previous
 
@@ -63,7 +63,7 @@ class Workspace:
             own = {"contract": old.contract, "schema_files": old.schema_files, "previous": None}
             previous = self._version(name, pipeline.model_copy(update=own), document, ["previous"])
             stream = with_previous(stream, previous)
-        _raise_faults(document, [*stream.faults(), *(Migration(stream).faults() if old else ())])
+        _raise_faults(document, [*stream.faults(), *(migration_faults(stream) if old else ())])
         return stream
 
     def join(self, name: str) -> Join:
@@ -140,7 +140,7 @@ class Workspace:
 
 
 def _raise_faults(document: Document, faults: Iterable[tuple[Location, str]]) -> None:
-    if findings := [document.finding(*fault) for fault in faults]:
+    if findings := list(dict.fromkeys(document.finding(*fault) for fault in faults)):
         raise InvalidFiles(findings)
 
 

@@ -47,6 +47,7 @@ from headrace.schemas.reader_types import UNKNOWN_TYPE, ReaderType, by_type_head
 _LIKELY_IDS = 2**20
 #: A registry's ids lie closer together than this.
 _ID_RANGE = 2**24
+_NAME_CHARS = 200
 _FINDINGS = [*(each.name for each in fields(DecodeFindings)), "others"]
 
 
@@ -318,6 +319,17 @@ class Decoder:
         decoded = self.decode([values[at] for at in positions], [headers[at] for at in positions])
         return decoded.placed(positions)
 
+    def type_names(
+        self, values: PackedValues, headers: HeaderTable, positions: Positions
+    ) -> NDArray[np.object_]:
+        """By position, for those records with no framing: the type that each names or fits, else empty."""
+        names = np.full(len(values), "", object)
+        for named, own in by_type_header(self._types, headers, positions):
+            for group in self._by_fit(values, own) if named is None else [_TypedGroup(named, own)]:
+                if isinstance(group.type, int):
+                    names[group.positions] = self._types[group.type].name
+        return names
+
     def _batch_of(
         self, own: ReaderType, found: DecodeFindings, parts: list[DecodedGroup], writers: set[int | UUID]
     ) -> DecodedBatch:
@@ -332,14 +344,14 @@ class Decoder:
     def _with_untyped(self, rest: DecodedBatch, why: str | Violation, group: _TypedGroup) -> DecodedBatch:
         positions = group.positions.tolist()
         if isinstance(why, str):
-            rest.others.update(dict.fromkeys(positions, why))
+            rest.others.update(dict.fromkeys(positions, why := why[:_NAME_CHARS]))
             # JSON that would have to be converted cannot pass as it is.
             is_json = self._always_json and self._unframed
             if self._passes_others and group.writer and not self._unframed:
                 return replace(rest, writers=rest.writers | {group.framing.ref})
             if self._passes_others and (group.writer or is_json):
                 return rest
-            named = f"the type {why[:100]}" if group.framing.ref else f"the type in the header {h.TYPE}"
+            named = f"the type {why}" if group.framing.ref else f"the type in the header {h.TYPE}"
             why = Violation(UNKNOWN_TYPE, "", f"{named} is not one of the pipeline's: {self._names}")
         rest.violations.update({at: [why] for at in positions})
         return rest
@@ -364,16 +376,14 @@ class Decoder:
                 yield from self._framed_groups(framing, values, positions)
         if groups.json:
             for named, positions in by_type_header(self._types, headers, np.array(groups.json, np.intp)):
-                yield from (
-                    self._by_fit(values, positions) if named is None else [_TypedGroup(named, positions)]
-                )
+                if named is None and self._several:
+                    yield from self._by_fit(values, positions)
+                else:
+                    yield _TypedGroup(0 if named is None else named, positions)
 
     def _by_fit(self, values: PackedValues, positions: Positions) -> Iterator[_TypedGroup]:
         """JSON with no header is of the one type whose schema it meets."""
-        if not self._several:
-            yield _TypedGroup(0, positions)
-            return
-        fits = np.array([_fits(self._json(at), values, positions) for at in range(len(self._types))])
+        fits = np.array([self._json(at).fits(values, positions) for at in range(len(self._types))])
         count, fix = fits.sum(axis=0), f"name one in the header {h.TYPE}: {self._names}"
         groups = [
             *(_TypedGroup(at, positions[own & (count == 1)]) for at, own in enumerate(fits)),
@@ -427,7 +437,7 @@ class Decoder:
                 yield _TypedGroup(writer, own)
                 continue
             # With one type and nothing to pass, its codec says why another writer will not do.
-            index = type_of_writer(self._types, writer) if self._several or self._passes_others else 0
+            index = type_of_writer(readers, writer) if self._several or self._passes_others else 0
             yield _TypedGroup(
                 writer.name if index is None else index, own, writer, framing._replace(start=start)
             )
@@ -472,11 +482,6 @@ class Decoder:
                 message = f"under schema {ref}, the {'field' if error.path else 'record'} {error}"
                 self._codecs[key] = Violation("wrong_schema", error.path, message)
         return self._codecs[key]
-
-
-def _fits(decoder: GroupDecoder, values: PackedValues, positions: Positions) -> NDArray[np.bool_]:
-    decoder.decode(values, positions, findings := DecodeFindings())
-    return ~np.isin(positions, list(findings.violations))
 
 
 @lru_cache(maxsize=1024)

@@ -30,10 +30,10 @@ def short_name(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def type_of_writer(types: Sequence[ReaderType], writer: RecordSchema) -> int | None:
+def type_of_writer(readers: Sequence[RecordSchema], writer: RecordSchema) -> int | None:
     """The one with the writer's name; else, as Avro resolves, with its short name or that as an alias."""
-    exact = [at for at, one in enumerate(types) if one.schema.name == writer.name]
-    names = ({*map(short_name, (one.schema.name, *one.schema.root.aliases))} for one in types)
+    exact = [at for at, one in enumerate(readers) if one.name == writer.name]
+    names = ({*map(short_name, (one.name, *one.root.aliases))} for one in readers)
     found = exact or [at for at, own in enumerate(names) if short_name(writer.name) in own]
     return found[0] if len(found) == 1 else None
 

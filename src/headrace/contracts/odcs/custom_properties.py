@@ -3,7 +3,7 @@
 `overrides` is read in `contracts.overrides`, which governance imports without Polars.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import date, timedelta
 from typing import NamedTuple
 
@@ -72,8 +72,13 @@ def read_ownership(holder: YamlNode, inherited: Ownership) -> Ownership:
     return Ownership(owner, within)
 
 
-def read_consumers(contract: YamlNode, layout: RecordLayout) -> tuple[DeclaredConsumer, ...]:
-    """The declared consumers. Also reports a `semantics` or `removeAfter` that is misplaced or faulty."""
+def read_consumers(
+    contract: YamlNode, layout: RecordLayout, elsewhere: Collection[str] = ()
+) -> tuple[DeclaredConsumer, ...]:
+    """The declared consumers. Also reports a `semantics` or `removeAfter` that is misplaced or faulty.
+
+    `elsewhere` are the paths of the stream's other types, which a consumer may read too.
+    """
     whole, *fields = (prop.node for prop in layout.properties)
     for holder in (contract, whole):
         _check_placement(holder, (CONSUMERS, SEMANTICS), "belongs on a field")
@@ -84,7 +89,7 @@ def read_consumers(contract: YamlNode, layout: RecordLayout) -> tuple[DeclaredCo
     for entry in (*_consumer_entries(contract), *_consumer_entries(whole)):
         if entry["name"].text in found:
             entry.fault(f"the consumer {entry['name'].text} is declared twice; merge the two")
-        found[entry["name"].text] = _consumer(entry, layout)
+        found[entry["name"].text] = _consumer(entry, layout, elsewhere)
     return tuple(found.values())
 
 
@@ -97,7 +102,7 @@ def read_unknown_fields(contract: YamlNode, layout: RecordLayout) -> str:
     policy = values[-1].text if values else "allow"
     if policy == "forbid" and (whole.node or not whole.node.is_faulty):
         for path in _unlisted(whole.field, {prop.field.path for prop in layout.properties}):
-            conflict = f"unknown fields are forbidden, but the Avro schema has {path}"
+            conflict = f"unknown fields are forbidden, but the {contract.findings.schema} has {path}"
             values[-1].fault(f"{conflict}; list it as a property")
     return policy
 
@@ -141,7 +146,7 @@ def _consumer_entries(holder: YamlNode) -> Iterator[YamlNode]:
             entry.fault(f"a consumer needs a name; {_CONSUMER_HINT}")
 
 
-def _consumer(entry: YamlNode, layout: RecordLayout) -> DeclaredConsumer:
+def _consumer(entry: YamlNode, layout: RecordLayout, elsewhere: Collection[str]) -> DeclaredConsumer:
     name, tolerates, whole = entry["name"].text, entry["toleratesUnknown"], layout.properties[0]
     if tolerates and not isinstance(tolerates.value, bool):
         tolerates.fault(f"toleratesUnknown cannot be {tolerates.text}; use true or false")
@@ -150,7 +155,7 @@ def _consumer(entry: YamlNode, layout: RecordLayout) -> DeclaredConsumer:
     reads = set() if entry["reads"] else {""}
     for read in filter(None, entry["reads"].as_list()):
         reads.add(paths.get(read.text, read.text))
-        if read.text not in paths and whole.node:
+        if read.text not in paths and read.text not in elsewhere and whole.node:
             hint = suggestion(read.text, paths) or "; keep the field, or take it out of reads"
             read.fault(f"{name} reads {read.text}, which the schema does not have{hint}")
     groups = {group.text for group in entry["groups"].as_list() if group} or {name}

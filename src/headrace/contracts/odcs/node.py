@@ -27,6 +27,8 @@ class ContractFindings:
     document: Document
     faults: list[tuple[_Location, Finding]] = field(default_factory=list)
     unenforced: list[Finding] = field(default_factory=list)
+    #: What messages call the schema that the contract is held against.
+    schema: str = "Avro schema"
 
 
 @dataclass(frozen=True)

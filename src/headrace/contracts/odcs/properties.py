@@ -188,14 +188,14 @@ def _bind_fields(holder: YamlNode, record: FrameField) -> Iterator[Property]:
             path = f"{record.path}.{written.text}".lstrip(".")
             hint = suggestion(written.text, record.children)
             hint = hint or "; add it there, or give its name there as physicalName"
-            written.fault(f"the Avro schema has no field {path}{hint}")
+            written.fault(f"the {node.findings.schema} has no field {path}{hint}")
 
 
 def _bind(node: YamlNode, field: FrameField) -> Iterator[Property]:
     fitting, declared, options = fitting_types(field), node["logicalType"], node["logicalTypeOptions"]
     if declared.is_faulty or (declared and declared.value not in fitting):
         if declared:
-            conflict = f"{declared.value} here but {fitting[0]} in the Avro schema"
+            conflict = f"{declared.value} here but {fitting[0]} in the {node.findings.schema}"
             declared.fault(f"{field.path} is {conflict}; change one")
         yield Property(node, field, fitting[0], options.with_value(None))
         if not field.dtype.is_nested():
@@ -213,7 +213,9 @@ def _bind_nested(node: YamlNode, field: FrameField) -> Iterator[Property]:
         if node[key] and not fits[key]:
             actual = fitting_types(field)[0]
             fix = "describe it with logicalType: map" if field.is_map else "remove them"
-            node[key].fault(f"{field.path} is {actual} in the Avro schema, so it has no {key}; {fix}")
+            node[key].fault(
+                f"{field.path} is {actual} in the {node.findings.schema}, so it has no {key}; {fix}"
+            )
     if fits["properties"]:
         yield from _bind_fields(node, field)
     for element_node, element in described_elements(node, field):

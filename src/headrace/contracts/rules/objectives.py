@@ -98,6 +98,12 @@ class Objective:
     counted: pl.Expr | None = None
     counterpart: Counterpart | None = None
     expectation: ExpectationSpec | None = None
+    #: In a stream of several types: the one whose fields it reads. Empty if it is about the whole stream.
+    type_name: str = ""
+
+    @property
+    def reads_fields(self) -> bool:
+        return self.kind in ("metric", "expectation") or bool(self.counterpart and self.counterpart.sums)
 
     def allows(self, value: float) -> bool:
         return all(OPERATORS[name][0](value, limit) for name, limit in self.bounds.items())

@@ -191,7 +191,7 @@ def _fits_float(number: pl.Expr, name: str) -> pl.Expr:
 def _native_times(prop: Property) -> Iterator[Constraint]:
     term, zoned = prop.term, prop.options["timezone"]
     if zoned.value and not term.is_instant:
-        zoned.fault(f"{prop.field.path} has no time zone in the Avro schema; change one of them")
+        zoned.fault(f"{prop.field.path} has no time zone in the {zoned.findings.schema}; change one of them")
     yield from _value_bounds(
         prop.options, lambda node: _term_bound(term, times.read_like(iso_bound(prop, node), term))
     )

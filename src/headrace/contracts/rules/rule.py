@@ -20,6 +20,8 @@ Severity = Literal["error", "warning", "info"]
 
 #: A column that rules may read beside the record's own: its first arrival, in milliseconds.
 ARRIVED = "#arrived"
+#: What a transitions rule names as its field to run over the types of the records.
+RECORD_TYPE = "headrace.type"
 _ROW = "#row"
 _MAX_VALUE_LENGTH, _MAX_TEXT_LENGTH, _MAX_VALUES_SHOWN = 40, 120, 4
 
@@ -64,6 +66,10 @@ class Transitions:
     severity: Severity
     #: Every state that the rule names, with the line where it first does.
     states: Mapping[str, Finding]
+
+    @property
+    def is_over_types(self) -> bool:
+        return self.path == RECORD_TYPE
 
 
 class RuleViolations(NamedTuple):

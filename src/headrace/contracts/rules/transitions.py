@@ -6,8 +6,8 @@ import polars as pl
 
 from headrace.config.documents import suggestion
 from headrace.contracts.odcs.node import YamlNode
-from headrace.contracts.odcs.properties import Property
-from headrace.contracts.rules.rule import RuleDefinition, Transitions
+from headrace.contracts.odcs.properties import FrameField, Property
+from headrace.contracts.rules.rule import RECORD_TYPE, RuleDefinition, Transitions
 from headrace.core.errors import Finding
 
 _DEFAULT_LIFETIME_MS = 30 * 86_400_000
@@ -21,7 +21,7 @@ def compile_transitions(rule: RuleDefinition) -> Iterator[Transitions]:
         if table or not settings.is_faulty:
             table.fault("transitions needs moves; write them like {CREATED: [PAID], PAID: [SHIPPED]}")
         return
-    if not (prop := rule.subject()):
+    if not (prop := _record_type(rule) if settings["field"].text == RECORD_TYPE else rule.subject()):
         return
     field, states = prop.field, _StateReader(prop)
     if field.scope or not (field.dtype in (pl.String, pl.Boolean) or field.dtype.is_integer()):
@@ -34,6 +34,12 @@ def compile_transitions(rule: RuleDefinition) -> Iterator[Transitions]:
     moves = frozenset((before, after) for before, targets in sources for after in states.listed(targets))
     first = listed_first or frozenset(states.places)
     yield Transitions(rule.name, field.path, first, moves, lifetime, rule.severity, states.places)
+
+
+def _record_type(rule: RuleDefinition) -> Property:
+    """The record's type as a text field. Its states are checked once the stream's types are known."""
+    nothing = rule.settings.with_value(None)
+    return Property(nothing, FrameField(RECORD_TYPE, pl.String(), pl.lit(None)), "string", nothing)
 
 
 class _StateReader:

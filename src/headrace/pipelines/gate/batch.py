@@ -2,7 +2,7 @@
 
 import re
 from binascii import hexlify
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import length_hint
@@ -50,7 +50,7 @@ SlotStates = Mapping[int, StateTransaction]
 Waivers = frozenset[tuple[str, str | None]]
 
 #: The only `headrace.` headers that a producer may set.
-_PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS)
+_PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.UNKNOWN_FIELDS, h.TYPE)
 #: The headers of an inbox record in format 1: that number, its arrival time and its source, joined by `::`.
 _ARRIVAL = re.compile(rb"1::(-?\d{1,18})::(%b):(\d{1,5}):(\d{1,13})" % TOPIC_PATTERN.encode())
 #: Over a thousand years. No record arrived so far from 1970, and no date could show much more.
@@ -79,10 +79,15 @@ class VersionRecords:
     conversions: NDArray[np.intp] = field(default_factory=lambda: np.empty(0, np.intp))
     #: By position: the fields that a conversion lost, as the header names them.
     lossy: dict[int, bytes] = field(default_factory=dict)
-    #: The positions that do not go to this version's topics, because it had retired when they arrived.
+    #: The positions that do not go to this version's topics, which had retired, or lacks their type.
     absent: frozenset[int] = frozenset()
     #: By position: the value for the masked topic.
     masked: dict[int, bytes] = field(default_factory=dict)
+
+    @property
+    def types(self) -> Iterator[tuple[Stream, DecodedBatch]]:
+        """Each record type with its records."""
+        return zip(self.stream.types, self.decoded.types, strict=True)
 
 
 class BatchVerdicts:
@@ -262,6 +267,11 @@ class GateBatch:
     def decoded(self) -> DecodedBatch:
         """In the current major version."""
         return self.versions[0].decoded
+
+    @property
+    def others(self) -> dict[int, str]:
+        """By position: the name of a type that the pipeline does not list."""
+        return {at: name for version in self.versions for at, name in version.decoded.others.items()}
 
     @property
     def rejected(self) -> NDArray[np.bool_]:

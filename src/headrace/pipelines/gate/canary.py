@@ -194,8 +194,8 @@ def candidate_of(
     agreed = {*map(over_limit, kept), *SUPERSEDED.values()}
     old, new = running.pipeline.dedupe, stream.pipeline.dedupe
     dedupes_alike = (old.version, old.updates) == (new.version, new.updates)
-    if dedupes_alike and stream.contract.primary_key and not stream.observes:
-        agreed.add(conflict(running))
+    if dedupes_alike and stream.has_primary_key and not stream.observes:
+        agreed.update(map(conflict, running.types))
     added = tuple(one for one in after if one not in before)
     gate = gate_of(replace(stream, pipeline=stream.pipeline.model_copy(update={"rate_limits": added})))
     return CanaryRun(gate, proposal, step, frozenset(agreed), _new_major(running, stream))
@@ -206,5 +206,9 @@ def _new_major(running: Stream, candidate: Stream) -> int | None:
     old, settings = candidate.previous, candidate.pipeline.previous
     if not (old and settings) or any(one.major == candidate.major for one in running.versions):
         return None
-    differs = settings.up or settings.down or old.schema.paths != candidate.schema.paths
+    differs = (
+        settings.up
+        or settings.down
+        or any(one.previous and one.previous.paths != one.paths for one in candidate.types)
+    )
     return candidate.major if differs else None

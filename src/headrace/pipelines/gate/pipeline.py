@@ -13,7 +13,7 @@ from headrace.kafka.header_table import HeaderTable
 from headrace.pipelines.gate.batch import GateBatch, SlotStates, VersionRecords, Waivers
 from headrace.pipelines.gate.pause import RejectionRate
 from headrace.pipelines.gate.quarantine_commands import OpenSets, QuarantineCommands
-from headrace.pipelines.gate.stages.convert import VersionConverter, convert, converters_of
+from headrace.pipelines.gate.stages.convert import TypeConverters, convert, converters_of
 from headrace.pipelines.gate.stages.count import count
 from headrace.pipelines.gate.stages.decode import MajorVersionDetector, apply_rules, decode, served_versions
 from headrace.pipelines.gate.stages.dedupe import dedupe
@@ -68,7 +68,7 @@ class Gate:
     decoders: Sequence[Decoder]
     #: None unless the stream has, or once had, two major versions.
     detector: MajorVersionDetector | None
-    converters: Sequence[VersionConverter]
+    converters: Sequence[TypeConverters]
     #: By major version.
     maskers: Mapping[int, Masker] = field(default_factory=dict)
     #: Without it, no rate limits are counted.
@@ -83,7 +83,7 @@ class Gate:
     def create(cls, stream: Stream, manifest: Manifest, lookup: SchemaLookup, **options: Any) -> Self:
         """`options` are the fields from `maskers` on."""
         served = served_versions(stream, manifest)
-        decoders = [version.decoder(own.schema_id, lookup) for version, own in served]
+        decoders = [version.decoder(own.ids, lookup) for version, own in served]
         detector = MajorVersionDetector(stream, manifest, lookup) if manifest.has_migrated else None
         return cls(stream, manifest, decoders, detector, converters_of(served), **options)
 

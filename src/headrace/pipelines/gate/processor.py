@@ -45,8 +45,9 @@ class GateProcessor:
         self._applied = AppliedVersions(stream, catalog)
         self._catalog, self._writers = catalog, WriterSchemas(registry, manifest)
         self._limiter = limiter_of(stream, manifest, catalog.cluster.env)
-        hashed = {path for one in stream.versions if one.mask for path in one.mask.hashable}
-        self._footprint = MemoryFootprint(*(one.schema for one in stream.versions), hashed=hashed)
+        types = [one for version in stream.versions for one in version.types]
+        hashed = {path for one in types if one.mask for path in one.mask.hashable}
+        self._footprint = MemoryFootprint(*(one.schema for one in types), hashed=hashed)
         self._pause = GatePause(catalog, stream.name, stream.pipeline.auto_pause, drain=drain)
         self._gate = Gate.create(
             stream,
@@ -131,8 +132,10 @@ class GateProcessor:
             self._gate.erasures.catch_up(self._catalog, self._gate.stream.name)
         first = batch.only(range(most)) if most < len(batch) else batch
         result, versions = self._gate.process(first, states, canary)
+        used = frozenset().union(*(version.decoded.writers for version in versions))
         for version in versions:
             self._footprint.observe(version.decoded.parts)
+            version.decoded = replace(version.decoded, writers=used)  # Unlisted types go to both versions.
             self._writers.register(version, first, result.outputs[version.manifest.topics.validated])
         self._pause.pause_if_alarmed()
         return replace(result, deferred=[*result.deferred, *range(most, len(batch))])
@@ -174,7 +177,10 @@ class AppliedVersions:
     def _refresh(self) -> None:
         applied = self._catalog.get(self._stream.name)
         self._outdated = bool(applied.served - self._served) or applied.previous not in (None, self._retiring)
-        for one in self._stream.versions:  # Its mask would show a field that has become personal.
+        if self._stream.pipeline.other_types == "pass":  # It would pass a new type unchecked.
+            self._outdated |= bool(applied.types.keys() - {one.type_name for one in self._stream.types})
+        types = (one for version in self._stream.versions for one in version.types)
+        for one in types:  # Its mask would show a field that has become personal.
             if one.mask and (masked := applied.of(one).masked) and masked.personal - one.contract.personal:
                 self._outdated = True
 
@@ -185,7 +191,7 @@ def maskers_of(stream: Stream, manifest: Manifest, catalog: Catalog) -> dict[int
     for version, own in served_versions(stream, manifest):
         if version.pipeline.masked and own.masked:
             secret = _shared_secret(version.pipeline.masked.key_variable, catalog, own)
-            maskers[version.major] = Masker(version, own.masked, secret)
+            maskers[version.major] = Masker(version, own.masked, secret, own.types)
     return maskers
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,7 @@ from headrace.contracts.validation import check_rules
 from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch, VersionRecords, stored_records
 from headrace.pipelines.gate.stages.decode import RETIRED
 from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.envelope import Positions, frame
+from headrace.schemas.envelope import Positions
 from headrace.schemas.format import DecodedGroup
 from headrace.schemas.forms import UnknownForms, unknown_forms
 from headrace.schemas.model.columns import Array, values_of
@@ -29,40 +29,72 @@ from headrace.schemas.stored import ValueRecords
 _MAX_LOSSY_BYTES = 300
 
 
-def convert(batch: GateBatch, converters: Sequence["VersionConverter"]) -> None:
+class TypeConverters(NamedTuple):
+    """For a type that both versions have: its index in each, and a converter to each."""
+
+    new: int
+    old: int
+    up: "VersionConverter"
+    down: "VersionConverter"
+
+
+def convert(batch: GateBatch, converters: Sequence[TypeConverters]) -> None:
     """Adds each version's records to the other in `batch.versions`."""
     if not (converters and (settings := batch.stream.pipeline.previous)):
         return
-    (new, old), (up, down) = batch.versions, converters
-    old.absent = frozenset(np.flatnonzero(late := batch.times >= end_of(settings.retires)).tolist())
+    (new, old), late = batch.versions, batch.times >= end_of(settings.retires)
     major, day = old.stream.major, settings.retires
     retired = Violation(RETIRED, "", f"version {major} retired on {day}, before the record arrived")
     batch.verdicts.reject_each(np.flatnonzero(late & (batch.majors == major)).tolist(), retired)
-    for converter, source, target in (up, old.decoded, new), (down, new.decoded, old):
-        wanted = batch.verdicts.outcomes == ACCEPTED
-        wanted[list(target.absent)] = False
-        if not wanted[source.rows].any():
-            continue
-        converted = converter.convert(batch.verdicts, source, wanted, target)
-        lead = f"converted to {target.stream.contract.label}: "
-        errors, warnings = (
-            {at: [one._replace(message=lead + one.message) for one in each] for at, each in found.items()}
-            for found in check_rules(target.stream, converted, batch.times)
-        )
-        batch.verdicts.add(errors, warnings)
-        target.decoded = target.decoded.merged(converted)
+    absent, news, olds = late.copy(), list(new.decoded.types), list(old.decoded.types)
+    for own, decoded in new.types:
+        absent[decoded.rows] |= own.previous is None
+    if new.stream.schema.format is not old.stream.schema.format:
+        for version, other in (new, old), (old, new):  # Nothing converts a type that is not listed.
+            other.absent |= version.decoded.others.keys()
+    old.absent |= frozenset(np.flatnonzero(absent).tolist())
+    for one in converters:
+        of_new, of_old = news[one.new], olds[one.old]
+        news[one.new] = _with_converted(batch, one.up, of_old, new, of_new)
+        olds[one.old] = _with_converted(batch, one.down, of_new, old, of_old)
+    new.decoded, old.decoded = new.decoded.with_types(news), old.decoded.with_types(olds)
 
 
-def converters_of(served: Sequence[tuple[Stream, Manifest]]) -> list["VersionConverter"]:
-    """Up and down; none unless two versions are served."""
+def _with_converted(
+    batch: GateBatch,
+    converter: "VersionConverter",
+    source: DecodedBatch,
+    target: VersionRecords,
+    own: DecodedBatch,
+) -> DecodedBatch:
+    """One type's `own` records in the `target` version, and those that `source` is converted to."""
+    wanted = batch.verdicts.outcomes == ACCEPTED
+    wanted[list(target.absent)] = False
+    if not wanted[source.rows].any():
+        return own
+    converted = converter.convert(batch.verdicts, source, wanted, target)
+    lead = f"converted to {target.stream.contract.label}: "
+    errors, warnings = (
+        {at: [one._replace(message=lead + one.message) for one in each] for at, each in found.items()}
+        for found in check_rules(converter.target, converted, batch.times)
+    )
+    batch.verdicts.add(errors, warnings)
+    return own.merged(converted)
+
+
+def converters_of(served: Sequence[tuple[Stream, Manifest]]) -> list[TypeConverters]:
+    """There are none unless two versions are served."""
     if len(served) < 2:
         return []
-    (new, of_new), (old, of_old) = served
-    migration = Migration(new)
-    return [
-        VersionConverter(old, new, of_new.schema_id, migration.up, migration.down),
-        VersionConverter(new, old, of_old.schema_id, migration.down, migration.up),
-    ]
+    (stream, of_new), (previous, of_old) = served
+    converters, old_names = [], [one.type_name for one in previous.types]
+    for index, new in enumerate(stream.types):
+        if old := new.previous:
+            migration = Migration(new)
+            up = VersionConverter(old, new, of_new.of(new).schema_id, migration.up, migration.down)
+            down = VersionConverter(new, old, of_old.of(old).schema_id, migration.down, migration.up)
+            converters.append(TypeConverters(index, old_names.index(old.type_name), up, down))
+    return converters
 
 
 class VersionConverter:
@@ -72,20 +104,20 @@ class VersionConverter:
         self, source: Stream, target: Stream, schema_id: int, there: Conversion, back: Conversion
     ) -> None:
         self._there, self._back, self._fields = there, back, source.schema.root.fields
-        self._prefix, self._codec = frame(schema_id, b""), target.schema.codec()
+        self.target, self._prefix, self._codec = target, target.prefix(schema_id), target.schema.codec()
         self._decoder = target.decoder(schema_id, lambda _: target.schema, raw=False)
 
     def convert(
         self, verdicts: BatchVerdicts, source: DecodedBatch, wanted: NDArray[np.bool_], target: VersionRecords
     ) -> DecodedBatch:
         """Converts the records at the `wanted` positions, and notes them and their losses in `target`."""
-        contract = target.stream.contract
+        contract, rule = self.target.contract, self.target.rule_name
         positions, originals = stored_records(source, wanted)
         inputs = source.resolved if source.defaulted else source.columns(self._there.inputs)
         made, errors = self._there.convert(originals, inputs.filter(wanted[source.rows]))
         for row, error in sorted(errors.items()):
             message = f"converted to {contract.label}, the field {error}"
-            verdicts.reject(positions.item(row), [Violation("migration", error.path, message)])
+            verdicts.reject(positions.item(row), [Violation(rule("migration"), error.path, message)])
         rows = np.delete(np.arange(len(positions)), list(errors))
         values = self._codec.write_columns(self._prefix, made.take(rows) if errors else made)
         decoded = self._decoder.decode(values, [None] * len(values))
@@ -93,9 +125,9 @@ class VersionConverter:
             originals, made = (column.take(rows[decoded.rows]) for column in (originals, made))
         decoded = decoded.placed(written := positions[rows].data)
         for position, violations in decoded.violations.items():
-            verdicts.reject(position, violations)
+            verdicts.reject(position, [one._replace(rule=rule(one.rule)) for one in violations])
         decoded.encoded.update(zip(written, values, strict=True))
-        target.conversions = decoded.rows
+        target.conversions = np.append(target.conversions, decoded.rows)
         if source.marks:
             decoded.marks.update({at: source.marks[at] for at in decoded.rows.data if at in source.marks})
         if source.kept and not contract.drops_unknown:
@@ -103,7 +135,7 @@ class VersionConverter:
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
         more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
         back = self._back.convert(made, decoded.columns(self._back.inputs))
-        target.lossy = self._lost(decoded.rows, originals, *back, more)
+        target.lossy |= self._lost(decoded.rows, originals, *back, more)
         return decoded
 
     def _lost(

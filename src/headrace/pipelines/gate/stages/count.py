@@ -1,6 +1,8 @@
 """Stage: count what became of the records, for each slot's ledger entry."""
 
 from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.catalog.ledger import MOST_LABELS, UNNAMED, WRITER, label_of, newest_key
 from headrace.contracts.rules.violation_table import LabelledViolations
+from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
 from headrace.pipelines.gate.batch import ACCEPTED, DEFERRED, DUPLICATE, FORWARDED, QUARANTINED, GateBatch
 from headrace.pipelines.gate.quarantine_commands import count_event
@@ -36,10 +39,10 @@ def count(batch: GateBatch) -> None:
 def _count_outcomes(batch: GateBatch) -> None:
     """Counts every record for the current contract and no producer. The functions below move exceptions."""
     stream, outcomes, events = batch.stream, batch.verdicts.outcomes, np.full(len(batch), _NEVER)
-    if stream.pipeline.event_time:
-        column = batch.decoded.columns([stream.pipeline.event_time])
-        moments = column.select(stream.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
-        events[batch.decoded.rows] = moments.to_series().to_numpy()
+    for own, decoded in batch.versions[0].types:
+        if path := own.pipeline.event_time:
+            moments = decoded.columns([path]).select(own.event_ms.fill_null(pl.lit(_NEVER, pl.Int64)))
+            events[decoded.rows] = moments.to_series().to_numpy()
     events = events.clip(max=batch.times)  # Or one record from the future would keep a stream fresh for ever.
     handled = outcomes != DEFERRED
     for slot in np.flatnonzero(np.bincount(batch.slots[handled])).tolist():
@@ -79,8 +82,17 @@ def _count_rules(batch: GateBatch) -> None:
         _count_labels(batch, "rule", name, marks.by(lambda rule, _: rule), counted)
         if name != "degraded":
             counted[list(batch.replays)] = False
-            missing = marks.by(lambda rule, field: field if rule == "required" else None)
+            missing = marks.by(partial(_missing_field, _required_rules(batch)))
             _count_labels(batch, "missing", name, missing, counted)
+
+
+def _required_rules(batch: GateBatch) -> dict[str, Stream]:
+    """The name that each type's `required` has."""
+    return {own.rule_name("required"): own for version in batch.versions for own in version.stream.types}
+
+
+def _missing_field(required: Mapping[str, Stream], rule: str, field: str) -> str | None:
+    return required[rule].rule_name(field) if rule in required else None
 
 
 def _count_labels(
@@ -105,9 +117,11 @@ def _count_quality(batch: GateBatch) -> None:
     lacking = rejected.copy()
     lacking[decoded.rows] = lacking[batch.majors >= 0] = False
     for marks in filter(None, (verdicts.violations, verdicts.observed, verdicts.overridden)):
-        lacking[marks.by(lambda rule, _: rule == "required" or None).positions] = True
-    required = {rule.field.path for rule in batch.stream.contract.rules if rule.name == "required"}
-    lacking[[at for at, each in decoded.violations.items() for one in each if one.field in required]] = True
+        lacking[marks.by(partial(_missing_field, _required_rules(batch))).positions] = True
+    for own, records in batch.versions[0].types:
+        required = {rule.field.path for rule in own.contract.rules if rule.name == "required"}
+        faults = records.violations.items()
+        lacking[[at for at, each in faults for one in each if one.field in required]] = True
     _count_by_slot(batch, "incomplete", lacking & (passed | rejected))
     _count_by_slot(batch, "waived", waived & passed)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, cast
 from uuid import UUID
 
@@ -11,17 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
+from headrace.contracts.migration import expressions_of
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_rules
 from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
 from headrace.pipelines.gate.batch import GateBatch, VersionRecords
 from headrace.schemas.decoder import DecodedBatch, Decoder
-from headrace.schemas.envelope import Positions, group_by_framing
-from headrace.schemas.format import SchemaLookup
+from headrace.schemas.envelope import Framing, PackedValues, Positions, group_by_framing
+from headrace.schemas.format import RecordSchema, SchemaLookup
 from headrace.schemas.model.json_data import parse_object, to_json
 from headrace.schemas.model.types import NO_DEFAULT, FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
+from headrace.schemas.reader_types import type_of_writer
 
 #: A major version that the stream serves, or why the record is of none.
 DetectedVersion = int | Violation
@@ -71,8 +73,13 @@ def _decode(
 ) -> DecodedBatch:
     records, verdicts = batch.records, batch.verdicts
     values, headers = cast(list[bytes], records.values), batch.headers
-    if not all(values):  # An empty value with no header to name its schema is sure not to decode.
-        headers = headers.without(headers.names, [at for at, value in enumerate(values) if value is None])
+    tombstones = [] if all(values) else [at for at, value in enumerate(records.values) if value is None]
+    if among is not None:
+        tombstones = np.intersect1d(tombstones, among).astype(int).tolist()
+    if tombstones and stream.pipeline.input == "unframed":  # An empty value can be a record of those.
+        among = np.setdiff1d(np.arange(len(values)) if among is None else among, tombstones).tolist()
+    if tombstones:  # An empty value with no header to name its schema is sure not to decode.
+        headers = headers.without(headers.names, tombstones)
         values = [value or b"" for value in records.values]
     decoded = (
         decoder.decode(values, headers) if among is None else decoder.decode_among(values, headers, among)
@@ -80,18 +87,24 @@ def _decode(
     for position, violations in decoded.violations.items():
         if records.values[position] is not None:
             verdicts.reject(position, violations)
-        elif stream.pipeline.tombstones != "pass":
+    for position in tombstones:
+        if stream.pipeline.tombstones != "pass":
             verdicts.reject(position, [_TOMBSTONE])
         elif records.keys[position] is None:
             verdicts.reject(position, [_KEYLESS])
     verdicts.reject_each(records.unreadable, _HEADERS)
-    if not stream.contract.drops_unknown and h.UNKNOWN_FIELDS in headers.names:
-        # A stream before this one kept those fields, and a duplicate must repeat them too.
-        for position in decoded.rows.tolist():
-            kept = [text or b"" for name, text in headers[position] or () if name == h.UNKNOWN_FIELDS]
-            if mark := b"".join(_without_paths(text, stream.pipeline.dedupe.ignore) for text in kept):
-                decoded.marks[position] = decoded.marks.get(position, b"") + mark
+    for own, part in zip(stream.types, decoded.types, strict=True):
+        if not own.contract.drops_unknown and h.UNKNOWN_FIELDS in headers.names:
+            _mark_kept_fields(part, headers, stream.pipeline.dedupe.ignore)
     return decoded
+
+
+def _mark_kept_fields(decoded: DecodedBatch, headers: HeaderTable, ignore: Collection[str]) -> None:
+    """A stream before this one kept those fields, and a duplicate must repeat them too."""
+    for position in decoded.rows.tolist():
+        kept = [text or b"" for name, text in headers[position] or () if name == h.UNKNOWN_FIELDS]
+        if mark := b"".join(_without_paths(text, ignore) for text in kept):
+            decoded.marks[position] = decoded.marks.get(position, b"") + mark
 
 
 def _without_paths(header: bytes, paths: Collection[str]) -> bytes:
@@ -120,8 +133,11 @@ class MajorVersionDetector:
             for schema_id in output.schema_ids:
                 self._applied_ids.setdefault(schema_id, set()).add(found)
         self._by_header |= {str(major): major for major in live.values()}
-        self._by_writer: dict[int | UUID, DetectedVersion] = {}
-        self._fields = _DistinguishingFields(stream, stream.previous) if stream.previous else None
+        self._schemas: dict[int | UUID, RecordSchema] = {}
+        self._of_writer = cache(self._version_of_writer)
+        #: For each type that both versions have, by its name in the current one.
+        self._fields = {one.type_name: _DistinguishingFields(one) for one in stream.types if one.previous}
+        self._decoders = [one.decoder(0, lookup) for one in stream.versions]
 
     def detect(
         self,
@@ -160,38 +176,79 @@ class MajorVersionDetector:
     def _unmarked(
         self, values: Sequence[bytes], headers: HeaderTable
     ) -> Iterator[tuple[DetectedVersion, Any]]:
-        json: Sequence[int] = range(len(values))
-        if self._stream.pipeline.input != "json":
-            framed, json, _ = group_by_framing(values, headers)
-            for framing, indices in framed:
+        packed, given = PackedValues.of(values), self._stream.pipeline.input
+        framed, json = list[tuple[Framing, Positions]](), list(range(len(values)))
+        if given != "json":
+            framed, json, _ = group_by_framing(packed, headers, 0 if given == "unframed" else None)
+        for framing, indices in framed:
+            if given != "unframed":
                 with suppress(UnknownSchema):
-                    if framing.ref not in self._by_writer:
-                        self._by_writer[framing.ref] = self._version_of_writer(framing.ref)
-                    yield self._by_writer[framing.ref], indices
-        if self._fields:
-            by_version = defaultdict(list)
-            for index in json:
-                with suppress(FieldError):
-                    found = self._fields.of_document(parse_object(values[index]))
-                    by_version[found].append(index)
-            yield from by_version.items()
+                    yield from self._by_writer(framing, packed, indices)
+            elif any(one.schema.format.is_json for one in self._stream.versions):
+                json = sorted([*json, *indices.tolist()])
+            elif self._fields:  # Nothing in the bytes says, and a wrong schema may well read them.
+                answers = {one.otherwise for one in self._fields.values()} - {self._stream.major}
+                yield next(iter(answers), self._stream.major), indices
+        if self._fields and json:
+            yield from self._by_fields(packed, headers, json).items()
 
-    def _version_of_writer(self, ref: int | UUID) -> DetectedVersion:
-        writer, applied = self._lookup(ref), self._applied_ids.get(ref, set())
-        alike = {one.major for one in self._stream.versions if one.schema.outline == writer.outline}
+    def _by_writer(
+        self, framing: Framing, values: PackedValues, indices: Positions
+    ) -> Iterator[tuple[DetectedVersion, Positions]]:
+        schema = self._schemas[framing.ref] = self._schemas.get(framing.ref) or self._lookup(framing.ref)
+        versions = [one for one in self._stream.versions if one.schema.format is schema.format]
+        readers = [one.schema for version in versions for one in version.types]
+        for writer, _, own in schema.format.by_record(schema, framing, values, indices, readers):
+            if not isinstance(writer, Violation):
+                yield self._of_writer(framing.ref, writer), own
+
+    def _version_of_writer(self, ref: int | UUID, writer: RecordSchema) -> DetectedVersion:
+        stream, applied = self._stream, self._applied_ids.get(ref, set())
+        own = self._type_of(writer)
+        readers = [one for one in (own or stream).versions if one.schema.format is writer.format]
+        by_format = len(readers) < len((own or stream).versions)
+        alike = {one.major for one in readers if by_format or one.schema.outline == writer.outline}
         if len(live := alike or {one for one in applied if isinstance(one, int)}) == 1:
             return min(live)
         if applied and not live:
             return next(iter(applied))
-        return self._fields.of_paths(writer.paths) if self._fields else self._stream.major
+        fields = own and self._fields.get(own.type_name)
+        return fields.of_paths(writer.paths) if fields else stream.major
+
+    def _type_of(self, writer: RecordSchema) -> Stream | None:
+        """The current version's type, of which the writer is either version."""
+        stream = self._stream
+        if not stream.members and stream.pipeline.other_types != "pass":
+            return stream
+        for age in range(len(stream.versions)):
+            types = [one for one in stream.types if len(one.versions) > age]
+            if (index := type_of_writer([one.versions[age].schema for one in types], writer)) is not None:
+                return types[index]
+        return None
+
+    def _by_fields(
+        self, values: PackedValues, headers: HeaderTable, json: list[int]
+    ) -> dict[DetectedVersion, list[int]]:
+        """With several types, a record is of the one that it names, or that it fits in either version."""
+        new = old = np.full(len(values), self._stream.type_name, object)
+        if self._stream.members:
+            new, old = (one.type_names(values, headers, np.array(json)) for one in self._decoders)
+        by_version: dict[DetectedVersion, list[int]] = defaultdict(list)
+        for index in json:
+            if new[index] and old[index] not in ("", new[index]):
+                by_version[_AMBIGUOUS].append(index)
+            elif fields := self._fields.get(new[index] or old[index]):
+                with suppress(FieldError):
+                    by_version[fields.of_document(parse_object(values[index]))].append(index)
+        return by_version
 
 
 class _DistinguishingFields:
-    """Tells two major versions apart by the fields that only one of them has."""
+    """Tells two major versions of one type apart by the fields that only one of them has."""
 
-    def __init__(self, new: Stream, old: Stream) -> None:
-        settings = new.pipeline.previous
-        assert settings
+    def __init__(self, new: Stream) -> None:
+        settings, old = new.pipeline.previous, new.previous
+        assert settings and old
         self._own = {
             one.major: one.schema.paths - other.schema.paths for one, other in ((new, old), (old, new))
         }
@@ -201,13 +258,13 @@ class _DistinguishingFields:
             route for one in (new, old) for route in _routes(one.schema.root) if route[0] in telling
         }
         self._of_found = lru_cache(maxsize=1024)(self.of_paths)
-        computed = {path.lower() for path in (*settings.up, *settings.down)}
+        computed = {path.lower() for way in ("up", "down") for path, _ in expressions_of(new, way).values()}
         #: If a name has another meaning in each version, a wrong guess would give a wrong value.
         self._risky = any(path.lower() in computed for path in new.schema.paths & old.schema.paths)
         stated: dict[str, DetectedVersion] = {"previous": old.major, "current": new.major}
         # Where the two differ in rules alone, a record must meet both, so its version does not matter.
         differ = computed or any(self._own.values())
-        self._otherwise = stated.get(settings.unmarked, _AMBIGUOUS if differ else new.major)
+        self.otherwise = stated.get(settings.unmarked, _AMBIGUOUS if differ else new.major)
 
     def of_document(self, document: dict[str, Any]) -> DetectedVersion:
         return self._of_found(tuple([path for path, steps in self._routes if _has(document, steps)]))
@@ -215,7 +272,7 @@ class _DistinguishingFields:
     def of_paths(self, paths: Collection[str]) -> DetectedVersion:
         found = [major for major, own in self._own.items() if not own.isdisjoint(paths)]
         found = found or [major for major, needed in self._needed.items() if not needed]
-        return found[0] if len(found) == 1 and not self._risky else self._otherwise
+        return found[0] if len(found) == 1 and not self._risky else self.otherwise
 
 
 def _mandatory(root: Type) -> set[str]:

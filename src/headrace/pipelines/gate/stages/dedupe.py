@@ -11,13 +11,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from headrace.contracts.home_key import key_of
 from headrace.contracts.stream import Stream
 from headrace.core.kernels import Table
 from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch, rows_change
 from headrace.pipelines.gate.stages.dedupe_history import DedupeHistory, DedupeOutcome
 from headrace.pipelines.gate.stages.route import accepted_with_home
-from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys
+from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, typed_keys
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Flags, key_array
@@ -35,21 +34,27 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
     stream, verdicts = batch.stream, batch.verdicts
     if not (stream.keeps_state or rows_change(stream)):
         return
-    valid, primary_key = accepted_with_home(batch), stream.contract.primary_key
+    valid = accepted_with_home(batch)
+    if others := batch.others:
+        valid = valid[~np.isin(valid, list(others))]
     if not len(valid):
         return
-    ids = _ids(batch) if primary_key else pl.Series()
-    if primary_key and verdicts.lenient:  # With a null key, a record repeats nothing.
-        nulls = valid[ids.is_null().to_numpy()[valid]].tolist()
-        valid = valid[~np.isin(valid, [at for at in nulls if batch.records.values[at] is not None])]
-    history = DedupeHistory(batch) if primary_key else None
+    history = DedupeHistory(batch) if stream.has_primary_key else None
+    ids, keyed = (
+        (_ids(batch), _of_keyed_types(batch)) if history else (pl.Series(), np.zeros(len(batch), bool))
+    )
+    if history and verdicts.lenient:  # With a null key, a record repeats nothing.
+        valid = valid[~(keyed & ids.is_null().to_numpy())[valid]]
+    ids = ids.fill_null(_LIFE) if ids.has_nulls() else ids
     transitions, homes = [*transitions_of(batch), *canary], batch.homes
-    rows = row_keys(stream, batch.decoded, homes) if rows_change(stream) else None
+    rows = row_keys(stream, batch.decoded, homes, batch.manifest.keys) if rows_change(stream) else None
     slots = batch.slots[valid]
     for slot in np.flatnonzero(np.bincount(slots)).tolist():
         positions, state = valid[slots == slot], batch.states[slot]
         owners: list[bytes] = [homes[position] for position in positions.data]
-        newest = NewestVersions(batch, positions, rows, state) if rows else None
+        # Without tombstones, a record of a type with no primary key is no version of a row.
+        of_rows = positions if stream.pipeline.tombstones == "pass" else positions[keyed[positions]]
+        newest = NewestVersions(batch, of_rows, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
             positions, owners = _apply_tombstones(batch, positions, owners, state, last_check)
@@ -57,7 +62,8 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
         checks = SlotChecks(batch, transitions, positions, owners, state, last_check)
         if history:
             identities = map(_IDENTITY.join, zip(owners, ids.gather(positions).to_list(), strict=True))
-            _drop_repeats(batch, history, positions, list(map(state_key, identities)), state, checks)
+            keys = list(map(state_key, identities))
+            _drop_repeats(batch, history, positions, keys, keyed[positions], state, checks)
         else:
             checks.queue(np.ones(len(positions), bool))
             checks.finish()
@@ -66,17 +72,30 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
 
 
 def conflict(stream: Stream) -> Violation:
+    """For one record type."""
     message = "a record with this primary key and other values was accepted within the dedupe window"
-    return Violation("id_conflict", ",".join(stream.contract.primary_key), message)
+    return Violation(stream.rule_name("id_conflict"), ",".join(stream.contract.primary_key), message)
 
 
 def _ids(batch: GateBatch) -> pl.Series:
     """By position: the primary key with any version, or null."""
-    version, decoded = batch.stream.pipeline.dedupe.version, batch.decoded
-    paths = batch.stream.contract.primary_key + ((version,) if version else ())
-    ids, rows = key_of(decoded.columns(paths), paths), np.full(len(batch), len(decoded.rows))
+    decoded, rows = batch.decoded, np.full(len(batch), len(batch.decoded.rows))
+    ids = typed_keys(batch.stream, batch.manifest.keys, decoded, versioned=True)
     rows[decoded.rows] = np.arange(len(ids))
     return ids if len(ids) == len(batch) else ids.extend_constant(None, 1).gather(rows)
+
+
+def _of_keyed_types(batch: GateBatch) -> Flags:
+    """Marks the records whose type has a primary key."""
+    keyed = np.zeros(len(batch), bool)
+    for own, decoded in batch.versions[0].types:
+        keyed[decoded.rows] = bool(own.contract.primary_key)
+    return keyed
+
+
+def _conflict_at(batch: GateBatch, position: int) -> list[Violation]:
+    index = batch.decoded.type_at(position) if batch.stream.members else 0
+    return [conflict(batch.stream.types[index or 0])]
 
 
 def _drop_repeats(
@@ -84,14 +103,15 @@ def _drop_repeats(
     histories: DedupeHistory,
     slot_positions: NDArray[np.intp],
     keys: list[bytes],
+    keyed: Flags,
     state: StateTransaction,
     checks: SlotChecks,
 ) -> None:
-    """Only a new record is put to the `checks`, and only one that passes is remembered."""
+    """Only a new record is put to the `checks`, and only a `keyed` one that passes is remembered."""
     verdicts, updates = batch.verdicts, batch.stream.pipeline.dedupe.updates == "accept"
     stored, changes = state.read(keys), state.changes
     rows, array = histories.start_slot(slot_positions, state), key_array(keys)
-    checks.queue(new := _occur_once(array, stored) & (not batch.in_transit))
+    checks.queue(new := _occur_once(array, stored) & (not batch.in_transit) | ~keyed)
     indices = np.flatnonzero(~new)
     keys = list(map(keys.__getitem__, indices.tolist()))
     positions = slot_positions[indices].tolist()
@@ -105,17 +125,17 @@ def _drop_repeats(
         outcome, after = histories.add(position, key, history, entry, updates)
         if outcome is DedupeOutcome.CONFLICT and verdicts.observing:
             outcome, after = histories.add(position, key, history, entry, updates=True)
-            verdicts.break_rules(position, [conflict(batch.stream)])
+            verdicts.break_rules(position, _conflict_at(batch, position))
         if outcome is DedupeOutcome.DUPLICATE:
             verdicts.outcomes[position] = DUPLICATE
         elif outcome is DedupeOutcome.CONFLICT:
-            verdicts.reject(position, [conflict(batch.stream)])
+            verdicts.reject(position, _conflict_at(batch, position))
         elif not checks.accept(index):
             continue
         if after != history:
             changes[key] = after
     checks.finish()
-    new &= verdicts.outcomes[slot_positions] == ACCEPTED
+    new &= keyed & (verdicts.outcomes[slot_positions] == ACCEPTED)
     histories.remember_new(slot_positions[new], array.compress(new, axis=0), rows.compress(new, axis=0))
     if batch.in_transit and not (updates or verdicts.observing):
         # They may yet be conflicts at their next home, and only accepted records are remembered.

@@ -8,10 +8,10 @@ opens no further window: equal records then give the same count in any order.
 
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import lru_cache
-from itertools import product, starmap
+from itertools import starmap
 from operator import itemgetter
 from struct import Struct
 
@@ -35,13 +35,14 @@ _MAX_OPENERS, _MAX_REPEATS = 64, 32
 
 # No UTF-8 text holds this byte, so no home key gives such a state key.
 _CONVERTED = b"\xfc"
-_BASES_KEY = state_key(b"\xfcbases")
+_BASES = b"\xfcbases"
 _BASES_VERSION = 1
-#: How many bases a slot keeps. The least recently used goes first.
+#: How many bases a slot keeps for each type. The least recently used goes first.
 _MAX_BASES = 32
 
 #: For each position a fingerprint, and whether it has one.
 _ByPosition = tuple[FingerprintArray, Flags]
+_Bases = tuple[tuple[bytes, tuple[FingerprintBasis, ...]], ...]
 
 
 class DedupeOutcome(Enum):
@@ -114,23 +115,30 @@ class DedupeHistory:
     def __init__(self, batch: GateBatch) -> None:
         settings = batch.stream.pipeline.dedupe
         self._batch, self._window_ms = batch, milliseconds(settings.window)
-        self._versions = [(one, Fingerprinter(one.decoded, settings.ignore)) for one in batch.versions]
+        prefix = batch.manifest.keys.state_prefix
+        #: For each type of each version, with the state key of that type's bases.
+        self._printers = [
+            (version, Fingerprinter(decoded, settings.ignore), state_key(_BASES + prefix(own)))
+            for version in batch.versions
+            for own, decoded in version.types
+            if own.contract.primary_key
+        ]
         self.migrated = any(one.manifest.since for one in batch.versions)
         #: By position: the fingerprint in the record's own major version, and in the other if it has one.
         self._own, self._converted = np.zeros((2, len(batch)), np.uint64)
         self._is_converted = np.zeros(len(batch), bool)
         #: The positions whose conversion proves no repeat: what it lost may have been an update.
         self._lossy: set[int] = set()
-        self._in_use: dict[FingerprintBasis, None] = {}
-        #: For the slot in hand: its state, and the bases in it. None stands for journal format 1.
+        self._in_use: dict[bytes, dict[FingerprintBasis, None]] = {key: {} for *_, key in self._printers}
+        #: For the slot in hand: its state, and the bases in it, by their state key.
         self._state = StateTransaction(lambda _: {})
-        self._bases: tuple[FingerprintBasis | None, ...] = ()
-        self._under_bases: dict[tuple[FingerprintBasis | None, ...], list[_ByPosition]] = {}
+        self._bases: _Bases = ()
+        self._under_bases: dict[_Bases, list[_ByPosition]] = {}
         #: By position: the stored fingerprint that a duplicate matched under another basis.
         self._matched: dict[int, bytes] = {}
-        for version, printer in self._versions:
+        for version, printer, key in self._printers:
             for part, basis, prints in printer.own():
-                self._in_use[basis] = None
+                self._in_use[key][basis] = None
                 rows, prints = part.positions, _in_version(version, prints)
                 if len(version.conversions):
                     made = np.isin(rows, version.conversions)
@@ -142,10 +150,11 @@ class DedupeHistory:
 
     def start_slot(self, positions: NDArray[np.intp], state: StateTransaction) -> NDArray[np.int64]:
         """Gives the `entry_rows` of one slot's records."""
-        stored = _unpack_bases(state.read([_BASES_KEY]).get(_BASES_KEY))
-        bases = (*(basis for basis in stored if basis not in self._in_use), *self._in_use)
-        state.changes[_BASES_KEY] = _pack_bases(bases[-_MAX_BASES:])  # Each time, to outlast the records.
-        self._state, self._bases, batch = state, (None, *bases), self._batch
+        stored, self._state, self._bases, batch = state.read(list(self._in_use)), state, (), self._batch
+        for key, in_use in self._in_use.items():
+            bases = (*(basis for basis in _unpack_bases(stored.get(key)) if basis not in in_use), *in_use)
+            state.changes[key] = _pack_bases(bases[-_MAX_BASES:])  # Each time, to outlast the records.
+            self._bases += ((key, bases),)
         return entry_rows(batch.window_times[positions], self._own[positions], batch.origins[positions])
 
     def remember_new(self, positions: NDArray[np.intp], keys: Table, rows: Table) -> None:
@@ -202,19 +211,20 @@ class DedupeHistory:
     def _other_fingerprints(self, position: int, key: bytes) -> list[bytes]:
         """The record's fingerprints under the slot's bases, computed for the whole batch on first need."""
         if self._bases not in self._under_bases:
-            self._under_bases[self._bases] = list(self._under(self._bases))
+            self._under_bases[self._bases] = list(self._under(dict(self._bases)))
         others = list(filter(None, (_packed(*one, position) for one in self._under_bases[self._bases])))
         if self.migrated:
             return [*others, *self._state.read([_alias(key, other) for other in others]).values()]
         return others
 
-    def _under(self, bases: Iterable[FingerprintBasis | None]) -> Iterator[_ByPosition]:
-        for (version, printer), basis in product(self._versions, bases):
-            found, given = np.zeros_like(self._own), np.zeros_like(self._is_converted)
-            for part, prints in printer.under(basis):
-                found[part.positions], given[part.positions] = _in_version(version, prints), True
-            given[list(self._lossy.intersection(version.lossy))] = False
-            yield found, given
+    def _under(self, bases: Mapping[bytes, Sequence[FingerprintBasis]]) -> Iterator[_ByPosition]:
+        for version, printer, key in self._printers:
+            for basis in (None, *bases[key]):  # None stands for journal format 1.
+                found, given = np.zeros_like(self._own), np.zeros_like(self._is_converted)
+                for part, prints in printer.under(basis):
+                    found[part.positions], given[part.positions] = _in_version(version, prints), True
+                given[list(self._lossy.intersection(version.lossy))] = False
+                yield found, given
 
 
 def _with_fingerprint(entry: bytes, fingerprint: bytes) -> bytes:

@@ -30,7 +30,7 @@ def locate(batch: GateBatch) -> None:
     lats, lons = (column.to_numpy() for column in batch.decoded.columns(paths).select(lat=lat, lon=lon))
     in_range = (np.abs(lats) <= 90) & (np.abs(lons) <= 180)  # A null has become NaN.
     if not in_range.all():
-        batch.verdicts.add(check_coordinates(geohash, batch.decoded), {})
+        batch.verdicts.add(batch.stream.typed(batch.decoded, check_coordinates(geohash, batch.decoded)), {})
     cells, rows = np.zeros(len(batch), f"S{geohash.precision}"), rows[in_range]
     cells[rows] = cells_of(lats[in_range], lons[in_range], geohash.precision)
     batch.geohashes = cells.tolist()

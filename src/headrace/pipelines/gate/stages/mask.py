@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from headrace.catalog.manifest import MaskedTopic
+from headrace.catalog.manifest import MaskedTopic, TypeOutput
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
 from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, GateBatch, lengths, stored_records
-from headrace.schemas.envelope import frame
+from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.columns import BINARY, TEXT, Array
 from headrace.schemas.model.violations import Violation
 
@@ -26,25 +26,37 @@ def mask(batch: GateBatch, maskers: Mapping[int, "Masker"]) -> None:
     """Fills each version's `masked`, and rejects records that hashing makes too big."""
     for version in batch.versions:
         if masker := maskers.get(version.stream.major):
-            positions, records = stored_records(version.decoded, batch.verdicts.outcomes == ACCEPTED)
-            sizes = batch.records.value_sizes[positions] + _HASH_BYTES * masker.mask.hashes(records)
-            values: list[bytes] = []
-            for count in np.unique(sizes.cumsum() // _SLICE_BYTES, return_counts=True)[1].tolist():
-                values += masker.values(records.slice(len(values), count))
-            version.masked = dict(zip(positions.tolist(), values, strict=True))
-            most = usable_bytes(batch.manifest.limits.inbox_bytes) - _KEY_AND_HEADER_BYTES
-            batch.verdicts.reject_each(positions[lengths(values) > most].tolist(), _TOO_BIG)
+            for own, decoded in zip(masker.members or [masker], version.decoded.types, strict=True):
+                version.masked |= _masked_values(batch, own, decoded)
+
+
+def _masked_values(batch: GateBatch, masker: "Masker", decoded: DecodedBatch) -> dict[int, bytes]:
+    positions, records = stored_records(decoded, batch.verdicts.outcomes == ACCEPTED)
+    sizes = batch.records.value_sizes[positions] + _HASH_BYTES * masker.mask.hashes(records)
+    values: list[bytes] = []
+    for count in np.unique(sizes.cumsum() // _SLICE_BYTES, return_counts=True)[1].tolist():
+        values += masker.values(records.slice(len(values), count))
+    most = usable_bytes(batch.manifest.limits.inbox_bytes) - _KEY_AND_HEADER_BYTES
+    batch.verdicts.reject_each(positions[lengths(values) > most].tolist(), _TOO_BIG)
+    return dict(zip(positions.tolist(), values, strict=True))
 
 
 class Masker:
-    """Masks the records of one major version."""
+    """Masks the records of one major version. With several types, its `members` mask their values."""
 
-    def __init__(self, stream: Stream, masked: MaskedTopic, secret: bytes) -> None:
+    def __init__(
+        self, stream: Stream, masked: MaskedTopic, secret: bytes, types: Mapping[str, TypeOutput] = {}
+    ) -> None:
         assert stream.mask is not None
-        self.topic, self._prefix = masked.topic, frame(masked.schema_id, b"")
-        self.mask, self._codec = stream.mask, stream.mask.schema.codec()
+        self.topic, self.mask = masked.topic, stream.mask
+        outputs = ((one, types.get(one.type_name)) for one in stream.members)  # A canary's may have none.
+        self.members = [Masker(one, (own and own.masked) or masked, secret) for one, own in outputs]
+        if not stream.members:
+            self._prefix = b"" if stream.is_unframed else stream.mask.schema.prefix(masked.schema_id)
+            self._codec = stream.mask.schema.codec()
         #: The headers that the masked topic gets. A producer's may hold anything.
         self.shown = {h.CONTRACT, h.DEGRADED, h.OBSERVED, h.OVERRIDDEN, h.CONVERTED, h.LOSSY, h.REPLAYED}
+        self.shown |= {h.TYPE}
         self.shown |= set() if stream.has_personal_position else {h.GEOHASH}
         # HMAC by RFC 2104. Hashing the padded key only once takes a third of the time of `hmac.digest`.
         key = (secret if len(secret) <= 64 else hashlib.sha256(secret).digest()).ljust(64, b"\0")

@@ -189,12 +189,15 @@ def _claims(batch: GateBatch, positions: NDArray[np.intp]) -> LimitClaims:
 
 
 def _buckets(batch: GateBatch, limit: RateLimit) -> pl.Series:
-    """What each record is counted under. Null if it has paid, or is a tombstone under a field's limit."""
+    """What each record is counted under. Null if it has paid, or has no such field as the limit's."""
     rows = np.arange(len(batch))
     if limit.path:
         buckets = key_of(batch.decoded.columns([limit.path]), [limit.path]).fill_null(_NULL)
         rows = np.full(len(batch), -1)
         rows[batch.decoded.rows] = np.arange(len(buckets))
+        for own, decoded in batch.versions[0].types:
+            if limit.path not in own.paths:
+                rows[decoded.rows] = -1
     elif limit.scope == "producer":
         buckets = pl.Series(batch.headers.last(h.PRODUCER)).fill_null(b"")
     else:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.inferred_home import InferredHome, inferred_home_key, read_inferred_home, state_can_move
-from headrace.contracts.home_key import HomeKeyExtractor, home_partitions, key_of
+from headrace.contracts.home_key import HomeKeyExtractor, home_partitions, keys_by_type
 from headrace.contracts.key_formats import KeyFormat, fields_of, formats_of, has_fields, scalars
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_keys
@@ -73,7 +73,8 @@ def forward_checked(batch: GateBatch) -> None:
 def accepted_with_home(batch: GateBatch) -> NDArray[np.intp]:
     """The positions of the accepted records that have a home key, as all do under an enforced primary key."""
     valid, homes = batch.verdicts.having(ACCEPTED), batch.homes
-    if batch.stream.contract.primary_key and not batch.verdicts.lenient:
+    keyed = all(one.contract.primary_key for one in batch.stream.types)
+    if keyed and not (batch.verdicts.lenient or batch.others):
         return valid
     return np.array([position for position in valid.tolist() if homes[position] is not None], dtype=np.intp)
 
@@ -90,7 +91,7 @@ class HomeInference:
         records, applied, homes = batch.records, batch.manifest.keys, batch.homes
 
         def under(inferred: InferredHome, overrules_keys: bool = True) -> list[bytes | None]:
-            extractor = inferred.home(self._primary, overrules_keys=overrules_keys)
+            extractor = inferred.home(applied, overrules_keys=overrules_keys)
             return extractor.keys(batch.decoded, records.keys)
 
         if applied.infers_home and not self._dry_run:
@@ -144,7 +145,9 @@ class HomeInference:
     def _blocked_reason(self, keys: "_BatchKeys") -> str:
         stream, known = self._stream, self._known
         if known.formats:
-            fields = ", ".join(dict.fromkeys(fields_of(known.formats[0]) or self._primary))
+            fields = ", ".join(
+                dict.fromkeys(fields_of(known.formats[0]) or self._primary or ["the primary key"])
+            )
             what = f"is not made from {fields} as those of earlier records were"
             if ignored := _ignored_fields(stream, known.formats[0]):
                 what = f"goes by {ignored[0]}, which is in dedupe.ignore"
@@ -153,8 +156,12 @@ class HomeInference:
         answers = "`home: key` to keep order for each Kafka key"
         if state_can_move(stream) or not known.moves_state(*[stream.contract.primary_key] * 2):
             shared = stream.contract.transitions and not stream.moves_within_primary_key
-            by_field = "`home: FIELD`, with the field that transitions go by,"
-            answers += f", or {by_field if shared else '`home: primaryKey`'} to drop repeats under any key"
+            by_field = (
+                "`home: FIELD`, with the field that transitions go by," if shared else "`home: primaryKey`"
+            )
+            if stream.members:
+                by_field = "`home: FIELD`, with a field that all types have,"
+            answers += f", or {by_field} to drop repeats under any key"
         return (
             f"the Kafka key of {keys.first_mismatch(known)} {what}, so a repeat under another key would pass "
             f"twice. In the pipeline of {stream.name}, set {answers}; then run `headrace apply`"
@@ -173,7 +180,9 @@ class _BatchKeys:
         decoded = batch.decoded
         valid = batch.verdicts.outcomes[decoded.rows] == ACCEPTED
         if batch.verdicts.lenient:  # With a null primary key, a record repeats nothing.
-            valid &= key_of(decoded.columns(self._primary), self._primary).is_not_null().to_numpy()
+            paths = [one.contract.primary_key for one in batch.stream.types]
+            unkeyed = np.array([not key for key in paths])[decoded.row_types]
+            valid &= unkeyed | keys_by_type(decoded, paths).is_not_null().to_numpy()
         self._valid, self._positions = valid, decoded.rows[valid]
         keys = pl.Series(batch.records.keys, dtype=pl.Binary)
         self._any_unkeyed, self._keys = keys.has_nulls(), keys.gather(self._positions)
@@ -227,7 +236,7 @@ class _BatchKeys:
             fields, spellings = set(fields_of(home) or self._primary), known.spellings
             while (left := self._without((home, *spellings), rows)).any():
                 found = [one for one in self._formats_at(int(left.argmax())) if fields <= set(fields_of(one))]
-                if not found or len(spellings) == _MAX_SPELLINGS:
+                if not (found and fields) or len(spellings) == _MAX_SPELLINGS:
                     break
                 spellings += (min(found, key=lambda one: (self._mismatch(one)[left].sum(), len(one))),)
             else:
@@ -268,8 +277,8 @@ class _BatchKeys:
         if not self._keyed.any():
             return self._keyed
         if key_format not in self._mismatches:
-            extractor = HomeKeyExtractor((), self._primary, key_format)
-            owns = extractor.own_keys(self._batch.decoded.columns(extractor.paths)).filter(self._valid)
+            extractor = InferredHome((key_format,)).home(self._batch.manifest.keys, overrules_keys=True)
+            owns = extractor.own_keys(self._batch.decoded).filter(self._valid)
             self._mismatches[key_format] = self._keyed & owns.ne_missing(self._keys).to_numpy()
         return self._mismatches[key_format]
 

@@ -12,10 +12,11 @@ from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
-from headrace.catalog.manifest import Manifest
-from headrace.contracts.home_key import key_of
+from headrace.catalog.manifest import Manifest, StreamKeys
+from headrace.contracts.home_key import keys_by_type
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import KafkaKeys
 from headrace.kafka.records import OFFSET_BITS
@@ -75,13 +76,28 @@ def repeats_supersede(stream: Stream) -> bool:
     return stream.pipeline.dedupe.updates == "accept" and not stream.pipeline.dedupe.version
 
 
-def row_keys(stream: Stream, decoded: DecodedBatch, homes: KafkaKeys) -> list[bytes | None]:
-    """By position: the key of each record's row. With tombstones, that is the home key alone."""
+def typed_keys(stream: Stream, keys: StreamKeys, decoded: DecodedBatch, versioned: bool = False) -> pl.Series:
+    """Each row's primary key, if `versioned` with its `dedupe.version`. Two types never share one."""
+    paths = [one.contract.primary_key for one in stream.types]
+    if versioned:
+        versions = (one.pipeline.dedupe.version for one in stream.types)
+        paths = [(*key, more) if key and more else key for key, more in zip(paths, versions, strict=True)]
+    ids, prefixes = keys_by_type(decoded, paths), list(map(keys.state_prefix, stream.types))
+    return pl.Series(prefixes).gather(decoded.row_types) + ids if any(prefixes) else ids
+
+
+def row_keys(
+    stream: Stream, decoded: DecodedBatch, homes: KafkaKeys, keys: StreamKeys | None = None
+) -> list[bytes | None]:
+    """By position: the key of each record's row. With tombstones, that is the home key alone.
+
+    `keys` are the manifest's. Without them, the result is only for comparing, and not that of the state.
+    """
     if stream.pipeline.tombstones == "pass":
         return list(homes)
     rows: list[bytes | None] = [None] * len(homes)
-    keys = key_of(decoded.columns(stream.contract.primary_key), stream.contract.primary_key).to_list()
-    for position, key in zip(decoded.rows.tolist(), keys, strict=True):
+    ids = typed_keys(stream, keys or StreamKeys.of(stream), decoded).to_list()
+    for position, key in zip(decoded.rows.tolist(), ids, strict=True):
         if key is not None and (home := homes[position]) is not None:
             rows[position] = home + _ROW + key
     return rows
@@ -101,7 +117,7 @@ class NewestVersions:
         self._arrivals: list[bytes] = pairs.view(f"V{_PACKED.size}").ravel().tolist()
         self._stored = state.read(self._keys)
         # With no primary key nothing is a duplicate, so after a seek the later version passes again too.
-        rereads = len(moves) > 1 and self._stored and batch.stream.contract.primary_key
+        rereads = len(moves) > 1 and self._stored and batch.stream.has_primary_key
         self._outdated = self._read_again(batch.times[positions] <= moves[-1].time) if rereads else set()
 
     def guard(self, admit: Admit | None) -> Admit | None:
@@ -109,10 +125,11 @@ class NewestVersions:
         if not (self._replays or self._outdated):
             return admit
         newest, positions, folded = dict(self._stored), self._positions.tolist(), 0
+        doubted = {*self._replays, *self._outdated}.intersection(positions)
 
         def guarded(position: int) -> bool:
             nonlocal folded
-            if position in self._replays or position in self._outdated:
+            if position in doubted:
                 while positions[folded] < position:
                     if self._verdicts.outcomes[positions[folded]] in self._counted:
                         self._keep_newer(newest, self._keys[folded], self._arrivals[folded])
@@ -123,7 +140,7 @@ class NewestVersions:
             return not admit or admit.ask(position)
 
         doubtful = admit.doubtful.copy() if admit else np.zeros(len(self._verdicts.outcomes), bool)
-        doubtful[[*self._replays, *self._outdated]] = True
+        doubtful[list(doubted)] = True
         return Admit(guarded, doubtful)
 
     def remember(self) -> None:

@@ -1,6 +1,7 @@
 """For the dedupe stage: the state that each home key is in, and whether a record may move it on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,10 +13,12 @@ from xxhash import xxh3_64_digest
 
 from headrace.contracts.home_key import key_of
 from headrace.contracts.rules.rule import Transitions, brief
+from headrace.contracts.stream import Stream
 from headrace.core.kernels import Bytes, Int64s, Table, brief_kernel, subroutine
-from headrace.pipelines.gate.batch import QUARANTINED, Admit, GateBatch, VersionRecords
+from headrace.pipelines.gate.batch import QUARANTINED, Admit, GateBatch
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Entries, key_array
+from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.columns import BINARY
 from headrace.schemas.model.violations import Violation
 
@@ -32,24 +35,45 @@ _SKIP, _CHECK, _ASK, _MAKE = range(4)
 
 
 def transitions_of(batch: GateBatch) -> list["BatchTransitions"]:
-    rules = ((version, rule) for version in batch.versions for rule in version.stream.contract.transitions)
-    return [BatchTransitions(batch, version, rule) for version, rule in rules]
+    """Of two major versions' rules over the types, the current one counts: they would share one state."""
+    found = [
+        _over_field(batch, own, decoded, rule)
+        for version in batch.versions
+        for own, decoded in version.types
+        for rule in own.contract.transitions
+        if not rule.is_over_types
+    ]
+    rules = (rule for one in batch.versions for rule in one.stream.contract.transitions if rule.is_over_types)
+    if rule := next(rules, None):
+        found.append(over_types := BatchTransitions(batch, rule, rule.path.encode(), personal=False))
+        for own, decoded in batch.versions[0].types:
+            over_types.codes[decoded.rows] = _code(own.type_name) if own.type_name in rule.states else 0
+    return found
+
+
+def _over_field(
+    batch: GateBatch, own: Stream, decoded: DecodedBatch, rule: Transitions
+) -> "BatchTransitions":
+    subject, personal = batch.manifest.keys.state_prefix(own) + rule.path.encode(), own.contract.personal
+    found = BatchTransitions(
+        batch, replace(rule, name=own.rule_name(rule.name)), subject, rule.path in personal
+    )
+    states = key_of(decoded.columns([rule.path]), [rule.path]).cast(pl.String).to_arrow().dictionary_encode()
+    codes = np.array([*map(_code, states.dictionary.to_pylist()), 0])
+    found.codes[decoded.rows] = codes[states.indices.fill_null(-1)]
+    return found
 
 
 class BatchTransitions:
-    """One rule over one batch, whose verdicts get its violations."""
+    """One rule over one batch, whose verdicts get its violations. A key's state is kept by `subject`."""
 
-    def __init__(self, batch: GateBatch, version: VersionRecords, rule: Transitions) -> None:
-        self.batch, self.rule, self._personal = batch, rule, rule.path in version.stream.contract.personal
+    def __init__(self, batch: GateBatch, rule: Transitions, subject: bytes, personal: bool) -> None:
+        self.batch, self.rule, self.subject, self._personal = batch, rule, subject, personal
         self._names = {_code(state): brief(state) for state in rule.states}
         moves = [*((0, _code(one)) for one in rule.first), *(tuple(map(_code, one)) for one in rule.moves)]
         self.allowed = np.array(moves, np.int64).reshape(-1, 2).T
-        texts = key_of(version.decoded.columns([rule.path]), [rule.path]).cast(pl.String)
-        states = texts.to_arrow().dictionary_encode()
-        codes = np.array([*map(_code, states.dictionary.to_pylist()), 0])
         #: By position: the code of the record's state. A null is no transition, and has 0.
         self.codes = np.zeros(len(batch), np.int64)
-        self.codes[version.decoded.rows] = codes[states.indices.fill_null(-1)]
 
     def report(self, position: int, before: int) -> bool:
         """Marks an illegal move. True if the record passes all the same."""
@@ -90,7 +114,7 @@ class SlotChecks:
             return
         homes = pa.array(owners, BINARY).dictionary_encode()
         distinct = pl.Series(homes.dictionary)
-        names = ((distinct + pl.Series([_STATE + one.rule.path.encode()])).to_list() for one in rules)
+        names = ((distinct + pl.Series([_STATE + one.subject])).to_list() for one in rules)
         self._keys = list(map(state_key, chain.from_iterable(names)))
         stored = b"".join(map(state.read(self._keys).get, self._keys, repeat(bytes(16))))
         #: A row for each rule and key.

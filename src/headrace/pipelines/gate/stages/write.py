@@ -36,6 +36,9 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
         added = _validated_headers(batch, version, positions)
         outputs[version.manifest.topics.validated] = _validated(batch, version, positions, added)
         if masker := maskers.get(version.stream.major):
+            if others := batch.others:  # Nothing says what is personal in those.
+                positions = positions[~np.isin(positions, list(others))]
+                added = _validated_headers(batch, version, positions)
             outputs[masker.topic] = _masked(batch, positions, version.masked, added, masker)
     outputs[topics.quarantine], outputs[topics.inbox] = quarantine_outputs(batch), inbox_outputs(batch)
     if batch.replays:
@@ -80,8 +83,10 @@ def _passed_headers(batch: GateBatch, version: VersionRecords) -> OwnHeaders:
     repeated = [at for at in schema_ids[1:][np.diff(schema_ids) == 0].tolist() if at not in encoded]
     if encoded:
         own = own.without([name for name in own.names if name.lower() in _OF_THE_ORIGINAL], encoded)
-    if version.stream.contract.drops_unknown:
-        own = own.without([h.UNKNOWN_FIELDS])
+    own = own.without([h.TYPE, h.UNKNOWN_FIELDS] if version.stream.contract.drops_unknown else [h.TYPE])
+    for one, decoded in version.types:
+        if one.contract.drops_unknown:
+            own = own.without([h.UNKNOWN_FIELDS], decoded.rows)
     mended = {at: _with_one_schema_id(own[at] or []) for at in set(repeated)}
     return list(map(mended.get, range(len(own)), own)) if mended else own
 
@@ -89,12 +94,14 @@ def _passed_headers(batch: GateBatch, version: VersionRecords) -> OwnHeaders:
 def _validated_headers(batch: GateBatch, version: VersionRecords, positions: Positions) -> AddedHeaders:
     verdicts, decoded = batch.verdicts, version.decoded
     cells: Any = list(taken(batch.geohashes, positions)) if batch.geohashes else {}
-    name = decoded.reader.format.name.lower().encode()
-    rewritten = [part for part in decoded.parts if part.rewritten or not part.writer]
+    name = decoded.reader.format.name.lower().replace(" ", "-").encode()
+    as_sent = version.stream.is_unframed and decoded.reader.format.is_json
+    rewritten = [part for part in decoded.parts if part.rewritten or not (part.writer or as_sent)]
     others = [one.stream.contract.label.encode() for one in batch.versions if one is not version]
     replays = list(batch.replays)
     return {
         h.CONTRACT: version.stream.contract.label.encode(),
+        h.TYPE: _type_names(batch, version, positions),
         h.GEOHASH: cells if all(cells) else dict(compress(zip(positions.data, cells, strict=True), cells)),
         h.SOURCE: batch.sources(positions.tolist()) if rows_change(batch.stream) else {},
         h.DEGRADED: rule_names(verdicts.warnings),
@@ -109,6 +116,19 @@ def _validated_headers(batch: GateBatch, version: VersionRecords, positions: Pos
         h.OBSERVED: rule_names(verdicts.observed),
         h.OVERRIDDEN: rule_names(verdicts.overridden),
     }
+
+
+def _type_names(batch: GateBatch, version: VersionRecords, at: Positions) -> list[bytes] | dict[int, bytes]:
+    """A consumer of records with no framing could not otherwise tell their types."""
+    others = {position: name.encode() for position, name in batch.others.items()}
+    if not version.stream.members:
+        return others
+    names = np.full(len(batch), b"", object)
+    names[list(others)] = list(others.values())
+    for own, decoded in version.types:
+        names[decoded.rows] = own.type_name.encode()
+    each: list[bytes] = names[at].tolist()
+    return each if all(each) else dict(compress(zip(at.data, each, strict=True), each))
 
 
 def _labels(positions: Positions, groups: list[tuple[bytes, Positions]]) -> bytes | dict[int, bytes]:
