@@ -177,6 +177,8 @@ def _text(reader: Type, value: str | bytes) -> str:
 def _symbol(reader: Type, symbol: str) -> str:
     if symbol in reader.symbols or symbol in reader.added_symbols:
         return symbol
+    if reader.is_open and symbol.removeprefix("-").isdecimal():
+        return symbol
     if reader.fallback is None:
         raise FieldError(reader.path, f"is a symbol that {reader} lacks, and the enum has no default")
     return reader.fallback
