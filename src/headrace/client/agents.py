@@ -48,7 +48,10 @@ def validated_topic(
     root: Path = Path(),
     version: int | None = None,
 ) -> Any:
-    """The stream's validated topic. A value is a dict, or None for a tombstone; a key is its bytes."""
+    """The stream's validated topic. A key is its bytes.
+
+    A value is a dict, None for a tombstone, or the bytes of a record whose type the pipeline does not list.
+    """
     if app.conf.processing_guarantee.value != "exactly_once":
         raise ConfigError(
             f"{app.conf.id} would read records that the gate took back; "

@@ -12,7 +12,7 @@ import confluent_kafka
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
 
 from headrace.catalog.health import Health, read_health
-from headrace.client.streams import Record, RecordDeserializer, open_stream
+from headrace.client.streams import Record, RecordDeserializer, UnlistedRecord, open_stream
 from headrace.core.errors import Refused, Unreachable
 from headrace.kafka import clients
 from headrace.kafka.records import partition_of
@@ -62,7 +62,8 @@ class Consumer:
         while True:
             while self._pending:
                 self._current = self._pending[0]
-                yield self._current
+                if not isinstance(self._current, UnlistedRecord):
+                    yield self._current
                 self._mark_handled()
                 last_record_at = time.monotonic()
             self._fetch()

@@ -39,17 +39,28 @@ def nearby(
     display = display or RecordDisplay(stream)
     place, topic = _position_fields(display, lat, lon), ValidatedTopic(stream, catalog)
     start = since if isinstance(since, int) else max(0, now_ms() - milliseconds(since))
-    messages = (one for one in catalog.cluster.read(topic.spans(start)) if one.timestamp()[1] >= start)
+    read = catalog.cluster.read(topic.spans(start))
+    messages = (one for one in read if one.timestamp()[1] >= start and one.value() is not None)
     nearest: list[dict[str, Any]] = []
     for batch in message_batches(messages):
-        decoded = topic.decode(batch)
-        lats, lons = decoded.frame.select(lat=column_at(place.lat), lon=column_at(place.lon)).cast(pl.Float64)
-        metres = haversine(lat, lon, lats.to_numpy(), lons.to_numpy())
-        rows = np.argsort(metres, kind="stable")[: min(limit, int((metres <= radius).sum()))]
-        nearest += [
-            {"distance_m": metres.item(row), **location_of(batch[decoded.rows[row]]), "value": value}
-            for row, value in zip(rows, display.rows(decoded.frame[rows]), strict=True)
-        ]
+        for own, part in zip(stream.types, topic.decode(batch).types, strict=True):
+            if not own.pipeline.geohash:
+                continue
+            lats, lons = part.frame.select(lat=column_at(place.lat), lon=column_at(place.lon)).cast(
+                pl.Float64
+            )
+            metres = haversine(lat, lon, lats.to_numpy(), lons.to_numpy())
+            rows = np.argsort(metres, kind="stable")[: min(limit, int((metres <= radius).sum()))]
+            named = {"type": own.type_name} if own.is_member else {}
+            nearest += [
+                {
+                    "distance_m": metres.item(row),
+                    **location_of(batch[part.rows[row]]),
+                    **named,
+                    "value": value,
+                }
+                for row, value in zip(rows, display.rows(part.frame[rows]), strict=True)
+            ]
         nearest = heapq.nsmallest(limit, nearest, key=itemgetter("distance_m"))
     return nearest
 

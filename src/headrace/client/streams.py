@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from confluent_kafka import Message
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.manifest import digest_of
+from headrace.catalog.manifest import Manifest, digest_of
 from headrace.config.documents import suggestion
 from headrace.config.settings import load_environment
 from headrace.contracts.stream import Stream
@@ -22,6 +23,7 @@ from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import offset_of, partition_of
 from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.envelope import Headers
 from headrace.schemas.model.json_data import parse_object
 from headrace.schemas.model.types import FieldError
 from headrace.schemas.model.violations import Violation
@@ -55,6 +57,8 @@ class Record:
     headers: h.Headers = field(repr=False)
     #: Those of the rechecked rules that it breaks.
     violations: tuple[Violation, ...] = ()
+    #: The name of its schema object in the contract. None for a tombstone.
+    type: str | None = None
 
     @property
     def contract(self) -> str | None:
@@ -103,51 +107,90 @@ class Record:
         return tuple(filter(None, (h.text_of(self.headers, header) or "").split(",")))
 
 
+class UnlistedRecord(Record):
+    """Of a type that the workspace's pipeline does not list. It has no value."""
+
+
 class RecordDeserializer:
     """Reads validated records of any schema version, in the workspace's schema. May ask the registry."""
 
     def __init__(self, stream: Stream, catalog: Catalog, recheck: Collection[str] = ()) -> None:
         manifest, registry = catalog.version_manifest(stream), Registry(catalog.cluster.env.registry)
         self.topic = manifest.topics.validated
-        # The workspace may be ahead of what was applied, or behind it; its schema then has no known id.
-        own_id = manifest.schema_id if manifest.schema_digest == digest_of(stream.schema) else _NO_ID
-        self._decoder = stream.decoder(own_id, registry.schema, raw=False)
-        self._to_python = Transcoder(stream.schema, own_id, registry.schema).to_python
+        ids = {own.type_name: _known_id(own, manifest.of(own)) for own in stream.types}
+        self._decoder = stream.decoder(ids, registry.schema, raw=False)
+        self._transcoders = [
+            Transcoder(own.schema, ids[own.type_name], registry.schema) for own in stream.types
+        ]
         self._stream = _with_rules(stream, [recheck] if isinstance(recheck, str) else recheck)
+        # Where one type is expected, another may well be that type under a new name.
+        self._expects_others = bool(stream.members) or stream.pipeline.other_types == "pass"
 
     def read(self, messages: Sequence[Message]) -> list[Record]:
         """The records up to the first that the schema cannot read. Raises Refused if that one is first."""
-        values, headers = [message.value() or b"" for message in messages], h.read_headers(messages)[0]
-        decoded = self._decoder.decode(values, headers)
-        stop = min((at for at in decoded.violations if messages[at].value() is not None), default=len(values))
+        values, headers = [message.value() for message in messages], h.read_headers(messages)[0]
+        decoded, typed = self._decode(values, headers)
+        stop = next((at for at, one in enumerate(values) if at not in typed and one is not None), len(values))
         if stop == 0:
             raise self._unreadable(f"{partition_of(messages[0])}:{offset_of(messages[0])}", decoded)
         times = np.array([message.timestamp()[1] for message in messages], dtype=np.int64)
         broken = check_rules(self._stream, decoded, times) if self._stream.contract.rules else ()
-        present = [at for at in range(stop) if messages[at].value() is not None]
-        python = self._to_python([values[at] for at in present], [headers[at] for at in present])
-        by_position, records = dict(zip(present, python, strict=True)), []
+        records = []
         for at, message in enumerate(messages[:stop]):
             place = *partition_of(message), offset_of(message), message.timestamp()[1]
-            violations = tuple(one for found in broken for one in found.get(at, ()))
-            records.append(Record(*place, message.key(), by_position.get(at), headers[at] or [], violations))
+            name, value = typed.get(at, (None, None))
+            violations = (
+                tuple(one for found in broken for one in found.get(at, ())) if broken and name else ()
+            )
+            kind = UnlistedRecord if value is None and name is not None else Record
+            records.append(kind(*place, message.key(), value, headers[at] or [], violations, name))
         return records
 
     def value(self, value: bytes, headers: h.Headers, place: str) -> Any:
-        """One record's value, for Faust, which has its own messages. Raises Refused if it cannot be read."""
-        if (decoded := self._decoder.decode([value], [headers])).violations:
+        """One record's value for Faust, or its bytes if its type is not listed. May raise Refused."""
+        decoded, typed = self._decode([value], [headers])
+        if not typed:
             raise self._unreadable(place, decoded)
-        return self._to_python([value], [headers])[0]
+        return value if decoded.others else typed[0][1]
+
+    def _decode(
+        self, values: Sequence[bytes | None], headers: Sequence[Headers]
+    ) -> tuple[DecodedBatch, dict[int, tuple[str, Any]]]:
+        """Also, by position, the type and value of each that can be read. An unlisted type has no value."""
+        decoded = self._decoder.decode(data := [value or b"" for value in values], headers)
+        others = decoded.others if self._expects_others else {}
+        typed = {at: (name, None) for at, name in others.items() if values[at] is not None}
+        for part, transcoder in zip(decoded.types, self._transcoders, strict=True):
+            own = [at for at in part.rows.tolist() if values[at] is not None and at not in part.violations]
+            given = [data[at] for at in own], [headers[at] for at in own]
+            python = transcoder.to_python(*given, self._stream.is_unframed) if own else []
+            typed.update(zip(own, zip(repeat(part.name), python), strict=True))
+        return decoded, typed
 
     def _unreadable(self, place: str, decoded: DecodedBatch) -> Refused:
-        file, reason = self._stream.pipeline.schema_file, decoded.violations[0][0].message
-        return Refused(f"{file} cannot read {place}: {reason}; update the workspace")
+        file = self._stream.types[decoded.type_at(0) or 0].pipeline.schema_file
+        return Refused(
+            f"{file} cannot read {place}: {decoded.violations[0][0].message}; update the workspace"
+        )
+
+
+def _known_id(stream: Stream, applied: Manifest) -> int:
+    """The workspace may be ahead of what was applied, or behind it; its schema then has no known id."""
+    return applied.schema_id if applied.schema_digest == digest_of(stream.schema) else _NO_ID
 
 
 def _with_rules(stream: Stream, names: Collection[str]) -> Stream:
-    known = {rule.name for rule in stream.contract.rules}
+    """With several types, a rule's plain name counts for each type that has it."""
+    known = {rule.name for one in (stream, *stream.types) for rule in one.contract.rules}
     for name in set(names) - known:
         hint = suggestion(name, known) or f"; it has {', '.join(sorted(known)) or 'none'}"
         raise ConfigError(f"{stream.contract.label} has no rule {name} that judges a record by itself{hint}")
-    rules = tuple(rule for rule in stream.contract.rules if rule.name in names)
-    return replace(stream, contract=replace(stream.contract, rules=rules, forbids_unknown=False))
+
+    def narrowed(one: Stream) -> Stream:
+        members = tuple(map(narrowed, one.members))
+        rules = [rule for rule in one.contract.rules if {rule.name, one.rule_name(rule.name)} & {*names}]
+        rules = [rule for member in members for rule in member.contract.rules] or rules
+        contract = replace(one.contract, rules=tuple(rules), forbids_unknown=False)
+        return replace(one, contract=contract, members=members)
+
+    return narrowed(stream)

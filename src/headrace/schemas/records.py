@@ -1,11 +1,11 @@
 """Records that have passed the decoder, read one at a time and written again under one schema."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from headrace.schemas.envelope import PREFIX_BYTES, Framing, Headers, group_by_framing
-from headrace.schemas.format import Codec, RecordSchema, SchemaLookup
+from headrace.schemas.envelope import Framing, Headers, PackedValues, group_by_framing
+from headrace.schemas.format import RecordSchema, SchemaLookup
 
 
 def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes]:
@@ -15,28 +15,49 @@ def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes
 
 
 class Transcoder:
-    """Writes the records of any writer again under `schema`. Fields that it lacks are left out."""
+    """Writes the records of any writer again under `schema`. Only JSON keeps fields that it lacks."""
 
     def __init__(self, schema: RecordSchema, schema_id: int, lookup: SchemaLookup) -> None:
-        self.schema, self._own_framing = schema, Framing(schema_id, PREFIX_BYTES)
+        self.schema, self.prefix, self._id = schema, schema.prefix(schema_id), schema_id
         self._lookup, self._write = lookup, record_writer(schema, schema_id)
-        self._codec = cache(self._codec_for)
-        self._to_python = schema.codec(PREFIX_BYTES).to_python
+        self._codec = cache(schema.format.codec)
+        self._to_python = schema.codec(len(self.prefix)).to_python
 
-    def transcode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[bytes]:
-        """Each value with the schema's own id as its prefix. One that has it already is unchanged."""
-        written = list(values)
-        for framing, positions in group_by_framing(values, headers).framed:
-            if framing != self._own_framing:
-                records = self._codec(framing).read_all([values[at] for at in positions.tolist()])
-                for position, record in zip(positions.tolist(), records, strict=True):
+    def transcode(
+        self, values: Sequence[bytes], headers: Sequence[Headers], unframed: bool = False
+    ) -> list[bytes]:
+        """Each value after the schema's own prefix. One that has it already is unchanged."""
+        if unframed:
+            return [self.prefix + value for value in values]
+        written, schema = list(values), self.schema
+        for writer, framing, positions in self._writers(PackedValues(values), headers):
+            if writer != schema:
+                records = self._codec(writer, schema, framing.start).read_all(
+                    [values[at] for at in positions]
+                )
+                for position, record in zip(positions, records, strict=True):
                     written[position] = self._write(record)
+            elif (framing.ref, framing.start) != (self._id, len(self.prefix)):
+                for position in positions:
+                    written[position] = self.prefix + values[position][framing.start :]
         return written
 
-    def to_python(self, values: Sequence[bytes], headers: Sequence[Headers]) -> list[Any]:
+    def to_python(
+        self, values: Sequence[bytes], headers: Sequence[Headers], unframed: bool = False
+    ) -> list[Any]:
         """Each record as an application gets it from a stock deserializer of the schema."""
-        return list(map(self._to_python, self.transcode(values, headers)))
+        return list(map(self._to_python, self.transcode(values, headers, unframed)))
 
-    def _codec_for(self, framing: Framing) -> Codec:
-        writer, schema = self._lookup(framing.ref), self.schema
-        return writer.format.codec(schema if writer == schema else writer, schema, framing.start)
+    def _writers(
+        self, values: PackedValues, headers: Sequence[Headers]
+    ) -> Iterator[tuple[RecordSchema, Framing, list[int]]]:
+        """JSON is the same text under any schema, so its writer counts as the reader."""
+        own = self.schema
+        for framing, positions in group_by_framing(values, headers).framed:
+            if own.format.is_json:
+                yield own, framing, positions.tolist()
+                continue
+            named = own if framing.ref == self._id else self._lookup(framing.ref)
+            for writer, start, some in own.format.by_record(named, framing, values, positions, [own]):
+                assert isinstance(writer, RecordSchema), "the decoder has read these"
+                yield writer, framing._replace(start=start), some.tolist()
