@@ -87,6 +87,14 @@ def check_rules(
     stream: Stream, decoded: DecodedBatch, times: NDArray[np.int64] | None = None
 ) -> RuleViolations:
     """The contract's errors and warnings. `times` are the arrival times by position; the default is now."""
+    found = RuleViolations(ViolationTable(), ViolationTable())
+    for own, records in zip(stream.types, decoded.types, strict=True):
+        for table, more in zip(found, _check_type(own, records, times), strict=True):
+            table.extend(more)
+    return found
+
+
+def _check_type(stream: Stream, decoded: DecodedBatch, times: NDArray[np.int64] | None) -> RuleViolations:
     arrived = np.full(len(decoded.rows), now_ms()) if times is None else times[decoded.rows]
 
     def violations_in(frame: pl.DataFrame) -> list[ViolationTable]:
@@ -100,7 +108,7 @@ def check_rules(
     if stream.contract.forbids_unknown:
         for position, paths in decoded.unknown.items():
             message = f"the contract forbids fields that it does not list: {', '.join(paths)}"
-            errors.append(position, [Violation("unknownFields", "", message)])
+            errors.append(position, [Violation(stream.rule_name("unknownFields"), "", message)])
     return RuleViolations(errors, warnings)
 
 
@@ -136,15 +144,27 @@ def check_keys(
     stream: Stream, home: HomeKeyExtractor, decoded: DecodedBatch, keys: KafkaKeys, homes: KafkaKeys
 ) -> tuple[ViolationsByPosition, ViolationsByPosition]:
     """Errors and warnings for keys under which tombstones or transitions would not find their state."""
-    contract = stream.contract
     if stream.pipeline.tombstones == "pass" and home.fields:
         # Or its tombstone would go to another slot, and a row that came back would seem a duplicate.
         wrong = Violation("key", home.fields[0], "the Kafka key must be the primary key, as text")
         pairs = enumerate(zip(keys, homes, strict=True))
-        return {at: [wrong] for at, (key, own) in pairs if None not in (key, own) and key != own}, {}
+        found = {at: [wrong] for at, (key, own) in pairs if None not in (key, own) and key != own}
+        return stream.typed(decoded, found), {}
+    errors: ViolationsByPosition = {}
+    warnings: ViolationsByPosition = {}
+    for own, records in zip(stream.types, decoded.types, strict=True):
+        is_error = any(rule.severity == "error" for rule in own.contract.transitions)
+        (errors if is_error else warnings).update(_without_home(own, home, records, homes))
+    return stream.typed(decoded, errors), stream.typed(decoded, warnings)
+
+
+def _without_home(
+    stream: Stream, home: HomeKeyExtractor, decoded: DecodedBatch, homes: KafkaKeys
+) -> ViolationsByPosition:
+    contract = stream.contract
     never_null = home.fields and set(home.fields) <= {*contract.partitioned, *contract.primary_key}
     if never_null or not contract.transitions:
-        return {}, {}
+        return {}
     violation = _NO_HOME_KEY
     if home.fields:
         violation = Violation("home_key", home.fields[0], "transitions go by this field, and it is null")
@@ -153,8 +173,7 @@ def check_keys(
     useless = owns.is_null()
     if primary and not stream.moves_within_primary_key:
         useless |= owns.eq_missing(key_of(decoded.columns(primary), primary))
-    found = {position: [violation] for position in decoded.rows[useless.to_numpy()].tolist()}
-    return (found, {}) if any(rule.severity == "error" for rule in contract.transitions) else ({}, found)
+    return {position: [violation] for position in decoded.rows[useless.to_numpy()].tolist()}
 
 
 def as_json(root: Type, record: object) -> tuple[bytes, list[Violation]]:
