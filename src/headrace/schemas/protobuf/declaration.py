@@ -8,7 +8,8 @@ from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.types import Type, unrolled
-from headrace.schemas.protobuf.compiler import META_FILE, messages_in
+from headrace.schemas.protobuf.compiler import messages_in
+from headrace.schemas.protobuf.imports import META_FILE
 from headrace.schemas.protobuf.parsing import DECIMAL, file_of
 from headrace.schemas.protobuf.printer import block, quoted
 

@@ -18,8 +18,8 @@ from google.protobuf.descriptor_pb2 import (
 
 from headrace.schemas.format import MaskAction, RecordSchema
 from headrace.schemas.model.types import Type
-from headrace.schemas.protobuf.compiler import META_FILE, has_file, messages_in
-from headrace.schemas.protobuf.imports import MAIN, is_built_in
+from headrace.schemas.protobuf.compiler import has_file, messages_in
+from headrace.schemas.protobuf.imports import MAIN, META_FILE, is_built_in
 from headrace.schemas.protobuf.printer import ProtoPrinter
 
 

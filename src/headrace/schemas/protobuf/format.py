@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -24,6 +24,7 @@ from headrace.schemas.format import (
     MaskAction,
     NotARecord,
     RecordSchema,
+    SchemaReference,
     WriterGroup,
 )
 from headrace.schemas.model.resolution import Incompatibility
@@ -32,8 +33,9 @@ from headrace.schemas.protobuf import source
 from headrace.schemas.protobuf.compiler import compiled
 from headrace.schemas.protobuf.declaration import ProtoDeclaration
 from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
-from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError
-from headrace.schemas.protobuf.parsing import MessageTypes, confluent_meta
+from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
+from headrace.schemas.protobuf.parsing import MessageTypes, attributes_of
+from headrace.schemas.protobuf.printer import proto_text
 
 #: The most fields and characters in all the messages of a file, written out. Later messages are left out.
 _MAX_FIELDS, _MAX_TEXT = 250_000, 64_000_000
@@ -67,17 +69,24 @@ class ProtobufFormat(Format):
         except SchemaError as error:
             raise InvalidFiles([Finding(paths.get(error.file, file), error.line, str(error))]) from None
         except ValueError as error:
-            raise InvalidFiles([Finding(file, 1, str(error))]) from None
-        return replace(schema, imports=tuple(sorted(set(paths.values()) - {file})))
+            raise InvalidFiles([Finding(file, 1, str(error))]) from error
+        imports = tuple(sorted(set(paths.values()) - {file}))
+        unenforced = (
+            Finding(path, line, f"not enforced: the option {option}; write it as a rule in the contract")
+            for path, written in ((file, text), *((each, files[each]) for each in imports))
+            for line, option in source.validation_options(written)
+        )
+        return replace(schema, imports=imports, unenforced=tuple(unenforced))
 
     def _parse(self, text: str, find: Callable[[str, str], str | None]) -> RecordSchema:
         imported = ImportedFiles(find)
-        main = imported.add(MAIN, text)
+        imported.add(MAIN, text)
         file = compiled(tuple(imported.texts.items()))
-        if not (first := next(iter(file.message_types_by_name.values()), None)):
-            raise NotARecord("the schema declares no message")
-        root = MessageTypes().record(first)
-        return RecordSchema(self, main.text, first.full_name, root, first, main.references, selector=b"\0")
+        main = _as_text(imported.files, file.pool)[MAIN]
+        for indexes, first in _indexed(file.message_types_by_name.values(), ()):
+            root, selector = MessageTypes().record(first), _selector(indexes)
+            return RecordSchema(self, main.text, root.name, root, first, main.references, selector=selector)
+        raise NotARecord("the schema declares no message")
 
     def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
         """Every message in the file's order, each before those inside it; then the members of unions."""
@@ -88,20 +97,14 @@ class ProtobufFormat(Format):
         return source.line_of(text, path)
 
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
-        """`debug_redact` counts as the tag `PII`."""
-
-        def is_marked(declared: Any) -> bool:
-            meta = confluent_meta(declared)
-            redacted = ["PII"] if getattr(declared.GetOptions(), "debug_redact", False) else []
-            tags = [*(meta.tags if meta else ()), *redacted]
-            return matches({**(meta.params if meta else {}), "confluent:tags": tags})
-
-        paths = set()
-        for node in schema.root.walk():
-            if node.kind in ("record", "recursion"):
-                message = schema.parsed.file.pool.FindMessageTypeByName(node.name)
-                paths |= {node.path} if is_marked(message) else set()
-                paths |= {one.type.path for one in node.fields if is_marked(message.fields_by_name[one.name])}
+        pool, paths = schema.parsed.file.pool, set()
+        is_marked = cache(lambda declared: matches(attributes_of(declared)))
+        for node in (each for each in schema.root.walk() if each.name):
+            declared = (pool.FindEnumTypeByName if node.kind == "enum" else pool.FindMessageTypeByName)(
+                node.name
+            )
+            paths |= {node.path} if is_marked(declared) else set()
+            paths |= {one.type.path for one in node.fields if is_marked(declared.fields_by_name[one.name])}
         return paths
 
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
@@ -160,6 +163,15 @@ class ProtobufFormat(Format):
 
 
 PROTOBUF = ProtobufFormat()
+
+
+def _as_text(files: Mapping[str, SchemaReference], pool: Any) -> dict[str, SchemaReference]:
+    """With `.proto` text in place of base64, so that a registry's schema can be saved as files."""
+    texts: dict[str, SchemaReference] = {}
+    for name, text, references in files.values():
+        written = proto_text(pool.FindFileByName(name)) if descriptor_in(text) else text
+        texts[name] = SchemaReference(name, written, tuple(texts[each.name] for each in references))
+    return texts
 
 
 @lru_cache(maxsize=256)

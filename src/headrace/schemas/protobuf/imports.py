@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib import resources
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -11,17 +12,21 @@ from google.protobuf.message import DecodeError
 
 from headrace.config.documents import MAX_FILE_BYTES
 from headrace.schemas.format import SchemaReference
-from headrace.schemas.protobuf.source import VALIDATION_FILES, imports_in, line_at, without_validation
+from headrace.schemas.protobuf.source import (
+    VALIDATION_FILES,
+    code_of,
+    imports_in,
+    line_at,
+    without_validation,
+)
 
 #: The name under which the schema's own file is compiled. A registry keeps no name for it.
 MAIN = "headrace-schema.proto"
-_MAX_FILES, _MAX_NESTING = 1000, 100
+META_FILE = "confluent/meta.proto"
+_MAX_FILES, _MAX_NESTING, _MAX_IMPORTS = 1000, 100, 100_000
 _NAME = re.compile(r"(?=.{1,500}\Z)\w[\w.@+ -]*(/\w[\w.@+ -]*)*")
 #: Registries and deserializers have these files, so they are not registered as references.
-_BUILT_IN = re.compile(
-    r"(google/protobuf/\w+|confluent/(meta|type/decimal)|google/type/(calendar_period|color|date|datetime"
-    r"|dayofweek|expr|fraction|latlng|money|month|postal_address|quaternion|timeofday))\.proto"
-)
+_BUILT_IN = re.compile(r"(google/protobuf/\w+|confluent/[\w/]+|google/type/(?!localized_text)\w+)\.proto")
 
 
 class SchemaError(ValueError):
@@ -36,6 +41,7 @@ def is_built_in(name: str) -> bool:
     return bool(_BUILT_IN.fullmatch(name)) and _bundled(name) is not None
 
 
+@lru_cache(maxsize=256)
 def _bundled(name: str) -> str | None:
     if not re.fullmatch(r"(confluent|google/(api|protobuf|rpc|type))(/\w{1,50}){1,2}\.proto", name):
         return None
@@ -68,23 +74,24 @@ class ImportedFiles:
     #: By name, each after those that it imports.
     files: dict[str, SchemaReference] = field(default_factory=dict)
     _size: int = 0
+    #: How many references lie under each file, counting one each time that it is imported.
+    _counts: dict[str, int] = field(default_factory=dict)
 
     @property
     def texts(self) -> dict[str, str]:
         return {name: each.text for name, each in self.files.items()}
 
     def add(self, name: str, text: str, importers: tuple[str, ...] = ()) -> SchemaReference:
+        """Raises SchemaError."""
         self._size += len(text)
         if self._size > MAX_FILE_BYTES or len(self.files) > _MAX_FILES or len(importers) > _MAX_NESTING:
-            raise SchemaError(
-                f"with its imports it has over {MAX_FILE_BYTES // 2**20} MiB, {_MAX_FILES:,} files or "
-                f"{_MAX_NESTING} levels of imports; make it smaller"
-            )
-        text = registered = text.removeprefix("\ufeff").replace("\r\n", "\n")
-        descriptor = descriptor_in(text)
-        spans = dict.fromkeys(descriptor.dependency, (0, 0)) if descriptor else imports_in(text)
-        references = []
-        for imported, (start, _) in spans.items():
+            raise _too_large()
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        if META_FILE not in imports_in(text) and re.search(r"\(confluent\.\w+_meta\)", code_of(text)):
+            text += f'\nimport "{META_FILE}";\n'  # Confluent's registry takes these options without it.
+        descriptor, spans = descriptor_in(text), imports_in(text)
+        registered, references = text, []
+        for imported in (*descriptor.dependency, *descriptor.option_dependency) if descriptor else spans:
             found, fault = None, ""
             if not (isinstance(imported, str) and _NAME.fullmatch(imported)):
                 fault = "name it by its path from a folder above, with no . or .."
@@ -98,5 +105,16 @@ class ImportedFiles:
             else:
                 fault = "there is no such file"
             if fault:
-                raise SchemaError(f"cannot import {imported[:200]!r}: {fault}", name, line_at(text, start))
+                line = line_at(text, spans.get(imported, (0, 0))[0])
+                raise SchemaError(f"cannot import {imported[:200]!r}: {fault}", name, line)
+        self._counts[name] = sum(1 + self._counts[each.name] for each in references)
+        if self._counts[name] > _MAX_IMPORTS:
+            raise _too_large()
         return self.files.setdefault(name, SchemaReference(name, registered, tuple(references)))
+
+
+def _too_large() -> SchemaError:
+    limits = f"{_MAX_FILES:,} files, {_MAX_NESTING} levels or {_MAX_IMPORTS:,} chains of imports"
+    return SchemaError(
+        f"with its imports it has over {MAX_FILE_BYTES // 2**20} MiB, {limits}; make it smaller"
+    )

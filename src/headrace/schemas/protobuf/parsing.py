@@ -6,6 +6,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from headrace.schemas.model.types import COLUMN_DIGITS, MAX_DEPTH, NO_DEFAULT, Field, Type, child_path
 from headrace.schemas.protobuf.compiler import with_extensions
+from headrace.schemas.protobuf.imports import META_FILE
 
 _MAX_TYPES, _MAX_TEXT = 50_000, 16_000_000
 _UINT32: dict[str, Any] = {"kind": "long", "limits": (0, 2**32 - 1)}
@@ -33,11 +34,23 @@ def is_map(field: FieldDescriptor) -> bool:
     return bool(field.message_type and field.message_type.GetOptions().map_entry)
 
 
-def confluent_meta(declared: Descriptor | FieldDescriptor) -> Any:
-    """Its `confluent.message_meta` or `confluent.field_meta`, or None."""
-    name = "confluent.field_meta" if isinstance(declared, FieldDescriptor) else "confluent.message_meta"
+def attributes_of(declared: Any) -> dict[str, Any]:
+    """A field's, message's or enum's custom options by their last names, and Confluent's params and tags.
+
+    `debug_redact` counts as the tag `PII`.
+    """
     options = with_extensions(declared.GetOptions(), declared.file.pool)
-    return next((value for option, value in options.ListFields() if option.full_name == name), None)
+    attributes, tags = {}, ["PII"] if getattr(options, "debug_redact", False) else []
+    for option, value in options.ListFields():
+        if option.file.name == META_FILE:
+            attributes |= dict(value.params)
+            tags += value.tags
+        elif option.is_extension and not option.message_type:
+            names = {each.number: each.name for each in option.enum_type.values} if option.enum_type else {}
+            attributes[option.name] = (
+                [names.get(one, one) for one in value] if option.is_repeated else names.get(value, value)
+            )
+    return attributes | ({"confluent:tags": tags} if tags else {})
 
 
 def file_of(message: str) -> str:
@@ -118,9 +131,9 @@ class MessageTypes:
 
 def _decimal(field: FieldDescriptor, path: str) -> Type | None:
     """Each value has a scale of its own, so it is one column only if the field declares a scale."""
-    params = meta.params if (meta := confluent_meta(field)) else {}
+    params = attributes_of(field)
     digits = params.get("precision", str(COLUMN_DIGITS)), params.get("scale", "")
-    if not all(each.isdecimal() and len(each) <= 3 for each in digits):
+    if not all(str(each).isdecimal() and len(str(each)) <= 3 for each in digits):
         return None
     precision, scale = map(int, digits)
     return (

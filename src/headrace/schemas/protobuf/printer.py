@@ -8,7 +8,7 @@ from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import Edition, FieldDescriptorProto, FileDescriptorProto
 
-from headrace.schemas.protobuf.compiler import messages_in, with_extensions
+from headrace.schemas.protobuf.compiler import allow_any_style, messages_in, with_extensions
 from headrace.schemas.protobuf.imports import is_built_in
 
 Lines = Iterator[str]
@@ -30,7 +30,7 @@ class ProtoPrinter:
     """`pool` declares the custom options, and `shows` picks those to print by their names."""
 
     def __init__(self, file: FileDescriptorProto, pool: Any, shows: Callable[[str], bool] = bool) -> None:
-        self._file, self._pool, self._shows = file, pool, shows
+        self._file, self._pool, self._shows = allow_any_style(file), pool, shows
         self._package = f".{file.package}".rstrip(".")
         self._messages = dict(messages_in(file))
         scopes: list[tuple[str, Any]] = [(self._package, file), *self._messages.items()]

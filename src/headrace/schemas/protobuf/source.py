@@ -49,10 +49,18 @@ def without_validation(text: str, file: str) -> str:
     for start, end in options_in(code, VALIDATION_FILES[file]):
         marked[start:end] = "\0" * (end - start)
     # A statement, a whole list, the options that start a list, and any other in a list.
-    unused = r"\boption\s*+\0++;|\[\s*+\0++(?:,\s*+\0++)*+\]|,\s*+\0++|\0++,(?:\s*+\0++,)*+"
+    unused = r"\boption\s*+\0++;|\[\s*+\0++(?:,\s*+\0++)*+\]|,\s*+\0++|(?<!\0)\0++,(?:\s*+\0++,)*+"
     for start, end in [imports_in(text)[file], *(one.span() for one in re.finditer(unused, "".join(marked)))]:
         kept[start:end] = ("\n" if each == "\n" else "" for each in text[start:end])
     return "".join(kept)
+
+
+def validation_options(text: str) -> Iterator[tuple[int, str]]:
+    """The line and name of each option of `VALIDATION_FILES`."""
+    code = code_of(text)
+    for package in VALIDATION_FILES.values():
+        for start, end in options_in(code, package):
+            yield line_at(code, start), "".join(code[start:end].partition("=")[0].split())
 
 
 def line_of(text: str, path: str) -> int:
