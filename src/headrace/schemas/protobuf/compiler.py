@@ -10,7 +10,7 @@ from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Final
 
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import (
@@ -44,7 +44,7 @@ _REFUSED = 65
 _CRASHES = (signal.SIGXCPU, signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGTRAP)
 #: Confluent's registry writes out a map's entry with this option, which the compiler refuses in text.
 _MAP_ENTRY = re.compile(r"\boption +map_entry *= *true *;")
-_STAND_IN = "no_standard_descriptor_accessor"
+_STAND_IN: Final = "no_standard_descriptor_accessor"
 
 
 def compile_text(text: str, references: Mapping[str, str] = {}) -> FileDescriptor:

@@ -136,10 +136,11 @@ def _make_text(field: FieldDescriptorProto, syntax: str) -> None:
 def pair_files(join: str, left: RecordSchema, right: RecordSchema) -> tuple[str, dict[str, str]]:
     """The text and its references. Each side gets packages of its own, since both may use one name."""
     package = "headrace." + re.sub(r"\W|^(?=\d)", "_", join)
-    references, imports, fields = {}, "", ""
+    references: dict[str, str] = {}
+    imports = fields = ""
     for number, (side, schema) in enumerate((("left", left), ("right", right)), 1):
         copies, stem = FileCopies(schema), f"{package}.{side}"
-        own = [file for name, file in copies.files.items() if not is_built_in(name)]
+        own: list[Any] = [file for name, file in copies.files.items() if not is_built_in(name)]
         for file in own:
             file.package = f"{stem}.{file.package}".rstrip(".")
             for option, _ in file.options.ListFields():  # Such as `java_package`, which both sides may have.

@@ -30,6 +30,7 @@ from headrace.schemas.format import (
 from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import Type
 from headrace.schemas.protobuf import source
+from headrace.schemas.protobuf.compatibility import incompatibilities
 from headrace.schemas.protobuf.compiler import compiled
 from headrace.schemas.protobuf.declaration import ProtoDeclaration
 from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
@@ -108,8 +109,6 @@ class ProtobufFormat(Format):
         return paths
 
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
-        from headrace.schemas.protobuf.compatibility import incompatibilities
-
         return incompatibilities(
             *(one.parsed.message_type if one.in_union else one.parsed for one in (reader, writer))
         )

@@ -40,7 +40,8 @@ def attributes_of(declared: Any) -> dict[str, Any]:
     `debug_redact` counts as the tag `PII`.
     """
     options = with_extensions(declared.GetOptions(), declared.file.pool)
-    attributes, tags = {}, ["PII"] if getattr(options, "debug_redact", False) else []
+    attributes: dict[str, Any] = {}
+    tags = ["PII"] if getattr(options, "debug_redact", False) else []
     for option, value in options.ListFields():
         if option.file.name == META_FILE:
             attributes |= dict(value.params)

@@ -22,7 +22,7 @@ def block(head: str, *parts: Iterable[str]) -> list[str]:
     return [f"{head} {{", *(f"  {line}" if line else "" for part in parts for line in part), "}"]
 
 
-def quoted(text: str | bytes) -> str:
+def quoted(text: Any) -> str:
     return f'"{text_encoding.CEscape(text, as_utf8=isinstance(text, str))}"'
 
 
