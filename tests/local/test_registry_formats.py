@@ -195,6 +195,8 @@ def test_metadata_and_rules_are_given_back_and_pass_to_the_next_version(client):
     metadata = Metadata(None, MetadataProperties({"owner": "a team"}), None)
     first = client().register_schema("a", Schema('{"maxLength": 1}', "JSON", [], metadata, rules))
     assert client().register_schema("a", json_schema(maxLength=1)) == first
+    padded = RuleSet.from_dict(rules.to_dict() | {"encodingRules": []})
+    assert client().register_schema("b", Schema('{"maxLength": 1}', "JSON", [], metadata, padded)) == first
     assert client().lookup_schema("a", json_schema(maxLength=1)).schema_id == first
     second = client().get_schema(client().register_schema("a", json_schema(maxLength=2)))
     assert (second.metadata.properties.properties, second.rule_set) == ({"owner": "a team"}, rules)

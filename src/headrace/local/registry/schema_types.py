@@ -71,6 +71,7 @@ def unreadable(kind: str, reader: Any, writer: Any) -> Iterator[str]:
 
 def guid_of(state: RegistryState, schema: SubmittedSchema, *, normalize: bool = False) -> str:
     """Equal for schemas that differ only in spelling, and with `normalize` also in order."""
+    schema = replace(schema, metadata=_stated(schema.metadata), rule_set=_stated(schema.rule_set))
     if schema.kind == "AVRO" or (parsed := parse_stored(state, schema)) is None:
         return schema.guid()
     if schema.kind == "JSON":
@@ -79,6 +80,13 @@ def guid_of(state: RegistryState, schema: SubmittedSchema, *, normalize: bool = 
         text = (_in_order(parsed) if normalize else parsed.serialized_pb).hex()
     references = sorted(schema.references or (), key=str) if normalize else schema.references
     return replace(schema, schema=text, references=references).guid()
+
+
+def _stated(value: Any) -> Any:
+    """Without the members that are null or empty, which some clients send and others leave out."""
+    if isinstance(value, dict):
+        return {key: kept for key, one in value.items() if (kept := _stated(one)) not in (None, [], {})}
+    return list(map(_stated, value)) if isinstance(value, list) else value
 
 
 def spelt(state: RegistryState, schema: SubmittedSchema, *, serialized: bool) -> SubmittedSchema:

@@ -148,7 +148,7 @@ class SubjectStore:
             if found := self.state.find(subject, guid_of(self.state, schema), deleted=deleted):
                 return found
             guid = guid_of(self.state, schema, normalize=normalize)
-            for version in (one for one in history if one.schema.kind == schema.kind != "AVRO"):
+            for version in (one for one in history if one.schema.kind == schema.kind):
                 if guid_of(self.state, version.schema, normalize=normalize) == guid:
                     return version
         return None
