@@ -73,6 +73,11 @@ def build(node: Type, values: Sequence[Any]) -> Array:
     return _decimals(node, values) if node.logical == "decimal" else pa.array(values, stored_type(node))
 
 
+def empty_frame(root: Type) -> pl.DataFrame:
+    """A frame of no records of that type."""
+    return to_frame(visible(root, root, build(root, [])))
+
+
 def _field_values(field: Field, records: Sequence[Any]) -> list[Any]:
     """A record that came from the reader's default lacks the fields that only the writer has."""
     name, blank = field.name, field.blank
