@@ -19,10 +19,10 @@ from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema, ve
 from headrace.schemas.json_schema.derived import SchemaWriter
 from headrace.schemas.json_schema.documents import WORKSPACE, SchemaDocument, Subschema, encode
 from headrace.schemas.json_schema.errors import meant
-from headrace.schemas.json_schema.shapes import JsonType, is_object, record_type, shape_of
+from headrace.schemas.json_schema.shapes import JsonType, is_object, key_of, record_type, shape_of, takes_null
 from headrace.schemas.json_schema.values import JsonSchemaConverter
 from headrace.schemas.model.resolution import Incompatibility
-from headrace.schemas.model.types import Type
+from headrace.schemas.model.types import Field, Type
 from headrace.schemas.model.violations import Violation
 
 _BOM = b"\xef\xbb\xbf"
@@ -125,6 +125,9 @@ class JsonSchemaFormat(Format):
 
     def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> JsonSchemaCodec:
         return JsonSchemaCodec(reader, reader, 0, options, prefix)
+
+    def json_keys(self, field: Field) -> tuple[Sequence[str], bool]:
+        return [key_of(field)], takes_null(field)
 
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
         return JsonSchemaConverter(node, options).checked
