@@ -4,6 +4,7 @@ ORDER         a schema for RECORD, over several lines, with `customer.email` tag
 WIDER         the same with an optional text field `coupon`
 RETYPED       the same with `quantity` as text
 RETYPED_RULE  the rule that a record of RETYPED breaks under ORDER, if that is not `wrong_schema`
+RETYPED_CAUSE the cause of their incompatibility, if that is not `type`
 serialize     (schema text, record) to unframed bytes, by the format's stock library
 deserialize   the reverse
 in_python     a record as the stock deserializer gives it, if that is not the record itself
@@ -15,8 +16,9 @@ from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import PREFIX_BYTES
 from tests.schemas.avro import samples as avro
 from tests.schemas.json_schema import samples as json_schema
+from tests.schemas.protobuf import samples as protobuf
 
-SAMPLES = {"Avro": avro, "JSON Schema": json_schema}
+SAMPLES = {"Avro": avro, "JSON Schema": json_schema, "Protobuf": protobuf}
 ORDER, WIDER, RETYPED = 1, 2, 3
 RECORD = {
     "id": "é-1",
@@ -46,7 +48,8 @@ class FormatDriver:
         return Decoder(self.schemas[reader], reader, self.lookup).decode(values, [headers] * len(values))
 
     def deserialize(self, schema, value):
-        return self.samples.deserialize(schema.text, value[len(schema.prefix(0)) :])
+        imports = [schema.references] if self.samples is protobuf else []
+        return self.samples.deserialize(schema.text, value[len(schema.prefix(0)) :], *imports)
 
     def in_python(self, record):
         return getattr(self.samples, "in_python", dict)(record)

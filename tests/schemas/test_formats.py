@@ -9,7 +9,7 @@ import pytest
 
 from headrace.core.errors import InvalidFiles
 from headrace.schemas import supported
-from headrace.schemas.envelope import PREFIX_BYTES, SCHEMA_HEADER, frame
+from headrace.schemas.envelope import SCHEMA_HEADER
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.masks import Mask
 from headrace.schemas.model.columns import TEXT, build
@@ -69,7 +69,8 @@ def test_an_optional_field_is_compatible_both_ways_and_another_type_is_not(drive
     order, wider, retyped = driver.schemas.values()
     compare = driver.format.incompatibilities
     assert compare(order, wider) == compare(wider, order) == []
-    assert [(each.cause, each.path) for each in compare(order, retyped)] == [("type", "quantity")]
+    cause = getattr(driver.samples, "RETYPED_CAUSE", "type")
+    assert [(each.cause, each.path) for each in compare(order, retyped)] == [(cause, "quantity")]
 
 
 @pytest.mark.parametrize("count", [0, 1, MANY])
@@ -81,7 +82,8 @@ def test_a_batch_of_any_size_decodes_to_the_schemas_columns(driver, count):
 
 
 def test_a_header_can_name_the_schema_in_place_of_a_prefix(driver):
-    decoded = driver.decode([driver.value()[PREFIX_BYTES:]], headers=[(SCHEMA_HEADER, frame(ORDER, b""))])
+    prefix = driver.order.prefix(ORDER)
+    decoded = driver.decode([driver.value()[len(prefix) :]], headers=[(SCHEMA_HEADER, prefix)])
     assert decoded.frame.to_dicts() == [RECORD]
 
 
@@ -100,7 +102,7 @@ def test_a_writer_that_cannot_be_resolved_fails_only_its_own_records(driver):
 
 def test_damaged_bytes_get_the_same_verdict_alone_and_in_a_batch_and_a_stock_reader_takes_the_rest(driver):
     value, choose = driver.value(), random.Random(1)
-    places = range(PREFIX_BYTES, len(value))
+    places = range(len(driver.order.prefix(ORDER)), len(value))
     values = [value[:at] for at in places]
     values += [value[:at] + choose.randbytes(1) + value[at + 1 :] for at in places for _ in range(4)]
 
@@ -160,7 +162,7 @@ def test_a_repaired_record_has_the_new_value_and_all_the_others(driver):
 def test_a_record_of_another_writer_is_transcoded_and_one_of_the_same_is_untouched(driver):
     transcoder, values = Transcoder(driver.order, ORDER, driver.lookup), [driver.value(), driver.value(WIDER)]
     own, other = transcoder.transcode(values, [None] * 2)
-    assert own is values[0] and other.startswith(frame(ORDER, b""))
+    assert own is values[0] and other.startswith(driver.order.prefix(ORDER))
     assert driver.deserialize(driver.order, other) == RECORD
     assert transcoder.to_python(values, [None] * 2) == [driver.in_python(RECORD)] * 2
 
@@ -169,13 +171,13 @@ def test_a_masked_record_is_readable_and_has_no_personal_value(driver):
     mask = Mask(driver.order, {"customer.email", "customer.age"}, {"customer.email"})
     column = build(driver.order.root, [driver.read(driver.value())])
     masked = mask.masked(column, lambda texts: pa.array([f"#{len(texts[0].as_py())}"], TEXT))
-    (value,) = mask.schema.codec().write_columns(frame(9, b""), masked)
+    (value,) = mask.schema.codec().write_columns(mask.schema.prefix(9), masked)
     assert driver.deserialize(mask.schema, value) == RECORD | {"customer": {"email": "#15", "age": None}}
 
 
 def test_a_pair_holds_both_records_and_their_distance(driver):
     schema = driver.format.pair_schema("near-by", driver.order, driver.order)
-    left, right = (driver.value(id=name)[PREFIX_BYTES:] for name in "ab")
-    [value] = driver.format.write_pairs(frame(9, b""), [(left, right, 1.5)])
+    left, right = (driver.value(id=name)[len(driver.order.prefix(ORDER)) :] for name in "ab")
+    [value] = driver.format.write_pairs(schema.prefix(9), [(left, right, 1.5)])
     expected = {"left": RECORD | {"id": "a"}, "right": RECORD | {"id": "b"}, "distance_m": 1.5}
     assert driver.deserialize(schema, value) == expected

@@ -5,8 +5,6 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from headrace.core.errors import Finding, InvalidFiles
-
 if TYPE_CHECKING:
     from headrace.schemas.format import Format
 
@@ -25,7 +23,11 @@ class _Listed(NamedTuple):
         return cast("Format", getattr(module, self.folder.upper()))
 
 
-_FORMATS = _Listed("Avro", "AVRO", ".avsc", "avro"), _Listed("JSON Schema", "JSON", ".json", "json_schema")
+_FORMATS = (
+    _Listed("Avro", "AVRO", ".avsc", "avro"),
+    _Listed("JSON Schema", "JSON", ".json", "json_schema"),
+    _Listed("Protobuf", "PROTOBUF", ".proto", "protobuf"),
+)
 #: For code that lists schema files without parsing them.
 SCHEMA_SUFFIXES = tuple(each.suffix for each in _FORMATS)
 #: The registry leaves out the type of an Avro schema.
@@ -46,7 +48,5 @@ def format_in_registry(registry_type: str) -> Format | None:
 
 
 def format_of_file(file: str) -> Format:
-    """By its suffix; an unknown one gets the default format. Raises InvalidFiles for Protobuf."""
-    if file.endswith(".proto"):
-        raise InvalidFiles([Finding(file, 1, "Protobuf is not supported yet; give an Avro schema (.avsc)")])
+    """By its suffix; an unknown one gets the default format."""
     return next((each for each in _FORMATS if file.endswith(each.suffix)), _FORMATS[0]).load()
