@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
+import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from headrace.core.errors import Finding
 from headrace.schemas.envelope import Framing, PackedValues, Positions, frame
 from headrace.schemas.forms import UnknownForms
-from headrace.schemas.model.columns import Array, build, to_frame, visible
+from headrace.schemas.model.columns import Array, empty_frame
 from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import FieldError, Type
 from headrace.schemas.model.violations import Violation
@@ -106,6 +107,10 @@ class Format(ABC):
         What records depend on besides names and types, such as field numbers, stays as in `earlier`.
         """
         raise NotImplementedError
+
+    def laid_out(self, text: str, references: Mapping[str, str]) -> str:
+        """A registered schema or import as a file for people."""
+        return msgspec.json.format(text.strip(), indent=2) + "\n"
 
     @abstractmethod
     def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
@@ -245,7 +250,7 @@ class RecordSchema:
 
     @cached_property
     def empty_frame(self) -> pl.DataFrame:
-        return to_frame(visible(self.root, self.root, build(self.root, [])))
+        return empty_frame(self.root)
 
     @cached_property
     def paths(self) -> frozenset[str]:
