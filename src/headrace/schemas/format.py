@@ -24,7 +24,7 @@ from headrace.schemas.envelope import Framing, PackedValues, Positions, frame
 from headrace.schemas.forms import UnknownForms
 from headrace.schemas.model.columns import Array, empty_frame
 from headrace.schemas.model.resolution import Incompatibility
-from headrace.schemas.model.types import FieldError, Type
+from headrace.schemas.model.types import Field, FieldError, Type
 from headrace.schemas.model.violations import Violation
 from headrace.schemas.stored import StoredRecords
 
@@ -136,6 +136,19 @@ class Format(ABC):
     @abstractmethod
     def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> GroupDecoder:
         """For plain JSON input. A record that it converts is written after `prefix`, which may be empty."""
+
+    def json_keys(self, field: Field) -> tuple[Sequence[str], bool]:
+        """The keys that JSON may have for a field, the usual one first; and whether null may be written."""
+        return (field.name, *field.aliases), True
+
+    def repaired(
+        self, schema: RecordSchema, original: bytes, written: bytes, paths: Sequence[str]
+    ) -> bytes | None:
+        """`written` is the unframed original's row with new values at `paths`. Adds what no column holds.
+
+        None if the format cannot hold those values.
+        """
+        return written
 
     @abstractmethod
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
