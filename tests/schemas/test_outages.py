@@ -100,8 +100,8 @@ def test_a_missing_id_is_remembered_briefly_and_a_found_one_for_good(server):
     assert (registry.schema(1, time.monotonic()), registry.schema(1), server.asked) == (SCHEMA, SCHEMA, 2)
 
 
-@pytest.mark.parametrize("body", [{"schema": "message A {}", "schemaType": "PROTOBUF"}, {"schema": "{"}])
-def test_a_schema_that_is_not_avro_is_bad_data(server, body):
+@pytest.mark.parametrize("body", [{"schema": "message A {", "schemaType": "PROTOBUF"}, {"schema": "{"}])
+def test_a_schema_that_is_not_valid_is_bad_data(server, body):
     server.answer = lambda path: (200, body)
     with pytest.raises(UnknownSchema):
         registry_at(server.server_port).schema(1)
