@@ -13,6 +13,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import Message
 
 from headrace.core.errors import Finding, InvalidFiles
 from headrace.schemas.envelope import Framing, PackedValues, Positions
@@ -35,8 +36,10 @@ from headrace.schemas.protobuf.compiler import compiled
 from headrace.schemas.protobuf.declaration import ProtoDeclaration
 from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
+from headrace.schemas.protobuf.messages import to_dict, varint
 from headrace.schemas.protobuf.parsing import MessageTypes, attributes_of
 from headrace.schemas.protobuf.printer import proto_text
+from headrace.schemas.protobuf.repair import repaired
 
 #: The most fields and characters in all the messages of a file, written out. Later messages are left out.
 _MAX_FIELDS, _MAX_TEXT = 250_000, 64_000_000
@@ -93,6 +96,14 @@ class ProtobufFormat(Format):
         """Every message in the file's order, each before those inside it; then the members of unions."""
         found = _records(schema.parsed.file)
         return tuple(schema if each["parsed"] is schema.parsed else replace(schema, **each) for each in found)
+
+    def as_record(self, message: object) -> tuple[str, dict[str, Any]] | None:
+        return (message.DESCRIPTOR.full_name, to_dict(message)) if isinstance(message, Message) else None
+
+    def repaired(
+        self, schema: RecordSchema, original: bytes, written: bytes, paths: Sequence[str]
+    ) -> bytes | None:
+        return repaired(schema, original, written, paths)
 
     def line_of(self, text: str, path: str) -> int:
         return source.line_of(text, path)
@@ -207,11 +218,4 @@ def _is_union(message: Any) -> bool:
 
 def _selector(indexes: tuple[int, ...]) -> bytes:
     """Their count and each of them, as zigzag varints; for the first message, a zero alone."""
-    encoded = bytearray()
-    for number in (0,) if indexes == (0,) else (len(indexes), *indexes):
-        rest = number * 2
-        while rest > 127:
-            encoded.append(rest & 127 | 128)
-            rest >>= 7
-        encoded.append(rest)
-    return bytes(encoded)
+    return b"\0" if indexes == (0,) else b"".join(varint(each * 2) for each in (len(indexes), *indexes))
