@@ -4,7 +4,6 @@ The registry takes a schema apart, so that each part is one type, enum, const or
 part with part, under its default policy, `STRICT`.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +12,9 @@ from fractions import Fraction
 from itertools import chain
 from typing import Any, NamedTuple
 
-from headrace.schemas.json_schema.compatibility_parts import COMBINATIONS, SchemaPart
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.json_schema.compatibility_parts import COMBINATIONS, SchemaPart, SchemaParts
+from headrace.schemas.json_schema.documents import encode
 from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import child_path
 
@@ -47,6 +48,32 @@ class _PartPair(NamedTuple):
 
 
 Found = Iterator[Incompatibility | _PartPair]
+
+
+def record_incompatibilities(reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
+    """Of the two record types, by field path; and then of the rest of two unions, by each member's name."""
+    (read, reads), (written, writes) = _with_members(reader), _with_members(writer)
+    whole = incompatibilities(read, written)
+    if not (reads or writes):
+        return whole
+    own = incompatibilities(reads.get(reader.name, read), writes.get(writer.name, written))
+    others = [
+        (name, one)
+        for name in sorted((reads.keys() & writes.keys()) - {reader.name})
+        for one in incompatibilities(reads[name], writes[name])
+    ]
+    explained = {one[:4] for one in (*own, *(one for _, one in others))}
+    named = (one._replace(path=f"{name}.{one.path}".rstrip(".")) for name, one in others)
+    rest = (one for one in whole if not (one.tolerated or one[:4] in explained))
+    return [*own, *named, *rest]
+
+
+def _with_members(schema: RecordSchema) -> tuple[SchemaPart, dict[str, SchemaPart]]:
+    """The whole schema, and each member if it is a union."""
+    root, parts = schema.parsed.document.root, SchemaParts(schema.parsed.document)
+    by_uri = {one.uri: one for branch in root.under("oneOf", "anyOf") for one in branch.under("$ref")}
+    members = (one for one in schema.format.records(schema) if one.in_union)
+    return parts.of(root), {one.name: parts.of(by_uri[one.parsed.member]) for one in members}
 
 
 def incompatibilities(reader: SchemaPart, writer: SchemaPart) -> list[Incompatibility]:
@@ -172,8 +199,10 @@ def _limits(writer: SchemaPart, reader: SchemaPart) -> Found:
             bound = key.removeprefix("exclusive").lower()
             if now and not was and writer.get(bound) == reader.get(bound):
                 yield _limit(writer, reader, key, tolerated=True)
-        elif type(now) in (int, float) and (
-            was is None or (was < now if "min" in key.lower() else was > now)
+        elif (
+            now is not None
+            and now is not False
+            and (was is None or (was < now if "min" in key.lower() else was > now))
         ):
             yield _limit(writer, reader, key)
     for key in _UNORDERED.get(reader.kind, ()):
@@ -270,9 +299,7 @@ def _retyped(writer: SchemaPart, reader: SchemaPart) -> Incompatibility:
 
 def _limit(writer: SchemaPart, reader: SchemaPart, key: str, tolerated: bool = False) -> Incompatibility:
     shown = (
-        f"`{key}: {json.dumps(one.get(key), ensure_ascii=False):.200}`"
-        if key in one.keywords
-        else f"no `{key}`"
+        f"`{key}: {encode(one.get(key)).decode():.200}`" if key in one.keywords else f"no `{key}`"
         for one in (writer, reader)
     )
     return Incompatibility("limit", "", next(shown), next(shown), tolerated=tolerated)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jsonschema_rs
-from referencing import Registry, Resource
-from referencing.jsonschema import DRAFT7
+
+from headrace.schemas.json_schema.documents import SchemaDocument, Subschema, encode
 
 COMBINATIONS = ("allOf", "anyOf", "oneOf")
 #: The keywords that make a part of their type, in a schema that does not name it.
@@ -24,30 +24,12 @@ _KEYWORDS = {
 }
 
 
+_ANYTHING = Subschema({}, {})
+
+
 def root_part(text: str, references: Mapping[str, str] = {}) -> SchemaPart:
     """Raises ValueError for an invalid schema."""
-    root = json.loads(text)
-    resources = {name: Resource.from_contents(json.loads(one), DRAFT7) for name, one in references.items()}
-    resolver = (
-        Registry().with_resources(resources.items()).resolver_with_root(Resource.from_contents(root, DRAFT7))
-    )
-    known = jsonschema_rs.Registry(
-        [
-            (f"json-schema:///{name}" if ":" not in name else name, one.contents)
-            for name, one in resources.items()
-        ],
-        draft=jsonschema_rs.Draft7,
-        retriever=_no_such_reference,
-    )
-    is_stated = isinstance(root, dict) and "$schema" in root
-    (jsonschema_rs.validator_for if is_stated else jsonschema_rs.Draft7Validator)(
-        root, registry=known, offline=True
-    )
-    return _Scope(resolver, isinstance(root, dict) and "/draft/20" in root.get("$schema", ""), {}).part(root)
-
-
-def _no_such_reference(uri: str) -> Any:
-    raise ValueError(f"{uri} is not among its references")
+    return SchemaParts(document := SchemaDocument(text, references)).of(document.root)
 
 
 @dataclass(eq=False)
@@ -55,14 +37,9 @@ class SchemaPart:
     #: A type (`number` for integers), a combination, `enum`, `const`, `not`, `if`, `anything` or `nothing`.
     kind: str
     keywords: Mapping[str, Any]
-    scope: _Scope
-    #: The members of a combination: parts, or schemas that are yet to be taken apart.
-    listed: list[Any] = field(default_factory=list)
-
-    @cached_property
-    def members(self) -> tuple[SchemaPart, ...]:
-        once = {id(one) if isinstance(one, SchemaPart) else _spelt(one): one for one in self.listed}
-        return tuple(one if isinstance(one, SchemaPart) else self.scope.part(one) for one in once.values())
+    under: Mapping[str, Mapping[Any, Subschema]]
+    parts: SchemaParts
+    members: tuple[SchemaPart, ...] = field(default=(), repr=False)
 
     @cached_property
     def leaves(self) -> list[SchemaPart]:
@@ -88,12 +65,10 @@ class SchemaPart:
         return key in self.keywords and _spelt(self.get(key)) == _spelt(other.get(key))
 
     def child(self, key: str) -> SchemaPart:
-        return self.scope.part(self.get(key, True))
+        return self.parts.of(self.under.get(key, {}).get(None, _ANYTHING))
 
     def children(self, key: str) -> dict[str, SchemaPart]:
-        listed = self.get(key, {})
-        pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
-        return {str(name): self.scope.part(one) for name, one in pairs}
+        return {str(name): self.parts.of(one) for name, one in self.under.get(key, {}).items()}
 
     def __str__(self) -> str:
         if self.members:
@@ -101,67 +76,56 @@ class SchemaPart:
         return "integer" if self.kind == "number" and self.get("type") == "integer" else self.kind
 
 
-@dataclass(frozen=True)
-class _Scope:
-    resolver: Any
-    is_modern: bool
-    parts: dict[int, tuple[Any, SchemaPart]]
+class SchemaParts:
+    """Takes the subschemas of one document apart, each once."""
 
-    def part(self, schema: Any) -> SchemaPart:
-        """The same object for the same subschema, however it is reached."""
-        if id(schema) not in self.parts:
-            self.parts[id(schema)] = (
-                schema,
-                SchemaPart("nothing" if schema is False else "anything", {}, self),
-            )
-            if isinstance(schema, dict):
-                parts = list(self._parts(schema)) or [SchemaPart("anything", schema, self)]
-                self.parts[id(schema)] = (
-                    schema,
-                    SchemaPart("allOf", schema, self, parts) if parts[1:] else parts[0],
-                )
-        return self.parts[id(schema)][1]
+    def __init__(self, document: SchemaDocument) -> None:
+        self._is_modern = document.draft > jsonschema_rs.Draft7
+        self.of = cache(self._whole)
 
-    def _parts(self, schema: dict[str, Any]) -> Iterator[SchemaPart]:
-        if "$ref" in schema:
-            found = self.resolver.lookup(schema["$ref"])
-            yield _Scope(found.resolver, self.is_modern, self.parts).part(found.contents)
-            if not self.is_modern:
-                return
-        keywords = _in_one_dialect(schema, self.is_modern)
+    def _whole(self, schema: Subschema) -> SchemaPart:
+        if schema.keywords.get("type") == []:
+            return SchemaPart("nothing", {}, {}, self)
+        first, *more = list(self._parts(schema)) or [SchemaPart("anything", schema.keywords, {}, self)]
+        return SchemaPart("allOf", schema.keywords, {}, self, (first, *more)) if more else first
+
+    def _parts(self, schema: Subschema) -> Iterator[SchemaPart]:
+        yield from map(self.of, schema.under("$ref"))
+        keywords, under = _in_one_dialect(schema.keywords), _in_one_dialect(schema.children)
+        if self._is_modern and "contains" in keywords:
+            keywords.setdefault("minContains", 1)
         named = keywords.get("type", [])
-        types = [
-            SchemaPart("number" if one == "integer" else one, keywords | {"type": one}, self)
+        types = tuple(
+            SchemaPart("number" if one == "integer" else one, keywords | {"type": one}, under, self)
             for one in ([named] if isinstance(named, str) else named)
-        ]
-        yield from (
-            [SchemaPart("anyOf", keywords, self, types)] if isinstance(named, list) and types else types
         )
-        for kind, keys in _KEYWORDS.items():
-            if not types and not keys.isdisjoint(keywords):
-                yield SchemaPart(kind, keywords, self)
         yield from (
-            SchemaPart(key, keywords, self) for key in ("enum", "const", "not", "if") if key in schema
+            [SchemaPart("anyOf", keywords, {}, self, types)] if isinstance(named, list) and types else types
         )
-        yield from (SchemaPart(key, keywords, self, schema[key]) for key in COMBINATIONS if schema.get(key))
+        kinds = [kind for kind, keys in _KEYWORDS.items() if not (types or keys.isdisjoint(keywords))]
+        for kind in (*kinds, *(key for key in ("enum", "const", "not", "if") if key in keywords)):
+            yield SchemaPart(kind, keywords, under, self)
+        for key in (one for one in COMBINATIONS if schema.under(one)):
+            distinct = {_spelt(one.written): one for one in schema.under(key)}
+            yield SchemaPart(key, keywords, {}, self, tuple(map(self.of, distinct.values())))
 
 
-def _in_one_dialect(schema: dict[str, Any], is_modern: bool) -> dict[str, Any]:
-    """A tuple has `prefixItems` and `additionalItems`, and `dependencies` are split by their kind."""
-    keywords = dict(schema)
-    if isinstance(schema.get("items"), list):
+def _in_one_dialect(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords, or their subschemas: a tuple has `prefixItems` and `additionalItems`, as in no one draft."""
+    keywords, items = dict(given), given.get("items")
+    if isinstance(items, list) or (isinstance(items, dict) and 0 in items):
         keywords["prefixItems"] = keywords.pop("items")
-    elif "prefixItems" in schema:
-        keywords["additionalItems"] = keywords.pop("items", True)
-    for name, needed in schema.get("dependencies", {}).items():
+    elif "prefixItems" in given and "items" in given:
+        keywords["additionalItems"] = keywords.pop("items")
+    for name, needed in given.get("dependencies", {}).items():
         key = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
         keywords[key] = {**keywords.get(key, {}), name: needed}
-    return {"minContains": 1} | keywords if is_modern and "contains" in schema else keywords
+    return keywords
 
 
 def _spelt(value: Any) -> str:
     """Equal for equal JSON values: 1.0 is 1, and true is not."""
     whole = json.loads(
-        json.dumps(value), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n
+        encode(value), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n
     )
     return json.dumps(whole, sort_keys=True, ensure_ascii=False)
