@@ -32,19 +32,23 @@ class DriverRecord(NamedTuple):
     headers: list
 
 
+def driver_manifest(stream, limits=None):
+    """Four slots, and topics that are named for their roles."""
+    return msgspec.structs.replace(
+        unapplied_manifest(stream),
+        partitions=4,
+        topics=StreamTopics(**{role: role for role in StreamTopics.__struct_fields__}),
+        moves=(OffsetMove(0, "", "start", ()),),
+        limits=limits or topic_configs.limits_of(topic_configs.configs_by_role(2**20)),
+    )
+
+
 class GateDriver:
     def __init__(self, root, pipeline="", *, limits=None, **contract):
         write_stream(root, pipeline=pipeline, **contract)
         stream = Workspace(root).stream("events")
         self.schemas = {1: stream.schema}
-        manifest = msgspec.structs.replace(
-            unapplied_manifest(stream),
-            partitions=4,
-            topics=StreamTopics(**{role: role for role in StreamTopics.__struct_fields__}),
-            moves=(OffsetMove(0, "", "start", ()),),
-            schema_id=1,
-            limits=limits or topic_configs.limits_of(topic_configs.configs_by_role(2**20)),
-        )
+        manifest = msgspec.structs.replace(driver_manifest(stream, limits), schema_id=1)
         self.gate = Gate.create(stream, manifest, self._schema)
         self.clear()
 

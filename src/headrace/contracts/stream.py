@@ -213,7 +213,9 @@ class Stream:
             self.schema,
             max(one.schema_id for one in types),
             lookup,
-            always_json=self.pipeline.input == "json" and (raw or self.is_unframed),
+            always_json=self.schema.format.is_json
+            if self.is_unframed
+            else raw and self.pipeline.input == "json",
             unframed=self.is_unframed,
             rewrites=raw,
             types=types,
