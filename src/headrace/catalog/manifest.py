@@ -415,10 +415,17 @@ class JoinManifest(StoredJson, frozen=True, kw_only=True):
     moves: tuple[OffsetMove, ...] = ()
     schema_id: int = 0
     schema_digest: str = ""
+    #: By record name, if the matches have several schemas. `schema_id` is then the first's.
+    schema_ids: dict[str, int] = field(default_factory=dict)
 
     @property
     def applied(self) -> bool:
         return bool(self.moves)
+
+    def with_schemas(self, join: "Join", id_of: Callable[["RecordSchema"], int]) -> Self:
+        ids = {one.name: id_of(one) for one in join.distinct_schemas}
+        first, digest = ids[join.schema.name], _matches_digest(join)
+        return replace(self, schema_id=first, schema_digest=digest, schema_ids=ids if len(ids) > 1 else {})
 
     @property
     def partitions(self) -> int:
@@ -439,8 +446,12 @@ class JoinManifest(StoredJson, frozen=True, kw_only=True):
 
     def require_applied(self, join: "Join") -> None:
         self.require_fixed_parts(join)
-        if self.schema_digest != digest_of(join.schema):
+        if self.schema_digest != _matches_digest(join):
             raise ConfigError(f"{join.name}: the schema of a side has changed; run `headrace apply`")
+
+
+def _matches_digest(join: "Join") -> str:
+    return "".join(map(digest_of, join.distinct_schemas))
 
 
 def as_first_applied(join: "Join", applied: JoinManifest, topic_of: Callable[["Stream", int], str]) -> "Join":
