@@ -31,6 +31,7 @@ def stream_of(
             contract = load_contract(
                 written, schema.name, schema.columns, schema.recursions, personal, names, schema.format.name
             )
+            contract = replace(contract, unenforced=(*contract.unenforced, *schema.unenforced))
             types.append(Stream(name, own, schema, contract, is_member=bool(names)))
         except InvalidFiles as error:
             faults += error.findings
@@ -62,12 +63,25 @@ def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_Fil
         if not (own := [one for one in records if one.name in described]):
             fix = f"give one a physicalName of {' or '.join(one.name for one in records[:8])}"
             raise InvalidFiles([written.finding(["schema"], f"no schema object is named for {file}; {fix}")])
-        for one in own:
+        for one in _in_one_form(own, records[0]):
             if one.name in chosen:
                 message = f"{chosen[one.name][0][0]} and {file} both have the record {one.name}; list one"
                 raise InvalidFiles([written.finding(["schema"], message)])
             chosen[one.name] = (file,), one
     return [chosen[name] for name in described]
+
+
+def _in_one_form(own: list[RecordSchema], first: RecordSchema) -> list[RecordSchema]:
+    """A file may have a record both alone and in unions.
+
+    A union is meant if it has all of these records, and they are several or it is the file's `first` record.
+    """
+    names = dict.fromkeys(one.name for one in own)
+    for selector in dict.fromkeys(one.selector for one in own if one.in_union):
+        members = [one for one in own if one.in_union and one.selector == selector]
+        if len(members) == len(names) and (len(names) > 1 or selector == first.selector):
+            return members
+    return [min((one for one in own if one.name == name), key=lambda one: one.in_union) for name in names]
 
 
 def _without(stream: Stream, paths: Set[str]) -> Stream:
