@@ -6,6 +6,7 @@ A record is a type's name and a dict. Confluent's serializers write it, against 
 import json
 from collections import defaultdict
 from functools import cache
+from types import MappingProxyType
 
 import yaml
 from confluent_kafka.schema_registry import SchemaRegistryClient, record_subject_name_strategy
@@ -41,6 +42,7 @@ _PROPERTIES = {
     },
     "Shipped": {"order_id": {"primaryKey": True}},
 }
+_NONE = MappingProxyType({})
 _CONTEXT = SerializationContext("raw", MessageField.VALUE)
 _BY_RECORD = {"subject.name.strategy": record_subject_name_strategy}
 
@@ -149,7 +151,7 @@ class ProtobufTypes:
 FORMATS = AVRO, JSON_SCHEMA, PROTOBUF = AvroTypes(), JsonSchemaTypes(), ProtobufTypes()
 
 
-def write_version(root, kind, types=LISTED, *, major=1, union=False, objects={}, contract={}):
+def write_version(root, kind, types=LISTED, *, major=1, union=False, objects=_NONE, contract=_NONE):
     """Gives the pipeline's keys for it. `objects` has further keys for the contract's schema objects."""
     fields = FIELDS_2 if major == 2 else FIELDS
     groups = {"events": fields} if union else {name.lower(): {name: fields[name]} for name in types}
@@ -168,7 +170,7 @@ def write_version(root, kind, types=LISTED, *, major=1, union=False, objects={},
     return {"contract": f"contracts/v{major}.odcs.yaml", "schema": [*files]}
 
 
-def write_stream(root, kind, types=LISTED, pipeline={}, *, previous=None, **options):
+def write_stream(root, kind, types=LISTED, pipeline=_NONE, *, previous=None, **options):
     """`previous` is what `write_version` gave for the first major version, with the migration's keys."""
     keys = write_version(root, kind, types, major=2 if previous else 1, **options) | pipeline
     keys |= {"previous": {"retires": "2999-01-01"} | previous} if previous else {}
