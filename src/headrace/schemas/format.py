@@ -14,7 +14,6 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
-import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -107,10 +106,6 @@ class Format(ABC):
         What records depend on besides names and types, such as field numbers, stays as in `earlier`.
         """
         raise NotImplementedError
-
-    def laid_out(self, text: str, references: Mapping[str, str]) -> str:
-        """A registered schema or import as a file for people."""
-        return msgspec.json.format(text.strip(), indent=2) + "\n"
 
     @abstractmethod
     def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
