@@ -13,8 +13,9 @@ import pytest
 
 from headrace.contracts.home_key import HomeKeyExtractor
 from headrace.contracts.precheck import Precheck
+from headrace.contracts.python_values import as_json
 from headrace.contracts.rules.interpreter import NeedsPolars, interpret
-from headrace.contracts.validation import Validator, as_json, check_rules
+from headrace.contracts.validation import Validator, check_rules
 from headrace.contracts.workspace import Workspace
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.model.json_data import parse_object

@@ -10,8 +10,10 @@ from confluent_kafka import murmur2
 
 from headrace.catalog.catalog import Catalog
 from headrace.contracts.home_key import HomeKeyExtractor
+from headrace.contracts.json_input import type_headers, type_named
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import KafkaKeys, Validator
+from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator
+from headrace.kafka import headers as h
 from headrace.kafka.records import max_message_bytes
 from headrace.schemas.model.types import Type
 
@@ -21,7 +23,7 @@ KeyAndPartition = tuple[bytes | None, int]
 class HomePartitioner:
     """For JSON records. Creating one reads the manifest and the topic from Kafka."""
 
-    def __init__(self, stream: Stream, catalog: Catalog) -> None:
+    def __init__(self, stream: Stream, catalog: Catalog, type: str | None = None) -> None:
         manifest = catalog.applied_manifest(stream)
         # Others may read an existing topic of framed records, and JSON in it would stop them.
         shared = stream.pipeline.topics.raw and stream.pipeline.input != "json"
@@ -29,8 +31,12 @@ class HomePartitioner:
         #: The raw topic's max.message.bytes.
         self.limit = max_message_bytes(catalog.cluster.config(manifest.topics.raw))
         self.home, self.slots = HomeKeyExtractor.of(manifest.keys), manifest.partitions
-        self._decode = Validator(stream, manifest.schema_id).decode
-        self._read_home = _home_reader(stream.schema.root, self.home.fields or self.home.primary_key)
+        self._decode, self._type = Validator(stream, manifest.ids).decode, type
+        own = type_named(stream, type)
+        #: What tells the gate how to read the records.
+        self.headers: h.Headers = [JSON_HEADER, *type_headers(own)]
+        primary_key = own.contract.primary_key if stream.members else self.home.primary_key
+        self._read_home = _home_reader(own.schema.root, self.home.fields or primary_key)
 
     def assign(self, values: Sequence[bytes], keys: KafkaKeys = ()) -> list[KeyAndPartition]:
         keys = keys or [None] * len(values)
@@ -42,7 +48,7 @@ class HomePartitioner:
         if self._read_home and (self.home.fields or keys.count(None) == len(keys)):
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 return [str(one.home).encode() for one in map(self._read_home, values)]
-        return self.home.keys(self._decode(values), keys)
+        return self.home.keys(self._decode(values, [self._type] * len(values)), keys)
 
 
 def _home_reader(root: Type, paths: Sequence[str]) -> Callable[[bytes], Any] | None:

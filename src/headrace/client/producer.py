@@ -18,10 +18,12 @@ from headrace.catalog.partitioner import KeyAndPartition, assign_partition
 from headrace.catalog.rejections import RECORDS, report_rejections
 from headrace.client.streams import open_stream
 from headrace.contracts.home_key import HomeKeyExtractor
-from headrace.contracts.precheck import Precheck
+from headrace.contracts.json_input import type_headers, type_named
+from headrace.contracts.precheck import Precheck, cannot_fit
+from headrace.contracts.python_values import RecordEncoder
 from headrace.contracts.rules.interpreter import NeedsPolars
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator, ViolationsByPosition, as_json
+from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator, ViolationsByPosition
 from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError, HeadraceError, Refused, Unreachable
 from headrace.kafka import clients
@@ -35,8 +37,8 @@ log = logging.getLogger(__name__)
 _REPORT_SECONDS = 5.0
 _RECORDS_IN_MESSAGE = 10
 
-#: Where each record goes, and its serialized value.
-_Outgoing = list[tuple[KeyAndPartition, bytes]]
+#: Where each record goes, its serialized value, and its headers.
+_Outgoing = list[tuple[KeyAndPartition, bytes, h.Headers]]
 
 
 class Rejected(Refused):
@@ -80,16 +82,17 @@ class Producer:
         limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
         self._place = partial(assign_partition, manifest.partitions, raw.size)
         self._max_bytes = usable_bytes(limit)
-        self._validator = Validator(self._stream, manifest.schema_id, home)
-        self._precheck: Precheck | None = None
-        with suppress(NeedsPolars):
-            self._precheck = Precheck(self._stream, manifest.schema_id, home)
-        self._id = _generated_id_field(self._stream, home)
+        self._validator = Validator(self._stream, manifest.ids, home)
         self._sends_json = self._stream.pipeline.input == "json"
-        self._headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
-        self._headers += [(h.BUILD, build.encode())] if build else []
-        self._headers += [JSON_HEADER] if self._sends_json else []
-        self._room = self._max_bytes - record_bytes(None, None, self._headers)
+        headers: h.Headers = [(h.PRODUCER, name.encode()), h.version_header(self._stream.major)]
+        headers += [(h.BUILD, build.encode())] if build else []
+        headers += [JSON_HEADER] if self._sends_json else []
+        self._types = [
+            _TypeWriter(own, manifest.of(own).schema_id, home, headers) for own in self._stream.types
+        ]
+        self._encoder = RecordEncoder(self._stream)
+        #: The types that a record may be of, by what the caller names.
+        self._named: dict[str | None, list[_TypeWriter]] = {None: self._types}
         self._queue = DeliveryQueue(cluster, raw.name, limit)
         self._reporter = RejectionReporter(cluster, stream, name)
         # Also when the producer is dropped or the program ends, so that a forgotten close loses nothing.
@@ -101,20 +104,29 @@ class Producer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def send(self, record: Mapping[str, Any], *, key: str | bytes | None = None) -> dict[str, Any]:
-        """Returns the record with its id. Raises Rejected, or Undelivered for earlier records."""
-        self._send([filled := self._filled(record)], [_key_bytes(key)])
+    def send(self, record: Any, *, key: str | bytes | None = None, type: str | None = None) -> dict[str, Any]:
+        """Returns the record with its id. Raises Rejected, or Undelivered for earlier records.
+
+        `record` is a mapping, or a Protobuf message. With no `type`, it must fit just one of the stream's.
+        """
+        filled, types = self._filled(record, type)
+        self._send([filled], [_key_bytes(key)], [types])
         return filled
 
     def send_all(
-        self, records: Iterable[Mapping[str, Any]], *, keys: Iterable[str | bytes | None] | None = None
+        self,
+        records: Iterable[Any],
+        *,
+        keys: Iterable[str | bytes | None] | None = None,
+        type: str | None = None,
     ) -> list[dict[str, Any]]:
         """If it raises, it has sent none of them."""
-        filled = list(map(self._filled, records))
+        typed = [self._filled(record, type) for record in records]
+        filled = [record for record, _ in typed]
         given = [None] * len(filled) if keys is None else list(map(_key_bytes, keys))
         if len(given) != len(filled):
             raise ConfigError(f"there are {len(filled):,} records and {len(given):,} keys; give one for each")
-        self._send(filled, given)
+        self._send(filled, given, [types for _, types in typed])
         return filled
 
     def flush(self) -> None:
@@ -125,44 +137,74 @@ class Producer:
         """Flushes, and reports the last rejections."""
         self._finish()
 
-    def _filled(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        missing = self._id and record.get(self._id) is None
-        return {**record, self._id: _uuid7()} if missing else dict(record)
+    def _filled(self, record: Any, name: str | None) -> tuple[dict[str, Any], "_TypeWriter | None"]:
+        """The record with its id, and the one type that it can be of, if that is plain."""
+        if not isinstance(record, (dict, Mapping)) and (
+            message := self._stream.schema.format.as_record(record)
+        ):
+            name, record = name or (message[0] if self._stream.members else None), message[1]
+        if name not in self._named:
+            self._named[name] = [one for one in self._types if one.stream is type_named(self._stream, name)]
+        types, record = self._named[name], dict(record)
+        if len(types) > 1:
+            types = [one for one in types if not one.cannot_fit(record)] or types
+        field = types[0].id_field
+        if field and record.get(field) is None and all(one.id_field == field for one in types):
+            record[field] = _uuid7()
+        return record, None if types[1:] else types[0]
 
-    def _send(self, records: list[dict[str, Any]], keys: KafkaKeys) -> None:
+    def _send(
+        self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
+    ) -> None:
         if not self._finish.alive:
             raise ConfigError(f"this producer of {self._stream.name} is closed; open another")
         self._queue.raise_failures()
-        outgoing = self._prechecked(records, keys) or self._validated(records, keys)
-        for record, (place, value) in zip(records, outgoing, strict=True):
-            self._queue.put(record, place, value, self._headers)
+        outgoing = self._prechecked(records, keys, types) or self._validated(records, keys, types)
+        for record, (place, value, headers) in zip(records, outgoing, strict=True):
+            self._queue.put(record, place, value, headers)
 
-    def _prechecked(self, records: list[dict[str, Any]], keys: KafkaKeys) -> _Outgoing | None:
+    def _prechecked(
+        self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
+    ) -> _Outgoing | None:
         """What `_validated` would return, at a fraction of its cost for a call. None if in any doubt."""
         outgoing = []
-        for record, key in zip(records, keys, strict=True):
-            if not (passed := self._precheck and self._precheck.passed(record, key)):
+        for record, key, own in zip(records, keys, types, strict=True):
+            if not (own and own.precheck and (passed := own.precheck.passed(record, key))):
                 return None
             value, place = passed[0], self._place(key, passed[1])
-            if record_bytes(place[0], value, None) > self._room:
+            if record_bytes(place[0], value, None) + own.header_bytes > self._max_bytes:
                 return None
-            outgoing.append((place, value))
+            outgoing.append((place, value, own.headers))
         return outgoing
 
-    def _validated(self, records: list[dict[str, Any]], keys: KafkaKeys) -> _Outgoing:
+    def _validated(
+        self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
+    ) -> _Outgoing:
         """Validates them as one batch. Raises Rejected."""
-        stream, texts = self._stream, [as_json(self._stream.schema.root, record) for record in records]
+        stream, encoders = self._stream, [own.encoder if own else self._encoder for own in types]
+        texts, names = (
+            list(map(RecordEncoder.encode, encoders, records)),
+            [own and own.stream.type_name for own in types],
+        )
         values = [text for text, _ in texts]
-        decoded, errors, _, homes = self._validator.validate(values, keys, schema_only=stream.observes)
+        decoded, errors, _, homes = self._validator.validate(
+            values, keys, schema_only=stream.observes, types=names
+        )
         if not self._sends_json:
-            values = [decoded.encoded.get(at, b"") for at in range(len(values))]
-        outgoing = list(zip(map(self._place, keys, homes), values, strict=True))
-        if stream.observes or not stream.contract.forbids_unknown:  # Else the rules have reported them.
-            for at, paths in decoded.unknown.items():
+            values = [decoded.encoded.get(at, value) for at, value in enumerate(values)]
+        headers = [self._types[0].headers] * len(values)
+        for own, part in zip(self._types, decoded.types, strict=True):
+            for at in part.rows.tolist() if stream.members else ():
+                headers[at] = own.headers
+            is_reported = own.stream.contract.forbids_unknown and not stream.observes
+            for at, paths in () if is_reported or stream.schema.format.is_json else part.unknown.items():
                 message = f"the schema has no place for {', '.join(paths)}"
-                errors.setdefault(at, []).append(Violation("unknownFields", "", message))
-        for at, ((key, _), value) in enumerate(outgoing):
-            if (size := record_bytes(key, value, self._headers)) > self._max_bytes:
+                errors.setdefault(at, []).append(
+                    Violation(own.stream.rule_name("unknownFields"), "", message)
+                )
+        outgoing = list(zip(map(self._place, keys, homes), values, headers, strict=True))
+        for at, ((key, _), value, added) in enumerate(outgoing):
+            if (size := record_bytes(key, value, added)) > self._max_bytes:
                 message = f"{size:,} bytes is more than the topic's {self._max_bytes:,}"
                 errors.setdefault(at, []).append(Violation("size", "", message))
         for at, (_, unwritable) in enumerate(texts):
@@ -174,6 +216,23 @@ class Producer:
             self._reporter.add(Counter({**rules, RECORDS: len(errors)}))
             raise Rejected(stream.contract.label, errors)
         return outgoing
+
+
+class _TypeWriter:
+    """What a producer keeps for each record type."""
+
+    def __init__(self, stream: Stream, schema_id: int, home: HomeKeyExtractor, headers: h.Headers) -> None:
+        self.stream, self.encoder, self.id_field = (
+            stream,
+            RecordEncoder(stream),
+            _generated_id_field(stream, home),
+        )
+        self.headers = [*headers, *type_headers(stream)]
+        self.header_bytes = record_bytes(None, None, self.headers)
+        self.cannot_fit = cannot_fit(stream.schema.root, self.id_field)
+        self.precheck: Precheck | None = None
+        with suppress(NeedsPolars):
+            self.precheck = Precheck(stream, schema_id, home)
 
 
 class DeliveryQueue:

@@ -8,14 +8,14 @@ from typing import Any
 from uuid import UUID
 
 from headrace.contracts.home_key import HomeKeyExtractor
+from headrace.contracts.python_values import RecordEncoder, as_json
 from headrace.contracts.rules.interpreter import NeedsPolars, RowFunction, interpret
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import as_json, coordinate_rules
+from headrace.contracts.validation import coordinate_rules
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.model.json_data import from_json, parse_object
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import COLUMN_DIGITS, MAX_DEPTH, NO_DEFAULT, FieldError, Type, deferred
-from headrace.schemas.records import record_writer
 
 #: From an application's value to the decoded value that its JSON would give. Raises NeedsPolars if none.
 _Convert = Callable[[Any], Any]
@@ -23,7 +23,10 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Precheck:
-    """Says only that `Validator` would find no error in a record, and no unknown field. It never rejects."""
+    """Says only that `Validator` would find no error in a record of one type, and no field be lost.
+
+    It never rejects.
+    """
 
     def __init__(self, stream: Stream, schema_id: int, home: HomeKeyExtractor) -> None:
         """`home` must have no inferred key format. Raises NeedsPolars if a rule or a key does."""
@@ -47,11 +50,28 @@ class Precheck:
         deep = any(one.target or sum(map(one.path.count, ".[{")) > MAX_DEPTH // 4 for one in root.walk())
         sends_json = stream.pipeline.input == "json"
         self._convert = through_json(root) if deep or sends_json else _converter(root, through_json)
-        self._root, self._write = root, None if sends_json else record_writer(schema, schema_id)
+        self._prefix, self._codec, self._encode = (
+            stream.prefix(schema_id),
+            schema.codec(),
+            RecordEncoder(stream).encode,
+        )
+        self._sends_json, self._is_json, self._forbids_unknown = (
+            sends_json,
+            schema.format.is_json,
+            contract.forbids_unknown,
+        )
+        if (
+            self._is_json
+            and self._forbids_unknown
+            and any(one.aliases for n in root.walk() for one in n.fields)
+        ):
+            raise NeedsPolars  # A converter would take a field's name for its key.
         conditions = [(rule.broken, rule.field.scope) for rule in contract.rules if rule.severity == "error"]
         conditions += [(outside, None) for _, outside in coordinate_rules(stream.pipeline.geohash)]
         self._rules = [] if stream.observes else [interpret(root, *one) for one in conditions]
-        self._own_key = _key_function(root, home.fields or home.primary_key)
+        self._own_key = _key_function(
+            root, home.fields or (contract.primary_key if stream.is_member else home.primary_key)
+        )
         self._overrules_keys = home.overrules_keys
         self._key_is_home = stream.pipeline.tombstones == "pass" and bool(home.fields)
         enforced = any(one.severity == "error" for one in contract.transitions)
@@ -62,7 +82,7 @@ class Precheck:
     def passed(self, given: Mapping[str, Any], key: bytes | None) -> tuple[bytes, bytes | None] | None:
         """The value to produce, and the home key. None if the record needs the validator."""
         try:
-            record = self._convert(given)
+            record, value = self._read(given) if self._is_json else self._written(given)
             for broken in self._rules:
                 if broken(record):
                     return None
@@ -71,9 +91,39 @@ class Precheck:
                 return None
             if self._key_is_home and key not in (None, home):
                 return None
-            return self._write(record) if self._write else as_json(self._root, given)[0], home
+            return value, home
         except (FieldError, NeedsPolars, UnicodeEncodeError):
             return None
+
+    def _written(self, given: Mapping[str, Any]) -> tuple[Any, bytes]:
+        """The decoded value, and the value to produce."""
+        record = self._convert(given)
+        return record, self._encode(given)[0] if self._sends_json else self._prefix + self._codec.write(
+            record
+        )
+
+    def _read(self, given: Mapping[str, Any]) -> tuple[Any, bytes]:
+        """The same where the JSON itself is the record. Reading it applies the whole schema."""
+        text, unwritable = self._encode(given)
+        if unwritable:
+            raise NeedsPolars
+        if self._forbids_unknown:
+            self._convert(given)
+        return self._codec.read(text), self._prefix + text
+
+
+def cannot_fit(root: Type, filled: str) -> Callable[[Mapping[str, Any]], bool]:
+    """A quick test that is true only of a record which lacks a required field, or has no symbol in an enum.
+
+    It may lack the field `filled`.
+    """
+    fields = [one for one in root.fields if not one.aliases and one.name != filled]
+    needed = {one.name for one in fields if one.default is NO_DEFAULT and not one.type.nullable}
+    enums = [(one.name, one.type.symbols) for one in fields if one.type.symbols and not one.type.is_open]
+    return lambda record: (
+        not needed <= record.keys()
+        or any(type(record.get(name)) is str and record[name] not in symbols for name, symbols in enums)
+    )
 
 
 def _converter(node: Type, through_json: Callable[[Type], _Convert]) -> _Convert:

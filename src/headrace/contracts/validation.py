@@ -4,29 +4,25 @@
 one by one, with conversion between major versions and size checks in between.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
-from decimal import Decimal
-from functools import cached_property, lru_cache, reduce
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple, NoReturn
 
-import msgspec
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from headrace.contracts.home_key import HomeKeyExtractor, key_of
+from headrace.contracts.json_input import type_headers, type_named
 from headrace.contracts.pipeline import Geohash
 from headrace.contracts.rules.rule import ARRIVED, RuleViolations
 from headrace.contracts.rules.violation_table import Violations, ViolationTable
-from headrace.contracts.stream import Stream
+from headrace.contracts.stream import SchemaIds, Stream
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
-from headrace.schemas.model.types import MAX_DEPTH, Type, unrolled
 from headrace.schemas.model.violations import Violation
 
 #: By position in the batch. A record with no violation has no entry.
@@ -54,23 +50,35 @@ class ValidationResult(NamedTuple):
 class Validator:
     """Validates JSON records as the gate would, but for duplicates, transitions and rate limits."""
 
-    def __init__(self, stream: Stream, schema_id: int = 0, home: HomeKeyExtractor | None = None) -> None:
+    def __init__(
+        self, stream: Stream, schema_id: SchemaIds = 0, home: HomeKeyExtractor | None = None
+    ) -> None:
         """`schema_id` frames the values in `decoded.encoded`. Without `home`, keys are not checked."""
         self._stream, self._home = stream, home
         self._decoder = stream.decoder(schema_id, no_schema_lookup)
 
-    def decode(self, values: Sequence[bytes]) -> DecodedBatch:
-        return self._decoder.decode(values, [[JSON_HEADER]] * len(values))
+    def decode(self, values: Sequence[bytes], types: Sequence[str | None] = ()) -> DecodedBatch:
+        """`types` names each record's. One that has none is of the one type that it fits."""
+        headers = {
+            name: [JSON_HEADER, *type_headers(type_named(self._stream, name))] for name in {None, *types}
+        }
+        return self._decoder.decode(values, list(map(headers.get, types or [None] * len(values))))
 
     def validate(
-        self, values: Sequence[bytes], keys: KafkaKeys = (), *, schema_only: bool = False
+        self,
+        values: Sequence[bytes],
+        keys: KafkaKeys = (),
+        *,
+        schema_only: bool = False,
+        types: Sequence[str | None] = (),
     ) -> ValidationResult:
         """With `schema_only`, as under `mode: observe`, only a record that does not decode has errors."""
-        stream, home, decoded = self._stream, self._home, self.decode(values)
+        stream, home, decoded = self._stream, self._home, self.decode(values, types)
         homes = home.keys(decoded, keys) if home else []
         found: list[tuple[Violations, ...]] = [(decoded.violations, {})]
         if not schema_only:
-            found += [check_rules(stream, decoded), (check_coordinates(stream.pipeline.geohash, decoded), {})]
+            outside = stream.typed(decoded, check_coordinates(stream.pipeline.geohash, decoded))
+            found += [check_rules(stream, decoded), (outside, {})]
             found += [check_keys(stream, home, decoded, keys, homes)] if home else []
         errors, warnings = (
             reduce(ViolationTable.extend, each, ViolationTable()) for each in zip(*found, strict=True)
@@ -174,82 +182,3 @@ def _without_home(
     if primary and not stream.moves_within_primary_key:
         useless |= owns.eq_missing(key_of(decoded.columns(primary), primary))
     return {position: [violation] for position in decoded.rows[useless.to_numpy()].tolist()}
-
-
-def as_json(root: Type, record: object) -> tuple[bytes, list[Violation]]:
-    """A record of Python values as JSON, empty if it has none, and the errors that the JSON would hide."""
-    errors: dict[Violation, None] = {}
-    try:
-        text = _ENCODER.encode(record)
-        _expected_types(root).check(record, 0, errors)
-        return text, list(errors)
-    except (UnicodeEncodeError, RecursionError):
-        return b"", [Violation("type", "", "the record holds itself, or text that is not Unicode")]
-    except TypeError as error:
-        return b"", [Violation("type", "", str(error))]
-    except ValueError:
-        return b"", [
-            Violation("type", "", "the record holds a Decimal that is not finite, or too long a number")
-        ]
-
-
-def _builtin(value: object) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TypeError(f"a value of the class {type(value).__name__} cannot be written")
-
-
-_ENCODER = msgspec.json.Encoder(decimal_format="number", enc_hook=_builtin)
-
-
-class _ExpectedTypes:
-    """The types that a value may be meant for. JSON would hide a NaN as null, and bytes as text."""
-
-    def __init__(self, *nodes: Type) -> None:
-        self._path = nodes[0].path if nodes else None
-        self._types = types = [unrolled(branch) for node in nodes for branch in node.branches]
-        binary = [one.kind in ("bytes", "fixed") and not one.logical for one in types if one.kind != "null"]
-        self._takes_text = not (binary and all(binary))
-        self._takes_bytes = any(binary) and not any(one.kind == "string" and not one.logical for one in types)
-
-    def check(self, value: Any, depth: int, errors: dict[Violation, None]) -> None:
-        if self._path is None or depth > MAX_DEPTH:
-            return
-        if isinstance(value, (float, np.floating, Decimal)):
-            if not math.isfinite(value):
-                message = "the value is not a finite number; send None for one that is missing"
-                errors[Violation("type", self._path, message)] = None
-        elif isinstance(value, (dict, Mapping)):
-            fields, map_values = self._members
-            for key, item in value.items():
-                kind, expected = type(item), fields.get(key, map_values)
-                if not (expected._takes_text if kind is str else kind in _NEVER_HIDDEN):
-                    expected.check(item, depth + 1, errors)
-        elif isinstance(value, list | tuple | set):
-            for item in value:
-                self._items.check(item, depth + 1, errors)
-        elif isinstance(value, str) and not self._takes_text:
-            errors[Violation("type", self._path, "the value is text, and the field takes bytes")] = None
-        elif isinstance(value, bytes | bytearray) and not self._takes_bytes:
-            message = "the value is bytes, which would be read as text; decode it"
-            errors[Violation("type", self._path, message)] = None
-
-    @cached_property
-    def _members(self) -> tuple[dict[str, "_ExpectedTypes"], "_ExpectedTypes"]:
-        """For each name or alias of a field, and for any other key."""
-        map_values, by_name = [one.inner for one in self._types if one.kind == "map"], defaultdict(list)
-        for field in (field for one in self._types for field in one.fields):
-            for name in {field.name, *field.aliases}:
-                by_name[name].append(field.type)
-        fields = {name: _expected_types(*nodes, *map_values) for name, nodes in by_name.items()}
-        return fields, _expected_types(*map_values)
-
-    @cached_property
-    def _items(self) -> "_ExpectedTypes":
-        return _expected_types(*(one.inner for one in self._types if one.kind == "array"))
-
-
-_NEVER_HIDDEN = frozenset({int, bool, type(None), datetime})
-_expected_types = lru_cache(maxsize=4096)(_ExpectedTypes)

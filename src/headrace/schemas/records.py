@@ -1,11 +1,14 @@
 """Records that have passed the decoder, read one at a time and written again under one schema."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from headrace.schemas.envelope import Framing, Headers, PackedValues, group_by_framing
-from headrace.schemas.format import RecordSchema, SchemaLookup
+from headrace.schemas.format import DecodeFindings, RecordSchema, SchemaLookup
 
 
 def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes]:
@@ -15,7 +18,7 @@ def record_writer(schema: RecordSchema, schema_id: int) -> Callable[[Any], bytes
 
 
 class Transcoder:
-    """Writes the records of any writer again under `schema`. Only JSON keeps fields that it lacks."""
+    """Writes the records of any writer again under `schema`. Avro loses the fields that it lacks."""
 
     def __init__(self, schema: RecordSchema, schema_id: int, lookup: SchemaLookup) -> None:
         self.schema, self.prefix, self._id = schema, schema.prefix(schema_id), schema_id
@@ -31,10 +34,9 @@ class Transcoder:
             return [self.prefix + value for value in values]
         written, schema = list(values), self.schema
         for writer, framing, positions in self._writers(PackedValues(values), headers):
-            if writer != schema:
-                records = self._codec(writer, schema, framing.start).read_all(
-                    [values[at] for at in positions]
-                )
+            if writer != schema and (schema.format.needs_writer or writer.in_union or schema.in_union):
+                given = [values[at] for at in positions]
+                records = self._codec(writer, schema, framing.start).read_all(given)
                 for position, record in zip(positions, records, strict=True):
                     written[position] = self._write(record)
             elif (framing.ref, framing.start) != (self._id, len(self.prefix)):
@@ -47,6 +49,17 @@ class Transcoder:
     ) -> list[Any]:
         """Each record as an application gets it from a stock deserializer of the schema."""
         return list(map(self._to_python, self.transcode(values, headers, unframed)))
+
+    def unframed(self, values: Sequence[bytes], target: RecordSchema) -> list[bytes]:
+        """Framed values as bare records of `target`: the schema itself, or JSON declared for its type."""
+        values, start = self.transcode(values, [None] * len(values)), len(self.prefix)
+        if target.format is self.schema.format or not values:
+            return [value[start:] for value in values]
+        declared, written = replace(target, root=self.schema.root), dict[int, bytes]()
+        own, write = self._codec(self.schema, self.schema, start), declared.codec().write_columns
+        for part in own.decode(values, np.arange(len(values)), DecodeFindings()):
+            written.update(zip(part.positions.tolist(), write(b"", part.records), strict=True))
+        return list(map(written.__getitem__, range(len(values))))
 
     def _writers(
         self, values: PackedValues, headers: Sequence[Headers]

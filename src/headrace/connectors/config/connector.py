@@ -45,6 +45,7 @@ class Connector(Section):
 
     stream: Annotated[str, Field(min_length=1)]
     version: Annotated[int, Field(ge=0)] | None = None
+    type: str | None = None
     url: Url | None = None
     method: Literal["GET", "POST"] | None = None
     query: dict[str, JsonValue] = Field(default_factory=dict)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from headrace.config.documents import read_document, suggestion
 from headrace.connectors.config.connector import Connector, parse_connector
+from headrace.contracts.json_input import type_named
 from headrace.contracts.stream import Stream
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
@@ -54,10 +55,11 @@ def load_connectors(workspace: Workspace) -> dict[str, Connector]:
 
 
 def target_stream(name: str, connector: Connector, stream: Stream) -> Stream:
-    """The major version that the connector's items are. Raises ConfigError unless that is unambiguous."""
+    """The major version that the connector's items are. Raises ConfigError if that or `type` is in doubt."""
     majors = sorted(one.major for one in stream.versions)
     if connector.version in majors or (connector.version is None and not stream.previous):
-        return stream.at(connector.version)
+        type_named(version := stream.at(connector.version), connector.type)
+        return version
     choices = " or ".join(f"`version: {major}`" for major in majors)
     raise ConfigError(
         f"connector {name} must say which major version of {stream.name} its items are; "
@@ -68,7 +70,8 @@ def target_stream(name: str, connector: Connector, stream: Stream) -> Stream:
 def connector_warnings(name: str, connector: Connector, stream: Stream) -> Iterator[str]:
     """Surprising effects of a valid connector on its valid stream."""
     dedupe, polls = stream.pipeline.dedupe, connector.interval or connector.incremental
-    if polls and stream.contract.primary_key and not dedupe.version and dedupe.updates != "accept":
+    keyed = any(one.contract.primary_key for one in type_named(stream, connector.type).types)
+    if polls and keyed and not dedupe.version and dedupe.updates != "accept":
         yield (
             f"connector {name} sends a row again when it changes, and {stream.name} quarantines that as "
             "id_conflict; if rows can change, give its pipeline `dedupe.version` or `dedupe.updates: accept`"

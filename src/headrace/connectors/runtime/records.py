@@ -1,7 +1,8 @@
 """Converts a batch of items to records for the stream's raw topic, and handles items that are too big."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,8 +12,9 @@ from headrace.catalog.catalog import Catalog
 from headrace.catalog.partitioner import HomePartitioner
 from headrace.connectors import Batch, Connector, Cursor, Gap, Item
 from headrace.connectors.errors import PermanentError, one_line
+from headrace.connectors.items import encode
+from headrace.contracts.json_input import kept_nulls, type_named, without_nulls
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
 from headrace.kafka.records import OutputRecord, record_bytes, usable_bytes
 
@@ -25,8 +27,13 @@ class ItemsTooBig(PermanentError):
 
 class ItemConverter:
     def __init__(self, name: str, connector: Connector, stream: Stream, catalog: Catalog) -> None:
-        self._name, self.partitioner = name, HomePartitioner(stream, catalog)
-        self._headers: h.Headers = [JSON_HEADER, (h.PRODUCER, name.encode()), h.version_header(stream.major)]
+        self._name, self.partitioner = name, HomePartitioner(stream, catalog, connector.type)
+        self._headers = [
+            *self.partitioner.headers,
+            (h.PRODUCER, name.encode()),
+            h.version_header(stream.major),
+        ]
+        self._values = partial(sent_values, connector, kept_nulls(type_named(stream, connector.type)))
         self._room = usable_bytes(self.partitioner.limit) - record_bytes(None, None, self._headers)
         sources = dict(_source_paths(connector.fields or {}))
         self._personal_id = any(sources.get(path, path) in connector.id for path in stream.contract.personal)
@@ -35,12 +42,13 @@ class ItemConverter:
         """The cursor gets a gap for each item that is too big. Raises ItemsTooBig unless all are excused."""
         records: list[OutputRecord] = []
         too_big, headers, room = [], self._headers, self._room
-        places = self.partitioner.assign([one.value for one in batch.items], [one.key for one in batch.items])
-        for item, (key, partition) in zip(batch.items, places, strict=True):
-            if len(item.value) + len(key or b"") > room:
+        values = self._values(batch.items)
+        places = self.partitioner.assign(values, [one.key for one in batch.items])
+        for item, value, (key, partition) in zip(batch.items, values, places, strict=True):
+            if len(value) + len(key or b"") > room:
                 too_big.append(item)
             else:
-                records.append((item.value, key, partition, 0, headers))
+                records.append((value, key, partition, 0, headers))
         if stuck := [item for item in too_big if _hash(item) not in excused]:
             more = f" and {len(stuck) - 1:,} more" if stuck[1:] else ""
             raise ItemsTooBig(
@@ -56,6 +64,13 @@ class ItemConverter:
     def _describe(self, item: Item) -> str:
         which = f"item {one_line(item.id.decode()[:100])}" if item.id and not self._personal_id else "an item"
         return f"{which} ({len(item.value):,} bytes)"
+
+
+def sent_values(connector: Connector, nulls: Collection[str] | None, items: Sequence[Item]) -> list[bytes]:
+    """`fields` gives null for what an item lacks, and that is left out but at the paths `nulls`."""
+    if nulls is None or not connector.fields:
+        return [one.value for one in items]
+    return [encode(without_nulls(one.json(), nulls)) if b"null" in one.value else one.value for one in items]
 
 
 def _hash(item: Item) -> str:

@@ -4,11 +4,14 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import chain, repeat
 from operator import not_
 from typing import Any
 
+from headrace.contracts.json_input import with_zone, without_nulls
 from headrace.ops.publish.fields import ColumnParser, FieldPath, SchemaFields, encode, listed, normalized_name
 from headrace.ops.publish.source import (
     LONGEST,
@@ -25,6 +28,7 @@ from headrace.schemas.model.json_data import STRAY_QUOTE, TOTALS, bad_row, wrong
 _HEADER_SEARCH_LINES = 100
 _SEPARATORS = ",;\t|"
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
+_LOCAL_TIME = re.compile(r"[\d-]{10}T[\d:]{8}(\.\d+)?")
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 
 
@@ -170,11 +174,20 @@ class CsvTable:
     def _objects(self, rows: list[list[str]]) -> list[dict[str, Any]]:
         by_column = list(zip(*rows, strict=False))
         values = list(map(ColumnParser.values, self._columns, by_column))
-        records = _nested(list(zip(self._paths, values, strict=False)), self._fields.required)
+        nulls, zones, keys = self._fields.target
+        for at, path in enumerate(self._paths) if zones is not None and rows else ():
+            if getattr(self._fields.dtypes.get(path), "time_zone", None):
+                values[at] = list(map(_with_offset, values[at], repeat(zones.get(".".join(path)))))
+        paths = [
+            keys.get(".".join(path), path) if path in self._fields.dtypes else path for path in self._paths
+        ]
+        records = _nested(list(zip(paths, values, strict=False)), self._fields.required)
         for path, column, cells in zip(self._paths, self._columns, by_column, strict=False):
             for record, cell in () if column.name else zip(records, cells, strict=True):
                 if not cell.strip():
                     del record[path[0]]
+        if nulls is not None and any(None in column for column in values):
+            return [without_nulls(record, nulls) for record in records]
         return records
 
     def _check_titles(self) -> None:
@@ -254,6 +267,14 @@ def _records(source: TextFile, header: CsvHeader, span: ProgressSpan) -> Iterato
                 raise source.error(line, f"{message} {remedy}") from None
             yield line, pending.popleft(), []
             line += 1
+
+
+def _with_offset(text: str | None, zone: str | None) -> str | None:
+    if not (text and _LOCAL_TIME.fullmatch(text)):
+        return text
+    with suppress(ValueError):
+        return text + (with_zone(datetime.fromisoformat(text[:19]), zone).isoformat()[19:] if zone else "Z")
+    return text
 
 
 def _is_totals(cells: list[str]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import polars as pl
@@ -36,6 +36,17 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:MAX_NAMES]) + (" and more" if len(shown) > MAX_NAMES else "")
 
 
+class JsonTarget(NamedTuple):
+    """What records need for a gate that does not convert them, or that finds their type by what they fit."""
+
+    #: As `json_input.kept_nulls` gives them.
+    kept_nulls: Collection[str] | None = None
+    #: None where the gate converts. Else the contract's time zones by path, since a time needs its offset.
+    zones: Mapping[str, str] | None = None
+    #: As `json_input.json_keys` gives them.
+    keys: Mapping[str, FieldPath] = {}
+
+
 class SchemaFields:
     """The schema's fields by the names that a file may give them. Carries the options and `notice` too."""
 
@@ -46,7 +57,9 @@ class SchemaFields:
         options: FileOptions,
         notice: Callable[[str], None],
         aliases: Mapping[str, str] = {},
+        target: JsonTarget | None = None,
     ) -> None:
+        self.target = target or JsonTarget()
         self.names, self.options, self.notice = columns.names(), options, notice
         self.required = [name for name in self.names if name in required]
         self.dtypes = dict(_nested_fields(columns))

@@ -38,13 +38,17 @@ def members(text: str) -> _Members | None:
 
 
 class JsonRecords:
-    """JSON records are sent as they are written, but for the spelling of top-level keys and of dates."""
+    """JSON records are sent as they are written, but for the spelling of top-level keys and of dates.
+
+    For a gate that converts nothing, those stay too.
+    """
 
     def __init__(self, source: TextFile, schema: SchemaFields) -> None:
         self._source, self._schema = source, schema
         self._names, self._field = frozenset(schema.names), lru_cache(maxsize=4096)(schema.field)
         temporal = [name for name in schema.names if schema.dtypes[name,].is_temporal()]
-        self._dates = {name: schema.column(name, (name,)) for name in temporal}
+        self._as_written = schema.target.zones is not None
+        self._dates = {name: schema.column(name, (name,)) for name in temporal if not self._as_written}
 
     def rows(self, read: Callable[[ProgressSpan], _Texts], first_pass: ProgressSpan) -> Iterator[FileRow]:
         """Calls `read` twice: to resolve the keys and date conventions, and then for the rows."""
@@ -56,7 +60,7 @@ class JsonRecords:
     def _parsed(self, chunk: list[tuple[int, str]]) -> tuple[list[_Members], list[_Members]]:
         """Each record as it is written, and with the names of the schema."""
         written = [members(text) or {} for _, text in chunk]
-        if self._names.issuperset(chain.from_iterable(written)):
+        if self._as_written or self._names.issuperset(chain.from_iterable(written)):
             return written, written
         return written, [self._renamed(line, one) for (line, _), one in zip(chunk, written, strict=True)]
 

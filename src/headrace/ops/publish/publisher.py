@@ -4,16 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import polars as pl
+
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.partitioner import HomePartitioner
+from headrace.contracts.json_input import json_keys, kept_nulls, type_named
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import JSON_HEADER
 from headrace.kafka import headers as h
 from headrace.kafka.clients import Sender
 from headrace.kafka.records import record_bytes, usable_bytes
 from headrace.ops.publish import FileOptions, read_rows
+from headrace.ops.publish.fields import JsonTarget
 from headrace.ops.publish.source import chunks
-from headrace.schemas.model.types import NO_DEFAULT
+from headrace.schemas.model.types import NO_DEFAULT, Type
 
 
 @dataclass
@@ -31,19 +34,36 @@ def publish(
     options: FileOptions | None = None,
     *,
     producer: str = "headrace-publish",
+    type: str | None = None,
     progress: Callable[[int], None] = lambda done: None,
     notice: Callable[[str], None] = lambda message: None,
 ) -> PublishResult:
     """Sends each row. An ambiguous file raises ConfigError, and sends nothing. See `read_rows`."""
-    partitioner, fields = HomePartitioner(stream, catalog), stream.schema.root.fields
-    required = [one.name for one in fields if one.default is NO_DEFAULT and not one.type.nullable]
-    aliases = {alias: one.name for one in fields for alias in one.aliases}
-    columns, options = stream.schema.columns, options or FileOptions()
-    rows = read_rows(path, columns, options, progress, required=required, aliases=aliases, notice=notice)
+    partitioner, own = HomePartitioner(stream, catalog, type), type_named(stream, type)
+    required = set.intersection(*(_required(one.schema.root) for one in own.types))
+    aliases = {
+        alias: one.name for each in own.types for one in each.schema.root.fields for alias in one.aliases
+    }
+    columns = pl.Schema(
+        {name: dtype for one in (*own.types, own) for name, dtype in one.schema.columns.items()}
+    )
+    target = JsonTarget(
+        kept_nulls(own), own.contract.timezones if own.schema.format.is_json else None, json_keys(own)
+    )
+    rows = read_rows(
+        path,
+        columns,
+        options or FileOptions(),
+        progress,
+        required=required,
+        aliases=aliases,
+        notice=notice,
+        target=target,
+    )
     result, limit = PublishResult(partitioner.topic.name), partitioner.limit
-    sent_by, version = (h.PRODUCER, producer.encode()), h.version_header(stream.major)
+    fixed, version = [*partitioner.headers, (h.PRODUCER, producer.encode())], h.version_header(stream.major)
     settings = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2), "linger.ms": 100}
-    room = usable_bytes(limit) - record_bytes(None, None, [JSON_HEADER, sent_by, (h.ORIGIN, b""), version])
+    room = usable_bytes(limit) - record_bytes(None, None, [*fixed, (h.ORIGIN, b""), version])
     place = f"{path.name}, line ".encode(errors="replace")
     with Sender(catalog.cluster.env, settings) as sender:
         for chunk in chunks(rows):
@@ -53,8 +73,12 @@ def publish(
                 if len(key or b"") + len(value) + len(origin) > room:
                     result.too_big.append(line)
                 else:
-                    headers = [JSON_HEADER, sent_by, (h.ORIGIN, origin), version]
+                    headers = [*fixed, (h.ORIGIN, origin), version]
                     records.append((partition, key, value, headers))
             sender.send_all(result.topic, records)
             result.sent += len(records)
     return result
+
+
+def _required(root: Type) -> set[str]:
+    return {one.name for one in root.fields if one.default is NO_DEFAULT and not one.type.nullable}

@@ -9,7 +9,7 @@ import polars as pl
 
 from headrace.core.errors import ConfigError
 from headrace.ops.publish.csv_file import CsvTable
-from headrace.ops.publish.fields import SchemaFields
+from headrace.ops.publish.fields import JsonTarget, SchemaFields
 from headrace.ops.publish.json_file import ROOT, JsonRecords, locate_items, members, read_items, read_lines
 from headrace.ops.publish.source import PASS_1, FileOptions, FileRow, TextFile, open_text_file
 
@@ -26,6 +26,7 @@ def read_rows(
     required: Collection[str] = (),
     aliases: Mapping[str, str] = {},
     notice: Callable[[str], None] = lambda message: None,
+    target: JsonTarget | None = None,
 ) -> Iterator[FileRow]:
     """Every record of the file as JSON, invalid ones too, in constant memory.
 
@@ -33,7 +34,7 @@ def read_rows(
     `aliases` gives the top-level field for each alternative name.
     `progress` is given the work done so far, out of twice the file's size in bytes.
     """
-    fields = SchemaFields(columns, required, options, notice, aliases)
+    fields = SchemaFields(columns, required, options, notice, aliases, target)
     with open_text_file(path, options.codec, progress) as source:
         start, form = _start(source), format_of(source, options)
         if form == "csv":

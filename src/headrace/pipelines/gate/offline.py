@@ -12,8 +12,10 @@ import numpy as np
 from headrace.catalog import topic_configs
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest, StreamKeys, StreamTopics
+from headrace.contracts.json_input import type_headers, type_named
+from headrace.contracts.python_values import RecordEncoder
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import JSON_HEADER, as_json, no_schema_lookup
+from headrace.contracts.validation import JSON_HEADER, no_schema_lookup
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
 from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch
@@ -56,10 +58,16 @@ class InMemoryGate:
         self._offsets = count()
 
     def judge(
-        self, record: Mapping[str, Any] | None, *, key: str | bytes | None = None, at: datetime | None = None
+        self,
+        record: Mapping[str, Any] | None,
+        *,
+        key: str | bytes | None = None,
+        at: datetime | None = None,
+        type: str | None = None,
     ) -> Verdict:
         """None is a tombstone. `at` is when the record arrives; the default is now."""
-        value, errors = (None, []) if record is None else as_json(self._gate.stream.schema.root, record)
+        own = type_named(self._gate.stream, type)
+        value, errors = (None, []) if record is None else RecordEncoder(own).encode(record)
         if errors:
             return Verdict("quarantined", tuple(errors))
         topics, time = self._gate.manifest.topics, round(at.timestamp() * 1000) if at else now_ms()
@@ -69,7 +77,7 @@ class InMemoryGate:
             offsets=[next(self._offsets)],
             keys=[key.encode() if isinstance(key, str) else key],
             values=[value],
-            headers=[[JSON_HEADER]],
+            headers=[[JSON_HEADER, *type_headers(own)]],
             timestamps=[time],
             stamped=np.ones(1, dtype=bool),
             time=time,
@@ -109,12 +117,18 @@ def dry_run_gate(stream: Stream, catalog: Catalog, lookup: SchemaLookup) -> Gate
     return Gate.create(stream, catalog.applied_manifest(stream), lookup, inference=inference)
 
 
+def alone(stream: Stream, **settings: Any) -> Stream:
+    """One major version with no mask, and with those settings of its pipeline."""
+    pipeline = stream.pipeline.model_copy(update={"previous": None, "masked": None, **settings})
+    members = tuple(alone(one, **settings) for one in stream.members)
+    return replace(stream, pipeline=pipeline, previous=None, members=members)
+
+
 def broken_rules(
     stream: Stream, sample: RecordBatch, lookup: SchemaLookup, *, enforce: bool = True
 ) -> list[frozenset[tuple[str, str]]]:
     """The rules and fields that each record breaks, in this one major version, with no earlier state."""
-    alone = stream.pipeline.model_copy(update={"previous": None, "masked": None})
-    stream = replace(stream, pipeline=alone, previous=None)
+    stream = alone(stream)
     gate = Gate.create(stream, unapplied_manifest(stream), lookup)
     batch = GateBatch.receive(stream, gate.manifest, sample)
     verdicts = batch.verdicts = _SampleVerdicts(batch.slots, observing=not enforce)
