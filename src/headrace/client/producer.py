@@ -184,7 +184,7 @@ class Producer:
         stream, encoders = self._stream, [own.encoder if own else self._encoder for own in types]
         texts, names = (
             list(map(RecordEncoder.encode, encoders, records)),
-            [own and own.stream.type_name for own in types],
+            [own.stream.type_name if own else None for own in types],
         )
         values = [text for text, _ in texts]
         decoded, errors, _, homes = self._validator.validate(

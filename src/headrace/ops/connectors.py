@@ -6,8 +6,11 @@ from typing import Any
 import msgspec
 
 from headrace.connectors import Api, Batch, Item, Reader, guarantee
+from headrace.connectors.config.connector import Connector
 from headrace.connectors.config.files import connector_warnings, load_connector, target_stream
+from headrace.connectors.runtime.records import sent_values
 from headrace.contracts.display import RecordDisplay
+from headrace.contracts.json_input import kept_nulls, type_named
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import Validator
 from headrace.contracts.workspace import Workspace
@@ -35,7 +38,7 @@ def try_connector(
         "guarantee": promise.name,
         "promise": promise.value,
         "notes": [*connector_warnings(name, connector, stream), *api.notes],
-        "items": _verdicts(display, batch.items) if batch.items else [],
+        "items": _verdicts(display, connector, batch.items) if batch.items else [],
     }
 
 
@@ -49,13 +52,15 @@ def _page_with_items(reader: Reader) -> Batch:
     return batch
 
 
-def _verdicts(display: RecordDisplay, items: list[Item]) -> list[dict[str, Any]]:
-    decoded, errors, warnings, _ = Validator(display.stream).validate([item.value for item in items])
-    masked = dict(zip(decoded.rows.tolist(), display.rows(decoded.frame), strict=True))
+def _verdicts(display: RecordDisplay, connector: Connector, items: list[Item]) -> list[dict[str, Any]]:
+    values = sent_values(connector, kept_nulls(type_named(display.stream, connector.type)), items)
+    types = [connector.type] * len(values)
+    decoded, errors, warnings, _ = Validator(display.stream).validate(values, types=types)
+    masked = display.rows_by_position(decoded)
     return [
         {
             "key": display.key(item.key),
-            "value": masked.get(position) if display.personal else msgspec.Raw(item.value),
+            "value": masked.get(position) if display.personal else msgspec.Raw(values[position]),
             "verdict": "quarantined" if position in errors else "accepted",
             "violations": _listed(errors, position),
             "warnings": _listed(warnings, position),

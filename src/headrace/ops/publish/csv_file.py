@@ -175,8 +175,8 @@ class CsvTable:
         by_column = list(zip(*rows, strict=False))
         values = list(map(ColumnParser.values, self._columns, by_column))
         nulls, zones, keys = self._fields.target
-        for at, path in enumerate(self._paths) if zones is not None and rows else ():
-            if getattr(self._fields.dtypes.get(path), "time_zone", None):
+        for at, path in enumerate(self._paths) if rows else ():
+            if zones is not None and getattr(self._fields.dtypes.get(path), "time_zone", None):
                 values[at] = list(map(_with_offset, values[at], repeat(zones.get(".".join(path)))))
         paths = [
             keys.get(".".join(path), path) if path in self._fields.dtypes else path for path in self._paths
