@@ -1,6 +1,6 @@
 """The JSON that Headrace itself sends to a gate: for a producer, a file, a connector or a test."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -9,7 +9,7 @@ from headrace.config.documents import suggestion
 from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
-from headrace.schemas.model.types import NO_DEFAULT, Field, Type
+from headrace.schemas.model.types import NO_DEFAULT, Field
 
 
 def type_named(stream: Stream, name: str | None) -> Stream:
@@ -36,25 +36,27 @@ def kept_nulls(stream: Stream) -> frozenset[str] | None:
     """
     if not (stream.members or stream.schema.format.is_json):
         return None
-    fields = (
-        pair for one in stream.types for pair in _keyed_fields(one.schema.root, one.schema.format.is_json)
-    )
+    takes_null = stream.schema.format.json_keys
+    fields = ((keys, one) for keys, one in _keyed_fields(stream) if takes_null(one)[1])
     return frozenset(
-        ".".join(keys) for keys, one in fields if one.default is NO_DEFAULT and one.type.nullable
+        ".".join(keys) for keys, one in fields if one.default is NO_DEFAULT or not stream.members
     )
 
 
 def json_keys(stream: Stream) -> dict[str, tuple[str, ...]]:
     """By path, the keys that lead to each field of a JSON Schema. A key with `.` or `[` is not its name."""
-    roots = (one.schema.root for one in stream.types if one.schema.format.is_json)
-    return {one.type.path: keys for root in roots for keys, one in _keyed_fields(root, True)}
+    return {one.type.path: keys for keys, one in _keyed_fields(stream)}
 
 
-def _keyed_fields(node: Type, by_alias: bool, *outer: str) -> Iterator[tuple[tuple[str, ...], Field]]:
-    for one in node.present.fields:
-        keys = *outer, one.aliases[0] if by_alias and one.aliases else one.name
-        yield keys, one
-        yield from _keyed_fields(one.type, by_alias, *keys)
+def _keyed_fields(stream: Stream) -> list[tuple[tuple[str, ...], Field]]:
+    """Those of a JSON Schema that lie outside any array or map."""
+    keys_of, roots = stream.schema.format.json_keys, [one.schema.root for one in stream.types]
+    found: list[tuple[tuple[str, ...], Field]] = [
+        ((keys_of(one)[0][0],), one) for root in roots for one in root.fields
+    ]
+    for outer, field in found:  # The list grows.
+        found += [((*outer, keys_of(one)[0][0]), one) for one in field.type.present.fields]
+    return found if stream.schema.format.is_json else []
 
 
 def with_zone(moment: datetime, name: str | None) -> datetime:
