@@ -5,6 +5,7 @@ only a `oneof` of messages, it is that member's `FieldDescriptor`.
 """
 
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -37,7 +38,7 @@ from headrace.schemas.protobuf.declaration import ProtoDeclaration
 from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
 from headrace.schemas.protobuf.messages import to_dict, varint
-from headrace.schemas.protobuf.parsing import MessageTypes, attributes_of
+from headrace.schemas.protobuf.parsing import MessageTypes, attributes_of, is_map
 from headrace.schemas.protobuf.printer import proto_text
 from headrace.schemas.protobuf.repair import repaired
 
@@ -107,6 +108,26 @@ class ProtobufFormat(Format):
 
     def line_of(self, text: str, path: str) -> int:
         return source.line_of(text, path)
+
+    def locate(self, schema: RecordSchema, path: str, texts: Mapping[str, str]) -> tuple[str, int]:
+        """A path may also start with the name of another of the file's messages."""
+        message, place = (
+            schema.parsed.message_type if schema.in_union else schema.parsed,
+            (next(iter(texts)), 1),
+        )
+        for name in [*re.findall(r"\w+", path)] or [""]:
+            field, own = message.fields_by_name.get(name), message.file.name
+            if not field:
+                others = {**message.file.message_types_by_name, **message.nested_types_by_name}
+                message = others.get(name, message)
+            if file := next((one for one in texts if own == MAIN or f"/{one}".endswith(f"/{own}")), None):
+                local = message.full_name.removeprefix(f"{message.file.package}.")
+                place = file, source.line_in(texts[file], local, field)
+            if field and not (
+                message := (field.message_type.fields[1] if is_map(field) else field).message_type
+            ):
+                break
+        return place
 
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
         pool, paths = schema.parsed.file.pool, set()

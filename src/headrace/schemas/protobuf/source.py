@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 #: The files of protovalidate and of protoc-gen-validate, with the package of their options.
 VALIDATION_FILES = {"buf/validate/validate.proto": "buf.validate", "validate/validate.proto": "validate"}
@@ -61,6 +62,15 @@ def validation_options(text: str) -> Iterator[tuple[int, str]]:
     for package in VALIDATION_FILES.values():
         for start, end in options_in(code, package):
             yield line_at(code, start), "".join(code[start:end].partition("=")[0].split())
+
+
+def line_in(text: str, message: str, field: Any) -> int:
+    """Of a message, such as `Order.Line`, or of one of its fields, given as a descriptor."""
+    code, at = code_of(text), 0
+    patterns = [rf"\bmessage\s+{name}\b" for name in message.split(".")]
+    for pattern in [*patterns, rf"\b{field.name}\s*=\s*{field.number}\b"] if field else patterns:
+        at = found.end() if (found := re.compile(pattern).search(code, at)) else at
+    return line_at(text, at)
 
 
 def line_of(text: str, path: str) -> int:
