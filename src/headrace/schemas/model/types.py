@@ -24,6 +24,8 @@ UUID_TEXT = re.compile("-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 
 NO_DEFAULT: Any = object()
 #: In a record that came as JSON: the keys that its type lacks, as a JSON object. No field has this name.
 UNKNOWN_KEYS = "#unknown"
+#: What would make a name read as a path, a column selector, or one of the gate's own columns.
+_NOT_IN_NAMES = re.compile(r'[.\[\]{}"\\\x00-\x1f]|^[#^*]|^$')
 _TICKS = {"millis": 10**3, "micros": 10**6, "nanos": 10**9}
 _DAY = 86_400
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # 0001-01-01 and 9999-12-31
@@ -79,6 +81,8 @@ class Type:
     members: tuple[Type, ...] = ()
     #: The enclosing record that a `recursion` stands for.
     target: Type | None = field(default=None, repr=False)
+    #: Whether it is a string that holds the text of any JSON value.
+    is_text: bool = False
     #: For `Format.declare`: the description and tags of the root, or of the field that has this type.
     doc: str = ""
     tags: tuple[str, ...] = ()
@@ -162,6 +166,11 @@ def unrolled(node: Type) -> Type:
 
 def child_path(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
+
+
+def respelt(key: str) -> str:
+    """A JSON key as a field's name."""
+    return _NOT_IN_NAMES.sub("_", key)
 
 
 def within(path: str, outer: str) -> bool:

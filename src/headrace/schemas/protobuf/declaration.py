@@ -30,6 +30,11 @@ class ProtoDeclaration:
     def __init__(self, roots: Sequence[Type], earlier: RecordSchema | None) -> None:
         file = FileDescriptorProto.FromString(earlier.parsed.file.serialized_pb if earlier else b"")
         self._earlier = {message.name: message for _, message in reversed(list(messages_in(file)))}
+        #: Where an earlier record has a message, its numbers go by that place, whatever it is named now.
+        self._placed: dict[Type, DescriptorProto] = {}
+        for root in roots:
+            if earlier:
+                self._place(root, earlier, len(roots) == 1)
         self._package = roots[0].name.rpartition(".")[0] or file.package
         self._imports: set[str] = set()
         self._names: dict[object, str] = {}
@@ -49,6 +54,16 @@ class ProtoDeclaration:
         ]
         return "\n\n".join("\n".join(part) for part in parts if part) + "\n"
 
+    def _place(self, root: Type, earlier: RecordSchema, is_alone: bool) -> None:
+        name = root.name.rpartition(".")[2]
+        namesakes = (one for one in earlier.format.records(earlier) if one.name.rpartition(".")[2] == name)
+        before = next(namesakes, earlier if is_alone else None)
+        names = {node.path: node.name for node in before.root.walk() if node.fields} if before else {}
+        for node in root.walk():
+            if node.fields and node.path in names:
+                message = earlier.parsed.file.pool.FindMessageTypeByName(names[node.path])
+                message.CopyToProto(self._placed.setdefault(node, DescriptorProto()))
+
     def _name(self, record: Type) -> str:
         """Records that have one name and different fields get a message each."""
         inside = list(record.walk())[1:]
@@ -65,7 +80,7 @@ class ProtoDeclaration:
         return self._names[key]
 
     def _message(self, name: str, record: Type) -> list[str]:
-        earlier = self._earlier.get(name, DescriptorProto())
+        earlier = self._placed.get(record) or self._earlier.get(name, DescriptorProto())
         numbers = {each.name: each.number for each in earlier.field}
         reserved = [(each.start, each.end - 1) for each in earlier.reserved_range]
         fresh = count(1 + max([0, *numbers.values(), *(last for _, last in reserved if last < _LAST_NUMBER)]))
