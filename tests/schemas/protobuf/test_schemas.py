@@ -152,6 +152,11 @@ def test_a_missing_field_has_the_value_that_a_consumer_reads(order):
     assert {name: defaults[name] for name in expected} == expected
 
 
+def test_a_default_that_is_not_utf8_is_still_text():
+    [field] = PROTOBUF.parse(r'message A { optional string a = 1 [default = "\377"]; }').root.fields
+    assert field.default == "\ufffd"
+
+
 def test_enums_keep_their_numbers_and_fields_their_json_names(order):
     status, kind = order.root.at("status"), order.root.at("billing.kind")
     assert (status.symbols, status.numbers) == (("UNKNOWN", "SENT", "SHIPPED"), (0, 5, 5))
@@ -264,6 +269,7 @@ def test_a_schema_past_a_limit_is_refused():
     for text, references, cause in [
         ("message A {" * 5000 + "}" * 5000, {}, "nested"),
         (f"message {'A' * 2000} {{}}", {}, "1,000 characters"),
+        ("".join(f"message A{at} {{}}" for at in range(10_001)), {}, "10,000 messages"),
         (" " * 2**22 + "message A {}", {}, "4 MiB"),
         ('import "a0"; message A {}', ladder | {"a40": " ", "b40": " "}, "chains of imports"),
         ("AAAA", {}, "neither .proto text nor a descriptor"),

@@ -27,7 +27,8 @@ from google.protobuf.message_factory import GetMessageClass
 from headrace.core.errors import Unreachable
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
 
-_SECONDS, _MEMORY_BYTES, _OUTPUT_BYTES, _LONGEST_NAME = 10, 2**29, 2**24, 1000
+_SECONDS, _MEMORY_BYTES, _OUTPUT_BYTES = 10, 2**29, 2**24
+_MAX_MESSAGES, _LONGEST_NAME = 10_000, 1000
 #: Its limit is on CPU time, so that a busy machine refuses no schema.
 _PROGRAM = f"""
 import resource, sys
@@ -61,8 +62,10 @@ def compiled(files: tuple[tuple[str, str], ...]) -> FileDescriptor:
     try:
         made = _run({name: descriptor_in(text) or text for name, text in files})
         messages = dict(pair for file in made for pair in messages_in(file))
-        if max(map(len, messages), default=0) > _LONGEST_NAME:
-            raise SchemaError(f"a message's full name has over {_LONGEST_NAME:,} characters")
+        if len(messages) > _MAX_MESSAGES or max(map(len, messages), default=0) > _LONGEST_NAME:
+            raise SchemaError(
+                f"it has over {_MAX_MESSAGES:,} messages, or a name of over {_LONGEST_NAME:,} characters"
+            )
         entries = [
             one for one in messages.values() if getattr(one.options, _STAND_IN) and one.name.endswith("Entry")
         ]

@@ -99,6 +99,8 @@ class MessageTypes:
         default = field.default_value
         if field.enum_type:
             default = next(each.name for each in field.enum_type.values if each.number == default)
+        elif value.kind == "string" and isinstance(default, bytes):  # It is not UTF-8.
+            default = default.decode(errors="replace")
         self.text += len(str(default))
         return Field(field.name, value, aliases, default)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 #: The files of protovalidate and of protoc-gen-validate, with the package of their options.
@@ -11,9 +12,10 @@ _IMPORT = re.compile(r"""\bimport\s*+(?:public|weak|option)?\s*+["']( *+)["']\s*
 
 
 def _blank(text: str) -> str:
-    return re.sub(r"[^\n]", " ", text)
+    return "\n".join(" " * len(line) for line in text.split("\n"))
 
 
+@lru_cache(maxsize=16)
 def code_of(text: str) -> str:
     """The text with spaces in place of comments and of the contents of strings."""
     return _COMMENT_OR_STRING.sub(
