@@ -60,9 +60,7 @@ class ApprovedCatalog(Catalog):
             join=name,
             topics=topics,
             sources=tuple(dict.fromkeys(outputs[side.name][side.major].validated for side in join.sides)),
-            schema_id=self._id(topics.matches, join.schema),
-            schema_digest=digest_of(join.schema),
-        )
+        ).with_schemas(join, lambda schema: self._id(topics.matches, schema))
 
     def _derived(self, stored: Manifest, stream: Stream) -> Manifest:
         outputs = {

@@ -1,6 +1,7 @@
 """The plan that brings one join's topics, subject and manifest into line with its file."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,7 +13,6 @@ from headrace.catalog.manifest import (
     JoinTopics,
     TopicOffset,
     as_first_applied,
-    digest_of,
 )
 from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES, configs_by_role
 from headrace.catalog.versions import planned_versions
@@ -52,9 +52,10 @@ class JoinApplyPlan:
             raise ConfigError(
                 f"{taken[0]} exists, and the catalog does not know it as this join's; rename the join"
             )
-        self._lacking = not exists or registry.find(self._subject, join.schema) is None
-        # It follows its sides, which were checked, and to a registry any new JSON property is breaking.
-        self._unchecked = join.schema.format.is_json
+        schemas = join.distinct_schemas
+        self._lacking = not exists or any(registry.find(self._subject, one) is None for one in schemas)
+        # It follows its sides, which were checked. To a registry a new JSON property or type is breaking.
+        self._unchecked = join.schema.format.is_json or len(schemas) > 1
         if (
             self._lacking
             and exists
@@ -84,11 +85,7 @@ class JoinApplyPlan:
         self._catalog.compare_and_set(self._old, self._manifest)
         if self._lacking and self._unchecked:
             self._registry.accept_any(self._subject)
-        done = replace(
-            self._with_topics(),
-            schema_id=self._registry.register(self._subject, self._join.schema),
-            schema_digest=digest_of(self._join.schema),
-        )
+        done = self._with_topics().with_schemas(self._join, partial(self._registry.register, self._subject))
         self._keys.add_keys(self._keys.lacking_keys())
         self._catalog.compare_and_set(self._manifest, done)
 
