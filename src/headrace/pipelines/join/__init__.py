@@ -2,5 +2,5 @@
 
 `processor` names the stages in order. `points` turns records into points, `stream_time` tells which are late,
 and `repartition` sends the rest through the inbox to the slots of their map cells. There `window_store`
-matches and holds them, with the help of `index`.
+matches and holds them, with the help of `index`, and `matches` writes the pairs.
 """

@@ -1,6 +1,7 @@
 """A join's records as points in space and time, and the messages that carry them through its inbox."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -11,14 +12,19 @@ from numpy.typing import NDArray
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.core.stored import require_version
+from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import Partition, record_bytes
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import slices_by_size
+from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.format import SchemaLookup
+from headrace.schemas.key_decoder import KEY_SCHEMA_HEADER
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.records import Transcoder
 
-VERSION = 1
+#: A message has the second version only if one of its payloads has more than a key and a value.
+VERSION, EXTENDED_VERSION = 1, 2
+_ARRAY_OF_THREE = b"\x93"
 
 LEFT, RIGHT = 0, 1
 #: Event times before and after every real one.
@@ -32,8 +38,20 @@ Points = NDArray[Any]
 LARGEST_SIDE_BYTES = 3 * 2**20
 _MESSAGE_BYTES = 512 * 1024
 
-#: A *payload* is the rest of a point's record: its key and value, as MessagePack.
-unpack_payload = msgspec.msgpack.Decoder(tuple[bytes | None, bytes]).decode
+
+class PointPayload(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """The rest of a point's record. A *payload* is this as MessagePack."""
+
+    key: bytes | None
+    #: Framed, also that of an unframed stream, since the schema may change while it is held.
+    value: bytes
+    #: Empty if its stream had one type, which is the first if it now has several.
+    type: str = ""
+    #: The header that names its key's schema.
+    key_schema: bytes | None = None
+
+
+unpack_payload = msgspec.msgpack.Decoder(PointPayload).decode
 
 
 class LocatedRecords(NamedTuple):
@@ -51,26 +69,23 @@ class JoinSource:
 
     def __init__(self, stream: Stream, gate: Manifest, sides: tuple[int, ...], lookup: SchemaLookup) -> None:
         self.stream, self.sides, self.topic, self.size = stream, sides, gate.topics.validated, gate.partitions
-        self._decoder = stream.decoder(gate.schema_id, lookup, raw=False)
-        self.transcoder = Transcoder(stream.schema, gate.schema_id, lookup)
+        self._decoder = stream.decoder(gate.ids, lookup, raw=False)
+        #: By the name of each type.
+        self.transcoders = {
+            own.type_name: Transcoder(own.schema, gate.of(own).schema_id, lookup) for own in stream.types
+        }
 
     def partitions(self, slot: int, slots: int) -> list[Partition]:
         return [Partition(self.topic, number) for number in range(slot, self.size, slots)]
 
     def locate(self, batch: RecordBatch) -> LocatedRecords:
         """A tombstone, or a record with a null time or position, is near nothing and is left out."""
-        values, geohash = [value or b"" for value in batch.values], self.stream.pipeline.geohash
-        assert geohash, "checked when the join was loaded"
+        values = [value or b"" for value in batch.values]
         decoded = self._decoder.decode(values, batch.headers)
         rejected = {at: "unreadable" for at in decoded.violations if batch.values[at] is not None}
         sizes = np.fromiter(map(record_bytes, batch.keys, values, batch.headers), np.int64, len(batch))
         rejected |= dict.fromkeys(np.flatnonzero(sizes > LARGEST_SIDE_BYTES).tolist(), "size")
-        columns = decoded.frame.select(
-            at=pl.Series(decoded.rows, dtype=pl.Int64),
-            time=self.stream.event_ms,
-            lat=column_at(geohash.lat).cast(pl.Float64),
-            lon=column_at(geohash.lon).cast(pl.Float64),
-        )
+        columns = pl.concat(_times_and_places(self.stream, decoded)).sort("at")
         wanted = ~pl.col("at").is_in([*rejected, *decoded.encoded])
         located = columns.drop_nulls().filter(pl.col("lat").abs() <= 90, pl.col("lon").abs() <= 180, wanted)
         kept = located["at"].to_list()
@@ -78,9 +93,29 @@ class JoinSource:
         for name in "time", "lat", "lon":
             points[name] = located[name].to_numpy()
         points["origin"] = batch.origins[kept]
-        written = self.transcoder.transcode([values[at] for at in kept], [batch.headers[at] for at in kept])
-        records = zip([batch.keys[at] for at in kept], written, strict=True)
-        return LocatedRecords(kept, points, list(map(msgspec.msgpack.Encoder().encode, records)), rejected)
+        payloads, encode = dict[int, bytes](), msgspec.msgpack.Encoder().encode
+        table = HeaderTable.of(batch.headers)
+        for own, part in zip(self.stream.types, decoded.types, strict=True):
+            some = np.intersect1d(part.rows, kept, assume_unique=True).tolist() if own.is_member else kept
+            given = [values[at] for at in some], [batch.headers[at] for at in some]
+            written = self.transcoders[own.type_name].transcode(*given, own.is_unframed)
+            keys, name = [batch.keys[at] for at in some], own.type_name if own.is_member else ""
+            named = KEY_SCHEMA_HEADER in table.names and some
+            key_schemas = table.last(KEY_SCHEMA_HEADER).take(some).to_pylist() if named else repeat(None)
+            own_payloads = map(PointPayload, keys, written, repeat(name), key_schemas)
+            payloads.update(zip(some, map(encode, own_payloads), strict=True))
+        return LocatedRecords(kept, points, list(map(payloads.__getitem__, kept)), rejected)
+
+
+def _times_and_places(stream: Stream, decoded: DecodedBatch) -> Iterator[pl.DataFrame]:
+    for own, part in zip(stream.types, decoded.types, strict=True):
+        if (place := own.pipeline.geohash) and (time := own.pipeline.event_time):
+            yield part.columns([time, place.lat, place.lon]).select(
+                at=pl.Series(part.rows, dtype=pl.Int64),
+                time=own.event_ms,
+                lat=column_at(place.lat).cast(pl.Float64),
+                lon=column_at(place.lon).cast(pl.Float64),
+            )
 
 
 class Watermarks(msgspec.Struct, frozen=True, array_like=True):
@@ -115,9 +150,10 @@ class PointMessage(msgspec.Struct, frozen=True, array_like=True):
             message = cls(
                 sender, marks if part.stop == len(payloads) else None, points[part].tobytes(), payloads[part]
             )
-            yield bytes([VERSION]) + msgspec.msgpack.encode(message)
+            is_extended = max(message.payloads, default=b"") >= _ARRAY_OF_THREE
+            yield bytes([EXTENDED_VERSION if is_extended else VERSION]) + msgspec.msgpack.encode(message)
 
     @classmethod
     def unpack(cls, record: bytes, source: str) -> Self:
-        require_version(record[0], VERSION, source)
+        require_version(record[0], VERSION if record[0] <= VERSION else EXTENDED_VERSION, source)
         return msgspec.msgpack.decode(record[1:], type=cls)

@@ -12,6 +12,7 @@ from headrace.contracts.join import Join
 from headrace.kafka.cluster import applied_topics
 from headrace.kafka.records import OWN_TOPIC_MESSAGE_BYTES
 from headrace.pipelines.join.index import POINT_BYTES, GeoGrid, ProximityIndex
+from headrace.pipelines.join.matches import MatchWriter
 from headrace.pipelines.join.points import LEFT, RIGHT, JoinSource
 from headrace.pipelines.join.repartition import JoinRepartitioner
 from headrace.pipelines.join.stream_time import JoinSlotState, StreamTime
@@ -20,6 +21,7 @@ from headrace.pipelines.processor.api import CannotProcessAhead, ProcessorResult
 from headrace.pipelines.processor.batch import MemoryFootprint, RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
 from headrace.schemas.format import SchemaLookup
+from headrace.schemas.output_subjects import OutputSubjects
 from headrace.schemas.registry import Registry
 
 
@@ -38,7 +40,7 @@ class ProximityJoin:
         )
         self._topics = manifest.topics
         self._repartitioner = JoinRepartitioner(manifest.topics, GeoGrid.for_radius(shape.radius), self.time)
-        self._matcher = JoinMatcher(manifest.schema_id, (sources[0].transcoder, sources[-1].transcoder))
+        self._matcher = JoinMatcher(MatchWriter(join, manifest, (sources[0], sources[-1])))
         self._new_index = partial(ProximityIndex, shape.radius, shape.within, shape.left == shape.right)
         #: By slot: an index, and the token of the state that it reflects.
         self._indexes: dict[int, tuple[int, ProximityIndex]] = {}
@@ -107,10 +109,12 @@ class JoinProcessor:
         )
         self._sides = join.sides
         manifest.require_applied(join)
-        self._footprint = MemoryFootprint(*(side.schema for side in join.sides))
+        self._footprint = MemoryFootprint(*(one.schema for side in join.sides for one in side.types))
         lookup = self._footprint.watching(registry.schema)
         versions = {side.name: gates[side.name].of(side) for side in join.sides}
         self._join = ProximityJoin(join, manifest, versions, lookup)
+        self._left = versions[join.sides[0].name].topics.validated
+        self._subjects = OutputSubjects(registry, self._left, manifest.topics.matches)
         self._feeders: dict[str, Topology] = {}
         self._expiry = RetentionSchedule(catalog)
 
@@ -143,6 +147,8 @@ class JoinProcessor:
         if batch.ahead:
             raise CannotProcessAhead  # Its stream times and cached indexes follow one batch at a time.
         self._find_unordered(set(batch.topics))
+        lefts = [at for at, topic in enumerate(batch.topics) if topic == self._left]
+        self._subjects.follow_keys([batch.keys[at] for at in lefts], [batch.headers[at] for at in lefts])
         return self._join.process(batch, states)
 
     def settle(self, time_ms: int) -> None:

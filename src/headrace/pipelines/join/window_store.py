@@ -11,12 +11,11 @@ import numpy as np
 
 from headrace.kafka.records import OutputRecord
 from headrace.pipelines.join.index import Numbers, PointPairs, ProximityIndex
-from headrace.pipelines.join.points import LEFT, POINT, RIGHT, PointMessage, Points, unpack_payload
+from headrace.pipelines.join.matches import MatchWriter
+from headrace.pipelines.join.points import POINT, PointMessage, Points
 from headrace.pipelines.join.stream_time import JoinSlotState
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction, state_key
-from headrace.schemas.envelope import PREFIX_BYTES, frame
-from headrace.schemas.records import Transcoder
 
 #: The most that one slot joins in one transaction. The rest is deferred.
 MOST_POINTS, MOST_CANDIDATES = 20_000, 400_000
@@ -105,10 +104,7 @@ class JoinWindowStore:
 
 @dataclass(frozen=True)
 class JoinMatcher:
-    #: Of the matches.
-    schema_id: int
-    #: By side. A record may have been held since before its schema last changed.
-    transcoders: Sequence[Transcoder]
+    writer: MatchWriter
 
     def match(
         self, batch: RecordBatch, positions: list[int], store: JoinWindowStore, memory: int
@@ -128,26 +124,8 @@ class JoinMatcher:
                 pairs = pairs.before(first + taken)
             store.put(points[:taken], payloads[:taken], batch.time)
             state.done += taken
-            matches = self._write(pairs, store)
+            matches = self.writer.write(pairs, store.payloads)
         return matches, positions[_finish(messages, state) :]
-
-    def _write(self, pairs: PointPairs, store: JoinWindowStore) -> list[OutputRecord]:
-        """A match has its left record's key, and goes to the partition that Java's producer would choose."""
-        keys, lefts = self._records(store, LEFT, pairs.left)
-        _, rights = self._records(store, RIGHT, pairs.right)
-        fields = zip(lefts, rights, pairs.metres.tolist(), strict=True)
-        values = self.transcoders[LEFT].schema.format.write_pairs(frame(self.schema_id, b""), fields)
-        return [(value, key, -1, 0, []) for value, key in zip(values, keys, strict=True)]
-
-    def _records(
-        self, store: JoinWindowStore, side: int, numbers: Numbers
-    ) -> tuple[Iterator[bytes | None], Iterator[bytes]]:
-        """The keys and unframed values of these points. Each is read once, however often it is named."""
-        distinct, inverse = np.unique(numbers, return_inverse=True)
-        held, places = list(map(unpack_payload, store.payloads(distinct))), inverse.tolist()
-        framed = self.transcoders[side].transcode([value for _, value in held], [None] * len(held))
-        keys, values = [key for key, _ in held], [value[PREFIX_BYTES:] for value in framed]
-        return map(keys.__getitem__, places), map(values.__getitem__, places)
 
 
 def oldest_write(transaction: StateTransaction) -> int:
