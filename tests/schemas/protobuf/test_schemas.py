@@ -8,6 +8,7 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from headrace.contracts.odcs.personal import has_personal_attribute
+from headrace.contracts.workspace import Workspace
 from headrace.core.errors import InvalidFiles, Unreachable
 from headrace.schemas.format import NotARecord
 from headrace.schemas.masks import Mask
@@ -16,6 +17,7 @@ from headrace.schemas.protobuf.compiler import compile_text
 from headrace.schemas.protobuf.format import PROTOBUF
 from headrace.schemas.protobuf.printer import proto_text
 from headrace.schemas.supported import format_of_file
+from tests.format_streams import write_files
 
 PROTO3 = 'syntax = "proto3";\n'
 ORDER = """syntax = "proto3";
@@ -389,3 +391,31 @@ def test_a_declared_schema_keeps_numbers_tags_and_text():
     lists = Type("array", "a", members=(Type("array", "a[]", members=(Type("int", "a[][]"),)),))
     with pytest.raises(ValueError, match="Protobuf cannot hold the array at a"):
         PROTOBUF.declare(Type("record", "", "A", fields=(Field("a", lists),)))
+
+
+@pytest.mark.parametrize(
+    ("names", "in_union"), [("A", [False]), ("AB", [True, True]), ("AC", [False, False])]
+)
+def test_a_stream_has_the_members_of_a_wrapper_only_if_it_names_several(names, in_union, tmp_path):
+    text = (
+        PROTO3
+        + 'import "validate/validate.proto";\nmessage A { string id = 1 [(validate.rules).string.len = 1]; }'
+    )
+    text += "message B { string id = 1; } message C { string id = 1; } message W { oneof w { A a = 1; B b = 2; } }"
+    objects = [{"name": name, "properties": [{"name": "id", "logicalType": "string"}]} for name in names]
+    contract = {
+        "apiVersion": "v3.1.0",
+        "kind": "DataContract",
+        "id": "s",
+        "version": "1.0.0",
+        "status": "active",
+    }
+    files = {"contracts/s.yaml": contract | {"schema": objects}, "schemas/s.proto": text}
+    write_files(
+        tmp_path, files | {"pipelines/s.yaml": {"contract": "contracts/s.yaml", "schema": "schemas/s.proto"}}
+    )
+
+    stream = Workspace(tmp_path).stream("s")
+
+    assert [each.schema.in_union for each in stream.types] == in_union
+    assert [(each.file, each.line) for each in stream.contract.unenforced] == [("schemas/s.proto", 3)]

@@ -33,7 +33,7 @@ from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import Type
 from headrace.schemas.protobuf import source
 from headrace.schemas.protobuf.compatibility import incompatibilities
-from headrace.schemas.protobuf.compiler import compile_text, compiled
+from headrace.schemas.protobuf.compiler import compiled
 from headrace.schemas.protobuf.declaration import ProtoDeclaration
 from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
@@ -147,9 +147,6 @@ class ProtobufFormat(Format):
 
     def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
         return self.parse(ProtoDeclaration(roots, earlier).text())
-
-    def laid_out(self, text: str, references: Mapping[str, str]) -> str:
-        return proto_text(compile_text(text, references)) if descriptor_in(text) else text
 
     def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
         files = MaskedFiles(schema, action)
