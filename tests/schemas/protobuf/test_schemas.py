@@ -401,8 +401,9 @@ def test_a_stream_has_the_members_of_a_wrapper_only_if_it_names_several(names, i
         PROTO3
         + 'import "validate/validate.proto";\nmessage A { string id = 1 [(validate.rules).string.len = 1]; }'
     )
-    text += "message B { string id = 1; } message C { string id = 1; } message W { oneof w { A a = 1; B b = 2; } }"
-    objects = [{"name": name, "properties": [{"name": "id", "logicalType": "string"}]} for name in names]
+    text += "message B { string id = 1; } message C { string id = 1; }"
+    text += "message W { oneof w { A a = 1; B b = 2; } }"
+    objects = [{"name": name, "properties": [{"name": "id", "primaryKey": True}]} for name in names]
     contract = {
         "apiVersion": "v3.1.0",
         "kind": "DataContract",
