@@ -202,7 +202,7 @@ class Pipeline(VersionFiles):
         changes = {
             "event_time": None if self.event_time in paths else self.event_time,
             "geohash": None if place and {place.lat, place.lon} & paths else place,
-            "dedupe": dedupe.model_copy(update={"version": None}) if dedupe.version in paths else dedupe,
             "masked": masked and masked.model_copy(update={"hash": hashed}),
         }
-        return self.model_copy(update=changes)
+        lacking = {"dedupe": dedupe.model_copy(update={"version": None})} if dedupe.version in paths else {}
+        return self.model_copy(update={**changes, **lacking})

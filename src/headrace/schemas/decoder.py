@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -40,7 +41,14 @@ from headrace.schemas.model.merged import conformed
 from headrace.schemas.model.resolution import added_paths
 from headrace.schemas.model.types import Field, FieldError, Type, within
 from headrace.schemas.model.violations import UnknownSchema, Violation
-from headrace.schemas.reader_types import UNKNOWN_TYPE, ReaderType, by_type_header, type_of_writer, typed_rule
+from headrace.schemas.reader_types import (
+    UNKNOWN_TYPE,
+    ReaderType,
+    by_keys,
+    by_type_header,
+    type_of_writer,
+    typed_rule,
+)
 
 #: A registry gives ids in sequence. A larger "id" is more likely a value's own first bytes, which may be
 #: personal, so no message shows it.
@@ -382,13 +390,17 @@ class Decoder:
                     yield _TypedGroup(0 if named is None else named, positions)
 
     def _by_fit(self, values: PackedValues, positions: Positions) -> Iterator[_TypedGroup]:
-        """JSON with no header is of the one type whose schema it meets."""
-        fits = np.array([self._json(at).fits(values, positions) for at in range(len(self._types))])
+        """JSON with no header is of the one type whose keys it has. Among several, their schemas decide."""
+        fits = by_keys(self._types, compress(values, np.bincount(positions).astype(bool).tobytes()))
+        for index, unsure in enumerate(fits & (fits.sum(axis=0) > 1)):
+            if unsure.any():
+                fits[index, unsure] = self._json(index).fits(values, positions[unsure])
         count, fix = fits.sum(axis=0), f"name one in the header {h.TYPE}: {self._names}"
         groups = [
             *(_TypedGroup(at, positions[own & (count == 1)]) for at, own in enumerate(fits)),
             _TypedGroup(
-                Violation(UNKNOWN_TYPE, "", f"the record fits no type; {fix}"), positions[count == 0]
+                Violation(UNKNOWN_TYPE, "", f"the value is not the JSON of any type; {fix}"),
+                positions[count == 0],
             ),
             _TypedGroup(
                 Violation(UNKNOWN_TYPE, "", f"the record fits several types; {fix}"), positions[count > 1]

@@ -1,16 +1,24 @@
-"""The record types that a decoder reads, and which of them a writer's schema or a header names."""
+"""The record types that a decoder reads, and which of them a writer, a header or JSON keys name."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from operator import methodcaller
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import JsonOptions, RecordSchema
+from headrace.schemas.model.types import NO_DEFAULT
 
 UNKNOWN_TYPE = "unknown_type"
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_without_bom = methodcaller("removeprefix", b"\xef\xbb\xbf")
 
 
 class ReaderType(NamedTuple):
@@ -52,6 +60,33 @@ def by_type_header(
     codes = np.array([distinct[one] for one in meant])[np.asarray(named.indices.fill_null(len(texts)))]
     groups = np.split(positions[np.argsort(codes, kind="stable")], np.bincount(codes).cumsum())
     yield from ((one, group) for one, group in zip(distinct, groups, strict=False) if len(group))
+
+
+def by_keys(types: Sequence[ReaderType], values: Iterable[bytes]) -> NDArray[np.bool_]:
+    """For each type, marks the JSON objects that have every key it needs, and none that only others have."""
+    shapes, codes = defaultdict[tuple[str, ...] | None, int](count().__next__), list[int]()
+    pending = map(shapes.__getitem__, map(tuple, map(_members, map(_without_bom, values))))
+    while True:
+        try:
+            codes.extend(pending)
+            break
+        except (ValueError, RecursionError):
+            codes.append(shapes[None])
+    fields = [[({one.name, *one.aliases}, one) for one in own.schema.root.fields] for own in types]
+    declared = [{key for keys, _ in own for key in keys} for own in fields]
+    marks = []
+    for own, known in zip(fields, declared, strict=True):
+        foreign = set().union(*declared) - known
+        needed = [keys for keys, one in own if one.default is NO_DEFAULT and not one.type.nullable]
+        marks.append(
+            [
+                has is not None
+                and foreign.isdisjoint(has)
+                and not any(keys.isdisjoint(has) for keys in needed)
+                for has in shapes
+            ]
+        )
+    return np.array(marks, bool)[:, codes]
 
 
 def _named(types: Sequence[ReaderType], text: str) -> int | str:
