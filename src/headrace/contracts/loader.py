@@ -11,6 +11,7 @@ import polars as pl
 from headrace.config.documents import Document
 from headrace.contracts.contract import Contract
 from headrace.contracts.odcs import custom_properties as custom
+from headrace.contracts.odcs.declared_types import DeclaredTypes
 from headrace.contracts.odcs.node import ContractFindings, YamlNode
 from headrace.contracts.odcs.personal import personal_paths
 from headrace.contracts.odcs.properties import FrameField, Property, RecordLayout, bind_properties
@@ -19,18 +20,8 @@ from headrace.contracts.rules.compiler import Compiled, compile_rules
 from headrace.contracts.rules.objectives import Objective, compile_service_levels, read_retention
 from headrace.contracts.rules.rule import Rule, Transitions
 from headrace.core.errors import InvalidFiles
-
-#: For a contract without a schema: the column type that stands for each logical type.
-_DTYPES: dict[str, pl.DataType] = {
-    "integer": pl.Int64(),
-    "number": pl.Float64(),
-    "boolean": pl.Boolean(),
-    "date": pl.Datetime("us", "UTC"),
-    "timestamp": pl.Datetime("us", "UTC"),
-    "time": pl.Time(),
-    "vector": pl.List(pl.Float64),
-}
-_NUMERIC_OPTIONS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+from headrace.schemas.model.columns import empty_frame
+from headrace.schemas.model.types import Type
 
 #: A compiled rule and its entry in the file. A rule that comes from a property's own keys has none.
 _RuleEntry = tuple[Compiled, YamlNode | None]
@@ -50,7 +41,7 @@ def load_contract(
     `records` has the paths of each of the stream's types, if it has several.
     Raises InvalidFiles with every fault of the file.
     """
-    contract = _open(document, format_name)
+    contract = open_contract(document, format_name)
     properties = bind_properties(
         _schema_object(contract["schema"], record, records), FrameField.record(columns)
     )
@@ -96,12 +87,13 @@ def lint_without_schema(document: Document) -> tuple[ContractFindings, str | Non
 
     Raises InvalidFiles if it is not version 3 of the standard.
     """
-    contract = _open(document)
+    contract = open_contract(document)
     faults, objects = contract.findings.faults, contract["schema"].entries()
     list(compile_service_levels(contract))
     read_retention(contract)
-    for whole in objects:
-        properties = bind_properties(whole, FrameField.record(pl.Schema(_declared_columns(whole))))
+    roots = DeclaredTypes(lambda _, path: Type("string", path)).records(objects)
+    for whole, root in zip(objects, roots, strict=True):
+        properties = bind_properties(whole, FrameField.record(empty_frame(root).schema))
         layout, before = RecordLayout(list(map(_without_object_key, properties)), frozenset()), len(faults)
         list(compile_rules(layout))
         if not all(prop.node["logicalType"] for prop in properties[1:]):
@@ -112,7 +104,7 @@ def lint_without_schema(document: Document) -> tuple[ContractFindings, str | Non
     return contract.findings, _ownership(contract).owner
 
 
-def _open(document: Document, format_name: str = "") -> YamlNode:
+def open_contract(document: Document, format_name: str = "") -> YamlNode:
     """The parts of the file that fit the standard. Another major version has other keys, so it raises."""
     schema = format_name if format_name.endswith("Schema") else f"{format_name} schema".lstrip()
     contract = YamlNode(ContractFindings(document, schema=schema), document.data)
@@ -127,7 +119,7 @@ def _open(document: Document, format_name: str = "") -> YamlNode:
 
 def described_records(document: Document, records: Collection[str]) -> list[str]:
     """Those of the records that a schema object is named for, in the contract's order."""
-    objects = _open(document)["schema"].entries()
+    objects = open_contract(document)["schema"].entries()
     named = {record: _objects_of(objects, record, records) for record in records}
     return sorted(filter(named.__getitem__, records), key=lambda record: objects.index(named[record][0]))
 
@@ -194,29 +186,10 @@ def _team_owner(team: YamlNode) -> str | None:
     return owner
 
 
-def _declared_columns(holder: YamlNode) -> dict[str, pl.DataType]:
-    named = ((node["physicalName"] or node["name"], node) for node in holder["properties"].entries())
-    return {name.text: _declared_dtype(node) for name, node in named if name}
-
-
-def _declared_dtype(node: YamlNode) -> pl.DataType:
-    kind, options = node["logicalType"].text, node["logicalTypeOptions"]
-    if kind == "map" or node["map"]:
-        return pl.List(pl.Struct({side: _declared_dtype(node["map"][side]) for side in ("key", "value")}))
-    if kind == "array" or (node["items"] and not kind):
-        return pl.List(_declared_dtype(node["items"]))
-    if kind == "object" or (node["properties"] and not kind):
-        required = [name.text for name in options["required"].entries()]
-        return pl.Struct(_declared_columns(node) or dict.fromkeys(required or [""], pl.String()))
-    if not kind and (bounds := [options[key].value for key in _NUMERIC_OPTIONS if options[key]]):
-        kind = "timestamp" if isinstance(bounds[0], str) else "number"
-    return _DTYPES.get(kind, pl.String())
-
-
 def _without_object_key(prop: Property) -> Property:
     """Tools that export a table write `object` for a column type that they do not know, even for a key."""
     node = prop.node
-    if not (prop.field.children and node["primaryKey"].value) or node["properties"]:
+    if not (prop.logical_type == "object" and node["primaryKey"].value) or node["properties"]:
         return prop
     node["primaryKey"].unenforced(f"{prop.field.path} is an object, and a key must be a single value")
     return replace(prop, node=node.with_value(node.value | {"primaryKey": False}))

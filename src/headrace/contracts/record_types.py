@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from headrace.config.documents import Document
 from headrace.contracts.contract import Contract
+from headrace.contracts.declared import contract_schemas, with_default_zones
 from headrace.contracts.loader import described_records, load_contract
 from headrace.contracts.odcs.personal import has_personal_attribute
 from headrace.contracts.pipeline import Pipeline
@@ -22,7 +23,10 @@ def stream_of(
     name: str, pipeline: Pipeline, schemas: Mapping[str, RecordSchema], written: Document
 ) -> Stream:
     """`schemas` has the first record of each of the pipeline's files. Raises InvalidFiles."""
-    chosen, types, faults = _chosen(schemas, written), [], []
+    chosen: list[_FileRecord] = (
+        _chosen(schemas, written) if schemas else [((), one) for one in contract_schemas(written)]
+    )
+    types, faults = [], []
     names = {schema.name: schema.paths for _, schema in chosen} if len(chosen) > 1 else {}
     for files, schema in chosen:
         own = pipeline.model_copy(update={"schema_files": files})
@@ -32,6 +36,7 @@ def stream_of(
                 written, schema.name, schema.columns, schema.recursions, personal, names, schema.format.name
             )
             contract = replace(contract, unenforced=(*contract.unenforced, *schema.unenforced))
+            contract = contract if schemas else with_default_zones(contract)
             types.append(Stream(name, own, schema, contract, is_member=bool(names)))
         except InvalidFiles as error:
             faults += error.findings

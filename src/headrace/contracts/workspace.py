@@ -121,7 +121,11 @@ class Workspace:
             for key, file in (("contract", pipeline.contract), *product(["schema"], pipeline.schema_files))
             if not os.path.isfile(self.root / file)
         ]
-        _raise_faults(document, missing if pipeline.has_schema else [(place, "schema is missing")])
+        _raise_faults(document, missing)
+        if not pipeline.has_schema and pipeline.input != "json":
+            _raise_faults(
+                document, [(["input"], f"{pipeline.input} records need a schema; name one, or take JSON")]
+            )
         schemas = {file: self.schema(file) for file in pipeline.schema_files}
         if len(formats := {one.format.name: file for file, one in schemas.items()}) > 1:
             mixed = " and ".join(f"{file} is {kind}" for kind, file in formats.items())

@@ -13,6 +13,7 @@ from headrace.config.documents import suggestion
 from headrace.contracts.odcs.node import YamlNode
 from headrace.contracts.odcs.standard import conform_options
 from headrace.contracts.sql.terms import Term
+from headrace.schemas.model.types import respelt
 
 # The logical types that may describe a column, the best first. The standard has no type for bytes, and
 # 3.0 has only `date` for all times.
@@ -169,8 +170,8 @@ def fitting_types(field: FrameField) -> tuple[str, ...]:
 
 def field_name(node: YamlNode, record: FrameField) -> str:
     """The name of the field of `record` that a property describes. Empty if there is none."""
-    names = (name.text for name in (node["physicalName"], node["name"]) if name)
-    return next((name for name in names if name in record.children), "")
+    names = [name.text for name in (node["physicalName"], node["name"]) if name]
+    return next((name for name in (*names, *map(respelt, names)) if name in record.children), "")
 
 
 def _bind_fields(holder: YamlNode, record: FrameField) -> Iterator[Property]:
