@@ -51,7 +51,8 @@ def stream_of(
 
 def with_previous(stream: Stream, previous: Stream) -> Stream:
     """Pairs each type with the one of its name in the previous version."""
-    previous = _without(previous, stream.paths)
+    earlier = tuple(replace(one, is_previous=True) for one in previous.members)
+    previous = _without(replace(previous, members=earlier, is_previous=True), stream.paths)
     by_name = {one.type_name: one for one in previous.types}
     members = (replace(one, previous=by_name.get(one.type_name)) for one in stream.members)
     return replace(stream, previous=previous, members=tuple(members))

@@ -54,6 +54,7 @@ class Stream:
     members: tuple["Stream", ...] = ()
     #: Whether it is one of another stream's `members`.
     is_member: bool = False
+    is_previous: bool = False
 
     def __post_init__(self) -> None:
         """Raises InvalidFiles if a transitions rule names a state that no record can have."""
@@ -184,6 +185,16 @@ class Stream:
         """Those of all its types, even where they differ too much for the merged `schema`."""
         return frozenset().union(*(one.schema.paths for one in self.types))
 
+    @property
+    def read_paths(self) -> tuple[str, ...]:
+        """The paths whose columns the gate uses. Masking and conversion use the whole record."""
+        pipeline, contract, place = self.pipeline, self.contract, self.pipeline.geohash
+        if pipeline.masked or self.previous or self.is_previous:
+            return ("",)
+        named = [pipeline.event_time, pipeline.dedupe.version, *((place.lat, place.lon) if place else ())]
+        named += [limit.path for limit in pipeline.rate_limits] + [rule.path for rule in contract.transitions]
+        return (*self.rules.columns, *contract.primary_key, *self.home, *filter(None, named))
+
     def dtype(self, path: str) -> pl.DataType:
         """The column type of a field that lies outside any array or map."""
         return self.schema.empty_frame.select(column_at(path)).dtypes[0]
@@ -205,7 +216,12 @@ class Stream:
                 one.type_name,
                 one.schema,
                 schema_id if isinstance(schema_id, int) else schema_id.get(one.type_name, 0),
-                JsonOptions(one.contract.timezones, one.contract.personal, not one.contract.drops_unknown),
+                JsonOptions(
+                    one.contract.timezones,
+                    one.contract.personal,
+                    not one.contract.drops_unknown,
+                    one.read_paths if raw else (),
+                ),
             )
             for one in self.types
         ]

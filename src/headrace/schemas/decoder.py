@@ -489,7 +489,8 @@ class Decoder:
         if (key := (ref, writer, start)) not in self._codecs:
             try:
                 prefix = self._prefixes[index] if self._raw else None
-                self._codecs[key] = writer.format.codec(writer, self._types[index].schema, start, prefix)
+                codec = writer.format.codec(writer, self._types[index].schema, start, prefix)
+                self._codecs[key] = codec.with_options(self._types[index].options)
             except FieldError as error:
                 message = f"under schema {ref}, the {'field' if error.path else 'record'} {error}"
                 self._codecs[key] = Violation("wrong_schema", error.path, message)
