@@ -220,7 +220,7 @@ class Stream:
                     one.contract.timezones,
                     one.contract.personal,
                     not one.contract.drops_unknown,
-                    one.read_paths if raw else (),
+                    (*one.read_paths, *self.home) if raw else (),
                 ),
             )
             for one in self.types
