@@ -5,7 +5,7 @@ It is the same for every format: byte 0 and an id, or byte 1 and a GUID, as the 
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -66,6 +66,9 @@ class PackedValues(Sequence[bytes]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._values)
 
     def __getitem__(self, position: Any) -> Any:
         return self._values[position]
