@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import PurePosixPath
@@ -30,7 +31,7 @@ from headrace.schemas.format import (
     WriterGroup,
 )
 from headrace.schemas.model.resolution import Incompatibility
-from headrace.schemas.model.types import Type
+from headrace.schemas.model.types import UNKNOWN_KEYS, Type
 from headrace.schemas.protobuf import source
 from headrace.schemas.protobuf.compatibility import incompatibilities
 from headrace.schemas.protobuf.compiler import compiled
@@ -99,7 +100,12 @@ class ProtobufFormat(Format):
         return tuple(schema if each["parsed"] is schema.parsed else replace(schema, **each) for each in found)
 
     def as_record(self, message: object) -> tuple[str, dict[str, Any]] | None:
-        return (message.DESCRIPTOR.full_name, to_dict(message)) if isinstance(message, Message) else None
+        """Fields that its class does not know are under `#unknown`, so that they are not lost unnoticed."""
+        if not isinstance(message, Message):
+            return None
+        (known := deepcopy(message)).DiscardUnknownFields()
+        unknown = {UNKNOWN_KEYS: True} if known.ByteSize() < message.ByteSize() else {}
+        return message.DESCRIPTOR.full_name, to_dict(message) | unknown
 
     def repaired(
         self, schema: RecordSchema, original: bytes, written: bytes, paths: Sequence[str]
