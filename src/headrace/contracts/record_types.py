@@ -71,8 +71,8 @@ def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_Fil
             raise InvalidFiles([written.finding(["schema"], f"no schema object is named for {file}; {fix}")])
         for one in _in_one_form(own, records[0]):
             if one.name in chosen:
-                message = f"{chosen[one.name][0][0]} and {file} both have the record {one.name}; list one, or rename one"
-                raise InvalidFiles([written.finding(["schema"], message)])
+                both = f"{chosen[one.name][0][0]} and {file} both have the record {one.name}"
+                raise InvalidFiles([written.finding(["schema"], f"{both}; list one, or rename one")])
             chosen[one.name] = (file,), one
     return [chosen[name] for name in described]
 
