@@ -9,7 +9,7 @@ from functools import cache
 from types import MappingProxyType
 
 import yaml
-from confluent_kafka.schema_registry import SchemaRegistryClient, record_subject_name_strategy
+from confluent_kafka.schema_registry import SchemaRegistryClient, topic_record_subject_name_strategy
 from confluent_kafka.serialization import MessageField, SerializationContext
 from msgspec.structs import replace
 
@@ -44,7 +44,7 @@ _PROPERTIES = {
 }
 _NONE = MappingProxyType({})
 _CONTEXT = SerializationContext("raw", MessageField.VALUE)
-_BY_RECORD = {"subject.name.strategy": record_subject_name_strategy}
+_BY_RECORD = {"subject.name.strategy": topic_record_subject_name_strategy}
 
 
 def placed(order, **more):
@@ -83,11 +83,11 @@ class AvroTypes:
         ]
         return json.dumps(records if len(records) > 1 else records[0])
 
-    def serializer(self, client, types, name):
+    def serializer(self, client, types, name, context=_CONTEXT):
         from confluent_kafka.schema_registry.avro import AvroSerializer
 
         write = AvroSerializer(client, self.text(types), conf={} if len(types) > 1 else _BY_RECORD)
-        return lambda record: write((f"shop.{name}", record) if len(types) > 1 else record, _CONTEXT)
+        return lambda record: write((f"shop.{name}", record) if len(types) > 1 else record, context)
 
     def read(self, client, schema, value):
         from confluent_kafka.schema_registry.avro import AvroDeserializer
@@ -112,11 +112,11 @@ class JsonSchemaTypes:
         union = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in types], "$defs": objects}
         return json.dumps(union if len(types) > 1 else next(iter(objects.values())))
 
-    def serializer(self, client, types, name):
+    def serializer(self, client, types, name, context=_CONTEXT):
         from confluent_kafka.schema_registry.json_schema import JSONSerializer
 
         write = JSONSerializer(self.text(types), client, conf={} if len(types) > 1 else _BY_RECORD)
-        return lambda record: write(record, _CONTEXT)
+        return lambda record: write(record, context)
 
     def read(self, client, schema, value):
         from confluent_kafka.schema_registry.json_schema import JSONDeserializer
@@ -134,12 +134,12 @@ class ProtobufTypes:
             lines.append(f"message {name} {{ {' '.join(fields)} }}")
         return "\n".join(lines)
 
-    def serializer(self, client, types, name):
+    def serializer(self, client, types, name, context=_CONTEXT):
         from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 
         message = message_classes(events=self.text(types))[f"shop.{name}"]
         write = ProtobufSerializer(message, client, {} if len(types) > 1 else _BY_RECORD)
-        return lambda record: write(message(**record), _CONTEXT)
+        return lambda record: write(message(**record), context)
 
     def read(self, client, schema, value):
         from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer

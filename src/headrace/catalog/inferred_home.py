@@ -1,5 +1,7 @@
 """The inferred home: how a stream's Kafka keys are made from its records, where no file names a home."""
 
+from msgspec.structs import replace
+
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest, StreamKeys, home_is_fixed
 from headrace.contracts.home_key import HomeKeyExtractor
@@ -21,6 +23,16 @@ class InferredHome(StoredJson, frozen=True):
     always_null: frozenset[str] = frozenset()
     #: Whether the gate has stopped to ask for `home`.
     asked: bool = False
+    #: Whether records of several types have been held against the formats.
+    several_types: bool = False
+
+    def for_types(self, keys: StreamKeys) -> "InferredHome":
+        """Keys that were the primary key of a lone type may turn out to be a field that all types share."""
+        if self.several_types or not keys.types:
+            return self
+        first, is_open = keys.types[0].primary, () in self.formats and not self.spellings
+        named = ((KeyPart("text", first[0]),),) if is_open and len(first) == 1 else ()
+        return replace(self, formats=tuple(dict.fromkeys(self.formats + named)), several_types=True)
 
     def home(self, keys: StreamKeys, *, overrules_keys: bool) -> HomeKeyExtractor:
         formats = self.formats[0], overrules_keys, self.spellings

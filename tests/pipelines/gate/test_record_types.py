@@ -28,10 +28,13 @@ from tests.typed_streams import (
 HOME = {"home": "order_id"}
 
 
-def test_the_home_is_inferred_across_types_with_different_primary_keys(tmp_path):
-    driver = TypedGateDriver(tmp_path, AVRO)
-    driver.gate = replace(driver.gate, inference=HomeInference(driver.gate.stream, Records(driver)))
-    driver.produce(placed(7), key=b"7").drain().produce(paid(7, "p"), noted(7), key=b"7", partition=1).drain()
+@pytest.mark.parametrize("at_first", [LISTED, ["Placed"]], ids=["several", "one"])
+def test_the_home_is_inferred_across_types_with_different_primary_keys(tmp_path, at_first):
+    catalog = Records(driver := TypedGateDriver(tmp_path, AVRO, at_first))
+    for types, records in (at_first, [placed(7)]), (LISTED, [paid(7, "p"), noted(7)]):
+        driver.apply(types)
+        driver.gate = replace(driver.gate, inference=HomeInference(driver.gate.stream, catalog))
+        driver.produce(*records, key=b"7").drain()
     driver.produce(paid(7, "p"), shipped(7), noted(7), partition=2).drain()
     assert (driver.outcome_counts, {one.partition for one in driver.validated}) == ((6, 5, 0, 1), {3})
     with pytest.raises(Blocked, match="a field that all types have"):

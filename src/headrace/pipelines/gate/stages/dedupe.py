@@ -53,7 +53,7 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
         positions, state = valid[slots == slot], batch.states[slot]
         owners: list[bytes] = [homes[position] for position in positions.data]
         # Without tombstones, a record of a type with no primary key is no version of a row.
-        of_rows = positions if stream.pipeline.tombstones == "pass" else positions[keyed[positions]]
+        of_rows = positions[keyed[positions]] if rows and stream.pipeline.tombstones != "pass" else positions
         newest = NewestVersions(batch, of_rows, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit

@@ -194,6 +194,7 @@ class _BatchKeys:
         """What is known once these records are accepted too. None if no format fits them all."""
         if not len(self._positions):
             return known
+        known = known.for_types(self._batch.manifest.keys)
         rows = self._without(known.spellings, self._keyed)
         formats, derives = self._fitting(known, rows), not rows.all()
         if not formats:
@@ -240,7 +241,9 @@ class _BatchKeys:
                     break
                 spellings += (min(found, key=lambda one: (self._mismatch(one)[left].sum(), len(one))),)
             else:
-                return InferredHome((home,), spellings, asked=known.asked)
+                return msgspec.structs.replace(
+                    known, formats=(home,), spellings=spellings, always_null=frozenset()
+                )
         return None
 
     def _formats_at(self, row: int) -> list[KeyFormat]:
