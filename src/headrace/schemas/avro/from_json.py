@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from headrace.core.kernels import Bytes, Int64s, Table
 from headrace.schemas.avro import json_walk as w
@@ -91,9 +92,7 @@ class JsonTranscoder(GroupDecoder):
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
-        given = PackedValues.of(batch)
-        spans = given.offsets[positions[:, None] + (0, 1)]
-        out = transcoded(w.transcode, self._table, given, spans, self._lenient, _ROOM)
+        out = self._transcode(PackedValues.of(batch), positions)
         notes = self._convert_noted(out)
         if self._only_top_keys:
             _, levels, _, _, ends = out.table(w.OWNERS, 5)
@@ -123,6 +122,20 @@ class JsonTranscoder(GroupDecoder):
                     cut_times(cut) | from_json(kept) if kept else cut_times(cut)
                 )
         return [group] if len(jobs) else []
+
+    def fits(self, batch: Sequence[bytes], positions: Positions) -> NDArray[np.bool_]:
+        """If `lenient`, rules out those that lack a field or an enum's symbol. It knows of no other."""
+        found = np.ones(len(positions), bool)
+        if self._lenient and len(positions):
+            out = self._transcode(PackedValues.of(batch), positions)
+            reasons, steps, places = out.table(w.NOTES, 3)
+            is_enum = np.array([node.present.kind == "enum" for node in self._table.nodes])
+            found[out.jobs_at(places[(reasons == w.MISSING) | is_enum[steps]])] = False
+        return found
+
+    def _transcode(self, values: PackedValues, positions: Positions) -> Transcoded:
+        spans = values.offsets[positions[:, None] + (0, 1)]
+        return transcoded(w.transcode, self._table, values, spans, self._lenient, _ROOM)
 
     @cached_property
     def _table(self) -> JsonStepTable:

@@ -37,6 +37,8 @@ ROOT = 1
 FIRST_DAY, LAST_DAY = 10_957, 29_219  # The years 2000 to 2049.
 #: The ZONE of a time that must have its offset.
 NO_ZONE = -2
+#: Seconds from 1970 that are sure to fit 64 bits as nanoseconds.
+_NANOSECOND_RANGE = 9 * 10**9
 #: The members of a name: the CHILDREN of the step that knows it, its span in the text, and its meaning there.
 _OWNER, _NAME, _NAME_END, _MEANING = range(4)
 UNKNOWN, AMBIGUOUS = -1, -2
@@ -284,9 +286,10 @@ def _time(data: Bytes, begin: int, end: int, step: Int64s, choices: Int64s, outp
         offset = choices[step[ZONE] + day - FIRST_DAY] if FIRST_DAY <= day <= LAST_DAY else t.DAY
     if at != end or offset == t.DAY or (step[ZONE] == NO_ZONE and not has_offset):
         return DEFERRED
-    write_varint(
-        day if step[SIZE] == t.DATE else (seconds - offset) * 10 ** step[SCALE] + nanos // unit, output
-    )
+    number = day if step[SIZE] == t.DATE else (seconds - offset) * 10 ** step[SCALE] + nanos // unit
+    if not step[LOW] <= number <= step[HIGH] or (unit == 1 and abs(seconds) > _NANOSECOND_RANGE):
+        return DEFERRED
+    write_varint(number, output)
     return CUT if nanos % unit else FITS
 
 

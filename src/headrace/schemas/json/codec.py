@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import DecodedGroup, DecodeFindings, GroupDecoder, JsonOptions, RecordSchema
@@ -40,6 +41,12 @@ class JsonDecoder(GroupDecoder):
             stored = ValueRecords(self._root, list(records.values()))
             groups.append(DecodedGroup(np.array(list(records), np.intp), self._root, stored))
         return groups
+
+    def fits(self, batch: Sequence[bytes], positions: Positions) -> NDArray[np.bool_]:
+        """The last of `first` rules out those that it can, with no violation to word."""
+        found = self._first[-1].fits(batch, positions) if self._first else np.ones(len(positions), bool)
+        found[found] = super().fits(batch, positions[found])
+        return found
 
     def _convert(self, document: dict[str, Any], position: int, findings: DecodeFindings) -> Any:
         notes = ConversionNotes()

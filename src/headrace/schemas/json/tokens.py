@@ -33,8 +33,9 @@ _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX[list(b"0123456789abcdef")] = _HEX[list(b"0123456789ABCDEF")] = range(16)
 #: The forms of a time. The last two may have an offset.
 DATE, CLOCK, LOCAL, INSTANT, ANY_CLOCK = range(5)
-DAY, _FIRST_YEAR = 86_400, 1900
-_MONTHS = np.arange(f"{_FIRST_YEAR}-01", "2200-02", dtype="M8[M]").astype("M8[D]").astype(np.int64)
+#: The calendar repeats every 400 years. These are the first days of the months from the year 0 on.
+DAY, _CYCLE_DAYS = 86_400, 146_097
+_MONTHS = np.arange("0000-01", "0400-02", dtype="M8[M]").astype("M8[D]").astype(np.int64)
 #: For each power of ten: its first 64 bits, and how many it has before the point.
 _MOST_POWER = 280
 _POWERS = [(10**power << 1024) // 10**_MOST_POWER for power in range(2 * _MOST_POWER + 1)]
@@ -142,11 +143,11 @@ def moment(data: Bytes, at: int, form: int) -> tuple[int, int, int, bool]:
     seconds = nanos = 0
     if form not in (CLOCK, ANY_CLOCK):
         year, month = _pair(data, at, 99) * 100 + _pair(data, at + 2, 99), _pair(data, at + 5, 12)
-        index, day = (year - _FIRST_YEAR) * 12 + month - 1, _pair(data, at + 8, 31)
-        sound = data[at + 4] == data[at + 7] == MINUS and month > 0 and 0 <= index < len(_MONTHS) - 1
+        index, day = year % 400 * 12 + month - 1, _pair(data, at + 8, 31)
+        sound = data[at + 4] == data[at + 7] == MINUS and month > 0 and year > 0
         if not (sound and 0 < day <= _MONTHS[index + 1] - _MONTHS[index]):
             return -1, 0, 0, False
-        seconds, at = (_MONTHS[index] + day - 1) * DAY, at + 11
+        seconds, at = (year // 400 * _CYCLE_DAYS + _MONTHS[index] + day - 1) * DAY, at + 11
         if form == DATE or data[at - 1] not in (_SPACE, _T, _T - 32):
             return at - 1, seconds, 0, False
     clock = _pair(data, at, 23) * 3_600 + _pair(data, at + 3, 59) * 60 + _pair(data, at + 6, 59)

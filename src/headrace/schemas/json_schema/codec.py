@@ -21,20 +21,22 @@ from headrace.schemas.forms import FormOptions, UnknownForms
 from headrace.schemas.json.records import MOST_FIELDS, JsonConverter, hides_keys, unknown_paths
 from headrace.schemas.json_schema import rows
 from headrace.schemas.json_schema.documents import SchemaDocument, encode
-from headrace.schemas.json_schema.errors import violations_of
+from headrace.schemas.json_schema.errors import SchemaValidator
 from headrace.schemas.json_schema.shapes import with_nulls
-from headrace.schemas.json_schema.values import REPEATED, decoded, parse_record, written
+from headrace.schemas.json_schema.values import decoded, parse_record, written
 from headrace.schemas.json_schema.writing import json_texts
 from headrace.schemas.model.columns import BINARY, Array
-from headrace.schemas.model.json_data import from_json, parse_object
+from headrace.schemas.model.json_data import from_json
 from headrace.schemas.model.types import FieldError, Type, child_path, overlaps, unrolled, within
 from headrace.schemas.model.violations import Violation, violation_of
 from headrace.schemas.stored import StoredRecords
 
 #: The most keys and values in a record. It bounds the kernel's memory.
 _MOST_TOKENS = 2**20
-_PAST_LIMITS = (
-    f"has over {_MOST_TOKENS:,} keys and values, or a number of 1,000 digits or with an exponent of five"
+_TOO_LARGE = Violation(
+    "json",
+    "",
+    f"the record has over {_MOST_TOKENS:,} keys and values, or {MOST_FIELDS:,} fields with absent ones",
 )
 
 
@@ -74,14 +76,11 @@ class JsonSchemaCodec(Codec):
         violations.update({at: [violation] for at, violation in refused.items()})
         if not len(jobs := np.flatnonzero(out.taken)):
             return []
-        taken, invalid = positions[jobs], set[int]()
+        taken, personal = positions[jobs], self._options.personal
         for validator in self._validators:
-            for row in np.flatnonzero(~verdicts(validator, texts)).tolist():
-                if (at := taken.item(row)) not in invalid:
-                    invalid.add(at)
-                    violations[at] = violations_of(
-                        self._root, validator.iter_errors(texts[row]), self._options.personal
-                    )
+            for row in np.flatnonzero(~validator.verdicts(texts)).tolist():
+                if (at := taken.item(row)) not in violations:
+                    violations[at] = validator.violations(texts[row], self._root, personal)
         for job, violation in self._unheld(out):
             known = violations.setdefault(positions.item(job), [])
             if all(one.field != violation.field for one in known):
@@ -97,8 +96,7 @@ class JsonSchemaCodec(Codec):
         packed.data, packed.offsets = out.avro, ends
         read, stored = self._columnar.read(packed, jobs)
         if len(read) < len(jobs):
-            too_large = [Violation("json", "", "the record is too large to be read as columns")]
-            violations.update(dict.fromkeys(positions[np.setdiff1d(jobs, read)].tolist(), too_large))
+            violations.update({at: [_TOO_LARGE] for at in positions[np.setdiff1d(jobs, read)].tolist()})
         records = _WithExtras(self._root, stored, self._table.nodes, out, read)
         return [DecodedGroup(positions[read], self._root, records, None if self._prefix else self._root)]
 
@@ -116,7 +114,7 @@ class JsonSchemaCodec(Codec):
 
     def fits(self, batch: Sequence[bytes], positions: Positions) -> NDArray[np.bool_]:
         out, texts, _ = self.parsed(PackedValues.of(batch), positions)
-        out.taken[out.taken] = np.all([verdicts(one, texts) for one in self._validators], axis=0)
+        out.taken[out.taken] = np.all([one.verdicts(texts) for one in self._validators], axis=0)
         return out.taken
 
     def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
@@ -131,11 +129,14 @@ class JsonSchemaCodec(Codec):
         return list(map(self.read, values))
 
     def read(self, value: bytes) -> Any:
-        """Needs no kernel. Also raises for a valid value that its column cannot hold."""
+        """Needs the kernel only for a large record. Also raises for a valid value that its column cannot hold."""
         record = parse_record(text := value[self._start :])
+        if len(text) * len(self._reader.paths) > _MOST_TOKENS:  # It may be past the kernel's limits.
+            for error in self.faults([value], np.arange(1)).values():
+                raise error
         for validator in self._validators:
             if not validator.is_valid(text):
-                _, path, message = violations_of(self._root, validator.iter_errors(text), ("",))[0]
+                _, path, message = validator.violations(text, self._root, self._reader.paths)[0]
                 raise FieldError(path, message.removeprefix("the value "))
         return decoded(self._root, record, self._converter.zone)
 
@@ -150,11 +151,11 @@ class JsonSchemaCodec(Codec):
         return listed(pc.binary_join_element_wise(pa.scalar(prefix, BINARY), texts, pa.scalar(b"", BINARY)))
 
     @cached_property
-    def _validators(self) -> list[Any]:
+    def _validators(self) -> list[SchemaValidator]:
         """The reader's first, since a violation is best worded by the schema that the pipeline names."""
         parsed: list[ParsedSchema] = [self._reader.parsed, self._writer.parsed]
         wanted = {(one.document.text, uri): one.document for one in parsed for uri in (one.member, "")}
-        return [one.validator(uri, bool(self._options.timezones)) for (_, uri), one in wanted.items()]
+        return [SchemaValidator(one, uri, bool(self._options.timezones)) for (_, uri), one in wanted.items()]
 
     @cached_property
     def _table(self) -> rows.RowStepTable:
@@ -167,13 +168,10 @@ class JsonSchemaCodec(Codec):
 
     def _refusal(self, text: bytes, fault: int) -> Violation:
         try:
-            parse_object(text)
+            parse_record(text)
         except FieldError as error:
-            return violation_of("json", error)
-        if fault > 0:
-            return violation_of("json", FieldError(self._table.nodes[fault].path, REPEATED))
-        why = _PAST_LIMITS if fault == rows.NOT_JSON else f"has over {MOST_FIELDS:,} fields, absent ones too"
-        return violation_of("json", FieldError("", why))
+            return violation_of("json", FieldError(self._table.nodes[max(fault, 0)].path, str(error)))
+        return _TOO_LARGE
 
     def _unheld(self, out: Transcoded) -> Iterator[tuple[int, Violation]]:
         """Inserts the deferred values. Yields the job of each value that has no place in a column in use."""
@@ -186,21 +184,20 @@ class JsonSchemaCodec(Codec):
                 pieces.append(b"\0")
                 if isinstance(value, str):
                     yield job, violation_of("format", FieldError(nodes[step].path, str(error)))
-                else:
-                    yield from self._if_read(job, step)
+                elif self._read[step]:
+                    yield job, _no_place(nodes[step])
         if pieces:
             out.insert(places, pieces)
         steps, fits, _, _ = out.table(rows.EXTRAS, 4)
-        misfits = np.flatnonzero(fits == 0)
-        for job, step in dict.fromkeys(
-            zip(_extra_jobs(out)[misfits].tolist(), steps[misfits].tolist(), strict=True)
-        ):
-            yield from self._if_read(job, step)
+        misfits = np.column_stack([_extra_jobs(out), steps])[(fits == 0) & self._read[steps]]
+        yield from (
+            (job, _no_place(nodes[step])) for job, step in dict.fromkeys(map(tuple, misfits.tolist()))
+        )
 
-    def _if_read(self, job: int, step: int) -> Iterator[tuple[int, Violation]]:
-        if overlaps((node := self._table.nodes[step]).path, ("",)):
-            message = f"the value is not a {node.members[1]}, as which the pipeline reads this field"
-            yield job, Violation("column", node.path, message)
+    @cached_property
+    def _read(self) -> NDArray[np.bool_]:
+        """By step, whether its column is used."""
+        return np.array([overlaps(node.path, self._options.read) for node in self._table.nodes])
 
     @cached_property
     def _encoder(self) -> Any:
@@ -219,9 +216,12 @@ class JsonSchemaCodec(Codec):
         return any(hides_keys(node, self._options.personal) for node in self._root.walk())
 
 
-def verdicts(validator: Any, texts: list[bytes]) -> NDArray[np.bool_]:
-    """Which of the texts, which must all be JSON, are valid."""
-    return np.fromiter(map(validator.is_valid, texts), bool, len(texts))
+@lru_cache(maxsize=1024)
+def _no_place(node: Type) -> Violation:
+    held = " or ".join(str(unrolled(one).kind if one.target else one) for one in node.members[1:])
+    return Violation(
+        "column", node.path, f"the pipeline reads this field as {held}, which cannot hold the value"
+    )
 
 
 def _extra_jobs(out: Transcoded) -> Int64s:

@@ -37,6 +37,8 @@ class SchemaWriter:
             return {"type": ["string", "null"]}
         if is_text(node.present):
             return {}
+        if (node.target,) == self._roots:
+            return {"$ref": "#"}
         if (record := node.target or node) in self._names:
             if (name := self._names[record]) not in self._definitions:
                 self._definitions[name] = {}

@@ -15,6 +15,7 @@ import jsonschema_rs as rs
 import msgspec
 
 from headrace.config.documents import MAX_FILE_BYTES
+from headrace.core.errors import HeadraceError
 from headrace.schemas.model.json_data import too_deep
 from headrace.schemas.model.types import MAX_DEPTH
 
@@ -32,11 +33,14 @@ _IN_PLACE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencie
 _OF_PROPERTIES = "properties", "patternProperties", "additionalProperties", "unevaluatedProperties"
 _OF_ITEMS = "prefixItems", "items", "additionalItems", "unevaluatedItems", "contains"
 _BY_NAME = "properties", "patternProperties", "dependencies", "dependentSchemas"
-_MOST_SUBSCHEMAS, _MOST_FOR_A_VALUE = 200_000, 20_000
+_MOST_SUBSCHEMAS, _MOST_FOR_A_VALUE = 50_000, 5_000
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?"
 _LOCAL, _OFFSET = rf"\d{{4}}-\d\d-\d\d[Tt ]{_CLOCK}", r"([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)?"
-_TIMES = {"time": _CLOCK + _OFFSET, "time-local": _CLOCK, "date-time-local": _LOCAL}
-_PATTERNS = rs.FancyRegexOptions(backtrack_limit=100_000)
+_TIMES = {"time-local": _CLOCK, "date-time-local": _LOCAL}
+_IS_TIME = rs.Draft202012Validator({"format": "time"}, validate_formats=True).is_valid
+#: More subschemas for one value than any record's errors may be listed for.
+_ENDLESS = 10**6
+_PATTERNS = rs.FancyRegexOptions(backtrack_limit=10_000)
 encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -51,6 +55,13 @@ class Subschema:
     uri: str = ""
     #: By keyword, and then by name or index; a keyword's single subschema is under None.
     children: dict[str, dict[Any, "Subschema"]] = field(default_factory=dict, repr=False)
+    #: How many subschemas it applies to the same value, itself included.
+    cost: int = 0
+
+    @cached_property
+    def required(self) -> dict[str, None]:
+        given = self.keywords.get("required")
+        return dict.fromkeys(map(str, given) if isinstance(given, list) else ())
 
     def under(self, *keywords: str) -> list["Subschema"]:
         return [child for keyword in keywords for child in self.children.get(keyword, {}).values()]
@@ -64,15 +75,15 @@ class SchemaDocument:
         self.imports: list[str] = []
         try:
             self.contents = self._loaded(text)
-            self.draft = _draft(self.contents)
             self._own_id = urljoin(self._base, _id(self.contents))
+            self.draft = self._draft(self.contents)
             options: Any = {"draft": self.draft, "base_uri": self._base, "retriever": self._retrieve}
             bundled = rs.bundle(self.contents, **options)
             self.contents = bundled if self.imports else self.contents
             self.text = encode(self.contents).decode()
             self._registry = rs.Registry([(self._base, self.contents)], self.draft, _refuse)
             self._reached: dict[str, Subschema] = {}
-            self.root = self._graph()
+            self.root, *_ = self._subschemas = self._graph()
             self.validator()
         except rs.ValidationError as error:
             where = "".join(f"/{step}" for step in error.instance_path)
@@ -87,19 +98,59 @@ class SchemaDocument:
         times = _TIMES | ({"date-time": _LOCAL + _OFFSET} if zoneless else {})
         return rs.JsonTextValidator(
             {"$ref": uri} if uri else self.contents,
-            self.draft,
-            formats={name: _matcher(pattern) for name, pattern in times.items()},
+            None
+            if isinstance(self.contents, dict) and "$schema" in self.contents and not uri
+            else self.draft,
+            formats={"time": _is_time} | {name: _matcher(pattern) for name, pattern in times.items()},
             validate_formats=True,
-            registry=self._registry if uri else None,
+            registry=self._registry,
             base_uri=None if uri else self._base,
             pattern_options=_PATTERNS,
             offline=True,
         )
 
+    @cached_property
+    def most_errors(self) -> list[int]:
+        """By depth, the most errors that any one value can have. The last holds for all deeper ones too.
+
+        The validator remembers verdicts but not errors, so listing those can take exponential time.
+        """
+        found, above = list[int](), dict.fromkeys(self._subschemas, 0)
+        ordered = sorted(above, key=lambda one: one.cost)
+        while len(found) <= MAX_DEPTH and len(found) * len(ordered) < _ENDLESS:
+            most: dict[Subschema, int] = {}
+            for one in ordered:
+                single = max(
+                    map(above.__getitem__, one.under("properties", "prefixItems", "items")), default=0
+                )
+                parts = sum(
+                    map(above.__getitem__, one.under(*_OF_PROPERTIES[1:], *_OF_ITEMS[2:], *REFERENCES[1:]))
+                )
+                own = 1 + len(one.required)
+                same = sum(map(most.__getitem__, one.under("$ref", *_IN_PLACE)))
+                most[one] = min(_ENDLESS, max(own, single + parts) + same)
+            found.append(most[self.root])
+            if most == above:
+                return found
+            above = most
+        return [*found, _ENDLESS]
+
     @property
     def with_draft(self) -> dict[str, Any]:
         """The contents, with a `$schema`."""
         return {"$schema": _DRAFTS.get(self.draft), **self.contents}
+
+    def _draft(self, contents: Any) -> int:
+        """Its own, or that of its own meta-schema; else the latest under which it is valid."""
+        if isinstance(contents, dict) and "$schema" not in contents:
+            fitting = (one for one, uri in _DRAFTS.items() if rs.meta.is_valid({"$schema": uri, **contents}))
+            return next(fitting, rs.Draft202012)
+        with suppress(rs.ReferencingError):
+            return int(getattr(rs, rs.validator_cls_for(contents).__name__.removesuffix("Validator")))
+        try:
+            return self._draft(self._retrieve(str(contents["$schema"]).removesuffix("#")))
+        except ValueError:
+            raise ValueError(f"the schema's $schema is no draft from 4 to 2020-12; write {DRAFT_7}") from None
 
     def _loaded(self, text: str) -> Any:
         self._size += len(text)
@@ -139,11 +190,12 @@ class SchemaDocument:
     def _ids(self) -> dict[str, str]:
         found = {}
         for name in self._others:
-            with suppress(ValueError, RecursionError, KeyError):
+            with suppress(ValueError, RecursionError, KeyError, HeadraceError):
                 found[name] = urldefrag(_id(json.loads(self._others[name]))).url
         return found
 
-    def _graph(self) -> Subschema:
+    def _graph(self) -> list[Subschema]:
+        """Every subschema that can apply, the root first."""
         work: list[tuple[Subschema, Any, int]] = []
 
         def added(contents: Any, resolver: Any, draft: int, uri: str = "") -> Subschema:
@@ -168,7 +220,7 @@ class SchemaDocument:
                 self._reached[uri] = added(found.contents, found.resolver, found.draft, uri)
             return self._reached[uri]
 
-        root = followed("#", self._registry.resolver(self._base).lookup("#").resolver)
+        followed("#", self._registry.resolver(self._base).lookup("#").resolver)
         for one, resolver, draft in work:  # The list grows.
             for keyword, value in one.keywords.items():
                 if keyword in REFERENCES and isinstance(value, str):
@@ -182,29 +234,19 @@ class SchemaDocument:
                     one.children[keyword] = {
                         key: added(each, resolver, draft) for key, each in schemas.items()
                     }
-        costs: dict[Subschema, int] = {}
         for one, *_ in work:
-            _cost(one, costs)
-        return root
+            _cost(one)
+        return [one for one, *_ in work]
 
 
-def _cost(one: Subschema, costs: dict[Subschema, int], depth: int = 0) -> int:
-    """How many subschemas one value is judged by. References can make that endless, or exponential."""
+def _cost(one: Subschema, depth: int = 0) -> int:
+    """References can make it endless, or exponential."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the schema's references go in a circle, or over {MAX_DEPTH} deep, for one value")
-    if one not in costs:
-        costs[one] = 1 + sum(_cost(each, costs, depth + 1) for each in one.under("$ref", *_IN_PLACE))
-        if costs[one] > _MOST_FOR_A_VALUE:
-            raise ValueError(f"the schema applies over {_MOST_FOR_A_VALUE:,} subschemas to one value")
-    return costs[one]
-
-
-def _draft(contents: Any) -> int:
-    """Its own, else the latest under which it is valid."""
-    if isinstance(contents, dict) and "$schema" not in contents:
-        fitting = (one for one, uri in _DRAFTS.items() if rs.meta.is_valid({"$schema": uri, **contents}))
-        return next(fitting, rs.Draft202012)
-    return int(getattr(rs, rs.validator_cls_for(contents).__name__.removesuffix("Validator")))
+    one.cost = one.cost or 1 + sum(_cost(each, depth + 1) for each in one.under("$ref", *_IN_PLACE))
+    if one.cost > _MOST_FOR_A_VALUE:
+        raise ValueError(f"the schema applies over {_MOST_FOR_A_VALUE:,} subschemas to one value")
+    return one.cost
 
 
 def _id(contents: Any) -> str:
@@ -222,6 +264,11 @@ def _refuse(uri: str) -> Any:
     raise ValueError(
         "it is no file of the workspace and no reference in the registry, and nothing is fetched"
     )
+
+
+def _is_time(text: str) -> bool:
+    """With or without an offset: few writers of a time of day have one."""
+    return _IS_TIME(text) or _IS_TIME(text + "Z")
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,10 +15,10 @@ from headrace.core.errors import Finding, InvalidFiles
 from headrace.schemas.avro.format import mismatches
 from headrace.schemas.envelope import Framing, PackedValues, Positions
 from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema, WriterGroup
-from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema, verdicts
+from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema
 from headrace.schemas.json_schema.derived import SchemaWriter
 from headrace.schemas.json_schema.documents import WORKSPACE, SchemaDocument, Subschema, encode
-from headrace.schemas.json_schema.errors import meant
+from headrace.schemas.json_schema.errors import SchemaValidator, meant
 from headrace.schemas.json_schema.shapes import JsonType, is_object, key_of, record_type, shape_of, takes_null
 from headrace.schemas.json_schema.values import JsonSchemaConverter
 from headrace.schemas.model.resolution import Incompatibility
@@ -60,12 +60,13 @@ class JsonSchemaFormat(Format):
         members, validators = self.records(writer), _member_validators(writer.parsed.document)
         out, texts, refused = _syntax(framing.start).parsed(batch, positions)
         yield from (WriterGroup(why, 0, np.array([at])) for at, why in refused.items())
-        fits = np.array([verdicts(one, texts) for one in validators])
-        counts, chosen = fits.sum(0), fits.argmax(0)
+        fits = np.array([one.verdicts(texts) for one in validators])
+        counts, chosen, listed = fits.sum(0), fits.argmax(0), {one.name for one in readers}
         chosen[counts != 1] = len(members) + (counts[counts != 1] > 1)
         for row in np.flatnonzero(counts == 0).tolist():
-            nearest = meant([list(one.iter_errors(texts[row])) for one in validators], 0)
-            chosen[row] = chosen[row] if nearest is None else nearest
+            errors = [one.errors(texts[row]) for one in validators]
+            if all(errors) and (nearest := meant(errors, 0)) is not None and members[nearest].name in listed:
+                chosen[row] = nearest  # Its codec says what is wrong. Another type might be passed unread.
         whys = [
             Violation("oneOf", "", f"the record fits {one} of the schema's types")
             for one in ("none", "several")
@@ -78,13 +79,16 @@ class JsonSchemaFormat(Format):
 
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
         """A value that is held as JSON text has the tags of all that is in it."""
+
+        @cache
+        def tagged(sources: tuple[Subschema, ...]) -> bool:
+            return any(
+                matches({k: v for k, v in one.written.items() if k not in one.children}) for one in sources
+            )
+
         nodes = (node for node in schema.root.walk() if isinstance(node, JsonType))
         return {
-            node.path
-            for node in nodes
-            if any(
-                matches(one.written) for one in (_reachable(node.sources) if node.is_text else node.sources)
-            )
+            node.path for node in nodes if tagged(_reachable(node.sources) if node.is_text else node.sources)
         }
 
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
@@ -143,8 +147,9 @@ def _records(document: SchemaDocument) -> tuple[RecordSchema, ...]:
         raise NotARecord("the schema's top level must be an object")
     choices = [root.under(keyword) for keyword in ("oneOf", "anyOf") if keyword in root.children]
     members = [one for branch in (choices[0] if len(choices) == 1 else ()) for one in branch.under("$ref")]
-    if len(members) < 2 or len(members) < len(choices[0]) or not all(is_object(shape_of(m)) for m in members):
-        named = record_type(shape, _name(root) or "Record")
+    is_union = len(members) > 1 and len(members) == len(choices[0]) and not root.under("properties")
+    if not (is_union and all(is_object(shape_of(one)) for one in members)):
+        named = record_type(shape, _name(root, is_root=True) or "Record")
         return (RecordSchema(JSON_SCHEMA, document.text, named.name, named, ParsedSchema(document)),)
     shared = tuple(part for part in shape if isinstance(part, Subschema))
     names = [_name(one) for one in members]
@@ -162,18 +167,19 @@ def _records(document: SchemaDocument) -> tuple[RecordSchema, ...]:
     )
 
 
-def _name(one: Subschema) -> str:
+def _name(one: Subschema, is_root: bool = False) -> str:
     """Its title, else that of what it refers to, else the end of its `$id` or of the reference to it."""
     if isinstance(title := one.written.get("title"), str) and title.strip():
         return title.strip()
-    own = one.uri if "#" in one.uri else str(one.written.get("$id", "")).removesuffix("#")
+    own = str(one.written.get("$id", "")).removesuffix("#") if is_root else one.uri
+    own = "" if is_root and own.startswith(WORKSPACE) else own  # Bundling gives it that `$id`.
     last = re.sub(r"(\.schema)?\.json$", "", unquote(re.split("[/:#]", own)[-1]))
     return next(map(_name, one.under("$ref")), last)
 
 
 @lru_cache(maxsize=256)
-def _member_validators(document: SchemaDocument) -> list[Any]:
-    return [document.validator(one.parsed.member, zoneless=True) for one in _records(document)]
+def _member_validators(document: SchemaDocument) -> list[SchemaValidator]:
+    return [SchemaValidator(document, one.parsed.member, zoneless=True) for one in _records(document)]
 
 
 @lru_cache(maxsize=8)
@@ -182,12 +188,13 @@ def _syntax(start: int) -> JsonSchemaCodec:
     return JSON_SCHEMA.codec(anything, anything, start)
 
 
-def _reachable(sources: Iterable[Subschema]) -> list[Subschema]:
+@lru_cache(maxsize=1024)
+def _reachable(sources: tuple[Subschema, ...]) -> tuple[Subschema, ...]:
     found = list(seen := set(sources))
     for one in found:  # The list grows.
         found += (more := set(one.under(*one.children)) - seen)
         seen |= more
-    return found
+    return tuple(found)
 
 
 def _line(text: str, keys: list[str], then: str = "") -> int:

@@ -16,7 +16,7 @@ from headrace.schemas.avro.primitives import UUID, check_text
 from headrace.schemas.json import tokens as t
 from headrace.schemas.json.records import MOST_FIELDS, JsonConverter
 from headrace.schemas.json_schema.shapes import is_text, with_nulls
-from headrace.schemas.json_schema.values import spellings
+from headrace.schemas.json_schema.values import MOST_EXPONENT, spellings
 from headrace.schemas.model.types import Field, Type
 
 #: More actions of a step. TEXT takes any value, as JSON with sorted keys, no spaces and the fewest escapes.
@@ -81,6 +81,9 @@ def write_rows(
 def _row(given: w.Input, output: w.Output) -> int:
     (data, steps, choices, _, tokens, stack), used, top = given, output[1], 1
     work = MOST_FIELDS + tokens[0, t.NEXT]
+    for at in range(tokens[0, t.NEXT]):
+        if tokens[at, t.KIND] == t.FRACTION and abs(tokens[at, t.EXPONENT]) > MOST_EXPONENT:
+            return NOT_JSON
     w.push(stack, 0, _VALUE, w.ROOT, 0, 0)
     while top:
         top, work = top - 1, work - 1

@@ -32,10 +32,12 @@ _IMPLIED = {
     "items": "array",
     "prefixItems": "array",
 }
+_ITEMS = "prefixItems", "items", "additionalItems", "unevaluatedItems"
+_VALUES = "patternProperties", "additionalProperties", "unevaluatedProperties"
 #: What would make a name read as a path, a column selector, or one of the gate's own columns.
 _NOT_IN_NAMES = re.compile(r'[.\[\]{}"\\\x00-\x1f]|^[#^*]|^$')
 #: The work for one schema, counted in types and in the subschemas that are looked at for them.
-_MOST_TYPES, _MOST_WORK, _DEPTHS = 20_000, 1_000_000, (MAX_DEPTH // 2, 12, 6, 4, 3, 2, 1)
+_MOST_TYPES, _MOST_WORK, _DEPTHS = 10_000, 500_000, (MAX_DEPTH // 2, 8, 4, 2, 1)
 
 
 @dataclass(eq=False)
@@ -120,21 +122,27 @@ class _TypeBuilder:
     def __init__(self, deepest: int) -> None:
         self._deepest, self._types, self._work = deepest, 0, 0
         self._enclosing: dict[frozenset[Subschema], Type] = {}
+        #: For each value that is being built: its subschemas, and how many records enclose it.
+        self._open: list[tuple[tuple[Subschema, ...], int]] = []
 
     def build(self, shape: Shape, path: str, depth: int, optional: bool = False) -> Type:
         sources, kinds = tuple(_subschemas(shape)), _kinds(shape)
         self._count(1 + len(path) // 256, len(sources))
         if kinds is None:
             kinds = _allowed(shape, _implied_kinds)
-        if not kinds or kinds == {"null"} or (depth >= self._deepest and kinds & {"array", "object"}):
+        # Only a record can recur, so an array or map that holds itself ends as text.
+        ends = depth >= self._deepest or (sources, len(self._enclosing)) in self._open
+        if not kinds or kinds == {"null"} or (ends and kinds & {"array", "object"}):
             return _nullable(JsonType("string", path, sources=sources, is_text=True))
         present = sorted(kinds - {"null", "integer" if "number" in kinds else ""})
         members = []
+        self._open.append((sources, len(self._enclosing)))
         for kind in present:
             only = _only(shape, kind)
             label = path if len(present) == 1 else child_path(path, self._branch(only, kind, "", None).step)
             members.append(self._branch(only, kind, label, depth))
             members[-1].sources = sources if len(present) == 1 else tuple(_subschemas(only))
+        self._open.pop()
         node = members[0] if len(members) == 1 else JsonType("union", path, members=tuple(members))
         return _nullable(node) if optional or "null" in kinds else node
 
@@ -145,7 +153,7 @@ class _TypeBuilder:
             return JsonType("recursion", path, target=target)
         record = self._enclosing[declaring] = JsonType("record", path, sources=sources)
         keys = dict.fromkeys(key for one in sources for key in one.children.get("properties", ()))
-        keys |= dict.fromkeys(key for one in sources for key in _required(one))
+        keys |= dict.fromkeys(key for one in sources for key in one.required)
         fields = (self._field(shape, key, child_path(path, name), name, depth) for key, name in _names(keys))
         self._count(0, len(keys) * len(sources))
         record.fields = tuple(fields)
@@ -153,23 +161,18 @@ class _TypeBuilder:
         return record
 
     def _field(self, record: Shape, key: str, path: str, name: str, depth: int) -> Field:
+        def own(one: Subschema) -> Subschema | None:
+            return one.children.get("properties", {}).get(key)
+
         def declared(one: Subschema) -> list[Subschema]:
-            own = one.children.get("properties", {}).get(key)
-            return (
-                [own]
-                if own
-                else []
-                if "patternProperties" in one.children
-                else one.under("additionalProperties")
-            )
+            others = [] if "patternProperties" in one.children else one.under("additionalProperties")
+            return self._counted([found] if (found := own(one)) else others)
 
         if _kinds(shape := _inside(record, declared)) is None:  # Only some branches of a choice declare it.
             shape = _inside(record, declared, skip_silent=True)
-        required = _allowed(record, lambda one: {key} if key in _required(one) else None)
-        always = required or _allowed(
-            record, lambda one: {key} if key in one.children.get("properties", ()) else None
-        )
-        null = bool(always) and "null" in (_kinds(shape) or ("null",) * (_kinds(shape) is None))
+        required = _allowed(record, lambda one: {key} if key in one.required else None)
+        always = required or _allowed(record, lambda one: {key} if own(one) else None)
+        null = bool(always) and ((kinds := _kinds(shape)) is None or "null" in kinds)
         node = self.build(shape, path, depth + 1, optional=not required)
         return JsonField(name, node, (key,) * (key != name), NO_DEFAULT if required else None, key, null)
 
@@ -181,20 +184,21 @@ class _TypeBuilder:
         if kind not in ("object", "array"):
             node = _scalar(shape, kind, path)
             return replace(node, path=node.logical or node.kind) if depth is None else node
-        keywords = ("patternProperties", "additionalProperties") if kind == "object" else _ITEMS
+        keywords = _VALUES if kind == "object" else _ITEMS
         kind, mark = ("map", "{}") if kind == "object" else ("array", "[]")
         if depth is None:
             return JsonType(kind, kind)
-        inner = _inside(shape, lambda one: one.under(*keywords))
+        inner = _inside(shape, lambda one: self._counted(one.under(*keywords)))
         return JsonType(kind, path, members=(self.build(inner, path + mark, depth + 1),))
+
+    def _counted(self, subschemas: list[Subschema]) -> list[Subschema]:
+        self._count(0, sum(one.cost for one in subschemas))
+        return subschemas
 
     def _count(self, types: int, work: int) -> None:
         self._types, self._work = self._types + types, self._work + work
         if self._types > _MOST_TYPES or self._work > _MOST_WORK:
             raise OverflowError
-
-
-_ITEMS = "prefixItems", "items", "additionalItems"
 
 
 def _scalar(shape: Shape, kind: str, path: str) -> JsonType:
@@ -297,8 +301,3 @@ def _listed(one: Subschema) -> list[Any] | None:
 
 def _symbols(one: Subschema) -> list[str]:
     return [each for each in _listed(one) or () if isinstance(each, str)]
-
-
-def _required(one: Subschema) -> list[str]:
-    given = one.keywords.get("required")
-    return list(map(str, given)) if isinstance(given, list) else []

@@ -17,9 +17,13 @@ from headrace.schemas.json_schema.shapes import is_text, key_of, takes_null
 from headrace.schemas.model.json_data import from_json, parse_object, to_json
 from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError, Type, bounded, decimal_text, unrolled
 
+#: The validator works with exact numbers, at a cost that grows with the square of the exponent.
+MOST_EXPONENT = 400
+LONG_NUMBER = f"holds a number of 1,000 characters, or with a power of ten beyond {MOST_EXPONENT}"
 REPEATED = "has a key twice, and parsers differ on which of them counts"
 _EPOCH, _INSTANT = datetime(1970, 1, 1), Type("long", "", logical="timestamp-micros")
 _HAS_OFFSET = re.compile(r":\d\d(\.\d+)?[Zz+-]").search
+_MAY_BE_LONG = re.compile(rb"\d(\d{99}|[eE][+-]?\d{3})").search
 _SPELLINGS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("int", "long", "float", "double", "decimal"), (int, Decimal)),
     **dict.fromkeys(("record", "map"), (dict,)),
@@ -35,14 +39,19 @@ def spellings(node: Type) -> tuple[type, ...]:
 
 
 def parse_record(data: bytes) -> dict[str, Any]:
-    """As `parse_object`, but refuses a repeated key."""
+    """As `parse_object`, but also refuses what the kernel does."""
+
+    def refuse_long(number: str) -> None:
+        if len(number) >= 1_000 or abs(int(Decimal(number).as_tuple().exponent)) > MOST_EXPONENT:
+            raise FieldError("", LONG_NUMBER)
 
     def refuse_repeats(pairs: list[Any]) -> None:
         if len(dict(pairs)) < len(pairs):
             raise FieldError("", REPEATED)
 
     record = parse_object(data)
-    json.loads(data, object_pairs_hook=refuse_repeats, parse_int=str, parse_float=str)
+    number = refuse_long if _MAY_BE_LONG(data) else str
+    json.loads(data, object_pairs_hook=refuse_repeats, parse_int=number, parse_float=number)
     return record
 
 
@@ -52,6 +61,8 @@ def decoded(node: Type, value: Any, zone: Callable[[Type], tzinfo]) -> Any:
         return None
     if is_text(node.present):
         return to_json(value).decode()
+    if type(value) is str and node.present.kind == "string" and not node.present.logical:
+        return value
     index = next((at for at, one in enumerate(node.branches) if type(value) in spellings(one)), None)
     if index is None:
         raise FieldError(node.path, f"is not {node}")
