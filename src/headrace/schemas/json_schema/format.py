@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,17 +14,17 @@ import msgspec
 import numpy as np
 
 from headrace.core.errors import Finding, InvalidFiles
-from headrace.schemas.avro.format import mismatches
 from headrace.schemas.envelope import Framing, PackedValues, Positions
 from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema, WriterGroup
 from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema
+from headrace.schemas.json_schema.compatibility import record_incompatibilities
 from headrace.schemas.json_schema.derived import SchemaWriter
 from headrace.schemas.json_schema.documents import WORKSPACE, SchemaDocument, Subschema, encode
 from headrace.schemas.json_schema.errors import SchemaValidator, meant
 from headrace.schemas.json_schema.shapes import JsonType, is_object, key_of, record_type, shape_of, takes_null
 from headrace.schemas.json_schema.values import JsonSchemaConverter
 from headrace.schemas.model.resolution import Incompatibility
-from headrace.schemas.model.types import Field, Type
+from headrace.schemas.model.types import Field, Type, within
 from headrace.schemas.model.violations import Violation
 
 _BOM = b"\xef\xbb\xbf"
@@ -77,6 +79,18 @@ class JsonSchemaFormat(Format):
     def line_of(self, text: str, path: str) -> int:
         return _line(text, re.split(r"[.\[\]{}]", path), r"\s*[{tf]")
 
+    def locate(self, schema: RecordSchema, path: str, texts: Mapping[str, str]) -> tuple[str, int]:
+        """Finds the `properties` that hold the field by their value, since references lead anywhere."""
+        holders = [one for one in schema.root.walk() if isinstance(one, JsonType) and one.fields]
+        for holder in (one for one in reversed(holders) if path and within(path, one.path)):
+            key = next((key_of(one) for one in holder.fields if within(path, one.type.path)), "")
+            listed = (one.written["properties"] for one in holder.sources if one.under("properties"))
+            for properties, (file, text) in product(listed, texts.items()):
+                if (not key or key in properties) and (at := _offset(text, "properties", properties, 0)):
+                    at = _offset(text, key, properties[key], at) or at if key else at
+                    return file, text.count("\n", 0, at) + 1
+        return super().locate(schema, path, texts)
+
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
         """A value that is held as JSON text has the tags of all that is in it."""
 
@@ -92,7 +106,7 @@ class JsonSchemaFormat(Format):
         }
 
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
-        return mismatches(reader.root, writer.root)
+        return record_incompatibilities(reader, writer)
 
     def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
         schema = self.parse(encode(SchemaWriter(*roots).document()).decode())
@@ -195,6 +209,18 @@ def _reachable(sources: tuple[Subschema, ...]) -> tuple[Subschema, ...]:
         found += (more := set(one.under(*one.children)) - seen)
         seen |= more
     return tuple(found)
+
+
+def _offset(text: str, key: str, value: Any, start: int) -> int:
+    """Of the first place after `start` at which the key has that value; else 0."""
+    decoder, wanted = json.JSONDecoder(), json.loads(encode(value))
+    for found in re.compile(rf"{re.escape(json.dumps(key, ensure_ascii=False))}\s*:\s*").finditer(
+        text, start
+    ):
+        with suppress(ValueError):
+            if decoder.raw_decode(text, found.end())[0] == wanted:
+                return found.start()
+    return 0
 
 
 def _line(text: str, keys: list[str], then: str = "") -> int:
