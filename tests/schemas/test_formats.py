@@ -9,6 +9,7 @@ import pytest
 
 from headrace.core.errors import InvalidFiles
 from headrace.schemas import supported
+from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import SCHEMA_HEADER
 from headrace.schemas.format import JsonOptions
 from headrace.schemas.masks import Mask
@@ -108,15 +109,16 @@ def test_damaged_bytes_get_the_same_verdict_alone_and_in_a_batch_and_a_stock_rea
 
     decoded = driver.decode(values)
 
+    alone, codec = Decoder(driver.order, ORDER, driver.lookup), driver.order.codec(places.start)
     assert decoded.violations and len(decoded.rows)
     assert sorted([*decoded.violations, *rows_without_violations(driver, decoded)]) == list(
         range(len(values))
     )
     for at, each in enumerate(values):
-        assert driver.decode([each]).violations.get(0) == decoded.violations.get(at)
+        assert alone.decode([each], [None]).violations.get(0) == decoded.violations.get(at)
         if at in decoded.violations:
             with pytest.raises(FieldError):
-                driver.read(each)
+                codec.read(each)
         else:
             driver.deserialize(driver.order, each)
 

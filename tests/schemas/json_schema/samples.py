@@ -6,6 +6,7 @@ from functools import cache
 
 import jsonschema
 
+_TEXT_OR_NULL = {"type": ["null", "string"]}
 _PROPERTIES = {
     "id": {"type": "string"},
     "quantity": {"type": "integer"},
@@ -19,7 +20,7 @@ _PROPERTIES = {
         "properties": {"email": {"type": "string", "confluent:tags": ["PII"]}, "age": {"type": "integer"}},
         "required": ["email", "age"],
     },
-    "note": {"type": ["null", "string"]},
+    "note": _TEXT_OR_NULL,
 }
 
 
@@ -29,12 +30,14 @@ def _order(**changes):
         "title": "Order",
         "type": "object",
         "properties": _PROPERTIES | changes,
+        # With this, adding `coupon` is compatible both ways.
+        "patternProperties": {"^coupon$": _TEXT_OR_NULL},
         "required": [name for name in _PROPERTIES if name != "note"],
     }
 
 
 ORDER = json.dumps(_order(), indent=2)
-WIDER = json.dumps(_order(coupon={"type": "string"}))
+WIDER = json.dumps(_order(coupon=_TEXT_OR_NULL))
 RETYPED = json.dumps(_order(quantity={"type": "string"}))
 RETYPED_RULE = "type"
 

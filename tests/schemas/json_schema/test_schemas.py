@@ -4,10 +4,12 @@ import json
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 
 from headrace.core.errors import InvalidFiles
+from headrace.pipelines.gate.batch import stored_records
 from headrace.schemas.format import NotARecord
 from headrace.schemas.json_schema import shapes
 from headrace.schemas.json_schema.format import JSON_SCHEMA
@@ -61,7 +63,7 @@ def types_of(schema):
         ({"items": [NUMBER, NUMBER], "additionalItems": False}, {"x": "array", "x[]": "double"}),
         (
             array({"$ref": "#/properties/x"}),
-            {"x": "array", "x[]": "array", "x[][]": "null or any JSON value"},
+            {"x": "array", "x[]": "null or any JSON value"},
         ),
         ({"properties": {"a": STRING}}, {"x": "record", "x.a": "null or string"}),
         ({"allOf": [record(a=STRING), {"required": ["a"]}]}, {"x": "record", "x.a": "string"}),
@@ -236,15 +238,18 @@ def test_several_types_of_another_format_are_declared_as_a_union():
             {"id"},
             {"id": None},
         ),
+        (record(x=array({"anyOf": [MOMENT, INTEGER]})), {"x": [1, "2024-03-01T14:30:00Z"]}, (), {}),
     ],
-    ids=["everything", "recursive"],
+    ids=["everything", "recursive", "a time or a number"],
 )
 def test_a_masked_record_is_valid_for_a_stock_reader_and_has_no_undeclared_property(
     given, value, personal, changes
 ):
     decoded = decode(given, value | {"secret": 1})
     mask = Mask(decoded.reader, personal, ())
-    [written] = mask.schema.codec().write_columns(b"", mask.masked(decoded.parts[0].records, None))
+    [written] = mask.schema.codec().write_columns(
+        b"", mask.masked(stored_records(decoded, np.ones(1, bool))[1], None)
+    )
     jsonschema.validate(masked := json.loads(written), json.loads(mask.schema.text))
     assert {key: masked.get(key) for key in value} == value | changes and "secret" not in masked
 

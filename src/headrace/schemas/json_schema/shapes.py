@@ -122,8 +122,8 @@ class _TypeBuilder:
     def __init__(self, deepest: int) -> None:
         self._deepest, self._types, self._work = deepest, 0, 0
         self._enclosing: dict[frozenset[Subschema], Type] = {}
-        #: For each value that is being built: its subschemas, and how many records enclose it.
-        self._open: list[tuple[tuple[Subschema, ...], int]] = []
+        #: For each value that is being built: the subschemas for its parts, and how many records enclose it.
+        self._open: list[tuple[frozenset[Subschema], int]] = []
 
     def build(self, shape: Shape, path: str, depth: int, optional: bool = False) -> Type:
         sources, kinds = tuple(_subschemas(shape)), _kinds(shape)
@@ -131,12 +131,13 @@ class _TypeBuilder:
         if kinds is None:
             kinds = _allowed(shape, _implied_kinds)
         # Only a record can recur, so an array or map that holds itself ends as text.
-        ends = depth >= self._deepest or (sources, len(self._enclosing)) in self._open
+        place = frozenset(one for one in sources if one.under(*_ITEMS, *_VALUES)), len(self._enclosing)
+        ends = depth >= self._deepest or (bool(place[0]) and place in self._open)
         if not kinds or kinds == {"null"} or (ends and kinds & {"array", "object"}):
             return _nullable(JsonType("string", path, sources=sources, is_text=True))
         present = sorted(kinds - {"null", "integer" if "number" in kinds else ""})
         members = []
-        self._open.append((sources, len(self._enclosing)))
+        self._open.append(place)
         for kind in present:
             only = _only(shape, kind)
             label = path if len(present) == 1 else child_path(path, self._branch(only, kind, "", None).step)
