@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.schemas.format import MaskAction
 from headrace.schemas.json_schema.documents import DRAFT_7
-from headrace.schemas.json_schema.shapes import is_text, key_of, takes_null
+from headrace.schemas.json_schema.shapes import key_of, takes_null
 from headrace.schemas.model.types import NO_DEFAULT, Type
 
 _TYPES = {"int": "integer", "long": "integer", "float": "number", "double": "number", "boolean": "boolean"}
@@ -35,7 +35,7 @@ class SchemaWriter:
     def _declared(self, node: Type, null: bool = True) -> dict[str, Any]:
         if self._action and self._action(node) in ("hash", "redact"):
             return {"type": ["string", "null"]}
-        if is_text(node.present):
+        if node.present.is_text:
             return {}
         if (node.target,) == self._roots:
             return {"$ref": "#"}

@@ -15,7 +15,7 @@ from headrace.schemas.avro.json_steps import JsonStepTable
 from headrace.schemas.avro.primitives import UUID, check_text
 from headrace.schemas.json import tokens as t
 from headrace.schemas.json.records import MOST_FIELDS, JsonConverter
-from headrace.schemas.json_schema.shapes import is_text, with_nulls
+from headrace.schemas.json_schema.shapes import with_nulls
 from headrace.schemas.json_schema.values import MOST_EXPONENT, spellings
 from headrace.schemas.model.types import Field, Type
 
@@ -44,7 +44,7 @@ class RowStepTable(JsonStepTable):
 
     def _step(self, node: Type, tag: int, field: Field | None) -> list[int]:
         step = super()._step(node, tag, field)
-        step[w.ACTION] = _TEXT if is_text(node) else _UUID if node.logical == "uuid" else step[w.ACTION]
+        step[w.ACTION] = _TEXT if node.is_text else _UUID if node.logical == "uuid" else step[w.ACTION]
         if node.meaning == "timestamp" and self._converter.zone(node) is UTC:
             step[w.ZONE] = w.NO_ZONE
         if node.meaning == "time":
@@ -55,7 +55,7 @@ class RowStepTable(JsonStepTable):
         """Just one for each kind of token, or -1."""
         steps = list(enumerate(union.members, children))
         fitting = (
-            (at for at, one in steps if kind in spellings(one) or is_text(one)) for kind in t.PYTHON_TYPES
+            (at for at, one in steps if kind in spellings(one) or one.is_text) for kind in t.PYTHON_TYPES
         )
         return self._listed([next(each, -1) for each in fitting])
 

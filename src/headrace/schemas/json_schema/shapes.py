@@ -3,7 +3,6 @@
 A *shape* is all that applies to one value: subschemas, and choices, which are tuples of shapes.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,15 @@ from decimal import Decimal
 from typing import Any
 
 from headrace.schemas.json_schema.documents import REFERENCES, Subschema
-from headrace.schemas.model.types import COLUMN_DIGITS, MAX_DEPTH, NO_DEFAULT, Field, Type, child_path
+from headrace.schemas.model.types import (
+    COLUMN_DIGITS,
+    MAX_DEPTH,
+    NO_DEFAULT,
+    Field,
+    Type,
+    child_path,
+    respelt,
+)
 
 Shape = tuple[Any, ...]
 #: What a subschema allows of something, or None if it does not say.
@@ -34,8 +41,6 @@ _IMPLIED = {
 }
 _ITEMS = "prefixItems", "items", "additionalItems", "unevaluatedItems"
 _VALUES = "patternProperties", "additionalProperties", "unevaluatedProperties"
-#: What would make a name read as a path, a column selector, or one of the gate's own columns.
-_NOT_IN_NAMES = re.compile(r'[.\[\]{}"\\\x00-\x1f]|^[#^*]|^$')
 #: The work for one schema, counted in types and in the subschemas that are looked at for them.
 _MOST_TYPES, _MOST_WORK, _DEPTHS = 10_000, 500_000, (MAX_DEPTH // 2, 8, 4, 2, 1)
 
@@ -45,8 +50,6 @@ class JsonType(Type):
     #: The subschemas that may apply to it.
     sources: tuple[Subschema, ...] = field(default=(), repr=False)
     format: str = ""
-    #: Whether it is a string that holds any value's JSON text.
-    is_text: bool = False
 
     def __str__(self) -> str:
         return "any JSON value" if self.is_text else super().__str__()
@@ -58,10 +61,6 @@ class JsonField(Field):
     key: str = ""
     #: Whether None is written as null. If not, the property is left out.
     takes_null: bool = True
-
-
-def is_text(node: Type) -> bool:
-    return isinstance(node, JsonType) and node.is_text
 
 
 def key_of(one: Field) -> str:
@@ -230,7 +229,7 @@ def _names(keys: dict[str, None]) -> Iterator[tuple[str, str]]:
     """Each key with its field's name."""
     taken = set(keys)
     for key in keys:
-        name = _NOT_IN_NAMES.sub("_", key)
+        name = respelt(key)
         while name != key and name in taken:
             name += "_"
         taken.add(name)

@@ -13,7 +13,7 @@ import msgspec
 
 from headrace.schemas.json.records import ConversionNotes, JsonConverter
 from headrace.schemas.json.scalars import scalar_converter, time_number
-from headrace.schemas.json_schema.shapes import is_text, key_of, takes_null
+from headrace.schemas.json_schema.shapes import key_of, takes_null
 from headrace.schemas.model.json_data import from_json, parse_object, to_json
 from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError, Type, bounded, decimal_text, unrolled
 
@@ -59,7 +59,7 @@ def decoded(node: Type, value: Any, zone: Callable[[Type], tzinfo]) -> Any:
     """With no coercion. Raises FieldError for a value that its column cannot hold."""
     if value is None and node.nullable:
         return None
-    if is_text(node.present):
+    if node.present.is_text:
         return to_json(value).decode()
     if type(value) is str and node.present.kind == "string" and not node.present.logical:
         return value
@@ -106,7 +106,7 @@ def written(node: Type, value: Any) -> Any:
             return [written(node.inner, item) for item in value]
         case "map":
             return {key: written(node.inner, item) for key, item in value.items()}
-    if is_text(node) or node.logical == "decimal":
+    if node.is_text or node.logical == "decimal":
         return msgspec.Raw(decimal_text(value, node.scale) if node.logical else value)
     if node.logical == "date":
         return (_EPOCH + timedelta(value)).date().isoformat()
@@ -125,7 +125,7 @@ def utc_mark(node: Type) -> str:
 
 class JsonSchemaConverter(JsonConverter):
     def compile(self, node: Type) -> Callable[[Any, ConversionNotes], Any]:
-        if is_text(node.present):
+        if node.present.is_text:
             return lambda value, _: None if value is None else to_json(value).decode()
         convert = super().compile(node)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.schemas.json_schema.documents import encode
-from headrace.schemas.json_schema.shapes import is_text, key_of, takes_null
+from headrace.schemas.json_schema.shapes import key_of, takes_null
 from headrace.schemas.json_schema.values import utc_mark, written
 from headrace.schemas.model.columns import TEXT, Array, items_of, list_of, nulls_of, values_of
 from headrace.schemas.model.types import Type
@@ -45,7 +45,7 @@ def json_texts(node: Type, array: Array) -> Array:
         case "recursion" | "bytes" | "fixed" if not node.logical:
             values = (written(node, value) for value in values_of(node, array))
             return pa.array([None if value is None else encode(value) for value in values], TEXT)
-    if is_text(node):
+    if node.is_text:
         return array
     column = pl.Series(array)
     if node.logical == "decimal":
