@@ -26,12 +26,13 @@ ACTION, TAG, CHILDREN, SIZE, SCALE, ZONE, LOW, HIGH, NAME, NAME_END, DEFAULT, DE
     BOOLEAN,
     STRING,
     ENUM,
+    NUMBERED,  # An enum that also goes by number. A name means its symbol's span in the text, 32 bits an end.
     OTHER_TEXT,
     REAL,  # Of SIZE bytes.
     DECIMAL,  # From LOW to HIGH, with SCALE places, in SIZE bytes unless that is 0.
     INTEGER,  # From LOW to HIGH.
     TIME,  # The same, or text in the form SIZE, with SCALE places of a second.
-) = range(13)
+) = range(14)
 ROOT = 1
 #: From a ZONE other than -1 on, `choices` has the UTC offset on each of these days, or DAY if it changes.
 FIRST_DAY, LAST_DAY = 10_957, 29_219  # The years 2000 to 2049.
@@ -39,6 +40,8 @@ FIRST_DAY, LAST_DAY = 10_957, 29_219  # The years 2000 to 2049.
 NO_ZONE = -2
 #: Seconds from 1970 that are sure to fit 64 bits as nanoseconds.
 _NANOSECOND_RANGE = 9 * 10**9
+#: As the ZONE of step ROOT: a null counts as missing, and any value that does not fit is deferred.
+LOOSE = -3
 #: The members of a name: the CHILDREN of the step that knows it, its span in the text, and its meaning there.
 _OWNER, _NAME, _NAME_END, _MEANING = range(4)
 UNKNOWN, AMBIGUOUS = -1, -2
@@ -112,6 +115,7 @@ def _convert(given: Input, lenient: bool, output: Output) -> bool:
     size = tokens[0, t.END] - tokens[0, t.BEGIN]
     work = min(MOST_FIELDS, tokens[0, t.NEXT] * (2 * len(steps) + 64) + size)
     notes_left = 16 + size // 16  # Each takes some hundred bytes in Python, and a missing field has none.
+    loose = steps[ROOT, ZONE] == LOOSE
     while top > 0 and work > 0 and notes_left >= 0:
         top, work = top - 1, work - 1
         frame = stack[np.uint64(top)]
@@ -135,18 +139,21 @@ def _convert(given: Input, lenient: bool, output: Output) -> bool:
         elif at >= 0 and steps[np.uint64(index), ACTION] == UNION:
             index, at, top = _branch(given, top, used)
         step, token, found = steps[np.uint64(max(index, 0))], tokens[np.uint64(max(at, 0))], MISFIT
-        if at < 0 and step[DEFAULT] >= 0:
+        if (at < 0 or (loose and token[t.KIND] == t.NULL)) and step[DEFAULT] >= 0:
             write_span(data, step[DEFAULT], step[DEFAULT_END], output, AVRO)
             continue
         if index >= 0 and at >= 0:
             work -= token[t.END] - token[t.BEGIN] >> 8
             if step[TAG] >= 0:
                 write_varint(step[TAG], output)
+            tagged = used[AVRO]
             if step[ACTION] > MAP:
                 found = write_scalar(given, token, step, output)
             elif token[t.KIND] == (t.ARRAY if step[ACTION] == ARRAY else t.OBJECT):
                 work -= 0 if step[ACTION] == RECORD else step[SIZE] * token[t.COUNT]
                 top, level, found = _open(given, top, index, at, frame[_LABEL], output), level + 1, FITS
+            if loose and found == MISFIT:
+                found, used[AVRO] = DEFERRED, tagged
         if lenient and found in (MISFIT, DEFERRED):
             index, at, used[AVRO] = frame[_STEP], frame[_TOKEN], start
             found = DEFERRED if at >= 0 else MISSING
@@ -265,6 +272,12 @@ def write_scalar(given: Input, token: Int64s, step: Int64s, output: Output) -> i
         place = meaning(data, token, given[3], step)
         write_varint(place, output)
         return FITS if place >= 0 else MISFIT
+    if action == NUMBERED and kind in (t.STRING, t.INTEGER):
+        token[t.TEXT_BEGIN], token[t.TEXT_END] = begin, end
+        span = meaning(data, token, given[3], step)
+        if span >= 0:
+            write_span(data, span >> 32, span & 0xFFFFFFFF, output, AVRO)
+            return FITS
     if action < REAL or kind not in (t.INTEGER, t.FRACTION, t.STRING):
         return DEFERRED if kind == t.STRING and action == OTHER_TEXT else MISFIT
     digits, exponent = token[t.DIGITS], token[t.EXPONENT]

@@ -129,7 +129,7 @@ class JsonSchemaCodec(Codec):
         return list(map(self.read, values))
 
     def read(self, value: bytes) -> Any:
-        """Needs the kernel only for a large record. Also raises for a valid value that its column cannot hold."""
+        """Only a large record needs the kernel. Also raises for a valid value that no column holds."""
         record = parse_record(text := value[self._start :])
         if len(text) * len(self._reader.paths) > _MOST_TOKENS:  # It may be past the kernel's limits.
             for error in self.faults([value], np.arange(1)).values():
