@@ -63,7 +63,7 @@ def types_of(schema):
         ({"items": [NUMBER, NUMBER], "additionalItems": False}, {"x": "array", "x[]": "double"}),
         (
             array({"$ref": "#/properties/x"}),
-            {"x": "array", "x[]": "null or any JSON value"},
+            {"x": "array", "x[]": "array", "x[][]": "null or any JSON value"},
         ),
         ({"properties": {"a": STRING}}, {"x": "record", "x.a": "null or string"}),
         ({"allOf": [record(a=STRING), {"required": ["a"]}]}, {"x": "record", "x.a": "string"}),
