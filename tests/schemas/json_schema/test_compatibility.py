@@ -86,6 +86,24 @@ def tree(leaf):
         ),
         ({"dependencies": {"a": ["b"]}}, {"dependencies": {"a": ["b", "c"]}}, REFUSED, FITS),
         (TEXT, TEXT | {"title": "T", "description": "D", "default": "x"}, FITS, FITS),
+        (
+            {"minimum": 1, "exclusiveMinimum": False},
+            {"minimum": 1, "exclusiveMinimum": True},
+            TOLERATED,
+            FITS,
+        ),
+        (
+            {"oneOf": [{"const": n} for n in range(300)]},
+            {"oneOf": [{"const": n} for n in range(301)]},
+            FITS,
+            REFUSED,
+        ),
+        (
+            record(a=TEXT),
+            record(a={"$dynamicRef": "#a"}) | MODERN | {"$dynamicAnchor": "a"},
+            REFUSED,
+            REFUSED,
+        ),
         (tree(WHOLE), tree(NUMBER), FITS, REFUSED),
     ],
 )

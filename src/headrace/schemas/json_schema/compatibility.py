@@ -4,17 +4,17 @@ The registry takes a schema apart, so that each part is one type, enum, const or
 part with part, under its default policy, `STRICT`.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from fractions import Fraction
 from itertools import chain
 from typing import Any, NamedTuple
 
+import jsonschema_rs
+
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.json_schema.compatibility_parts import COMBINATIONS, SchemaPart, SchemaParts
-from headrace.schemas.json_schema.documents import encode
+from headrace.schemas.json_schema.documents import REFERENCES, encode
 from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import child_path
 
@@ -27,14 +27,15 @@ _BOUNDS = {
 }
 #: The keywords of which one value is never stricter than another, only different.
 _UNORDERED = {"string": ("pattern", "format"), "array": ("uniqueItems",), "const": ("const",)}
+_DEFAULT = ("keep the default as it was",) * 2
 _OPEN = (
-    "earlier records may hold any value under that name; set `compatibility: FORWARD` in a change of its own,"
-    " or `additionalProperties: false` in a new major version",
+    "first set `compatibility: FORWARD`, in a change of its own, which lets an open model gain properties;"
+    " or set `additionalProperties: false` in a new major version",
     "keep the property",
 )
 _CLOSED = (
     "keep the property",
-    "earlier readers refuse it; set `compatibility: BACKWARD` in a change of its own",
+    "first set `compatibility: BACKWARD`, in a change of its own, which lets a closed model gain properties",
 )
 
 
@@ -122,7 +123,10 @@ class _PartComparison:
     def _compare(self, writer: SchemaPart, reader: SchemaPart) -> Found:
         if writer.kind == "nothing" or reader.kind == "anything":
             return
-        if writer.kind in COMBINATIONS or reader.kind in COMBINATIONS:
+        if writer.kind in REFERENCES or reader.kind in REFERENCES:
+            was, now = (one.child(one.kind) if one.kind in REFERENCES else one for one in (writer, reader))
+            yield _PartPair(was, now)
+        elif writer.kind in COMBINATIONS or reader.kind in COMBINATIONS:
             yield from self._combinations(writer, reader)
         elif writer.kind != reader.kind or (str(writer), str(reader)) == ("number", "integer"):
             if not writer.get("connect.type") == reader.get("connect.type") == "bytes":
@@ -144,8 +148,16 @@ class _PartComparison:
         """Each member of the shorter combination needs a member of its own in the other."""
         written, read = writer.members or (writer,), reader.members or (reader,)
         is_sum, was_sum = (one.kind != "allOf" and len(one.members) > 1 for one in (reader, writer))
-        table = [[_PartPair(one, other) for other in read] for one in written]
-        fitting = [[at for at, pair in enumerate(row) if self._verdict(pair) < _REFUSED] for row in table]
+        # A member that is unchanged needs no other, which keeps a long `oneOf` quick.
+        twins = {one.spelling: one for one in read} if was_sum else {}
+        table = []
+        for one in written:
+            twin = twins.pop(one.spelling, None)
+            own = [_PartPair(one, twin)] if twin else []
+            table.append(
+                own if own and not self._verdict(*own) else [_PartPair(one, other) for other in read]
+            )
+        fitting = [[pair.reader for pair in row if self._verdict(pair) < _REFUSED] for row in table]
         fits = (
             (reader.kind in (writer.kind, "anyOf") or len(written) == 1 or len(read) == 1)
             and (len(written) >= len(read) or is_sum)
@@ -156,11 +168,13 @@ class _PartComparison:
         nearest = [min(one, key=lambda pair: (self._verdict(pair), _distance(pair))) for one in choices]
         unlike = [pair for pair in nearest if _distance(pair)[0] and self._verdict(pair)]
         alike = [pair._replace(tolerated=fits) for pair in nearest if pair not in unlike]
+        if was_sum and len(written) > len(read):  # One is gone, and its nearest would only mislead.
+            alike = [pair for pair in alike if self._verdict(pair) < _REFUSED]
         yield from alike
         if unlike:
             is_limit = not was_sum and not is_sum and len(alike) > 0
             yield _retyped(writer, reader)._replace(cause="limit" if is_limit else "type", tolerated=fits)
-        elif not fits and max(map(self._verdict, alike)) < _REFUSED:
+        elif not fits and max(map(self._verdict, alike), default=_FITS) < _REFUSED:
             shapes = (
                 f"{one.kind} of {len(one.members)}" if one.members else str(one) for one in (writer, reader)
             )
@@ -176,11 +190,11 @@ def _distance(pair: _PartPair) -> tuple[bool, bool, int]:
     return pair.writer.kinds.isdisjoint(pair.reader.kinds), is_retagged, len(changed)
 
 
-def _matched(fitting: list[list[int]]) -> int:
+def _matched(fitting: list[list[SchemaPart]]) -> int:
     """The most rows that can each have one of their columns to themselves."""
-    owners: dict[int, int] = {}
+    owners: dict[SchemaPart, int] = {}
 
-    def assign(row: int, tried: set[int]) -> bool:
+    def assign(row: int, tried: set[SchemaPart]) -> bool:
         for column in sorted(fitting[row], key=owners.__contains__):
             if column not in tried:
                 tried.add(column)
@@ -195,22 +209,20 @@ def _matched(fitting: list[list[int]]) -> int:
 def _limits(writer: SchemaPart, reader: SchemaPart) -> Found:
     for key in _BOUNDS.get(reader.kind, ()):
         was, now = writer.get(key), reader.get(key)
-        if now is True or was is True:  # Draft 4 marks a bound as exclusive, and the registry overlooks it.
-            bound = key.removeprefix("exclusive").lower()
-            if now and not was and writer.get(bound) == reader.get(bound):
-                yield _limit(writer, reader, key, tolerated=True)
-        elif (
-            now is not None
-            and now is not False
-            and (was is None or (was < now if "min" in key.lower() else was > now))
-        ):
-            yield _limit(writer, reader, key)
+        if isinstance(was, bool):  # Draft 4 marks a bound as exclusive, and the registry overlooks it.
+            was = writer.get(key.removeprefix("exclusive").lower()) if was else None
+        if is_mark := isinstance(now, bool):
+            now = reader.get(key.removeprefix("exclusive").lower()) if now else None
+        if now is not None and (was is None or (was < now if "min" in key.lower() else was > now)):
+            yield _limit(writer, reader, key, tolerated=is_mark)
     for key in _UNORDERED.get(reader.kind, ()):
         if key in reader.keywords and (key == "const" or reader.get(key)) and not writer.has(key, reader):
             yield _limit(writer, reader, key, tolerated=key == "format")
     was, now = (Fraction(str(one.get("multipleOf", 0))) for one in (writer, reader))
     if reader.kind == "number" and now and (not was or was % now):
         yield _limit(writer, reader, "multipleOf")
+    if "default" in reader.keywords and "default" in writer.keywords and not writer.has("default", reader):
+        yield _limit(writer, reader, "default", tolerated=True)._replace(cause="logical", fixes=_DEFAULT)
     if reader.kind == "enum" and (lost := writer.values - reader.values):
         yield Incompatibility("limit", "", f"the enum value {', '.join(sorted(lost))}", "not")
 
@@ -265,9 +277,8 @@ def _undeclared(part: SchemaPart, what: str, name: str | None = None) -> SchemaP
     """True for an open content model, False for a closed one, and else the schema of what it leaves out."""
     patterns = part.children("patternProperties") if name is not None else {}
     for pattern, schema in patterns.items():
-        with suppress(re.error):
-            if re.search(pattern, name or ""):
-                return schema
+        if jsonschema_rs.is_valid({"pattern": pattern}, name):
+            return schema
     key = next(
         (one + what for one in ("additional", "unevaluated") if part.get(one + what, True) is not True), ""
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from headrace.schemas.json_schema.documents import SchemaDocument, Subschema, encode
+from headrace.schemas.json_schema.documents import REFERENCES, SchemaDocument, Subschema, encode
 
 COMBINATIONS = ("allOf", "anyOf", "oneOf")
 #: The keywords that make a part of their type, in a schema that does not name it.
@@ -34,7 +34,7 @@ def root_part(text: str, references: Mapping[str, str] = {}) -> SchemaPart:
 
 @dataclass(eq=False)
 class SchemaPart:
-    #: A type (`number` for integers), a combination, `enum`, `const`, `not`, `if`, `anything` or `nothing`.
+    #: A type (`number` for integers); a keyword such as `oneOf`, `enum` or `not`; `anything`; or `nothing`.
     kind: str
     keywords: Mapping[str, Any]
     under: Mapping[str, Mapping[Any, Subschema]]
@@ -44,14 +44,15 @@ class SchemaPart:
     @cached_property
     def leaves(self) -> list[SchemaPart]:
         """The parts that it combines, at any depth."""
-        parts = [self]
-        for part in parts:
-            parts += [one for one in part.members if one not in parts]
-        return [one for one in parts if not one.members]
+        return [leaf for one in self.members for leaf in one.leaves] or [self]
 
     @cached_property
     def kinds(self) -> set[str]:
         return {one.kind for one in self.leaves}
+
+    @cached_property
+    def spelling(self) -> tuple[str, str]:
+        return self.kind, _spelt(self.keywords)
 
     @property
     def values(self) -> set[str]:
@@ -103,11 +104,14 @@ class SchemaParts:
             [SchemaPart("anyOf", keywords, {}, self, types)] if isinstance(named, list) and types else types
         )
         kinds = [kind for kind, keys in _KEYWORDS.items() if not (types or keys.isdisjoint(keywords))]
-        for kind in (*kinds, *(key for key in ("enum", "const", "not", "if") if key in keywords)):
+        for kind in (
+            *kinds,
+            *(key for key in ("enum", "const", "not", "if", *REFERENCES[1:]) if key in keywords),
+        ):
             yield SchemaPart(kind, keywords, under, self)
         for key in (one for one in COMBINATIONS if schema.under(one)):
             distinct = {_spelt(one.written): one for one in schema.under(key)}
-            yield SchemaPart(key, keywords, {}, self, tuple(map(self.of, distinct.values())))
+            yield SchemaPart(key, keywords, {}, self, tuple(dict.fromkeys(map(self.of, distinct.values()))))
 
 
 def _in_one_dialect(given: Mapping[str, Any]) -> dict[str, Any]:
