@@ -87,6 +87,6 @@ def test_a_package_counts_in_the_file_and_not_in_an_import():
         one.reason("that", "this")
         for one in incompatibilities(order("b", "x", "string"), order("a", "x", "int32"))
     ] == [
-        "for m[].n, that schema has `int32 n = 1`, and this one has `string n = 1`",
+        "that schema writes m[].n as `int32 n = 1`, which this one's `string n = 1` cannot read",
         "that schema has the package a, and this one has the package b",
     ]

@@ -95,7 +95,10 @@ class _MessageComparison:
         labels = {_label(reader), _label(writer)}
         is_number = not (reader.message_type or read in ("string", "bytes"))
         if _group(reader) != _group(writer) or (is_number and len(labels - {""}) > 1):
-            yield _refused(path, *shown, fix=_RETYPE)
+            is_misread = _group(reader)[0] != _group(writer)[0] or reader.is_repeated != writer.is_repeated
+            yield _refused(path, *shown, fix=_RETYPE)._replace(
+                cause="logical" if is_misread else "declaration"
+            )
             return
         if reader.is_repeated != writer.is_repeated or read not in (written, *_WIDER.get(written, ())):
             yield _misread(path, *shown, _RETYPE)
