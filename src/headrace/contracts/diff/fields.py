@@ -31,16 +31,16 @@ def only_in(one: ComparedVersion, other: ComparedVersion) -> list[str]:
     return [path for path in one.fields if path in own]
 
 
-def renames(old: ComparedVersion, new: ComparedVersion) -> dict[str, str]:
-    """Old paths to new: by an alias or a name in the contract, or where one replaced another of its type."""
+def renames(old: ComparedVersion, new: ComparedVersion, known: Mapping[str, str]) -> dict[str, str]:
+    """Old paths to new: those `known`, by an alias or a contract's name, or where one replaced its like."""
     gone, added, found = only_in(old, new), only_in(new, old), {}
-    for path in gone:
+    for path in (one for one in gone if one not in known):
         siblings = [one for one in added if parent_of(one) == parent_of(path)]
         named = [one for one in siblings if _names(old, path) & _names(new, one)]
         alike = [one for one in siblings if str(new.types[one]) == str(old.types[path])]
         if named or (len(gone) == len(siblings) == len(alike) == 1 and not _removal_date(old, path)):
             found[path] = (named or alike)[0]
-    return found
+    return found | {before: after for before, after in known.items() if before in gone}
 
 
 def presence_changes(

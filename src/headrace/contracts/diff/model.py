@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.stream import Stream
 from headrace.core.errors import Finding
 from headrace.schemas.format import RecordSchema
-from headrace.schemas.model.types import Field, Type
+from headrace.schemas.model.types import Field, Type, within
 
 PRODUCERS, CONSUMERS, BOTH = ("producers",), ("consumers",), ("producers", "consumers")
 _VERSION = re.compile(r"v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?(?:[-+].*)?")
@@ -60,10 +60,11 @@ class SemanticVersion(NamedTuple):
 
 @dataclass(frozen=True)
 class ComparedVersion:
-    """One major version of a stream, indexed by field path."""
+    """One major version of a stream, or one of its record types, indexed by field path."""
 
     stream: Stream
-    schema_text: str
+    #: Its schema files and those that they import, by path.
+    texts: Mapping[str, str]
     #: The earlier schemas of this major version, by file.
     kept: Mapping[str, RecordSchema] = field(default_factory=dict)
 
@@ -74,6 +75,20 @@ class ComparedVersion:
     @property
     def major(self) -> int | None:
         return number.major if (number := parse_version(self.contract.version)) else None
+
+    @cached_property
+    def members(self) -> list["ComparedVersion"]:
+        """Each record type, with its own record of each kept file. A lone type's may have another name."""
+        found = []
+        for own in self.stream.types:
+            kept = {}
+            imported = {one for schema in self.kept.values() for one in schema.imports}
+            for file, first in self.kept.items():
+                named = [one for one in first.format.records(first) if one.name == own.schema.name]
+                if named if own.is_member else file not in imported:
+                    kept[file] = named[0] if named else first
+            found.append(replace(self, stream=own, kept=kept))
+        return found
 
     @cached_property
     def properties(self) -> dict[str, Property]:
@@ -99,8 +114,15 @@ class ComparedVersion:
         return self.properties[path].node.place if path in self.properties else self.schema_place(path)
 
     def schema_place(self, path: str) -> Finding:
-        line = self.stream.schema.format.line_of(self.schema_text, path)
-        return Finding(self.stream.pipeline.schema_file, line, "")
+        schema, pipeline = self.stream.schema, self.stream.pipeline
+        if not pipeline.has_schema:
+            listed = [prop for at, prop in self.properties.items() if within(path, at)]
+            return listed[-1].node.place if listed else self.key_place("schema")
+        for other in schema.format.records(schema) if path.partition(".")[0] not in self.fields else ():
+            if path.startswith(f"{other.name}."):  # A format may judge the file's other records too.
+                schema, path = other, path.removeprefix(f"{other.name}.")
+        texts = {file: self.texts[file] for file in (pipeline.schema_file, *self.stream.schema.imports)}
+        return Finding(*schema.format.locate(schema, path, texts), "")
 
     def key_place(self, key: str) -> Finding:
         """The line of one of the contract's top-level keys."""

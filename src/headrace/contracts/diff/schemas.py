@@ -1,6 +1,6 @@
-"""Compares two schemas: their compatibility, and the types, defaults and aliases that changed within it."""
+"""Compares two schemas: their compatibility, and the formats, limits, types, defaults and aliases."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from headrace.contracts.diff.model import (
     BOTH,
@@ -15,8 +15,8 @@ from headrace.contracts.diff.model import (
     safe,
 )
 from headrace.schemas.format import RecordSchema
-from headrace.schemas.model.resolution import level_checks
-from headrace.schemas.model.types import NO_DEFAULT, Field, Type
+from headrace.schemas.model.resolution import Incompatibility, level_checks
+from headrace.schemas.model.types import NO_DEFAULT, Field, Type, within
 
 #: The folder in which a stream with a transitive level keeps its earlier schemas.
 KEPT_SCHEMAS = "schemas/kept"
@@ -24,53 +24,125 @@ _FIXES = {
     **dict.fromkeys(("type", "logical"), "keep the type, and add a new field beside it"),
     "symbols": "keep the symbols as they were",
     "default": "give the field a default",
+    "limit": "keep the schema as it was",
 }
 
 
 def incompatibilities(old: RecordSchema, new: ComparedVersion, level: Collection[str], name: str) -> Changes:
-    """`name` stands for the old schema in messages. A changed logical type is breaking at any level."""
+    """`name` stands for the old schema in messages. What would be misread is breaking at any level."""
     schema, misread = new.stream.schema, set()
+    if old.format is not schema.format:
+        message = f"{name} is {old.format.name}, and this schema is {schema.format.name}"
+        yield breaking("format", new.schema_place(""), message, "keep the format", BOTH)
+        return
     for one in schema.format.incompatibilities(schema, old):
-        place, fix = new.schema_place(one.path), _FIXES[one.cause]
+        place, fix = new.schema_place(one.path), one.fixes[0] if one.fixes else _FIXES.get(one.cause, "")
         if one.cause == "logical":
             misread.add(one.path)
             message = f"{one.path} is {one.written} in {name} and {one.read} now"
             message += ", so its values would be misread"
             yield breaking("meaning", place, message, fix, BOTH, one.path)
-        elif "BACKWARD" in level:
+        elif "BACKWARD" in level and not one.tolerated:
             message = f"not BACKWARD compatible with {name}: {one.reason('that', 'this')}"
             yield breaking("compatibility", place, message, fix, PRODUCERS, one.path)
     for one in old.format.incompatibilities(old, schema) if "FORWARD" in level else ():
-        if one.path not in misread:
+        if one.path not in misread and (one.cause == "logical" or not one.tolerated):
             message = f"not FORWARD compatible with {name}: {one.reason('this', 'that')}"
-            fix = "keep the field" if one.cause == "default" else _FIXES[one.cause]
+            fix = "keep the field" if one.cause == "default" else _FIXES.get(one.cause, "")
+            fix = one.fixes[1] if one.fixes else fix
             yield breaking("compatibility", new.schema_place(one.path), message, fix, CONSUMERS, one.path)
+
+
+def kept_changes(kept: RecordSchema, new: ComparedVersion, level: Collection[str], file: str) -> Changes:
+    yield from incompatibilities(kept, new, level, file)
+    for before, after in renumbered(kept, new.stream.schema).items():
+        message = f"{after} has the number of {before} in {file}, so its values would be misread"
+        yield breaking(
+            "meaning", new.schema_place(after), message, "give it a number of its own", BOTH, after
+        )
+
+
+def renumbered(old: RecordSchema, new: RecordSchema) -> dict[str, str]:
+    """Old paths to new, for each field whose number has passed to another name."""
+    named = (one for one in _differences(new, old) if one.cause == "name")
+    return {one.path.removesuffix(one.read) + one.written: one.path for one in named}
+
+
+def limit_changes(old: ComparedVersion, new: ComparedVersion, unshared: Iterable[str]) -> Changes:
+    """As a rule does, a stricter keyword breaks producers and a looser one consumers, at any level."""
+    before, after, skipped = old.stream.schema, new.stream.schema, list(unshared)
+    for kind, how, found, breaks, words in (
+        ("tightened", "stricter", _differences(after, before), PRODUCERS, ("that", "this")),
+        ("loosened", "looser", _differences(before, after), CONSUMERS, ("this", "that")),
+    ):
+        for one in found:
+            # `type_changes` rates a wider type, but cannot see one with the same column, such as null.
+            is_type = one.cause == "type" and (kind == "tightened" or not _is_retyped(old, new, one.path))
+            is_limit = one.cause == "limit" or (is_type and after.format.is_json)
+            if is_limit and not any(within(one.path, path) for path in skipped):
+                message = f"the schema is {how} than version {old.contract.version}: {one.reason(*words)}"
+                yield breaking(kind, new.schema_place(one.path), message, _FIXES["limit"], breaks, one.path)
+
+
+def declared_type_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
+    """For a stream with no schema file, whose other limits are the contract's rules."""
+    for one in _differences(new.stream.schema, old.stream.schema):
+        was, now = (side.types.get(one.path) for side in (old, new))
+        if was and now and str(was.present) != str(now.present) and now.present.kind != "enum":
+            message = f"{one.path} was {was.present} and is now {now.present}"
+            yield breaking("type", new.schema_place(one.path), message, _FIXES["type"], BOTH, one.path)
+
+
+def layout_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
+    """An unframed record names no writer's schema, so a format that needs one cannot evolve."""
+    before, after = (
+        [
+            side.stream.schema.in_union,
+            *((one.path, one.kind, one.size, one.symbols) for one in side.stream.schema.root.walk()),
+        ]
+        for side in (old, new)
+    )
+    if new.stream.is_unframed and new.stream.schema.format.needs_writer and before != after:
+        message = f"unframed {new.stream.schema.format.name} can be read only by the schema that wrote it"
+        yield breaking(
+            "format", new.schema_place(""), message, "keep its fields, their types and their order", BOTH
+        )
 
 
 def history_changes(old: ComparedVersion, new: ComparedVersion, level: Collection[str]) -> Changes:
     """Under a transitive level, the base's schema must be kept, and those that it kept still count."""
-    place, kept = new.schema_place(""), [_shape(one) for one in new.kept.values()]
-    if _shape(old.stream.schema) not in (_shape(new.stream.schema), *kept):
+    place, schema, file = new.schema_place(""), old.stream.schema, old.stream.pipeline.schema_file
+    if old.stream.pipeline.has_schema and not _is_among(schema, [new.stream.schema, *new.kept.values()]):
         message = f"the schema of {old.contract.version} is not kept, so later ones could not be held to it"
-        target = f"{KEPT_SCHEMAS}/{new.stream.name}/{old.contract.version}{old.stream.schema.format.suffix}"
-        fix = f"save the base's {old.stream.pipeline.schema_file} as {target}"
+        target = f"{KEPT_SCHEMAS}/{new.stream.name}/{old.contract.version}"
+        fix = f"save the base's {file} as {target}{schema.format.suffix}"
+        if len(old.texts) > 1:
+            fix = f"save the base's {', '.join(old.texts)} under {target}/, each with its path"
         yield refused("kept", place, message, fix)
     is_checked_anyway = "TRANSITIVE" in level_checks(new.stream.pipeline.compatibility)
     for file, schema in old.kept.items():
-        if not (stays := _shape(schema) in kept):
+        if not (stays := _is_among(schema, new.kept.values())):
             fix = "make sure that no record or program has it"
             yield risky("kept", place, f"{file} is no longer kept as it was", fix, BOTH)
         if not (stays and is_checked_anyway):
-            yield from incompatibilities(schema, new, level, file)
+            yield from kept_changes(schema, new, level, file)
 
 
 def type_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
     """A change that the compatibility level allows is breaking only if a declared consumer reads it."""
-    for path in sorted(old.types.keys() & new.types.keys()):
-        before, after = old.types[path], new.types[path]
-        if _signature(before) != _signature(after):
+    is_json, unread = new.stream.schema.format.is_json, _differences(old.stream.schema, new.stream.schema)
+    declared = {
+        one.path: (one.read, one.written)
+        for one in unread
+        if one.path and (one.cause == "type" if is_json else one.fixes)
+    }
+    for path in sorted(old.types):
+        if _is_retyped(old, new, path):
+            before, after = declared.get(path, (old.types[path], new.types[path]))
             place, message = new.schema_place(path), f"{path or 'the record'} was {before} and is now {after}"
-            if not path:
+            if not path and is_json and not (old.stream.is_member and new.stream.is_member):
+                yield risky("type", place, message, "make sure that no subject is named after it", BOTH)
+            elif not path:
                 yield breaking("type", place, message, "keep its name and namespace", CONSUMERS)
             elif any(one.sees(path) for one in (*old.contract.consumers, *new.contract.consumers)):
                 yield breaking("type", place, message, _FIXES["type"], CONSUMERS, path)
@@ -128,6 +200,21 @@ def _aliases(version: ComparedVersion) -> dict[tuple[str, str], str]:
     return {(scope, alias): path for scope, path, one in named for alias in one.aliases}
 
 
+def _differences(reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
+    return reader.format.incompatibilities(reader, writer) if reader.format is writer.format else []
+
+
+def _is_retyped(old: ComparedVersion, new: ComparedVersion, path: str) -> bool:
+    return (
+        path in old.types and path in new.types and _signature(old.types[path]) != _signature(new.types[path])
+    )
+
+
+def _is_among(schema: RecordSchema, others: Iterable[RecordSchema]) -> bool:
+    alike = (one for one in others if one.format is schema.format and _shape(one) == _shape(schema))
+    return any(not (_differences(one, schema) or _differences(schema, one)) for one in alike)
+
+
 def _shape(schema: RecordSchema) -> set[object]:
     """Equal for schemas that differ only in layout, descriptions and the order of fields."""
     nodes = list(schema.root.walk())
@@ -137,6 +224,7 @@ def _shape(schema: RecordSchema) -> set[object]:
 
 def _signature(node: Type) -> frozenset[object]:
     branches = (
-        (one.kind, one.name, one.logical, one.precision, one.scale, one.size) for one in node.branches
+        (one.kind, one.name, one.logical, one.precision, one.scale, one.size, one.limits)
+        for one in node.branches
     )
     return frozenset(branches)

@@ -21,6 +21,7 @@ from headrace.contracts.diff.model import (
 )
 from headrace.contracts.diff.objectives import objective_changes
 from headrace.contracts.diff.pipelines import changed_keys, pipeline_changes
+from headrace.contracts.diff.record_types import across_types, listing_changes, paired_types
 from headrace.contracts.diff.rules import rule_changes
 from headrace.core.errors import Finding
 from headrace.schemas.model.resolution import level_checks
@@ -39,7 +40,10 @@ def stream_changes(old: ComparedStream, new: ComparedStream, today: date) -> Cha
         yield from (*changes, *_misnumbering(version, successor, changes))
         yield from _metadata_changes(version, successor)
         if "TRANSITIVE" in level and version.major == successor.major:
-            yield from schemas.history_changes(version, successor, level)
+            pairs = paired_types(version, successor)
+            yield from across_types((now, schemas.history_changes(was, now, level)) for was, now in pairs)
+        if version.major == successor.major and version.stream.is_unframed != successor.stream.is_unframed:
+            yield _framing_change(old, new, successor)
     yield from kept_schema_changes(new)
     yield from _previous_version_changes(old, new, today)
     yield from pipeline_changes(old.pipeline, new.pipeline, new.document, has_consumers=bool(old.consumers))
@@ -49,8 +53,8 @@ def kept_schema_changes(stream: ComparedStream) -> Changes:
     """Under a transitive level, where a schema is incompatible with an earlier one. Needs no base."""
     level = level_checks(stream.pipeline.compatibility)
     for version in stream.versions if "TRANSITIVE" in level else ():
-        for file, schema in version.kept.items():
-            yield from schemas.incompatibilities(schema, version, level, file)
+        kept = ((own, *one) for own in version.members for one in own.kept.items())
+        yield from across_types((own, schemas.kept_changes(one, own, level, file)) for own, file, one in kept)
 
 
 def stream_removal(old: ComparedStream) -> ContractChange:
@@ -64,22 +68,46 @@ def stream_removal(old: ComparedStream) -> ContractChange:
 def _versioned_changes(
     old: ComparedVersion, new: ComparedVersion, level: Collection[str], today: date
 ) -> list[ContractChange]:
-    """All that calls for a new version number. A field's change is reported once, by its first cause."""
-    broken = list(schemas.incompatibilities(old.stream.schema, new, level, f"version {old.contract.version}"))
-    renamed, reported = fields.renames(old, new), {change.field for change in broken}
+    """All that calls for a new version number."""
+    pairs = paired_types(old, new)
+    changes = across_types((now, _record_changes(was, now, level, today)) for was, now in pairs)
+    return [*listing_changes(old, new), *changes]
+
+
+def _record_changes(
+    old: ComparedVersion, new: ComparedVersion, level: Collection[str], today: date
+) -> list[ContractChange]:
+    """Of one record type. A field's change is reported once, by its first cause."""
+    before, after = old.stream.schema, new.stream.schema
+    added, gone = fields.only_in(new, old), fields.only_in(old, new)
+    if new.stream.pipeline.has_schema or before.format is not after.format:
+        broken = list(schemas.incompatibilities(before, new, level, f"version {old.contract.version}"))
+    else:
+        broken = list(schemas.declared_type_changes(old, new))
+    renamed = fields.renames(old, new, schemas.renumbered(before, after))
+    reported = {change.field for change in broken}
     rules = [
         change
-        for change in rule_changes(old, new, fields.only_in(new, old), fields.only_in(old, new))
+        for change in rule_changes(old, new, added, gone)
         if change.field not in renamed.values()
-        and not (change.field in reported and change.place.file == new.stream.pipeline.schema_file)
+        and not ({change.field, change.field.rstrip("[]{}")} & reported and change.place.file in new.texts)
     ]
     reported |= {change.field for change in rules if change.rating >= ChangeRating.BREAKING and change.field}
-    changes = [
-        *broken,
+    if old.texts or new.texts:
+        broken += (
+            one for one in schemas.limit_changes(old, new, [*added, *gone]) if one.field not in reported
+        )
+        reported |= {change.field for change in broken}
+    in_format = [
         *(change for change in schemas.type_changes(old, new) if change.field not in reported),
         *schemas.default_changes(old, new),
         *schemas.alias_changes(old, new),
         *schemas.enum_default_changes(old, new),
+        *schemas.layout_changes(old, new),
+    ]
+    changes = [
+        *broken,
+        *(in_format if before.format is after.format else ()),
         *fields.presence_changes(old, new, renamed, today),
         *fields.meaning_changes(old, new),
         *fields.key_changes(old, new),
@@ -89,6 +117,17 @@ def _versioned_changes(
     ]
     once = {change.message: change for change in reversed(changes)}
     return [_with_consumers(change, old, new) for change in reversed(once.values())]
+
+
+def _framing_change(old: ComparedStream, new: ComparedStream, version: ComparedVersion) -> ContractChange:
+    place = new.document.finding(["input"], "")
+    message = (
+        f"validated records would {'lose' if version.stream.is_unframed else 'gain'} the registry's framing"
+    )
+    if not old.consumers:
+        return risky("format", place, message, "make sure that nobody reads them", BOTH)
+    fix = f"keep `input: {old.pipeline.input}`, and start another stream for the new input"
+    return refused("format", place, message, fix, BOTH, "", old.consumers)
 
 
 def _with_consumers(change: ContractChange, old: ComparedVersion, new: ComparedVersion) -> ContractChange:

@@ -60,7 +60,7 @@ class _ComparedResource:
         if entry is None:
             return None
         if self.kind == "stream":
-            return files.contents(entry, *files.named_files(self.name), *files.kept(self.name))
+            return files.contents(entry, *files.read_files(self.name))
         return files.contents(entry, *files.scripts(entry))
 
     def _whole(

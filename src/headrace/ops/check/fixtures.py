@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from headrace.config.documents import Document, Location, Section, suggestion
+from headrace.contracts.json_input import type_named
 from headrace.contracts.stream import Stream
 from headrace.core.clock import parse_time
-from headrace.core.errors import Finding
+from headrace.core.errors import ConfigError, Finding, InvalidFiles
+from headrace.kafka.headers import TYPE
 from headrace.ops.check.report import CheckFindings
 from headrace.ops.check.workspace import YAML, CheckedWorkspace
 from headrace.schemas.model.types import Type, unrolled
@@ -86,18 +88,21 @@ def _failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iter
     """Each case gets a fresh gate that enforces this one version."""
     from headrace.pipelines.gate.offline import InMemoryGate
 
-    alone = stream.pipeline.model_copy(update={"mode": "enforce", "previous": None, "masked": None})
-    stream, root = replace(stream, pipeline=alone, previous=None), stream.schema.root
-    defaults = _as_typed(document, ["defaults"], fixtures.defaults, [root])
+    stream = _enforced(stream)
+    default_type = _type_of(document, ["defaults"], fixtures.defaults, stream) or stream
     yield from _misspelt(document, ["defaults"], fixtures.defaults, stream)
     for index, case in enumerate(fixtures.cases):
         gate, at = InMemoryGate(stream), ("cases", index)
         places: list[Location] = [*((*at, "after", n) for n in range(len(case.after))), (*at, "record")]
         for place, written in zip(places, (*case.after, case.record), strict=True):
-            record = defaults | _as_typed(document, place, written, [root])
-            verdict = gate.judge(record, key=case.key, at=case.at)
-            if "unknownFields" not in (case.rules or ()):
-                yield from _misspelt(document, place, written, stream)
+            own = _type_of(document, place, written, stream) or default_type
+            record = _defaults(document, fixtures, stream, own) | _as_typed(
+                document, place, written, [own.schema.root]
+            )
+            name = record.pop(TYPE, None) and own.type_name
+            verdict = gate.judge(record, key=case.key, at=case.at, type=name)
+            if own.rule_name("unknownFields") not in (case.rules or ()):
+                yield from _misspelt(document, place, written, own)
             if place[2] == "after" and not verdict:
                 message = f"{case.name}: an earlier record is {_describe(verdict)}; {_FIX}"
                 yield document.finding(place, message)
@@ -105,6 +110,25 @@ def _failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iter
             by = f" with {', '.join(sorted(case.rules))}" if case.rules else ""
             message = f"{case.name}: expected {case.expect}{by}, but it is {_describe(verdict)}; {_FIX}"
             yield document.finding([*at, "expect"], message)
+
+
+def _enforced(stream: Stream) -> Stream:
+    alone = stream.pipeline.model_copy(update={"mode": "enforce", "previous": None, "masked": None})
+    return replace(stream, pipeline=alone, previous=None, members=tuple(map(_enforced, stream.members)))
+
+
+def _type_of(document: Document, place: Location, record: dict[str, Any], stream: Stream) -> Stream | None:
+    """A record names its type under the header's name."""
+    try:
+        return type_named(stream, str(record[TYPE])) if TYPE in record else None
+    except ConfigError as error:
+        raise InvalidFiles([document.finding([*place, TYPE], str(error))]) from None
+
+
+def _defaults(document: Document, fixtures: FixtureFile, stream: Stream, own: Stream) -> dict[str, Any]:
+    """Without the fields that only the other types have."""
+    typed = _as_typed(document, ["defaults"], fixtures.defaults, [own.schema.root])
+    return {key: value for key, value in typed.items() if key in own.paths or key not in stream.paths}
 
 
 def _rules_of(verdict: "Verdict") -> frozenset[str]:
@@ -123,7 +147,7 @@ def _misspelt(
 ) -> Iterator[Finding]:
     """A misspelt field would leave the case testing its default."""
     known = {name for field in stream.schema.root.fields for name in (field.name, *field.aliases)}
-    for key in record.keys() - known:
+    for key in record.keys() - known - {TYPE}:
         if hint := suggestion(key, known, sure=True):
             yield document.finding([*place, key], f"{stream.pipeline.schema_file} has no field {key}{hint}")
 

@@ -7,18 +7,19 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from headrace.config.documents import Document, parse_document, read_text
+from headrace.config.documents import Document, parse_document
 from headrace.contracts.diff.model import parse_version
 from headrace.contracts.diff.streams import kept_schema_changes
 from headrace.contracts.loader import lint_without_schema, load_contract
 from headrace.contracts.pipeline import Pipeline
+from headrace.contracts.record_types import stream_of
 from headrace.contracts.stream import Stream, counterpart_fault
-from headrace.core.errors import ConfigError
+from headrace.core.errors import ConfigError, InvalidFiles
 from headrace.ops.check.fixtures import is_fixtures
 from headrace.ops.check.report import CheckFinding, CheckFindings, Severity
 from headrace.ops.check.workspace import YAML, CheckedWorkspace
 from headrace.schemas.format import NotARecord, RecordSchema
-from headrace.schemas.supported import SCHEMA_SUFFIXES, format_of_file
+from headrace.schemas.supported import SCHEMA_SUFFIXES
 
 _NO_OWNER = "the contract has no owner; add a team with a name, or a member whose role is owner"
 _EMPTY_CONTRACT = "{apiVersion: v3.2.0, kind: DataContract, id: empty, version: 0.0.0}"
@@ -43,7 +44,8 @@ def lint(files: CheckedWorkspace, findings: CheckFindings) -> None:
                 _lint_contract(files.document(file), findings, no_owner="warning")
                 message, fix = "no pipeline names this contract", "write one to enforce it"
                 findings.append(CheckFinding(file, 1, "note", "unenforced", message, fix))
-    for file in set(files.listed("schemas", *SCHEMA_SUFFIXES)) - named:
+    imported = {file for name in files.names() for file in files.imports(name)}
+    for file in set(files.listed("schemas", *SCHEMA_SUFFIXES)) - named - imported:
         with findings.catching(file):
             _lint_unused_schema(files, file)
 
@@ -51,11 +53,13 @@ def lint(files: CheckedWorkspace, findings: CheckFindings) -> None:
 def _lint_unused_schema(files: CheckedWorkspace, file: str) -> None:
     """A schema that other programs share, such as an enum, is valid though no stream could have it."""
     try:
-        format_of_file(file).parse(read_text(files.root / file, file))
-    except NotARecord:
-        return
-    except (ValueError, RecursionError, OSError):
-        files.schema(file)  # Raises the same fault, with its file and line.
+        files.schema(file)
+    except InvalidFiles as error:
+        causes: BaseException | None = error
+        while causes and not isinstance(causes, NotARecord):
+            causes = causes.__context__
+        if not causes:
+            raise
 
 
 def _lint_stream(files: CheckedWorkspace, name: str, findings: CheckFindings) -> None:
@@ -82,22 +86,31 @@ def _lint_stream(files: CheckedWorkspace, name: str, findings: CheckFindings) ->
 
 def _lint_files_separately(files: CheckedWorkspace, name: str, findings: CheckFindings) -> None:
     """Loading a stream stops at its first faulty file. This finds the faults of the others."""
-    for index, pair in enumerate(files.pairs(name)):
-        contract, schema_file = (one if one and os.path.isfile(files.root / one) else None for one in pair)
-        schema = None
-        if schema_file:
-            with findings.catching(schema_file):
-                schema = files.schema(schema_file)
-        if contract:
+    for index, (contract, listed) in enumerate(files.pairs(name)):
+        schemas = {}
+        for file in (one for one in listed if os.path.isfile(files.root / one)):
+            with findings.catching(file):
+                schemas[file] = files.schema(file)
+        if contract and os.path.isfile(files.root / contract):
             with findings.catching(contract):
                 document = files.document(contract)
-                if schema:
+                if (
+                    schemas
+                    and len(schemas) == len(listed)
+                    and len({one.format for one in schemas.values()}) == 1
+                ):
                     _lint_owner(document, lint_without_schema(document)[1], findings, "error")
-                    load_contract(document, schema.name, schema.columns, schema.recursions)
+                    stream_of(
+                        name,
+                        Pipeline.model_validate({"contract": contract, "schema": listed}),
+                        schemas,
+                        document,
+                    )
                 else:
                     _lint_contract(document, findings, no_owner="error")
-        if schema and index == 0:
-            _lint_field_names(name, files.document(files.pipelines[name]), schema, findings)
+        records = [one for first in schemas.values() for one in first.format.records(first)]
+        if len(records) == len(listed) == 1 and index == 0:
+            _lint_field_names(name, files.document(files.pipelines[name]), records[0], findings)
 
 
 def _lint_field_names(name: str, document: Document, schema: RecordSchema, findings: CheckFindings) -> None:

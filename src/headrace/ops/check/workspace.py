@@ -4,23 +4,26 @@ import os
 import posixpath
 import re
 import subprocess
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from headrace.config.documents import Document, read_start
+from headrace.config.documents import Document, read_start, read_text
 from headrace.contracts.diff.model import ComparedStream, ComparedVersion, parse_version
 from headrace.contracts.diff.schemas import KEPT_SCHEMAS
+from headrace.contracts.schema_files import SchemaFiles
 from headrace.contracts.stream import Stream
 from headrace.contracts.workspace import Workspace
-from headrace.core.errors import ConfigError
-from headrace.schemas.supported import SCHEMA_SUFFIXES
+from headrace.core.errors import ConfigError, InvalidFiles
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.supported import SCHEMA_SUFFIXES, format_of_file
 
 YAML = (".yaml", ".yml")
+_KEPT_VERSION = re.compile(rf"{KEPT_SCHEMAS}/[^/]+/(v?\d[^/]*)/")
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,16 @@ class CheckedWorkspace(Workspace):
             raise found
         return found
 
+    def schema(self, file: str) -> RecordSchema:
+        """The folder of a kept version is a workspace of its own, so its files import one another."""
+        if not (kept := _KEPT_VERSION.match(file)):
+            return super().schema(file)
+        try:
+            schema = Workspace(self.root / kept[0]).schema(file.removeprefix(kept[0]))
+        except InvalidFiles as error:
+            raise InvalidFiles(replace(one, file=kept[0] + one.file) for one in error.findings) from None
+        return replace(schema, imports=tuple(kept[0] + one for one in schema.imports))
+
     def valid_streams(self) -> dict[str, Stream]:
         found = {}
         for name in self.names():
@@ -87,16 +100,32 @@ class CheckedWorkspace(Workspace):
         previous = self._with_kept(stream.previous) if stream.previous else None
         return ComparedStream(self.document(self.pipelines[name]), self._with_kept(stream), previous)
 
-    def pairs(self, name: str) -> list[tuple[str | None, str | None]]:
-        """The contract and schema of each version that a pipeline names, however faulty it is otherwise."""
+    def pairs(self, name: str) -> list[tuple[str | None, list[str]]]:
+        """The contract and schemas of each version that a pipeline names, however faulty it is otherwise."""
         with suppress(ConfigError):
             data = self.document(self.pipelines[name]).data
             versions = [data, data.get("previous")] if isinstance(data, dict) else []
-            return [(_text(v, "contract"), _text(v, "schema")) for v in versions if isinstance(v, dict)]
+            return [
+                (_text(v.get("contract")), _texts(v.get("schema"))) for v in versions if isinstance(v, dict)
+            ]
         return []
 
     def named_files(self, name: str) -> list[str]:
-        return [file for pair in self.pairs(name) for file in pair if file]
+        return [file for contract, schemas in self.pairs(name) for file in (contract, *schemas) if file]
+
+    def schema_files(self, name: str) -> list[str]:
+        return [*(file for _, schemas in self.pairs(name) for file in schemas), *self.kept(name)]
+
+    def imports(self, name: str) -> list[str]:
+        """The files that a stream's valid schemas import, kept ones too."""
+        found: list[str] = []
+        for file in self.schema_files(name):
+            with suppress(ConfigError):
+                found += self.schema(file).imports
+        return found
+
+    def read_files(self, name: str) -> list[str]:
+        return [*self.named_files(name), *self.kept(name), *self.imports(name)]
 
     def scripts(self, *connectors: str) -> set[str]:
         """The Python files that these connector files name, or else that any does."""
@@ -104,7 +133,7 @@ class CheckedWorkspace(Workspace):
         for file in connectors or self.connectors.values():
             with suppress(ConfigError):
                 data = self.document(file).data
-                found.add((isinstance(data, dict) and _text(data, "python")) or "")
+                found.add((isinstance(data, dict) and _text(data.get("python"))) or "")
         return {module for name in found if (module := name.rpartition(":")[0]).endswith(".py")}
 
     def kept(self, name: str) -> list[str]:
@@ -117,15 +146,36 @@ class CheckedWorkspace(Workspace):
         """The version with its kept schemas. A faulty one is left out, and `lint` reports it."""
         kept, own = {}, parse_version(stream.contract.version)
         for file in self.kept(stream.name):
-            number = parse_version(Path(file).stem)
+            folder = _KEPT_VERSION.match(file)
+            number = parse_version(folder[1] if folder else Path(file).stem)
             if not (number and own) or number.major == own.major:
                 with suppress(ConfigError):
                     kept[file] = self.schema(file)
-        return ComparedVersion(stream, (self.root / stream.pipeline.schema_file).read_text("utf-8-sig"), kept)
+        files = (*stream.pipeline.schema_files, *stream.schema.imports)
+        return ComparedVersion(stream, {file: read_text(self.root / file, file) for file in files}, kept)
 
 
-def _text(holder: dict[str, object], key: str) -> str | None:
-    return value if isinstance(value := holder.get(key), str) and "\0" not in value else None
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and "\0" not in value else None
+
+
+def _texts(value: object) -> list[str]:
+    return list(filter(None, map(_text, value if isinstance(value, list) else [value])))
+
+
+class _CommittedFiles(SchemaFiles):
+    """Copies a file from a commit when a schema first asks for it."""
+
+    def __init__(self, root: Path, copy: Callable[[list[str]], None]) -> None:
+        super().__init__(root)
+        self._copy = copy
+
+    def __getitem__(self, path: str) -> str:
+        try:
+            return super().__getitem__(path)
+        except KeyError:
+            self._copy([path])
+        return super().__getitem__(path)
 
 
 #: A hook gets these from git, and they would make the workspace seem the top of the repository.
@@ -157,11 +207,26 @@ def _export_ref(root: Path, ref: str, top: Path) -> CheckedWorkspace:
     if commit:
         if not _list_files(root, commit, f"{folder}pipelines"):
             folder = _moved_from(root, commit, folder)
-        folders = (folder + one for one in ("pipelines", "connectors", KEPT_SCHEMAS))
-        _copy(root, commit, top, _list_files(root, commit, *folders))
-        files = CheckedWorkspace(top / folder)
-        named = {file for name in files.names() for file in files.named_files(name)}
-        _copy(root, commit, top, [posixpath.join(folder, file) for file in named | files.scripts()])
+        schemas = [
+            one
+            for one in _list_files(root, commit, f"{folder}schemas")
+            if one.lower().endswith(SCHEMA_SUFFIXES)
+        ]
+        _copy(
+            root,
+            commit,
+            top,
+            [*_list_files(root, commit, f"{folder}pipelines", f"{folder}connectors"), *schemas],
+        )
+
+        def copy(paths: Collection[str]) -> None:
+            _copy(root, commit, top, [posixpath.join(folder, path) for path in paths])
+
+        files, committed = CheckedWorkspace(top / folder), _CommittedFiles(top / folder, copy)
+        copy({file for name in files.names() for file in files.named_files(name)} | files.scripts())
+        for file in {file for name in files.names() for file in files.schema_files(name)}:
+            with suppress(ConfigError, OSError):
+                format_of_file(file).parse_file(file, read_text(files.root / file, file), committed)
     return CheckedWorkspace(top / folder)
 
 
