@@ -153,7 +153,8 @@ def test_references_resolve_through_a_diamond(env, client, subject):
 
 
 @pytest.mark.parametrize(
-    "schema", [Schema('syntax = "proto3";\nmessage A {}', "PROTOBUF"), Schema('{ "type": "object" }', "JSON")]
+    "schema",
+    [Schema('syntax = "proto3";\nmessage AsGiven {}', "PROTOBUF"), Schema('{ "title": "AsGiven" }', "JSON")],
 )
 def test_other_schema_types_are_kept_as_given(client, subject, schema):
     found = client().get_schema(client().register_schema(subject, schema))
