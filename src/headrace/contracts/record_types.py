@@ -67,7 +67,8 @@ def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_Fil
     described, chosen = described_records(written, dict.fromkeys(names)), dict[str, _FileRecord]()
     for file, records in by_file.items():
         if not (own := [one for one in records if one.name in described]):
-            fix = f"give one a physicalName of {' or '.join(one.name for one in records[:8])}"
+            offered = " or ".join(one.name for one in records[:8])
+            fix = f"give one a physicalName of {offered}, or rename the record"
             raise InvalidFiles([written.finding(["schema"], f"no schema object is named for {file}; {fix}")])
         for one in _in_one_form(own, records[0]):
             if one.name in chosen:

@@ -132,6 +132,13 @@ class Decoder:
         decoded = self.decode([values[at] for at in positions], [headers[at] for at in positions])
         return decoded.placed(positions)
 
+    def listed(self, values: Sequence[bytes], headers: Sequence[Headers]) -> NDArray[np.int8]:
+        """For each record: 1 if it is of a listed type, -1 if of another, and 0 if that cannot be told."""
+        marks = np.zeros(len(values), np.int8)
+        for group in self._groups(PackedValues.of(values), HeaderTable.of(headers)):
+            marks[group.positions] = isinstance(group.type, int) - isinstance(group.type, str)
+        return marks
+
     def type_names(
         self, values: PackedValues, headers: HeaderTable, positions: Positions
     ) -> NDArray[np.object_]:

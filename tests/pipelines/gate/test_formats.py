@@ -8,6 +8,7 @@ import pytest
 from headrace.kafka import headers as h
 from tests.format_streams import EMAIL
 from tests.typed_streams import (
+    AVRO,
     FORMATS,
     JSON_SCHEMA,
     LISTED,
@@ -23,7 +24,8 @@ from tests.typed_streams import (
     write_version,
 )
 
-pytestmark = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
+_KINDS = [pytest.param(one, id=one.name, marks=() if one is AVRO else pytest.mark.slow) for one in FORMATS]
+pytestmark = pytest.mark.parametrize("kind", _KINDS)
 either_layout = pytest.mark.parametrize("union", [False, pytest.param(True, marks=pytest.mark.slow)])
 
 HOME = {"home": "order_id"}

@@ -107,3 +107,11 @@ def test_a_lone_type_gains_others_in_a_new_major_version(tmp_path):
     types = {topic: driver.headers(h.TYPE, topic) for topic in ("validated", "validated2")}
     assert types["validated"] == [None, "shop.Audited", None, None]
     assert types["validated2"] == ["paid", "noted", "shop.Audited", "paid", "paid", "noted"]
+
+
+def test_a_type_that_one_version_lists_never_passes_unchecked_as_of_the_other(tmp_path):
+    previous = write_version(tmp_path, AVRO, ["Placed"])
+    driver = TypedGateDriver(tmp_path, AVRO, ["Placed", "Paid"], {"otherTypes": "pass"}, previous=previous)
+    driver.produce(paid(1, cents=-1), paid(1, cents=1), headers=[h.version_header(1)]).drain()
+    assert (driver.rejections, driver.read("validated2")) == ([("paid/minimum", "cents")], [paid(1, cents=1)])
+    assert driver.validated == []

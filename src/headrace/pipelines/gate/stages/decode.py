@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import repeat
+from operator import is_not
 from typing import Any, cast
 from uuid import UUID
 
@@ -47,7 +49,9 @@ def decode(batch: GateBatch, decoders: Sequence[Decoder], detector: "MajorVersio
         batch.versions.append(VersionRecords(batch.stream, batch.manifest, decoded))
         return
     majors = detector.detect(batch.records.values, batch.records.headers, batch.verdicts.reject_each)
-    served = served_versions(batch.stream, batch.manifest)
+    served, pipeline = served_versions(batch.stream, batch.manifest), batch.stream.pipeline
+    if len(served) > 1 and (pipeline.other_types == "pass" or pipeline.input == "unframed"):
+        _move_to_listing_version(batch, decoders, majors)
     for (stream, manifest), decoder in zip(served, decoders, strict=True):
         major = stream.major
         among = np.flatnonzero(majors == major)
@@ -66,6 +70,17 @@ def served_versions(stream: Stream, manifest: Manifest) -> list[tuple[Stream, Ma
     if not manifest.has_migrated:
         return [(stream, manifest)]
     return [(version, manifest.of(version)) for version in stream.versions]
+
+
+def _move_to_listing_version(
+    batch: GateBatch, decoders: Sequence[Decoder], majors: NDArray[np.int64]
+) -> None:
+    """A record of a type that only one version lists is of that version, and so never passes unchecked."""
+    values = PackedValues([value or b"" for value in batch.records.values])
+    new, old = (decoder.listed(values, batch.headers) for decoder in decoders)
+    movable = (majors >= 0) & np.fromiter(map(is_not, batch.records.values, repeat(None)), bool)
+    for version, own, other in zip(batch.stream.versions, (new, old), (old, new), strict=True):
+        majors[movable & (own > 0) & (other < 0)] = version.major
 
 
 def _decode(
