@@ -1,5 +1,6 @@
 """A join's last stage: write each pair of held records as a match."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from headrace.kafka.records import OutputRecord
 from headrace.pipelines.join.index import Numbers, PointPairs
 from headrace.pipelines.join.points import LEFT, RIGHT, JoinSource, unpack_payload
 from headrace.schemas.key_decoder import KEY_SCHEMA_HEADER
+
+log = logging.getLogger(__name__)
 
 #: The headers of a match that name its records' types, where a side has several.
 LEFT_TYPE, RIGHT_TYPE = "headrace.left-type", "headrace.right-type"
@@ -61,6 +64,19 @@ class MatchWriter:
         keys, values = np.array([one.key for one in held], object), np.empty(len(held), object)
         for name, schema in self._join.side_schemas[side].items():
             own, transcoder = np.flatnonzero(types == name).tolist(), source.transcoders[name]
+            if lost := _unreadable(source, {at: held[at].value for at in own}, transcoder.prefix):
+                types[lost], own = "", sorted({*own} - {*lost})
             values[own] = np.array(transcoder.unframed([held[at].value for at in own], schema), object)
         key_schemas = np.array([one.key_schema for one in held], object)
         return _SideRecords(types[inverse], keys[inverse], key_schemas[inverse], values[inverse])
+
+
+def _unreadable(source: JoinSource, values: dict[int, bytes], prefix: bytes) -> list[int]:
+    """Those that were held under an earlier schema, and that today's cannot read."""
+    earlier = [at for at, value in values.items() if not value.startswith(prefix)]
+    decoded = earlier and source.held_decoder.decode([values[at] for at in earlier], [None] * len(earlier))
+    if lost := [earlier[at] for at in (*decoded.violations, *decoded.others)] if decoded else []:
+        log.warning(
+            "%d held records of %s match nothing: its schema cannot read them", len(lost), source.stream.name
+        )
+    return lost

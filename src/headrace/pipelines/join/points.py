@@ -1,6 +1,7 @@
 """A join's records as points in space and time, and the messages that carry them through its inbox."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
@@ -39,8 +40,8 @@ LARGEST_SIDE_BYTES = 3 * 2**20
 _MESSAGE_BYTES = 512 * 1024
 
 
-class PointPayload(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The rest of a point's record. A *payload* is this as MessagePack."""
+class PointPayload(msgspec.Struct, array_like=True, gc=False):
+    """The rest of a point's record. A *payload* is this as MessagePack, with the last two only if need be."""
 
     key: bytes | None
     #: Framed, also that of an unframed stream, since the schema may change while it is held.
@@ -70,6 +71,9 @@ class JoinSource:
     def __init__(self, stream: Stream, gate: Manifest, sides: tuple[int, ...], lookup: SchemaLookup) -> None:
         self.stream, self.sides, self.topic, self.size = stream, sides, gate.topics.validated, gate.partitions
         self._decoder = stream.decoder(gate.ids, lookup, raw=False)
+        framed = replace(stream, pipeline=stream.pipeline.model_copy(update={"input": "framed"}))
+        #: For the records that are held.
+        self.held_decoder = framed.decoder(gate.ids, lookup, raw=False)
         #: By the name of each type.
         self.transcoders = {
             own.type_name: Transcoder(own.schema, gate.of(own).schema_id, lookup) for own in stream.types
@@ -100,10 +104,10 @@ class JoinSource:
             given = [values[at] for at in some], [batch.headers[at] for at in some]
             written = self.transcoders[own.type_name].transcode(*given, own.is_unframed)
             keys, name = [batch.keys[at] for at in some], own.type_name if own.is_member else ""
-            named = KEY_SCHEMA_HEADER in table.names and some
-            key_schemas = table.last(KEY_SCHEMA_HEADER).take(some).to_pylist() if named else repeat(None)
-            own_payloads = map(PointPayload, keys, written, repeat(name), key_schemas)
-            payloads.update(zip(some, map(encode, own_payloads), strict=True))
+            parts: list[Iterable[Any]] = [keys, written]
+            if some and (name or KEY_SCHEMA_HEADER in table.names):
+                parts += repeat(name), table.last(KEY_SCHEMA_HEADER).take(some).to_pylist()
+            payloads.update(zip(some, map(encode, zip(*parts, strict=False)), strict=True))
         return LocatedRecords(kept, points, list(map(payloads.__getitem__, kept)), rejected)
 
 
