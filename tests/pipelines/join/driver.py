@@ -3,6 +3,7 @@
 import io
 import math
 from collections import Counter, defaultdict, deque
+from types import MappingProxyType
 
 import fastavro
 import numpy as np
@@ -62,6 +63,9 @@ def brute_force(lefts, rights, radius, within):
 
 
 class JoinDriver:
+    #: Those of each value that has any.
+    headers = MappingProxyType({})
+
     def __init__(self, root, **options):
         write_join(root, **options)
         self.join = Workspace(root).join("near")
@@ -86,17 +90,12 @@ class JoinDriver:
         self.outputs, self.counts, self.paused, self.now = defaultdict(list), Counter(), frozenset(), NOW
         self.restart()
 
+    def gate(self, side):
+        topics = StreamTopics(**dict.fromkeys(StreamTopics.__struct_fields__, side.name))
+        return Manifest(stream=side.name, partitions=4, topics=topics, keys=StreamKeys.of(side), schema_id=1)
+
     def restart(self, in_order=True):
-        gates = {
-            side.name: Manifest(
-                stream=side.name,
-                partitions=4,
-                topics=StreamTopics(**dict.fromkeys(StreamTopics.__struct_fields__, side.name)),
-                keys=StreamKeys.of(side),
-                schema_id=1,
-            )
-            for side in self.join.sides
-        }
+        gates = {side.name: self.gate(side) for side in self.join.sides}
         self.stages = ProximityJoin(self.join, self.manifest, gates, self.schemas.__getitem__)
         self.stages.time.unordered = set() if in_order else set(gates)
 
@@ -124,7 +123,7 @@ class JoinDriver:
             offsets,
             keys,
             values,
-            [None] * len(taken),
+            [self.headers.get(value) for value in values],
             stamps,
             np.ones(len(taken), bool),
             self.now,
