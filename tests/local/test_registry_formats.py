@@ -188,6 +188,7 @@ def test_compatibility_is_judged_through_references(client):
         assert client().test_compatibility(subject, unfit) == (subject == "j")
 
 
+@pytest.mark.slow
 def test_metadata_and_rules_are_given_back_and_pass_to_the_next_version(client):
     rules = RuleSet.from_dict(
         {"domainRules": [{"name": "r", "kind": "CONDITION", "mode": "WRITE", "type": "CEL"}]}

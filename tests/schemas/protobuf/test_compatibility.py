@@ -50,6 +50,7 @@ def verdict(found):
     return FITS if not found else TOLERATED if all(one.tolerated for one in found) else REFUSED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("syntax", "cases"), [("proto3", PROTO3), ("proto2", PROTO2)])
 def test_verdicts_in_both_directions(syntax, cases):
     old, new = (
