@@ -10,7 +10,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import ClassVar
 
-from confluent_kafka.schema_registry import Schema, SchemaReference, header_schema_id_serializer
+from confluent_kafka.schema_registry import (
+    Schema,
+    SchemaReference,
+    header_schema_id_serializer,
+    topic_record_subject_name_strategy,
+)
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 CONTRACT = """\
@@ -75,10 +80,14 @@ class StreamFormat:
         }
         write_files(root, self.files | own)
 
-    def serializer(self, client, topic, *, key=False, in_header=False):
-        """For orders; with `key`, for keys such as `{"id": "7"}`."""
+    def serializer(self, client, topic, *, key=False, in_header=False, of=None):
+        """For orders; with `key`, for keys such as `{"id": "7"}`.
+
+        `of` is `Order`, `Customer` or `OrderKey`, for a topic of several types with a subject for each.
+        """
         conf = {"schema.id.serializer": header_schema_id_serializer} if in_header else {}
-        return _called(self._serializer(client, key, conf), topic, key)
+        conf |= {"subject.name.strategy": topic_record_subject_name_strategy} if of else {}
+        return _called(self._serializer(client, of or _record_name(key), conf), topic, key)
 
     def deserializer(self, client, topic, *, key=False):
         """Reads by the writer's schema alone, so it reads the masked topic too."""
@@ -86,6 +95,10 @@ class StreamFormat:
 
     def unframed(self, record):
         raise NotImplementedError
+
+
+def _record_name(key):
+    return "OrderKey" if key else "Order"
 
 
 def _called(serde, topic, key):
@@ -113,11 +126,12 @@ class AvroStream(StreamFormat):
     )
     files: ClassVar = {"schemas/order.avsc": ORDER, "schemas/customer.avsc": CUSTOMER}
 
-    def _serializer(self, client, key, conf):
+    def _serializer(self, client, of, conf):
         from confluent_kafka.schema_registry.avro import AvroSerializer
 
-        if key:
-            return AvroSerializer(client, json.dumps(_avro_record("OrderKey", id="string")), conf=conf)
+        if of != "Order":
+            schema = self.CUSTOMER if of == "Customer" else _avro_record(of, id="string")
+            return AvroSerializer(client, json.dumps(schema), conf=conf)
         schema = _referring(client, "AVRO", self.ORDER, "shop.Customer", self.CUSTOMER)
         return AvroSerializer(client, schema, conf=conf)
 
@@ -153,11 +167,12 @@ class JsonSchemaStream(StreamFormat):
     ) | {"$schema": "http://json-schema.org/draft-07/schema#", "required": ["id", "amount"]}
     files: ClassVar = {"schemas/order.json": ORDER, "schemas/customer.json": CUSTOMER}
 
-    def _serializer(self, client, key, conf):
+    def _serializer(self, client, of, conf):
         from confluent_kafka.schema_registry.json_schema import JSONSerializer
 
-        if key:
-            return JSONSerializer(json.dumps(_json_object("OrderKey", id="string")), client, conf=conf)
+        if of != "Order":
+            schema = self.CUSTOMER if of == "Customer" else _json_object(of, id="string")
+            return JSONSerializer(json.dumps(schema), client, conf=conf)
         schema = _referring(client, "JSON", self.ORDER, "customer.json", self.CUSTOMER)
         return JSONSerializer(schema, client, conf=conf)
 
@@ -236,21 +251,21 @@ class ProtobufStream(StreamFormat):
     name = "protobuf"
     files: ClassVar = {"schemas/order.proto": _ORDER_PROTO, "schemas/customer.proto": _CUSTOMER_PROTO}
 
-    def message(self, key=False):
+    def message(self, name="Order"):
         classes = message_classes(order=_ORDER_PROTO, customer=_CUSTOMER_PROTO, order_key=_KEY_PROTO)
-        return classes["shop.OrderKey" if key else "shop.Order"]
+        return classes[f"shop.{name}"]
 
-    def _serializer(self, client, key, conf):
+    def _serializer(self, client, of, conf):
         from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 
-        serializer = ProtobufSerializer(message := self.message(key), client, conf)
+        serializer = ProtobufSerializer(message := self.message(of), client, conf)
         return lambda record, context: serializer(message(**record), context)
 
     def _deserializer(self, client, key):
         """Python's deserializer needs a class, so this one has the fields of the pipeline's message."""
         from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
 
-        deserializer = ProtobufDeserializer(self.message(key), {}, client)
+        deserializer = ProtobufDeserializer(self.message(_record_name(key)), {}, client)
         return lambda data, context: as_dict(deserializer(data, context))
 
     def unframed(self, record):

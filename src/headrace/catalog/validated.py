@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from confluent_kafka import Message
 
@@ -11,6 +11,7 @@ from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
 from headrace.schemas.decoder import DecodedBatch, Decoder
+from headrace.schemas.envelope import Headers
 from headrace.schemas.registry import Registry
 
 
@@ -29,12 +30,25 @@ class ValidatedTopic:
         return self.cluster.spans_since(partitions, since) if since else self.cluster.spans(partitions)
 
     def decode(self, messages: Sequence[Message]) -> DecodedBatch:
-        return self.decoder.decode([one.value() or b"" for one in messages], h.read_headers(messages)[0])
+        return decode_present(self.decoder, list(map(Message.value, messages)), h.read_headers(messages)[0])
 
     @cached_property
     def decoder(self) -> Decoder:
         registry = self._registry or Registry(self.cluster.env.registry)
-        return self.stream.decoder(self.manifest.schema_id, registry.schema, raw=False)
+        return self.stream.decoder(self.manifest.ids, registry.schema, raw=False)
+
+
+def decode_present(
+    decoder: Decoder,
+    values: Sequence[bytes | None],
+    headers: Sequence[Headers],
+    among: Sequence[int] | None = None,
+) -> DecodedBatch:
+    """Leaves tombstones out, since an empty value can be a record. `among` are ascending positions."""
+    if None not in values and (among is None or len(among) == len(values)):
+        return decoder.decode(cast("Sequence[bytes]", values), headers)
+    present = [at for at in (range(len(values)) if among is None else among) if values[at] is not None]
+    return decoder.decode_among(cast("Sequence[bytes]", values), headers, present)
 
 
 def location_of(message: Message) -> dict[str, Any]:

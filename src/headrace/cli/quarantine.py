@@ -17,7 +17,19 @@ if TYPE_CHECKING:
     from headrace.ops.quarantine.selection import RecordSelector
 
 _CLASSES = click.Choice(("producer-bug", "contract-defect", "expected-exception"))
-_CRITERIA = "ids", "rule", "field", "producer", "contract", "of_class", "since", "until", "where", "keys"
+_CRITERIA = (
+    "ids",
+    "rule",
+    "field",
+    "producer",
+    "contract",
+    "of_class",
+    "since",
+    "until",
+    "where",
+    "keys",
+    "type",
+)
 _COUNTS = "selected", "exported", "replayed", "recovered", "duplicates", "failed_again", "discarded", "erased"
 _AGES = {"d": 86_400, "h": 3_600, "m": 60}
 _TITLES = "count", "contract", "rule", "field", "producer", "age", "owner", "repair by"
@@ -39,6 +51,7 @@ _selection_options = options.options(
     click.option("--id", "ids", multiple=True, help="The record with this replay key; may be repeated."),
     click.option("--rule", help="Those that broke this rule."),
     click.option("--field", help="Those that broke a rule on this field."),
+    click.option("--type", metavar="NAME", help="Those of this record type, in a stream of several."),
     click.option("--producer", help="Those of this producer."),
     click.option("--contract", metavar="VERSION", help="Those refused under this version of the contract."),
     click.option("--class", "of_class", type=_CLASSES, help="Those of this class."),

@@ -66,6 +66,7 @@ def tail(
     """Print validated records, one a line, with personal fields masked.
 
     With --json, each line also has the record's partition, offset, timestamp, key and headers.
+    With several record types, each line has a type and a value.
     """
     from headrace.ops.records import tail
 
@@ -80,7 +81,9 @@ def tail(
         values_only=not call.as_json,
     )
     lines = (
-        json.dumps(record) if call.as_json or record["value"] is None else printable_json(record["value"])
+        json.dumps(record)
+        if call.as_json or record["value"] is None
+        else printable_json(record if "type" in record else record["value"])
         for record in records
     )
     while text := "\n".join(islice(lines, 1 if follow else _LINES_A_WRITE)):
@@ -96,7 +99,7 @@ def _since(text: str) -> int:
 
 @command
 @stream_argument
-@click.option("--key", required=True, help="A Kafka key or a home key, as text.")
+@click.option("--key", required=True, help="A Kafka key as it is shown, its only field, or a home key.")
 @click.option("--since", type=_since, metavar="AGE|TIME", help="Leave out records with earlier timestamps.")
 @reveal_options
 def trace(call: Invocation, name: str, key: str, since: int | None, **reveal: Any) -> None:
@@ -112,10 +115,11 @@ def trace(call: Invocation, name: str, key: str, since: int | None, **reveal: An
     for record in found["records"]:
         state = {True: ", open", False: ", closed", None: ""}[record.get("open")]
         at = f" at {record['at']}" if "at" in record else ""
+        kind = f"{record['type']} " if "type" in record else ""
         why = f" ({record['why']})" if "why" in record else ""
         echo(
             f"{record['source']}  {record['outcome']}{at}{state}{why}",
-            f"    {printable_json(record['value'])}",
+            f"    {kind}{printable_json(record['value'])}",
         )
         echo(*(f"    {one['rule']}: {one['field']} {one['message']}" for one in record.get("violations", ())))
     if not found["records"]:

@@ -9,7 +9,7 @@ from typing import Any
 from confluent_kafka import Message
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.validated import ValidatedTopic, location_of
+from headrace.catalog.validated import ValidatedTopic, decode_present, location_of
 from headrace.contracts.display import RecordDisplay
 from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
@@ -58,17 +58,20 @@ def _shown(
 ) -> Iterator[dict[str, Any]]:
     for batch in message_batches(messages, 2_000):
         headers = h.read_headers(batch)[0]
-        decoded = topic.decoder.decode([one.value() or b"" for one in batch], headers)
-        values = display.rows_by_position(decoded)
+        decoded = decode_present(topic.decoder, list(map(Message.value, batch)), headers)
+        values, types = display.rows_by_position(decoded), display.types(decoded)
         keyed = [at for at in range(len(batch)) if not (values_only and at in values)]
         texts = iter(keys.shown([batch[at].key() for at in keyed], [headers[at] for at in keyed]))
         for at, message in enumerate(batch):
+            typed = {"type": types[at]} if at in types else {}
             if values_only and at in values:
-                yield {"value": values[at]}
+                yield typed | {"value": values[at]}
                 continue
             added = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
-            shown = {"key": next(texts), "headers": added, "value": values.get(at)}
-            if message.value() is not None and at in decoded.violations:
+            shown = {"key": next(texts), "headers": added, **typed, "value": values.get(at)}
+            if at in decoded.others:
+                shown["payload"] = display.payload(message.value())
+            if at in decoded.violations:
                 shown["unreadable"] = decoded.violations[at][0].message
             yield location_of(message) | shown
 

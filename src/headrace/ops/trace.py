@@ -59,7 +59,9 @@ class TracedRecord:
     is_tombstone: bool
     #: The validated partition that it goes to if it is accepted.
     home: int
-    shown: Any
+    #: Its `value`, and its `type` where there are several.
+    shown: dict[str, Any]
+    has_primary_key: bool
     major: int
 
 
@@ -91,7 +93,7 @@ def trace(
     for version in quarantine.versions:
         if own := [one for one in records if one.major == version.stream.major]:
             outcomes.update(_OutcomeFinder(version, own, display).outcomes())
-    shown = [{"source": r.source, "timestamp": r.timestamp, "value": r.shown} | outcomes[r] for r in records]
+    shown = [{"source": r.source, "timestamp": r.timestamp} | r.shown | outcomes[r] for r in records]
     return {"records": shown, "notes": notes}
 
 
@@ -107,7 +109,7 @@ def _search(
         values, headers = list(map(Message.value, batch)), h.read_headers(batch)[0]
         decoded, keys = version.decode_raw(values, headers), list(map(Message.key, batch))
         previous = {at for one in version.versions[1:] for at in one.own_positions(values, headers)}
-        homes, rows = home_key.keys(decoded, keys), {at: row for row, at in enumerate(decoded.rows.tolist())}
+        homes, rows = home_key.keys(decoded, keys), set(decoded.rows.tolist())
         keyed = kafka_keys.matching([key], keys, headers)
         found = [
             at
@@ -115,8 +117,19 @@ def _search(
             if (at in keyed or (home == key and (by_kafka_key or at in rows)))
             and (at in previous) != (stream is version.current)
         ]
-        prints = _fingerprints(decoded) if found else {}
+        if not found:
+            continue
+        decoded = version.decode_raw([values[at] for at in found], [headers[at] for at in found]).placed(
+            found
+        )
+        prints, shown, types = (
+            _fingerprints(decoded),
+            display.rows_by_position(decoded),
+            display.types(decoded),
+        )
         for at in found:
+            own = stream.types[decoded.type_at(at) or 0]
+            value = shown[at] if at in shown else display.payload(values[at])
             partition, (clock, timestamp) = partition_of(batch[at]), batch[at].timestamp()
             (home,) = home_partitions([homes[at] if stream.keeps_state else None], slots)
             yield TracedRecord(
@@ -129,7 +142,8 @@ def _search(
                 fingerprint=prints.get(at),
                 is_tombstone=values[at] is None,
                 home=partition.number % slots if home < 0 else home,
-                shown=display.rows(decoded.frame[rows[at]])[0] if at in rows else display.payload(values[at]),
+                shown=({"type": types[at]} if at in types else {}) | {"value": value},
+                has_primary_key=bool(own.contract.primary_key),
                 major=stream.major,
             )
 
@@ -199,7 +213,7 @@ class _OutcomeFinder:
         slots = {one.home, one.partition % self._manifest.partitions} & self._quarantine_starts.keys()
         if not all(one.stamped and self._quarantine_starts[slot] < one.timestamp for slot in slots):
             return _cannot_tell("quarantined records that may include it have been removed")
-        if one.is_tombstone or one.fingerprint is None or not self._quarantine.stream.contract.primary_key:
+        if one.is_tombstone or one.fingerprint is None or not one.has_primary_key:
             return _cannot_tell("it cannot be a duplicate, and no output has it")
         return {"outcome": "duplicate"}
 

@@ -47,10 +47,13 @@ class SelectionForm(_StrictForm, frozen=True):
     producer: str | None = None
     contract: str | None = None
     where: str | None = None
+    type: str | None = None
 
     def selection(self) -> Selection:
         ids = () if self.id is None else [self.id]
-        return Selection(ids, self.rule, self.field, self.producer, self.contract, where=self.where)
+        return Selection(
+            ids, self.rule, self.field, self.producer, self.contract, where=self.where, type=self.type
+        )
 
 
 class RecordForm(SelectionForm, frozen=True):
@@ -110,7 +113,8 @@ class ConsoleApi:
     def quarantine(self, name: str) -> Json:
         majors = [version.major for version in self._stream(name).versions]
         listing = list_quarantine(self._quarantine(name))
-        return listing | {"versions": majors, "plans": self._plans.started(name)}
+        types = [one.type_name for one in self._stream(name).members]
+        return listing | {"versions": majors, "types": types, "plans": self._plans.started(name)}
 
     def record(self, name: str, form: RecordForm) -> Json:
         """Decoded by whichever major version can read it."""

@@ -18,7 +18,6 @@ def describe_contract(stream: Stream, manifest: Manifest | None) -> dict[str, An
     """For JSON."""
     contract, about = stream.contract, stream.contract.source["description"]
     home = manifest.keys.updated(stream).partitioned if manifest else stream.home
-    record, *fields = contract.layout.properties
     return {
         "label": contract.label,
         "version": contract.version,
@@ -26,8 +25,9 @@ def describe_contract(stream: Stream, manifest: Manifest | None) -> dict[str, An
         "about": {key: about[key].text for key in ("purpose", "usage", "limitations") if about[key].text},
         "owner": contract.owner,
         "team": contract.source["team"]["name"].text or None,
-        "fields": [_field(contract, home, one) for one in fields],
-        "rules": [_rule(one) for one in record.node["quality"].entries()],
+        "format": stream.schema.format.name if stream.pipeline.has_schema else None,
+        **({"fields": [], "rules": []} if stream.members else _record(contract, home)),
+        "types": [{"name": one.type_name, **_record(one.contract, home)} for one in stream.members],
         "objectives": [describe_objective(one) for one in contract.objectives],
         "consumers": [
             {"name": one.name, "reads": sorted(one.reads - {""}), "groups": sorted(one.groups)}
@@ -40,6 +40,14 @@ def describe_contract(stream: Stream, manifest: Manifest | None) -> dict[str, An
 def describe_objective(objective: Objective) -> dict[str, Any]:
     about = {"name": objective.name, "kind": objective.kind, "bounds": dict(objective.bounds)}
     return about | {"unit": objective.unit, "window_seconds": objective.window_ms // 1_000}
+
+
+def _record(contract: Contract, home: tuple[str, ...]) -> dict[str, Any]:
+    record, *fields = contract.layout.properties
+    return {
+        "fields": [_field(contract, home, one) for one in fields],
+        "rules": [_rule(one) for one in record.node["quality"].entries()],
+    }
 
 
 def _field(contract: Contract, home: tuple[str, ...], prop: Property) -> dict[str, Any]:

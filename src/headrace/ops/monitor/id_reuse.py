@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from contextlib import closing
+from itertools import count
 
 import polars as pl
 from confluent_kafka import Message
@@ -40,10 +41,21 @@ _SEEN_COLUMNS = pl.Schema({"id": pl.UInt64(), "home": pl.UInt32(), "time": pl.In
 
 def can_reuse_ids(stream: Stream) -> bool:
     """False where the id decides the home key, or where an id may come again with other values."""
+    if stream.members:
+        return any(map(can_reuse_ids, stream.members))
     contract, pipeline = stream.contract, stream.pipeline
     by_id = bool(stream.home) and set(stream.home) <= set(contract.primary_key)
     by_id |= pipeline.tombstones == "pass"
     return bool(contract.primary_key) and not by_id and pipeline.dedupe.updates != "accept"
+
+
+def _id_hashes(own: Stream, decoded: DecodedBatch, seed: int) -> pl.Series:
+    """Null for a row with no id. Each record type has a seed of its own, as it has ids of its own."""
+    if not can_reuse_ids(own):
+        return pl.repeat(None, len(decoded.rows), dtype=pl.UInt64, eager=True)
+    paths = [*own.contract.primary_key, *filter(None, [own.pipeline.dedupe.version])]
+    ids = key_of(decoded.columns(paths), paths)
+    return ids.hash(seed).set(ids.is_null(), None)
 
 
 class IdReuseCheck:
@@ -67,7 +79,8 @@ class IdReuseCheck:
         """Reads what is new. None if the gate itself finds every reuse. After Unreachable, call it again."""
         validated = ValidatedTopic(self._stream, self._catalog, self._registry)
         self.behind, home, topic = False, home_of(self._catalog, validated.manifest), validated.topic
-        if home.overrules_keys and {*fields_of(home.key_format), *home.fields} <= set(home.primary_key):
+        made_from, keys = {*fields_of(home.key_format), *home.fields}, home.primary_by_type.values()
+        if home.overrules_keys and all(made_from <= set(key) for key in keys or [home.primary_key] if key):
             return None  # The gate has inferred that Kafka keys are made from the primary key alone.
         if topic.id != self.state.topic_id:
             self._home, self.state = None, replace(self.state, topic_id=topic.id, checked={}, newest=0)
@@ -125,8 +138,7 @@ class IdReuseCheck:
         self, batch: list[Message], decoded: DecodedBatch, home: HomeKeyExtractor, now: int
     ) -> pl.DataFrame:
         """A row for each record that has an id. As in the gate, a timestamp in the future counts as now."""
-        version = self._stream.pipeline.dedupe.version
-        ids = key_of(decoded.frame, (*self._stream.contract.primary_key, *([version] if version else [])))
+        ids = decoded.by_row(list(map(_id_hashes, self._stream.types, decoded.types, count())))
         homes = home.keys(decoded, list(map(Message.key, batch)))
         columns = {
             "home": pl.Series(homes, dtype=pl.Binary).hash().cast(pl.UInt32, wrap_numerical=True),
@@ -134,7 +146,7 @@ class IdReuseCheck:
             "partition": list(map(Message.partition, batch)),
             "offset": list(map(Message.offset, batch)),
         }
-        return pl.DataFrame(columns)[decoded.rows].with_columns(id=ids.hash()).filter(ids.is_not_null())
+        return pl.DataFrame(columns)[decoded.rows].with_columns(id=ids).drop_nulls("id")
 
     def _compare(self, new: pl.DataFrame, now: int) -> None:
         """In order of time, a record is a reuse if the one before it has its id and another home key."""

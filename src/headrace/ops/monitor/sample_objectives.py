@@ -17,6 +17,7 @@ from headrace.kafka.records import message_batches
 from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import LedgerWindow, Measurement, ObjectiveEvidence, last_unread, unknown
 from headrace.ops.monitor.ledger_objectives import NO_WHOLE_WINDOW, compared, too_few
+from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.registry import Registry
 
@@ -42,7 +43,7 @@ class SampleEvaluator:
             if one.expectation:
                 from headrace.ops.monitor.expectations import check_expectation
 
-                check_expectation(stream, one)
+                check_expectation(_type_of(stream, one), one)
             elif one.counterpart and (fault := counterpart_fault(one.counterpart, streams)):
                 raise InvalidFiles([replace(one.place, message=fault)])
 
@@ -63,13 +64,17 @@ class SampleEvaluator:
 
     def _on_sample(self, objectives: list[Objective], window: LedgerWindow) -> dict[str, Measurement]:
         topic = ValidatedTopic(self._stream, self._catalog, self._registry)
-        sample = _sample(topic, window, max(one.least_records for one in objectives))
-        accepted = window.count("accepted")
-        measured = {one.name: threshold(one, sample, accepted) for one in objectives if one.kind == "metric"}
-        if suite := [one for one in objectives if one.expectation]:
-            from headrace.ops.monitor.expectations import run_expectations
+        samples, others = _sample(topic, window, max(one.least_records for one in objectives))
+        sampled, measured = others + sum(map(len, samples)), dict[str, Measurement]()
+        for own, sample in zip(self._stream.types, samples, strict=True):
+            due = [one for one in objectives if _type_of(self._stream, one) is own]
+            # The ledger does not count by type, so a type's share of the window is its share of the sample.
+            accepted = window.count("accepted") * len(sample) // max(1, sampled)
+            measured |= {one.name: threshold(one, sample, accepted) for one in due if one.kind == "metric"}
+            if suite := [one for one in due if one.expectation]:
+                from headrace.ops.monitor.expectations import run_expectations
 
-            measured |= run_expectations(suite, sample, self._stream.contract.personal)
+                measured |= run_expectations(suite, sample, own.contract.personal)
         return measured
 
     def _reconciled(self, objective: Objective, other: Counterpart, now: int) -> Measurement:
@@ -82,9 +87,9 @@ class SampleEvaluator:
             if last_unread(cluster, manifest, entries, end):
                 return unknown(f"the gate of {manifest.stream} has not yet passed the window")
         start = max(end - objective.window_ms, *(topic.manifest.began for topic in topics))
-        sides = list(zip(topics, other.sums or (None, None), strict=True))
-        ours, theirs = (_total(topic, start, end, path) for topic, path in sides)
-        personal = any(path in topic.stream.contract.personal for topic, path in sides)
+        sides = list(zip(topics, other.sums or (None, None), (objective.type_name, ""), strict=True))
+        ours, theirs = (_total(topic, start, end, path, type_name) for topic, path, type_name in sides)
+        personal = any(path in topic.stream.contract.personal for topic, path, _ in sides)
         return reconcile(objective, other, ours, theirs, personal=personal)
 
 
@@ -117,10 +122,17 @@ def reconcile(
     return compared(objective, gap, f"{what} is {sides}, a difference of {{}}")
 
 
-def _sample(topic: ValidatedTopic, window: LedgerWindow, least: int) -> pl.DataFrame:
-    """The window's newest records, from each partition in proportion. Of large records, only `least`."""
+def _type_of(stream: Stream, objective: Objective) -> Stream:
+    return next((own for own in stream.members if own.type_name == objective.type_name), stream)
+
+
+def _sample(topic: ValidatedTopic, window: LedgerWindow, least: int) -> tuple[list[pl.DataFrame], int]:
+    """The window's newest records, from each partition in proportion. Of large records, only `least`.
+
+    Returns a frame for each type, and how many records are of a type that is not listed.
+    """
     accepted, spans = window.by_slot("accepted"), topic.spans()
-    frames = [pl.DataFrame(schema=topic.stream.schema.columns)]
+    frames, others = [[pl.DataFrame(schema=own.schema.columns)] for own in topic.stream.types], 0
     with closing(Scanner(topic.cluster.env)) as scanner:
         busiest = max(spans, key=lambda partition: accepted[partition.number])
         probe = scanner.last({busiest: spans[busiest]}, _PROBE_RECORDS, wait=False)[busiest]
@@ -130,11 +142,14 @@ def _sample(topic: ValidatedTopic, window: LedgerWindow, least: int) -> pl.DataF
         share = min(1, wanted / max(1, accepted.total()))
         for partition, span in spans.items():
             if count := int(accepted[partition.number] * share):
-                frames += _frames(topic, scanner.last({partition: span}, count, wait=False)[partition])
-    return pl.concat(frames)
+                for decoded in _decoded(topic, scanner.last({partition: span}, count, wait=False)[partition]):
+                    others += len(decoded.others)
+                    for own, part in zip(frames, decoded.types, strict=True):
+                        own.append(part.frame)
+    return [pl.concat(own) for own in frames], others
 
 
-def _total(topic: ValidatedTopic, start: int, end: int, path: str | None) -> _Total:
+def _total(topic: ValidatedTopic, start: int, end: int, path: str | None, type_name: str) -> _Total:
     """Of the records stamped from `start` to `end`. With a `path`, of those that have a value there."""
     if sum(map(len, (spans := topic.spans(start)).values())) > _MAX_RECONCILED:
         return None
@@ -142,9 +157,12 @@ def _total(topic: ValidatedTopic, start: int, end: int, path: str | None) -> _To
     if path is None:
         return (count := sum(1 for _ in inside)), count
     value = column_at(path).cast(pl.Float64).fill_nan(None)
-    parts = [frame.select(n=value.count(), sum=value.sum()).row(0) for frame in _frames(topic, inside)]
+    read = (
+        next((one for one in each.types if one.name == type_name), each) for each in _decoded(topic, inside)
+    )
+    parts = [one.columns([path]).select(n=value.count(), sum=value.sum()).row(0) for one in read]
     return sum(count for count, _ in parts), sum(amount for _, amount in parts)
 
 
-def _frames(topic: ValidatedTopic, messages: Iterable[Message]) -> Iterator[pl.DataFrame]:
-    return (topic.decode(batch).frame for batch in message_batches(messages, *BATCH_LIMITS))
+def _decoded(topic: ValidatedTopic, messages: Iterable[Message]) -> Iterator[DecodedBatch]:
+    return map(topic.decode, message_batches(messages, *BATCH_LIMITS))

@@ -6,23 +6,28 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
+from functools import reduce
 from itertools import chain
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from headrace.catalog.quarantine import class_of, since_of
 from headrace.config.documents import read_text
 from headrace.contracts.display import RecordDisplay
+from headrace.contracts.stream import Stream
 from headrace.core.clock import show_time
 from headrace.core.errors import ConfigError, Refused
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
+from headrace.ops.quarantine.documents import DocumentDisplay, document_of, framings_of, place_of
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
-from headrace.ops.quarantine.repair import FieldChanges, Repair, Unrepairable
+from headrace.ops.quarantine.repair import RECORD_TYPE, FieldChanges, Repair, Unrepairable
 from headrace.ops.quarantine.selection import RecordSelector, Selection
 from headrace.schemas.decoder import DecodedBatch
-from headrace.schemas.model.json_data import parse_object, too_deep
+from headrace.schemas.envelope import Framing
+from headrace.schemas.model.json_data import to_json, too_deep
 from headrace.schemas.model.types import MAX_DEPTH, FieldError
 from headrace.schemas.model.violations import MASK
 
@@ -56,24 +61,16 @@ def export_records(selector: RecordSelector, path: Path) -> int:
         path.touch(0o600, exist_ok=False)
     except OSError as error:
         raise ConfigError(f"cannot make {path}: {error.strerror}; name a new file") from None
-    quarantine, display, written = selector.quarantine, selector.display, set[str]()
+    display, written = selector.display, set[str]()
+    about: dict[str, Any] = {"version": _EXPORT_VERSION} | ({"revealed": True} if display.revealed else {})
     with path.open("w", encoding="utf-8") as file:
         for records in selector.selected():
-            quarantine.load_referenced(records)
-            keys = selector.keys.shown([one.key for one in records], [one.headers for one in records])
-            for record, key, value in zip(
-                records, keys, shown_values(quarantine, records, display), strict=True
-            ):
+            for record, shown in zip(records, _shown(selector, records), strict=True):
                 if record.id in written:
                     continue
                 written.add(record.id)
-                line: dict[str, Any] = {
-                    "version": _EXPORT_VERSION,
-                    "id": record.id,
-                    "key": key,
-                    "value": value,
-                }
-                if value is None:
+                line = about | {"id": record.id} | shown
+                if shown["value"] is None:
                     line["payload"] = display.payload(record.value)
                 line["violations"] = (record.original or record).shown_violations(display.personal)
                 print(json.dumps(line, ensure_ascii=False), file=file)
@@ -82,31 +79,63 @@ def export_records(selector: RecordSelector, path: Path) -> int:
 
 def shown_values(quarantine: Quarantine, records: QuarantinedBatch, display: RecordDisplay) -> list[Any]:
     """None for a record that does not decode. A JSON value of the wrong type is shown as it came."""
-    shown: dict[int, Any] = {}
+    return [one["value"] for one in _typed_values(quarantine, records, display)]
+
+
+def _shown(selector: RecordSelector, records: QuarantinedBatch) -> list[dict[str, Any]]:
+    selector.quarantine.load_referenced(records)
+    keys = selector.keys.shown([one.key for one in records], [one.headers for one in records])
+    values = _typed_values(selector.quarantine, records, selector.display)
+    return [{"key": key} | one for key, one in zip(keys, values, strict=True)]
+
+
+def _typed_values(
+    quarantine: Quarantine, records: QuarantinedBatch, display: RecordDisplay
+) -> list[dict[str, Any]]:
+    """Each record's `value`; and its `type`, if there are several or it is of one that is not listed."""
+    values, types = dict[int, Any](), dict[int, str | None]()
+    if any(one.members for one in quarantine.current.versions):
+        types = dict.fromkeys(range(len(records)))
     for version in quarantine.versions:
-        rows = display.rows_by_position(decoded := version.decode(records))
-        for at in rows.keys() & decoded.violations.keys():
-            for violation in decoded.violations[at]:
-                with suppress(FieldError, KeyError, TypeError):
-                    _put_back(rows[at], parse_object(records[at].value or b""), violation.field, display)
-        shown |= rows
-    return [shown.get(at) for at in range(len(records))]
+        types |= display.types(decoded := version.decode(records))
+        for own, part in zip(version.stream.types, decoded.types, strict=True):
+            values |= (_documents if own.schema.format.is_json else _rows)(own, records, part, display)
+    return [
+        ({"type": types[at]} if at in types else {}) | {"value": values.get(at)} for at in range(len(records))
+    ]
 
 
-def _put_back(row: Any, document: Any, path: str, display: RecordDisplay) -> None:
+def _documents(
+    own: Stream, records: QuarantinedBatch, decoded: DecodedBatch, display: RecordDisplay
+) -> dict[int, Any]:
+    shown, framings = DocumentDisplay(own.schema, display).shown, framings_of(own, records)
+    documents = {at: document_of(records[at].value, framings.get(at)) for at in decoded.rows.tolist()}
+    return {at: shown(own.schema.root, document) for at, document in documents.items()}
+
+
+def _rows(
+    own: Stream, records: QuarantinedBatch, decoded: DecodedBatch, display: RecordDisplay
+) -> dict[int, Any]:
     """Replaces the null that a JSON value of the wrong type decodes to."""
-    *outer, name = path.split(".")
-    for step in outer:
-        row, document = row[step], document[step]
-    if (value := document[name]) is not None:
-        # A value of the wrong type may belong to another field, which may be personal.
-        row[name] = MASK if display.personal else value if isinstance(value, str | int) else str(value)
+    rows = display.rows_by_position(decoded)
+    for at in rows.keys() & decoded.violations.keys():
+        for path in (violation.field for violation in decoded.violations[at]):
+            with suppress(FieldError, KeyError, TypeError):
+                place, (*outer, name) = (
+                    place_of(own.schema, document_of(records[at].value, None), path),
+                    path.split("."),
+                )
+                if place and (value := place[0][place[1]]) is not None:
+                    # A value of the wrong type may belong to another field, which may be personal.
+                    shown = (
+                        MASK if display.personal else value if isinstance(value, str | int) else str(value)
+                    )
+                    reduce(getitem, outer, rows[at])[name] = shown
+    return rows
 
 
 def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str, Any]:
-    quarantine, display = selector.quarantine, selector.display
-    quarantine.load_referenced([record])
-    (value,) = shown_values(quarantine, [record], display)
+    display, (shown,) = selector.display, _shown(selector, [record])
     return {
         "id": record.id,
         "open": bool(record.cell),
@@ -117,10 +146,10 @@ def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str,
         "arrived": show_time(record.arrived),
         "quarantined": show_time(since_of(record.cell) or int(record.named[h.QUARANTINED])),
         "violations": record.shown_violations(display.personal),
-        "key": selector.keys.shown([record.key], [record.headers])[0],
+        "key": shown.pop("key"),
         "headers": display.headers(record.headers),
-        "value": value,
-        "payload": display.payload(record.value) if value is None else None,
+        **shown,
+        "payload": display.payload(record.value) if shown["value"] is None else None,
         "note": None if record.loaded else _GONE,
     }
 
@@ -130,7 +159,7 @@ class EditedFile(Repair):
 
     def __init__(self, path: Path, selector: RecordSelector) -> None:
         self._quarantine = selector.quarantine
-        #: By id: the file and line, and the edited value.
+        #: By id: the file and line, and the edited record.
         self._edits: dict[str, tuple[str, Any]] = {}
         for place, line in _json_values(path):
             if not isinstance(line, dict) or not isinstance(line.get("id"), str) or "value" not in line:
@@ -140,7 +169,7 @@ class EditedFile(Repair):
             require_version(line.get("version", _EXPORT_VERSION), _EXPORT_VERSION, place)
             if line["id"] in self._edits:
                 raise ConfigError(f"{place}: this record is also at {self._edits[line['id']][0]}; keep one")
-            self._edits[line["id"]] = place, line["value"]
+            self._edits[line["id"]] = place, line
         self._unmatched, self.recorded = set(self._edits), {"file": len(self._edits)}
 
     def covers(self, record: QuarantinedRecord) -> bool:
@@ -151,23 +180,46 @@ class EditedFile(Repair):
         return len(self._unmatched)
 
     def changes(self, records: QuarantinedBatch, decoded: DecodedBatch) -> list[FieldChanges | Unrepairable]:
+        stream = self._quarantine.stream
         displays = (RecordDisplay(self._quarantine.current, revealed) for revealed in (False, True))
         # Through JSON text, so that numbers compare with the file's.
-        texts = (json.dumps(shown_values(self._quarantine, records, one)) for one in displays)
-        return list(map(self._changes_of, records, *map(_DECODER.decode, texts)))
+        texts = (json.dumps(_typed_values(self._quarantine, records, one)) for one in displays)
+        framings = map(framings_of(stream, records).get, range(len(records)))
+        return list(map(self._changes_of, records, framings, *map(_DECODER.decode, texts)))
 
-    def _changes_of(self, record: QuarantinedRecord, masked: Any, plain: Any) -> FieldChanges:
-        place, edited = self._edits[record.id]
+    def _changes_of(
+        self, record: QuarantinedRecord, framing: Framing | None, masked: Any, plain: Any
+    ) -> FieldChanges:
+        place, line = self._edits[record.id]
+        edited, exported = line["value"], plain if line.get("revealed") else masked
         try:
-            if edited != masked and not isinstance(edited, dict):
+            if edited != masked["value"] and not isinstance(edited, dict):
                 raise ValueError("the value must be an object")
-            changes = dict(_differences("", edited, masked, plain))
+            if plain["value"] is None or not self._quarantine.stream.schema.format.is_json:
+                changes = dict(_differences("", edited, masked["value"], plain["value"]))
+            elif _same(edited, exported["value"]):
+                changes = {}
+            else:
+                changes = {"": _unmasked("", edited, exported["value"], document_of(record.value, framing))}
             json.dumps(changes, ensure_ascii=False, default=str).encode()
-            return changes
+            return changes | self._type_of(line.get("type", exported.get("type")), exported, bool(changes))
         except UnicodeEncodeError:
             raise ConfigError(f"{place}: a \\u escape is only half of a character") from None
         except ValueError as error:
             raise ConfigError(f"{place}: {error}") from None
+
+    def _type_of(self, named: Any, exported: Any, edited: bool) -> dict[str, str]:
+        names, changed = (
+            [one.type_name for one in self._quarantine.stream.types],
+            named != exported.get("type"),
+        )
+        if changed and exported["value"] is not None:
+            raise ValueError("only a record that does not decode can be given another type")
+        if exported["value"] is not None or not (changed or (edited and "type" in exported)):
+            return {}
+        if named not in names:
+            raise ValueError(f"the type must be one of {', '.join(names)}")
+        return {RECORD_TYPE: named}
 
 
 def _json_values(path: Path) -> Iterator[tuple[str, Any]]:
@@ -212,15 +264,26 @@ def _differences(path: str, edited: Any, masked: Any, plain: Any) -> Iterator[tu
 
 
 def _unmasked(path: str, edited: Any, masked: Any, plain: Any) -> Any:
-    """Puts the real values back for the masks. One that has moved is refused: it may be another item's."""
+    """Puts back the real values of all that was not edited, and the keys that were not shown.
+
+    A mask that has moved is refused: it may be another item's.
+    """
     if _same(edited, masked):
         return plain
-    if f'"{MASK}"' not in json.dumps(edited, default=str):
-        return edited
     if isinstance(edited, dict) and isinstance(masked, dict):
-        return {key: _unmasked(path, one, masked.get(key), plain.get(key)) for key, one in edited.items()}
-    if isinstance(edited, list) and isinstance(masked, list) and len(edited) == len(masked):
+        hidden = {key: one for key, one in plain.items() if key not in masked}
+        own = {
+            key: _unmasked(path or key, one, masked.get(key), plain.get(key)) for key, one in edited.items()
+        }
+        return own | hidden | own
+    lists = isinstance(edited, list) and isinstance(masked, list)
+    originals = dict(zip(map(to_json, masked), plain, strict=True)) if lists else {}
+    if lists and len(edited) == len(masked):
         items = list(zip(edited, masked, plain, strict=True))
-        if all(new == old or new not in masked for new, old, _ in items):
+        if all(_same(new, old) or to_json(new) not in originals for new, old, _ in items):
             return [_unmasked(path, *item) for item in items]
-    raise ValueError(f"a masked value in {path} was moved or copied; put it back, or export with --reveal")
+    if f'"{MASK}"' in json.dumps(edited, default=str):
+        raise ValueError(
+            f"a masked value in {path} was moved or copied; put it back, or export with --reveal"
+        )
+    return [originals.get(to_json(one), one) for one in edited] if lists else edited

@@ -14,6 +14,7 @@ from headrace.catalog.catalog import allow_stale_reads
 from headrace.catalog.inbox import INBOX_ORIGIN
 from headrace.catalog.inferred_home import home_of
 from headrace.catalog.quarantine import Superseded
+from headrace.catalog.validated import decode_present
 from headrace.config.units import milliseconds
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
@@ -149,13 +150,13 @@ class LaterVersions:
         self, version: Quarantine, spans: Mapping[Partition, range], *, raw: bool
     ) -> Iterator[tuple[bytes, _RowVersion]]:
         """The versions of the replay's rows."""
-        validated = version.stream.decoder(version.manifest.schema_id, version.registry.schema, raw=False)
+        validated = version.stream.decoder(version.manifest.ids, version.registry.schema, raw=False)
         for messages in message_batches(self._cluster.read(spans)):
             values, headers = list(map(Message.value, messages)), h.read_headers(messages)[0]
             if raw:
                 decoded = version.decode_raw(values, headers)
             else:
-                decoded = validated.decode([value or b"" for value in values], headers)
+                decoded = decode_present(validated, values, headers)
             rows = _row_keys(version, decoded, list(map(Message.key, messages)))
             if wanted := [(at, row) for at, row in enumerate(rows) if row and row in self._rows]:
                 prints = decoded.fingerprints(self._stream.pipeline.dedupe.ignore).tolist()

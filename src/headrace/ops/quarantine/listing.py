@@ -189,8 +189,11 @@ class ContractOutline(msgspec.Struct):
             same_source = saved.version == release and pipeline_file in saved.files
             if same_source and saved.files == _digests(workspace.root, saved.files):
                 return saved
-        pipelines = [one.pipeline for one in quarantine.current.versions]
-        names = [file for one in pipelines for file in (one.contract, one.schema_file)]
+        names = [
+            file
+            for one in quarantine.current.versions
+            for file in (one.pipeline.contract, *one.pipeline.schema_files, *one.schema.imports)
+        ]
         # The contracts are read again after the digests, so that an edit in between invalidates the cache.
         files = _digests(workspace.root, [pipeline_file, *names])
         contracts = [one.contract for one in reversed(workspace.stream(quarantine.name).versions)]

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 #: How far a worker's clock may be ahead of the brokers'.
 _SKEW_MS = 86_400_000
 #: The `headrace.` headers that a producer may set.
-_PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.VERSION, h.UNKNOWN_FIELDS)
+_PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.VERSION, h.TYPE, h.UNKNOWN_FIELDS)
 
 _Values = Sequence[bytes | None]
 _cached_chunk = lru_cache(maxsize=128)(unpack_chunk)
@@ -136,10 +136,9 @@ class Quarantine:
         return self.decode_raw([one.value for one in records], [one.headers for one in records])
 
     def decode_raw(self, values: _Values, headers: Sequence[h.Headers | None]) -> DecodedBatch:
-        own, present = self.own_positions(values, headers), [value or b"" for value in values]
-        if len(own) == len(values):
-            return self._decoder.decode(present, headers)
-        return self._decoder.decode_among(present, headers, own)
+        from headrace.catalog.validated import decode_present
+
+        return decode_present(self._decoder, values, headers, self.own_positions(values, headers))
 
     def own_positions(self, values: _Values, headers: Sequence[h.Headers | None]) -> Sequence[int]:
         """Which raw records are of this major version. One of an unclear or retired version is of none."""
@@ -150,7 +149,7 @@ class Quarantine:
 
     @cached_property
     def _decoder(self) -> Decoder:
-        return self.stream.decoder(self.manifest.schema_id, self.registry.schema)
+        return self.stream.decoder(self.manifest.ids, self.registry.schema)
 
     @cached_property
     def _detector(self) -> MajorVersionDetector:

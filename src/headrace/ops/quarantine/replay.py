@@ -28,7 +28,8 @@ from headrace.ops.quarantine.export import shown_values
 from headrace.ops.quarantine.later_versions import LaterVersions
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, batched, parse_violations
-from headrace.ops.quarantine.repair import RecordRewriter, Repair
+from headrace.ops.quarantine.repair import Repair
+from headrace.ops.quarantine.rewriter import RecordRewriter
 from headrace.ops.quarantine.selection import RecordSelector
 from headrace.ops.quarantine.spool import PendingReplay, ReplaySpool
 from headrace.pipelines.gate.offline import dry_run_gate
@@ -167,7 +168,7 @@ class _ReplayBuilder:
         ]
         self._later_versions.add(records, replays)
         self._notes["repaired_before"] += sum(one.original is not None for one in records)
-        if stream.contract.primary_key:
+        if stream.has_primary_key:
             window_start = now_ms() - milliseconds(stream.pipeline.dedupe.window)
             self._notes["older_than_window"] += sum(one.command.arrived < window_start for one in replays)
         self._spool.add(replays)

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from itertools import compress, product
+from functools import cache
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -17,12 +18,14 @@ from headrace.contracts.display import RecordDisplay
 from headrace.contracts.expressions import FieldResolver, compiling
 from headrace.contracts.home_key import key_of
 from headrace.contracts.sql.compiler import compile_condition
+from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
 from headrace.ops.keys import KeyDisplay
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord, batched
+from headrace.schemas.decoder import DecodedBatch
 
 _unpack = msgspec.msgpack.Decoder(QuarantinedRecord).decode
 
@@ -41,6 +44,7 @@ class Selection:
     until: int | None = None
     where: str | None = None
     keys: Sequence[str] = ()
+    type: str | None = None
 
     def recorded(self) -> dict[str, Any]:
         """For the audit topic. A condition or a key may spell out a record's values, so neither is kept."""
@@ -48,7 +52,7 @@ class Selection:
         return {name: value for name, value in given.items() if value}
 
     def matches_headers(self, record: QuarantinedRecord) -> bool:
-        """Tests every criterion but `where` and `keys`, which need the value."""
+        """Tests every criterion but `where`, `keys` and `type`, which need the value."""
         return (
             (not self.ids or record.id in self.ids)
             and (self.producer is None or self.producer == label_of(record.named.get(h.PRODUCER)))
@@ -76,9 +80,15 @@ class RecordSelector:
         self.keys = KeyDisplay(self.display, quarantine.cluster.env.registry, quarantine.manifest.topics.raw)
         #: The offsets that the last search covered.
         self.spans: Mapping[Partition, range] = {}
+        #: The record types that it can select, in the quarantine's major version.
+        self.types = self._types_of(quarantine.stream)
+        if not any(map(self._types_of, quarantine.current.versions)):
+            names = ", ".join(one.type_name for one in quarantine.current.types)
+            raise ConfigError(f"{quarantine.name} has no record type {selection.type}, only {names}")
         self._condition = None if selection.where is None else self._compile(selection.where)
         self._keys = {key.encode(errors="surrogateescape") for key in selection.keys}
-        self._key_paths = self._searchable_keys() if self._keys else []
+        if self._keys:
+            self._require_searchable_keys()
 
     def selected(self, *, include_closed: bool = False) -> Iterator[QuarantinedBatch]:
         """The open records, each with the value that it first arrived with, even after a failed repair.
@@ -86,7 +96,7 @@ class RecordSelector:
         With `include_closed`, every attempt as it is stored. What is quarantined meanwhile is not selected.
         """
         for records in self._by_headers(include_closed):
-            if records and (self._keys or self._condition is not None):
+            if records and (self._keys or self._condition is not None or self.selection.type is not None):
                 records = self._by_value(records)
             if records:
                 yield records
@@ -110,34 +120,52 @@ class RecordSelector:
 
     def _by_value(self, records: QuarantinedBatch) -> QuarantinedBatch:
         self.quarantine.load_referenced(records)
-        decoded, found = self.quarantine.decode(records), set(range(len(records)))
+        decoded, found = cache(lambda version: version.decode(records)), set(range(len(records)))
+
+        def parts() -> Iterator[tuple[Stream, DecodedBatch]]:
+            for version in self.quarantine.versions:
+                pairs = zip(version.stream.types, decoded(version).types, strict=True)
+                yield from (pair for pair in pairs if self.selection.type in (None, pair[0].type_name))
+
+        read = decoded(self.quarantine)
+        if self.selection.type is not None:
+            found = {at for _, part in parts() for at in (*part.rows.tolist(), *part.violations)}
+            read = next((part for part in read.types if part.name == self.selection.type), read)
         if self._condition is not None:
-            found = set(compress(decoded.rows.tolist(), decoded.frame.with_columns(self._condition)["#"]))
+            found &= set(compress(read.rows.tolist(), read.frame.with_columns(self._condition)["#"]))
         if self._keys:
             keyed = self.keys.matching(self._keys, [r.key for r in records], [r.headers for r in records])
-            for version, paths in product(self.quarantine.versions, self._key_paths):
-                own = decoded if version is self.quarantine else version.decode(records)
-                matches = (key in self._keys for key in key_of(own.frame, paths))
-                keyed.update(compress(own.rows.tolist(), matches))
+            for own, part in parts():
+                for paths in self._key_paths(own):
+                    matches = (key in self._keys for key in key_of(part.frame, paths))
+                    keyed.update(compress(part.rows.tolist(), matches))
             found &= keyed
         return [records[at] for at in sorted(found)]
 
     def _compile(self, sql: str) -> pl.Expr:
-        fields = FieldResolver(self.quarantine.stream, self.display.personal)
+        """With several types and no `type`, a field that a record's own type lacks is null."""
+        stream = self.types[0] if len(self.types) == 1 else self.quarantine.stream
+        fields = FieldResolver(stream, self.display.personal)
         with compiling("--where"):
             condition = compile_condition(sql, fields.resolve).fill_null(False).alias("#")
-            self.quarantine.stream.schema.empty_frame.select(condition)
+            stream.schema.empty_frame.select(condition)
         return condition
 
-    def _searchable_keys(self) -> list[tuple[str, ...]]:
+    def _types_of(self, version: Stream) -> list[Stream]:
+        return [own for own in version.types if self.selection.type in (None, own.type_name)]
+
+    def _key_paths(self, own: Stream) -> list[tuple[str, ...]]:
         """The fields of the home key and of the primary key."""
-        home, primary = self.quarantine.manifest.keys.partitioned, self.quarantine.stream.contract.primary_key
-        paths, personal = [key for key in (home, primary) if key], self.display.personal
-        if personal and (not paths or not personal.isdisjoint(home + primary)):
+        keys = self.quarantine.manifest.keys.partitioned, own.contract.primary_key
+        return [key for key in keys if key and own.schema.paths.issuperset(key)]
+
+    def _require_searchable_keys(self) -> None:
+        types = [own for version in self.quarantine.current.versions for own in self._types_of(version)]
+        paths = {path for own in types for key in self._key_paths(own) for path in key}
+        if self.display.personal and (not paths or paths & self.display.personal):
             raise ConfigError(
                 "this stream's keys may hold personal data; add --reveal and --reason to search them"
             )
-        return paths
 
 
 class FrozenSelector(RecordSelector):

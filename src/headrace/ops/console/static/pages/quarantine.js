@@ -12,8 +12,8 @@ const choiceOf = ({ rule, field, producer, contract }) => ({ rule, field, produc
 
 export async function quarantine(wanted) {
   const all = await get("overview"), name = currentStream("quarantine", wanted, all), status = all.streams[name];
-  const { open, missing, groups, plans, versions } = await get(`streams/${name}/quarantine`);
-  const plan = (action, select) => () => openPlan({ name, versions, action, select });
+  const { open, missing, groups, plans, versions, types } = await get(`streams/${name}/quarantine`);
+  const plan = (action, select) => () => openPlan({ name, versions, types, action, select });
   const shown = groups.slice(0, MOST_GROUPS);
   return [
     heading(`Quarantine of ${name}`, isOperator() ? "Every replay starts with a dry run." : "Replaying and discarding take the operators' link.",

@@ -25,6 +25,7 @@ export async function stream(wanted) {
       ["Contract", [contract.label, contract.mode === "observe" && [" ", badge("warning", "observing")]]],
       ["Owner", [contract.owner ?? muted("none named"), contract.team && muted(` · ${contract.team}`)]],
       ["Topic", code(status.topic)],
+      ["Format", contract.format ?? "JSON, by the contract alone"],
       ["Workers", count(status.workers)],
       ["Last accepted", status.newest.accepted ? when(status.newest.accepted) : muted("nothing yet")],
       status.previous && ["Previous version", `${status.previous.version}, until ${status.previous.retires}`],

@@ -22,13 +22,17 @@ const fieldRow = (field) => [
   field.rules.map(rule),
 ];
 
+function fieldTable({ fields, rules }) {
+  const whole = rules.length ? [[muted("The whole record"), null, rules.map(rule)]] : [];
+  return table(["Field", "Meaning", "Rules"], [...fields.map(fieldRow), ...whole]);
+}
+
 export function contractCard(title, contract) {
   const { usage, limitations } = contract.about;
-  const whole = contract.rules.length ? [[muted("The whole record"), null, contract.rules.map(rule)]] : [];
   return card(title, [
     [usage && `Usage: ${usage}`, limitations && `Limitations: ${limitations}`, ...contract.unenforced]
       .map((text) => text && h("p.pad.muted", text)),
-    table(["Field", "Meaning", "Rules"], [...contract.fields.map(fieldRow), ...whole]),
+    contract.types.length ? contract.types.map((type) => [h("h3.pad", type.name), fieldTable(type)]) : fieldTable(contract),
   ], tag(contract.label));
 }
 

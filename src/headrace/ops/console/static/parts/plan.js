@@ -10,8 +10,8 @@ import { dryRun, outcome } from "./outcome.js";
 const VERBS = { replay: "Replay", discard: "Discard" };
 const SQL = { spellcheck: "false", autocapitalize: "off", autocomplete: "off" };
 
-export function openPlan({ name, versions, action, select }) {
-  const result = h("div.stack", { "aria-live": "polite" }), controls = h("fieldset", draftFields(action, select, versions));
+export function openPlan({ name, versions, types, action, select }) {
+  const result = h("div.stack", { "aria-live": "polite" }), controls = h("fieldset", draftFields(action, select, versions, types));
   let edits = 0;
   const follow = async (plan, wanted = () => true) => {
     while (dialog.open && wanted() && ["trying", "running"].includes(plan.state)) {
@@ -31,10 +31,10 @@ export function openPlan({ name, versions, action, select }) {
     dialog.querySelector("button").focus();
     refresh();
   };
-  const tryOut = async ({ where, set = "", version }) => {
+  const tryOut = async ({ where, set = "", version, type }) => {
     const mine = edits, draft = {
       action,
-      select: { ...select, where: where.trim() || null },
+      select: { ...select, where: where.trim() || null, type: type || null },
       set: set.split("\n").filter((line) => line.trim()),
       version: version ? Number(version) : null,
     };
@@ -48,11 +48,13 @@ export function openPlan({ name, versions, action, select }) {
   const dialog = openDialog(`${VERBS[action]} records of ${name}`, form(tryOut, controls), result);
 }
 
-function draftFields(action, select, versions) {
+function draftFields(action, select, versions, types) {
   const chosen = Object.entries(select).filter(([, value]) => value).map(([key, value]) => tag(`${key}: ${value}`));
   const example = select.field ? `${select.field}=…` : "currency=upper(currency)";
   return [
     h("div.tags", chosen.length ? chosen : tag("every open record")),
+    types.length > 0 && field("Record type", "Optional: only records of this type.",
+      h("select", { name: "type" }, ["", ...types].map((type) => h("option", { value: type }, type || "Any")))),
     field("Only where", "Optional: a SQL condition, as for --where.", h("input.sql", { ...SQL, name: "where", autofocus: action === "discard" })),
     action === "replay" && field("Repair", "Optional: one FIELD=EXPRESSION a line, in SQL, as for --set.",
       h("textarea.sql", { ...SQL, name: "set", rows: 2, placeholder: example, autofocus: true })),

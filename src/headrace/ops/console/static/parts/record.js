@@ -37,6 +37,7 @@ function record({ value, original, violations, payload, note, headers, ...about 
     facts([
       ["Arrived", moment(about.arrived)],
       ["Contract", about.contract],
+      about.type != null && ["Type", code(about.type)],
       ["Replays", String(about.attempts)],
       ["Source", code(about.source)],
       ["Key", about.key == null ? muted("none") : code(about.key)],

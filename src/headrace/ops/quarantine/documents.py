@@ -1,0 +1,89 @@
+"""Records that are JSON, as their producer wrote them: shown with personal values masked, and edited."""
+
+from decimal import Decimal
+from functools import cache
+from typing import Any
+
+from headrace.contracts.display import RecordDisplay
+from headrace.contracts.stream import Stream
+from headrace.ops.quarantine.record import QuarantinedBatch
+from headrace.schemas.envelope import Framing, group_by_framing
+from headrace.schemas.format import JsonOptions, RecordSchema
+from headrace.schemas.model.json_data import looks_personal, parse_object
+from headrace.schemas.model.types import Type, unrolled
+from headrace.schemas.model.violations import MASK
+
+_CONTAINERS = {dict: ("record", "map"), list: ("array",)}
+
+
+def framings_of(stream: Stream, records: QuarantinedBatch) -> dict[int, Framing]:
+    """By position. Plain JSON has none, and a record of an unframed stream one that starts at 0."""
+    values, headers = [one.value or b"" for one in records], [one.headers for one in records]
+    groups = group_by_framing(values, headers, 0 if stream.is_unframed else None)
+    framed = () if stream.pipeline.input == "json" else groups.framed
+    return {at: framing for framing, positions in framed for at in positions.tolist()}
+
+
+def document_of(value: bytes | None, framing: Framing | None) -> dict[str, Any]:
+    return parse_object((value or b"")[framing.start if framing else 0 :])
+
+
+def place_of(schema: RecordSchema, document: Any, path: str) -> tuple[dict[str, Any], str, bool] | None:
+    """The object that holds a field, its key there, and whether that takes null. None with no such object."""
+    node, place = schema.root, None
+    for name in path.split("."):
+        field = next((one for one in node.present.fields if one.name == name), None)
+        if not (field and isinstance(document, dict)):
+            return None
+        keys, takes_null = schema.format.json_keys(field)
+        key = next((one for one in keys if one in document), keys[0])
+        node, place, document = field.type, (document, key, takes_null), document.get(key)
+    return place
+
+
+class DocumentDisplay:
+    """Masks what a row would, and each undeclared value. Such a key that may be personal is left out."""
+
+    def __init__(self, schema: RecordSchema, display: RecordDisplay) -> None:
+        self._format, self._personal, self._revealed = schema.format, display.personal, display.revealed
+        self._converter = cache(lambda node: schema.format.json_converter(node, JsonOptions()))
+
+    def shown(self, node: Type, value: Any) -> Any:
+        if value is None or self._revealed:
+            return _printable(value)
+        branch = next((one for one in node.branches if self._fits(unrolled(one), value)), None)
+        if not branch:  # It may have slipped from a personal field.
+            return MASK if self._personal else _printable(value)
+        if any(
+            one in (node.path, branch.path) or one.startswith(branch.path + "{") for one in self._personal
+        ):
+            return MASK
+        match (branch := unrolled(branch)).kind:
+            case "record":
+                types = {self._format.json_keys(one)[0][0]: one.type for one in branch.fields}
+                hides_keys = bool(types) and all(one.path in self._personal for one in types.values())
+                return {
+                    key: self.shown(types[key], one) if key in types else MASK
+                    for key, one in value.items()
+                    if key in types or not (hides_keys or looks_personal(key))
+                }
+            case "map":
+                return {key: self.shown(branch.inner, one) for key, one in value.items()}
+            case "array":
+                return [self.shown(branch.inner, one) for one in value]
+        return _printable(value)
+
+    def _fits(self, node: Type, value: Any) -> bool:
+        if type(value) in _CONTAINERS:
+            return node.kind in _CONTAINERS[type(value)]
+        is_text = node.kind in ("string", "enum") or node.logical not in ("", "decimal")
+        return is_text == isinstance(value, str) and self._converter(node)(value)[1]
+
+
+def _printable(value: Any) -> Any:
+    """A number that a float would change becomes text."""
+    if isinstance(value, dict):
+        return {key: _printable(one) for key, one in value.items()}
+    if isinstance(value, Decimal):
+        return float(value) if Decimal(repr(float(value))) == value else str(value)
+    return list(map(_printable, value)) if isinstance(value, list) else value
