@@ -22,9 +22,18 @@ _LINES_A_WRITE = 50
 @click.argument("file", type=options.EXISTING_FILE)
 @options.file_options
 @click.option("--producer", default="headrace-publish", metavar="NAME", help="The name to count them under.")
+@click.option(
+    "--type", metavar="NAME", help="Their record type. Without it, each is of the one that it fits."
+)
 @version_option
 def publish(
-    call: Invocation, name: str, file: Path, producer: str, version: int | None, **given: Any
+    call: Invocation,
+    name: str,
+    file: Path,
+    producer: str,
+    type: str | None,
+    version: int | None,
+    **given: Any,
 ) -> None:
     """Send a CSV, JSON or JSON Lines file to a stream's raw topic."""
     from rich.console import Console
@@ -43,6 +52,7 @@ def publish(
             file,
             FileOptions(**given),
             producer=producer,
+            type=type,
             progress=lambda done: bar.update(task, completed=done),
             notice=lambda message: console.print(printable(message), soft_wrap=True),
         )
