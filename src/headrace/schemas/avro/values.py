@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import fastavro
+from fastavro import _read_py
 from fastavro.read import LOGICAL_READERS
 
 from headrace.schemas.model.types import Type
@@ -24,7 +25,14 @@ LOGICAL_READERS.update({f"{kind}-{_CONVERTED}": _convert for kind in ("record", 
 def value_reader(writer: Type) -> Callable[[bytes], Any]:
     """A function from an unframed record that is known to be valid."""
     schema = fastavro.parse_schema(_schema(writer))
-    return lambda data: fastavro.schemaless_reader(io.BytesIO(data), schema, None)
+
+    def read(data: bytes) -> Any:
+        try:
+            return fastavro.schemaless_reader(io.BytesIO(data), schema, None)
+        except RecursionError:  # Its compiled reader stops at 67 levels of a recursive record.
+            return _read_py.schemaless_reader(io.BytesIO(data), schema, None)
+
+    return read
 
 
 def _schema(node: Type) -> Any:
