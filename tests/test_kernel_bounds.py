@@ -8,6 +8,9 @@ import pytest
 KERNEL_TESTS = (
     "schemas/avro",
     "schemas/json/test_agreement.py",
+    "schemas/protobuf/test_agreement.py",
+    "schemas/protobuf/test_codec.py",
+    "schemas/protobuf/test_from_json.py",
     "kafka/test_header_table.py",
     "pipelines/state",
     "pipelines/gate/stages/test_transitions.py",

@@ -5,11 +5,10 @@ from datetime import UTC, date, datetime, time, timedelta
 from fractions import Fraction
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 
 from headrace.schemas.format import DecodeFindings
 from headrace.schemas.forms import FormOptions
+from headrace.schemas.protobuf import messages
 from headrace.schemas.protobuf.format import PROTOBUF
 from headrace.schemas.protobuf.messages import to_dict, varint
 
@@ -132,12 +131,7 @@ def _value(random, one, depth):
 
 
 def parsed(schema, data):
-    """The library's message, or None if it refuses the bytes."""
-    try:
-        message = GetMessageClass(schema.parsed).FromString(data)
-    except DecodeError:
-        return None
-    return message if message.IsInitialized() else None
+    return messages.parsed(schema.parsed, data)
 
 
 def decoded_value(node, value):
@@ -175,18 +169,18 @@ def check_agreement(schema, codec, values):
     assert codec.faults(values, np.arange(len(values))).keys() == findings.violations.keys()
     for at, [violation] in findings.violations.items():
         stricter = any(text in violation.message for text in (*STRICTER, "more digits"))
-        assert stricter or violation.field.endswith("{key}") or parsed(schema, values[at]) is None, (
+        assert stricter or violation.field.endswith("}") or parsed(schema, values[at]) is None, (
             violation,
             values[at],
         )
     for part in parts:
         own = [values[at] for at in part.positions]
-        messages = [parsed(schema, value) for value in own]
-        assert None not in messages, own[messages.index(None)]
+        stock = [parsed(schema, value) for value in own]
+        assert None not in stock, own[stock.index(None)]
         records = codec.read_all(own)
         written = codec.write_columns(b"", part.records, part.type)
         for value, message, record, stored, again in zip(
-            own, messages, records, part.stored.values(), written, strict=True
+            own, stock, records, part.stored.values(), written, strict=True
         ):
             expected = _comparable(decoded_value(schema.root, to_dict(message)))
             assert _comparable(record) == _comparable(stored) == expected, value

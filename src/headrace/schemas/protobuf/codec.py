@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.core.kernels import Int64s, Table
 from headrace.schemas.avro.format import AVRO
+from headrace.schemas.avro.from_json import split
 from headrace.schemas.envelope import PackedValues, Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
 from headrace.schemas.forms import FormOptions, UnknownForms
@@ -18,8 +19,8 @@ from headrace.schemas.model.types import FieldError, Type, child_path, within
 from headrace.schemas.model.violations import violation_of
 from headrace.schemas.protobuf import to_rows as t
 from headrace.schemas.protobuf import wire as w
-from headrace.schemas.protobuf.messages import record_reader, varint
-from headrace.schemas.protobuf.rows import Transcoded, each_once, pieces, read_rows, write_rows
+from headrace.schemas.protobuf.messages import descriptor_of, parsed, record_reader, varint
+from headrace.schemas.protobuf.rows import KernelOutput, each_once, read_rows, write_rows
 from headrace.schemas.protobuf.steps import FieldTable
 from headrace.schemas.stored import StoredRecords
 
@@ -40,7 +41,7 @@ class ProtobufCodec(Codec):
     def decode(
         self, batch: Sequence[bytes], positions: Positions, findings: DecodeFindings
     ) -> list[DecodedGroup]:
-        rows, extras = read_rows(self._table, PackedValues.of(batch), positions, self._start)
+        rows, extras = self._read(batch, positions)
         faults, found = rows.results[1:, w.FAULT], DecodeFindings()
         for job, error in rows.errors().items():
             found.violations[job] = [
@@ -56,14 +57,14 @@ class ProtobufCodec(Codec):
         return [part._replace(positions=positions[part.positions]) for part in parts]
 
     def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
-        rows, _ = read_rows(self._table, PackedValues.of(batch), positions, self._start)
+        rows, _ = self._read(batch, positions)
         errors = rows.errors() | self._rows.faults(
             rows.packed(), np.flatnonzero(rows.results[1:, w.FAULT] == 0)
         )
         return {positions.item(job): error for job, error in sorted(errors.items())}
 
     def read_all(self, values: Sequence[bytes]) -> list[Any]:
-        rows, _ = read_rows(self._table, PackedValues.of(values), np.arange(len(values)), self._start)
+        rows, _ = self._read(values, np.arange(len(values)))
         return self._narrowing.read_all(_checked(rows).packed())
 
     def to_python(self, value: bytes) -> Any:
@@ -81,6 +82,17 @@ class ProtobufCodec(Codec):
             written[job] = prefix + varint(table.numbers[step] << 3 | w.NO_WIRE_TYPE)
         return written
 
+    def _read(self, batch: Sequence[bytes], positions: Positions) -> tuple[KernelOutput, Table]:
+        rows, extras = read_rows(self._table, PackedValues.of(batch), positions, self._start)
+        if self._table.has_extensions:
+            for result, at in zip(rows.results[1:], positions.tolist(), strict=True):
+                if (
+                    not result[w.FAULT]
+                    and parsed(descriptor_of(self._reader), batch[at][self._start :]) is None
+                ):
+                    result[w.FAULT] = w.BAD_EXTENSION
+        return rows, extras
+
     def _unknown(self, extras: Table, ends: Int64s, invalid: Collection[int]) -> tuple[Positions, list[Any]]:
         """The jobs with unknown fields, and their paths. A field with no name is `#` and its number."""
         listed, paths = extras[:, t.NUMBER] != t.DETAIL, self._table.paths
@@ -95,7 +107,7 @@ class ProtobufCodec(Codec):
             return tuple(sorted(set(found)))
 
         pairs = np.ascontiguousarray(extras[listed, : t.HASH])
-        return jobs, each_once(pieces(pairs, 16 * ends).take(jobs), named)
+        return jobs, each_once(split(pairs.view(np.uint8), 16 * ends).take(jobs), named)
 
     # Most codecs are used in only one way, so each of these is built at its first use.
 
@@ -144,8 +156,8 @@ def _counted(table: FieldTable, ignore: frozenset[str]) -> NDArray[np.bool_]:
     return np.array([not any(within(path, ignored) for ignored in ignore) for path in table.paths])
 
 
-def _checked(output: Transcoded) -> Transcoded:
-    for error in output.errors().values() if output.results[:, w.FAULT].any() else ():
+def _checked(output: KernelOutput) -> KernelOutput:
+    for error in output.errors().values():
         raise error
     return output
 

@@ -12,7 +12,7 @@ from headrace.schemas.protobuf.scalars import write_time
 @brief_kernel
 def from_rows(
     data: ReadOnlyBytes,
-    spans: Table,
+    offsets: Int64s,
     first: int,
     tables: w.Tables,
     out: Bytes,
@@ -21,18 +21,18 @@ def from_rows(
     stack: Table,
 ) -> int:
     """Returns the first job from `first` on for which there was no room."""
-    for job in range(first, len(spans)):
+    for job in range(first, len(offsets) - 1):
         to = results[job, w.END]
         if to + len(prefix) > len(out):
             return job
         for place in range(len(prefix)):
             out[to + place] = prefix[place]
-        end, step = _write(data, spans[job, 0], spans[job, 1], tables, stack, out, to + len(prefix))
+        end, step = _write(data, offsets[job], offsets[job + 1], tables, stack, out, to + len(prefix))
         if end == w.NO_ROOM:
             return job
         result = results[job + 1]
         result[w.END], result[w.FAULT], result[w.STEP] = max(to, end), min(end, 0), step
-    return len(spans)
+    return len(offsets) - 1
 
 
 @subroutine

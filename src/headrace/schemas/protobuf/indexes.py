@@ -5,14 +5,13 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 
 from headrace.core.kernels import ReadOnlyBytes, Table, kernel
 from headrace.schemas.envelope import Framing, PackedValues, Positions
 from headrace.schemas.format import RecordSchema, WriterGroup
 from headrace.schemas.model.violations import Violation
 from headrace.schemas.protobuf import wire as w
+from headrace.schemas.protobuf.messages import parsed
 from headrace.schemas.protobuf.rows import spans_of
 
 _NO_INDEXES = Violation(
@@ -22,6 +21,7 @@ _NO_INDEXES = Violation(
     "write the value with a Schema Registry serializer",
 )
 _NO_MEMBER = Violation("wrong_schema", "", "the record holds no member of its oneof that the schema has")
+_NO_MESSAGE = Violation("decode", "", "the record is not a valid message")
 
 
 def by_record(
@@ -54,20 +54,22 @@ def by_record(
 def _by_member(
     members: dict[int, RecordSchema], batch: PackedValues, positions: Positions, start: int
 ) -> Iterator[WriterGroup]:
-    """A serializer writes the member first. The library looks for it in any other record."""
+    """A serializer writes just one member. In any other record the library finds the one that counts."""
     found = spans_of(batch, positions, start)
-    _first_numbers(batch.data, found)
+    _only_fields(batch.data, found)
     for row in np.flatnonzero(~np.isin(found[:, 0], [number for number in members if number])).tolist():
         found[row, 0] = _member(members[0].parsed, batch[positions[row]][start:])
     for (number, _), own in _groups(found, positions):
-        yield WriterGroup(members.get(number, _NO_MEMBER) if number else _NO_MEMBER, start, own)
+        yield WriterGroup(
+            members[number] if number and number in members else _NO_MEMBER if number >= 0 else _NO_MESSAGE,
+            start,
+            own,
+        )
 
 
 def _member(wrapper: Any, data: bytes) -> int:
-    try:
-        return int(next((one.number for one, _ in GetMessageClass(wrapper).FromString(data).ListFields()), 0))
-    except DecodeError:
-        return 0
+    message = parsed(wrapper, data)
+    return -1 if message is None else int(next((one.number for one, _ in message.ListFields()), 0))
 
 
 def _groups(pairs: Table, positions: Positions) -> Iterator[tuple[list[int], Positions]]:
@@ -116,6 +118,9 @@ def _follow(data: ReadOnlyBytes, spans: Table, tree: Table) -> None:
 
 
 @kernel
-def _first_numbers(data: ReadOnlyBytes, spans: Table) -> None:
+def _only_fields(data: ReadOnlyBytes, spans: Table) -> None:
+    """Each span becomes the number of its field and 0, if it is just one sized field; or zeros."""
     for span in spans:
-        span[0], span[1] = w.read_tag(data, span[0], span[1])[0], 0
+        number, wire, at = w.read_tag(data, span[0], span[1])
+        whole = at >= 0 and wire == w.SIZED and w.read_value(data, at, span[1], wire)[1] == span[1]
+        span[0], span[1] = number * whole, 0

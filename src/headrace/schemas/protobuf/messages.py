@@ -7,6 +7,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from headrace.schemas.format import RecordSchema
@@ -25,6 +26,15 @@ _MESSAGES: dict[str, Callable[[Any], Any]] = {
 def descriptor_of(schema: RecordSchema) -> Any:
     """That of the message on the wire, which for a member of a union is its wrapper."""
     return schema.parsed.containing_type if schema.in_union else schema.parsed
+
+
+def parsed(descriptor: Any, data: bytes) -> Any:
+    """The message, or None if the library refuses it."""
+    try:
+        message = GetMessageClass(descriptor).FromString(data)
+    except DecodeError:
+        return None
+    return message if message.IsInitialized() else None
 
 
 def record_reader(schema: RecordSchema) -> Callable[[bytes], dict[str, Any]]:

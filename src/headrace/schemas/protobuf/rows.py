@@ -5,11 +5,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from headrace.core.kernels import Bytes, Int64s, Table
+from headrace.core.kernels import Bytes, Table
+from headrace.schemas.avro.from_json import listed, split
 from headrace.schemas.envelope import PackedValues, Positions
-from headrace.schemas.model.columns import BINARY, Array
+from headrace.schemas.model.columns import Array
 from headrace.schemas.model.types import FieldError
 from headrace.schemas.protobuf import to_rows as t
 from headrace.schemas.protobuf import wire as w
@@ -17,7 +17,7 @@ from headrace.schemas.protobuf.from_rows import from_rows
 from headrace.schemas.protobuf.steps import FieldTable
 
 
-class Transcoded(Sequence[bytes]):
+class KernelOutput(Sequence[bytes]):
     """A kernel's output for each *job*, which is the index of a record among those that it was given."""
 
     def __init__(self, table: FieldTable, data: Bytes, results: Table) -> None:
@@ -31,7 +31,7 @@ class Transcoded(Sequence[bytes]):
         return self.data[self.ends[job] : self.ends[job + 1]].tobytes()
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(list(pieces(self.data, self.ends).to_numpy(zero_copy_only=False).tolist()))
+        return iter(listed(split(self.data, self.ends)))
 
     def faults(self) -> Iterator[tuple[int, int, int]]:
         """The job, fault and step of each record that failed."""
@@ -39,6 +39,8 @@ class Transcoded(Sequence[bytes]):
         return zip(jobs.tolist(), *self.results[jobs + 1].T[[w.FAULT, w.STEP]].tolist(), strict=True)
 
     def errors(self) -> dict[int, FieldError]:
+        if not np.count_nonzero(self.results[:, w.FAULT]):
+            return {}
         error = cache(lambda fault, step: FieldError(self._table.paths[step], w.MESSAGES[fault]))
         return {job: error(fault, step) for job, fault, step in self.faults()}
 
@@ -50,36 +52,31 @@ class Transcoded(Sequence[bytes]):
 
 def read_rows(
     table: FieldTable, values: PackedValues, positions: Positions, start: int
-) -> tuple[Transcoded, Table]:
+) -> tuple[KernelOutput, Table]:
     """The rows, and their extras."""
     spans = spans_of(values, positions, start)
     sizes = spans[:, 1] - spans[:, 0]
     cells = np.empty(t.most_cells(int(sizes.max(initial=0))) + 3 * table.widest, np.int64)
     cells[: table.widest] = 0
     memory = cells, table.widest, np.empty(t.STACK_SHAPE, np.int64), np.empty(t.COUNTERS, np.int64)
-    out = np.empty(2 * sizes.sum() + 16 * len(spans) + 2**12, np.uint8)
-    extras, results = np.empty((4 * len(spans) + 64, 3), np.int64), np.zeros((len(spans) + 1, 4), np.int64)
+    out = np.empty(sizes.sum() * 5 // 4 + 16 * len(spans) + 2**12, np.uint8)
+    extras, results = np.empty((len(spans) + 64, 3), np.int64), np.zeros((len(spans) + 1, 4), np.int64)
     job = 0
     while (job := t.to_rows(values.data, spans, job, table.tables, out, results, extras, memory)) < len(
         spans
     ):
         out, extras = _doubled(out, results[job, w.END]), _doubled(extras, results[job, w.EXTRAS_END])
-    return Transcoded(table, out, results), extras[: results[-1, w.EXTRAS_END]]
+    return KernelOutput(table, out, results), extras[: results[-1, w.EXTRAS_END]]
 
 
-def write_rows(table: FieldTable, rows: Sequence[bytes], prefix: bytes) -> Transcoded:
-    values = PackedValues.of(rows)
-    spans, results = spans_of(values, np.arange(len(rows)), 0), np.zeros((len(rows) + 1, 4), np.int64)
+def write_rows(table: FieldTable, rows: Sequence[bytes], prefix: bytes) -> KernelOutput:
+    values, results = PackedValues(rows), np.zeros((len(rows) + 1, 4), np.int64)
+    data, offsets = values.data, values.offsets if len(rows) != 1 else np.array([0, len(rows[0])])
     given, job = (results, np.frombuffer(prefix, np.uint8), np.empty(t.STACK_SHAPE, np.int64)), 0
-    out = np.empty(2 * len(values.data) + len(prefix) * len(rows), np.uint8)
-    while (job := from_rows(values.data, spans, job, table.tables, out, *given)) < len(spans):
+    out = np.empty(2 * len(data) + len(prefix) * len(rows), np.uint8)
+    while (job := from_rows(data, offsets, job, table.tables, out, *given)) < len(rows):
         out = _doubled(out, results[job, w.END])
-    return Transcoded(table, out, results)
-
-
-def pieces(data: Any, ends: Int64s) -> Array:
-    """A buffer's bytes, cut at those places."""
-    return pa.Array.from_buffers(BINARY, len(ends) - 1, [None, pa.py_buffer(ends), pa.py_buffer(data)])
+    return KernelOutput(table, out, results)
 
 
 def each_once(column: Array, convert: Callable[[bytes], Any]) -> list[Any]:

@@ -83,6 +83,8 @@ class FieldTable:
         self._enums: dict[Any, int] = {}
         #: Each step's path, and the number of the top-level field that it is in.
         self.paths, self.numbers = [""], [0]
+        #: Whether the reader declares extensions, which a stock parser checks and the kernel does not.
+        self.has_extensions = False
         #: The type of the rows: the reader's, with the fields that only the writer has.
         self.stored = self._root(writer, reader)
         slots = np.zeros((2 << len(self._keys).bit_length() + 1, 2), np.int64)
@@ -119,6 +121,7 @@ class FieldTable:
                 self._steps[holder][member] = self._steps[repeated][member]
             self._steps[holder][w.FLAGS] |= w.RECURS
             return replace(node, path=path, target=stored)
+        self.has_extensions |= message.is_extendable and bool(message.file.pool.FindAllExtensions(message))
         own, theirs = _fields(message, node), _fields(source, written := unrolled(written))
         added = {
             n: one for n, one in theirs.items() if n not in own and node.kind == written.kind == "record"
@@ -142,8 +145,7 @@ class FieldTable:
             fields.append(Field(name, kind, default=one.field.default))
             if node.kind != "record":
                 step[w.LABEL] = w.IMPLICIT
-                # A Python consumer cannot look up a key that is not UTF-8, so that is always checked.
-                step[w.FLAGS] = w.KEY if name == "key" else step[w.FLAGS]
+                step[w.FLAGS] |= w.KEY * (name == "key")
         stored.fields = tuple(fields) if node.kind == "record" else ()
         stored.members = (fields[1].type,) if node.kind == "map" else ()
         return stored
@@ -237,5 +239,5 @@ def _is_misread(read: _Declared, written: _Declared) -> bool:
 def _is_unchecked(field: Any) -> bool:
     """Whether it is a string that neither the Python nor the Java parser checks."""
     is_checked = field._GetFeatures().utf8_validation == FeatureSet.VERIFY
-    in_java = field.file.GetOptions().java_string_check_utf8
+    in_java = field.file.GetOptions().java_string_check_utf8 or field.containing_type.GetOptions().map_entry
     return field.type == FieldDescriptor.TYPE_STRING and not (is_checked or in_java)

@@ -1,7 +1,7 @@
 """The kernel that checks Protobuf records and writes them as Avro rows.
 
 Fields come in any order, and again, so it first parses a record into *cells*, as a stock parser would into
-objects. A message's first cell links its unknown fields. A field has two: its value, or where its bytes begin,
+objects. A message's first cell links its unknown fields. A field has two: its value or where its bytes begin,
 and where it ends. Those of a repeated field are its first and last item. The first cells of all stay zero, as
 an empty message.
 
@@ -24,6 +24,8 @@ STEP, NUMBER, HASH = range(3)
 ADDED, DETAIL = -1, 0
 #: The cells of an item, after its two; and of an unknown field, which has its number and hash as those.
 _NEXT, _INDEX, _ITEM_CELLS = 2, 3, 4
+#: Each further byte of a symbol or a default counts as a cell, since the record does not pay for it.
+_FREE_SYMBOL_BYTES = 128
 STACK_SHAPE = MAX_DEPTH + 2, 8
 #: The counters of a message's unknown fields, by the last bits of their numbers.
 COUNTERS = 4096
@@ -259,9 +261,10 @@ def _write(
             continue
         known = w.step_of(slots, step[w.FIRST], value) if action == w.ENUM else 0
         if label == w.DEFAULTED and not end:
-            known, cells_left = step[w.DEFAULT], cells_left - steps[step[w.DEFAULT], w.COUNT] // 8
+            known = step[w.DEFAULT]
         if known:
             symbol = steps[np.uint64(known)]
+            cells_left -= max(0, symbol[w.COUNT] - _FREE_SYMBOL_BYTES)
             if cells_left < 0 or to + symbol[w.COUNT] + w.SPARE_BYTES > len(out):
                 return w.TOO_MANY_FIELDS if cells_left < 0 else w.NO_ROOM, here, 0
             to = copy_bytes(symbols, symbol[w.FIRST], symbol[w.COUNT], out, to)

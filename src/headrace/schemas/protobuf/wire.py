@@ -48,13 +48,14 @@ MESSAGES = {
     (BAD_TIME := -8): "is not on the clock, or on the calendar of the years 1 to 9999",
     (MISSING := -9): "is required, and is missing",
     (TOO_DEEP := -10): f"is nested more than {MAX_DEPTH} levels deep",
-    (TOO_MANY_FIELDS := -11): "has too many fields in its messages, counting absent ones",
+    (TOO_MANY_FIELDS := -11): "is too large with its absent fields, defaults and enum names written out",
     (SECOND_MEMBER := -12): "is set together with another member of its oneof",
     (MISREAD := -13): "is a number that the writer's type holds, and the pipeline's would misread",
     (BAD_DECIMAL := -14): "is a decimal that its declared precision and scale cannot hold",
+    (BAD_EXTENSION := -15): "holds an extension that is not valid",
 }
 #: The output is full.
-NO_ROOM = -15
+NO_ROOM = -16
 
 
 @subroutine
