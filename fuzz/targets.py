@@ -1,11 +1,13 @@
 """Every target, by name."""
 
-from fuzz import records, rules, stored, workspace
+from fuzz import protobuf, records, rules, stored, workspace
 
 TARGETS = {
     "framing": records.FRAMING,
     "avro": records.AVRO,
     "json": records.JSON,
+    "protobuf": protobuf.RECORDS,
+    "protobuf-json": protobuf.JSON,
     "schema": records.SCHEMA,
     "cursor": stored.CURSOR,
     "contract": rules.CONTRACT,
