@@ -5,7 +5,7 @@ each fault is reported once, and can be overridden or observed.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import polars as pl
@@ -17,6 +17,7 @@ from headrace.contracts.odcs.declared_types import (
     DeclaredTypes,
     is_required,
     logical_type,
+    record_name,
     stored_properties,
     written_name,
 )
@@ -30,13 +31,10 @@ from headrace.schemas.supported import format_of_file
 def contract_schemas(document: Document) -> list[RecordSchema]:
     """A JSON Schema for each schema object. Raises InvalidFiles."""
     objects = schema_objects(document)
-    read = " ".join(text for one in objects for text in _implementations(one))
+    is_read = read_by_rules(objects)
 
     def untyped(node: YamlNode, path: str) -> Type:
-        """A rule would see any value as its JSON text, quotes and all."""
-        names = "|".join(re.escape(one.text) for one in (node["name"], node["physicalName"]) if one)
-        is_judged = node["primaryKey"].value or node["partitioned"].value or node["quality"].entries()
-        if is_judged or (names and re.search(rf"(?<!\w)({names})(?!\w)", read, re.IGNORECASE)):
+        if is_read(node):
             node.fault(
                 f"{path} needs a logicalType, since a key or rule reads it and the pipeline names no schema"
             )
@@ -49,6 +47,20 @@ def contract_schemas(document: Document) -> list[RecordSchema]:
         return list(map(format_of_file(".json").declare, roots))
     except ValueError as error:
         raise InvalidFiles([document.finding(["schema"], f"its types make no schema: {error}")]) from None
+
+
+def read_by_rules(objects: list[YamlNode]) -> Callable[[YamlNode], bool]:
+    """Tells whether a key or rule may read a property. It would see an untyped one as JSON text."""
+    rules = " ".join(text for one in objects for text in _implementations(one))
+
+    def is_read(node: YamlNode) -> bool:
+        names = (re.escape(one.text) for one in (node["name"], node["physicalName"]) if one)
+        is_named = any(re.search(rf"(?<!\w){name}(?!\w)", rules, re.IGNORECASE) for name in names)
+        return bool(
+            is_named or node["primaryKey"].value or node["partitioned"].value or node["quality"].value
+        )
+
+    return is_read
 
 
 def with_default_zones(contract: Contract) -> Contract:
@@ -71,9 +83,9 @@ def schema_objects(document: Document) -> list[YamlNode]:
             one.fault(
                 "it lists no properties to take types from; list them, or name a schema in the pipeline"
             )
-        elif written_name(one).lower() in names:
-            one.fault(f"two schema objects are named {written_name(one)}; give each its own physicalName")
-        names.add(written_name(one).lower())
+        elif record_name(one).lower() in names:
+            one.fault(f"two schema objects are named {record_name(one)}; rename one")
+        names.add(record_name(one).lower())
     raise_faults(contract)
     return objects
 

@@ -34,6 +34,12 @@ def written_name(node: YamlNode) -> str:
     return (node["physicalName"] or node["name"]).text
 
 
+def record_name(schema_object: YamlNode) -> str:
+    """Its `physicalName` if that is like a record's, `shop.Order`, and not like a topic's or a table's."""
+    physical = schema_object["physicalName"].text
+    return physical if physical.rpartition(".")[2][:1].isupper() else schema_object["name"].text
+
+
 def stored_properties(holder: YamlNode) -> list[YamlNode]:
     """Those that describe a field of a record."""
     return [one for one in holder["properties"].entries() if one["semanticType"].value != "measure"]
@@ -47,11 +53,12 @@ class DeclaredTypes:
     untyped: Callable[[YamlNode, str], Type]
     #: Whether `required` and formats narrow the types. If not, only the contract's own rules judge those.
     strict: bool = False
-    name_of: Callable[[YamlNode], str] = written_name
+    #: Gives a schema object or a property its name, from the one that it would have.
+    name_of: Callable[[YamlNode, str], str] = lambda _, name: name
     _names: set[str] = field(default_factory=set)
 
     def records(self, objects: list[YamlNode]) -> list[Type]:
-        names = list(map(self.name_of, objects))
+        names = [self.name_of(one, record_name(one)) for one in objects]
         self._names.update(names)
         return [self._record(one, "", name) for one, name in zip(objects, names, strict=True)]
 
@@ -59,7 +66,7 @@ class DeclaredTypes:
         listed = {one.text for one in holder["logicalTypeOptions"]["required"].entries()}
         fields: dict[str, Field] = {}
         for node in stored_properties(holder):
-            if (own := self.name_of(node)) and own not in fields:
+            if (own := self.name_of(node, written_name(node))) and own not in fields:
                 stem = name + "".join(word[0].upper() + word[1:] for word in re.findall(r"[^\W_]+", own))
                 required = is_required(node) or bool({own, node["name"].text} & listed)
                 inner = self._type(node, child_path(path, own), stem)
