@@ -1,4 +1,4 @@
-"""`check` and `contract draft`."""
+"""`check`, `contract draft` and `contract export`."""
 
 import os
 import sys
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from headrace.ops.check import CheckReport
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": None}
+_SUFFIXES = {"avro": ".avsc", "json": ".json", "protobuf": ".proto"}
+_NUMBERING = "to keep the field numbers when the contract changes, export with --output onto the earlier file"
 _SAMPLE = click.IntRange(0, 100_000)
 
 
@@ -91,7 +93,7 @@ def _summary(report: "CheckReport") -> str:
 
 @click.group(cls=options.EnvGroup)
 def contract() -> None:
-    """Start a contract."""
+    """Start a contract, or make a schema from one."""
 
 
 @contract.command()
@@ -107,20 +109,20 @@ def contract() -> None:
 @click.option("--header", is_flag=True, help="A table of text alone does start with its columns' names.")
 @options.file_options
 def draft(call: options.Invocation, name: str, sample: int, header: bool, **given: Any) -> None:
-    """Write a first contract, schema and pipeline from an .avsc, CSV or JSON file, a subject or a topic.
+    """Write a first contract, schema and pipeline from a schema, CSV or JSON file, a subject or a topic.
 
-    Overwrites nothing.
+    For a topic whose records have no framing, give their schema as FILE too. Overwrites nothing.
     """
     from headrace.ops import draft as drafts
     from headrace.ops.publish import FileOptions
 
     file, subject, topic, owner, home = map(given.pop, ("file", "subject", "topic", "owner", "partitioned"))
-    if sum(source is not None for source in (file, subject, topic)) != 1:
+    if bool(file or topic) == bool(subject):
         raise click.UsageError("give one source: a FILE, --subject or --topic")
-    if file:
+    if topic:
+        source = drafts.from_topic(call.env, topic, name, sample, file)
+    elif file:
         source = drafts.from_file(file, name, FileOptions(**given), header=header)
-    elif topic:
-        source = drafts.from_topic(call.env, topic, name, sample)
     else:
         source = drafts.from_subject(call.env, subject or "")
     drafted = drafts.draft(Path.cwd(), name, source, owner=owner, partitioned=home)
@@ -128,8 +130,31 @@ def draft(call: options.Invocation, name: str, sample: int, header: bool, **give
     call.report(
         asdict(drafted),
         *(f"wrote {file}" for file in drafted.files),
-        *("", f"partitioned: {drafted.partitioned}", f"personal: {', '.join(drafted.personal) or 'none'}"),
+        *("", f"format: {drafted.format}", f"types: {', '.join(drafted.types)}"),
+        f"partitioned: {drafted.partitioned or 'none, so the Kafka key keeps the order'}",
+        f"personal: {', '.join(drafted.personal) or 'none'}",
         f"primary key: none, so repeats pass; put `primaryKey: true` on {field} identifies a record",
         *(f"note: {note}" for note in drafted.notes),
         *("", "These are guesses. Read the contract, and then run `headrace check`."),
     )
+
+
+@contract.command(cls=click.Command)
+@click.argument("source", metavar="CONTRACT_OR_STREAM")
+@click.option("--format", type=click.Choice(list(_SUFFIXES)), help="The default goes by --output's suffix.")
+@click.option("--output", "-o", type=options.NEW_FILE, help="Write this file, and not standard output.")
+def export(source: str, format: str | None, output: Path | None) -> None:
+    """Write an Avro, JSON Schema or Protobuf schema from a contract.
+
+    Protobuf fields keep the numbers that they have in the --output file, or else in the stream's schema.
+    """
+    from headrace.ops.export import export
+    from headrace.schemas.supported import format_of_file
+
+    suffix = _SUFFIXES[format] if format else output.suffix if output else ""
+    if suffix not in _SUFFIXES.values() or (output and output.suffix != suffix):
+        raise click.UsageError("give --format, or an --output that ends in its .avsc, .json or .proto")
+    exported = export(Path.cwd(), source, format_of_file(suffix), output)
+    click.echo(f"wrote {printable(output)}" if output else exported.text.encode(), nl=bool(output))
+    for note in (*exported.notes, *[_NUMBERING] * (suffix == ".proto" and not output)):
+        click.echo(f"note: {printable(note)}", err=True)

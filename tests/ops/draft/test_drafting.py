@@ -104,7 +104,7 @@ def test_a_spreadsheets_dates_are_pointed_out_and_read_when_asked_for(tmp_path):
     (path := tmp_path / "file.csv").write_text("shop,order_date,paid_at,amount\na,46053,46053.5,42500\n")
     notes = draft(tmp_path, "numbers", from_file(path, "numbers", FileOptions()), owner="shop").notes
     assert [note.split()[0] for note in notes if "--dates serial" in note] == ["order_date", "paid_at"]
-    (decoded,) = from_file(path, "dates", FileOptions(dates="serial")).batches
+    (decoded,) = from_file(path, "dates", FileOptions(dates="serial")).types[0].batches
     assert list(map(str, decoded.frame.row(0))) == ["a", "2026-01-31", "2026-01-31 12:00:00", "42500"]
 
 
@@ -141,7 +141,7 @@ def test_a_draft_of_a_topic_observes_it_and_accepts_its_records(deployment):
         for record in LINES:
             producer.produce(plain, json.dumps(record).encode())
 
-    assert from_subject(deployment.env, f"{avro}-value").schema == schema
+    assert from_subject(deployment.env, f"{avro}-value").types[0].schema == schema
     assert draft(deployment.root, "sold", from_topic(deployment.env, avro, "sold", 10)).partitioned == "shop"
     draft(deployment.root, "clicked", from_topic(deployment.env, plain, "clicked", 10))
     assert [one.pipeline.mode for one in deployment.workspace.streams()] == ["observe", "observe"]

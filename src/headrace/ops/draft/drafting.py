@@ -1,21 +1,25 @@
 """Writes a draft's contract, schema and pipeline."""
 
 import io
-import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import polars as pl
+import msgspec
 from ruamel.yaml import YAML
 
 from headrace.contracts.odcs.properties import FrameField, fitting_types
+from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
+from headrace.ops.draft.heuristics import words
 from headrace.ops.draft.profile import SampleProfile, home_field, key_candidate, profile_of
 from headrace.ops.draft.sources import DraftSource
-from headrace.schemas.model.types import within
+from headrace.schemas.format import SchemaReference
+from headrace.schemas.model.types import Type, within
+from headrace.schemas.reader_types import short_name
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _OPENING = """\
@@ -34,6 +38,9 @@ class DraftResult:
     notes: tuple[str, ...]
     #: A field that could be the primary key. None is set, since a wrong one would hold records back.
     key_candidate: str | None
+    format: str
+    #: The names of the record types.
+    types: tuple[str, ...]
 
 
 def draft(
@@ -42,39 +49,55 @@ def draft(
     """Writes all of the files or none, and no record's value in any. Raises ConfigError."""
     if not _NAME.fullmatch(name):
         raise ConfigError(f"{name!r} cannot name a stream; use letters, digits, `.`, `_` and `-`")
-    profile = profile_of(source)
-    home = home_field(source, profile, partitioned)
-    properties = _DraftProperties(source, profile, home)
-    contract_file, own_schema = f"contracts/{name}.odcs.yaml", _schema_in(root, source)
-    schema_file = own_schema or f"schemas/{name}{source.schema.format.suffix}"
+    profiles = list(map(profile_of, source.types))
+    home = home_field(profiles, partitioned)
+    properties = [_DraftProperties(one, home, source.has_schema) for one in profiles]
+    contract_file, (schema_files, schemas) = f"contracts/{name}.odcs.yaml", _schema_files(root, name, source)
     texts = {
         contract_file: _OPENING + _yaml(_contract(name, source, owner, properties)),
-        schema_file: json.dumps(json.loads(source.schema.text), indent=2) + "\n",
-        f"pipelines/{name}.yaml": _yaml(_pipeline(source, contract_file, schema_file, partitioned)),
+        **schemas,
+        f"pipelines/{name}.yaml": _yaml(_pipeline(source, contract_file, schema_files, partitioned)),
     }
-    texts.pop(own_schema, None)
     _write(root, texts, other_spelling=f"pipelines/{name}.yml")
-    notes = (*source.notes, *_notes(name, profile, home, owner))
-    candidate = key_candidate(source, profile)
-    return DraftResult(tuple(texts), home, tuple(properties.tagged), profile.records, notes, candidate)
+    notes = (*source.notes, *_notes(name, profiles, home, owner))
+    try:
+        Workspace(root).stream(name)
+    except ConfigError as error:
+        notes += (f"the draft needs mending: {error}",)
+    tagged = tuple(dict.fromkeys(path for one in properties for path in one.tagged))
+    first, *others = map(key_candidate, profiles)
+    candidate = first if set(others) <= {first} else None
+    records, types = sum(one.records for one in profiles), tuple(one.schema.name for one in source.types)
+    form = "plain JSON" if source.input == "json" else source.types[0].schema.format.name
+    return DraftResult(tuple(texts), home, tagged, records, notes, candidate, form, types)
 
 
 class _DraftProperties:
     """Builds the contract's `properties`, and lists the paths that it tags as personal."""
 
-    def __init__(self, source: DraftSource, profile: SampleProfile, home: str) -> None:
-        fields = (one for node in source.schema.root.walk() for one in node.fields)
+    def __init__(self, profile: SampleProfile, home: str, has_schema: bool) -> None:
+        fields = [one for node in profile.root.walk() for one in node.fields]
+        #: The JSON keys that no field can be named for.
+        self._keys = {} if has_schema else {one.type.path: one.aliases[0] for one in fields if one.aliases}
+        #: The types that only the contract will state.
+        self._declared = {} if has_schema else {node.path: node for node in profile.root.walk()}
         self._required = {one.type.path for one in fields if not one.type.nullable}
         self._personal, self._home = profile.personal, home
         self.tagged: list[str] = []
 
     def of(self, record: FrameField, covered: bool = False) -> list[dict[str, Any]]:
-        return [{"name": name} | self._described(record.child(name), covered) for name in record.children]
+        fields = ((name, record.child(name)) for name in record.children)
+        return [
+            {"name": self._keys.get(one.path, name)} | self._described(one, covered) for name, one in fields
+        ]
 
     def _described(self, field: FrameField, covered: bool) -> dict[str, Any]:
         """A tag covers all beneath it. A map is described, and tagged, as a whole."""
         kind = fitting_types(field)[0]
         entry: dict[str, Any] = {} if kind in ("map", "null") else {"logicalType": kind}
+        if node := self._declared.get(field.path):
+            kind = "array" if node.kind == "array" else kind  # Its items may look like a map's entries.
+            entry = _declaration(node, kind)
         if field.path in self._required or field.path == self._home:
             entry["required"] = True
         if field.path == self._home:
@@ -85,15 +108,30 @@ class _DraftProperties:
             self.tagged.append(field.path)
         if field.children:
             entry["properties"] = self.of(field, covered)
-        elif field.dtype == pl.List and not field.is_map:
+        elif kind == "array":
             entry["items"] = self._described(field.item(), covered)
         return entry
 
 
+def _declaration(node: Type, kind: str) -> dict[str, Any]:
+    """The keys from which a contract alone gives that type back."""
+    if node.symbols:
+        return {"logicalType": kind, "enum": [{"value": symbol} for symbol in node.symbols]}
+    if node.meaning == "local-timestamp":
+        return {"logicalType": kind, "logicalTypeOptions": {"timezone": False}}
+    return {} if node.is_text else {"logicalType": "object" if kind == "map" else kind}
+
+
 def _contract(
-    name: str, source: DraftSource, owner: str | None, properties: _DraftProperties
+    name: str, source: DraftSource, owner: str | None, properties: list[_DraftProperties]
 ) -> dict[str, Any]:
-    record = {"name": source.schema.name.rpartition(".")[2], "physicalType": "topic"}
+    schemas = [one.schema for one in source.types]
+    names = {one.name for schema in schemas for one in schema.format.records(schema)}
+    uses, objects = Counter(short_name(one).lower() for one in names), []
+    for schema, own in zip(schemas, properties, strict=True):
+        is_plain = source.has_schema and uses[short_name(schema.name).lower()] == 1
+        record = {"name": short_name(schema.name) if is_plain else schema.name, "physicalType": "topic"}
+        objects.append(record | {"properties": own.of(FrameField.record(schema.columns))})
     return {
         "apiVersion": "v3.2.0",
         "kind": "DataContract",
@@ -101,33 +139,63 @@ def _contract(
         "version": "1.0.0",
         "status": "draft",
         "team": {"name": owner or name},
-        "schema": [record | {"properties": properties.of(FrameField.record(source.schema.columns))}],
+        "schema": objects,
     }
 
 
-def _pipeline(source: DraftSource, contract: str, schema: str, home: str | None) -> dict[str, Any]:
+def _pipeline(source: DraftSource, contract: str, schemas: list[str], home: str | None) -> dict[str, Any]:
     """A field that the user chose is the home even if it is a date, which `partitioned` alone is not."""
     chosen = {"home": [home] if home in ("key", "primaryKey") else home} if home else {}
     existing = {"topics": {"raw": source.topic}, "mode": "observe"} if source.topic else {}
-    as_json = {"input": "json"} if source.is_json else {}
-    return {"contract": contract, "schema": schema} | chosen | existing | as_json
+    named = {"schema": schemas if len(schemas) > 1 else schemas[0]} if schemas else {}
+    given = {"input": source.input} if schemas and source.input != "framed" else {}
+    return {"contract": contract} | named | chosen | existing | given
 
 
-def _notes(name: str, profile: SampleProfile, home: str, owner: str | None) -> Iterator[str]:
+def _notes(name: str, profiles: list[SampleProfile], home: str, owner: str | None) -> Iterator[str]:
     if not owner:
         yield f"the owner is a team called {name}; put the real one under `team`"
-    for reason, count in profile.invalid.most_common(5):
-        yield f"{count:,} of {profile.records:,} records cannot be read: {reason}"
-    if profile.nulls[home]:
-        yield f"{profile.nulls[home]:,} records lack {home}, which a partitioned field must never be without"
+    records = sum(one.records for one in profiles)
+    for reason, count in sum((one.invalid for one in profiles), Counter[str]()).most_common(5):
+        yield f"{count:,} of {records:,} records cannot be read: {reason}"
+    if lacking := sum(one.nulls[home] for one in profiles):
+        yield f"{lacking:,} records lack {home}, which a partitioned field must never be without"
 
 
-def _schema_in(root: Path, source: DraftSource) -> str:
-    """The path of the source's schema file if it is in the workspace already, else empty."""
+def _schema_files(root: Path, name: str, source: DraftSource) -> tuple[list[str], dict[str, str]]:
+    """The files that the pipeline names, and the texts to write. Several go in a folder of their own."""
     file = source.file and source.file.resolve()
     if file and file.is_relative_to(root.resolve() / "schemas"):
-        return file.relative_to(root.resolve()).as_posix()
-    return ""
+        return [file.relative_to(root.resolve()).as_posix()], {}
+    schemas = {one.schema.text: one.schema for one in source.types if source.has_schema}.values()
+    named, texts = [], dict[str, str]()
+    for schema in schemas:
+        form, files = schema.format, _imported(schema.references)
+        stem = name if len(schemas) == 1 else "_".join(words(schema.name)) or name
+        folder = "schemas" if len(schemas) == 1 and not files else f"schemas/{name}"
+        while stem + form.suffix in files or f"{folder}/{stem}{form.suffix}" in texts:
+            stem += "_"
+        if any(texts.get(f"{folder}/{path}", text) != text for path, text in files.items()):
+            folder += f"/{stem}"  # It imports another version of a file than an earlier schema does.
+        files[stem + form.suffix] = _laid_out(schema.text)
+        texts |= {f"{folder}/{path}": text for path, text in files.items()}
+        named.append(f"{folder}/{stem}{form.suffix}")
+    return named, texts
+
+
+def _laid_out(text: str) -> str:
+    """A registry keeps JSON on one line."""
+    return msgspec.json.format(text, indent=2) + "\n" if text.startswith(("{", "[")) else text
+
+
+def _imported(references: Iterable[SchemaReference]) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    waiting = list(references)
+    for one in waiting:  # The list grows.
+        if one.name not in texts:
+            texts[one.name] = one.text
+            waiting += one.references
+    return texts
 
 
 def _yaml(data: dict[str, Any]) -> str:

@@ -44,6 +44,12 @@ def is_identifier(name: str) -> bool:
     return bool({"id", "uuid", "guid", "key"} & set(words(name)[-1:]))
 
 
+def is_discriminator_name(name: str) -> bool:
+    """Whether it is like `type` or `eventName`. A `payment_type` names no type of record."""
+    known = r"((event|message|msg|record|detail) )?(type|kind|typename)|event( name)?|action|t"
+    return bool(re.fullmatch(known, " ".join(words(name))))
+
+
 def type_name(name: str) -> str:
     joined = "".join(word.title() for word in words(name))
     return joined if _VALID.fullmatch(joined) else f"Record{joined}"

@@ -1,7 +1,7 @@
 """Statistics of the sampled records, and the choice of home key and primary key from them. Keeps no value."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -11,7 +11,7 @@ from headrace.contracts.home_key import key_of
 from headrace.contracts.key_formats import fields_of, formats_of, render
 from headrace.core.errors import ConfigError
 from headrace.ops.draft.heuristics import holds_personal_values, is_identifier, is_personal_name, words
-from headrace.ops.draft.sources import DraftSource
+from headrace.ops.draft.sources import DraftType
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import Type
@@ -23,6 +23,8 @@ _OWN_IDS = ("event", "message", "record", "request", "row", "trace", "uuid", "gu
 
 @dataclass
 class SampleProfile:
+    #: The type of the records.
+    root: Type
     records: int = 0
     #: How many records cannot be decoded, by reason.
     invalid: Counter[str] = field(default_factory=Counter)
@@ -35,10 +37,10 @@ class SampleProfile:
     keys: set[str] = field(default_factory=set)
 
 
-def profile_of(source: DraftSource) -> SampleProfile:
+def profile_of(source: DraftType) -> SampleProfile:
     root = source.schema.root
     named = (one.type.path for node in root.walk() for one in node.fields)
-    profile = SampleProfile(personal=set(filter(is_personal_name, named)))
+    profile = SampleProfile(root, personal=set(filter(is_personal_name, named)))
     for decoded in source.batches:
         profile.invalid.update(_reason(found[0]) for found in decoded.violations.values())
         profile.personal.update(path for column in decoded.frame for path in _personal(column, column.name))
@@ -55,35 +57,50 @@ def profile_of(source: DraftSource) -> SampleProfile:
     return profile
 
 
-def home_field(source: DraftSource, profile: SampleProfile, wanted: str | None) -> str:
-    """The best field to partition by. It becomes required, so nulls count most. Raises ConfigError."""
-    scalars = {node.path: (node, optional) for node, optional in _scalars(source.schema.root)}
-    if wanted is not None and wanted not in scalars:
-        raise ConfigError(f"there is no single-valued field {wanted}{suggestion(wanted, scalars)}")
-    if not scalars:
+def home_field(profiles: Sequence[SampleProfile], wanted: str | None) -> str:
+    """The best field to partition by, of those that all types share. Empty if several types share none.
+
+    It becomes required, so nulls count most. Raises ConfigError.
+    """
+    ranks = [
+        {
+            node.path: (str(node), _rank(one, node, optional))
+            for node, optional in _scalars(one.root)
+            if len(profiles) == 1 or len(node.symbols) != 1
+        }
+        for one in profiles
+    ]
+    shared = [
+        path for path in ranks[0] if all(path in own and own[path][0] == ranks[0][path][0] for own in ranks)
+    ]
+    if wanted is not None and wanted not in shared:
+        where = " in every type" * (len(profiles) > 1)
+        raise ConfigError(f"there is no single-valued field {wanted}{where}{suggestion(wanted, shared)}")
+    if len(profiles) == 1 and not shared:
         raise ConfigError("the records have no single value to be partitioned by; add a field for that")
-
-    def rank(path: str) -> tuple[int, ...]:
-        (node, optional), distinct = scalars[path], profile.distinct.get(path, 0)
-        return (
-            profile.nulls[path] if profile.records else optional,
-            path not in profile.keys,
-            path in profile.personal,
-            distinct < min(8, (profile.records - profile.invalid.total()) // 4),
-            not is_identifier(path),
-            node.kind not in ("string", "int", "long") or node.logical not in ("", "uuid"),
-            words(path)[:1] in ([word] for word in _OWN_IDS),
-            0 if is_identifier(path) else -distinct,
-        )
-
-    return wanted or min(scalars, key=rank)
+    totals = {path: [*map(sum, zip(*(own[path][1] for own in ranks), strict=True))] for path in shared}
+    return wanted or min(shared, key=totals.__getitem__, default="")
 
 
-def key_candidate(source: DraftSource, profile: SampleProfile) -> str | None:
+def _rank(profile: SampleProfile, node: Type, optional: bool) -> tuple[int, ...]:
+    path, distinct = node.path, profile.distinct.get(node.path, 0)
+    return (
+        profile.nulls[path] if profile.records else optional,
+        path not in profile.keys,
+        path in profile.personal,
+        distinct < min(8, (profile.records - profile.invalid.total()) // 4),
+        not is_identifier(path),
+        node.kind not in ("string", "int", "long") or node.logical not in ("", "uuid"),
+        words(path)[:1] in ([word] for word in _OWN_IDS),
+        0 if is_identifier(path) else -distinct,
+    )
+
+
+def key_candidate(profile: SampleProfile) -> str | None:
     """An id that is never null and was not seen twice. With no records, one named like event_id."""
     ids = [
         node.path
-        for node, optional in _scalars(source.schema.root)
+        for node, optional in _scalars(profile.root)
         if is_identifier(node.path) and not (profile.nulls[node.path] if profile.records else optional)
     ]
     own = [path for path in ids if words(path)[0] in (*_OWN_IDS, "id")]
@@ -96,7 +113,7 @@ def _reason(violation: Violation) -> str:
     return f"{violation.rule} in {violation.field}" if violation.field else violation.message
 
 
-def _key_fields(source: DraftSource, decoded: DecodedBatch) -> set[str]:
+def _key_fields(source: DraftType, decoded: DecodedBatch) -> set[str]:
     keys = [source.keys[at] for at in decoded.rows.tolist()]
     formats = formats_of(keys[0], decoded.frame[0]) if keys and keys[0] else []
     fitting = (one for one in formats if render(one, decoded.frame).to_list() == keys)
@@ -107,7 +124,7 @@ def _scalars(node: Type, optional: bool = False) -> Iterator[tuple[Type, bool]]:
     """The scalar types outside any array, map or union, each with whether it may be null."""
     if node.kind == "optional":
         yield from _scalars(node.inner, True)
-    elif node.kind not in ("record", "array", "map", "union", "recursion", "null"):
+    elif node.kind not in ("record", "array", "map", "union", "recursion", "null") and not node.is_text:
         yield node, optional
     for one in node.fields:
         yield from _scalars(one.type, optional)

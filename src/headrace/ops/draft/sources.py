@@ -1,5 +1,6 @@
-"""What a draft can start from: a schema file, a file of records, a subject or a topic."""
+"""What a draft can start from: a schema file, a file of records or a subject. For a topic, see `topics`."""
 
+import glob
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -7,13 +8,11 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+from headrace.config.documents import read_start, read_text
 from headrace.config.settings import Environment
+from headrace.contracts.schema_files import SchemaFiles
 from headrace.contracts.validation import no_schema_lookup
-from headrace.contracts.workspace import Workspace
-from headrace.core.errors import ConfigError
-from headrace.kafka import headers as h
-from headrace.kafka.cluster import Cluster
-from headrace.ops.check.live import recent
+from headrace.core.errors import ConfigError, InvalidFiles
 from headrace.ops.draft.csv_inference import InferredFile, infer_from_csv
 from headrace.ops.draft.json_inference import infer_from_json
 from headrace.ops.publish import FileOptions, read_rows
@@ -21,45 +20,81 @@ from headrace.ops.publish.json_file import ROOT, read_items
 from headrace.ops.publish.rows import format_of
 from headrace.ops.publish.source import PASS_1, TextFile, open_text_file
 from headrace.schemas.decoder import DecodedBatch, Decoder
-from headrace.schemas.envelope import FramingGroups, group_by_framing
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
-from headrace.schemas.supported import SCHEMA_SUFFIXES
+from headrace.schemas.supported import SCHEMA_SUFFIXES, format_of_file
 
 _BATCH = 5_000
 
 
 @dataclass(frozen=True)
-class DraftSource:
+class DraftType:
     schema: RecordSchema
-    #: The records as that schema reads them, if there are any. It can be iterated only once.
+    #: The records as that schema reads them, if there are any. A file's can be iterated only once.
     batches: Iterable[DecodedBatch] = ()
+    #: The Kafka keys of the first batch.
+    keys: list[bytes | None] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    types: list[DraftType]
     #: The schema's own file, if it has one.
     file: Path | None = None
     topic: str | None = None
-    #: The Kafka keys of the first batch.
-    keys: list[bytes | None] = field(default_factory=list)
-    is_json: bool = False
+    #: The pipeline's `input`.
+    input: str = "framed"
+    #: False where the contract alone will give the types.
+    has_schema: bool = True
     #: Remarks for the user. They quote no value.
     notes: list[str] = field(default_factory=list)
 
 
 def from_file(path: Path, stream: str, options: FileOptions, *, header: bool = False) -> DraftSource:
-    """An Avro schema, or records as `publish` takes them. Raises ConfigError.
+    """A schema, or records as `publish` takes them. Raises ConfigError.
 
     `header` says that a CSV file's first line names its columns, for a file where that cannot be told.
     """
-    if path.suffix.lower() in (*SCHEMA_SUFFIXES, ".proto"):
-        return DraftSource(Workspace(Path()).schema(str(path)), file=path)
     if not path.is_file():
         raise ConfigError(f"{path} is read more than once, so it cannot be a pipe; save it as a file")
+    if _is_schema(path):
+        return from_schema_file(path)
     with open_text_file(path, options.codec, lambda _: None) as source:
         if (form := format_of(source, options)) == "csv":
             schema, values, notes = infer_from_csv(source, stream, options, header)
         else:
             schema, values, notes = _infer_from_json_file(source, stream, options, form)
-    return DraftSource(schema, _json_batches(schema, values), notes=notes)
+    return DraftSource([DraftType(schema, _json_batches(schema, values))], notes=notes)
+
+
+def from_schema_file(path: Path) -> DraftSource:
+    """What it imports is looked for in the workspace, if it lies there, or else from each folder above it."""
+    whole, here, faults = path.resolve(), Path.cwd().resolve(), []
+    for root in [here] if whole.is_relative_to(here) else whole.parents:
+        file = whole.relative_to(root).as_posix()
+        try:
+            schema = format_of_file(path.name.lower()).parse_file(
+                file, read_text(whole, file), _FilesBeside(root, file)
+            )
+            return DraftSource(_outermost(schema), path)
+        except InvalidFiles as error:
+            faults.append(error)
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}") from None
+    raise faults[0]
+
+
+class _FilesBeside(SchemaFiles):
+    """Also lists the files of the same kind in one file's folder."""
+
+    def __init__(self, root: Path, file: str) -> None:
+        super().__init__(root)
+        self._pattern = root, Path(glob.escape(file)).with_stem("[!.]*").as_posix()
+
+    def __iter__(self) -> Iterator[str]:
+        root, pattern = self._pattern
+        return iter(dict.fromkeys([*sorted(glob.glob(pattern, root_dir=root)), *super().__iter__()]))
 
 
 def from_subject(env: Environment, subject: str) -> DraftSource:
@@ -68,34 +103,41 @@ def from_subject(env: Environment, subject: str) -> DraftSource:
         hint = "" if subject.endswith("-value") else f"; a topic's subject is usually {subject}-value"
         raise ConfigError(f"the registry of {env.name} has no subject {subject}{hint}")
     try:
-        return DraftSource(registry.schema(latest.id))
+        return DraftSource(_outermost(registry.schema(latest.id)))
     except UnknownSchema as error:
         raise ConfigError(f"the subject {subject} cannot be used: {error}") from None
 
 
-def from_topic(env: Environment, topic: str, stream: str, count: int) -> DraftSource:
-    """Joins no consumer group, and writes nothing."""
-    messages, registry = recent(Cluster(env), topic, count), Registry(env.registry)
-    if not (filled := [one for one in messages if one.value() is not None]):
-        raise ConfigError(f"the topic {topic} is missing or has no records; try its subject, with --subject")
-    values, headers = [one.value() or b"" for one in filled], h.read_headers(filled)[0]
-    schemas = list(_writers(group_by_framing(values, headers), registry))
-    is_json = not schemas
-    readings = [
-        (schema, Decoder(schema, 0, registry.schema, always_json=is_json).decode(values, headers))
-        for schema in schemas or [infer_from_json(values, stream)]
+def _is_schema(path: Path) -> bool:
+    """A `.json` file may also hold records."""
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() in SCHEMA_SUFFIXES
+    with suppress(OSError, ValueError, RecursionError):
+        match json.loads(read_start(path)):
+            case {"$schema": str(dialect)} if "json-schema.org" in dialect:
+                return True
+            case {"properties": dict(properties), **rest} if properties:
+                typed = all(isinstance(one, dict) and "type" in one for one in properties.values())
+                schemas = all(isinstance(one, dict | bool) for one in properties.values())
+                return typed or (schemas and rest.get("type", "object") == "object")
+            case (
+                {"oneOf": [dict(), *_]} | {"anyOf": [dict(), *_]} | {"allOf": [dict(), *_]} | {"$ref": str()}
+            ):
+                return True
+    return False
+
+
+def _outermost(schema: RecordSchema) -> list[DraftType]:
+    """The schema's records that lie in no other. A union stands for its members."""
+    records = schema.format.records(schema)
+    inner = {node.name for one in records for node in one.root.walk() if node.path and node.name != one.name}
+    outer = {one.selector for one in records if one.name not in inner} or {schema.selector}
+    unions = {one.selector for one in records if one.in_union}
+    return [
+        DraftType(one)
+        for one in records
+        if one.selector in outer and one.in_union == (one.selector in unions)
     ]
-    schema, decoded = min(readings, key=lambda one: (len(one[1].violations), len(one[1].unknown)))
-    note = "the topic has tombstones, which are quarantined unless the pipeline says `tombstones: pass`"
-    keys, notes = [one.key() for one in filled], [note] if len(filled) < len(messages) else []
-    return DraftSource(schema, [decoded], topic=topic, keys=keys, is_json=is_json, notes=notes)
-
-
-def _writers(batch: FramingGroups, registry: Registry) -> Iterator[RecordSchema]:
-    """The registered schemas that the records name, the most recently used first."""
-    for framing, _ in sorted(batch.framed, key=lambda group: -group[1][-1]):
-        with suppress(UnknownSchema):
-            yield registry.schema(framing.ref)
 
 
 def _infer_from_json_file(source: TextFile, stream: str, options: FileOptions, form: str) -> InferredFile:
