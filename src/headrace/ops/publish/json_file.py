@@ -48,6 +48,7 @@ class JsonRecords:
         self._names, self._field = frozenset(schema.names), lru_cache(maxsize=4096)(schema.field)
         temporal = [name for name in schema.names if schema.dtypes[name,].is_temporal()]
         self._as_written = schema.target.zones is not None
+        self._by_key = {keys[0]: name for name, keys in schema.target.keys.items() if not keys[1:]}
         self._dates = {name: schema.column(name, (name,)) for name in temporal if not self._as_written}
 
     def rows(self, read: Callable[[ProgressSpan], _Texts], first_pass: ProgressSpan) -> Iterator[FileRow]:
@@ -60,8 +61,10 @@ class JsonRecords:
     def _parsed(self, chunk: list[tuple[int, str]]) -> tuple[list[_Members], list[_Members]]:
         """Each record as it is written, and with the names of the schema."""
         written = [members(text) or {} for _, text in chunk]
-        if self._as_written or self._names.issuperset(chain.from_iterable(written)):
+        if self._names.issuperset(chain.from_iterable(written)):
             return written, written
+        if self._as_written:
+            return written, [{self._by_key.get(key, key): one[key] for key in one} for one in written]
         return written, [self._renamed(line, one) for (line, _), one in zip(chunk, written, strict=True)]
 
     def _respelled(self, written: list[_Members], records: list[_Members]) -> dict[int, bytes]:
@@ -101,7 +104,7 @@ class JsonRecords:
             column.resolve(self._source, self._schema.notice)
         if present:
             self._schema.compare(present, sorted(unknown))
-        return respelled
+        return respelled and not self._as_written
 
     def _renamed(self, line: int, record: _Members) -> _Members:
         keys: dict[str, str] = {}

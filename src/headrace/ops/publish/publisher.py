@@ -44,9 +44,9 @@ def publish(
     aliases = {
         alias: one.name for each in own.types for one in each.schema.root.fields for alias in one.aliases
     }
-    columns = pl.Schema(
-        {name: dtype for one in (*own.types, own) for name, dtype in one.schema.columns.items()}
-    )
+    # A field that has unlike types in two record types is text, which loses nothing.
+    texts = {name: pl.String() for one in own.members for name in one.schema.columns}
+    columns = pl.Schema(texts | own.schema.columns)
     target = JsonTarget(
         kept_nulls(own), own.contract.timezones if own.schema.format.is_json else None, json_keys(own)
     )
