@@ -25,6 +25,8 @@ from tests.typed_streams import (
     write_version,
 )
 
+pytestmark = pytest.mark.slow
+
 HOME = {"home": "order_id"}
 
 
