@@ -199,6 +199,7 @@ def test_a_writer_that_a_consumer_would_misread_is_wrong():
     assert decoded(ORDER, [ID], OLD).violations[0][0][:2] == ("wrong_schema", "")
 
 
+@pytest.mark.slow
 def test_many_empty_messages_of_a_wide_type_are_refused_and_many_small_ones_are_not():
     fields = " ".join(f"int32 f{number} = {number};" for number in range(1, 1001))
     schema = proto(
