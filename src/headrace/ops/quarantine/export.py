@@ -158,7 +158,7 @@ class EditedFile(Repair):
     """`replay --file`: changes only what differs from a fresh export. Raises ConfigError for a bad file."""
 
     def __init__(self, path: Path, selector: RecordSelector) -> None:
-        self._quarantine = selector.quarantine
+        self._quarantine, self._keys = selector.quarantine, selector.keys
         #: By id: the file and line, and the edited record.
         self._edits: dict[str, tuple[str, Any]] = {}
         for place, line in _json_values(path):
@@ -181,6 +181,11 @@ class EditedFile(Repair):
 
     def changes(self, records: QuarantinedBatch, decoded: DecodedBatch) -> list[FieldChanges | Unrepairable]:
         stream = self._quarantine.stream
+        keys = self._keys.shown([one.key for one in records], [one.headers for one in records])
+        for record, key in zip(records, keys, strict=True):
+            place, line = self._edits[record.id]
+            if line.get("key", key) not in (key, MASK) and not (key == MASK and line.get("revealed")):
+                raise ConfigError(f"{place}: a repair cannot change the Kafka key; put it back")
         displays = (RecordDisplay(self._quarantine.current, revealed) for revealed in (False, True))
         # Through JSON text, so that numbers compare with the file's.
         texts = (json.dumps(_typed_values(self._quarantine, records, one)) for one in displays)

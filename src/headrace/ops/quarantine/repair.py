@@ -1,5 +1,6 @@
 """Changing fields of quarantined records before a replay: by `--set FIELD=EXPRESSION`, or from a file."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any, Protocol
@@ -22,6 +23,8 @@ FieldChanges = Mapping[str, Any]
 #: In place of a path: the type of a record that did not decode. No field has this name.
 RECORD_TYPE = "#type"
 
+#: Up to the first `=` that is not in a quoted name.
+_FIELD = re.compile(r'^(?:"[^"]*"|[^=])*')
 _NO_ORIGINAL = "repaired before, and the topic no longer holds the original; use `quarantine export`"
 
 
@@ -120,7 +123,8 @@ class _TypeAssignments:
                     yield at, path
 
     def _compile(self, assignment: str, hidden: Collection[str]) -> None:
-        name, _, sql = assignment.partition("=")
+        written, *_ = _FIELD.findall(assignment)
+        name, sql = written.replace('"', ""), assignment[len(written) + 1 :]
         if not sql.strip():
             raise ValueError("write FIELD=EXPRESSION, such as total=ABS(total) or \"currency='EUR'\"")
         fields, personal = FieldResolver(self._stream, hidden), self._stream.contract.personal
