@@ -11,7 +11,7 @@ from typing import Protocol, Self
 import polars as pl
 from confluent_kafka import murmur2
 
-from headrace.contracts.key_formats import KeyFormat, fields_of, has_fields, render
+from headrace.contracts.key_formats import KeyFormat, fields_of, has_fields, is_in_format, render
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at, key_text
 
@@ -100,7 +100,7 @@ class HomeKeyExtractor:
         homes = list(keys)
         for spelling in self.spellings:
             given = pl.Series(keys, dtype=pl.Binary).gather(decoded.rows)
-            for position in decoded.rows[(render(spelling, frame) == given).arg_true()].tolist():
+            for position in decoded.rows[is_in_format(spelling, frame, given).arg_true()].tolist():
                 homes[position] = None
         for position, own in zip(decoded.rows.tolist(), owns.to_list(), strict=True):
             if overrules or homes[position] is None:

@@ -20,12 +20,14 @@ LITERAL = "literal"
 _FRAME = 5
 #: Between binary fields there is at most a union's index, or Protobuf's message index and tag.
 _MAX_PADDING = 2
+#: Protobuf's message indexes, for a message that is not its file's first: their count, and each as a varint.
+_INDEXES = re.compile(rb"\x02[\0-\x7e]|\x04[\0-\x7e]{2}|\x06[\0-\x7e]{3}")
 _MAX_FIELDS, _MAX_MATCHES, _MAX_FORMATS = 4, 24, 64
 _ESCAPED = ("json", "ascii_json")
 
 
 class KeyPart(NamedTuple):
-    #: A name in `_ENCODINGS`, or `literal`. The catalog stores these names.
+    #: A name in `_ENCODINGS`, `literal` or `framing`. The catalog stores these names.
     encoding: str
     #: The field's path, or a literal's bytes in hex.
     source: str
@@ -33,6 +35,10 @@ class KeyPart(NamedTuple):
 
 #: A key is its parts, one after another.
 KeyFormat = tuple[KeyPart, ...]
+
+
+#: Stands first in a format for the framing with any schema id. Such a format renders no key.
+_ANY_ID = KeyPart("framing", "")
 
 
 class _FieldMatch(NamedTuple):
@@ -55,8 +61,29 @@ def render(key_format: KeyFormat, frame: pl.DataFrame) -> pl.Series:
     return reduce(add, parts)
 
 
+def is_in_format(key_format: KeyFormat, frame: pl.DataFrame, keys: pl.Series) -> pl.Series:
+    """Whether each row's key is in that format."""
+    if not has_any_id(key_format):
+        return (render(key_format, frame) == keys).fill_null(False)
+    return (
+        keys.bin.starts_with(b"\0") & (render(key_format[1:], frame) == keys.bin.slice(_FRAME))
+    ).fill_null(False)
+
+
+def has_any_id(key_format: KeyFormat) -> bool:
+    return key_format[:1] == (_ANY_ID,)
+
+
+def with_any_id(key_format: KeyFormat) -> KeyFormat:
+    """The format of the same keys under every version of their schema."""
+    (encoding, source), *rest = key_format
+    if not (encoding == LITERAL and source.startswith("00") and len(source) >= 2 * _FRAME):
+        return key_format
+    return _ANY_ID, KeyPart(LITERAL, source[2 * _FRAME :]), *rest
+
+
 def fields_of(key_format: KeyFormat) -> list[str]:
-    return [part.source for part in key_format if part.encoding != LITERAL]
+    return [part.source for part in key_format if part.encoding not in (LITERAL, _ANY_ID.encoding)]
 
 
 def has_fields(frame: pl.DataFrame, key_format: KeyFormat) -> bool:
@@ -114,6 +141,8 @@ def _is_plausible(key: bytes, chosen: tuple[_FieldMatch, ...]) -> bool:
     literals = _literals(key, chosen)
     if key[0] == 0 and len(literals[0]) >= _FRAME:
         literals[0] = literals[0][_FRAME:]
+        if _INDEXES.match(literals[0]) and all(one.part.encoding == "protobuf" for one in chosen):
+            literals[0] = literals[0][1 + literals[0][0] // 2 :]
     if any(one.part.encoding not in ("text", "iso", *_ESCAPED) for one in chosen):
         return max(map(len, literals)) <= _MAX_PADDING
     text = b"".join(literals)

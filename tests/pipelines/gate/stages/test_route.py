@@ -118,6 +118,7 @@ KEYS = {
     "Avro long": lambda one: framed("long", one["amount"]),
     "Avro record": lambda one: framed(KEY_RECORD, one),
     "Protobuf": lambda one: b"\0\0\0\0\7\0\x0a\x24" + one["account"].encode(),
+    "a later Protobuf message": lambda one: b"\0\0\0\0\7\2\2\x0a\x24" + one["account"].encode(),
 }
 
 
@@ -301,6 +302,15 @@ def test_a_producer_may_serialize_the_primary_key_after_a_publish(tmp_path, answ
     for number in range(4):
         driver.send(order(number), key=key(order(number)))
     assert driver.drain().outcome_counts == (10, 5, 0, 5)
+
+
+def test_a_key_may_have_any_number_of_schema_ids_or_its_id_in_a_header(tmp_path):
+    driver, bare = InferringDriver(tmp_path), framed("string", order(0)["account"])[5:]
+    for number in range(20):
+        driver.send(order(3 * number), key=b"\0\0\0\1%c" % (100 + number) + bare).drain()
+    driver.send(order(0), order(60), key=bare).drain().say("key")
+    driver.send(order(3), key=b"\0\0\0\2\2" + bare).drain()
+    assert (driver.outcome_counts, len({one.partition for one in driver.validated})) == ((23, 21, 0, 2), 1)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,16 @@ from numpy.typing import NDArray
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.inferred_home import InferredHome, inferred_home_key, read_inferred_home, state_can_move
 from headrace.contracts.home_key import HomeKeyExtractor, home_partitions, keys_by_type
-from headrace.contracts.key_formats import KeyFormat, fields_of, formats_of, has_fields, scalars
+from headrace.contracts.key_formats import (
+    KeyFormat,
+    fields_of,
+    formats_of,
+    has_any_id,
+    has_fields,
+    is_in_format,
+    scalars,
+    with_any_id,
+)
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import check_keys
 from headrace.core.errors import Blocked, Unreachable
@@ -236,7 +245,8 @@ class _BatchKeys:
         for home in self._candidates(known, rows):
             fields, spellings = set(fields_of(home) or self._primary), known.spellings
             while (left := self._without((home, *spellings), rows)).any():
-                found = [one for one in self._formats_at(int(left.argmax())) if fields <= set(fields_of(one))]
+                others = map(with_any_id, self._formats_at(int(left.argmax())))
+                found = [one for one in others if fields <= set(fields_of(one))]
                 if not (found and fields) or len(spellings) == _MAX_SPELLINGS:
                     break
                 spellings += (min(found, key=lambda one: (self._mismatch(one)[left].sum(), len(one))),)
@@ -279,6 +289,11 @@ class _BatchKeys:
         """Marks the records that have another Kafka key than the format gives them."""
         if not self._keyed.any():
             return self._keyed
+        if key_format not in self._mismatches and has_any_id(key_format):
+            frame = self._batch.decoded.columns(fields_of(key_format)).filter(self._valid)
+            self._mismatches[key_format] = (
+                self._keyed & ~is_in_format(key_format, frame, self._keys).to_numpy()
+            )
         if key_format not in self._mismatches:
             extractor = InferredHome((key_format,)).home(self._batch.manifest.keys, overrules_keys=True)
             owns = extractor.own_keys(self._batch.decoded).filter(self._valid)
