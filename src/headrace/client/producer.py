@@ -151,7 +151,7 @@ class Producer:
         field = types[0].id_field
         if field and record.get(field) is None and all(one.id_field == field for one in types):
             record[field] = _uuid7()
-        return record, None if types[1:] else types[0]
+        return record, types[0] if len(types) == 1 else None
 
     def _send(
         self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
@@ -160,18 +160,18 @@ class Producer:
             raise ConfigError(f"this producer of {self._stream.name} is closed; open another")
         self._queue.raise_failures()
         outgoing = self._prechecked(records, keys, types) or self._validated(records, keys, types)
-        for record, (place, value, headers) in zip(records, outgoing, strict=True):
-            self._queue.put(record, place, value, headers)
+        for at, (place, value, headers) in enumerate(outgoing):
+            self._queue.put(records[at], place, value, headers)
 
     def _prechecked(
         self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
     ) -> _Outgoing | None:
         """What `_validated` would return, at a fraction of its cost for a call. None if in any doubt."""
         outgoing = []
-        for record, key, own in zip(records, keys, types, strict=True):
-            if not (own and own.precheck and (passed := own.precheck.passed(record, key))):
+        for at, own in enumerate(types):
+            if not (own and own.precheck and (passed := own.precheck.passed(records[at], keys[at]))):
                 return None
-            value, place = passed[0], self._place(key, passed[1])
+            value, place = passed[0], self._place(keys[at], passed[1])
             if record_bytes(place[0], value, None) + own.header_bytes > self._max_bytes:
                 return None
             outgoing.append((place, value, own.headers))
