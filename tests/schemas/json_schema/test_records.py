@@ -52,9 +52,9 @@ def test_what_parsers_disagree_on_is_refused_wherever_it_stands():
         '"x":' + "[" * 100 + "]" * 100: "",
         '"x":' + "1" * 1_000: "",
     }
-    values = [*map(with_id, cases), b"", b"[]"]
+    values = [*map(with_id, cases), b"", b"[]", b"\xef\xbb\xbf" + with_id('"x":1')]
     assert broken(decode(EVERYTHING, *values)) == {
-        at: [("json", path)] for at, path in enumerate([*cases.values(), "", ""])
+        at: [("json", path)] for at, path in enumerate([*cases.values(), "", "", ""])
     }
     codec = parse(EVERYTHING).codec()
     for value in values:
@@ -256,6 +256,11 @@ def test_a_record_whose_errors_would_be_too_many_to_list_is_refused_without_them
     assert broken(decode(needy, {"x": [{}] * 1_000}, {"x": [{}] * 7_000})) == {
         0: [("schema", "")],
         1: [("json", "")],
+    }
+    listing = record(x=array({"enum": list(range(10_000))}))
+    assert broken(decode(listing, {"x": [-1] * 10_000}, {"x": [-1]})) == {
+        0: [("schema", "")],
+        1: [("enum", "x[]")],
     }
 
 

@@ -33,7 +33,7 @@ from tests.schemas.json_schema.wire import (
     text,
 )
 
-DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 TAGGED = {"confluent:tags": ["PII"]}
 CARD, BANK = (record(["kind", key], kind={"const": key}, **{key: STRING}) for key in ("card", "iban"))
 
@@ -158,12 +158,12 @@ def doubling(keyword, count, wrap=lambda one: one):
         (record(x={"$ref": "http://127.0.0.1:9/x.json"}), "nothing is fetched"),
         (record(x={"$ref": f"file://{__file__}"}), "nothing is fetched"),
         (record(x=ref("missing")), "missing"),
-        ({"$schema": "http://127.0.0.1:9/meta"}, "no draft from 4 to 2020-12"),
         ({"$ref": "#"}, "circle"),
         ({"not": ref("a"), "$defs": {"a": {"anyOf": [ref("b")]}, "b": ref("a")}}, "circle"),
         (doubling("allOf", 40), "subschemas to one value"),
         (record(x={"type": "text"}), "#/properties/x/type"),
         (record(x={"pattern": "((a{1000}){1000}){1000}"}), "not valid"),
+        (record(**{f"k{at}": {"pattern": f"(a{{500}}){{100}}{at}"} for at in range(999)}), "not valid"),
         (record(x={"maximum": float("nan")}), "not JSON"),
         (record(x={"const": "\ud800"}), "not JSON"),
         (json.loads('{"not":' * 101 + "{}" + "}" * 101), "100 levels"),
@@ -184,8 +184,9 @@ def test_an_invalid_keyword_is_found_on_its_line_and_a_schema_of_no_object_is_no
         parse(STRING)
 
 
-def test_a_schema_with_no_draft_takes_the_latest_that_it_is_valid_under():
-    decoded = decode(record(x={"minimum": 1, "exclusiveMinimum": True}), {"x": 1}, {"x": 2})
+@pytest.mark.parametrize("more", [{}, {"$schema": "http://127.0.0.1:9/meta"}])
+def test_a_schema_with_no_known_draft_takes_the_latest_that_it_is_valid_under(more):
+    decoded = decode(record(x={"minimum": 1, "exclusiveMinimum": True}) | more, {"x": 1}, {"x": 2})
     assert list(decoded.violations) == [0]
 
 
@@ -259,6 +260,6 @@ def test_each_side_of_a_pair_keeps_its_own_draft_and_references_though_both_have
     left = parse(same | record(["x"], x=ref("v")) | {"$schema": DRAFT_7, "$defs": {"v": STRING}})
     right = parse(same | record(["x"], x=ref("v")) | {"$defs": {"v": INTEGER}})
     schema = JSON_SCHEMA.pair_schema("near", left, right)
-    [pair] = JSON_SCHEMA.write_pairs(b"", [(b"\xef\xbb\xbf" + text({"x": "a"}), text({"x": 1}), 2.5)])
+    [pair] = JSON_SCHEMA.write_pairs(b"", [(text({"x": "a"}), text({"x": 1}), 2.5)])
     jsonschema.validate(json.loads(pair), json.loads(schema.text))
     assert schema.codec().read(pair) == {"left": {"x": "a"}, "right": {"x": 1}, "distance_m": 2.5}

@@ -115,7 +115,7 @@ class JsonSchemaCodec(Codec):
     def fits(self, batch: Sequence[bytes], positions: Positions) -> NDArray[np.bool_]:
         out, texts, _ = self.parsed(PackedValues.of(batch), positions)
         out.taken[out.taken] = np.all([one.verdicts(texts) for one in self._validators], axis=0)
-        return out.taken
+        return np.asarray(out.taken)
 
     def faults(self, batch: Sequence[bytes], positions: Positions) -> dict[int, FieldError]:
         if len(positions):

@@ -40,7 +40,8 @@ _TIMES = {"time-local": _CLOCK, "date-time-local": _LOCAL}
 _IS_TIME = rs.Draft202012Validator({"format": "time"}, validate_formats=True).is_valid
 #: More subschemas for one value than any record's errors may be listed for.
 _ENDLESS = 10**6
-_PATTERNS = rs.FancyRegexOptions(backtrack_limit=10_000)
+#: The bytes for one compiled pattern and for all, and how often a match may go back.
+_PATTERN_BYTES, _ALL_PATTERN_BYTES, _BACKTRACKS = 10 * 2**20, 2**28, 10_000
 encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -63,6 +64,12 @@ class Subschema:
         given = self.keywords.get("required")
         return dict.fromkeys(map(str, given) if isinstance(given, list) else ())
 
+    @cached_property
+    def weight(self) -> int:
+        """How many errors it can give for one value. One that quotes much of the schema counts as many."""
+        quoted = [self.keywords.get(keyword) for keyword in ("enum", "const", "not", "pattern")]
+        return 1 + len(self.required) + len(encode(quoted)) // 100
+
     def under(self, *keywords: str) -> list["Subschema"]:
         return [child for keyword in keywords for child in self.children.get(keyword, {}).values()]
 
@@ -70,13 +77,13 @@ class Subschema:
 class SchemaDocument:
     def __init__(self, text: str, others: Mapping[str, str] = {}, file: str = "schema.json") -> None:
         """`others` has what it may refer to, by path or by a reference's name. Raises ValueError."""
-        self._others, self._size, self._base = others, 0, WORKSPACE + quote(file)
+        self._others, self._base, self._size, self._copied = others, WORKSPACE + quote(file), 0, 0
         #: The names of those of the `others` that it holds.
         self.imports: list[str] = []
         try:
             self.contents = self._loaded(text)
             self._own_id = urljoin(self._base, _id(self.contents))
-            self.draft = self._draft(self.contents)
+            self.draft = _draft(self.contents)
             options: Any = {"draft": self.draft, "base_uri": self._base, "retriever": self._retrieve}
             bundled = rs.bundle(self.contents, **options)
             self.contents = bundled if self.imports else self.contents
@@ -96,16 +103,17 @@ class SchemaDocument:
     def validator(self, uri: str = "", zoneless: bool = False) -> rs.JsonTextValidator:
         """Of the root, or a subschema's `uri`. With `zoneless`, a `date-time` need not have an offset."""
         times = _TIMES | ({"date-time": _LOCAL + _OFFSET} if zoneless else {})
+        patterns = {str(one.keywords.get("pattern")) for one in self._subschemas}
+        patterns.update(*(one.children.get("patternProperties", ()) for one in self._subschemas))
+        room = min(_PATTERN_BYTES, _ALL_PATTERN_BYTES // len(patterns))
         return rs.JsonTextValidator(
             {"$ref": uri} if uri else self.contents,
-            None
-            if isinstance(self.contents, dict) and "$schema" in self.contents and not uri
-            else self.draft,
+            self.draft,
             formats={"time": _is_time} | {name: _matcher(pattern) for name, pattern in times.items()},
             validate_formats=True,
             registry=self._registry,
             base_uri=None if uri else self._base,
-            pattern_options=_PATTERNS,
+            pattern_options=rs.FancyRegexOptions(_BACKTRACKS, room, room),
             offline=True,
         )
 
@@ -126,7 +134,7 @@ class SchemaDocument:
                 parts = sum(
                     map(above.__getitem__, one.under(*_OF_PROPERTIES[1:], *_OF_ITEMS[2:], *REFERENCES[1:]))
                 )
-                own = 1 + len(one.required)
+                own = one.weight
                 same = sum(map(most.__getitem__, one.under("$ref", *_IN_PLACE)))
                 most[one] = min(_ENDLESS, max(own, single + parts) + same)
             found.append(most[self.root])
@@ -140,18 +148,6 @@ class SchemaDocument:
         """The contents, with a `$schema`."""
         return {"$schema": _DRAFTS.get(self.draft), **self.contents}
 
-    def _draft(self, contents: Any) -> int:
-        """Its own, or that of its own meta-schema; else the latest under which it is valid."""
-        if isinstance(contents, dict) and "$schema" not in contents:
-            fitting = (one for one, uri in _DRAFTS.items() if rs.meta.is_valid({"$schema": uri, **contents}))
-            return next(fitting, rs.Draft202012)
-        with suppress(rs.ReferencingError):
-            return int(getattr(rs, rs.validator_cls_for(contents).__name__.removesuffix("Validator")))
-        try:
-            return self._draft(self._retrieve(str(contents["$schema"]).removesuffix("#")))
-        except ValueError:
-            raise ValueError(f"the schema's $schema is no draft from 4 to 2020-12; write {DRAFT_7}") from None
-
     def _loaded(self, text: str) -> Any:
         self._size += len(text)
         if self._size > MAX_FILE_BYTES:
@@ -163,8 +159,14 @@ class SchemaDocument:
             raise ValueError(f"the schema is not JSON: {error}") from error
         if not isinstance(contents, dict | bool):
             raise ValueError("the schema is not a JSON object")
-        if contents is not True and too_deep(contents or {}):
+        if isinstance(contents, dict) and too_deep(contents):
             raise ValueError(f"the schema is nested more than {MAX_DEPTH} levels deep; flatten it")
+        if isinstance(contents, bool):
+            return contents
+        try:
+            rs.validator_cls_for(contents)
+        except rs.ReferencingError:  # Another meta-schema, such as OpenAPI's, builds on one of the drafts.
+            del contents["$schema"]
         return contents
 
     def _retrieve(self, uri: str) -> Any:
@@ -198,6 +200,13 @@ class SchemaDocument:
         """Every subschema that can apply, the root first."""
         work: list[tuple[Subschema, Any, int]] = []
 
+        def looked_up(reference: str, resolver: Any) -> Any:
+            """Each look-up makes a copy of its target."""
+            self._copied += len(encode((found := resolver.lookup(reference)).contents))
+            if self._copied > 4 * MAX_FILE_BYTES:
+                raise ValueError("the targets of the schema's references overlap too much; make it smaller")
+            return found
+
         def added(contents: Any, resolver: Any, draft: int, uri: str = "") -> Subschema:
             if len(work) >= _MOST_SUBSCHEMAS:
                 raise ValueError(f"the schema holds over {_MOST_SUBSCHEMAS:,} subschemas; make it smaller")
@@ -205,7 +214,7 @@ class SchemaDocument:
             alone = draft <= rs.Draft7 and "$ref" in written
             if not (uri or alone) and _id(written)[:1] not in ("", "#"):
                 with suppress(rs.ReferencingError):  # It may be the `id` of another draft.
-                    found = resolver.lookup(_id(written))
+                    found = looked_up(_id(written), resolver)
                     resolver, draft = found.resolver, found.draft
             work.append(
                 (Subschema({"$ref": written["$ref"]} if alone else written, written, uri), resolver, draft)
@@ -216,7 +225,7 @@ class SchemaDocument:
             base = resolver.base_uri
             uri = base + reference if reference.startswith("#") else urljoin(base, reference)
             if (uri := uri.removesuffix("#")) not in self._reached:
-                found = resolver.lookup(reference)
+                found = looked_up(reference, resolver)
                 self._reached[uri] = added(found.contents, found.resolver, found.draft, uri)
             return self._reached[uri]
 
@@ -247,6 +256,14 @@ def _cost(one: Subschema, depth: int = 0) -> int:
     if one.cost > _MOST_FOR_A_VALUE:
         raise ValueError(f"the schema applies over {_MOST_FOR_A_VALUE:,} subschemas to one value")
     return one.cost
+
+
+def _draft(contents: Any) -> int:
+    """Its own, else the latest under which it is valid."""
+    if isinstance(contents, dict) and "$schema" not in contents:
+        fitting = (one for one, uri in _DRAFTS.items() if rs.meta.is_valid({"$schema": uri, **contents}))
+        return next(fitting, rs.Draft202012)
+    return int(getattr(rs, rs.validator_cls_for(contents).__name__.removesuffix("Validator")))
 
 
 def _id(contents: Any) -> str:

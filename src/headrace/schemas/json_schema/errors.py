@@ -68,7 +68,7 @@ class SchemaValidator:
 
 
 def _depth(text: bytes) -> int:
-    depth, level = 0, [from_json(text[text.index(b"{") :])]
+    depth, level = 0, [from_json(text)]
     while level := [one for each in level if type(each) in (dict, list) for one in _parts(each)]:
         depth += 1
     return depth

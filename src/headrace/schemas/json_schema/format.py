@@ -27,8 +27,6 @@ from headrace.schemas.model.resolution import Incompatibility
 from headrace.schemas.model.types import Field, Type, within
 from headrace.schemas.model.violations import Violation
 
-_BOM = b"\xef\xbb\xbf"
-
 
 class JsonSchemaFormat(Format):
     name, registry_type, suffix, is_json = "JSON Schema", "JSON", ".json", True
@@ -132,9 +130,7 @@ class JsonSchemaFormat(Format):
 
     def write_pairs(self, prefix: bytes, pairs: Iterable[tuple[bytes, bytes, float]]) -> list[bytes]:
         layout = b'%b{"left":%b,"right":%b,"distance_m":%r}'
-        return [
-            layout % (prefix, a.removeprefix(_BOM), b.removeprefix(_BOM), float(far)) for a, b, far in pairs
-        ]
+        return [layout % (prefix, left, right, float(metres)) for left, right, metres in pairs]
 
     def codec(
         self, writer: RecordSchema, reader: RecordSchema, start: int = 0, rewrite_prefix: bytes | None = None

@@ -30,6 +30,8 @@ NOT_JSON, TOO_LARGE = -1, -2
 _TASK, _STEP, _TOKEN, _PLACE = range(4)
 #: The token of a member is its key's. The step of an undeclared one is its record's.
 _VALUE, _MEMBER, _UNDECLARED, _CLOSE = range(4)
+#: The first byte of a byte order mark, which starts no other JSON.
+_BOM = 0xEF
 #: A double tells apart all numbers of up to 15 digits.
 _EXACT_DIGITS = 10**15
 _ESCAPES = np.zeros(256, np.int64)
@@ -72,7 +74,8 @@ def write_rows(
 ) -> None:
     """As `json_walk.transcode`."""
     for job in range(len(spans)):
-        faults[job] = _row(given, output) if w.load(values, spans[job], given, room, output) else NOT_JSON
+        is_json = values[spans[job, 0]] != _BOM and w.load(values, spans[job], given, room, output)
+        faults[job] = _row(given, output) if is_json else NOT_JSON
         for row in range(w.ROWS):
             sizes[row, job + 1] = output[1][row] = sizes[row, job] if faults[job] else output[1][row]
 
@@ -242,7 +245,7 @@ def _extra(given: w.Input, top: int, index: int, at: int, place: int, fits: bool
     sound, used = _canonical(given, top, at, output), output[1]
     digest = _digest(output[0][_SCRATCH], 0, used[_SCRATCH], place) * (given[4][at, t.KIND] != t.NULL)
     for word in (np.int64(index), np.int64(fits), digest, used[w.KEYS]):
-        w.write_word(word, 8, output, EXTRAS)
+        w.write_word(int(word), 8, output, EXTRAS)
     used[_SCRATCH] = 0
     return sound
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from headrace.schemas.json_schema.documents import REFERENCES, Subschema
@@ -93,7 +94,9 @@ def record_type(shape: Shape, name: str) -> Type:
             root.name = name
             # A recursion's columns are known by its type, which must so be the type of the kernel's rows.
             return with_nulls(root) if any(node.target for node in root.walk()) else root
-    raise ValueError(f"the schema has over {_MOST_TYPES:,} properties, or too many choices for them")
+    raise ValueError(
+        f"the schema has over {_MOST_TYPES:,} properties, or too many choices and values for them"
+    )
 
 
 def with_nulls(node: Type, keyed: bool = False, copies: dict[Type, Type] | None = None) -> Type:
@@ -125,8 +128,9 @@ class _TypeBuilder:
         self._open: list[tuple[frozenset[Subschema], int]] = []
 
     def build(self, shape: Shape, path: str, depth: int, optional: bool = False) -> Type:
-        sources, kinds = tuple(_subschemas(shape)), _kinds(shape)
-        self._count(1 + len(path) // 256, len(sources))
+        sources = tuple(_subschemas(shape))
+        self._count(1 + len(path) // 256, sum(one.weight for one in sources))
+        kinds = _kinds(shape)
         if kinds is None:
             kinds = _allowed(shape, _implied_kinds)
         # Only a record can recur, so an array or map that holds itself ends as text.
@@ -279,6 +283,7 @@ def _kinds(shape: Shape) -> set[str] | None:
     return _allowed(shape, _own_kinds)
 
 
+@lru_cache(maxsize=4096)
 def _own_kinds(one: Subschema) -> set[str] | None:
     if (given := one.keywords.get("type")) is None:
         if (values := _listed(one)) is None:

@@ -1,6 +1,7 @@
 """Single records and values, between parsed JSON and decoded values."""
 
 import base64
+import codecs
 import json
 import math
 import re
@@ -49,6 +50,8 @@ def parse_record(data: bytes) -> dict[str, Any]:
         if len(dict(pairs)) < len(pairs):
             raise FieldError("", REPEATED)
 
+    if data.startswith(codecs.BOM_UTF8):
+        raise FieldError("", "starts with a byte order mark, which many JSON parsers refuse")
     record = parse_object(data)
     number = refuse_long if _MAY_BE_LONG(data) else str
     json.loads(data, object_pairs_hook=refuse_repeats, parse_int=number, parse_float=number)
