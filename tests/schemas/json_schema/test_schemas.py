@@ -159,6 +159,7 @@ def doubling(keyword, count, wrap=lambda one: one):
         (record(x={"$ref": f"file://{__file__}"}), "nothing is fetched"),
         (record(x=ref("missing")), "missing"),
         ({"$ref": "#"}, "circle"),
+        ({"$dynamicAnchor": "a", "$dynamicRef": "#a"}, "circle"),
         ({"not": ref("a"), "$defs": {"a": {"anyOf": [ref("b")]}, "b": ref("a")}}, "circle"),
         (doubling("allOf", 40), "subschemas to one value"),
         (record(x={"type": "text"}), "#/properties/x/type"),

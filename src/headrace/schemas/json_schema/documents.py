@@ -123,6 +123,9 @@ class SchemaDocument:
 
         The validator remembers verdicts but not errors, so listing those can take exponential time.
         """
+        anchors = re.findall(r'"\$(?:dynamic|recursive)Anchor":("[^"]*"|true)', self.text)
+        if len(set(anchors)) < len(anchors):  # A reference may then lead elsewhere than the graph has it.
+            return [_ENDLESS]
         found, above = list[int](), dict.fromkeys(self._subschemas, 0)
         ordered = sorted(above, key=lambda one: one.cost)
         while len(found) <= MAX_DEPTH and len(found) * len(ordered) < _ENDLESS:
@@ -131,11 +134,9 @@ class SchemaDocument:
                 single = max(
                     map(above.__getitem__, one.under("properties", "prefixItems", "items")), default=0
                 )
-                parts = sum(
-                    map(above.__getitem__, one.under(*_OF_PROPERTIES[1:], *_OF_ITEMS[2:], *REFERENCES[1:]))
-                )
+                parts = sum(map(above.__getitem__, one.under(*_OF_PROPERTIES[1:], *_OF_ITEMS[2:])))
                 own = one.weight
-                same = sum(map(most.__getitem__, one.under("$ref", *_IN_PLACE)))
+                same = sum(map(most.__getitem__, one.under(*REFERENCES, *_IN_PLACE)))
                 most[one] = min(_ENDLESS, max(own, single + parts) + same)
             found.append(most[self.root])
             if most == above:
@@ -252,7 +253,7 @@ def _cost(one: Subschema, depth: int = 0) -> int:
     """References can make it endless, or exponential."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the schema's references go in a circle, or over {MAX_DEPTH} deep, for one value")
-    one.cost = one.cost or 1 + sum(_cost(each, depth + 1) for each in one.under("$ref", *_IN_PLACE))
+    one.cost = one.cost or 1 + sum(_cost(each, depth + 1) for each in one.under(*REFERENCES, *_IN_PLACE))
     if one.cost > _MOST_FOR_A_VALUE:
         raise ValueError(f"the schema applies over {_MOST_FOR_A_VALUE:,} subschemas to one value")
     return one.cost

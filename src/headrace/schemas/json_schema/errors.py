@@ -18,9 +18,7 @@ from headrace.schemas.model.violations import Violation
 _MOST_VIOLATIONS, _SHOWN = 100, 100
 #: Each error takes about a kilobyte, and may hold a copy of the whole record.
 _MOST_ERRORS, _MOST_COPIED_BYTES = 200_000, 2**24
-_SOMEWHERE = Violation(
-    "schema", "", "the record breaks the schema, and is too large or too deep to say where"
-)
+_SOMEWHERE = Violation("schema", "", "the record breaks the schema, and finding where would take too long")
 #: The members of an error that come from the schema.
 _LIMITS = "types", "limit", "pattern", "format", "options", "expected_value", "multiple_of"
 _RULES = {"backtrackLimitExceeded": "pattern", "regexEngineFailure": "pattern", "falseSchema": "not"}

@@ -74,9 +74,8 @@ def takes_null(one: Field) -> bool:
 
 def shape_of(one: Subschema) -> Shape:
     parts: list[Any] = [one]
-    for child in one.under("$ref", "allOf"):
+    for child in one.under(*REFERENCES, "allOf"):
         parts += shape_of(child)
-    parts += one.under(*REFERENCES[1:])  # Not followed further, since they may go in a circle.
     parts += [tuple(map(shape_of, one.under(key))) for key in ("anyOf", "oneOf") if key in one.children]
     sometimes = one.under("then", "else", "dependencies", "dependentSchemas")
     return tuple(dict.fromkeys([*parts, *((shape_of(each), ()) for each in sometimes)]))
