@@ -19,7 +19,7 @@ _INPUTS = _VALUE, _BOTTOM, _FAULT = "#value", "#bottom", "#fault"
 def fitted(term: Term, node: Type, frame: pl.DataFrame) -> tuple[Array, NDArray[np.intp]]:
     """The column, and the other rows. Converting their values one by one tells whether they fit after all."""
     target, fault = node.present, pl.lit(False) if term.fault is None else term.fault.fill_null(False)
-    if (made := _made(term, target)) is None:
+    if target.is_text or (made := _made(term, target)) is None:
         return repeated(node, None, len(frame)), np.arange(len(frame))
     inputs = term.column, pl.lit(1), fault
     if isinstance(term.value, Ratio):
