@@ -1,8 +1,9 @@
-"""The JVM peers: their jars, each checked against a pinned SHA-256, and their compiled classes."""
+"""Java programs: their jars, each checked against a pinned SHA-256, and their compiled classes."""
 
 import hashlib
 import os
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from click import ClickException
@@ -16,15 +17,16 @@ _OPTIONS = ("-XX:+UseParallelGC", "-Xms1g", "-Xmx1g")
 
 
 def jvm_peer(main: str, libraries: str) -> Command:
-    """Runs `peers/MAIN.java` on the jars of `peers/LIBRARIES.txt`.
+    """Runs `peers/MAIN.java` on the jars of `peers/LIBRARIES.txt`."""
+    return java_program(PEERS / f"{main}.java", PEERS / f"{libraries}.txt", _OPTIONS)
 
-    Downloads and compiles on first use, and again after a change.
-    """
-    pins = PEERS / f"{libraries}.txt"
-    jars = cached(_named(libraries, pins), lambda folder: _download(pins, folder)) / "*"
-    sources = sorted(PEERS.glob("*.java"))
-    classes = cached(_named(main, *sources), lambda folder: _compile(PEERS / f"{main}.java", jars, folder))
-    return [java(), *_OPTIONS, "-cp", f"{classes}{os.pathsep}{jars}", main]
+
+def java_program(source: Path, pins: Path, options: Sequence[str]) -> Command:
+    """Downloads and compiles on first use, and again after a change."""
+    jars = cached(_named(pins.stem, pins), lambda folder: _download(pins, folder)) / "*"
+    sources = sorted(source.parent.glob("*.java"))
+    classes = cached(_named(source.stem, *sources), lambda folder: _compile(source, jars, folder))
+    return [java(), *options, "-cp", f"{classes}{os.pathsep}{jars}", source.stem]
 
 
 def _named(stem: str, *files: Path) -> str:
@@ -38,6 +40,6 @@ def _download(pins: Path, folder: Path) -> None:
 
 def _compile(source: Path, jars: Path, folder: Path) -> None:
     javac = java().resolve().with_name("javac")
-    command = [javac, "-cp", jars, "-sourcepath", PEERS, "-d", folder, source]
+    command = [javac, "-cp", jars, "-sourcepath", source.parent, "-d", folder, source]
     if not javac.exists() or subprocess.run(command).returncode:
-        raise ClickException(f"{javac} could not compile {source}; install a JDK, or use --only")
+        raise ClickException(f"{javac} could not compile {source}; install a JDK")
