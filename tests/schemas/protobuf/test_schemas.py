@@ -186,6 +186,12 @@ def test_every_message_is_a_record_with_its_indexes_and_so_is_each_member_of_a_u
     assert records[0] is order and PROTOBUF.records(records[-1]) == records
 
 
+def test_the_fields_of_one_enum_share_its_symbols_so_that_a_large_one_is_held_once():
+    schema = PROTOBUF.parse(PROTO3 + "message A { E a = 1; } message B { E b = 1; } enum E { X = 0; }")
+    first, second = (each.root.fields[0].type for each in PROTOBUF.records(schema))
+    assert first.symbols is second.symbols and first.numbers is second.numbers
+
+
 def test_an_index_takes_several_bytes_and_a_message_that_is_too_large_stops_no_other():
     chain = "".join(f"message M{at} {{ M{at + 1} a = 1; }}" for at in range(101)) + "message M101 {}"
     with pytest.raises(ValueError, match="100 levels"):

@@ -1,5 +1,6 @@
 """A message's descriptor as a type of the model, with limits on its size."""
 
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -98,7 +99,7 @@ class MessageTypes:
             )
         default = field.default_value
         if field.enum_type:
-            default = next(each.name for each in field.enum_type.values if each.number == default)
+            default = value.symbols[value.numbers.index(default)]
         elif value.kind == "string" and isinstance(default, bytes):  # It is not UTF-8.
             default = default.decode(errors="replace")
         self.text += len(str(default))
@@ -112,8 +113,8 @@ class MessageTypes:
                 f"or {MAX_DEPTH} levels"
             )
         if enum := field.enum_type:
-            symbols, numbers = zip(*((each.name, each.number) for each in enum.values), strict=True)
-            self.text += len(enum.full_name) + sum(map(len, symbols)) + len(symbols)
+            symbols, numbers, size = _symbols(enum)
+            self.text += size
             return Type(
                 "enum", path, enum.full_name, symbols=symbols, numbers=numbers, is_open=not enum.is_closed
             )
@@ -130,6 +131,13 @@ class MessageTypes:
         if message.file.name == "google/protobuf/wrappers.proto":
             return self._value(message.fields[0], path, depth)
         return self.record(message, path, depth)
+
+
+@lru_cache(1024)
+def _symbols(enum: Any) -> tuple[tuple[str, ...], tuple[int, ...], int]:
+    """Its names, their numbers, and its size as text. All the fields of one enum share them."""
+    symbols, numbers = zip(*((each.name, each.number) for each in enum.values), strict=True)
+    return symbols, numbers, len(enum.full_name) + sum(map(len, symbols)) + len(symbols)
 
 
 def _decimal(field: FieldDescriptor, path: str) -> Type | None:
