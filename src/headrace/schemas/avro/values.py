@@ -3,6 +3,7 @@
 import io
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import fastavro
@@ -24,15 +25,15 @@ LOGICAL_READERS.update({f"{kind}-{_CONVERTED}": _convert for kind in ("record", 
 
 def value_reader(writer: Type) -> Callable[[bytes], Any]:
     """A function from an unframed record that is known to be valid."""
-    schema = fastavro.parse_schema(_schema(writer))
+    return partial(read_record, fastavro.parse_schema(_schema(writer)))
 
-    def read(data: bytes) -> Any:
-        try:
-            return fastavro.schemaless_reader(io.BytesIO(data), schema, None)
-        except RecursionError:  # Its compiled reader stops at 67 levels of a recursive record.
-            return _read_py.schemaless_reader(io.BytesIO(data), schema, None)
 
-    return read
+def read_record(schema: Any, data: bytes) -> Any:
+    """By a schema that fastavro has parsed."""
+    try:
+        return fastavro.schemaless_reader(io.BytesIO(data), schema, None)
+    except RecursionError:  # Its compiled reader stops at 67 levels of a recursive record.
+        return _read_py.schemaless_reader(io.BytesIO(data), schema, None)
 
 
 def _schema(node: Type) -> Any:

@@ -189,14 +189,14 @@ class ProtobufFormat(Format):
         return ProtobufCodec(writer, reader, start)
 
     def json_decoder(self, reader: RecordSchema, prefix: bytes, options: JsonOptions) -> GroupDecoder:
-        from headrace.schemas.protobuf.from_json import json_decoder
+        from headrace.schemas.protobuf.from_json import JsonToProtobuf
 
-        return json_decoder(reader, prefix, options)
+        return JsonToProtobuf(reader, prefix, options)
 
     def json_converter(self, node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
-        from headrace.schemas.protobuf.from_json import json_converter
+        from headrace.schemas.protobuf.from_json import ProtobufJsonConverter
 
-        return json_converter(node, options)
+        return ProtobufJsonConverter(node, options).checked
 
 
 PROTOBUF = ProtobufFormat()

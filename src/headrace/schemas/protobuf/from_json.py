@@ -202,10 +202,3 @@ class JsonToProtobuf(JsonDecoder):
             for found in findings.encoded, findings.kept, findings.cut:
                 found.pop(at, None)
         return groups
-
-
-json_decoder = JsonToProtobuf
-
-
-def json_converter(node: Type, options: JsonOptions) -> Callable[[Any], tuple[Any, bool]]:
-    return ProtobufJsonConverter(node, options).checked
