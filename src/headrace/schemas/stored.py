@@ -40,6 +40,10 @@ class StoredRecords(ABC):
         """The records as decoded values."""
         return values_of(self._type, self.whole())
 
+    def inexact(self, name: str) -> NDArray[np.bool_]:
+        """For each record, whether that top-level field has more than its column, such as nanoseconds."""
+        return np.zeros(self._count, bool)
+
     @abstractmethod
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         """Do not change the result. `unknown` is only for records that a codec's kernel has taken."""

@@ -37,7 +37,7 @@ _EDGES = [0, 1, 2, 3, 5, 127, 128, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**63 - 1
 _WIRE = {1: 1, 2: 5, 6: 1, 7: 5, 9: 2, 10: 3, 11: 2, 12: 2, 15: 5, 16: 1}
 _PARTS = {
     "Timestamp": [[0, 1_700_000_000, -62_135_596_800, 253_402_300_799], [0, 5000, 999_999_999, 1]],
-    "Date": [[1, 1900, 2000, 2024, 9999], range(1, 13), [1, 15, 28, 28, 28, 29, 31]],
+    "Date": [[0, 1, 1900, 2000, 2024, 9999], range(1, 13), [0, 1, 15, 28, 28, 28, 29, 31]],
     "TimeOfDay": [range(24), range(60), range(60), [0, 1, 10**9 - 1]],
 }
 
@@ -140,10 +140,12 @@ def decoded_value(node, value):
     match value:
         case dict() if node.kind == "record":
             return {one.name: decoded_value(one.type, value[one.name]) for one in node.fields}
+        case dict() if node.meaning == "date":  # It lacks a part.
+            return None
         case dict():
             return {key: decoded_value(node.inner, each) for key, each in value.items()}
         case list():
-            return [decoded_value(node.inner, each) for each in value]
+            return [item for each in value if (item := decoded_value(node.inner, each)) is not None]
         case datetime():
             return (value - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1)
         case date():

@@ -124,6 +124,14 @@ def test_an_extension_is_an_unknown_field_and_must_be_valid():
     assert list(batch.violations) == [1] and batch.unknown[0] == ("#5",)
 
 
+def test_an_extension_must_be_valid_also_where_it_is_replaced_or_the_writer_declares_it():
+    text = "message A { oneof one { A a = 1; int32 n = 2; } %s }"
+    reader = proto(text % "extensions 5 to 9;" + "extend A { optional A more = 5; }", "proto2")
+    bodies = [field(5, b"\xff"), field(1, field(5, b"\xff")) + field(2, 1), field(2, 1)]
+    for writer in reader, proto(text % "optional bytes more = 5;", "proto2"):
+        assert list(decoded(reader, bodies, writer).violations) == [0, 1]
+
+
 def test_unknown_fields_and_numbers_are_valid_and_are_named():
     batch = decoded(ORDER, [field(8, -5), field(1, 7), field(4, field(9, b"x")) + field(20, 1), b""])
     assert not batch.violations and batch.frame["status"].to_list() == ["-5", "NEW", "NEW", "NEW"]
@@ -326,3 +334,22 @@ def test_a_pair_holds_both_records_unchanged():
     [written] = PROTOBUF.write_pairs(b"P", [(left, right, 1.5)])
     assert written == b"P" + field(1, left) + field(2, right) + field(3, struct.pack("<d", 1.5), 1)
     assert parsed(PROTOBUF.pair_schema("near", ORDER, FIRST), written[1:]).distance_m == 1.5
+
+
+def test_a_date_that_lacks_a_part_is_valid_and_counts_as_an_unknown_field():
+    def day(*parts):
+        return b"".join(field(at, part) for at, part in enumerate(parts, 1))
+
+    schema = proto("message A { google.type.Date one = 1; repeated google.type.Date all = 2; A a = 3; }")
+    good, bad = [(0, 2, 29), (2030, 0, 0), (2030, 3, 0)], [(0, 2, 30), (0, 3, 0), (2030, 0, 1), (2030, 13, 0)]
+    whole, partial = field(2, day(2030, 1, 2)), field(2, day(0, 1, 2))
+    batch = decoded(schema, [partial + whole + partial, *(field(1, day(*one)) for one in good + bad)])
+    assert list(batch.violations) == [4, 5, 6, 7] and len(set(batch.fingerprints())) == 4
+    assert batch.frame.select("one", "all").rows() == [(None, [date(2030, 1, 2)]), *[(None, [])] * 3]
+    assert list(batch.unknown.values()) == [("all[].#partial",), *[("one.#partial",)] * 3]
+    assert len(set(batch.fingerprints({"one"}))) == 2
+    inner = field(1, day(0, 2, 29)) + partial
+    assert schema.codec().to_python(inner)["one"] == {"year": 0, "month": 2, "day": 29}
+    repaired = PROTOBUF.repaired(schema, field(3, inner), field(3, whole), ["a"])
+    assert parsed(schema, repaired) == parsed(schema, field(3, whole + inner))
+    assert parsed(schema, PROTOBUF.repaired(schema, inner, b"", ["one"])) == parsed(schema, partial)

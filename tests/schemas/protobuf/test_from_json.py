@@ -108,7 +108,10 @@ def test_the_librarys_json_of_a_record_converts_to_the_same_values(seeds):
         schema = random_schema(random := Random(seed))
         codec, values = schema.codec(), [random_record(random, schema.parsed) for _ in range(20)]
         documents, records = [], []
-        for at in decode(codec, values)[1]:
+        found, valid, _ = decode(codec, values)
+        for at in valid:
+            if any(path.endswith("#partial") for path in found.unknown.get(at, ())):
+                continue  # JSON input takes only whole dates.
             try:
                 document = json_format.MessageToDict(parsed(schema, values[at]))
                 json_format.ParseDict(json.loads(json.dumps(document)), parsed(schema, values[at]))

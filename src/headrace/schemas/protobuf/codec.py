@@ -85,26 +85,23 @@ class ProtobufCodec(Codec):
     def _read(self, batch: Sequence[bytes], positions: Positions) -> tuple[KernelOutput, Table]:
         rows, extras = read_rows(self._table, PackedValues.of(batch), positions, self._start)
         if self._table.has_extensions:
-            for result, at in zip(rows.results[1:], positions.tolist(), strict=True):
-                if (
-                    not result[w.FAULT]
-                    and parsed(descriptor_of(self._reader), batch[at][self._start :]) is None
-                ):
-                    result[w.FAULT] = w.BAD_EXTENSION
+            results, message = rows.results[1:], descriptor_of(self._reader)
+            jobs = np.flatnonzero((results[:, w.UNDECLARED] > 0) & (results[:, w.FAULT] == 0))
+            bad = [parsed(message, batch[at][self._start :]) is None for at in positions[jobs].tolist()]
+            results[jobs[bad], w.FAULT] = w.BAD_EXTENSION
         return rows, extras
 
     def _unknown(self, extras: Table, ends: Int64s, invalid: Collection[int]) -> tuple[Positions, list[Any]]:
-        """The jobs with unknown fields, and their paths. A field with no name is `#` and its number."""
+        """The jobs with unknown fields, and their paths."""
         listed, paths = extras[:, t.NUMBER] != t.DETAIL, self._table.paths
+        if not listed.any():
+            return np.empty(0, np.intp), []
         ends = np.concatenate([[0], listed.cumsum()])[ends]
         jobs = np.setdiff1d(np.flatnonzero(np.diff(ends)), list(invalid), assume_unique=True)
 
         def named(pairs: bytes) -> tuple[str, ...]:
-            found = (
-                paths[step].removesuffix("[]") if number == t.ADDED else child_path(paths[step], f"#{number}")
-                for step, number in set(struct.iter_unpack("<qq", pairs))
-            )
-            return tuple(sorted(set(found)))
+            found = set(struct.iter_unpack("<qq", pairs))
+            return tuple(sorted({_unknown_path(paths[step], number) for step, number in found}))
 
         pairs = np.ascontiguousarray(extras[listed, : t.HASH])
         return jobs, each_once(split(pairs.view(np.uint8), 16 * ends).take(jobs), named)
@@ -144,11 +141,24 @@ class _ExtendedRecords(StoredRecords):
 
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         hashes = self._extras[:, t.HASH] * _counted(self._table, options.ignore)[self._extras[:, t.STEP]]
-        sums = np.diff(np.concatenate([[0], hashes.cumsum()])[self._ends])[self._part.positions]
-        return self._part.stored.digests(options, unknown) ^ sums.view(np.uint64)
+        return self._part.stored.digests(options, unknown) ^ self._sums(hashes).view(np.uint64)
+
+    def inexact(self, name: str) -> NDArray[np.bool_]:
+        inside = ~_counted(self._table, frozenset([name]))[self._extras[:, t.STEP]]
+        return self._sums(inside & (self._extras[:, t.NUMBER] == t.DETAIL)) > 0
+
+    def _sums(self, numbers: NDArray[Any]) -> Int64s:
+        """For each record, from a number for each extra."""
+        return np.diff(np.concatenate([[0], numbers.cumsum()])[self._ends])[self._part.positions]
 
     def _columns(self, names: frozenset[str]) -> dict[str, Array]:
         return dict(zip(names, self.fields(names), strict=True))
+
+
+def _unknown_path(path: str, number: int) -> str:
+    if number == t.ADDED:
+        return path.removesuffix("[]")
+    return child_path(path, "#partial" if number == t.PARTIAL else f"#{number}")
 
 
 @lru_cache(256)

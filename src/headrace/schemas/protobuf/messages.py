@@ -17,7 +17,7 @@ from headrace.schemas.protobuf.parsing import MessageTypes
 #: The messages that stand for one value, besides wrappers.
 _MESSAGES: dict[str, Callable[[Any], Any]] = {
     "Timestamp": lambda one: one.ToDatetime(UTC),
-    "Date": lambda one: date(one.year, one.month, one.day),
+    "Date": lambda one: _date(year=one.year, month=one.month, day=one.day),
     "TimeOfDay": lambda one: time(one.hours, one.minutes, one.seconds, one.nanos // 1000),
     "Decimal": lambda one: Decimal(f"{int.from_bytes(one.value, signed=True)}e{-one.scale}"),
 }
@@ -82,6 +82,10 @@ def _converter(node: Type, field: Any) -> Callable[[Any], Any]:
     if field.message_type:
         return _MESSAGES.get(field.message_type.name, attrgetter("value"))
     return _text if node.kind == "string" else lambda value: value
+
+
+def _date(**parts: int) -> date | dict[str, int]:
+    return date(**parts) if all(parts.values()) else parts
 
 
 def _key(key: Any) -> str:

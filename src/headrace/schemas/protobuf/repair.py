@@ -1,4 +1,4 @@
-"""Keeps in a repaired message what columns do not hold: unknown fields, and a timestamp's nanoseconds."""
+"""Keeps in a repaired message what columns do not hold: unknown fields, nanoseconds and partial dates."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -44,11 +44,25 @@ def _carry(old: Any, new: Any) -> None:
     """Gives a message the unknown fields of the one that it replaces, at any depth."""
     _carry_inside(old, new)
     new.MergeFrom(_only(old, None))
+    for field, value in old.ListFields():  # A column has no date that lacks a part.
+        if field.message_type and field.message_type.full_name == "google.type.Date":
+            if field.is_repeated:
+                getattr(new, field.name).extend(filter(_is_partial, value))
+            elif _is_partial(value) and not _is_set(new, field):
+                getattr(new, field.name).CopyFrom(value)
     if (
         new.DESCRIPTOR.full_name == "google.protobuf.Timestamp"
         and old.ToMicroseconds() == new.ToMicroseconds()
     ):
         new.nanos = old.nanos
+
+
+def _is_partial(date: Any) -> bool:
+    return not (date.year and date.day)
+
+
+def _is_set(message: Any, field: Any) -> bool:
+    return bool(message.HasField((field.containing_oneof or field).name))
 
 
 def _carry_inside(old: Any, new: Any) -> None:
@@ -70,7 +84,7 @@ def _paired(old: Sequence[Any], new: Sequence[Any]) -> list[tuple[Any, Any]]:
     unused: dict[bytes, list[int]] = {}
     for at in reversed(range(len(old))):
         unused.setdefault(_known(old[at]), []).append(at)
-    places = [(unused.get(_known(item)) or [None]).pop() for item in new]
+    places = [equal.pop() if (equal := unused.get(_known(item))) else None for item in new]
     if len(left := sorted(at for each in unused.values() for at in each)) == places.count(None):
         edited = iter(left)
         places = [next(edited) if at is None else at for at in places]

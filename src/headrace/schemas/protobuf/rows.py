@@ -60,17 +60,15 @@ def read_rows(
     cells[: table.widest] = 0
     memory = cells, table.widest, np.empty(t.STACK_SHAPE, np.int64), np.empty(t.COUNTERS, np.int64)
     out = np.empty(sizes.sum() * 5 // 4 + 16 * len(spans) + 2**12, np.uint8)
-    extras, results = np.empty((len(spans) + 64, 3), np.int64), np.zeros((len(spans) + 1, 4), np.int64)
-    job = 0
-    while (job := t.to_rows(values.data, spans, job, table.tables, out, results, extras, memory)) < len(
-        spans
-    ):
+    job, count = 0, len(spans)
+    extras, results = np.empty((count + 64, 3), np.int64), np.zeros((count + 1, w.RESULT_SIZE), np.int64)
+    while (job := t.to_rows(values.data, spans, job, table.tables, out, results, extras, memory)) < count:
         out, extras = _doubled(out, results[job, w.END]), _doubled(extras, results[job, w.EXTRAS_END])
     return KernelOutput(table, out, results), extras[: results[-1, w.EXTRAS_END]]
 
 
 def write_rows(table: FieldTable, rows: Sequence[bytes], prefix: bytes) -> KernelOutput:
-    values, results = PackedValues(rows), np.zeros((len(rows) + 1, 4), np.int64)
+    values, results = PackedValues(rows), np.zeros((len(rows) + 1, w.RESULT_SIZE), np.int64)
     data, offsets = values.data, values.offsets if len(rows) != 1 else np.array([0, len(rows[0])])
     given, job = (results, np.frombuffer(prefix, np.uint8), np.empty(t.STACK_SHAPE, np.int64)), 0
     out = np.empty(2 * len(data) + len(prefix) * len(rows), np.uint8)

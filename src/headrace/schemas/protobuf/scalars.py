@@ -7,7 +7,7 @@ from headrace.schemas.protobuf import wire as w
 
 _LEAST_SECONDS, _MOST_SECONDS = -62_135_596_800, 253_402_300_799
 #: Days from 0000-03-01 to 1970-01-01. A year that begins in March has its leap day last.
-_EPOCH_DAY = 719_468
+_EPOCH_DAY, _LEAP_YEAR = 719_468, 2000
 #: The most bytes of a decimal, and the most places by which its scale may differ from the declared one.
 DECIMAL_BYTES, _DECIMAL_PLACES = 512, 128
 
@@ -27,6 +27,17 @@ def read_time(action: int, fields: Int64s) -> tuple[int, int]:
         seconds = 3600 * hour + 60 * minute + second
         valid = 0 <= hour < 24 and 0 <= minute < 60 and 0 <= second < 60
     return (seconds * 10**6 + nanos // 1000, nanos % 1000) if valid and 0 <= nanos < 10**9 else (0, -1)
+
+
+@subroutine
+def partial_date(fields: Int64s) -> int:
+    """A year alone, a year and a month, or a month and a day, as one number. It is 0 for any other Date."""
+    year, month, day = w.int32(fields[0]), w.int32(fields[2]), w.int32(fields[4])
+    if year:
+        valid = 1 <= year <= 9999 and 0 <= month <= 12 and not day
+    else:
+        valid = _date(_days(_LEAP_YEAR, month, day)) == (_LEAP_YEAR, month, day)
+    return (year << 16 | month << 8 | day) * valid
 
 
 @subroutine

@@ -135,7 +135,7 @@ class FieldTable:
             step, oneof = self._steps[first + at], one.descriptor.containing_oneof
             name = f"#{number}" if number in added and one.field.name in names else one.field.name
             step[w.SLOT], step[w.FLAGS] = 1 + 2 * at, w.ADDED * (number in added)
-            if oneof and number in own:
+            if oneof and number in own and len(oneof.fields) > 1:
                 step[w.ONEOF] = cells + oneof.index
             if node.kind == "record":
                 inside = child_path(path, name)
@@ -185,6 +185,8 @@ class FieldTable:
                 self._enums[field.enum_type] = self._constants(value.numbers, value, value.symbols)
             step[w.FIRST], step[w.COUNT] = self._enums[field.enum_type], len(value.symbols)
             step[w.FLAGS] |= w.CLOSED * (not value.is_open)
+        is_special = field.is_repeated or step[w.ONEOF] or step[w.FLAGS] & (w.CLOSED | w.UNCHECKED | w.ADDED)
+        step[w.PLAIN] = step[w.WIRE] + 1 if same and not (is_special or field.message_type) else 0
         members = (Type("null", path), stored) if node.kind == "optional" else (stored,)
         return stored if node is value else replace(node, path=path, members=members)
 

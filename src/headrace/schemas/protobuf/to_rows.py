@@ -16,12 +16,12 @@ from headrace.core.words import load_word, store_word
 from headrace.schemas.avro.primitives import UTF8, check_text, is_utf8
 from headrace.schemas.model.types import MAX_DEPTH
 from headrace.schemas.protobuf import wire as w
-from headrace.schemas.protobuf.scalars import DECIMAL_BYTES, read_decimal, read_time
+from headrace.schemas.protobuf.scalars import DECIMAL_BYTES, partial_date, read_decimal, read_time
 
 #: The members of an extra. Its NUMBER is that of an unknown field in the step's message, or one of the next.
 STEP, NUMBER, HASH = range(3)
-#: The step is an added field that is present; or its value has more to it than its column.
-ADDED, DETAIL = -1, 0
+#: The step is a date that lacks a part; an added field that is present; or a value with more than its column.
+PARTIAL, ADDED, DETAIL = -2, -1, 0
 #: The cells of an item, after its two; and of an unknown field, which has its number and hash as those.
 _NEXT, _INDEX, _ITEM_CELLS = 2, 3, 4
 #: Each further byte of a symbol or a default counts as a cell, since the record does not pay for it.
@@ -56,6 +56,7 @@ def to_rows(
         most = most_cells(spans[job, 1] - spans[job, 0])
         fault, step = _parse(data, spans[job, 0], spans[job, 1], tables, memory, memory[1] + most)
         if not fault:
+            results[job + 1, w.UNDECLARED] = step
             end, step, counted = _write(data, tables, memory, most, out, to, extras, count)
             if end == w.NO_ROOM or counted >= len(extras):
                 return job
@@ -69,11 +70,11 @@ def to_rows(
 def _parse(
     data: ReadOnlyBytes, at: int, end: int, tables: w.Tables, memory: _Memory, limit: int
 ) -> tuple[int, int]:
-    """A fault and its step, or zeros."""
+    """A fault and its step; or 0, and whether it met a field that the reader does not declare."""
     (steps, slots, _), (cells, block, stack, _) = tables, memory
-    holder = depth = 0
+    holder = depth = undeclared = 0
     used = block + steps[0, w.CELLS]
-    cells[block:used] = 0
+    _clear(cells, block, used)
     while at < end or depth:
         message, wire, number = steps[np.uint64(holder)], w.END_GROUP, 0
         if at < end:
@@ -86,9 +87,19 @@ def _parse(
             depth -= 1
             holder, block, end = stack[depth, 0], stack[depth, 1], stack[depth, 2]
             continue
-        here = w.step_of(slots, message[w.FIRST], number)
+        here = message[w.FIRST] + number - 1  # Most messages number their fields from 1, in order.
+        if number > message[w.COUNT] or steps[np.uint64(here), w.NUMBER] != number:
+            here = w.step_of(slots, message[w.FIRST], number)
         step, stop = steps[np.uint64(here)], -1
         action = step[w.ACTION]
+        if step[w.PLAIN] == wire + 1:
+            value, at = w.read_value(data, at, end, wire)
+            if at < 0 or (action == w.STRING and check_text(data, value, at, UTF8) < 0):
+                return at if at < 0 else w.NOT_UTF8, here
+            slot = block + step[w.SLOT]
+            cells[np.uint64(slot)], cells[np.uint64(slot + 1)] = value, at
+            continue
+        undeclared |= (here == 0) | step[w.FLAGS] & w.ADDED
         if here and wire == w.SIZED and step[w.LABEL] == w.REPEATED and action <= w.ENUM:
             at, stop = w.read_value(data, at, end, wire)
             if stop < 0:
@@ -131,7 +142,7 @@ def _parse(
                         continue
                     break
                 if not cells[slot]:
-                    cells[used : used + step[w.CELLS]] = 0
+                    _clear(cells, used, used + step[w.CELLS])
                     cells[slot], cells[slot + 1], used = used, 1, used + step[w.CELLS]
                 stack[depth, 0], stack[depth, 1], stack[depth, 2] = holder, block, end
                 holder, block, depth = here, cells[slot], depth + 1
@@ -140,7 +151,13 @@ def _parse(
                     return w.TOO_DEEP, here
             if at >= stop:
                 break
-    return 0, 0
+    return 0, undeclared
+
+
+@subroutine
+def _clear(cells: Int64s, begin: int, end: int) -> None:
+    for cell in range(begin, end):
+        cells[np.uint64(cell)] = 0
 
 
 @subroutine
@@ -247,7 +264,11 @@ def _write(
             here, last = step[w.FIRST], step[w.FIRST] + step[w.COUNT]
             if cells_left < 0:
                 return w.TOO_MANY_FIELDS, holder, 0
-            if action == w.DECIMAL:
+            parts = partial_date(cells[block + 1 :]) if action == w.DATE else 0
+            if parts and label in (w.OPTIONAL, w.REPEATED):  # It becomes a null, or no item.
+                count = _note(extras, count, recursion or holder, PARTIAL, _mix(place, parts))
+                out[start], to, here = 0, start + (label == w.OPTIONAL), last
+            elif action == w.DECIMAL:
                 if to + 2 * DECIMAL_BYTES > len(out):
                     return w.NO_ROOM, 0, 0
                 to, here = read_decimal(data, cells[block + 1 :], step[w.SCALE], out, to), last

@@ -14,8 +14,9 @@ VARINT, FIXED64, SIZED, GROUP, END_GROUP, FIXED32, _, NO_WIRE_TYPE = range(8)
 #: The members of a step, which stands for a field. Step 0 is the whole record. The COUNT steps from FIRST on
 #: are a message's fields, or an enum's symbols; a symbol's are the span of its text. A message takes CELLS
 #: cells, among which a field has two at SLOT, and its ONEOF has one. A raw number is from LOW to HIGH.
-ACTION, LABEL, FLAGS, NUMBER, WIRE, SLOT, ONEOF, FIRST, COUNT, CELLS, LOW, HIGH, SCALE = range(
-    STEP_SIZE := 13
+#: PLAIN is 1 + WIRE for a single value that is only read and noted, which is the common case; else 0.
+ACTION, LABEL, FLAGS, NUMBER, WIRE, SLOT, ONEOF, FIRST, COUNT, CELLS, LOW, HIGH, SCALE, PLAIN = range(
+    STEP_SIZE := 14
 )
 INT32, INT64, UINT32, UINT64, SINT32, SINT64, BOOL, REAL, ENUM, BYTES, STRING = range(11)
 #: A map's ENTRY, and a wrapper such as `StringValue`, has the bytes of a record in a row.
@@ -27,8 +28,9 @@ DEFAULT = SCALE
 #: The FLAGS. Only the writer has an ADDED field. An UNCHECKED string may be any bytes.
 PACKED, KEY, CLOSED, UNCHECKED, ADDED, RECURS = (1 << bit for bit in range(6))
 
-#: What a kernel notes of each record: where its output and its extras end, and its fault with the step.
-END, EXTRAS_END, FAULT, STEP = range(4)
+#: What a kernel notes of each record: where its output and its extras end, its fault with the step, and
+#: whether it has a field that the reader does not declare.
+END, EXTRAS_END, FAULT, STEP, UNDECLARED = range(RESULT_SIZE := 5)
 #: The steps, the slots of `step_of`, and the symbols as they are in a row.
 Tables = tuple[Table, Table, ReadOnlyBytes]
 #: What a step may write besides its text, and read beyond the data.
@@ -61,6 +63,8 @@ NO_ROOM = -16
 @subroutine
 def read_varint(data: ReadOnlyBytes, at: int, end: int, most_bytes: int) -> tuple[int, int]:
     """Parsers disagree about a tenth byte that is not the number's last bit, so that is refused."""
+    if at < end and data[np.uint64(at)] < 128:
+        return int(np.int64(data[np.uint64(at)])), at + 1
     number = shift = 0
     while at < end:
         byte, at = int(np.int64(data[np.uint64(at)])), at + 1
