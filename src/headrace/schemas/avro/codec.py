@@ -1,18 +1,17 @@
 """Avro's `Codec`. The kernel checks every record, and reads nearly all into columns."""
 
-import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
 from itertools import chain, filterfalse
 from typing import Any
 
-import fastavro
 import numpy as np
 
 from headrace.schemas.avro.columnar import ColumnarReader, RereadValues
 from headrace.schemas.avro.encoding import Encode, describe, encoder
 from headrace.schemas.avro.unions import tag_of
+from headrace.schemas.avro.values import read_record
 from headrace.schemas.envelope import PackedValues, Positions
 from headrace.schemas.format import Codec, DecodedGroup, DecodeFindings, RecordSchema
 from headrace.schemas.model.columns import Array
@@ -81,7 +80,7 @@ class AvroCodec(Codec):
         return list(map(self._to_reader, map(self._columnar.value, values)))
 
     def to_python(self, value: bytes) -> Any:
-        return fastavro.schemaless_reader(io.BytesIO(value[self._start :]), self._parsed, None)
+        return read_record(self._parsed, value[self._start :])
 
     def write(self, record: Any) -> bytes:
         return self._tag + self._encode(record)
