@@ -1,6 +1,6 @@
 """Every target, by name."""
 
-from fuzz import protobuf, records, rules, stored, workspace
+from fuzz import json_schema, protobuf, records, rules, stored, workspace
 
 TARGETS = {
     "framing": records.FRAMING,
@@ -8,6 +8,8 @@ TARGETS = {
     "json": records.JSON,
     "protobuf": protobuf.RECORDS,
     "protobuf-json": protobuf.JSON,
+    "json-schema-record": json_schema.RECORD,
+    "json-schema": json_schema.SCHEMA,
     "schema": records.SCHEMA,
     "cursor": stored.CURSOR,
     "contract": rules.CONTRACT,
