@@ -35,7 +35,7 @@ enum Status {
 """
 WIDER = ORDER.replace("note = 9;", "note = 9;\n  optional string coupon = 10;")
 RETYPED = ORDER.replace("int64 quantity", "string quantity")
-RETYPED_CAUSE = "declaration"
+RETYPED_CAUSE = "logical"
 
 
 def message_class(schema, references=()):
