@@ -227,3 +227,8 @@ def test_a_deep_schema_is_decoded(depth):
 
 def test_a_record_that_must_contain_itself_is_rejected():
     assert broken(from_avro(record("Node", next="Node"), [b""])) == {0: [("decode", "")]}
+
+
+def test_a_consumer_gets_the_deepest_valid_record():
+    codec = parse({"type": "record", "name": "N", "fields": [{"name": "n", "type": ["null", "N"]}]}).codec()
+    assert codec.to_python(value := b"\2" * 99 + b"\0") == codec.read(value)
