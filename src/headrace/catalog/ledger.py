@@ -40,6 +40,8 @@ class Tally:
     #: The latest time of each kind of event, and of labels; see `newest_key`.
     newest: dict[str, int] = field(default_factory=dict)
     partial_pack: tuple[int, int] | None = None
+    #: The new value, if the batch has looked.
+    stale_rows: int | None = None
 
 
 class LedgerTotals(Struct, frozen=True):
@@ -48,6 +50,8 @@ class LedgerTotals(Struct, frozen=True):
     newest: dict[str, int] = {}
     #: The last pack of the inbox that a batch ended in: its id, and how many records had an outcome.
     partial_pack: tuple[int, int] = (0, 0)
+    #: In a table: how many rows have a latest event that was quarantined, and has not passed since.
+    stale_rows: int = 0
 
     def plus(self, tally: Tally) -> "LedgerTotals":
         by = {dimension: dict(labels) for dimension, labels in self.by.items()}
@@ -62,15 +66,16 @@ class LedgerTotals(Struct, frozen=True):
         newest = self.newest | {key: max(at, self.newest.get(key, at)) for key, at in tally.newest.items()}
         for key in folded:
             newest.pop(key, None)
-        return LedgerTotals(
-            _add(self.counts, tally.counts), by, newest, tally.partial_pack or self.partial_pack
-        )
+        pack = tally.partial_pack or self.partial_pack
+        stale_rows = self.stale_rows if tally.stale_rows is None else tally.stale_rows
+        return LedgerTotals(_add(self.counts, tally.counts), by, newest, pack, stale_rows)
 
     @classmethod
     def of_all(cls, parts: Iterable["LedgerTotals"]) -> "LedgerTotals":
         whole = cls()
         for part in parts:
-            tally = Tally(Counter(part.counts), newest=part.newest)
+            stale_rows = whole.stale_rows + part.stale_rows
+            tally = Tally(Counter(part.counts), newest=part.newest, stale_rows=stale_rows)
             for dimension, labels in part.by.items():
                 for label, counts in labels.items():
                     tally.labelled[dimension, label] = Counter(counts)

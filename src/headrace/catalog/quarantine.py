@@ -2,14 +2,14 @@
 
 Each quarantined record has an entry, a number in its slot's open set. The set is stored as a head, and chunks
 that hold a cell for each entry. A cell is 0 once its entry is closed. Until then it holds the time of the
-record's first quarantine, and its class.
+record's first quarantine, its class, and in a table whether a later version of its row has passed.
 """
 
 import zlib
 from array import array
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -34,11 +34,14 @@ HEAD = b"head"
 #: one of these and a colon list such entries.
 DISCARDED, DUPLICATED = b"discarded", b"duplicate"
 CLASSES = (None, "producer-bug", "contract-defect", "expected-exception")
+#: Bits of a cell in a table. The first is set for a record whose row is known; neither is ever cleared.
+OF_ROW, OVERTAKEN = 1 << 61, 1 << 62
 
 DAY_MS = 86_400_000
 _LONGEST_NOTICE_MS = 7 * DAY_MS
 
-CommandAction = Literal["replay", "discard", "erase", "expire", "classify"]
+#: `truncate` goes from one slot to the others, and names no entry.
+CommandAction = Literal["replay", "discard", "erase", "expire", "classify", "truncate"]
 Superseded = Literal["", "yes", "unknown"]
 
 _Long = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -107,8 +110,14 @@ def cell_of(since: int, kind: int = 0) -> int:
     return since * len(CLASSES) + kind
 
 
-def since_of(cell: int) -> int:
-    return cell // len(CLASSES)
+def since_of(cell: Any) -> Any:
+    """Of a cell, or of each in an array."""
+    return cell % OF_ROW // len(CLASSES)
+
+
+def row_state_of(cell: int) -> Literal["stale", "superseded"] | None:
+    """Whether consumers still lack this version of a row, or have a later one. None if that is not known."""
+    return "superseded" if cell & OVERTAKEN else "stale" if cell & OF_ROW else None
 
 
 def class_of(cell: int) -> str | None:
@@ -167,7 +176,7 @@ def unpack_entries(packed: bytes) -> list[tuple[int, int]]:
 def summarise(cells: "array[int]") -> OpenSetSummary | None:
     values = np.asarray(cells)
     values = values[values > 0]
-    return OpenSetSummary(len(values), since_of(int(values.min()))) if len(values) else None
+    return OpenSetSummary(len(values), int(since_of(values).min())) if len(values) else None
 
 
 class QuarantineDeadlines(StoredJson, frozen=True, kw_only=True):
