@@ -35,17 +35,19 @@ def load_contract(
     personal: Collection[str] = (),
     records: Mapping[str, Collection[str]] = {},
     format_name: str = "Avro",
+    has_before: bool = False,
 ) -> Contract:
     """The contract for the record with that full name. `personal` has the paths that its schema marks.
 
     `records` has the paths of each of the stream's types, if it has several.
+    With `has_before`, the records are change events, and checks may read `before`.
     Raises InvalidFiles with every fault of the file.
     """
     contract = open_contract(document, format_name)
     properties = bind_properties(
         _schema_object(contract["schema"], record, records), FrameField.record(columns)
     )
-    layout = RecordLayout(properties, personal_paths(contract, properties, recursions, personal))
+    layout = RecordLayout(properties, personal_paths(contract, properties, recursions, personal), has_before)
     compiled = list(_with_unique_names([*compile_service_levels(contract), *compile_rules(layout)]))
     unknown_fields, retention = custom.read_unknown_fields(contract, layout), read_retention(contract)
     ownership = custom.read_ownership(properties[0].node, _ownership(contract))

@@ -165,6 +165,17 @@ def _input(value: object) -> object:
     return "framed" if value == "avro" else value
 
 
+class ChangeCapture(Section):
+    format: Literal["debezium"]
+    placeholder: str = Field("__debezium_unavailable_value", min_length=1)
+    #: How bare JSON spells decimals: Debezium's `decimal.handling.mode`.
+    decimals: Literal["precise", "string"] | None = None
+
+
+def _change_capture(value: object) -> object:
+    return {"format": value} if isinstance(value, str) else value
+
+
 class Pipeline(VersionFiles):
     previous: Previous | None = None
     mode: Literal["enforce", "observe"] = "enforce"
@@ -174,6 +185,7 @@ class Pipeline(VersionFiles):
     topics: TopicNames = TopicNames()
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
     input: Annotated[Literal["framed", "json", "unframed"], BeforeValidator(_input)] = "framed"
+    cdc: Annotated[ChangeCapture | None, BeforeValidator(_change_capture)] = None
     tombstones: Literal["quarantine", "pass"] = "quarantine"
     other_types: Literal["quarantine", "pass"] = "quarantine"
     event_time: str | None = None
@@ -187,6 +199,11 @@ class Pipeline(VersionFiles):
     @classmethod
     def _json_with_no_schema(cls, data: object) -> object:
         return {"input": "json", **data} if isinstance(data, dict) and "schema" not in data else data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tables_have_tombstones(cls, data: object) -> object:
+        return {"tombstones": "pass", **data} if isinstance(data, dict) and data.get("cdc") else data
 
     @property
     def home_paths(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from headrace.config.documents import Document
+from headrace.contracts.change_events import table_row
 from headrace.contracts.contract import Contract
 from headrace.contracts.declared import contract_schemas, with_default_zones
 from headrace.contracts.loader import described_records, load_contract
@@ -12,6 +13,7 @@ from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.rules.objectives import Objective
 from headrace.contracts.stream import Stream
 from headrace.core.errors import Finding, InvalidFiles
+from headrace.schemas.debezium.rows import RowSchema
 from headrace.schemas.format import RecordSchema, SchemaReference
 from headrace.schemas.model.merged import merged_record
 
@@ -23,6 +25,8 @@ def stream_of(
     name: str, pipeline: Pipeline, schemas: Mapping[str, RecordSchema], written: Document
 ) -> Stream:
     """`schemas` has the first record of each of the pipeline's files. Raises InvalidFiles."""
+    if pipeline.cdc:
+        return _table_stream(name, pipeline, table_row(dict(schemas), written), written)
     chosen: list[_FileRecord] = (
         _chosen(schemas, written) if schemas else [((), one) for one in contract_schemas(written)]
     )
@@ -56,6 +60,15 @@ def with_previous(stream: Stream, previous: Stream) -> Stream:
     by_name = {one.type_name: one for one in previous.types}
     members = (replace(one, previous=by_name.get(one.type_name)) for one in stream.members)
     return replace(stream, previous=previous, members=tuple(members))
+
+
+def _table_stream(name: str, pipeline: Pipeline, row: RowSchema, written: Document) -> Stream:
+    marked = row.format.annotated_paths(row.event, has_personal_attribute)
+    personal = set(filter(None, map(row.row_path, marked)))
+    contract = load_contract(
+        written, row.name, row.columns, {}, personal, format_name=row.format.name, has_before=True
+    )
+    return Stream(name, pipeline, row, contract)
 
 
 def _chosen(schemas: Mapping[str, RecordSchema], written: Document) -> list[_FileRecord]:

@@ -5,17 +5,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
+from itertools import chain
 
 import polars as pl
 
 from headrace.config.documents import Location, suggestion
 from headrace.config.units import milliseconds
+from headrace.contracts.change_events import for_events
 from headrace.contracts.contract import Contract
 from headrace.contracts.odcs.properties import Property
 from headrace.contracts.pipeline import LIMIT_SCOPES, Pipeline
 from headrace.contracts.rules.objectives import Counterpart
 from headrace.contracts.rules.rule import RuleSet
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
+from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.debezium.records import SourceTable
+from headrace.schemas.debezium.rows import RowSchema
 from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.format import JsonOptions, RecordSchema, SchemaLookup
 from headrace.schemas.masks import Mask
@@ -111,7 +116,13 @@ class Stream:
 
     @cached_property
     def rules(self) -> RuleSet:
-        return RuleSet(replace(rule, name=self.rule_name(rule.name)) for rule in self.contract.rules)
+        rules = (replace(rule, name=self.rule_name(rule.name)) for rule in self.contract.rules)
+        return RuleSet(chain.from_iterable(map(for_events, rules)) if self.pipeline.cdc else rules)
+
+    @property
+    def wire_schema(self) -> RecordSchema:
+        """The schema of its records' bytes. Under `cdc` that is the event's, while `schema` is the row's."""
+        return self.schema.event if isinstance(self.schema, RowSchema) else self.schema
 
     @cached_property
     def mask(self) -> Mask | None:
@@ -225,13 +236,17 @@ class Stream:
             )
             for one in self.types
         ]
+        always_json = (
+            self.schema.format.is_json if self.is_unframed else raw and self.pipeline.input == "json"
+        )
+        if (cdc := self.pipeline.cdc) and isinstance(self.schema, RowSchema):
+            table = SourceTable(self.schema, self.contract.primary_key, cdc.placeholder, cdc.decimals or "")
+            return ChangeDecoder(table, types[0], lookup, always_json=always_json, unframed=self.is_unframed)
         return Decoder(
             self.schema,
             max(one.schema_id for one in types),
             lookup,
-            always_json=self.schema.format.is_json
-            if self.is_unframed
-            else raw and self.pipeline.input == "json",
+            always_json=always_json,
             unframed=self.is_unframed,
             rewrites=raw,
             types=types,
@@ -246,6 +261,8 @@ class Stream:
             yield from _field_faults(self, ["geohash", "lon"], place.lon, "a number")
         if not self.pipeline.has_schema and self.pipeline.input != "json":
             yield ["input"], "with no `schema`, the input is JSON; remove `input`, or name a schema"
+        if self.pipeline.cdc and self.pipeline.input == "json" and not self.is_unframed:
+            yield ["input"], "change events pass byte for byte, so JSON is not converted; remove `schema`"
         for check in (_dedupe_faults, _home_faults, _mask_faults, _rate_limit_faults):
             yield from check(self)
 

@@ -21,6 +21,7 @@ from headrace.contracts.rules.violation_table import Violations, ViolationTable
 from headrace.contracts.stream import SchemaIds, Stream
 from headrace.core.clock import now_ms
 from headrace.kafka import headers as h
+from headrace.schemas.debezium.decoder import ChangeDecoder
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.violations import Violation
@@ -56,6 +57,8 @@ class Validator:
         """`schema_id` frames the values in `decoded.encoded`. Without `home`, keys are not checked."""
         self._stream, self._home = stream, home
         self._decoder = stream.decoder(schema_id, no_schema_lookup)
+        if isinstance(self._decoder, ChangeDecoder):
+            self._decoder.takes_json = True
 
     def decode(self, values: Sequence[bytes], types: Sequence[str | None] = ()) -> DecodedBatch:
         """`types` names each record's. One that has none is of the one type that it fits."""

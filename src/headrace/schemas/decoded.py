@@ -47,6 +47,11 @@ class DecodedBatch(DecodeFindings):
         return np.sort(positions, kind="stable") if len(self.parts) > 1 else positions
 
     @property
+    def changes(self) -> pl.DataFrame | None:
+        """For change events, each row's kind and position: see `debezium.records.ChangeBatch`."""
+        return None
+
+    @property
     def types(self) -> tuple["DecodedBatch", ...]:
         """The records of each of the reader's types, at their positions in the whole batch."""
         return (self,)

@@ -47,6 +47,7 @@ from headrace.schemas.reader_types import (
 
 __all__ = ["DecodedBatch", "Decoder"]
 
+KafkaKeys = Sequence[bytes | None]
 #: A registry gives ids in sequence. A larger "id" is more likely a value's own first bytes, which may be
 #: personal, so no message shows it.
 _LIKELY_IDS = 2**20
@@ -102,8 +103,13 @@ class Decoder:
             "id; write it with a Schema Registry serializer, or set `input: unframed`",
         )
 
-    def decode(self, values: Sequence[bytes], headers: Sequence[Headers]) -> DecodedBatch:
-        """Blocks on `lookup` for a new writer, and raises only what that does on an outage."""
+    def decode(
+        self, values: Sequence[bytes], headers: Sequence[Headers], keys: KafkaKeys = ()
+    ) -> DecodedBatch:
+        """Blocks on `lookup` for a new writer, and raises only what that does on an outage.
+
+        Only change events need their `keys`.
+        """
         packed, rest = (
             PackedValues.of(values),
             DecodedBatch(reader=self._reader, writers=frozenset(), parts=[]),
@@ -126,10 +132,15 @@ class Decoder:
         return replace(types[0], writers=types[0].writers | rest.writers, others=rest.others)
 
     def decode_among(
-        self, values: Sequence[bytes], headers: Sequence[Headers], positions: Sequence[int]
+        self,
+        values: Sequence[bytes],
+        headers: Sequence[Headers],
+        positions: Sequence[int],
+        keys: KafkaKeys = (),
     ) -> DecodedBatch:
         """As `decode`, for only the records at these ascending positions."""
-        decoded = self.decode([values[at] for at in positions], [headers[at] for at in positions])
+        own_keys = keys and [keys[at] for at in positions]
+        decoded = self.decode([values[at] for at in positions], [headers[at] for at in positions], own_keys)
         return decoded.placed(positions)
 
     def listed(self, values: Sequence[bytes], headers: Sequence[Headers]) -> NDArray[np.int8]:

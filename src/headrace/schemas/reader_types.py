@@ -62,8 +62,8 @@ def by_type_header(
     yield from ((one, group) for one, group in zip(distinct, groups, strict=False) if len(group))
 
 
-def by_keys(types: Sequence[ReaderType], values: Iterable[bytes]) -> NDArray[np.bool_]:
-    """For each type, marks the JSON objects that have every key it needs, and none that only others have."""
+def key_shapes(values: Iterable[bytes]) -> tuple[list[tuple[str, ...] | None], Positions]:
+    """The distinct keys of JSON objects, with None for any other value; and which of them each value has."""
     shapes, codes = defaultdict[tuple[str, ...] | None, int](count().__next__), list[int]()
     pending = map(shapes.__getitem__, map(tuple, map(_members, map(_without_bom, values))))
     while True:
@@ -72,6 +72,12 @@ def by_keys(types: Sequence[ReaderType], values: Iterable[bytes]) -> NDArray[np.
             break
         except (ValueError, RecursionError):
             codes.append(shapes[None])
+    return list(shapes), np.array(codes, np.intp)
+
+
+def by_keys(types: Sequence[ReaderType], values: Iterable[bytes]) -> NDArray[np.bool_]:
+    """For each type, marks the JSON objects that have every key it needs, and none that only others have."""
+    shapes, codes = key_shapes(values)
     fields = [[({one.name, *one.aliases}, one) for one in own.schema.root.fields] for own in types]
     declared = [{key for keys, _ in own for key in keys} for own in fields]
     marks = []

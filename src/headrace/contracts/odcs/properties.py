@@ -121,8 +121,10 @@ class Property:
 class RecordLayout:
     """A contract's properties, the schema object first, with its keys and zones. Reports faulty keys."""
 
-    def __init__(self, properties: Sequence[Property], personal: frozenset[str]) -> None:
-        self.properties, self.personal = properties, personal
+    def __init__(
+        self, properties: Sequence[Property], personal: frozenset[str], has_before: bool = False
+    ) -> None:
+        self.properties, self.personal, self.has_before = properties, personal, has_before
         self.primary_key = _key(properties, "primaryKey", "primaryKeyPosition")
         self.partitioned = _key(properties, "partitioned", "partitionKeyPosition")
         self.timezones = {prop.field.path: prop.zone for prop in properties if prop.zone}

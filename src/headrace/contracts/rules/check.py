@@ -1,6 +1,7 @@
 """`check: total >= 0`: a SQL condition that each record must meet."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -8,16 +9,19 @@ from headrace.contracts.odcs.properties import FrameField, RecordLayout
 from headrace.contracts.rules.rule import Rule, RuleDefinition, condition_message
 from headrace.contracts.sql.compiler import compile_condition, match_name
 from headrace.contracts.sql.terms import Term
+from headrace.schemas.debezium.records import BEFORE
 
 
 def compile_check(rule: RuleDefinition) -> Iterator[Rule]:
     sql, field, layout = rule.settings.text, rule.holder.field, rule.layout
     read: dict[str, FrameField] = {}
+    sides = ("", "before.") if layout.has_before else ("",)
+    zones = {side + path: zone for side in sides for path, zone in layout.timezones.items()}
 
     def resolve(names: Sequence[str]) -> Term:
         found = field_named(names, field, layout)
         read[found.path] = found
-        return Term.read(found.column, found.dtype, layout.timezones.get(found.path, "UTC"))
+        return Term.read(found.column, found.dtype, zones.get(found.path, "UTC"))
 
     with rule.settings.reporting("the check cannot be used: "):
         try:
@@ -28,13 +32,25 @@ def compile_check(rule: RuleDefinition) -> Iterator[Rule]:
         if not read:
             raise ValueError("it names no field, so it would judge every record alike")
         applies = field.column.is_not_null() if field.children else field.parent_present
-        message = condition_message(sql, read.values(), layout.personal)
+        personal = {side + path for side in sides for path in layout.personal}
+        message = condition_message(sql, read.values(), personal)
         yield Rule(rule.name, field, applies & ~holds, message, rule.severity)
 
 
 def field_named(names: Sequence[str], holder: FrameField, layout: RecordLayout) -> FrameField:
     """The field that a dotted name means in a check that is written under `holder`. Raises ValueError."""
-    found = _look_up(names[0], _visible(holder, layout))
+    visible, side = _visible(holder, layout), names[0].lower()
+    if (
+        layout.has_before
+        and names[1:]
+        and side in ("before", "after")
+        and side not in map(str.lower, visible)
+    ):
+        found, names = _look_up(names[1], layout.members(layout.properties[0].field)), names[1:]
+        if side == "before":
+            found = replace(found, path=f"before.{found.path}", column=pl.col(BEFORE + found.path))
+    else:
+        found = _look_up(names[0], visible)
     for name in names[1:]:
         if isinstance(found.dtype, pl.List):
             raise ValueError(f"{found.path} has many values; put the rule under its items")
@@ -71,4 +87,6 @@ def _has_no_array(field: FrameField) -> bool:
 def _null_row(field: FrameField, layout: RecordLayout) -> pl.DataFrame:
     """One row of nulls in the field's scope, on which Polars reports an expression's type errors."""
     element = {field.scope.element_column: field.scope.item().dtype} if field.scope else {}
-    return pl.DataFrame(schema=layout.properties[0].field.children | element).clear(1)
+    columns = layout.properties[0].field.children
+    earlier = {BEFORE + name: dtype for name, dtype in columns.items() if layout.has_before}
+    return pl.DataFrame(schema=columns | earlier | element).clear(1)

@@ -1,0 +1,277 @@
+"""Decoded change events: the row's columns, and each event's kind, position and `before`."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from headrace.kafka.header_table import HeaderTable
+from headrace.schemas.debezium import columns as c
+from headrace.schemas.debezium.columns import Marks
+from headrace.schemas.debezium.logical import Annotation, Annotations
+from headrace.schemas.debezium.rows import POSITION_FIELDS, Form, RowSchema
+from headrace.schemas.decoded import DecodedBatch
+from headrace.schemas.envelope import Positions
+from headrace.schemas.format import DecodedGroup
+from headrace.schemas.forms import FormOptions, UnknownForms
+from headrace.schemas.model.columns import Array, children_of, visible
+from headrace.schemas.model.types import Type, within
+from headrace.schemas.stored import StoredRecords
+
+KIND = pl.Enum(["create", "update", "read", "delete", "tombstone", "truncate", "heartbeat", "other"])
+CREATE, UPDATE, READ, DELETE, TOMBSTONE, TRUNCATE, HEARTBEAT, OTHER = range(8)
+_OPS = {"c": CREATE, "u": UPDATE, "r": READ, "d": DELETE, "t": TRUNCATE, "m": OTHER}
+#: Columns that rules may read. BEFORE and a column's name has its earlier value. UNTOLD and either name marks
+#: the rows whose event does not tell that value.
+BEFORE, UNTOLD, IS_UPDATE = "#before.", "#untold.", "#update"
+#: What can differ when a connector sends an event again.
+_IN_SOURCE = ("ts_ms", "ts_us", "ts_ns", "sequence", "snapshot", "version", "xmin")
+_REDELIVERED: dict[str, frozenset[str]] = {
+    "envelope": frozenset([*_IN_SOURCE[:3], "transaction", *(f"source.{one}" for one in _IN_SOURCE)]),
+    "flat": frozenset(
+        [f"__{one}" for one in (*_IN_SOURCE, *(f"source_{one}" for one in _IN_SOURCE[3:]), "transaction_id")]
+    ),
+}
+
+
+class SourceTable(NamedTuple):
+    """What a stream's files say of its table."""
+
+    row: RowSchema
+    key: tuple[str, ...]
+    placeholder: str
+    #: How bare JSON spells decimals, if the pipeline says.
+    decimals: str
+
+
+class ChangeRecords(StoredRecords):
+    """Events of one form and one writer, as rows. Tombstones, and deletes that are null, have no `event`."""
+
+    def __init__(
+        self,
+        table: SourceTable,
+        form: Form,
+        annotations: Annotations,
+        event: DecodedGroup | None,
+        headers: HeaderTable,
+        positions: Positions,
+    ) -> None:
+        super().__init__(table.row.root, len(positions))
+        self.form, self.event, self.annotations, self.positions = form, event, annotations, positions
+        self._table, self._headers = table, headers
+        self._types = {one.name: one.type for one in self._type.fields}
+        self._key = {path.partition(".")[0] for path in table.key}
+        #: By column, once it has been made: the rows with a placeholder, and those whose value does not fit.
+        self._placeholders, self.misfits = dict[str, Marks](), dict[str, Marks]()
+
+    @cached_property
+    def kinds(self) -> NDArray[np.int8]:
+        """-1 for an `op` that is not known."""
+        if not self.event or self.form not in ("envelope", "flat"):
+            own = {"heartbeat": HEARTBEAT, "other": OTHER, "tombstone": TOMBSTONE}.get(self.form, DELETE)
+            return np.full(self._count, own, np.int8)
+        ops = self._meta("op")
+        named = pc.index_in(ops.to_arrow(), pa.array(_OPS, pa.large_string())).fill_null(-1)
+        kinds: NDArray[np.int8] = np.array([*_OPS.values(), -1], np.int8)[np.asarray(named)]
+        if self.form == "flat":
+            kinds[ops.is_null().to_numpy()] = UPDATE
+            kinds[self._meta("deleted").eq_missing("true").to_numpy()] = DELETE
+        return kinds
+
+    @cached_property
+    def lacks_after(self) -> Marks:
+        if self.form != "envelope":
+            return np.zeros(self._count, bool)
+        after = self._wire("after")
+        return (self.kinds <= READ) & (after is None or c.marks(after[1].is_null()))
+
+    @cached_property
+    def changes(self) -> pl.DataFrame:
+        lsn, file, pos, row, snapshot = map(self._meta, POSITION_FIELDS)
+        position, log = lsn.cast(pl.Int64, strict=False), pl.repeat("", self._count, eager=True)
+        index = position * 0
+        if file.null_count() < self._count:
+            names = file.unique()
+            parts = names.str.extract_groups(r"^(.*)\.(\d{1,7})$").struct.unnest()
+            log, number = (file.replace_strict(names, one) for one in parts)
+            position = number.cast(pl.Int64) * 2**40 + pos.cast(pl.Int64, strict=False)
+            index = row.cast(pl.Int64, strict=False).fill_null(0)
+        # Protobuf writes a null as 0.
+        placed = pl.lit((position > 0) & snapshot.str.to_lowercase().ne_missing("incremental"))
+        columns = pl.DataFrame({"log": log, "position": position, "index": index})
+        return columns.select(
+            KIND.categories.cast(KIND).gather(self.kinds).alias("kind"), pl.when(placed).then(pl.all())
+        )
+
+    def placeholders(self, name: str) -> Marks:
+        self.fields([name])
+        return self._placeholders[name]
+
+    def flag(self, column: str) -> Any:
+        """IS_UPDATE, or a column that begins with UNTOLD."""
+        if column == IS_UPDATE:
+            return self.kinds == UPDATE
+        if (name := column.removeprefix(UNTOLD)).startswith(BEFORE):
+            return (self.kinds != UPDATE) | self._earlier(name.removeprefix(BEFORE))[1]
+        return (self.kinds > (TOMBSTONE if name in self._key else READ)) | self.placeholders(name)
+
+    def before(self, name: str) -> Array:
+        return visible(self._types[name], self._types[name], self._earlier(name)[0])
+
+    def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
+        if not self.event:
+            return np.zeros(self._count, np.uint64)
+        sides = ("before.", "after.") if self.form == "envelope" else ("",)
+        ignored = {side + path for side in sides for path in options.ignore}
+        return self.event.stored.digests(FormOptions(_REDELIVERED.get(self.form, frozenset()) | ignored))
+
+    def with_keys(self, keys: Mapping[str, Array]) -> None:
+        for name, column in keys.items():
+            self._fields[name] = pc.coalesce(self.fields([name])[0], column)
+
+    def _columns(self, names: frozenset[str]) -> dict[str, Array]:
+        made = {}
+        for name in names:
+            column, held, bad = self._column(
+                "after", name, self.kinds <= (DELETE if self._is_flat_key(name) else READ)
+            )
+            if name in self._key and self.form == "envelope" and (deletes := self.kinds == DELETE).any():
+                old, _, bad_key = self._column("before", name, deletes)
+                column, bad = pc.if_else(pa.array(deletes), old, column), bad | bad_key
+            made[name], self._placeholders[name], self.misfits[name] = column, held, bad
+        return made
+
+    def _is_flat_key(self, name: str) -> bool:
+        return self.form == "flat" and name in self._key
+
+    def _earlier(self, name: str) -> tuple[Array, Marks]:
+        """A column of `before`, and the rows in which it tells nothing."""
+        told = self._has_before | ((self.kinds == DELETE) & (name in self._key))
+        column, held, bad = self._column("before", name, told)
+        return column, ~told | held | bad
+
+    def _column(self, side: str, name: str, told: Marks) -> tuple[Array, Marks, Marks]:
+        """Null outside the rows `told`. With the rows that have a placeholder, and those that do not fit."""
+        wire = self._wire(side, name) if self.form == "envelope" else self._wire(name)
+        if wire is None or not told.any():
+            return c.nulls(self._types[name], self._count), *np.zeros((2, self._count), bool)
+        held = c.placeholders(wire[1], self._table.placeholder) & told & (name not in self._key)
+        given = c.without(wire[1], held | ~told)
+        column = c.converted(wire[0], given, self._types[name], self.annotations)
+        return column, held, c.misfits(given, column)
+
+    @cached_property
+    def _has_before(self) -> Marks:
+        """PostgreSQL may log only the key, and Debezium then makes up the rest. MySQL logs the whole row."""
+        if self.form != "envelope" or not (wire := self._wire("before")):
+            return np.zeros(self._count, bool)
+        present = c.marks(wire[1].is_valid())
+        doubtful = np.flatnonzero(present & self._meta("file").is_null().to_numpy())
+        for name, column in children_of(wire[1]).items() if wire[0].present.fields else ():
+            if len(doubtful) and name not in self._key:
+                default = self.annotations.get(name, Annotation()).default
+                doubtful = doubtful[c.blanks(column.take(doubtful), default)]
+        present[doubtful] = False
+        return present
+
+    def _wire(self, first: str, inner: str = "") -> tuple[Type, Array] | None:
+        """The type and column of one of the event's fields, or of a field of that."""
+        if not self.event or not (node := self.event.type.at(first)):
+            return None
+        column = self.event.stored.fields([first])[0]
+        if not inner:
+            return node, column
+        return (own, pc.struct_field(column, [inner])) if (own := node.at(inner)) else None
+
+    def _meta(self, name: str) -> pl.Series:
+        """As text: `op`, or a field of `source`. A flattened row may have it as a field or as a header."""
+        if self.form == "envelope":
+            found = [self._wire(name) if name == "op" else self._wire("source", name)]
+        else:
+            names = (f"__{name}", f"__source_{name}")
+            found = list(map(self._wire, names))
+            for header in filter(self._headers.names.__contains__, names):
+                values = pl.Series(self._headers.last(header, None).take(self.positions))
+                found.append((_HEADER, _header_texts(values).to_arrow()))
+        text = pl.Series(dtype=pl.String).clear(self._count)
+        for node, column in filter(None, found):
+            if not node.present.children and node.present.kind not in ("bytes", "fixed"):
+                own = pl.Series(column).cast(pl.String)
+                own = own.str.strip_chars('"') if node.present.is_text else own
+                text = own if text.null_count() == self._count else text.fill_null(own)
+        return text
+
+
+_HEADER = Type("string", "", is_text=True)
+
+
+def _header_texts(values: pl.Series) -> pl.Series:
+    """Connect's header converters write text, or JSON that may be wrapped."""
+    try:
+        text = values.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        text = pl.Series([(one and one.decode(errors="replace")) or None for one in values], dtype=pl.String)
+    return text.str.extract(r'"payload":(.*)\}$').fill_null(text) if text.str.starts_with("{").any() else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangeBatch(DecodedBatch):
+    """The rows are `after`. A delete or tombstone has only its primary key, and other kinds have nothing."""
+
+    @property
+    def changes(self) -> pl.DataFrame:
+        """For each row: `kind`, and where it has one, its `position` and `index` in the `log`."""
+        return self._changes
+
+    @cached_property
+    def _changes(self) -> pl.DataFrame:
+        if not self.parts:
+            return pl.DataFrame(
+                schema={"kind": KIND, "log": pl.String, "position": pl.Int64, "index": pl.Int64}
+            )
+        frame = pl.concat([cast(ChangeRecords, part.stored).changes for part in self.parts], rechunk=True)
+        return frame if len(self.parts) == 1 else frame[self._order]
+
+    def before(self, paths: Iterable[str]) -> pl.DataFrame:
+        """As `columns`, from `before`. It is null where the event has none, or a made-up one."""
+        return self._each(self._holding(paths), ChangeRecords.before, self.reader.columns.__getitem__)
+
+    def placeholders(self, paths: Iterable[str]) -> pl.DataFrame:
+        """As `columns`, but true where a big column did not change, and so was not sent."""
+        return self._each(self._holding(paths), ChangeRecords.placeholders)
+
+    def columns(self, paths: Iterable[str]) -> pl.DataFrame:
+        """Also takes the names that begin with BEFORE or UNTOLD, and IS_UPDATE."""
+        paths = list(paths)
+        earlier = self.before(one.removeprefix(BEFORE) for one in paths if one.startswith(BEFORE))
+        flags = self._each(
+            [one for one in paths if one.startswith(UNTOLD) or one == IS_UPDATE], ChangeRecords.flag
+        )
+        return super().columns(paths).hstack([*(one.alias(BEFORE + one.name) for one in earlier), *flags])
+
+    def _holding(self, paths: Iterable[str]) -> list[str]:
+        wanted = list(paths)
+        return [name for name in self.reader.columns if any(within(path, name) for path in wanted)]
+
+    @cached_property
+    def _order(self) -> Positions:
+        return np.argsort(np.concatenate([part.positions for part in self.parts]), kind="stable")
+
+    def _each(
+        self,
+        names: Collection[str],
+        of: Callable[[ChangeRecords, str], Array],
+        dtype: Callable[[str], pl.DataType] = lambda _: pl.Boolean(),
+    ) -> pl.DataFrame:
+        columns = []
+        for name in names:
+            each = [pl.Series(name, of(cast(ChangeRecords, part.stored), name)) for part in self.parts]
+            whole = pl.concat(each or [pl.Series(name, dtype=dtype(name))])
+            columns.append(whole[self._order] if len(each) > 1 else whole)
+        return pl.DataFrame(columns or None, height=len(self.rows))
