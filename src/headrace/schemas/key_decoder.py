@@ -55,7 +55,7 @@ class KeyDecoder:
         if not places:
             return {}
         values, own_headers = [keys[at] or b"" for at in places], list(map(named.get, places))
-        found = {}
+        found: dict[int, Any] = {}
         for framing, positions in group_by_framing(values, own_headers).framed:
             group = positions.tolist()
             decoded = dict(self._group(framing, [values[at] for at in group], own_headers[group[0]]))

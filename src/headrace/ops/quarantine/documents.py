@@ -13,7 +13,7 @@ from headrace.schemas.model.json_data import looks_personal, parse_object
 from headrace.schemas.model.types import Type, unrolled
 from headrace.schemas.model.violations import MASK
 
-_CONTAINERS = {dict: ("record", "map"), list: ("array",)}
+_CONTAINERS: dict[type, tuple[str, ...]] = {dict: ("record", "map"), list: ("array",)}
 
 
 def framings_of(stream: Stream, records: QuarantinedBatch) -> dict[int, Framing]:
