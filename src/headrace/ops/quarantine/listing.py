@@ -138,8 +138,8 @@ class QuarantineIndex(msgspec.Struct):
                 for rule, path in kind.broken:
                     group = groups[_GroupKey(kind.contract, rule, path, kind.producer)]
                     group.classes.update(classes)
-                    group.oldest = min(group.oldest, since_of(int(own.min())))
-                    group.newest, group.sample = max(group.newest, since_of(int(own.max()))), sample
+                    group.oldest = min(group.oldest, int(since_of(own).min()))
+                    group.newest, group.sample = max(group.newest, int(since_of(own).max())), sample
         return groups, found, total - found
 
     def _rows(self, slot: int, chunk: int) -> NDArray[np.void]:
