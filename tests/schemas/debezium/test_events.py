@@ -27,6 +27,7 @@ def test_each_kind_of_event_has_its_row_and_position(tmp_path, converter):
         ("read", 1100), ("create", 1200), ("update", 1300), ("delete", 1400), ("tombstone", None),
         ("heartbeat", None), ("read", None), ("truncate", 1600),
     ]  # fmt: skip
+    assert found.decoded.changes["time"][0] == events[0].value.payload["source"]["ts_ms"]
     frame = found.decoded.frame
     assert frame["id"].to_list() == [1, 2, 1, 2, 2, None, 3, None]
     assert frame["balance"].to_list() == [100, -5, 100, None, None, None, 100, None]
@@ -41,7 +42,7 @@ def test_mysql_positions_rise_by_file_offset_and_row(tmp_path, converter):
     events = table.insert(account(1), account(2)) + table.update(
         1, source={"file": "binlog.000002", "pos": 4}
     )
-    assert own.judge(events).decoded.changes.drop("kind").rows() == [
+    assert own.judge(events).decoded.changes.drop("kind", "time").rows() == [
         ("binlog", 2**40 + 1100, 0), ("binlog", 2**40 + 1100, 1), ("binlog", 2 * 2**40 + 4, 0),
     ]  # fmt: skip
 
@@ -159,6 +160,7 @@ def test_flattened_rows(tmp_path, converter, settings, kinds):
     gone = "delete" if converter.writes_null else "tombstone"
     assert found.decoded.changes["kind"].to_list() == (kinds or ["update", "update", gone])
     assert found.decoded.changes["position"].to_list()[:3] == ([1100, 1200, 1300] if kinds else [None] * 3)
+    assert found.decoded.changes["time"].is_null().all()
     again = own.judge(flattened(map(repeated, changes), **settings)).decoded
     assert (again.fingerprints() == found.decoded.fingerprints()).all()
 

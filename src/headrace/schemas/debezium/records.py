@@ -93,7 +93,7 @@ class ChangeRecords(StoredRecords):
 
     @cached_property
     def changes(self) -> pl.DataFrame:
-        lsn, file, pos, row, snapshot = map(self._meta, POSITION_FIELDS)
+        lsn, file, pos, row, snapshot, time = map(self._meta, POSITION_FIELDS)
         position, log = lsn.cast(pl.Int64, strict=False), pl.repeat("", self._count, eager=True)
         index = position * 0
         if file.null_count() < self._count:
@@ -106,7 +106,9 @@ class ChangeRecords(StoredRecords):
         placed = pl.lit((position > 0) & snapshot.str.to_lowercase().ne_missing("incremental"))
         columns = pl.DataFrame({"log": log, "position": position, "index": index})
         return columns.select(
-            KIND.categories.cast(KIND).gather(self.kinds).alias("kind"), pl.when(placed).then(pl.all())
+            KIND.categories.cast(KIND).gather(self.kinds).alias("kind"),
+            pl.when(placed).then(pl.all()),
+            time.cast(pl.Int64, strict=False).alias("time"),
         )
 
     def placeholders(self, name: str) -> Marks:
@@ -194,7 +196,7 @@ class ChangeRecords(StoredRecords):
         if self.form == "envelope":
             found = [self._wire(name) if name == "op" else self._wire("source", name)]
         else:
-            names = (f"__{name}", f"__source_{name}")
+            names = [f"__{name}"] * (name != "ts_ms") + [f"__source_{name}"]  # `__ts_ms` is the connector's.
             found = list(map(self._wire, names))
             for header in filter(self._headers.names.__contains__, names):
                 values = pl.Series(self._headers.last(header, None).take(self.positions))
@@ -226,14 +228,20 @@ class ChangeBatch(DecodedBatch):
 
     @property
     def changes(self) -> pl.DataFrame:
-        """For each row: `kind`, and where it has one, its `position` and `index` in the `log`."""
+        """For each row: `kind`, its `position` and `index` in the `log`, and the database's `time` in ms."""
         return self._changes
 
     @cached_property
     def _changes(self) -> pl.DataFrame:
         if not self.parts:
             return pl.DataFrame(
-                schema={"kind": KIND, "log": pl.String, "position": pl.Int64, "index": pl.Int64}
+                schema={
+                    "kind": KIND,
+                    "log": pl.String,
+                    "position": pl.Int64,
+                    "index": pl.Int64,
+                    "time": pl.Int64,
+                }
             )
         frame = pl.concat([cast(ChangeRecords, part.stored).changes for part in self.parts], rechunk=True)
         return frame if len(self.parts) == 1 else frame[self._order]

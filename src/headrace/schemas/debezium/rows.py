@@ -13,7 +13,7 @@ from headrace.schemas.supported import format_of_file
 
 Form = Literal["envelope", "flat", "heartbeat", "other", "tombstone"]
 #: The fields of `source` that place an event in its log.
-POSITION_FIELDS = ("lsn", "file", "pos", "row", "snapshot")
+POSITION_FIELDS = ("lsn", "file", "pos", "row", "snapshot", "ts_ms")
 #: The scale of a column whose values each have their own.
 _VARIABLE_SCALE = 18
 _TIMES = {"ts_ms", "ts_us", "ts_ns"}
