@@ -292,6 +292,8 @@ class JsonOptions(NamedTuple):
     keep_unknown: bool = False
     #: The paths whose columns are used. A valid value there that its column cannot hold is a violation.
     read: Collection[str] = ()
+    #: Whether a JSON Schema's validator runs. One that states only the types of `read` paths needs none.
+    validates: bool = True
 
 
 class DecodedGroup(NamedTuple):
