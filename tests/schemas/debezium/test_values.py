@@ -98,6 +98,16 @@ def test_a_schema_tells_units_and_scales_for_each_record(tmp_path, converter):
     assert found.decoded.frame["micros"].dt.epoch("ms").to_list() == [MOMENT.timestamp() * 1000] * 2
 
 
+@pytest.mark.parametrize("converter", CONVERTERS, ids=repr)
+def test_a_null_is_not_a_value_of_the_wrong_type(tmp_path, converter):
+    columns = {name: COLUMNS[name] for name in ("money", "variable", "text", "zoned", "uuid")}
+    table = ChangeTable(
+        [column("id", "int32"), *(column(name, one[0], optional=True) for name, one in columns.items())]
+    )
+    own, _ = typed_table(tmp_path, converter, columns)
+    assert own.judge(table.insert({"id": 1})).errors == {0: [("required", name) for name in columns]}
+
+
 def test_bare_json_says_what_it_needs_to_know(tmp_path):
     columns = {name: COLUMNS[name] for name in ("money", "micros", "clock")}
     own, events = typed_table(tmp_path, JSON, columns, physical=False)

@@ -92,6 +92,15 @@ def without(array: Array, dropped: Marks) -> Array:
     return array.take(pa.array(np.arange(len(array)), mask=dropped)) if dropped.any() else array
 
 
+def written_nulls(wire: Type, array: Array, target: Type) -> Marks | bool:
+    """Protobuf's converter writes null as empty text, which no time, number or UUID is."""
+    return (
+        wire.kind == "string"
+        and (target.present.kind, target.present.logical) != ("string", "")
+        and marks(pc.equal(array, ""))
+    )
+
+
 def placeholders(array: Array, placeholder: str) -> Marks:
     """Marks the values that stand for a big column which did not change, in each type's spelling."""
     found = np.zeros(len(array), bool)
@@ -176,7 +185,7 @@ def _scalar(wire: Type, column: pl.Series, target: Type, note: Annotation) -> pl
 
 
 def _only(column: pl.Series, kept: pl.Series) -> pl.Series:
-    return column.zip_with(kept.fill_null(False), column.clear(len(column)))
+    return column.zip_with(kept.fill_null(False), pl.Series([None], dtype=column.dtype))
 
 
 def _number(wire: Type, column: pl.Series, note: Annotation) -> pl.Series | None:
@@ -223,8 +232,8 @@ def _digits(data: pl.Series, scale: pl.Series | int) -> pl.Series:
         text = text.scatter(
             wide, [str(int.from_bytes(one, signed=True)) if len(one) < 999 else None for one in given]
         )
-    exponent = (-scale).cast(pl.String) if isinstance(scale, pl.Series) else str(-scale)
-    return _only(text + "e" + exponent, data.is_not_null())
+    exponent = (-scale.cast(pl.Int64)).cast(pl.String) if isinstance(scale, pl.Series) else str(-scale)
+    return _only(text + "e" + exponent, data.bin.size() > 0)
 
 
 def _time_of_number(numbers: pl.Series, target: Type, note: Annotation) -> pl.Series | None:

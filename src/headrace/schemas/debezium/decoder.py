@@ -1,16 +1,14 @@
 """Decodes change events into rows. Each is read by its own writer's schema, and its columns found by name."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import count, repeat
-from operator import attrgetter, is_, itemgetter, methodcaller
+from itertools import repeat
+from operator import is_, itemgetter, methodcaller
 from typing import Any
 
-import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
@@ -19,6 +17,7 @@ from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.debezium import columns as c
 from headrace.schemas.debezium import records as r
 from headrace.schemas.debezium.logical import Annotation, Annotations, annotations_of, inline_annotations
+from headrace.schemas.debezium.plain_json import json_groups
 from headrace.schemas.debezium.records import ChangeBatch, ChangeRecords, SourceTable
 from headrace.schemas.debezium.rewriting import rewritten
 from headrace.schemas.debezium.rows import EventWriter, Form, form_of, row_annotations, row_type
@@ -35,21 +34,12 @@ from headrace.schemas.model.columns import Array, struct_of, to_frame, visible
 from headrace.schemas.model.json_data import from_json, to_json
 from headrace.schemas.model.types import FieldError, Type, overlaps, within
 from headrace.schemas.model.violations import UnknownSchema, Violation, violation_of
-from headrace.schemas.reader_types import ReaderType, key_shapes
+from headrace.schemas.reader_types import ReaderType
 
 _KEY_SCHEMA_HEADER = "__key_schema_id"
-_BOM = b"\xef\xbb\xbf"
 _NOT_FRAMED = Violation("framing", "", "change events pass byte for byte, so JSON cannot join framed ones")
 _UNKNOWN_OP = Violation("change_event", "", "op is not one of c, u, r, d, t and m")
 _NO_AFTER = Violation("change_event", "", "a create, update or read must have its row in `after`")
-
-
-class _Wrapper(msgspec.Struct, gc=False):
-    schema: msgspec.Raw
-    payload: msgspec.Raw
-
-
-_unwrapped = msgspec.json.Decoder(_Wrapper).decode
 
 
 #: Events of one writer, or why they cannot be read; their positions; and the bytes that the codec reads.
@@ -138,29 +128,13 @@ class ChangeDecoder(Decoder):
     def _plain_json(
         self, values: PackedValues, positions: Positions, is_key: bool = False
     ) -> Iterator[_Group]:
-        """Takes off wrappers, and groups the records by their inline schema and their form."""
-        texts, schemas = np.array(list(values), object), defaultdict[bytes, int](count().__next__)
-        shapes, codes = key_shapes(texts[positions])
-        described = np.full(len(positions), schemas[b"null"])
-        is_wrapper = np.array([set(one or ()) == {"schema", "payload"} for one in shapes])[codes]
-        if len(wrapped := positions[is_wrapper]):
-            halves = list(map(_unwrapped, map(bytes.removeprefix, texts[wrapped], repeat(_BOM))))
-            texts[wrapped] = list(map(bytes, map(attrgetter("payload"), halves)))
-            described[is_wrapper] = list(
-                map(schemas.__getitem__, map(bytes, map(attrgetter("schema"), halves)))
-            )
-            more, codes[is_wrapper] = key_shapes(texts[wrapped])
-            codes[is_wrapper] += len(shapes)
-            shapes, values = shapes + more, PackedValues(texts.tolist())
-        if is_key and len(bare := positions[np.array([one is None for one in shapes])[codes]]):
+        texts = np.fromiter(values, object, len(values))
+        groups = list(json_groups(texts, positions))
+        for bare in (own for form, _, own in groups if is_key and form is None):
             texts[bare] = list(map(self._key_object, texts[bare]))
-            values = PackedValues(texts.tolist())
-        forms: list[Form] = ["flat" if is_key else form_of(one or ()) for one in shapes]
-        groups = described * len(forms) + np.array(list(map(forms.index, forms)))[codes]
-        order, inline = np.argsort(groups, kind="stable"), list(schemas)
-        for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-            schema, form = divmod(groups.item(rows[0]), len(forms))
-            yield self._of_json(forms[form], inline[schema]), positions[rows], values
+        payloads = PackedValues(texts.tolist())
+        for form, inline, own in groups:
+            yield self._of_json("flat" if is_key or not form else form, inline), own, payloads
 
     def _json_writer(self, form: Form, inline: bytes) -> EventWriter | Violation:
         try:
@@ -342,10 +316,11 @@ def _in_row(form: Form, paths: tuple[str, ...]) -> tuple[str, ...]:
 def _about_row(form: Form, violations: Iterable[Violation]) -> Iterator[Violation]:
     """A value of the wrong type in `before` is null, and says nothing about the row as it is now."""
     for one in violations:
+        own = one._replace(rule="type") if one.rule == "column" else one
         if form != "envelope":
-            yield one
-        elif not (within(one.field, "before") and one.rule == "type"):
-            yield one._replace(field=re.sub(r"^(after|before)\.", "", one.field))
+            yield own
+        elif not (within(own.field, "before") and own.rule == "type"):
+            yield own._replace(field=re.sub(r"^(after|before)\.", "", own.field))
 
 
 def _unbounded(node: Type) -> Type:

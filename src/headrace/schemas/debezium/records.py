@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.debezium import columns as c
 from headrace.schemas.debezium.columns import Marks
 from headrace.schemas.debezium.logical import Annotation, Annotations
-from headrace.schemas.debezium.rows import POSITION_FIELDS, Form, RowSchema
+from headrace.schemas.debezium.rows import Form, RowSchema
 from headrace.schemas.decoded import DecodedBatch
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import DecodedGroup
@@ -30,6 +30,7 @@ _OPS = {"c": CREATE, "u": UPDATE, "r": READ, "d": DELETE, "t": TRUNCATE, "m": OT
 #: Columns that rules may read. BEFORE and a column's name has its earlier value. UNTOLD and either name marks
 #: the rows whose event does not tell that value.
 BEFORE, UNTOLD, IS_UPDATE = "#before.", "#untold.", "#update"
+_TEXT, _HEADER = pl.String(), Type("string", "", is_text=True)
 #: What can differ when a connector sends an event again.
 _IN_SOURCE = ("ts_ms", "ts_us", "ts_ns", "sequence", "snapshot", "version", "xmin")
 _REDELIVERED: dict[str, frozenset[str]] = {
@@ -80,7 +81,7 @@ class ChangeRecords(StoredRecords):
         named = pc.index_in(ops.to_arrow(), pa.array(_OPS, pa.large_string())).fill_null(-1)
         kinds: NDArray[np.int8] = np.array([*_OPS.values(), -1], np.int8)[np.asarray(named)]
         if self.form == "flat":
-            kinds[ops.is_null().to_numpy()] = UPDATE
+            kinds[(ops.fill_null("") == "").to_numpy()] = UPDATE
             kinds[self._meta("deleted").eq_missing("true").to_numpy()] = DELETE
         return kinds
 
@@ -93,22 +94,29 @@ class ChangeRecords(StoredRecords):
 
     @cached_property
     def changes(self) -> pl.DataFrame:
-        lsn, file, pos, row, snapshot, time = map(self._meta, POSITION_FIELDS)
-        position, log = lsn.cast(pl.Int64, strict=False), pl.repeat("", self._count, eager=True)
-        index = position * 0
+        lsn, pos, row, time = (self._meta(name, pl.Int64()) for name in ("lsn", "pos", "row", "ts_ms"))
+        file, snapshot = self._meta("file"), self._meta("snapshot")
+        log, position, index = pl.lit(""), pl.lit(lsn), pl.lit(0, pl.Int64)
         if file.null_count() < self._count:
             names = file.unique()
             parts = names.str.extract_groups(r"^(.*)\.(\d{1,7})$").struct.unnest()
-            log, number = (file.replace_strict(names, one) for one in parts)
-            position = number.cast(pl.Int64) * 2**40 + pos.cast(pl.Int64, strict=False)
-            index = row.cast(pl.Int64, strict=False).fill_null(0)
+            base, number = (
+                pl.lit(file).replace_strict(names, one) for one in (parts[:, 0], parts[:, 1].cast(pl.Int64))
+            )
+            by_file = pl.when(pl.lit(file).is_not_null())
+            log, index = by_file.then(base).otherwise(log), by_file.then(row.fill_null(0)).otherwise(index)
+            position = by_file.then(number * 2**40 + pos).otherwise(position)
         # Protobuf writes a null as 0.
-        placed = pl.lit((position > 0) & snapshot.str.to_lowercase().ne_missing("incremental"))
-        columns = pl.DataFrame({"log": log, "position": position, "index": index})
-        return columns.select(
-            KIND.categories.cast(KIND).gather(self.kinds).alias("kind"),
-            pl.when(placed).then(pl.all()),
-            time.cast(pl.Int64, strict=False).alias("time"),
+        placed = pl.when(
+            (position > 0) & snapshot.ne_missing("incremental") & snapshot.ne_missing("INCREMENTAL")
+        )
+        kind = KIND.categories.cast(KIND).gather(self.kinds)
+        return pl.select(
+            kind=kind,
+            log=placed.then(log),
+            position=placed.then(position),
+            index=placed.then(index),
+            time=time,
         )
 
     def placeholders(self, name: str) -> Marks:
@@ -164,7 +172,7 @@ class ChangeRecords(StoredRecords):
         if wire is None or not told.any():
             return c.nulls(self._types[name], self._count), *np.zeros((2, self._count), bool)
         held = c.placeholders(wire[1], self._table.placeholder) & told & (name not in self._key)
-        given = c.without(wire[1], held | ~told)
+        given = c.without(wire[1], held | ~told | c.written_nulls(*wire, self._types[name]))
         column = c.converted(wire[0], given, self._types[name], self.annotations)
         return column, held, c.misfits(given, column)
 
@@ -191,8 +199,8 @@ class ChangeRecords(StoredRecords):
             return node, column
         return (own, pc.struct_field(column, [inner])) if (own := node.at(inner)) else None
 
-    def _meta(self, name: str) -> pl.Series:
-        """As text: `op`, or a field of `source`. A flattened row may have it as a field or as a header."""
+    def _meta(self, name: str, dtype: pl.DataType = _TEXT) -> pl.Series:
+        """`op`, or a field of `source`. A flattened row may have it as a field or as a header."""
         if self.form == "envelope":
             found = [self._wire(name) if name == "op" else self._wire("source", name)]
         else:
@@ -201,16 +209,15 @@ class ChangeRecords(StoredRecords):
             for header in filter(self._headers.names.__contains__, names):
                 values = pl.Series(self._headers.last(header, None).take(self.positions))
                 found.append((_HEADER, _header_texts(values).to_arrow()))
-        text = pl.Series(dtype=pl.String).clear(self._count)
-        for node, column in filter(None, found):
-            if not node.present.children and node.present.kind not in ("bytes", "fixed"):
-                own = pl.Series(column).cast(pl.String)
-                own = own.str.strip_chars('"') if node.present.is_text else own
-                text = own if text.null_count() == self._count else text.fill_null(own)
-        return text
-
-
-_HEADER = Type("string", "", is_text=True)
+        columns = [
+            (pl.Series(column).str.strip_chars('"') if node.present.is_text else pl.Series(column)).cast(
+                dtype, strict=False
+            )
+            for node, column in filter(None, found)
+            if column.null_count < self._count
+            and node.present.kind in ("string", "enum", "boolean", "int", "long")
+        ]
+        return reduce(pl.Series.fill_null, columns or [pl.Series(pa.nulls(self._count)).cast(dtype)])
 
 
 def _header_texts(values: pl.Series) -> pl.Series:

@@ -13,7 +13,13 @@ from headrace.schemas.supported import format_of_file
 
 Form = Literal["envelope", "flat", "heartbeat", "other", "tombstone"]
 #: The fields of `source` that place an event in its log.
-POSITION_FIELDS = ("lsn", "file", "pos", "row", "snapshot", "ts_ms")
+_POSITION_FIELDS = ("lsn", "file", "pos", "row", "snapshot", "ts_ms")
+#: With the other usual ones, since JSON is read sooner by a schema that lists its keys.
+_SOURCE_FIELDS = (
+    *_POSITION_FIELDS,
+    *("version", "connector", "name", "db", "sequence", "ts_us", "ts_ns", "schema", "table"),
+    *("txId", "xmin", "origin", "origin_lsn", "server_id", "gtid", "thread", "query"),
+)
 #: The scale of a column whose values each have their own.
 _VARIABLE_SCALE = 18
 _TIMES = {"ts_ms", "ts_us", "ts_ns"}
@@ -47,10 +53,13 @@ class RowSchema(RecordSchema):
     def json_schemas(self) -> dict[Form, RecordSchema]:
         """What JSON events are read by. Values that have several spellings are taken as JSON text."""
         row, anything = _spelling(self.root), dict[str, Any]
-        added = [f"__{one}" for name in POSITION_FIELDS for one in (name, f"source_{name}")]
-        source = {"type": "object", "properties": dict.fromkeys(POSITION_FIELDS, anything())}
+        added = [f"__{one}" for name in _POSITION_FIELDS for one in (name, f"source_{name}")]
+        source = {"type": "object", "properties": dict.fromkeys(_SOURCE_FIELDS, anything())}
+        rest = {"source": source, "op": {"type": "string"}} | dict.fromkeys(
+            [*sorted(_TIMES), "transaction"], anything()
+        )
         properties: dict[Form, Any] = {
-            "envelope": {"before": row, "after": row, "source": source, "op": {"type": "string"}},
+            "envelope": {"before": row, "after": row, **rest},
             "flat": dict.fromkeys(("__op", "__deleted", *added), anything()) | row["properties"],
             "heartbeat": {"ts_ms": {}},
             "other": {"ts_ms": {}},
