@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from headrace.config.documents import Section
 from headrace.config.units import Duration, milliseconds
@@ -183,6 +183,8 @@ class Pipeline(VersionFiles):
     partitions: StrictInt | None = Field(None, ge=1, le=4096)
     home: Annotated[str | tuple[str, ...] | None, BeforeValidator(_home)] = None
     topics: TopicNames = TopicNames()
+    #: None leaves it to the first `apply`, which goes by the raw topic. See `Manifest.settled`.
+    compacted: StrictBool | None = None
     start: Annotated[str, BeforeValidator(check_position)] = "earliest"
     input: Annotated[Literal["framed", "json", "unframed"], BeforeValidator(_input)] = "framed"
     cdc: Annotated[ChangeCapture | None, BeforeValidator(_change_capture)] = None
@@ -223,3 +225,21 @@ class Pipeline(VersionFiles):
         }
         lacking = {"dedupe": dedupe.model_copy(update={"version": None})} if dedupe.version in paths else {}
         return self.model_copy(update={**changes, **lacking})
+
+    @model_validator(mode="after")
+    def _compacted_defaults(self) -> "Pipeline":
+        return self.as_compacted() if self.compacted else self
+
+    def as_compacted(self) -> "Pipeline":
+        """With the defaults for a topic whose Kafka key names a row. What the file sets stays."""
+        given, dedupe = self.model_fields_set, self.dedupe
+        if not (dedupe.version or "updates" in dedupe.model_fields_set):
+            dedupe = dedupe.model_copy(update={"updates": "accept"})
+        defaults = {"tombstones": "pass", "home": self.home if self.cdc else "key"}
+        unset = {key: value for key, value in defaults.items() if key not in given}
+        return self.model_construct(given, **(dict(self) | unset | {"dedupe": dedupe, "compacted": True}))
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its outputs hold rows that live until they are deleted, so that nothing may expire."""
+        return bool(self.cdc if self.compacted is None else self.compacted)

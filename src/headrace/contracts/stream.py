@@ -110,6 +110,14 @@ class Stream:
         known = " and ".join(str(version.major) for version in self.versions)
         raise ConfigError(f"the pipeline of {self.name} has no major version {major}, only {known}")
 
+    def as_compacted(self) -> "Stream":
+        """As if its pipeline said `compacted: true`."""
+        previous, members = (
+            self.previous and self.previous.as_compacted(),
+            map(Stream.as_compacted, self.members),
+        )
+        return replace(self, pipeline=self.pipeline.as_compacted(), previous=previous, members=tuple(members))
+
     @property
     def observes(self) -> bool:
         return self.pipeline.mode == "observe"
@@ -354,6 +362,10 @@ def _home_faults(stream: Stream) -> PipelineFaults:
         what = "home" if pipeline.home else f"the partitioned field of {pipeline.contract}"
         reason = "a tombstone has only its Kafka key to find its home by, so with `tombstones: pass`"
         yield ["tombstones"], f"{reason} {what} must be the primary key; or set `home: key`"
+    is_default = pipeline.home and "home" not in pipeline.model_fields_set
+    if is_default and contract.transitions and contract.partitioned not in ((), contract.primary_key):
+        fix = "set `home: key` if that is the same, or else name it as `home`, with `tombstones: quarantine`"
+        yield key, f"a table's transitions go by the Kafka key, and not by the partitioned field; {fix}"
     home_is_primary = primary and (primary <= set(stream.home) or pipeline.tombstones == "pass")
     over_fields = any(not rule.is_over_types for rule in contract.transitions)
     if fixed := next((rule.path for rule in contract.transitions if rule.path in stream.home), None):
