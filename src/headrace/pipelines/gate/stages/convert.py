@@ -135,11 +135,12 @@ class VersionConverter:
         # `*` stands for fields or symbols that only the writer's schema has, or for too many to name.
         more = np.isin(decoded.rows, list((source.unknown.keys() | source.defaulted) - source.encoded.keys()))
         back = self._back.convert(made, decoded.columns(self._back.inputs))
-        target.lossy |= self._lost(decoded.rows, originals, *back, more)
+        target.lossy |= self._lost(source, decoded.rows, originals, *back, more)
         return decoded
 
     def _lost(
         self,
+        source: DecodedBatch,
         positions: Positions,
         was: Array,
         now: Array,
@@ -149,8 +150,13 @@ class VersionConverter:
         """By position: the names of the fields that did not come back as they were."""
         names = np.full(len(positions), b"", object)
         for field, *columns in zip(self._fields, was.flatten(), now.flatten(), strict=True):
+            lost = np.zeros(len(positions), bool)
+            for part in source.parts:
+                if (inexact := part.stored.inexact(field.name)).any():
+                    lost |= np.isin(positions, part.positions[inexact])
             if not columns[0].equals(columns[1]):
-                names[_differing(field.type, *columns)] += f"{field.name},".encode()
+                lost |= _differing(field.type, *columns)
+            names[lost] += f"{field.name},".encode()
         for row, error in errors.items():
             names[row] = f"{error.path},".encode()
         names[more] += b"*,"
