@@ -6,6 +6,7 @@ import yaml
 
 from headrace.contracts.validation import check_rules
 from headrace.contracts.workspace import Workspace
+from headrace.schemas.format import NotARecord
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.supported import format_in_registry
 from tests.change_events import ChangeTable
@@ -64,7 +65,10 @@ class TableStream:
         if not 0 < ref <= len(self.ids):
             raise UnknownSchema(f"schema {ref} is not in the registry")
         kind, text = list(self.ids)[ref - 1]
-        return format_in_registry(kind).parse(text)
+        try:
+            return format_in_registry(kind).parse(text)
+        except NotARecord as error:
+            raise UnknownSchema(str(error), as_key=format_in_registry(kind).parse_key(text)) from None
 
     def records(self, events, converter=None):
         own = converter or self.converter

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 
 from headrace.core.errors import InvalidFiles
+from headrace.schemas.envelope import frame
 from tests.change_events import UNAVAILABLE, ChangeTable, account, array, column, flattened, repeated
 from tests.connect_converters import AVRO, CONVERTERS, JSON, PROTOBUF, WRAPPED_JSON, ConnectData
 from tests.schemas.debezium.tables import PROPERTIES, TableStream
@@ -28,10 +29,10 @@ def test_each_kind_of_event_has_its_row_and_position(tmp_path, converter):
         ("heartbeat", None), ("read", None), ("truncate", 1600),
     ]  # fmt: skip
     assert found.decoded.changes["time"][0] == events[0].value.payload["source"]["ts_ms"]
-    frame = found.decoded.frame
-    assert frame["id"].to_list() == [1, 2, 1, 2, 2, None, 3, None]
-    assert frame["balance"].to_list() == [100, -5, 100, None, None, None, 100, None]
-    assert frame["opened"][0].replace(tzinfo=UTC) == datetime(2026, 1, 2, tzinfo=UTC)
+    rows = found.decoded.frame
+    assert rows["id"].to_list() == [1, 2, 1, 2, 2, None, 3, None]
+    assert rows["balance"].to_list() == [100, -5, 100, None, None, None, 100, None]
+    assert rows["opened"][0].replace(tzinfo=UTC) == datetime(2026, 1, 2, tzinfo=UTC)
     assert not found.decoded.encoded
     assert not found.decoded.unknown
 
@@ -169,6 +170,8 @@ def test_a_key_names_its_row_in_any_spelling(tmp_path):
     own = TableStream(tmp_path, AVRO)
     (event,) = own.table.insert(account(7))
     keys = [own.records([event], one)[0][0] for one in CONVERTERS]
+    bare = own.ids["AVRO", '["null", "long"]'] = len(own.ids) + 1
+    keys.append(frame(bare, b"\x02\x0e"))
     named = [("__key_schema_id", keys[0][:5])]
     plain = [b"7", b"Struct{id=7}", b'{"schema":{"type":"int32"},"payload":7}', b' { "id" : 7 }']
     junk = [None, b"", b"\0\0\0\0\x63\x0e", b"seven", b'{"id":"x"}', b"\xff", b"[", keys[0][:5]]

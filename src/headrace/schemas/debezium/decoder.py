@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from itertools import repeat
 from operator import is_, itemgetter, methodcaller
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import polars as pl
@@ -30,13 +31,13 @@ from headrace.schemas.format import (
     RecordSchema,
     SchemaLookup,
 )
+from headrace.schemas.key_decoder import KEY_SCHEMA_HEADER
 from headrace.schemas.model.columns import Array, struct_of, to_frame, visible
 from headrace.schemas.model.json_data import from_json, to_json
 from headrace.schemas.model.types import FieldError, Type, overlaps, within
 from headrace.schemas.model.violations import UnknownSchema, Violation, violation_of
 from headrace.schemas.reader_types import ReaderType
 
-_KEY_SCHEMA_HEADER = "__key_schema_id"
 _NOT_FRAMED = Violation("framing", "", "change events pass byte for byte, so JSON cannot join framed ones")
 _UNKNOWN_OP = Violation("change_event", "", "op is not one of c, u, r, d, t and m")
 _NO_AFTER = Violation("change_event", "", "a create, update or read must have its row in `after`")
@@ -59,7 +60,7 @@ class ChangeDecoder(Decoder):
         #: Whether JSON is read although the stream's events are framed.
         self.takes_json = always_json
         personal = [side + path for side in ("before.", "after.", "") for path in options.personal]
-        self._options = JsonOptions(personal=personal, read=("",))
+        self._options = JsonOptions(personal=personal, read=("",), validates=False)
         checked = options.read if table.row.form else ("",)
         self._checked = [one for one in table.row.root.fields if overlaps(one.name, [*checked, *table.key])]
         self._json_codec, self._new_columns = (
@@ -227,7 +228,7 @@ class ChangeDecoder(Decoder):
         if not len(rows := np.flatnonzero(deletes & self._lacks_key(records))):
             return
         positions = records.positions[rows].tolist()
-        named = _KEY_SCHEMA_HEADER in headers.names
+        named = KEY_SCHEMA_HEADER in headers.names
         own = HeaderTable(map(headers.__getitem__, positions) if named else [None] * len(rows))
         columns = self._key_arrays(list(map(keys.__getitem__, positions)), own)
         places = pa.array(
@@ -274,14 +275,25 @@ class ChangeDecoder(Decoder):
         plain = np.diff(keys.offsets) > 0
         for framing, positions in group_by_framing(keys, key_framing(headers)).framed:
             plain[positions] = False
-            with suppress(UnknownSchema):
-                named = self._known[framing.ref] = self._known.get(framing.ref) or self._lookup(framing.ref)
+            if named := self._key_schema(framing.ref):
                 every = named.format.records(named)
                 for schema, start, own in named.format.by_record(named, framing, keys, positions, every):
                     if isinstance(schema, RecordSchema):
                         yield self._of_schema(schema, start, True), own, keys
         if plain.any():
             yield from self._plain_json(keys, np.flatnonzero(plain), is_key=True)
+
+    def _key_schema(self, ref: int | UUID) -> RecordSchema | None:
+        """The schema of a bare value becomes that of a record with the primary key's one column."""
+        try:
+            known = self._known[ref] = self._known.get(ref) or self._lookup(ref)
+        except UnknownSchema as error:
+            bare: RecordSchema | None = error.as_key
+            if not (bare and len(bare.root.fields) == len(self.table.key) == 1):
+                return None
+            column = replace(bare.root.fields[0], name=self.table.key[0])
+            return replace(bare, root=replace(bare.root, fields=(column,)))
+        return known
 
     def _key_object(self, key: bytes) -> bytes:
         """For a key that is one bare value, or `Struct{id=1}` as Connect's StringConverter writes it."""
@@ -300,9 +312,9 @@ class ChangeDecoder(Decoder):
 
 def key_framing(headers: HeaderTable) -> Sequence[Headers]:
     """Headers that name each key's schema as a value's would be named."""
-    if _KEY_SCHEMA_HEADER not in headers.names:
+    if KEY_SCHEMA_HEADER not in headers.names:
         return HeaderTable([None] * len(headers))
-    named = headers.last(_KEY_SCHEMA_HEADER, None).to_pylist()
+    named = headers.last(KEY_SCHEMA_HEADER, None).to_pylist()
     return list(map({one: [(SCHEMA_HEADER, one)] for one in set(named) - {None}}.get, named))
 
 

@@ -1,7 +1,7 @@
 """Why a record is rejected, in a message that quotes no personal value."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -31,9 +31,10 @@ def violation_of(rule: str, error: FieldError) -> Violation:
 class UnknownSchema(HeadraceError):
     """The registry has no usable record schema under that id. This is bad data, not an outage."""
 
-    def __init__(self, message: str, rule: str = "unknown_schema") -> None:
+    def __init__(self, message: str, rule: str = "unknown_schema", as_key: Any = None) -> None:
+        """`as_key` is the schema as `Format.parse_key` gives it, if it is that of a bare value."""
         super().__init__(message)
-        self.rule = rule
+        self.rule, self.as_key = rule, as_key
 
 
 def personal_digest(personal: Collection[str]) -> bytes:
