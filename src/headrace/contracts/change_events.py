@@ -7,7 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from headrace.config.documents import Document
-from headrace.contracts.declared import raise_faults, schema_objects
+from headrace.contracts.declared import contract_schemas
 from headrace.contracts.loader import open_contract
 from headrace.contracts.odcs.declared_types import DeclaredTypes, stored_properties, written_name
 from headrace.contracts.odcs.node import YamlNode
@@ -24,7 +24,7 @@ _UNJUDGED = "not judged: the event has no whole `before`; in PostgreSQL, set REP
 
 def table_row(schemas: dict[str, RecordSchema], written: Document) -> RowSchema:
     """From the events' schema file, if any, and the contract. Raises InvalidFiles."""
-    objects = open_contract(written)["schema"].entries() if schemas else schema_objects(written)
+    objects = open_contract(written)["schema"].entries()
     if len(objects) > 1 or len(schemas) > 1:
         fix = "keep one schema object and one schema file, and give each table a pipeline of its own"
         raise InvalidFiles([written.finding(["schema"], f"with `cdc` a stream is one table; {fix}")])
@@ -38,7 +38,7 @@ def table_row(schemas: dict[str, RecordSchema], written: Document) -> RowSchema:
             raise InvalidFiles(
                 [Finding(file, 1, f"this is no schema of change events: {error}; {fix}")]
             ) from None
-    raise_faults(objects[0])
+    contract_schemas(written)  # It refuses a contract that leaves out a type which a key or rule needs.
     return declared_row_schema(roots[0], declared)
 
 

@@ -221,3 +221,8 @@ def test_json_cannot_join_framed_events(tmp_path):
 def test_a_schema_that_holds_no_row_is_refused(tmp_path):
     with pytest.raises(InvalidFiles, match="no schema of change events"):
         TableStream(tmp_path, AVRO, schema=ChangeTable().heartbeat()[0].value.schema)
+
+
+def test_with_no_schema_a_key_needs_its_type(tmp_path):
+    with pytest.raises(InvalidFiles, match="id needs a logicalType"):
+        TableStream(tmp_path, JSON, properties={"id": "{primaryKey: true}"})
