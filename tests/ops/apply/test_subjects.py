@@ -20,7 +20,7 @@ from headrace.ops.apply.stream import StreamApplyPlan
 from headrace.schemas.envelope import frame
 from headrace.schemas.output_subjects import OutputSubjects
 from headrace.schemas.registry import Registry
-from tests.events import write_stream
+from tests.events import SCHEMA, write_stream
 from tests.format_streams import PROTOBUF_STREAM, write_files
 from tests.schemas.wire import default, record
 
@@ -42,7 +42,7 @@ def plan(deployment, name="events"):
 
 def test_keys_and_subjects_by_topic_and_record_are_mirrored_for_the_validated_topic(deployment, client):
     raw, validated = deployment.create_topic("theirs", 1), f"{deployment.env.prefix}events.validated"
-    write_stream(deployment.root, "events", f"topics: {{raw: {raw}}}")
+    write_stream(deployment.root, "events", f"topics: {{raw: {raw}}}", schema=SCHEMA | {"doc": raw})
     own = deployment.workspace.stream("events").schema
     rule = Rule("positive", None, RuleKind.CONDITION, RuleMode.WRITE, "CEL", *[None] * 6)
     client.register_schema(f"{raw}-{own.name}", Schema(own.text, rule_set=RuleSet([], [rule])))
