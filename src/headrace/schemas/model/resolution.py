@@ -229,6 +229,8 @@ def matched(writer: Type, reader: Type) -> Iterator[tuple[Type, Type]]:
 
 def same_storage(writer: Type, reader: Type) -> bool:
     """Whether the reader takes the writer's kind and name, leaving logical types aside."""
+    if writer.is_text != reader.is_text:  # A string is not the JSON text of itself.
+        return False
     if writer.kind != reader.kind:
         return reader.kind in _PROMOTIONS.get(writer.kind, ())
     names = {name.rpartition(".")[2] for name in (reader.name, *reader.aliases)}
