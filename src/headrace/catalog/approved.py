@@ -16,6 +16,7 @@ from headrace.catalog.manifest import (
     digest_of,
     retiring_version,
 )
+from headrace.catalog.topic_configs import is_compacted
 from headrace.catalog.versions import masked_topic, planned_versions
 from headrace.config.units import milliseconds
 from headrace.contracts.stream import Stream
@@ -40,6 +41,7 @@ class ApprovedCatalog(Catalog):
         self._prefix = catalog.cluster.env.prefix
         self.stream, self.join = cache(workspace.stream), cache(workspace.join)
         self._ids: dict[tuple[str, str], int] = {}
+        self._is_compacted = cache(lambda topic: is_compacted(self.cluster.config(topic)))
         self._partitions: dict[str, int] = {}
 
     def record(self, key: str) -> bytes | None:
@@ -63,13 +65,15 @@ class ApprovedCatalog(Catalog):
         ).with_schemas(join, lambda schema: self._id(topics.matches, schema))
 
     def _derived(self, stored: Manifest, stream: Stream) -> Manifest:
+        topics = StreamTopics.of(stream, self._prefix)
+        confirmed = stored.source_compacted and any(map(self._is_compacted, (topics.raw, topics.validated)))
+        stream = (stored := replace(stored, source_compacted=confirmed)).settled(stream)
         outputs = {
             major: replace(one, validated=StreamTopics.of(stream, self._prefix, one.since).validated)
             for major, one in planned_versions(stream, stored, self._prefix).items()
         }
         outputs |= {one.major: self._output(outputs[one.major], one) for one in stream.versions}
         kept = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
-        topics = StreamTopics.of(stream, self._prefix)
         return replace(
             stored,
             stream=stream.name,
@@ -79,6 +83,8 @@ class ApprovedCatalog(Catalog):
             editions=outputs,
             previous=retiring_version(stream),
             retention_ms=milliseconds(kept) if kept else None,
+            table=stream.pipeline.is_table,
+            compacted=bool(stream.pipeline.compacted),
         ).at(stream.major)
 
     def _output(self, output: MajorVersionOutput, version: Stream) -> MajorVersionOutput:

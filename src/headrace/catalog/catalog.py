@@ -65,6 +65,10 @@ class Catalog:
         """Raises ConfigError unless the stream has been applied."""
         return self._require_applied(name, self.find(name))
 
+    def settled(self, stream: "Stream") -> "Stream":
+        """As `Manifest.settled`. A stream that has not been applied stays as it is."""
+        return manifest.settled(stream) if (manifest := self.find(stream.name)) else stream
+
     def applied_manifest(self, stream: "Stream") -> Manifest:
         """The stream's manifest. Raises ConfigError unless its files have been applied as they stand."""
         manifest = self.get(stream.name)

@@ -223,7 +223,12 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
     raw_level: str | None = None
     #: The contract's, for those of the raw, validated and masked topics that are ours.
     retention_ms: int | None = None
-    #: Without that, how long our raw topic keeps a record once it has been read. None is for ever.
+    #: Whether the outputs hold a table, which no retention expires; and whether they are compacted.
+    table: bool = False
+    compacted: bool = False
+    #: Whether the first `apply` found the raw topic compacted: the default of the pipeline's `compacted`.
+    source_compacted: bool = False
+    #: With no retention, how long our raw topic keeps a record once it has been read. None is for ever.
     read_retention_ms: int | None = None
     #: Goes into the hashes that Redis holds, so that no one who reads Redis can try values against them.
     secret: str = field(default_factory=lambda: secrets.token_hex(16))
@@ -232,6 +237,16 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
     def applied(self) -> bool:
         """False until the first `apply` has finished."""
         return bool(self.moves)
+
+    @property
+    def output_retention_ms(self) -> int | None:
+        """Of the validated and masked topics that are ours. None is for ever."""
+        return None if self.table else self.retention_ms
+
+    def settled(self, stream: "Stream") -> "Stream":
+        """The stream as it runs, with the defaults of a compacted source if the first `apply` found one."""
+        is_default = self.source_compacted and stream.pipeline.compacted is None
+        return stream.as_compacted() if is_default else stream
 
     @property
     def ids(self) -> "SchemaIds":
@@ -330,7 +345,9 @@ class Manifest(StoredJson, frozen=True, kw_only=True):
 
     def require_applied(self, stream: "Stream", prefix: str) -> None:
         """Raises ConfigError if the stream's files differ from what was applied."""
-        self.require_fixed_parts(stream, prefix)
+        self.require_fixed_parts(stream := self.settled(stream), prefix)
+        if (self.table, self.compacted) != (stream.pipeline.is_table, bool(stream.pipeline.compacted)):
+            raise ConfigError(f"{stream.name}: how its outputs are kept has changed; run `headrace apply`")
         other_keys = self.of(stream).major == self.major and self.keys != self.keys.updated(stream)
         for version in stream.versions:
             own = self.of(version)

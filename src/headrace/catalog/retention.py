@@ -14,7 +14,7 @@ import msgspec
 
 from headrace.catalog.catalog import Catalog
 from headrace.core.clock import now_ms
-from headrace.core.errors import Unreachable
+from headrace.core.errors import ConfigError, Unreachable
 from headrace.core.stored import StoredJson
 from headrace.kafka.cluster import Topic
 from headrace.kafka.records import Partition
@@ -70,7 +70,7 @@ class RetentionSchedule:
             for topic, retention in kept.items():
                 try:
                     delete_expired(self._catalog, topic, retention, now_ms())
-                except Unreachable as error:
+                except (Unreachable, ConfigError) as error:  # Kafka refuses once it is compacted.
                     log.warning("%s: cannot delete expired records now: %s", topic, error)
         finally:
             _expiring.release()

@@ -14,10 +14,18 @@ TopicConfig = Mapping[str, str]
 #: A join's topics get the settings of these roles of a stream.
 JOIN_TOPIC_ROLES = {"matches": "validated", "late": "quarantine"}
 FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1"}
+#: The roles of the topics that consumers read.
+OUTPUT_ROLES = ("validated", "masked")
+TOMBSTONES_MS = "delete.retention.ms"
+COMPACTION_KEYS = ("cleanup.policy", TOMBSTONES_MS, "min.compaction.lag.ms", "max.compaction.lag.ms")
 
 _NO_LIMIT = 2**63 - 1
 _MIB = 2**20
 _HOUR_MS = "3600000"
+#: Confluent Cloud takes no max.compaction.lag.ms under a week, and keeps no tombstone for over 701 days.
+_WEEK_MS, _CLOUD_TOMBSTONES_MS = 604_800_000, 60_566_400_000
+#: Kafka adds delete.retention.ms to the present time, and that must not overflow.
+_CENTURY_MS = 5_218 * _WEEK_MS
 #: A quarantined record needs room for its evidence, even when it is there only by reference.
 _LEAST_BYTES = 128 * 1024
 
@@ -58,6 +66,32 @@ def configs_by_role(raw_bytes: int) -> dict[str, TopicConfig]:
     }
 
 
+def is_compacted(config: TopicConfig) -> bool:
+    return "compact" in config.get("cleanup.policy", "")
+
+
+def compaction_config(source: TopicConfig, window_ms: int, retention_ms: int | None) -> dict[str, str]:
+    """For the outputs of a raw topic with the settings `source`, given the dedupe window.
+
+    The time of a tombstone runs from when the cleaner first meets it, whatever its timestamp. The lag goes by
+    timestamps, which records keep, so it may spare nothing here: tombstones get the source's lag on top.
+    """
+    lag = int(source.get("min.compaction.lag.ms", 0))
+    kept = int(source.get(TOMBSTONES_MS if is_compacted(source) else "retention.ms", 0))
+    wanted = min(max(kept + lag, window_ms, _WEEK_MS), max(kept, _CLOUD_TOMBSTONES_MS), _CENTURY_MS)
+    settings = {"cleanup.policy": "compact", TOMBSTONES_MS: wanted}
+    settings |= {"min.compaction.lag.ms": lag} if lag else {}
+    settings |= {"max.compaction.lag.ms": max(retention_ms, lag, _WEEK_MS)} if retention_ms else {}
+    return {key: str(value) for key, value in settings.items()}
+
+
+def falls_short(config: TopicConfig, key: str, wanted: str) -> bool:
+    """Of some settings, more than is wanted will do. A broker that lacks the setting has no fault."""
+    found = config.get(key, wanted)
+    is_floor = key in ("max.message.bytes", TOMBSTONES_MS, "min.compaction.lag.ms")
+    return int(found) < int(wanted) if is_floor else found != wanted
+
+
 def retention_config(retention_ms: int | None) -> dict[str, str | None]:
     """For a topic that the broker stamps. It deletes whole segments, so those must be short too."""
     if retention_ms is None:
@@ -79,7 +113,7 @@ def limits_of(by_role: Mapping[str, TopicConfig]) -> TopicLimits:
         quarantine_bytes=max_message_bytes(by_role["quarantine"]),
         ahead_ms=ahead if checks_time else _NO_LIMIT,
         behind_ms=behind if checks_time else _NO_LIMIT,
-        needs_key="compact" in validated["cleanup.policy"],
+        needs_key=is_compacted(validated) or is_compacted(by_role.get("masked", {})),
     )
 
 
@@ -103,7 +137,7 @@ def require_usable_topic(role: str, topic: Topic, config: TopicConfig, partition
         )
     if int(config["max.message.bytes"]) < _LEAST_BYTES:
         raise ConfigError(f"{topic.name} needs a max.message.bytes of {_LEAST_BYTES} or more; raise it")
-    if role == "quarantine" and "compact" in config["cleanup.policy"]:
+    if role == "quarantine" and is_compacted(config):
         raise ConfigError(
             f"{topic.name} is compacted, and would forget quarantined records; name another topic"
         )

@@ -17,6 +17,7 @@ from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
 from headrace.kafka.cluster import Topic
 from headrace.ops.apply.subjects import MaskedSubject, SubjectsPlan
+from headrace.ops.apply.tables import foreign_output_notes, settled_stream, table_notes
 from headrace.ops.seek import move_of, places_at
 from headrace.schemas.registry import Registry
 
@@ -35,19 +36,20 @@ class _PlannedTopic:
     #: The settings that it would be created with, and those that it has. None if it is missing.
     wanted: configs.TopicConfig
     config: configs.TopicConfig | None
+    #: The settings that follow the raw topic and the files. For others, a user's choice stands.
+    managed: tuple[str, ...]
 
     @property
-    def raised_limit(self) -> dict[str, str]:
-        """The setting to change, if one of our outputs no longer has headroom over the raw topic."""
-        low = self.ours and self.config and int(self.config[_MAX_BYTES]) < int(self.wanted.get(_MAX_BYTES, 0))
-        return {_MAX_BYTES: self.wanted[_MAX_BYTES]} if low else {}
+    def corrections(self) -> dict[str, str]:
+        wanted = {key: self.wanted[key] for key in self.managed if self.ours and key in self.wanted}
+        return {key: one for key, one in wanted.items() if configs.falls_short(self.config or {}, key, one)}
 
 
 class StreamApplyPlan:
     """Creating one writes nothing. `execute` and `repair` raise ManifestConflict if it has gone stale."""
 
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry) -> None:
-        self.stream, self._catalog, self._cluster = stream, catalog, catalog.cluster
+        self._catalog, self._cluster = catalog, catalog.cluster
         prefix, self._old = self._cluster.env.prefix, catalog.find(stream.name)
         applied = self._old if self._old and self._old.applied else None
         self._versions = planned_versions(stream, applied, prefix)
@@ -61,8 +63,16 @@ class StreamApplyPlan:
                 self._masked[version.major] = MaskedSubject(registry, topic, version)
         self._found = self._cluster.topics([name for _, name in roles])
         self.missing = {name for _, name in roles} - self._found.keys()
+        self._configs = {name: self._cluster.config(name) for name in self._found}
+        source = self._configs.get(names.raw, {})
+        self.stream = settled_stream(stream, applied, source)
+        self._table_notes = list(table_notes(stream, self.stream, applied, names.raw, source))
+        stream, self._table = self.stream, self.stream.pipeline.is_table
+        self._retention = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
+        self._retention_ms = milliseconds(self._retention) if self._retention else None
         manifest = self._starting_manifest(names)
         manifest = replace(manifest, own_topics=manifest.own_topics | self.missing)
+        manifest = manifest if applied else replace(manifest, source_compacted=configs.is_compacted(source))
         self._topics = list(self._plan_topics(roles, manifest))
         self._raw = next(topic for topic in self._topics if topic.role == "raw")
         self._planned = with_versions(manifest, stream, self._versions)
@@ -70,8 +80,6 @@ class StreamApplyPlan:
         self._unregistered = [one.name for one in self._masked.values() if one.lacks_schema(manifest)]
         own = self._subjects.own.union(self._unregistered)
         self._manifest = replace(manifest, own_subjects=own, raw_level=self._subjects.raw_level)
-        self._retention = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)
-        self._retention_ms = milliseconds(self._retention) if self._retention else None
 
     def changes(self) -> Iterator[str]:
         manifest, stream = self._manifest, self.stream
@@ -79,9 +87,15 @@ class StreamApplyPlan:
             if loss := self._loss(topic):
                 yield loss
             elif topic.name in self.missing:
-                yield f"create topic {topic.name}"
-            if topic.raised_limit:
-                yield f"raise {_MAX_BYTES} of {topic.name} to {topic.wanted[_MAX_BYTES]}"
+                is_compacted = topic.role in configs.OUTPUT_ROLES and stream.pipeline.compacted
+                yield f"create topic {topic.name}{', compacted' if is_compacted else ''}"
+            for key, value in topic.corrections.items():
+                yield f"{'raise' if key == _MAX_BYTES else 'set'} {key} of {topic.name} to {value}"
+        if manifest.applied and (manifest.table, manifest.compacted) != (
+            self._table,
+            bool(stream.pipeline.compacted),
+        ):
+            yield f"keep the outputs as a {'table' if self._table else 'log'}"
         yield from self._subjects.changes()
         yield from self._schema_corrections()
         if manifest.keys.infers_home and not (keys := manifest.keys.updated(stream)).infers_home:
@@ -96,8 +110,11 @@ class StreamApplyPlan:
         for topic in self._topics:
             if topic.config and not topic.ours:
                 yield from configs.foreign_topic_warnings(topic.role, topic.name, topic.config)
-                if self._retention and topic.role in _EXPIRING:
+                if self._table and topic.role == "validated":
+                    yield from foreign_output_notes(topic.name, topic.wanted, topic.config)
+                elif self._retention and topic.role in _EXPIRING:
                     yield f"{topic.name} is not ours, so the contract's retention is for its owner to set"
+        yield from self._table_notes
         if self._manifest.masked and not self._masked:
             yield f"{self._manifest.masked.topic} gets no more records, and keeps those that it has"
         for name, fields in self._newly_masked().items():
@@ -119,8 +136,8 @@ class StreamApplyPlan:
         manifest = replace(self._manifest, read_retention_ms=self._read_retention())
         self._catalog.compare_and_set(self._old, manifest)
         for topic in self._topics:
-            if topic.raised_limit:
-                self._cluster.configure(topic.name, topic.raised_limit)
+            if topic.corrections:
+                self._cluster.configure(topic.name, topic.corrections)
         found = self._create(self._topics)
         if short := [name for name in manifest.topics.internal if found[name].size < manifest.partitions]:
             raise ConfigError(
@@ -138,8 +155,10 @@ class StreamApplyPlan:
             previous=m.retiring_version(self.stream),
             raw_level=None,
             retention_ms=self._retention_ms,
+            table=self._table,
+            compacted=bool(self.stream.pipeline.compacted),
             limits=configs.common_limits(
-                (t.role, {**(t.config or t.wanted), **t.raised_limit}) for t in self._topics
+                (t.role, {**(t.config or t.wanted), **t.corrections}) for t in self._topics
             ),
         )
         self._catalog.compare_and_set(manifest, done)
@@ -197,13 +216,21 @@ class StreamApplyPlan:
         return m.Manifest(stream=stream.name, partitions=partitions, topics=first, keys=keys)
 
     def _plan_topics(self, roles: list[tuple[str, str]], manifest: m.Manifest) -> Iterator[_PlannedTopic]:
-        current = {name: self._cluster.config(name) for name in self._found}
-        wanted = configs.configs_by_role(int(current.get(dict(roles)["raw"], {}).get(_MAX_BYTES, 0)))
+        current, pipeline = self._configs, self.stream.pipeline
+        source = current.get(dict(roles)["raw"], {})
+        wanted = configs.configs_by_role(int(source.get(_MAX_BYTES, 0)))
         wanted["raw"] = {**wanted["raw"], **configs.FOR_EVER}
+        if pipeline.compacted:
+            more = configs.compaction_config(source, milliseconds(pipeline.dedupe.window), self._retention_ms)
+            wanted |= {role: {**wanted[role], **more} for role in configs.OUTPUT_ROLES}
+        compaction = configs.COMPACTION_KEYS if pipeline.compacted or manifest.compacted else ()
         for role, name in roles:
             if name not in manifest.own_topics:
                 configs.require_usable_topic(role, self._found[name], current[name], manifest.partitions)
-            yield _PlannedTopic(role, name, name in manifest.own_topics, wanted[role], current.get(name))
+            managed = (_MAX_BYTES, *(compaction if role in configs.OUTPUT_ROLES else ()))
+            yield _PlannedTopic(
+                role, name, name in manifest.own_topics, wanted[role], current.get(name), managed
+            )
 
     def _create(self, topics: Iterable[_PlannedTopic]) -> dict[str, Topic]:
         """Creates those that are missing, and returns all of the stream's that exist."""
@@ -265,25 +292,30 @@ class StreamApplyPlan:
         return output.with_schemas(version, ids, masked.register() if masked else [None] * len(ids))
 
     def _wrong_retention(self) -> list[_PlannedTopic]:
-        """Our own topics whose retention is not yet the contract's.
+        return [t for t in self._topics if t.role in _EXPIRING and t.ours and self._is_kept_wrongly(t)]
 
-        Without one, a user's setting stands on an output. On the raw topic it would delete unread records.
-        """
-        ours = [topic for topic in self._topics if topic.role in _EXPIRING and topic.ours]
-        if self._retention_ms != self._manifest.retention_ms:
-            return ours
-        wanted = {**configs.FOR_EVER, "retention.ms": str(self._retention_ms or -1)}.items()
-        roles = ("raw", "masked") if self._retention_ms else ("raw",)
-        return [t for t in ours if t.role in roles and not wanted <= (t.config or configs.FOR_EVER).items()]
+    def _is_kept_wrongly(self, topic: _PlannedTopic) -> bool:
+        """With no retention, a user's setting stands, unless it would delete unread records or live rows."""
+        kept, manifest, is_raw = self._kept_ms(topic), self._manifest, topic.role == "raw"
+        if kept != (manifest.retention_ms if is_raw else manifest.output_retention_ms):
+            return True
+        wanted = {**configs.FOR_EVER, "retention.ms": str(kept or -1)}.items()
+        is_managed = is_raw or self._table or (topic.role == "masked" and kept is not None)
+        return is_managed and not wanted <= (topic.config or configs.FOR_EVER).items()
+
+    def _kept_ms(self, topic: _PlannedTopic) -> int | None:
+        return None if self._table and topic.role != "raw" else self._retention_ms
 
     def _set_retention(self, among: list[_PlannedTopic]) -> None:
         for topic in self._wrong_retention():
-            if topic in among and topic.role != "validated":
-                self._cluster.configure(topic.name, configs.retention_config(self._retention_ms))
+            if topic in among and (self._table or topic.role != "validated"):
+                self._cluster.configure(topic.name, configs.retention_config(self._kept_ms(topic)))
 
     def _retention_change(self, topic: _PlannedTopic) -> str:
         kept = "until they have been read" if topic.role == "raw" else "for ever"
-        return f"keep the records of {topic.name} {f'for {self._retention}' if self._retention_ms else kept}"
+        return (
+            f"keep the records of {topic.name} {f'for {self._retention}' if self._kept_ms(topic) else kept}"
+        )
 
     def _read_retention(self) -> int | None:
         """What Kafka would have applied to all raw records: the topic's own setting, else the broker's."""

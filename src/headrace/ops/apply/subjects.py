@@ -63,7 +63,7 @@ class SubjectsPlan:
                 # A validated subject collects whatever producers use, in any order; raw guards evolution.
                 if subject not in self._guards or (subject == self._raw and own.major in self._forced):
                     self._registry.accept_any(subject)
-                schema_id = self._registry.register(subject, own.schema)
+                schema_id = self._registry.register(subject, own.wire_schema)
                 if subject == f"{self._manifest.of(own).topics.validated}-value":
                     self.ids[own.major, own.type_name] = schema_id
         finally:
@@ -79,7 +79,7 @@ class SubjectsPlan:
         return subject in self.own
 
     def _find(self, subject: str, own: Stream) -> int | None:
-        return self._registry.find(subject, own.schema) if self._latest(subject) else None
+        return self._registry.find(subject, own.wire_schema) if self._latest(subject) else None
 
     def _plan_raw(self, version: Stream, own: Stream) -> None:
         topic = self._manifest.topics.raw
@@ -122,7 +122,7 @@ class SubjectsPlan:
         """The registry cannot check several major versions in a subject: each must read its own last."""
         applied, file = self._manifest.editions[version.major].schema_digest, own.pipeline.schema_file
         if not (self._manifest.has_migrated if applied else version.previous):
-            if self._latest(subject) and not self._registry.compatible(subject, own.schema):
+            if self._latest(subject) and not self._registry.compatible(subject, own.wire_schema):
                 raise Refused(
                     f"the registry finds {file} incompatible with the subject {subject}; "
                     "a breaking change needs a new major version, with the old one under `previous`"
@@ -131,7 +131,7 @@ class SubjectsPlan:
         if applied and (last := self._manifest.of(own).schema_id) and (why := self._unreadable(last, own)):
             raise Refused(f"{file} cannot read the last schema of version {version.major}: {why}")
         if subject != self._raw:
-            return self._registry.compatible(subject, own.schema)
+            return self._registry.compatible(subject, own.wire_schema)
         self._forced.add(version.major)
         return True
 
@@ -158,6 +158,8 @@ class SubjectsPlan:
             return str(error)
         if writer.format is not own.schema.format:
             return f"it is {writer.format.name}, and not {own.schema.format.name}"
+        if own.pipeline.cdc:  # Each event is read by its own schema.
+            return None
         reasons = []
         for record in sorted(writer.format.records(writer), key=lambda one: one.name != own.schema.name):
             try:

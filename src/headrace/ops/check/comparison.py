@@ -9,6 +9,7 @@ from headrace.contracts.diff.model import CONSUMERS, ChangeRating, ContractChang
 from headrace.contracts.diff.pipelines import changed_keys, join_changes
 from headrace.contracts.diff.streams import kept_schema_changes, stream_changes, stream_removal
 from headrace.contracts.join import JoinPipeline
+from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError, Finding
 from headrace.ops.check.report import CheckFinding, CheckFindings, ResourceChange, ResourceKind
 from headrace.ops.check.workspace import CheckedWorkspace
@@ -76,7 +77,13 @@ class _ComparedResource:
             return [stream_removal(self.base.compared(self.name))]
         new = self.files.compared(self.name)
         if self.old:
-            return list(stream_changes(self.base.compared(self.name), new, today))
+            old = self.base.compared(self.name)
+            if not (new.pipeline.compacted and old.pipeline.compacted is None):
+                return list(stream_changes(old, new, today))
+            # The base may run with these defaults already. If not, `apply` refuses another home.
+            changes = stream_changes(self.base.settling(Stream.as_compacted).compared(self.name), new, today)
+            what = "is a compacted table now, whose outputs keep only the last value of each key"
+            return [*changes, *self._whole("pipeline", what, "tell its consumers", CONSUMERS)]
         if faults := list(kept_schema_changes(new)):
             return faults
         if new.pipeline.topics.validated or new.pipeline.topics.quarantine:

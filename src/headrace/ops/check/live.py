@@ -4,7 +4,7 @@ They write nothing, and report only counts of the sampled records, never a value
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
@@ -21,6 +21,7 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.group_offsets import GroupOffsets
 from headrace.kafka.latest import last_records
 from headrace.kafka.records import offset_of, partition_of
+from headrace.ops.apply.tables import settled_stream
 from headrace.ops.check.report import CheckFinding, CheckFindings, RuleImpact, SampleImpact
 from headrace.ops.check.workspace import CheckedWorkspace
 from headrace.pipelines.gate.offline import broken_rules
@@ -31,6 +32,20 @@ _PRODUCERS = ("producers",)
 
 #: The rules that one record breaks, each with its field.
 _BrokenRules = frozenset[tuple[str, str]]
+
+
+def settler(env: Environment) -> Callable[[Stream], Stream]:
+    """Gives a stream as it runs in the environment, or would after `apply`."""
+    catalog = Catalog(cluster := Cluster(env))
+
+    def settled(stream: Stream) -> Stream:
+        if not (raw := stream.pipeline.topics.raw) or stream.pipeline.compacted is not None:
+            return stream
+        if (manifest := catalog.find(stream.name)) and manifest.applied:
+            return settled_stream(stream, manifest, {})
+        return settled_stream(stream, None, cluster.config(raw) if cluster.topics([raw]) else {})
+
+    return settled
 
 
 def check_live(
@@ -46,6 +61,10 @@ def check_live(
     impacts, risky, groups = {}, set(), cluster.group_offsets()
     for name, stream in files.valid_streams().items():
         topics, pipeline = StreamTopics.of(stream, env.prefix), stream.pipeline
+        if pipeline.compacted and "compacted" not in pipeline.model_fields_set:
+            text = f"{topics.raw} is compacted, which a check with no environment cannot know"
+            fix = "add `compacted: true`"
+            findings.append(CheckFinding(files.pipelines[name], 1, "warning", "pipeline", text, fix))
         applied = manifest.editions if (manifest := catalog.find(name)) else {}
         # A new major version is expected not to fit, and `apply` makes room for it.
         must_fit = not stream.previous or stream.major in applied
@@ -90,8 +109,8 @@ def _registry_findings(
 
 def _registry_accepts(registry: Registry, subject: str, stream: Stream) -> bool:
     with suppress(Refused):
-        is_registered = registry.find(subject, stream.schema) is not None
-        return is_registered or registry.compatible(subject, stream.schema)
+        is_registered = registry.find(subject, stream.wire_schema) is not None
+        return is_registered or registry.compatible(subject, stream.wire_schema)
     return False
 
 

@@ -35,18 +35,21 @@ def check(
     if sample and not env:
         raise ConfigError("a sample needs an environment; name one")
     listed += (*files.listed("schemas", *SCHEMA_SUFFIXES), *files.listed("connectors", *YAML))
+    if env:
+        from headrace.ops.check import live  # Loads Kafka's client and the gate.
+
+        files = files.settling(live.settler(env))
     lint(files, findings)
     fixtures = run_fixtures(files, findings)
     impact: dict[str, SampleImpact] = {}
-    with open_base(root, base) if base is not None else nullcontext() as old:
+    with open_base(root, base) if base is not None else nullcontext() as opened:
+        old = opened and opened.settling(files.settle)
         changes = list(compare(old, files, today or datetime.now(UTC).date(), findings)) if old else []
         if old and files.pipelines and not old.pipelines:
             message, fix = f"the base {base} has no workspace, so all is new", "correct the base if it should"
             findings.append(CheckFinding(min(files.pipelines.values()), 1, "warning", "base", message, fix))
         if env:
-            from headrace.ops.check.live import check_live  # Loads Kafka's client and the gate.
-
-            impact, risky = check_live(env, files, old, sample, findings)
+            impact, risky = live.check_live(env, files, old, sample, findings)
             changes = [
                 replace(one, risk="high") if one.kind == "stream" and one.name in risky else one
                 for one in changes

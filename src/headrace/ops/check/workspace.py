@@ -30,8 +30,13 @@ _KEPT_VERSION = re.compile(rf"{KEPT_SCHEMAS}/[^/]+/(v?\d[^/]*)/")
 class CheckedWorkspace(Workspace):
     """Loads each file and stream once, and can still list its files when some are faulty."""
 
+    #: Gives a stream the defaults that depend on an environment.
+    settle: Callable[[Stream], Stream] = field(default=lambda stream: stream, repr=False, compare=False)
     _streams: dict[str, Stream | ConfigError] = field(default_factory=dict, repr=False, compare=False)
     _documents: dict[str, Document] = field(default_factory=dict, repr=False, compare=False)
+
+    def settling(self, settle: Callable[[Stream], Stream]) -> "CheckedWorkspace":
+        return replace(self, settle=settle, _streams={})
 
     def listed(self, folder: str, *suffixes: str, deep: bool = True) -> list[str]:
         paths = (self.root / folder).glob("**/[!.]*" if deep else "[!.]*")
@@ -71,7 +76,7 @@ class CheckedWorkspace(Workspace):
     def stream(self, name: str) -> Stream:
         if name not in self._streams:
             try:
-                self._streams[name] = super().stream(name)
+                self._streams[name] = self.settle(super().stream(name))
             except ConfigError as error:
                 self._streams[name] = error
         if isinstance(found := self._streams[name], ConfigError):

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from confluent_kafka import TopicCollection
 
 from headrace.catalog import catalog as catalog_topic
 from headrace.catalog import rejections
+from headrace.catalog import topic_configs as configs
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import JoinManifest, Manifest
 from headrace.catalog.monitor import monitor_topics
@@ -26,6 +28,7 @@ from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
 
 APPLY = "run `headrace apply`"
+_COMPACTED = f"if it holds a table, put `compacted: true` in the pipeline and {APPLY}"
 
 
 class TopicUse(NamedTuple):
@@ -41,6 +44,8 @@ class TopicUse(NamedTuple):
     least_bytes: int = 0
     #: Whether the contract sets its retention.
     expires: bool = False
+    #: Whether its stream is a table.
+    table: bool = False
 
 
 class TopicInventory:
@@ -79,15 +84,24 @@ class TopicInventory:
         served = [one for one in manifest.editions.values() if one.validated in manifest.served]
         masked = [one.masked.topic for one in served if one.masked]
         roles |= {topic: "masked" for topic in masked if topic in manifest.topic_ids}
+        compaction = self._compaction(manifest)
         for topic, role in roles.items():
             ours, least = topic in manifest.own_topics, getattr(manifest.limits, f"{role}_bytes", 0)
-            expires = manifest.retention_ms is not None and role in ("raw", "masked")
+            expires = bool({"raw": manifest.retention_ms, "masked": manifest.output_retention_ms}.get(role))
             wanted = {**configs_by_role(0)[role], **(FOR_EVER if ours and role == "raw" else {})}
-            use = TopicUse(role, wanted, ours, manifest.topic_ids.get(topic), least, expires)
+            wanted |= compaction if role in configs.OUTPUT_ROLES else {}
+            use = TopicUse(role, wanted, ours, manifest.topic_ids.get(topic), least, expires, manifest.table)
             if role != "raw" or topic not in self.topics:  # One stream's raw topic may be another's output.
                 self.topics[topic] = use
         self.topics[rejections.rejections_topic(self._prefix, name)] = TopicUse("rejections", {})
         manifest.require_applied(self._workspace.stream(name), self._prefix)
+
+    def _compaction(self, manifest: Manifest) -> dict[str, str]:
+        if not manifest.compacted:
+            return {}
+        cluster, raw = self._catalog.cluster, manifest.topics.raw
+        source = cluster.config(raw) if cluster.topics([raw]) else {}
+        return configs.compaction_config(source, 0, manifest.retention_ms)
 
     def _add_join(self, name: str) -> None:
         manifest = self.manifests[name] = self._catalog.get_join(name)
@@ -142,19 +156,43 @@ def check_settings(name: str, use: TopicUse, config: Mapping[str, str]) -> Diagn
 
     loses, policy = f"can lose {_CONTENTS.get(use.role)}", set(config["cleanup.policy"].split(","))
     severity: Level = "error" if use.ours else "warning"
+    if holds_rows := use.table and use.role in configs.OUTPUT_ROLES:
+        loses = "can lose live rows"
     for key, wanted in use.wanted.items():
-        if config.get(key, wanted) == wanted:
+        if not configs.falls_short(config, key, wanted):
             continue
-        if key == "cleanup.policy" and (use.ours or use.role != "validated"):
+        if key == "cleanup.policy" and holds_rows and wanted == "compact":
+            yield note(severity, key, wanted, "keeps replaced rows, or lets live ones expire")
+        elif key == "cleanup.policy" and use.role == "raw" and not use.ours:
+            if not use.table:
+                yield replace(note(severity, key, wanted, loses), fix=_COMPACTED)
+        elif key == "cleanup.policy" and (use.ours or use.role != "validated"):
             yield note(severity, key, wanted, loses)
+        elif key == configs.TOMBSTONES_MS and holds_rows:
+            yield note(severity, key, wanted, "can drop a delete before a consumer has read it")
+        elif key == "max.compaction.lag.ms" and int(config[key]) > int(wanted):
+            yield note("warning", key, wanted, "keeps replaced values beyond the contract's retention")
         elif key.startswith("retention.") and "delete" in policy and not use.expires:
-            yield note("warning" if use.role in _PASSING else severity, key, wanted, loses)
+            yield note("warning" if use.role in _PASSING and not holds_rows else severity, key, wanted, loses)
         elif key == "message.timestamp.type":
             level: Level = "warning" if use.role in _PASSING else severity
             yield note(level, key, wanted, "gives its records other times than Headrace counts on")
         elif key.startswith("message.timestamp.") and use.ours:
             yield note("error", key, wanted, "stops the stream at a record with a wild timestamp")
-    if use.role == "raw" and not use.expires and 0 <= int(config["retention.ms"]) < _DAY_MS:
+    if (
+        use.role == "raw"
+        and "compact" in policy
+        and int(config.get(configs.TOMBSTONES_MS, _DAY_MS)) < _DAY_MS
+    ):
+        yield note(
+            "warning", configs.TOMBSTONES_MS, _DAY_MS, "can lose deletes after a stop of less than a day"
+        )
+    if (
+        use.role == "raw"
+        and "delete" in policy
+        and not use.expires
+        and 0 <= int(config["retention.ms"]) < _DAY_MS
+    ):
         yield note("warning", "retention.ms", 7 * _DAY_MS, f"{loses} after a stop of less than a day")
     if max_message_bytes(config) < use.least_bytes:
         yield note("error", "max.message.bytes", use.least_bytes, "stops the stream at a large record")

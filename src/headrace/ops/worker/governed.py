@@ -253,7 +253,7 @@ class _GovernedGateProcessor(_GovernedProcessor[GateProcessor]):
     def _load_candidate(self, canary: CanaryStep, files: Workspace, spec: CanarySpec) -> None:
         catalog, registry = self._context.catalog(files, canary=True), self._context.worker.registry
         gate_of = partial(candidate_gate, catalog=catalog, registry=registry, proposal=spec.proposal)
-        running, candidate = self._catalog.stream(self._name), catalog.stream(self._name)
+        running, candidate = (one.settled(one.stream(self._name)) for one in (self._catalog, catalog))
         canary.candidate = candidate_of(running, candidate, spec.proposal, spec.step, gate_of)
 
     def _process(self, batch: RecordBatch, states: _States, version: ResourceVersion) -> ProcessorResult:

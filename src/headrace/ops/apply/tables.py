@@ -1,0 +1,54 @@
+"""Whether a stream's outputs are compacted, and what `apply` says about a table."""
+
+from collections.abc import Iterator
+
+from headrace.catalog import topic_configs as configs
+from headrace.catalog.manifest import Manifest
+from headrace.contracts.stream import Stream
+from headrace.core.errors import ConfigError
+
+
+def settled_stream(stream: Stream, applied: Manifest | None, source: configs.TopicConfig) -> Stream:
+    """The stream as it will run, given the raw topic's settings. Raises ConfigError."""
+    is_compacted = applied.source_compacted if applied else configs.is_compacted(source)
+    if stream.pipeline.compacted is not None or not is_compacted:
+        return stream
+    for _, fault in (stream := stream.as_compacted()).faults():
+        raise ConfigError(f"{stream.name} is a compacted table, unless it says `compacted: false`: {fault}")
+    return stream
+
+
+def table_notes(
+    written: Stream, settled: Stream, applied: Manifest | None, raw: str, source: configs.TopicConfig
+) -> Iterator[str]:
+    pipeline = settled.pipeline
+    if settled is not written:
+        yield (
+            "the stream is a compacted table, in which tombstones pass and later values are updates by "
+            "default; put `compacted: true` in its pipeline, so that fixtures judge it so too"
+        )
+    elif pipeline.compacted is None and configs.is_compacted(source):
+        yield (
+            f"{raw} is compacted, and the stream stays as it was applied; `compacted: true` in the pipeline "
+            "compacts its outputs and passes tombstones and updates, and `compacted: false` ends this note"
+        )
+    if applied and pipeline.compacted and not applied.compacted:
+        yield (
+            "compaction drops the outputs' earlier values and any record with no key. Restart the workers, "
+            "and replay the tombstones and updates that are in quarantine"
+        )
+    if pipeline.is_table and not pipeline.compacted and any(v.contract.retention for v in settled.versions):
+        yield (
+            "the contract's retention would expire live rows, so the outputs keep every change; set "
+            "`compacted: true` to drop replaced values, or `compacted: false` to let all records expire"
+        )
+
+
+def foreign_output_notes(
+    name: str, wanted: configs.TopicConfig, config: configs.TopicConfig
+) -> Iterator[str]:
+    """For a table's validated topic that someone else made."""
+    keys = configs.FOR_EVER if "delete" in config["cleanup.policy"] else (configs.TOMBSTONES_MS,)
+    for key in ("cleanup.policy", *keys):
+        if key in wanted and configs.falls_short(config, key, wanted[key]):
+            yield f"{name} is not ours, and holds a table; have its owner set {key} to {wanted[key]}"
