@@ -38,7 +38,7 @@ from headrace.schemas.protobuf.compiler import compiled
 from headrace.schemas.protobuf.declaration import ProtoDeclaration
 from headrace.schemas.protobuf.derived import MaskedFiles, pair_files
 from headrace.schemas.protobuf.imports import MAIN, ImportedFiles, SchemaError, descriptor_in
-from headrace.schemas.protobuf.messages import to_dict, varint
+from headrace.schemas.protobuf.messages import layout_of, to_dict, varint
 from headrace.schemas.protobuf.parsing import MessageTypes, attributes_of, is_map
 from headrace.schemas.protobuf.printer import proto_text
 from headrace.schemas.protobuf.repair import repaired
@@ -106,6 +106,13 @@ class ProtobufFormat(Format):
         (known := deepcopy(message)).DiscardUnknownFields()
         unknown = {UNKNOWN_KEYS: True} if known.ByteSize() < message.ByteSize() else {}
         return message.DESCRIPTOR.full_name, to_dict(message) | unknown
+
+    def own_bytes(self, schema: RecordSchema, message: Any) -> bytes | None:
+        own = schema.parsed.message_type if schema.in_union else schema.parsed
+        if layout_of(own) != layout_of(message.DESCRIPTOR):
+            return None
+        data: bytes = message.SerializePartialToString()
+        return varint(schema.parsed.number << 3 | 2) + varint(len(data)) + data if schema.in_union else data
 
     def repaired(
         self, schema: RecordSchema, original: bytes, written: bytes, paths: Sequence[str]

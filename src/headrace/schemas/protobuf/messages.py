@@ -9,6 +9,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
+from xxhash import xxh3_128_intdigest
 
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.types import Type
@@ -51,6 +52,20 @@ def to_dict(message: Any) -> dict[str, Any]:
         name: None if nullable and not message.HasField(name) else convert(getattr(message, name))
         for name, nullable, convert in _fields(message.DESCRIPTOR)
     }
+
+
+@lru_cache(1024)
+def layout_of(descriptor: Any) -> int:
+    """A digest of all that decides how the message, and those inside it, are read."""
+    messages, parts = [descriptor], []
+    for message in messages:  # The list grows.
+        for one in message.fields:
+            symbols = [(each.name, each.number) for each in one.enum_type.values] if one.enum_type else []
+            oneof, inner = one.containing_oneof, one.message_type
+            kind = one.type, one.is_repeated, one.has_presence, oneof and oneof.name, one.default_value
+            parts.append((message.name, one.name, one.number, kind, symbols, inner and inner.name))
+            messages += [inner] if inner and inner not in messages else []
+    return xxh3_128_intdigest(repr(parts).encode())
 
 
 def varint(number: int) -> bytes:
