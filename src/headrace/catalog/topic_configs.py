@@ -1,13 +1,17 @@
 """The settings of the topics that `apply` creates, and the checks on those that exist already."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec.structs import astuple
 
-from headrace.catalog.manifest import TopicLimits
+from headrace.catalog.manifest import Manifest, TopicLimits
 from headrace.core.errors import ConfigError
 from headrace.kafka.cluster import Topic
 from headrace.kafka.records import CLIENT_MESSAGE_BYTES, OWN_TOPIC_MESSAGE_BYTES, max_message_bytes
+
+if TYPE_CHECKING:
+    from headrace.contracts.stream import Stream
 
 TopicConfig = Mapping[str, str]
 
@@ -68,6 +72,16 @@ def configs_by_role(raw_bytes: int) -> dict[str, TopicConfig]:
 
 def is_compacted(config: TopicConfig) -> bool:
     return "compact" in config.get("cleanup.policy", "")
+
+
+def settled_stream(stream: "Stream", applied: Manifest | None, source: TopicConfig) -> "Stream":
+    """The stream as it will run, given the raw topic's settings. Raises ConfigError."""
+    is_table = applied.source_compacted if applied else is_compacted(source)
+    if stream.pipeline.compacted is not None or not is_table:
+        return stream
+    for _, fault in (stream := stream.as_compacted()).faults():
+        raise ConfigError(f"{stream.name} is a compacted table, unless it says `compacted: false`: {fault}")
+    return stream
 
 
 def compaction_config(source: TopicConfig, window_ms: int, retention_ms: int | None) -> dict[str, str]:

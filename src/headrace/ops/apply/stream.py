@@ -17,7 +17,7 @@ from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
 from headrace.kafka.cluster import Topic
 from headrace.ops.apply.subjects import MaskedSubject, SubjectsPlan
-from headrace.ops.apply.tables import foreign_output_notes, settled_stream, table_notes
+from headrace.ops.apply.tables import foreign_output_notes, table_notes
 from headrace.ops.seek import move_of, places_at
 from headrace.schemas.registry import Registry
 
@@ -65,7 +65,7 @@ class StreamApplyPlan:
         self.missing = {name for _, name in roles} - self._found.keys()
         self._configs = {name: self._cluster.config(name) for name in self._found}
         source = self._configs.get(names.raw, {})
-        self.stream = settled_stream(stream, applied, source)
+        self.stream = configs.settled_stream(stream, applied, source)
         self._table_notes = list(table_notes(stream, self.stream, applied, names.raw, source))
         stream, self._table = self.stream, self.stream.pipeline.is_table
         self._retention = min(filter(None, (one.contract.retention for one in stream.versions)), default=None)

@@ -1,21 +1,10 @@
-"""Whether a stream's outputs are compacted, and what `apply` says about a table."""
+"""What `apply` says about a table, and about a source that could be one."""
 
 from collections.abc import Iterator
 
 from headrace.catalog import topic_configs as configs
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.stream import Stream
-from headrace.core.errors import ConfigError
-
-
-def settled_stream(stream: Stream, applied: Manifest | None, source: configs.TopicConfig) -> Stream:
-    """The stream as it will run, given the raw topic's settings. Raises ConfigError."""
-    is_compacted = applied.source_compacted if applied else configs.is_compacted(source)
-    if stream.pipeline.compacted is not None or not is_compacted:
-        return stream
-    for _, fault in (stream := stream.as_compacted()).faults():
-        raise ConfigError(f"{stream.name} is a compacted table, unless it says `compacted: false`: {fault}")
-    return stream
 
 
 def table_notes(

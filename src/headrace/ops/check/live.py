@@ -13,6 +13,7 @@ from confluent_kafka import Message
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import StreamTopics
 from headrace.catalog.raw_subjects import producers_subject, unenforced_rules
+from headrace.catalog.topic_configs import settled_stream
 from headrace.config.settings import Environment
 from headrace.contracts.stream import Stream
 from headrace.core.errors import Refused
@@ -21,7 +22,6 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.group_offsets import GroupOffsets
 from headrace.kafka.latest import last_records
 from headrace.kafka.records import offset_of, partition_of
-from headrace.ops.apply.tables import settled_stream
 from headrace.ops.check.report import CheckFinding, CheckFindings, RuleImpact, SampleImpact
 from headrace.ops.check.workspace import CheckedWorkspace
 from headrace.pipelines.gate.offline import broken_rules
