@@ -43,6 +43,7 @@ def export(root: Path, source: str, form: Format, output: Path | None = None) ->
         stream = workspace.stream(source)
         document = workspace.document(stream.pipeline.contract)
     earlier = stream.types[0].schema if stream and stream.types[0].schema.format is form else None
+    earlier = None if stream and stream.pipeline.cdc else earlier  # That is the event's, not the row's.
     if output and output.is_file() and output.stat().st_size:
         earlier = workspace.schema(os.path.relpath(output, root))
     schema, notes = _declared(document, form, stream, earlier)

@@ -13,6 +13,7 @@ from headrace.contracts.odcs.properties import Property
 from headrace.contracts.pipeline import Pipeline
 from headrace.contracts.stream import Stream
 from headrace.core.errors import Finding
+from headrace.schemas.debezium.rows import RowSchema
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.types import Field, Type, within
 
@@ -105,6 +106,15 @@ class ComparedVersion:
         inner = {node.inner.path: node.inner for node in root.walk() if node.kind in ("array", "map")}
         return {"": root} | {path: one.type for path, one in self.fields.items()} | inner
 
+    @cached_property
+    def written_types(self) -> dict[str, Type]:
+        """As `types`, and as consumers read them: a row's own types are wider than those of its events."""
+        if not isinstance(row := self.stream.schema, RowSchema) or not row.form:
+            return self.types
+        return {
+            at: (at and row.event.root.at(row.event_paths(at)[-1])) or one for at, one in self.types.items()
+        }
+
     @property
     def enums(self) -> list[Type]:
         return [node for node in self.stream.schema.root.walk() if node.kind == "enum"]
@@ -118,6 +128,8 @@ class ComparedVersion:
         if not pipeline.has_schema:
             listed = [prop for at, prop in self.properties.items() if within(path, at)]
             return listed[-1].node.place if listed else self.key_place("schema")
+        if isinstance(schema, RowSchema):
+            path, schema = path and schema.event_paths(path)[0], schema.event
         for other in schema.format.records(schema) if path.partition(".")[0] not in self.fields else ():
             if path.startswith(f"{other.name}."):  # A format may judge the file's other records too.
                 schema, path = other, path.removeprefix(f"{other.name}.")

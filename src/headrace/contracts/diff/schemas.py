@@ -14,6 +14,7 @@ from headrace.contracts.diff.model import (
     risky,
     safe,
 )
+from headrace.schemas.debezium.rows import RowSchema
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.resolution import Incompatibility, level_checks
 from headrace.schemas.model.types import NO_DEFAULT, Field, Type, within
@@ -35,7 +36,7 @@ def incompatibilities(old: RecordSchema, new: ComparedVersion, level: Collection
         message = f"{name} is {old.format.name}, and this schema is {schema.format.name}"
         yield breaking("format", new.schema_place(""), message, "keep the format", BOTH)
         return
-    for one in schema.format.incompatibilities(schema, old):
+    for one in _differences(schema, old):
         place, fix = new.schema_place(one.path), one.fixes[0] if one.fixes else _FIXES.get(one.cause, "")
         if one.cause == "logical":
             misread.add(one.path)
@@ -45,7 +46,7 @@ def incompatibilities(old: RecordSchema, new: ComparedVersion, level: Collection
         elif "BACKWARD" in level and not one.tolerated:
             message = f"not BACKWARD compatible with {name}: {one.reason('that', 'this')}"
             yield breaking("compatibility", place, message, fix, PRODUCERS, one.path)
-    for one in old.format.incompatibilities(old, schema) if "FORWARD" in level else ():
+    for one in _differences(old, schema) if "FORWARD" in level else ():
         if one.path not in misread and (one.cause == "logical" or not one.tolerated):
             message = f"not FORWARD compatible with {name}: {one.reason('this', 'that')}"
             fix = "keep the field" if one.cause == "default" else _FIXES.get(one.cause, "")
@@ -98,7 +99,7 @@ def layout_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
     before, after = (
         [
             side.stream.schema.in_union,
-            *((one.path, one.kind, one.size, one.symbols) for one in side.stream.schema.root.walk()),
+            *((one.path, one.kind, one.size, one.symbols) for one in side.stream.wire_schema.root.walk()),
         ]
         for side in (old, new)
     )
@@ -138,7 +139,7 @@ def type_changes(old: ComparedVersion, new: ComparedVersion) -> Changes:
     }
     for path in sorted(old.types):
         if _is_retyped(old, new, path):
-            before, after = declared.get(path, (old.types[path], new.types[path]))
+            before, after = declared.get(path, (old.written_types[path], new.written_types[path]))
             place, message = new.schema_place(path), f"{path or 'the record'} was {before} and is now {after}"
             if not path and is_json and not (old.stream.is_member and new.stream.is_member):
                 yield risky("type", place, message, "make sure that no subject is named after it", BOTH)
@@ -201,13 +202,21 @@ def _aliases(version: ComparedVersion) -> dict[tuple[str, str], str]:
 
 
 def _differences(reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
-    return reader.format.incompatibilities(reader, writer) if reader.format is writer.format else []
+    """Of change events, only those in the row, by its paths. The rest is the connector's."""
+    same_format = reader.format is writer.format
+    found = reader.format.incompatibilities(_written(reader), _written(writer)) if same_format else []
+    if not (row := next((one for one in (reader, writer) if isinstance(one, RowSchema)), None)):
+        return found
+    return list(dict.fromkeys(one._replace(path=path) for one in found if (path := row.row_path(one.path))))
+
+
+def _written(schema: RecordSchema) -> RecordSchema:
+    return schema.event if isinstance(schema, RowSchema) else schema
 
 
 def _is_retyped(old: ComparedVersion, new: ComparedVersion, path: str) -> bool:
-    return (
-        path in old.types and path in new.types and _signature(old.types[path]) != _signature(new.types[path])
-    )
+    before, after = old.written_types, new.written_types
+    return path in before and path in after and _signature(before[path]) != _signature(after[path])
 
 
 def _is_among(schema: RecordSchema, others: Iterable[RecordSchema]) -> bool:
@@ -217,7 +226,7 @@ def _is_among(schema: RecordSchema, others: Iterable[RecordSchema]) -> bool:
 
 def _shape(schema: RecordSchema) -> set[object]:
     """Equal for schemas that differ only in layout, descriptions and the order of fields."""
-    nodes = list(schema.root.walk())
+    nodes = list(_written(schema).root.walk())
     types = {(node.path, _signature(node), frozenset(node.symbols)) for node in nodes}
     return {*types, *((one.type.path, repr(one.default)) for node in nodes for one in node.fields)}
 

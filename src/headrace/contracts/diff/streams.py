@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import date
 from functools import partial
 
-from headrace.contracts.diff import fields, schemas
+from headrace.contracts.diff import fields, schemas, tables
 from headrace.contracts.diff.model import (
     BOTH,
     CONSUMERS,
@@ -69,6 +69,8 @@ def _versioned_changes(
     old: ComparedVersion, new: ComparedVersion, level: Collection[str], today: date
 ) -> list[ContractChange]:
     """All that calls for a new version number."""
+    if bool(old.stream.pipeline.cdc) != bool(new.stream.pipeline.cdc):
+        return list(tables.capture_changes(old, new))
     pairs = paired_types(old, new)
     changes = across_types((now, _record_changes(was, now, level, today)) for was, now in pairs)
     return [*listing_changes(old, new), *changes]
@@ -84,6 +86,8 @@ def _record_changes(
         broken = list(schemas.incompatibilities(before, new, level, f"version {old.contract.version}"))
     else:
         broken = list(schemas.declared_type_changes(old, new))
+    known = {change.field for change in broken if change.kind in ("meaning", "format")}
+    broken += (change for change in tables.row_changes(old, new) if change.field not in known)
     renamed = fields.renames(old, new, schemas.renumbered(before, after))
     reported = {change.field for change in broken}
     rules = [

@@ -17,6 +17,7 @@ from headrace.contracts.stream import Stream
 from headrace.core.clock import parse_time
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
 from headrace.kafka.headers import TYPE
+from headrace.ops.check.events import FixtureEvents
 from headrace.ops.check.report import CheckFindings
 from headrace.ops.check.workspace import YAML, CheckedWorkspace
 from headrace.schemas.model.types import Type, unrolled
@@ -36,8 +37,9 @@ Moment = Annotated[
 class FixtureCase(Section):
     name: str
     #: Records that arrive first, and must be accepted.
-    after: tuple[dict[str, Any], ...] = ()
-    record: dict[str, Any] = Field(default_factory=dict)
+    after: tuple[dict[str, Any] | None, ...] = ()
+    #: None is a tombstone.
+    record: dict[str, Any] | None = Field(default_factory=dict)
     key: str | None = None
     at: Moment | None = None
     expect: Literal["accepted", "quarantined", "duplicate"]
@@ -92,15 +94,25 @@ def _failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iter
     default_type = _type_of(document, ["defaults"], fixtures.defaults, stream) or stream
     yield from _misspelt(document, ["defaults"], fixtures.defaults, stream)
     for index, case in enumerate(fixtures.cases):
-        gate, at = InMemoryGate(stream), ("cases", index)
+        gate, at, events = InMemoryGate(stream), ("cases", index), FixtureEvents(stream)
         places: list[Location] = [*((*at, "after", n) for n in range(len(case.after))), (*at, "record")]
         for place, written in zip(places, (*case.after, case.record), strict=True):
+            is_tombstone, written = written is None, written or {}
             own = _type_of(document, place, written, stream) or default_type
             record = _defaults(document, fixtures, stream, own) | _as_typed(
                 document, place, written, [own.schema.root]
             )
             name = record.pop(TYPE, None) and own.type_name
-            verdict = gate.judge(record, key=case.key, at=case.at, type=name)
+            try:
+                key, value = events.of(record, is_tombstone) if stream.pipeline.cdc else (None, record)
+            except ConfigError as error:
+                raise InvalidFiles([document.finding(place, f"{case.name}: {error}")]) from None
+            verdict = gate.judge(
+                None if is_tombstone else value,
+                key=key if case.key is None else case.key,
+                at=case.at,
+                type=name,
+            )
             if own.rule_name("unknownFields") not in (case.rules or ()):
                 yield from _misspelt(document, place, written, own)
             if place[2] == "after" and not verdict:

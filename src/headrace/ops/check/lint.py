@@ -87,7 +87,7 @@ def _lint_stream(files: CheckedWorkspace, name: str, findings: CheckFindings) ->
 def _lint_files_separately(files: CheckedWorkspace, name: str, findings: CheckFindings) -> None:
     """Loading a stream stops at its first faulty file. This finds the faults of the others."""
     for index, (contract, listed) in enumerate(files.pairs(name)):
-        schemas = {}
+        schemas, is_cdc = {}, bool(files.document(files.pipelines[name]).data.get("cdc"))
         for file in (one for one in listed if os.path.isfile(files.root / one)):
             with findings.catching(file):
                 schemas[file] = files.schema(file)
@@ -100,16 +100,12 @@ def _lint_files_separately(files: CheckedWorkspace, name: str, findings: CheckFi
                     and len({one.format for one in schemas.values()}) == 1
                 ):
                     _lint_owner(document, lint_without_schema(document)[1], findings, "error")
-                    stream_of(
-                        name,
-                        Pipeline.model_validate({"contract": contract, "schema": listed}),
-                        schemas,
-                        document,
-                    )
+                    keys = {"contract": contract, "schema": listed, "cdc": "debezium" if is_cdc else None}
+                    stream_of(name, Pipeline.model_validate(keys), schemas, document)
                 else:
                     _lint_contract(document, findings, no_owner="error")
         records = [one for first in schemas.values() for one in first.format.records(first)]
-        if len(records) == len(listed) == 1 and index == 0:
+        if len(records) == len(listed) == 1 and index == 0 and not is_cdc:
             _lint_field_names(name, files.document(files.pipelines[name]), records[0], findings)
 
 
