@@ -127,13 +127,14 @@ def draft(call: options.Invocation, name: str, sample: int, header: bool, **give
         source = drafts.from_subject(call.env, subject or "")
     drafted = drafts.draft(Path.cwd(), name, source, owner=owner, partitioned=home)
     field = f"{drafted.key_candidate}, if it" if drafted.key_candidate else "the field that"
+    no_key = f"none, so repeats pass; put `primaryKey: true` on {field} identifies a record"
     call.report(
         asdict(drafted),
         *(f"wrote {file}" for file in drafted.files),
         *("", f"format: {drafted.format}", f"types: {', '.join(drafted.types)}"),
         f"partitioned: {drafted.partitioned or 'none, so the Kafka key keeps the order'}",
         f"personal: {', '.join(drafted.personal) or 'none'}",
-        f"primary key: none, so repeats pass; put `primaryKey: true` on {field} identifies a record",
+        f"primary key: {', '.join(drafted.primary_key) or no_key}",
         *(f"note: {note}" for note in drafted.notes),
         *("", "These are guesses. Read the contract, and then run `headrace check`."),
     )

@@ -4,7 +4,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,20 @@ import msgspec
 from ruamel.yaml import YAML
 
 from headrace.contracts.odcs.properties import FrameField, fitting_types
+from headrace.contracts.validation import no_schema_lookup
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError
 from headrace.ops.draft.heuristics import words
-from headrace.ops.draft.profile import SampleProfile, home_field, key_candidate, profile_of
+from headrace.ops.draft.profile import SampleProfile, home_field, key_candidate, primary_key, profile_of
 from headrace.ops.draft.sources import DraftSource
+from headrace.ops.draft.tables import ChangeSample
 from headrace.schemas.format import SchemaReference
 from headrace.schemas.model.types import Type, within
 from headrace.schemas.reader_types import short_name
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_OPENING = """\
-# A draft: types, `required`, `partitioned` and the `pii` tags are guesses.
-# To drop repeats, mark the field that identifies a record `primaryKey: true`.
-"""
+_OPENING = "# A draft: types, `required`, keys and the `pii` tags are guesses.\n"
+_NO_KEY = "# To drop repeats, mark the field that identifies a record `primaryKey: true`.\n"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class DraftResult:
     #: How many records were read.
     records: int
     notes: tuple[str, ...]
-    #: A field that could be the primary key. None is set, since a wrong one would hold records back.
+    #: Only a table's, whose Kafka key names it.
+    primary_key: tuple[str, ...]
+    #: A field that could be the primary key. It is not set, since a wrong one would hold records back.
     key_candidate: str | None
     format: str
     #: The names of the record types.
@@ -49,12 +51,20 @@ def draft(
     """Writes all of the files or none, and no record's value in any. Raises ConfigError."""
     if not _NAME.fullmatch(name):
         raise ConfigError(f"{name!r} cannot name a stream; use letters, digits, `.`, `_` and `-`")
-    profiles = list(map(profile_of, source.types))
-    home = home_field(profiles, partitioned)
-    properties = [_DraftProperties(one, home, source.has_schema) for one in profiles]
+    if not source.topic and (row := ChangeSample([], [], no_schema_lookup).framed([source.types[0].schema])):
+        source = replace(source, types=[row], is_cdc=True)
+    profiles, is_table = list(map(profile_of, source.types)), source.is_cdc or source.is_compacted
+    if is_table and partitioned:
+        raise ConfigError("the rows of a table go by their key; leave out --partitioned")
+    home = "" if is_table else home_field(profiles, partitioned)
+    keys = [primary_key(one, source.key_fields) if is_table else () for one in profiles]
+    properties = [
+        _DraftProperties(one, home, source, own.properties, key)
+        for one, own, key in zip(profiles, source.types, keys, strict=True)
+    ]
     contract_file, (schema_files, schemas) = f"contracts/{name}.odcs.yaml", _schema_files(root, name, source)
     texts = {
-        contract_file: _OPENING + _yaml(_contract(name, source, owner, properties)),
+        contract_file: _OPENING + _NO_KEY * (not keys[0]) + _yaml(_contract(name, source, owner, properties)),
         **schemas,
         f"pipelines/{name}.yaml": _yaml(_pipeline(source, contract_file, schema_files, partitioned)),
     }
@@ -69,13 +79,22 @@ def draft(
     candidate = first if set(others) <= {first} else None
     records, types = sum(one.records for one in profiles), tuple(one.schema.name for one in source.types)
     form = "plain JSON" if source.input == "json" else source.types[0].schema.format.name
-    return DraftResult(tuple(texts), home, tagged, records, notes, candidate, form, types)
+    form += ", from Debezium" * source.is_cdc + ", compacted" * source.is_compacted
+    return DraftResult(tuple(texts), home, tagged, records, notes, keys[0], candidate, form, types)
 
 
 class _DraftProperties:
     """Builds the contract's `properties`, and lists the paths that it tags as personal."""
 
-    def __init__(self, profile: SampleProfile, home: str, has_schema: bool) -> None:
+    def __init__(
+        self,
+        profile: SampleProfile,
+        home: str,
+        source: DraftSource,
+        more: dict[str, dict[str, Any]],
+        key: tuple[str, ...],
+    ) -> None:
+        self._more, self._key, self._is_cdc, has_schema = more, key, source.is_cdc, source.has_schema
         fields = [one for node in profile.root.walk() for one in node.fields]
         #: The JSON keys that no field can be named for.
         self._keys = {} if has_schema else {one.type.path: one.aliases[0] for one in fields if one.aliases}
@@ -86,7 +105,9 @@ class _DraftProperties:
         self.tagged: list[str] = []
 
     def of(self, record: FrameField, covered: bool = False) -> list[dict[str, Any]]:
-        fields = ((name, record.child(name)) for name in record.children)
+        """Leaves out what Debezium adds to a flattened row."""
+        names = (name for name in record.children if not (self._is_cdc and name.startswith("__")))
+        fields = ((name, record.child(name)) for name in names)
         return [
             {"name": self._keys.get(one.path, name)} | self._described(one, covered) for name, one in fields
         ]
@@ -98,8 +119,12 @@ class _DraftProperties:
         if node := self._declared.get(field.path):
             kind = "array" if node.kind == "array" else kind  # Its items may look like a map's entries.
             entry = _declaration(node, kind)
-        if field.path in self._required or field.path == self._home:
+        entry |= self._more.get(field.path, {})
+        if field.path in (*self._required, self._home, *self._key):
             entry["required"] = True
+        if field.path in self._key:
+            entry["primaryKey"] = True
+            entry |= {"primaryKeyPosition": self._key.index(field.path) + 1} if len(self._key) > 1 else {}
         if field.path == self._home:
             entry["partitioned"] = True
         inside = field.is_map and any(within(path, field.path) for path in self._personal)
@@ -126,11 +151,12 @@ def _contract(
     name: str, source: DraftSource, owner: str | None, properties: list[_DraftProperties]
 ) -> dict[str, Any]:
     schemas = [one.schema for one in source.types]
-    names = {one.name for schema in schemas for one in schema.format.records(schema)}
+    names = {one.name for own in schemas if not source.is_cdc for one in own.format.records(own)}
     uses, objects = Counter(short_name(one).lower() for one in names), []
     for schema, own in zip(schemas, properties, strict=True):
         is_plain = source.has_schema and uses[short_name(schema.name).lower()] == 1
         record = {"name": short_name(schema.name) if is_plain else schema.name, "physicalType": "topic"}
+        record |= {"name": name, "physicalType": "table"} if source.is_cdc else {}
         objects.append(record | {"properties": own.of(FrameField.record(schema.columns))})
     return {
         "apiVersion": "v3.2.0",
@@ -149,7 +175,10 @@ def _pipeline(source: DraftSource, contract: str, schemas: list[str], home: str 
     existing = {"topics": {"raw": source.topic}, "mode": "observe"} if source.topic else {}
     named = {"schema": schemas if len(schemas) > 1 else schemas[0]} if schemas else {}
     given = {"input": source.input} if schemas and source.input != "framed" else {}
-    return {"contract": contract} | named | chosen | existing | given
+    table = ({"cdc": "debezium"} if source.is_cdc else {}) | (
+        {"compacted": True} if source.is_compacted else {}
+    )
+    return {"contract": contract} | named | table | chosen | existing | given
 
 
 def _notes(name: str, profiles: list[SampleProfile], home: str, owner: str | None) -> Iterator[str]:

@@ -123,6 +123,11 @@ def infer_types(values: Sequence[bytes], stream: str) -> list[tuple[RecordSchema
         raise ConfigError(f"the records have no schema that Headrace could use: {error}") from None
 
 
+def infer_record(records: Iterable[dict[str, Any]], name: str) -> Type:
+    """Raises ConfigError."""
+    return _type(_shape_of(records), "", name)
+
+
 def _split(records: dict[int, dict[str, Any]], key: str) -> list[tuple[Type, list[int]]]:
     """A type for each value of the key, if one of them always has a field that another never has."""
     groups = defaultdict(list)

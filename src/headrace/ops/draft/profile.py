@@ -58,7 +58,7 @@ def profile_of(source: DraftType) -> SampleProfile:
 
 
 def home_field(profiles: Sequence[SampleProfile], wanted: str | None) -> str:
-    """The best field to partition by, of those that all types share. Empty if several types share none.
+    """The best field to partition by, of those that all types share. Empty if there is none.
 
     It becomes required, so nulls count most. Raises ConfigError.
     """
@@ -76,10 +76,15 @@ def home_field(profiles: Sequence[SampleProfile], wanted: str | None) -> str:
     if wanted is not None and wanted not in shared:
         where = " in every type" * (len(profiles) > 1)
         raise ConfigError(f"there is no single-valued field {wanted}{where}{suggestion(wanted, shared)}")
-    if len(profiles) == 1 and not shared:
-        raise ConfigError("the records have no single value to be partitioned by; add a field for that")
     totals = {path: [*map(sum, zip(*(own[path][1] for own in ranks), strict=True))] for path in shared}
     return wanted or min(shared, key=totals.__getitem__, default="")
+
+
+def primary_key(profile: SampleProfile, key_fields: Sequence[str]) -> tuple[str, ...]:
+    """Of a table: the fields of its Kafka key, or those that it is made from. Empty if the row lacks one."""
+    scalars = [node.path for node, _ in _scalars(profile.root)]
+    fields = key_fields or [path for path in scalars if path in profile.keys]
+    return tuple(fields) if set(fields) <= set(scalars) else ()
 
 
 def _rank(profile: SampleProfile, node: Type, optional: bool) -> tuple[int, ...]:

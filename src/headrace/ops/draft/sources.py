@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from headrace.config.documents import read_start, read_text
 from headrace.config.settings import Environment
@@ -35,6 +36,8 @@ class DraftType:
     batches: Iterable[DecodedBatch] = ()
     #: The Kafka keys of the first batch.
     keys: list[bytes | None] = field(default_factory=list)
+    #: By path, further keys of the contract's property, where the schema's type does not tell them.
+    properties: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class DraftSource:
     input: str = "framed"
     #: False where the contract alone will give the types.
     has_schema: bool = True
+    #: Whether the records are Debezium's, whether their topic is compacted, and the fields of their keys.
+    is_cdc: bool = False
+    is_compacted: bool = False
+    key_fields: tuple[str, ...] = ()
     #: Remarks for the user. They quote no value.
     notes: list[str] = field(default_factory=list)
 
@@ -102,8 +109,11 @@ def from_subject(env: Environment, subject: str) -> DraftSource:
     if not (latest := registry.latest(subject)):
         hint = "" if subject.endswith("-value") else f"; a topic's subject is usually {subject}-value"
         raise ConfigError(f"the registry of {env.name} has no subject {subject}{hint}")
+    key, fields = registry.latest(f"{subject.removesuffix('-value')}-key"), tuple[str, ...]()
+    with suppress(UnknownSchema):
+        fields = tuple(one.name for one in registry.schema(key.id).root.fields) if key else ()
     try:
-        return DraftSource(_outermost(registry.schema(latest.id)))
+        return DraftSource(_outermost(registry.schema(latest.id)), key_fields=fields)
     except UnknownSchema as error:
         raise ConfigError(f"the subject {subject} cannot be used: {error}") from None
 

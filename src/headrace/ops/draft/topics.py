@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from headrace.catalog.topic_configs import is_compacted
 from headrace.config.settings import Environment
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
@@ -13,9 +14,11 @@ from headrace.kafka.cluster import Cluster
 from headrace.ops.check.live import recent
 from headrace.ops.draft.json_inference import infer_types
 from headrace.ops.draft.sources import DraftSource, DraftType, from_schema_file
+from headrace.ops.draft.tables import ChangeSample, key_fields
 from headrace.schemas.decoder import Decoder
 from headrace.schemas.envelope import Headers, PackedValues, group_by_framing
 from headrace.schemas.format import RecordSchema, SchemaLookup
+from headrace.schemas.key_decoder import KeyDecoder
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
 
@@ -27,14 +30,19 @@ def from_topic(
     env: Environment, topic: str, stream: str, count: int, file: Path | None = None
 ) -> DraftSource:
     """`file` is the schema of records that name none. Joins no consumer group, and writes nothing."""
-    messages = recent(Cluster(env), topic, count)
+    messages = recent(cluster := Cluster(env), topic, count)
     if not (filled := [one for one in messages if one.value() is not None]):
         raise ConfigError(f"the topic {topic} is missing or has no records; try its subject, with --subject")
     values, keys = [one.value() or b"" for one in filled], [one.key() for one in filled]
-    sample = TopicSample(values, keys, h.read_headers(filled)[0], Registry(env.registry).schema)
-    source = sample.source(topic, stream, file)
+    headers = h.read_headers(filled)[0]
+    source = TopicSample(values, keys, headers, Registry(env.registry).schema).source(topic, stream, file)
     notes = [*source.notes, *[_OTHER_TYPES] * (len(source.types) > 1)]
-    return replace(source, topic=topic, notes=notes + [_TOMBSTONES] * (len(filled) < len(messages)))
+    source = replace(source, topic=topic, notes=notes, is_compacted=is_compacted(cluster.config(topic)))
+    if not (source.is_cdc or source.is_compacted):
+        return replace(source, notes=notes + [_TOMBSTONES] * (len(filled) < len(messages)))
+    names = KeyDecoder(env.registry, topic, lambda frame: [dict.fromkeys(frame.columns)] * len(frame))
+    framed = names.decode(keys, headers)
+    return replace(source, key_fields=key_fields([framed.get(at, key) for at, key in enumerate(keys)]))
 
 
 class TopicSample:
@@ -49,9 +57,15 @@ class TopicSample:
         written = list(self._written())
         framed = sum(len(positions) for _, positions in written)
         json = [at for at in self._groups.unframed if self._values[at].lstrip().startswith(b"{")]
-        if framed > len(json) or (framed and not json):
-            if file:
-                raise ConfigError(f"the records of {topic} name their schemas; leave out {file}")
+        is_framed = framed > len(json) or (framed and not json)
+        if is_framed and file:
+            raise ConfigError(f"the records of {topic} name their schemas; leave out {file}")
+        changes = ChangeSample(self._values, self._headers, self._lookup)
+        if is_framed and (row := changes.framed([writer for writer, _ in written])):
+            return DraftSource([row], is_cdc=True, notes=changes.notes)
+        if not (is_framed or file) and (row := changes.plain(stream)):
+            return DraftSource([row], input="json", has_schema=False, is_cdc=True, notes=changes.notes)
+        if is_framed:
             source = DraftSource(list(self._framed_types(written)))
         elif file:
             source = self._under(
