@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from uuid import UUID
 
@@ -63,7 +64,7 @@ class Registry:
             raise ConfigError(f"The schema registry's settings are wrong: {reason}") from None
         self._schemas: dict[int | UUID, RecordSchema] = {}
         #: Each response that can go out of date is kept with the time of its request.
-        self._missing: LRUCache[int | UUID, tuple[float, str, str]] = LRUCache(_MISSING_IDS)
+        self._missing: LRUCache[int | UUID, tuple[float, str, str, Any]] = LRUCache(_MISSING_IDS)
         self._misses = deque([-math.inf] * _MISSES, _MISSES)
         self._highest_id = -math.inf, _LARGEST_ID
         self._lacked_guids = -math.inf
@@ -83,7 +84,7 @@ class Registry:
             return self._schemas.setdefault(ref, self._parse(ref, self._fetch(ref)))
         except UnknownSchema as error:
             with self._lock:
-                self._missing[ref] = asked, str(error), error.rule
+                self._missing[ref] = asked, str(error), error.rule, error.as_key
                 self._misses.append(asked)
             if isinstance(ref, int) and self._highest_id[0] < since <= self._misses[0]:
                 self._highest_id = time.monotonic(), self._fetch_highest_id()
@@ -246,7 +247,14 @@ class Registry:
             return parse(schema.schema_str or "", references)
         except ValueError as error:
             rule = "wrong_schema" if isinstance(error, NotARecord) else "unknown_schema"
-            raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule) from None
+            as_key = None
+            with suppress(ValueError):
+                as_key = (
+                    schema_format.parse_key(schema.schema_str or "", references)
+                    if rule == "wrong_schema"
+                    else None
+                )
+            raise UnknownSchema(f"schema {ref} cannot be used: {str(error)[:200]}", rule, as_key) from None
 
     def _references(self, schema: Schema, texts: dict[str, str]) -> dict[str, str]:
         for reference in schema.references or ():

@@ -8,9 +8,11 @@ from uuid import UUID
 
 from headrace.catalog.manifest import Manifest
 from headrace.core.errors import Blocked, Refused
+from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import OutputRecord
 from headrace.pipelines.gate.batch import VersionRecords
 from headrace.pipelines.processor.batch import RecordBatch
+from headrace.schemas.debezium.decoder import key_framing
 from headrace.schemas.envelope import group_by_framing
 from headrace.schemas.format import RecordSchema
 from headrace.schemas.model.violations import UnknownSchema
@@ -61,6 +63,9 @@ class WriterSchemas:
         """How many of the batch's first records name few enough schemas."""
         self._again = True
         groups = group_by_framing([value or b"" for value in batch.values], batch.headers).framed
+        # A table's tombstones are read by their keys' schemas.
+        keys = [key or b"" for key in batch.keys]
+        groups += group_by_framing(keys, key_framing(HeaderTable.of(batch.headers))).framed
         return sorted(int(positions.min()) for _, positions in groups)[MOST_LOOKUPS]
 
     def register(self, version: VersionRecords, read: RecordBatch, accepted: Sequence[OutputRecord]) -> None:
