@@ -83,6 +83,10 @@ class Format(ABC):
         """The name and the fields of an object of the format's generated classes. None for any other."""
         return None
 
+    def own_bytes(self, schema: RecordSchema, message: Any) -> bytes | None:
+        """Such an object as an unframed record, if its class has just the schema's fields."""
+        return None
+
     @abstractmethod
     def line_of(self, text: str, path: str) -> int:
         """The line of a schema file that declares the field, or the nearest that can be found."""
