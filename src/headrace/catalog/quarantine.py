@@ -86,6 +86,13 @@ class InboxCommand(msgspec.Struct, array_like=True, gc=False):
     superseded: Superseded = ""
 
     @property
+    def found_later(self) -> Superseded:
+        """What the open set knows of a later version, and else what the sender found."""
+        if state := row_state_of(self.cell):
+            return "yes" if state == "superseded" else ""
+        return self.superseded
+
+    @property
     def header(self) -> tuple[str, bytes]:
         return h.COMMAND, _encode(self)
 
@@ -108,6 +115,10 @@ def command_among(headers: h.Headers | None, slots: int) -> InboxCommand | None:
 
 def cell_of(since: int, kind: int = 0) -> int:
     return since * len(CLASSES) + kind
+
+
+def classified(cell: int, kind: int) -> int:
+    return cell - cell % len(CLASSES) + kind
 
 
 def since_of(cell: Any) -> Any:

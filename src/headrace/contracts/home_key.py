@@ -11,7 +11,14 @@ from typing import Protocol, Self
 import polars as pl
 from confluent_kafka import murmur2
 
-from headrace.contracts.key_formats import KeyFormat, fields_of, has_fields, is_in_format, render
+from headrace.contracts.key_formats import (
+    KeyFormat,
+    fields_of,
+    has_fields,
+    is_in_format,
+    render,
+    schema_id_of,
+)
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at, key_text
 
@@ -89,7 +96,10 @@ class HomeKeyExtractor:
         return self.overrules_keys or bool(self.spellings) or (self._has_primary and None in keys)
 
     def keys(self, decoded: DecodedBatch, keys: Sequence[bytes | None]) -> list[bytes | None]:
-        """Each record's home key. A tombstone, or a record that did not decode, has its Kafka key."""
+        """Each record's home key. A tombstone, or a record that did not decode, has its Kafka key.
+
+        That takes the schema id of `key_format`, if both are framed.
+        """
         if not self.reads_values(keys):
             return list(keys)
         frame = decoded.columns(fields_of(sum(self.spellings, self.key_format)))
@@ -98,6 +108,10 @@ class HomeKeyExtractor:
         if len(owns) == len(keys) and (overrules or keys.count(None) == len(keys)):
             return owns.to_list()
         homes = list(keys)
+        if frame_bytes := schema_id_of(self.key_format):
+            for position in set(range(len(keys))).difference(decoded.rows.tolist()):
+                if (key := keys[position]) and key[0] == 0:
+                    homes[position] = frame_bytes + key[len(frame_bytes) :]
         for spelling in self.spellings:
             given = pl.Series(keys, dtype=pl.Binary).gather(decoded.rows)
             for position in decoded.rows[is_in_format(spelling, frame, given).arg_true()].tolist():

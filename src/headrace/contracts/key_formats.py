@@ -74,12 +74,17 @@ def has_any_id(key_format: KeyFormat) -> bool:
     return key_format[:1] == (_ANY_ID,)
 
 
+def schema_id_of(key_format: KeyFormat) -> bytes:
+    """The framing with which its keys begin, if they have one."""
+    start = bytes.fromhex(key_format[0].source) if key_format and key_format[0].encoding == LITERAL else b""
+    return start[:_FRAME] if start.startswith(b"\0") and len(start) >= _FRAME else b""
+
+
 def with_any_id(key_format: KeyFormat) -> KeyFormat:
     """The format of the same keys under every version of their schema."""
-    (encoding, source), *rest = key_format
-    if not (encoding == LITERAL and source.startswith("00") and len(source) >= 2 * _FRAME):
+    if not schema_id_of(key_format):
         return key_format
-    return _ANY_ID, KeyPart(LITERAL, source[2 * _FRAME :]), *rest
+    return _ANY_ID, KeyPart(LITERAL, key_format[0].source[2 * _FRAME :]), *key_format[1:]
 
 
 def fields_of(key_format: KeyFormat) -> list[str]:

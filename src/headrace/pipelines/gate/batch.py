@@ -33,6 +33,7 @@ from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import OFFSET_BITS
 from headrace.pipelines.gate.inbox import UnpackedBatch
 from headrace.pipelines.gate.quarantine_commands import OpenSet
+from headrace.pipelines.gate.stale_rows import StaleRows
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
@@ -206,10 +207,16 @@ class GateBatch:
     homes: list[bytes | None] = field(default_factory=list, init=False)
     #: The positions that are only checked here, at an earlier home, and then go on to the present one.
     in_transit: set[int] = field(default_factory=set, init=False)
+    #: In a table: whether it is a version of a known row, valid or not, and this slot is that row's home.
+    at_home: NDArray[np.bool_] = field(init=False)
+    stale: dict[int, StaleRows] = field(default_factory=dict, init=False)
+    #: A quarantined record's number in its slot's open set.
+    entries: NDArray[np.int64] = field(init=False)
     result: ProcessorResult = field(default_factory=ProcessorResult, init=False)
 
     def __post_init__(self) -> None:
         self.of_old, self.majors = np.zeros(len(self), bool), np.full(len(self), -1)
+        self.at_home, self.entries = np.zeros(len(self), bool), np.zeros(len(self), np.int64)
 
     @classmethod
     def receive(
@@ -282,6 +289,10 @@ class GateBatch:
         """With every `headrace.` header."""
         return HeaderTable.of(self.records.headers)
 
+    def is_superseded(self, position: int) -> bool:
+        """Whether it is the replay of a record that is known to be."""
+        return position in self.replays and self.replays[position].found_later == "yes"
+
     def source(self, position: int) -> str:
         """`topic:partition:offset` of the record's first arrival."""
         partition, offset = place_of(self.origins.item(position))
@@ -333,10 +344,20 @@ def _arrival_in(headers: Mapping[str, bytes | None]) -> tuple[int, str, int, int
     return found and (int(found[1]), found[2].decode(), int(found[3]), int(found[4]))
 
 
+def holds_rows(stream: Stream) -> bool:
+    """Whether it is a table, in which the gate follows each row's quarantined versions too."""
+    return bool(stream.pipeline.cdc or stream.pipeline.compacted)
+
+
 def rows_change(stream: Stream) -> bool:
     """Whether records with one key are versions of a row, of which consumers keep the last."""
     dedupe = stream.pipeline.dedupe
-    return stream.pipeline.tombstones == "pass" or dedupe.updates == "accept" or bool(dedupe.version)
+    return (
+        holds_rows(stream)
+        or stream.pipeline.tombstones == "pass"
+        or dedupe.updates == "accept"
+        or bool(dedupe.version)
+    )
 
 
 def stored_records(decoded: DecodedBatch, wanted: NDArray[np.bool_]) -> tuple[NDArray[np.intp], Array]:

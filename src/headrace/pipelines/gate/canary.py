@@ -28,6 +28,7 @@ from headrace.pipelines.gate.batch import (
 )
 from headrace.pipelines.gate.pipeline import Gate, run_stages
 from headrace.pipelines.gate.processor import GateProcessor, limiter_of, maskers_of
+from headrace.pipelines.gate.stages.changes import DOUBTFUL
 from headrace.pipelines.gate.stages.dedupe import conflict, dedupe
 from headrace.pipelines.gate.stages.rate_limit import charge_quotas, over_limit, quotas_of
 from headrace.pipelines.gate.stages.route import forward
@@ -136,9 +137,9 @@ class CanaryRun:
     def _compare(self, batch: GateBatch, proposed: GateBatch) -> None:
         """Adds the candidate's violations to the batch's, and counts where the two versions differ."""
         running, tallies = batch.verdicts, batch.result.tallies
-        decided = ~np.isin(running.outcomes, (FORWARDED, DEFERRED))
-        rejected = {at: each for at, each in proposed.verdicts.violations.items() if decided[at]}
-        own = dict(running.violations.items())
+        decided, held = ~np.isin(running.outcomes, (FORWARDED, DEFERRED)), batch.rejected
+        own = {at: each for at, each in running.violations.items() if held[at]}
+        rejected = {at: each for at, each in proposed.verdicts.violations.items() if held[at]}
         for position, violations in own.items():
             if position not in rejected and self.agreed.isdisjoint(violations):
                 running.rejected_by[position] = RUNNING, self.proposal
@@ -191,7 +192,7 @@ def candidate_of(
     """A limit that both versions have is charged once, to the counters that all slots share."""
     before, after = running.pipeline.rate_limits, stream.pipeline.rate_limits
     kept = [one for one in before if any(o.counter == one.counter and o.limit <= one.limit for o in after)]
-    agreed = {*map(over_limit, kept), *SUPERSEDED.values()}
+    agreed = {*map(over_limit, kept), *SUPERSEDED.values(), DOUBTFUL}
     old, new = running.pipeline.dedupe, stream.pipeline.dedupe
     dedupes_alike = (old.version, old.updates) == (new.version, new.updates)
     if dedupes_alike and stream.has_primary_key and not stream.observes:

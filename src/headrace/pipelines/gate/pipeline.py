@@ -10,11 +10,11 @@ from headrace.catalog.erasures import Erasures
 from headrace.catalog.manifest import Manifest
 from headrace.contracts.stream import Stream
 from headrace.kafka.header_table import HeaderTable
-from headrace.pipelines.gate.batch import GateBatch, SlotStates, VersionRecords, Waivers
+from headrace.pipelines.gate.batch import GateBatch, SlotStates, VersionRecords, Waivers, holds_rows
 from headrace.pipelines.gate.pause import RejectionRate
 from headrace.pipelines.gate.quarantine_commands import OpenSets, QuarantineCommands
 from headrace.pipelines.gate.stages.convert import TypeConverters, convert, converters_of
-from headrace.pipelines.gate.stages.count import count
+from headrace.pipelines.gate.stages.count import count, count_stale
 from headrace.pipelines.gate.stages.decode import MajorVersionDetector, apply_rules, decode, served_versions
 from headrace.pipelines.gate.stages.dedupe import dedupe
 from headrace.pipelines.gate.stages.fit import check_fit
@@ -24,6 +24,7 @@ from headrace.pipelines.gate.stages.rate_limit import rate_limit
 from headrace.pipelines.gate.stages.route import HomeInference, find_homes, forward, forward_checked
 from headrace.pipelines.gate.stages.superseded import reject_superseded
 from headrace.pipelines.gate.stages.write import write
+from headrace.pipelines.gate.stale_rows import tend_stale
 from headrace.pipelines.limits.claims import Charge
 from headrace.pipelines.processor.api import ProcessorResult
 from headrace.pipelines.processor.batch import RecordBatch
@@ -41,7 +42,7 @@ def run_stages(
     locate(batch)  # The geohash
     check_fit(batch)  # The output topics' limits on size, timestamp and key
     mask(batch, gate.maskers)  # A copy with no personal data
-    find_homes(batch, gate.inference)  # The slot that holds each record's state
+    find_homes(batch, gate.inference, gate.decoders[0])  # The slot that holds each record's state
     if stateless:
         return
     reject_superseded(batch)  # Replays of rows that have changed since
@@ -52,6 +53,7 @@ def run_stages(
         rate_limit(batch, gate.charge, dedupe)  # Duplicates, transitions and rate limits decide one another
     forward_checked(batch)  # To a second home, while a stream changes its home
     write(batch, gate.maskers)  # Output records
+    count_stale(batch)  # A table's rows whose latest version is in quarantine
     count(batch)  # The ledger's counts
 
 
@@ -97,6 +99,8 @@ class Gate:
         commands = QuarantineCommands(records, manifest, open_sets, self.erasures.among(records, manifest))
         batch = GateBatch.receive(stream, manifest, commands.records, commands.replays, self.waivers)
         batch.states, batch.open_sets = states, open_sets
+        if holds_rows(stream):
+            tend_stale(manifest, open_sets, batch.result.tallies, stream.lifetime_ms, commands.truncates)
         run_stages(self, batch, canary)
         commands.complete(batch.result, batch.verdicts.first_deferred, stream.contract.label)
         batch.result.outputs[manifest.topics.open] = open_sets.save(stream.lifetime_ms)
@@ -110,6 +114,9 @@ class Gate:
         return batch
 
     def idle(self, states: SlotStates, now: int) -> ProcessorResult:
-        """In place of an empty batch: rewrites the open sets if due, so that state expiry keeps them."""
-        outputs = OpenSets(states, self.manifest, now).save(self.stream.lifetime_ms)
-        return ProcessorResult({self.manifest.topics.open: outputs})
+        """In place of an empty batch: rewrites the open sets and stale rows if due, so that they last."""
+        open_sets, result = OpenSets(states, self.manifest, now), ProcessorResult()
+        if holds_rows(self.stream):
+            tend_stale(self.manifest, open_sets, result.tallies, self.stream.lifetime_ms)
+        result.outputs[self.manifest.topics.open] = open_sets.save(self.stream.lifetime_ms)
+        return result

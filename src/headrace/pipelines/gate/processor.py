@@ -26,6 +26,7 @@ from headrace.pipelines.gate.quarantine_deletion import QuarantineExpiry
 from headrace.pipelines.gate.stages.decode import served_versions
 from headrace.pipelines.gate.stages.mask import Masker
 from headrace.pipelines.gate.stages.route import HomeInference
+from headrace.pipelines.gate.stale_rows import stale_needed_since
 from headrace.pipelines.gate.writer_schemas import TooManySchemas, WriterSchemas
 from headrace.pipelines.limits.limiter import RateLimiter
 from headrace.pipelines.processor.api import CannotProcessAhead, ProcessorResult, Topology, gate_topology
@@ -117,7 +118,7 @@ class GateProcessor:
             self._limiter.settle(time_ms)
 
     def needed_since(self, state: StateTransaction) -> int:
-        return still_needed(state, self._settled - self._lifetime_ms)
+        return stale_needed_since(state, still_needed(state, self._settled - self._lifetime_ms))
 
     def set_approved(self, pause: Pause | None, waivers: Waivers) -> None:
         """Takes the pause and the overrides that people have signed, in a governed environment."""

@@ -6,7 +6,7 @@ record, and a command for a closed entry is ignored. So every command is idempot
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from headrace.catalog import quarantine as stored
 from headrace.catalog.ledger import Tally, label_of
 from headrace.catalog.manifest import Manifest
-from headrace.catalog.quarantine import CHUNK, HEAD, InboxCommand, OpenSetHead, ReplayStage
+from headrace.catalog.quarantine import CHUNK, HEAD, OF_ROW, InboxCommand, OpenSetHead, ReplayStage
 from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import OutputRecord
@@ -43,6 +43,8 @@ class QuarantineCommands:
         #: By position: the commands that found their entries open, and those that go on to another slot.
         self._taken: dict[int, InboxCommand] = {}
         self._relayed: dict[int, InboxCommand] = {}
+        #: Truncates that other slots have passed, each with the slot that it is for.
+        self.truncates: list[tuple[int, bytes]] = []
         #: By slot and entry number: the cells as they will be if nothing is deferred.
         self._cells: defaultdict[int, dict[int, int]] = defaultdict(dict)
         #: What the stages get, and the replays among that, by their positions in it.
@@ -93,7 +95,9 @@ class QuarantineCommands:
         """Gives the positions of the commands that bring no record for this slot to validate."""
         partitions, dropped = self._consumed.partitions, set()
         for position, command in commands.items():
-            if command.stage is _SENT and command.slot == partitions[position]:
+            if command.action == "truncate":
+                self.truncates.append((partitions[position], self._consumed.values[position] or b""))
+            elif command.stage is _SENT and command.slot == partitions[position]:
                 cells, number = self._cells[command.slot], command.number
                 before = cells[number] if number in cells else self._open_sets[command.slot][number]
                 if not before:
@@ -102,7 +106,7 @@ class QuarantineCommands:
                 self._taken[position] = command
                 if command.action != "replay":
                     stays = command.action == "classify"
-                    cells[number] = stored.cell_of(stored.since_of(before), command.cell) if stays else 0
+                    cells[number] = stored.classified(before, command.cell) if stays else 0
                     command.cell = cells[number]
                     dropped.add(position)
                     continue
@@ -169,7 +173,12 @@ class OpenSet:
         chunks = {index: self._chunk(index) for index in {number // CHUNK for number in cells}}
         self._changed.update(chunks)
         for number, cell in cells.items():
-            chunks[number // CHUNK][number % CHUNK] = cell
+            chunk = chunks[number // CHUNK]
+            chunk[number % CHUNK] = cell and cell | chunk[number % CHUNK] & -OF_ROW
+
+    def mark(self, numbers: Iterable[int], bits: int) -> None:
+        """Sets the bits in those of the entries that are open."""
+        self.update({number: cell | bits for number in numbers if (cell := self[number])})
 
     def note_end(self, end: bytes, slot: int, number: int) -> None:
         """Records for `trace` why an entry was closed. The entry may be another slot's."""
@@ -190,9 +199,8 @@ class OpenSet:
         return [(value, key, slot, 0, depth) for key, value in records.items()]
 
     def _renewed(self, lifetime_ms: int) -> dict[int, bytes | None]:
-        """State expires by when it was written, so open chunks are written again well within a lifetime."""
         head = self._head
-        if self._now - head.renewed < max(_MIN_RENEWAL_MS, lifetime_ms // 4) and head.told == self._topic_id:
+        if not renewal_is_due(self._now - head.renewed, lifetime_ms) and head.told == self._topic_id:
             return {}
         head.renewed, head.told = self._now, self._topic_id
         found = self._state.read([_chunk_key(index) for index in head.live])
@@ -218,9 +226,15 @@ class OpenSets(dict[int, OpenSet]):
 
     def __init__(self, states: Mapping[int, StateTransaction], manifest: Manifest, now: int) -> None:
         super().__init__({slot: OpenSet(state, manifest, now) for slot, state in states.items()})
+        self.states, self.now = states, now
 
     def save(self, lifetime_ms: int) -> list[OutputRecord]:
         return [output for slot, one in self.items() for output in one.save(slot, lifetime_ms)]
+
+
+def renewal_is_due(age_ms: int, lifetime_ms: int) -> bool:
+    """State expires by when it was written, so what must last is written again well within a lifetime."""
+    return age_ms >= max(_MIN_RENEWAL_MS, lifetime_ms // 4)
 
 
 def still_needed(state: StateTransaction, since: int) -> int:

@@ -114,7 +114,7 @@ def _longest(texts: Any) -> int:
 
 def _open_entries(batch: GateBatch) -> NDArray[np.int64]:
     """A replay that fails again keeps its age and class under a new number, which no old command names."""
-    numbers, rejected = np.zeros(len(batch), np.int64), batch.rejected
+    numbers, rejected = batch.entries, batch.rejected
     cells = np.full(len(batch), stored.cell_of(batch.records.time))
     cells[list(batch.replays)] = [one.cell for one in batch.replays.values()]
     for slot in np.unique(batch.slots[rejected]).tolist():

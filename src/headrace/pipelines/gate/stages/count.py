@@ -11,6 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from headrace.catalog.ledger import MOST_LABELS, UNNAMED, WRITER, label_of, newest_key
+from headrace.catalog.quarantine import COMMAND_VERSION, InboxCommand
 from headrace.contracts.rules.violation_table import LabelledViolations
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
@@ -34,6 +35,19 @@ def count(batch: GateBatch) -> None:
         _count_versions(batch)
     _count_replays(batch)
     _count_unknown_fields(batch)
+
+
+def count_stale(batch: GateBatch) -> None:
+    """Stores a table's stale rows, once quarantined records have numbers. Tells all slots of a truncate."""
+    manifest = batch.manifest
+    for slot, stale in batch.stale.items():
+        stale.save(batch.open_sets[slot], batch.result.tallies[slot], batch.entries.item)
+        if stale.is_truncated:
+            command = InboxCommand(COMMAND_VERSION, "truncate", slot, 0, ("", 0, 0), 0, 0, 0, False, "")
+            value, others = msgspec.msgpack.encode(stale.truncate), set(range(manifest.partitions)) - {slot}
+            batch.result.outputs[manifest.topics.inbox] += [
+                (value, None, s, 0, [command.header]) for s in others
+            ]
 
 
 def _count_outcomes(batch: GateBatch) -> None:

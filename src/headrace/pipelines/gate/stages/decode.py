@@ -43,7 +43,7 @@ _AMBIGUOUS = Violation(
 
 
 def decode(batch: GateBatch, decoders: Sequence[Decoder], detector: "MajorVersionDetector | None") -> None:
-    """Fills `batch.versions`, each with its own records. A tombstone has no row. May ask the registry."""
+    """Fills `batch.versions`, each with its own records. Only a table's tombstone has a row. May block."""
     if detector is None:
         decoded = _decode(batch, batch.stream, decoders[0])
         batch.versions.append(VersionRecords(batch.stream, batch.manifest, decoded))
@@ -91,16 +91,19 @@ def _decode(
     tombstones = [] if all(values) else [at for at, value in enumerate(records.values) if value is None]
     if among is not None:
         tombstones = np.intersect1d(tombstones, among).astype(int).tolist()
-    if tombstones and stream.pipeline.input == "unframed":  # An empty value can be a record of those.
+    keys = records.keys if stream.pipeline.cdc else ()  # With them, a tombstone has a row.
+    if tombstones and not keys and stream.pipeline.input == "unframed":  # Such a record can be empty.
         among = np.setdiff1d(np.arange(len(values)) if among is None else among, tombstones).tolist()
-    if tombstones:  # An empty value with no header to name its schema is sure not to decode.
+    if tombstones and not keys:  # An empty value with no header to name its schema is sure not to decode.
         headers = headers.without(headers.names, tombstones)
         values = [value or b"" for value in records.values]
     decoded = (
-        decoder.decode(values, headers) if among is None else decoder.decode_among(values, headers, among)
+        decoder.decode(values, headers, keys)
+        if among is None
+        else decoder.decode_among(values, headers, among, keys)
     )
     for position, violations in decoded.violations.items():
-        if records.values[position] is not None:
+        if records.values[position] is not None or (keys and keys[position] is not None):
             verdicts.reject(position, violations)
     for position in tombstones:
         if stream.pipeline.tombstones != "pass":

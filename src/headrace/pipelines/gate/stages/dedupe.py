@@ -1,7 +1,8 @@
 """Stage: find duplicates, conflicts, illegal transitions and outdated rows, against accepted records only.
 
 It is one pass over each slot's records in order, because a record that one check rejects must leave no state
-for another. `dedupe_history`, `transitions` and `superseded` hold the state of each check.
+for another. `dedupe_history`, `transitions`, `tombstones` and `superseded` hold the state of each check, and
+`changes` that of change events.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,17 +14,19 @@ from numpy.typing import NDArray
 
 from headrace.contracts.stream import Stream
 from headrace.core.kernels import Table
-from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch, rows_change
+from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch, holds_rows, rows_change
+from headrace.pipelines.gate.stages.changes import order_changes
 from headrace.pipelines.gate.stages.dedupe_history import DedupeHistory, DedupeOutcome
 from headrace.pipelines.gate.stages.route import accepted_with_home
 from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, typed_keys
+from headrace.pipelines.gate.stages.tombstones import LIFE, RepeatsOfDeleted, apply_tombstones
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Flags, key_array
 from headrace.schemas.model.violations import Violation
 
-# No UTF-8 text holds these bytes, so they separate a home key from what follows it without ambiguity.
-_IDENTITY, _LIFE = b"\xff", b"\xfe"
+# No UTF-8 text holds this byte, so it separates a home key from what follows it without ambiguity.
+_IDENTITY = b"\xff"
 
 
 def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchTransitions] = ()) -> None:
@@ -31,13 +34,19 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
 
     `canary` are the transitions of a proposed version, which a record must meet too.
     """
-    stream, verdicts = batch.stream, batch.verdicts
-    if not (stream.keeps_state or rows_change(stream)):
-        return
-    valid = accepted_with_home(batch)
+    batch.stale = {}
+    if batch.stream.pipeline.cdc:
+        order_changes(batch, admit, [*transitions_of(batch), *canary])
+    elif batch.stream.keeps_state or rows_change(batch.stream):
+        _dedupe_records(batch, admit, canary)
+
+
+def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[BatchTransitions]) -> None:
+    stream, verdicts, valid = batch.stream, batch.verdicts, accepted_with_home(batch)
+    rejected = np.flatnonzero(batch.rejected & batch.at_home)
     if others := batch.others:
         valid = valid[~np.isin(valid, list(others))]
-    if not len(valid):
+    if not (len(valid) or len(rejected)):
         return
     history = DedupeHistory(batch) if stream.has_primary_key else None
     ids, keyed = (
@@ -45,19 +54,24 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
     )
     if history and verdicts.lenient:  # With a null key, a record repeats nothing.
         valid = valid[~(keyed & ids.is_null().to_numpy())[valid]]
-    ids = ids.fill_null(_LIFE) if ids.has_nulls() else ids
+    ids = ids.fill_null(LIFE) if ids.has_nulls() else ids
     transitions, homes = [*transitions_of(batch), *canary], batch.homes
     rows = row_keys(stream, batch.decoded, homes, batch.manifest.keys) if rows_change(stream) else None
+    deleted = RepeatsOfDeleted(batch) if history and stream.pipeline.compacted else None
     slots = batch.slots[valid]
-    for slot in np.flatnonzero(np.bincount(slots)).tolist():
+    for slot in np.flatnonzero(np.bincount(np.append(slots, batch.slots[rejected]))).tolist():
         positions, state = valid[slots == slot], batch.states[slot]
+        if deleted:
+            positions = positions[deleted.drop(positions, state)]
         owners: list[bytes] = [homes[position] for position in positions.data]
         # Without tombstones, a record of a type with no primary key is no version of a row.
         of_rows = positions[keyed[positions]] if rows and stream.pipeline.tombstones != "pass" else positions
+        if len(rejected):
+            of_rows = np.union1d(of_rows, rejected[batch.slots[rejected] == slot])
         newest = NewestVersions(batch, of_rows, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
-            positions, owners = _apply_tombstones(batch, positions, owners, state, last_check)
+            positions, owners = apply_tombstones(batch, positions, owners, state, last_check)
         last_check = newest.guard(admit) if newest else admit
         checks = SlotChecks(batch, transitions, positions, owners, state, last_check)
         if history:
@@ -69,6 +83,8 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
             checks.finish()
         if newest:
             newest.remember()
+            if holds_rows(stream):
+                batch.stale[slot] = newest.stale_rows()
 
 
 def conflict(stream: Stream) -> Violation:
@@ -150,29 +166,3 @@ def _occur_once(keys: Table, known: Iterable[bytes]) -> Flags:
     equal = np.flatnonzero(np.diff(halves[order]) == 0)
     new[order[equal]] = new[order[equal + 1]] = False
     return new[: len(keys)]
-
-
-def _apply_tombstones(
-    batch: GateBatch,
-    positions: NDArray[np.intp],
-    homes: list[bytes],
-    state: StateTransaction,
-    admit: Admit | None,
-) -> tuple[NDArray[np.intp], list[bytes]]:
-    """A tombstone starts a new life for its key, in which no earlier record counts, of whatever version.
-
-    Gives the records that are not tombstones, and for each its home key joined with the id of its life.
-    """
-    keys, values = [state_key(home + _LIFE) for home in homes], batch.records.values
-    lives, records, owners = state.read(keys), [], []
-    for position, home, key in zip(positions.tolist(), homes, keys, strict=True):
-        if values[position] is None:
-            if admit and not admit.ask(position):
-                continue
-            lives[key] = state_key(f"{batch.source(position)}@{batch.times[position]}".encode())
-        else:
-            records.append(position)
-            owners.append(home + _LIFE + lives[key] if key in lives else home)
-        if key in lives:  # Written again with each record, so that it expires no sooner than they do.
-            state.changes[key] = lives[key]
-    return np.array(records, dtype=np.intp), owners

@@ -7,6 +7,8 @@ values, also for one sent with no key. When no format does, the gate stops and a
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import repeat
+from operator import is_not
 
 import msgspec
 import numpy as np
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.inferred_home import InferredHome, inferred_home_key, read_inferred_home, state_can_move
-from headrace.contracts.home_key import HomeKeyExtractor, home_partitions, keys_by_type
+from headrace.contracts.home_key import HomeKeyExtractor, home_partitions, key_of, keys_by_type
 from headrace.contracts.key_formats import (
     KeyFormat,
     fields_of,
@@ -24,14 +26,19 @@ from headrace.contracts.key_formats import (
     has_fields,
     is_in_format,
     scalars,
+    schema_id_of,
     with_any_id,
 )
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import check_keys
+from headrace.contracts.validation import KafkaKeys, check_keys
 from headrace.core.errors import Blocked, Unreachable
 from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
-from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, GateBatch
+from headrace.kafka.records import usable_bytes
+from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, GateBatch, holds_rows
+from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.debezium.records import HEARTBEAT, TOMBSTONE, TRUNCATE, ChangeBatch
+from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps
 
@@ -41,29 +48,70 @@ _CHECKED = f"{h.PREFIX}checked", b"true"
 _MARGIN_MS = 300_000
 #: With more than these, the keys are taken to hold something that is not in the record.
 _MAX_SPELLINGS = 8
+#: The home key of every truncate. No UTF-8 text is this.
+_TRUNCATES = b"\xf5"
 _OUTDATED = "`home` has been applied, and this worker has yet to read it"
 
 
-def find_homes(batch: GateBatch, inference: "HomeInference | None") -> None:
-    """Fills `batch.homes`, and sets each valid record's partition. May read and write the catalog."""
-    keys, verdicts = batch.records.keys, batch.verdicts
-    if not batch.stream.keeps_state:
-        batch.homes = keys  # With tombstones and no primary key, the Kafka key names the row.
-        return
-    extractor = HomeKeyExtractor.of(batch.manifest.keys)
-    batch.homes = extractor.keys(batch.decoded, keys)
-    verdicts.add(*check_keys(batch.stream, extractor, batch.decoded, keys, batch.homes))
-    if inference:
-        batch.homes = inference.homes(batch)
-    valid = accepted_with_home(batch)
-    partitions = np.fromiter(home_partitions(batch.homes, batch.manifest.partitions), np.intp, len(batch))
-    verdicts.partitions[valid] = partitions[valid]
+def find_homes(batch: GateBatch, inference: "HomeInference | None", decoder: Decoder) -> None:
+    """Fills `batch.homes`, and sets each valid record's partition. May read and write the catalog.
+
+    In a table a rejected record goes home too, since it makes its row stale.
+    """
+    stream, keys, verdicts, decoded = batch.stream, batch.records.keys, batch.verdicts, batch.decoded
+    batch.homes = keys  # With tombstones and no primary key, the Kafka key names the row.
+    if isinstance(decoded, ChangeBatch):
+        batch.homes = change_homes(decoder, decoded, keys, batch.headers)
+        # No rate limit may part a tombstone from its delete, or hold back a truncate.
+        batch.paid[decoded.rows[decoded.changes["kind"].to_physical().to_numpy() >= TOMBSTONE]] = True
+    elif stream.keeps_state:
+        extractor = HomeKeyExtractor.of(batch.manifest.keys)
+        batch.homes = extractor.keys(decoded, keys)
+        verdicts.add(*check_keys(stream, extractor, decoded, keys, batch.homes))
+        if inference:
+            batch.homes = inference.homes(batch)
+    if stream.keeps_state or stream.pipeline.cdc:
+        partitions = np.fromiter(home_partitions(batch.homes, batch.manifest.partitions), np.intp, len(batch))
+        movable = _movable(batch, partitions) if holds_rows(stream) else accepted_with_home(batch)
+        verdicts.partitions[movable] = partitions[movable]
+        batch.at_home = (partitions == batch.slots) & holds_rows(stream)
+    elif holds_rows(stream):
+        batch.at_home = np.fromiter(map(is_not, keys, repeat(None)), bool, len(keys))
+
+
+def change_homes(
+    decoder: Decoder, decoded: DecodedBatch, keys: KafkaKeys, headers: Sequence[h.Headers | None]
+) -> list[bytes | None]:
+    """Each change event's primary key: from its value, or else from its Kafka key. None if it has none."""
+    assert isinstance(decoder, ChangeDecoder) and isinstance(decoded, ChangeBatch)
+    paths, kinds, rows = decoder.table.key, decoded.changes["kind"].to_physical().to_numpy(), decoded.rows
+    homes = np.array(keys, object)
+    if paths:
+        homes[:], own = None, key_of(decoded.columns(paths), paths)
+        homes[rows], told = own.to_numpy(), np.zeros(len(keys), bool)
+        told[rows] = own.is_not_null().to_numpy() | (kinds >= TRUNCATE)
+        if unread := np.flatnonzero(~told).tolist():
+            columns = decoder.key_columns([keys[at] for at in unread], [headers[at] for at in unread])
+            whole = columns.select(pl.all_horizontal(pl.all().is_not_null())).to_series()
+            homes[unread] = pl.select(pl.when(whole).then(key_of(columns, paths))).to_series().to_numpy()
+    homes[rows[kinds == TRUNCATE]], homes[rows[kinds >= HEARTBEAT]] = _TRUNCATES, None
+    return list(homes.tolist())
+
+
+def _movable(batch: GateBatch, partitions: NDArray[np.intp]) -> NDArray[np.intp]:
+    """A table's records that have a home, but for those that the inbox cannot carry."""
+    records = batch.records
+    sizes = records.key_sizes + records.value_sizes + batch.headers.sizes
+    fitting = (partitions >= 0) & (sizes <= usable_bytes(batch.manifest.limits.inbox_bytes))
+    fitting[list(records.unreadable)] = False
+    return np.flatnonzero(fitting)
 
 
 def forward(batch: GateBatch) -> None:
-    """Marks the valid records whose home is another slot."""
+    """Marks the records that `find_homes` has given to another slot."""
     verdicts = batch.verdicts
-    verdicts.outcomes[(verdicts.outcomes == ACCEPTED) & (verdicts.partitions != batch.slots)] = FORWARDED
+    leaving = (verdicts.outcomes == ACCEPTED) | holds_rows(batch.stream)
+    verdicts.outcomes[leaving & (verdicts.partitions != batch.slots)] = FORWARDED
 
 
 def forward_checked(batch: GateBatch) -> None:
@@ -218,6 +266,8 @@ class _BatchKeys:
     def needs_other_homes(self, known: InferredHome) -> bool:
         """Whether any record's home key is neither its Kafka key nor, without one, its primary key."""
         formats = known.formats
+        if formats and schema_id_of(formats[0]) and None in self._batch.records.values:
+            return True  # A tombstone's key may have another schema id.
         return bool(formats and ((formats[0] and self._any_unkeyed) or self._mismatch(formats[0]).any()))
 
     def first_mismatch(self, known: InferredHome) -> str:
@@ -240,13 +290,13 @@ class _BatchKeys:
 
     def _respelled(self, known: InferredHome, rows: NDArray[np.bool_]) -> InferredHome | None:
         """A key that holds the home key's fields in another form can take that home and keep its order."""
-        if self._stream.pipeline.tombstones == "pass":
-            return None  # A tombstone has no fields to find that home by.
         for home in self._candidates(known, rows):
             fields, spellings = set(fields_of(home) or self._primary), known.spellings
             while (left := self._without((home, *spellings), rows)).any():
                 others = map(with_any_id, self._formats_at(int(left.argmax())))
                 found = [one for one in others if fields <= set(fields_of(one))]
+                if self._stream.pipeline.tombstones == "pass":  # A tombstone has only its key's bytes.
+                    found = [one for one in found if home and one == with_any_id(home)]
                 if not (found and fields) or len(spellings) == _MAX_SPELLINGS:
                     break
                 spellings += (min(found, key=lambda one: (self._mismatch(one)[left].sum(), len(one))),)

@@ -3,10 +3,9 @@
 A replay can bring an old version back. So can a seek, as the later version is then dropped as a duplicate.
 The state holds when each row's newest version arrived, for as long as the dedupe window, and the dedupe stage
 checks that with `NewestVersions`. For older records, the replay command searches the topics, and puts what it
-found in the command.
+found in the command. A table needs no search: its open set marks the records that are superseded.
 """
 
-from bisect import bisect
 from itertools import compress
 from struct import Struct
 from typing import NamedTuple
@@ -15,12 +14,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from headrace.catalog.manifest import Manifest, StreamKeys
+from headrace.catalog.manifest import StreamKeys
 from headrace.contracts.home_key import keys_by_type
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import KafkaKeys
-from headrace.kafka.records import OFFSET_BITS
-from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch
+from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, QUARANTINED, Admit, GateBatch
+from headrace.pipelines.gate.row_order import OFFSETS, ArrivalOrder, RowOrder, RowVersion
+from headrace.pipelines.gate.stale_rows import StaleRows
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.violations import Violation
@@ -40,15 +40,13 @@ SUPERSEDED = {
 # No UTF-8 text holds this byte, so no home key gives such a state key.
 _ROW = b"\xfarow"
 _PACKED = Struct("<qq")
-#: Two origins are of one partition if they differ only in the bits below this.
-_OFFSETS = 1 << OFFSET_BITS
 
 
 def reject_superseded(batch: GateBatch) -> None:
-    """Rejects the replays for which the replay command found a later version."""
+    """Rejects the replays for which the open set, or else the replay command, knows of a later version."""
     for position, command in batch.replays.items():
-        if command.superseded and batch.verdicts.outcomes[position] == ACCEPTED:
-            batch.verdicts.reject(position, [SUPERSEDED[command.superseded]])
+        if (found := command.found_later) and batch.verdicts.outcomes[position] == ACCEPTED:
+            batch.verdicts.reject(position, [SUPERSEDED[found]])
 
 
 class RowArrival(NamedTuple):
@@ -57,23 +55,10 @@ class RowArrival(NamedTuple):
     origin: int
 
 
-class ArrivalOrder:
-    """Orders by offset within a raw partition, and else by time. A recreated raw topic restarts at 0."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self._moves = [move.time for move in manifest.moves[1:]]
-
-    def follows(self, later: tuple[int, int], earlier: tuple[int, int]) -> bool:
-        """Each is a RowArrival, or a plain pair, which is faster to make."""
-        (time, origin), (other_time, other), moves = later, earlier, self._moves
-        if 0 < origin ^ other < _OFFSETS and bisect(moves, time) == bisect(moves, other_time):
-            return origin > other
-        return time > other_time
-
-
 def repeats_supersede(stream: Stream) -> bool:
     """After versions 1 and 2, a repeat of 1 says that the row changed back, even if 2 was quarantined."""
-    return stream.pipeline.dedupe.updates == "accept" and not stream.pipeline.dedupe.version
+    pipeline = stream.pipeline
+    return pipeline.dedupe.updates == "accept" and not (pipeline.dedupe.version or pipeline.cdc)
 
 
 def typed_keys(stream: Stream, keys: StreamKeys, decoded: DecodedBatch, versioned: bool = False) -> pl.Series:
@@ -104,13 +89,13 @@ def row_keys(
 
 
 class NewestVersions:
-    """When the newest version of each row arrived, for one slot's valid records at `positions`."""
+    """When the newest version of each row arrived, for one slot's records at `positions`."""
 
     def __init__(
         self, batch: GateBatch, positions: NDArray[np.intp], rows: KafkaKeys, state: StateTransaction
     ) -> None:
         self._order, self._replays, moves = ArrivalOrder(batch.manifest), batch.replays, batch.manifest.moves
-        self._positions, self._state, self._verdicts = positions, state, batch.verdicts
+        self._batch, self._positions, self._state, self._verdicts = batch, positions, state, batch.verdicts
         self._counted = (ACCEPTED, DUPLICATE) if repeats_supersede(batch.stream) else (ACCEPTED,)
         self._keys = [state_key((rows[position] or b"") + _ROW) for position in positions.tolist()]
         pairs = np.column_stack([batch.times[positions], batch.origins[positions]]).astype("<i8")
@@ -154,13 +139,29 @@ class NewestVersions:
                 self._keep_newer(newest, key, arrival)
         self._state.changes |= newest
 
+    def stale_rows(self) -> StaleRows:
+        """For a table. Call it once the records have their verdicts."""
+        batch, outcomes, newest = self._batch, self._verdicts.outcomes[self._positions], dict(self._stored)
+        (stale := StaleRows(self._state, RowOrder(batch.manifest), batch.records.time)).load(self._keys)
+        rows = {*stale.held, *compress(self._keys, (outcomes == QUARANTINED).tolist())}
+        for index in compress(range(len(outcomes)), map(rows.__contains__, self._keys)) if rows else ():
+            at, row, arrival = self._positions.item(index), self._keys[index], self._arrivals[index]
+            version = RowVersion(*_PACKED.unpack(arrival))
+            if outcomes[index] in self._counted or (outcomes[index] == DUPLICATE and at in self._replays):
+                self._keep_newer(newest, row, arrival)
+                stale.passed(row, version)
+            elif outcomes[index] == QUARANTINED:
+                is_old = self._is_newer(newest.get(row), arrival) or batch.is_superseded(at)
+                stale.refuse(at) if is_old else stale.hold(row, version, at)
+        return stale
+
     def _read_again(self, before_seek: NDArray[np.bool_]) -> set[int]:
         """The positions of records whose row has a version from further on in their own raw partition."""
         found = set()
         for index in np.flatnonzero(before_seek).tolist():
             if stored := self._stored.get(self._keys[index]):
                 (time, origin), (own_time, own) = map(_PACKED.unpack, (stored, self._arrivals[index]))
-                if origin ^ own < _OFFSETS and origin > own and time >= own_time:
+                if origin ^ own < OFFSETS and origin > own and time >= own_time:
                     found.add(self._positions.item(index))
         return found
 

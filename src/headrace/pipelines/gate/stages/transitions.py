@@ -18,6 +18,7 @@ from headrace.core.kernels import Bytes, Int64s, Table, brief_kernel, subroutine
 from headrace.pipelines.gate.batch import QUARANTINED, Admit, GateBatch
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Entries, key_array
+from headrace.schemas.debezium.records import CREATE, READ, UPDATE, ChangeBatch
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.columns import BINARY
 from headrace.schemas.model.violations import Violation
@@ -28,8 +29,10 @@ _STATE = b"\xfd"
 _SINCE, _CODE, _CHANGED = range(3)
 #: For a rule: its lifetime; and whether the record at which the kernel stopped broke it, from what state.
 _LIFETIME, _BROKEN, _BEFORE = range(3)
-#: For a record, followed by its code under each rule.
-_KEY, _TIME, _CODES = range(3)
+#: For a record, followed by its code under each rule; and for a change event, by those of its `before`.
+_KEY, _TIME, _KIND, _CODES = range(4)
+#: The kind of a record that is no change event.
+_PLAIN = -1
 #: What the kernel does with a record: nothing; make its moves if they are legal; stop; make them anyway.
 _SKIP, _CHECK, _ASK, _MAKE = range(4)
 
@@ -58,10 +61,16 @@ def _over_field(
     found = BatchTransitions(
         batch, replace(rule, name=own.rule_name(rule.name)), subject, rule.path in personal
     )
-    states = key_of(decoded.columns([rule.path]), [rule.path]).cast(pl.String).to_arrow().dictionary_encode()
-    codes = np.array([*map(_code, states.dictionary.to_pylist()), 0])
-    found.codes[decoded.rows] = codes[states.indices.fill_null(-1)]
+    found.codes[decoded.rows] = _codes(decoded.columns([rule.path]), rule.path)
+    if isinstance(decoded, ChangeBatch):
+        found.earlier[decoded.rows] = _codes(decoded.before([rule.path]), rule.path)
     return found
+
+
+def _codes(frame: pl.DataFrame, path: str) -> Int64s:
+    states = key_of(frame, [path]).cast(pl.String).to_arrow().dictionary_encode()
+    codes = np.array([*map(_code, states.dictionary.to_pylist()), 0])
+    return np.asarray(codes[states.indices.fill_null(-1)])
 
 
 class BatchTransitions:
@@ -72,8 +81,8 @@ class BatchTransitions:
         self._names = {_code(state): brief(state) for state in rule.states}
         moves = [*((0, _code(one)) for one in rule.first), *(tuple(map(_code, one)) for one in rule.moves)]
         self.allowed = np.array(moves, np.int64).reshape(-1, 2).T
-        #: By position: the code of the record's state. A null is no transition, and has 0.
-        self.codes = np.zeros(len(batch), np.int64)
+        #: By position: the code of the record's state, and of that in `before`. A null has 0, and is no move.
+        self.codes, self.earlier = np.zeros((2, len(batch)), np.int64)
 
     def report(self, position: int, before: int) -> bool:
         """Marks an illegal move. True if the record passes all the same."""
@@ -105,12 +114,14 @@ class SlotChecks:
         owners: Sequence[bytes],
         state: StateTransaction,
         admit: Admit | None,
+        kinds: Int64s | None = None,
     ) -> None:
+        """`kinds` are those of change events."""
         self._batch, self._rules, self._positions, self._state = batch, rules, positions, state
         self._admit, self._next, self._actions = admit, 0, np.full(len(positions), _SKIP, np.uint8)
         self._asked = admit.doubtful[positions] if admit else np.zeros(len(positions), bool)
-        self._needed = bool(rules) or self._asked.any()
-        if not self._needed:
+        self.may_reject = bool(rules) or self._asked.any()
+        if not self.may_reject:
             return
         homes = pa.array(owners, BINARY).dictionary_encode()
         distinct = pl.Series(homes.dictionary)
@@ -120,8 +131,10 @@ class SlotChecks:
         #: A row for each rule and key.
         self._current = np.zeros((len(self._keys), 3), np.int64)
         self._current[:, :_CHANGED] = np.frombuffer(stored, "<i8").reshape(-1, 2)
-        codes = (one.codes[positions] for one in rules)
-        self._records = np.column_stack([homes.indices, batch.window_times[positions], *codes])
+        codes = [one.codes[positions] for one in rules]
+        codes += [] if kinds is None else [one.earlier[positions] for one in rules]
+        kinds = np.full(len(positions), _PLAIN) if kinds is None else kinds
+        self._records = np.column_stack([homes.indices, batch.window_times[positions], kinds, *codes])
         self._checks = np.array([(one.rule.lifetime_ms, 0, 0) for one in rules], np.int64).reshape(-1, 3)
         moves = (_move(one.allowed[0], one.allowed[1], at) for at, one in enumerate(rules))
         self._allowed = np.sort(np.concatenate([np.empty(0, np.int64), *moves]))
@@ -132,7 +145,7 @@ class SlotChecks:
 
     def accept(self, index: int) -> bool:
         """Takes this record, after the queued ones before it."""
-        if not self._needed:
+        if not self.may_reject:
             return True
         self._actions[index] = _CHECK + self._asked.item(index)
         self._take(index + 1)
@@ -140,7 +153,7 @@ class SlotChecks:
 
     def finish(self) -> None:
         """Takes the queued records that are left, and stores the keys' states."""
-        if self._needed:
+        if self.may_reject:
             self._take(len(self._positions))
             changed = self._current[:, _CHANGED] > 0
             keys, values = key_array(self._keys)[changed], self._current[changed, :_CHANGED]
@@ -170,23 +183,32 @@ def _move(before: Any, after: Any, rule: int) -> Any:
 def _make_moves(
     records: Table, actions: Bytes, allowed: Int64s, checks: Table, current: Table, start: int, stop: int
 ) -> int:
-    """Gives the index of the first record that it must leave to the caller, or `stop`."""
+    """Gives the index of the first record that it must leave to the caller, or `stop`.
+
+    A create or a delete forgets its row's state. A snapshot may find a row in any state, and so may an update
+    whose earlier state is not known. An update that keeps the state makes no move.
+    """
     keys = len(current) // max(1, len(checks))
     for index in range(start, stop):
         if actions[index] == _SKIP:
             continue
         key, time, legal = records[index, _KEY], records[index, _TIME], actions[index] == _CHECK
+        kind = records[index, _KIND]
+        forgets = kind == CREATE or kind > READ
         for rule in range(len(checks)):
             own, after = current[rule * keys + key], records[index, _CODES + rule]
-            before = own[_CODE] if time - own[_SINCE] <= checks[rule, _LIFETIME] else 0
+            before = own[_CODE] if time - own[_SINCE] <= checks[rule, _LIFETIME] and not forgets else 0
+            if kind == UPDATE and not before:
+                before = records[index, _CODES + len(checks) + rule]
             move = _move(before, after, rule)
-            broken = after != 0 and allowed[min(np.searchsorted(allowed, move), len(allowed) - 1)] != move
+            free = after == 0 or kind == READ or (kind == UPDATE and before in (0, after))
+            broken = not free and allowed[min(np.searchsorted(allowed, move), len(allowed) - 1)] != move
             checks[rule, _BROKEN], checks[rule, _BEFORE], legal = broken, before, legal and not broken
         if not (legal or actions[index] == _MAKE):
             return index
         for rule in range(len(checks)):
             own, after = current[rule * keys + key], records[index, _CODES + rule]
-            if after:
+            if after or forgets:
                 own[_SINCE] = max(time, own[_SINCE]) if own[_CODE] else time
                 own[_CODE], own[_CHANGED] = after, 1
     return stop
