@@ -42,7 +42,7 @@ _MIN_SECRET_BYTES = 16
 
 class GateProcessor:
     def __init__(self, stream: Stream, catalog: Catalog, registry: Registry, *, drain: bool = False) -> None:
-        manifest = catalog.applied_manifest(stream)
+        manifest = catalog.applied_manifest(stream := catalog.settled(stream))
         self._applied = AppliedVersions(stream, catalog)
         self._catalog, self._writers = catalog, WriterSchemas(registry, manifest)
         self._limiter = limiter_of(stream, manifest, catalog.cluster.env)
@@ -73,7 +73,9 @@ class GateProcessor:
         if self._limiter:
             self._limiter.follow(manifest)
         validated = {manifest.topics.validated, *(one.validated for one in manifest.editions.values())}
-        self._retention.run_if_due(dict.fromkeys(validated & manifest.own_topics, manifest.retention_ms))
+        self._retention.run_if_due(
+            dict.fromkeys(validated & manifest.own_topics, manifest.output_retention_ms)
+        )
         self._pause.is_paused(idle=True)  # A pause must end a drain even on a worker that has no slots.
         topology = gate_topology(self._catalog.cluster, manifest, self._lifetime_ms, idle=self._idle)
         self._inputs = frozenset((*topology.source_partitions, *topology.inbox.partitions))
