@@ -17,7 +17,7 @@ _TERMS = ("metric", "arguments", "implementation", "query", "unit")
 def describe_contract(stream: Stream, manifest: Manifest | None) -> dict[str, Any]:
     """For JSON."""
     contract, about = stream.contract, stream.contract.source["description"]
-    home = manifest.keys.updated(stream).partitioned if manifest else stream.home
+    home = manifest.keys.updated(manifest.settled(stream)).partitioned if manifest else stream.home
     return {
         "label": contract.label,
         "version": contract.version,

@@ -192,7 +192,7 @@ def _complete_since(version: Quarantine, slot: int) -> int:
     if not spans[partition].start:
         return began
     if partition.topic in manifest.own_topics:
-        kept = manifest.retention_ms or 0
+        kept = manifest.output_retention_ms or 0
     else:
         config = cluster.config(partition.topic)
         kept = max(0, int(config["retention.ms"])) if config["retention.bytes"] == "-1" else 0

@@ -59,7 +59,7 @@ class Quarantine:
     @cached_property
     def current(self) -> Stream:
         """The stream's current major version, which leads to any previous one."""
-        return self.workspace.stream(self.name)
+        return self._applied.settled(self.workspace.stream(self.name))
 
     @cached_property
     def stream(self) -> Stream:
