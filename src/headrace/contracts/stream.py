@@ -148,6 +148,8 @@ class Stream:
         An applied stream may have another home key: see its manifest's `keys`.
         """
         pipeline, contract = self.pipeline, self.contract
+        if pipeline.cdc:
+            return contract.primary_key
         if pipeline.home is not None:
             return contract.primary_key if pipeline.home == "primaryKey" else pipeline.home_paths
         if self.members:
@@ -175,7 +177,7 @@ class Stream:
         dedupe, contract = self.pipeline.dedupe, self.contract
         if contract.transitions and all(rule.is_over_types for rule in contract.transitions):
             return True
-        changes = bool(dedupe.version) or dedupe.updates == "accept"
+        changes = bool(dedupe.version or self.pipeline.cdc) or dedupe.updates == "accept"
         return changes and not any(rule.path in contract.primary_key for rule in contract.transitions)
 
     @cached_property
@@ -335,6 +337,9 @@ def _dedupe_faults(stream: Stream) -> PipelineFaults:
     for index, path in enumerate(pipeline.dedupe.ignore):
         if all(path not in one.paths for one in stream.versions):
             yield ["dedupe", "ignore", index], _no_such_field(stream, path)
+    for key in pipeline.dedupe.model_fields_set & {"version", "updates"} if pipeline.cdc else ():
+        if pipeline.dedupe.version or pipeline.dedupe.updates != "accept":
+            yield ["dedupe", key], "with `cdc`, the log's position tells a row's versions apart; remove this"
     if "dedupe" in pipeline.model_fields_set and not stream.has_primary_key:
         fix = f"mark a field `primaryKey: true` in {pipeline.contract}"
         yield ["dedupe"], f"dedupe needs a primary key: {fix}"
@@ -343,6 +348,8 @@ def _dedupe_faults(stream: Stream) -> PipelineFaults:
 def _home_faults(stream: Stream) -> PipelineFaults:
     pipeline, contract, primary = stream.pipeline, stream.contract, set(stream.contract.primary_key)
     key: Location = ["home" if pipeline.home else "contract"]
+    if pipeline.cdc and pipeline.home not in (None, "primaryKey") and pipeline.home_paths != stream.home:
+        yield key, "with `cdc`, a row's home is its primary key; remove `home`"
     for path in pipeline.home_paths:
         yield from _field_faults(stream, key, path, "a single value")
         if any(within(path, ignored) for ignored in pipeline.dedupe.ignore):

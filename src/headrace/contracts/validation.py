@@ -155,6 +155,8 @@ def check_keys(
     stream: Stream, home: HomeKeyExtractor, decoded: DecodedBatch, keys: KafkaKeys, homes: KafkaKeys
 ) -> tuple[ViolationsByPosition, ViolationsByPosition]:
     """Errors and warnings for keys under which tombstones or transitions would not find their state."""
+    if stream.pipeline.cdc:  # A tombstone's row comes from the values in its key.
+        return {}, {}
     if stream.pipeline.tombstones == "pass" and home.fields:
         # Or its tombstone would go to another slot, and a row that came back would seem a duplicate.
         wrong = Violation("key", home.fields[0], "the Kafka key must be the primary key, as text")
