@@ -59,6 +59,8 @@ def _schema(data):
             for written in reader.codec().write_columns(b"", part.records):
                 json.loads(written)
     JSON_SCHEMA.declare(parsed.root)
+    masked = JSON_SCHEMA.masked_schema(parsed, lambda _: "keep")
+    assert masked.empty_frame.schema == parsed.empty_frame.schema, "a masked copy is written column by column"
     return True
 
 

@@ -8,6 +8,7 @@ import pytest
 KERNEL_TESTS = (
     "schemas/avro",
     "schemas/json/test_agreement.py",
+    "schemas/json_schema/test_records.py",
     "schemas/protobuf/test_agreement.py",
     "schemas/protobuf/test_codec.py",
     "schemas/protobuf/test_from_json.py",

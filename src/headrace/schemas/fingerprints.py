@@ -20,6 +20,7 @@ from headrace.schemas.format import DecodedGroup
 from headrace.schemas.forms import FormOptions, blank_form, digest
 from headrace.schemas.model.resolution import matched, sources
 from headrace.schemas.model.types import Type, within
+from headrace.schemas.stored import StoredRecords
 
 FingerprintArray = NDArray[np.uint64]
 
@@ -39,7 +40,7 @@ class Fingerprinter:
     def __init__(self, decoded: DecodedBatch, ignore: Collection[str]) -> None:
         self._decoded, self._options = decoded, FormOptions(frozenset(ignore))
         self._bases = [_basis(part.type, part.writer, self._options) for part in decoded.parts]
-        self._digests: dict[tuple[int, FormOptions, bool], FingerprintArray] = {}
+        self._digests: dict[tuple[StoredRecords, FormOptions, bool], FingerprintArray] = {}
         counts = cache(lambda path: not any(within(path, ignored) for ignored in ignore))
         #: By position: a hash of the JSON times that were truncated in the columns.
         self._cut = {
@@ -50,24 +51,25 @@ class Fingerprinter:
 
     def own(self) -> Iterator[tuple[DecodedGroup, FingerprintBasis, FingerprintArray]]:
         """Each group's fingerprints, under its own basis."""
-        for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
-            yield part, basis, self._whole(index, self._options) ^ _hash(basis)
+        for part, basis in zip(self._decoded.parts, self._bases, strict=True):
+            yield part, basis, self._whole(part, self._options) ^ _hash(basis)
 
     def under(self, other: FingerprintBasis | None) -> Iterator[tuple[DecodedGroup, FingerprintArray]]:
         """What each group's records would have had under another basis, or in version 1 for None.
 
         Leaves out the groups that have that basis, and those of another record type.
         """
-        for index, (part, basis) in enumerate(zip(self._decoded.parts, self._bases, strict=True)):
+        for part, basis in zip(self._decoded.parts, self._bases, strict=True):
             if other is None:
-                yield part, self._digest(index, _version_1(part.type, self._options))
+                yield part, self._digest(part, _version_1(part.type, self._options))
             elif other != basis and (options := _options_for(part.type, basis, other, self._options)):
-                yield part, self._whole(index, options) ^ _hash(other)
+                stored = part.stored.declaring(frozenset(path for path, _ in other.defaults))
+                yield part, self._whole(part._replace(stored=stored), options) ^ _hash(other)
 
-    def _whole(self, index: int, options: FormOptions) -> FingerprintArray:
+    def _whole(self, part: DecodedGroup, options: FormOptions) -> FingerprintArray:
         """The digests, including what the columns do not hold: unknown keys, marks and truncated times."""
-        decoded, part = self._decoded, self._decoded.parts[index]
-        found = self._digest(index, options, with_unknown_keys=part.unknown is not None)
+        decoded = self._decoded
+        found = self._digest(part, options, with_unknown_keys=part.unknown is not None)
         if decoded.whole or decoded.marks:
             found = found.copy()
             for row, position in enumerate(part.positions.tolist()):
@@ -79,9 +81,10 @@ class Fingerprinter:
             found = found ^ np.array([self._cut.get(at, 0) for at in part.positions.tolist()], np.uint64)
         return found
 
-    def _digest(self, index: int, options: FormOptions, with_unknown_keys: bool = False) -> FingerprintArray:
-        if (key := (index, options, with_unknown_keys)) not in self._digests:
-            part = self._decoded.parts[index]
+    def _digest(
+        self, part: DecodedGroup, options: FormOptions, with_unknown_keys: bool = False
+    ) -> FingerprintArray:
+        if (key := (part.stored, options, with_unknown_keys)) not in self._digests:
             self._digests[key] = part.stored.digests(options, part.unknown if with_unknown_keys else None)
         return self._digests[key]
 

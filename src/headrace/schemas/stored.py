@@ -44,6 +44,10 @@ class StoredRecords(ABC):
         """For each record, whether that top-level field has more than its column, such as nanoseconds."""
         return np.zeros(self._count, bool)
 
+    def declaring(self, paths: frozenset[str]) -> "StoredRecords":
+        """For the digests under a schema that had only these fields, where an undeclared one counts too."""
+        return self
+
     @abstractmethod
     def digests(self, options: FormOptions, unknown: UnknownForms | None = None) -> NDArray[np.uint64]:
         """Do not change the result. `unknown` is only for records that a codec's kernel has taken."""
