@@ -1,8 +1,9 @@
 """JSON Schema's `Codec`. jsonschema-rs judges each record's bytes, and the kernel in `rows` reads them."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -60,10 +61,10 @@ class JsonSchemaCodec(Codec):
         """A valid record is written again after a `prefix` that is not empty."""
         self._writer, self._reader, self._root = writer, reader, reader.root
         self._start, self._options, self._prefix = start, options, prefix
-        self._converter, self._paths = (
-            JsonConverter(Type("null", ""), options),
-            lru_cache(1024)(self._unknown),
-        )
+        self._converter = JsonConverter(Type("null", ""), options)
+        self._paths, self._narrowed = lru_cache(1024)(self._unknown), lru_cache(32)(self._declaring)
+        #: A title names no type of a record, so it has no part in a fingerprint.
+        self._untitled = None if prefix else replace(self._root, name="")
 
     def with_options(self, options: JsonOptions) -> "JsonSchemaCodec":
         return JsonSchemaCodec(self._writer, self._reader, self._start, options, self._prefix)
@@ -97,8 +98,9 @@ class JsonSchemaCodec(Codec):
         read, stored = self._columnar.read(packed, jobs)
         if len(read) < len(jobs):
             violations.update({at: [_TOO_LARGE] for at in positions[np.setdiff1d(jobs, read)].tolist()})
-        records = _WithExtras(self._root, stored, self._table.nodes, out, read)
-        return [DecodedGroup(positions[read], self._root, records, None if self._prefix else self._root)]
+        again = partial(self._read_again, values, positions[read])
+        records = _WithExtras(self._root, stored, self._table.nodes, out, read, again)
+        return [DecodedGroup(positions[read], self._root, records, self._untitled)]
 
     def parsed(
         self, values: PackedValues, positions: Positions
@@ -149,6 +151,26 @@ class JsonSchemaCodec(Codec):
     def write_columns(self, prefix: bytes, records: Array, stored: Type | None = None) -> list[bytes]:
         texts = json_texts(self._root, records).view(BINARY)
         return listed(pc.binary_join_element_wise(pa.scalar(prefix, BINARY), texts, pa.scalar(b"", BINARY)))
+
+    def _declaring(self, paths: frozenset[str]) -> "JsonSchemaCodec":
+        """A codec to which all other fields are undeclared. It only makes rows, and judges nothing."""
+        if all(one.type.path in paths for node in self._root.walk() for one in node.fields):
+            return self
+        copies: dict[Type, Type] = {}
+        reader = replace(self._reader, root=with_nulls(self._root, copies=copies))
+        for node in copies.values():
+            node.fields = tuple(one for one in node.fields if one.type.path in paths)
+        codec = JsonSchemaCodec(reader, reader, self._start, self._options)
+        codec._validators = []
+        return codec
+
+    def _read_again(
+        self, values: PackedValues, positions: Positions, paths: frozenset[str]
+    ) -> StoredRecords | None:
+        if (codec := self._narrowed(paths)) is self:
+            return None
+        groups = codec.decode(values, positions, DecodeFindings())
+        return next((one.stored for one in groups if len(one.positions) == len(positions)), None)
 
     @cached_property
     def _validators(self) -> list[SchemaValidator]:
@@ -232,9 +254,16 @@ class _WithExtras(StoredRecords):
     """Rows whose digests also count what the rows do not hold."""
 
     def __init__(
-        self, root: Type, stored: StoredRecords, nodes: list[Type], out: Transcoded, jobs: Positions
+        self,
+        root: Type,
+        stored: StoredRecords,
+        nodes: list[Type],
+        out: Transcoded,
+        jobs: Positions,
+        again: Callable[[frozenset[str]], StoredRecords | None],
     ) -> None:
         super().__init__(root, len(jobs))
+        self._again = again
         self._stored, self._nodes, self._jobs, self._all = stored, nodes, jobs, len(out.taken)
         self._owners, self._extras, self._keys = (
             _extra_jobs(out),
@@ -248,6 +277,9 @@ class _WithExtras(StoredRecords):
 
     def fields(self, names: Collection[str], always: bool = True) -> list[Array]:
         return self._stored.fields(names, always)
+
+    def declaring(self, paths: frozenset[str]) -> StoredRecords:
+        return self._again(paths) or self
 
     def _columns(self, names: frozenset[str]) -> dict[str, Array]:
         return dict(zip(names, self.fields(names), strict=True))

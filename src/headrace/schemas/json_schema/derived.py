@@ -12,7 +12,7 @@ _TYPES = {"int": "integer", "long": "integer", "float": "number", "double": "num
 _FORMATS = {"timestamp": "date-time", "local-timestamp": "date-time-local", "time": "time-local"}
 
 
-class SchemaWriter:
+class JsonSchemaWriter:
     """With an `action` it writes a masked schema. That is closed, so that a field can be added to it."""
 
     def __init__(self, *roots: Type, action: Callable[[Type], MaskAction] | None = None) -> None:

@@ -37,6 +37,8 @@ _MOST_SUBSCHEMAS, _MOST_FOR_A_VALUE = 50_000, 5_000
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?"
 _LOCAL, _OFFSET = rf"\d{{4}}-\d\d-\d\d[Tt ]{_CLOCK}", r"([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)?"
 _TIMES = {"time-local": _CLOCK, "date-time-local": _LOCAL}
+#: As ISO 8601 and its libraries have it. RFC 3339 takes no sign or fraction, and no `PT1H5S`.
+_DURATION = r"-?P(?=.)(nY)?(nM)?(nW)?(nD)?(T(?=.)(nH)?(nM)?(nS)?)?".replace("n", r"-?\d+(\.\d+)?")
 _IS_TIME = rs.Draft202012Validator({"format": "time"}, validate_formats=True).is_valid
 #: More subschemas for one value than any record's errors may be listed for.
 _ENDLESS = 10**6
@@ -103,6 +105,7 @@ class SchemaDocument:
     def validator(self, uri: str = "", zoneless: bool = False) -> rs.JsonTextValidator:
         """Of the root, or a subschema's `uri`. With `zoneless`, a `date-time` need not have an offset."""
         times = _TIMES | ({"date-time": _LOCAL + _OFFSET} if zoneless else {})
+        times |= {"duration": _DURATION} if self.draft > rs.Draft7 else {}
         patterns = {str(one.keywords.get("pattern")) for one in self._subschemas}
         patterns.update(*(one.children.get("patternProperties", ()) for one in self._subschemas))
         room = min(_PATTERN_BYTES, _ALL_PATTERN_BYTES // len(patterns))

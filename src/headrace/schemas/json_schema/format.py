@@ -10,6 +10,7 @@ from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
+import jsonschema_rs as rs
 import msgspec
 import numpy as np
 
@@ -18,7 +19,7 @@ from headrace.schemas.envelope import Framing, PackedValues, Positions
 from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord, RecordSchema, WriterGroup
 from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema
 from headrace.schemas.json_schema.compatibility import record_incompatibilities
-from headrace.schemas.json_schema.derived import SchemaWriter
+from headrace.schemas.json_schema.derived import JsonSchemaWriter
 from headrace.schemas.json_schema.documents import WORKSPACE, SchemaDocument, Subschema, encode
 from headrace.schemas.json_schema.errors import SchemaValidator, meant
 from headrace.schemas.json_schema.shapes import JsonType, is_object, key_of, record_type, shape_of, takes_null
@@ -90,8 +91,6 @@ class JsonSchemaFormat(Format):
         return super().locate(schema, path, texts)
 
     def annotated_paths(self, schema: RecordSchema, matches: Callable[[Mapping[str, Any]], bool]) -> set[str]:
-        """A value that is held as JSON text has the tags of all that is in it."""
-
         @cache
         def tagged(sources: tuple[Subschema, ...]) -> bool:
             return any(
@@ -99,19 +98,17 @@ class JsonSchemaFormat(Format):
             )
 
         nodes = (node for node in schema.root.walk() if isinstance(node, JsonType))
-        return {
-            node.path for node in nodes if tagged(_reachable(node.sources) if node.is_text else node.sources)
-        }
+        return {path for node in nodes for path, sources in _described(node) if tagged(sources)}
 
     def incompatibilities(self, reader: RecordSchema, writer: RecordSchema) -> list[Incompatibility]:
         return record_incompatibilities(reader, writer)
 
     def declare(self, *roots: Type, earlier: RecordSchema | None = None) -> RecordSchema:
-        schema = self.parse(encode(SchemaWriter(*roots).document()).decode())
+        schema = self.parse(encode(JsonSchemaWriter(*roots).document()).decode())
         return replace(schema, text=msgspec.json.format(schema.text) + "\n")
 
     def masked_schema(self, schema: RecordSchema, action: Callable[[Type], MaskAction]) -> RecordSchema:
-        return self.parse(encode(SchemaWriter(schema.root, action=action).document()).decode())
+        return self.parse(encode(JsonSchemaWriter(schema.root, action=action).document()).decode())
 
     def pair_schema(self, join: str, left: RecordSchema, right: RecordSchema) -> RecordSchema:
         """Each side is a resource of its own, with its own draft and references."""
@@ -196,6 +193,18 @@ def _member_validators(document: SchemaDocument) -> list[SchemaValidator]:
 def _syntax(start: int) -> JsonSchemaCodec:
     anything = JSON_SCHEMA.parse("{}")
     return JSON_SCHEMA.codec(anything, anything, start)
+
+
+def _described(node: JsonType) -> Iterator[tuple[str, tuple[Subschema, ...]]]:
+    """Paths with the subschemas whose annotations count there, also those that give no type."""
+    yield node.path, _reachable(node.sources) if node.is_text else node.sources
+    keyword, mark = ("propertyNames", "{key}") if node.kind == "map" else ("contains", "[]")
+    for one in node.sources:
+        if node.members:
+            yield node.path + mark, _reachable(tuple(one.under(keyword)))
+        for pattern, each in one.children.get("patternProperties", {}).items() if node.fields else ():
+            fits = rs.Draft7Validator({"pattern": pattern}).is_valid
+            yield from ((own.type.path, _reachable((each,))) for own in node.fields if fits(key_of(own)))
 
 
 @lru_cache(maxsize=1024)

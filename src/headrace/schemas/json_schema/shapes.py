@@ -89,7 +89,7 @@ def record_type(shape: Shape, name: str) -> Type:
     """Of a schema that is too large to write out, the deeper values are JSON text. Raises ValueError."""
     for depth in _DEPTHS:
         with suppress(OverflowError):
-            root = _TypeBuilder(depth).record(_only(shape, "object"), "", 0)
+            root = _JsonTypeBuilder(depth).record(_only(shape, "object"), "", 0)
             root.name = name
             # A recursion's columns are known by its type, which must so be the type of the kernel's rows.
             return with_nulls(root) if any(node.target for node in root.walk()) else root
@@ -119,7 +119,7 @@ def _nullable(node: Type) -> Type:
     return node if node.nullable else Type(kind, node.path, members=(null, *node.branches))
 
 
-class _TypeBuilder:
+class _JsonTypeBuilder:
     def __init__(self, deepest: int) -> None:
         self._deepest, self._types, self._work = deepest, 0, 0
         self._enclosing: dict[frozenset[Subschema], Type] = {}
@@ -155,8 +155,7 @@ class _TypeBuilder:
         if target := self._enclosing.get(declaring):
             return JsonType("recursion", path, target=target)
         record = self._enclosing[declaring] = JsonType("record", path, sources=sources)
-        keys = dict.fromkeys(key for one in sources for key in one.children.get("properties", ()))
-        keys |= dict.fromkeys(key for one in sources for key in one.required)
+        keys = {key for one in sources for key in (*one.children.get("properties", ()), *one.required)}
         fields = (self._field(shape, key, child_path(path, name), name, depth) for key, name in _names(keys))
         self._count(0, len(keys) * len(sources))
         record.fields = tuple(fields)
@@ -228,10 +227,10 @@ def _scalar(shape: Shape, kind: str, path: str) -> JsonType:
     return JsonType("long" if kind == "integer" else "double", path)
 
 
-def _names(keys: dict[str, None]) -> Iterator[tuple[str, str]]:
-    """Each key with its field's name."""
+def _names(keys: set[str]) -> Iterator[tuple[str, str]]:
+    """Each key with its field's name. Sorted, so that a masked schema has its source's order of columns."""
     taken = set(keys)
-    for key in keys:
+    for key in sorted(keys):
         name = respelt(key)
         while name != key and name in taken:
             name += "_"
