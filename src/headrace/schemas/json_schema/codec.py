@@ -78,7 +78,7 @@ class JsonSchemaCodec(Codec):
         if not len(jobs := np.flatnonzero(out.taken)):
             return []
         taken, personal = positions[jobs], self._options.personal
-        for validator in self._validators:
+        for validator in self._validators if self._options.validates else ():
             for row in np.flatnonzero(~validator.verdicts(texts)).tolist():
                 if (at := taken.item(row)) not in violations:
                     violations[at] = validator.violations(texts[row], self._root, personal)
