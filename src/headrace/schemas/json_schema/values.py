@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -16,7 +17,15 @@ from headrace.schemas.json.records import ConversionNotes, JsonConverter
 from headrace.schemas.json.scalars import scalar_converter, time_number
 from headrace.schemas.json_schema.shapes import key_of, takes_null
 from headrace.schemas.model.json_data import from_json, parse_object, to_json
-from headrace.schemas.model.types import UNKNOWN_KEYS, FieldError, Type, bounded, decimal_text, unrolled
+from headrace.schemas.model.types import (
+    UNKNOWN_KEYS,
+    FieldError,
+    Type,
+    bounded,
+    decimal_text,
+    deferred,
+    unrolled,
+)
 
 #: The validator works with exact numbers, at a cost that grows with the square of the exponent.
 MOST_EXPONENT = 400
@@ -24,6 +33,7 @@ LONG_NUMBER = f"holds a number of 1,000 characters, or with a power of ten beyon
 REPEATED = "has a key twice, and parsers differ on which of them counts"
 _EPOCH, _INSTANT = datetime(1970, 1, 1), Type("long", "", logical="timestamp-micros")
 _HAS_OFFSET = re.compile(r":\d\d(\.\d+)?[Zz+-]").search
+_LEAP_SECOND = re.compile(r"(?<=\d\d:\d\d):60(\.\d+)?")
 _MAY_BE_LONG = re.compile(rb"\d(\d{99}|[eE][+-]?\d{3})").search
 _SPELLINGS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("int", "long", "float", "double", "decimal"), (int, Decimal)),
@@ -41,7 +51,15 @@ def spellings(node: Type) -> tuple[type, ...]:
 
 def parse_record(data: bytes) -> dict[str, Any]:
     """As `parse_object`, but also refuses what the kernel does."""
+    if data.startswith(codecs.BOM_UTF8):
+        raise FieldError("", "starts with a byte order mark, which many JSON parsers refuse")
+    record = parse_object(data)
+    _strict_parser(bool(_MAY_BE_LONG(data))).decode(data.decode())
+    return record
 
+
+@lru_cache(maxsize=2)
+def _strict_parser(checks_numbers: bool) -> json.JSONDecoder:
     def refuse_long(number: str) -> None:
         if len(number) >= 1_000 or abs(int(Decimal(number).as_tuple().exponent)) > MOST_EXPONENT:
             raise FieldError("", LONG_NUMBER)
@@ -50,41 +68,55 @@ def parse_record(data: bytes) -> dict[str, Any]:
         if len(dict(pairs)) < len(pairs):
             raise FieldError("", REPEATED)
 
-    if data.startswith(codecs.BOM_UTF8):
-        raise FieldError("", "starts with a byte order mark, which many JSON parsers refuse")
-    record = parse_object(data)
-    number = refuse_long if _MAY_BE_LONG(data) else str
-    json.loads(data, object_pairs_hook=refuse_repeats, parse_int=number, parse_float=number)
-    return record
+    number = refuse_long if checks_numbers else str
+    return json.JSONDecoder(object_pairs_hook=refuse_repeats, parse_int=number, parse_float=number)
 
 
 def decoded(node: Type, value: Any, zone: Callable[[Type], tzinfo]) -> Any:
     """With no coercion. Raises FieldError for a value that its column cannot hold."""
-    if value is None and node.nullable:
-        return None
+    return _decoder(node, zone)(value)
+
+
+@lru_cache(maxsize=4096)
+def _decoder(node: Type, zone: Callable[[Type], tzinfo]) -> Callable[[Any], Any]:
     if node.present.is_text:
-        return to_json(value).decode()
-    if type(value) is str and node.present.kind == "string" and not node.present.logical:
-        return value
-    index = next((at for at, one in enumerate(node.branches) if type(value) in spellings(one)), None)
-    if index is None:
+        return lambda value: None if value is None and node.nullable else to_json(value).decode()
+    branches: dict[type, tuple[int, Callable[[Any], Any]]] = {}
+    for index, branch in enumerate(node.branches):
+        for spelling in spellings(branch) if branch.kind != "null" else ():
+            branches.setdefault(spelling, (index, _branch_decoder(branch, zone)))
+    is_union = node.kind == "union"
+
+    def decode(value: Any) -> Any:
+        if found := branches.get(type(value)):
+            return (found[0], found[1](value)) if is_union else found[1](value)
+        if value is None and node.nullable:
+            return None
         raise FieldError(node.path, f"is not {node}")
-    match (branch := unrolled(node.branches[index])).kind:
+
+    return decode
+
+
+def _branch_decoder(node: Type, zone: Callable[[Type], tzinfo]) -> Callable[[Any], Any]:
+    match node.kind:
+        case "recursion":
+            return deferred(lambda: _decoder(node.inner, zone))
         case "record":
-            held: Any = {one.name: decoded(one.type, value.get(key_of(one)), zone) for one in branch.fields}
+            fields = [(one.name, key_of(one), _decoder(one.type, zone)) for one in node.fields]
+            return lambda value: {name: decode(value.get(key)) for name, key, decode in fields}
         case "array":
-            held = [decoded(branch.inner, item, zone) for item in value]
+            item = _decoder(node.inner, zone)
+            return lambda value: list(map(item, value))
         case "map":
-            held = {key: decoded(branch.inner, item, zone) for key, item in value.items()}
-        case _:
-            held = _scalar(branch, value, zone(branch))
-    return (index, held) if node.kind == "union" else held
+            item = _decoder(node.inner, zone)
+            return lambda value: {key: item(one) for key, one in value.items()}
+        case "string" if not node.logical:
+            return str
+    return scalar_converter(node, zone(node)) if node.ticks == 1 else partial(_time, node, zone(node))
 
 
-def _scalar(node: Type, value: Any, zone: tzinfo) -> Any:
-    if node.ticks == 1:
-        return scalar_converter(node, zone)(value)
-    text = re.sub(r"(?<=\d\d:\d\d):60(\.\d+)?", ":59.999999", value)  # A leap second.
+def _time(node: Type, zone: tzinfo, value: Any) -> int:
+    text = _LEAP_SECOND.sub(":59.999999", value)
     if node.meaning == "time":
         return time_number(_INSTANT, f"1970-01-01T{text}", UTC) % (node.bounds[1] + 1)
     if node.meaning == "timestamp" and zone is UTC and not _HAS_OFFSET(text):
@@ -134,7 +166,7 @@ class JsonSchemaConverter(JsonConverter):
 
         def convert_time(value: Any, notes: ConversionNotes) -> Any:
             try:
-                return _scalar(node, value, UTC)
+                return _time(node, UTC, value)
             except (FieldError, TypeError):
                 return convert(value, notes)
 
