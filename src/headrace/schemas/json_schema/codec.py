@@ -160,9 +160,7 @@ class JsonSchemaCodec(Codec):
         reader = replace(self._reader, root=with_nulls(self._root, copies=copies))
         for node in copies.values():
             node.fields = tuple(one for one in node.fields if one.type.path in paths)
-        codec = JsonSchemaCodec(reader, reader, self._start, self._options)
-        codec._validators = []
-        return codec
+        return JsonSchemaCodec(reader, reader, self._start, self._options._replace(validates=False))
 
     def _read_again(
         self, values: PackedValues, positions: Positions, paths: frozenset[str]
