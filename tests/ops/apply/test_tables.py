@@ -109,6 +109,22 @@ def test_a_compacted_source_is_a_table_with_nothing_said(deployment, monkeypatch
     assert not deployment.apply()["events"].changes
 
 
+def test_change_events_that_are_not_compacted_never_expire(deployment):
+    raw = deployment.create_topic("rows", 1)
+    lines = f"cdc: debezium\ntopics: {{raw: {raw}}}\nstart: latest"
+    notes = " ".join(deployment.stream(lines, more=RETENTION)["events"].notes)
+    assert "would expire live rows" in notes and "only the rows that are written from now on" in notes
+    manifest = deployment.catalog.get("events")
+    assert (manifest.output_retention_ms, manifest.limits.needs_key) == (None, False)
+    deployment.cluster.configure(manifest.topics.validated, {"retention.ms": str(DAY)})
+    eventually(lambda: ("error", f"retention.ms={DAY}, which can lose live rows") in diagnoses(deployment))
+    assert deployment.apply()["events"].changes == [
+        f"keep the records of {manifest.topics.validated} for ever"
+    ]
+    deployment.stream(lines + "\ncompacted: false", more=RETENTION)
+    assert deployment.catalog.get("events").output_retention_ms == 30 * DAY
+
+
 def test_a_stream_stays_as_it_was_applied_until_its_pipeline_chooses(deployment):
     raw = deployment.create_topic("rows", 1)
     deployment.stream(lines := f"topics: {{raw: {raw}}}", more=RETENTION)

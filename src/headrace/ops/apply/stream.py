@@ -17,7 +17,7 @@ from headrace.core.clock import now_ms
 from headrace.core.errors import ConfigError
 from headrace.kafka.cluster import Topic
 from headrace.ops.apply.subjects import MaskedSubject, SubjectsPlan
-from headrace.ops.apply.tables import foreign_output_notes, table_notes
+from headrace.ops.apply.tables import foreign_output_notes, partial_table_note, table_notes
 from headrace.ops.seek import move_of, places_at
 from headrace.schemas.registry import Registry
 
@@ -115,6 +115,9 @@ class StreamApplyPlan:
                 elif self._retention and topic.role in _EXPIRING:
                     yield f"{topic.name} is not ours, so the contract's retention is for its owner to set"
         yield from self._table_notes
+        if self._table and (self._manifest.applied or self.stream.pipeline.start != "earliest"):
+            outputs = (one.name for one in self._topics if one.role in configs.OUTPUT_ROLES)
+            yield from (partial_table_note(name) for name in outputs if name in self.missing)
         if self._manifest.masked and not self._masked:
             yield f"{self._manifest.masked.topic} gets no more records, and keeps those that it has"
         for name, fields in self._newly_masked().items():

@@ -33,11 +33,18 @@ def table_notes(
         )
 
 
+def partial_table_note(topic: str) -> str:
+    return (
+        f"{topic} gets only the rows that are written from now on; for the whole table, have the source send "
+        "every row again once the dedupe window has passed, or start a stream under a new name"
+    )
+
+
 def foreign_output_notes(
     name: str, wanted: configs.TopicConfig, config: configs.TopicConfig
 ) -> Iterator[str]:
     """For a table's validated topic that someone else made."""
     keys = configs.FOR_EVER if "delete" in config["cleanup.policy"] else (configs.TOMBSTONES_MS,)
-    for key in ("cleanup.policy", *keys):
+    for key in ("cleanup.policy", *keys) if configs.is_compacted(wanted) else keys:
         if key in wanted and configs.falls_short(config, key, wanted[key]):
             yield f"{name} is not ours, and holds a table; have its owner set {key} to {wanted[key]}"
