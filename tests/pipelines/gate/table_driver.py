@@ -75,6 +75,14 @@ class TableDriver(GateDriver):
             self.queues[queue], self.offsets[queue] = records.copy(), 0
         return self
 
+    def step(self, queues, **options):
+        """As a worker that holds only the slots of those queues."""
+        whole, self.state = self.state, {slot: self.state[slot] for _, slot in queues}
+        try:
+            super().step(queues, **options)
+        finally:
+            self.state = whole
+
     def _write(self, result):
         super()._write(result)
         self.stale |= {

@@ -22,6 +22,7 @@ from headrace.pipelines.gate.stages.geohash import locate
 from headrace.pipelines.gate.stages.mask import Masker, mask
 from headrace.pipelines.gate.stages.rate_limit import rate_limit
 from headrace.pipelines.gate.stages.route import HomeInference, find_homes, forward, forward_checked
+from headrace.pipelines.gate.stages.shortcuts import note_forwarded
 from headrace.pipelines.gate.stages.superseded import reject_superseded
 from headrace.pipelines.gate.stages.write import write
 from headrace.pipelines.gate.stale_rows import tend_stale
@@ -52,6 +53,7 @@ def run_stages(
         forward(batch)  # To the inbox, if that slot is another
         rate_limit(batch, gate.charge, dedupe)  # Duplicates, transitions and rate limits decide one another
     forward_checked(batch)  # To a second home, while a stream changes its home
+    note_forwarded(batch)  # So that no later record of a table overtakes them
     write(batch, gate.maskers)  # Output records
     count_stale(batch)  # A table's rows whose latest version is in quarantine
     count(batch)  # The ledger's counts

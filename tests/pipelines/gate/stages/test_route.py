@@ -343,6 +343,16 @@ def test_under_tombstones_a_key_in_a_second_form_is_asked_about(tmp_path):
     assert "`home: key`" in driver.send(order(1), key=KEYS["Avro text"](order(1))).question()
 
 
+@pytest.mark.parametrize("most", [1, 100])
+def test_under_tombstones_a_key_may_have_any_schema_id(tmp_path, most):
+    driver = InferringDriver(tmp_path, "tombstones: pass")
+    for number in range(4):
+        for schema_id, record in (7, order(number)), (8, None), (9, order(number)), (7, order(number)):
+            driver.send(record, key=b"\0\0\0\0%c\x04e%d" % (schema_id, number)).drain(most=most)
+    assert driver.outcome_counts == (16, 12, 0, 4)
+    assert len({(one.key[5:], one.partition) for one in driver.validated}) == 4
+
+
 def test_the_key_that_our_clients_fill_in_counts_as_none(tmp_path):
     driver = InferringDriver(tmp_path).send(order(1), key=by_account(order(1))).drain()
     assert driver.send(order(1), key=b"e1", headers=FROM_PUBLISH).drain().outcome_counts == (2, 1, 0, 1)

@@ -1,43 +1,49 @@
 """For the dedupe stage: which change events are repeats, and which would follow a later version of their row.
 
 The state holds each row's newest version that passed, and a mark for each event that came, quarantined or
-not. Most events are new and follow their row's last one: those are found, and stored, a column at a time. A
-row with any other event in the batch is taken event by event.
+not. Most events are new and follow their row's last one: `change_columns` finds those, and they are stored a
+column at a time. The unusual ones are taken one by one.
 """
 
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from itertools import repeat
 from struct import Struct
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
-from headrace.core.kernels import Int64s, Table
 from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, QUARANTINED, Admit, GateBatch
-from headrace.pipelines.gate.row_order import OFFSETS, RowOrder, RowVersion
+from headrace.pipelines.gate.row_order import RowOrder, RowVersion
+from headrace.pipelines.gate.stages.change_columns import (
+    CHANGED,
+    DELETED,
+    FLAGS,
+    KIND,
+    LOG,
+    NO_KIND,
+    NO_STATE,
+    REPEATING,
+    STATE,
+    TIME,
+    TOMBSTONED,
+    TOMBSTONED_AGAIN,
+    ChangeEvents,
+    EventsInTurn,
+)
 from headrace.pipelines.gate.stages.superseded import RULE, SUPERSEDED
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks
 from headrace.pipelines.gate.stale_rows import StaleRows
 from headrace.pipelines.state.changes import state_key
 from headrace.pipelines.state.entries import KEY_BYTES, Entries, Flags, key_array
-from headrace.schemas.debezium.records import DELETE, READ, TOMBSTONE, TRUNCATE, UPDATE, ChangeBatch
+from headrace.schemas.debezium.records import DELETE, READ, TOMBSTONE, TRUNCATE
 from headrace.schemas.model.violations import Violation
 
-#: Names one run of a connector, from its start to its end.
-_RUN_HEADER = "__debezium.context.runId"
 # No UTF-8 text holds this byte, so no home key gives such a state key.
 _ROW = b"\xf7"
 
-#: A row's state is a RowVersion and then flags.
-_TIME, _ORIGIN, _LOG, _POSITION, _STEP, _CHANGED, _KIND, _ID, _FLAGS = range(9)
-_STATE = Struct("<9q")
-_NO_KIND = -1
-_NO_STATE = _STATE.pack(*RowVersion(0, 0, kind=_NO_KIND), 0)
-#: The flags: the row has had a delete; a tombstone; several tombstones; its last event was an old repeat.
-_DELETED, _TOMBSTONED, _TOMBSTONED_AGAIN, _REPEATING = 1, 2, 4, 8
 #: An event's mark: the run that last sent it, how often that run did, and how often any one run did.
 _MARK = Struct("<IHH")
 _FIRST_MARK = 1 << 32 | 1 << 48
@@ -60,53 +66,6 @@ def order_changes(batch: GateBatch, admit: Admit | None, transitions: Sequence[B
         events, slots = ChangeEvents(batch), batch.slots[positions]
         for slot in np.flatnonzero(np.bincount(slots)).tolist():
             _SlotChanges(batch, events, slot, positions[slots == slot], transitions, admit).run()
-
-
-class ChangeEvents:
-    """A batch's events, by position. One that did not decode counts as an update with no place in the log."""
-
-    def __init__(self, batch: GateBatch) -> None:
-        self._decoded = decoded = cast(ChangeBatch, batch.decoded)
-        changes, rows = decoded.changes, decoded.rows
-        #: A RowVersion for each.
-        self.versions = versions = np.zeros((len(batch), _FLAGS), np.int64)
-        versions[:, _TIME], versions[:, _ORIGIN], versions[:, _KIND] = batch.times, batch.origins, UPDATE
-        versions[rows, _LOG] = _hashes(changes["log"].cast(pl.Binary).to_arrow())
-        for column, name in {_POSITION: "position", _STEP: "index", _CHANGED: "time", _KIND: "kind"}.items():
-            versions[rows, column] = changes[name].to_physical().fill_null(0).to_numpy()
-        versions[rows, _ID] = decoded.fingerprints(batch.stream.pipeline.dedupe.ignore).view(np.int64)
-        for at in np.setdiff1d(batch.verdicts.having(QUARANTINED), rows).tolist():
-            versions[at, _ID] = xxh3_64_intdigest(batch.records.values[at] or b"") >> 1
-        #: Whether a repeat can be told from a change back to the same values.
-        self.named = (versions[:, _POSITION] > 0) | (versions[:, _CHANGED] > 0)
-        # A flattened delete that is only JSON's null says no more than a tombstone.
-        versions[(versions[:, _KIND] == DELETE) & (versions[:, _ID] == 0) & ~self.named, _KIND] = TOMBSTONE
-        versions[:, _ID] = _mixed(*versions[:, _LOG:].T)
-        #: What its mark goes by. With no name, only the same record is known again, after a seek.
-        self.names = np.where(
-            self.named, versions[:, _ID], _mixed(versions[:, _ID], batch.origins, batch.records.stamps)
-        )
-        self.runs = _hashes(batch.headers.last(_RUN_HEADER)) % 2**32
-        self._lacking: pl.DataFrame | None = None
-
-    def lacking(self, position: int) -> frozenset[str]:
-        """The columns in which it has a placeholder."""
-        frame, rows = self._placeholders, self._decoded.rows
-        if not frame.width or position not in rows[(row := rows.searchsorted(position)) : row + 1]:
-            return frozenset()
-        return frozenset(name for name, lacks in frame.row(int(row), named=True).items() if lacks)
-
-    def lack_any(self, positions: NDArray[np.intp]) -> Flags:
-        if not self._placeholders.width:
-            return np.zeros(len(positions), bool)
-        return np.isin(positions, self._decoded.rows[self._placeholders.to_numpy().any(axis=1)])
-
-    @property
-    def _placeholders(self) -> pl.DataFrame:
-        if self._lacking is None:
-            every = self._decoded.placeholders(self._decoded.reader.columns)
-            self._lacking = pl.DataFrame([column for column in every if column.any()])
-        return self._lacking
 
 
 class _SlotChanges:
@@ -133,89 +92,80 @@ class _SlotChanges:
         self._row_keys = key_array(self._rows)
         self._mark_keys = self._row_keys ^ events.names[positions, None]
         self._marks: list[bytes] = self._mark_keys.view(f"V{KEY_BYTES}").ravel().tolist()
-        #: Rows' states and events' marks, as stored and then as changed one by one.
+        #: The stored states of rows, and the marks of events.
         self._known = self._state.read(self._rows + self._marks)
+        #: By mark: the index of a usual event that comes again in the batch.
+        self._firsts: dict[bytes, int] = {}
+        #: The states of the rows that have an unusual event.
+        self._taken: dict[bytes, tuple[RowVersion, int]] = {}
         self._stale = batch.stale[slot] = StaleRows(self._state, self._order, batch.records.time)
         self._stale.load(self._rows)
-        kinds = self._versions[:, _KIND]
+        kinds = self._versions[:, KIND]
         self._checks = SlotChecks(batch, transitions, positions, homes, self._state, admit, kinds)
 
     def run(self) -> None:
-        positions, order = self._positions, np.lexsort(self._row_keys.T)
-        begins = np.append(True, np.diff(self._row_keys[order], axis=0).any(axis=1))
-        starts, rows = np.flatnonzero(begins), np.empty(len(order), np.intp)
-        rows[order] = begins.cumsum() - 1
-        states, unusual = self._in_turn(order, starts)
-        slow = np.logical_or.reduceat(unusual, starts)
-        self._checks.queue(~slow[rows])
-        for index in np.flatnonzero(slow[rows]).tolist():
-            self._take(index)
-        self._checks.finish()
-        # A transition or a rate limit may have rejected some of the others.
-        failed = np.isin(rows, rows[~slow[rows] & (self._verdicts.outcomes[positions] != ACCEPTED)])
-        for index in np.flatnonzero(failed).tolist():
-            self._settle(index, self._event(index))
-        quick, marks = ~slow[rows], self._events.runs[positions, None] | _FIRST_MARK
-        self._state.insert(Entries.of_rows(self._mark_keys[quick], marks[quick]))
-        slow[rows[failed]] = True
-        self._state.insert(Entries.of_rows(self._row_keys[order[starts[~slow]]], states[~slow]))
+        """An event that leaves its row in another state than `turns` foresaw makes the next one unusual."""
+        stored = b"".join(map(self._known.get, self._rows, repeat(NO_STATE)))
+        turns, checks = EventsInTurn(self._versions, self._row_keys, stored), self._checks
+        unusual, taken = turns.unusual | self._special(turns), set[int]()
+        waiting = [*np.flatnonzero(unusual).tolist(), len(unusual)]
+        checks.queue(~unusual)
+        while (index := checks.until(waiting[0])) < len(unusual):
+            if (previous := turns.previous.item(index)) >= 0 and previous not in taken:
+                self._catch_up(turns, previous)
+            if index == waiting[0]:
+                self._take(heappop(waiting))
+            else:  # A transition or a rate limit has rejected it.
+                self._settle(index, self._event(index))
+            taken.add(index)
+            if (following := turns.following.item(index)) < 0 or unusual[following]:
+                continue
+            if not self._is_as_foreseen(index, RowVersion(*turns.states[index, :FLAGS].tolist())):
+                unusual[following] = True
+                heappush(waiting, following)
+        checks.finish()
+        for last in set(turns.last[list(taken)].tolist()) - taken:
+            self._catch_up(turns, last)
+        lasts, marks = turns.following < 0, self._events.runs[self._positions, None] | _FIRST_MARK
+        self._state.insert(Entries.of_rows(self._mark_keys[~unusual], marks[~unusual]))
+        self._state.insert(Entries.of_rows(self._row_keys[lasts], turns.states[lasts]))
+        self._state.changes |= {row: STATE.pack(*one, flags) for row, (one, flags) in self._taken.items()}
 
-    def _in_turn(self, order: NDArray[np.intp], starts: NDArray[np.intp]) -> tuple[Table, Flags]:
-        """For events sorted by row: each row's state if they all pass, and those that need a closer look."""
-        firsts = map(self._rows.__getitem__, order[starts].tolist())
-        packed = b"".join(map(self._known.get, firsts, repeat(_NO_STATE)))
-        stored, own = np.frombuffer(packed, "<i8").reshape(-1, _FLAGS + 1), self._versions[order]
-        counts, kinds = np.diff(starts, append=len(own)), own[:, _KIND]
-
-        def earlier() -> Table:
-            shifted = np.roll(own, 1, axis=0)
-            shifted[starts] = stored[:, :_FLAGS]
-            return shifted
-
-        before, tombstones = earlier(), kinds == TOMBSTONE
-        announced = tombstones & (before[:, _KIND] == DELETE)
-        own[tombstones, _ID], own[announced, _LOG:_KIND] = (
-            before[tombstones, _ID],
-            before[announced, _LOG:_KIND],
-        )
-        before = earlier()
-        ahead, position = own - before, own[:, _POSITION]
-        unusual = (ahead[:, _TIME] < 0) | (
-            (own[:, _ORIGIN] ^ before[:, _ORIGIN] < OFFSETS) & (ahead[:, _ORIGIN] < 0)
-        )
-        unusual |= (position > 0) & (np.where(ahead[:, _POSITION], ahead[:, _POSITION], ahead[:, _STEP]) < 0)
-        unusual |= ~tombstones & (ahead[:, _ID] == 0)
-        ends = np.add.reduceat((kinds == DELETE) | (tombstones & ~announced), starts, dtype=np.int64)
-        unusual |= tombstones & ~announced & ((ends > 1) | (stored[:, _FLAGS] > 0)).repeat(counts)
-        unusual |= (stored[:, _FLAGS] & _REPEATING > 0).repeat(counts) | self._special()[order]
-        if self._checks.may_reject:  # What it lacks may be in an event that they reject.
-            unusual |= self._events.lack_any(self._positions[order]) & (counts > 1).repeat(counts)
-        flags = np.bitwise_or.reduceat((kinds == DELETE) * _DELETED | tombstones * _TOMBSTONED, starts)
-        return np.column_stack([own[starts + counts - 1], stored[:, _FLAGS] | flags]), unusual
-
-    def _special(self) -> Flags:
-        """Rejected and replayed events, repeats, those of stale rows, and any up to a truncate."""
+    def _special(self, turns: EventsInTurn) -> Flags:
+        """Rejected and replayed events, repeats, a stale row's first, and any up to a truncate."""
         positions, versions, count = self._positions, self._versions, len(self._positions)
-        found = (self._verdicts.outcomes[positions] != ACCEPTED) | np.isin(
-            positions, list(self._batch.replays)
-        )
+        found = self._verdicts.outcomes[positions] != ACCEPTED
+        found |= np.isin(positions, list(self._batch.replays))
         found |= np.fromiter(map(self._known.__contains__, self._marks), bool, count)
-        found |= pl.Series(self._mark_keys[:, 0]).is_duplicated().to_numpy()
-        if self._stale.held:
-            found |= np.fromiter(map(self._stale.held.__contains__, self._rows), bool, count)
-        truncates = [*versions[versions[:, _KIND] == TRUNCATE], *filter(None, [self._stale.truncate])]
-        if truncates:
-            time, changed = np.max(truncates, axis=0)[[_TIME, _CHANGED]]
-            found |= (versions[:, _TIME] <= time) | (
-                (versions[:, _CHANGED] <= changed) & (versions[:, _CHANGED] > 0)
+        halves = pl.Series(self._mark_keys[:, 0])
+        found |= ~(firsts := halves.is_first_distinct().to_numpy())
+        copied = np.flatnonzero(firsts & ~found & halves.is_duplicated().to_numpy())
+        self._firsts = {self._marks[index]: index for index in copied.tolist()}
+        if held := self._stale.held:
+            found |= np.fromiter(map(held.__contains__, self._rows), bool, count) & (turns.previous < 0)
+        if truncates := [*versions[versions[:, KIND] == TRUNCATE], *filter(None, [self._stale.truncate])]:
+            time, changed = np.max(truncates, axis=0)[[TIME, CHANGED]]
+            found |= (versions[:, TIME] <= time) | (
+                (versions[:, CHANGED] <= changed) & (versions[:, CHANGED] > 0)
             )
         return np.asarray(found)
 
-    # One event at a time.
+    def _catch_up(self, turns: EventsInTurn, index: int) -> None:
+        """Takes the state that this event, a usual one, has left."""
+        *version, flags = turns.states[index].tolist()
+        self._taken[self._rows[index]] = RowVersion(*version), (flags | self._newest(index)[1]) & ~REPEATING
+
+    def _is_as_foreseen(self, index: int, foreseen: RowVersion) -> bool:
+        newest, flags = self._newest(index)
+        if flags & REPEATING or self._stale.held.get(self._rows[index]) or newest[LOG:] != foreseen[LOG:]:
+            return False
+        return not self._order.arrived_later(newest, foreseen)
 
     def _newest(self, index: int) -> tuple[RowVersion, int]:
-        *version, flags = _STATE.unpack(self._known.get(self._rows[index], _NO_STATE))
-        return RowVersion(*version), flags
+        if (row := self._rows[index]) not in self._taken:
+            *version, flags = STATE.unpack(self._known.get(row, NO_STATE))
+            self._taken[row] = RowVersion(*version), flags
+        return self._taken[row]
 
     def _last(self, index: int) -> RowVersion:
         """The row's last event that was no repeat, whether it passed or not."""
@@ -229,9 +179,6 @@ class _SlotChanges:
         if (last := self._last(index)).kind == DELETE:
             return last._replace(time=event.time, origin=event.origin, kind=TOMBSTONE)
         return event._replace(id=last.id)
-
-    def _write(self, key: bytes, value: bytes) -> None:
-        self._known[key] = self._state.changes[key] = value
 
     def _take(self, index: int) -> None:
         at, row, event, verdicts = (
@@ -247,7 +194,7 @@ class _SlotChanges:
             alike = (
                 one
                 for one in held
-                if one.arrival == event.arrival or (is_repeat and one[_KIND:] == event[_KIND:])
+                if one.arrival == event.arrival or (is_repeat and one[KIND:] == event[KIND:])
             )
             first = next(alike, None)
             if is_repeat and not (first and first.position != _IN_DOUBT):
@@ -256,16 +203,16 @@ class _SlotChanges:
         if not is_replay and self._is_doubtful(index, event):
             event = event._replace(position=_IN_DOUBT)
             verdicts.reject(at, [DOUBTFUL])
-        elif verdicts.outcomes[at] == ACCEPTED:
+        elif verdicts.outcomes.item(at) == ACCEPTED:
             if is_replay and event.kind == TRUNCATE:
                 verdicts.reject(at, [_OLD_TRUNCATE])
             elif self._is_old(index, event, lagging=not is_replay):
                 verdicts.reject(at, [SUPERSEDED["yes"]])
-            elif is_replay and event[_LOG:] == self._newest(index)[0][_LOG:]:
+            elif is_replay and event[LOG:] == self._newest(index)[0][LOG:]:
                 verdicts.outcomes[at] = DUPLICATE
             elif not (lost := self._lost(index, event)) or verdicts.break_rules(at, lost):
                 self._checks.accept(index)
-        if is_repeat and verdicts.outcomes[at] != ACCEPTED:
+        if is_repeat and verdicts.outcomes.item(at) != ACCEPTED:
             return self._drop(index, event)
         return self._settle(index, event)
 
@@ -279,28 +226,30 @@ class _SlotChanges:
         )
         run, named = self._events.runs.item(at), self._events.named.item(at)
         earlier_run, times, most = _MARK.unpack(self._known.get(key, bytes(_MARK.size)))
+        if not most and (first := self._firsts.get(key, index)) < index:
+            earlier_run, times, most = self._events.runs.item(self._positions[first]), 1, 1
         times = min(times + 1, 0xFFFF) if run == earlier_run else 1
-        self._write(key, _MARK.pack(run, times, max(times, most)))
+        self._known[key] = self._state.changes[key] = _MARK.pack(run, times, max(times, most))
         if event.kind == TRUNCATE:
             return bool(most) or (bool(self._stale.truncate) and self._is_old(index, event, lagging=False))
         if event.kind == TOMBSTONE:
-            # Where deletes precede tombstones, one that comes alone is old, unless compaction took its delete.
-            alone = flags & _DELETED and last.kind != DELETE and not self._batch.stream.pipeline.compacted
-            return bool(most or (not named and (alone or flags & _REPEATING or last.kind == TOMBSTONE)))
+            # Where deletes precede tombstones, a lone one is old, unless compaction took its delete.
+            alone = flags & DELETED and last.kind != DELETE and not self._batch.stream.pipeline.compacted
+            return bool(most or (not named and (alone or flags & REPEATING or last.kind == TOMBSTONE)))
         is_later = self._order.arrived_later(event, last)
         if event.id == last.id and last.kind == TOMBSTONE and event.kind != DELETE:
             # The tombstone before it may have been an old one, which nothing could show.
-            return bool(most) and not (is_later and flags & _TOMBSTONED_AGAIN)
+            return bool(most) and not (is_later and flags & TOMBSTONED_AGAIN)
         if event.id == last.id:
             return True
         # A row can change back at one place in the log. The run tells that from a repeat.
-        in_place = event[_LOG:_KIND] == last[_LOG:_KIND] and event.kind != READ and last.kind != TOMBSTONE
+        in_place = event[LOG:KIND] == last[LOG:KIND] and event.kind != READ and last.kind != TOMBSTONE
         return bool(most) and not (in_place and is_later and (times > most or not event.position))
 
     def _is_doubtful(self, index: int, event: RowVersion) -> bool:
         (newest, flags), at = self._newest(index), self._positions.item(index)
         if event.kind == TOMBSTONE and not self._events.named[at]:
-            return event.position == _IN_DOUBT or bool(flags & _DELETED and self._last(index).kind != DELETE)
+            return event.position == _IN_DOUBT or bool(flags & DELETED and self._last(index).kind != DELETE)
         is_timed, order = event.changed and newest.changed, self._order
         return not is_timed and order.follows(newest, event) and order.arrived_later(event, newest)
 
@@ -316,7 +265,7 @@ class _SlotChanges:
             is_read_again = len(moves) > 1 and truncate.time <= moves[-1].time
             if not lagging or is_read_again or order.arrived_later(event, truncate):
                 return True
-        return newest.kind != _NO_KIND and order.follows(newest, event)
+        return newest.kind != NO_KIND and order.follows(newest, event)
 
     def _lost(self, index: int, event: RowVersion) -> list[Violation]:
         """For each column that consumers would never get, since only an open record has its value."""
@@ -338,39 +287,23 @@ class _SlotChanges:
         if event.kind != TOMBSTONE and event.id == newest.id:  # So what came before it was a redelivery too.
             self._stale.supersede(self._rows[index], lambda held: held.position == _IN_DOUBT)
         if event.kind not in (READ, TOMBSTONE):
-            flags = flags & ~_REPEATING | _REPEATING * (event.id != self._last(index).id)
-        self._write(self._rows[index], _STATE.pack(*newest, flags))
+            flags = flags & ~REPEATING | REPEATING * (event.id != self._last(index).id)
+        self._taken[self._rows[index]] = newest, flags
 
     def _settle(self, index: int, event: RowVersion) -> None:
         """Stores what has become of an event that is no repeat."""
         at, row, (newest, flags) = self._positions.item(index), self._rows[index], self._newest(index)
         is_replay = at in self._batch.replays
-        if self._verdicts.outcomes[at] != QUARANTINED:
+        if self._verdicts.outcomes.item(at) != QUARANTINED:
             newest = event._replace(position=max(event.position, 0))
             self._stale.passed(row, event)
             if event.kind == TRUNCATE:
                 self._stale.end_all(event)
             elif event.kind == TOMBSTONE:
-                flags |= _TOMBSTONED_AGAIN if flags & _TOMBSTONED else _TOMBSTONED
+                flags |= TOMBSTONED_AGAIN if flags & TOMBSTONED else TOMBSTONED
         elif self._is_old(index, event, lagging=False) or self._batch.is_superseded(at):
             self._stale.refuse(at)
         else:
             self._stale.hold(row, event, at, self._events.lacking(at))
-        flags |= _DELETED * (event.kind == DELETE)
-        self._write(row, _STATE.pack(*newest, flags if is_replay else flags & ~_REPEATING))
-
-
-def _hashes(values: Any) -> Int64s:
-    """For an Arrow column of few distinct values. A null has 0."""
-    distinct = values.dictionary_encode()
-    hashes = np.array([*map(xxh3_64_intdigest, distinct.dictionary.to_pylist()), 0], np.uint64)
-    return cast(Int64s, hashes.view(np.int64)[distinct.indices.fill_null(-1)])
-
-
-def _mixed(*columns: Int64s) -> Int64s:
-    """One hash for each row. Stored state depends on it."""
-    mixed = np.ones(len(columns[0]), np.int64)
-    for column in columns:
-        mixed = (mixed ^ column) * 0x2545F4914F6CDD1D
-        mixed ^= mixed >> 29 & 2**35 - 1
-    return mixed
+        flags |= DELETED * (event.kind == DELETE)
+        self._taken[row] = newest, flags if is_replay else flags & ~REPEATING

@@ -108,7 +108,7 @@ def _decode(
     for position in tombstones:
         if stream.pipeline.tombstones != "pass":
             verdicts.reject(position, [_TOMBSTONE])
-        elif records.keys[position] is None:
+        elif records.keys[position] is None and (stream.has_primary_key or not stream.pipeline.cdc):
             verdicts.reject(position, [_KEYLESS])
     verdicts.reject_each(records.unreadable, _HEADERS)
     for own, part in zip(stream.types, decoded.types, strict=True):

@@ -36,6 +36,7 @@ from headrace.kafka import headers as h
 from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, GateBatch, holds_rows
+from headrace.pipelines.gate.stages.shortcuts import take_shortcuts
 from headrace.schemas.debezium.decoder import ChangeDecoder
 from headrace.schemas.debezium.records import HEARTBEAT, TOMBSTONE, TRUNCATE, ChangeBatch
 from headrace.schemas.decoder import DecodedBatch, Decoder
@@ -74,7 +75,9 @@ def find_homes(batch: GateBatch, inference: "HomeInference | None", decoder: Dec
         partitions = np.fromiter(home_partitions(batch.homes, batch.manifest.partitions), np.intp, len(batch))
         movable = _movable(batch, partitions) if holds_rows(stream) else accepted_with_home(batch)
         verdicts.partitions[movable] = partitions[movable]
-        batch.at_home = (partitions == batch.slots) & holds_rows(stream)
+        if holds_rows(stream):
+            take_shortcuts(batch)
+            batch.at_home = partitions == batch.slots
     elif holds_rows(stream):
         batch.at_home = np.fromiter(map(is_not, keys, repeat(None)), bool, len(keys))
 

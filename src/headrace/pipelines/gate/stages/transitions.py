@@ -120,8 +120,8 @@ class SlotChecks:
         self._batch, self._rules, self._positions, self._state = batch, rules, positions, state
         self._admit, self._next, self._actions = admit, 0, np.full(len(positions), _SKIP, np.uint8)
         self._asked = admit.doubtful[positions] if admit else np.zeros(len(positions), bool)
-        self.may_reject = bool(rules) or self._asked.any()
-        if not self.may_reject:
+        self._needed = bool(rules) or self._asked.any()
+        if not self._needed:
             return
         homes = pa.array(owners, BINARY).dictionary_encode()
         distinct = pl.Series(homes.dictionary)
@@ -145,21 +145,29 @@ class SlotChecks:
 
     def accept(self, index: int) -> bool:
         """Takes this record, after the queued ones before it."""
-        if not self.may_reject:
+        if not self._needed:
             return True
         self._actions[index] = _CHECK + self._asked.item(index)
         self._take(index + 1)
         return bool(self._actions[index])
 
+    def until(self, stop: int) -> int:
+        """Takes the queued records before `stop`, but ends at one that is rejected. Gives where it ended.
+
+        The record at `stop` is no longer queued.
+        """
+        self._actions[stop : stop + 1] = _SKIP
+        return self._take(stop, while_passing=True) if self._needed else stop
+
     def finish(self) -> None:
         """Takes the queued records that are left, and stores the keys' states."""
-        if self.may_reject:
+        if self._needed:
             self._take(len(self._positions))
             changed = self._current[:, _CHANGED] > 0
             keys, values = key_array(self._keys)[changed], self._current[changed, :_CHANGED]
             self._state.insert(Entries.of_rows(keys, values))
 
-    def _take(self, stop: int) -> None:
+    def _take(self, stop: int, while_passing: bool = False) -> int:
         tables = self._records, self._actions, self._allowed, self._checks, self._current
         while (index := _make_moves(*tables, self._next, stop)) < stop:
             position, passes = self._positions.item(index), True
@@ -170,7 +178,10 @@ class SlotChecks:
             if not passes:  # Its violations may be in the canary's verdicts.
                 self._batch.verdicts.outcomes[position] = QUARANTINED
             self._actions[index], self._next = _MAKE if passes else _SKIP, index
+            if while_passing and not passes:
+                return index
         self._next = stop
+        return stop
 
 
 @subroutine
