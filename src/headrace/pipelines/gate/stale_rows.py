@@ -4,8 +4,9 @@ A row is stale while it has a *held* version: one that was quarantined, and afte
 dedupe stage says what is held. State expires, so a slot lists its stale rows on pages, to renew them.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -79,8 +80,10 @@ class StaleRows:
 
     def __init__(self, state: StateTransaction, order: RowOrder, now: int) -> None:
         self._state, self._order, self._now, self._head = state, order, now, _read_head(state)
-        #: By row, in order: of those that have been loaded, or have become stale.
-        self.held: dict[bytes, list[HeldVersion]] = {}
+        #: By row, and by arrival in order: of the rows that have been loaded, or have become stale.
+        self.held: dict[bytes, OrderedDict[tuple[int, int], HeldVersion]] = {}
+        #: By row, kind and id.
+        self._arrivals: dict[tuple[bytes, int, int], tuple[int, int]] = {}
         self._pages, self._stored = dict[bytes, int](), dict[bytes, bytes]()
         self._changed, self._superseded = set[bytes](), list[int]()
         self.is_truncated = self._is_due = False
@@ -100,34 +103,49 @@ class StaleRows:
                 pieces += self._state.read([_piece_key(row, len(pieces))]).values() or [b""]
             if piece:
                 self._stored[row] = b"".join(pieces)
-                self._pages[row], self.held[row] = _unpack_row(self._stored[row])
+                self._pages[row], held = _unpack_row(self._stored[row])
+                self.held[row] = OrderedDict((one.version.arrival, one) for one in held)
+                self._arrivals |= {(row, one.kind, one.id): one.arrival for one, *_ in held}
 
     def hold(
         self, row: bytes, version: RowVersion, position: int, lacking: frozenset[str] = frozenset()
     ) -> None:
         """For a quarantined version. It takes the place of an earlier attempt."""
-        held, own = self.held.setdefault(row, []), HeldVersion(version, ~position, lacking)
+        held = self.held.setdefault(row, OrderedDict())
+        earlier, last = held.get(version.arrival), self.last(row)
+        held[version.arrival] = HeldVersion(version, ~position, lacking)
+        self._arrivals[row, version.kind, version.id] = version.arrival
         self._changed.add(row)
-        if not held or self._order.arrived_later(version, held[-1].version):
-            return held.append(own)
-        for index, other in enumerate(held):
-            if other.version.arrival == version.arrival:
-                held[index] = own
-                return self._superseded.append(other.entry)
-        return held.append(own)
+        if earlier:
+            self._superseded.append(earlier.entry)
+        elif last and self._order.follows(last, version):  # Its partition has lagged.
+            for one in [one for one in held.values() if self._order.follows(one.version, version)]:
+                held.move_to_end(one.version.arrival)
+
+    def last(self, row: bytes) -> RowVersion | None:
+        return next(reversed(held.values())).version if (held := self.held.get(row)) else None
+
+    def attempt(self, row: bytes, version: RowVersion, is_repeat: bool) -> RowVersion | None:
+        """The held version that arrived with this one, or for a repeat, that is the same event."""
+        held = self.held.get(row, OrderedDict())
+        alike = self._arrivals.get((row, version.kind, version.id)) if is_repeat else None
+        found = held.get(version.arrival) or held.get(alike or version.arrival)
+        return found.version if found else None
 
     def refuse(self, position: int) -> None:
         """For a quarantined version that is superseded already."""
         self._superseded.append(~position)
 
-    def supersede(self, row: bytes, is_over: Callable[[RowVersion], bool]) -> None:
-        if over := {one.entry for one in self.held.get(row, ()) if is_over(one.version)}:
-            self.held[row] = [one for one in self.held[row] if one.entry not in over]
-            self._superseded += over
+    def supersede(self, row: bytes, versions: Iterable[HeldVersion]) -> None:
+        for one in list(versions):
+            self._superseded.append(self.held[row].pop(one.version.arrival).entry)
             self._changed.add(row)
 
     def passed(self, row: bytes, version: RowVersion) -> None:
-        self.supersede(row, lambda held: not self._order.follows(held, version))
+        if held := self.held.get(row):
+            self.supersede(
+                row, takewhile(lambda one: not self._order.follows(one.version, version), held.values())
+            )
 
     def end_all(self, truncate: RowVersion) -> None:
         if not self.truncate or self._order.follows(truncate, self.truncate):
@@ -145,8 +163,14 @@ class StaleRows:
             self.load(rows := self._rows_on(page))
             for row in rows:
                 if self._pages.get(row) == page:
-                    held = self.held[row]
-                    self.held[row] = [one for one in held[:-1] if open_set[one.entry]] + held[-1:]
+                    self.supersede(
+                        row,
+                        [
+                            one
+                            for one in self.held[row].values()
+                            if not open_set[one.entry] and one.version is not self.last(row)
+                        ],
+                    )
                     self._pages[row], self._stored[row] = 0, b""
                     self._changed.add(row)
             del head.pages[page]
@@ -157,7 +181,7 @@ class StaleRows:
         head, fresh = self._head, list[int]()
         self._list([row for row in self._changed if self.held[row] and not self._pages.get(row)])
         for row in self._changed:
-            held = self.held[row]
+            held = list(self.held[row].values())
             for index in (index for index, one in enumerate(held) if one.entry < 0):
                 held[index] = held[index]._replace(entry=entry_at(~held[index].entry))
                 fresh.append(held[index].entry)

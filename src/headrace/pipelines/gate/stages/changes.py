@@ -169,8 +169,7 @@ class _SlotChanges:
 
     def _last(self, index: int) -> RowVersion:
         """The row's last event that was no repeat, whether it passed or not."""
-        held = self._stale.held.get(self._rows[index])
-        return held[-1].version if held else self._newest(index)[0]
+        return self._stale.last(self._rows[index]) or self._newest(index)[0]
 
     def _event(self, index: int) -> RowVersion:
         event = RowVersion(*self._versions[index].tolist())
@@ -190,13 +189,7 @@ class _SlotChanges:
         is_replay = at in self._batch.replays
         is_repeat = not is_replay and self._is_repeat(index, event)
         if is_replay or is_repeat:  # If it is held, this is another attempt, in the place of the first.
-            held = (one.version for one in self._stale.held.get(row, ()))
-            alike = (
-                one
-                for one in held
-                if one.arrival == event.arrival or (is_repeat and one[KIND:] == event[KIND:])
-            )
-            first = next(alike, None)
+            first = self._stale.attempt(row, event, is_repeat)
             if is_repeat and not (first and first.position != _IN_DOUBT):
                 return self._drop(index, event)
             event = first or event
@@ -269,9 +262,9 @@ class _SlotChanges:
 
     def _lost(self, index: int, event: RowVersion) -> list[Violation]:
         """For each column that consumers would never get, since only an open record has its value."""
-        held, lost = self._stale.held.get(self._rows[index], ()), set[str]()
+        held, lost = self._stale.held.get(self._rows[index]), set[str]()
         lacking = self._events.lacking(self._positions.item(index)) if held else frozenset()
-        for one in held:
+        for one in held.values() if held else ():
             if lost == lacking or one.version.arrival == event.arrival:
                 break
             if one.entry < 0 or self._batch.open_sets[self._slot][one.entry]:
@@ -283,12 +276,13 @@ class _SlotChanges:
 
     def _drop(self, index: int, event: RowVersion) -> None:
         self._verdicts.outcomes[self._positions[index]] = DUPLICATE
-        newest, flags = self._newest(index)
-        if event.kind != TOMBSTONE and event.id == newest.id:  # So what came before it was a redelivery too.
-            self._stale.supersede(self._rows[index], lambda held: held.position == _IN_DOUBT)
+        row, (newest, flags) = self._rows[index], self._newest(index)
+        if event.kind != TOMBSTONE and event.id == newest.id and (held := self._stale.held.get(row)):
+            # So what was in doubt came in the same redelivery.
+            self._stale.supersede(row, (one for one in held.values() if one.version.position == _IN_DOUBT))
         if event.kind not in (READ, TOMBSTONE):
             flags = flags & ~REPEATING | REPEATING * (event.id != self._last(index).id)
-        self._taken[self._rows[index]] = newest, flags
+        self._taken[row] = newest, flags
 
     def _settle(self, index: int, event: RowVersion) -> None:
         """Stores what has become of an event that is no repeat."""

@@ -67,7 +67,8 @@ def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[Batc
         # Without tombstones, a record of a type with no primary key is no version of a row.
         of_rows = positions[keyed[positions]] if rows and stream.pipeline.tombstones != "pass" else positions
         if len(rejected):
-            of_rows = np.union1d(of_rows, rejected[batch.slots[rejected] == slot])
+            here = [at for at in rejected[batch.slots[rejected] == slot].tolist() if rows and rows[at]]
+            of_rows = np.union1d(of_rows, np.array(here, np.intp))
         newest = NewestVersions(batch, of_rows, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
