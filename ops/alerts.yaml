@@ -52,6 +52,13 @@ groups:
         annotations:
           summary: "A record of {{ $labels.stream }} has been in quarantine for over a day"
           description: "Replay it or discard it."
+      - alert: HeadraceRowsStale
+        expr: max by (env, stream) (headrace_stale_rows) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Consumers of {{ $labels.stream }} hold {{ $value | humanize }} stale rows"
+          description: "Replay the records under `--state stale`, or change the rows again. A discard does not end it."
       - alert: HeadraceAlertsUndelivered
         expr: max by (env, stream) (headrace_undelivered_alerts) > 0
         for: 10m

@@ -10,7 +10,8 @@ from headrace.catalog.catalog import Catalog
 from headrace.contracts.stream import Stream
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
-from headrace.schemas.decoder import DecodedBatch, Decoder
+from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.decoder import DecodedBatch, Decoder, KafkaKeys
 from headrace.schemas.envelope import Headers
 from headrace.schemas.registry import Registry
 
@@ -43,12 +44,18 @@ def decode_present(
     values: Sequence[bytes | None],
     headers: Sequence[Headers],
     among: Sequence[int] | None = None,
+    keys: KafkaKeys = (),
 ) -> DecodedBatch:
-    """Leaves tombstones out, since an empty value can be a record. `among` are ascending positions."""
-    if None not in values and (among is None or len(among) == len(values)):
-        return decoder.decode(cast("Sequence[bytes]", values), headers)
-    present = [at for at in (range(len(values)) if among is None else among) if values[at] is not None]
-    return decoder.decode_among(cast("Sequence[bytes]", values), headers, present)
+    """Leaves tombstones out, since an empty value can be a record. `among` are ascending positions.
+
+    With their `keys`, the tombstones among change events have rows too.
+    """
+    present = range(len(values)) if among is None else among
+    if None in values and not (keys and isinstance(decoder, ChangeDecoder)):
+        present = [at for at in present if values[at] is not None]
+    if len(present) == len(values):
+        return decoder.decode(cast("Sequence[bytes]", values), headers, keys)
+    return decoder.decode_among(cast("Sequence[bytes]", values), headers, present, keys)
 
 
 def location_of(message: Message) -> dict[str, Any]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from headrace.ops.quarantine.selection import RecordSelector
 
 _CLASSES = click.Choice(("producer-bug", "contract-defect", "expected-exception"))
+_STATES = click.Choice(("stale", "superseded"))
 _CRITERIA = (
     "ids",
     "rule",
@@ -29,10 +30,11 @@ _CRITERIA = (
     "where",
     "keys",
     "type",
+    "state",
 )
 _COUNTS = "selected", "exported", "replayed", "recovered", "duplicates", "failed_again", "discarded", "erased"
 _AGES = {"d": 86_400, "h": 3_600, "m": 60}
-_TITLES = "count", "contract", "rule", "field", "producer", "age", "owner", "repair by"
+_TITLES = "contract", "rule", "field", "producer", "age", "owner", "repair by"
 
 
 def _time(text: str) -> int:
@@ -55,6 +57,7 @@ _selection_options = options.options(
     click.option("--producer", help="Those of this producer."),
     click.option("--contract", metavar="VERSION", help="Those refused under this version of the contract."),
     click.option("--class", "of_class", type=_CLASSES, help="Those of this class."),
+    click.option("--state", type=_STATES, help="In a table: whether a later version has passed."),
     click.option("--since", metavar="TIME", type=_time, help="Those that first arrived then or later."),
     click.option("--until", metavar="TIME", type=_time, help="Those that first arrived before then."),
     click.option("--where", metavar="SQL", help="Those that meet this condition."),
@@ -196,9 +199,13 @@ def erase(call: Invocation, selector: "RecordSelector", reason: str) -> None:
 
 
 def print_quarantine(listing: Mapping[str, Any]) -> None:
+    states = [state for state in _STATES.choices if state in listing]
     if groups := listing["groups"]:
-        print_table((*_TITLES, *["expires"] * bool(groups[0]["expires"]), "example"), map(_row, groups))
-    echo(f"{listing['open']:,} open")
+        titles = "count", *states, *_TITLES, *["expires"] * bool(groups[0]["expires"]), "example"
+        print_table(titles, ([one["count"], *map(one.get, states), *_row(one)] for one in groups))
+    echo(", ".join(f"{listing[count]:,} {count}" for count in ("open", *states)))
+    if listing.get("superseded"):
+        echo("To close the superseded: headrace quarantine discard STREAM --state superseded --reason TEXT")
     if first := min(filter(None, (group["expires"] for group in groups)), default=None):
         echo(f"The contract's retention deletes the oldest at {first}; replay or export it before then")
     if listing["missing"]:
@@ -210,7 +217,7 @@ def _row(group: Mapping[str, Any]) -> list[object]:
     age = next((f"{seconds // size}{unit}" for unit, size in _AGES.items() if seconds >= size), f"{seconds}s")
     due = (group["repair_by"] or "")[:16] + (" overdue" if group["overdue"] else "")
     expires = [group["expires"][:16]] if group["expires"] else []
-    return [*map(group.get, _TITLES[:5]), age, group["owner"] or "", due, *expires, group["example"] or ""]
+    return [*map(group.get, _TITLES[:4]), age, group["owner"] or "", due, *expires, group["example"] or ""]
 
 
 def print_dry_run(result: Mapping[str, Any]) -> None:

@@ -76,7 +76,7 @@ def tail(
     """Print validated records, one a line, with personal fields masked.
 
     With --json, each line also has the record's partition, offset, timestamp, key and headers.
-    With several record types, each line has a type and a value.
+    With several record types, each line has a type and a value; for change events, a kind and a value.
     """
     from headrace.ops.records import tail
 
@@ -93,7 +93,7 @@ def tail(
     lines = (
         json.dumps(record)
         if call.as_json or record["value"] is None
-        else printable_json(record if "type" in record else record["value"])
+        else printable_json(record if len(record) > 1 else record["value"])
         for record in records
     )
     while text := "\n".join(islice(lines, 1 if follow else _LINES_A_WRITE)):
@@ -109,7 +109,11 @@ def _since(text: str) -> int:
 
 @command
 @stream_argument
-@click.option("--key", required=True, help="A Kafka key as it is shown, its only field, or a home key.")
+@click.option(
+    "--key",
+    required=True,
+    help="A Kafka key or its only field, a home key, or a row's key.",
+)
 @click.option("--since", type=_since, metavar="AGE|TIME", help="Leave out records with earlier timestamps.")
 @reveal_options
 def trace(call: Invocation, name: str, key: str, since: int | None, **reveal: Any) -> None:
@@ -125,7 +129,8 @@ def trace(call: Invocation, name: str, key: str, since: int | None, **reveal: An
     for record in found["records"]:
         state = {True: ", open", False: ", closed", None: ""}[record.get("open")]
         at = f" at {record['at']}" if "at" in record else ""
-        kind = f"{record['type']} " if "type" in record else ""
+        state += f", {record['state']}" if "state" in record else ""
+        kind = "".join(f"{record[name]} " for name in ("type", "kind") if name in record)
         why = f" ({record['why']})" if "why" in record else ""
         echo(
             f"{record['source']}  {record['outcome']}{at}{state}{why}",

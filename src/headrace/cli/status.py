@@ -50,6 +50,8 @@ def _remarks(stream: Mapping[str, Any]) -> Iterator[str]:
         yield f"{breach['rule']} is breached ({breach['id']}, {answer}): {breach['summary']}"
     if stream["undelivered_alerts"]:
         yield f"alerts that the webhook has not taken: {stream['undelivered_alerts']}"
+    if stale := stream["stale_rows"]:
+        yield f"rows that are stale, since their latest change was quarantined: {stale:,}"
     if expires := stream["quarantine"]["expires"]:
         yield f"the contract's retention deletes the oldest open quarantine record at {expires}"
     if stream["expired"]:

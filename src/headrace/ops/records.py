@@ -19,6 +19,7 @@ from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import message_batches
 from headrace.kafka.scanner import Scanner
 from headrace.ops.keys import KeyDisplay
+from headrace.ops.quarantine.documents import shown_records
 
 
 def tail(
@@ -58,17 +59,18 @@ def _shown(
 ) -> Iterator[dict[str, Any]]:
     for batch in message_batches(messages, 2_000):
         headers = h.read_headers(batch)[0]
-        decoded = decode_present(topic.decoder, list(map(Message.value, batch)), headers)
-        values, types = display.rows_by_position(decoded), display.types(decoded)
+        kafka_keys, stored = list(map(Message.key, batch)), list(map(Message.value, batch))
+        decoded = decode_present(topic.decoder, stored, headers, keys=kafka_keys)
+        values, types = shown_records(display, topic.stream, decoded, stored, headers), display.types(decoded)
         keyed = [at for at in range(len(batch)) if not (values_only and at in values)]
-        texts = iter(keys.shown([batch[at].key() for at in keyed], [headers[at] for at in keyed]))
+        texts = iter(keys.shown([kafka_keys[at] for at in keyed], [headers[at] for at in keyed]))
         for at, message in enumerate(batch):
             typed = {"type": types[at]} if at in types else {}
             if values_only and at in values:
-                yield typed | {"value": values[at]}
+                yield typed | values[at]
                 continue
             added = display.headers([pair for pair in headers[at] or () if pair[0].startswith(h.PREFIX)])
-            shown = {"key": next(texts), "headers": added, **typed, "value": values.get(at)}
+            shown = {"key": next(texts), "headers": added, **typed, **values.get(at, {"value": None})}
             if at in decoded.others:
                 shown["payload"] = display.payload(message.value())
             if at in decoded.violations:

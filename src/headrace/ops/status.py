@@ -61,6 +61,7 @@ def status(catalog: Catalog, name: str, offsets: GroupOffsets | None = None) -> 
             "oldest": show_time(depth.oldest) if depth.oldest else None,
             "expires": show_time(expiry.of(depth.oldest)) if expiry and depth.oldest else None,
         },
+        "stale_rows": totals.stale_rows if manifest.table else None,
         "replay_success": _replay_success(totals.counts),
         "rejections": read_rejections(cluster, manifest),
         "newest": {what: show_time(time) for what, time in totals.newest.items() if "/" not in what},

@@ -4,30 +4,31 @@ A duplicate leaves no record in any output, so that outcome is reported only whe
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import TIMESTAMP_LOG_APPEND_TIME, Message
 from msgspec.structs import replace
 
+from headrace.catalog.catalog import allow_stale_reads
 from headrace.catalog.inbox import unread_inbox
-from headrace.catalog.inferred_home import home_of
 from headrace.catalog.ledger import LedgerEntry, last_entries
-from headrace.catalog.quarantine import DISCARDED, DUPLICATED
+from headrace.catalog.quarantine import DISCARDED, DUPLICATED, row_state_of
 from headrace.catalog.retention import read_marks
-from headrace.catalog.validated import ValidatedTopic
+from headrace.catalog.validated import ValidatedTopic, decode_present
 from headrace.contracts.display import RecordDisplay
 from headrace.contracts.home_key import home_partitions
-from headrace.core.clock import show_time
+from headrace.core.clock import now_ms, show_time
 from headrace.core.errors import Refused
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition, message_batches, offset_of, partition_of, spans_from
 from headrace.ops.keys import KeyDisplay
+from headrace.ops.quarantine.documents import shown_records
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedRecord, parse_quarantined
 from headrace.schemas.decoder import DecodedBatch
@@ -40,6 +41,14 @@ _Outcome = dict[str, Any]
 _Outcomes = Iterator[tuple["TracedRecord", _Outcome]]
 #: A validated record does not name its source. It is matched by partition, key, timestamp and fingerprint.
 _Signature = tuple[int, bytes | None, int, int | None]
+
+
+class _Place(NamedTuple):
+    partition: Partition
+    offset: int
+
+    def __str__(self) -> str:
+        return f"{self.partition}:{self.offset}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +68,7 @@ class TracedRecord:
     is_tombstone: bool
     #: The validated partition that it goes to if it is accepted.
     home: int
-    #: Its `value`, and its `type` where there are several.
+    #: Its `value`, its `type` where there are several, and a change event's `kind` and `before`.
     shown: dict[str, Any]
     has_primary_key: bool
     major: int
@@ -71,14 +80,17 @@ def trace(
     """For JSON: the oldest raw records with this Kafka key or home key, from `since` on."""
     display, cluster = display or RecordDisplay(quarantine.stream), quarantine.cluster
     # A search shows whether a value is there, so without a reveal it may not touch what may be personal.
-    home = set(quarantine.manifest.keys.partitioned)
+    stream, manifest = quarantine.stream, quarantine.manifest
+    home = set(stream.contract.primary_key if stream.pipeline.cdc else manifest.keys.partitioned)
     if display.personal and (not home or home & display.personal):
         raise Refused(
             f"a key of {quarantine.name} may be personal, so a search for one is a reveal; "
             "pass --reveal and --reason"
         )
     notes = ["Kafka keys may be personal, and only --reveal searches them"] if display.personal else []
-    spans = cluster.spans(cluster.topic(quarantine.manifest.topics.raw).partitions)
+    if manifest.table and "compact" in cluster.config(manifest.topics.raw)["cleanup.policy"]:
+        notes.append(f"{manifest.topics.raw} is compacted, so it may have lost a row's earlier records")
+    spans = cluster.spans(cluster.topic(manifest.topics.raw).partitions)
     searched = spans_from(spans, cluster.offsets_at(list(spans), since) if since else {})
     notes += [
         f"cannot tell what {partition} held before offset {span.start}: those records have expired"
@@ -102,38 +114,39 @@ def _search(
 ) -> Iterator[TracedRecord]:
     """The key's records of one major version. One of no known version is traced in the current."""
     stream, slots = version.stream, version.manifest.partitions
-    home_key, by_kafka_key = home_of(version.catalog, version.manifest), not display.personal
+    # A change event's home is always made of its columns. Another's may be a Kafka key, which is masked.
+    by_any_home, goes_home = (
+        stream.pipeline.cdc or not display.personal,
+        stream.pipeline.cdc or stream.keeps_state,
+    )
     kafka_keys = KeyDisplay(display, version.cluster.env.registry, version.manifest.topics.raw)
     messages = (one for one in version.cluster.read(spans) if not since or one.timestamp()[1] >= since)
     for batch in message_batches(messages):
         values, headers = list(map(Message.value, batch)), h.read_headers(batch)[0]
-        decoded, keys = version.decode_raw(values, headers), list(map(Message.key, batch))
+        decoded = version.decode_raw(values, headers, keys := list(map(Message.key, batch)))
         previous = {at for one in version.versions[1:] for at in one.own_positions(values, headers)}
-        homes, rows = home_key.keys(decoded, keys), set(decoded.rows.tolist())
+        with allow_stale_reads():
+            homes, rows = version.homes(decoded, keys, headers), set(decoded.rows.tolist())
         keyed = kafka_keys.matching([key], keys, headers)
         found = [
             at
             for at, home in enumerate(homes)
-            if (at in keyed or (home == key and (by_kafka_key or at in rows)))
+            if (at in keyed or (home == key and (by_any_home or at in rows)))
             and (at in previous) != (stream is version.current)
         ]
         if not found:
             continue
-        decoded = version.decode_raw([values[at] for at in found], [headers[at] for at in found]).placed(
-            found
-        )
-        prints, shown, types = (
-            _fingerprints(decoded),
-            display.rows_by_position(decoded),
-            display.types(decoded),
-        )
+        parts: Any = ([part[at] for at in found] for part in (values, headers, keys))
+        decoded = version.decode_raw(*parts).placed(found)
+        prints, types = _fingerprints(decoded), display.types(decoded)
+        shown = shown_records(display, stream, decoded, values, headers)
         for at in found:
             own = stream.types[decoded.type_at(at) or 0]
-            value = shown[at] if at in shown else display.payload(values[at])
+            value = shown.get(at) or {"value": display.payload(values[at])}
             partition, (clock, timestamp) = partition_of(batch[at]), batch[at].timestamp()
-            (home,) = home_partitions([homes[at] if stream.keeps_state else None], slots)
+            (home,) = home_partitions([homes[at] if goes_home else None], slots)
             yield TracedRecord(
-                source=_place(batch[at]),
+                source=str(_place(batch[at])),
                 partition=partition.number,
                 offset=offset_of(batch[at]),
                 timestamp=timestamp,
@@ -142,7 +155,7 @@ def _search(
                 fingerprint=prints.get(at),
                 is_tombstone=values[at] is None,
                 home=partition.number % slots if home < 0 else home,
-                shown=({"type": types[at]} if at in types else {}) | {"value": value},
+                shown=({"type": types[at]} if at in types else {}) | value,
                 has_primary_key=bool(own.contract.primary_key),
                 major=stream.major,
             )
@@ -158,7 +171,8 @@ class _OutcomeFinder:
         self._quarantine, self._records, self._personal = quarantine, records, display.personal
         self._cluster, self._manifest = cluster, manifest = quarantine.cluster, quarantine.manifest
         self._validated = ValidatedTopic(quarantine.stream, quarantine.catalog, quarantine.registry)
-        keeps_time = cluster.config(manifest.topics.validated)["message.timestamp.type"] == "CreateTime"
+        self._config = cluster.config(manifest.topics.validated)
+        keeps_time = self._config["message.timestamp.type"] == "CreateTime"
         self._by_time = keeps_time and all(one.timestamp > 0 for one in records)
         # If `home` was set after the stream began, earlier records may be on any partition.
         self._by_home = not (manifest.keys.inferred_until and manifest.keys.partitioned)
@@ -167,25 +181,47 @@ class _OutcomeFinder:
         inbox = cluster.spans(cluster.topic(manifest.topics.inbox).partitions)
         unread = spans_from(inbox, {p: self._next_offset(p) for p in inbox})
         waiting = unread_inbox(cluster, unread, self._entries, manifest.partitions)
-        self._in_inbox = {source for source, _, _ in waiting if source in by_source}
+        moving = (source for source, _, command in waiting if not command or command.action != "truncate")
+        self._in_inbox = by_source.keys() & moving
         self._attempts = self._latest_attempts(by_source)
         closed = [one for one in self._attempts.values() if not one.cell]
         self._close_reasons = quarantine.close_reasons({(one.slot, one.number) for one in closed})
         #: Places in the validated topic: by signature, and for replayed records by replay key.
-        self._accepted, self._recovered = defaultdict[_Signature, list[str]](list), dict[str, str]()
+        self._accepted, self._recovered = defaultdict[_Signature, list[_Place]](list), dict[str, _Place]()
         self._read_validated({one.id for one in closed})
 
     def outcomes(self) -> _Outcomes:
         equal = defaultdict[_Signature, list[TracedRecord]](list)
+        repeats = set(self._passed_over() if self._manifest.table else ())
         for one in self._records:
             if one in self._attempts:
                 yield one, self._quarantined(one, self._attempts[one])
+            elif one in repeats:
+                yield one, self._in_no_output(one)
             else:
                 equal[self._signature(one)].append(one)
         for signature, records in equal.items():
             yield from self._of_equal(records, self._accepted[signature])
 
-    def _of_equal(self, records: list[TracedRecord], places: list[str]) -> _Outcomes:
+    def _passed_over(self) -> Iterator[TracedRecord]:
+        """A row can change back or be deleted again, so equal records are told apart by those around them."""
+        done = (one for one in self._records if not (one in self._attempts or self._pending(one)))
+        place = attrgetter("partition", "home", "offset")
+        for _, group in groupby(sorted(done, key=place), lambda one: place(one)[:2]):
+            left = Counter(map(self._signature, records := list(group)))
+            places = {signature: deque(self._accepted[signature]) for signature in left}
+            for one in records:
+                left[signature := self._signature(one)] -= 1
+                own, later = (
+                    places[signature],
+                    (places[each][0] for each in left if left[each] and places[each]),
+                )
+                if 0 < len(own) <= left[signature] and min(later) < own[0]:
+                    yield one
+                elif own:
+                    own.popleft()
+
+    def _of_equal(self, records: list[TracedRecord], places: list[_Place]) -> _Outcomes:
         """Of equal records in one raw partition, the first are the accepted ones."""
         done = [one for one in records if not self._pending(one)]
         unordered = len({one.partition for one in done}) > 1 or any(map(self._maybe_skipped, done))
@@ -194,7 +230,7 @@ class _OutcomeFinder:
             if 0 < len(places) < len(done) and unordered and one in done:
                 yield one, _cannot_tell(f"it or an equal record was accepted at {places[0]}")
             elif one in accepted:
-                yield one, {"outcome": "accepted", "at": accepted[one]}
+                yield one, {"outcome": "accepted", "at": str(accepted[one])}
             else:
                 yield one, self._pending(one) or self._in_no_output(one)
 
@@ -210,21 +246,24 @@ class _OutcomeFinder:
             return _cannot_tell("the stream's start or a seek may have skipped it")
         if self._maybe_expired(one):
             return _cannot_tell("validated records that may include it have expired")
+        if self._maybe_compacted(one):
+            return _cannot_tell("it was a duplicate, or compaction has since removed it")
         slots = {one.home, one.partition % self._manifest.partitions} & self._quarantine_starts.keys()
         if not all(one.stamped and self._quarantine_starts[slot] < one.timestamp for slot in slots):
             return _cannot_tell("quarantined records that may include it have been removed")
-        if one.is_tombstone or one.fingerprint is None or not one.has_primary_key:
+        is_identified = not one.is_tombstone and one.fingerprint is not None and one.has_primary_key
+        if not (is_identified or self._manifest.table):
             return _cannot_tell("it cannot be a duplicate, and no output has it")
         return {"outcome": "duplicate"}
 
     def _quarantined(self, one: TracedRecord, attempt: QuarantinedRecord) -> _Outcome:
         history = {"violations": attempt.shown_violations(self._personal), "id": attempt.id}
         if place := self._recovered.get(attempt.id):
-            return {"outcome": "accepted", "at": place, "why": "on a replay", **history}
+            return {"outcome": "accepted", "at": str(place), "why": "on a replay", **history}
         state = {"open": bool(attempt.cell), "attempts": attempt.attempts}
         outcome = {"outcome": "quarantined", **state, **history}
         if attempt.cell:
-            return outcome
+            return outcome | ({"state": row} if (row := row_state_of(attempt.cell)) else {})
         reason = self._close_reasons.get((attempt.slot, attempt.number))
         if reason == DUPLICATED:
             return {"outcome": "duplicate", "why": "on a replay", **history}
@@ -246,6 +285,18 @@ class _OutcomeFinder:
         marks = read_marks(self._quarantine.catalog, self._validated.topic) if start and one.stamped else ()
         before = (mark.ends for mark in marks if mark.time + _SKEW_MS < one.timestamp)
         return start > 0 and not any(ends[one.home] >= start for ends in before if one.home < len(ends))
+
+    def _maybe_compacted(self, one: TracedRecord) -> bool:
+        """Compaction takes a key's oldest records first, and none until they have a certain age."""
+        if "compact" not in self._config["cleanup.policy"]:
+            return False
+        if one.stamped and now_ms() + _SKEW_MS < one.timestamp + int(self._config["min.compaction.lag.ms"]):
+            return False
+        return not any(
+            self._accepted[self._signature(other)]
+            for other in self._records
+            if (other.key, other.partition) == (one.key, one.partition) and other.offset < one.offset
+        )
 
     @cached_property
     def _validated_spans(self) -> dict[Partition, range]:
@@ -290,11 +341,15 @@ class _OutcomeFinder:
                     self._recovered[replay_key] = _place(message)
                 elif replay_key is None and converted is None and self._prefix(message) in prefixes:
                     candidates.append(message)
-            prints = _fingerprints(self._validated.decode(candidates)) if candidates else {}
+            prints = _fingerprints(self._decoded(candidates)) if candidates else {}
             for at, message in enumerate(candidates):
                 signature = (*self._prefix(message), prints.get(at))
                 if signature in wanted and len(self._accepted[signature]) < len(self._records):
                     self._accepted[signature].append(_place(message))
+
+    def _decoded(self, messages: list[Message]) -> DecodedBatch:
+        values, keys = list(map(Message.value, messages)), list(map(Message.key, messages))
+        return decode_present(self._validated.decoder, values, h.read_headers(messages)[0], keys=keys)
 
     def _signature(self, one: TracedRecord) -> _Signature:
         return one.home * self._by_home, one.key, one.timestamp * self._by_time, one.fingerprint
@@ -310,8 +365,8 @@ def _fingerprints(decoded: DecodedBatch) -> dict[int, int]:
     return {at: fingerprint for at, fingerprint in rows if at not in decoded.violations}
 
 
-def _place(message: Message) -> str:
-    return f"{partition_of(message)}:{offset_of(message)}"
+def _place(message: Message) -> _Place:
+    return _Place(partition_of(message), offset_of(message))
 
 
 def _cannot_tell(why: str) -> _Outcome:

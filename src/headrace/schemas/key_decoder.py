@@ -46,16 +46,16 @@ class KeyDecoder:
         self._decoder = cache(lambda schema: Decoder(schema, 0, self._registry.schema))
 
     def decode(self, keys: Sequence[bytes | None], headers: Sequence[Headers]) -> dict[int, Any]:
-        """The JSON value of each framed key, by position. Raises Unreachable if the registry is."""
+        """The JSON value of each framed or wrapped key, by position. May raise Unreachable."""
         named = {at: _as_value_headers(own) for at, own in enumerate(headers) if own}
         # No serializer puts a GUID, which begins with byte 1, into the key itself.
         places = [
             at for at, key in enumerate(keys) if key is not None and (key[:1] == b"\0" or named.get(at))
         ]
+        found = dict(_unwrapped(keys))
         if not places:
-            return {}
+            return found
         values, own_headers = [keys[at] or b"" for at in places], list(map(named.get, places))
-        found: dict[int, Any] = {}
         for framing, positions in group_by_framing(values, own_headers).framed:
             group = positions.tolist()
             decoded = dict(self._group(framing, [values[at] for at in group], own_headers[group[0]]))
@@ -111,6 +111,14 @@ def _json(framing: Framing, keys: list[bytes]) -> _Decoded:
     for at, key in enumerate(keys):
         with suppress(ValueError, msgspec.DecodeError, RecursionError):
             yield at, "", msgspec.json.decode(key[framing.start :])
+
+
+def _unwrapped(keys: Sequence[bytes | None]) -> Iterator[tuple[int, Any]]:
+    """The keys that Connect's JsonConverter wrote with their schema."""
+    for at, key in enumerate(keys):
+        if key and key.startswith(b'{"schema":'):
+            with suppress(ValueError, KeyError, RecursionError):
+                yield at, msgspec.json.decode(key)["payload"]
 
 
 def _as_value_headers(headers: Headers) -> Headers:

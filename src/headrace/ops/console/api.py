@@ -48,11 +48,19 @@ class SelectionForm(_StrictForm, frozen=True):
     contract: str | None = None
     where: str | None = None
     type: str | None = None
+    state: Literal["stale", "superseded"] | None = None
 
     def selection(self) -> Selection:
         ids = () if self.id is None else [self.id]
         return Selection(
-            ids, self.rule, self.field, self.producer, self.contract, where=self.where, type=self.type
+            ids,
+            self.rule,
+            self.field,
+            self.producer,
+            self.contract,
+            where=self.where,
+            type=self.type,
+            state=self.state,
         )
 
 

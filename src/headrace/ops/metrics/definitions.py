@@ -130,6 +130,7 @@ _TABLE: dict[Subject, list[Any]] = {
         ("headrace_quarantine_open_records", "Open records in quarantine", _value("quarantine", "open")),
         ("headrace_quarantine_oldest_timestamp_seconds", "When the oldest open record was quarantined",
          _time("quarantine", "oldest")),
+        ("headrace_stale_rows", "Rows of a table whose latest change was quarantined", _value("stale_rows")),
         ("headrace_objective_value", "The last reading, in seconds, percent or records",
          lambda status: [(one["rule"], one["kind"], one["value"]) for one in _objectives(status)],
          ("objective", "kind")),

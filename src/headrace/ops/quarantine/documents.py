@@ -1,25 +1,49 @@
 """Records that are JSON, as their producer wrote them: shown with personal values masked, and edited."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from functools import cache
 from typing import Any
 
 from headrace.contracts.display import RecordDisplay
 from headrace.contracts.stream import Stream
+from headrace.ops.change_events import shown_events
 from headrace.ops.quarantine.record import QuarantinedBatch
-from headrace.schemas.envelope import Framing, group_by_framing
+from headrace.schemas.debezium.records import ChangeBatch
+from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.envelope import Framing, Headers, group_by_framing
 from headrace.schemas.format import JsonOptions, RecordSchema
 from headrace.schemas.model.json_data import looks_personal, parse_object
 from headrace.schemas.model.types import Type, unrolled
 from headrace.schemas.model.violations import MASK
 
+_Values = Sequence[bytes | None]
 _CONTAINERS: dict[type, tuple[str, ...]] = {dict: ("record", "map"), list: ("array",)}
+
+
+def shown_records(
+    display: RecordDisplay, stream: Stream, decoded: DecodedBatch, values: _Values, headers: Sequence[Headers]
+) -> dict[int, dict[str, Any]]:
+    """By position, the `value` of each record that decodes, in any format; for change events, more."""
+    if isinstance(decoded, ChangeBatch):
+        return shown_events(display, stream, decoded)
+    if not stream.schema.format.is_json:
+        return {at: {"value": row} for at, row in display.rows_by_position(decoded).items()}
+    found, framings = {}, _framings(stream, values, headers)
+    for own, part in zip(stream.types, decoded.types, strict=True):
+        shown = DocumentDisplay(own.schema, display).shown
+        for at in part.rows.tolist():
+            found[at] = {"value": shown(own.schema.root, document_of(values[at], framings.get(at)))}
+    return found
 
 
 def framings_of(stream: Stream, records: QuarantinedBatch) -> dict[int, Framing]:
     """By position. Plain JSON has none, and a record of an unframed stream one that starts at 0."""
-    values, headers = [one.value or b"" for one in records], [one.headers for one in records]
-    groups = group_by_framing(values, headers, 0 if stream.is_unframed else None)
+    return _framings(stream, [one.value for one in records], [one.headers for one in records])
+
+
+def _framings(stream: Stream, values: _Values, headers: Sequence[Headers]) -> dict[int, Framing]:
+    groups = group_by_framing([one or b"" for one in values], headers, 0 if stream.is_unframed else None)
     framed = () if stream.pipeline.input == "json" else groups.framed
     return {at: framing for framing, positions in framed for at in positions.tolist()}
 

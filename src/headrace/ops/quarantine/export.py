@@ -12,7 +12,7 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from headrace.catalog.quarantine import class_of, since_of
+from headrace.catalog.quarantine import class_of, row_state_of, since_of
 from headrace.config.documents import read_text
 from headrace.contracts.display import RecordDisplay
 from headrace.contracts.stream import Stream
@@ -20,7 +20,7 @@ from headrace.core.clock import show_time
 from headrace.core.errors import ConfigError, Refused
 from headrace.core.stored import require_version
 from headrace.kafka import headers as h
-from headrace.ops.quarantine.documents import DocumentDisplay, document_of, framings_of, place_of
+from headrace.ops.quarantine.documents import document_of, framings_of, place_of, shown_records
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.repair import RECORD_TYPE, FieldChanges, Repair, Unrepairable
@@ -92,32 +92,34 @@ def _shown(selector: RecordSelector, records: QuarantinedBatch) -> list[dict[str
 def _typed_values(
     quarantine: Quarantine, records: QuarantinedBatch, display: RecordDisplay
 ) -> list[dict[str, Any]]:
-    """Each record's `value`; and its `type`, if there are several or it is of one that is not listed."""
-    values, types = dict[int, Any](), dict[int, str | None]()
+    """Each record's `value`; and its `type`, if there are several or it is of one that is not listed.
+
+    A change event also has its `kind`, and any `before`.
+    """
+    shown, types = dict[int, dict[str, Any]](), dict[int, str | None]()
+    values, headers = [one.value for one in records], [one.headers for one in records]
     if any(one.members for one in quarantine.current.versions):
         types = dict.fromkeys(range(len(records)))
     for version in quarantine.versions:
         types |= display.types(decoded := version.decode(records))
-        for own, part in zip(version.stream.types, decoded.types, strict=True):
-            values |= (_documents if own.schema.format.is_json else _rows)(own, records, part, display)
+        shown |= shown_records(display, stream := version.stream, decoded, values, headers)
+        if not (stream.pipeline.cdc or stream.schema.format.is_json):
+            for own, part in zip(stream.types, decoded.types, strict=True):
+                _show_misfits(own, records, part, display, shown)
     return [
-        ({"type": types[at]} if at in types else {}) | {"value": values.get(at)} for at in range(len(records))
+        ({"type": types[at]} if at in types else {}) | shown.get(at, {"value": None})
+        for at in range(len(records))
     ]
 
 
-def _documents(
-    own: Stream, records: QuarantinedBatch, decoded: DecodedBatch, display: RecordDisplay
-) -> dict[int, Any]:
-    shown, framings = DocumentDisplay(own.schema, display).shown, framings_of(own, records)
-    documents = {at: document_of(records[at].value, framings.get(at)) for at in decoded.rows.tolist()}
-    return {at: shown(own.schema.root, document) for at, document in documents.items()}
-
-
-def _rows(
-    own: Stream, records: QuarantinedBatch, decoded: DecodedBatch, display: RecordDisplay
-) -> dict[int, Any]:
+def _show_misfits(
+    own: Stream,
+    records: QuarantinedBatch,
+    decoded: DecodedBatch,
+    display: RecordDisplay,
+    rows: dict[int, Any],
+) -> None:
     """Replaces the null that a JSON value of the wrong type decodes to."""
-    rows = display.rows_by_position(decoded)
     for at in rows.keys() & decoded.violations.keys():
         for path in (violation.field for violation in decoded.violations[at]):
             with suppress(FieldError, KeyError, TypeError):
@@ -130,15 +132,17 @@ def _rows(
                     shown = (
                         MASK if display.personal else value if isinstance(value, str | int) else str(value)
                     )
-                    reduce(getitem, outer, rows[at])[name] = shown
-    return rows
+                    reduce(getitem, outer, rows[at]["value"])[name] = shown
 
 
 def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str, Any]:
     display, (shown,) = selector.display, _shown(selector, [record])
+    # The row cannot show a value that does not fit its column.
+    is_partial = "kind" in shown and display.revealed and MASK in shown["value"].values()
     return {
         "id": record.id,
         "open": bool(record.cell),
+        **({"state": row_state_of(record.cell)} if selector.quarantine.manifest.table else {}),
         "class": class_of(record.cell),
         "attempts": record.attempts,
         "contract": record.text(h.CONTRACT),
@@ -149,7 +153,7 @@ def _described(selector: RecordSelector, record: QuarantinedRecord) -> dict[str,
         "key": shown.pop("key"),
         "headers": display.headers(record.headers),
         **shown,
-        "payload": display.payload(record.value) if shown["value"] is None else None,
+        "payload": display.payload(record.value) if shown["value"] is None or is_partial else None,
         "note": None if record.loaded else _GONE,
     }
 
@@ -195,12 +199,12 @@ class EditedFile(Repair):
     def _changes_of(
         self, record: QuarantinedRecord, framing: Framing | None, masked: Any, plain: Any
     ) -> FieldChanges:
-        place, line = self._edits[record.id]
+        (place, line), stream = self._edits[record.id], self._quarantine.stream
         edited, exported = line["value"], plain if line.get("revealed") else masked
         try:
             if edited != masked["value"] and not isinstance(edited, dict):
                 raise ValueError("the value must be an object")
-            if plain["value"] is None or not self._quarantine.stream.schema.format.is_json:
+            if plain["value"] is None or stream.pipeline.cdc or not stream.schema.format.is_json:
                 changes = dict(_differences("", edited, masked["value"], plain["value"]))
             elif _same(edited, exported["value"]):
                 changes = {}

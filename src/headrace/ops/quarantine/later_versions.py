@@ -12,7 +12,6 @@ from confluent_kafka import Message
 
 from headrace.catalog.catalog import allow_stale_reads
 from headrace.catalog.inbox import INBOX_ORIGIN
-from headrace.catalog.inferred_home import home_of
 from headrace.catalog.quarantine import Superseded
 from headrace.catalog.validated import decode_present
 from headrace.config.units import milliseconds
@@ -25,7 +24,7 @@ from headrace.ops.quarantine.spool import PendingReplay
 from headrace.pipelines.gate.batch import rows_change
 from headrace.pipelines.gate.stages import superseded
 from headrace.pipelines.gate.stages.superseded import ArrivalOrder, RowArrival
-from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.decoder import DecodedBatch, KafkaKeys
 
 #: How old a search may be when a record is sent.
 _MAX_SEARCH_AGE_SECONDS = 1.0
@@ -68,9 +67,10 @@ class LaterVersions:
         """Also sets the `row` of each record's replay."""
         if not (records and rows_change(self._stream)):
             return
-        keys = [record.key for record in records]
+        keys, headers = [record.key for record in records], [record.headers for record in records]
         for version in self._quarantine.versions:
-            for replay, row in zip(replays, _row_keys(version, version.decode(records), keys), strict=True):
+            rows = _row_keys(version, version.decode(records), keys, headers)
+            for replay, row in zip(replays, rows, strict=True):
                 replay.row = replay.row or row
         self._rows.update(replay.row for replay in replays if replay.row)
         self._slots.update(replay.home for replay in replays)
@@ -153,11 +153,12 @@ class LaterVersions:
         validated = version.stream.decoder(version.manifest.ids, version.registry.schema, raw=False)
         for messages in message_batches(self._cluster.read(spans)):
             values, headers = list(map(Message.value, messages)), h.read_headers(messages)[0]
+            keys = list(map(Message.key, messages))
             if raw:
-                decoded = version.decode_raw(values, headers)
+                decoded = version.decode_raw(values, headers, keys)
             else:
-                decoded = decode_present(validated, values, headers)
-            rows = _row_keys(version, decoded, list(map(Message.key, messages)))
+                decoded = decode_present(validated, values, headers, keys=keys)
+            rows = _row_keys(version, decoded, keys, headers)
             if wanted := [(at, row) for at, row in enumerate(rows) if row and row in self._rows]:
                 prints = decoded.fingerprints(self._stream.pipeline.dedupe.ignore).tolist()
                 by_position = dict(zip(decoded.rows.tolist(), prints, strict=True))
@@ -178,10 +179,11 @@ class LaterVersions:
         return (topic == self._manifest.topics.inbox) * INBOX_ORIGIN | partition << OFFSET_BITS | offset
 
 
-def _row_keys(version: Quarantine, decoded: DecodedBatch, keys: Sequence[bytes | None]) -> list[bytes | None]:
+def _row_keys(
+    version: Quarantine, decoded: DecodedBatch, keys: KafkaKeys, headers: Sequence[h.Headers | None]
+) -> list[bytes | None]:
     with allow_stale_reads():
-        home = home_of(version.catalog, version.manifest)
-    return superseded.row_keys(version.stream, decoded, home.keys(decoded, keys))
+        return superseded.row_keys(version.stream, decoded, version.homes(decoded, keys, headers))
 
 
 def _complete_since(version: Quarantine, slot: int) -> int:

@@ -20,7 +20,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from headrace.catalog.ledger import label_of
-from headrace.catalog.quarantine import CHUNK, CLASSES, QuarantineDeadlines, deadlines, since_of, unpack_chunk
+from headrace.catalog.quarantine import (
+    CHUNK,
+    CLASSES,
+    OF_ROW,
+    QuarantineDeadlines,
+    deadlines,
+    row_state_of,
+    since_of,
+    unpack_chunk,
+)
 from headrace.config.stack_directory import data_directory
 from headrace.config.units import milliseconds
 from headrace.core.clock import now_ms, show_time
@@ -49,6 +58,7 @@ class _GroupStats:
     oldest: int = 2**63
     newest: int = 0
     classes: Counter[str | None] = field(default_factory=Counter)
+    states: Counter[str | None] = field(default_factory=Counter)
     #: The slot and offset of one of its records.
     sample: tuple[int, int] = (0, 0)
     example: str | None = None
@@ -57,7 +67,7 @@ class _GroupStats:
 def list_quarantine(quarantine: Quarantine) -> dict[str, Any]:
     """For JSON, largest group first. A record that broke several rules counts in each of their groups."""
     outline = ContractOutline.current(quarantine)
-    groups, found, missing = QuarantineIndex.current(quarantine).grouped(quarantine)
+    groups, states, missing = QuarantineIndex.current(quarantine).grouped(quarantine)
     ranked = sorted(groups.items(), key=lambda pair: (-pair[1].classes.total(), pair[0]))
     with closing(Scanner(quarantine.cluster.env)) as scanner:
         for key, group in ranked[:_EXAMPLES]:
@@ -66,9 +76,20 @@ def list_quarantine(quarantine: Quarantine) -> dict[str, Any]:
             for (record,) in parse_quarantined(scanner.read(span)):
                 shown = record.shown_violations(outline.hidden)
                 group.example = next(v["message"] for v in shown if (v["rule"], v["field"]) == key[1:3])
-    expiry = deadlines(quarantine.catalog, quarantine.catalog.get(quarantine.name))
-    described = [_described(outline, key, group, expiry) for key, group in ranked]
-    return {"open": found, "missing": missing, "groups": described}
+    expiry = deadlines(quarantine.catalog, manifest := quarantine.catalog.get(quarantine.name))
+
+    def by_state(counts: Counter[str | None]) -> dict[str, int]:
+        return {state: counts[state] for state in ("stale", "superseded") if manifest.table}
+
+    described = [_described(outline, key, group, expiry) | by_state(group.states) for key, group in ranked]
+    return {"open": states.total(), **by_state(states), "missing": missing, "groups": described}
+
+
+def _states(cells: NDArray[np.int64]) -> dict[str | None, int]:
+    counts = Counter[str | None]()
+    for bits, count in enumerate(np.bincount(cells // OF_ROW).tolist()):
+        counts[row_state_of(bits * OF_ROW)] += count
+    return counts
 
 
 def _described(
@@ -122,25 +143,29 @@ class QuarantineIndex(msgspec.Struct):
             _save(quarantine, "", index)
         return index
 
-    def grouped(self, quarantine: Quarantine) -> tuple[dict[_GroupKey, _GroupStats], int, int]:
-        """The groups, how many open records the topic holds, and how many it has lost."""
+    def grouped(
+        self, quarantine: Quarantine
+    ) -> tuple[dict[_GroupKey, _GroupStats], Counter[str | None], int]:
+        """The groups, how many open records the topic holds in each row state, and how many it has lost."""
         starts = {p.number: at for p, at in quarantine.cluster.starts(quarantine.topic.partitions).items()}
-        groups, found, total = defaultdict[_GroupKey, _GroupStats](_GroupStats), 0, 0
+        groups, found, total = defaultdict[_GroupKey, _GroupStats](_GroupStats), Counter[str | None](), 0
         chunks = ((slot, *chunk) for slot, one in self.open_set.slots.items() for chunk in one.chunks.items())
         for slot, chunk, packed in chunks:
             rows, cells = self._rows(slot, chunk), np.asarray(unpack_chunk(packed))
             present = (cells > 0) & (rows["kind"] > 0) & (rows["offset"] >= starts[slot])
-            found, total = found + int(present.sum()), total + int((cells > 0).sum())
+            total += int((cells > 0).sum())
             for number in np.unique(rows["kind"][present]).tolist():
                 alike, kind = present & (rows["kind"] == number), self.kinds[number - 1]
                 own, sample = cells[alike], (slot, int(rows["offset"][alike][-1]))
                 classes = dict(zip(CLASSES, np.bincount(own % len(CLASSES)).tolist(), strict=False))
+                found.update(states := _states(own))
                 for rule, path in kind.broken:
                     group = groups[_GroupKey(kind.contract, rule, path, kind.producer)]
                     group.classes.update(classes)
+                    group.states.update(states)
                     group.oldest = min(group.oldest, int(since_of(own).min()))
                     group.newest, group.sample = max(group.newest, int(since_of(own).max())), sample
-        return groups, found, total - found
+        return groups, found, total - found.total()
 
     def _rows(self, slot: int, chunk: int) -> NDArray[np.void]:
         if (slot, chunk) not in self.blocks:

@@ -35,6 +35,7 @@ _SKEW_MS = 86_400_000
 _PRODUCER_HEADERS = (h.PRODUCER, h.BUILD, h.VERSION, h.TYPE, h.UNKNOWN_FIELDS)
 
 _Values = Sequence[bytes | None]
+_Headers = Sequence[h.Headers | None]
 _cached_chunk = lru_cache(maxsize=128)(unpack_chunk)
 
 
@@ -133,14 +134,24 @@ class Quarantine:
 
     def decode(self, records: QuarantinedBatch) -> DecodedBatch:
         """A record of another major version gets no row."""
-        return self.decode_raw([one.value for one in records], [one.headers for one in records])
+        values, headers = [one.value for one in records], [one.headers for one in records]
+        return self.decode_raw(values, headers, [one.key for one in records])
 
-    def decode_raw(self, values: _Values, headers: Sequence[h.Headers | None]) -> DecodedBatch:
+    def decode_raw(self, values: _Values, headers: _Headers, keys: _Values = ()) -> DecodedBatch:
         from headrace.catalog.validated import decode_present
 
-        return decode_present(self._decoder, values, headers, self.own_positions(values, headers))
+        return decode_present(self.decoder, values, headers, self.own_positions(values, headers), keys)
 
-    def own_positions(self, values: _Values, headers: Sequence[h.Headers | None]) -> Sequence[int]:
+    def homes(self, decoded: DecodedBatch, keys: _Values, headers: _Headers) -> list[bytes | None]:
+        """Each record's home key, as the gate finds it. That of a change event is its row's primary key."""
+        from headrace.catalog.inferred_home import home_of
+        from headrace.pipelines.gate.stages.route import change_homes
+
+        if self.stream.pipeline.cdc:
+            return change_homes(self.decoder, decoded, keys, headers)
+        return home_of(self.catalog, self.manifest).keys(decoded, keys)
+
+    def own_positions(self, values: _Values, headers: _Headers) -> Sequence[int]:
         """Which raw records are of this major version. One of an unclear or retired version is of none."""
         if not self.manifest.has_migrated:
             return range(len(values))
@@ -148,7 +159,7 @@ class Quarantine:
         return [at for at, major in enumerate(majors) if major == self.stream.major]
 
     @cached_property
-    def _decoder(self) -> Decoder:
+    def decoder(self) -> Decoder:
         return self.stream.decoder(self.manifest.ids, self.registry.schema)
 
     @cached_property

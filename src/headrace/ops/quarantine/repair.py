@@ -11,6 +11,7 @@ from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
+from headrace.ops.change_events import ROW_KINDS, untold
 from headrace.ops.quarantine.documents import document_of, framings_of, place_of
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.selection import RecordSelector
@@ -83,6 +84,7 @@ class _TypeAssignments:
     def __init__(self, assignments: Sequence[str], stream: Stream, hidden: Collection[str]) -> None:
         self._stream, self._read = stream, set[str]()
         self.terms: dict[str, Term] = {}
+        self._sources: dict[str, set[str]] = {}
         for assignment in assignments:
             with compiling("--set"):
                 self._compile(assignment, hidden)
@@ -101,14 +103,27 @@ class _TypeAssignments:
                 found[at] = Unrepairable(f"the new value of {path} cannot be computed")
         for at, path in self._misfits(records, decoded):
             found[at] = Unrepairable(f"{path} does not fit its type, so SQL cannot read it")
+        if decoded.changes is not None:
+            self._spare_untold(found, decoded)
+            found |= {at: {} for at in compress(rows, ~decoded.changes["kind"].is_in(ROW_KINDS))}
         for at in rows:
             if h.REPAIRED in records[at].named:
                 found[at] = Unrepairable(_NO_ORIGINAL)
         return found
 
+    def _spare_untold(self, found: dict[int, FieldChanges | Unrepairable], decoded: DecodedBatch) -> None:
+        """A placeholder reads as null. A column that is made from its own placeholder stays unchanged."""
+        for path, sources in self._sources.items():
+            lacking = zip(decoded.rows.tolist(), untold(decoded, sources & {path}), strict=True)
+            for at, is_own in compress(lacking, untold(decoded, sources)):
+                if not is_own:
+                    found[at] = Unrepairable(f"{path} is made from a column that the event leaves out")
+                elif isinstance(changes := found[at], dict):
+                    del changes[path]
+
     def _misfits(self, records: QuarantinedBatch, decoded: DecodedBatch) -> Iterator[tuple[int, str]]:
         """A value of the wrong type reads as null, which would silently replace what it holds."""
-        if not (schema := self._stream.schema).format.is_json:
+        if not (schema := self._stream.schema).format.is_json or self._stream.pipeline.cdc:
             for at in decoded.violations.keys() & decoded.rows.tolist():
                 for one in reversed(decoded.violations[at]):
                     if one.rule != self._stream.rule_name("required") and overlaps(one.field, self._read):
@@ -138,5 +153,5 @@ class _TypeAssignments:
                 f"{path} cannot be set to {term.kind}; use `quarantine export` and edit the file"
             )
         evaluate(term, self._stream.schema.empty_frame)
-        self.terms[path] = term
+        self.terms[path], self._sources[path] = term, fields.read
         self._read |= fields.read

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice, repeat
+from itertools import compress, islice, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from headrace.catalog.inferred_home import home_of
-from headrace.catalog.quarantine import ReplayStage
+from headrace.catalog.quarantine import ReplayStage, row_state_of
 from headrace.config.units import milliseconds
 from headrace.contracts.home_key import home_partitions
 from headrace.core.clock import now_ms
@@ -106,7 +106,10 @@ def dry_run_replay(selector: RecordSelector, repair: Repair | None = None) -> di
 
 
 def home_keys(quarantine: Quarantine, records: QuarantinedBatch) -> list[bytes | None]:
-    """None for a record that has none, and for all in a stream that keeps no state."""
+    """None for a record that has none, and for all in a stream that needs no homes."""
+    if records and quarantine.stream.pipeline.cdc:
+        headers = [record.headers for record in records]
+        return quarantine.homes(quarantine.decode(records), [record.key for record in records], headers)
     if not (records and quarantine.stream.keeps_state):
         return [None] * len(records)
     home, keys = home_of(quarantine.catalog, quarantine.manifest), [record.key for record in records]
@@ -166,11 +169,17 @@ class _ReplayBuilder:
             )
             for one, key, home in zip(records, keys, home_partitions(keys, manifest.partitions), strict=True)
         ]
-        self._later_versions.add(records, replays)
+        for record, replay in zip(records, replays, strict=True):
+            replay.command.cell = record.cell  # For a dry run. The gate puts in the one that it has by then.
+        # In a table, the gate knows for good whether a later version has passed.
+        unknown = [not row_state_of(one.cell) for one in records]
+        self._later_versions.add(list(compress(records, unknown)), list(compress(replays, unknown)))
         self._notes["repaired_before"] += sum(one.original is not None for one in records)
         if stream.has_primary_key:
             window_start = now_ms() - milliseconds(stream.pipeline.dedupe.window)
-            self._notes["older_than_window"] += sum(one.command.arrived < window_start for one in replays)
+            self._notes["older_than_window"] += sum(
+                one.arrived < window_start for one in compress(records, unknown)
+            )
         self._spool.add(replays)
 
     def _keep(self, kept: QuarantinedBatch, records: QuarantinedBatch, why_not: str) -> QuarantinedBatch:

@@ -17,11 +17,14 @@ from headrace.ops.quarantine.documents import document_of, framings_of, place_of
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.repair import RECORD_TYPE, FieldChanges, Unrepairable
+from headrace.schemas.debezium.decoder import ChangeDecoder
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.envelope import SCHEMA_HEADER, Framing, PackedValues
 from headrace.schemas.format import DecodeFindings, JsonOptions, RecordSchema, WriterGroup
+from headrace.schemas.json.records import JsonConverter
 from headrace.schemas.model.columns import Array, build, children_of, nulls_of, struct_of
 from headrace.schemas.model.json_data import to_json, unknown_values
+from headrace.schemas.model.types import FieldError, overlaps
 
 _ByPosition = dict[int, FieldChanges]
 #: The position of each record that must be left out, and why.
@@ -35,8 +38,9 @@ class RecordRewriter:
     """JSON stays JSON. Other records get the pipeline's schema, or keep theirs if they have more fields."""
 
     def __init__(self, quarantine: Quarantine) -> None:
-        self._stream = quarantine.stream
-        self._types = [_TypeRewriter(quarantine, own) for own in self._stream.types]
+        self._stream = stream = quarantine.stream
+        self._events = _EventRewriter(quarantine) if stream.pipeline.cdc else None
+        self._types = [_TypeRewriter(quarantine, own) for own in stream.types if not self._events]
 
     def rewrite(
         self, records: QuarantinedBatch, decoded: DecodedBatch, changes: Sequence[FieldChanges | Unrepairable]
@@ -46,6 +50,8 @@ class RecordRewriter:
         wanted = {at: new for at, new in enumerate(changes) if new and not isinstance(new, Unrepairable)}
         for at in wanted:
             records[at].named[h.REPAIRED] = b"true"
+        if self._events:
+            return failed | dict(self._events.rewrite(records, wanted))
         framings = framings_of(self._stream, records)
         for own, part in zip(self._types, decoded.types, strict=True):
             rows = {at: wanted.pop(at) for at in part.rows.tolist() if at in wanted}
@@ -63,6 +69,42 @@ class RecordRewriter:
             record.headers = [*_without(record.headers, h.CONTENT_TYPE, SCHEMA_HEADER, h.VERSION), *added]
         if RECORD_TYPE in changes:
             _name_type(record, changes[RECORD_TYPE])
+
+
+class _EventRewriter:
+    """A change event keeps its envelope, schema and spellings, so that sink connectors still read it."""
+
+    def __init__(self, quarantine: Quarantine) -> None:
+        self._quarantine, self._row = quarantine, quarantine.stream.schema.root
+        self._key, options = (
+            quarantine.stream.contract.primary_key,
+            JsonOptions(quarantine.stream.contract.timezones),
+        )
+        self._converter = cache(lambda node: JsonConverter(node, options).checked)
+
+    def rewrite(self, records: QuarantinedBatch, changes: _ByPosition) -> _Failures:
+        decoder = self._quarantine.decoder
+        assert isinstance(decoder, ChangeDecoder)
+        for at, new in changes.items():
+            record = records[at]
+            try:
+                columns = self._columns(new)
+                record.value = decoder.rewritten(record.value or b"", record.headers, columns)
+            except FieldError as error:
+                yield at, f"{error.path or 'the event'} {error}"
+
+    def _columns(self, changes: FieldChanges) -> dict[str, Any]:
+        columns: dict[str, Any] = {}
+        for path, given in changes.items():
+            if not (path and (node := self._row.at(path))):
+                raise FieldError("", "does not decode; discard it, and change the row in its database")
+            if overlaps(path, self._key):
+                raise FieldError(path, "is in the primary key, and a repair cannot change the Kafka key")
+            (value, fits), (*outer, name) = self._converter(node)(given), path.split(".")
+            if not fits:
+                raise FieldError(path, f"has a new value that does not fit its type, {node.present}")
+            reduce(lambda holder, step: holder.setdefault(step, {}), outer, columns)[name] = value
+        return columns
 
 
 class _TypeRewriter:

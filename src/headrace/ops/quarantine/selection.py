@@ -13,7 +13,7 @@ import msgspec
 import polars as pl
 
 from headrace.catalog.ledger import label_of
-from headrace.catalog.quarantine import CHUNK, class_of
+from headrace.catalog.quarantine import CHUNK, class_of, row_state_of
 from headrace.contracts.display import RecordDisplay
 from headrace.contracts.expressions import FieldResolver, compiling
 from headrace.contracts.home_key import key_of
@@ -22,6 +22,7 @@ from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
 from headrace.kafka.records import Partition
+from headrace.ops.change_events import untold
 from headrace.ops.keys import KeyDisplay
 from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord, batched
@@ -45,6 +46,8 @@ class Selection:
     where: str | None = None
     keys: Sequence[str] = ()
     type: str | None = None
+    #: In a table: `stale` or `superseded`.
+    state: str | None = None
 
     def recorded(self) -> dict[str, Any]:
         """For the audit topic. A condition or a key may spell out a record's values, so neither is kept."""
@@ -58,6 +61,7 @@ class Selection:
             and (self.producer is None or self.producer == label_of(record.named.get(h.PRODUCER)))
             and (self.contract is None or f"@{record.text(h.CONTRACT)}".endswith(f"@{self.contract}"))
             and (self.of_class is None or self.of_class == class_of(record.cell))
+            and (self.state is None or self.state == row_state_of(record.cell))
             and (self.since is None or self.since <= record.arrived)
             and (self.until is None or record.arrived < self.until)
             and (
@@ -85,6 +89,10 @@ class RecordSelector:
         if not any(map(self._types_of, quarantine.current.versions)):
             names = ", ".join(one.type_name for one in quarantine.current.types)
             raise ConfigError(f"{quarantine.name} has no record type {selection.type}, only {names}")
+        if selection.state and not quarantine.manifest.table:
+            raise ConfigError(f"--state is for `cdc` and compacted streams, and {quarantine.name} is neither")
+        #: The paths that the condition reads.
+        self._read = set[str]()
         self._condition = None if selection.where is None else self._compile(selection.where)
         self._keys = {key.encode(errors="surrogateescape") for key in selection.keys}
         if self._keys:
@@ -132,9 +140,14 @@ class RecordSelector:
             found = {at for _, part in parts() for at in (*part.rows.tolist(), *part.violations)}
             read = next((part for part in read.types if part.name == self.selection.type), read)
         if self._condition is not None:
-            found &= set(compress(read.rows.tolist(), read.frame.with_columns(self._condition)["#"]))
+            met = read.frame.with_columns(self._condition)["#"] & ~untold(read, self._read)
+            found &= set(compress(read.rows.tolist(), met))
         if self._keys:
-            keyed = self.keys.matching(self._keys, [r.key for r in records], [r.headers for r in records])
+            keys, headers = [one.key for one in records], [one.headers for one in records]
+            keyed = self.keys.matching(self._keys, keys, headers)
+            if self.quarantine.stream.pipeline.cdc:  # An event that does not decode has its row in its key.
+                homes = self.quarantine.homes(read, keys, headers)
+                keyed.update(at for at, home in enumerate(homes) if home in self._keys)
             for own, part in parts():
                 for paths in self._key_paths(own):
                     matches = (key in self._keys for key in key_of(part.frame, paths))
@@ -145,7 +158,7 @@ class RecordSelector:
     def _compile(self, sql: str) -> pl.Expr:
         """With several types and no `type`, a field that a record's own type lacks is null."""
         stream = self.types[0] if len(self.types) == 1 else self.quarantine.stream
-        fields = FieldResolver(stream, self.display.personal)
+        fields = FieldResolver(stream, self.display.personal, self._read)
         with compiling("--where"):
             condition = compile_condition(sql, fields.resolve).fill_null(False).alias("#")
             stream.schema.empty_frame.select(condition)

@@ -12,18 +12,22 @@ const choiceOf = ({ rule, field, producer, contract }) => ({ rule, field, produc
 
 export async function quarantine(wanted) {
   const all = await get("overview"), name = currentStream("quarantine", wanted, all), status = all.streams[name];
-  const { open, missing, groups, plans, versions, types } = await get(`streams/${name}/quarantine`);
+  const { open, stale, superseded, missing, groups, plans, versions, types } = await get(`streams/${name}/quarantine`);
   const plan = (action, select) => () => openPlan({ name, versions, types, action, select });
   const shown = groups.slice(0, MOST_GROUPS);
   return [
     heading(`Quarantine of ${name}`, isOperator() ? "Every replay starts with a dry run." : "Replaying and discarding take the operators' link.",
       streamPicker("quarantine", Object.keys(all.streams), name),
+      isOperator() && superseded > 0 && h("button", { onclick: plan("discard", { state: "superseded" }) }, "Close superseded…"),
+      isOperator() && stale > 0 && h("button", { onclick: plan("replay", { state: "stale" }) }, "Replay stale…"),
       isOperator() && open > 0 && h("button.primary", { onclick: plan("replay", {}) }, "Replay all…")),
     notices(
       status.quarantine.expires && notice("info", `The oldest record expires at ${moment(status.quarantine.expires)}`, "The contract's retention then deletes it, open or not."),
       missing > 0 && notice("warn", `${plural(missing, "record")} can no longer be read`, "They are not closed, and the topic no longer holds them.")),
     h("div.card.strip", facts([
       ["Open", count(open)],
+      status.stale_rows != null && ["Stale rows", count(status.stale_rows)],
+      superseded != null && ["Superseded records", count(superseded)],
       ["Oldest", status.quarantine.oldest ? length((Date.now() - new Date(status.quarantine.oldest)) / 1000) : "–"],
       ["Replayed", count(status.replayed)],
       ["Replay success", status.replay_success == null ? "–" : percent(100 * status.replay_success)],
@@ -45,7 +49,7 @@ function row(name, group, plan) {
   const button = (title, onclick) => h("button.small", { onclick, "aria-label": `${title} ${about}` }, title);
   return [
     [h("strong", group.rule), " ", group.field && code(group.field), h("p.muted", group.example)],
-    h("strong", count(group.count)),
+    [h("strong", count(group.count)), ["stale", "superseded"].map((state) => group[state] > 0 && h("p.muted", `${count(group[state])} ${state}`))],
     h("div.origin", group.producer, h("p.muted", group.contract)),
     [when(group.oldest), group.overdue ? h("p", badge("overdue")) : group.repair_by && h("p.muted", `repair by ${moment(group.repair_by)}`)],
     group.owner ?? muted("none"),

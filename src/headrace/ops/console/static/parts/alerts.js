@@ -6,13 +6,14 @@ import { ago, length, plural } from "../format.js";
 import { muted, notice, signing } from "./blocks.js";
 import { field, form, openDialog } from "./dialog.js";
 
-export function alerts(name, { paused, waiting, gate, breaches, undelivered_alerts: undelivered }) {
+export function alerts(name, { paused, waiting, gate, breaches, stale_rows: stale, undelivered_alerts: undelivered }) {
   const about = (tone, title, text, action, key = title) => notice(tone, title, text, action, `${name} ${key}`);
   return [
     paused && about("info", `${name} is paused`, `${paused.by}, ${ago(paused.time)}: ${paused.reason}`),
     waiting.map((reason) => about("warn", `${name} is waiting`, reason, null, reason)),
     gate === "unattended" && about("warn", `${name} has records and no worker`, "Start one with headrace run."),
     breaches.map((breach) => about("bad", `${name}: ${breach.rule} is breached`, details(breach), answer(name, breach), breach.id)),
+    stale > 0 && about("warn", `${name} has ${plural(stale, "stale row")}`, "The latest change of each was quarantined, so consumers do not have it.", null, "stale"),
     undelivered > 0 && about("warn", `${name}: the webhook has not taken ${plural(undelivered, "alert")}`),
   ];
 }

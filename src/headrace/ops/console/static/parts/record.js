@@ -26,18 +26,21 @@ export function openRecord(name, select, total) {
   turn(0);
 }
 
-function record({ value, original, violations, payload, note, headers, ...about }) {
+function record({ value, before, original, violations, payload, note, headers, ...about }) {
   const lines = value ? [...flattened(value, "", "")] : [];
   const unplaced = violations.filter((one) => !lines.some((line) => concerns(one, line)));
   return [
     unplaced.map((one) => notice("bad", `${one.rule} ${one.field}`, one.message)),
     note && notice("warn", "Only a reference is left", note),
     value ? fields(lines, violations) : h("p", "It does not decode: ", code(payload ?? "no value")),
+    before && h("details", h("summary", "The row before this change"), fields([...flattened(before, "", "")], [])),
     original && h("details", h("summary", "Before it was repaired, which is where the next replay starts"), fields([...flattened(original, "", "")], [])),
     facts([
       ["Arrived", moment(about.arrived)],
       ["Contract", about.contract],
       about.type != null && ["Type", code(about.type)],
+      about.kind && ["Change", about.kind],
+      about.state && ["State", about.state],
       ["Replays", String(about.attempts)],
       ["Source", code(about.source)],
       ["Key", about.key == null ? muted("none") : code(about.key)],
