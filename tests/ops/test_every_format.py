@@ -1,26 +1,16 @@
 """An operator's day on each kind of topic. One worker gates them all, and the tests run in this order."""
 
 import json
-import subprocess
-import uuid
-from contextlib import chdir
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
-from confluent_kafka.schema_registry import SchemaRegistryClient
 from playwright.sync_api import expect
 
-from headrace.cli.main import main
-from headrace.config.settings import load_environment
 from headrace.ops.console.access import running_consoles
 from headrace.ops.monitor.watch import judge_once
 from tests.format_streams import EMAIL, FORMATS, JSON_SCHEMA_STREAM, PROTOBUF_STREAM, order, write_files
-from tests.kafka_workspace import KafkaWorkspace, eventually
 from tests.ops.console.conftest import browser, look, page  # noqa: F401
+from tests.ops.running_day import REVEAL, Topic, running_day
 
-REVEAL = "--reveal", "--reason", "ticket 7"
 PII = "tags: [pii]"
 MARKUP = "<img src=x onerror=alert(1)>.name"
 #: A field that no schema has: number 99, holding 7.
@@ -64,78 +54,10 @@ def write_streams(root):
     write_files(root, {"schemas/closed.json": closed})
 
 
-class Topic:
-    """One stream, with the commands that an operator runs on it."""
-
-    def __init__(self, day, name):
-        self.deployment, self.name, self.topics = (
-            day.deployment,
-            name,
-            day.deployment.catalog.get(name).topics,
-        )
-
-    def send(self, *records):
-        """Each is a value, a key and headers. Returns when the gate has judged them."""
-        before = self.deployment.status(self.name)["received"]
-        with self.deployment.producer() as producer:
-            for value, key, headers in records:
-                producer.produce(self.topics.raw, value, key, headers=headers)
-        eventually(lambda: self.deployment.status(self.name)["received"] == before + len(records), 45)
-
-    def read(self, role="validated"):
-        masked = role == "masked" and self.deployment.catalog.get(self.name).masked.topic
-        return self.deployment.read_topic(masked or getattr(self.topics, role))
-
-    def run(self, command, *arguments, status=0):
-        """What it prints, in which there is no personal value without a reveal."""
-        with chdir(self.deployment.root), pytest.MonkeyPatch.context() as patch:
-            patch.setattr("sys.excepthook", None)  # The command sets its own.
-            arguments = [*command.split(), self.name, *map(str, arguments), "--env", "test"]
-            result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        assert "--reveal" in arguments or EMAIL not in result.output
-        return result.stderr if status else result.stdout
-
-    def json(self, command, *arguments):
-        return json.loads(self.run(command, *arguments, "--json"))
-
-    def tail(self, *arguments):
-        return [json.loads(line) for line in self.run("tail", *arguments).splitlines()]
-
-    def groups(self):
-        return {(one["rule"], one["field"]): one["count"] for one in self.json("quarantine list")["groups"]}
-
-    def replay_edited(self, edit, *selection, status=0):
-        file = self.deployment.root / f"{uuid.uuid4()}.jsonl"
-        self.run("quarantine export", file, *selection)
-        assert "--reveal" in selection or EMAIL not in file.read_text()
-        lines = [json.loads(line) for line in file.read_text().splitlines()]
-        for line in lines:
-            edit(line)
-        file.write_text("\n".join(map(json.dumps, lines)))
-        printed = self.run("quarantine replay", "--file", file, "--json", status=status)
-        return printed if status else json.loads(printed)
-
-
 @pytest.fixture(scope="module")
 def day(stack, tmp_path_factory):
-    root, prefix = tmp_path_factory.mktemp("formats"), f"t{uuid.uuid4().hex[:8]}."
-    deployment = KafkaWorkspace(root, replace(load_environment(stack.root, "local"), prefix=prefix))
-    write_streams(root)
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        SchemaRegistryClient({"url": deployment.env.registry.url}) as client,
-        (root / "log").open("w") as log,
-    ):
-        patch.setenv("HEADRACE_MASK_KEY", "sixteen characters or more")
-        deployment.apply()
-        options = "--only", "gate,console", "--console", "0"
-        deployment.spawn("-m", "headrace", "run", *options, stdout=log, stderr=subprocess.STDOUT)
-        try:
-            yield SimpleNamespace(deployment=deployment, client=client)
-        finally:
-            deployment.close()
-    assert EMAIL not in (root / "log").read_text()
+    with running_day(stack, tmp_path_factory.mktemp("formats"), write_streams) as day:
+        yield day
 
 
 def with_more(stream, value):

@@ -1,0 +1,99 @@
+"""A running worker, and the commands that an operator runs on its streams."""
+
+import json
+import subprocess
+import uuid
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+from confluent_kafka.schema_registry import SchemaRegistryClient
+
+from headrace.cli.main import main
+from headrace.config.settings import load_environment
+from headrace.ops.status import status
+from tests.format_streams import EMAIL
+from tests.kafka_workspace import KafkaWorkspace, eventually
+
+REVEAL = "--reveal", "--reason", "ticket 7"
+
+
+class Topic:
+    """One stream, with the commands that an operator runs on it."""
+
+    def __init__(self, day, name):
+        self.deployment, self.name, self.topics = (
+            day.deployment,
+            name,
+            day.deployment.catalog.get(name).topics,
+        )
+
+    def send(self, *records):
+        """Each is a value, a key and headers. Returns when the gate has judged them."""
+        before, _ = self._progress()
+        with self.deployment.producer() as producer:
+            for value, key, headers in records:
+                producer.produce(self.topics.raw, value, key, headers=headers)
+        eventually(lambda: self._progress() == (before + len(records), 0), 45)
+
+    def _progress(self):
+        now = status(self.deployment.catalog, self.name, offsets={})
+        return now["received"], now["in_flight"]
+
+    def read(self, role="validated"):
+        masked = role == "masked" and self.deployment.catalog.get(self.name).masked.topic
+        return self.deployment.read_topic(masked or getattr(self.topics, role))
+
+    def run(self, command, *arguments, status=0):
+        """What it prints, in which there is no personal value without a reveal."""
+        with chdir(self.deployment.root), pytest.MonkeyPatch.context() as patch:
+            patch.setattr("sys.excepthook", None)  # The command sets its own.
+            arguments = [*command.split(), self.name, *map(str, arguments), "--env", "test"]
+            result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert "--reveal" in arguments or EMAIL not in result.output
+        return result.stderr if status else result.stdout
+
+    def json(self, command, *arguments):
+        return json.loads(self.run(command, *arguments, "--json"))
+
+    def tail(self, *arguments):
+        return [json.loads(line) for line in self.run("tail", *arguments).splitlines()]
+
+    def groups(self):
+        return {(one["rule"], one["field"]): one["count"] for one in self.json("quarantine list")["groups"]}
+
+    def replay_edited(self, edit, *selection, status=0):
+        file = self.deployment.root / f"{uuid.uuid4()}.jsonl"
+        self.run("quarantine export", file, *selection)
+        assert "--reveal" in selection or EMAIL not in file.read_text()
+        lines = [json.loads(line) for line in file.read_text().splitlines()]
+        for line in lines:
+            edit(line)
+        file.write_text("\n".join(map(json.dumps, lines)))
+        printed = self.run("quarantine replay", "--file", file, "--json", status=status)
+        return printed if status else json.loads(printed)
+
+
+@contextmanager
+def running_day(stack, root, write_streams):
+    """One worker and its console, on the streams that `write_streams(root)` makes."""
+    prefix = f"t{uuid.uuid4().hex[:8]}."
+    deployment = KafkaWorkspace(root, replace(load_environment(stack.root, "local"), prefix=prefix))
+    write_streams(root)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        SchemaRegistryClient({"url": deployment.env.registry.url}) as client,
+        (root / "log").open("w") as log,
+    ):
+        patch.setenv("HEADRACE_MASK_KEY", "sixteen characters or more")
+        deployment.apply()
+        options = "--only", "gate,console", "--console", "0"
+        deployment.spawn("-m", "headrace", "run", *options, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            yield SimpleNamespace(deployment=deployment, client=client)
+        finally:
+            deployment.close()
+    assert EMAIL not in (root / "log").read_text()
