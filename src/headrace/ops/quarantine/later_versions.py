@@ -22,8 +22,9 @@ from headrace.ops.quarantine.reader import Quarantine
 from headrace.ops.quarantine.record import QuarantinedBatch
 from headrace.ops.quarantine.spool import PendingReplay
 from headrace.pipelines.gate.batch import rows_change
+from headrace.pipelines.gate.row_order import ArrivalOrder
 from headrace.pipelines.gate.stages import superseded
-from headrace.pipelines.gate.stages.superseded import ArrivalOrder, RowArrival
+from headrace.pipelines.gate.stages.superseded import RowArrival
 from headrace.schemas.decoder import DecodedBatch, KafkaKeys
 
 #: How old a search may be when a record is sent.
