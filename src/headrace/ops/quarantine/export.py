@@ -162,7 +162,7 @@ class EditedFile(Repair):
     """`replay --file`: changes only what differs from a fresh export. Raises ConfigError for a bad file."""
 
     def __init__(self, path: Path, selector: RecordSelector) -> None:
-        self._quarantine, self._keys = selector.quarantine, selector.keys
+        self._quarantine, self._keys, self._display = selector.quarantine, selector.keys, selector.display
         #: By id: the file and line, and the edited record.
         self._edits: dict[str, tuple[str, Any]] = {}
         for place, line in _json_values(path):
@@ -188,7 +188,9 @@ class EditedFile(Repair):
         keys = self._keys.shown([one.key for one in records], [one.headers for one in records])
         for record, key in zip(records, keys, strict=True):
             place, line = self._edits[record.id]
-            if line.get("key", key) not in (key, MASK) and not (key == MASK and line.get("revealed")):
+            # An older export has the key's bytes as text, even where they decode.
+            same = key, MASK, self._display.key(record.key)
+            if line.get("key", key) not in same and not (key == MASK and line.get("revealed")):
                 raise ConfigError(f"{place}: a repair cannot change the Kafka key; put it back")
         displays = (RecordDisplay(self._quarantine.current, revealed) for revealed in (False, True))
         # Through JSON text, so that numbers compare with the file's.

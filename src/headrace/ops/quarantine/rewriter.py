@@ -21,10 +21,10 @@ from headrace.schemas.debezium.decoder import ChangeDecoder
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.envelope import SCHEMA_HEADER, Framing, PackedValues
 from headrace.schemas.format import DecodeFindings, JsonOptions, RecordSchema, WriterGroup
-from headrace.schemas.json.records import JsonConverter
 from headrace.schemas.model.columns import Array, build, children_of, nulls_of, struct_of
 from headrace.schemas.model.json_data import to_json, unknown_values
 from headrace.schemas.model.types import FieldError, overlaps
+from headrace.schemas.supported import format_of_file
 
 _ByPosition = dict[int, FieldChanges]
 #: The position of each record that must be left out, and why.
@@ -80,7 +80,8 @@ class _EventRewriter:
             quarantine.stream.contract.primary_key,
             JsonOptions(quarantine.stream.contract.timezones),
         )
-        self._converter = cache(lambda node: JsonConverter(node, options).checked)
+        # A row has the engine's own types, which are Avro's, whatever the format of its events.
+        self._converter = cache(lambda node: format_of_file(".avsc").json_converter(node, options))
 
     def rewrite(self, records: QuarantinedBatch, changes: _ByPosition) -> _Failures:
         decoder = self._quarantine.decoder
