@@ -10,7 +10,7 @@ from confluent_kafka import murmur2
 
 from headrace.catalog.catalog import Catalog
 from headrace.contracts.home_key import HomeKeyExtractor
-from headrace.contracts.json_input import type_headers, type_named
+from headrace.contracts.json_input import require_sendable, type_headers, type_named
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER, KafkaKeys, Validator
 from headrace.kafka import headers as h
@@ -24,6 +24,7 @@ class HomePartitioner:
     """For JSON records. Creating one reads the manifest and the topic from Kafka."""
 
     def __init__(self, stream: Stream, catalog: Catalog, type: str | None = None) -> None:
+        require_sendable(stream)
         manifest = catalog.applied_manifest(stream)
         # Others may read an existing topic of framed records, and JSON in it would stop them.
         shared = stream.pipeline.topics.raw and stream.pipeline.input != "json"

@@ -23,6 +23,14 @@ def type_named(stream: Stream, name: str | None) -> Stream:
     return named[name]
 
 
+def require_sendable(stream: Stream) -> None:
+    """A row with no place in the database's log would make the validated topic differ from the table."""
+    if stream.pipeline.cdc:
+        raise ConfigError(
+            f"{stream.name} takes only Debezium's change events; write to its table, and the change follows"
+        )
+
+
 def type_headers(own: Stream) -> h.Headers:
     """Empty unless it is one of several types."""
     return [(h.TYPE, own.type_name.encode())] if own.is_member else []

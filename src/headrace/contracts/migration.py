@@ -41,6 +41,10 @@ def migration_faults(stream: Stream) -> PipelineFaults:
     """For a stream that has a previous version, of any number of types."""
     settings = stream.pipeline.previous
     assert stream.previous and settings
+    if stream.pipeline.cdc:
+        why = "change events pass byte for byte, so none is converted to another version"
+        yield ["previous"], f"{why}; give the new version a pipeline of its own, on the same `topics.raw`"
+        return
     paired = [one for one in stream.types if one.previous]
     if stream.previous.members or stream.members:
         for name in sorted(

@@ -50,21 +50,13 @@ class Precheck:
         deep = any(one.target or sum(map(one.path.count, ".[{")) > MAX_DEPTH // 4 for one in root.walk())
         sends_json = stream.pipeline.input == "json"
         self._convert = through_json(root) if deep or sends_json else _converter(root, through_json)
-        self._prefix, self._codec, self._encode = (
-            stream.prefix(schema_id),
-            schema.codec(),
-            RecordEncoder(stream).encode,
-        )
-        self._sends_json, self._is_json, self._forbids_unknown = (
-            sends_json,
-            schema.format.is_json,
-            contract.forbids_unknown,
-        )
-        if (
-            self._is_json
-            and self._forbids_unknown
-            and any(one.aliases for n in root.walk() for one in n.fields)
-        ):
+        self._prefix, self._codec = stream.prefix(schema_id), schema.codec()
+        self._encode, self._forbids_unknown = RecordEncoder(stream).encode, contract.forbids_unknown
+        self._sends_json, self._is_json = sends_json, schema.format.is_json
+        #: Whether writing can fail, as for two members of a oneof. The type model is Avro's own.
+        self._may_refuse = not schema.format.needs_writer
+        is_respelt = any(one.aliases for node in root.walk() for one in node.fields)
+        if self._is_json and self._forbids_unknown and is_respelt:
             raise NeedsPolars  # A converter would take a field's name for its key.
         conditions = [(rule.broken, rule.field.scope) for rule in contract.rules if rule.severity == "error"]
         conditions += [(outside, None) for _, outside in coordinate_rules(stream.pipeline.geohash)]
@@ -79,10 +71,15 @@ class Precheck:
         unshared = self._needs_home and not stream.moves_within_primary_key
         self._unshared_key = _key_function(root, contract.primary_key if unshared else ())
 
-    def passed(self, given: Mapping[str, Any], key: bytes | None) -> tuple[bytes, bytes | None] | None:
-        """The value to produce, and the home key. None if the record needs the validator."""
+    def passed(
+        self, given: Mapping[str, Any], key: bytes | None, value: bytes | None = None
+    ) -> tuple[bytes, bytes | None] | None:
+        """The value to produce, unless it is given, and the home key. None if it needs the validator."""
         try:
-            record, value = self._read(given) if self._is_json else self._written(given)
+            if value:
+                record = self._convert(given)
+            else:
+                record, value = self._read(given) if self._is_json else self._written(given)
             for broken in self._rules:
                 if broken(record):
                     return None
@@ -98,9 +95,11 @@ class Precheck:
     def _written(self, given: Mapping[str, Any]) -> tuple[Any, bytes]:
         """The decoded value, and the value to produce."""
         record = self._convert(given)
-        return record, self._encode(given)[0] if self._sends_json else self._prefix + self._codec.write(
-            record
-        )
+        if not self._sends_json:
+            return record, self._prefix + self._codec.write(record)
+        if self._may_refuse:
+            self._codec.write(record)
+        return record, self._encode(given)[0]
 
     def _read(self, given: Mapping[str, Any]) -> tuple[Any, bytes]:
         """The same where the JSON itself is the record. Reading it applies the whole schema."""
@@ -112,18 +111,23 @@ class Precheck:
         return self._codec.read(text), self._prefix + text
 
 
-def cannot_fit(root: Type, filled: str) -> Callable[[Mapping[str, Any]], bool]:
-    """A quick test that is true only of a record which lacks a required field, or has no symbol in an enum.
+def cannot_fit(root: Type, filled: str, every: Sequence[Type]) -> Callable[[Mapping[str, Any]], bool]:
+    """A quick test that is true only of a record which the gate would not take for one of this type.
 
-    It may lack the field `filled`.
+    That lacks a required field but `filled`, has no symbol in an enum, or has a field of another of `every`.
     """
     fields = [one for one in root.fields if not one.aliases and one.name != filled]
     needed = {one.name for one in fields if one.default is NO_DEFAULT and not one.type.nullable}
     enums = [(one.name, one.type.symbols) for one in fields if one.type.symbols and not one.type.is_open]
+    foreign = set().union(*map(_keys, every)) - _keys(root)
     return lambda record: (
-        not needed <= record.keys()
+        not (needed <= record.keys() and foreign.isdisjoint(record))
         or any(type(record.get(name)) is str and record[name] not in symbols for name, symbols in enums)
     )
+
+
+def _keys(root: Type) -> set[str]:
+    return {key for one in root.fields for key in (one.name, *one.aliases)}
 
 
 def _converter(node: Type, through_json: Callable[[Type], _Convert]) -> _Convert:

@@ -158,6 +158,15 @@ def test_a_held_record_that_a_new_schema_cannot_read_stops_nothing(tmp_path, lef
     assert "1 held records of orders" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_held_record_of_a_removed_type_is_reported(tmp_path, caplog):
+    driver = RideJoinDriver(tmp_path, AVROS, JSON)
+    driver.send_rides(0, ride("ride"), stop("stop")).load(AVRO, JSON)
+    driver.restart()
+    assert driver.send_rides(1, ride("right")).pairs == [("ride", "right")]
+    assert "1 held records of orders match nothing: their type" in caplog.text
+
+
 def test_joins_of_other_formats_run_behind_their_gates(deployment):
     left, right = (one.write(deployment.root) for one in (UNFRAMED[0], PROTOS))
     joins = {"mixed": JOIN.format(left.name, right.name), "alike": JOIN.format(right.name, right.name)}

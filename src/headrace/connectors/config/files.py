@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from headrace.config.documents import read_document, suggestion
 from headrace.connectors.config.connector import Connector, parse_connector
-from headrace.contracts.json_input import type_named
+from headrace.contracts.json_input import require_sendable, type_named
 from headrace.contracts.stream import Stream
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
@@ -56,6 +56,7 @@ def load_connectors(workspace: Workspace) -> dict[str, Connector]:
 
 def target_stream(name: str, connector: Connector, stream: Stream) -> Stream:
     """The major version that the connector's items are. Raises ConfigError if that or `type` is in doubt."""
+    require_sendable(stream)
     majors = sorted(one.major for one in stream.versions)
     if connector.version in majors or (connector.version is None and not stream.previous):
         type_named(version := stream.at(connector.version), connector.type)

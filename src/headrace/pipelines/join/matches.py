@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 #: The headers of a match that name its records' types, where a side has several.
 LEFT_TYPE, RIGHT_TYPE = "headrace.left-type", "headrace.right-type"
+_UNMATCHED = "%d held records of %s match nothing: %s"
 
 
 class _SideRecords(NamedTuple):
@@ -67,6 +68,8 @@ class MatchWriter:
             if lost := _unreadable(source, {at: held[at].value for at in own}, transcoder.prefix):
                 types[lost], own = "", sorted({*own} - {*lost})
             values[own] = np.array(transcoder.unframed([held[at].value for at in own], schema), object)
+        if removed := np.isin(types, ["", *self._join.side_schemas[side]], invert=True).sum():
+            log.warning(_UNMATCHED, removed, source.stream.name, "their type is no longer joined")
         key_schemas = np.array([one.key_schema for one in held], object)
         return _SideRecords(types[inverse], keys[inverse], key_schemas[inverse], values[inverse])
 
@@ -76,7 +79,5 @@ def _unreadable(source: JoinSource, values: dict[int, bytes], prefix: bytes) -> 
     earlier = [at for at, value in values.items() if not value.startswith(prefix)]
     decoded = earlier and source.held_decoder.decode([values[at] for at in earlier], [None] * len(earlier))
     if lost := [earlier[at] for at in (*decoded.violations, *decoded.others)] if decoded else []:
-        log.warning(
-            "%d held records of %s match nothing: its schema cannot read them", len(lost), source.stream.name
-        )
+        log.warning(_UNMATCHED, len(lost), source.stream.name, "its schema cannot read them")
     return lost
