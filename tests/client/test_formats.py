@@ -33,11 +33,12 @@ from tests.client.rides import (
     TYPES,
     UNFRAMED,
     cancel,
+    proto_schema,
     ride,
     stop,
 )
 from tests.connectors.deployed import write_file
-from tests.format_streams import FORMATS, PROTOBUF_STREAM, order, write_files
+from tests.format_streams import FORMATS, PROTOBUF_STREAM, message_classes, order, write_files
 
 ODD = [
     None,
@@ -89,6 +90,19 @@ def test_the_precheck_passes_only_what_the_validator_does_and_writes_the_same(tm
     passed = {at: found for at, one in enumerate(records) if (found := precheck.passed(one, None))}
     assert [records[at] for at in passed if passed[at] != valid.get(at)] == []
     assert len(passed) > 0.7 * len(valid) > 20
+
+
+def test_the_precheck_does_not_pass_json_that_protobuf_cannot_hold(tmp_path):
+    PROTO._replace(input="json").write(tmp_path, "rides")
+    file, fields = (
+        tmp_path / "schemas/rides/taxi.proto",
+        "optional string note = 6; optional double speed = 7;",
+    )
+    file.write_text(file.read_text().replace(fields, f"oneof more {{ {fields.replace('optional ', '')} }}"))
+    precheck = Precheck(Workspace(tmp_path).stream("rides"), 1, HomeKeyExtractor((), ("id",)))
+    assert precheck.passed(ride(1, note="a"), None) and not precheck.passed(
+        ride(1, note="a", speed=1.0), None
+    )
 
 
 def test_python_values_are_spelled_as_a_json_schema_wants_them(tmp_path):
@@ -174,6 +188,34 @@ def test_what_producers_files_and_connectors_send_reaches_consumers(deployment):
         assert sorted(one.get("type") or "" for one in found) == sorted(kind or "" for kind in kinds)
 
 
+def test_a_generated_message_goes_as_its_own_bytes_and_a_dict_needs_no_type(deployment, monkeypatch):
+    types = {"Ride": TYPES["Ride"], "Quiet": {"id": "string", "note": "string"}}
+    PROTO._replace(types="list").write(deployment.root, "rides", types=types)
+    deployment.apply()
+    text = proto_schema(types)
+    alike, renumbered = (
+        message_classes(taxi=one)["taxi.Ride"](**ride(1)) for one in (text, text.replace("= 5;", "= 15;"))
+    )
+    alike.time.nanos = 7
+    alike.MergeFromString(b"\x70\x01")
+    with Producer("rides", name="app", workspace=deployment.root, env="test") as producer:
+        assert producer.send(alike) is alike
+        producer.send(renumbered)
+        producer.send_all([alike, ride(2, time="2026-03-01T12:00:00Z", fare="1")])
+        renumbered.MergeFromString(b"\x28\x01")  # The schema's `fare`, which no rule would have seen.
+        with pytest.raises(Rejected, match="no place for #unknown"):
+            producer.send(renumbered)
+        alike.fare = -1
+        with pytest.raises(Rejected, match="Ride/minimum"):
+            producer.send(alike)
+        monkeypatch.delattr(Validator, "validate")
+        producer.send_all([ride(3), {"id": "4"}])
+    alike.fare = ride(1)["fare"]
+    raw = [one.value()[7:] for one in deployment.read("raw", "rides")]
+    assert raw[0] == raw[2] == alike.SerializeToString()
+    assert raw[1] == type(alike)(**ride(1)).SerializeToString() and len(raw) == 6
+
+
 def test_stock_clients_and_the_library_read_each_other_across_versions_and_types(deployment):
     root, where = deployment.root, {"workspace": deployment.root, "env": "test"}
     client = SchemaRegistryClient({"url": deployment.env.registry.url})
@@ -188,11 +230,7 @@ def test_stock_clients_and_the_library_read_each_other_across_versions_and_types
         value = kind.serializer(client, raw, in_header=True)(order(2), headers)
         deployment.send([value], kind.name, partition=0, headers=headers)
         with Producer(kind.name, name="app", **where) as producer:
-            producer.send(record := kind.message()(**order(3)) if kind is PROTOBUF_STREAM else order(3))
-            if kind is PROTOBUF_STREAM:
-                record.customer.MergeFromString(b"\x78\x01")
-                with pytest.raises(Rejected, match="no place for #unknown"):
-                    producer.send(record)
+            producer.send(kind.message()(**order(3)) if kind is PROTOBUF_STREAM else order(3))
     with Producer("rides", name="app", **where) as producer:
         producer.send_all([cancel(1), ride(1), cancel(2)])
     deployment.drain(only=["gate"])

@@ -7,9 +7,10 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -18,7 +19,7 @@ from headrace.catalog.partitioner import KeyAndPartition, assign_partition
 from headrace.catalog.rejections import RECORDS, report_rejections
 from headrace.client.streams import open_stream
 from headrace.contracts.home_key import HomeKeyExtractor
-from headrace.contracts.json_input import type_headers, type_named
+from headrace.contracts.json_input import require_sendable, type_headers, type_named
 from headrace.contracts.precheck import Precheck, cannot_fit
 from headrace.contracts.python_values import RecordEncoder
 from headrace.contracts.rules.interpreter import NeedsPolars
@@ -30,6 +31,7 @@ from headrace.kafka import clients
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import max_message_bytes, record_bytes, usable_bytes
+from headrace.schemas.model.types import UNKNOWN_KEYS
 from headrace.schemas.model.violations import Violation
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,18 @@ _RECORDS_IN_MESSAGE = 10
 
 #: Where each record goes, its serialized value, and its headers.
 _Outgoing = list[tuple[KeyAndPartition, bytes, h.Headers]]
+
+
+class _Prepared(NamedTuple):
+    """A record with its id."""
+
+    #: What the caller gets back, and may send again.
+    given: Any
+    fields: dict[str, Any]
+    #: The one type that it can be of, if that is plain.
+    type: "_TypeWriter | None"
+    #: A generated message's own bytes, framed. They hold what `fields` cannot, such as nanoseconds.
+    value: bytes | None = None
 
 
 class Rejected(Refused):
@@ -58,7 +72,7 @@ class Rejected(Refused):
 class Undelivered(Unreachable):
     """Kafka did not confirm `records`. Send them again: with a primary key, a repeat does no harm."""
 
-    def __init__(self, message: str, records: list[Mapping[str, Any]]) -> None:
+    def __init__(self, message: str, records: list[Any]) -> None:
         super().__init__(message)
         self.records = records
 
@@ -77,6 +91,7 @@ class Producer:
         env: str | None = None,
     ) -> None:
         self._stream, catalog = open_stream(stream, workspace, env, version)
+        require_sendable(self._stream)
         manifest, cluster = catalog.applied_manifest(self._stream), catalog.cluster
         raw = cluster.topic(manifest.topics.raw)
         limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
@@ -88,7 +103,8 @@ class Producer:
         headers += [(h.BUILD, build.encode())] if build else []
         headers += [JSON_HEADER] if self._sends_json else []
         self._types = [
-            _TypeWriter(own, manifest.of(own).schema_id, home, headers) for own in self._stream.types
+            _TypeWriter(own, manifest.of(own).schema_id, home, headers, self._stream)
+            for own in self._stream.types
         ]
         self._encoder = RecordEncoder(self._stream)
         #: The types that a record may be of, by what the caller names.
@@ -104,14 +120,14 @@ class Producer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def send(self, record: Any, *, key: str | bytes | None = None, type: str | None = None) -> dict[str, Any]:
+    def send(self, record: Any, *, key: str | bytes | None = None, type: str | None = None) -> Any:
         """Returns the record with its id. Raises Rejected, or Undelivered for earlier records.
 
         `record` is a mapping, or a Protobuf message. With no `type`, it must fit just one of the stream's.
         """
-        filled, types = self._filled(record, type)
-        self._send([filled], [_key_bytes(key)], [types])
-        return filled
+        prepared = self._prepared(record, type)
+        self._send([prepared], [_key_bytes(key)])
+        return prepared.given
 
     def send_all(
         self,
@@ -119,15 +135,14 @@ class Producer:
         *,
         keys: Iterable[str | bytes | None] | None = None,
         type: str | None = None,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Any]:
         """If it raises, it has sent none of them."""
-        typed = [self._filled(record, type) for record in records]
-        filled = [record for record, _ in typed]
+        filled = [self._prepared(record, type) for record in records]
         given = [None] * len(filled) if keys is None else list(map(_key_bytes, keys))
         if len(given) != len(filled):
             raise ConfigError(f"there are {len(filled):,} records and {len(given):,} keys; give one for each")
-        self._send(filled, given, [types for _, types in typed])
-        return filled
+        self._send(filled, given)
+        return [one.given for one in filled]
 
     def flush(self) -> None:
         """Returns once Kafka has stored all that was sent. Raises Undelivered otherwise."""
@@ -137,39 +152,40 @@ class Producer:
         """Flushes, and reports the last rejections."""
         self._finish()
 
-    def _filled(self, record: Any, name: str | None) -> tuple[dict[str, Any], "_TypeWriter | None"]:
-        """The record with its id, and the one type that it can be of, if that is plain."""
-        if not isinstance(record, (dict, Mapping)) and (
-            message := self._stream.schema.format.as_record(record)
-        ):
-            name, record = name or (message[0] if self._stream.members else None), message[1]
+    def _prepared(self, given: Any, name: str | None) -> _Prepared:
+        message = None if isinstance(given, (dict, Mapping)) else self._stream.schema.format.as_record(given)
+        if message and self._stream.members:
+            name = name or message[0]
         if name not in self._named:
             self._named[name] = [one for one in self._types if one.stream is type_named(self._stream, name)]
-        types, record = self._named[name], dict(record)
+        types, record = self._named[name], dict(message[1] if message else given)
         if len(types) > 1:
             types = [one for one in types if not one.cannot_fit(record)] or types
         field = types[0].id_field
         if field and record.get(field) is None and all(one.id_field == field for one in types):
             record[field] = _uuid7()
-        return record, types[0] if len(types) == 1 else None
+            if message and field in message[1]:
+                setattr(given := deepcopy(given), field, record[field])
+        own = types[0] if len(types) == 1 else None
+        if not (message and own and (value := own.own_value(given))):
+            return _Prepared(record, record, own)
+        if not own.stream.contract.forbids_unknown or own.stream.observes:
+            record.pop(UNKNOWN_KEYS, None)
+        return _Prepared(given, record, own, value)
 
-    def _send(
-        self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
-    ) -> None:
+    def _send(self, records: list[_Prepared], keys: KafkaKeys) -> None:
         if not self._finish.alive:
             raise ConfigError(f"this producer of {self._stream.name} is closed; open another")
         self._queue.raise_failures()
-        outgoing = self._prechecked(records, keys, types) or self._validated(records, keys, types)
+        outgoing = self._prechecked(records, keys) or self._validated(records, keys)
         for at, (place, value, headers) in enumerate(outgoing):
-            self._queue.put(records[at], place, value, headers)
+            self._queue.put(records[at].given, place, value, headers)
 
-    def _prechecked(
-        self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
-    ) -> _Outgoing | None:
+    def _prechecked(self, records: list[_Prepared], keys: KafkaKeys) -> _Outgoing | None:
         """What `_validated` would return, at a fraction of its cost for a call. None if in any doubt."""
         outgoing = []
-        for at, own in enumerate(types):
-            if not (own and own.precheck and (passed := own.precheck.passed(records[at], keys[at]))):
+        for at, (_, fields, own, value) in enumerate(records):
+            if not (own and own.precheck and (passed := own.precheck.passed(fields, keys[at], value))):
                 return None
             value, place = passed[0], self._place(keys[at], passed[1])
             if record_bytes(place[0], value, None) + own.header_bytes > self._max_bytes:
@@ -177,21 +193,16 @@ class Producer:
             outgoing.append((place, value, own.headers))
         return outgoing
 
-    def _validated(
-        self, records: list[dict[str, Any]], keys: KafkaKeys, types: "list[_TypeWriter | None]"
-    ) -> _Outgoing:
+    def _validated(self, records: list[_Prepared], keys: KafkaKeys) -> _Outgoing:
         """Validates them as one batch. Raises Rejected."""
-        stream, encoders = self._stream, [own.encoder if own else self._encoder for own in types]
-        texts, names = (
-            list(map(RecordEncoder.encode, encoders, records)),
-            [own.stream.type_name if own else None for own in types],
-        )
+        stream, names = self._stream, [one.type and one.type.stream.type_name for one in records]
+        texts = [(one.type.encoder if one.type else self._encoder).encode(one.fields) for one in records]
         values = [text for text, _ in texts]
         decoded, errors, _, homes = self._validator.validate(
             values, keys, schema_only=stream.observes, types=names
         )
         if not self._sends_json:
-            values = [decoded.encoded.get(at, value) for at, value in enumerate(values)]
+            values = [records[at].value or decoded.encoded.get(at, text) for at, text in enumerate(values)]
         headers = [self._types[0].headers] * len(values)
         for own, part in zip(self._types, decoded.types, strict=True):
             for at in part.rows.tolist() if stream.members else ():
@@ -221,18 +232,24 @@ class Producer:
 class _TypeWriter:
     """What a producer keeps for each record type."""
 
-    def __init__(self, stream: Stream, schema_id: int, home: HomeKeyExtractor, headers: h.Headers) -> None:
-        self.stream, self.encoder, self.id_field = (
-            stream,
-            RecordEncoder(stream),
-            _generated_id_field(stream, home),
-        )
+    def __init__(
+        self, stream: Stream, schema_id: int, home: HomeKeyExtractor, headers: h.Headers, whole: Stream
+    ) -> None:
+        self.stream, self.encoder, self._prefix = stream, RecordEncoder(stream), stream.prefix(schema_id)
+        self.id_field = _generated_id_field(stream, home)
         self.headers = [*headers, *type_headers(stream)]
         self.header_bytes = record_bytes(None, None, self.headers)
-        self.cannot_fit = cannot_fit(stream.schema.root, self.id_field)
+        roots = [one.schema.root for one in whole.types]
+        self.cannot_fit = cannot_fit(stream.schema.root, self.id_field, roots)
         self.precheck: Precheck | None = None
         with suppress(NeedsPolars):
             self.precheck = Precheck(stream, schema_id, home)
+
+    def own_value(self, message: object) -> bytes | None:
+        """None where its fields must be matched by name."""
+        schema, sends_json = self.stream.schema, self.stream.pipeline.input == "json"
+        data = None if sends_json else schema.format.own_bytes(schema, message)
+        return None if data is None else self._prefix + data
 
 
 class DeliveryQueue:
@@ -240,14 +257,14 @@ class DeliveryQueue:
 
     def __init__(self, cluster: Cluster, topic: str, limit: int) -> None:
         self._topic = topic
-        self._failures: deque[tuple[Mapping[str, Any], str]] = deque()
+        self._failures: deque[tuple[Any, str]] = deque()
         sizes = {"message.max.bytes": limit, "batch.size": min(1_000_000, limit // 2)}
         self._connect = partial(clients.producer, cluster.env, sizes)
         self._producer = self._connect()
         #: Why the last producer was replaced. Its records' own reports say only that they were purged.
         self._fatal = ""
 
-    def put(self, record: Mapping[str, Any], place: KeyAndPartition, value: bytes, headers: Any) -> None:
+    def put(self, record: Any, place: KeyAndPartition, value: bytes, headers: Any) -> None:
         """Blocks while the queue is full. A failure is kept for `raise_failures`."""
         on_delivery = partial(self._on_delivery, record)
         while True:
@@ -281,7 +298,7 @@ class DeliveryQueue:
             producer.flush()
             self._producer = self._connect()
 
-    def _on_delivery(self, record: Mapping[str, Any], error: KafkaError | None, _: Message | None) -> None:
+    def _on_delivery(self, record: Any, error: KafkaError | None, _: Message | None) -> None:
         if error:
             self._failures.append((record, error.str()))
 
