@@ -93,7 +93,7 @@ class Producer:
         self._stream, catalog = open_stream(stream, workspace, env, version)
         require_sendable(self._stream)
         manifest, cluster = catalog.applied_manifest(self._stream), catalog.cluster
-        raw = cluster.topic(manifest.topics.raw)
+        self._stream, raw = manifest.settled(self._stream), cluster.topic(manifest.topics.raw)
         limit, home = max_message_bytes(cluster.config(raw.name)), HomeKeyExtractor.of(manifest.keys)
         self._place = partial(assign_partition, manifest.partitions, raw.size)
         self._max_bytes = usable_bytes(limit)

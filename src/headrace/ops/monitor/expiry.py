@@ -118,7 +118,9 @@ class _RawBacklog:
     def by_upstream(self) -> Iterator[_Risk]:
         """If it is another stream's validated topic, that stream's workers trim it by their marks."""
         for writer in self.catalog.manifests():
-            if (retention := writer.retention_ms) and self.raw.name in writer.served & writer.own_topics:
+            if (
+                retention := writer.output_retention_ms
+            ) and self.raw.name in writer.served & writer.own_topics:
                 marks = (m for m in read_marks(self.catalog, self.raw) if m.time < self.now - retention / 2)
                 if old := [(one.time, spans) for one in marks if (spans := self._unread_below(one.ends))]:
                     when = _when(old[0][0] + retention - self.now)

@@ -76,7 +76,7 @@ class StreamMonitor:
         paused = read_pause(self._catalog, self.name) is not None
         manifest = self._catalog.get(self.name)
         state, evidence = self._gather(manifest, store.state, paused)
-        if not self._reuse and can_reuse_ids(self._stream):
+        if not self._reuse and can_reuse_ids(manifest.settled(self._stream)):
             self._reuse = IdReuseCheck(self._stream, self._catalog, self._max_ids, state.reuse)
         results = self._evaluate(manifest, evidence, paused)
         state = replace(state, reuse=self._reuse.state) if self._reuse else state
