@@ -24,23 +24,27 @@ class Mask:
     """`hashed` are the personal paths that are hashed. All other personal paths are redacted to null."""
 
     def __init__(self, schema: RecordSchema, personal: Collection[str], hashed: Collection[str]) -> None:
-        self._source, self._root, self._personal, self._hashed = schema, schema.root, personal, hashed
+        self._source, self.root, self._personal, self._hashed = schema, schema.root, personal, hashed
         #: The paths that can be hashed: single values, in no union, recursion or map with personal keys.
         self.hashable = set(self._hashed_paths(schema.root))
-        self._actions = {node: self._action(node) for node in schema.root.walk()}
+        self.actions = {node: self._action(node) for node in schema.root.walk()}
 
     @cached_property
     def schema(self) -> RecordSchema:
         """Only for one record type."""
+        return self.plain_schema()
+
+    def plain_schema(self) -> RecordSchema:
+        """As the format writes it, from the types alone."""
         return self._source.format.masked_schema(self._source, self._action)
 
     def masked(self, column: Array, digest: Hash, node: Type | None = None) -> Array:
         """A stored column of the schema's records, or of a type in them, as one of the masked schema's."""
-        action, node = self._actions[node or self._root], (node or self._root).present
+        action, node = self.actions[node or self.root], (node or self.root).present
         if action in ("keep", "redact"):
             return column if action == "keep" else pa.nulls(len(column), TEXT)
         if action == "hash":
-            return digest(_texts(node, column).view(BINARY))
+            return digest(hashed_texts(node, column).view(BINARY))
         if node.kind == "record":
             fields = zip(node.fields, column.flatten(), strict=True)
             children = {field.name: self.masked(child, digest, field.type) for field, child in fields}
@@ -53,7 +57,7 @@ class Mask:
 
     def hashes(self, column: Array, node: Type | None = None) -> Any:
         """At most how many values are hashed in each row, as an array or as one number for all."""
-        action, node = self._actions[node or self._root], (node or self._root).present
+        action, node = self.actions[node or self.root], (node or self.root).present
         if action != "descend":
             return int(action == "hash")
         if node.kind == "record":
@@ -79,7 +83,7 @@ class Mask:
                 yield from self._hashed_paths(child)
 
 
-def _texts(node: Type, column: Array) -> Array:
+def hashed_texts(node: Type, column: Array) -> Array:
     """The text that is hashed. Users join on the hashes, so it must never change."""
     if node.kind in ("float", "double"):
         return pa.array([None if one is None else str(one) for one in column.to_pylist()], TEXT)
