@@ -50,7 +50,8 @@ def test_an_agent_whose_workspace_differs_from_what_was_applied_gets_the_right_v
     app = faust_app("ahead", deployment.env)
     topic = validated_topic(app, "events", deployment.env, deployment.root)
     got = topic.schema.loads_value(
-        app, SimpleNamespace(topic="t", partition=0, offset=0, value=value, headers=())
+        app,
+        SimpleNamespace(topic="t", partition=0, offset=0, timestamp=1.0, key=None, value=value, headers=()),
     )
     assert (got["amount"], got["revision"], got["labels"]) == (7, 3, {"a": 1})
 

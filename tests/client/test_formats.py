@@ -248,7 +248,13 @@ def test_stock_clients_and_the_library_read_each_other_across_versions_and_types
         assert [one.value for one in consumer.records(idle=0.5)] == [ride(1, note=None)]
     app, unlisted = faust_app("behind", deployment.env), deployment.read("validated", "rides")[0]
     message = SimpleNamespace(
-        topic="t", partition=0, offset=0, value=unlisted.value(), headers=unlisted.headers()
+        topic="t",
+        partition=0,
+        offset=0,
+        timestamp=1.0,
+        key=None,
+        value=unlisted.value(),
+        headers=unlisted.headers(),
     )
     assert (
         validated_topic(app, "rides", deployment.env, root).schema.loads_value(app, message) == message.value

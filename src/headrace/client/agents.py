@@ -51,6 +51,7 @@ def validated_topic(
     """The stream's validated topic. A key is its bytes.
 
     A value is a dict, None for a tombstone, or the bytes of a record whose type the pipeline does not list.
+    Under `cdc` it is a `Record`, whose `kind` may be any.
     """
     if app.conf.processing_guarantee.value != "exactly_once":
         raise ConfigError(
@@ -69,12 +70,12 @@ class _ValidatedSchema(faust.Schema):  # type: ignore[misc]
 
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:
         """Waits out an outage of the registry, since Faust would skip a record that raised."""
-        if message.value is None:
-            return None
-        place = f"{message.topic}:{message.partition}:{message.offset}"
+        place = message.topic, message.partition, message.offset, round(message.timestamp * 1000)
         for _attempt in RetryPolicy(1).attempts():
             try:
-                return self._deserializer.value(message.value, list(message.headers or ()), place)
+                return self._deserializer.value(
+                    place, message.key, message.value, list(message.headers or ())
+                )
             except Unreachable as error:
                 log.warning("waiting: %s", error)
 

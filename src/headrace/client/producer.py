@@ -195,7 +195,7 @@ class Producer:
 
     def _validated(self, records: list[_Prepared], keys: KafkaKeys) -> _Outgoing:
         """Validates them as one batch. Raises Rejected."""
-        stream, names = self._stream, [one.type and one.type.stream.type_name for one in records]
+        stream, names = self._stream, [one.type.stream.type_name if one.type else None for one in records]
         texts = [(one.type.encoder if one.type else self._encoder).encode(one.fields) for one in records]
         values = [text for text, _ in texts]
         decoded, errors, _, homes = self._validator.validate(

@@ -6,22 +6,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from confluent_kafka import Message
 
 from headrace.catalog.catalog import Catalog
 from headrace.catalog.manifest import Manifest, digest_of
+from headrace.client.changes import change_fields
 from headrace.config.documents import suggestion
 from headrace.config.settings import load_environment
 from headrace.contracts.stream import Stream
-from headrace.contracts.validation import check_rules
+from headrace.contracts.validation import KafkaKeys, check_rules
 from headrace.contracts.workspace import Workspace
 from headrace.core.errors import ConfigError, Refused
 from headrace.kafka import headers as h
 from headrace.kafka.cluster import Cluster
 from headrace.kafka.records import offset_of, partition_of
+from headrace.schemas.debezium.records import ChangeBatch
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.envelope import Headers
 from headrace.schemas.model.json_data import parse_object
@@ -32,6 +34,8 @@ from headrace.schemas.registry import Registry
 
 #: Ids are signed, so no registry gives this one. It can give 0.
 _NO_ID = 2**32 - 1
+#: A record's topic, partition, offset and timestamp.
+_Place = tuple[str, int, int, int]
 
 
 def open_stream(
@@ -52,13 +56,26 @@ class Record:
     offset: int
     timestamp: int
     key: bytes | None = field(repr=False)
-    #: In the workspace's schema, whichever version wrote it. None for a tombstone.
+    #: In the workspace's schema, whichever version wrote it. None for a tombstone or a delete.
     value: dict[str, Any] | None = field(repr=False)
     headers: h.Headers = field(repr=False)
     #: Those of the rechecked rules that it breaks.
     violations: tuple[Violation, ...] = ()
     #: The name of its schema object in the contract. None for a tombstone.
     type: str | None = None
+    #: Of a change event: create, update, read, delete, tombstone, truncate, heartbeat or other.
+    kind: str | None = None
+    #: The columns that name its row, also in a delete.
+    primary_key: dict[str, Any] | None = field(default=None, repr=False)
+    #: The row as it was, if the database logs more of it than the key.
+    before: dict[str, Any] | None = field(default=None, repr=False)
+    #: The big columns that it did not send, since they keep their values. `value` lacks them.
+    unchanged: tuple[str, ...] = ()
+
+    @property
+    def deleted(self) -> bool:
+        """Whether it deletes its row, or its key."""
+        return self.kind in ("delete", "tombstone") if self.kind else self.value is None
 
     @property
     def contract(self) -> str | None:
@@ -108,7 +125,7 @@ class Record:
 
 
 class UnlistedRecord(Record):
-    """Of a type that the workspace's pipeline does not list. It has no value."""
+    """Of a type that the workspace's pipeline does not list, or no event of its table. It has no value."""
 
 
 class RecordDeserializer:
@@ -120,7 +137,9 @@ class RecordDeserializer:
         ids = {own.type_name: _known_id(own, manifest.of(own)) for own in stream.types}
         self._decoder = stream.decoder(ids, registry.schema, raw=False)
         self._transcoders = [
-            Transcoder(own.schema, ids[own.type_name], registry.schema) for own in stream.types
+            Transcoder(own.schema, ids[own.type_name], registry.schema)
+            for own in stream.types
+            if not own.pipeline.cdc
         ]
         self._stream = _with_rules(stream, [recheck] if isinstance(recheck, str) else recheck)
         # Where one type is expected, another may well be that type under a new name.
@@ -128,30 +147,45 @@ class RecordDeserializer:
 
     def read(self, messages: Sequence[Message]) -> list[Record]:
         """The records up to the first that the schema cannot read. Raises Refused if that one is first."""
-        values, headers = [message.value() for message in messages], h.read_headers(messages)[0]
-        decoded, typed = self._decode(values, headers)
-        stop = next((at for at, one in enumerate(values) if at not in typed and one is not None), len(values))
-        if stop == 0:
-            raise self._unreadable(f"{partition_of(messages[0])}:{offset_of(messages[0])}", decoded)
-        times = np.array([message.timestamp()[1] for message in messages], dtype=np.int64)
-        broken = check_rules(self._stream, decoded, times) if self._stream.contract.rules else ()
-        records = []
-        for at, message in enumerate(messages[:stop]):
-            place = *partition_of(message), offset_of(message), message.timestamp()[1]
-            name, value = typed.get(at, (None, None))
-            violations = (
-                tuple(one for found in broken for one in found.get(at, ())) if broken and name else ()
-            )
-            kind = UnlistedRecord if value is None and name is not None else Record
-            records.append(kind(*place, message.key(), value, headers[at] or [], violations, name))
-        return records
+        places = [(*partition_of(one), offset_of(one), one.timestamp()[1]) for one in messages]
+        keys, values = list(map(Message.key, messages)), list(map(Message.value, messages))
+        return self._records(places, keys, values, h.read_headers(messages)[0])
 
-    def value(self, value: bytes, headers: h.Headers, place: str) -> Any:
-        """One record's value for Faust, or its bytes if its type is not listed. May raise Refused."""
+    def value(self, place: _Place, key: bytes | None, value: bytes | None, headers: h.Headers) -> Any:
+        """For Faust: one record's value, its bytes if its type is not listed, or a change event's Record."""
+        if self._stream.pipeline.cdc:
+            return self._records([place], [key], [value], [headers])[0]
+        if value is None:
+            return None
         decoded, typed = self._decode([value], [headers])
         if not typed:
             raise self._unreadable(place, decoded)
         return value if decoded.others else typed[0][1]
+
+    def _records(
+        self, places: list[_Place], keys: KafkaKeys, values: list[bytes | None], headers: Sequence[Headers]
+    ) -> list[Record]:
+        changes: dict[int, dict[str, Any]] = {}
+        if self._stream.pipeline.cdc:
+            decoded = self._decoder.decode(cast("list[bytes]", values), headers, keys)
+            changes, name = change_fields(self._stream, cast(ChangeBatch, decoded)), self._stream.type_name
+            read = (at for at in changes if values[at] is None or at not in decoded.violations)
+            typed = {at: (name, changes[at].pop("value")) for at in read}
+        else:
+            decoded, typed = self._decode(values, headers)
+        stop = next((at for at, one in enumerate(values) if at not in typed and one is not None), len(values))
+        if stop == 0:
+            raise self._unreadable(places[0], decoded)
+        times = np.array([place[-1] for place in places], dtype=np.int64)
+        broken = check_rules(self._stream, decoded, times) if self._stream.contract.rules else ()
+        records = []
+        for at, place in enumerate(places[:stop]):
+            (named, value), more = typed.get(at, (None, None)), changes.get(at, {})
+            violations = tuple(one for found in broken for one in found.get(at, ())) if named else ()
+            is_other = more["kind"] in ("heartbeat", "other") if more else value is None and named is not None
+            kind = UnlistedRecord if is_other else Record
+            records.append(kind(*place, keys[at], value, headers[at] or [], violations, named, **more))
+        return records
 
     def _decode(
         self, values: Sequence[bytes | None], headers: Sequence[Headers]
@@ -167,11 +201,13 @@ class RecordDeserializer:
             typed.update(zip(own, zip(repeat(part.name), python), strict=True))
         return decoded, typed
 
-    def _unreadable(self, place: str, decoded: DecodedBatch) -> Refused:
-        file = self._stream.types[decoded.type_at(0) or 0].pipeline.schema_file
-        return Refused(
-            f"{file} cannot read {place}: {decoded.violations[0][0].message}; update the workspace"
+    def _unreadable(self, place: _Place, decoded: DecodedBatch) -> Refused:
+        file, (topic, partition, offset, _) = (
+            self._stream.types[decoded.type_at(0) or 0].pipeline.schema_file,
+            place,
         )
+        why = decoded.violations[0][0].message
+        return Refused(f"{file} cannot read {topic}:{partition}:{offset}: {why}; update the workspace")
 
 
 def _known_id(stream: Stream, applied: Manifest) -> int:

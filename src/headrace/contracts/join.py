@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Annotated
 
@@ -48,14 +48,16 @@ class Join:
     @cached_property
     def side_schemas(self) -> list[dict[str, RecordSchema]]:
         """By side and by the name of each type that has a time and a place: its schema within a match."""
-        is_mixed = self.sides[0].schema.format is not self.sides[1].schema.format
+        is_mixed = (
+            held_schema(self.sides[0].types[0]).format is not held_schema(self.sides[1].types[0]).format
+        )
 
         def within_match(schema: RecordSchema) -> RecordSchema:
-            if not is_mixed or schema.format.is_json:
-                return schema
-            return next(one for one in formats() if one.is_json).declare(_nullable_floats(schema.root, {}))
+            return _as_json(schema.root) if is_mixed and not schema.format.is_json else schema
 
-        return [{one.type_name: within_match(one.schema) for one in _located(side)} for side in self.sides]
+        return [
+            {one.type_name: within_match(held_schema(one)) for one in _located(side)} for side in self.sides
+        ]
 
     @cached_property
     def schemas(self) -> dict[tuple[str, str], RecordSchema]:
@@ -83,6 +85,16 @@ class Join:
                     yield ["join", side], f"a join needs to know when and where: {fix}"
             if stream.pipeline.geohash and stream.pipeline.event_time and not _located(stream):
                 yield ["join", side], f"no type of {stream.name} has both its `geohash` and its `eventTime`"
+
+
+def held_schema(own: Stream) -> RecordSchema:
+    """That of one type's records in a join. A table's rows have no bytes of their own, so they are JSON."""
+    return _as_json(own.schema.root) if own.pipeline.cdc else own.schema
+
+
+@lru_cache(maxsize=64)
+def _as_json(root: Type) -> RecordSchema:
+    return next(one for one in formats() if one.is_json).declare(_nullable_floats(root, {}))
 
 
 def _located(stream: Stream) -> list[Stream]:

@@ -25,7 +25,10 @@ class RecordEncoder:
 
     def __init__(self, stream: Stream) -> None:
         self._roots, self._zones = [one.schema.root for one in stream.types], stream.contract.timezones
-        self._is_json, self._root = stream.schema.format.is_json, stream.schema.root
+        self._is_json, self._root = (
+            stream.schema.format.is_json and not stream.pipeline.cdc,
+            stream.schema.root,
+        )
         self._base64 = {
             path
             for one in (stream.types if self._is_json else ())

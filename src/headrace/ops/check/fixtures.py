@@ -17,7 +17,6 @@ from headrace.contracts.stream import Stream
 from headrace.core.clock import parse_time
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
 from headrace.kafka.headers import TYPE
-from headrace.ops.check.events import FixtureEvents
 from headrace.ops.check.report import CheckFindings
 from headrace.ops.check.workspace import YAML, CheckedWorkspace
 from headrace.schemas.model.types import Type, unrolled
@@ -88,13 +87,13 @@ def _is_beside(file: str, contract: str) -> bool:
 
 def _failures(document: Document, fixtures: FixtureFile, stream: Stream) -> Iterator[Finding]:
     """Each case gets a fresh gate that enforces this one version."""
-    from headrace.pipelines.gate.offline import InMemoryGate
+    from headrace.pipelines.gate.offline import InMemoryGate, RowEvents
 
     stream = _enforced(stream)
     default_type = _type_of(document, ["defaults"], fixtures.defaults, stream) or stream
     yield from _misspelt(document, ["defaults"], fixtures.defaults, stream)
     for index, case in enumerate(fixtures.cases):
-        gate, at, events = InMemoryGate(stream), ("cases", index), FixtureEvents(stream)
+        gate, at, events = InMemoryGate(stream), ("cases", index), RowEvents(stream)
         places: list[Location] = [*((*at, "after", n) for n in range(len(case.after))), (*at, "record")]
         for place, written in zip(places, (*case.after, case.record), strict=True):
             is_tombstone, written = written is None, written or {}

@@ -45,7 +45,7 @@ def can_reuse_ids(stream: Stream) -> bool:
         return any(map(can_reuse_ids, stream.members))
     contract, pipeline = stream.contract, stream.pipeline
     by_id = bool(stream.home) and set(stream.home) <= set(contract.primary_key)
-    by_id |= pipeline.tombstones == "pass"
+    by_id |= pipeline.tombstones == "pass" or pipeline.is_table
     return bool(contract.primary_key) and not by_id and pipeline.dedupe.updates != "accept"
 
 

@@ -1,5 +1,7 @@
 """Measuring the objectives that need validated records: metrics, expectations and reconciliation."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +19,7 @@ from headrace.kafka.records import message_batches
 from headrace.kafka.scanner import Scanner
 from headrace.ops.monitor.evidence import LedgerWindow, Measurement, ObjectiveEvidence, last_unread, unknown
 from headrace.ops.monitor.ledger_objectives import NO_WHOLE_WINDOW, compared, too_few
+from headrace.schemas.debezium.records import READ, ChangeBatch
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.registry import Registry
@@ -27,6 +30,8 @@ _MAX_SAMPLE_RECORDS, _MAX_SAMPLE_BYTES = 5_000, 16 * 2**20
 _MAX_RECONCILED = 2_000_000
 #: How many records are read to estimate the size of a sample.
 _PROBE_RECORDS = 10
+#: Further columns in a sample of change events. No field has such a name.
+_HAS_ROW, _UNSENT = "#row", "#unsent."
 
 #: One side of a reconciliation: its number of records, and their count or sum. None if there are too many.
 _Total = tuple[int, float] | None
@@ -64,17 +69,22 @@ class SampleEvaluator:
 
     def _on_sample(self, objectives: list[Objective], window: LedgerWindow) -> dict[str, Measurement]:
         topic = ValidatedTopic(self._stream, self._catalog, self._registry)
-        samples, others = _sample(topic, window, max(one.least_records for one in objectives))
-        sampled, measured = others + sum(map(len, samples)), dict[str, Measurement]()
+        samples, sampled = _sample(topic, window, max(one.least_records for one in objectives))
+        measured = dict[str, Measurement]()
         for own, sample in zip(self._stream.types, samples, strict=True):
-            due = [one for one in objectives if _type_of(self._stream, one) is own]
-            # The ledger does not count by type, so a type's share of the window is its share of the sample.
-            accepted = window.count("accepted") * len(sample) // max(1, sampled)
-            measured |= {one.name: threshold(one, sample, accepted) for one in due if one.kind == "metric"}
-            if suite := [one for one in due if one.expectation]:
+            suites = defaultdict[tuple[str, ...], list[Objective]](list)
+            for one in (one for one in objectives if _type_of(self._stream, one) is own):
+                if one.kind == "metric":
+                    told = _told(sample, _unsent(one, sample))
+                    # The ledger counts neither types nor rows, so their share of it is that of the sample.
+                    accepted = window.count("accepted") * len(told) // max(1, sampled)
+                    measured[one.name] = threshold(one, told, accepted)
+                elif one.expectation:
+                    suites[_unsent(one, sample)].append(one)
+            for unsent, suite in suites.items():
                 from headrace.ops.monitor.expectations import run_expectations
 
-                measured |= run_expectations(suite, sample, own.contract.personal)
+                measured |= run_expectations(suite, _told(sample, unsent), own.contract.personal)
         return measured
 
     def _reconciled(self, objective: Objective, other: Counterpart, now: int) -> Measurement:
@@ -129,10 +139,10 @@ def _type_of(stream: Stream, objective: Objective) -> Stream:
 def _sample(topic: ValidatedTopic, window: LedgerWindow, least: int) -> tuple[list[pl.DataFrame], int]:
     """The window's newest records, from each partition in proportion. Of large records, only `least`.
 
-    Returns a frame for each type, and how many records are of a type that is not listed.
+    Returns a frame for each type, and how many records were read. Of a table, it has each row as it is now.
     """
     accepted, spans = window.by_slot("accepted"), topic.spans()
-    frames, others = [[pl.DataFrame(schema=own.schema.columns)] for own in topic.stream.types], 0
+    frames, read = [[pl.DataFrame(schema=own.schema.columns)] for own in topic.stream.types], 0
     with closing(Scanner(topic.cluster.env)) as scanner:
         busiest = max(spans, key=lambda partition: accepted[partition.number])
         probe = scanner.last({busiest: spans[busiest]}, _PROBE_RECORDS, wait=False)[busiest]
@@ -142,11 +152,44 @@ def _sample(topic: ValidatedTopic, window: LedgerWindow, least: int) -> tuple[li
         share = min(1, wanted / max(1, accepted.total()))
         for partition, span in spans.items():
             if count := int(accepted[partition.number] * share):
-                for decoded in _decoded(topic, scanner.last({partition: span}, count, wait=False)[partition]):
-                    others += len(decoded.others)
+                read += len(messages := scanner.last({partition: span}, count, wait=False)[partition])
+                for decoded in _decoded(topic, messages):
                     for own, part in zip(frames, decoded.types, strict=True):
-                        own.append(part.frame)
-    return [pl.concat(own) for own in frames], others
+                        own.append(_with_marks(part))
+    samples = [pl.concat(own, how="diagonal") for own in frames]
+    is_table = topic.manifest.table or topic.stream.pipeline.is_table
+    return list(map(_current, topic.stream.types, samples)) if is_table else samples, read
+
+
+def _with_marks(decoded: DecodedBatch) -> pl.DataFrame:
+    """The frame, and for change events the columns that tell which have a row, and which a placeholder."""
+    if not isinstance(decoded, ChangeBatch):
+        return decoded.frame
+    unsent = decoded.placeholders(decoded.frame.columns).select(pl.all().name.prefix(_UNSENT))
+    return decoded.frame.with_columns(
+        *unsent, (decoded.changes["kind"].to_physical() <= READ).alias(_HAS_ROW)
+    )
+
+
+def _current(own: Stream, sample: pl.DataFrame) -> pl.DataFrame:
+    key = [column_at(path).alias(path) for path in own.contract.primary_key]
+    latest = sample.filter(pl.struct(key).is_last_distinct()) if key else sample
+    return latest.filter(_HAS_ROW).drop(_HAS_ROW) if _HAS_ROW in latest.columns else latest
+
+
+def _unsent(objective: Objective, sample: pl.DataFrame) -> tuple[str, ...]:
+    """The marks of the columns that it reads."""
+    if objective.counted is not None:
+        names = objective.counted.meta.root_names()
+    else:
+        names = re.findall(r"'([^'.]+)", str(objective.expectation))
+    return tuple(sorted({_UNSENT + name for name in names}.intersection(sample.columns)))
+
+
+def _told(sample: pl.DataFrame, unsent: tuple[str, ...]) -> pl.DataFrame:
+    """Without the rows that have a placeholder there, and without the marks."""
+    told = sample.filter(~pl.any_horizontal(unsent)) if unsent else sample
+    return told.drop(pl.selectors.starts_with(_UNSENT))
 
 
 def _total(topic: ValidatedTopic, start: int, end: int, path: str | None, type_name: str) -> _Total:
@@ -154,6 +197,11 @@ def _total(topic: ValidatedTopic, start: int, end: int, path: str | None, type_n
     if sum(map(len, (spans := topic.spans(start)).values())) > _MAX_RECONCILED:
         return None
     inside = (one for one in topic.cluster.read(spans) if start <= one.timestamp()[1] < end)
+    if path is None and topic.stream.pipeline.cdc:
+        kinds = (
+            one.changes["kind"].to_physical() for one in _decoded(topic, inside) if one.changes is not None
+        )
+        return (count := sum(int((one <= READ).sum()) for one in kinds)), count
     if path is None:
         return (count := sum(1 for _ in inside)), count
     value = column_at(path).cast(pl.Float64).fill_nan(None)

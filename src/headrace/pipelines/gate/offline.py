@@ -17,6 +17,7 @@ from headrace.contracts.python_values import RecordEncoder
 from headrace.contracts.stream import Stream
 from headrace.contracts.validation import JSON_HEADER, no_schema_lookup
 from headrace.core.clock import now_ms
+from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
 from headrace.pipelines.gate.batch import ACCEPTED, BatchVerdicts, GateBatch
 from headrace.pipelines.gate.pipeline import Gate, run_stages
@@ -25,8 +26,14 @@ from headrace.pipelines.gate.stages.route import HomeInference
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, transitions_of
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import StateTransaction
+from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.debezium.rows import form_of
 from headrace.schemas.format import SchemaLookup
+from headrace.schemas.model.json_data import parse_object, to_json
 from headrace.schemas.model.violations import Violation
+
+_OP, _POSITION = "headrace.op", "headrace.position"
+_OPS = {"create": "c", "update": "u", "read": "r", "delete": "d", "truncate": "t"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,9 @@ class InMemoryGate:
     def __init__(self, stream: Stream) -> None:
         self._gate = Gate.create(stream, unapplied_manifest(stream), no_schema_lookup)
         self._state: dict[bytes, bytes] = {}
-        self._offsets = count()
+        self._offsets, self._table = count(), RowEvents(stream)
+        if isinstance(decoder := self._gate.decoders[0], ChangeDecoder):
+            decoder.takes_json = True
 
     def judge(
         self,
@@ -64,10 +73,20 @@ class InMemoryGate:
         key: str | bytes | None = None,
         at: datetime | None = None,
         type: str | None = None,
+        op: str | None = None,
     ) -> Verdict:
-        """None is a tombstone. `at` is when the record arrives; the default is now."""
+        """None is a tombstone. `at` is when the record arrives; the default is now.
+
+        Under `cdc` it is a change event, or a row. `op` is what happens to a row; by default it is written.
+        """
         own = type_named(self._gate.stream, type)
         value, errors = (None, []) if record is None else RecordEncoder(own).encode(record)
+        if op and not own.pipeline.cdc:
+            raise ConfigError(f"{own.name} has no `cdc`, so its records have no op")
+        if own.pipeline.cdc and not errors and (value is None or _is_row(record or {})):
+            row = parse_object(value or b"{}") | ({_OP: op} if op else {})
+            own_key, event = self._table.of(row, value is None)
+            key, value = own_key if key is None else key, value and to_json(event)
         if errors:
             return Verdict("quarantined", tuple(errors))
         topics, time = self._gate.manifest.topics, round(at.timestamp() * 1000) if at else now_ms()
@@ -93,6 +112,42 @@ class InMemoryGate:
             violations = tuple(Violation(**one) for one in listed)
             return Verdict("quarantined", violations, _names(headers, h.DEGRADED))
         return Verdict("duplicate")
+
+
+class RowEvents:
+    """The change events that rows stand for, as PostgreSQL would report them under REPLICA IDENTITY FULL."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._key, self._position = stream.contract.primary_key, 0
+        self._rows: dict[bytes | None, dict[str, Any]] = {}
+        #: By key and position.
+        self._events: dict[tuple[bytes | None, int], dict[str, Any]] = {}
+        self._last_key: bytes | None = None
+
+    def of(self, record: dict[str, Any], is_tombstone: bool) -> tuple[bytes | None, dict[str, Any]]:
+        """The Kafka key and the event. A tombstone has the key of the event before it. Raises ConfigError."""
+        row = {name: value for name, value in record.items() if name not in (_OP, _POSITION)}
+        key = to_json({name: row.get(name) for name in self._key}) if self._key else None
+        if is_tombstone:
+            return self._last_key or key, {}
+        position, before = record.get(_POSITION, self._position + 1), self._rows.get(key)
+        op = _OPS.get(str(record.get(_OP, "update" if before and key else "create")))
+        if not op or type(position) is not int:
+            raise ConfigError(f"{_OP} is one of {', '.join(_OPS)}, and {_POSITION} a whole number")
+        self._position, self._last_key = max(self._position, position), key
+        after = None if op in "dt" else row
+        if (sent := self._events.get((key, position))) and sent["after"] == after:
+            return key, sent
+        event = {"op": op, "before": {"u": before, "d": before or row}.get(op), "after": after}
+        self._events[key, position] = event = event | {"source": {"connector": "postgresql", "lsn": position}}
+        self._rows = {} if op == "t" else self._rows | {key: after or {}}
+        return None if op == "t" else key, event
+
+
+def _is_row(record: Mapping[str, Any]) -> bool:
+    """And not an event, in a wrapper or flattened."""
+    is_event = record.keys() == {"schema", "payload"} or not {"__op", "__deleted"}.isdisjoint(record)
+    return form_of(record) == "flat" and not is_event
 
 
 def _names(headers: h.Headers, name: str) -> tuple[str, ...]:

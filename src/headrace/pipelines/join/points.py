@@ -11,13 +11,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from headrace.catalog.manifest import Manifest
+from headrace.contracts.join import held_schema
 from headrace.contracts.stream import Stream
 from headrace.core.stored import require_version
 from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import Partition, record_bytes
 from headrace.pipelines.processor.batch import RecordBatch
 from headrace.pipelines.state.changes import slices_by_size
-from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.debezium.records import READ
+from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.format import SchemaLookup
 from headrace.schemas.key_decoder import KEY_SCHEMA_HEADER
 from headrace.schemas.model.keys import column_at
@@ -74,16 +76,20 @@ class JoinSource:
         framed = replace(stream, pipeline=stream.pipeline.model_copy(update={"input": "framed"}))
         #: For the records that are held.
         self.held_decoder = framed.decoder(gate.ids, lookup, raw=False)
+        if stream.pipeline.cdc:  # Rows are read by today's columns, whichever id they were held under.
+            self.held_decoder = Decoder(rows := held_schema(stream), gate.schema_id, lambda _: rows)
+            self._write_rows = replace(rows, root=stream.schema.root).codec().write_columns
         #: By the name of each type.
         self.transcoders = {
-            own.type_name: Transcoder(own.schema, gate.of(own).schema_id, lookup) for own in stream.types
+            own.type_name: Transcoder(held_schema(own), gate.of(own).schema_id, lookup)
+            for own in stream.types
         }
 
     def partitions(self, slot: int, slots: int) -> list[Partition]:
         return [Partition(self.topic, number) for number in range(slot, self.size, slots)]
 
     def locate(self, batch: RecordBatch) -> LocatedRecords:
-        """A tombstone, or a record with a null time or position, is near nothing and is left out."""
+        """A tombstone, a delete, or a record with a null time or position, is near nothing."""
         values = [value or b"" for value in batch.values]
         decoded = self._decoder.decode(values, batch.headers)
         rejected = {at: "unreadable" for at in decoded.violations if batch.values[at] is not None}
@@ -101,8 +107,11 @@ class JoinSource:
         table = HeaderTable.of(batch.headers)
         for own, part in zip(self.stream.types, decoded.types, strict=True):
             some = np.intersect1d(part.rows, kept, assume_unique=True).tolist() if own.is_member else kept
-            given = [values[at] for at in some], [batch.headers[at] for at in some]
-            written = self.transcoders[own.type_name].transcode(*given, own.is_unframed)
+            if own.pipeline.cdc:
+                written = self._rows(part, some)
+            else:
+                given = [values[at] for at in some], [batch.headers[at] for at in some]
+                written = self.transcoders[own.type_name].transcode(*given, own.is_unframed)
             keys, name = [batch.keys[at] for at in some], own.type_name if own.is_member else ""
             parts: list[Iterable[Any]] = [keys, written]
             if some and (name or KEY_SCHEMA_HEADER in table.names):
@@ -110,15 +119,28 @@ class JoinSource:
             payloads.update(zip(some, map(encode, zip(*parts, strict=False)), strict=True))
         return LocatedRecords(kept, points, list(map(payloads.__getitem__, kept)), rejected)
 
+    def _rows(self, events: DecodedBatch, positions: list[int]) -> list[bytes]:
+        prefix, written = self.transcoders[self.stream.type_name].prefix, dict[int, bytes]()
+        for part in events.parts:
+            if (own := np.isin(part.positions, positions)).any():
+                rows = self._write_rows(prefix, part.records.filter(own))
+                written.update(zip(part.positions[own].tolist(), rows, strict=True))
+        return list(map(written.__getitem__, positions))
+
 
 def _times_and_places(stream: Stream, decoded: DecodedBatch) -> Iterator[pl.DataFrame]:
     for own, part in zip(stream.types, decoded.types, strict=True):
         if (place := own.pipeline.geohash) and (time := own.pipeline.event_time):
-            yield part.columns([time, place.lat, place.lon]).select(
-                at=pl.Series(part.rows, dtype=pl.Int64),
-                time=own.event_ms,
-                lat=column_at(place.lat).cast(pl.Float64),
-                lon=column_at(place.lon).cast(pl.Float64),
+            has_row = True if part.changes is None else part.changes["kind"].to_physical() <= READ
+            yield (
+                part.columns([time, place.lat, place.lon])
+                .select(
+                    at=pl.Series(part.rows, dtype=pl.Int64),
+                    time=own.event_ms,
+                    lat=column_at(place.lat).cast(pl.Float64),
+                    lon=column_at(place.lon).cast(pl.Float64),
+                )
+                .filter(has_row)
             )
 
 
