@@ -19,7 +19,7 @@ from tests.connect_converters import DECIMAL, ConnectData
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _START_MS = 1_799_999_000_000
-_PLACEHOLDER = "__debezium_unavailable_value"
+PLACEHOLDER = "__debezium_unavailable_value"
 #: As a column's value: an unchanged big column, which PostgreSQL leaves out of its log.
 UNAVAILABLE = object()
 
@@ -350,7 +350,7 @@ def _unscaled(number, scale):
 
 def _placeholder(schema):
     if schema["type"] != "array":
-        return _payload(schema, _PLACEHOLDER.encode() if schema["type"] == "bytes" else _PLACEHOLDER)
+        return _payload(schema, PLACEHOLDER.encode() if schema["type"] == "bytes" else PLACEHOLDER)
     if schema["items"].get("name") == UUID["name"]:
         return ["b68a35a7-17ad-35b3-af2a-ae46edb4545a"]
-    return [_PLACEHOLDER] if schema["items"]["type"] == "string" else list(_PLACEHOLDER.encode())
+    return [PLACEHOLDER] if schema["items"]["type"] == "string" else list(PLACEHOLDER.encode())
