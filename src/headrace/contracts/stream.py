@@ -19,6 +19,7 @@ from headrace.contracts.rules.objectives import Counterpart
 from headrace.contracts.rules.rule import RuleSet
 from headrace.core.errors import ConfigError, Finding, InvalidFiles
 from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.debezium.masks import TableMask
 from headrace.schemas.debezium.records import SourceTable
 from headrace.schemas.debezium.rows import RowSchema
 from headrace.schemas.decoder import DecodedBatch, Decoder
@@ -134,8 +135,10 @@ class Stream:
 
     @cached_property
     def mask(self) -> Mask | None:
-        masked = self.pipeline.masked
-        return Mask(self.schema, self.contract.personal, masked.hash) if masked else None
+        masked, contract = self.pipeline.masked, self.contract
+        if masked and isinstance(self.schema, RowSchema):
+            return TableMask(self.schema, contract.personal, masked.hash, contract.primary_key)
+        return Mask(self.schema, contract.personal, masked.hash) if masked else None
 
     @property
     def keeps_state(self) -> bool:
