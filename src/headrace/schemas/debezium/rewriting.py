@@ -76,7 +76,10 @@ def _spelt(own: Type, wire: Type | None, new: Any, old: Any, notes: Annotations)
         )
     if wire and wire.kind in ("int", "long"):
         return bounded(wire, new)
-    return msgspec.Raw(new) if own.is_text else new
+    try:
+        return msgspec.json.decode(new, type=msgspec.Raw) if own.is_text else new
+    except (ValueError, RecursionError):
+        raise FieldError(own.path, "has no declared type, so its value must be JSON text") from None
 
 
 def _number(own: Type, wire: Type | None, number: Decimal, old: Any, note: Annotation) -> Any:
