@@ -80,6 +80,13 @@ def test_a_replay_keeps_its_type_and_is_superseded_only_by_a_row_of_that_type(tm
     assert driver.read()[3:] == [shipped(7), noted(7)]
 
 
+def test_in_a_compacted_topic_a_record_of_an_unlisted_type_supersedes_too(tmp_path):
+    driver = TypedGateDriver(tmp_path, AVRO, LISTED, {"compacted": True, "otherTypes": "pass"})
+    driver.produce(paid(7, amount=-1), audited(7), key=b"7").drain()
+    driver.command(driver.quarantine[0]._replace(value=driver.framed(paid(7)))).drain()
+    assert driver.rejections == [("paid/minimum", "amount"), ("superseded", "")]
+
+
 def test_a_record_that_is_too_big_is_refused_whatever_its_type(tmp_path):
     driver = TypedGateDriver(tmp_path, AVRO, LISTED, HOME | {"otherTypes": "pass"})
     limits = msgspec.structs.replace(driver.gate.manifest.limits, validated_bytes=100_000)

@@ -9,5 +9,5 @@ Stages do no I/O but for these, each through an argument that `run_stages` passe
     find_homes              reads and writes the inferred home in the catalog, when Kafka keys show a new form
     rate_limit              charges Redis, once a batch unless a limit is reached
 
-`dedupe` and `write` also read `batch.states`, which a worker keeps on its local disk.
+`find_homes`, `dedupe` and `write` also read `batch.states`, which a worker keeps on its local disk.
 """

@@ -43,10 +43,12 @@ def dedupe(batch: GateBatch, admit: Admit | None = None, canary: Sequence[BatchT
 
 def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[BatchTransitions]) -> None:
     stream, verdicts, valid = batch.stream, batch.verdicts, accepted_with_home(batch)
-    rejected = np.flatnonzero(batch.rejected & batch.at_home)
+    unchecked = batch.rejected  # In a table, these are versions of their rows all the same.
     if others := batch.others:
-        valid = valid[~np.isin(valid, list(others))]
-    if not (len(valid) or len(rejected)):
+        unchecked[np.intersect1d(valid, list(others))] = True
+        valid = valid[~unchecked[valid]]
+    extra = np.flatnonzero(unchecked & batch.at_home)
+    if not (len(valid) or len(extra)):
         return
     history = DedupeHistory(batch) if stream.has_primary_key else None
     ids, keyed = (
@@ -59,15 +61,15 @@ def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[Batc
     rows = row_keys(stream, batch.decoded, homes, batch.manifest.keys) if rows_change(stream) else None
     deleted = RepeatsOfDeleted(batch) if history and stream.pipeline.compacted else None
     slots = batch.slots[valid]
-    for slot in np.flatnonzero(np.bincount(np.append(slots, batch.slots[rejected]))).tolist():
+    for slot in np.flatnonzero(np.bincount(np.append(slots, batch.slots[extra]))).tolist():
         positions, state = valid[slots == slot], batch.states[slot]
         if deleted:
             positions = positions[deleted.drop(positions, state)]
         owners: list[bytes] = [homes[position] for position in positions.data]
         # Without tombstones, a record of a type with no primary key is no version of a row.
         of_rows = positions[keyed[positions]] if rows and stream.pipeline.tombstones != "pass" else positions
-        if len(rejected):
-            here = [at for at in rejected[batch.slots[rejected] == slot].tolist() if rows and rows[at]]
+        if len(extra):
+            here = [at for at in extra[batch.slots[extra] == slot].tolist() if rows and rows[at]]
             of_rows = np.union1d(of_rows, np.array(here, np.intp))
         newest = NewestVersions(batch, of_rows, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
