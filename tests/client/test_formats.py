@@ -211,9 +211,14 @@ def test_a_generated_message_goes_as_its_own_bytes_and_a_dict_needs_no_type(depl
         monkeypatch.delattr(Validator, "validate")
         producer.send_all([ride(3), {"id": "4"}])
     alike.fare = ride(1)["fare"]
+    write_files(deployment.root, {"quiet.csv": "id\n5\n"})
+    refused = deployment.command("publish", "rides", "quiet.csv", "--type", "Quite", status=2)
+    assert "did you mean Quiet" in refused.stderr
+    deployment.command("publish", "rides", "quiet.csv", "--type", "Quiet")
+    assert ("headrace.type", b"Quiet") in deployment.read("raw", "rides")[-1].headers()
     raw = [one.value()[7:] for one in deployment.read("raw", "rides")]
     assert raw[0] == raw[2] == alike.SerializeToString()
-    assert raw[1] == type(alike)(**ride(1)).SerializeToString() and len(raw) == 6
+    assert raw[1] == type(alike)(**ride(1)).SerializeToString() and len(raw) == 7
 
 
 def test_stock_clients_and_the_library_read_each_other_across_versions_and_types(deployment):

@@ -59,13 +59,15 @@ def validated_topic(
             'give the app processing_guarantee="exactly_once"'
         )
     env = load_environment(root, env) if isinstance(env, str) else env
-    deserializer = RecordDeserializer(Workspace(root).stream(stream).at(version), Catalog(Cluster(env)))
-    return app.topic(deserializer.topic, schema=_ValidatedSchema(deserializer))
+    own = Workspace(root).stream(stream).at(version)
+    deserializer = RecordDeserializer(own, Catalog(Cluster(env)))
+    return app.topic(deserializer.topic, schema=_ValidatedSchema(deserializer, bool(own.pipeline.cdc)))
 
 
 class _ValidatedSchema(faust.Schema):  # type: ignore[misc]
-    def __init__(self, deserializer: RecordDeserializer) -> None:
-        super().__init__(key_serializer="raw", value_serializer="raw", allow_empty=True)
+    def __init__(self, deserializer: RecordDeserializer, reads_tombstones: bool) -> None:
+        """Under `allow_empty`, Faust gives None for a tombstone without asking."""
+        super().__init__(key_serializer="raw", value_serializer="raw", allow_empty=not reads_tombstones)
         self._deserializer = deserializer
 
     def loads_value(self, app: Any, message: Any, **_: Any) -> Any:

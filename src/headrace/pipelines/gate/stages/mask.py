@@ -2,24 +2,38 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import partial
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from headrace.catalog.manifest import MaskedTopic, TypeOutput
 from headrace.contracts.stream import Stream
+from headrace.core.errors import Blocked, Refused
 from headrace.kafka import headers as h
+from headrace.kafka.header_table import HeaderTable
 from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, GateBatch, lengths, stored_records
+from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.debezium.masker import EventMasker
+from headrace.schemas.debezium.masks import TableMask
 from headrace.schemas.decoder import DecodedBatch
+from headrace.schemas.envelope import SCHEMA_HEADER, Positions
+from headrace.schemas.format import RecordSchema
+from headrace.schemas.key_decoder import KEY_SCHEMA_HEADER
 from headrace.schemas.model.columns import BINARY, TEXT, Array
 from headrace.schemas.model.violations import Violation
+from headrace.schemas.registry import Registry
 
 _KEY_AND_HEADER_BYTES = 64 * 1024
 #: Masking makes several copies, so only about this many masked bytes are made at a time.
 _SLICE_BYTES = 2**23
 _HASH_BYTES = 64
 _TOO_BIG = Violation("size", "", "with its personal fields hashed, it is too big for the masked topic")
+_NO_SCHEMA = Violation("wrong_schema", "", "its schema, once masked, is past a limit of its format")
 
 
 def mask(batch: GateBatch, maskers: Mapping[int, "Masker"]) -> None:
@@ -33,25 +47,67 @@ def mask(batch: GateBatch, maskers: Mapping[int, "Masker"]) -> None:
 def _masked_values(batch: GateBatch, masker: "Masker", decoded: DecodedBatch) -> dict[int, bytes]:
     positions, records = stored_records(decoded, batch.verdicts.outcomes == ACCEPTED)
     sizes = batch.records.value_sizes[positions] + _HASH_BYTES * masker.mask.hashes(records)
-    values: list[bytes] = []
+    values: list[Any] = []
     for count in np.unique(sizes.cumsum() // _SLICE_BYTES, return_counts=True)[1].tolist():
-        values += masker.values(records.slice(len(values), count))
+        if masker.events:
+            at = positions[len(values) :][:count].tolist()
+            values += masker.events.values(
+                list(map(batch.records.values.__getitem__, at)), _schema_ids(batch, at)
+            )
+        else:
+            values += masker.values(records.slice(len(values), count))
+    if (changes := decoded.changes) is not None:  # With no value, a delete leaves as a tombstone.
+        is_written = np.fromiter(map(is_not, values, repeat(None)), bool)
+        needed = decoded.rows[changes["kind"].is_in(["create", "update", "read", "truncate"]).to_numpy()]
+        batch.verdicts.reject_each(np.intersect1d(positions[~is_written], needed).tolist(), _NO_SCHEMA)
+        positions, values = positions[is_written], list(compress(values, is_written.data))
     most = usable_bytes(batch.manifest.limits.inbox_bytes) - _KEY_AND_HEADER_BYTES
     batch.verdicts.reject_each(positions[lengths(values) > most].tolist(), _TOO_BIG)
     return dict(zip(positions.tolist(), values, strict=True))
+
+
+def not_copied(batch: GateBatch, decoded: DecodedBatch) -> list[int]:
+    """Nothing says what is personal in a type that is not listed, or in a message among change events."""
+    if (changes := decoded.changes) is None:
+        return list(batch.others)
+    return list(decoded.rows[changes["kind"].is_in(["heartbeat", "other"]).to_numpy()].tolist())
+
+
+def masked_keys(batch: GateBatch, masker: "Masker", positions: Positions) -> list[bytes | None]:
+    keys = list(map(batch.records.keys.__getitem__, at := positions.tolist()))
+    return masker.events.keys(keys, _schema_ids(batch, at)) if masker.events else masker.keys(keys)
+
+
+def _schema_ids(batch: GateBatch, at: list[int]) -> HeaderTable:
+    """The headers of those records, if any in the batch names a schema."""
+    is_named = not {SCHEMA_HEADER, KEY_SCHEMA_HEADER}.isdisjoint(batch.headers.names)
+    return HeaderTable(map(batch.headers.__getitem__, at) if is_named else [None] * len(at))
 
 
 class Masker:
     """Masks the records of one major version. With several types, its `members` mask their values."""
 
     def __init__(
-        self, stream: Stream, masked: MaskedTopic, secret: bytes, types: Mapping[str, TypeOutput] = {}
+        self,
+        stream: Stream,
+        masked: MaskedTopic,
+        secret: bytes,
+        types: Mapping[str, TypeOutput] = {},
+        registry: Registry | None = None,
+        dry_run: bool = False,
     ) -> None:
+        """Only change events need the `registry`. With `dry_run`, nothing is registered."""
         assert stream.mask is not None
         self.topic, self.mask = masked.topic, stream.mask
         outputs = ((one, types.get(one.type_name)) for one in stream.members)  # A canary's may have none.
         self.members = [Masker(one, (own and own.masked) or masked, secret) for one, own in outputs]
-        if not stream.members:
+        self.events: EventMasker | None = None
+        if isinstance(stream.mask, TableMask):
+            assert registry
+            decoder = cast(ChangeDecoder, stream.decoder(0, registry.schema, raw=False))
+            register = (lambda *_: 0) if dry_run else partial(_register, registry, masked.topic)
+            self.events = EventMasker(decoder, stream.mask, self._digests, register)
+        elif not stream.members:
             self._prefix = b"" if stream.is_unframed else stream.mask.schema.prefix(masked.schema_id)
             self._codec = stream.mask.schema.codec()
         #: The headers that the masked topic gets. A producer's may hold anything.
@@ -78,3 +134,15 @@ class Masker:
             outer.update(inner.digest())
             digests.append(outer.hexdigest())
         return pa.array(digests, TEXT).take(distinct.indices)
+
+
+def _register(registry: Registry, topic: str, part: str, schema: RecordSchema) -> int:
+    """A table's masked schemas follow those of its connector, so no compatibility level may hold one up."""
+    try:
+        if (found := registry.find(subject := f"{topic}-{part}", schema)) is not None:
+            return found
+        if not registry.latest(subject):
+            registry.accept_any(subject)
+        return registry.register(subject, schema)
+    except Refused as error:
+        raise Blocked(f"{error} Set the compatibility of {subject} to NONE.") from None
