@@ -170,6 +170,8 @@ class ChangeCapture(Section):
     placeholder: str = Field("__debezium_unavailable_value", min_length=1)
     #: How bare JSON spells decimals: Debezium's `decimal.handling.mode`.
     decimals: Literal["precise", "string"] | None = None
+    #: The bytes of a binary number can also be text, or begin like a registry's framing.
+    keys: Literal["integer"] | None = None
 
 
 def _change_capture(value: object) -> object:

@@ -253,7 +253,9 @@ class Stream:
             self.schema.format.is_json if self.is_unframed else raw and self.pipeline.input == "json"
         )
         if (cdc := self.pipeline.cdc) and isinstance(self.schema, RowSchema):
-            table = SourceTable(self.schema, self.contract.primary_key, cdc.placeholder, cdc.decimals or "")
+            table = SourceTable(
+                self.schema, self.contract.primary_key, cdc.placeholder, cdc.decimals or "", bool(cdc.keys)
+            )
             return ChangeDecoder(table, types[0], lookup, always_json=always_json, unframed=self.is_unframed)
         return Decoder(
             self.schema,

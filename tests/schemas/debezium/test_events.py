@@ -8,8 +8,8 @@ import pytest
 
 from headrace.core.errors import InvalidFiles
 from headrace.schemas.envelope import frame
-from tests.change_events import UNAVAILABLE, ChangeTable, account, array, column, flattened, repeated
-from tests.connect_converters import AVRO, CONVERTERS, JSON, PROTOBUF, WRAPPED_JSON, ConnectData
+from tests.change_events import UNAVAILABLE, ChangeTable, account, array, column, decimal, flattened, repeated
+from tests.connect_converters import AVRO, CONVERTERS, JSON, PROTOBUF, WRAPPED_JSON
 from tests.schemas.debezium.tables import PROPERTIES, TableStream
 
 every_format = pytest.mark.parametrize("converter", CONVERTERS, ids=repr)
@@ -107,19 +107,29 @@ def test_checks_compare_before_and_after(tmp_path, converter):
 
 
 @every_format
-def test_a_check_is_not_judged_by_a_before_that_is_absent_or_made_up(tmp_path, converter):
+def test_a_check_is_not_judged_by_a_before_that_is_absent_or_a_deletes(tmp_path, converter):
     own = TableStream(tmp_path, converter, checks=FALL | {"known": "before.owner IS NOT NULL"})
     table = own.table
-    created, (absent,), (delete, _) = (
-        table.insert(account(1)),
-        table.update(1, balance=-1500),
-        table.delete(1),
-    )
-    schema, payload = absent.value
-    made_up = absent._replace(value=ConnectData(schema, payload | {"before": delete.value.payload["before"]}))
-    found = own.judge([*created, absent, made_up, delete])
+    found = own.judge(table.insert(account(1)) + table.update(1, balance=-1500) + table.delete(1))
     assert not found.errors
-    assert found.warnings == {at: [("fall:unjudged", ""), ("known:unjudged", "")] for at in (1, 2)}
+    assert found.warnings == {1: [("fall:unjudged", ""), ("known:unjudged", "")]}
+    assert found.decoded.before(["id", "owner"]).row(2) == (1, None)
+
+
+@every_format
+def test_a_before_of_zeros_is_judged(tmp_path, converter):
+    table = ChangeTable([column("id", "int32"), column("balance", decimal(12, 2))], full=True)
+    properties = {name: PROPERTIES[name] for name in ("id", "balance")}
+    own = TableStream(tmp_path, converter, table, properties, FALL)
+    found = own.judge(table.insert({"id": 1, "balance": 0}) + table.update(1, balance=-1500))
+    assert (found.errors, found.warnings) == ({1: [("fall", "")]}, {})
+
+
+def test_a_binlog_with_an_odd_name_gives_no_position(tmp_path):
+    own = TableStream(tmp_path, JSON, table := ChangeTable(connector="mysql"))
+    names = ["binlog.\u0663", "binlog", "", "binlog.000001"]
+    events = [table.insert(account(1), source={"file": name})[0] for name in names]
+    assert own.judge(events).decoded.changes["position"].is_null().to_list() == [True, True, True, False]
 
 
 @every_format
@@ -179,6 +189,14 @@ def test_a_key_names_its_row_in_any_spelling(tmp_path):
     found = own.decoder.key_columns(given, [named] + [None] * (len(given) - 1))
     assert found["id"].to_list() == [7] * (len(given) - len(junk)) + [None] * len(junk)
     assert own.judge_records([(b"seven", None, None)]).errors == {0: [("key", "id")]}
+
+
+def test_keys_can_be_binary_numbers(tmp_path):
+    own = TableStream(tmp_path, AVRO, cdc="{format: debezium, keys: integer}")
+    keys = [(7).to_bytes(8), (2**24 + 7).to_bytes(8), b"1234", (-2).to_bytes(2, signed=True), b"seven"]
+    found = own.judge_records([(key, None, None) for key in keys])
+    assert found.decoded.frame["id"].to_list() == [7, 2**24 + 7, 0x31323334, -2, None]
+    assert found.errors == {4: [("key", "id")]}
 
 
 def test_a_delete_with_no_before_takes_its_key_from_kafka(tmp_path):

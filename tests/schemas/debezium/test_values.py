@@ -10,7 +10,7 @@ from headrace.schemas.model.columns import values_of
 from headrace.schemas.model.types import FieldError
 from tests import change_events as e
 from tests.change_events import ChangeTable, account, array, column, decimal, logical
-from tests.connect_converters import AVRO, CONVERTERS, JSON, JSON_SCHEMA, WRAPPED_JSON
+from tests.connect_converters import AVRO, CONVERTERS, JSON, JSON_SCHEMA, PROTOBUF, WRAPPED_JSON
 from tests.schemas.debezium.tables import PROPERTIES, TableStream
 
 MOMENT, LAST = datetime(2026, 1, 2, 3, 4, 5, 123000, UTC), datetime.max.replace(tzinfo=UTC)
@@ -106,6 +106,35 @@ def test_a_null_is_not_a_value_of_the_wrong_type(tmp_path, converter):
     )
     own, _ = typed_table(tmp_path, converter, columns)
     assert own.judge(table.insert({"id": 1})).errors == {0: [("required", name) for name in columns]}
+
+
+@pytest.mark.parametrize("converter", [AVRO, PROTOBUF, JSON_SCHEMA, WRAPPED_JSON], ids=repr)
+@pytest.mark.parametrize(("places", "seen"), [(2, None), (4, Decimal("-0.001"))])
+def test_a_decimal_is_not_rounded_for_the_rules(tmp_path, converter, places, seen):
+    declared = f"number numeric(12,{places})"
+    columns = {"fixed": (decimal(12, 2), MONEY, declared, 0), "own": (e.VARIABLE_DECIMAL, MONEY, declared, 0)}
+    own, _ = typed_table(tmp_path, converter, columns | {"text": ("string", "1", declared, 0)})
+    own.table.columns[1] = column("fixed", decimal(12, 4))
+    exact = own.table.update(1, text="-1234.5700")
+    found = own.judge(
+        exact + own.table.update(1, fixed=Decimal("-0.001"), own=Decimal("-0.001"), text="-0.001")
+    )
+    assert found.decoded.frame.select("fixed", "own", "text").rows() == [(MONEY,) * 3, (seen,) * 3]
+    assert [rule for each in found.errors.values() for rule, _ in each] == ["type"] * 3 * (seen is None)
+
+
+@pytest.mark.parametrize("converter", CONVERTERS, ids=repr)
+def test_a_numeric_in_text_may_be_nan_or_infinite(tmp_path, converter):
+    texts = {"a": "NAN", "b": "POSITIVE_INFINITY", "c": "NEGATIVE_INFINITY"}
+    columns = {name: ("string", text, "number", 0) for name, text in texts.items()}
+    own, events = typed_table(tmp_path, converter, columns)
+    found = own.judge(events)
+    assert (found.errors, list(map(str, row_of(found).values()))) == ({}, ["nan", "inf", "-inf"])
+
+
+def test_a_wrapper_with_no_logical_type_still_tells_that_text_is_digits(tmp_path):
+    own, _ = typed_table(tmp_path, WRAPPED_JSON, {"n": ("string", "1234", "number numeric(9)", 0)})
+    assert row_of(own.judge(own.table.update(1))) == {"n": 1234}
 
 
 def test_bare_json_says_what_it_needs_to_know(tmp_path):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from headrace.schemas.debezium.logical import Annotation, Annotations, column_path
-from headrace.schemas.debezium.rows import is_variable_decimal
+from headrace.schemas.debezium.rows import FINEST_SCALE, is_variable_decimal
 from headrace.schemas.model import columns as c
 from headrace.schemas.model.columns import Array
 from headrace.schemas.model.json_data import to_json
@@ -23,9 +23,9 @@ Marks = NDArray[np.bool_]
 _DAY_MICROS = 86_400 * 10**6
 #: Debezium writes an infinite timestamp as a number near either end of a long, in any unit.
 _INFINITE = 9_223 * 10**15
-_NUMBERS = ("int", "long", "float", "double")
-#: What Debezium makes up for a column that may not be null, in each spelling.
-_BLANK = r'^"?([-0.]*|false|AA==|\{\}|\{"scale":0,"value":"AA=="\}|(1970-01-01T?)?[0:.]*Z)"?$'
+#: As `decimal.handling.mode=string` spells them.
+_INFINITIES = {"POSITIVE_INFINITY": np.inf, "NEGATIVE_INFINITY": -np.inf}
+_FINEST = pl.Decimal(COLUMN_DIGITS, FINEST_SCALE)
 
 
 def converted(wire: Type, array: Array, target: Type, annotations: Annotations) -> Array:
@@ -67,6 +67,8 @@ def why_misfit(target: Type, annotations: Annotations) -> str:
     if node.meaning in ("time", "timestamp", "local-timestamp") and (note.is_declared or not note.logical):
         kind = node.meaning.removeprefix("local-")
         return f"{lead}; if it is a number, give its unit as physicalType: {kind}-millis, -micros or -nanos"
+    if node.logical == "decimal":
+        lead += f" with {node.scale} places; allow more in its physicalType, or leave that out to allow NaN"
     if node.logical == "decimal" and note.scale == 0 and not note.spelling:
         return f"{lead}; where digits could also be base64, set cdc.decimals to precise or string"
     if node.kind == "double" and not note.spelling:
@@ -122,20 +124,6 @@ def placeholders(array: Array, placeholder: str) -> Marks:
     return found
 
 
-def blanks(array: Array, default: str | None) -> Marks:
-    """Marks the values that Debezium could have made up: null, zero, empty, or the column's default."""
-    column = pl.Series(array)
-    if column.dtype.is_nested():
-        return marks(
-            pc.fill_null(pc.equal(pc.list_value_length(array), 0), True)
-            if column.dtype == pl.List
-            else array.is_null()
-        )
-    text = column.bin.encode("hex") if column.dtype == pl.Binary else column.cast(pl.String)
-    found = text.str.contains(_BLANK) | (text.str.strip_chars('"') == (default or ""))
-    return found.fill_null(True).to_numpy()
-
-
 @lru_cache(maxsize=1024)
 def _arrow_type(node: Type) -> Any:
     return c.build(node, []).type
@@ -153,10 +141,9 @@ def _spellings(placeholder: str) -> list[bytes]:
 
 def _scalar(wire: Type, column: pl.Series, target: Type, note: Annotation) -> pl.Series | None:
     if target.logical == "decimal" or target.kind in ("float", "double"):
-        dtype = pl.Float32() if target.kind == "float" else pl.Float64()
-        number = _number(wire, column, note)
-        wanted = pl.Decimal(COLUMN_DIGITS, target.scale) if target.logical else dtype
-        return None if number is None else number.cast(wanted, strict=False)
+        if (number := _number(wire, column, note)) is None:
+            return None
+        return _decimal(number, target.scale) if target.logical else _float(number, target.kind)
     if target.logical == "uuid":
         return (
             _only(column, column.str.contains(f"^{UUID_TEXT.pattern}$"))
@@ -182,6 +169,22 @@ def _scalar(wire: Type, column: pl.Series, target: Type, note: Annotation) -> pl
         == (pl.Int32 if target.kind == "long" else pl.String if target.kind == "string" else None)
         else None
     )
+
+
+def _decimal(number: pl.Series, scale: int) -> pl.Series:
+    """Null where a place would be lost, since rules must judge the value that consumers read."""
+    made = number.cast(pl.Decimal(COLUMN_DIGITS, scale), strict=False)
+    if scale >= FINEST_SCALE or made.dtype == number.dtype:
+        return made
+    return _only(made, made.cast(_FINEST, strict=False).eq_missing(number.cast(_FINEST, strict=False)))
+
+
+def _float(number: pl.Series, kind: str) -> pl.Series:
+    dtype = pl.Float32() if kind == "float" else pl.Float64()
+    made = number.cast(dtype, strict=False)
+    if made.null_count() > number.null_count():
+        return made.fill_null(number.replace_strict(_INFINITIES, default=None, return_dtype=dtype))
+    return made
 
 
 def _only(column: pl.Series, kept: pl.Series) -> pl.Series:

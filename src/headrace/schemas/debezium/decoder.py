@@ -17,7 +17,7 @@ import pyarrow as pa
 from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.debezium import columns as c
 from headrace.schemas.debezium import records as r
-from headrace.schemas.debezium.logical import Annotation, Annotations, annotations_of, inline_annotations
+from headrace.schemas.debezium.logical import Annotations, annotations_of, inline_annotations
 from headrace.schemas.debezium.plain_json import json_groups
 from headrace.schemas.debezium.records import ChangeBatch, ChangeRecords, SourceTable
 from headrace.schemas.debezium.rewriting import rewritten
@@ -41,7 +41,7 @@ from headrace.schemas.reader_types import ReaderType
 _NOT_FRAMED = Violation("framing", "", "change events pass byte for byte, so JSON cannot join framed ones")
 _UNKNOWN_OP = Violation("change_event", "", "op is not one of c, u, r, d, t and m")
 _NO_AFTER = Violation("change_event", "", "a create, update or read must have its row in `after`")
-
+_NO_KEY = "the Kafka key does not hold the primary key; if it is a binary number, set cdc.keys to integer"
 
 #: Events of one writer, or why they cannot be read; their positions; and the bytes that the codec reads.
 _Group = tuple[EventWriter | Violation, Positions, PackedValues]
@@ -142,11 +142,12 @@ class ChangeDecoder(Decoder):
             own = inline_annotations(from_json(inline))
         except (ValueError, ArithmeticError, RecursionError):
             return Violation("json", "", "the wrapper's schema cannot be read")
-        if not own and self.table.row.form:
+        is_described = inline.startswith(b"{")
+        if not is_described and self.table.row.form:
             return self._in_json(
                 form, 0, self._annotations(annotations_of(self._reader), self.table.row.form)
             )
-        return self._in_json(form, 0, self._annotations(own, form, bool(own)))
+        return self._in_json(form, 0, self._annotations(own, form, is_described))
 
     def _schema_writer(self, schema: RecordSchema, start: int, is_key: bool = False) -> EventWriter:
         form = "flat" if is_key else form_of([one.name for one in schema.root.fields])
@@ -165,15 +166,12 @@ class ChangeDecoder(Decoder):
 
     def _annotations(self, own: Annotations, form: Form, is_described: bool = True) -> Annotations:
         """The writer's, and else the contract's. Text that a schema does not call a decimal is not base64."""
-        spelling, given = "string" if is_described else self.table.decimals, row_annotations(own, form)
-        found = {
-            path: one._replace(
-                spelling=spelling if one.logical == "decimal" else one.spelling,
-                default=given.get(path, Annotation()).default,
-            )
+        spelling = "string" if is_described else self.table.decimals
+        declared = {
+            path: one._replace(spelling=spelling) if one.logical == "decimal" else one
             for path, one in self.table.row.declared.items()
         }
-        return given | found | {path: one for path, one in given.items() if one.logical}
+        return declared | row_annotations(own, form)
 
     def _read(
         self,
@@ -236,11 +234,8 @@ class ChangeDecoder(Decoder):
             mask=~np.isin(np.arange(len(deletes)), rows),
         )
         records.with_keys({name: column.take(places) for name, column in columns.items()})
-        message = (
-            "the Kafka key does not hold the primary key; write it with a JSON or Schema Registry converter"
-        )
         for at in records.positions[deletes & self._lacks_key(records)].tolist():
-            found.violations.setdefault(at, [Violation("key", self.table.key[0], message)])
+            found.violations.setdefault(at, [Violation("key", self.table.key[0], _NO_KEY)])
 
     def _lacks_key(self, records: ChangeRecords) -> Any:
         return np.any([c.marks(one.is_null()) for one in records.fields(self._key_names)], axis=0)
@@ -252,6 +247,8 @@ class ChangeDecoder(Decoder):
     def _key_arrays(self, keys: KafkaKeys, headers: HeaderTable) -> dict[str, Array]:
         """A key is read as a flattened row."""
         root, parts = self.table.row.root, list[ChangeRecords]()
+        if self.table.has_integer_keys:
+            keys = list(map(_integer_text, keys))
         for writer, positions, packed in self._keys(PackedValues([key or b"" for key in keys]), headers):
             if isinstance(writer, EventWriter):
                 for event in writer.codec.decode(packed, positions, DecodeFindings()):
@@ -316,6 +313,10 @@ def key_framing(headers: HeaderTable) -> Sequence[Headers]:
         return HeaderTable([None] * len(headers))
     named = headers.last(KEY_SCHEMA_HEADER, None).to_pylist()
     return list(map({one: [(SCHEMA_HEADER, one)] for one in set(named) - {None}}.get, named))
+
+
+def _integer_text(key: bytes | None) -> bytes | None:
+    return b"%d" % int.from_bytes(key, signed=True) if key and len(key) in (2, 4, 8) else None
 
 
 def _in_row(form: Form, paths: tuple[str, ...]) -> tuple[str, ...]:

@@ -17,8 +17,6 @@ class Annotation(NamedTuple):
     scale: int | None = None
     #: What text holds: `precise` for a decimal in base64, `string` for digits or an ISO time. Else unknown.
     spelling: str = ""
-    #: The column's default in the database, as text.
-    default: str | None = None
     #: Whether it comes from the contract, which may be wrong about a unit.
     is_declared: bool = False
 
@@ -53,16 +51,16 @@ def annotations_of(schema: RecordSchema) -> dict[str, Annotation]:
 
     def of(attributes: Mapping[str, Any]) -> Annotation:
         name = attributes.get("connect.name", attributes.get("title"))
-        return _annotation(name, attributes.get("connect.parameters", attributes), attributes.get("default"))
+        return _annotation(name, attributes.get("connect.parameters", attributes))
 
     kinds: dict[Annotation, None] = {}
     schema.format.annotated_paths(schema, lambda attributes: bool(kinds.setdefault(of(attributes))))
     for kind in filter(Annotation().__ne__, kinds):
-        for path in schema.format.annotated_paths(schema, lambda one: of(one) == kind):  # noqa: B023
-            _add(found, path, kind)
-    for node in schema.root.walk():
-        if node.logical:
-            _add(found, node.path, Annotation(node.logical, node.scale, "precise" * (node.kind == "bytes")))
+        paths = schema.format.annotated_paths(schema, lambda one: of(one) == kind)  # noqa: B023
+        found |= dict.fromkeys(map(column_path, paths), kind)
+    for node in (one for one in schema.root.walk() if one.logical):
+        spelling = "precise" * (node.kind == "bytes")
+        found[column_path(node.path)] = Annotation(node.logical, node.scale, spelling)
     return found
 
 
@@ -71,7 +69,8 @@ def inline_annotations(schema: Any, path: str = "") -> dict[str, Annotation]:
     found: dict[str, Annotation] = {}
     if not isinstance(schema, dict):
         return found
-    _add(found, path, _annotation(schema.get("name"), schema.get("parameters"), schema.get("default")))
+    if (own := _annotation(schema.get("name"), schema.get("parameters"))).logical:
+        found[path] = own
     for one in fields if isinstance(fields := schema.get("fields"), list) else ():
         if isinstance(one, dict):
             found |= inline_annotations(one, child_path(path, respelt(str(one.get("field")))))
@@ -82,21 +81,8 @@ def column_path(path: str) -> str:
     return path.replace("[]", "")
 
 
-def _annotation(name: Any, parameters: Any, default: Any) -> Annotation:
+def _annotation(name: Any, parameters: Any) -> Annotation:
     own = NAMED.get(str(name), Annotation())
     scale = str(parameters.get("scale")) if own.logical and isinstance(parameters, Mapping) else ""
     is_number = scale.removeprefix("-").isdecimal() and len(scale) < 6
-    return own._replace(scale=int(scale) if is_number else None, default=default_text(default))
-
-
-def default_text(default: Any) -> str | None:
-    if isinstance(default, bool):
-        return str(default).lower()
-    return None if default is None or isinstance(default, dict | list) else str(default)
-
-
-def _add(found: dict[str, Annotation], path: str, more: Annotation) -> None:
-    """A field and its type can each say a part."""
-    known = found.get(path := column_path(path), Annotation())
-    default = more.default if known.default is None else known.default
-    found[path] = (more if more.logical else known)._replace(default=default)
+    return own._replace(scale=int(scale) if is_number else None)

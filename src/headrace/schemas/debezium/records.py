@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.debezium import columns as c
 from headrace.schemas.debezium.columns import Marks
-from headrace.schemas.debezium.logical import Annotation, Annotations
+from headrace.schemas.debezium.logical import Annotations
 from headrace.schemas.debezium.rows import Form, RowSchema
 from headrace.schemas.decoded import DecodedBatch
 from headrace.schemas.envelope import Positions
 from headrace.schemas.format import DecodedGroup
 from headrace.schemas.forms import FormOptions, UnknownForms
-from headrace.schemas.model.columns import Array, children_of, visible
+from headrace.schemas.model.columns import Array, visible
 from headrace.schemas.model.types import Type, within
 from headrace.schemas.stored import StoredRecords
 
@@ -49,6 +49,7 @@ class SourceTable(NamedTuple):
     placeholder: str
     #: How bare JSON spells decimals, if the pipeline says.
     decimals: str
+    has_integer_keys: bool = False
 
 
 class ChangeRecords(StoredRecords):
@@ -99,7 +100,7 @@ class ChangeRecords(StoredRecords):
         log, position, index = pl.lit(""), pl.lit(lsn), pl.lit(0, pl.Int64)
         if file.null_count() < self._count:
             names = file.unique()
-            parts = names.str.extract_groups(r"^(.*)\.(\d{1,7})$").struct.unnest()
+            parts = names.str.extract_groups(r"^(.*)\.([0-9]{1,7})$").struct.unnest()
             base, number = (
                 pl.lit(file).replace_strict(names, one) for one in (parts[:, 0], parts[:, 1].cast(pl.Int64))
             )
@@ -162,7 +163,10 @@ class ChangeRecords(StoredRecords):
 
     def _earlier(self, name: str) -> tuple[Array, Marks]:
         """A column of `before`, and the rows in which it tells nothing."""
-        told = self._has_before | ((self.kinds == DELETE) & (name in self._key))
+        if self.form != "envelope" or not (wire := self._wire("before")):
+            return c.nulls(self._types[name], self._count), np.ones(self._count, bool)
+        # In a delete, PostgreSQL may log only the key, and Debezium then makes up the rest.
+        told = c.marks(wire[1].is_valid()) & ((self.kinds == UPDATE) | (name in self._key))
         column, held, bad = self._column("before", name, told)
         return column, ~told | held | bad
 
@@ -175,20 +179,6 @@ class ChangeRecords(StoredRecords):
         given = c.without(wire[1], held | ~told | c.written_nulls(*wire, self._types[name]))
         column = c.converted(wire[0], given, self._types[name], self.annotations)
         return column, held, c.misfits(given, column)
-
-    @cached_property
-    def _has_before(self) -> Marks:
-        """PostgreSQL may log only the key, and Debezium then makes up the rest. MySQL logs the whole row."""
-        if self.form != "envelope" or not (wire := self._wire("before")):
-            return np.zeros(self._count, bool)
-        present = c.marks(wire[1].is_valid())
-        doubtful = np.flatnonzero(present & self._meta("file").is_null().to_numpy())
-        for name, column in children_of(wire[1]).items() if wire[0].present.fields else ():
-            if len(doubtful) and name not in self._key:
-                default = self.annotations.get(name, Annotation()).default
-                doubtful = doubtful[c.blanks(column.take(doubtful), default)]
-        present[doubtful] = False
-        return present
 
     def _wire(self, first: str, inner: str = "") -> tuple[Type, Array] | None:
         """The type and column of one of the event's fields, or of a field of that."""
@@ -254,7 +244,7 @@ class ChangeBatch(DecodedBatch):
         return frame if len(self.parts) == 1 else frame[self._order]
 
     def before(self, paths: Iterable[str]) -> pl.DataFrame:
-        """As `columns`, from `before`. It is null where the event has none, or a made-up one."""
+        """As `columns`, from `before`. It is null where there is none, and a delete has only its key."""
         return self._each(self._holding(paths), ChangeRecords.before, self.reader.columns.__getitem__)
 
     def placeholders(self, paths: Iterable[str]) -> pl.DataFrame:

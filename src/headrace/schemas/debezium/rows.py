@@ -20,8 +20,8 @@ _SOURCE_FIELDS = (
     *("version", "connector", "name", "db", "sequence", "ts_us", "ts_ns", "schema", "table"),
     *("txId", "xmin", "origin", "origin_lsn", "server_id", "gtid", "thread", "query"),
 )
-#: The scale of a column whose values each have their own.
-_VARIABLE_SCALE = 18
+#: The scale of a column whose values each have their own. Only a column this fine may round a value.
+FINEST_SCALE = 18
 _TIMES = {"ts_ms", "ts_us", "ts_ns"}
 _MARKERS = ({"status", "id", "event_count", "data_collections"}, {"source", "databaseName", "ddl"})
 
@@ -115,9 +115,11 @@ def row_schema(event: RecordSchema, declared: Mapping[str, Annotation] = {}) -> 
     form = form_of([one.name for one in event.root.fields])
     if form not in ("envelope", "flat") or not (written := row_type(event.root, form)):
         raise ValueError("it has no record `after` with a table's columns")
-    own = {path: one for path, one in row_annotations(annotations_of(event), form).items() if one.logical}
-    keyed = event.format.is_json
-    return _schema(event, form, _column(written, "", {**declared, **own}, keyed), declared)
+    notes = {**declared, **row_annotations(annotations_of(event), form)}
+    for path, one in declared.items():  # A contract can allow more places than the schema has.
+        if one.scale is not None and notes[path].logical == "decimal":
+            notes[path] = one._replace(scale=max(one.scale, notes[path].scale or 0))
+    return _schema(event, form, _column(written, "", notes, event.format.is_json), declared)
 
 
 def declared_row_schema(row: Type, declared: Annotations) -> RowSchema:
@@ -149,8 +151,8 @@ def _column(node: Type, path: str, annotations: Annotations, keyed: bool) -> Typ
     if node.kind in ("array", "map"):
         return Type(node.kind, path, members=(inner(node.inner, path + ("{}", "[]")[node.kind == "array"]),))
     if note.logical == "decimal" or node.logical == "decimal" or (path and is_variable_decimal(node)):
-        known = node.scale if node.logical == "decimal" else note.scale
-        scale = _VARIABLE_SCALE if known is None else min(max(known, 0), COLUMN_DIGITS)
+        known = node.scale if note.scale is None and node.logical == "decimal" else note.scale
+        scale = FINEST_SCALE if known is None else min(max(known, 0), COLUMN_DIGITS)
         return Type("bytes", path, logical="decimal", precision=COLUMN_DIGITS, scale=scale)
     if node.kind == "record":
         fields = []
