@@ -35,7 +35,8 @@ def hardware() -> str:
 def print_table(rows: Iterable[Mapping[str, str]]) -> None:
     """The first row's keys are the headings."""
     first, *rest = rows
-    lines = [first.keys(), ["---", *["--:"] * (len(first) - 1)], *(row.values() for row in (first, *rest))]
+    body = ([row.get(heading, "") for heading in first] for row in (first, *rest))
+    lines = [first.keys(), ["---", *["--:"] * (len(first) - 1)], *body]
     click.echo("\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines))
 
 

@@ -13,6 +13,8 @@ from benchmarks.gate.encoding import STATUSES, as_avro, as_json, binary
 PARTITIONS = 4
 ONE_REASON = b"1"
 REPEAT_ONE_IN = 100
+#: The `event_time` of the first order. Each further one is a millisecond later.
+FIRST_TIME = 1_750_000_000_000
 
 _SEED = 1
 #: Each breaks one rule.
@@ -82,7 +84,7 @@ def _orders(numbers: np.ndarray, chance: np.random.Generator) -> pl.DataFrame:
             "currency": pl.Series(["EUR", "GBP", "USD"])[chance.integers(0, 3, count)],
             "lat": chance.uniform(36, 60, count),
             "lon": chance.uniform(-10, 30, count),
-            "event_time": 1_750_000_000_000 + numbers,
+            "event_time": FIRST_TIME + numbers,
         }
     )
 

@@ -22,7 +22,15 @@ PRODUCER_HEADERS = [
     ("app-version", b"2.4.1"),
     ("sent-at", b"1750000000000"),
 ]
+#: What Debezium puts on every event.
+CONNECTOR_HEADERS = [
+    ("__debezium.context.connectorLogicalName", b"shop"),
+    ("__debezium.context.taskId", b"0"),
+    ("__debezium.context.connectorName", b"postgresql"),
+    ("__debezium.context.runId", b"01a2d6b1-fbec-75c1-af81-dfdf1b61d1f2"),
+]
 
+_SENT_NAMES = [name for name, _ in PRODUCER_HEADERS + CONNECTOR_HEADERS]
 _COLUMNS = {"partition": pl.Int64, "key": pl.Binary, "value": pl.Binary, "note": pl.Binary}
 
 
@@ -85,8 +93,8 @@ def _note(message: Message) -> bytes:
     if VIOLATIONS in headers:
         return _count_of(headers[VIOLATIONS])
     note = headers.get(GEOHASH, b"") + headers.get(UNKNOWN_FIELDS, b"")
-    if len(headers) > len(PRODUCER_HEADERS):
-        note += b"".join([headers.get(name, b"") for name, _ in PRODUCER_HEADERS])
+    if len(headers) > len(CONNECTOR_HEADERS):
+        note += b"".join([headers.get(name, b"") for name in _SENT_NAMES])
     return note
 
 

@@ -67,7 +67,7 @@ def _chosen(names: Collection[str], options: Options) -> list[str]:
 
 def _measure(bench: Bench, name: str, options: Options) -> _Outcome:
     shape = SHAPES[name]._replace(records=options.records or SHAPES[name].records)
-    engines = {key: _ENGINES[key] for key in _chosen(_ENGINES, options)}
+    engines = {key: _ENGINES[key] for key in (_chosen(_ENGINES, options) if shape.has_peer else ["headrace"])}
     results = {key: Result(f"{shape.title} ({one.title})", shape.records, []) for key, one in engines.items()}
     marks = [(1 + number) * shape.records for number in range(options.runs + 1)]
     marks[-1] += shape.records // 3  # For the commits at the end, which are not timed.

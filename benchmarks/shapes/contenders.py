@@ -5,6 +5,7 @@ from benchmarks.gate.contenders import Job, applied, create_outputs, write_works
 from benchmarks.gate.inputs import SCHEMA, register
 from benchmarks.gate.orders import PARTITIONS
 from benchmarks.jvm import jvm_peer
+from benchmarks.shapes.changes import keyed_by_order
 from benchmarks.shapes.inputs import SECRET, ShapedInput, next_version
 from benchmarks.timing import Progress
 from headrace.catalog.catalog import Catalog
@@ -24,19 +25,24 @@ previous:
 
 def headrace(lane: Lane, shaped: ShapedInput) -> Job:
     shape, folder = shaped.shape, lane.folder
-    write_workspace(lane, shaped.source, "masked: {hash: [customer_email]}\n" * shape.masked)
+    settings = "masked: {hash: [customer_email]}\n" * shape.masked + "cdc: debezium\n" * shape.changes
+    write_workspace(lane, shaped.source, settings)
     (folder / _SCHEMA).write_text(shaped.schema)
     if shape.format:
         pipeline = folder / _PIPELINE
         pipeline.write_text(pipeline.read_text().replace(".avsc", shape.format.schema.suffix))
+    contract = folder / _CONTRACT
+    if shape.changes:
+        contract.write_text(keyed_by_order(contract.read_text()))
     if shape.masked:
-        contract = folder / _CONTRACT
         contract.write_text(contract.read_text().replace(_EMAIL, f"{_EMAIL}        classification: pii\n"))
     job, catalog = applied(lane, shaped.source), Catalog(Cluster(lane.env))
     if shape.masked:
         masked = catalog.get("orders").editions[1].masked
         outputs = {**job.outputs, masked.topic: shaped.second_output(masked.schema_id)}
         return Job(["env", f"HEADRACE_MASK_KEY={SECRET}", *job.command], job.progress, outputs)
+    if shape.changes:
+        return job._replace(progress=job.progress._replace(inbox=catalog.get("orders").topics.inbox))
     if shape.two_versions:
         _add_version(lane)
         applied(lane, shaped.source)

@@ -5,7 +5,9 @@ from random import Random
 from typing import Any, NamedTuple
 
 from benchmarks.gate.orders import Mix
+from benchmarks.gate.outputs import CONNECTOR_HEADERS, PRODUCER_HEADERS
 from benchmarks.shapes.formats import JSON_SCHEMA, PROTOBUF, OrderFormat
+from headrace.kafka.headers import Headers
 
 Fields = list[dict[str, Any]]
 
@@ -21,7 +23,11 @@ class Shape(NamedTuple):
     mix: Mix = Mix()
     #: None for Avro.
     format: OrderFormat | None = None
-    headers: bool = False
+    headers: Headers | None = None
+    #: Whether the orders are rows of a table, in Debezium's envelope.
+    changes: bool = False
+    #: Whether Kafka Streams runs it too.
+    has_peer: bool = True
     micros: bool = False
     unknown_key: bool = False
     masked: bool = False
@@ -86,7 +92,7 @@ SHAPES = {
     "protobuf": Shape("The orders in Protobuf", format=PROTOBUF),
     "json-schema": Shape("The orders under a JSON Schema", records=400_000, format=JSON_SCHEMA),
     "flat": Shape("Eleven more plain fields", _flat(11)),
-    "headers": Shape("Five producer headers", headers=True, keeps=_PLAIN),
+    "headers": Shape("Five producer headers", headers=PRODUCER_HEADERS, keeps=_PLAIN),
     "union": Shape("A union of several types", _flat(10) + _UNION, keeps=_PLAIN),
     "maps": Shape("A map", _fields(labels={"type": "map", "values": "string"}), keeps=_PLAIN),
     "recursive": Shape("Recursive records", _fields(route=_STEP), keeps=_PLAIN),
@@ -103,4 +109,14 @@ SHAPES = {
     "arrays": Shape("Arrays of 200 records", _ITEMS, records=170_000, length=200),
     "json-unknown": Shape("JSON with an unknown key", records=400_000, mix=Mix(json=True), unknown_key=True),
     "json-wide": Shape("JSON of 200 fields", _flat(190), records=120_000, mix=Mix(json=True)),
+    "change-sized": Shape(
+        "Plain records of a change event's size", _flat(16), headers=CONNECTOR_HEADERS, has_peer=False
+    ),
+    "changes": Shape(
+        "Debezium's change events",
+        headers=CONNECTOR_HEADERS,
+        changes=True,
+        has_peer=False,
+        keeps=("change-sized", 0.5),
+    ),
 }

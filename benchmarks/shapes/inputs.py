@@ -14,7 +14,8 @@ import polars as pl
 from benchmarks.gate.encoding import as_avro
 from benchmarks.gate.inputs import SCHEMA, Input, create_input, register, send
 from benchmarks.gate.orders import records
-from benchmarks.gate.outputs import PRODUCER_HEADERS, Tally
+from benchmarks.gate.outputs import Tally
+from benchmarks.shapes.changes import KEY_SCHEMA, as_changes, envelope_schema
 from benchmarks.shapes.definitions import Fields, Shape, sample
 from headrace.config.settings import Environment
 
@@ -54,18 +55,26 @@ def plan(env: Environment, shape: Shape, count: int) -> ShapedInput:
         writer_id = register(env, f"{topic}-value", other.schema.read_text(), other.registry_type)
         value = _prefix(writer_id) + other.encode(sent["order"].struct.unnest())
         sent = sent.with_columns(value=value, avro=value)
+    elif shape.changes:
+        schema = envelope_schema()
+        schema_id = writer_id = register(env, f"{topic}-value", schema)
+        sent = as_changes(sent, _prefix(register(env, f"{topic}-key", KEY_SCHEMA)), _prefix(schema_id))
     else:
         writer_id = register(env, f"{topic}-value", writer)
         sent = _shaped(sent, shape, writer_id, schema_id)
-    source = create_input(env, topic, shape.mix, sent)
+    if shape.headers:
+        sent = sent.with_columns(pl.col("cell") + pl.lit(b"".join(text for _, text in shape.headers)))
+    # A change event is quarantined on its row's partition, and not on the one that it came in.
+    source = create_input(
+        env, topic, shape.mix, sent.with_columns(partition="home") if shape.changes else sent
+    )
     second = _second_output(shape, sent) if shape.masked or shape.two_versions else lambda _: Tally()
 
     def send_part(start: int, stop: int) -> None:
-        send(env, sent[start:stop], topic, headers=PRODUCER_HEADERS if shape.headers else None)
+        send(env, sent[start:stop], topic, headers=shape.headers)
 
-    return ShapedInput(
-        shape, source, schema, schema_id, writer_id, sent["value"].bin.size().mean(), second, send_part
-    )
+    mean_bytes = sent["value"].bin.size().sum() / len(sent)
+    return ShapedInput(shape, source, schema, schema_id, writer_id, mean_bytes, second, send_part)
 
 
 def next_version(text: str) -> str:
@@ -89,8 +98,6 @@ def _shaped(sent: pl.DataFrame, shape: Shape, writer_id: int, schema_id: int) ->
     if shape.micros:
         in_micros = sent["order"].struct.unnest().with_columns(pl.col("event_time") * 1_000)
         value = as_avro(in_micros, writer_id)
-    if shape.headers:
-        cell += pl.lit(b"".join(text for _, text in PRODUCER_HEADERS))
     return sent.with_columns(avro=avro, cell=cell).with_columns(value=value)
 
 
