@@ -22,7 +22,7 @@ from headrace.schemas.debezium.masks import EventMask, TableMask
 from headrace.schemas.debezium.rows import EventWriter, Form, json_key
 from headrace.schemas.decoder import KafkaKeys
 from headrace.schemas.envelope import PackedValues, Positions
-from headrace.schemas.format import DecodeFindings, RecordSchema
+from headrace.schemas.format import BARE_KEY, DecodeFindings, RecordSchema
 from headrace.schemas.masks import Hash
 from headrace.schemas.model.columns import BINARY, Array
 from headrace.schemas.model.types import UUID_TEXT
@@ -50,6 +50,9 @@ class EventMasker(ChangeDecoder):
         plain, names = f"(-?[0-9]+|{UUID_TEXT.pattern})", "|".join(map(re.escape, self.table.key))
         wrapped = rf'\{{"schema":\{{[^{{}}]*\}},"payload":"?{plain}"?\}}'
         #: A key that names no column may be any column, so only numbers and UUIDs are taken on trust.
+        self._has_text_key = any(
+            str(node.present) == "string" for node in mask.actions if node.path in self.table.key
+        )
         self._public = rf'^("?{plain}"?|Struct\{{(({names})={plain},?)+\}}|{wrapped})$'
 
     def values(self, values: Sequence[bytes | None], headers: HeaderTable) -> list[bytes | None]:
@@ -106,6 +109,8 @@ class EventMasker(ChangeDecoder):
         mask = mask_of(declared)
         if part == "key" and "redact" in (mask.actions[one.type] for one in declared.root.fields):
             return None
+        if declared.name == BARE_KEY and self._mask.has_public_key and self._has_text_key:
+            return None
         is_framed = part == "key" or not self._unframed
         prefix = mask.schema.prefix(self._register(part, mask.schema)) if is_framed else b""
         if declared.format.is_json:
@@ -119,6 +124,11 @@ class EventMasker(ChangeDecoder):
         return writer if isinstance(writer, Violation) else _declared(writer, inline)
 
     def _schema_writer(self, schema: RecordSchema, start: int, is_key: bool = False) -> EventWriter:
+        if schema.name == BARE_KEY:  # Its one field has the primary key's name, and masks go by paths.
+            field = schema.root.fields[0]
+            members = tuple(replace(one, path=field.name) for one in field.type.members)
+            field = replace(field, type=replace(field.type, path=field.name, members=members))
+            schema = replace(schema, root=replace(schema.root, fields=(field,)))
         return _declared(super()._schema_writer(schema, start, is_key), schema)
 
     def _key_object(self, key: bytes) -> bytes:
