@@ -248,7 +248,7 @@ class ChangeDecoder(Decoder):
         """A key is read as a flattened row."""
         root, parts = self.table.row.root, list[ChangeRecords]()
         if self.table.has_integer_keys:
-            keys = list(map(_integer_text, keys))
+            keys = list(map(integer_text, keys))
         for writer, positions, packed in self._keys(PackedValues([key or b"" for key in keys]), headers):
             if isinstance(writer, EventWriter):
                 for event in writer.codec.decode(packed, positions, DecodeFindings()):
@@ -315,7 +315,7 @@ def key_framing(headers: HeaderTable) -> Sequence[Headers]:
     return list(map({one: [(SCHEMA_HEADER, one)] for one in set(named) - {None}}.get, named))
 
 
-def _integer_text(key: bytes | None) -> bytes | None:
+def integer_text(key: bytes | None) -> bytes | None:
     return b"%d" % int.from_bytes(key, signed=True) if key and len(key) in (2, 4, 8) else None
 
 

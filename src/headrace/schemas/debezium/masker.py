@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.kafka.header_table import HeaderTable
-from headrace.schemas.debezium.decoder import ChangeDecoder
+from headrace.schemas.debezium.decoder import ChangeDecoder, integer_text
 from headrace.schemas.debezium.masked_schemas import masked_inline
 from headrace.schemas.debezium.masks import EventMask, TableMask
 from headrace.schemas.debezium.rows import EventWriter, Form, json_key
@@ -50,10 +50,9 @@ class EventMasker(ChangeDecoder):
         plain, names = f"(-?[0-9]+|{UUID_TEXT.pattern})", "|".join(map(re.escape, self.table.key))
         wrapped = rf'\{{"schema":\{{[^{{}}]*\}},"payload":"?{plain}"?\}}'
         #: A key that names no column may be any column, so only numbers and UUIDs are taken on trust.
-        self._has_text_key = any(
-            str(node.present) == "string" for node in mask.actions if node.path in self.table.key
-        )
         self._public = rf'^("?{plain}"?|Struct\{{(({names})={plain},?)+\}}|{wrapped})$'
+        in_key = (node for node in mask.actions if node.path in self.table.key)
+        self._has_text_key = any(str(node.present) == "string" for node in in_key)
 
     def values(self, values: Sequence[bytes | None], headers: HeaderTable) -> list[bytes | None]:
         """None for what is neither an event of the table nor a row, such as JSON's `null`."""
@@ -65,17 +64,17 @@ class EventMasker(ChangeDecoder):
     def keys(self, keys: KafkaKeys, headers: HeaderTable) -> list[bytes | None]:
         """A key that cannot be read, or that has a column which the row lacks, is hashed as a whole."""
         made = np.full(len(keys), None, object)
-        for group in self._keys(PackedValues([key or b"" for key in keys]), headers):
+        texts = list(map(integer_text, keys)) if self.table.has_integer_keys else keys
+        for group in self._keys(PackedValues([key or b"" for key in texts]), headers):
             self._fill(made, "key", *group)
         if len(rest := np.flatnonzero(~made.astype(bool))):
-            given = pa.array(keys, BINARY).take(rest)
+            sent, given = (pa.array(each, BINARY).take(rest) for each in (keys, texts))
             bare = pc.replace_substring_regex(given, '^"(.*)"$', r"\1")
             hashes = self._digest(bare).view(BINARY)
-            hashes = pc.if_else(
-                pc.equal(bare, given), hashes, pc.replace_substring_regex(hashes, "^.+$", r'"\0"')
-            )
+            quoted = pc.replace_substring_regex(hashes, "^.+$", r'"\0"')
+            hashes = pc.if_else(pc.equal(bare, given), hashes, quoted)
             is_public = pc.and_(pc.match_substring_regex(given, self._public), self._mask.has_public_key)
-            made[rest] = pc.if_else(is_public, given, hashes).to_numpy(zero_copy_only=False)
+            made[rest] = pc.if_else(is_public, sent, hashes).to_numpy(zero_copy_only=False)
         return list(made)
 
     def _fill(self, made: Any, part: str, writer: Any, positions: Positions, packed: PackedValues) -> None:
