@@ -64,7 +64,7 @@ class EventMasker(ChangeDecoder):
     def keys(self, keys: KafkaKeys, headers: HeaderTable) -> list[bytes | None]:
         """A key that cannot be read, or that has a column which the row lacks, is hashed as a whole."""
         made = np.full(len(keys), None, object)
-        texts = list(map(integer_text, keys)) if self.table.has_integer_keys else keys
+        texts = [integer_text(key) or key for key in keys] if self.table.has_integer_keys else keys
         for group in self._keys(PackedValues([key or b"" for key in texts]), headers):
             self._fill(made, "key", *group)
         if len(rest := np.flatnonzero(~made.astype(bool))):
