@@ -182,7 +182,7 @@ def candidate_gate(stream: Stream, catalog: Catalog, registry: Registry, proposa
     """It writes no record, so the catalog may name topics and schemas that do not exist yet."""
     manifest = catalog.version_manifest(stream)
     limiter = limiter_of(stream, manifest, catalog.cluster.env, proposal)
-    maskers = maskers_of(stream, manifest, catalog)
+    maskers = maskers_of(stream, manifest, catalog, registry, dry_run=True)
     return Gate.create(stream, manifest, registry.schema, maskers=maskers, charge=limiter and limiter.charge)
 
 

@@ -54,7 +54,7 @@ class GateProcessor:
             stream,
             manifest,
             self._footprint.watching(self._writers.lookup),
-            maskers=maskers_of(stream, manifest, catalog),
+            maskers=maskers_of(stream, manifest, catalog, registry),
             charge=self._limiter and self._limiter.charge,
             inference=HomeInference(stream, catalog),
             rejection_rate=self._pause.rejection_rate,
@@ -188,13 +188,15 @@ class AppliedVersions:
                 self._outdated = True
 
 
-def maskers_of(stream: Stream, manifest: Manifest, catalog: Catalog) -> dict[int, Masker]:
+def maskers_of(
+    stream: Stream, manifest: Manifest, catalog: Catalog, registry: Registry, *, dry_run: bool = False
+) -> dict[int, Masker]:
     """By major version. Raises ConfigError unless this worker has the stream's secret."""
     maskers = {}
     for version, own in served_versions(stream, manifest):
         if version.pipeline.masked and own.masked:
             secret = _shared_secret(version.pipeline.masked.key_variable, catalog, own)
-            maskers[version.major] = Masker(version, own.masked, secret, own.types)
+            maskers[version.major] = Masker(version, own.masked, secret, own.types, registry, dry_run)
     return maskers
 
 

@@ -19,7 +19,7 @@ from headrace.pipelines.gate.outputs import (
     taken,
 )
 from headrace.pipelines.gate.quarantine_outputs import inbox_outputs, quarantine_outputs
-from headrace.pipelines.gate.stages.mask import Masker
+from headrace.pipelines.gate.stages.mask import Masker, masked_keys, not_copied
 from headrace.schemas.envelope import SCHEMA_HEADER, Positions
 
 #: These describe the value as it came, and would mislead about one that the gate has rewritten.
@@ -36,8 +36,8 @@ def write(batch: GateBatch, maskers: Mapping[int, Masker]) -> None:
         added = _validated_headers(batch, version, positions)
         outputs[version.manifest.topics.validated] = _validated(batch, version, positions, added)
         if masker := maskers.get(version.stream.major):
-            if others := batch.others:  # Nothing says what is personal in those.
-                positions = positions[~np.isin(positions, list(others))]
+            if others := not_copied(batch, version.decoded):
+                positions = positions[~np.isin(positions, others)]
                 added = _validated_headers(batch, version, positions)
             outputs[masker.topic] = _masked(batch, positions, version.masked, added, masker)
     outputs[topics.quarantine], outputs[topics.inbox] = quarantine_outputs(batch), inbox_outputs(batch)
@@ -70,7 +70,7 @@ def _masked(
 ) -> LazyRecords:
     """A key, a timestamp or a producer's header may hold anything, so none passes as it is."""
     shown = {name: added[name] for name in added if name in masker.shown}
-    keys, slots = masker.keys(list(taken(batch.records.keys, at))), batch.verdicts.partitions[at].data
+    keys, slots = masked_keys(batch, masker, at), batch.verdicts.partitions[at].data
     return LazyRecords(
         len(at), lambda: zip(map(values.get, at.data), keys, slots, repeat(0), header_lists(at, [], shown))
     )
