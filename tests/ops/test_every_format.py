@@ -25,6 +25,13 @@ CUSTOMERS = """\
         quality:
           - {id: known, metric: invalidValues, arguments: {pattern: x$}, mustBeLessThan: 50, unit: percent}
 """
+RECONCILED = """\
+    quality:
+      - id: sums
+        type: custom
+        engine: headrace
+        implementation: {reconciliation: {with: avro, field: amount, maxPercent: 100, minRecords: 1, delay: 1s}}
+"""
 PLACES = "geohash: {lat: lat, lon: lon}\nmasked: {hash: [customer.email]}"
 
 every_format = pytest.mark.parametrize("stream", FORMATS, ids=str)
@@ -41,10 +48,11 @@ def write_streams(root):
         stream.write(root, stream.name, f"partitions: 1\nhome: key\n{PLACES}", email=PII)
         stream.write(root, f"{stream}-bare", f"partitions: 1\ninput: {bare}\ntombstones: pass", email=PII)
         others = "otherTypes: pass" if stream is PROTOBUF_STREAM else ""
-        stream.write(
-            root, f"{stream}-types", f"partitions: 1\nhome: key\n{others}", email=PII, more=CUSTOMERS
-        )
+        more = RECONCILED * (stream is PROTOBUF_STREAM) + CUSTOMERS
+        stream.write(root, f"{stream}-types", f"partitions: 1\nhome: key\n{others}", email=PII, more=more)
         edit(f"{stream}-types", first, f"[{first}, {second}]")
+    for stream in JSON_SCHEMA_STREAM, PROTOBUF_STREAM:
+        write_two_versions(root, stream)
     JSON_SCHEMA_STREAM.write(root, "alone", "partitions: 1", email=PII)
     edit("alone", "schema: schemas/order.json", "")
     JSON_SCHEMA_STREAM.write(root, "closed", "partitions: 1\ninput: json", email=PII)
@@ -52,6 +60,23 @@ def write_streams(root):
     closed = JSON_SCHEMA_STREAM.ORDER | {"additionalProperties": False}
     closed["properties"] = closed["properties"] | {MARKUP: {"type": "integer", "minimum": 0}}
     write_files(root, {"schemas/closed.json": closed})
+
+
+def write_two_versions(root, stream):
+    """In version 2, `amount` is `total`."""
+    name, old = f"{stream}-versions", next(iter(stream.files))
+    stream.write(root, name, email=PII)
+    contract, new = f"contracts/{name}.odcs.yaml", old.replace("order.", "order-v2.")
+    previous = f"contract: {contract}, schema: {old}, retires: 2099-01-01, up: {{total: amount}}, down: {{amount: total}}"
+    files = {
+        new: (root / old).read_text().replace("amount", "total"),
+        f"{name}.odcs.yaml": (root / contract)
+        .read_text()
+        .replace("amount", "total")
+        .replace(" 1.0.0", " 2.0.0"),
+        f"pipelines/{name}.yaml": f"contract: {name}.odcs.yaml\nschema: {new}\npartitions: 1\nhome: key\nprevious: {{{previous}}}\n",
+    }
+    write_files(root, files)
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +207,7 @@ def test_a_json_record_is_masked_and_edited_as_it_was_written(day):
         del line["value"]["customer"]["country"], line["value"]["note"]
 
     assert topic.replay_edited(edit, "--all")["recovered"] == 1
+    assert topic.tail()[0]["note"] == "***" and topic.tail(*REVEAL)[0]["note"] == EMAIL
     assert json.loads(topic.read()[-1].value()) == order(4, 4, customer={"email": EMAIL}) | {EMAIL: 1}
 
 
@@ -243,6 +269,47 @@ def test_each_record_shows_its_type_and_a_selection_can_name_one(day, stream):
     assert topic.tail(*REVEAL)[-1 - len(unlisted)]["value"] == {"country": "FR", "email": EMAIL}
 
 
+@pytest.mark.parametrize("stream", [JSON_SCHEMA_STREAM, PROTOBUF_STREAM], ids=str)
+def test_each_major_version_is_shown_and_repaired_in_its_own_terms(day, stream):
+    topic = Topic(day, f"{stream}-versions")
+    manifest, versions = (
+        day.deployment.catalog.get(topic.name),
+        day.deployment.workspace.stream(topic.name).versions,
+    )
+    new, old = (one.prefix(manifest.of(one).schema_id) for one in versions)
+    first, second = (stream.unframed(order(id, -id)) for id in (1, 2))
+    topic.send((old + first, b"k", None), (new + second.replace(b"amount", b"total"), b"k", None))
+    assert topic.groups() == {("minimum", "amount"): 1, ("minimum", "total"): 1}
+    assert topic.json("quarantine show", "--key", 1)["value"]["amount"] == -1
+    fixed = topic.json("quarantine replay", "--all", "--set", "total=-total")
+    assert (fixed["recovered"], sum(fixed["skipped"].values())) == (1, 1)
+    edited = topic.replay_edited(
+        lambda line: line["value"].update(amount=1), "--all", options=("--version", 1)
+    )
+    assert edited["recovered"] == 1
+    assert (
+        [one["total"] for one in topic.tail()]
+        == [one["amount"] for one in topic.tail("--version", 1)]
+        == [2, 1]
+    )
+    traced = topic.json("trace", "--key", "k", *REVEAL)["records"]
+    assert [(one["outcome"], "total" in one["value"]) for one in traced] == [
+        ("accepted", False),
+        ("accepted", True),
+    ]
+
+
+def test_an_export_with_its_key_as_bytes_is_replayed(day):
+    topic = Topic(day, "avro")
+    topic.send(record := stock_record(day, FORMATS[0], topic, order(8, -8)))
+
+    def edit(line):
+        line["key"], line["value"]["amount"] = record[1].decode(errors="backslashreplace"), 8
+
+    assert topic.replay_edited(edit, "--all", *REVEAL, options=REVEAL)["recovered"] == 1
+    assert "avro is neither" in topic.run("quarantine show", "--state", "stale", status=2)
+
+
 def test_the_monitor_judges_each_type_by_its_own_records(day):
     topic = Topic(day, "avro-types")
     serializers = {
@@ -258,6 +325,8 @@ def test_the_monitor_judges_each_type_by_its_own_records(day):
     assert "of 103 sampled" in results["Customer/known"].summary and results["idReuse"].value == 1
     assert [name for name, one in rounds.items() if one.health.breaches] == [topic.name]
     assert "Customer/known" in topic.run("status")
+    results = {one.rule: one.summary for one in rounds["protobuf-types"].health.results}
+    assert results["Order/sums"].startswith("the sum of amount is 3 here and ")
 
 
 def test_the_console_shows_every_format(day, page, look):  # noqa: F811

@@ -181,13 +181,14 @@ def test_a_value_of_the_wrong_type_is_masked_and_a_truncate_has_no_row(day):
     eventually(lambda: table.counts() == (0, 0, 0, 0))
 
 
-def test_a_compacted_stream_has_stale_rows_and_no_other_does(day):
+def test_a_compacted_stream_has_stale_rows_too(day):
     topic = Topic(day, "compacted")
     good, bad = ({"id": 1, "owner": owner, "status": "open"} for owner in ("Ada", ""))
-    topic.send(*((one and json.dumps(one).encode(), b"1", None) for one in (good, bad, None, bad)))
+    topic.send(*((one and json.dumps(one).encode(), b"1", None) for one in (good, good, bad, None, bad)))
     traced = topic.json("trace", "--key", 1, *REVEAL)["records"]
     assert [one.get("state", one["outcome"]) for one in traced] == [
         "accepted",
+        "duplicate",
         "superseded",
         "accepted",
         "stale",
