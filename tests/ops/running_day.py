@@ -87,7 +87,7 @@ class Topic:
 def running_day(stack, root, write_streams):
     """One worker and its console, on the streams that `write_streams(root)` makes.
 
-    The commands share their parsed files and certificates, and write no audit event, which takes a transaction.
+    The commands share parsed files and certificates, and skip audit events, which each take a transaction.
     """
     prefix = f"t{uuid.uuid4().hex[:8]}."
     deployment = KafkaWorkspace(root, replace(load_environment(stack.root, "local"), prefix=prefix))

@@ -30,7 +30,8 @@ RECONCILED = """\
       - id: sums
         type: custom
         engine: headrace
-        implementation: {reconciliation: {with: avro, field: amount, maxPercent: 100, minRecords: 1, delay: 1s}}
+        implementation:
+          reconciliation: {with: avro, field: amount, maxPercent: 100, minRecords: 1, delay: 1s}
 """
 PLACES = "geohash: {lat: lat, lon: lon}\nmasked: {hash: [customer.email]}"
 
@@ -67,14 +68,16 @@ def write_two_versions(root, stream):
     name, old = f"{stream}-versions", next(iter(stream.files))
     stream.write(root, name, email=PII)
     contract, new = f"contracts/{name}.odcs.yaml", old.replace("order.", "order-v2.")
-    previous = f"contract: {contract}, schema: {old}, retires: 2099-01-01, up: {{total: amount}}, down: {{amount: total}}"
+    previous = {"contract": contract, "schema": old, "retires": "2099-01-01"}
+    previous |= {"up": {"total": "amount"}, "down": {"amount": "total"}}
+    pipeline = {"contract": f"{name}.odcs.yaml", "schema": new, "partitions": 1, "home": "key"}
     files = {
         new: (root / old).read_text().replace("amount", "total"),
         f"{name}.odcs.yaml": (root / contract)
         .read_text()
         .replace("amount", "total")
         .replace(" 1.0.0", " 2.0.0"),
-        f"pipelines/{name}.yaml": f"contract: {name}.odcs.yaml\nschema: {new}\npartitions: 1\nhome: key\nprevious: {{{previous}}}\n",
+        f"pipelines/{name}.yaml": pipeline | {"previous": previous},
     }
     write_files(root, files)
 
