@@ -1,13 +1,14 @@
 """Change events as operators see them: rows with plain column names, whatever their format and envelope."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import Any, cast
 
 import polars as pl
 
 from headrace.contracts.display import RecordDisplay
 from headrace.contracts.stream import Stream
-from headrace.schemas.debezium.records import UNTOLD, ChangeBatch
+from headrace.schemas.debezium.records import UNTOLD, ChangeBatch, ChangeRecords
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.types import overlaps
 from headrace.schemas.model.violations import MASK
@@ -30,13 +31,21 @@ def shown_events(display: RecordDisplay, stream: Stream, decoded: ChangeBatch) -
     ):
         row |= {name: stream.pipeline.cdc.placeholder for name in names if unsent[name]}
         # A value that does not fit its column may belong to another, which may be personal.
-        misfits = [one.field for one in decoded.violations.get(at, ()) if one.field]
-        row |= {name: MASK for name in names if overlaps(name, misfits)}
+        faulty = [one.field for one in decoded.violations.get(at, ()) if one.field]
+        row |= {name: MASK for name in names if overlaps(name, faulty)}
         told = names if kind in ROW_KINDS else key if kind in ("delete", "tombstone") else ()
         shown[at] = {"kind": kind, "value": {name: row[name] for name in told}}
         if any(value is not None for name, value in before.items() if name not in key):
             shown[at]["before"] = before
     return shown
+
+
+def misfits(decoded: ChangeBatch, paths: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The position and column of each value that does not fit. Violations cover only what rules read."""
+    for name in sorted({path.partition(".")[0] for path in paths}):
+        for records in (cast(ChangeRecords, part.stored) for part in decoded.parts):
+            records.fields([name])
+            yield from zip(records.positions[records.misfits[name]].tolist(), repeat(name))
 
 
 def untold(decoded: DecodedBatch, paths: Iterable[str]) -> pl.Series:

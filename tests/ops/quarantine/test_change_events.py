@@ -11,8 +11,8 @@ from headrace.ops.change_events import shown_events
 from headrace.ops.quarantine.record import QuarantinedRecord
 from headrace.ops.quarantine.repair import Assignments
 from headrace.ops.quarantine.rewriter import RecordRewriter
-from tests.change_events import UNAVAILABLE, ChangeTable, account, flattened
-from tests.connect_converters import CONVERTERS
+from tests.change_events import ACCOUNTS, UNAVAILABLE, ChangeTable, account, column, flattened
+from tests.connect_converters import AVRO, CONVERTERS
 from tests.schemas.debezium.tables import TableStream
 
 pytestmark = pytest.mark.slow
@@ -56,3 +56,12 @@ def test_a_repaired_event_is_the_one_that_the_connector_would_have_sent(tmp_path
 
     assert repaired("owner=notes")[1] == {1: "owner is made from a column that the event leaves out"}
     assert list(repaired("id=2")[1]) == list(repaired("balance=0.001")[1]) == [0, 1]
+
+
+def test_a_retyped_column_that_no_rule_reads_is_not_read_as_null(tmp_path):
+    own = TableStream(tmp_path, AVRO, ChangeTable([*ACCOUNTS, column("tier", "int32")]))
+    events = ChangeTable([*ACCOUNTS, column("tier", "string")]).insert(account(1, tier="gold"))
+    selector = SimpleNamespace(types=own.stream.types, display=RecordDisplay(own.stream))
+    records = [QuarantinedRecord(0, 0, 0, *one, {}, True) for one in own.records(events)]
+    (refused,) = Assignments(["tier=tier + 1"], selector).changes(records, own.judge(events).decoded)
+    assert str(refused) == "tier does not fit its type, so SQL cannot read it"

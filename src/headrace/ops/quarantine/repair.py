@@ -11,10 +11,11 @@ from headrace.contracts.sql.terms import Term
 from headrace.contracts.stream import Stream
 from headrace.core.errors import ConfigError
 from headrace.kafka import headers as h
-from headrace.ops.change_events import ROW_KINDS, untold
+from headrace.ops.change_events import ROW_KINDS, misfits, untold
 from headrace.ops.quarantine.documents import document_of, framings_of, place_of
 from headrace.ops.quarantine.record import QuarantinedBatch, QuarantinedRecord
 from headrace.ops.quarantine.selection import RecordSelector
+from headrace.schemas.debezium.records import ChangeBatch
 from headrace.schemas.decoder import DecodedBatch
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps
@@ -123,6 +124,8 @@ class _TypeAssignments:
 
     def _misfits(self, records: QuarantinedBatch, decoded: DecodedBatch) -> Iterator[tuple[int, str]]:
         """A value of the wrong type reads as null, which would silently replace what it holds."""
+        if isinstance(decoded, ChangeBatch):
+            yield from misfits(decoded, self._read)
         if not (schema := self._stream.schema).format.is_json or self._stream.pipeline.cdc:
             for at in decoded.violations.keys() & decoded.rows.tolist():
                 for one in reversed(decoded.violations[at]):
