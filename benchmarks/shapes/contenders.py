@@ -41,8 +41,6 @@ def headrace(lane: Lane, shaped: ShapedInput) -> Job:
         masked = catalog.get("orders").editions[1].masked
         outputs = {**job.outputs, masked.topic: shaped.second_output(masked.schema_id)}
         return Job(["env", f"HEADRACE_MASK_KEY={SECRET}", *job.command], job.progress, outputs)
-    if shape.changes:
-        return job._replace(progress=job.progress._replace(inbox=catalog.get("orders").topics.inbox))
     if shape.two_versions:
         _add_version(lane)
         applied(lane, shaped.source)
