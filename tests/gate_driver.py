@@ -75,12 +75,13 @@ class GateDriver:
             self.queues["raw", partition].append(DriverRecord(value, key, partition, at, headers))
         return self
 
-    def command(self, record, action="replay", *, value=None, via=None, cell=0):
+    def command(self, record, action="replay", *, value=None, via=None, cell=0, superseded=""):
         """Sends the command for a record of `self.quarantine`, to its own slot or else along `via`."""
         quarantined = QuarantinedRecord.read(record.partition, 0, record.key, record.value, record.headers)
         first, *route = via or [quarantined.slot]
         command = quarantined.command(action, repaired=value is not None)
         command.time, command.route, command.cell = self.now, tuple(route), cell
+        command.superseded = superseded
         value = record.value if value is None else avro(value, 1)
         headers = [*quarantined.headers, command.header]
         self.queues["inbox", first].append(DriverRecord(value, record.key, first, self.now, headers))

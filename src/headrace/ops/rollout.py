@@ -39,6 +39,7 @@ from headrace.ops.quarantine.record import QuarantinedRecord
 from headrace.ops.quarantine.replay import home_keys, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
 from headrace.ops.risk import assess_risk
+from headrace.pipelines.gate.stages.changes import PLACEHOLDER
 from headrace.schemas.registry import Registry
 
 _SAMPLE_RECORDS = 1_000
@@ -122,10 +123,10 @@ class _OpsRolloutBackend:
         quarantine = Quarantine(winner, self._catalog, stream)
         selector = _LoserRejections(quarantine, f"{loser}:{id}", lease.rollout, change.versions[stream])
         totals, done = Counter[str](), dict[str, Any]()
-        for _ in range(_MAX_REPLAY_PASSES if selector.transitions else 1):
+        for _ in range(_MAX_REPLAY_PASSES if selector.can_strand else 1):
             done = replay_records(selector, reason=f"the end of {id}", progress=lease.heartbeat)
             totals.update({count: done.get(count, 0) for count in _REPLAY_COUNTS})
-            if done["waiting"] and selector.transitions:
+            if done["waiting"] and selector.can_strand:
                 raise RolloutWaiting(
                     f"replays of {stream} are queued, and {done['waiting']}. "
                     f"Then finish with `headrace change execute {id} --key KEY`"
@@ -162,7 +163,7 @@ def read_progress(catalog: Catalog, stream: str) -> list[SlotProgress]:
 
 
 class _LoserRejections(RecordSelector):
-    """Selects what only the losing version rejected, and the later transitions that this stranded.
+    """Selects what only the losing version rejected, and the transitions and placeholders that this stranded.
 
     Rejections that were replayed already still count as causes, so an interrupted replay resumes in full.
     """
@@ -175,7 +176,8 @@ class _LoserRejections(RecordSelector):
         self._starts = dict(enumerate(rollout.step.marks.get("quarantine", {}).get(quarantine.name, ())))
         self._loser, self._concluded = loser, rollout.concluded
         contracts = (version.contract for stream in streams for version in stream.versions)
-        self.transitions = {(rule.name, rule.path) for one in contracts for rule in one.transitions}
+        self._transitions = {(rule.name, rule.path) for one in contracts for rule in one.transitions}
+        self.can_strand = bool(self._transitions) or any(stream.pipeline.cdc for stream in streams)
 
     def selected(self, *, include_closed: bool = False) -> Iterator[list[QuarantinedRecord]]:
         open_set = self.quarantine.open_set()
@@ -183,7 +185,7 @@ class _LoserRejections(RecordSelector):
             partition: range(max(span.start, self._starts.get(partition.number, 0)), span.stop)
             for partition, span in self.quarantine.spans().items()
         }
-        firsts = self._first_rejections(open_set) if self.transitions else {}
+        firsts = self._first_rejections(open_set) if self.can_strand else {}
         for batch in self.quarantine.read(open_set, self.spans):
             still_open = [one for one in batch if one.cell]
             moves = list(filter(self._may_be_stranded, still_open)) if firsts else []
@@ -210,5 +212,7 @@ class _LoserRejections(RecordSelector):
     def _may_be_stranded(self, record: QuarantinedRecord) -> bool:
         """Not one that was replayed after the conclusion and rejected again: that one is itself invalid."""
         retried = record.attempts and int(record.named[h.QUARANTINED]) >= self._concluded
-        moves = any((one.rule, one.field) in self.transitions for one in record.violations)
-        return moves and not retried and not self._by_loser(record)
+        waits = any(
+            one.rule == PLACEHOLDER or (one.rule, one.field) in self._transitions for one in record.violations
+        )
+        return waits and not retried and not self._by_loser(record)

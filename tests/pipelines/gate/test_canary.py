@@ -1,5 +1,6 @@
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import msgspec
@@ -11,8 +12,10 @@ from headrace.kafka import headers as h
 from headrace.pipelines.gate.canary import CanaryStep, candidate_of
 from headrace.pipelines.gate.pause import RejectionRate
 from headrace.pipelines.gate.pipeline import Gate
+from tests.change_events import UNAVAILABLE, account
 from tests.events import event, rules_of, write_stream
 from tests.gate_driver import GateDriver
+from tests.pipelines.gate.table_driver import BAD, TableDriver
 
 BY_ACCOUNT = "partitioned: true"
 
@@ -172,3 +175,16 @@ def test_an_override_lets_through_and_marks_only_what_breaks_its_rule(tmp_path):
     }
     assert marks == {"1": "required", "2": "life", "4": None}
     assert (refusals(driver), driver.totals.counts["overridden"]) == ([("minimum", None)], 2)
+
+
+def test_an_update_that_waits_behind_a_refused_value_is_no_difference_between_the_versions(tmp_path):
+    driver = TableDriver(tmp_path)
+    strict, running, table = driver.gate, driver.mend().gate, driver.table
+    canary = candidate_of(running.stream, strict.stream, "p", "canary", lambda _: strict).run_stages
+    driver.gate = SimpleNamespace(manifest=running.manifest, process=partial(running.process, canary=canary))
+    events = table.insert(account(1, BAD, notes="new")) + table.update(1, balance=1, notes=UNAVAILABLE)
+    driver.emit(events).drain()
+    assert refusals(driver) == [("minimum", "candidate:p"), ("placeholder", None)]
+    assert (counts(driver), driver.stale_rows) == ({"records": 2, "stricter": 1}, 1)
+    driver.gate = running
+    assert (driver.replay().passed, driver.stale_rows) == (events, 0)

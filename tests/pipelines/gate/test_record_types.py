@@ -87,6 +87,13 @@ def test_in_a_compacted_topic_a_record_of_an_unlisted_type_supersedes_too(tmp_pa
     assert driver.rejections == [("paid/minimum", "amount"), ("superseded", "")]
 
 
+@pytest.mark.parametrize("other", [shipped, noted, audited])
+def test_in_a_compacted_topic_a_record_comes_back_after_one_of_another_type(tmp_path, other):
+    driver = TypedGateDriver(tmp_path, AVRO, LISTED, {"compacted": True, "otherTypes": "pass"})
+    driver.produce(placed(7), other(7), placed(7), placed(7), key=b"7").drain()
+    assert (driver.outcome_counts, driver.validated[-1].value) == ((4, 3, 0, 1), driver.validated[0].value)
+
+
 def test_a_record_that_is_too_big_is_refused_whatever_its_type(tmp_path):
     driver = TypedGateDriver(tmp_path, AVRO, LISTED, HOME | {"otherTypes": "pass"})
     limits = msgspec.structs.replace(driver.gate.manifest.limits, validated_bytes=100_000)

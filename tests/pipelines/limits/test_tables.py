@@ -8,7 +8,7 @@ from tests.pipelines.gate.table_driver import TableDriver
 
 @pytest.mark.parametrize("most", [1, 100])
 def test_a_limit_makes_a_row_stale_and_never_parts_a_tombstone_from_its_delete(tmp_path, server, most):
-    driver = TableDriver(tmp_path, pipeline="rateLimits: [{limit: 2, window: 1d}]").limit_through(
+    driver = TableDriver(tmp_path, pipeline="rateLimits: [{limit: 1, window: 1d}]").limit_through(
         server.url, "t."
     )
     table = driver.table

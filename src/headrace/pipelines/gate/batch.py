@@ -24,7 +24,7 @@ from headrace.catalog.inbox import (
     place_of,
 )
 from headrace.catalog.manifest import Manifest
-from headrace.catalog.quarantine import InboxCommand, ReplayStage
+from headrace.catalog.quarantine import InboxCommand, ReplayStage, Superseded
 from headrace.contracts.rules.violation_table import Violations, ViolationTable
 from headrace.contracts.stream import Stream
 from headrace.core.stored import require_version
@@ -289,9 +289,9 @@ class GateBatch:
         """With every `headrace.` header."""
         return HeaderTable.of(self.records.headers)
 
-    def is_superseded(self, position: int) -> bool:
-        """Whether it is the replay of a record that is known to be."""
-        return position in self.replays and self.replays[position].found_later == "yes"
+    def found_later(self, position: int) -> Superseded:
+        """For a replay: what is known of a later version of its row."""
+        return self.replays[position].found_later if position in self.replays else ""
 
     def source(self, position: int) -> str:
         """`topic:partition:offset` of the record's first arrival."""

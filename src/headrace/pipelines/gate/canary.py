@@ -28,11 +28,10 @@ from headrace.pipelines.gate.batch import (
 )
 from headrace.pipelines.gate.pipeline import Gate, run_stages
 from headrace.pipelines.gate.processor import GateProcessor, limiter_of, maskers_of
-from headrace.pipelines.gate.stages.changes import DOUBTFUL
+from headrace.pipelines.gate.stages.changes import ORDER_RULES
 from headrace.pipelines.gate.stages.dedupe import conflict, dedupe
 from headrace.pipelines.gate.stages.rate_limit import charge_quotas, over_limit, quotas_of
 from headrace.pipelines.gate.stages.route import forward
-from headrace.pipelines.gate.stages.superseded import SUPERSEDED
 from headrace.pipelines.gate.stages.transitions import transitions_of
 from headrace.pipelines.limits.claims import Charge
 from headrace.pipelines.processor.api import ProcessorResult
@@ -103,6 +102,8 @@ class CanaryRun:
     agreed: frozenset[Violation]
     #: A major version that it adds, whose records the running version would misread.
     new_major: int | None
+    #: The rules on the order of a row's versions, which the candidate would share too.
+    order_rules: frozenset[str]
 
     def run_stages(self, batch: GateBatch, charge: Charge | None) -> None:
         """Takes the place of `forward` and `rate_limit`. A forwarded record is left to its home slot."""
@@ -134,6 +135,9 @@ class CanaryRun:
             if not by_default or h.text_of(batch.records.headers[position], h.VERSION):
                 batch.verdicts.reject(position, [early])
 
+    def _is_agreed(self, violation: Violation) -> bool:
+        return violation in self.agreed or violation.rule in self.order_rules
+
     def _compare(self, batch: GateBatch, proposed: GateBatch) -> None:
         """Adds the candidate's violations to the batch's, and counts where the two versions differ."""
         running, tallies = batch.verdicts, batch.result.tallies
@@ -141,7 +145,7 @@ class CanaryRun:
         own = {at: each for at, each in running.violations.items() if held[at]}
         rejected = {at: each for at, each in proposed.verdicts.violations.items() if held[at]}
         for position, violations in own.items():
-            if position not in rejected and self.agreed.isdisjoint(violations):
+            if position not in rejected and not any(map(self._is_agreed, violations)):
                 running.rejected_by[position] = RUNNING, self.proposal
         for position, violations in rejected.items():
             if position not in own:
@@ -192,14 +196,16 @@ def candidate_of(
     """A limit that both versions have is charged once, to the counters that all slots share."""
     before, after = running.pipeline.rate_limits, stream.pipeline.rate_limits
     kept = [one for one in before if any(o.counter == one.counter and o.limit <= one.limit for o in after)]
-    agreed = {*map(over_limit, kept), *SUPERSEDED.values(), DOUBTFUL}
+    agreed = set(map(over_limit, kept))
     old, new = running.pipeline.dedupe, stream.pipeline.dedupe
     dedupes_alike = (old.version, old.updates) == (new.version, new.updates)
     if dedupes_alike and stream.has_primary_key and not stream.observes:
         agreed.update(map(conflict, running.types))
     added = tuple(one for one in after if one not in before)
     gate = gate_of(replace(stream, pipeline=stream.pipeline.model_copy(update={"rate_limits": added})))
-    return CanaryRun(gate, proposal, step, frozenset(agreed), _new_major(running, stream))
+    own = {rule.name for one in running.types for rule in one.contract.rules}
+    order_rules = frozenset(ORDER_RULES) - own
+    return CanaryRun(gate, proposal, step, frozenset(agreed), _new_major(running, stream), order_rules)
 
 
 def _new_major(running: Stream, candidate: Stream) -> int | None:

@@ -2,8 +2,10 @@
 
 import copy
 import random
+from dataclasses import replace
 from decimal import Decimal
 
+import msgspec
 import pytest
 
 from headrace.core.errors import ConfigError
@@ -292,6 +294,47 @@ def test_a_row_with_no_remembered_state_moves_from_the_one_in_before(tmp_path):
     driver.table.insert(account(1, status="frozen"), account(2))
     driver.emit(driver.table.update(1, status="closed"), driver.table.update(2, status="closed")).drain()
     assert (list(by_row(driver.passed)), driver.open) == ([1], [("life", "stale")])
+
+
+def test_a_row_may_change_its_key_in_any_state(tmp_path):
+    driver = TableDriver(tmp_path, properties=WITH_LIFE)
+    table = driver.table
+    events = table.insert(account(1)) + table.update(1, status="frozen") + table.update(1, id=2)
+    events += table.update(2, status="closed")
+    driver.emit(events, table.update(2, status="open")).drain()
+    assert (by_row(driver.passed), driver.open) == (by_row(events), [("life", "stale")])
+
+
+def test_a_quarantined_truncate_is_no_stale_row(driver):
+    limits = msgspec.structs.replace(driver.gate.manifest.limits, needs_key=True)
+    driver.gate = replace(driver.gate, manifest=msgspec.structs.replace(driver.gate.manifest, limits=limits))
+    driver.emit(events := driver.table.truncate(), again(events)).drain()
+    assert (driver.open, driver.stale_rows) == ([("key", None)], 0)
+
+
+@BATCHES
+@pytest.mark.parametrize("came_back", [False, True])
+def test_a_flattened_delete_passes_after_repeats_that_a_snapshot_had_followed(tmp_path, came_back, most):
+    driver = TableDriver(tmp_path, JSON)
+    table = driver.table
+    events = table.insert(account(1)) + table.delete(1) if came_back else []
+    events += table.insert(account(1)) + table.snapshot(incremental=True)
+    events = flattened(events, fields=("op", "lsn"))
+    delete = flattened(table.delete(1), fields=("op", "lsn"))
+    driver.emit(events, events[-2:] if came_back else events[:1], delete).drain(most=most)
+    assert driver.passed == events + delete
+
+
+@BATCHES
+def test_a_flattened_delete_that_may_be_among_the_repeats_before_a_snapshot_waits(tmp_path, most):
+    driver = TableDriver(tmp_path, JSON)
+    table = driver.table
+    events = table.insert(account(1)) + table.delete(1) + table.insert(account(1))
+    events = flattened(events + table.snapshot(incremental=True), fields=("op", "lsn"))
+    driver.emit(events, events[:3]).drain(most=most)
+    assert (driver.passed, driver.open) == (events, [("log_position", "stale")])
+    driver.emit(events[3:]).drain(most=most)
+    assert (driver.passed[4:], driver.open) == (events[3:], [("log_position", "superseded")])
 
 
 def test_a_key_of_two_columns(tmp_path):

@@ -60,17 +60,53 @@ def test_an_event_time_tells_a_repeat_from_a_row_that_comes_back(tmp_path, ignor
 def test_a_row_is_stale_until_a_later_version_passes(tmp_path, id, later, most):
     driver = sent(GateDriver(tmp_path, "compacted: true", id=id), (1, 1), (-2, 2), (-3, 3)).drain(most=most)
     (slot,) = {one.partition for one in driver.quarantine + driver.validated}
-
-    def found():
-        stale_rows = driver.gate.idle(driver.transactions(), NOW).tallies[slot].stale_rows
-        return stale_rows, [state for _, state in open_records(driver)]
-
-    assert found() == (1, ["stale", "stale"])
+    assert stale_and_open(driver) == (1, ["stale", "stale"])
     driver.command(driver.quarantine[0], value=event("A", 2, revision=1)).drain(most=most)
-    assert found() == (1, ["stale"])
+    assert stale_and_open(driver) == (1, ["stale"])
     sent(driver, (2 if later == 1 else later, 4)).drain(most=most)
-    assert found() == (0, ["superseded"])
+    assert stale_and_open(driver) == (0, ["superseded"])
     before = amounts(driver)
     driver.state[slot] = {key: one for key, one in driver.state[slot].items() if len(one) != 16}  # Arrivals.
     assert amounts(driver.command(driver.quarantine[1], value=event("A", 9)).drain()) == before
-    assert found() == (0, ["superseded"])
+    assert stale_and_open(driver) == (0, ["superseded"])
+
+
+def stale_and_open(driver):
+    tallies = driver.gate.idle(driver.transactions(), NOW).tallies.values()
+    return sum(one.stale_rows for one in tallies), [state for _, state in open_records(driver)]
+
+
+@BATCHES
+@pytest.mark.parametrize(
+    ("pipeline", "records", "found"),
+    [
+        ("", [(-1, 1), (None, 2), (-1, 1)], (0, ["superseded"])),
+        ("", [(-1, 1), (None, 2), (-1, 3)], (1, ["superseded", "stale"])),
+        ("", [(1, 1), (-2, 2), (1, 3), (-2, 4)], (1, ["superseded", "stale"])),
+        (VERSIONED, [(-1, 1), (None, 2), (-1, 3)], (0, ["superseded"])),
+        (VERSIONED, [(-1, 1), (2, 2), (-1, 3), (2, 4)], (0, ["superseded"])),
+        (VERSIONED, [(1, 1), (-2, 2), (1, 3), (-2, 4)], (1, ["stale"])),
+        (VERSIONED, [(1, 1), (None, 2), (-2, 3), (None, 4), (-2, 5)], (1, ["superseded", "stale"])),
+    ],
+    ids=["old timestamp", "back", "changed again", "deleted", "updated", "still stale", "sent anew"],
+)
+def test_a_repeat_of_a_quarantined_record_is_no_new_version(tmp_path, pipeline, records, found, most):
+    driver = sent(GateDriver(tmp_path, f"compacted: true\n{pipeline}"), *records).drain(most=most)
+    assert stale_and_open(driver) == found
+
+
+def test_a_replay_that_may_be_old_does_not_become_its_rows_latest_version(tmp_path):
+    """The record is from before the stream was a table, so only the replay command can tell."""
+    driver = sent(GateDriver(tmp_path, "tombstones: pass\nhome: key"), (-1, 1)).drain()
+    driver.gate = GateDriver(tmp_path, "compacted: true").gate
+    for _ in range(2):
+        driver.command(driver.quarantine[-1], value=event("A", 1), superseded="unknown").drain()
+        assert (amounts(driver), stale_and_open(driver)) == ([], (0, [None]))
+
+
+@BATCHES
+def test_a_record_comes_back_after_one_with_another_primary_key_under_its_kafka_key(tmp_path, most):
+    driver = GateDriver(tmp_path, "compacted: true")
+    for time, id in enumerate("AABBAA"):
+        driver.send(event(id, 1), key=b"row", at=NOW - 9 + time)
+    assert [one["id"] for one in driver.drain(most=most).accepted] == list("ABA")

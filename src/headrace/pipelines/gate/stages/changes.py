@@ -38,7 +38,7 @@ from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChe
 from headrace.pipelines.gate.stale_rows import StaleRows
 from headrace.pipelines.state.changes import state_key
 from headrace.pipelines.state.entries import KEY_BYTES, Entries, Flags, key_array
-from headrace.schemas.debezium.records import DELETE, READ, TOMBSTONE, TRUNCATE
+from headrace.schemas.debezium.records import CREATE, DELETE, READ, TOMBSTONE, TRUNCATE
 from headrace.schemas.model.violations import Violation
 
 # No UTF-8 text holds this byte, so no home key gives such a state key.
@@ -50,9 +50,15 @@ _FIRST_MARK = 1 << 32 | 1 << 48
 #: In place of the position of a held version that may be an old repeat.
 _IN_DOUBT = -1
 
+#: On the create by which a row gets a new primary key.
+_OLD_KEY = "__debezium.oldkey"
+
+PLACEHOLDER, _LOG_POSITION = "placeholder", "log_position"
+#: These go by a row's other events, whatever the contract says.
+ORDER_RULES = RULE, PLACEHOLDER, _LOG_POSITION
 _OLD_TRUNCATE = Violation(RULE, "", "a late truncate would delete newer rows; discard this one")
-DOUBTFUL = Violation(
-    "log_position",
+_DOUBTFUL = Violation(
+    _LOG_POSITION,
     "",
     "this event is either an old one sent again, or a change that the log's positions do not show to be new; "
     "replay it if the database has it",
@@ -66,6 +72,11 @@ def order_changes(batch: GateBatch, admit: Admit | None, transitions: Sequence[B
         events, slots = ChangeEvents(batch), batch.slots[positions]
         for slot in np.flatnonzero(np.bincount(slots)).tolist():
             _SlotChanges(batch, events, slot, positions[slots == slot], transitions, admit).run()
+
+
+def _may_repeat_delete(flags: int) -> bool:
+    """Whether the row's old events are coming again, and a delete may be among them."""
+    return bool(flags & REPEATING and flags & (DELETED | TOMBSTONED))
 
 
 class _SlotChanges:
@@ -100,7 +111,8 @@ class _SlotChanges:
         self._taken: dict[bytes, tuple[RowVersion, int]] = {}
         self._stale = batch.stale[slot] = StaleRows(self._state, self._order, batch.records.time)
         self._stale.load(self._rows)
-        kinds = self._versions[:, KIND]
+        kinds = self._versions[:, KIND].copy()
+        kinds[(kinds == CREATE) & batch.headers.has(_OLD_KEY)[positions]] = READ  # It may be in any state.
         self._checks = SlotChecks(batch, transitions, positions, homes, self._state, admit, kinds)
 
     def run(self) -> None:
@@ -195,7 +207,7 @@ class _SlotChanges:
             event = first or event
         if not is_replay and self._is_doubtful(index, event):
             event = event._replace(position=_IN_DOUBT)
-            verdicts.reject(at, [DOUBTFUL])
+            verdicts.reject(at, [_DOUBTFUL])
         elif verdicts.outcomes.item(at) == ACCEPTED:
             if is_replay and event.kind == TRUNCATE:
                 verdicts.reject(at, [_OLD_TRUNCATE])
@@ -228,7 +240,9 @@ class _SlotChanges:
         if event.kind == TOMBSTONE:
             # Where deletes precede tombstones, a lone one is old, unless compaction took its delete.
             alone = flags & DELETED and last.kind != DELETE and not self._batch.stream.pipeline.compacted
-            return bool(most or (not named and (alone or flags & REPEATING or last.kind == TOMBSTONE)))
+            # A snapshot's row may not come again, and then nothing shows where the repeats end.
+            amid_repeats = _may_repeat_delete(flags) and (last.kind != READ or flags & DELETED)
+            return bool(most or (not named and (alone or amid_repeats or last.kind == TOMBSTONE)))
         is_later = self._order.arrived_later(event, last)
         if event.id == last.id and last.kind == TOMBSTONE and event.kind != DELETE:
             # The tombstone before it may have been an old one, which nothing could show.
@@ -242,7 +256,8 @@ class _SlotChanges:
     def _is_doubtful(self, index: int, event: RowVersion) -> bool:
         (newest, flags), at = self._newest(index), self._positions.item(index)
         if event.kind == TOMBSTONE and not self._events.named[at]:
-            return event.position == _IN_DOUBT or bool(flags & DELETED and self._last(index).kind != DELETE)
+            alone = bool(flags & DELETED) and self._last(index).kind != DELETE
+            return event.position == _IN_DOUBT or alone or _may_repeat_delete(flags)
         is_timed, order = event.changed and newest.changed, self._order
         return not is_timed and order.follows(newest, event) and order.arrived_later(event, newest)
 
@@ -272,7 +287,7 @@ class _SlotChanges:
         message = (
             "the value is in an earlier event of this row, which is in quarantine; replay the two together"
         )
-        return [Violation("placeholder", name, message) for name in sorted(lost)]
+        return [Violation(PLACEHOLDER, name, message) for name in sorted(lost)]
 
     def _drop(self, index: int, event: RowVersion) -> None:
         self._verdicts.outcomes[self._positions[index]] = DUPLICATE
@@ -280,8 +295,9 @@ class _SlotChanges:
         if event.kind != TOMBSTONE and event.id == newest.id and (held := self._stale.held.get(row)):
             # So what was in doubt came in the same redelivery.
             self._stale.supersede(row, (one for one in held.values() if one.version.position == _IN_DOUBT))
-        if event.kind not in (READ, TOMBSTONE):
-            flags = flags & ~REPEATING | REPEATING * (event.id != self._last(index).id)
+        is_last = event.id == self._last(index).id
+        if event.kind != TOMBSTONE and (is_last or event.kind != READ):
+            flags = flags & ~REPEATING | REPEATING * (not is_last)
         self._taken[row] = newest, flags
 
     def _settle(self, index: int, event: RowVersion) -> None:
@@ -295,9 +311,9 @@ class _SlotChanges:
                 self._stale.end_all(event)
             elif event.kind == TOMBSTONE:
                 flags |= TOMBSTONED_AGAIN if flags & TOMBSTONED else TOMBSTONED
-        elif self._is_old(index, event, lagging=False) or self._batch.is_superseded(at):
+        elif self._is_old(index, event, lagging=False) or self._batch.found_later(at) == "yes":
             self._stale.refuse(at)
-        else:
+        elif event.kind != TRUNCATE and not self._batch.found_later(at):
             self._stale.hold(row, event, at, self._events.lacking(at))
         flags |= DELETED * (event.kind == DELETE)
         self._taken[row] = newest, flags if is_replay else flags & ~REPEATING

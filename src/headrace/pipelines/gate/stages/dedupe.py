@@ -18,8 +18,8 @@ from headrace.pipelines.gate.batch import ACCEPTED, DUPLICATE, Admit, GateBatch,
 from headrace.pipelines.gate.stages.changes import order_changes
 from headrace.pipelines.gate.stages.dedupe_history import DedupeHistory, DedupeOutcome
 from headrace.pipelines.gate.stages.route import accepted_with_home
-from headrace.pipelines.gate.stages.superseded import NewestVersions, row_keys, typed_keys
-from headrace.pipelines.gate.stages.tombstones import LIFE, RepeatsOfDeleted, apply_tombstones
+from headrace.pipelines.gate.stages.superseded import NewestVersions, repeats_supersede, row_keys, typed_keys
+from headrace.pipelines.gate.stages.tombstones import LIFE, RepeatsOfDeleted, apply_tombstones, turns_of
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks, transitions_of
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Flags, key_array
@@ -63,14 +63,15 @@ def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[Batc
     slots = batch.slots[valid]
     for slot in np.flatnonzero(np.bincount(np.append(slots, batch.slots[extra]))).tolist():
         positions, state = valid[slots == slot], batch.states[slot]
+        here = extra[batch.slots[extra] == slot]
         if deleted:
-            positions = positions[deleted.drop(positions, state)]
+            deleted.drop(np.union1d(positions, np.intersect1d(here, batch.decoded.rows)), state)
+            positions, here = (one[verdicts.outcomes[one] != DUPLICATE] for one in (positions, here))
         owners: list[bytes] = [homes[position] for position in positions.data]
         # Without tombstones, a record of a type with no primary key is no version of a row.
         of_rows = positions[keyed[positions]] if rows and stream.pipeline.tombstones != "pass" else positions
-        if len(extra):
-            here = [at for at in extra[batch.slots[extra] == slot].tolist() if rows and rows[at]]
-            of_rows = np.union1d(of_rows, np.array(here, np.intp))
+        if len(here):
+            of_rows = np.union1d(of_rows, here[[bool(rows and rows[at]) for at in here.data]])
         newest = NewestVersions(batch, of_rows, rows, state) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
@@ -79,6 +80,9 @@ def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[Batc
         checks = SlotChecks(batch, transitions, positions, owners, state, last_check)
         if history:
             identities = map(_IDENTITY.join, zip(owners, ids.gather(positions).to_list(), strict=True))
+            if deleted and stream.pipeline.tombstones == "pass" and repeats_supersede(stream):
+                turns = turns_of(batch, np.union1d(positions, here[~batch.rejected[here]]), ids, state)
+                identities = map(bytes.__add__, identities, map(turns.__getitem__, positions.data))
             keys = list(map(state_key, identities))
             _drop_repeats(batch, history, positions, keys, keyed[positions], state, checks)
         else:

@@ -38,7 +38,7 @@ from headrace.kafka.records import usable_bytes
 from headrace.pipelines.gate.batch import ACCEPTED, FORWARDED, GateBatch, holds_rows
 from headrace.pipelines.gate.stages.shortcuts import take_shortcuts
 from headrace.schemas.debezium.decoder import ChangeDecoder
-from headrace.schemas.debezium.records import HEARTBEAT, TOMBSTONE, TRUNCATE, ChangeBatch
+from headrace.schemas.debezium.records import DELETE, HEARTBEAT, TRUNCATE, ChangeBatch
 from headrace.schemas.decoder import DecodedBatch, Decoder
 from headrace.schemas.model.keys import column_at
 from headrace.schemas.model.types import overlaps
@@ -63,8 +63,8 @@ def find_homes(batch: GateBatch, inference: "HomeInference | None", decoder: Dec
     batch.homes = keys  # With tombstones and no primary key, the Kafka key names the row.
     if isinstance(decoded, ChangeBatch):
         batch.homes = change_homes(decoder, decoded, keys, batch.headers)
-        # No rate limit may part a tombstone from its delete, or hold back a truncate.
-        batch.paid[decoded.rows[decoded.changes["kind"].to_physical().to_numpy() >= TOMBSTONE]] = True
+        # No rate limit may hold back a delete, which its tombstone would supersede, or a truncate.
+        batch.paid[decoded.rows[decoded.changes["kind"].to_physical().to_numpy() >= DELETE]] = True
     elif stream.keeps_state:
         extractor = HomeKeyExtractor.of(batch.manifest.keys)
         batch.homes = extractor.keys(decoded, keys)

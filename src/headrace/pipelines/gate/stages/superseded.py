@@ -151,8 +151,10 @@ class NewestVersions:
                 self._keep_newer(newest, row, arrival)
                 stale.passed(row, version)
             elif outcomes[index] == QUARANTINED:
-                is_old = self._is_newer(newest.get(row), arrival) or batch.is_superseded(at)
-                stale.refuse(at) if is_old else stale.hold(row, version, at)
+                if self._is_newer(newest.get(row), arrival) or batch.found_later(at) == "yes":
+                    stale.refuse(at)
+                elif not batch.found_later(at):
+                    stale.hold(row, version, at)
         return stale
 
     def _read_again(self, before_seek: NDArray[np.bool_]) -> set[int]:
