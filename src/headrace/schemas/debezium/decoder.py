@@ -17,6 +17,7 @@ import pyarrow as pa
 from headrace.kafka.header_table import HeaderTable
 from headrace.schemas.debezium import columns as c
 from headrace.schemas.debezium import records as r
+from headrace.schemas.debezium.connect_limits import declaration_of
 from headrace.schemas.debezium.logical import Annotations, annotations_of, inline_annotations
 from headrace.schemas.debezium.plain_json import json_groups
 from headrace.schemas.debezium.records import ChangeBatch, ChangeRecords, SourceTable
@@ -108,7 +109,10 @@ class ChangeDecoder(Decoder):
         writer, _, _ = next(self._events(packed, table, np.ones(1, bool), set()))
         if isinstance(writer, Violation):
             raise FieldError("", f"is not a change event: {writer.message}")
-        return rewritten(writer, self.table.row.root, value, columns)
+        _, _, schema, _ = next(self._groups(packed, table))
+        is_plain_json = self._unframed and writer.schema.format.is_json
+        declared = declaration_of(schema) if schema and not is_plain_json else None
+        return rewritten(writer, self.table.row.root, value, columns, declared)
 
     def _events(
         self, values: PackedValues, headers: HeaderTable, wanted: c.Marks, writers: set[Any]

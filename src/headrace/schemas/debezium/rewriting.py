@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date, datetime, timedelta
 from decimal import Context, Decimal
 from typing import Any
 
 import msgspec
 
+from headrace.schemas.debezium.connect_limits import NO_PLACE, NOT_NULL, check_value, members_of
 from headrace.schemas.debezium.logical import Annotation, Annotations, column_path
 from headrace.schemas.debezium.rows import EventWriter, json_key, row_type
 from headrace.schemas.model.json_data import parse_object
@@ -17,17 +19,22 @@ _encode = msgspec.json.Encoder(decimal_format="number").encode
 _EXACT = Context(prec=200)
 
 
-def rewritten(writer: EventWriter, row: Type, value: bytes, columns: Mapping[str, Any]) -> bytes:
-    """`columns` has decoded values of the `row`'s fields. Raises FieldError."""
+def rewritten(
+    writer: EventWriter, row: Type, value: bytes, columns: Mapping[str, Any], declared: Any
+) -> bytes:
+    """`columns` has decoded values of the `row`'s fields, and `declared` any schema. Raises FieldError."""
     is_json = writer.schema.format.is_json
     whole = event = parse_object(value[writer.start :]) if is_json else writer.codec.read(value)
     if is_json and set(whole) == {"schema", "payload"}:
-        event = whole["payload"]
+        event, declared = whole["payload"], whole["schema"]
     old = event.get("after") if writer.form == "envelope" else event if writer.form == "flat" else None
     if not isinstance(old, dict):
         raise FieldError("", "has no row to change")
     wire = None if is_json else row_type(writer.schema.root, writer.form)
-    old |= _fields(row, wire, columns, old, writer.annotations)
+    new = _fields(row, wire, columns, old, writer.annotations)
+    of_row = members_of(declared).get("after") if writer.form == "envelope" else declared
+    check_value(of_row, "", {name: one for name, one in new.items() if one != old.get(name)})
+    old |= new
     return value[: writer.start] + (_encode(whole) if is_json else writer.codec.write(whole))
 
 
@@ -38,7 +45,7 @@ def _fields(
     for one in (one for one in own.fields if one.name in new):
         key, written = one.name if wire else json_key(one), wire and wire.at(one.name)
         if wire and not written:
-            raise FieldError(one.type.path, "has no place in this event: its table had no such column")
+            raise FieldError(one.type.path, NO_PLACE)
         made[key] = _spelt(one.type.present, written, new[one.name], (old or {}).get(key), notes)
     return made
 
@@ -47,7 +54,7 @@ def _spelt(own: Type, wire: Type | None, new: Any, old: Any, notes: Annotations)
     """With no `wire` the event is JSON, in which the `old` value shows how to spell the new one."""
     if new is None:
         if wire and not wire.nullable:
-            raise FieldError(own.path, "cannot be null under the event's schema")
+            raise FieldError(own.path, NOT_NULL)
         return None
     wire, note = wire and wire.present, notes.get(column_path(own.path), Annotation())
     if own.kind == "record":
@@ -61,6 +68,7 @@ def _spelt(own: Type, wire: Type | None, new: Any, old: Any, notes: Annotations)
         if own.kind == "map":
             return {key: _spelt(*inner, one, None, notes) for key, one in new.items()}
         return [_spelt(*inner, one, sample, notes) for one in new]
+    wire = wire and replace(wire, path=own.path)  # An error names the column as the row does.
     if own.logical == "decimal" or (
         own.kind == "double" and (note.logical == "decimal" or not wire or wire.kind == "string")
     ):
