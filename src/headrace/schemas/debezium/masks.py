@@ -67,7 +67,8 @@ class EventMask(Mask):
         self._types = {
             child_path(side, node.path): node
             for node in rows.actions
-            if node.path and node.kind == "optional" and not (node.path.startswith("__") and form == "flat")
+            if node.path and node.kind == "optional"
+            if not (form == "flat" and node.path.startswith("__") and rows.actions[node] == "keep")
             for side in sides
         }
         self.columns = {child_path(side, one.name): one for side in sides for one in rows.root.fields}
@@ -77,7 +78,8 @@ class EventMask(Mask):
         for path, node in self._types.items():  # A writer may have added a field to any record.
             is_open = rows.actions[node] == "keep" and any(one.kind == "record" for one in node.walk())
             self.paths[path] = "descend" if is_open else rows.actions[node]
-        self.paths |= dict.fromkeys(_ENVELOPE if form == "envelope" else _ADDED, "keep")
+        for path in _ENVELOPE if form == "envelope" else _ADDED:
+            self.paths.setdefault(path, "keep")  # A contract may call one personal, such as `__schema`.
         super().__init__(schema, (), ())
 
     @cached_property

@@ -87,10 +87,17 @@ class MockRegistry:
 
 class MaskedTable(GateDriver):
     def __init__(
-        self, root, converter, table, properties=PERSONAL, schema=None, hash="email, balance, 'phones[]'"
+        self,
+        root,
+        converter,
+        table,
+        properties=PERSONAL,
+        schema=None,
+        hash="email, balance, 'phones[]'",
+        cdc="debezium",
     ):
         TableStream(
-            root, converter, table, properties, cdc=f"debezium\nmasked: {{hash: [{hash}]}}", schema=schema
+            root, converter, table, properties, cdc=f"{cdc}\nmasked: {{hash: [{hash}]}}", schema=schema
         )
         self.converter, self.registry = converter, MockRegistry()
         stream = Workspace(root).stream("t")
@@ -242,6 +249,39 @@ def test_a_bare_avro_key_stays_one(tmp_path, name, kind, sent, masked):
     [create] = table.insert(person(1))
     driver.send(driver._record(None, create)[1], None, key=b"\0" + (999).to_bytes(4) + sent).drain()
     assert [driver.read(one.key) for one in driver.masked] == [masked] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_personal", [False, True])
+@pytest.mark.parametrize("converter", [AVRO, JSON], ids=repr)
+def test_a_binary_integer_key_is_masked_as_its_column_is(tmp_path, converter, is_personal):
+    table, tags = ChangeTable(), ["pii"] * is_personal
+    properties = PROPERTIES | {"id": f"{{logicalType: integer, primaryKey: true, tags: {tags}}}"}
+    driver = MaskedTable(
+        tmp_path, converter, table, properties, hash="", cdc="{format: debezium, keys: integer}"
+    )
+    # The bytes of the last two read as a schema id, and as the text 1234.
+    for id, size in [(0, 2), (-7, 4), (300, 8), (0x31323334, 4)]:
+        key, first = id.to_bytes(size, signed=True), len(driver.masked)
+        for event in [*table.insert(account(id)), *table.delete(id)]:
+            driver.send(driver._record(None, event)[1], key=key).drain()
+        create, delete, tombstone = driver.masked[first:]
+        expected = hashed(str(id)) if is_personal else id
+        assert create.key == delete.key == tombstone.key == (expected.encode() if is_personal else key)
+        assert (
+            driver.read(create.value)["after"]["id"] == driver.read(delete.value)["before"]["id"] == expected
+        )
+
+
+@pytest.mark.slow
+@every_format
+def test_a_field_that_flattening_adds_is_masked_if_it_is_personal(tmp_path, converter):
+    table = ChangeTable()
+    events = flattened(table.insert(account(1), source={"db": "planted"}), fields=("op", "db"))
+    properties = PROPERTIES | {"__db": "{logicalType: string, tags: [pii]}"}
+    driver = MaskedTable(tmp_path, converter, table, properties, events[0].value.schema, hash="__db")
+    row = driver.read(driver.produce(events).masked[0].value)
+    assert (row["__op"], row["__db"]) == ("c", hashed("planted"))
 
 
 def test_a_tombstone_of_any_compacted_source_follows_under_the_masked_key(tmp_path):
