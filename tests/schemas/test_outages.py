@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from headrace.config.settings import RegistrySettings
-from headrace.core.errors import ConfigError, Unreachable
+from headrace.core.errors import Blocked, ConfigError, Unreachable
 from headrace.schemas.model.violations import UnknownSchema
 from headrace.schemas.registry import Registry
 from tests.schemas.wire import parse, record
@@ -28,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
+
+    do_POST = do_PUT = do_GET
 
     def log_message(self, *arguments):
         pass
@@ -68,6 +70,13 @@ def test_any_other_answer_is_an_outage_that_shows_no_secret_and_is_not_remembere
 
     server.answer = lambda path: FOUND
     assert registry.schema(1) == SCHEMA
+
+
+def test_a_login_that_may_only_read_is_told_which_subject_it_must_write(server):
+    registry, server.answer = registry_at(server.server_port), lambda path: (403, {"error_code": 40301})
+    for write in (registry.accept_any, lambda subject: registry.register(subject, SCHEMA)):
+        with pytest.raises(Blocked, match=r"right to write to the subject t\.masked-key"):
+            write("t.masked-key")
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["dead", "silent"])

@@ -154,7 +154,7 @@ class Registry:
 
     def accept_any(self, subject: str) -> None:
         """Turns off the subject's compatibility check."""
-        self._call(lambda: self._client.set_compatibility(subject, "NONE"))
+        self._write(subject, lambda: self._client.set_compatibility(subject, "NONE"))
 
     def level(self, subject: str) -> str:
         """The subject's own compatibility level; empty if it follows the registry's."""
@@ -199,7 +199,7 @@ class Registry:
 
     def _register(self, subject: str, schema: Schema) -> int:
         try:
-            schema_id = self._call(lambda: self._client.register_schema(subject, schema))
+            schema_id = self._write(subject, lambda: self._client.register_schema(subject, schema))
         except Refused as error:
             raise Refused(f"Cannot register a schema under {subject}. {error}") from None
         if schema_id is None:
@@ -268,6 +268,12 @@ class Registry:
         found = self._call(lambda: self._client.get_version(subject, version, deleted=True))
         assert found is not None
         return found
+
+    def _write(self, subject: str, request: Callable[[], T]) -> T | None:
+        try:
+            return self._call(request)
+        except Blocked as error:
+            raise Blocked(f"{error} The login needs the right to write to the subject {subject}.") from None
 
     def _call(self, request: Callable[[], T], *absent: int) -> T | None:
         """None for a 404 with an `absent` code. The client's errors may hold secrets, so are not quoted."""
