@@ -45,7 +45,7 @@ def avsc(schema):
 
 
 def repairs(text):
-    EditedFile(saved(text), type("Chooser", (), {"quarantine": None}))
+    EditedFile(saved(text), type("Chooser", (), dict.fromkeys(["quarantine", "keys", "display"])))
 
 
 def sql(text):

@@ -89,7 +89,7 @@ class AvroFormat(Format):
         return self.parse(json.dumps({"type": "record", "name": BARE_KEY, "fields": fields}), references)
 
     def records(self, schema: RecordSchema) -> tuple[RecordSchema, ...]:
-        members = _records(schema.text) if schema.in_union else (schema,)
+        members = _members(schema.text) if schema.in_union else (schema,)
         return tuple(replace(one, imports=schema.imports) for one in members) if schema.imports else members
 
     def by_record(
@@ -174,7 +174,6 @@ class _Undefined(ValueError):
         self.name = name
 
 
-@lru_cache(maxsize=64)
 def _records(text: str) -> tuple[RecordSchema, ...]:
     """The record types of a self-contained schema: itself, or those among the branches of a union."""
     parsed, root = fastavro.parse_schema(schema := json.loads(text)), parse_type(schema)
@@ -189,6 +188,10 @@ def _records(text: str) -> tuple[RecordSchema, ...]:
     if not members:
         raise NotARecord(f"the schema's top level must be a record, or a union of records, not {root}")
     return tuple(members)
+
+
+#: Each batch of a union is split by its members.
+_members = lru_cache(maxsize=64)(_records)
 
 
 def _file_defining(name: str, file: str, files: Mapping[str, str]) -> str | None:
