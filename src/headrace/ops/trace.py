@@ -43,7 +43,7 @@ _Outcomes = Iterator[tuple["TracedRecord", _Outcome]]
 _Signature = tuple[int, bytes | None, int, int | None]
 
 
-class _Place(NamedTuple):
+class _RecordPlace(NamedTuple):
     partition: Partition
     offset: int
 
@@ -187,7 +187,10 @@ class _OutcomeFinder:
         closed = [one for one in self._attempts.values() if not one.cell]
         self._close_reasons = quarantine.close_reasons({(one.slot, one.number) for one in closed})
         #: Places in the validated topic: by signature, and for replayed records by replay key.
-        self._accepted, self._recovered = defaultdict[_Signature, list[_Place]](list), dict[str, _Place]()
+        self._accepted, self._recovered = (
+            defaultdict[_Signature, list[_RecordPlace]](list),
+            dict[str, _RecordPlace](),
+        )
         self._read_validated({one.id for one in closed})
 
     def outcomes(self) -> _Outcomes:
@@ -221,7 +224,7 @@ class _OutcomeFinder:
                 elif own:
                     own.popleft()
 
-    def _of_equal(self, records: list[TracedRecord], places: list[_Place]) -> _Outcomes:
+    def _of_equal(self, records: list[TracedRecord], places: list[_RecordPlace]) -> _Outcomes:
         """Of equal records in one raw partition, the first are the accepted ones."""
         done = [one for one in records if not self._pending(one)]
         unordered = len({one.partition for one in done}) > 1 or any(map(self._maybe_skipped, done))
@@ -365,8 +368,8 @@ def _fingerprints(decoded: DecodedBatch) -> dict[int, int]:
     return {at: fingerprint for at, fingerprint in rows if at not in decoded.violations}
 
 
-def _place(message: Message) -> _Place:
-    return _Place(partition_of(message), offset_of(message))
+def _place(message: Message) -> _RecordPlace:
+    return _RecordPlace(partition_of(message), offset_of(message))
 
 
 def _cannot_tell(why: str) -> _Outcome:

@@ -33,7 +33,7 @@ _MAX_SEARCH_AGE_SECONDS = 1.0
 _NO_ORIGIN = -1
 
 
-class _RowVersion(NamedTuple):
+class _FoundVersion(NamedTuple):
     arrival: RowArrival
     #: None for a tombstone.
     fingerprint: int | None
@@ -57,7 +57,7 @@ class LaterVersions:
         #: Whether the gate noted every record in its state when it quarantined it.
         self._all_tracked = self._stream.keeps_state and not rehomed
         #: By row: its newest validated version, and when a producer last sent that version's values.
-        self._newest: dict[bytes, _RowVersion] = {}
+        self._newest: dict[bytes, _FoundVersion] = {}
         self._last_sent: dict[bytes, RowArrival] = {}
         self._read_to: dict[Partition, int] = {}
         #: By slot, the time after which nothing has expired; and the same for compacted tombstones.
@@ -149,7 +149,7 @@ class LaterVersions:
 
     def _read(
         self, version: Quarantine, spans: Mapping[Partition, range], *, raw: bool
-    ) -> Iterator[tuple[bytes, _RowVersion]]:
+    ) -> Iterator[tuple[bytes, _FoundVersion]]:
         """The versions of the replay's rows."""
         validated = version.stream.decoder(version.manifest.ids, version.registry.schema, raw=False)
         for messages in message_batches(self._cluster.read(spans)):
@@ -165,7 +165,7 @@ class LaterVersions:
                 by_position = dict(zip(decoded.rows.tolist(), prints, strict=True))
                 for at, row in wanted:
                     fingerprint = None if values[at] is None else by_position.get(at, 0)
-                    yield row, _RowVersion(self._arrival(messages[at], headers[at]), fingerprint)
+                    yield row, _FoundVersion(self._arrival(messages[at], headers[at]), fingerprint)
 
     def _arrival(self, message: Message, headers: h.Headers | None) -> RowArrival:
         origin, raw = _NO_ORIGIN, self._manifest.topics.raw
