@@ -82,7 +82,7 @@ class GateDriver:
         command = quarantined.command(action, repaired=value is not None)
         command.time, command.route, command.cell = self.now, tuple(route), cell
         command.superseded = superseded
-        value = record.value if value is None else avro(value, 1)
+        value = avro(value, 1) if isinstance(value, dict) else record.value if value is None else value
         headers = [*quarantined.headers, command.header]
         self.queues["inbox", first].append(DriverRecord(value, record.key, first, self.now, headers))
         return self

@@ -39,7 +39,7 @@ from headrace.ops.quarantine.record import QuarantinedRecord
 from headrace.ops.quarantine.replay import home_keys, replay_records
 from headrace.ops.quarantine.selection import RecordSelector, Selection
 from headrace.ops.risk import assess_risk
-from headrace.pipelines.gate.stages.changes import PLACEHOLDER
+from headrace.pipelines.gate.stages.changes import OPEN_DELETE, PLACEHOLDER
 from headrace.schemas.registry import Registry
 
 _SAMPLE_RECORDS = 1_000
@@ -213,6 +213,7 @@ class _LoserRejections(RecordSelector):
         """Not one that was replayed after the conclusion and rejected again: that one is itself invalid."""
         retried = record.attempts and int(record.named[h.QUARANTINED]) >= self._concluded
         waits = any(
-            one.rule == PLACEHOLDER or (one.rule, one.field) in self._transitions for one in record.violations
+            one.rule in (PLACEHOLDER, OPEN_DELETE) or (one.rule, one.field) in self._transitions
+            for one in record.violations
         )
         return waits and not retried and not self._by_loser(record)

@@ -61,7 +61,7 @@ _ADMITTED = ReplayStage.ADMITTED  # Looking up a member of an enum is slow.
 
 
 class Admit(NamedTuple):
-    """The last check on a record. If `ask` gives False for its position, it has rejected the record."""
+    """The last check on a record. If `ask` gives False for its position, it has rejected or dropped it."""
 
     ask: Callable[[int], bool]
     #: By position. The other records are sure to pass it.

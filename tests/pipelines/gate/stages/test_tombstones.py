@@ -2,6 +2,8 @@
 
 import pytest
 
+from headrace.contracts.workspace import Workspace
+from headrace.pipelines.gate.pipeline import Gate
 from tests.events import SCHEMA, avro, event
 from tests.gate_driver import NOW, GateDriver
 from tests.pipelines.gate.table_driver import open_records
@@ -110,3 +112,23 @@ def test_a_record_comes_back_after_one_with_another_primary_key_under_its_kafka_
     for time, id in enumerate("AABBAA"):
         driver.send(event(id, 1), key=b"row", at=NOW - 9 + time)
     assert [one["id"] for one in driver.drain(most=most).accepted] == list("ABA")
+
+
+@BATCHES
+@pytest.mark.parametrize(
+    ("later", "passed", "found"),
+    [
+        ([], [-1], (0, ["superseded"])),
+        ([(2, 2)], [2], (0, ["superseded"])),
+        ([(-9, 2)], [-1], (1, ["superseded", "stale"])),
+    ],
+    ids=["latest", "updated", "update in quarantine"],
+)
+def test_a_quarantined_version_that_is_sent_again_keeps_its_place(tmp_path, later, passed, found, most):
+    pipeline = f"compacted: true\n{VERSIONED}"
+    driver = sent(GateDriver(tmp_path, pipeline), (-1, 1), *later).drain(most=most)
+    contract = tmp_path / "contracts/events.odcs.yaml"
+    contract.write_text(contract.read_text().replace("minimum: 0", "minimum: -5"))
+    driver.gate = Gate.create(Workspace(tmp_path).stream("events"), driver.gate.manifest, driver.schemas.get)
+    sent(driver, (-1, 3), (-1, 4)).drain(most=most)
+    assert (amounts(driver), stale_and_open(driver)) == (passed, found)

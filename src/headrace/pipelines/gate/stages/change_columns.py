@@ -1,5 +1,6 @@
 """For `changes`: a batch's change events as columns, and those that simply follow their row's last one."""
 
+import re
 from functools import cached_property
 from struct import Struct
 from typing import Any, cast
@@ -12,7 +13,8 @@ from headrace.core.kernels import Int64s, Table
 from headrace.pipelines.gate.batch import QUARANTINED, GateBatch
 from headrace.pipelines.gate.row_order import OFFSETS, RowVersion
 from headrace.pipelines.state.entries import Flags
-from headrace.schemas.debezium.records import DELETE, TOMBSTONE, UPDATE, ChangeBatch
+from headrace.schemas.debezium.records import DELETE, READ, TOMBSTONE, UPDATE, ChangeBatch
+from headrace.schemas.debezium.rows import RowSchema
 
 #: Names one run of a connector, from its start to its end.
 _RUN_HEADER = "__debezium.context.runId"
@@ -20,14 +22,17 @@ _RUN_HEADER = "__debezium.context.runId"
 #: A row's state is a RowVersion and then flags.
 TIME, ORIGIN, LOG, POSITION, STEP, CHANGED, KIND, ID, FLAGS = range(9)
 STATE = Struct("<9q")
-NO_KIND = -1
+#: Further kinds: a row with no event yet; an event that did not decode, where a tombstone follows a delete.
+NO_KIND, UNREAD = -1, -2
+#: The fields by which an event can be a delete, in JSON.
+_DELETE_FIELDS = re.compile(rb'"(before|__deleted)"')
 NO_STATE = STATE.pack(*RowVersion(0, 0, kind=NO_KIND), 0)
 #: The flags: the row has had a delete; a tombstone; several tombstones; its last event was an old repeat.
 DELETED, TOMBSTONED, TOMBSTONED_AGAIN, REPEATING = 1, 2, 4, 8
 
 
 class ChangeEvents:
-    """A batch's events, by position. One that did not decode counts as an update with no place in the log."""
+    """A batch's events, by position. One that did not decode has no place in the log."""
 
     def __init__(self, batch: GateBatch) -> None:
         self._decoded = decoded = cast(ChangeBatch, batch.decoded)
@@ -39,16 +44,23 @@ class ChangeEvents:
         for column, name in {POSITION: "position", STEP: "index", CHANGED: "time", KIND: "kind"}.items():
             versions[rows, column] = changes[name].to_physical().fill_null(0).to_numpy()
         versions[rows, ID] = decoded.fingerprints(batch.stream.pipeline.dedupe.ignore).view(np.int64)
+        row = cast(RowSchema, decoded.reader)
+        has_deletes = bool(row.form) and not {"before", "__deleted"}.isdisjoint(row.event.paths)
         for at in np.setdiff1d(batch.verdicts.having(QUARANTINED), rows).tolist():
-            versions[at, ID] = xxh3_64_intdigest(batch.records.values[at] or b"") >> 1
+            versions[at, ID] = xxh3_64_intdigest(value := batch.records.values[at] or b"") >> 1
+            if value and (has_deletes or (not row.form and _DELETE_FIELDS.search(value))):
+                versions[at, KIND] = UNREAD
         #: Whether a repeat can be told from a change back to the same values.
         self.named = (versions[:, POSITION] > 0) | (versions[:, CHANGED] > 0)
         # A flattened delete that is only JSON's null says no more than a tombstone.
         versions[(versions[:, KIND] == DELETE) & (versions[:, ID] == 0) & ~self.named, KIND] = TOMBSTONE
         versions[:, ID] = _mixed(*versions[:, LOG:].T)
-        #: What its mark goes by. With no name, only the same record is known again, after a seek.
+        #: What its mark goes by. With no name, a snapshot's row is known again by its values, and of other
+        #: events only the same record, after a seek.
         self.names = np.where(
-            self.named, versions[:, ID], _mixed(versions[:, ID], batch.origins, batch.records.stamps)
+            self.named | (versions[:, KIND] == READ),
+            versions[:, ID],
+            _mixed(versions[:, ID], batch.origins, batch.records.stamps),
         )
         self.runs = _hashes(batch.headers.last(_RUN_HEADER)) % 2**32
 

@@ -7,7 +7,7 @@ column at a time. The unusual ones are taken one by one.
 
 from collections.abc import Sequence
 from heapq import heappop, heappush
-from itertools import repeat
+from itertools import repeat, takewhile
 from struct import Struct
 from typing import cast
 
@@ -30,12 +30,13 @@ from headrace.pipelines.gate.stages.change_columns import (
     TIME,
     TOMBSTONED,
     TOMBSTONED_AGAIN,
+    UNREAD,
     ChangeEvents,
     EventsInTurn,
 )
 from headrace.pipelines.gate.stages.superseded import RULE, SUPERSEDED
 from headrace.pipelines.gate.stages.transitions import BatchTransitions, SlotChecks
-from headrace.pipelines.gate.stale_rows import StaleRows
+from headrace.pipelines.gate.stale_rows import HeldVersion, StaleRows
 from headrace.pipelines.state.changes import state_key
 from headrace.pipelines.state.entries import KEY_BYTES, Entries, Flags, key_array
 from headrace.schemas.debezium.records import CREATE, DELETE, READ, TOMBSTONE, TRUNCATE
@@ -53,9 +54,17 @@ _IN_DOUBT = -1
 #: On the create by which a row gets a new primary key.
 _OLD_KEY = "__debezium.oldkey"
 
-PLACEHOLDER, _LOG_POSITION = "placeholder", "log_position"
+#: The kinds that a tombstone belongs to.
+_DELETES = DELETE, UNREAD
+
+PLACEHOLDER, _LOG_POSITION, OPEN_DELETE = "placeholder", "log_position", "open_delete"
 #: These go by a row's other events, whatever the contract says.
-ORDER_RULES = RULE, PLACEHOLDER, _LOG_POSITION
+ORDER_RULES = RULE, PLACEHOLDER, _LOG_POSITION, OPEN_DELETE
+_BEHIND_DELETE = Violation(
+    OPEN_DELETE,
+    "",
+    "this tombstone's delete is in quarantine; replay the two together, or discard that one and replay this",
+)
 _OLD_TRUNCATE = Violation(RULE, "", "a late truncate would delete newer rows; discard this one")
 _DOUBTFUL = Violation(
     _LOG_POSITION,
@@ -107,6 +116,8 @@ class _SlotChanges:
         self._known = self._state.read(self._rows + self._marks)
         #: By mark: the index of a usual event that comes again in the batch.
         self._firsts: dict[bytes, int] = {}
+        #: The indices of snapshot rows with no name, whose values an earlier run of the connector has sent.
+        self._read_before = set[int]()
         #: The states of the rows that have an unusual event.
         self._taken: dict[bytes, tuple[RowVersion, int]] = {}
         self._stale = batch.stale[slot] = StaleRows(self._state, self._order, batch.records.time)
@@ -183,11 +194,17 @@ class _SlotChanges:
         """The row's last event that was no repeat, whether it passed or not."""
         return self._stale.last(self._rows[index]) or self._newest(index)[0]
 
+    def _last_certain(self, index: int) -> RowVersion:
+        """As `_last`, but for those that are in doubt."""
+        held = self._stale.held.get(self._rows[index])
+        versions = (one.version for one in reversed(held.values())) if held else ()
+        return next((one for one in versions if one.position != _IN_DOUBT), self._newest(index)[0])
+
     def _event(self, index: int) -> RowVersion:
         event = RowVersion(*self._versions[index].tolist())
         if event.kind != TOMBSTONE:
             return event
-        if (last := self._last(index)).kind == DELETE:
+        if (last := self._last(index)).kind in _DELETES:
             return last._replace(time=event.time, origin=event.origin, kind=TOMBSTONE)
         return event._replace(id=last.id)
 
@@ -204,8 +221,13 @@ class _SlotChanges:
             first = self._stale.attempt(row, event, is_repeat)
             if is_repeat and not (first and first.position != _IN_DOUBT):
                 return self._drop(index, event)
-            event = first or event
-        if not is_replay and self._is_doubtful(index, event):
+            if is_repeat and first:
+                self._end_doubts(index, event)
+            if first and first.kind != UNREAD:
+                event = first
+            if event.kind == TOMBSTONE and first and (newest := self._newest(index)[0]).kind == DELETE:
+                event = newest._replace(time=event.time, origin=event.origin, kind=TOMBSTONE)
+        if not (is_replay or (is_repeat and event.kind == TOMBSTONE)) and self._is_doubtful(index, event):
             event = event._replace(position=_IN_DOUBT)
             verdicts.reject(at, [_DOUBTFUL])
         elif verdicts.outcomes.item(at) == ACCEPTED:
@@ -239,11 +261,17 @@ class _SlotChanges:
             return bool(most) or (bool(self._stale.truncate) and self._is_old(index, event, lagging=False))
         if event.kind == TOMBSTONE:
             # Where deletes precede tombstones, a lone one is old, unless compaction took its delete.
-            alone = flags & DELETED and last.kind != DELETE and not self._batch.stream.pipeline.compacted
+            alone = (
+                flags & DELETED and last.kind not in _DELETES and not self._batch.stream.pipeline.compacted
+            )
             # A snapshot's row may not come again, and then nothing shows where the repeats end.
             amid_repeats = _may_repeat_delete(flags) and (last.kind != READ or flags & DELETED)
             return bool(most or (not named and (alone or amid_repeats or last.kind == TOMBSTONE)))
         is_later = self._order.arrived_later(event, last)
+        if event.kind == READ and not named and is_later and (event.id, READ) != (last.id, last.kind):
+            if most and (times <= most or not run):
+                self._read_before.add(index)
+            return False
         if event.id == last.id and last.kind == TOMBSTONE and event.kind != DELETE:
             # The tombstone before it may have been an old one, which nothing could show.
             return bool(most) and not (is_later and flags & TOMBSTONED_AGAIN)
@@ -256,8 +284,10 @@ class _SlotChanges:
     def _is_doubtful(self, index: int, event: RowVersion) -> bool:
         (newest, flags), at = self._newest(index), self._positions.item(index)
         if event.kind == TOMBSTONE and not self._events.named[at]:
-            alone = bool(flags & DELETED) and self._last(index).kind != DELETE
+            alone = bool(flags & DELETED) and self._last(index).kind not in _DELETES
             return event.position == _IN_DOUBT or alone or _may_repeat_delete(flags)
+        if index in self._read_before:  # Or a new snapshot has found the row changed back.
+            return event[LOG:] != self._last_certain(index)[LOG:]
         is_timed, order = event.changed and newest.changed, self._order
         return not is_timed and order.follows(newest, event) and order.arrived_later(event, newest)
 
@@ -276,25 +306,42 @@ class _SlotChanges:
         return newest.kind != NO_KIND and order.follows(newest, event)
 
     def _lost(self, index: int, event: RowVersion) -> list[Violation]:
-        """For each column that consumers would never get, since only an open record has its value."""
-        held, lost = self._stale.held.get(self._rows[index]), set[str]()
-        lacking = self._events.lacking(self._positions.item(index)) if held else frozenset()
-        for one in held.values() if held else ():
-            if lost == lacking or one.version.arrival == event.arrival:
+        """For what consumers would never get, since only an open record has it: a column, or a delete."""
+        if not (held := self._stale.held.get(self._rows[index])):
+            return []
+        earlier = takewhile(lambda one: one.version.arrival != event.arrival, held.values())
+        if event.kind == TOMBSTONE:
+            return [
+                _BEHIND_DELETE
+                for one in list(earlier)[-1:]
+                if one.version.kind in _DELETES and self._is_open(one)
+            ]
+        lacking, lost = self._events.lacking(self._positions.item(index)), set[str]()
+        for one in earlier:
+            if lost == lacking:
                 break
-            if one.entry < 0 or self._batch.open_sets[self._slot][one.entry]:
+            if self._is_open(one):
                 lost |= lacking - one.lacking
         message = (
             "the value is in an earlier event of this row, which is in quarantine; replay the two together"
         )
         return [Violation(PLACEHOLDER, name, message) for name in sorted(lost)]
 
+    def _is_open(self, held: HeldVersion) -> bool:
+        return held.entry < 0 or bool(self._batch.open_sets[self._slot][held.entry])
+
+    def _end_doubts(self, index: int, event: RowVersion) -> None:
+        """If this repeat is of the row's latest event, what was in doubt came in the same redelivery."""
+        held, newest = self._stale.held.get(row := self._rows[index]), self._newest(index)[0]
+        if not held or event.kind == TOMBSTONE or (event.kind, newest.kind) == (READ, TOMBSTONE):
+            return
+        if event.id in (newest.id, self._last_certain(index).id):
+            self._stale.supersede(row, (one for one in held.values() if one.version.position == _IN_DOUBT))
+
     def _drop(self, index: int, event: RowVersion) -> None:
         self._verdicts.outcomes[self._positions[index]] = DUPLICATE
         row, (newest, flags) = self._rows[index], self._newest(index)
-        if event.kind != TOMBSTONE and event.id == newest.id and (held := self._stale.held.get(row)):
-            # So what was in doubt came in the same redelivery.
-            self._stale.supersede(row, (one for one in held.values() if one.version.position == _IN_DOUBT))
+        self._end_doubts(index, event)
         is_last = event.id == self._last(index).id
         if event.kind != TOMBSTONE and (is_last or event.kind != READ):
             flags = flags & ~REPEATING | REPEATING * (not is_last)
@@ -316,4 +363,7 @@ class _SlotChanges:
         elif event.kind != TRUNCATE and not self._batch.found_later(at):
             self._stale.hold(row, event, at, self._events.lacking(at))
         flags |= DELETED * (event.kind == DELETE)
-        self._taken[row] = newest, flags if is_replay else flags & ~REPEATING
+        if not is_replay:  # An old delete may follow an old snapshot's row.
+            may_repeat = event.kind == READ and event.position == _IN_DOUBT and newest.kind != TOMBSTONE
+            flags = flags & ~REPEATING | REPEATING * may_repeat
+        self._taken[row] = newest, flags

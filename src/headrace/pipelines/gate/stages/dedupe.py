@@ -72,7 +72,8 @@ def _dedupe_records(batch: GateBatch, admit: Admit | None, canary: Sequence[Batc
         of_rows = positions[keyed[positions]] if rows and stream.pipeline.tombstones != "pass" else positions
         if len(here):
             of_rows = np.union1d(of_rows, here[[bool(rows and rows[at]) for at in here.data]])
-        newest = NewestVersions(batch, of_rows, rows, state) if rows else None
+        firsts = deleted.first_arrivals if deleted else {}
+        newest = NewestVersions(batch, of_rows, rows, state, firsts) if rows else None
         if stream.pipeline.tombstones == "pass":
             last_check = newest.guard(admit) if newest else admit
             positions, owners = apply_tombstones(batch, positions, owners, state, last_check)

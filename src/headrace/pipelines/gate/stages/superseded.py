@@ -6,6 +6,7 @@ checks that with `NewestVersions`. For older records, the replay command searche
 found in the command. A table needs no search: its open set marks the records that are superseded.
 """
 
+from collections.abc import Mapping
 from itertools import compress
 from struct import Struct
 from typing import NamedTuple
@@ -92,25 +93,36 @@ class NewestVersions:
     """When the newest version of each row arrived, for one slot's records at `positions`."""
 
     def __init__(
-        self, batch: GateBatch, positions: NDArray[np.intp], rows: KafkaKeys, state: StateTransaction
+        self,
+        batch: GateBatch,
+        positions: NDArray[np.intp],
+        rows: KafkaKeys,
+        state: StateTransaction,
+        first_arrivals: Mapping[int, tuple[int, int]],
     ) -> None:
+        """A record in `first_arrivals` has come before, and keeps the place in its row that it had then."""
         self._order, self._replays, moves = ArrivalOrder(batch.manifest), batch.replays, batch.manifest.moves
         self._batch, self._positions, self._state, self._verdicts = batch, positions, state, batch.verdicts
         self._counted = (ACCEPTED, DUPLICATE) if repeats_supersede(batch.stream) else (ACCEPTED,)
         self._keys = [state_key((rows[position] or b"") + _ROW) for position in positions.tolist()]
         pairs = np.column_stack([batch.times[positions], batch.origins[positions]]).astype("<i8")
         self._arrivals: list[bytes] = pairs.view(f"V{_PACKED.size}").ravel().tolist()
-        self._stored = state.read(self._keys)
+        self._stored, self._repeats = state.read(self._keys), set[int]()
+        for index in np.flatnonzero(np.isin(positions, list(first_arrivals))).tolist():
+            first = _PACKED.pack(*first_arrivals[at := positions.item(index)])
+            if self._is_newer(self._arrivals[index], first):
+                self._arrivals[index] = first
+                self._repeats.add(at)
         # With no primary key nothing is a duplicate, so after a seek the later version passes again too.
         rereads = len(moves) > 1 and self._stored and batch.stream.has_primary_key
         self._outdated = self._read_again(batch.times[positions] <= moves[-1].time) if rereads else set()
 
     def guard(self, admit: Admit | None) -> Admit | None:
         """`admit`, preceded by a check for a later version. Ask it of positions in ascending order."""
-        if not (self._replays or self._outdated):
+        if not (self._replays or self._outdated or self._repeats):
             return admit
         newest, positions, folded = dict(self._stored), self._positions.tolist(), 0
-        doubted = {*self._replays, *self._outdated}.intersection(positions)
+        doubted = {*self._replays, *self._outdated, *self._repeats}.intersection(positions)
 
         def guarded(position: int) -> bool:
             nonlocal folded
@@ -120,7 +132,10 @@ class NewestVersions:
                         self._keep_newer(newest, self._keys[folded], self._arrivals[folded])
                     folded += 1
                 if self._is_newer(newest.get(self._keys[folded]), self._arrivals[folded]):
-                    self._verdicts.reject(position, [SUPERSEDED["yes"]])
+                    if position in self._repeats:
+                        self._verdicts.outcomes[position] = DUPLICATE
+                    else:
+                        self._verdicts.reject(position, [SUPERSEDED["yes"]])
                     return False
             return not admit or admit.ask(position)
 

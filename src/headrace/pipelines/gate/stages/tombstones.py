@@ -17,8 +17,8 @@ from headrace.schemas.model.types import overlaps
 LIFE, _DELETIONS, _TURN = b"\xfe", b"\xf6", b"\xf6turn"
 #: For a row: how often it was deleted, and the timestamps of its last tombstone and of a record since, or -1.
 _ROW = Struct("<qqq")
-#: For a row's values: after how many deletions they last came, and under what timestamp.
-_VALUES = Struct("<qq")
+#: For a row's values: after how many deletions they last came, under what timestamp, and their first arrival.
+_VALUES = Struct("<qqqq")
 
 
 def apply_tombstones(
@@ -77,6 +77,7 @@ class RepeatsOfDeleted:
     Equal values are a repeat if they hold a version or an event time, or come under their old timestamp. Any
     others may be the row coming back, and pass. A rejected record is a repeat in the same way, and also if
     its `dedupe.version` came before with those values: it would otherwise count as its row's latest.
+    A valid one may repeat one that was quarantined, so it is ordered by the arrival of that one.
     """
 
     def __init__(self, batch: GateBatch) -> None:
@@ -84,6 +85,9 @@ class RepeatsOfDeleted:
         self._stamps, self._rejected = batch.records.stamps.clip(0), batch.rejected
         #: By position: the fingerprint, or a tombstone's timestamp; and whether the values name one version.
         self._ids, self._named = self._stamps.copy(), np.zeros(len(batch), bool)
+        self._is_versioned = bool(batch.stream.pipeline.dedupe.version)
+        #: By position, for a version that has come before: the time and origin of its first arrival.
+        self.first_arrivals: dict[int, tuple[int, int]] = {}
         self._ids[batch.decoded.rows] = batch.decoded.fingerprints(ignore).view(np.int64)
         for own, decoded in batch.versions[0].types:
             time = own.pipeline.event_time
@@ -99,9 +103,20 @@ class RepeatsOfDeleted:
         keys, known = key_array(rows) ^ (self._ids[positions, None] | 1), state.read(rows)
         looked_up = {*known, *(row for row, one in zip(rows, at, strict=True) if values[one] is None)}
         looked_up.update(compress(rows, self._rejected[positions].tolist()))
+        if self._is_versioned:
+            seen = state.read(marks := keys.view(f"V{KEY_BYTES}").ravel().tolist())
+            looked_up.update(compress(rows, map(seen.__contains__, marks)))
+            looked_up.update(compress(rows, pl.Series(keys[:, 0]).is_duplicated().to_list()))
         slow = np.fromiter(map(looked_up.__contains__, rows), bool, len(rows))
         known |= state.read(marks := keys[slow].view(f"V{KEY_BYTES}").ravel().tolist())
-        firsts = np.column_stack([np.zeros_like(positions), self._stamps[positions]])
+        firsts = np.column_stack(
+            [
+                np.zeros_like(positions),
+                self._stamps[positions],
+                batch.times[positions],
+                batch.origins[positions],
+            ]
+        )
         state.insert(Entries.of_rows(keys[~slow], firsts[~slow]))
         for index, mark in zip(np.flatnonzero(slow).tolist(), marks, strict=True):
             if at[index] not in batch.replays and self._is_repeat(at[index], rows[index], mark, known):
@@ -111,7 +126,8 @@ class RepeatsOfDeleted:
     def _is_repeat(self, position: int, row: bytes, mark: bytes, known: dict[bytes, bytes]) -> bool:
         stamp = self._stamps.item(position)
         deletions, deleted, since = _ROW.unpack(known[row]) if row in known else (0, 0, 0)
-        then, first = _VALUES.unpack(known[mark]) if mark in known else (deletions, -1)
+        then, first, time, origin = _VALUES.unpack(known[mark]) if mark in known else (deletions, -1, 0, 0)
+        arrival = self._batch.times.item(position), self._batch.origins.item(position)
         if self._batch.records.values[position] is None:
             if 0 < stamp == first < since:
                 return True
@@ -119,10 +135,14 @@ class RepeatsOfDeleted:
         else:
             # A tombstone but the first may itself be a repeat, and what it deleted must then come back.
             is_old = self._named[position] and then < max(deletions - 1, min(deletions, 1))
-            if self._rejected[position] and self._batch.stream.pipeline.dedupe.version:
-                is_old |= self._named[position] and mark in known and then == deletions
+            if self._is_versioned and self._named[position] and mark in known and then == deletions:
+                is_old |= self._rejected[position]
+                arrival = self.first_arrivals[position] = time, origin
             if is_old or (then < deletions and 0 < stamp == first < deleted):
                 return True
             since = max(stamp, since)
-        known[row], known[mark] = _ROW.pack(deletions, deleted, since), _VALUES.pack(deletions, stamp)
+        known[row], known[mark] = (
+            _ROW.pack(deletions, deleted, since),
+            _VALUES.pack(deletions, stamp, *arrival),
+        )
         return False

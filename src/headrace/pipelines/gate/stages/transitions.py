@@ -15,7 +15,7 @@ from headrace.contracts.home_key import key_of
 from headrace.contracts.rules.rule import Transitions, brief
 from headrace.contracts.stream import Stream
 from headrace.core.kernels import Bytes, Int64s, Table, brief_kernel, subroutine
-from headrace.pipelines.gate.batch import QUARANTINED, Admit, GateBatch
+from headrace.pipelines.gate.batch import DUPLICATE, QUARANTINED, Admit, GateBatch
 from headrace.pipelines.state.changes import StateTransaction, state_key
 from headrace.pipelines.state.entries import Entries, key_array
 from headrace.schemas.debezium.records import CREATE, READ, UPDATE, ChangeBatch
@@ -175,7 +175,8 @@ class SlotChecks:
                 passes &= not broken or rule.report(position, before)
             if passes and self._admit and self._asked[index]:
                 passes = self._admit.ask(position)
-            if not passes:  # Its violations may be in the canary's verdicts.
+            if not passes and self._batch.verdicts.outcomes[position] != DUPLICATE:
+                # Its violations may be in the canary's verdicts.
                 self._batch.verdicts.outcomes[position] = QUARANTINED
             self._actions[index], self._next = _MAKE if passes else _SKIP, index
             if while_passing and not passes:
