@@ -1,4 +1,4 @@
-"""The Avro schemas that Headrace writes: from the type model, for a masked topic, and for a join's matches."""
+"""The Avro schemas that Headrace writes: from the type model, for a masked topic, and for a join."""
 
 import json
 import re

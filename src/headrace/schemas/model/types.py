@@ -68,7 +68,7 @@ class Type:
     #: The least and greatest number, where the type holds fewer than its kind does: an unsigned integer.
     limits: tuple[int, int] | None = None
     symbols: tuple[str, ...] = ()
-    #: The number of each symbol, in a format that numbers them. Of symbols with one number, the first is read.
+    #: Each symbol's number, in a format that numbers them. Of symbols with one number, the first is read.
     numbers: tuple[int, ...] = ()
     #: Whether such an enum also takes any other 32-bit number. Its decoded value is then that number as text.
     is_open: bool = False
