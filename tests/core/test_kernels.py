@@ -14,6 +14,8 @@ import numpy as np
 from headrace.core.kernels import Int64s, kernel
 from limits import STEP
 
+pytestmark = pytest.mark.slow
+
 @kernel
 def item(numbers: Int64s, at: int) -> int:
     return numbers[at] + STEP

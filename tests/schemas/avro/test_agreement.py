@@ -18,6 +18,8 @@ from tests.schemas.avro.reference import ReferenceReader, in_place_of_the_kernel
 from tests.schemas.generated import Generator
 from tests.schemas.wire import WRITER_ID, decoder, from_avro, parse
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(250)
 
 
