@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import sys
 import numpy as np
 from headrace.core.kernels import Int64s, kernel
 from limits import STEP
-
-pytestmark = pytest.mark.slow
 
 @kernel
 def item(numbers: Int64s, at: int) -> int:
