@@ -79,6 +79,17 @@ def test_a_tag_counts_also_in_a_subschema_that_gives_no_type(gate_for):
     ]
 
 
+@pytest.mark.parametrize("condition", ["if", "not"])
+def test_a_tag_counts_also_in_a_condition(gate_for, condition):
+    inner = {"properties": {"user": {"properties": {"email": ref("email")}}}, "required": ["absent"]}
+    schema = record(id=STRING, user=record(email=STRING, city=STRING))
+    schema |= {condition: inner, "$defs": {"email": PERSONAL}}
+    given = {"id": "1", "user": {"email": EMAIL, "city": "Rome"}}
+    assert masked(sent(gate_for(schema, masked=True), given)) == [
+        {"id": "1", "user": {"email": None, "city": "Rome"}}
+    ]
+
+
 @pytest.mark.parametrize("more", [{}, {"parent": {"$ref": "#"}}], ids=["flat", "recursive"])
 def test_a_repeat_is_a_duplicate_after_a_new_title_and_after_its_properties_are_declared(gate_for, more):
     given = {"id": "1", "at": "2024-03-01T14:30:00Z", "items": [{"sku": "a", "price": 2}], "user": {"age": 3}}

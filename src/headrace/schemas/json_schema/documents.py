@@ -29,7 +29,7 @@ _DRAFTS = {
 DRAFT_7 = _DRAFTS[rs.Draft7]
 REFERENCES = "$ref", "$dynamicRef", "$recursiveRef"
 #: The keywords whose subschemas apply to the same value, and those whose subschemas apply to its parts.
-_IN_PLACE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"
+IN_PLACE = "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"
 _OF_PROPERTIES = "properties", "patternProperties", "additionalProperties", "unevaluatedProperties"
 _OF_ITEMS = "prefixItems", "items", "additionalItems", "unevaluatedItems", "contains"
 _BY_NAME = "properties", "patternProperties", "dependencies", "dependentSchemas"
@@ -139,7 +139,7 @@ class SchemaDocument:
                 )
                 parts = sum(map(above.__getitem__, one.under(*_OF_PROPERTIES[1:], *_OF_ITEMS[2:])))
                 own = one.weight
-                same = sum(map(most.__getitem__, one.under(*REFERENCES, *_IN_PLACE)))
+                same = sum(map(most.__getitem__, one.under(*REFERENCES, *IN_PLACE)))
                 most[one] = min(_ENDLESS, max(own, single + parts) + same)
             found.append(most[self.root])
             if most == above:
@@ -238,7 +238,7 @@ class SchemaDocument:
             for keyword, value in one.keywords.items():
                 if keyword in REFERENCES and isinstance(value, str):
                     one.children[keyword] = {None: followed(value, resolver)}
-                elif keyword in (*_IN_PLACE, *_OF_PROPERTIES, *_OF_ITEMS, "propertyNames"):
+                elif keyword in (*IN_PLACE, *_OF_PROPERTIES, *_OF_ITEMS, "propertyNames"):
                     named = keyword in _BY_NAME and isinstance(value, dict)
                     given = (
                         value if named else dict(enumerate(value)) if type(value) is list else {None: value}
@@ -256,7 +256,7 @@ def _cost(one: Subschema, depth: int = 0) -> int:
     """References can make it endless, or exponential."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the schema's references go in a circle, or over {MAX_DEPTH} deep, for one value")
-    one.cost = one.cost or 1 + sum(_cost(each, depth + 1) for each in one.under(*REFERENCES, *_IN_PLACE))
+    one.cost = one.cost or 1 + sum(_cost(each, depth + 1) for each in one.under(*REFERENCES, *IN_PLACE))
     if one.cost > _MOST_FOR_A_VALUE:
         raise ValueError(f"the schema applies over {_MOST_FOR_A_VALUE:,} subschemas to one value")
     return one.cost

@@ -20,7 +20,14 @@ from headrace.schemas.format import Format, JsonOptions, MaskAction, NotARecord,
 from headrace.schemas.json_schema.codec import JsonSchemaCodec, ParsedSchema
 from headrace.schemas.json_schema.compatibility import record_incompatibilities
 from headrace.schemas.json_schema.derived import JsonSchemaWriter
-from headrace.schemas.json_schema.documents import WORKSPACE, SchemaDocument, Subschema, encode
+from headrace.schemas.json_schema.documents import (
+    IN_PLACE,
+    REFERENCES,
+    WORKSPACE,
+    SchemaDocument,
+    Subschema,
+    encode,
+)
 from headrace.schemas.json_schema.errors import SchemaValidator, meant
 from headrace.schemas.json_schema.shapes import JsonType, is_object, key_of, record_type, shape_of, takes_null
 from headrace.schemas.json_schema.values import JsonSchemaConverter
@@ -198,6 +205,7 @@ def _syntax(start: int) -> JsonSchemaCodec:
 def _described(node: JsonType) -> Iterator[tuple[str, tuple[Subschema, ...]]]:
     """Paths with the subschemas whose annotations count there, also those that give no type."""
     yield node.path, _reachable(node.sources) if node.is_text else node.sources
+    yield from _conditioned(node, tuple(each for one in node.sources for each in one.under("if", "not")))
     keyword, mark = ("propertyNames", "{key}") if node.kind == "map" else ("contains", "[]")
     for one in node.sources:
         if node.members:
@@ -207,11 +215,23 @@ def _described(node: JsonType) -> Iterator[tuple[str, tuple[Subschema, ...]]]:
             yield from ((own.type.path, _reachable((each,))) for own in node.fields if fits(key_of(own)))
 
 
+def _conditioned(node: Type, sources: tuple[Subschema, ...]) -> Iterator[tuple[str, tuple[Subschema, ...]]]:
+    """Follows conditions down a record's fields. Any other value takes all that they say of its parts."""
+    if not (sources and (fields := node.present.fields)):
+        yield node.path, _reachable(sources)
+        return
+    yield node.path, (sources := _reachable(sources, (*IN_PLACE, *REFERENCES)))
+    for field in fields:
+        own = (one.children.get("properties", {}).get(key_of(field)) for one in sources)
+        yield from _conditioned(field.type, tuple(filter(None, own)))
+
+
 @lru_cache(maxsize=1024)
-def _reachable(sources: tuple[Subschema, ...]) -> tuple[Subschema, ...]:
+def _reachable(sources: tuple[Subschema, ...], keywords: tuple[str, ...] = ()) -> tuple[Subschema, ...]:
+    """These, and all that lie under them by the keywords, or with none by any."""
     found = list(seen := set(sources))
     for one in found:  # The list grows.
-        found += (more := set(one.under(*one.children)) - seen)
+        found += (more := set(one.under(*(keywords or one.children))) - seen)
         seen |= more
     return tuple(found)
 
