@@ -14,7 +14,7 @@ from benchmarks.bench import Bench, Lane, Options
 from benchmarks.join import city
 from benchmarks.programs import Program, running
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.manifest import JoinManifest
+from headrace.catalog.join_manifest import JoinManifest
 from headrace.kafka.cluster import Cluster
 
 CONTENDERS = ("headrace",)

@@ -5,14 +5,12 @@ from functools import cache
 from msgspec.structs import replace
 
 from headrace.catalog.catalog import Catalog
+from headrace.catalog.join_manifest import JoinManifest, JoinTopics, as_first_applied
 from headrace.catalog.manifest import (
-    JoinManifest,
-    JoinTopics,
     MajorVersionOutput,
     Manifest,
     MaskedTopic,
     StreamTopics,
-    as_first_applied,
     digest_of,
     retiring_version,
 )

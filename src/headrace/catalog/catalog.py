@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from headrace.catalog.manifest import JoinManifest, Manifest
+from headrace.catalog.join_manifest import JoinManifest
+from headrace.catalog.manifest import Manifest
 from headrace.core.errors import ConfigError, Refused
 from headrace.core.retry import RetryPolicy
 from headrace.core.stored import StoredJson

@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from headrace.catalog.manifest import OLDEST, JoinManifest, Manifest, OffsetMove, TopicOffset
+from headrace.catalog.join_manifest import JoinManifest
+from headrace.catalog.manifest import OLDEST, Manifest, OffsetMove, TopicOffset
 from headrace.core.clock import show_time
 from headrace.core.errors import Unreachable
 from headrace.core.stored import StoredJson

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from headrace.catalog.catalog import Catalog, manifest_key
+from headrace.catalog.join_manifest import JoinManifest
 from headrace.catalog.ledger import last_entries, next_offsets
-from headrace.catalog.manifest import OLDEST, JoinManifest, Manifest, OffsetMove, TopicOffset
+from headrace.catalog.manifest import OLDEST, Manifest, OffsetMove, TopicOffset
 from headrace.contracts.pipeline import check_position
 from headrace.core.clock import now_ms, parse_time
 from headrace.core.errors import ConfigError, Refused

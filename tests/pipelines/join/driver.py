@@ -8,7 +8,8 @@ from types import MappingProxyType
 import fastavro
 import numpy as np
 
-from headrace.catalog.manifest import JoinManifest, JoinShape, JoinTopics, Manifest, StreamKeys, StreamTopics
+from headrace.catalog.join_manifest import JoinManifest, JoinShape, JoinTopics
+from headrace.catalog.manifest import Manifest, StreamKeys, StreamTopics
 from headrace.contracts.workspace import Workspace
 from headrace.kafka.records import Partition
 from headrace.pipelines.join.processor import ProximityJoin

@@ -6,14 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.manifest import (
-    OLDEST,
-    JoinManifest,
-    JoinShape,
-    JoinTopics,
-    TopicOffset,
-    as_first_applied,
-)
+from headrace.catalog.join_manifest import JoinManifest, JoinShape, JoinTopics, as_first_applied
+from headrace.catalog.manifest import OLDEST, TopicOffset
 from headrace.catalog.topic_configs import JOIN_TOPIC_ROLES, configs_by_role
 from headrace.catalog.versions import planned_versions
 from headrace.contracts.join import Join

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from headrace.catalog import rejections
-from headrace.catalog.manifest import JoinTopics, StreamTopics
+from headrace.catalog.join_manifest import JoinTopics
+from headrace.catalog.manifest import StreamTopics
 from headrace.catalog.versions import masked_topic
 from headrace.connectors.config.files import load_connectors
 from headrace.contracts.stream import Stream

@@ -12,7 +12,8 @@ from headrace.catalog import catalog as catalog_topic
 from headrace.catalog import rejections
 from headrace.catalog import topic_configs as configs
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.manifest import JoinManifest, Manifest
+from headrace.catalog.join_manifest import JoinManifest
+from headrace.catalog.manifest import Manifest
 from headrace.catalog.monitor import monitor_topics
 from headrace.catalog.topic_configs import FOR_EVER, JOIN_TOPIC_ROLES, configs_by_role
 from headrace.connectors.config.files import load_connectors

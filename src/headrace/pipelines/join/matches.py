@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.catalog.manifest import JoinManifest
+from headrace.catalog.join_manifest import JoinManifest
 from headrace.contracts.join import Join
 from headrace.kafka import headers as h
 from headrace.kafka.records import OutputRecord

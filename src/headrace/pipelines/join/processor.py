@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from headrace.catalog.catalog import Catalog
-from headrace.catalog.manifest import JoinManifest, Manifest, as_first_applied
+from headrace.catalog.join_manifest import JoinManifest, as_first_applied
+from headrace.catalog.manifest import Manifest
 from headrace.catalog.retention import RetentionSchedule
 from headrace.config.units import milliseconds
 from headrace.contracts.join import Join

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.catalog.manifest import NEEDED_GRACE, JoinTopics
+from headrace.catalog.join_manifest import JoinTopics
+from headrace.catalog.manifest import NEEDED_GRACE
 from headrace.kafka.headers import SOURCE, Headers
 from headrace.kafka.records import OutputRecord, Partition
 from headrace.pipelines.join.index import ROWS_TOUCHED, Cells, GeoGrid
